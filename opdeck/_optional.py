@@ -1,0 +1,19 @@
+"""Late imports of packages that only an extra installs."""
+
+import importlib
+from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise ModuleNotFoundError(
+            f"this needs {package}, which is not installed: install opdeck with its '{extra}' "
+            f'extra (pip install ".[{extra}]" in a checkout)',
+            name=package,
+        ) from error
