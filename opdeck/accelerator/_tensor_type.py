@@ -1,0 +1,34 @@
+"""Constructors like `torch.cuda.FloatTensor`, for any device."""
+
+import torch
+
+
+class DeviceTensorType:
+    """Takes data or sizes, as torch's legacy types do, and answers `isinstance`."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+
+    def __call__(
+        self, *args: object, device: int | str | torch.device | None = None
+    ) -> torch.Tensor:
+        if isinstance(device, int):
+            device = torch.device(self.device.type, device)
+        device = self.device if device is None else device
+        if len(args) == 1 and isinstance(args[0], torch.Tensor):
+            return args[0].to(device, self.dtype)
+        if len(args) == 1 and not isinstance(args[0], (int, torch.Size)):
+            return torch.tensor(args[0], dtype=self.dtype, device=device)
+        sizes = args[0] if len(args) == 1 else args or 0
+        return torch.empty(sizes, dtype=self.dtype, device=device)  # type: ignore[call-overload]
+
+    def __instancecheck__(self, value: object) -> bool:
+        return (
+            isinstance(value, torch.Tensor)
+            and value.dtype == self.dtype
+            and value.device.type == self.device.type
+        )
+
+    def __repr__(self) -> str:
+        return f"<tensor type {self.dtype} on {self.device}>"

@@ -1,0 +1,99 @@
+"""The host's processors as a whole backend: code written for a GPU runs and gets true answers."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from opdeck.backends import _recorded_graph
+from opdeck.backends._single_queue import HostEvent, SingleQueueAccelerator
+from opdeck.backends.cpu import _limits, _usage
+
+__all__ = ["CPUAccelerator"]
+
+
+class CPUAccelerator(SingleQueueAccelerator):
+    """Each rank on a host counts as a device, and its memory is the process's resident set."""
+
+    name = "cpu"
+    device_type = "cpu"
+    priority: int | None = 0
+    technologies: tuple[str, ...] = ("cpp", "reference")
+    communication_backend = "gloo"
+    env_prefixes: tuple[str, ...] = ("GLOO_", "OMP_")
+    capabilities: Mapping[str, bool] = {
+        **dict.fromkeys(("fp16", "bf16", "fp64", "graphs", "graph_pools"), True),
+        **dict.fromkeys(("memory_stats", "peak_memory", "empty_cache"), True),
+        **dict.fromkeys(("concurrent_streams", "pinned_memory"), False),
+    }
+    _selected: int | None = None
+
+    @classmethod
+    def probe(cls) -> str:
+        return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+
+    def device(self, device_index: int | None = None) -> torch.device:
+        return torch.device("cpu")  # a CPU tensor's device has no index
+
+    def device_count(self) -> int:
+        return max(_count("LOCAL_WORLD_SIZE"), _count("LOCAL_RANK") + 1, self.current_device() + 1)
+
+    def current_device(self) -> int:
+        return _count("LOCAL_RANK") if self._selected is None else self._selected
+
+    def set_device(self, device_index: int) -> None:
+        self._selected = self._index(device_index)
+
+    def synchronize(self, device_index: int | None = None) -> None:
+        """Every op has finished when its call returns."""
+
+    def device_model(self, device_index: int | None = None) -> str:
+        return _limits.processor_name()
+
+    def default_generator(self, device_index: int | None = None) -> torch.Generator:
+        return torch.default_generator
+
+    @property
+    def Event(self) -> type[HostEvent]:
+        return HostEvent
+
+    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+        current, peak = _usage.resident_and_peak()
+        return {
+            f"{kind}_bytes.all.{moment}": size
+            for kind in ("allocated", "reserved")
+            for moment, size in (("current", current), ("peak", peak))
+        }
+
+    def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
+        _usage.reset_peak()
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        return _limits.total_and_available()[0]
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        return _limits.total_and_available()[1]
+
+    def empty_cache(self) -> None:
+        _usage.release_free_memory()
+
+    def create_graph(self) -> _recorded_graph.RecordedGraph:
+        return _recorded_graph.RecordedGraph()
+
+    def capture_to_graph(
+        self, graph: Any, pool: Any = None, stream: Any = None
+    ) -> AbstractContextManager[Any]:
+        return graph.capture(self)
+
+    def is_current_stream_capturing(self) -> bool:
+        return _recorded_graph.is_capturing()
+
+
+def _count(variable: str) -> int:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else 0

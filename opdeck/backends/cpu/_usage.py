@@ -1,0 +1,85 @@
+"""This process's resident memory, and its peak since the last reset."""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+PROC = Path("/proc/self")
+_SAMPLE_SECONDS = 0.002
+
+
+class _Peak:
+    """Linux keeps the peak and can reset it. Elsewhere a thread samples from the first reset on."""
+
+    def __init__(self) -> None:
+        self.seen = 0
+        self.stale_mark = 0  # a high-water mark that could not be reset tells nothing until passed
+        self.sampler: threading.Thread | None = None
+
+    def read(self) -> tuple[int, int]:
+        resident, mark = _resident_and_mark()
+        self.seen = max(self.seen, resident, mark if mark > self.stale_mark else 0)
+        return resident, self.seen
+
+    def reset(self) -> None:
+        try:
+            with open(PROC / "clear_refs", "wb", buffering=0) as control:
+                control.write(b"5")
+        except OSError:
+            self.stale_mark = _resident_and_mark()[1]
+            if self.sampler is None:
+                self.sampler = threading.Thread(
+                    target=self._sample, name="opdeck-peak", daemon=True
+                )
+                self.sampler.start()
+        self.seen = 0
+
+    def _sample(self) -> None:
+        while True:
+            self.read()
+            time.sleep(_SAMPLE_SECONDS)
+
+
+_peak = _Peak()
+
+
+def resident_and_peak() -> tuple[int, int]:
+    return _peak.read()
+
+
+def reset_peak() -> None:
+    _peak.reset()
+
+
+def release_free_memory() -> None:
+    """Hand back what malloc holds in reserve. Only glibc needs to be asked."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _resident_and_mark() -> tuple[int, int]:
+    try:
+        status = dict(line.split(b":", 1) for line in (PROC / "status").read_bytes().splitlines())
+        return int(status[b"VmRSS"].split()[0]) * 1024, int(status[b"VmHWM"].split()[0]) * 1024
+    except (OSError, KeyError):
+        import psutil  # slow to import
+
+        info = psutil.Process().memory_info()
+        if sys.platform == "win32":
+            return info.rss, info.peak_wset
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return info.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _after_fork() -> None:
+    global _peak
+    _peak = _Peak()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
