@@ -1,0 +1,172 @@
+"""Turns a recipe into a loaded library: prebuilt, cached or compiled now."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import _cache
+from ._digest import digest
+from ._isa import architecture
+from ._kernel import Candidate, Kernel, KernelError
+from ._toolchain import Compiler, torch_include_dirs, torch_library_dirs
+
+if TYPE_CHECKING:
+    from ._builder import OpBuilder
+
+INCLUDE_DIR = Path(__file__).parent / "include"
+PREBUILT = "_prebuilt"
+# libtorch's stable ABI as of 2.10: a library built for it loads under every later torch.
+STABLE_ABI_FLAG = "-DTORCH_TARGET_VERSION=0x020a000000000000"
+
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*[<"]([^>"\n]+)[>"]', re.MULTILINE)
+_namespaces: dict[str, torch.library.Library] = {}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a library's bytes, and how its kernels reach the dispatcher."""
+
+    builder: OpBuilder
+    technology: str
+    variant: str
+    dispatch_key: str
+    sources: tuple[Path, ...]
+    flags: tuple[str, ...]
+    link_flags: tuple[str, ...]
+    find_compiler: Callable[[], Compiler]
+
+    @property
+    def include_dirs(self) -> list[Path]:
+        return [INCLUDE_DIR, *(self.builder._folder / d for d in self.builder.include_dirs)]
+
+    @functools.cached_property
+    def folder_name(self) -> str:
+        """Holds no path and no torch version, so a cache survives a move and an upgrade."""
+        try:
+            code = _read_with_headers(self.sources, self.include_dirs)
+        except OSError as error:
+            raise KernelError(f"a source cannot be read: {error}") from error
+        key = digest(sys.platform, architecture(), *self.flags, *self.link_flags, *code)
+        return f"{self.builder.NAME}-{self.variant}-{key}"
+
+    def candidate(self) -> Candidate:
+        return Candidate(self.technology, self._load, self._probe, self._fingerprint, self.variant)
+
+    def build_into(self, root: Path) -> Path:
+        compiler = self.find_compiler()
+        arguments = [
+            *self.flags,
+            *(f"-I{path}" for path in [*self.include_dirs, *torch_include_dirs()]),
+            *self.sources,
+            *(f"-L{path}" for path in torch_library_dirs()),
+            *self.link_flags,
+        ]
+        progress = f"building {self.builder.NAME} for {self.variant}"
+
+        def compile_to(output: Path) -> None:
+            compiler.run([*arguments, "-o", output], progress)
+
+        try:
+            return _cache.build(root / self.folder_name, compiler.identity, compile_to)
+        except OSError as error:
+            raise KernelError(f"the build left no library: {error}") from error
+
+    def _existing(self, any_compiler: bool = False) -> Path | None:
+        if prebuilt := _cache.find(self.builder._folder / PREBUILT / self.folder_name):
+            return prebuilt
+        compiler = "*"
+        with contextlib.suppress(KernelError):
+            compiler = "*" if any_compiler else self.find_compiler().identity
+        return _cache.find(_cache.cache_root() / self.folder_name, compiler)
+
+    def _probe(self) -> str:
+        _require_stable_abi()
+        if library := self._existing():
+            return self._origin(library)
+        self.find_compiler().run(["--version"])
+        return f"it will be built for {self.variant} on first use"
+
+    def _fingerprint(self) -> str:
+        library = self._existing()
+        return f"{self.folder_name}/{library.name if library else ''}"
+
+    def _origin(self, library: Path) -> str:
+        return f"{'prebuilt' if PREBUILT in library.parts else 'built'} for {self.variant}"
+
+    def _load(self) -> Kernel:
+        _require_stable_abi()
+        if library := self._existing():
+            _cache.mark_used(library)
+            with contextlib.suppress(KernelError):  # say, built against a newer C library
+                return self._open(library)
+        try:
+            library = self.build_into(_cache.cache_root())
+        except KernelError:
+            if library := self._existing(any_compiler=True):
+                return self._open(library)
+            raise
+        _cache.prune(self.builder.NAME)
+        return self._open(library)
+
+    def _open(self, path: Path) -> Kernel:
+        try:
+            library = ctypes.PyDLL(str(path))
+            add, remove = library.opdeck_register, library.opdeck_unregister
+        except (OSError, AttributeError) as error:
+            raise KernelError(f"the library does not load: {error}") from error
+        add.argtypes, add.restype = [ctypes.c_char_p, ctypes.c_char_p], ctypes.c_void_p
+        remove.argtypes, remove.restype = [ctypes.c_void_p], None
+
+        def register(namespace: str) -> Callable[[], None]:
+            handle = add(namespace.encode(), self.dispatch_key.encode())
+            if not handle:
+                raise KernelError("its kernels could not be registered with torch")
+            return functools.partial(remove, handle)
+
+        # A namespace of its own lets this library be called, and checked, before it is chosen.
+        builder = self.builder
+        namespace = f"_opdeck_{digest(builder._package, self.folder_name, path.name)}"
+        if namespace not in _namespaces:
+            private = torch.library.Library(namespace, "FRAGMENT")
+            for schema in builder.schemas:
+                private.define(schema)
+            register(namespace)
+            _namespaces[namespace] = private
+        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        functions = {
+            name: getattr(getattr(torch.ops, namespace), name).default
+            for name in builder._operators()
+            if has_kernel(f"{namespace}::{name}", self.dispatch_key)
+        }
+        return Kernel(self.technology, functions, self.variant, self._origin(path), (), register)
+
+
+def _require_stable_abi() -> None:
+    release = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+    if release < (2, 10):
+        raise KernelError(f"native kernels need torch 2.10 or newer, not {torch.__version__}")
+
+
+def _read_with_headers(sources: Iterable[Path], include_dirs: list[Path]) -> list[bytes]:
+    """The sources and every header they reach, other than torch's and the system's."""
+    contents: dict[Path, bytes] = {}
+    pending = list(sources)
+    while pending:
+        path = pending.pop().resolve()
+        if path in contents:
+            continue
+        contents[path] = path.read_bytes()
+        for name in _INCLUDE.findall(contents[path]):
+            places = (folder / name.decode() for folder in (path.parent, *include_dirs))
+            pending += [place for place in places if place.is_file()]
+    return list(contents.values())

@@ -1,0 +1,98 @@
+"""Lists the kernels that an op offers a target, best first."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ._digest import digest
+from ._kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
+
+if TYPE_CHECKING:
+    from ._builder import OpBuilder
+
+# Technologies that are compiled into a library. Each has a module here with `candidates(builder)`.
+_COMPILED = {"cpp": "._cpp", "cuda": "._cuda"}
+# Packages that a Python technology cannot run without; each is also the name of an extra.
+_REQUIREMENTS = {"triton": "triton"}
+_PROCESS = os.urandom(8).hex()
+
+
+def candidates(builder: OpBuilder) -> list[Candidate]:
+    """Every kernel that stands before the reference."""
+    target = builder.target
+    found = []
+    if own := target.kernels.get(builder.NAME):
+        found.append(_backend_candidate(builder, own))
+    for technology in target.technologies:
+        if technology == REFERENCE:
+            break
+        if technology in _COMPILED:
+            module = importlib.import_module(_COMPILED[technology], __package__)
+            found += module.candidates(builder)
+        elif builder._has_module(f"{technology}_kernel"):
+            found.append(_module_candidate(builder, technology))
+    return found
+
+
+def reference_kernel(builder: OpBuilder) -> Kernel:
+    module = builder._module(REFERENCE)
+    return Kernel(REFERENCE, {name: getattr(module, name) for name in builder._operators()})
+
+
+def _module_candidate(builder: OpBuilder, technology: str) -> Candidate:
+    requirement = _REQUIREMENTS.get(technology)
+    reason = f"{technology} is the best technology that {builder.target.name} takes"
+
+    def probe() -> str:
+        if requirement and importlib.util.find_spec(requirement) is None:
+            raise KernelError(f"{requirement} is not installed (opdeck's '{requirement}' extra)")
+        return reason
+
+    def load() -> Kernel:
+        probe()
+        try:
+            module = builder._module(f"{technology}_kernel")
+        except Exception as error:
+            raise KernelError(f"it does not import: {error!r}") from error
+        offered = [name for name in builder._operators() if hasattr(module, name)]
+        return Kernel(technology, {name: getattr(module, name) for name in offered}, reason=reason)
+
+    def fingerprint() -> str:
+        version = importlib.import_module(requirement).__version__ if requirement else ""
+        return digest(
+            version, *(path.read_bytes() for path in sorted(builder._folder.glob("*.py")))
+        )
+
+    return Candidate(technology, load, probe, fingerprint)
+
+
+def _backend_candidate(builder: OpBuilder, functions: Functions) -> Candidate:
+    name = builder.target.name
+    reason = f"the {name} backend brings its own kernel"
+
+    def probe() -> str:
+        if unknown := sorted(set(functions) - set(builder._operators())):
+            raise KernelError(f"the op has no operator {unknown}, only {builder._operators()}")
+        return reason
+
+    def load() -> Kernel:
+        return Kernel(name, dict(functions), reason=probe())
+
+    def fingerprint() -> str:
+        return digest(*(f"{operator}:{_source(f)}" for operator, f in sorted(functions.items())))
+
+    return Candidate(name, load, probe, fingerprint)
+
+
+def _source(function: Callable[..., Any]) -> str:
+    try:
+        path = Path(inspect.getfile(function))
+        return f"{function.__qualname__}:{digest(path.read_bytes())}"
+    except (TypeError, OSError, AttributeError):
+        # Nothing shows when this code changes, so its verdict holds for this process only.
+        return f"{_PROCESS}:{id(function)}"

@@ -1,0 +1,191 @@
+// What a CPU kernel needs from torch, through its stable ABI: checks, outputs and threads.
+#pragma once
+
+#include <opdeck/floats.h>
+#include <opdeck/register.h>
+#include <torch/csrc/stable/c/shim.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace opdeck {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Dtype = torch::headeronly::ScalarType;
+using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
+
+template <class T>
+const T* data(const Tensor& tensor) {
+  return static_cast<const T*>(tensor.const_data_ptr());
+}
+template <class T>
+const T* data(const OptionalTensor& tensor) {
+  return tensor ? data<T>(*tensor) : nullptr;
+}
+template <class T>
+T* mutable_data(const Tensor& tensor) {
+  return static_cast<T*>(tensor.mutable_data_ptr());
+}
+
+inline std::string describe(Shape shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+inline bool is_float(Dtype dtype) {
+  return dtype == Dtype::Float || dtype == Dtype::BFloat16 || dtype == Dtype::Half;
+}
+
+inline void check_floats(const Tensor& tensor, const char* name) {
+  OPDECK_CHECK(tensor.is_cpu(), name, " must be on the CPU, like the other tensors");
+  OPDECK_CHECK(is_float(tensor.scalar_type()), name, " must be float32, bfloat16 or float16, not ",
+               toString(tensor.scalar_type()));
+}
+
+inline void check_dtype(const Tensor& tensor, Dtype dtype, const char* name) {
+  OPDECK_CHECK(tensor.is_cpu(), name, " must be on the CPU, like the other tensors");
+  OPDECK_CHECK(tensor.scalar_type() == dtype, name, " must have dtype ", toString(dtype), ", not ",
+               toString(tensor.scalar_type()));
+}
+
+inline void check_shape(const Tensor& tensor, Shape shape, const char* name) {
+  OPDECK_CHECK(tensor.sizes().equals(shape), name, " must have shape ", describe(shape), ", not ",
+               describe(tensor.sizes()));
+}
+
+// Calls body(T{}) with T as float, BFloat16 or Half.
+template <class Body>
+void with_float_type(Dtype dtype, Body&& body) {
+  if (dtype == Dtype::Float) return body(float{});
+  if (dtype == Dtype::BFloat16) return body(BFloat16{});
+  OPDECK_CHECK(dtype == Dtype::Half, "unsupported dtype ", toString(dtype));
+  body(Half{});
+}
+
+// A new contiguous CPU tensor.
+inline Tensor empty(Shape shape, Dtype dtype) {
+  constexpr size_t kMaxDims = 64;
+  OPDECK_CHECK(shape.size() <= kMaxDims, "a tensor may have at most 64 dimensions");
+  int64_t strides[kMaxDims], span = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    strides[i] = span;
+    OPDECK_CHECK(!__builtin_mul_overflow(span, std::max<int64_t>(shape[i], 1), &span),
+                 "shape ", describe(shape), " is too large");
+  }
+  using torch::stable::detail::from, torch::stable::detail::to;
+  AtenTensorHandle handle;
+  const auto status = aoti_torch_empty_strided(shape.size(), shape.data(), strides,
+                                               to<int32_t>(from(dtype)),
+                                               aoti_torch_device_type_cpu(), 0, &handle);
+  OPDECK_CHECK(status == 0, "cannot allocate a tensor of shape ", describe(shape));
+  Tensor tensor(handle);
+#if defined(MADV_HUGEPAGE)
+  // Page faults, not arithmetic, bound a large fresh output; a huge page takes 512 at once.
+  constexpr uintptr_t kHuge = 2 << 20;
+  if (span >= int64_t{1} << 20) {
+    const auto start = reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr());
+    const uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1);
+    const uintptr_t last = (start + tensor.numel() * tensor.element_size()) & ~(kHuge - 1);
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
+#endif
+  return tensor;
+}
+
+inline void copy_into(const Tensor& to, const Tensor& from) {
+  OPDECK_CHECK(aoti_torch_copy_(to.get(), from.get(), 0) == 0, "cannot copy a tensor of shape ",
+               describe(from.sizes()));
+}
+
+// The tensor itself if it is contiguous and of that dtype, and otherwise such a copy.
+inline Tensor contiguous(const Tensor& tensor, Dtype dtype) {
+  if (tensor.is_contiguous() && tensor.scalar_type() == dtype) return tensor;
+  Tensor copy = empty(tensor.sizes(), dtype);
+  copy_into(copy, tensor);
+  return copy;
+}
+inline Tensor contiguous(const Tensor& tensor) { return contiguous(tensor, tensor.scalar_type()); }
+
+inline Shape leading(Shape shape) { return Shape(shape.data(), shape.size() - 1); }
+
+inline std::vector<int64_t> with_last(Shape shape, int64_t size) {
+  std::vector<int64_t> changed(shape.begin(), shape.end());
+  changed.back() = size;
+  return changed;
+}
+
+// A tensor seen as evenly spaced rows along its last dimension. It is copied only if it is not.
+struct Rows {
+  Tensor tensor;
+  int64_t count = 1, width, stride;
+
+  Rows(const Tensor& source, const char* name) : tensor(source) {
+    const Shape sizes = source.sizes(), strides = source.strides();
+    OPDECK_CHECK(!sizes.empty(), name, " must have at least one dimension");
+    stride = width = sizes.back();
+    bool even = width <= 1 || strides.back() == 1;
+    for (size_t i = sizes.size() - 1; i-- > 0;) {
+      if (sizes[i] == 1) continue;
+      if (count == 1) stride = strides[i];
+      even = even && strides[i] == stride * count;
+      count *= sizes[i];
+    }
+    if (!even) {
+      tensor = contiguous(source);
+      stride = width;
+    }
+  }
+
+  template <class T>
+  const T* data() const {
+    return opdeck::data<T>(tensor);
+  }
+};
+
+inline int64_t thread_count() {
+  uint32_t threads = 1;
+  torch_get_num_threads(&threads);
+  return threads;
+}
+
+// Calls body(begin, end) on torch's threads, with at least `grain` items each. It must not throw.
+template <class Body>
+void parallel_for(int64_t items, int64_t grain, const Body& body) {
+  if (items <= 0) return;
+  if (items <= grain) return body(int64_t{0}, items);
+  const auto run = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<const Body*>(context))(begin, end);
+  };
+  const auto status = torch_parallel_for(0, items, grain, run, const_cast<Body*>(&body));
+  OPDECK_CHECK(status == 0, "a worker thread failed");
+}
+
+// How many items of `values` values each make a second thread worth waking.
+inline int64_t grain_for(int64_t values) { return divide_up(32768, std::max<int64_t>(values, 1)); }
+
+// Uninitialised working memory that starts on a cache line.
+template <class T>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : memory_(new char[count * sizeof(T) + 64]) {}
+  T* get() const {
+    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + 63) & ~uintptr_t{63});
+  }
+
+ private:
+  std::unique_ptr<char[]> memory_;
+};
+
+}  // namespace opdeck
