@@ -1,0 +1,23 @@
+"""The ops' public functions. Each folder here is one op, and its `__all__` is exported."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+__all__: list[str] = []
+
+
+def _export_every_op() -> None:
+    for folder in pkgutil.iter_modules(__path__):
+        if folder.ispkg:
+            op = importlib.import_module(f"{__name__}.{folder.name}")
+            for name in getattr(op, "__all__", ()):
+                globals()[name] = getattr(op, name)
+                __all__.append(name)
+
+
+_export_every_op()
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

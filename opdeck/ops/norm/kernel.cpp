@@ -1,0 +1,200 @@
+// The norm operators on the CPU: checks, outputs and threads around core.h.
+#include <opdeck/binding.h>
+
+#include "core.h"
+
+namespace opdeck::norm {
+namespace {
+
+void check_parameter(const OptionalTensor& parameter, int64_t width, const char* name) {
+  if (!parameter) return;
+  if (parameter->scalar_type() == Dtype::Double) {
+    check_dtype(*parameter, Dtype::Double, name);
+  } else {
+    check_floats(*parameter, name);
+  }
+  check_shape(*parameter, {width}, name);
+}
+
+void check_like(const Tensor& tensor, const Tensor& x, const char* name) {
+  check_dtype(tensor, x.scalar_type(), name);
+  check_shape(tensor, x.sizes(), name);
+}
+
+// Outputs other than the normalised values; each may be absent.
+struct Extras {
+  const Tensor *residual = nullptr, *total = nullptr, *mean = nullptr, *rstd = nullptr;
+};
+
+template <class T, class P>
+void forward_rows(const Rows& x, const P* weight, const P* bias, const Tensor& output, float eps,
+                  bool rms, const Extras& extras) {
+  const std::optional<Rows> residual =
+      extras.residual ? std::optional(Rows(*extras.residual, "residual")) : std::nullopt;
+  const T *xs = x.data<T>(), *residuals = residual ? residual->data<T>() : nullptr;
+  T *ys = mutable_data<T>(output), *totals = residual ? mutable_data<T>(*extras.total) : nullptr;
+  float* mean = extras.mean ? mutable_data<float>(*extras.mean) : nullptr;
+  float* rstd = extras.rstd ? mutable_data<float>(*extras.rstd) : nullptr;
+  const int64_t n = x.width;
+  parallel_for(x.count, grain_for(n), [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r) {
+      const T *row = xs + r * x.stride, *next = r + 1 < end ? row + x.stride : row;
+      if (residuals) {
+        add_row(row, residuals + r * residual->stride, totals + r * n, n);
+        row = totals + r * n;
+      }
+      const Statistics s = statistics(row, n, eps, rms);
+      normalize_row(row, weight, bias, ys + r * n, n, s, next);
+      if (mean) mean[r] = s.shift + s.rest, rstd[r] = s.rstd;
+    }
+  });
+}
+
+Tensor forward(const Tensor& input, OptionalTensor weight, OptionalTensor bias, double eps,
+               bool rms, const Extras& extras) {
+  check_floats(input, "x");
+  const Rows x(input, "x");
+  check_parameter(weight, x.width, "weight");
+  check_parameter(bias, x.width, "bias");
+  if (extras.residual) check_like(*extras.residual, input, "residual");
+
+  const Dtype dtype = input.scalar_type();
+  const bool alike =
+      (!weight || weight->scalar_type() == dtype) && (!bias || bias->scalar_type() == dtype);
+  if (weight) weight = contiguous(*weight, alike ? dtype : Dtype::Float);
+  if (bias) bias = contiguous(*bias, alike ? dtype : Dtype::Float);
+
+  Tensor y = empty(input.sizes(), dtype);
+  with_float_type(dtype, [&]<class T>(T) {
+    if (alike) return forward_rows<T>(x, data<T>(weight), data<T>(bias), y, eps, rms, extras);
+    forward_rows<T>(x, data<float>(weight), data<float>(bias), y, eps, rms, extras);
+  });
+  return y;
+}
+
+Tensor empty_statistic(const Tensor& x) {
+  OPDECK_CHECK(x.dim() > 0, "x must have at least one dimension");
+  return empty(leading(x.sizes()), Dtype::Float);
+}
+
+Tensor norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool rms) {
+  return forward(x, std::move(weight), std::move(bias), eps, rms, {});
+}
+
+std::tuple<Tensor, Tensor> add_norm(Tensor x, Tensor residual, OptionalTensor weight,
+                                    OptionalTensor bias, double eps, bool rms) {
+  const Tensor total = empty(x.sizes(), x.scalar_type());
+  return {forward(x, weight, bias, eps, rms, {&residual, &total}), total};
+}
+
+std::tuple<Tensor, Tensor, Tensor> norm_forward(Tensor x, OptionalTensor weight,
+                                                OptionalTensor bias, double eps, bool rms) {
+  const Tensor mean = empty_statistic(x), rstd = empty_statistic(x);
+  return {forward(x, weight, bias, eps, rms, {nullptr, nullptr, &mean, &rstd}), mean, rstd};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> add_norm_forward(Tensor x, Tensor residual,
+                                                            OptionalTensor weight,
+                                                            OptionalTensor bias, double eps,
+                                                            bool rms) {
+  const Tensor total = empty(x.sizes(), x.scalar_type());
+  const Tensor mean = empty_statistic(x), rstd = empty_statistic(x);
+  return {forward(x, weight, bias, eps, rms, {&residual, &total, &mean, &rstd}), total, mean, rstd};
+}
+
+// A parameter's gradient, summed by each thread for itself. A thread adds a few rows at a time to
+// its total, which keeps the rounding error of a tall input small.
+class ColumnSums {
+ public:
+  static constexpr int64_t kRowsAtATime = 256;
+
+  ColumnSums(bool wanted, int64_t parts, int64_t width)
+      : width_(wanted ? width : 0),
+        pitch_(divide_up(width_, 32) * 32),
+        parts_(parts),
+        sums_(2 * parts * pitch_) {}
+
+  void start(int64_t part) const { std::fill_n(sums_.get() + 2 * part * pitch_, 2 * pitch_, 0.0f); }
+  float* recent(int64_t part) const { return width_ ? sums_.get() + 2 * part * pitch_ : nullptr; }
+
+  void settle(int64_t part) const {
+    if (float* sums = recent(part)) {
+      add_row(sums, sums + pitch_, sums + pitch_, width_);
+      std::fill_n(sums, width_, 0.0f);
+    }
+  }
+
+  Tensor total() const {
+    Tensor result = empty({width_}, Dtype::Float);
+    float* to = mutable_data<float>(result);
+    std::fill_n(to, width_, 0.0f);
+    for (int64_t part = 0; width_ && part < parts_; ++part) {
+      add_row(to, recent(part) + pitch_, to, width_);
+    }
+    return result;
+  }
+
+ private:
+  int64_t width_, pitch_, parts_;
+  Scratch<float> sums_;
+};
+
+std::tuple<Tensor, Tensor, Tensor> norm_backward(Tensor grad_output, OptionalTensor grad_total,
+                                                 Tensor input, Tensor mean, Tensor rstd,
+                                                 OptionalTensor weight, int64_t wanted, bool rms) {
+  check_floats(input, "x");
+  const Rows x(input, "x");
+  check_like(grad_output, input, "grad");
+  if (grad_total) check_like(*grad_total, input, "grad_sum");
+  check_parameter(weight, x.width, "weight");
+  for (Tensor* statistic : {&mean, &rstd}) {
+    check_dtype(*statistic, Dtype::Float, "mean and rstd");
+    check_shape(*statistic, leading(input.sizes()), "mean and rstd");
+    *statistic = contiguous(*statistic);
+  }
+  if (weight) weight = contiguous(*weight, Dtype::Float);
+  const Rows grad(grad_output, "grad"), grad_sum(grad_total.value_or(grad.tensor), "grad_sum");
+
+  const int64_t n = x.width, none = 0;
+  const Tensor grad_x = empty(wanted & 1 ? input.sizes() : Shape(none), input.scalar_type());
+  const int64_t parts = std::min(thread_count(), divide_up(x.count, grain_for(n)));
+  const ColumnSums weight_sums(wanted & 2, parts, n), bias_sums(wanted & 4, parts, n);
+  const float *means = data<float>(mean), *rstds = data<float>(rstd), *scale = data<float>(weight);
+
+  with_float_type(input.scalar_type(), [&]<class T>(T) {
+    const T *grads = grad.data<T>(), *xs = x.data<T>();
+    const T* grad_sums = grad_total ? grad_sum.data<T>() : nullptr;
+    T* grad_xs = wanted & 1 ? mutable_data<T>(grad_x) : nullptr;
+    parallel_for(parts, 1, [&](int64_t first, int64_t last) {
+      for (int64_t part = first; part < last; ++part) {
+        weight_sums.start(part), bias_sums.start(part);
+        const int64_t end = x.count * (part + 1) / parts;
+        for (int64_t r = x.count * part / parts; r < end; ++r) {
+          const int64_t next = std::min(r + 1, end - 1);
+          backward_row<T>({grads + r * grad.stride,
+                           grad_sums ? grad_sums + r * grad_sum.stride : nullptr,
+                           xs + r * x.stride, scale, grad_xs ? grad_xs + r * n : nullptr,
+                           weight_sums.recent(part), bias_sums.recent(part),
+                           grads + next * grad.stride, xs + next * x.stride},
+                          n, means[r], rstds[r], rms);
+          if (r + 1 == end || (r + 1) % ColumnSums::kRowsAtATime == 0) {
+            weight_sums.settle(part), bias_sums.settle(part);
+          }
+        }
+      }
+    });
+  });
+  return {grad_x, weight_sums.total(), bias_sums.total()};
+}
+
+}  // namespace
+}  // namespace opdeck::norm
+
+OPDECK_KERNELS(m) {
+  using namespace opdeck::norm;
+  m.impl("norm", TORCH_BOX(&norm));
+  m.impl("add_norm", TORCH_BOX(&add_norm));
+  m.impl("norm_forward", TORCH_BOX(&norm_forward));
+  m.impl("add_norm_forward", TORCH_BOX(&add_norm_forward));
+  m.impl("norm_backward", TORCH_BOX(&norm_backward));
+}
