@@ -1,0 +1,5 @@
+import sys
+
+from opdeck.cli import main
+
+sys.exit(main())

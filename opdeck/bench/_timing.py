@@ -1,0 +1,46 @@
+"""Times contenders in turns, so that a change in the machine's pace hits them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+from opdeck.accelerator import get_accelerator
+
+_TURN_SECONDS = 0.01
+_MIN_ROUNDS = 5
+
+
+def race(contenders: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+    """Median seconds a call for each contender, over about `seconds` in all."""
+    repeats = {name: _calls_in_a_turn(call) for name, call in contenders.items()}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    deadline = time.perf_counter() + seconds
+    while len(times[order[0]]) < _MIN_ROUNDS or time.perf_counter() < deadline:
+        for name in order:
+            times[name].append(_time(contenders[name], repeats[name]) / repeats[name])
+        order.append(order.pop(0))
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def _calls_in_a_turn(call: Callable[[], object]) -> int:
+    call()  # builds, compiles and warms
+    return max(1, min(1000, int(_TURN_SECONDS / max(_time(call, 1), 1e-7))))
+
+
+def _time(call: Callable[[], object], repeats: int) -> float:
+    accelerator = get_accelerator()
+    if accelerator.use_host_timers():
+        accelerator.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        accelerator.synchronize()
+        return time.perf_counter() - began
+    start, end = (accelerator.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(repeats):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000

@@ -1,0 +1,80 @@
+"""Show which backend and which kernels were chosen, and why."""
+
+import argparse
+import json
+import warnings
+from typing import Any
+
+import torch
+
+import opdeck
+from opdeck._table import format_table
+from opdeck.accelerator import backend_report, get_accelerator
+from opdeck.op_builder import KernelFallbackWarning, OpBuilder, all_ops, check_kernel
+from opdeck.op_builder._cache import cache_root
+from opdeck.op_builder._registry import broken_ops
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verify", action="store_true", help="build every op and run its samples")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def run(options: argparse.Namespace) -> int:
+    accelerator = get_accelerator()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelFallbackWarning)  # the report gives each reason
+        ops = {name: _describe(builder, options.verify) for name, builder in all_ops().items()}
+    for name, cause in broken_ops().items():
+        key = f"{name} (outside)" if name in ops else name
+        ops[key] = {"kernel": None, "ok": False, "reason": f"it cannot be loaded: {cause}"}
+    report = {
+        "opdeck": opdeck.__version__,
+        "torch": torch.__version__,
+        "cache": str(cache_root()),
+        "accelerator": accelerator.name,
+        "backends": {
+            name: {"available": status.available, "reason": status.reason}
+            for name, status in backend_report().items()
+        },
+        "ops": ops,
+    }
+    print(json.dumps(report, indent=2) if options.json else _as_text(report))
+    return int(options.verify and not all(op["ok"] for op in ops.values()))
+
+
+def _describe(builder: OpBuilder, verify: bool) -> dict[str, Any]:
+    if not verify:
+        answer = builder.is_compatible()
+        return {"kernel": answer.kernel, "ok": bool(answer), "reason": answer.reason}
+    name = None
+    try:
+        kernel = builder.kernel()
+        name = kernel.name
+        passed = check_kernel(builder, kernel) if builder._has_module("samples") else 0
+    except Exception as error:  # one op's failure must not hide the others
+        return {"kernel": name, "ok": False, "reason": str(error)}
+    return {"kernel": name, "ok": True, "reason": f"{kernel.reason}; {passed} samples right"}
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    def state(name: str, available: bool) -> str:
+        return "chosen" if name == report["accelerator"] else "available" if available else "no"
+
+    backends = [
+        [name, state(name, backend["available"]), backend["reason"]]
+        for name, backend in report["backends"].items()
+    ]
+    ops = [
+        [name, op["kernel"] or "none", "ok" if op["ok"] else "FAILED", op["reason"]]
+        for name, op in report["ops"].items()
+    ]
+    return "\n\n".join(
+        [
+            "opdeck {opdeck}, torch {torch}\naccelerator: {accelerator}\ncache: {cache}".format(
+                **report
+            ),
+            format_table(["backend", "state", "why"], backends),
+            format_table(["op", "kernel", "state", "why"], ops),
+        ]
+    )
