@@ -156,7 +156,13 @@ class TorchAccelerator(Accelerator):
         return self._on_device("current_stream", device_index)
 
     def default_stream(self, device_index: int | None = None) -> Any:
-        return self._on_device("default_stream", device_index)
+        if self._has("default_stream"):
+            return self._on_device("default_stream", device_index)
+        from concurrent.futures import ThreadPoolExecutor
+
+        # The current stream is a thread's own, and a new thread starts on the default one.
+        with ThreadPoolExecutor(1) as new_thread:
+            return new_thread.submit(self.current_stream, self._index(device_index)).result()
 
     # Memory
 

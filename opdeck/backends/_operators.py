@@ -21,10 +21,10 @@ def tensors_in(value: object) -> list[torch.Tensor]:
 
 @cache
 def is_view(operator: Any) -> bool:
-    """Whether the operator touches no values. `to` or `reshape`, which may copy, is no view."""
+    """Whether the operator, which must not be composite, touches no values."""
     if operator is torch.ops.aten._unsafe_view.default or torch.Tag.inplace_view in operator.tags:
         return True
-    return operator.is_view and not is_composite(operator)
+    return operator.is_view
 
 
 @cache

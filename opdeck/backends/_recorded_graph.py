@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from opdeck.accelerator import Accelerator
-from opdeck.backends._operators import is_view, tensors_in, written_tensors
+from opdeck.backends._operators import is_composite, is_view, tensors_in, written_tensors
 
 _HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
@@ -118,6 +118,11 @@ class _Recorder(TorchDispatchMode):
         inputs = tensors_in((args, kwargs))
         if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(data): new at each replay
             func = torch.ops.aten.lift_fresh_copy.default
+        if is_composite(func):  # whole only in inference mode; a part may be a view or an item()
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise RuntimeError(f"{func} is a collective, which this graph cannot replay")
         if is_view(func):
             return func(*args, **kwargs)
         written = written_tensors(func, args, kwargs)

@@ -109,7 +109,7 @@ def _rank_main(job: _Job, rank: int) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         _join(job, rank)
-        _import_by_file(job.module, job.module_file)
+        import_by_file(job.module, job.module_file)
         function, args, kwargs = pickle.loads((job.folder / "call").read_bytes())
         _publish(job.folder / f"{rank}.result", function(*args, **kwargs))
     except BaseException as error:
@@ -140,7 +140,7 @@ def _join(job: _Job, rank: int) -> None:
     init_distributed(init_method=f"file://{job.folder / 'store'}")
 
 
-def _import_by_file(name: str, file: str | None) -> None:
+def import_by_file(name: str, file: str | None) -> None:
     """pytest gives test modules names that `import` cannot find."""
     if name in sys.modules or file is None:
         return

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from opdeck.backends import _recorded_graph
+from opdeck.backends._figures import memory_figures
 from opdeck.backends._single_queue import HostEvent, SingleQueueAccelerator
 from opdeck.backends.cpu import _limits, _usage
 
@@ -63,12 +64,7 @@ class CPUAccelerator(SingleQueueAccelerator):
         return HostEvent
 
     def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
-        current, peak = _usage.resident_and_peak()
-        return {
-            f"{kind}_bytes.all.{moment}": size
-            for kind in ("allocated", "reserved")
-            for moment, size in (("current", current), ("peak", peak))
-        }
+        return memory_figures(*_usage.resident_and_peak())
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
         _usage.reset_peak()

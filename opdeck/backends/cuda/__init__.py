@@ -1,0 +1,66 @@
+"""NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+
+__all__ = ["CUDAAccelerator"]
+
+_DRIVER_VERSIONS = (Path("/sys/module/nvidia/version"), Path("/sys/module/amdgpu/version"))
+
+
+class CUDAAccelerator(TorchAccelerator):
+    name = "cuda"
+    device_type = "cuda"
+    priority: int | None = 40
+    communication_backend = "gloo" if sys.platform == "win32" else "nccl"  # RCCL's name too
+    technologies: tuple[str, ...] = ("cuda", "triton", "reference")
+    visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
+    env_prefixes: tuple[str, ...] = ("NCCL_", "TORCH_NCCL_")
+    capabilities: Mapping[str, bool] = {"fp16": True, "fp64": True, "pinned_memory": True}
+
+    def __init__(self) -> None:
+        if torch.version.hip:
+            self.technologies = ("triton", "reference")
+            # Not ROCR_VISIBLE_DEVICES: HIP's numbers count within that list, so both would
+            # apply the mask twice.
+            self.visibility_variables = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+            self.env_prefixes += ("RCCL_", "HSA_")
+
+    @classmethod
+    def probe(cls) -> str:
+        try:
+            return f"{super().probe()}, {_runtime()}"
+        except BackendUnavailableError:
+            if torch.backends.cuda.is_built():
+                raise
+        raise BackendUnavailableError(f"torch {torch.__version__} is built without CUDA or ROCm")
+
+    def has_capability(self, capability: str) -> bool:
+        if capability == "bf16":  # emulated bf16 is slower than fp32
+            return bool(self.module.is_bf16_supported(including_emulation=False))
+        if capability == "triton" and not torch.version.hip:
+            return super().has_capability("triton") and self.module.get_device_capability()[0] >= 8
+        return super().has_capability(capability)
+
+    def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
+        self.module.nvtx.range_push(f"{domain}::{msg}" if domain else msg)
+        super().range_push(msg, domain, category)
+
+    def range_pop(self, domain: str | None = None) -> None:
+        super().range_pop(domain)
+        self.module.nvtx.range_pop()
+
+    def fingerprint(self) -> str:
+        drivers = [f"driver {p.read_text().strip()}" for p in _DRIVER_VERSIONS if p.exists()]
+        return ", ".join([super().fingerprint(), _runtime(), *drivers])
+
+
+def _runtime() -> str:
+    return f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"

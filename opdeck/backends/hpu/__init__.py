@@ -1,0 +1,105 @@
+"""Intel Gaudi, on habana_frameworks, in eager or lazy mode. A process drives one card."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+
+__all__ = ["HPUAccelerator"]
+
+
+def _habana(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"habana_frameworks.torch.{name}")
+    except ModuleNotFoundError as error:
+        if error.name != "habana_frameworks":
+            raise
+        raise BackendUnavailableError("habana_frameworks is not installed") from None
+
+
+class HPUAccelerator(TorchAccelerator):
+    name = "hpu"
+    device_type = "hpu"
+    priority: int | None = 30
+    communication_backend = "hccl"
+    compile_backend: str | Callable[..., Any] = "hpu_backend"
+    visibility_variables: tuple[str, ...] = ("HABANA_VISIBLE_MODULES",)
+    env_prefixes: tuple[str, ...] = ("HCCL_", "PT_HPU_")
+    capabilities: Mapping[str, bool] = {"fp64": False, "graph_pools": False}
+    _capturing = False
+
+    def __init__(self) -> None:
+        _habana("core")  # registers the device's kernels with torch
+        self.is_lazy = bool(_habana("utils.internal").is_lazy())
+
+    @property
+    def module(self) -> Any:
+        return _habana("hpu")
+
+    @classmethod
+    def probe(cls) -> str:
+        count = _habana("hpu").device_count()
+        if count < 1:
+            raise BackendUnavailableError("habana_frameworks sees no device")
+        mode = "lazy" if _habana("utils.internal").is_lazy() else "eager"
+        return f"{count} device{'s' if count > 1 else ''}, {mode} mode"
+
+    def has_capability(self, capability: str) -> bool:
+        if capability == "graphs":  # eager mode has torch.compile instead
+            return self.is_lazy
+        if capability == "fp16":
+            return bool(_habana("utils.experimental")._is_fp16_supported())
+        return super().has_capability(capability)
+
+    def mark_step(self) -> None:
+        if self.is_lazy:
+            _habana("core").mark_step()
+
+    def synchronize(self, device_index: int | None = None) -> None:
+        self.mark_step()
+        self.module.synchronize()
+
+    def default_generator(self, device_index: int | None = None) -> torch.Generator:
+        return self.module.random.default_generators[0]
+
+    def get_rng_state(self, device_index: int | None = None) -> torch.Tensor:
+        return self.module.random.get_rng_state(0)  # the one generator, whatever the card's number
+
+    def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
+        self.module.random.set_rng_state(new_state, 0)
+
+    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+        stats = super().memory_stats(self._index(device_index))
+        return {
+            **stats,
+            "allocated_bytes.all.current": stats["InUse"],
+            "allocated_bytes.all.peak": stats["MaxInUse"],
+            "reserved_bytes.all.current": stats["Limit"],  # the whole pool is taken at start-up
+            "reserved_bytes.all.peak": stats["Limit"],
+        }
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        return int(self.memory_stats(device_index)["Limit"])
+
+    def is_current_stream_capturing(self) -> bool:
+        return self._capturing
+
+    @contextmanager
+    def capture_to_graph(self, graph: Any, pool: Any = None, stream: Any = None) -> Iterator[None]:
+        with super().capture_to_graph(graph, pool, stream):
+            self._capturing = True
+            try:
+                yield
+            finally:
+                self._capturing = False
+
+    def communication_backend_name(self) -> str:
+        _habana("distributed.hccl")  # registers it with torch.distributed
+        return super().communication_backend_name()

@@ -1,0 +1,60 @@
+"""A simulated asynchronous device, to find on a laptop the faults that only a GPU shows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.backends import _recorded_graph
+from opdeck.backends.sim._errors import StreamRaceError
+
+__all__ = ["SimAccelerator", "StreamRaceError"]
+
+
+class SimAccelerator(TorchAccelerator):
+    """Making one registers the "sim" device with torch, for the rest of the process."""
+
+    name = "sim"
+    device_type = "sim"
+    priority: int | None = None
+    communication_backend = "gloo"
+    compile_backend = "aot_eager"
+    capabilities: Mapping[str, bool] = dict.fromkeys(
+        ("fp16", "bf16", "fp64", "graphs", "graph_pools", "pinned_memory"), True
+    )
+
+    def __init__(self) -> None:
+        self.probe()
+        from opdeck.backends.sim import _registration
+
+        _registration.register()
+
+    @classmethod
+    def probe(cls) -> str:
+        if not hasattr(torch._C, "_acc"):
+            raise BackendUnavailableError(f"it needs torch 2.10 or later, not {torch.__version__}")
+        holder = torch._C._get_privateuse1_backend_name()
+        if holder not in ("privateuseone", "sim"):
+            raise BackendUnavailableError(f"{holder} holds torch's only slot for an added device")
+        return "1 simulated device"
+
+    def set_memory_limit(self, size: int | str) -> None:
+        """Set `total_memory()`, in bytes or as text such as "512MiB"."""
+        self.module.set_memory_limit(size)
+
+    def create_graph(self) -> _recorded_graph.RecordedGraph:
+        return _recorded_graph.RecordedGraph()
+
+    @contextmanager
+    def capture_to_graph(self, graph: Any, pool: Any = None, stream: Any = None) -> Iterator[None]:
+        self.synchronize()
+        with self.stream(stream), graph.capture(self):
+            yield
+        self.synchronize()  # a capture leaves no work pending
+
+    def _empty_pinned(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu").pin_memory()

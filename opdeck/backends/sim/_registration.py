@@ -1,0 +1,89 @@
+"""Makes "sim" a torch device, in torch's PrivateUse1 slot."""
+
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from opdeck.backends._operators import is_view
+from opdeck.backends.sim import (
+    _autocast,
+    _device_module,
+    _kernels,
+    _memory,
+    _recurrent,
+    _timeline,
+    _transfers,
+)
+
+_KEY = "PrivateUse1"
+_DEFAULT_MEMORY = "8GiB"
+
+# These have no CPU kernel of their own, and their generic one would refuse the device.
+_GENERIC = ("aten::convolution", "aten::_convolution", "aten::convolution_backward")
+
+_libraries: list[torch.library.Library] = []
+
+
+def register() -> None:
+    with _timeline.lock:
+        if not _libraries:
+            _memory.pool.set_limit(os.environ.get("OPDECK_SIM_MEMORY") or _DEFAULT_MEMORY)
+            _setup_privateuseone_for_python_backend("sim", _device_module)
+            _libraries.extend(torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_"))
+            _register_kernels(*_libraries)
+            # torch gives a device written in Python no hook for these two.
+            torch.UntypedStorage.__new__ = staticmethod(_transfers.new_storage)  # type: ignore[method-assign]
+            torch.accelerator.synchronize = _timeline.synchronize
+    _timeline.keep_backward_on_this_thread()
+
+
+def _register_kernels(*libraries: torch.library.Library) -> None:
+    aten, c10d, everything = libraries
+    own = {
+        "aten::empty.memory_format": partial(_transfers.empty, torch.ops.aten.empty.memory_format),
+        "aten::empty_strided": partial(_transfers.empty, torch.ops.aten.empty_strided.default),
+        "aten::resize_": _transfers.resize,
+        "aten::_copy_from": _transfers.copy,
+        "aten::_to_copy": _transfers.to_copy,
+        "aten::record_stream": _transfers.record_stream,
+        "aten::set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
+    }
+    # The fallback alone would do, but torch would first split many operators into smaller ones.
+    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    for name in {*on_cpu, *_GENERIC, *own}:
+        if name.startswith("aten::") and not _has_kernel(name, "CompositeImplicitAutograd"):
+            aten.impl(name, own.get(name) or partial(_run_named, name), _KEY)
+        elif name.startswith("c10d::"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch's own would look for a "sim" backend
+                c10d.impl(name, partial(_run_named, name), _KEY)
+    everything.fallback(_kernels.run, _KEY)
+    for lazy_sign in ("Conjugate", "Negative"):  # resolving one takes a copy, and so on for ever
+        aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_sign)
+    aten.impl("_pin_memory", _transfers.pin_memory, "CPU")
+    aten.impl("is_pinned", _transfers.is_pinned, "CPU")
+    _recurrent.register(aten)
+    _autocast.register(aten, everything)
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def _run_named(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _kernel_for(name)(*args, **kwargs)
+
+
+@cache
+def _kernel_for(name: str) -> Callable[..., Any]:
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    if is_view(operator) or packet in ("set_", "is_set_to"):  # these read no memory
+        return partial(operator.redispatch, _memory.CPU_KEYS)
+    return partial(_kernels.run, operator)

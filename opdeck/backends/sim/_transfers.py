@@ -1,0 +1,103 @@
+"""Allocation, and copies between the host and the device."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdeck.backends.sim import _kernels, _memory, _timeline
+from opdeck.backends.sim._memory import block_of, is_sim, on_device, on_host
+from opdeck.backends.sim._races import History
+
+
+def empty(operator: Any, size: list[int], *args: Any, **options: Any) -> torch.Tensor:
+    check_device(options["device"])
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    with _timeline.lock:
+        if not args:  # refuse before the host tries; a strided tensor may need less than this
+            _memory.pool.check(math.prod(size) * dtype.itemsize)
+        return on_device(operator(size, *args, **{**options, "device": torch.device("cpu")}))
+
+
+def check_device(device: Any) -> None:
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    if index is not None and index > 0:
+        raise RuntimeError(f"there is no sim:{index}: a process has one simulated device")
+
+
+def resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
+    with _timeline.lock:
+        block = block_of(tensor)
+        _memory.pool.check(math.prod(size) * tensor.element_size() - block.size)
+        host = on_host(tensor).resize_(size, **options)
+        block.account()
+        _memory.point_at(tensor, host, block)
+    return tensor
+
+
+def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if not isinstance(source, torch.Tensor):  # a Python number
+        return target.fill_(source)
+    with _timeline.lock:
+        tracked = [tensor for tensor in (source, target) if is_sim(tensor) or is_pinned(tensor)]
+        _kernels.launch("aten::copy_", tracked, [target])
+        for tensor in tracked:
+            if not is_sim(tensor):  # the check above has put this copy after those
+                _timeline.deliver(_kernels.history_of(tensor))
+        values = on_host(source) if is_sim(source) else source
+        if is_sim(target):
+            on_host(target).copy_(values)
+        elif non_blocking and is_pinned(target):
+            arrive = partial(_arrive, target.data, values.expand_as(target).clone())
+            _timeline.deliver_later(_kernels.history_of(target), arrive)
+            return target
+        else:
+            target.copy_(values)
+        if not is_sim(target) or not (is_sim(source) or non_blocking):
+            _timeline.current_stream().synchronize()
+    return target
+
+
+def _arrive(target: torch.Tensor, values: torch.Tensor) -> None:
+    with torch.inference_mode():
+        target.copy_(values)
+
+
+def to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    """torch's own would ask for a pinned allocator, which a device written in Python lacks."""
+    options.pop("pin_memory", None)
+    target = torch.empty_like(source, **options)
+    if non_blocking and target.is_cpu:
+        _memory.as_bytes(target.untyped_storage()).fill_(0xFF)  # NaN, or -1, until it arrives
+        _mark_pinned(target)
+    return target.copy_(source, non_blocking)
+
+
+def pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
+    return _mark_pinned(tensor.clone())
+
+
+def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "_sim_pinned")
+
+
+def _mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.untyped_storage()._sim_pinned = History()  # type: ignore[attr-defined]
+    return tensor
+
+
+def record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    block_of(tensor).recorded.add(stream.stream_id)
+
+
+def new_storage(cls: type, *args: Any, **options: Any) -> Any:
+    """`UntypedStorage(...)`, which deepcopy and torch.load call. torch's would crash on sim."""
+    device = options.get("device")
+    if device is None or torch.device(device).type != "sim":
+        return torch._C.StorageBase.__new__(cls, *args, **options)
+    check_device(device)
+    with _timeline.lock:
+        return _memory.storage_for(_memory.Block(torch.UntypedStorage(*args)))

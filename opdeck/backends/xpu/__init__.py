@@ -1,0 +1,55 @@
+"""Intel GPUs, on torch.xpu."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.backends.xpu import _ipex
+
+__all__ = ["XPUAccelerator"]
+
+
+class XPUAccelerator(TorchAccelerator):
+    name = "xpu"
+    device_type = "xpu"
+    priority: int | None = 25
+    communication_backend = "xccl"
+    technologies: tuple[str, ...] = ("triton", "reference")
+    visibility_variables: tuple[str, ...] = ("ZE_AFFINITY_MASK",)
+    env_prefixes: tuple[str, ...] = ("CCL_", "FI_")
+    capabilities: Mapping[str, bool] = {"pinned_memory": True}
+
+    def __init__(self) -> None:
+        self.ipex = _ipex.load()
+        """The intel_extension_for_pytorch module, or None where it is not in use."""
+
+    @classmethod
+    def probe(cls) -> str:
+        try:
+            return "; ".join([super().probe(), *_ipex.status()])
+        except BackendUnavailableError as error:
+            built = torch.xpu._is_compiled()
+            reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
+        raise BackendUnavailableError("; ".join([reason, *_ipex.status()]))
+
+    def has_capability(self, capability: str) -> bool:
+        if capability in ("fp16", "fp64"):  # Arc A-series cards have no fp64
+            return bool(getattr(self.module.get_device_properties(), f"has_{capability}"))
+        return super().has_capability(capability)
+
+    def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
+        if torch.profiler.itt.is_available():  # for VTune
+            torch.profiler.itt.range_push(f"{domain}::{msg}" if domain else msg)
+        super().range_push(msg, domain, category)
+
+    def range_pop(self, domain: str | None = None) -> None:
+        super().range_pop(domain)
+        if torch.profiler.itt.is_available():
+            torch.profiler.itt.range_pop()
+
+    def fingerprint(self) -> str:
+        driver = self.module.get_device_properties().driver_version
+        return f"{super().fingerprint()}, driver {driver}"

@@ -1,0 +1,1 @@
+"""What every backend must do: `DS_ACCELERATOR=name pytest --pyargs opdeck.testing.conformance`."""

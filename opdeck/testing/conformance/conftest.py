@@ -1,0 +1,15 @@
+from opdeck.testing.fixtures import (
+    accelerator,
+    device,
+    pytest_configure,
+    pytest_pyfunc_call,
+    pytest_runtest_setup,
+)
+
+__all__ = [
+    "accelerator",
+    "device",
+    "pytest_configure",
+    "pytest_pyfunc_call",
+    "pytest_runtest_setup",
+]

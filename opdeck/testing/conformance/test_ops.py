@@ -1,0 +1,31 @@
+"""Every op, on the kernel that this backend gets, against its reference."""
+
+import importlib
+
+import pytest
+
+from opdeck.accelerator import Accelerator, get_accelerator
+from opdeck.op_builder import all_ops, check_kernel
+
+_OPS = sorted(all_ops(get_accelerator().op_target()))
+
+
+def test_its_own_kernels_are_for_ops_that_exist(accelerator: Accelerator) -> None:
+    assert set(accelerator.kernels) <= set(_OPS)
+    importlib.import_module(accelerator.op_builder_dir())
+
+
+def test_an_unknown_builder_is_an_error(accelerator: Accelerator) -> None:
+    with pytest.raises(Exception, match="NoSuchBuilder"):
+        accelerator.create_op_builder("NoSuchBuilder")
+
+
+@pytest.mark.parametrize("op", _OPS)
+def test_op(accelerator: Accelerator, op: str) -> None:
+    builder = accelerator.create_op_builder(op)
+    assert type(builder) is accelerator.get_op_builder(type(builder).__name__)
+    assert builder.is_compatible()
+    kernel = builder.load().kernel
+    if op in accelerator.kernels:  # a wrong one is set aside, and the next one would pass below
+        assert kernel.name == accelerator.name, f"its own kernel is not in use: {kernel.reason}"
+    assert check_kernel(builder, kernel) > 0

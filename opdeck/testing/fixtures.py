@@ -1,0 +1,78 @@
+"""A pytest plugin for device-agnostic tests: `pytest -p opdeck.testing.fixtures`.
+
+- The fixtures `accelerator` and `device`.
+- `@pytest.mark.needs("bf16", "graphs")` skips a test where the device lacks a capability.
+- `@pytest.mark.ranks(2)` runs a test's body in that many processes, in one process group.
+"""
+
+import inspect
+import pickle
+from typing import Any
+
+import pytest
+import torch
+
+from opdeck.accelerator import Accelerator, get_accelerator
+from opdeck.testing._ranks import import_by_file, run_on_ranks
+
+# Each rank makes these for itself. Other fixtures' values are pickled.
+_MADE_ON_RANK = {
+    "accelerator": get_accelerator,
+    "device": lambda: torch.device(get_accelerator().current_device_name()),
+}
+
+
+@pytest.fixture
+def accelerator() -> Accelerator:
+    """The accelerator that DS_ACCELERATOR or detection chose."""
+    return get_accelerator()
+
+
+@pytest.fixture
+def device(accelerator: Accelerator) -> torch.device:
+    """Its current device."""
+    return torch.device(accelerator.current_device_name())
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "needs(*capabilities): skip where the device lacks one")
+    config.addinivalue_line("markers", "ranks(n, timeout=300): run the test on n ranks")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for marker in item.iter_markers("needs"):
+        for capability in marker.args:
+            if not get_accelerator().supports(capability):
+                pytest.skip(f"{get_accelerator().name} does not support {capability}")
+    if ranks := item.get_closest_marker("ranks"):
+        current = get_accelerator()
+        shares_a_device = current.communication_backend_name() == "gloo"
+        if not shares_a_device and current.device_count() < ranks.args[0]:
+            pytest.skip(f"{current.name} has fewer than {ranks.args[0]} devices")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    ranks = pyfuncitem.get_closest_marker("ranks")
+    if ranks is None:
+        return None
+    test, module = pyfuncitem.obj, pyfuncitem.module
+    names = [name for name in inspect.signature(test).parameters if name in pyfuncitem.funcargs]
+    own = [name for name in names if name in _MADE_ON_RANK]
+    call = pickle.dumps((test, {n: pyfuncitem.funcargs[n] for n in names if n not in own}))
+    where = (module.__name__, module.__file__)
+    for skipped in run_on_ranks(_run_test, ranks.args[0], where, call, own, **ranks.kwargs):
+        if skipped is not None:
+            pytest.skip(skipped)
+    return True
+
+
+def _run_test(where: tuple[str, str], call: bytes, own: list[str]) -> str | None:
+    import_by_file(*where)
+    test, arguments = pickle.loads(call)
+    made: dict[str, Any] = {name: _MADE_ON_RANK[name]() for name in own}
+    try:
+        test(**arguments, **made)
+    except pytest.skip.Exception as skip:
+        return str(skip.msg)
+    return None
