@@ -1,0 +1,85 @@
+"""The stored layout of a quantized weight. It is the same on every device and processor.
+
+A weight is one uint8 tensor `[tiles, groups, 64 + blocks * 64 * bits]`:
+
+- A tile is 16 output rows. A group is `group_size` input columns, padded to whole blocks of 32.
+- A group starts with a 4-byte word for each row: the fp32 scale for int8; the bf16 scale and then
+  the bf16 offset for int4. A weight is `code * scale + offset`.
+- An int8 block is `[8 quads, 16 rows, 4 columns]` of codes in [-127, 127], so that one vector
+  instruction takes a four-column dot product for each of many rows.
+- An int4 block is `[4 quads, 16 rows, 4 columns]` of bytes: the low half of a byte is a code in
+  [0, 15] for the first 16 columns, and the high half for the other 16.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TILE = 16
+BLOCK = 32
+HEADER = 4 * TILE
+
+
+class Layout(NamedTuple):
+    """The last four arguments of each operator."""
+
+    out_features: int
+    in_features: int
+    bits: int
+    group_size: int
+
+    @property
+    def groups(self) -> int:
+        return -(-self.in_features // self.group_size)
+
+    @property
+    def blocks(self) -> int:
+        """In each group."""
+        return -(-self.group_size // BLOCK)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return -(-self.out_features // TILE), self.groups, HEADER + self.blocks * 64 * self.bits
+
+    def check(self, weight: Tensor) -> None:
+        if weight.dtype != torch.uint8 or weight.shape != self.shape:
+            raise RuntimeError(
+                f"opdeck: weight must be uint8 of shape {list(self.shape)}, "
+                f"not {weight.dtype} of shape {list(weight.shape)}"
+            )
+
+    def to_groups(self, rows: Tensor) -> Tensor:
+        """[..., in_features] as [..., groups, blocks * 32], padded with zeros."""
+        rows = F.pad(rows, (0, self.groups * self.group_size - self.in_features))
+        groups = rows.unflatten(-1, (self.groups, self.group_size))
+        return F.pad(groups, (0, self.blocks * BLOCK - self.group_size))
+
+    def from_groups(self, groups: Tensor) -> Tensor:
+        return groups[..., : self.group_size].flatten(-2)[..., : self.in_features]
+
+
+def pack(codes: Tensor, header: Tensor, layout: Layout) -> Tensor:
+    """`codes` is uint8 [rows, in_features], and `header` is uint8 [rows, groups, 4]."""
+    padding = (0, 0, 0, 0, 0, -len(codes) % TILE)
+    header = F.pad(header, padding).unflatten(0, (-1, TILE)).transpose(1, 2)
+    quads = F.pad(layout.to_groups(codes), padding).view(
+        -1, TILE, layout.groups, layout.blocks, 8, 4
+    )
+    if layout.bits == 4:
+        quads = quads[..., :4, :] | quads[..., 4:, :] << 4
+    return torch.cat([header.flatten(2), quads.permute(0, 2, 3, 4, 1, 5).flatten(2)], -1)
+
+
+def unpack(weight: Tensor, rows: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """The values of the rows with these numbers, as [len(rows), in_features]."""
+    words = weight.unflatten(-1, (-1, TILE, 4))[rows // TILE, :, :, rows % TILE]
+    header, quads = words[:, :, 0].contiguous(), words[:, :, 1:]
+    if layout.bits == 8:
+        values = quads.flatten(2).view(torch.int8).to(dtype) * header.view(torch.float32).to(dtype)
+    else:
+        quads = quads.unflatten(2, (layout.blocks, 4))
+        scale, offset = header.view(torch.bfloat16).to(dtype).split(1, -1)
+        values = torch.cat([quads & 15, quads >> 4], 3).flatten(2).to(dtype) * scale + offset
+    return layout.from_groups(values)

@@ -1,0 +1,68 @@
+"""The inputs on which every linear kernel is checked."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder import Sample
+from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+
+from ._layout import Layout, pack
+
+
+def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    fp32, bf16, fp16 = FLOAT_TYPES
+    cases = [
+        ((12,), 37, 70, 8, 70, fp32),
+        ((2, 6), 37, 70, 4, 32, bf16),
+        ((1,), 20, 64, 8, 32, fp16),
+    ]
+    if not quick:
+        cases += [
+            ((rows,), 50, 160, bits, group_size, fp32)
+            for rows in (1, 2, 5)
+            for bits, group_size in ((8, 160), (4, 64))
+        ]
+        cases += [
+            ((), 1, 1, 8, 1, fp32),
+            ((3,), 16, 100, 4, 48, fp16),
+            ((3,), 33, 20, 8, 7, bf16),
+            ((0,), 16, 32, 4, 32, fp32),
+            ((70,), 130, 300, 8, 300, fp32),
+        ]
+    for leading, out_features, in_features, bits, group_size, dtype in cases:
+        x = normal(generator, *leading, in_features, dtype=dtype)
+        layout = Layout(out_features, in_features, bits, group_size)
+        yield from _every_operator(generator, f"{list(x.shape)} {dtype}", x, layout)
+    if quick:
+        return
+    for label, x in layouts(generator, 40, fp32):
+        yield from _every_operator(generator, label, x, Layout(18, 40, 8, 40))
+    for bits, code in ((8, 127), (8, -127), (4, 15)):
+        layout = Layout(16, 64, bits, 64)
+        x = torch.tensor([[1.0], [-1.0], [0.0], [torch.nan]], dtype=fp32).repeat(1, 64)
+        weight = _weight(generator, layout, code, code)
+        yield Sample("quantized_linear", (x, weight, None, *layout), f"every code {code}")
+
+
+def _weight(generator: torch.Generator, layout: Layout, low: int, high: int) -> Tensor:
+    codes = torch.randint(low, high + 1, layout[:2], generator=generator, dtype=torch.int8)
+    header = normal(generator, layout.out_features, layout.groups, 2, dtype=torch.float32) / 100
+    header = header[..., :1].contiguous() if layout.bits == 8 else header.bfloat16()
+    return pack(codes.view(torch.uint8), header.view(torch.uint8), layout)
+
+
+def _every_operator(
+    generator: torch.Generator, label: str, x: Tensor, layout: Layout
+) -> Iterator[Sample]:
+    label = f"{label}, {layout}"
+    codes = (-127, 127) if layout.bits == 8 else (0, 15)
+    sizes = [layout.out_features, 5]
+    weights = [_weight(generator, layout._replace(out_features=n), *codes) for n in sizes]
+    biases = [normal(generator, n, dtype=x.dtype) for n in sizes]
+    yield Sample("quantized_linear", (x, weights[0], biases[0], *layout), label)
+    used = biases if layout.bits == 4 else []
+    yield Sample("quantized_linears", (x, weights, used, sizes, *layout[1:]), label)
+    indices = torch.randint(layout.out_features, x.shape[:-1], generator=generator)
+    yield Sample("weight_rows", (weights[0], indices, x.dtype, *layout), label, exact=True)
