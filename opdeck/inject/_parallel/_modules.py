@@ -1,0 +1,49 @@
+"""What the planner needs to know about torch's and transformers' plain layers."""
+
+from functools import reduce
+from typing import Any
+
+from torch import nn
+
+
+class UnknownLayout(ValueError):
+    """The model cannot be split with certainty."""
+
+
+def is_linear(module: object) -> bool:
+    """A subclass, or a weight that is computed or quantized, might not survive slicing."""
+    return (type(module) is nn.Linear or _is_conv1d(module)) and has_plain_weight(module)
+
+
+def has_plain_weight(module: Any) -> bool:
+    return type(module._parameters.get("weight")) is nn.Parameter
+
+
+def output_dim(linear: nn.Module) -> int:
+    """The dimension of the weight that runs over the outputs."""
+    return int(_is_conv1d(linear))
+
+
+def features(linear: Any) -> tuple[int, int]:
+    """How many inputs and outputs."""
+    dim = output_dim(linear)
+    return linear.weight.shape[1 - dim], linear.weight.shape[dim]
+
+
+def size_attributes(linear: nn.Module) -> tuple[str, str]:
+    return ("nx", "nf") if _is_conv1d(linear) else ("in_features", "out_features")
+
+
+def find(module: nn.Module, path: str) -> Any:
+    """The attribute at a dotted path, or None."""
+    return reduce(lambda at, name: getattr(at, name, None), filter(None, path.split(".")), module)
+
+
+def owner_of(module: nn.Module, path: str) -> tuple[Any, str]:
+    parent, _, name = path.rpartition(".")
+    return find(module, parent), name
+
+
+def _is_conv1d(module: object) -> bool:
+    cls = type(module)
+    return cls.__name__ == "Conv1D" and cls.__module__ == "transformers.pytorch_utils"

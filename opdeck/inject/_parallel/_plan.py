@@ -1,0 +1,139 @@
+"""Works out what to split, from an injection policy or from all that is known of the model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from . import _builtin
+from ._modules import UnknownLayout, find, is_linear
+from ._policy import Policy, as_names, registered_policies
+from ._probe import feed_forward_policy
+from ._regions import Region, measure
+from ._transformers_plan import GATHERED, SPLIT, planned_styles, policy_from_styles
+
+_builtin.register()
+
+_ADVICE = "Describe it with opdeck.inject.Policy and register_policy."
+
+
+@dataclass
+class Plan:
+    regions: list[Region] = field(default_factory=list)
+    gathered: list[nn.Module] = field(default_factory=list)  # split outputs, joined at once
+    split: list[nn.Module] = field(default_factory=list)  # split inputs, cut from a whole tensor
+
+
+def make_plan(model: nn.Module, injection_policy: object) -> Plan:
+    """Changes nothing. Raises `UnknownLayout` rather than guess."""
+    given, rows = ({}, None) if injection_policy is None else _read(model, injection_policy)
+    styles = planned_styles(model)
+    plan = Plan()
+    for path, module in model.named_modules():
+        try:
+            policies = given.get(module) or registered_policies(module)
+            _plan_module(plan, module, policies, styles.get(module, {}), rows)
+        except UnknownLayout as error:
+            where = f"{path or 'the model'} ({type(module).__name__})"
+            raise UnknownLayout(f"cannot split {where}: {error}. {_ADVICE}") from None
+    if rows:
+        _plan_remaining_rows(model, plan, rows)
+    if not (plan.regions or plan.gathered or plan.split):
+        raise UnknownLayout(
+            f"cannot split {type(model).__name__}: it has no base_model_tp_plan, and no policy "
+            f"fits any of its modules. {_ADVICE}"
+        )
+    return plan
+
+
+def _plan_module(
+    plan: Plan,
+    module: nn.Module,
+    policies: Sequence[Policy],
+    styles: dict[str, str],
+    rows: dict[Any, str] | None,
+) -> None:
+    def wanted(*names: str) -> bool:
+        return rows is None or any(find(module, name) in rows for name in names)
+
+    if not policies and styles and wanted(*styles):
+        policy = policy_from_styles(module, styles)
+        policies = [policy] if policy else []
+        for name, style in styles.items():
+            if style in GATHERED + SPLIT:
+                if not is_linear(layer := find(module, name)):
+                    raise UnknownLayout(f"{name} is a {type(layer).__name__}, not an nn.Linear")
+                (plan.gathered if style in GATHERED else plan.split).append(layer)
+    plan.regions += [measure(module, policy) for policy in policies if wanted(policy.row)]
+
+
+def _plan_remaining_rows(model: nn.Module, plan: Plan, rows: dict[Any, str]) -> None:
+    """A row that no policy covers is accepted only at the end of a plain feed-forward module."""
+    covered = {*plan.split, *(find(region.module, region.policy.row) for region in plan.regions)}
+    for row, path in rows.items():
+        if row not in covered:
+            parent_path, _, name = path.rpartition(".")
+            parent = model.get_submodule(parent_path)
+            policy = feed_forward_policy(parent, name)
+            if policy is None:
+                raise UnknownLayout(
+                    f"cannot split {path} by rows: opdeck does not know the layout of the "
+                    f"{type(parent).__name__} that leads up to it. {_ADVICE}"
+                )
+            plan.regions.append(measure(parent, policy))
+
+
+def _read(
+    model: nn.Module, injection_policy: object
+) -> tuple[dict[nn.Module, Sequence[Policy]], dict[Any, str]]:
+    """The policies given outright, by module; and the path of every row-parallel layer named."""
+    if not isinstance(injection_policy, Mapping):
+        raise TypeError(
+            "injection_policy must be a dict such as {Block: ('attention.out', 'mlp.down')}, "
+            f"not {injection_policy!r}"
+        )
+    if not injection_policy:
+        raise ValueError("injection_policy is empty; leave it out to have the plan worked out")
+    given: dict[nn.Module, Sequence[Policy]] = {}
+    rows: dict[Any, str] = {}
+    for cls, value in injection_policy.items():
+        if not isinstance(cls, type):
+            raise TypeError(f"the keys of injection_policy must be module classes, not {cls!r}")
+        blocks = {path: m for path, m in model.named_modules() if isinstance(m, cls)}
+        if not blocks:
+            raise ValueError(f"injection_policy matches nothing: the model has no {cls.__name__}")
+        values = value if isinstance(value, tuple | list) else [value]
+        if not values:
+            raise ValueError(f"injection_policy names no layer of {cls.__name__}")
+        if all(isinstance(item, Policy) for item in values):
+            given.update(dict.fromkeys(blocks.values(), values))
+            for policy in values:
+                rows.update(_rows_named(blocks, policy.row, exactly=True))
+        else:
+            for name in as_names(value, f"injection_policy[{cls.__name__}]"):
+                rows.update(_rows_named(blocks, name.lstrip("."), exactly=False))
+    return given, rows
+
+
+def _rows_named(blocks: Mapping[str, nn.Module], name: str, exactly: bool) -> dict[Any, str]:
+    found = {
+        layer: f"{prefix}.{path}".lstrip(".")
+        for prefix, block in blocks.items()
+        for path, layer in _leaves(block)
+        if path == name or (not exactly and path.endswith(f".{name}"))
+    }
+    if not found:
+        block = next(iter(blocks.values()))
+        known = ", ".join(path for path, layer in _leaves(block) if is_linear(layer))
+        raise ValueError(
+            f"injection_policy matches nothing: no layer of {type(block).__name__} is called "
+            f"{name!r}. Its linear layers: {known or 'none'}."
+        )
+    return found
+
+
+def _leaves(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return (
+        (path, module) for path, module in block.named_modules() if path and not module._modules
+    )
