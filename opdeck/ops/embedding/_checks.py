@@ -32,44 +32,63 @@ def output_shape(
     dtype: torch.dtype,
 ) -> tuple[int, int]:
     """Checks all that can be checked without reading a tensor."""
-    for name, tensor, dims, dtypes in (
-        ("weights", weights, 1, (torch.uint8,)),
-        ("layout", layout, 2, (torch.int64,)),
-        ("remapping", remapping, 1, (torch.int32,)),
-        ("indices", indices, 1, _INDEX_TYPES),
-        ("offsets", offsets, 1, _INDEX_TYPES),
-        ("per_sample_weights", per_sample_weights, 1, (*OUTPUT_TYPES, torch.float64)),
-        ("status", status, 1, (torch.int64,)),
-    ):
-        if tensor is None:
-            continue
-        if tensor.device != weights.device:
-            _require(False, f"{name} must be on {weights.device}, not {tensor.device}")
-        if tensor.dtype not in dtypes:
-            _require(False, f"{name} must have dtype {_either(dtypes)}, not {tensor.dtype}")
-        _require(tensor.dim() == dims, f"{name} must be {dims}-D, not {tensor.dim()}-D")
+    device = weights.device
+    _check_tensor("weights", weights, device, (torch.uint8,))
+    _check_tensor("layout", layout, device, (torch.int64,), dims=2)
+    _check_tensor("remapping", remapping, device, (torch.int32,))
+    _check_tensor("status", status, device, (torch.int64,))
     for name, tensor in (("weights", weights), ("remapping", remapping), ("status", status)):
         _require(tensor is None or tensor.is_contiguous(), f"{name} must be contiguous")
-    features, bags, count = layout.shape[0], offsets.shape[0] - 1, indices.shape[0]
+    features = layout.shape[0]
     _require(features > 0 and layout.shape[1] == len(Feature._fields), "layout must be [F, 8]")
     _require(status is None or status.shape[0] == 2, "status must have shape [2]")
     _require(pooling in (SUM, MEAN, NONE), "pooling must be 0, 1 or 2")
     _require(0 < max_width <= min(width, MAX_WIDTH), "max_width does not fit width")
     _require(dtype in OUTPUT_TYPES, "the output must be float32, bfloat16 or float16")
-    if bags < 0 or bags % features:
-        _require(
-            False,
-            f"offsets must have features * batch + 1 entries, but has {bags + 1} "
-            f"for {features} features",
+    batch = batch_size(device, features, indices, offsets, per_sample_weights, pooling != NONE)
+    return (indices.shape[0] if pooling == NONE else batch, width)
+
+
+def batch_size(
+    device: torch.device,
+    features: int,
+    indices: Tensor,
+    offsets: Tensor,
+    per_sample_weights: Tensor | None,
+    pooled: bool,
+) -> int:
+    """Checks a request's devices, dtypes and shapes."""
+    _check_tensor("indices", indices, device, _INDEX_TYPES)
+    _check_tensor("offsets", offsets, device, _INDEX_TYPES)
+    _check_tensor("per_sample_weights", per_sample_weights, device, (*OUTPUT_TYPES, torch.float64))
+    bags, count = offsets.shape[0] - 1, indices.shape[0]
+    if bags < 0 or bags % features:  # formatting a symbolic size would fix it
+        raise RuntimeError(
+            f"opdeck: offsets must have features * batch + 1 entries, but has {bags + 1} "
+            f"for {features} features"
         )
     _require(bags > 0 or count == 0, "there are indices, but offsets has no bag for them")
     if per_sample_weights is not None:
-        _require(pooling != NONE, "per_sample_weights need sum or mean pooling")
-        _require(
-            per_sample_weights.shape[0] == count,
-            "per_sample_weights must have the shape of indices",
-        )
-    return (count if pooling == NONE else bags // features, width)
+        _require(pooled, "per_sample_weights need sum or mean pooling")
+        same = per_sample_weights.shape[0] == count
+        _require(same, "per_sample_weights must have the shape of indices")
+    return bags // features
+
+
+def _check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...],
+    dims: int = 1,
+) -> None:
+    if tensor is None:
+        return
+    if tensor.device != device:
+        raise RuntimeError(f"opdeck: {name} must be on {device}, not {tensor.device}")
+    if tensor.dtype not in dtypes:
+        raise RuntimeError(f"opdeck: {name} must have dtype {_either(dtypes)}, not {tensor.dtype}")
+    _require(tensor.dim() == dims, f"{name} must be {dims}-D, not {tensor.dim()}-D")
 
 
 def _either(dtypes: tuple[torch.dtype, ...]) -> str:

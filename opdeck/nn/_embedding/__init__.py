@@ -1,0 +1,4 @@
+from ._module import TableBatchedEmbedding
+from ._sharded import ShardedTableBatchedEmbedding
+
+__all__ = ["ShardedTableBatchedEmbedding", "TableBatchedEmbedding"]
