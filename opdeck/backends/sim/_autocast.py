@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 _NAME = "AutocastPrivateUse1"
-_KEY = torch._C._dispatch_key_parse(_NAME)  # type: ignore[arg-type]
+_KEY = torch._C._dispatch_key_parse(_NAME)
 _IN_LOW_PRECISION = (
     *("linear", "matmul", "mm", "mv", "bmm", "addmm", "baddbmm", "einsum"),
     *("conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"),

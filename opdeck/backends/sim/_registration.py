@@ -65,6 +65,7 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
     everything.fallback(_kernels.run, _KEY)
     for lazy_sign in ("Conjugate", "Negative"):  # resolving one takes a copy, and so on for ever
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_sign)
+    aten.impl("_has_compatible_shallow_copy_type", _transfers.can_swap_data, _KEY)
     aten.impl("_pin_memory", _transfers.pin_memory, "CPU")
     aten.impl("is_pinned", _transfers.is_pinned, "CPU")
     _recurrent.register(aten)

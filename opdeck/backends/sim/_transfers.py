@@ -76,6 +76,11 @@ def to_copy(source: torch.Tensor, non_blocking: bool = False, **options: Any) ->
     return target.copy_(source, non_blocking)
 
 
+def can_swap_data(*tensors: torch.Tensor) -> bool:
+    """Whether `a.data = b` works. `Module.to` unties shared weights where it does not."""
+    return all(t.layout == torch.strided and (t.is_cpu or is_sim(t)) for t in tensors)
+
+
 def pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
     return _mark_pinned(tensor.clone())
 

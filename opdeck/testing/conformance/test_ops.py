@@ -8,6 +8,7 @@ from opdeck.accelerator import Accelerator, get_accelerator
 from opdeck.op_builder import all_ops, check_kernel
 
 _OPS = sorted(all_ops(get_accelerator().op_target()))
+_WRONG = ("disagrees with the reference", "failed on a sample")
 
 
 def test_its_own_kernels_are_for_ops_that_exist(accelerator: Accelerator) -> None:
@@ -26,6 +27,9 @@ def test_op(accelerator: Accelerator, op: str) -> None:
     assert type(builder) is accelerator.get_op_builder(type(builder).__name__)
     assert builder.is_compatible()
     kernel = builder.load().kernel
-    if op in accelerator.kernels:  # a wrong one is set aside, and the next one would pass below
+    # A wrong kernel is set aside when it is loaded, and the one that replaces it would pass.
+    wrong = [reason for reason in kernel.set_aside if any(sign in reason for sign in _WRONG)]
+    assert not wrong, f"a kernel was set aside: {wrong}"
+    if op in accelerator.kernels:
         assert kernel.name == accelerator.name, f"its own kernel is not in use: {kernel.reason}"
     assert check_kernel(builder, kernel) > 0

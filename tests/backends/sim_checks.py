@@ -1,0 +1,238 @@
+"""Run by test_sim.py with DS_ACCELERATOR=sim: the device cannot be taken out of a process again."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import opdeck
+from opdeck.accelerator import _discovery
+from opdeck.backends.sim import StreamRaceError
+
+MiB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def sim(accelerator):
+    torch.manual_seed(0)
+    accelerator.empty_cache()
+    yield accelerator
+    accelerator.set_memory_limit("8GiB")
+
+
+def ones(*shape):
+    return torch.ones(*shape, device="sim")
+
+
+def test_tensors_are_plain_and_off_the_cpu():
+    x = ones(2, 3)
+    assert type(x) is torch.Tensor and x.device == torch.device("sim", 0)
+    x.t()[0].mul_(5)
+    assert (x % 3).tolist() == [[2, 1, 1], [2, 1, 1]]
+    with pytest.raises(TypeError, match="sim"):
+        x.numpy()
+    with pytest.raises(RuntimeError, match="no sim:1"):
+        x.to("sim:1")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda: ones(2) + torch.ones(2),
+        lambda: torch.cat([torch.ones(2), ones(2)]),
+        lambda: torch.zeros(()).add_(ones(())),
+        lambda: torch.nn.Linear(2, 2)(ones(1, 2)),
+        lambda: torch.nn.Embedding(2, 2).to("sim")(torch.tensor([1])),
+        lambda: torch.ones(2)[ones(1).long()],
+        lambda: opdeck.ops.layer_norm(ones(2, 2), torch.ones(2)),
+    ],
+)
+def test_a_stray_cpu_tensor_is_caught(fault):
+    with pytest.raises(RuntimeError, match="device"):
+        fault()
+
+
+def test_cpu_scalars_and_indices_are_allowed_as_on_a_gpu():
+    x = ones(3) * torch.tensor(2.0)
+    x[torch.tensor([0])] = 7
+    assert x[torch.tensor([True, True, False])].tolist() == [7, 2]
+
+
+@pytest.mark.parametrize(
+    ("on_side", "on_main", "message"),
+    [
+        (torch.Tensor.neg_, torch.Tensor.sum, "reads memory that aten::neg_ .* writing"),
+        (torch.Tensor.neg_, torch.Tensor.cpu, "reads memory"),
+        (torch.Tensor.sum, torch.Tensor.zero_, "writes memory that .* reading"),
+        (lambda x: x[:, :3].neg_(), lambda x: x[:, 2:].neg_(), "writes memory"),
+    ],
+)
+def test_a_missing_wait_is_caught_and_a_wait_cures_it(sim, on_side, on_main, message):
+    x, side = torch.ones(4, 4).to("sim"), sim.Stream()
+    with sim.stream(side):
+        on_side(x)
+    with pytest.raises(StreamRaceError, match=message):
+        on_main(x)
+    sim.current_stream().wait_stream(side)
+    on_main(x)
+
+
+def test_an_event_covers_only_what_came_before_it(sim):
+    early = ones(2)
+    event = sim.current_stream().record_event()
+    late = ones(2)
+    with sim.Stream() as side:
+        side.wait_event(event)
+        assert early.sum().item() == 2
+        with pytest.raises(StreamRaceError):
+            late.sum()
+
+
+def test_shared_reads_and_disjoint_writes_are_no_race(sim):
+    x, y = torch.ones(4, 4).to("sim"), torch.ones(2).to("sim")
+    with sim.Stream():
+        x[:, :2] += y
+    x[:, 2:] += y * 2
+    sim.synchronize()
+    assert x[0].tolist() == [2, 2, 3, 3]
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_freeing_a_tensor_that_another_stream_reads(sim, recorded):
+    x, side = ones(999), sim.Stream()
+    side.wait_stream(sim.current_stream())
+    with sim.stream(side):
+        total = x.sum()
+    if recorded:
+        x.record_stream(side)
+    del x
+    if recorded:
+        ones(999)
+    else:
+        with pytest.raises(StreamRaceError, match="record_stream"):
+            ones(999)
+    side.synchronize()
+    assert total.item() == 999
+
+
+def test_backward_waits_for_the_forward_streams_by_itself(sim):
+    weight = torch.ones(3).to("sim").requires_grad_()
+    with sim.Stream():
+        loss = weight.exp().sum()
+    loss.backward()
+    torch.testing.assert_close(weight.grad.cpu(), torch.ones(3).exp())
+
+
+def test_work_is_pending_until_the_host_waits(sim):
+    host = ones(2).to("cpu", non_blocking=True)
+    start, end = sim.Event(enable_timing=True), sim.Event(enable_timing=True)
+    start.record(), end.record()
+    assert host.isnan().all() and not end.query()
+    with pytest.raises(RuntimeError, match="synchronize"):
+        start.elapsed_time(end)
+    while not end.query():
+        pass
+    assert host.tolist() == [1, 1]
+    there_and_back = (ones(2) * 3).to("cpu", non_blocking=True).to("sim", non_blocking=True)
+    assert there_and_back.tolist() == [3, 3]
+
+
+def test_running_out_of_memory(sim):
+    before = sim.memory_allocated()
+    sim.set_memory_limit(before + 5 * MiB)
+    x = ones(MiB)
+    for too_much in (lambda: x + 1, lambda: ones(2**40), lambda: x.resize_(2 * MiB)):
+        with pytest.raises(torch.OutOfMemoryError, match="sim out of memory"):
+            too_much()
+    assert sim.memory_allocated() == before + 4 * MiB and x.numel() == MiB
+    x = None
+    assert ones(MiB).sum() == MiB
+    with pytest.raises(ValueError, match="512MiB"):
+        sim.set_memory_limit("lots")
+
+
+def test_the_device_has_its_own_random_numbers():
+    state = torch.get_rng_state()
+    assert not torch.equal(torch.rand(4, device="sim"), torch.rand(4, device="sim"))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_host_cannot_wait_during_a_capture(sim):
+    x = ones(2)
+    with pytest.raises(RuntimeError, match="capture"), sim.capture_to_graph(sim.create_graph()):
+        x.add_(1).cpu()
+    assert x.tolist() == [1, 1]
+
+
+def test_tensors_can_be_copied_saved_resized_and_conjugated():
+    x, file = torch.arange(6.0, device="sim")[2:], io.BytesIO()
+    torch.save(x, file)
+    file.seek(0)
+    out = torch.add(x, 0, out=x.new_empty(0))
+    for twin in (copy.deepcopy(x), pickle.loads(pickle.dumps(x)), torch.load(file), out):
+        assert twin.device == x.device and twin.add_(1).tolist() == [3, 4, 5, 6]
+    assert (x * 1j).conj().clone().tolist() == [-2j, -3j, -4j, -5j]
+
+
+@pytest.mark.parametrize(
+    "layer", [torch.nn.LSTM(3, 3), torch.nn.GRU(3, 3), torch.nn.Conv1d(2, 2, 2)], ids=repr
+)
+def test_layers_match_the_cpu(layer):
+    x, gradients = torch.randn(4, 2, 3), []
+    for device in ("cpu", "sim"):
+        moved = copy.deepcopy(layer).to(device)
+        moved(x.to(device))[0].square().sum().backward()
+        gradients.append([parameter.grad.cpu() for parameter in moved.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_autocast_and_checkpointing():
+    x = ones(64, 2).requires_grad_()
+    with torch.autocast("sim", torch.bfloat16):
+        assert ((x @ x.t()).dtype, (x @ x.t()).softmax(0).dtype) == (torch.bfloat16, torch.float32)
+    y = checkpoint(lambda x: torch.nn.functional.dropout(x).square(), x, use_reentrant=False)
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y)
+
+
+def test_a_transformers_model_trains_as_on_the_cpu():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(vocab_size=32, n_embd=16, n_layer=2, n_head=2, **no_dropout)
+    start, tokens, losses = GPT2LMHeadModel(config), torch.randint(32, (4, 12)), {}
+    for device in ("cpu", "sim"):
+        model, batch = copy.deepcopy(start).to(device), tokens.to(device)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+        for _ in range(10):
+            loss = model(batch, labels=batch).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.setdefault(device, []).append(loss.item())
+    assert model.lm_head.weight is model.transformer.wte.weight
+    assert losses["sim"] == pytest.approx(losses["cpu"], rel=1e-3)
+    assert losses["sim"][-1] < 0.8 * losses["sim"][0]
+    assert model.generate(batch[:1, :4], max_new_tokens=3, pad_token_id=0).device.type == "sim"
+
+
+def test_the_shared_implementation_serves_an_added_device_with_no_code():
+    derived = _discovery._derive("sim")()
+    assert derived.probe() == "1 device" and derived.on_accelerator(derived.HalfTensor([1]))
+    assert derived.supported_dtypes() == [torch.float32, torch.float16, torch.bfloat16]
+    before, x = derived.memory_allocated(), ones(MiB)
+    assert derived.memory_allocated() - before == x.nbytes
+    with derived.stream(side := derived.Stream()):
+        assert derived.current_stream() == side
+
+
+@pytest.mark.ranks(2)
+def test_data_parallel_training(device):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
+    model(ones(1, 1) + dist.get_rank()).sum().backward()
+    dist.barrier()
+    assert model.module.weight.grad.item() == 1.5

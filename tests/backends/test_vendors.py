@@ -1,0 +1,259 @@
+"""The vendors' backends without their hardware.
+
+CUDA, XPU and MPS run against mocks that have the real torch modules' names and signatures. HPU
+runs against a stand-in for habana_frameworks.
+"""
+
+import contextlib
+import importlib.metadata
+import inspect
+import runpy
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from opdeck.accelerator import CAPABILITIES, Accelerator, UnsupportedError
+from opdeck.backends.cuda import CUDAAccelerator
+from opdeck.backends.hpu import HPUAccelerator
+from opdeck.backends.mps import MPSAccelerator
+from opdeck.backends.xpu import XPUAccelerator, _ipex
+
+STATS = {
+    f"{kind}_bytes.all.{moment}": size
+    for kind, moment, size in [
+        ("allocated", "current", 1),
+        ("allocated", "peak", 2),
+        ("reserved", "current", 3),
+        ("reserved", "peak", 4),
+    ]
+}
+RESULTS = {
+    "device_count": 1,
+    "current_device": 0,
+    "memory_stats": STATS,
+    "mem_get_info": (60, 100),
+    "get_device_capability": (9, 0),
+    "current_allocated_memory": 1,
+    "driver_allocated_memory": 3,
+    "recommended_max_memory": 100,
+    "get_device_properties": SimpleNamespace(
+        total_memory=100, has_fp16=True, has_fp64=False, driver_version="1.6"
+    ),
+}
+RETURNS_NOTHING = ("set_", "reset_", "manual_seed", "range_", "replay_", "record_", "mark_")
+RETURNS_NOTHING += ("synchronize", "empty_cache", "lazy_call")
+
+
+def strict_class(real):
+    """Autospec does not check the constructor of a class that is written partly in C."""
+
+    def construct(*args, **kwargs):
+        constructor = real.__new__ if inspect.isfunction(real.__new__) else real.__init__
+        inspect.signature(constructor).bind(None, *args, **kwargs)
+        return mock.create_autospec(real, instance=True)
+
+    return construct
+
+
+def mock_vendor(monkeypatch, name):
+    real = getattr(torch, name)
+    module = mock.create_autospec(real)
+    for function, result in RESULTS.items():
+        if hasattr(real, function):
+            getattr(module, function).return_value = result
+    for member in ("Stream", "Event", f"{name.upper()}Graph"):
+        if hasattr(real, member):
+            setattr(module, member, strict_class(getattr(real, member)))
+    if hasattr(real, "default_generators"):
+        module.default_generators = (torch.Generator(),)
+    monkeypatch.setattr(torch, name, module)
+    return module
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return mock_vendor(monkeypatch, "cuda")
+
+
+@pytest.fixture
+def xpu(monkeypatch):
+    return mock_vendor(monkeypatch, "xpu")
+
+
+@pytest.fixture
+def mps(monkeypatch):
+    monkeypatch.setattr(torch.backends, "mps", mock.create_autospec(torch.backends.mps))
+    return mock_vendor(monkeypatch, "mps")
+
+
+@pytest.fixture
+def habana(monkeypatch):
+    def install(lazy):
+        build = runpy.run_path(Path(__file__).with_name("habana_stand_in.py"))["build"]
+        modules, calls = build(lazy)
+        for name, module in modules.items():
+            monkeypatch.setitem(sys.modules, name, module)
+        return calls
+
+    return install
+
+
+def refused_members(accelerator):
+    """Call every member that reaches the vendor, and return those that are unsupported."""
+    arguments = {
+        "seed": 1,
+        "new_state": torch.get_rng_state(),
+        "stream": accelerator.Stream(),
+        "callback": lambda: None,
+        "msg": "range",
+        "tensor": mock.create_autospec(torch.Tensor, instance=True),
+        "graph": mock.MagicMock(spec=["replay"]),
+    }
+    no_vendor = {"build_extension", "create_op_builder", "get_op_builder", "set_compile_backend"}
+    no_vendor |= {"set_visible_devices_envs", "supports", "require", "has_capability", "pin_memory"}
+    refused = set()
+    for name, member in vars(Accelerator).items():
+        if name.startswith("_") or name in no_vendor or not inspect.isfunction(member):
+            continue
+        parameters = inspect.signature(member).parameters
+        given = {key: value for key, value in arguments.items() if key in parameters}
+        indices = [{"device_index": 0}] * ("device_index" in parameters)
+        for index in indices + [{}] * (name not in ("set_device", "use_device")):
+            try:
+                result = getattr(accelerator, name)(**given, **index)
+                if isinstance(result, contextlib.AbstractContextManager):
+                    with result:
+                        pass
+                assert result is not None or name.startswith(RETURNS_NOTHING), name
+            except UnsupportedError:
+                refused.add(name)
+    side, event = accelerator.Stream(priority=-1), accelerator.Event(enable_timing=True)
+    event.record(side), event.wait(side), event.query(), event.synchronize()
+    event.elapsed_time(event), side.wait_event(side.record_event()), side.wait_stream(side)
+    assert accelerator.HalfTensor.device.type == accelerator.name and accelerator.probe()
+    return refused
+
+
+def lacking(accelerator):
+    return {capability for capability in CAPABILITIES if not accelerator.supports(capability)}
+
+
+def figures(accelerator):
+    return (
+        accelerator.memory_allocated(),
+        accelerator.total_memory(),
+        accelerator.available_memory(),
+    )
+
+
+def test_cuda(cuda):
+    accelerator = CUDAAccelerator()
+    assert refused_members(accelerator) == lacking(accelerator) == set()
+    assert figures(accelerator) == (1, 100, 60) and accelerator.max_memory_cached() == 4
+    assert accelerator.op_target().technologies == ("cuda", "triton", "reference")
+    assert accelerator.communication_backend_name() == "nccl"
+    cuda.nvtx.range_push.assert_called_once_with("range")
+    accelerator.capture_to_graph("graph", "pool", "stream")
+    cuda.graph.assert_called_with("graph", pool="pool", stream="stream")
+    cuda.get_device_capability.return_value = (7, 5)
+    assert not accelerator.is_triton_supported()
+    with pytest.raises(ValueError, match="no cuda:1: 1 visible"):
+        accelerator.set_device(1)
+    with mock.patch("torch.empty") as empty:
+        accelerator.pin_memory(torch.ones(2))
+    assert empty.call_args.kwargs["pin_memory"]
+
+
+def test_rocm(cuda, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    accelerator, env = CUDAAccelerator(), {"ROCR_VISIBLE_DEVICES": "4,5,6,7"}
+    assert refused_members(accelerator) == set()
+    assert accelerator.op_target().technologies == ("triton", "reference")
+    assert "ROCm 6.4" in accelerator.probe() and "ROCm 6.4" in accelerator.fingerprint()
+    accelerator.set_visible_devices_envs(env, [2, 3])
+    assert (env["HIP_VISIBLE_DEVICES"], env["ROCR_VISIBLE_DEVICES"]) == ("2,3", "4,5,6,7")
+
+
+def test_xpu(xpu):
+    accelerator = XPUAccelerator()
+    assert refused_members(accelerator) == set() and lacking(accelerator) == {"fp64"}
+    assert figures(accelerator) == (1, 100, 60)
+    assert accelerator.communication_backend_name() == "xccl"
+    assert accelerator.visible_devices_envs() == ["ZE_AFFINITY_MASK"]
+    here = threading.current_thread()
+    xpu.current_stream.side_effect = lambda index: threading.current_thread() is here
+    assert accelerator.current_stream(0) != accelerator.default_stream(0)
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "state"),
+    [
+        (torch.__version__, "", "is in use"),
+        (torch.__version__, "raise SystemExit(127)", "failed to import (SystemExit: 127)"),
+        ("2.1.40+xpu", "raise AttributeError", "is left unimported: it needs torch 2.1,"),
+    ],
+)
+def test_ipex_is_imported_only_beside_its_own_torch(
+    xpu, tmp_path, monkeypatch, version, source, state
+):
+    info = tmp_path / "intel_extension_for_pytorch-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: intel_extension_for_pytorch\nVersion: {version}\n")
+    (tmp_path / "intel_extension_for_pytorch.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(_ipex, "_import_failure", None)
+    assert importlib.metadata.version("intel-extension-for-pytorch") == version
+    accelerator = XPUAccelerator()
+    reason = accelerator.probe()
+    assert accelerator.ipex is sys.modules.pop("intel_extension_for_pytorch", None)
+    assert state in reason and (accelerator.ipex is not None) == (state == "is in use")
+
+
+GRAPHS = {"create_graph", "capture_to_graph", "replay_graph"}
+
+
+def test_mps(mps):
+    accelerator = MPSAccelerator()
+    peaks = {"max_memory_allocated", "max_memory_reserved", "max_memory_cached"}
+    resets = {"reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"}
+    assert refused_members(accelerator) == GRAPHS | peaks | resets
+    assert set(CAPABILITIES) - lacking(accelerator) == {
+        "bf16",
+        "empty_cache",
+        "fp16",
+        "memory_stats",
+    }
+    assert figures(accelerator) == (1, 100, 97)
+    mps.synchronize.reset_mock()
+    accelerator.Stream().synchronize()
+    mps.synchronize.assert_called_once_with()
+
+
+@pytest.mark.parametrize("lazy", [False, True], ids=["eager", "lazy"])
+def test_hpu(habana, lazy):
+    calls = habana(lazy)
+    accelerator = HPUAccelerator()
+    assert accelerator.probe() == f"8 devices, {'lazy' if lazy else 'eager'} mode"
+    accelerator.set_device(3)
+    assert calls == ["set_device 3"]  # before anything takes a card
+    accelerator.mark_step()
+    assert ("mark_step" in calls) == lazy
+    assert refused_members(accelerator) == {"empty_cache"} | (set() if lazy else GRAPHS)
+    assert figures(accelerator) == (10, 100, 90) and accelerator.max_memory_allocated() == 30
+    assert accelerator.communication_backend_name() == "hccl"
+    assert accelerator.get_compile_backend() == "hpu_backend"
+    assert accelerator.visible_devices_envs() == ["HABANA_VISIBLE_MODULES"]
+    if lazy:
+        graph = accelerator.create_graph()
+        with accelerator.capture_to_graph(graph):
+            assert accelerator.is_current_stream_capturing()
+        with (
+            pytest.raises(UnsupportedError, match="graph_pools"),
+            accelerator.capture_to_graph(graph, pool=1),
+        ):
+            pass
