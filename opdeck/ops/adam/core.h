@@ -29,6 +29,8 @@ inline Correction correction_at(double step, const Options& o) {
 enum Role { kParam, kGrad, kFirst, kSecond, kMaxSecond, kCompensation, kRoles };
 using Pointers = void* [kRoles];
 
+constexpr int64_t kAhead = 1536;  // bytes
+
 // P, G and S are the types of the parameter, its gradient and its moments. Without kExtras, the
 // loop holds only what plain AdamW needs.
 template <class P, class G, class S, bool kExtras>
@@ -50,6 +52,9 @@ void update(const Pointers& at, int64_t begin, int64_t end, const Options& o, Co
 
   for_each_vector(end - begin, [&](int64_t offset, auto count) OPDECK_LAMBDA {
     const int64_t i = begin + offset;
+    // The processor's own prefetching starts afresh on every page of every tensor.
+    prefetch(param + i, kAhead), prefetch(grad + i, kAhead);
+    prefetch(first + i, kAhead), prefetch(second + i, kAhead);
     Floats p = load(param + i, count), g = load(grad + i, count);
     Floats m = load(first + i, count), v = load(second + i, count);
     if constexpr (kExtras) {

@@ -1,115 +1,13 @@
 // Checks every tensor, then shares all their values out among the threads as one range.
-#include <opdeck/binding.h>
+#include <atomic>
 
-#include <array>
-
-#include "core.h"
+#include "job.h"
 
 namespace opdeck::adam {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-using Lists = std::array<const Tensors*, kRoles>;
-using Update = void (*)(const Pointers&, int64_t, int64_t, const Options&, Correction);
-
-constexpr const char* kNames[kRoles] = {"params",      "grads",           "exp_avgs",
-                                        "exp_avg_sqs", "max_exp_avg_sqs", "compensations"};
 constexpr int64_t kAlignment = 64;  // in values: threads part on whole cache lines
-constexpr int64_t kGrain = 16384;
-
-// A stand-in for a tensor whose layout or dtype the loop does not take.
-struct Copy {
-  Tensor original, copy;
-  bool written;
-};
-
-struct Job {
-  Pointers at = {};
-  int64_t size, start;  // start: where it lies in the range of all values
-  size_t bytes;
-  float* step;
-  Dtype param, grad, state;
-  bool needs_copies = false;
-  Update update;
-  Correction correction;
-};
-
-// Whether the tensor fills one block of memory, in any order of its dimensions.
-bool is_dense(const Tensor& tensor) {
-  const Shape sizes = tensor.sizes(), strides = tensor.strides();
-  for (int64_t filled = 1, size = tensor.numel(); filled < size;) {
-    size_t d = 0;
-    while (d < sizes.size() && (sizes[d] == 1 || strides[d] != filled)) ++d;
-    if (d == sizes.size()) return false;
-    filled *= sizes[d];
-  }
-  return true;
-}
-
-bool is_expanded(const Tensor& tensor) {
-  const Shape sizes = tensor.sizes(), strides = tensor.strides();
-  for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] > 1 && strides[d] == 0) return true;
-  }
-  return false;
-}
-
-float* one_float(const Tensor& tensor, const char* name, int64_t index = -1) {
-  const auto label = [&] { return name + (index < 0 ? "" : "[" + std::to_string(index) + "]"); };
-  if (!tensor.is_cpu() || tensor.scalar_type() != Dtype::Float) {
-    check_dtype(tensor, Dtype::Float, label().c_str());
-  }
-  OPDECK_CHECK(tensor.numel() == 1, label(), " must hold one value, not ", tensor.numel());
-  float* value = mutable_data<float>(tensor);
-  OPDECK_CHECK(value, label(), " has no memory");
-  return value;
-}
-
-bool is_written(int role, const Options& options) { return role != kGrad || options.unscale_grads; }
-
-Job checked_job(const Lists& lists, size_t i, const Options& options) {
-  const Tensor& param = (*lists[kParam])[i];
-  const Shape shape = param.sizes();
-  Job job;
-  job.size = param.numel();
-  bool all_contiguous = true;
-  for (int role = 0; role < kRoles; ++role) {
-    if (lists[role]->empty()) continue;
-    const Tensor& tensor = (*lists[role])[i];
-    const auto label = [&] { return kNames[role] + ("[" + std::to_string(i) + "]"); };
-    const Dtype dtype = tensor.scalar_type();
-    if (!tensor.is_cpu() || !is_float(dtype)) check_floats(tensor, label().c_str());
-    if (role == kParam) job.param = dtype;
-    if (role == kGrad) job.grad = dtype;
-    if (role == kFirst) job.state = dtype == Dtype::Float ? dtype : job.param;
-    if (role >= kFirst) {
-      const Dtype expected = role == kCompensation ? job.param : job.state;
-      if (dtype != expected) check_dtype(tensor, expected, label().c_str());
-    }
-    if (role != kParam && !tensor.sizes().equals(shape)) check_shape(tensor, shape, label().c_str());
-    const bool written = is_written(role, options);
-    if (!tensor.is_contiguous()) {
-      all_contiguous = false;
-      OPDECK_CHECK(!written || !is_expanded(tensor), label(),
-                   " is expanded, so it cannot be written in place");
-    }
-    job.at[role] = written ? tensor.mutable_data_ptr() : const_cast<void*>(tensor.const_data_ptr());
-    // Sharding libraries free a parameter's storage and keep its shape.
-    OPDECK_CHECK(job.at[role] || !job.size, label(), " has no memory");
-  }
-  if (!all_contiguous) {
-    job.needs_copies = !is_dense(param);
-    for (const Tensors* list : lists) {
-      job.needs_copies |= !list->empty() && !(*list)[i].strides().equals(param.strides());
-    }
-  }
-  if (job.grad != job.param && job.grad != Dtype::Float) {
-    job.grad = Dtype::Float;
-    job.needs_copies = true;
-  }
-  job.bytes = job.size * (job.param == Dtype::Float ? 4 : 2);
-  return job;
-}
+constexpr int64_t kLeastPiece = 16384, kLargestPiece = 1 << 18;
 
 Update choose_update(const Job& job, const Options& options) {
   Update chosen = nullptr;
@@ -131,7 +29,8 @@ bool params_overlap(const std::vector<Job>& jobs) {
   std::vector<std::pair<uintptr_t, size_t>> spans;
   spans.reserve(jobs.size());
   for (const Job& job : jobs) {
-    if (job.size) spans.emplace_back(reinterpret_cast<uintptr_t>(job.at[kParam]), job.bytes);
+    const auto start = reinterpret_cast<uintptr_t>(job.at[kParam]);
+    if (job.size) spans.emplace_back(start, job.size * bytes_of(job.param));
   }
   std::sort(spans.begin(), spans.end());
   for (size_t i = 1; i < spans.size(); ++i) {
@@ -140,74 +39,77 @@ bool params_overlap(const std::vector<Job>& jobs) {
   return false;
 }
 
+void update_range(const Job* jobs, size_t count, int64_t begin, int64_t end,
+                  const Options& options) {
+  const auto starts_later = [](int64_t at, const Job& job) { return at < job.start; };
+  const Job* job = std::upper_bound(jobs, jobs + count, begin, starts_later) - 1;
+  for (; job < jobs + count && job->start < end; ++job) {
+    const int64_t from = std::max<int64_t>(begin - job->start, 0);
+    const int64_t to = std::min(end - job->start, job->size);
+    if (from < to) job->update(job->at, from, to, options, job->correction);
+  }
+}
+
+// Each thread has the same part of the range at every step, so its cache may still hold some of
+// it, and odd steps start where even ones ended, with what is likeliest to be there. A thread that
+// is done takes pieces of the others' parts, so one that is interrupted holds nobody up.
 void run(Job* jobs, size_t count, const Options& options) {
   int64_t total = 0;
   for (Job* job = jobs; job < jobs + count; ++job) {
     job->start = total;
     total += divide_up(job->size, kAlignment) * kAlignment;
   }
-  parallel_for(total / kAlignment, kGrain / kAlignment, [&](int64_t first, int64_t last) {
-    const int64_t begin = first * kAlignment, end = last * kAlignment;
-    for (const Job* job = jobs; job < jobs + count && job->start < end; ++job) {
-      const int64_t from = std::max<int64_t>(begin - job->start, 0);
-      const int64_t to = std::min(end - job->start, job->size);
-      if (from < to) job->update(job->at, from, to, options, job->correction);
+  if (!total) return;
+  const int64_t parts = std::min(thread_count(), divide_up(total, kLeastPiece));
+  const int64_t piece = std::clamp(total / (32 * parts), kLeastPiece, kLargestPiece) & -kAlignment;
+  const int64_t pieces = divide_up(total, piece);
+  const bool backwards = std::fmod(*jobs->step, 2.0f) != 0;
+  struct alignas(64) Taken {
+    std::atomic<int64_t> count{0};
+  };
+  std::vector<Taken> taken(parts);
+  parallel_for(parts, 1, [&](int64_t own, int64_t) {
+    for (int64_t turn = 0; turn < parts; ++turn) {
+      const int64_t part = (own + turn) % parts;
+      const int64_t first = pieces * part / parts, last = pieces * (part + 1) / parts;
+      for (int64_t n; (n = taken[part].count++) < last - first;) {
+        const int64_t begin = (backwards ? last - 1 - n : first + n) * piece;
+        update_range(jobs, count, begin, begin + piece, options);
+      }
     }
   });
 }
 
 void run_on_copies(Job job, const Lists& lists, size_t i, const Options& options) {
-  std::vector<Copy> copies;
+  std::vector<std::pair<int, Tensor>> copies;
   for (int role = 0; role < kRoles; ++role) {
     if (lists[role]->empty()) continue;
     const Tensor& tensor = (*lists[role])[i];
     const Tensor copy = contiguous(tensor, role == kGrad ? job.grad : tensor.scalar_type());
     if (copy.get() == tensor.get()) continue;
     job.at[role] = copy.mutable_data_ptr();
-    copies.push_back({tensor, copy, is_written(role, options)});
+    copies.emplace_back(role, copy);
   }
   run(&job, 1, options);
-  for (const Copy& each : copies) {
-    if (each.written) copy_into(each.original, each.copy);
+  for (const auto& [role, copy] : copies) {
+    if (is_written(role, options)) copy_into((*lists[role])[i], copy);
   }
 }
 
-void adam_(const Tensors& params, const Tensors& grads, const Tensors& exp_avgs,
-           const Tensors& exp_avg_sqs, const Tensors& max_exp_avg_sqs, const Tensors& compensations,
-           const Tensors& steps, OptionalTensor lr_scale, OptionalTensor grad_scale,
-           OptionalTensor found_inf, double lr, double beta1, double beta2, double eps,
-           double weight_decay, bool decoupled, bool maximize, bool bias_correction,
-           bool unscale_grads) {
-  const Lists lists = {&params, &grads, &exp_avgs, &exp_avg_sqs, &max_exp_avg_sqs, &compensations};
-  const size_t count = params.size();
-  for (int role = 0; role < kRoles; ++role) {
-    const size_t size = lists[role]->size();
-    OPDECK_CHECK(size == count || (size == 0 && role >= kMaxSecond), kNames[role], " has ", size,
-                 " tensors, not ", count);
-  }
-  OPDECK_CHECK(steps.size() == count, "steps has ", steps.size(), " tensors, not ", count);
-  const Options options{lr_scale ? lr * *one_float(*lr_scale, "lr_scale") : lr,
-                        beta1, beta2, eps, weight_decay, decoupled, maximize, bias_correction,
-                        grad_scale.has_value(), grad_scale && unscale_grads,
-                        grad_scale ? *one_float(*grad_scale, "grad_scale") : 1.0f};
-
-  std::vector<Job> jobs;
-  jobs.reserve(count);
-  for (size_t i = 0; i < count; ++i) {
-    Job& job = jobs.emplace_back(checked_job(lists, i, options));
-    job.step = one_float(steps[i], "steps", i);
-    job.update = choose_update(job, options);
-  }
+// The first write of a call happens here.
+void take_step(std::vector<Job>& jobs, const Lists& lists, const OptionalTensor& found_inf,
+               const Options& options) {
   if (found_inf && *one_float(*found_inf, "found_inf") != 0) return;
-
-  float last_step = -1;
+  std::optional<float> last_step;
   Correction correction{};
   for (Job& job : jobs) {
-    if (++*job.step != last_step) correction = correction_at(last_step = *job.step, options);
+    if (++*job.step != last_step) correction = correction_at(*job.step, options);
+    last_step = *job.step;
     job.correction = correction;
+    job.update = choose_update(job, options);
   }
   const bool one_by_one = params_overlap(jobs);
-  for (size_t i = 0; i < count; ++i) {
+  for (size_t i = 0; i < jobs.size(); ++i) {
     if (jobs[i].needs_copies) {
       run_on_copies(jobs[i], lists, i, options);
       jobs[i].size = 0;
@@ -215,10 +117,84 @@ void adam_(const Tensors& params, const Tensors& grads, const Tensors& exp_avgs,
       run(&jobs[i], 1, options);
     }
   }
-  if (!one_by_one) run(jobs.data(), count, options);
+  if (!one_by_one) run(jobs.data(), jobs.size(), options);
+}
+
+void check_count(const Tensors& tensors, size_t count, const char* name) {
+  OPDECK_CHECK(tensors.size() == count, name, " has ", tensors.size(), " tensors, not ", count);
+}
+
+// The arguments with which both operators end.
+#define OPTION_PARAMETERS                                                                  \
+  OptionalTensor lr_scale, OptionalTensor grad_scale, OptionalTensor found_inf, double lr, \
+      double beta1, double beta2, double eps, double weight_decay, bool decoupled,         \
+      bool maximize, bool bias_correction, bool unscale_grads
+#define OPTIONS                                                                                   \
+  Options{lr_scale ? lr * *one_float(*lr_scale, "lr_scale") : lr, beta1, beta2, eps, weight_decay, \
+          decoupled, maximize, bias_correction, grad_scale.has_value(),                           \
+          grad_scale && unscale_grads, grad_scale ? *one_float(*grad_scale, "grad_scale") : 1.0f}
+
+void adam_(const Tensors& params, const Tensors& grads, const Tensors& exp_avgs,
+           const Tensors& exp_avg_sqs, const Tensors& max_exp_avg_sqs, const Tensors& compensations,
+           const Tensors& steps, OPTION_PARAMETERS) {
+  const Options options = OPTIONS;
+  const Lists lists = {&params, &grads, &exp_avgs, &exp_avg_sqs, &max_exp_avg_sqs, &compensations};
+  const size_t count = params.size();
+  for (int role = 0; role < kRoles; ++role) {
+    if (role < kMaxSecond || !lists[role]->empty()) check_count(*lists[role], count, kNames[role]);
+  }
+  check_count(steps, count, "steps");
+  std::vector<Job> jobs(count);
+  for (size_t i = 0; i < count; ++i) {
+    jobs[i] = checked_job(lists, i, options);
+    jobs[i].step = one_float(steps[i], "steps", i);
+  }
+  take_step(jobs, lists, found_inf, options);
+}
+
+void packed_adam_(const Tensors& params, const Tensors& grads, Tensor moments, Tensor steps,
+                  OPTION_PARAMETERS) {
+  const Options options = OPTIONS;
+  const Tensors none;
+  const Lists lists = {&params, &grads, &none, &none, &none, &none};
+  const int64_t count = params.size();
+  check_count(grads, count, "grads");
+  check_floats(moments, "moments");
+  check_dtype(steps, Dtype::Float, "steps");
+  check_shape(steps, Shape(count), "steps");
+  const Dtype state = moments.scalar_type();
+  std::vector<Job> jobs(count);
+  int64_t total = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    jobs[i] = checked_job(lists, i, options);
+    if (state != Dtype::Float && state != jobs[i].param) {
+      check_dtype(moments, jobs[i].param, "moments");
+    }
+    total += jobs[i].size;
+  }
+  const int64_t shape[] = {moments.dim() > 0 && moments.size(0) == 3 ? 3 : 2, total};
+  check_shape(moments, Shape(shape, 2), "moments");
+  char* values = mutable_data<char>(moments);
+  float* step = mutable_data<float>(steps);
+  OPDECK_CHECK(moments.is_contiguous() && steps.is_contiguous() && (values || !total) &&
+                   (step || !count),
+               "moments and steps must be contiguous, and have memory");
+  for (Job& job : jobs) {
+    for (int row = 0; row < shape[0]; ++row) {
+      job.at[kFirst + row] = values + row * total * bytes_of(state);
+    }
+    values += job.size * bytes_of(state);
+    job.state = state;
+    job.step = step++;
+  }
+  take_step(jobs, lists, found_inf, options);
 }
 
 }  // namespace
 }  // namespace opdeck::adam
 
-OPDECK_KERNELS(m) { m.impl("adam_", TORCH_BOX(&opdeck::adam::adam_)); }
+OPDECK_KERNELS(m) {
+  using namespace opdeck::adam;
+  m.impl("adam_", TORCH_BOX(&adam_));
+  m.impl("packed_adam_", TORCH_BOX(&packed_adam_));
+}

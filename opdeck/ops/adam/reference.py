@@ -15,6 +15,7 @@ Every argument is checked before anything is written.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,6 +85,31 @@ def adam_(
         write(param, value)
         if compensations:
             write(compensations[i], (value - param).nan_to_num_(0.0, 0.0, 0.0))
+
+
+def packed_adam_(
+    params: Tensors, grads: Tensors, moments: Tensor, steps: Tensor, *options: Any
+) -> None:
+    adam_(params, grads, *unpack(params, moments, steps), *options)
+
+
+def unpack(params: Tensors, moments: Tensor, steps: Tensor) -> tuple[Any, ...]:
+    """Packed state as `adam_`'s five lists, which are views of it.
+
+    `moments` has a row for each of the two or three moments, in which the parameters' values lie
+    end to end. `steps` has one value for each parameter.
+    """
+    sizes = [param.numel() for param in params]
+    if moments.shape not in ((2, sum(sizes)), (3, sum(sizes))) or steps.shape != (len(params),):
+        raise RuntimeError(
+            f"opdeck: moments must have shape [2 or 3, {sum(sizes)}] and steps [{len(params)}], "
+            f"not {list(moments.shape)} and {list(steps.shape)}"
+        )
+    first, second, *highest = (
+        [part.view(param.shape) for part, param in zip(row.split(sizes), params, strict=True)]
+        for row in moments
+    )
+    return first, second, highest[0] if highest else [], [], list(steps.unbind())
 
 
 def _one_minus_power(beta: float, step: Tensor) -> Tensor:

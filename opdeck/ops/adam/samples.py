@@ -1,6 +1,7 @@
 """The inputs on which every Adam kernel is checked."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield sample("every option", mixed, **everything)
     yield sample("compensated", tensors(_BF16, (83,)), compensated=True, state=_F32)
     yield sample("an overflow", mixed[:1], **{**everything, "found_inf": torch.tensor(2.0)})
+    yield _packed(sample("packed", tensors(_F32, (83,), (2, 3))))
     if quick:
         return
 
@@ -52,6 +54,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         params = tensors(dtype, (), (1,), (7,), (0, 4), (3, 64), (8193,), (300, 170))
         yield sample(f"many shapes, {dtype}", params)
         yield sample(f"many shapes and every option, {dtype}", params, **everything)
+        yield _packed(sample(f"packed, with every option, {dtype}", params, **everything))
         few = tensors(dtype, (83,), (2, 16))
         yield sample(f"fp32 moments, {dtype}", few, state=_F32, amsgrad=True)
         for grad in FLOAT_TYPES:
@@ -72,12 +75,15 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield sample("an unaligned start", [tensors(_F32, (84,))[0][1:], tensors(_BF16, (84,))[0][3:]])
     images = tensors(_F32, (2, 5, 3, 3))[0].contiguous(memory_format=torch.channels_last)
     yield sample("channels last", [images], **everything)
+    yield _packed(sample("packed, channels last", [few[0], images]))
+    yield _packed(sample("packed, with an overflow", few, found_inf=torch.tensor(1.0)))
     for label, strided in layouts(generator, 40, _F32):
         if label != "expanded":
             yield sample(f"parameters with {label}", [strided, few[0]], **everything)
         with_grads = sample(f"gradients with {label}", tensors(_F32, (2, 3, 40)))
         with_grads.args[1][0] = strided
         yield with_grads
+        yield _packed(with_grads)
     with_nan = sample("a NaN in one gradient", few, amsgrad=True)
     with_nan.args[1][0][5] = torch.nan
     yield with_nan
@@ -119,6 +125,13 @@ def _sample(
     # So each part is held loosely, and their sum tightly.
     unit = 8 * torch.finfo(params[0].dtype).eps
     return Sample("adam_", args, label, check=_check_compensated, atol=unit)
+
+
+def _packed(sample: Sample) -> Sample:
+    params, grads, *moments, _, steps = sample.args[:7]
+    rows = [torch.cat([tensor.flatten() for tensor in row]) for row in moments if row]
+    args = (params, grads, torch.stack(rows), torch.stack(steps), *sample.args[7:])
+    return replace(sample, operator="packed_adam_", args=args)
 
 
 def _check_compensated(args: tuple[Any, ...], results: Sequence[Tensor]) -> None:

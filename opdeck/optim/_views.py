@@ -1,0 +1,72 @@
+"""Complex tensors and DTensors, seen as the plain real tensors that a kernel takes."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Lists = list[list[Tensor]]
+
+
+def plain_tensors(lists: Lists) -> Lists:
+    """The operator's lists for parameters of one type and dtype: `lists` itself if it is plain."""
+    first = lists[0][0]
+    if _is_dtensor(first):
+        params, grads, *states, steps = lists
+        shards = [list(map(_shard_of_state, tensors, params)) for tensors in (params, *states)]
+        lists = [shards[0], list(map(_shard_of_grad, grads, params)), *shards[1:], steps]
+    if first.is_complex():
+        *values, steps = lists
+        lists = [*([torch.view_as_real(t.resolve_conj()) for t in ts] for ts in values), steps]
+    return lists
+
+
+def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
+    """Mark the parameters as changed, and unscale each gradient of which the kernel saw a copy."""
+    torch.autograd.graph.increment_version(lists[0])
+    if grad_scale is None:
+        return
+    for param, grad in zip(lists[0], lists[1], strict=True):
+        if grad.is_conj() or (_is_dtensor(grad) and not _placed_alike(grad, param)):
+            _local(grad).div_(grad_scale)
+
+
+def _is_dtensor(tensor: Tensor) -> bool:
+    # DTensor is slow to import, and none can exist until it has been.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def _local(tensor: Any) -> Tensor:
+    if not _is_dtensor(tensor):
+        return tensor
+    local = tensor.to_local()
+    return local.wait() if hasattr(local, "wait") else local  # a collective may be under way
+
+
+def _placed_alike(tensor: Any, param: Any) -> bool:
+    return (
+        _is_dtensor(tensor)
+        and tensor.placements == param.placements
+        and tensor.device_mesh == param.device_mesh
+    )
+
+
+def _shard_of_state(tensor: Any, param: Any) -> Tensor:
+    if any(placement.is_partial() for placement in param.placements):
+        raise RuntimeError(f"opdeck: a parameter cannot be a partial sum: {param.placements}")
+    if not _placed_alike(tensor, param):
+        raise RuntimeError(
+            f"opdeck: a parameter is placed as {param.placements}, and its optimizer state as "
+            f"{getattr(tensor, 'placements', 'a plain tensor')}: they must be placed alike"
+        )
+    return _local(tensor)
+
+
+def _shard_of_grad(grad: Any, param: Any) -> Tensor:
+    if not _is_dtensor(grad):
+        raise RuntimeError("opdeck: the gradient of a DTensor parameter must be a DTensor")
+    if not _placed_alike(grad, param):  # such as the partial sums of a sequence-parallel norm
+        grad = grad.redistribute(param.device_mesh, param.placements)
+    return _local(grad)
