@@ -27,7 +27,7 @@ def quantize(
 ) -> QuantizedTensor:
     """Quantize runs of `group_size` values along the last dimension (None: whole rows)."""
     data, scale, offset = _quantize(
-        x.detach(), *_arguments(x, bits, group_size, symmetric, stochastic)
+        x.detach(), *_arguments(x, bits, group_size, symmetric, stochastic, packed=True)
     )
     return QuantizedTensor(
         data, scale, None if symmetric else offset, bits, group_size, x.shape, x.dtype
@@ -46,7 +46,8 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
     _check_last(q, q.scale, (width + size - 1) // size, "scale")
     if q.offset is not None:
         _check_last(q, q.offset, q.scale.shape[-1], "offset")
-    return _dequantize(q.data, q.scale, q.offset, q.bits, size, width, q.offset is None, dtype)
+    operator = _sharding().dequantize if _is_dtensor(q.data) else _dequantize
+    return operator(q.data, q.scale, q.offset, q.bits, size, width, q.offset is None, dtype)
 
 
 def fake_quantize(
@@ -74,7 +75,8 @@ def fake_quantize_(
 ) -> Tensor:
     """`fake_quantize` in place. Returns `x`."""
     arguments = _arguments(x, bits, group_size, symmetric, stochastic)
-    if x.requires_grad and torch.is_grad_enabled():  # copy_ brings autograd's rules for writes
+    # copy_ brings autograd's rules for writes, and DTensor's.
+    if (x.requires_grad and torch.is_grad_enabled()) or _is_dtensor(x):
         return x.copy_(_StraightThrough.apply(x, *arguments))
     _fake_quantize_(x, *arguments)
     if not torch.compiler.is_compiling():
@@ -97,7 +99,12 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def _arguments(
-    x: Tensor, bits: int, group_size: int | None, symmetric: bool, stochastic: bool
+    x: Tensor,
+    bits: int,
+    group_size: int | None,
+    symmetric: bool,
+    stochastic: bool,
+    packed: bool = False,
 ) -> tuple[Tensor | None, int, int, bool]:
     _check_dtype(x.dtype, "x")
     if x.dim() == 0:
@@ -105,7 +112,19 @@ def _arguments(
     size = _check_format(bits, group_size)
     # The seed comes from the device's own generator, so torch.manual_seed governs it.
     seed = torch.randint(2**32, (2,), device=x.device) if stochastic else None
+    if stochastic and _is_dtensor(x):
+        seed = _sharding().spread_seed(seed, x, size, bits if packed else None)
     return seed, bits, size, bool(symmetric)
+
+
+def _is_dtensor(x: Tensor) -> bool:
+    return type(x) is not Tensor and hasattr(x, "device_mesh")
+
+
+def _sharding() -> Any:
+    from . import sharding  # late, since it imports DTensor
+
+    return sharding
 
 
 def _check_dtype(dtype: torch.dtype, name: str) -> None:

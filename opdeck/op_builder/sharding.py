@@ -1,0 +1,120 @@
+"""Declaring how an operator takes DTensors. For an op's `sharding.py`.
+
+torch's `register_sharding` is not used: its cache confuses calls that differ in a float, a bool or
+which optional tensor is absent, and it gathers a dimension that is shorter than the mesh.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from torch._ops import OpOverload
+
+# Importing DTensor runs every op's sharding.py, which needs this module complete.
+if TYPE_CHECKING:
+    from torch.distributed.tensor import Placement, Shard
+    from torch.distributed.tensor._op_schema import OpSchema, OpStrategy
+
+    # The placements of some arguments by name, and of every output.
+    _Layout = tuple[Mapping[str, Placement], Sequence[Placement]]
+    _Rule = Callable[[Any], Iterable[_Layout]]
+
+__all__ = ["leading_shards", "row_wise", "sharding_rule"]
+
+
+def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
+    """Decorates `rule(args)`, which yields each layout in which ranks can work on their own.
+
+    `args` has the call's arguments as attributes; a tensor has `shape`, `ndim`, `placements` and
+    `mesh`. A layout is `({argument: placement}, [placement of each output])`, and the arguments
+    that it leaves out are replicated. Along each dimension of the mesh, the layout that leaves the
+    most arguments as they are is taken. If none fits any argument, all are replicated.
+    """
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+
+    def register(rule: _Rule) -> _Rule:
+        for operator in operators:
+            _check_supported(operator)
+            DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
+                operator, partial(_strategy, rule), RuntimeSchemaInfo(static_argnum=0)
+            )
+        return rule
+
+    return register
+
+
+def leading_shards(tensor: Any) -> list[Shard]:
+    """A `Shard` for each dimension but the last."""
+    from torch.distributed.tensor import Shard
+
+    return [Shard(dim) for dim in range(tensor.ndim - 1)]
+
+
+def row_wise(operator: OpOverload, first: str, *others: str) -> None:
+    """Declares that the named arguments and all outputs share leading dimensions of independent
+    rows. The other arguments are replicated."""
+    _check_names(operator, (first, *others))
+
+    @sharding_rule(operator)
+    def rule(args: Any) -> Iterator[_Layout]:
+        for rows in leading_shards(getattr(args, first)):
+            yield dict.fromkeys((first, *others), rows), [rows] * len(operator._schema.returns)
+
+
+def _strategy(rule: _Rule, call: OpSchema) -> OpStrategy:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+    from torch.distributed.tensor._op_schema import OpSpec, OpStrategy
+
+    operator = call.op
+    names = [argument.name for argument in operator._schema.arguments]
+    values = {argument.name: argument.default_value for argument in operator._schema.arguments}
+    for name, value in zip(names, call.args_schema, strict=False):
+        values[name] = value.strategies[0].output_spec if isinstance(value, OpStrategy) else value
+    tensors = {name: value for name, value in values.items() if isinstance(value, DTensorSpec)}
+    mesh = next(iter(tensors.values())).mesh
+    if any(spec.mesh != mesh for spec in tensors.values()):
+        raise ValueError(f"{operator} needs all its DTensors on one device mesh")
+
+    outputs = len(operator._schema.returns)
+    layouts: list[_Layout] = [({}, [Replicate()] * outputs), *rule(SimpleNamespace(**values))]
+    for inputs, results in layouts:
+        _check_names(operator, inputs)
+        if len(results) != outputs:
+            raise ValueError(f"{operator} has {outputs} outputs, but its rule gives {len(results)}")
+
+    def kept(axis: int, layout: _Layout) -> int:
+        now = {name: spec.placements[axis] for name, spec in tensors.items()}
+        return sum(not p.is_replicate() and p == now.get(name) for name, p in layout[0].items())
+
+    chosen = [max(layouts, key=partial(kept, axis)) for axis in range(mesh.ndim)]
+    input_specs = [
+        DTensorSpec(mesh, tuple(i.get(name, Replicate()) for i, _ in chosen), spec.tensor_meta)
+        for name, spec in tensors.items()
+    ]
+    specs = tuple(DTensorSpec(mesh, tuple(o[n] for _, o in chosen)) for n in range(outputs))
+    return OpStrategy([OpSpec(specs if outputs > 1 else specs[0], input_specs)])
+
+
+def _check_supported(operator: OpOverload) -> None:
+    if not isinstance(operator, OpOverload):
+        raise TypeError(f"a rule is for an overload like torch.ops.x.y.default, not {operator!r}")
+    schema = operator._schema
+    if (
+        schema.is_mutable
+        or {str(result.type) for result in schema.returns} != {"Tensor"}
+        or any(a.kwarg_only or "List[Tensor" in str(a.type) for a in schema.arguments)
+    ):
+        raise TypeError(
+            f"{operator} cannot have a rule: it must return tensors, write into none, and take "
+            "neither lists of tensors nor keyword-only arguments"
+        )
+
+
+def _check_names(operator: OpOverload, names: Iterable[str]) -> None:
+    if unknown := set(names) - {argument.name for argument in operator._schema.arguments}:
+        raise ValueError(f"{operator} has no argument {min(unknown)!r}")
