@@ -15,7 +15,7 @@ import torch
 
 from ._kernel import Candidate, KernelError
 from ._native import STABLE_ABI_FLAG, Recipe
-from ._toolchain import Compiler
+from ._toolchain import Compiler, torch_include_dirs
 
 if TYPE_CHECKING:
     from ._builder import OpBuilder
@@ -30,9 +30,11 @@ _FAMILIES = {
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0 12.0+PTX",
 }
-_FLAGS = (
-    *("-std=c++20", "-O3", "--expt-relaxed-constexpr", "--forward-unknown-to-host-compiler"),
-    *("-shared", "-Xcompiler=-fPIC,-fvisibility=hidden", "-DUSE_CUDA", STABLE_ABI_FLAG),
+_CODE_FLAGS = ("-std=c++20", "-O3", "--expt-relaxed-constexpr", "-DUSE_CUDA", STABLE_ABI_FLAG)
+_LIBRARY_FLAGS = (
+    "-shared",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "--forward-unknown-to-host-compiler",
 )
 
 
@@ -53,7 +55,7 @@ def candidates(builder: OpBuilder) -> list[Candidate]:
 def recipe(builder: OpBuilder, codes: Sequence[str]) -> Recipe:
     """`codes` are nvcc's names: sm_90 for machine code, compute_90 for PTX."""
     generate = (f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes)
-    flags = (*_FLAGS, *generate, *builder.nvcc_flags)
+    flags = (*_CODE_FLAGS, *_LIBRARY_FLAGS, *generate, *builder.nvcc_flags)
     # A CPU build of torch can compile the library, though not load it.
     libraries = ("-ltorch_cpu", "-ltorch_cuda") if torch.version.cuda else ("-ltorch_cpu",)
     link_flags = (*libraries, *builder.link_flags)
@@ -61,6 +63,17 @@ def recipe(builder: OpBuilder, codes: Sequence[str]) -> Recipe:
     return Recipe(
         builder, "cuda", variant, "CUDA", sources_of(builder), flags, link_flags, find_nvcc
     )
+
+
+def compile_device_code(
+    builder: OpBuilder, source: Path, code: str, ptx: Path, cubin: Path
+) -> None:
+    """One source's kernels alone, for reading."""
+    nvcc = find_nvcc()
+    folders = (*recipe(builder, [code]).include_dirs, *torch_include_dirs())
+    flags = (*_CODE_FLAGS, *builder.nvcc_flags, *(f"-I{folder}" for folder in folders))
+    nvcc.run([*flags, f"-arch={code}", "-ptx", source, "-o", ptx], f"compiling {source.name}")
+    nvcc.run([*flags, f"-arch={code}", "-cubin", ptx.absolute(), "-o", cubin])
 
 
 def wanted_codes() -> list[str]:

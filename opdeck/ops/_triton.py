@@ -1,0 +1,137 @@
+"""What the ops' Triton kernels share: checks, tile sizes, launches, and loads and stores as fp32.
+
+Triton reads a kernel's annotations as its own types, so only `tl.constexpr` stands in them.
+"""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+# The interpreter truncates where a GPU rounds to bf16, and cannot compute in it.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise RuntimeError(f"opdeck: {message}")
+
+
+def check(
+    name: str,
+    tensor: Tensor | None,
+    device: torch.device,
+    dtypes: Sequence[torch.dtype],
+    shape: Sequence[int] | None = None,
+) -> None:
+    """A kernel sees only an address, so this is all that keeps it inside the tensor."""
+    if tensor is None:
+        return
+    if tensor.device != device:
+        problem = f"be on {device}, like the other tensors, not on {tensor.device}"
+    elif tensor.dtype not in dtypes:
+        problem = f"have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}"
+    elif shape is not None and tensor.shape != shape:
+        problem = f"have shape {list(shape)}, not {list(tensor.shape)}"
+    else:
+        return
+    raise RuntimeError(f"opdeck: {name} must {problem}")
+
+
+def check_rows(name: str, tensor: Tensor) -> None:
+    check(name, tensor, tensor.device, FLOATS)
+    require(tensor.dim() > 0, f"{name} must have at least one dimension")
+
+
+def as_rows(tensor: Tensor | None) -> tuple[Any, int]:
+    """The tensor, or a copy if its rows are not dense and evenly spaced, and the rows' stride."""
+    if tensor is None:
+        return None, 0
+    width = tensor.shape[-1]
+    if tensor.is_contiguous():  # as every empty tensor is
+        return tensor, width
+    rows = tensor.reshape(-1, width)
+    return (rows, rows.stride(0)) if rows.stride(1) == 1 else (rows.contiguous(), width)
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+# Triton has these two as well, but each call of its own costs a few microseconds.
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def warps_for(tile: int) -> int:
+    """16 values a thread, or 8 in AMD's wider warps: 16 bytes of halves in either."""
+    return min(max(tile // 512, 1), 16)
+
+
+def processor_count(device: torch.device) -> int:
+    if device.type == "cpu":  # the interpreter, or a build ahead of time
+        return 2
+    properties = torch.get_device_module(device.type).get_device_properties(device)
+    return getattr(properties, "multi_processor_count", 0) or properties.gpu_subslice_count
+
+
+def is_capturing(device: torch.device) -> bool:
+    ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    return ask is not None and ask()
+
+
+def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
+    """Queue the kernel on the current stream of `device`, which need not be the current device."""
+    if programs == 0:
+        return
+    if device.type == "cpu":
+        kernel[(programs,)](*args, **options)
+        return
+    with torch.get_device_module(device.type).device(device.index):
+        kernel[(programs,)](*args, **options)
+
+
+@triton.jit
+def program():
+    """This program's number, in 64 bits, so that every offset made from it is too."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def widen(values):
+    if INTERPRETED and values.dtype == tl.bfloat16:
+        return (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
+def narrow(values, dtype: tl.constexpr):
+    """fp32 values in `dtype`, rounded to nearest even."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(dtype)
+
+
+@triton.jit
+def load(pointers, mask):
+    """As fp32, with zeros where the mask is off."""
+    return widen(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def store(pointers, values, mask):
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)

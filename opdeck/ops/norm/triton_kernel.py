@@ -1,0 +1,157 @@
+"""The norm operators on a GPU: checks, outputs and tile sizes around the Triton programs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder import Sample
+from opdeck.ops._triton import (
+    FLOATS,
+    as_rows,
+    check,
+    check_rows,
+    contiguous,
+    divide_up,
+    launch,
+    power_of_two,
+    processor_count,
+    warps_for,
+)
+
+from . import _triton_programs as programs
+from . import reference
+from ._builder import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
+
+_PARAMETER_TYPES = (*FLOATS, torch.float64)
+_TILE = 2048  # narrow rows share a program, up to this many values
+_BLOCK = 4096  # of a row too wide for the registers
+_WIDEST_FORWARD = 16384
+_WIDEST_BACKWARD = 8192
+_WARPS_A_PROCESSOR = 16  # what its registers hold of the backward program
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
+    return _forward(x, None, weight, bias, eps, rms, statistics=False)[0]
+
+
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, ...]:
+    return _forward(x, residual, weight, bias, eps, rms, statistics=False)[:2]
+
+
+def norm_forward(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, ...]:
+    y, _, mean, rstd = _forward(x, None, weight, bias, eps, rms, statistics=True)
+    return y, mean, rstd
+
+
+def add_norm_forward(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, ...]:
+    return _forward(x, residual, weight, bias, eps, rms, statistics=True)
+
+
+def _forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    statistics: bool,
+) -> tuple[Any, ...]:
+    """The normalised values, the sum, the mean and the reciprocal deviation; None if not wanted."""
+    check_rows("x", x)
+    device, shape = x.device, x.shape
+    check("residual", residual, device, (x.dtype,), shape)
+    check("weight", weight, device, _PARAMETER_TYPES, shape[-1:])
+    check("bias", bias, device, _PARAMETER_TYPES, shape[-1:])
+    if x.numel() == 0:
+        return reference.add_norm_forward(x, x, weight, bias, eps, rms)
+
+    total = None if residual is None else x.new_empty(shape)
+    mean = x.new_empty(shape[:-1], dtype=torch.float32) if statistics else None
+    outputs = (x.new_empty(shape), total, mean, None if mean is None else torch.empty_like(mean))
+    args = (*as_rows(x), *as_rows(residual), contiguous(weight), contiguous(bias), *outputs)
+    width = shape[-1]
+    rows = x.numel() // width
+    if width <= _WIDEST_FORWARD:
+        height, block, warps = _tile(width)
+        sizes = (rows, width, float(eps), bool(rms), height, block)
+        launch(programs.forward, device, divide_up(rows, height), *args, *sizes, num_warps=warps)
+    else:
+        args += (width, float(eps), bool(rms), _BLOCK)
+        launch(programs.forward_wide, device, rows, *args, num_warps=warps_for(_BLOCK))
+    return outputs
+
+
+def norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    wanted: int,
+    rms: bool,
+) -> tuple[Tensor, ...]:
+    check_rows("x", x)
+    device, shape = x.device, x.shape
+    check("grad", grad, device, (x.dtype,), shape)
+    check("grad_sum", grad_sum, device, (x.dtype,), shape)
+    check("mean", mean, device, (torch.float32,), shape[:-1])
+    check("rstd", rstd, device, (torch.float32,), shape[:-1])
+    check("weight", weight, device, _PARAMETER_TYPES, shape[-1:])
+    if x.numel() == 0:
+        return reference.norm_backward(grad, grad_sum, x, mean, rstd, weight, wanted, rms)
+
+    width = shape[-1]
+    rows = x.numel() // width
+    height, block, warps = _tile(width if width <= _WIDEST_BACKWARD else _BLOCK)
+    blocks, parts = divide_up(width, block), divide_up(rows, height)
+    if wanted & (WEIGHT_GRAD | BIAS_GRAD):  # few programs, since each writes a row of sums
+        parts = min(parts, divide_up(processor_count(device) * _WARPS_A_PROCESSOR, warps * blocks))
+
+    grads = as_rows(grad)
+    saved = (*as_rows(x), mean.contiguous(), rstd.contiguous(), contiguous(weight))
+    grad_x = x.new_empty(shape) if wanted & INPUT_GRAD else None
+    means = None
+    if grad_x is not None and blocks > 1:
+        means = mean.new_empty(rows, 2)
+        args = (*grads, *saved, means, width, block)
+        launch(programs.backward_means, device, rows, *args, num_warps=warps)
+    sums = [mean.new_empty(parts, width) if wanted & b else None for b in (WEIGHT_GRAD, BIAS_GRAD)]
+    inputs = (*grads, *as_rows(grad_sum), *saved, means)
+    sizes = (rows, width, parts, bool(rms), height, block)
+    launch(
+        programs.backward, device, parts * blocks, *inputs, grad_x, *sums, *sizes, num_warps=warps
+    )
+    totals = (mean.new_empty(0) if part is None else part.sum(0) for part in sums)
+    return x.new_empty(0) if grad_x is None else grad_x, *totals
+
+
+def _tile(width: int) -> tuple[int, int, int]:
+    """A program's rows, columns and warps."""
+    block = power_of_two(width)
+    height = max(_TILE // block, 1)
+    return height, block, warps_for(height * block)
+
+
+def typical_calls() -> Iterator[Sample]:
+    for name, dtype, width in (
+        ("fp32", torch.float32, 768),
+        ("bf16", torch.bfloat16, 4096),
+        ("fp16", torch.float16, _WIDEST_BACKWARD),
+        ("bf16", torch.bfloat16, _WIDEST_FORWARD),
+        ("fp32", torch.float32, 4 * _WIDEST_FORWARD),
+    ):
+        x, statistic = torch.empty(512, width, dtype=dtype), torch.empty(512)
+        label, weight = f"{name} {width}", x[0]
+        yield Sample("norm", (x, weight, None, 1e-6, True), f"rms {label}")
+        yield Sample("add_norm_forward", (x, x, weight, weight, 1e-5, False), f"add layer {label}")
+        args = (x, x, x, statistic, statistic, weight, INPUT_GRAD | WEIGHT_GRAD | BIAS_GRAD, False)
+        yield Sample("norm_backward", args, f"layer {label}")
