@@ -1,0 +1,49 @@
+// The gated activation on the CPU.
+#include <opdeck/binding.h>
+
+#include <limits>
+
+namespace opdeck::activation {
+namespace {
+
+// exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, where six Taylor terms reach fp32's precision.
+OPDECK_INLINE Floats exp(Floats x) {
+  const Floats bounded = min(max(x, splat(-87)), splat(88));
+  const Floats n = round_even(bounded * 1.44269504f);
+  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
+  Floats series = splat(1.0f / 720);
+  OPDECK_UNROLL
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, splat(term));
+  }
+  const Floats power = (Floats)((round_to_ints(n) + 127) << 23);
+  return x > 88 ? splat(std::numeric_limits<float>::infinity()) : series * power;
+}
+
+Tensor gated_silu(Tensor input) {
+  check_floats(input, "x");
+  const Rows x(input, "x");
+  OPDECK_CHECK(x.width % 2 == 0, "x must end in an even size, not ", describe(input.sizes()));
+  const int64_t n = x.width / 2;
+  Tensor output = empty(with_last(input.sizes(), n), input.scalar_type());
+  with_float_type(input.scalar_type(), [&]<class T>(T) {
+    const T* xs = x.data<T>();
+    T* ys = mutable_data<T>(output);
+    parallel_for(x.count, grain_for(2 * n), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const T* gates = xs + row * x.stride;
+        T* y = ys + row * n;
+        for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
+          const Floats gate = load(gates + i, count);
+          store(y + i, gate / (1 + exp(-gate)) * load(gates + n + i, count), count);
+        });
+      }
+    });
+  });
+  return output;
+}
+
+}  // namespace
+}  // namespace opdeck::activation
+
+OPDECK_KERNELS(m) { m.impl("gated_silu", TORCH_BOX(&opdeck::activation::gated_silu)); }

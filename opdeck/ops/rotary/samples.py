@@ -1,0 +1,22 @@
+"""The inputs on which every rotary kernel is checked."""
+
+from collections.abc import Iterator
+
+import torch
+
+from opdeck.op_builder import Sample
+from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+
+
+def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    cases = [(2, 2, 3, 40)]
+    if not quick:
+        cases += [(1, 1, 1, 64), (3, 1, 5, 2), (0, 1, 3, 8), (2, 2, 0, 8), (2, 1, 40, 128)]
+    for dtype in FLOAT_TYPES:
+        for batch, tables, tokens, size in cases:
+            qkv = normal(generator, batch, tokens, 5 * size, dtype=dtype)
+            cos, sin = normal(generator, 2, tables, tokens, size, dtype=dtype)
+            yield Sample("split_rotary", (qkv, cos, sin, 3, 1), f"{list(qkv.shape)} {dtype}")
+    for label, qkv in () if quick else layouts(generator, 48, torch.bfloat16):
+        cos, sin = normal(generator, 2, 3, 8, 2, dtype=torch.float32).unbind(-1)
+        yield Sample("split_rotary", (qkv, cos, sin, 2, 2), label)
