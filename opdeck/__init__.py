@@ -10,10 +10,17 @@ if TYPE_CHECKING:
     from opdeck import nn as nn
     from opdeck import ops as ops
     from opdeck import optim as optim
-    from opdeck.inject import inject_model
+    from opdeck.inject import inject_model, load_model, save_model
 
 __version__ = "0.1.0"
-__all__ = ["get_accelerator", "init_distributed", "inject_model", "set_accelerator"]
+__all__ = [
+    "get_accelerator",
+    "init_distributed",
+    "inject_model",
+    "load_model",
+    "save_model",
+    "set_accelerator",
+]
 
 # Everything past the accelerator is imported on first use, to keep `import opdeck` cheap.
 _SUBPACKAGES = ("backends", "inject", "integrations", "nn", "ops", "optim", "testing")

@@ -1,0 +1,65 @@
+"""`inject_model`."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from opdeck.nn import QuantizedLinear
+
+from ._fusion import fuse_layers
+from ._norms import swap_norms
+from ._parallel import local_slices, shard_model
+from ._quantizing import check_mode, plan_quantization, quantize_layers
+from ._saving import save_model
+from ._surgery import all_or_nothing
+from ._verification import output_on, require_agreement
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def inject_model(
+    model: Model,
+    *,
+    injection_policy: Mapping[type, Any] | None = None,
+    tp_size: int = 1,
+    quantize: str | None = None,
+    exclude: str | Iterable[str] = (),
+    verify: Any = None,
+    tolerance: float | None = None,
+) -> Model:
+    """Put opdeck's kernels into `model`, in place, and return it. On any error it is unchanged.
+
+    - `injection_policy` and `tp_size` split it over that many ranks.
+    - `quantize` is "int8" or "int4", for every linear layer whose name `exclude` does not match.
+    - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
+      The output on it may change by `tolerance` times its norm.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"inject_model takes a torch.nn.Module, not {type(model).__name__}")
+    check_mode(quantize)
+    plan = plan_quantization(model, quantize, exclude) if quantize else {}
+    before = None if verify is None else output_on(model, verify)
+    with all_or_nothing(model):
+        if injection_policy is not None or tp_size != 1:
+            shard_model(model, injection_policy, tp_size)
+        quantize_layers(model, plan)
+        finish(model)
+        if before is not None:
+            require_agreement(before, output_on(model, verify), quantize, tolerance)
+    return model
+
+
+def finish(model: nn.Module) -> None:
+    """The steps that need no weights, and follow sharding and quantizing."""
+    swap_norms(model)
+    fuse_layers(model)
+    quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
+    if quantized and hasattr(model, "save_pretrained") and not local_slices(model):
+        # transformers' own would write a file that loads back with random weights.
+        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
+
+
+def _save_pretrained(model: nn.Module, save_directory: str) -> None:
+    save_model(model, save_directory)

@@ -1,0 +1,43 @@
+"""Changes modules in place, so that references to them and their hooks stay valid."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+@contextlib.contextmanager
+def all_or_nothing(model: nn.Module) -> Iterator[None]:
+    """Put every module back as it was if the block fails. Tensors must not be written to."""
+    saved = []
+    for module in model.modules():
+        attributes = dict(vars(module))
+        # Hook handles point at these very dicts, so their contents are restored, not the dicts.
+        contents = [(v, v.copy()) for v in attributes.values() if isinstance(v, (dict, set))]
+        saved.append((module, type(module), attributes, contents))
+    try:
+        yield
+    except BaseException:
+        for module, kind, attributes, contents in saved:
+            module.__class__ = kind
+            vars(module).clear()
+            vars(module).update(attributes)
+            for container, content in contents:
+                container.clear()
+                container.update(content)
+        raise
+
+
+def become(module: nn.Module, replacement: nn.Module) -> None:
+    """Give `module` the class, parameters and attributes of a module without children."""
+    module.__class__ = type(replacement)
+    module._parameters.clear()
+    module._parameters.update(replacement._parameters)
+    vars(module).update({k: v for k, v in vars(replacement).items() if k not in _BOOKKEEPING})
+
+
+def is_unpatched(module: nn.Module) -> bool:
+    """Whether its class alone says what it computes. Offloading, for one, replaces `forward`."""
+    return "forward" not in vars(module)
