@@ -28,8 +28,7 @@ def inputs(options: argparse.Namespace) -> Iterator[tuple[str, Tensor]]:
 
 
 def kernel_of(op: str) -> str:
-    kernel = create_op_builder(op).kernel()
-    return f"{kernel.name} {kernel.variant}".strip()
+    return str(create_op_builder(op).kernel())
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

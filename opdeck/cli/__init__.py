@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import _bench, _build, _report
+from . import _bench, _build, _report, _run
 
 __all__ = ["main"]
 
-_COMMANDS = {"report": _report, "build": _build, "bench": _bench}
+_COMMANDS = {"report": _report, "build": _build, "run": _run, "bench": _bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,12 @@ def reset_kernels() -> None:
     for key in list(_routes):
         _unroute(key)
     _selection.forget()
+
+
+def kernels_in_use(builders: Iterable[OpBuilder]) -> dict[str, Kernel]:
+    """The kernel of each of these ops that has been called or loaded on its target."""
+    routes = {b.NAME: _routes.get((b._package, b.target.device_type)) for b in builders}
+    return {name: kernel for name, kernel in routes.items() if kernel}
 
 
 def define(builder: type[OpBuilder]) -> None:

@@ -34,6 +34,9 @@ class Kernel:
     set_aside: tuple[str, ...] = ()
     _register: Registrar | None = None
 
+    def __str__(self) -> str:
+        return _label(self.name, self.variant)
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -47,4 +50,8 @@ class Candidate:
 
     @property
     def label(self) -> str:
-        return f"{self.name} ({self.variant})" if self.variant else self.name
+        return _label(self.name, self.variant)
+
+
+def _label(name: str, variant: str) -> str:
+    return f"{name} ({variant})" if variant else name

@@ -91,7 +91,7 @@ def _choose(builder: OpBuilder) -> Kernel:
         functions.update(kernel.functions)
     best = taken[0]
     if set_aside:
-        _warn_once(builder, f"{best.name} {best.variant}".strip(), set_aside)
+        _warn_once(builder, str(best), set_aside)
     reason = "; ".join([best.reason, *set_aside])
     return replace(best, functions=functions, reason=reason, set_aside=tuple(set_aside))
 
