@@ -33,12 +33,15 @@ def own_backends() -> dict[str, Loader]:
     return {folder.name: partial(_load_own, folder.name) for folder in folders if folder.ispkg}
 
 
-def check_interface(backend: type[Accelerator]) -> None:
+def check_interface(backend: type[Accelerator] | Accelerator) -> None:
+    label = (backend if isinstance(backend, type) else type(backend)).__name__
     if backend.interface_version != INTERFACE_VERSION:
         raise BackendUnavailableError(
-            f"{backend.__name__} is written for interface version {backend.interface_version}, "
+            f"{label} is written for interface version {backend.interface_version}, "
             f"and this opdeck has version {INTERFACE_VERSION}"
         )
+    if not (_name(backend) and getattr(backend, "device_type", None)):
+        raise BackendUnavailableError(f"{label} must set name and device_type")
 
 
 def _load_own(name: str) -> type[Accelerator]:
@@ -87,5 +90,5 @@ def _is_backend(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Accelerator)
 
 
-def _name(backend: type[Accelerator]) -> str:
+def _name(backend: object) -> str:
     return str(getattr(backend, "name", "")).lower()

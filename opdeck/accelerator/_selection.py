@@ -51,7 +51,7 @@ def set_accelerator(accelerator: Accelerator | str) -> None:
             raise TypeError(
                 f"set_accelerator takes an Accelerator instance or a name, not {accelerator!r}"
             )
-        check_interface(type(accelerator))
+        check_interface(accelerator)
         _choice = _Choice(accelerator, "chosen by set_accelerator()")
     _dispatch.reset_kernels()
 

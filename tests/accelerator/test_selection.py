@@ -13,6 +13,7 @@ from support import run_python
 import opdeck
 from opdeck.accelerator import (
     BackendUnavailableError,
+    TorchAccelerator,
     _selection,
     backend_report,
     get_accelerator,
@@ -113,7 +114,7 @@ def test_the_report_explains_every_backend():
     assert [name for name, status in report.items() if status.chosen] == ["cpu"]
     assert all(status.reason for status in report.values())
     assert not report["cuda"].available
-    assert "only when asked for" in report["sim"].reason and not hasattr(torch, "sim")
+    assert "only when asked for" in report["sim"].reason
 
 
 def test_set_accelerator_comes_before_the_variable(monkeypatch):
@@ -126,6 +127,11 @@ def test_set_accelerator_comes_before_the_variable(monkeypatch):
     assert get_accelerator() is mine
     set_accelerator("cpu")
     assert get_accelerator() is not mine
+
+
+def test_a_backend_without_a_name_is_refused():
+    with pytest.raises(BackendUnavailableError, match="must set name and device_type"):
+        set_accelerator(TorchAccelerator())
 
 
 def test_a_change_of_accelerator_changes_the_kernels(monkeypatch):
@@ -246,6 +252,7 @@ def test_selection_is_silent_light_and_survives_fork():
         assert added <= {"opdeck", *sys.stdlib_module_names}, added
         assert not torch.cuda.is_initialized() and not torch.xpu.is_initialized()
         assert threading.active_count() == 1 and dict(os.environ) == environment
+        assert opdeck.accelerator.backend_report()["sim"].available and not hasattr(torch, "sim")
 
         holder = threading.Thread(target=_selection._lock.acquire)  # as if caught mid-selection
         holder.start(), holder.join()
