@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -92,7 +93,8 @@ def read(path: FilePath, mapped: bool) -> dict[str, Tensor]:
         entries = _read_header(file)
         if mapped:  # copy-on-write: pages are shared until written, and the file never changes
             mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-            mapping.madvise(mmap.MADV_RANDOM)
+            if len(mapping) > psutil.virtual_memory().total // 2:
+                mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out useful rows
             whole = torch.frombuffer(mapping, dtype=torch.uint8)
         tensors = {}
         for name, (dtype, shape, start, size) in entries.items():

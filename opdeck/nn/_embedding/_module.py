@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from opdeck.ops.embedding import _traced
+
 from . import _fbgemm, _file, _sources, _state
 from ._file import FilePath
 from ._memory import allocate
@@ -14,7 +16,7 @@ from ._sources import FloatTable, QuantizedTable, Source
 from ._tables import Tables
 
 _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
-_lookup = torch.ops.opdeck.embedding_lookup.default
+_lookup = _traced.lookup
 
 
 class TableBatchedEmbedding(Tables):
@@ -58,17 +60,13 @@ class TableBatchedEmbedding(Tables):
                 "detach them or use torch.no_grad()"
             )
         buffers = self._buffers  # Module.__getattr__ would take a twentieth of a small call
-        return _lookup(
-            buffers["weights"],
-            buffers["_layout"],
-            buffers["remapping"] if self._is_pruned else None,
-            indices,
-            offsets,
-            per_sample_weights,
-            buffers["_status"] if self._skips else None,
-            *self._sizes,
-            self.output_dtype,
-        )
+        remapping = buffers["remapping"] if self._is_pruned else None
+        tables = (buffers["weights"], buffers["_layout"], remapping)
+        request = (indices, offsets, per_sample_weights)
+        if not self._skips and torch.compiler.is_compiling():
+            return _traced.lookup_or_raise(*tables, *request, *self._sizes, self.output_dtype)
+        status = buffers["_status"] if self._skips else None
+        return _lookup(*tables, *request, status, *self._sizes, self.output_dtype)
 
     @classmethod
     def from_float(

@@ -47,8 +47,12 @@ class ShardedTableBatchedEmbedding(LookupModule):
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """As `TableBatchedEmbedding.forward`. If one rank raises, all do."""
+        with torch.autocast("cpu", enabled=False):  # its torch.cat refuses the other 16-bit type
+            return self._forward(indices, offsets, per_sample_weights)
+
+    def _forward(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
         try:
-            part, sizes, summary, bad_bags = self._look_up(indices, offsets, per_sample_weights)
+            part, sizes, summary, bad_bags = self._look_up(indices, offsets, weights)
         except Exception:
             self._gather(self._status.new_full((5,), -1))
             raise

@@ -76,7 +76,8 @@ def quantized_sources(
 
 
 def _each(value: Any, tables: Sequence[object], name: str = "bits") -> list[Any]:
-    values = list(value) if isinstance(value, Iterable) else [value] * len(tables)
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    values = list(value) if is_list else [value] * len(tables)
     if len(values) != len(tables):
         raise ValueError(f"{name} has {len(values)} entries for {len(tables)} tables")
     return values
@@ -93,22 +94,16 @@ def _weight_of(module: nn.EmbeddingBag | nn.Embedding) -> Tensor:
 
 
 def _quantized_source(table: QuantizedTable, bits: int, width: int | None) -> Source:
-    parts = [part for part in reversed(table) if part is not None] if _is_pair(table) else [table]
-    if not parts or not all(
-        isinstance(part, Tensor) and part.dtype == torch.uint8 and part.dim() == 2 for part in parts
-    ):
-        raise TypeError("rows must be a 2-D uint8 tensor, or a pair (values, scale_bias) of them")
-    return _source_of_parts(parts, bits, width)
-
-
-def _is_pair(table: object) -> bool:
-    return isinstance(table, (tuple, list)) and len(table) == 2
-
-
-def _source_of_parts(parts: list[Any], bits: int, width: int | None) -> Source:
-    """`parts` lie side by side in a row."""
     check_table(EmbeddingTable(0, 1, bits))
     header = HEADER_BYTES if bits <= 8 else 0
+    is_pair = isinstance(table, (tuple, list)) and len(table) == 2
+    parts: list[Any] = [table]  # they lie side by side in a row
+    if is_pair:
+        if header and table[1] is None:
+            raise ValueError(f"a table of {bits} bits needs its scale_bias")
+        parts = [table[0]] if table[1] is None else [table[1], table[0]]
+    if not all(isinstance(p, Tensor) and p.dtype == torch.uint8 and p.dim() == 2 for p in parts):
+        raise TypeError("rows must be a 2-D uint8 tensor, or a pair (values, scale_bias) of them")
     rows, given = len(parts[-1]), sum(part.shape[1] for part in parts)
     if len(parts) == 2 and parts[0].shape != (rows, header):
         raise ValueError(f"scale_bias must have shape {[rows, header]}, not {list(parts[0].shape)}")

@@ -21,7 +21,7 @@ def check_table(table: EmbeddingTable) -> None:
         raise TypeError(f"rows, width and bits must be integers, not {tuple(table)}")
     if table.bits not in BITS:
         raise ValueError(f"bits must be one of {BITS}, not {table.bits}")
-    if table.rows < 0:
+    if not 0 <= table.rows * max(table.row_bytes, 1) < 2**62:
         raise ValueError(f"a table cannot have {table.rows} rows")
     if not 1 <= table.width <= MAX_WIDTH:
         raise ValueError(f"a table's width must be from 1 to {MAX_WIDTH}, not {table.width}")
@@ -31,6 +31,8 @@ def shape_of(table: Tensor, bits: int) -> EmbeddingTable:
     if not isinstance(table, Tensor) or not table.is_floating_point():
         kind = table.dtype if isinstance(table, Tensor) else type(table).__name__
         raise TypeError(f"a table must be a float tensor, not {kind}")
+    if table.is_meta or table.layout != torch.strided:
+        raise ValueError("a table must be a dense tensor with values")
     if table.dim() != 2:
         raise ValueError(f"a table must have shape [rows, width], not {list(table.shape)}")
     shape = EmbeddingTable(table.shape[0], table.shape[1], bits)
@@ -109,16 +111,16 @@ def _encode(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
         stored = values.to(_FLOAT_ROWS[bits])
         return _reinterpret(stored, torch.uint8), (stored.isinf() == values.isinf()).all(1)
     values, top = values.float(), 2**bits - 1
-    bias = values.amin(1, keepdim=True).half()
-    scale = ((values.amax(1, keepdim=True) - bias) / top).half()
+    bias = values.amin(1, keepdim=True).half().float()
+    scale = ((values.amax(1, keepdim=True) - bias) / top).half().float()
     scale = scale.masked_fill(scale == 0, 1)
-    codes = (values - bias).mul_(scale.float().reciprocal()).round_().clamp_(0, top).byte()
+    codes = (values - bias).mul_(scale.reciprocal()).round_().clamp_(0, top).byte()
     per_byte = 8 // bits
     codes = F.pad(codes, (0, -codes.shape[1] % per_byte))
     packed = codes[:, ::per_byte]
     for i in range(1, per_byte):
         packed = packed | (codes[:, i::per_byte] << i * bits)
-    header = torch.cat([scale, bias], 1)
+    header = torch.cat([scale, bias], 1).half()
     return torch.cat([_reinterpret(header, torch.uint8), packed], 1), header.isfinite().all(1)
 
 

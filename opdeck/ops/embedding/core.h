@@ -105,7 +105,7 @@ class Worker {
   }
 
  private:
-  static constexpr int64_t kWindowRows = 2048, kWindowBags = 512;
+  static constexpr int64_t kWindowRows = 2048, kWindowBags = 512, kLookaheadBytes = 6144;
 
   // Fills bounds_ with good bags from `first` on, and counts them. Each offset is read once.
   int64_t take_bags(int64_t first, int64_t last, int64_t start) {
@@ -184,7 +184,8 @@ class Worker {
 
   // Enough rows to keep the memory busy, and few enough to stay in the first cache.
   static int64_t lookahead(const Feature& feature) {
-    return std::clamp<int64_t>(6144 / row_bytes(feature.width, feature.bits), 4, kMaxLookahead);
+    const int64_t rows = kLookaheadBytes / row_bytes(feature.width, feature.bits);
+    return std::clamp<int64_t>(rows, 4, kMaxLookahead);
   }
 
   void prefetch_first_rows(const Feature& feature) const {

@@ -94,7 +94,7 @@ class Row {
 #endif
   }
 
-  OPDECK_INLINE Floats look_up(Uints codes) const {
+  OPDECK_INLINE Floats look_up([[maybe_unused]] Uints codes) const {
 #if defined(__AVX512F__)
     if constexpr (Bits == 2) return _mm512_permutevar_ps(table_, (__m512i)codes);
     return _mm512_permutexvar_ps((__m512i)codes, table_);

@@ -109,8 +109,9 @@ Faults share_out(const Lookup& call, int64_t items, const Body& body) {
 }
 
 Faults look_up_pooled(const Lookup& call) {
-  return share_out(call, call.bag_count(),
-                   [](Worker& worker, int64_t begin, int64_t end) { worker.pool_bags(begin, end); });
+  return share_out(call, call.bag_count(), [](Worker& worker, int64_t begin, int64_t end) {
+    worker.pool_bags(begin, end);
+  });
 }
 
 Faults look_up_unpooled(const Lookup& call) {
@@ -148,8 +149,10 @@ Tensor embedding_lookup(Tensor weights, Tensor layout, OptionalTensor remapping,
                "max_width does not fit width");
   OPDECK_CHECK(is_float(dtype), "the output must be float32, bfloat16 or float16");
 
-  Lookup call{data<uint8_t>(weights), data<Feature>(layout), data<int32_t>(remapping),
-              integers(indices, "indices"), integers(offsets, "offsets")};
+  Lookup call{};
+  call.weights = data<uint8_t>(weights), call.features = data<Feature>(layout);
+  call.remapping = data<int32_t>(remapping);
+  call.indices = integers(indices, "indices"), call.offsets = integers(offsets, "offsets");
   call.feature_count = layout.size(0), call.index_count = indices.numel();
   call.width = width, call.max_width = max_width, call.pooling = static_cast<Pooling>(pooling);
   const int64_t bags = offsets.numel() - 1;
