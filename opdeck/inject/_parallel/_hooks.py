@@ -21,11 +21,11 @@ class Hook:
     def attach(self, module: nn.Module) -> None:
         # Ours stand innermost, so that the user's hooks see whole inputs and outputs.
         if hasattr(self, "before"):
-            module.register_forward_pre_hook(self._pre_hook, with_kwargs=True)
+            module.register_forward_pre_hook(self, with_kwargs=True)
         if hasattr(self, "after"):
             module.register_forward_hook(self._post_hook, prepend=True)
 
-    def _pre_hook(self: Any, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Arguments:
+    def __call__(self: Any, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Arguments:
         if args:
             return (self.before(args[0]), *args[1:]), kwargs
         return args, {name: self.before(x) for name, x in kwargs.items()}
@@ -35,6 +35,8 @@ class Hook:
 
 
 class Column(Hook):
+    backward_only = True  # so code that runs without gradients may skip it
+
     def before(self, x: Tensor) -> Tensor:
         return self.team.enter(x)
 
@@ -56,7 +58,10 @@ class _Shared(Hook):
         self.start, self.stop = shares[team.rank]
 
 
-class GatheredColumn(_Shared, Column):
+class GatheredColumn(_Shared):
+    def before(self, x: Tensor) -> Tensor:
+        return self.team.enter(x)
+
     def after(self, module: nn.Module, y: Tensor) -> Tensor:
         return self.team.gather(y, self.shares)
 
@@ -86,14 +91,16 @@ class SummedGradients:
     `ranges` are this rank's rows among `size`, if it does not hold them all.
     """
 
+    backward_only = True
+
     def __init__(self, team: Team, dim: int = 0, size: int = 0, ranges: Sequence[Range] = ()):
         self.team, self.dim, self.size = team, dim, size
         self.rows = [row for start, stop in ranges for row in range(start, stop)]
 
     def attach(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self._watch)
+        module.register_forward_pre_hook(self)
 
-    def _watch(self, module: nn.Module, args: object) -> None:
+    def __call__(self, module: nn.Module, args: object) -> None:
         # On each call, since parameters may be replaced or unfrozen after the split.
         for parameter in module.parameters() if torch.is_grad_enabled() else ():
             hooks = parameter._backward_hooks or {}

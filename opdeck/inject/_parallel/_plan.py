@@ -41,7 +41,7 @@ def make_plan(model: nn.Module, injection_policy: object) -> Plan:
         _plan_remaining_rows(model, plan, rows)
     if not (plan.regions or plan.gathered or plan.split):
         raise UnknownLayout(
-            f"cannot split {type(model).__name__}: it has no base_model_tp_plan, and no policy "
+            f"cannot split {type(model).__name__}: no base_model_tp_plan and no policy "
             f"fits any of its modules. {_ADVICE}"
         )
     return plan

@@ -1,0 +1,77 @@
+"""Plain torchrun, and a rank that is killed."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import environment, run
+
+PROGRAM = """
+import os, signal, sys, torch, opdeck
+from torch import nn
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(8, 30), nn.Linear(30, 8)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+torch.manual_seed(0)
+model, x = nn.Sequential(Block(), Block()).eval(), torch.randn(3, 8)
+expected = model(x)
+opdeck.inject_model(model, injection_policy={Block: "down"}, tp_size=2)
+torch.testing.assert_close(model(x), expected)
+with open("/proc/self/maps") as maps:
+    os.write(1, f"{model[0].up.out_features} {'memfd:opdeck' in maps.read()};".encode())
+if sys.argv[1:] == [os.environ["RANK"]]:
+    os.kill(os.getpid(), signal.SIGKILL)
+model(x)
+"""
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
+
+
+@pytest.fixture
+def program(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    return tmp_path / "program.py"
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_plain_torchrun(program, port):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
+    done = run(*torchrun, "--master-port", port, program, GLOO_SOCKET_IFNAME="lo")
+    assert done.stdout == "15 True;" * 2
+
+
+def test_a_killed_rank_fails_the_other_and_leaves_nothing(program, port):
+    """With no launcher to stop the survivor, and a time-out of half an hour."""
+    before = set(os.listdir("/dev/shm"))
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, program, "0"],
+            env=environment(RANK=rank, GLOO_SOCKET_IFNAME="lo", **place),
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(2)
+    ]
+    try:
+        _, errors = ranks[1].communicate(timeout=300)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.communicate()
+    assert ranks[1].returncode == 1 and "rank 0 has exited" in errors
+    # Python's own semaphores come and go while other tests run.
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if name[:4] != "sem."]

@@ -1,0 +1,182 @@
+"""What the planner accepts and refuses. None of this needs a process group."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from parallel.tiny_models import build
+from torch import nn
+
+from opdeck import inject_model
+from opdeck.inject import Policy, register_policy
+from opdeck.inject._parallel._regions import Region
+from opdeck.inject._parallel._vocabulary import vocabulary_layers
+
+
+def refused(model, error, message, **options):
+    def state():
+        return [(type(m), len(m._forward_hooks), *map(id, m.parameters())) for m in model.modules()]
+
+    before = state()
+    with pytest.raises(error, match=message):
+        inject_model(model, **options)
+    assert state() == before and not dist.is_initialized()
+
+
+class FeedForward(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.up, self.down, self.between = nn.Linear(4, 12), nn.Linear(12, 4), between
+
+    def forward(self, x):
+        return self.down(self.between(self.up(x)))
+
+
+@pytest.mark.parametrize("rows", ["output.dense", ("output.dense",), [".output.dense"]])
+def test_a_name_needs_no_tuple(rows):
+    model = build("roberta")
+    policy = {type(model.roberta.encoder.layer[0]): rows}
+    assert inject_model(model, injection_policy=policy) is model
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize(
+    "rows, error, message",
+    [
+        ("output.dnese", ValueError, "matches nothing.*attention.output.dense"),
+        (("output.dense", "put.dense"), ValueError, "matches nothing"),
+        ((), ValueError, "names no layer"),
+        ("intermediate.dense", ValueError, "does not know the layout"),
+        ("output.LayerNorm", ValueError, "does not know the layout"),
+        ((1, 2), TypeError, "a name or a tuple of names"),
+    ],
+)
+def test_wrong_names(rows, error, message, tp_size):
+    model = build("roberta")
+    policy = {type(model.roberta.encoder.layer[0]): rows}
+    refused(model, error, message, injection_policy=policy, tp_size=tp_size)
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"injection_policy": {nn.Conv2d: "down"}}, ValueError, "the model has no Conv2d"),
+        ({"injection_policy": {}}, ValueError, "is empty"),
+        ({"injection_policy": {"FeedForward": "down"}}, TypeError, "module classes"),
+        ({"injection_policy": ("down",)}, TypeError, "must be a dict"),
+        ({"tp_size": 0}, ValueError, "positive integer"),
+        ({"tp_size": "2"}, ValueError, "positive integer"),
+        ({"tp_size": 2}, ValueError, "no policy fits"),
+    ],
+)
+def test_wrong_arguments(options, error, message):
+    refused(FeedForward(nn.ReLU()), error, message, **options)
+
+
+@pytest.mark.parametrize(
+    "between", [nn.Softmax(-1), nn.LayerNorm(12), lambda x: x.flip(-1), lambda x: x / x.shape[-1]]
+)
+def test_a_module_that_mixes_its_features_is_refused(between):
+    policy = {FeedForward: "down"}
+    refused(FeedForward(between), ValueError, "does not know", injection_policy=policy, tp_size=2)
+
+
+def test_the_experiment_leaves_the_generator_alone():
+    model, state = FeedForward(nn.Dropout()), torch.get_rng_state()
+    inject_model(model, injection_policy={FeedForward: "down"})
+    assert torch.equal(torch.get_rng_state(), state) and model.between.training
+
+
+def test_unknown_attention_is_refused():
+    from transformers import BloomConfig, BloomForCausalLM
+
+    model = BloomForCausalLM(BloomConfig(vocab_size=20, hidden_size=16, n_layer=1, n_head=2))
+    policy = {type(model.transformer.h[0]): "self_attention.dense"}
+    refused(model, ValueError, "BloomAttention", injection_policy=policy, tp_size=2)
+    refused(model, ValueError, "no policy fits", tp_size=2)
+
+
+def test_a_transformers_plan_that_does_not_cover_the_module_is_refused():
+    model = build("gemma")
+    plan = model.config.base_model_tp_plan
+    model.config.base_model_tp_plan = {**plan, "layers.*.mlp.up_proj": "diagonal"}
+    refused(model, ValueError, "style 'diagonal'", tp_size=2)
+    model.config.base_model_tp_plan = plan
+    model.model.layers[1].self_attn.sinks = nn.Parameter(torch.zeros(6))
+    refused(model, ValueError, r"layers\.1\.self_attn.*what becomes of sinks", tp_size=2)
+
+
+def test_a_quantized_model_is_refused():
+    model = inject_model(build("gpt2"), quantize="int8")
+    refused(model, ValueError, "is a QuantizedLinear", tp_size=2)
+
+
+def test_a_subclass_with_its_own_forward_loses_the_policy():
+    class Known(FeedForward):
+        pass
+
+    class Changed(Known):
+        def forward(self, x):
+            return self.down(self.up(x).softmax(-1))
+
+    register_policy(Known, Policy(columns="up", row="down"))
+    refused(Changed(None), ValueError, "no policy fits", tp_size=2)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"columns": "missing"}, "missing is missing"),
+        ({"head_size": 5}, "do not pair up"),
+        ({"head_size": "absent"}, "absent must be a positive integer"),
+        ({"fused": {"up": (1, 1)}}, "do not pair up"),
+        ({"fused": {"up": (2, 3)}}, "do not divide"),
+        ({"sizes": "up.in_features"}, "does not go with"),
+        ({"per_head": "down.bias"}, "last dimension"),
+        ({"shared": "down"}, "more than one head"),
+    ],
+)
+def test_a_policy_that_does_not_fit_its_module(changes, message):
+    policy = {FeedForward: Policy(**{"columns": "up", "row": "down", **changes})}
+    refused(FeedForward(nn.ReLU()), ValueError, message, injection_policy=policy, tp_size=2)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"columns": ()}, {"row": "a"}, {"row": ("b",)}, {"head_size": 0}, {"fused": {"a": 3}}],
+)
+def test_a_malformed_policy(changes):
+    with pytest.raises((TypeError, ValueError), match=next(iter(changes)).rstrip("s") + "|once"):
+        Policy(**{"columns": "a", "row": "b", **changes})
+
+
+class ReadsItsTable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4)
+
+    def get_input_embeddings(self):
+        return self.table
+
+    def forward(self, ids):
+        return self.table(ids) @ self.table.weight.T
+
+
+def test_an_embedding_whose_weight_is_read_directly_stays_whole():
+    assert vocabulary_layers(ReadsItsTable(), 2) == []
+    assert len(vocabulary_layers(build("gpt2"), 2)) == 2
+
+
+@given(st.integers(1, 9), st.integers(1, 8), st.integers(2, 16))
+def test_every_head_has_one_rank_that_also_holds_its_key_head(keys, group, ranks):
+    policy = Policy(columns=("q", "k"), row="o", head_size=4, group_size="group")
+    region = Region(None, policy, 4, keys * group, keys, {"q": [4 * keys * group], "k": [4 * keys]})
+    shares = region.shares(ranks)
+    assert (shares is None) == (keys * group < ranks)
+    held = []
+    for share in shares or ():
+        ((start, stop),), ((first, last),) = (region.column_ranges(n, share) for n in "qk")
+        held += (heads := range(start // 4, stop // 4))
+        assert heads and sorted({h // group for h in heads}) == [*range(first // 4, last // 4)]
+    assert shares is None or held == [*range(keys * group)]

@@ -1,0 +1,292 @@
+"""Split models against whole ones, on real processes over gloo."""
+
+import copy
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from parallel import rank_checks
+from parallel.tiny_models import MODELS, VOCABULARY, build, padded_batch
+from torch import nn
+from torch.testing import assert_close
+
+from opdeck import inject_model
+from opdeck.inject import Policy, VerificationError, register_policy
+from opdeck.inject._parallel import local_slices, shard_model
+from opdeck.nn import QuantizedLinear
+from opdeck.ops.all_reduce import _functions
+
+checks = rank_checks.RankChecks(__name__)
+TIED_LLAMA = "llama, 9 heads on 3, tied"
+T5_ROWS = ("SelfAttention.o", "EncDecAttention.o", "DenseReluDense.wo")
+
+
+def run_checks(labels):
+    return rank_checks.run(checks, labels)
+
+
+def split(model, **options):
+    return inject_model(copy.deepcopy(model), **{"tp_size": dist.get_world_size(), **options})
+
+
+def cut(tensor, entry):
+    if entry is None:
+        return tensor
+    _, dim, ranges = entry
+    return torch.cat([tensor.narrow(dim, start, stop - start) for start, stop in ranges], dim)
+
+
+def assert_same_everywhere(tensor):
+    copies = [None] * dist.get_world_size()
+    dist.all_gather_object(copies, tensor.detach())
+    assert all(torch.equal(other, copies[0]) for other in copies)
+
+
+def assert_same_gradients(ours, stock):
+    slices = local_slices(ours)
+    assert slices
+    for (name, actual), whole in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert torch.equal(actual, cut(whole, slices.get(name)))
+        expected = None if whole.grad is None else cut(whole.grad, slices.get(name))
+        assert_close({name: actual.grad}, {name: expected}, rtol=1e-3, atol=1e-4)
+
+
+def compare(stock, ours):
+    inputs = padded_batch(stock)
+    real = slice(None) if stock.config.is_encoder_decoder else inputs["attention_mask"].bool()
+    expected, actual = (model(**inputs).logits[real] for model in (stock, ours))
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert_same_everywhere(actual)
+    weights = torch.randn_like(expected) / len(expected)
+    expected.backward(weights)
+    actual.backward(weights)
+    assert_same_gradients(ours, stock)
+    return inputs
+
+
+@checks.on(2, 4, each=list(MODELS))
+def logits_gradients_and_text(name):
+    stock = build(name)
+    ours = split(stock)
+    inputs = compare(stock, ours)
+    head = ours.get_output_embeddings()
+    assert head.out_features in (VOCABULARY // dist.get_world_size() + n for n in (0, 1))
+    assert (head.weight is ours.get_input_embeddings().weight) == (
+        stock.get_output_embeddings().weight is stock.get_input_embeddings().weight
+    )
+    if stock.can_generate():
+        prompts = {key: inputs[key][:2] for key in ("input_ids", "attention_mask")}
+        texts = [model.generate(**prompts, max_new_tokens=4) for model in (stock, ours)]
+        assert torch.equal(*texts)
+
+
+@checks.on(2, 4)
+def key_heads_are_split_or_shared():
+    attention = split(build(TIED_LLAMA)).model.layers[0].self_attn
+    heads = {2: [(6, 2), (3, 1)], 4: [(2, 1), (1, 1), (3, 1), (3, 1)]}[dist.get_world_size()]
+    found = (attention.q_proj.out_features // 8, attention.k_proj.out_features // 8)
+    assert found == heads[dist.get_rank()]
+
+
+@checks.on(4)
+def two_copies_of_two_ranks_each():
+    torch.manual_seed(dist.get_rank() // 2)
+    stock = build("gpt2")
+    inputs = padded_batch(stock)
+    assert_close(split(stock, tp_size=2)(**inputs).logits, stock(**inputs).logits)
+    with pytest.raises(ValueError, match="tp_size=3 needs 3 ranks or a multiple"):
+        split(stock, tp_size=3)
+
+
+@checks.on(2, each=["t5 v1.1", "llama, one key head, biases"])
+def over_the_process_group_alone(name):
+    with mock.patch.object(_functions, "channel_of", lambda group: None):
+        stock = build(name)
+        compare(stock, split(stock))
+
+
+@checks.on(2, each={"every row": T5_ROWS, "one row": "DenseReluDense.wo"})
+def gated_t5_by_injection_policy(rows):
+    stock = build("t5 v1.1")
+    ours = split(stock, injection_policy={type(stock.encoder.block[0]): rows})
+    compare(stock, ours)
+    bias = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    assert (bias in local_slices(ours)) == (rows == T5_ROWS)
+
+
+@checks.on(2, each=["gpt2", "t5", TIED_LLAMA])
+def sampling_stays_in_step(name):
+    stock = build(name)
+    ours, texts = split(stock), []
+    for model, seed in [(stock, 0), (ours, dist.get_rank())]:
+        torch.manual_seed(seed)
+        texts.append(model.generate(torch.tensor([[5, 6, 7]]), do_sample=True, max_new_tokens=12))
+    assert torch.equal(*texts)
+
+
+@checks.on(2)
+def beam_search_and_a_static_cache():
+    stock = build(TIED_LLAMA)
+    ours, prompt = split(stock), torch.tensor([[5, 6, 7]])
+    for options in ({"num_beams": 3}, {"cache_implementation": "static"}):
+        assert torch.equal(
+            *(m.generate(prompt, max_new_tokens=5, **options) for m in (stock, ours))
+        )
+
+
+@checks.on(2)
+def dropout_keeps_the_copies_of_whole_parameters_equal():
+    ours = split(build("t5", dropout_rate=0.3)).train()
+    ids = torch.randint(VOCABULARY, (2, 6))
+    torch.manual_seed(dist.get_rank())
+    ours.gradient_checkpointing_enable()
+    loss = ours(ids, labels=ids).loss
+    loss.backward()
+    assert_same_everywhere(loss)
+    whole = [p for name, p in ours.named_parameters() if name not in local_slices(ours)]
+    assert_same_everywhere(torch.cat([p.grad.flatten() for p in whole]))
+
+
+@checks.on(2)
+def gradients_accumulate_after_unfreezing_a_copy():
+    stock = build("qwen3", num_key_value_heads=1)
+    ours = copy.deepcopy(split(stock.requires_grad_(False)))
+    stock.requires_grad_(), ours.requires_grad_()
+    compare(stock, ours)
+    compare(stock, ours)
+
+
+@checks.on(2)
+def compiled():
+    stock = build("gpt2", num_hidden_layers=1)
+    ours, ids = split(stock), torch.randint(VOCABULARY, (1, 5))
+    with torch.no_grad():
+        logits = torch.compile(ours, backend="aot_eager", fullgraph=True)(ids).logits
+        assert_close(logits, stock(ids).logits)
+
+
+@checks.on(2, each=["gpt2", "roberta", "t5 v1.1", TIED_LLAMA])
+def with_quantization_and_verification(name):
+    stock = build(name)
+    inputs = padded_batch(stock)
+    ours = split(stock, quantize="int8", verify=inputs)
+    head = ours.get_output_embeddings()
+    assert isinstance(head, QuantizedLinear) and head.out_features == 51 - dist.get_rank()
+    with torch.no_grad():
+        expected, actual = stock(**inputs).logits, ours(**inputs).logits
+    assert 0 < (actual - expected).norm() / expected.norm() < 0.05
+    assert_same_everywhere(actual)
+
+
+@checks.on(2)
+def in_bfloat16():
+    stock = build("gpt2")
+    inputs = padded_batch(stock)
+    expected, half = stock(**inputs).logits, copy.deepcopy(stock).bfloat16()
+    errors = [(model(**inputs).logits - expected).norm() for model in (split(half), half)]
+    assert errors[0] < 2 * errors[1]
+
+
+@checks.on(2, each=["gpt2", "roberta", "t5"])
+def a_model_on_the_meta_device(name):
+    stock = build(name)
+    with torch.device("meta"):
+        empty = type(stock)(stock.config)
+    shard_model(empty, None, 2)
+    slices, whole, expected = local_slices(empty), stock.state_dict(), split(stock).state_dict()
+    for key, tensor in empty.state_dict().items():
+        assert tensor.is_meta and tensor.shape == expected[key].shape
+        assert torch.equal(cut(whole[key], slices.get(key)), expected[key])
+
+
+@checks.on(2)
+def what_cannot_be_right_is_refused():
+    ours, ids = split(build("gpt2")), torch.tensor([[5, 6]])
+    for bad in (VOCABULARY, -1):
+        with pytest.raises(IndexError):
+            ours(torch.tensor([[5, bad]]))
+    with pytest.raises(RuntimeError, match="only some heads"):
+        ours(ids, output_attentions=True)
+    with pytest.raises(RuntimeError, match="needs the whole model"):
+        ours.save_pretrained("unused")
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(ours(ids).logits.sum(), list(ours.parameters()), create_graph=True)
+    with pytest.raises(ValueError, match="already split"):
+        inject_model(ours, tp_size=2)
+    torch.manual_seed(dist.get_rank())
+    with pytest.raises(ValueError, match="ranks hold different models"):
+        split(build("gpt2"))
+
+
+class Attention(nn.Module):
+    """Four heads of three values on two key heads, in one fused projection."""
+
+    def __init__(self):
+        super().__init__()
+        self.width, self.key_width, self.group = 12, 6, 2
+        self.qkv, self.out = nn.Linear(10, 24), nn.Linear(12, 10)
+
+    def forward(self, x):
+        parts = self.qkv(x).split([self.width, self.key_width, self.key_width], dim=-1)
+        q, k, v = (part.unflatten(-1, (-1, 3)).transpose(1, 2) for part in parts)
+        k, v = (part.repeat_interleave(self.group, dim=1) for part in (k, v))
+        heads = nn.functional.scaled_dot_product_attention(q, k, v)
+        return self.out(heads.transpose(1, 2).flatten(-2))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both, self.down = nn.Linear(10, 14), nn.Linear(7, 10)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.glu(self.both(x)))
+
+
+def attention_policy(fused):
+    sizes = {"sizes": ("width", "key_width"), "group_size": "group"}
+    return Policy(columns="qkv", fused={"qkv": fused}, row="out", head_size=3, **sizes)
+
+
+@checks.on(2, 4, each=["registered", "given"])
+def a_users_own_policy(how):
+    stock, policy = nn.Sequential(Attention(), Gated()), attention_policy((2, 1, 1))
+    if how == "registered":
+        register_policy(Attention, policy)
+    ours = split(
+        stock, injection_policy={Attention: policy if how == "given" else "out", Gated: "down"}
+    )
+    x = torch.randn(2, 5, 10)
+    expected, actual = stock(x), ours(x)
+    assert_close(actual, expected)
+    expected.sin().sum().backward(), actual.sin().sum().backward()
+    assert_same_gradients(ours, stock)
+    assert len(local_slices(ours)) == 6
+
+
+@checks.on(2)
+def verification_undoes_a_wrong_policy():
+    model, x = Attention(), torch.randn(2, 5, 10)
+    expected, parameters = model(x), list(model.parameters())
+    with pytest.raises(VerificationError):
+        wrong = {Attention: attention_policy((1, 1, 2))}
+        inject_model(model, injection_policy=wrong, tp_size=2, verify=x)
+    assert all(a is b for a, b in itertools.zip_longest(parameters, model.parameters()))
+    assert torch.equal(model(x), expected) and not local_slices(model)
+
+
+@checks.on(2)
+def tied_layers_must_split_alike():
+    model = nn.Sequential(Gated(), Gated())
+    model[1].both.weight = model[0].both.weight
+    x = torch.randn(2, 10)
+    ours = split(model, injection_policy={Gated: "down"})
+    assert ours[1].both.weight is ours[0].both.weight
+    assert_close(ours(x), model(x))
+    with pytest.raises(ValueError, match=r"tied to 1\.both"):
+        split(model, injection_policy={nn.Sequential: "0.down"})
+
+
+test_on_ranks = checks.as_test()
