@@ -182,10 +182,10 @@ class Worker {
     faults.indices += bad;
   }
 
-  // Enough rows to keep the memory busy, and few enough to stay in the first cache.
+  // Enough rows to keep the memory busy. Each pass over a wide row fetches only its own part.
   static int64_t lookahead(const Feature& feature) {
-    const int64_t rows = kLookaheadBytes / row_bytes(feature.width, feature.bits);
-    return std::clamp<int64_t>(rows, 4, kMaxLookahead);
+    const int64_t pass = std::min<int64_t>(feature.width, kMaxVectors * kLanes);
+    return std::min(kLookaheadBytes / row_bytes(pass, feature.bits), kMaxLookahead);
   }
 
   void prefetch_first_rows(const Feature& feature) const {
