@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from opdeck.ops.adam._functions import Update
 
 from . import _pack, _state, _views
+from ._hooks import hooked_on_demand
 from ._pack import Pack
 from ._state import COMPENSATED, Group, State
 from ._views import Lists
@@ -68,6 +69,7 @@ class FusedAdam(torch.optim.Adam):
             for options in (self.defaults, *self.param_groups):
                 options.setdefault(COMPENSATED, True)
 
+    @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, or raise and change nothing."""
         loss = None
@@ -78,7 +80,6 @@ class FusedAdam(torch.optim.Adam):
         return loss
 
     @torch._disable_dynamo  # there is nothing left to fuse
-    @torch.no_grad()
     def _update_all(self) -> None:
         additions: dict[Tensor, State] = {}
         batches = [
@@ -99,24 +100,24 @@ class FusedAdam(torch.optim.Adam):
         """The calls that a group needs. State that it lacks is made in `additions`."""
         group = self.param_groups[index]
         _refuse_differentiable(group["differentiable"])
-        params = [param for param in group["params"] if param.grad is not None]
+        params = group["params"]
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        if len(grads) < len(params):
+            params = [param for param in params if param.grad is not None]
         if (pack := self._packs.get(index)) and pack.is_for(params):
-            columns = _state.columns(self.state, params, group, additions)
-            if pack.holds(columns):
-                yield self._batch(group, params, columns, pack)
+            if pack.holds(self.state, group):
+                yield self._batch(group, [params, grads, *pack.columns], pack)
                 return
             del self._packs[index]
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for param in params:
             alike[param.device, param.dtype, type(param)].append(param)
-        for params in alike.values():
-            yield self._batch(group, params, _state.columns(self.state, params, group, additions))
+        for some in alike.values():
+            columns = _state.columns(self.state, some, group, additions)
+            its_grads = grads if len(alike) == 1 else [param.grad for param in some]
+            yield self._batch(group, [some, its_grads, *columns])
 
-    def _batch(
-        self, group: Group, params: list[Tensor], columns: Lists, pack: Pack | None = None
-    ) -> _Batch:
-        grads: list[Any] = [param.grad for param in params]
-        originals = [params, grads, *columns]
+    def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> _Batch:
         update = Update(
             _views.plain_tensors(originals),
             lr=group["lr"],

@@ -4,8 +4,10 @@ Each parameter's state stays a dict of tensors, which are views of the pack. A p
 shortcut: once anything else is found in those dicts, steps take the general path.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import chain
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from opdeck.ops.adam import reference
 from . import _state
 from ._pages import on_huge_pages
 from ._state import Group, State
+from ._views import Lists
 
 _FEWEST_TENSORS = 8
 _LARGEST_MEAN_SIZE = 1 << 16  # past this, the arithmetic hides the cost of handling a tensor
@@ -22,28 +25,39 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Pack:
-    def __init__(self, params: list[Tensor], columns: list[list[Tensor]]) -> None:
-        """Copy the state in `columns`, which are the operator's five lists."""
+    def __init__(
+        self, states: Mapping[Tensor, State], group: Group, params: list[Tensor], columns: Lists
+    ) -> None:
+        """Copy `columns`, the operator's five lists of state, and put views into `states`."""
         rows = [row for row in columns[:3] if row]
         moments = on_huge_pages(params[0].new_empty(len(rows), sum(map(Tensor.numel, params))))
         torch.cat([t.detach().flatten() for row in rows for t in row], out=moments.view(-1))
-        self.params = params
         self.tensors = moments, torch.stack([step.reshape(()) for step in columns[-1]])
         # Detached, so that each view counts its own versions.
         self.columns = [
             [view.detach() for view in views] for views in reference.unpack(params, *self.tensors)
         ]
-        self._addresses = _addresses(self.columns)
+        for key, views in zip(_state.KEYS, self.columns, strict=True):
+            for param, view in zip(params, views, strict=False):
+                states[param][key] = view
+        self._params = params
+        self._signature = self._signature_of(states, group)
 
     def is_for(self, params: list[Tensor]) -> bool:
-        return len(params) == len(self.params) and all(map(is_, params, self.params))
+        return len(params) == len(self._params) and all(map(is_, params, self._params))
 
-    def holds(self, columns: list[list[Tensor]]) -> bool:
-        """Addresses also show a tensor that was redirected through `.data` or `set_`."""
+    def holds(self, states: Mapping[Tensor, State], group: Group) -> bool:
+        """Whether the pack is still all of its parameters' state, and all that the group needs."""
+        return self._signature is not None and self._signature_of(states, group) == self._signature
+
+    def _signature_of(self, states: Any, group: Group) -> tuple[Any, ...] | None:
+        # Addresses, unlike identities, also show a tensor redirected through `.data` or `set_`.
+        values = chain.from_iterable(map(dict.values, map(states.get, self._params)))
         try:
-            return _addresses(columns) == self._addresses
-        except (TypeError, RuntimeError):  # not a tensor, or one without memory
-            return False
+            addresses = list(map(Tensor.data_ptr, values))
+        except (TypeError, RuntimeError):  # no state, or a value that is not a dense tensor
+            return None
+        return group["amsgrad"], group.get(_state.COMPENSATED), addresses
 
 
 def pack(states: Mapping[Tensor, State], group: Group) -> Pack | None:
@@ -51,15 +65,13 @@ def pack(states: Mapping[Tensor, State], group: Group) -> Pack | None:
     params = [param for param in group["params"] if states.get(param)]
     if not _pays(params):
         return None
-    missing: dict[Tensor, State] = {}
-    columns = _state.columns(states, params, group, missing)
-    if missing or columns[3] or not all(_fits(column, params) for column in columns[:3] if column):
+    keys = set(_state.keys_for(params[0], group))
+    if any(states[param].keys() != keys for param in params):
         return None
-    made = Pack(params, columns)
-    for key, views in zip(_state.KEYS, made.columns, strict=True):
-        for param, view in zip(params, views, strict=False):
-            states[param][key] = view
-    return made
+    columns = _state.columns(states, params, group, {})
+    if columns[3] or not all(_fits(column, params) for column in columns[:3] if column):
+        return None
+    return Pack(states, group, params, columns)
 
 
 def _pays(params: list[Tensor]) -> bool:
@@ -79,7 +91,3 @@ def _fits(tensors: list[Tensor], params: list[Tensor]) -> bool:
         and (tensor.dtype, tensor.shape) == (params[0].dtype, param.shape)
         for tensor, param in zip(tensors, params, strict=True)
     )
-
-
-def _addresses(columns: Sequence[list[Tensor]]) -> list[list[int]]:
-    return [list(map(Tensor.data_ptr, column)) for column in columns]

@@ -1,6 +1,7 @@
 """Adam's state for each parameter, under torch's names."""
 
 from collections.abc import Mapping
+from itertools import compress
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +19,11 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 KEYS = (*_MOMENTS, _COMPENSATION, "step")  # in the operator's order
 
 
+def keys_for(param: Tensor, group: Group) -> list[str]:
+    used = (True, True, group["amsgrad"], _is_compensated(param, group), True)
+    return list(compress(KEYS, used))
+
+
 def columns(
     states: Mapping[Tensor, State],
     params: list[Tensor],
@@ -28,11 +34,7 @@ def columns(
 
     State that does not exist yet is made in `additions`, so a refused step leaves none behind.
     """
-    unused = {
-        _MOMENTS[2]: not group["amsgrad"],
-        _COMPENSATION: not _is_compensated(params[0], group),
-    }
-    keys = [key for key in KEYS if not unused.get(key)]
+    keys = keys_for(params[0], group)
     rows: list[Any] = list(map(states.get, params))
     try:
         found = {key: list(map(itemgetter(key), rows)) for key in keys}
@@ -78,5 +80,5 @@ def _completed(state: State, param: Tensor, keys: list[str]) -> State:
             fresh = torch.empty_like(param, dtype=None if key == _COMPENSATION else dtype)
             state[key] = on_huge_pages(fresh).zero_()
         elif wide and key in _MOMENTS:
-            state[key] = state[key].to(dtype)
+            state[key] = state[key].detach().to(dtype)
     return state

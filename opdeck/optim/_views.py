@@ -12,6 +12,14 @@ Lists = list[list[Tensor]]
 def plain_tensors(lists: Lists) -> Lists:
     """The operator's lists for parameters of one type and dtype: `lists` itself if it is plain."""
     first = lists[0][0]
+    if type(first) in (Tensor, torch.nn.Parameter) and not first.is_complex():
+        return lists
+    with torch.no_grad():
+        return _unwrapped(lists)
+
+
+def _unwrapped(lists: Lists) -> Lists:
+    first = lists[0][0]
     if _is_dtensor(first):
         params, grads, *states, steps = lists
         shards = [list(map(_shard_of_state, tensors, params)) for tensors in (params, *states)]
@@ -22,6 +30,7 @@ def plain_tensors(lists: Lists) -> Lists:
     return lists
 
 
+@torch.no_grad()
 def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
     """Mark the parameters as changed, and unscale each gradient of which the kernel saw a copy."""
     torch.autograd.graph.increment_version(lists[0])

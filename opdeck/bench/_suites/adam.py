@@ -1,4 +1,4 @@
-"""A whole step of FusedAdamW, beside torch's fused and foreach AdamW."""
+"""A whole step of FusedAdamW, beside torch's fused AdamW."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -43,13 +43,13 @@ def _measure(name: str, shapes: Shapes, dtype: torch.dtype, seconds: float) -> C
     optimizers = {
         OURS: FusedAdamW(parameters()),
         _FUSED: torch.optim.AdamW(parameters(), fused=True),
-        "torch foreach": torch.optim.AdamW(parameters(), foreach=True),
     }
     # At the usual rate, a wrong update would hide in the parameters' last digits.
     results = []
-    for optimizer in (optimizers[OURS], optimizers[_FUSED]):
+    for optimizer in optimizers.values():
         group = optimizer.param_groups[0]
-        for group["lr"] in (0.5, 0.5, 1e-3):  # noqa: B020
+        for rate in (0.5, 0.5, 1e-3):
+            group["lr"] = rate
             optimizer.step()
         results.append(torch.cat([param.detach().flatten() for param in group["params"]]))
     _rowwise.require_close(name, *results)

@@ -109,7 +109,8 @@ class Update:
     def _call(self, scalars: Sequence[Tensor | None]) -> None:
         tensors = (*self.lists[:2], *self.packed) if self.packed else self.lists
         try:
-            with torch.no_grad():
+            # Unlike no_grad, this also spares a walk through every tensor by autograd's fallback.
+            with torch._C._AutoDispatchBelowAutograd() if self.packed else torch.no_grad():
                 self._function()(*tensors, *scalars, *self.numbers, *self.flags)
         except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others
             reference.check_arguments(self.lists, scalars, self.unscale_grads)

@@ -29,7 +29,7 @@ inline Correction correction_at(double step, const Options& o) {
 enum Role { kParam, kGrad, kFirst, kSecond, kMaxSecond, kCompensation, kRoles };
 using Pointers = void* [kRoles];
 
-constexpr int64_t kAhead = 1536;  // bytes
+constexpr int64_t kAhead = 2560;  // bytes
 
 // P, G and S are the types of the parameter, its gradient and its moments. Without kExtras, the
 // loop holds only what plain AdamW needs.

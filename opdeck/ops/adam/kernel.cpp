@@ -51,8 +51,7 @@ void update_range(const Job* jobs, size_t count, int64_t begin, int64_t end,
 }
 
 // Each thread has the same part of the range at every step, so its cache may still hold some of
-// it, and odd steps start where even ones ended, with what is likeliest to be there. A thread that
-// is done takes pieces of the others' parts, so one that is interrupted holds nobody up.
+// it. One that is done takes pieces of the others' parts, so an interrupted thread holds nobody up.
 void run(Job* jobs, size_t count, const Options& options) {
   int64_t total = 0;
   for (Job* job = jobs; job < jobs + count; ++job) {
@@ -63,7 +62,6 @@ void run(Job* jobs, size_t count, const Options& options) {
   const int64_t parts = std::min(thread_count(), divide_up(total, kLeastPiece));
   const int64_t piece = std::clamp(total / (32 * parts), kLeastPiece, kLargestPiece) & -kAlignment;
   const int64_t pieces = divide_up(total, piece);
-  const bool backwards = std::fmod(*jobs->step, 2.0f) != 0;
   struct alignas(64) Taken {
     std::atomic<int64_t> count{0};
   };
@@ -73,8 +71,7 @@ void run(Job* jobs, size_t count, const Options& options) {
       const int64_t part = (own + turn) % parts;
       const int64_t first = pieces * part / parts, last = pieces * (part + 1) / parts;
       for (int64_t n; (n = taken[part].count++) < last - first;) {
-        const int64_t begin = (backwards ? last - 1 - n : first + n) * piece;
-        update_range(jobs, count, begin, begin + piece, options);
+        update_range(jobs, count, (first + n) * piece, (first + n + 1) * piece, options);
       }
     }
   });
