@@ -1,0 +1,107 @@
+"""opdeck's current accelerator as a `DeepSpeedAccelerator`. This module imports DeepSpeed."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed.accelerator.abstract_accelerator import DeepSpeedAccelerator
+from torch import Tensor
+
+from opdeck.accelerator import Accelerator, get_accelerator
+
+from ._builders import SERVED
+from ._own import own_accelerator
+
+
+def _forwarder(name: str, target: Callable[[], Any]) -> Any:
+    if isinstance(getattr(DeepSpeedAccelerator, name), property):
+        return property(lambda self: getattr(target(), name))
+    return lambda self, *args, **kwargs: getattr(target(), name)(*args, **kwargs)
+
+
+def _forwarders() -> dict[str, Any]:
+    """opdeck answers what it has a member for. The rest tells DeepSpeed about its own kernels."""
+    return {
+        name: _forwarder(name, get_accelerator if hasattr(Accelerator, name) else own_accelerator)
+        for name, member in vars(DeepSpeedAccelerator).items()
+        if not name.startswith("_")
+        and (callable(member) or isinstance(member, property))
+        and not (name in _PINNING and _PINS_THROUGH_HOOKS)
+    }
+
+
+# Newer versions wrap a device's pinning in bookkeeping of their own, and ask for three hooks.
+_PINS_THROUGH_HOOKS = hasattr(DeepSpeedAccelerator, "_torch_pin_memory")
+_PINNING = ("pin_memory", "pin_empty", "pin_empty_like", "is_pinned", "unpin_memory")
+
+_Forwarding: Any = type("_Forwarding", (DeepSpeedAccelerator,), _forwarders())
+
+
+class OpdeckAccelerator(_Forwarding):
+    """Holds no state, so it follows a later `opdeck.set_accelerator()`."""
+
+    supports_nvtx_domain = True
+
+    def __init__(self) -> None:
+        """The base class only sets the three attributes that are properties here."""
+
+    def __repr__(self) -> str:
+        return f"<DeepSpeed's view of {get_accelerator()!r}>"
+
+    def __getattr__(self, name: str) -> Any:
+        """A backend's further members, and then those of DeepSpeed's own for the device."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        ours = get_accelerator()
+        return getattr(ours if hasattr(ours, name) else own_accelerator(), name)
+
+    @property
+    def _name(self) -> str:
+        return get_accelerator().name
+
+    @property
+    def _communication_backend_name(self) -> str:
+        return get_accelerator().communication_backend_name()
+
+    @property
+    def _compile_backend(self) -> Any:
+        return get_accelerator().get_compile_backend()
+
+    def device_count(self) -> int:
+        ours = get_accelerator()
+        ranks = os.environ.get("LOCAL_SIZE", "")  # DeepSpeed's launcher's LOCAL_WORLD_SIZE
+        if ours.device_type == "cpu" and ranks.isdecimal():
+            return max(ours.device_count(), int(ranks))
+        return ours.device_count()
+
+    def op_builder_dir(self) -> str:
+        return own_accelerator().op_builder_dir()
+
+    def get_op_builder(self, class_name: str) -> Any:
+        return SERVED.get(class_name) or own_accelerator().get_op_builder(class_name)
+
+    def create_op_builder(self, class_name: str) -> Any:
+        builder = self.get_op_builder(class_name)
+        return None if builder is None else builder()
+
+    @property
+    def _torch_pins_host_memory(self) -> bool:
+        return get_accelerator().supports("pinned_memory")
+
+    def _torch_pin_memory(self, tensor: Tensor) -> Tensor:
+        # Where nothing is page-locked, a copy would only double the memory that offload takes.
+        if self._torch_pins_host_memory and not self._torch_is_pinned(tensor):
+            return get_accelerator().pin_memory(tensor)
+        return tensor
+
+    def _torch_empty_pinned(self, tensor: Tensor, shape: torch.Size) -> Tensor:
+        return get_accelerator().pin_memory(tensor.new_empty(()).expand(shape), make_copy=False)
+
+    def _torch_is_pinned(self, tensor: Tensor) -> bool:
+        return get_accelerator().is_pinned(tensor)
+
+    if not _PINS_THROUGH_HOOKS:
+
+        def pin_memory(self, tensor: Tensor, align_bytes: int = 1) -> Tensor:
+            return self._torch_pin_memory(tensor)

@@ -1,0 +1,124 @@
+"""Puts the adapter in place, and mends what DeepSpeed bound to its own accelerator on import."""
+
+import importlib
+import importlib.metadata
+import re
+import sys
+from typing import Any
+
+from opdeck._import_hook import when_imported
+from opdeck._optional import require
+from opdeck.accelerator import get_accelerator
+
+_OLDEST, _NEWEST = (0, 18), (0, 20)
+_BUILDERS = "deepspeed.ops.op_builder"
+# Where DeepSpeed keeps an op once it has loaded it: module, class (or none) and attribute.
+_LOADED_OPS = (
+    ("runtime.comm.coalesced_collectives", "", "quantizer_module"),
+    ("inference.quantization.utils", "", "quantizer_module"),
+    ("ops.quantizer.quantizer", "", "quantizer_cuda_module"),
+    ("ops.transformer.inference.op_binding.base", "BaseOp", "inference_module"),
+    ("runtime.zero.weight_quantizer", "", "_weight_quantizer"),
+    ("runtime.zero.weight_quantizer", "ZeROWeightQuantizer", "backend_module"),
+    ("runtime.zero.partition_parameters", "CUDAQuantizer", "quantizer_cuda_module"),
+)
+
+_adapter: Any = None
+
+
+class UnsupportedVersionError(RuntimeError):
+    """The installed DeepSpeed is outside the range of versions that the adapter was written for."""
+
+
+def install() -> None:
+    """Make DeepSpeed use opdeck's accelerator and kernels, for the rest of this process.
+
+    Call it before or after `import deepspeed`, and before making an engine or an optimizer.
+    Calling it again does no harm.
+    """
+    get_accelerator()  # a bad choice of backend fails here, and not halfway through an import
+    if "deepspeed" not in sys.modules and (version := _installed_version()):
+        _check_version(version)
+        # DeepSpeed chooses an accelerator as it is imported, and refuses a plugin's name.
+        when_imported("deepspeed.accelerator", _set_accelerator)
+    _check_version(getattr(require("deepspeed", "deepspeed"), "__version__", "unknown"))
+    _set_accelerator()
+    _rebind_builders()
+    _forget_loaded_ops()
+    _list_served_ops()
+    _mend_runtime()
+
+
+def _installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("deepspeed")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _check_version(version: str) -> None:
+    release = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+    if not _OLDEST <= release <= _NEWEST:
+        oldest, newest = (".".join(map(str, bound)) for bound in (_OLDEST, _NEWEST))
+        raise UnsupportedVersionError(
+            f"opdeck supports DeepSpeed {oldest} to {newest}, and version {version} is installed: "
+            f'pip install "deepspeed>={oldest},<={newest}.99"'
+        )
+
+
+def _set_accelerator() -> None:
+    global _adapter
+    from ._accelerator import OpdeckAccelerator
+
+    _adapter = _adapter or OpdeckAccelerator()
+    importlib.import_module("deepspeed.accelerator").set_accelerator(_adapter)
+
+
+def _rebind_builders() -> None:
+    """DeepSpeed's modules hold the builder classes that were current when they were imported."""
+    package = importlib.import_module(_BUILDERS)
+    names = {name for name in vars(package) if name.endswith("Builder")}
+    bound = {name: getattr(package, name) for name in names - {"OpBuilder", "CUDAOpBuilder"}}
+    for path, module in list(sys.modules.items()):
+        # The modules under op_builder define DeepSpeed's own builders, and keep them.
+        if module and path.startswith("deepspeed.") and not path.startswith(f"{_BUILDERS}."):
+            for name in bound.keys() & vars(module).keys():
+                if vars(module)[name] is bound[name]:
+                    setattr(module, name, _adapter.get_op_builder(name))
+
+
+def _forget_loaded_ops() -> None:
+    for path, owner, attribute in _LOADED_OPS:
+        module = sys.modules.get(f"deepspeed.{path}")
+        holder = getattr(module, owner, None) if owner else module
+        loaded = getattr(holder, attribute, None)
+        if loaded is not None and not type(loaded).__module__.startswith(__package__):
+            setattr(holder, attribute, None)
+
+
+def _list_served_ops() -> None:
+    """Enter our builders in the tables behind `__compatible_ops__` and DeepSpeed's op report."""
+    from ._builders import SERVED
+
+    known = importlib.import_module(f"{_BUILDERS}.all_ops").ALL_OPS
+    probed = vars(sys.modules["deepspeed.ops"]).get("__compatible_ops__")
+    for builder in SERVED.values():
+        known[builder.NAME] = builder()
+        if probed is not None:
+            probed[builder.NAME] = builder().is_compatible()
+
+
+def _mend_runtime() -> None:
+    from opdeck.optim import FusedAdam, FusedAdamW
+
+    tested = importlib.import_module("deepspeed.runtime.zero.utils").ZERO_SUPPORTED_OPTIMIZERS
+    tested += [optimizer for optimizer in (FusedAdam, FusedAdamW) if optimizer not in tested]
+
+    utilities: Any = importlib.import_module("deepspeed.runtime.utils")
+    utilities.torch_memory_reserved = _adapter.memory_reserved
+    utilities.torch_max_memory_reserved = _adapter.max_memory_reserved
+
+    # On a CPU, joining a process group compiles an optional all-reduce, which takes a minute.
+    if not sys.modules["deepspeed.git_version_info"].installed_ops.get("deepspeed_shm_comm"):
+        collectives: Any = importlib.import_module("deepspeed.comm.torch")
+        collectives.build_shm_op = lambda: None

@@ -1,0 +1,183 @@
+"""DeepSpeed's `quantizer` extension, with its scales and packing.
+
+A group's step is its range over `2**bits`, so its greatest value is clamped to the last code.
+Codes are signed, an asymmetric group's offset is its middle, and of two 4-bit codes the first is
+in the high half of the byte.
+"""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from ._groups import as_groups, operators
+
+__all__ = [
+    "Asymmetric",
+    "QuantizationType",
+    "Symmetric",
+    "dequantize",
+    "dequantize_fp32",
+    "dequantize_int4_to_half_experimental",
+    "dequantize_int8_to_half_experimental",
+    "quantize",
+    "quantized_reduction",
+    "swizzle_quant",
+]
+
+
+class QuantizationType(enum.IntEnum):
+    Symmetric = 0
+    Asymmetric = 1
+
+
+Symmetric, Asymmetric = QuantizationType
+
+
+def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> list[Tensor]:
+    """int8 codes, and a row for each group that holds its step and, if asymmetric, its offset."""
+    per_byte = _per_byte(bits)
+    rows = as_groups(values, groups)
+    if values.dim() == 0 or values.shape[-1] % per_byte:
+        raise ValueError(f"the last dimension of {list(values.shape)} must fill whole bytes")
+    size = rows.shape[1]
+    least, greatest = operators.group_range(rows, size)
+    if QuantizationType(kind) is Symmetric:
+        span, offset = 2 * torch.maximum(-least, greatest), None
+    else:
+        span, offset = greatest - least, (greatest + least) / 2
+    step = torch.where(span == 0, 1.0, span / 2**bits)
+    params = step if offset is None else torch.cat([step, offset], 1)
+    rows, step, offset = _on_whole_bytes(size, bits, rows, step, offset)
+    half = 2 ** (bits - 1)
+    codes = operators.encode(rows, step, offset, None, bits, size, -half, half - 1)
+    codes = _other_order(codes, bits).view(torch.int8)
+    return [codes.view(*values.shape[:-1], values.shape[-1] // per_byte), params]
+
+
+def dequantize(
+    codes: Tensor, params: Tensor, groups: int, bits: int, kind: QuantizationType
+) -> Tensor:
+    return _dequantize(codes, params, groups, bits, kind, torch.float16)
+
+
+def dequantize_fp32(
+    codes: Tensor, params: Tensor, groups: int, bits: int, kind: QuantizationType
+) -> Tensor:
+    return _dequantize(codes, params, groups, bits, kind, torch.float32)
+
+
+def dequantize_int4_to_half_experimental(
+    codes: Tensor, scale: Tensor, least: Tensor, groups: int, group_size: int
+) -> Tensor:
+    """`code / scale + least`, for unsigned codes."""
+    values = _decode(codes, 1 / scale.float(), least.float(), groups, 4, False, torch.float16)
+    return values.view(groups, group_size)
+
+
+def dequantize_int8_to_half_experimental(
+    codes: Tensor, scale: Tensor, least: Tensor, groups: int, group_size: int
+) -> Tensor:
+    values = _decode(codes, 1 / scale.float(), least.float(), groups, 8, False, torch.float16)
+    return values.view(groups, group_size)
+
+
+def swizzle_quant(
+    values: Tensor,
+    groups: int,
+    bits: int,
+    kind: QuantizationType,
+    pipeline_size: int,
+    nodes: int,
+    devices_per_node: int,
+) -> list[Tensor]:
+    """`quantize`, flat, with the ranks' parts ordered for an all-to-all inside each node."""
+    parts = (nodes, devices_per_node, pipeline_size)
+    count = nodes * devices_per_node * pipeline_size
+    if min(parts) < 1 or groups % count or values.numel() % (count * _per_byte(bits)):
+        raise ValueError(
+            f"{values.numel()} values in {groups} groups cannot be split evenly over {nodes} "
+            f"nodes, {devices_per_node} devices a node and {pipeline_size} pipeline stages"
+        )
+    codes, params = (
+        tensor.view(*parts, -1).permute(2, 1, 0, 3).flatten()
+        for tensor in quantize(values.flatten(), groups, bits, kind)
+    )
+    return [codes, params.view(groups, -1)]
+
+
+def quantized_reduction(
+    codes: Tensor,
+    params: Tensor,
+    in_groups: int,
+    out_groups: int,
+    bits: int,
+    kind: QuantizationType,
+    devices_per_node: int,
+) -> list[Tensor]:
+    """The quantized sum of the `devices_per_node` quantized tensors that lie end to end."""
+    if devices_per_node < 1 or in_groups % devices_per_node or codes.shape[-1] % devices_per_node:
+        raise ValueError(
+            f"codes of shape {list(codes.shape)} in {in_groups} groups cannot have come from "
+            f"{devices_per_node} devices"
+        )
+    values = dequantize_fp32(codes, params, in_groups, bits, kind)
+    total = values.view(devices_per_node, -1).sum(0)
+    return quantize(total.view(*codes.shape[:-1], -1), out_groups, bits, kind)
+
+
+def _dequantize(
+    codes: Tensor,
+    params: Tensor,
+    groups: int,
+    bits: int,
+    kind: QuantizationType,
+    dtype: torch.dtype,
+) -> Tensor:
+    columns = 1 if QuantizationType(kind) is Symmetric else 2
+    if params.numel() != groups * columns:
+        raise ValueError(f"{groups} groups need {groups * columns} params, not {params.numel()}")
+    step, *offset = params.float().reshape(groups, columns).unbind(1)
+    values = _decode(codes, step, offset[0] if offset else None, groups, bits, True, dtype)
+    return values.view(*codes.shape[:-1], codes.shape[-1] * _per_byte(bits))
+
+
+def _decode(
+    codes: Tensor,
+    step: Tensor,
+    offset: Tensor | None,
+    groups: int,
+    bits: int,
+    signed: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    if codes.dtype not in (torch.int8, torch.uint8):
+        raise TypeError(f"codes must be int8 or uint8, not {codes.dtype}")
+    count = codes.numel() * _per_byte(bits)
+    if groups < 1 or count % groups or step.numel() != groups:
+        raise ValueError(f"{count} values and {step.numel()} scales do not make {groups} groups")
+    size = count // groups
+    packed = _other_order(codes.view(torch.uint8), bits)
+    rows, step, offset = _on_whole_bytes(size, bits, packed, step, offset)
+    width = count // len(rows)
+    return operators.dequantize(rows, step, offset, bits, size, width, signed, dtype)
+
+
+def _per_byte(bits: int) -> int:
+    if bits not in (4, 8):
+        raise ValueError(f"DeepSpeed's packed formats have 4 or 8 bits, not {bits}")
+    return 8 // bits
+
+
+def _other_order(codes: Tensor, bits: int) -> Tensor:
+    """Between opdeck's order of 4-bit codes in a byte and DeepSpeed's, either way."""
+    return (codes << 4).bitwise_or_(codes >> 4) if bits == 4 else codes
+
+
+def _on_whole_bytes(
+    size: int, bits: int, data: Tensor, step: Tensor, offset: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A row for each group, or one row for all if groups end inside a byte: kernels pad rows."""
+    rows = 1 if size * bits % 8 else step.numel()
+    data, step = data.reshape(rows, -1), step.reshape(rows, -1)
+    return data, step, None if offset is None else offset.reshape(rows, -1)
