@@ -28,7 +28,8 @@ def run(options: argparse.Namespace) -> int:
     builders = [create_op_builder(name) for name in options.ops] or list(all_ops().values())
     if options.target is not None:
         return _build_for_target(builders, options.target, options.out)
-    return int(not all([_build(builder) for builder in builders]))
+    built = [_build(builder) for builder in builders]
+    return int(not all(built))
 
 
 def _build(builder: OpBuilder) -> bool:

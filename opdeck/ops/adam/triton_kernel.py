@@ -76,6 +76,12 @@ def adam_(
         _update(batch, settings, written)
 
 
+def packed_adam_(
+    params: Tensors, grads: Tensors, moments: Tensor, steps: Tensor, *options: Any
+) -> None:
+    adam_(params, grads, *reference.unpack(params, moments, steps), *options)
+
+
 def _checked_job(index: int, arrays: tuple[Tensor, ...], step: Tensor) -> _Job:
     job = _Job(arrays, step, [array.data_ptr() for array in arrays], arrays[0].numel())
     if torch.float64 in (arrays[0].dtype, arrays[1].dtype, step.dtype):
@@ -153,7 +159,7 @@ def typical_calls() -> Iterator[Sample]:
     options = (1e-3, 0.9, 0.999, 1e-8, 1e-2, True, False, True, True)
     for count, label in ((1, "one tensor"), (2, "many tensors")):
         fp32, bf16, steps = tensors(count), tensors(count, torch.bfloat16), tensors(count, size=1)
-        plain = (fp32, fp32, fp32, fp32, [], [], steps, None, None, None)
+        plain: tuple[Any, ...] = (fp32, fp32, fp32, fp32, [], [], steps, None, None, None)
         yield Sample("adam_", (*plain, *options), f"fp32, {label}")
         everything = (bf16, bf16, fp32, fp32, fp32, bf16, steps, *tensors(3, size=1))
         yield Sample("adam_", (*everything, *options), f"bf16 with every option, {label}")

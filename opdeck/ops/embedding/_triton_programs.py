@@ -147,7 +147,10 @@ def _look_up(
     return tl.sum(faults)
 
 
-@triton.jit(do_not_specialize=["count", "bags", "batch", "slots"])
+# It takes seconds to compile, so no size that may vary is made a constant.
+@triton.jit(
+    do_not_specialize=["weight_bytes", "remap_size", "max_width", "count", "bags", "batch", "slots"]
+)
 def look_up(
     weights,
     layout,

@@ -84,27 +84,29 @@ def few_inputs(
     BLOCKS: tl.constexpr,
 ):
     """One input row times 16 weight rows, in integers. Memory bounds it, so it uses no dot."""
-    QUADS: tl.constexpr = BITS
     which = program() % inputs  # varies fastest, so that the cache serves a tile's other readers
     row = program() // inputs * 16 + tl.arange(0, 16)[None, None, :]
-    quad = tl.arange(0, QUADS)[None, :, None]
+    quad = tl.arange(0, 4)[None, :, None]
     quads_of_x = codes.to(tl.pointer_type(tl.int32)) + quad
-    sums = tl.zeros((BLOCKS, QUADS, 16), tl.float32)
+    sums = tl.zeros((BLOCKS, 4, 16), tl.float32)
     for first in range(0, blocks, BLOCKS):
         block = first + tl.arange(0, BLOCKS)[:, None, None]
         present = block < blocks
-        header, quads = _locate(weight, row, block, blocks, per_group, BITS)
-        words = tl.load(quads + quad * 16, present, other=0)
         at = which * blocks + block
-        dots = tl.zeros((BLOCKS, QUADS, 16), tl.int32)
-        for half in tl.static_range(8 // BITS):
+        header, quads = _locate(weight, row, block, blocks, per_group, BITS)
+        # Read once for each quad, the header needs no exchange between threads.
+        header = tl.load(tl.broadcast_to(header, (BLOCKS, 4, 16)), present, other=0)
+        dots = tl.zeros((BLOCKS, 4, 16), tl.int32)
+        for half in tl.static_range(2):
+            if half == 0 or BITS == 8:
+                words = tl.load(quads + (half * 4 + quad) * 16, present, other=0)
             x = tl.load(quads_of_x + at * 8 + half * 4, present, other=0)
             for column in tl.static_range(4):
                 dots += _code(words, half * 16 + column, BITS) * _code(x, column, 8)
-        scale, offset = _scale_and_offset(tl.load(header, present, other=0), BITS)
+        scale, offset = _scale_and_offset(header, BITS)
         sums += dots.to(tl.float32) * (scale * load(factors + 2 * at, present))
         if BITS == 4:
-            sums += offset * (load(factors + 2 * at + 1, present) * (1 / QUADS))
+            sums += offset * (load(factors + 2 * at + 1, present) * 0.25)  # a share for each quad
     total = tl.sum(tl.sum(sums, 0, keep_dims=True), 1, keep_dims=True)
     _finish(y + which * y_stride, total, bias, row, row < rows, row < rows)
 
@@ -174,7 +176,7 @@ def read_rows(
     column = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)[None, :]
     row = tl.load(indices + each, each < count, other=0).to(tl.int64)
     found = (row >= 0) & (row < rows)
-    tl.store(in_range, 0, tl.min(found.to(tl.int32)) == 0)
+    tl.atomic_xchg(in_range, 0, tl.min(found.to(tl.int32)) == 0, sem="relaxed")
     mask = (each < count) & (column < width)
     within = column % group_size
     block = column // group_size * per_group + within // 32

@@ -84,15 +84,15 @@ def _apply(
         x.new_empty(count, BLOCK, dtype=torch.int8),
         x.new_empty(count, 2, dtype=torch.float32),
     )
-    args = (*as_rows(x), *rounded, count, width, group_size, blocks, per_group, 64)
-    launch(programs.round_input, device, divide_up(count, 64), *args, enable_fp_fusion=False)
+    source = (*as_rows(x), *rounded, count, width, group_size, blocks, per_group, 64)
+    launch(programs.round_input, device, divide_up(count, 64), *source, enable_fp_fusion=False)
 
     sizes = [layout.out_features for layout in layouts]
     y = x.new_empty(*x.shape[:-1], sum(sizes))
     parts = y.split(sizes, -1) if len(sizes) > 1 else [y]
     for weight, bias, part, rows in zip(weights, biases, parts, sizes, strict=True):
-        args = (*rounded, weight, contiguous(bias), part, y.shape[-1], inputs, rows)
-        args += (blocks, per_group, bits)
+        pointers = (*rounded, weight, contiguous(bias), part)
+        args = (*pointers, y.shape[-1], inputs, rows, blocks, per_group, bits)
         if inputs <= _FEW_INPUTS:
             tiles = inputs * divide_up(rows, TILE)
             launch(programs.few_inputs, device, tiles, *args, _BLOCKS_AT_A_TIME, num_warps=8)

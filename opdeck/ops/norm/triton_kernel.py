@@ -84,8 +84,8 @@ def _forward(
         sizes = (rows, width, float(eps), bool(rms), height, block)
         launch(programs.forward, device, divide_up(rows, height), *args, *sizes, num_warps=warps)
     else:
-        args += (width, float(eps), bool(rms), _BLOCK)
-        launch(programs.forward_wide, device, rows, *args, num_warps=warps_for(_BLOCK))
+        row = (width, float(eps), bool(rms), _BLOCK)
+        launch(programs.forward_wide, device, rows, *args, *row, num_warps=warps_for(_BLOCK))
     return outputs
 
 
@@ -142,16 +142,17 @@ def _tile(width: int) -> tuple[int, int, int]:
 
 
 def typical_calls() -> Iterator[Sample]:
-    for name, dtype, width in (
-        ("fp32", torch.float32, 768),
-        ("bf16", torch.bfloat16, 4096),
-        ("fp16", torch.float16, _WIDEST_BACKWARD),
-        ("bf16", torch.bfloat16, _WIDEST_FORWARD),
-        ("fp32", torch.float32, 4 * _WIDEST_FORWARD),
+    every_gradient = INPUT_GRAD | WEIGHT_GRAD | BIAS_GRAD
+    for name, dtype, width, rms in (
+        ("layer fp32", torch.float32, 768, False),
+        ("rms bf16", torch.bfloat16, 4096, True),
+        ("layer fp16", torch.float16, _WIDEST_BACKWARD, False),
+        ("layer bf16", torch.bfloat16, 4 * _WIDEST_FORWARD, False),
     ):
         x, statistic = torch.empty(512, width, dtype=dtype), torch.empty(512)
-        label, weight = f"{name} {width}", x[0]
-        yield Sample("norm", (x, weight, None, 1e-6, True), f"rms {label}")
-        yield Sample("add_norm_forward", (x, x, weight, weight, 1e-5, False), f"add layer {label}")
-        args = (x, x, x, statistic, statistic, weight, INPUT_GRAD | WEIGHT_GRAD | BIAS_GRAD, False)
-        yield Sample("norm_backward", args, f"layer {label}")
+        label, parameters = f"{name} {width}", (x[0], None if rms else x[0], 1e-5, rms)
+        if width <= 4096:
+            yield Sample("norm", (x, *parameters), label)
+        yield Sample("add_norm_forward", (x, x, *parameters), f"add {label}")
+        args = (x, x, x, statistic, statistic, x[0], every_gradient, rms)
+        yield Sample("norm_backward", args, label)

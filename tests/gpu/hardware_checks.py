@@ -1,0 +1,92 @@
+"""What only a real device shows: streams, graphs, a second device, and moving a module there."""
+
+import shutil
+
+import pytest
+import torch
+from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
+from support import ROOT
+
+import opdeck
+from opdeck.op_builder import check_kernel
+from opdeck.op_builder._harness import _tensors, copy_arguments, samples_of
+
+accelerator = opdeck.get_accelerator()
+
+
+def calls(op):
+    """Each operator through the dispatcher, its arguments, and the results of a plain call."""
+    first_samples = {s.operator: s for s in reversed(list(samples_of(OPS[op], quick=True)))}
+    for name, sample in first_samples.items():
+        operator = getattr(torch.ops.opdeck, name).default
+
+        def call(args, operator=operator):
+            return _tensors([operator(*args), args])
+
+        yield call, sample.args, call(copy_arguments(sample.args, DEVICE))
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+
+
+@each_op
+def test_a_graph_replays_it(op):
+    for call, args, expected in calls(op):
+        static, graph = copy_arguments(args, DEVICE), accelerator.create_graph()
+        with accelerator.capture_to_graph(graph):
+            results = call(static)
+        for _ in range(2):
+            for tensor in results:
+                tensor.zero_()
+            for tensor, value in zip(_tensors(static), _tensors(args), strict=True):
+                tensor.copy_(value)
+            accelerator.replay_graph(graph)
+            assert_same(results, expected)
+
+
+@each_op
+def test_it_runs_on_the_current_stream(op):
+    for call, args, expected in calls(op):
+        ready, late = copy_arguments(args, DEVICE), copy_arguments(args, DEVICE)
+        for tensor in _tensors(late):
+            tensor.zero_()
+        accelerator.synchronize()
+        with accelerator.stream(accelerator.Stream()):
+            # A kernel on any other stream would overtake this, and read the zeros.
+            torch.ones((64 if INTERPRETED else 4096,) * 2, device=DEVICE).matrix_power(16)
+            for tensor, value in zip(_tensors(late), _tensors(ready), strict=True):
+                tensor.copy_(value)
+            results = call(late)
+        accelerator.synchronize()
+        assert_same(results, expected)
+
+
+@pytest.mark.skipif(INTERPRETED or accelerator.device_count() < 2, reason="needs two devices")
+@each_op
+def test_it_runs_on_the_tensors_own_device(op):
+    for call, args, expected in calls(op):
+        assert_same(call(copy_arguments(args, f"{DEVICE}:1")), expected)
+        assert accelerator.current_device() == 0
+
+
+def test_quantized_modules_move_between_devices():
+    torch.manual_seed(0)
+    linear = opdeck.nn.QuantizedLinear.from_float(torch.nn.Linear(96, 40), bits=4)
+    tables = opdeck.nn.TableBatchedEmbedding.from_float([torch.randn(9, 20)], bits=4)
+    lookup = torch.tensor([1, 8, 3]), torch.tensor([0, 2, 3])
+    for module, args in ((linear, (torch.randn(3, 96),)), (tables, lookup)):
+        expected = module(*args)
+        assert_same(module.to(DEVICE)(*copy_arguments(args, DEVICE)), expected)
+        assert torch.equal(module.cpu()(*args), expected)
+
+
+@pytest.mark.skipif(DEVICE != "cuda" or bool(torch.version.hip), reason="needs an NVIDIA GPU")
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_examples_cuda_kernel(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "custom_op")
+    from opdeck_scaled_add import ScaledAddBuilder
+
+    kernel = ScaledAddBuilder().kernel()
+    assert kernel.name == "cuda", kernel.reason
+    assert check_kernel(ScaledAddBuilder(), kernel) > 0

@@ -1,0 +1,159 @@
+"""The paths that only the Triton kernels have, which the shared samples therefore miss."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from gpu.rig import DEVICE, INTERPRETED, OPS
+
+from opdeck.op_builder import Sample
+from opdeck.op_builder._harness import copy_arguments, samples_of
+from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.ops.adam import samples as adam
+from opdeck.ops.embedding._layout import Feature
+from opdeck.ops.linear import samples as linear
+from opdeck.ops.linear._layout import Layout
+from opdeck.ops.norm import reference as norm_reference
+from opdeck.ops.norm import samples as norm
+from opdeck.ops.quantizer import samples as quantizer
+
+
+@pytest.fixture
+def generator():
+    return torch.Generator().manual_seed(1)
+
+
+@pytest.mark.parametrize("width", [8192, 16384, 16385])
+def test_norm_on_both_sides_of_what_fits_in_registers(rig, generator, width):
+    x = normal(generator, 2, width, dtype=torch.bfloat16)
+    rig.check("norm", *norm._every_operator(generator, "wide", x, torch.float32))
+    far = 40000 + normal(generator, 1, width, dtype=torch.float32)
+    constant = torch.full_like(far, 0.1)
+    rig.check("norm", Sample("norm_forward", (far, None, None, 1e-5, False)))
+    rig.check("norm", Sample("norm", (constant, None, far[0], 1e-5, False)))
+
+
+@pytest.mark.parametrize("wanted", range(8))
+def test_norm_backward_gives_what_is_wanted(rig, generator, wanted):
+    x, grad = normal(generator, 2, 70, 1024, dtype=torch.float32)  # several tiles for a program
+    _, mean, rstd = norm_reference.norm_forward(x, None, None, 1e-5, False)
+    rig.check("norm", Sample("norm_backward", (grad, None, x, mean, rstd, x[0], wanted, False)))
+
+
+def test_quantizer_on_random_layouts(rig, generator):
+    choose = random.Random(0).choice
+    seed = torch.randint(2**32, (2,), generator=generator)
+    for _ in range(12):
+        size = choose([1, 2, 3, 4, 6, 32, 48, 128, 1000])
+        width = size * choose([1, 2, 5]) + choose([0, 0, 1, 16])
+        x = normal(generator, choose([1, 5]), width + 16, dtype=choose(FLOAT_TYPES))[:, 16:]
+        x = choose([x, x.contiguous()])
+        options = choose([None, seed]), choose([2, 4, 8]), size, choose([True, False])
+        rig.check("quantizer", *quantizer._every_operator(str(x.shape), x, *options))
+
+
+@pytest.mark.parametrize(("size", "symmetric"), [(16385, False), (20000, True)])
+def test_quantizer_with_groups_that_take_two_passes(rig, generator, size, symmetric):
+    x = 5 + normal(generator, 2, size + 3, dtype=torch.float32)  # the last group is short
+    x[1, 9000] = torch.nan
+    seed = torch.randint(2**32, (2,), generator=generator)
+    rig.check("quantizer", *quantizer._every_operator("long", x, seed, 4, size, symmetric))
+
+
+def test_quantizer_at_the_ends_of_fp32(rig):
+    x = torch.tensor([[1e-45, -1e-45], [1e-39, 3e-39], [3e38, -3e38], [-0.0, -0.0]])
+    for symmetric in (True, False):
+        rig.check("quantizer", Sample("quantize", (x, None, 8, 2, symmetric), exact=True))
+
+
+def test_quantizer_refuses_to_write_overlapping_rows(rig):
+    for x in (torch.zeros(8).expand(2, 8), torch.zeros(12).unfold(0, 8, 4)):
+        with pytest.raises(RuntimeError, match="share memory"):
+            rig.call("quantizer", "fake_quantize_", x, None, 8, 4, True)
+
+
+def test_adam_takes_many_tensors_in_few_launches(rig, generator):
+    params = [normal(generator, 1 + n % 3 * n * 5, dtype=torch.float32) for n in range(260)]
+    rig.check("adam", adam._sample(generator, "260 tensors", params))
+    assert not INTERPRETED or rig.interpreter.launches == 2
+
+
+def test_adam_needs_no_table_during_a_capture(rig, generator, monkeypatch):
+    module = OPS["adam"]._module("triton_kernel")
+    monkeypatch.setattr(module, "is_capturing", lambda device: True)
+    monkeypatch.delattr(module.programs, "many_tensors")
+    rig.check("adam", adam._sample(generator, "capturing", list(torch.ones(3, 32))))
+
+
+def test_adam_steps_a_parameter_twice_if_it_is_listed_twice(rig, generator):
+    args = adam._sample(generator, "tied", [normal(generator, 5000, dtype=torch.float32)]).args
+    results = []
+    for device, module in ((DEVICE, "triton_kernel"), ("cpu", "reference")):
+        lists = [tensors * 2 for tensors in copy_arguments(args[:7], device)]
+        OPS["adam"]._module(module).adam_(*lists, *args[7:])
+        results.append([tensor.cpu() for tensors in lists for tensor in tensors])
+    torch.testing.assert_close(*results)
+
+
+def test_adam_refuses_a_tensor_without_memory(rig, generator):
+    args = copy_arguments(adam._sample(generator, "freed", list(torch.ones(2, 32))).args, DEVICE)
+    args[1][1].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"grads\[1\] has no memory"):
+        rig.kernel("adam").functions["adam_"](*args)
+    assert args[0][0].eq(1).all() and args[6][0] == 4
+
+
+def lookups(label):
+    return [sample for sample in samples_of(OPS["embedding"]) if sample.label.startswith(label)]
+
+
+@pytest.mark.parametrize("label", ["bad indices", "bad bags"])
+def test_embedding_without_a_status_raises_as_the_reference_does(rig, label):
+    assert lookups(label)
+    for sample in lookups(label):
+        args = (*sample.args[:6], None, *sample.args[7:])
+        with pytest.raises(RuntimeError) as expected:
+            OPS["embedding"]._module("reference").embedding_lookup(*args)
+        with pytest.raises(RuntimeError) as raised:
+            rig.call("embedding", "embedding_lookup", *args)
+        assert str(raised.value) == str(expected.value)
+
+
+def test_embedding_stays_inside_its_tensors_whatever_the_layout_says(rig):
+    weights, layout, remapping, _, _, *rest = lookups("pruned, int32")[0].args
+    request = torch.tensor([1]), torch.tensor([0, 1])
+    for field, value in itertools.product(Feature._fields[1:], (-(2**62), 2**20, 2**63 - 1)):
+        wrong = torch.tensor([Feature(*layout[0].tolist())._replace(**{field: value})])
+        with pytest.raises(RuntimeError, match="layout of feature 0"):
+            rig.call("embedding", "embedding_lookup", weights, wrong, remapping, *request, *rest)
+
+
+@pytest.mark.parametrize("inputs", [2, 33])
+@pytest.mark.parametrize(("bits", "group_size"), [(8, 1100), (4, 96)])
+def test_linear_with_rows_of_many_blocks(rig, generator, inputs, bits, group_size):
+    x = normal(generator, inputs, 1100, dtype=torch.float32)
+    layout = Layout(17, 1100, bits, group_size)
+    rig.check("linear", next(linear._every_operator(generator, "long rows", x, layout)))
+
+
+def test_linear_passes_a_nan_through_its_dot(rig, generator):
+    x = normal(generator, 9, 64, dtype=torch.float32)
+    x[3, 40] = torch.inf
+    rig.check("linear", next(linear._every_operator(generator, "inf", x, Layout(16, 64, 4, 32))))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a failed assertion on a GPU ends its context")
+@pytest.mark.parametrize("index", [-1, 20, 2**40])
+def test_linear_reports_a_bad_row_without_reading_it(rig, generator, index):
+    *_, sample = linear._every_operator(generator, "", torch.ones(1, 32), Layout(20, 32, 8, 32))
+    args = (sample.args[0], torch.tensor([0, index]), *sample.args[2:])
+    with pytest.raises(RuntimeError, match="out of range for 20 rows"):
+        rig.check("linear", replace(sample, args=args))
+
+
+def test_rotary_with_heads_wider_than_a_block(rig, generator):
+    qkv = normal(generator, 1, 2, 3 * 2100, dtype=torch.float32)
+    cos, sin = normal(generator, 2, 1, 2, 2100, dtype=torch.float32)
+    rig.check("rotary", Sample("split_rotary", (qkv, cos, sin, 1, 1)))

@@ -1,0 +1,102 @@
+"""Tensors of more than 2**31 elements, of which only the last row is filled and compared.
+
+The interpreter runs only the last program, so the host never has to back the rest with memory.
+"""
+
+import pytest
+import torch
+from gpu.rig import DEVICE, INTERPRETED, OPS
+
+from opdeck import get_accelerator
+from opdeck.op_builder._harness import _tensors
+from opdeck.ops.embedding._layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
+from opdeck.ops.linear._layout import Layout
+
+WIDTH = 2048
+ROWS = 2**31 // WIDTH + 1
+HALF = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def room(rig):
+    torch.manual_seed(0)
+    if INTERPRETED:
+        rig.interpreter.only_last_program = True
+    elif get_accelerator().available_memory() < 32 * 2**30:
+        pytest.skip("needs 32 GiB on the device")
+
+
+def tall(width=WIDTH, dtype=HALF, rows=ROWS):
+    tensor = torch.empty(rows, width, dtype=dtype, device=DEVICE)
+    tensor[-1] = torch.rand(width) if dtype.is_floating_point else torch.randint(60, (width,))
+    return tensor
+
+
+def last_rows(value):
+    if isinstance(value, (list, tuple)):
+        return [last_rows(item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value[-1:].to("cpu", copy=True) if value.dim() else value.to("cpu", copy=True)
+
+
+def compare(rig, op, operator, *args):
+    expected = getattr(OPS[op]._module("reference"), operator)(*(small := last_rows(args)))
+    actual = rig.kernel(op).functions[operator](*args)
+    torch.testing.assert_close(last_rows(_tensors([actual, args])), _tensors([expected, small]))
+
+
+def test_norm(rig):
+    x = tall()
+    compare(rig, "norm", "add_norm_forward", x, x, None, None, 1e-5, False)
+    statistic = tall(1, torch.float32)[:, 0]
+    compare(rig, "norm", "norm_backward", x, None, x, statistic, statistic, None, 1, False)
+
+
+def test_quantizer(rig):
+    x, step = tall(), tall(WIDTH // 128, torch.float32)
+    compare(rig, "quantizer", "quantize", x, None, 8, 128, False)
+    compare(rig, "quantizer", "fake_quantize_", x, None, 4, 128, True)
+    codes = tall(dtype=torch.uint8)
+    compare(rig, "quantizer", "dequantize", codes, step, None, 8, 128, WIDTH, True, HALF)
+
+
+def test_adam(rig):
+    lists = [[tall()] for _ in range(4)]
+    options = (0.1, 0.9, 0.999, 1e-8, 0.0, True, False, True, False)
+    steps = [torch.zeros((), device=DEVICE)]
+    compare(rig, "adam", "adam_", *lists, [], [], steps, None, None, None, *options)
+
+
+def test_activation(rig):
+    compare(rig, "activation", "gated_silu", tall(1024, rows=2**22 + 1))
+
+
+def test_rotary(rig):
+    qkv, angles = tall(3 * WIDTH)[:, None], torch.ones(1, 1, WIDTH, device=DEVICE)
+    value = rig.kernel("rotary").functions["split_rotary"](qkv, angles, angles, 1, 1)[2]
+    assert torch.equal(value[-1, 0], qkv[-1, :, -WIDTH:])
+
+
+def test_embedding(rig):
+    table = EmbeddingTable(2**25 + 1, 64, 16)
+    weights = torch.empty(table_starts([table])[-1], dtype=torch.uint8, device=DEVICE)
+    row = torch.rand(64, device=DEVICE).half()
+    weights[2**32 : 2**32 + 128] = row.view(torch.uint8)
+    layout, indices, offsets = (
+        torch.tensor(values, device=DEVICE)
+        for values in (lay_out([table], [0], [NO_REMAPPING]), [2**25], [0, 1])
+    )
+    args = (weights, layout, None, indices.int(), offsets.int(), None, None, 0, 64, 64, row.dtype)
+    assert torch.equal(rig.kernel("embedding").functions["embedding_lookup"](*args)[0], row)
+
+
+def test_linear(rig):
+    layout = Layout(2**23 + 16, 1024, 8, 1024)  # 2**31 words
+    tiles, _, size = layout.shape
+    weight = tall(size, torch.uint8, tiles)[:, None]
+    x = torch.rand(1, 1024, device=DEVICE)
+    y = rig.kernel("linear").functions["quantized_linear"](x, weight, None, *layout)
+    reference = OPS["linear"]._module("reference").quantized_linear
+    expected = reference(x.cpu(), last_rows(weight), None, 16, *layout[1:])
+    torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)

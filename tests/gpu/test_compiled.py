@@ -1,0 +1,128 @@
+"""`opdeck build --target`, and what the GPU code that it writes must look like."""
+
+import functools
+import re
+import sys
+
+import pytest
+from support import run
+
+from opdeck.cli import main
+from opdeck.op_builder import all_ops
+from opdeck.op_builder._assembly import amd_resources
+
+TARGETS = {
+    "cuda:80": ("sm_80", ".ptx", ".cubin"),
+    "cuda:90": ("sm_90", ".ptx", ".cubin"),
+    "hip:gfx942": ("gfx942", ".amdgcn", ".hsaco"),
+}
+OPS = {name: op for name, op in all_ops().items() if op._has_module("triton_kernel")}
+each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    @functools.cache
+    def build(target):
+        folder = tmp_path_factory.mktemp("with space")
+        command = (sys.executable, "-m", "opdeck", "build", "--target", target, "--out", folder)
+        table = run(*command, TRITON_INTERPRET=None).stdout
+        assert table == (folder / f"resources-{TARGETS[target][0]}.txt").read_text()
+        lines = table.splitlines()
+        columns = [slice(*rule.span()) for rule in re.finditer(r"-+ *", lines[1])]
+        columns[-1] = slice(columns[-1].start, None)
+        header, _, *rows = ([line[column].strip() for column in columns] for line in lines)
+        return folder, [dict(zip(header, row, strict=True)) for row in rows]
+
+    return build
+
+
+@each_target
+def test_each_kernel_has_its_assembly_and_binary_under_the_ops_name(build, target):
+    folder, rows = build(target)
+    name, assembly, binary = TARGETS[target]
+    for op in OPS:
+        files = list((folder / op).glob(f"{op}-*{assembly}"))
+        assert len(files) == sum(row["op"] == op for row in rows) > 0
+        for file in files:
+            assert name in file.read_text()
+            assert file.with_suffix(binary).read_bytes().startswith(b"\x7fELF")
+
+
+@each_target
+def test_every_program_of_every_op_is_compiled(build, target):
+    # A program is a jitted function that no other one calls.
+    programs = set()
+    for name, op in OPS.items():
+        source = "".join(path.read_text() for path in op._folder.glob("*triton*.py"))
+        jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+        programs |= {(name, f) for f in jitted if len(re.findall(rf"(?<![\w.]){f}\(", source)) <= 1}
+        programs |= {(name, f) for f in re.findall(r"programs\.(\w+)", source)}
+    assert {(row["op"], row["kernel"]) for row in build(target)[1]} == programs
+
+
+@each_target
+def test_no_kernel_spills_registers(build, target):
+    for row in build(target)[1]:
+        assert row["spilled bytes"] == "0" and 0 < int(row["registers"]) <= 255, row
+
+
+def wide_share(accesses):
+    moved = [(int(count), int(bits)) for count, bits in re.findall(r"(\d+)x(\d+)", accesses)]
+    return sum(n * 128 for n, bits in moved if bits == 128) / sum(n * bits for n, bits in moved)
+
+
+@each_target
+@pytest.mark.parametrize("op", ["norm", "quantizer", "adam", "activation", "rotary"])
+def test_aligned_kernels_move_16_bytes_at_a_time(build, target, op):
+    """The narrow accesses that remain are for each row's or group's few numbers, and for tails."""
+    rows = [row for row in build(target)[1] if row["op"] == op and "unaligned" not in row["call"]]
+    assert len(rows) >= 2
+    for row in rows:
+        sides = {"loads (bits)", "stores (bits)"}
+        if row["kernel"] in ("ranges", "backward_means"):  # they write two numbers a row
+            sides.remove("stores (bits)")
+        if target.startswith("hip") and row["call"].endswith("int4"):  # 8 bytes of codes a thread
+            sides.remove("loads (bits)" if row["kernel"] == "decode" else "stores (bits)")
+        assert all(wide_share(row[side]) >= 0.5 for side in sides), row
+
+
+def test_the_quantizers_arithmetic_is_ieee(build):
+    """The interpreter cannot show this, and equal codes depend on it."""
+    files = [*build("cuda:90")[0].glob("quantizer/*encode*.ptx")]
+    files += build("cuda:90")[0].glob("linear/*round_input*.ptx")
+    assert len(files) > 2
+    for file in files:
+        ptx = file.read_text()
+        assert "div.rn.f32" in ptx
+        assert not re.search(r"\bfma\.|\.ftz|\.approx|div\.full|\b(mul|add|sub)\.f32", ptx), file
+
+
+def test_spills_and_narrow_accesses_are_read_from_assembly():
+    used = amd_resources(
+        "global_load_ushort v1\n buffer_store_dwordx2 v[2:3]\n scratch_store_dword v1\n"
+        ".private_segment_fixed_size: 24\n .vgpr_count: 256"
+    )
+    assert (used.registers, used.spilled_bytes) == (256, 24)
+    assert (used.loads, used.stores) == ({16: 1}, {64: 1})
+
+
+@pytest.mark.parametrize("target", ["cuda", "cuda:9.0", "cuda:70", "sm_90", "hip:942", "../x", ""])
+def test_a_wrong_target_is_refused(tmp_path, capsys, target):
+    assert main(["build", "--target", target, "--out", str(tmp_path / "out")]) == 1
+    assert "such as cuda:80, cuda:90 or hip:gfx942" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("option", ["--target=cuda:90", "--out=kernels"])
+def test_target_and_out_go_together(capsys, option):
+    assert main(["build", option]) == 1
+    assert "go together" in capsys.readouterr().err
+
+
+def test_the_interpreter_is_named_as_the_obstacle(tmp_path, capsys, monkeypatch):
+    import triton
+
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", True)
+    assert main(["build", "norm", "--target", "cuda:90", "--out", str(tmp_path)]) == 1
+    assert "TRITON_INTERPRET" in capsys.readouterr().err
