@@ -114,7 +114,7 @@ class FusedAdam(torch.optim.Adam):
             alike[param.device, param.dtype, type(param)].append(param)
         for some in alike.values():
             columns = _state.columns(self.state, some, group, additions)
-            its_grads = grads if len(alike) == 1 else [param.grad for param in some]
+            its_grads: list[Any] = grads if len(alike) == 1 else [param.grad for param in some]
             yield self._batch(group, [some, its_grads, *columns])
 
     def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> _Batch:

@@ -7,8 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
+from opdeck import get_accelerator
 from opdeck.optim import FusedAdam, FusedAdamW
 
 PAIRS = [(FusedAdam, torch.optim.Adam), (FusedAdamW, torch.optim.AdamW)]
@@ -185,8 +187,6 @@ def test_closure_hooks_and_profiler():
         torch.no_grad(),
     ):
         assert optimizer.step(closure) > 0
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
     with register_optimizer_step_post_hook(lambda *_: calls.append("global")):
         optimizer.step()
     assert calls == ["before", "closure", "after", "global"]
@@ -205,6 +205,22 @@ def test_autograd_notices_a_step(shapes):
         optimizer.step()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
+
+
+@each_size
+def test_a_captured_step_follows_a_tensor_rate(shapes):
+    accelerator, rate = get_accelerator(), torch.tensor(0.1)
+    a, b = twins(shapes)
+    ours, theirs = FusedAdamW(a, lr=rate, capturable=True), torch.optim.AdamW(b, lr=rate)
+    train(ours, theirs, steps=1)
+    graph = accelerator.create_graph()
+    with accelerator.capture_to_graph(graph):
+        ours.step()
+    for _ in range(3):
+        rate /= 2
+        accelerator.replay_graph(graph)
+        theirs.step()
+    assert_close(a, b)
 
 
 def test_a_compiled_step():

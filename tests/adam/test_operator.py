@@ -38,6 +38,21 @@ def test_a_scale_divides_gradients_without_writing_them():
     assert_close(scaled, plain, rtol=0, atol=0)
 
 
+def test_the_function_compiles_into_one_graph():
+    compiled, eager = arguments(50, 3), arguments(50, 3)
+    torch.compile(opdeck.ops.adam_, fullgraph=True, backend="aot_eager")(*compiled, lr=0.1)
+    opdeck.ops.adam_(*eager, lr=0.1)
+    assert_close(compiled, eager, rtol=0, atol=0)
+
+
+def test_the_reference_reads_no_value_on_the_host():
+    """A meta tensor has no values, so reading one raises."""
+    lists = [[torch.empty(4, device="meta")] for _ in range(6)] + [[torch.empty((), device="meta")]]
+    scalars = [torch.empty((), device="meta") for _ in range(3)]
+    reference.adam_(*lists, *scalars, *OPTIONS[3:-1], True)
+    assert all(tensors[0]._version for tensors in lists)
+
+
 def test_results_do_not_depend_on_the_threads():
     results, threads = [], torch.get_num_threads()
     try:

@@ -46,7 +46,7 @@ def _through_bytes(
     seed = torch.randint(2**32, (2,), device=rows.device) if stochastic else None
     codes = operators.encode(rows, step, offset, seed, 8, size, low, min(high, 255))
     result = operators.dequantize(codes, step, offset, 8, size, size, low < 0, rows.dtype)
-    if high > 255:  # the one level that a byte has no room for
+    if high > 255 and offset is not None:  # the one level that a byte has no room for
         top = high * step + offset
         result = torch.where(rows > top - step / 2, top.to(rows.dtype), result)
     return result

@@ -43,10 +43,12 @@ def install() -> None:
         when_imported("deepspeed.accelerator", _set_accelerator)
     _check_version(getattr(require("deepspeed", "deepspeed"), "__version__", "unknown"))
     _set_accelerator()
+    from . import _runtime
+
     _rebind_builders()
     _forget_loaded_ops()
     _list_served_ops()
-    _mend_runtime()
+    _runtime.mend(_adapter)
 
 
 def _installed_version() -> str | None:
@@ -106,19 +108,3 @@ def _list_served_ops() -> None:
         known[builder.NAME] = builder()
         if probed is not None:
             probed[builder.NAME] = builder().is_compatible()
-
-
-def _mend_runtime() -> None:
-    from opdeck.optim import FusedAdam, FusedAdamW
-
-    tested = importlib.import_module("deepspeed.runtime.zero.utils").ZERO_SUPPORTED_OPTIMIZERS
-    tested += [optimizer for optimizer in (FusedAdam, FusedAdamW) if optimizer not in tested]
-
-    utilities: Any = importlib.import_module("deepspeed.runtime.utils")
-    utilities.torch_memory_reserved = _adapter.memory_reserved
-    utilities.torch_max_memory_reserved = _adapter.max_memory_reserved
-
-    # On a CPU, joining a process group compiles an optional all-reduce, which takes a minute.
-    if not sys.modules["deepspeed.git_version_info"].installed_ops.get("deepspeed_shm_comm"):
-        collectives: Any = importlib.import_module("deepspeed.comm.torch")
-        collectives.build_shm_op = lambda: None

@@ -77,7 +77,7 @@ class Update:
         self.lists, self.packed = lists, packed
         params = lists[0]
         self.device = device = params[0].device if params else torch.device("cpu")
-        lr_scale = None
+        lr_scale: Tensor | None = None
         if isinstance(lr, Tensor) and (lr.device == device or not lr.is_cpu):
             lr, lr_scale = 1.0, lr  # read by the kernel: no wait, and a graph sees it change
         self.scalars = [_as_scalar(t, device) for t in (lr_scale, grad_scale, found_inf)]
@@ -95,6 +95,8 @@ class Update:
 
     def run(self) -> None:
         self._call(self.scalars)
+        if torch.compiler.is_compiling():  # the compiler counts writes itself
+            return
         # Graphs save parameters and gradients. To do this for state too would take a tenth longer.
         increment_version(self.lists[0])
         if self.unscale_grads:
