@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import tempfile
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from opdeck import inject_model
-from opdeck.inject import Policy, VerificationError, register_policy
+from opdeck.inject import Policy, VerificationError, load_model, register_policy
 from opdeck.inject._parallel import local_slices, shard_model
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.all_reduce import _functions
@@ -199,6 +200,18 @@ def a_model_on_the_meta_device(name):
     for key, tensor in empty.state_dict().items():
         assert tensor.is_meta and tensor.shape == expected[key].shape
         assert torch.equal(cut(whole[key], slices.get(key)), expected[key])
+
+
+@checks.on(2, each=["gpt2", "roberta", "t5", TIED_LLAMA])
+def loading_only_the_slices(name):
+    stock = build(name)
+    inputs = padded_batch(stock)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        with mock.patch.object(dist, "is_initialized", bool):  # or only the first rank writes
+            stock.save_pretrained(folder)
+        for quantize in (None, "int8"):
+            loaded = load_model(folder, tp_size=2, quantize=quantize)
+            assert_close(loaded(**inputs).logits, split(stock, quantize=quantize)(**inputs).logits)
 
 
 @checks.on(2)

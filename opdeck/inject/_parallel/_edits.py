@@ -88,9 +88,8 @@ class Edits:
         start, stop = shares[self._team.rank]
         self._cut(layer, layer.weight, 0, [(start, stop)])
         self._set(layer, "num_embeddings", stop - start)
-        padding = layer.padding_idx
-        is_here = padding is not None and start <= padding < stop
-        self._set(layer, "padding_idx", padding - start if is_here else None)
+        if (padding := layer.padding_idx) is not None:
+            self._set(layer, "padding_idx", padding - start if start <= padding < stop else None)
         self._hooks.append((layer, _hooks.Lookup(self._team, shares)))
 
     def _gathered(self, linear: nn.Module, shares: Sequence[Range]) -> None:

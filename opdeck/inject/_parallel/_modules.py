@@ -1,6 +1,5 @@
 """What the planner needs to know about torch's and transformers' plain layers."""
 
-from functools import reduce
 from typing import Any
 
 from torch import nn
@@ -36,7 +35,10 @@ def size_attributes(linear: nn.Module) -> tuple[str, str]:
 
 def find(module: nn.Module, path: str) -> Any:
     """The attribute at a dotted path, or None."""
-    return reduce(lambda at, name: getattr(at, name, None), filter(None, path.split(".")), module)
+    found: object = module
+    for name in filter(None, path.split(".")):
+        found = getattr(found, name, None)
+    return found
 
 
 def owner_of(module: nn.Module, path: str) -> tuple[Any, str]:

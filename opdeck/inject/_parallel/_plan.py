@@ -100,7 +100,7 @@ def _read(
     for cls, value in injection_policy.items():
         if not isinstance(cls, type):
             raise TypeError(f"the keys of injection_policy must be module classes, not {cls!r}")
-        blocks = {path: m for path, m in model.named_modules() if isinstance(m, cls)}
+        blocks: dict[str, Any] = {p: m for p, m in model.named_modules() if isinstance(m, cls)}
         if not blocks:
             raise ValueError(f"injection_policy matches nothing: the model has no {cls.__name__}")
         values = value if isinstance(value, tuple | list) else [value]

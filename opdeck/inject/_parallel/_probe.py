@@ -51,8 +51,7 @@ def _assert_separable(module: Any, policy: Policy, hidden: int) -> None:
         return received, [result, *(stub.inputs for stub in stubs.values())]
 
     whole, expected = run(slice(None))
-    cut = hidden // 3 + 1
-    for part in (slice(cut), slice(cut, None)):
+    for part in (slice(1), slice(1, None)):  # a cut that no grouping of features survives
         torch.testing.assert_close(run(part), (whole[..., part], expected))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import re
+import sys
 from typing import Any
 
 from torch import nn
@@ -44,14 +45,14 @@ def _is_read_directly(model: nn.Module, layer: nn.Module) -> bool:
             for depth in range(len(names)):
                 owner = model.get_submodule(".".join(names[:depth]))
                 use = re.escape(".".join(["self", *names[depth:], "weight"]))
-                if re.search(rf"{use}\b(?!\.dtype|\.device| = )", _source_around(type(owner))):
+                if re.search(rf"{use}\b(?!\.dtype|\.device| = )", _source(type(owner).__module__)):
                     return True
     return False
 
 
 @functools.lru_cache(maxsize=8)
-def _source_around(cls: type) -> str:
+def _source(module_name: str) -> str:
     try:
-        return inspect.getsource(inspect.getmodule(cls) or cls)
-    except (OSError, TypeError):
+        return inspect.getsource(sys.modules[module_name])
+    except (KeyError, OSError, TypeError):
         return ""
