@@ -32,9 +32,11 @@ gpu-conformance:
 gpu-hardware:
 	$(GPU_CHECKS) tests/gpu/hardware_checks.py tests/gpu/size_checks.py
 
+# The embedding suite's peer would need FBGEMM's GPU build.
 gpu-bench:
 	@status=0; for suite in $(GPU_SUITES); do \
-	$(GPU_ENV) $(GPU_PYTHON) -m opdeck bench $$suite --seconds 0.3 || status=1; \
+	options=$$([ $$suite != embedding ] || echo --no-peer); \
+	$(GPU_ENV) $(GPU_PYTHON) -m opdeck bench $$suite --seconds 0.3 $$options || status=1; \
 	done; exit $$status
 
 # Needs no GPU.

@@ -157,3 +157,12 @@ def test_rotary_with_heads_wider_than_a_block(rig, generator):
     qkv = normal(generator, 1, 2, 3 * 2100, dtype=torch.float32)
     cos, sin = normal(generator, 2, 1, 2, 2100, dtype=torch.float32)
     rig.check("rotary", Sample("split_rotary", (qkv, cos, sin, 1, 1)))
+
+
+@pytest.mark.parametrize("masked", ["none", "most", "all"])
+def test_attention_joins_the_programs_that_share_a_head(rig, generator, masked):
+    query, key, value = (normal(generator, 1, 2, n, 80, dtype=torch.float32) for n in (1, 450, 450))
+    counted = torch.arange(450).view(1, 1, 1, -1) >= {"none": 0, "most": 440, "all": 450}[masked]
+    args = (query, key[:, :1], value.mT.contiguous().mT[:, :1], counted, 1.5)
+    rig.check("attention", Sample("decode_attention", args))
+    assert not INTERPRETED or rig.interpreter.launches == 2

@@ -78,6 +78,11 @@ def test_rotary(rig):
     assert torch.equal(value[-1, 0], qkv[-1, :, -WIDTH:])
 
 
+def test_attention(rig):
+    cache = tall(4096, rows=2**19 + 1).view(-1, 1, 32, 128)
+    compare(rig, "attention", "decode_attention", cache[:, :, :1], cache, cache, None, 0.1)
+
+
 def test_embedding(rig):
     table = EmbeddingTable(2**25 + 1, 64, 16)
     weights = torch.empty(table_starts([table])[-1], dtype=torch.uint8, device=DEVICE)

@@ -147,8 +147,11 @@ def _update_many(jobs: list[_Job], settings: tuple[Any, ...]) -> None:
     rows = [firsts, [job.size for job in jobs], [job.step.data_ptr() for job in jobs]]
     addresses = zip(*(job.addresses for job in jobs), strict=True)
     # From pinned memory, the copy is queued and the host does not wait for the device.
-    table = torch.tensor([*rows, *addresses], device="cpu", pin_memory=device.type != "cpu")
-    args = (jobs[0].arrays, table.to(device, non_blocking=True), len(jobs), _MOST_IN_A_LAUNCH)
+    # Unsigned, because Intel's addresses have their top bit set.
+    pinned = device.type != "cpu"
+    table = torch.tensor([*rows, *addresses], dtype=torch.uint64, device="cpu", pin_memory=pinned)
+    table = table.view(torch.int64).to(device, non_blocking=True)
+    args = (jobs[0].arrays, table, len(jobs), _MOST_IN_A_LAUNCH)
     launch(programs.many_tensors, device, blocks, *args, *settings, num_warps=warps_for(_BLOCK))
 
 

@@ -190,7 +190,7 @@ def look_up(
         start = tl.where(trusted, tl.load(offsets + number * batch), count * number // features)
         end = tl.load(offsets + (number + 1) * batch)
         end = tl.where(trusted, end, count * (number + 1) // features)
-        span = (start + slot * ROWS, end, slots * ROWS, trusted)
+        span = (start + slot * ROWS, end, slots.to(tl.int64) * ROWS, trusted)
         _count(status, _BAD_BAGS, (block == 0) & ~fits)
     else:
         start, end, trusted = _read_bag(request, number * batch + slot)
