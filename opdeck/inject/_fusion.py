@@ -22,6 +22,7 @@ from ._surgery import is_unpatched
 _quantized_linears = torch.ops.opdeck.quantized_linears.default
 _gated_silu = torch.ops.opdeck.gated_silu.default
 _split_rotary = torch.ops.opdeck.split_rotary.default
+_decode_attention = torch.ops.opdeck.decode_attention.default
 _add_norm = torch.ops.opdeck.add_norm.default
 
 # The families whose layers were read and found to be the same.
@@ -53,9 +54,10 @@ def _is_plain_inference() -> bool:
 
 
 def _can_bypass(module: Any, kind: type) -> bool:
-    return type(module) is kind and not (
-        module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__
-    )
+    if type(module) is not kind or module._forward_hooks or "forward" in module.__dict__:
+        return False
+    hooks = module._forward_pre_hooks  # tensor parallelism has some that only serve gradients
+    return not hooks or all(getattr(hook, "backward_only", False) for hook in hooks.values())
 
 
 def _project(x: Tensor, layers: tuple[Any, ...]) -> Tensor | None:
@@ -141,16 +143,18 @@ class _Attention(_Fusion):
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
-    batch, heads, tokens, size = query.shape
-    if tokens == 1 and (mask is None or mask.shape[1] == 1):
-        # Heads that share keys count as tokens of one head, which reads the cache once.
-        query = query.view(batch, key.shape[1], -1, size)
-        output = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    else:
-        output = F.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
-    return output.reshape(batch, tokens, heads * size)
+    one_token = query.shape[2] == 1
+    if one_token and query.is_cpu and (mask is None or _is_padding_mask(mask)):
+        return _decode_attention(query, key, value, mask, scale)
+    causal = mask is None and not one_token
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True
+    )
+    return output.transpose(1, 2).flatten(2)
+
+
+def _is_padding_mask(mask: Tensor) -> bool:
+    return mask.dtype is torch.bool and mask.dim() == 4 and mask.shape[1] == 1
 
 
 class _DecoderLayer(_Fusion):

@@ -1,24 +1,9 @@
 // The gated activation on the CPU.
 #include <opdeck/binding.h>
-
-#include <limits>
+#include <opdeck/exp.h>
 
 namespace opdeck::activation {
 namespace {
-
-// exp(x) = 2^n * exp(r) with |r| <= ln(2) / 2, where six Taylor terms reach fp32's precision.
-OPDECK_INLINE Floats exp(Floats x) {
-  const Floats bounded = min(max(x, splat(-87)), splat(88));
-  const Floats n = round_even(bounded * 1.44269504f);
-  const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), bounded));
-  Floats series = splat(1.0f / 720);
-  OPDECK_UNROLL
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, splat(term));
-  }
-  const Floats power = (Floats)((round_to_ints(n) + 127) << 23);
-  return x > 88 ? splat(std::numeric_limits<float>::infinity()) : series * power;
-}
 
 Tensor gated_silu(Tensor input) {
   check_floats(input, "x");
