@@ -10,6 +10,7 @@ namespace opdeck::quantizer {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+constexpr float kLargestSpan = 0x1.fffffcp127f;
 
 // Values that are packed or unpacked at a time, through a buffer of one byte each.
 constexpr int64_t kBlock = 2048;
@@ -64,7 +65,7 @@ OPDECK_INLINE Grid grid_of(const T* x, int64_t n, const Rounding& rounding) {
     const Range range = range_of(x, n);
     span = range.greatest - range.least, offset = range.least;
   }
-  return {span < kInfinity ? span / rounding.high : splat(kNaN), offset};
+  return {span < kInfinity ? min(span, splat(kLargestSpan)) / rounding.high : splat(kNaN), offset};
 }
 
 OPDECK_INLINE Uints mix(Uints state) {

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 _LOW_32 = 0xFFFFFFFF
+# Just under fp32's largest value, a 127th of which rounds up so that 127 steps overflow.
+LARGEST_SPAN = float.fromhex("0x1.fffffcp127")
 
 
 def code_range(bits: int, symmetric: bool) -> tuple[int, int]:
@@ -33,8 +35,8 @@ def grid(x: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor
     least, greatest = group_range(x, group_size)
     span = torch.maximum(-least, greatest) if symmetric else greatest - least
     # A tensor as divisor: on a GPU, torch multiplies by the reciprocal of a number.
-    step = span / torch.full_like(span, code_range(bits, symmetric)[1])
-    return step.where(step.isfinite(), torch.nan), torch.zeros_like(step) if symmetric else least
+    step = span.clamp(max=LARGEST_SPAN) / torch.full_like(span, code_range(bits, symmetric)[1])
+    return step.where(span.isfinite(), torch.nan), torch.zeros_like(step) if symmetric else least
 
 
 def noise(seed: Tensor, shape: torch.Size) -> Tensor:

@@ -48,7 +48,7 @@ def _special() -> Tensor:
         [1.5, 4.5, -7.5, 381],  # ties that multiplying by a reciprocal would miss
         [1, torch.nan, 2, 3],
         [1, 2, -torch.inf, 3],
-        [1e30, -1e30, 1, 1e-30],
+        [torch.finfo(torch.float32).min, 0, 1, 1e-30],
     ]
     return torch.tensor(groups, dtype=torch.float32).view(2, 16)
 
