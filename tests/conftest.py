@@ -1,3 +1,5 @@
+import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -9,3 +11,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("opdeck")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -7,6 +7,11 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+import torch
+
+from opdeck.op_builder import create_op_builder
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -41,3 +46,21 @@ def install_example(name, folder):
     pip = (sys.executable, "-m", "pip", "install", "--no-index", "--no-deps")
     run(*pip, "--no-build-isolation", "--target", site, source)
     return site
+
+
+def native_only(*ops):
+    """A fixture for a whole module, which fails it unless these ops run on their C++ kernels."""
+
+    @pytest.fixture(autouse=True, scope="module")
+    def check():
+        assert [create_op_builder(op).kernel().name for op in ops] == ["cpp"] * len(ops)
+
+    return check
+
+
+def allocated_bytes(function):
+    """All the tensor memory that `function` asks for, whether or not it keeps it."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = profile.profiler.kineto_results.events()
+    return sum(max(0, event.nbytes()) for event in events if event.name() == "[memory]")

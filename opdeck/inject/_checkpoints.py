@@ -20,7 +20,12 @@ def find_file(source: str, name: str) -> Path | None:
     if Path(source).is_dir():
         return path if (path := Path(source, name)).is_file() else None
     hub = require("transformers.utils.hub", "transformers")
-    found = hub.cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    found = hub.cached_file(
+        source,
+        name,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,  # offline, the cache is all there is
+    )
     return Path(found) if found else None
 
 

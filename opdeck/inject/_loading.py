@@ -83,6 +83,9 @@ def _from_saved(saved: SavedModel, model_class: type | None) -> Any:
         if name in stored or name.removesuffix("weight") + "packed" in stored:
             _put(model, name, nn.Parameter(torch.empty_like(parameter)))
     quantize_layers(model, manifest["layers"])
+    for name, buffer in model.named_buffers():
+        if name in manifest["buffer_dtypes"]:
+            buffer.data = buffer.to(getattr(torch, manifest["buffer_dtypes"][name]))
     wanted = stored_tensors(model)
     if odd := sorted(wanted.keys() ^ stored):
         raise ValueError(f"{saved.path} does not fit {type(model).__name__}: look at {odd[:3]}")

@@ -46,7 +46,9 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
             "class": type(model).__name__,
             "config": json.loads(config.to_json_string(use_diff=False)),
             "generation_config": generation and json.loads(generation.to_json_string()),
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": _dtype_name(model),
+            # A computed buffer is not stored, but `.to(dtype)` may have rounded it.
+            "buffer_dtypes": {name: _dtype_name(b) for name, b in model.named_buffers()},
             "layers": dict(layers.values()),
             "checksums": {name: _checksum(tensor) for name, tensor in tensors.items()},
         }
@@ -102,6 +104,10 @@ class SavedModel:
 
     def damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.path} is damaged: {cause}")
+
+
+def _dtype_name(owner: Any) -> str:
+    return str(owner.dtype).removeprefix("torch.")
 
 
 def _checksum(tensor: Tensor) -> int:

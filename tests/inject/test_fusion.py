@@ -1,0 +1,109 @@
+"""The fused layers must give what the same quantized model gives without them."""
+
+import copy
+
+import pytest
+import torch
+from support import native_only
+from torch.testing import assert_close
+
+from opdeck import inject_model
+
+uses_native_kernels = native_only("activation", "attention", "linear", "norm", "rotary")
+FUSED = {"quantized_linears", "split_rotary", "decode_attention", "gated_silu", "add_norm"}
+IDS = torch.tensor([[0, 0, 0, 11, 12, 13], [21, 22, 23, 24, 25, 26]])
+
+
+def pair(model, **options):
+    fused = inject_model(model, quantize="int8", **options)
+    plain = copy.deepcopy(fused)
+    for module in plain.modules():
+        vars(module).pop("forward", None)
+    return fused, plain
+
+
+def generate(model, ids=IDS, **options):
+    return model.generate(
+        ids,
+        attention_mask=ids != 0,
+        min_new_tokens=5,
+        max_new_tokens=5,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+
+
+def operators(function):
+    with torch.profiler.profile() as profile:
+        function()
+    return {event.name.removeprefix("opdeck::") for event in profile.events()}
+
+
+def assert_same(actual, expected):
+    # A last-bit difference can move one activation code, which is 1/127 of its block's largest.
+    assert_close(actual, expected, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2"])
+@pytest.mark.parametrize("ids", [IDS, IDS[1:], IDS[1:, :1]], ids=["padded", "single", "one token"])
+def test_generation(tiny, family, ids):
+    fused, plain = pair(tiny(family))
+    assert operators(lambda: generate(fused, ids)) >= FUSED
+    assert not operators(lambda: generate(plain, ids)) & FUSED
+    assert_same(generate(fused, ids).logits, generate(plain, ids).logits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2},
+        {"use_cache": False},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"prompt_lookup_num_tokens": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_decode(tiny, options):
+    ids = IDS[1:].repeat(1, 2)
+    assert_same(*(generate(model, ids, **options).logits for model in pair(tiny("llama"))))
+
+
+def test_padding_does_not_change_a_sequence(tiny):
+    fused, _ = pair(tiny("llama"))
+    assert_same(
+        torch.stack(generate(fused).logits)[:, :1], torch.stack(generate(fused, IDS[:1, 3:]).logits)
+    )
+
+
+@torch.no_grad()
+def test_attentions_and_hidden_states_are_still_given(tiny):
+    models = pair(tiny("llama", attn_implementation="eager"))
+    fused, plain = (m(IDS, output_attentions=True, output_hidden_states=True) for m in models)
+    assert len(fused.attentions) == 2
+    assert_same((fused.attentions, fused.hidden_states), (plain.attentions, plain.hidden_states))
+
+
+@pytest.mark.parametrize("name", ["self_attn.k_proj", "mlp.act_fn", "post_attention_layernorm"])
+def test_a_hook_on_a_bypassed_module_still_runs(tiny, logits, name):
+    models = pair(tiny("llama"))
+    before = logits(models[0])
+    for model in models:
+        model.model.layers[0].get_submodule(name).register_forward_hook(lambda m, x, y: y * 30)
+    assert_same(*map(logits, models))
+    assert (logits(models[0]) - before).abs().max() > 0.03
+
+
+@pytest.mark.parametrize("options", [{"exclude": "v_proj"}, {"exclude": "gate_proj"}], ids=str)
+def test_partly_quantized_layers(tiny, logits, options):
+    assert_same(*map(logits, pair(tiny("llama", hidden_act="gelu"), **options)))
+
+
+def test_gradients_and_compile_take_the_layers_own_code(tiny):
+    fused, plain = pair(tiny("llama", num_hidden_layers=1))
+    for model in (fused, plain):
+        model(IDS, labels=IDS).loss.backward()
+    assert_close(*(m.model.layers[0].input_layernorm.weight.grad for m in (fused, plain)))
+    with torch.no_grad():
+        compiled = torch.compile(fused, fullgraph=True, backend="eager")
+        assert_close(compiled(IDS, use_cache=False).logits, plain(IDS).logits)

@@ -1,0 +1,116 @@
+"""Which kernel is chosen, and that it is checked before it is trusted."""
+
+import importlib
+
+import pytest
+import torch
+
+from opdeck.op_builder import KernelError, KernelFallbackWarning, Target, _isa
+
+X = torch.tensor([1.0, 2.0])
+COUNTED = """
+calls = []
+def scale(x):
+    calls.append(1)
+    return x * {factor}
+"""
+
+
+def python_target(*technologies, **options):
+    return Target("test", "cpu", (*technologies, "reference"), **options)
+
+
+def calls(shop, technology):
+    return len(importlib.import_module(f"{shop.package}.{technology}_kernel").calls)
+
+
+def test_is_compatible_gives_its_reason_and_builds_nothing(shop, monkeypatch):
+    answer = shop.builder().is_compatible()
+    assert answer and (answer.kernel, shop.compilations) == ("cpp", 0)
+    assert "will be built" in answer.reason
+    shop.compiler.unlink()
+    answer = shop.builder().is_compatible()
+    assert answer and answer.kernel == "reference" and "no C++ compiler" in answer.reason
+    monkeypatch.setenv("OPDECK_KERNELS", "native")
+    answer = shop.builder().is_compatible()
+    assert not answer and "no C++ compiler" in answer.reason
+
+
+def test_the_kernels_setting(shop, monkeypatch):
+    monkeypatch.setenv("OPDECK_KERNELS", ' "Reference"\r')
+    assert shop.builder().kernel().name == "reference" and shop.compilations == 0
+    monkeypatch.setenv("OPDECK_KERNELS", "fast")
+    with pytest.raises(KernelError, match="'fast' is not one of: auto, native, reference"):
+        shop.builder().load()
+
+
+def test_an_old_torch_gets_the_reference(shop, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    with pytest.warns(KernelFallbackWarning, match=r"need torch 2\.10"):
+        assert shop.builder().kernel().name == "reference"
+
+
+def test_the_first_call_loads_the_kernel_and_later_ones_skip_python(shop):
+    shop.builder()
+    assert importlib.import_module(shop.package).scale(X).tolist() == [2, 4]
+    assert torch._C._dispatch_has_kernel_for_dispatch_key(f"{shop.package}::scale", "CPU")
+
+
+def test_a_wrong_kernel_is_set_aside_once_and_the_next_one_runs(shop):
+    shop.write("wrong_kernel.py", COUNTED.format(factor=2.001))
+    shop.write("broken_kernel.py", "raise ImportError('no such driver')")
+    shop.write("right_kernel.py", COUNTED.format(factor=2))
+    target = python_target("wrong", "broken", "right")
+    with pytest.warns(KernelFallbackWarning) as caught:
+        for _ in range(2):
+            kernel = shop.builder(target).kernel()
+    assert len(caught) == 1 and kernel.name == "right"
+    assert "wrong: it disagrees with the reference: scale on five values" in kernel.reason
+    assert "no such driver" in kernel.reason
+    assert (calls(shop, "wrong"), calls(shop, "right")) == (1, 1)  # both verdicts were remembered
+    assert "disagrees" in shop.builder(target).is_compatible().reason
+
+
+def test_a_new_driver_or_new_code_is_checked_again(shop):
+    shop.write("right_kernel.py", COUNTED.format(factor=2))
+    for driver in ("1", "1", "2"):
+        shop.builder(python_target("right", fingerprint=lambda d=driver: d)).kernel()
+    assert calls(shop, "right") == 2
+    shop.write("right_kernel.py", COUNTED.format(factor=2.0))
+    shop.builder(python_target("right", fingerprint=lambda: "2")).kernel()
+    assert calls(shop, "right") == 3
+
+
+def test_a_backends_own_wrong_kernel(shop):
+    target = python_target("cpp", kernels={"scale": {"scale": lambda x: x.mul_(2)}})
+    with pytest.warns(KernelFallbackWarning, match="read-only argument 0"):
+        assert shop.builder(target).kernel().name == "cpp"
+
+
+@pytest.mark.skipif("avx2" not in _isa._host_features(), reason="needs AVX2")
+def test_a_wrong_instruction_set_gives_way_to_the_next(shop, monkeypatch):
+    shop.write("factor.h", "#ifdef __AVX2__\n#define kFactor 3\n#else\n#define kFactor 2\n#endif")
+    monkeypatch.setenv("OPDECK_CPU_ISA", "avx2")
+    with pytest.warns(KernelFallbackWarning, match=r"cpp \(avx2\): it disagrees"):
+        op = shop.builder().load()
+    assert op.kernel.variant == "baseline" and op.scale(X).tolist() == [2, 4]
+
+
+def test_the_check_is_invisible_to_the_caller(shop):
+    shop.write("right_kernel.py", COUNTED.format(factor=2))
+    builder, state = shop.builder(python_target("right")), torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+        assert builder.kernel().name == "right"
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_no_check_runs_during_a_capture(shop):
+    shop.write("right_kernel.py", COUNTED.format(factor=2))
+    capturing = [True]
+    builder = shop.builder(python_target("right", is_capturing=lambda: capturing[0]))
+    with pytest.warns(KernelFallbackWarning, match="before capturing"):
+        assert builder.kernel().name == "reference" and calls(shop, "right") == 0
+    capturing[0] = False
+    assert builder.kernel().name == "right"
+    capturing[0] = True
+    assert shop.builder(builder.target).kernel().name == "right"
