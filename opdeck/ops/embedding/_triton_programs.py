@@ -66,7 +66,7 @@ def _find_rows(remapping, feature, indices, present):
     row = tl.load(indices, present, other=0).to(tl.int64)
     found = present & (row >= 0) & (row < limit)
     if remapping is not None:
-        remaps = found & (remap_start != _NO_REMAPPING)
+        remaps = tl.where(found, remap_start, _NO_REMAPPING) != _NO_REMAPPING
         row = tl.where(remaps, tl.load(remapping + remap_start + row, remaps, other=0), row)
         found &= (row >= _PRUNED) & (row < rows)
     return start + row * row_bytes, found & (row >= 0), present & ~found
@@ -128,7 +128,7 @@ def _look_up(
     faults = tl.zeros((ROWS, 1, 1), tl.int32)
     for first in range(start, end, stride):
         position = first + tl.arange(0, ROWS).to(tl.int64)[:, None, None]
-        present = (position < end) & trusted
+        present = position < tl.where(trusted, end, 0)
         at, found, bad = _find_rows(tables[2], feature, request[0] + position, present)
         faults += bad.to(tl.int32)
         values = _read_rows(tables[0], at, found, word, width, BITS)

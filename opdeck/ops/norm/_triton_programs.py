@@ -34,7 +34,7 @@ def _row_means(values, width):
     return tl.sum(values, 1, keep_dims=True) / width
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def forward(
     x,
     x_stride,
@@ -146,7 +146,7 @@ def backward_means(
     tl.store(means + 2 * row + 1, tl.sum(products) / width)
 
 
-@triton.jit(do_not_specialize=["parts"])
+@triton.jit(do_not_specialize=["rows", "parts"])
 def backward(
     grad,
     grad_stride,

@@ -10,6 +10,9 @@ import triton.language as tl
 
 from opdeck.ops._triton import load, program, store
 
+from . import reference
+
+_LARGEST_SPAN = tl.constexpr(reference.LARGEST_SPAN)
 _INFINITY = tl.constexpr(float("inf"))
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits below one
 
@@ -60,7 +63,8 @@ def find_grid(values, mask, LOW: tl.constexpr, HIGH: tl.constexpr):
     else:
         least, greatest = _range(values, mask)
         span = greatest - least
-    return _finite_or_nan(tl.div_rn(span, tl.full(span.shape, HIGH, tl.float32)), span), least
+    step = tl.div_rn(tl.minimum(span, _LARGEST_SPAN), tl.full(span.shape, HIGH, tl.float32))
+    return _finite_or_nan(step, span), least
 
 
 @triton.jit
