@@ -1,16 +1,20 @@
-"""The public functions, which pick the cheapest operator that gives the right answer."""
+"""The public functions, which pick the cheapest operator that gives the right answer.
 
-from typing import Any
+float64, forward-mode AD and torch.func's transforms take the reference, which they see through.
+"""
 
 import torch
-from torch import Tensor
+from torch import Tensor, float64, is_grad_enabled
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _autograd, reference
 
 _autograd.register()
 
 _norm = torch.ops.opdeck.norm.default
+_norm_without_wrapper = _norm._op
 _add_norm = torch.ops.opdeck.add_norm.default
 _norm_forward = torch.ops.opdeck.norm_forward.default
 _add_norm_forward = torch.ops.opdeck.add_norm_forward.default
@@ -57,13 +61,20 @@ def add_rms_norm(
 def _normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> Tensor:
+    # One row takes about 3 µs, of which each further Python call here would be 3%.
     if not x.is_cpu and _autocast_widens(x, rms):
         x = x.float()
-    if x.dtype is torch.float64 or _is_transformed():
+    if x.dtype is float64 or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
         return reference.norm(x, weight, bias, eps, rms)
-    if torch.is_grad_enabled() and _any_requires_grad(x, weight, bias):
+    if is_grad_enabled() and (
+        x.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+    ):
         return _norm_forward(x, weight, bias, eps, rms)[0]
-    return _norm(x, weight, bias, eps, rms)
+    if is_dynamo_compiling():
+        return _norm(x, weight, bias, eps, rms)
+    return _norm_without_wrapper(x, weight, bias, eps, rms)
 
 
 def _add_and_normalize(
@@ -72,27 +83,18 @@ def _add_and_normalize(
     if (
         x.dtype is not residual.dtype
         or x.shape != residual.shape
-        or x.dtype is torch.float64
-        or _is_transformed()
+        or x.dtype is float64
+        or forward_ad._current_level >= 0
+        or _are_functorch_transforms_active()
         or (not x.is_cpu and _autocast_widens(x, rms))
     ):
         total = x + residual
         return _normalize(total, weight, bias, eps, rms), total
-    if torch.is_grad_enabled() and _any_requires_grad(x, residual, weight, bias):
+    if is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (x, residual, weight, bias)
+    ):
         return _add_norm_forward(x, residual, weight, bias, eps, rms)[:2]
     return _add_norm(x, residual, weight, bias, eps, rms)
-
-
-def _is_transformed() -> bool:
-    """Forward-mode AD and torch.func see through plain torch only."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
-def _any_requires_grad(*tensors: Any) -> bool:
-    for tensor in tensors:  # noqa: SIM110 (a generator costs a tenth of a small call)
-        if tensor is not None and tensor.requires_grad:
-            return True
-    return False
 
 
 def _autocast_widens(x: Tensor, rms: bool) -> bool:

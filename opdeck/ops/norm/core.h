@@ -51,9 +51,11 @@ __attribute__((noinline)) Means means_around(const T* x, int64_t n, float shift)
   });
 }
 
+// The row's output `y` is prefetched meanwhile, so that its stores will not wait for memory.
 template <class T>
-OPDECK_INLINE Statistics statistics(const T* x, int64_t n, float eps, bool rms) {
+OPDECK_INLINE Statistics statistics(const T* x, int64_t n, float eps, bool rms, const T* y) {
   Means m = means_of(n, [&](int64_t i, auto count, Floats& a, Floats& b) OPDECK_LAMBDA {
+    prefetch(y + i);
     const Floats v = load(x + i, count);
     a += v;
     b = fma(v, v, b);
@@ -121,6 +123,7 @@ OPDECK_INLINE void backward_row(const BackwardRow<T> row, int64_t n, float mean,
     return row.weight ? grad * load(row.weight + i, count) : grad;
   };
   const Means m = means_of(n, [&](int64_t i, auto count, Floats& a, Floats& b) OPDECK_LAMBDA {
+    if (row.grad_x) prefetch(row.grad_x + i);
     const Floats grad = load(row.grad + i, count), v = normed(i, count);
     if (float* to = row.grad_weight) store(to + i, fma(grad, v, load(to + i, count)), count);
     if (float* to = row.grad_bias) store(to + i, grad + load(to + i, count), count);

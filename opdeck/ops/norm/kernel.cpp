@@ -6,14 +6,21 @@
 namespace opdeck::norm {
 namespace {
 
-void check_parameter(const OptionalTensor& parameter, int64_t width, const char* name) {
-  if (!parameter) return;
+OptionalTensor as_fp32(const OptionalTensor& parameter, int64_t width, const char* name) {
+  if (!parameter) return parameter;
   if (parameter->scalar_type() == Dtype::Double) {
     check_dtype(*parameter, Dtype::Double, name);
   } else {
     check_floats(*parameter, name);
   }
   check_shape(*parameter, {width}, name);
+  return contiguous(*parameter, Dtype::Float);
+}
+
+// Whether the kernel can read the parameter as it is. This is the whole check in the usual case.
+bool is_ready(const OptionalTensor& parameter, int64_t width, Dtype dtype) {
+  return !parameter || (parameter->scalar_type() == dtype && parameter->is_cpu() &&
+                        parameter->sizes().equals({width}) && parameter->is_contiguous());
 }
 
 void check_like(const Tensor& tensor, const Tensor& x, const char* name) {
@@ -43,7 +50,7 @@ void forward_rows(const Rows& x, const P* weight, const P* bias, const Tensor& o
         add_row(row, residuals + r * residual->stride, totals + r * n, n);
         row = totals + r * n;
       }
-      const Statistics s = statistics(row, n, eps, rms);
+      const Statistics s = statistics(row, n, eps, rms, ys + r * n);
       normalize_row(row, weight, bias, ys + r * n, n, s, next);
       if (mean) mean[r] = s.shift + s.rest, rstd[r] = s.rstd;
     }
@@ -54,15 +61,10 @@ Tensor forward(const Tensor& input, OptionalTensor weight, OptionalTensor bias, 
                bool rms, const Extras& extras) {
   check_floats(input, "x");
   const Rows x(input, "x");
-  check_parameter(weight, x.width, "weight");
-  check_parameter(bias, x.width, "bias");
   if (extras.residual) check_like(*extras.residual, input, "residual");
-
   const Dtype dtype = input.scalar_type();
-  const bool alike =
-      (!weight || weight->scalar_type() == dtype) && (!bias || bias->scalar_type() == dtype);
-  if (weight) weight = contiguous(*weight, alike ? dtype : Dtype::Float);
-  if (bias) bias = contiguous(*bias, alike ? dtype : Dtype::Float);
+  const bool alike = is_ready(weight, x.width, dtype) && is_ready(bias, x.width, dtype);
+  if (!alike) weight = as_fp32(weight, x.width, "weight"), bias = as_fp32(bias, x.width, "bias");
 
   Tensor y = empty(input.sizes(), dtype);
   with_float_type(dtype, [&]<class T>(T) {
@@ -146,13 +148,12 @@ std::tuple<Tensor, Tensor, Tensor> norm_backward(Tensor grad_output, OptionalTen
   const Rows x(input, "x");
   check_like(grad_output, input, "grad");
   if (grad_total) check_like(*grad_total, input, "grad_sum");
-  check_parameter(weight, x.width, "weight");
+  weight = as_fp32(weight, x.width, "weight");
   for (Tensor* statistic : {&mean, &rstd}) {
     check_dtype(*statistic, Dtype::Float, "mean and rstd");
     check_shape(*statistic, leading(input.sizes()), "mean and rstd");
     *statistic = contiguous(*statistic);
   }
-  if (weight) weight = contiguous(*weight, Dtype::Float);
   const Rows grad(grad_output, "grad"), grad_sum(grad_total.value_or(grad.tensor), "grad_sum");
 
   const int64_t n = x.width, none = 0;
