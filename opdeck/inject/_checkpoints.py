@@ -41,8 +41,7 @@ class FloatCheckpoint:
         self, names: list[str], prefix: str, like: Tensor, dim: int | None, ranges: list[Any]
     ) -> Tensor:
         """The tensor stored under any of `names`, or its `ranges` along `dim`, typed as `like`."""
-        key = next((k for name in names for k in _spellings(name, prefix) if k in self._files), "")
-        if not key:
+        if not (key := self._key(names, prefix)):
             raise ValueError(
                 f"{self._source} holds no tensor {names[0]}. If transformers converts this "
                 "checkpoint while loading, use from_pretrained and then inject_model."
@@ -61,6 +60,21 @@ class FloatCheckpoint:
                 f"but the configuration asks for {list(like.shape)}"
             )
         return tensor
+
+    def differ(self, first: str, second: str, prefix: str) -> bool:
+        """Whether both are stored, with other values. Rows from all over each stand for it."""
+        samples = []
+        for name in (first, second):
+            if not (key := self._key([name], prefix)):
+                return False
+            with self._open(self._files[key]) as file:
+                whole = file.get_slice(key)
+                rows = whole.get_shape()[0]
+                samples.append(torch.stack([whole[i] for i in range(0, rows, 1 + rows // 64)]))
+        return not torch.equal(*samples)
+
+    def _key(self, names: list[str], prefix: str) -> str:
+        return next((k for name in names for k in _spellings(name, prefix) if k in self._files), "")
 
     def _shards(self) -> list[Path]:
         if single := find_file(self._source, _WEIGHTS):

@@ -53,7 +53,7 @@ def _is_plain_inference() -> bool:
     )
 
 
-def _can_bypass(module: Any, kind: type) -> bool:
+def _can_bypass(module: Any, kind: Any) -> bool:
     if type(module) is not kind or module._forward_hooks or "forward" in module.__dict__:
         return False
     hooks = module._forward_pre_hooks  # tensor parallelism has some that only serve gradients

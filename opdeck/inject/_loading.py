@@ -1,9 +1,10 @@
 """`load_model`: builds a model without weights, and fills it in one layer at a time."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -55,6 +56,8 @@ def load_model(
         raise ValueError(f"{source} was quantized by another library; opdeck needs float weights")
     checkpoint = FloatCheckpoint(source)
     model = _without_weights(config, model_class, config.architectures, dtype or torch.float32)
+    # T5 v1.1 has a head of its own, though its configuration ties it.
+    _untie(model, functools.partial(checkpoint.differ, prefix=model.base_model_prefix))
     shard_model(model, injection_policy, tp_size)
     filler = _Filler(model, checkpoint)
     if quantize:
@@ -79,9 +82,9 @@ def _from_saved(saved: SavedModel, model_class: type | None) -> Any:
         )
     # The file, not the configuration, says which weights were tied when it was saved.
     stored = manifest["checksums"].keys()
-    for name, parameter in _repeats(model):
-        if name in stored or name.removesuffix("weight") + "packed" in stored:
-            _put(model, name, nn.Parameter(torch.empty_like(parameter)))
+    _untie(
+        model, lambda _, name: name in stored or name.removesuffix("weight") + "packed" in stored
+    )
     quantize_layers(model, manifest["layers"])
     for name, buffer in model.named_buffers():
         if name in manifest["buffer_dtypes"]:
@@ -126,14 +129,15 @@ def _fill(tensor: Tensor, value: Tensor) -> None:
     torch.utils.swap_tensors(tensor, value)
 
 
-def _repeats(model: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    first = dict(model.named_parameters())
-    return [(n, p) for n, p in model.named_parameters(remove_duplicate=False) if n not in first]
-
-
-def _put(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, parameter)
+def _untie(model: nn.Module, is_separate: Callable[[str, str], bool]) -> None:
+    """Give a tied parameter's later name its own, if `is_separate(first name, later name)`."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name != first_names[parameter] and is_separate(first_names[parameter], name):
+            owner, _, attribute = name.rpartition(".")
+            setattr(
+                model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter))
+            )
 
 
 def _without_weights(
@@ -153,7 +157,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this leaves computed buffers, which no file holds, real."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)

@@ -12,6 +12,9 @@ from opdeck.nn._linear import QuantizedEmbedding, is_conv1d
 from ._surgery import become, is_unpatched
 
 MODES = {"int8": 8, "int4": 4}
+_GROUP_SIZES = {8: 64, 4: 32}
+# In these, as in the output head, int4 costs far more in perplexity than it saves in bytes.
+_SENSITIVE = ("q_proj", "k_proj", "v_proj")
 
 # By layer name: bits and group size.
 Plan = Mapping[str, tuple[int, int | None]]
@@ -34,8 +37,10 @@ def plan_quantization(model: nn.Module, quantize: str, exclude: str | Iterable[s
         linears = [module for module in holders if not isinstance(module, nn.Embedding)]
         # A tied weight is quantized for all who hold it, or for none.
         if linears and all(_is_known(m, linears[0]) and m not in excluded for m in holders):
-            # int4 in the output head costs far more in perplexity than it saves in bytes.
-            plan[names[linears[0]]] = (8 if head in holders else MODES[quantize], None)
+            name = names[linears[0]]
+            sensitive = head in holders or name.rpartition(".")[2] in _SENSITIVE
+            bits = 8 if sensitive else MODES[quantize]
+            plan[name] = (bits, _GROUP_SIZES[bits])
     if not plan:
         raise ValueError("the model has no linear layer left to quantize")
     return plan

@@ -87,11 +87,12 @@ class _PackedModule(nn.Module):
         if version != FORMAT_VERSION:
             return f"it has format version {version}, and this opdeck reads {FORMAT_VERSION}"
         if layout != list(self._layout):
-            return f"it was stored as {dict(zip(Layout._fields, layout, strict=False))}, but the module has {self._layout._asdict()}"
+            return f"it was stored as {layout}, but the module has {self._layout}"
         for name, own in self.named_parameters():
             given = state_dict.get(prefix + name, own)
             if given.shape != own.shape or (own is self.packed and given.dtype != own.dtype):
-                return f"{name} is {given.dtype} {list(given.shape)}, not {own.dtype} {list(own.shape)}"
+                found, wanted = (f"{t.dtype} {list(t.shape)}" for t in (given, own))
+                return f"{name} is {found}, not {wanted}"
         return None
 
 

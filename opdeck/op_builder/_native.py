@@ -64,7 +64,7 @@ class Recipe:
 
     def build_into(self, root: Path) -> Path:
         compiler = self.find_compiler()
-        arguments = [
+        arguments: list[str | Path] = [
             *self.flags,
             *(f"-I{path}" for path in [*self.include_dirs, *torch_include_dirs()]),
             *self.sources,

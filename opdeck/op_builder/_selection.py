@@ -115,7 +115,12 @@ def _reason_for_reference(builder: OpBuilder, set_aside: list[str]) -> str:
 
 
 def _warn_once(builder: OpBuilder, kernel: str, set_aside: list[str]) -> None:
-    message = f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. " + "; ".join(set_aside)
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, KernelFallbackWarning, stacklevel=2)
+    """Once for each cause, however many ops it hits."""
+    if (causes := "; ".join(set_aside)) not in _warned:
+        _warned.add(causes)
+        warnings.warn(
+            f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. {causes}. "
+            "`opdeck report` shows every op's kernel.",
+            KernelFallbackWarning,
+            stacklevel=2,
+        )

@@ -37,6 +37,17 @@ def test_loading_a_float_checkpoint_equals_injecting(tiny, logits, tmp_path, fam
     assert len(list(loaded.parameters())) == len(list(model.parameters()))
 
 
+def test_a_stored_head_wins_over_a_configuration_that_ties_it(tiny, logits, tmp_path):
+    model = tiny("t5")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
+    model.save_pretrained(tmp_path)
+    expected = logits(inject_model(model, quantize="int8"))
+    loaded = load_model(tmp_path, quantize="int8")
+    save_model(loaded, tmp_path / "saved")
+    assert torch.equal(logits(loaded), expected)
+    assert torch.equal(logits(load_model(tmp_path / "saved")), expected)
+
+
 def test_one_float_matrix_is_in_memory_at_a_time(tiny, tmp_path, monkeypatch):
     tiny("llama").save_pretrained(tmp_path)
     read, storages, most = FloatCheckpoint.read, [], []

@@ -48,7 +48,8 @@ def quantized_linears(
     bits: int,
     group_size: int,
 ) -> Tensor:
-    layers = zip(weights, biases or [None] * len(weights), out_features, strict=True)
+    added: list[Tensor | None] = [*biases] or [None] * len(weights)
+    layers = zip(weights, added, out_features, strict=True)
     return torch.cat(
         [quantized_linear(x, *layer, in_features, bits, group_size) for layer in layers], -1
     )

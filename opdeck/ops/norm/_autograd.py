@@ -28,7 +28,7 @@ def _backward(ctx: Any, grad: Tensor | None, *others: Tensor | None) -> tuple[Te
 
     *for_summands, for_weight, for_bias, _, _ = ctx.needs_input_grad
     wanted = INPUT_GRAD * any(for_summands) + WEIGHT_GRAD * for_weight + BIAS_GRAD * for_bias
-    backward = _norm_backward
+    backward: Any = _norm_backward
     if torch.is_grad_enabled():  # create_graph: the statistics must be differentiable too
         _, mean, rstd = reference.statistics(x, ctx.eps, ctx.rms)
         backward = reference.norm_backward
