@@ -1,6 +1,5 @@
 """Shows a benchmark run: as text, as JSON and as a chart."""
 
-import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -19,12 +18,11 @@ Results = Mapping[str, Sequence[Case | Goal]]
 
 def environment() -> dict[str, Any]:
     accelerator = opdeck.get_accelerator()
-    describe = getattr(torch.cpu, "get_capabilities", dict)()
     return {
         "opdeck": opdeck.__version__,
         "torch": torch.__version__,
         "accelerator": accelerator.name,
-        "processor": describe.get("cpu_name") or platform.processor() or platform.machine(),
+        "processor": accelerator.device_model(),
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
     }

@@ -14,7 +14,7 @@ __all__ = ["main"]
 _COMMANDS = {"report": _report, "build": _build, "run": _run, "bench": _bench}
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opdeck", description=opdeck.__doc__)
     parser.add_argument("--version", action="version", version=f"opdeck {opdeck.__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
@@ -22,7 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
     try:
         return _COMMANDS[options.command].run(options)
     except KeyboardInterrupt:

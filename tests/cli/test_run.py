@@ -1,0 +1,90 @@
+"""The main job, on published models."""
+
+import re
+
+import pytest
+from support import native_only
+
+import opdeck
+from opdeck.bench._perplexity import default_texts, perplexity
+from opdeck.bench._tasks import Task, weight_bytes
+from opdeck.cli import main
+from opdeck.cli._run import _printable
+from opdeck.op_builder._dispatch import reset_kernels
+
+uses_native_kernels = native_only("norm", "linear")
+GPT2, T5, ROBERTA = "distilbert/distilgpt2", "google-t5/t5-small", "FacebookAI/roberta-base"
+
+
+@pytest.fixture
+def run(capsys):
+    def fields(*arguments):
+        reset_kernels()  # so that only the kernels that this run uses are listed
+        assert main(["run", *map(str, arguments), "--max-new-tokens", "8"]) == 0
+        return dict(re.findall(r"^(\w+): +(.*)", capsys.readouterr().out, re.MULTILINE))
+
+    return fields
+
+
+@pytest.mark.parametrize("quantize", [False, True])
+@pytest.mark.parametrize(
+    ("model", "prompt", "expected"),
+    [
+        (GPT2, "The President of the United", "States"),
+        (T5, "translate English to German: The house is wonderful.", "Das Haus ist wunderbar."),
+        (ROBERTA, "The capital of France is [MASK].", "The capital of France is Paris."),
+    ],
+    ids=["causal", "seq2seq", "fill-mask"],
+)
+def test_a_published_model(run, model, prompt, expected, quantize):
+    shown = run(model, prompt, *["--quantize", "int8"] * quantize)
+    assert shown["output"].startswith(expected) and shown["device"].startswith("cpu")
+    assert "norm: cpp" in shown["kernels"] and ("linear: cpp" in shown["kernels"]) == quantize
+    assert re.search(r"against .* stock \([\d.]+×\)", shown["speed"])
+    share = int(re.search(r"(\d+)%", shown["size"])[1])
+    assert share <= 30 if quantize else (share, shown["stock"]) == (100, "the same output")
+
+
+def test_a_saved_quantized_folder(run, tmp_path):
+    opdeck.load_model(GPT2, quantize="int8").save_pretrained(tmp_path)
+    Task(GPT2).tokenizer.save_pretrained(tmp_path)
+    shown = run(tmp_path, "The President of the United")
+    assert shown["output"].startswith("States") and "stock" not in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["./no/such/folder", "x"], "neither a folder nor a hub name"),
+        ([ROBERTA, "no mask here"], "needs <mask> in its prompt"),
+        ([GPT2, " "], "the prompt is empty"),
+        ([GPT2, "word " * 1020], "takes at most 1024"),
+    ],
+)
+def test_bad_input_gets_one_line(capsys, arguments, message):
+    assert main(["run", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_output_stays_text():
+    assert _printable("a\x1b[2Jb\nsize: é") == "a\\x1b[2Jb\n           size: é"
+
+
+def test_smollm2_keeps_its_perplexity_and_works_in_a_pipeline():
+    import transformers
+
+    task = Task("HuggingFaceTB/SmolLM2-135M-Instruct")
+    texts = [
+        task.tokenizer(t, return_tensors="pt").input_ids[:, :512] for t in default_texts().values()
+    ]
+    stock = task.load_stock()
+    before = [perplexity(stock, ids) for ids in texts]
+    for quantize, worse, share in (("int8", 1.01, 0.30), ("int4", 1.25, 0.22)):
+        model = opdeck.load_model(task.source, quantize=quantize)
+        assert max(perplexity(model, ids) / p for ids, p in zip(texts, before, strict=True)) < worse
+        assert weight_bytes(model) < share * weight_bytes(stock)
+        chat = transformers.pipeline("text-generation", model, tokenizer=task.tokenizer)
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        (answer,) = chat(question, max_new_tokens=10, do_sample=False)
+        assert "Paris" in answer["generated_text"][-1]["content"]
