@@ -8,6 +8,8 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from ._cache import cache_root
 from ._digest import digest
 from ._harness import check_kernel
@@ -54,9 +56,14 @@ def raise_if_known_wrong(builder: OpBuilder, candidate: Candidate) -> None:
 
 def _check(builder: OpBuilder, kernel: Kernel) -> Exception | None:
     failures: list[Exception] = []
+    device_type = builder.target.device_type
+    module = None if device_type == "cpu" else torch.get_device_module(device_type)
+    index = module.current_device() if module and hasattr(module, "set_device") else None
 
     def run() -> None:
         try:
+            if module and index is not None:  # a thread starts on device 0: another rank's
+                module.set_device(index)
             check_kernel(builder, kernel, quick=True)
         except Exception as error:
             failures.append(error)

@@ -1,6 +1,8 @@
 """Which kernel is chosen, and that it is checked before it is trusted."""
 
 import importlib
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -114,3 +116,20 @@ def test_no_check_runs_during_a_capture(shop):
     assert builder.kernel().name == "right"
     capturing[0] = True
     assert shop.builder(builder.target).kernel().name == "right"
+
+
+def test_the_check_runs_on_the_callers_device(shop, monkeypatch):
+    local, seen = threading.local(), []
+    module = SimpleNamespace(
+        current_device=lambda: getattr(local, "index", 0),
+        set_device=lambda index: setattr(local, "index", index),
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda device_type: module)
+    monkeypatch.setattr(
+        "opdeck.op_builder._verdicts.check_kernel",
+        lambda *args, **options: seen.append(module.current_device()),
+    )
+    shop.write("right_kernel.py", COUNTED.format(factor=2))
+    module.set_device(3)
+    assert shop.builder(Target("test", "xpu", ("right",))).kernel().name == "right"
+    assert seen == [3]
