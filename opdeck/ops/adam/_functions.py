@@ -79,7 +79,8 @@ class Update:
         self.device = device = params[0].device if params else torch.device("cpu")
         lr_scale: Tensor | None = None
         if isinstance(lr, Tensor) and (lr.device == device or not lr.is_cpu):
-            lr, lr_scale = 1.0, lr  # read by the kernel: no wait, and a graph sees it change
+            lr_scale = lr  # read by the kernel: no wait, and a graph sees it change
+            lr = 1.0
         self.scalars = [_as_scalar(t, device) for t in (lr_scale, grad_scale, found_inf)]
         self.numbers = _checked_numbers(lr, betas, eps, weight_decay)
         self.unscale_grads = unscale_grads and grad_scale is not None
