@@ -146,6 +146,7 @@ struct Rows {
       tensor = contiguous(source);
       stride = width;
     }
+    if (width == 0) stride = 0;  // its data is null, and adding to null is undefined
   }
 
   template <class T>
