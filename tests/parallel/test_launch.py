@@ -1,6 +1,5 @@
 """Plain torchrun, and a rank that is killed."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -26,11 +25,15 @@ expected = model(x)
 opdeck.inject_model(model, injection_policy={Block: "down"}, tp_size=2)
 torch.testing.assert_close(model(x), expected)
 with open("/proc/self/maps") as maps:
-    os.write(1, f"{model[0].up.out_features} {'memfd:opdeck' in maps.read()};".encode())
+    shared = [line.split()[5][:13] for line in maps if line.split()[1] == "rw-s"]
+shared = [name for name in shared if "__KM" not in name]  # some OpenMP runtimes have their own
+os.write(1, f"{model[0].up.out_features} {shared};".encode())
 if sys.argv[1:] == [os.environ["RANK"]]:
     os.kill(os.getpid(), signal.SIGKILL)
 model(x)
 """
+# A rank's slice, and all its shared memory: nothing has a name in /dev/shm that could stay behind.
+REPORT = "15 ['/memfd:opdeck'];"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
@@ -50,28 +53,27 @@ def port():
 def test_plain_torchrun(program, port):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
     done = run(*torchrun, "--master-port", port, program, GLOO_SOCKET_IFNAME="lo")
-    assert done.stdout == "15 True;" * 2
+    assert done.stdout == REPORT * 2
 
 
 def test_a_killed_rank_fails_the_other_and_leaves_nothing(program, port):
     """With no launcher to stop the survivor, and a time-out of half an hour."""
-    before = set(os.listdir("/dev/shm"))
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2}
     ranks = [
         subprocess.Popen(
             [sys.executable, program, "0"],
             env=environment(RANK=rank, GLOO_SOCKET_IFNAME="lo", **place),
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
         for rank in range(2)
     ]
     try:
-        _, errors = ranks[1].communicate(timeout=300)
+        report, errors = ranks[1].communicate(timeout=300)
     finally:
         for rank in ranks:
             rank.kill()
             rank.communicate()
     assert ranks[1].returncode == 1 and "rank 0 has exited" in errors
-    # Python's own semaphores come and go while other tests run.
-    assert not [name for name in set(os.listdir("/dev/shm")) - before if name[:4] != "sem."]
+    assert report == REPORT

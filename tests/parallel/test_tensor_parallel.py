@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.inject import Policy, VerificationError, load_model, register_policy
-from opdeck.inject._parallel import local_slices, shard_model
+from opdeck.inject._parallel import _matmul, local_slices, shard_model, speed_up_slices
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.all_reduce import _functions
 
@@ -179,6 +179,18 @@ def with_quantization_and_verification(name):
         expected, actual = stock(**inputs).logits, ours(**inputs).logits
     assert 0 < (actual - expected).norm() / expected.norm() < 0.05
     assert_same_everywhere(actual)
+
+
+@checks.on(2)
+def large_slices_on_onednn():
+    stock = build("bert", hidden_size=96, intermediate_size=6000, num_hidden_layers=1)
+    ours, inputs = split(stock), padded_batch(stock)
+    with mock.patch.object(_matmul, "_onednn_is_faster", lambda: True):
+        speed_up_slices(ours)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        assert_close(ours(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
+    assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 2
+    compare(stock, ours)
 
 
 @checks.on(2)

@@ -78,6 +78,7 @@ def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:
 
 def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     from opdeck.inject import inject_model
+    from opdeck.inject._parallel._matmul import OneDnnLinear
 
     class_name, target = _MODELS[name]
     loader = getattr(require("transformers", "transformers"), class_name)
@@ -99,6 +100,8 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     share = _largest(_parameters(split) / _parameters(stock))
     label = name.partition("/")[2]
     figures: dict[str, float | str] = {"share of parameters": share, "logit error": error}
+    # Part of the speed-up is then the library's, not the second rank's.
+    figures["slices on oneDNN"] = sum(isinstance(m, OneDnnLinear) for m in split.modules())
     yield Case(f"{label}, {_TOKENS} tokens", times, figures=figures)
     yield Goal(f"{label}: speed-up on {_RANKS} ranks", times["stock"] / times[OURS], target)
     yield Goal(f"{label}: a rank's share of the parameters", share, 0.8, at_most=True)
