@@ -94,6 +94,7 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **optio
     """Queue the kernel on the current stream of `device`, which need not be the current device."""
     if programs == 0:
         return
+    options.setdefault("enable_fp_fusion", True)  # Triton's default differs between releases
     if device.type == "cpu":
         kernel[(programs,)](*args, **options)
         return

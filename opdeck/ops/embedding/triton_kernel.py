@@ -13,7 +13,7 @@ from . import _triton_programs as programs
 from ._builder import MEAN, NONE, SUM
 from ._layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
 
-_TILE = 1024  # values that a program, which is one warp, has in flight
+_TILE = 1024  # values that a program has in flight
 _NARROWEST, _WIDEST = 64, 256  # of a program's block of columns
 
 
@@ -55,7 +55,7 @@ def embedding_lookup(
         *(weights, layout.contiguous(), remapping, len(weights), remap_size, max_width),
         *(*map(contiguous, request), count, bags, batch, slots, dropped, faults, output, width),
         *(pooling, rows, block),
-        num_warps=1,
+        num_warps=2,
     )
 
     # Without a status a fault is an error. Naming it takes a wait, which a graph cannot do.

@@ -57,9 +57,9 @@ def round_input(
     each = program() * TILE + tl.arange(0, TILE)
     lane = tl.arange(0, 32)[None, :]
     group_start = each % blocks // per_group * group_size
-    end = tl.where(each < count, tl.minimum(group_start + group_size, width), 0)
+    end = tl.minimum(group_start + group_size, width)
     column = (group_start + each % per_group * 32)[:, None] + lane
-    mask = column < end[:, None]
+    mask = (each < count)[:, None] & (column < end[:, None])
     values = load(x + (each // blocks * x_stride)[:, None] + column, mask)
     steps, offsets = find_grid(values, mask, -127, 127)
     rounded = round_to_codes(values, steps, offsets, None, 0, -127, 127)

@@ -24,9 +24,9 @@ def _locate(layout, TILE: tl.constexpr, BLOCK: tl.constexpr):
     piece = program() * TILE + tl.arange(0, TILE)
     group = piece // pieces
     first = group % groups * size
-    end = tl.where(piece < count, tl.minimum(first + size, width), 0)
     column = (first + piece % pieces * BLOCK)[:, None] + tl.arange(0, BLOCK)[None, :]
-    return piece, group, piece < count, (group // groups)[:, None], column, column < end[:, None]
+    mask = (piece < count)[:, None] & (column < tl.minimum(first + size, width)[:, None])
+    return piece, group, piece < count, (group // groups)[:, None], column, mask
 
 
 @triton.jit
@@ -34,9 +34,9 @@ def _locate_bytes(piece, layout, BYTES: tl.constexpr):
     """The columns and mask of the pieces' packed codes, where each group starts a byte."""
     count, groups, pieces, _, _, group_bytes, row_bytes = layout
     first = piece // pieces % groups * group_bytes
-    end = tl.where(piece < count, tl.minimum(first + group_bytes, row_bytes), 0)
+    end = tl.minimum(first + group_bytes, row_bytes)
     column = (first + piece % pieces * BYTES)[:, None] + tl.arange(0, BYTES)[None, :]
-    return column, column < end[:, None]
+    return column, (piece < count)[:, None] & (column < end[:, None])
 
 
 @triton.jit

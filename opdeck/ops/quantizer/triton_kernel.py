@@ -207,6 +207,7 @@ def typical_calls() -> Iterator[Sample]:
     yield Sample("fake_quantize", (fp32, None, 8, 128, True), "fake fp32 int8")
     yield Sample("fake_quantize_", (bf16, seed, 4, 128, False), "fake bf16 uint4 stochastic")
     yield Sample("fake_quantize", (fp16, None, 8, _LONGEST_IN_ONE_PASS, False), "fake fp16 long")
+    yield Sample("quantize", (bf16[:, :4160], None, 8, 128, False), "bf16 uint8 sliced")
     yield Sample("quantize", (fp32, None, 8, 65536, True), "fp32 int8 whole rows")
     yield Sample("quantize", (fp16, None, 2, 3, False), "fp16 uint2 unaligned")
     for bits in (8, 4):
