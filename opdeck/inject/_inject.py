@@ -10,7 +10,7 @@ from opdeck.nn import QuantizedLinear
 
 from ._fusion import fuse_layers
 from ._norms import swap_norms
-from ._parallel import local_slices, shard_model
+from ._parallel import local_slices, shard_model, speed_up_slices
 from ._quantizing import check_mode, plan_quantization, quantize_layers
 from ._saving import save_model
 from ._surgery import all_or_nothing
@@ -55,6 +55,7 @@ def finish(model: nn.Module) -> None:
     """The steps that need no weights, and follow sharding and quantizing."""
     swap_norms(model)
     fuse_layers(model)
+    speed_up_slices(model)
     quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
     if quantized and hasattr(model, "save_pretrained") and not local_slices(model):
         # transformers' own would write a file that loads back with random weights.

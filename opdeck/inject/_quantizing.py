@@ -9,9 +9,11 @@ from torch import nn
 from opdeck.nn import QuantizedLinear
 from opdeck.nn._linear import QuantizedEmbedding, is_conv1d
 
+from ._parallel._matmul import OneDnnLinear
 from ._surgery import become, is_unpatched
 
 MODES = {"int8": 8, "int4": 4}
+_LINEARS = (nn.Linear, OneDnnLinear)
 _GROUP_SIZES = {8: 64, 4: 32}
 # In these, as in the output head, int4 costs far more in perplexity than it saves in bytes.
 _SENSITIVE = ("q_proj", "k_proj", "v_proj")
@@ -83,8 +85,8 @@ def _is_known(module: Any, linear: nn.Module) -> bool:
     if not is_unpatched(module) or type(module._parameters.get("weight")) is not nn.Parameter:
         return False
     if type(module) is nn.Embedding:
-        return module.max_norm is None and type(linear) is nn.Linear
-    return type(module) is type(linear) and (type(module) is nn.Linear or is_conv1d(module))
+        return module.max_norm is None and type(linear) in _LINEARS
+    return type(module) is type(linear) and (type(module) in _LINEARS or is_conv1d(module))
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -69,7 +70,14 @@ def define(builder: type[OpBuilder]) -> None:
         )
     if (builder._folder / "sharding.py").exists():
         # DTensor takes longer to import than all of opdeck, so its rules wait for it.
-        when_imported("torch.distributed.tensor", lambda: builder._module("sharding"))
+        when_imported("torch.distributed.tensor", partial(_load_sharding_rules, builder))
+
+
+def _load_sharding_rules(builder: type[OpBuilder]) -> None:
+    try:
+        builder._module("sharding")
+    except Exception as error:  # it runs inside someone else's import of DTensor
+        warnings.warn(f"op {builder.NAME!r} cannot take DTensors: {error!r}", stacklevel=2)
 
 
 def activate(builder: OpBuilder) -> Kernel:

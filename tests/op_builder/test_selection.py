@@ -98,6 +98,14 @@ def test_a_wrong_instruction_set_gives_way_to_the_next(shop, monkeypatch):
     assert op.kernel.variant == "baseline" and op.scale(X).tolist() == [2, 4]
 
 
+def test_a_broken_sharding_rule_costs_only_a_warning(shop):
+    import torch.distributed.tensor  # noqa: F401
+
+    shop.write("sharding.py", "raise AttributeError('moved')")
+    with pytest.warns(UserWarning, match="cannot take DTensors.*moved"):
+        assert shop.builder(python_target()).load().scale(X).tolist() == [2, 4]
+
+
 def test_the_check_is_invisible_to_the_caller(shop):
     shop.write("right_kernel.py", COUNTED.format(factor=2))
     builder, state = shop.builder(python_target("right")), torch.get_rng_state()

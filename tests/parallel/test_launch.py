@@ -50,10 +50,20 @@ def port():
         return server.getsockname()[1]
 
 
+def torchrun(port, *command):
+    launcher = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
+    return run(*launcher, "--master-port", port, *command, GLOO_SOCKET_IFNAME="lo").stdout
+
+
 def test_plain_torchrun(program, port):
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2)
-    done = run(*torchrun, "--master-port", port, program, GLOO_SOCKET_IFNAME="lo")
-    assert done.stdout == REPORT * 2
+    assert torchrun(port, program) == REPORT * 2
+
+
+def test_opdeck_run_under_torchrun(port):
+    job = ("google-t5/t5-small", "translate English to German: The house is wonderful.")
+    shown = torchrun(port, "-m", "opdeck", "run", *job, "--quantize", "int8")
+    assert shown.count("Das Haus ist wunderbar.") == 1
+    assert "2 ranks" in shown and "all_reduce: cpp" in shown and "% on this rank" in shown
 
 
 def test_a_killed_rank_fails_the_other_and_leaves_nothing(program, port):

@@ -96,12 +96,17 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
         if dist.get_rank() == 0:
             stock(**inputs)
 
-    times = _race_in_step({OURS: lambda: split(**inputs), "stock": on_the_first_rank}, seconds)
+    contenders = {OURS: lambda: split(**inputs), "stock": on_the_first_rank}
+    # Where slices run on oneDNN, a twin without it shows what the second rank alone gives.
+    twin = copy.deepcopy(split)
+    for module in twin.modules():
+        if isinstance(module, OneDnnLinear):
+            module.__class__ = nn.Linear  # type: ignore[assignment]
+            contenders[f"{OURS} without oneDNN"] = lambda: twin(**inputs)
+    times = _race_in_step(contenders, seconds)
     share = _largest(_parameters(split) / _parameters(stock))
     label = name.partition("/")[2]
     figures: dict[str, float | str] = {"share of parameters": share, "logit error": error}
-    # Part of the speed-up is then the library's, not the second rank's.
-    figures["slices on oneDNN"] = sum(isinstance(m, OneDnnLinear) for m in split.modules())
     yield Case(f"{label}, {_TOKENS} tokens", times, figures=figures)
     yield Goal(f"{label}: speed-up on {_RANKS} ranks", times["stock"] / times[OURS], target)
     yield Goal(f"{label}: a rank's share of the parameters", share, 0.8, at_most=True)

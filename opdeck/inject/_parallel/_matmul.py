@@ -29,7 +29,6 @@ class OneDnnLinear(nn.Linear):
 
 
 def speed_up_slices(model: nn.Module) -> None:
-    """Call it after quantizing, which takes only plain linear layers."""
     if _onednn_is_faster():
         for module in model.modules():
             is_large = type(module) is nn.Linear and module.weight.numel() >= _MIN_WEIGHTS

@@ -3,8 +3,8 @@
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -22,6 +22,8 @@ _shared_gather = torch.ops.opdeck.shared_gather.default
 
 class Channel:
     def __init__(self, segment: Tensor, rank: int, pids: list[int], timeout: float) -> None:
+        import psutil  # here, since it would be a fifth of importing the ops
+
         self._segment = segment
         self._rank = rank
         self._processes = [psutil.Process(pid) for pid in pids]
@@ -97,7 +99,9 @@ def _timeout_of(group: dist.ProcessGroup) -> float:
     return getattr(options, "_timeout", dist.constants.default_pg_timeout).total_seconds()
 
 
-def _ended(process: psutil.Process) -> bool:
+def _ended(process: Any) -> bool:
+    import psutil
+
     try:
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
