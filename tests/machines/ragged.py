@@ -1,0 +1,133 @@
+"""Valid calls of ragged sizes, as hypothesis strategies that reuse each op's sample makers.
+
+An op that is not named here is driven from its own samples alone.
+"""
+
+import torch
+from hypothesis import strategies as st
+
+from opdeck.op_builder import Sample
+from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.ops.adam import samples as adam_samples
+from opdeck.ops.all_reduce import samples as all_reduce_samples
+from opdeck.ops.embedding import samples as embedding_samples
+from opdeck.ops.linear import samples as linear_samples
+from opdeck.ops.norm import samples as norm_samples
+from opdeck.ops.quantizer import samples as quantizer_samples
+
+DTYPES = st.sampled_from(FLOAT_TYPES)
+WIDTHS = st.integers(1, 70) | st.integers(71, 700)
+FEW = st.integers(1, 4)
+LEADING = st.lists(st.integers(0, 5), max_size=2) | st.lists(st.integers(6, 130), max_size=1)
+
+
+def activation(draw, generator):
+    x = normal(generator, *draw(LEADING), 2 * draw(WIDTHS), dtype=draw(DTYPES))
+    return [Sample("gated_silu", (x,))]
+
+
+def adam(draw, generator):
+    dtype = draw(DTYPES)
+    sizes = draw(st.lists(WIDTHS | st.integers(0, 40_000), min_size=1, max_size=4))
+    sample = adam_samples._sample(
+        generator,
+        "",
+        [normal(generator, size, dtype=dtype) for size in sizes],
+        grad=draw(DTYPES),
+        state=draw(st.sampled_from([dtype, torch.float32])),
+        amsgrad=draw(st.booleans()),
+    )
+    return [sample, adam_samples._packed(sample)]
+
+
+def all_reduce(draw, generator):
+    dtype, rows, step = draw(DTYPES), draw(FEW), draw(FEW)
+    widths = sorted(draw(st.lists(WIDTHS, min_size=1, max_size=5)))
+    uneven = [normal(generator, rows, width, dtype=dtype) for width in widths]
+    equal = [normal(generator, 1, widths[0], dtype=dtype) for _ in widths]
+    return [
+        all_reduce_samples._sample("shared_sum", equal[0] * 0, equal, step, ""),
+        all_reduce_samples._sample("shared_gather", torch.cat(uneven, 1) * 0, uneven, step, ""),
+    ]
+
+
+def attention(draw, generator):
+    batch, kv_heads, tokens, size = draw(FEW), draw(FEW), draw(WIDTHS), draw(st.integers(1, 130))
+    dtype = draw(DTYPES)
+    query = normal(generator, batch, kv_heads * draw(FEW), 1, size, dtype=dtype)
+    key, value = (normal(generator, batch, kv_heads, tokens, size, dtype=dtype) for _ in "kv")
+    mask = normal(generator, batch, 1, 1, tokens, dtype=dtype) > 0 if draw(st.booleans()) else None
+    return [Sample("decode_attention", (query, key, value, mask, 0.2))]
+
+
+def embedding(draw, generator):
+    pooling = draw(st.integers(0, 2))
+    pooled = pooling != embedding_samples.NONE
+    widths = WIDTHS if pooled else st.just(draw(WIDTHS))
+    bits = st.sampled_from(embedding_samples.BITS)
+    table = st.builds(embedding_samples.EmbeddingTable, st.integers(1, 40), widths, bits)
+    arguments = embedding_samples._arguments(
+        generator,
+        draw(st.lists(table, min_size=1, max_size=3)),
+        pooling,
+        batch=draw(st.integers(0, 20)),
+        longest=draw(st.integers(0, 70)),
+        dtype=draw(DTYPES),
+        index=draw(st.sampled_from([torch.int32, torch.int64])),
+        weighted=pooled and draw(st.booleans()),
+        pruned=draw(st.booleans()),
+        faults=draw(st.sampled_from(["", "indices"])),
+    )
+    return [Sample("embedding_lookup", arguments)]
+
+
+def linear(draw, generator):
+    width = draw(WIDTHS)
+    group_size = draw(st.just(width) | st.integers(1, width))
+    layout = linear_samples.Layout(draw(WIDTHS), width, draw(st.sampled_from([4, 8])), group_size)
+    x = normal(generator, *draw(LEADING), width, dtype=draw(DTYPES))
+    return linear_samples._every_operator(generator, "", x, layout)
+
+
+def norm(draw, generator):
+    x = normal(generator, *draw(LEADING), draw(WIDTHS), dtype=draw(DTYPES))
+    parameters = draw(st.sampled_from([None, x.dtype, torch.float32]))
+    return norm_samples._every_operator(generator, "", x, parameters)
+
+
+def quantizer(draw, generator):
+    x = normal(generator, *draw(LEADING), draw(WIDTHS), dtype=draw(DTYPES))
+    seed = torch.randint(2**32, (2,), generator=generator) if draw(st.booleans()) else None
+    grid = (draw(st.sampled_from([2, 4, 8])), draw(WIDTHS), draw(st.booleans()))
+    return quantizer_samples._every_operator("", x, seed, *grid)
+
+
+def rotary(draw, generator):
+    batch, heads, kv_heads = draw(FEW), draw(FEW), draw(FEW)
+    tokens, size, dtype = draw(st.integers(0, 40)), 2 * draw(st.integers(1, 70)), draw(DTYPES)
+    qkv = normal(generator, batch, tokens, (heads + 2 * kv_heads) * size, dtype=dtype)
+    cos, sin = normal(generator, 2, draw(st.sampled_from([1, batch])), tokens, size, dtype=dtype)
+    return [Sample("split_rotary", (qkv, cos, sin, heads, kv_heads))]
+
+
+MAKERS = {
+    maker.__name__: maker
+    for maker in (
+        activation,
+        adam,
+        all_reduce,
+        attention,
+        embedding,
+        linear,
+        norm,
+        quantizer,
+        rotary,
+    )
+}
+
+
+@st.composite
+def ragged_samples(draw, op):
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**16)))
+    samples = list(MAKERS[op](draw, generator))
+    return samples[draw(st.integers(0, len(samples) - 1))]

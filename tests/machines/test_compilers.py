@@ -1,0 +1,23 @@
+"""Both compilers build every op for every level, and each level that runs here is right."""
+
+import pytest
+from machines.hosted import program
+
+from opdeck.op_builder import _cache, _cpp, all_ops, check_kernel
+from opdeck.op_builder._isa import all_levels, runnable_levels
+
+OPS = all_ops()
+
+
+@pytest.mark.parametrize("builder", OPS.values(), ids=OPS)
+@pytest.mark.parametrize("level", all_levels(), ids=lambda level: level.name)
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_samples(builder, level, compiler, monkeypatch):
+    monkeypatch.setenv("CXX", program(compiler))
+    recipe = _cpp.recipe(builder, level)
+    library = recipe.build_into(_cache.cache_root())
+    if level not in runnable_levels():
+        pytest.skip(f"it compiles, but this processor does not run {level.name}")
+    kernel = recipe._open(library)  # loading by recipe could take another compiler's library
+    assert set(kernel.functions) == set(builder._operators())
+    assert check_kernel(builder, kernel) > 0

@@ -1,0 +1,95 @@
+"""Each kind of package, installed by pip in a new environment outside the checkout."""
+
+import zipfile
+from pathlib import Path
+from venv import create
+
+import pytest
+from machines.distributions import (
+    USER_JOB,
+    assert_a_model_runs,
+    assert_all,
+    build,
+    copy_checkout,
+    verified_ops,
+)
+from support import ROOT, run
+
+from opdeck.op_builder import all_ops
+from opdeck.op_builder._isa import all_levels, architecture
+
+OPS = list(all_ops())
+PINS = ROOT / "constraints.txt"
+# Which of the two reaches a build environment depends on pip's version.
+PINNED = {"PIP_CONSTRAINT": PINS, "PIP_BUILD_CONSTRAINT": PINS}
+
+
+class User:
+    """A new environment, with an empty cache of kernels."""
+
+    def __init__(self, home):
+        create(home / "venv", with_pip=True, symlinks=True)
+        self.home, self.python = home, home / "venv/bin/python"
+        self.options = {"cwd": home, "PYTHONPATH": None, "OPDECK_CACHE_DIR": home / "cache"}
+
+    def install(self, requirement):
+        for command in (("uninstall", "--yes", "opdeck"), ("install", "-c", PINS, requirement)):
+            run(self.python, "-m", "pip", *command, cwd=self.home, OPDECK_BUILD_OPS=None)
+
+    def does_the_main_jobs(self, **changes):
+        options = self.options | changes
+        used = run(self.python, USER_JOB, OPDECK_KERNELS="native", **options).stdout
+        assert Path(used.strip()).is_relative_to(self.home)
+        assert_a_model_runs(self.python.with_name("opdeck"), kernel="cpp", **options)
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory):
+    return User(tmp_path_factory.mktemp("user"))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return copy_checkout(tmp_path_factory.mktemp("checkout") / "opdeck")
+
+
+def test_with_torch_alone(user, source, tmp_path):
+    """It stands first, before any extra is installed."""
+    user.install(build(source, "wheel", tmp_path))
+    assert_all(verified_ops(user.python, **user.options), OPS, "cpp", "built for")
+    run(user.python, USER_JOB, **user.options)
+    refused = run(user.python, "-m", "opdeck", "run", "a/b", "Hello", check=False, **user.options)
+    assert refused.returncode == 1 and "'transformers' extra" in refused.stderr
+
+
+@pytest.mark.parametrize("kind", ["sdist", "wheel", "git"])
+def test_a_plain_package(user, source, tmp_path, kind):
+    if kind == "git":
+        author = ("-c", "user.name=opdeck", "-c", "user.email=opdeck@example.invalid")
+        repository = copy_checkout(tmp_path / "repository")
+        for command in (("init",), ("add", "."), (*author, "commit", "-m", "A copy")):
+            run("git", *command, cwd=repository)
+        url = f"git+{repository.as_uri()}"
+    else:
+        url = build(source, kind, tmp_path).as_uri()
+    user.install(f"opdeck[transformers] @ {url}")
+    [record] = user.home.glob("venv/lib/*/site-packages/opdeck-*.dist-info/RECORD")
+    top = {line.partition("/")[0] for line in record.read_text().splitlines()}
+    assert top == {"opdeck", record.parent.name, ".."}  # the last is the command
+    assert_all(verified_ops(user.python, **user.options), OPS, "cpp", "built for")
+    user.does_the_main_jobs()
+
+
+def test_a_prebuilt_wheel(user, source, tmp_path):
+    wheel = build(source, "wheel", tmp_path, OPDECK_BUILD_OPS="1", **PINNED)
+    assert wheel.name.endswith(f"-py3-none-linux_{architecture()}.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        folders = [Path(name).parent.name for name in archive.namelist() if "_prebuilt" in name]
+    assert sorted(tuple(name.split("-")[:2]) for name in folders) == sorted(
+        (op, level.name) for op in OPS for level in all_levels()
+    )
+    user.install(f"opdeck[transformers] @ {wheel.as_uri()}")
+    for level in ("", "baseline"):
+        ops = verified_ops(user.python, locked_down=True, OPDECK_CPU_ISA=level, **user.options)
+        assert_all(ops, OPS, "cpp", f"prebuilt for {level}")
+    user.does_the_main_jobs(CXX="no-compiler", OPDECK_CACHE_DIR="/dev/null/cache")
