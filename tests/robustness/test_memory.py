@@ -1,0 +1,44 @@
+import json
+
+from support import ROOT, run_python
+
+from opdeck.op_builder import all_ops
+
+CALLS = 100_000
+# A process of its own has no freed memory that a leak could hide in.
+MEASURE = """
+    import ctypes, json, sys, psutil, torch
+    from robustness.calls import dispatched
+    from opdeck.op_builder import all_ops
+    from opdeck.op_builder._harness import copy_arguments, samples_of
+
+    def growth(function, *args):
+        def resident_after(calls):
+            for _ in range(calls):
+                function(*args)
+            libc.malloc_trim(0)
+            return psutil.Process().memory_info().rss
+
+        before = resident_after(1000)
+        return resident_after(int(sys.argv[1])) - before
+
+    libc = ctypes.CDLL(None)
+    grown = {}
+    for builder in all_ops().values():
+        assert builder.kernel().name == "cpp"
+        functions = dict(dispatched(builder).functions)
+        for sample in samples_of(builder, quick=True):
+            if function := functions.pop(sample.operator, None):
+                grown[sample.operator] = growth(function, *copy_arguments(sample.args))
+    grown["a leak of one byte"] = growth(libc.malloc, 1)
+    print(json.dumps(grown))
+"""
+
+
+def test_many_calls_of_each_operator_do_not_grow_memory():
+    grown = json.loads(run_python(MEASURE, CALLS, PYTHONPATH=ROOT / "tests").stdout)
+    assert len(grown) == 1 + sum(len(builder.schemas) for builder in all_ops().values())
+    # The smallest block that malloc hands out takes 32 bytes.
+    assert [name for name, size in grown.items() if size > 8 * CALLS] == ["a leak of one byte"], (
+        grown
+    )
