@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as module_hooks
 
 from opdeck.nn import QuantizedLinear  # also defines the operators below
+from opdeck.ops._gradients import is_transformed
 
 from ._norms import TransformersRMSNorm
 from ._surgery import is_unpatched
@@ -47,6 +48,7 @@ def _is_plain_inference() -> bool:
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
+        or is_transformed()
         or torch._C._is_any_autocast_enabled()
         or module_hooks._global_forward_hooks
         or module_hooks._global_forward_pre_hooks

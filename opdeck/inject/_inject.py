@@ -57,10 +57,25 @@ def finish(model: nn.Module) -> None:
     fuse_layers(model)
     speed_up_slices(model)
     quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
+    if quantized and hasattr(model, "tie_weights"):
+        vars(model)["tie_weights"] = _keep_ties
     if quantized and hasattr(model, "save_pretrained") and not local_slices(model):
         # transformers' own would write a file that loads back with random weights.
         vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
 
 
-def _save_pretrained(model: nn.Module, save_directory: str) -> None:
-    save_model(model, save_directory)
+def _keep_ties(*args: Any, **kwargs: Any) -> None:
+    """Quantizing kept every tie, and transformers' own method would look for float weights."""
+
+
+def _save_pretrained(
+    model: nn.Module,
+    save_directory: str,
+    is_main_process: bool = True,
+    push_to_hub: bool = False,
+    **about_float_files: Any,
+) -> None:
+    if push_to_hub:
+        raise ValueError("a quantized model cannot be pushed as it is saved; upload its folder")
+    if is_main_process:
+        save_model(model, save_directory)

@@ -146,6 +146,8 @@ class QuantizedLinear(_PackedModule):
 
     def forward(self, input: Tensor) -> Tensor:
 
+        if input.is_nested:
+            return nn.functional.linear(input, self.dequantize(), self.bias)
         return apply_weight(input, self.packed, self.bias, self._layout)
 
     def extra_repr(self) -> str:

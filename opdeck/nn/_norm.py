@@ -10,6 +10,8 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, with the same constructor and state dict."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return super().forward(input)
         shape = self.normalized_shape
         if len(shape) == 1 and self.weight is not None:
             return layer_norm(input, self.weight, self.bias, self.eps)
@@ -21,6 +23,8 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, with the same constructor and state dict."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_nested:
+            return super().forward(x)
         shape, eps = self.normalized_shape, self.eps
         if eps is None:  # torch takes the precision that it computes in
             eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps

@@ -20,7 +20,8 @@ each_family = pytest.mark.parametrize("family", ["llama", "qwen2", "roberta", "g
 @pytest.mark.parametrize(("quantize", "dtype"), [("int8", torch.float32), ("int4", torch.bfloat16)])
 def test_a_saved_model_gives_the_same_logits(tiny, logits, tmp_path, family, quantize, dtype):
     model = inject_model(tiny(family).to(dtype), quantize=quantize, exclude="0")
-    model.save_pretrained(tmp_path)
+    model.tie_weights()  # as trainers do
+    model.save_pretrained(tmp_path, safe_serialization=True)
     loaded = load_model(tmp_path)
     assert repr(loaded) == repr(model) and not loaded.training
     assert len(list(loaded.parameters())) == len(list(model.parameters()))

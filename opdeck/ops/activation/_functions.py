@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+from opdeck.ops._gradients import is_differentiated
+
 from . import reference
 
 _gated_silu = torch.ops.opdeck.gated_silu.default
@@ -11,6 +13,6 @@ def gated_silu(x: Tensor) -> Tensor:
 
     A gradient takes the plain torch path.
     """
-    if x.requires_grad and torch.is_grad_enabled():
+    if is_differentiated(x):
         return reference.gated_silu(x)
     return _gated_silu(x)

@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+from opdeck.ops._gradients import is_differentiated
+
 from . import reference
 
 _decode_attention = torch.ops.opdeck.decode_attention.default
@@ -20,6 +22,6 @@ def decode_attention(
     the result is zero. A gradient takes the plain torch path.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)):
+    if is_differentiated(query, key, value):
         return reference.decode_attention(query, key, value, mask, scale)
     return _decode_attention(query, key, value, mask, scale)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck.ops._gradients import is_transformed, needs_backward
+
 from ._fitting import quantize_weight
 from ._layout import BLOCK, Layout
 
@@ -59,7 +61,11 @@ def choose_layout(out_features: int, in_features: int, bits: int, group_size: in
 def apply_weight(x: Tensor, data: Tensor, bias: Tensor | None, layout: Layout) -> Tensor:
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    if is_transformed():  # the second term is zero, and carries the derivatives
+        y = _quantized_linear(x.detach(), data, None, *layout)
+        y = y + (x - x.detach()) @ dequantize_weight(data, layout, x.dtype).T
+        return y if bias is None else y + bias.to(y.dtype)
+    if needs_backward(x, bias):
         return _WithGradient.apply(x, data, bias, *layout)
     return _quantized_linear(x, data, bias, *layout)
 

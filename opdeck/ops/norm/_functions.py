@@ -9,6 +9,8 @@ from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from opdeck.ops._gradients import is_transformed, needs_backward
+
 from . import _autograd, reference
 
 _autograd.register()
@@ -61,7 +63,7 @@ def add_rms_norm(
 def _normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> Tensor:
-    # One row takes about 3 µs, of which each further Python call here would be 3%.
+    # One row takes about 3 µs, of which each further Python call would be 3%: so no helpers.
     if not x.is_cpu and _autocast_widens(x, rms):
         x = x.float()
     if x.dtype is float64 or forward_ad._current_level >= 0 or _are_functorch_transforms_active():
@@ -84,15 +86,12 @@ def _add_and_normalize(
         x.dtype is not residual.dtype
         or x.shape != residual.shape
         or x.dtype is float64
-        or forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
+        or is_transformed()
         or (not x.is_cpu and _autocast_widens(x, rms))
     ):
         total = x + residual
         return _normalize(total, weight, bias, eps, rms), total
-    if is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, residual, weight, bias)
-    ):
+    if needs_backward(x, residual, weight, bias):
         return _add_norm_forward(x, residual, weight, bias, eps, rms)[:2]
     return _add_norm(x, residual, weight, bias, eps, rms)
 

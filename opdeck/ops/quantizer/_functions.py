@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck.ops._gradients import is_differentiated, is_transformed
+
 from ._tensor import QuantizedTensor
 
 _quantize = torch.ops.opdeck.quantize.default
@@ -60,8 +62,8 @@ def fake_quantize(
 ) -> Tensor:
     """`dequantize(quantize(x))` in one pass. The gradient passes straight through."""
     arguments = _arguments(x, bits, group_size, symmetric, stochastic)
-    if x.requires_grad and torch.is_grad_enabled():
-        return _StraightThrough.apply(x, *arguments)
+    if is_differentiated(x):
+        return _straight_through(x, *arguments)
     return _fake_quantize(x, *arguments)
 
 
@@ -76,22 +78,24 @@ def fake_quantize_(
     """`fake_quantize` in place. Returns `x`."""
     arguments = _arguments(x, bits, group_size, symmetric, stochastic)
     # copy_ brings autograd's rules for writes, and DTensor's.
-    if (x.requires_grad and torch.is_grad_enabled()) or _is_dtensor(x):
-        return x.copy_(_StraightThrough.apply(x, *arguments))
+    if is_differentiated(x) or _is_dtensor(x):
+        return x.copy_(_straight_through(x, *arguments))
     _fake_quantize_(x, *arguments)
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(x)
     return x
 
 
+def _straight_through(x: Tensor, *arguments: Any) -> Tensor:
+    if is_transformed():  # the second term is zero, and carries the derivatives
+        return _fake_quantize(x.detach(), *arguments) + (x - x.detach())
+    return _StraightThrough.apply(x, *arguments)
+
+
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
-    def forward(x: Tensor, seed: Tensor | None, bits: int, size: int, symmetric: bool) -> Tensor:
-        return _fake_quantize(x, seed, bits, size, symmetric)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        return _fake_quantize(x, *arguments)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

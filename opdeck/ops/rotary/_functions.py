@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+from opdeck.ops._gradients import is_differentiated
+
 from . import reference
 
 _split_rotary = torch.ops.opdeck.split_rotary.default
@@ -15,6 +17,6 @@ def split_rotary(
     `[batch or 1, tokens, size]`. Value `i` of a head turns with value `i + size / 2`, as in Llama.
     Each result is `[batch, its heads, tokens, size]`. A gradient takes the plain torch path.
     """
-    if torch.is_grad_enabled() and (qkv.requires_grad or cos.requires_grad or sin.requires_grad):
+    if is_differentiated(qkv, cos, sin):
         return reference.split_rotary(qkv, cos, sin, heads, kv_heads)
     return _split_rotary(qkv, cos, sin, heads, kv_heads)
