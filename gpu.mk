@@ -1,6 +1,6 @@
 # Checks on a real GPU. They use the Python that is already there, and download nothing.
 
-GPU_PYTHON ?= python3
+GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) python3)
 GPU_ENV := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1
 GPU_PYTEST := $(GPU_ENV) $(GPU_PYTHON) -m pytest -q -p no:cacheprovider
 GPU_CHECKS := $(GPU_PYTEST) --noconftest -p gpu.rig
@@ -14,8 +14,8 @@ GPU_TARGETS ?= cuda:80 cuda:90 hip:gfx942
 # fails does not stop the later ones.
 test-gpu: gpu-found
 	@status=0; \
-	$(MAKE) --no-print-directory -k -j $(GPU_OPS:%=gpu-kernels-%) || status=1; \
-	$(MAKE) --no-print-directory -k -j1 gpu-conformance gpu-hardware gpu-bench || status=1; \
+	$(MAKE) --no-print-directory -f gpu.mk -k -j $(GPU_OPS:%=gpu-kernels-%) || status=1; \
+	$(MAKE) --no-print-directory -f gpu.mk -k -j1 gpu-conformance gpu-hardware gpu-bench || status=1; \
 	exit $$status
 
 gpu-found:
