@@ -28,3 +28,5 @@ test: lint
 
 bench: $(READY)
 	$(BIN)/opdeck bench
+
+include gpu.mk machines.mk

@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib.util
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ._digest import digest
@@ -53,22 +55,37 @@ def _module_candidate(builder: OpBuilder, technology: str) -> Candidate:
             raise KernelError(f"{requirement} is not installed (opdeck's '{requirement}' extra)")
         return reason
 
-    def load() -> Kernel:
+    def module() -> ModuleType:
         probe()
         try:
-            module = builder._module(f"{technology}_kernel")
+            return builder._module(f"{technology}_kernel")
         except Exception as error:
             raise KernelError(f"it does not import: {error!r}") from error
-        offered = [name for name in builder._operators() if hasattr(module, name)]
-        return Kernel(technology, {name: getattr(module, name) for name in offered}, reason=reason)
+
+    def load() -> Kernel:
+        offered = {n: f for n, f in vars(module()).items() if n in builder._operators()}
+        return Kernel(technology, offered, reason=reason)
 
     def fingerprint() -> str:
+        code = _code_reached_from(module(), builder._package.rpartition(".")[0] or builder._package)
         version = importlib.import_module(requirement).__version__ if requirement else ""
-        return digest(
-            version, *(path.read_bytes() for path in sorted(builder._folder.glob("*.py")))
-        )
+        return digest(version, *code)
 
     return Candidate(technology, load, probe, fingerprint)
+
+
+def _code_reached_from(start: ModuleType, package: str) -> list[bytes]:
+    """The module's code, and that of the modules under `package` from which it takes anything."""
+    files: dict[str, bytes] = {}
+    pending = [start]
+    while pending:
+        module = pending.pop()
+        files[module.__name__] = Path(module.__file__ or "").read_bytes()
+        for value in list(vars(module).values()):
+            name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
+            if str(name).startswith(f"{package}.") and name not in files:
+                pending.append(sys.modules[name])
+    return [files[name] for name in sorted(files)]
 
 
 def _backend_candidate(builder: OpBuilder, functions: Functions) -> Candidate:

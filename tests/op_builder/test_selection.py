@@ -74,11 +74,12 @@ def test_a_wrong_kernel_is_set_aside_once_and_the_next_one_runs(shop):
 
 
 def test_a_new_driver_or_new_code_is_checked_again(shop):
-    shop.write("right_kernel.py", COUNTED.format(factor=2))
+    shop.write("helpers.py", "FACTOR = 2")
+    shop.write("right_kernel.py", "from . import helpers" + COUNTED.format(factor="helpers.FACTOR"))
     for driver in ("1", "1", "2"):
         shop.builder(python_target("right", fingerprint=lambda d=driver: d)).kernel()
     assert calls(shop, "right") == 2
-    shop.write("right_kernel.py", COUNTED.format(factor=2.0))
+    shop.write("helpers.py", "FACTOR = 2.0")
     shop.builder(python_target("right", fingerprint=lambda: "2")).kernel()
     assert calls(shop, "right") == 3
 

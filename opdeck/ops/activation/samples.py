@@ -9,7 +9,7 @@ from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    shapes = [(3, 86)] if quick else [(3, 86), (2,), (0, 8), (2, 0), (2, 9, 4098)]
+    shapes = [(3, 86), (2, 256)] if quick else [(3, 86), (2,), (0, 8), (2, 0), (2, 9, 4098)]
     for dtype in FLOAT_TYPES:
         for shape in shapes:
             x = 4 * normal(generator, *shape, dtype=dtype)

@@ -44,6 +44,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     mixed = [normal(generator, 83, dtype=dtype) for dtype in FLOAT_TYPES]
     yield sample("three dtypes", mixed)
     yield sample("every option", mixed, **everything)
+    yield sample("aligned", tensors(_F32, (256,), (4, 64)))
     yield sample("compensated", tensors(_BF16, (83,)), compensated=True, state=_F32)
     yield sample("an overflow", mixed[:1], **{**everything, "found_inf": torch.tensor(2.0)})
     yield _packed(sample("packed", tensors(_F32, (83,), (2, 3))))

@@ -9,9 +9,9 @@ from opdeck.ops._sampling import FLOAT_TYPES, normal
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    cases = [(2, 4, 2, 19, 70)]
+    cases = [(2, 4, 2, 19, 70), (1, 9, 3, 300, 64)]
     if not quick:
-        cases += [(1, 9, 3, 300, 64), (3, 1, 1, 1, 1), (0, 2, 1, 3, 8), (1, 2, 2, 0, 8)]
+        cases += [(3, 1, 1, 1, 1), (0, 2, 1, 3, 8), (1, 2, 2, 0, 8)]
     for dtype in FLOAT_TYPES:
         for batch, heads, kv_heads, tokens, size in cases:
             query = normal(generator, batch, heads, 1, size, dtype=dtype)

@@ -15,18 +15,21 @@ _EPS = 1e-5
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    if quick:  # few, since a GPU compiles each; ragged and aligned widths take different code
+        for dtype, width, rms in zip(
+            FLOAT_TYPES, (83, 256, 144), (False, True, False), strict=True
+        ):
+            x = normal(generator, 3, width, dtype=dtype)
+            yield from _every_operator(generator, f"3x{width} {dtype}", x, dtype, (rms,))
+        return
     for dtype in FLOAT_TYPES:
         x = normal(generator, 3, 83, dtype=dtype)
         yield from _every_operator(generator, f"3x83 {dtype}", x, dtype)
-        if quick:
-            continue
         yield from _every_operator(generator, f"fp32 weights, {dtype}", x, torch.float32)
         yield from _every_operator(generator, f"no weights, {dtype}", x, None)
         for shape in [(2, 1), (7,), (2, 3, 256), (5, 8193), (0, 16), (300, 17)]:
             x = normal(generator, *shape, dtype=dtype)
             yield from _every_operator(generator, f"{shape} {dtype}", x, dtype)
-    if quick:
-        return
     for label, x in layouts(generator, 40, torch.float32):
         yield from _every_operator(generator, label, x, torch.float32)
     offset = 40000 + normal(generator, 2, 100, dtype=torch.float32)
@@ -37,10 +40,14 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 
 
 def _every_operator(
-    generator: torch.Generator, label: str, x: Tensor, parameters: torch.dtype | None
+    generator: torch.Generator,
+    label: str,
+    x: Tensor,
+    parameters: torch.dtype | None,
+    kinds: tuple[bool, ...] = (False, True),
 ) -> Iterator[Sample]:
     other = torch.empty_like(x).copy_(normal(generator, *x.shape, dtype=x.dtype))
-    for rms in (False, True):
+    for rms in kinds:
         weight, bias = (
             normal(generator, x.shape[-1], dtype=parameters) if parameters and used else None
             for used in (True, not rms)

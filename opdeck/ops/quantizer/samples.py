@@ -15,11 +15,13 @@ from . import reference
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     seed = torch.randint(2**32, (2,), generator=generator)
     fp32, bf16, fp16 = (normal(generator, 3, 83, dtype=dtype) for dtype in FLOAT_TYPES)
-    yield from _every_operator("3x83", fp32, None, 8, 32, True)
+    aligned = normal(generator, 2, 256, dtype=torch.float32)
+    yield from _every_operator("2x256", aligned, None, 8, 128, True)
     yield from _every_operator("3x83", bf16, None, 4, 19, False)
     yield from _every_operator("3x83", fp16, seed, 2, 83, False)
     if quick:
         return
+    yield from _every_operator("3x83", fp32, None, 8, 32, True)
     for bits in (2, 4, 8):
         for symmetric in (True, False):
             yield from _every_operator("3x83", fp32, seed, bits, 7, symmetric)

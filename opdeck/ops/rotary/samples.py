@@ -9,9 +9,9 @@ from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    cases = [(2, 2, 3, 40)]
+    cases = [(2, 2, 3, 40), (1, 1, 1, 64)]
     if not quick:
-        cases += [(1, 1, 1, 64), (3, 1, 5, 2), (0, 1, 3, 8), (2, 2, 0, 8), (2, 1, 40, 128)]
+        cases += [(3, 1, 5, 2), (0, 1, 3, 8), (2, 2, 0, 8), (2, 1, 40, 128)]
     for dtype in FLOAT_TYPES:
         for batch, tables, tokens, size in cases:
             qkv = normal(generator, batch, tokens, 5 * size, dtype=dtype)
