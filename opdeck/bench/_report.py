@@ -79,7 +79,7 @@ def draw_chart(suite: str, results: Sequence[Case | Goal], path: Path) -> None:
             row += 1
         row += 1
     axes.set_yticks(ticks, [case.name for case in cases], fontsize=8, parse_math=False)
-    axes.margins(x=0.35, y=0.01)
+    axes.margins(x=0.45, y=0.01)
     axes.invert_yaxis()
     axes.set_xlabel("speed, as a multiple of the case's slowest contender")
     axes.set_title("{0}: {processor}, {threads} threads".format(suite, **environment()))

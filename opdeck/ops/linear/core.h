@@ -117,7 +117,8 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
           }
         }
         OPDECK_EACH(r, kRows) {
-          const Ints x = Ints{} + inputs[r * pitch].quads[kBits == 8 ? quad : quad / 2 + quad % 2 * 4];
+          const Ints x =
+              Ints{} + inputs[r * pitch].quads[kBits == 8 ? quad : quad / 2 + quad % 2 * 4];
           OPDECK_EACH(v, kVectors) {
             sums[r][v] = kBits == 8 ? dot_int8(sums[r][v], w[v], x) : dot_int4(sums[r][v], w[v], x);
           }
@@ -134,7 +135,8 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
           OPDECK_EACH(r, kRows) {
             const InputBlock& block = inputs[r * pitch];
             const Floats product = to_floats(finish_int4(sums[r][v]));
-            totals[r][v] = fma(product, scale * block.step, fma(offset, splat(block.total), totals[r][v]));
+            totals[r][v] =
+                fma(product, scale * block.step, fma(offset, splat(block.total), totals[r][v]));
           }
         }
       }
@@ -174,7 +176,8 @@ int multiply_some(const InputBlock* inputs, int64_t rows, const uint8_t* weights
   return 1;
 }
 
-// y[r][c] for `rows` input rows and `columns` (at most kMaxColumns) weight rows. `bias` may be null.
+// y[r][c] for `rows` input rows and `columns` (at most kMaxColumns) weight rows. `bias` may be
+// null.
 template <class T>
 void multiply_panel(const InputBlock* inputs, int64_t rows, const uint8_t* weights,
                     const float* bias, int columns, const Format& format, T* y, int64_t y_stride) {
@@ -209,10 +212,11 @@ void dequantize_row(const uint8_t* weights, int64_t row, const Format format, T*
                            : read<uint32_t>(word + quad % 4 * kLine) >> quad / 4 * 4 & 0x0f0f0f0fu;
       }
       const int64_t from = std::min(end, start + b * kBlock);
-      for_each_vector(std::min<int64_t>(kBlock, end - from), [&](int64_t i, auto count) OPDECK_LAMBDA {
-        const Ints codes = ((Ints)widen(read<Bytes>(quads + i / 4)) ^ 128) - 128;
-        store(y + from + i, to_floats(codes) * scale + offset, count);
-      });
+      for_each_vector(std::min<int64_t>(kBlock, end - from),
+                      [&](int64_t i, auto count) OPDECK_LAMBDA {
+                        const Ints codes = ((Ints)widen(read<Bytes>(quads + i / 4)) ^ 128) - 128;
+                        store(y + from + i, to_floats(codes) * scale + offset, count);
+                      });
     }
   }
 }

@@ -45,7 +45,8 @@ OPDECK_INLINE Pairs pair_products(Ints small, Ints inputs) {
 }
 OPDECK_INLINE Pairs signed_pair_products(Ints weights, Ints inputs) {
   const __m512i w = (__m512i)weights, x = (__m512i)inputs;
-  const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
+  const __m512i flipped =
+      _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
   return pair_products((Ints)_mm512_abs_epi8(w), (Ints)flipped);
 }
 OPDECK_INLINE Ints add_pairs(Pairs v) {
@@ -71,7 +72,8 @@ OPDECK_INLINE Pairs pair_products(Ints w, Ints x) { return signed_pair_products(
 OPDECK_INLINE Ints add_pairs(Pairs v) { return ((Ints)((Uints)v << 16) >> 16) + ((Ints)v >> 16); }
 #endif
 
-// Stops the optimiser from regrouping a chain of additions into more values than there are registers.
+// Stops the optimiser from regrouping a chain of additions into more values than there are
+// registers.
 OPDECK_INLINE Ints in_order(Ints v) {
 #if defined(__AVX2__)
   asm("" : "+v"(v));

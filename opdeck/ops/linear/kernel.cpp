@@ -67,19 +67,21 @@ Tensor apply(const Tensor& input, const Layer* layers, size_t count, const Forma
           round_row(xs + (first + r) * x.stride, format, inputs + r * pitch);
         }
       });
-      parallel_for(panels, grain_for(rows * x.width * kMaxColumns / 2), [&](int64_t begin, int64_t end) {
-        T* y = ys + first * width;
-        for (const Layer* layer = layers; end > 0; ++layer) {
-          for (int64_t p = std::max<int64_t>(begin, 0); p < std::min(end, layer->panels()); ++p) {
-            const int64_t column = p * kMaxColumns;
-            multiply_panel(inputs, rows, layer->packed + p * kMaxTiles * format.tile_bytes(),
-                           layer->biases ? layer->biases + column : nullptr,
-                           std::min<int64_t>(kMaxColumns, layer->out_features - column), format,
-                           y + column, width);
-          }
-          begin -= layer->panels(), end -= layer->panels(), y += layer->out_features;
-        }
-      });
+      parallel_for(
+          panels, grain_for(rows * x.width * kMaxColumns / 2), [&](int64_t begin, int64_t end) {
+            T* y = ys + first * width;
+            for (const Layer* layer = layers; end > 0; ++layer) {
+              for (int64_t p = std::max<int64_t>(begin, 0); p < std::min(end, layer->panels());
+                   ++p) {
+                const int64_t column = p * kMaxColumns;
+                multiply_panel(inputs, rows, layer->packed + p * kMaxTiles * format.tile_bytes(),
+                               layer->biases ? layer->biases + column : nullptr,
+                               std::min<int64_t>(kMaxColumns, layer->out_features - column), format,
+                               y + column, width);
+              }
+              begin -= layer->panels(), end -= layer->panels(), y += layer->out_features;
+            }
+          });
     }
   });
   return output;
@@ -97,8 +99,9 @@ Tensor quantized_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tens
                          int64_t group_size) {
   const Format format = checked_format(in_features, bits, group_size);
   const size_t count = weights.size();
-  OPDECK_CHECK(count > 0 && out_features.size() == count && (biases.empty() || biases.size() == count),
-               "each of one or more weights needs its out_features, and a bias if any has one");
+  OPDECK_CHECK(
+      count > 0 && out_features.size() == count && (biases.empty() || biases.size() == count),
+      "each of one or more weights needs its out_features, and a bias if any has one");
   std::vector<Layer> layers;
   layers.reserve(count);
   for (size_t i = 0; i < count; ++i) {

@@ -1,7 +1,7 @@
 // The norms' arithmetic for one row, on raw pointers. T is the data's type and P the parameters'.
 #pragma once
 
-#include <opdeck/floats.h>
+#include <opdeck/pairs.h>
 
 #include <algorithm>
 
@@ -14,19 +14,16 @@ struct Means {
   float first, second;
 };
 
-// The means of two series. add(index, count, a, b) adds a vector of each series to a and b.
-template <class Add>
-OPDECK_INLINE Means means_of(int64_t n, Add&& add) {
-  constexpr int kChains = 4;  // hides the latency of an addition
+// The means of two series. add(index, count, a, b) adds a vector of each series to a and b, and
+// add_four(index, a, b) adds four whole ones, each to a sum of its own to hide the latency.
+template <class Add, class AddFour>
+OPDECK_INLINE Means means_of(int64_t n, Add&& add, AddFour&& add_four) {
   double first = 0, second = 0;
   for (int64_t start = 0; start < n; start += kRun) {
     const int64_t end = std::min(n, start + kRun);
-    Floats a[kChains] = {}, b[kChains] = {};
+    Floats a[4] = {}, b[4] = {};
     int64_t i = start;
-    for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
-      OPDECK_UNROLL
-      for (int c = 0; c < kChains; ++c) add(i + c * kLanes, Whole{}, a[c], b[c]);
-    }
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes) add_four(i, a, b);
     for_each_vector(end - i, [&](int64_t j, auto count) OPDECK_LAMBDA {
       add(i + j, count, a[0], b[0]);
     });
@@ -35,6 +32,20 @@ OPDECK_INLINE Means means_of(int64_t n, Add&& add) {
   }
   const double share = 1.0 / static_cast<double>(n);
   return {static_cast<float>(first * share), static_cast<float>(second * share)};
+}
+
+template <class Add>
+OPDECK_INLINE Means means_of(int64_t n, Add&& add) {
+  return means_of(n, add, [&](int64_t i, Floats* a, Floats* b) OPDECK_LAMBDA {
+    OPDECK_UNROLL
+    for (int c = 0; c < 4; ++c) add(i + c * kLanes, Whole{}, a[c], b[c]);
+  });
+}
+
+template <class T>
+OPDECK_INLINE void prefetch_four_vectors(const T* at) {
+  OPDECK_UNROLL
+  for (size_t bytes = 0; bytes < 4 * kLanes * sizeof(T); bytes += 64) prefetch(at, bytes);
 }
 
 // The mean is shift + rest: one float cannot hold it finely enough beside a small deviation.
@@ -54,12 +65,19 @@ __attribute__((noinline)) Means means_around(const T* x, int64_t n, float shift)
 // The row's output `y` is prefetched meanwhile, so that its stores will not wait for memory.
 template <class T>
 OPDECK_INLINE Statistics statistics(const T* x, int64_t n, float eps, bool rms, const T* y) {
-  Means m = means_of(n, [&](int64_t i, auto count, Floats& a, Floats& b) OPDECK_LAMBDA {
-    prefetch(y + i);
-    const Floats v = load(x + i, count);
-    a += v;
-    b = fma(v, v, b);
-  });
+  const auto add = [](Floats v, Floats& a, Floats& b) OPDECK_LAMBDA { a += v, b = fma(v, v, b); };
+  Means m = means_of(
+      n,
+      [&](int64_t i, auto count, Floats& a, Floats& b) OPDECK_LAMBDA {
+        add(load(x + i, count), a, b);
+      },
+      [&](int64_t i, Floats* a, Floats* b) OPDECK_LAMBDA {
+        prefetch_four_vectors(y + i);
+        Floats v[4];
+        load_two(x + i, v[0], v[1]), load_two(x + i + 2 * kLanes, v[2], v[3]);
+        OPDECK_UNROLL
+        for (int c = 0; c < 4; ++c) add(v[c], a[c], b[c]);
+      });
   float shift = 0;
   if (rms) {
     m.first = 0;
@@ -74,9 +92,7 @@ OPDECK_INLINE Statistics statistics(const T* x, int64_t n, float eps, bool rms, 
 
 template <class T>
 OPDECK_INLINE void add_row(const T* x, const T* residual, T* total, int64_t n) {
-  for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
-    store(total + i, load(x + i, count) + load(residual + i, count), count);
-  });
+  transform(total, n, x + n, [](Floats a, Floats b) { return a + b; }, x, residual);
 }
 
 // `next` is prefetched meanwhile, so that reading one row overlaps writing another.
@@ -84,22 +100,18 @@ template <class T, class P>
 OPDECK_INLINE void normalize_row(const T* x, const P* weight, const P* bias, T* y, int64_t n,
                                  Statistics s, const T* next) {
   const Floats shift = splat(s.shift), rstd = splat(s.rstd), offset = splat(-s.rest * s.rstd);
-  const auto run = [&](auto&& finish) OPDECK_LAMBDA {
-    for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
-      prefetch(next + i);
-      store(y + i, finish(fma(load(x + i, count) - shift, rstd, offset), i, count), count);
-    });
+  const auto normed = [=](Floats v) OPDECK_LAMBDA { return fma(v - shift, rstd, offset); };
+  const auto run = [&](auto&& function, const auto*... parameters) OPDECK_LAMBDA {
+    transform(y, n, next, function, x, parameters...);
   };
   if (weight && bias) {
-    run([&](Floats v, int64_t i, auto count) OPDECK_LAMBDA {
-      return fma(v, load(weight + i, count), load(bias + i, count));
-    });
+    run([=](Floats v, Floats w, Floats b) { return fma(normed(v), w, b); }, weight, bias);
   } else if (weight) {
-    run([&](Floats v, int64_t i, auto count) OPDECK_LAMBDA { return v * load(weight + i, count); });
+    run([=](Floats v, Floats w) { return normed(v) * w; }, weight);
+  } else if (bias) {
+    run([=](Floats v, Floats b) { return normed(v) + b; }, bias);
   } else {
-    run([&](Floats v, int64_t i, auto count) OPDECK_LAMBDA {
-      return bias ? v + load(bias + i, count) : v;
-    });
+    run(normed);
   }
 }
 

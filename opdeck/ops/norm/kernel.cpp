@@ -57,19 +57,20 @@ void forward_rows(const Rows& x, const P* weight, const P* bias, const Tensor& o
   });
 }
 
-Tensor forward(const Tensor& input, OptionalTensor weight, OptionalTensor bias, double eps,
-               bool rms, const Extras& extras) {
-  check_floats(input, "x");
+Tensor forward(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+               double eps, bool rms, const Extras& extras) {
+  const Dtype dtype = input.scalar_type();
+  if (!is_float(dtype) || !input.is_cpu()) check_floats(input, "x");
   const Rows x(input, "x");
   if (extras.residual) check_like(*extras.residual, input, "residual");
-  const Dtype dtype = input.scalar_type();
   const bool alike = is_ready(weight, x.width, dtype) && is_ready(bias, x.width, dtype);
-  if (!alike) weight = as_fp32(weight, x.width, "weight"), bias = as_fp32(bias, x.width, "bias");
+  const OptionalTensor scale = alike ? std::nullopt : as_fp32(weight, x.width, "weight");
+  const OptionalTensor shift = alike ? std::nullopt : as_fp32(bias, x.width, "bias");
 
   Tensor y = empty(input.sizes(), dtype);
   with_float_type(dtype, [&]<class T>(T) {
     if (alike) return forward_rows<T>(x, data<T>(weight), data<T>(bias), y, eps, rms, extras);
-    forward_rows<T>(x, data<float>(weight), data<float>(bias), y, eps, rms, extras);
+    forward_rows<T>(x, data<float>(scale), data<float>(shift), y, eps, rms, extras);
   });
   return y;
 }
@@ -79,8 +80,9 @@ Tensor empty_statistic(const Tensor& x) {
   return empty(leading(x.sizes()), Dtype::Float);
 }
 
-Tensor norm(Tensor x, OptionalTensor weight, OptionalTensor bias, double eps, bool rms) {
-  return forward(x, std::move(weight), std::move(bias), eps, rms, {});
+Tensor norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
+            bool rms) {
+  return forward(x, weight, bias, eps, rms, {});
 }
 
 std::tuple<Tensor, Tensor> add_norm(Tensor x, Tensor residual, OptionalTensor weight,

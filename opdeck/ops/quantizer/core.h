@@ -1,7 +1,7 @@
 // The quantizer's arithmetic, on raw pointers. It mirrors reference.py step for step.
 #pragma once
 
-#include <opdeck/floats.h>
+#include <opdeck/pairs.h>
 
 #include <algorithm>
 #include <limits>
@@ -35,11 +35,16 @@ struct Rounding {
 // Compared as integers, magnitudes keep their order, and infinity and NaN come out on top.
 template <class T>
 OPDECK_INLINE Floats largest_magnitude(const T* x, int64_t n) {
-  Ints largest{};
-  for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
-    largest = max(largest, (Ints)abs(load(x + i, count)));
+  Ints largest{}, other{};
+  int64_t done = 0;
+  for (Floats a, b; done + 2 * kLanes <= n; done += 2 * kLanes) {
+    load_two(x + done, a, b);
+    largest = max(largest, (Ints)abs(a)), other = max(other, (Ints)abs(b));
+  }
+  for_each_vector(n - done, [&](int64_t i, auto count) OPDECK_LAMBDA {
+    largest = max(largest, (Ints)abs(load(x + done + i, count)));
   });
-  return (Floats)max_of_lanes(largest);
+  return (Floats)max_of_lanes(max(largest, other));
 }
 
 template <class T>
@@ -53,7 +58,8 @@ OPDECK_INLINE Range range_of(const T* x, int64_t n) {
     largest = max(largest, (Ints)abs(v));
   });
   const auto finite = (Floats)max_of_lanes(largest) < kInfinity;
-  return {finite ? min_of_lanes(least) : splat(kNaN), finite ? max_of_lanes(greatest) : splat(kNaN)};
+  return {finite ? min_of_lanes(least) : splat(kNaN),
+          finite ? max_of_lanes(greatest) : splat(kNaN)};
 }
 
 template <class T>
@@ -126,6 +132,7 @@ void fake_quantize_span(const T* x, T* y, const Span span, int64_t row_position,
   // A batch's grids come first, so that their long dependency chains overlap one another.
   constexpr int64_t kBatch = 8;
   const int64_t size = span.group_size;
+  const bool is_plain = rounding.low < 0 && !rounding.stochastic;
   for (int64_t from = span.begin; from < span.end; from += kBatch * size) {
     const int64_t to = std::min(span.end, from + kBatch * size);
     Grid grids[kBatch], *grid = grids;
@@ -135,7 +142,14 @@ void fake_quantize_span(const T* x, T* y, const Span span, int64_t row_position,
     grid = grids;
     for (int64_t start = from; start < to; start += size) {
       const Grid own = *grid++;
-      round_group<false>(x + start, std::min(size, to - start), row_position + start, own, rounding,
+      const int64_t n = std::min(size, to - start);
+      // Around zero and with a step at full precision, no code can pass either end.
+      if (is_plain && own.step[0] >= std::numeric_limits<float>::min()) {
+        const auto round = [=](Floats v) { return round_even(v / own.step) * own.step; };
+        transform(y + start, n, x + start + (to - from), round, x + start);
+        continue;
+      }
+      round_group<false>(x + start, n, row_position + start, own, rounding,
                          [&](int64_t i, auto count, Floats codes) OPDECK_LAMBDA {
                            store(y + start + i, codes * own.step + own.offset, count);
                          });

@@ -35,7 +35,8 @@ struct Layout {
   void for_each_span(const Body& body) const {
     if (width == 0) return;
     const int64_t to_fill_bytes = group_size % (8 / bits) ? 4 : 1;
-    const int64_t span_groups = divide_up(divide_up(kBlock, group_size), to_fill_bytes) * to_fill_bytes;
+    const int64_t span_groups =
+        divide_up(divide_up(kBlock, group_size), to_fill_bytes) * to_fill_bytes;
     const int64_t length = std::min(width, span_groups * group_size);
     const int64_t spans = divide_up(width, length);
     parallel_for(rows * spans, grain_for(length), [&](int64_t first, int64_t last) {
@@ -136,8 +137,9 @@ std::tuple<Tensor, Tensor, Tensor> quantize(Tensor input, OptionalTensor seed, i
   const Rows x = float_rows(input);
   const Layout layout(input.sizes(), x.count, x.width, bits, group_size);
   const Tensor step = layout.new_per_group(), offset = layout.new_per_group();
-  const Tensor codes = encode_rows(x, layout, mutable_data<float>(step), mutable_data<float>(offset),
-                                   rounding_for(layout, symmetric, seed), true);
+  const Tensor codes =
+      encode_rows(x, layout, mutable_data<float>(step), mutable_data<float>(offset),
+                  rounding_for(layout, symmetric, seed), true);
   return {codes, step, offset};
 }
 
@@ -156,15 +158,16 @@ Tensor dequantize(Tensor codes, Tensor step, OptionalTensor offset, int64_t bits
     T* ys = mutable_data<T>(y);
     layout.for_each_span([&](int64_t row, Span span) {
       const int64_t first = row * layout.groups;
-      dequantize_span(bytes + row * packed.stride, steps + first, offsets ? offsets + first : nullptr,
-                      ys + row * width, span, bits, is_signed);
+      dequantize_span(bytes + row * packed.stride, steps + first,
+                      offsets ? offsets + first : nullptr, ys + row * width, span, bits, is_signed);
     });
   });
   return y;
 }
 
-void fake_quantize_into(const Rows& x, const Tensor& y, int64_t y_stride, const OptionalTensor& seed,
-                        int64_t bits, int64_t group_size, bool symmetric) {
+void fake_quantize_into(const Rows& x, const Tensor& y, int64_t y_stride,
+                        const OptionalTensor& seed, int64_t bits, int64_t group_size,
+                        bool symmetric) {
   const Layout layout(y.sizes(), x.count, x.width, bits, group_size);
   const Rounding rounding = rounding_for(layout, symmetric, seed);
   with_float_type(y.scalar_type(), [&]<class T>(T) {
