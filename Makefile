@@ -1,19 +1,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.ready
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 .PHONY: setup demo test lint bench
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+# torch goes first, so that no other package picks its version.
+$(RUNNABLE): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) torch
+	$(INSTALL) --editable ".[transformers]"
 	touch $@
 
-demo: $(READY)
+$(READY): $(RUNNABLE)
+	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+demo: $(RUNNABLE)
 	$(BIN)/opdeck report
 	$(BIN)/opdeck run distilbert/distilgpt2 "The fastest way to run a model is" --quantize int8
 
@@ -21,7 +28,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 test: lint
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile

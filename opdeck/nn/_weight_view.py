@@ -24,7 +24,7 @@ class WeightView(Tensor):
         view._packed, view._layout = packed, layout
         return view
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView({self._layout}, dtype={self.dtype})"
 
     @classmethod
