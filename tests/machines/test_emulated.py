@@ -43,6 +43,7 @@ def test_the_emulator_refuses_instructions_that_the_processor_lacks():
 @pytest.mark.parametrize(("cpu", "level"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
 def test_python_picks_the_level_of_the_emulated_processor(cpu, level):
     code = (
+        "import sys; sys.modules['numpy'] = None\n"  # its own import dies on qemu's Nehalem
         "from opdeck.op_builder import all_ops, check_kernel\n"
         "op = all_ops()['activation']\n"
         "assert check_kernel(op, quick=True)\n"

@@ -32,9 +32,14 @@ class User:
         self.home, self.python = home, home / "venv/bin/python"
         self.options = {"cwd": home, "PYTHONPATH": None, "OPDECK_CACHE_DIR": home / "cache"}
 
-    def install(self, requirement):
-        for command in (("uninstall", "--yes", "opdeck"), ("install", "-c", PINS, requirement)):
-            run(self.python, "-m", "pip", *command, cwd=self.home, OPDECK_BUILD_OPS=None)
+    def pip(self, *words):
+        run(self.python, "-m", "pip", *words, cwd=self.home, OPDECK_BUILD_OPS=None)
+
+    def install(self, package, extra=None):
+        self.pip("uninstall", "--yes", "opdeck")
+        self.pip("install", "-c", PINS, package)
+        if extra:  # on its own, since pip 23 refuses "name[extra] @ git+file:///"
+            self.pip("install", "-c", PINS, f"opdeck[{extra}]")
 
     def does_the_main_jobs(self, **changes):
         options = self.options | changes
@@ -69,10 +74,10 @@ def test_a_plain_package(user, source, tmp_path, kind):
         repository = copy_checkout(tmp_path / "repository")
         for command in (("init",), ("add", "."), (*author, "commit", "-m", "A copy")):
             run("git", *command, cwd=repository)
-        url = f"git+{repository.as_uri()}"
+        package = f"git+{repository.as_uri()}"
     else:
-        url = build(source, kind, tmp_path).as_uri()
-    user.install(f"opdeck[transformers] @ {url}")
+        package = build(source, kind, tmp_path)
+    user.install(package, "transformers")
     [record] = user.home.glob("venv/lib/*/site-packages/opdeck-*.dist-info/RECORD")
     top = {line.partition("/")[0] for line in record.read_text().splitlines()}
     assert top == {"opdeck", record.parent.name, ".."}  # the last is the command
@@ -88,7 +93,7 @@ def test_a_prebuilt_wheel(user, source, tmp_path):
     assert sorted(tuple(name.split("-")[:2]) for name in folders) == sorted(
         (op, level.name) for op in OPS for level in all_levels()
     )
-    user.install(f"opdeck[transformers] @ {wheel.as_uri()}")
+    user.install(wheel, "transformers")
     for level in ("", "baseline"):
         ops = verified_ops(user.python, locked_down=True, OPDECK_CPU_ISA=level, **user.options)
         assert_all(ops, OPS, "cpp", f"prebuilt for {level}")
