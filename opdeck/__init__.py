@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from opdeck._version import __version__ as __version__
 from opdeck.accelerator import get_accelerator, init_distributed, set_accelerator
 
 if TYPE_CHECKING:
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from opdeck import optim as optim
     from opdeck.inject import inject_model, load_model, save_model
 
-__version__ = "0.1.0"
 __all__ = [
     "get_accelerator",
     "init_distributed",

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-import opdeck
 from opdeck._optional import require
 from opdeck._table import format_table
+from opdeck._version import __version__
+from opdeck.accelerator import get_accelerator
 
 from ._results import OURS, Case, Goal
 
@@ -17,9 +18,9 @@ Results = Mapping[str, Sequence[Case | Goal]]
 
 
 def environment() -> dict[str, Any]:
-    accelerator = opdeck.get_accelerator()
+    accelerator = get_accelerator()
     return {
-        "opdeck": opdeck.__version__,
+        "opdeck": __version__,
         "torch": torch.__version__,
         "accelerator": accelerator.name,
         "processor": accelerator.device_model(),
