@@ -28,8 +28,8 @@ jobs:
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
           && '["test"]' || '["test", "test-packages", "test-machines"]') }}
     env:
-      # torch's CPU build; the default one brings several gigabytes of CUDA libraries.
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      # Set this repository variable to an index of torch's CPU builds, to skip gigabytes of CUDA.
+      PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
     steps:
       - uses: actions/checkout@v4
         with:

@@ -71,6 +71,7 @@ def build(builder: OpBuilder, architecture: Architecture, folder: Path) -> Itera
         return folder / f"{'-'.join(parts)}-{architecture.name}"
 
     if builder._has_module("triton_kernel"):
+        require("triton", "triton")  # before the kernels import it
         for sample, kernel in compile_calls(builder, architecture, _typical_calls(builder)):
             stem = path_for(kernel.name, sample.label or sample.operator)
             yield Artifact(kernel.name, sample.label, *_write(kernel, architecture, stem))
