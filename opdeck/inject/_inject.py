@@ -9,6 +9,7 @@ from torch import nn
 from opdeck.nn import QuantizedLinear
 
 from ._fusion import fuse_layers
+from ._head import refine_head
 from ._norms import swap_norms
 from ._parallel import local_slices, shard_model, speed_up_slices
 from ._quantizing import check_mode, plan_quantization, quantize_layers
@@ -54,6 +55,7 @@ def inject_model(
 def finish(model: nn.Module) -> None:
     """The steps that need no weights, and follow sharding and quantizing."""
     swap_norms(model)
+    refine_head(model)
     fuse_layers(model)
     speed_up_slices(model)
     quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())

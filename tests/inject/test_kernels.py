@@ -99,6 +99,15 @@ def test_a_tied_head_is_quantized_once_and_to_int8(tiny):
     assert torch.equal(model.model.embed_tokens(torch.arange(99)), model.lm_head.dequantize())
 
 
+def test_the_head_is_not_spoiled_by_a_large_hidden_value(tiny):
+    head = inject_model(tiny("roberta"), quantize="int8").get_output_embeddings()
+    x = torch.randn(3, 64)
+    x[:, 5] = 300
+    expected = nn.functional.linear(x, head.dequantize(), head.bias)
+    assert (QuantizedLinear.forward(head, x) - expected).abs().max() > 0.05
+    assert_close(head(x), expected, atol=1e-3, rtol=0)
+
+
 def test_layers_are_left_out_by_name(tiny):
     model = inject_model(
         tiny("llama"), quantize="int8", exclude=["lm_head", "layers.0.mlp", "[kv]_proj"]

@@ -18,6 +18,7 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 from opdeck._optional import require
 from opdeck.accelerator import get_accelerator, init_distributed
 from opdeck.bench._results import OURS, Case, Goal
+from opdeck.bench._tasks import quiet_transformers
 
 _RANKS = 2
 _TOKENS = 20
@@ -81,7 +82,7 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     from opdeck.inject._parallel._matmul import OneDnnLinear
 
     class_name, target = _MODELS[name]
-    loader = getattr(require("transformers", "transformers"), class_name)
+    loader = getattr(quiet_transformers(), class_name)
     stock = loader.from_pretrained(name, dtype=torch.float32).to(_device())
     ids = torch.randint(5, stock.config.vocab_size, (1, _TOKENS), device=_device())
     inputs = {"input_ids": ids}
