@@ -29,13 +29,8 @@ inline Correction correction_at(double step, const Options& o) {
 enum Role { kParam, kGrad, kFirst, kSecond, kMaxSecond, kCompensation, kRoles };
 using Pointers = void* [kRoles];
 
-constexpr int64_t kAhead = 2560;  // bytes
-
-// For values that are not needed again, which then push nothing else out of the outer caches.
-OPDECK_INLINE void prefetch_once(const void* base, int64_t bytes) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 0);
-}
+// In bytes. Gradients go to the first cache, where a long wait would hold up the other streams.
+constexpr int64_t kAhead = 2048, kGradientAhead = 512;
 
 // P, G and S are the types of the parameter, its gradient and its moments. Without kExtras, the
 // loop holds only what plain AdamW needs.
@@ -59,7 +54,7 @@ void update(const Pointers& at, int64_t begin, int64_t end, const Options& o, Co
   for_each_vector(end - begin, [&](int64_t offset, auto count) OPDECK_LAMBDA {
     const int64_t i = begin + offset;
     // The processor's own prefetching starts afresh on every page of every tensor.
-    prefetch(param + i, kAhead), prefetch_once(grad + i, kAhead);
+    prefetch(param + i, kAhead), prefetch<Cache::kOnce>(grad + i, kGradientAhead);
     prefetch(first + i, kAhead), prefetch(second + i, kAhead);
     Floats p = load(param + i, count), g = load(grad + i, count);
     Floats m = load(first + i, count), v = load(second + i, count);

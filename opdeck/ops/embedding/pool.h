@@ -25,13 +25,11 @@ struct Run {
   float* staging;
 };
 
-template <int Bytes, int ForWriting = 0>
-OPDECK_INLINE void prefetch_span(uintptr_t start) {
+template <int Bytes>
+OPDECK_INLINE void prefetch_span(const uint8_t* row, int64_t start) {
   OPDECK_UNROLL
-  for (int i = 0; i < Bytes - 1; i += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + i), ForWriting);
-  }
-  __builtin_prefetch(reinterpret_cast<const void*>(start + Bytes - 1), ForWriting);
+  for (int i = 0; i < Bytes - 1; i += 64) prefetch(row, start + i);
+  prefetch(row, start + Bytes - 1);
 }
 
 // Sums each bag, Vectors columns of vectors at a time. Rows are added in their order, so the
@@ -53,8 +51,7 @@ void pool(const Run& given) {
       OPDECK_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[v] = Floats{};
       for (int64_t i = begin; i < end; ++i) {
-        const auto ahead = reinterpret_cast<uintptr_t>(run.rows[i + run.lookahead]);
-        prefetch_span<kHeader + Vectors * kVectorBytes>(ahead + skip);
+        prefetch_span<kHeader + Vectors * kVectorBytes>(run.rows[i + run.lookahead], skip);
         const Row<Bits> row(run.rows[i]);
         const uint8_t* values = run.rows[i] + kHeader + skip;
         const Floats weight = splat(run.weights[i]);

@@ -94,9 +94,15 @@ inline void convert(const From* from, To* to, int64_t n) {
   });
 }
 
+// kSecond suits data from memory: that cache can wait for more lines at once than the first.
+// kOnce is for values that are not needed again, which then push nothing out of the outer caches.
+enum class Cache { kOnce = 0, kSecond = 2 };
+
 // Asks for the cache line `bytes` past `base`. The address need not be valid.
+template <Cache kInto = Cache::kSecond>
 OPDECK_INLINE void prefetch(const void* base, int64_t bytes = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kInto));
 }
 
 }  // namespace opdeck
