@@ -145,7 +145,6 @@ class QuantizedLinear(_PackedModule):
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-
         if input.is_nested:
             return nn.functional.linear(input, self.dequantize(), self.bias)
         return apply_weight(input, self.packed, self.bias, self._layout)

@@ -34,3 +34,26 @@ def test_nested_tensors_and_export():
     nested = model(torch.nested.nested_tensor([x, x[:2]], layout=torch.jagged))
     assert_close(nested.unbind()[0], model(x), atol=0.02, rtol=0)  # its input is not rounded
     assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+
+
+def test_torch_function_sees_a_norm_without_gradients():
+    class Tagged(torch.Tensor):
+        pass
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    seen = []
+    plain = [torch.randn(3, 8), torch.randn(8), torch.randn(8)]
+    expected = opdeck.ops.layer_norm(*plain)
+    for tagged in plain:
+        result = opdeck.ops.layer_norm(
+            *(t.as_subclass(Tagged) if t is tagged else t for t in plain)
+        )
+        assert type(result) is Tagged
+        assert torch.equal(result, expected)
+    with Recorder():
+        opdeck.ops.layer_norm(*plain)
+    assert torch.ops.opdeck.norm.default in seen

@@ -5,7 +5,11 @@ float64, forward-mode AD and torch.func's transforms take the reference, which t
 
 import torch
 from torch import Tensor, float64, is_grad_enabled
-from torch._C import _are_functorch_transforms_active
+from torch._C import (
+    _are_functorch_transforms_active,
+    _dispatch_call_boxed,
+    _has_torch_function_variadic,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -16,7 +20,7 @@ from . import _autograd, reference
 _autograd.register()
 
 _norm = torch.ops.opdeck.norm.default
-_norm_without_wrapper = _norm._op
+_norm_handle = _norm._handle
 _add_norm = torch.ops.opdeck.add_norm.default
 _norm_forward = torch.ops.opdeck.norm_forward.default
 _add_norm_forward = torch.ops.opdeck.add_norm_forward.default
@@ -74,9 +78,10 @@ def _normalize(
         or (bias is not None and bias.requires_grad)
     ):
         return _norm_forward(x, weight, bias, eps, rms)[0]
-    if is_dynamo_compiling():
+    if is_dynamo_compiling() or _has_torch_function_variadic(x, weight, bias):
         return _norm(x, weight, bias, eps, rms)
-    return _norm_without_wrapper(x, weight, bias, eps, rms)
+    # torch.ops looks for __torch_function__ on the numbers too, which is a tenth of such a call.
+    return _dispatch_call_boxed(_norm_handle, x, weight, bias, eps, rms)
 
 
 def _add_and_normalize(
