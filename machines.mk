@@ -17,10 +17,10 @@ test-machines: machine-tools $(READY) $(OLD_TORCHES)
 		--numprocesses auto --dist loadgroup
 
 machine-tools:
-	@for tool in g++ clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64; do \
+	@for tool in g++ clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 ip; do \
 		command -v $$tool >/dev/null || { \
 			echo "$$tool is missing. On Debian or Ubuntu:"; \
-			echo "  apt-get install g++ clang libclang-rt-dev llvm g++-aarch64-linux-gnu qemu-user"; \
+			echo "  apt-get install g++ clang libclang-rt-dev llvm g++-aarch64-linux-gnu qemu-user iproute2"; \
 			exit 1; }; \
 	done
 

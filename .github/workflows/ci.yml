@@ -47,7 +47,7 @@ jobs:
         if: matrix.target == 'test-machines'
         run: |
           sudo apt-get update -q
-          sudo apt-get install -y -q clang libclang-rt-dev llvm g++-aarch64-linux-gnu qemu-user
+          sudo apt-get install -y -q clang libclang-rt-dev llvm g++-aarch64-linux-gnu qemu-user iproute2
       - uses: mamba-org/setup-micromamba@v2
         if: matrix.target == 'test-machines'
       - run: make "$TARGET"
