@@ -92,7 +92,7 @@ class SavedModel:
         manifest = metadata.get("opdeck.manifest", "")
         if metadata.get("opdeck.checksum") != str(zlib.crc32(manifest.encode())):
             raise self.damaged("its manifest fails its checksum")
-        self.manifest = json.loads(manifest)
+        self.manifest = json.loads(manifest, object_hook=_untag_float)
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._file.keys():  # noqa: SIM118 (it is no dict)
@@ -104,6 +104,11 @@ class SavedModel:
 
     def damaged(self, cause: str) -> ValueError:
         return ValueError(f"{self.path} is damaged: {cause}")
+
+
+def _untag_float(fields: dict[str, Any]) -> Any:
+    """JSON has no infinity or NaN, so transformers writes them as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _dtype_name(owner: Any) -> str:

@@ -21,6 +21,16 @@ _FAMILIES = {
     "gemma": ("GemmaForCausalLM", {**_DECODER, "head_dim": 16}),
     "cohere": ("CohereForCausalLM", _DECODER),
     "olmo2": ("Olmo2ForCausalLM", _DECODER),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {
+            "vocab_size": 99,
+            "hidden_size": 64,
+            "num_hidden_layers": 1,
+            "num_heads": 2,
+            "n_groups": 1,
+        },
+    ),
     "roberta": ("RobertaForMaskedLM", _ENCODER),
     "gpt2": (
         "GPT2LMHeadModel",

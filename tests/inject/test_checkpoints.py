@@ -38,6 +38,14 @@ def test_loading_a_float_checkpoint_equals_injecting(tiny, logits, tmp_path, fam
     assert len(list(loaded.parameters())) == len(list(model.parameters()))
 
 
+def test_an_infinity_in_the_configuration_comes_back(tiny, logits, tmp_path):
+    model = inject_model(tiny("mamba2", chunk_size=4), quantize="int8")
+    save_model(model, tmp_path)
+    loaded = load_model(tmp_path)
+    assert loaded.config.time_step_limit[1] == float("inf")
+    assert torch.equal(logits(loaded), logits(model))
+
+
 def test_a_stored_head_wins_over_a_configuration_that_ties_it(tiny, logits, tmp_path):
     model = tiny("t5")
     model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight))
