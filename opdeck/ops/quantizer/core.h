@@ -141,17 +141,19 @@ void fake_quantize_span(const T* x, T* y, const Span span, int64_t row_position,
     }
     grid = grids;
     for (int64_t start = from; start < to; start += size) {
-      const Grid own = *grid++;
+      // For AVX2, g++ copies a whole Grid in halves, and the load that follows then stalls.
+      const Grid& own = *grid++;
+      const Floats step = own.step;
       const int64_t n = std::min(size, to - start);
       // Around zero and with a step at full precision, no code can pass either end.
-      if (is_plain && own.step[0] >= std::numeric_limits<float>::min()) {
-        const auto round = [=](Floats v) { return round_even(v / own.step) * own.step; };
+      if (is_plain && step[0] >= std::numeric_limits<float>::min()) {
+        const auto round = [=](Floats v) { return round_even(v / step) * step; };
         transform(y + start, n, x + start + (to - from), round, x + start);
         continue;
       }
       round_group<false>(x + start, n, row_position + start, own, rounding,
                          [&](int64_t i, auto count, Floats codes) OPDECK_LAMBDA {
-                           store(y + start + i, codes * own.step + own.offset, count);
+                           store(y + start + i, codes * step + own.offset, count);
                          });
     }
   }
