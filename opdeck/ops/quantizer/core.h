@@ -11,6 +11,7 @@ namespace opdeck::quantizer {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kLargestSpan = 0x1.fffffcp127f;
+constexpr int64_t kAhead = 1024;  // how far prefetching runs ahead, in values
 
 // Values that are packed or unpacked at a time, through a buffer of one byte each.
 constexpr int64_t kBlock = 2048;
@@ -33,11 +34,13 @@ struct Rounding {
 };
 
 // Compared as integers, magnitudes keep their order, and infinity and NaN come out on top.
+// This pass leaves the memory idle, so it prefetches the output `y`, if given one.
 template <class T>
-OPDECK_INLINE Floats largest_magnitude(const T* x, int64_t n) {
+OPDECK_INLINE Floats largest_magnitude(const T* x, int64_t n, const T* y) {
   Ints largest{}, other{};
   int64_t done = 0;
   for (Floats a, b; done + 2 * kLanes <= n; done += 2 * kLanes) {
+    if (y) prefetch_two_vectors(ahead_of(y + done, kAhead));
     load_two(x + done, a, b);
     largest = max(largest, (Ints)abs(a)), other = max(other, (Ints)abs(b));
   }
@@ -63,10 +66,10 @@ OPDECK_INLINE Range range_of(const T* x, int64_t n) {
 }
 
 template <class T>
-OPDECK_INLINE Grid grid_of(const T* x, int64_t n, const Rounding& rounding) {
+OPDECK_INLINE Grid grid_of(const T* x, int64_t n, const Rounding& rounding, const T* y = nullptr) {
   Floats span, offset{};
   if (rounding.low < 0) {
-    span = largest_magnitude(x, n);
+    span = largest_magnitude(x, n, y);
   } else {
     const Range range = range_of(x, n);
     span = range.greatest - range.least, offset = range.least;
@@ -130,14 +133,15 @@ template <class T>
 void fake_quantize_span(const T* x, T* y, const Span span, int64_t row_position,
                         const Rounding rounding) {
   // A batch's grids come first, so that their long dependency chains overlap one another.
-  constexpr int64_t kBatch = 8;
+  constexpr int64_t kBatch = 4;
   const int64_t size = span.group_size;
   const bool is_plain = rounding.low < 0 && !rounding.stochastic;
   for (int64_t from = span.begin; from < span.end; from += kBatch * size) {
     const int64_t to = std::min(span.end, from + kBatch * size);
     Grid grids[kBatch], *grid = grids;
     for (int64_t start = from; start < to; start += size) {
-      *grid++ = grid_of(x + start, std::min(size, to - start), rounding);
+      const T* output = sizeof(T) == 4 ? y + start : nullptr;  // arithmetic bounds half types
+      *grid++ = grid_of(x + start, std::min(size, to - start), rounding, output);
     }
     grid = grids;
     for (int64_t start = from; start < to; start += size) {
@@ -148,7 +152,7 @@ void fake_quantize_span(const T* x, T* y, const Span span, int64_t row_position,
       // Around zero and with a step at full precision, no code can pass either end.
       if (is_plain && step[0] >= std::numeric_limits<float>::min()) {
         const auto round = [=](Floats v) { return round_even(v / step) * step; };
-        transform(y + start, n, x + start + (to - from), round, x + start);
+        transform(y + start, n, ahead_of(x + start, std::max(to - from, kAhead)), round, x + start);
         continue;
       }
       round_group<false>(x + start, n, row_position + start, own, rounding,

@@ -28,6 +28,18 @@ OPDECK_INLINE void load_two(const T* x, Floats& a, Floats& b) {
   }
 }
 
+// An address to prefetch. Unlike `x + values`, it may lie past the end.
+template <class T>
+OPDECK_INLINE const T* ahead_of(const T* x, int64_t values) {
+  return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(x) + values * sizeof(T));
+}
+
+template <class T>
+OPDECK_INLINE void prefetch_two_vectors(const T* x) {
+  prefetch(x);
+  if constexpr (2 * kLanes * sizeof(T) > 64) prefetch(x, 64);
+}
+
 // y[i] = function(inputs[i]...), a vector at a time, while next[i] is prefetched.
 template <class T, class Function, class... Inputs>
 OPDECK_INLINE void transform(T* y, int64_t n, const T* next, Function&& function,
@@ -39,8 +51,7 @@ OPDECK_INLINE void transform(T* y, int64_t n, const T* next, Function&& function
 #endif
   int64_t done = 0;
   for (; done + 2 * kLanes <= n; done += 2 * kLanes) {
-    prefetch(next, done * sizeof(T));
-    if constexpr (2 * kLanes * sizeof(T) > 64) prefetch(next, done * sizeof(T) + 64);
+    prefetch_two_vectors(ahead_of(next, done));
     if constexpr (kInPairs) {
       store_pairs(y + done, function(even_values(inputs + done)...),
                   function(odd_values(inputs + done)...));
