@@ -28,6 +28,7 @@ _PARAMETER_TYPES = (*FLOATS, torch.float64)
 _TILE = 2048  # narrow rows share a program, up to this many values
 _BLOCK = 4096  # of a row too wide for the registers
 _WIDEST_FORWARD = 16384
+_WIDEST_UNALIGNED = 8192  # such a row passes through shared memory, on AMD all at once
 _WIDEST_BACKWARD = 8192
 _WARPS_A_PROCESSOR = 16  # what its registers hold of the backward program
 
@@ -79,7 +80,7 @@ def _forward(
     args = (*as_rows(x), *as_rows(residual), contiguous(weight), contiguous(bias), *outputs)
     width = shape[-1]
     rows = x.numel() // width
-    if width <= _WIDEST_FORWARD:
+    if width <= (_WIDEST_UNALIGNED if width % 16 else _WIDEST_FORWARD):
         height, block, warps = _tile(width)
         sizes = (rows, width, float(eps), bool(rms), height, block)
         launch(programs.forward, device, divide_up(rows, height), *args, *sizes, num_warps=warps)
