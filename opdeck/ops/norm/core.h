@@ -42,12 +42,6 @@ OPDECK_INLINE Means means_of(int64_t n, Add&& add) {
   });
 }
 
-template <class T>
-OPDECK_INLINE void prefetch_four_vectors(const T* at) {
-  OPDECK_UNROLL
-  for (size_t bytes = 0; bytes < 4 * kLanes * sizeof(T); bytes += 64) prefetch(at, bytes);
-}
-
 // The mean is shift + rest: one float cannot hold it finely enough beside a small deviation.
 struct Statistics {
   float shift, rest, rstd;
@@ -72,7 +66,7 @@ OPDECK_INLINE Statistics statistics(const T* x, int64_t n, float eps, bool rms, 
         add(load(x + i, count), a, b);
       },
       [&](int64_t i, Floats* a, Floats* b) OPDECK_LAMBDA {
-        prefetch_four_vectors(y + i);
+        prefetch_vectors<4>(y + i);
         Floats v[4];
         load_two(x + i, v[0], v[1]), load_two(x + i + 2 * kLanes, v[2], v[3]);
         OPDECK_UNROLL

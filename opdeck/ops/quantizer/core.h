@@ -40,7 +40,7 @@ OPDECK_INLINE Floats largest_magnitude(const T* x, int64_t n, const T* y) {
   Ints largest{}, other{};
   int64_t done = 0;
   for (Floats a, b; done + 2 * kLanes <= n; done += 2 * kLanes) {
-    if (y) prefetch_two_vectors(ahead_of(y + done, kAhead));
+    if (y) prefetch_vectors<2>(ahead_of(y + done, kAhead));
     load_two(x + done, a, b);
     largest = max(largest, (Ints)abs(a)), other = max(other, (Ints)abs(b));
   }

@@ -34,10 +34,10 @@ OPDECK_INLINE const T* ahead_of(const T* x, int64_t values) {
   return reinterpret_cast<const T*>(reinterpret_cast<uintptr_t>(x) + values * sizeof(T));
 }
 
-template <class T>
-OPDECK_INLINE void prefetch_two_vectors(const T* x) {
-  prefetch(x);
-  if constexpr (2 * kLanes * sizeof(T) > 64) prefetch(x, 64);
+template <int kVectors, class T>
+OPDECK_INLINE void prefetch_vectors(const T* x) {
+  OPDECK_UNROLL
+  for (size_t bytes = 0; bytes < kVectors * kLanes * sizeof(T); bytes += 64) prefetch(x, bytes);
 }
 
 // y[i] = function(inputs[i]...), a vector at a time, while next[i] is prefetched.
@@ -51,7 +51,7 @@ OPDECK_INLINE void transform(T* y, int64_t n, const T* next, Function&& function
 #endif
   int64_t done = 0;
   for (; done + 2 * kLanes <= n; done += 2 * kLanes) {
-    prefetch_two_vectors(ahead_of(next, done));
+    prefetch_vectors<2>(ahead_of(next, done));
     if constexpr (kInPairs) {
       store_pairs(y + done, function(even_values(inputs + done)...),
                   function(odd_values(inputs + done)...));
