@@ -5,7 +5,7 @@ GPU_ENV := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1
 GPU_PYTEST := $(GPU_ENV) $(GPU_PYTHON) -m pytest -q -p no:cacheprovider
 GPU_CHECKS := $(GPU_PYTEST) --noconftest -p gpu.rig
 GPU_OPS := $(patsubst opdeck/ops/%/triton_kernel.py,%,$(wildcard opdeck/ops/*/triton_kernel.py))
-GPU_SUITES := $(basename $(notdir $(wildcard $(GPU_OPS:%=opdeck/bench/_suites/%.py))))
+GPU_SUITES := $(basename $(notdir $(wildcard $(GPU_OPS:%=opdeck/bench/suites/%.py))))
 GPU_TARGETS ?= cuda:80 cuda:90 hip:gfx942
 
 .PHONY: test-gpu gpu-found gpu-conformance gpu-hardware gpu-bench compile-gpu

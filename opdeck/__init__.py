@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from opdeck import nn as nn
     from opdeck import ops as ops
     from opdeck import optim as optim
+    from opdeck import parallel as parallel
     from opdeck.inject import inject_model, load_model, save_model
 
 __all__ = [
@@ -23,7 +24,7 @@ __all__ = [
 ]
 
 # Everything past the accelerator is imported on first use, to keep `import opdeck` cheap.
-_SUBPACKAGES = ("backends", "inject", "integrations", "nn", "ops", "optim", "testing")
+_SUBPACKAGES = ("backends", "inject", "integrations", "nn", "ops", "optim", "parallel", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from models import logits, tiny  # noqa: F401
 
 settings.register_profile(
     "opdeck",

@@ -42,11 +42,10 @@ def describe(name, value, seen):
         yield name + signature(value)
     else:
         public_bases = [base for base in value.__mro__[1:] if base in seen]
-        yield f"class {name}" + "".join(
-            f" < {base.__name__}"
-            for base in value.__bases__
-            if base in seen or not base.__module__.startswith("opdeck")
-        )
+        bases = [b for b in value.__bases__ if b in seen or not b.__module__.startswith("opdeck")]
+        if not bases and all(b.__module__.startswith("opdeck") for b in value.__mro__[:-1]):
+            bases = [object]  # all between are private
+        yield f"class {name}" + "".join(f" < {base.__name__}" for base in bases)
         own = [base for base in value.__mro__ if base.__module__.startswith("opdeck")]
         members = {n for base in own for n in (*vars(base), *inspect.get_annotations(base))}
         for member in sorted(members):

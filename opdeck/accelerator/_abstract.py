@@ -51,6 +51,8 @@ class Accelerator(ABC):
     """Detection takes the highest whose probe succeeds. None: only when asked for by name."""
     technologies: tuple[str, ...] = ("reference",)
     """The kinds of kernel that the device takes, best first."""
+    weight_packing: str | None = None
+    """How it stores quantized weights: "tiles" or "rows". None: tiles if it has a kernel."""
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = {}
     """The backend's own kernels, which are tried first: {op: {operator: function}}."""
     visibility_variables: tuple[str, ...] = ()
@@ -399,6 +401,7 @@ class Accelerator(ABC):
             kernels=self.kernels,
             fingerprint=self.fingerprint,
             is_capturing=self.is_current_stream_capturing,
+            weight_packing=self.weight_packing,
         )
 
     def fingerprint(self) -> str:

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from opdeck import _torch_internals as internals
 from opdeck.accelerator._abstract import INTERFACE_VERSION, Accelerator
 from opdeck.accelerator._errors import BackendUnavailableError, describe
 from opdeck.accelerator._torch_device import TorchAccelerator
@@ -73,7 +74,7 @@ def _load_plugin(entry: importlib.metadata.EntryPoint) -> type[Accelerator]:
 
 def _torch_extension() -> list[tuple[str, partial[type[Accelerator]]]]:
     """A PrivateUse1 device such as torch_npu's, which has registered itself with torch."""
-    name = torch._C._get_privateuse1_backend_name()
+    name = internals.added_device_name()
     return [(name, partial(_derive, name))] if hasattr(torch, name) else []
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from opdeck.accelerator._abstract import Accelerator
 from opdeck.accelerator._discovery import Loader, check_interface, find_backends, own_backends
 from opdeck.accelerator._errors import BackendUnavailableError, describe
-from opdeck.op_builder import Target, _dispatch
+from opdeck.op_builder import Target, reset_kernels, set_target_resolver
 
 VARIABLE = "DS_ACCELERATOR"
 
@@ -53,7 +53,7 @@ def set_accelerator(accelerator: Accelerator | str) -> None:
             )
         check_interface(accelerator)
         _choice = _Choice(accelerator, "chosen by set_accelerator()")
-    _dispatch.reset_kernels()
+    reset_kernels()
 
 
 def backend_report() -> dict[str, BackendStatus]:
@@ -173,10 +173,10 @@ def _guarded(step: Callable[[], T]) -> T:
             raise BackendUnavailableError("; ".join([describe(error), *notes])) from error
 
 
-def _target_for(device_type: str) -> Target:
+def _target_for(device_type: str | None) -> Target:
     """The kernels for a tensor on `device_type`, which need not be the accelerator's own."""
     current = get_accelerator()
-    if current.device_type == device_type:
+    if device_type is None or device_type == current.device_type:
         return current.op_target()
     own = own_backends()
     with _lock:
@@ -197,5 +197,4 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-_dispatch.set_target_resolver(_target_for)
-_dispatch.set_default_device_type(lambda: get_accelerator().device_type)
+set_target_resolver(_target_for)

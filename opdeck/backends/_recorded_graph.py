@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from opdeck._schemas import is_composite, is_view, written_tensors
+from opdeck._tensors import tensors_in
+from opdeck._torch_internals import TorchDispatchMode, tree_map_only, without_autocast
 from opdeck.accelerator import Accelerator
-from opdeck.backends._operators import is_composite, is_view, tensors_in, written_tensors
 
 _HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
@@ -37,7 +37,7 @@ class RecordedGraph:
         if self._steps is None:
             raise RuntimeError("this graph has no successful capture to replay")
         # The casts of autocast were recorded as steps of their own.
-        with torch.inference_mode(), torch._C._DisableAutocast():
+        with torch.inference_mode(), without_autocast():
             for operator, args, kwargs, outputs in self._steps:
                 results = tensors_in(operator(*args, **kwargs))
                 for output, result in zip(outputs, results, strict=True):

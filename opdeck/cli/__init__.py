@@ -1,6 +1,7 @@
 """The `opdeck` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -26,16 +27,24 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its code
+        sys.stdout.reconfigure(errors="backslashreplace")
+    options = None
     try:
-        return _COMMANDS[options.command].run(options)
+        try:
+            options = _parser().parse_args(arguments)
+            return _COMMANDS[options.command].run(options)
+        finally:
+            print(end="", flush=True)  # now, while a closed pipe can still be caught
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as head, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ImportError, LookupError, OSError, RuntimeError, ValueError) as error:
-        if options.traceback:
+    except Exception as error:
+        if options and options.traceback:
             raise
-        print(f"opdeck: {str(error).removeprefix('opdeck: ')}", file=sys.stderr)
+        is_worded = isinstance(error, (ImportError, OSError, RuntimeError, ValueError))
+        message = str(error).removeprefix("opdeck: ") if is_worded else repr(error)
+        print(f"opdeck: {message}", file=sys.stderr)
         return 1

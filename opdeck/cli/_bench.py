@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from opdeck.bench import _report
-from opdeck.bench._results import Case, Goal
-from opdeck.bench._suites import all_suites
+from opdeck.bench import report
+from opdeck.bench.results import Case, Goal
+from opdeck.bench.suites import all_suites
 
 from ._arguments import positive_float
 
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     suites = all_suites()
     options.out.mkdir(parents=True, exist_ok=True)
     if not options.json:
-        print(", ".join(f"{name} {value}" for name, value in _report.environment().items()))
+        print(", ".join(f"{name} {value}" for name, value in report.environment().items()))
     results: dict[str, list[Case | Goal]] = {}
     failed = False
     for name in [options.suite] if options.suite else suites:
@@ -57,10 +57,10 @@ def run(options: argparse.Namespace) -> int:
             failed = True
             continue
         if not options.json:
-            print(f"\n== {name} ==\n{_report.as_text(results[name])}", flush=True)
+            print(f"\n== {name} ==\n{report.as_text(results[name])}", flush=True)
         _save(name, results[name], options.out)
     if options.json:
-        print(json.dumps(_report.as_json(results), indent=2))
+        print(json.dumps(report.as_json(results), indent=2))
     missed = any(isinstance(r, Goal) and not r.met for found in results.values() for r in found)
     return int(failed or (options.strict and missed))
 
@@ -83,10 +83,10 @@ def _measure(name: str, options: argparse.Namespace) -> list[Case | Goal]:
 
 def _save(name: str, results: list[Case | Goal], folder: Path) -> None:
     written = [folder / f"{name}.json"]
-    written[0].write_text(json.dumps(_report.as_json({name: results}), indent=2) + "\n")
+    written[0].write_text(json.dumps(report.as_json({name: results}), indent=2) + "\n")
     if importlib.util.find_spec("matplotlib"):
         written.append(folder / f"{name}.png")
-        _report.draw_chart(name, results, written[1])
+        report.draw_chart(name, results, written[1])
     else:
         print(f"{name}: a chart needs matplotlib (opdeck's 'bench' extra)", file=sys.stderr)
     print(f"{name}: wrote {' and '.join(map(str, written))}", file=sys.stderr)

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from opdeck._table import format_table
-from opdeck.op_builder import KernelError, OpBuilder, all_ops, create_op_builder
+from opdeck.op_builder import KernelError, OpBuilder, ahead_of_time, all_ops, create_op_builder
 
 _HEADER = ("op", "kernel", "call", "registers", "spilled bytes", "loads (bits)", "stores (bits)")
 
@@ -35,19 +35,17 @@ def run(options: argparse.Namespace) -> int:
 def _build(builder: OpBuilder) -> bool:
     start = time.perf_counter()
     kernel = builder.kernel()
-    print(f"{builder.name}: {kernel.name} in {time.perf_counter() - start:.2f} s; {kernel.reason}")
-    return not (kernel.name == "reference" and kernel.set_aside)
+    print(f"{builder.name}: {kernel} in {time.perf_counter() - start:.2f} s; {kernel.reason}")
+    return not ("reference" in kernel.operators.values() and kernel.set_aside)
 
 
 def _build_for_target(builders: list[OpBuilder], target: str, folder: Path) -> int:
-    from opdeck.op_builder import _ahead_of_time
-
-    architecture = _ahead_of_time.Architecture.parse(target)
+    architecture = ahead_of_time.Architecture.parse(target)
     folder.mkdir(parents=True, exist_ok=True)
     rows, failed = [], False
     for builder in builders:
         try:
-            artifacts = list(_ahead_of_time.build(builder, architecture, folder))
+            artifacts = list(ahead_of_time.build(builder, architecture, folder))
         except KernelError as error:
             print(f"opdeck: {builder.name}: {error}", file=sys.stderr)
             failed = True

@@ -10,9 +10,14 @@ import torch
 import opdeck
 from opdeck._table import format_table
 from opdeck.accelerator import backend_report, get_accelerator
-from opdeck.op_builder import KernelFallbackWarning, OpBuilder, all_ops, check_kernel
-from opdeck.op_builder._cache import cache_root
-from opdeck.op_builder._registry import broken_ops
+from opdeck.op_builder import (
+    KernelFallbackWarning,
+    OpBuilder,
+    all_ops,
+    broken_ops,
+    cache_root,
+    check_kernel,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +32,12 @@ def run(options: argparse.Namespace) -> int:
         ops = {name: _describe(builder, options.verify) for name, builder in all_ops().items()}
     for name, cause in broken_ops().items():
         key = f"{name} (outside)" if name in ops else name
-        ops[key] = {"kernel": None, "ok": False, "reason": f"it cannot be loaded: {cause}"}
+        ops[key] = {
+            "kernel": None,
+            "ok": False,
+            "reason": f"it cannot be loaded: {cause}",
+            "operators": {},
+        }
     report = {
         "opdeck": opdeck.__version__,
         "torch": torch.__version__,
@@ -44,17 +54,18 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _describe(builder: OpBuilder, verify: bool) -> dict[str, Any]:
-    if not verify:
-        answer = builder.is_compatible()
-        return {"kernel": answer.kernel, "ok": bool(answer), "reason": answer.reason}
-    name = None
+    answer = builder.is_compatible()
+    ok, reason, operators = bool(answer), answer.reason, answer.operators
     try:
-        kernel = builder.kernel()
-        name = kernel.name
-        passed = check_kernel(builder, kernel) if builder._has_module("samples") else 0
+        if verify:
+            kernel = builder.kernel()
+            operators = kernel.operators
+            ok, reason = True, f"{kernel.reason}; {check_kernel(builder, kernel)} samples right"
     except Exception as error:  # one op's failure must not hide the others
-        return {"kernel": name, "ok": False, "reason": str(error)}
-    return {"kernel": name, "ok": True, "reason": f"{kernel.reason}; {passed} samples right"}
+        ok, reason = False, str(error)
+    names = sorted(set(operators.values()), key=lambda name: name in ("reference", "none"))
+    ok = ok and "none" not in names
+    return {"kernel": " + ".join(names) or None, "ok": ok, "reason": reason, "operators": operators}
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 import opdeck
-from opdeck.bench._report import duration
-from opdeck.bench._tasks import FILL_MASK, Task, weight_bytes
-from opdeck.inject._checkpoints import find_file
-from opdeck.inject._quantizing import MODES
-from opdeck.inject._saving import FILE_NAME
-from opdeck.op_builder import all_ops
-from opdeck.op_builder._dispatch import kernels_in_use
+from opdeck.bench.report import duration
+from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
+from opdeck.formats import FILE_NAME, find_file
+from opdeck.inject import MODES
+from opdeck.op_builder import all_ops, kernels_in_use
 
 from ._arguments import positive_int
 

@@ -12,21 +12,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as module_hooks
 
-from opdeck.nn import QuantizedLinear  # also defines the operators below
-from opdeck.ops._gradients import is_transformed
+from opdeck._torch_internals import (
+    has_global_forward_hooks,
+    is_any_autocast_enabled,
+    is_transformed,
+)
+from opdeck.nn import QuantizedLinear
+from opdeck.ops import add_rms_norm, decode_attention, gated_silu, split_rotary
+from opdeck.ops.linear import quantized_linears
 
+from ._fusion_check import computes_the_same
 from ._norms import TransformersRMSNorm
-from ._surgery import is_unpatched
+from ._surgery import Method, is_unpatched
 
-_quantized_linears = torch.ops.opdeck.quantized_linears.default
-_gated_silu = torch.ops.opdeck.gated_silu.default
-_split_rotary = torch.ops.opdeck.split_rotary.default
-_decode_attention = torch.ops.opdeck.decode_attention.default
-_add_norm = torch.ops.opdeck.add_norm.default
-
-# The families whose layers were read and found to be the same.
+# The families whose layers are tried.
 _KNOWN = re.compile(r"transformers\.models\.\w+\.\w+\.(?:Llama|Mistral|Qwen2)(\w+)")
 # transformers has had both names for the cache. Any other parameter means unknown code.
 _CACHE_NAMES = ("cache", "past_key_values")
@@ -40,7 +40,9 @@ def fuse_layers(model: nn.Module) -> None:
         fusion = _FUSIONS.get(known[1]) if known else None
         if fusion and any(isinstance(m, QuantizedLinear) for m in module.modules()):
             parameters = set(inspect.signature(module.forward).parameters)
-            if parameters - set(_CACHE_NAMES) == fusion.parameters:
+            if parameters - set(_CACHE_NAMES) == fusion.parameters and computes_the_same(
+                fusion, module
+            ):
                 vars(module)["forward"] = fusion(module)
 
 
@@ -49,9 +51,8 @@ def _is_plain_inference() -> bool:
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
         or is_transformed()
-        or torch._C._is_any_autocast_enabled()
-        or module_hooks._global_forward_hooks
-        or module_hooks._global_forward_pre_hooks
+        or is_any_autocast_enabled()
+        or has_global_forward_hooks()
     )
 
 
@@ -62,71 +63,67 @@ def _can_bypass(module: Any, kind: Any) -> bool:
     return not hooks or all(getattr(hook, "backward_only", False) for hook in hooks.values())
 
 
-def _project(x: Tensor, layers: tuple[Any, ...]) -> Tensor | None:
-    """The layers' outputs side by side from one call, or None if each needs its own."""
-    weights, biases, sizes = [], [], []
-    for layer in layers:
-        if not _can_bypass(layer, QuantizedLinear) or layer._layout[1:] != layers[0]._layout[1:]:
-            return None
-        parameters = layer._parameters  # ten times as fast as a module's attributes
-        weights.append(parameters["packed"])
-        sizes.append(layer._layout[0])
-        if (bias := parameters["bias"]) is not None:
-            biases.append(bias)
-    if len(biases) not in (0, len(layers)):
-        return None
-    return _quantized_linears(x, weights, biases, sizes, *layers[0]._layout[1:])
-
-
-class _Fusion:
-    """An object and no closure, so that a copied or pickled model gets its own."""
+class _Fusion(Method):
+    """`fused` gives None where the module's own code must run."""
 
     parameters: set[str]
+    fused: Any
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module: Any = module
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.fused(*args, **kwargs) if _is_plain_inference() else None
+        if output is None:
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return output
 
-    def stock(self, *args: Any, **kwargs: Any) -> Any:
-        return type(self.module).forward(self.module, *args, **kwargs)
+    def project(self, x: Tensor, layers: tuple[Any, ...]) -> Tensor | None:
+        """The layers' outputs side by side from one call, or None if each needs its own."""
+        weights, biases, sizes, formats = [], [], [], set()
+        for layer in layers:
+            parameters = layer._parameters  # ten times as fast as a module's attributes
+            if not _can_bypass(layer, QuantizedLinear) or parameters["weight"].packing != "tiles":
+                return None
+            weights.append((weight := parameters["weight"])._packed)
+            sizes.append(weight._layout[0])
+            formats.add(weight._layout[1:])
+            if (bias := parameters["bias"]) is not None:
+                biases.append(bias)
+        if len(formats) > 1 or len(biases) not in (0, len(layers)):
+            return None
+        return quantized_linears(x, weights, biases, sizes, *formats.pop())
 
 
 class _FeedForward(_Fusion):
     parameters = {"x"}  # noqa: RUF012
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if _is_plain_inference():
-            children = self.module._modules
-            kind = type(activation := children["act_fn"])
-            if kind.__name__ in ("SiLU", "SiLUActivation") and _can_bypass(activation, kind):
-                both = _project(x, (children["gate_proj"], children["up_proj"]))
-                if both is not None:
-                    return children["down_proj"](_gated_silu(both))
-        return self.stock(x)
+    def fused(self, x: Tensor) -> Tensor | None:
+        children = self.module._modules
+        kind = type(activation := children["act_fn"])
+        if kind.__name__ not in ("SiLU", "SiLUActivation") or not _can_bypass(activation, kind):
+            return None
+        both = self.project(x, (children["gate_proj"], children["up_proj"]))
+        return None if both is None else children["down_proj"](gated_silu(both))
 
 
 class _Attention(_Fusion):
     parameters = _ATTENTION_PARAMETERS
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _is_plain_inference() and not args and (output := self._attend(**kwargs)) is not None:
-            return output, None
-        return self.stock(*args, **kwargs)
-
-    def _attend(
+    def fused(
         self,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        *by_position: Any,
+        hidden_states: Any = None,
+        position_embeddings: Any = None,
         attention_mask: Tensor | None = None,
         cache: Any = None,
         past_key_values: Any = None,
         output_attentions: bool = False,
         is_causal: bool | None = None,
         **_: Any,
-    ) -> Tensor | None:
-        module, children = self.module, self.module._modules
+    ) -> tuple[Tensor, None] | None:
+        children = (module := self.module)._modules
         cache = past_key_values if cache is None else cache
         if (
-            module.training
+            by_position
+            or module.training
             or output_attentions
             or not (module.is_causal if is_causal is None else is_causal)
             or module.config._attn_implementation != "sdpa"
@@ -134,20 +131,21 @@ class _Attention(_Fusion):
         ):
             return None
         layers = (children["q_proj"], children["k_proj"], children["v_proj"])
-        if (qkv := _project(hidden_states, layers)) is None:
+        if (qkv := self.project(hidden_states, layers)) is None:
             return None
         heads = layers[0].out_features // module.head_dim
         kv_heads = layers[1].out_features // module.head_dim
-        query, key, value = _split_rotary(qkv, *position_embeddings, heads, kv_heads)
+        query, key, value = split_rotary(qkv, *position_embeddings, heads, kv_heads)
         if cache is not None:
             key, value = cache.update(key, value, module.layer_idx)
-        return children["o_proj"](_attention(query, key, value, attention_mask, module.scaling))
+        attended = _attention(query, key, value, attention_mask, module.scaling)
+        return children["o_proj"](attended), None
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
     one_token = query.shape[2] == 1
     if one_token and query.is_cpu and (mask is None or _is_padding_mask(mask)):
-        return _decode_attention(query, key, value, mask, scale)
+        return decode_attention(query, key, value, mask, scale)
     causal = mask is None and not one_token
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True
@@ -162,17 +160,20 @@ def _is_padding_mask(mask: Tensor) -> bool:
 class _DecoderLayer(_Fusion):
     parameters = _LAYER_PARAMETERS
 
-    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def fused(self, hidden_states: Tensor, *by_position: Any, **kwargs: Any) -> Tensor | None:
         children = self.module._modules
         norm = children["post_attention_layernorm"]
-        if not (_is_plain_inference() and _can_bypass(norm, TransformersRMSNorm)) or args:
-            return self.stock(hidden_states, *args, **kwargs)
-        weight = norm._parameters["weight"]
-        if weight.dtype is not hidden_states.dtype or "attention_mask" not in kwargs:
-            return self.stock(hidden_states, **kwargs)
+        if (
+            by_position
+            or "attention_mask" not in kwargs
+            or not _can_bypass(norm, TransformersRMSNorm)
+        ):
+            return None
+        if (weight := norm._parameters["weight"]).dtype is not hidden_states.dtype:
+            return None
         normed = children["input_layernorm"](hidden_states)
         attended = children["self_attn"](hidden_states=normed, **kwargs)[0]
-        normed, residual = _add_norm(attended, hidden_states, weight, None, norm.eps, True)
+        normed, residual = add_rms_norm(attended, hidden_states, weight, norm.eps)
         return residual.add_(children["mlp"](normed))
 
 

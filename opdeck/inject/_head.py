@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from opdeck.nn import QuantizedLinear
-from opdeck.ops.linear._functions import apply_weight
-from opdeck.ops.linear._layout import BLOCK
+from opdeck._torch_internals import is_any_autocast_enabled, is_transformed
+from opdeck.nn import QuantizedLinear, multiply
+from opdeck.ops.linear import BLOCK
 from opdeck.ops.quantizer import fake_quantize
+
+# Many rows go in about so many pieces, or the two products would triple the logits' memory.
+_PIECES, _LEAST_ROWS = 64, 24
 
 
 class QuantizedHead(QuantizedLinear):
@@ -17,11 +20,25 @@ class QuantizedHead(QuantizedLinear):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_nested or torch._C._is_any_autocast_enabled():
+        if input.is_nested or is_any_autocast_enabled():
             return super().forward(input)
+        rows = input.shape[:-1].numel()
+        if torch.compiler.is_compiling() or is_transformed() or rows <= _LEAST_ROWS:
+            return self._precisely(input)
+        if torch.is_grad_enabled():  # for its place in the graph
+            y = super().forward(input)
+        else:
+            y = input.new_empty(*input.shape[:-1], self.out_features)
+        step = max(rows // _PIECES, _LEAST_ROWS)
+        pieces = (t.detach().flatten(0, -2).split(step) for t in (input, y))
+        with torch.no_grad():
+            for x, into in zip(*pieces, strict=True):
+                into.copy_(self._precisely(x))
+        return y
+
+    def _precisely(self, input: Tensor) -> Tensor:
         x = input.float()
-        parts = torch.stack([x, x - fake_quantize(x, 8, BLOCK)])
-        coarse, fine = apply_weight(parts, self.packed, None, self._layout)
+        coarse, fine = multiply(torch.stack([x, x - fake_quantize(x, 8, BLOCK)]), self.weight, None)
         y = coarse + fine
         return (y if self.bias is None else y.add_(self.bias)).to(input.dtype)
 

@@ -1,20 +1,19 @@
 """`inject_model`."""
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
 
+from opdeck.formats import save_model
 from opdeck.nn import QuantizedLinear
+from opdeck.parallel import local_slices, shard_model, speed_up_slices
 
 from ._fusion import fuse_layers
 from ._head import refine_head
 from ._norms import swap_norms
-from ._parallel import local_slices, shard_model, speed_up_slices
 from ._quantizing import check_mode, plan_quantization, quantize_layers
-from ._saving import save_model
-from ._surgery import all_or_nothing
+from ._surgery import Method, all_or_nothing
 from ._verification import output_on, require_agreement
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,11 +62,16 @@ def finish(model: nn.Module) -> None:
         vars(model)["tie_weights"] = _keep_ties
     if quantized and hasattr(model, "save_pretrained") and not local_slices(model):
         # transformers' own would write a file that loads back with random weights.
-        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
+        vars(model)["save_pretrained"] = _SavePretrained(model)
 
 
 def _keep_ties(*args: Any, **kwargs: Any) -> None:
     """Quantizing kept every tie, and transformers' own method would look for float weights."""
+
+
+class _SavePretrained(Method):
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        _save_pretrained(self.module, *args, **kwargs)
 
 
 def _save_pretrained(

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._optional import require
+from opdeck.formats import FILE_NAME, FloatCheckpoint, SavedModel, find_file, stored_tensors
+from opdeck.nn import QuantizedWeight, from_tiles
+from opdeck.parallel import local_slices, shard_model
 
-from ._checkpoints import FloatCheckpoint, find_file
 from ._inject import finish
-from ._parallel import local_slices, shard_model
 from ._quantizing import MODES, check_mode, plan_quantization, quantize_layers
-from ._saving import FILE_NAME, SavedModel, stored_tensors
 
 
 def load_model(
@@ -92,11 +92,13 @@ def _from_saved(saved: SavedModel, model_class: type | None) -> Any:
     wanted = stored_tensors(model)
     if odd := sorted(wanted.keys() ^ stored):
         raise ValueError(f"{saved.path} does not fit {type(model).__name__}: look at {odd[:3]}")
+    tensor: Any
     for name, tensor in wanted.items():
         value = saved.tensor(name)
-        if value.shape != tensor.shape:
-            raise ValueError(f"{saved.path}: {name} does not have shape {list(tensor.shape)}")
-        _fill(tensor, value)
+        is_packed = isinstance(tensor, QuantizedWeight)
+        if value.shape != (shape := tensor._layout.shape if is_packed else tensor.shape):
+            raise ValueError(f"{saved.path}: {name} does not have shape {list(shape)}")
+        _fill(tensor, from_tiles(value, tensor._layout, tensor.dtype) if is_packed else value)
     return model
 
 

@@ -1,6 +1,5 @@
 """Swaps the norms that compute what opdeck's do."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._stand_ins import skeleton
 from opdeck.nn import LayerNorm, RMSNorm
 from opdeck.ops.norm import reference, rms_norm
 
@@ -82,7 +82,7 @@ def _as_rms_norm(module: Any) -> dict[str, Any] | None:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
-        twin = copy.copy(module)
+        twin = skeleton(module)
         twin._parameters = {"weight": weight}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return twin.forward(x)

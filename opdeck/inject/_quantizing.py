@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from opdeck.nn import QuantizedLinear
-from opdeck.nn._linear import QuantizedEmbedding, is_conv1d
+from opdeck._tensors import is_conv1d
+from opdeck.nn import QuantizedEmbedding, QuantizedLinear
+from opdeck.parallel import OneDnnLinear
 
-from ._parallel._matmul import OneDnnLinear
 from ._surgery import become, is_unpatched
 
 MODES = {"int8": 8, "int4": 4}

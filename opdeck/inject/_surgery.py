@@ -1,7 +1,10 @@
 """Changes modules in place, so that references to them and their hooks stay valid."""
 
 import contextlib
+import copy
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -36,6 +39,27 @@ def become(module: nn.Module, replacement: nn.Module) -> None:
     module._parameters.clear()
     module._parameters.update(replacement._parameters)
     vars(module).update({k: v for k, v in vars(replacement).items() if k not in _BOOKKEEPING})
+
+
+class Method:
+    """A method that is set on one module. A copied or pickled module gets its own.
+
+    A strong reference would be a cycle, which keeps the weights until the collector runs. A
+    shallow copy serves a call that outlives the module, as in `load().save_pretrained(folder)`.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__setstate__({"module": module, "copy": copy.copy(module)})
+
+    @property
+    def module(self) -> Any:
+        return self._copy if (module := self._module()) is None else module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module, "copy": self._copy}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._module, self._copy = weakref.ref(state["module"]), state.get("copy", state["module"])
 
 
 def is_unpatched(module: nn.Module) -> bool:

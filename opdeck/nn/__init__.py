@@ -1,13 +1,23 @@
 """Modules over opdeck's ops."""
 
+import sys
+
+from . import _weight, _weight_ops  # noqa: F401 (the second fills the first's table)
 from ._embedding import ShardedTableBatchedEmbedding, TableBatchedEmbedding
+from ._linear import QuantizedEmbedding as QuantizedEmbedding
 from ._linear import QuantizedLinear
 from ._norm import LayerNorm, RMSNorm
+from ._weight import QuantizedWeight
+from ._weight import from_tiles as from_tiles
+from ._weight import multiply as multiply
 
 __all__ = [
     "LayerNorm",
     "QuantizedLinear",
+    "QuantizedWeight",
     "RMSNorm",
     "ShardedTableBatchedEmbedding",
     "TableBatchedEmbedding",
 ]
+
+sys.modules[f"{__name__}._weight_view"] = _weight  # its name in the pickles of release bcdf629

@@ -1,102 +1,116 @@
-"""A linear layer and an embedding over one packed int8 or int4 weight."""
+"""A linear layer and an embedding over one `QuantizedWeight`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opdeck.ops.linear._fitting import quantize_weight
-from opdeck.ops.linear._functions import apply_weight, choose_layout, dequantize_weight
-from opdeck.ops.linear._layout import Layout
+from opdeck._tensors import FLOAT_TYPES, is_conv1d
+from opdeck.ops.linear import choose_layout
 
-from ._weight_view import WeightView
+from ._weight import QuantizedWeight, from_tiles, look_up, multiply, repacked
 
 FORMAT_VERSION = 1
 
-_weight_rows = torch.ops.opdeck.weight_rows.default
 
+class _QuantizedModule(nn.Module):
+    """Its state dict has plain tensors, the same on every device: the weight as `packed` tiles,
+    and `format`, which is the version and then the layout."""
 
-class _PackedModule(nn.Module):
-    """Holds `packed`, and stores beside it a `format` tensor: the version, then the layout."""
-
-    def __init__(self, layout: Layout, device: Any, dtype: torch.dtype | None) -> None:
-        super().__init__()
-        self._layout = layout
-        # A parameter, since `.to(device)` keeps shared parameters shared and splits shared buffers.
-        packed = torch.zeros(layout.shape, dtype=torch.uint8, device=device)
-        self.packed = nn.Parameter(packed, requires_grad=False)
-        self._dtype = dtype or torch.get_default_dtype()
+    weight: QuantizedWeight
 
     @property
     def bits(self) -> int:
-        return self._layout.bits
+        return self.weight.bits
 
     @property
     def group_size(self) -> int:
-        return self._layout.group_size
+        return self.weight.group_size
 
     @property
-    def weight(self) -> Tensor:
-        """The float weight, read-only. Its shape and dtype cost nothing; values are dequantized."""
-        if torch.compiler.is_compiling():
-            return self.dequantize()
-        return WeightView(self.packed, self._layout, self._dtype)
+    def packed(self) -> Tensor:
+        return self._in_tiles()._packed
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The float matrix that the packed weight stands for."""
-        return dequantize_weight(self.packed, self._layout, dtype or self._dtype)
+        """The float matrix that the weight stands for."""
+        return self.weight.dequantize(dtype)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        for parameter in self.parameters():
-            if parameter.is_floating_point():
-                parameter.requires_grad_(requires_grad)
-        return self
+    requires_grad_ = nn.Module.requires_grad_  # the weight stays frozen
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        own = self._parameters.get(name) if name == "weight" else None
+        if own is not None and not (
+            isinstance(param, QuantizedWeight) and param.shape == own.shape
+        ):
+            raise TypeError(f"weight must be a QuantizedWeight of shape {list(own.shape)}")
+        super().register_parameter(name, param)
+
+    def _in_tiles(self) -> QuantizedWeight:
+        weight = self.weight
+        return weight if weight.packing == "tiles" else repacked(weight, torch.device("cpu"))
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.packed.device)).dtype
-        return super()._apply(fn, recurse)
+        weight, moved = self.weight, fn(self.weight)
+        if not isinstance(moved, QuantizedWeight):  # to_empty
+            moved = _zeros(weight._layout, moved.device, moved.dtype)
+        if moved is not weight:
+            weight.data = moved
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self.register_parameter("weight", weight)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (packed := state["_parameters"].pop("packed", None)) is not None:  # release bcdf629's
+            weight = from_tiles(packed.detach(), state.pop("_layout"), state.pop("_dtype"))
+            # Tied modules come with the same `packed`, which so hands the weight on.
+            weight = vars(packed).setdefault("weight", nn.Parameter(weight))
+            state["_parameters"] = {"weight": weight, **state["_parameters"]}
+        super().__setstate__(state)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}format"] = torch.tensor([FORMAT_VERSION, *self._layout], device="cpu")
+        if (weight := self._in_tiles()).packing == "tiles":  # another scheme stays as it is
+            del destination[f"{prefix}weight"]
+            destination[f"{prefix}packed"] = (
+                weight._packed if keep_vars else weight._packed.detach()
+            )
+            format = [FORMAT_VERSION, *weight._layout]
+            destination[f"{prefix}format"] = torch.tensor(format, device="cpu")
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        stored = state_dict.pop(f"{prefix}format", None)
-        if problem := self._problem_with(state_dict, prefix, stored):
-            error_msgs.append(f"{prefix}packed: {problem}")
-            return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        *_, missing, _, errors = rest
+        stored, given = state_dict.pop(f"{prefix}format", None), state_dict.get(f"{prefix}weight")
+        if f"{prefix}packed" in state_dict:
+            if problem := self._problem_with(state_dict, prefix, stored):
+                return errors.append(f"{prefix}packed: {problem}")
+            packed, own = state_dict.pop(f"{prefix}packed"), self.weight
+            state_dict[f"{prefix}weight"] = from_tiles(packed.detach(), own._layout, own.dtype)
+        elif given is not None and not isinstance(given, QuantizedWeight):
+            rest[-2].append(f"{prefix}weight")  # a float layer's, which is unexpected here
+            del state_dict[f"{prefix}weight"]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if missing and f"{prefix}weight" in missing[-2:]:
+            missing[missing.index(f"{prefix}weight")] = f"{prefix}packed"
 
     def _problem_with(self, state_dict: dict[str, Any], prefix: str, stored: Any) -> str | None:
-        if f"{prefix}packed" not in state_dict:
-            return None
         if stored is None or stored.dim() != 1 or not len(stored):
             return "its 'format' tensor is missing or damaged"
-        version, *layout = stored.tolist()
+        (version, *layout), own = stored.tolist(), self.weight._layout
         if version != FORMAT_VERSION:
             return f"it has format version {version}, and this opdeck reads {FORMAT_VERSION}"
-        if layout != list(self._layout):
-            return f"it was stored as {layout}, but the module has {self._layout}"
-        for name, own in self.named_parameters():
-            given = state_dict.get(prefix + name, own)
-            if given.shape != own.shape or (own is self.packed and given.dtype != own.dtype):
-                found, wanted = (f"{t.dtype} {list(t.shape)}" for t in (given, own))
-                return f"{name} is {found}, not {wanted}"
+        if layout != list(own):
+            return f"it was stored as {layout}, but the module has {own}"
+        packed, bias = state_dict[f"{prefix}packed"], state_dict.get(f"{prefix}bias")
+        if (packed.dtype, packed.shape) != (torch.uint8, own.shape):
+            return f"packed is {packed.dtype} {list(packed.shape)}, not torch.uint8 {[*own.shape]}"
+        if bias is not None and bias.shape != own[:1]:
+            return f"bias is of shape {list(bias.shape)}, not {[own.out_features]}"
         return None
 
 
-class QuantizedLinear(_PackedModule):
+class QuantizedLinear(_QuantizedModule):
     """`nn.Linear` with a frozen int8 or int4 weight. Make one with `from_float`.
 
     The constructor gives a layer of zeros, to load a state dict into.
@@ -115,9 +129,11 @@ class QuantizedLinear(_PackedModule):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(choose_layout(out_features, in_features, bits, group_size), device, dtype)
+        super().__init__()
         self.in_features, self.out_features = in_features, out_features
+        layout = choose_layout(out_features, in_features, bits, group_size)
         zeros = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
+        self.register_parameter("weight", nn.Parameter(_zeros(layout, zeros.device, zeros.dtype)))
         self.register_parameter("bias", zeros if bias else None)
 
     @classmethod
@@ -128,26 +144,22 @@ class QuantizedLinear(_PackedModule):
 
         With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
         """
-        weight, bias = float_weight(linear), linear.bias
-        out_features, in_features = weight.shape
-        layer = cls(
-            in_features,
-            out_features,
-            bias=False,
-            bits=bits,
-            group_size=group_size,
-            device="meta",
-            dtype=weight.dtype,
-        )
-        layer.packed = nn.Parameter(quantize_weight(weight, layer._layout), requires_grad=False)
-        if isinstance(bias, Tensor):
-            layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+        if not isinstance(linear, nn.Linear) and not is_conv1d(linear):
+            raise TypeError(f"expected an nn.Linear or a Conv1D, not {type(linear).__name__}")
+        weight: Any = linear.weight.T if is_conv1d(linear) else linear.weight
+        if weight.dtype not in FLOAT_TYPES:
+            raise TypeError(f"the weight must be float32, bfloat16 or float16, not {weight.dtype}")
+        layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        quantized = QuantizedWeight.from_float(weight.detach(), bits, group_size)
+        layer.register_parameter("weight", nn.Parameter(quantized))
+        if isinstance(linear.bias, Tensor):
+            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
         return layer.train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return nn.functional.linear(input, self.dequantize(), self.bias)
-        return apply_weight(input, self.packed, self.bias, self._layout)
+        return multiply(input, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return (
@@ -156,32 +168,23 @@ class QuantizedLinear(_PackedModule):
         )
 
 
-class QuantizedEmbedding(_PackedModule):
-    """Looks rows up in the packed weight of the `QuantizedLinear` that it is tied to."""
+class QuantizedEmbedding(_QuantizedModule):
+    """Looks rows up in the weight of the `QuantizedLinear` that it is tied to."""
 
     def __init__(self, head: QuantizedLinear) -> None:
-        super().__init__(head._layout, "meta", head._dtype)
-        self.packed = head.packed
-        self.num_embeddings, self.embedding_dim = head.out_features, head.in_features
+        super().__init__()
+        self.weight = head.weight
+        self.num_embeddings, self.embedding_dim = head.weight.shape
 
     def forward(self, input: Tensor) -> Tensor:
-        return _weight_rows(self.packed, input, self._dtype, *self._layout)
+        return look_up(self.weight, input)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}"
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, which stores its weight transposed."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
-def float_weight(linear: nn.Module) -> Tensor:
-    """The layer's weight as [out_features, in_features]."""
-    if not isinstance(linear, nn.Linear) and not is_conv1d(linear):
-        raise TypeError(f"expected an nn.Linear or a Conv1D, not {type(linear).__name__}")
-    weight: Any = linear.weight
-    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        raise TypeError(f"the weight must be float32, bfloat16 or float16, not {weight.dtype}")
-    return weight.t() if is_conv1d(linear) else weight
+def _zeros(layout: Any, device: torch.device, dtype: torch.dtype) -> QuantizedWeight:
+    on = device if device.type == "meta" else "cpu"
+    return repacked(
+        from_tiles(torch.zeros(layout.shape, dtype=torch.uint8, device=on), layout, dtype), device
+    )

@@ -1,15 +1,21 @@
-"""The declarative description of an op."""
+"""The builder of an op."""
 
-import importlib
-import importlib.util
 import sys
+import warnings
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any
 
-from . import _dispatch, _selection
+from opdeck._import_hook import when_imported
+
+from . import _dispatch, _harness, _selection
+from ._declaration import Declaration, SchemaOperator
+from ._definition import define
 from ._kernel import Kernel, KernelError
-from ._target import Target
+
+_defined: set[tuple[str, str]] = set()
 
 
 class Compatibility(int):
@@ -17,11 +23,11 @@ class Compatibility(int):
 
     reason: str
     kernel: str | None
+    operators: Mapping[str, str]
 
     def __new__(cls, ok: bool, reason: str = "", kernel: str | None = None) -> "Compatibility":
         self = super().__new__(cls, ok)
-        self.reason = reason
-        self.kernel = kernel
+        self.reason, self.kernel, self.operators = reason, kernel, {}
         return self
 
     def __repr__(self) -> str:
@@ -34,41 +40,35 @@ class LoadedOp(SimpleNamespace):
     kernel: Kernel
 
 
-class OpBuilder:
+class OpBuilder(Declaration):
     """Describes the op in the package where the subclass is defined.
 
-    Defining a subclass defines its `schemas` in torch's dispatcher. The rest is found by name in
-    the package: `reference.py`, `samples.py`, and optionally `fake.py`, `sharding.py` and
-    `<technology>_kernel.py`.
+    Defining a subclass defines its `operators` in torch's dispatcher. `samples.py` and each
+    `<technology>_kernel.py` are found by name in the package. A subclass may give `schemas`
+    instead, and then `reference.py`, `fake.py` and `sharding.py` are found by name too.
     """
-
-    NAME: ClassVar[str]
-    namespace: ClassVar[str] = "opdeck"
-    schemas: ClassVar[tuple[str, ...]] = ()
-    sources: ClassVar[tuple[str, ...]] = ()  # relative to the package, as are include_dirs
-    include_dirs: ClassVar[tuple[str, ...]] = ()
-    cxx_flags: ClassVar[tuple[str, ...]] = ()
-    nvcc_flags: ClassVar[tuple[str, ...]] = ()
-    link_flags: ClassVar[tuple[str, ...]] = ()
-
-    _package: ClassVar[str]
-    _folder: ClassVar[Path]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "schemas" not in vars(cls):
+        if "schemas" in vars(cls):
+            operators: Any = [SchemaOperator(schema, cls) for schema in cls.schemas]
+        elif not (operators := vars(cls).get("operators")):
             return
         if not getattr(cls, "NAME", "").isidentifier():
             raise TypeError(f"{cls.__name__} needs a NAME that is a valid identifier")
         module = sys.modules[cls.__module__]
         if not module.__package__ or not module.__file__:
-            raise TypeError(f"{cls.__name__} must be defined in a package, beside its reference.py")
-        cls._package = module.__package__
-        cls._folder = Path(module.__file__).parent
-        _dispatch.define(cls)
-
-    def __init__(self, target: Target | None = None) -> None:
-        self._target = target
+            raise TypeError(f"{cls.__name__} must be defined in a package, beside its kernels")
+        if (cls.namespace, cls.NAME) in _defined:
+            raise TypeError(f"an op named {cls.NAME!r} is already defined in {cls.namespace!r}")
+        _defined.add((cls.namespace, cls.NAME))
+        cls._package, cls._folder = module.__package__, Path(module.__file__).parent
+        cls._operators = {operator.name: operator for operator in operators}
+        cls.schemas = tuple(operator.schema for operator in operators)
+        for operator in sorted(operators, key=lambda operator: operator.forward is not None):
+            define(operator, cls.namespace, partial(_dispatch.run, cls, operator.name))
+        if (cls._folder / "sharding.py").exists():
+            when_imported("torch.distributed.tensor", cls._load_sharding_rules)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.NAME!r}>"
@@ -77,16 +77,12 @@ class OpBuilder:
     def name(self) -> str:
         return self.NAME
 
-    @property
-    def target(self) -> Target:
-        """The device that this builder works for: the current accelerator's, unless given."""
-        return self._target or _dispatch.target_for(None)
-
     def is_compatible(self, verbose: bool = False) -> Compatibility:
         """Whether `load()` can succeed, with the kernel it would take and why. Builds nothing."""
         try:
-            kernel, reason = _selection.predict(self)
-            answer = Compatibility(True, reason, kernel)
+            kernel = _selection.predict(self)
+            answer = Compatibility(True, kernel.reason, kernel.name)
+            answer.operators = kernel.operators
         except KernelError as error:
             answer = Compatibility(False, str(error))
         if verbose:
@@ -94,7 +90,7 @@ class OpBuilder:
         return answer
 
     def kernel(self) -> Kernel:
-        """The best kernel for the target, built, loaded and checked if it was not yet."""
+        """Each operator's best kernel for the target, built and checked if it was not yet."""
         return _dispatch.activate(self)
 
     def load(self, verbose: bool = False) -> LoadedOp:
@@ -107,13 +103,17 @@ class OpBuilder:
         return LoadedOp(**{**public, "kernel": kernel})
 
     @classmethod
-    def _operators(cls) -> list[str]:
-        return [schema.partition("(")[0].strip() for schema in cls.schemas]
+    def _load_sharding_rules(cls) -> None:
+        try:
+            cls._module("sharding")
+        except Exception as error:  # it runs inside someone else's import of DTensor
+            warnings.warn(f"op {cls.NAME!r} cannot take DTensors: {error!r}", stacklevel=2)
 
-    @classmethod
-    def _has_module(cls, name: str) -> bool:
-        return importlib.util.find_spec(f"{cls._package}.{name}") is not None
 
-    @classmethod
-    def _module(cls, name: str) -> ModuleType:
-        return importlib.import_module(f"{cls._package}.{name}")
+def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:
+    """Run the op's samples on the builder's device, and return how many ran.
+
+    Raises `AssertionError` at the first wrong result, or bad argument that is not refused as the
+    reference refuses it. `quick` takes only the samples that a kernel passes before its first use.
+    """
+    return _harness.check_samples(builder, kernel or builder.kernel(), quick)

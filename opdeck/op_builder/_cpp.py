@@ -1,23 +1,17 @@
 """The `cpp` technology: an op's C++ sources, built for one instruction-set level."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from ._declaration import Declaration
 from ._isa import Level, runnable_levels
 from ._kernel import Candidate, KernelError
 from ._native import STABLE_ABI_FLAG, Recipe
 from ._toolchain import find_cxx
-
-if TYPE_CHECKING:
-    from ._builder import OpBuilder
 
 # Without contraction, only an explicit fma() fuses, so results do not depend on the optimiser.
 CODE_FLAGS = ("-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", STABLE_ABI_FLAG)
 
 
-def recipe(builder: OpBuilder, level: Level) -> Recipe | None:
+def recipe(builder: Declaration, level: Level) -> Recipe | None:
     """None if the op has no C++ sources."""
     sources = tuple(builder._folder / name for name in builder.sources if not name.endswith(".cu"))
     if not sources:
@@ -27,7 +21,7 @@ def recipe(builder: OpBuilder, level: Level) -> Recipe | None:
     return Recipe(builder, "cpp", level.name, "CPU", sources, flags, link_flags, find_cxx)
 
 
-def candidates(builder: OpBuilder) -> list[Candidate]:
+def candidates(builder: Declaration) -> list[Candidate]:
     try:
         levels = runnable_levels()
     except ValueError as error:

@@ -1,7 +1,5 @@
 """The `cuda` technology: an op's CUDA C++ sources, built with nvcc."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -9,16 +7,14 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 
+from ._declaration import Declaration
 from ._kernel import Candidate, KernelError
 from ._native import STABLE_ABI_FLAG, Recipe
 from ._toolchain import Compiler, torch_include_dirs
-
-if TYPE_CHECKING:
-    from ._builder import OpBuilder
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
 _ARCHITECTURE = re.compile(r"(\d{1,2})\.(\d[af]?)(\+PTX)?")
@@ -38,11 +34,11 @@ _LIBRARY_FLAGS = (
 )
 
 
-def sources_of(builder: OpBuilder) -> tuple[Path, ...]:
+def sources_of(builder: Declaration) -> tuple[Path, ...]:
     return tuple(builder._folder / name for name in builder.sources if name.endswith(".cu"))
 
 
-def candidates(builder: OpBuilder) -> list[Candidate]:
+def candidates(builder: Declaration) -> list[Candidate]:
     if not sources_of(builder):
         return []
     if torch.version.cuda is None:
@@ -52,7 +48,7 @@ def candidates(builder: OpBuilder) -> list[Candidate]:
     return [recipe(builder, codes).candidate()]
 
 
-def recipe(builder: OpBuilder, codes: Sequence[str]) -> Recipe:
+def recipe(builder: Declaration, codes: Sequence[str]) -> Recipe:
     """`codes` are nvcc's names: sm_90 for machine code, compute_90 for PTX."""
     generate = (f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes)
     flags = (*_CODE_FLAGS, *_LIBRARY_FLAGS, *generate, *builder.nvcc_flags)
@@ -66,7 +62,7 @@ def recipe(builder: OpBuilder, codes: Sequence[str]) -> Recipe:
 
 
 def compile_device_code(
-    builder: OpBuilder, source: Path, code: str, ptx: Path, cubin: Path
+    builder: Declaration, source: Path, code: str, ptx: Path, cubin: Path
 ) -> None:
     """One source's kernels alone, for reading."""
     nvcc = find_nvcc()

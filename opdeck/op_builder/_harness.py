@@ -1,18 +1,15 @@
 """Runs a kernel on its op's samples and compares the results with float64."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ._kernel import Kernel
-from ._technologies import reference_kernel
+from opdeck._tensors import tensors_in
 
-if TYPE_CHECKING:
-    from ._builder import OpBuilder
+from ._declaration import Declaration, SchemaOperator
+from ._kernel import Kernel
 
 # What fp32 arithmetic may lose, as a share of the largest expected value.
 _ACCUMULATION = 1e-5
@@ -40,46 +37,81 @@ class Sample:
     atol: float = 0.0
 
 
-def samples_of(builder: OpBuilder, quick: bool = False) -> Iterator[Sample]:
-    generator = torch.Generator().manual_seed(0)  # not the global one, which is the user's
-    return iter(builder._module("samples").samples(generator, quick))
+def samples_of(builder: Declaration, quick: bool = False) -> Iterator[Sample]:
+    for samples in builder._samplers():
+        yield from samples(torch.Generator().manual_seed(0), quick)  # the global one is the user's
 
 
-def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:
-    """Run the op's samples on the builder's device, and return how many ran.
-
-    Raises `AssertionError` at the first wrong result. `quick` takes the few small samples that
-    every kernel passes before it is first used.
-    """
-    kernel = kernel or builder.kernel()
+def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
     count = 0
     for sample in samples_of(builder, quick):
         if sample.operator in kernel.functions:
             check_sample(builder, kernel, sample)
             count += 1
+    for sample in () if quick else samples_of(builder, quick=True):
+        if sample.operator in kernel.functions:
+            check_refusals(builder, kernel, sample)
     return count
 
 
-def check_sample(builder: OpBuilder, kernel: Kernel, sample: Sample) -> None:
-    operator = getattr(getattr(torch.ops, builder.namespace), sample.operator).default
-    written = [bool(a.alias_info and a.alias_info.is_write) for a in operator._schema.arguments]
-    reference = reference_kernel(builder).functions[sample.operator]
+def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    """Spoils each argument in turn. The kernel must then raise just what the reference does."""
+    operator, device = builder._operators[sample.operator], builder.target.device_type
+    if isinstance(operator, SchemaOperator):
+        return
+    function = kernel.functions[sample.operator]
+    if not kernel._register:  # a call reaches it only through the check
+        function = operator._guarded(function)
+    for index, name in enumerate(operator._arguments):
+        for spoiled in _spoiled(sample.args[index]):
+            args = (*sample.args[:index], spoiled, *sample.args[index + 1 :])
+            # Native code must also accept all that the check does.
+            if kernel._register or _error_of(operator._check, args):
+                expected = _error_of(operator._on_reference, copy_arguments(args))
+                actual = _error_of(function, copy_arguments(args, device))
+                problem = f"raises {actual or 'nothing'}, not {expected or 'nothing'}"
+                _require(actual == expected, f"{sample.operator} with a bad {name} {problem}")
+
+
+def _spoiled(value: Any) -> list[Any]:
+    if isinstance(value, list) and value:
+        return [value[:-1], *([*value[:-1], item] for item in _spoiled(value[-1]))]
+    if isinstance(value, torch.Tensor):
+        shorter = (
+            [value[..., 1:], value[1:], value.flatten()[:1].sum().to(value)] if value.dim() else []
+        )
+        return [value.to(torch.int16), value.expand(2, *value.shape), *shorter]
+    return [torch.int16] if isinstance(value, torch.dtype) else [-1, 0, 3] * (type(value) is int)
+
+
+def _error_of(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    try:
+        function(*args)
+    except Exception as error:
+        return repr(error)
+    return ""
+
+
+def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    operator = builder._operators[sample.operator]
+    arguments = operator._overload._schema.arguments
+    written = [bool(a.alias_info and a.alias_info.is_write) for a in arguments]
 
     def run(function: Callable[..., Any], args: tuple[Any, ...]) -> list[torch.Tensor]:
         with torch.no_grad():
             outputs = function(*args)
         changed = [arg for arg, is_written in zip(args, written, strict=True) if is_written]
-        return [tensor.cpu() for tensor in _tensors([outputs, changed])]
+        return [tensor.cpu() for tensor in tensors_in([outputs, changed])]
 
     args = copy_arguments(sample.args, builder.target.device_type)
     results = run(kernel.functions[sample.operator], args)
-    plain = run(reference, copy_arguments(sample.args))
+    plain = run(operator.reference, copy_arguments(sample.args))
     if sample.exact:
         expected = plain
     elif sample.oracle:
         expected = run(sample.oracle, copy_arguments(sample.args))
     else:
-        expected = run(reference, copy_arguments(sample.args, floats=torch.float64))
+        expected = run(operator.reference, copy_arguments(sample.args, floats=torch.float64))
 
     try:
         layout, wanted = ([(t.dtype, tuple(t.shape)) for t in ts] for ts in (results, plain))
@@ -87,7 +119,7 @@ def check_sample(builder: OpBuilder, kernel: Kernel, sample: Sample) -> None:
         for index, (actual, value) in enumerate(zip(results, expected, strict=True)):
             _compare(f"result {index}", actual, value, None if sample.exact else sample.atol)
         for index, is_written in enumerate(written):
-            pairs = zip(_tensors(args[index]), _tensors(sample.args[index]), strict=True)
+            pairs = zip(tensors_in(args[index]), tensors_in(sample.args[index]), strict=True)
             for after, before in () if is_written else pairs:
                 _compare(f"read-only argument {index}", after.cpu(), before, None)
         if sample.check:
@@ -108,12 +140,6 @@ def copy_arguments(value: Any, device: str = "cpu", floats: torch.dtype | None =
     stored = value.untyped_storage().nbytes() // value.element_size()
     storage = value.as_strided((stored,), (1,), 0).to(device, dtype, copy=True)
     return storage.as_strided(value.shape, value.stride(), value.storage_offset())
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in _tensors(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _require(condition: bool, message: str) -> None:

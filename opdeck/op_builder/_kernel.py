@@ -1,10 +1,11 @@
 """A loaded kernel, and a candidate for one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 REFERENCE = "reference"
+NO_KERNEL = "none"
 
 Functions = Mapping[str, Callable[..., Any]]
 # Registers native code under a namespace, and returns the function that undoes it.
@@ -25,6 +26,7 @@ class Kernel:
 
     `name` is the technology ("cpp", "triton", "reference") or the backend that brought it, and
     `variant` the instruction set, if any. `set_aside` says why each better kernel was not taken.
+    `operators` names the kernel that runs each operator, since this one may lack some.
     """
 
     name: str
@@ -32,10 +34,12 @@ class Kernel:
     variant: str = ""
     reason: str = ""
     set_aside: tuple[str, ...] = ()
+    operators: Mapping[str, str] = field(default_factory=dict)
     _register: Registrar | None = None
 
     def __str__(self) -> str:
-        return _label(self.name, self.variant)
+        others = dict.fromkeys(name for name in self.operators.values() if name != self.name)
+        return " + ".join([_label(self.name, self.variant), *others])
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Candidate:
 
     name: str
     load: Callable[[], Kernel]
-    probe: Callable[[], str]  # says what loading would do, and compiles nothing
+    probe: Callable[[], Kernel]  # describes what loading would give, and compiles nothing
     fingerprint: Callable[[], str]  # changes with the code and its compiler
     variant: str = ""
 

@@ -1,7 +1,5 @@
 """Turns a recipe into a loaded library: prebuilt, cached or compiled now."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools
@@ -10,18 +8,17 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
+from opdeck._torch_internals import has_kernel
+
 from . import _cache
+from ._declaration import Declaration
 from ._digest import digest
 from ._isa import architecture
 from ._kernel import Candidate, Kernel, KernelError
 from ._toolchain import Compiler, torch_include_dirs, torch_library_dirs
-
-if TYPE_CHECKING:
-    from ._builder import OpBuilder
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 PREBUILT = "_prebuilt"
@@ -36,7 +33,7 @@ _namespaces: dict[str, torch.library.Library] = {}
 class Recipe:
     """Everything that decides a library's bytes, and how its kernels reach the dispatcher."""
 
-    builder: OpBuilder
+    builder: Declaration
     technology: str
     variant: str
     dispatch_key: str
@@ -50,13 +47,16 @@ class Recipe:
         return [INCLUDE_DIR, *(self.builder._folder / d for d in self.builder.include_dirs)]
 
     @functools.cached_property
-    def folder_name(self) -> str:
-        """Holds no path and no torch version, so a cache survives a move and an upgrade."""
+    def _code(self) -> list[bytes]:
         try:
-            code = _read_with_headers(self.sources, self.include_dirs)
+            return _read_with_headers(self.sources, self.include_dirs)
         except OSError as error:
             raise KernelError(f"a source cannot be read: {error}") from error
-        key = digest(sys.platform, architecture(), *self.flags, *self.link_flags, *code)
+
+    @functools.cached_property
+    def folder_name(self) -> str:
+        """Holds no path and no torch version, so a cache survives a move and an upgrade."""
+        key = digest(sys.platform, architecture(), *self.flags, *self.link_flags, *self._code)
         return f"{self.builder.NAME}-{self.variant}-{key}"
 
     def candidate(self) -> Candidate:
@@ -89,19 +89,21 @@ class Recipe:
             compiler = "*" if any_compiler else self.find_compiler().identity
         return _cache.find(_cache.cache_root() / self.folder_name, compiler)
 
-    def _probe(self) -> str:
+    def _probe(self) -> Kernel:
         _require_stable_abi()
         if library := self._existing():
-            return self._origin(library)
+            with contextlib.suppress(KernelError):
+                return self._open(library)
         self.find_compiler().run(["--version"])
-        return f"it will be built for {self.variant} on first use"
+        # Only the library knows its operators for certain. Until then, the sources' strings say.
+        code, every = b"".join(self._code), self.builder._operators
+        named = {name: o for name, o in every.items() if f'"{name}"'.encode() in code}
+        reason = f"it will be built for {self.variant} on first use"
+        return Kernel(self.technology, named or every, self.variant, reason)
 
     def _fingerprint(self) -> str:
         library = self._existing()
         return f"{self.folder_name}/{library.name if library else ''}"
-
-    def _origin(self, library: Path) -> str:
-        return f"{'prebuilt' if PREBUILT in library.parts else 'built'} for {self.variant}"
 
     def _load(self) -> Kernel:
         _require_stable_abi()
@@ -142,13 +144,14 @@ class Recipe:
                 private.define(schema)
             register(namespace)
             _namespaces[namespace] = private
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+        space = getattr(torch.ops, namespace)
         functions = {
-            name: getattr(getattr(torch.ops, namespace), name).default
-            for name in builder._operators()
+            name: operator._guarded(getattr(space, name).default, native=True)
+            for name, operator in builder._operators.items()
             if has_kernel(f"{namespace}::{name}", self.dispatch_key)
         }
-        return Kernel(self.technology, functions, self.variant, self._origin(path), (), register)
+        origin = f"{'prebuilt' if PREBUILT in path.parts else 'built'} for {self.variant}"
+        return Kernel(self.technology, functions, self.variant, origin, _register=register)
 
 
 def _require_stable_abi() -> None:

@@ -1,7 +1,5 @@
 """Finds op builders by reflection: opdeck's own folders and the `opdeck.ops` entry points."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import inspect
@@ -61,7 +59,7 @@ def _discover() -> tuple[dict[str, type[OpBuilder]], dict[str, str]]:
             broken[name] = repr(error)
             continue
         if not found:
-            broken[name] = "it holds no OpBuilder with schemas"
+            broken[name] = "it holds no OpBuilder with operators"
         for builder in found:
             if builders.setdefault(builder.NAME, builder) is not builder:
                 broken[name] = f"another op is already named {builder.NAME!r}"

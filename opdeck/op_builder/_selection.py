@@ -1,20 +1,18 @@
-"""Chooses an op's kernel for a target: the first candidate that loads and proves right."""
-
-from __future__ import annotations
+"""Chooses each operator's kernel for a target: the first that has it, loads and proves right."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any, NoReturn
 
 from opdeck._settings import choice
 
 from . import _verdicts
-from ._kernel import REFERENCE, Candidate, Kernel, KernelError, KernelFallbackWarning
+from ._declaration import Declaration
+from ._kernel import NO_KERNEL, REFERENCE, Candidate, Kernel, KernelError, KernelFallbackWarning
 from ._locks import lock_for
 from ._technologies import candidates, reference_kernel
-
-if TYPE_CHECKING:
-    from ._builder import OpBuilder
 
 _chosen: dict[tuple[str, str, str], Kernel] = {}
 _warned: set[str] = set()
@@ -24,32 +22,21 @@ def forget() -> None:
     _chosen.clear()
 
 
-def select(builder: OpBuilder) -> tuple[Kernel, bool]:
+def select(builder: Declaration) -> tuple[Kernel, bool]:
     """The kernel, and whether the choice is final (it is not during a graph capture)."""
     key = _key(builder)
     with lock_for(key):
         if key not in _chosen:
             try:
-                _chosen[key] = _choose(builder)
+                _chosen[key] = _warn_once(builder, _choose(builder, _verdicts.load_checked))
             except _verdicts.CaptureInProgress as unchecked:
-                return _fall_back(builder, [str(unchecked)]), False
+                return _warn_once(builder, _join(builder, {}, [str(unchecked)])), False
         return _chosen[key], True
 
 
-def predict(builder: OpBuilder) -> tuple[str, str]:
-    """The name of the kernel that `select` would take, and why, without building it."""
-    if kernel := _chosen.get(_key(builder)):
-        return kernel.name, kernel.reason
-    failures: dict[str, str] = {}
-    for candidate in _candidates(builder):
-        try:
-            plan = candidate.probe()
-            _verdicts.raise_if_known_wrong(builder, candidate)
-        except KernelError as error:
-            failures.setdefault(str(error), candidate.label)
-        else:
-            return candidate.name, "; ".join([plan, *_describe(failures)])
-    return REFERENCE, _reason_for_reference(builder, _describe(failures))
+def predict(builder: Declaration) -> Kernel:
+    """What `select` would take, without building it. Its functions cannot be called."""
+    return _chosen.get(_key(builder)) or _choose(builder, _verdicts.predict)
 
 
 def _mode() -> str:
@@ -59,64 +46,71 @@ def _mode() -> str:
         raise KernelError(str(error)) from None
 
 
-def _key(builder: OpBuilder) -> tuple[str, str, str]:
+def _key(builder: Declaration) -> tuple[str, str, str]:
     return builder._package, builder.target.name, _mode()
 
 
-def _candidates(builder: OpBuilder) -> list[Candidate]:
-    return [] if _mode() == REFERENCE else candidates(builder)
+def _needed(builder: Declaration) -> list[str]:
+    on_host = builder.target.device_type == "cpu"
+    return [name for name, op in builder._operators.items() if on_host or not op.host_only]
 
 
-def _describe(failures: dict[str, str]) -> list[str]:
-    return [f"{label}: {cause}" for cause, label in failures.items()]
-
-
-def _choose(builder: OpBuilder) -> Kernel:
+def _choose(
+    builder: Declaration, obtain: Callable[[Declaration, Candidate], tuple[Kernel, dict[str, str]]]
+) -> Kernel:
     failures: dict[str, str] = {}  # by cause, which instruction sets often share
-    taken: list[Kernel] = []
-    functions = dict(reference_kernel(builder).functions)
-    for candidate in _candidates(builder):
+    chosen: dict[str, Kernel] = {}
+    exhausted = set()  # technologies whose later variants have nothing to add
+    for candidate in [] if _mode() == REFERENCE else candidates(builder):
+        if candidate.name in exhausted or chosen.keys() >= set(_needed(builder)):
+            continue
         try:
-            taken.append(_verdicts.load_checked(builder, candidate))
+            kernel, wrong = obtain(builder, candidate)
         except KernelError as error:
             failures.setdefault(str(error), candidate.label)
             continue
-        if len(taken[-1].functions) == len(functions):
-            break
-    set_aside = _describe(failures)
-    if not taken:
-        return _fall_back(builder, set_aside)
-    # A kernel may leave operators out; the next one fills them in.
-    for kernel in reversed(taken):
-        functions.update(kernel.functions)
-    best = taken[0]
-    if set_aside:
-        _warn_once(builder, str(best), set_aside)
-    reason = "; ".join([best.reason, *set_aside])
-    return replace(best, functions=functions, reason=reason, set_aside=tuple(set_aside))
+        for name in kernel.functions:
+            if name in wrong:
+                failures.setdefault(wrong[name], candidate.label)
+            else:
+                chosen.setdefault(name, kernel)
+        if not wrong:
+            exhausted.add(candidate.name)
+    return _join(builder, chosen, [f"{label}: {cause}" for cause, label in failures.items()])
 
 
-def _fall_back(builder: OpBuilder, set_aside: list[str]) -> Kernel:
-    reason = _reason_for_reference(builder, set_aside)
-    if set_aside:
-        _warn_once(builder, REFERENCE, set_aside)
-    return replace(reference_kernel(builder), reason=reason, set_aside=tuple(set_aside))
-
-
-def _reason_for_reference(builder: OpBuilder, set_aside: list[str]) -> str:
-    if _mode() == REFERENCE:
-        return "OPDECK_KERNELS=reference"
-    reason = "; ".join(set_aside) or f"the op has no other kernel for {builder.target.name}"
+def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str]) -> Kernel:
+    """One kernel under the best one's name, made of each operator's own."""
+    last = reference_kernel(builder)
+    why = "; ".join(set_aside) or f"the op has no other kernel for {builder.target.name}"
     if _mode() == "native":
-        raise KernelError(
-            f"OPDECK_KERNELS=native, but op {builder.NAME!r} has no native kernel: {reason}"
-        )
-    return reason
+        if not chosen:
+            _refuse(f"op {builder.NAME!r}", why)
+        refusals = {n: partial(_refuse, f"operator {n!r}", why) for n in builder._operators}
+        last = Kernel(NO_KERNEL, refusals)
+    last = replace(last, reason="OPDECK_KERNELS=reference" if _mode() == REFERENCE else why)
+    best = next(iter(chosen.values()), last)
+    kernels = {name: chosen.get(name, last) for name in _needed(builder)}
+    others = [f"{name} runs on {kernel}" for name, kernel in kernels.items() if kernel is not best]
+    spare = reference_kernel(builder).functions
+    return replace(
+        best,
+        functions={**spare, **{name: kernel.functions[name] for name, kernel in kernels.items()}},
+        operators={name: kernel.name for name, kernel in kernels.items()},
+        reason="; ".join([best.reason, *others, *(set_aside if chosen else ())]),
+        set_aside=tuple(set_aside),
+        # A library registers all of its operators or none.
+        _register=best._register if all(chosen.get(n) is best for n in best.functions) else None,
+    )
 
 
-def _warn_once(builder: OpBuilder, kernel: str, set_aside: list[str]) -> None:
+def _refuse(what: str, why: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise KernelError(f"OPDECK_KERNELS=native, but {what} has no native kernel: {why}")
+
+
+def _warn_once(builder: Declaration, kernel: Kernel) -> Kernel:
     """Once for each cause, however many ops it hits."""
-    if (causes := "; ".join(set_aside)) not in _warned:
+    if (causes := "; ".join(kernel.set_aside)) and causes not in _warned:
         _warned.add(causes)
         warnings.warn(
             f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. {causes}. "
@@ -124,3 +118,4 @@ def _warn_once(builder: OpBuilder, kernel: str, set_aside: list[str]) -> None:
             KernelFallbackWarning,
             stacklevel=2,
         )
+    return kernel

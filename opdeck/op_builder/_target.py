@@ -11,7 +11,7 @@ class Target:
 
     `kernels` holds a backend's own kernels as `{op: {operator: function}}`; they are tried before
     the technologies. `fingerprint` names the device model and driver, under which a kernel's check
-    against the reference is remembered.
+    against the reference is remembered. `weight_packing` is how it stores quantized weights.
     """
 
     name: str
@@ -20,3 +20,17 @@ class Target:
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = field(default_factory=dict)
     fingerprint: Callable[[], str] = str
     is_capturing: Callable[[], bool] = bool
+    weight_packing: str | None = None
+
+
+_resolvers: list[Callable[[str | None], Target]] = []
+
+
+def set_target_resolver(resolver: Callable[[str | None], Target]) -> None:
+    """Let the layer above say which kernels each device type takes."""
+    _resolvers[:] = [resolver]
+
+
+def target_for(device_type: str | None) -> Target:
+    """The target of tensors on that device, or of the current accelerator."""
+    return _resolvers[0](device_type)

@@ -1,7 +1,5 @@
 """Lists the kernels that an op offers a target, best first."""
 
-from __future__ import annotations
-
 import importlib.util
 import inspect
 import os
@@ -9,13 +7,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ._declaration import Declaration
 from ._digest import digest
 from ._kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
-
-if TYPE_CHECKING:
-    from ._builder import OpBuilder
 
 # Technologies that are compiled into a library. Each has a module here with `candidates(builder)`.
 _COMPILED = {"cpp": "._cpp", "cuda": "._cuda"}
@@ -24,7 +20,7 @@ _REQUIREMENTS = {"triton": "triton"}
 _PROCESS = os.urandom(8).hex()
 
 
-def candidates(builder: OpBuilder) -> list[Candidate]:
+def candidates(builder: Declaration) -> list[Candidate]:
     """Every kernel that stands before the reference."""
     target = builder.target
     found = []
@@ -41,37 +37,37 @@ def candidates(builder: OpBuilder) -> list[Candidate]:
     return found
 
 
-def reference_kernel(builder: OpBuilder) -> Kernel:
-    module = builder._module(REFERENCE)
-    return Kernel(REFERENCE, {name: getattr(module, name) for name in builder._operators()})
+def reference_kernel(builder: Declaration) -> Kernel:
+    return Kernel(
+        REFERENCE, _guarded(builder, {n: o.reference for n, o in builder._operators.items()})
+    )
 
 
-def _module_candidate(builder: OpBuilder, technology: str) -> Candidate:
+def _guarded(builder: Declaration, functions: Functions) -> Functions:
+    return {n: o._guarded(functions[n]) for n, o in builder._operators.items() if n in functions}
+
+
+def _module_candidate(builder: Declaration, technology: str) -> Candidate:
     requirement = _REQUIREMENTS.get(technology)
     reason = f"{technology} is the best technology that {builder.target.name} takes"
 
-    def probe() -> str:
+    def module() -> ModuleType:
         if requirement and importlib.util.find_spec(requirement) is None:
             raise KernelError(f"{requirement} is not installed (opdeck's '{requirement}' extra)")
-        return reason
-
-    def module() -> ModuleType:
-        probe()
         try:
             return builder._module(f"{technology}_kernel")
         except Exception as error:
             raise KernelError(f"it does not import: {error!r}") from error
 
     def load() -> Kernel:
-        offered = {n: f for n, f in vars(module()).items() if n in builder._operators()}
-        return Kernel(technology, offered, reason=reason)
+        return Kernel(technology, _guarded(builder, vars(module())), reason=reason)
 
     def fingerprint() -> str:
         code = _code_reached_from(module(), builder._package.rpartition(".")[0] or builder._package)
         version = importlib.import_module(requirement).__version__ if requirement else ""
         return digest(version, *code)
 
-    return Candidate(technology, load, probe, fingerprint)
+    return Candidate(technology, load, load, fingerprint)
 
 
 def _code_reached_from(start: ModuleType, package: str) -> list[bytes]:
@@ -88,22 +84,19 @@ def _code_reached_from(start: ModuleType, package: str) -> list[bytes]:
     return [files[name] for name in sorted(files)]
 
 
-def _backend_candidate(builder: OpBuilder, functions: Functions) -> Candidate:
+def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
     name = builder.target.name
     reason = f"the {name} backend brings its own kernel"
 
-    def probe() -> str:
-        if unknown := sorted(set(functions) - set(builder._operators())):
-            raise KernelError(f"the op has no operator {unknown}, only {builder._operators()}")
-        return reason
-
     def load() -> Kernel:
-        return Kernel(name, dict(functions), reason=probe())
+        if unknown := sorted(set(functions) - set(builder._operators)):
+            raise KernelError(f"the op has no operator {unknown}, only {[*builder._operators]}")
+        return Kernel(name, _guarded(builder, functions), reason=reason)
 
     def fingerprint() -> str:
         return digest(*(f"{operator}:{_source(f)}" for operator, f in sorted(functions.items())))
 
-    return Candidate(name, load, probe, fingerprint)
+    return Candidate(name, load, load, fingerprint)
 
 
 def _source(function: Callable[..., Any]) -> str:

@@ -1,28 +1,23 @@
-"""Declaring how an operator takes DTensors. For an op's `sharding.py`.
+"""Declaring how an operator takes DTensors.
 
 torch's `register_sharding` is not used: its cache confuses calls that differ in a float, a bool or
 which optional tensor is absent, and it gathers a dimension that is shorter than the mesh.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch._ops import OpOverload
+from torch import distributed  # its `tensor` is there by the time that a rule runs
 
-# Importing DTensor runs every op's sharding.py, which needs this module complete.
-if TYPE_CHECKING:
-    from torch.distributed.tensor import Placement, Shard
-    from torch.distributed.tensor._op_schema import OpSchema, OpStrategy
+from opdeck._torch_internals import OpOverload, dtensor_strategies
 
-    # The placements of some arguments by name, and of every output.
-    _Layout = tuple[Mapping[str, Placement], Sequence[Placement]]
-    _Rule = Callable[[Any], Iterable[_Layout]]
+__all__ = ["along_rows", "leading_shards", "row_wise", "sharding_rule"]
 
-__all__ = ["leading_shards", "row_wise", "sharding_rule"]
+# The placements of some arguments by name, and of every output.
+_Layout = tuple[Mapping[str, Any], Any]
+_Rule = Callable[[Any], Iterable[_Layout]]
 
 
 def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
@@ -33,43 +28,44 @@ def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
     that it leaves out are replicated. Along each dimension of the mesh, the layout that leaves the
     most arguments as they are is taken. If none fits any argument, all are replicated.
     """
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+    types, register_strategy = dtensor_strategies()
 
     def register(rule: _Rule) -> _Rule:
         for operator in operators:
             _check_supported(operator)
-            DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
-                operator, partial(_strategy, rule), RuntimeSchemaInfo(static_argnum=0)
-            )
+            strategy = partial(_strategy, rule, types)
+            register_strategy(operator, strategy, types.RuntimeSchemaInfo(static_argnum=0))
         return rule
 
     return register
 
 
-def leading_shards(tensor: Any) -> list[Shard]:
+def leading_shards(tensor: Any) -> list[Any]:
     """A `Shard` for each dimension but the last."""
-    from torch.distributed.tensor import Shard
+    return [distributed.tensor.Shard(dim) for dim in range(tensor.ndim - 1)]
 
-    return [Shard(dim) for dim in range(tensor.ndim - 1)]
+
+def along_rows(first: str, *others: str) -> _Rule:
+    """The rule that the named arguments and all outputs share leading dimensions of independent
+    rows. The other arguments are replicated."""
+    return lambda args: (
+        (dict.fromkeys((first, *others), rows), rows)
+        for rows in leading_shards(getattr(args, first))
+    )
 
 
 def row_wise(operator: OpOverload, first: str, *others: str) -> None:
-    """Declares that the named arguments and all outputs share leading dimensions of independent
-    rows. The other arguments are replicated."""
+    """Gives a torch operator the rule `along_rows(first, *others)`."""
     _check_names(operator, (first, *others))
-
-    @sharding_rule(operator)
-    def rule(args: Any) -> Iterator[_Layout]:
-        for rows in leading_shards(getattr(args, first)):
-            yield dict.fromkeys((first, *others), rows), [rows] * len(operator._schema.returns)
+    sharding_rule(operator)(along_rows(first, *others))
 
 
-def _strategy(rule: _Rule, call: OpSchema) -> OpStrategy:
-    from torch.distributed.tensor import Replicate
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec
-    from torch.distributed.tensor._op_schema import OpSpec, OpStrategy
-
+def _strategy(rule: _Rule, types: Any, call: Any) -> Any:
+    Replicate, DTensorSpec, OpStrategy = (
+        distributed.tensor.Replicate,
+        types.DTensorSpec,
+        types.OpStrategy,
+    )
     operator = call.op
     names = [argument.name for argument in operator._schema.arguments]
     values = {argument.name: argument.default_value for argument in operator._schema.arguments}
@@ -81,7 +77,10 @@ def _strategy(rule: _Rule, call: OpSchema) -> OpStrategy:
         raise ValueError(f"{operator} needs all its DTensors on one device mesh")
 
     outputs = len(operator._schema.returns)
-    layouts: list[_Layout] = [({}, [Replicate()] * outputs), *rule(SimpleNamespace(**values))]
+    layouts: list[_Layout] = [
+        (inputs, results if isinstance(results, (list, tuple)) else [results] * outputs)
+        for inputs, results in [({}, Replicate()), *rule(SimpleNamespace(**values))]
+    ]
     for inputs, results in layouts:
         _check_names(operator, inputs)
         if len(results) != outputs:
@@ -97,7 +96,7 @@ def _strategy(rule: _Rule, call: OpSchema) -> OpStrategy:
         for name, spec in tensors.items()
     ]
     specs = tuple(DTensorSpec(mesh, tuple(o[n] for _, o in chosen)) for n in range(outputs))
-    return OpStrategy([OpSpec(specs if outputs > 1 else specs[0], input_specs)])
+    return OpStrategy([types.OpSpec(specs if outputs > 1 else specs[0], input_specs)])
 
 
 def _check_supported(operator: OpOverload) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+from opdeck._tensors import FLOAT_TYPES as FLOAT_TYPES
 
 
 def normal(generator: torch.Generator, *shape: int, dtype: torch.dtype) -> torch.Tensor:

@@ -1,10 +1,9 @@
-"""What the ops' Triton kernels share: checks, tile sizes, launches, and loads and stores as fp32.
+"""What the ops' Triton kernels share: tile sizes, launches, and loads and stores as fp32.
 
 Triton reads a kernel's annotations as its own types, so only `tl.constexpr` stands in them.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,41 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
 # The interpreter truncates where a GPU rounds to bf16, and cannot compute in it.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise RuntimeError(f"opdeck: {message}")
-
-
-def check(
-    name: str,
-    tensor: Tensor | None,
-    device: torch.device,
-    dtypes: Sequence[torch.dtype],
-    shape: Sequence[int] | None = None,
-) -> None:
-    """A kernel sees only an address, so this is all that keeps it inside the tensor."""
-    if tensor is None:
-        return
-    if tensor.device != device:
-        problem = f"be on {device}, like the other tensors, not on {tensor.device}"
-    elif tensor.dtype not in dtypes:
-        problem = f"have dtype {' or '.join(map(str, dtypes))}, not {tensor.dtype}"
-    elif shape is not None and tensor.shape != shape:
-        problem = f"have shape {list(shape)}, not {list(tensor.shape)}"
-    else:
-        return
-    raise RuntimeError(f"opdeck: {name} must {problem}")
-
-
-def check_rows(name: str, tensor: Tensor) -> None:
-    check(name, tensor, tensor.device, FLOATS)
-    require(tensor.dim() > 0, f"{name} must have at least one dimension")
 
 
 def as_rows(tensor: Tensor | None) -> tuple[Any, int]:

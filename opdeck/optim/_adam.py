@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from opdeck.ops.adam._functions import Update
+from opdeck._torch_internals import disable_dynamo
+from opdeck.ops.adam import Update
 
 from . import _pack, _state, _views
 from ._hooks import hooked_on_demand
@@ -27,10 +28,8 @@ class FusedAdam(torch.optim.Adam):
 
     `compensated=True`, here or in a group, keeps what rounding takes from each bf16 or fp16
     parameter and adds it back in the next step. Those parameters' moments are then fp32.
-    `foreach`, `fused` and `capturable` are kept for state dicts and change nothing.
+    `foreach` and `capturable` are kept for state dicts and change nothing.
     """
-
-    _step_supports_amp_scaling = True  # GradScaler hands over grad_scale and found_inf
 
     def __init__(
         self,
@@ -69,6 +68,19 @@ class FusedAdam(torch.optim.Adam):
             for options in (self.defaults, *self.param_groups):
                 options.setdefault(COMPENSATED, True)
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves the unscaling to the step. Lightning then refuses to clip, so
+        as in torch it takes `fused=True`; or an fp16 parameter, which GradScaler cannot unscale."""
+        return any(
+            group.get("fused") or any(param.dtype is torch.float16 for param in group["params"])
+            for group in self.param_groups
+        )
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructor sets it for `fused=True`."""
+
     @hooked_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient, or raise and change nothing."""
@@ -79,7 +91,7 @@ class FusedAdam(torch.optim.Adam):
         self._update_all()
         return loss
 
-    @torch._disable_dynamo  # there is nothing left to fuse
+    @disable_dynamo  # there is nothing left to fuse
     def _update_all(self) -> None:
         additions: dict[Tensor, State] = {}
         batches = [

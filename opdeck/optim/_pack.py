@@ -12,16 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._tensors import FLOAT_TYPES, on_huge_pages
 from opdeck.ops.adam import reference
 
 from . import _state
-from ._pages import on_huge_pages
 from ._state import Group, State
 from ._views import Lists
 
 _FEWEST_TENSORS = 8
 _LARGEST_MEAN_SIZE = 1 << 16  # past this, the arithmetic hides the cost of handling a tensor
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Pack:
@@ -77,7 +76,7 @@ def pack(states: Mapping[Tensor, State], group: Group) -> Pack | None:
 def _pays(params: list[Tensor]) -> bool:
     return (
         len(set(params)) == len(params) >= _FEWEST_TENSORS
-        and params[0].dtype in _DTYPES
+        and params[0].dtype in FLOAT_TYPES
         and _fits(params, params)
         and sum(param.numel() for param in params) <= _LARGEST_MEAN_SIZE * len(params)
     )

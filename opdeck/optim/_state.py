@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._pages import on_huge_pages
+from opdeck._tensors import HALF_TYPES, on_huge_pages
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -61,7 +61,7 @@ def finish_loading(
 
 
 def _is_compensated(param: Tensor, group: Group) -> bool:
-    return bool(group.get(COMPENSATED)) and param.dtype in (torch.bfloat16, torch.float16)
+    return bool(group.get(COMPENSATED)) and param.dtype in HALF_TYPES
 
 
 def _completed(state: State, param: Tensor, keys: list[str]) -> State:

@@ -1,10 +1,11 @@
 """Complex tensors and DTensors, seen as the plain real tensors that a kernel takes."""
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from opdeck._tensors import is_dtensor
 
 Lists = list[list[Tensor]]
 
@@ -20,7 +21,7 @@ def plain_tensors(lists: Lists) -> Lists:
 
 def _unwrapped(lists: Lists) -> Lists:
     first = lists[0][0]
-    if _is_dtensor(first):
+    if is_dtensor(first):
         params, grads, *states, steps = lists
         shards = [list(map(_shard_of_state, tensors, params)) for tensors in (params, *states)]
         lists = [shards[0], list(map(_shard_of_grad, grads, params)), *shards[1:], steps]
@@ -37,18 +38,12 @@ def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
     if grad_scale is None:
         return
     for param, grad in zip(lists[0], lists[1], strict=True):
-        if grad.is_conj() or (_is_dtensor(grad) and not _placed_alike(grad, param)):
+        if grad.is_conj() or (is_dtensor(grad) and not _placed_alike(grad, param)):
             _local(grad).div_(grad_scale)
 
 
-def _is_dtensor(tensor: Tensor) -> bool:
-    # DTensor is slow to import, and none can exist until it has been.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def _local(tensor: Any) -> Tensor:
-    if not _is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return tensor
     local = tensor.to_local()
     return local.wait() if hasattr(local, "wait") else local  # a collective may be under way
@@ -56,7 +51,7 @@ def _local(tensor: Any) -> Tensor:
 
 def _placed_alike(tensor: Any, param: Any) -> bool:
     return (
-        _is_dtensor(tensor)
+        is_dtensor(tensor)
         and tensor.placements == param.placements
         and tensor.device_mesh == param.device_mesh
     )
@@ -74,7 +69,7 @@ def _shard_of_state(tensor: Any, param: Any) -> Tensor:
 
 
 def _shard_of_grad(grad: Any, param: Any) -> Tensor:
-    if not _is_dtensor(grad):
+    if not is_dtensor(grad):
         raise RuntimeError("opdeck: the gradient of a DTensor parameter must be a DTensor")
     if not _placed_alike(grad, param):  # such as the partial sums of a sequence-parallel norm
         grad = grad.redistribute(param.device_mesh, param.placements)

@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from opdeck.accelerator import get_accelerator, init_distributed
-from opdeck.accelerator._discovery import find_backends
+from opdeck.accelerator import find_backends, get_accelerator, init_distributed
 
 T = TypeVar("T")
 

@@ -230,7 +230,7 @@ def test_threads_all_get_one_accelerator(monkeypatch):
 
 def test_a_device_that_only_torch_knows_is_detected(monkeypatch):
     npu = types.SimpleNamespace(device_count=lambda: 4, current_device=lambda: 2)
-    monkeypatch.setattr(torch._C, "_get_privateuse1_backend_name", lambda: "npu")
+    monkeypatch.setattr("opdeck._torch_internals.added_device_name", lambda: "npu")
     monkeypatch.setattr(torch, "npu", npu, raising=False)
     found = get_accelerator()
     assert (found.name, found.device_count(), found.current_device()) == ("npu", 4, 2)

@@ -7,7 +7,7 @@ import torch
 from support import run
 
 from opdeck.bench import _rowwise
-from opdeck.bench._results import Case, Goal
+from opdeck.bench.results import Case, Goal
 from opdeck.cli import main
 from opdeck.op_builder import all_ops
 

@@ -1,13 +1,17 @@
 """The main job, on published models."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
+import support
 from support import native_only
 
 import opdeck
 from opdeck.bench._perplexity import default_texts, perplexity
-from opdeck.bench._tasks import Task, weight_bytes
+from opdeck.bench.tasks import Task, weight_bytes
 from opdeck.cli import main
 from opdeck.cli._run import _printable
 from opdeck.op_builder._dispatch import reset_kernels
@@ -88,3 +92,57 @@ def test_smollm2_keeps_its_perplexity_and_works_in_a_pipeline():
         question = [{"role": "user", "content": "What is the capital of France?"}]
         (answer,) = chat(question, max_new_tokens=10, do_sample=False)
         assert "Paris" in answer["generated_text"][-1]["content"]
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    tiny("gpt2", vocab_size=50257, n_embd=8).save_pretrained(tmp_path, max_shard_size="1MB")
+    Task(GPT2).tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("model-00002*", lambda data: data[:-100]),
+        ("model-00001*", lambda data: b"version https://git-lfs.github.com/spec/v1\n"),
+        ("*.index.json", lambda data: b"{}"),
+        ("config.json", lambda data: data.replace(b'"n_embd": 8', b'"n_embd": "8"')),
+        ("config.json", lambda data: data.replace(b'"n_embd": 8', b'"n_embd": 16')),
+        ("config.json", lambda data: b"[]"),
+        ("tokenizer.json", lambda data: b"{}"),
+        ("tokenizer.json", lambda data: data[:1000]),
+        ("tokenizer_config.json", lambda data: b"\xff\xfe" + data),
+    ],
+)
+def test_a_damaged_file_is_named(capsys, folder, pattern, damage):
+    (path,) = folder.glob(pattern)
+    path.write_bytes(damage(path.read_bytes()))
+    capsys.readouterr()
+    assert main(["run", str(folder), "x"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(path) in line
+
+
+def test_a_prompt_in_another_encoding_is_named(capsys, folder):
+    assert main(["run", str(folder), os.fsdecode("café".encode("latin-1"))]) == 1
+    assert capsys.readouterr().err.endswith("opdeck: the prompt is not valid utf-8 text\n")
+
+
+def test_an_ascii_output_gets_every_line(folder):
+    command = (sys.executable, "-m", "opdeck", "run", folder, "café", "--max-new-tokens", 2)
+    lines = support.run(*command, PYTHONIOENCODING="ascii").stdout.splitlines()
+    assert lines[-2].endswith("\\xd7)") and lines[-1].startswith("size:")
+
+
+@pytest.mark.parametrize("arguments", [["report"], ["--help"]])
+def test_a_closed_pipe_ends_quietly(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command, env = (
+        [sys.executable, "-m", "opdeck", *arguments],
+        support.environment(PYTHONUNBUFFERED=None),
+    )
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, env=env)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (1, b"")

@@ -7,20 +7,18 @@ can fail where the usual one does not. There are hundreds, so this takes minutes
 import sys
 import time
 
-from opdeck.op_builder import _ahead_of_time, all_ops
+from opdeck.op_builder import ahead_of_time, all_ops
 from opdeck.op_builder._harness import samples_of
 
 SHARED_BYTES = 48 * 1024  # what every GPU gives a program
 
 
 def main(target, *names):
-    architecture = _ahead_of_time.Architecture.parse(target)
+    architecture = ahead_of_time.Architecture.parse(target)
     for name, builder in all_ops().items():
         if builder._has_module("triton_kernel") and (name in names or not names):
             start = time.perf_counter()
-            compiled = list(
-                _ahead_of_time.compile_calls(builder, architecture, samples_of(builder))
-            )
+            compiled = list(ahead_of_time.compile_calls(builder, architecture, samples_of(builder)))
             for sample, kernel in compiled:
                 assert kernel.metadata.shared <= SHARED_BYTES, (kernel.name, sample.label)
             print(

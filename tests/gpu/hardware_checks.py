@@ -8,8 +8,9 @@ from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
 from support import ROOT
 
 import opdeck
+from opdeck._tensors import tensors_in
 from opdeck.op_builder import check_kernel
-from opdeck.op_builder._harness import _tensors, copy_arguments, samples_of
+from opdeck.op_builder._harness import copy_arguments, samples_of
 
 accelerator = opdeck.get_accelerator()
 
@@ -21,7 +22,7 @@ def calls(op):
         operator = getattr(torch.ops.opdeck, name).default
 
         def call(args, operator=operator):
-            return _tensors([operator(*args), args])
+            return tensors_in([operator(*args), args])
 
         yield call, sample.args, call(copy_arguments(sample.args, DEVICE))
 
@@ -39,7 +40,7 @@ def test_a_graph_replays_it(op):
         for _ in range(2):
             for tensor in results:
                 tensor.zero_()
-            for tensor, value in zip(_tensors(static), _tensors(args), strict=True):
+            for tensor, value in zip(tensors_in(static), tensors_in(args), strict=True):
                 tensor.copy_(value)
             accelerator.replay_graph(graph)
             assert_same(results, expected)
@@ -49,13 +50,13 @@ def test_a_graph_replays_it(op):
 def test_it_runs_on_the_current_stream(op):
     for call, args, expected in calls(op):
         ready, late = copy_arguments(args, DEVICE), copy_arguments(args, DEVICE)
-        for tensor in _tensors(late):
+        for tensor in tensors_in(late):
             tensor.zero_()
         accelerator.synchronize()
         with accelerator.stream(accelerator.Stream()):
             # A kernel on any other stream would overtake this, and read the zeros.
             torch.ones((64 if INTERPRETED else 4096,) * 2, device=DEVICE).matrix_power(16)
-            for tensor, value in zip(_tensors(late), _tensors(ready), strict=True):
+            for tensor, value in zip(tensors_in(late), tensors_in(ready), strict=True):
                 tensor.copy_(value)
             results = call(late)
         accelerator.synchronize()

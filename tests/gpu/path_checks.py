@@ -12,7 +12,7 @@ from opdeck.op_builder import Sample
 from opdeck.op_builder._harness import copy_arguments, samples_of
 from opdeck.ops._sampling import FLOAT_TYPES, normal
 from opdeck.ops.adam import samples as adam
-from opdeck.ops.embedding._layout import Feature
+from opdeck.ops.embedding.layout import Feature
 from opdeck.ops.linear import samples as linear
 from opdeck.ops.linear._layout import Layout
 from opdeck.ops.norm import reference as norm_reference

@@ -7,13 +7,26 @@ import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
 from torch.overrides import TorchFunctionMode
 
-from opdeck.op_builder._harness import _tensors, copy_arguments, samples_of
+from opdeck._tensors import tensors_in
+from opdeck.op_builder._harness import check_refusals, copy_arguments, samples_of
+
+
+def samples_for(op, quick=False):
+    return [s for s in samples_of(OPS[op], quick) if not OPS[op]._operators[s.operator].host_only]
+
+
+@each_op
+def test_bad_arguments_are_refused_as_the_reference_refuses_them(rig, op):
+    for sample in samples_for(op, quick=True):
+        check_refusals(OPS[op], rig.kernel(op), sample)
 
 
 @each_op
 def test_every_operator_has_a_kernel_that_passes_its_samples(rig, op):
-    assert set(rig.kernel(op).functions) == set(OPS[op]._operators())
-    rig.check(op, *samples_of(OPS[op]))
+    assert set(rig.kernel(op).functions) == {
+        n for n, o in OPS[op]._operators.items() if not o.host_only
+    }
+    rig.check(op, *samples_for(op))
 
 
 @each_op
@@ -43,7 +56,7 @@ class NoWaiting(TorchFunctionMode):
 @each_op
 def test_the_host_reads_no_value(rig, launches, op):
     functions = rig.kernel(op).functions
-    for sample in samples_of(OPS[op]):
+    for sample in samples_for(op):
         # An embedding lookup without a status asks for an error at once.
         if sample.operator != "embedding_lookup" or sample.args[6] is not None:
             args = copy_arguments(sample.args, DEVICE)
@@ -55,9 +68,9 @@ def test_the_host_reads_no_value(rig, launches, op):
 @pytest.mark.parametrize("op", [op for op in OPS if op != "adam"])
 def test_an_empty_result_launches_nothing(rig, launches, op):
     empty = 0
-    for sample in samples_of(OPS[op]):
+    for sample in samples_for(op):
         launches.clear()
-        results = _tensors(rig.call(op, sample.operator, *sample.args))
+        results = tensors_in(rig.call(op, sample.operator, *sample.args))
         # Offsets are checked even if they hold no index.
         has_bags = sample.operator == "embedding_lookup" and len(sample.args[4]) > 1
         if results and not results[0].numel() and not has_bags:
@@ -81,13 +94,13 @@ ANY_LENGTH = {
 @each_op
 def test_a_wrong_tensor_is_refused_before_any_launch(rig, launches, op):
     functions, tried = rig.kernel(op).functions, defaultdict(int)
-    for sample in samples_of(OPS[op], quick=True):
+    for sample in samples_for(op, quick=True):
         schema = getattr(torch.ops.opdeck, sample.operator).default._schema
         args = copy_arguments(sample.args, DEVICE)
         for index, (parameter, arg) in enumerate(zip(schema.arguments, args, strict=True)):
-            for tensor in _tensors(arg)[-1:]:
+            for tensor in tensors_in(arg)[-1:]:
                 faults = {"dtype": tensor.to(torch.int16)}
-                if len(_tensors(args)) > 1:
+                if len(tensors_in(args)) > 1:
                     faults["device"] = tensor.to("meta")
                 if parameter.name not in ANY_LENGTH.get(sample.operator, ()):
                     faults["shape"] = tensor[..., :-1] if tensor.dim() else tensor.expand(2)

@@ -8,8 +8,8 @@ import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
 
 from opdeck import get_accelerator
-from opdeck.op_builder._harness import _tensors
-from opdeck.ops.embedding._layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
+from opdeck._tensors import tensors_in
+from opdeck.ops.embedding.layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
 from opdeck.ops.linear._layout import Layout
 
 WIDTH = 2048
@@ -43,7 +43,7 @@ def last_rows(value):
 def compare(rig, op, operator, *args):
     expected = getattr(OPS[op]._module("reference"), operator)(*(small := last_rows(args)))
     actual = rig.kernel(op).functions[operator](*args)
-    torch.testing.assert_close(last_rows(_tensors([actual, args])), _tensors([expected, small]))
+    torch.testing.assert_close(last_rows(tensors_in([actual, args])), tensors_in([expected, small]))
 
 
 def test_norm(rig):

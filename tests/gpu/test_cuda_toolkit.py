@@ -14,7 +14,9 @@ def builder(tmp_path):
     (tmp_path / "kernel.cu").write_text("// a kernel")
     names = ("include_dirs", "nvcc_flags", "link_flags")
     sources = ("kernel.cpp", "kernel.cu")
-    return SimpleNamespace(NAME="op", _folder=tmp_path, sources=sources, **dict.fromkeys(names, ()))
+    return SimpleNamespace(
+        NAME="op", _folder=tmp_path, sources=sources, _operators={}, **dict.fromkeys(names, ())
+    )
 
 
 @pytest.fixture
@@ -92,7 +94,7 @@ def reason(builder):
 
 
 def test_a_toolkit_of_another_major_release_is_explained(builder, toolkit, monkeypatch):
-    assert "will be built for sm_90" in _cuda.candidates(builder)[0].probe()
+    assert "will be built for sm_90" in _cuda.candidates(builder)[0].probe().reason
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert "is from CUDA 12.4, but torch was built with CUDA 13.0" in reason(builder)
 

@@ -1,6 +1,8 @@
 """The fused layers must give what the same quantized model gives without them."""
 
 import copy
+import functools
+import pkgutil
 
 import pytest
 import torch
@@ -107,3 +109,54 @@ def test_gradients_and_compile_take_the_layers_own_code(tiny):
     with torch.no_grad():
         compiled = torch.compile(fused, fullgraph=True, backend="eager")
         assert_close(compiled(IDS, use_cache=False).logits, plain(IDS).logits)
+
+
+def scaled(forward):
+    return lambda *args, **kwargs: forward(*args, **kwargs) * 1.001
+
+
+def capped(forward):
+    return lambda *args, **kwargs: forward(*args, **kwargs).clamp(-20, 20)
+
+
+def attention_capped(forward):
+    return lambda *args, **kwargs: (forward(*args, **kwargs)[0].clamp(-20, 20), None)
+
+
+def without_mask(forward):
+    return lambda *args, **kwargs: forward(*args, **{**kwargs, "attention_mask": None})
+
+
+def swapped_angles(function):
+    return lambda q, k, cos, sin: function(q, k, sin, cos)
+
+
+@pytest.mark.parametrize(
+    ("path", "change", "block"),
+    [
+        ("LlamaMLP.forward", scaled, "mlp"),
+        ("LlamaMLP.forward", capped, "mlp"),
+        ("LlamaAttention.forward", attention_capped, "self_attn"),
+        ("LlamaAttention.forward", without_mask, "self_attn"),
+        ("apply_rotary_pos_emb", swapped_angles, "self_attn"),
+        ("LlamaDecoderLayer.forward", scaled, ""),
+        ("LlamaDecoderLayer.forward", without_mask, ""),
+    ],
+)
+def test_a_block_that_computes_something_else_is_left(tiny, monkeypatch, path, change, block):
+    path = f"transformers.models.llama.modeling_llama.{path}"
+    original = pkgutil.resolve_name(path)
+    monkeypatch.setattr(path, functools.wraps(original)(change(original)))
+    layer = inject_model(tiny("llama"), quantize="int8").model.layers[0]
+    left = [n for n in ("", "self_attn", "mlp") if "forward" not in vars(layer.get_submodule(n))]
+    assert left == [block]
+
+
+def test_the_check_calls_no_hook_and_draws_no_random_number(tiny):
+    model, calls = tiny("llama"), []
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: calls.append(1))
+    state = torch.get_rng_state()
+    inject_model(model, quantize="int8")
+    assert not calls and torch.equal(torch.get_rng_state(), state)
+    assert "forward" in vars(model.model.layers[0])

@@ -66,7 +66,7 @@ class Machine:
         operators = getattr(torch.ops, builder.namespace)
         functions = {
             name: functools.partial(host.call, name, getattr(operators, name).default._schema)
-            for name in builder._operators()
+            for name in builder._operators
         }
         try:
             yield Kernel("cpp", functions, level.name)

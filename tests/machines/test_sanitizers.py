@@ -11,8 +11,9 @@ from machines.disturb import damaged, relaid
 from machines.hosted import Crashed, Machine, Refused
 from machines.ragged import MAKERS, ragged_samples
 
+from opdeck._tensors import tensors_in
 from opdeck.op_builder import all_ops, check_kernel
-from opdeck.op_builder._harness import _tensors, check_sample, copy_arguments, samples_of
+from opdeck.op_builder._harness import check_sample, copy_arguments, samples_of
 from opdeck.op_builder._isa import runnable_levels
 
 OPS = all_ops()
@@ -36,7 +37,7 @@ each_level = pytest.mark.parametrize("level", LEVELS.values(), ids=LEVELS)
 
 
 def valid_samples(builder):
-    own = [s for s in samples_of(builder) if sum(t.numel() for t in _tensors(s.args)) < 50_000]
+    own = [s for s in samples_of(builder) if sum(t.numel() for t in tensors_in(s.args)) < 50_000]
     listed = st.integers(0, len(own) - 1).map(own.__getitem__)
     return ragged_samples(builder.NAME) | listed if builder.NAME in MAKERS else listed
 

@@ -1,9 +1,13 @@
 """The harness must fail what is wrong."""
 
+import dataclasses
+
 import pytest
 import torch
 
+import opdeck
 from opdeck.op_builder import Kernel, check_kernel, create_op_builder
+from opdeck.op_builder.checks import ArgumentError
 from opdeck.ops.norm import reference as norm
 from opdeck.ops.quantizer import reference as quantizer
 
@@ -32,3 +36,32 @@ def spoil_last(y, value):
 def test_a_fault_is_found(op, operator, function, message):
     with pytest.raises(AssertionError, match=message):
         check_kernel(create_op_builder(op), Kernel("faulty", {operator: function}))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (TypeError("no"), "raises TypeError"),
+        (ArgumentError("opdeck: no"), "opdeck: no"),
+        (None, "raises nothing"),
+    ],
+)
+def test_a_native_kernel_that_refuses_otherwise_is_found(error, message):
+    builder = create_op_builder("activation")
+    kernel = builder.kernel()
+
+    def gated_silu(x):
+        if x.is_floating_point():
+            return kernel.functions["gated_silu"](x)
+        if error:
+            raise error
+
+    with pytest.raises(AssertionError, match=f"gated_silu with a bad x .*{message}"):
+        check_kernel(builder, dataclasses.replace(kernel, functions={"gated_silu": gated_silu}))
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, TypeError, ValueError])
+def test_a_refusal_is_caught_as_every_type_that_a_release_raised(kind):
+    for function in (opdeck.ops.quantize, opdeck.ops.layer_norm, opdeck.ops.gated_silu):
+        with pytest.raises(kind, match="x must be float32, bfloat16 or float16, not int64"):
+            function(torch.arange(4))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from opdeck.cli._report import _describe
 from opdeck.op_builder import KernelError, KernelFallbackWarning, Target, _isa
 
 X = torch.tensor([1.0, 2.0])
@@ -135,10 +136,67 @@ def test_the_check_runs_on_the_callers_device(shop, monkeypatch):
     )
     monkeypatch.setattr(torch, "get_device_module", lambda device_type: module)
     monkeypatch.setattr(
-        "opdeck.op_builder._verdicts.check_kernel",
+        "opdeck.op_builder._verdicts.check_samples",
         lambda *args, **options: seen.append(module.current_device()),
     )
     shop.write("right_kernel.py", COUNTED.format(factor=2))
     module.set_device(3)
     assert shop.builder(Target("test", "xpu", ("right",))).kernel().name == "right"
     assert seen == [3]
+
+
+@pytest.fixture
+def two_operators(shop):
+    """The op gains `halve`, which its C++ lacks."""
+    source = (shop.folder / "__init__.py").read_text()
+    shop.write("__init__.py", source.replace('Tensor",)', 'Tensor", "halve(Tensor x) -> Tensor")'))
+    shop.write("reference.py", "def scale(x):\n    return x * 2\ndef halve(x):\n    return x / 2")
+    samples = (shop.folder / "samples.py").read_text()
+    shop.write("samples.py", samples + '    yield Sample("halve", (torch.ones(2),), "ones")')
+    return shop
+
+
+def test_the_report_names_the_kernel_of_each_operator(two_operators, monkeypatch):
+    monkeypatch.delenv("OPDECK_CPU_ISA")
+    for verify in (False, True, False):  # before, with and after a build
+        shown = _describe(two_operators.builder(), verify)
+        assert shown["operators"] == {"scale": "cpp", "halve": "reference"}
+        assert shown["kernel"] == "cpp + reference" and "halve runs on reference" in shown["reason"]
+    assert two_operators.compilations == 1  # no other instruction set would have it either
+    assert str(two_operators.builder().kernel()).endswith(") + reference")
+
+
+def test_native_refuses_only_the_operator_without_a_kernel(two_operators, monkeypatch):
+    monkeypatch.setenv("OPDECK_KERNELS", "native")
+    assert not _describe(two_operators.builder(), False)["ok"]
+    operators = getattr(torch.ops, two_operators.package)
+    assert operators.scale(X).tolist() == [2, 4]
+    with pytest.raises(KernelError, match="operator 'halve' has no native kernel"):
+        operators.halve(X)
+
+
+def test_a_wrong_operator_is_set_aside_alone(two_operators):
+    two_operators.write(
+        "half_kernel.py", "def scale(x):\n    return x * 3\ndef halve(x):\n    return x / 2"
+    )
+    with pytest.warns(KernelFallbackWarning, match="scale on five values"):
+        kernel = two_operators.builder(python_target("half", "cpp")).kernel()
+    assert kernel.operators == {"scale": "cpp", "halve": "half"}
+    assert kernel.functions["scale"](X).tolist() == [2, 4]
+
+
+def test_a_mutating_operator_given_by_its_schema_is_functionalized(shop):
+    source = (shop.folder / "__init__.py").read_text()
+    schema = "scale(Tensor(a!) x, *, float by=2) -> Tensor"
+    shop.write("__init__.py", source.replace("scale(Tensor x) -> Tensor", schema))
+    shop.write("reference.py", "def scale(x, *, by=2):\n    return x.mul_(by).sum()")
+    shop.write("factor.h", "#error no kernel")
+    shop.builder()
+
+    def on_a_view(x):
+        return getattr(torch.ops, shop.package).scale(x[1:], by=3)
+
+    x = torch.tensor([1.0, 2, 3])
+    with pytest.warns(KernelFallbackWarning):
+        assert torch.func.functionalize(on_a_view)(x) == 15
+    assert x.tolist() == [1, 6, 9]

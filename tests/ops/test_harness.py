@@ -1,8 +1,12 @@
-"""Every op's kernels on the op's own samples. An op enrols by having a samples.py."""
+"""Every op's kernels and the operator contract, on the op's own samples."""
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from opdeck._tensors import tensors_in
 from opdeck.op_builder import _cpp, all_ops, check_kernel
 from opdeck.op_builder._harness import copy_arguments, samples_of
 from opdeck.op_builder._isa import runnable_levels
@@ -27,19 +31,14 @@ def test_the_best_native_kernel_is_chosen(builder):
 @each_op
 def test_samples_cover_every_operator(builder):
     for quick in (True, False):
-        assert {s.operator for s in samples_of(builder, quick)} == set(builder._operators())
-
-
-@each_op
-def test_reference_against_float64(builder):
-    assert check_kernel(builder, reference_kernel(builder)) > 0
+        assert {s.operator for s in samples_of(builder, quick)} == set(builder._operators)
 
 
 @each_op
 @pytest.mark.parametrize("level", LEVELS, ids=lambda level: level.name)
 def test_native_kernel_against_float64(builder, level):
     kernel = _cpp.recipe(builder, level).candidate().load()
-    assert set(kernel.functions) == set(builder._operators())
+    assert set(kernel.functions) == set(builder._operators)
     assert check_kernel(builder, kernel) > 0
 
 
@@ -49,3 +48,78 @@ def test_opcheck(builder):
     for name, sample in first_samples.items():
         operator = getattr(getattr(torch.ops, builder.namespace), name).default
         torch.library.opcheck(operator, copy_arguments(sample.args))
+
+
+@each_op
+def test_fake_results_have_the_references_shapes(builder):
+    for sample in samples_of(builder):
+        operator = builder._operators[sample.operator]
+        results = (
+            operator(*copy_arguments(sample.args)),
+            operator(*copy_arguments(sample.args, "meta")),
+        )
+        real, fake = (
+            [(t.shape, t.dtype, t.is_contiguous()) for t in tensors_in(r)] for r in results
+        )
+        assert real == fake and all(contiguous for *_, contiguous in real), sample.label
+
+
+@each_op
+def test_float64_runs_on_the_reference(builder):
+    for sample in samples_of(builder, quick=True):
+        operator = builder._operators[sample.operator]
+        if sample.operator in ("encode", "dequantize", "shared_sum", "shared_gather"):
+            continue  # their formats fix a float's size
+        ours, theirs = (copy_arguments(sample.args, floats=torch.float64) for _ in range(2))
+        if sample.operator == "packed_adam_":
+            ours, theirs = ((*args[:3], args[3].float(), *args[4:]) for args in (ours, theirs))
+        results = (operator(*ours), ours), (operator.reference(*theirs), theirs)
+        assert_close(*map(tensors_in, results), rtol=0, atol=0, equal_nan=True)
+
+
+@each_op
+def test_autocast_changes_only_what_an_operator_declares(builder):
+    for sample in samples_of(builder, quick=True):
+        function = reference_kernel(builder).functions[sample.operator]
+        with torch.autocast("cpu"):
+            under_autocast = function(*copy_arguments(sample.args))
+        assert_close(under_autocast, function(*copy_arguments(sample.args)), rtol=0, atol=0)
+
+
+WRITERS = {
+    name: builder for builder in OPS.values() for name, o in builder._operators.items() if o._writes
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("how", ["functionalize", "export", "aot_eager"])
+def test_a_mutating_operator_under_functionalization(name, how):
+    builder = WRITERS[name]
+    operator = builder._operators[name]
+    sample = [s for s in samples_of(builder, quick=True) if s.operator == name][:2][
+        -1
+    ]  # with options
+    leaves, tree = tree_flatten(list(sample.args))
+
+    class Call(torch.nn.Module):
+        def forward(self, *tensors):
+            given = iter(tensors)
+            args = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+            return operator(*tree_unflatten(args, tree))
+
+    def fresh():
+        return [tensor.clone() for tensor in tensors_in(leaves)]
+
+    if how == "functionalize":
+        function = make_fx(torch.func.functionalize(Call()))(*fresh())
+        targets = [node.target for node in function.graph.nodes if "opdeck" in str(node.target)]
+        assert targets and not any(target._schema.is_mutable for target in targets)
+    elif how == "export":
+        function = torch.export.export(Call(), tuple(fresh())).run_decompositions().module()
+    else:
+        torch.compiler.reset()
+        function = torch.compile(Call(), fullgraph=True, backend=how)
+    ours, theirs = fresh(), fresh()
+    assert_close(tensors_in(function(*ours)), tensors_in(Call()(*theirs)), rtol=0, atol=0)
+    assert_close(ours, theirs, rtol=0, atol=0)
+    assert not all(map(torch.equal, ours, fresh()))

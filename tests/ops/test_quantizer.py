@@ -168,7 +168,7 @@ def test_bad_arguments_name_the_cause(args, message):
 
 def test_mismatched_parts_are_refused_in_python_and_in_the_kernel():
     q = quantize(torch.randn(2, 64), 4, 16)
-    with pytest.raises(ValueError, match=r"scale must have shape \[2, 4\]"):
+    with pytest.raises(ValueError, match=r"step must have shape \[2, 4\]"):
         dequantize(dataclasses.replace(q, scale=q.scale[:, :1]))
     with pytest.raises(RuntimeError, match=r"codes must have shape \[2, 64\]"):
         torch.ops.opdeck.dequantize(q.data, q.scale, None, 4, 32, 128, True, torch.float32)

@@ -10,8 +10,8 @@ from torch import nn
 
 from opdeck import inject_model
 from opdeck.inject import Policy, register_policy
-from opdeck.inject._parallel._regions import Region
-from opdeck.inject._parallel._vocabulary import vocabulary_layers
+from opdeck.parallel._regions import Region
+from opdeck.parallel._vocabulary import vocabulary_layers
 
 
 def refused(model, error, message, **options):
@@ -163,8 +163,29 @@ class ReadsItsTable(nn.Module):
         return self.table(ids) @ self.table.weight.T
 
 
-def test_an_embedding_whose_weight_is_read_directly_stays_whole():
-    assert vocabulary_layers(ReadsItsTable(), 2) == []
+def with_forward(forward):
+    return type("Model", (ReadsItsTable,), {"forward": forward})()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        ReadsItsTable.forward,
+        lambda self, ids: self.table(ids) @ self.get_input_embeddings().weight.T,
+        lambda self, ids: self.table(ids) @ next(self.parameters()).T,
+        lambda self, ids: self.table(ids) / self.table.weight.shape[0],
+        lambda self, ids, labels=None: self.table(ids) if labels is None else self.table.weight + 0,
+        lambda self, ids, pixels: self.table(ids),  # no trial can tell
+        eval("lambda self, ids: self.table(ids) @ self.table.weight.T"),  # it has no source
+    ],
+)
+def test_an_embedding_whose_weight_may_be_read_directly_stays_whole(forward):
+    assert vocabulary_layers(with_forward(forward), 2) == []
+
+
+def test_an_embedding_that_is_only_called_is_split():
+    model = with_forward(lambda self, ids: self.table(ids).to(self.table.weight.dtype))
+    assert vocabulary_layers(model, 2) == [model.table]
     assert len(vocabulary_layers(build("gpt2"), 2)) == 2
 
 

@@ -7,8 +7,8 @@ import torch.distributed as dist
 from parallel import rank_checks
 
 from opdeck import inject_model
-from opdeck.bench._results import Case
-from opdeck.bench._suites import parallel
+from opdeck.bench.results import Case
+from opdeck.bench.suites import parallel
 
 checks = rank_checks.RankChecks(__name__)
 T5, ROBERTA, SMOL = (

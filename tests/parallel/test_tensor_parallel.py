@@ -15,9 +15,9 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.inject import Policy, VerificationError, load_model, register_policy
-from opdeck.inject._parallel import _matmul, local_slices, shard_model, speed_up_slices
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.all_reduce import _functions
+from opdeck.parallel import _matmul, local_slices, shard_model, speed_up_slices
 
 checks = rank_checks.RankChecks(__name__)
 TIED_LLAMA = "llama, 9 heads on 3, tied"

@@ -2,14 +2,14 @@
 
 import torch
 
-from opdeck.op_builder import Kernel, all_ops
+from opdeck.op_builder import Kernel, all_ops, check_kernel
 from opdeck.op_builder._dispatch import kernels_in_use
-from opdeck.op_builder._harness import check_kernel, check_sample, samples_of
+from opdeck.op_builder._harness import check_sample, samples_of
 
 
 def dispatched(builder):
     operators = getattr(torch.ops, builder.namespace)
-    return Kernel("", {name: getattr(operators, name).default for name in builder._operators()})
+    return Kernel("", {name: getattr(operators, name).default for name in builder._operators})
 
 
 def check_op(builder):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opdeck import _torch_internals as internals
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.backends import _recorded_graph
 from opdeck.backends.sim._errors import StreamRaceError
@@ -35,9 +36,9 @@ class SimAccelerator(TorchAccelerator):
 
     @classmethod
     def probe(cls) -> str:
-        if not hasattr(torch._C, "_acc"):
+        if internals.python_devices is None:
             raise BackendUnavailableError(f"it needs torch 2.10 or later, not {torch.__version__}")
-        holder = torch._C._get_privateuse1_backend_name()
+        holder = internals.added_device_name()
         if holder not in ("privateuseone", "sim"):
             raise BackendUnavailableError(f"{holder} holds torch's only slot for an added device")
         return "1 simulated device"

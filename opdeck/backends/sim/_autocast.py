@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from opdeck import _torch_internals as internals
 
 _NAME = "AutocastPrivateUse1"
-_KEY = torch._C._dispatch_key_parse(_NAME)
 _IN_LOW_PRECISION = (
     *("linear", "matmul", "mm", "mv", "bmm", "addmm", "baddbmm", "einsum"),
     *("conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"),
@@ -34,6 +34,6 @@ def _cast_and_run(operator: Any, in_float32: bool, *args: Any, **kwargs: Any) ->
         eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
         return tensor.to(dtype) if eligible and tensor.device.type == "sim" else tensor
 
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
-        args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
+    with internals.without_key(_NAME):
+        args, kwargs = internals.tree_map_only(torch.Tensor, cast, (args, kwargs))
         return operator(*args, **kwargs)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from opdeck.backends._operators import tensors_in, written_tensors
+from opdeck import _torch_internals as internals
+from opdeck._schemas import written_tensors
+from opdeck._tensors import tensors_in
 from opdeck.backends.sim import _memory, _timeline
 from opdeck.backends.sim._memory import block_of, is_sim, on_device, on_host
 from opdeck.backends.sim._races import History
@@ -36,7 +38,7 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
         host_kwargs["device"] = torch.device("cpu")
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
 
-    with _timeline.lock, torch._C._DisableAutocast():
+    with _timeline.lock, internals.without_autocast():
         tick = launch(name, [tensor for tensor in inputs if is_sim(tensor)], written)
         with _device_generator() if is_random else nullcontext():
             result = operator(*host_args, **host_kwargs)
@@ -106,7 +108,7 @@ def _numbers_as_tensors(operator: Any, args: tuple[Any, ...]) -> tuple[Any, ...]
 @cache
 def _tensor_positions(operator: Any) -> list[int]:
     schema = operator._schema
-    if torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
+    if internals.takes_numbers_as_tensors(schema.name.partition("::")[2]):
         return []
     return [at for at, argument in enumerate(schema.arguments) if str(argument.type) == "Tensor"]
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 
+from opdeck import _torch_internals as internals
 from opdeck.backends.sim import _timeline
 from opdeck.backends.sim._races import History
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 _GRANULE = 512  # as torch's GPU allocators round
 
-CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-_wrap_pointer = torch._C._construct_storage_from_data_pointer
 _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
 
@@ -82,7 +81,7 @@ def is_sim(tensor: torch.Tensor) -> bool:
 def block_of(tensor: torch.Tensor) -> Block:
     storage: Any = tensor.untyped_storage()
     if not hasattr(storage, "_sim_block"):  # torch wrapped a pointer into a block, as pickle does
-        host: Any = _wrap_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+        host: Any = internals.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
         storage._sim_block = Block(host, borrowed=True)
     return storage._sim_block
 
@@ -96,7 +95,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def on_device(host: torch.Tensor, block: Block | None = None) -> torch.Tensor:
     """A sim tensor that takes over a CPU tensor's memory."""
-    tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
+    tensor = internals.python_devices.create_empty_tensor((0,), host.dtype)
     point_at(tensor, host, block or Block(host.untyped_storage()))
     return _copy_flags(host, tensor)
 
@@ -104,11 +103,13 @@ def on_device(host: torch.Tensor, block: Block | None = None) -> torch.Tensor:
 def point_at(tensor: torch.Tensor, host: torch.Tensor, block: Block) -> None:
     """Give `tensor` the layout of `host`, which is a view of `block`."""
     layout = (host.storage_offset(), host.shape, host.stride())
-    _SET_STORAGE.redispatch(CPU_KEYS, tensor, storage_for(block), *layout)
+    _SET_STORAGE.redispatch(internals.CPU_KEYS, tensor, storage_for(block), *layout)
 
 
 def storage_for(block: Block) -> torch.UntypedStorage:
-    storage: Any = _wrap_pointer(block.host.data_ptr(), torch.device("sim", 0), block.host.nbytes())
+    storage: Any = internals.storage_at(
+        block.host.data_ptr(), torch.device("sim", 0), block.host.nbytes()
+    )
     storage._sim_block = block  # torch keeps a storage's attributes while any tensor uses it
     return storage
 
@@ -118,6 +119,6 @@ def as_bytes(host: torch.UntypedStorage) -> torch.Tensor:
 
 
 def _copy_flags(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    torch._C._set_conj(target, source.is_conj())
-    torch._C._set_neg(target, source.is_neg())
+    internals.set_conjugate(target, source.is_conj())
+    internals.set_negative(target, source.is_neg())
     return target

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from opdeck import _torch_internals as internals
 from opdeck.backends.sim import _timeline
 from opdeck.backends.sim._errors import StreamRaceError
 
@@ -82,7 +83,7 @@ class History:
                 continue
             if not region.overlaps(earlier_region):
                 continue
-            if torch._C._current_graph_task_id() != -1 and not earlier.freed:
+            if internals.backward_task() != -1 and not earlier.freed:
                 stream._clock[other] = earlier.tick  # on a GPU, autograd adds this wait itself
                 continue
             remedy = (

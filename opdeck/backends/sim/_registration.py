@@ -7,9 +7,9 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from opdeck.backends._operators import is_view
+from opdeck import _torch_internals as internals
+from opdeck._schemas import is_view
 from opdeck.backends.sim import (
     _autocast,
     _device_module,
@@ -33,7 +33,7 @@ def register() -> None:
     with _timeline.lock:
         if not _libraries:
             _memory.pool.set_limit(os.environ.get("OPDECK_SIM_MEMORY") or _DEFAULT_MEMORY)
-            _setup_privateuseone_for_python_backend("sim", _device_module)
+            internals.add_python_device("sim", _device_module)
             _libraries.extend(torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_"))
             _register_kernels(*_libraries)
             # torch gives a device written in Python no hook for these two.
@@ -54,9 +54,11 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
         "aten::set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
     }
     # The fallback alone would do, but torch would first split many operators into smaller ones.
-    on_cpu = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+    on_cpu = internals.operators_with_kernel("CPU")
     for name in {*on_cpu, *_GENERIC, *own}:
-        if name.startswith("aten::") and not _has_kernel(name, "CompositeImplicitAutograd"):
+        if name.startswith("aten::") and not internals.has_kernel(
+            name, "CompositeImplicitAutograd"
+        ):
             aten.impl(name, own.get(name) or partial(_run_named, name), _KEY)
         elif name.startswith("c10d::"):
             with warnings.catch_warnings():
@@ -72,10 +74,6 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
     _autocast.register(aten, everything)
 
 
-def _has_kernel(name: str, key: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-
-
 def _run_named(name: str, *args: Any, **kwargs: Any) -> Any:
     return _kernel_for(name)(*args, **kwargs)
 
@@ -86,5 +84,5 @@ def _kernel_for(name: str) -> Callable[..., Any]:
     packet, _, overload = rest.partition(".")
     operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     if is_view(operator) or packet in ("set_", "is_set_to"):  # these read no memory
-        return partial(operator.redispatch, _memory.CPU_KEYS)
+        return partial(operator.redispatch, internals.CPU_KEYS)
     return partial(_kernels.run, operator)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from opdeck import _torch_internals as internals
 from opdeck.backends._recorded_graph import is_capturing
 from opdeck.backends._single_queue import HostEvent
 
@@ -29,7 +30,7 @@ _stream_ids = itertools.count()
 
 class Stream(torch.Stream):
     def __new__(cls, device: object = None, priority: int = 0) -> Stream:
-        kind = int(torch._C._autograd.DeviceType.PrivateUse1.value)
+        kind = internals.ADDED_DEVICE_TYPE
         identity = {"stream_id": next(_stream_ids), "device_index": 0, "device_type": kind}
         return super().__new__(cls, **identity)
 
@@ -128,7 +129,7 @@ def set_stream(stream: Stream) -> None:
 
 def keep_backward_on_this_thread() -> None:
     """Autograd's own thread would not know this one's current stream."""
-    torch._C._set_multithreading_enabled(False)
+    internals.thread_backward(False)
 
 
 def synchronize(device: object = None) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opdeck import _torch_internals as internals
 from opdeck.backends.sim import _kernels, _memory, _timeline
 from opdeck.backends.sim._memory import block_of, is_sim, on_device, on_host
 from opdeck.backends.sim._races import History
@@ -102,7 +103,7 @@ def new_storage(cls: type, *args: Any, **options: Any) -> Any:
     """`UntypedStorage(...)`, which deepcopy and torch.load call. torch's would crash on sim."""
     device = options.get("device")
     if device is None or torch.device(device).type != "sim":
-        return torch._C.StorageBase.__new__(cls, *args, **options)
+        return internals.new_storage(cls, *args, **options)
     check_device(device)
     with _timeline.lock:
         return _memory.storage_for(_memory.Block(torch.UntypedStorage(*args)))

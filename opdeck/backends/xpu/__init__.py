@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from opdeck._torch_internals import is_xpu_built
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.backends.xpu import _ipex
 
@@ -31,7 +32,7 @@ class XPUAccelerator(TorchAccelerator):
         try:
             return "; ".join([super().probe(), *_ipex.status()])
         except BackendUnavailableError as error:
-            built = torch.xpu._is_compiled()
+            built = is_xpu_built()
             reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
         raise BackendUnavailableError("; ".join([reason, *_ipex.status()]))
 

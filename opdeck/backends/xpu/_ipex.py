@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from opdeck.accelerator._errors import describe
+from opdeck.accelerator import describe
 
 _DISTRIBUTION = "intel-extension-for-pytorch"
 _MODULE = "intel_extension_for_pytorch"

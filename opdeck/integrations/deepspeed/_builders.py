@@ -4,8 +4,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from opdeck.accelerator import get_accelerator
-from opdeck.op_builder import Kernel, OpBuilder, create_op_builder
-from opdeck.op_builder._dispatch import target_for
+from opdeck.op_builder import Kernel, OpBuilder, create_op_builder, target_for
 
 from . import _cpu_adam, _fake_quantizer, _fused_adam, _norms, _quantizer
 from ._own import own_accelerator

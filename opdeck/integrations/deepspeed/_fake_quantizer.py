@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ._groups import as_groups, operators
+from opdeck.ops.quantizer import operators
+
+from ._groups import as_groups
 
 __all__ = [
     "ds_quantize_asym_fp16",

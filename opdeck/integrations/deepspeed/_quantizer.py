@@ -10,7 +10,9 @@ import enum
 import torch
 from torch import Tensor
 
-from ._groups import as_groups, operators
+from opdeck.ops.quantizer import operators
+
+from ._groups import as_groups
 
 __all__ = [
     "Asymmetric",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.ops.embedding._layout import HEADER_BYTES
+from opdeck.ops.embedding.layout import HEADER_BYTES
 
 _BITS = {"int2": 2, "int4": 4, "int8": 8, "fp16": 16, "fp32": 32}
 _OUTPUTS = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}  # by SparseType.as_int()

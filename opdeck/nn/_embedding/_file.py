@@ -4,15 +4,12 @@ The safetensors library is not used, because it can neither fill a file in place
 is larger than memory, and it does not align the tables. It reads these files, and they its.
 """
 
-import contextlib
 import json
 import math
 import mmap
 import os
-import shutil
 import sys
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import BinaryIO
 
 import psutil
@@ -28,27 +25,6 @@ _MAX_HEADER_BYTES = 1 << 20
 _LAST_TENSOR_ALIGNMENT = 128
 # Without it, Linux refuses a private, writable mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-
-
-@contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` once it is whole. Mappings keep the old one."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    if target.exists() and not target.is_file():
-        raise OSError(f"cannot write {path}: it is not a regular file")
-    draft = target.with_name(f".{target.name[:64]}.{os.urandom(4).hex()}.partial")
-    try:
-        with draft.open("x+b") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def header_of(tensors: Mapping[str, Tensor]) -> bytes:

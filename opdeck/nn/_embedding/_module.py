@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opdeck.ops.embedding import _traced
+from opdeck._files import replacing
+from opdeck.ops.embedding import lookup, lookup_or_raise
 
 from . import _fbgemm, _file, _sources, _state
 from ._file import FilePath
@@ -16,7 +17,6 @@ from ._sources import FloatTable, QuantizedTable, Source
 from ._tables import Tables
 
 _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
-_lookup = _traced.lookup
 
 
 class TableBatchedEmbedding(Tables):
@@ -50,23 +50,22 @@ class TableBatchedEmbedding(Tables):
 
         Returns `[B, the sum of the features' widths]`, or `[len(indices), width]` without pooling.
         """
-        if (
-            per_sample_weights is not None
-            and per_sample_weights.requires_grad
-            and torch.is_grad_enabled()
-        ):
-            raise RuntimeError(
-                "TableBatchedEmbedding has no backward, but per_sample_weights require a gradient: "
-                "detach them or use torch.no_grad()"
-            )
+        if per_sample_weights is not None:
+            if per_sample_weights.requires_grad and torch.is_grad_enabled():
+                raise RuntimeError(
+                    "TableBatchedEmbedding has no backward, but per_sample_weights require a "
+                    "gradient: detach them or use torch.no_grad()"
+                )
+            if per_sample_weights.dtype is torch.float64:  # which would take the reference
+                per_sample_weights = per_sample_weights.float()
         buffers = self._buffers  # Module.__getattr__ would take a twentieth of a small call
         remapping = buffers["remapping"] if self._is_pruned else None
         tables = (buffers["weights"], buffers["_layout"], remapping)
         request = (indices, offsets, per_sample_weights)
         if not self._skips and torch.compiler.is_compiling():
-            return _traced.lookup_or_raise(*tables, *request, *self._sizes, self.output_dtype)
+            return lookup_or_raise(*tables, *request, *self._sizes, self.output_dtype)
         status = buffers["_status"] if self._skips else None
-        return _lookup(*tables, *request, status, *self._sizes, self.output_dtype)
+        return lookup(*tables, *request, status, *self._sizes, self.output_dtype)
 
     @classmethod
     def from_float(
@@ -119,7 +118,7 @@ class TableBatchedEmbedding(Tables):
         """Write the state dict as a safetensors file. An existing one is replaced atomically."""
         if self.weights.is_meta:
             raise ValueError("a module on the meta device has no tables to save")
-        with _file.replacing(path) as file:
+        with replacing(path) as partial, partial.open("r+b") as file:
             _file.write(file, self._packed())
 
     @classmethod
@@ -162,7 +161,7 @@ class TableBatchedEmbedding(Tables):
             raise ValueError("tables that are mapped from a path are on the CPU")
         outline = cls(shapes, **options, device="meta")
         _, remapping = make_plan(shapes, "sum", None, options.get("index_remapping"))
-        with _file.replacing(path) as file:
+        with replacing(path) as partial, partial.open("r+b") as file:
             weights = _file.reserve(file, outline._packed())
             draft = cls._around(outline._plan, weights, remapping, outline.output_dtype, "raise")
             _file.write(file, draft._filled(sources)._packed(), skip="weights")

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from opdeck.ops.embedding._checks import OUTPUT_TYPES
-from opdeck.ops.embedding._layout import (
+from opdeck._tensors import FLOAT_TYPES
+from opdeck.ops.embedding.layout import (
     NO_REMAPPING,
     EmbeddingTable,
     Feature,
     lay_out,
     table_starts,
 )
-from opdeck.ops.embedding._rows import check_table
+from opdeck.ops.embedding.rows import check_table
 
 POOLINGS = ("sum", "mean", "none")  # in the order of the operator's numbers
 
@@ -115,8 +115,8 @@ def make_plan(
 
 
 def check_output_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in OUTPUT_TYPES:
-        raise ValueError(f"output_dtype must be one of {OUTPUT_TYPES}, not {dtype!r}")
+    if dtype not in FLOAT_TYPES:
+        raise ValueError(f"output_dtype must be one of {FLOAT_TYPES}, not {dtype!r}")
     return dtype
 
 

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opdeck.ops.embedding import EmbeddingTable, _checks
+from opdeck.op_builder.checks import refusal
+from opdeck.ops.embedding import EmbeddingTable, batch_size, faults
 
 from ._module import TableBatchedEmbedding
 from ._tables import LookupModule
@@ -100,19 +101,19 @@ class ShardedTableBatchedEmbedding(LookupModule):
         the other ranks, which starts with the count of bad indices; and the count of bad bags."""
         count, own = len(self.feature_table_map), self._features[self._rank]
         pooled = self.pooling != "none"
-        batch = _checks.batch_size(self._status.device, count, indices, offsets, weights, pooled)
-        bad = _checks.bad_bags(offsets, len(indices))
+        batch = batch_size(count, indices, offsets, weights, pooled)
+        bad = faults.bad_bags(offsets, len(indices))
         bad_bags = int(bad.sum())
         if bad_bags and not self._skips:
-            fault = _checks.describe_bad_bag(self.feature_table_map, offsets, len(indices))
-            raise RuntimeError(fault)
+            fault = faults.describe_bad_bag(self.feature_table_map, offsets, len(indices))
+            raise refusal(fault)
         lengths = offsets.long().diff().masked_fill(bad if pooled else bad.any(), 0)
         lengths, starts = lengths.view(count, batch), offsets[:-1].reshape(count, batch)
         counts = lengths.sum(1).tolist()
 
         def own_share(values: Tensor) -> Tensor:
             if bad_bags or not batch:  # a feature's good bags are then not one slice
-                return values[_checks.positions_in(starts[own].ravel(), lengths[own].ravel())[0]]
+                return values[faults.positions_in(starts[own].ravel(), lengths[own].ravel())[0]]
             firsts = starts[:, 0].tolist()
             return torch.cat([values[firsts[f] : firsts[f] + counts[f]] for f in own])
 
@@ -153,18 +154,18 @@ class ShardedTableBatchedEmbedding(LookupModule):
     def _raise_for_bad_index(self, indices: Tensor, offsets: Tensor) -> None:
         """Only a table's owner has its remapping, so each rank describes its own faults."""
         batch = (len(offsets) - 1) // len(self.feature_table_map)
-        faults = []
+        found = []
         if self.local is not None:
             for f, own in zip(self._features[self._rank], self.local._plan.features(), strict=True):
                 span = range(int(offsets[f * batch]), int(offsets[(f + 1) * batch]))
                 feature = own._replace(table=self.feature_table_map[f])
-                if text := _checks.describe_bad_index(
+                if text := faults.describe_bad_index(
                     f, feature, self.local.remapping, indices, span
                 ):
-                    faults.append((f, text))
+                    found.append((f, text))
         gathered: list[list[tuple[int, str]]] = [[] for _ in self._features]
-        dist.all_gather_object(gathered, faults, self._group)
-        raise RuntimeError(min(fault for faults in gathered for fault in faults)[1])
+        dist.all_gather_object(gathered, found, self._group)
+        raise refusal(min(fault for found in gathered for fault in found)[1])
 
 
 def _checked_placement(

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opdeck.ops.embedding._layout import HEADER_BYTES, EmbeddingTable
-from opdeck.ops.embedding._rows import check_table, quantize_into, shape_of
+from opdeck.ops.embedding.layout import HEADER_BYTES, EmbeddingTable
+from opdeck.ops.embedding.rows import check_table, quantize_into, shape_of
 
 from ._plan import naming_table
 

@@ -1,6 +1,6 @@
 """The state dict: plain integer tensors, so that any serialiser keeps it.
 
-Version 1 fixes the row format and `table_starts` too. tests/embedding/ has a file of it.
+Version 1 fixes the row format and `table_starts` too. tests/stored/ has a file of it.
 """
 
 import zlib
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._tensors import has_values
 from opdeck.ops.embedding import EmbeddingTable
 
-from ._memory import byte_pieces, has_values
+from ._memory import byte_pieces
 from ._plan import POOLINGS, Plan
 
 VERSION = 1

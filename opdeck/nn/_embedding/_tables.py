@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opdeck.ops.embedding._builder import BAD_BAGS, BAD_INDICES
-from opdeck.ops.embedding._checks import OUTPUT_TYPES
-from opdeck.ops.embedding._layout import (
+from opdeck._tensors import FLOAT_TYPES, on_huge_pages
+from opdeck.ops.embedding.layout import (
+    BAD_BAGS,
+    BAD_INDICES,
     NO_REMAPPING,
     EmbeddingTable,
     table_rows,
     table_starts,
 )
-from opdeck.ops.embedding._rows import dequantize_embedding_rows, fill_random_embedding_rows
+from opdeck.ops.embedding.rows import dequantize_embedding_rows, fill_random_embedding_rows
 
 from . import _state
-from ._memory import ask_for_huge_pages
 from ._plan import POOLINGS, Plan, check_output_dtype
 
 _Lookup = TypeVar("_Lookup", bound="LookupModule")
@@ -87,7 +87,7 @@ class LookupModule(nn.Module):
         status = self._status
         super()._apply((lambda t: t.to(probe.device)) if casts_integers else fn, recurse)
         if probe.is_floating_point():
-            self.output_dtype = probe.dtype if probe.dtype in OUTPUT_TYPES else torch.float32
+            self.output_dtype = probe.dtype if probe.dtype in FLOAT_TYPES else torch.float32
         self._status = status
         self._follow(probe.device)
         return self
@@ -156,7 +156,7 @@ class Tables(LookupModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        ask_for_huge_pages(self.weights)
+        on_huge_pages(self.weights, is_empty=False)
 
     def _packed(self) -> dict[str, Tensor]:
         return _state.pack(self._plan, self.output_dtype, self.remapping, self.weights)

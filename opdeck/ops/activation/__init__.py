@@ -1,6 +1,36 @@
 """The gated activation of Llama-style feed-forward layers."""
 
-from ._builder import ActivationBuilder  # first: it defines the operators
-from ._functions import gated_silu
+from torch import Tensor
+
+from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder.checks import Output, check_rows, require
+from opdeck.op_builder.sharding import along_rows
+
+from . import reference
 
 __all__ = ["ActivationBuilder", "gated_silu"]
+
+
+def _halved(x: Tensor) -> Output:
+    check_rows(x, "x")
+    require(x.shape[-1] % 2 == 0, "x must end in an even size, not ", x.shape)
+    return Output((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
+
+
+_gated_silu = Operator(
+    "gated_silu(Tensor x) -> Tensor",
+    outputs=_halved,
+    reference=reference.gated_silu,
+    sharding=along_rows("x"),
+)
+
+
+class ActivationBuilder(OpBuilder):
+    NAME = "activation"
+    sources = ("kernel.cpp",)
+    operators = (_gated_silu,)
+
+
+def gated_silu(x: Tensor) -> Tensor:
+    """`silu(gate) * value`, where they are the two halves of the last dimension."""
+    return _gated_silu(x)

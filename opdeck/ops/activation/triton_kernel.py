@@ -11,7 +11,6 @@ from torch import Tensor
 from opdeck.op_builder import Sample
 from opdeck.ops._triton import (
     as_rows,
-    check_rows,
     divide_up,
     launch,
     load,
@@ -19,8 +18,6 @@ from opdeck.ops._triton import (
     program,
     store,
 )
-
-from . import reference
 
 _TILE = 2048
 _WIDEST_BLOCK = 512  # so that little of a row's last block is idle
@@ -38,8 +35,6 @@ def gate(x, x_stride, y, rows, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 def gated_silu(x: Tensor) -> Tensor:
-    check_rows("x", x)
-    reference.check_arguments(x)
     width = x.shape[-1] // 2
     y = x.new_empty(*x.shape[:-1], width)
     if y.numel():

@@ -1,16 +1,16 @@
 """The public function, and its parts for callers that check several updates before running one."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from . import reference
+from opdeck._torch_internals import below_autograd
+from opdeck.op_builder.checks import require
 
-_adam = torch.ops.opdeck.adam_.default
-_packed_adam = torch.ops.opdeck.packed_adam_.default
+from . import _operators
 
 
 def adam_(
@@ -88,11 +88,11 @@ class Update:
 
     def check(self) -> None:
         """Raise whatever `run` would, and change nothing."""
-        if self.device.type == "cpu" and self._function() is not reference.adam_:
+        if self.device.type == "cpu":
             # The kernel's own checks, stopped by `found_inf`, are much quicker than Python's.
             self._call([*self.scalars[:2], torch.ones((), dtype=torch.float32, device="cpu")])
         else:
-            reference.check_arguments(self.lists, self.scalars, self.unscale_grads)
+            _operators.adam_._check(*self.lists, *self.scalars, *self.numbers, *self.flags)
 
     def run(self) -> None:
         self._call(self.scalars)
@@ -103,20 +103,17 @@ class Update:
         if self.unscale_grads:
             increment_version(self.lists[1])
 
-    def _function(self) -> Callable[..., None]:
-        if self.packed:
-            return _packed_adam
-        dtypes = {param.dtype for param in self.lists[0]}
-        return _adam if dtypes and torch.float64 not in dtypes else reference.adam_
-
     def _call(self, scalars: Sequence[Tensor | None]) -> None:
-        tensors = (*self.lists[:2], *self.packed) if self.packed else self.lists
+        rest = (*scalars, *self.numbers, *self.flags)
         try:
-            # Unlike no_grad, this also spares a walk through every tensor by autograd's fallback.
-            with torch._C._AutoDispatchBelowAutograd() if self.packed else torch.no_grad():
-                self._function()(*tensors, *scalars, *self.numbers, *self.flags)
+            with torch.no_grad():
+                if self.packed:
+                    with below_autograd():  # spares autograd's fallback a walk through every tensor
+                        _operators.packed_adam_(*self.lists[:2], *self.packed, *rest)
+                elif any(len(tensors) for tensors in self.lists):
+                    _operators.adam_(*self.lists, *rest)
         except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others
-            reference.check_arguments(self.lists, scalars, self.unscale_grads)
+            _operators.adam_._check(*self.lists, *rest)
             raise
 
 
@@ -134,10 +131,8 @@ def _checked_numbers(
     numbers = lr, beta1, beta2, eps, weight_decay = tuple(
         float(number) for number in (lr, beta1, beta2, eps, weight_decay)
     )
-    if not (0 <= beta1 < 1 and 0 <= beta2 < 1):
-        raise ValueError(f"opdeck: betas must lie in [0, 1), not {(beta1, beta2)}")
+    require(0 <= beta1 < 1 and 0 <= beta2 < 1, "betas must lie in [0, 1), not ", (beta1, beta2))
     # A schedule that ends at zero can round to just below it, so a negative rate is let through.
     for name, number in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
-        if not -math.inf < number < math.inf:
-            raise ValueError(f"opdeck: {name} must be finite, not {number}")
+        require(-math.inf < number < math.inf, name, " must be finite, not ", number)
     return numbers

@@ -173,9 +173,9 @@ void packed_adam_(const Tensors& params, const Tensors& grads, Tensor moments, T
   check_shape(moments, Shape(shape, 2), "moments");
   char* values = mutable_data<char>(moments);
   float* step = mutable_data<float>(steps);
-  OPDECK_CHECK(moments.is_contiguous() && steps.is_contiguous() && (values || !total) &&
-                   (step || !count),
-               "moments and steps must be contiguous, and have memory");
+  OPDECK_CHECK(moments.is_contiguous() && steps.is_contiguous(),
+               "moments and steps must be contiguous");
+  OPDECK_CHECK((values || !total) && (step || !count), "moments or steps has no memory");
   for (Job& job : jobs) {
     for (int row = 0; row < shape[0]; ++row) {
       job.at[kFirst + row] = values + row * total * bytes_of(state);

@@ -44,8 +44,6 @@ def adam_(
     bias_correction: bool,
     unscale_grads: bool,
 ) -> None:
-    lists = (params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, compensations, steps)
-    check_arguments(lists, (lr_scale, grad_scale, found_inf), unscale_grads)
     skip = None if found_inf is None else found_inf.reshape(()) != 0
 
     def write(target: Tensor, value: Tensor) -> None:
@@ -100,11 +98,6 @@ def unpack(params: Tensors, moments: Tensor, steps: Tensor) -> tuple[Any, ...]:
     end to end. `steps` has one value for each parameter.
     """
     sizes = [param.numel() for param in params]
-    if moments.shape not in ((2, sum(sizes)), (3, sum(sizes))) or steps.shape != (len(params),):
-        raise RuntimeError(
-            f"opdeck: moments must have shape [2 or 3, {sum(sizes)}] and steps [{len(params)}], "
-            f"not {list(moments.shape)} and {list(steps.shape)}"
-        )
     first, second, *highest = (
         [part.view(param.shape) for part, param in zip(row.split(sizes), params, strict=True)]
         for row in moments
@@ -115,67 +108,3 @@ def unpack(params: Tensors, moments: Tensor, steps: Tensor) -> tuple[Any, ...]:
 def _one_minus_power(beta: float, step: Tensor) -> Tensor:
     """`1 - beta**step`, which computed as written loses half of fp32's digits."""
     return -torch.expm1(step * math.log(beta)) if beta else torch.ones_like(step)
-
-
-_LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "compensations", "steps")
-_MAY_BE_EMPTY = ("max_exp_avg_sqs", "compensations")
-_SCALARS = ("lr_scale", "grad_scale", "found_inf")
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def check_arguments(
-    lists: Sequence[Tensors], scalars: Sequence[Tensor | None], unscale_grads: bool
-) -> None:
-    """Check the operator's seven lists and three optional tensors, given in its order."""
-    params, _, exp_avgs, *_ = lists
-    for name, tensors in zip(_LISTS, lists, strict=True):
-        if len(tensors) != len(params) and (tensors or name not in _MAY_BE_EMPTY):
-            raise RuntimeError(f"opdeck: {name} has {len(tensors)} tensors, not {len(params)}")
-    if not params:
-        return
-    device = params[0].device
-    counts = (torch.float32, torch.promote_types(params[0].dtype, torch.float32))
-    for name, scalar in zip(_SCALARS, scalars, strict=True):
-        if scalar is not None:
-            _check(scalar, name, device, counts, None)
-    writes_grads = unscale_grads and scalars[1] is not None
-    for i, param in enumerate(params):
-        own, moments = (param.dtype,), (exp_avgs[i].dtype,)
-        dtypes = (_FLOATS, _FLOATS, (*own, torch.float32), moments, moments, own, counts)
-        for name, tensors, allowed in zip(_LISTS, lists, dtypes, strict=True):
-            if not tensors:
-                continue
-            tensor, label = tensors[i], f"{name}[{i}]"
-            _check(tensor, label, device, allowed, None if name == "steps" else param.shape)
-            if (name != "grads" or writes_grads) and _is_expanded(tensor):
-                raise RuntimeError(f"opdeck: {label} is expanded, so it cannot be written in place")
-
-
-def _check(
-    tensor: Tensor,
-    name: str,
-    device: torch.device,
-    dtypes: tuple[torch.dtype, ...],
-    shape: torch.Size | None,
-) -> None:
-    if tensor.layout is not torch.strided:
-        fault = f"must be dense, not {tensor.layout}"
-    elif tensor.device != device:
-        fault = f"must be on {device}, like the other tensors, not on {tensor.device}"
-    elif tensor.dtype not in dtypes:
-        fault = f"must have dtype {' or '.join(map(str, dict.fromkeys(dtypes)))}"
-        fault += f", not {tensor.dtype}"
-    elif shape is None and tensor.numel() != 1:
-        fault = f"must hold one value, not {tensor.numel()}"
-    elif shape is not None and tensor.shape != shape:
-        fault = f"must have shape {list(shape)}, not {list(tensor.shape)}"
-    else:
-        return
-    raise RuntimeError(f"opdeck: {name} {fault}")
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return False
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return any(size > 1 and stride == 0 for size, stride in pairs)

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample
-from opdeck.op_builder._harness import copy_arguments
+from opdeck.op_builder import Sample, copy_arguments
 from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
 
 from . import reference

@@ -1,4 +1,4 @@
-"""Adam on a GPU: checks every tensor, then updates those of like dtypes in one launch."""
+"""Adam on a GPU: updates the tensors of like dtypes in one launch."""
 
 import itertools
 import math
@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck._torch_internals import foreach_add_
 from opdeck.op_builder import Sample
-from opdeck.ops._triton import FLOATS, check, divide_up, is_capturing, launch, warps_for
+from opdeck.op_builder.checks import refusal
+from opdeck.ops._triton import divide_up, is_capturing, launch, warps_for
 
 from . import _triton_programs as programs
-from . import reference
+from ._operators import LISTS
 
 Tensors = Sequence[Tensor]
 
 _BLOCK = 2048
 _MOST_IN_A_LAUNCH = 256
-_NAMES = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "compensations")
 
 
 class _Job(NamedTuple):
@@ -52,7 +53,6 @@ def adam_(
 ) -> None:
     lists = (params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, compensations)
     scalars = (lr_scale, grad_scale, found_inf)
-    reference.check_arguments((*lists, steps), scalars, unscale_grads)
     if not params:
         return
     # The parameter stands in for an absent array, which the programs then leave alone.
@@ -70,26 +70,16 @@ def adam_(
         # A launch has no order among its programs, so none of them can be the one that counts.
         counts = [job.step for job in batch]
         if found_inf is None:
-            torch._foreach_add_(counts, 1)
+            foreach_add_(counts, 1)
         else:
-            torch._foreach_add_(counts, [(found_inf.reshape(()) == 0).float()] * len(counts))
+            foreach_add_(counts, [(found_inf.reshape(()) == 0).float()] * len(counts))
         _update(batch, settings, written)
-
-
-def packed_adam_(
-    params: Tensors, grads: Tensors, moments: Tensor, steps: Tensor, *options: Any
-) -> None:
-    adam_(params, grads, *reference.unpack(params, moments, steps), *options)
 
 
 def _checked_job(index: int, arrays: tuple[Tensor, ...], step: Tensor) -> _Job:
     job = _Job(arrays, step, [array.data_ptr() for array in arrays], arrays[0].numel())
-    if torch.float64 in (arrays[0].dtype, arrays[1].dtype, step.dtype):
-        for name, array in zip(_NAMES, arrays, strict=True):
-            check(f"{name}[{index}]", array, array.device, FLOATS)
-        check(f"steps[{index}]", step, step.device, (torch.float32,))
     if job.size and 0 in job.addresses:  # sharding libraries free a storage and keep its shape
-        raise RuntimeError(f"opdeck: {_NAMES[job.addresses.index(0)]}[{index}] has no memory")
+        raise refusal(f"{LISTS[job.addresses.index(0)]}[{index}] has no memory")
     return job
 
 

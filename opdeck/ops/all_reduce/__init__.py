@@ -1,6 +1,8 @@
 """Sums over ranks, through shared memory when they are CPU processes on one host."""
 
-from ._builder import AllReduceBuilder
 from ._functions import all_reduce_sum
+from ._functions import gather_last_dim as gather_last_dim
+from ._functions import refuse_second_order as refuse_second_order
+from ._operators import AllReduceBuilder
 
 __all__ = ["AllReduceBuilder", "all_reduce_sum"]

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opdeck._torch_internals import host_timeout
+
 from . import _layout
+from ._operators import shared_gather, shared_sum
 from ._segment import share_memory
 
 SLOT_BYTES = 1 << 20
 # The native wait returns this often, to notice a dead rank or Ctrl-C.
 _POLL_SECONDS = 0.2
-
-_shared_sum = torch.ops.opdeck.shared_sum.default
-_shared_gather = torch.ops.opdeck.shared_gather.default
 
 
 class Channel:
@@ -33,19 +33,19 @@ class Channel:
 
     def sum(self, out: Tensor, x: Tensor) -> None:
         if x.nbytes <= SLOT_BYTES:
-            return self._run(_shared_sum, out, x, x.numel())
+            return self._run(shared_sum, out, x, x.numel())
         count = SLOT_BYTES // x.element_size()
         for target, source in zip(out.view(-1).split(count), x.view(-1).split(count), strict=True):
-            self._run(_shared_sum, target, source, x.numel())
+            self._run(shared_sum, target, source, x.numel())
 
     def gather(self, out: Tensor, x: Tensor, widest: int) -> None:
         """`widest` is the largest last dimension of any rank's `x`. One such row fits a slot."""
         rows, count = x.shape[:-1].numel(), SLOT_BYTES // max(1, widest * x.element_size())
         if rows <= count:
-            return self._run(_shared_gather, out, x, out.numel())
+            return self._run(shared_gather, out, x, out.numel())
         targets, sources = (t.view(rows, t.shape[-1]).split(count) for t in (out, x))
         for target, source in zip(targets, sources, strict=True):
-            self._run(_shared_gather, target, source, out.numel())
+            self._run(shared_gather, target, source, out.numel())
 
     def _run(self, operator: Callable[..., None], out: Tensor, x: Tensor, tag: int) -> None:
         if self._failure:
@@ -91,12 +91,7 @@ def _open(group: dist.ProcessGroup) -> Channel | None:
     memory, pids = shared
     with torch.inference_mode(False):  # it outlives the caller's mode
         segment = torch.frombuffer(memory, dtype=torch.uint8).view(group.size(), -1)
-    return Channel(segment, group.rank(), pids, _timeout_of(group))
-
-
-def _timeout_of(group: dist.ProcessGroup) -> float:
-    options = getattr(group._get_backend(torch.device("cpu")), "options", None)
-    return getattr(options, "_timeout", dist.constants.default_pg_timeout).total_seconds()
+    return Channel(segment, group.rank(), pids, host_timeout(group))
 
 
 def _ended(process: Any) -> bool:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._channel import SLOT_BYTES, Channel, channel_of
+from opdeck._tensors import FLOAT_TYPES
 
-_SUMMED_NATIVELY = (torch.float32, torch.bfloat16, torch.float16)
+from ._channel import SLOT_BYTES, Channel, channel_of
 
 
 def all_reduce_sum(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -23,7 +23,7 @@ def all_reduce_sum(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
     """
     if x.requires_grad and torch.is_grad_enabled():
         return _Sum.apply(x, group)
-    channel = _channel(x, group) if x.dtype in _SUMMED_NATIVELY else None
+    channel = _channel(x, group) if x.dtype in FLOAT_TYPES else None
     if channel is None:
         out = x.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(out, group=group)

@@ -13,9 +13,9 @@ import sys
 import torch
 import torch.distributed as dist
 
-from opdeck.op_builder._dispatch import target_for
+from opdeck.op_builder import target_for
 
-from ._builder import AllReduceBuilder
+from ._operators import AllReduceBuilder
 
 
 def share_memory(size: int, group: dist.ProcessGroup) -> tuple[mmap.mmap, list[int]] | None:

@@ -47,7 +47,7 @@ class Step {
     }
     const auto began = Clock::now();
     for (int64_t other = 0; other < ranks; ++other) {
-      OPDECK_CHECK(await(header(other), step_, began, timeout), "rank ", other, " did not arrive");
+      OPDECK_ENSURE(await(header(other), step_, began, timeout), "rank ", other, " did not arrive");
       const Note& theirs = note(other);
       OPDECK_CHECK(theirs.tag == mine.tag && theirs.kind == mine.kind && theirs.rows == mine.rows &&
                        (mine.kind == kGather || theirs.row_bytes == mine.row_bytes),

@@ -6,19 +6,16 @@ import torch
 from torch import Tensor
 
 from opdeck.op_builder import Sample
+from opdeck.op_builder.checks import require
 from opdeck.ops._triton import (
-    FLOATS,
-    check,
     contiguous,
     launch,
     power_of_two,
     processor_count,
-    require,
     warps_for,
 )
 
 from . import _triton_programs as programs
-from . import reference
 
 _TILE = 4096
 _LARGEST_HEAD = 16384
@@ -30,10 +27,6 @@ def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
     device = query.device
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check(name, tensor, device, FLOATS)
-    check("mask", mask, device, (torch.bool,))
-    reference.check_arguments(query, key, value, mask)
     heads, (batch, kv_heads, tokens, size) = query.shape[1], key.shape
     require(size <= _LARGEST_HEAD, f"a head may have at most {_LARGEST_HEAD} values on a GPU")
     if query.numel() == 0 or tokens == 0:

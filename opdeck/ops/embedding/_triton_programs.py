@@ -11,16 +11,16 @@ import triton.language as tl
 
 from opdeck.ops._triton import load, program, store
 
-from . import _builder, _checks, _layout
+from . import faults, layout
 
-_BAD_INDICES = tl.constexpr(_builder.BAD_INDICES)
-_BAD_BAGS = tl.constexpr(_builder.BAD_BAGS)
-_MEAN = tl.constexpr(_builder.MEAN)
-_NONE = tl.constexpr(_builder.NONE)
-_PRUNED = tl.constexpr(_checks.PRUNED)
-_NO_REMAPPING = tl.constexpr(_layout.NO_REMAPPING)
-_HEADER_BYTES = tl.constexpr(_layout.HEADER_BYTES)
-_SLACK_BYTES = tl.constexpr(_layout.SLACK_BYTES)
+_BAD_INDICES = tl.constexpr(layout.BAD_INDICES)
+_BAD_BAGS = tl.constexpr(layout.BAD_BAGS)
+_MEAN = tl.constexpr(layout.MEAN)
+_NONE = tl.constexpr(layout.NONE)
+_PRUNED = tl.constexpr(faults.PRUNED)
+_NO_REMAPPING = tl.constexpr(layout.NO_REMAPPING)
+_HEADER_BYTES = tl.constexpr(layout.HEADER_BYTES)
+_SLACK_BYTES = tl.constexpr(layout.SLACK_BYTES)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ namespace opdeck::embedding {
 enum Pooling : int64_t { kSum, kMean, kNone };
 constexpr int64_t kNoRemapping = -1, kPruned = -1, kBad = -2;
 
-// A row of `layout`; _layout.py describes the fields.
+// A row of `layout`; layout.py describes the fields.
 struct Feature {
   int64_t table, start, rows, width, bits, column, remap_start, limit;
 };

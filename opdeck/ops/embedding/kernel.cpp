@@ -24,11 +24,9 @@ void check_in_place(const Tensor& tensor, Dtype dtype, const char* name) {
 
 Integers integers(Tensor& tensor, const char* name) {
   check_vector(tensor, name);
-  const Dtype dtype = tensor.scalar_type();
-  OPDECK_CHECK(dtype == Dtype::Int || dtype == Dtype::Long, name,
-               " must have dtype int32 or int64, not ", toString(dtype));
+  check_indices(tensor, name);
   tensor = contiguous(tensor);
-  return {tensor.const_data_ptr(), dtype == Dtype::Long};
+  return {tensor.const_data_ptr(), tensor.scalar_type() == Dtype::Long};
 }
 
 bool lies_within(const Feature& f, int64_t weight_bytes, int64_t remap_size) {
@@ -104,7 +102,7 @@ Faults share_out(const Lookup& call, int64_t items, const Body& body) {
       out_of_memory = true;
     }
   });
-  OPDECK_CHECK(!out_of_memory, "there is not enough memory for so long a bag");
+  OPDECK_ENSURE(!out_of_memory, "there is not enough memory for so long a bag");
   return {bad_indices, bad_bags};
 }
 
@@ -147,7 +145,7 @@ Tensor embedding_lookup(Tensor weights, Tensor layout, OptionalTensor remapping,
   OPDECK_CHECK(pooling >= kSum && pooling <= kNone, "pooling must be 0, 1 or 2");
   OPDECK_CHECK(max_width > 0 && max_width <= std::min(width, kMaxWidth),
                "max_width does not fit width");
-  OPDECK_CHECK(is_float(dtype), "the output must be float32, bfloat16 or float16");
+  check_floats(dtype, "dtype");
 
   Lookup call{};
   call.weights = data<uint8_t>(weights), call.features = data<Feature>(layout);
@@ -162,19 +160,16 @@ Tensor embedding_lookup(Tensor weights, Tensor layout, OptionalTensor remapping,
   OPDECK_CHECK(bags > 0 || call.index_count == 0,
                "there are indices, but offsets has no bag for them");
   call.batch = bags / call.feature_count;
-  check_layout(call, weights.numel(), remapping ? remapping->numel() : 0);
   if (per_sample_weights) {
     check_vector(*per_sample_weights, "per_sample_weights");
-    const Dtype given = per_sample_weights->scalar_type();
-    OPDECK_CHECK(is_float(given) || given == Dtype::Double,
-                 "per_sample_weights must have dtype float32 or float16 or bfloat16 or float64, "
-                 "not ", toString(given));
+    check_floats(*per_sample_weights, "per_sample_weights");
     OPDECK_CHECK(pooling != kNone, "per_sample_weights need sum or mean pooling");
     OPDECK_CHECK(per_sample_weights->numel() == call.index_count,
                  "per_sample_weights must have the shape of indices");
     per_sample_weights = contiguous(*per_sample_weights, Dtype::Float);
     call.per_sample_weights = data<float>(per_sample_weights);
   }
+  check_layout(call, weights.numel(), remapping ? remapping->numel() : 0);
 
   Tensor output = empty({pooling == kNone ? call.index_count : call.batch, width}, dtype);
   call.output = mutable_data<char>(output);

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import _checks
-from ._builder import BAD_BAGS, BAD_INDICES, MEAN, NONE
-from ._layout import table_rows
-from ._rows import dequantize_embedding_rows
+from . import faults
+from .layout import BAD_BAGS, BAD_INDICES, MEAN, NONE, table_rows
+from .rows import dequantize_embedding_rows
 
 
 def embedding_lookup(
@@ -22,14 +21,10 @@ def embedding_lookup(
     max_width: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    request = (indices, offsets, per_sample_weights, status)
-    shape = _checks.output_shape(
-        weights, layout, remapping, *request, pooling, width, max_width, dtype
-    )
-    features = _checks.checked_features(weights, layout, remapping, pooling, width, max_width)
+    features = faults.checked_features(weights, layout, remapping, pooling, width, max_width)
     if status is None:
-        _checks.raise_first_fault(layout, remapping, indices, offsets)
-    bad_bags = _checks.bad_bags(offsets, len(indices))
+        faults.raise_first_fault(layout, remapping, indices, offsets)
+    bad_bags = faults.bad_bags(offsets, len(indices))
     if status is not None:
         status[BAD_BAGS] += bad_bags.sum()
     dropped = bad_bags.any() if pooling == NONE else bad_bags
@@ -37,12 +32,12 @@ def embedding_lookup(
     starts = offsets[:-1].long().reshape(len(features), batch)
     lengths = offsets.long().diff().masked_fill(dropped, 0).view(len(features), batch)
 
-    output = weights.new_zeros(shape, dtype=dtype)
+    output = weights.new_zeros(len(indices) if pooling == NONE else batch, width, dtype=dtype)
     for feature, start, length in zip(features, starts, lengths, strict=True):
-        positions, bags = _checks.positions_in(start, length)
-        rows = _checks.find_rows(feature, remapping, indices[positions])
+        positions, bags = faults.positions_in(start, length)
+        rows = faults.find_rows(feature, remapping, indices[positions])
         if status is not None:
-            status[BAD_INDICES] += (rows == _checks.BAD).sum()
+            status[BAD_INDICES] += (rows == faults.BAD).sum()
         rows, bags, positions = (tensor[rows >= 0] for tensor in (rows, bags, positions))
         stored = table_rows(weights, feature.start, feature.shape)[rows]
         values = dequantize_embedding_rows(stored, feature.width, feature.bits)

@@ -8,9 +8,18 @@ import torch
 from opdeck.op_builder import Sample
 from opdeck.ops._sampling import FLOAT_TYPES, normal
 
-from ._builder import MEAN, NONE, SUM
-from ._layout import BITS, NO_REMAPPING, EmbeddingTable, lay_out, table_rows, table_starts
-from ._rows import fill_random_embedding_rows
+from .layout import (
+    BITS,
+    MEAN,
+    NO_REMAPPING,
+    NONE,
+    SUM,
+    EmbeddingTable,
+    lay_out,
+    table_rows,
+    table_starts,
+)
+from .rows import fill_random_embedding_rows
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opdeck._torch_internals import assert_async
 from opdeck.op_builder import Sample
-from opdeck.ops._triton import contiguous, divide_up, is_capturing, launch, power_of_two, require
+from opdeck.op_builder.checks import require
+from opdeck.ops._triton import contiguous, divide_up, is_capturing, launch, power_of_two
 
-from . import _checks
 from . import _triton_programs as programs
-from ._builder import MEAN, NONE, SUM
-from ._layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
+from . import faults
+from .layout import MEAN, NO_REMAPPING, NONE, SUM, EmbeddingTable, lay_out, table_starts
 
 _TILE = 1024  # values that a program has in flight
 _NARROWEST, _WIDEST = 64, 256  # of a program's block of columns
@@ -31,39 +32,38 @@ def embedding_lookup(
     dtype: torch.dtype,
 ) -> Tensor:
     request = (indices, offsets, per_sample_weights)
-    shape = _checks.output_shape(
-        weights, layout, remapping, *request, status, pooling, width, max_width, dtype
-    )
     require(weights.data_ptr() % 4 == 0, "weights must start at a multiple of 4 bytes")
     device, count, bags = weights.device, len(indices), len(offsets) - 1
-    output = weights.new_empty(shape, dtype=dtype)
+    output = weights.new_empty(
+        count if pooling == NONE else bags // len(layout), width, dtype=dtype
+    )
     if bags == 0:
         return output
 
-    faults = layout.new_zeros(2) if status is None else status
+    counts = layout.new_zeros(2) if status is None else status
     block = min(max(power_of_two(max_width), _NARROWEST), _WIDEST)
     rows = _TILE // block
     slots = batch = bags // len(layout)
     dropped = None
     if pooling == NONE:
         slots, dropped = divide_up(count, rows * len(layout)), layout.new_zeros(1)
-        args = (offsets.contiguous(), count, bags, dropped, faults, _TILE)
+        args = (offsets.contiguous(), count, bags, dropped, counts, _TILE)
         launch(programs.count_bad_bags, device, divide_up(bags, _TILE), *args)
     remap_size = 0 if remapping is None else len(remapping)
     launch(
         *(programs.look_up, device, len(layout) * slots * divide_up(max_width, block)),
         *(weights, layout.contiguous(), remapping, len(weights), remap_size, max_width),
-        *(*map(contiguous, request), count, bags, batch, slots, dropped, faults, output, width),
+        *(*map(contiguous, request), count, bags, batch, slots, dropped, counts, output, width),
         *(pooling, rows, block),
         num_warps=2,
     )
 
     # Without a status a fault is an error. Naming it takes a wait, which a graph cannot do.
     if status is None and is_capturing(device):
-        torch._assert_async(~faults.any(), "opdeck: an embedding index or offset is out of range")
-    elif status is None and any(faults.tolist()):
-        _checks.checked_features(weights, layout, remapping, pooling, width, max_width)
-        _checks.raise_first_fault(layout, remapping, indices, offsets)
+        assert_async(~counts.any(), "opdeck: an embedding index or offset is out of range")
+    elif status is None and any(counts.tolist()):
+        faults.checked_features(weights, layout, remapping, pooling, width, max_width)
+        faults.raise_first_fault(layout, remapping, indices, offsets)
     return output
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from opdeck.ops.quantizer import reference as quantizer
+from opdeck.ops import quantizer
 
-from ._layout import TILE, Layout, pack
+from ._layout import BLOCK, TILE, Codes, Layout
+from ._packings import PACKINGS
 
 # Weights are taken this many at a time: the work stays in cache, and needs no second float copy.
 _CHUNK = 1 << 17
@@ -14,37 +15,47 @@ _TOP = 15
 _TRIMS = ((0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4), (-0.3, 0.2), (0.2, -0.3), (0.8, 0.8))
 
 
-def quantize_weight(weight: Tensor, layout: Layout) -> Tensor:
-    packed = torch.empty(layout.shape, dtype=torch.uint8, device=weight.device)
+def choose_layout(out_features: int, in_features: int, bits: int, group_size: int | None) -> Layout:
+    if bits not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, not {bits!r}")
+    if out_features < 1 or in_features < 1:
+        raise ValueError(f"a weight of shape {[out_features, in_features]} has nothing to quantize")
+    if group_size is None:
+        group_size = in_features if bits == 8 else BLOCK
+    if not isinstance(group_size, int) or group_size < 1:
+        raise ValueError(f"group_size must be a positive integer or None, not {group_size!r}")
+    return Layout(out_features, in_features, bits, min(group_size, in_features))
+
+
+def quantize_matrix(weight: Tensor, layout: Layout, packing: str) -> tuple[Tensor, ...]:
+    """The parts of a float matrix in that packing."""
     if weight.is_meta:
-        return packed
+        return (weight.new_empty(layout.shape, dtype=torch.uint8),)
     budget = _CHUNK if weight.is_cpu else 256 * _CHUNK
-    tiles = max(1, budget // (TILE * layout.in_features))
-    fit = _fit_int8 if layout.bits == 8 else _fit_int4
-    for rows, into in zip(weight.detach().split(tiles * TILE), packed.split(tiles), strict=True):
+    fit, pieces = _fit_int8 if layout.bits == 8 else _fit_int4, []
+    for rows in weight.detach().split(max(1, budget // (TILE * layout.in_features)) * TILE):
         rows = rows.float().contiguous()
         if not torch.stack(rows.aminmax()).isfinite().all():
             raise ValueError("the weight holds a NaN or an infinity")
-        into.copy_(pack(*fit(rows, layout.group_size), layout))
-    return packed
+        pieces.append(PACKINGS[packing].pack(fit(rows, layout.group_size), layout))
+    return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
 
-def _fit_int8(rows: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
-    codes, scale, _ = torch.ops.opdeck.quantize(rows, None, 8, group_size, True)
-    return codes, scale.unsqueeze(-1).view(torch.uint8)
+def _fit_int8(rows: Tensor, group_size: int) -> Codes:
+    codes, scale, _ = quantizer.operators.quantize(rows, None, 8, group_size, True)
+    return Codes(codes.to(torch.int8), scale, None)
 
 
-def _fit_int4(rows: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+def _fit_int4(rows: Tensor, group_size: int) -> Codes:
     width = rows.shape[1]
     whole = width - width % group_size
     parts = [rows[:, :whole].unflatten(1, (-1, group_size))]
     if whole < width:
         parts.append(rows[:, None, whole:])
     # Codes are rounded against the scale and offset as they will be stored.
-    header = torch.cat([_search(part) for part in parts], 1).bfloat16()
-    scale, offset = header.float().unbind(-1)
-    codes = quantizer.round_to_codes(rows, scale, offset, None, group_size, 0, _TOP)
-    return codes.to(torch.uint8), header.view(torch.uint8)
+    scale, offset = torch.cat([_search(part) for part in parts], 1).bfloat16().unbind(-1)
+    codes = quantizer.reference.round_to_codes(rows, scale, offset, None, group_size, 0, _TOP)
+    return Codes(codes.to(torch.uint8), scale, offset)
 
 
 def _search(groups: Tensor) -> Tensor:

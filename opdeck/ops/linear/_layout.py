@@ -1,4 +1,4 @@
-"""The stored layout of a quantized weight. It is the same on every device and processor.
+"""Tiles: the packing that the linear kernels read, and that a state dict holds on any device.
 
 A weight is one uint8 tensor `[tiles, groups, 64 + blocks * 64 * bits]`:
 
@@ -22,6 +22,14 @@ BLOCK = 32
 HEADER = 4 * TILE
 
 
+class Codes(NamedTuple):
+    """A matrix in no packing: a byte for each code, and a scale and offset for each group."""
+
+    values: Tensor  # int8 without an offset, and uint8 with one
+    scale: Tensor
+    offset: Tensor | None
+
+
 class Layout(NamedTuple):
     """The last four arguments of each operator."""
 
@@ -43,13 +51,6 @@ class Layout(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return -(-self.out_features // TILE), self.groups, HEADER + self.blocks * 64 * self.bits
 
-    def check(self, weight: Tensor) -> None:
-        if weight.dtype != torch.uint8 or weight.shape != self.shape:
-            raise RuntimeError(
-                f"opdeck: weight must be uint8 of shape {list(self.shape)}, "
-                f"not {weight.dtype} of shape {list(weight.shape)}"
-            )
-
     def to_groups(self, rows: Tensor) -> Tensor:
         """[..., in_features] as [..., groups, blocks * 32], padded with zeros."""
         rows = F.pad(rows, (0, self.groups * self.group_size - self.in_features))
@@ -60,11 +61,16 @@ class Layout(NamedTuple):
         return groups[..., : self.group_size].flatten(-2)[..., : self.in_features]
 
 
-def pack(codes: Tensor, header: Tensor, layout: Layout) -> Tensor:
-    """`codes` is uint8 [rows, in_features], and `header` is uint8 [rows, groups, 4]."""
-    padding = (0, 0, 0, 0, 0, -len(codes) % TILE)
+def fits_tiles(codes: Codes, layout: Layout) -> bool:
+    scheme = (layout.bits, codes.offset is None, codes.scale.dtype)
+    return scheme in ((8, True, torch.float32), (4, False, torch.bfloat16))
+
+
+def to_tiles(codes: Codes, layout: Layout) -> Tensor:
+    header = torch.stack([part for part in codes[1:] if part is not None], -1).view(torch.uint8)
+    padding = (0, 0, 0, 0, 0, -len(header) % TILE)
     header = F.pad(header, padding).unflatten(0, (-1, TILE)).transpose(1, 2)
-    quads = F.pad(layout.to_groups(codes), padding).view(
+    quads = F.pad(layout.to_groups(codes.values.view(torch.uint8)), padding).view(
         -1, TILE, layout.groups, layout.blocks, 8, 4
     )
     if layout.bits == 4:
@@ -72,14 +78,14 @@ def pack(codes: Tensor, header: Tensor, layout: Layout) -> Tensor:
     return torch.cat([header.flatten(2), quads.permute(0, 2, 3, 4, 1, 5).flatten(2)], -1)
 
 
-def unpack(weight: Tensor, rows: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-    """The values of the rows with these numbers, as [len(rows), in_features]."""
+def from_tiles(weight: Tensor, layout: Layout, rows: Tensor | None = None) -> Codes:
+    """All rows, or those with these numbers."""
+    rows = torch.arange(layout.out_features, device=weight.device) if rows is None else rows
     words = weight.unflatten(-1, (-1, TILE, 4))[rows // TILE, :, :, rows % TILE]
     header, quads = words[:, :, 0].contiguous(), words[:, :, 1:]
     if layout.bits == 8:
-        values = quads.flatten(2).view(torch.int8).to(dtype) * header.view(torch.float32).to(dtype)
-    else:
-        quads = quads.unflatten(2, (layout.blocks, 4))
-        scale, offset = header.view(torch.bfloat16).to(dtype).split(1, -1)
-        values = torch.cat([quads & 15, quads >> 4], 3).flatten(2).to(dtype) * scale + offset
-    return layout.from_groups(values)
+        values = layout.from_groups(quads.flatten(2)).view(torch.int8)
+        return Codes(values, header.view(torch.float32)[..., 0], None)
+    quads = quads.unflatten(2, (layout.blocks, 4))
+    values = layout.from_groups(torch.cat([quads & 15, quads >> 4], 3).flatten(2))
+    return Codes(values, *header.view(torch.bfloat16).unbind(-1))

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from opdeck.ops._triton import load, program, store
-from opdeck.ops.quantizer._triton_programs import find_grid, round_to_codes
+from opdeck.ops.quantizer.triton_programs import find_grid, round_to_codes
 
 
 @triton.jit

@@ -115,7 +115,7 @@ Tensor weight_rows(Tensor weight, Tensor indices, Dtype dtype, int64_t out_featu
                    int64_t in_features, int64_t bits, int64_t group_size) {
   const Format format = checked_format(in_features, bits, group_size);
   const Layer layer(std::move(weight), std::nullopt, out_features, format);
-  check_dtype(indices, indices.scalar_type() == Dtype::Int ? Dtype::Int : Dtype::Long, "indices");
+  check_indices(indices, "indices"), check_floats(dtype, "dtype");
   indices = contiguous(indices, Dtype::Long);
   const int64_t *rows = data<int64_t>(indices), count = indices.numel();
   for (int64_t i = 0; i < count; ++i) {

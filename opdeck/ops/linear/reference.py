@@ -4,69 +4,58 @@ The input is rounded to int8 too, with a step for each block of 32 values, so th
 integer dot products. That rounding is part of the operator, and the same on every device.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck.op_builder.checks import refusal
 from opdeck.ops.quantizer import reference as quantizer
 
-from ._layout import BLOCK, Layout, unpack
+from ._layout import BLOCK, Layout, from_tiles
 
 # The most weights that are in float form at once.
 _CHUNK = 1 << 22
 
 
-def quantized_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    out_features: int,
-    in_features: int,
-    bits: int,
-    group_size: int,
+def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *layout: int) -> Tensor:
+    return product(x, partial(weight_rows, weight), bias, Layout(*layout), quantizer.fake_quantize)
+
+
+def product(
+    x: Tensor, rows: Callable[..., Tensor], bias: Tensor | None, layout: Layout, rounding: Any
 ) -> Tensor:
-    layout = Layout(out_features, in_features, bits, group_size)
-    layout.check(weight)
-    if x.shape[-1:] != (in_features,):
-        raise RuntimeError(f"opdeck: x must end in {in_features} features, not {list(x.shape)}")
-    if not x.is_floating_point():
-        raise RuntimeError(f"opdeck: x must be a float tensor, not {x.dtype}")
     dtype = torch.promote_types(x.dtype, torch.float32)
-    rounded = quantizer.fake_quantize(layout.to_groups(x.float()), None, 8, BLOCK, True)
-    rounded = layout.from_groups(rounded).to(dtype)
-    chunks = torch.arange(out_features, device=x.device).split(max(1, _CHUNK // in_features))
-    y = torch.cat([F.linear(rounded, unpack(weight, rows, layout, dtype)) for rows in chunks], -1)
+    rounded = layout.from_groups(rounding(layout.to_groups(x.to(dtype)), None, 8, BLOCK, True))
+    every = torch.arange(layout.out_features, device=x.device)
+    chunks = every.split(max(1, _CHUNK // layout.in_features))
+    y = torch.cat([F.linear(rounded, rows(chunk, dtype, *layout)) for chunk in chunks], -1)
     return (y if bias is None else y + bias).to(x.dtype)
 
 
 def quantized_linears(
-    x: Tensor,
-    weights: list[Tensor],
-    biases: list[Tensor],
-    out_features: list[int],
-    in_features: int,
-    bits: int,
-    group_size: int,
+    x: Tensor, weights: list[Tensor], biases: list[Any], out_features: list[int], *format: int
 ) -> Tensor:
-    added: list[Tensor | None] = [*biases] or [None] * len(weights)
-    layers = zip(weights, added, out_features, strict=True)
-    return torch.cat(
-        [quantized_linear(x, *layer, in_features, bits, group_size) for layer in layers], -1
-    )
+    layers = zip(weights, biases or [None] * len(weights), out_features, strict=True)
+    return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
 
 
-def weight_rows(
-    weight: Tensor,
-    indices: Tensor,
-    dtype: torch.dtype,
-    out_features: int,
-    in_features: int,
-    bits: int,
-    group_size: int,
-) -> Tensor:
-    layout = Layout(out_features, in_features, bits, group_size)
-    layout.check(weight)
-    # Unlike indexing, index_select refuses a negative number and one among the padding rows.
-    rows = torch.arange(out_features, device=weight.device).index_select(0, indices.flatten())
-    values = unpack(weight, rows, layout, torch.float32).to(dtype)
-    return values.contiguous().view(*indices.shape, in_features)
+def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Tensor:
+    layout = Layout(*format)
+    codes, scale, offset = from_tiles(weight, layout, checked_rows(indices, layout.out_features))
+    values = quantizer.to_values(codes.float(), scale, offset, layout.group_size, dtype)
+    return values.reshape(*indices.shape, layout.in_features)
+
+
+def checked_rows(indices: Tensor, count: int) -> Tensor:
+    """The indices in a row. Unlike indexing, this refuses a negative one."""
+    flat = indices.flatten()
+    try:
+        return torch.arange(count, device=flat.device).index_select(0, flat)
+    except IndexError:  # only the host raises it, so looking for the cause waits for nothing
+        at = int(((flat < 0) | (flat >= count)).nonzero()[0])
+        where = f"index {int(flat[at])} at position {at}"
+        raise refusal(f"{where} is out of range for {count} rows") from None

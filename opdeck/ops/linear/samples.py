@@ -8,7 +8,7 @@ from torch import Tensor
 from opdeck.op_builder import Sample
 from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
 
-from ._layout import Layout, pack
+from ._layout import Codes, Layout, to_tiles
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
@@ -49,8 +49,8 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 def _weight(generator: torch.Generator, layout: Layout, low: int, high: int) -> Tensor:
     codes = torch.randint(low, high + 1, layout[:2], generator=generator, dtype=torch.int8)
     header = normal(generator, layout.out_features, layout.groups, 2, dtype=torch.float32) / 100
-    header = header[..., :1].contiguous() if layout.bits == 8 else header.bfloat16()
-    return pack(codes.view(torch.uint8), header.view(torch.uint8), layout)
+    grid = (header[..., 0], None) if layout.bits == 8 else header.bfloat16().unbind(-1)
+    return to_tiles(Codes(codes, *grid), layout)
 
 
 def _every_operator(

@@ -8,11 +8,7 @@ namespace {
 
 OptionalTensor as_fp32(const OptionalTensor& parameter, int64_t width, const char* name) {
   if (!parameter) return parameter;
-  if (parameter->scalar_type() == Dtype::Double) {
-    check_dtype(*parameter, Dtype::Double, name);
-  } else {
-    check_floats(*parameter, name);
-  }
+  check_floats(*parameter, name);
   check_shape(*parameter, {width}, name);
   return contiguous(*parameter, Dtype::Float);
 }

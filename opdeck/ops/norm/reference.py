@@ -3,20 +3,8 @@
 import torch
 from torch import Tensor
 
-from ._builder import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
-
-
-def check_arguments(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
-    if x.dim() == 0:
-        raise RuntimeError("opdeck: x must have at least one dimension")
-    for name, tensor in (("x", x), ("weight", weight), ("bias", bias)):
-        if tensor is not None and not tensor.is_floating_point():
-            raise RuntimeError(f"opdeck: {name} must be a float tensor, not {tensor.dtype}")
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.shape != x.shape[-1:]:
-            raise RuntimeError(
-                f"opdeck: {name} must have shape {list(x.shape[-1:])}, not {list(tensor.shape)}"
-            )
+# The bits of norm_backward's `wanted`. A gradient that is not wanted comes back empty.
+INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = 1, 2, 4
 
 
 def statistics(x: Tensor, eps: float, rms: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,20 +21,19 @@ def statistics(x: Tensor, eps: float, rms: bool) -> tuple[Tensor, Tensor, Tensor
 def norm_forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    check_arguments(x, weight, bias)
     centred, mean, rstd = statistics(x, eps, rms)
     y = centred * rstd.unsqueeze(-1)
     if weight is not None:
         y = y * weight
     if bias is not None:
         y = y + bias
-    return y.to(x.dtype).contiguous(), mean.contiguous(), rstd.contiguous()
+    return y.to(x.dtype), mean, rstd
 
 
 def add_norm_forward(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    total = (x + residual).contiguous()
+    total = x + residual
     y, mean, rstd = norm_forward(total, weight, bias, eps, rms)
     return y, total, mean, rstd
 
@@ -80,7 +67,7 @@ def norm_backward(
         if not rms:
             grad_x = grad_x - scaled.mean(-1, keepdim=True)
         grad_x = grad_x * rstd if grad_sum is None else grad_x * rstd + grad_sum
-        grad_x = grad_x.to(x.dtype).contiguous()
+        grad_x = grad_x.to(x.dtype)
     if wanted & WEIGHT_GRAD:
         grad_weight = _sum_rows(grad * normed)
     if wanted & BIAS_GRAD:

@@ -1,4 +1,4 @@
-"""The norm operators on a GPU: checks, outputs and tile sizes around the Triton programs."""
+"""The norm operators on a GPU: outputs and tile sizes around the Triton programs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +8,7 @@ from torch import Tensor
 
 from opdeck.op_builder import Sample
 from opdeck.ops._triton import (
-    FLOATS,
     as_rows,
-    check,
-    check_rows,
     contiguous,
     divide_up,
     launch,
@@ -22,9 +19,8 @@ from opdeck.ops._triton import (
 
 from . import _triton_programs as programs
 from . import reference
-from ._builder import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
+from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
 
-_PARAMETER_TYPES = (*FLOATS, torch.float64)
 _TILE = 2048  # narrow rows share a program, up to this many values
 _BLOCK = 4096  # of a row too wide for the registers
 _WIDEST_FORWARD = 16384
@@ -66,11 +62,7 @@ def _forward(
     statistics: bool,
 ) -> tuple[Any, ...]:
     """The normalised values, the sum, the mean and the reciprocal deviation; None if not wanted."""
-    check_rows("x", x)
     device, shape = x.device, x.shape
-    check("residual", residual, device, (x.dtype,), shape)
-    check("weight", weight, device, _PARAMETER_TYPES, shape[-1:])
-    check("bias", bias, device, _PARAMETER_TYPES, shape[-1:])
     if x.numel() == 0:
         return reference.add_norm_forward(x, x, weight, bias, eps, rms)
 
@@ -100,13 +92,7 @@ def norm_backward(
     wanted: int,
     rms: bool,
 ) -> tuple[Tensor, ...]:
-    check_rows("x", x)
     device, shape = x.device, x.shape
-    check("grad", grad, device, (x.dtype,), shape)
-    check("grad_sum", grad_sum, device, (x.dtype,), shape)
-    check("mean", mean, device, (torch.float32,), shape[:-1])
-    check("rstd", rstd, device, (torch.float32,), shape[:-1])
-    check("weight", weight, device, _PARAMETER_TYPES, shape[-1:])
     if x.numel() == 0:
         return reference.norm_backward(grad, grad_sum, x, mean, rstd, weight, wanted, rms)
 

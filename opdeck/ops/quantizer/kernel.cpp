@@ -191,8 +191,9 @@ void fake_quantize_(Tensor input, OptionalTensor seed, int64_t bits, int64_t gro
                     bool symmetric) {
   const Rows x = float_rows(input);
   const Shape sizes = input.sizes(), strides = input.strides();
-  bool overlaps = x.count > 1 && x.stride < x.width;
-  for (size_t i = 0; i < sizes.size(); ++i) overlaps |= sizes[i] > 1 && strides[i] == 0;
+  const int64_t least = strides.back() == 1 ? x.width : 1;
+  bool overlaps = x.width > 1 && strides.back() == 0;
+  for (size_t i = 0; i + 1 < sizes.size(); ++i) overlaps |= sizes[i] > 1 && strides[i] < least;
   OPDECK_CHECK(!overlaps || input.numel() == 0,
                "x cannot be written in place, since some of its elements share memory");
   fake_quantize_into(x, x.tensor, x.stride, seed, bits, group_size, symmetric);

@@ -3,8 +3,13 @@
 So each step is spelled out: fp32 throughout, true division, and no fused multiply-add.
 """
 
+from functools import reduce
+from operator import or_
+
 import torch
 from torch import Tensor
+
+from opdeck._torch_internals import is_transformed
 
 _LOW_32 = 0xFFFFFFFF
 # Just under fp32's largest value, a 127th of which rounds up so that 127 steps overflow.
@@ -26,9 +31,7 @@ def group_range(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     groups = values.reshape(*x.shape[:-1], (width + padding) // size, size)
     least, greatest = groups.amin(-1), groups.amax(-1)
     finite = least.isfinite() & greatest.isfinite()
-    return least.where(finite, torch.nan).contiguous(), greatest.where(
-        finite, torch.nan
-    ).contiguous()
+    return least.where(finite, torch.nan), greatest.where(finite, torch.nan)
 
 
 def grid(x: Tensor, bits: int, group_size: int, symmetric: bool) -> tuple[Tensor, Tensor]:
@@ -77,18 +80,16 @@ def round_to_codes(
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    per_byte, width = 8 // bits, codes.shape[-1]
-    fields = torch.nn.functional.pad(codes.int() & (2**bits - 1), (0, -width % per_byte))
-    fields = fields.reshape(*codes.shape[:-1], fields.shape[-1] // per_byte, per_byte)
-    shifts = torch.arange(0, 8, bits, device=codes.device, dtype=torch.int32)
-    return (fields << shifts).sum(-1).to(torch.uint8).contiguous()
+    per_byte = 8 // bits
+    fields = (codes.to(torch.int16) & (2**bits - 1)).to(torch.uint8)
+    fields = torch.nn.functional.pad(fields, (0, -codes.shape[-1] % per_byte))
+    return reduce(or_, (fields[..., i::per_byte] << i * bits for i in range(per_byte)))
 
 
 def unpack(packed: Tensor, bits: int, width: int, signed: bool) -> Tensor:
-    shifts = torch.arange(0, 8, bits, device=packed.device, dtype=torch.int32)
-    fields = ((packed.int().unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2)[..., :width]
-    sign = 2 ** (bits - 1) if signed else 0
-    return (fields ^ sign) - sign
+    fields = torch.stack([(packed >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1)
+    codes, sign = fields.flatten(-2)[..., :width].int(), 2 ** (bits - 1)
+    return (codes ^ sign) - sign if signed else codes
 
 
 def encode(
@@ -122,27 +123,35 @@ def dequantize(
     signed: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    return _to_values(unpack(codes, bits, width, signed).float(), step, offset, group_size, dtype)
+    return to_values(unpack(codes, bits, width, signed).float(), step, offset, group_size, dtype)
 
 
-def _to_values(
+def to_values(
     codes: Tensor, step: Tensor, offset: Tensor | None, group_size: int, dtype: torch.dtype
 ) -> Tensor:
     values = codes * spread(step, group_size, codes.shape[-1])
     if offset is not None:
         values = values + spread(offset, group_size, codes.shape[-1])
-    return values.to(dtype).contiguous()
+    return values.to(dtype)
 
 
 def fake_quantize(
     x: Tensor, seed: Tensor | None, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
+    if x.requires_grad or is_transformed():  # the second term is zero, and carries the derivatives
+        return _round_trip(x.detach(), seed, bits, group_size, symmetric) + (x - x.detach())
+    return _round_trip(x, seed, bits, group_size, symmetric)
+
+
+def _round_trip(
+    x: Tensor, seed: Tensor | None, bits: int, group_size: int, symmetric: bool
+) -> Tensor:
     step, offset = grid(x, bits, group_size, symmetric)
     codes = round_to_codes(x, step, offset, seed, group_size, *code_range(bits, symmetric))
-    return _to_values(codes, step, offset, group_size, x.dtype)
+    return to_values(codes, step, offset, group_size, x.dtype)
 
 
 def fake_quantize_(
     x: Tensor, seed: Tensor | None, bits: int, group_size: int, symmetric: bool
 ) -> None:
-    x.copy_(fake_quantize(x, seed, bits, group_size, symmetric))
+    x.copy_(_round_trip(x, seed, bits, group_size, symmetric))

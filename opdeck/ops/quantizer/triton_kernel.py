@@ -1,4 +1,4 @@
-"""The quantizer's operators on a GPU: checks, outputs and tile sizes around the Triton programs."""
+"""The quantizer's operators on a GPU: outputs and tile sizes around the Triton programs."""
 
 import math
 from collections.abc import Iterator
@@ -7,22 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._triton import (
-    FLOATS,
     as_rows,
-    check,
-    check_rows,
     contiguous,
     divide_up,
     launch,
     power_of_two,
-    require,
     warps_for,
 )
 
-from . import _triton_programs as programs
 from . import reference
+from . import triton_programs as programs
 
 _TILE = 4096
 _LONGEST_IN_ONE_PASS = 16384
@@ -32,9 +29,6 @@ class _Layout:
     """How the rows of a tensor divide into groups, bytes and programs."""
 
     def __init__(self, like: Tensor, width: int, bits: int, group_size: int) -> None:
-        require(bits in (2, 4, 8), f"bits must be 2, 4 or 8, not {bits}")
-        require(group_size > 0, f"group_size must be positive, not {group_size}")
-        require(width >= 0, f"width must not be negative, but is {width}")
         self.device, self.leading = like.device, tuple(like.shape[:-1])
         self.width, self.bits = width, bits
         self.size = max(1, min(group_size, width))
@@ -50,10 +44,6 @@ class _Layout:
 
     def new(self, *last: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(self.leading + last, dtype=dtype, device=self.device)
-
-    def check_grid(self, step: Tensor, offset: Tensor | None) -> None:
-        for name, tensor in (("step", step), ("offset", offset)):
-            check(name, tensor, self.device, (torch.float32,), (*self.leading, self.groups))
 
     def rows(self, tensor: Tensor) -> tuple[Tensor, int]:
         tensor, stride = as_rows(tensor)
@@ -75,14 +65,12 @@ class _Layout:
         launch(program, self.device, divide_up(count, tile), *args, **options)
 
 
-def _layout_of(x: Tensor, seed: Tensor | None, bits: int, group_size: int) -> _Layout:
-    check_rows("x", x)
-    check("seed", seed, x.device, (torch.int64,), (2,))
+def _layout_of(x: Tensor, bits: int, group_size: int) -> _Layout:
     return _Layout(x, x.shape[-1], bits, group_size)
 
 
 def group_range(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
-    layout = _layout_of(x, None, 8, group_size)
+    layout = _layout_of(x, 8, group_size)
     least, greatest = (layout.new(layout.groups, layout.pieces) for _ in range(2))
     layout.launch(programs.ranges, *layout.rows(x), least, greatest)
     if layout.one_pass:
@@ -99,7 +87,7 @@ def _measure(x: Tensor, layout: _Layout, symmetric: bool) -> tuple[Tensor, Tenso
 def quantize(
     x: Tensor, seed: Tensor | None, bits: int, group_size: int, symmetric: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    layout = _layout_of(x, seed, bits, group_size)
+    layout = _layout_of(x, bits, group_size)
     if layout.one_pass:
         grid = layout.new(layout.groups), layout.new(layout.groups)
     else:
@@ -118,10 +106,7 @@ def encode(
     low: int,
     high: int,
 ) -> Tensor:
-    layout = _layout_of(x, seed, bits, group_size)
-    fits = -(2 ** (bits - 1)) <= low <= high < 2 ** (bits - (low < 0))
-    require(fits, f"codes from {low} to {high} do not fit {bits} bits")
-    layout.check_grid(step, offset)
+    layout = _layout_of(x, bits, group_size)
     grid = step.contiguous(), contiguous(offset)
     return _encode(x, layout, seed, grid, (low, high), measure=False)
 
@@ -157,9 +142,6 @@ def dequantize(
     dtype: torch.dtype,
 ) -> Tensor:
     layout = _Layout(codes, width, bits, group_size)
-    check("codes", codes, codes.device, (torch.uint8,), (*layout.leading, layout.row_bytes))
-    layout.check_grid(step, offset)
-    require(dtype in FLOATS, f"dtype must be float32, bfloat16 or float16, not {dtype}")
     y = layout.new(width, dtype=dtype)
     pointers = (*layout.rows(codes), step.contiguous(), contiguous(offset), y)
     sign = 2 ** (bits - 1) if signed else 0
@@ -170,7 +152,7 @@ def dequantize(
 def fake_quantize(
     x: Tensor, seed: Tensor | None, bits: int, group_size: int, symmetric: bool
 ) -> Tensor:
-    layout = _layout_of(x, seed, bits, group_size)
+    layout = _layout_of(x, bits, group_size)
     y = x.new_empty(x.shape)
     _round_trip(x, y, layout, seed, symmetric)
     return y
@@ -179,15 +161,8 @@ def fake_quantize(
 def fake_quantize_(
     x: Tensor, seed: Tensor | None, bits: int, group_size: int, symmetric: bool
 ) -> None:
-    layout = _layout_of(x, seed, bits, group_size)
-    if x.numel() == 0:
-        return
-    rows, stride = as_rows(x)
-    overlaps = x.numel() > layout.width > stride or any(
-        size > 1 and step == 0 for size, step in zip(x.shape, x.stride(), strict=True)
-    )
-    require(not overlaps, "x cannot be written in place, since some of its elements share memory")
-    _round_trip(rows, rows, _layout_of(rows, seed, bits, group_size), seed, symmetric)
+    rows, _ = as_rows(x)
+    _round_trip(rows, rows, _layout_of(rows, bits, group_size), seed, symmetric)
     if rows.data_ptr() != x.data_ptr():
         x.copy_(rows.view(x.shape))
 
@@ -202,7 +177,7 @@ def _round_trip(
 
 
 def typical_calls() -> Iterator[Sample]:
-    fp32, bf16, fp16 = (torch.empty(64, 65536, dtype=dtype) for dtype in FLOATS)
+    fp32, bf16, fp16 = (torch.empty(64, 65536, dtype=dtype) for dtype in FLOAT_TYPES)
     seed, step = torch.empty(2, dtype=torch.int64), torch.empty(64, 512)
     yield Sample("fake_quantize", (fp32, None, 8, 128, True), "fake fp32 int8")
     yield Sample("fake_quantize_", (bf16, seed, 4, 128, False), "fake bf16 uint4 stochastic")

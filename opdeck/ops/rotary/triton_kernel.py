@@ -10,9 +10,7 @@ from torch import Tensor
 
 from opdeck.op_builder import Sample
 from opdeck.ops._triton import (
-    FLOATS,
     as_rows,
-    check,
     divide_up,
     launch,
     load,
@@ -21,8 +19,6 @@ from opdeck.ops._triton import (
     store,
     warps_for,
 )
-
-from . import reference
 
 _TILE = 1024  # pairs of values
 
@@ -88,9 +84,6 @@ def split(
 def split_rotary(
     qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
 ) -> tuple[Tensor, ...]:
-    for name, tensor in (("qkv", qkv), ("cos", cos), ("sin", sin)):
-        check(name, tensor, qkv.device, FLOATS)
-    reference.check_arguments(qkv, cos, sin, heads, kv_heads)
     batch, (tables, tokens, size) = len(qkv), cos.shape
     outputs = tuple(qkv.new_empty(batch, n, tokens, size) for n in (heads, kv_heads, kv_heads))
     if qkv.numel():

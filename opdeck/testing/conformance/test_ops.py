@@ -3,8 +3,10 @@
 import importlib
 
 import pytest
+import torch
 
 from opdeck.accelerator import Accelerator, get_accelerator
+from opdeck.nn import QuantizedWeight
 from opdeck.op_builder import all_ops, check_kernel
 
 _OPS = sorted(all_ops(get_accelerator().op_target()))
@@ -19,6 +21,13 @@ def test_its_own_kernels_are_for_ops_that_exist(accelerator: Accelerator) -> Non
 def test_an_unknown_builder_is_an_error(accelerator: Accelerator) -> None:
     with pytest.raises(Exception, match="NoSuchBuilder"):
         accelerator.create_op_builder("NoSuchBuilder")
+
+
+def test_a_quantized_weight_is_repacked_without_loss(accelerator: Accelerator) -> None:
+    weight = QuantizedWeight.from_float(torch.randn(20, 70), bits=4)
+    moved = weight.to(accelerator.current_device_name())
+    assert accelerator.weight_packing in (None, moved.packing)
+    assert torch.equal(moved.cpu().dequantize(), weight.dequantize())
 
 
 @pytest.mark.parametrize("op", _OPS)

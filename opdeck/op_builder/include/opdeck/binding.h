@@ -48,16 +48,26 @@ inline bool is_float(Dtype dtype) {
   return dtype == Dtype::Float || dtype == Dtype::BFloat16 || dtype == Dtype::Half;
 }
 
+inline void check_floats(Dtype dtype, const char* name) {
+  OPDECK_CHECK(is_float(dtype), name, " must be float32, bfloat16 or float16, not ", dtype);
+}
+
 inline void check_floats(const Tensor& tensor, const char* name) {
   OPDECK_CHECK(tensor.is_cpu(), name, " must be on the CPU, like the other tensors");
-  OPDECK_CHECK(is_float(tensor.scalar_type()), name, " must be float32, bfloat16 or float16, not ",
-               toString(tensor.scalar_type()));
+  check_floats(tensor.scalar_type(), name);
+}
+
+inline void check_indices(const Tensor& tensor, const char* name) {
+  const Dtype dtype = tensor.scalar_type();
+  OPDECK_CHECK(tensor.is_cpu(), name, " must be on the CPU, like the other tensors");
+  OPDECK_CHECK(dtype == Dtype::Int || dtype == Dtype::Long, name,
+               " must have dtype int32 or int64, not ", dtype);
 }
 
 inline void check_dtype(const Tensor& tensor, Dtype dtype, const char* name) {
   OPDECK_CHECK(tensor.is_cpu(), name, " must be on the CPU, like the other tensors");
-  OPDECK_CHECK(tensor.scalar_type() == dtype, name, " must have dtype ", toString(dtype), ", not ",
-               toString(tensor.scalar_type()));
+  OPDECK_CHECK(tensor.scalar_type() == dtype, name, " must have dtype ", dtype, ", not ",
+               tensor.scalar_type());
 }
 
 inline void check_shape(const Tensor& tensor, Shape shape, const char* name) {
@@ -70,7 +80,7 @@ template <class Body>
 void with_float_type(Dtype dtype, Body&& body) {
   if (dtype == Dtype::Float) return body(float{});
   if (dtype == Dtype::BFloat16) return body(BFloat16{});
-  OPDECK_CHECK(dtype == Dtype::Half, "unsupported dtype ", toString(dtype));
+  check_floats(dtype, "dtype");
   body(Half{});
 }
 
@@ -89,7 +99,7 @@ inline Tensor empty(Shape shape, Dtype dtype) {
   const auto status = aoti_torch_empty_strided(shape.size(), shape.data(), strides,
                                                to<int32_t>(from(dtype)),
                                                aoti_torch_device_type_cpu(), 0, &handle);
-  OPDECK_CHECK(status == 0, "cannot allocate a tensor of shape ", describe(shape));
+  OPDECK_ENSURE(status == 0, "cannot allocate a tensor of shape ", describe(shape));
   Tensor tensor(handle);
 #if defined(MADV_HUGEPAGE)
   // Page faults, not arithmetic, bound a large fresh output; a huge page takes 512 at once.
@@ -105,7 +115,7 @@ inline Tensor empty(Shape shape, Dtype dtype) {
 }
 
 inline void copy_into(const Tensor& to, const Tensor& from) {
-  OPDECK_CHECK(aoti_torch_copy_(to.get(), from.get(), 0) == 0, "cannot copy a tensor of shape ",
+  OPDECK_ENSURE(aoti_torch_copy_(to.get(), from.get(), 0) == 0, "cannot copy a tensor of shape ",
                describe(from.sizes()));
 }
 
@@ -170,7 +180,7 @@ void parallel_for(int64_t items, int64_t grain, const Body& body) {
     (*static_cast<const Body*>(context))(begin, end);
   };
   const auto status = torch_parallel_for(0, items, grain, run, const_cast<Body*>(&body));
-  OPDECK_CHECK(status == 0, "a worker thread failed");
+  OPDECK_ENSURE(status == 0, "a worker thread failed");
 }
 
 // How many items of `values` values each make a second thread worth waking.

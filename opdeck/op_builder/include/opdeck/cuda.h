@@ -41,7 +41,7 @@ class OnDevice {
  public:
   explicit OnDevice(const Tensor& tensor) : guard_(tensor.get_device_index()) {
     const auto status = aoti_torch_get_current_cuda_stream(tensor.get_device_index(), &stream_);
-    OPDECK_CHECK(status == 0, "the current CUDA stream is not available");
+    OPDECK_ENSURE(status == 0, "the current CUDA stream is not available");
   }
 
   cudaStream_t stream() const { return static_cast<cudaStream_t>(stream_); }
@@ -54,7 +54,7 @@ class OnDevice {
 // Raises if the last launch was refused, say for want of code for this GPU. It does not wait.
 inline void check_launch() {
   const cudaError_t status = cudaGetLastError();
-  OPDECK_CHECK(status == cudaSuccess, "a CUDA kernel did not start: ", cudaGetErrorString(status));
+  OPDECK_ENSURE(status == cudaSuccess, "a CUDA kernel did not start: ", cudaGetErrorString(status));
 }
 
 // The values that one 16-byte load or store moves.

@@ -16,29 +16,48 @@ namespace opdeck {
 
 using Library = torch::stable::detail::StableLibrary;
 
+// The name that Python has for it.
+inline std::string name_of(torch::headeronly::ScalarType dtype) {
+  constexpr const char* kFirst[] = {"uint8", "int8",    "int16",   "int32",
+                                    "int64", "float16", "float32", "float64"};
+  const auto number = static_cast<size_t>(dtype);
+  std::string name = number < std::size(kFirst) ? kFirst[number] : toString(dtype);
+  for (char& letter : name) letter += 'A' <= letter && letter <= 'Z' ? 'a' - 'A' : 0;
+  return name;
+}
+
 template <class Part>
 std::string to_text(const Part& part) {
   if constexpr (std::is_arithmetic_v<Part>) {
     return std::to_string(part);
+  } else if constexpr (std::is_same_v<Part, torch::headeronly::ScalarType>) {
+    return name_of(part);
   } else {
     return part;
   }
 }
 
 template <class... Parts>
-[[noreturn]] __attribute__((noinline, cold)) void fail(Parts... parts) {
-  std::string message = "opdeck: ";
-  ((message += to_text(parts)), ...);
-  throw std::runtime_error(message);
+[[noreturn]] __attribute__((noinline, cold)) void throw_error(Parts... parts) {
+  throw std::runtime_error((to_text(parts) + ...));
+}
+
+template <class... Parts>
+[[noreturn]] void fail(Parts... parts) {
+  throw_error("opdeck: ", parts...);
 }
 
 }  // namespace opdeck
 
-// Raises RuntimeError in Python with the joined parts, unless the condition holds.
+// Refuses an argument with the joined parts, unless the condition holds.
 #define OPDECK_CHECK(condition, ...)                                    \
   do {                                                                  \
     if (__builtin_expect(!(condition), 0)) ::opdeck::fail(__VA_ARGS__); \
   } while (false)
+
+// The same for a failure that is no fault of the arguments.
+#define OPDECK_ENSURE(condition, ...) \
+  ((condition) ? void() : ::opdeck::throw_error("opdeck failed: ", __VA_ARGS__))
 
 #define OPDECK_EXPORT extern "C" __attribute__((visibility("default")))
 

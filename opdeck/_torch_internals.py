@@ -1,0 +1,100 @@
+"""Every private function and variable of torch's that opdeck uses, each with a test.
+
+A torch upgrade that moves one is mended here alone.
+"""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import _C
+from torch._ops import OpOverload as OpOverload
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _modules
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+_optimizers = importlib.import_module("torch.optim.optimizer")  # torch.optim hides the attribute
+_are_transforms_active = _C._are_functorch_transforms_active
+
+any_requires_grad = _C._any_requires_grad
+assert_async = torch._assert_async
+below_autograd = _C._AutoDispatchBelowAutograd
+call_boxed = _C._dispatch_call_boxed
+disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
+foreach_add_ = torch._foreach_add_
+has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+is_any_autocast_enabled = _C._is_any_autocast_enabled  # it overlooks MPS
+is_operator = _C._dispatch_has_kernel
+make_wrapper = torch.Tensor._make_wrapper_subclass
+parse_schema = _C.parse_schema
+swap_implementations = _C._swap_tensor_impl
+without_autocast = _C._DisableAutocast
+
+# What a device written in Python needs.
+CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+ADDED_DEVICE_TYPE = int(_C._autograd.DeviceType.PrivateUse1.value)
+added_device_name = _C._get_privateuse1_backend_name
+backward_task = _C._current_graph_task_id
+new_storage = _C.StorageBase.__new__
+operators_with_kernel = _C._dispatch_get_registrations_for_dispatch_key
+python_devices: Any = getattr(_C, "_acc", None)  # since torch 2.10
+set_conjugate, set_negative = _C._set_conj, _C._set_neg
+storage_at = _C._construct_storage_from_data_pointer
+takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
+thread_backward = _C._set_multithreading_enabled
+
+
+def add_python_device(name: str, module: Any) -> None:
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+
+
+def is_xpu_built() -> bool:
+    return torch.xpu._is_compiled()
+
+
+def without_key(name: str) -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(name)))
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode AD or torch.func is at work. They see through plain torch only."""
+    return forward_ad._current_level >= 0 or _are_transforms_active()
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(_modules._global_forward_hooks or _modules._global_forward_pre_hooks)
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizers._global_optimizer_pre_hooks
+        or _optimizers._global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def host_timeout(group: Any) -> float:
+    options = getattr(group._get_backend(torch.device("cpu")), "options", None)
+    default = torch.distributed.constants.default_pg_timeout
+    return getattr(options, "_timeout", default).total_seconds()
+
+
+def retaining_compiled_graphs() -> Any:
+    """A compiled backward pass may otherwise write over its saved tensors."""
+    return torch._functorch.config.patch(donated_buffer=False)
+
+
+def dtensor_strategies() -> tuple[Any, Any]:
+    """DTensor's module of strategy types, and its function that registers a strategy."""
+    from torch.distributed.tensor import DTensor, _op_schema
+
+    return _op_schema, DTensor._op_dispatcher.sharding_propagator.register_op_strategy

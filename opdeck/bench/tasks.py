@@ -1,0 +1,152 @@
+"""Runs a causal, sequence-to-sequence or fill-mask model on a prompt."""
+
+import contextlib
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._optional import require
+from opdeck.accelerator import describe
+
+CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
+_AUTO_CLASSES = {
+    CAUSAL: "AutoModelForCausalLM",
+    SEQ2SEQ: "AutoModelForSeq2SeqLM",
+    FILL_MASK: "AutoModelForMaskedLM",
+}
+
+
+def quiet_transformers() -> Any:
+    # transformers imports torchao if it is installed, which logs about its GPU libraries.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    transformers = require("transformers", "transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+class Task:
+    def __init__(self, source: str) -> None:
+        self._transformers = quiet_transformers()
+        self.source = source
+        with self._reading("config.json"):
+            self.config = self._transformers.AutoConfig.from_pretrained(source)
+        with self._reading("*token*", "vocab*", "merges.txt", "*.model"):
+            self.tokenizer = self._transformers.AutoTokenizer.from_pretrained(source)
+        self.kind = _kind_of(self.config)
+
+    def load_stock(self, dtype: torch.dtype = torch.float32) -> Any:
+        auto = getattr(self._transformers, _AUTO_CLASSES[self.kind])
+        with self._reading("*.safetensors*", "*.bin*", "config.json", "generation_config.json"):
+            return auto.from_pretrained(self.source, dtype=dtype).eval()
+
+    @contextlib.contextmanager
+    def _reading(self, *patterns: str) -> Iterator[None]:
+        """transformers' errors come in any type, and seldom say which file they are about."""
+        try:
+            yield
+        except Exception as error:
+            files = [path for pattern in patterns for path in Path(self.source).glob(pattern)]
+            named = " or ".join(map(str, [*filter(_is_damaged, files)] or files)) or self.source
+            raise ValueError(f"cannot load {named}: {describe(error)}") from error
+
+    def encode(self, prompt: str, new_tokens: int, chat: bool = False) -> Tensor:
+        tokenizer = self.tokenizer
+        if re.search("[\ud800-\udfff]", prompt):  # how Python keeps bytes that it cannot decode
+            raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()} text")
+        if not prompt.strip():
+            raise ValueError("the prompt is empty")
+        chat = chat and self.kind == CAUSAL and bool(tokenizer.chat_template)
+        if self.kind == FILL_MASK:
+            prompt, masks = re.subn(r"<mask>|\[MASK\]", tokenizer.mask_token, prompt)
+            if not masks and tokenizer.mask_token not in prompt:
+                raise ValueError(f"a fill-mask model needs {tokenizer.mask_token} in its prompt")
+        elif chat:
+            prompt = tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
+            )
+        ids = tokenizer(prompt, return_tensors="pt", add_special_tokens=not chat)["input_ids"]
+        limit = getattr(self.config, "max_position_embeddings", None)
+        needed = ids.shape[1] + (new_tokens if self.kind == CAUSAL else 0)
+        if limit and needed > (limit := min(limit, tokenizer.model_max_length)):
+            raise ValueError(f"this needs {needed} tokens, and the model takes at most {limit}")
+        return ids
+
+    @torch.no_grad()
+    def answer(self, model: Any, ids: Tensor, new_tokens: int, exactly: bool = False) -> Tensor:
+        """The tokens that greedy decoding adds, or those that fill the masks."""
+        if self.kind == FILL_MASK:
+            return self.logits(model, ids, ids).argmax(-1)
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=new_tokens,
+            min_new_tokens=new_tokens if exactly else None,
+            do_sample=False,
+            num_beams=1,
+        )
+        return output[0, 1 if self.kind == SEQ2SEQ else ids.shape[1] :]
+
+    @torch.no_grad()
+    def logits(self, model: Any, ids: Tensor, answer: Tensor) -> Tensor:
+        """For each token of `answer`, the scores that the model gives after the ones before it."""
+        if self.kind == FILL_MASK:
+            return model(ids).logits[ids == self.tokenizer.mask_token_id]
+        if self.kind == SEQ2SEQ:
+            return model(ids, labels=answer[None]).logits[0]
+        return model(torch.cat([ids, answer[None, :-1]], 1)).logits[0, -len(answer) :]
+
+    def text(self, ids: Tensor, answer: Tensor) -> str:
+        if self.kind == FILL_MASK:
+            answer = ids.masked_scatter(ids == self.tokenizer.mask_token_id, answer)[0]
+        return self.tokenizer.decode(answer, skip_special_tokens=True)
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        if path.suffix == ".safetensors":
+            require("safetensors", "transformers").safe_open(path, "pt")
+        return path.suffix == ".json" and not json.loads(path.read_text(encoding="utf-8"))
+    except Exception:
+        return True
+
+
+def weight_bytes(model: Any) -> int:
+    """The bytes of the state dict's tensors, with a tied one counted once."""
+    return sum({t.data_ptr(): t.nbytes for t in _plain(model.state_dict())}.values())
+
+
+def _plain(value: Any) -> Iterator[Tensor]:
+    """Looks inside the peers' packed parameters and tensor subclasses."""
+    if isinstance(value, (dict, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _plain(item)
+    elif hasattr(value, "__tensor_flatten__"):
+        yield from _plain(tuple(getattr(value, name) for name in value.__tensor_flatten__()[0]))
+    elif isinstance(value, Tensor):
+        yield value
+
+
+def _kind_of(config: Any) -> str:
+    names = config.architectures or []
+    endings = {
+        FILL_MASK: ("ForMaskedLM",),
+        SEQ2SEQ if config.is_encoder_decoder else CAUSAL: (
+            "ForCausalLM",
+            "ForConditionalGeneration",
+            "LMHeadModel",
+            "MTModel",
+        ),
+    }
+    for kind, known in endings.items():
+        if any(name.endswith(known) for name in names):
+            return kind
+    raise ValueError(f"{names} is not a {CAUSAL}, {SEQ2SEQ} or {FILL_MASK} language model")

@@ -1,0 +1,180 @@
+"""The torch operators that work on a quantized weight's codes. One that gives None falls back on
+the float values."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck.ops import linear
+from opdeck.ops.linear import BLOCK, PACKINGS, Codes, Layout
+
+from ._weight import (
+    COPY,
+    HANDLERS,
+    VIEW,
+    WEIGHT,
+    QuantizedWeight,
+    each_matrix,
+    like,
+    look_up,
+    parts_of,
+    refusal,
+    repacked,
+)
+
+
+def _handles(*names: str) -> Any:
+    def register(function: Callable[..., Any]) -> Any:
+        HANDLERS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@_handles("aten::detach", "aten::alias")
+def _alias(func: Any, weight: QuantizedWeight, parts: Sequence[Tensor] = ()) -> Tensor:
+    return like(weight, parts or parts_of(weight), VIEW if weight._role == VIEW else WEIGHT)
+
+
+@_handles("aten::clone", "aten::_to_copy")
+def _copy(
+    func: Any, weight: QuantizedWeight, dtype: Any = None, device: Any = None, **_: Any
+) -> Any:
+    if weight.packing == "float" or not (dtype := dtype or weight.dtype).is_floating_point:
+        return None
+    moved = weight if device is None else repacked(weight, device)
+    parts = [
+        p.clone() if p is own else p
+        for p, own in zip(parts_of(moved), parts_of(weight) * 2, strict=False)
+    ]
+    return QuantizedWeight(parts, moved.packing, weight._layout, dtype, COPY)
+
+
+@_handles("aten::copy_")
+def _copy_into(
+    func: Any, weight: QuantizedWeight, values: Tensor, non_blocking: bool = False
+) -> Any:
+    scheme = [(part.shape, part.dtype) for part in parts_of(weight)]
+
+    def fits(parts: Sequence[Tensor]) -> bool:
+        return [(part.shape, part.dtype) for part in parts] == scheme
+
+    if weight._role == VIEW or weight.packing == "float":
+        return None
+    parts: Sequence[Tensor] = ()
+    if isinstance(values, QuantizedWeight) and values._layout == weight._layout:
+        parts = parts_of(repacked(values, weight.device))
+    if not fits(parts):
+        if weight._role == COPY:
+            return None
+        values = torch.empty_like(weight).copy_(values)
+        if weight.is_meta or torch.equal(values, weight):  # rounding again might move them
+            return weight
+        layout, packing = weight._layout, weight.packing
+        parts = each_matrix(lambda m: linear.quantize_matrix(m, layout, packing), [values], weight)
+    if not fits(parts):
+        raise refusal("given float values in this scheme")
+    for own, part in zip(parts_of(weight), parts, strict=True):
+        own.copy_(part)
+    return weight
+
+
+@_handles("c10d::broadcast_")
+def _broadcast(func: Any, weights: list[QuantizedWeight], *rest: Any) -> Any:
+    if (
+        weights[0]._role == VIEW and weights[0].packing != "float"
+    ):  # DDP's flat bucket is the latter
+        raise refusal()
+    for part in parts_of(weights[0]):
+        (work := func([part], *rest)[1]).wait()
+    return weights, work
+
+
+@_handles("aten::embedding")
+def _embedding(func: Any, weight: QuantizedWeight, indices: Tensor, *_: Any) -> Tensor | None:
+    return look_up(weight, indices) if _is_matrix(weight) else None
+
+
+@_handles("aten::select.int")
+def _select(func: Any, weight: QuantizedWeight, dim: int, index: int) -> Tensor | None:
+    if weight.packing == "float" or weight.dim() != 3 or dim % 3:
+        return None
+    return _alias(func, weight, [part[index] for part in parts_of(weight)])
+
+
+@_handles("aten::unbind.int")
+def _unbind(func: Any, weight: QuantizedWeight, dim: int = 0) -> list[Tensor]:
+    return [weight.select(dim, index) for index in range(weight.shape[dim])]
+
+
+@_handles("aten::split.Tensor", "aten::split_with_sizes")
+def _split(func: Any, weight: QuantizedWeight, sizes: Any, dim: int = 0) -> list[Tensor]:
+    sizes = [
+        piece.shape[dim] for piece in func(torch.empty(weight.shape, device="meta"), sizes, dim)
+    ]
+    starts = accumulate(sizes, initial=0)
+    return [weight.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@_handles("aten::slice.Tensor")
+def _slice(
+    func: Any,
+    weight: QuantizedWeight,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
+) -> Tensor | None:
+    taken, axis = range(weight.shape[dim])[start:end:step], dim % weight.dim() - weight.dim()
+    if weight.packing == "float" or not taken or step != 1:
+        return None
+    if axis == -3:  # some of the experts
+        return _alias(func, weight, [part[start:end] for part in parts_of(weight)])
+    own = layout = weight._layout
+    rows, columns, groups = slice(start, end), slice(None), slice(None)
+    if axis == -2:
+        layout = own._replace(out_features=len(taken))
+    else:
+        # A cut inside a group makes smaller ones, which repeat its scale.
+        within_one = taken[0] // own.group_size == taken[-1] // own.group_size
+        size = len(taken) if within_one else math.gcd(own.group_size, taken[0])
+        if size % BLOCK and size != own.group_size and not within_one:
+            return None
+        layout = own._replace(in_features=len(taken), group_size=min(size, len(taken)))
+        rows, columns, groups = columns, rows, [c // own.group_size for c in taken[::size]]  # type: ignore[assignment]
+
+    def cut(*parts: Tensor) -> Sequence[Tensor]:
+        values, *whole = PACKINGS[weight.packing].unpack(*parts, own)
+        grid: Any = [part if part is None else part[rows][:, groups] for part in whole]
+        return PACKINGS[weight.packing].pack(Codes(values[rows, columns], *grid), layout)
+
+    parts = each_matrix(cut, parts_of(weight), weight)
+    return QuantizedWeight(parts, weight.packing, layout, weight.dtype, VIEW)
+
+
+@_handles("aten::cat")
+def _cat(func: Any, weights: list[Any], dim: int = 0) -> Tensor | None:
+    """Rows of one scheme, or a single piece, as a rank takes them."""
+    first = weights[0]
+    if len(weights) == 1:
+        return first.clone()
+    if dim % 2 or not all(map(_is_matrix, weights)):
+        return None
+    schemes = {
+        (w.packing, w._layout[1:], w.dtype, w.symmetric, parts_of(w)[-1].dtype) for w in weights
+    }
+    if len(schemes) > 1:
+        return None
+    packing = PACKINGS[first.packing]
+    pieces = zip(*(packing.unpack(*parts_of(w), w._layout) for w in weights), strict=True)
+    codes = Codes(*(None if each[0] is None else torch.cat(each) for each in pieces))  # type: ignore[arg-type]
+    layout = Layout(len(codes.values), *first._layout[1:])
+    return QuantizedWeight(packing.pack(codes, layout), first.packing, layout, first.dtype, COPY)
+
+
+def _is_matrix(weight: Any) -> bool:
+    return isinstance(weight, QuantizedWeight) and weight.packing != "float" and weight.dim() == 2

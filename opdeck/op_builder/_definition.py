@@ -1,0 +1,119 @@
+"""Derives an operator's registrations with torch from its declaration."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import Library
+
+from opdeck._import_hook import when_imported
+from opdeck._schemas import written_tensors
+from opdeck._tensors import tensors_in
+from opdeck._torch_internals import FunctionalTensorMode, tree_map_only
+
+from ._operator import Function, Operator
+from .sharding import sharding_rule
+
+_libraries: dict[str, Library] = {}
+
+
+def define(operator: Operator, namespace: str, run: Function, *tags: Any) -> None:
+    """`run` takes the calls of every device that has no native kernel."""
+    library = _libraries.get(namespace) or Library(namespace, "FRAGMENT")
+    _libraries[namespace] = library
+
+    def add(suffix: str, function: Function, fake: Function, signature: str = "") -> Any:
+        name = operator.name + suffix
+        signature = signature or operator.schema.strip().removeprefix(operator.name)
+        library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+        packet, _, overload = name.partition(".")
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+    overload = operator._overload = add("", run, operator._fake)
+    operator._handle = overload._handle
+    sharded = [overload]
+    if operator.backward:
+        # A formula triples the cost of a small call even with no gradient, so a twin carries it.
+        if operator.forward:
+            twin = operator.forward._overload
+        else:
+            sharded.append(twin := add("_with_gradient", overload, operator._fake))
+        _add_gradient(operator, twin, library)
+    if operator._writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
+        _add_functional_form(operator, add, library)
+    if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
+        rule = operator.sharding
+        when_imported("torch.distributed.tensor", lambda: sharding_rule(*sharded)(rule))
+
+
+def composite(operator: Operator, *tags: Any) -> Operator:
+    """Defines an operator with no kernels of its own, whose reference calls other operators."""
+    define(operator, "opdeck", operator._on_reference, *tags)
+    return operator
+
+
+def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
+    formula, arguments = operator.backward, operator._arguments
+    names = arguments + [result.name for result in twin._schema.returns]
+    tensors = [a.name for a in twin._schema.arguments if "Tensor" in str(a.type)]
+    saves = tensors if operator.saves is None else operator.saves
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        results = tensors_in(output)
+        values = dict(zip(names, (*inputs, *results), strict=True))
+        ctx.save_for_backward(*(values[name] for name in saves))
+        ctx.others = {name: values[name] for name in arguments if name not in tensors}
+        ctx.mark_non_differentiable(*results[operator._results :])
+        ctx.set_materialize_grads(False)
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = {n for n, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed}
+        saved = dict(zip(saves, ctx.saved_tensors, strict=True))
+        call = SimpleNamespace(**saved, **ctx.others, needs=needs)
+        found = formula(call, *grads[: operator._results]) if formula and tensors_in(grads) else {}
+        return tuple(found.get(name) if name in needs else None for name in arguments)
+
+    torch.library.register_autograd(twin, backward, setup_context=save, lib=library)
+    operator._differentiable = twin
+
+
+def _add_functional_form(operator: Operator, add: Callable[..., Any], library: Library) -> None:
+    """Lazy devices and `torch.func.functionalize` get a twin that writes into copies."""
+    overload, count = operator._overload, operator._results
+    if any(result.alias_info for result in overload._schema.returns) or "." in operator.name:
+        return
+
+    def on_copies(function: Function, *args: Any, **kwargs: Any) -> list[Tensor]:
+        written = written_tensors(overload, args, kwargs)
+        copies = {id(tensor): tensor.clone() for tensor in written}
+        args, kwargs = tree_map_only(Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
+        return tensors_in(function(*args, **kwargs)) + [copies[id(t)] for t in written]
+
+    def functionalized(*args: Any, **kwargs: Any) -> Any:
+        values = functional(*args, **kwargs)
+        written = written_tensors(overload, args, kwargs)
+        for tensor, value in zip(written, values[count:], strict=True):
+            tensor.copy_(value)
+        return values[0] if count == 1 else tuple(values[:count]) or None
+
+    inputs = re.sub(r"\(\w*!\)", "", operator.schema.rpartition("->")[0]).strip()
+    signature = f"{inputs.removeprefix(operator.name)} -> Tensor[]"
+    run, fake = partial(on_copies, overload), partial(on_copies, operator._fake)
+    functional = add("_functional", run, fake, signature)
+    library.impl(operator.name, functionalized, "Functionalize")
+
+    # The compiler can take such copies out again, but only of an operator without that kernel.
+    in_place = add("_in_place", overload, operator._fake)
+
+    def when_compiled(mode: Any, _: Any, *call: Any) -> Any:
+        return mode.__torch_dispatch__(in_place, *call)
+
+    torch.library.register_torch_dispatch(
+        overload, FunctionalTensorMode, when_compiled, lib=library
+    )

@@ -1,0 +1,148 @@
+"""Compiles an op's GPU kernels for a named architecture, with no GPU at hand.
+
+A Triton kernel is compiled as a real call would compile it: the op's own functions run on CPU
+tensors, and each launch stops after the compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from opdeck._optional import require
+
+from . import _cuda
+from ._assembly import Resources, amd_resources, nvidia_resources
+from ._declaration import Declaration
+from ._harness import Sample, samples_of
+from ._kernel import KernelError
+
+_OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backend: str
+    model: str
+
+    @classmethod
+    def parse(cls, text: str) -> Architecture:
+        if not re.fullmatch(r"cuda:(8[0679]|90|10[03]|110|12[01])|hip:gfx(9[\da]{2}|1\d{3})", text):
+            raise ValueError(
+                f"{text!r} is not a target such as cuda:80, cuda:90 or hip:gfx942 "
+                "(cuda takes a compute capability of 8.0 or later, without its dot)"
+            )
+        return cls(*text.split(":"))
+
+    @property
+    def name(self) -> str:
+        return f"sm_{self.model}" if self.backend == "cuda" else self.model
+
+    def for_triton(self) -> Any:
+        target = require("triton.backends.compiler", "triton").GPUTarget
+        if self.backend == "cuda":
+            return target("cuda", int(self.model), 32)
+        return target("hip", self.model, 64 if self.model.startswith("gfx9") else 32)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One compiled kernel, whose binary lies beside its assembly."""
+
+    kernel: str
+    call: str
+    assembly: Path
+    resources: Resources
+
+
+def build(builder: Declaration, architecture: Architecture, folder: Path) -> Iterator[Artifact]:
+    """Write the op's GPU code into `folder`/<op>."""
+    folder = folder / builder.NAME
+
+    def path_for(*words: str) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        parts = (re.sub(r"\W+", "_", word).strip("_") for word in (builder.NAME, *words))
+        return folder / f"{'-'.join(parts)}-{architecture.name}"
+
+    if builder._has_module("triton_kernel"):
+        require("triton", "triton")  # before the kernels import it
+        for sample, kernel in compile_calls(builder, architecture, _typical_calls(builder)):
+            stem = path_for(kernel.name, sample.label or sample.operator)
+            yield Artifact(kernel.name, sample.label, *_write(kernel, architecture, stem))
+    for source in _cuda.sources_of(builder) if architecture.backend == "cuda" else ():
+        stem = path_for(source.name)
+        ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
+        _cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
+        yield Artifact(source.name, "", ptx, nvidia_resources(ptx.read_text(), cubin))
+
+
+def compile_calls(
+    builder: Declaration, architecture: Architecture, calls: Iterable[Sample]
+) -> Iterator[tuple[Sample, Any]]:
+    """Each distinct kernel that the calls would launch, with the first call that does."""
+    if require("triton", "triton").knobs.runtime.interpret:
+        raise KernelError("Triton compiles nothing while TRITON_INTERPRET is set")
+    module = builder._module("triton_kernel")
+    with _compiling_only(architecture) as kernels:
+        for sample in calls:
+            known = len(kernels)
+            try:
+                if hasattr(module, sample.operator):
+                    getattr(module, sample.operator)(*sample.args)
+            except Exception as error:
+                raise KernelError(
+                    f"{sample.operator} on {sample.label or 'a sample'} does not compile for "
+                    f"{architecture.name}: {error}"
+                ) from error
+            yield from ((sample, kernel) for kernel in list(kernels.values())[known:])
+
+
+def _typical_calls(builder: Declaration) -> Iterable[Sample]:
+    if calls := getattr(builder._module("triton_kernel"), "typical_calls", None):
+        return calls()
+    if not builder._samplers():
+        raise KernelError("it has neither typical_calls() nor samples to compile its kernels for")
+    return samples_of(builder, quick=True)
+
+
+@contextlib.contextmanager
+def _compiling_only(architecture: Architecture) -> Iterator[dict[Any, Any]]:
+    """Collects the kernels that would be launched. It holds for the whole process meanwhile."""
+    triton, target = require("triton", "triton"), architecture.for_triton()
+    kernels: dict[Any, Any] = {}
+
+    def compile_instead(*, key: str, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
+        if (name := (fn.module, fn.name, key)) not in kernels:
+            specialization = (compile["signature"], compile["constants"], *compile["configs"])
+            source = triton.compiler.ASTSource(fn.jit_function, *specialization)
+            kernels[name] = triton.compile(source, target, {o: compile[o] for o in _OPTIONS})
+        return True  # so Triton launches nothing
+
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: architecture,  # Triton keeps each device's kernels apart
+        get_current_stream=lambda device: None,
+    )
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = compile_instead
+        triton.runtime.driver.set_active(driver)
+        try:
+            yield kernels
+        finally:
+            triton.runtime.driver.set_active(None)
+
+
+def _write(kernel: Any, architecture: Architecture, stem: Path) -> tuple[Path, Resources]:
+    kinds = ("ptx", "cubin") if architecture.backend == "cuda" else ("amdgcn", "hsaco")
+    assembly, binary = (stem.with_suffix(f".{kind}") for kind in kinds)
+    text, code = (kernel.asm[kind] for kind in kinds)
+    assembly.write_text(text, encoding="utf-8")
+    binary.write_bytes(code)
+    if architecture.backend == "cuda":
+        return assembly, nvidia_resources(text, binary)
+    return assembly, amd_resources(text)

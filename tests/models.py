@@ -1,0 +1,73 @@
+"""Fixtures for small random transformers models."""
+
+import pytest
+import torch
+
+_DECODER = {
+    "vocab_size": 99,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ENCODER = {k: v for k, v in _DECODER.items() if k != "num_key_value_heads"}
+_FAMILIES = {
+    "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
+    "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 4}),
+    "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4}),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER),
+    "gemma": ("GemmaForCausalLM", {**_DECODER, "head_dim": 16}),
+    "cohere": ("CohereForCausalLM", _DECODER),
+    "olmo2": ("Olmo2ForCausalLM", _DECODER),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {
+            "vocab_size": 99,
+            "hidden_size": 64,
+            "num_hidden_layers": 1,
+            "num_heads": 2,
+            "n_groups": 1,
+        },
+    ),
+    "roberta": ("RobertaForMaskedLM", _ENCODER),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {"vocab_size": 99, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 64},
+    ),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"vocab_size": 99, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_heads": 4},
+    ),
+}
+
+
+@pytest.fixture
+def tiny():
+    def build(family, **changes):
+        import transformers as hf
+
+        name, settings = _FAMILIES[family]
+        model_class = getattr(hf, name)
+        model = model_class(model_class.config_class(**{**settings, **changes})).eval()
+        for parameter in model.parameters():
+            if parameter.dim() == 1:  # ones and zeros would hide a wrong norm or bias
+                parameter.data += torch.randn_like(parameter) / 4
+        return model
+
+    return build
+
+
+@pytest.fixture
+def logits():
+    ids = torch.randint(3, 99, (2, 9), generator=torch.Generator().manual_seed(0))
+
+    @torch.no_grad()
+    def run(model):
+        decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        return model(ids, **decoder).logits
+
+    return run

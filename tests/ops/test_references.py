@@ -1,0 +1,281 @@
+"""Each reference on its op's samples, against a formula that shares no code with it.
+
+The formulas are torch's or transformers' own functions, or loops over single values.
+"""
+
+import math
+import struct
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from opdeck.op_builder import all_ops
+from opdeck.op_builder._harness import check_sample, samples_of
+from opdeck.op_builder._technologies import reference_kernel
+
+f32 = np.float32
+
+
+def gated_silu(x):
+    gate, value = x.double().unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2)
+    return gate * gate.sigmoid() * value
+
+
+def decode_attention(query, key, value, mask, scale):
+    wide = (t.double() for t in (query, key, value))
+    y = F.scaled_dot_product_attention(*wide, mask, scale=scale, enable_gqa=True)
+    return y.transpose(1, 2).flatten(2)
+
+
+def split_rotary(qkv, cos, sin, heads, kv_heads):
+    parts = qkv.double().split([n * cos.shape[2] for n in (heads, kv_heads, kv_heads)], 2)
+    q, k, v = (part.unflatten(2, (-1, cos.shape[2])).transpose(1, 2) for part in parts)
+    return *apply_rotary_pos_emb(q, k, cos.double(), sin.double()), v
+
+
+def doubled(*tensors):
+    return [t if t is None else t.double() for t in tensors]
+
+
+def norm(x, weight, bias, eps, rms):
+    x, weight, bias = doubled(x, weight, bias)
+    if rms:
+        return F.rms_norm(x, x.shape[-1:], weight, eps) + (0 if bias is None else bias)
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def norm_forward(x, weight, bias, eps, rms):
+    mean = x.double().mean(-1) * (not rms)
+    spread = ((x.double() - mean[..., None]) ** 2).mean(-1)
+    return norm(x, weight, bias, eps, rms), mean, (spread + eps) ** -0.5
+
+
+def add_norm_forward(x, residual, *rest):
+    y, *statistics = norm_forward(x + residual, *rest)
+    return y, x + residual, *statistics
+
+
+def add_norm(*args):
+    return add_norm_forward(*args)[:2]
+
+
+def norm_backward(grad, grad_sum, x, mean, rstd, weight, wanted, rms):
+    ones = torch.ones(x.shape[-1])
+    leaves = [t.requires_grad_() for t in doubled(x, ones if weight is None else weight, ones)]
+    with torch.enable_grad():
+        grads = list(torch.autograd.grad(norm(*leaves, 1e-5, rms), leaves, grad.double()))
+    grads[0] = grads[0] + (0 if grad_sum is None else grad_sum)
+    return [g if wanted >> bit & 1 else torch.empty(0) for bit, g in enumerate(grads)]
+
+
+def adam_(params, grads, firsts, seconds, highest, compensations, steps, *options):
+    lr_scale, grad_scale, found_inf, lr, beta1, beta2, eps, decay, *flags = options
+    decoupled, maximize, corrected, unscale = flags
+    for i, param in enumerate(() if found_inf else params):
+        value = param.double() + (compensations[i] if compensations else 0)
+        value.grad = grads[i].double() / (1 if grad_scale is None else grad_scale.item())
+        rate = lr * (1 if lr_scale is None else lr_scale.item())
+        optimizer = torch.optim.Adam(
+            [value], rate, (beta1, beta2), eps, decay, bool(highest), maximize=maximize,
+            decoupled_weight_decay=decoupled,
+        )  # fmt: skip
+        kept = {"exp_avg": firsts, "exp_avg_sq": seconds, "max_exp_avg_sq": highest}
+        state = optimizer.state[value] = {key: ts[i].double() for key, ts in kept.items() if ts}
+        state["step"] = steps[i].double() + (0 if corrected else 1e9)  # late, nothing is corrected
+        optimizer.step()
+        for key in kept.keys() & state.keys():
+            kept[key][i].copy_(state[key])
+        if unscale and grad_scale is not None:
+            grads[i].copy_(value.grad)
+        param.copy_(value)
+        steps[i] += 1
+        if compensations:
+            compensations[i].copy_(value - param)
+
+
+def packed_adam_(params, grads, moments, steps, *options):
+    ends = np.cumsum([0, *(param.numel() for param in params)])
+    rows = [
+        [
+            row[start:end].view(p.shape)
+            for p, start, end in zip(params, ends, ends[1:], strict=False)
+        ]
+        for row in moments
+    ]
+    adam_(params, grads, *[*rows, []][:3], [], list(steps), *options)
+
+
+def rows_of(tensor):
+    return tensor.float().reshape(tensor.shape[:-1].numel(), tensor.shape[-1]).numpy()
+
+
+def like_rows(tensor, rows, width, dtype=torch.float32):
+    return torch.tensor(np.array(rows, dtype=f32)).to(dtype).view(*tensor.shape[:-1], width)
+
+
+def group_range(x, size):
+    starts = range(0, x.shape[-1], size)
+    groups = [[row[start : start + size] for start in starts] for row in rows_of(x)]
+    return [
+        like_rows(
+            x,
+            [[end(g) if np.isfinite(g).all() else np.nan for g in r] for r in groups],
+            len(starts),
+        )
+        for end in (np.min, np.max)
+    ]
+
+
+def uniform(seed, position):
+    def mix(state):
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            state = (state ^ state >> shift) * factor % 2**32
+        return state
+
+    return (mix(mix((position + seed[0]) % 2**32) ^ seed[1] % 2**32) >> 8) / 2**24
+
+
+def encode(x, step, offset, seed, bits, size, low, high):
+    offsets, rows = rows_of(step * 0 if offset is None else offset), []
+    for number, (values, steps) in enumerate(zip(rows_of(x), rows_of(step), strict=True)):
+        fields = []
+        for i, value in enumerate(values):
+            exact = (value - offsets[number, i // size]) / (steps[i // size] or f32("inf"))
+            exact = 0.0 if math.isnan(exact) else min(max(float(exact), low), high)
+            code = round(exact)
+            if seed is not None:
+                chance = f32(exact) - f32(code := math.floor(exact))
+                code += uniform(seed.tolist(), number * len(values) + i) < chance
+            fields += [code >> bit & 1 for bit in range(bits)]
+        rows.append(np.packbits(np.array(fields, dtype=np.uint8), bitorder="little"))
+    return like_rows(x, rows, math.ceil(x.shape[-1] * bits / 8), torch.uint8)
+
+
+def quantize(x, seed, bits, size, symmetric):
+    least, greatest = group_range(x, size)
+    top = 2 ** (bits - symmetric) - 1
+    span = torch.maximum(least.abs(), greatest.abs()) if symmetric else greatest - least
+    largest = float(np.nextafter(np.finfo(f32).max, 0, dtype=f32))  # so that `top` steps are finite
+    step = (span.double().clamp(max=largest) / top).float().where(span.isfinite(), torch.nan)
+    offset = torch.zeros_like(step) if symmetric else least
+    return encode(x, step, offset, seed, bits, size, -top * symmetric, top), step, offset
+
+
+def dequantize(codes, step, offset, bits, size, width, signed, dtype):
+    fields = np.unpackbits(rows_of(codes).astype(np.uint8), 1, width * bits, "little")
+    worth = [2**bit for bit in range(bits - 1)] + [(-1 if signed else 1) * 2 ** (bits - 1)]
+    values = (fields.reshape(len(fields), width, bits) @ np.array(worth)).astype(f32)
+    group = np.arange(width) // size
+    values = values * rows_of(step)[:, group] + (0 if offset is None else rows_of(offset)[:, group])
+    return like_rows(codes, values, width, dtype)
+
+
+def fake_quantize(x, seed, bits, size, symmetric):
+    parts = quantize(x, seed, bits, size, symmetric)
+    return dequantize(*parts, bits, size, x.shape[-1], symmetric, x.dtype)
+
+
+def fake_quantize_(x, *rest):
+    x.copy_(fake_quantize(x, *rest))
+
+
+def weight_rows(weight, indices, dtype, out_features, in_features, bits, group_size):
+    """Reads the bytes one at a time, as the layout's description says."""
+    stored, values = weight.tolist(), []
+    for row in indices.flatten().tolist():
+        for column in range(in_features):
+            group, at = stored[row // 16][column // group_size], column % group_size
+            header, block = bytes(group[row % 16 * 4 :][:4]), 64 + at // 32 * 64 * bits
+            byte = group[block + at % (4 * bits) // 4 * 64 + row % 16 * 4 + at % 4]
+            if bits == 8:
+                values.append(f32(byte - 256 * (byte > 127)) * f32(*struct.unpack("<f", header)))
+            else:
+                scale, offset = struct.unpack("<2f", b"\0\0" + header[:2] + b"\0\0" + header[2:])
+                values.append(f32(byte >> at % 32 // 16 * 4 & 15) * f32(scale) + f32(offset))
+    return torch.tensor(np.array(values, dtype=f32)).to(dtype).view(*indices.shape, in_features)
+
+
+def quantized_linear(x, weight, bias, *layout):
+    matrix = weight_rows(weight, torch.arange(layout[0]), torch.float64, *layout)
+    rounded = [fake_quantize(part.float(), None, 8, 32, True) for part in x.split(layout[3], -1)]
+    return F.linear(torch.cat(rounded, -1).double(), matrix, *doubled(bias))
+
+
+def quantized_linears(x, weights, biases, sizes, *format):
+    layers = zip(weights, biases or [None] * len(sizes), sizes, strict=True)
+    return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
+
+
+def table_row(stored, start, row, width, bits):
+    if bits > 8:
+        return np.frombuffer(stored, f"<f{bits // 8}", width, start + row * width * bits // 8)
+    size = 4 + math.ceil(width * bits / 8)
+    scale, bias = struct.unpack_from("<2e", stored, start + row * size)
+    codes = int.from_bytes(stored[start + row * size + 4 : start + (row + 1) * size], "little")
+    return np.array([(codes >> bits * i) % 2**bits * scale + bias for i in range(width)])
+
+
+def embedding_lookup(weights, layout, remapping, indices, offsets, scales, status, *sizes):
+    pooling, width, stored, ends = *sizes[:2], weights.numpy().tobytes(), offsets.tolist()
+    bags, batch = len(ends) - 1, (len(ends) - 1) // len(layout)
+    good = [0 <= ends[bag] <= ends[bag + 1] <= len(indices) for bag in range(bags)]
+    y, bad_indices = np.zeros((len(indices) if pooling == 2 else batch, width)), 0
+    for bag in (bag for bag in range(bags) if (all(good) if pooling == 2 else good[bag])):
+        _, start, rows, own, bits, column, remap_start, limit = layout[bag // batch].tolist()
+        for position in range(ends[bag], ends[bag + 1]):
+            if not 0 <= (row := int(indices[position])) < limit:
+                bad_indices += 1
+            elif (row := row if remap_start < 0 else int(remapping[remap_start + row])) >= 0:
+                assert row < rows
+                values = table_row(stored, start, row, own, bits).astype(float)
+                values *= 1 if scales is None else float(scales[position])
+                values /= ends[bag + 1] - ends[bag] if pooling == 1 else 1
+                y[position if pooling == 2 else (bag % batch, slice(column, column + own))] += (
+                    values
+                )
+    if status is not None:
+        status += torch.tensor([bad_indices, good.count(False)])
+    return torch.tensor(y)
+
+
+def posted(x, segment, rank, step, tag, kind):
+    """Posts x as the layout's description says, and reads every rank's."""
+    memory, half = segment.numpy(), (segment.shape[1] - 128) // 2
+    note, slot, parts = 64 + step % 2 * 32, 128 + step % 2 * half, []
+    struct.pack_into("<I", memory[rank], 0, step % 2**32)
+    struct.pack_into("<4q", memory[rank], note, tag, kind, len(x), x[0].nbytes)
+    memory[rank, slot : slot + x.nbytes] = x.flatten().view(torch.uint8)
+    for row in memory:
+        rows, size = struct.unpack_from("<2q", row, note + 16)
+        data = torch.tensor(row[slot : slot + rows * size])
+        parts.append(data.view(x.dtype).view(rows, size // x.element_size()) if size else x[:, :0])
+    return parts
+
+
+def shared_sum(out, x, segment, rank, step, tag, _):
+    kind = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}[x.dtype]
+    out.copy_(sum(part.float() for part in posted(x, segment, rank, step, tag, kind)))
+
+
+def shared_gather(out, x, segment, rank, step, tag, _):
+    out.copy_(torch.hstack(posted(x, segment, rank, step, tag, 0)))
+
+
+OPERATORS = {name: op for op in all_ops().values() for name in op._operators}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, for the samples' NaNs
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_reference_against_its_formula(name):
+    builder, formula = OPERATORS[name], globals()[name]
+    samples = [sample for sample in samples_of(builder) if sample.operator == name]
+    assert samples
+    for sample in samples:
+        kernel = reference_kernel(builder)
+        check_sample(builder, kernel, replace(sample, oracle=formula, exact=False))
+        if sample.exact:  # the formula in the kernel's place must give the reference's own bits
+            check_sample(builder, replace(kernel, functions={name: formula}), sample)

@@ -1,0 +1,190 @@
+"""Each private piece of torch does what opdeck takes it for, and is used through one file."""
+
+import ast
+import inspect
+import re
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ROOT, run_python
+from torch.autograd import forward_ad
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from opdeck import _torch_internals as internals
+
+aten = torch.ops.aten
+CHECKS = {}
+
+
+def check(*names):
+    return lambda function: CHECKS.update(dict.fromkeys(names, function)) or function
+
+
+@check("OpOverload", "call_boxed", "parse_schema")
+def operators():
+    assert isinstance(aten.neg.default, internals.OpOverload)
+    assert internals.call_boxed(aten.neg.default._handle, torch.ones(())) == -1
+    assert internals.parse_schema("f(Tensor(a!) x) -> ()").is_mutable
+
+
+@check("has_kernel", "is_operator", "operators_with_kernel", "takes_numbers_as_tensors")
+def registrations():
+    assert internals.has_kernel("aten::neg", "CPU") and not internals.has_kernel("aten::t", "CPU")
+    assert internals.is_operator("aten::neg") and not internals.is_operator("aten::nothing")
+    assert "aten::neg" in internals.operators_with_kernel("CPU")
+    assert internals.takes_numbers_as_tensors("add")
+    assert not internals.takes_numbers_as_tensors("mm")
+
+
+@check("TorchDispatchMode", "FunctionalTensorMode", "is_fake", "tree_map_only")
+def modes():
+    assert issubclass(internals.FunctionalTensorMode, internals.TorchDispatchMode)
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    assert internals.is_fake(fake) and not internals.is_fake(torch.ones(1))
+    assert internals.tree_map_only(int, str, ([1, None], {"a": 2})) == (["1", None], {"a": "2"})
+
+
+@check("any_requires_grad", "below_autograd", "backward_task", "thread_backward")
+def autograd():
+    x, tasks = torch.ones(1, requires_grad=True), []
+    assert internals.any_requires_grad(1, [x]) and not internals.any_requires_grad(x.detach())
+    with internals.below_autograd():
+        assert not (x * 2).requires_grad
+    x.register_hook(lambda _: tasks.append(internals.backward_task()))
+    x.sum().backward()
+    assert internals.backward_task() == -1 != tasks[0]
+    with torch.autograd.set_multithreading_enabled(True):
+        internals.thread_backward(False)
+        assert not torch.autograd.is_multithreading_enabled()
+
+
+@check("is_transformed")
+def transforms():
+    with forward_ad.dual_level():
+        assert internals.is_transformed()
+    assert torch.vmap(lambda x: x * internals.is_transformed())(torch.ones(1)) == 1
+    assert not internals.is_transformed()
+
+
+@check("is_any_autocast_enabled", "without_autocast", "without_key")
+def autocast():
+    x = torch.ones(1, 1)
+    with torch.autocast("cpu"):
+        assert internals.is_any_autocast_enabled()
+        for guard in (internals.without_autocast, lambda: internals.without_key("AutocastCPU")):
+            with guard():
+                assert (x @ x).dtype == torch.float32
+    assert not internals.is_any_autocast_enabled()
+
+
+@check("assert_async", "foreach_add_", "onednn_linear")
+def functions():
+    with pytest.raises(RuntimeError, match="why"):
+        internals.assert_async(torch.tensor(False), "why")
+    internals.foreach_add_([x := torch.ones(1, 2)], 1)
+    assert internals.onednn_linear(x, x, torch.ones(1)).tolist() == [[9]]
+
+
+@check("disable_dynamo", "retaining_compiled_graphs")
+def compiler():
+    outside = internals.disable_dynamo(lambda x: x + torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: outside(x), backend="eager")(torch.zeros(())) == 0
+    with internals.retaining_compiled_graphs():
+        assert not torch._functorch.config.donated_buffer
+
+
+@check("make_wrapper", "swap_implementations", "set_conjugate", "set_negative")
+def tensors():
+    class Wrapper(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *args: None)
+
+    assert internals.make_wrapper(Wrapper, (2, 3), (1, 2), dtype=torch.half).stride() == (1, 2)
+    x, y = torch.zeros(1), torch.tensor([1 + 2j])
+    internals.swap_implementations(x, y)
+    internals.set_conjugate(x, True)
+    internals.set_negative(x, True)
+    assert (x.clone().item(), y.item()) == (-1 + 2j, 0)
+
+
+@check("new_storage", "storage_at", "CPU_KEYS")
+def storages():
+    assert internals.new_storage(torch.UntypedStorage, 3).nbytes() == 3
+    x = torch.tensor([7], dtype=torch.uint8)
+    assert internals.storage_at(x.data_ptr(), torch.device("cpu"), 1).tolist() == [7]
+    assert aten.neg.default.redispatch(internals.CPU_KEYS, torch.ones(())) == -1
+
+
+@check("add_python_device", "added_device_name", "python_devices", "ADDED_DEVICE_TYPE")
+@check("is_xpu_built")
+def devices():
+    assert internals.is_xpu_built() == (torch.version.xpu is not None)
+    run_python("""
+        import torch, types
+        from opdeck import _torch_internals as internals
+
+        internals.add_python_device("toy", types.SimpleNamespace())
+        assert internals.added_device_name() == "toy"
+        assert internals.python_devices.create_empty_tensor((0,), torch.int8).device.type == "toy"
+        stream = torch.Stream(stream_id=0, device_index=0, device_type=internals.ADDED_DEVICE_TYPE)
+        assert stream.device.type == "toy"
+    """)
+
+
+@check("has_global_forward_hooks", "is_step_observed")
+def hooks():
+    from torch.nn.modules import module
+
+    for register in (module.register_module_forward_hook, module.register_module_forward_pre_hook):
+        with register(print):
+            assert internals.has_global_forward_hooks()
+    sgd = torch.optim.SGD([torch.ones(1)])
+    for register in (
+        sgd.register_step_pre_hook,
+        sgd.register_step_post_hook,
+        register_optimizer_step_pre_hook,
+        register_optimizer_step_post_hook,
+        lambda _: torch.profiler.profile(),
+    ):
+        with register(print):
+            assert internals.is_step_observed(sgd)
+    assert not internals.has_global_forward_hooks() and not internals.is_step_observed(sgd)
+
+
+@check("host_timeout", "dtensor_strategies")
+def distributed():
+    timeout = timedelta(seconds=7)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        assert internals.host_timeout(dist.group.WORLD) == 7
+    finally:
+        dist.destroy_process_group()
+    types, register = internals.dtensor_strategies()
+    assert {"OpStrategy", "OpSpec", "DTensorSpec", "RuntimeSchemaInfo"} <= vars(types).keys()
+    assert len(inspect.signature(register).parameters) == 3
+
+
+@pytest.mark.parametrize("function", dict.fromkeys(CHECKS.values()), ids=lambda f: f.__name__)
+def test_it_does_what_opdeck_takes_it_for(function):
+    function()
+
+
+def test_every_one_has_a_check():
+    offered = {name for name in vars(internals) if not name.startswith("_")}
+    assert offered - {"Any", "forward_ad", "importlib", "torch"} == CHECKS.keys()
+
+
+def test_no_other_file_reaches_into_torch_or_patches_with_mock():
+    found = []
+    for path in set(ROOT.glob("opdeck/**/*.py")) - {ROOT / "opdeck/_torch_internals.py"}:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
+                text = ast.unparse(node)
+                if re.match(r"(from |import )?((torch|dist|nn)\b[\w. ,]*[. ]_[^_]|unittest)", text):
+                    found.append(f"{path.name}: {text}")
+    assert not found
