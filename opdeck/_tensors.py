@@ -16,11 +16,15 @@ _HUGE_PAGE = 2 << 20
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    if not isinstance(value, (list, tuple, dict)):
+        return [value] if isinstance(value, Tensor) else []
+    found: list[Tensor] = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += tensors_in(item)
+    return found
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch.library import Library
 from opdeck._import_hook import when_imported
 from opdeck._schemas import written_tensors
 from opdeck._tensors import tensors_in
-from opdeck._torch_internals import FunctionalTensorMode, tree_map_only
+from opdeck._torch_internals import FunctionalTensorMode, below_autograd, tree_map_only
 
 from ._operator import Function, Operator
 from .sharding import sharding_rule
@@ -35,8 +35,7 @@ def define(operator: Operator, namespace: str, run: Function, *tags: Any) -> Non
         packet, _, overload = name.partition(".")
         return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
-    overload = operator._overload = add("", run, operator._fake)
-    operator._handle = overload._handle
+    operator._bind(overload := add("", run, operator._fake))
     sharded = [overload]
     if operator.backward:
         # A formula triples the cost of a small call even with no gradient, so a twin carries it.
@@ -59,9 +58,10 @@ def composite(operator: Operator, *tags: Any) -> Operator:
 
 
 def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
-    formula, arguments = operator.backward, operator._arguments
+    formula, arguments = operator.backward, list(operator._arguments)
+    plain = (operator.forward or operator)._overload
     names = arguments + [result.name for result in twin._schema.returns]
-    tensors = [a.name for a in twin._schema.arguments if "Tensor" in str(a.type)]
+    tensors = [name for name, kind in operator._arguments.items() if "Tensor" in kind]
     saves = tensors if operator.saves is None else operator.saves
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -72,6 +72,11 @@ def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
         ctx.mark_non_differentiable(*results[operator._results :])
         ctx.set_materialize_grads(False)
 
+    def forward(ctx: Any, *args: Any) -> Any:
+        with below_autograd():
+            save(ctx, args, output := plain(*args))
+        return output
+
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needs = {n for n, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed}
         saved = dict(zip(saves, ctx.saved_tensors, strict=True))
@@ -80,7 +85,9 @@ def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
         return tuple(found.get(name) if name in needs else None for name in arguments)
 
     torch.library.register_autograd(twin, backward, setup_context=save, lib=library)
-    operator._differentiable = twin
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(operator.name, (torch.autograd.Function,), methods)
+    operator._with_gradient = (function.apply, twin)
 
 
 def _add_functional_form(operator: Operator, add: Callable[..., Any], library: Library) -> None:
