@@ -16,15 +16,31 @@ def code_of(page):
     )
 
 
+def files_of(page):
+    """A block marked title="folder/file.py" is that whole file, for the page's code to use."""
+    marked = r'^```\w+ title="(\S+\.\w+)"\n(.*?)^```'
+    return dict(re.findall(marked, page.read_text(), re.MULTILINE | re.DOTALL))
+
+
 def name_of(page):
     return str(page.relative_to(ROOT))
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=name_of)
 def test_the_samples_run(page, tmp_path):
-    script = tmp_path / "sample.py"
-    script.write_text(code_of(page))
-    run(sys.executable, script, cwd=tmp_path)
+    for name, text in {**files_of(page), "sample.py": code_of(page)}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    run(sys.executable, "sample.py", cwd=tmp_path)
+
+
+def test_the_whole_op_is_the_examples_and_runs_on_its_kernel():
+    page, example = ROOT / "docs/writing-an-op.md", ROOT / "examples/custom_op"
+    sources = (path for path in example.glob("opdeck_*/*") if path.suffix in (".py", ".cpp", ".h"))
+    assert files_of(page) == {p.relative_to(example).as_posix(): p.read_text() for p in sources}
+    # test_the_samples_run builds those files, and so runs these two lines.
+    assert 'assert builder.kernel().operators == {"scaled_add": "cpp"}' in code_of(page)
+    assert "assert check_kernel(builder) ==" in code_of(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

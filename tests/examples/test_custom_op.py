@@ -19,6 +19,7 @@ def site(tmp_path_factory):
 USE = """
 import sys, pytest, torch, opdeck
 from opdeck.op_builder import all_ops, check_kernel
+from opdeck.op_builder.checks import ArgumentError
 
 assert "opdeck_scaled_add" not in sys.modules and "scaled_add" in all_ops()
 builder = opdeck.get_accelerator().create_op_builder("ScaledAddBuilder")
@@ -31,10 +32,19 @@ assert result.tolist() == [2, 3, 4, 5, 6]
 result.sum().backward()
 assert (x.grad.tolist(), y.grad.tolist()) == ([1] * 5, [2] * 5)
 for wrong, cause in ((torch.ones(4), "shape"), (torch.ones(5).half(), "dtype")):
-    with pytest.raises(RuntimeError, match=cause):
+    with pytest.raises(ArgumentError, match=cause):
         op.scaled_add(x, wrong)
+assert op.scaled_add(x.detach().double(), y.detach().double()).dtype is torch.float64
 if op.kernel.name == "cpp":
-    torch.library.opcheck(torch.ops.opdeck_example.scaled_add.default, (x, y, 2.0))
+    torch.library.opcheck(torch.ops.opdeck_example.scaled_add.default, (x.data, y.data, 2.0))
+    compiled = torch.compile(op.scaled_add, fullgraph=True, backend="aot_eager")
+    assert torch.autograd.grad(compiled(x, y, 3.0).sum(), y)[0].tolist() == [3] * 5
+
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    opdeck.init_distributed()
+    rows = distribute_tensor(torch.ones(4, 3), init_device_mesh("cpu", (1,)), [Shard(0)])
+    assert op.scaled_add(rows, rows).placements == (Shard(0),)
 """
 
 

@@ -2,6 +2,7 @@
 #include <opdeck/cuda.h>
 
 #include <algorithm>
+#include <string>
 
 namespace example {
 
@@ -35,14 +36,27 @@ __global__ void scaled_add_kernel(const T* __restrict__ x, const T* __restrict__
   }
 }
 
+std::string shape_of(const Tensor& tensor) {
+  std::string text;
+  for (int64_t size : tensor.sizes()) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
 Tensor scaled_add(Tensor x, Tensor y, double alpha) {
+  // The harness wants the words of the operator's `outputs`.
+  const Dtype dtype = x.scalar_type();
+  OPDECK_CHECK(dtype == Dtype::Float || dtype == Dtype::BFloat16 || dtype == Dtype::Half,
+               "x must be float32, bfloat16 or float16, not ", dtype);
+  OPDECK_CHECK(y.scalar_type() == dtype, "y must have dtype ", dtype, ", not ", y.scalar_type());
+  OPDECK_CHECK(y.sizes().equals(x.sizes()), "y must have shape ", shape_of(x), ", not ",
+               shape_of(y));
   OPDECK_CHECK(x.is_cuda(), "x must be on a GPU, like y");
   check_like(y, x, "y");
   const OnDevice device(x);
   x = torch::stable::contiguous(x), y = torch::stable::contiguous(y);
   Tensor result = torch::stable::empty_like(x);
 
-  with_float_type(x.scalar_type(), [&](auto zero) {
+  with_float_type(dtype, [&](auto zero) {
     using T = decltype(zero);
     const int64_t count = x.numel();
     if (count == 0) return;
