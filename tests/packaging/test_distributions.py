@@ -37,7 +37,8 @@ def small_source(source, tmp_path_factory):
 def test_a_wheel_built_from_the_sdist_holds_the_package_and_nothing_else(source, tmp_path):
     files = {str(p.relative_to(source)) for p in (source / "opdeck").rglob("*") if p.is_file()}
     with tarfile.open(build(source, "sdist", tmp_path / "sdist", *OFFLINE)) as archive:
-        assert f"{NAME}/docs/installing.md" in archive.getnames()
+        for name in ("docs/installing.md", *(path.name for path in source.glob("*.mk"))):
+            assert f"{NAME}/{name}" in archive.getnames()
         shutil.unpack_archive(archive.name, tmp_path)
     wheel = build(tmp_path / NAME, "wheel", tmp_path / "wheel", *OFFLINE)
     assert wheel.name == f"{NAME}-py3-none-any.whl"
