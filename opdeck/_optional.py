@@ -1,6 +1,8 @@
-"""Late imports of packages that only an extra installs."""
+"""Late imports of packages that only an extra installs, and their versions."""
 
 import importlib
+import importlib.metadata
+import re
 from types import ModuleType
 
 
@@ -17,3 +19,15 @@ def require(module: str, extra: str) -> ModuleType:
             f'extra (pip install ".[{extra}]" in a checkout)',
             name=package,
         ) from error
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor number."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])

@@ -12,6 +12,13 @@ from ._torch_internals import has_kernel, is_operator
 _UNDECLARED_WRITES = {"aten::native_batch_norm": ("running_mean", "running_var")}
 
 
+def operator_named(name: str) -> Any:
+    """The overload for a name such as "aten::neg" or "aten::add.Tensor"."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
 @cache
 def is_view(operator: Any) -> bool:
     """Whether the operator, which must not be composite, touches no values."""

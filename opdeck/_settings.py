@@ -4,9 +4,14 @@ import os
 from collections.abc import Sequence
 
 
+def clean(value: str) -> str:
+    """Undo what shells, .env files and Windows line ends do to a value, and lower its case."""
+    return value.strip().strip("\"'").strip().lower()
+
+
 def setting(name: str) -> str:
-    """The variable's value in lower case, without padding or quotes; empty if it is unset."""
-    return os.environ.get(name, "").strip().strip("\"'").strip().lower()
+    """The variable's clean value; empty if it is unset."""
+    return clean(os.environ.get(name, ""))
 
 
 def choice(name: str, choices: Sequence[str]) -> str:

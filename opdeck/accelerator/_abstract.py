@@ -1,7 +1,5 @@
 """The abstract accelerator: a small core, and every other member derived from it."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
@@ -32,6 +30,11 @@ CAPABILITIES = (
 )
 
 TensorType = Callable[..., torch.Tensor]
+
+
+def _abstract_tensor_type() -> TensorType:
+    """An abstract property. Its value is a constructor like `torch.cuda.FloatTensor`."""
+    return property(abstractmethod(lambda self: None))  # type: ignore[return-value]
 
 
 class Accelerator(ABC):
@@ -303,33 +306,13 @@ class Accelerator(ABC):
         halves = {"fp16": torch.float16, "bf16": torch.bfloat16}
         return [torch.float32, *(dtype for name, dtype in halves.items() if self.supports(name))]
 
-    @property
-    @abstractmethod
-    def BFloat16Tensor(self) -> TensorType: ...
-
-    @property
-    @abstractmethod
-    def ByteTensor(self) -> TensorType: ...
-
-    @property
-    @abstractmethod
-    def DoubleTensor(self) -> TensorType: ...
-
-    @property
-    @abstractmethod
-    def FloatTensor(self) -> TensorType: ...
-
-    @property
-    @abstractmethod
-    def HalfTensor(self) -> TensorType: ...
-
-    @property
-    @abstractmethod
-    def IntTensor(self) -> TensorType: ...
-
-    @property
-    @abstractmethod
-    def LongTensor(self) -> TensorType: ...
+    BFloat16Tensor = _abstract_tensor_type()
+    ByteTensor = _abstract_tensor_type()
+    DoubleTensor = _abstract_tensor_type()
+    FloatTensor = _abstract_tensor_type()
+    HalfTensor = _abstract_tensor_type()
+    IntTensor = _abstract_tensor_type()
+    LongTensor = _abstract_tensor_type()
 
     # Graphs: a backend with "graphs" overrides create_graph and capture_to_graph
 

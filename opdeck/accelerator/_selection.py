@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from opdeck._settings import clean, setting
 from opdeck.accelerator._abstract import Accelerator
 from opdeck.accelerator._discovery import Loader, check_interface, find_backends, own_backends
 from opdeck.accelerator._errors import BackendUnavailableError, describe
@@ -63,7 +64,7 @@ def backend_report() -> dict[str, BackendStatus]:
             chosen, how = _choose_once()
             winner, passed_over = chosen.name.lower(), f"{chosen.name} was {how}"
         except BackendUnavailableError:
-            winner, passed_over = None, f"{VARIABLE} asks for {_clean(os.getenv(VARIABLE, ''))!r}"
+            winner, passed_over = None, f"{VARIABLE} asks for {setting(VARIABLE)!r}"
         report = {name: _status(name, load, passed_over) for name, load in find_backends().items()}
         if winner is not None:
             try:
@@ -103,7 +104,7 @@ def _choose_once() -> _Choice:
 
 def _choose() -> _Choice:
     wanted = os.environ.get(VARIABLE, "")
-    if _clean(wanted):
+    if clean(wanted):
         return _Choice(_start_named(wanted, f"{VARIABLE}={wanted!r}"), f"chosen by {VARIABLE}")
     ranked = []
     for name, load in find_backends().items():
@@ -122,13 +123,8 @@ def _choose() -> _Choice:
     raise BackendUnavailableError(f"no backend is available: {_failures}")
 
 
-def _clean(name: str) -> str:
-    """Undo what shells, .env files and Windows line ends do to a value."""
-    return name.strip().strip("\"'").strip().lower()
-
-
 def _start_named(wanted: str, source: str) -> Accelerator:
-    name = _clean(wanted)
+    name = clean(wanted)
     load = own_backends().get(name) or find_backends().get(name)
     try:
         if load is None:

@@ -1,10 +1,8 @@
 """The one implementation over `torch.<device>` that every backend shares."""
 
-from __future__ import annotations
-
-import importlib.util
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,6 +10,10 @@ import torch
 from opdeck.accelerator._abstract import Accelerator, TensorType
 from opdeck.accelerator._errors import BackendUnavailableError, UnsupportedError
 from opdeck.accelerator._tensor_type import DeviceTensorType
+
+
+def _tensor_type(dtype: torch.dtype) -> TensorType:
+    return property(lambda self: DeviceTensorType(dtype, self.device()))  # type: ignore[return-value]
 
 
 class TorchAccelerator(Accelerator):
@@ -76,7 +78,7 @@ class TorchAccelerator(Accelerator):
             "memory_stats": lambda: self._has("memory_stats"),
             "peak_memory": lambda: self._has("memory_stats", "reset_peak_memory_stats"),
             "pinned_memory": lambda: _works(lambda: torch.empty(1, device="cpu", pin_memory=True)),
-            "triton": lambda: "triton" in self.technologies and _is_installed("triton"),
+            "triton": lambda: "triton" in self.technologies and bool(find_spec("triton")),
         }
         return questions[capability]()
 
@@ -204,9 +206,8 @@ class TorchAccelerator(Accelerator):
         return self._member("graph")(graph, pool=pool, stream=stream)
 
     def is_current_stream_capturing(self) -> bool:
-        return self._has("is_current_stream_capturing") and bool(
-            self.module.is_current_stream_capturing()
-        )
+        ask = getattr(self.module, "is_current_stream_capturing", None)
+        return ask is not None and bool(ask())
 
     # Collectives
 
@@ -227,37 +228,13 @@ class TorchAccelerator(Accelerator):
 
     # Tensor types
 
-    @property
-    def BFloat16Tensor(self) -> TensorType:
-        return DeviceTensorType(torch.bfloat16, self.device())
-
-    @property
-    def ByteTensor(self) -> TensorType:
-        return DeviceTensorType(torch.uint8, self.device())
-
-    @property
-    def DoubleTensor(self) -> TensorType:
-        return DeviceTensorType(torch.float64, self.device())
-
-    @property
-    def FloatTensor(self) -> TensorType:
-        return DeviceTensorType(torch.float32, self.device())
-
-    @property
-    def HalfTensor(self) -> TensorType:
-        return DeviceTensorType(torch.float16, self.device())
-
-    @property
-    def IntTensor(self) -> TensorType:
-        return DeviceTensorType(torch.int32, self.device())
-
-    @property
-    def LongTensor(self) -> TensorType:
-        return DeviceTensorType(torch.int64, self.device())
-
-
-def _is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    BFloat16Tensor = _tensor_type(torch.bfloat16)
+    ByteTensor = _tensor_type(torch.uint8)
+    DoubleTensor = _tensor_type(torch.float64)
+    FloatTensor = _tensor_type(torch.float32)
+    HalfTensor = _tensor_type(torch.float16)
+    IntTensor = _tensor_type(torch.int32)
+    LongTensor = _tensor_type(torch.int64)
 
 
 def _works(attempt: Callable[[], object]) -> bool:

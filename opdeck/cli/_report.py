@@ -32,12 +32,8 @@ def run(options: argparse.Namespace) -> int:
         ops = {name: _describe(builder, options.verify) for name, builder in all_ops().items()}
     for name, cause in broken_ops().items():
         key = f"{name} (outside)" if name in ops else name
-        ops[key] = {
-            "kernel": None,
-            "ok": False,
-            "reason": f"it cannot be loaded: {cause}",
-            "operators": {},
-        }
+        reason = f"it cannot be loaded: {cause}"
+        ops[key] = {"kernel": None, "ok": False, "reason": reason, "operators": {}}
     report = {
         "opdeck": opdeck.__version__,
         "torch": torch.__version__,
@@ -80,12 +76,7 @@ def _as_text(report: dict[str, Any]) -> str:
         [name, op["kernel"] or "none", "ok" if op["ok"] else "FAILED", op["reason"]]
         for name, op in report["ops"].items()
     ]
-    return "\n\n".join(
-        [
-            "opdeck {opdeck}, torch {torch}\naccelerator: {accelerator}\ncache: {cache}".format(
-                **report
-            ),
-            format_table(["backend", "state", "why"], backends),
-            format_table(["op", "kernel", "state", "why"], ops),
-        ]
-    )
+    heading = "opdeck {opdeck}, torch {torch}\naccelerator: {accelerator}\ncache: {cache}"
+    backend_table = format_table(["backend", "state", "why"], backends)
+    op_table = format_table(["op", "kernel", "state", "why"], ops)
+    return "\n\n".join([heading.format(**report), backend_table, op_table])

@@ -73,13 +73,13 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers, as the file names them, a tied one once."""
     persistent = model.state_dict(keep_vars=True)
-    own = {
-        name.removesuffix("weight") + "packed"
-        if isinstance(tensor, QuantizedWeight)
-        else name: tensor
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-    }
-    return {name: tensor for name, tensor in own.items() if name in persistent}
+    stored = {}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if isinstance(tensor, QuantizedWeight):
+            name = name.removesuffix("weight") + "packed"
+        if name in persistent:
+            stored[name] = tensor
+    return stored
 
 
 class SavedModel:

@@ -71,15 +71,12 @@ def load_model(
 
 def _from_saved(saved: SavedModel, model_class: type | None) -> Any:
     transformers, manifest = require("transformers", "transformers"), saved.manifest
-    config = transformers.CONFIG_MAPPING[manifest["config"]["model_type"]].from_dict(
-        manifest["config"]
-    )
+    settings = manifest["config"]
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
     dtype = getattr(torch, manifest["dtype"])
     model = _without_weights(config, model_class, [manifest["class"]], dtype)
-    if manifest["generation_config"]:
-        model.generation_config = transformers.GenerationConfig.from_dict(
-            manifest["generation_config"]
-        )
+    if generation := manifest["generation_config"]:
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
     # The file, not the configuration, says which weights were tied when it was saved.
     stored = manifest["checksums"].keys()
     _untie(
@@ -137,9 +134,8 @@ def _untie(model: nn.Module, is_separate: Callable[[str, str], bool]) -> None:
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if name != first_names[parameter] and is_separate(first_names[parameter], name):
             owner, _, attribute = name.rpartition(".")
-            setattr(
-                model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(parameter))
-            )
+            own = nn.Parameter(torch.empty_like(parameter))
+            setattr(model.get_submodule(owner), attribute, own)
 
 
 def _without_weights(

@@ -39,9 +39,8 @@ class _QuantizedModule(nn.Module):
 
     def register_parameter(self, name: str, param: Any) -> None:
         own = self._parameters.get(name) if name == "weight" else None
-        if own is not None and not (
-            isinstance(param, QuantizedWeight) and param.shape == own.shape
-        ):
+        is_quantized = isinstance(param, QuantizedWeight)
+        if own is not None and not (is_quantized and param.shape == own.shape):
             raise TypeError(f"weight must be a QuantizedWeight of shape {list(own.shape)}")
         super().register_parameter(name, param)
 
@@ -73,9 +72,8 @@ class _QuantizedModule(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if (weight := self._in_tiles()).packing == "tiles":  # another scheme stays as it is
             del destination[f"{prefix}weight"]
-            destination[f"{prefix}packed"] = (
-                weight._packed if keep_vars else weight._packed.detach()
-            )
+            packed = weight._packed
+            destination[f"{prefix}packed"] = packed if keep_vars else packed.detach()
             format = [FORMAT_VERSION, *weight._layout]
             destination[f"{prefix}format"] = torch.tensor(format, device="cpu")
 
@@ -185,6 +183,5 @@ class QuantizedEmbedding(_QuantizedModule):
 
 def _zeros(layout: Any, device: torch.device, dtype: torch.dtype) -> QuantizedWeight:
     on = device if device.type == "meta" else "cpu"
-    return repacked(
-        from_tiles(torch.zeros(layout.shape, dtype=torch.uint8, device=on), layout, dtype), device
-    )
+    packed = torch.zeros(layout.shape, dtype=torch.uint8, device=on)
+    return repacked(from_tiles(packed, layout, dtype), device)

@@ -40,12 +40,11 @@ class QuantizedWeight(Tensor):
     def __new__(
         cls, parts: Parts, packing: str, layout: Layout, dtype: torch.dtype, role: str = WEIGHT
     ) -> "QuantizedWeight":
-        first, strides = parts[0], parts[0].stride() if packing == "float" else None
-        shape = (
-            first.shape
-            if packing == "float"
-            else (*first.shape[: -3 if packing == "tiles" else -2], *layout[:2])
-        )
+        first = parts[0]
+        if packing == "float":
+            shape, strides = tuple(first.shape), first.stride()
+        else:
+            shape, strides = (*first.shape[: -3 if packing == "tiles" else -2], *layout[:2]), None
         self = make_wrapper(cls, shape, strides, dtype=dtype, device=first.device)
         vars(self).update(zip(_PARTS[packing], parts, strict=True))
         self.packing, self._layout, self._role = packing, layout, role
@@ -69,9 +68,8 @@ class QuantizedWeight(Tensor):
         values = q.codes().to(torch.int8 if q.symmetric else torch.uint8)
         if q.symmetric and (values == -128).any():
             raise ValueError("symmetric 8-bit codes run from -127 to 127, and one is -128")
-        return cls(
-            *linear.pack(Codes(values, q.scale, q.offset), layout, q.device), layout, q.dtype
-        )
+        parts, packing = linear.pack(Codes(values, q.scale, q.offset), layout, q.device)
+        return cls(parts, packing, layout, q.dtype)
 
     bits = property(lambda self: self._layout.bits)
     group_size = property(lambda self: self._layout.group_size)
@@ -133,12 +131,8 @@ class QuantizedWeight(Tensor):
         _writable(self)[key] = value
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(_PARTS[self.packing]), (
-            self.packing,
-            tuple(self._layout),
-            self.dtype,
-            self._role,
-        )
+        about = (self.packing, tuple(self._layout), self.dtype, self._role)
+        return list(_PARTS[self.packing]), about
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], about: Any, *_: Any) -> "QuantizedWeight":
@@ -146,13 +140,8 @@ class QuantizedWeight(Tensor):
         return QuantizedWeight([parts[n] for n in _PARTS[packing]], packing, Layout(*layout), *rest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return _unpickled, (
-            _PICKLE_VERSION,
-            parts_of(self),
-            self.__tensor_flatten__()[1],
-            is_parameter,
-        )
+        about, is_parameter = self.__tensor_flatten__()[1], isinstance(self, torch.nn.Parameter)
+        return _unpickled, (_PICKLE_VERSION, parts_of(self), about, is_parameter)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release bcdf629 pickled a view of tiles."""
@@ -171,9 +160,8 @@ class QuantizedWeight(Tensor):
             handler = HANDLERS.get(func.name()) if isinstance(first, cls) else None
             if handler and (result := handler(func, *args, **kwargs)) is not None:
                 return result
-            receives = (
-                func.namespace == "c10d" and func.name() != "c10d::send"
-            )  # it does not say so
+            # A collective's schema does not say that it writes.
+            receives = func.namespace == "c10d" and func.name() != "c10d::send"
             written = tensors_in(args[0]) if receives else written_tensors(func, args, kwargs)
             for tensor in written:
                 _writable(tensor)
@@ -259,17 +247,13 @@ WeightView = QuantizedWeight  # its name in the pickles of release bcdf629
 def repacked(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
     """On `device` and in its packing. It shares the parts that need no change."""
     packing, layout = weight.packing, weight._layout
-    if (
-        packing == "float"
-        or "meta" in (device.type, weight.device.type)
-        or packing == linear.packing_for(device)
-    ):
+    has_codes = packing != "float" and "meta" not in (device.type, weight.device.type)
+    if not has_codes or packing == linear.packing_for(device):
         return like(weight, [part.to(device) for part in parts_of(weight)], weight._role)
 
     def repack(*parts: Tensor) -> Parts:
         return linear.pack(PACKINGS[packing].unpack(*parts, layout), layout, device)[0]
 
     parts = each_matrix(repack, parts_of(weight), weight)
-    return QuantizedWeight(
-        parts, "tiles" if len(parts) == 1 else "rows", layout, weight.dtype, weight._role
-    )
+    chosen = "tiles" if len(parts) == 1 else "rows"
+    return QuantizedWeight(parts, chosen, layout, weight.dtype, weight._role)

@@ -47,10 +47,8 @@ def _copy(
     if weight.packing == "float" or not (dtype := dtype or weight.dtype).is_floating_point:
         return None
     moved = weight if device is None else repacked(weight, device)
-    parts = [
-        p.clone() if p is own else p
-        for p, own in zip(parts_of(moved), parts_of(weight) * 2, strict=False)
-    ]
+    shared = set(map(id, parts_of(weight)))
+    parts = [part.clone() if id(part) in shared else part for part in parts_of(moved)]
     return QuantizedWeight(parts, moved.packing, weight._layout, dtype, COPY)
 
 
@@ -85,9 +83,8 @@ def _copy_into(
 
 @_handles("c10d::broadcast_")
 def _broadcast(func: Any, weights: list[QuantizedWeight], *rest: Any) -> Any:
-    if (
-        weights[0]._role == VIEW and weights[0].packing != "float"
-    ):  # DDP's flat bucket is the latter
+    # A view of floats is DDP's flat bucket, which may be written.
+    if weights[0]._role == VIEW and weights[0].packing != "float":
         raise refusal()
     for part in parts_of(weights[0]):
         (work := func([part], *rest)[1]).wait()
@@ -113,9 +110,8 @@ def _unbind(func: Any, weight: QuantizedWeight, dim: int = 0) -> list[Tensor]:
 
 @_handles("aten::split.Tensor", "aten::split_with_sizes")
 def _split(func: Any, weight: QuantizedWeight, sizes: Any, dim: int = 0) -> list[Tensor]:
-    sizes = [
-        piece.shape[dim] for piece in func(torch.empty(weight.shape, device="meta"), sizes, dim)
-    ]
+    outline = torch.empty(weight.shape, device="meta")
+    sizes = [piece.shape[dim] for piece in func(outline, sizes, dim)]
     starts = accumulate(sizes, initial=0)
     return [weight.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 

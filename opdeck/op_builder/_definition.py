@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.library import Library
 
 from opdeck._import_hook import when_imported
-from opdeck._schemas import written_tensors
+from opdeck._schemas import operator_named, written_tensors
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import FunctionalTensorMode, below_autograd, tree_map_only
 
@@ -32,8 +32,7 @@ def define(operator: Operator, namespace: str, run: Function, *tags: Any) -> Non
         library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
         library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
-        packet, _, overload = name.partition(".")
-        return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+        return operator_named(f"{namespace}::{name}")
 
     operator._bind(overload := add("", run, operator._fake))
     sharded = [overload]

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from opdeck._optional import release_of
 from opdeck._torch_internals import has_kernel
 
 from . import _cache
@@ -155,8 +156,7 @@ class Recipe:
 
 
 def _require_stable_abi() -> None:
-    release = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
-    if release < (2, 10):
+    if release_of(torch.__version__) < (2, 10):
         raise KernelError(f"native kernels need torch 2.10 or newer, not {torch.__version__}")
 
 

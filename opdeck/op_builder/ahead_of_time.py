@@ -4,8 +4,6 @@ A Triton kernel is compiled as a real call would compile it: the op's own functi
 tensors, and each launch stops after the compiler.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
@@ -31,7 +29,7 @@ class Architecture:
     model: str
 
     @classmethod
-    def parse(cls, text: str) -> Architecture:
+    def parse(cls, text: str) -> "Architecture":
         if not re.fullmatch(r"cuda:(8[0679]|90|10[03]|110|12[01])|hip:gfx(9[\da]{2}|1\d{3})", text):
             raise ValueError(
                 f"{text!r} is not a target such as cuda:80, cuda:90 or hip:gfx942 "

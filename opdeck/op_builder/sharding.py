@@ -61,11 +61,8 @@ def row_wise(operator: OpOverload, first: str, *others: str) -> None:
 
 
 def _strategy(rule: _Rule, types: Any, call: Any) -> Any:
-    Replicate, DTensorSpec, OpStrategy = (
-        distributed.tensor.Replicate,
-        types.DTensorSpec,
-        types.OpStrategy,
-    )
+    Replicate = distributed.tensor.Replicate
+    DTensorSpec, OpStrategy = types.DTensorSpec, types.OpStrategy
     operator = call.op
     names = [argument.name for argument in operator._schema.arguments]
     values = {argument.name: argument.default_value for argument in operator._schema.arguments}

@@ -65,10 +65,8 @@ class Edits:
             column, ranges = find(module, name), region.column_ranges(name, share)
             self._outputs(column, ranges, _hooks.Column(team))
             if keys_are_shared and min(region.parts[name]) < region.heads * region.head_size:
-                summed = _hooks.SummedGradients(
-                    team, output_dim(column), features(column)[1], ranges
-                )
-                self._hooks.append((column, summed))
+                dim, size = output_dim(column), features(column)[1]
+                self._hooks.append((column, _hooks.SummedGradients(team, dim, size, ranges)))
         for name in policy.sizes:
             self._set(module, name, region.local_size(find(module, name), share))
         if policy.group_size and keys_are_shared:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from opdeck._files import replacing
 from opdeck.accelerator import find_backends, get_accelerator, init_distributed
 
 T = TypeVar("T")
@@ -53,15 +54,13 @@ def run_on_ranks(
             f"run_on_ranks needs a top-level function, and arguments that pickle: {error}"
         ) from error
     module = getattr(function, "func", function).__module__  # a partial has its function's
-    name = get_accelerator().name
+    module_file = getattr(sys.modules.get(module), "__file__", None)
+    backend = name if (name := get_accelerator().name) in find_backends() else None
     context = multiprocessing.get_context("spawn")  # OpenMP and device drivers do not survive fork
     with tempfile.TemporaryDirectory(prefix="opdeck-ranks-") as temporary:
         folder = Path(temporary)
         (folder / "call").write_bytes(call)
-        module_file = getattr(sys.modules.get(module), "__file__", None)
-        job = _Job(
-            folder, world_size, name if name in find_backends() else None, module, module_file
-        )
+        job = _Job(folder, world_size, backend, module, module_file)
         ranks = [context.Process(target=_rank_main, args=(job, n)) for n in range(world_size)]
         try:
             for process in ranks:
@@ -159,9 +158,8 @@ def import_by_file(name: str, file: str | None) -> None:
 
 
 def _publish(path: Path, value: object) -> None:
-    partial = path.with_name(f"partial-{path.stem}")
-    partial.write_bytes(pickle.dumps(value))
-    partial.replace(path)
+    with replacing(path) as draft:
+        draft.write_bytes(pickle.dumps(value))
 
 
 def _exit_with_parent() -> None:

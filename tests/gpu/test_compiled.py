@@ -57,7 +57,7 @@ def test_every_program_of_every_op_is_compiled(build, target):
         source = "".join(path.read_text() for path in op._folder.glob("*triton*.py"))
         jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
         programs |= {(name, f) for f in jitted if len(re.findall(rf"(?<![\w.]){f}\(", source)) <= 1}
-        programs |= {(name, f) for f in re.findall(r"programs\.(\w+)", source)}
+        programs |= {(name, f) for f in re.findall(r"programs\.([a-z]\w+)", source)}
     assert {(row["op"], row["kernel"]) for row in build(target)[1]} == programs
 
 

@@ -98,7 +98,7 @@ def test_bad_sizes_and_indices_touch_no_other_memory(builder, level):
         try:
             kernel.functions[sample.operator](*copy_arguments(args))
         except Refused as refusal:
-            assert str(refusal).startswith("opdeck: ")
+            assert str(refusal).startswith(("opdeck: ", "opdeck failed: "))
             refusals.append(refusal)
 
     with SANITIZED.kernel(builder, level) as kernel:

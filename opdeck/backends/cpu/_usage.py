@@ -3,9 +3,9 @@
 import ctypes
 import os
 import sys
-import threading
 import time
 from pathlib import Path
+from threading import Thread
 
 PROC = Path("/proc/self")
 _SAMPLE_SECONDS = 0.002
@@ -17,7 +17,7 @@ class _Peak:
     def __init__(self) -> None:
         self.seen = 0
         self.stale_mark = 0  # a high-water mark that could not be reset tells nothing until passed
-        self.sampler: threading.Thread | None = None
+        self.sampler: Thread | None = None
 
     def read(self) -> tuple[int, int]:
         resident, mark = _resident_and_mark()
@@ -31,9 +31,7 @@ class _Peak:
         except OSError:
             self.stale_mark = _resident_and_mark()[1]
             if self.sampler is None:
-                self.sampler = threading.Thread(
-                    target=self._sample, name="opdeck-peak", daemon=True
-                )
+                self.sampler = Thread(target=self._sample, name="opdeck-peak", daemon=True)
                 self.sampler.start()
         self.seen = 0
 
@@ -44,14 +42,10 @@ class _Peak:
 
 
 _peak = _Peak()
+resident_and_peak, reset_peak = _peak.read, _peak.reset
 
-
-def resident_and_peak() -> tuple[int, int]:
-    return _peak.read()
-
-
-def reset_peak() -> None:
-    _peak.reset()
+if hasattr(os, "register_at_fork"):  # a child has a peak of its own, and no sampler
+    os.register_at_fork(after_in_child=lambda: _Peak.__init__(_peak))
 
 
 def release_free_memory() -> None:
@@ -74,12 +68,3 @@ def _resident_and_mark() -> tuple[int, int]:
 
         unit = 1 if sys.platform == "darwin" else 1024
         return info.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def _after_fork() -> None:
-    global _peak
-    _peak = _Peak()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,5 @@
 """NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from pathlib import Path

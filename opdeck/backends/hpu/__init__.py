@@ -1,7 +1,5 @@
 """Intel Gaudi, on habana_frameworks, in eager or lazy mode. A process drives one card."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

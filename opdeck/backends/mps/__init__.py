@@ -1,7 +1,5 @@
 """Apple GPUs, on torch.mps: one device with one queue."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +32,7 @@ class _Event:
     def synchronize(self) -> None:
         self._event.synchronize()
 
-    def elapsed_time(self, end_event: _Event) -> float:
+    def elapsed_time(self, end_event: "_Event") -> float:
         return self._event.elapsed_time(end_event._event)
 
 

@@ -1,7 +1,5 @@
 """A simulated asynchronous device, to find on a laptop the faults that only a GPU shows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any

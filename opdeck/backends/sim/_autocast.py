@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from opdeck import _torch_internals as internals
+from opdeck._schemas import operator_named
 
 _NAME = "AutocastPrivateUse1"
 _IN_LOW_PRECISION = (
@@ -22,8 +23,7 @@ _IN_FLOAT32 = (
 def register(aten: torch.library.Library, everything: torch.library.Library) -> None:
     everything.fallback(torch.library.fallthrough_kernel, _NAME)
     for name in (*_IN_LOW_PRECISION, *_IN_FLOAT32):
-        packet, _, overload = name.partition(".")
-        operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        operator = operator_named(f"aten::{name}")
         aten.impl(name, partial(_cast_and_run, operator, name in _IN_FLOAT32), _NAME)
 
 

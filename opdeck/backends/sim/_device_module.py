@@ -1,4 +1,5 @@
 """`torch.sim`: what torch and the shared accelerator expect of a device's module."""
+# ruff: noqa: F401 (what it imports is part of that)
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,17 +20,6 @@ from opdeck.backends.sim._timeline import (
     synchronize,
 )
 from opdeck.backends.sim._transfers import check_device as set_device
-
-__all__ = [
-    "Event",
-    "Stream",
-    "current_stream",
-    "default_stream",
-    "is_current_stream_capturing",
-    "set_device",
-    "set_stream",
-    "synchronize",
-]
 
 _initialized = True  # activation checkpointing saves the RNG state only of a device that says so
 default_generators = (generator(),)

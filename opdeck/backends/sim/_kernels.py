@@ -1,7 +1,5 @@
 """The device's kernels: torch's CPU kernels, run under a GPU's rules."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache

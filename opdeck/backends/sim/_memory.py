@@ -1,7 +1,5 @@
 """The device's memory: host blocks behind storages that torch believes to be on "sim"."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opdeck import _torch_internals as internals
-from opdeck._schemas import is_view
+from opdeck._schemas import is_view, operator_named
 from opdeck.backends.sim import (
     _autocast,
     _device_module,
@@ -21,6 +21,7 @@ from opdeck.backends.sim import (
 )
 
 _KEY = "PrivateUse1"
+_COMPOSITE = "CompositeImplicitAutograd"
 _DEFAULT_MEMORY = "8GiB"
 
 # These have no CPU kernel of their own, and their generic one would refuse the device.
@@ -56,9 +57,7 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
     # The fallback alone would do, but torch would first split many operators into smaller ones.
     on_cpu = internals.operators_with_kernel("CPU")
     for name in {*on_cpu, *_GENERIC, *own}:
-        if name.startswith("aten::") and not internals.has_kernel(
-            name, "CompositeImplicitAutograd"
-        ):
+        if name.startswith("aten::") and not internals.has_kernel(name, _COMPOSITE):
             aten.impl(name, own.get(name) or partial(_run_named, name), _KEY)
         elif name.startswith("c10d::"):
             with warnings.catch_warnings():
@@ -80,9 +79,7 @@ def _run_named(name: str, *args: Any, **kwargs: Any) -> Any:
 
 @cache
 def _kernel_for(name: str) -> Callable[..., Any]:
-    namespace, _, rest = name.partition("::")
-    packet, _, overload = rest.partition(".")
-    operator = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
-    if is_view(operator) or packet in ("set_", "is_set_to"):  # these read no memory
-        return partial(operator.redispatch, internals.CPU_KEYS)
+    operator = operator_named(name)
+    if is_view(operator) or name.partition(".")[0] in ("aten::set_", "aten::is_set_to"):
+        return partial(operator.redispatch, internals.CPU_KEYS)  # these read no memory
     return partial(_kernels.run, operator)

@@ -1,7 +1,5 @@
 """Allocation, and copies between the host and the device."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 from typing import Any

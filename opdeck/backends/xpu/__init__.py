@@ -1,7 +1,5 @@
 """Intel GPUs, on torch.xpu."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,12 +1,12 @@
 """intel-extension-for-pytorch, which can be imported only beside the torch it was released for."""
 
 import importlib
-import importlib.metadata
 import sys
 from types import ModuleType
 
 import torch
 
+from opdeck._optional import installed_version
 from opdeck.accelerator import describe
 
 _DISTRIBUTION = "intel-extension-for-pytorch"
@@ -18,7 +18,7 @@ _import_failure: str | None = None
 def load() -> ModuleType | None:
     """Import it if its release matches torch's. torch.xpu is whole without it."""
     global _import_failure
-    if _import_failure is None and _matches(_installed()):
+    if _import_failure is None and _matches(installed_version(_DISTRIBUTION)):
         try:
             return importlib.import_module(_MODULE)
         except (Exception, SystemExit) as error:
@@ -28,7 +28,7 @@ def load() -> ModuleType | None:
 
 def status() -> list[str]:
     """A note for the report, if it is installed."""
-    version = _installed()
+    version = installed_version(_DISTRIBUTION)
     if version is None:
         return []
     if not _matches(version):
@@ -38,13 +38,6 @@ def status() -> list[str]:
     else:
         state = "is in use" if _MODULE in sys.modules else "is imported if xpu is chosen"
     return [f"{_DISTRIBUTION} {version} {state}"]
-
-
-def _installed() -> str | None:
-    try:
-        return importlib.metadata.version(_DISTRIBUTION)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _matches(version: str | None) -> bool:

@@ -2,27 +2,24 @@
 
 import argparse
 import copy
-import os
-import pickle
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.multiprocessing.spawn import ProcessException, spawn
 
 from opdeck._optional import require
-from opdeck.accelerator import get_accelerator, init_distributed
+from opdeck.accelerator import get_accelerator
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import quiet_transformers
+from opdeck.testing import run_on_ranks
 
 _RANKS = 2
 _TOKENS = 20
 _MIN_ROUNDS = 5
+_PATIENCE = 24 * 3600  # in seconds: the ranks may have models to download
 # The class in transformers, and the speed-up that is the target.
 _MODELS = {
     "google-t5/t5-small": ("T5ForConditionalGeneration", 1.3),
@@ -36,17 +33,14 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     accelerator = get_accelerator()
     if accelerator.device_name() != "cpu" and accelerator.device_count() < _RANKS:
         raise RuntimeError(f"this suite needs {_RANKS} devices, or DS_ACCELERATOR=cpu")
-    with tempfile.TemporaryDirectory(prefix="opdeck-bench-") as folder:
-        try:
-            spawn(_measure, (Path(folder), options.seconds, options.quick), nprocs=_RANKS)
-        except ProcessException as error:
-            raise RuntimeError(f"a rank failed: {error}") from None
-        yield from pickle.loads(Path(folder, "0").read_bytes())
+    try:
+        results = run_on_ranks(_measure, _RANKS, options.seconds, options.quick, timeout=_PATIENCE)
+    except Exception as error:
+        raise RuntimeError(f"a rank failed: {error.__cause__ or error}") from None
+    yield from results[0]
 
 
-def _measure(rank: int, folder: Path, seconds: float, quick: bool) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(_RANKS))
-    init_distributed(init_method=f"file://{folder / 'store'}")
+def _measure(seconds: float, quick: bool) -> list[Case | Goal]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     results: list[Case | Goal] = []
@@ -55,8 +49,7 @@ def _measure(rank: int, folder: Path, seconds: float, quick: bool) -> None:
             results += _all_reduce(label, seconds)
         for name in list(_MODELS)[: 1 if quick else None]:
             results += _model(name, 3 * seconds)
-    (folder / str(rank)).write_bytes(pickle.dumps(results))
-    dist.destroy_process_group()
+    return results
 
 
 def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:

@@ -1,13 +1,11 @@
 """Puts the adapter in place, and mends what DeepSpeed bound to its own accelerator on import."""
 
 import importlib
-import importlib.metadata
-import re
 import sys
 from typing import Any
 
 from opdeck._import_hook import when_imported
-from opdeck._optional import require
+from opdeck._optional import installed_version, release_of, require
 from opdeck.accelerator import get_accelerator
 
 _OLDEST, _NEWEST = (0, 18), (0, 20)
@@ -37,7 +35,7 @@ def install() -> None:
     Calling it again does no harm.
     """
     get_accelerator()  # a bad choice of backend fails here, and not halfway through an import
-    if "deepspeed" not in sys.modules and (version := _installed_version()):
+    if "deepspeed" not in sys.modules and (version := installed_version("deepspeed")):
         _check_version(version)
         # DeepSpeed chooses an accelerator as it is imported, and refuses a plugin's name.
         when_imported("deepspeed.accelerator", _set_accelerator)
@@ -51,16 +49,8 @@ def install() -> None:
     _runtime.mend(_adapter)
 
 
-def _installed_version() -> str | None:
-    try:
-        return importlib.metadata.version("deepspeed")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
 def _check_version(version: str) -> None:
-    release = tuple(int(part) for part in re.findall(r"\d+", version)[:2])
-    if not _OLDEST <= release <= _NEWEST:
+    if not _OLDEST <= release_of(version) <= _NEWEST:
         oldest, newest = (".".join(map(str, bound)) for bound in (_OLDEST, _NEWEST))
         raise UnsupportedVersionError(
             f"opdeck supports DeepSpeed {oldest} to {newest}, and version {version} is installed: "

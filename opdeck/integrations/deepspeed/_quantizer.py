@@ -6,6 +6,7 @@ in the high half of the byte.
 """
 
 import enum
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -57,31 +58,34 @@ def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> 
     return [codes.view(*values.shape[:-1], values.shape[-1] // per_byte), params]
 
 
-def dequantize(
-    codes: Tensor, params: Tensor, groups: int, bits: int, kind: QuantizationType
+def _dequantize(
+    dtype: torch.dtype,
+    codes: Tensor,
+    params: Tensor,
+    groups: int,
+    bits: int,
+    kind: QuantizationType,
 ) -> Tensor:
-    return _dequantize(codes, params, groups, bits, kind, torch.float16)
+    columns = 1 if QuantizationType(kind) is Symmetric else 2
+    if params.numel() != groups * columns:
+        raise ValueError(f"{groups} groups need {groups * columns} params, not {params.numel()}")
+    step, *offset = params.float().reshape(groups, columns).unbind(1)
+    values = _decode(codes, step, offset[0] if offset else None, groups, bits, True, dtype)
+    return values.view(*codes.shape[:-1], codes.shape[-1] * _per_byte(bits))
 
 
-def dequantize_fp32(
-    codes: Tensor, params: Tensor, groups: int, bits: int, kind: QuantizationType
+def _dequantize_unsigned(
+    bits: int, codes: Tensor, scale: Tensor, least: Tensor, groups: int, group_size: int
 ) -> Tensor:
-    return _dequantize(codes, params, groups, bits, kind, torch.float32)
-
-
-def dequantize_int4_to_half_experimental(
-    codes: Tensor, scale: Tensor, least: Tensor, groups: int, group_size: int
-) -> Tensor:
-    """`code / scale + least`, for unsigned codes."""
-    values = _decode(codes, 1 / scale.float(), least.float(), groups, 4, False, torch.float16)
+    """`code / scale + least`."""
+    values = _decode(codes, 1 / scale.float(), least.float(), groups, bits, False, torch.float16)
     return values.view(groups, group_size)
 
 
-def dequantize_int8_to_half_experimental(
-    codes: Tensor, scale: Tensor, least: Tensor, groups: int, group_size: int
-) -> Tensor:
-    values = _decode(codes, 1 / scale.float(), least.float(), groups, 8, False, torch.float16)
-    return values.view(groups, group_size)
+dequantize = partial(_dequantize, torch.float16)
+dequantize_fp32 = partial(_dequantize, torch.float32)
+dequantize_int4_to_half_experimental = partial(_dequantize_unsigned, 4)
+dequantize_int8_to_half_experimental = partial(_dequantize_unsigned, 8)
 
 
 def swizzle_quant(
@@ -126,22 +130,6 @@ def quantized_reduction(
     values = dequantize_fp32(codes, params, in_groups, bits, kind)
     total = values.view(devices_per_node, -1).sum(0)
     return quantize(total.view(*codes.shape[:-1], -1), out_groups, bits, kind)
-
-
-def _dequantize(
-    codes: Tensor,
-    params: Tensor,
-    groups: int,
-    bits: int,
-    kind: QuantizationType,
-    dtype: torch.dtype,
-) -> Tensor:
-    columns = 1 if QuantizationType(kind) is Symmetric else 2
-    if params.numel() != groups * columns:
-        raise ValueError(f"{groups} groups need {groups * columns} params, not {params.numel()}")
-    step, *offset = params.float().reshape(groups, columns).unbind(1)
-    values = _decode(codes, step, offset[0] if offset else None, groups, bits, True, dtype)
-    return values.view(*codes.shape[:-1], codes.shape[-1] * _per_byte(bits))
 
 
 def _decode(

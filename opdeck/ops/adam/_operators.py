@@ -10,6 +10,7 @@ from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
 
 from . import reference
+from .reference import Options
 
 LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "compensations", "steps")
 _OPTIONS = (
@@ -21,11 +22,11 @@ _OPTIONS = (
 
 def _check_lists(*args: Any) -> None:
     lists = dict(zip(LISTS, args, strict=False))
-    _check({n: ts for n, ts in lists.items() if ts or n not in LISTS[4:6]}, *args[7:])
+    _check({n: ts for n, ts in lists.items() if ts or n not in LISTS[4:6]}, Options(*args[7:]))
 
 
 def _check_packed(params: Any, grads: Any, moments: Tensor, steps: Tensor, *rest: Any) -> None:
-    _check({"params": params, "grads": grads}, *rest)
+    _check({"params": params, "grads": grads}, Options(*rest))
     check_floats(moments, "moments")
     check_dtype(steps, torch.float32, "steps")
     check_shape(steps, (len(params),), "steps")
@@ -38,14 +39,13 @@ def _check_packed(params: Any, grads: Any, moments: Tensor, steps: Tensor, *rest
     )
 
 
-def _check(lists: dict[str, Sequence[Tensor]], *options: Any) -> None:
-    params, writes_grads = lists["params"], options[-1] and options[1] is not None
-    for name, value in zip(("lr_scale", "grad_scale", "found_inf"), options, strict=False):
-        _check_one_value(value, name)
+def _check(lists: dict[str, Sequence[Tensor]], options: Options) -> None:
+    params, writes_grads = lists["params"], options.unscale_grads and options.grad_scale is not None
+    for name in ("lr_scale", "grad_scale", "found_inf"):
+        _check_one_value(getattr(options, name), name)
+    count = len(params)
     for name, tensors in lists.items():
-        require(
-            len(tensors) == len(params), name, " has ", len(tensors), " tensors, not ", len(params)
-        )
+        require(len(tensors) == count, name, " has ", len(tensors), " tensors, not ", count)
     for i, param in enumerate(params):
         for name, tensors in lists.items():
             tensor, label = tensors[i], f"{name}[{i}]"

@@ -1,7 +1,8 @@
 """Adam's programs. Each takes BLOCK values of one parameter, whose step is already counted.
 
 `arrays` points to the parameter, its gradient, its two moments, and then to the greatest second
-moment and the compensation if AMSGRAD and COMPENSATED say that there are such.
+moment and the compensation if AMSGRAD and COMPENSATED say that there are such. `scalars` points to
+lr_scale, grad_scale and found_inf, each of which may be None.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -9,6 +10,8 @@ import triton
 import triton.language as tl
 
 from opdeck.ops._triton import load, narrow, program, store, widen
+
+MOST = tl.constexpr(256)  # parameters in one launch
 
 
 @triton.jit
@@ -19,10 +22,11 @@ def _one_minus_exp(t):
 
 
 @triton.jit
-def _update(arrays, at, mask, step, lr_scale, grad_scale, factors, FLAGS: tl.constexpr):
+def _update(arrays, at, mask, step, scalars, factors, FLAGS: tl.constexpr):
     AMSGRAD: tl.constexpr = FLAGS[0]
     COMPENSATED: tl.constexpr = FLAGS[1]
     UNSCALE: tl.constexpr = FLAGS[2]
+    lr_scale, grad_scale, _ = scalars
     rate, sign, coupled, decoupled, beta1, gain1, beta2, gain2, log1, log2, eps = factors
     # Every load comes before the first store, so that they are all in flight together.
     value = load(arrays[0] + at, mask)
@@ -64,17 +68,9 @@ def _update(arrays, at, mask, step, lr_scale, grad_scale, factors, FLAGS: tl.con
 
 @triton.jit
 def _update_block(
-    arrays,
-    step,
-    size,
-    block,
-    lr_scale,
-    grad_scale,
-    found_inf,
-    factors,
-    FLAGS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    arrays, step, size, block, scalars, factors, FLAGS: tl.constexpr, BLOCK: tl.constexpr
 ):
+    _, _, found_inf = scalars
     count = tl.load(step)
     if found_inf is None or tl.load(found_inf) == 0:
         # A mask that may end anywhere forbids wide accesses, so only the last block has one.
@@ -82,27 +78,16 @@ def _update_block(
         if (block + 1) * BLOCK <= size:
             at = block * BLOCK + tl.arange(0, BLOCK)
             whole = tl.full((BLOCK,), 1, tl.int1)
-            _update(arrays, at, whole, count, lr_scale, grad_scale, factors, FLAGS)
+            _update(arrays, at, whole, count, scalars, factors, FLAGS)
         else:
             for start in range(block * BLOCK, size, BLOCK // 8):
                 part = start + tl.arange(0, BLOCK // 8).to(tl.int64)
-                _update(arrays, part, part < size, count, lr_scale, grad_scale, factors, FLAGS)
+                _update(arrays, part, part < size, count, scalars, factors, FLAGS)
 
 
 @triton.jit
-def one_tensor(
-    arrays,
-    step,
-    size,
-    lr_scale,
-    grad_scale,
-    found_inf,
-    factors,
-    FLAGS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    block = program()
-    _update_block(arrays, step, size, block, lr_scale, grad_scale, found_inf, factors, FLAGS, BLOCK)
+def one_tensor(arrays, step, size, scalars, factors, FLAGS: tl.constexpr, BLOCK: tl.constexpr):
+    _update_block(arrays, step, size, program(), scalars, factors, FLAGS, BLOCK)
 
 
 @triton.jit
@@ -111,18 +96,7 @@ def _aligned(address, like):
 
 
 @triton.jit(do_not_specialize=["count"])
-def many_tensors(
-    like,
-    table,
-    count,
-    MOST: tl.constexpr,
-    lr_scale,
-    grad_scale,
-    found_inf,
-    factors,
-    FLAGS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def many_tensors(like, table, count, scalars, factors, FLAGS: tl.constexpr, BLOCK: tl.constexpr):
     """`table` has a column for each of `count` parameters, whose arrays have the types of `like`.
 
     Its rows: the first program, the size, the step's address and the six arrays' addresses.
@@ -141,4 +115,4 @@ def many_tensors(
         _aligned(column + 7 * count, like[4]),
         _aligned(column + 8 * count, like[5]),
     )
-    _update_block(arrays, step, size, block, lr_scale, grad_scale, found_inf, factors, FLAGS, BLOCK)
+    _update_block(arrays, step, size, block, scalars, factors, FLAGS, BLOCK)

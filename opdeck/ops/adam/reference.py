@@ -15,7 +15,7 @@ Every argument is checked before anything is written.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,28 +23,27 @@ from torch import Tensor
 Tensors = Sequence[Tensor]
 
 
-def adam_(
-    params: Tensors,
-    grads: Tensors,
-    exp_avgs: Tensors,
-    exp_avg_sqs: Tensors,
-    max_exp_avg_sqs: Tensors,
-    compensations: Tensors,
-    steps: Tensors,
-    lr_scale: Tensor | None,
-    grad_scale: Tensor | None,
-    found_inf: Tensor | None,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    decoupled: bool,
-    maximize: bool,
-    bias_correction: bool,
-    unscale_grads: bool,
-) -> None:
-    skip = None if found_inf is None else found_inf.reshape(()) != 0
+class Options(NamedTuple):
+    """The arguments with which both operators end."""
+
+    lr_scale: Tensor | None = None
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+    lr: float = 1e-3
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    decoupled: bool = False
+    maximize: bool = False
+    bias_correction: bool = True
+    unscale_grads: bool = False
+
+
+def adam_(*args: Any) -> None:
+    params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, compensations, steps, *rest = args
+    o = Options(*rest)
+    skip = None if o.found_inf is None else o.found_inf.reshape(()) != 0
 
     def write(target: Tensor, value: Tensor) -> None:
         target.copy_(value if skip is None else torch.where(skip, target, value))
@@ -52,21 +51,21 @@ def adam_(
     for i, param in enumerate(params):
         wide = torch.promote_types(param.dtype, torch.float32)
         value = param.to(wide) + compensations[i] if compensations else param.to(wide)
-        rate = lr if lr_scale is None else lr * lr_scale.reshape(()).to(wide)
+        rate = o.lr if o.lr_scale is None else o.lr * o.lr_scale.reshape(()).to(wide)
         grad = grads[i].to(wide)
-        if grad_scale is not None:
-            grad = grad / grad_scale.reshape(())
-            if unscale_grads:
+        if o.grad_scale is not None:
+            grad = grad / o.grad_scale.reshape(())
+            if o.unscale_grads:
                 write(grads[i], grad)
-        if maximize:
+        if o.maximize:
             grad = -grad
-        if weight_decay and decoupled:
-            value = value * (1 - rate * weight_decay)
-        elif weight_decay:
-            grad = grad.add(value, alpha=weight_decay)
+        if o.weight_decay and o.decoupled:
+            value = value * (1 - rate * o.weight_decay)
+        elif o.weight_decay:
+            grad = grad.add(value, alpha=o.weight_decay)
 
-        first = exp_avgs[i].to(wide).lerp(grad, 1 - beta1)
-        second = (exp_avg_sqs[i].to(wide) * beta2).addcmul_(grad, grad, value=1 - beta2)
+        first = exp_avgs[i].to(wide).lerp(grad, 1 - o.beta1)
+        second = (exp_avg_sqs[i].to(wide) * o.beta2).addcmul_(grad, grad, value=1 - o.beta2)
         write(exp_avgs[i], first)
         write(exp_avg_sqs[i], second)
         if max_exp_avg_sqs:
@@ -76,10 +75,10 @@ def adam_(
         step = steps[i].reshape(()).to(wide) + 1
         write(steps[i], step)
         deviation = second.sqrt()
-        if bias_correction:
-            rate = rate / _one_minus_power(beta1, step)
-            deviation /= _one_minus_power(beta2, step).sqrt()
-        value = value - rate * first / deviation.add_(eps)
+        if o.bias_correction:
+            rate = rate / _one_minus_power(o.beta1, step)
+            deviation /= _one_minus_power(o.beta2, step).sqrt()
+        value = value - rate * first / deviation.add_(o.eps)
         write(param, value)
         if compensations:
             write(compensations[i], (value - param).nan_to_num_(0.0, 0.0, 0.0))

@@ -12,22 +12,9 @@ from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
 
 from . import reference
 
-_F32, _BF16, _F16 = FLOAT_TYPES
-# In the operator's order. A large rate, decay and eps lift every term above the tolerance.
-_OPTIONS = {
-    "lr_scale": None,
-    "grad_scale": None,
-    "found_inf": None,
-    "lr": 0.1,
-    "beta1": 0.9,
-    "beta2": 0.999,
-    "eps": 1e-2,
-    "weight_decay": 0.3,
-    "decoupled": True,
-    "maximize": False,
-    "bias_correction": True,
-    "unscale_grads": False,
-}
+_F32, _BF16 = torch.float32, torch.bfloat16
+# A large rate, decay and eps lift every term above the tolerance.
+_OPTIONS = reference.Options(lr=0.1, eps=1e-2, weight_decay=0.3, decoupled=True)
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
@@ -115,7 +102,7 @@ def _sample(
         second_moments() if amsgrad else [],
         [p * (torch.finfo(p.dtype).eps / 4) for p in params] if compensated else [],
         [torch.tensor((4.0, 0.0, 20000.0)[i % 3]) for i in range(len(params))],
-        *{**_OPTIONS, **options}.values(),
+        *_OPTIONS._replace(**options),
     )
     if options.get("found_inf"):
         return Sample("adam_", args, label, exact=True)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +16,10 @@ from opdeck.ops._triton import divide_up, is_capturing, launch, warps_for
 
 from . import _triton_programs as programs
 from ._operators import LISTS
-
-Tensors = Sequence[Tensor]
+from .reference import Options
 
 _BLOCK = 2048
-_MOST_IN_A_LAUNCH = 256
+_MOST_IN_A_LAUNCH = programs.MOST.value
 
 
 class _Job(NamedTuple):
@@ -30,49 +29,31 @@ class _Job(NamedTuple):
     size: int
 
 
-def adam_(
-    params: Tensors,
-    grads: Tensors,
-    exp_avgs: Tensors,
-    exp_avg_sqs: Tensors,
-    max_exp_avg_sqs: Tensors,
-    compensations: Tensors,
-    steps: Tensors,
-    lr_scale: Tensor | None,
-    grad_scale: Tensor | None,
-    found_inf: Tensor | None,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    decoupled: bool,
-    maximize: bool,
-    bias_correction: bool,
-    unscale_grads: bool,
-) -> None:
-    lists = (params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, compensations)
-    scalars = (lr_scale, grad_scale, found_inf)
+def adam_(*args: Any) -> None:
+    *lists, steps = args[: len(LISTS)]
+    params, o = lists[0], Options(*args[len(LISTS) :])
     if not params:
         return
     # The parameter stands in for an absent array, which the programs then leave alone.
     rows = zip(*(tensors or params for tensors in lists), strict=True)
     jobs = [_checked_job(i, arrays, steps[i]) for i, arrays in enumerate(rows)]
 
-    decays = (0, weight_decay) if decoupled else (weight_decay, 0)
-    logs = (math.log(b) if b and bias_correction else -1e3 for b in (beta1, beta2))  # e**-1e3 = 0
-    factors = (lr, -1 if maximize else 1, *decays, beta1, 1 - beta1, beta2, 1 - beta2, *logs, eps)
-    flags = (bool(max_exp_avg_sqs), bool(compensations), unscale_grads and grad_scale is not None)
-    settings = (*scalars, tuple(map(float, factors)), flags, _BLOCK)
+    decays = (0, o.weight_decay) if o.decoupled else (o.weight_decay, 0)
+    betas = (o.beta1, 1 - o.beta1, o.beta2, 1 - o.beta2)
+    # e**-1e3 is 0, which corrects nothing.
+    logs = (math.log(b) if b and o.bias_correction else -1e3 for b in (o.beta1, o.beta2))
+    factors = (o.lr, -1 if o.maximize else 1, *decays, *betas, *logs, o.eps)
+    flags = (*map(bool, lists[4:]), o.unscale_grads and o.grad_scale is not None)
+    settings = ((o.lr_scale, o.grad_scale, o.found_inf), tuple(map(float, factors)), flags, _BLOCK)
     written = (True, flags[2], True, True, *flags[:2])
 
     for batch in [[job] for job in jobs] if _params_overlap(jobs) else [jobs]:
         # A launch has no order among its programs, so none of them can be the one that counts.
         counts = [job.step for job in batch]
-        if found_inf is None:
+        if o.found_inf is None:
             foreach_add_(counts, 1)
         else:
-            foreach_add_(counts, [(found_inf.reshape(()) == 0).float()] * len(counts))
+            foreach_add_(counts, [(o.found_inf.reshape(()) == 0).float()] * len(counts))
         _update(batch, settings, written)
 
 
@@ -141,8 +122,8 @@ def _update_many(jobs: list[_Job], settings: tuple[Any, ...]) -> None:
     pinned = device.type != "cpu"
     table = torch.tensor([*rows, *addresses], dtype=torch.uint64, device="cpu", pin_memory=pinned)
     table = table.view(torch.int64).to(device, non_blocking=True)
-    args = (jobs[0].arrays, table, len(jobs), _MOST_IN_A_LAUNCH)
-    launch(programs.many_tensors, device, blocks, *args, *settings, num_warps=warps_for(_BLOCK))
+    args = (jobs[0].arrays, table, len(jobs), *settings)
+    launch(programs.many_tensors, device, blocks, *args, num_warps=warps_for(_BLOCK))
 
 
 def typical_calls() -> Iterator[Sample]:

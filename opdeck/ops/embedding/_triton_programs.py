@@ -121,7 +121,7 @@ def _look_up(
     """Returns the count of bad indices. Unless `trusted`, it writes zeros and reads none."""
     PER_WORD: tl.constexpr = 32 // BITS
     start, end, stride, trusted = span
-    width = feature[5]
+    width = feature[5].to(tl.int32)  # it fits, and in 64 bits it makes sm_80 spill registers
     word = block * (BLOCK // PER_WORD) + tl.arange(0, BLOCK // PER_WORD)[None, :, None]
     column = word * PER_WORD + tl.arange(0, PER_WORD)[None, None, :]
     sums = tl.zeros((ROWS, BLOCK // PER_WORD, PER_WORD), tl.float32)

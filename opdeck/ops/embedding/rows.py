@@ -117,9 +117,8 @@ def _encode(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     scale = scale.masked_fill(scale == 0, 1)
     codes = (values - bias).mul_(scale.reciprocal()).round_().clamp_(0, top).byte()
     header = torch.cat([scale, bias], 1).half()
-    return torch.cat(
-        [_reinterpret(header, torch.uint8), quantizer.pack(codes, bits)], 1
-    ), header.isfinite().all(1)
+    rows = torch.cat([_reinterpret(header, torch.uint8), quantizer.pack(codes, bits)], 1)
+    return rows, header.isfinite().all(1)
 
 
 def _decode(rows: Tensor, width: int, bits: int) -> Tensor:

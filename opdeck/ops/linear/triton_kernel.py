@@ -8,12 +8,7 @@ from torch import Tensor
 from opdeck._torch_internals import assert_async
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import require
-from opdeck.ops._triton import (
-    as_rows,
-    contiguous,
-    divide_up,
-    launch,
-)
+from opdeck.ops._triton import as_rows, contiguous, divide_up, launch
 
 from . import _triton_programs as programs
 from ._layout import BLOCK, TILE, Layout

@@ -1,6 +1,7 @@
 """The norms' programs. One takes ROWS rows at a time, and BLOCK of their columns.
 
-A pointer that is None is an absent input or an unwanted output.
+`inputs` is (x, its rows' stride, residual, its stride, weight, bias), and `outputs` is (y, total,
+mean, rstd). A pointer that is None is an absent input or an unwanted output.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -11,8 +12,9 @@ from opdeck.ops._triton import load, narrow, program, store, widen
 
 
 @triton.jit
-def _total(x, residual, row, x_stride, residual_stride, column, mask):
+def _total(inputs, row, column, mask):
     """What is normalised. A sum is rounded to its dtype first, as it is without fusion."""
+    x, x_stride, residual, residual_stride, _, _ = inputs
     values = load(x + row * x_stride + column, mask)
     if residual is not None:
         values += load(residual + row * residual_stride + column, mask)
@@ -36,28 +38,15 @@ def _row_means(values, width):
 
 @triton.jit(do_not_specialize=["rows"])
 def forward(
-    x,
-    x_stride,
-    residual,
-    residual_stride,
-    weight,
-    bias,
-    y,
-    total,
-    mean,
-    rstd,
-    rows,
-    width,
-    eps,
-    RMS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    inputs, outputs, rows, width, eps, RMS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
 ):
     """For rows that fit in registers, which are read once."""
+    _, _, _, _, weight, bias = inputs
+    y, total, mean, rstd = outputs
     row = program() * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     mask = (row < rows) & (column < width)
-    values = _total(x, residual, row, x_stride, residual_stride, column, mask)
+    values = _total(inputs, row, column, mask)
     if total is not None:
         store(total + row * width + column, values, mask)
     centre = tl.zeros((ROWS, 1), tl.float32)
@@ -74,23 +63,10 @@ def forward(
 
 
 @triton.jit
-def forward_wide(
-    x,
-    x_stride,
-    residual,
-    residual_stride,
-    weight,
-    bias,
-    y,
-    total,
-    mean,
-    rstd,
-    width,
-    eps,
-    RMS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def forward_wide(inputs, outputs, width, eps, RMS: tl.constexpr, BLOCK: tl.constexpr):
     """For one row of any width: a pass for its mean, one for its variance and one to write it."""
+    _, _, _, _, weight, bias = inputs
+    y, total, mean, rstd = outputs
     row = program()
     end = tl.cast(width, tl.int64)
     lane = tl.arange(0, BLOCK).to(tl.int64)
@@ -99,14 +75,14 @@ def forward_wide(
         sums = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, end, BLOCK):
             column = start + lane
-            sums += _total(x, residual, row, x_stride, residual_stride, column, column < width)
+            sums += _total(inputs, row, column, column < width)
         shift = tl.sum(sums) / width
 
     sums = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, end, BLOCK):
         column = start + lane
-        values = _total(x, residual, row, x_stride, residual_stride, column, column < width)
+        values = _total(inputs, row, column, column < width)
         values = tl.where(column < width, values - shift, 0.0)
         sums += values
         squares += values * values
@@ -116,7 +92,7 @@ def forward_wide(
 
     for start in range(0, end, BLOCK):
         column = start + lane
-        values = _total(x, residual, row, x_stride, residual_stride, column, column < width)
+        values = _total(inputs, row, column, column < width)
         if total is not None:
             store(total + row * width + column, values, column < width)
         values = _affine((values - shift - rest) * scale, weight, bias, column, width)
@@ -127,10 +103,9 @@ def forward_wide(
 
 
 @triton.jit
-def backward_means(
-    grad, grad_stride, x, x_stride, mean, rstd, weight, means, width, BLOCK: tl.constexpr
-):
+def backward_means(saved, means, width, BLOCK: tl.constexpr):
     """The two means over a row that its input gradient needs, where `backward` sees only a part."""
+    grad, grad_stride, x, x_stride, mean, rstd, weight = saved
     row = program()
     centre = tl.load(mean + row)
     scale = tl.load(rstd + row)
@@ -148,15 +123,9 @@ def backward_means(
 
 @triton.jit(do_not_specialize=["rows", "parts"])
 def backward(
-    grad,
-    grad_stride,
+    saved,
     grad_sum,
     grad_sum_stride,
-    x,
-    x_stride,
-    mean,
-    rstd,
-    weight,
     means,
     grad_x,
     weight_parts,
@@ -172,6 +141,7 @@ def backward(
 
     Each program writes sums of its own, so there are no atomics and every run gives the same bits.
     """
+    grad, grad_stride, x, x_stride, mean, rstd, weight = saved
     part = program() % parts
     column = program() // parts * BLOCK + tl.arange(0, BLOCK)[None, :]
     weight_sums = tl.zeros((ROWS, BLOCK), tl.float32)

@@ -69,7 +69,7 @@ def _forward(
     total = None if residual is None else x.new_empty(shape)
     mean = x.new_empty(shape[:-1], dtype=torch.float32) if statistics else None
     outputs = (x.new_empty(shape), total, mean, None if mean is None else torch.empty_like(mean))
-    args = (*as_rows(x), *as_rows(residual), contiguous(weight), contiguous(bias), *outputs)
+    args = ((*as_rows(x), *as_rows(residual), contiguous(weight), contiguous(bias)), outputs)
     width = shape[-1]
     rows = x.numel() // width
     if width <= (_WIDEST_UNALIGNED if width % 16 else _WIDEST_FORWARD):
@@ -103,20 +103,16 @@ def norm_backward(
     if wanted & (WEIGHT_GRAD | BIAS_GRAD):  # few programs, since each writes a row of sums
         parts = min(parts, divide_up(processor_count(device) * _WARPS_A_PROCESSOR, warps * blocks))
 
-    grads = as_rows(grad)
-    saved = (*as_rows(x), mean.contiguous(), rstd.contiguous(), contiguous(weight))
+    saved = (*as_rows(grad), *as_rows(x), mean.contiguous(), rstd.contiguous(), contiguous(weight))
     grad_x = x.new_empty(shape) if wanted & INPUT_GRAD else None
     means = None
     if grad_x is not None and blocks > 1:
         means = mean.new_empty(rows, 2)
-        args = (*grads, *saved, means, width, block)
-        launch(programs.backward_means, device, rows, *args, num_warps=warps)
+        launch(programs.backward_means, device, rows, saved, means, width, block, num_warps=warps)
     sums = [mean.new_empty(parts, width) if wanted & b else None for b in (WEIGHT_GRAD, BIAS_GRAD)]
-    inputs = (*grads, *as_rows(grad_sum), *saved, means)
+    args = (saved, *as_rows(grad_sum), means, grad_x, *sums)
     sizes = (rows, width, parts, bool(rms), height, block)
-    launch(
-        programs.backward, device, parts * blocks, *inputs, grad_x, *sums, *sizes, num_warps=warps
-    )
+    launch(programs.backward, device, parts * blocks, *args, *sizes, num_warps=warps)
     totals = (mean.new_empty(0) if part is None else part.sum(0) for part in sums)
     return x.new_empty(0) if grad_x is None else grad_x, *totals
 

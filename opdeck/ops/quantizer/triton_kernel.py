@@ -9,14 +9,7 @@ from torch import Tensor
 
 from opdeck._tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._triton import (
-    as_rows,
-    contiguous,
-    divide_up,
-    launch,
-    power_of_two,
-    warps_for,
-)
+from opdeck.ops._triton import as_rows, contiguous, divide_up, launch, power_of_two, warps_for
 
 from . import reference
 from . import triton_programs as programs

@@ -1,15 +1,1 @@
-from opdeck.testing.fixtures import (
-    accelerator,
-    device,
-    pytest_configure,
-    pytest_pyfunc_call,
-    pytest_runtest_setup,
-)
-
-__all__ = [
-    "accelerator",
-    "device",
-    "pytest_configure",
-    "pytest_pyfunc_call",
-    "pytest_runtest_setup",
-]
+from opdeck.testing.fixtures import *  # noqa: F403 (only a root conftest may name a plugin)
