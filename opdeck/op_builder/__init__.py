@@ -4,6 +4,7 @@ from ._builder import Compatibility, LoadedOp, OpBuilder, check_kernel
 from ._cache import cache_root as cache_root
 from ._definition import composite as composite
 from ._dispatch import kernels_in_use as kernels_in_use
+from ._dispatch import replayable_library as replayable_library
 from ._dispatch import reset_kernels as reset_kernels
 from ._harness import Sample
 from ._harness import copy_arguments as copy_arguments

@@ -13,13 +13,20 @@ from ._target import target_for
 
 _routes: dict[tuple[str, str], Kernel] = {}  # by op and device type
 _unregister: dict[tuple[str, str], Callable[[], None]] = {}
+_replayable: dict[Any, Any] = {}  # by overload: the library that serves it on the CPU
 
 
 def reset_kernels() -> None:
     """Forget every choice of kernel; the next call of each op chooses again."""
     for key in list(_routes):
         _unroute(key)
+    _replayable.clear()
     _selection.forget()
+
+
+def replayable_library(overload: Any) -> Any:
+    """The C++ library to which this operator's CPU calls go, if a graph can hold its work."""
+    return _replayable.get(overload)
 
 
 def kernels_in_use(builders: Iterable[Declaration]) -> dict[str, Kernel]:
@@ -40,6 +47,9 @@ def activate(builder: Declaration) -> Kernel:
                 if kernel._register:  # native calls skip Python from here on
                     _unregister[key] = kernel._register(builder.namespace)
                 _routes[key] = kernel
+                for operator in builder._operators.values() if key[1] == "cpu" else ():
+                    is_held = operator.replayable and kernel._register
+                    _replayable[operator._overload] = kernel._library if is_held else None
     return kernel
 
 

@@ -36,6 +36,7 @@ class Kernel:
     set_aside: tuple[str, ...] = ()
     operators: Mapping[str, str] = field(default_factory=dict)
     _register: Registrar | None = None
+    _library: Any = field(default=None, repr=False)  # a native kernel's, from ctypes
 
     def __str__(self) -> str:
         others = dict.fromkeys(name for name in self.operators.values() if name != self.name)

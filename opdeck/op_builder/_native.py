@@ -152,7 +152,7 @@ class Recipe:
             if has_kernel(f"{namespace}::{name}", self.dispatch_key)
         }
         origin = f"{'prebuilt' if PREBUILT in path.parts else 'built'} for {self.variant}"
-        return Kernel(self.technology, functions, self.variant, origin, _register=register)
+        return Kernel(self.technology, functions, self.variant, origin, (), {}, register, library)
 
 
 def _require_stable_abi() -> None:

@@ -58,6 +58,7 @@ class Operator:
     - `sharding(args)` yields layouts, as `sharding.sharding_rule` describes.
     - `samples(generator, quick)` yields its `Sample`s, unless the op's samples.py does.
     - `host_only`: nothing calls it on other devices than the CPU, so they need no kernel for it.
+    - `replayable`: its C++ kernel touches values only inside `launch`, so a graph can hold it.
     """
 
     schema: str
@@ -71,6 +72,7 @@ class Operator:
     sharding: Function | None = None
     samples: Function | None = None
     host_only: bool = False
+    replayable: bool = False
 
     def __post_init__(self) -> None:
         parsed = internals.parse_schema(self.schema)

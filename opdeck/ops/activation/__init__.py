@@ -22,6 +22,7 @@ _gated_silu = Operator(
     outputs=_halved,
     reference=reference.gated_silu,
     sharding=along_rows("x"),
+    replayable=True,
 )
 
 

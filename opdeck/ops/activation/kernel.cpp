@@ -14,9 +14,9 @@ Tensor gated_silu(Tensor input) {
   with_float_type(input.scalar_type(), [&]<class T>(T) {
     const T* xs = x.data<T>();
     T* ys = mutable_data<T>(output);
-    parallel_for(x.count, grain_for(2 * n), [&](int64_t begin, int64_t end) {
+    launch(x.count, grain_for(2 * n), [=, stride = x.stride](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        const T* gates = xs + row * x.stride;
+        const T* gates = xs + row * stride;
         T* y = ys + row * n;
         for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
           const Floats gate = load(gates + i, count);

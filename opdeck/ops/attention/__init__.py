@@ -1,4 +1,6 @@
-"""Attention for one new token over a cache of keys and values."""
+"""Scaled dot-product attention, for many tokens or for one new one."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,20 +10,39 @@ from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_sh
 
 from . import reference
 
-__all__ = ["AttentionBuilder", "decode_attention"]
+__all__ = ["AttentionBuilder", "decode_attention", "tiled_attention"]
 
 
-def _joined_heads(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _: float
-) -> Output:
+def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     check_floats(query, "query")
     check_dtype(key, query.dtype, "key")
     check_dtype(value, query.dtype, "value")
     shapes = (query.shape, " and ", key.shape)
     require(query.dim() == key.dim() == 4, "query and key must have four dimensions, not ", *shapes)
-    heads, (batch, kv_heads, tokens, size) = query.shape[1], key.shape
+    heads, kv_heads = query.shape[1], key.shape[1]
     divides = kv_heads > 0 and heads % kv_heads == 0
     require(divides, "key's ", kv_heads, " heads must divide query's ", heads)
+
+
+def _many_tokens(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Output:
+    mask, bias, _, _, window, softcap = rest
+    _check_heads(query, key, value)
+    (_, heads, length, _), (batch, kv_heads, tokens, size) = query.shape, key.shape
+    check_shape(query, (batch, heads, length, size), "query")
+    size = value.shape[3] if value.dim() == 4 else size
+    check_shape(value, (batch, kv_heads, tokens, size), "value")
+    for name, tensor, dtype in (("mask", mask, torch.bool), ("bias", bias, query.dtype)):
+        check_dtype(tensor, dtype, name)
+        own = tensor.shape if tensor is not None and tensor.dim() == 4 else (0, 0, 0)
+        leading = (1 if own[d] == 1 else n for d, n in enumerate((batch, heads, length)))
+        check_shape(tensor, (*leading, tokens), name)
+    require(window >= 0 and softcap >= 0, "window and softcap must not be negative")
+    return Output((batch, length, heads * size), query.dtype)
+
+
+def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _: float) -> Output:
+    _check_heads(query, key, value)
+    heads, (batch, _, tokens, size) = query.shape[1], key.shape
     check_shape(query, (batch, heads, 1, size), "query")
     check_shape(value, key.shape, "value")
     check_dtype(mask, torch.bool, "mask")
@@ -30,17 +51,49 @@ def _joined_heads(
     return Output((batch, 1, heads * size), query.dtype)
 
 
+_attention = Operator(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, float scale,"
+    " bool causal, int window, float softcap) -> Tensor",
+    outputs=_many_tokens,
+    reference=reference.attention,
+    host_only=True,
+    replayable=True,
+)
 _decode_attention = Operator(
     "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor",
-    outputs=_joined_heads,
+    outputs=_one_token,
     reference=reference.decode_attention,
+    replayable=True,
 )
 
 
 class AttentionBuilder(OpBuilder):
     NAME = "attention"
     sources = ("kernel.cpp",)
-    operators = (_decode_attention,)
+    operators = (_attention, _decode_attention)
+
+
+def tiled_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Scaled dot-product attention, as `[batch, length, heads * value's size]`.
+
+    `query` is `[batch, heads, length, size]`; `key` and `value` are `[batch, kv_heads, tokens, *]`.
+    The bool `mask` and the added `bias` are `[batch or 1, heads or 1, length or 1, tokens]`. The
+    queries are the last tokens: `causal` hides each one's later keys, and `window` all earlier
+    ones but so many, its own included. A query that sees no key gives zero.
+    """
+    scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
+    return _attention(query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)
 
 
 def decode_attention(

@@ -1,4 +1,4 @@
-// Attention for one new token on the CPU: checks, outputs and threads around core.h.
+// Attention on the CPU: checks, outputs and threads around core.h.
 #include <opdeck/binding.h>
 
 #include "core.h"
@@ -6,48 +6,135 @@
 namespace opdeck::attention {
 namespace {
 
-Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
-  check_floats(query, "query");
-  const Dtype dtype = query.scalar_type();
-  check_dtype(key, dtype, "key"), check_dtype(value, dtype, "value");
-  OPDECK_CHECK(query.dim() == 4 && key.dim() == 4, "query and key must have four dimensions, not ",
-               describe(query.sizes()), " and ", describe(key.sizes()));
-  const int64_t batch = key.size(0), kv_heads = key.size(1), tokens = key.size(2);
-  const int64_t size = key.size(3), heads = query.size(1);
-  OPDECK_CHECK(kv_heads > 0 && heads % kv_heads == 0, "key's ", kv_heads,
-               " heads must divide query's ", heads);
-  check_shape(query, {batch, heads, 1, size}, "query");
-  check_shape(value, key.sizes(), "value");
-  const bool shared_mask = mask && mask->dim() > 0 && mask->size(0) == 1;
-  if (mask) {
-    check_dtype(*mask, Dtype::Bool, "mask");
-    check_shape(*mask, {shared_mask ? 1 : batch, 1, 1, tokens}, "mask");
-    mask = contiguous(*mask);
-  }
-  query = contiguous(query), key = contiguous(key), value = contiguous(value);
+// A panel's scores should stay in the second-level cache.
+constexpr int64_t kScoresInPanel = 96 << 10;
 
-  Tensor output = empty({batch, 1, heads * size}, dtype);
-  const int64_t rows = batch * heads;
-  const int64_t parts = std::min(thread_count(), divide_up(rows, grain_for(2 * tokens * size)));
-  const int64_t pitch = divide_up(tokens, 16) * 16;
-  const Scratch<float> scores(parts * pitch);
-  const uint8_t* masks = data<uint8_t>(mask);
-  with_float_type(dtype, [&]<class T>(T) {
-    const T *queries = data<T>(query), *keys = data<T>(key), *values = data<T>(value);
-    T* outputs = mutable_data<T>(output);
-    parallel_for(parts, 1, [&](int64_t first, int64_t last) {
-      for (int64_t row = rows * first / parts; row < rows * last / parts; ++row) {
-        const int64_t cached = row / (heads / kv_heads) * tokens * size;
-        const uint8_t* own_mask = masks && !shared_mask ? masks + row / heads * tokens : masks;
-        attend(queries + row * size, keys + cached, values + cached, own_mask, tokens, size, scale,
-               scores.get() + first * pitch, outputs + row * size);
+// A tensor of four dimensions as rows. One of size 1 serves every index.
+struct Strided {
+  OptionalTensor tensor;
+  int64_t strides[3] = {};
+
+  explicit Strided(const OptionalTensor& source) : tensor(source) {
+    if (!tensor) return;
+    if (tensor->size(3) > 1 && tensor->stride(3) != 1) tensor = contiguous(*tensor);
+    for (int d = 0; d < 3; ++d) {
+      strides[d] = tensor->size(d) > 1 && tensor->numel() ? tensor->stride(d) : 0;
+    }
+  }
+
+  template <class T>
+  auto rows() const {
+    return [start = data<T>(tensor), batch = strides[0], head = strides[1], token = strides[2]](
+               int64_t b, int64_t h, int64_t t) { return start + b * batch + h * head + t * token; };
+  }
+};
+
+struct Options {
+  float scale, cap = 0;
+  bool causal = false;
+  int64_t window = 0;
+};
+
+Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
+           const OptionalTensor& bias, const Options options) {
+  const int64_t batch = query.size(0), heads = query.size(1), length = query.size(2);
+  const int64_t kv_heads = key.size(1), group = heads / kv_heads, rows = length * group;
+  const Sizes sizes{key.size(3), value.size(3), key.size(2), options.scale, options.cap};
+  const Tensor output = empty({batch, length, heads * sizes.value}, query.scalar_type());
+  if (!output.numel()) return output;
+
+  const int64_t fitting = kScoresInPanel / sizes.pitch() / kRows * kRows;
+  const int64_t most = std::clamp<int64_t>(fitting, 4 * kRows, kMostQueries);
+  const int64_t panels = divide_up(rows, most);
+  const int64_t panel = std::min(rows, divide_up(divide_up(rows, panels), kRows) * kRows);
+  const int64_t items = batch * kv_heads * panels;
+  const int64_t work = panel * sizes.tokens * (sizes.key + sizes.value);
+  const int64_t parts = std::min(thread_count(), divide_up(items, grain_for(work)));
+  const Scratch<float> memory(parts * sizes.scratch(panel));
+  const Strided q(query), k(key), v(value), masks(mask), biases(bias);
+
+  with_float_type(query.scalar_type(), [&]<class T>(T) {
+    const auto attend_to = [=, outputs = mutable_data<T>(output), queries = q.rows<T>(),
+                            keys = k.rows<T>(), values = v.rows<T>(), mask = masks.rows<uint8_t>(),
+                            bias = biases.rows<T>(), key_stride = k.strides[2],
+                            value_stride = v.strides[2]](int64_t item, float* scratch) {
+      const int64_t b = item / panels / kv_heads, kv_head = item / panels % kv_heads;
+      const int64_t first = item % panels * panel, count = std::min(panel, rows - first);
+      Query<T> panel_queries[kMostQueries];
+      for (int64_t r = 0; r < count; ++r) {
+        const int64_t t = (first + r) / group, h = kv_head * group + (first + r) % group;
+        const int64_t after = std::max<int64_t>(0, sizes.tokens - (length - 1 - t));
+        const Range seen{options.window ? std::max<int64_t>(0, after - options.window) : 0,
+                         options.causal ? after : sizes.tokens};
+        panel_queries[r] = {queries(b, h, t), mask(b, h, t), bias(b, h, t),
+                            outputs + ((b * length + t) * heads + h) * sizes.value,
+                            counted_keys(mask(b, h, t), bias(b, h, t), seen)};
+      }
+      const Memory<T> seen{keys(b, kv_head, 0), values(b, kv_head, 0), key_stride, value_stride};
+      if (count > 0) attend(panel_queries, count, seen, sizes, scratch);
+    };
+    // In turns, since later panels of a causal call have more keys.
+    launch(parts, 1, [=, scratch = memory.get()](int64_t begin, int64_t end) {
+      for (int64_t part = begin; part < end; ++part) {
+        for (int64_t item = part; item < items; item += parts) {
+          attend_to(item, scratch + part * sizes.scratch(panel));
+        }
       }
     });
   });
   return output;
 }
 
+void check_heads(const Tensor& query, const Tensor& key, const Tensor& value) {
+  check_floats(query, "query");
+  check_dtype(key, query.scalar_type(), "key"), check_dtype(value, query.scalar_type(), "value");
+  OPDECK_CHECK(query.dim() == 4 && key.dim() == 4, "query and key must have four dimensions, not ",
+               describe(query.sizes()), " and ", describe(key.sizes()));
+  OPDECK_CHECK(key.size(1) > 0 && query.size(1) % key.size(1) == 0, "key's ", key.size(1),
+               " heads must divide query's ", query.size(1));
+}
+
+// Each of its first three sizes is the scores' or 1.
+void check_by_score(const OptionalTensor& tensor, Dtype dtype, const char* name,
+                    std::vector<int64_t> scores) {
+  if (!tensor) return;
+  check_dtype(*tensor, dtype, name);
+  for (int d = 0; d < 3 && tensor->dim() == 4; ++d) {
+    if (tensor->size(d) == 1) scores[d] = 1;
+  }
+  check_shape(*tensor, scores, name);
+}
+
+Tensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, OptionalTensor bias,
+                 double scale, bool causal, int64_t window, double cap) {
+  check_heads(query, key, value);
+  const int64_t batch = key.size(0), tokens = key.size(2);
+  check_shape(query, {batch, query.size(1), query.size(2), key.size(3)}, "query");
+  const int64_t value_size = value.dim() == 4 ? value.size(3) : key.size(3);
+  check_shape(value, {batch, key.size(1), tokens, value_size}, "value");
+  const std::vector<int64_t> scores{batch, query.size(1), query.size(2), tokens};
+  check_by_score(mask, Dtype::Bool, "mask", scores);
+  check_by_score(bias, query.scalar_type(), "bias", scores);
+  OPDECK_CHECK(window >= 0 && cap >= 0, "window and softcap must not be negative");
+  return run(query, key, value, mask, bias, {float(scale), float(cap), causal, window});
+}
+
+Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
+  check_heads(query, key, value);
+  check_shape(query, {key.size(0), query.size(1), 1, key.size(3)}, "query");
+  check_shape(value, key.sizes(), "value");
+  if (mask) {
+    const bool is_shared = mask->dim() > 0 && mask->size(0) == 1;
+    check_dtype(*mask, Dtype::Bool, "mask");
+    check_shape(*mask, {is_shared ? 1 : key.size(0), 1, 1, key.size(2)}, "mask");
+  }
+  return run(query, key, value, mask, std::nullopt, {float(scale)});
+}
+
 }  // namespace
 }  // namespace opdeck::attention
 
-OPDECK_KERNELS(m) { m.impl("decode_attention", TORCH_BOX(&opdeck::attention::decode_attention)); }
+OPDECK_KERNELS(m) {
+  m.impl("attention", TORCH_BOX(&opdeck::attention::attention));
+  m.impl("decode_attention", TORCH_BOX(&opdeck::attention::decode_attention));
+}

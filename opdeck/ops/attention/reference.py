@@ -1,18 +1,45 @@
-"""Attention for one new token, in plain torch."""
+"""Attention in plain torch."""
 
 import torch
 from torch import Tensor
 
 
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    (batch, heads, length, size), (_, kv_heads, tokens, _) = query.shape, key.shape
+    rows = heads // kv_heads * length
+    scores = query.reshape(batch, kv_heads, rows, size).to(wide) @ key.to(wide).mT * scale
+    scores = scores.view(batch, heads, length, tokens)
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    limits = [] if mask is None else [mask]
+    if bias is not None:
+        scores = scores + bias
+        limits.append(~(bias <= torch.finfo(bias.dtype).min))
+    if causal or window:
+        own = torch.arange(tokens - length, tokens, device=key.device)
+        back = own[:, None] - torch.arange(tokens, device=key.device)
+        limits += [back >= 0] * causal + [back < window] * (window > 0)
+    if limits:
+        hidden = ~torch.stack(torch.broadcast_tensors(*limits)).all(0)
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+    else:
+        weights = scores.softmax(-1)
+    mixed = weights.view(batch, kv_heads, rows, tokens) @ value.to(wide)
+    return mixed.view(batch, heads, length, value.shape[3]).transpose(1, 2).flatten(2).to(key.dtype)
+
+
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    wide = torch.promote_types(query.dtype, torch.float32)
-    batch, heads, _, size = query.shape
-    grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], size).to(wide)
-    scores = grouped @ key.to(wide).mT * scale
-    if mask is None:
-        weights = scores.softmax(-1)
-    else:
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1).masked_fill(~mask, 0)
-    return (weights @ value.to(wide)).to(query.dtype).reshape(batch, 1, heads * size)
+    return attention(query, key, value, mask, None, scale, False, 0, 0.0)

@@ -82,17 +82,20 @@ quantized_linear = Operator(
     saves=("weight",),
     backward=gradients,
     autocast=lambda device_type, *args: torch.get_autocast_dtype(device_type),
+    replayable=True,
 )
 quantized_linears = Operator(
     "quantized_linears(Tensor x, Tensor[] weights, Tensor[] biases, int[] out_features,"
     f" {_FORMAT}) -> Tensor",
     outputs=_products,
     reference=reference.quantized_linears,
+    replayable=True,
 )
 weight_rows = Operator(
     f"weight_rows(Tensor weight, Tensor indices, ScalarType dtype, {LAYOUT}) -> Tensor",
     outputs=_rows,
     reference=reference.weight_rows,
+    replayable=True,
 )
 
 

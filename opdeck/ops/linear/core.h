@@ -77,8 +77,6 @@ void round_row(const T* x, const Format format, InputBlock* blocks) {
   }
 }
 
-#define OPDECK_EACH(index, count) OPDECK_UNROLL for (int index = 0; index < (count); ++index)
-
 // products[r][c] = input row r times weight row c, for kRows rows and kTiles tiles. A second tile
 // starts `next_tile` bytes after the first.
 template <int kBits, int kRows, int kTiles>

@@ -1,6 +1,8 @@
 // The linear operators on the CPU: checks, outputs and threads around core.h.
 #include <opdeck/binding.h>
 
+#include <array>
+
 #include "core.h"
 
 namespace opdeck::linear {
@@ -18,70 +20,66 @@ Format checked_format(int64_t in_features, int64_t bits, int64_t group_size) {
 }
 
 struct Layer {
-  Tensor weight;
-  OptionalTensor bias;
-  int64_t out_features;
   const uint8_t* packed;
-  const float* biases;
-
-  Layer(Tensor tensor, OptionalTensor added, int64_t out_features, const Format& format)
-      : weight(std::move(tensor)), bias(std::move(added)), out_features(out_features) {
-    OPDECK_CHECK(out_features > 0, "out_features must be positive, not ", out_features);
-    check_dtype(weight, Dtype::Byte, "weight");
-    check_shape(weight, {divide_up(out_features, kTile), format.groups, format.group_bytes()},
-                "weight");
-    weight = contiguous(weight);
-    if (bias) {
-      check_floats(*bias, "bias");
-      check_shape(*bias, {out_features}, "bias");
-      bias = contiguous(*bias, Dtype::Float);
-    }
-    packed = data<uint8_t>(weight), biases = data<float>(bias);
-  }
+  const float* bias;
+  int64_t out_features;
 
   int64_t panels() const { return divide_up(out_features, kMaxColumns); }
 };
 
-Tensor apply(const Tensor& input, const Layer* layers, size_t count, const Format& format) {
+// The layer points into `weight` and `bias`, which are replaced by copies if need be.
+Layer checked_layer(Tensor& weight, OptionalTensor& bias, int64_t out_features,
+                    const Format& format) {
+  OPDECK_CHECK(out_features > 0, "out_features must be positive, not ", out_features);
+  check_dtype(weight, Dtype::Byte, "weight");
+  check_shape(weight, {divide_up(out_features, kTile), format.groups, format.group_bytes()},
+              "weight");
+  weight = contiguous(weight);
+  if (bias) {
+    check_floats(*bias, "bias");
+    check_shape(*bias, {out_features}, "bias");
+    bias = contiguous(*bias, Dtype::Float);
+  }
+  return {data<uint8_t>(weight), data<float>(bias), out_features};
+}
+
+template <class Layers>
+Tensor apply(const Tensor& input, const Layers& layers, const Format format) {
   check_floats(input, "x");
   const Rows x(input, "x");
   OPDECK_CHECK(x.width == format.in_features, "x must end in ", format.in_features,
                " features, not ", describe(input.sizes()));
   int64_t width = 0, panels = 0;
-  for (size_t i = 0; i < count; ++i) width += layers[i].out_features, panels += layers[i].panels();
+  for (const Layer& layer : layers) width += layer.out_features, panels += layer.panels();
   Tensor output = empty(with_last(input.sizes(), width), input.scalar_type());
 
-  const int64_t pitch = format.blocks_in_row();
+  const int64_t pitch = format.blocks_in_row(), stride = x.stride;
   const int64_t fitting = divide_up(kInputBytes, pitch * sizeof(InputBlock) * kMaxRows) * kMaxRows;
   const int64_t batch = std::min(x.count, std::max<int64_t>(fitting, 8 * kMaxRows));
   const Scratch<InputBlock> scratch(batch * pitch);
   InputBlock* inputs = scratch.get();
 
   with_float_type(input.scalar_type(), [&]<class T>(T) {
-    const T* xs = x.data<T>();
-    T* ys = mutable_data<T>(output);
     for (int64_t first = 0; first < x.count; first += batch) {
       const int64_t rows = std::min(batch, x.count - first);
-      parallel_for(rows, grain_for(4 * x.width), [&](int64_t begin, int64_t end) {
-        for (int64_t r = begin; r < end; ++r) {
-          round_row(xs + (first + r) * x.stride, format, inputs + r * pitch);
+      const T* xs = x.data<T>() + first * stride;
+      T* ys = mutable_data<T>(output) + first * width;
+      launch(rows, grain_for(4 * x.width), [=](int64_t begin, int64_t end) {
+        for (int64_t r = begin; r < end; ++r) round_row(xs + r * stride, format, inputs + r * pitch);
+      });
+      launch(panels, grain_for(rows * x.width * kMaxColumns / 2), [=](int64_t begin, int64_t end) {
+        T* y = ys;
+        for (const Layer& layer : layers) {
+          for (int64_t p = std::max<int64_t>(begin, 0); p < std::min(end, layer.panels()); ++p) {
+            const int64_t column = p * kMaxColumns;
+            multiply_panel(inputs, rows, layer.packed + p * kMaxTiles * format.tile_bytes(),
+                           layer.bias ? layer.bias + column : nullptr,
+                           std::min<int64_t>(kMaxColumns, layer.out_features - column), format,
+                           y + column, width);
+          }
+          begin -= layer.panels(), end -= layer.panels(), y += layer.out_features;
         }
       });
-      parallel_for(
-          panels, grain_for(rows * x.width * kMaxColumns / 2), [&](int64_t begin, int64_t end) {
-            T* y = ys + first * width;
-            for (const Layer* layer = layers; end > 0; ++layer) {
-              for (int64_t p = std::max<int64_t>(begin, 0); p < std::min(end, layer->panels());
-                   ++p) {
-                const int64_t column = p * kMaxColumns;
-                multiply_panel(inputs, rows, layer->packed + p * kMaxTiles * format.tile_bytes(),
-                               layer->biases ? layer->biases + column : nullptr,
-                               std::min<int64_t>(kMaxColumns, layer->out_features - column), format,
-                               y + column, width);
-              }
-              begin -= layer->panels(), end -= layer->panels(), y += layer->out_features;
-            }
-          });
     }
   });
   return output;
@@ -90,8 +88,7 @@ Tensor apply(const Tensor& input, const Layer* layers, size_t count, const Forma
 Tensor quantized_linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t out_features,
                         int64_t in_features, int64_t bits, int64_t group_size) {
   const Format format = checked_format(in_features, bits, group_size);
-  const Layer layer(std::move(weight), std::move(bias), out_features, format);
-  return apply(x, &layer, 1, format);
+  return apply(x, std::array{checked_layer(weight, bias, out_features, format)}, format);
 }
 
 Tensor quantized_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tensor> biases,
@@ -103,31 +100,34 @@ Tensor quantized_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tens
       count > 0 && out_features.size() == count && (biases.empty() || biases.size() == count),
       "each of one or more weights needs its out_features, and a bias if any has one");
   std::vector<Layer> layers;
-  layers.reserve(count);
+  std::vector<OptionalTensor> added(biases.begin(), biases.end());
+  added.resize(count);
   for (size_t i = 0; i < count; ++i) {
-    layers.emplace_back(weights[i], biases.empty() ? OptionalTensor() : biases[i], out_features[i],
-                        format);
+    layers.push_back(checked_layer(weights[i], added[i], out_features[i], format));
   }
-  return apply(x, layers.data(), count, format);
+  return apply(x, layers, format);
 }
 
 Tensor weight_rows(Tensor weight, Tensor indices, Dtype dtype, int64_t out_features,
                    int64_t in_features, int64_t bits, int64_t group_size) {
   const Format format = checked_format(in_features, bits, group_size);
-  const Layer layer(std::move(weight), std::nullopt, out_features, format);
+  OptionalTensor no_bias;
+  const Layer layer = checked_layer(weight, no_bias, out_features, format);
   check_indices(indices, "indices"), check_floats(dtype, "dtype");
   indices = contiguous(indices, Dtype::Long);
   const int64_t *rows = data<int64_t>(indices), count = indices.numel();
-  for (int64_t i = 0; i < count; ++i) {
-    OPDECK_CHECK(0 <= rows[i] && rows[i] < out_features, "index ", rows[i], " at position ", i,
-                 " is out of range for ", out_features, " rows");
-  }
+  launch([=] {
+    for (int64_t i = 0; i < count; ++i) {
+      OPDECK_CHECK(0 <= rows[i] && rows[i] < out_features, "index ", rows[i], " at position ", i,
+                   " is out of range for ", out_features, " rows");
+    }
+  });
   std::vector<int64_t> shape(indices.sizes().begin(), indices.sizes().end());
   shape.push_back(in_features);
   Tensor output = empty(shape, dtype);
   with_float_type(dtype, [&]<class T>(T) {
     T* y = mutable_data<T>(output);
-    parallel_for(count, grain_for(in_features), [&](int64_t begin, int64_t end) {
+    launch(count, grain_for(in_features), [=](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         dequantize_row(layer.packed, rows[i], format, y + i * in_features);
       }

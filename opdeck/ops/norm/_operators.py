@@ -103,6 +103,7 @@ norm = Operator(
     backward=_gradients,
     autocast=lambda on, x, *rest: torch.float32 if (rest[-1], on) in AUTOCAST_TO_FP32 else x.dtype,
     sharding=along_rows("x"),
+    replayable=True,
 )
 add_norm = Operator(
     f"add_norm(Tensor x, Tensor residual, {_COMMON}) -> (Tensor, Tensor)",
@@ -112,6 +113,7 @@ add_norm = Operator(
     saves=("total", "weight", "mean", "rstd"),
     backward=_gradients,
     sharding=along_rows("x", "residual"),
+    replayable=True,
 )
 
 

@@ -38,12 +38,12 @@ void forward_rows(const Rows& x, const P* weight, const P* bias, const Tensor& o
   T *ys = mutable_data<T>(output), *totals = residual ? mutable_data<T>(*extras.total) : nullptr;
   float* mean = extras.mean ? mutable_data<float>(*extras.mean) : nullptr;
   float* rstd = extras.rstd ? mutable_data<float>(*extras.rstd) : nullptr;
-  const int64_t n = x.width;
-  parallel_for(x.count, grain_for(n), [&](int64_t begin, int64_t end) {
+  const int64_t n = x.width, stride = x.stride, residual_stride = residual ? residual->stride : 0;
+  launch(x.count, grain_for(n), [=](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
-      const T *row = xs + r * x.stride, *next = r + 1 < end ? row + x.stride : row;
+      const T *row = xs + r * stride, *next = r + 1 < end ? row + stride : row;
       if (residuals) {
-        add_row(row, residuals + r * residual->stride, totals + r * n, n);
+        add_row(row, residuals + r * residual_stride, totals + r * n, n);
         row = totals + r * n;
       }
       const Statistics s = statistics(row, n, eps, rms, ys + r * n);
@@ -53,8 +53,10 @@ void forward_rows(const Rows& x, const P* weight, const P* bias, const Tensor& o
   });
 }
 
-Tensor forward(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
-               double eps, bool rms, const Extras& extras) {
+Tensor empty_like(const Tensor& x) { return empty(x.sizes(), x.scalar_type()); }
+
+Tensor forward(const Tensor& input, Tensor y, const OptionalTensor& weight,
+               const OptionalTensor& bias, double eps, bool rms, const Extras& extras) {
   const Dtype dtype = input.scalar_type();
   if (!is_float(dtype) || !input.is_cpu()) check_floats(input, "x");
   const Rows x(input, "x");
@@ -63,7 +65,6 @@ Tensor forward(const Tensor& input, const OptionalTensor& weight, const Optional
   const OptionalTensor scale = alike ? std::nullopt : as_fp32(weight, x.width, "weight");
   const OptionalTensor shift = alike ? std::nullopt : as_fp32(bias, x.width, "bias");
 
-  Tensor y = empty(input.sizes(), dtype);
   with_float_type(dtype, [&]<class T>(T) {
     if (alike) return forward_rows<T>(x, data<T>(weight), data<T>(bias), y, eps, rms, extras);
     forward_rows<T>(x, data<float>(scale), data<float>(shift), y, eps, rms, extras);
@@ -78,28 +79,29 @@ Tensor empty_statistic(const Tensor& x) {
 
 Tensor norm(const Tensor& x, const OptionalTensor& weight, const OptionalTensor& bias, double eps,
             bool rms) {
-  return forward(x, weight, bias, eps, rms, {});
+  return forward(x, empty_like(x), weight, bias, eps, rms, {});
 }
 
 std::tuple<Tensor, Tensor> add_norm(Tensor x, Tensor residual, OptionalTensor weight,
                                     OptionalTensor bias, double eps, bool rms) {
-  const Tensor total = empty(x.sizes(), x.scalar_type());
-  return {forward(x, weight, bias, eps, rms, {&residual, &total}), total};
+  const Tensor y = empty_like(x), total = empty_like(x);
+  return {forward(x, y, weight, bias, eps, rms, {&residual, &total}), total};
 }
 
 std::tuple<Tensor, Tensor, Tensor> norm_forward(Tensor x, OptionalTensor weight,
                                                 OptionalTensor bias, double eps, bool rms) {
-  const Tensor mean = empty_statistic(x), rstd = empty_statistic(x);
-  return {forward(x, weight, bias, eps, rms, {nullptr, nullptr, &mean, &rstd}), mean, rstd};
+  const Tensor y = empty_like(x), mean = empty_statistic(x), rstd = empty_statistic(x);
+  return {forward(x, y, weight, bias, eps, rms, {nullptr, nullptr, &mean, &rstd}), mean, rstd};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> add_norm_forward(Tensor x, Tensor residual,
                                                             OptionalTensor weight,
                                                             OptionalTensor bias, double eps,
                                                             bool rms) {
-  const Tensor total = empty(x.sizes(), x.scalar_type());
+  const Tensor y = empty_like(x), total = empty_like(x);
   const Tensor mean = empty_statistic(x), rstd = empty_statistic(x);
-  return {forward(x, weight, bias, eps, rms, {&residual, &total, &mean, &rstd}), total, mean, rstd};
+  forward(x, y, weight, bias, eps, rms, {&residual, &total, &mean, &rstd});
+  return {y, total, mean, rstd};
 }
 
 // A parameter's gradient, summed by each thread for itself. A thread adds a few rows at a time to

@@ -30,6 +30,7 @@ _split_rotary = Operator(
     " -> (Tensor, Tensor, Tensor)",
     outputs=_by_head,
     reference=reference.split_rotary,
+    replayable=True,
 )
 
 

@@ -38,11 +38,12 @@ std::tuple<Tensor, Tensor, Tensor> split_rotary(Tensor qkv, Tensor cos, Tensor s
   with_float_type(dtype, [&]<class T>(T) {
     const T* xs = x.data<T>();
     T* outputs[] = {mutable_data<T>(query), mutable_data<T>(key), mutable_data<T>(value)};
-    parallel_for(size ? x.count : 0, grain_for(x.width), [&](int64_t begin, int64_t end) {
+    const int64_t stride = x.stride;
+    launch(size ? x.count : 0, grain_for(x.width), [=](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const int64_t sequence = row / tokens, token = row % tokens;
         const int64_t angles = (tables == 1 ? token : row) * size;
-        const T* from = xs + row * x.stride;
+        const T* from = xs + row * stride;
         for (int part = 0; part < 3; ++part) {
           const int64_t count = part == 0 ? heads : kv_heads;
           for (int64_t head = 0; head < count; ++head, from += size) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <opdeck/floats.h>
+#include <opdeck/recorder.h>
 #include <opdeck/register.h>
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/csrc/stable/tensor.h>
@@ -84,8 +85,7 @@ void with_float_type(Dtype dtype, Body&& body) {
   body(Half{});
 }
 
-// A new contiguous CPU tensor.
-inline Tensor empty(Shape shape, Dtype dtype) {
+inline Tensor allocate(Shape shape, Dtype dtype) {
   constexpr size_t kMaxDims = 64;
   OPDECK_CHECK(shape.size() <= kMaxDims, "a tensor may have at most 64 dimensions");
   int64_t strides[kMaxDims], span = 1;
@@ -114,15 +114,34 @@ inline Tensor empty(Shape shape, Dtype dtype) {
   return tensor;
 }
 
+// A new contiguous CPU tensor. A replayable kernel makes its results with it, in their order.
+inline Tensor empty(Shape shape, Dtype dtype) {
+  const AtenTensorHandle handle = recorder ? recorder->result(recorder) : nullptr;
+  if (!handle) return allocate(shape, dtype);
+  Tensor planned(handle);
+  const bool fits = planned.sizes().equals(shape) && planned.scalar_type() == dtype;
+  OPDECK_ENSURE(fits && planned.is_contiguous(), "a result differs from its plan");
+  return planned;
+}
+
+// Calls body() now, or at each replay of the graph that is being planned. It may throw.
+template <class Body>
+void launch(const Body& body) {
+  if (!recorder) return body();
+  recorder->add(recorder, task_of(1, 1, [body](int64_t, int64_t) { body(); }));
+}
+
 inline void copy_into(const Tensor& to, const Tensor& from) {
-  OPDECK_ENSURE(aoti_torch_copy_(to.get(), from.get(), 0) == 0, "cannot copy a tensor of shape ",
-               describe(from.sizes()));
+  launch([to, from] {
+    OPDECK_ENSURE(aoti_torch_copy_(to.get(), from.get(), 0) == 0, "cannot copy a tensor of shape ",
+                  describe(from.sizes()));
+  });
 }
 
 // The tensor itself if it is contiguous and of that dtype, and otherwise such a copy.
 inline Tensor contiguous(const Tensor& tensor, Dtype dtype) {
   if (tensor.is_contiguous() && tensor.scalar_type() == dtype) return tensor;
-  Tensor copy = empty(tensor.sizes(), dtype);
+  Tensor copy = allocate(tensor.sizes(), dtype);
   copy_into(copy, tensor);
   return copy;
 }
@@ -183,6 +202,13 @@ void parallel_for(int64_t items, int64_t grain, const Body& body) {
   OPDECK_ENSURE(status == 0, "a worker thread failed");
 }
 
+// parallel_for, now or at each replay. So `body` holds copies, and no reference to a variable.
+template <class Body>
+void launch(int64_t items, int64_t grain, const Body& body) {
+  if (!recorder) return parallel_for(items, grain, body);
+  if (items > 0) recorder->add(recorder, task_of(items, grain, body));
+}
+
 // How many items of `values` values each make a second thread worth waking.
 inline int64_t grain_for(int64_t values) { return divide_up(32768, std::max<int64_t>(values, 1)); }
 
@@ -190,13 +216,16 @@ inline int64_t grain_for(int64_t values) { return divide_up(32768, std::max<int6
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : memory_(new char[count * sizeof(T) + 64]) {}
-  T* get() const {
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(memory_.get()) + 63) & ~uintptr_t{63});
+  explicit Scratch(int64_t count) {
+    const int64_t bytes = count * sizeof(T) + 64;
+    if (!recorder) own_.reset(new char[bytes]);
+    start_ = reinterpret_cast<uintptr_t>(own_ ? own_.get() : recorder->scratch(recorder, bytes));
   }
+  T* get() const { return reinterpret_cast<T*>((start_ + 63) & ~uintptr_t{63}); }
 
  private:
-  std::unique_ptr<char[]> memory_;
+  std::unique_ptr<char[]> own_;
+  uintptr_t start_;
 };
 
 }  // namespace opdeck

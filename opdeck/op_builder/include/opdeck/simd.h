@@ -15,6 +15,7 @@
 #define OPDECK_INLINE inline __attribute__((always_inline))
 #define OPDECK_LAMBDA __attribute__((always_inline))
 #define OPDECK_UNROLL _Pragma("GCC unroll 32")
+#define OPDECK_EACH(index, count) OPDECK_UNROLL for (int index = 0; index < (count); ++index)
 
 namespace opdeck {
 
