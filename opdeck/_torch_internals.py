@@ -3,7 +3,10 @@
 A torch upgrade that moves one is mended here alone.
 """
 
+import contextlib
+import ctypes
 import importlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +79,21 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or _optimizers._global_optimizer_post_hooks
         or torch.autograd.profiler._is_profiler_enabled
     )
+
+
+@contextlib.contextmanager
+def tensor_handles(tensors: Sequence[torch.Tensor | None]) -> Iterator[Any]:
+    """A C array of the stable ABI's handles, with null for None."""
+    address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    aoti: Any = _C._aoti
+    capsules = [None if t is None else aoti.unsafe_alloc_void_ptr_from_tensor(t) for t in tensors]
+    try:
+        yield (ctypes.c_void_p * len(capsules))(*(c and address(c, None) for c in capsules))
+    finally:
+        for capsule in filter(None, capsules):
+            aoti.alloc_tensor_by_stealing_from_void_ptr(capsule)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:

@@ -9,43 +9,35 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from opdeck._schemas import is_composite, is_view, written_tensors
+from opdeck._steps import Step, run_steps
 from opdeck._tensors import tensors_in
-from opdeck._torch_internals import TorchDispatchMode, tree_map_only, without_autocast
+from opdeck._torch_internals import TorchDispatchMode, tree_map_only
 from opdeck.accelerator import Accelerator
 
 _HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
 
-class _Step(NamedTuple):
-    operator: Callable[..., Any]
-    args: Any
-    kwargs: Any
-    outputs: list[torch.Tensor | None]  # None: the operator wrote it in place
-
-
 class RecordedGraph:
-    def __init__(self) -> None:
-        self._steps: list[_Step] | None = None
+    """`plan` turns the steps into the function that replays them."""
+
+    def __init__(self, plan: Callable[[list[Step]], Callable[[], None]] | None = None) -> None:
+        self._plan = plan or (lambda steps: partial(run_steps, steps))
+        self._replay: Callable[[], None] | None = None
 
     def replay(self) -> None:
-        if self._steps is None:
+        if self._replay is None:
             raise RuntimeError("this graph has no successful capture to replay")
-        # The casts of autocast were recorded as steps of their own.
-        with torch.inference_mode(), without_autocast():
-            for operator, args, kwargs, outputs in self._steps:
-                results = tensors_in(operator(*args, **kwargs))
-                for output, result in zip(outputs, results, strict=True):
-                    if output is not None:
-                        _store(output, result, operator)
+        self._replay()
 
     def reset(self) -> None:
-        self._steps = None
+        self._replay = None
 
     def pool(self) -> int:
         """A token for `capture_to_graph(pool=...)`. Recorded graphs share no memory."""
@@ -65,8 +57,9 @@ class RecordedGraph:
         finally:
             _capture.under_way = False
             recorder.undo_writes()
-            accelerator.set_rng_state(rng_state)
-        self._steps = recorder.steps
+            if recorder.is_random:  # otherwise it would only take back other threads' draws
+                accelerator.set_rng_state(rng_state)
+        self._replay = self._plan(recorder.steps)
 
 
 class _Capture(threading.local):
@@ -78,12 +71,6 @@ _capture = _Capture()
 
 def is_capturing() -> bool:
     return _capture.under_way
-
-
-def _store(output: torch.Tensor, result: torch.Tensor, operator: object) -> None:
-    if output.shape != result.shape:
-        raise RuntimeError(f"{operator} cannot be replayed: its result's shape depends on the data")
-    output.copy_(result)
 
 
 def _refuse(what: object) -> RuntimeError:
@@ -110,7 +97,8 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self.device_type = device_type
-        self.steps: list[_Step] = []
+        self.steps: list[Step] = []
+        self.is_random = False
         self._overwritten: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -127,7 +115,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         written = written_tensors(func, args, kwargs)
         for tensor in written:
-            self._remember(tensor)
+            self._remember(_part_written(func, tensor, args))
+        self.is_random |= torch.Tag.nondeterministic_seeded in func.tags
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
         if not any(tensor.device.type == self.device_type for tensor in inputs + outputs):
@@ -138,7 +127,7 @@ class _Recorder(TorchDispatchMode):
             # Aliases keep this moment's shapes and strides, whatever happens to the tensors later.
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
             fresh = [None if any(o is t for t in written) else o.detach() for o in outputs]
-            self.steps.append(_Step(func, args, kwargs, fresh))
+            self.steps.append(Step(func, args, kwargs, fresh))
         return result
 
     def _remember(self, tensor: torch.Tensor) -> None:
@@ -157,3 +146,11 @@ class _Recorder(TorchDispatchMode):
         with torch.inference_mode():
             for tensor, before in reversed(self._overwritten.values()):
                 tensor.copy_(before)
+        self._overwritten.clear()
+
+
+def _part_written(func: Any, tensor: torch.Tensor, args: Any) -> torch.Tensor:
+    """A cache takes one token at a time, and is too large to copy for that."""
+    if func is torch.ops.aten.index_copy_.default and args[2].numel() == 1 and args[2].is_cpu:
+        return tensor.narrow(args[1], int(args[2]), 1) if tensor.dim() else tensor
+    return tensor

@@ -79,7 +79,8 @@ class CPUAccelerator(SingleQueueAccelerator):
         _usage.release_free_memory()
 
     def create_graph(self) -> _recorded_graph.RecordedGraph:
-        return _recorded_graph.RecordedGraph()
+        builder: Any = self.create_op_builder("replay")
+        return _recorded_graph.RecordedGraph(builder._plan)
 
     def capture_to_graph(
         self, graph: Any, pool: Any = None, stream: Any = None
