@@ -17,9 +17,10 @@ DEVICE = "cpu" if INTERPRETED else get_accelerator().device_name()
 if not INTERPRETED and DEVICE == "cpu":
     pytest.exit("these checks need a GPU, or TRITON_INTERPRET=1", returncode=2)
 
-# all_reduce goes through the host's shared memory, which a GPU has no use for.
+# These two work on the host's memory alone.
 OPS = all_ops(Target("triton-only", DEVICE, ("triton", "reference")))
-OPS = {name: op for name, op in OPS.items() if op.namespace == "opdeck" and name != "all_reduce"}
+HOST_ONLY = ("all_reduce", "replay")
+OPS = {name: op for name, op in OPS.items() if op.namespace == "opdeck" and name not in HOST_ONLY}
 each_op = pytest.mark.parametrize("op", OPS)
 
 

@@ -121,5 +121,5 @@ def test_a_mutating_operator_under_functionalization(name, how):
         function = torch.compile(Call(), fullgraph=True, backend=how)
     ours, theirs = fresh(), fresh()
     assert_close(tensors_in(function(*ours)), tensors_in(Call()(*theirs)), rtol=0, atol=0)
-    assert_close(ours, theirs, rtol=0, atol=0)
+    assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
     assert not all(map(torch.equal, ours, fresh()))

@@ -31,6 +31,36 @@ def decode_attention(query, key, value, mask, scale):
     return y.transpose(1, 2).flatten(2)
 
 
+def attention(query, key, value, mask, bias, scale, causal, window, softcap):
+    (batch, heads, length, _), tokens = query.shape, key.shape[2]
+    y = torch.zeros(batch, length, heads, value.shape[3], dtype=torch.float64)
+    shape = (batch, heads, length, tokens)
+    mask = torch.ones(shape, dtype=torch.bool) if mask is None else mask.expand(shape)
+    bias = torch.zeros(shape) if bias is None else bias.expand(shape)
+    for b, h, t in np.ndindex(batch, heads, length):
+        own, group = tokens - length + t, h * key.shape[1] // heads
+        first, end = max(0, own - window + 1) if window else 0, own + 1 if causal else tokens
+        counts = (mask[b, h, t] & (bias[b, h, t] > -math.inf)).tolist()
+        seen = [k for k in range(first, end) if counts[k]]
+        scores = key[b, group, seen].double() @ query[b, h, t].double() * scale
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        y[b, t, h] = (scores + bias[b, h, t, seen]).softmax(0) @ value[b, group, seen].double()
+    return y.flatten(2)
+
+
+def gelu(x):
+    return x.double() * torch.special.ndtr(x.double())
+
+
+def elementwise_(out, x, y, function):
+    formula = (lambda x, y: x, np.add, np.subtract, np.multiply, np.divide, np.maximum)[function]
+    out[...] = torch.tensor(formula(x.float().numpy(), y.float().numpy())) if function else x
+
+
+def place_(out, dim, index, x):
+    out.select(dim, int(index))[...] = x.squeeze(dim)
+
+
 def split_rotary(qkv, cos, sin, heads, kv_heads):
     parts = qkv.double().split([n * cos.shape[2] for n in (heads, kv_heads, kv_heads)], 2)
     q, k, v = (part.unflatten(2, (-1, cos.shape[2])).transpose(1, 2) for part in parts)

@@ -1,4 +1,4 @@
-"""The gated activation of Llama-style feed-forward layers."""
+"""The activations of feed-forward layers."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ from opdeck.op_builder.sharding import along_rows
 
 from . import reference
 
-__all__ = ["ActivationBuilder", "gated_silu"]
+__all__ = ["ActivationBuilder", "gated_silu", "gelu"]
 
 
 def _halved(x: Tensor) -> Output:
@@ -17,6 +17,19 @@ def _halved(x: Tensor) -> Output:
     return Output((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
 
 
+def _alike(x: Tensor) -> Output:
+    check_rows(x, "x")
+    return Output(x.shape, x.dtype)
+
+
+_gelu = Operator(
+    "gelu(Tensor x) -> Tensor",
+    outputs=_alike,
+    reference=reference.gelu,
+    sharding=along_rows("x"),
+    host_only=True,
+    replayable=True,
+)
 _gated_silu = Operator(
     "gated_silu(Tensor x) -> Tensor",
     outputs=_halved,
@@ -29,9 +42,14 @@ _gated_silu = Operator(
 class ActivationBuilder(OpBuilder):
     NAME = "activation"
     sources = ("kernel.cpp",)
-    operators = (_gated_silu,)
+    operators = (_gated_silu, _gelu)
 
 
 def gated_silu(x: Tensor) -> Tensor:
     """`silu(gate) * value`, where they are the two halves of the last dimension."""
     return _gated_silu(x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """`x` times the normal distribution function of `x`, to within 2e-7 and rounding."""
+    return _gelu(x)

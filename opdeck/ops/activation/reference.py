@@ -1,7 +1,11 @@
-"""The gated activation in plain torch."""
+"""The activations in plain torch."""
 
 import torch
 from torch import Tensor
+
+
+def gelu(x: Tensor) -> Tensor:
+    return torch.nn.functional.gelu(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
 
 
 def gated_silu(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder import OpBuilder, Operator, replayable_library, target_for
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
 
 from . import reference
@@ -71,6 +71,14 @@ class AttentionBuilder(OpBuilder):
     NAME = "attention"
     sources = ("kernel.cpp",)
     operators = (_attention, _decode_attention)
+
+
+def has_tiled_kernel() -> bool:
+    """The reference holds all the scores at once, so torch's own attention is better than it."""
+    overload = _attention._overload
+    return bool(
+        replayable_library(overload) or AttentionBuilder(target_for("cpu")).kernel()._library
+    )
 
 
 def tiled_attention(

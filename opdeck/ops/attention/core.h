@@ -82,7 +82,8 @@ template <int kCount, int kWide, class T, class Lanes>
 __attribute__((noinline)) void multiply(Matrix a, const T* b, int64_t stride, int64_t depth,
                                         Matrix c, bool add, Lanes lanes) {
   Floats sums[kCount][kWide];
-  OPDECK_EACH(r, kCount) OPDECK_EACH(v, kWide) sums[r][v] = add ? load(c[r] + v * kLanes) : Floats{};
+  OPDECK_EACH(r, kCount)
+  OPDECK_EACH(v, kWide) sums[r][v] = add ? load(c[r] + v * kLanes) : Floats{};
   for (int64_t k = 0; k < depth; ++k, b += stride) {
     Floats row[kWide];
     OPDECK_EACH(v, kWide) row[v] = load(b + v * kLanes, lanes);
@@ -112,7 +113,8 @@ void multiply_rows(int64_t rows, Matrix a, const T* b, int64_t stride, int64_t d
 
 // tile[i][t] = value i of key `first + t`. The last key fills the columns past `end`.
 template <class T>
-void transpose_keys(const Memory<T>& memory, int64_t first, int64_t end, int64_t size, float* tile) {
+void transpose_keys(const Memory<T>& memory, int64_t first, int64_t end, int64_t size,
+                    float* tile) {
   for (int64_t column = 0; column < kTile && first + column < end; column += kLanes) {
     for_each_vector(size, [&](int64_t i, auto count) OPDECK_LAMBDA {
       Floats square[kLanes];
@@ -147,10 +149,13 @@ float exponentiate(const Query<T>& query, const Sizes& sizes, float* scores) {
     top = max(keep_first(score, count, top), top);
   });
   top = max_of_lanes(top);
-  for_each_vector(tokens, [&](int64_t t, auto count) OPDECK_LAMBDA {
-    const Floats weights = keep_first(exp(load(scores + t, count) - top), count);
-    store(scores + t, weights, count);
-    total += weights;
+  for_several_vectors(tokens, [&](int64_t t, auto weights, auto count) OPDECK_LAMBDA {
+    OPDECK_EACH(v, int(weights.size())) weights[v] = load(scores + t + v * kLanes, count) - top;
+    weights = exp(weights);
+    OPDECK_EACH(v, int(weights.size())) {
+      store(scores + t + v * kLanes, weights[v], count);
+      total += keep_first(weights[v], count);
+    }
   });
   return sum(total);
 }
@@ -159,6 +164,9 @@ float exponentiate(const Query<T>& query, const Sizes& sizes, float* scores) {
 template <class T>
 void attend(const Query<T>* queries, int64_t count, const Memory<T>& memory, const Sizes& sizes,
             float* scratch) {
+  for (; count > 0 && queries[count - 1].keys.begin >= queries[count - 1].keys.end; --count) {
+    std::fill_n(queries[count - 1].output, sizes.value, T{});  // padding
+  }
   const Matrix inputs{scratch, padded(sizes.key)}, scores{inputs[count], sizes.pitch()};
   const Matrix sums{scores[count], padded(sizes.value)};
   float* tile = sums[count];
@@ -196,14 +204,16 @@ void attend(const Query<T>* queries, int64_t count, const Memory<T>& memory, con
     const T* values = memory.values + t * stride;
     int64_t i = 0;
     for (; i + kTile <= sizes.value; i += kTile) {
-      multiply_rows<kVectors>(count, weights, values + i, stride, depth, sums.from(0, i), t > begin);
+      multiply_rows<kVectors>(count, weights, values + i, stride, depth, sums.from(0, i),
+                              t > begin);
     }
     for (; i + 2 * kLanes <= sizes.value; i += 2 * kLanes) {
       multiply_rows<2>(count, weights, values + i, stride, depth, sums.from(0, i), t > begin);
     }
     for (; i < sizes.value; i += kLanes) {
       const int lanes = std::min<int64_t>(kLanes, sizes.value - i);
-      multiply_rows<1>(count, weights, values + i, stride, depth, sums.from(0, i), t > begin, lanes);
+      multiply_rows<1>(count, weights, values + i, stride, depth, sums.from(0, i), t > begin,
+                       lanes);
     }
   }
 

@@ -24,8 +24,9 @@ struct Strided {
 
   template <class T>
   auto rows() const {
-    return [start = data<T>(tensor), batch = strides[0], head = strides[1], token = strides[2]](
-               int64_t b, int64_t h, int64_t t) { return start + b * batch + h * head + t * token; };
+    return
+        [start = data<T>(tensor), batch = strides[0], head = strides[1], token = strides[2]](
+            int64_t b, int64_t h, int64_t t) { return start + b * batch + h * head + t * token; };
   }
 };
 

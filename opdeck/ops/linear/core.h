@@ -34,52 +34,61 @@ struct InputBlock {
   };
 };
 
-template <class T>
-OPDECK_INLINE void round_block(const T* x, int n, int64_t bits, InputBlock& block) {
-  constexpr int kVectors = kBlock / kLanes;
-  Floats values[kVectors];
-  Ints largest{};
-  OPDECK_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const int left = n - v * kLanes;
-    values[v] = left >= kLanes ? load(x + v * kLanes)
-                : left > 0     ? load(x + v * kLanes, left)
-                               : Floats{};
-    largest = max(largest, (Ints)abs(values[v]));
-  }
-  using Limits = std::numeric_limits<float>;
-  const Floats span = (Floats)max_of_lanes(largest);
-  const Floats step = span < Limits::infinity() ? span / 127 : splat(Limits::quiet_NaN());
-  const Floats divisor = step == 0 ? splat(Limits::infinity()) : step;
-  Floats total{};
-  OPDECK_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    const Floats codes = round_even(min(max(values[v] / divisor, splat(-127)), splat(127)));
-    write(block.quads + v * kLanes / 4, low_bytes((Uints)(codes + kRounder)));
-    total += codes;
-  }
-  block.step = step[0];
-  if (bits == 8) {
-    block.start = kInt8Bias ? -kInt8Bias * static_cast<int32_t>(sum(total)) : 0;
-  } else {
-    block.total = sum(total) * step[0];
-  }
-}
+constexpr int kVectorsInBlock = kBlock / kLanes;
 
-template <class T>
-void round_row(const T* x, const Format format, InputBlock* blocks) {
+// Calls body(values, block) for each block of a row.
+template <class T, class Body>
+OPDECK_INLINE void for_each_block(const T* x, const Format format, InputBlock* block, Body body) {
+  Floats values[kVectorsInBlock];
+  if (format.group_size % kBlock == 0 && format.in_features % format.group_size == 0) {
+    for (const T* end = x + format.in_features; x < end; x += kBlock) {
+      OPDECK_EACH(v, kVectorsInBlock) values[v] = load(x + v * kLanes);
+      body(values, *block++);
+    }
+    return;
+  }
   for (int64_t start = 0; start < format.in_features; start += format.group_size) {
     const int64_t end = std::min(format.in_features, start + format.group_size);
     for (int64_t b = 0; b < format.blocks; ++b) {
-      const int64_t from = std::min(end, start + b * kBlock);
-      round_block(x + from, std::min<int64_t>(kBlock, end - from), format.bits, *blocks++);
+      OPDECK_EACH(v, kVectorsInBlock) {
+        const int64_t from = start + b * kBlock + v * kLanes, left = end - from;
+        values[v] = left >= kLanes ? load(x + from)
+                    : left > 0     ? load(x + from, int(left))
+                                   : Floats{};
+      }
+      body(values, *block++);
     }
   }
 }
 
+// In two passes, whose shorter chains the processor can overlap.
+template <class T>
+void round_row(const T* x, const Format format, InputBlock* blocks) {
+  using Limits = std::numeric_limits<float>;
+  for_each_block(x, format, blocks, [](const Floats* values, InputBlock& block) OPDECK_LAMBDA {
+    Ints largest{};
+    OPDECK_EACH(v, kVectorsInBlock) largest = max(largest, (Ints)abs(values[v]));
+    const float span = ((Floats)max_of_lanes(largest))[0];
+    block.step = span < Limits::infinity() ? span / 127 : Limits::quiet_NaN();
+  });
+  for_each_block(x, format, blocks, [=](const Floats* values, InputBlock& block) OPDECK_LAMBDA {
+    const Floats step = splat(block.step), divisor = step == 0 ? splat(Limits::infinity()) : step;
+    Ints codes{};
+    OPDECK_EACH(v, kVectorsInBlock) {
+      const Ints own = round_to_ints(min(max(values[v] / divisor, splat(-127)), splat(127)));
+      write(block.quads + v * kLanes / 4, low_bytes((Uints)own));
+      codes += own;
+    }
+    if (format.bits == 8 && !kInt8Bias) return void(block.start = 0);
+    const int32_t total = reduce(codes, [](Ints a, Ints b) { return a + b; })[0];
+    if (format.bits == 8) return void(block.start = -kInt8Bias * total);
+    block.total = total * block.step;
+  });
+}
+
 // products[r][c] = input row r times weight row c, for kRows rows and kTiles tiles. A second tile
 // starts `next_tile` bytes after the first.
-template <int kBits, int kRows, int kTiles>
+template <int kBits, int kRows, int kTiles, bool kFirstPass>
 __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t* weights,
                                         int64_t next_tile, const Format& format,
                                         float (*products)[kMaxColumns]) {
@@ -89,7 +98,7 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
   const int64_t ahead = kTiles == 1 ? 4096 : 2 * format.tile_bytes();
   const auto line = [&](const uint8_t* at, int v) OPDECK_LAMBDA {
     at += v / kVectorsInTile * next_tile + v % kVectorsInTile * 4 * kLanes;
-    if (v % kVectorsInTile == 0) prefetch(at, ahead);
+    if (kFirstPass && v % kVectorsInTile == 0) prefetch(at, ahead);
     return read<Ints>(at);
   };
 
@@ -140,6 +149,7 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
       }
     }
     if constexpr (kBits == 8) {
+      asm("" : "+r"(products));  // or the compiler keeps them in registers, which it then spills
       OPDECK_EACH(v, kVectors) {
         const Floats scale = (Floats)line(header, v);
         OPDECK_EACH(r, kRows) {
@@ -155,23 +165,23 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
   }
 }
 
-// Multiplies as many of `rows` as one kernel takes by one or kMaxTiles tiles; returns how many.
-template <int kBits>
-int multiply_some(const InputBlock* inputs, int64_t rows, const uint8_t* weights, int tiles,
-                  const Format& format, float (*products)[kMaxColumns]) {
+// Multiplies up to kMaxRows rows by one or kMaxTiles tiles. The first pass fetches the weights.
+template <int kBits, int kRows = kMaxRows>
+void multiply_some(const InputBlock* inputs, int rows, const uint8_t* weights, int tiles,
+                   bool is_first, const Format& format, float (*products)[kMaxColumns]) {
   const int64_t next = tiles > 1 ? format.tile_bytes() : 0;
-  const auto run = [&]<int kRows>() {
-    multiply<kBits, kRows, kMaxTiles>(inputs, weights, next, format, products);
-    return kRows;
-  };
-  if (rows >= kMaxRows) return run.template operator()<kMaxRows>();
-  if (rows >= 3) return run.template operator()<3>();
-  if (rows == 2) return run.template operator()<2>();
-  for (int t = 0; t < tiles; ++t) {
-    auto* columns = reinterpret_cast<float(*)[kMaxColumns]>(products[0] + t * kTile);
-    multiply<kBits, 1, 1>(inputs, weights + t * next, 0, format, columns);
+  if constexpr (kRows == 1) {
+    for (int t = 0; t < tiles; ++t) {
+      auto* columns = reinterpret_cast<float(*)[kMaxColumns]>(products[0] + t * kTile);
+      multiply<kBits, 1, 1, true>(inputs, weights + t * next, 0, format, columns);
+    }
+  } else if (rows < kRows) {
+    multiply_some<kBits, kRows - 1>(inputs, rows, weights, tiles, is_first, format, products);
+  } else if (kRows == kMaxRows && !is_first) {
+    multiply<kBits, kMaxRows, kMaxTiles, false>(inputs, weights, next, format, products);
+  } else {
+    multiply<kBits, kRows, kMaxTiles, true>(inputs, weights, next, format, products);
   }
-  return 1;
 }
 
 // y[r][c] for `rows` input rows and `columns` (at most kMaxColumns) weight rows. `bias` may be
@@ -181,8 +191,14 @@ void multiply_panel(const InputBlock* inputs, int64_t rows, const uint8_t* weigh
                     const float* bias, int columns, const Format& format, T* y, int64_t y_stride) {
   alignas(64) float products[kMaxRows][kMaxColumns];
   const auto some = format.bits == 8 ? multiply_some<8> : multiply_some<4>;
-  while (rows > 0) {
-    const int done = some(inputs, rows, weights, divide_up(columns, kTile), format, products);
+  const int tiles = divide_up(columns, kTile);
+  for (bool is_first = true; rows > 0; is_first = false) {
+    // The last rows go in two equal parts, since very few cannot keep the processor busy.
+    const int done = rows <= kMaxRows ? rows : rows < 2 * kMaxRows ? divide_up(rows, 2) : kMaxRows;
+    for (int r = 0; r < done; ++r) {
+      for (int c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(y + r * y_stride + c, 1);
+    }
+    some(inputs, done, weights, tiles, is_first, format, products);
     for (int r = 0; r < done; ++r, y += y_stride) {
       for_each_vector(columns, [&](int64_t c, auto count) OPDECK_LAMBDA {
         const Floats v = load(products[r] + c);

@@ -9,7 +9,7 @@ namespace opdeck::linear {
 namespace {
 
 // So many bytes of rounded input stay in the second-level cache while the weights stream past.
-constexpr int64_t kInputBytes = 256 << 10;
+constexpr int64_t kInputBytes = 256 << 10, kLeastOwnRows = 96;
 
 Format checked_format(int64_t in_features, int64_t bits, int64_t group_size) {
   OPDECK_CHECK(bits == 4 || bits == 8, "bits must be 4 or 8, not ", bits);
@@ -52,32 +52,41 @@ Tensor apply(const Tensor& input, const Layers& layers, const Format format) {
   int64_t width = 0, panels = 0;
   for (const Layer& layer : layers) width += layer.out_features, panels += layer.panels();
   Tensor output = empty(with_last(input.sizes(), width), input.scalar_type());
+  if (!x.count) return output;
 
+  // With rows enough, each thread starts on its own part of them. With few, all share one part.
+  const int64_t parts = std::clamp<int64_t>(x.count / kLeastOwnRows, 1, thread_count());
   const int64_t pitch = format.blocks_in_row(), stride = x.stride;
-  const int64_t fitting = divide_up(kInputBytes, pitch * sizeof(InputBlock) * kMaxRows) * kMaxRows;
-  const int64_t batch = std::min(x.count, std::max<int64_t>(fitting, 8 * kMaxRows));
-  const Scratch<InputBlock> scratch(batch * pitch);
+  const int64_t fitting =
+      std::max<int64_t>(kInputBytes / (pitch * sizeof(InputBlock)), 8 * kMaxRows);
+  const int64_t turns = divide_up(x.count, parts * fitting);
+  const int64_t each = divide_up(divide_up(x.count, parts * turns), kMaxRows) * kMaxRows;
+  const Scratch<InputBlock> scratch(std::min(x.count, parts * each) * pitch);
   InputBlock* inputs = scratch.get();
 
   with_float_type(input.scalar_type(), [&]<class T>(T) {
-    for (int64_t first = 0; first < x.count; first += batch) {
-      const int64_t rows = std::min(batch, x.count - first);
+    for (int64_t first = 0; first < x.count; first += parts * each) {
+      const int64_t rows = std::min(parts * each, x.count - first);
       const T* xs = x.data<T>() + first * stride;
       T* ys = mutable_data<T>(output) + first * width;
       launch(rows, grain_for(4 * x.width), [=](int64_t begin, int64_t end) {
-        for (int64_t r = begin; r < end; ++r) round_row(xs + r * stride, format, inputs + r * pitch);
+        for (int64_t r = begin; r < end; ++r)
+          round_row(xs + r * stride, format, inputs + r * pitch);
       });
-      launch(panels, grain_for(rows * x.width * kMaxColumns / 2), [=](int64_t begin, int64_t end) {
-        T* y = ys;
-        for (const Layer& layer : layers) {
-          for (int64_t p = std::max<int64_t>(begin, 0); p < std::min(end, layer.panels()); ++p) {
-            const int64_t column = p * kMaxColumns;
-            multiply_panel(inputs, rows, layer.packed + p * kMaxTiles * format.tile_bytes(),
-                           layer.bias ? layer.bias + column : nullptr,
-                           std::min<int64_t>(kMaxColumns, layer.out_features - column), format,
-                           y + column, width);
-          }
-          begin -= layer.panels(), end -= layer.panels(), y += layer.out_features;
+      const int64_t grain = grain_for(std::min(rows, each) * x.width * kMaxColumns / 2);
+      launch_balanced(divide_up(rows, each) * panels, grain, [=](int64_t begin, int64_t end) {
+        for (int64_t row = begin / panels * each, p = begin % panels; begin < end; ++begin) {
+          const Layer* layer = layers.data();
+          T* y = ys + row * width;
+          int64_t own = p;
+          for (; own >= layer->panels(); own -= layer++->panels()) y += layer->out_features;
+          const int64_t column = own * kMaxColumns;
+          multiply_panel(inputs + row * pitch, std::min(each, rows - row),
+                         layer->packed + own * kMaxTiles * format.tile_bytes(),
+                         layer->bias ? layer->bias + column : nullptr,
+                         std::min<int64_t>(kMaxColumns, layer->out_features - column), format,
+                         y + column, width);
+          if (++p == panels) p = 0, row += each;
         }
       });
     }

@@ -8,6 +8,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <atomic>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -209,8 +210,32 @@ void launch(int64_t items, int64_t grain, const Body& body) {
   if (items > 0) recorder->add(recorder, task_of(items, grain, body));
 }
 
-// How many items of `values` values each make a second thread worth waking.
-inline int64_t grain_for(int64_t values) { return divide_up(32768, std::max<int64_t>(values, 1)); }
+// As launch, but a thread that ends early takes items from the others, as it does in any graph.
+// Cores differ in pace, on a shared host and in a processor with two kinds.
+template <class Body>
+void launch_balanced(int64_t items, int64_t grain, const Body& body) {
+  const int64_t threads = std::min(thread_count(), items / (4 * grain));
+  if (recorder || threads < 2) return launch(items, grain, body);
+  struct alignas(64) Progress {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Progress> shares(threads);
+  const int64_t step = std::max(grain, items / threads / 32);
+  parallel_for(threads, 1, [&](int64_t own, int64_t) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t share = (own + turn) % threads;
+      const int64_t first = items * share / threads, end = items * (share + 1) / threads;
+      for (int64_t at; (at = first + shares[share].taken.fetch_add(step)) < end;) {
+        body(at, std::min(end, at + step));
+      }
+    }
+  });
+}
+
+// How many items of `values` values each are worth a second thread. In a graph, it is awake.
+inline int64_t grain_for(int64_t values) {
+  return divide_up(recorder ? 4096 : 32768, std::max<int64_t>(values, 1));
+}
 
 // Uninitialised working memory that starts on a cache line.
 template <class T>
