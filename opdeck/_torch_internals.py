@@ -27,6 +27,7 @@ assert_async = torch._assert_async
 below_autograd = _C._AutoDispatchBelowAutograd
 call_boxed = _C._dispatch_call_boxed
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
+dispatch_modes = _C._len_torch_dispatch_stack
 foreach_add_ = torch._foreach_add_
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 is_any_autocast_enabled = _C._is_any_autocast_enabled  # it overlooks MPS
@@ -92,8 +93,8 @@ def tensor_handles(tensors: Sequence[torch.Tensor | None]) -> Iterator[Any]:
     try:
         yield (ctypes.c_void_p * len(capsules))(*(c and address(c, None) for c in capsules))
     finally:
-        for capsule in filter(None, capsules):
-            aoti.alloc_tensor_by_stealing_from_void_ptr(capsule)
+        # The function for a single handle never frees it.
+        aoti.alloc_tensors_by_stealing_from_void_ptrs(list(filter(None, capsules)))
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:

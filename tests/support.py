@@ -64,3 +64,10 @@ def allocated_bytes(function):
         function()
     events = profile.profiler.kineto_results.events()
     return sum(max(0, event.nbytes()) for event in events if event.name() == "[memory]")
+
+
+def operators(function):
+    """The names of the operators that a call runs."""
+    with torch.profiler.profile() as profile:
+        function()
+    return {event.name.removeprefix("opdeck::") for event in profile.events()}

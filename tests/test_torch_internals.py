@@ -1,9 +1,11 @@
 """Each private piece of torch does what opdeck takes it for, and is used through one file."""
 
 import ast
+import ctypes
 import inspect
 import re
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -156,6 +158,23 @@ def hooks():
     assert not internals.has_global_forward_hooks() and not internals.is_step_observed(sgd)
 
 
+@check("dispatch_modes")
+def counting_modes():
+    assert not internals.dispatch_modes()
+    with internals.TorchDispatchMode():
+        assert internals.dispatch_modes() == 1
+
+
+@check("tensor_handles")
+def handles():
+    library = ctypes.CDLL(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")))
+    x, count = torch.ones(7), ctypes.c_int64()
+    with internals.tensor_handles([None, x]) as array:
+        library.aoti_torch_get_numel(ctypes.c_void_p(array[1]), ctypes.byref(count))
+        assert (array[0], count.value, x._use_count()) == (None, 7, 2)
+    assert x._use_count() == 1
+
+
 @check("host_timeout", "dtensor_strategies")
 def distributed():
     timeout = timedelta(seconds=7)
@@ -176,7 +195,20 @@ def test_it_does_what_opdeck_takes_it_for(function):
 
 def test_every_one_has_a_check():
     offered = {name for name in vars(internals) if not name.startswith("_")}
-    assert offered - {"Any", "forward_ad", "importlib", "torch"} == CHECKS.keys()
+    assert (
+        offered
+        - {
+            "Any",
+            "Iterator",
+            "Sequence",
+            "contextlib",
+            "ctypes",
+            "forward_ad",
+            "importlib",
+            "torch",
+        }
+        == CHECKS.keys()
+    )
 
 
 def test_no_other_file_reaches_into_torch_or_patches_with_mock():

@@ -27,7 +27,9 @@ def encode(step: Step, library: Any) -> tuple[list[int], list[Tensor]] | None:
     def code(kind: Any, value: Any) -> list[int]:
         name = kind.kind()
         if name == "OptionalType":
-            return [_WORD, 0] if value is None else [_PRESENT, 0, *code(kind.getElementType(), value)]
+            return (
+                [_WORD, 0] if value is None else [_PRESENT, 0, *code(kind.getElementType(), value)]
+            )
         if name == "TensorType" and isinstance(value, Tensor) and is_plain(value):
             tensors.append(value)
             return [_TENSOR, len(tensors) - 1]

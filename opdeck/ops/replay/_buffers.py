@@ -75,7 +75,9 @@ def assign_buffers(steps: list[Step]) -> tuple[list[Step], list[Tensor]]:
         for buffer in unheld:
             at = bisect.bisect_left(free, buffer.size, key=len)
             fits = not is_constant and at < len(free) and len(free[at]) <= 4 * buffer.size + 4096
-            buffer.storage = free.pop(at) if fits else torch.UntypedStorage(buffer.size, device="cpu")
+            buffer.storage = (
+                free.pop(at) if fits else torch.UntypedStorage(buffer.size, device="cpu")
+            )
         step = Step(step.operator, *replace(step[1:], _View, _View.tensor))
         if is_constant:
             step.run()

@@ -53,7 +53,9 @@ def _elementwise(out: Tensor, x: Any, y: Any, function: int) -> Step | None:
         inputs.append(value.expand_as(out))
     dtypes = {tensor.dtype for tensor in (out, *inputs)}
     are_floats = dtypes.issubset(FLOAT_TYPES)
-    is_known = len(dtypes) == 1 or are_floats if function == COPY else len(dtypes) == 1 and are_floats
+    is_known = (
+        len(dtypes) == 1 or are_floats if function == COPY else len(dtypes) == 1 and are_floats
+    )
     is_dense = out.numel() <= _MOST_STRIDED or (
         out.stride(-1) == 1 and out.shape[-1] >= 8 and all(t.stride(-1) <= 1 for t in inputs)
     )

@@ -53,7 +53,7 @@ def _interface(path: str) -> Any:
 
 
 class Program:
-    """`ways` says how each step runs: as a "kernel" of ours, by torch's "dispatcher" or in "python"."""
+    """`ways` says how each step runs: as our "kernel", by torch's "dispatcher" or in "python"."""
 
     def __init__(self, steps: list[Step], outside: list[Tensor], library: Any) -> None:
         self.steps, self._outside, self._library = steps, outside, library

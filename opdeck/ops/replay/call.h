@@ -35,7 +35,8 @@ class Call {
         torch_call_dispatcher(name_.c_str(), overload_.c_str(), stack, TORCH_ABI_VERSION);
     OPDECK_ENSURE(status == 0, name_);
     std::vector<Tensor> results;
-    for (size_t i = inputs_; i < tensors_.size(); ++i) results.push_back(to<Tensor>(stack[i - inputs_]));
+    for (size_t i = inputs_; i < tensors_.size(); ++i)
+      results.push_back(to<Tensor>(stack[i - inputs_]));
     for (size_t i = 0; i < results.size(); ++i) {
       if (const OptionalTensor& output = tensors_[inputs_ + i]) {
         OPDECK_ENSURE(output->sizes().equals(results[i].sizes()), name_);

@@ -22,7 +22,8 @@ class Walk {
       const int64_t size = sizes_[dims_ - 1];
       if (size == 1) {
         sizes_[0] = sizes[d], steps_[0] = step;
-      } else if (step.out == last.out * size && step.x == last.x * size && step.y == last.y * size) {
+      } else if (step.out == last.out * size && step.x == last.x * size &&
+                 step.y == last.y * size) {
         sizes_[dims_ - 1] *= sizes[d];
       } else {
         sizes_[dims_] = sizes[d], steps_[dims_++] = step;
@@ -46,7 +47,8 @@ class Walk {
         const auto advance = [&](int d, int64_t by) {
           at = {at.out + by * steps_[d].out, at.x + by * steps_[d].x, at.y + by * steps_[d].y};
         };
-        if (runs_in_row_ > 1) advance(0, first = rest % runs_in_row_ * kLongestRun), rest /= runs_in_row_;
+        if (runs_in_row_ > 1)
+          advance(0, first = rest % runs_in_row_ * kLongestRun), rest /= runs_in_row_;
         for (int d = 1; d < dims_ - 1; ++d) advance(d, rest % sizes_[d]), rest /= sizes_[d];
         advance(dims_ - 1, rest);
         body(at, std::min(kLongestRun, sizes_[0] - first));

@@ -45,7 +45,8 @@ void elementwise_(Tensor out, Tensor x, Tensor y, int64_t function) {
       case kDivide: return map(T{}, [](Floats a, Floats b) { return a / b; });
       case kAtLeast: return map(T{}, [](Floats a, Floats b) { return max(b, a); });
     }
-    with_float_type(out.scalar_type(), [&](auto to) { map(to, [](Floats a, Floats) { return a; }); });
+    with_float_type(out.scalar_type(),
+                    [&](auto to) { map(to, [](Floats a, Floats) { return a; }); });
   });
 }
 
@@ -61,7 +62,8 @@ void place_(Tensor out, int64_t dim, Tensor index, Tensor x) {
   int64_t* checked = memory.get();
   launch([at = data<int64_t>(index), size = out.size(dim), checked] {
     *checked = *at;
-    OPDECK_CHECK(0 <= *checked && *checked < size, "index ", *checked, " is out of range for ", size);
+    OPDECK_CHECK(0 <= *checked && *checked < size, "index ", *checked, " is out of range for ",
+                 size);
   });
   copy(out, x, checked, out.stride(dim));
 }
@@ -92,7 +94,8 @@ OPDECK_EXPORT void opdeck_watch(Program* program, const AtenTensorHandle* tensor
 
 OPDECK_EXPORT void opdeck_add_call(Program* program, const char* name, const char* overload,
                                    const int64_t* code, int64_t length,
-                                   const AtenTensorHandle* tensors, int64_t inputs, int64_t results) {
+                                   const AtenTensorHandle* tensors, int64_t inputs,
+                                   int64_t results) {
   const Call call(name, overload, code, length, tensors, inputs, results);
   program->add(program, opdeck::task_of(1, 1, [call](int64_t, int64_t) { call(); }));
 }

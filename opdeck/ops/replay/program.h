@@ -122,7 +122,8 @@ class Program : public Recorder {
   static char* find_scratch(Recorder* recorder, int64_t bytes) {
     auto& self = *static_cast<Program*>(recorder);
     size_t i = 0;
-    while (i < self.scratch_.size() && (self.scratch_taken_[i] || self.scratch_[i].second < bytes)) ++i;
+    while (i < self.scratch_.size() && (self.scratch_taken_[i] || self.scratch_[i].second < bytes))
+      ++i;
     if (i == self.scratch_.size()) {
       self.scratch_.emplace_back(new char[bytes], bytes);
       self.scratch_taken_.push_back(false);
