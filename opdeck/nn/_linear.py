@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._tensors import FLOAT_TYPES, is_conv1d
-from opdeck.ops.linear import choose_layout
+from opdeck.ops.linear import Layout, choose_layout
 
 from ._weight import QuantizedWeight, from_tiles, look_up, multiply, repacked
 
@@ -18,6 +18,8 @@ class _QuantizedModule(nn.Module):
     and `format`, which is the version and then the layout."""
 
     weight: QuantizedWeight
+    # Where injection chose the scheme, a state dict may come from a release that chose another.
+    _takes_stored_scheme = False
 
     @property
     def bits(self) -> int:
@@ -79,12 +81,15 @@ class _QuantizedModule(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, missing, _, errors = rest
+        stored: Any
         stored, given = state_dict.pop(f"{prefix}format", None), state_dict.get(f"{prefix}weight")
         if f"{prefix}packed" in state_dict:
             if problem := self._problem_with(state_dict, prefix, stored):
                 return errors.append(f"{prefix}packed: {problem}")
             packed, own = state_dict.pop(f"{prefix}packed"), self.weight
-            state_dict[f"{prefix}weight"] = from_tiles(packed.detach(), own._layout, own.dtype)
+            if (layout := Layout(*stored[1:].tolist())) != own._layout:
+                own.data = _zeros(layout, own.device, own.dtype)
+            state_dict[f"{prefix}weight"] = from_tiles(packed.detach(), layout, own.dtype)
         elif given is not None and not isinstance(given, QuantizedWeight):
             rest[-2].append(f"{prefix}weight")  # a float layer's, which is unexpected here
             del state_dict[f"{prefix}weight"]
@@ -98,6 +103,8 @@ class _QuantizedModule(nn.Module):
         (version, *layout), own = stored.tolist(), self.weight._layout
         if version != FORMAT_VERSION:
             return f"it has format version {version}, and this opdeck reads {FORMAT_VERSION}"
+        if self._takes_stored_scheme and layout[2:] in ([4, 32], [8, 64], [8, own.in_features]):
+            own = Layout(*own[:2], *layout[2:])
         if layout != list(own):
             return f"it was stored as {layout}, but the module has {own}"
         packed, bias = state_dict[f"{prefix}packed"], state_dict.get(f"{prefix}bias")
@@ -142,13 +149,19 @@ class QuantizedLinear(_QuantizedModule):
 
         With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
         """
+        return cls._fitted(linear, bits, group_size, None)
+
+    @classmethod
+    def _fitted(
+        cls, linear: nn.Module, bits: int, group_size: int | None, moments: Tensor | None
+    ) -> "QuantizedLinear":
         if not isinstance(linear, nn.Linear) and not is_conv1d(linear):
             raise TypeError(f"expected an nn.Linear or a Conv1D, not {type(linear).__name__}")
         weight: Any = linear.weight.T if is_conv1d(linear) else linear.weight
         if weight.dtype not in FLOAT_TYPES:
             raise TypeError(f"the weight must be float32, bfloat16 or float16, not {weight.dtype}")
         layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        quantized = QuantizedWeight.from_float(weight.detach(), bits, group_size)
+        quantized = QuantizedWeight._fitted(weight.detach(), bits, group_size, moments)
         layer.register_parameter("weight", nn.Parameter(quantized))
         if isinstance(linear.bias, Tensor):
             layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)

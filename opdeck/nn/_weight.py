@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,10 +54,15 @@ class QuantizedWeight(Tensor):
     @classmethod
     def from_float(cls, values: Tensor, bits: int = 8, group_size: int | None = None) -> Any:
         """With no `group_size`, int8 has a scale for each row and int4 one for each 32 values."""
+        return cls._fitted(values, bits, group_size, None)
+
+    @classmethod
+    def _fitted(cls, values: Tensor, bits: int, group_size: int | None, moments: Any) -> Any:
         _check_shape(values.shape, values.dtype)
         layout = linear.choose_layout(*values.shape[-2:], bits, group_size)  # type: ignore[call-arg]
         packing = linear.packing_for(values.device)
-        parts = each_matrix(lambda m: linear.quantize_matrix(m, layout, packing), [values], values)
+        fit = partial(linear.quantize_matrix, layout=layout, packing=packing, moments=moments)
+        parts = each_matrix(fit, [values], values)
         return cls(parts, packing, layout, values.dtype)
 
     @classmethod

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from opdeck.ops import quantizer
 
+from ._compensating import compensated, plan_compensation
 from ._layout import BLOCK, TILE, Codes, Layout
 from ._packings import PACKINGS
 
 # Weights are taken this many at a time: the work stays in cache, and needs no second float copy.
 _CHUNK = 1 << 17
+_COMPENSATED_ROWS = 256 * TILE
 _TOP = 15
 # How far int4's search moves each end of a group's range inwards, in steps.
 _TRIMS = ((0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4), (-0.3, 0.2), (0.2, -0.3), (0.8, 0.8))
@@ -27,18 +29,39 @@ def choose_layout(out_features: int, in_features: int, bits: int, group_size: in
     return Layout(out_features, in_features, bits, min(group_size, in_features))
 
 
-def quantize_matrix(weight: Tensor, layout: Layout, packing: str) -> tuple[Tensor, ...]:
-    """The parts of a float matrix in that packing."""
+def quantize_matrix(
+    weight: Tensor, layout: Layout, packing: str, moments: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """The parts of a float matrix in that packing.
+
+    `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`.
+    """
     if weight.is_meta:
         return (weight.new_empty(layout.shape, dtype=torch.uint8),)
+    plan = plan_compensation(moments) if moments is not None and moments.dim() == 2 else None
+    importance = _importance(moments, weight)
     budget = _CHUNK if weight.is_cpu else 256 * _CHUNK
-    fit, pieces = _fit_int8 if layout.bits == 8 else _fit_int4, []
-    for rows in weight.detach().split(max(1, budget // (TILE * layout.in_features)) * TILE):
+    step, pieces = max(1, budget // (TILE * layout.in_features)) * TILE, []
+    # Compensating takes a few calls for each column, however many rows they serve.
+    for rows in weight.detach().split(max(step, _COMPENSATED_ROWS) if plan else step):
         rows = rows.float().contiguous()
         if not torch.stack(rows.aminmax()).isfinite().all():
             raise ValueError("the weight holds a NaN or an infinity")
-        pieces.append(PACKINGS[packing].pack(fit(rows, layout.group_size), layout))
+        if layout.bits == 8:
+            codes = _fit_int8(rows, layout.group_size)
+        else:
+            codes = _fit_int4(rows, layout.group_size, importance, step)
+        codes = compensated(rows, codes, layout.group_size, plan) if plan else codes
+        pieces.append(PACKINGS[packing].pack(codes, layout))
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _importance(moments: Tensor | None, weight: Tensor) -> Tensor:
+    """A weight for each column. None is zero, since an estimate may be wrong."""
+    if moments is None:
+        return weight.new_ones(weight.shape[1], dtype=torch.float32)
+    energy = moments.diagonal() if moments.dim() == 2 else moments
+    return (energy / energy.median()).nan_to_num(1.0).clamp(0.05, 1e6)
 
 
 def _fit_int8(rows: Tensor, group_size: int) -> Codes:
@@ -46,19 +69,21 @@ def _fit_int8(rows: Tensor, group_size: int) -> Codes:
     return Codes(codes.to(torch.int8), scale, None)
 
 
-def _fit_int4(rows: Tensor, group_size: int) -> Codes:
-    width = rows.shape[1]
-    whole = width - width % group_size
-    parts = [rows[:, :whole].unflatten(1, (-1, group_size))]
-    if whole < width:
-        parts.append(rows[:, None, whole:])
+def _fit_int4(rows: Tensor, group_size: int, importance: Tensor, step: int) -> Codes:
+    def in_groups(x: Tensor) -> list[Tensor]:
+        whole = x.shape[1] - x.shape[1] % group_size
+        parts = (x[:, :whole].unflatten(1, (-1, group_size)), x[:, None, whole:])
+        return [part for part in parts if part.numel()]
+
+    weights = in_groups(importance[None])
+    grids = [torch.cat([*map(_search, in_groups(x), weights)], 1) for x in rows.split(step)]
     # Codes are rounded against the scale and offset as they will be stored.
-    scale, offset = torch.cat([_search(part) for part in parts], 1).bfloat16().unbind(-1)
+    scale, offset = torch.cat(grids).bfloat16().unbind(-1)
     codes = quantizer.reference.round_to_codes(rows, scale, offset, None, group_size, 0, _TOP)
     return Codes(codes.to(torch.uint8), scale, offset)
 
 
-def _search(groups: Tensor) -> Tensor:
+def _search(groups: Tensor, weights: Tensor) -> Tensor:
     """Each group's scale and offset, as [..., 2].
 
     Each trial rounds to a slightly different range, then fits the best line through those codes by
@@ -71,6 +96,7 @@ def _search(groups: Tensor) -> Tensor:
     in_steps = (values - least) / step.where(step > 0, 1.0)
     importance = values.abs()
     importance += importance.mean(0) + torch.finfo(torch.float32).tiny
+    importance *= weights.movedim(-1, 0)
     importance /= importance.sum(0)
     mean = (importance * in_steps).sum(0)
     weighted = importance * (in_steps - mean)
