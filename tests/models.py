@@ -15,12 +15,41 @@ _DECODER = {
     "eos_token_id": 2,
 }
 _ENCODER = {k: v for k, v in _DECODER.items() if k != "num_key_value_heads"}
+_GEMMA = {**_DECODER, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16}
 _FAMILIES = {
     "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 4}),
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4}),
     "qwen2": ("Qwen2ForCausalLM", _DECODER),
     "gemma": ("GemmaForCausalLM", {**_DECODER, "head_dim": 16}),
+    "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 16}),
+    "gemma2": ("Gemma2ForCausalLM", {**_GEMMA, "attn_logit_softcapping": 0.5}),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "phi3": ("Phi3ForCausalLM", _DECODER),
+    "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        {
+            "vocab_size": 99,
+            "d_model": 64,
+            "num_mel_bins": 8,
+            "max_source_positions": 20,
+            "decoder_start_token_id": 1,
+            "begin_suppress_tokens": [5, 2],
+            **{name: value for name, value in _DECODER.items() if name.endswith("token_id")},
+            **{
+                f"{half}_{name}": value
+                for half in ("encoder", "decoder")
+                for name, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 96}.items()
+            },
+        },
+    ),
+    "bert": ("BertModel", _ENCODER),
+    "xlm_roberta": ("XLMRobertaModel", _ENCODER),
+    "vit": ("ViTModel", {**_ENCODER, "image_size": 16, "patch_size": 4}),
     "cohere": ("CohereForCausalLM", _DECODER),
     "olmo2": ("Olmo2ForCausalLM", _DECODER),
     "mamba2": (

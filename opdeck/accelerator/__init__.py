@@ -11,6 +11,7 @@ from opdeck.accelerator._selection import (
     get_accelerator,
     set_accelerator,
 )
+from opdeck.accelerator._selection import accelerator_for as accelerator_for
 from opdeck.accelerator._torch_device import TorchAccelerator
 
 __all__ = [

@@ -169,20 +169,26 @@ def _guarded(step: Callable[[], T]) -> T:
             raise BackendUnavailableError("; ".join([describe(error), *notes])) from error
 
 
-def _target_for(device_type: str | None) -> Target:
-    """The kernels for a tensor on `device_type`, which need not be the accelerator's own."""
+def accelerator_for(device_type: str | None) -> Accelerator | None:
+    """The backend for a tensor on `device_type`, which need not be the chosen one."""
     current = get_accelerator()
     if device_type is None or device_type == current.device_type:
-        return current.op_target()
+        return current
     own = own_backends()
     with _lock:
         for load in [own[device_type]] if device_type in own else find_backends().values():
             try:
                 if getattr(_guarded(load), "device_type", None) == device_type:
-                    return _start(load).op_target()
+                    return _start(load)
             except BackendUnavailableError:
                 continue
-    return Target(name=device_type, device_type=device_type, technologies=("reference",))
+    return None
+
+
+def _target_for(device_type: str | None) -> Target:
+    if accelerator := accelerator_for(device_type):
+        return accelerator.op_target()
+    return Target(name=f"{device_type}", device_type=f"{device_type}", technologies=("reference",))
 
 
 def _after_fork() -> None:

@@ -16,7 +16,7 @@ import opdeck
 from opdeck.bench.report import duration
 from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
 from opdeck.formats import FILE_NAME, find_file
-from opdeck.inject import MODES
+from opdeck.inject import MODES, execution_path
 from opdeck.op_builder import all_ops, kernels_in_use
 
 from ._arguments import positive_int
@@ -58,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
         "model": f"{source} ({task.kind}, {options.quantize or 'as stored'})",
         "device": f"{device}, {torch.get_num_threads()} threads" + f", {ranks} ranks" * (ranks > 1),
         "kernels": ", ".join(f"{op}: {kernel}" for op, kernel in kernels.items()) or "none",
+        "path": execution_path(models[0]),
         "output": task.text(ids, answers[0]),
     }
     if len(models) > 1:

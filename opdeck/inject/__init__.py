@@ -6,6 +6,7 @@ from opdeck import parallel
 from opdeck.formats import save_model
 from opdeck.parallel import Policy, register_policy
 
+from ._graphed import execution_path
 from ._inject import inject_model
 from ._loading import load_model
 from ._quantizing import MODES as MODES
@@ -14,6 +15,7 @@ from ._verification import VerificationError
 __all__ = [
     "Policy",
     "VerificationError",
+    "execution_path",
     "inject_model",
     "load_model",
     "register_policy",

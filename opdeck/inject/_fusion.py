@@ -7,29 +7,28 @@ otherwise runs the layer's own code. The modules keep their classes, children an
 
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opdeck._torch_internals import (
-    has_global_forward_hooks,
-    is_any_autocast_enabled,
-    is_transformed,
-)
 from opdeck.nn import QuantizedLinear
-from opdeck.ops import add_rms_norm, decode_attention, gated_silu, split_rotary
+from opdeck.ops import add_rms_norm, gated_silu, split_rotary
 from opdeck.ops.linear import quantized_linears
+from opdeck.runtime import foreign_hooks, is_plain_inference
 
+from ._attention import attend, implementation_of
 from ._fusion_check import computes_the_same
 from ._norms import TransformersRMSNorm
 from ._surgery import Method, is_unpatched
 
+_ROWS_IN_PIECE = 128
 # The families whose layers are tried.
 _KNOWN = re.compile(r"transformers\.models\.\w+\.\w+\.(?:Llama|Mistral|Qwen2)(\w+)")
 # transformers has had both names for the cache. Any other parameter means unknown code.
 _CACHE_NAMES = ("cache", "past_key_values")
+_PLAIN_CACHES = ("DynamicCache", "KVCache", "UnchangingCache")
 _ATTENTION_PARAMETERS = {"hidden_states", "position_embeddings", "attention_mask", "kwargs"}
 _LAYER_PARAMETERS = {*_ATTENTION_PARAMETERS, "position_ids", "use_cache"}
 
@@ -46,31 +45,32 @@ def fuse_layers(model: nn.Module) -> None:
                 vars(module)["forward"] = fusion(module)
 
 
-def _is_plain_inference() -> bool:
-    return not (
-        torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
-        or is_transformed()
-        or is_any_autocast_enabled()
-        or has_global_forward_hooks()
-    )
-
-
 def _can_bypass(module: Any, kind: Any) -> bool:
-    if type(module) is not kind or module._forward_hooks or "forward" in module.__dict__:
+    if type(module) is not kind or foreign_hooks(module) or "forward" in module.__dict__:
         return False
     hooks = module._forward_pre_hooks  # tensor parallelism has some that only serve gradients
     return not hooks or all(getattr(hook, "backward_only", False) for hook in hooks.values())
 
 
-class _Fusion(Method):
+def in_pieces(block: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """Runs a feed-forward block on so few rows at a time that its wide values stay in the cache."""
+    pieces = x.shape[:-1].numel() // (_ROWS_IN_PIECE * torch.get_num_threads())
+    if pieces < 2 or not x.is_cpu:
+        return block(x)
+    results = [block(rows) for rows in x.flatten(0, -2).tensor_split(pieces)]
+    if results[0] is None:
+        return None
+    return torch.cat(results).unflatten(0, x.shape[:-1])
+
+
+class Fusion(Method):
     """`fused` gives None where the module's own code must run."""
 
     parameters: set[str]
     fused: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.fused(*args, **kwargs) if _is_plain_inference() else None
+        output = self.fused(*args, **kwargs) if is_plain_inference() else None
         if output is None:
             return type(self.module).forward(self.module, *args, **kwargs)
         return output
@@ -92,7 +92,7 @@ class _Fusion(Method):
         return quantized_linears(x, weights, biases, sizes, *formats.pop())
 
 
-class _FeedForward(_Fusion):
+class _FeedForward(Fusion):
     parameters = {"x"}  # noqa: RUF012
 
     def fused(self, x: Tensor) -> Tensor | None:
@@ -100,11 +100,16 @@ class _FeedForward(_Fusion):
         kind = type(activation := children["act_fn"])
         if kind.__name__ not in ("SiLU", "SiLUActivation") or not _can_bypass(activation, kind):
             return None
-        both = self.project(x, (children["gate_proj"], children["up_proj"]))
-        return None if both is None else children["down_proj"](gated_silu(both))
+        layers, down = (children["gate_proj"], children["up_proj"]), children["down_proj"]
+
+        def block(rows: Tensor) -> Any:
+            both = self.project(rows, layers)
+            return None if both is None else down(gated_silu(both))
+
+        return in_pieces(block, x) if _can_bypass(down, QuantizedLinear) else block(x)
 
 
-class _Attention(_Fusion):
+class _Attention(Fusion):
     parameters = _ATTENTION_PARAMETERS
 
     def fused(
@@ -126,8 +131,8 @@ class _Attention(_Fusion):
             or module.training
             or output_attentions
             or not (module.is_causal if is_causal is None else is_causal)
-            or module.config._attn_implementation != "sdpa"
-            or not (cache is None or type(cache).__name__ == "DynamicCache")
+            or implementation_of(module.config) != "sdpa"
+            or not (cache is None or type(cache).__name__ in _PLAIN_CACHES)
         ):
             return None
         layers = (children["q_proj"], children["k_proj"], children["v_proj"])
@@ -138,26 +143,11 @@ class _Attention(_Fusion):
         query, key, value = split_rotary(qkv, *position_embeddings, heads, kv_heads)
         if cache is not None:
             key, value = cache.update(key, value, module.layer_idx)
-        attended = _attention(query, key, value, attention_mask, module.scaling)
+        attended = attend(query, key, value, attention_mask, module.scaling, True)
         return children["o_proj"](attended), None
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float) -> Tensor:
-    one_token = query.shape[2] == 1
-    if one_token and query.is_cpu and (mask is None or _is_padding_mask(mask)):
-        return decode_attention(query, key, value, mask, scale)
-    causal = mask is None and not one_token
-    output = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True
-    )
-    return output.transpose(1, 2).flatten(2)
-
-
-def _is_padding_mask(mask: Tensor) -> bool:
-    return mask.dtype is torch.bool and mask.dim() == 4 and mask.shape[1] == 1
-
-
-class _DecoderLayer(_Fusion):
+class _DecoderLayer(Fusion):
     parameters = _LAYER_PARAMETERS
 
     def fused(self, hidden_states: Tensor, *by_position: Any, **kwargs: Any) -> Tensor | None:
@@ -177,7 +167,7 @@ class _DecoderLayer(_Fusion):
         return residual.add_(children["mlp"](normed))
 
 
-_FUSIONS: dict[str, type[_Fusion]] = {
+_FUSIONS: dict[str, type[Fusion]] = {
     "MLP": _FeedForward,
     "Attention": _Attention,
     "DecoderLayer": _DecoderLayer,

@@ -39,13 +39,14 @@ def computes_the_same(fusion: Any, module: nn.Module) -> bool:
 def _run(forward: Any, twin: Any, x: Tensor) -> list[Any]:
     """A block's results with no cache, and for a prompt and then a padded token with one."""
     takes = inspect.signature(twin.forward).parameters
+    padding = torch.arange(_TOKENS) >= torch.arange(2).view(2, 1, 1, 1)
     if "position_embeddings" not in takes:
-        return [forward(x.clone())]
+        masks = [(), (padding,)] if "attention_mask" in takes else [()]
+        return [forward(x.clone(), *mask) for mask in masks]
     angles = torch.arange(_TOKENS * getattr(twin, "head_dim", 2), dtype=x.dtype).view(
         1, _TOKENS, -1
     )
     cache = require("transformers", "transformers").DynamicCache()
-    padding = torch.arange(_TOKENS) >= torch.arange(2).view(2, 1, 1, 1)
     steps = ((slice(None), None, None), (slice(-1), None, cache), (slice(-1, None), padding, cache))
     return [
         forward(
@@ -61,19 +62,24 @@ def _run(forward: Any, twin: Any, x: Tensor) -> list[Any]:
 def _with_random_children(module: nn.Module) -> tuple[Any, int]:
     twin = skeleton(module)
     width = next(m.in_features for m in twin.modules() if hasattr(m, "in_features"))
+    _randomize(twin, width, "self_attn" in twin._modules)
+    return twin.eval(), width
+
+
+def _randomize(twin: Any, width: int, has_checked_blocks: bool) -> None:
     if hasattr(twin, "config"):
-        twin.config = copy.copy(twin.config)
+        twin.config = copy.copy(getattr(twin.config, "config", twin.config))
         twin.config._attn_implementation_internal = "sdpa"
+    twin._parameters = {
+        n: p if p is None else _random(*p.shape) for n, p in twin._parameters.items()
+    }
     for name, child in list(twin.named_children()):
         if isinstance(child, (QuantizedLinear, nn.Linear)):
             twin._modules[name] = _RandomMap(child.in_features, child.out_features)
-        elif child._modules:  # a block, which has a check of its own
+        elif child._modules and has_checked_blocks:
             twin._modules[name] = _RandomMap(width, width, name == "self_attn")
         else:
-            child._parameters = {
-                n: p if p is None else _random(*p.shape) for n, p in child._parameters.items()
-            }
-    return twin, width
+            _randomize(child, width, False)
 
 
 class _RandomMap(nn.Module):

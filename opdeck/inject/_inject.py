@@ -9,7 +9,11 @@ from opdeck.formats import save_model
 from opdeck.nn import QuantizedLinear
 from opdeck.parallel import local_slices, shard_model, speed_up_slices
 
+from ._attention import swap_attention
+from ._calibration import check_samples, in_passes, measure
+from ._encoders import speed_up_encoders
 from ._fusion import fuse_layers
+from ._generation import speed_up_generation
 from ._head import refine_head
 from ._norms import swap_norms
 from ._quantizing import check_mode, plan_quantization, quantize_layers
@@ -28,6 +32,7 @@ def inject_model(
     exclude: str | Iterable[str] = (),
     verify: Any = None,
     tolerance: float | None = None,
+    calibration: Any = None,
 ) -> Model:
     """Put opdeck's kernels into `model`, in place, and return it. On any error it is unchanged.
 
@@ -35,16 +40,20 @@ def inject_model(
     - `quantize` is "int8" or "int4", for every linear layer whose name `exclude` does not match.
     - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
       The output on it may change by `tolerance` times its norm.
+    - `calibration` is a list of such samples. Weights are then rounded so that their errors cancel
+      on inputs like these.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"inject_model takes a torch.nn.Module, not {type(model).__name__}")
     check_mode(quantize)
     plan = plan_quantization(model, quantize, exclude) if quantize else {}
+    samples = [] if calibration is None else check_samples(calibration, quantize)
+    passes = in_passes(model, plan) if samples else []
     before = None if verify is None else output_on(model, verify)
     with all_or_nothing(model):
         if injection_policy is not None or tp_size != 1:
             shard_model(model, injection_policy, tp_size)
-        quantize_layers(model, plan)
+        quantize_layers(model, plan, measured=measure(model, passes, samples))
         finish(model)
         if before is not None:
             require_agreement(before, output_on(model, verify), quantize, tolerance)
@@ -56,7 +65,10 @@ def finish(model: nn.Module) -> None:
     swap_norms(model)
     refine_head(model)
     fuse_layers(model)
+    speed_up_encoders(model)
+    swap_attention(model)
     speed_up_slices(model)
+    speed_up_generation(model)
     quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
     if quantized and hasattr(model, "tie_weights"):
         vars(model)["tie_weights"] = _keep_ties

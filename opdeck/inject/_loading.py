@@ -58,10 +58,10 @@ def load_model(
     model = _without_weights(config, model_class, config.architectures, dtype or torch.float32)
     # T5 v1.1 has a head of its own, though its configuration ties it.
     _untie(model, functools.partial(checkpoint.differ, prefix=model.base_model_prefix))
+    plan = plan_quantization(model, quantize, exclude) if quantize else {}
     shard_model(model, injection_policy, tp_size)
     filler = _Filler(model, checkpoint)
-    if quantize:
-        quantize_layers(model, plan_quantization(model, quantize, exclude), filler.fill_weight)
+    quantize_layers(model, plan, filler.fill_weight)
     filler.fill_the_rest()
     if model.can_generate() and find_file(source, "generation_config.json"):
         model.generation_config = transformers.GenerationConfig.from_pretrained(source)

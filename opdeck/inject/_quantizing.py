@@ -1,15 +1,19 @@
 """Turns a model's linear layers into quantized ones."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from opdeck._tensors import is_conv1d
 from opdeck.nn import QuantizedEmbedding, QuantizedLinear
+from opdeck.ops.linear import choose_layout
 from opdeck.parallel import OneDnnLinear
 
+from ._importance import Importance, feed_forward_blocks
 from ._surgery import become, is_unpatched
 
 MODES = {"int8": 8, "int4": 4}
@@ -45,21 +49,58 @@ def plan_quantization(model: nn.Module, quantize: str, exclude: str | Iterable[s
             plan[name] = (bits, _GROUP_SIZES[bits])
     if not plan:
         raise ValueError("the model has no linear layer left to quantize")
-    return plan
+    return _with_bytes_moved(model, plan, names) if quantize == "int4" else plan
+
+
+def _with_bytes_moved(model: nn.Module, plan: Plan, names: dict[nn.Module, str]) -> Plan:
+    """Trades int8's groups for int8 in the last feed-forward blocks, whose errors reach the logits.
+
+    Only in Llama-style models: GPT-2's head, for one, needs its groups.
+    """
+
+    def size(schemes: Plan) -> int:
+        layouts = (choose_layout(*_shape(model.get_submodule(n)), *s) for n, s in schemes.items())
+        return sum(math.prod(layout.shape) for layout in layouts)
+
+    by_rows: Plan = {name: (8, None) for name, (bits, _) in plan.items() if bits == 8}
+    spare = size({name: plan[name] for name in by_rows}) - size(by_rows)
+    moved: dict[str, tuple[int, int | None]] = {}
+    for block in reversed(feed_forward_blocks(model)):
+        now = {names[m]: plan[names[m]] for m in (*block.feeders, block.last) if names[m] in plan}
+        # The last layer keeps its groups, so that a split along its input changes no code.
+        wider = {name: (8, None) if name != names[block.last] else (8, 64) for name in now}
+        if block.norm is None or (spare := spare + size(now) - size(wider)) < 0:
+            break
+        moved |= wider
+    return {**plan, **by_rows, **moved} if moved else plan
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    rows, columns = layer.weight.shape
+    return (columns, rows) if is_conv1d(layer) else (rows, columns)
 
 
 def quantize_layers(
-    model: nn.Module, plan: Plan, prepare: Callable[[nn.Module], None] | None = None
+    model: nn.Module,
+    plan: Plan,
+    prepare: Callable[[nn.Module], object] = id,
+    measured: Iterable[tuple[str, Tensor | None]] = (),
 ) -> None:
-    """`prepare` is given each layer just before its weight is read."""
-    holders = _holders(model)
-    for name, (bits, group_size) in plan.items():
-        layer = model.get_submodule(name)
+    """`prepare` is given each layer just before its weight is read.
+
+    `measured` has some layers' `x.T @ x`. The others' inputs are estimated.
+    """
+    holders, is_mixed = _holders(model), any(bits == 4 for bits, _ in plan.values())
+    estimate = Importance(model, prepare) if is_mixed else lambda _: None
+    rest = dict(plan)
+    for name, moments in chain(measured, ((name, None) for name in plan if name in rest)):
+        layer, (bits, group_size) = model.get_submodule(name), rest.pop(name)
         sharing = holders.pop(id(layer.weight))
-        if prepare:
-            prepare(layer)
+        prepare(layer)
+        estimated = estimate(layer)
         try:
-            quantized = QuantizedLinear.from_float(layer, bits, group_size)
+            inputs = estimated if moments is None else moments
+            quantized = QuantizedLinear._fitted(layer, bits, group_size, inputs)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot quantize {name or 'the layer'}: {error}") from None
         for module in sharing:
@@ -68,6 +109,8 @@ def quantize_layers(
             else:
                 quantized.bias = module._parameters.get("bias")  # it may be tied too
                 become(module, quantized)
+            if is_mixed and bits == 8:
+                vars(module)["_takes_stored_scheme"] = True
 
 
 def _holders(model: nn.Module) -> dict[int, list[nn.Module]]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._encoders import computing_padding
+
 # The error that is allowed, as a share of the original output's norm.
 _TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _FP32_TOLERANCE = 1e-4
@@ -15,20 +17,23 @@ class VerificationError(RuntimeError):
     """The injected model's output is too far from the original's."""
 
 
-def output_on(model: nn.Module, sample: Any) -> Tensor:
-    """The logits, or else the first float tensor of the output, in evaluation mode."""
+def run_on(model: nn.Module, sample: Any) -> Any:
+    """The model's output, in evaluation mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), computing_padding():
             if isinstance(sample, Mapping):
-                output = model(**sample)
-            else:
-                output = model(*sample) if isinstance(sample, tuple) else model(sample)
+                return model(**sample)
+            return model(*sample) if isinstance(sample, tuple) else model(sample)
     finally:
         for module, training in modes:
             module.training = training
-    if isinstance(output, Mapping):
+
+
+def output_on(model: nn.Module, sample: Any) -> Tensor:
+    """The logits, or else the first float tensor of the output."""
+    if isinstance(output := run_on(model, sample), Mapping):
         output = [output.get("logits"), *output.values()]
     for value in output if isinstance(output, (list, tuple)) else [output]:
         if isinstance(value, Tensor) and value.is_floating_point():

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from decoding import GRAPH, IDS, generate
 from torch.utils.checkpoint import checkpoint
 
 import opdeck
@@ -236,3 +237,16 @@ def test_data_parallel_training(device):
     model(ones(1, 1) + dist.get_rank()).sum().backward()
     dist.barrier()
     assert model.module.weight.grad.item() == 1.5
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_decoding_runs_on_the_devices_graphs(tiny, family, quantize):
+    model = opdeck.inject_model(tiny(family, initializer_range=0.2).to("sim"), quantize=quantize)
+    for ids in (IDS, IDS.flip(0)):
+        actual, expected = generate(model, ids), generate(model, ids, stock_loop=True)
+        assert opdeck.inject.execution_path(model) == GRAPH
+        assert torch.equal(actual.sequences, expected.sequences)
+        ours, theirs = (torch.stack(output.logits) for output in (actual, expected))
+        # torch's attention differs in a last bit, which can move an activation by 1/127.
+        assert (ours - theirs).norm() <= (1 / 127 if quantize else 1e-5) * theirs.norm()

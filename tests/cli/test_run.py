@@ -75,6 +75,12 @@ def test_output_stays_text():
     assert _printable("a\x1b[2Jb\nsize: é") == "a\\x1b[2Jb\n           size: é"
 
 
+def test_the_path_is_named_with_its_reason(capsys):
+    for tokens, path in (("20", "a graph for each step"), ("3", "too few tokens are left")):
+        assert main(["run", GPT2, "The President of", "--max-new-tokens", tokens]) == 0
+        assert re.search(f"^path: .*{path}", capsys.readouterr().out, re.MULTILINE)
+
+
 def test_smollm2_keeps_its_perplexity_and_works_in_a_pipeline():
     import transformers
 
@@ -84,7 +90,7 @@ def test_smollm2_keeps_its_perplexity_and_works_in_a_pipeline():
     ]
     stock = task.load_stock()
     before = [perplexity(stock, ids) for ids in texts]
-    for quantize, worse, share in (("int8", 1.01, 0.30), ("int4", 1.25, 0.22)):
+    for quantize, worse, share in (("int8", 1.01, 0.30), ("int4", 1.10, 0.193)):
         model = opdeck.load_model(task.source, quantize=quantize)
         assert max(perplexity(model, ids) / p for ids, p in zip(texts, before, strict=True)) < worse
         assert weight_bytes(model) < share * weight_bytes(stock)

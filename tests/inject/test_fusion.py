@@ -6,13 +6,13 @@ import pkgutil
 
 import pytest
 import torch
-from support import native_only
+from support import native_only, operators
 from torch.testing import assert_close
 
 from opdeck import inject_model
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "rotary")
-FUSED = {"quantized_linears", "split_rotary", "decode_attention", "gated_silu", "add_norm"}
+FUSED = {"quantized_linears", "split_rotary", "attention", "gated_silu", "add_norm"}
 IDS = torch.tensor([[0, 0, 0, 11, 12, 13], [21, 22, 23, 24, 25, 26]])
 
 
@@ -36,12 +36,6 @@ def generate(model, ids=IDS, **options):
     )
 
 
-def operators(function):
-    with torch.profiler.profile() as profile:
-        function()
-    return {event.name.removeprefix("opdeck::") for event in profile.events()}
-
-
 def assert_same(actual, expected):
     # A last-bit difference can move one activation code, which is 1/127 of its block's largest.
     assert_close(actual, expected, rtol=0, atol=3e-3)
@@ -52,7 +46,7 @@ def assert_same(actual, expected):
 def test_generation(tiny, family, ids):
     fused, plain = pair(tiny(family))
     assert operators(lambda: generate(fused, ids)) >= FUSED
-    assert not operators(lambda: generate(plain, ids)) & FUSED
+    assert not operators(lambda: generate(plain, ids)) & FUSED - {"attention"}
     assert_same(generate(fused, ids).logits, generate(plain, ids).logits)
 
 
@@ -69,6 +63,13 @@ def test_generation(tiny, family, ids):
 def test_other_ways_to_decode(tiny, options):
     ids = IDS[1:].repeat(1, 2)
     assert_same(*(generate(model, ids, **options).logits for model in pair(tiny("llama"))))
+
+
+@pytest.mark.parametrize("exclude", [(), "up_proj", "down_proj"])
+@torch.no_grad()
+def test_many_rows_go_through_in_pieces(tiny, exclude):
+    ids = torch.randint(99, (3, 100 * torch.get_num_threads() + 1))
+    assert_same(*(model(ids).logits for model in pair(tiny("llama"), exclude=exclude)))
 
 
 def test_padding_does_not_change_a_sequence(tiny):

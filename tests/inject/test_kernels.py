@@ -38,7 +38,7 @@ def test_norms_are_swapped_and_nothing_else_changes(tiny, logits, family):
 
 @pytest.mark.parametrize("family", ["gemma", "cohere"])
 def test_look_alike_norms_are_left_alone(tiny, logits, family):
-    model = tiny(family)
+    model = tiny(family, attn_implementation="eager")  # which keeps its last bits
     expected = logits(model)
     inject_model(model)
     assert norms(model) and not any(isinstance(norm, OURS) for norm in norms(model))

@@ -6,9 +6,11 @@ import weakref
 
 import pytest
 import torch
+from decoding import GRAPH, generate
 from torch.testing import assert_close
 
 from opdeck import inject_model, load_model
+from opdeck.inject import execution_path
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
@@ -47,6 +49,16 @@ def test_a_long_prompt_peaks_as_in_the_float_model(tiny, dtype, grad):
     model = inject_model(copy.deepcopy(stock), quantize="int8")
     with torch.set_grad_enabled(grad):
         assert peak_bytes(lambda: model(ids)) <= 1.2 * peak_bytes(lambda: stock(ids))
+
+
+@pytest.mark.parametrize("padding", [0, 100])
+def test_generating_after_4000_tokens_peaks_no_higher_than_the_stock_model(tiny, padding):
+    sizes = {"num_hidden_layers": 8, "intermediate_size": 256, "max_position_embeddings": 100_000}
+    stock, ids = tiny("llama", **sizes), torch.randint(3, 99, (1, 4000))
+    ids[:, :padding] = 0
+    model = inject_model(copy.deepcopy(stock), quantize="int8")
+    ours, theirs = (peak_bytes(lambda m=m: generate(m, ids)) for m in (model, stock))
+    assert execution_path(model) == GRAPH and ours <= theirs
 
 
 def test_a_head_gives_the_same_for_many_rows_as_for_few(tiny):

@@ -1,0 +1,139 @@
+"""Serves transformers' attention with the tiled kernel, through its `AttentionInterface`."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from opdeck._tensors import FLOAT_TYPES
+from opdeck.ops.attention import has_tiled_kernel, tiled_attention
+from opdeck.runtime import is_plain_inference
+
+from ._families import DECODERS, ENCODERS, family_of
+
+_NAME = "opdeck"
+# transformers' own functions ignore these too. Any other number may have a meaning.
+_IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
+
+
+class AttentionConfig:
+    """The model's configuration as one attention module sees it.
+
+    It names our implementation for the calls that we take. The model's own configuration keeps
+    its name, since masks, `Trainer` and other models that share it all go by that.
+    """
+
+    config: Any
+    replaced: str
+
+    def __init__(self, config: Any, replaced: str) -> None:
+        vars(self).update(config=config, replaced=replaced)
+
+    @property
+    def _attn_implementation(self) -> str:
+        name = self.config._attn_implementation
+        return _registered() if name == self.replaced and is_plain_inference() else name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "config":  # as when it is copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.config, name, value)
+
+
+def implementation_of(config: Any) -> str:
+    return (config.config if type(config) is AttentionConfig else config)._attn_implementation
+
+
+def swap_attention(model: nn.Module) -> None:
+    for module in model.modules():
+        family, config = family_of(module), vars(module).get("config")
+        is_known = family in DECODERS or family in ENCODERS
+        is_new = config is not None and type(config) is not AttentionConfig
+        if is_known and is_new and type(module).__name__.endswith("Attention"):
+            replaced = DECODERS[family].attention if family in DECODERS else "sdpa"
+            vars(module)["config"] = AttentionConfig(config, replaced)
+
+
+@cache
+def _registered() -> str:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_NAME, _attention_function)
+    return _NAME
+
+
+def _attention_function(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *more: Any, **kwargs: Any
+) -> tuple[Tensor, Any]:
+    config, source = module.config, sys.modules[type(module).__module__]
+    stock = source.ALL_ATTENTION_FUNCTIONS.get(config.replaced) or source.eager_attention_forward
+    options = dict(kwargs)
+    scale, cap, bias = (options.pop(n, None) for n in ("scaling", "softcap", "position_bias"))
+    gives_weights = config.replaced == "eager" and (module._forward_hooks or mask is None)
+    if not (
+        more
+        or gives_weights
+        or options.pop("dropout", 0)
+        or options.get("output_attentions")
+        or not stock.__module__.startswith("transformers.")
+        or any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
+    ):
+        causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+        if (output := _tiled(query, key, value, mask, scale, causal, bias, cap)) is not None:
+            return output.unflatten(2, (query.shape[1], value.shape[3])), None
+    return stock(module, query, key, value, mask, *more, **kwargs)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, causal: bool
+) -> Tensor:
+    """transformers' "sdpa" on any device, as `[batch, length, heads * size]`."""
+    if (output := _tiled(query, key, value, mask, scale, causal)) is not None:
+        return output
+    causal = causal and mask is None and query.shape[2] > 1
+    is_grouped = query.shape[1] != key.shape[1]
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
+    )
+    return output.transpose(1, 2).flatten(2)
+
+
+def _tiled(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    scale: float | None,
+    causal: bool,
+    bias: Any = None,
+    cap: float | None = None,
+) -> Tensor | None:
+    dtype, length, tokens = query.dtype, query.shape[2], key.shape[2]
+    if not (
+        query.is_cpu
+        and type(query) is Tensor
+        and dtype in FLOAT_TYPES
+        and key.dtype is value.dtype is dtype
+        and len(query) == len(key)
+        and (mask is None or _covers(mask, tokens, (torch.bool, dtype)))
+        and (bias is None or _covers(bias, tokens, (dtype,)))
+        and has_tiled_kernel()
+    ):
+        return None
+    causal = causal and mask is None and length > 1
+    if causal and tokens != length:  # a prompt in a static cache, whose later places are empty
+        key, value = key[:, :, :length], value[:, :, :length]
+        bias = bias if bias is None else bias[..., :length]
+    if mask is not None and mask.dtype is dtype:
+        mask, bias = None, mask if bias is None else mask + bias
+    return tiled_attention(query, key, value, mask, bias, scale=scale, causal=causal, softcap=cap)
+
+
+def _covers(tensor: Any, tokens: int, dtypes: tuple[torch.dtype, ...]) -> bool:
+    return type(tensor) is Tensor and tensor.shape[3:] == (tokens,) and tensor.dtype in dtypes

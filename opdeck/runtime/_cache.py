@@ -1,0 +1,128 @@
+"""A preallocated KV cache. It borrows a `DynamicCache`'s tokens, and can give them back."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils as stock
+
+
+class _Layer(stock.CacheLayerMixin):
+    """Token `t` is at place `t`. The layers share the `length`, which their owner advances."""
+
+    is_compileable, is_sliding = True, False  # so transformers masks the places not yet filled
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, capacity: int, length: Tensor) -> None:
+        super().__init__()
+        self._capacity, self._length = capacity, length
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.keys, self.values = (
+            states.new_zeros(*states.shape[:2], self._capacity, states.shape[3])
+            for states in (key_states, value_states)
+        )
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+        self.keys.index_copy_(2, self._length, key_states)
+        self.values.index_copy_(2, self._length, value_states)
+        return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._capacity, 0
+
+    def get_seq_length(self) -> Any:
+        return self._length[0]
+
+    def get_max_length(self) -> int:
+        return self._capacity
+
+    get_max_cache_shape = get_max_length  # its name in earlier releases of transformers
+
+    def fill(self, source: Any, end: int) -> None:
+        """A sliding layer has only its last tokens."""
+        if not self.is_initialized:
+            self.lazy_initialization(source.keys, source.values)
+        elif not self.keys.is_cpu:  # torch's attention multiplies masked values, NaN included
+            self.keys.zero_(), self.values.zero_()
+        start = end - source.keys.shape[2]
+        self.keys[:, :, start:end], self.values[:, :, start:end] = source.keys, source.values
+
+
+class KVCache(stock.Cache):
+    def __init__(self, source: Any, capacity: int, device: torch.device) -> None:
+        self.length = torch.zeros(1, dtype=torch.long, device=device)
+        super().__init__(layers=[_Layer(capacity, self.length) for _ in _in_use(source)])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in _in_use(self))
+
+    def fill(self, source: Any, *, move: bool) -> None:
+        """`move` empties each layer as it goes, so that the tokens are never all there twice."""
+        length = source.get_seq_length()
+        self.length.fill_(length)
+        for own, theirs in zip(_all(self), _in_use(source), strict=True):
+            own.fill(theirs, length)
+            if move:
+                theirs.keys = theirs.values = None
+                theirs.is_initialized = False
+
+    def give_back(self, source: Any, length: int) -> None:
+        for own, theirs in zip(_in_use(self), source.layers, strict=False):
+            if not theirs.is_initialized:
+                if theirs.is_sliding:
+                    theirs.cumulative_length = 0
+                theirs.update(own.keys[:, :, :length], own.values[:, :, :length])
+
+
+class UnchangingCache(stock.DynamicCache):
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **more: Any) -> Any:
+        return copy.copy(self.layers[layer_idx]).update(keys, values, *args, **more)
+
+
+def unchanging(cache: Any) -> Any:
+    """The same tokens, in a cache that forgets those that it is given."""
+    own, cross = halves(cache)
+    twin = UnchangingCache()
+    twin.layers = own.layers
+    return joined(twin, cross)
+
+
+def halves(cache: Any) -> tuple[Any, Any]:
+    """The caches of self-attention and of cross-attention, or None for the second."""
+    if type(cache) is stock.EncoderDecoderCache:
+        return cache.self_attention_cache, cache.cross_attention_cache
+    return cache, None
+
+
+def joined(own: Any, cross: Any) -> Any:
+    if cross is None:
+        return own
+    cache = stock.EncoderDecoderCache(own, stock.DynamicCache())
+    cache.cross_attention_cache = cross
+    cache.is_updated = dict.fromkeys(range(len(_all(cross))), True)
+    return cache
+
+
+def is_ordinary(cache: Any) -> bool:
+    kinds = (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
+    return all(
+        type(half) is stock.DynamicCache
+        and not half.offloading
+        and half.get_seq_length() > 0
+        and all(type(x) in kinds and not getattr(x, "record_past", False) for x in half.layers)
+        for at, half in enumerate(halves(cache))
+        if at == 0 or half is not None
+    )
+
+
+def _all(cache: Any) -> list[Any]:
+    return cache.layers
+
+
+def _in_use(cache: Any) -> list[Any]:
+    return [layer for layer in cache.layers if layer.is_initialized]

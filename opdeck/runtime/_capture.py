@@ -1,0 +1,54 @@
+"""Captures a function as a graph of whichever accelerator serves its device."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdeck._torch_internals import TorchDispatchMode
+from opdeck.accelerator import accelerator_for
+
+_HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    accelerator = accelerator_for(device.type)
+    if accelerator is None or not accelerator.is_graph_capture_supported():
+        return f"{device.type} has no graphs"
+    if device.type != "cpu":
+        is_current = device.index == accelerator.current_device()
+        return None if is_current else f"{device} is not the current device"
+    builder: Any = accelerator.create_op_builder("replay")
+    return None if builder.kernel()._library else "replaying needs the native kernels"
+
+
+@contextlib.contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """A tensor made in inference mode could not be written by a later call outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
+    """The function that replays it, and the results that each replay fills in."""
+    accelerator: Any = accelerator_for(device.type)
+    graph = accelerator.create_graph()
+    with lasting_tensors():
+        if device.type != "cpu":  # kernels cannot be built in a capture, nor a failed one undone
+            with _Rehearsal():
+                function()
+        with accelerator.capture_to_graph(graph):
+            results = function()
+    return partial(accelerator.replay_graph, graph), results
+
+
+class _Rehearsal(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_gather = func is torch.ops.aten.index.Tensor and not any(
+            index is not None and index.dtype is torch.bool for index in args[1]
+        )
+        if _HOST_READS.intersection(func.tags) and not is_gather:
+            raise RuntimeError(f"{func} needs a tensor's values on the host")
+        return func(*args, **(kwargs or {}))

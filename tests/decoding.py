@@ -1,0 +1,37 @@
+"""Runs `generate` on an injected model, through its own loop and through transformers'."""
+
+import torch
+
+from opdeck.inject import execution_path
+
+GRAPH = "a graph for each step"
+IDS = torch.tensor([[0, 0, 0, 11, 12, 13], [21, 22, 23, 24, 25, 26]])
+
+
+def prompt(model, ids=IDS):
+    if model.config.model_type == "whisper":
+        features = torch.randn(len(ids), 8, 40, generator=torch.Generator().manual_seed(0))
+        return {"input_features": features.to(model.device, model.dtype)}
+    start = {"decoder_start_token_id": 0} if model.config.is_encoder_decoder else {}
+    ids = ids.to(model.device)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), **start}
+
+
+def generate(model, ids=IDS, tokens=12, *, stock_loop=False, **options):
+    torch.manual_seed(1)
+    method = type(model).generate.__get__(model) if stock_loop else model.generate
+    outputs = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    return method(**prompt(model, ids) | outputs | lengths | options)
+
+
+def assert_identical(actual, expected):
+    for name in ("sequences", "logits", "scores"):
+        torch.testing.assert_close(actual[name], expected[name], rtol=0, atol=0)
+
+
+def assert_as_stock_loop(model, *args, path=GRAPH, **options):
+    actual = generate(model, *args, **options)
+    assert path in execution_path(model)
+    assert_identical(actual, generate(model, *args, stock_loop=True, **options))
+    return actual

@@ -1,0 +1,143 @@
+"""Fused encoder layers, skipped padding and whole-pass graphs, against the layers' own code."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import transformers as hf
+from support import native_only, operators
+from torch.testing import assert_close
+
+from opdeck import inject_model
+from opdeck.inject import execution_path
+from opdeck.inject._families import ENCODERS
+
+uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def pair(model):
+    fused = inject_model(model, quantize="int8")
+    plain = copy.deepcopy(fused)
+    for module in plain.modules():
+        vars(module).pop("forward", None)
+    return fused, plain
+
+
+def sample(family="bert", lengths=(9, 7)):
+    if family == "vit":
+        return {"pixel_values": torch.randn(2, 3, 16, 16)}
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return {"input_ids": torch.randint(3, 99, mask.shape) * mask, "attention_mask": mask.long()}
+
+
+def assert_same(actual, expected):
+    # A last-bit difference can move one activation code, which is 1/127 of its block's largest.
+    assert_close(actual, expected, rtol=0, atol=3e-3)
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+def test_each_family_is_fused_and_then_captured(tiny, family):
+    fused, plain = pair(tiny(family).base_model)
+    assert operators(lambda: fused(**sample(family))) >= {"quantized_linears", "gelu", "add_norm"}
+    samples = [sample(family, (9, 9 - i)) for i in range(5)]
+    results = [fused(**inputs) for inputs in samples]
+    assert execution_path(fused) == "one graph"
+    for result, inputs in zip(results, samples, strict=True):
+        expected = plain(**inputs)
+        assert type(result) is type(expected)
+        assert_same(dict(result), dict(expected))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_padding_is_skipped(tiny, side):
+    fused, plain = pair(tiny("bert"))
+    inputs = sample(lengths=(40, 1, 17, 39))
+    inputs = {name: t.flip(1) if side == "left" else t for name, t in inputs.items()}
+    actual = fused(**inputs).last_hidden_state
+    assert "skip the padding" in execution_path(fused)
+    is_real = inputs["attention_mask"].bool()
+    assert_same(actual[is_real], plain(**inputs).last_hidden_state[is_real])
+    assert actual.isfinite().all()
+
+
+def test_a_sentence_has_the_same_bits_alone_and_padded(tiny):
+    model, inputs = inject_model(tiny("bert"), quantize="int8"), sample(lengths=(40, 5))
+    alone = model(inputs["input_ids"][1:, :5]).last_hidden_state
+    assert torch.equal(model(**inputs).last_hidden_state[1:, :5], alone)
+
+
+def test_a_masked_token_that_is_no_pad_is_computed(tiny):
+    fused, plain = pair(tiny("bert"))
+    inputs = sample(lengths=(40, 5)) | {"input_ids": torch.randint(3, 99, (2, 40))}
+    assert_same(fused(**inputs).last_hidden_state, plain(**inputs).last_hidden_state)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"output_hidden_states": True},
+        {"return_dict": False},
+        {"token_type_ids": torch.ones(2, 9, dtype=torch.long)},
+        {"position_ids": torch.arange(4, 13)[None]},
+        {"attention_mask": torch.ones(2, 1, 9, 9, dtype=torch.bool).tril()},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_arguments(tiny, options):
+    fused, plain = pair(tiny("bert"))
+    for inputs in (sample() | options for _ in range(4)):
+        assert_same(fused(**inputs)[:], plain(**inputs)[:])
+
+
+def test_a_hook_and_an_edit_after_the_capture(tiny):
+    models, inputs = pair(tiny("bert")), sample()
+    for change in (
+        lambda layer: layer.output.LayerNorm.bias.add_(1),
+        lambda layer: setattr(layer.output.LayerNorm, "eps", 0.5),
+        lambda layer: layer.intermediate.register_forward_hook(lambda *args: args[2] * 30),
+    ):
+        before = [models[0](**inputs)[0] for _ in range(4)][-1]
+        assert execution_path(models[0]) == "one graph"
+        for model in models:
+            change(model.encoder.layer[1])
+        assert_same(*(after := [model(**inputs)[0] for model in models]))
+        assert (after[0] - before).abs().max() > 0.03
+
+
+def test_a_bad_token_raises_from_a_graph(tiny):
+    model, inputs = inject_model(tiny("bert"), quantize="int8"), sample()
+    expected = [model(**inputs)[0] for _ in range(4)][-1]
+    with pytest.raises((IndexError, RuntimeError), match="out of range") as caught:
+        model(**inputs | {"input_ids": inputs["input_ids"] + 99})
+    assert isinstance(caught.value, IndexError)
+    assert torch.equal(model(**inputs)[0], expected)
+
+
+def test_gradients_and_compile_take_the_layers_own_code(tiny):
+    (fused, plain), inputs = pair(tiny("bert", num_hidden_layers=1)), sample(lengths=(40, 5))
+    with torch.enable_grad():
+        for model in (fused, plain):
+            model(**inputs)[0][:, 0, 0].sum().backward()
+    assert_close(*(model.embeddings.LayerNorm.weight.grad for model in (fused, plain)))
+    compiled = torch.compile(fused, fullgraph=True, backend="eager")
+    assert_same(compiled(**inputs)[0], plain(**inputs)[0])
+
+
+def test_bert_as_a_decoder(tiny):
+    fused, plain = pair(tiny("bert", is_decoder=True))
+    inputs = sample(lengths=(9, 9))
+    assert_same(fused(**inputs)[0], plain(**inputs)[0])
+
+
+def test_a_layer_that_computes_something_else_is_left(tiny, monkeypatch):
+    kind = hf.models.bert.modeling_bert.BertOutput
+    original = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(original)(lambda *a: original(*a) * 1.001))
+    assert "forward" not in vars(inject_model(tiny("bert"), quantize="int8").encoder.layer[0])

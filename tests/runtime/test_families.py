@@ -1,0 +1,82 @@
+"""Each family decodes on a graph, to the bits of transformers' loop."""
+
+import copy
+
+import pytest
+import torch
+from decoding import GRAPH, IDS, assert_as_stock_loop, generate
+from support import native_only, operators
+
+from opdeck import inject_model
+from opdeck.inject import execution_path
+from opdeck.inject._families import DECODERS
+
+uses_native_kernels = native_only("attention", "linear", "replay")
+each_family = pytest.mark.parametrize("family", DECODERS)
+
+
+@each_family
+def test_a_float_model_gives_the_stock_models_logits(tiny, family):
+    stock = tiny(family, initializer_range=0.2)
+    model = inject_model(copy.deepcopy(stock))
+    actual, expected = generate(model), generate(stock)
+    assert execution_path(model) == GRAPH
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@each_family
+@pytest.mark.parametrize(("mode", "dtype"), [("int8", torch.float32), ("int4", torch.bfloat16)])
+def test_a_quantized_model_gives_the_stock_loops_bits(tiny, family, mode, dtype):
+    model = inject_model(tiny(family, initializer_range=0.2).to(dtype), quantize=mode)
+    for ids in (IDS, IDS[1:], IDS.flip(0)[:, 1:]):  # the last reuses the first's graph
+        assert_as_stock_loop(model, ids)
+    assert "attention" in operators(lambda: generate(model, tokens=1))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3", "t5"])
+def test_the_cache_grows(tiny, family):
+    model = inject_model(tiny(family, initializer_range=0.2), quantize="int8")
+    assert_as_stock_loop(model, IDS.repeat(4, 1), tokens=110)  # room for 96, at first
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_angles_that_change_with_the_length(tiny, rope):
+    rope = {**rope, "rope_theta": 100.0, "original_max_position_embeddings": 10}
+    stock = tiny("llama", rope_parameters=rope, max_position_embeddings=10, initializer_range=0.2)
+    model = inject_model(copy.deepcopy(stock))
+    torch.testing.assert_close(generate(model).logits, generate(stock).logits, rtol=1e-4, atol=1e-4)
+    # Dynamic scaling decides on the host, which no graph can.
+    assert (execution_path(model) == GRAPH) == (rope["rope_type"] == "longrope")
+
+
+def test_phi3_starts_its_cache_anew(tiny):
+    model = inject_model(tiny("phi3", original_max_position_embeddings=10), quantize="int8")
+    assert_as_stock_loop(model, path="starts its cache anew after 10 tokens")
+
+
+def test_positions_past_the_models_last_raise(tiny):
+    with pytest.raises((IndexError, RuntimeError), match="out of range"):
+        generate(inject_model(tiny("gpt2", n_positions=16), quantize="int8"))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "mamba2"])
+def test_another_family_runs_as_before(tiny, family):
+    model = inject_model(tiny(family), quantize="int8")
+    assert_as_stock_loop(model, tokens=3, path="gets no graphs")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@torch.no_grad()
+def test_cached_and_uncached_logits_are_the_same_bits(tiny, family):
+    model = inject_model(tiny(family, initializer_range=0.2), quantize="int8")
+    cached = generate(model, IDS[1:], tokens=40)
+    whole = model(cached.sequences[:, :-1]).logits[:, IDS.shape[1] - 1 :]
+    torch.testing.assert_close(torch.stack(cached.logits, 1), whole, rtol=0, atol=0)
