@@ -1,7 +1,9 @@
 """Perplexity on texts of several kinds."""
 
+import heapq
 import inspect
 import math
+import random
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,15 @@ def default_texts() -> dict[str, str]:
         "manual": topics["objects"],
         "code": inspect.getsource(textwrap),
     }
+
+
+def calibration_texts() -> list[str]:
+    """Other pages of the manual, other sources and an essay: nothing of `default_texts`."""
+    from pydoc_data.topics import topics
+
+    pages = ("execmodel", "exceptions", "debugger", "formatstrings", "import", "comparisons")
+    sources = (inspect.getsource(module) for module in (heapq, random))
+    return [*(topics[page] for page in pages), *sources, heapq.__about__]
 
 
 @torch.no_grad()

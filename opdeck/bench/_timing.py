@@ -6,26 +6,35 @@ from collections.abc import Callable, Mapping
 
 from opdeck.accelerator import get_accelerator
 
-_TURN_SECONDS = 0.01
+_TURN_SECONDS, _LONG_TURN_SECONDS, _PAUSE_SECONDS = 0.01, 0.3, 0.25
 _MIN_ROUNDS = 5
 
 
-def race(contenders: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Median seconds a call for each contender, over about `seconds` in all."""
-    repeats = {name: _calls_in_a_turn(call) for name, call in contenders.items()}
+def race(
+    contenders: Mapping[str, Callable[[], object]], seconds: float, *, own_threads: bool = False
+) -> dict[str, float]:
+    """Median seconds a call for each contender, over about `seconds` in all.
+
+    Idle threads spin for a while, so contenders with `own_threads` get long turns and a pause.
+    """
+    turn = _LONG_TURN_SECONDS if own_threads else _TURN_SECONDS
+    repeats = {name: _calls_in_a_turn(call, turn) for name, call in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
     deadline = time.perf_counter() + seconds
     while len(times[order[0]]) < _MIN_ROUNDS or time.perf_counter() < deadline:
         for name in order:
+            if own_threads:
+                time.sleep(_PAUSE_SECONDS)
+                contenders[name]()
             times[name].append(_time(contenders[name], repeats[name]) / repeats[name])
         order.append(order.pop(0))
     return {name: statistics.median(turns) for name, turns in times.items()}
 
 
-def _calls_in_a_turn(call: Callable[[], object]) -> int:
+def _calls_in_a_turn(call: Callable[[], object], turn: float) -> int:
     call()  # builds, compiles and warms
-    return max(1, min(1000, int(_TURN_SECONDS / max(_time(call, 1), 1e-7))))
+    return max(1, min(1000, int(turn / max(_time(call, 1), 1e-7))))
 
 
 def _time(call: Callable[[], object], repeats: int) -> float:

@@ -16,6 +16,8 @@ from opdeck._optional import require
 from opdeck.accelerator import describe
 
 CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
+PROMPT = "translate English to German: The river {} more than water towards the sea, and"
+_TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _AUTO_CLASSES = {
     CAUSAL: "AutoModelForCausalLM",
     SEQ2SEQ: "AutoModelForSeq2SeqLM",
@@ -103,6 +105,18 @@ class Task:
         if self.kind == SEQ2SEQ:
             return model(ids, labels=answer[None]).logits[0]
         return model(torch.cat([ids, answer[None, :-1]], 1)).logits[0, -len(answer) :]
+
+    def check_values(self, model: Any, stock: Any, mode: str) -> None:
+        """A quantized model whose logits are far from the stock one's must not be timed."""
+        word = "<mask>" if self.kind == FILL_MASK else "carries"
+        ids = self.encode(PROMPT.format(word), 4).to(stock.device)
+        answer = self.answer(stock, ids, 4)
+        actual, expected = (self.logits(each, ids, answer) for each in (model, stock))
+        error = float((actual - expected).norm() / expected.norm())
+        if not error <= _TOLERANCES[mode]:
+            raise RuntimeError(
+                f"{self.source}: {mode}'s logits are off by {error:.2g} of their norm"
+            )
 
     def text(self, ids: Tensor, answer: Tensor) -> str:
         if self.kind == FILL_MASK:

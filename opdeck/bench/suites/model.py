@@ -1,32 +1,35 @@
-"""Quantized transformers models, beside stock fp32, bf16, torchao and torch's dynamic int8."""
+"""Quantized transformers models, beside torch's ways to run them and the inference engines."""
 
 import argparse
 import copy
-import statistics
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from opdeck._optional import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench._perplexity import default_texts, perplexity
+from opdeck.bench._perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench._rowwise import kernel_of
 from opdeck.bench._timing import race
+from opdeck.bench.engines import decoding, encoding, translating
 from opdeck.bench.results import Case, Goal
-from opdeck.bench.tasks import CAUSAL, FILL_MASK, Task, weight_bytes
+from opdeck.bench.tasks import CAUSAL, FILL_MASK, PROMPT, Task, weight_bytes
+from opdeck.inject import inject_model
 
 MAIN = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHERS = ("openai-community/gpt2", "google-t5/t5-small", "FacebookAI/roberta-base")
 
 _STOCK, _INT8, _INT4, _DYNAMIC = "fp32", "opdeck int8", "opdeck int4", "dynamic int8"
 _LIMIT = "reading int8's bytes"
-_PROMPT = "translate English to German: The river <mask> more than water towards the sea, and"
+_CALIBRATED = "opdeck int4, calibrated"
 _NEW_TOKENS, _PREFILL, _TEXT_TOKENS = 32, 128, 512
-# A model whose logits are further than this share of their norm from fp32's is not timed.
-_TOLERANCES = {_INT8: 0.1, _INT4: 0.5}
+_OURS = {_INT8: "int8", _INT4: "int4"}
+_ENGINES = {"decoding": decoding, "encoding": encoding, "translating": translating}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +37,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         help="a hub name or a folder; may be repeated (default: SmolLM2-135M-Instruct, gpt2, "
-        "t5-small and roberta-base)",
+        "t5-small and roberta-base). The engines then race only with --only",
+    )
+    parser.add_argument(
+        "--only", choices=["torch", *_ENGINES], help="one part: torch's peers, or an engines' race"
+    )
+    parser.add_argument(
+        "--llama-cpp", type=Path, metavar="FOLDER", help="where its programs are (default: PATH)"
     )
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
-    for source in options.model or [MAIN, *(() if options.quick else OTHERS)]:
-        yield from _measure(source, options)
+    if options.only in (None, "torch"):
+        for source in options.model or [MAIN, *(() if options.quick else OTHERS)]:
+            yield from _measure(source, options)
+    is_whole = not (options.only or options.model or options.quick)
+    for part, engines in _ENGINES.items():
+        if part == options.only or (is_whole and get_accelerator().device_type == "cpu"):
+            for source in options.model or engines.MODELS:
+                with tempfile.TemporaryDirectory() as folder:
+                    yield from engines.run(source, Path(folder), options)
 
 
 def _measure(source: str, options: argparse.Namespace) -> Iterator[Case | Goal]:
@@ -48,9 +64,10 @@ def _measure(source: str, options: argparse.Namespace) -> Iterator[Case | Goal]:
     device = get_accelerator().current_device_name()
     models = _contenders(task.load_stock().to(device), peers=source not in OTHERS)
     tokens = 2 if options.quick else _NEW_TOKENS
-    prompt = _PROMPT if task.kind == FILL_MASK else _PROMPT.replace("<mask>", "carries")
+    prompt = PROMPT.format("<mask>" if task.kind == FILL_MASK else "carries")
     ids = task.encode(prompt, tokens).to(device)
-    _check_values(task, models, ids)
+    for key, mode in _OURS.items():
+        task.check_values(models[key], models[_STOCK], mode)
 
     def timed(call: Callable[..., object], *args: Any, **more: Any) -> dict[str, float]:
         calls = {key: partial(call, model, *args) for key, model in models.items()}
@@ -64,34 +81,34 @@ def _measure(source: str, options: argparse.Namespace) -> Iterator[Case | Goal]:
     work = f"{ids.shape[1]}-token pass" if task.kind == FILL_MASK else "decoding, a token"
     yield Case(f"{name} {work}", answering, _LIMIT)
 
-    texts = {
-        label: task.tokenizer(text, return_tensors="pt")["input_ids"][:, :_TEXT_TOKENS].to(device)
-        for label, text in default_texts().items()
-    }
+    texts = {label: _tokens(task, text).to(device) for label, text in default_texts().items()}
     prefill = timed(_prefill, task, texts["story"][:, :_PREFILL])
     yield Case(f"{name} {_PREFILL}-token prefill", prefill)
 
-    ratios = _perplexity_ratios(models, texts) if task.kind == CAUSAL and not options.quick else {}
+    ratios = {}
+    if task.kind == CAUSAL and not options.quick:
+        calibrated = {_CALIBRATED: _calibrated(task, models[_STOCK])}
+        ratios = _perplexity_ratios(models | calibrated, texts)
     for key in models:
         figures: dict[str, float | str] = {
             "decoding ×" if count > 1 else "pass ×": answering[_STOCK] / answering[key],
             "prefill ×": prefill[_STOCK] / prefill[key],
             "bytes %": 100 * sizes[key] / sizes[_STOCK],
-            **{f"perplexity × {label}": ratio for label, ratio in ratios.get(key, {}).items()},
-            "kernel": kernel_of("linear") if key in _TOLERANCES else "",
+            **_labelled(ratios.get(key, {})),
+            "kernel": kernel_of("linear") if key in _OURS else "",
         }
         yield Case(f"{name} {key}", {}, figures=figures)
+    if ratios:
+        yield Case(f"{name} {_CALIBRATED}", {}, figures=_labelled(ratios[_CALIBRATED]))
 
     if source == MAIN and ratios:
         yield from _main_goals(answering, prefill, sizes, ratios)
     else:
-        worst = min(t[_STOCK] / t[key] for t in (answering, prefill) for key in _TOLERANCES)
+        worst = min(t[_STOCK] / t[key] for t in (answering, prefill) for key in _OURS)
         yield Goal(f"{name}: speed-up, worst case", worst, 1.0)
 
 
 def _contenders(stock: Any, peers: bool) -> dict[str, Any]:
-    from opdeck.inject import inject_model
-
     models = {
         _INT8: inject_model(copy.deepcopy(stock), quantize="int8"),
         _INT4: inject_model(copy.deepcopy(stock), quantize="int4"),
@@ -109,15 +126,17 @@ def _contenders(stock: Any, peers: bool) -> dict[str, Any]:
     return models
 
 
-def _check_values(task: Task, models: dict[str, Any], ids: torch.Tensor) -> None:
-    answer = task.answer(models[_STOCK], ids, 4)
-    expected = task.logits(models[_STOCK], ids, answer)
-    for key, tolerance in _TOLERANCES.items():
-        error = float((task.logits(models[key], ids, answer) - expected).norm() / expected.norm())
-        if not error <= tolerance:
-            raise RuntimeError(
-                f"{task.source}: {key}'s logits are off by {error:.2g} of their norm"
-            )
+def _calibrated(task: Task, stock: Any) -> Any:
+    samples = [_tokens(task, text).to(stock.device) for text in calibration_texts()]
+    return inject_model(copy.deepcopy(stock), quantize="int4", calibration=samples)
+
+
+def _tokens(task: Task, text: str) -> torch.Tensor:
+    return task.tokenizer(text, return_tensors="pt")["input_ids"][:, :_TEXT_TOKENS]
+
+
+def _labelled(ratios: dict[str, float]) -> dict[str, float | str]:
+    return {f"perplexity × {label}": ratio for label, ratio in ratios.items()}
 
 
 @torch.no_grad()
@@ -133,18 +152,20 @@ def _perplexity_ratios(
 
 
 def _main_goals(
-    decoding: dict[str, float],
+    steps: dict[str, float],
     prefill: dict[str, float],
     sizes: dict[str, int],
     ratios: dict[str, dict[str, float]],
 ) -> Iterator[Goal]:
-    yield Goal("int8 decoding against fp32", decoding[_STOCK] / decoding[_INT8], 2.5)
-    if _DYNAMIC in decoding:
-        yield Goal("int8 decoding against dynamic int8", decoding[_DYNAMIC] / decoding[_INT8], 1.0)
-    yield Goal("int4 decoding against int8", decoding[_INT8] / decoding[_INT4], 1.0)
-    for key, speed, worse, share in ((_INT8, 1.3, 1.01, 0.30), (_INT4, 1.0, 1.25, 0.22)):
+    yield Goal("int8 decoding against fp32", steps[_STOCK] / steps[_INT8], 2.5)
+    if _DYNAMIC in steps:
+        yield Goal("int8 decoding against dynamic int8", steps[_DYNAMIC] / steps[_INT8], 1.0)
+    yield Goal("int4 decoding against int8", steps[_INT8] / steps[_INT4], 1.0)
+    for key, speed, worse, share in ((_INT8, 1.3, 1.01, 0.30), (_INT4, 1.0, 1.10, 0.193)):
         mode = key.removeprefix("opdeck ")
-        mean = statistics.geometric_mean(ratios[key].values())
+        worst = max(ratios[key].values())
         yield Goal(f"{mode} prefill against fp32", prefill[_STOCK] / prefill[key], speed)
-        yield Goal(f"{mode} perplexity against fp32, geometric mean", mean, worse, at_most=True)
+        yield Goal(f"{mode} perplexity against fp32, worst text", worst, worse, at_most=True)
         yield Goal(f"{mode} bytes against fp32", sizes[key] / sizes[_STOCK], share, at_most=True)
+    worst = max(ratios[_CALIBRATED].values())
+    yield Goal("calibrated int4 perplexity against fp32, worst text", worst, 1.05, at_most=True)

@@ -1,0 +1,84 @@
+"""Llama models through `generate`, beside llama.cpp."""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._tensors import on_huge_pages
+from opdeck.bench._timing import race
+from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.tasks import Task, weight_bytes
+from opdeck.inject import MODES, execution_path, inject_model
+
+from ._llama_cpp import LlamaCpp
+from ._peers import if_installed
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
+_LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3
+# The batch, the prompt's tokens, the new ones, and the target.
+_WORK = {
+    "decoding, a token": (1, 1, 128, 1.15),
+    "decoding after 1,024 tokens": (1, 1024, 128, 1.15),
+    "decoding a batch of 8, a step": (8, 16, 64, 1.15),
+    "512-token prompt": (1, 512, 0, 1.5),
+}
+
+
+def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case | Goal]:
+    task, peer = Task(source), None
+    stock = task.load_stock()
+    with if_installed(_PEER):
+        peer = LlamaCpp(options.llama_cpp, stock, folder)
+    for mode in MODES:
+        name = f"{source.rpartition('/')[2]} {mode}"
+        model = inject_model(copy.deepcopy(stock), quantize=mode)
+        task.check_values(model, stock, mode)
+        first, second = (_generating(model, torch.ones(1, 1).long(), 32) for _ in range(2))
+        yield Goal(f"{name}: the first call's extra seconds", first - second, 1, at_most=True)
+        memory = on_huge_pages(torch.empty(weight_bytes(model) // 4)).fill_(1)
+        for work, (batch, prompt, tokens, target) in _WORK.items():
+            ids = torch.randint(3, stock.config.vocab_size, (batch, prompt))
+            timers: dict[str, Callable[[], float]] = {OURS: partial(_seconds, model, ids, tokens)}
+            if peer:
+                timers[_PEER] = partial(peer.seconds, mode, batch, prompt, tokens)
+            timers[_LIMIT] = partial(_reading, memory)
+            _generating(model, ids, tokens + 1)
+            rounds = [[timer() for timer in timers.values()] for _ in range(_ROUNDS)]
+            seconds = dict(
+                zip(timers, map(statistics.median, zip(*rounds, strict=True)), strict=True)
+            )
+            yield (case := Case(f"{name} {work}", seconds, _LIMIT))
+            if case.speedup:
+                yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)
+            if prompt == 1:
+                yield Goal(
+                    f"{case.name}, share of the limit", seconds[_LIMIT] / seconds[OURS], 0.85
+                )
+
+
+def _reading(memory: Tensor) -> float:
+    return race({_LIMIT: memory.sum}, 0.1)[_LIMIT]
+
+
+def _seconds(model: Any, ids: Tensor, tokens: int) -> float:
+    """As `LlamaCpp.seconds`. A step's time is what it adds to a whole call of `generate`."""
+    prompt = _generating(model, ids, 1)
+    return (_generating(model, ids, tokens + 1) - prompt) / tokens if tokens else prompt
+
+
+def _generating(model: Any, ids: Tensor, tokens: int) -> float:
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    start = time.perf_counter()
+    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+    seconds = time.perf_counter() - start
+    if tokens > 1 and not (path := execution_path(model)).startswith("a graph"):
+        raise RuntimeError(f"decoding ran on {path}")
+    return seconds
