@@ -1,5 +1,6 @@
 // Loads an op's library without torch, and runs the calls that hosted.py writes to its input.
 // So the real kernels run where torch does not: under an emulator, or a sanitizer.
+// Given the replay op's library too, it records each call as a graph, and replays that.
 #include <dlfcn.h>
 
 #include <cstdio>
@@ -75,6 +76,32 @@ StableIValue read_value(std::vector<Shared>& arrays) {
   return reinterpret_cast<uintptr_t>(new_handle(array));
 }
 
+void* op_library = nullptr;
+void* replay_library = nullptr;
+
+// The libraries' own types are opaque pointers here.
+template <class Result = void, class... Arguments>
+__attribute__((no_sanitize("function"))) Result call(void* library, const char* name, Arguments... arguments) {
+  return reinterpret_cast<Result (*)(Arguments...)>(dlsym(library, name))(arguments...);
+}
+
+void record_and_replay(BoxedKernel kernel, StableIValue* stack, int64_t inputs, int64_t outputs) {
+  const std::shared_ptr<void> program(
+      call<void*>(replay_library, "opdeck_new_program"), [](void* ended) {
+        call(op_library, "opdeck_record_into", static_cast<void*>(nullptr));
+        call(replay_library, "opdeck_delete_program", ended);
+      });
+  call(replay_library, "opdeck_begin_step", program.get(), static_cast<void*>(nullptr), 0L, 0L);
+  call(op_library, "opdeck_record_into", program.get());
+  kernel(stack, inputs, outputs);
+  call(op_library, "opdeck_record_into", static_cast<void*>(nullptr));
+  if (call<int64_t>(replay_library, "opdeck_run", program.get(), 0L) == 1) return;
+  for (int64_t i = 0; i < outputs; ++i) {
+    aoti_torch_delete_tensor_object(reinterpret_cast<AtenTensorHandle>(stack[i]));
+  }
+  throw std::runtime_error("opdeck: the replay stopped at this step");
+}
+
 // The reply is the outcome, the outputs or the error, and then every argument's storage.
 void serve_call() {
   const BoxedKernel kernel = kernels.at(read_text());
@@ -83,7 +110,8 @@ void serve_call() {
   std::vector<Shared> arrays;
   for (int64_t i = 0; i < inputs; ++i) stack[i] = read_value(arrays);
   try {
-    kernel(stack.data(), inputs, outputs);
+    replay_library ? record_and_replay(kernel, stack.data(), inputs, outputs)
+                   : kernel(stack.data(), inputs, outputs);
     write_word(kDone);
     for (int64_t i = 0; i < outputs; ++i) {
       const auto handle = reinterpret_cast<AtenTensorHandle>(stack[i]);
@@ -106,16 +134,14 @@ void serve_call() {
 
 }  // namespace
 
-int main(int, char** arguments) {
-  void* library = dlopen(arguments[1], RTLD_NOW);
-  if (!library) return std::fputs(dlerror(), stderr), 1;
-  const auto add = reinterpret_cast<void* (*)(const char*, const char*)>(
-      dlsym(library, "opdeck_register"));
-  const auto remove = reinterpret_cast<void (*)(void*)>(dlsym(library, "opdeck_unregister"));
-  void* registration = add("opdeck", "CPU");
+int main(int count, char** arguments) {
+  op_library = dlopen(arguments[1], RTLD_NOW);
+  if (count > 2) replay_library = dlopen(arguments[2], RTLD_NOW);
+  if (const char* error = dlerror()) return std::fputs(error, stderr), 1;
+  void* registration = call<void*>(op_library, "opdeck_register", "opdeck", "CPU");
   while (read_word()) {
     serve_call();
     std::fflush(stdout);
   }
-  remove(registration);
+  call(op_library, "opdeck_unregister", registration);
 }

@@ -12,12 +12,17 @@ from pathlib import Path
 import torch
 from support import environment
 
-from opdeck.op_builder import Kernel, _cache, _cpp, _native
+from opdeck.op_builder import Kernel, _cache, _cpp, _native, all_ops
 from opdeck.op_builder._digest import digest
 from opdeck.op_builder._toolchain import Compiler, torch_include_dirs
 
 HERE = Path(__file__).parent
 _WORD, _TENSOR, _LIST, _OPTIONAL, _DTYPE = range(5)
+_SANITIZER_OPTIONS = {
+    "ASAN_OPTIONS": "detect_stack_use_after_return=1",  # a graph's task outlives its call
+    "TSAN_OPTIONS": "halt_on_error=1",
+    "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
+}
 
 
 class Refused(RuntimeError):
@@ -60,18 +65,23 @@ class Machine:
         return changed.build_into(_cache.cache_root())
 
     @contextlib.contextmanager
-    def kernel(self, builder, level):
+    def kernel(self, builder, level, replayed=False):
+        """`replayed` runs each operator that allows it as a graph of one step."""
         emulator = [program(self.emulator[0]), *self.emulator[1:]] if self.emulator else []
-        host = Host([*emulator, self.host(), self.library(builder, level)])
-        operators = getattr(torch.ops, builder.namespace)
+        command = [*emulator, self.host(), self.library(builder, level)]
+        direct = graphs = Host(command)
+        if replayed:
+            graphs = Host([*command, self.library(all_ops()["replay"], level)])
         functions = {
-            name: functools.partial(host.call, name, getattr(operators, name).default._schema)
-            for name in builder._operators
+            name: functools.partial(
+                (graphs if operator.replayable else direct).call, name, operator._overload._schema
+            )
+            for name, operator in builder._operators.items()
         }
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(direct.stop)
+            stack.callback(graphs.stop)
             yield Kernel("cpp", functions, level.name)
-        finally:
-            host.stop()
 
 
 def program(name):
@@ -121,7 +131,7 @@ class Host:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.log,
-                env=environment(UBSAN_OPTIONS="halt_on_error=1:print_stacktrace=1"),
+                env=environment(**_SANITIZER_OPTIONS),
                 cwd=tempfile.gettempdir(),  # where qemu may leave a core file
             )
         with contextlib.suppress(BrokenPipeError):  # the next read tells why

@@ -14,16 +14,22 @@ from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
+from opdeck.ops.replay.reference import AT_LEAST, COPY
 
 DTYPES = st.sampled_from(FLOAT_TYPES)
 WIDTHS = st.integers(1, 70) | st.integers(71, 700)
+CAPS = st.sampled_from([0.0, 3.0])
 FEW = st.integers(1, 4)
 LEADING = st.lists(st.integers(0, 5), max_size=2) | st.lists(st.integers(6, 130), max_size=1)
 
 
+def _broadcast(draw, shape):
+    return [draw(st.sampled_from([1, size])) for size in shape]
+
+
 def activation(draw, generator):
     x = normal(generator, *draw(LEADING), 2 * draw(WIDTHS), dtype=draw(DTYPES))
-    return [Sample("gated_silu", (x,))]
+    return [Sample("gated_silu", (x,)), Sample("gelu", (x,))]
 
 
 def adam(draw, generator):
@@ -57,7 +63,20 @@ def attention(draw, generator):
     query = normal(generator, batch, kv_heads * draw(FEW), 1, size, dtype=dtype)
     key, value = (normal(generator, batch, kv_heads, tokens, size, dtype=dtype) for _ in "kv")
     mask = normal(generator, batch, 1, 1, tokens, dtype=dtype) > 0 if draw(st.booleans()) else None
-    return [Sample("decode_attention", (query, key, value, mask, 0.2))]
+    one_token = Sample("decode_attention", (query, key, value, mask, 0.2))
+    length, heads = draw(st.integers(0, 50)), query.shape[1]
+    query = normal(generator, batch, heads, length, size, dtype=dtype)
+    value = normal(generator, batch, kv_heads, tokens, draw(st.integers(1, 130)), dtype=dtype)
+    mask, bias = (
+        normal(generator, *_broadcast(draw, query.shape[:3]), tokens, dtype=dtype)
+        if draw(st.booleans())
+        else None
+        for _ in range(2)
+    )
+    causal = draw(st.booleans())
+    window = draw(st.integers(0, 80)) if causal else 0
+    options = (None if mask is None else mask > 0, bias, 0.2, causal, window, draw(CAPS))
+    return [one_token, Sample("attention", (query, key, value, *options))]
 
 
 def embedding(draw, generator):
@@ -102,6 +121,19 @@ def quantizer(draw, generator):
     return quantizer_samples._every_operator("", x, seed, *grid)
 
 
+def replay(draw, generator):
+    shape, dtype = (*draw(st.lists(FEW, max_size=3)), draw(WIDTHS)), draw(DTYPES)
+    out, x = (normal(generator, *shape, dtype=dtype) for _ in range(2))
+    y = normal(generator, *_broadcast(draw, shape), dtype=dtype).expand(shape)
+    dim = draw(st.integers(0, len(shape) - 1))
+    index = torch.tensor([draw(st.integers(0, shape[dim] - 1))])
+    return [
+        Sample("elementwise_", (out, x, y, draw(st.integers(COPY, AT_LEAST))), exact=True),
+        Sample("elementwise_", (out.to(draw(DTYPES)), y, y, COPY), exact=True),
+        Sample("place_", (out, dim, index, x.narrow(dim, 0, 1)), exact=True),
+    ]
+
+
 def rotary(draw, generator):
     batch, heads, kv_heads = draw(FEW), draw(FEW), draw(FEW)
     tokens, size, dtype = draw(st.integers(0, 40)), 2 * draw(st.integers(1, 70)), draw(DTYPES)
@@ -121,6 +153,7 @@ MAKERS = {
         linear,
         norm,
         quantizer,
+        replay,
         rotary,
     )
 }

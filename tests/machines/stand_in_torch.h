@@ -178,6 +178,16 @@ AOTITorchError torch_delete_list(StableListHandle items) {
   return 0;
 }
 
+// A graph calls torch's own operators through these, and there are none here.
+AOTITorchError torch_call_dispatcher(const char*, const char*, StableIValue*, uint64_t) { return 1; }
+AOTITorchError torch_new_list_reserve_size(size_t, StableListHandle*) { return 1; }
+AOTITorchError torch_list_push_back(StableListHandle, StableIValue) { return 1; }
+AOTITorchError torch_new_string_handle(const char*, size_t, StringHandle*) { return 1; }
+AOTITorchError aoti_torch_cpu_addmm_out(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle,
+                                        AtenTensorHandle, double, double) {
+  return 1;
+}
+
 AOTITorchError torch_get_num_threads(uint32_t* count) { return answer(count, kThreads); }
 AOTITorchError torch_parallel_for(int64_t begin, int64_t end, int64_t grain, ParallelFunc body,
                                   void* context) {

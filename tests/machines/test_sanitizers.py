@@ -1,4 +1,4 @@
-"""Every op under AddressSanitizer, LeakSanitizer and UBSan, on buffers of exactly their size."""
+"""Every op under the sanitizers, on buffers of exactly their size, called and in a graph."""
 
 import dataclasses
 import re
@@ -15,6 +15,7 @@ from opdeck._tensors import tensors_in
 from opdeck.op_builder import all_ops, check_kernel
 from opdeck.op_builder._harness import check_sample, copy_arguments, samples_of
 from opdeck.op_builder._isa import runnable_levels
+from opdeck.ops.replay.reference import ADD
 
 OPS = all_ops()
 # clang, unlike g++, checks the lanes of AVX-512's masked loads and stores.
@@ -22,6 +23,7 @@ SANITIZED = Machine(
     "clang++",
     ("-fsanitize=address,undefined", "-O1", "-g1", "-DSANITIZED"),
 )
+THREAD_SANITIZED = Machine("clang++", ("-fsanitize=thread", "-O1", "-g1"))
 # One level for each width of vector.
 LEVELS = {
     level.name: level
@@ -32,7 +34,13 @@ EXAMPLES = 400
 # What a kernel may ask of a tensor that it writes, or that is too large to copy.
 LAYOUT_DEMAND = re.compile("contiguous|aligned|multiple of|strides")
 
-each_op = pytest.mark.parametrize("builder", OPS.values(), ids=OPS)
+WAYS = {name: (op, False) for name, op in OPS.items()} | {
+    f"{name}_replayed": (op, True)
+    for name, op in OPS.items()
+    if any(operator.replayable for operator in op._operators.values())
+}
+
+each_op = pytest.mark.parametrize(("builder", "replayed"), WAYS.values(), ids=WAYS)
 each_level = pytest.mark.parametrize("level", LEVELS.values(), ids=LEVELS)
 
 
@@ -55,14 +63,29 @@ def describe(operator, args):
 
 @each_op
 @each_level
-def test_samples(builder, level):
-    with SANITIZED.kernel(builder, level) as kernel:
+def test_samples(builder, replayed, level):
+    with SANITIZED.kernel(builder, level, replayed) as kernel:
         assert check_kernel(builder, kernel) > 0
 
 
 @each_op
+def test_threads_do_not_race(builder, replayed):
+    with THREAD_SANITIZED.kernel(builder, runnable_levels()[0], replayed) as kernel:
+        assert check_kernel(builder, kernel) > 0
+
+
+def test_a_race_is_caught():
+    """The control: every row of the output is the same memory."""
+    x = torch.ones(300, 1000)
+    out = torch.ones(1000).expand_as(x)
+    caught = pytest.raises(Crashed, match="ThreadSanitizer")
+    with caught, THREAD_SANITIZED.kernel(OPS["replay"], LEVELS["baseline"]) as kernel:
+        kernel.functions["elementwise_"](out, x, x, ADD)
+
+
+@each_op
 @each_level
-def test_ragged_shapes_strides_and_offsets_give_right_values(builder, level):
+def test_ragged_shapes_strides_and_offsets_give_right_values(builder, replayed, level):
     samples = valid_samples(builder)
 
     @settings(max_examples=EXAMPLES)
@@ -78,13 +101,13 @@ def test_ragged_shapes_strides_and_offsets_give_right_values(builder, level):
         except Refused as refusal:
             assert LAYOUT_DEMAND.search(str(refusal))
 
-    with SANITIZED.kernel(builder, level) as kernel:
+    with SANITIZED.kernel(builder, level, replayed) as kernel:
         check()
 
 
 @each_op
 @each_level
-def test_bad_sizes_and_indices_touch_no_other_memory(builder, level):
+def test_bad_sizes_and_indices_touch_no_other_memory(builder, replayed, level):
     samples = valid_samples(builder)
     refusals = []
 
@@ -101,7 +124,7 @@ def test_bad_sizes_and_indices_touch_no_other_memory(builder, level):
             assert str(refusal).startswith(("opdeck: ", "opdeck failed: "))
             refusals.append(refusal)
 
-    with SANITIZED.kernel(builder, level) as kernel:
+    with SANITIZED.kernel(builder, level, replayed) as kernel:
         check()
     assert refusals
 
