@@ -50,14 +50,17 @@ def assert_same_gradients(ours, stock):
     assert slices
     for (name, actual), whole in zip(ours.named_parameters(), stock.parameters(), strict=True):
         assert torch.equal(actual, cut(whole, slices.get(name)))
-        expected = None if whole.grad is None else cut(whole.grad, slices.get(name))
+        expected = None if whole.grad is None else cut(whole.grad, slices.get(name)).float()
         assert_close({name: actual.grad}, {name: expected}, rtol=1e-3, atol=1e-4)
 
 
 def compare(stock, ours):
     inputs = padded_batch(stock)
     real = slice(None) if stock.config.is_encoder_decoder else inputs["attention_mask"].bool()
-    expected, actual = (model(**inputs).logits[real] for model in (stock, ours))
+    # In float32, the whole T5's own rounding takes up most of the tolerance.
+    stock.double()
+    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    expected, actual = stock(**wide).logits[real].float(), ours(**inputs).logits[real]
     assert_close(actual, expected, rtol=1e-4, atol=1e-4)
     assert_same_everywhere(actual)
     weights = torch.randn_like(expected) / len(expected)
