@@ -5,7 +5,13 @@ RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.ready
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench
+# The tests start many interpreters, which should not each compile the same modules.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+# These run a pytest or a pip of their own.
+BACKEND_TESTS := tests/gpu/test_interpreted.py tests/backends/test_sim.py \
+	tests/testing/test_conformance.py tests/examples/test_custom_op.py
+
+.PHONY: setup demo test test-backends lint bench
 
 setup: $(READY)
 
@@ -31,7 +37,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo --no-cache
 
 test: lint
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) $(BACKEND_TESTS:%=--ignore %)
+
+test-backends: $(READY)
+	$(PYTEST) $(BACKEND_TESTS)
 
 bench: $(READY)
 	$(BIN)/opdeck bench
