@@ -5,7 +5,9 @@ A weight is one uint8 tensor `[tiles, groups, 64 + blocks * 64 * bits]`:
 - A tile is 16 output rows. A group is `group_size` input columns, padded to whole blocks of 32.
 - A group starts with a 4-byte word for each row: the fp32 scale for int8; the bf16 scale and then
   the bf16 offset for int4. A weight is `code * scale + offset`.
-- An int8 block is `[8 quads, 16 rows, 4 columns]` of codes in [-127, 127], so that one vector
+- A wide int4 group, for values that bf16 cannot hold, is 64 bytes longer. It starts with each row's
+  fp32 scale, and then each row's fp32 offset.
+- An int8 block is `[8 quads, 16 rows, 4 columns]` of codes in [-128, 127], so that one vector
   instruction takes a four-column dot product for each of many rows.
 - An int4 block is `[4 quads, 16 rows, 4 columns]` of bytes: the low half of a byte is a code in
   [0, 15] for the first 16 columns, and the high half for the other 16.
@@ -51,6 +53,13 @@ class Layout(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return -(-self.out_features // TILE), self.groups, HEADER + self.blocks * 64 * self.bits
 
+    def is_wide(self, weight: Tensor) -> bool:
+        return self.bits == 4 and weight.shape[-1:] == (self.shape[-1] + HEADER,)
+
+    def shape_like(self, weight: Tensor) -> tuple[int, int, int]:
+        *leading, size = self.shape
+        return *leading, size + HEADER * self.is_wide(weight)  # type: ignore[return-value]
+
     def to_groups(self, rows: Tensor) -> Tensor:
         """[..., in_features] as [..., groups, blocks * 32], padded with zeros."""
         rows = F.pad(rows, (0, self.groups * self.group_size - self.in_features))
@@ -63,13 +72,18 @@ class Layout(NamedTuple):
 
 def fits_tiles(codes: Codes, layout: Layout) -> bool:
     scheme = (layout.bits, codes.offset is None, codes.scale.dtype)
-    return scheme in ((8, True, torch.float32), (4, False, torch.bfloat16))
+    return scheme in (
+        (8, True, torch.float32),
+        (4, False, torch.bfloat16),
+        (4, False, torch.float32),
+    )
 
 
 def to_tiles(codes: Codes, layout: Layout) -> Tensor:
     header = torch.stack([part for part in codes[1:] if part is not None], -1).view(torch.uint8)
     padding = (0, 0, 0, 0, 0, -len(header) % TILE)
-    header = F.pad(header, padding).unflatten(0, (-1, TILE)).transpose(1, 2)
+    header = F.pad(header, padding).view(-1, TILE, layout.groups, header.shape[-1] // 4, 4)
+    header = header.permute(0, 2, 3, 1, 4)
     quads = F.pad(layout.to_groups(codes.values.view(torch.uint8)), padding).view(
         -1, TILE, layout.groups, layout.blocks, 8, 4
     )
@@ -82,10 +96,11 @@ def from_tiles(weight: Tensor, layout: Layout, rows: Tensor | None = None) -> Co
     """All rows, or those with these numbers."""
     rows = torch.arange(layout.out_features, device=weight.device) if rows is None else rows
     words = weight.unflatten(-1, (-1, TILE, 4))[rows // TILE, :, :, rows % TILE]
-    header, quads = words[:, :, 0].contiguous(), words[:, :, 1:]
+    lines = 1 + layout.is_wide(weight)
+    header, quads = words[:, :, :lines].flatten(2).contiguous(), words[:, :, lines:]
     if layout.bits == 8:
         values = layout.from_groups(quads.flatten(2)).view(torch.int8)
         return Codes(values, header.view(torch.float32)[..., 0], None)
     quads = quads.unflatten(2, (layout.blocks, 4))
     values = layout.from_groups(torch.cat([quads & 15, quads >> 4], 3).flatten(2))
-    return Codes(values, *header.view(torch.bfloat16).unbind(-1))
+    return Codes(values, *header.view(torch.float32 if lines > 1 else torch.bfloat16).unbind(-1))

@@ -74,7 +74,11 @@ def _multiply_rows(x: Tensor, weight: Tensor, grid: Tensor, bias: Any, *layout: 
 
 
 def _row_gradients(call: Any, grad: Tensor) -> dict[str, Tensor]:
-    return _operators.gradients(call, grad, lambda w, *rest: _read_rows(w, call.grid, *rest))
+    def transposed(grad: Tensor, weight: Tensor, *layout: int) -> Tensor:
+        rows = partial(_read_rows, weight, call.grid)
+        return reference.transposed_product(grad, rows, Layout(*layout))
+
+    return _operators.gradients(call, grad, transposed)
 
 
 _linear_on_rows = Operator(

@@ -2,6 +2,7 @@
 
 A row has `blocks` blocks of 32 columns, `per_group` in each group. Its rounded input is int8
 `codes` [blocks, 32] and `factors` [blocks, 2]: the step, and the sum of the block's values.
+A header has one line of 16 words, or two `LINES` if it is wide.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -13,22 +14,25 @@ from opdeck.ops.quantizer.triton_programs import find_grid, round_to_codes
 
 
 @triton.jit
-def _locate(weight, row, block, blocks, per_group, BITS: tl.constexpr):
+def _locate(weight, row, block, blocks, per_group, BITS: tl.constexpr, LINES: tl.constexpr):
     """The words of a weight row's header, and of its first quad in a block."""
     BLOCK_WORDS: tl.constexpr = 16 * BITS
-    tile_words = (
-        tl.cast(blocks // per_group, tl.int64) * 16 + tl.cast(blocks, tl.int64) * BLOCK_WORDS
-    )
+    headers = tl.cast(blocks // per_group, tl.int64) * (16 * LINES)
+    tile_words = headers + tl.cast(blocks, tl.int64) * BLOCK_WORDS
     first = weight.to(tl.pointer_type(tl.int32)) + (row // 16 * tile_words + row % 16)
     group = tl.cast(block // per_group, tl.int64)
-    header = first + group * (per_group * BITS + 1) * 16
-    return header, first + ((group + 1) * 16 + tl.cast(block, tl.int64) * BLOCK_WORDS)
+    header = first + group * (per_group * BITS + LINES) * 16
+    return header, first + ((group + 1) * (16 * LINES) + tl.cast(block, tl.int64) * BLOCK_WORDS)
 
 
 @triton.jit
-def _scale_and_offset(header, BITS: tl.constexpr):
+def _scale_and_offset(at, mask, BITS: tl.constexpr, LINES: tl.constexpr):
+    header = tl.load(at, mask, other=0)
     if BITS == 8:
         return header.to(tl.float32, bitcast=True), 0.0
+    elif LINES == 2:
+        offset = tl.load(at + 16, mask, other=0).to(tl.float32, bitcast=True)
+        return header.to(tl.float32, bitcast=True), offset
     else:
         scale = (header << 16).to(tl.float32, bitcast=True)
         return scale, (header & -0x10000).to(tl.float32, bitcast=True)
@@ -81,10 +85,15 @@ def few_inputs(
     blocks,
     per_group,
     BITS: tl.constexpr,
+    LINES: tl.constexpr,
     BLOCKS: tl.constexpr,
+    choices,
+    expert_bytes,
 ):
     """One input row times 16 weight rows, in integers. Memory bounds it, so it uses no dot."""
     which = program() % inputs  # varies fastest, so that the cache serves a tile's other readers
+    if choices is not None:
+        weight += tl.load(choices + which).to(tl.int64) * expert_bytes
     row = program() // inputs * 16 + tl.arange(0, 16)[None, None, :]
     quad = tl.arange(0, 4)[None, :, None]
     quads_of_x = codes.to(tl.pointer_type(tl.int32)) + quad
@@ -93,9 +102,10 @@ def few_inputs(
         block = first + tl.arange(0, BLOCKS)[:, None, None]
         present = block < blocks
         at = which * blocks + block
-        header, quads = _locate(weight, row, block, blocks, per_group, BITS)
+        header, quads = _locate(weight, row, block, blocks, per_group, BITS, LINES)
         # Read once for each quad, the header needs no exchange between threads.
-        header = tl.load(tl.broadcast_to(header, (BLOCKS, 4, 16)), present, other=0)
+        header = tl.broadcast_to(header, (BLOCKS, 4, 16))
+        scale, offset = _scale_and_offset(header, present, BITS, LINES)
         dots = tl.zeros((BLOCKS, 4, 16), tl.int32)
         for half in tl.static_range(2):
             if half == 0 or BITS == 8:
@@ -103,7 +113,6 @@ def few_inputs(
             x = tl.load(quads_of_x + at * 8 + half * 4, present, other=0)
             for column in tl.static_range(4):
                 dots += _code(words, half * 16 + column, BITS) * _code(x, column, 8)
-        scale, offset = _scale_and_offset(header, BITS)
         sums += dots.to(tl.float32) * (scale * load(factors + 2 * at, present))
         if BITS == 4:
             sums += offset * (load(factors + 2 * at + 1, present) * 0.25)  # a share for each quad
@@ -124,6 +133,7 @@ def many_inputs(
     blocks,
     per_group,
     BITS: tl.constexpr,
+    LINES: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
@@ -137,7 +147,7 @@ def many_inputs(
     column = tl.reshape(tl.arange(0, 32), (8 // BITS, QUADS, 4, 1))
     sums = tl.zeros((INPUTS, ROWS), tl.float32)
     for block in range(blocks):
-        header, quads = _locate(weight, row, block, blocks, per_group, BITS)
+        header, quads = _locate(weight, row, block, blocks, per_group, BITS, LINES)
         words = tl.load(
             quads[None, :] + tl.arange(0, QUADS)[:, None] * 16, stored[None, :], other=0
         )
@@ -145,7 +155,7 @@ def many_inputs(
         at = which * blocks + block
         x = tl.load(codes + at[:, None] * 32 + tl.arange(0, 32)[None, :], present[:, None], other=0)
         dots = tl.dot(x.to(tl.float16), w.to(tl.float16))
-        scale, offset = _scale_and_offset(tl.load(header, stored, other=0), BITS)
+        scale, offset = _scale_and_offset(header, stored, BITS, LINES)
         sums += dots * load(factors + 2 * at, present)[:, None] * scale[None, :]
         if BITS == 4:
             sums += load(factors + 2 * at + 1, present)[:, None] * offset[None, :]
@@ -167,6 +177,7 @@ def read_rows(
     blocks,
     per_group,
     BITS: tl.constexpr,
+    LINES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -180,7 +191,7 @@ def read_rows(
     mask = (each < count) & (column < width)
     within = column % group_size
     block = column // group_size * per_group + within // 32
-    header, quads = _locate(weight, row, block, blocks, per_group, BITS)
+    header, quads = _locate(weight, row, block, blocks, per_group, BITS, LINES)
     words = tl.load(quads + within % (4 * BITS) // 4 * 16, mask & found, other=0)
-    scale, offset = _scale_and_offset(tl.load(header, mask & found, other=0), BITS)
+    scale, offset = _scale_and_offset(header, mask & found, BITS, LINES)
     store(y + each * width + column, _code(words, within % 32, BITS) * scale + offset, mask)

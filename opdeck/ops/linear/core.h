@@ -18,8 +18,10 @@ constexpr int kMaxColumns = kMaxTiles * kTile;
 
 struct Format {
   int64_t in_features, bits, group_size, groups, blocks;  // blocks in each group
+  bool is_wide;
 
-  int64_t group_bytes() const { return kLine + blocks * kLine * bits; }
+  int64_t header_bytes() const { return is_wide ? 2 * kLine : kLine; }
+  int64_t group_bytes() const { return header_bytes() + blocks * kLine * bits; }
   int64_t tile_bytes() const { return groups * group_bytes(); }
   int64_t blocks_in_row() const { return groups * blocks; }
 };
@@ -102,13 +104,15 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
     return read<Ints>(at);
   };
 
+  const bool is_wide = kBits == 4 && format.is_wide;
+
   Floats totals[kRows][kVectors] = {};
   if constexpr (kBits == 8) {
     OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) store(products[r] + v * kLanes, Floats{});
   }
   for (int64_t group = 0; group < groups; ++group) {
     const uint8_t* header = weights;
-    weights += kLine;
+    weights += is_wide ? 2 * kLine : kLine;
     for (int64_t b = 0; b < blocks; ++b, ++inputs, weights += kLine * kBits) {
       Ints sums[kRows][kVectors];
       OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) {
@@ -138,7 +142,9 @@ __attribute__((noinline)) void multiply(const InputBlock* inputs, const uint8_t*
           }
         } else {
           const Uints words = (Uints)line(header, v);
-          const Floats scale = (Floats)(words << 16), offset = (Floats)(words & 0xffff0000u);
+          const Floats scale = (Floats)(is_wide ? words : words << 16);
+          const Floats offset =
+              is_wide ? (Floats)line(header + kLine, v) : (Floats)(words & 0xffff0000u);
           OPDECK_EACH(r, kRows) {
             const InputBlock& block = inputs[r * pitch];
             const Floats product = to_floats(finish_int4(sums[r][v]));
@@ -185,52 +191,82 @@ void multiply_some(const InputBlock* inputs, int rows, const uint8_t* weights, i
 }
 
 // y[r][c] for `rows` input rows and `columns` (at most kMaxColumns) weight rows. `bias` may be
-// null.
+// null. `places`, unless null, has each input row's r.
 template <class T>
 void multiply_panel(const InputBlock* inputs, int64_t rows, const uint8_t* weights,
-                    const float* bias, int columns, const Format& format, T* y, int64_t y_stride) {
+                    const float* bias, int columns, const Format& format, T* y, int64_t y_stride,
+                    const int64_t* places = nullptr) {
+  const auto row_of = [=](int64_t r) { return y + (places ? places[r] : r) * y_stride; };
   alignas(64) float products[kMaxRows][kMaxColumns];
   const auto some = format.bits == 8 ? multiply_some<8> : multiply_some<4>;
   const int tiles = divide_up(columns, kTile);
-  for (bool is_first = true; rows > 0; is_first = false) {
+  for (int64_t first = 0; rows > 0;) {
     // The last rows go in two equal parts, since very few cannot keep the processor busy.
     const int done = rows <= kMaxRows ? rows : rows < 2 * kMaxRows ? divide_up(rows, 2) : kMaxRows;
     for (int r = 0; r < done; ++r) {
-      for (int c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(y + r * y_stride + c, 1);
+      for (int c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row_of(first + r) + c, 1);
     }
-    some(inputs, done, weights, tiles, is_first, format, products);
-    for (int r = 0; r < done; ++r, y += y_stride) {
+    some(inputs, done, weights, tiles, first == 0, format, products);
+    for (int r = 0; r < done; ++r) {
+      T* to = row_of(first + r);
       for_each_vector(columns, [&](int64_t c, auto count) OPDECK_LAMBDA {
         const Floats v = load(products[r] + c);
-        store(y + c, bias ? v + load(bias + c, count) : v, count);
+        store(to + c, bias ? v + load(bias + c, count) : v, count);
       });
     }
-    inputs += done * format.blocks_in_row(), rows -= done;
+    inputs += done * format.blocks_in_row(), rows -= done, first += done;
   }
+}
+
+// The 32 values of one row's block. `header` is that row's first word of the block's group.
+OPDECK_INLINE void dequantize_block(const uint8_t* header, int64_t block, const Format& format,
+                                    Floats* values) {
+  const bool int8 = format.bits == 8;
+  const Uints words = Uints{} + read<uint32_t>(header);
+  const Floats scale = (Floats)(int8 || format.is_wide ? words : words << 16);
+  const Floats offset = int8             ? Floats{}
+                        : format.is_wide ? splat(read<float>(header + kLine))
+                                         : (Floats)(words & 0xffff0000u);
+  const uint8_t* at = header + format.header_bytes() + block * kLine * format.bits;
+  typedef uint32_t Quads __attribute__((vector_size(16)));
+  const auto four = [](const uint8_t* from) OPDECK_LAMBDA {
+    return Quads{read<uint32_t>(from), read<uint32_t>(from + kLine),
+                 read<uint32_t>(from + 2 * kLine), read<uint32_t>(from + 3 * kLine)};
+  };
+  const Quads first = four(at);
+  const Quads quads[2] = {int8 ? first : first & 0x0f0f0f0fu,
+                          int8 ? four(at + 4 * kLine) : first >> 4 & 0x0f0f0f0fu};
+  OPDECK_EACH(v, kVectorsInBlock) {
+    const Bytes bytes = read<Bytes>(reinterpret_cast<const uint8_t*>(quads) + v * kLanes);
+    values[v] = to_floats(((Ints)widen(bytes) ^ 128) - 128) * scale + offset;
+  }
+}
+
+inline const uint8_t* header_of(const uint8_t* weights, int64_t row, int64_t group,
+                                const Format& format) {
+  return weights + row / kTile * format.tile_bytes() + group * format.group_bytes() +
+         row % kTile * 4;
+}
+
+// Writes the part of a block that lies inside its group and its row.
+template <class T>
+OPDECK_INLINE void store_block(const Floats* values, int64_t group, int64_t block,
+                               const Format& format, T* row) {
+  const int64_t start = group * format.group_size;
+  const int64_t end = std::min(format.in_features, start + format.group_size);
+  const int64_t from = std::min(end, start + block * kBlock);
+  for_each_vector(std::min<int64_t>(kBlock, end - from), [&](int64_t i, auto count) OPDECK_LAMBDA {
+    store(row + from + i, values[i / kLanes], count);
+  });
 }
 
 template <class T>
 void dequantize_row(const uint8_t* weights, int64_t row, const Format format, T* y) {
-  const uint8_t* word = weights + row / kTile * format.tile_bytes() + row % kTile * 4;
-  for (int64_t start = 0; start < format.in_features; start += format.group_size) {
-    const int64_t end = std::min(format.in_features, start + format.group_size);
-    const Uints header = Uints{} + read<uint32_t>(word);
-    const bool int8 = format.bits == 8;
-    const Floats scale = (Floats)(int8 ? header : header << 16);
-    const Floats offset = int8 ? Floats{} : (Floats)(header & 0xffff0000u);
-    word += kLine;
-    for (int64_t b = 0; b < format.blocks; ++b, word += kLine * format.bits) {
-      uint32_t quads[kBlock / 4];
-      OPDECK_EACH(quad, 8) {
-        quads[quad] = int8 ? read<uint32_t>(word + quad * kLine)
-                           : read<uint32_t>(word + quad % 4 * kLine) >> quad / 4 * 4 & 0x0f0f0f0fu;
-      }
-      const int64_t from = std::min(end, start + b * kBlock);
-      for_each_vector(std::min<int64_t>(kBlock, end - from),
-                      [&](int64_t i, auto count) OPDECK_LAMBDA {
-                        const Ints codes = ((Ints)widen(read<Bytes>(quads + i / 4)) ^ 128) - 128;
-                        store(y + from + i, to_floats(codes) * scale + offset, count);
-                      });
+  for (int64_t group = 0; group < format.groups; ++group) {
+    for (int64_t block = 0; block < format.blocks; ++block) {
+      Floats values[kVectorsInBlock];
+      dequantize_block(header_of(weights, row, group, format), block, format, values);
+      store_block(values, group, block, format, y);
     }
   }
 }

@@ -43,6 +43,38 @@ def quantized_linears(
     return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
 
 
+def transposed_linear(grad: Tensor, weight: Tensor, *layout: int) -> Tensor:
+    return transposed_product(grad, partial(weight_rows, weight), Layout(*layout))
+
+
+def transposed_product(grad: Tensor, rows: Callable[..., Tensor], layout: Layout) -> Tensor:
+    dtype = torch.promote_types(grad.dtype, torch.float32)
+    every = torch.arange(layout.out_features, device=grad.device)
+    step = max(1, _CHUNK // layout.in_features)
+    pieces = zip(grad.split(step, -1), every.split(step), strict=True)
+    total: Any = sum(part.to(dtype) @ rows(chunk, dtype, *layout) for part, chunk in pieces)
+    return total.to(grad.dtype)
+
+
+def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *layout: int) -> Tensor:
+    def product(rows: Tensor, expert: int) -> Tensor:
+        return quantized_linear(rows, weight[expert], None, *layout)
+
+    return by_experts(x, choices, len(weight), layout[0], product)
+
+
+def by_experts(x: Tensor, choices: Tensor, experts: int, width: int, product: Any) -> Tensor:
+    """Calls `product(rows, expert)` once for each chosen expert. It reads the choices."""
+    flat = checked_rows(choices, experts)
+    if not len(flat):
+        return x.new_empty(*choices.shape, width)
+    order = flat.argsort(stable=True)
+    rows = x.flatten(0, 1)[order // (choices.shape[1] // x.shape[1])]
+    runs = enumerate(rows.split(flat.cpu().bincount(minlength=experts).tolist()))
+    y = torch.cat([product(run, expert) for expert, run in runs if len(run)])
+    return y[order.argsort()].view(*choices.shape, width)
+
+
 def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Tensor:
     layout = Layout(*format)
     codes, scale, offset = from_tiles(weight, layout, checked_rows(indices, layout.out_features))

@@ -1,6 +1,7 @@
 """The inputs on which every linear kernel is checked."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,34 +36,44 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         x = normal(generator, *leading, in_features, dtype=dtype)
         layout = Layout(out_features, in_features, bits, group_size)
         yield from _every_operator(generator, f"{list(x.shape)} {dtype}", x, layout)
+    x = normal(generator, 3, 70, dtype=fp32)
+    yield from _every_operator(generator, "wide", x, Layout(20, 70, 4, 64), fp32)
     if quick:
         return
     for label, x in layouts(generator, 40, fp32):
         yield from _every_operator(generator, label, x, Layout(18, 40, 8, 40))
-    for bits, code in ((8, 127), (8, -127), (4, 15)):
+    for bits, code in ((8, 127), (8, -127), (8, -128), (4, 15)):
         layout = Layout(16, 64, bits, 64)
         x = torch.tensor([[1.0], [-1.0], [0.0], [torch.nan]], dtype=fp32).repeat(1, 64)
         weight = _weight(generator, layout, code, code)
         yield Sample("quantized_linear", (x, weight, None, *layout), f"every code {code}")
 
 
-def _weight(generator: torch.Generator, layout: Layout, low: int, high: int) -> Tensor:
+def _weight(
+    generator: torch.Generator, layout: Layout, low: int, high: int, grid_type: Any = torch.bfloat16
+) -> Tensor:
     codes = torch.randint(low, high + 1, layout[:2], generator=generator, dtype=torch.int8)
     header = normal(generator, layout.out_features, layout.groups, 2, dtype=torch.float32) / 100
-    grid = (header[..., 0], None) if layout.bits == 8 else header.bfloat16().unbind(-1)
+    grid = (header[..., 0], None) if layout.bits == 8 else header.to(grid_type).unbind(-1)
     return to_tiles(Codes(codes, *grid), layout)
 
 
 def _every_operator(
-    generator: torch.Generator, label: str, x: Tensor, layout: Layout
+    generator: torch.Generator, label: str, x: Tensor, layout: Layout, grid: Any = torch.bfloat16
 ) -> Iterator[Sample]:
     label = f"{label}, {layout}"
     codes = (-127, 127) if layout.bits == 8 else (0, 15)
     sizes = [layout.out_features, 5]
-    weights = [_weight(generator, layout._replace(out_features=n), *codes) for n in sizes]
+    weights = [_weight(generator, layout._replace(out_features=n), *codes, grid) for n in sizes]
     biases = [normal(generator, n, dtype=x.dtype) for n in sizes]
     yield Sample("quantized_linear", (x, weights[0], biases[0], *layout), label)
     used = biases if layout.bits == 4 else []
     yield Sample("quantized_linears", (x, weights, used, sizes, *layout[1:]), label)
+    grad = normal(generator, *x.shape[:-1], layout.out_features, dtype=x.dtype)
+    yield Sample("transposed_linear", (grad, weights[0], *layout), label)
+    stack = torch.stack([_weight(generator, layout, *codes, grid) for _ in range(3)])
+    rows = x.reshape(-1, x.shape[-2] if x.dim() > 2 else 1, x.shape[-1])
+    choices = torch.randint(3, (len(rows), max(2, rows.shape[1])), generator=generator)
+    yield Sample("expert_linear", (rows, stack, choices, *layout), label)
     indices = torch.randint(layout.out_features, x.shape[:-1], generator=generator)
     yield Sample("weight_rows", (weights[0], indices, x.dtype, *layout), label, exact=True)

@@ -1,6 +1,8 @@
 """The linear operators on a GPU: outputs and tile sizes around the Triton programs."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from opdeck.op_builder.checks import require
 from opdeck.ops._triton import as_rows, contiguous, divide_up, launch
 
 from . import _triton_programs as programs
+from . import reference
 from ._layout import BLOCK, TILE, Layout
 
 _FEW_INPUTS = 8  # up to here each input row streams the weights for itself
@@ -31,6 +34,22 @@ def _aligned(weight: Tensor, width: int) -> Tensor:
     return weight.clone() if weight.data_ptr() % 4 else weight
 
 
+def _rounded(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    width, blocks = layout.in_features, layout.groups * layout.blocks
+    count = x.numel() // width * blocks
+    rounded = (
+        x.new_empty(count, BLOCK, dtype=torch.int8),
+        x.new_empty(count, 2, dtype=torch.float32),
+    )
+    source = (*as_rows(x), *rounded, count, width, layout.group_size, blocks, layout.blocks, 64)
+    launch(programs.round_input, x.device, divide_up(count, 64), *source, enable_fp_fusion=False)
+    return rounded
+
+
+def _format(weight: Tensor, layout: Layout) -> tuple[int, ...]:
+    return layout.groups * layout.blocks, layout.blocks, layout.bits, 1 + layout.is_wide(weight)
+
+
 def quantized_linears(
     x: Tensor,
     weights: list[Tensor],
@@ -38,26 +57,16 @@ def quantized_linears(
     sizes: list[int],
     *format: int,
 ) -> Tensor:
-    device, layout, (width, bits, group_size) = x.device, Layout(0, *format), format
+    device, layout, width = x.device, Layout(0, *format), format[0]
     weights, biases = [_aligned(w, width) for w in weights], biases or [None] * len(weights)
-    inputs, per_group = x.numel() // width, layout.blocks
-    blocks = layout.groups * per_group
-    count = inputs * blocks
-    rounded = (
-        x.new_empty(count, BLOCK, dtype=torch.int8),
-        x.new_empty(count, 2, dtype=torch.float32),
-    )
-    source = (*as_rows(x), *rounded, count, width, group_size, blocks, per_group, 64)
-    launch(programs.round_input, device, divide_up(count, 64), *source, enable_fp_fusion=False)
-
+    inputs, rounded = x.numel() // width, _rounded(x, layout)
     y = x.new_empty(*x.shape[:-1], sum(sizes))
     parts = y.split(sizes, -1) if len(sizes) > 1 else [y]
     for weight, bias, part, rows in zip(weights, biases, parts, sizes, strict=True):
         pointers = (*rounded, weight, contiguous(bias), part)
-        args = (*pointers, y.shape[-1], inputs, rows, blocks, per_group, bits)
+        args = (*pointers, y.shape[-1], inputs, rows, *_format(weight, layout))
         if inputs <= _FEW_INPUTS:
-            tiles = inputs * divide_up(rows, TILE)
-            launch(programs.few_inputs, device, tiles, *args, _BLOCKS_AT_A_TIME, num_warps=8)
+            _launch_few(device, inputs * divide_up(rows, TILE), args, None, 0)
         else:
             height = _PRODUCT_TILE if inputs > 32 else 16
             tiles = divide_up(inputs, height) * divide_up(rows, _PRODUCT_TILE)
@@ -65,14 +74,38 @@ def quantized_linears(
     return y
 
 
+def _launch_few(device: torch.device, tiles: int, args: tuple[Any, ...], *experts: Any) -> None:
+    launch(programs.few_inputs, device, tiles, *args, _BLOCKS_AT_A_TIME, *experts, num_warps=8)
+
+
+def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> Tensor:
+    layout, inputs, experts = Layout(*format), choices.numel(), len(weight)
+    rows, weight = layout.out_features, _aligned(weight, layout.in_features)
+    if not 0 < inputs <= _FEW_INPUTS * experts:  # worth waiting for the choices
+        return reference.by_experts(
+            x, choices, experts, rows, lambda xs, e: quantized_linear(xs, weight[e], None, *layout)
+        )
+    safe, y = choices.clamp(0, experts - 1).contiguous(), x.new_empty(*choices.shape, rows)
+    assert_async((safe == choices).all(), f"opdeck: an index is out of range for {experts} rows")
+    rounded = _rounded(x.expand(*choices.shape, -1), layout)
+    args = (*rounded, weight, None, y, rows, inputs, rows, *_format(weight, layout))
+    _launch_few(x.device, inputs * divide_up(rows, TILE), args, safe, weight.stride(0))
+    return y
+
+
+def transposed_linear(grad: Tensor, weight: Tensor, *layout: int) -> Tensor:
+    """The vendor's product, on a piece of the weight at a time."""
+    return reference.transposed_product(grad, partial(weight_rows, weight), Layout(*layout))
+
+
 def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Tensor:
-    out_features, in_features, bits, group_size = layout = Layout(*format)
+    out_features, in_features, _, group_size = layout = Layout(*format)
     device, weight = weight.device, _aligned(weight, in_features)
     y = weight.new_empty(*indices.shape, in_features, dtype=dtype)
     if count := indices.numel():
         in_range = weight.new_ones((), dtype=torch.int32)
-        sizes = (count, out_features, in_features, group_size, layout.groups * layout.blocks)
-        args = (weight, indices.contiguous(), y, in_range, *sizes, layout.blocks, bits, 8, 128)
+        sizes = (count, out_features, in_features, group_size)
+        args = (weight, indices.contiguous(), y, in_range, *sizes, *_format(weight, layout), 8, 128)
         tiles = divide_up(count, 8) * divide_up(in_features, 128)
         launch(programs.read_rows, device, tiles, *args, enable_fp_fusion=False)
         # As in torch's own embedding, the device raises it, so that the host need not wait.
