@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from opdeck._import_hook import when_imported
 from opdeck._version import __version__ as __version__
 from opdeck.accelerator import get_accelerator, init_distributed, set_accelerator
 
@@ -12,9 +13,12 @@ if TYPE_CHECKING:
     from opdeck import ops as ops
     from opdeck import optim as optim
     from opdeck import parallel as parallel
-    from opdeck.inject import inject_model, load_model, save_model
+    from opdeck.inject import dequantize_model, inject_model
+    from opdeck.integrations.transformers import QuantizationConfig, load_model, save_model
 
 __all__ = [
+    "QuantizationConfig",
+    "dequantize_model",
     "get_accelerator",
     "init_distributed",
     "inject_model",
@@ -31,5 +35,19 @@ def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"opdeck.{name}")
     if name in __all__:
-        return getattr(importlib.import_module("opdeck.inject"), name)
+        home = (
+            "inject"
+            if name in ("dequantize_model", "inject_model")
+            else "integrations.transformers"
+        )
+        return getattr(importlib.import_module(f"opdeck.{home}"), name)
     raise AttributeError(f"module 'opdeck' has no attribute {name!r}")
+
+
+def _install(library: str) -> None:
+    importlib.import_module(f"opdeck.integrations.{library}").install()
+
+
+# Without these, the two libraries would take a quantized model for a float one.
+when_imported("transformers.modeling_utils", lambda: _install("transformers"))
+when_imported("peft", lambda: _install("peft"))

@@ -1,7 +1,6 @@
 """Runs a causal, sequence-to-sequence or fill-mask model on a prompt."""
 
 import contextlib
-import json
 import logging
 import re
 import sys
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from opdeck._optional import require
 from opdeck.accelerator import describe
+from opdeck.integrations import transformers as models
 
 CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
 PROMPT = "translate English to German: The river {} more than water towards the sea, and"
@@ -40,9 +40,9 @@ class Task:
         self._transformers = quiet_transformers()
         self.source = source
         with self._reading("config.json"):
-            self.config = self._transformers.AutoConfig.from_pretrained(source)
+            self.config = models.read_config(source)
         with self._reading("*token*", "vocab*", "merges.txt", "*.model"):
-            self.tokenizer = self._transformers.AutoTokenizer.from_pretrained(source)
+            self.tokenizer = models.load_tokenizer(source)
         self.kind = _kind_of(self.config)
 
     def load_stock(self, dtype: torch.dtype = torch.float32) -> Any:
@@ -57,7 +57,9 @@ class Task:
             yield
         except Exception as error:
             files = [path for pattern in patterns for path in Path(self.source).glob(pattern)]
-            named = " or ".join(map(str, [*filter(_is_damaged, files)] or files)) or self.source
+            named = (
+                " or ".join(map(str, [*filter(models.is_damaged, files)] or files)) or self.source
+            )
             raise ValueError(f"cannot load {named}: {describe(error)}") from error
 
     def encode(self, prompt: str, new_tokens: int, chat: bool = False) -> Tensor:
@@ -122,15 +124,6 @@ class Task:
         if self.kind == FILL_MASK:
             answer = ids.masked_scatter(ids == self.tokenizer.mask_token_id, answer)[0]
         return self.tokenizer.decode(answer, skip_special_tokens=True)
-
-
-def _is_damaged(path: Path) -> bool:
-    try:
-        if path.suffix == ".safetensors":
-            require("safetensors", "transformers").safe_open(path, "pt")
-        return path.suffix == ".json" and not json.loads(path.read_text(encoding="utf-8"))
-    except Exception:
-        return True
 
 
 def weight_bytes(model: Any) -> int:

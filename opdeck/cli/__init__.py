@@ -8,11 +8,17 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import _bench, _build, _report, _run
+from . import _bench, _build, _quantize, _report, _run
 
 __all__ = ["main"]
 
-_COMMANDS = {"report": _report, "build": _build, "run": _run, "bench": _bench}
+_COMMANDS = {
+    "report": _report,
+    "build": _build,
+    "run": _run,
+    "quantize": _quantize,
+    "bench": _bench,
+}
 
 
 def _parser() -> argparse.ArgumentParser:

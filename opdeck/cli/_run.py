@@ -3,10 +3,8 @@
 import argparse
 import copy
 import os
-import re
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,18 +13,18 @@ from torch import Tensor
 import opdeck
 from opdeck.bench.report import duration
 from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
-from opdeck.formats import FILE_NAME, find_file
 from opdeck.inject import MODES, execution_path
+from opdeck.integrations import transformers as files
 from opdeck.op_builder import all_ops, kernels_in_use
 
-from ._arguments import positive_int
+from ._arguments import model_source, positive_int
 
 # A count and no time limit, so that every rank runs the same number.
 _ROUNDS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument("model", help="a hub name, a folder or a GGUF file")
     parser.add_argument("prompt", help="for a fill-mask model, with <mask> or [MASK] in it")
     parser.add_argument("--quantize", choices=MODES)
     parser.add_argument("--max-new-tokens", type=positive_int, default=32, metavar="N")
@@ -34,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    source = os.path.expanduser(options.model)
-    if not Path(source).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source):
-        raise FileNotFoundError(f"{source!r} is neither a folder nor a hub name")
+    source = model_source(options.model)
     accelerator = opdeck.get_accelerator()
     ranks = int(os.environ.get("WORLD_SIZE") or 1)
     if ranks > 1:
@@ -46,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
 
     settings = {"quantize": options.quantize, "tp_size": ranks}
-    if find_file(source, FILE_NAME):  # already quantized, so there is no stock model
+    if files.is_quantized(source) or source.lower().endswith(".gguf"):  # there is no stock model
         models = [opdeck.load_model(source, **settings).to(device)]
     else:
         stock = task.load_stock().to(device)

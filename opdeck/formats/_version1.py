@@ -1,85 +1,23 @@
-"""Writes a quantized model as one safetensors file, and reads that file's parts back.
+"""Reads the one-file format of release bcdf629.
 
 The file's metadata holds the format version and a manifest: the model's class and configuration,
-each quantized layer's format, and a checksum for every tensor. As all of it is in one file, one
-rename replaces an earlier save, or does not.
+each quantized layer's format, and a checksum for every tensor.
 """
 
 import json
-import os
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from opdeck._files import replacing
 from opdeck._optional import require
-from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.parallel import local_slices
+from opdeck.nn import from_tiles
+from opdeck.ops.linear import choose_layout
 
 FILE_NAME = "opdeck.safetensors"
 FORMAT_VERSION = 1
-
-
-def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
-    """Save a quantized transformers model for `load_model`, and return the file's path."""
-    if not isinstance(model, require("transformers", "transformers").PreTrainedModel):
-        raise TypeError("save_model takes a transformers model; save any other's state_dict()")
-    if local_slices(model):
-        raise ValueError("this rank holds only slices of the model; save it with tp_size=1")
-    layers = {
-        module.weight: (name, [module.bits, module.group_size])
-        for name, module in reversed(list(model.named_modules()))
-        if isinstance(module, QuantizedLinear)
-    }
-    if not layers:
-        raise ValueError("the model has no quantized layer; save it with save_pretrained")
-    state = model.state_dict()
-    if odd := [name for name, tensor in state.items() if isinstance(tensor, QuantizedWeight)]:
-        raise ValueError(f"the file holds only layers that inject_model quantized, not {odd[0]}")
-    tensors = {name: state[name].cpu().contiguous() for name in stored_tensors(model)}
-    config: Any = model.config
-    generation: Any = getattr(model, "generation_config", None)
-    manifest = json.dumps(
-        {
-            "class": type(model).__name__,
-            "config": json.loads(config.to_json_string(use_diff=False)),
-            "generation_config": generation and json.loads(generation.to_json_string()),
-            "dtype": _dtype_name(model),
-            # A computed buffer is not stored, but `.to(dtype)` may have rounded it.
-            "buffer_dtypes": {name: _dtype_name(b) for name, b in model.named_buffers()},
-            "layers": dict(layers.values()),
-            "checksums": {name: _checksum(tensor) for name, tensor in tensors.items()},
-        }
-    )
-    metadata = {
-        "opdeck.version": str(FORMAT_VERSION),
-        "opdeck.manifest": manifest,
-        "opdeck.checksum": str(zlib.crc32(manifest.encode())),
-    }
-    path = Path(folder, FILE_NAME)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file = require("safetensors.torch", "transformers").save_file
-    with replacing(path) as draft:
-        save_file(tensors, draft, metadata)
-    if not (config_path := path.with_name("config.json")).exists():  # tokenizers look for it
-        with replacing(config_path) as draft:
-            config.to_json_file(draft)
-    return path
-
-
-def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and persistent buffers, as the file names them, a tied one once."""
-    persistent = model.state_dict(keep_vars=True)
-    stored = {}
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if isinstance(tensor, QuantizedWeight):
-            name = name.removesuffix("weight") + "packed"
-        if name in persistent:
-            stored[name] = tensor
-    return stored
 
 
 class SavedModel:
@@ -102,9 +40,30 @@ class SavedModel:
             raise self.damaged("its manifest fails its checksum")
         self.manifest = json.loads(manifest, object_hook=_untag_float)
 
-    def tensor(self, name: str) -> Tensor:
-        if name not in self._file.keys():  # noqa: SIM118 (it is no dict)
-            raise self.damaged(f"it lacks the tensor {name}")
+    def state(self, shapes: dict[str, tuple[int, int]]) -> dict[str, Tensor]:
+        """`shapes` has, by module name, the rows and columns that the file does not."""
+        if missing := self.manifest["checksums"].keys() - set(self._file.keys()):
+            raise self.damaged(f"it lacks the tensor {min(missing)}")
+        state = {name: self._tensor(name) for name in self.manifest["checksums"]}
+        for name in [name.removesuffix(".packed") for name in state if name.endswith(".packed")]:
+            packed = state.pop(f"{name}.packed")
+            # A tied weight is stored under its first name, and listed under its linear layer's.
+            schemes = (
+                [self.manifest["layers"][name]]
+                if name in self.manifest["layers"]
+                else [
+                    scheme
+                    for layer, scheme in self.manifest["layers"].items()
+                    if f"{layer}.packed" not in self.manifest["checksums"]
+                ]
+            )
+            layouts = [choose_layout(*shapes[name], *s) for s in schemes] if name in shapes else []
+            if not (fitting := [layout for layout in layouts if layout.shape == packed.shape]):
+                raise ValueError(f"{self.path}: {name}.packed does not fit the model")
+            state[f"{name}.weight"] = from_tiles(packed, fitting[0], torch.float32)
+        return state
+
+    def _tensor(self, name: str) -> Tensor:
         tensor = self._file.get_tensor(name).clone()  # so that the model outlives the file
         if _checksum(tensor) != self.manifest["checksums"].get(name):
             raise self.damaged(f"the tensor {name} fails its checksum")
@@ -117,10 +76,6 @@ class SavedModel:
 def _untag_float(fields: dict[str, Any]) -> Any:
     """JSON has no infinity or NaN, so transformers writes them as {"__float__": "Infinity"}."""
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
-
-
-def _dtype_name(owner: Any) -> str:
-    return str(owner.dtype).removeprefix("torch.")
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._tensors import is_conv1d
+from opdeck.nn import QuantizedLinear
 
-from ._quantizing import Plan
+from ._layers import quantized_class
+from ._planning import Plan, output_head
 from ._verification import run_on
 
 # The measurements of one pass may hold so many bytes, or a quarter of the layers' if that is more.
@@ -40,8 +42,9 @@ def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
 
     Ranks must agree on them, so this sees the model before it is split.
     """
-    least, head = min(bits for bits, _ in plan.values()), _head_of(model)
+    least, head = min(bits for bits, _ in plan.values()), output_head(model)
     layers: Any = {name: model.get_submodule(name) for name in plan if plan[name][0] == least}
+    layers = {n: layer for n, layer in layers.items() if quantized_class(layer) is QuantizedLinear}
     budget = max(_LEAST_BUDGET, sum(layer.weight.nbytes for layer in layers.values()) // 4)
     passes: list[list[str]] = [[]]
     held = 0
@@ -54,10 +57,6 @@ def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
             passes[-1].append(name)
             held += size
     return passes
-
-
-def _head_of(model: nn.Module) -> Any:
-    return getattr(model, "get_output_embeddings", lambda: None)()
 
 
 def measure(

@@ -43,7 +43,7 @@ def speed_up_encoders(model: nn.Module) -> None:
             if name.endswith("Layer") and computes_the_same(_EncoderLayer, module):
                 vars(module)["forward"] = _EncoderLayer(module)
             elif name.endswith("Model") and getattr(module, "base_model", None) is module:
-                install(module, _Encode)
+                install(module, Encode)
 
 
 class _Unpadded(NamedTuple):
@@ -145,7 +145,7 @@ def _positional_names(forward: Any) -> list[str]:
     return list(inspect.signature(forward).parameters)[1:4]
 
 
-class _Encode(GraphedMethod):
+class Encode(GraphedMethod):
     name = "forward"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

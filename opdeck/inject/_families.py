@@ -9,6 +9,7 @@ from opdeck.runtime import Family
 
 DECODERS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3"), Family()),
+    **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe"), Family()),
     **dict.fromkeys(("gpt2", "gpt_neox", "whisper"), Family()),
     "gemma2": Family(attention="eager"),  # torch's attention cannot cap scores
     "phi3": Family(restarts_past="original_max_position_embeddings"),

@@ -25,7 +25,9 @@ from ._surgery import Method, is_unpatched
 
 _ROWS_IN_PIECE = 128
 # The families whose layers are tried.
-_KNOWN = re.compile(r"transformers\.models\.\w+\.\w+\.(?:Llama|Mistral|Qwen2)(\w+)")
+_KNOWN = re.compile(
+    r"transformers\.models\.\w+\.\w+\.(?:Llama|Mistral|Mixtral|Qwen2Moe|Qwen2)(\w+)"
+)
 # transformers has had both names for the cache. Any other parameter means unknown code.
 _CACHE_NAMES = ("cache", "past_key_values")
 _PLAIN_CACHES = ("DynamicCache", "KVCache", "UnchangingCache")

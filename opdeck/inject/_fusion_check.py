@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from opdeck._optional import require
 from opdeck._stand_ins import skeleton
-from opdeck.nn import QuantizedLinear
+
+from ._layers import unwrapped
 
 _TOKENS, _RANK = 5, 8
 
@@ -74,7 +75,7 @@ def _randomize(twin: Any, width: int, has_checked_blocks: bool) -> None:
         n: p if p is None else _random(*p.shape) for n, p in twin._parameters.items()
     }
     for name, child in list(twin.named_children()):
-        if isinstance(child, (QuantizedLinear, nn.Linear)):
+        if isinstance(unwrapped(child), nn.Linear):
             twin._modules[name] = _RandomMap(child.in_features, child.out_features)
         elif child._modules and has_checked_blocks:
             twin._modules[name] = _RandomMap(width, width, name == "self_attn")

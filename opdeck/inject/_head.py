@@ -8,6 +8,8 @@ from opdeck.nn import QuantizedLinear, multiply
 from opdeck.ops.linear import BLOCK
 from opdeck.ops.quantizer import fake_quantize
 
+from ._planning import output_head
+
 # Many rows go in about so many pieces, or the two products would triple the logits' memory.
 _PIECES, _LEAST_ROWS = 64, 24
 
@@ -44,6 +46,6 @@ class QuantizedHead(QuantizedLinear):
 
 
 def refine_head(model: nn.Module) -> None:
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    head = output_head(model)
     if type(head) is QuantizedLinear:
         head.__class__ = QuantizedHead

@@ -4,7 +4,6 @@ A few of a block's hidden units are thousands of times the others, and multiply 
 columns as much. They show in the rows that feed them.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from opdeck._tensors import is_conv1d
 
 from ._families import FEED_FORWARD_NORMS, family_of
+from ._layers import unwrapped
 
 _ROWS = 256  # at a time, so that no weight is there twice
 _GATED = ("gate_proj", "up_proj", "gate_up_proj", "wi_0", "wi_1")
@@ -30,7 +30,7 @@ def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     blocks = []
     for module in model.modules():
-        children = dict(module.named_children())
+        children = {name: unwrapped(child) for name, child in module.named_children()}
         feeders, last = (
             [children[n] for n in names if n in children] for names in (_FEEDERS, _LAST)
         )
@@ -44,16 +44,24 @@ def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
 class Importance:
     """Is shown each layer in the model's order, while its weight is still float."""
 
-    def __init__(self, model: nn.Module, prepare: Callable[[nn.Module], object]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         blocks = feed_forward_blocks(model)
         self._blocks = {layer: block for block in blocks for layer in (*block.feeders, block.last)}
-        self._prepare, self._energies = prepare, dict[nn.Module, Tensor]()
+        self._energies: dict[nn.Module, Tensor] = {}
+
+    def can_estimate(self, layer: nn.Module) -> bool:
+        """While a model loads, what a layer's estimate needs may come after the layer."""
+        if (block := self._blocks.get(layer)) is None:
+            return True
+        if layer is block.last:
+            return all(feeder in self._energies for feeder in block.feeders)
+        return not getattr(getattr(block.norm, "weight", None), "is_meta", False)
 
     def __call__(self, layer: Any) -> Tensor | None:
         """The mean square of each input, up to a factor."""
-        weight = (layer.weight.T if is_conv1d(layer) else layer.weight).detach()
-        if (block := self._blocks.get(layer)) is None or weight.is_meta:
+        if (block := self._blocks.get(layer)) is None or layer.weight.is_meta:
             return None
+        weight = (layer.weight.T if is_conv1d(layer) else layer.weight).detach()
         width = weight.shape[1]
         if layer is block.last:
             energies = [self._energies.pop(m) for m in block.feeders if m in self._energies]
@@ -63,7 +71,6 @@ class Importance:
             return torch.cat(gates).prod(0)
         gain = getattr(block.norm, "weight", None)
         if gain is not None and gain.shape == (width,):
-            self._prepare(block.norm)
             inputs = gain.detach().to(weight.device).float().square()
         else:
             inputs = None

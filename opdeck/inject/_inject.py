@@ -5,19 +5,22 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from opdeck.formats import save_model
-from opdeck.nn import QuantizedLinear
-from opdeck.parallel import local_slices, shard_model, speed_up_slices
+from opdeck.nn import QuantizedModule
+from opdeck.parallel import shard_model, speed_up_slices
 
 from ._attention import swap_attention
 from ._calibration import check_samples, in_passes, measure
+from ._compressed import compressed_models, take_over
+from ._dequantizing import forget_quantizer
 from ._encoders import speed_up_encoders
 from ._fusion import fuse_layers
 from ._generation import speed_up_generation
 from ._head import refine_head
+from ._layers import orient_adapters
 from ._norms import swap_norms
-from ._quantizing import check_mode, plan_quantization, quantize_layers
-from ._surgery import Method, all_or_nothing
+from ._planning import check_mode, left_out, plan_quantization, warn_of_floats
+from ._quantizing import Quantizer
+from ._surgery import all_or_nothing
 from ._verification import output_on, require_agreement
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -37,7 +40,8 @@ def inject_model(
     """Put opdeck's kernels into `model`, in place, and return it. On any error it is unchanged.
 
     - `injection_policy` and `tp_size` split it over that many ranks.
-    - `quantize` is "int8" or "int4", for every linear layer whose name `exclude` does not match.
+    - `quantize` is "int8" or "int4", for linear layers, experts and token embeddings, but for
+      those whose names `exclude` matches.
     - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
       The output on it may change by `tolerance` times its norm.
     - `calibration` is a list of such samples. Weights are then rounded so that their errors cancel
@@ -46,54 +50,65 @@ def inject_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"inject_model takes a torch.nn.Module, not {type(model).__name__}")
     check_mode(quantize)
-    plan = plan_quantization(model, quantize, exclude) if quantize else {}
+    if quantize and any(isinstance(module, QuantizedModule) for module in model.modules()):
+        raise ValueError("this model is already quantized")
+    excluded, compressed = left_out(model, exclude if quantize else ()), compressed_models(model)
+    plan = plan_quantization(model, quantize, excluded) if quantize else {}
+    if quantize and not plan and not compressed:
+        raise ValueError("the model has no linear layer left to quantize")
     samples = [] if calibration is None else check_samples(calibration, quantize)
-    passes = in_passes(model, plan) if samples else []
+    passes = in_passes(model, plan) if samples and plan else []
     before = None if verify is None else output_on(model, verify)
     with all_or_nothing(model):
+        for part in compressed:
+            take_over(part)
         if injection_policy is not None or tp_size != 1:
             shard_model(model, injection_policy, tp_size)
-        quantize_layers(model, plan, measured=measure(model, passes, samples))
+        quantizer, rest = Quantizer(model, plan), dict(plan)
+        for name, moments in measure(model, passes, samples):
+            quantizer.quantize(name, moments)
+            del rest[name]
+        for name in rest:
+            quantizer.quantize(name)
         finish(model)
         if before is not None:
             require_agreement(before, output_on(model, verify), quantize, tolerance)
+        if quantize:
+            warn_of_floats(model, excluded)
+    for part in compressed:
+        forget_quantizer(part)
     return model
 
 
-def finish(model: nn.Module) -> None:
+def quantize_the_rest(model: nn.Module, quantize: str, exclude: str | Iterable[str]) -> None:
+    """The layers that another project's checkpoint has in float."""
+    plan = plan_quantization(model, quantize, excluded := left_out(model, exclude))
+    quantizer = Quantizer(model, plan)
+    for name in plan:
+        quantizer.quantize(name)
+    finish(model)
+    warn_of_floats(model, excluded)
+
+
+def finish(model: nn.Module, *, precise_head: bool = True) -> None:
     """The steps that need no weights, and follow sharding and quantizing."""
+    orient_adapters(model)
     swap_norms(model)
-    refine_head(model)
+    if precise_head:
+        refine_head(model)
     fuse_layers(model)
     speed_up_encoders(model)
     swap_attention(model)
     speed_up_slices(model)
     speed_up_generation(model)
-    quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
-    if quantized and hasattr(model, "tie_weights"):
-        vars(model)["tie_weights"] = _keep_ties
-    if quantized and hasattr(model, "save_pretrained") and not local_slices(model):
-        # transformers' own would write a file that loads back with random weights.
-        vars(model)["save_pretrained"] = _SavePretrained(model)
+
+
+# The models that release bcdf629 pickled have these two as their methods.
 
 
 def _keep_ties(*args: Any, **kwargs: Any) -> None:
-    """Quantizing kept every tie, and transformers' own method would look for float weights."""
+    pass
 
 
-class _SavePretrained(Method):
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        _save_pretrained(self.module, *args, **kwargs)
-
-
-def _save_pretrained(
-    model: nn.Module,
-    save_directory: str,
-    is_main_process: bool = True,
-    push_to_hub: bool = False,
-    **about_float_files: Any,
-) -> None:
-    if push_to_hub:
-        raise ValueError("a quantized model cannot be pushed as it is saved; upload its folder")
-    if is_main_process:
-        save_model(model, save_directory)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    type(model).save_pretrained(model, *args, **kwargs)

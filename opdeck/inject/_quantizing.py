@@ -1,147 +1,79 @@
-"""Turns a model's linear layers into quantized ones."""
-
-import math
-from collections.abc import Callable, Iterable, Mapping
-from fnmatch import fnmatchcase
-from itertools import chain
-from typing import Any
+"""Carries a plan out, one module at a time."""
 
 from torch import Tensor, nn
 
-from opdeck._tensors import is_conv1d
-from opdeck.nn import QuantizedEmbedding, QuantizedLinear
-from opdeck.ops.linear import choose_layout
-from opdeck.parallel import OneDnnLinear
+from opdeck._tensors import FLOAT_TYPES, is_conv1d
+from opdeck.nn import QuantizedLinear, QuantizedScaledEmbedding, QuantizedWeight
 
-from ._importance import Importance, feed_forward_blocks
-from ._surgery import become, is_unpatched
-
-MODES = {"int8": 8, "int4": 4}
-_LINEARS = (nn.Linear, OneDnnLinear)
-_GROUP_SIZES = {8: 64, 4: 32}
-# In these, as in the output head, int4 costs far more in perplexity than it saves in bytes.
-_SENSITIVE = ("q_proj", "k_proj", "v_proj")
-
-# By layer name: bits and group size.
-Plan = Mapping[str, tuple[int, int | None]]
+from ._importance import Importance
+from ._layers import matrices, matrix_names, quantized_class, to_quantized
+from ._planning import Plan, holders_of_weights
 
 
-def check_mode(quantize: object) -> None:
-    if quantize not in (None, *MODES):
-        raise ValueError(f"quantize must be None, 'int8' or 'int4', not {quantize!r}")
+class Quantizer:
+    """The weights need their values only when their turn comes."""
 
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._model = model
+        self._is_mixed = any(bits == 4 for bits, _ in plan.values())
+        self._importance = Importance(model) if self._is_mixed else None
+        self._can_be_saved = any(hasattr(module, "save_pretrained") for module in model.modules())
+        self._names: dict[nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            self._names.setdefault(module, []).append(name)
+        self.replan(plan)
 
-def plan_quantization(model: nn.Module, quantize: str, exclude: str | Iterable[str]) -> Plan:
-    """Names one linear layer for each weight that can be quantized."""
-    if any(isinstance(module, QuantizedLinear) for module in model.modules()):
-        raise ValueError("this model is already quantized")
-    excluded = _matching(model, [exclude] if isinstance(exclude, str) else list(exclude))
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    names = {module: name for name, module in model.named_modules()}
-    plan = {}
-    for holders in _holders(model).values():
-        linears = [module for module in holders if not isinstance(module, nn.Embedding)]
-        # A tied weight is quantized for all who hold it, or for none.
-        if linears and all(_is_known(m, linears[0]) and m not in excluded for m in holders):
-            name = names[linears[0]]
-            sensitive = head in holders or name.rpartition(".")[2] in _SENSITIVE
-            bits = 8 if sensitive else MODES[quantize]
-            plan[name] = (bits, _GROUP_SIZES[bits])
-    if not plan:
-        raise ValueError("the model has no linear layer left to quantize")
-    return _with_bytes_moved(model, plan, names) if quantize == "int4" else plan
+    def replan(self, plan: Plan) -> None:
+        """Also looks at the ties anew."""
+        ties = holders_of_weights(self._model).values()
+        self._plan, self._holders = plan, {module: tied for tied in ties for module in tied}
 
+    def holders(self, name: str) -> list[str]:
+        tied = self._holders[self._model.get_submodule(name)]
+        return [name for module in tied for name in self._names[module]]
 
-def _with_bytes_moved(model: nn.Module, plan: Plan, names: dict[nn.Module, str]) -> Plan:
-    """Trades int8's groups for int8 in the last feed-forward blocks, whose errors reach the logits.
+    def must_wait(self, name: str) -> bool:
+        """Until transformers has tied weights, and filled in buffers by their modules' classes."""
+        module = self._model.get_submodule(name)
+        return len(self.holders(name)) > 1 or bool(module._buffers)
 
-    Only in Llama-style models: GPT-2's head, for one, needs its groups.
-    """
+    def is_ready(self, name: str) -> bool:
+        """Whether what it is rounded by has values, and is quantized if it must come first."""
+        layer = self._model.get_submodule(name)
+        has_values = not any(matrix.is_meta for matrix in matrices(layer).values())
+        return has_values and (self._importance is None or self._importance.can_estimate(layer))
 
-    def size(schemes: Plan) -> int:
-        layouts = (choose_layout(*_shape(model.get_submodule(n)), *s) for n, s in schemes.items())
-        return sum(math.prod(layout.shape) for layout in layouts)
-
-    by_rows: Plan = {name: (8, None) for name, (bits, _) in plan.items() if bits == 8}
-    spare = size({name: plan[name] for name in by_rows}) - size(by_rows)
-    moved: dict[str, tuple[int, int | None]] = {}
-    for block in reversed(feed_forward_blocks(model)):
-        now = {names[m]: plan[names[m]] for m in (*block.feeders, block.last) if names[m] in plan}
-        # The last layer keeps its groups, so that a split along its input changes no code.
-        wider = {name: (8, None) if name != names[block.last] else (8, 64) for name in now}
-        if block.norm is None or (spare := spare + size(now) - size(wider)) < 0:
-            break
-        moved |= wider
-    return {**plan, **by_rows, **moved} if moved else plan
-
-
-def _shape(layer: Any) -> tuple[int, int]:
-    rows, columns = layer.weight.shape
-    return (columns, rows) if is_conv1d(layer) else (rows, columns)
-
-
-def quantize_layers(
-    model: nn.Module,
-    plan: Plan,
-    prepare: Callable[[nn.Module], object] = id,
-    measured: Iterable[tuple[str, Tensor | None]] = (),
-) -> None:
-    """`prepare` is given each layer just before its weight is read.
-
-    `measured` has some layers' `x.T @ x`. The others' inputs are estimated.
-    """
-    holders, is_mixed = _holders(model), any(bits == 4 for bits, _ in plan.values())
-    estimate = Importance(model, prepare) if is_mixed else lambda _: None
-    rest = dict(plan)
-    for name, moments in chain(measured, ((name, None) for name in plan if name in rest)):
-        layer, (bits, group_size) = model.get_submodule(name), rest.pop(name)
-        sharing = holders.pop(id(layer.weight))
-        prepare(layer)
-        estimated = estimate(layer)
+    def quantize(self, name: str, moments: Tensor | None = None) -> None:
+        """`moments` is the layer's `x.T @ x`. Without it, the inputs are estimated."""
+        layer, (bits, group_size) = self._model.get_submodule(name), self._plan[name]
+        estimated = self._importance and self._importance(layer)
+        # Free offsets are a little better, but only zero points open without opdeck.
+        zero_points = self._can_be_saved and not is_conv1d(layer)
+        options = (bits, group_size, estimated if moments is None else moments, zero_points)
+        weights = {}
         try:
-            inputs = estimated if moments is None else moments
-            quantized = QuantizedLinear._fitted(layer, bits, group_size, inputs)
+            for key, values in matrices(layer).items():
+                if values.dtype not in FLOAT_TYPES:
+                    raise TypeError(
+                        f"the weight must be float32, bfloat16 or float16, not {values.dtype}"
+                    )
+                weights[key] = nn.Parameter(QuantizedWeight._fitted(values, *options))
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot quantize {name or 'the layer'}: {error}") from None
-        for module in sharing:
-            if isinstance(module, nn.Embedding):
-                become(module, QuantizedEmbedding(quantized))
-            else:
-                quantized.bias = module._parameters.get("bias")  # it may be tied too
-                become(module, quantized)
-            if is_mixed and bits == 8:
+        holders = self._holders[layer]
+        kinds = set(map(quantized_class, holders))
+        for module in holders:
+            to_quantized(module, weights)
+            if self._is_mixed and bits == 8:
                 vars(module)["_takes_stored_scheme"] = True
+            if QuantizedLinear not in kinds or QuantizedScaledEmbedding in kinds:
+                vars(module)["_takes_floats"] = True
 
 
-def _holders(model: nn.Module) -> dict[int, list[nn.Module]]:
-    """The modules that hold each matrix, by its id, so that no float weight is kept alive."""
-    holders: dict[int, list[nn.Module]] = {}
+def adopt_weights(model: nn.Module, unchanged: set[nn.Module]) -> None:
+    """Gives each module that was loaded with quantized weights the class that computes on them."""
     for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.dim() == 2 and parameter.numel():
-                holders.setdefault(id(parameter), []).append(module)
-    return holders
-
-
-def _is_known(module: Any, linear: nn.Module) -> bool:
-    """Subclasses are left alone: they may compute something else."""
-    if not is_unpatched(module) or type(module._parameters.get("weight")) is not nn.Parameter:
-        return False
-    if type(module) is nn.Embedding:
-        return module.max_norm is None and type(linear) in _LINEARS
-    return type(module) is type(linear) and (type(module) in _LINEARS or is_conv1d(module))
-
-
-def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
-    """A pattern matches any run of whole parts of a dotted name, and may hold wildcards."""
-    found = set()
-    for pattern in patterns:
-        matches = {
-            module
-            for name, module in model.named_modules(remove_duplicate=False)
-            if fnmatchcase(f".{name}.", f"*.{pattern}.*")
-        }
-        if not matches:
-            raise ValueError(f"exclude: no module's name matches {pattern!r}")
-        found |= matches
-    return found
+        if module not in unchanged and quantized_class(module):
+            weights = {name: module._parameters.get(name) for name in matrix_names(module)}
+            if all(isinstance(weight, QuantizedWeight) for weight in weights.values()):
+                to_quantized(module, weights)

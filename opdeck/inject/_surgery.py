@@ -8,8 +8,6 @@ from typing import Any
 
 from torch import nn
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
-
 
 @contextlib.contextmanager
 def all_or_nothing(model: nn.Module) -> Iterator[None]:
@@ -33,19 +31,11 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def become(module: nn.Module, replacement: nn.Module) -> None:
-    """Give `module` the class, parameters and attributes of a module without children."""
-    module.__class__ = type(replacement)
-    module._parameters.clear()
-    module._parameters.update(replacement._parameters)
-    vars(module).update({k: v for k, v in vars(replacement).items() if k not in _BOOKKEEPING})
-
-
 class Method:
     """A method that is set on one module. A copied or pickled module gets its own.
 
     A strong reference would be a cycle, which keeps the weights until the collector runs. A
-    shallow copy serves a call that outlives the module, as in `load().save_pretrained(folder)`.
+    shallow copy serves a call that outlives the module, as in `load().generate(ids)`.
     """
 
     def __init__(self, module: nn.Module) -> None:

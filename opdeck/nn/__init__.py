@@ -4,10 +4,18 @@ import sys
 
 from . import _weight, _weight_ops  # noqa: F401 (the second fills the first's table)
 from ._embedding import ShardedTableBatchedEmbedding, TableBatchedEmbedding
+from ._experts import QuantizedExperts as QuantizedExperts
 from ._linear import QuantizedEmbedding as QuantizedEmbedding
 from ._linear import QuantizedLinear
+from ._linear import QuantizedScaledEmbedding as QuantizedScaledEmbedding
+from ._merging import with_small_changes as with_small_changes
+from ._module import QuantizedModule as QuantizedModule
+from ._module import with_weights as with_weights
 from ._norm import LayerNorm, RMSNorm
 from ._weight import QuantizedWeight
+from ._weight import as_weight as as_weight
+from ._weight import codes_of as codes_of
+from ._weight import from_codes as from_codes
 from ._weight import from_tiles as from_tiles
 from ._weight import multiply as multiply
 

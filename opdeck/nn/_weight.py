@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +17,13 @@ from opdeck.ops.quantizer import QuantizedTensor
 Parts = Sequence[Tensor]
 
 _PICKLE_VERSION = 1
-_PARTS = {"tiles": ("_packed",), "rows": ("_packed", "_grid"), "float": ("_packed",)}
+_PARTS = {
+    "tiles": ("_packed",),
+    "rows": ("_packed", "_grid"),
+    "reordered": ("_packed", "_order"),
+    "float": ("_packed",),
+}
+_READERS = {**PACKINGS, "reordered": linear.REORDERED}
 # What a write does. A VIEW is a copy of some of a weight, so a write to it would be lost. A WEIGHT
 # takes whole new values. A COPY belongs to nobody else, so it may turn into plain floats.
 VIEW, WEIGHT, COPY = "view", "weight", "copy"
@@ -34,6 +39,7 @@ class QuantizedWeight(Tensor):
     packing: str
     _packed: Tensor
     _grid: Tensor
+    _order: Tensor
     _layout: Layout
     _role: str
 
@@ -45,7 +51,7 @@ class QuantizedWeight(Tensor):
         if packing == "float":
             shape, strides = tuple(first.shape), first.stride()
         else:
-            shape, strides = (*first.shape[: -3 if packing == "tiles" else -2], *layout[:2]), None
+            shape, strides = (*first.shape[: -2 if packing == "rows" else -3], *layout[:2]), None
         self = make_wrapper(cls, shape, strides, dtype=dtype, device=first.device)
         vars(self).update(zip(_PARTS[packing], parts, strict=True))
         self.packing, self._layout, self._role = packing, layout, role
@@ -54,15 +60,18 @@ class QuantizedWeight(Tensor):
     @classmethod
     def from_float(cls, values: Tensor, bits: int = 8, group_size: int | None = None) -> Any:
         """With no `group_size`, int8 has a scale for each row and int4 one for each 32 values."""
-        return cls._fitted(values, bits, group_size, None)
+        return cls._fitted(values, bits, group_size)
 
     @classmethod
-    def _fitted(cls, values: Tensor, bits: int, group_size: int | None, moments: Any) -> Any:
+    def _fitted(cls, values: Tensor, bits: int, group_size: int | None, *options: Any) -> Any:
         _check_shape(values.shape, values.dtype)
         layout = linear.choose_layout(*values.shape[-2:], bits, group_size)  # type: ignore[call-arg]
         packing = linear.packing_for(values.device)
-        fit = partial(linear.quantize_matrix, layout=layout, packing=packing, moments=moments)
-        parts = each_matrix(fit, [values], values)
+        parts = each_matrix(
+            lambda matrix: linear.quantize_matrix(matrix, layout, packing, *options),
+            [values],
+            values,
+        )
         return cls(parts, packing, layout, values.dtype)
 
     @classmethod
@@ -74,8 +83,7 @@ class QuantizedWeight(Tensor):
         values = q.codes().to(torch.int8 if q.symmetric else torch.uint8)
         if q.symmetric and (values == -128).any():
             raise ValueError("symmetric 8-bit codes run from -127 to 127, and one is -128")
-        parts, packing = linear.pack(Codes(values, q.scale, q.offset), layout, q.device)
-        return cls(parts, packing, layout, q.dtype)
+        return from_codes(Codes(values, q.scale, q.offset), layout, q.dtype)
 
     bits = property(lambda self: self._layout.bits)
     group_size = property(lambda self: self._layout.group_size)
@@ -130,7 +138,8 @@ class QuantizedWeight(Tensor):
     def _become(self, other: "QuantizedWeight") -> None:
         """Keeps the identity, and so every tie. `swap_tensors` would refuse a compiled weight."""
         swap_implementations(self, other)
-        vars(self).pop("_grid", None)
+        for name in _PARTS[self.packing]:
+            vars(self).pop(name)
         vars(self).update(vars(other))
 
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -181,23 +190,49 @@ class QuantizedWeight(Tensor):
 
 
 def parts_of(weight: QuantizedWeight) -> tuple[Tensor, ...]:
-    return (weight._packed, weight._grid) if weight.packing == "rows" else (weight._packed,)
+    if weight.packing == "tiles":
+        return (weight._packed,)
+    return tuple(getattr(weight, name) for name in _PARTS[weight.packing])
+
+
+def from_codes(
+    codes: Codes, layout: Layout, dtype: torch.dtype, order: Tensor | None = None
+) -> QuantizedWeight:
+    """`order` gives the matrix's column for each column of the codes."""
+    if order is None:
+        return QuantizedWeight(*linear.pack(codes, layout, codes.values.device), layout, dtype)
+    return QuantizedWeight(
+        [*linear.REORDERED.pack(codes, layout), order], "reordered", layout, dtype
+    )
+
+
+def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
+    """A matrix's codes, and their order as `from_codes` takes it."""
+    codes = _READERS[weight.packing].unpack(*parts_of(weight), weight._layout)
+    return codes, vars(weight).get("_order")
+
+
+def as_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+    """A result of torch's operators, fit to be a parameter. It shares the codes."""
+    if weight.packing == "float":
+        return weight.dequantize(dtype)
+    return QuantizedWeight(parts_of(weight), weight.packing, weight._layout, dtype)
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     if weight.packing == "float":
         return torch.nn.functional.linear(x, weight, bias)
-    return PACKINGS[weight.packing].linear(x, *parts_of(weight), bias, *weight._layout)
+    return _READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight._layout)
 
 
 def look_up(weight: QuantizedWeight, indices: Tensor) -> Tensor:
-    return PACKINGS[weight.packing].rows(*parts_of(weight), indices, weight.dtype, *weight._layout)
+    return _READERS[weight.packing].rows(*parts_of(weight), indices, weight.dtype, *weight._layout)
 
 
 def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if weight.packing == "float":
         return weight._packed.to(dtype)
-    rows, layout = PACKINGS[weight.packing].rows, weight._layout
+    rows, layout = _READERS[weight.packing].rows, weight._layout
     every = torch.arange(layout.out_features, device=weight.device)
     return each_matrix(lambda *m: [rows(*m, every, dtype, *layout)], parts_of(weight), weight)[0]
 
@@ -253,7 +288,7 @@ WeightView = QuantizedWeight  # its name in the pickles of release bcdf629
 def repacked(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
     """On `device` and in its packing. It shares the parts that need no change."""
     packing, layout = weight.packing, weight._layout
-    has_codes = packing != "float" and "meta" not in (device.type, weight.device.type)
+    has_codes = packing in PACKINGS and "meta" not in (device.type, weight.device.type)
     if not has_codes or packing == linear.packing_for(device):
         return like(weight, [part.to(device) for part in parts_of(weight)], weight._role)
 

@@ -103,6 +103,11 @@ def _select(func: Any, weight: QuantizedWeight, dim: int, index: int) -> Tensor 
     return _alias(func, weight, [part[index] for part in parts_of(weight)])
 
 
+@_handles("aten::squeeze.dim")
+def _squeeze(func: Any, weight: QuantizedWeight, dim: int) -> Tensor | None:
+    return _select(func, weight, dim, 0) if weight.shape[dim] == 1 else None
+
+
 @_handles("aten::unbind.int")
 def _unbind(func: Any, weight: QuantizedWeight, dim: int = 0) -> list[Tensor]:
     return [weight.select(dim, index) for index in range(weight.shape[dim])]
@@ -130,6 +135,8 @@ def _slice(
         return None
     if axis == -3:  # some of the experts
         return _alias(func, weight, [part[start:end] for part in parts_of(weight)])
+    if weight.packing not in PACKINGS:
+        return None
     own = layout = weight._layout
     rows, columns, groups = slice(start, end), slice(None), slice(None)
     if axis == -2:
@@ -158,18 +165,38 @@ def _cat(func: Any, weights: list[Any], dim: int = 0) -> Tensor | None:
     first = weights[0]
     if len(weights) == 1:
         return first.clone()
-    if dim % 2 or not all(map(_is_matrix, weights)):
+    if (
+        dim % first.dim() != first.dim() - 2
+        or not _are_alike(weights)
+        or first.packing not in PACKINGS
+    ):
         return None
-    schemes = {
-        (w.packing, w._layout[1:], w.dtype, w.symmetric, parts_of(w)[-1].dtype) for w in weights
-    }
-    if len(schemes) > 1:
-        return None
+    if first.dim() == 3:
+        return torch.stack([torch.cat(each) for each in zip(*weights, strict=True)])
     packing = PACKINGS[first.packing]
     pieces = zip(*(packing.unpack(*parts_of(w), w._layout) for w in weights), strict=True)
     codes = Codes(*(None if each[0] is None else torch.cat(each) for each in pieces))  # type: ignore[arg-type]
     layout = Layout(len(codes.values), *first._layout[1:])
     return QuantizedWeight(packing.pack(codes, layout), first.packing, layout, first.dtype, COPY)
+
+
+@_handles("aten::stack")
+def _stack(func: Any, weights: list[Any], dim: int = 0) -> Tensor | None:
+    if dim % 3 or not _are_alike(weights) or {w.shape for w in weights} != {weights[0].shape[-2:]}:
+        return None
+    parts = [torch.stack(each) for each in zip(*map(parts_of, weights), strict=True)]
+    return like(weights[0], parts, COPY)
+
+
+def _are_alike(weights: list[Any]) -> bool:
+    """Whether they are quantized, and differ at most in their number of rows."""
+    if not all(isinstance(w, QuantizedWeight) and w.packing != "float" for w in weights):
+        return False
+    lasts = ((w, parts_of(w)[-1]) for w in weights)
+    schemes = {
+        (w.packing, w._layout[1:], w.dtype, w.shape[:-2], p.dtype, p.shape[-1]) for w, p in lasts
+    }
+    return len(schemes) == 1
 
 
 def _is_matrix(weight: Any) -> bool:

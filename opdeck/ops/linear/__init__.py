@@ -10,6 +10,7 @@ from ._operators import LinearBuilder
 from ._operators import expert_linear as expert_linear
 from ._operators import quantized_linears as quantized_linears
 from ._packings import PACKINGS as PACKINGS
+from ._packings import REORDERED as REORDERED
 from ._packings import pack as pack
 from ._packings import packing_for as packing_for
 from .reference import by_experts as by_experts

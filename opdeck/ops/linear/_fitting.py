@@ -1,5 +1,7 @@
 """Chooses the codes and scales that stand for a float weight."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,13 +10,11 @@ from opdeck.ops import quantizer
 from ._compensating import compensated, plan_compensation
 from ._layout import BLOCK, TILE, Codes, Layout
 from ._packings import PACKINGS
+from ._searching import TOP, with_offsets, with_zero_points
 
 # Weights are taken this many at a time: the work stays in cache, and needs no second float copy.
 _CHUNK = 1 << 17
 _COMPENSATED_ROWS = 256 * TILE
-_TOP = 15
-# How far int4's search moves each end of a group's range inwards, in steps.
-_TRIMS = ((0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4), (-0.3, 0.2), (0.2, -0.3), (0.8, 0.8))
 
 
 def choose_layout(out_features: int, in_features: int, bits: int, group_size: int | None) -> Layout:
@@ -30,11 +30,16 @@ def choose_layout(out_features: int, in_features: int, bits: int, group_size: in
 
 
 def quantize_matrix(
-    weight: Tensor, layout: Layout, packing: str, moments: Tensor | None = None
+    weight: Tensor,
+    layout: Layout,
+    packing: str,
+    moments: Tensor | None = None,
+    zero_points: bool = False,
 ) -> tuple[Tensor, ...]:
     """The parts of a float matrix in that packing.
 
-    `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`.
+    `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`. With
+    `zero_points`, one of each int4 group's codes stands for exactly zero.
     """
     if weight.is_meta:
         return (weight.new_empty(layout.shape, dtype=torch.uint8),)
@@ -50,7 +55,8 @@ def quantize_matrix(
         if layout.bits == 8:
             codes = _fit_int8(rows, layout.group_size)
         else:
-            codes = _fit_int4(rows, layout.group_size, importance, step)
+            search = with_zero_points if zero_points else with_offsets
+            codes = _fit_int4(rows, layout.group_size, importance, step, search)
         codes = compensated(rows, codes, layout.group_size, plan) if plan else codes
         pieces.append(PACKINGS[packing].pack(codes, layout))
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
@@ -69,53 +75,15 @@ def _fit_int8(rows: Tensor, group_size: int) -> Codes:
     return Codes(codes.to(torch.int8), scale, None)
 
 
-def _fit_int4(rows: Tensor, group_size: int, importance: Tensor, step: int) -> Codes:
+def _fit_int4(rows: Tensor, group_size: int, importance: Tensor, step: int, search: Any) -> Codes:
     def in_groups(x: Tensor) -> list[Tensor]:
         whole = x.shape[1] - x.shape[1] % group_size
         parts = (x[:, :whole].unflatten(1, (-1, group_size)), x[:, None, whole:])
         return [part for part in parts if part.numel()]
 
     weights = in_groups(importance[None])
-    grids = [torch.cat([*map(_search, in_groups(x), weights)], 1) for x in rows.split(step)]
+    grids = [torch.cat([*map(search, in_groups(x), weights)], 1) for x in rows.split(step)]
     # Codes are rounded against the scale and offset as they will be stored.
     scale, offset = torch.cat(grids).bfloat16().unbind(-1)
-    codes = quantizer.reference.round_to_codes(rows, scale, offset, None, group_size, 0, _TOP)
+    codes = quantizer.reference.round_to_codes(rows, scale, offset, None, group_size, 0, TOP)
     return Codes(codes.to(torch.uint8), scale, offset)
-
-
-def _search(groups: Tensor, weights: Tensor) -> Tensor:
-    """Each group's scale and offset, as [..., 2].
-
-    Each trial rounds to a slightly different range, then fits the best line through those codes by
-    weighted least squares. Large weights count for more, as they do in the model's output.
-    """
-    # With the group as the first dimension, sums run across vectors and not within them.
-    values = groups.movedim(-1, 0).contiguous()
-    least = values.amin(0)
-    step = (values.amax(0) - least) / _TOP
-    in_steps = (values - least) / step.where(step > 0, 1.0)
-    importance = values.abs()
-    importance += importance.mean(0) + torch.finfo(torch.float32).tiny
-    importance *= weights.movedim(-1, 0)
-    importance /= importance.sum(0)
-    mean = (importance * in_steps).sum(0)
-    weighted = importance * (in_steps - mean)
-
-    best_gain, best_slope, best_shift = (torch.full_like(step, v) for v in (0.0, 1.0, 0.0))
-    for trim in (*_TRIMS, None):
-        if trim is None:  # a last round, from the best line so far
-            codes = (in_steps - best_shift).div_(best_slope)
-        else:
-            codes = (in_steps - trim[0]).mul_(_TOP / (_TOP - sum(trim)))
-        codes.round_().clamp_(0, _TOP)
-        scratch = importance * codes
-        code_mean = scratch.sum(0)
-        variance = scratch.mul_(codes).sum(0) - code_mean.square()
-        covariance = codes.mul_(weighted).sum(0)
-        slope = covariance / variance
-        gain = slope * covariance  # the error that the line removes; NaN for a constant group
-        better = gain > best_gain
-        best_gain = gain.where(better, best_gain)
-        best_slope = slope.where(better, best_slope)
-        best_shift = (mean - slope * code_mean).where(better, best_shift)
-    return torch.stack([best_slope * step, least + best_shift * step], -1)

@@ -20,7 +20,7 @@ class Packing(NamedTuple):
     holds: Callable[[Codes, Layout], bool]  # without loss; it looks at dtypes, not at values
     pack: Callable[[Codes, Layout], tuple[Tensor, ...]]
     unpack: Callable[..., Codes]  # (*parts, layout)
-    linear: Operator  # (x, *parts, bias, *layout)
+    linear: Callable[..., Tensor]  # (x, *parts, bias, *layout)
     rows: Callable[..., Tensor]  # (*parts, indices, dtype, *layout)
 
 
@@ -89,6 +89,26 @@ _linear_on_rows = Operator(
     saves=("weight", "grid"),
     backward=_row_gradients,
     autocast=_operators.quantized_linear.autocast,
+)
+
+
+def _multiply_reordered(x: Tensor, weight: Tensor, order: Tensor, bias: Any, *layout: int) -> Any:
+    _operators.product_of(x, *layout[:2])
+    return _operators.quantized_linear(x.index_select(-1, order), weight, bias, *layout)
+
+
+def _read_reordered(weight: Tensor, order: Tensor, *rest: Any) -> Tensor:
+    return _operators.weight_rows(weight, *rest).index_select(-1, order.argsort())
+
+
+# Tiles whose column i is the matrix's column `order[i]`, for groups that are not runs of columns
+# (GPTQ's act-order). No device chooses it, and its codes are in the tiles' order.
+REORDERED = Packing(
+    _layout.fits_tiles,
+    lambda codes, layout: (_layout.to_tiles(codes, layout),),
+    lambda weight, order, layout: _layout.from_tiles(weight, layout),
+    _multiply_reordered,
+    _read_reordered,
 )
 
 PACKINGS = {

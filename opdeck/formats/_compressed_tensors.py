@@ -1,0 +1,200 @@
+"""compressed-tensors' integer layouts, which are also what opdeck saves.
+
+A weight is `(code - zero_point) * scale`. Its codes are packed into int32 words, or are one int8
+each under the parameter's own name. `{}_offset`, in place of the zero point, is opdeck's addition.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck.nn import QuantizedWeight, codes_of
+from opdeck.ops.linear import Layout
+
+from ._codes import (
+    column_order,
+    from_offsets,
+    from_zero_points,
+    pack_words,
+    require_parts,
+    unpack_words,
+)
+
+METHOD = "compressed-tensors"
+PARTS = ("{}", "{}_packed", "{}_scale", "{}_zero_point", "{}_shape", "{}_g_idx", "{}_offset")
+_PACKED, _UNPACKED = "pack-quantized", "naive-quantized"
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int | None  # None: a whole row
+    symmetric: bool
+    is_packed: bool
+
+
+def check(settings: dict[str, Any]) -> None:
+    for name in ("transform_config", "sparsity_config"):
+        if settings.get(name) and settings[name].get("format") != "dense":
+            raise ValueError(f"opdeck does not apply compressed-tensors' {name}")
+    for group in (settings.get("config_groups") or {}).values():
+        if weights := group.get("weights"):
+            format = _text(group.get("format") or settings.get("format"))
+            kind, strategy = _text(weights.get("type", "int")), _text(weights.get("strategy"))
+            if (
+                format not in (_PACKED, _UNPACKED, "int-quantized")
+                or (kind, weights.get("num_bits")) not in (("int", 2), ("int", 4), ("int", 8))
+                or strategy not in ("group", "channel", "tensor")
+            ):
+                raise ValueError(
+                    "opdeck reads compressed-tensors' 2, 4 and 8-bit integers by group, channel or "
+                    f"tensor, not {format} {kind}{weights.get('num_bits')} by {strategy}"
+                )
+
+
+def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
+    """The shapes say which of the settings' schemes a weight has. opdeck's own need no settings."""
+    require_parts(parts, "{}_scale")
+    if parts["{}_scale"].dim() == 3:
+        matrices = (
+            {n: part[at] for n, part in parts.items()} for at in range(len(parts["{}_scale"]))
+        )
+        return torch.stack([read(matrix, settings) for matrix in matrices])  # type: ignore[return-value]
+    schemes = [
+        g["weights"] for g in (settings.get("config_groups") or {}).values() if g.get("weights")
+    ]
+    codes, zero, bits = _unpacked(parts) if "{}" in parts else _packed(parts, schemes)
+    rows, width = codes.shape
+    scale = parts["{}_scale"]
+    scale = scale.reshape(1, 1).expand(rows, 1) if scale.numel() == 1 else scale
+    size, order = _group_size(width, scale.shape[-1], schemes), None
+    if "{}_g_idx" in parts and parts["{}_g_idx"].max() >= 0:  # it is -1 until it is used
+        size, order = column_order(parts["{}_g_idx"], scale.shape[-1])
+        codes = codes if order is None else codes[:, order]
+    if (shift := parts.get("{}_offset")) is None:
+        shift = torch.tensor(2 ** (bits - 1), device=codes.device) if zero is None else zero
+        shift = shift.reshape(1, 1).expand(scale.shape) if shift.numel() == 1 else shift
+    for whole in settings.get("opdeck", {}).get("ragged_group_sizes", ()):
+        if (joined := _joined((scale, shift), width, size, whole)) is not None:
+            (scale, shift), size = joined, whole
+            break
+    make = from_offsets if "{}_offset" in parts else from_zero_points
+    return make(codes, scale, shift, Layout(rows, width, bits, size), order)
+
+
+def _packed(parts: dict[str, Tensor], schemes: list[Any]) -> tuple[Tensor, Tensor | None, int]:
+    require_parts(parts, "{}_packed", "{}_shape")
+    words, (rows, width) = parts["{}_packed"], parts["{}_shape"].tolist()
+    zero, is_symmetric = parts.get("{}_zero_point"), not {"{}_zero_point", "{}_offset"} & {*parts}
+    known = [s["num_bits"] for s in schemes if s.get("symmetric", True) == is_symmetric]
+    widths = known if schemes else [8, 4, 2] if is_symmetric else [4, 8, 2]
+    fitting = [bits for bits in widths if words.shape == (rows, -(-width * bits // 32))]
+    if not fitting:
+        lack = ", with no zero point," * is_symmetric
+        raise ValueError(f"{list(words.shape)} words{lack} fit no scheme for [{rows}, {width}]")
+    bits = fitting[0]
+    if zero is not None and zero.dtype == torch.int32:
+        zero = unpack_words(zero.T, bits, rows).T
+    elif zero is not None:  # early releases did not pack them
+        zero = zero.short() + 2 ** (bits - 1)
+    return unpack_words(words, bits, width), zero, bits
+
+
+def _unpacked(parts: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, int]:
+    codes, zero = parts["{}"], parts.get("{}_zero_point")
+    if codes.dtype != torch.int8 or codes.dim() != 2:
+        raise ValueError(f"its codes are {codes.dtype} {list(codes.shape)}, not a matrix of int8")
+    is_short = zero is not None and all(t.min() >= -8 and t.max() < 8 for t in (codes, zero))
+    middle = 8 if is_short else 128
+    zero = zero if zero is None else zero.short() + middle
+    return codes.view(torch.uint8) + middle, zero, 4 if is_short else 8
+
+
+def _group_size(width: int, groups: int, schemes: list[Any]) -> int:
+    sizes = [size for scheme in schemes if (size := scheme.get("group_size") or 0) > 0]
+    ragged = [size for size in sizes if size < width and -(-width // size) == groups]
+    even = -(-width // max(groups, 1))
+    return even if even in ragged or not ragged else ragged[0]
+
+
+def _joined(grids: tuple[Tensor, ...], width: int, size: int, whole: int) -> list[Tensor] | None:
+    """The groups that `write` cut so that they divide the width, if these are such."""
+    if not width > whole > size == math.gcd(width, whole):
+        return None
+    joined = [grid[:, :: whole // size] for grid in grids]
+    again = (grid.repeat_interleave(whole // size, 1)[:, : width // size] for grid in joined)
+    return joined if all(map(torch.equal, again, grids)) else None
+
+
+def write(weight: QuantizedWeight, is_packed: bool) -> tuple[dict[str, Tensor], Scheme]:
+    """Its parts, on the CPU. A weight that has an offset or a g_idx is always packed."""
+    if weight.dim() == 3:
+        each = [write(matrix, True) for matrix in weight]
+        if len({(scheme, *parts) for parts, scheme in each}) > 1:
+            each = [_write(matrix, True, with_offsets=True) for matrix in weight]
+        return {n: torch.stack([parts[n] for parts, _ in each]) for n in each[0][0]}, each[0][1]
+    return _write(weight, is_packed, with_offsets=False)
+
+
+def _write(weight: Any, is_packed: bool, with_offsets: bool) -> tuple[dict[str, Tensor], Scheme]:
+    (codes, scale, offset), order = codes_of(weight)
+    width, bits, middle = weight.shape[1], weight.bits, 2 ** (weight.bits - 1)
+    size = weight.group_size if order is not None else math.gcd(width, weight.group_size)
+    codes, zero = codes.cpu().view(torch.uint8), None
+    groups = torch.arange(0, width, size) // weight.group_size
+    parts = {"{}_scale": (scale := scale.cpu()[:, groups])}
+    if offset is None:
+        codes = codes + middle
+    else:
+        offset = offset.cpu()[:, groups]
+        zero = (-offset.float() / scale).nan_to_num_(middle).round_().clamp_(0, 2**bits - 1)
+        if with_offsets or not torch.equal(-zero * scale, offset):
+            parts["{}_offset"], zero = offset, None
+        elif is_packed and (zero == middle).all():
+            zero = None
+    if order is not None:
+        places = order.cpu().argsort()
+        codes, parts["{}_g_idx"] = codes[:, places], (places // size).int()
+    is_symmetric = zero is None and "{}_offset" not in parts
+    if is_packed := is_packed or len(parts) > 1:
+        parts |= {"{}_packed": pack_words(codes, bits), "{}_shape": torch.tensor(weight.shape)}
+        if zero is not None:
+            parts["{}_zero_point"] = pack_words(zero.to(torch.uint8).T, bits).T
+    else:
+        parts["{}"] = (codes - middle).view(torch.int8)
+        if zero is not None:
+            parts["{}_zero_point"] = (zero - middle).to(torch.int8)
+    scheme = Scheme(bits, None if size == width else size, is_symmetric, is_packed)
+    return {name: part.contiguous() for name, part in parts.items()}, scheme
+
+
+def settings_for(targets: dict[Scheme, list[str]]) -> dict[str, Any]:
+    """The `quantization_config` of `config.json`."""
+    groups = {
+        f"group_{number}": {
+            "targets": patterns,
+            "format": _PACKED if scheme.is_packed else _UNPACKED,
+            "input_activations": None,
+            "weights": {
+                "type": "int",
+                "num_bits": scheme.bits,
+                "symmetric": scheme.symmetric,
+                "strategy": "group" if scheme.group_size else "channel",
+                "group_size": scheme.group_size,
+            },
+        }
+        for number, (scheme, patterns) in enumerate(targets.items())
+    }
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": METHOD,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [],
+    }
+
+
+def _text(value: Any) -> str:
+    return getattr(value, "value", value)

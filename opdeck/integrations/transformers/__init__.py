@@ -1,0 +1,44 @@
+"""Loads and saves quantized models through transformers. `import opdeck` installs it."""
+
+import functools
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from opdeck._optional import release_of, require
+
+if TYPE_CHECKING:
+    from ._companions import copy_companions as copy_companions
+    from ._companions import load_tokenizer as load_tokenizer
+    from ._config import QuantizationConfig as QuantizationConfig
+    from ._files import is_damaged as is_damaged
+    from ._loading import is_quantized as is_quantized
+    from ._loading import load_model as load_model
+    from ._loading import load_with as load_with
+    from ._loading import read_config as read_config
+    from ._loading import save_model as save_model
+
+_HOMES = {
+    "QuantizationConfig": "_config",
+    "is_damaged": "_files",
+    **dict.fromkeys(("copy_companions", "load_tokenizer"), "_companions"),
+    **dict.fromkeys(
+        ("is_quantized", "load_model", "load_with", "read_config", "save_model"), "_loading"
+    ),
+}
+
+
+@functools.cache
+def install() -> None:
+    if release_of(require("transformers", "transformers").__version__) >= (5,):
+        from . import _methods, _quantizer
+
+        _quantizer.register()
+        _methods.install()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "QuantizationConfig":  # its base class is transformers'
+        require("transformers", "transformers")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,135 @@
+"""Quantizes and splits a float checkpoint while transformers loads it."""
+
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.core_model_loading import ConversionOps
+
+from opdeck import inject
+from opdeck.parallel import local_slices, shard_model
+
+from ._mapped_pages import MappedPages
+
+
+class FromFloat(ConversionOps):
+    """Sees each planned tensor go by, and quantizes the modules that the earlier ones completed.
+
+    So transformers checks shapes and ties weights as for a float model. A weight that the
+    checkpoint lacks never goes by, and stays float.
+    """
+
+    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
+        self._model, self._observer = model, config._observer
+        self._is_quantizing = config.quantize is not None
+        for target, source in model.all_tied_weights_keys.items():  # tie_weights is off by now
+            owner, _, name = target.rpartition(".")
+            setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
+        self._excluded = inject.left_out(model, config.exclude if config.quantize else ())
+        kept = self._excluded | _kept_in_fp32(model)
+        self._plan = (
+            inject.plan_quantization(model, config.quantize, kept) if config.quantize else {}
+        )
+        if config.quantize and not self._plan:
+            raise ValueError("the model has no linear layer left to quantize")
+        self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+        with torch.device("cpu"):
+            shard_model(model, *config._split)
+        self._slices = local_slices(model)
+        self._quantizer = inject.Quantizer(model, self._plan)
+        self._planned_as = {  # by parameter name
+            f"{holder}.{matrix}": name
+            for name in self._plan
+            for holder in self._quantizer.holders(name)
+            for matrix in inject.matrix_names(model.get_submodule(holder))
+        }
+        modules = map(model.get_submodule, self._plan)
+        self._matrices = sum(len(inject.matrix_names(module)) for module in modules)
+        self._arrived: set[str] = set()
+        self._waiting: dict[str, None] = {}
+        self._pages, self._error = MappedPages(files), None
+
+    def leave_offloaded(self, modules: list[str]) -> None:
+        prefixes = tuple(f"{name}." if name else "" for name in modules)
+        away = {planned for name, planned in self._planned_as.items() if name.startswith(prefixes)}
+        self._planned_as = {n: p for n, p in self._planned_as.items() if p not in away}
+
+    def takes(self, name: str) -> bool:
+        return (name in self._planned_as or name in self._slices) and name not in self._arrived
+
+    def element_size(self, name: str) -> float | None:
+        if name not in self._planned_as:
+            return None
+        bits, group_size = self._plan[self._planned_as[name]]
+        return bits / 8 + (4 / group_size if group_size else 0)
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        # transformers would report an error here only as "issues during automatic conversion".
+        try:
+            self._quantize_the_ready()
+        except (TypeError, ValueError) as error:
+            self._error, self._planned_as, self._waiting = error, {}, {}  # type: ignore[assignment]
+        tensors = {
+            n: value[0] if isinstance(value, list) else value for n, value in input_dict.items()
+        }
+        for name, tensor in tensors.items():
+            self._arrived.add(name)
+            if name in self._slices and tensor.shape == self._shapes[name]:
+                _, dim, ranges = self._slices[name]
+                tensors[name] = torch.cat([tensor.narrow(dim, a, b - a) for a, b in ranges], dim)
+            if (planned := self._planned_as.get(name)) and not self._quantizer.must_wait(planned):
+                self._waiting[planned] = None
+            self._pages.count(tensor.nbytes)
+        return tensors
+
+    def _quantize_the_ready(self) -> None:
+        while name := next(filter(self._quantizer.is_ready, self._waiting), None):
+            del self._waiting[name]
+            self._quantize(self._quantizer, name)
+
+    def _quantize(self, quantizer: inject.Quantizer, name: str) -> None:
+        module = self._model.get_submodule(name)
+        floats = inject.matrices(module) if self._observer else {}
+        quantizer.quantize(name)
+        for matrix in inject.matrix_names(module):
+            getattr(module, matrix)._is_hf_initialized = True
+            if self._observer:
+                label = f"{name}.{matrix}".removesuffix(".weight")
+                self._observer(label, floats[matrix], getattr(module, matrix), self._matrices)
+
+    def finish(self) -> None:
+        if self._error:
+            raise self._error
+        model = self._model
+        # The checkpoint has had its say on ties: T5 v1.1 has a head of its own, for one.
+        names = {name.rpartition(".")[0]: planned for name, planned in self._planned_as.items()}
+        loaded = {id(model.get_parameter(name)) for name in self._arrived}
+        self._quantizer.replan({name: self._plan[planned] for name, planned in names.items()})
+        for name in sorted(names, key=lambda name: name != names[name]):
+            module = model.get_submodule(name)
+            weights = [getattr(module, matrix) for matrix in inject.matrix_names(module)]
+            if any(type(weight) is not nn.Parameter for weight in weights):
+                continue
+            if all(id(weight) in loaded and _was_loaded(weight) for weight in weights):
+                self._quantize(self._quantizer, name)
+            else:
+                self._excluded.add(module)  # it is new, and there to be trained
+        self._pages.release()
+        inject.finish(model)
+        if self._is_quantizing:
+            inject.warn_of_floats(model, self._excluded)
+
+
+def _was_loaded(weight: nn.Parameter) -> bool:
+    """One of the wrong shape was replaced, under `ignore_mismatched_sizes`."""
+    return getattr(weight, "_is_hf_initialized", False)
+
+
+def _kept_in_fp32(model: Any) -> set[nn.Module]:
+    patterns = [name.replace("*", ".*") for name in model._get_dtype_plan(model.config.dtype)]
+    return {
+        m
+        for name, m in model.named_modules()
+        if any(re.search(p, f"{name}.weight") for p in patterns)
+    }

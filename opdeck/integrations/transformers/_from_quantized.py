@@ -1,0 +1,203 @@
+"""Joins a quantized checkpoint's tensors into weights while transformers loads it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter
+
+from opdeck import inject
+from opdeck.formats import FORMATS
+from opdeck.nn import QuantizedWeight, as_weight
+
+from ._checksums import verify
+from ._description import VERSION, Notes, without_prefix
+
+
+class FromQuantized:
+    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
+        self.model, self._settings = model, config._stored
+        self._source = files[0] if len(files) == 1 else model.config.name_or_path
+        try:
+            self._notes = Notes.of(self._settings)
+            if self._notes.version != VERSION:
+                raise ValueError(
+                    f"it has format version {self._notes.version}, and this opdeck reads {VERSION}"
+                )
+            self._settings = {**self._settings, **self._notes.hidden}
+            if (method := self._settings.get("quant_method")) not in FORMATS:
+                raise ValueError(
+                    f"it was quantized by {method}, and opdeck reads {', '.join(FORMATS)}"
+                )
+            self.format = FORMATS[method]
+            self.format.check(self._settings)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self._source}: {error}") from None
+        for file in files:
+            verify(file)
+        self._unchanged = {
+            m
+            for n, m in model.named_modules()
+            if without_prefix(model, n) in self._notes.unchanged_modules
+        }
+        self._originals: dict[int, Any] = {}
+        self._transposed: set[str] = set()
+        self._error: ValueError | None = None
+
+    def leave_offloaded(self, modules: list[str]) -> None:
+        if modules:
+            raise ValueError(
+                f"{self._source}: quantized weights cannot be offloaded, as {modules[0]!r} would be"
+            )
+
+    def takes(self, name: str) -> bool:
+        return name in self._transposed
+
+    def element_size(self, name: str) -> float | None:
+        return 1.125 if self.model.get_parameter_or_buffer(name).dim() > 1 else None
+
+    def conversions(self, stock: list[Any]) -> list[Any]:
+        """The model's own, made to collect all of a weight's tensors, and one for all the rest."""
+        changed = []
+        for each in stock:
+            if not isinstance(each, WeightConverter):
+                changed.append(each)
+            elif self._notes.has_original_format:
+                sources = [source.removesuffix("$") for source in each.source_patterns]
+                is_for_weights = all(source.endswith(".weight") for source in sources)
+                changed.append(self._joining(sources, each) if is_for_weights else each)
+        return changed + [self._joining([rf"\.{name}"], None) for name in self._notes.parameters]
+
+    def _joining(self, sources: list[str], original: Any) -> Any:
+        patterns = {}
+        for index, source in enumerate(sources):
+            stem, _, name = source.rpartition(".")
+            for part in {"{}", *self.format.PARTS}:
+                patterns[f"{stem}.{part.format(name)}$"] = index, part
+        join = _Join(self, patterns, original)
+        if original is None:
+            return WeightConverter(list(patterns), f".{name}", [join])
+        converter = WeightConverter(
+            list(patterns), original._original_target_patterns.copy(), [join]
+        )
+        for scope in ("scope_prefix", "base_model_prefix"):
+            if hasattr(original, scope):
+                setattr(converter, scope, getattr(original, scope))
+        self._originals[id(converter)] = original
+        return converter
+
+    def converts_itself(self, converter: Any, dtype: torch.dtype) -> bool:
+        """Scales must keep their dtype, so the one that transformers wants is applied later."""
+        joins = [op for op in getattr(converter, "operations", ()) if isinstance(op, _Join)]
+        for join in joins:
+            join.dtype = dtype
+        return bool(joins)
+
+    def read(self, name: str, parts: dict[str, Tensor]) -> Tensor | None:
+        """None for the scales of a head whose codes are those of the embedding."""
+        given = parts.get("{}")
+        if given is not None and given.is_floating_point() and given.element_size() != 1:
+            return given
+        if parts.keys() <= {"{}_scale", "{}_zero_point"} and self._is_tied(name):
+            return None
+        if (
+            len(parts) == 1
+            and given is not None
+            and not self.model.get_parameter_or_buffer(name).is_floating_point()
+        ):
+            return given
+        return self.format.read(parts, self._settings)
+
+    def _is_tied(self, name: str) -> bool:
+        ties = self.model.all_tied_weights_keys
+        return name in ties or name in ties.values()
+
+    def placed(self, name: str, value: Tensor, dtype: Any) -> Tensor:
+        expected = self.model.get_parameter_or_buffer(name)
+        if not isinstance(value, QuantizedWeight):
+            return value.to(dtype or expected.dtype) if value.is_floating_point() else value
+        module = self.model.get_submodule(name.rpartition(".")[0])
+        if inject.is_transposed(module) and module not in self._unchanged:
+            if value.shape != expected.mT.shape:
+                raise ValueError(f"it has shape {list(value.shape)}, not {list(expected.mT.shape)}")
+            self._transposed.add(name)
+        return as_weight(value, dtype or expected.dtype)
+
+    def fail(self, name: str, error: Exception) -> None:
+        """transformers would report it only as "issues during automatic conversion"."""
+        self._error = self._error or ValueError(
+            f"{self._source}: {name} is damaged or unsupported: {error}"
+        )
+
+    def finish(self) -> None:
+        if self._error:
+            raise self._error
+        model, notes = self.model, self._notes
+        used = getattr(model, "_weight_conversions", None) or []
+        stock = [
+            each
+            for each in used
+            if not any(isinstance(op, _Join) for op in getattr(each, "operations", ()))
+        ]
+        originals = [self._originals[id(each)] for each in used if id(each) in self._originals]
+        model._weight_conversions = (
+            stock + originals if notes.has_original_format and notes.is_from_files else None
+        )
+        if str(model.config.dtype) == f"torch.{notes.dtype}":
+            for name, buffer in model.named_buffers():
+                if kind := notes.buffer_dtypes.get(without_prefix(model, name)):
+                    buffer.data = buffer.to(getattr(torch, kind))
+        inject.adopt_weights(model, self._unchanged)
+        inject.finish(model, precise_head=notes.has_precise_head)
+
+
+class _Join(ConversionOps):
+    """Makes weights of their parts, and hands them to the operations of the model's converter."""
+
+    supports_many_to_many = True
+    dtype = None
+
+    def __init__(
+        self, loader: FromQuantized, patterns: dict[str, tuple[int, str]], original: Any
+    ) -> None:
+        self._loader, self._patterns, self._original = loader, patterns, original
+
+    def __deepcopy__(self, memo: Any) -> "_Join":
+        return copy.copy(self)
+
+    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> Any:
+        try:
+            return self._convert(input_dict, full_layer_name, kwargs)
+        except (ValueError, LookupError, TypeError, RuntimeError) as error:
+            self._loader.fail(full_layer_name, error)
+            return {}
+
+    def _convert(self, given: dict[str, Any], name: str, kwargs: dict[str, Any]) -> Any:
+        by_source: dict[int, dict[str, list[Tensor]]] = {}
+        for pattern, tensors in given.items():
+            index, part = self._patterns[pattern]
+            by_source.setdefault(index, {})[part] = tensors
+        weights: dict[int, list[Any]] = {
+            index: [
+                self._loader.read(name, dict(zip(parts, each, strict=True)))
+                for each in zip(*parts.values(), strict=True)
+            ]
+            for index, parts in by_source.items()
+        }
+        if (original := self._original) is None:
+            weight = weights[0][0]
+            return {} if weight is None else {name: self._loader.placed(name, weight, self.dtype)}
+        values: Any = {original.source_patterns[index]: each for index, each in weights.items()}
+        patterns = {
+            "source_patterns": original.source_patterns,
+            "target_patterns": original.target_patterns,
+        }
+        for operation in original.operations:
+            values = operation.convert(values, full_layer_name=name, **kwargs | patterns)
+        dtype = self.dtype or self._loader.model.get_parameter_or_buffer(name).dtype
+        firsts = {key: each[0] if isinstance(each, list) else each for key, each in values.items()}
+        return {
+            k: as_weight(v, dtype) if isinstance(v, QuantizedWeight) else v.to(dtype)
+            for k, v in firsts.items()
+        }

@@ -1,0 +1,131 @@
+"""Wraps the methods of `PreTrainedModel` that would go wrong on quantized weights.
+
+A quantizer's hooks serve only the model that `from_pretrained` returned, and not its submodules or
+a model that got its weights in another way. None of them makes a save atomic.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from opdeck import inject
+from opdeck.nn import QuantizedWeight
+from opdeck.parallel import local_slices
+
+from . import _checksums
+from ._config import QuantizationConfig
+from ._encoding import attributes, encode
+from ._folder import needs_care, replacing_model
+from ._quantizer import OpdeckQuantizer
+from ._resuming import join_saved_weights
+
+
+def install() -> None:
+    for name, ours in {
+        "save_pretrained": _save_pretrained,
+        "resize_token_embeddings": _resize_token_embeddings,
+        "_load_from_state_dict": _load_from_state_dict,
+    }.items():
+        setattr(PreTrainedModel, name, _around(getattr(PreTrainedModel, name), ours))
+
+
+def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
+
+
+def has_quantized_weights(module: Any) -> bool:
+    return any(isinstance(parameter, QuantizedWeight) for parameter in module.parameters())
+
+
+def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    _, *names = inspect.signature(stock).parameters
+    options = {**dict(zip(names, args, strict=False)), **kwargs}
+    is_quantized = has_quantized_weights(model)
+    has_our_config = isinstance(
+        getattr(model.config, "quantization_config", None), QuantizationConfig
+    )
+    if "save_directory" not in options or getattr(model, "_hf_peft_config_loaded", False):
+        return stock(model, *args, **kwargs)  # which saves only the adapters
+    folder = Path(options["save_directory"])
+    if not (is_quantized or has_our_config or needs_care(folder)):
+        return stock(model, *args, **kwargs)
+    if local_slices(model):
+        raise RuntimeError(
+            "save_pretrained needs the whole model, and this rank holds only its slices"
+        )
+    if options.get("push_to_hub"):
+        raise ValueError("save this model first, and then call its push_to_hub")
+    is_main = options.get("is_main_process", True)
+    if not getattr(model, "should_save_on_this_rank", bool)(is_main):
+        return None if is_quantized else stock(model, *args, **kwargs)
+
+    quantizer, settings = None if has_our_config else getattr(model, "hf_quantizer", None), None
+    if is_quantized:
+        tensors, stored = encode(model, options.get("state_dict") or model.state_dict())
+        quantizer = _Encoded(settings := QuantizationConfig._for_stored(stored), tensors)
+        options["save_original_format"] = False  # that is done
+    try:
+        with (
+            replacing_model(folder, options.get("variant")) as draft,
+            attributes(model, hf_quantizer=quantizer),
+            attributes(
+                model.config,
+                **{"quantization_config": settings} if is_quantized or has_our_config else {},
+            ),
+        ):
+            if has_our_config and not is_quantized:
+                del model.config.quantization_config
+            stock(model, **{**options, "save_directory": draft})
+            for path in draft.glob("*.safetensors"):
+                _checksums.fill_in(path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {folder}: {error}") from None
+    if is_quantized:  # a configuration that is saved again must still describe the files
+        model.config.quantization_config = settings
+
+
+class _Encoded(OpdeckQuantizer):
+    def __init__(self, config: QuantizationConfig, tensors: dict[str, Tensor]) -> None:
+        super().__init__(config)
+        self._tensors = tensors
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        return self._tensors, dict(_checksums.BLANK)
+
+
+def _resize_token_embeddings(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The embeddings and the head become float, so that the new rows can be trained."""
+    if not has_quantized_weights(model):
+        return stock(model, *args, **kwargs)
+    sizes = inspect.signature(stock).bind(model, *args, **kwargs).arguments
+    table = model.get_input_embeddings()
+    if not sizes.get("pad_to_multiple_of") and sizes.get("new_num_tokens") in (
+        None,
+        len(table.weight),
+    ):
+        return table
+    parts = [part for part in (table, model.get_output_embeddings()) if part is not None]
+    for half in ("encoder", "decoder") if model.config.is_encoder_decoder else ():
+        parts.append(getattr(model, f"get_{half}")().get_input_embeddings())
+    weights = {id(parameter) for part in parts for parameter in part.parameters()}
+    holders = [m for m in model.modules() if weights & set(map(id, m.parameters(recurse=False)))]
+    with inject.all_or_nothing(model):
+        inject.dequantize_modules(holders, trainable=True)
+        return stock(model, *args, **kwargs)
+
+
+def _load_from_state_dict(
+    stock: Any, model: Any, state: dict[str, Tensor], prefix: str, *rest: Any
+) -> Any:
+    """`Trainer` resumes by giving a saved file's tensors to `load_state_dict`."""
+    if any(
+        name.endswith(("weight_scale", "proj_scale")) for name in state
+    ) and has_quantized_weights(model):
+        join_saved_weights(model, state, prefix)
+    return stock(model, state, prefix, *rest)

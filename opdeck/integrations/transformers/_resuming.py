@@ -1,0 +1,63 @@
+"""A saved model's tensors as the state dict of a model that is quantized already."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import (
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from opdeck.formats import compressed_tensors
+from opdeck.nn import QuantizedWeight, as_weight
+
+from ._encoding import conversions_of
+
+
+def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
+    """Changes `state` in place, and only if all of it can be read."""
+    tensors = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
+    own = dict(model.named_parameters(remove_duplicate=False))
+    sizes = {weight.group_size for weight in own.values() if isinstance(weight, QuantizedWeight)}
+    settings = {"opdeck": {"ragged_group_sizes": sorted(sizes)}}
+    for name in [key.removesuffix("_scale") for key in tensors if key.endswith("_scale")]:
+        keys = {part: part.format(name) for part in compressed_tensors.PARTS}
+        if f"{name}_scale" in own or not (name.endswith(".weight") or name in own):
+            continue
+        parts = {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
+        if parts.keys() - {"{}_scale", "{}_zero_point"}:  # a tied head has only these
+            try:
+                tensors[name] = compressed_tensors.read(parts, settings)
+            except ValueError as error:
+                raise ValueError(f"cannot load {name}: {error}") from None
+    tensors = _under_own_names(model, tensors, {*own, *dict(model.named_buffers())})
+    for target, source in model.all_tied_weights_keys.items():
+        if source in tensors and own.get(target) is own.get(source):
+            tensors.setdefault(target, tensors[source])
+    for key in [key for key in state if key.startswith(prefix)]:
+        del state[key]
+    for name, tensor in tensors.items():
+        is_quantized = isinstance(tensor, QuantizedWeight) and name in own
+        state[prefix + name] = as_weight(tensor, own[name].dtype) if is_quantized else tensor
+
+
+def _under_own_names(model: Any, tensors: dict[str, Tensor], own: set[str]) -> dict[str, Tensor]:
+    conversions = conversions_of(model)
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    renamings = [each for each in conversions if each not in converters]
+    renamed, collecting = {}, {}
+    for key in sorted(tensors, key=dot_natural_key):
+        name, pattern = (key, None) if key in own else rename_source_key(key, renamings, converters)
+        if pattern is None:
+            renamed[name] = tensors[key]
+            continue
+        if name not in collecting:
+            collecting[name] = copy.deepcopy(
+                next(c for c in converters if pattern in c.source_patterns)
+            )
+        collecting[name].add_tensor(name, key, pattern, tensors[key])
+    for name, converter in collecting.items():
+        renamed |= converter.convert(name, model=model, config=model.config)
+    return renamed
