@@ -16,10 +16,14 @@ _DECODER = {
 }
 _ENCODER = {k: v for k, v in _DECODER.items() if k != "num_key_value_heads"}
 _GEMMA = {**_DECODER, "head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 16}
+_EXPERTS = {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _FAMILIES = {
     "llama": ("LlamaForCausalLM", {**_DECODER, "tie_word_embeddings": True}),
     "mistral": ("MistralForCausalLM", {**_DECODER, "sliding_window": 4}),
     "mixtral": ("MixtralForCausalLM", {**_DECODER, "num_local_experts": 4}),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", {**_EXPERTS, "shared_expert_intermediate_size": 64}),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _EXPERTS),
+    "gpt_oss": ("GptOssForCausalLM", {**_DECODER, "num_local_experts": 4, "head_dim": 16}),
     "qwen2": ("Qwen2ForCausalLM", _DECODER),
     "gemma": ("GemmaForCausalLM", {**_DECODER, "head_dim": 16}),
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 16}),
@@ -90,13 +94,25 @@ def tiny():
     return build
 
 
+IDS = torch.randint(3, 99, (2, 9), generator=torch.Generator().manual_seed(0))
+
+
+@torch.no_grad()
+def first_output(model):
+    """The logits, or the last hidden state of a model with no head."""
+    shape = {"pixel_values": (2, 3, 16, 16), "input_features": (2, 8, 40)}.get(
+        model.main_input_name
+    )
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)) if shape else IDS
+    decoder = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    return model(x, **decoder)[0]
+
+
+@torch.no_grad()
+def error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
 @pytest.fixture
 def logits():
-    ids = torch.randint(3, 99, (2, 9), generator=torch.Generator().manual_seed(0))
-
-    @torch.no_grad()
-    def run(model):
-        decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
-        return model(ids, **decoder).logits
-
-    return run
+    return first_output

@@ -75,7 +75,7 @@ def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
     if (shift := parts.get("{}_offset")) is None:
         shift = torch.tensor(2 ** (bits - 1), device=codes.device) if zero is None else zero
         shift = shift.reshape(1, 1).expand(scale.shape) if shift.numel() == 1 else shift
-    for whole in settings.get("opdeck", {}).get("ragged_group_sizes", ()):
+    for whole in sorted(settings.get("opdeck", {}).get("ragged_group_sizes", ()), reverse=True):
         if (joined := _joined((scale, shift), width, size, whole)) is not None:
             (scale, shift), size = joined, whole
             break
@@ -165,7 +165,8 @@ def _write(weight: Any, is_packed: bool, with_offsets: bool) -> tuple[dict[str, 
         parts["{}"] = (codes - middle).view(torch.int8)
         if zero is not None:
             parts["{}_zero_point"] = (zero - middle).to(torch.int8)
-    scheme = Scheme(bits, None if size == width else size, is_symmetric, is_packed)
+    is_whole_row = size == width and size not in (32, 64, 128)  # so that layers share a scheme
+    scheme = Scheme(bits, None if is_whole_row else size, is_symmetric, is_packed)
     return {name: part.contiguous() for name, part in parts.items()}, scheme
 
 

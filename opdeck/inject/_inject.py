@@ -53,15 +53,15 @@ def inject_model(
     if quantize and any(isinstance(module, QuantizedModule) for module in model.modules()):
         raise ValueError("this model is already quantized")
     excluded, compressed = left_out(model, exclude if quantize else ()), compressed_models(model)
-    plan = plan_quantization(model, quantize, excluded) if quantize else {}
-    if quantize and not plan and not compressed:
-        raise ValueError("the model has no linear layer left to quantize")
     samples = [] if calibration is None else check_samples(calibration, quantize)
-    passes = in_passes(model, plan) if samples and plan else []
     before = None if verify is None else output_on(model, verify)
     with all_or_nothing(model):
         for part in compressed:
             take_over(part)
+        plan = plan_quantization(model, quantize, excluded) if quantize else {}
+        if quantize and not plan and not compressed:
+            raise ValueError("the model has no linear layer left to quantize")
+        passes = in_passes(model, plan) if samples and plan else []
         if injection_policy is not None or tp_size != 1:
             shard_model(model, injection_policy, tp_size)
         quantizer, rest = Quantizer(model, plan), dict(plan)
@@ -72,7 +72,8 @@ def inject_model(
             quantizer.quantize(name)
         finish(model)
         if before is not None:
-            require_agreement(before, output_on(model, verify), quantize, tolerance)
+            mode = quantize or ("int8" if compressed else None)  # inputs are rounded from now on
+            require_agreement(before, output_on(model, verify), mode, tolerance)
         if quantize:
             warn_of_floats(model, excluded)
     for part in compressed:

@@ -85,7 +85,7 @@ def test_quantized_models_stay_close(tiny, logits, family, quantize, limit):
     expected = logits(model)
     inject_model(model, quantize=quantize)
     left = [n for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D")]
-    assert left == (["lm_head"] if family == "gemma" else [])  # tied to a scaled embedding
+    assert not left and hasattr(model.get_input_embeddings(), "bits")
     assert 0 < error(logits(model), expected) < limit
     assert error(logits(model.bfloat16()), expected) < limit + 0.03
 
@@ -149,7 +149,7 @@ def test_a_failure_leaves_the_model_as_it_was(tiny, logits, failure):
         with pytest.raises(ValueError, match=r"layers\.1\.mlp\.down_proj: .* NaN"):
             inject_model(model, quantize="int8")
         last[0, 0] = kept
-    assert repr(model) == description and "save_pretrained" not in vars(model)
+    assert repr(model) == description and "generate" not in vars(model)
     assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
     assert torch.equal(logits(model), expected)
 

@@ -9,7 +9,7 @@ import torch
 from decoding import GRAPH, generate
 from torch.testing import assert_close
 
-from opdeck import inject_model, load_model
+from opdeck import inject_model
 from opdeck.inject import execution_path
 
 
@@ -29,10 +29,10 @@ def test_a_deleted_model_is_freed_without_the_collector(tiny, logits, family, jo
         gc.enable()
 
 
-def test_a_method_may_outlive_its_model(tiny, logits, tmp_path):
-    model = inject_model(tiny("llama"), quantize="int8")
-    copy.deepcopy(model).save_pretrained(tmp_path)
-    assert torch.equal(logits(load_model(tmp_path)), logits(model))
+def test_a_method_may_outlive_its_model(tiny):
+    model, ids = inject_model(tiny("llama"), quantize="int8"), torch.tensor([[5, 6]])
+    outliving = copy.deepcopy(model).generate
+    assert torch.equal(*(method(ids, max_new_tokens=3) for method in (outliving, model.generate)))
 
 
 def peak_bytes(function):

@@ -9,7 +9,7 @@ from torch import nn
 import opdeck
 from opdeck import inject_model
 from opdeck.bench.tasks import weight_bytes
-from opdeck.inject import _calibration, _quantizing
+from opdeck.inject import _calibration, _planning
 from opdeck.nn import QuantizedLinear
 
 DEEP = {"hidden_size": 256, "vocab_size": 3000, "num_hidden_layers": 4}
@@ -27,7 +27,7 @@ def bits_of_down(model):
 
 def with_the_first_releases_plan(model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_quantizing, "_with_bytes_moved", lambda model, plan, names: plan)
+        patch.setattr(_planning, "_with_bytes_moved", lambda model, plan, names: plan)
         return inject_model(copy.deepcopy(model), quantize="int4")
 
 

@@ -67,7 +67,7 @@ def test_positions_past_the_models_last_raise(tiny):
         generate(inject_model(tiny("gpt2", n_positions=16), quantize="int8"))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "mamba2"])
+@pytest.mark.parametrize("family", ["gpt_oss", "mamba2"])
 def test_another_family_runs_as_before(tiny, family):
     model = inject_model(tiny(family), quantize="int8")
     assert_as_stock_loop(model, tokens=3, path="gets no graphs")

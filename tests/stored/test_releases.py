@@ -39,11 +39,15 @@ def assert_logits(model, results, name):
     assert_close(model(results["ids"]).logits, results[name], atol=2e-3, rtol=0)
 
 
-def test_the_model_file_opens_and_is_written_the_same(folder, results, tmp_path):
+def test_the_model_file_opens_and_migrates(folder, results, tmp_path):
     model = opdeck.load_model(folder / "llama")
     assert_logits(model, results, "llama")
-    written = load_file(opdeck.save_model(model, tmp_path))
-    assert_close(written, load_file(folder / "llama/opdeck.safetensors"), rtol=0, atol=0)
+    assert opdeck.save_model(model, tmp_path).is_file()
+    state, stored = (
+        opdeck.load_model(tmp_path).state_dict(),
+        load_file(folder / "llama/opdeck.safetensors"),
+    )
+    assert_close({name: state[name] for name in stored}, stored, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -65,6 +69,12 @@ def test_a_pickled_model(results, whole, name, tmp_path):
     for each in (model, *copies):
         assert each.lm_head.weight is each.get_input_embeddings().weight
         assert_logits(each, results, name)
+
+
+def test_a_pickled_model_goes_back_to_float(results, whole):
+    model = opdeck.dequantize_model(whole["gpt2"])
+    assert type(model.transformer.h[0].mlp.c_fc).__name__ == "Conv1D"
+    assert_close(model(results["ids"]).logits, results["gpt2"], atol=1e-2, rtol=0)
 
 
 def test_a_models_state_dict(folder, results, whole):

@@ -1,4 +1,4 @@
-"""Converts a Llama model for llama.cpp, and runs that project's own benchmark programs on it."""
+"""Converts a Llama or Mixtral model for llama.cpp, and runs that project's own benchmark programs on it."""
 
 import json
 import shutil
@@ -56,6 +56,13 @@ class LlamaCpp:
         return done.stdout
 
 
+def _expert_counts(config: Any) -> dict[str, int]:
+    return {
+        "expert_count": config.num_local_experts,
+        "expert_used_count": config.num_experts_per_tok,
+    }
+
+
 def _write_gguf(model: Any, path: Path) -> None:
     gguf, config = require("gguf", "engines"), model.config
     writer = gguf.GGUFWriter(path, "llama")
@@ -68,18 +75,26 @@ def _write_gguf(model: Any, path: Path) -> None:
         "head_count": heads["q_proj"],
         "head_count_kv": heads["k_proj"],
         "layer_norm_rms_eps": config.rms_norm_eps,
-        "rope_dimension_count": config.head_dim,
+        "rope_dimension_count": config.head_dim or config.hidden_size // heads["q_proj"],
         "rope_freq_base": float(config.rope_parameters["rope_theta"]),
         "vocab_size": config.vocab_size,
         "tokenizer_model": "none",
+        **(_expert_counts(config) if config.model_type == "mixtral" else {}),
     }.items():
         getattr(writer, f"add_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         if count := heads.get(name.split(".")[-2]):  # its rotary pairs are neighbours
             weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        values = weight.detach().to(torch.float16 if weight.dim() > 1 else torch.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
+        is_half = weight.dim() > 1 and not name.endswith(".gate.weight")
+        values = weight.detach().to(torch.float16 if is_half else torch.float32)
+        if values.dim() == 3:
+            parts = ("gate", "up") if name.endswith("gate_up_proj") else ("down",)
+            for part, stack in zip(parts, values.chunk(len(parts), 1), strict=True):
+                key = f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"
+                writer.add_tensor(key, stack.contiguous().numpy())
+        else:
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

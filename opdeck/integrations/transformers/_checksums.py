@@ -6,6 +6,8 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO
 
+from ._files import is_damaged
+
 # The library writes a header before the data, so it is given a blank to be filled in.
 BLANK = {"opdeck.crc32": "0" * 8}
 _FIELD = re.compile(rb'"opdeck\.crc32":\s*"([0-9a-f]{8})"')
@@ -22,6 +24,8 @@ def fill_in(path: Path) -> None:
 
 def verify(path: str | os.PathLike[str]) -> None:
     """A file with no checksum, as after another tool has rewritten it, passes."""
+    if is_damaged(Path(path)):
+        raise ValueError(f"{path} is damaged: it is not a whole safetensors file")
     with Path(path).open("rb") as file:
         if (field := _find(file)) and _of_the_rest(file) != field[1]:
             raise ValueError(f"{path} is damaged: its tensors fail their checksum")

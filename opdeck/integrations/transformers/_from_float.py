@@ -58,9 +58,9 @@ class FromFloat(ConversionOps):
     def takes(self, name: str) -> bool:
         return (name in self._planned_as or name in self._slices) and name not in self._arrived
 
-    def element_size(self, name: str) -> float | None:
+    def element_size(self, name: str, parameter: nn.Parameter) -> float:
         if name not in self._planned_as:
-            return None
+            return parameter.element_size()
         bits, group_size = self._plan[self._planned_as[name]]
         return bits / 8 + (4 / group_size if group_size else 0)
 

@@ -54,8 +54,9 @@ class FromQuantized:
     def takes(self, name: str) -> bool:
         return name in self._transposed
 
-    def element_size(self, name: str) -> float | None:
-        return 1.125 if self.model.get_parameter_or_buffer(name).dim() > 1 else None
+    def element_size(self, name: str, parameter: Tensor) -> float:
+        """An estimate, for placing modules: int8's, which is the largest."""
+        return 1.125 if parameter.dim() > 1 else parameter.element_size()
 
     def conversions(self, stock: list[Any]) -> list[Any]:
         """The model's own, made to collect all of a weight's tensors, and one for all the rest."""

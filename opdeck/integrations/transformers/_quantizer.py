@@ -58,7 +58,9 @@ class OpdeckQuantizer(HfQuantizer):
         return self._loader is not None and self._loader.takes(param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
-        return (self._loader and self._loader.element_size(param_name)) or param.element_size()
+        return (
+            self._loader.element_size(param_name, param) if self._loader else param.element_size()
+        )
 
     def get_quantize_ops(self) -> Any:
         return self._loader

@@ -1,0 +1,91 @@
+"""Decoding a random model of Mixtral's shape, beside the stock model and llama.cpp."""
+
+import argparse
+import copy
+import statistics
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opdeck.accelerator import get_accelerator
+from opdeck.bench._rowwise import kernel_of
+from opdeck.bench._timing import race
+from opdeck.bench.engines import LlamaCpp
+from opdeck.bench.results import Case, Goal
+from opdeck.bench.tasks import quiet_transformers, weight_bytes
+from opdeck.inject import MODES, inject_model
+
+_TOKENS, _PROMPT, _ROUNDS = 64, 256, 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="race its programs too")
+
+
+def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
+    stock = _mixtral(width=128 if options.quick else 1024).to(
+        get_accelerator().current_device_name()
+    )
+    ours = {f"opdeck {mode}": inject_model(copy.deepcopy(stock), quantize=mode) for mode in MODES}
+    ids = torch.randint(stock.vocab_size, (1, _PROMPT), device=stock.device)
+    for name, model in ours.items():
+        _check(name, model, stock)
+    models = {**ours, "fp32": stock, "bf16": copy.deepcopy(stock).bfloat16()}
+
+    def timed(prompt: int, tokens: int, contenders: dict[str, Any]) -> dict[str, float]:
+        lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+        calls = {n: partial(m.generate, ids[:, :prompt], **lengths) for n, m in contenders.items()}
+        return {name: seconds / tokens for name, seconds in race(calls, options.seconds).items()}
+
+    steps = timed(1, _TOKENS, models)
+    shares = {f"{n} bytes %": 100 * weight_bytes(m) / weight_bytes(stock) for n, m in ours.items()}
+    yield Case("a token", steps, figures={**shares, "kernel": kernel_of("linear")})
+    yield Case(f"a prompt of {_PROMPT}", timed(_PROMPT, 1, models))
+    for name in ours:
+        yield Goal(
+            f"{name}: a token, against the faster float model",
+            min(steps["fp32"], steps["bf16"]) / steps[name],
+            2,
+        )
+    yield Goal("int8 bytes % of fp32", shares["opdeck int8 bytes %"], 30, at_most=True)
+
+    if options.llama_cpp:
+        with tempfile.TemporaryDirectory() as folder:
+            peer = LlamaCpp(options.llama_cpp, stock, Path(folder))
+            for mode, (name, model) in zip(MODES, ours.items(), strict=True):
+                turns = [
+                    (timed(1, _TOKENS, {name: model})[name], peer.seconds(mode, 1, 0, _TOKENS))
+                    for _ in range(_ROUNDS)
+                ]
+                medians = map(statistics.median, zip(*turns, strict=True))
+                yield Case(
+                    f"a token, {mode}", dict(zip(("opdeck", "llama.cpp"), medians, strict=True))
+                )
+
+
+def _mixtral(width: int) -> Any:
+    """At a width of 1,024, Mixtral 8x7B with a quarter of the width and an eighth of the depth."""
+    transformers = quiet_transformers()
+    config = transformers.MixtralConfig(
+        vocab_size=8000,
+        hidden_size=width,
+        intermediate_size=width * 7 // 2,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    return transformers.MixtralForCausalLM(config).eval()
+
+
+@torch.no_grad()
+def _check(name: str, model: Any, stock: Any) -> None:
+    """On fixed choices, since a random router's change with the least error."""
+    x = torch.randn(16, stock.config.hidden_size, device=stock.device)
+    shares, choices = torch.rand(16, stock.config.num_local_experts, device=stock.device).topk(2)
+    actual, expected = (m.model.layers[0].mlp.experts(x, choices, shares) for m in (model, stock))
+    if not (actual - expected).norm() <= (0.03 if "8" in name else 0.2) * expected.norm():
+        raise RuntimeError(f"{name}: the experts' values are off")

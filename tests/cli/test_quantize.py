@@ -1,0 +1,56 @@
+import re
+
+import pytest
+import torch
+import transformers
+from models import error, first_output
+from support import ROOT
+
+from opdeck import inject_model, load_model
+from opdeck.cli import main
+
+FOREIGN = ROOT / "tests/formats/foreign"
+
+
+def test_it_shows_progress_and_each_layers_size_and_error(tiny, tmp_path, capsys):
+    (stock := tiny("llama")).save_pretrained(tmp_path)
+    weight = stock.model.layers[0].mlp.up_proj.weight.detach()
+    words = [str(tmp_path), str(tmp_path / "out"), "--quantize", "int4", "--exclude", "o_proj"]
+    assert main(["quantize", *words]) == 0
+    model, said = load_model(tmp_path / "out"), capsys.readouterr()
+    expected = inject_model(stock, quantize="int4", exclude="o_proj")
+    assert torch.equal(first_output(model), first_output(expected))
+    moved = error(model.model.layers[0].mlp.up_proj.weight, weight)
+    assert re.search(rf"layers\.0\.mlp\.up_proj +96 × 64 +int4 +0\.00 +{moved:.2%}", said.out)
+    assert re.search(r"o_proj +64 × 64 +float", said.out) and "[13/13]" in said.err
+
+
+def test_a_gguf_file_is_converted_and_runs_with_its_tokenizer(tmp_path, capsys):
+    source = str(FOREIGN / "llama-Q4_0.gguf")
+    assert main(["quantize", source, str(tmp_path)]) == 0
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).vocab_size == 288
+    outputs = []
+    for model in (source, str(tmp_path)):
+        assert main(["run", model, "the text", "--max-new-tokens", "4"]) == 0
+        outputs.append(re.search("kernels: .*linear.*\n.*\noutput:.*", capsys.readouterr().out)[0])
+    assert outputs[0] == outputs[1]
+
+
+def test_a_gptq_folder_runs(tmp_path, capsys):
+    for name in ("config.json", "model.safetensors"):
+        (tmp_path / name).write_bytes((FOREIGN / "gptq-4-act-order" / name).read_bytes())
+    load = transformers.AutoTokenizer.from_pretrained
+    load(FOREIGN, gguf_file="llama-Q4_0.gguf").save_pretrained(tmp_path)
+    assert main(["run", str(tmp_path), "the text"]) == 0
+    assert "a graph" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("target", "message"), [(".", "own folder"), ("config.json", "not a folder")]
+)
+def test_a_bad_target_changes_nothing(tiny, tmp_path, capsys, target, message):
+    tiny("llama").save_pretrained(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main(["quantize", str(tmp_path), str(tmp_path / target)]) == 1
+    assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
