@@ -45,7 +45,7 @@ class GgufFile:
                 if k.startswith(f"{name}.")
             }
             rope = {key: self._read(key) for key in ROPE_TENSORS if key in self._tensors}
-            self.settings = settings_of(name, own, rope) | {
+            self.settings: Any = settings_of(name, own, rope) | {
                 "vocab_size": int(self._tensors["token_embd.weight"].shape[1]),
                 "tie_word_embeddings": "output.weight" not in self._tensors,
                 "attention_bias": "blk.0.attn_output.bias" in self._tensors,

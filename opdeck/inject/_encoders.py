@@ -37,10 +37,11 @@ def computing_padding() -> Iterator[None]:
 
 
 def speed_up_encoders(model: nn.Module) -> None:
+    verdicts: dict[Any, bool] = {}
     for module in filter(is_unpatched, model.modules()):
         family, name = family_of(module), type(module).__name__
         if family in ENCODERS and any(isinstance(m, QuantizedLinear) for m in module.modules()):
-            if name.endswith("Layer") and computes_the_same(_EncoderLayer, module):
+            if name.endswith("Layer") and computes_the_same(_EncoderLayer, module, verdicts):
                 vars(module)["forward"] = _EncoderLayer(module)
             elif name.endswith("Model") and getattr(module, "base_model", None) is module:
                 install(module, Encode)

@@ -36,13 +36,14 @@ _LAYER_PARAMETERS = {*_ATTENTION_PARAMETERS, "position_ids", "use_cache"}
 
 
 def fuse_layers(model: nn.Module) -> None:
+    verdicts: dict[Any, bool] = {}
     for module in filter(is_unpatched, model.modules()):
         known = _KNOWN.fullmatch(f"{type(module).__module__}.{type(module).__name__}")
         fusion = _FUSIONS.get(known[1]) if known else None
         if fusion and any(isinstance(m, QuantizedLinear) for m in module.modules()):
             parameters = set(inspect.signature(module.forward).parameters)
             if parameters - set(_CACHE_NAMES) == fusion.parameters and computes_the_same(
-                fusion, module
+                fusion, module, verdicts
             ):
                 vars(module)["forward"] = fusion(module)
 

@@ -34,7 +34,8 @@ class QuantizedExperts(QuantizedModule):
             y = expert_linear(x, stack._packed, choices, *stack._layout)
         else:
             product: Any = multiply if is_quantized else nn.functional.linear
-            y = by_experts(x, choices, *stack.shape[:2], lambda r, e: product(r, stack[e], None))
+            experts, width = stack.shape[:2]
+            y = by_experts(x, choices, experts, width, lambda r, e: product(r, stack[e], None))
         return y + getattr(self, f"{name}_bias")[choices] if self.has_bias else y
 
     def _activate(self, x: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ def test_everything_that_needs_no_extra_works(python, tmp_path):
 
 NEEDS = {
     "opdeck.load_model('.')": "transformers",
+    "opdeck.QuantizationConfig('int8')": "transformers",
+    "command('quantize', '.', 'saved')": "transformers",
     "opdeck.save_model(torch.nn.Linear(2, 2), 'saved')": "transformers",
     "opdeck.integrations.deepspeed.install()": "deepspeed",
     "command('run', 'distilbert/distilgpt2', 'Hello')": "transformers",
@@ -50,6 +52,7 @@ NEEDS = {
 }
 ASK = """
 import sys, torch, opdeck, opdeck.cli
+from opdeck import *
 
 def command(*words):
     assert opdeck.cli.main(words) == 1

@@ -1,4 +1,4 @@
-"""Converts a Llama or Mixtral model for llama.cpp, and runs that project's own benchmark programs on it."""
+"""Converts a Llama or a Mixtral for llama.cpp, and runs that project's own benchmarks on it."""
 
 import json
 import shutil

@@ -21,7 +21,7 @@ def install() -> None:
     for layer in (getattr(lora, name, None) for name in ("Linear", "Embedding", "ParamWrapper")):
         if layer is not None:
             layer.merge, layer.unmerge = map(_on_float_values, (layer.merge, layer.unmerge))
-    ModulesToSaveWrapper.update = _with_float_copy(ModulesToSaveWrapper.update)  # type: ignore[method-assign]
+    ModulesToSaveWrapper.update = _with_float_copy(ModulesToSaveWrapper.update)
 
 
 def _on_float_values(method: Callable[..., None]) -> Callable[..., None]:

@@ -1,7 +1,7 @@
 """Loads and saves quantized models through transformers. `import opdeck` installs it."""
 
 import functools
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from opdeck._optional import release_of, require
@@ -39,6 +39,7 @@ def install() -> None:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "QuantizationConfig":  # its base class is transformers'
-        require("transformers", "transformers")
+    if name == "QuantizationConfig" and not importlib.util.find_spec("transformers"):
+        # Its base class is missing, which `from opdeck import *` must survive.
+        return lambda *args, **kwargs: require("transformers", "transformers")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -36,7 +36,7 @@ class FromFloat(ConversionOps):
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
         with torch.device("cpu"):
             shard_model(model, *config._split)
-        self._slices = local_slices(model)
+        self._slices: dict[str, Any] = local_slices(model)
         self._quantizer = inject.Quantizer(model, self._plan)
         self._planned_as = {  # by parameter name
             f"{holder}.{matrix}": name

@@ -157,7 +157,7 @@ class _Join(ConversionOps):
     """Makes weights of their parts, and hands them to the operations of the model's converter."""
 
     supports_many_to_many = True
-    dtype = None
+    dtype: torch.dtype | None = None
 
     def __init__(
         self, loader: FromQuantized, patterns: dict[str, tuple[int, str]], original: Any

@@ -180,7 +180,7 @@ def _state(file: Any, model_class: Any, config: Any, stored: Any) -> dict[str, T
     }
     stored["opdeck"].update(dtype=file.manifest["dtype"], buffer_dtypes=rounded)
     layers = {n: m for n, m in model.named_modules() if getattr(m, "weight", None) is not None}
-    return file.state({name: inject.matrices(m)["weight"].shape for name, m in layers.items()})  # type: ignore[misc]
+    return file.state({name: inject.matrices(m)["weight"].shape for name, m in layers.items()})
 
 
 def _check_report(source: Any, report: dict[str, Any]) -> None:

@@ -39,8 +39,9 @@ def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
     for key in [key for key in state if key.startswith(prefix)]:
         del state[key]
     for name, tensor in tensors.items():
-        is_quantized = isinstance(tensor, QuantizedWeight) and name in own
-        state[prefix + name] = as_weight(tensor, own[name].dtype) if is_quantized else tensor
+        if isinstance(tensor, QuantizedWeight) and name in own:
+            tensor = as_weight(tensor, own[name].dtype)
+        state[prefix + name] = tensor
 
 
 def _under_own_names(model: Any, tensors: dict[str, Tensor], own: set[str]) -> dict[str, Tensor]:

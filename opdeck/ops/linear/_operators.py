@@ -37,7 +37,7 @@ def _check_layer(
     check_shape(bias, (rows,), "bias")
 
 
-def product_of(x: Tensor, out_features: int, in_features: int, name: str = "x") -> Output:
+def product_of(x: Tensor, out_features: int, in_features: int, *, name: str = "x") -> Output:
     check_rows(x, name)
     fits = x.shape[-1] == in_features
     require(fits, name, " must end in ", in_features, " features, not ", x.shape)
@@ -68,7 +68,7 @@ def _rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int) -> 
 
 def _transposed(grad: Tensor, weight: Tensor, *layout: int) -> Output:
     _check_layer(weight, None, Layout(*layout))
-    return product_of(grad, layout[1], layout[0], "grad")
+    return product_of(grad, layout[1], layout[0], name="grad")
 
 
 def _by_experts(x: Tensor, weight: Tensor, choices: Tensor, *layout: int) -> Output:

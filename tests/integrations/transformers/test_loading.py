@@ -173,5 +173,6 @@ def test_importing_opdeck_is_enough(llama, tmp_path, first):
         sys.modules["compressed_tensors"] = None
         {first}
         import opdeck, transformers
-        assert transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r}).lm_head.bits == 8
+        model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
+        assert model.lm_head.bits == 8
     """)
