@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
 
     settings = {"quantize": options.quantize, "tp_size": ranks}
-    if files.is_quantized(source) or source.lower().endswith(".gguf"):  # there is no stock model
+    if files.find_gguf(source) or files.is_quantized(source):  # there is no stock model
         models = [opdeck.load_model(source, **settings).to(device)]
     else:
         stock = task.load_stock().to(device)

@@ -128,3 +128,21 @@ def test_a_bad_float_checkpoint_is_refused_by_name(tiny, tmp_path):
 def test_a_quantized_file_is_not_quantized_again():
     with pytest.raises(ValueError, match="already quantized to int4"):
         load_model(FIXTURE, quantize="int8")
+
+
+@pytest.mark.parametrize("name", ["AutoModelForCausalLM", "AutoModel", "LlamaModel"])
+@pytest.mark.filterwarnings("ignore:.*does not use")
+def test_another_model_class(tiny, tmp_path, name):
+    import transformers
+
+    tiny("llama").save_pretrained(tmp_path)
+    gguf = Path(__file__).with_name("foreign") / "llama-Q4_0.gguf"
+    for source in (tmp_path, FIXTURE.parent.parent / "stored/bcdf629/llama", gguf):
+        options = {"quantize": "int8"} if source == tmp_path else {}
+        model, whole = (
+            load_model(source, model_class=c, **options)
+            for c in (getattr(transformers, name), None)
+        )
+        assert hasattr(model, "lm_head") == ("Causal" in name)
+        outputs = [each.base_model(torch.tensor([[5, 6]]))[0] for each in (model, whole)]
+        assert torch.equal(*outputs)

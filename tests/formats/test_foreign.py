@@ -11,7 +11,7 @@ import torch
 import transformers
 from models import IDS, error, first_output
 from safetensors.torch import load_file, save_file
-from support import native_only, operators
+from support import native_only, operators, run_python
 
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.nn import QuantizedLinear
@@ -147,3 +147,23 @@ def test_a_damaged_layer_is_refused_by_name(tmp_path, name, part, change, messag
     save_file(tensors | ({key: change(tensor)} if change else {}), path)
     with pytest.raises(ValueError, match=rf"model\.safetensors: .*up_proj.*{message}"):
         load_model(path.parent)
+
+
+def test_every_kind_of_weight_on_another_device(tiny, tmp_path):
+    inject_model(tiny("mixtral"), quantize="int4").save_pretrained(tmp_path / "mixtral")
+    run_python(
+        """
+        import sys, torch, opdeck
+
+        ids = torch.tensor([[5, 6, 7]])
+        for source in sys.argv[2:]:
+            model = opdeck.load_model(source)
+            expected = model(ids).logits
+            torch.testing.assert_close(model.to("sim")(ids.to("sim")).logits.cpu(), expected, atol=0.03, rtol=0)
+            model.generate(ids.to("sim"), min_new_tokens=10, max_new_tokens=10)
+            model.save_pretrained(sys.argv[1])
+            assert torch.equal(opdeck.load_model(sys.argv[1])(ids).logits, expected)
+        """,
+        *(tmp_path / "saved", tmp_path / "mixtral", FOLDER / "gptq-4-act-order", FOLDER / "awq"),
+        DS_ACCELERATOR="sim",
+    )

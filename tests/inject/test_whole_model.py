@@ -84,3 +84,16 @@ def test_one_warning_for_floats_that_nobody_chose():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         inject_model(model(), quantize="int8", exclude=["0", "1"])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_compiled_experts(tiny, grad):
+    torch.compiler.reset()
+    experts = inject_model(tiny("mixtral"), quantize="int8").model.layers[0].mlp.experts
+    x, (shares, choices) = torch.randn(5, 64, requires_grad=True), torch.rand(5, 4).topk(2)
+    compiled = torch.compile(experts, backend="aot_eager", fullgraph=not grad)
+    with torch.set_grad_enabled(grad):
+        results = [each(x, choices, shares) for each in (compiled, experts)]
+    torch.testing.assert_close(*results)
+    if grad:
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))

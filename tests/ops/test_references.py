@@ -219,12 +219,17 @@ def weight_rows(weight, indices, dtype, out_features, in_features, bits, group_s
     for row in indices.flatten().tolist():
         for column in range(in_features):
             group, at = stored[row // 16][column // group_size], column % group_size
-            header, block = bytes(group[row % 16 * 4 :][:4]), 64 + at // 32 * 64 * bits
+            headers = len(group) - -(-group_size // 32) * 64 * bits
+            header, block = bytes(group[row % 16 * 4 :][:4]), headers + at // 32 * 64 * bits
             byte = group[block + at % (4 * bits) // 4 * 64 + row % 16 * 4 + at % 4]
             if bits == 8:
                 values.append(f32(byte - 256 * (byte > 127)) * f32(*struct.unpack("<f", header)))
             else:
                 scale, offset = struct.unpack("<2f", b"\0\0" + header[:2] + b"\0\0" + header[2:])
+                if headers == 128:
+                    scale, offset = struct.unpack(
+                        "<2f", header + bytes(group[64 + row % 16 * 4 :][:4])
+                    )
                 values.append(f32(byte >> at % 32 // 16 * 4 & 15) * f32(scale) + f32(offset))
     return torch.tensor(np.array(values, dtype=f32)).to(dtype).view(*indices.shape, in_features)
 
@@ -233,6 +238,16 @@ def quantized_linear(x, weight, bias, *layout):
     matrix = weight_rows(weight, torch.arange(layout[0]), torch.float64, *layout)
     rounded = [fake_quantize(part.float(), None, 8, 32, True) for part in x.split(layout[3], -1)]
     return F.linear(torch.cat(rounded, -1).double(), matrix, *doubled(bias))
+
+
+def transposed_linear(grad, weight, *layout):
+    return grad.double() @ weight_rows(weight, torch.arange(layout[0]), torch.float64, *layout)
+
+
+def expert_linear(x, weight, choices, *layout):
+    every = torch.stack([quantized_linear(x, matrix, None, *layout) for matrix in weight], -1)
+    chosen = F.one_hot(choices, len(weight)).unsqueeze(2)
+    return (every * chosen).sum(-1)
 
 
 def quantized_linears(x, weights, biases, sizes, *format):

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ._companions import copy_companions as copy_companions
     from ._companions import load_tokenizer as load_tokenizer
     from ._config import QuantizationConfig as QuantizationConfig
+    from ._files import find_gguf as find_gguf
     from ._files import is_damaged as is_damaged
     from ._loading import is_quantized as is_quantized
     from ._loading import load_model as load_model
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "QuantizationConfig": "_config",
-    "is_damaged": "_files",
+    **dict.fromkeys(("find_gguf", "is_damaged"), "_files"),
     **dict.fromkeys(("copy_companions", "load_tokenizer"), "_companions"),
     **dict.fromkeys(
         ("is_quantized", "load_model", "load_with", "read_config", "save_model"), "_loading"

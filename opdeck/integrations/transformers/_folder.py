@@ -5,10 +5,9 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from opdeck.formats import FILE_NAME
 
@@ -18,7 +17,7 @@ _INTERRUPTED = "A save of this model was interrupted. Save it again.\n"
 
 def needs_care(folder: Path) -> bool:
     """Whether files of ours are there, which transformers' own saving would leave."""
-    if (folder / FILE_NAME).exists() or (folder / _DRAFT).exists():
+    if (folder / FILE_NAME).exists() or any(folder.glob(f"{_DRAFT}*")):
         return True
     with contextlib.suppress(OSError, ValueError, AttributeError):
         return "opdeck" in (
@@ -31,17 +30,26 @@ def needs_care(folder: Path) -> bool:
 def replacing_model(folder: Path, variant: str | None) -> Iterator[Path]:
     """An empty folder, whose files take the place of the model's once the block ends well."""
     folder.mkdir(parents=True, exist_ok=True)
-    draft, lock = folder / _DRAFT, folder / f"{_DRAFT}.lock"
-    with filelock.FileLock(lock):
-        try:
-            shutil.rmtree(draft, ignore_errors=True)  # a killed save's
-            draft.mkdir()
-            yield draft
-            _publish(draft, folder, variant)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                lock.unlink()
+    with _locked(folder) as is_alone:
+        for left in folder.glob(f"{_DRAFT}*") if is_alone else ():  # by a save that was killed
+            shutil.rmtree(left, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as draft:
+            yield Path(draft)
+            _publish(Path(draft), folder, variant)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """The folder itself, where the system can: a lock file would stay in it."""
+    with contextlib.ExitStack() as stack:
+        is_locked = False
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            is_locked = True
+        yield is_locked
 
 
 def _publish(draft: Path, folder: Path, variant: str | None) -> None:

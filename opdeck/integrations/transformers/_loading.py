@@ -1,5 +1,6 @@
 """`load_model` and `save_model`: transformers' own loading and saving, for more kinds of file."""
 
+import copy
 import json
 import os
 import warnings
@@ -73,7 +74,7 @@ def load_with(
         raise ValueError(
             f"{source} is already quantized; exclude or tp_size needs the float checkpoint"
         )
-    model_class = model_class or _architecture(config)
+    model_class = _architecture(config, model_class)
     from ._config import QuantizationConfig
 
     options: dict[str, Any] = {
@@ -163,16 +164,20 @@ def _stored_settings(source: str, config: Any, file: Any) -> dict[str, Any] | No
     return settings
 
 
-def _architecture(config: Any) -> Any:
+def _architecture(config: Any, chosen: Any) -> Any:
     names = config.architectures
-    if model_class := getattr(_transformers(), names[0] if names else "", None):
+    if chosen is not None and not hasattr(chosen, "_from_config"):  # an Auto class needs a path
+        with torch.device("meta"):
+            return type(chosen.from_config(copy.deepcopy(config)))
+    if model_class := chosen or getattr(_transformers(), names[0] if names else "", None):
         return model_class
     raise ValueError(f"transformers has no architecture among {names}: pass model_class")
 
 
 def _state(file: Any, model_class: Any, config: Any, stored: Any) -> dict[str, Tensor]:
     with torch.device("meta"):
-        model = (getattr(model_class, "_from_config", None) or model_class.from_config)(config)
+        stored_class = getattr(_transformers(), config.architectures[0], model_class)
+        model = stored_class._from_config(copy.deepcopy(config))
     if isinstance(file, GgufFile):
         return file.state(dict(model.named_parameters(remove_duplicate=False)))
     rounded = {

@@ -4,9 +4,12 @@ A quantizer's hooks serve only the model that `from_pretrained` returned, and no
 a model that got its weights in another way. None of them makes a save atomic.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import os
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +64,10 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         )
     if options.get("push_to_hub"):
         raise ValueError("save this model first, and then call its push_to_hub")
-    is_main = options.get("is_main_process", True)
-    if not getattr(model, "should_save_on_this_rank", bool)(is_main):
+    if not options.get("is_main_process", True):
         return None if is_quantized else stock(model, *args, **kwargs)
+    if not (is_quantized or getattr(model, "should_save_on_this_rank", bool)(True)):
+        return stock(model, *args, **kwargs)
 
     quantizer, settings = None if has_our_config else getattr(model, "hf_quantizer", None), None
     if is_quantized:
@@ -72,8 +76,10 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         options["save_original_format"] = False  # that is done
     try:
         with (
+            _without_importing_deepspeed(),
             replacing_model(folder, options.get("variant")) as draft,
-            attributes(model, hf_quantizer=quantizer),
+            # Any rank may save a quantized model, which each holds whole.
+            attributes(model, hf_quantizer=quantizer, should_save_on_this_rank=bool),
             attributes(
                 model.config,
                 **{"quantization_config": settings} if is_quantized or has_our_config else {},
@@ -88,6 +94,19 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         raise OSError(f"cannot write {folder}: {error}") from None
     if is_quantized:  # a configuration that is saved again must still describe the files
         model.config.quantization_config = settings
+
+
+@contextlib.contextmanager
+def _without_importing_deepspeed() -> Iterator[None]:
+    """accelerate would, to unwrap the model, and DeepSpeed refuses our names in DS_ACCELERATOR."""
+    is_needed = os.environ.get("DS_ACCELERATOR") and "deepspeed" not in sys.modules
+    if is_needed:
+        sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if is_needed:
+            sys.modules.pop("deepspeed", None)
 
 
 class _Encoded(OpdeckQuantizer):

@@ -15,6 +15,7 @@ from opdeck._steps import Step, run_steps
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import tensor_handles, without_autocast
 from opdeck.op_builder import replayable_library
+from opdeck.op_builder.checks import PREFIX, refusal
 
 from ._boxing import encode
 from ._buffers import assign_buffers, is_plain
@@ -61,6 +62,14 @@ class Program:
         self._bind()
 
     def __call__(self) -> None:
+        try:
+            self._run()
+        except RuntimeError as error:  # a refusal gets the type that it has outside a graph
+            if str(error).startswith(PREFIX):
+                raise refusal(error) from None
+            raise
+
+    def _run(self) -> None:
         run, count = self._library.opdeck_run, len(self.steps)
         with self._one_at_a_time, torch.inference_mode(), without_autocast():
             at = run(self._handle, 0)

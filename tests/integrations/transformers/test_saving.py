@@ -19,6 +19,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.nn import QuantizedLinear, QuantizedWeight
 from opdeck.ops import quantize
+from opdeck.testing import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
 load = AutoModelForCausalLM.from_pretrained
@@ -237,3 +238,15 @@ def test_dequantizing_gives_an_ordinary_model(tiny, tmp_path, family):
         first_output(type(stock).from_pretrained(tmp_path)), first_output(model)
     )
     assert first_output(inject_model(model.half(), quantize="int4")).isfinite().all()
+
+
+def save_on_every_rank(model, folder):
+    for target in (folder / str(torch.distributed.get_rank()), *[folder / "shared"] * 3):
+        model.save_pretrained(target)
+
+
+def test_any_rank_may_save_even_into_one_folder(int8, tmp_path):
+    run_on_ranks(save_on_every_rank, 2, model := int8(), tmp_path)
+    assert names(tmp_path / "shared") == names(tmp_path / "1")
+    for name in ("shared", "1"):
+        assert_reopens(tmp_path / name, model)
