@@ -24,6 +24,19 @@ _FAMILIES = {
     "qwen2_moe": ("Qwen2MoeForCausalLM", {**_EXPERTS, "shared_expert_intermediate_size": 64}),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _EXPERTS),
     "gpt_oss": ("GptOssForCausalLM", {**_DECODER, "num_local_experts": 4, "head_dim": 16}),
+    "granitemoe": ("GraniteMoeForCausalLM", {**_DECODER, "num_local_experts": 4}),
+    "falcon_mamba": (
+        "FalconMambaForCausalLM",
+        {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1},
+    ),
+    "youtu": (
+        "YoutuForCausalLM",
+        {**_DECODER, "num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 32},
+    ),
+    "llama4": (
+        "Llama4ForCausalLM",
+        {**_DECODER, "num_local_experts": 2, "intermediate_size_mlp": 64, "head_dim": 16},
+    ),
     "qwen2": ("Qwen2ForCausalLM", _DECODER),
     "gemma": ("GemmaForCausalLM", {**_DECODER, "head_dim": 16}),
     "qwen3": ("Qwen3ForCausalLM", {**_DECODER, "head_dim": 16}),

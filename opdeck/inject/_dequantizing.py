@@ -61,5 +61,4 @@ def forget_quantizer(model: nn.Module) -> None:
     for name in ("hf_quantizer", "is_quantized", "quantization_method"):
         vars(model).pop(name, None)
     for module in model.modules():
-        for name in ("quantization_config", "_is_quantized"):
-            getattr(vars(module).get("config"), "__dict__", {}).pop(name, None)
+        getattr(vars(module).get("config"), "__dict__", {}).pop("quantization_config", None)

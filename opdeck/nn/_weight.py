@@ -55,6 +55,8 @@ class QuantizedWeight(Tensor):
         self = make_wrapper(cls, shape, strides, dtype=dtype, device=first.device)
         vars(self).update(zip(_PARTS[packing], parts, strict=True))
         self.packing, self._layout, self._role = packing, layout, role
+        if role == VIEW:  # some of transformers' models zero a padding row even after loading it
+            vars(self)["_is_hf_initialized"] = True
         return self
 
     @classmethod

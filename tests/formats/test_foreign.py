@@ -159,7 +159,8 @@ def test_every_kind_of_weight_on_another_device(tiny, tmp_path):
         for source in sys.argv[2:]:
             model = opdeck.load_model(source)
             expected = model(ids).logits
-            torch.testing.assert_close(model.to("sim")(ids.to("sim")).logits.cpu(), expected, atol=0.03, rtol=0)
+            there = model.to("sim")(ids.to("sim")).logits.cpu()
+            torch.testing.assert_close(there, expected, atol=0.03, rtol=0)
             model.generate(ids.to("sim"), min_new_tokens=10, max_new_tokens=10)
             model.save_pretrained(sys.argv[1])
             assert torch.equal(opdeck.load_model(sys.argv[1])(ids).logits, expected)

@@ -7,8 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.quantizers import base
 
 from opdeck import inject
 from opdeck.formats import compressed_tensors
@@ -30,8 +36,7 @@ def encode(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dic
     # transformers initialises an embedding through its `weight`, which packed codes would lack.
     tables = {tied_to.get(n, n) for n, owner in owners.items() if isinstance(owner, nn.Embedding)}
     notes, conversions = _notes(model, weights, owners), conversions_of(model)
-    obstacle = _obstacle(model, owners, conversions, floats)
-    if obstacle:
+    if obstacle := _obstacle(model, owners, conversions, floats):
         notes.has_original_format = False
         conversions = [each for each in conversions if not isinstance(each, WeightConverter)]
 
@@ -39,9 +44,11 @@ def encode(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dic
         tensors = revert_weight_conversion(model, floats)
         stored = revert_weight_conversion(model, dict(weights))
     own_names = {id(weight): name for name, weight in weights.items()}
+    renamings = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)]
     schemes = {}
     for key, weight in stored.items():
-        name = own_names.get(id(weight), key)
+        if (name := own_names.get(id(weight), key)) in weights:
+            key = _loadable_key(model, renamings, key, name)
         if not isinstance(weight := as_weight(weight, weight.dtype), QuantizedWeight):
             tensors[key] = weight
             continue
@@ -56,6 +63,15 @@ def encode(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dic
     if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
         obstacle = obstacle or "experts of several schemes"
     return tensors, describe(model, schemes, notes, obstacle)
+
+
+def _loadable_key(model: Any, renamings: list[Any], reverted: str, own: str) -> str:
+    """A renaming that spells a weight's whole name out does not apply to the weight's parts."""
+    for key in (reverted, own):
+        loaded_as = rename_source_key(f"{key}_scale", renamings, [])[0]
+        if without_prefix(model, loaded_as) == without_prefix(model, f"{own}_scale"):
+            return key
+    raise ValueError(f"cannot save {own}: transformers would load it under another name")
 
 
 def _declared_ties(model: Any, weights: dict[str, Any]) -> dict[str, str]:
@@ -89,6 +105,9 @@ def _obstacle(
         return "converted tensors"
     if converters and any(".experts." in name for name in floats):
         return "some experts in float"
+    replaced = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
+    if kinds := {type(module).__name__ for module in model.modules()} & replaced.keys():
+        return min(kinds)
     for name, module in owners.items():
         if (
             "nf" in vars(module)

@@ -77,6 +77,8 @@ class OpdeckQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loader, self._loader = self._loader, None
         self.quantization_config._observer = None
+        for module in model.modules():  # a few models compute otherwise when they see this
+            getattr(vars(module).get("config"), "__dict__", {}).pop("_is_quantized", None)
         loader.finish()
         return model
 

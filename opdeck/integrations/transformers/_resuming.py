@@ -24,7 +24,7 @@ def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
     settings = {"opdeck": {"ragged_group_sizes": sorted(sizes)}}
     for name in [key.removesuffix("_scale") for key in tensors if key.endswith("_scale")]:
         keys = {part: part.format(name) for part in compressed_tensors.PARTS}
-        if f"{name}_scale" in own or not (name.endswith(".weight") or name in own):
+        if f"{name}_scale" in own or not (name.endswith(".weight") or f"{name}_packed" in tensors):
             continue
         parts = {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
         if parts.keys() - {"{}_scale", "{}_zero_point"}:  # a tied head has only these
@@ -32,7 +32,7 @@ def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
                 tensors[name] = compressed_tensors.read(parts, settings)
             except ValueError as error:
                 raise ValueError(f"cannot load {name}: {error}") from None
-    tensors = _under_own_names(model, tensors, {*own, *dict(model.named_buffers())})
+    tensors = _under_own_names(model, tensors, own | dict(model.named_buffers()))
     for target, source in model.all_tied_weights_keys.items():
         if source in tensors and own.get(target) is own.get(source):
             tensors.setdefault(target, tensors[source])
@@ -44,13 +44,20 @@ def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
         state[prefix + name] = tensor
 
 
-def _under_own_names(model: Any, tensors: dict[str, Tensor], own: set[str]) -> dict[str, Tensor]:
+def _under_own_names(
+    model: Any, tensors: dict[str, Tensor], own: dict[str, Tensor]
+) -> dict[str, Tensor]:
     conversions = conversions_of(model)
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     renamings = [each for each in conversions if each not in converters]
     renamed, collecting = {}, {}
     for key in sorted(tensors, key=dot_natural_key):
-        name, pattern = (key, None) if key in own else rename_source_key(key, renamings, converters)
+        name, pattern = key, None
+        for applying in ([], converters):  # a folder may have been saved without the converters
+            if name not in own:
+                name, pattern = rename_source_key(
+                    key, renamings, applying, model.base_model_prefix, own
+                )
         if pattern is None:
             renamed[name] = tensors[key]
             continue

@@ -56,6 +56,22 @@ def test_it_reopens_and_saves_again(tiny, tmp_path, family, mode):
     assert_reopens(tmp_path, model)
 
 
+@pytest.mark.parametrize(
+    "family",
+    [
+        "granitemoe",  # renames its experts by their whole names
+        "youtu",  # zeroes a row of its embedding after loading
+        "falcon_mamba",  # computes otherwise if its configuration says that it is quantized
+    ],
+)
+def test_models_that_load_in_their_own_way(tiny, tmp_path, family):
+    model, other = (inject_model(tiny(family), quantize="int8") for _ in range(2))
+    model.save_pretrained(tmp_path)
+    assert_reopens(tmp_path, model)
+    other.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(first_output(other), first_output(model))
+
+
 @pytest.mark.parametrize("mode", ["int8", "int4"])
 def test_widths_that_no_group_divides(tiny, tmp_path, mode):
     model = inject_model(tiny("llama", hidden_size=72, intermediate_size=101), quantize=mode)
