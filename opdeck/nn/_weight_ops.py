@@ -103,9 +103,10 @@ def _select(func: Any, weight: QuantizedWeight, dim: int, index: int) -> Tensor 
     return _alias(func, weight, [part[index] for part in parts_of(weight)])
 
 
-@_handles("aten::squeeze.dim")
-def _squeeze(func: Any, weight: QuantizedWeight, dim: int) -> Tensor | None:
-    return _select(func, weight, dim, 0) if weight.shape[dim] == 1 else None
+@_handles("aten::squeeze", "aten::squeeze.dim")
+def _squeeze(func: Any, weight: QuantizedWeight, *dim: int) -> Tensor | None:
+    left = func(torch.empty(weight.shape, device="meta"), *dim).shape
+    return _select(func, weight, 0, 0) if weight.shape == (1, *left) else None
 
 
 @_handles("aten::unbind.int")

@@ -4,7 +4,9 @@ import functools
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from opdeck._optional import release_of, require
+from opdeck._optional import require
+
+from . import _release
 
 if TYPE_CHECKING:
     from ._companions import copy_companions as copy_companions
@@ -30,7 +32,9 @@ _HOMES = {
 
 @functools.cache
 def install() -> None:
-    if release_of(require("transformers", "transformers").__version__) >= (5,):
+    if _release.is_too_old():
+        _release.refuse_to_save()
+    else:
         from . import _methods, _quantizer
 
         _quantizer.register()

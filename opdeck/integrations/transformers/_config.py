@@ -8,6 +8,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from opdeck.inject import MODES
 
+from ._release import recent_transformers
+
 METHOD = "opdeck"
 
 
@@ -24,6 +26,7 @@ class QuantizationConfig(QuantizationConfigMixin):
     _observer: Any = None
 
     def __init__(self, quantize: str = "int8", exclude: str | Iterable[str] = ()) -> None:
+        recent_transformers()
         if quantize not in tuple(MODES):
             raise ValueError(f"quantize must be 'int8' or 'int4', not {quantize!r}")
         self.quant_method = METHOD

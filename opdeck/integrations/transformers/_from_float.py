@@ -1,6 +1,5 @@
 """Quantizes and splits a float checkpoint while transformers loads it."""
 
-import re
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from transformers.core_model_loading import ConversionOps
 from opdeck import inject
 from opdeck.parallel import local_slices, shard_model
 
+from ._expected import Expected
 from ._mapped_pages import MappedPages
 
 
@@ -27,7 +27,10 @@ class FromFloat(ConversionOps):
             owner, _, name = target.rpartition(".")
             setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
         self._excluded = inject.left_out(model, config.exclude if config.quantize else ())
-        kept = self._excluded | _kept_in_fp32(model)
+        is_kept = Expected(model).is_kept_in_fp32
+        kept = self._excluded | {
+            m for name, m in model.named_modules() if is_kept(f"{name}.weight")
+        }
         self._plan = (
             inject.plan_quantization(model, config.quantize, kept) if config.quantize else {}
         )
@@ -37,6 +40,7 @@ class FromFloat(ConversionOps):
         with torch.device("cpu"):
             shard_model(model, *config._split)
         self._slices: dict[str, Any] = local_slices(model)
+        self._expected = Expected(model)
         self._quantizer = inject.Quantizer(model, self._plan)
         self._planned_as = {  # by parameter name
             f"{holder}.{matrix}": name
@@ -116,6 +120,7 @@ class FromFloat(ConversionOps):
             else:
                 self._excluded.add(module)  # it is new, and there to be trained
         self._pages.release()
+        self._expected.check_shapes(model.config.name_or_path)
         inject.finish(model)
         if self._is_quantizing:
             inject.warn_of_floats(model, self._excluded)
@@ -124,12 +129,3 @@ class FromFloat(ConversionOps):
 def _was_loaded(weight: nn.Parameter) -> bool:
     """One of the wrong shape was replaced, under `ignore_mismatched_sizes`."""
     return getattr(weight, "_is_hf_initialized", False)
-
-
-def _kept_in_fp32(model: Any) -> set[nn.Module]:
-    patterns = [name.replace("*", ".*") for name in model._get_dtype_plan(model.config.dtype)]
-    return {
-        m
-        for name, m in model.named_modules()
-        if any(re.search(p, f"{name}.weight") for p in patterns)
-    }

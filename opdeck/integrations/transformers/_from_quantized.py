@@ -1,6 +1,5 @@
 """Joins a quantized checkpoint's tensors into weights while transformers loads it."""
 
-import copy
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from opdeck.nn import QuantizedWeight, as_weight
 
 from ._checksums import verify
 from ._description import VERSION, Notes, without_prefix
+from ._expected import Expected
 
 
 class FromQuantized:
@@ -41,6 +41,7 @@ class FromQuantized:
             for n, m in model.named_modules()
             if without_prefix(model, n) in self._notes.unchanged_modules
         }
+        self.expected = Expected(model)
         self._originals: dict[int, Any] = {}
         self._transposed: set[str] = set()
         self._error: ValueError | None = None
@@ -88,12 +89,8 @@ class FromQuantized:
         self._originals[id(converter)] = original
         return converter
 
-    def converts_itself(self, converter: Any, dtype: torch.dtype) -> bool:
-        """Scales must keep their dtype, so the one that transformers wants is applied later."""
-        joins = [op for op in getattr(converter, "operations", ()) if isinstance(op, _Join)]
-        for join in joins:
-            join.dtype = dtype
-        return bool(joins)
+    def converts_itself(self, converter: Any) -> bool:
+        return any(isinstance(op, _Join) for op in getattr(converter, "operations", ()))
 
     def read(self, name: str, parts: dict[str, Tensor]) -> Tensor | None:
         """None for the scales of a head whose codes are those of the embedding."""
@@ -114,16 +111,12 @@ class FromQuantized:
         ties = self.model.all_tied_weights_keys
         return name in ties or name in ties.values()
 
-    def placed(self, name: str, value: Tensor, dtype: Any) -> Tensor:
-        expected = self.model.get_parameter_or_buffer(name)
+    def placed(self, name: str, value: Tensor) -> Tensor:
         if not isinstance(value, QuantizedWeight):
-            return value.to(dtype or expected.dtype) if value.is_floating_point() else value
-        module = self.model.get_submodule(name.rpartition(".")[0])
-        if inject.is_transposed(module) and module not in self._unchanged:
-            if value.shape != expected.mT.shape:
-                raise ValueError(f"it has shape {list(value.shape)}, not {list(expected.mT.shape)}")
+            return value.to(self.expected.dtype(name)) if value.is_floating_point() else value
+        if inject.is_transposed(self.model.get_submodule(name.rpartition(".")[0])):
             self._transposed.add(name)
-        return as_weight(value, dtype or expected.dtype)
+        return as_weight(value, self.expected.dtype(name))
 
     def fail(self, name: str, error: Exception) -> None:
         """transformers would report it only as "issues during automatic conversion"."""
@@ -136,11 +129,7 @@ class FromQuantized:
             raise self._error
         model, notes = self.model, self._notes
         used = getattr(model, "_weight_conversions", None) or []
-        stock = [
-            each
-            for each in used
-            if not any(isinstance(op, _Join) for op in getattr(each, "operations", ()))
-        ]
+        stock = [each for each in used if not self.converts_itself(each)]
         originals = [self._originals[id(each)] for each in used if id(each) in self._originals]
         model._weight_conversions = (
             stock + originals if notes.has_original_format and notes.is_from_files else None
@@ -150,6 +139,7 @@ class FromQuantized:
                 if kind := notes.buffer_dtypes.get(without_prefix(model, name)):
                     buffer.data = buffer.to(getattr(torch, kind))
         inject.adopt_weights(model, self._unchanged)
+        self.expected.check_shapes(self._source)
         inject.finish(model, precise_head=notes.has_precise_head)
 
 
@@ -157,7 +147,6 @@ class _Join(ConversionOps):
     """Makes weights of their parts, and hands them to the operations of the model's converter."""
 
     supports_many_to_many = True
-    dtype: torch.dtype | None = None
 
     def __init__(
         self, loader: FromQuantized, patterns: dict[str, tuple[int, str]], original: Any
@@ -165,7 +154,7 @@ class _Join(ConversionOps):
         self._loader, self._patterns, self._original = loader, patterns, original
 
     def __deepcopy__(self, memo: Any) -> "_Join":
-        return copy.copy(self)
+        return self  # it is copied for each tensor, and keeps nothing
 
     def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> Any:
         try:
@@ -188,7 +177,7 @@ class _Join(ConversionOps):
         }
         if (original := self._original) is None:
             weight = weights[0][0]
-            return {} if weight is None else {name: self._loader.placed(name, weight, self.dtype)}
+            return {} if weight is None else {name: self._loader.placed(name, weight)}
         values: Any = {original.source_patterns[index]: each for index, each in weights.items()}
         patterns = {
             "source_patterns": original.source_patterns,
@@ -196,7 +185,7 @@ class _Join(ConversionOps):
         }
         for operation in original.operations:
             values = operation.convert(values, full_layer_name=name, **kwargs | patterns)
-        dtype = self.dtype or self._loader.model.get_parameter_or_buffer(name).dtype
+        dtype = self._loader.expected.dtype(name)
         firsts = {key: each[0] if isinstance(each, list) else each for key, each in values.items()}
         return {
             k: as_weight(v, dtype) if isinstance(v, QuantizedWeight) else v.to(dtype)

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from opdeck import inject
-from opdeck._optional import require
 from opdeck.formats import FILE_NAME, GgufFile, SavedModel, compressed_tensors
 from opdeck.nn import QuantizedWeight
 from opdeck.parallel import local_slices
 
 from ._description import Notes, without_prefix
 from ._files import find_file, find_gguf, naming_damage
+from ._release import recent_transformers
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
     """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index."""
-    if not isinstance(model, _transformers().PreTrainedModel):
+    if not isinstance(model, recent_transformers().PreTrainedModel):
         raise TypeError("save_model takes a transformers model; save any other's state_dict()")
     if local_slices(model):
         raise ValueError("this rank holds only slices of the model; save it with tp_size=1")
@@ -99,7 +99,7 @@ def load_with(
     inject.forget_quantizer(model)
     model.name_or_path = model.config.name_or_path = source
     if isinstance(file, SavedModel) and (generation := file.manifest["generation_config"]):
-        model.generation_config = _transformers().GenerationConfig.from_dict(generation)
+        model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
     if is_ours and quantize and inject.MODES[quantize] != (bits := min(_bits_of(model))):
         raise ValueError(
             f"{source} is already quantized to int{bits}; {quantize} needs the float checkpoint"
@@ -117,13 +117,9 @@ def read_config(source: str) -> Any:
     return _open(source)[0]
 
 
-def _transformers() -> Any:
-    return require("transformers", "transformers")
-
-
 def _open(source: str) -> tuple[Any, Any]:
     """The configuration; and the file, if transformers cannot read it."""
-    transformers = _transformers()
+    transformers = recent_transformers()
     file: Any = None
     if path := find_gguf(source):
         settings = (file := GgufFile(path)).settings
@@ -169,14 +165,14 @@ def _architecture(config: Any, chosen: Any) -> Any:
     if chosen is not None and not hasattr(chosen, "_from_config"):  # an Auto class needs a path
         with torch.device("meta"):
             return type(chosen.from_config(copy.deepcopy(config)))
-    if model_class := chosen or getattr(_transformers(), names[0] if names else "", None):
+    if model_class := chosen or getattr(recent_transformers(), names[0] if names else "", None):
         return model_class
     raise ValueError(f"transformers has no architecture among {names}: pass model_class")
 
 
 def _state(file: Any, model_class: Any, config: Any, stored: Any) -> dict[str, Tensor]:
     with torch.device("meta"):
-        stored_class = getattr(_transformers(), config.architectures[0], model_class)
+        stored_class = getattr(recent_transformers(), config.architectures[0], model_class)
         model = stored_class._from_config(copy.deepcopy(config))
     if isinstance(file, GgufFile):
         return file.state(dict(model.named_parameters(remove_duplicate=False)))

@@ -70,8 +70,8 @@ class OpdeckQuantizer(HfQuantizer):
         return self._loader.conversions(weight_conversions) if is_loading else weight_conversions
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
-        if self._loader is not None and self._loader.converts_itself(converter, dtype):
-            return None
+        if self._loader is not None and self._loader.converts_itself(converter):
+            return None  # scales must keep theirs
         return super().get_new_dtype(converter, param, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:

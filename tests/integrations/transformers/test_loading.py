@@ -176,3 +176,19 @@ def test_importing_opdeck_is_enough(llama, tmp_path, first):
         model = transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})
         assert model.lm_head.bits == 8
     """)
+
+
+def test_an_old_transformers_is_refused(llama, tmp_path):
+    run_python(f"""
+        import pytest, sys, transformers
+        transformers.LlamaForCausalLM  # importing it replaces the package's module
+        sys.modules["transformers"].__version__ = "5.5.0"
+        import opdeck
+
+        model = transformers.LlamaForCausalLM.from_pretrained({str(tmp_path)!r})
+        model.save_pretrained({str(tmp_path / "float")!r})
+        opdeck.inject_model(model, quantize="int8")
+        for call in (model.save_pretrained, opdeck.load_model, opdeck.QuantizationConfig):
+            with pytest.raises(ImportError, match="5.17 or later, not 5.5.0"):
+                call("int8")
+    """)

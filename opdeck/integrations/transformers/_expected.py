@@ -1,0 +1,42 @@
+"""What a model's tensors should be like, noted before any is loaded."""
+
+import re
+from typing import Any
+
+import torch
+
+from opdeck import inject
+from opdeck.nn import QuantizedModule
+
+
+class Expected:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._tensors = {
+            n: (t.shape, t.dtype)
+            for n, t in model.state_dict().items()
+            if isinstance(t, torch.Tensor)
+        }
+        self._transposed = {module for module in model.modules() if inject.is_transposed(module)}
+        plan = model._get_dtype_plan(model.config.dtype)
+        self._in_fp32 = [re.compile(name.replace("*", ".*")) for name in plan]
+
+    def is_kept_in_fp32(self, name: str) -> bool:
+        return any(pattern.search(name) for pattern in self._in_fp32)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if self.is_kept_in_fp32(name) else self._tensors[name][1]
+
+    def check_shapes(self, source: object) -> None:
+        """With a quantizer, transformers checks only some shapes, and its earlier releases none."""
+        for path, module in self._model.named_modules():
+            is_turned = module in self._transposed and isinstance(module, QuantizedModule)
+            for key, tensor in module.named_parameters(recurse=False):
+                found = list(tensor.shape)
+                if is_turned and key in inject.matrix_names(module):
+                    found[-2:] = found[:-3:-1]
+                name = f"{path}.{key}".lstrip(".")
+                if name in self._tensors and found != (wanted := list(self._tensors[name][0])):
+                    raise ValueError(
+                        f"{source}: {name} has shape {found}, but its model needs {wanted}"
+                    )
