@@ -49,12 +49,12 @@ class Importance:
         self._blocks = {layer: block for block in blocks for layer in (*block.feeders, block.last)}
         self._energies: dict[nn.Module, Tensor] = {}
 
-    def can_estimate(self, layer: nn.Module) -> bool:
+    def can_estimate(self, layer: nn.Module, planned: set[nn.Module]) -> bool:
         """While a model loads, what a layer's estimate needs may come after the layer."""
         if (block := self._blocks.get(layer)) is None:
             return True
         if layer is block.last:
-            return all(feeder in self._energies for feeder in block.feeders)
+            return all(m in self._energies or m not in planned for m in block.feeders)
         return not getattr(getattr(block.norm, "weight", None), "is_meta", False)
 
     def __call__(self, layer: Any) -> Tensor | None:

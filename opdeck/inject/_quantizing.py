@@ -25,6 +25,7 @@ class Quantizer:
 
     def replan(self, plan: Plan) -> None:
         """Also looks at the ties anew."""
+        self._planned = set(map(self._model.get_submodule, plan))
         ties = holders_of_weights(self._model).values()
         self._plan, self._holders = plan, {module: tied for tied in ties for module in tied}
 
@@ -32,16 +33,13 @@ class Quantizer:
         tied = self._holders[self._model.get_submodule(name)]
         return [name for module in tied for name in self._names[module]]
 
-    def must_wait(self, name: str) -> bool:
-        """Until transformers has tied weights, and filled in buffers by their modules' classes."""
-        module = self._model.get_submodule(name)
-        return len(self.holders(name)) > 1 or bool(module._buffers)
-
     def is_ready(self, name: str) -> bool:
         """Whether what it is rounded by has values, and is quantized if it must come first."""
         layer = self._model.get_submodule(name)
         has_values = not any(matrix.is_meta for matrix in matrices(layer).values())
-        return has_values and (self._importance is None or self._importance.can_estimate(layer))
+        return has_values and (
+            self._importance is None or self._importance.can_estimate(layer, self._planned)
+        )
 
     def quantize(self, name: str, moments: Tensor | None = None) -> None:
         """`moments` is the layer's `x.T @ x`. Without it, the inputs are estimated."""

@@ -51,7 +51,9 @@ class FromFloat(ConversionOps):
         modules = map(model.get_submodule, self._plan)
         self._matrices = sum(len(inject.matrix_names(module)) for module in modules)
         self._arrived: set[str] = set()
-        self._waiting: dict[str, None] = {}
+        self._stored: set[str] = set()
+        self._waiting: dict[str, str] = {}  # the parameter that came, by planned name
+        self._classes: dict[nn.Module, type] = {}
         self._pages, self._error = MappedPages(files), None
 
     def leave_offloaded(self, modules: list[str]) -> None:
@@ -60,6 +62,8 @@ class FromFloat(ConversionOps):
         self._planned_as = {n: p for n, p in self._planned_as.items() if p not in away}
 
     def takes(self, name: str) -> bool:
+        """transformers asks about every tensor of the checkpoint before it reads the first."""
+        self._stored.add(name)
         return (name in self._planned_as or name in self._slices) and name not in self._arrived
 
     def element_size(self, name: str, parameter: nn.Parameter) -> float:
@@ -82,20 +86,31 @@ class FromFloat(ConversionOps):
             if name in self._slices and tensor.shape == self._shapes[name]:
                 _, dim, ranges = self._slices[name]
                 tensors[name] = torch.cat([tensor.narrow(dim, a, b - a) for a, b in ranges], dim)
-            if (planned := self._planned_as.get(name)) and not self._quantizer.must_wait(planned):
-                self._waiting[planned] = None
+            if planned := self._planned_as.get(name):
+                holders = self._quantizer.holders(planned)
+                # Whether a tie holds is transformers' to say, if the checkpoint has both weights.
+                if len({f"{holder}.weight" for holder in holders} & self._stored) <= 1:
+                    self._waiting[planned] = name
             self._pages.count(tensor.nbytes)
         return tensors
 
     def _quantize_the_ready(self) -> None:
-        while name := next(filter(self._quantizer.is_ready, self._waiting), None):
-            del self._waiting[name]
-            self._quantize(self._quantizer, name)
+        for planned, name in self._waiting.items():
+            for holder in self._quantizer.holders(planned) if name.endswith(".weight") else ():
+                self._model.get_submodule(holder).weight = self._model.get_parameter(name)
+        while ready := next(filter(self._quantizer.is_ready, self._waiting), None):
+            del self._waiting[ready]
+            self._quantize(ready)
+            for module in map(self._model.get_submodule, self._quantizer.holders(ready)):
+                if module._buffers and module not in self._classes:
+                    # transformers will fill its buffers in, by its class.
+                    self._classes[module] = type(module)
+                    module.__class__ = vars(module).get("_float_class", type(module))
 
-    def _quantize(self, quantizer: inject.Quantizer, name: str) -> None:
+    def _quantize(self, name: str) -> None:
         module = self._model.get_submodule(name)
         floats = inject.matrices(module) if self._observer else {}
-        quantizer.quantize(name)
+        self._quantizer.quantize(name)
         for matrix in inject.matrix_names(module):
             getattr(module, matrix)._is_hf_initialized = True
             if self._observer:
@@ -106,6 +121,8 @@ class FromFloat(ConversionOps):
         if self._error:
             raise self._error
         model = self._model
+        for module, kind in self._classes.items():
+            module.__class__ = kind
         # The checkpoint has had its say on ties: T5 v1.1 has a head of its own, for one.
         names = {name.rpartition(".")[0]: planned for name, planned in self._planned_as.items()}
         loaded = {id(model.get_parameter(name)) for name in self._arrived}
@@ -116,10 +133,9 @@ class FromFloat(ConversionOps):
             if any(type(weight) is not nn.Parameter for weight in weights):
                 continue
             if all(id(weight) in loaded and _was_loaded(weight) for weight in weights):
-                self._quantize(self._quantizer, name)
+                self._quantize(name)
             else:
                 self._excluded.add(module)  # it is new, and there to be trained
-        self._pages.release()
         self._expected.check_shapes(model.config.name_or_path)
         inject.finish(model)
         if self._is_quantizing:

@@ -20,9 +20,9 @@ class MappedPages:
     def count(self, size: int) -> None:
         self._read += size
         if self._read > _STEP:
-            self.release()
+            self._release()
 
-    def release(self) -> None:
+    def _release(self) -> None:
         self._read, maps = 0, Path("/proc/self/maps")
         if sys.platform != "linux" or not maps.exists():
             return

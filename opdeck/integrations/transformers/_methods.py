@@ -49,10 +49,11 @@ def has_quantized_weights(module: Any) -> bool:
 def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     _, *names = inspect.signature(stock).parameters
     options = {**dict(zip(names, args, strict=False)), **kwargs}
-    is_quantized = has_quantized_weights(model)
-    has_our_config = isinstance(
-        getattr(model.config, "quantization_config", None), QuantizationConfig
+    is_quantized, settings = (
+        has_quantized_weights(model),
+        vars(model.config).get("quantization_config"),
     )
+    has_our_config = isinstance(settings, QuantizationConfig)
     if "save_directory" not in options or getattr(model, "_hf_peft_config_loaded", False):
         return stock(model, *args, **kwargs)  # which saves only the adapters
     folder = Path(options["save_directory"])
@@ -69,7 +70,7 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not (is_quantized or getattr(model, "should_save_on_this_rank", bool)(True)):
         return stock(model, *args, **kwargs)
 
-    quantizer, settings = None if has_our_config else getattr(model, "hf_quantizer", None), None
+    quantizer = None if has_our_config else getattr(model, "hf_quantizer", None)
     if is_quantized:
         tensors, stored = encode(model, options.get("state_dict") or model.state_dict())
         quantizer = _Encoded(settings := QuantizationConfig._for_stored(stored), tensors)
@@ -80,12 +81,9 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
             replacing_model(folder, options.get("variant")) as draft,
             # Any rank may save a quantized model, which each holds whole.
             attributes(model, hf_quantizer=quantizer, should_save_on_this_rank=bool),
-            attributes(
-                model.config,
-                **{"quantization_config": settings} if is_quantized or has_our_config else {},
-            ),
+            attributes(model.config, quantization_config=settings),
         ):
-            if has_our_config and not is_quantized:
+            if settings is None or (has_our_config and not is_quantized):
                 del model.config.quantization_config
             stock(model, **{**options, "save_directory": draft})
             for path in draft.glob("*.safetensors"):
@@ -124,10 +122,8 @@ def _resize_token_embeddings(stock: Any, model: Any, *args: Any, **kwargs: Any) 
         return stock(model, *args, **kwargs)
     sizes = inspect.signature(stock).bind(model, *args, **kwargs).arguments
     table = model.get_input_embeddings()
-    if not sizes.get("pad_to_multiple_of") and sizes.get("new_num_tokens") in (
-        None,
-        len(table.weight),
-    ):
+    has_that_size = sizes.get("new_num_tokens") in (None, len(table.weight))
+    if has_that_size and not sizes.get("pad_to_multiple_of"):
         return table
     parts = [part for part in (table, model.get_output_embeddings()) if part is not None]
     for half in ("encoder", "decoder") if model.config.is_encoder_decoder else ():
@@ -143,8 +139,7 @@ def _load_from_state_dict(
     stock: Any, model: Any, state: dict[str, Tensor], prefix: str, *rest: Any
 ) -> Any:
     """`Trainer` resumes by giving a saved file's tensors to `load_state_dict`."""
-    if any(
-        name.endswith(("weight_scale", "proj_scale")) for name in state
-    ) and has_quantized_weights(model):
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer is None or isinstance(quantizer, OpdeckQuantizer):
         join_saved_weights(model, state, prefix)
     return stock(model, state, prefix, *rest)

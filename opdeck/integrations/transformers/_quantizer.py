@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, auto
 
 from opdeck.formats import compressed_tensors
@@ -80,6 +81,9 @@ class OpdeckQuantizer(HfQuantizer):
         for module in model.modules():  # a few models compute otherwise when they see this
             getattr(vars(module).get("config"), "__dict__", {}).pop("_is_quantized", None)
         loader.finish()
+        for tensor in (*model.parameters(), *model.buffers()):
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+                tensor.data = tensor.data.clone()  # or one norm would keep the whole file mapped
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:

@@ -266,3 +266,10 @@ def test_any_rank_may_save_even_into_one_folder(int8, tmp_path):
     assert names(tmp_path / "shared") == names(tmp_path / "1")
     for name in ("shared", "1"):
         assert_reopens(tmp_path / name, model)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2", "mixtral", "gpt_oss"])
+def test_a_float_model_takes_a_saved_files_values_and_not_its_codes(tiny, tmp_path, family):
+    (model := inject_model(tiny(family), quantize="int4")).save_pretrained(tmp_path)
+    (plain := tiny(family)).load_state_dict(load_file(tmp_path / "model.safetensors"))
+    torch.testing.assert_close(plain.state_dict(), dequantize_model(model).state_dict())
