@@ -138,6 +138,15 @@ def test_linear_with_rows_of_many_blocks(rig, generator, inputs, bits, group_siz
     rig.check("linear", next(linear._every_operator(generator, "long rows", x, layout)))
 
 
+@pytest.mark.parametrize("chosen", ["any", "one", "all but one"])
+def test_linear_experts_with_many_rows(rig, generator, chosen):
+    x = normal(generator, 19, 40, dtype=torch.float32)
+    *_, sample, _ = linear._every_operator(generator, chosen, x, Layout(17, 40, 4, 32))
+    rows, stack, choices, *layout = sample.args
+    choices = {"any": choices, "one": choices * 0 + 1, "all but one": choices // 2 * 2}[chosen]
+    rig.check("linear", replace(sample, args=(rows, stack, choices, *layout)))
+
+
 def test_linear_passes_a_nan_through_its_dot(rig, generator):
     x = normal(generator, 9, 64, dtype=torch.float32)
     x[3, 40] = torch.inf

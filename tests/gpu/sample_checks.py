@@ -87,6 +87,7 @@ ANY_LENGTH = {
     "group_range": ["x"],
     "encode": ["x"],
     "weight_rows": ["indices"],
+    "expert_linear": ["choices"],
     "embedding_lookup": ["weights", "remapping", "indices"],
 }
 

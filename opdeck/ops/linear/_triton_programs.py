@@ -136,13 +136,23 @@ def many_inputs(
     LINES: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
+    runs,
+    expert_bytes,
 ):
-    """A tile of the product. fp16 holds the codes exactly, and fp32 a block's dot product."""
+    """A tile of the product. fp16 holds the codes exactly, and fp32 a block's dot product.
+
+    `runs`, unless None, has each tile of inputs' expert, its first row and its expert's end.
+    """
     QUADS: tl.constexpr = BITS
     tiles = (inputs + INPUTS - 1) // INPUTS
     which = program() % tiles * INPUTS + tl.arange(0, INPUTS)
     row = program() // tiles * ROWS + tl.arange(0, ROWS)
     present = which < inputs
+    if runs is not None:
+        run = runs + program() % tiles * 3
+        weight += tl.load(run) * expert_bytes
+        which = tl.load(run + 1) + tl.arange(0, INPUTS)
+        present = which < tl.load(run + 2)
     stored = row < (rows + 15) // 16 * 16
     column = tl.reshape(tl.arange(0, 32), (8 // BITS, QUADS, 4, 1))
     sums = tl.zeros((INPUTS, ROWS), tl.float32)

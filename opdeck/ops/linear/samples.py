@@ -72,7 +72,7 @@ def _every_operator(
     grad = normal(generator, *x.shape[:-1], layout.out_features, dtype=x.dtype)
     yield Sample("transposed_linear", (grad, weights[0], *layout), label)
     stack = torch.stack([_weight(generator, layout, *codes, grid) for _ in range(3)])
-    rows = x.reshape(-1, x.shape[-2] if x.dim() > 2 else 1, x.shape[-1])
+    rows = x.reshape(-1, max(x.shape[-2], 1) if x.dim() > 2 else 1, x.shape[-1])
     choices = torch.randint(3, (len(rows), max(2, rows.shape[1])), generator=generator)
     yield Sample("expert_linear", (rows, stack, choices, *layout), label)
     indices = torch.randint(layout.out_features, x.shape[:-1], generator=generator)

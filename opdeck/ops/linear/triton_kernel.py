@@ -70,7 +70,7 @@ def quantized_linears(
         else:
             height = _PRODUCT_TILE if inputs > 32 else 16
             tiles = divide_up(inputs, height) * divide_up(rows, _PRODUCT_TILE)
-            launch(programs.many_inputs, device, tiles, *args, height, _PRODUCT_TILE)
+            launch(programs.many_inputs, device, tiles, *args, height, _PRODUCT_TILE, None, 0)
     return y
 
 
@@ -81,20 +81,45 @@ def _launch_few(device: torch.device, tiles: int, args: tuple[Any, ...], *expert
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> Tensor:
     layout, inputs, experts = Layout(*format), choices.numel(), len(weight)
     rows, weight = layout.out_features, _aligned(weight, layout.in_features)
-    if not 0 < inputs <= _FEW_INPUTS * experts:  # worth waiting for the choices
-        return reference.by_experts(
-            x, choices, experts, rows, lambda xs, e: quantized_linear(xs, weight[e], None, *layout)
+    y = x.new_empty(*choices.shape, rows)
+    if not inputs:
+        return y
+    require(experts > 0, "weight holds no expert")
+    safe, x = choices.clamp(0, experts - 1).flatten(), x.expand(*choices.shape, -1)
+    in_range = (safe == choices.flatten()).all()
+    assert_async(in_range, f"opdeck: an index is out of range for {experts} rows")
+    if inputs <= _FEW_INPUTS * experts:
+        args = (*_rounded(x, layout), weight, None, y, rows, inputs, rows, *_format(weight, layout))
+        _launch_few(
+            x.device, inputs * divide_up(rows, TILE), args, safe.contiguous(), weight.stride(0)
         )
-    safe, y = choices.clamp(0, experts - 1).contiguous(), x.new_empty(*choices.shape, rows)
-    assert_async((safe == choices).all(), f"opdeck: an index is out of range for {experts} rows")
-    rounded = _rounded(x.expand(*choices.shape, -1), layout)
-    args = (*rounded, weight, None, y, rows, inputs, rows, *_format(weight, layout))
-    _launch_few(x.device, inputs * divide_up(rows, TILE), args, safe, weight.stride(0))
-    return y
+        return y
+    ordered, order = safe.long().sort(stable=True)
+    height = _PRODUCT_TILE if inputs > 32 * experts else 16
+    runs, rounded = _runs(ordered, experts, height), _rounded(x.flatten(0, 1)[order], layout)
+    args = (*rounded, weight, None, y, rows, len(runs) * height, rows, *_format(weight, layout))
+    tiles = len(runs) * divide_up(rows, _PRODUCT_TILE)
+    launch(
+        programs.many_inputs, x.device, tiles, *args, height, _PRODUCT_TILE, runs, weight.stride(0)
+    )
+    return y.flatten(0, 1)[order.argsort()].view(y.shape)
+
+
+def _runs(ordered: Tensor, experts: int, height: int) -> Tensor:
+    """As many as any choices could need, so that the host need not read them. Some are empty."""
+    bounds = torch.searchsorted(ordered, torch.arange(experts + 1, device=ordered.device))
+    needed = (bounds.diff() + height - 1) // height
+    ends = needed.cumsum(0)
+    run = torch.arange(len(ordered) // height + experts, device=ordered.device)
+    expert = torch.searchsorted(ends, run, right=True).clamp(max=experts - 1)
+    first = bounds[expert] + (run - (ends - needed)[expert]) * height
+    return torch.stack([expert, first, bounds[expert + 1]], 1)
 
 
 def transposed_linear(grad: Tensor, weight: Tensor, *layout: int) -> Tensor:
     """The vendor's product, on a piece of the weight at a time."""
+    if not grad.numel():
+        return grad.new_empty(*grad.shape[:-1], layout[1])
     return reference.transposed_product(grad, partial(weight_rows, weight), Layout(*layout))
 
 
@@ -120,5 +145,8 @@ def typical_calls() -> Iterator[Sample]:
         for inputs in (1, 16, 512):
             x = torch.empty(inputs, 4096, dtype=torch.bfloat16)
             yield Sample("quantized_linear", (x, weight, x[0], *layout), f"int{bits} x {inputs}")
+        for tokens in (1, 64):
+            routed = (x[:tokens, None], weight[None], torch.zeros(tokens, 2, dtype=torch.int64))
+            yield Sample("expert_linear", (*routed, *layout), f"experts int{bits} x {tokens}")
         args = (weight, torch.zeros(4, dtype=torch.int64), torch.bfloat16, *layout)
         yield Sample("weight_rows", args, f"int{bits}")
