@@ -18,7 +18,9 @@ from ._weight import (
     VIEW,
     WEIGHT,
     QuantizedWeight,
+    codes_of,
     each_matrix,
+    from_codes,
     like,
     look_up,
     parts_of,
@@ -166,19 +168,17 @@ def _cat(func: Any, weights: list[Any], dim: int = 0) -> Tensor | None:
     first = weights[0]
     if len(weights) == 1:
         return first.clone()
-    if (
-        dim % first.dim() != first.dim() - 2
-        or not _are_alike(weights)
-        or first.packing not in PACKINGS
-    ):
+    if dim % first.dim() != first.dim() - 2 or not _are_alike(weights):
         return None
     if first.dim() == 3:
         return torch.stack([torch.cat(each) for each in zip(*weights, strict=True)])
-    packing = PACKINGS[first.packing]
-    pieces = zip(*(packing.unpack(*parts_of(w), w._layout) for w in weights), strict=True)
-    codes = Codes(*(None if each[0] is None else torch.cat(each) for each in pieces))  # type: ignore[arg-type]
-    layout = Layout(len(codes.values), *first._layout[1:])
-    return QuantizedWeight(packing.pack(codes, layout), first.packing, layout, first.dtype, COPY)
+    pieces, (order, *others) = zip(*map(codes_of, weights), strict=True)
+    if order is not None and not all(map(order.equal, others)):
+        return None
+    joined = (None if each[0] is None else torch.cat(each) for each in zip(*pieces, strict=True))
+    layout = Layout(sum(map(len, weights)), *first._layout[1:])
+    weight = from_codes(Codes(*joined), layout, first.dtype, order)  # type: ignore[arg-type]
+    return like(weight, parts_of(weight), COPY)
 
 
 @_handles("aten::stack")

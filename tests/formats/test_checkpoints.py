@@ -146,3 +146,19 @@ def test_another_model_class(tiny, tmp_path, name):
         assert hasattr(model, "lm_head") == ("Causal" in name)
         outputs = [each.base_model(torch.tensor([[5, 6]]))[0] for each in (model, whole)]
         assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_missing_shards_and_a_bad_index_are_named(tiny, tmp_path, quantize):
+    inject_model(tiny("llama"), quantize=quantize).save_pretrained(tmp_path, max_shard_size="50KB")
+    shard, index = min(tmp_path.glob("model-*")), tmp_path / "model.safetensors.index.json"
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=shard.name):
+        load_model(tmp_path)
+    for text in ('{"metadata": {}}', "{"):
+        index.write_text(text)
+        with pytest.raises(ValueError, match=f"{index.name} is damaged"):
+            load_model(tmp_path)
+    index.unlink()
+    with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
+        load_model(tmp_path)

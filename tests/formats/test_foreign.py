@@ -168,3 +168,30 @@ def test_every_kind_of_weight_on_another_device(tiny, tmp_path):
         *(tmp_path / "saved", tmp_path / "mixtral", FOLDER / "gptq-4-act-order", FOLDER / "awq"),
         DS_ACCELERATOR="sim",
     )
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq-4-act-order"])
+@pytest.mark.filterwarnings("error:some quantized weights load as floats")
+def test_a_mixture_whose_experts_are_a_checkpoints_layers(tiny, tmp_path, name):
+    stored, sizes = load_file(FOLDER / name / "model.safetensors"), {"intermediate_size": 64}
+    tiny("mixtral", num_hidden_layers=1, **sizes).save_pretrained(tmp_path)
+    tensors = {n: t.clone() for n, t in load_file(tmp_path / "model.safetensors").items()}
+    for key in [key for key in tensors if ".experts." in key]:
+        del tensors[key]
+        layer = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}[key.split(".")[-2]]
+        for part in (part for part in stored if layer in part):
+            tensors[key.replace("weight", part.rpartition(".")[2])] = stored[part].clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+    config, theirs = (
+        json.loads((f / "config.json").read_text()) for f in (tmp_path, FOLDER / name)
+    )
+    config["quantization_config"] = theirs["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    model, values = load_model(tmp_path), load_file(FOLDER / name / "expected.safetensors")
+    both = torch.cat([values[f"model.layers.0.mlp.{part}_proj"] for part in ("gate", "up")])
+    stack = model.model.layers[0].mlp.experts.gate_up_proj
+    assert stack.bits == 4 and torch.equal(stack.dequantize().half(), both.expand(4, -1, -1))
+    assert error(first_output(model), first_output(dequantize_model(copy.deepcopy(model)))) < 0.03
+    model.save_pretrained(tmp_path)
+    assert torch.equal(first_output(load_model(tmp_path)), first_output(model))

@@ -24,9 +24,9 @@ def fill_in(path: Path) -> None:
 
 def verify(path: str | os.PathLike[str]) -> None:
     """A file with no checksum, as after another tool has rewritten it, passes."""
-    if is_damaged(Path(path)):
-        raise ValueError(f"{path} is damaged: it is not a whole safetensors file")
     with Path(path).open("rb") as file:
+        if is_damaged(Path(path)):
+            raise ValueError(f"{path} is damaged: it is not a whole safetensors file")
         if (field := _find(file)) and _of_the_rest(file) != field[1]:
             raise ValueError(f"{path} is damaged: its tensors fail their checksum")
 

@@ -58,8 +58,8 @@ def encode(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dic
         module, _, parameter = key.rpartition(".")
         tensors |= {f"{module}.{part.format(parameter)}": t for part, t in parts.items()}
         schemes[module] = schemes[name.rpartition(".")[0]] = scheme
-        if "{}_offset" in parts or "{}_g_idx" in parts:
-            obstacle = obstacle or ("free offsets" if "{}_offset" in parts else "act-order groups")
+        if "{}_offset" in parts:
+            obstacle = obstacle or "free offsets"
     if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
         obstacle = obstacle or "experts of several schemes"
     return tensors, describe(model, schemes, notes, obstacle)
@@ -98,6 +98,8 @@ def _obstacle(
     model: Any, owners: dict[str, Any], conversions: list[Any], floats: dict[str, Tensor]
 ) -> str | None:
     """Why compressed-tensors' loaders could not put the weights in their places."""
+    if any(getattr(p, "packing", None) == "reordered" for p in model.parameters()):
+        return "act-order groups"
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     kinds = {type(operation).__name__ for each in converters for operation in each.operations}
     targets = [target for each in converters for target in each.target_patterns]

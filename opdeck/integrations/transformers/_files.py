@@ -49,9 +49,15 @@ def naming_damage(source: str) -> Iterator[None]:
         yield
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
         damaged = [path for path in sorted(Path(source).glob("*")) if is_damaged(path)]
+        if error.args in (("weight_map",), ("metadata",)):
+            damaged = [Path(source, "model.safetensors.index.json")]
         if not damaged and isinstance(error, KeyError):
             raise
         raise ValueError(f"{damaged[0] if damaged else source} is damaged: {error}") from error
+    except OSError as error:
+        if type(error) is OSError and "file named" in str(error):
+            raise FileNotFoundError(str(error)) from None
+        raise
 
 
 def is_damaged(path: Path) -> bool:

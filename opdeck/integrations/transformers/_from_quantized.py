@@ -1,5 +1,6 @@
 """Joins a quantized checkpoint's tensors into weights while transformers loads it."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -187,7 +188,14 @@ class _Join(ConversionOps):
             values = operation.convert(values, full_layer_name=name, **kwargs | patterns)
         dtype = self._loader.expected.dtype(name)
         firsts = {key: each[0] if isinstance(each, list) else each for key, each in values.items()}
-        return {
+        results = {
             k: as_weight(v, dtype) if isinstance(v, QuantizedWeight) else v.to(dtype)
             for k, v in firsts.items()
         }
+        had_codes = any(isinstance(w, QuantizedWeight) for each in weights.values() for w in each)
+        if had_codes and not all(isinstance(v, QuantizedWeight) for v in results.values()):
+            warnings.warn(
+                "some quantized weights load as floats, since transformers rearranges them",
+                stacklevel=1,
+            )
+        return results
