@@ -11,7 +11,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numpr
 BACKEND_TESTS := tests/gpu/test_interpreted.py tests/backends/test_sim.py \
 	tests/testing/test_conformance.py tests/examples/test_custom_op.py
 
-.PHONY: setup demo test test-backends lint bench
+.PHONY: setup demo test test-integrations test-backends lint bench
 
 setup: $(READY)
 
@@ -37,7 +37,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo --no-cache
 
 test: lint
-	$(PYTEST) $(BACKEND_TESTS:%=--ignore %)
+	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations
+
+test-integrations: $(READY)
+	$(PYTEST) tests/integrations
 
 test-backends: $(READY)
 	$(PYTEST) $(BACKEND_TESTS)

@@ -56,7 +56,7 @@ def test_unsupported_and_missing_versions(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "statement", ["import deepspeed", "from deepspeed", "integrations.deepspeed"]
+    "statement", ["import deepspeed", "from deepspeed", "opdeck.integrations.deepspeed"]
 )
 def test_the_rest_of_opdeck_does_not_use_the_adapter(statement):
     sources = (path for path in (ROOT / "opdeck").rglob("*.py") if "integrations" not in path.parts)
