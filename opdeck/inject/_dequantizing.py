@@ -9,7 +9,7 @@ from opdeck.nn import QuantizedModule, QuantizedWeight
 from ._encoders import Encode
 from ._fusion import Fusion
 from ._graphed import graphs_of
-from ._layers import orient_adapters, to_float
+from ._layers import orient_adapters
 from ._surgery import all_or_nothing
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -40,7 +40,7 @@ def dequantize_modules(modules: list[nn.Module], trainable: bool) -> None:
     values: dict[Tensor, nn.Parameter] = {}
     for module in modules:
         if isinstance(module, QuantizedModule):
-            to_float(module, values, trainable)
+            module._become_float(values, trainable)
         for name, weight in module._parameters.items():
             if isinstance(weight, QuantizedWeight):
                 if weight not in values:

@@ -1,13 +1,11 @@
-"""The kinds of module that can hold quantized weights, and the way from float to those and back."""
+"""The kinds of module that can hold quantized weights, and the way from float to those."""
 
-import types
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._optional import require
 from opdeck._stand_ins import skeleton
 from opdeck._tensors import is_conv1d
 from opdeck.nn import (
@@ -16,6 +14,7 @@ from opdeck.nn import (
     QuantizedLinear,
     QuantizedModule,
     QuantizedScaledEmbedding,
+    set_class,
 )
 from opdeck.parallel import OneDnnLinear
 
@@ -77,32 +76,7 @@ def to_quantized(module: Any, weights: Mapping[str, Any]) -> None:
         own.update(_matrices=tuple(weights), _was_transposed=module.is_transposed)
         own["is_transposed"] = False
     module._parameters.update(weights)
-    _set_class(module, kind)
-
-
-def to_float(module: Any, values: dict[Tensor, nn.Parameter], trainable: bool) -> None:
-    """The way back. `values` has the float form of the weights met so far, which keeps ties."""
-    own, weights = vars(module), module._weights()
-    kind = own.pop("_float_class", nn.Embedding if isinstance(module, nn.Embedding) else nn.Linear)
-    if "nf" in own:  # as release bcdf629 pickled it, with no class
-        kind = require("transformers.pytorch_utils", "transformers").Conv1D
-    if "_was_transposed" in own:
-        own["is_transposed"] = own.pop("_was_transposed")
-    for name in ("_matrices", "_takes_floats", "_takes_stored_scheme"):
-        own.pop(name, None)
-    _set_class(module, kind)
-    for name, weight in weights.items():
-        if weight not in values:
-            floats = weight.dequantize()
-            floats = floats.mT.contiguous() if is_transposed(module) else floats
-            values[weight] = nn.Parameter(floats, trainable)
-        module._parameters[name] = values[weight]
-
-
-def _set_class(module: nn.Module, kind: Any) -> None:
-    module.__class__ = kind
-    if "_old_forward" in vars(module):  # accelerate's hook calls it
-        vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
+    set_class(module, kind)
 
 
 def unwrapped(module: Any) -> Any:

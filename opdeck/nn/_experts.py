@@ -17,7 +17,6 @@ class QuantizedExperts(QuantizedModule):
     and its stacks are `[experts, out_features, in_features]`."""
 
     _float_class: Any
-    _was_transposed: bool
     _takes_floats = True
     act_fn: Any
 
@@ -48,9 +47,6 @@ class QuantizedExperts(QuantizedModule):
         as_it_was = object.__new__(self._float_class)
         as_it_was.__dict__ = vars(self)
         return gate(as_it_was, x.flatten(0, 1)).unflatten(0, x.shape[:2])
-
-    def _as_rows(self, values: Tensor) -> Tensor:
-        return values.mT if self._was_transposed else values
 
     def extra_repr(self) -> str:
         return ", ".join(f"{n}={list(w.shape)} int{w.bits}" for n, w in self._weights().items())

@@ -1,10 +1,12 @@
-"""What the modules that hold quantized weights share: moving, and their state dict."""
+"""What the modules that hold quantized weights share: moving, a state dict and the way back."""
 
+import types
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from opdeck._optional import require
 from opdeck.ops.linear import Layout
 
 from ._weight import QuantizedWeight, from_tiles, repacked
@@ -57,9 +59,19 @@ class QuantizedModule(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, missing, unexpected, errors = rest
+        stored: Any = [state_dict.get(prefix + name) for name in self._matrices]
+        # A module that is tied to one that became float finds that weight on the quantized one.
+        known = {
+            w: vars(w)["_as_float"] for w in self._weights().values() if "_as_float" in vars(w)
+        }
+        if known or (self._takes_floats and all(map(_is_plain_float, stored))):
+            self._become_float(known, trainable=True)
+            for weight, floats in known.items():
+                vars(weight)["_as_float"] = floats
+            return self._load_from_state_dict(state_dict, prefix, *rest)
         for name, own in self._weights().items():
             packed, format = _keys(key := prefix + name)
-            stored: Any = state_dict.pop(format, None)
+            stored = state_dict.pop(format, None)
             given = state_dict.get(key)
             if packed in state_dict:
                 bias = state_dict.get(f"{prefix}bias")
@@ -69,19 +81,33 @@ class QuantizedModule(nn.Module):
                     own.data = zeros(layout, own.device, own.dtype)
                 state_dict[key] = from_tiles(state_dict.pop(packed).detach(), layout, own.dtype)
             elif given is not None and not isinstance(given, QuantizedWeight):
-                if self._takes_floats and given.is_floating_point() and given.dim() == own.dim():
-                    values = self._as_rows(given.detach()).to(own.dtype)
-                    state_dict[key] = QuantizedWeight.from_float(values, own.bits, own.group_size)
-                else:
-                    unexpected.append(key)
-                    del state_dict[key]
-        known = len(missing)
+                unexpected.append(key)  # a float layer's
+                del state_dict[key]
+        before = len(missing)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         keys = {prefix + name for name in self._matrices}
-        missing[known:] = [_keys(key)[0] if key in keys else key for key in missing[known:]]
+        missing[before:] = [_keys(key)[0] if key in keys else key for key in missing[before:]]
 
-    def _as_rows(self, values: Tensor) -> Tensor:
-        return values
+    def _become_float(self, values: dict[Tensor, nn.Parameter], trainable: bool) -> None:
+        """Takes its float class back. `values` has the weights met so far, which keeps ties."""
+        own, weights = vars(self), self._weights()
+        kind = own.pop(
+            "_float_class", nn.Embedding if isinstance(self, nn.Embedding) else nn.Linear
+        )
+        if is_transposed := "nf" in own:  # release bcdf629 pickled such a layer with no class
+            kind = require("transformers.pytorch_utils", "transformers").Conv1D
+        if "_was_transposed" in own:
+            own["is_transposed"] = is_transposed = own.pop("_was_transposed")
+        for name in ("_matrices", "_takes_floats", "_takes_stored_scheme"):
+            own.pop(name, None)
+        for name, weight in weights.items():
+            if weight not in values:
+                floats = weight.dequantize()
+                values[weight] = nn.Parameter(
+                    floats.mT.contiguous() if is_transposed else floats, trainable
+                )
+            self._parameters[name] = values[weight]
+        set_class(self, kind)
 
     def _problem_with(self, weight: Any, packed: Tensor, stored: Any, bias: Any) -> str | None:
         if stored is None or stored.dim() != 1 or not len(stored):
@@ -98,6 +124,16 @@ class QuantizedModule(nn.Module):
         if bias is not None and bias.shape != own[:1]:
             return f"bias is of shape {list(bias.shape)}, not {[own.out_features]}"
         return None
+
+
+def set_class(module: nn.Module, kind: Any) -> None:
+    module.__class__ = kind
+    if "_old_forward" in vars(module):  # accelerate's hook calls it
+        vars(module)["_old_forward"] = types.MethodType(kind.forward, module)
+
+
+def _is_plain_float(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.is_floating_point()
 
 
 def with_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:

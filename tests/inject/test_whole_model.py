@@ -67,11 +67,11 @@ def test_a_mixtures_state_dict_pickle_and_moves(tiny, family):
     [("mixtral", ["experts", "embed_tokens"]), ("gpt_oss", ["experts"]), ("gemma", ["lm_head"])],
 )
 def test_a_state_dict_with_what_the_first_release_left_in_float(tiny, family, was_float):
-    stock = tiny(family)
-    stored = inject_model(copy.deepcopy(stock), quantize="int8", exclude=was_float).state_dict()
+    stored = inject_model(tiny(family), quantize="int8", exclude=was_float)
     model = inject_model(tiny(family), quantize="int8")
-    model.load_state_dict(stored)
-    assert torch.equal(first_output(model), first_output(inject_model(stock, quantize="int8")))
+    model.load_state_dict(stored.state_dict())
+    assert repr(model) == repr(stored) and model.num_parameters() == stored.num_parameters()
+    assert torch.equal(first_output(model), first_output(stored))
 
 
 def test_one_warning_for_floats_that_nobody_chose():
