@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opdeck.nn import QuantizedWeight, from_codes
 from opdeck.ops.linear import BLOCK, Codes, Layout
+from opdeck.ops.quantizer.reference import spread
 
 
 def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
@@ -38,11 +39,11 @@ def from_zero_points(
     scale = scale.float()
     if layout.bits <= 4:
         return from_offsets(codes, scale, -zero.float() * scale, layout._replace(bits=4), order)
-    signed = codes.short() - _spread(zero.short(), layout)
+    signed = codes.short() - spread(zero.short(), layout.group_size, layout.in_features)
     layout = layout._replace(bits=8)
     if signed.min() >= -128 and signed.max() <= 127:
         return from_codes(Codes(signed.to(torch.int8), scale, None), layout, torch.float32, order)
-    values = signed * _spread(scale, layout)
+    values = signed * spread(scale, layout.group_size, layout.in_features)
     return as_int8(values if order is None else values[:, order.argsort()], "asymmetric 8-bit")
 
 
@@ -84,7 +85,3 @@ def check_grid(grid: Tensor, layout: Layout) -> None:
 def require_parts(parts: dict[str, Tensor], *names: str) -> None:
     if missing := [name.format("weight") for name in names if name not in parts]:
         raise ValueError(f"it lacks its {missing[0]}")
-
-
-def _spread(grid: Tensor, layout: Layout) -> Tensor:
-    return grid.repeat_interleave(layout.group_size, 1)[:, : layout.in_features]

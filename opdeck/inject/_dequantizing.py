@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from opdeck.nn import QuantizedModule, QuantizedWeight
+from opdeck.runtime import is_ours
 
 from ._encoders import Encode
 from ._fusion import Fusion
@@ -46,10 +47,6 @@ def dequantize_modules(modules: list[nn.Module], trainable: bool) -> None:
                 if weight not in values:
                     values[weight] = nn.Parameter(weight.dequantize(), trainable)
                 module._parameters[name] = values[weight]
-
-
-def is_ours(value: object) -> bool:
-    return type(value).__module__.startswith("opdeck.")
 
 
 def _quantization_config(module: nn.Module) -> Any:

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck._tensors import is_conv1d
-
 from ._families import FEED_FORWARD_NORMS, family_of
-from ._layers import unwrapped
+from ._layers import matrices, unwrapped
 
 _ROWS = 256  # at a time, so that no weight is there twice
 _GATED = ("gate_proj", "up_proj", "gate_up_proj", "wi_0", "wi_1")
@@ -61,7 +59,7 @@ class Importance:
         """The mean square of each input, up to a factor."""
         if (block := self._blocks.get(layer)) is None or layer.weight.is_meta:
             return None
-        weight = (layer.weight.T if is_conv1d(layer) else layer.weight).detach()
+        weight = matrices(layer)["weight"]
         width = weight.shape[1]
         if layer is block.last:
             energies = [self._energies.pop(m) for m in block.feeders if m in self._energies]

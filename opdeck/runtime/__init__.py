@@ -8,3 +8,4 @@ from ._passes import run_pass as run_pass
 from ._stepping import Family as Family
 
 __all__: list[str] = []
+from ._guard import is_ours as is_ours

@@ -55,7 +55,7 @@ def obstacle(model: nn.Module) -> str | None:
             return f"{name} has a hook"
         if not type(module).__module__.startswith(_KNOWN_PACKAGES):
             return f"{name} is a {type(module).__module__}.{type(module).__name__}"
-        if module._compiled_call_impl or not (forward is None or _is_ours(forward)):
+        if module._compiled_call_impl or not (forward is None or is_ours(forward)):
             return f"{name}'s forward was replaced"
     tensors = [*model.parameters(), *model.buffers()]
     if odd := {type(t) for t in tensors} - {Tensor, nn.Parameter, QuantizedWeight}:
@@ -63,7 +63,7 @@ def obstacle(model: nn.Module) -> str | None:
     return "it is on several devices" if len({t.device for t in tensors}) > 1 else None
 
 
-def _is_ours(value: object) -> bool:
+def is_ours(value: object) -> bool:
     return type(value).__module__.startswith("opdeck.")
 
 
@@ -93,7 +93,7 @@ class Fingerprint:
         self._saved_settings = copy.deepcopy(self._settings)
         self._objects, self._numbers = list(self._all_objects()), self._all_numbers(model)
         # Held, so that no other object can take one's id.
-        self._own = [value for value in vars(model).values() if not _is_ours(value)]
+        self._own = [value for value in vars(model).values() if not is_ours(value)]
 
     def holds(self, model: nn.Module) -> bool:
         return (

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from models import error
 from safetensors.torch import load_file
 from support import native_only
 from torch import nn
@@ -17,10 +18,6 @@ from opdeck.ops import fake_quantize, pack_weight, quantized_linear
 
 uses_native_kernel = native_only("linear")
 each_width = pytest.mark.parametrize("bits", [8, 4])
-
-
-def error(actual, expected):
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
 @given(
