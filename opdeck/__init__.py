@@ -51,3 +51,7 @@ def _install(library: str) -> None:
 # Without these, the two libraries would take a quantized model for a float one.
 when_imported("transformers.modeling_utils", lambda: _install("transformers"))
 when_imported("peft", lambda: _install("peft"))
+when_imported(
+    "deepspeed.accelerator",
+    lambda: importlib.import_module("opdeck.integrations.deepspeed").serve_unknown_backend(),
+)

@@ -7,7 +7,7 @@ import sys
 import torch
 from torch import Tensor
 
-from ._torch_internals import is_fake
+from ._torch_internals import assert_async, is_fake
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # those that kernels take
 HALF_TYPES = FLOAT_TYPES[1:]
@@ -29,6 +29,16 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and not is_fake(tensor)
+
+
+def is_seen_false(condition: Tensor) -> bool:
+    """Whether it is false, where looking costs no wait: on the host, outside a trace."""
+    try:
+        if condition.is_cpu:
+            assert_async(condition)
+    except RuntimeError:
+        return True
+    return False
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -28,7 +29,6 @@ below_autograd = _C._AutoDispatchBelowAutograd
 call_boxed = _C._dispatch_call_boxed
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 dispatch_modes = _C._len_torch_dispatch_stack
-foreach_add_ = torch._foreach_add_
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 is_any_autocast_enabled = _C._is_any_autocast_enabled  # it overlooks MPS
 is_operator = _C._dispatch_has_kernel
@@ -55,12 +55,48 @@ def add_python_device(name: str, module: Any) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
 
 
+def set_lasting_mode(kind: type, *, is_on: bool) -> None:
+    """Puts a torch-function mode under those of `with` blocks, which may end before it does."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    modes = [mode for mode in reversed(modes) if type(mode) is not kind]
+    if is_on:  # the default device's mode insists on being the lowest
+        modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), kind())
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def description_of(tensors: Sequence[torch.Tensor]) -> Any:
+    """Its `check(*tensors)` compares types, devices, shapes and strides with these, in C++."""
+    guards: Any = _C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
 def is_xpu_built() -> bool:
     return torch.xpu._is_compiled()
 
 
 def without_key(name: str) -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(name)))
+
+
+def with_aliasing(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a kernel on XLA. Below the dispatcher's functionalization its views are copies, and a
+    write through one would be lost."""
+    key = _C.DispatchKey.Functionalize
+    if not _C._dispatch_tls_is_dispatch_key_excluded(key):
+        return function(*args, **kwargs)
+
+    def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+        torch._sync(tensor)
+        return torch._from_functional_tensor(tensor)
+
+    with _C._SetExcludeDispatchKeyGuard(key, False):
+        args, kwargs = tree_map_only(torch.Tensor, torch._to_functional_tensor, (args, kwargs))
+        return tree_map_only(torch.Tensor, unwrapped, function(*args, **kwargs))
+
+
+def dispatch_key(device_type: str) -> str:
+    return _C._dispatch_key_for_device(device_type)
 
 
 def is_transformed() -> bool:
@@ -72,13 +108,17 @@ def has_global_forward_hooks() -> bool:
     return bool(_modules._global_forward_hooks or _modules._global_forward_pre_hooks)
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _optimizers._global_optimizer_pre_hooks
         or _optimizers._global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
+        or is_profiling()
     )
 
 

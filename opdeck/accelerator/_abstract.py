@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from opdeck import op_builder
+from opdeck._table import format_table
 from opdeck.accelerator import _ranges
 from opdeck.accelerator._errors import UnsupportedError
 
@@ -55,7 +56,7 @@ class Accelerator(ABC):
     technologies: tuple[str, ...] = ("reference",)
     """The kinds of kernel that the device takes, best first."""
     weight_packing: str | None = None
-    """How it stores quantized weights: "tiles" or "rows". None: tiles if it has a kernel."""
+    """How it stores quantized weights: "tiles", "planes" or "rows". None: as its kernels read."""
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = {}
     """The backend's own kernels, which are tried first: {op: {operator: function}}."""
     visibility_variables: tuple[str, ...] = ()
@@ -138,6 +139,16 @@ class Accelerator(ABC):
         """The hardware's own name, such as "NVIDIA H100"."""
         return self.name
 
+    def get_device_properties(self, device_index: int | None = None) -> Any:
+        """At least `name` and `total_memory`, and whatever else the vendor reports."""
+        major, minor = self.get_device_capability(device_index)
+        name, size = self.device_model(device_index), self.total_memory(device_index)
+        return SimpleNamespace(name=name, total_memory=size, major=major, minor=minor)
+
+    def get_device_capability(self, device_index: int | None = None) -> tuple[int, int]:
+        """CUDA's compute capability. Elsewhere (0, 0), which passes no test for a GPU's feature."""
+        return 0, 0
+
     @contextmanager
     def use_device(self, device_index: int) -> Iterator[None]:
         """Make a device current inside a `with` block."""
@@ -182,6 +193,20 @@ class Accelerator(ABC):
     def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
         self.default_generator(device_index).set_state(new_state)
 
+    def get_rng_state_all(self) -> list[torch.Tensor]:
+        return [self.get_rng_state(index) for index in self._generator_indices()]
+
+    def set_rng_state_all(self, new_states: Iterable[torch.Tensor]) -> None:
+        states, indices = list(new_states), self._generator_indices()
+        if len(states) > len(indices):
+            raise ValueError(f"there are {len(states)} states for {len(indices)} generators")
+        for index, state in zip(indices, states, strict=False):
+            self.set_rng_state(state, index)
+
+    def _generator_indices(self) -> range:
+        """A device that takes no index is the process's only one, whatever the count."""
+        return range(1 if self.device(0).index is None else self.device_count())
+
     def manual_seed(self, seed: int) -> None:
         self.default_generator().manual_seed(seed)
 
@@ -205,6 +230,10 @@ class Accelerator(ABC):
     @abstractmethod
     def stream(self, stream: Any) -> AbstractContextManager[Any]:
         """Make `stream` current inside a `with` block. None leaves the current one."""
+
+    def set_stream(self, stream: Any) -> None:
+        """Make `stream` this thread's current one. None leaves the current one."""
+        raise UnsupportedError(f"the {self.name} backend cannot do this: use stream() in a `with`")
 
     @abstractmethod
     def current_stream(self, device_index: int | None = None) -> Any: ...
@@ -264,6 +293,19 @@ class Accelerator(ABC):
 
     def reset_max_memory_cached(self, device_index: int | None = None) -> None:
         self.reset_peak_memory_stats(device_index)
+
+    def memory_summary(self, device_index: int | None = None, abbreviated: bool = False) -> str:
+        """A table of the figures that the device has, for people to read."""
+        stats = self.memory_stats(device_index) if self.supports("memory_stats") else {}
+        sizes = {
+            f"{kind}, {moment}": stats[key]
+            for kind in ("allocated", "reserved")
+            for moment in ("current", "peak")
+            if (key := f"{kind}_bytes.all.{moment}") in stats
+        }
+        sizes["total"] = self.total_memory(device_index)
+        rows = [(name, f"{size / 2**20:,.1f} MiB") for name, size in sizes.items()]
+        return format_table((self.device_name(self._index(device_index)), "memory"), rows)
 
     def _memory(self, key: str, device_index: int | None) -> int:
         stats = self.memory_stats(device_index)
@@ -350,6 +392,16 @@ class Accelerator(ABC):
 
     @abstractmethod
     def communication_backend_name(self) -> str: ...
+
+    def _join_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
+        """`options` are those of `init_process_group`."""
+        self._take_device(local_rank)
+        torch.distributed.init_process_group(backend, **options)
+
+    def _take_device(self, local_rank: int | None) -> None:
+        if local_rank is not None:
+            # A launcher may show each rank one device only, and that one is then number 0.
+            self.set_device(local_rank if self.device_count() > 1 else 0)
 
     def export_envs(self) -> list[str]:
         """Prefixes of the variables that a launcher passes on to other nodes."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from opdeck.accelerator._abstract import Accelerator
 from opdeck.accelerator._selection import get_accelerator
 
 # Each launcher's variables for the world size, the rank, and the rank on its node.
@@ -32,13 +33,16 @@ def init_distributed(
 ) -> None:
     """Join the launcher's process group and select this rank's device.
 
-    With no launcher the group has one rank. If a group exists already, it is left as it is.
-    `timeout` limits each collective, in seconds or as a timedelta.
+    With no launcher the group has one rank. A group that exists already is left as it is, and so
+    is a device that was selected. `timeout` limits each collective, in seconds or as a timedelta.
     """
-    if dist.is_initialized():
-        return
     accelerator = get_accelerator()
-    backend = backend or accelerator.communication_backend_name()
+    if dist.is_initialized():
+        # A thread starts on device 0, so any other was somebody's choice.
+        if (local_rank := _local_rank()) and accelerator.current_device() == 0:
+            accelerator._take_device(local_rank)
+        return
+    backend = backend or _for_host_and_device(accelerator)
     place = _find_place()
     options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
     if timeout is not None:
@@ -52,12 +56,23 @@ def init_distributed(
             f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
             "set both, or start the program with torchrun"
         )
-    if place.local_rank is not None:
-        # A launcher may show each rank one device only, and that one is then number 0.
-        accelerator.set_device(place.local_rank if accelerator.device_count() > 1 else 0)
-    dist.init_process_group(backend, **options)
-    if backend == "gloo":  # its threads can abort an interpreter that is shutting down
+    accelerator._join_group(backend, place.local_rank, **options)
+    if "gloo" in backend:  # its threads can abort an interpreter that is shutting down
         atexit.register(_leave, os.getpid())
+
+
+def _for_host_and_device(accelerator: Accelerator) -> str:
+    """NCCL and its like take no CPU tensors, so gloo stands beside them."""
+    name = accelerator.communication_backend_name()
+    serves = dist.Backend.backend_capability.get(name, ())
+    if "cpu" in serves or accelerator.device_type == "cpu" or not dist.is_gloo_available():
+        return name
+    return f"cpu:gloo,{accelerator.device_type}:{name}"
+
+
+def _local_rank() -> int | None:
+    ranks = (_integer(names[2]) for names in _LAUNCHERS)
+    return next((rank for rank in ranks if rank is not None), None)
 
 
 def _find_place() -> _Place:

@@ -99,11 +99,15 @@ class TorchAccelerator(Accelerator):
         return int(self.module.current_device()) if self._has("current_device") else 0
 
     def set_device(self, device_index: int) -> None:
+        index = self._visible(device_index)
+        if self.device_count() > 1 or self._has("set_device"):
+            self._member("set_device")(index)
+
+    def _visible(self, device_index: int) -> int:
         index, count = self._index(device_index), self.device_count()
         if index >= count:
-            raise ValueError(f"there is no {self.device_name(index)}: {count} visible")
-        if count > 1 or self._has("set_device"):
-            self._member("set_device")(index)
+            raise ValueError(f"there is no {self.device_type}:{index}: {count} visible")
+        return index
 
     def synchronize(self, device_index: int | None = None) -> None:
         self._on_device("synchronize", device_index)
@@ -112,6 +116,13 @@ class TorchAccelerator(Accelerator):
         if not self._has("get_device_name"):
             return self.name
         return str(self.module.get_device_name(self._index(device_index)))
+
+    def get_device_properties(self, device_index: int | None = None) -> Any:
+        if self._has("get_device_properties"):
+            found = self.module.get_device_properties(self._index(device_index))
+            if hasattr(found, "total_memory"):  # some vendors give a line of text
+                return found
+        return super().get_device_properties(device_index)
 
     def lazy_call(self, callback: Callable[[], object]) -> None:
         getattr(self.module, "_lazy_call", super().lazy_call)(callback)
@@ -153,6 +164,10 @@ class TorchAccelerator(Accelerator):
 
     def stream(self, stream: Any) -> AbstractContextManager[Any]:
         return self._member("stream")(stream)
+
+    def set_stream(self, stream: Any) -> None:
+        if stream is not None:
+            self._member("set_stream")(stream)
 
     def current_stream(self, device_index: int | None = None) -> Any:
         return self._on_device("current_stream", device_index)

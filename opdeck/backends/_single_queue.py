@@ -106,11 +106,14 @@ class SingleQueueAccelerator(TorchAccelerator):
     @contextmanager
     def stream(self, stream: OrderedStream | None) -> Iterator[None]:
         outer = _current.stream
-        _current.stream = stream or outer
+        self.set_stream(stream)
         try:
             yield
         finally:
             _current.stream = outer
+
+    def set_stream(self, stream: OrderedStream | None) -> None:
+        _current.stream = stream or _current.stream
 
     def current_stream(self, device_index: int | None = None) -> OrderedStream:
         return _current.stream or self._default_stream

@@ -1,4 +1,4 @@
-"""Serves transformers' attention with the tiled kernel, through its `AttentionInterface`."""
+"""Serves transformers' attention with our kernels, through its `AttentionInterface`."""
 
 import sys
 from functools import cache
@@ -8,8 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opdeck._tensors import FLOAT_TYPES
-from opdeck.ops.attention import has_tiled_kernel, tiled_attention
+from opdeck._tensors import FLOAT_TYPES, HALF_TYPES
+from opdeck.ops.attention import (
+    decode_attention,
+    has_decoding_kernel,
+    has_tiled_kernel,
+    tiled_attention,
+)
 from opdeck.runtime import is_plain_inference
 
 from ._families import DECODERS, ENCODERS, family_of
@@ -85,7 +90,7 @@ def _attention_function(
         or any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
     ):
         causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
-        if (output := _tiled(query, key, value, mask, scale, causal, bias, cap)) is not None:
+        if (output := _ours(query, key, value, mask, scale, causal, bias, cap)) is not None:
             return output.unflatten(2, (query.shape[1], value.shape[3])), None
     return stock(module, query, key, value, mask, *more, **kwargs)
 
@@ -94,9 +99,13 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float, causal: bool
 ) -> Tensor:
     """transformers' "sdpa" on any device, as `[batch, length, heads * size]`."""
-    if (output := _tiled(query, key, value, mask, scale, causal)) is not None:
+    if (output := _ours(query, key, value, mask, scale, causal)) is not None:
         return output
     causal = causal and mask is None and query.shape[2] > 1
+    sharers = query.shape[1] // key.shape[1]
+    # Of a GPU's fused kernels, the one for shared heads takes no mask and no fp32.
+    if sharers > 1 and not query.is_cpu and (mask is not None or query.dtype not in HALF_TYPES):
+        key, value = (tensor.repeat_interleave(sharers, 1) for tensor in (key, value))
     is_grouped = query.shape[1] != key.shape[1]
     output = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
@@ -104,7 +113,7 @@ def attend(
     return output.transpose(1, 2).flatten(2)
 
 
-def _tiled(
+def _ours(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -116,15 +125,17 @@ def _tiled(
 ) -> Tensor | None:
     dtype, length, tokens = query.dtype, query.shape[2], key.shape[2]
     if not (
-        query.is_cpu
-        and type(query) is Tensor
+        type(query) is Tensor
         and dtype in FLOAT_TYPES
         and key.dtype is value.dtype is dtype
         and len(query) == len(key)
         and (mask is None or _covers(mask, tokens, (torch.bool, dtype)))
         and (bias is None or _covers(bias, tokens, (dtype,)))
-        and has_tiled_kernel()
     ):
+        return None
+    if not query.is_cpu:
+        return None if bias is not None or cap else _one_token(query, key, value, mask, scale)
+    if not has_tiled_kernel():
         return None
     causal = causal and mask is None and length > 1
     if causal and tokens != length:  # a prompt in a static cache, whose later places are empty
@@ -133,6 +144,18 @@ def _tiled(
     if mask is not None and mask.dtype is dtype:
         mask, bias = None, mask if bias is None else mask + bias
     return tiled_attention(query, key, value, mask, bias, scale=scale, causal=causal, softcap=cap)
+
+
+def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: Any) -> Tensor | None:
+    if query.shape[2] != 1 or value.shape != key.shape or query.is_meta:
+        return None
+    if mask is not None and (mask.dtype is not torch.bool or mask.shape[1:3] != (1, 1)):
+        return None
+    # With a mask, torch's attention needs a copy of the cache for each head that shares it.
+    would_copy = mask is not None and query.shape[1] != key.shape[1]
+    if would_copy or has_decoding_kernel(query.device.type):
+        return decode_attention(query, key, value, mask, scale)
+    return None
 
 
 def _covers(tensor: Any, tokens: int, dtypes: tuple[torch.dtype, ...]) -> bool:

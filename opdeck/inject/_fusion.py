@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opdeck.nn import QuantizedLinear
+from opdeck.nn import QuantizedLinear, multiply_together
 from opdeck.ops import add_rms_norm, gated_silu, split_rotary
-from opdeck.ops.linear import quantized_linears
 from opdeck.runtime import foreign_hooks, is_plain_inference
 
 from ._attention import attend, implementation_of
@@ -80,19 +79,15 @@ class Fusion(Method):
 
     def project(self, x: Tensor, layers: tuple[Any, ...]) -> Tensor | None:
         """The layers' outputs side by side from one call, or None if each needs its own."""
-        weights, biases, sizes, formats = [], [], [], set()
+        weights, biases = [], []
         for layer in layers:
-            parameters = layer._parameters  # ten times as fast as a module's attributes
-            if not _can_bypass(layer, QuantizedLinear) or parameters["weight"].packing != "tiles":
+            if not _can_bypass(layer, QuantizedLinear):
                 return None
-            weights.append((weight := parameters["weight"])._packed)
-            sizes.append(weight._layout[0])
-            formats.add(weight._layout[1:])
+            parameters = layer._parameters  # ten times as fast as a module's attributes
+            weights.append(parameters["weight"])
             if (bias := parameters["bias"]) is not None:
                 biases.append(bias)
-        if len(formats) > 1 or len(biases) not in (0, len(layers)):
-            return None
-        return quantized_linears(x, weights, biases, sizes, *formats.pop())
+        return multiply_together(x, weights, biases) if len(biases) in (0, len(layers)) else None
 
 
 class _FeedForward(Fusion):

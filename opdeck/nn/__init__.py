@@ -19,6 +19,7 @@ from ._weight import codes_of as codes_of
 from ._weight import from_codes as from_codes
 from ._weight import from_tiles as from_tiles
 from ._weight import multiply as multiply
+from ._weight import multiply_together as multiply_together
 
 __all__ = [
     "LayerNorm",

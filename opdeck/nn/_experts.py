@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from opdeck.ops import gated_silu
-from opdeck.ops.linear import by_experts, expert_linear
 
 from ._module import QuantizedModule
-from ._weight import QuantizedWeight, multiply
+from ._weight import multiply_by_experts
 
 
 class QuantizedExperts(QuantizedModule):
@@ -27,14 +26,7 @@ class QuantizedExperts(QuantizedModule):
         return (each * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
     def _project(self, x: Tensor, name: str, choices: Tensor) -> Tensor:
-        stack = getattr(self, name)  # in float while an adapter is added to it
-        is_quantized = isinstance(stack, QuantizedWeight)
-        if is_quantized and stack.packing == "tiles":
-            y = expert_linear(x, stack._packed, choices, *stack._layout)
-        else:
-            product: Any = multiply if is_quantized else nn.functional.linear
-            experts, width = stack.shape[:2]
-            y = by_experts(x, choices, experts, width, lambda r, e: product(r, stack[e], None))
+        y = multiply_by_experts(x, getattr(self, name), choices)
         return y + getattr(self, f"{name}_bias")[choices] if self.has_bias else y
 
     def _activate(self, x: Tensor) -> Tensor:

@@ -155,7 +155,8 @@ def _keys(key: str) -> tuple[str, str]:
 
 
 def in_tiles(weight: QuantizedWeight) -> QuantizedWeight:
-    return repacked(weight, torch.device("cpu")) if weight.packing == "rows" else weight
+    is_devices_own = weight.packing in ("rows", "planes")
+    return repacked(weight, torch.device("cpu"), "tiles") if is_devices_own else weight
 
 
 def zeros(

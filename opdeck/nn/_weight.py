@@ -19,6 +19,7 @@ Parts = Sequence[Tensor]
 _PICKLE_VERSION = 1
 _PARTS = {
     "tiles": ("_packed",),
+    "planes": ("_packed", "_grid"),
     "rows": ("_packed", "_grid"),
     "reordered": ("_packed", "_order"),
     "float": ("_packed",),
@@ -68,7 +69,7 @@ class QuantizedWeight(Tensor):
     def _fitted(cls, values: Tensor, bits: int, group_size: int | None, *options: Any) -> Any:
         _check_shape(values.shape, values.dtype)
         layout = linear.choose_layout(*values.shape[-2:], bits, group_size)  # type: ignore[call-arg]
-        packing = linear.packing_for(values.device)
+        packing = linear.packing_for(values.device, layout)
         parts = each_matrix(
             lambda matrix: linear.quantize_matrix(matrix, layout, packing, *options),
             [values],
@@ -192,9 +193,9 @@ class QuantizedWeight(Tensor):
 
 
 def parts_of(weight: QuantizedWeight) -> tuple[Tensor, ...]:
-    if weight.packing == "tiles":
+    if weight.packing in ("tiles", "float"):
         return (weight._packed,)
-    return tuple(getattr(weight, name) for name in _PARTS[weight.packing])
+    return weight._packed, getattr(weight, _PARTS[weight.packing][1])
 
 
 def from_codes(
@@ -225,6 +226,33 @@ def multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     if weight.packing == "float":
         return torch.nn.functional.linear(x, weight, bias)
     return _READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight._layout)
+
+
+def multiply_together(x: Tensor, weights: Sequence[QuantizedWeight], biases: Any) -> Tensor | None:
+    """Their products side by side from one call, or None if each needs its own."""
+    first = weights[0]
+    packing, format = first.packing, first._layout[1:]
+    if packing not in PACKINGS or not (linears := PACKINGS[packing].linears):
+        return None
+    for weight in weights:
+        if weight.packing != packing or weight._layout[1:] != format:
+            return None
+    parts = map(list, zip(*map(parts_of, weights), strict=True))
+    return linears(x, *parts, biases, [weight._layout[0] for weight in weights], *format)
+
+
+def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
+    """`[tokens, choices, out_features]`. The stack is in float while an adapter is added to it."""
+    if not isinstance(stack, QuantizedWeight) or stack.packing == "float":
+        product: Any = lambda rows, pick: torch.nn.functional.linear(rows, pick(stack))  # noqa: E731
+    elif (reader := _READERS[stack.packing]).experts:
+        return reader.experts(x, *parts_of(stack), choices, *stack._layout)
+    else:
+
+        def product(rows: Tensor, pick: Any) -> Tensor:
+            return reader.linear(rows, *map(pick, parts_of(stack)), None, *stack._layout)
+
+    return linear.by_experts(x, choices, stack.shape[0], stack.shape[1], product)
 
 
 def look_up(weight: QuantizedWeight, indices: Tensor) -> Tensor:
@@ -287,16 +315,20 @@ torch.serialization.add_safe_globals([_unpickled])
 WeightView = QuantizedWeight  # its name in the pickles of release bcdf629
 
 
-def repacked(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
-    """On `device` and in its packing. It shares the parts that need no change."""
+def repacked(weight: QuantizedWeight, device: torch.device, wanted: str = "") -> QuantizedWeight:
+    """On `device`, in the `wanted` packing or its own. It shares the parts that need no change."""
     packing, layout = weight.packing, weight._layout
     has_codes = packing in PACKINGS and "meta" not in (device.type, weight.device.type)
-    if not has_codes or packing == linear.packing_for(device):
+    if not has_codes or packing == (wanted := wanted or linear.packing_for(device, layout)):
         return like(weight, [part.to(device) for part in parts_of(weight)], weight._role)
 
+    chosen = packing
+
     def repack(*parts: Tensor) -> Parts:
-        return linear.pack(PACKINGS[packing].unpack(*parts, layout), layout, device)[0]
+        nonlocal chosen
+        codes = PACKINGS[packing].unpack(*parts, layout)
+        packed, chosen = linear.pack(codes, layout, device, wanted)
+        return packed
 
     parts = each_matrix(repack, parts_of(weight), weight)
-    chosen = "tiles" if len(parts) == 1 else "rows"
     return QuantizedWeight(parts, chosen, layout, weight.dtype, weight._role)

@@ -31,7 +31,7 @@ def nvidia_resources(ptx: str, cubin: Path) -> Resources:
     for kind, lanes, bits in _PTX_ACCESS.findall(ptx):
         accesses[kind][int(lanes or 1) * int(bits)] += 1
     accesses["ld"].update(8 * int(size, 0) for size in _PTX_COPY.findall(ptx))
-    cuobjdump = Compiler((require("triton", "triton").knobs.nvidia.cuobjdump.path,))
+    cuobjdump = Compiler((require("triton", "cross-compile").knobs.nvidia.cuobjdump.path,))
     usage = cuobjdump.run(["-res-usage", cubin.absolute()])
     spilled = _largest("STACK:", usage) + _largest("LOCAL:", usage)
     return Resources(_largest("REG:", usage), spilled, accesses["ld"], accesses["st"])

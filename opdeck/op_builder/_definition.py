@@ -1,7 +1,6 @@
 """Derives an operator's registrations with torch from its declaration."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +12,12 @@ from torch.library import Library
 from opdeck._import_hook import when_imported
 from opdeck._schemas import operator_named, written_tensors
 from opdeck._tensors import tensors_in
-from opdeck._torch_internals import FunctionalTensorMode, below_autograd, tree_map_only
+from opdeck._torch_internals import (
+    FunctionalTensorMode,
+    below_autograd,
+    tree_map_only,
+    with_aliasing,
+)
 
 from ._operator import Function, Operator
 from .sharding import sharding_rule
@@ -35,6 +39,8 @@ def define(operator: Operator, namespace: str, run: Function, *tags: Any) -> Non
         return operator_named(f"{namespace}::{name}")
 
     operator._bind(overload := add("", run, operator._fake))
+    if not operator._writes:
+        library.impl(operator.name, partial(with_aliasing, run), "XLA")
     sharded = [overload]
     if operator.backward:
         # A formula triples the cost of a small call even with no gradient, so a twin carries it.
@@ -44,15 +50,15 @@ def define(operator: Operator, namespace: str, run: Function, *tags: Any) -> Non
             sharded.append(twin := add("_with_gradient", overload, operator._fake))
         _add_gradient(operator, twin, library)
     if operator._writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
-        _add_functional_form(operator, add, library)
+        _add_functional_form(operator, run, add, library)
     if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
         rule = operator.sharding
         when_imported("torch.distributed.tensor", lambda: sharding_rule(*sharded)(rule))
 
 
-def composite(operator: Operator, *tags: Any) -> Operator:
-    """Defines an operator with no kernels of its own, whose reference calls other operators."""
-    define(operator, "opdeck", operator._on_reference, *tags)
+def composite(operator: Operator, *tags: Any, kernel: Function | None = None) -> Operator:
+    """Defines an operator that is made of others, by its reference or by `kernel`."""
+    define(operator, "opdeck", operator._guarded(kernel or operator.reference), *tags)
     return operator
 
 
@@ -89,7 +95,9 @@ def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
     operator._with_gradient = (function.apply, twin)
 
 
-def _add_functional_form(operator: Operator, add: Callable[..., Any], library: Library) -> None:
+def _add_functional_form(
+    operator: Operator, run: Function, add: Function, library: Library
+) -> None:
     """Lazy devices and `torch.func.functionalize` get a twin that writes into copies."""
     overload, count = operator._overload, operator._results
     if any(result.alias_info for result in overload._schema.returns) or "." in operator.name:
@@ -110,8 +118,9 @@ def _add_functional_form(operator: Operator, add: Callable[..., Any], library: L
 
     inputs = re.sub(r"\(\w*!\)", "", operator.schema.rpartition("->")[0]).strip()
     signature = f"{inputs.removeprefix(operator.name)} -> Tensor[]"
-    run, fake = partial(on_copies, overload), partial(on_copies, operator._fake)
-    functional = add("_functional", run, fake, signature)
+    real, fake = partial(on_copies, overload), partial(on_copies, operator._fake)
+    functional = add("_functional", real, fake, signature)
+    library.impl(functional, partial(with_aliasing, partial(on_copies, run)), "XLA")
     library.impl(operator.name, functionalized, "Functionalize")
 
     # The compiler can take such copies out again, but only of an operator without that kernel.

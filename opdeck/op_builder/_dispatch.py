@@ -1,6 +1,7 @@
 """Routes each device's calls to its kernel. None is loaded until an operator is called."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -54,12 +55,25 @@ def activate(builder: Declaration) -> Kernel:
 
 
 def run(builder: type[Declaration], operator: str, *args: Any, **kwargs: Any) -> Any:
-    firsts = (arg[0] if isinstance(arg, list) and arg else arg for arg in args)
-    device_type = next((t.device.type for t in firsts if isinstance(t, torch.Tensor)), "cpu")
-    kernel = _routes.get((builder._package, device_type))
-    if kernel is None:
-        kernel = activate(builder(target_for(device_type)))
-    return kernel.functions[operator](*args, **kwargs)
+    device_type = "cpu"
+    for arg in args:
+        if isinstance(first := arg[0] if type(arg) is list and arg else arg, torch.Tensor):
+            device_type = _type_of(first.device)
+            break
+    return routed_kernel(builder, device_type).functions[operator](*args, **kwargs)
+
+
+def routed_kernel(builder: type[Declaration], device_type: str) -> Kernel:
+    """The kernel to which calls on that device go."""
+    return _routes.get((builder._package, device_type)) or activate(
+        builder(target_for(device_type))
+    )
+
+
+@cache
+def _type_of(device: torch.device) -> str:
+    """torch makes this text anew at each asking."""
+    return device.type
 
 
 def _unroute(key: tuple[str, str]) -> None:

@@ -10,6 +10,7 @@ from opdeck._tensors import tensors_in
 
 from ._declaration import Declaration, SchemaOperator
 from ._kernel import Kernel
+from ._portability import check_portable
 
 # What fp32 arithmetic may lose, as a share of the largest expected value.
 _ACCUMULATION = 1e-5
@@ -51,12 +52,15 @@ def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
     for sample in () if quick else samples_of(builder, quick=True):
         if sample.operator in kernel.functions:
             check_refusals(builder, kernel, sample)
+        operator = builder._operators[sample.operator]
+        if not (operator.host_only or isinstance(operator, SchemaOperator)):
+            check_portable(sample.operator, operator.reference, sample.args)
     return count
 
 
 def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
     """Spoils each argument in turn. The kernel must then raise just what the reference does."""
-    operator, device = builder._operators[sample.operator], builder.target.device_type
+    operator, device = builder._operators[sample.operator], _device_for(builder, kernel, sample)
     if isinstance(operator, SchemaOperator):
         return
     function = kernel.functions[sample.operator]
@@ -71,6 +75,12 @@ def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None
                 actual = _error_of(function, copy_arguments(args, device))
                 problem = f"raises {actual or 'nothing'}, not {expected or 'nothing'}"
                 _require(actual == expected, f"{sample.operator} with a bad {name} {problem}")
+
+
+def _device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
+    operator = builder._operators[sample.operator]
+    stays = operator.host_only and kernel.functions[sample.operator] == operator._on_reference
+    return "cpu" if stays else builder.target.device_type
 
 
 def _spoiled(value: Any) -> list[Any]:
@@ -103,7 +113,7 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
         changed = [arg for arg, is_written in zip(args, written, strict=True) if is_written]
         return [tensor.cpu() for tensor in tensors_in([outputs, changed])]
 
-    args = copy_arguments(sample.args, builder.target.device_type)
+    args = copy_arguments(sample.args, _device_for(builder, kernel, sample))
     results = run(kernel.functions[sample.operator], args)
     plain = run(operator.reference, copy_arguments(sample.args))
     if sample.exact:
@@ -139,6 +149,8 @@ def copy_arguments(value: Any, device: str = "cpu", floats: torch.dtype | None =
     dtype = floats if floats and value.is_floating_point() else value.dtype
     stored = value.untyped_storage().nbytes() // value.element_size()
     storage = value.as_strided((stored,), (1,), 0).to(device, dtype, copy=True)
+    if storage.device.type == "xla":  # which has no strides
+        return value.to(device, dtype)
     return storage.as_strided(value.shape, value.stride(), value.storage_offset())
 
 

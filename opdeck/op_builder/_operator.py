@@ -11,6 +11,7 @@ from torch import Tensor
 from opdeck import _torch_internals as internals
 from opdeck._tensors import FLOAT_TYPES, tensors_in
 
+from ._launch_plans import with_plans
 from .checks import PREFIX, Output, refusal, require
 
 Function = Callable[..., Any]
@@ -58,6 +59,7 @@ class Operator:
     - `sharding(args)` yields layouts, as `sharding.sharding_rule` describes.
     - `samples(generator, quick)` yields its `Sample`s, unless the op's samples.py does.
     - `host_only`: nothing calls it on other devices than the CPU, so they need no kernel for it.
+    - `device_only`: the reverse. The CPU has only its reference.
     - `replayable`: its C++ kernel touches values only inside `launch`, so a graph can hold it.
     """
 
@@ -72,6 +74,7 @@ class Operator:
     sharding: Function | None = None
     samples: Function | None = None
     host_only: bool = False
+    device_only: bool = False
     replayable: bool = False
 
     def __post_init__(self) -> None:
@@ -144,7 +147,10 @@ class Operator:
         """A kernel's function, under the rules for bad arguments, float64 and autocast."""
         if function is self.reference:
             return self._on_reference
-        return partial(self._on_native if native else self._on_python, function)
+        checked = partial(self._on_native if native else self._on_python, function)
+        if not getattr(function, "is_planned", False):
+            return checked
+        return with_plans(checked, partial(_without_autocast, function), self._arguments.values())
 
     def _on_reference(self, *args: Any) -> Any:
         if (first := tensors_in(args)[:1]) and _is_autocasting(first[0]):
@@ -157,14 +163,18 @@ class Operator:
         if _has_float64(tensors_in(args), args):
             return self._on_reference(*args)
         self._check(*args)
-        with internals.without_autocast():
-            return function(*args)
+        return _without_autocast(function, *args)
 
     def _on_native(self, function: Function, *args: Any) -> Any:
         try:
             return function(*args)
         except RuntimeError as error:
             return self._after_refusal(error, *args)
+
+
+def _without_autocast(function: Function, *args: Any) -> Any:
+    with internals.without_autocast():
+        return function(*args)
 
 
 def _is_autocasting(x: Tensor) -> bool:

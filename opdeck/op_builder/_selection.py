@@ -34,6 +34,11 @@ def select(builder: Declaration) -> tuple[Kernel, bool]:
         return _chosen[key], True
 
 
+def choose_unchecked(builder: Declaration) -> None:
+    """For a kernel that is timed without running."""
+    _chosen[_key(builder)] = _choose(builder, lambda _, candidate: (candidate.load(), {}))
+
+
 def predict(builder: Declaration) -> Kernel:
     """What `select` would take, without building it. Its functions cannot be called."""
     return _chosen.get(_key(builder)) or _choose(builder, _verdicts.predict)
@@ -52,7 +57,11 @@ def _key(builder: Declaration) -> tuple[str, str, str]:
 
 def _needed(builder: Declaration) -> list[str]:
     on_host = builder.target.device_type == "cpu"
-    return [name for name, op in builder._operators.items() if on_host or not op.host_only]
+    return [
+        name
+        for name, op in builder._operators.items()
+        if not (op.device_only if on_host else op.host_only)
+    ]
 
 
 def _choose(
@@ -90,7 +99,7 @@ def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str])
         last = Kernel(NO_KERNEL, refusals)
     last = replace(last, reason="OPDECK_KERNELS=reference" if _mode() == REFERENCE else why)
     best = next(iter(chosen.values()), last)
-    kernels = {name: chosen.get(name, last) for name in _needed(builder)}
+    kernels = {name: chosen.get(name, last) for name in (*_needed(builder), *chosen)}
     others = [f"{name} runs on {kernel}" for name, kernel in kernels.items() if kernel is not best]
     spare = reference_kernel(builder).functions
     return replace(

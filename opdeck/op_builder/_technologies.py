@@ -15,7 +15,7 @@ from ._kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
 
 # Technologies that are compiled into a library. Each has a module here with `candidates(builder)`.
 _COMPILED = {"cpp": "._cpp", "cuda": "._cuda"}
-# Packages that a Python technology cannot run without; each is also the name of an extra.
+# Packages that a Python technology cannot run without.
 _REQUIREMENTS = {"triton": "triton"}
 _PROCESS = os.urandom(8).hex()
 
@@ -53,7 +53,7 @@ def _module_candidate(builder: Declaration, technology: str) -> Candidate:
 
     def module() -> ModuleType:
         if requirement and importlib.util.find_spec(requirement) is None:
-            raise KernelError(f"{requirement} is not installed (opdeck's '{requirement}' extra)")
+            raise KernelError(f"{requirement} is not installed: torch's build for a GPU brings it")
         try:
             return builder._module(f"{technology}_kernel")
         except Exception as error:

@@ -55,7 +55,7 @@ def predict(builder: Declaration, candidate: Candidate) -> tuple[Kernel, dict[st
 def _check(builder: Declaration, kernel: Kernel) -> dict[str, Exception]:
     failures: dict[str, Exception] = {}
     device_type = builder.target.device_type
-    module = None if device_type == "cpu" else torch.get_device_module(device_type)
+    module = None if device_type == "cpu" else getattr(torch, device_type, None)
     index = module.current_device() if module and hasattr(module, "set_device") else None
 
     def run() -> None:

@@ -14,9 +14,10 @@ from typing import Any
 
 from opdeck._optional import require
 
-from . import _cuda
+from . import _cuda, _selection
 from ._assembly import Resources, amd_resources, nvidia_resources
 from ._declaration import Declaration
+from ._dispatch import reset_kernels
 from ._harness import Sample, samples_of
 from ._kernel import KernelError
 
@@ -42,7 +43,7 @@ class Architecture:
         return f"sm_{self.model}" if self.backend == "cuda" else self.model
 
     def for_triton(self) -> Any:
-        target = require("triton.backends.compiler", "triton").GPUTarget
+        target = require("triton.backends.compiler", "cross-compile").GPUTarget
         if self.backend == "cuda":
             return target("cuda", int(self.model), 32)
         return target("hip", self.model, 64 if self.model.startswith("gfx9") else 32)
@@ -68,7 +69,7 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
         return folder / f"{'-'.join(parts)}-{architecture.name}"
 
     if builder._has_module("triton_kernel"):
-        require("triton", "triton")  # before the kernels import it
+        require("triton", "cross-compile")  # before the kernels import it
         for sample, kernel in compile_calls(builder, architecture, _typical_calls(builder)):
             stem = path_for(kernel.name, sample.label or sample.operator)
             yield Artifact(kernel.name, sample.label, *_write(kernel, architecture, stem))
@@ -83,7 +84,7 @@ def compile_calls(
     builder: Declaration, architecture: Architecture, calls: Iterable[Sample]
 ) -> Iterator[tuple[Sample, Any]]:
     """Each distinct kernel that the calls would launch, with the first call that does."""
-    if require("triton", "triton").knobs.runtime.interpret:
+    if require("triton", "cross-compile").knobs.runtime.interpret:
         raise KernelError("Triton compiles nothing while TRITON_INTERPRET is set")
     module = builder._module("triton_kernel")
     with _compiling_only(architecture) as kernels:
@@ -111,7 +112,7 @@ def _typical_calls(builder: Declaration) -> Iterable[Sample]:
 @contextlib.contextmanager
 def _compiling_only(architecture: Architecture) -> Iterator[dict[Any, Any]]:
     """Collects the kernels that would be launched. It holds for the whole process meanwhile."""
-    triton, target = require("triton", "triton"), architecture.for_triton()
+    triton, target = require("triton", "cross-compile"), architecture.for_triton()
     kernels: dict[Any, Any] = {}
 
     def compile_instead(*, key: str, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
@@ -121,18 +122,46 @@ def _compiling_only(architecture: Architecture) -> Iterator[dict[Any, Any]]:
             kernels[name] = triton.compile(source, target, {o: compile[o] for o in _OPTIONS})
         return True  # so Triton launches nothing
 
-    driver = SimpleNamespace(
-        get_current_target=lambda: target,
-        get_current_device=lambda: architecture,  # Triton keeps each device's kernels apart
-        get_current_stream=lambda device: None,
-    )
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = compile_instead
-        triton.runtime.driver.set_active(driver)
+        triton.runtime.driver.set_active(_driver(architecture))
         try:
             yield kernels
         finally:
             triton.runtime.driver.set_active(None)
+
+
+@contextlib.contextmanager
+def launching_nothing(architecture: Architecture, *builders: Declaration) -> Iterator[list[str]]:
+    """Routes the ops' calls to their Triton kernels, which do all but hand over to the driver.
+
+    So results mean nothing. It gives the names of the programs that would have run.
+    """
+    triton, launches = require("triton", "cross-compile"), []
+    driver = _driver(architecture)
+    driver.launcher_cls = lambda source, about: lambda *args: launches.append(about.name)
+    driver.utils = SimpleNamespace(
+        get_device_properties=lambda device: {"max_shared_mem": 2**20},
+        load_binary=lambda *args: (object(), 0, 0, 0, 1024),
+        unload_module=lambda module: None,
+    )
+    triton.runtime.driver.set_active(driver)
+    try:
+        for builder in builders:
+            _selection.choose_unchecked(builder)
+        yield launches
+    finally:
+        reset_kernels()
+        triton.runtime.driver.set_active(None)
+
+
+def _driver(architecture: Architecture) -> SimpleNamespace:
+    target, device = architecture.for_triton(), object()  # Triton keeps devices' kernels apart
+    return SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: device,
+        get_current_stream=lambda device: 0,
+    )
 
 
 def _write(kernel: Any, architecture: Architecture, stem: Path) -> tuple[Path, Resources]:

@@ -4,12 +4,16 @@ Triton reads a kernel's annotations as its own types, so only `tl.constexpr` sta
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from opdeck.op_builder import note_launch
 
 # The interpreter truncates where a GPU rounds to bf16, and cannot compute in it.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -61,11 +65,27 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **optio
     if programs == 0:
         return
     options.setdefault("enable_fp_fusion", True)  # Triton's default differs between releases
+
+    def in_full(*args: Any) -> Any:
+        return kernel[(programs,)](*args, **options)
+
+    compiled = _on(device, in_full)(*args)
+    is_compiled = isinstance(compiled, CompiledKernel)
+    note_launch(lambda: _on(device, compiled[programs, 1, 1] if is_compiled else in_full), args)
+
+
+def _on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
     if device.type == "cpu":
-        kernel[(programs,)](*args, **options)
-        return
-    with torch.get_device_module(device.type).device(device.index):
-        kernel[(programs,)](*args, **options)
+        return function
+    module, index = torch.get_device_module(device.type), device.index
+
+    def on_device(*args: Any) -> Any:
+        if module.current_device() == index:
+            return function(*args)
+        with module.device(index):
+            return function(*args)
+
+    return on_device
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from ._hooks import hooked_on_demand
 from ._pack import Pack
 from ._state import COMPENSATED, Group, State
 from ._views import Lists
+
+_TRAITS: Any = (attrgetter("device"), attrgetter("dtype"), type)
 
 
 class _Batch(NamedTuple):
@@ -121,12 +124,10 @@ class FusedAdam(torch.optim.Adam):
                 yield self._batch(group, [params, grads, *pack.columns], pack)
                 return
             del self._packs[index]
-        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        for param in params:
-            alike[param.device, param.dtype, type(param)].append(param)
-        for some in alike.values():
+        kinds = _by_kind(params)
+        for some in kinds:
             columns = _state.columns(self.state, some, group, additions)
-            its_grads: list[Any] = grads if len(alike) == 1 else [param.grad for param in some]
+            its_grads: list[Any] = grads if len(kinds) == 1 else [param.grad for param in some]
             yield self._batch(group, [some, its_grads, *columns])
 
     def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> _Batch:
@@ -214,6 +215,16 @@ class FusedAdamW(FusedAdam, torch.optim.AdamW):
             decoupled_weight_decay=True,
             compensated=compensated,
         )
+
+
+def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:
+    """The parameters of each device, dtype and type."""
+    if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):  # a third of the loop's time
+        return [list(params)]
+    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for param in params:
+        alike[param.device, param.dtype, type(param)].append(param)
+    return list(alike.values())
 
 
 def _refuse_differentiable(differentiable: bool) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from opdeck._tensors import FLOAT_TYPES, on_huge_pages
+from opdeck.op_builder import target_for
 from opdeck.ops.adam import reference
 
 from . import _state
@@ -78,6 +79,7 @@ def _pays(params: list[Tensor]) -> bool:
         len(set(params)) == len(params) >= _FEWEST_TENSORS
         and params[0].dtype in FLOAT_TYPES
         and _fits(params, params)
+        and "cpp" in target_for("cpu").technologies  # no other kernel takes a pack
         and sum(param.numel() for param in params) <= _LARGEST_MEAN_SIZE * len(params)
     )
 

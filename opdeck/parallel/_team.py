@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opdeck.accelerator import get_accelerator, init_distributed
-from opdeck.op_builder import target_for
+from opdeck.accelerator import accelerator_for, get_accelerator, init_distributed
 from opdeck.ops.all_reduce import all_reduce_sum, gather_last_dim, refuse_second_order
 
 from ._regions import Range
@@ -64,9 +63,8 @@ class Team:
             return
         if device.type == "cpu":
             torch.set_rng_state(self.exchange(torch.get_rng_state())[0])
-        elif not target_for(device.type).is_capturing():
-            module = torch.get_device_module(device)
-            module.set_rng_state(self.exchange(module.get_rng_state(device))[0], device)
+        elif (own := accelerator_for(device.type)) and not own.is_current_stream_capturing():
+            own.set_rng_state(self.exchange(own.get_rng_state(device.index))[0], device.index)
 
 
 def _device() -> str:

@@ -1,5 +1,6 @@
 """NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
 
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.backends._trial import try_device
 
 __all__ = ["CUDAAccelerator"]
 
@@ -34,7 +36,9 @@ class CUDAAccelerator(TorchAccelerator):
     @classmethod
     def probe(cls) -> str:
         try:
-            return f"{super().probe()}, {_runtime()}"
+            found = f"{super().probe()}, {_runtime()}"
+            try_device(torch.cuda, _check_usable)
+            return found
         except BackendUnavailableError:
             if torch.backends.cuda.is_built():
                 raise
@@ -47,6 +51,12 @@ class CUDAAccelerator(TorchAccelerator):
             return super().has_capability("triton") and self.module.get_device_capability()[0] >= 8
         return super().has_capability(capability)
 
+    def get_device_capability(self, device_index: int | None = None) -> tuple[int, int]:
+        return self._on_device("get_device_capability", device_index)
+
+    def memory_summary(self, device_index: int | None = None, abbreviated: bool = False) -> str:
+        return self.module.memory_summary(self._index(device_index), abbreviated)
+
     def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
         self.module.nvtx.range_push(f"{domain}::{msg}" if domain else msg)
         super().range_push(msg, domain, category)
@@ -58,6 +68,17 @@ class CUDAAccelerator(TorchAccelerator):
     def fingerprint(self) -> str:
         drivers = [f"driver {p.read_text().strip()}" for p in _DRIVER_VERSIONS if p.exists()]
         return ", ".join([super().fingerprint(), _runtime(), *drivers])
+
+
+def _check_usable() -> None:
+    if not torch.cuda.is_available():
+        raise BackendUnavailableError(f"a GPU is counted, but {_runtime()} cannot use it")
+    built = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list() if "_" in name]
+    major, minor = torch.cuda.get_device_capability()
+    if built and 10 * major + minor < min(built):
+        raise BackendUnavailableError(
+            f"torch {torch.__version__} needs sm_{min(built)}, and the GPU is sm_{major}{minor}"
+        )
 
 
 def _runtime() -> str:

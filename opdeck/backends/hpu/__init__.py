@@ -44,8 +44,8 @@ class HPUAccelerator(TorchAccelerator):
     @classmethod
     def probe(cls) -> str:
         count = _habana("hpu").device_count()
-        if count < 1:
-            raise BackendUnavailableError("habana_frameworks sees no device")
+        if count < 1 or not _habana("hpu").is_available():
+            raise BackendUnavailableError("habana_frameworks sees no device that it can use")
         mode = "lazy" if _habana("utils.internal").is_lazy() else "eager"
         return f"{count} device{'s' if count > 1 else ''}, {mode} mode"
 
@@ -55,6 +55,18 @@ class HPUAccelerator(TorchAccelerator):
         if capability == "fp16":
             return bool(_habana("utils.experimental")._is_fp16_supported())
         return super().has_capability(capability)
+
+    def resolves_data_dependency(self) -> bool:
+        return True
+
+    def handles_memory_backpressure(self) -> bool:
+        return True
+
+    def device(self, device_index: int | None = None) -> torch.device:
+        return torch.device("hpu")  # the process's card, whatever its number
+
+    def current_device_name(self) -> str:
+        return f"hpu:{self.current_device()}"
 
     def mark_step(self) -> None:
         if self.is_lazy:

@@ -39,11 +39,14 @@ class SimAccelerator(TorchAccelerator):
         holder = internals.added_device_name()
         if holder not in ("privateuseone", "sim"):
             raise BackendUnavailableError(f"{holder} holds torch's only slot for an added device")
-        return "1 simulated device"
+        return "simulated devices"
 
     def set_memory_limit(self, size: int | str) -> None:
-        """Set `total_memory()`, in bytes or as text such as "512MiB"."""
+        """Set each device's `total_memory()`, in bytes or as text such as "512MiB"."""
         self.module.set_memory_limit(size)
+
+    def _take_device(self, local_rank: int | None) -> None:
+        super()._take_device(local_rank and local_rank % self.device_count())
 
     def create_graph(self) -> _recorded_graph.RecordedGraph:
         return _recorded_graph.RecordedGraph()

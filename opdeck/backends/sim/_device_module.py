@@ -9,21 +9,23 @@ import torch
 
 from opdeck.backends._figures import memory_figures
 from opdeck.backends._recorded_graph import is_capturing as is_current_stream_capturing
+from opdeck.backends.sim._current import set_device
 from opdeck.backends.sim._kernels import generator
-from opdeck.backends.sim._memory import pool
+from opdeck.backends.sim._memory import Pool, pool_of
 from opdeck.backends.sim._timeline import (
+    DEVICES,
     Event,
     Stream,
     current_stream,
     default_stream,
+    index_of,
     set_stream,
     synchronize,
 )
-from opdeck.backends.sim._transfers import check_device as set_device
 
 _initialized = True  # activation checkpointing saves the RNG state only of a device that says so
-default_generators = (generator(),)
-set_memory_limit = pool.set_limit
+default_generators = tuple(map(generator, range(DEVICES)))
+set_memory_limit = Pool.set_limit
 
 
 def is_available() -> bool:
@@ -39,27 +41,28 @@ def _is_in_bad_fork() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    return DEVICES
 
 
 def current_device() -> int:
-    return 0
+    return index_of()
 
 
 @contextmanager
 def device(device: object) -> Iterator[None]:
-    set_device(device)
-    yield
+    outer = current_device()
+    set_device(device if device != -1 else None)
+    try:
+        yield
+    finally:
+        set_device(outer)
 
 
 @contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
-    outer = current_stream()
-    set_stream(stream or outer)
-    try:
+    stream = stream or current_stream()
+    with device(stream.device_index), stream:
         yield
-    finally:
-        set_stream(outer)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
@@ -67,29 +70,31 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def manual_seed_all(seed: int) -> None:
-    generator().manual_seed(seed)
+    for each in default_generators:
+        each.manual_seed(seed)
 
 
 def get_rng_state(device: object = None) -> torch.Tensor:
-    return generator().get_state()
+    return generator(index_of(device)).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
-    generator().set_state(new_state)
+    generator(index_of(device)).set_state(new_state)
 
 
 def get_device_properties(device: object = None) -> SimpleNamespace:
-    return SimpleNamespace(name="sim", total_memory=pool.limit)
+    return SimpleNamespace(name="sim", total_memory=Pool.limit)
 
 
 def memory_stats(device: object = None) -> dict[str, int]:
-    return memory_figures(pool.allocated, pool.peak)
+    return memory_figures(pool_of(device).allocated, pool_of(device).peak)
 
 
 def reset_peak_memory_stats(device: object = None) -> None:
-    pool.peak = pool.allocated
+    pool_of(device).peak = pool_of(device).allocated
 
 
 def empty_cache() -> None:
-    synchronize()  # as freeing does on a GPU
-    pool.contested.clear()
+    for index in range(DEVICES):
+        synchronize(index)  # as freeing does on a GPU
+        pool_of(index).contested.clear()

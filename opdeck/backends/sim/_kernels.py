@@ -19,7 +19,7 @@ _HOST_INDICES = {"aten::index", "aten::index_put_", "aten::_index_put_impl_"}
 
 
 @cache
-def generator() -> torch.Generator:
+def generator(index: int) -> torch.Generator:
     return torch.Generator().manual_seed(torch.initial_seed())
 
 
@@ -28,7 +28,8 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
     name = operator._schema.name
     inputs = tensors_in((args, kwargs))
     written = written_tensors(operator, args, kwargs)
-    _refuse_host_tensors(name, args, inputs, written)
+    device = next((t.device for t in (*written, *inputs) if is_sim(t)), kwargs.get("device"))
+    _refuse_strays(name, args, inputs, written, device)
     hosts = {id(tensor): on_host(tensor) for tensor in inputs if is_sim(tensor)}
     host_args = _numbers_as_tensors(operator, _map(lambda t: hosts.get(id(t), t), args))
     host_kwargs = {key: _map(lambda t: hosts.get(id(t), t), value) for key, value in kwargs.items()}
@@ -36,7 +37,7 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
         host_kwargs["device"] = torch.device("cpu")
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
 
-    with _timeline.lock, internals.without_autocast():
+    with _timeline.working_on(device), internals.without_autocast():
         tick = launch(name, [tensor for tensor in inputs if is_sim(tensor)], written)
         with _device_generator() if is_random else nullcontext():
             result = operator(*host_args, **host_kwargs)
@@ -72,16 +73,18 @@ def _use(tensor: torch.Tensor, name: str, tick: int) -> None:
         history_of(tensor).note(tensor, True, name, tick)
 
 
-def _refuse_host_tensors(
-    name: str, args: Any, inputs: list[torch.Tensor], written: list[torch.Tensor]
+def _refuse_strays(
+    name: str, args: Any, inputs: list[torch.Tensor], written: list[torch.Tensor], device: Any
 ) -> None:
+    on_devices = [tensor for tensor in inputs if is_sim(tensor)]
     if name in _HOST_INDICES:
         inputs, written = tensors_in(args[2:]), [args[0]]
-    for tensor in [*written, *(tensor for tensor in inputs if tensor.dim())]:  # scalars may stay
-        if not is_sim(tensor):
+    arrays = (tensor for tensor in inputs if tensor.dim())  # a scalar may stay on the host
+    for tensor in (*written, *arrays, *on_devices):
+        if tensor.device != device:
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"sim:0 and {tensor.device}: {name} got a {tensor.device} tensor of shape "
+                f"{device} and {tensor.device}: {name} got a {tensor.device} tensor of shape "
                 f"{list(tensor.shape)}"
             )
 
@@ -114,13 +117,13 @@ def _tensor_positions(operator: Any) -> list[int]:
 @contextmanager
 def _device_generator() -> Iterator[None]:
     """Lend the device's state to the CPU's kernels, since not all of them take a generator."""
-    host_state = torch.get_rng_state()
-    torch.set_rng_state(lent := generator().get_state())
+    host_state, own = torch.get_rng_state(), generator(_timeline.index_of())
+    torch.set_rng_state(lent := own.get_state())
     try:
         yield
     finally:
         if not torch.equal(state := torch.get_rng_state(), lent):  # else it was passed and used
-            generator().set_state(state)
+            own.set_state(state)
         torch.set_rng_state(host_state)
 
 

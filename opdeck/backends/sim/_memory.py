@@ -16,18 +16,20 @@ _SET_STORAGE = torch.ops.aten.set_.source_Storage_storage_offset
 
 
 class Pool:
+    limit = 0  # the same for every device
+
     def __init__(self) -> None:
-        self.limit = 0
         self.allocated = 0
         self.peak = 0
         # Freed blocks that another stream may still be using, by owning stream and size.
         self.contested: dict[tuple[int, int], History] = {}
 
-    def set_limit(self, size: int | str) -> None:
+    @classmethod
+    def set_limit(cls, size: int | str) -> None:
         match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]i?)?b?", str(size).strip().lower())
         if not match:
             raise ValueError(f"a memory limit is a size such as 1000000 or 512MiB, not {size!r}")
-        self.limit = int(float(match[1]) * _UNITS[match[2] or ""])
+        cls.limit = int(float(match[1]) * _UNITS[match[2] or ""])
 
     def check(self, size: int) -> None:
         if size > 0 and self.allocated + size > self.limit:
@@ -43,23 +45,28 @@ class Pool:
         self.peak = max(self.peak, self.allocated)
 
 
-pool = Pool()
+_pools = [Pool() for _ in range(_timeline.DEVICES)]
+
+
+def pool_of(device: Any = None) -> Pool:
+    return _pools[_timeline.index_of(device)]
 
 
 class Block:
-    """One allocation. It lives as long as a sim storage refers to it."""
+    """One allocation on the current device. It lives as long as a sim storage refers to it."""
 
     def __init__(self, host: torch.UntypedStorage, borrowed: bool = False) -> None:
         self.host = host
         self.size = 0
-        self.pool = pool  # module globals may be gone when the last block is freed
+        self.device = torch.device("sim", _timeline.index_of())
+        self.pool = pool_of()  # module globals may be gone when the last block is freed
         self.owner = _timeline.current_stream().stream_id
         self.recorded: set[int] = set()  # streams named in record_stream()
         self.history = History()
         if not borrowed:
             self.account()
         # A GPU's allocator hands a freed block straight back to the stream that made it.
-        self.history = pool.contested.pop((self.owner, self.size), self.history)
+        self.history = self.pool.contested.pop((self.owner, self.size), self.history)
 
     def account(self) -> None:
         size = -(-self.host.nbytes() // _GRANULE) * _GRANULE
@@ -80,7 +87,8 @@ def block_of(tensor: torch.Tensor) -> Block:
     storage: Any = tensor.untyped_storage()
     if not hasattr(storage, "_sim_block"):  # torch wrapped a pointer into a block, as pickle does
         host: Any = internals.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-        storage._sim_block = Block(host, borrowed=True)
+        with _timeline.working_on(tensor.device):
+            storage._sim_block = Block(host, borrowed=True)
     return storage._sim_block
 
 
@@ -93,9 +101,22 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def on_device(host: torch.Tensor, block: Block | None = None) -> torch.Tensor:
     """A sim tensor that takes over a CPU tensor's memory."""
-    tensor = internals.python_devices.create_empty_tensor((0,), host.dtype)
-    point_at(tensor, host, block or Block(host.untyped_storage()))
-    return _copy_flags(host, tensor)
+    block = block or Block(host.untyped_storage())
+    if not block.device.index:
+        tensor = internals.python_devices.create_empty_tensor((0,), host.dtype)
+        point_at(tensor, host, block)
+        return _copy_flags(host, tensor)
+    outline = internals.make_wrapper(_Outline, (0,), dtype=host.dtype, device=block.device)
+    point_at(outline, host, block)
+    return _copy_flags(host, torch.ops.aten.alias.default.redispatch(internals.CPU_KEYS, outline))
+
+
+class _Outline(torch.Tensor):
+    """torch makes plain tensors on device 0 only, but an alias of a subclass is plain too."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError(func)
 
 
 def point_at(tensor: torch.Tensor, host: torch.Tensor, block: Block) -> None:
@@ -105,9 +126,7 @@ def point_at(tensor: torch.Tensor, host: torch.Tensor, block: Block) -> None:
 
 
 def storage_for(block: Block) -> torch.UntypedStorage:
-    storage: Any = internals.storage_at(
-        block.host.data_ptr(), torch.device("sim", 0), block.host.nbytes()
-    )
+    storage: Any = internals.storage_at(block.host.data_ptr(), block.device, block.host.nbytes())
     storage._sim_block = block  # torch keeps a storage's attributes while any tensor uses it
     return storage
 

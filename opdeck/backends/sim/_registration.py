@@ -27,19 +27,32 @@ _DEFAULT_MEMORY = "8GiB"
 # These have no CPU kernel of their own, and their generic one would refuse the device.
 _GENERIC = ("aten::convolution", "aten::_convolution", "aten::convolution_backward")
 
+_ACCELERATOR = {
+    "current_device_index": _device_module.current_device,
+    "device_count": _device_module.device_count,
+    "empty_cache": _device_module.empty_cache,
+    "memory_allocated": lambda device=None: _memory.pool_of(device).allocated,
+    "memory_reserved": lambda device=None: _memory.pool_of(device).allocated,
+    "max_memory_allocated": lambda device=None: _memory.pool_of(device).peak,
+    "reset_peak_memory_stats": _device_module.reset_peak_memory_stats,
+    "set_device_index": _device_module.set_device,
+    "synchronize": _device_module.synchronize,
+}
+
 _libraries: list[torch.library.Library] = []
 
 
 def register() -> None:
     with _timeline.lock:
         if not _libraries:
-            _memory.pool.set_limit(os.environ.get("OPDECK_SIM_MEMORY") or _DEFAULT_MEMORY)
+            _memory.Pool.set_limit(os.environ.get("OPDECK_SIM_MEMORY") or _DEFAULT_MEMORY)
             internals.add_python_device("sim", _device_module)
             _libraries.extend(torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_"))
             _register_kernels(*_libraries)
-            # torch gives a device written in Python no hook for these two.
+            # torch gives a device written in Python no hook for these.
             torch.UntypedStorage.__new__ = staticmethod(_transfers.new_storage)  # type: ignore[method-assign]
-            torch.accelerator.synchronize = _timeline.synchronize
+            for name, function in _ACCELERATOR.items():
+                setattr(torch.accelerator, name, function)
     _timeline.keep_backward_on_this_thread()
 
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,15 +25,54 @@ Clock = dict[int, int]  # how many of each stream's ops come before this point
 
 lock = threading.RLock()
 _finished: Clock = {}  # what the host has waited for
-_launched: Clock = {}
+_launched: dict[int, Clock] = defaultdict(dict)  # by device
 _deliveries: list[tuple[int, int, object, Callable[[], object]]] = []
 _stream_ids = itertools.count()
+
+DEVICES = 8
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.device = 0
+        self.streams: dict[int, Stream] = {}
+
+
+_current = _Current()
+
+
+def index_of(device: Any = None) -> int:
+    """Of a device given in any of torch's ways, where no index means the current one."""
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    if index is not None and not 0 <= index < DEVICES:
+        raise RuntimeError(f"there is no sim:{index}: a process has {DEVICES} simulated devices")
+    return _current.device if index is None else index
+
+
+def select(device: Any) -> None:
+    _current.device = index_of(device)
+
+
+@contextmanager
+def working_on(device: Any) -> Iterator[None]:
+    """An operator runs on its tensors' device, whichever is current."""
+    with lock:
+        outer = _current.device
+        select(device)
+        try:
+            yield
+        finally:
+            select(outer)
 
 
 class Stream(torch.Stream):
     def __new__(cls, device: object = None, priority: int = 0) -> Stream:
         kind = internals.ADDED_DEVICE_TYPE
-        identity = {"stream_id": next(_stream_ids), "device_index": 0, "device_type": kind}
+        identity = {
+            "stream_id": next(_stream_ids),
+            "device_index": index_of(device),
+            "device_type": kind,
+        }
         return super().__new__(cls, **identity)
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
@@ -44,7 +85,7 @@ class Stream(torch.Stream):
         return name_of(self.stream_id)
 
     def __enter__(self) -> Stream:
-        self._outer.append(current_stream())
+        self._outer.append(current_stream(self.device_index))
         set_stream(self)
         return self
 
@@ -71,7 +112,7 @@ class Stream(torch.Stream):
     def launch(self) -> int:
         """Count one more op, and return its number."""
         tick = self._clock[self.stream_id] = self._clock.get(self.stream_id, 0) + 1
-        _launched[self.stream_id] = tick
+        _launched[self.device_index][self.stream_id] = tick
         return tick
 
     def follows(self, stream_id: int, tick: int) -> bool:
@@ -104,26 +145,19 @@ class Event(HostEvent):
         return elapsed
 
 
-_default = Stream()
-
-
-class _Current(threading.local):
-    stream = _default
-
-
-_current = _Current()
+_defaults = [Stream(index) for index in range(DEVICES)]
 
 
 def default_stream(device: object = None) -> Stream:
-    return _default
+    return _defaults[index_of(device)]
 
 
 def current_stream(device: object = None) -> Stream:
-    return _current.stream
+    return _current.streams.get(index_of(device)) or default_stream(device)
 
 
 def set_stream(stream: Stream) -> None:
-    _current.stream = _as_stream(stream)
+    _current.streams[_as_stream(stream).device_index] = stream
     keep_backward_on_this_thread()
 
 
@@ -133,11 +167,13 @@ def keep_backward_on_this_thread() -> None:
 
 
 def synchronize(device: object = None) -> None:
-    _finish(_launched)
+    _finish(_launched[index_of(device)])
 
 
 def name_of(stream_id: int) -> str:
-    return f"stream {stream_id}" if stream_id else "the default stream"
+    if stream_id >= DEVICES:
+        return f"stream {stream_id - DEVICES + 1}"
+    return f"sim:{stream_id}'s default stream" if stream_id else "the default stream"
 
 
 def is_finished(stream_id: int, tick: int) -> bool:
@@ -146,8 +182,8 @@ def is_finished(stream_id: int, tick: int) -> bool:
 
 def deliver_later(destination: object, delivery: Callable[[], object]) -> None:
     """Call `delivery` when the host has waited for the current stream's last op."""
-    stream_id = current_stream().stream_id
-    _deliveries.append((stream_id, _launched[stream_id], destination, delivery))
+    stream = current_stream()
+    _deliveries.append((stream.stream_id, stream._clock[stream.stream_id], destination, delivery))
 
 
 def deliver(destination: object = None) -> None:

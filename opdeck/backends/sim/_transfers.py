@@ -13,24 +13,17 @@ from opdeck.backends.sim._races import History
 
 
 def empty(operator: Any, size: list[int], *args: Any, **options: Any) -> torch.Tensor:
-    check_device(options["device"])
     dtype = options.get("dtype") or torch.get_default_dtype()
-    with _timeline.lock:
+    with _timeline.working_on(options["device"]):
         if not args:  # refuse before the host tries; a strided tensor may need less than this
-            _memory.pool.check(math.prod(size) * dtype.itemsize)
+            _memory.pool_of().check(math.prod(size) * dtype.itemsize)
         return on_device(operator(size, *args, **{**options, "device": torch.device("cpu")}))
-
-
-def check_device(device: Any) -> None:
-    index = device if isinstance(device, int | None) else torch.device(device).index
-    if index is not None and index > 0:
-        raise RuntimeError(f"there is no sim:{index}: a process has one simulated device")
 
 
 def resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     with _timeline.lock:
         block = block_of(tensor)
-        _memory.pool.check(math.prod(size) * tensor.element_size() - block.size)
+        block.pool.check(math.prod(size) * tensor.element_size() - block.size)
         host = on_host(tensor).resize_(size, **options)
         block.account()
         _memory.point_at(tensor, host, block)
@@ -40,7 +33,9 @@ def resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tenso
 def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):  # a Python number
         return target.fill_(source)
-    with _timeline.lock:
+    if is_sim(source) and is_sim(target) and source.device != target.device:
+        return _copy_between_devices(source, target)
+    with _timeline.working_on((target if is_sim(target) else source).device):
         tracked = [tensor for tensor in (source, target) if is_sim(tensor) or is_pinned(tensor)]
         _kernels.launch("aten::copy_", tracked, [target])
         for tensor in tracked:
@@ -57,6 +52,18 @@ def copy(source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False)
             target.copy_(values)
         if not is_sim(target) or not (is_sim(source) or non_blocking):
             _timeline.current_stream().synchronize()
+    return target
+
+
+def _copy_between_devices(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """As on GPUs, it follows both devices' current streams, and both follow it."""
+    with _timeline.working_on(source.device):
+        own, other = _timeline.current_stream(), _timeline.current_stream(target.device)
+        own.wait_stream(other)
+        _kernels.launch("aten::copy_", [source, target], [target])
+        on_host(target).copy_(on_host(source))
+        other.wait_stream(own)
+        block_of(target).recorded.add(own.stream_id)
     return target
 
 
@@ -102,6 +109,5 @@ def new_storage(cls: type, *args: Any, **options: Any) -> Any:
     device = options.get("device")
     if device is None or torch.device(device).type != "sim":
         return internals.new_storage(cls, *args, **options)
-    check_device(device)
-    with _timeline.lock:
+    with _timeline.working_on(device):
         return _memory.storage_for(_memory.Block(torch.UntypedStorage(*args)))

@@ -6,6 +6,7 @@ import torch
 
 from opdeck._torch_internals import is_xpu_built
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.backends._trial import try_device
 from opdeck.backends.xpu import _ipex
 
 __all__ = ["XPUAccelerator"]
@@ -28,7 +29,9 @@ class XPUAccelerator(TorchAccelerator):
     @classmethod
     def probe(cls) -> str:
         try:
-            return "; ".join([super().probe(), *_ipex.status()])
+            found = super().probe()
+            try_device(torch.xpu, _check_usable)
+            return "; ".join([found, *_ipex.status()])
         except BackendUnavailableError as error:
             built = is_xpu_built()
             reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
@@ -52,3 +55,9 @@ class XPUAccelerator(TorchAccelerator):
     def fingerprint(self) -> str:
         driver = self.module.get_device_properties().driver_version
         return f"{super().fingerprint()}, driver {driver}"
+
+
+def _check_usable() -> None:
+    if not torch.xpu.is_available():
+        raise BackendUnavailableError("a GPU is counted, but its runtime cannot use it")
+    torch.xpu.init()

@@ -31,6 +31,16 @@ def _forwarders() -> dict[str, Any]:
     }
 
 
+def _figure(key: str) -> Any:
+    """For DeepSpeed's logs. The present figure stands for a missing peak, and 0 for both."""
+
+    def read(self: Any, device_index: int | None = None) -> int:
+        stats = self.memory_stats(device_index)
+        return int(stats.get(key, stats.get(key.replace("peak", "current"), 0)))
+
+    return read
+
+
 # Newer versions wrap a device's pinning in bookkeeping of their own, and ask for three hooks.
 _PINS_THROUGH_HOOKS = hasattr(DeepSpeedAccelerator, "_torch_pin_memory")
 _PINNING = ("pin_memory", "pin_empty", "pin_empty_like", "is_pinned", "unpin_memory")
@@ -74,6 +84,33 @@ class OpdeckAccelerator(_Forwarding):
         if ours.device_type == "cpu" and ranks.isdecimal():
             return max(ours.device_count(), int(ranks))
         return ours.device_count()
+
+    # ZeRO calls the members below on every device, without asking what it supports.
+
+    def is_synchronized_device(self) -> bool:
+        """Where this is false, ZeRO calls `Tensor.record_stream`, which one queue lacks."""
+        return not get_accelerator().supports("concurrent_streams")
+
+    def handles_memory_backpressure(self) -> bool:
+        return self.is_synchronized_device() or get_accelerator().handles_memory_backpressure()
+
+    def empty_cache(self) -> None:
+        if (ours := get_accelerator()).supports("empty_cache"):
+            ours.empty_cache()
+
+    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+        ours = get_accelerator()
+        return ours.memory_stats(device_index) if ours.supports("memory_stats") else {}
+
+    def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
+        if (ours := get_accelerator()).supports("peak_memory"):
+            ours.reset_peak_memory_stats(device_index)
+
+    reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+    memory_allocated = _figure("allocated_bytes.all.current")
+    memory_reserved = memory_cached = _figure("reserved_bytes.all.current")
+    max_memory_allocated = _figure("allocated_bytes.all.peak")
+    max_memory_reserved = max_memory_cached = _figure("reserved_bytes.all.peak")
 
     def op_builder_dir(self) -> str:
         return own_accelerator().op_builder_dir()

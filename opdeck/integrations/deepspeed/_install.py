@@ -1,6 +1,7 @@
 """Puts the adapter in place, and mends what DeepSpeed bound to its own accelerator on import."""
 
 import importlib
+import os
 import sys
 from typing import Any
 
@@ -47,6 +48,16 @@ def install() -> None:
     _forget_loaded_ops()
     _list_served_ops()
     _runtime.mend(_adapter)
+
+
+def serve_unknown_backend() -> None:
+    """DeepSpeed's import fails on a name in DS_ACCELERATOR that only opdeck knows, and accelerate
+    imports it wherever it is installed."""
+    known = importlib.import_module("deepspeed.accelerator.real_accelerator")
+    is_unknown = os.environ.get("DS_ACCELERATOR", "cpu") not in known.SUPPORTED_ACCELERATOR_LIST
+    is_supported = _OLDEST <= release_of(installed_version("deepspeed") or "") <= _NEWEST
+    if is_unknown and is_supported and known.ds_accelerator is None:
+        _set_accelerator()
 
 
 def _check_version(version: str) -> None:

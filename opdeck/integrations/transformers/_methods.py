@@ -4,15 +4,13 @@ A quantizer's hooks serve only the model that `from_pretrained` returned, and no
 a model that got its weights in another way. None of them makes a save atomic.
 """
 
-import contextlib
 import functools
 import inspect
-import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -34,6 +32,7 @@ def install() -> None:
         "save_pretrained": _save_pretrained,
         "resize_token_embeddings": _resize_token_embeddings,
         "_load_from_state_dict": _load_from_state_dict,
+        "set_use_kernels": _set_use_kernels,
     }.items():
         setattr(PreTrainedModel, name, _around(getattr(PreTrainedModel, name), ours))
 
@@ -77,7 +76,6 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         options["save_original_format"] = False  # that is done
     try:
         with (
-            _without_importing_deepspeed(),
             replacing_model(folder, options.get("variant")) as draft,
             # Any rank may save a quantized model, which each holds whole.
             attributes(model, hf_quantizer=quantizer, should_save_on_this_rank=bool),
@@ -92,19 +90,6 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         raise OSError(f"cannot write {folder}: {error}") from None
     if is_quantized:  # a configuration that is saved again must still describe the files
         model.config.quantization_config = settings
-
-
-@contextlib.contextmanager
-def _without_importing_deepspeed() -> Iterator[None]:
-    """accelerate would, to unwrap the model, and DeepSpeed refuses our names in DS_ACCELERATOR."""
-    is_needed = os.environ.get("DS_ACCELERATOR") and "deepspeed" not in sys.modules
-    if is_needed:
-        sys.modules["deepspeed"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if is_needed:
-            sys.modules.pop("deepspeed", None)
 
 
 class _Encoded(OpdeckQuantizer):
@@ -133,6 +118,18 @@ def _resize_token_embeddings(stock: Any, model: Any, *args: Any, **kwargs: Any) 
     with inject.all_or_nothing(model):
         inject.dequantize_modules(holders, trainable=True)
         return stock(model, *args, **kwargs)
+
+
+def _set_use_kernels(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers looks for hub kernels unasked, and fails on a device that the hub lacks."""
+    try:
+        return stock(model, *args, **kwargs)
+    except ValueError as error:
+        was_asked = getattr(model, "kernel_config", None) is not None
+        if was_asked or not str(error).startswith("Unsupported device type"):
+            raise
+    with attributes(model, _kernels_device=torch.device("cpu")):  # undoing asks for a device too
+        return stock(model, False)
 
 
 def _load_from_state_dict(

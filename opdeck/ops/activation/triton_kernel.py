@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Sample, allocate, planned
 from opdeck.ops._triton import (
     as_rows,
     divide_up,
@@ -34,9 +34,10 @@ def gate(x, x_stride, y, rows, width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     store(y + row * width + column, gates / (1 + tl.exp(-gates)) * values, mask)
 
 
+@planned
 def gated_silu(x: Tensor) -> Tensor:
     width = x.shape[-1] // 2
-    y = x.new_empty(*x.shape[:-1], width)
+    y = allocate(x, (*x.shape[:-1], width))
     if y.numel():
         rows, block = y.numel() // width, min(power_of_two(width), _WIDEST_BLOCK)
         tiles = divide_up(rows, _TILE // block) * divide_up(width, block)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -92,7 +93,7 @@ class Update:
             # The kernel's own checks, stopped by `found_inf`, are much quicker than Python's.
             self._call([*self.scalars[:2], torch.ones((), dtype=torch.float32, device="cpu")])
         else:
-            _operators.adam_._check(*self.lists, *self.scalars, *self.numbers, *self.flags)
+            _operators.adam_.check(*self.lists, *self.scalars, *self.numbers, *self.flags)
 
     def run(self) -> None:
         self._call(self.scalars)
@@ -106,10 +107,11 @@ class Update:
     def _call(self, scalars: Sequence[Tensor | None]) -> None:
         rest = (*scalars, *self.numbers, *self.flags)
         try:
-            with torch.no_grad():
+            # Below autograd, its fallback is spared a walk through every tensor.
+            skips = nullcontext if torch.compiler.is_compiling() else below_autograd
+            with torch.no_grad(), skips():
                 if self.packed:
-                    with below_autograd():  # spares autograd's fallback a walk through every tensor
-                        _operators.packed_adam_(*self.lists[:2], *self.packed, *rest)
+                    _operators.packed_adam_(*self.lists[:2], *self.packed, *rest)
                 elif any(len(tensors) for tensors in self.lists):
                     _operators.adam_(*self.lists, *rest)
         except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others

@@ -10,6 +10,7 @@ from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
 
 from . import reference
+from ._on_lists import OnLists
 from .reference import Options
 
 LISTS = ("params", "grads", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "compensations", "steps")
@@ -69,7 +70,7 @@ def _check_one_value(tensor: Tensor | None, name: str) -> None:
         require(tensor.numel() == 1, name, " must hold one value, not ", tensor.numel())
 
 
-adam_ = Operator(
+adam_ = OnLists(
     "adam_(Tensor(a!)[] params, Tensor(b!)[] grads, Tensor(c!)[] exp_avgs,"
     " Tensor(d!)[] exp_avg_sqs, Tensor(e!)[] max_exp_avg_sqs, Tensor(f!)[] compensations,"
     f" Tensor(g!)[] steps, {_OPTIONS}) -> ()",

@@ -116,3 +116,12 @@ def many_tensors(like, table, count, scalars, factors, FLAGS: tl.constexpr, BLOC
         _aligned(column + 8 * count, like[5]),
     )
     _update_block(arrays, step, size, block, scalars, factors, FLAGS, BLOCK)
+
+
+@triton.jit(do_not_specialize=["count"])
+def count_steps(table, count, found_inf):
+    """Adds one to each step of `many_tensors`' table, before that runs."""
+    each = tl.arange(0, MOST)
+    steps = tl.load(table + 2 * count + each, each < count, other=0).to(tl.pointer_type(tl.float32))
+    if found_inf is None or tl.load(found_inf) == 0:
+        tl.store(steps, tl.load(steps, each < count, other=0.0) + 1, each < count)

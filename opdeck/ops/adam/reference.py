@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck.ops._bits import as_stored
+
 Tensors = Sequence[Tensor]
 
 
@@ -81,7 +83,7 @@ def adam_(*args: Any) -> None:
         value = value - rate * first / deviation.add_(o.eps)
         write(param, value)
         if compensations:
-            write(compensations[i], (value - param).nan_to_num_(0.0, 0.0, 0.0))
+            write(compensations[i], (value - as_stored(param)).nan_to_num_(0.0, 0.0, 0.0))
 
 
 def packed_adam_(

@@ -2,14 +2,16 @@
 
 import itertools
 import math
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from operator import add, gt
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opdeck._torch_internals import foreach_add_
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import refusal
 from opdeck.ops._triton import divide_up, is_capturing, launch, warps_for
@@ -21,109 +23,124 @@ from .reference import Options
 _BLOCK = 2048
 _MOST_IN_A_LAUNCH = programs.MOST.value
 
-
-class _Job(NamedTuple):
-    arrays: tuple[Tensor, ...]
-    step: Tensor
-    addresses: list[int]
-    size: int
+Arrays = Sequence[Tensor]  # one parameter's, in the operator's order
 
 
-def adam_(*args: Any) -> None:
+class _Batch(NamedTuple):
+    """Parameters of like dtypes that share a launch, with the first two rows of its table."""
+
+    members: list[int]
+    head: "array[int]"
+    blocks: int
+
+
+class _Order(NamedTuple):
+    batches: list[_Batch]
+    loners: list[int]
+    nbytes: tuple[int, ...]
+
+
+def adam_(*args: Any, notes: Any = None) -> None:
     *lists, steps = args[: len(LISTS)]
-    params, o = lists[0], Options(*args[len(LISTS) :])
+    params, options = lists[0], Options(*args[len(LISTS) :])
     if not params:
         return
-    # The parameter stands in for an absent array, which the programs then leave alone.
-    rows = zip(*(tensors or params for tensors in lists), strict=True)
-    jobs = [_checked_job(i, arrays, steps[i]) for i, arrays in enumerate(rows)]
+    given = [tensors for tensors in lists if tensors]
+    notes = notes or {}
+    order = notes.get(_Order) or notes.setdefault(_Order, _order(given))
+    addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (steps, *lists)]
+    for name, row in zip(LISTS, addresses[1:], strict=False):
+        # Sharding libraries free a storage and keep its shape.
+        if not all(row) and (freed := [i for i, a in enumerate(row) if order.nbytes[i] and not a]):
+            raise refusal(f"{name}[{freed[0]}] has no memory")
 
+    settings, device = _settings(options, lists), params[0].device
+    # The parameter stands in for an absent array, which the programs then leave alone.
+    arrays = [tensors or params for tensors in lists]
+    addresses = [row or addresses[1] for row in addresses]
+    # A table is copied from the host, which a graph could not do again when it is replayed.
+    if is_capturing(device) or _overlap(tuple(addresses[1]), order.nbytes):
+        order = order._replace(batches=[], loners=list(range(len(params))))
+    elif math.gcd(*itertools.chain(*addresses[1:])) % 16:
+        columns = enumerate(zip(*addresses[1:], strict=True))
+        order = _order(given, unaligned={i for i, column in columns if math.gcd(*column) % 16})
+    for batch in order.batches:
+        _update_many([each[batch.members[0]] for each in arrays], addresses, batch, settings)
+    for i in order.loners:
+        _update_one([each[i] for each in arrays], steps[i], settings)
+
+
+adam_.takes_notes = True  # type: ignore[attr-defined]
+
+
+def _settings(o: Options, lists: Sequence[Any]) -> tuple[Any, ...]:
     decays = (0, o.weight_decay) if o.decoupled else (o.weight_decay, 0)
     betas = (o.beta1, 1 - o.beta1, o.beta2, 1 - o.beta2)
     # e**-1e3 is 0, which corrects nothing.
     logs = (math.log(b) if b and o.bias_correction else -1e3 for b in (o.beta1, o.beta2))
     factors = (o.lr, -1 if o.maximize else 1, *decays, *betas, *logs, o.eps)
     flags = (*map(bool, lists[4:]), o.unscale_grads and o.grad_scale is not None)
-    settings = ((o.lr_scale, o.grad_scale, o.found_inf), tuple(map(float, factors)), flags, _BLOCK)
-    written = (True, flags[2], True, True, *flags[:2])
-
-    for batch in [[job] for job in jobs] if _params_overlap(jobs) else [jobs]:
-        # A launch has no order among its programs, so none of them can be the one that counts.
-        counts = [job.step for job in batch]
-        if o.found_inf is None:
-            foreach_add_(counts, 1)
-        else:
-            foreach_add_(counts, [(o.found_inf.reshape(()) == 0).float()] * len(counts))
-        _update(batch, settings, written)
+    return (o.lr_scale, o.grad_scale, o.found_inf), tuple(map(float, factors)), flags, _BLOCK
 
 
-def _checked_job(index: int, arrays: tuple[Tensor, ...], step: Tensor) -> _Job:
-    job = _Job(arrays, step, [array.data_ptr() for array in arrays], arrays[0].numel())
-    if job.size and 0 in job.addresses:  # sharding libraries free a storage and keep its shape
-        raise refusal(f"{LISTS[job.addresses.index(0)]}[{index}] has no memory")
-    return job
-
-
-def _params_overlap(jobs: list[_Job]) -> bool:
-    """Whether two parameters share memory, as tied weights listed twice do."""
-    spans = sorted((j.addresses[0], j.size * j.arrays[0].element_size()) for j in jobs if j.size)
-    return any(start + size > after for (start, size), (after, _) in itertools.pairwise(spans))
-
-
-def _update(jobs: list[_Job], settings: tuple[Any, ...], written: tuple[bool, ...]) -> None:
-    # A table is copied from the host, which a graph could not do again when it is replayed.
-    may_share = not is_capturing(jobs[0].step.device)
-    alike: dict[tuple[torch.dtype, ...], list[_Job]] = defaultdict(list)
-    for job in jobs:
-        if job.size == 0:
+def _order(lists: Sequence[Sequence[Tensor]], unaligned: Any = ()) -> _Order:
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for i, arrays in enumerate(zip(*lists, strict=True)):
+        shares = arrays[0].numel() and i not in unaligned and _is_flat(arrays)
+        alike[tuple(tensor.dtype for tensor in arrays) if shares else None].append(i)
+    loners, batches = alike.pop(None, []), []
+    for indices in alike.values():
+        if len(indices) == 1:
+            loners += indices
             continue
-        if not _is_flat(job.arrays):
-            _update_copies(job, settings, written)
-        elif may_share and math.gcd(*job.addresses) % 16 == 0:
-            alike[tuple(array.dtype for array in job.arrays[:3])].append(job)
-        else:
-            _update_one(job, settings)
-    for batch in alike.values():
-        for start in range(0, len(batch), _MOST_IN_A_LAUNCH):
-            _update_many(batch[start : start + _MOST_IN_A_LAUNCH], settings)
+        for start in range(0, len(indices), _MOST_IN_A_LAUNCH):
+            members = indices[start : start + _MOST_IN_A_LAUNCH]
+            sizes = [lists[0][i].numel() for i in members]
+            *firsts, blocks = itertools.accumulate((divide_up(n, _BLOCK) for n in sizes), initial=0)
+            batches.append(_Batch(members, array("Q", firsts + sizes), blocks))
+    return _Order(batches, loners, tuple(param.nbytes for param in lists[0]))
 
 
-def _is_flat(arrays: tuple[Tensor, ...]) -> bool:
+def _is_flat(arrays: Arrays) -> bool:
     """Whether each fills one block of memory, and all in the same order."""
     if all(map(Tensor.is_contiguous, arrays)):
         return True
     order = sorted(range(arrays[0].dim()), key=arrays[0].stride, reverse=True)
-    return all(array.permute(order).is_contiguous() for array in arrays)
+    return all(tensor.permute(order).is_contiguous() for tensor in arrays)
 
 
-def _update_copies(job: _Job, settings: tuple[Any, ...], written: tuple[bool, ...]) -> None:
-    copies = {id(array): array.contiguous() for array in job.arrays}
-    _update_one(job._replace(arrays=tuple(copies[id(array)] for array in job.arrays)), settings)
-    for array in itertools.compress(job.arrays, written):
-        if not array.is_contiguous():
-            array.copy_(copies[id(array)])
+@lru_cache(64)
+def _overlap(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
+    """Whether two parameters share memory, as tied weights listed twice do."""
+    spans = sorted(span for span in zip(addresses, sizes, strict=True) if span[1])
+    return any(map(gt, itertools.starmap(add, spans), (start for start, _ in spans[1:])))
 
 
-def _update_one(job: _Job, settings: tuple[Any, ...]) -> None:
-    args = (job.arrays, job.step, job.size, *settings)
-    blocks = divide_up(job.size, _BLOCK)
-    launch(programs.one_tensor, job.step.device, blocks, *args, num_warps=warps_for(_BLOCK))
+def _update_one(arrays: Arrays, step: Tensor, settings: tuple[Any, ...]) -> None:
+    (*_, found_inf), _, (amsgrad, compensated, unscales), _ = settings
+    copies = {id(t): t.contiguous() for t in arrays} if not _is_flat(arrays) else {}
+    flat, size = tuple(copies.get(id(tensor), tensor) for tensor in arrays), arrays[0].numel()
+    # A launch has no order among its programs, so none of them can be the one that counts.
+    step.add_(1 if found_inf is None else found_inf.reshape(()) == 0)
+    args, blocks = (flat, step, size, *settings), divide_up(size, _BLOCK)
+    launch(programs.one_tensor, step.device, blocks, *args, num_warps=warps_for(_BLOCK))
+    written = (True, unscales, True, True, amsgrad, compensated)
+    for tensor, copy in itertools.compress(zip(arrays, flat, strict=True), written):
+        if copy is not tensor:
+            tensor.copy_(copy)
 
 
-def _update_many(jobs: list[_Job], settings: tuple[Any, ...]) -> None:
-    if len(jobs) == 1:
-        return _update_one(jobs[0], settings)
-    device = jobs[0].step.device
-    *firsts, blocks = itertools.accumulate((divide_up(j.size, _BLOCK) for j in jobs), initial=0)
-    rows = [firsts, [job.size for job in jobs], [job.step.data_ptr() for job in jobs]]
-    addresses = zip(*(job.addresses for job in jobs), strict=True)
-    # From pinned memory, the copy is queued and the host does not wait for the device.
-    # Unsigned, because Intel's addresses have their top bit set.
-    pinned = device.type != "cpu"
-    table = torch.tensor([*rows, *addresses], dtype=torch.uint64, device="cpu", pin_memory=pinned)
-    table = table.view(torch.int64).to(device, non_blocking=True)
-    args = (jobs[0].arrays, table, len(jobs), *settings)
-    launch(programs.many_tensors, device, blocks, *args, num_warps=warps_for(_BLOCK))
+def _update_many(like: Arrays, addresses: list[list[int]], batch: _Batch, settings: Any) -> None:
+    device, members, values = like[0].device, batch.members, batch.head[:]
+    is_run = members[-1] - members[0] < len(members)
+    for row in addresses:  # unsigned, because Intel's have their top bit set
+        values.fromlist(row[members[0] : members[-1] + 1] if is_run else [row[i] for i in members])
+    table = torch.frombuffer(values, dtype=torch.int64)
+    if device.type != "cpu":  # from pinned memory, the host does not wait for the copy
+        table = table.pin_memory().to(device, non_blocking=True)
+    launch(programs.count_steps, device, 1, table, len(members), settings[0][2])
+    args = (tuple(like), table, len(members), *settings)
+    launch(programs.many_tensors, device, batch.blocks, *args, num_warps=warps_for(_BLOCK))
 
 
 def typical_calls() -> Iterator[Sample]:

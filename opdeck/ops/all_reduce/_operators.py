@@ -38,9 +38,10 @@ shared_sum = Operator(
     f"shared_sum{_STEP} -> ()",
     outputs=lambda *args: _check(*args, joins=False),
     reference=reference.shared_sum,
+    host_only=True,
 )
 shared_gather = Operator(
-    f"shared_gather{_STEP} -> ()", outputs=_check, reference=reference.shared_gather
+    f"shared_gather{_STEP} -> ()", outputs=_check, reference=reference.shared_gather, host_only=True
 )
 
 

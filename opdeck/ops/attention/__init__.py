@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import OpBuilder, Operator, replayable_library, target_for
+from opdeck.op_builder import OpBuilder, Operator, replayable_library, routed_kernel, target_for
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
 
 from . import reference
@@ -79,6 +79,11 @@ def has_tiled_kernel() -> bool:
     return bool(
         replayable_library(overload) or AttentionBuilder(target_for("cpu")).kernel()._library
     )
+
+
+def has_decoding_kernel(device_type: str) -> bool:
+    kernel = routed_kernel(AttentionBuilder, device_type)
+    return kernel.operators["decode_attention"] != "reference"
 
 
 def tiled_attention(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Sample, allocate, planned
 from opdeck.op_builder.checks import require
 from opdeck.ops._triton import (
     contiguous,
@@ -23,6 +23,7 @@ _PROGRAMS_A_PROCESSOR = 4
 _FEWEST_TURNS = 4  # of its loop, that make a further program and the join worth their cost
 
 
+@planned
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
@@ -37,9 +38,9 @@ def decode_attention(
     # With few heads, several programs share each one's tokens, or most processors would idle.
     wanted = processor_count(device) * _PROGRAMS_A_PROCESSOR // rows
     splits = max(min(wanted, lanes, tokens // (_FEWEST_TURNS * lanes)), 1)
-    y = query.new_empty(batch, 1, heads * size)
+    y = allocate(query, (batch, 1, heads * size))
     parts = [
-        query.new_empty(rows, splits, width, dtype=torch.float32) if splits > 1 else None
+        allocate(query, (rows, splits, width), torch.float32) if splits > 1 else None
         for width in (size, 2)
     ]
     key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))

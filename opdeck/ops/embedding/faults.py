@@ -1,45 +1,70 @@
 """Finds the faults that lie in a lookup's values, for every kernel but the C++ one."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import and_, or_
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opdeck._tensors import has_values, is_seen_false
+from opdeck._torch_internals import assert_async
+from opdeck.op_builder import target_for
 from opdeck.op_builder.checks import refusal, require
 
-from .layout import BITS, NO_REMAPPING, NONE, SLACK_BYTES, Feature
+from .layout import BITS, HEADER_BYTES, NO_REMAPPING, NONE, SLACK_BYTES, Feature
 
 PRUNED, BAD = -1, -2
 
 
-def checked_features(
-    weights: Tensor,
-    layout: Tensor,
-    remapping: Tensor | None,
-    pooling: int,
-    width: int,
-    max_width: int,
-) -> list[Feature]:
-    features, column = [Feature(*row) for row in layout.tolist()], 0
-    remap_size = 0 if remapping is None else len(remapping)
-    for number, f in enumerate(features):
-        require(
-            f.bits in BITS
-            and 0 < f.width <= max_width
-            and (f.width == width if pooling == NONE else f.column == column)
-            and min(f.start, f.rows, f.limit) >= 0
-            and f.start % 4 == 0
-            and f.start + f.rows * f.shape.row_bytes + SLACK_BYTES <= len(weights)
-            and (
-                f.limit == f.rows
-                if f.remap_start == NO_REMAPPING
-                else 0 <= f.remap_start <= remap_size - f.limit
-            ),
-            f"the layout of feature {number} does not fit the tensors",
-        )
-        column += f.width
-    require(pooling == NONE or column == width, "the layout's widths do not add up to width")
-    return features
+def columns_of(layout: Tensor) -> Any:
+    """A `Feature` of tensors."""
+    return Feature._make(layout.unbind(1))
+
+
+def row_bytes(features: Any) -> Tensor:
+    return (features.width * features.bits + 7 >> 3) + HEADER_BYTES * (features.bits <= 8)
+
+
+def misfits(
+    weights: Tensor, layout: Tensor, remapping: Any, pooling: int, width: int, max_width: int
+) -> Tensor:
+    """Which features would reach outside the tensors."""
+    f = columns_of(layout.clamp(-(2**56), 2**56))
+    remap_room = (0 if remapping is None else len(remapping)) - f.limit
+    is_placed = f.width == width if pooling == NONE else f.column == f.width.cumsum(0) - f.width
+    conditions = (
+        reduce(or_, (f.bits == bits for bits in BITS)),
+        (f.width > 0) & (f.width <= max_width) & is_placed,
+        (f.start >= 0) & (f.rows >= 0) & (f.limit >= 0) & (f.start % 4 == 0),
+        f.rows.float() * row_bytes(f) < 2.0**62,  # so that the next product is true
+        f.rows * row_bytes(f) <= len(weights) - SLACK_BYTES - f.start,
+        torch.where(
+            f.remap_start == NO_REMAPPING,
+            f.limit == f.rows,
+            (f.remap_start >= 0) & (f.remap_start <= remap_room),
+        ),
+    )
+    return ~reduce(and_, conditions)
+
+
+def check_layout(is_misfit: Tensor, layout: Tensor, pooling: int, width: int) -> None:
+    for number, misfit in enumerate(is_misfit.tolist()):
+        require(not misfit, f"the layout of feature {number} does not fit the tensors")
+    total = sum(Feature(*row).width for row in layout.tolist())
+    require(pooling == NONE or total == width, "the layout's widths do not add up to width")
+
+
+def raise_for(counts: Tensor, request: tuple[Any, ...], sizes: tuple[int, int, int]) -> None:
+    """For a lookup without a status. Naming a fault takes a wait, which a graph cannot do."""
+    weights, layout, remapping, indices, offsets = request
+    if not has_values(counts) or target_for(counts.device.type).is_capturing():
+        assert_async(~counts.any(), "opdeck: an embedding index or offset is out of range")
+    elif is_seen_false(~counts.any()) if counts.is_cpu else any(counts.tolist()):
+        check_layout(misfits(weights, layout, remapping, *sizes), layout, *sizes[:2])
+        remapping = remapping if remapping is None else remapping.cpu()
+        raise_first_fault(layout.cpu(), remapping, indices.cpu(), offsets.cpu())
 
 
 def bad_bags(offsets: Tensor, count: int) -> Tensor:

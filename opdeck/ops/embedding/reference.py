@@ -1,11 +1,20 @@
-"""Table-batched lookups in plain torch. `EmbeddingBuilder` describes the operator."""
+"""Table-batched lookups in plain torch. `EmbeddingBuilder` describes the operator.
+
+The layout is a tensor too, so every index finds its own table's bits and width in it.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opdeck._tensors import is_seen_false
+from opdeck.ops._bits import floats_in
+
 from . import faults
-from .layout import BAD_BAGS, BAD_INDICES, MEAN, NONE, table_rows
-from .rows import dequantize_embedding_rows
+from .layout import HEADER_BYTES, MEAN, NO_REMAPPING, NONE
+
+_VALUES_AT_A_TIME = 2**20
 
 
 def embedding_lookup(
@@ -21,33 +30,100 @@ def embedding_lookup(
     max_width: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    features = faults.checked_features(weights, layout, remapping, pooling, width, max_width)
-    if status is None:
-        faults.raise_first_fault(layout, remapping, indices, offsets)
-    bad_bags = faults.bad_bags(offsets, len(indices))
-    if status is not None:
-        status[BAD_BAGS] += bad_bags.sum()
-    dropped = bad_bags.any() if pooling == NONE else bad_bags
-    batch = len(bad_bags) // len(features)
-    starts = offsets[:-1].long().reshape(len(features), batch)
-    lengths = offsets.long().diff().masked_fill(dropped, 0).view(len(features), batch)
+    misfits = faults.misfits(weights, layout, remapping, pooling, width, max_width)
+    widths = faults.columns_of(layout).width
+    if is_seen_false(~misfits.any() & ((widths.sum() == width) | (pooling == NONE))):
+        faults.check_layout(misfits, layout, pooling, width)
+    count, batch = len(indices), (len(offsets) - 1) // len(layout)
+    if not batch:
+        return weights.new_zeros(0, width, dtype=dtype)
 
-    output = weights.new_zeros(len(indices) if pooling == NONE else batch, width, dtype=dtype)
-    for feature, start, length in zip(features, starts, lengths, strict=True):
-        positions, bags = faults.positions_in(start, length)
-        rows = faults.find_rows(feature, remapping, indices[positions])
-        if status is not None:
-            status[BAD_INDICES] += (rows == faults.BAD).sum()
-        rows, bags, positions = (tensor[rows >= 0] for tensor in (rows, bags, positions))
-        stored = table_rows(weights, feature.start, feature.shape)[rows]
-        values = dequantize_embedding_rows(stored, feature.width, feature.bits)
-        if pooling == NONE:
-            output[positions] = values.to(dtype)
-            continue
+    bad_bags, lengths, size = _bags(offsets, count, pooling)
+    positions, bags, is_used = _positions(offsets[:-1].long(), lengths, size, count)
+    features = torch.arange(len(layout), device=layout.device).repeat_interleave(batch)
+    owners = layout.masked_fill(misfits[:, None], 0)[features[bags]]  # a misfit takes no index
+    rows = _find_rows(faults.columns_of(owners), remapping, indices[positions].long())
+    counts = torch.stack([((rows == faults.BAD) & is_used).sum(), bad_bags.sum()])
+    if status is None:
+        request = (weights, layout, remapping, indices, offsets)
+        faults.raise_for(counts, request, (pooling, width, max_width))
+    else:
+        status += counts
+
+    is_read, step = is_used & (rows >= 0), max(1, _VALUES_AT_A_TIME // max_width)
+    targets = positions if pooling == NONE else bags
+    sums = weights.new_zeros(
+        count if pooling == NONE else len(lengths), max_width, dtype=torch.float32
+    )
+    for first in range(0, size, step):
+        piece = slice(first, first + step)
+        values = _decode(weights, owners[piece], rows[piece], max_width)
         if per_sample_weights is not None:
-            values = values * per_sample_weights[positions, None]
-        pooled = values.new_zeros(batch, feature.width).index_add_(0, bags, values)
-        if pooling == MEAN:
-            pooled = pooled / length.clamp(min=1)[:, None]
-        output[:, feature.column : feature.column + feature.width] = pooled
-    return output
+            values = values * per_sample_weights[positions[piece], None]
+        values = values.masked_fill(~is_read[piece, None], 0)
+        sums = sums.to(values.dtype).index_add_(0, targets[piece], values)
+    if pooling == MEAN:
+        sums = sums / lengths.clamp(min=1)[:, None]
+    return (sums if pooling == NONE else _side_by_side(sums, widths, width)).to(dtype)
+
+
+def _bags(offsets: Tensor, count: int, pooling: int) -> tuple[Tensor, Tensor, int]:
+    """Which bags are bad, each one's length, and room for all of their indices."""
+    bad = faults.bad_bags(offsets, count)
+    lengths = offsets.long().diff().masked_fill(bad.any() if pooling == NONE else bad, 0)
+    # The good bags around a bad one may overlap. Only the host can make room for that.
+    if is_seen_false(lengths.sum() <= count):
+        return bad, lengths, int(lengths.sum())
+    overflows = (lengths.cumsum(0) > count) & (lengths > 0)
+    return bad | overflows, lengths.masked_fill(overflows, 0), count
+
+
+def _positions(starts: Tensor, lengths: Tensor, size: int, count: int) -> tuple[Tensor, ...]:
+    """For `size` places, bag after bag: the position, the bag, and whether the place is used."""
+    ends, place = lengths.cumsum(0), torch.arange(size, device=starts.device)
+    bags = _run_of_each(ends, size)
+    positions = place + (starts - ends + lengths)[bags]
+    return positions.clamp(0, count - 1), bags, place < ends[-1]
+
+
+def _run_of_each(ends: Tensor, size: int) -> Tensor:
+    marks = ends.new_zeros(size + 1).index_add(
+        0, ends[:-1].clamp(0, size), torch.ones_like(ends[1:])
+    )
+    return marks.cumsum(0)[:size]
+
+
+def _find_rows(f: Any, remapping: Tensor | None, indices: Tensor) -> Tensor:
+    inside = (indices >= 0) & (indices < f.limit)
+    if remapping is not None and len(remapping):
+        is_mapped = inside & (f.remap_start != NO_REMAPPING)
+        mapped = remapping[(f.remap_start + indices).masked_fill(~is_mapped, 0)].long()
+        indices = mapped.where(is_mapped, indices)
+        inside = inside & (indices >= faults.PRUNED) & (indices < f.rows)
+    return indices.masked_fill(~inside, faults.BAD)
+
+
+def _decode(weights: Tensor, owners: Tensor, rows: Tensor, width: int) -> Tensor:
+    """`[rows, width]`, with nonsense past a narrower table's end and for rows below zero."""
+    f = faults.columns_of(owners[:, :, None])
+    start, lane = f.start + rows[:, None] * faults.row_bytes(f), torch.arange(4, device=rows.device)
+
+    def four_bytes(at: Tensor) -> Tensor:
+        return weights[(at[..., None] + lane).clamp(0, len(weights) - 1)]
+
+    scale, bias = floats_in(four_bytes(start).view(-1, 2, 2), torch.float16).split(1, 1)
+    bit = torch.arange(width, device=rows.device) * f.bits
+    data = four_bytes(start + HEADER_BYTES * (f.bits <= 8) + (bit >> 3))
+    codes = (data[..., 0].long() >> (bit & 7)) & (
+        (torch.ones_like(f.bits) << f.bits.clamp(max=8)) - 1
+    )
+    halves, singles = floats_in(data[..., :2], torch.float16), floats_in(data, torch.float32)
+    return torch.where(f.bits <= 8, codes * scale + bias, halves.where(f.bits == 16, singles))
+
+
+def _side_by_side(sums: Tensor, widths: Tensor, width: int) -> Tensor:
+    ends, widest = widths.cumsum(0), sums.shape[1]
+    feature = _run_of_each(ends, width)
+    within = torch.arange(width, device=sums.device) - (ends - widths)[feature]
+    by_sample = sums.view(len(widths), -1, widest).transpose(0, 1).flatten(1)
+    return by_sample.index_select(1, feature * widest + within.clamp(0, widest - 1))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opdeck.ops._bits import bit_cast
 from opdeck.ops.quantizer import reference as quantizer
 
 from .layout import BITS, HEADER_BYTES, MAX_WIDTH, EmbeddingTable
@@ -103,7 +104,7 @@ def _pieces(rows: int, width: int) -> Iterator[slice]:
 def _reinterpret(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     # A fresh flat copy has the alignment and the strides that `view` demands.
     flat = matrix.clone(memory_format=torch.contiguous_format).view(-1)
-    return flat.view(dtype).view(len(matrix), -1)
+    return bit_cast(flat, dtype).view(len(matrix), -1)
 
 
 def _encode(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:

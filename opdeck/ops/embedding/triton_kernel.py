@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opdeck._torch_internals import assert_async
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import require
-from opdeck.ops._triton import contiguous, divide_up, is_capturing, launch, power_of_two
+from opdeck.ops._triton import contiguous, divide_up, launch, power_of_two
 
 from . import _triton_programs as programs
 from . import faults
@@ -58,12 +57,9 @@ def embedding_lookup(
         num_warps=2,
     )
 
-    # Without a status a fault is an error. Naming it takes a wait, which a graph cannot do.
-    if status is None and is_capturing(device):
-        assert_async(~counts.any(), "opdeck: an embedding index or offset is out of range")
-    elif status is None and any(counts.tolist()):
-        faults.checked_features(weights, layout, remapping, pooling, width, max_width)
-        faults.raise_first_fault(layout, remapping, indices, offsets)
+    if status is None:
+        inputs = (weights, layout, remapping, indices, offsets)
+        faults.raise_for(counts, inputs, (pooling, width, max_width))
     return output
 
 

@@ -7,12 +7,10 @@ from ._layout import BLOCK as BLOCK
 from ._layout import Codes as Codes
 from ._layout import Layout as Layout
 from ._operators import LinearBuilder
-from ._operators import expert_linear as expert_linear
-from ._operators import quantized_linears as quantized_linears
 from ._packings import PACKINGS as PACKINGS
 from ._packings import REORDERED as REORDERED
 from ._packings import pack as pack
 from ._packings import packing_for as packing_for
-from .reference import by_experts as by_experts
+from ._routing import by_experts as by_experts
 
 __all__ = ["LinearBuilder", "PackedWeight", "pack_weight", "quantized_linear"]

@@ -19,6 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck.ops._bits import bit_cast, floats_in
+
 TILE = 16
 BLOCK = 32
 HEADER = 4 * TILE
@@ -30,6 +32,17 @@ class Codes(NamedTuple):
     values: Tensor  # int8 without an offset, and uint8 with one
     scale: Tensor
     offset: Tensor | None
+
+    @property
+    def grid(self) -> Tensor:
+        """`[rows, groups, 1 or 2]`."""
+        return torch.stack([part for part in self[1:] if part is not None], -1)
+
+    @classmethod
+    def on_grid(cls, values: Tensor, grid: Tensor) -> "Codes":
+        if grid.shape[-1] == 1:
+            return cls(values.to(torch.int8), grid[..., 0], None)
+        return cls(values.to(torch.uint8), grid[..., 0], grid[..., 1])
 
 
 class Layout(NamedTuple):
@@ -80,11 +93,11 @@ def fits_tiles(codes: Codes, layout: Layout) -> bool:
 
 
 def to_tiles(codes: Codes, layout: Layout) -> Tensor:
-    header = torch.stack([part for part in codes[1:] if part is not None], -1).view(torch.uint8)
+    header = bit_cast(codes.grid, torch.uint8)
     padding = (0, 0, 0, 0, 0, -len(header) % TILE)
     header = F.pad(header, padding).view(-1, TILE, layout.groups, header.shape[-1] // 4, 4)
     header = header.permute(0, 2, 3, 1, 4)
-    quads = F.pad(layout.to_groups(codes.values.view(torch.uint8)), padding).view(
+    quads = F.pad(layout.to_groups(codes.values.to(torch.uint8)), padding).view(
         -1, TILE, layout.groups, layout.blocks, 8, 4
     )
     if layout.bits == 4:
@@ -92,15 +105,21 @@ def to_tiles(codes: Codes, layout: Layout) -> Tensor:
     return torch.cat([header.flatten(2), quads.permute(0, 2, 3, 4, 1, 5).flatten(2)], -1)
 
 
+def place_of(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's tile, and its number within it."""
+    return rows >> TILE.bit_length() - 1, rows & TILE - 1
+
+
 def from_tiles(weight: Tensor, layout: Layout, rows: Tensor | None = None) -> Codes:
     """All rows, or those with these numbers."""
     rows = torch.arange(layout.out_features, device=weight.device) if rows is None else rows
-    words = weight.unflatten(-1, (-1, TILE, 4))[rows // TILE, :, :, rows % TILE]
+    tile, line = place_of(rows)
+    words = weight.unflatten(-1, (-1, TILE, 4))[tile, :, :, line]
     lines = 1 + layout.is_wide(weight)
-    header, quads = words[:, :, :lines].flatten(2).contiguous(), words[:, :, lines:]
-    if layout.bits == 8:
-        values = layout.from_groups(quads.flatten(2)).view(torch.int8)
-        return Codes(values, header.view(torch.float32)[..., 0], None)
-    quads = quads.unflatten(2, (layout.blocks, 4))
-    values = layout.from_groups(torch.cat([quads & 15, quads >> 4], 3).flatten(2))
-    return Codes(values, *header.view(torch.float32 if lines > 1 else torch.bfloat16).unbind(-1))
+    header, quads = words[:, :, :lines], words[:, :, lines:]
+    if layout.bits == 4:
+        quads = quads.unflatten(2, (layout.blocks, 4))
+        quads = torch.cat([quads & 15, quads >> 4], 3)
+    dtype = torch.bfloat16 if layout.bits == 4 and lines == 1 else torch.float32
+    grid = floats_in(header.flatten(2).unflatten(2, (-1, dtype.itemsize)), dtype).to(dtype)
+    return Codes.on_grid(layout.from_groups(quads.flatten(2)), grid)

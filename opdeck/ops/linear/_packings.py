@@ -1,16 +1,16 @@
 """The ways to store a quantized matrix, and which of them a device takes."""
 
 from collections.abc import Callable
-from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Operator, composite, target_for
-from opdeck.ops import quantizer
+from opdeck.op_builder import target_for
 
-from . import _layout, _operators, reference
+from . import _layout, _operators, _planar_operators, _planes, _rows
+from ._checks import product_of
 from ._layout import Codes, Layout
 
 
@@ -22,78 +22,39 @@ class Packing(NamedTuple):
     unpack: Callable[..., Codes]  # (*parts, layout)
     linear: Callable[..., Tensor]  # (x, *parts, bias, *layout)
     rows: Callable[..., Tensor]  # (*parts, indices, dtype, *layout)
+    linears: Callable[..., Tensor] | None = None  # `linear` with lists, up to out_features
+    experts: Callable[..., Tensor] | None = None  # (x, *parts, choices, *layout)
 
 
-def packing_for(device: torch.device) -> str:
-    """The backend's choice; or else tiles where a kernel reads them, and rows where none does."""
+def packing_for(device: torch.device, layout: Layout) -> str:
+    """The backend's choice, or else the one that its best kernel reads."""
     if device.type == "meta":
         return "tiles"
     target = target_for(device.type)
-    has_kernel = {"cpp", "triton"} & {*target.technologies} or "linear" in target.kernels
-    name = target.weight_packing or ("tiles" if has_kernel else "rows")
-    if name not in PACKINGS:
-        raise ValueError(f"{target.name}'s weight_packing is {name!r}, not one of {[*PACKINGS]}")
-    return name
+    if name := target.weight_packing:
+        if name not in PACKINGS:
+            raise ValueError(
+                f"{target.name}'s weight_packing is {name!r}, not one of {[*PACKINGS]}"
+            )
+    elif "cpp" in target.technologies or "linear" in target.kernels:
+        name = "tiles"
+    else:
+        name = "planes" if "triton" in target.technologies and find_spec("triton") else "rows"
+    return "tiles" if name == "planes" and not _planes.takes(layout) else name
 
 
-def pack(codes: Codes, layout: Layout, device: torch.device) -> tuple[tuple[Tensor, ...], str]:
-    """The codes on `device`, in its own packing if that holds them."""
+def pack(
+    codes: Codes, layout: Layout, device: torch.device, name: str = ""
+) -> tuple[tuple[Tensor, ...], str]:
+    """The codes on `device`, in the named packing or its own, if that holds them."""
     codes = Codes(*(part if part is None else part.to(device) for part in codes))  # type: ignore[arg-type]
-    name = name if PACKINGS[name := packing_for(device)].holds(codes, layout) else "rows"
+    name = name or packing_for(device, layout)
+    name = name if PACKINGS[name].holds(codes, layout) else "rows"
     return PACKINGS[name].pack(codes, layout), name
 
 
-# Rows are the quantizer's own bytes, beside `[rows, groups, 1 or 2]` scales and offsets. They need
-# no cast of bits, which a lazy device lacks.
-
-
-def _pack_rows(codes: Codes, layout: Layout) -> tuple[Tensor, ...]:
-    grid = torch.stack([part for part in codes[1:] if part is not None], -1)
-    return quantizer.reference.pack(codes.values, layout.bits), grid
-
-
-def _unpack_rows(weight: Tensor, grid: Tensor, layout: Layout) -> Codes:
-    symmetric = grid.shape[-1] == 1
-    values = quantizer.reference.unpack(weight, layout.bits, layout.in_features, symmetric)
-    offset = None if symmetric else grid[..., 1]
-    return Codes(values.to(torch.int8 if symmetric else torch.uint8), grid[..., 0], offset)
-
-
-def _read_rows(weight: Tensor, grid: Tensor, indices: Tensor, dtype: Any, *layout: int) -> Tensor:
-    count, width, bits, group_size = layout
-    rows = reference.checked_rows(indices, count)
-    scale, *offset = grid[rows].float().unbind(-1)
-    parts = (weight[rows], scale, offset[0] if offset else None)
-    values = quantizer.operators.dequantize(*parts, bits, group_size, width, not offset, dtype)
-    return values.view(*indices.shape, width)
-
-
-def _multiply_rows(x: Tensor, weight: Tensor, grid: Tensor, bias: Any, *layout: int) -> Tensor:
-    rows, rounding = partial(_read_rows, weight, grid), quantizer.operators.fake_quantize
-    return reference.product(x, rows, bias, Layout(*layout), rounding)
-
-
-def _row_gradients(call: Any, grad: Tensor) -> dict[str, Tensor]:
-    def transposed(grad: Tensor, weight: Tensor, *layout: int) -> Tensor:
-        rows = partial(_read_rows, weight, call.grid)
-        return reference.transposed_product(grad, rows, Layout(*layout))
-
-    return _operators.gradients(call, grad, transposed)
-
-
-_linear_on_rows = Operator(
-    "linear_on_rows(Tensor x, Tensor weight, Tensor grid, Tensor? bias,"
-    f" {_operators.LAYOUT}) -> Tensor",
-    outputs=lambda x, *rest: _operators.product_of(x, *rest[3:5]),
-    reference=_multiply_rows,
-    saves=("weight", "grid"),
-    backward=_row_gradients,
-    autocast=_operators.quantized_linear.autocast,
-)
-
-
 def _multiply_reordered(x: Tensor, weight: Tensor, order: Tensor, bias: Any, *layout: int) -> Any:
-    _operators.product_of(x, *layout[:2])
+    product_of(x, *layout[:2])
     return _operators.quantized_linear(x.index_select(-1, order), weight, bias, *layout)
 
 
@@ -118,8 +79,17 @@ PACKINGS = {
         _layout.from_tiles,
         _operators.quantized_linear,
         _operators.weight_rows,
+        _operators.quantized_linears,
+        _operators.expert_linear,
     ),
-    "rows": Packing(
-        lambda codes, layout: True, _pack_rows, _unpack_rows, composite(_linear_on_rows), _read_rows
+    "planes": Packing(
+        _layout.fits_tiles,
+        _planes.to_planes,
+        _planes.from_planes,
+        _planar_operators.planar_linear,
+        _planar_operators.planar_rows,
+        _planar_operators.planar_linears,
+        _planar_operators.planar_experts,
     ),
+    "rows": Packing(lambda codes, layout: True, _rows.pack, _rows.unpack, _rows.linear, _rows.read),
 }

@@ -1,18 +1,60 @@
 """The inputs on which every linear kernel is checked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opdeck._tensors import tensors_in
 from opdeck.op_builder import Sample
 from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
 
-from ._layout import Codes, Layout, to_tiles
+from . import _planes, reference
+from ._layout import Codes, Layout, from_tiles, to_tiles
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    for sample in _on_tiles(generator, quick):
+        yield sample
+        yield from _on_planes(sample)
+
+
+def _on_planes(sample: Sample) -> Iterator[Sample]:
+    """The same call of the operator's twin, where planes hold the weight."""
+    args, layout = sample.args, Layout(*sample.args[-4:])
+    if sample.operator == "transposed_linear" or not _planes.takes(layout):
+        return
+
+    def planes(weights: Any, sizes: Sequence[int]) -> list[list[Tensor]]:
+        layouts = (layout._replace(out_features=size) for size in sizes)
+        pairs = zip(weights, layouts, strict=True)
+        parts = (_planes.to_planes(from_tiles(*pair), pair[1]) for pair in pairs)
+        return [list(each) for each in zip(*parts, strict=True)]
+
+    if sample.operator == "weight_rows":
+        (weight,), (grid,) = planes(args[:1], layout[:1])
+        yield replace(sample, operator="planar_rows", args=(weight, grid, *args[1:]))
+        return
+    x, weight, *rest = args
+    if sample.operator == "quantized_linears":
+        name, parts = "planar_linears", planes(weight, args[-4])
+    elif sample.operator == "expert_linear":
+        stacks: Any = map(torch.stack, planes(weight, layout[:1] * len(weight)))
+        name, parts = "planar_experts", stacks
+    else:
+        name, parts = "planar_linear", [each[0] for each in planes([weight], layout[:1])]  # type: ignore[misc]
+    twin = replace(sample, operator=name, args=(x, *parts, *rest))
+    if x.dtype is not torch.float32 and x.numel():
+        # Each weight is rounded to x's type. Their errors add up as random ones do.
+        largest = float(tensors_in(twin.args[2])[0].abs().max()) * 2**layout.bits
+        atol = torch.finfo(x.dtype).eps * largest * float(x.float().norm(dim=-1).max()) / 4
+        twin = replace(twin, oracle=getattr(reference, name), atol=atol)
+    yield twin
+
+
+def _on_tiles(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
     cases = [
         ((12,), 37, 70, 8, 70, fp32),

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from opdeck.ops._bits import as_stored
+
 # The bits of norm_backward's `wanted`. A gradient that is not wanted comes back empty.
 INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = 1, 2, 4
 
@@ -33,7 +35,7 @@ def norm_forward(
 def add_norm_forward(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    total = x + residual
+    total = as_stored(x + residual)
     y, mean, rstd = norm_forward(total, weight, bias, eps, rms)
     return y, total, mean, rstd
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Sample, allocate, planned
 from opdeck.ops._triton import (
     as_rows,
     contiguous,
@@ -29,16 +29,19 @@ _WIDEST_BACKWARD = 8192
 _WARPS_A_PROCESSOR = 16  # what its registers hold of the backward program
 
 
+@planned
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
     return _forward(x, None, weight, bias, eps, rms, statistics=False)[0]
 
 
+@planned
 def add_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, ...]:
     return _forward(x, residual, weight, bias, eps, rms, statistics=False)[:2]
 
 
+@planned
 def norm_forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, ...]:
@@ -46,6 +49,7 @@ def norm_forward(
     return y, mean, rstd
 
 
+@planned
 def add_norm_forward(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, ...]:
@@ -66,9 +70,9 @@ def _forward(
     if x.numel() == 0:
         return reference.add_norm_forward(x, x, weight, bias, eps, rms)
 
-    total = None if residual is None else x.new_empty(shape)
-    mean = x.new_empty(shape[:-1], dtype=torch.float32) if statistics else None
-    outputs = (x.new_empty(shape), total, mean, None if mean is None else torch.empty_like(mean))
+    total = None if residual is None else allocate(x, shape)
+    mean, rstd = (allocate(x, shape[:-1], torch.float32) if statistics else None for _ in range(2))
+    outputs = (allocate(x, shape), total, mean, rstd)
     args = ((*as_rows(x), *as_rows(residual), contiguous(weight), contiguous(bias)), outputs)
     width = shape[-1]
     rows = x.numel() // width
@@ -82,6 +86,7 @@ def _forward(
     return outputs
 
 
+@planned
 def norm_backward(
     grad: Tensor,
     grad_sum: Tensor | None,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opdeck._torch_internals import is_transformed
+from opdeck.ops._bits import as_stored
 
 _LOW_32 = 0xFFFFFFFF
 # Just under fp32's largest value, a 127th of which rounds up so that 127 steps overflow.
@@ -30,7 +31,7 @@ def group_range(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
         values = torch.cat([values, values[..., -1:].expand(*x.shape[:-1], padding)], -1)
     groups = values.reshape(*x.shape[:-1], (width + padding) // size, size)
     least, greatest = groups.amin(-1), groups.amax(-1)
-    finite = least.isfinite() & greatest.isfinite()
+    finite = groups.isfinite().all(-1)  # XLA's least and greatest pass over a NaN
     return least.where(finite, torch.nan), greatest.where(finite, torch.nan)
 
 
@@ -131,7 +132,7 @@ def to_values(
 ) -> Tensor:
     values = codes * spread(step, group_size, codes.shape[-1])
     if offset is not None:
-        values = values + spread(offset, group_size, codes.shape[-1])
+        values = as_stored(values) + spread(offset, group_size, codes.shape[-1])
     return values.to(dtype)
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Sample, allocate, planned
 from opdeck.ops._triton import (
     as_rows,
     divide_up,
@@ -81,11 +81,12 @@ def split(
         _move(values, value, None, None, kv_heads, tile - key_tiles, sizes, HEADS, BLOCK)
 
 
+@planned
 def split_rotary(
     qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
 ) -> tuple[Tensor, ...]:
     batch, (tables, tokens, size) = len(qkv), cos.shape
-    outputs = tuple(qkv.new_empty(batch, n, tokens, size) for n in (heads, kv_heads, kv_heads))
+    outputs = tuple(allocate(qkv, (batch, n, tokens, size)) for n in (heads, kv_heads, kv_heads))
     if qkv.numel():
         block = min(power_of_two(size // 2), _TILE)
         tiles = [divide_up(batch * tokens * n, _TILE // block) for n in (heads, kv_heads)]

@@ -49,7 +49,15 @@ def test_names_and_devices_agree(accelerator: Accelerator) -> None:
     assert type(index) is int and 0 <= index < accelerator.device_count()
     assert accelerator.device_name() == accelerator.device().type == accelerator.device_type
     assert torch.device(accelerator.device_name(index)) == accelerator.device(index)
-    assert accelerator.current_device_name() == accelerator.device_name(index)
+    names = (accelerator.device_name(index), f"{accelerator.device_type}:{index}")
+    assert accelerator.current_device_name() in names
+
+
+def test_properties(accelerator: Accelerator) -> None:
+    for index in (None, accelerator.current_device()):
+        properties = accelerator.get_device_properties(index)
+        assert properties.name and properties.total_memory == accelerator.total_memory(index)
+        assert [*map(type, accelerator.get_device_capability(index))] == [int, int]
 
 
 def test_a_device_can_be_selected(accelerator: Accelerator) -> None:
@@ -122,3 +130,13 @@ def test_the_rng_state_can_be_restored(accelerator: Accelerator, device: torch.d
         accelerator.set_rng_state(state, index)
         assert torch.rand(8, device=device).tolist() == first
     assert hasattr(accelerator.random(), "fork_rng")
+
+
+def test_all_rng_states_can_be_restored(accelerator: Accelerator, device: torch.device) -> None:
+    states = accelerator.get_rng_state_all()
+    first = torch.rand(8, device=device).tolist()
+    with pytest.raises(ValueError, match="states for"):
+        accelerator.set_rng_state_all(states * 2)
+    assert torch.rand(8, device=device).tolist() != first
+    accelerator.set_rng_state_all(states)
+    assert torch.rand(8, device=device).tolist() == first

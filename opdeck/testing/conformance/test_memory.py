@@ -21,6 +21,7 @@ def test_totals_are_consistent(accelerator: Accelerator) -> None:
         total, available = accelerator.total_memory(index), accelerator.available_memory(index)
         assert type(total) is type(available) is int
         assert 0 < available <= total
+        assert "memory" in accelerator.memory_summary(index)
 
 
 @pytest.mark.needs("memory_stats")

@@ -19,6 +19,18 @@ def test_a_stream_is_current_inside_its_block_only(accelerator: Accelerator) -> 
     assert accelerator.current_stream() == default
 
 
+def test_a_stream_can_be_set(accelerator: Accelerator) -> None:
+    side, default = accelerator.Stream(), accelerator.default_stream()
+    try:
+        accelerator.set_stream(side)
+    except UnsupportedError:
+        pytest.skip(f"{accelerator.name} has no set_stream")
+    accelerator.set_stream(None)
+    current = accelerator.current_stream()
+    accelerator.set_stream(default)
+    assert (current, accelerator.current_stream()) == (side, default)
+
+
 @pytest.mark.parametrize("wait", ["wait_stream", "wait_event", "event.wait", "synchronize"])
 def test_a_wait_orders_two_streams(
     accelerator: Accelerator, device: torch.device, wait: str

@@ -43,7 +43,7 @@ def test_build_extension_is_a_setuptools_command(accelerator: Accelerator) -> No
 @pytest.mark.needs("collectives")
 @pytest.mark.ranks(2)
 def test_two_ranks_communicate(accelerator: Accelerator, device: torch.device) -> None:
-    assert dist.get_backend() == accelerator.communication_backend_name()
+    assert accelerator.communication_backend_name() in dist.get_backend()
     mine = torch.full((3,), dist.get_rank() + 1.0, device=device)
     parts = [torch.empty_like(mine) for _ in range(2)]
     dist.all_gather(parts, mine)

@@ -1,0 +1,35 @@
+"""Finds out whether a GPU that is counted can be used, and leaves its driver unstarted.
+
+A process that has started the driver can no longer fork children that use the device.
+"""
+
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+_SECONDS = 30
+_passed: set[Any] = set()
+
+
+def try_device(module: Any, check: Callable[[], None]) -> None:
+    """Raises what `check` does, which starts the driver of `torch.<device>`."""
+    if module.is_initialized() or not (module in _passed or _passes_in_a_child(check)):
+        # A child also fails where this process has started the driver, so its no is not final.
+        check()
+    _passed.add(module)
+
+
+def _passes_in_a_child(check: Callable[[], None]) -> bool:
+    try:
+        if child := os.fork():
+            return os.waitpid(child, 0)[1] == 0
+    except (AttributeError, OSError):  # Windows, or no room for a process
+        return False
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_SECONDS)
+        check()
+        os._exit(0)
+    finally:
+        os._exit(1)

@@ -1,0 +1,148 @@
+"""TPUs and the other devices of PyTorch/XLA, which gathers work and compiles it at `mark_step`."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from opdeck._optional import installed_version, release_of
+from opdeck.accelerator import (
+    Accelerator,
+    BackendUnavailableError,
+    UnsupportedError,
+    accelerator_for,
+)
+from opdeck.backends._figures import memory_figures
+from opdeck.backends._single_queue import HostEvent, SingleQueueAccelerator
+from opdeck.backends.xla import _hardware
+from opdeck.backends.xla._random import Generator
+
+__all__ = ["XLAAccelerator"]
+
+
+class _Event(HostEvent):
+    """XLA has no events, so recording one waits for the work before it."""
+
+    def record(self, stream: object = None) -> None:
+        if self.enable_timing:
+            self.synchronize()
+        super().record(stream)
+
+    def synchronize(self) -> None:
+        XLAAccelerator().synchronize()
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
+
+class XLAAccelerator(SingleQueueAccelerator):
+    name = "xla"
+    device_type = "xla"
+    priority: int | None = 35 if _hardware.real_device() else None
+    communication_backend = "xla"
+    compile_backend: str | Callable[..., Any] = "openxla"
+    env_prefixes: tuple[str, ...] = ("PJRT_", "XLA_", "TPU_", "LIBTPU_")
+    capabilities: Mapping[str, bool] = {
+        **dict.fromkeys(("bf16", "collectives", "memory_stats"), True),
+        **dict.fromkeys(("concurrent_streams", "pinned_memory"), False),
+        "peak_memory": False,  # memory_stats has a peak, which nothing resets
+    }
+
+    def __init__(self) -> None:
+        if not _hardware.has_tpu():  # there the import asks a metadata server, so it waits
+            self.device()
+
+    @cached_property
+    def module(self) -> Any:
+        return importlib.import_module("torch_xla")
+
+    @cached_property
+    def _host(self) -> Accelerator | None:
+        """The CPU's backend where XLA runs there, and counts no memory itself."""
+        return None if _hardware.real_device() else accelerator_for("cpu")
+
+    @property
+    def _model(self) -> Any:
+        return self.module.core.xla_model
+
+    @classmethod
+    def probe(cls) -> str:
+        if not importlib.util.find_spec("torch_xla"):
+            raise BackendUnavailableError("torch_xla is not installed")
+        version = installed_version("torch_xla") or torch.__version__
+        if release_of(version) != release_of(torch.__version__):
+            raise BackendUnavailableError(f"torch_xla {version} is not for {torch.__version__}")
+        return f"torch_xla {version} on {_hardware.real_device() or 'the CPU'}"
+
+    def is_available(self) -> bool:
+        return True  # counting would start the runtime, after which torch_xla.launch refuses
+
+    def has_capability(self, capability: str) -> bool:
+        if capability in ("fp16", "fp64"):  # a TPU emulates them
+            return bool(self._host)
+        return super().has_capability(capability)
+
+    def device(self, device_index: int | None = None) -> torch.device:
+        assert self.module  # its import gives torch the device's kernels
+        return super().device(device_index)
+
+    def current_device(self) -> int:
+        return int(self.module.device().index)
+
+    def set_device(self, device_index: int) -> None:
+        self.module.device(self._visible(device_index))
+
+    def device_model(self, device_index: int | None = None) -> str:
+        return f"XLA {self._model.xla_device_kind(self.device(self._index(device_index)))}"
+
+    def mark_step(self) -> None:
+        self.module.sync()
+
+    def synchronize(self, device_index: int | None = None) -> None:
+        with self.use_device(self._index(device_index)):
+            self.module.sync()
+            self._model.wait_device_ops()
+
+    @property
+    def Event(self) -> type[_Event]:
+        return _Event
+
+    def default_generator(self, device_index: int | None = None) -> Any:
+        return Generator(self._model, self.device_name(self._index(device_index)))
+
+    def manual_seed(self, seed: int) -> None:
+        self.default_generator().manual_seed(seed)
+
+    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+        if self._host:
+            return self._host.memory_stats()
+        found = self._model.get_memory_info(self.device(self._index(device_index)))
+        return {**found, **memory_figures(found["bytes_used"], found["peak_bytes_used"])}
+
+    def total_memory(self, device_index: int | None = None) -> int:
+        if self._host:
+            return self._host.total_memory()
+        return int(self.memory_stats(device_index)["bytes_limit"])
+
+    def available_memory(self, device_index: int | None = None) -> int:
+        if self._host:
+            return self._host.available_memory()
+        return super().available_memory(device_index)
+
+    def communication_backend_name(self) -> str:
+        importlib.import_module("torch_xla.distributed.xla_backend")  # registers it with torch
+        return super().communication_backend_name()
+
+    def _join_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
+        """The runtime numbers the ranks itself. Its group takes no CPU tensors, nor a second."""
+        if not backend.endswith("xla"):
+            return torch.distributed.init_process_group(backend, **options)
+        if options["world_size"] > 1 and self._host:
+            raise UnsupportedError("XLA's CPU runtime joins no processes: use torch_xla.launch")
+        if options["world_size"] > 1 or self.module.runtime.world_size() > 1:
+            options = {"init_method": "xla://", "timeout": options.get("timeout")}
+        return torch.distributed.init_process_group("xla", **options)

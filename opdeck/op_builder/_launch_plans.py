@@ -1,0 +1,131 @@
+"""Repeats a GPU kernel's allocations and launches, for arguments of the same description.
+
+Checking arguments, choosing tiles and finding the compiled program take longer than a small launch,
+and come out the same each time.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Function)
+
+_MOST_PLANS = 1024
+_TENSOR = "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() % 16)"
+_DESCRIPTIONS = {
+    "Tensor": _TENSOR,
+    "Optional[Tensor]": f"(None if {{0}} is None else {_TENSOR})",
+    "List[Tensor]": f"tuple([{_TENSOR.format('t')} for t in {{0}}])",
+    "List[int]": "tuple({0})",
+}
+
+
+def planned(function: _Function) -> _Function:
+    """Marks a kernel's function that reads no value, and writes only through `launch`.
+
+    A call that also uses a tensor from elsewhere than its arguments and `allocate` runs in full.
+    """
+    function.is_planned = True  # type: ignore[attr-defined]
+    return function
+
+
+def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor on the device of `like`."""
+    tensor = like.new_empty(shape, dtype=dtype)
+    if draft := _current.draft:
+        draft.allocated(tensor)
+    return tensor
+
+
+def note_launch(again: Callable[[], Function], args: tuple[Any, ...]) -> None:
+    """`again()` gives the function that repeats the launch on such arguments."""
+    if draft := _current.draft:
+        draft.launched(again(), args)
+
+
+def with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) -> Function:
+    """`kinds` are the types in the operator's schema."""
+    parts = [_DESCRIPTIONS.get(kind, "{0}").format(f"a{n}") for n, kind in enumerate(kinds)]
+    describe = eval(f"lambda {_parameters(len(parts))}: ({', '.join(parts)},)")
+    plans: dict[Any, Function] = {}
+
+    def call(*args: Any) -> Any:
+        try:
+            plan = plans.get(description := describe(*args))
+        except RuntimeError:  # not a dense tensor, as the check will say
+            return checked(*args)
+        if plan:
+            return plan(*args)
+        outer, _current.draft = _current.draft, (draft := _Draft(args))
+        try:
+            results = checked(*args)
+        finally:
+            _current.draft = outer
+        if draft.launches and not draft.has_twins:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plans[description] = draft.finish(results) or unchecked
+        return results
+
+    return call
+
+
+class _Draft:
+    """A plan's source, in which each tensor and each other value has a name."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        named = [(f"a{n}", arg) for n, arg in enumerate(args)]
+        lists = [(name, arg) for name, arg in named if isinstance(arg, list)]
+        named += [(f"{name}[{i}]", item) for name, items in lists for i, item in enumerate(items)]
+        self._held = [value for _, value in named if isinstance(value, Tensor)]
+        self._names = {id(value): name for name, value in named if isinstance(value, Tensor)}
+        self.has_twins = len(self._names) < len(self._held)  # the next call's may be two tensors
+        self.launches = 0
+        self._lines = [f"def plan({_parameters(len(args))}):"]
+        self._scope: dict[str, Any] = {"empty": torch.empty}
+        self._is_whole = True
+
+    def allocated(self, tensor: Tensor) -> None:
+        self._held.append(tensor)  # so that no other takes its id
+        name = self._names[id(tensor)] = f"t{len(self._held)}"
+        dtype, device = self._constant(tensor.dtype), self._constant(tensor.device)
+        sizes = ", ".join(map(str, tensor.shape)) or "()"  # torch parses a tuple more slowly
+        self._lines.append(f"{name} = empty({sizes}, dtype={dtype}, device={device})")
+
+    def launched(self, again: Function, args: tuple[Any, ...]) -> None:
+        self.launches += 1
+        self._lines.append(self._constant(again) + self._source(args))
+
+    def finish(self, results: Any) -> Function | None:
+        self._lines.append(f"return {self._source(results)}")
+        if not self._is_whole:
+            return None
+        exec("\n    ".join(self._lines), self._scope)
+        return self._scope["plan"]
+
+    def _source(self, value: Any) -> str:
+        if isinstance(value, (tuple, list)):
+            return f"({''.join(f'{self._source(item)}, ' for item in value)})"
+        if not isinstance(value, Tensor):
+            return self._constant(value)
+        self._is_whole &= id(value) in self._names
+        return self._names.get(id(value), "")
+
+    def _constant(self, value: Any) -> str:
+        self._scope[name := f"c{len(self._scope)}"] = value
+        return name
+
+
+def _parameters(count: int) -> str:
+    return ", ".join(f"a{n}" for n in range(count))
+
+
+class _Current(threading.local):
+    draft: _Draft | None = None
+
+
+_current = _Current()

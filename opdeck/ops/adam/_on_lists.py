@@ -1,0 +1,61 @@
+"""An operator on long lists of tensors, which are checked once and not at each step."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._torch_internals import description_of, without_autocast
+from opdeck.op_builder import Operator
+
+_MOST_KEYS, _MOST_ALIKE = 1024, 8
+
+Notes = dict[Any, Any]  # what is known of calls whose tensors differ only in values and addresses
+
+
+class OnLists(Operator):
+    """Its `outputs` may look at no float, since a rate changes at each step.
+
+    A kernel's function with `takes_notes` gets the notes by keyword, to keep its own findings in.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._known: dict[Any, list[tuple[Any, Notes]]] = {}
+
+    def check(self, *args: Any) -> Notes:
+        """Raises what a call would."""
+        tensors = [*chain.from_iterable(arg for arg in args if isinstance(arg, (list, tuple)))]
+        tensors += [arg for arg in args if isinstance(arg, Tensor)]
+        is_plain = tensors and type(tensors[0]) in (Tensor, torch.nn.Parameter)
+        if not is_plain or tensors[0].is_xla or torch.compiler.is_compiling():
+            return self._new_notes(tensors, args)
+        key = (tensors[0].shape, *map(_outline, args))
+        known = self._known.get(key, [])
+        for description, notes in known:
+            if description.check(*tensors):
+                return notes
+        notes = self._new_notes(tensors, args)
+        if len(self._known) >= _MOST_KEYS:
+            self._known.clear()
+        self._known[key] = [(description_of(tensors), notes), *known[: _MOST_ALIKE - 1]]
+        return notes
+
+    def _new_notes(self, tensors: list[Tensor], args: tuple[Any, ...]) -> Notes:
+        self._check(*args)
+        return {torch.float64: any(tensor.dtype is torch.float64 for tensor in tensors)}
+
+    def _on_python(self, function: Callable[..., Any], *args: Any) -> Any:
+        notes = self.check(*args)
+        if notes[torch.float64]:
+            return self._on_reference(*args)
+        with without_autocast():
+            return function(*args, **({"notes": notes} if hasattr(function, "takes_notes") else {}))
+
+
+def _outline(arg: Any) -> Any:
+    if isinstance(arg, (list, tuple)):
+        return len(arg)
+    return type(arg) if isinstance(arg, (Tensor, float)) else arg
