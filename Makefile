@@ -48,4 +48,4 @@ test-backends: $(READY)
 bench: $(READY)
 	$(BIN)/opdeck bench
 
-include gpu.mk machines.mk
+include gpu.mk machines.mk xla.mk

@@ -1,46 +1,66 @@
 # Checks on a real GPU. They use the Python that is already there, and download nothing.
 
 GPU_PYTHON ?= $(firstword $(wildcard .venv/bin/python) python3)
-GPU_ENV := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1
-GPU_PYTEST := $(GPU_ENV) $(GPU_PYTHON) -m pytest -q -p no:cacheprovider
-GPU_CHECKS := $(GPU_PYTEST) --noconftest -p gpu.rig
-GPU_OPS := $(patsubst opdeck/ops/%/triton_kernel.py,%,$(wildcard opdeck/ops/*/triton_kernel.py))
-GPU_SUITES := $(basename $(notdir $(wildcard $(GPU_OPS:%=opdeck/bench/suites/%.py))))
+GPU_RESULTS ?= build/gpu
+GPU_WORKERS ?= $(shell n=$$(nproc); echo $$((n < 12 ? n : 12)))
+GPU_SECONDS ?= 470
 GPU_TARGETS ?= cuda:80 cuda:90 hip:gfx942
 
-.PHONY: test-gpu gpu-found gpu-conformance gpu-hardware gpu-bench compile-gpu
+# With its own cache folder, opdeck needs no platformdirs.
+GPU_RUN := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 \
+	OPDECK_CACHE_DIR="$${OPDECK_CACHE_DIR:-$(CURDIR)/build/gpu-cache}" $(GPU_PYTHON)
+GPU_PYTEST = $(GPU_RUN) -m pytest -v --tb=short -p no:cacheprovider --numprocesses $(GPU_WORKERS)
+GPU_CHECKS = $(GPU_PYTEST) --noconftest -p gpu.rig -p models
+GPU_BENCH = $(GPU_RUN) -m opdeck bench --seconds 0.3 --out "$(CURDIR)/build/gpu-bench"
 
-# Compiling takes most of the time, so the ops' kernels are checked side by side. A stage that
-# fails does not stop the later ones.
-test-gpu: gpu-found
-	@status=0; \
-	$(MAKE) --no-print-directory -f gpu.mk -k -j $(GPU_OPS:%=gpu-kernels-%) || status=1; \
-	$(MAKE) --no-print-directory -f gpu.mk -k -j1 gpu-conformance gpu-hardware gpu-bench || status=1; \
-	exit $$status
+# The most telling first.
+GPU_STEPS := models speed kernels paths hardware conformance rows-speed
 
-gpu-found:
-	@$(GPU_ENV) $(GPU_PYTHON) -m opdeck report
-	@$(GPU_ENV) $(GPU_PYTHON) -c 'import opdeck; \
-	exit("test-gpu needs a GPU" if opdeck.get_accelerator().device_name() == "cpu" else 0)'
+.PHONY: test-gpu compile-gpu $(GPU_STEPS:%=gpu-%)
 
-gpu-kernels-%:
-	$(GPU_CHECKS) tests/gpu/sample_checks.py tests/gpu/path_checks.py -k $*
+# A step that fails does not stop the later ones.
+test-gpu:
+	@$(GPU_RUN) -m opdeck report
+	@$(GPU_RUN) -c 'import os, opdeck; is_cpu = opdeck.get_accelerator().name == "cpu"; \
+	exit("test-gpu needs a GPU" if is_cpu and os.getenv("TRITON_INTERPRET") != "1" else 0)'
+	@$(MAKE) --no-print-directory -f gpu.mk -k -j1 $(GPU_STEPS:%=gpu-%)
 
-gpu-conformance:
+# Each ends within GPU_SECONDS, and its file has whatever it found until then.
+$(GPU_STEPS:%=gpu-%): gpu-%:
+	@mkdir -p "$(GPU_RESULTS)"
+	@bash -o pipefail -c 'timeout --verbose --kill-after 5 $(GPU_SECONDS) \
+	$(MAKE) --no-print-directory -f gpu.mk _gpu-$* 2>&1 | tee "$(GPU_RESULTS)/$*.log"'
+
+_gpu-models:
+	$(GPU_CHECKS) tests/gpu/model_checks.py
+
+_gpu-speed:
+	$(GPU_BENCH) linear
+	$(GPU_BENCH) experts
+
+_gpu-kernels:
+	$(GPU_CHECKS) tests/gpu/sample_checks.py
+
+_gpu-paths:
+	$(GPU_CHECKS) tests/gpu/path_checks.py
+
+# The largest tensors fill the device, so they go one at a time.
+_gpu-hardware:
+	$(GPU_CHECKS) tests/gpu/hardware_checks.py
+	$(GPU_CHECKS) tests/gpu/size_checks.py --numprocesses 0
+
+_gpu-conformance:
 	$(GPU_PYTEST) --pyargs opdeck.testing.conformance
 
-gpu-hardware:
-	$(GPU_CHECKS) tests/gpu/hardware_checks.py tests/gpu/size_checks.py
-
 # The embedding suite's peer would need FBGEMM's GPU build.
-gpu-bench:
-	@status=0; for suite in $(GPU_SUITES); do \
-	options=$$([ $$suite != embedding ] || echo --no-peer); \
-	$(GPU_ENV) $(GPU_PYTHON) -m opdeck bench $$suite --seconds 0.3 $$options || status=1; \
-	done; exit $$status
+_gpu-rows-speed:
+	$(GPU_BENCH) adam
+	$(GPU_BENCH) embedding --no-peer
+	$(GPU_BENCH) quantizer
+	$(GPU_BENCH) norm
 
 # Needs no GPU.
 compile-gpu:
 	for target in $(GPU_TARGETS); do \
-	$(GPU_ENV) $(GPU_PYTHON) tests/gpu/compile_every_sample.py $$target || exit 1; \
+	$(GPU_RUN) tests/gpu/compile_every_sample.py $$target || exit 1; \
 	done

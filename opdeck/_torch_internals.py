@@ -6,6 +6,7 @@ A torch upgrade that moves one is mended here alone.
 import contextlib
 import ctypes
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -93,6 +94,13 @@ def with_aliasing(function: Any, *args: Any, **kwargs: Any) -> Any:
     with _C._SetExcludeDispatchKeyGuard(key, False):
         args, kwargs = tree_map_only(torch.Tensor, torch._to_functional_tensor, (args, kwargs))
         return tree_map_only(torch.Tensor, unwrapped, function(*args, **kwargs))
+
+
+def aliasing_restored() -> Any:
+    """For a `__torch_dispatch__`, whose XLA tensors would otherwise give wrong views later."""
+    if "torch_xla" not in sys.modules:
+        return contextlib.nullcontext()
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False)
 
 
 def dispatch_key(device_type: str) -> str:

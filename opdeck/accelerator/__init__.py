@@ -12,6 +12,7 @@ from opdeck.accelerator._selection import (
     set_accelerator,
 )
 from opdeck.accelerator._selection import accelerator_for as accelerator_for
+from opdeck.accelerator._selection import mark_step as mark_step
 from opdeck.accelerator._torch_device import TorchAccelerator
 
 __all__ = [

@@ -59,6 +59,7 @@ class Accelerator(ABC):
     """How it stores quantized weights: "tiles", "planes" or "rows". None: as its kernels read."""
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = {}
     """The backend's own kernels, which are tried first: {op: {operator: function}}."""
+    _compiles_steps = False  # it keeps a program for each step's shapes, in place of graphs
     visibility_variables: tuple[str, ...] = ()
     env_prefixes: tuple[str, ...] = ()
     compile_backend: str | Callable[..., Any] = "inductor"

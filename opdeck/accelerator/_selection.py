@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import torch
+
 from opdeck._settings import clean, setting
 from opdeck.accelerator._abstract import Accelerator
 from opdeck.accelerator._discovery import Loader, check_interface, find_backends, own_backends
@@ -200,3 +202,9 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 set_target_resolver(_target_for)
+
+
+def mark_step(device: torch.device) -> None:
+    """Ends a step on a tensor's device, if that is a lazy one."""
+    if device.type not in ("cpu", "meta") and (accelerator := accelerator_for(device.type)):
+        accelerator.mark_step()

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck._bits import bit_cast
 from opdeck.nn import QuantizedWeight, from_codes
 from opdeck.ops.linear import BLOCK, Codes, Layout
 from opdeck.ops.quantizer.reference import spread
@@ -17,7 +18,7 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
         raise ValueError(
             f"{words.dtype} {list(words.shape)} is not rows of {count} {bits}-bit codes"
         )
-    octets = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    octets = bit_cast(words.flatten().contiguous(), torch.uint8).view(len(words), -1)
     fields = [octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
     return torch.stack(fields, -1).flatten(1)[:, :count]
 
@@ -27,7 +28,7 @@ def pack_words(fields: Tensor, bits: int) -> Tensor:
     octets = fields[..., 0].clone(memory_format=torch.contiguous_format)
     for index in range(1, 8 // bits):
         octets |= fields[..., index] << index * bits
-    return octets.view(torch.int32)
+    return bit_cast(octets, torch.int32)
 
 
 def from_zero_points(

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck._bits import bit_cast
 from opdeck.nn import QuantizedWeight, codes_of
 from opdeck.ops.linear import Layout
 
@@ -108,7 +109,7 @@ def _unpacked(parts: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, int]:
     is_short = zero is not None and all(t.min() >= -8 and t.max() < 8 for t in (codes, zero))
     middle = 8 if is_short else 128
     zero = zero if zero is None else zero.short() + middle
-    return codes.view(torch.uint8) + middle, zero, 4 if is_short else 8
+    return bit_cast(codes, torch.uint8) + middle, zero, 4 if is_short else 8
 
 
 def _group_size(width: int, groups: int, schemes: list[Any]) -> int:
@@ -162,7 +163,7 @@ def _write(weight: Any, is_packed: bool, with_offsets: bool) -> tuple[dict[str, 
         if zero is not None:
             parts["{}_zero_point"] = pack_words(zero.to(torch.uint8).T, bits).T
     else:
-        parts["{}"] = (codes - middle).view(torch.int8)
+        parts["{}"] = bit_cast(codes - middle, torch.int8)
         if zero is not None:
             parts["{}_zero_point"] = (zero - middle).to(torch.int8)
     is_whole_row = size == width and size not in (32, 64, 128)  # so that layers share a scheme

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from opdeck._schemas import is_composite, written_tensors
 from opdeck._tensors import tensors_in
-from opdeck._torch_internals import make_wrapper, swap_implementations, tree_map_only
+from opdeck._torch_internals import (
+    aliasing_restored,
+    make_wrapper,
+    swap_implementations,
+    tree_map_only,
+)
+from opdeck.accelerator import mark_step
 from opdeck.ops import linear
 from opdeck.ops.linear import PACKINGS, Codes, Layout
 from opdeck.ops.quantizer import QuantizedTensor
@@ -75,6 +81,7 @@ class QuantizedWeight(Tensor):
             [values],
             values,
         )
+        mark_step(values.device)  # or the codes would be a promise that keeps the floats alive
         return cls(parts, packing, layout, values.dtype)
 
     @classmethod
@@ -174,7 +181,8 @@ class QuantizedWeight(Tensor):
         first: Any = next(iter(tensors_in(args)), None)
         is_view = func.is_view and type(first) is cls
         # A view must be as much an inference tensor as its base.
-        with torch.inference_mode(first.is_inference()) if is_view else contextlib.nullcontext():
+        mode = torch.inference_mode(first.is_inference()) if is_view else contextlib.nullcontext()
+        with mode, aliasing_restored():
             handler = HANDLERS.get(func.name()) if isinstance(first, cls) else None
             if handler and (result := handler(func, *args, **kwargs)) is not None:
                 return result

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from opdeck._torch_internals import tree_map_only
 
 _LAZY_DEVICES_LACK = {Tensor.data_ptr: "a pointer", Tensor.untyped_storage: "a storage"}
+_UNPROMOTED = ("where", "__lshift__")
 _DIVISIONS = ("__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "div", "div_")
 
 
@@ -22,7 +23,15 @@ class _Lazy(TorchFunctionMode):
             raise NotImplementedError(f"it views {args[0].dtype} as {result.dtype}")
         if func.__name__ in _DIVISIONS and not result.is_floating_point():
             raise NotImplementedError("it divides integers, which XLA does in fp32")
+        if func.__name__ in _UNPROMOTED and len(kinds := _number_types(args)) > 1:
+            raise NotImplementedError(f"{func.__name__} mixes {kinds}, which XLA does not promote")
+        if func is Tensor.__rshift__ and isinstance(args[1], Tensor):
+            raise NotImplementedError("it shifts right by a tensor, which XLA gets wrong")
         return result
+
+
+def _number_types(args: Any) -> set[torch.dtype]:
+    return {arg.dtype for arg in args if isinstance(arg, Tensor)} - {torch.bool}
 
 
 def check_portable(name: str, reference: Callable[..., Any], args: tuple[Any, ...]) -> None:

@@ -15,7 +15,7 @@ _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 def device_obstacle(device: torch.device) -> str | None:
     accelerator = accelerator_for(device.type)
-    if accelerator is None or not accelerator.is_graph_capture_supported():
+    if accelerator is None or not (accelerator.supports("graphs") or accelerator._compiles_steps):
         return f"{device.type} has no graphs"
     if device.type != "cpu":
         is_current = device.index == accelerator.current_device()
@@ -34,6 +34,8 @@ def lasting_tensors() -> Iterator[None]:
 def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
     """The function that replays it, and the results that each replay fills in."""
     accelerator: Any = accelerator_for(device.type)
+    if accelerator._compiles_steps:
+        return _traced_anew(function, accelerator.mark_step)
     graph = accelerator.create_graph()
     with lasting_tensors():
         if device.type != "cpu":  # kernels cannot be built in a capture, nor a failed one undone
@@ -42,6 +44,19 @@ def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable
         with accelerator.capture_to_graph(graph):
             results = function()
     return partial(accelerator.replay_graph, graph), results
+
+
+def _traced_anew(function: Callable[[], Any], mark_step: Callable[[], None]) -> Any:
+    """A lazy device finds the program that it compiled, since no shape changes."""
+
+    def replay() -> None:
+        with lasting_tensors():
+            results.copy_(function())
+        mark_step()
+
+    with lasting_tensors():
+        results = function().clone()
+    return replay, results
 
 
 class _Rehearsal(TorchDispatchMode):

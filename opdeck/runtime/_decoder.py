@@ -1,5 +1,6 @@
 """One decoding step as a graph, with the tensors that it reads."""
 
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -107,6 +108,8 @@ class Decoder:
             tensor.copy_(request.by_token[name])
 
     def capture(self, model: Any, request: Request) -> None:
+        model = weakref.proxy(model)  # which owns this, and a lazy device keeps `step`
+
         def step() -> Tensor:
             logits = model(**self._inputs, return_dict=True).logits[:, -1]
             self._cache.length.add_(1)

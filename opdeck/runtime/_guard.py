@@ -78,7 +78,8 @@ class Fingerprint:
         modules = list(model.modules())
         self._children = modules[1:]
         self._classes = list({type(module) for module in modules})
-        tensors = [*model.parameters(), *model.buffers()]
+        # An XLA tensor has no address, and asking for one ends the process.
+        tensors = [t for t in (*model.parameters(), *model.buffers()) if t.device.type != "xla"]
         self._plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter)]
         self._quantized = [t for t in tensors if type(t) is QuantizedWeight]
         self._tables = [vars(child) for child in self._children] + [

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck.accelerator import mark_step
+
 from ._choosing import Stopping, choose, is_transformers, lean_processor
 from ._graphs import Graphs
 from ._stepping import Family, Stepper
@@ -57,6 +59,7 @@ def decode(
                 all_scores += (scores,)
             tokens = stopping.padded(choose(scores, config.do_sample))
             ids = torch.cat([ids, tokens[:, None]], -1)
+            mark_step(ids.device)
             is_over = stopping.is_over(ids, tokens, all_scores)
             if streamer is not None:
                 streamer.put(tokens.cpu())

@@ -3,18 +3,22 @@
 import itertools
 import random
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
 
+from opdeck._tensors import tensors_in
 from opdeck.op_builder import Sample
-from opdeck.op_builder._harness import copy_arguments, samples_of
+from opdeck.op_builder._harness import check_sample, copy_arguments, samples_of
 from opdeck.ops._sampling import FLOAT_TYPES, normal
 from opdeck.ops.adam import samples as adam
 from opdeck.ops.embedding.layout import Feature
 from opdeck.ops.linear import samples as linear
-from opdeck.ops.linear._layout import Layout
+from opdeck.ops.linear._layout import Codes, Layout
+from opdeck.ops.linear._planes import to_planes
 from opdeck.ops.norm import reference as norm_reference
 from opdeck.ops.norm import samples as norm
 from opdeck.ops.quantizer import samples as quantizer
@@ -77,7 +81,7 @@ def test_quantizer_refuses_to_write_overlapping_rows(rig):
 def test_adam_takes_many_tensors_in_few_launches(rig, generator):
     params = [normal(generator, 1 + n % 3 * n * 5, dtype=torch.float32) for n in range(260)]
     rig.check("adam", adam._sample(generator, "260 tensors", params))
-    assert not INTERPRETED or rig.interpreter.launches == 2
+    assert not INTERPRETED or rig.interpreter.launches == 4  # two batches, each counted first
 
 
 def test_adam_needs_no_table_during_a_capture(rig, generator, monkeypatch):
@@ -135,7 +139,49 @@ def test_embedding_stays_inside_its_tensors_whatever_the_layout_says(rig):
 def test_linear_with_rows_of_many_blocks(rig, generator, inputs, bits, group_size):
     x = normal(generator, inputs, 1100, dtype=torch.float32)
     layout = Layout(17, 1100, bits, group_size)
-    rig.check("linear", next(linear._every_operator(generator, "long rows", x, layout)))
+    sample = next(linear._every_operator(generator, "long rows", x, layout))
+    rig.check("linear", sample, *linear._on_planes(sample))
+
+
+@pytest.mark.parametrize("inputs", [1, 9, 33, 130])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("bits", "group_size"), [(8, 1024), (8, 64), (4, 32)])
+def test_linear_on_planes_with_every_tile(rig, generator, inputs, dtype, bits, group_size):
+    x, layout = normal(generator, inputs, 1024, dtype=dtype), Layout(130, 1024, bits, group_size)
+    rig.check("linear", *linear._on_planes(next(linear._every_operator(generator, "", x, layout))))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_linear_on_planes_reads_every_code_exactly(rig, bits, dtype):
+    codes = (torch.arange(256) % 2**bits - 128 * (bits == 8)).expand(16, -1).roll(3, 1)
+    ones, layout = torch.ones(16, 1), Layout(16, 256, bits, 256)
+    parts = to_planes(Codes(codes.to(torch.int8), ones, None if bits == 8 else ones * 0), layout)
+    x = torch.eye(256, dtype=dtype) * 127  # which rounding to int8 leaves as it is
+    y = rig.call("linear", "planar_linear", x, *parts, None, *layout)
+    assert torch.equal(y.cpu(), (codes.T * 127).to(dtype))
+
+
+@pytest.mark.parametrize("op", ["norm", "activation", "rotary", "attention", "linear"])
+def test_a_planned_call_serves_other_tensors_of_that_description(rig, op, monkeypatch):
+    functions, planned = rig.kernel(op).functions, 0
+    for sample in samples_of(OPS[op], quick=True):
+        if function := functions.get(sample.operator):
+            first = copy_arguments(sample.args, DEVICE)
+            for tensor in filter(torch.is_floating_point, tensors_in(first)):
+                tensor.zero_()
+            function(*first)
+            with monkeypatch.context() as patch:
+                operator, checks = OPS[op]._operators[sample.operator], []
+                patch.setattr(operator, "_check", partial(noting, checks, operator._check))
+                check_sample(OPS[op], SimpleNamespace(functions=functions), sample)
+            planned += not checks
+    assert planned
+
+
+def noting(calls, function, *args):
+    calls.append(args)
+    return function(*args)
 
 
 @pytest.mark.parametrize("chosen", ["any", "one", "all but one"])
@@ -144,22 +190,25 @@ def test_linear_experts_with_many_rows(rig, generator, chosen):
     *_, sample, _ = linear._every_operator(generator, chosen, x, Layout(17, 40, 4, 32))
     rows, stack, choices, *layout = sample.args
     choices = {"any": choices, "one": choices * 0 + 1, "all but one": choices // 2 * 2}[chosen]
-    rig.check("linear", replace(sample, args=(rows, stack, choices, *layout)))
+    sample = replace(sample, args=(rows, stack, choices, *layout))
+    rig.check("linear", sample, *linear._on_planes(sample))
 
 
 def test_linear_passes_a_nan_through_its_dot(rig, generator):
     x = normal(generator, 9, 64, dtype=torch.float32)
     x[3, 40] = torch.inf
-    rig.check("linear", next(linear._every_operator(generator, "inf", x, Layout(16, 64, 4, 32))))
+    sample = next(linear._every_operator(generator, "inf", x, Layout(16, 64, 4, 32)))
+    rig.check("linear", sample, *linear._on_planes(sample))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a failed assertion on a GPU ends its context")
 @pytest.mark.parametrize("index", [-1, 20, 2**40])
 def test_linear_reports_a_bad_row_without_reading_it(rig, generator, index):
     *_, sample = linear._every_operator(generator, "", torch.ones(1, 32), Layout(20, 32, 8, 32))
-    args = (sample.args[0], torch.tensor([0, index]), *sample.args[2:])
-    with pytest.raises(RuntimeError, match="out of range for 20 rows"):
-        rig.check("linear", replace(sample, args=args))
+    sample = replace(sample, args=(sample.args[0], torch.tensor([0, index]), *sample.args[2:]))
+    for each in (sample, *linear._on_planes(sample)):
+        with pytest.raises(RuntimeError, match="out of range for 20 rows"):
+            rig.call("linear", each.operator, *each.args)
 
 
 def test_rotary_with_heads_wider_than_a_block(rig, generator):

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from opdeck._tensors import tensors_in
 from opdeck.op_builder._harness import check_refusals, copy_arguments, samples_of
 
+SHARES = 4  # compiling takes most of a GPU's time, so workers split an op's samples
+
 
 def samples_for(op, quick=False):
     return [s for s in samples_of(OPS[op], quick) if not OPS[op]._operators[s.operator].host_only]
@@ -22,11 +24,12 @@ def test_bad_arguments_are_refused_as_the_reference_refuses_them(rig, op):
 
 
 @each_op
-def test_every_operator_has_a_kernel_that_passes_its_samples(rig, op):
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_operator_has_a_kernel_that_passes_its_samples(rig, op, share):
     assert set(rig.kernel(op).functions) == {
         n for n, o in OPS[op]._operators.items() if not o.host_only
     }
-    rig.check(op, *samples_for(op))
+    rig.check(op, *samples_for(op)[share::SHARES])
 
 
 @each_op
@@ -88,6 +91,8 @@ ANY_LENGTH = {
     "encode": ["x"],
     "weight_rows": ["indices"],
     "expert_linear": ["choices"],
+    "planar_rows": ["indices"],
+    "planar_experts": ["choices"],
     "embedding_lookup": ["weights", "remapping", "indices"],
 }
 
@@ -100,7 +105,7 @@ def test_a_wrong_tensor_is_refused_before_any_launch(rig, launches, op):
         args = copy_arguments(sample.args, DEVICE)
         for index, (parameter, arg) in enumerate(zip(schema.arguments, args, strict=True)):
             for tensor in tensors_in(arg)[-1:]:
-                faults = {"dtype": tensor.to(torch.int16)}
+                faults = {"dtype": tensor.to(torch.complex64)}
                 if len(tensors_in(args)) > 1:
                     faults["device"] = tensor.to("meta")
                 if parameter.name not in ANY_LENGTH.get(sample.operator, ()):

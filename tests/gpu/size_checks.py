@@ -11,6 +11,7 @@ from opdeck import get_accelerator
 from opdeck._tensors import tensors_in
 from opdeck.ops.embedding.layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
 from opdeck.ops.linear._layout import Layout
+from opdeck.ops.linear._planes import shapes_of
 
 WIDTH = 2048
 ROWS = 2**31 // WIDTH + 1
@@ -104,4 +105,16 @@ def test_linear(rig):
     y = rig.kernel("linear").functions["quantized_linear"](x, weight, None, *layout)
     reference = OPS["linear"]._module("reference").quantized_linear
     expected = reference(x.cpu(), last_rows(weight), None, 16, *layout[1:])
+    torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)
+
+
+def test_linear_on_planes(rig):
+    layout = Layout(2**22 + 16, 1024, 8, 1024)  # 2**31 words
+    (tiles, runs, size), _ = shapes_of(layout)
+    words = tall(runs * size, torch.int16, tiles).view(tiles, runs, size)
+    grid = tall(16, torch.float32, tiles).view(tiles, 1, 16, 1)
+    x = torch.rand(1, 1024, device=DEVICE)
+    y = rig.kernel("linear").functions["planar_linear"](x, words, grid, None, *layout)
+    reference = OPS["linear"]._module("reference").planar_linear
+    expected = reference(x.cpu(), *last_rows([words, grid]), None, 16, *layout[1:])
     torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)

@@ -99,7 +99,10 @@ class StrictInterpreter:
         if self._bounds is None:
             self._bounds = np.array(self._spans).T
         starts, stops = self._bounds
-        assert ((starts <= first) & (end <= stops)).any(), f"a {kind} outside every tensor"
+        is_inside = ((starts <= first) & (end <= stops)).any()
+        # One access may also take many tensors that have a single value each.
+        is_inside = is_inside or np.isin(addresses, starts[stops - starts == size]).all()
+        assert is_inside, f"a {kind} outside every tensor"
         if kind != "atomic" and self._programs > 1:
             self._accesses[kind].append((addresses, self._builder.grid_idx[0]))
 

@@ -54,7 +54,7 @@ def test_every_program_of_every_op_is_compiled(build, target):
     # A program is a jitted function that no other one calls.
     programs = set()
     for name, op in OPS.items():
-        source = "".join(path.read_text() for path in op._folder.glob("*triton*.py"))
+        source = "".join(path.read_text() for path in op._folder.glob("*.py"))
         jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
         programs |= {(name, f) for f in jitted if len(re.findall(rf"(?<![\w.]){f}\(", source)) <= 1}
         programs |= {(name, f) for f in re.findall(r"programs\.([a-z]\w+)", source)}
@@ -85,6 +85,18 @@ def test_aligned_kernels_move_16_bytes_at_a_time(build, target, op):
         if target.startswith("hip") and row["call"].endswith("int4"):  # 8 bytes of codes a thread
             sides.remove("loads (bits)" if row["kernel"] == "decode" else "stores (bits)")
         assert all(wide_share(row[side]) >= 0.5 for side in sides), row
+
+
+@each_target
+def test_the_product_on_planes_uses_tensor_cores_and_wide_loads(build, target):
+    folder, rows = build(target)
+    files = list(folder.glob(f"linear/linear-multiply-*planes*{TARGETS[target][1]}"))
+    assert len(files) >= 12
+    for file in files:
+        assert re.search(r"\b(mma\.sync|wgmma\.mma_async|v_mfma_)", file.read_text()), file
+    for row in rows:
+        if row["kernel"] == "multiply":
+            assert wide_share(row["loads (bits)"]) >= 0.5, row
 
 
 def test_the_quantizers_arithmetic_is_ieee(build):

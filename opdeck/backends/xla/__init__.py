@@ -51,6 +51,7 @@ class XLAAccelerator(SingleQueueAccelerator):
         **dict.fromkeys(("concurrent_streams", "pinned_memory"), False),
         "peak_memory": False,  # memory_stats has a peak, which nothing resets
     }
+    _compiles_steps = True
 
     def __init__(self) -> None:
         if not _hardware.has_tpu():  # there the import asks a metadata server, so it waits
@@ -142,7 +143,7 @@ class XLAAccelerator(SingleQueueAccelerator):
         if not backend.endswith("xla"):
             return torch.distributed.init_process_group(backend, **options)
         if options["world_size"] > 1 and self._host:
-            raise UnsupportedError("XLA's CPU runtime joins no processes: use torch_xla.launch")
+            raise UnsupportedError("XLA's CPU runtime has no collectives between processes")
         if options["world_size"] > 1 or self.module.runtime.world_size() > 1:
             options = {"init_method": "xla://", "timeout": options.get("timeout")}
         return torch.distributed.init_process_group("xla", **options)

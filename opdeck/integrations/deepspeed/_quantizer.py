@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from opdeck._bits import bit_cast
 from opdeck.ops.quantizer import operators
 
 from ._groups import as_groups
@@ -54,7 +55,7 @@ def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> 
     rows, step, offset = _on_whole_bytes(size, bits, rows, step, offset)
     half = 2 ** (bits - 1)
     codes = operators.encode(rows, step, offset, None, bits, size, -half, half - 1)
-    codes = _other_order(codes, bits).view(torch.int8)
+    codes = bit_cast(_other_order(codes, bits), torch.int8)
     return [codes.view(*values.shape[:-1], values.shape[-1] // per_byte), params]
 
 
@@ -147,7 +148,7 @@ def _decode(
     if groups < 1 or count % groups or step.numel() != groups:
         raise ValueError(f"{count} values and {step.numel()} scales do not make {groups} groups")
     size = count // groups
-    packed = _other_order(codes.view(torch.uint8), bits)
+    packed = _other_order(bit_cast(codes, torch.uint8), bits)
     rows, step, offset = _on_whole_bytes(size, bits, packed, step, offset)
     width = count // len(rows)
     return operators.dequantize(rows, step, offset, bits, size, width, signed, dtype)

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opdeck._bits import bit_cast
 from opdeck.op_builder.checks import refusal
 from opdeck.ops.embedding import EmbeddingTable, batch_size, faults
 
@@ -194,6 +195,6 @@ def _digest(indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
     """Tells different requests apart, barring bad luck. Integer sums are the same on every rank."""
     parts = [indices, offsets]
     if weights is not None:
-        parts.append(weights.detach().float().contiguous().view(torch.int32))
+        parts.append(bit_cast(weights.detach().float().contiguous(), torch.int32))
     odd = torch.arange(1, 2 * max(map(len, parts)), 2, device=indices.device)
     return hash(tuple(int((part * odd[: len(part)]).sum()) for part in parts))

@@ -197,6 +197,6 @@ class Tables(LookupModule):
             self.remapping = state["remapping"].to(self.weights.device).contiguous()
             self._follow(self.weights.device)
         else:
-            with torch.inference_mode():  # it may write tensors of either kind
-                self.weights.copy_(state["weights"])
-                self.remapping.copy_(state["remapping"])
+            for name in ("weights", "remapping"):
+                with torch.inference_mode((own := getattr(self, name)).is_inference()):
+                    own.copy_(state[name])

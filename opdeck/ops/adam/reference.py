@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops._bits import as_stored
+from opdeck._bits import as_stored
 
 Tensors = Sequence[Tensor]
 
@@ -48,7 +48,7 @@ def adam_(*args: Any) -> None:
     skip = None if o.found_inf is None else o.found_inf.reshape(()) != 0
 
     def write(target: Tensor, value: Tensor) -> None:
-        target.copy_(value if skip is None else torch.where(skip, target, value))
+        target.copy_(value if skip is None else torch.where(skip, target, value.to(target.dtype)))
 
     for i, param in enumerate(params):
         wide = torch.promote_types(param.dtype, torch.float32)
@@ -71,7 +71,8 @@ def adam_(*args: Any) -> None:
         write(exp_avgs[i], first)
         write(exp_avg_sqs[i], second)
         if max_exp_avg_sqs:
-            second = torch.maximum(max_exp_avg_sqs[i].to(wide), second)
+            highest = max_exp_avg_sqs[i].to(wide)  # XLA's maximum may pass over a NaN
+            second = torch.where((highest > second) | highest.isnan(), highest, second)
             write(max_exp_avg_sqs[i], second)
 
         step = steps[i].reshape(()).to(wide) + 1

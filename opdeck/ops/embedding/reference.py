@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._bits import floats_in
 from opdeck._tensors import is_seen_false
-from opdeck.ops._bits import floats_in
 
 from . import faults
 from .layout import HEADER_BYTES, MEAN, NO_REMAPPING, NONE
@@ -114,7 +114,7 @@ def _decode(weights: Tensor, owners: Tensor, rows: Tensor, width: int) -> Tensor
     scale, bias = floats_in(four_bytes(start).view(-1, 2, 2), torch.float16).split(1, 1)
     bit = torch.arange(width, device=rows.device) * f.bits
     data = four_bytes(start + HEADER_BYTES * (f.bits <= 8) + (bit >> 3))
-    codes = (data[..., 0].long() >> (bit & 7)) & (
+    codes = (data[..., 0].long() << 8 - (bit & 7) >> 8) & (
         (torch.ones_like(f.bits) << f.bits.clamp(max=8)) - 1
     )
     halves, singles = floats_in(data[..., :2], torch.float16), floats_in(data, torch.float32)

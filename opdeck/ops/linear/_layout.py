@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck.ops._bits import bit_cast, floats_in
+from opdeck._bits import bit_cast, floats_in
 
 TILE = 16
 BLOCK = 32

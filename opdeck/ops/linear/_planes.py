@@ -42,6 +42,7 @@ def from_planes(words: Tensor, grid: Tensor, layout: Layout, rows: Tensor | None
     rows = torch.arange(layout.out_features, device=words.device) if rows is None else rows
     tile, line = place_of(rows)
     own = words.unflatten(-1, (TILE, BLOCK))[tile, :, line]
+    own = own.int() & 0xFFFF  # XLA shifts a negative number towards zero
     planes = [own >> shift & 2**layout.bits - 1 for shift in range(0, 16, layout.bits)]
     values = torch.stack(planes, 2).flatten(1)[:, : layout.in_features]
     return Codes.on_grid(values, grid[tile, :, line])

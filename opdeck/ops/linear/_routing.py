@@ -33,9 +33,9 @@ def in_blocks(x: Tensor, choices: Tensor, experts: int, width: int, product: Pro
     flat, is_bad = checked_rows(choices, experts)
     if not (count := len(flat)):
         return x.new_empty(*choices.shape, width)
-    ordered, order = flat.sort(stable=True)
+    order = flat.argsort(stable=True)
     height = -(-count // experts)
-    expert, first, end = blocks_of(ordered, experts, height).unbind(1)
+    expert, first, end = blocks_of(flat[order], experts, height).unbind(1)
     places = first[:, None] + torch.arange(height, device=x.device)
     is_used = places < end[:, None]
     blocks = _rows_of(x, choices, order[places.clamp(max=count - 1)])

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-_EAGER = ("cpu", "cuda", "xpu", "meta")
+_EAGER = ("cpu", "cuda", "xpu", "mps", "sim", "meta")
 
 
 def bit_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

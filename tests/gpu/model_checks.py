@@ -1,0 +1,74 @@
+"""Whole models on the Triton kernels: the first thing to run on a real device."""
+
+import copy
+
+import pytest
+import torch
+from decoding import GRAPH, generate
+from gpu.rig import DEVICE, INTERPRETED
+from models import IDS, error
+
+import opdeck
+from opdeck.accelerator import get_accelerator, set_accelerator
+from opdeck.backends.cpu import CPUAccelerator
+from opdeck.op_builder import reset_kernels
+from opdeck.optim import FusedAdamW
+
+
+class Interpreting(CPUAccelerator):
+    name, technologies = "interpreting", ("triton", "reference")
+
+
+@pytest.fixture(autouse=True)
+def on_triton(rig, monkeypatch):
+    torch.manual_seed(0)
+    real = get_accelerator()
+    if INTERPRETED:
+        monkeypatch.undo()  # the strict interpreter cannot follow a model's temporaries
+        set_accelerator(Interpreting())
+    yield
+    set_accelerator(real), reset_kernels()
+
+
+def assert_ran_on_triton(*ops):
+    kernels = [get_accelerator().create_op_builder(op).kernel() for op in ops]
+    assert {(kernel.name, kernel.set_aside) for kernel in kernels} == {("triton", ())}
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", torch.bfloat16), ("mixtral", torch.float32)]
+)
+def test_a_quantized_model_has_its_float_twins_logits(tiny, family, dtype, quantize):
+    model = opdeck.inject_model(tiny(family).to(DEVICE, dtype), quantize=quantize)
+    assert model.model.layers[0].self_attn.q_proj.weight.packing == "planes"
+    twin = opdeck.dequantize_model(copy.deepcopy(model)).float()
+    with torch.no_grad():
+        # fp32 inputs are rounded to 1/127 of their block, and bf16 has steps of 1/128.
+        assert error(*(each(IDS.to(DEVICE)).logits for each in (model, twin))) < 2 / 127
+    assert_ran_on_triton("linear", "norm")
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter has no graphs")
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_decoding_is_one_graph_that_reaches_our_attention(tiny, quantize):
+    model = opdeck.inject_model(tiny("llama", initializer_range=0.2).to(DEVICE), quantize=quantize)
+    actual = generate(model)
+    assert opdeck.inject.execution_path(model) == GRAPH
+    expected = generate(model, stock_loop=True)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1 / 127
+    assert_ran_on_triton("attention")
+
+
+def test_training_follows_torchs_optimizer(tiny):
+    start, batch, losses = tiny("llama").to(DEVICE), IDS.to(DEVICE), []
+    ours = opdeck.inject_model(copy.deepcopy(start))
+    for model, kind in ((ours, FusedAdamW), (start, torch.optim.AdamW)):
+        optimizer = kind(model.parameters(), lr=1e-2)
+        for _ in range(3):
+            (loss := model(batch, labels=batch).loss).backward()
+            optimizer.step(), optimizer.zero_grad()
+        losses.append(loss.item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert_ran_on_triton("adam", "norm")

@@ -1,0 +1,24 @@
+# Checks on the real PyTorch/XLA, on its CPU runtime. It needs an older torch, from conda-forge.
+
+XLA_ENV ?= build/xla
+XLA_DEVICE ?= CPU
+# TPU_SKIP_MDS_QUERY keeps torch_xla from asking a cloud's metadata server about TPUs.
+XLA_PYTEST = PJRT_DEVICE=$(XLA_DEVICE) TPU_SKIP_MDS_QUERY=1 DS_ACCELERATOR=xla \
+	LD_LIBRARY_PATH="$(abspath $(XLA_ENV))/lib" PYTHONPATH="$(CURDIR):$(CURDIR)/tests" \
+	PYTHONDONTWRITEBYTECODE= $(XLA_ENV)/bin/python -m pytest -q -p no:cacheprovider \
+	--numprocesses $(if $(filter CPU,$(XLA_DEVICE)),2,0)
+
+.PHONY: test-xla
+
+test-xla: $(XLA_ENV)/.ready
+	$(XLA_PYTEST) --pyargs opdeck.testing.conformance
+	$(XLA_PYTEST) --noconftest -p models -p opdeck.testing.fixtures tests/backends/xla_checks.py
+
+$(XLA_ENV)/.ready: constraints.txt
+	@command -v $(MICROMAMBA) >/dev/null || \
+		{ echo "micromamba is missing: it fetches torch 2.9 from conda-forge"; exit 1; }
+	$(MICROMAMBA) create --quiet --yes --prefix "$(abspath $(@D))" --override-channels \
+		--channel conda-forge python=3.11 pytorch-cpu=2.9 pip
+	$(@D)/bin/python -m pip install --quiet torch-xla==2.9.0 platformdirs psutil \
+		$$(grep -E '^(transformers|accelerate|pytest|pytest-timeout|pytest-xdist)==' constraints.txt)
+	touch $@
