@@ -17,7 +17,6 @@ from torch._subclasses.fake_tensor import is_fake as is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
-from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -61,7 +60,8 @@ def set_lasting_mode(kind: type, *, is_on: bool) -> None:
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     modes = [mode for mode in reversed(modes) if type(mode) is not kind]
     if is_on:  # the default device's mode insists on being the lowest
-        modes.insert(sum(isinstance(mode, DeviceContext) for mode in modes), kind())
+        default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        modes.insert(int(default in modes), kind())
     for mode in modes:
         _C._push_on_torch_function_stack(mode)
 
@@ -143,6 +143,10 @@ def tensor_handles(tensors: Sequence[torch.Tensor | None]) -> Iterator[Any]:
     finally:
         # The function for a single handle never frees it.
         aoti.alloc_tensors_by_stealing_from_void_ptrs(list(filter(None, capsules)))
+
+
+def packed_product(bits: int, *args: Any) -> torch.Tensor:
+    return (torch._weight_int8pack_mm if bits == 8 else torch._weight_int4pack_mm)(*args)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:

@@ -4,8 +4,10 @@ import ast
 import ctypes
 import inspect
 import re
+import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -85,12 +87,14 @@ def autocast():
     assert not internals.is_any_autocast_enabled()
 
 
-@check("assert_async", "foreach_add_", "onednn_linear")
+@check("assert_async", "onednn_linear", "packed_product")
 def functions():
     with pytest.raises(RuntimeError, match="why"):
         internals.assert_async(torch.tensor(False), "why")
-    internals.foreach_add_([x := torch.ones(1, 2)], 1)
+    x = torch.full((1, 2), 2.0)
     assert internals.onednn_linear(x, x, torch.ones(1)).tolist() == [[9]]
+    codes = torch.ones(32, 32, dtype=torch.int8)
+    assert internals.packed_product(8, torch.ones(1, 32), codes, torch.ones(32)).eq(32).all()
 
 
 @check("disable_dynamo", "retaining_compiled_graphs")
@@ -165,6 +169,38 @@ def counting_modes():
         assert internals.dispatch_modes() == 1
 
 
+@check("is_profiling", "dispatch_key", "description_of")
+def questions():
+    with torch.profiler.profile():
+        assert internals.is_profiling()
+    assert not internals.is_profiling() and internals.dispatch_key("xla") == "XLA"
+    description = internals.description_of([x := torch.ones(2, 2)])
+    assert description.check(x + 1)
+    assert not any(map(description.check, (x.T, x[:1], x.half(), x.to("meta"))))
+
+
+@check("set_lasting_mode")
+def lasting_modes():
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {}) / 2 if func is torch.ones else func(*args)
+
+    with torch.device("cpu"):
+        internals.set_lasting_mode(Halving, is_on=True)
+    halved = torch.ones(())
+    internals.set_lasting_mode(Halving, is_on=False)
+    assert (halved, torch.ones(())) == (0.5, 1)
+
+
+@check("with_aliasing", "aliasing_restored")
+def aliasing(key=torch._C.DispatchKey.Functionalize):
+    """xla_checks.py shows what they are for."""
+    with internals.without_key("Functionalize"):
+        assert internals.with_aliasing(torch._is_functional_tensor, torch.ones(1))
+        with mock.patch.dict(sys.modules, torch_xla=None), internals.aliasing_restored():
+            assert not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+
+
 @check("tensor_handles")
 def handles():
     library = ctypes.CDLL(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")))
@@ -205,6 +241,7 @@ def test_every_one_has_a_check():
             "ctypes",
             "forward_ad",
             "importlib",
+            "sys",
             "torch",
         }
         == CHECKS.keys()

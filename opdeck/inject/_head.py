@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._torch_internals import is_any_autocast_enabled, is_transformed
-from opdeck.nn import QuantizedLinear, multiply
+from opdeck.nn import QuantizedLinear, multiply, set_class
 from opdeck.ops.linear import BLOCK
 from opdeck.ops.quantizer import fake_quantize
 
@@ -48,4 +48,4 @@ class QuantizedHead(QuantizedLinear):
 def refine_head(model: nn.Module) -> None:
     head = output_head(model)
     if type(head) is QuantizedLinear:
-        head.__class__ = QuantizedHead
+        set_class(head, QuantizedHead)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._stand_ins import skeleton
-from opdeck.nn import LayerNorm, RMSNorm
+from opdeck.nn import LayerNorm, RMSNorm, set_class
 from opdeck.ops.norm import reference, rms_norm
 
 from ._surgery import is_unpatched
@@ -42,14 +42,14 @@ def swap_norms(model: nn.Module) -> None:
     verdicts: dict[tuple[type, str], dict[str, Any] | None] = {}
     for module in filter(is_unpatched, model.modules()):
         if replacement := _TORCH_NORMS.get(type(module)):
-            module.__class__ = replacement
+            set_class(module, replacement)
         elif _may_be_rms_norm(module):
             settings = {k: v for k, v in vars(module).items() if not k.startswith("_")}
             key = (type(module), repr((settings, module.weight.shape)))
             if key not in verdicts:
                 verdicts[key] = _as_rms_norm(module)
             if attributes := verdicts[key]:
-                module.__class__ = TransformersRMSNorm
+                set_class(module, TransformersRMSNorm)
                 vars(module).update(attributes)
 
 

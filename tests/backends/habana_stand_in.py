@@ -65,6 +65,7 @@ def build(lazy):
         Stream=Stream,
         Event=Event,
         stream=lambda stream: nullcontext(),
+        set_stream=lambda stream: None,
         current_stream=lambda device=None: Stream(),
         default_stream=lambda device=None: Stream(),
         memory_stats=lambda device=None: {"Limit": 100, "InUse": 10, "MaxInUse": 30},

@@ -8,6 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from decoding import GRAPH, IDS, generate
+from models import error
+from support import operators
 from torch.utils.checkpoint import checkpoint
 
 import opdeck
@@ -36,8 +38,8 @@ def test_tensors_are_plain_and_off_the_cpu():
     assert (x % 3).tolist() == [[2, 1, 1], [2, 1, 1]]
     with pytest.raises(TypeError, match="sim"):
         x.numpy()
-    with pytest.raises(RuntimeError, match="no sim:1"):
-        x.to("sim:1")
+    with pytest.raises(RuntimeError, match="no sim:8"):
+        x.to("sim:8")
 
 
 @pytest.mark.parametrize(
@@ -55,6 +57,30 @@ def test_tensors_are_plain_and_off_the_cpu():
 def test_a_stray_cpu_tensor_is_caught(fault):
     with pytest.raises(RuntimeError, match="device"):
         fault()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda other: ones(2) + other,
+        lambda other: torch.cat([other, ones(2)]),
+        lambda other: opdeck.ops.layer_norm(ones(2, 2), other),
+        lambda other: opdeck.nn.QuantizedLinear(2, 2, device="sim:0")(other),
+    ],
+)
+def test_a_tensor_on_another_device_is_caught(fault):
+    with pytest.raises(RuntimeError, match="device"):
+        fault(torch.ones(2, device="sim:1"))
+
+
+def test_each_device_has_its_own_memory_streams_and_random_numbers(sim):
+    used, state = sim.memory_allocated(0), sim.get_rng_state(0)
+    with sim.use_device(3):
+        x = torch.rand(MiB, device="sim")
+        assert x.device.index == 3 and sim.current_stream() != sim.current_stream(0)
+    assert (sim.memory_allocated(0), sim.memory_allocated(3)) == (used, 4 * MiB)
+    assert torch.equal(sim.get_rng_state(0), state) and ones(1).device.index == 0
+    assert torch.equal(x.to("sim:0").cpu(), x.cpu())
 
 
 def test_cpu_scalars_and_indices_are_allowed_as_on_a_gpu():
@@ -223,7 +249,7 @@ def test_a_transformers_model_trains_as_on_the_cpu():
 
 def test_the_shared_implementation_serves_an_added_device_with_no_code():
     derived = _discovery._derive("sim")()
-    assert derived.probe() == "1 device" and derived.on_accelerator(derived.HalfTensor([1]))
+    assert derived.probe() == "8 devices" and derived.on_accelerator(derived.HalfTensor([1]))
     assert derived.supported_dtypes() == [torch.float32, torch.float16, torch.bfloat16]
     before, x = derived.memory_allocated(), ones(MiB)
     assert derived.memory_allocated() - before == x.nbytes
@@ -250,3 +276,43 @@ def test_decoding_runs_on_the_devices_graphs(tiny, family, quantize):
         ours, theirs = (torch.stack(output.logits) for output in (actual, expected))
         # torch's attention differs in a last bit, which can move an activation by 1/127.
         assert (ours - theirs).norm() <= (1 / 127 if quantize else 1e-5) * theirs.norm()
+
+
+def test_transformers_own_experts_run(tiny):
+    model = tiny("mixtral")
+    assert error(copy.deepcopy(model).to("sim")(IDS.to("sim"))[0].cpu(), model(IDS)[0]) < 1e-5
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("llama", None), ("mixtral", "int4")])
+def test_masked_decoding_of_shared_heads_reaches_our_attention(tiny, family, quantize):
+    model = opdeck.inject_model(tiny(family).to("sim"), quantize=quantize)
+    assert "decode_attention" in operators(lambda: generate(model))
+    assert opdeck.inject.execution_path(model) == GRAPH
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("last", ["sim:0", "sim:1"])
+def test_from_pretrained_follows_a_device_map(tiny, tmp_path, quantize, last):
+    from transformers import AutoModelForCausalLM
+
+    model = tiny("qwen2")
+    (opdeck.inject_model(model, quantize=quantize) if quantize else model).save_pretrained(tmp_path)
+    places = {"model": "sim:0", "lm_head": last} if last != "sim:0" else last
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=places)
+    assert [str(p.device) for p in loaded.parameters()][-2:] == ["sim:0", last]
+    assert error(loaded(IDS.to("sim:0")).logits.cpu(), model(IDS).logits) < 1e-5
+
+
+def test_trainer_follows_the_chosen_accelerator(tiny, tmp_path, sim, monkeypatch):
+    from transformers import Trainer, TrainingArguments
+
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", sim.current_device_name())
+    tiny("llama").save_pretrained(tmp_path)
+    model, batches = opdeck.load_model(tmp_path), [{"input_ids": IDS[1], "labels": IDS[1]}] * 4
+    options = {"max_steps": 6, "logging_steps": 1, "dataloader_pin_memory": False}
+    optimizer = (opdeck.optim.FusedAdamW, {"lr": 1e-2})
+    arguments = TrainingArguments(tmp_path / "run", **options)
+    trainer = Trainer(model, arguments, train_dataset=batches, optimizer_cls_and_kwargs=optimizer)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert model.device == torch.device("sim:0") and losses[-1] < losses[0] / 2

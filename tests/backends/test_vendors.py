@@ -7,9 +7,11 @@ runs against a stand-in for habana_frameworks.
 import contextlib
 import importlib.metadata
 import inspect
+import re
 import runpy
 import sys
 import threading
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -17,7 +19,16 @@ from unittest import mock
 import pytest
 import torch
 
-from opdeck.accelerator import CAPABILITIES, Accelerator, UnsupportedError
+import opdeck
+from opdeck.accelerator import (
+    CAPABILITIES,
+    Accelerator,
+    UnsupportedError,
+    _distributed,
+    _ranges,
+    _selection,
+    backend_report,
+)
 from opdeck.backends.cuda import CUDAAccelerator
 from opdeck.backends.hpu import HPUAccelerator
 from opdeck.backends.mps import MPSAccelerator
@@ -35,6 +46,7 @@ STATS = {
 RESULTS = {
     "device_count": 1,
     "current_device": 0,
+    "get_arch_list": ["sm_75", "sm_90a", "compute_90"],
     "memory_stats": STATS,
     "mem_get_info": (60, 100),
     "get_device_capability": (9, 0),
@@ -108,6 +120,7 @@ def refused_members(accelerator):
     arguments = {
         "seed": 1,
         "new_state": torch.get_rng_state(),
+        "new_states": [torch.get_rng_state()],
         "stream": accelerator.Stream(),
         "callback": lambda: None,
         "msg": "range",
@@ -167,6 +180,57 @@ def test_cuda(cuda):
     with mock.patch("torch.empty") as empty:
         accelerator.pin_memory(torch.ones(2))
     assert empty.call_args.kwargs["pin_memory"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"is_available.return_value": False}, "a GPU is counted, but .* cannot use it"),
+        ({"get_device_capability.return_value": (6, 1)}, "needs sm_75, and the GPU is sm_61"),
+        ({"get_device_capability.side_effect": RuntimeError("driver too old")}, "driver too old"),
+    ],
+)
+def test_a_gpu_that_is_counted_but_unusable_gives_way_to_the_cpu(cuda, monkeypatch, fault, reason):
+    cuda.configure_mock(**fault, **{"is_initialized.return_value": False})
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(_selection, "_choice", None)
+    monkeypatch.setattr(_selection, "_failures", {})
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    with warnings.catch_warnings(record=True):
+        assert opdeck.get_accelerator().name == "cpu"
+    assert re.search(reason, backend_report()["cuda"].reason)
+
+
+def test_trying_a_gpu_leaves_its_driver_unstarted(cuda):
+    cuda.is_initialized.return_value = False
+    assert CUDAAccelerator.probe().startswith("1 device")
+    assert not cuda.is_available.called and not cuda.get_device_capability.called
+
+
+def test_gloo_stands_beside_nccl_and_an_existing_group_still_gets_its_device(cuda, monkeypatch):
+    cuda.device_count.return_value = 4
+    monkeypatch.setattr(_distributed, "get_accelerator", CUDAAccelerator)
+    monkeypatch.setattr(_distributed.atexit, "register", lambda *args: None)
+    monkeypatch.setattr(torch.distributed, "init_process_group", join := mock.Mock())
+    place = {"WORLD_SIZE": 4, "RANK": 2, "LOCAL_RANK": 2, "MASTER_ADDR": "::1", "MASTER_PORT": 1}
+    for name, value in place.items():
+        monkeypatch.setenv(name, str(value))
+    for exists in (False, True):
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda exists=exists: exists)
+        opdeck.init_distributed()
+    cuda.current_device.return_value = 3  # the program's own choice
+    opdeck.init_distributed()
+    join.assert_called_once_with("cpu:gloo,cuda:nccl", rank=2, world_size=4, init_method="env://")
+    assert cuda.set_device.call_args_list == [mock.call(2)] * 2
+
+
+def test_a_range_costs_no_record_unless_a_profiler_is_on(cuda, monkeypatch):
+    accelerator = CUDAAccelerator()
+    with torch.profiler.profile() as profile:
+        accelerator.range_push("seen"), accelerator.range_pop()
+    assert "seen" in {event.name for event in profile.events()}
+    monkeypatch.setattr(_ranges, "record_function", None)
+    accelerator.range_push("unseen"), accelerator.range_pop()
 
 
 def test_rocm(cuda, monkeypatch):
@@ -257,3 +321,25 @@ def test_hpu(habana, lazy):
             accelerator.capture_to_graph(graph, pool=1),
         ):
             pass
+
+
+def test_what_zero_calls_everywhere_works_on_hpu_and_mps(habana, mps, monkeypatch):
+    from opdeck.integrations.deepspeed import _accelerator as adapter
+
+    habana(True)
+    for ours, peak in ((HPUAccelerator(), 30), (MPSAccelerator(), 1)):
+        monkeypatch.setattr(adapter, "get_accelerator", lambda ours=ours: ours)
+        served = adapter.OpdeckAccelerator()
+        served.empty_cache(), served.reset_peak_memory_stats()
+        assert served.max_memory_allocated() == peak
+        assert served.is_synchronized_device() == (ours.name == "mps")  # so no record_stream
+
+
+def test_hpu_answers_as_deepspeeds_own(habana):
+    from deepspeed.accelerator.hpu_accelerator import HPU_Accelerator
+
+    habana(True)
+    ours, theirs = HPUAccelerator(), object.__new__(HPU_Accelerator)
+    for name in ("resolves_data_dependency", "handles_memory_backpressure", "device_name"):
+        assert getattr(ours, name)() == getattr(theirs, name)()
+    assert ours.device_name(2) == theirs.device_name(2)

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.nn import QuantizedLinear, QuantizedWeight
+from opdeck.nn._weight import repacked
 from opdeck.ops import dequantize, fake_quantize, quantize
 from opdeck.testing import run_on_ranks
 
@@ -280,6 +281,26 @@ def test_it_repacks_without_loss_between_devices():
         """,
         DS_ACCELERATOR="sim",
     )
+
+
+@pytest.mark.parametrize(("bits", "group_size"), [(8, None), (8, 64), (4, 32)])
+def test_a_weight_in_planes_acts_as_one_in_tiles(bits, group_size):
+    tiles, x = weight_of(bits, 40, 192, group_size=group_size), torch.randn(3, 192)
+    planes = repacked(tiles, tiles.device, "planes")
+    assert planes.packing == "planes" and planes.symmetric == tiles.symmetric
+    assert_close(planes.linear(x), tiles.linear(x))
+    for change in (
+        lambda w: w[8:30],
+        lambda w: w[:, 64:],
+        lambda w: torch.cat([w, w]),
+        lambda w: w.clone().copy_(tiles.dequantize().flip(0)),
+        lambda w: pickle.loads(pickle.dumps(w)),
+        lambda w: F.embedding(torch.tensor([39, 0]), w),
+    ):
+        assert torch.equal(change(planes), change(tiles))
+    layer = QuantizedLinear(192, 40, bits=bits, group_size=group_size)
+    layer.weight = nn.Parameter(planes)
+    assert torch.equal(layer.state_dict()["packed"], tiles._packed)
 
 
 def test_a_backend_chooses_its_packing():

@@ -65,3 +65,23 @@ def test_a_refusal_is_caught_as_every_type_that_a_release_raised(kind):
     for function in (opdeck.ops.quantize, opdeck.ops.layer_norm, opdeck.ops.gated_silu):
         with pytest.raises(kind, match="x must be float32, bfloat16 or float16, not int64"):
             function(torch.arange(4))
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        (lambda x: x.view(torch.int32), "views torch.float32 as torch.int32"),
+        (lambda x: x + x.data_ptr(), "takes a pointer"),
+        (lambda x: x[x > 0], "nonzero"),
+        (lambda x: x if x.sum() > 0 else -x, "item"),
+        (lambda x: x.cpu(), "copy out of meta"),
+        (lambda x: x.long() // 3, "divides integers"),
+        (lambda x: x.long() >> x.long(), "shifts right by a tensor"),
+        (lambda x: torch.where(x > 0, x.half(), x), "mixes"),
+    ],
+)
+def test_a_reference_that_is_not_portable_is_found(monkeypatch, reference, message):
+    builder = create_op_builder("activation")
+    monkeypatch.setattr(builder._operators["gated_silu"], "reference", reference)
+    with pytest.raises(AssertionError, match=f"not portable: .*{message}"):
+        check_kernel(builder, Kernel("none", {}))

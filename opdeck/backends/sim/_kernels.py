@@ -16,6 +16,8 @@ from opdeck.backends.sim._races import History
 
 # A GPU takes these operators' indices from the host. Their first argument must be on the device.
 _HOST_INDICES = {"aten::index", "aten::index_put_", "aten::_index_put_impl_"}
+# Libraries count on these taking more off the CPU.
+_AS_ON_A_GPU = {torch.ops.aten.histc.default: lambda x, *rest: x.double().histc(*rest).to(x.dtype)}
 
 
 @cache
@@ -40,7 +42,7 @@ def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
     with _timeline.working_on(device), internals.without_autocast():
         tick = launch(name, [tensor for tensor in inputs if is_sim(tensor)], written)
         with _device_generator() if is_random else nullcontext():
-            result = operator(*host_args, **host_kwargs)
+            result = _AS_ON_A_GPU.get(operator, operator)(*host_args, **host_kwargs)
         for tensor in written:
             if _follow_resize(tensor, hosts[id(tensor)]):
                 _use(tensor, name, tick)

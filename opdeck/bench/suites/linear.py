@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._torch_internals import dispatch_key, has_kernel
+from opdeck._torch_internals import dispatch_key, has_kernel, packed_product
 from opdeck.accelerator import get_accelerator
 from opdeck.bench._rowwise import kernel_of, random
 from opdeck.bench._timing import race
@@ -55,7 +55,7 @@ def _products(floats: Tensor) -> dict[str, list[Product]]:
         scales = floats.abs().amax(1) / 127
         codes = (floats.float() / scales[:, None]).round().clamp(-127, 127).to(torch.int8)
         products["torch int8"] = layers(
-            codes, lambda x, weight: torch.ops.aten._weight_int8pack_mm(x, weight, scales)
+            codes, lambda x, weight: packed_product(8, x, weight, scales)
         )
     return products
 

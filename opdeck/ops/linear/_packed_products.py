@@ -44,7 +44,7 @@ def product_for(x: Tensor, grid: Tensor, layout: Layout) -> Product | None:
 
 def _int8(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
     scales = grid.flatten().to(x.dtype).contiguous()
-    return torch.ops.aten._weight_int8pack_mm(x, weight.view(torch.int8), scales)
+    return internals.packed_product(8, x, weight.view(torch.int8), scales)
 
 
 def _int4(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
@@ -53,7 +53,7 @@ def _int4(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
         words = words.view(len(weight) // 8, -1, 32, 1)
     numbers = grid.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format, copy=True)
     numbers[..., 1].add_(numbers[..., 0], alpha=8)  # torch counts its codes from -8
-    return torch.ops.aten._weight_int4pack_mm(x, words, layout.group_size, numbers)
+    return internals.packed_product(4, x, words, layout.group_size, numbers)
 
 
 def _int8_in_groups(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
