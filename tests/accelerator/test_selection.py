@@ -38,6 +38,8 @@ def nothing_chosen(monkeypatch):
     monkeypatch.delenv("DS_ACCELERATOR", raising=False)
     for vendor in (torch.cuda, torch.xpu, torch.mps):
         monkeypatch.setattr(vendor, "device_count", lambda: 0)
+    # A GPU that a test counts is usable. test_vendors.py has those that are not.
+    monkeypatch.setattr("opdeck.backends.cuda.try_device", lambda module, check: None)
     yield
     _dispatch.reset_kernels()
 
@@ -89,7 +91,8 @@ def test_a_bad_choice_fails_with_its_cause_and_the_choices(monkeypatch, value, c
     for _ in range(2):
         with pytest.raises(BackendUnavailableError, match=cause) as raised:
             get_accelerator()
-    assert repr(value) in str(raised.value) and "cpu, cuda, hpu, mps, sim, xpu" in str(raised.value)
+    assert repr(value) in str(raised.value)
+    assert "cpu, cuda, hpu, mps, sim, xla, xpu" in str(raised.value)
     assert not any(status.chosen for status in backend_report().values())
 
 

@@ -77,6 +77,7 @@ def wide_share(accesses):
 def test_aligned_kernels_move_16_bytes_at_a_time(build, target, op):
     """The narrow accesses that remain are for each row's or group's few numbers, and for tails."""
     rows = [row for row in build(target)[1] if row["op"] == op and "unaligned" not in row["call"]]
+    rows = [row for row in rows if row["kernel"] != "count_steps"]  # one number for each tensor
     assert len(rows) >= 2
     for row in rows:
         sides = {"loads (bits)", "stores (bits)"}
@@ -95,7 +96,9 @@ def test_the_product_on_planes_uses_tensor_cores_and_wide_loads(build, target):
     for file in files:
         assert re.search(r"\b(mma\.sync|wgmma\.mma_async|v_mfma_)", file.read_text()), file
     for row in rows:
-        if row["kernel"] == "multiply":
+        if row["kernel"] == "multiply" and row["call"].endswith(" float32"):
+            assert "x128" in row["loads (bits)"], row  # beside one narrow factor for each block
+        elif row["kernel"] == "multiply":
             assert wide_share(row["loads (bits)"]) >= 0.5, row
 
 

@@ -134,7 +134,7 @@ def test_the_check_runs_on_the_callers_device(shop, monkeypatch):
         current_device=lambda: getattr(local, "index", 0),
         set_device=lambda index: setattr(local, "index", index),
     )
-    monkeypatch.setattr(torch, "get_device_module", lambda device_type: module)
+    monkeypatch.setattr(torch, "xpu", module)
     monkeypatch.setattr(
         "opdeck.op_builder._verdicts.check_samples",
         lambda *args, **options: seen.append(module.current_device()),

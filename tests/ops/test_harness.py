@@ -38,7 +38,7 @@ def test_samples_cover_every_operator(builder):
 @pytest.mark.parametrize("level", LEVELS, ids=lambda level: level.name)
 def test_native_kernel_against_float64(builder, level):
     kernel = _cpp.recipe(builder, level).candidate().load()
-    assert set(kernel.functions) == set(builder._operators)
+    assert set(kernel.functions) == {n for n, o in builder._operators.items() if not o.device_only}
     assert check_kernel(builder, kernel) > 0
 
 

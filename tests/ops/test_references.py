@@ -234,10 +234,14 @@ def weight_rows(weight, indices, dtype, out_features, in_features, bits, group_s
     return torch.tensor(np.array(values, dtype=f32)).to(dtype).view(*indices.shape, in_features)
 
 
+def in_int8(x, group_size):
+    parts = x.float().split(group_size, -1)
+    return torch.cat([fake_quantize(part, None, 8, 32, True) for part in parts], -1)
+
+
 def quantized_linear(x, weight, bias, *layout):
     matrix = weight_rows(weight, torch.arange(layout[0]), torch.float64, *layout)
-    rounded = [fake_quantize(part.float(), None, 8, 32, True) for part in x.split(layout[3], -1)]
-    return F.linear(torch.cat(rounded, -1).double(), matrix, *doubled(bias))
+    return F.linear(in_int8(x, layout[3]).double(), matrix, *doubled(bias))
 
 
 def transposed_linear(grad, weight, *layout):
@@ -253,6 +257,34 @@ def expert_linear(x, weight, choices, *layout):
 def quantized_linears(x, weights, biases, sizes, *format):
     layers = zip(weights, biases or [None] * len(sizes), sizes, strict=True)
     return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
+
+
+def planar_rows(weight, grid, indices, dtype, out_features, in_features, bits, group_size):
+    """Reads the words one at a time, as the planes' description says."""
+    words, numbers, values = weight.tolist(), grid.float().tolist(), []
+    for row in indices.flatten().tolist():
+        for column in range(in_features):
+            run, plane = divmod(column // 32, 16 // bits)
+            code = words[row // 16][run][row % 16 * 32 + column % 32] >> plane * bits & 2**bits - 1
+            scale, offset, *_ = *numbers[row // 16][column // group_size][row % 16], 0
+            values.append(f32(code - 256 * (code > 127)) * f32(scale) + f32(offset))
+    return torch.tensor(np.array(values, dtype=f32)).to(dtype).view(*indices.shape, in_features)
+
+
+def planar_linear(x, weight, grid, bias, *layout):
+    matrix = planar_rows(weight, grid, torch.arange(layout[0]), torch.float64, *layout)
+    x = in_int8(x, layout[3]) if x.dtype == torch.float32 else x
+    return F.linear(x.double(), matrix, *doubled(bias))
+
+
+def planar_linears(x, weights, grids, biases, sizes, *format):
+    layers = zip(weights, grids, biases or [None] * len(sizes), sizes, strict=True)
+    return torch.cat([planar_linear(x, *layer, *format) for layer in layers], -1)
+
+
+def planar_experts(x, weight, grid, choices, *layout):
+    every = [planar_linear(x, *expert, None, *layout) for expert in zip(weight, grid, strict=True)]
+    return (torch.stack(every, -1) * F.one_hot(choices, len(weight)).unsqueeze(2)).sum(-1)
 
 
 def table_row(stored, start, row, width, bits):

@@ -47,7 +47,7 @@ NEEDS = {
     "opdeck.save_model(torch.nn.Linear(2, 2), 'saved')": "transformers",
     "opdeck.integrations.deepspeed.install()": "deepspeed",
     "command('run', 'distilbert/distilgpt2', 'Hello')": "transformers",
-    "command('build', 'norm', '--target', 'cuda:90', '--out', 'kernels')": "triton",
+    "command('build', 'norm', '--target', 'cuda:90', '--out', 'kernels')": "cross-compile",
     "command('bench', 'model', '--quick')": "transformers",
 }
 ASK = """

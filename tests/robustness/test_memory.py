@@ -26,7 +26,8 @@ MEASURE = """
     grown = {}
     for builder in all_ops().values():
         assert builder.kernel().name == "cpp"
-        functions = dict(dispatched(builder).functions)
+        functions = dispatched(builder).functions
+        functions = {n: f for n, f in functions.items() if not builder._operators[n].device_only}
         for sample in samples_of(builder, quick=True):
             if function := functions.pop(sample.operator, None):
                 grown[sample.operator] = growth(function, *copy_arguments(sample.args))
@@ -37,7 +38,8 @@ MEASURE = """
 
 def test_many_calls_of_each_operator_do_not_grow_memory():
     grown = json.loads(run_python(MEASURE, CALLS, PYTHONPATH=ROOT / "tests").stdout)
-    assert len(grown) == 1 + sum(len(builder.schemas) for builder in all_ops().values())
+    operators = [op for builder in all_ops().values() for op in builder._operators.values()]
+    assert len(grown) == 1 + sum(not operator.device_only for operator in operators)
     # The smallest block that malloc hands out takes 32 bytes.
     assert [name for name, size in grown.items() if size > 8 * CALLS] == ["a leak of one byte"], (
         grown

@@ -34,7 +34,7 @@ def _tile(x: Tensor, inputs: int, rows: int) -> _Tile:
     if inputs <= 32:
         return _Tile(16, 32, 4, 4)
     if x.dtype not in HALF_TYPES:  # it keeps each block's product beside the sums
-        return _Tile(32, 64, 1, 4)
+        return _Tile(32 if is_cuda() else 16, 64, 1, 4)
     is_large = divide_up(inputs, 128) * divide_up(rows, 128) >= processor_count(x.device)
     return _Tile(128, 128, 1, 8) if is_large and inputs > 64 else _Tile(64, 64, 1, 4)
 

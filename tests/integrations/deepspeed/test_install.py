@@ -60,4 +60,6 @@ def test_unsupported_and_missing_versions(tmp_path):
 )
 def test_the_rest_of_opdeck_does_not_use_the_adapter(statement):
     sources = (path for path in (ROOT / "opdeck").rglob("*.py") if "integrations" not in path.parts)
-    assert [path for path in sources if statement in path.read_text()] == []
+    hook = ROOT / "opdeck" / "__init__.py"  # it waits until something else imports DeepSpeed
+    users = [path for path in sources if statement in path.read_text()]
+    assert users == [hook] * statement.startswith("opdeck")
