@@ -5,13 +5,13 @@ XLA_DEVICE ?= CPU
 # TPU_SKIP_MDS_QUERY keeps torch_xla from asking a cloud's metadata server about TPUs.
 XLA_PYTEST = PJRT_DEVICE=$(XLA_DEVICE) TPU_SKIP_MDS_QUERY=1 DS_ACCELERATOR=xla \
 	LD_LIBRARY_PATH="$(abspath $(XLA_ENV))/lib" PYTHONPATH="$(CURDIR):$(CURDIR)/tests" \
-	PYTHONDONTWRITEBYTECODE= $(XLA_ENV)/bin/python -m pytest -q -p no:cacheprovider \
+	PYTHONDONTWRITEBYTECODE= "$(abspath $(XLA_ENV))/bin/python" -m pytest -q -p no:cacheprovider \
 	--numprocesses $(if $(filter CPU,$(XLA_DEVICE)),2,0)
 
 .PHONY: test-xla
 
 test-xla: $(XLA_ENV)/.ready
-	$(XLA_PYTEST) --pyargs opdeck.testing.conformance
+	cd $(XLA_ENV) && $(XLA_PYTEST) --pyargs opdeck.testing.conformance
 	$(XLA_PYTEST) --noconftest -p models -p opdeck.testing.fixtures tests/backends/xla_checks.py
 
 $(XLA_ENV)/.ready: constraints.txt
