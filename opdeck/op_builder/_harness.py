@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opdeck._tensors import tensors_in
+from opdeck._torch_internals import tree_map_only
 
 from ._declaration import Declaration, SchemaOperator
 from ._kernel import Kernel
@@ -69,6 +70,8 @@ def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None
     for index, name in enumerate(operator._arguments):
         for spoiled in _spoiled(sample.args[index]):
             args = (*sample.args[:index], spoiled, *sample.args[index + 1 :])
+            if device == "xla":  # which has no strides, and so no expanded tensors
+                args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, args)
             # Native code must also accept all that the check does.
             if kernel._register or _error_of(operator._check, args):
                 expected = _error_of(operator._on_reference, copy_arguments(args))
