@@ -11,7 +11,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numpr
 BACKEND_TESTS := tests/gpu/test_interpreted.py tests/backends/test_sim.py \
 	tests/testing/test_conformance.py tests/examples/test_custom_op.py
 
-.PHONY: setup demo test test-integrations test-backends lint bench
+.PHONY: setup demo test test-integrations test-backends lint sweep bench
 
 setup: $(READY)
 
@@ -44,6 +44,10 @@ test-integrations: $(READY)
 
 test-backends: $(READY)
 	$(PYTEST) $(BACKEND_TESTS)
+
+# Every causal architecture in transformers, split over two ranks.
+sweep: $(READY)
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python tests/parallel/sweep.py
 
 bench: $(READY)
 	$(BIN)/opdeck bench

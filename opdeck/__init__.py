@@ -48,7 +48,12 @@ def _install(library: str) -> None:
     importlib.import_module(f"opdeck.integrations.{library}").install()
 
 
-# Without these, the two libraries would take a quantized model for a float one.
+# Without these, the libraries would take a quantized or split model for an ordinary one.
+when_imported("accelerate.accelerator", lambda: _install("accelerate"))
+when_imported(
+    "transformers.trainer",
+    lambda: importlib.import_module("opdeck.integrations.transformers").install_in_trainer(),
+)
 when_imported("transformers.modeling_utils", lambda: _install("transformers"))
 when_imported("peft", lambda: _install("peft"))
 when_imported(

@@ -13,3 +13,12 @@ def skeleton(module: nn.Module) -> Any:
     twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
     twin._modules = {name: m if m is None else skeleton(m) for name, m in module._modules.items()}
     return twin
+
+
+def outline(module: nn.Module) -> tuple[Any, ...]:
+    """Equal for modules that differ only in their values, and so need only one experiment."""
+    own = {n: v for n, v in vars(module).items() if not n.startswith("_") and n != "layer_idx"}
+    plain = (bool, int, float, str, tuple, type(None))
+    settings = {n: v if isinstance(v, plain) else id(v) for n, v in own.items()}
+    shapes = [tensor.shape for tensor in (*module.parameters(False), *module.buffers(False))]
+    return type(module), repr((settings, shapes, list(module._modules)))

@@ -6,6 +6,7 @@ A torch upgrade that moves one is mended here alone.
 import contextlib
 import ctypes
 import importlib
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -36,6 +37,7 @@ make_wrapper = torch.Tensor._make_wrapper_subclass
 parse_schema = _C.parse_schema
 swap_implementations = _C._swap_tensor_impl
 without_autocast = _C._DisableAutocast
+without_subclass_functions = _C.DisableTorchFunctionSubclass
 
 # What a device written in Python needs.
 CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
@@ -169,3 +171,35 @@ def dtensor_strategies() -> tuple[Any, Any]:
     from torch.distributed.tensor import DTensor, _op_schema
 
     return _op_schema, DTensor._op_dispatcher.sharding_propagator.register_op_strategy
+
+
+local_tensor = operator.attrgetter("_local_tensor")  # a DTensor's, outside autograd
+dtensor_spec = operator.attrgetter("_spec")
+
+
+def new_dtensor_spec(mesh: Any, placement: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    strides = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, (placement,), TensorMeta(torch.Size(shape), strides, dtype))
+
+
+def new_dtensor(local: torch.Tensor, spec: Any) -> torch.Tensor:
+    """`from_local` would move it to the mesh's device, which a model may have left."""
+    return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
+
+
+def set_dtensor(tensor: Any, values: Any) -> None:
+    tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
+
+
+def after_backward(callback: Any) -> None:
+    """From a hook: runs once this backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def fsdp_group_class() -> Any:
+    """`fully_shard` makes one from the parameters, the modules and the mesh, and so shards them."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    return FSDPParamGroup

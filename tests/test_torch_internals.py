@@ -36,6 +36,43 @@ def operators():
     assert internals.parse_schema("f(Tensor(a!) x) -> ()").is_mutable
 
 
+@check("without_subclass_functions")
+def subclass_functions():
+    class Silent(torch.Tensor):
+        __torch_function__ = classmethod(lambda *args, **kwargs: None)
+
+    x = torch.ones(()).as_subclass(Silent)
+    with internals.without_subclass_functions():
+        assert type(x.neg()) is torch.Tensor
+
+
+@check("after_backward")
+def callbacks():
+    x, seen = torch.ones((), requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: internals.after_backward(lambda: seen.append(x.grad)))
+    y.backward()
+    assert seen == [2]
+
+
+@check("local_tensor", "dtensor_spec", "new_dtensor_spec", "new_dtensor", "set_dtensor")
+@check("fsdp_group_class")
+def dtensors():
+    from torch.distributed.tensor import Shard, init_device_mesh
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, x = init_device_mesh("cpu", (1,)), torch.ones(2, 3)
+        spec = internals.new_dtensor_spec(mesh, Shard(1), x.shape, x.dtype)
+        tensor = internals.new_dtensor(x, spec)
+        assert internals.local_tensor(tensor) is x and internals.dtensor_spec(tensor) is spec
+        internals.set_dtensor(tensor, tensor * 2)
+        assert torch.equal(tensor.full_tensor(), x * 2)
+    finally:
+        dist.destroy_process_group()
+    takes = list(inspect.signature(internals.fsdp_group_class()).parameters)
+    assert takes[:3] == ["params", "modules", "mesh_info"]
+
+
 @check("has_kernel", "is_operator", "operators_with_kernel", "takes_numbers_as_tensors")
 def registrations():
     assert internals.has_kernel("aten::neg", "CPU") and not internals.has_kernel("aten::t", "CPU")

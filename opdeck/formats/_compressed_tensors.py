@@ -84,6 +84,33 @@ def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
     return make(codes, scale, shift, Layout(rows, width, bits, size), order)
 
 
+def shape_of(parts: dict[str, Tensor]) -> tuple[int, ...]:
+    return tuple(parts["{}"].shape if "{}" in parts else parts["{}_shape"].tolist())
+
+
+def narrowed(parts: dict[str, Tensor], dim: int, start: int, stop: int) -> dict[str, Tensor] | None:
+    """Views of the parts of some of a matrix's rows or columns, if they have parts of their own."""
+    if "{}_g_idx" in parts or "{}_scale" not in parts or parts["{}_scale"].dim() != 2:
+        return None
+    if "{}" not in parts and not parts.keys() >= {"{}_packed", "{}_shape"}:
+        return None
+    shape, own = list(shape_of(parts)), {}
+    for name, part in parts.items():
+        if name == "{}_shape":
+            own[name] = part.new_tensor(
+                [stop - start if n == dim else s for n, s in enumerate(shape)]
+            )
+        elif part.dim() != 2 or shape[dim] % (count := part.shape[dim]):
+            return None
+        elif count == 1 and (dim == 1 or part.dtype != torch.int32):  # one for all
+            own[name] = part
+        elif start % (unit := shape[dim] // count) or stop % unit:  # a word, or a group
+            return None
+        else:
+            own[name] = part.narrow(dim, start // unit, (stop - start) // unit)
+    return own if dim == 0 or (start % 32, stop % 32) == (0, 0) else None
+
+
 def _packed(parts: dict[str, Tensor], schemes: list[Any]) -> tuple[Tensor, Tensor | None, int]:
     require_parts(parts, "{}_packed", "{}_shape")
     words, (rows, width) = parts["{}_packed"], parts["{}_shape"].tolist()

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from opdeck.nn import QuantizedModule, QuantizedWeight
+from opdeck.parallel import as_slices
 from opdeck.runtime import is_ours
 
 from ._encoders import Encode
@@ -24,14 +25,15 @@ def dequantize_model(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"dequantize_model takes a torch.nn.Module, not {type(model).__name__}")
     trainable = all(p.requires_grad or isinstance(p, QuantizedWeight) for p in model.parameters())
-    with all_or_nothing(model):
+    with all_or_nothing(model), as_slices(model):
         dequantize_modules(list(model.modules()), trainable)
         orient_adapters(model)
+        for module in model.modules():
+            for graphs in graphs_of(module):
+                graphs.clear()
+            if isinstance(vars(module).get("forward"), (Fusion, Encode)):
+                del module.forward
     for module in model.modules():
-        for graphs in graphs_of(module):
-            graphs.clear()
-        if isinstance(vars(module).get("forward"), (Fusion, Encode)):
-            del module.forward
         if is_ours(vars(module).get("hf_quantizer")) or is_ours(_quantization_config(module)):
             forget_quantizer(module)
     return model

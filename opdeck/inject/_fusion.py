@@ -13,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._methods import Method
 from opdeck.nn import QuantizedLinear, multiply_together
 from opdeck.ops import add_rms_norm, gated_silu, split_rotary
+from opdeck.parallel import own_method
 from opdeck.runtime import foreign_hooks, is_plain_inference
 
 from ._attention import attend, implementation_of
 from ._fusion_check import computes_the_same
 from ._norms import TransformersRMSNorm
-from ._surgery import Method, is_unpatched
+from ._surgery import is_unpatched
 
 _ROWS_IN_PIECE = 128
 # The families whose layers are tried.
@@ -48,7 +50,9 @@ def fuse_layers(model: nn.Module) -> None:
 
 
 def _can_bypass(module: Any, kind: Any) -> bool:
-    if type(module) is not kind or foreign_hooks(module) or "forward" in module.__dict__:
+    if type(module) is not kind or foreign_hooks(module):
+        return False
+    if "forward" in module.__dict__ and own_method(module, "forward") is not None:
         return False
     hooks = module._forward_pre_hooks  # tensor parallelism has some that only serve gradients
     return not hooks or all(getattr(hook, "backward_only", False) for hook in hooks.values())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._optional import require
-from opdeck._stand_ins import skeleton
+from opdeck._stand_ins import outline, skeleton
 
 from ._layers import unwrapped
 
@@ -21,17 +21,9 @@ _TOKENS, _RANK = 5, 8
 
 def computes_the_same(fusion: Any, module: nn.Module, verdicts: dict[Any, bool]) -> bool:
     """`verdicts` has those of the model's other blocks, most of which differ only in weights."""
-    if (key := tuple(map(_outline, module.modules()))) not in verdicts:
+    if (key := tuple(map(outline, module.modules()))) not in verdicts:
         verdicts[key] = _agrees(fusion, module)
     return verdicts[key]
-
-
-def _outline(module: nn.Module) -> tuple[Any, ...]:
-    own = {n: v for n, v in vars(module).items() if not n.startswith("_") and n != "layer_idx"}
-    plain = (bool, int, float, str, tuple, type(None))
-    settings = {n: v if isinstance(v, plain) else id(v) for n, v in own.items()}
-    shapes = [tensor.shape for tensor in (*module.parameters(False), *module.buffers(False))]
-    return type(module), repr((settings, shapes, list(module._modules)))
 
 
 def _agrees(fusion: Any, module: nn.Module) -> bool:

@@ -1,33 +1,20 @@
 """A model's method that keeps graphs from call to call."""
 
-import inspect
 from typing import Any
 
 from torch import nn
 
+from opdeck._methods import Method, NamedMethod
+from opdeck.parallel import own_method
 from opdeck.runtime import Graphs
 
-from ._surgery import Method
 
-
-class GraphedMethod(Method):
+class GraphedMethod(NamedMethod):
     """A copied or pickled model starts with no graphs."""
-
-    name: str
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.graphs = Graphs()
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """`Trainer` and pipelines choose their arguments by it."""
-        return inspect.signature(getattr(type(self.module), self.name).__get__(self.module))
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("__name__", "__code__", "__self__"):
-            raise AttributeError(name)
-        return getattr(getattr(type(self.module), self.name).__get__(self.module), name)
 
 
 class _Apply(Method):
@@ -44,7 +31,8 @@ def install(module: nn.Module, method: type[GraphedMethod]) -> None:
 
 
 def graphs_of(module: nn.Module) -> list[Graphs]:
-    return [value.graphs for value in vars(module).values() if isinstance(value, GraphedMethod)]
+    methods = (own_method(module, name) for name in ("forward", "generate"))
+    return [method.graphs for method in methods if isinstance(method, GraphedMethod)]
 
 
 def execution_path(model: nn.Module) -> str:

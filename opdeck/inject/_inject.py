@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from opdeck.nn import QuantizedModule
-from opdeck.parallel import shard_model, speed_up_slices
+from opdeck.parallel import Split, as_slices, shard_model, speed_up_slices
 
 from ._attention import swap_attention
 from ._calibration import check_samples, in_passes, measure
@@ -36,10 +36,15 @@ def inject_model(
     verify: Any = None,
     tolerance: float | None = None,
     calibration: Any = None,
+    device_mesh: Any = None,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
 ) -> Model:
     """Put opdeck's kernels into `model`, in place, and return it. On any error it is unchanged.
 
-    - `injection_policy` and `tp_size` split it over that many ranks.
+    - `tp_size` splits it over that many ranks, or `device_mesh` over those of a `DeviceMesh`.
+      `injection_policy` says which layers. In training, `sequence_parallel` also splits the
+      positions between them, and `loss_parallel` leaves the logits split.
     - `quantize` is "int8" or "int4", for linear layers, experts and token embeddings, but for
       those whose names `exclude` matches.
     - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
@@ -55,22 +60,23 @@ def inject_model(
     excluded, compressed = left_out(model, exclude if quantize else ()), compressed_models(model)
     samples = [] if calibration is None else check_samples(calibration, quantize)
     before = None if verify is None else output_on(model, verify)
+    split = Split(injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel)
     with all_or_nothing(model):
-        for part in compressed:
-            take_over(part)
-        plan = plan_quantization(model, quantize, excluded) if quantize else {}
-        if quantize and not plan and not compressed:
-            raise ValueError("the model has no linear layer left to quantize")
-        passes = in_passes(model, plan) if samples and plan else []
-        if injection_policy is not None or tp_size != 1:
-            shard_model(model, injection_policy, tp_size)
-        quantizer, rest = Quantizer(model, plan), dict(plan)
-        for name, moments in measure(model, passes, samples):
-            quantizer.quantize(name, moments)
-            del rest[name]
-        for name in rest:
-            quantizer.quantize(name)
-        finish(model)
+        with as_slices(model):
+            for part in compressed:
+                take_over(part)
+            plan = plan_quantization(model, quantize, excluded) if quantize else {}
+            if quantize and not plan and not compressed:
+                raise ValueError("the model has no linear layer left to quantize")
+            passes = in_passes(model, plan) if samples and plan else []
+            shard_model(model, split, for_codes=bool(quantize))
+            quantizer, rest = Quantizer(model, plan), dict(plan)
+            for name, moments in measure(model, passes, samples):
+                quantizer.quantize(name, moments)
+                del rest[name]
+            for name in rest:
+                quantizer.quantize(name)
+            finish(model)
         if before is not None:
             mode = quantize or ("int8" if compressed else None)  # inputs are rounded from now on
             require_agreement(before, output_on(model, verify), mode, tolerance)
@@ -83,11 +89,12 @@ def inject_model(
 
 def quantize_the_rest(model: nn.Module, quantize: str, exclude: str | Iterable[str]) -> None:
     """The layers that another project's checkpoint has in float."""
-    plan = plan_quantization(model, quantize, excluded := left_out(model, exclude))
-    quantizer = Quantizer(model, plan)
-    for name in plan:
-        quantizer.quantize(name)
-    finish(model)
+    with as_slices(model):
+        plan = plan_quantization(model, quantize, excluded := left_out(model, exclude))
+        quantizer = Quantizer(model, plan)
+        for name in plan:
+            quantizer.quantize(name)
+        finish(model)
     warn_of_floats(model, excluded)
 
 

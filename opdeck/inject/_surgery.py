@@ -1,10 +1,7 @@
 """Changes modules in place, so that references to them and their hooks stay valid."""
 
 import contextlib
-import copy
-import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -29,27 +26,6 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
                 container.clear()
                 container.update(content)
         raise
-
-
-class Method:
-    """A method that is set on one module. A copied or pickled module gets its own.
-
-    A strong reference would be a cycle, which keeps the weights until the collector runs. A
-    shallow copy serves a call that outlives the module, as in `load().generate(ids)`.
-    """
-
-    def __init__(self, module: nn.Module) -> None:
-        self.__setstate__({"module": module, "copy": copy.copy(module)})
-
-    @property
-    def module(self) -> Any:
-        return self._copy if (module := self._module()) is None else module
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "copy": self._copy}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._module, self._copy = weakref.ref(state["module"]), state.get("copy", state["module"])
 
 
 def is_unpatched(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from ._linear import QuantizedScaledEmbedding as QuantizedScaledEmbedding
 from ._merging import with_small_changes as with_small_changes
 from ._module import QuantizedModule as QuantizedModule
 from ._module import set_class as set_class
+from ._module import state_keys as state_keys
 from ._module import with_weights as with_weights
 from ._norm import LayerNorm, RMSNorm
 from ._weight import QuantizedWeight

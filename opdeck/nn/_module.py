@@ -53,12 +53,14 @@ class QuantizedModule(nn.Module):
             weight = in_tiles(weight)
             if weight.packing == "tiles" and not weight._layout.is_wide(weight._packed):
                 del destination[prefix + name]
-                packed, format = _keys(prefix + name)
+                packed, format = state_keys(prefix + name)
                 destination[packed] = weight._packed if keep_vars else weight._packed.detach()
                 destination[format] = torch.tensor([FORMAT_VERSION, *weight._layout], device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, missing, unexpected, errors = rest
+        if split := vars(self).get("_opdeck_state"):  # torch would call its hook too late
+            split.before_loading(self, state_dict, prefix)
         stored: Any = [state_dict.get(prefix + name) for name in self._matrices]
         # A module that is tied to one that became float finds that weight on the quantized one.
         known = {
@@ -70,7 +72,7 @@ class QuantizedModule(nn.Module):
                 vars(weight)["_as_float"] = floats
             return self._load_from_state_dict(state_dict, prefix, *rest)
         for name, own in self._weights().items():
-            packed, format = _keys(key := prefix + name)
+            packed, format = state_keys(key := prefix + name)
             stored = state_dict.pop(format, None)
             given = state_dict.get(key)
             if packed in state_dict:
@@ -86,7 +88,7 @@ class QuantizedModule(nn.Module):
         before = len(missing)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         keys = {prefix + name for name in self._matrices}
-        missing[before:] = [_keys(key)[0] if key in keys else key for key in missing[before:]]
+        missing[before:] = [state_keys(key)[0] if key in keys else key for key in missing[before:]]
 
     def _become_float(self, values: dict[Tensor, nn.Parameter], trainable: bool) -> None:
         """Takes its float class back. `values` has the weights met so far, which keeps ties."""
@@ -149,7 +151,7 @@ def with_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return joined
 
 
-def _keys(key: str) -> tuple[str, str]:
+def state_keys(key: str) -> tuple[str, str]:
     stem = key.removesuffix("weight") if key.rpartition(".")[2] == "weight" else f"{key}_"
     return f"{stem}packed", f"{stem}format"
 

@@ -164,10 +164,14 @@ def _slice(
 
 @_handles("aten::cat")
 def _cat(func: Any, weights: list[Any], dim: int = 0) -> Tensor | None:
-    """Rows of one scheme, or a single piece, as a rank takes them."""
+    """Rows of one scheme, columns that meet between blocks, experts, or a single piece."""
     first = weights[0]
     if len(weights) == 1:
         return first.clone()
+    if all(map(_is_matrix, weights)) and dim % 2 == 1:
+        return _side_by_side(weights)
+    if first.dim() == 3 and dim % 3 == 0 and {type(w) for w in weights} == {QuantizedWeight}:
+        return _stack(func, [matrix for stack in weights for matrix in stack])
     if dim % first.dim() != first.dim() - 2 or not _are_alike(weights):
         return None
     if first.dim() == 3:
@@ -178,6 +182,30 @@ def _cat(func: Any, weights: list[Any], dim: int = 0) -> Tensor | None:
     joined = (None if each[0] is None else torch.cat(each) for each in zip(*pieces, strict=True))
     layout = Layout(sum(map(len, weights)), *first._layout[1:])
     weight = from_codes(Codes(*joined), layout, first.dtype, order)  # type: ignore[arg-type]
+    return like(weight, parts_of(weight), COPY)
+
+
+def _side_by_side(weights: list[QuantizedWeight]) -> Tensor | None:
+    """In groups so small that each has one piece's scale."""
+    *others, last = weights
+    sizes = [size for w in others for size in (w.group_size, w.shape[1])]
+    size = math.gcd(*sizes, *[last.group_size] * (last.group_size < last.shape[1]))
+    pieces, orders = zip(*map(codes_of, weights), strict=True)
+    kinds = {
+        (w.bits, w.dtype, len(w), c.offset is None) for w, c in zip(weights, pieces, strict=True)
+    }
+    if size % BLOCK or len(kinds) > 1 or any(order is not None for order in orders):
+        return None
+    groups = [[at // w.group_size for at in range(0, w.shape[1], size)] for w in weights]
+    values, *grids = zip(*pieces, strict=True)
+    joined: Any = [
+        None
+        if each[0] is None
+        else torch.cat([g[:, at] for g, at in zip(each, groups, strict=True)], 1)
+        for each in grids
+    ]
+    layout = Layout(len(last), sum(w.shape[1] for w in weights), last.bits, size)
+    weight = from_codes(Codes(torch.cat(values, 1), *joined), layout, last.dtype)
     return like(weight, parts_of(weight), COPY)
 
 

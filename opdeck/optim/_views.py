@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opdeck._tensors import is_dtensor
+from opdeck._torch_internals import local_tensor
 
 Lists = list[list[Tensor]]
 
@@ -45,7 +46,7 @@ def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
 def _local(tensor: Any) -> Tensor:
     if not is_dtensor(tensor):
         return tensor
-    local = tensor.to_local()
+    local = local_tensor(tensor)
     return local.wait() if hasattr(local, "wait") else local  # a collective may be under way
 
 

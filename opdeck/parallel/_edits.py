@@ -1,117 +1,137 @@
 """Collects one rank's changes to a model, checks them as a whole, and only then makes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from . import _hooks
-from ._modules import UnknownLayout, features, find, output_dim, owner_of, size_attributes
+from ._cuts import (
+    CUTS,
+    Cut,
+    Range,
+    chunks_or,
+    cuts_of,
+    divide,
+    divide_features,
+    each_its_own,
+    length,
+    take,
+)
+from ._local import Use, set_use
+from ._modules import (
+    UnknownLayout,
+    features,
+    find,
+    holders_of_parameters,
+    output_dim,
+    owner_of,
+    set_size,
+)
 from ._plan import Plan
-from ._regions import Range, Region, divide, divide_features
+from ._regions import Region
 from ._team import Team
-from ._vocabulary import vocabulary_layers
-
-SLICES = "_opdeck_slices"  # on each module: {parameter name: (dim, ranges)}
 
 
 class Edits:
-    def __init__(self, model: nn.Module, plan: Plan, team: Team) -> None:
-        self._model, self._team = model, team
-        self.cuts: dict[nn.Parameter, tuple[int, list[Range]]] = {}
+    """Slices `for_codes` are cut between quantization groups, and others as DTensor cuts them."""
+
+    def __init__(self, model: nn.Module, plan: Plan, team: Team, *, for_codes: bool) -> None:
+        self._model, self._team, self._for_codes = model, team, for_codes
+        self.cuts: dict[nn.Parameter, Cut] = {}
         self._attributes: list[tuple[object, str, object]] = []
-        self._hooks: list[tuple[nn.Module, Any]] = [(model, _hooks.Entrance(team))]
+        self._hooks: dict[nn.Module, Any] = {}
         self._layers: set[nn.Module] = set()
+        self._shared: list[nn.Module] = []
 
         for region in plan.regions:
-            if shares := region.shares(team.size):
-                self._region(region, shares)
+            if region.shares(team.size):
+                self._region(region)
         for layer in plan.gathered:
-            if features(layer)[1] >= team.size:
-                self._gathered(layer, divide(features(layer)[1], team.size))
+            self._standalone(layer, _hooks.GatheredColumn, output_dim(layer), divide)
         for layer in plan.split:
-            if features(layer)[0] >= team.size:
-                shares = divide_features(features(layer)[0], team.size)
-                self._inputs(layer, shares[team.rank], _hooks.SplitRow(team, shares))
+            self._standalone(layer, _hooks.SplitRow, 1 - output_dim(layer), divide_features)
+        for layer in plan.experts:
+            self._standalone(layer, _hooks.Experts, 0, divide)
         self._refuse_outside_ties()
-        for layer in vocabulary_layers(model, team.size):
+        for layer in plan.vocabulary:
             if layer not in self._layers:
                 self._vocabulary(layer)
 
     def apply(self) -> None:
-        holders: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
-        for module in self._model.modules():
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                holders.setdefault(parameter, []).append((module, name))
-        for parameter, (dim, ranges) in self.cuts.items():
-            pieces = [parameter.detach().narrow(dim, a, b - a) for a, b in ranges]
-            local = nn.Parameter(torch.cat(pieces, dim).contiguous(), parameter.requires_grad)
-            for module, name in holders[parameter]:
+        rank, holders = self._team.rank, holders_of_parameters(self._model)
+        while self.cuts:  # which drops each whole parameter as soon as it is replaced
+            parameter, cut = self.cuts.popitem()
+            values = take(parameter.detach(), cut.dim, cut.held[rank])
+            local = nn.Parameter(values, parameter.requires_grad)
+            for module, name in holders.pop(parameter):
                 setattr(module, name, local)
-                setattr(module, SLICES, {**vars(module).get(SLICES, {}), name: (dim, ranges)})
+                vars(module)[CUTS] = {**cuts_of(module), name: cut}
+                if module in self._hooks or isinstance(module, nn.Embedding):
+                    set_size(module, None if name == "bias" else cut.dim, length(cut.held[rank]))
         for owner, name, value in self._attributes:
             setattr(owner, name, value)
-        for module, hook in self._hooks:
+        for module, hook in self._hooks.items():
             hook.attach(module)
+            hook.follow(module, next(iter(cuts_of(module).values())))
+        for module in (part for shared in self._shared for part in shared.modules()):
+            for name in module._parameters:
+                set_use(module, name, Use())
 
-    def _region(self, region: Region, shares: Sequence[Range]) -> None:
+    def _region(self, region: Region) -> None:
         module, policy, team = region.module, region.policy, self._team
-        start, stop = share = shares[team.rank]
-        inputs = (start * region.head_size, stop * region.head_size)
-        self._inputs(find(module, policy.row), inputs, _hooks.Row(team))
-        keys_are_shared = region.key_heads < team.size
+        shares: Any = region.shares(team.size, for_codes=self._for_codes)
+        released: Any = region.shares(team.size)
+
+        def cut(dim: int, size: int, ranges: Callable[[Range], Any]) -> Cut:
+            wanted = tuple(map(ranges, shares))
+            return Cut(dim, size, wanted, wanted, tuple(map(ranges, released)))
+
+        def inputs(share: Range) -> Any:
+            return ((share[0] * region.head_size, share[1] * region.head_size),)
+
+        row = find(module, policy.row)
+        self._slice(row, cut(1 - output_dim(row), features(row)[0], inputs), _hooks.Row(team))
         for name in policy.columns:
-            column, ranges = find(module, name), region.column_ranges(name, share)
-            self._outputs(column, ranges, _hooks.Column(team))
-            if keys_are_shared and min(region.parts[name]) < region.heads * region.head_size:
-                dim, size = output_dim(column), features(column)[1]
-                self._hooks.append((column, _hooks.SummedGradients(team, dim, size, ranges)))
-        for name in policy.sizes:
-            self._set(module, name, region.local_size(find(module, name), share))
-        if policy.group_size and keys_are_shared:
-            self._set(module, policy.group_size, stop - start)
+            column = find(module, name)
+            outputs = lambda share, name=name: region.column_ranges(name, share)  # noqa: E731
+            its_cut = cut(output_dim(column), features(column)[1], outputs)
+            self._slice(column, its_cut, _hooks.Column(team))
+        for name, value in region.local_attributes(shares[team.rank], team.size).items():
+            self._set(module, name, value)
         for name in policy.per_head:
             if (table := find(module, name)) is not None:
-                owner = owner_of(module, name)[0]
-                self._cut(owner, table, table.dim() - 1, [share])
-                if isinstance(owner, nn.Embedding):
-                    self._set(owner, "embedding_dim", stop - start)
-        self._hooks += [(find(module, n), _hooks.SummedGradients(team)) for n in policy.shared]
+                heads = cut(table.dim() - 1, region.heads, lambda share: (share,))
+                self._cut(owner_of(module, name)[0], table, heads)
+        self._shared += [find(module, name) for name in policy.shared]
 
     def _vocabulary(self, layer: Any) -> None:
-        shares = divide(len(layer.weight), self._team.size)
-        if not isinstance(layer, nn.Embedding):
-            return self._gathered(layer, shares)
-        start, stop = shares[self._team.rank]
-        self._cut(layer, layer.weight, 0, [(start, stop)])
-        self._set(layer, "num_embeddings", stop - start)
-        if (padding := layer.padding_idx) is not None:
-            self._set(layer, "padding_idx", padding - start if start <= padding < stop else None)
-        self._hooks.append((layer, _hooks.Lookup(self._team, shares)))
+        kind = _hooks.Lookup if isinstance(layer, nn.Embedding) else _hooks.GatheredColumn
+        self._standalone(layer, kind, 0, divide)
+        if hook := self._hooks.get(layer):
+            hook.is_head, hook.padding = True, getattr(layer, "padding_idx", None)
 
-    def _gathered(self, linear: nn.Module, shares: Sequence[Range]) -> None:
-        self._outputs(linear, [shares[self._team.rank]], _hooks.GatheredColumn(self._team, shares))
+    def _standalone(self, layer: Any, kind: Any, dim: int, divided: Any) -> None:
+        size, ranks = next(layer.parameters()).shape[dim], self._team.size
+        if size >= ranks and (ranks - 1) * -(-size // ranks) < size:  # no chunk is empty
+            released: Sequence[Range] = divided(size, ranks)
+            shares = list(released) if self._for_codes else chunks_or(list(released))
+            held = each_its_own(shares)
+            cut = Cut(dim, size, held, held, each_its_own(released))
+            self._slice(layer, cut, kind(self._team, shares))
 
-    def _outputs(self, linear: Any, ranges: list[Range], hook: _hooks.Hook) -> None:
-        self._slice(linear, 1, ranges, hook)
-        if linear.bias is not None:
-            self._cut(linear, linear.bias, 0, ranges)
+    def _slice(self, layer: Any, cut: Cut, hook: _hooks.Layer) -> None:
+        if layer in self._layers:
+            raise UnknownLayout(f"cannot split {self._path(layer)}: two policies claim it")
+        for name, parameter in layer.named_parameters():
+            if name != "bias":
+                self._cut(layer, parameter, cut)
+            elif not isinstance(hook, _hooks.Row):
+                self._cut(layer, parameter, cut._replace(dim=0))
+        self._hooks[layer] = hook
 
-    def _inputs(self, linear: nn.Module, share: Range, hook: _hooks.Hook) -> None:
-        self._slice(linear, 0, [share], hook)
-
-    def _slice(self, linear: Any, side: int, ranges: list[Range], hook: _hooks.Hook) -> None:
-        """`side` is 0 for the inputs and 1 for the outputs."""
-        if linear in self._layers:
-            raise UnknownLayout(f"cannot split {self._path(linear)}: two policies claim it")
-        dim = output_dim(linear) if side else 1 - output_dim(linear)
-        self._cut(linear, linear.weight, dim, ranges)
-        self._set(linear, size_attributes(linear)[side], sum(b - a for a, b in ranges))
-        self._hooks.append((linear, hook))
-
-    def _cut(self, layer: nn.Module, parameter: Any, dim: int, ranges: list[Range]) -> None:
-        if self.cuts.setdefault(parameter, (dim, ranges)) != (dim, ranges):
+    def _cut(self, layer: nn.Module, parameter: Any, cut: Cut) -> None:
+        if self.cuts.setdefault(parameter, cut) != cut:
             raise UnknownLayout(
                 f"cannot split {self._path(layer)}: it is tied to a layer that splits differently"
             )

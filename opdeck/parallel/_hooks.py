@@ -1,19 +1,25 @@
 """The collectives around sliced layers. They are hooks, so the layers themselves stay plain."""
 
-from collections.abc import Sequence
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ._regions import Range
+from . import _released
+from ._cuts import Cut, Range, length, take
+from ._local import as_dtensor, unwrapped
 from ._team import Team
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+LAYER = "_opdeck_layer"  # on a sliced layer: its `Layer` hook
+
 
 class Hook:
-    """A subclass has `before(x)`, `after(module, y)` or both."""
+    """A subclass has `before(module, x)`, `after(module, y)` or both."""
+
+    is_replayable = True  # a graph may stand for it
 
     def __init__(self, team: Team) -> None:
         self.team = team
@@ -27,54 +33,126 @@ class Hook:
 
     def __call__(self: Any, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Arguments:
         if args:
-            return (self.before(args[0]), *args[1:]), kwargs
-        return args, {name: self.before(x) for name, x in kwargs.items()}
+            return (self.before(module, args[0]), *args[1:]), kwargs
+        return changed_input((args, kwargs), lambda x: self.before(module, x))
 
-    def _post_hook(self: Any, module: nn.Module, args: object, y: Tensor) -> Tensor:
+    def _post_hook(self: Any, module: nn.Module, args: object, y: Any) -> Any:
         return self.after(module, y)
 
 
-class Column(Hook):
+class Layer(Hook):
+    """For a layer whose weight is sliced."""
+
+    def attach(self, module: nn.Module) -> None:
+        vars(module)[LAYER] = self
+        super().attach(module)
+
+    def twin(self) -> "Layer":
+        """For another layer that is sliced alike."""
+        return copy.copy(self)
+
+    def follow(self, module: Any, cut: Cut) -> None:
+        """The weight is now held as `cut` says."""
+        raise NotImplementedError
+
+
+class Column(Layer):
     backward_only = True  # so code that runs without gradients may skip it
 
-    def before(self, x: Tensor) -> Tensor:
-        return self.team.enter(x)
+    def before(self, module: nn.Module, x: Tensor) -> Tensor:
+        if module.training:
+            self.team.streams.own(x.device)
+        return self.team.enter_once(x)
+
+    def follow(self, module: nn.Module, cut: Cut) -> None:
+        if cut.held != cut.wanted:
+            _OutputsAsWanted(self.team, cut).attach(module)
 
 
-class Row(Hook):
+class Row(Layer):
     def after(self, module: Any, y: Tensor) -> Tensor:
+        team = self.team
         # Every rank keeps the bias, and finds its whole gradient, but the sum must hold it once.
-        if self.team.rank and (bias := module.bias) is not None:
-            y = y - bias.detach().to(y.dtype)
-        if module.training:  # dropout on uneven shares leaves the generators at different places
-            self.team.agree_on_randomness(y.device)
-        return self.team.sum(y)
+        if team.rank and (bias := module._parameters["bias"]) is not None:
+            y = y - unwrapped(bias).detach().to(y.dtype)
+        if not torch.compiler.is_compiling():
+            team.entered.clear()
+        if team.scatters:
+            team.streams.own(y.device)
+            return team.own_positions(y, is_partial=True)
+        team.streams.common()
+        return team.sum(y)
+
+    def follow(self, module: nn.Module, cut: Cut) -> None:
+        if cut.held != cut.wanted:
+            _InputsAsHeld(self.team, cut).attach(module)
 
 
-class _Shared(Hook):
-    def __init__(self, team: Team, shares: Sequence[Range]) -> None:
+class _Regrouping(Hook):
+    """DTensor holds a weight in chunks, which need not be whole heads. So values change ranks."""
+
+    def __init__(self, team: Team, cut: Cut) -> None:
         super().__init__(team)
+        self.cut = cut
+
+    def _regrouped(self, x: Tensor, source: Any, target: Any) -> Tensor:
+        team = self.team
+        return take(team.enter(team.gather(x, list(map(length, source)))), -1, target[team.rank])
+
+
+class _OutputsAsWanted(_Regrouping):
+    def after(self, module: nn.Module, y: Tensor) -> Tensor:
+        return self._regrouped(y, self.cut.held, self.cut.wanted)
+
+
+class _InputsAsHeld(_Regrouping):
+    def before(self, module: nn.Module, x: Tensor) -> Tensor:
+        return self._regrouped(x, self.cut.wanted, self.cut.held)
+
+
+class _Standalone(Layer):
+    """It takes and gives whole values, so any shares serve."""
+
+    def __init__(self, team: Team, shares: list[Range]) -> None:
+        super().__init__(team)
+        self._share(shares)
+
+    def follow(self, module: Any, cut: Cut) -> None:
+        self._share([ranges[0] for ranges in cut.held])
+
+    def _share(self, shares: list[Range]) -> None:
         self.shares = shares
-        self.start, self.stop = shares[team.rank]
+        self.start, self.stop = shares[self.team.rank]
 
 
-class GatheredColumn(_Shared):
-    def before(self, x: Tensor) -> Tensor:
-        return self.team.enter(x)
+class GatheredColumn(_Standalone):
+    is_head = False
+
+    def before(self, module: nn.Module, x: Tensor) -> Tensor:
+        return self.team.enter_once(x)
 
     def after(self, module: nn.Module, y: Tensor) -> Tensor:
-        return self.team.gather(y, self.shares)
+        if self.is_head and self.team.keeps_logits_split:
+            return as_dtensor(y, self.team.mesh, y.dim() - 1, self.shares[-1][1])
+        return self.team.gather(y, [stop - start for start, stop in self.shares])
 
 
-class SplitRow(_Shared, Row):
-    def before(self, x: Tensor) -> Tensor:
+class SplitRow(_Standalone, Row):
+    def before(self, module: nn.Module, x: Tensor) -> Tensor:
         return self.team.enter(x)[..., self.start : self.stop].contiguous()
 
 
-class Lookup(_Shared):
+class Lookup(_Standalone):
     """An embedding that holds some of the vocabulary, and gives zeros for the rest."""
 
-    def before(self, ids: Tensor) -> Tensor:
+    padding: int | None = None  # in the whole vocabulary
+
+    def follow(self, module: Any, cut: Cut) -> None:
+        super().follow(module, cut)
+        is_here = self.padding is not None and self.start <= self.padding < self.stop
+        module.padding_idx = self.padding - self.start if is_here else None
+
+    def before(self, module: nn.Module, ids: Tensor) -> Tensor:
         nearest = ids.clamp(self.start, self.stop - 1)
         self._foreign = nearest != ids
         # An id beyond the vocabulary stays beyond every share, so that all ranks refuse it.
@@ -85,49 +163,63 @@ class Lookup(_Shared):
         return self.team.sum(y.masked_fill(self._foreign.unsqueeze(-1), 0))
 
 
-class SummedGradients:
-    """For a layer whose parameters several ranks hold, each finding a part of the gradient.
+class Experts(_Standalone):
+    """Some of a mixture's experts. They run on the pairs of token and choice that are theirs."""
 
-    `ranges` are this rank's rows among `size`, if it does not hold them all.
-    """
+    is_replayable = False
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Arguments:
+        names = ("hidden_states", "top_k_index", "top_k_weights")
+        x, choices, weights = map((dict(zip(names, args, strict=False)) | kwargs).get, names)
+        return self.before(module, x, choices, weights), {}
+
+    def before(self, module: nn.Module, x: Any, choices: Any, weights: Any) -> tuple[Any, ...]:
+        x, weights = self.team.enter_once(x), self.team.enter(weights).flatten()
+        local = choices.flatten() - self.start
+        is_own = (local >= 0) & (local < self.stop - self.start)
+        # The first pair is always run, if with no weight, so that backward reaches every rank.
+        pairs = torch.cat([torch.ones_like(is_own[:1]), is_own[1:]]).nonzero()[:, 0]
+        self._tokens, self._count = pairs // choices.shape[-1], len(x)
+        if module.training:
+            self.team.streams.own(x.device)
+        return x[self._tokens], (local * is_own)[pairs, None], (weights * is_own)[pairs, None]
+
+    def after(self, module: nn.Module, y: Tensor) -> Tensor:
+        self.team.streams.common()
+        each = y.new_zeros(
+            self._count, y.shape[-1], dtype=torch.promote_types(y.dtype, torch.float)
+        )
+        return self.team.sum(each.index_add(0, self._tokens, y.to(each.dtype))).to(y.dtype)
+
+
+class OnStream(Hook):
+    """For a dropout that runs between the hooks which would choose its random numbers."""
 
     backward_only = True
 
-    def __init__(self, team: Team, dim: int = 0, size: int = 0, ranges: Sequence[Range] = ()):
-        self.team, self.dim, self.size = team, dim, size
-        self.rows = [row for start, stop in ranges for row in range(start, stop)]
+    def __init__(self, team: Team, *, is_own: bool) -> None:
+        super().__init__(team)
+        self.is_own = is_own
 
-    def attach(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self)
-
-    def __call__(self, module: nn.Module, args: object) -> None:
-        # On each call, since parameters may be replaced or unfrozen after the split.
-        for parameter in module.parameters() if torch.is_grad_enabled() else ():
-            hooks = parameter._backward_hooks or {}
-            if parameter.requires_grad and self._sum not in hooks.values():
-                parameter.register_hook(self._sum)
-
-    def _sum(self, grad: Tensor) -> Tensor:
-        if not self.rows:
-            return self.team.sum(grad)
-        dim = min(self.dim, grad.dim() - 1)
-        rows = torch.tensor(self.rows, device=grad.device)
-        whole = grad.new_zeros(*grad.shape[:dim], self.size, *grad.shape[dim + 1 :])
-        return self.team.sum(whole.index_copy_(dim, rows, grad)).index_select(dim, rows)
+    def before(self, module: nn.Module, x: Tensor) -> Tensor:
+        if module.training and self.is_own:
+            self.team.streams.own(x.device)
+        elif module.training:
+            self.team.streams.common()
+        return x
 
 
-class Entrance:
-    """At the model's own forward: keeps sampling and dropout in step."""
+def changed_input(call: Any, change: Any) -> Arguments:
+    args, kwargs = call
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return args, {**kwargs, name: change(kwargs[name])}
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
 
-    def attach(self, model: nn.Module) -> None:
-        model.register_forward_pre_hook(self._enter, with_kwargs=True)
+def layer_hook(module: nn.Module) -> Any:
+    return vars(module).get(LAYER)
 
-    def _enter(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        default = getattr(getattr(model, "config", None), "output_attentions", False)
-        if kwargs.get("output_attentions", default):
-            raise RuntimeError("output_attentions is not available: each rank has only some heads")
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        self.team.agree_on_randomness(tensors[0].device if tensors else torch.device("cpu"))
+
+# Their names in the pickles of release bcdf629.
+Entrance, SummedGradients = _released.Entrance, _released.SummedGradients

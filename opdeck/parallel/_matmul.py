@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from opdeck._torch_internals import is_any_autocast_enabled, onednn_linear
 
-from ._edits import SLICES
+from ._cuts import CUTS
 
 _MIN_WEIGHTS = 1 << 18  # a smaller product may not repay oneDNN's cost for each call
 
@@ -34,7 +34,7 @@ def speed_up_slices(model: nn.Module) -> None:
     if _onednn_is_faster():
         for module in model.modules():
             is_large = type(module) is nn.Linear and module.weight.numel() >= _MIN_WEIGHTS
-            if is_large and SLICES in vars(module):
+            if is_large and CUTS in vars(module):
                 module.__class__ = OneDnnLinear
 
 

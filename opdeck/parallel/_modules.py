@@ -31,8 +31,38 @@ def features(linear: Any) -> tuple[int, int]:
     return linear.weight.shape[1 - dim], linear.weight.shape[dim]
 
 
-def size_attributes(linear: nn.Module) -> tuple[str, str]:
-    return ("nx", "nf") if is_conv1d(linear) else ("in_features", "out_features")
+def is_experts(module: Any) -> bool:
+    """transformers' ExpertsInterface sets these, and with them says what the module computes."""
+    is_declared = vars(module).keys() >= {"has_gate", "has_bias", "is_transposed", "num_experts"}
+    return (
+        is_declared
+        and hasattr(type(module).forward, "__wrapped__")
+        and not any(map(vars(module).get, ("has_post_expert_norm", "_is_expert_parallel")))
+        and next(module.buffers(), None) is None
+        and all(
+            type(p) is nn.Parameter and "." not in name and len(p) == module.num_experts
+            for name, p in module.named_parameters()
+        )
+    )
+
+
+def set_size(layer: Any, dim: int | None, size: int) -> None:
+    """Sets the attribute that goes with that dimension of the weight, or with None the bias."""
+    if isinstance(layer, nn.Embedding):
+        names = ("num_embeddings", "embedding_dim")
+    elif "has_gate" in vars(layer):
+        names = ("num_experts", "")
+    else:
+        names = ("nx", "nf") if is_conv1d(layer) else ("out_features", "in_features")
+    setattr(layer, names[output_dim(layer) if dim is None else dim], size)
+
+
+def holders_of_parameters(model: nn.Module) -> dict[Any, list[tuple[nn.Module, str]]]:
+    holders: dict[Any, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            holders.setdefault(parameter, []).append((module, name))
+    return holders
 
 
 def find(module: nn.Module, path: str) -> Any:

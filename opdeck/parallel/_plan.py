@@ -1,17 +1,22 @@
 """Works out what to split, from an injection policy or from all that is known of the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from opdeck.nn import QuantizedModule
+
 from . import _builtin
-from ._modules import UnknownLayout, find, is_linear
+from ._discovery import Discovery
+from ._modules import UnknownLayout, find, is_experts, is_linear
 from ._policy import Policy, as_names, registered_policies
 from ._probe import feed_forward_policy
 from ._regions import Region, measure
 from ._transformers_plan import GATHERED, SPLIT, planned_styles, policy_from_styles
+from ._trial import Trial
+from ._vocabulary import vocabulary_layers
 
 _builtin.register()
 
@@ -23,28 +28,58 @@ class Plan:
     regions: list[Region] = field(default_factory=list)
     gathered: list[nn.Module] = field(default_factory=list)  # split outputs, joined at once
     split: list[nn.Module] = field(default_factory=list)  # split inputs, cut from a whole tensor
+    experts: list[nn.Module] = field(default_factory=list)
+    vocabulary: list[nn.Module] = field(default_factory=list)
+
+    @property
+    def layers(self) -> set[nn.Module]:
+        """All but the vocabulary's."""
+        paired = (
+            find(r.module, n) for r in self.regions for n in (*r.policy.columns, r.policy.row)
+        )
+        return {*paired, *self.gathered, *self.split, *self.experts}
+
+    def add(self, other: "Plan") -> None:
+        for name, parts in vars(other).items():
+            getattr(self, name).extend(parts)
 
 
-def make_plan(model: nn.Module, injection_policy: object) -> Plan:
+def make_plan(model: nn.Module, injection_policy: object, trial: Trial, ranks: int) -> Plan:
     """Changes nothing. Raises `UnknownLayout` rather than guess."""
     given, rows = ({}, None) if injection_policy is None else _read(model, injection_policy)
     styles = planned_styles(model)
-    plan = Plan()
+    may_discover = bool(trial.calls) and any(hasattr(m, "main_input_name") for m in model.modules())
+    plan = Plan(vocabulary=vocabulary_layers(model, trial))
     for path, module in model.named_modules():
+        policies, part = given.get(module) or registered_policies(module), Plan()
         try:
-            policies = given.get(module) or registered_policies(module)
-            _plan_module(plan, module, policies, styles.get(module, {}), rows)
+            _plan_module(part, module, policies, styles.get(module, {}), rows)
         except UnknownLayout as error:
-            where = f"{path or 'the model'} ({type(module).__name__})"
-            raise UnknownLayout(f"cannot split {where}: {error}. {_ADVICE}") from None
+            if policies or not may_discover or not _are_plain(module, styles[module]):
+                where = f"{path or 'the model'} ({type(module).__name__})"
+                raise UnknownLayout(f"cannot split {where}: {error}. {_ADVICE}") from None
+        else:
+            plan.add(part)
+        if rows is None and is_experts(module) and module not in trial.read:
+            plan.experts.append(module)
+    if may_discover:
+        discovery = Discovery(model, trial, ranks, plan.layers | set(plan.vocabulary))
+        found = discovery.regions()
+        plan.regions += [r for r in found if rows is None or find(r.module, r.policy.row) in rows]
+        plan.gathered += discovery.lone_layers() if rows is None else ()
     if rows:
         _plan_remaining_rows(model, plan, rows)
-    if not (plan.regions or plan.gathered or plan.split):
+    if not plan.layers:
         raise UnknownLayout(
             f"cannot split {type(model).__name__}: no base_model_tp_plan and no policy "
             f"fits any of its modules. {_ADVICE}"
         )
     return plan
+
+
+def _are_plain(module: nn.Module, names: Iterable[str]) -> bool:
+    """A model that is quantized already should say so, and not be split only here and there."""
+    return not any(isinstance(find(module, name), QuantizedModule) for name in names)
 
 
 def _plan_module(

@@ -1,26 +1,12 @@
 """A policy held against a real module, and how the ranks share that module's heads or features."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 from torch import nn
 
+from ._cuts import Range, Ranges, chunks_or, divide, divide_features
 from ._modules import UnknownLayout, features, find, is_linear
 from ._policy import Policy
-
-Range = tuple[int, int]
-
-
-def divide(count: int, parts: int) -> list[Range]:
-    """Consecutive ranges that differ in length by one at most, the longer ones first."""
-    edges = [part * (count // parts) + min(part, count % parts) for part in range(parts + 1)]
-    return list(pairwise(edges))
-
-
-def divide_features(count: int, parts: int) -> list[Range]:
-    """Like `divide`, but cut between quantization groups where that keeps a fair balance."""
-    unit = next((n for n in (128, 64, 32) if count % n == 0 and count >= 8 * n * parts), 1)
-    return [(start * unit, stop * unit) for start, stop in divide(count // unit, parts)]
 
 
 @dataclass(frozen=True)
@@ -34,12 +20,13 @@ class Region:
     key_heads: int
     parts: dict[str, list[int]]  # the widths of the projections in each column
 
-    def shares(self, ranks: int) -> list[Range] | None:
+    def shares(self, ranks: int, *, for_codes: bool = True) -> list[Range] | None:
         """Each rank's heads, or None if there are too few for every rank to have one."""
         group = self.heads // self.key_heads
         if self.key_heads >= ranks:
-            split = divide if self.policy.head_size else divide_features
-            return [(start * group, stop * group) for start, stop in split(self.key_heads, ranks)]
+            keys = (divide if self.policy.head_size else divide_features)(self.key_heads, ranks)
+            keys = keys if for_codes or self.policy.head_size else chunks_or(keys)
+            return [(start * group, stop * group) for start, stop in keys]
         sharers = [stop - start for start, stop in divide(ranks, self.key_heads)]
         if not self.policy.group_size or sharers[0] > group:
             return None
@@ -49,17 +36,20 @@ class Region:
             for start, stop in divide(group, count)
         ]
 
-    def column_ranges(self, column: str, share: Range) -> list[Range]:
+    def column_ranges(self, column: str, share: Range) -> Ranges:
         ranges, offset = [], 0
         for width in self.parts[column]:
             start, stop = self._within(width, share)
             ranges.append((offset + start, offset + stop))
             offset += width
-        return ranges
+        return tuple(ranges)
 
-    def local_size(self, size: int, share: Range) -> int:
-        start, stop = self._within(size, share)
-        return stop - start
+    def local_attributes(self, share: Range, ranks: int) -> dict[str, int]:
+        """The counts that the module's code reads, as they are for one share."""
+        parts = {name: self._within(find(self.module, name), share) for name in self.policy.sizes}
+        if self.policy.group_size and self.key_heads < ranks:
+            parts[self.policy.group_size] = share
+        return {name: stop - start for name, (start, stop) in parts.items()}
 
     def _within(self, size: int, share: Range) -> Range:
         """A share's part of `size` things, which run over the heads or over the key heads."""

@@ -1,66 +1,128 @@
 """Splits a model over ranks, in place."""
 
 import functools
-import hashlib
-from typing import Any, NoReturn
+import zlib
+from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import nn
 
-from ._edits import SLICES, Edits
+from ._adapters import without_adapters
+from ._cuts import Range, cuts_of
+from ._edits import Edits
+from ._loss import SplitLoss, require_a_known_loss
+from ._placing import SPLIT, team_of
 from ._plan import make_plan
-from ._regions import Range
-from ._team import Team
+from ._released import SLICES
+from ._sequence import Stack
+from ._team import Team, mesh_of_size
+from ._trial import Trial
 
-# transformers' methods that would take a rank's slices for the whole model.
-_NEED_WHOLE_WEIGHTS = ("save_pretrained", "resize_token_embeddings")
+
+class Split(NamedTuple):
+    """The arguments of `inject_model` and `load_model` that say how."""
+
+    injection_policy: object = None
+    tp_size: int = 1
+    device_mesh: Any = None
+    sequence_parallel: bool = False
+    loss_parallel: bool = False
+
+    def __deepcopy__(self, memo: object) -> "Split":
+        return self  # transformers copies the configuration that carries it
+
+    @property
+    def ranks(self) -> int:
+        size, mesh = self.tp_size, self.device_mesh
+        if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+            raise ValueError(f"tp_size must be a positive integer, not {size!r}")
+        if mesh is None:
+            return size
+        from torch.distributed.device_mesh import DeviceMesh
+
+        if not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"device_mesh must be a DeviceMesh, not {type(mesh).__name__}")
+        if size not in (1, ranks := _dimension(mesh).size()):
+            raise ValueError(f"tp_size is {size}, but device_mesh splits over {ranks} ranks")
+        return ranks
 
 
-def shard_model(model: nn.Module, injection_policy: object, tp_size: int) -> None:
-    """Leave this rank with its slices. With `tp_size=1`, only check the policy."""
-    if not isinstance(tp_size, int) or isinstance(tp_size, bool) or tp_size < 1:
-        raise ValueError(f"tp_size must be a positive integer, not {tp_size!r}")
-    if local_slices(model):
+def shard_model(model: Any, split: Split, *, for_codes: bool = False) -> None:
+    """Leaves this rank with plain slices, until `distribute`. One rank only checks the policy."""
+    ranks = split.ranks
+    if ranks == 1 and split.injection_policy is None:
+        return
+    if is_split(model):
         raise ValueError("this model is already split over ranks")
-    if tp_size == 1 and injection_policy is None:
-        return
-    plan = make_plan(model, injection_policy)
-    if tp_size == 1:
-        return
-    team = Team(tp_size)
-    edits = Edits(model, plan, team)
-    _require_the_same_model(edits, team)
-    edits.apply()
-    for name in _NEED_WHOLE_WEIGHTS:
-        if hasattr(model, name):
-            setattr(model, name, functools.partial(_refuse, name))
+    model = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # peft's
+    with without_adapters(model):
+        trial = Trial(model)
+        plan = make_plan(model, split.injection_policy, trial, max(ranks, 2))
+        if ranks == 1:
+            return
+        stack = Stack(model, plan, trial, ranks) if split.sequence_parallel else None
+        if split.loss_parallel:
+            require_a_known_loss(model, plan)
+        team = Team(_mesh(model, split))
+        edits = Edits(model, plan, team, for_codes=for_codes)
+        digest = _common_digest(edits, split, team)
+        edits.apply()
+        if stack:
+            stack.attach(team)
+        if split.loss_parallel:
+            model.loss_function = SplitLoss(model, team)
+    options = frozenset(n for n in ("sequence_parallel", "loss_parallel") if getattr(split, n))
+    for path, module in model.named_modules():
+        if module is model or hasattr(type(module), "main_input_name"):
+            about = {"the model": f"{path or type(model).__name__} ({digest:08x})"}
+            vars(module)[SPLIT] = team, about, options if module is model else frozenset()
+    if hasattr(model, name := "resize_token_embeddings"):
+        setattr(model, name, functools.partial(_refuse, name))
 
 
-def local_slices(model: nn.Module) -> dict[str, tuple[str, int | None, list[Range]]]:
-    """For each sliced parameter: its name in the whole model, a dimension, and the ranges held.
-
-    A tied parameter is listed under each of its names.
-    """
-    slices: dict[str, tuple[str, int | None, list[Range]]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        for name, (dim, ranges) in vars(module).get(SLICES, {}).items():
-            full = f"{path}.{name}".lstrip(".")
-            slices[full] = (full, dim, list(ranges))
-    return slices
+def is_split(model: nn.Module) -> bool:
+    return any(cuts_of(module) or SLICES in vars(module) for module in model.modules())
 
 
-def _require_the_same_model(edits: Edits, team: Team) -> None:
+def local_slices(model: nn.Module) -> dict[str, tuple[int, tuple[Range, ...]]]:
+    """For each sliced parameter, under each of its names: a dimension, and the ranges held."""
+    team = team_of(model)
+    return {
+        f"{path}.{name}".lstrip("."): (cut.dim, cut.held[team.rank])
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, cut in cuts_of(module).items()
+    }
+
+
+def _dimension(mesh: Any) -> Any:
+    if mesh.ndim > 1 and "tp" not in (mesh.mesh_dim_names or ()):
+        raise ValueError(
+            f"device_mesh has {mesh.ndim} dimensions, and none is named 'tp': pass the one to "
+            "split over, as in mesh['model']"
+        )
+    if mesh.get_coordinate() is None:
+        raise ValueError("this rank is not in device_mesh")
+    return mesh if mesh.ndim == 1 else mesh["tp"]
+
+
+def _mesh(model: nn.Module, split: Split) -> Any:
+    if split.device_mesh is not None:
+        return _dimension(split.device_mesh)
+    devices = (parameter.device.type for parameter in model.parameters())
+    return mesh_of_size(split.tp_size, next((name for name in devices if name != "meta"), "cpu"))
+
+
+def _common_digest(edits: Edits, split: Split, team: Team) -> int:
     """Slices of different models would add up to a model that nobody has."""
-    digest = hashlib.sha256()
+    digest = zlib.crc32(repr((split.sequence_parallel, split.loss_parallel)).encode())
     for parameter in edits.cuts:
         sample = [] if parameter.is_meta else parameter.detach().flatten()[-8:].tolist()
-        digest.update(repr((parameter.shape, parameter.dtype, sample)).encode())
-    digests = team.exchange(torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu"))
-    if (digests != digests[0]).any():
+        digest = zlib.crc32(repr((parameter.shape, parameter.dtype, sample)).encode(), digest)
+    if any(other != [digest] for other in team.exchange([digest])):
         raise ValueError(
             "the ranks hold different models or policies: load the same checkpoint on each, "
             "or call torch.manual_seed with the same seed before building the model"
         )
+    return digest
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ._modules import UnknownLayout, find
+from ._modules import UnknownLayout, find, is_experts
 from ._policy import Policy
 from ._probe import feed_forward_policy
 
@@ -28,10 +28,10 @@ def planned_styles(model: nn.Module) -> dict[nn.Module, dict[str, str]]:
         if not plan or getattr(base, "base_model", None) is not base:
             continue
         for path, parent in base.named_modules():
-            for name, _ in parent.named_children():
+            for name, child in parent.named_children():
                 full = f"{path}.{name}".lstrip(".")
                 style = plan.get(full) or plan.get(re.sub(r"\b\d+\b", "*", full))
-                if style and style not in _IGNORED:
+                if style and style not in _IGNORED and not is_experts(child):
                     styles.setdefault(parent, {})[name] = style
     return styles
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from opdeck import _torch_internals as internals
 from opdeck.nn import QuantizedWeight
+from opdeck.parallel import own_method, team_of
 
 _KNOWN_PACKAGES = ("torch.nn.", "transformers.", "opdeck.")
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -37,22 +38,27 @@ def may_replay() -> bool:
 
 
 def foreign_hooks(module: nn.Module) -> bool:
-    """transformers' own hooks stay once they are set, but act only if asked for their outputs."""
     hooks = module._forward_hooks
-    return bool(hooks) and any(
-        getattr(hook, "__module__", "") != "transformers.utils.output_capturing"
-        for hook in hooks.values()
-    )
+    return bool(hooks) and not all(map(_only_captures, hooks.values()))
+
+
+def _only_captures(hook: object) -> bool:
+    """transformers' own hooks stay once they are set, but act only if asked for their outputs."""
+    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
 def obstacle(model: nn.Module) -> str | None:
     """Why no graph may stand for it: Python that we do not know may do more than call torch."""
     for name, module in model.named_modules():
-        name, forward = name or "the model", vars(module).get("forward")
+        name, forward = name or "the model", own_method(module, "forward")
         if module.training:
             return f"{name} is in training mode"
-        if module._forward_pre_hooks or foreign_hooks(module):
-            return f"{name} has a hook"
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        owners = [getattr(hook, "__self__", hook) for hook in hooks if not _only_captures(hook)]
+        if not all(getattr(owner, "is_replayable", False) for owner in owners):
+            return (
+                f"{name} is split by experts" if all(map(is_ours, owners)) else f"{name} has a hook"
+            )
         if not type(module).__module__.startswith(_KNOWN_PACKAGES):
             return f"{name} is a {type(module).__module__}.{type(module).__name__}"
         if module._compiled_call_impl or not (forward is None or is_ours(forward)):
@@ -60,6 +66,8 @@ def obstacle(model: nn.Module) -> str | None:
     tensors = [*model.parameters(), *model.buffers()]
     if odd := {type(t) for t in tensors} - {Tensor, nn.Parameter, QuantizedWeight}:
         return f"it holds a {odd.pop().__name__}"
+    if team_of(model) and not all(tensor.is_cpu for tensor in tensors):
+        return "it is split, and only the CPU's graphs hold collectives"
     return "it is on several devices" if len({t.device for t in tensors}) > 1 else None
 
 

@@ -58,6 +58,8 @@ def decode(
             if all_scores is not None:
                 all_scores += (scores,)
             tokens = stopping.padded(choose(scores, config.do_sample))
+            if stepper.team is not None:  # another thread may draw from one rank's generator
+                tokens = stepper.team.exchange_tensor(tokens.cpu())[0].to(tokens.device)
             ids = torch.cat([ids, tokens[:, None]], -1)
             mark_step(ids.device)
             is_over = stopping.is_over(ids, tokens, all_scores)

@@ -34,6 +34,7 @@ class Stepper:
         self._model, self._family, self._graphs, self.kwargs = model, family, graphs, kwargs
         self._max_length, self._watch = max_length, watch
         self.cache_name = "cache" if "cache" in kwargs else "past_key_values"
+        self.team: Any = getattr(vars(model).get("generate"), "team", None)  # of a split model
         self._decoder: Any = None
         self._may_enter, self._behind = True, 0
 
@@ -78,22 +79,16 @@ class Stepper:
 
     def _enter(self, inputs: dict[str, Any], length: int) -> Tensor | str:
         """The step's logits, or why no graph takes it."""
-        from ._cache import is_ordinary, unchanging
-        from ._decoder import Decoder, Request
+        from ._cache import unchanging
+        from ._decoder import Decoder
 
         model, cache = self._model, inputs.get(self.cache_name)
-        if reason := self._obstacle(length, is_ordinary, cache):
-            return reason
-        request = Request(inputs, self.cache_name, self._family.masks_memory)
-        shelf = self._shelf = self._graphs.shelf(model)
-        if reason := shelf.obstacle or request.obstacle:
-            return reason
-        steps = self._max_length - length
-        least, usual = _capacities(request.length, steps, len(request.tokens))
-        decoder = shelf.take(request.key, lambda idle: least <= idle.capacity <= 8 * usual)
-        if decoder is None and max(steps, shelf.sightings[request.key]) < _FEWEST_STEPS:
-            shelf.sightings[request.key] += steps
-            return "too few tokens are left to repay a capture"
+        found = self._find(inputs, length)
+        if self.team is not None:
+            found = self._as_on_every_rank(found)
+        if isinstance(found, str):
+            return found
+        (request, decoder, usual), shelf = found, self._shelf
         expected = None
         if decoder is None:
             unchanged = {**inputs, self.cache_name: unchanging(cache)}
@@ -116,6 +111,35 @@ class Stepper:
             return shelf.obstacle
         self._behind = 1
         return logits
+
+    def _find(self, inputs: dict[str, Any], length: int) -> tuple[Any, Any, int] | str:
+        """The request, an idle graph or None, and a new one's capacity; or why there is none."""
+        from ._cache import is_ordinary
+        from ._decoder import Request
+
+        if reason := self._obstacle(length, is_ordinary, inputs.get(self.cache_name)):
+            return reason
+        request = Request(inputs, self.cache_name, self._family.masks_memory)
+        shelf = self._shelf = self._graphs.shelf(self._model)
+        if reason := shelf.obstacle or request.obstacle:
+            return reason
+        steps = self._max_length - length
+        least, usual = _capacities(request.length, steps, len(request.tokens))
+        decoder = shelf.take(request.key, lambda idle: least <= idle.capacity <= 8 * usual)
+        if decoder is None and max(steps, shelf.sightings[request.key]) < _FEWEST_STEPS:
+            shelf.sightings[request.key] += steps
+            return "too few tokens are left to repay a capture"
+        return request, decoder, usual
+
+    def _as_on_every_rank(self, found: Any) -> Any:
+        """A capture runs the collectives too, so the ranks make theirs together or not at all."""
+        own = -1 if isinstance(found, str) else 0 if found[1] is None else found[1].capacity
+        everyones = {capacity for (capacity,) in self.team.exchange([own])}
+        if own < 0 or len(everyones) == 1:
+            return found
+        return (
+            "another rank's model gets no graph" if -1 in everyones else (found[0], None, found[2])
+        )
 
     def _obstacle(self, length: int, is_ordinary: Callable[[Any], bool], cache: Any) -> str | None:
         config, family = self._model.config.get_text_config(decoder=True), self._family

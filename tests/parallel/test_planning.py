@@ -10,7 +10,9 @@ from torch import nn
 
 from opdeck import inject_model
 from opdeck.inject import Policy, register_policy
+from opdeck.parallel._plan import make_plan
 from opdeck.parallel._regions import Region
+from opdeck.parallel._trial import Trial
 from opdeck.parallel._vocabulary import vocabulary_layers
 
 
@@ -68,6 +70,7 @@ def test_wrong_names(rows, error, message, tp_size):
         ({"tp_size": 0}, ValueError, "positive integer"),
         ({"tp_size": "2"}, ValueError, "positive integer"),
         ({"tp_size": 2}, ValueError, "no policy fits"),
+        ({"device_mesh": [0, 1]}, TypeError, "must be a DeviceMesh"),
     ],
 )
 def test_wrong_arguments(options, error, message):
@@ -88,23 +91,85 @@ def test_the_experiment_leaves_the_generator_alone():
     assert torch.equal(torch.get_rng_state(), state) and model.between.training
 
 
-def test_unknown_attention_is_refused():
+def planned(model, policy=None):
+    plan = make_plan(model, policy, Trial(model), 2)
+    names = {module: name for name, module in model.named_modules()}
+    return {names[r.module]: r.policy for r in plan.regions}, [names[m] for m in plan.gathered]
+
+
+def test_attention_is_found_by_experiment():
+    regions, gathered = planned(build("opt"))
+    assert regions["model.decoder.layers.1.self_attn"] == Policy(
+        columns=("k_proj", "v_proj", "q_proj"),
+        row="out_proj",
+        head_size=8,
+        sizes=("num_heads", "embed_dim"),
+    )
+    assert regions["model.decoder.layers.1"].row == "fc2" and not gathered
+
+
+def test_attention_that_fails_the_experiment_is_not_split_by_heads():
     from transformers import BloomConfig, BloomForCausalLM
 
-    model = BloomForCausalLM(BloomConfig(vocab_size=20, hidden_size=16, n_layer=1, n_head=2))
+    # It is handed a bias for all the heads.
+    model = BloomForCausalLM(BloomConfig(vocab_size=20, hidden_size=16, n_layer=2, n_head=2))
     policy = {type(model.transformer.h[0]): "self_attention.dense"}
     refused(model, ValueError, "BloomAttention", injection_policy=policy, tp_size=2)
-    refused(model, ValueError, "no policy fits", tp_size=2)
+    regions, gathered = planned(model)
+    assert list(regions) == [f"transformer.h.{n}.mlp" for n in range(2)]
+    assert "transformer.h.0.self_attention.query_key_value" in gathered
 
 
-def test_a_transformers_plan_that_does_not_cover_the_module_is_refused():
+MIXING = {
+    "normalizes over the heads": lambda self, y, x: y / y.norm(dim=-1, keepdim=True),
+    "rolls the heads": lambda self, y, x: y.roll(8, -1),
+    "scales by their number": lambda self, y, x: (
+        y.view(1, -1, self.num_heads, 8).flatten(2) * self.num_heads
+    ),
+    "lets the input past the columns": lambda self, y, x: y * x.mean(-1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("change", MIXING.values(), ids=MIXING)
+def test_attention_that_only_looks_usual(change):
+    model = build("opt")
+
+    class Changed(type(model.model.decoder.layers[0].self_attn)):
+        def forward(self, hidden_states, **kwargs):
+            heads = self.q_proj(hidden_states) * self.k_proj(hidden_states).sigmoid()
+            return self.out_proj(
+                change(self, heads + self.v_proj(hidden_states), hidden_states)
+            ), None
+
+    model.model.decoder.layers[1].self_attn.__class__ = Changed
+    regions, gathered = planned(model)
+    assert "model.decoder.layers.0.self_attn" in regions
+    assert "model.decoder.layers.1.self_attn" not in regions and len(gathered) == 4
+
+
+def test_a_transformers_plan_that_does_not_cover_the_module_is_not_trusted():
     model = build("gemma")
     plan = model.config.base_model_tp_plan
     model.config.base_model_tp_plan = {**plan, "layers.*.mlp.up_proj": "diagonal"}
+    assert planned(model)[0]["model.layers.0.mlp"].columns == ("gate_proj", "up_proj")
+    model.forward = model.forward  # so that no trial can run
     refused(model, ValueError, "style 'diagonal'", tp_size=2)
     model.config.base_model_tp_plan = plan
     model.model.layers[1].self_attn.sinks = nn.Parameter(torch.zeros(6))
     refused(model, ValueError, r"layers\.1\.self_attn.*what becomes of sinks", tp_size=2)
+
+
+@pytest.mark.parametrize(
+    "name, option, message",
+    [
+        ("t5", "sequence_parallel", "not one stack"),
+        ("bert", "sequence_parallel", "BertLayer does not treat each position alone"),
+        ("t5", "loss_parallel", "computes another"),
+        ("bert", "loss_parallel", "computes another"),
+    ],
+)
+def test_options_that_do_not_fit_the_model(name, option, message):
+    refused(build(name), ValueError, message, tp_size=2, **{option: True})
 
 
 def test_a_quantized_model_is_refused():
@@ -163,6 +228,10 @@ class ReadsItsTable(nn.Module):
         return self.table(ids) @ self.table.weight.T
 
 
+def vocabulary(model):
+    return vocabulary_layers(model, Trial(model))
+
+
 def with_forward(forward):
     return type("Model", (ReadsItsTable,), {"forward": forward})()
 
@@ -180,13 +249,13 @@ def with_forward(forward):
     ],
 )
 def test_an_embedding_whose_weight_may_be_read_directly_stays_whole(forward):
-    assert vocabulary_layers(with_forward(forward), 2) == []
+    assert vocabulary(with_forward(forward)) == []
 
 
 def test_an_embedding_that_is_only_called_is_split():
     model = with_forward(lambda self, ids: self.table(ids).to(self.table.weight.dtype))
-    assert vocabulary_layers(model, 2) == [model.table]
-    assert len(vocabulary_layers(build("gpt2"), 2)) == 2
+    assert vocabulary(model) == [model.table]
+    assert len(vocabulary(build("gpt2"))) == 2
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.integers(2, 16))

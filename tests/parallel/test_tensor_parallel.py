@@ -9,65 +9,30 @@ import pytest
 import torch
 import torch.distributed as dist
 from parallel import rank_checks
+from parallel.comparing import (
+    TIED_LLAMA,
+    assert_same_everywhere,
+    assert_same_gradients,
+    compare,
+    split,
+    whole,
+)
 from parallel.tiny_models import MODELS, VOCABULARY, build, padded_batch
 from torch import nn
 from torch.testing import assert_close
 
-from opdeck import inject_model
+from opdeck import dequantize_model, inject_model
 from opdeck.inject import Policy, VerificationError, load_model, register_policy
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.all_reduce import _functions
-from opdeck.parallel import _matmul, local_slices, shard_model, speed_up_slices
+from opdeck.parallel import _matmul, local_slices, speed_up_slices
 
 checks = rank_checks.RankChecks(__name__)
-TIED_LLAMA = "llama, 9 heads on 3, tied"
 T5_ROWS = ("SelfAttention.o", "EncDecAttention.o", "DenseReluDense.wo")
 
 
 def run_checks(labels):
     return rank_checks.run(checks, labels)
-
-
-def split(model, **options):
-    return inject_model(copy.deepcopy(model), **{"tp_size": dist.get_world_size(), **options})
-
-
-def cut(tensor, entry):
-    if entry is None:
-        return tensor
-    _, dim, ranges = entry
-    return torch.cat([tensor.narrow(dim, start, stop - start) for start, stop in ranges], dim)
-
-
-def assert_same_everywhere(tensor):
-    copies = [None] * dist.get_world_size()
-    dist.all_gather_object(copies, tensor.detach())
-    assert all(torch.equal(other, copies[0]) for other in copies)
-
-
-def assert_same_gradients(ours, stock):
-    slices = local_slices(ours)
-    assert slices
-    for (name, actual), whole in zip(ours.named_parameters(), stock.parameters(), strict=True):
-        assert torch.equal(actual, cut(whole, slices.get(name)))
-        expected = None if whole.grad is None else cut(whole.grad, slices.get(name)).float()
-        assert_close({name: actual.grad}, {name: expected}, rtol=1e-3, atol=1e-4)
-
-
-def compare(stock, ours):
-    inputs = padded_batch(stock)
-    real = slice(None) if stock.config.is_encoder_decoder else inputs["attention_mask"].bool()
-    # In float32, the whole T5's own rounding takes up most of the tolerance.
-    stock.double()
-    wide = {name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
-    expected, actual = stock(**wide).logits[real].float(), ours(**inputs).logits[real]
-    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    assert_same_everywhere(actual)
-    weights = torch.randn_like(expected) / len(expected)
-    expected.backward(weights)
-    actual.backward(weights)
-    assert_same_gradients(ours, stock)
-    return inputs
 
 
 @checks.on(2, 4, each=list(MODELS))
@@ -76,7 +41,7 @@ def logits_gradients_and_text(name):
     ours = split(stock)
     inputs = compare(stock, ours)
     head = ours.get_output_embeddings()
-    assert head.out_features in (VOCABULARY // dist.get_world_size() + n for n in (0, 1))
+    assert len(head.weight) == VOCABULARY > len(head.weight.to_local()) == head.out_features
     assert (head.weight is ours.get_input_embeddings().weight) == (
         stock.get_output_embeddings().weight is stock.get_input_embeddings().weight
     )
@@ -90,7 +55,7 @@ def logits_gradients_and_text(name):
 def key_heads_are_split_or_shared():
     attention = split(build(TIED_LLAMA)).model.layers[0].self_attn
     heads = {2: [(6, 2), (3, 1)], 4: [(2, 1), (1, 1), (3, 1), (3, 1)]}[dist.get_world_size()]
-    found = (attention.q_proj.out_features // 8, attention.k_proj.out_features // 8)
+    found = tuple(len(layer(torch.ones(72))) // 8 for layer in (attention.q_proj, attention.k_proj))
     assert found == heads[dist.get_rank()]
 
 
@@ -149,8 +114,8 @@ def dropout_keeps_the_copies_of_whole_parameters_equal():
     loss = ours(ids, labels=ids).loss
     loss.backward()
     assert_same_everywhere(loss)
-    whole = [p for name, p in ours.named_parameters() if name not in local_slices(ours)]
-    assert_same_everywhere(torch.cat([p.grad.flatten() for p in whole]))
+    copies = [p for p in ours.parameters() if p.placements[0].is_replicate()]
+    assert_same_everywhere(torch.cat([p.grad.to_local().flatten() for p in copies]))
 
 
 @checks.on(2)
@@ -169,6 +134,50 @@ def compiled():
     with torch.no_grad():
         logits = torch.compile(ours, backend="aot_eager", fullgraph=True)(ids).logits
         assert_close(logits, stock(ids).logits)
+
+
+@checks.on(2)
+def compiled_with_gradients():
+    stock = build("qwen3", num_hidden_layers=1)
+    ours, ids = split(stock), torch.randint(VOCABULARY, (1, 5))
+    for model in (stock, torch.compile(ours, backend="aot_eager")):
+        model(ids, labels=ids).loss.backward()
+    assert_same_gradients(ours, stock)
+
+
+@checks.on(2, each=["gpt2", TIED_LLAMA, "mixtral"])
+def quantized_after_the_split_and_back(name):
+    stock = build(name)
+    inputs = padded_batch(stock)
+    for ours in (split(stock, quantize="int8"), inject_model(split(stock), quantize="int8")):
+        expected, actual = stock(**inputs).logits, ours(**inputs).logits
+        assert 0 < (actual - expected).norm() / expected.norm() < 0.1
+        floats = copy.deepcopy(stock)
+        floats.load_state_dict(
+            {k: whole(t) for k, t in dequantize_model(ours).state_dict().items()}
+        )
+        compare(floats, ours)
+
+
+@checks.on(2)
+def injecting_again_keeps_the_parameters():
+    ours = split(build("t5"))
+    before = list(ours.parameters())
+    assert list(map(id, inject_model(ours).parameters())) == list(map(id, before))
+
+
+@checks.on(2)
+def assigning_data_and_casting():
+    stock = build(TIED_LLAMA)
+    ours = split(copy.deepcopy(stock).bfloat16())
+    for own, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+        own.data = own.data.float()
+        assert own.to_local().dtype == torch.float32
+        own.data = theirs.detach().clone()
+    ours.model.rotary_emb = copy.deepcopy(stock.model.rotary_emb)
+    compare(stock, ours.double().float())
+    with pytest.raises(ValueError, match="cannot take data of shape"):
+        ours.lm_head.weight.data = torch.zeros(3)
 
 
 @checks.on(2, each=["gpt2", "roberta", "t5 v1.1", TIED_LLAMA])
@@ -210,11 +219,13 @@ def a_model_on_the_meta_device(name):
     stock = build(name)
     with torch.device("meta"):
         empty = type(stock)(stock.config)
-    shard_model(empty, None, 2)
-    slices, whole, expected = local_slices(empty), stock.state_dict(), split(stock).state_dict()
+    inject_model(empty, tp_size=2)
+    expected = split(stock).state_dict()
     for key, tensor in empty.state_dict().items():
-        assert tensor.is_meta and tensor.shape == expected[key].shape
-        assert torch.equal(cut(whole[key], slices.get(key)), expected[key])
+        assert tensor.is_meta and tensor.placements == expected[key].placements
+        assert tensor.to_local().shape == expected[key].to_local().shape
+    empty.load_state_dict(stock.state_dict(), assign=True)
+    assert_close({k: whole(t) for k, t in empty.state_dict().items()}, stock.state_dict())
 
 
 @checks.on(2, each=["gpt2", "roberta", "t5", TIED_LLAMA])
@@ -238,7 +249,7 @@ def what_cannot_be_right_is_refused():
     with pytest.raises(RuntimeError, match="only some heads"):
         ours(ids, output_attentions=True)
     with pytest.raises(RuntimeError, match="needs the whole model"):
-        ours.save_pretrained("unused")
+        ours.resize_token_embeddings(200)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(ours(ids).logits.sum(), list(ours.parameters()), create_graph=True)
     with pytest.raises(ValueError, match="already split"):

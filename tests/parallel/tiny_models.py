@@ -15,6 +15,7 @@ _DECODER = {
     "eos_token_id": 2,
 }
 _GROUPED = {**_DECODER, "num_key_value_heads": 3, "head_dim": 8}
+_MIXTURE = {**_GROUPED, "intermediate_size": 72}
 _T5 = {
     "vocab_size": VOCABULARY,
     "d_model": 32,
@@ -26,6 +27,15 @@ _T5 = {
 }
 _GATED = {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 _GPT2 = {**_DECODER, "hidden_size": 40, "num_attention_heads": 5}
+
+_OPT = {name: value for name, value in _DECODER.items() if name != "intermediate_size"}
+_BART = {
+    "vocab_size": VOCABULARY,
+    "d_model": 40,
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
+    **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 5),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 50),
+}
 
 MODELS = {
     "llama, 9 heads on 3, tied": (
@@ -43,6 +53,14 @@ MODELS = {
     "qwen3": ("Qwen3ForCausalLM", _GROUPED),
     "gemma": ("GemmaForCausalLM", _GROUPED),
     "phi3": ("Phi3ForCausalLM", {**_DECODER, "num_key_value_heads": 3}),
+    "mixtral": ("MixtralForCausalLM", {**_MIXTURE, "num_local_experts": 7}),
+    "gpt-oss": (
+        "GptOssForCausalLM",
+        {**_MIXTURE, "num_local_experts": 6, "num_experts_per_tok": 2},
+    ),
+    "opt": ("OPTForCausalLM", {**_OPT, "ffn_dim": 70, "word_embed_proj_dim": 48}),
+    "olmo2": ("Olmo2ForCausalLM", _GROUPED),
+    "bart": ("BartForConditionalGeneration", _BART),
     "gpt-neox": ("GPTNeoXForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", _GPT2),
     "gpt2, cross attention": ("GPT2LMHeadModel", {**_GPT2, "add_cross_attention": True}),

@@ -41,6 +41,13 @@ def install() -> None:
         _methods.install()
 
 
+@functools.cache
+def install_in_trainer() -> None:
+    from . import _trainer
+
+    _trainer.install()
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

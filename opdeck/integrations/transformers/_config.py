@@ -7,6 +7,7 @@ from typing import Any
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from opdeck.inject import MODES
+from opdeck.parallel import Split
 
 from ._release import recent_transformers
 
@@ -21,8 +22,8 @@ class QuantizationConfig(QuantizationConfigMixin):
 
     # A checkpoint's own `quantization_config`, if its weights are quantized already.
     _stored: dict[str, Any] | None = None
-    # For `load_model`: `inject_model`'s policy and tp_size, and a function to show each layer to.
-    _split: tuple[Any, int] = (None, 1)
+    # For `load_model`: how to split the model, and a function to show each layer to.
+    _split: Split = Split()
     _observer: Any = None
 
     def __init__(self, quantize: str = "int8", exclude: str | Iterable[str] = ()) -> None:
@@ -45,6 +46,8 @@ class QuantizationConfig(QuantizationConfigMixin):
     ) -> Any:
         if "stored" in config_dict:
             config = cls._for_stored(config_dict["stored"])
+            if isinstance(split := config_dict.get("split"), Split):
+                config._split = split
         else:
             config = cls(config_dict.get("quantize", "int8"), config_dict.get("exclude", ()))
         return (config, kwargs) if return_unused_kwargs else config

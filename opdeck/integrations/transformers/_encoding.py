@@ -1,7 +1,5 @@
 """A quantized model's state dict as a checkpoint's tensors and settings."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,52 +15,86 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import base
 
 from opdeck import inject
+from opdeck._tensors import is_dtensor
 from opdeck.formats import compressed_tensors
-from opdeck.nn import QuantizedLinear, QuantizedModule, QuantizedWeight, as_weight, with_weights
+from opdeck.integrations._wrapping import attributes
+from opdeck.nn import QuantizedLinear, QuantizedModule, QuantizedWeight, as_weight
 
 from ._description import Notes, describe, is_expert, without_prefix
 
 
-def encode(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    state = with_weights(state)
-    for name in model._keys_to_ignore_on_save or ():
-        state.pop(name, None)
-    weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
-    floats = remove_tied_weights_from_state_dict(
-        {n: t for n, t in state.items() if n not in weights}, model
-    )
-    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in weights}
-    tied_to = _declared_ties(model, weights)
-    # transformers initialises an embedding through its `weight`, which packed codes would lack.
-    tables = {tied_to.get(n, n) for n, owner in owners.items() if isinstance(owner, nn.Embedding)}
-    notes, conversions = _notes(model, weights, owners), conversions_of(model)
-    if obstacle := _obstacle(model, owners, conversions, floats):
-        notes.has_original_format = False
-        conversions = [each for each in conversions if not isinstance(each, WeightConverter)]
+class Encoder:
+    """`state` says what there is. Its tensors are then encoded all at once or some at a time."""
 
-    with attributes(model, _weight_conversions=conversions):
-        tensors = revert_weight_conversion(model, floats)
-        stored = revert_weight_conversion(model, dict(weights))
-    own_names = {id(weight): name for name, weight in weights.items()}
-    renamings = [c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)]
-    schemes = {}
-    for key, weight in stored.items():
-        if (name := own_names.get(id(weight), key)) in weights:
-            key = _loadable_key(model, renamings, key, name)
-        if not isinstance(weight := as_weight(weight, weight.dtype), QuantizedWeight):
-            tensors[key] = weight
-            continue
-        parts, scheme = compressed_tensors.write(weight, tied_to.get(name, name) not in tables)
-        if name in tied_to:
-            parts = {p: t for p, t in parts.items() if "{}" in parts and p != "{}"}
-        module, _, parameter = key.rpartition(".")
-        tensors |= {f"{module}.{part.format(parameter)}": t for part, t in parts.items()}
-        schemes[module] = schemes[name.rpartition(".")[0]] = scheme
-        if "{}_offset" in parts:
-            obstacle = obstacle or "free offsets"
-    if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
-        obstacle = obstacle or "experts of several schemes"
-    return tensors, describe(model, schemes, notes, obstacle)
+    def __init__(self, model: Any, state: dict[str, Tensor]) -> None:
+        self._model = model
+        state = {n: t for n, t in state.items() if n not in (model._keys_to_ignore_on_save or ())}
+        weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
+        floats = remove_tied_weights_from_state_dict(
+            {n: _local(t) for n, t in state.items() if n not in weights}, model
+        )
+        self.names = [name for name in state if name in weights or name in floats]
+        owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in weights}
+        self._tied_to = _declared_ties(model, weights)
+        # transformers initialises an embedding through its `weight`, which packed codes would lack.
+        self._tables = {
+            self._tied_to.get(n, n) for n, m in owners.items() if isinstance(m, nn.Embedding)
+        }
+        self._notes, self._conversions = _notes(model, weights, owners), conversions_of(model)
+        self._obstacle = _obstacle(model, owners, self._conversions, floats) if weights else None
+        if self._obstacle:
+            self.leave_unconverted()
+        self._schemes: dict[str, Any] = {}
+
+    def leave_unconverted(self) -> None:
+        self._notes.has_original_format = False
+        self._conversions = [c for c in self._conversions if not isinstance(c, WeightConverter)]
+
+    def encode(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Tensors that a checkpoint has in one must come together."""
+        model, tied_to = self._model, self._tied_to
+        weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
+        floats = {name: t for name, t in state.items() if name not in weights}
+        with attributes(model, _weight_conversions=self._conversions):
+            tensors = revert_weight_conversion(model, floats)
+            stored = revert_weight_conversion(model, dict(weights))
+        own_names = {id(weight): name for name, weight in weights.items()}
+        renamings = [
+            c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)
+        ]
+        for key, weight in stored.items():
+            if (name := own_names.get(id(weight), key)) in weights:
+                key = _loadable_key(model, renamings, key, name)
+            if not isinstance(weight := as_weight(weight, weight.dtype), QuantizedWeight):
+                tensors[key] = weight
+                continue
+            self._note_groups(weight)
+            is_packed = tied_to.get(name, name) not in self._tables
+            parts, scheme = compressed_tensors.write(weight, is_packed)
+            if name in tied_to:
+                parts = {p: t for p, t in parts.items() if "{}" in parts and p != "{}"}
+            module, _, parameter = key.rpartition(".")
+            tensors |= {f"{module}.{part.format(parameter)}": t for part, t in parts.items()}
+            self._schemes[module] = self._schemes[name.rpartition(".")[0]] = scheme
+            if "{}_offset" in parts:
+                self._obstacle = self._obstacle or "free offsets"
+        return tensors
+
+    def settings(self) -> dict[str, Any] | None:
+        """Once all is encoded. None if no weight was quantized."""
+        schemes, obstacle = self._schemes, self._obstacle
+        if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
+            obstacle = obstacle or "experts of several schemes"
+        return describe(self._model, schemes, self._notes, obstacle) if schemes else None
+
+    def _note_groups(self, weight: QuantizedWeight) -> None:
+        if weight.shape[-1] % weight.group_size:
+            sizes = {*self._notes.ragged_group_sizes, weight.group_size}
+            self._notes.ragged_group_sizes = sorted(sizes)
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def _loadable_key(model: Any, renamings: list[Any], reverted: str, own: str) -> str:
@@ -131,9 +163,6 @@ def _notes(model: Any, weights: dict[str, Any], owners: dict[str, Any]) -> Notes
     }
     return Notes(
         parameters=sorted({"weight", *(name.rpartition(".")[2] for name in weights)}),
-        ragged_group_sizes=sorted(
-            {w.group_size for w in weights.values() if w.shape[-1] % w.group_size}
-        ),
         unchanged_modules=sorted(without_prefix(model, name) for name in unchanged),
         has_precise_head=type(inject.output_head(model)) is not QuantizedLinear,
         dtype=str(model.dtype).removeprefix("torch."),
@@ -143,17 +172,3 @@ def _notes(model: Any, weights: dict[str, Any], owners: dict[str, Any]) -> Notes
             if buffer.dtype in (torch.bfloat16, torch.float16)
         },
     )
-
-
-@contextlib.contextmanager
-def attributes(owner: object, **values: Any) -> Iterator[None]:
-    """Sets them for the block."""
-    own = vars(owner)
-    before = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            own.pop(name, None)
-        own.update(before)

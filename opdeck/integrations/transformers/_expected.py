@@ -9,6 +9,13 @@ from opdeck import inject
 from opdeck.nn import QuantizedModule
 
 
+def tie_early(model: Any) -> None:
+    """Planning needs the ties, and `tie_weights` is off while a model loads."""
+    for target, source in model.all_tied_weights_keys.items():
+        owner, _, name = target.rpartition(".")
+        setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
+
+
 class Expected:
     def __init__(self, model: Any) -> None:
         self._model = model

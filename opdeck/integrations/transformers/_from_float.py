@@ -7,9 +7,9 @@ from torch import nn
 from transformers.core_model_loading import ConversionOps
 
 from opdeck import inject
-from opdeck.parallel import local_slices, shard_model
+from opdeck.parallel import local_slices, shard_model, take
 
-from ._expected import Expected
+from ._expected import Expected, tie_early
 from ._mapped_pages import MappedPages
 
 
@@ -23,9 +23,7 @@ class FromFloat(ConversionOps):
     def __init__(self, model: Any, config: Any, files: list[str]) -> None:
         self._model, self._observer = model, config._observer
         self._is_quantizing = config.quantize is not None
-        for target, source in model.all_tied_weights_keys.items():  # tie_weights is off by now
-            owner, _, name = target.rpartition(".")
-            setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
+        tie_early(model)
         self._excluded = inject.left_out(model, config.exclude if config.quantize else ())
         is_kept = Expected(model).is_kept_in_fp32
         kept = self._excluded | {
@@ -38,7 +36,7 @@ class FromFloat(ConversionOps):
             raise ValueError("the model has no linear layer left to quantize")
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
         with torch.device("cpu"):
-            shard_model(model, *config._split)
+            shard_model(model, config._split, for_codes=self._is_quantizing)
         self._slices: dict[str, Any] = local_slices(model)
         self._expected = Expected(model)
         self._quantizer = inject.Quantizer(model, self._plan)
@@ -84,8 +82,8 @@ class FromFloat(ConversionOps):
         for name, tensor in tensors.items():
             self._arrived.add(name)
             if name in self._slices and tensor.shape == self._shapes[name]:
-                _, dim, ranges = self._slices[name]
-                tensors[name] = torch.cat([tensor.narrow(dim, a, b - a) for a, b in ranges], dim)
+                dim, ranges = self._slices[name]
+                tensors[name] = take(tensor, dim, ranges)
             if planned := self._planned_as.get(name):
                 holders = self._quantizer.holders(planned)
                 # Whether a tie holds is transformers' to say, if the checkpoint has both weights.

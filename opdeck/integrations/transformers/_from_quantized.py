@@ -8,12 +8,13 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 
 from opdeck import inject
-from opdeck.formats import FORMATS
+from opdeck.formats import FORMATS, compressed_tensors
 from opdeck.nn import QuantizedWeight, as_weight
 
 from ._checksums import verify
 from ._description import VERSION, Notes, without_prefix
 from ._expected import Expected
+from ._slices import Slices
 
 
 class FromQuantized:
@@ -35,8 +36,8 @@ class FromQuantized:
             self.format.check(self._settings)
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self._source}: {error}") from None
-        for file in files:
-            verify(file)
+        self.slices = Slices(model, config._split)
+        self.slices.on_one_rank(verify, files)
         self._unchanged = {
             m
             for n, m in model.named_modules()
@@ -54,7 +55,7 @@ class FromQuantized:
             )
 
     def takes(self, name: str) -> bool:
-        return name in self._transposed
+        return name in self._transposed or name in self.slices
 
     def element_size(self, name: str, parameter: Tensor) -> float:
         """An estimate, for placing modules: int8's, which is the largest."""
@@ -70,7 +71,8 @@ class FromQuantized:
                 sources = [source.removesuffix("$") for source in each.source_patterns]
                 is_for_weights = all(source.endswith(".weight") for source in sources)
                 changed.append(self._joining(sources, each) if is_for_weights else each)
-        return changed + [self._joining([rf"\.{name}"], None) for name in self._notes.parameters]
+        names = dict.fromkeys([*self._notes.parameters, *self.slices.parameter_names])
+        return changed + [self._joining([rf"\.{name}"], None) for name in names]
 
     def _joining(self, sources: list[str], original: Any) -> Any:
         patterns = {}
@@ -93,8 +95,11 @@ class FromQuantized:
     def converts_itself(self, converter: Any) -> bool:
         return any(isinstance(op, _Join) for op in getattr(converter, "operations", ()))
 
-    def read(self, name: str, parts: dict[str, Tensor]) -> Tensor | None:
-        """None for the scales of a head whose codes are those of the embedding."""
+    def read(self, name: str, parts: dict[str, Tensor], *, is_own: bool) -> Tensor | None:
+        """None for the scales of a head whose codes are those of the embedding.
+
+        If these are the parts of that very parameter, it may read only this rank's slice.
+        """
         given = parts.get("{}")
         if given is not None and given.is_floating_point() and given.element_size() != 1:
             return given
@@ -106,6 +111,8 @@ class FromQuantized:
             and not self.model.get_parameter_or_buffer(name).is_floating_point()
         ):
             return given
+        if is_own and name in self.slices and self.format is compressed_tensors:
+            return self.slices.read(name, parts, self._settings)
         return self.format.read(parts, self._settings)
 
     def _is_tied(self, name: str) -> bool:
@@ -165,20 +172,23 @@ class _Join(ConversionOps):
             return {}
 
     def _convert(self, given: dict[str, Any], name: str, kwargs: dict[str, Any]) -> Any:
+        loader = self._loader
         by_source: dict[int, dict[str, list[Tensor]]] = {}
         for pattern, tensors in given.items():
             index, part = self._patterns[pattern]
             by_source.setdefault(index, {})[part] = tensors
         weights: dict[int, list[Any]] = {
             index: [
-                self._loader.read(name, dict(zip(parts, each, strict=True)))
-                for each in zip(*parts.values(), strict=True)
+                loader.read(name, dict(zip(parts, each, strict=True)), is_own=not self._original)
+                for each in loader.slices.own_experts(name, [*zip(*parts.values(), strict=True)])
             ]
             for index, parts in by_source.items()
         }
         if (original := self._original) is None:
             weight = weights[0][0]
-            return {} if weight is None else {name: self._loader.placed(name, weight)}
+            if weight is None:
+                return {}
+            return {name: loader.placed(name, loader.slices.cut(name, weight))}
         values: Any = {original.source_patterns[index]: each for index, each in weights.items()}
         patterns = {
             "source_patterns": original.source_patterns,
@@ -188,6 +198,7 @@ class _Join(ConversionOps):
             values = operation.convert(values, full_layer_name=name, **kwargs | patterns)
         dtype = self._loader.expected.dtype(name)
         firsts = {key: each[0] if isinstance(each, list) else each for key, each in values.items()}
+        firsts = {key: loader.slices.cut(key, value) for key, value in firsts.items()}
         results = {
             k: as_weight(v, dtype) if isinstance(v, QuantizedWeight) else v.to(dtype)
             for k, v in firsts.items()

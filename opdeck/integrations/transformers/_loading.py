@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from opdeck import inject
 from opdeck.formats import FILE_NAME, GgufFile, SavedModel, compressed_tensors
 from opdeck.nn import QuantizedWeight
-from opdeck.parallel import local_slices
+from opdeck.parallel import Split
 
 from ._description import Notes, without_prefix
 from ._files import find_file, find_gguf, naming_damage
@@ -25,8 +25,6 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
     """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index."""
     if not isinstance(model, recent_transformers().PreTrainedModel):
         raise TypeError("save_model takes a transformers model; save any other's state_dict()")
-    if local_slices(model):
-        raise ValueError("this rank holds only slices of the model; save it with tp_size=1")
     if not _bits_of(model):
         raise ValueError("the model has no quantized layer; save it with save_pretrained")
     type(model).save_pretrained(model, folder)
@@ -43,6 +41,9 @@ def load_model(
     tp_size: int = 1,
     dtype: torch.dtype | None = None,
     model_class: type | None = None,
+    device_mesh: Any = None,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
 ) -> Any:
     """Load a model from a folder, the hub or a GGUF file, injected and in evaluation mode.
 
@@ -51,9 +52,8 @@ def load_model(
     `dtype` is that of everything unquantized: by default float32, or as opdeck saved it.
     `model_class` overrides the configuration's architecture.
     """
-    return load_with(
-        None, os.fspath(source), quantize, exclude, (injection_policy, tp_size), dtype, model_class
-    )
+    split = Split(injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel)
+    return load_with(None, os.fspath(source), quantize, exclude, split, dtype, model_class)
 
 
 def load_with(
@@ -61,7 +61,7 @@ def load_with(
     source: str,
     quantize: str | None,
     exclude: Any = (),
-    split: tuple[Any, int] = (None, 1),
+    split: Split | None = None,
     dtype: Any = None,
     model_class: Any = None,
 ) -> Any:
@@ -70,10 +70,9 @@ def load_with(
     config, file = _open(source)
     stored = _stored_settings(source, config, file)
     is_ours = isinstance(file, SavedModel) or (file is None and "opdeck" in (stored or {}))
-    if stored is not None and (split[1] != 1 or (is_ours and exclude)):
-        raise ValueError(
-            f"{source} is already quantized; exclude or tp_size needs the float checkpoint"
-        )
+    if stored is not None and is_ours and exclude:
+        raise ValueError(f"{source} is already quantized; exclude needs the float checkpoint")
+    split = split or Split()
     model_class = _architecture(config, model_class)
     from ._config import QuantizationConfig
 
@@ -84,7 +83,7 @@ def load_with(
     if file is not None:
         options["state_dict"] = _state(file, model_class, config, stored)
     if stored is not None:
-        config.quantization_config = {"quant_method": "opdeck", "stored": stored}
+        config.quantization_config = {"quant_method": "opdeck", "stored": stored, "split": split}
     else:
         wanted = options["quantization_config"] = QuantizationConfig(exclude=exclude)
         wanted.quantize, wanted._split, wanted._observer = quantize, split, observer

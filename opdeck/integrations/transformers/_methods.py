@@ -4,9 +4,7 @@ A quantizer's hooks serve only the model that `from_pretrained` returned, and no
 a model that got its weights in another way. None of them makes a save atomic.
 """
 
-import functools
 import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,29 +14,27 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from opdeck import inject
-from opdeck.nn import QuantizedWeight
-from opdeck.parallel import local_slices
+from opdeck.integrations._wrapping import attributes, wrap
+from opdeck.nn import QuantizedWeight, with_weights
+from opdeck.parallel import is_split, team_of
 
 from . import _checksums
 from ._config import QuantizationConfig
-from ._encoding import attributes, encode
+from ._encoding import Encoder
 from ._folder import needs_care, replacing_model
 from ._quantizer import OpdeckQuantizer
 from ._resuming import join_saved_weights
+from ._saving_split import save_adapters, save_split
 
 
 def install() -> None:
-    for name, ours in {
-        "save_pretrained": _save_pretrained,
-        "resize_token_embeddings": _resize_token_embeddings,
-        "_load_from_state_dict": _load_from_state_dict,
-        "set_use_kernels": _set_use_kernels,
-    }.items():
-        setattr(PreTrainedModel, name, _around(getattr(PreTrainedModel, name), ours))
-
-
-def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(stock)(lambda *args, **kwargs: ours(stock, *args, **kwargs))
+    wrap(
+        PreTrainedModel,
+        save_pretrained=_save_pretrained,
+        resize_token_embeddings=_resize_token_embeddings,
+        _load_from_state_dict=_load_from_state_dict,
+        set_use_kernels=_set_use_kernels,
+    )
 
 
 def has_quantized_weights(module: Any) -> bool:
@@ -53,17 +49,19 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         vars(model.config).get("quantization_config"),
     )
     has_our_config = isinstance(settings, QuantizationConfig)
-    if "save_directory" not in options or getattr(model, "_hf_peft_config_loaded", False):
-        return stock(model, *args, **kwargs)  # which saves only the adapters
-    folder = Path(options["save_directory"])
-    if not (is_quantized or has_our_config or needs_care(folder)):
+    if "save_directory" not in options:
         return stock(model, *args, **kwargs)
-    if local_slices(model):
-        raise RuntimeError(
-            "save_pretrained needs the whole model, and this rank holds only its slices"
-        )
+    folder, team = Path(options["save_directory"]), team_of(model)
+    if getattr(model, "_hf_peft_config_loaded", False):  # which saves only the adapters
+        return save_adapters(stock, model, options) if team else stock(model, *args, **kwargs)
+    if not (is_quantized or has_our_config or is_split(model) or needs_care(folder)):
+        return stock(model, *args, **kwargs)
     if options.get("push_to_hub"):
         raise ValueError("save this model first, and then call its push_to_hub")
+    if team:
+        return save_split(stock, model, options)
+    if is_split(model):
+        raise RuntimeError("save_pretrained needs a model that was split by this release of opdeck")
     if not options.get("is_main_process", True):
         return None if is_quantized else stock(model, *args, **kwargs)
     if not (is_quantized or getattr(model, "should_save_on_this_rank", bool)(True)):
@@ -71,8 +69,12 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
     quantizer = None if has_our_config else getattr(model, "hf_quantizer", None)
     if is_quantized:
-        tensors, stored = encode(model, options.get("state_dict") or model.state_dict())
-        quantizer = _Encoded(settings := QuantizationConfig._for_stored(stored), tensors)
+        state = with_weights(options.get("state_dict") or model.state_dict())
+        encoder = Encoder(model, state)
+        tensors = encoder.encode({name: state[name] for name in encoder.names})
+        stored = encoder.settings()
+        settings = stored and QuantizationConfig._for_stored(stored)
+        quantizer = _Encoded(settings or QuantizationConfig(), tensors)
         options["save_original_format"] = False  # that is done
     try:
         with (
@@ -103,6 +105,10 @@ class _Encoded(OpdeckQuantizer):
 
 def _resize_token_embeddings(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """The embeddings and the head become float, so that the new rows can be trained."""
+    if is_split(model):
+        raise RuntimeError(
+            "resize_token_embeddings needs the whole model: call it before the split"
+        )
     if not has_quantized_weights(model):
         return stock(model, *args, **kwargs)
     sizes = inspect.signature(stock).bind(model, *args, **kwargs).arguments

@@ -7,6 +7,7 @@ from transformers.quantizers import HfQuantizer, auto
 
 from opdeck.formats import compressed_tensors
 from opdeck.inject import dequantize_model
+from opdeck.parallel import distribute
 
 from ._config import METHOD, QuantizationConfig
 from ._from_float import FromFloat
@@ -84,6 +85,7 @@ class OpdeckQuantizer(HfQuantizer):
         for tensor in (*model.parameters(), *model.buffers()):
             if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
                 tensor.data = tensor.data.clone()  # or one norm would keep the whole file mapped
+        distribute(model)
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:

@@ -1,0 +1,58 @@
+"""Tells `Trainer` that a split model's ranks share their batches, and must all take part in a save.
+
+Its checkpoints are the ordinary unsplit ones, so they resume on any number of ranks.
+"""
+
+from functools import partial
+from typing import Any
+
+from opdeck.integrations._wrapping import attributes, team_of, wrap
+from opdeck.integrations.accelerate import serve_split_model
+
+
+def install() -> None:
+    from transformers.trainer import Trainer
+
+    ours = {
+        "create_accelerator_and_postprocess": _create_accelerator,
+        "get_tp_size": _get_tp_size,
+        "save_model": _save_model,
+        "_save_optimizer_and_scheduler": _save_optimizer,
+    }
+    if all(hasattr(Trainer, name) for name in ours):
+        wrap(Trainer, **ours)
+
+
+def _create_accelerator(stock: Any, trainer: Any) -> None:
+    stock(trainer)
+    serve_split_model(trainer.accelerator, getattr(trainer, "model", None))
+
+
+def _get_tp_size(stock: Any, trainer: Any) -> int:
+    team = vars(trainer.accelerator).get("_opdeck_team")
+    return stock(trainer) if team is None else team.size
+
+
+def _save_model(stock: Any, trainer: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if team_of(model := trainer.model) is None:
+        return stock(trainer, output_dir, *args, **kwargs)
+    from opdeck.parallel import whole_state_dict
+
+    if hasattr(model, "save_pretrained"):
+        if not trainer.args.should_save:
+            model.save_pretrained(output_dir or trainer.args.output_dir, is_main_process=False)
+        return stock(trainer, output_dir, *args, **kwargs)
+    with attributes(trainer, _save=partial(trainer._save, state_dict=whole_state_dict(model))):
+        return stock(trainer, output_dir, *args, **kwargs)
+
+
+def _save_optimizer(stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if team_of(trainer.model) is None:
+        return stock(trainer, *args, **kwargs)
+    from opdeck.parallel import giving_whole_state
+
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    with giving_whole_state(optimizer, keeps=trainer.args.should_save):
+        if not trainer.args.should_save:
+            optimizer.state_dict()
+        stock(trainer, *args, **kwargs)

@@ -1,0 +1,294 @@
+"""Training split models on a mesh, against one process."""
+
+import contextlib
+import copy
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from parallel import rank_checks
+from parallel.comparing import (
+    TIED_LLAMA,
+    assert_same_everywhere,
+    assert_same_gradients,
+    assert_same_parameters,
+    counting_collectives,
+    split,
+    whole,
+)
+from parallel.tiny_models import VOCABULARY, build, padded_batch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+from transformers import GradientCheckpointingLayer
+
+from opdeck.ops.adam import AdamBuilder
+from opdeck.ops.all_reduce import _functions
+from opdeck.optim import FusedAdamW
+from opdeck.parallel import clip_grad_norm_
+
+checks = rank_checks.RankChecks(__name__)
+BOTH = {"sequence_parallel": True, "loss_parallel": True}
+NO_DROPOUT = dict.fromkeys(("attn_pdrop", "resid_pdrop", "embd_pdrop"), 0.0)
+
+
+def run_checks(labels):
+    return rank_checks.run(checks, labels)
+
+
+@functools.cache
+def square():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def even_llama(**changes):
+    sizes = {"num_key_value_heads": 2, "num_attention_heads": 4}
+    return build(TIED_LLAMA, **sizes, **changes).train()
+
+
+def with_fsdp(model):
+    blocks = model.model.layers if hasattr(model, "model") else model.transformer.h
+    for part in (*blocks, model):
+        fully_shard(part, mesh=square()["dp"])
+    return model
+
+
+def with_ddp(model):
+    return DistributedDataParallel(model, process_group=square()["dp"].get_group())
+
+
+def train(model, optimizer, rows, clip, steps=20):
+    """Each step accumulates two batches, of which this process takes `rows`."""
+    data = torch.randint(VOCABULARY, (steps, 2, 4, 9), generator=torch.Generator().manual_seed(1))
+    history = []
+    for batches in data:
+        total = 0
+        for number, ids in enumerate(batches[:, rows]):
+            is_held = number == 0 and hasattr(model, "no_sync")
+            with model.no_sync() if is_held else contextlib.nullcontext():
+                (loss := model(ids, labels=ids).loss / 2).backward()
+            total += loss.detach()
+        history.append(torch.stack([total, whole(clip(model.parameters(), 0.5))]))
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(history)
+
+
+def own_rows():
+    return slice(start := 2 * square()["dp"].get_local_rank(), start + 2)
+
+
+TORCHS = torch.nn.utils.clip_grad_norm_
+MESHES = {
+    "FSDP2": (TIED_LLAMA, with_fsdp, TORCHS, {}),
+    "FSDP2, fused heads": ("gpt2", with_fsdp, clip_grad_norm_, {}),
+    "FSDP2, sequence and loss": (TIED_LLAMA, with_fsdp, clip_grad_norm_, BOTH),
+    "FSDP2, experts": ("mixtral", with_fsdp, clip_grad_norm_, {}),
+    "DDP": (TIED_LLAMA, with_ddp, TORCHS, {}),
+    "DDP, sequence and loss": ("gpt2", with_ddp, clip_grad_norm_, BOTH),
+}
+
+
+@checks.on(4, each=MESHES)
+def twenty_steps_follow_one_process(case):
+    name, wrap, clip, options = case
+    stock = build(name, **NO_DROPOUT if name == "gpt2" else {}).train()
+    ours = split(stock, tp_size=1, device_mesh=square()["tp"], **options)
+    ours.gradient_checkpointing_enable()
+    ours = wrap(ours)
+    expected = train(stock, torch.optim.AdamW(stock.parameters(), 3e-3), slice(None), TORCHS)
+    assert (expected[:, 1] > 0.5).all()  # so that every step is clipped
+    actual = train(ours, FusedAdamW(ours.parameters(), 3e-3), own_rows(), clip, 20)
+    dist.all_reduce(actual, dist.ReduceOp.AVG, square()["dp"].get_group())
+    assert_close(actual[:, 0], expected[:, 0], rtol=0, atol=1e-4)
+    assert_close(actual[:, 1], expected[:, 1], rtol=1e-3, atol=0)
+
+
+@checks.on(2)
+def fused_adam_runs_its_kernel_on_the_slices():
+    stock = even_llama()
+    ours, ids = split(stock), torch.randint(VOCABULARY, (2, 5))
+    for model, kind in ((stock, torch.optim.AdamW), (ours, FusedAdamW)):
+        model(ids, labels=ids).loss.backward()
+        with torch.profiler.profile() as profile:
+            kind(model.parameters(), 1e-3, eps=1e-4).step()
+    assert_same_parameters(ours, stock)
+    names = {event.name for event in profile.events()}
+    assert "opdeck::adam_" in names and "aten::addcdiv_" not in names
+    assert AdamBuilder().kernel()._library
+
+
+@checks.on(4, each={"alone": {}, "sequence and loss": BOTH})
+def with_dropout_the_copies_stay_equal(options):
+    ours = split(build("gpt2").train(), tp_size=1, device_mesh=square(), **options)
+    ours.gradient_checkpointing_enable()
+    torch.manual_seed(dist.get_rank())
+    train(with_ddp(ours), FusedAdamW(ours.parameters(), 3e-3), own_rows(), clip_grad_norm_, 5)
+    copies = [p.to_local().flatten() for p in ours.parameters() if p.placements[0].is_replicate()]
+    assert_same_everywhere(torch.cat(copies))
+
+
+@checks.on(2, each={"alone": {}, "sequence": BOTH})
+def checkpointing_draws_the_same_dropout_again(options):
+    models = [split(build("gpt2").train(), **options)]
+    for is_reentrant in (False, True):
+        models.append(copy.deepcopy(models[0]))
+        models[-1].gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    ids, grads = torch.randint(VOCABULARY, (2, 7)), []
+    for model in models:
+        torch.manual_seed(1)
+        model(ids, labels=ids).loss.backward()
+        grads.append([p.grad.to_local() for p in model.parameters()])
+    assert_close(grads[1], grads[0])
+    assert_close(grads[2], grads[0])
+
+
+@checks.on(2, each={"alone": {}, "sequence": {"sequence_parallel": True}})
+def every_way_of_checkpointing_a_block_with_a_parameter_of_its_own(options):
+    stock, ids = even_llama(), torch.randint(VOCABULARY, (2, 7))
+
+    class Scaled(GradientCheckpointingLayer):
+        def __init__(self, block):
+            super().__init__()
+            self.norm, self.mlp = block.input_layernorm, block.mlp
+            self.gain = torch.nn.Parameter(torch.randn(72))
+
+        def forward(self, x, **_):
+            return x + self.gain * self.mlp(self.norm(x))
+
+    stock.model.layers[1] = Scaled(stock.model.layers[1])
+    stock(ids, labels=ids).loss.backward()
+    for is_reentrant in (False, True, None):
+        ours = split(stock, **options)
+        if is_reentrant is None:
+            apply_activation_checkpointing(ours, check_fn=list(ours.model.layers).__contains__)
+        else:
+            ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        ours(ids, labels=ids, use_cache=False).loss.backward()
+        assert_same_gradients(ours, stock)
+
+
+@checks.on(2)
+def dropout_on_heads_differs_by_rank_and_by_layer():
+    ours, masks = split(even_llama(attention_dropout=0.5)), []
+    ours.config._attn_implementation = "eager"
+    for layer in ours.model.layers:
+        layer.self_attn.register_forward_hook(lambda _, x, y: masks.append(y[1] == 0))
+    ours(torch.randint(VOCABULARY, (1, 12)))
+    dist.all_gather_object(everyones := [None, None], masks)
+    assert len({str(mask.tolist()) for masks in everyones for mask in masks}) == 4
+
+
+@checks.on(2, 3, each=[TIED_LLAMA, "gpt2", "t5", "llama, one key head, biases", "gpt-oss"])
+def clipping_sees_the_whole_model(name):
+    stock = build(name)
+    inputs, first = padded_batch(stock), split(stock)
+    for clip in (TORCHS, clip_grad_norm_):
+        for order in (2, 1, float("inf")):
+            theirs, ours = copy.deepcopy(stock), copy.deepcopy(first)
+            for model in (theirs, ours):
+                model(**inputs).logits[0].square().mean().backward()
+            expected = TORCHS(theirs.parameters(), 0.01, order)
+            assert_close(whole(clip(ours.parameters(), 0.01, order)), expected, rtol=1e-4, atol=0)
+            assert_close(TORCHS(theirs.parameters(), 1), clip_grad_norm_(ours.parameters(), 1))
+
+
+@checks.on(2)
+def our_clipping_also_takes_plain_parameters():
+    stock, head = even_llama(), torch.nn.Linear(VOCABULARY, 1)
+    models = [torch.nn.ModuleList([m, copy.deepcopy(head)]) for m in (stock, split(stock))]
+    for body, last in models:
+        last(body(torch.tensor([[3, 4]])).logits).sum().backward()
+    with pytest.raises(RuntimeError, match="Tensor and DTensor"):
+        TORCHS(models[1].parameters(), 1)
+    assert_close(clip_grad_norm_(models[1].parameters(), 1), TORCHS(models[0].parameters(), 1))
+    assert_close(models[1][1].weight.grad, models[0][1].weight.grad)
+    models[1][1].bias.grad.fill_(torch.nan)
+    with pytest.raises(RuntimeError, match="norm is nan"):
+        clip_grad_norm_(models[1].parameters(), 1, error_if_nonfinite=True)
+
+
+@checks.on(2)
+def a_llama_layer_sums_twice_each_way():
+    ids, counts = torch.randint(VOCABULARY, (2, 8)), []
+    for layers in (1, 3):
+        ours = split(even_llama(num_hidden_layers=layers))
+        with counting_collectives() as forward:
+            loss = ours(ids, labels=ids).loss
+        with counting_collectives() as backward:
+            loss.backward()
+        counts.append((len(forward["sum"]), len(backward["sum"])))
+        # Three numbers from each rank, and the logits. No random state.
+        assert forward["gather"] == [2 * 3 * 8, 2 * 8 * VOCABULARY * 4] and not backward["gather"]
+    assert counts == [(1 + 2, 1 + 2), (1 + 6, 1 + 6)]
+
+
+@checks.on(2, 3, each=[TIED_LLAMA, "gpt2", "qwen3", "gemma", "phi3", "gpt-neox", "mixtral"])
+def split_positions_and_a_split_loss(name):
+    stock = build(name, **NO_DROPOUT if name == "gpt2" else {}).train()
+    ours, inputs = split(stock, **BOTH), padded_batch(stock)
+    inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"] == 1, -100)
+    inputs["labels"][1, 3] = -100  # a pad would have to predict it
+    expected, actual = stock(**inputs), ours(**inputs)
+    assert isinstance(actual.logits, DTensor)
+    assert_close(actual.logits.full_tensor()[0], expected.logits[0], rtol=1e-4, atol=1e-4)
+    assert_close(actual.loss, expected.loss)
+    expected.loss.backward(), actual.loss.backward()
+    assert_same_gradients(ours, stock)
+    short = torch.tensor([[5]])  # some ranks get no position
+    assert_close(ours(short).logits, stock(short).logits, rtol=1e-4, atol=1e-4)
+    assert_close(ours.eval()(**inputs).logits[0], expected.logits[0], rtol=1e-4, atol=1e-4)
+
+
+@checks.on(2)
+def split_positions_over_the_process_group():
+    with mock.patch.object(_functions, "channel_of", lambda group: None):
+        split_positions_and_a_split_loss(TIED_LLAMA)
+
+
+@checks.on(2)
+def the_norms_see_half_the_positions_and_no_logits_are_gathered():
+    ours, seen = split(even_llama(vocab_size=5000), **BOTH), []
+    ours.model.layers[1].input_layernorm.register_forward_hook(lambda _, x, y: seen.append(y.shape))
+    ids = torch.randint(5000, (2, 8))
+    with counting_collectives() as found:
+        ours(ids, labels=ids, num_items_in_batch=3).loss.backward()
+    assert seen == [(2, 4, 72)]
+    assert max(found["gather"] + found["sum"]) == 2 * 8 * 72 * 4
+    with pytest.raises(IndexError, match="outside the vocabulary"):
+        ours(ids, labels=ids + 5000)
+    with pytest.raises(RuntimeError, match="only some positions"):
+        ours(ids, output_hidden_states=True)
+
+
+@checks.on(2)
+def a_wrapper_over_the_same_ranks_is_refused():
+    for quantize in (None, "int8"):
+        ours, ids = split(even_llama(), quantize=quantize), torch.tensor([[3, 4]])
+        expected = ours(ids).logits
+        with pytest.raises(ValueError, match=r"average ranks \[0, 1\]"):
+            DistributedDataParallel(ours)
+        with pytest.raises(ValueError, match="would corrupt"):
+            FullyShardedDataParallel(ours)
+        for mesh in (None, ours.model.norm.weight.device_mesh):
+            with pytest.raises(ValueError, match="fully_shard would average"):
+                fully_shard(ours if mesh else ours.model, mesh=mesh)
+        assert torch.equal(ours(ids).logits, expected)
+
+
+@checks.on(4)
+def a_mesh_that_does_not_say_where_to_split():
+    with pytest.raises(ValueError, match="none is named 'tp'"):
+        split(even_llama(), tp_size=1, device_mesh=init_device_mesh("cpu", (2, 2)))
+    with pytest.raises(ValueError, match="tp_size is 4, but device_mesh splits over 2"):
+        split(even_llama(), device_mesh=square()["tp"])
+
+
+test_on_ranks = checks.as_test()
