@@ -23,6 +23,7 @@ class QuantizedModule(nn.Module):
     # Where injection chose the scheme, a state dict may come from a release that chose another,
     # or that left the module in float.
     _takes_stored_scheme = _takes_floats = False
+    format = None  # torch.distributed.checkpoint looks each key of a state dict up as an attribute
 
     def register_parameter(self, name: str, param: Any) -> None:
         own = self._parameters.get(name) if name in self._matrices else None

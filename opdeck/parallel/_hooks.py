@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _released
-from ._cuts import Cut, Range, length, take
+from ._cuts import Cut, Range, Shares, length, take
 from ._local import as_dtensor, unwrapped
 from ._team import Team
 
@@ -66,7 +66,7 @@ class Column(Layer):
 
     def follow(self, module: nn.Module, cut: Cut) -> None:
         if cut.held != cut.wanted:
-            _OutputsAsWanted(self.team, cut).attach(module)
+            _OutputsAsWanted(self.team, cut.held, cut.wanted).attach(module)
 
 
 class Row(Layer):
@@ -85,29 +85,29 @@ class Row(Layer):
 
     def follow(self, module: nn.Module, cut: Cut) -> None:
         if cut.held != cut.wanted:
-            _InputsAsHeld(self.team, cut).attach(module)
+            _InputsAsHeld(self.team, cut.wanted, cut.held).attach(module)
 
 
 class _Regrouping(Hook):
     """DTensor holds a weight in chunks, which need not be whole heads. So values change ranks."""
 
-    def __init__(self, team: Team, cut: Cut) -> None:
+    def __init__(self, team: Team, source: Shares, target: Shares) -> None:
         super().__init__(team)
-        self.cut = cut
+        self.widths, self.ranges = list(map(length, source)), target[team.rank]
 
-    def _regrouped(self, x: Tensor, source: Any, target: Any) -> Tensor:
-        team = self.team
-        return take(team.enter(team.gather(x, list(map(length, source)))), -1, target[team.rank])
+    def _regrouped(self, module: nn.Module, x: Tensor) -> Tensor:
+        whole = self.team.enter(self.team.gather(x, self.widths))
+        if len(self.ranges) > 1:
+            return take(whole, -1, self.ranges)
+        return whole[..., slice(*self.ranges[0])].clone(memory_format=torch.contiguous_format)
 
 
 class _OutputsAsWanted(_Regrouping):
-    def after(self, module: nn.Module, y: Tensor) -> Tensor:
-        return self._regrouped(y, self.cut.held, self.cut.wanted)
+    after = _Regrouping._regrouped
 
 
 class _InputsAsHeld(_Regrouping):
-    def before(self, module: nn.Module, x: Tensor) -> Tensor:
-        return self._regrouped(x, self.cut.wanted, self.cut.held)
+    before = _Regrouping._regrouped
 
 
 class _Standalone(Layer):

@@ -13,7 +13,9 @@ class UnknownLayout(ValueError):
 
 def is_linear(module: object) -> bool:
     """A subclass, or a weight that is computed or quantized, might not survive slicing."""
-    return (type(module) is nn.Linear or is_conv1d(module)) and has_plain_weight(module)
+    kind = type(module)
+    is_falcons = kind.__name__ == "FalconLinear" and kind.__module__.startswith("transformers.")
+    return (kind is nn.Linear or is_conv1d(module) or is_falcons) and has_plain_weight(module)
 
 
 def has_plain_weight(module: Any) -> bool:

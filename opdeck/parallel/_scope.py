@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from opdeck._methods import NamedMethod
 from opdeck._tensors import tensors_in
-from opdeck._torch_internals import dispatch_modes, is_transformed
+from opdeck._torch_internals import dispatch_modes, is_transformed, local_tensor
 
 from ._agreement import Call, by_name
 from ._local import USES, unwrapped
@@ -49,7 +50,7 @@ class Scope(NamedMethod):
         self.originals: dict[str, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             swaps = _swap_below(self.module, self.team, None)
             result = self._run(args, kwargs)
             _restore(swaps)
@@ -57,7 +58,11 @@ class Scope(NamedMethod):
         if self.thread != get_ident():
             with turn(self.team), self._on_slices():
                 return self._run(args, kwargs)
-        if not (self.originals and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled():
+            if (inner := self.inner) is not None:
+                return inner(*args, **kwargs)
+            return type(module := self.module).forward(module, *args, **kwargs)
+        if not self.originals:
             return self._run(args, kwargs)
         # Backward runs the latest nodes first. So these reach `.grad` at once, not at its end.
         swaps = _swap(self.module, self.originals, self.team)
@@ -68,7 +73,7 @@ class Scope(NamedMethod):
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         module = self.module
-        if module.training and _CHECKPOINT in vars(module) and not torch.compiler.is_compiling():
+        if module.training and _CHECKPOINT in vars(module) and not is_compiling():
             stock = vars(module)[_CHECKPOINT]
             vars(module)[_CHECKPOINT] = partial(self._checkpoint, stock)
             try:
@@ -125,7 +130,7 @@ class Entrance(Scope):
         refuse_attentions(module, kwargs)
         if "sequence_parallel" in self.options and module.training:
             _refuse_hidden_states(module, kwargs)
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return super().__call__(*args, **kwargs)
         turns = team.turns
         outer = turns.method if turns.holder == get_ident() else ""
@@ -167,19 +172,26 @@ def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> lis
     """Adds the scopes that now need no swap of their own to `covered`."""
     kind, mesh = sys.modules["torch.distributed.tensor"].DTensor, team.mesh
     swaps: list[Swap] = []
+    is_plain = covered is not None and not torch.is_grad_enabled()
     found, modules, is_complete = [], [root], True
     for module in modules:
-        modules += [child for child in module._modules.values() if child is not None]
-        originals = {}
-        for name, parameter in module._parameters.items():
-            if isinstance(parameter, kind):
-                if parameter.device_mesh == mesh:
+        own, originals = module.__dict__, {}
+        if children := own["_modules"]:
+            modules += [child for child in children.values() if child is not None]
+        for name, parameter in own["_parameters"].items():
+            if type(parameter) is kind:
+                if (its := parameter.device_mesh) is mesh or its == mesh:
                     originals[name] = parameter
                 else:  # FSDP gathers it when its own block is called
                     is_complete = False
-        if originals:
+        if originals and is_plain and not own.get(USES):  # every pass without gradients pays this
+            table = own["_parameters"]
+            for name, parameter in originals.items():
+                local = table[name] = local_tensor(parameter)
+                swaps.append((table, name, parameter, local))
+        elif originals:
             swaps += _swap(module, originals, team)
-        if covered is not None and (scope := module.__dict__.get(SCOPE)) and scope.thread is None:
+        if covered is not None and (scope := own.get(SCOPE)) and scope.thread is None:
             found.append((scope, originals))
     for scope, originals in found:
         if covered is not None and (is_complete or (originals and not scope.module._modules)):

@@ -19,6 +19,15 @@ def attach_state_hooks(module: nn.Module, team: Team) -> None:
         hooks = vars(module)[_HOOKS] = _StateHooks(team)
         module._register_state_dict_hook(hooks.after_saving)
         module.register_load_state_dict_pre_hook(hooks.before_loading)
+    for name, cut in cuts_of(module).items():
+        # torch.distributed.checkpoint looks each key up as an attribute.
+        if isinstance(module._parameters[name], QuantizedWeight):
+            keys = (key + _suffix(cut, team) for key in (name, *state_keys(name)))
+            vars(module).update(dict.fromkeys(keys))
+
+
+def _suffix(cut: Cut, team: Team) -> str:
+    return "@" + ",".join(f"{start}:{stop}" for start, stop in cut.held[team.rank])
 
 
 class _StateHooks:
@@ -33,7 +42,7 @@ class _StateHooks:
             if isinstance(module._parameters[name], QuantizedWeight):
                 for key in (prefix + name, *state_keys(prefix + name)):
                     if key in state:
-                        state[key + self._suffix(cut)] = state.pop(key)
+                        state[key + _suffix(cut, self.team)] = state.pop(key)
 
     def before_loading(
         self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
@@ -44,9 +53,6 @@ class _StateHooks:
                 self._quantized(module, name, state, key, cut)
             elif is_dtensor(parameter) and isinstance(given := state.get(key), Tensor):
                 state[key] = self._like(key, parameter, given, cut)
-
-    def _suffix(self, cut: Cut) -> str:
-        return "@" + ",".join(f"{start}:{stop}" for start, stop in cut.held[self.team.rank])
 
     def _like(self, key: str, parameter: Any, given: Any, cut: Cut | None) -> Tensor:
         """One of a shape that fits nothing is left for torch to report."""
@@ -74,8 +80,8 @@ class _StateHooks:
     def _quantized(self, module: Any, name: str, state: Any, key: str, cut: Cut) -> None:
         keys, own = (key, *state_keys(key)), module._parameters[name]
         for each in keys:
-            if each + self._suffix(cut) in state:
-                state[each] = state.pop(each + self._suffix(cut))
+            if each + _suffix(cut, self.team) in state:
+                state[each] = state.pop(each + _suffix(cut, self.team))
         given: Any = with_weights({each: state[each] for each in keys if each in state}).get(key)
         if type(given) in (Tensor, nn.Parameter) and vars(module).get("_takes_floats"):
             is_whole = given.dim() == own.dim() and given.shape[cut.dim] == cut.size

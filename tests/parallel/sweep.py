@@ -46,8 +46,18 @@ _SIZES = {
     "pad_token_id bos_token_id decoder_start_token_id": 1,
     "eos_token_id": 2,
     "num_kv_shared_layers": 0,
+    "max_position_embeddings n_positions max_target_positions": 64,
     "is_decoder": True,
+    "use_mamba_kernels": False,
 }
+_UNSET = [
+    "num_key_value_heads",
+    "head_dim",
+    "num_experts_per_tok",
+    "n_routed_experts",
+    "n_group",
+    "topk_group",
+]
 SIZES = {name: value for names, value in _SIZES.items() for name in names.split()}
 
 
@@ -57,8 +67,9 @@ def tiny_configs(kind):
     def shrunk(config, more):
         own = {name: value for name, value in vars(config).items() if not name.startswith("_")}
         sizes = {n: v for n, v in (SIZES | more).items() if type(own.get(n, "")) in (int, bool)}
-        if "num_key_value_heads" in own:
-            sizes["num_key_value_heads"] = (SIZES | more)["num_key_value_heads"]
+        sizes |= {name: (SIZES | more)[name] for name in _UNSET if name in own}
+        if "attention_types" in own:
+            sizes["attention_types"] = [[["global", "local"], 2]]
         parts = {n: shrunk(v, more) for n, v in own.items() if hasattr(v, "to_dict")}
         return type(config)(**sizes, **parts)
 

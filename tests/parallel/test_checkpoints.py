@@ -16,7 +16,13 @@ from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_parameters, common_folder, split
 from parallel.tiny_models import VOCABULARY, build
 from safetensors.torch import load_file
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from support import ROOT
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
@@ -146,6 +152,18 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     assert not fresh.state
 
 
+def test_a_checkpoint_of_version_1():
+    """Two ranks saved it after one step of AdamW, from zeros with gradients of one."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.ReLU(), torch.nn.Linear(3, 2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    assert load_checkpoint(ROOT / "tests/stored/checkpoint-v1", model, optimizer) == {"step": 1}
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    for parameter in model.parameters():
+        assert_close(parameter, torch.full_like(parameter, -0.5))
+        assert_close(optimizer.state[parameter]["exp_avg"], torch.full_like(parameter, 0.1))
+        assert optimizer.state[parameter]["step"] == 1
+
+
 @checks.on(4)
 def from_fsdp_to_one_process():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -236,16 +254,16 @@ def each_rank_unpacks_only_its_slices(mode):
     assert_close(ours(IDS).logits, whole(IDS).logits, rtol=0.02, atol=0.05)
 
 
-@checks.on(2)
-def quantized_slices_are_not_taken_for_copies():
-    ours, other = (split(build(TIED_LLAMA, **GROUPED), quantize="int8") for _ in range(2))
+@checks.on(2, each=[TIED_LLAMA, "mixtral"])
+def quantized_slices_are_not_taken_for_copies(name):
+    ours, other = (split(build(name, **GROUPED), quantize="int8") for _ in range(2))
     with common_folder() as folder:
-        dcp.save(ours.state_dict(), checkpoint_id=folder)
-        dcp.load(state := other.state_dict(), checkpoint_id=folder)
-    other.load_state_dict(state)
+        dcp.save(get_model_state_dict(ours), checkpoint_id=folder)
+        dcp.load(state := get_model_state_dict(other), checkpoint_id=folder)
+    set_model_state_dict(other, state)
     assert torch.equal(other(IDS).logits, ours(IDS).logits)
-    whole = inject_model(build(TIED_LLAMA, **GROUPED), quantize="int8")
-    other.load_state_dict(whole.state_dict())
+    whole = inject_model(build(name, **GROUPED), quantize="int8")
+    other.load_state_dict(get_model_state_dict(whole))
     assert_same_parameters(floats_of(other), floats_of(whole), rtol=0, atol=0)
 
 

@@ -85,7 +85,11 @@ def test_a_models_state_dict(folder, results, whole):
 
 def check_split_model(folder):
     model = torch.load(folder / f"split-{dist.get_rank()}.pt", weights_only=False)
-    assert_logits(model, load_file(folder / "results.safetensors"), "split")
+    assert_logits(model, results := load_file(folder / "results.safetensors"), "split")
+    torch.manual_seed(1)
+    fresh = opdeck.inject_model(type(model)(model.config).eval(), tp_size=2, quantize="int8")
+    fresh.load_state_dict(model.state_dict())
+    assert_logits(fresh, results, "split")
 
 
 def test_a_pickled_split_model(folder):

@@ -1,24 +1,30 @@
-"""Two ranks against the stock model on one, with one thread a rank; and the all-reduce."""
+"""Two ranks against the stock model on one, with one thread a rank; and the all-reduce.
+
+It starts its own ranks. Under torchrun it takes the launcher's two, which may be on two hosts.
+"""
 
 import argparse
 import copy
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from opdeck._optional import require
-from opdeck.accelerator import get_accelerator
+from opdeck._tensors import is_dtensor
+from opdeck.accelerator import get_accelerator, init_distributed
+from opdeck.bench.ranks import training
+from opdeck.bench.ranks.timing import device, largest, race_in_step
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import quiet_transformers
 from opdeck.testing import run_on_ranks
 
 _RANKS = 2
 _TOKENS = 20
-_MIN_ROUNDS = 5
 _PATIENCE = 24 * 3600  # in seconds: the ranks may have models to download
 # The class in transformers, and the speed-up that is the target.
 _MODELS = {
@@ -28,34 +34,63 @@ _MODELS = {
 _MESSAGES = {"3 KB": 768, "60 KB": _TOKENS * 768, "4 MB": 1 << 20}  # in fp32 values
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", choices=("inference", "training"), help="skip the other half")
+
+
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     require("transformers", "transformers")
-    accelerator = get_accelerator()
-    if accelerator.device_name() != "cpu" and accelerator.device_count() < _RANKS:
-        raise RuntimeError(f"this suite needs {_RANKS} devices, or DS_ACCELERATOR=cpu")
+    halves = [options.only] if options.only else ["inference", "training"]
+    with tempfile.TemporaryDirectory(prefix="opdeck-bench-") as folder:
+        if "training" in halves:
+            training.save_random_model(folder, options.quick)
+        job = (halves, folder, options.seconds, options.quick)
+        if "WORLD_SIZE" in os.environ:
+            init_distributed()
+            if dist.get_world_size() != _RANKS:
+                raise RuntimeError(f"this suite takes {_RANKS} ranks, not {dist.get_world_size()}")
+            yield from _measure(*job)
+            return
+        accelerator = get_accelerator()
+        if accelerator.device_name() != "cpu" and accelerator.device_count() < _RANKS:
+            raise RuntimeError(f"this suite needs {_RANKS} devices, or DS_ACCELERATOR=cpu")
+        yield from _on_ranks(_measure, _RANKS, *job)[0]
+        if "training" in halves and not options.quick:
+            one, two = (max(_on_ranks(training.peak_bytes, n, folder)) for n in (1, _RANKS))
+            figures: dict[str, float | str] = {
+                "one process, MB": one / 1e6,
+                "a rank, MB": two / 1e6,
+            }
+            yield Case("training: peak memory", {}, figures=figures)
+            yield Goal("training: a rank's share of the peak memory", two / one, 0.65, at_most=True)
+
+
+def _on_ranks(function: Callable[..., Any], ranks: int, *args: Any) -> list[Any]:
     try:
-        results = run_on_ranks(_measure, _RANKS, options.seconds, options.quick, timeout=_PATIENCE)
+        return run_on_ranks(function, ranks, *args, timeout=_PATIENCE)
     except Exception as error:
         raise RuntimeError(f"a rank failed: {error.__cause__ or error}") from None
-    yield from results[0]
 
 
-def _measure(seconds: float, quick: bool) -> list[Case | Goal]:
+def _measure(halves: list[str], folder: str, seconds: float, quick: bool) -> list[Case | Goal]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     results: list[Case | Goal] = []
-    with torch.no_grad():
-        for label in list(_MESSAGES)[: 1 if quick else None]:
-            results += _all_reduce(label, seconds)
-        for name in list(_MODELS)[: 1 if quick else None]:
-            results += _model(name, 3 * seconds)
+    if "inference" in halves:
+        with torch.no_grad():
+            for label in list(_MESSAGES)[: 1 if quick else None]:
+                results += _all_reduce(label, seconds)
+            for name in list(_MODELS)[: 1 if quick else None]:
+                results += _model(name, 3 * seconds)
+    if "training" in halves:
+        results += training.race(folder, 30 * seconds, with_peers=not quick)
     return results
 
 
 def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:
     from opdeck.ops.all_reduce import all_reduce_sum
 
-    x = torch.randn(_RANKS, _MESSAGES[label], device=_device())[dist.get_rank()]
+    x = torch.randn(_RANKS, _MESSAGES[label], device=device())[dist.get_rank()]
 
     def through_the_group() -> Tensor:
         total = x.clone()
@@ -64,7 +99,7 @@ def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:
 
     torch.testing.assert_close(all_reduce_sum(x), through_the_group())
     contenders = {OURS: lambda: all_reduce_sum(x), str(dist.get_backend()): through_the_group}
-    times = _race_in_step(contenders, seconds, repeats=20)
+    times = race_in_step(contenders, seconds, repeats=20)
     yield Case(f"all-reduce of {label}", times)
     if label == "3 KB" and x.is_cpu:
         yield Goal(f"all-reduce of {label}: µs", times[OURS] * 1e6, 50, at_most=True)
@@ -76,8 +111,8 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
 
     class_name, target = _MODELS[name]
     loader = getattr(quiet_transformers(), class_name)
-    stock = loader.from_pretrained(name, dtype=torch.float32).to(_device())
-    ids = torch.randint(5, stock.config.vocab_size, (1, _TOKENS), device=_device())
+    stock = loader.from_pretrained(name, dtype=torch.float32).to(device())
+    ids = torch.randint(5, stock.config.vocab_size, (1, _TOKENS), device=device())
     inputs = {"input_ids": ids}
     if stock.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids.flip(1)
@@ -97,8 +132,8 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
         if isinstance(module, OneDnnLinear):
             module.__class__ = nn.Linear  # type: ignore[assignment]
             contenders[f"{OURS} without oneDNN"] = lambda: twin(**inputs)
-    times = _race_in_step(contenders, seconds)
-    share = _largest(_parameters(split) / _parameters(stock))
+    times = race_in_step(contenders, seconds)
+    share = largest(_parameters(split) / _parameters(stock))
     label = name.partition("/")[2]
     figures: dict[str, float | str] = {"share of parameters": share, "logit error": error}
     yield Case(f"{label}, {_TOKENS} tokens", times, figures=figures)
@@ -106,34 +141,6 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     yield Goal(f"{label}: a rank's share of the parameters", share, 0.8, at_most=True)
 
 
-def _race_in_step(
-    contenders: Mapping[str, Callable[[], object]], seconds: float, repeats: int = 1
-) -> dict[str, float]:
-    """Like `race`, but every rank makes the same calls, and a turn lasts as long as its slowest."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while _largest(rounds < _MIN_ROUNDS or time.perf_counter() < deadline):
-        rounds += 1
-        for name, call in contenders.items():
-            call()  # brings the ranks together, and warms the caches
-            get_accelerator().synchronize()
-            began = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            get_accelerator().synchronize()
-            times[name].append(_largest(time.perf_counter() - began) / repeats)
-    return {name: statistics.median(turns) for name, turns in times.items()}
-
-
-def _largest(value: float) -> float:
-    values = torch.tensor([float(value)], device=_device())
-    dist.all_reduce(values, dist.ReduceOp.MAX)
-    return float(values)
-
-
 def _parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
-def _device() -> str:
-    return get_accelerator().current_device_name()
+    """Those that this rank holds."""
+    return sum((p.to_local() if is_dtensor(p) else p).numel() for p in model.parameters())  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""What the suite on several ranks measures."""
