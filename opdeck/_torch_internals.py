@@ -6,9 +6,9 @@ A torch upgrade that moves one is mended here alone.
 import contextlib
 import ctypes
 import importlib
-import operator
 import sys
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -173,8 +173,8 @@ def dtensor_strategies() -> tuple[Any, Any]:
     return _op_schema, DTensor._op_dispatcher.sharding_propagator.register_op_strategy
 
 
-local_tensor = operator.attrgetter("_local_tensor")  # a DTensor's, outside autograd
-dtensor_spec = operator.attrgetter("_spec")
+local_tensor = attrgetter("_local_tensor")  # a DTensor's, outside autograd
+dtensor_spec = attrgetter("_spec")
 
 
 def new_dtensor_spec(mesh: Any, placement: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:

@@ -274,6 +274,7 @@ def test_every_one_has_a_check():
             "Any",
             "Iterator",
             "Sequence",
+            "attrgetter",
             "contextlib",
             "ctypes",
             "forward_ad",

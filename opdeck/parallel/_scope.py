@@ -137,6 +137,8 @@ class Entrance(Scope):
         if outer == "forward" or (outer and dispatch_modes()):  # the second is a capture
             return self._run_pass(args, kwargs)
         arguments = by_name(getattr(type(module), self.name), args, kwargs)
+        for name in _harmless(module, self.name):
+            arguments.pop(name, None)
         about = {"the method": self.name, **self.about, "training mode": module.training}
         with turn(team, None if is_transformed() else Call(about, arguments)):
             team.end_pass()
@@ -221,6 +223,15 @@ def own_method(module: nn.Module, name: str) -> Any:
     """What is set on the module itself under that name, apart from a scope."""
     method = module.__dict__.get(name)
     return method.inner if isinstance(method, Scope) else method
+
+
+def _harmless(model: nn.Module, method: str) -> tuple[str, ...]:
+    """The arguments in which ranks may differ, since they only add to what is returned."""
+    if method == "generate":
+        return ("return_dict_in_generate", "output_scores", "output_logits")
+    feeds_labels = getattr(getattr(model, "config", None), "is_encoder_decoder", True)
+    is_only_scored = not (feeds_labels or model.training or torch.is_grad_enabled())
+    return ("return_dict", "output_hidden_states", *["labels"] * is_only_scored)
 
 
 def _is_asked(model: nn.Module, kwargs: dict[str, Any], name: str) -> bool:

@@ -52,9 +52,11 @@ def a_disagreement_is_named_on_every_rank(case):
 
 
 @checks.on(2)
-def rounding_and_a_streamer_on_one_rank_are_no_disagreement():
+def rounding_and_what_is_returned_on_one_rank_are_no_disagreement():
     ours = split(build(TIED_LLAMA))
     ours(inputs_embeds=torch.ones(1, 2, 72) + 1e-7 * dist.get_rank())
+    with torch.no_grad():
+        ours(IDS, **{"labels": IDS, "output_hidden_states": True} if dist.get_rank() else {})
     streamer = mock.Mock(spec=["put", "end"], put=lambda _: torch.rand(3))
     streamer = None if dist.get_rank() else streamer
     for options in ({}, {"cache_implementation": "static"}):

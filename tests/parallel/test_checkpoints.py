@@ -5,6 +5,7 @@ import io
 import json
 import os
 import signal
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -29,9 +30,17 @@ from torch.testing import assert_close
 
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.formats import compressed_tensors
+from opdeck.integrations.transformers import _saving_split
 from opdeck.nn import QuantizedWeight
 from opdeck.optim import FusedAdamW
-from opdeck.parallel import Split, load_checkpoint, local_slices, save_checkpoint, shard_model
+from opdeck.parallel import (
+    Split,
+    _whole,
+    load_checkpoint,
+    local_slices,
+    save_checkpoint,
+    shard_model,
+)
 from opdeck.testing import run_on_ranks
 
 checks = rank_checks.RankChecks(__name__)
@@ -205,6 +214,25 @@ def save_pretrained_writes_the_unsplit_folder(name):
             dist.barrier()
         configs = (json.loads(Path(f, "config.json").read_bytes()) for f in (folder, expected))
         assert next(configs) == next(configs)
+
+
+@checks.on(2)
+def no_rank_holds_the_whole_model_while_it_saves():
+    ours, stock = split(build(TIED_LLAMA, num_hidden_layers=16)), _whole.whole
+    gathered, peaks = weakref.WeakSet(), []
+
+    def watched(tensor):
+        gathered.add((found := stock(tensor)).untyped_storage())
+        peaks.append(sum(storage.nbytes() for storage in gathered))
+        return found
+
+    with (
+        common_folder() as folder,
+        mock.patch.object(_whole, "whole", watched),
+        mock.patch.object(_saving_split, "_LEAST_BYTES", 0),
+    ):
+        ours.save_pretrained(folder)
+    assert 0 < max(peaks) < 0.25 * 4 * ours.num_parameters()
 
 
 @checks.on(2)

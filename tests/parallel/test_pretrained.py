@@ -38,7 +38,8 @@ def compare(model, answer, policy=None):
         logits, found = answer(model)
     assert found == text
     assert (logits - expected).abs().max() < 1e-3
-    assert model.num_parameters() / size < 0.6 if ranks > 1 else model.num_parameters() == size
+    assert model.num_parameters() == size
+    assert ranks == 1 or sum(p.to_local().numel() for p in model.parameters()) < 0.6 * size
     return text
 
 
@@ -91,7 +92,8 @@ test_on_ranks = checks.as_test()
 
 
 def test_the_benchmark_runs():
-    results = parallel.run(argparse.Namespace(seconds=0.01, quick=True))
-    reduction, model = (result for result in results if isinstance(result, Case))
+    results = parallel.run(argparse.Namespace(seconds=0.01, quick=True, only=None))
+    reduction, model, training = (result for result in results if isinstance(result, Case))
     assert set(reduction.seconds) == {"opdeck", "gloo"} and model.speedup > 0
     assert model.figures["share of parameters"] < 0.8
+    assert set(training.seconds) == {"opdeck", "stock"}
