@@ -30,7 +30,6 @@ from torch.testing import assert_close
 
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.formats import compressed_tensors
-from opdeck.integrations.transformers import _saving_split
 from opdeck.nn import QuantizedWeight
 from opdeck.optim import FusedAdamW
 from opdeck.parallel import (
@@ -229,7 +228,7 @@ def no_rank_holds_the_whole_model_while_it_saves():
     with (
         common_folder() as folder,
         mock.patch.object(_whole, "whole", watched),
-        mock.patch.object(_saving_split, "_LEAST_BYTES", 0),
+        mock.patch("opdeck.integrations.transformers._saving_split._LEAST_BYTES", 0),
     ):
         ours.save_pretrained(folder)
     assert 0 < max(peaks) < 0.25 * 4 * ours.num_parameters()
