@@ -63,9 +63,11 @@ def race(folder: str, seconds: float, *, with_peers: bool) -> Iterator[Case | Go
             raise RuntimeError(
                 f"{name}'s losses are {found}, and the stock model's {losses[_STOCK]}"
             )
-    contenders = {name: lambda step=step: step(_tokens(folder)) for name, step in steps.items()}
     if dist.get_rank():
-        contenders[_STOCK] = lambda: _tokens(folder)  # type: ignore[assignment]
+        steps[_STOCK] = torch.clone  # it only waits
+    contenders = {
+        name: functools.partial(_on_new_tokens, step, folder) for name, step in steps.items()
+    }
     times = race_in_step(contenders, seconds)
     yield Case(f"training step, {_TOKENS} tokens", times)
     for name in steps:
@@ -85,6 +87,10 @@ def peak_bytes(folder: str) -> int:
         return get_accelerator().max_memory_allocated()
     status = Path("/proc/self/status").read_text()  # getrusage would count the parent's peak
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def _on_new_tokens(step: Step, folder: str) -> None:
+    step(_tokens(folder))
 
 
 def _tokens(folder: str) -> Tensor:

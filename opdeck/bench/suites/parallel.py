@@ -143,4 +143,5 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
 
 def _parameters(model: nn.Module) -> int:
     """Those that this rank holds."""
-    return sum((p.to_local() if is_dtensor(p) else p).numel() for p in model.parameters())  # type: ignore[attr-defined]
+    parameters: Any = model.parameters()
+    return sum((p.to_local() if is_dtensor(p) else p).numel() for p in parameters)

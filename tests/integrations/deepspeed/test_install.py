@@ -59,7 +59,9 @@ def test_unsupported_and_missing_versions(tmp_path):
     "statement", ["import deepspeed", "from deepspeed", "opdeck.integrations.deepspeed"]
 )
 def test_the_rest_of_opdeck_does_not_use_the_adapter(statement):
-    sources = (path for path in (ROOT / "opdeck").rglob("*.py") if "integrations" not in path.parts)
+    clients = {"integrations", "bench", "cli"}  # the second races DeepSpeed, the third launches it
+    package = ROOT / "opdeck"
+    sources = (p for p in package.rglob("*.py") if p.relative_to(package).parts[0] not in clients)
     hook = ROOT / "opdeck" / "__init__.py"  # it waits until something else imports DeepSpeed
     users = [path for path in sources if statement in path.read_text()]
     assert users == [hook] * statement.startswith("opdeck")
