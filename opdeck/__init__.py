@@ -9,6 +9,7 @@ from opdeck.accelerator import get_accelerator, init_distributed, set_accelerato
 
 if TYPE_CHECKING:
     from opdeck import integrations as integrations
+    from opdeck import io as io
     from opdeck import nn as nn
     from opdeck import ops as ops
     from opdeck import optim as optim
@@ -28,7 +29,17 @@ __all__ = [
 ]
 
 # Everything past the accelerator is imported on first use, to keep `import opdeck` cheap.
-_SUBPACKAGES = ("backends", "inject", "integrations", "nn", "ops", "optim", "parallel", "testing")
+_SUBPACKAGES = (
+    "backends",
+    "inject",
+    "integrations",
+    "io",
+    "nn",
+    "ops",
+    "optim",
+    "parallel",
+    "testing",
+)
 
 
 def __getattr__(name: str) -> Any:

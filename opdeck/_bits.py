@@ -30,14 +30,33 @@ def floats_in(data: Tensor, dtype: torch.dtype) -> Tensor:
     magnitude = top & 127
     for byte in reversed(lower):
         magnitude = magnitude << 8 | byte
-    exponent, fraction = magnitude >> digits, magnitude & (2**digits - 1)
-    mantissa = fraction.float() * info.eps + (exponent > 0)
-    power = exponent.clamp(1, 2 * bias) - bias
-    # torch's pow and exp2 need not be exact.
-    distance, one = power.abs(), torch.ones_like(power)
-    factor = (one << (distance >> 3)).float().square().square().square() * (one << (distance & 7))
-    values = torch.where(power < 0, mantissa / factor, mantissa * factor)
+    values = from_magnitude(magnitude, digits, bias)
+    return torch.where(top > 127, -values, values)
+
+
+def from_magnitude(bits: Tensor, digits: int = 23, bias: int = 127) -> Tensor:
+    """The fp32 values of IEEE floats with no sign, given as int32."""
+    exponent, fraction = bits >> digits, bits & (2**digits - 1)
+    mantissa = fraction.float() * 2.0**-digits + (exponent > 0)
+    values = times_power_of_two(mantissa, exponent.clamp(1, 2 * bias) - bias)
     is_special = exponent > 2 * bias
     values = values.masked_fill(is_special, torch.inf)
-    values = values.masked_fill(is_special & (fraction > 0), torch.nan)
-    return torch.where(top > 127, -values, values)
+    return values.masked_fill(is_special & (fraction > 0), torch.nan)
+
+
+def magnitude_of(values: Tensor) -> Tensor:
+    """The bits of fp32 values without their signs, as int32. Every NaN gives the usual one."""
+    size = values.abs()
+    mantissa, exponent = torch.frexp(size.nan_to_num(1.0, 1.0))
+    normal = ((exponent + 125) << 23) + (mantissa * 2**24).int()
+    is_subnormal = size < 2.0**-126
+    subnormal = (size.masked_fill(~is_subnormal, 0) * 2.0**100 * 2.0**49).int()
+    bits = torch.where(is_subnormal, subnormal, normal)
+    return bits.masked_fill(size.isinf(), 0x7F800000).masked_fill(size.isnan(), 0x7FC00000)
+
+
+def times_power_of_two(values: Tensor, power: Tensor) -> Tensor:
+    """For int32 powers from -127 to 127. torch's pow and exp2 need not be exact."""
+    distance, one = power.abs(), torch.ones_like(power)
+    factor = (one << (distance >> 3)).float().square().square().square() * (one << (distance & 7))
+    return torch.where(power < 0, values / factor, values * factor)

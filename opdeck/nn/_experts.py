@@ -18,8 +18,6 @@ class QuantizedExperts(QuantizedModule):
     _float_class: Any
     _takes_floats = True
     act_fn: Any
-    gate_up_proj_packed = up_proj_packed = down_proj_packed = None  # like `format`
-    gate_up_proj_format = up_proj_format = down_proj_format = None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         up, down = self._matrices

@@ -23,7 +23,6 @@ class QuantizedModule(nn.Module):
     # Where injection chose the scheme, a state dict may come from a release that chose another,
     # or that left the module in float.
     _takes_stored_scheme = _takes_floats = False
-    format = None  # torch.distributed.checkpoint looks each key of a state dict up as an attribute
 
     def register_parameter(self, name: str, param: Any) -> None:
         own = self._parameters.get(name) if name in self._matrices else None
@@ -55,6 +54,8 @@ class QuantizedModule(nn.Module):
             if weight.packing == "tiles" and not weight._layout.is_wide(weight._packed):
                 del destination[prefix + name]
                 packed, format = state_keys(prefix + name)
+                # torch.distributed.checkpoint looks each key up as an attribute.
+                vars(self).update(dict.fromkeys(state_keys(name)))
                 destination[packed] = weight._packed if keep_vars else weight._packed.detach()
                 destination[format] = torch.tensor([FORMAT_VERSION, *weight._layout], device="cpu")
 

@@ -68,7 +68,7 @@ def _discover() -> tuple[dict[str, type[OpBuilder]], dict[str, str]]:
 
 def _sources() -> Iterator[tuple[str, Callable[[], Any]]]:
     for folder in pkgutil.iter_modules(importlib.import_module(_OPS).__path__):
-        if folder.ispkg:
+        if folder.ispkg and not folder.name.startswith("_"):
             yield folder.name, functools.partial(importlib.import_module, f"{_OPS}.{folder.name}")
     for point in entry_points(group=_OPS):
         yield point.name, point.load

@@ -4,12 +4,14 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from . import _optimizers as optimizers  # noqa: F401 (for opdeck.optim)
+
 __all__: list[str] = []
 
 
 def _export_every_op() -> None:
     for folder in pkgutil.iter_modules(__path__):
-        if folder.ispkg:
+        if folder.ispkg and not folder.name.startswith("_"):
             op = importlib.import_module(f"{__name__}.{folder.name}")
             for name in getattr(op, "__all__", ()):
                 globals()[name] = getattr(op, name)

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from opdeck._tensors import FLOAT_TYPES, on_huge_pages
 from opdeck.op_builder import target_for
-from opdeck.ops.adam import reference
+from opdeck.ops import optimizers
 
-from . import _state
-from ._state import Group, State
+from ._state import COMPENSATED, STATE_BITS, Group, Layout, State
 from ._views import Lists
 
 _FEWEST_TENSORS = 8
@@ -26,18 +25,19 @@ _LARGEST_MEAN_SIZE = 1 << 16  # past this, the arithmetic hides the cost of hand
 
 class Pack:
     def __init__(
-        self, states: Mapping[Tensor, State], group: Group, params: list[Tensor], columns: Lists
+        self, layout: Layout, states: Any, group: Group, params: list[Tensor], columns: Lists
     ) -> None:
-        """Copy `columns`, the operator's five lists of state, and put views into `states`."""
-        rows = [row for row in columns[:3] if row]
-        moments = on_huge_pages(params[0].new_empty(len(rows), sum(map(Tensor.numel, params))))
+        """Copy `columns`, the operator's lists of state, and put views into `states`."""
+        rows = [row for row in columns[:-3] if row]
+        moments = on_huge_pages(rows[0][0].new_empty(len(rows), sum(map(Tensor.numel, params))))
         torch.cat([t.detach().flatten() for row in rows for t in row], out=moments.view(-1))
-        self.tensors = moments, torch.stack([step.reshape(()) for step in columns[-1]])
+        offsets = torch.cat(columns[-2]) if columns[-2] else None
+        steps = torch.stack([step.reshape(()) for step in columns[-1]])
+        self.tensors = (moments, steps) if offsets is None else (moments, offsets, steps)
         # Detached, so that each view counts its own versions.
-        self.columns = [
-            [view.detach() for view in views] for views in reference.unpack(params, *self.tensors)
-        ]
-        for key, views in zip(_state.KEYS, self.columns, strict=True):
+        unpacked = optimizers.unpack(layout.rule, params, moments, offsets, steps)
+        self.columns = [[view.detach() for view in views] for views in unpacked]
+        for key, views in zip(layout.all_keys(group), self.columns, strict=True):
             for param, view in zip(params, views, strict=False):
                 states[param][key] = view
         self._params = params
@@ -57,38 +57,39 @@ class Pack:
             addresses = list(map(Tensor.data_ptr, values))
         except (TypeError, RuntimeError):  # no state, or a value that is not a dense tensor
             return None
-        return group["amsgrad"], group.get(_state.COMPENSATED), addresses
+        return *map(group.get, ("amsgrad", COMPENSATED, STATE_BITS)), addresses
 
 
-def pack(states: Mapping[Tensor, State], group: Group) -> Pack | None:
+def pack(layout: Layout, states: Mapping[Tensor, State], group: Group) -> Pack | None:
     """Move the group's state into a pack if that pays. Nobody else may hold the state yet."""
     params = [param for param in group["params"] if states.get(param)]
     if not _pays(params):
         return None
-    keys = set(_state.keys_for(params[0], group))
+    keys = set(layout.keys_for(params[0], group))
     if any(states[param].keys() != keys for param in params):
         return None
-    columns = _state.columns(states, params, group, {})
-    if columns[3] or not all(_fits(column, params) for column in columns[:3] if column):
+    columns = layout.columns(states, params, group, {})
+    dtype = torch.uint8 if columns[-2] else params[0].dtype
+    if columns[-3] or not all(_fits(column, params, dtype) for column in columns[:-3] if column):
         return None
-    return Pack(states, group, params, columns)
+    return Pack(layout, states, group, params, columns)
 
 
 def _pays(params: list[Tensor]) -> bool:
     return (
         len(set(params)) == len(params) >= _FEWEST_TENSORS
         and params[0].dtype in FLOAT_TYPES
-        and _fits(params, params)
+        and _fits(params, params, params[0].dtype)
         and "cpp" in target_for("cpu").technologies  # no other kernel takes a pack
         and sum(param.numel() for param in params) <= _LARGEST_MEAN_SIZE * len(params)
     )
 
 
-def _fits(tensors: list[Tensor], params: list[Tensor]) -> bool:
+def _fits(tensors: list[Tensor], params: list[Tensor], dtype: torch.dtype) -> bool:
     return all(
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.is_cpu
         and tensor.is_contiguous()
-        and (tensor.dtype, tensor.shape) == (params[0].dtype, param.shape)
+        and (tensor.dtype, tensor.shape) == (dtype, param.shape)
         for tensor, param in zip(tensors, params, strict=True)
     )

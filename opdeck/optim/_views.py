@@ -7,6 +7,9 @@ from torch import Tensor
 
 from opdeck._tensors import is_dtensor
 from opdeck._torch_internals import local_tensor
+from opdeck.ops.all_reduce import all_reduce_sum
+
+from ._codes import own_offsets
 
 Lists = list[list[Tensor]]
 
@@ -23,12 +26,13 @@ def plain_tensors(lists: Lists) -> Lists:
 def _unwrapped(lists: Lists) -> Lists:
     first = lists[0][0]
     if is_dtensor(first):
-        params, grads, *states, steps = lists
+        params, grads, *states, offsets, steps = lists
         shards = [list(map(_shard_of_state, tensors, params)) for tensors in (params, *states)]
-        lists = [shards[0], list(map(_shard_of_grad, grads, params)), *shards[1:], steps]
+        lists = [shards[0], list(map(_shard_of_grad, grads, params)), *shards[1:]]
+        lists += [list(map(own_offsets, offsets, params)), steps]
     if first.is_complex():
-        *values, steps = lists
-        lists = [*([torch.view_as_real(t.resolve_conj()) for t in ts] for ts in values), steps]
+        real = ([torch.view_as_real(t.resolve_conj()) for t in ts] for ts in lists[:-2])
+        lists = [*real, *lists[-2:]]
     return lists
 
 
@@ -41,6 +45,17 @@ def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
     for param, grad in zip(lists[0], lists[1], strict=True):
         if grad.is_conj() or (is_dtensor(grad) and not _placed_alike(grad, param)):
             _local(grad).div_(grad_scale)
+
+
+def add_shards(params: list[Any], squares: Tensor) -> None:
+    """Makes each row of squared norms that of the whole DTensor."""
+    by_group: dict[Any, list[int]] = {}
+    for index, param in enumerate(params):
+        for dim, placement in enumerate(param.placements):
+            if not placement.is_replicate():
+                by_group.setdefault(param.device_mesh.get_group(dim), []).append(index)
+    for group, rows in by_group.items():
+        squares[rows] = all_reduce_sum(squares[rows], group)
 
 
 def _local(tensor: Any) -> Tensor:

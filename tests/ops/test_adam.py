@@ -131,6 +131,7 @@ def test_values_past_two_to_the_31():
 
 def test_the_benchmark_runs():
     results = list(suite.run(argparse.Namespace(quick=True, seconds=0.01)))
-    assert [type(result).__name__ for result in results] == ["Case", "Goal", "Case"]
+    kinds = [type(result).__name__ for result in results]
+    assert kinds == ["Case", "Goal", "Goal", "Case", "Case", "Goal"]
     assert results[0].figures["kernel"].startswith("cpp")
     assert results[1].measured == results[0].speedup > 0

@@ -43,7 +43,7 @@ def train(*optimizers, steps=5, after=(), skip=lambda step, index: False):
 def test_signature_and_defaults_are_torchs(fused, plain):
     ours, theirs = (inspect.signature(cls).parameters.values() for cls in (fused, plain))
     described = [[(p.name, p.kind, p.default) for p in each] for each in (ours, theirs)]
-    assert described[0][:-1] == described[1]
+    assert described[0][:-2] == described[1]
     optimizer = fused(twins(FEW)[0])
     assert optimizer.defaults == plain(twins(FEW)[0]).defaults
     assert isinstance(optimizer, plain)

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import Output, check_rows, require
+from opdeck.op_builder.checks import Output, check_floats, check_rows, check_shape, require
 from opdeck.op_builder.sharding import along_rows
 
 from . import reference
 
-__all__ = ["ActivationBuilder", "gated_silu", "gelu"]
+__all__ = ["ActivationBuilder", "bias_activation", "gated_silu", "gelu"]
 
 
 def _halved(x: Tensor) -> Output:
@@ -22,6 +22,19 @@ def _alike(x: Tensor) -> Output:
     return Output(x.shape, x.dtype)
 
 
+def _activated(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Output:
+    check_rows(x, "x")
+    check_floats(bias, "bias")
+    check_shape(bias, x.shape[-1:], "bias")
+    require(0 <= kind < len(reference.KINDS), "there is no activation number ", kind)
+    return _halved(x) if gated else _alike(x)
+
+
+_bias_activation = Operator(
+    "bias_activation(Tensor x, Tensor? bias, int kind, bool gated) -> Tensor",
+    outputs=_activated,
+    reference=reference.bias_activation,
+)
 _gelu = Operator(
     "gelu(Tensor x) -> Tensor",
     outputs=_alike,
@@ -42,7 +55,22 @@ _gated_silu = Operator(
 class ActivationBuilder(OpBuilder):
     NAME = "activation"
     sources = ("kernel.cpp",)
-    operators = (_gated_silu, _gelu)
+    operators = (_bias_activation, _gated_silu, _gelu)
+
+
+def bias_activation(
+    x: Tensor, bias: Tensor | None = None, activation: str = "gelu", *, gated: bool = False
+) -> Tensor:
+    """`activation(x + bias)` in one pass: "identity", "relu", "gelu", "gelu_tanh" or "silu".
+
+    With `gated`, the first half of the last dimension times the activation of the second, as in
+    diffusers' GEGLU.
+    """
+    names = reference.KINDS
+    require(
+        activation in names, "activation must be one of ", ", ".join(names), ", not ", activation
+    )
+    return _bias_activation(x, bias, names.index(activation), gated)
 
 
 def gated_silu(x: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ namespace opdeck::activation {
 namespace {
 
 // formula(values, at) turns a row's values into its `n` results. at(v, by) loads those `by` on.
+// `bias` is added to all that is loaded, and the values start `first` into the row.
 template <class Formula>
-Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Formula formula) {
+Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Formula formula,
+                const float* bias = nullptr, int64_t first = 0) {
   Tensor output = empty(with_last(input.sizes(), n), input.scalar_type());
   with_float_type(input.scalar_type(), [&]<class T>(T) {
     const T* xs = x.data<T>();
@@ -16,9 +18,11 @@ Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Formula formula) 
       for (int64_t row = begin; row < end; ++row) {
         for_several_vectors(n, [&](int64_t i, auto values, auto count) OPDECK_LAMBDA {
           const auto at = [&](int v, int64_t by) OPDECK_LAMBDA {
-            return load(xs + row * stride + i + v * kLanes + by, count);
+            const int64_t column = i + v * kLanes + by;
+            const Floats value = load(xs + row * stride + column, count);
+            return bias ? value + load(bias + column, count) : value;
           };
-          OPDECK_EACH(v, int(values.size())) values[v] = at(v, 0);
+          OPDECK_EACH(v, int(values.size())) values[v] = at(v, first);
           formula(values, at);
           OPDECK_EACH(v, int(values.size())) store(ys + row * n + i + v * kLanes, values[v], count);
         });
@@ -28,40 +32,81 @@ Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Formula formula) 
   return output;
 }
 
+// Multiplies each value by the logistic function of argument(value).
+template <class Values, class Argument>
+OPDECK_INLINE void times_sigmoid(Values& values, Argument argument) {
+  auto powers = values;
+  OPDECK_EACH(v, int(values.size())) powers[v] = -argument(values[v]);
+  powers = exp(powers);
+  OPDECK_EACH(v, int(values.size())) values[v] /= 1 + powers[v];
+}
+
+template <class Values>
+OPDECK_INLINE void apply_silu(Values& values) {
+  times_sigmoid(values, [](Floats x) OPDECK_LAMBDA { return x; });
+}
+
+// gelu(x) = max(x, 0) - |x| P(-|x|). The polynomial is a weighted minimax fit of log P on [-6, 0].
+template <class Values>
+OPDECK_INLINE void apply_gelu(Values& values) {
+  auto sizes = values;
+  OPDECK_EACH(v, int(values.size())) sizes[v] = min(splat(6), abs(values[v]));
+  const auto tails = exp_in_range(polynomial(
+      sizes, 1.96418622e-05f,
+      {-0.000503949276f, 0.00550361949f, -0.0368690169f, -0.318112422f, -0.797913506f,
+       -0.693146388f}));
+  OPDECK_EACH(v, int(values.size())) {
+    values[v] = max(Floats{}, values[v]) - (sizes[v] < 6 ? sizes[v] * tails[v] : Floats{});
+  }
+}
+
 Tensor gated_silu(Tensor input) {
   check_floats(input, "x");
   const Rows x(input, "x");
   OPDECK_CHECK(x.width % 2 == 0, "x must end in an even size, not ", describe(input.sizes()));
   const int64_t n = x.width / 2;
   return map_rows(input, x, n, [n](auto& gates, auto at) OPDECK_LAMBDA {
-    auto powers = gates;
-    OPDECK_EACH(v, int(gates.size())) powers[v] = -gates[v];
-    powers = exp(powers);
-    OPDECK_EACH(v, int(gates.size())) gates[v] = gates[v] / (1 + powers[v]) * at(v, n);
+    apply_silu(gates);
+    OPDECK_EACH(v, int(gates.size())) gates[v] *= at(v, n);
   });
 }
 
-// gelu(x) = max(x, 0) - |x| P(-|x|). The polynomial is a weighted minimax fit of log P on [-6, 0].
 Tensor gelu(Tensor input) {
   check_floats(input, "x");
   const Rows x(input, "x");
-  return map_rows(input, x, x.width, [](auto& values, auto) OPDECK_LAMBDA {
-    auto sizes = values;
-    OPDECK_EACH(v, int(values.size())) sizes[v] = min(splat(6), abs(values[v]));
-    const auto tails = exp_in_range(polynomial(
-        sizes, 1.96418622e-05f,
-        {-0.000503949276f, 0.00550361949f, -0.0368690169f, -0.318112422f, -0.797913506f,
-         -0.693146388f}));
-    OPDECK_EACH(v, int(values.size())) {
-      values[v] = max(Floats{}, values[v]) - (sizes[v] < 6 ? sizes[v] * tails[v] : Floats{});
+  return map_rows(input, x, x.width, [](auto& values, auto) OPDECK_LAMBDA { apply_gelu(values); });
+}
+
+enum Kind { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kKinds };
+
+Tensor bias_activation(Tensor input, OptionalTensor bias, int64_t kind, bool gated) {
+  check_floats(input, "x");
+  const Rows x(input, "x");
+  if (bias) {
+    check_floats(*bias, "bias");
+    check_shape(*bias, Shape(x.width), "bias");
+  }
+  OPDECK_CHECK(0 <= kind && kind < kKinds, "there is no activation number ", kind);
+  OPDECK_CHECK(!gated || x.width % 2 == 0, "x must end in an even size, not ", describe(input.sizes()));
+  if (bias) bias = contiguous(*bias, Dtype::Float);
+  const int64_t n = gated ? x.width / 2 : x.width;
+  const auto formula = [kind, gated](auto& values, auto at) OPDECK_LAMBDA {
+    if (kind == kRelu) OPDECK_EACH(v, int(values.size())) values[v] = max(Floats{}, values[v]);
+    if (kind == kGelu) apply_gelu(values);
+    if (kind == kSilu) apply_silu(values);
+    if (kind == kGeluTanh) {  // (1 + tanh(u)) / 2 is the logistic function of 2u
+      times_sigmoid(values, [](Floats x) OPDECK_LAMBDA { return x * (1.59576912f + 0.0713548163f * x * x); });
     }
-  });
+    if (gated) OPDECK_EACH(v, int(values.size())) values[v] *= at(v, 0);
+  };
+  return map_rows(input, x, n, formula, data<float>(bias), x.width - n);
 }
 
 }  // namespace
 }  // namespace opdeck::activation
 
 OPDECK_KERNELS(m) {
+  m.impl("bias_activation", TORCH_BOX(&opdeck::activation::bias_activation));
   m.impl("gated_silu", TORCH_BOX(&opdeck::activation::gated_silu));
   m.impl("gelu", TORCH_BOX(&opdeck::activation::gelu));
 }

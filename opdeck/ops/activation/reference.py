@@ -1,14 +1,28 @@
 """The activations in plain torch."""
 
+from functools import partial
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+KINDS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
+_FUNCTIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
+
+
+def bias_activation(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide, half = wide if bias is None else wide + bias, x.shape[-1] // 2
+    function: Any = _FUNCTIONS[kind]
+    return (wide[..., :half] * function(wide[..., half:]) if gated else function(wide)).to(x.dtype)
 
 
 def gelu(x: Tensor) -> Tensor:
-    return torch.nn.functional.gelu(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+    return F.gelu(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
 
 
 def gated_silu(x: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     half = x.shape[-1] // 2
-    return (torch.nn.functional.silu(wide[..., :half]) * wide[..., half:]).to(x.dtype)
+    return (F.silu(wide[..., :half]) * wide[..., half:]).to(x.dtype)

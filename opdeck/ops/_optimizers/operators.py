@@ -1,0 +1,151 @@
+"""A rule's four operators and their checks. reference.py states the contract."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder import Operator
+from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
+
+from . import blocks, reference
+from .on_lists import OnLists
+from .rule import Call, Rule
+
+_TYPES = {float: "float", bool: "bool", int: "int", Tensor: "Tensor(z!)"}
+
+
+class Operators:
+    """`lists` and `packed` are indexed by whether the moments have 8 bits.
+
+    The packed ones take all the state as two or three tensors: on a CPU, handing a small one over
+    costs as much as updating it.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        settings = (
+            f"{_TYPES[kind]} {name}" for name, kind in rule.settings.__annotations__.items()
+        )
+        options = ", ".join(
+            [
+                "Tensor? lr_scale, Tensor? grad_scale, Tensor? found_inf",
+                *settings,
+                "bool unscale_grads",
+            ]
+        )
+        self.lists: list[OnLists] = []
+        self.packed: list[Operator] = []
+        for has_offsets, name in ((False, f"{rule.name}_"), (True, f"{rule.name}_8bit_")):
+            names = [n for n in rule.list_names if has_offsets or n != "offsets"]
+            lists = (f"Tensor({chr(97 + at)}!)[] {n}" for at, n in enumerate(names))
+            on_lists = OnLists(
+                f"{name}({', '.join(lists)}, {options}) -> ()",
+                outputs=partial(
+                    self._on_lists, partial(_check, has_offsets=has_offsets), has_offsets
+                ),
+                reference=partial(self._on_lists, reference.take_step, has_offsets),
+            )
+            state = f"Tensor(c!) moments, {'Tensor(e!) offsets, ' * has_offsets}Tensor(d!) steps"
+            packed = Operator(
+                f"packed_{name}(Tensor(a!)[] params, Tensor(b!)[] grads, {state}, {options}) -> ()",
+                outputs=partial(self._on_pack, _check_packed, has_offsets),
+                reference=partial(self._on_pack, _take_packed_step, has_offsets),
+                host_only=True,
+            )
+            self.lists.append(on_lists)
+            self.packed.append(packed)
+
+    def __iter__(self) -> Iterator[Operator]:
+        return iter((*self.lists, *self.packed))
+
+    def _on_lists(self, function: Callable[..., None], has_offsets: bool, *args: Any) -> None:
+        function(self.rule, self.rule.parsed(args, has_offsets=has_offsets))
+
+    def _on_pack(self, function: Callable[..., None], has_offsets: bool, *args: Any) -> None:
+        params, grads, moments, *rest = args
+        offsets, steps, *rest = rest if has_offsets else (None, *rest)
+        call = Call(params, grads, (), (), (), (), *self.rule.options(rest))
+        function(self.rule, call, moments, offsets, steps)
+
+
+def _take_packed_step(rule: Rule, call: Call, *state: Any) -> None:
+    *moments, _, offsets, steps = reference.unpack(rule, call.params, *state)
+    reference.take_step(rule, call._replace(moments=moments, offsets=offsets, steps=steps))
+
+
+def _check_packed(rule: Rule, call: Call, moments: Tensor, offsets: Any, steps: Tensor) -> None:
+    params = call.params
+    _check_lists(rule, call, {"params": params, "grads": call.grads}, has_offsets=False)
+    if offsets is None:
+        check_floats(moments, "moments")
+    else:
+        check_dtype(moments, torch.uint8, "moments")
+        _check_offsets(rule, offsets, sum(blocks.count(p.numel()) for p in params), "offsets")
+    check_dtype(steps, torch.float32, "steps")
+    check_shape(steps, (len(params),), "steps")
+    for param in params if moments.dtype not in (torch.float32, torch.uint8) else ():
+        check_dtype(moments, param.dtype, "moments")
+    rows = len(rule.moments)
+    rows -= rule.moments[-1].is_optional and moments.shape[:1] != (rows,)
+    check_shape(moments, (rows, sum(param.numel() for param in params)), "moments")
+    require(
+        moments.is_contiguous() and steps.is_contiguous(), "moments and steps must be contiguous"
+    )
+
+
+def _check(rule: Rule, call: Call, has_offsets: bool) -> None:
+    optional = {"compensations", *(f"{m.key}s" for m in rule.moments if m.is_optional)}
+    optional |= set() if has_offsets else {"offsets"}
+    given = zip(rule.list_names, call.lists, strict=True)
+    lists = {name: tensors for name, tensors in given if tensors or name not in optional}
+    _check_lists(rule, call, lists, has_offsets=has_offsets)
+
+
+def _check_lists(rule: Rule, call: Call, lists: dict[str, Any], *, has_offsets: bool) -> None:
+    for name in ("lr_scale", "grad_scale", "found_inf"):
+        _check_one_value(getattr(call, name), name)
+    count = len(call.params)
+    for name, tensors in lists.items():
+        require(len(tensors) == count, name, " has ", len(tensors), " tensors, not ", count)
+    if rule.direction:
+        squares, passes = call.settings.squares, call.settings.passes
+        check_dtype(None if squares.dtype is torch.float64 else squares, torch.float32, "squares")
+        check_shape(squares, (count, 2), "squares")
+        require(squares.is_contiguous(), "squares must be contiguous")
+        require(1 <= passes <= 3, "passes must be 1, 2 or 3, not ", passes)
+    for i, param in enumerate(call.params):
+        for name, tensors in lists.items():
+            tensor, label = tensors[i], f"{name}[{i}]"
+            if name == "steps":
+                _check_one_value(tensor, label)
+            elif name == "offsets":
+                _check_offsets(rule, tensor, blocks.count(param.numel()), label)
+            else:
+                is_moment = name not in ("params", "grads", "compensations")
+                if is_moment and has_offsets:
+                    check_dtype(tensor, torch.uint8, label)
+                else:
+                    check_floats(tensor, label)
+                    wide = is_moment and call.moments[0][i].dtype is torch.float32
+                    if name not in ("params", "grads"):
+                        check_dtype(tensor, torch.float32 if wide else param.dtype, label)
+                check_shape(tensor, param.shape, label)
+                if (name != "grads" or call.unscale_grads) and not tensor.is_contiguous():
+                    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+                    expanded = any(size > 1 and stride == 0 for size, stride in pairs)
+                    require(not expanded, label, " is expanded, so it cannot be written in place")
+
+
+def _check_offsets(rule: Rule, offsets: Tensor, count: int, name: str) -> None:
+    check_dtype(offsets, torch.int16, name)
+    check_shape(offsets, (count, len(rule.moments)), name)
+    require(offsets.is_contiguous(), name, " must be contiguous")
+
+
+def _check_one_value(tensor: Tensor | None, name: str) -> None:
+    if tensor is not None:
+        check_dtype(None if tensor.dtype is torch.float64 else tensor, torch.float32, name)
+        require(tensor.numel() == 1, name, " must hold one value, not ", tensor.numel())

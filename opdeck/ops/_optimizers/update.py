@@ -1,0 +1,121 @@
+"""One call of a rule's operators, for callers that check several before they run one."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from opdeck._torch_internals import below_autograd
+from opdeck.op_builder.checks import require
+
+from .operators import Operators
+from .reference import trust_ratios
+from .rule import FIRST_PASS, SECOND_PASS
+
+
+class Update:
+    """`lists` go by the rule's `list_names`, and `settings` by its settings' fields.
+
+    `packed` has the tensors of which all the state in `lists` is a view, if it is. `add_shards`
+    adds the other ranks' squared norms to this rank's, for a rule that needs them.
+    """
+
+    def __init__(
+        self,
+        operators: Operators,
+        lists: Sequence[Sequence[Tensor]],
+        settings: dict[str, Any],
+        *,
+        grad_scale: Tensor | None,
+        found_inf: Tensor | None,
+        unscale_grads: bool = False,
+        packed: tuple[Tensor, ...] | None = None,
+        add_shards: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        self.lists, self._packed, self._add_shards = lists, packed, add_shards
+        params, rule, has_offsets = lists[0], operators.rule, bool(lists[-2])
+        self._on_lists, self._on_pack = operators.lists[has_offsets], operators.packed[has_offsets]
+        self._given = lists if has_offsets else (*lists[:-2], lists[-1])
+        self.device = device = params[0].device if params else torch.device("cpu")
+        lr, lr_scale = settings["lr"], None
+        if isinstance(lr, Tensor) and (lr.device == device or not lr.is_cpu):
+            lr, lr_scale = 1.0, lr  # read by the kernel: no wait, and a graph sees it change
+        self.scalars = [_as_scalar(t, device) for t in (lr_scale, grad_scale, found_inf)]
+        self.unscale_grads = unscale_grads and grad_scale is not None
+        kinds, given = rule.settings.__annotations__, {**settings, "lr": lr}
+        self._settings = {
+            name: _checked(name, given[name], kinds[name]) for name in kinds if name in given
+        }
+        if rule.direction:
+            squares = torch.zeros(len(params), 2, dtype=torch.float32, device=device)
+            self._settings |= {"squares": squares, "passes": FIRST_PASS | SECOND_PASS}
+
+    def check(self) -> None:
+        """Raise whatever `run` would, and change nothing."""
+        if self.device.type == "cpu":
+            # The kernel's own checks, stopped by `found_inf`, are much quicker than Python's.
+            self._call([*self.scalars[:2], torch.ones((), dtype=torch.float32, device="cpu")])
+        else:
+            self._on_lists.check(*self._given, *self._options(self.scalars))
+
+    def run(self) -> None:
+        if self._add_shards is None:
+            self._call(self.scalars)
+        else:
+            self._call(self.scalars, passes=FIRST_PASS)
+            self._add_shards(self._settings["squares"])
+            self._call(self.scalars, passes=SECOND_PASS)
+        if torch.compiler.is_compiling():  # the compiler counts writes itself
+            return
+        # Graphs save parameters and gradients. To do this for state too would take a tenth longer.
+        increment_version(self.lists[0])
+        if self.unscale_grads:
+            increment_version(self.lists[1])
+
+    def trust_ratios(self) -> Tensor:
+        """Those of the step that was run."""
+        return trust_ratios(*(self._settings[n] for n in ("squares", "min_ratio", "max_ratio")))
+
+    def _options(self, scalars: Sequence[Tensor | None], **changes: Any) -> tuple[Any, ...]:
+        return (*scalars, *{**self._settings, **changes}.values(), self.unscale_grads)
+
+    def _call(self, scalars: Sequence[Tensor | None], **changes: Any) -> None:
+        rest = self._options(scalars, **changes)
+        try:
+            # Below autograd, its fallback is spared a walk through every tensor.
+            skips = nullcontext if torch.compiler.is_compiling() else below_autograd
+            with torch.no_grad(), skips():
+                if self._packed:
+                    self._on_pack(*self.lists[:2], *self._packed, *rest)
+                elif any(len(tensors) for tensors in self.lists):
+                    self._on_lists(*self._given, *rest)
+        except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others
+            self._on_lists._check(*self._given, *rest)
+            raise
+
+
+def _as_scalar(value: Tensor | None, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    # A copy to the host must have finished before a CPU kernel reads it.
+    return value.detach().to(device, torch.float32, non_blocking=device.type != "cpu")
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    # A schedule that ends at zero can round to just below it, so a negative rate is let through.
+    value = kind(value)
+    require(
+        -math.inf < value < math.inf or name == "max_ratio", name, " must be finite, not ", value
+    )
+    return value
+
+
+def check_betas(betas: Any) -> dict[str, float]:
+    """As settings."""
+    beta1, beta2 = (float(beta) for beta in betas)
+    require(0 <= beta1 < 1 and 0 <= beta2 < 1, "betas must lie in [0, 1), not ", (beta1, beta2))
+    return {"beta1": beta1, "beta2": beta2}

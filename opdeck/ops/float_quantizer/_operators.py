@@ -1,0 +1,71 @@
+"""The two operators. reference.py states what they compute."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder.checks import (
+    Output,
+    check_dtype,
+    check_floats,
+    check_rows,
+    check_shape,
+    require,
+)
+
+from . import reference
+from .reference import Format
+
+_FORMAT = "int group_size, int exponent_bits, int digits, float largest"
+
+
+def _bits(size: int, exponent_bits: int, digits: int, largest: float) -> int:
+    is_known = 0 <= exponent_bits <= 5 and 1 <= digits <= 10 and exponent_bits != 1
+    bits = Format(exponent_bits, digits, largest).bits
+    is_known = is_known and bits in ((4, 6, 8, 12) if exponent_bits else (8,))
+    require(is_known, "no format has ", exponent_bits, " exponent bits and ", digits, " digits")
+    require(1 <= largest <= Format(exponent_bits, digits, largest).top, "largest is out of range")
+    is_whole = 0 < size < 2**40 and size * bits % 8 == 0
+    require(is_whole, "a group of ", size, " values of ", bits, " bits does not fill whole bytes")
+    return bits
+
+
+def _encoded(x: Tensor, noise: Tensor | None, size: int, *format: Any) -> list[Output]:
+    check_rows(x, "x")
+    bits, (*rows, width) = _bits(size, *format[:3]), x.shape
+    require(width % size == 0, "a row of ", width, " values is not groups of ", size)
+    check_dtype(noise, torch.float32, "noise")
+    check_shape(noise, x.shape, "noise")
+    scale = Output((*rows, width // size), torch.uint8 if format[3] else torch.float32)
+    return [Output((*rows, width * bits // 8), torch.uint8), scale]
+
+
+def _decoded(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Output:
+    check_dtype(codes, torch.uint8, "codes")
+    require(codes.dim() > 0, "codes must have at least one dimension")
+    check_floats(rest[3], "dtype")
+    each, (*rows, width) = size * _bits(size, *rest[:3]) // 8, codes.shape
+    require(width % each == 0, "a row of ", width, " bytes is not groups of ", each)
+    check_dtype(None if scale.dtype is torch.uint8 else scale, torch.float32, "scale")
+    check_shape(scale, (*rows, width // each), "scale")
+    return Output((*rows, width // each * size), rest[3])
+
+
+encode_floats = Operator(
+    f"encode_floats(Tensor x, Tensor? noise, {_FORMAT}, bool shares_exponent) -> (Tensor, Tensor)",
+    outputs=_encoded,
+    reference=reference.encode_floats,
+)
+decode_floats = Operator(
+    f"decode_floats(Tensor codes, Tensor scale, {_FORMAT}, ScalarType dtype) -> Tensor",
+    outputs=_decoded,
+    reference=reference.decode_floats,
+)
+
+
+class FloatQuantizerBuilder(OpBuilder):
+    NAME = "float_quantizer"
+    sources = ("kernel.cpp",)
+    operators = (encode_floats, decode_floats)

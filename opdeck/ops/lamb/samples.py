@@ -1,0 +1,19 @@
+"""The settings with which every LAMB kernel is checked."""
+
+from opdeck.ops._optimizers.sampling import Sampler
+
+from . import OPERATORS
+
+samples = Sampler(
+    OPERATORS.rule,
+    usual={"lr": 0.1, "beta1": 0.9, "beta2": 0.999, "eps": 1e-2, "inner_eps": 0.0}
+    | {"weight_decay": 0.3, "min_ratio": 0.0, "max_ratio": 1e9, "bias_correction": True},
+    unusual={"eps": 0.0, "inner_eps": 1e-2, "bias_correction": False},
+    exact={"beta1": 0.75, "beta2": 0.875},
+    further={
+        "a low bound": {"max_ratio": 0.1},
+        "a high bound": {"min_ratio": 50.0},
+        "the first pass": {"passes": 1},
+        "the second pass": {"passes": 2, "bias_correction": False},
+    },
+)
