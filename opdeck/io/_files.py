@@ -156,7 +156,7 @@ class AsyncFiles:
         return self._started(Transfer(tensor, file, False, self._is_direct), offset)
 
     def wait(self) -> int:
-        """Waits for every transfer not yet waited for. It counts them, or raises the first error."""
+        """Waits for each transfer not yet waited for, and counts them or raises the first error."""
         pending, self._pending = [each for each in self._pending if not each._is_over], []
         wait([part for transfer in pending for part in transfer._parts])
         with contextlib.ExitStack() as stack:

@@ -66,8 +66,7 @@ def sharded_load(folder):
         ours, same, original = (model(ids).logits for model in (loaded, injected, stock))
     assert "opdeck::split_rotary" in {event.name for event in profile.events()}
     assert torch.equal(ours, same) and (ours - original).norm() < 0.03 * original.norm()
-    with pytest.raises(ValueError, match="only slices"):
-        save_model(loaded, folder)
+    assert save_model(loaded, folder / "whole").name == "model.safetensors"
     return loaded.num_parameters() / stock.num_parameters()
 
 

@@ -102,7 +102,8 @@ def _measure(
     seconds: float,
 ) -> Case:
     start = [_rowwise.random(*shape, dtype=dtype) for shape in shapes]
-    grads = [torch.randn_like(value) for value in start]
+    # DeepSpeed's Lion takes a zero for positive.
+    grads = [(grad := torch.randn_like(value)).masked_fill(grad == 0, 1) for value in start]
 
     def started(make: Any) -> tuple[Any, torch.Tensor]:
         params = [value.clone().requires_grad_() for value in start]
