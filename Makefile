@@ -39,7 +39,16 @@ lint: $(READY)
 test: lint
 	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations
 
-test-integrations: $(READY)
+# DeepSpeed's kernel injection needs this transformers, and its LoCo is gone from newer releases.
+OLDER_transformers := transformers==4.35.2 tokenizers==0.15.2 huggingface_hub==0.36.2 \
+	requests urllib3 charset_normalizer
+OLDER_deepspeed := deepspeed==0.18.2
+
+build/older/%.ready: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/older/$* $(OLDER_$*)
+	touch $@
+
+test-integrations: $(READY) build/older/transformers.ready build/older/deepspeed.ready
 	$(PYTEST) tests/integrations
 
 test-backends: $(READY)

@@ -71,3 +71,10 @@ def operators(function):
     with torch.profiler.profile() as profile:
         function()
     return {event.name.removeprefix("opdeck::") for event in profile.events()}
+
+
+def older(package):
+    """A folder for PYTHONPATH with an older release of it."""
+    if not (folder := ROOT / "build" / "older" / package).with_suffix(".ready").exists():
+        pytest.skip(f"`make test-integrations` installs the older {package}")
+    return folder

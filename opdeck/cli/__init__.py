@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import _bench, _build, _quantize, _report, _run
+from . import _bench, _build, _deepspeed, _quantize, _report, _run
 
 __all__ = ["main"]
 
@@ -18,6 +18,7 @@ _COMMANDS = {
     "run": _run,
     "quantize": _quantize,
     "bench": _bench,
+    "deepspeed": _deepspeed,
 }
 
 

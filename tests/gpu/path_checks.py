@@ -14,7 +14,7 @@ from opdeck._tensors import tensors_in
 from opdeck.op_builder import Sample
 from opdeck.op_builder._harness import check_sample, copy_arguments, samples_of
 from opdeck.ops._sampling import FLOAT_TYPES, normal
-from opdeck.ops.adam import samples as adam
+from opdeck.ops.adam.samples import samples as adam
 from opdeck.ops.embedding.layout import Feature
 from opdeck.ops.linear import samples as linear
 from opdeck.ops.linear._layout import Codes, Layout
@@ -80,29 +80,31 @@ def test_quantizer_refuses_to_write_overlapping_rows(rig):
 
 def test_adam_takes_many_tensors_in_few_launches(rig, generator):
     params = [normal(generator, 1 + n % 3 * n * 5, dtype=torch.float32) for n in range(260)]
-    rig.check("adam", adam._sample(generator, "260 tensors", params))
+    rig.check("adam", adam.sample(generator, "260 tensors", params))
     assert not INTERPRETED or rig.interpreter.launches == 4  # two batches, each counted first
 
 
 def test_adam_needs_no_table_during_a_capture(rig, generator, monkeypatch):
-    module = OPS["adam"]._module("triton_kernel")
+    from opdeck.ops._optimizers import triton_launches as module
+
     monkeypatch.setattr(module, "is_capturing", lambda device: True)
     monkeypatch.delattr(module.programs, "many_tensors")
-    rig.check("adam", adam._sample(generator, "capturing", list(torch.ones(3, 32))))
+    rig.check("adam", adam.sample(generator, "capturing", list(torch.ones(3, 32))))
 
 
 def test_adam_steps_a_parameter_twice_if_it_is_listed_twice(rig, generator):
-    args = adam._sample(generator, "tied", [normal(generator, 5000, dtype=torch.float32)]).args
+    args = adam.sample(generator, "tied", [normal(generator, 5000, dtype=torch.float32)]).args
     results = []
-    for device, module in ((DEVICE, "triton_kernel"), ("cpu", "reference")):
+    kernels = OPS["adam"]._module("triton_kernel").adam_, OPS["adam"]._operators["adam_"].reference
+    for device, kernel in zip((DEVICE, "cpu"), kernels, strict=True):
         lists = [tensors * 2 for tensors in copy_arguments(args[:7], device)]
-        OPS["adam"]._module(module).adam_(*lists, *args[7:])
+        kernel(*lists, *args[7:])
         results.append([tensor.cpu() for tensors in lists for tensor in tensors])
     torch.testing.assert_close(*results)
 
 
 def test_adam_refuses_a_tensor_without_memory(rig, generator):
-    args = copy_arguments(adam._sample(generator, "freed", list(torch.ones(2, 32))).args, DEVICE)
+    args = copy_arguments(adam.sample(generator, "freed", list(torch.ones(2, 32))).args, DEVICE)
     args[1][1].untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match=r"grads\[1\] has no memory"):
         rig.kernel("adam").functions["adam_"](*args)

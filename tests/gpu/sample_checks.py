@@ -68,7 +68,7 @@ def test_the_host_reads_no_value(rig, launches, op):
     assert launches
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op != "adam"])
+@pytest.mark.parametrize("op", [op for op in OPS if op not in ("adam", "adagrad", "lamb", "lion")])
 def test_an_empty_result_launches_nothing(rig, launches, op):
     empty = 0
     for sample in samples_for(op):

@@ -73,7 +73,9 @@ def wide_share(accesses):
 
 
 @each_target
-@pytest.mark.parametrize("op", ["norm", "quantizer", "adam", "activation", "rotary"])
+@pytest.mark.parametrize(
+    "op", ["norm", "quantizer", "adam", "adagrad", "lamb", "lion", "activation", "rotary"]
+)
 def test_aligned_kernels_move_16_bytes_at_a_time(build, target, op):
     """The narrow accesses that remain are for each row's or group's few numbers, and for tails."""
     rows = [row for row in build(target)[1] if row["op"] == op and "unaligned" not in row["call"]]

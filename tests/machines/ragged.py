@@ -3,14 +3,17 @@
 An op that is not named here is driven from its own samples alone.
 """
 
+from functools import partial
+
 import torch
 from hypothesis import strategies as st
 
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._sampling import FLOAT_TYPES, normal
-from opdeck.ops.adam import samples as adam_samples
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.embedding import samples as embedding_samples
+from opdeck.ops.float_quantizer import reference as floats
+from opdeck.ops.float_quantizer._functions import FORMATS
 from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
@@ -29,21 +32,31 @@ def _broadcast(draw, shape):
 
 def activation(draw, generator):
     x = normal(generator, *draw(LEADING), 2 * draw(WIDTHS), dtype=draw(DTYPES))
-    return [Sample("gated_silu", (x,)), Sample("gelu", (x,))]
+    bias = normal(generator, x.shape[-1], dtype=x.dtype) if draw(st.booleans()) else None
+    biased = Sample("bias_activation", (x, bias, draw(st.integers(0, 4)), draw(st.booleans())))
+    return [Sample("gated_silu", (x,)), Sample("gelu", (x,)), biased]
 
 
-def adam(draw, generator):
-    dtype = draw(DTYPES)
+def float_quantizer(draw, generator):
+    name, size = draw(st.sampled_from(list(FORMATS))), 4 * draw(WIDTHS)
+    x = normal(generator, *draw(LEADING), size * draw(FEW), dtype=draw(DTYPES))
+    args = (x, None, size, *FORMATS[name], name.startswith("mx"))
+    back = (*floats.encode_floats(*args), size, *FORMATS[name], x.dtype)
+    return [Sample("encode_floats", args, exact=True), Sample("decode_floats", back, exact=True)]
+
+
+def optimizer(op, draw, generator):
+    dtype, sampler = draw(DTYPES), all_ops()[op]._module("samples").samples
     sizes = draw(st.lists(WIDTHS | st.integers(0, 40_000), min_size=1, max_size=4))
-    sample = adam_samples._sample(
+    sample = sampler.sample(
         generator,
         "",
         [normal(generator, size, dtype=dtype) for size in sizes],
         grad=draw(DTYPES),
-        state=draw(st.sampled_from([dtype, torch.float32])),
-        amsgrad=draw(st.booleans()),
+        state=draw(st.sampled_from([dtype, torch.float32, torch.uint8])),
+        has_all=draw(st.booleans()),
     )
-    return [sample, adam_samples._packed(sample)]
+    return [sample, sampler.packed(sample)]
 
 
 def all_reduce(draw, generator):
@@ -146,7 +159,7 @@ MAKERS = {
     maker.__name__: maker
     for maker in (
         activation,
-        adam,
+        float_quantizer,
         all_reduce,
         attention,
         embedding,
@@ -156,7 +169,7 @@ MAKERS = {
         replay,
         rotary,
     )
-}
+} | {op: partial(optimizer, op) for op in ("adagrad", "adam", "lamb", "lion")}
 
 
 @st.composite

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from ops.optimizer_formulas import FORMULAS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from opdeck.op_builder import all_ops
@@ -102,41 +103,58 @@ def norm_backward(grad, grad_sum, x, mean, rstd, weight, wanted, rms):
     return [g if wanted >> bit & 1 else torch.empty(0) for bit, g in enumerate(grads)]
 
 
-def adam_(params, grads, firsts, seconds, highest, compensations, steps, *options):
-    lr_scale, grad_scale, found_inf, lr, beta1, beta2, eps, decay, *flags = options
-    decoupled, maximize, corrected, unscale = flags
-    for i, param in enumerate(() if found_inf else params):
-        value = param.double() + (compensations[i] if compensations else 0)
-        value.grad = grads[i].double() / (1 if grad_scale is None else grad_scale.item())
-        rate = lr * (1 if lr_scale is None else lr_scale.item())
-        optimizer = torch.optim.Adam(
-            [value], rate, (beta1, beta2), eps, decay, bool(highest), maximize=maximize,
-            decoupled_weight_decay=decoupled,
-        )  # fmt: skip
-        kept = {"exp_avg": firsts, "exp_avg_sq": seconds, "max_exp_avg_sq": highest}
-        state = optimizer.state[value] = {key: ts[i].double() for key, ts in kept.items() if ts}
-        state["step"] = steps[i].double() + (0 if corrected else 1e9)  # late, nothing is corrected
-        optimizer.step()
-        for key in kept.keys() & state.keys():
-            kept[key][i].copy_(state[key])
-        if unscale and grad_scale is not None:
-            grads[i].copy_(value.grad)
-        param.copy_(value)
-        steps[i] += 1
-        if compensations:
-            compensations[i].copy_(value - param)
+def bias_activation(x, bias, kind, gated):
+    x = x.double() + (0 if bias is None else bias)
+    factor, x = x.unflatten(-1, (2, x.shape[-1] // 2)).unbind(-2) if gated else (1, x)
+    cubic = (2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)
+    shares = 1, x > 0, torch.special.ndtr(x), (2 * cubic).sigmoid(), x.sigmoid()
+    return factor * (x.clamp(min=0) if kind == 1 else x * shares[kind])
 
 
-def packed_adam_(params, grads, moments, steps, *options):
-    ends = np.cumsum([0, *(param.numel() for param in params)])
-    rows = [
-        [
-            row[start:end].view(p.shape)
-            for p, start, end in zip(params, ends, ends[1:], strict=False)
-        ]
-        for row in moments
-    ]
-    adam_(params, grads, *[*rows, []][:3], [], list(steps), *options)
+def float_table(exponent_bits, digits, largest):
+    """The value of each code."""
+    if not exponent_bits:
+        return np.arange(256).astype(np.int8) / 64
+    exponent, fraction = np.divmod(np.arange(2 ** (exponent_bits + digits)), 2**digits)
+    power = np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1)
+    sizes = ((exponent > 0) + fraction / 2**digits) * 2.0**power
+    sizes = np.where(sizes > largest, np.where(fraction == 0, np.inf, np.nan), sizes)
+    return np.concatenate([sizes, -sizes])
+
+
+def encode_floats(x, noise, size, exponent_bits, digits, largest, is_mx):
+    table, values = float_table(exponent_bits, digits, largest), x.float().numpy().reshape(-1, size)
+    bits, half = int(math.log2(len(table))), len(table) // 2
+    grid, is_bad = table[:half][table[:half] <= largest], ~np.isfinite(values).all(1, keepdims=True)
+    values = np.where(is_bad, f32(0), values)
+    most = np.abs(values).max(1, keepdims=True)
+    if is_mx:
+        power = np.maximum(np.floor(np.log2(most.astype(float))) - int(math.log2(largest)), -127)
+        values, scale = (values / 2**power).astype(f32), np.where(is_bad, 255, power + 127)
+    else:
+        step = np.maximum(most / f32(largest), f32(2**-126))
+        values, scale = values / step, np.where(is_bad, np.nan, step)
+    sizes = np.minimum(np.abs(values), largest)
+    below = np.minimum(grid.searchsorted(sizes, "right") - 1, len(grid) - 2)
+    share = (sizes - grid[below]) / (grid[below + 1] - grid[below])
+    is_up = (share > 0.5) | (share == 0.5) & (below % 2 == 1)
+    codes = below + (is_up if noise is None else noise.numpy().reshape(-1, size) < share)
+    codes = np.where(np.signbit(values), codes + half if exponent_bits else -codes % 256, codes)
+    packed = np.packbits(codes[..., None] >> np.arange(bits) & 1, bitorder="little")
+    scale = like_rows(x, scale, x.shape[-1] // size, torch.uint8 if is_mx else torch.float32)
+    return like_rows(x, packed, x.shape[-1] * bits // 8, torch.uint8), scale
+
+
+def decode_floats(codes, scale, size, exponent_bits, digits, largest, dtype):
+    table, steps = float_table(exponent_bits, digits, largest), scale.double().numpy()
+    bits = int(math.log2(len(table)))
+    fields = np.unpackbits(codes.numpy(), bitorder="little").reshape(-1, bits) @ 2 ** np.arange(
+        bits
+    )
+    if scale.dtype is torch.uint8:
+        steps = np.where(steps == 255, np.nan, 2 ** (steps - 127))
+    values = table[fields].reshape(-1, size) * steps.reshape(-1, 1)
+    return like_rows(codes, values, scale.shape[-1] * size, dtype)
 
 
 def rows_of(tensor):
@@ -348,7 +366,7 @@ OPERATORS = {name: op for op in all_ops().values() for name in op._operators}
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, for the samples' NaNs
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_reference_against_its_formula(name):
-    builder, formula = OPERATORS[name], globals()[name]
+    builder, formula = OPERATORS[name], FORMULAS.get(name) or globals()[name]
     samples = [sample for sample in samples_of(builder) if sample.operator == name]
     assert samples
     for sample in samples:

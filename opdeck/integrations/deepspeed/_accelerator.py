@@ -12,6 +12,7 @@ from opdeck.accelerator import Accelerator, get_accelerator
 
 from ._builders import SERVED
 from ._own import own_accelerator
+from ._unserved import UNSERVED, incompatible
 
 
 def _forwarder(name: str, target: Callable[[], Any]) -> Any:
@@ -116,7 +117,11 @@ class OpdeckAccelerator(_Forwarding):
         return own_accelerator().op_builder_dir()
 
     def get_op_builder(self, class_name: str) -> Any:
-        return SERVED.get(class_name) or own_accelerator().get_op_builder(class_name)
+        if class_name in SERVED:
+            return SERVED[class_name]
+        own = own_accelerator().get_op_builder(class_name)
+        is_missing = own is None or own.__name__ == "NotImplementedBuilder"
+        return incompatible(class_name) if is_missing and class_name in UNSERVED else own
 
     def create_op_builder(self, class_name: str) -> Any:
         builder = self.get_op_builder(class_name)

@@ -1,22 +1,48 @@
 """Builders under DeepSpeed's names, whose `load()` gives its functions on opdeck's kernels."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar
+
+import torch
 
 from opdeck.accelerator import get_accelerator
 from opdeck.op_builder import Kernel, OpBuilder, create_op_builder, target_for
 
-from . import _cpu_adam, _fake_quantizer, _fused_adam, _norms, _quantizer
+from . import (
+    _attention,
+    _cpu_adam,
+    _fake_quantizer,
+    _files,
+    _float_quantizer,
+    _fused_adam,
+    _kv_cache,
+    _norms,
+    _optimizers,
+    _pointwise,
+    _products,
+    _quantizer,
+    _shared_memory,
+    _token_dropping,
+)
 from ._own import own_accelerator
+
+# The endings of the functions that a module lists in `TYPED`.
+_TYPES = {"fp32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16, "int8": torch.half}
 
 
 class ServedOp:
     """What stands for one of DeepSpeed's extension modules. `kernel` is the opdeck kernel."""
 
-    def __init__(self, builder: "ServedBuilder", kernel: Kernel) -> None:
+    def __init__(self, builder: "ServedBuilder", kernel: Kernel | None) -> None:
         self._builder, self.kernel = builder, kernel
         for module in builder.modules:
             vars(self).update({name: getattr(module, name) for name in module.__all__})
+            for name in getattr(module, "TYPED", ()):
+                for ending, dtype in _TYPES.items():
+                    function = getattr(module, name)
+                    typed = partial(function, dtype=dtype) if name == "dequantize" else function
+                    setattr(self, f"{name}_{ending}", typed)
 
     def __getattr__(self, name: str) -> Any:
         """The rest of DeepSpeed's own extension, built on first use where the device has one."""
@@ -32,7 +58,8 @@ class ServedOp:
 
 class ServedBuilder:
     NAME: ClassVar[str]
-    op: ClassVar[str]  # opdeck's
+    op: ClassVar[str | None] = None  # opdeck's, if it has a kernel
+    is_on_host: ClassVar[bool] = False
     modules: ClassVar[tuple[ModuleType, ...]]  # whose `__all__` make up the extension
     left_to_deepspeed: ClassVar[str | None] = None  # how those functions' names start
 
@@ -40,13 +67,13 @@ class ServedBuilder:
         self.name = name or self.NAME
 
     def absolute_name(self) -> str:
-        return f"opdeck.ops.{self.op}"
+        return f"opdeck.ops.{self.op}" if self.op else self.modules[0].__name__
 
     def is_compatible(self, verbose: bool = False) -> bool:
-        return bool(self._builder().is_compatible(verbose))
+        return self.op is None or bool(self._builder(self.op).is_compatible(verbose))
 
     def load(self, verbose: bool = False) -> ServedOp:
-        return ServedOp(self, self._builder().load(verbose).kernel)
+        return ServedOp(self, self._builder(self.op).load(verbose).kernel if self.op else None)
 
     def jit_load(self, verbose: bool = False) -> ServedOp:
         return self.load(verbose)
@@ -55,8 +82,10 @@ class ServedBuilder:
         """A member of DeepSpeed's own extension."""
         return getattr(extension, name)
 
-    def _builder(self) -> OpBuilder:
-        return get_accelerator().create_op_builder(self.op)
+    def _builder(self, op: str) -> OpBuilder:
+        if self.is_on_host:
+            return create_op_builder(op, target_for("cpu"))
+        return get_accelerator().create_op_builder(op)
 
 
 class FusedAdamBuilder(ServedBuilder):
@@ -69,15 +98,13 @@ class CPUAdamBuilder(ServedBuilder):
     NAME = "cpu_adam"
     op = "adam"
     modules = (_cpu_adam,)
+    is_on_host = True
     left_to_deepspeed = "zenflow_"
 
     def borrow(self, extension: Any, name: str) -> Any:
         if name == "zenflow_adam_create":  # it looks its optimizer up in that extension's table
             _cpu_adam.create_all_in(extension)
         return super().borrow(extension, name)
-
-    def _builder(self) -> OpBuilder:
-        return create_op_builder(self.op, target_for("cpu"))
 
 
 class QuantizerBuilder(ServedBuilder):
@@ -89,11 +116,86 @@ class QuantizerBuilder(ServedBuilder):
 class InferenceBuilder(ServedBuilder):
     NAME = "transformer_inference"
     op = "norm"
-    modules = (_norms,)
+    modules = (_norms, _pointwise, _products, _attention, _kv_cache)
     left_to_deepspeed = ""
 
 
-SERVED: dict[str, type[ServedBuilder]] = {
-    builder.__name__: builder
-    for builder in (FusedAdamBuilder, CPUAdamBuilder, QuantizerBuilder, InferenceBuilder)
-}
+class FusedLionBuilder(ServedBuilder):
+    NAME = "fused_lion"
+    op = "lion"
+    modules = (_optimizers,)
+
+
+class CPULionBuilder(ServedBuilder):
+    NAME = "cpu_lion"
+    op = "lion"
+    modules = (_optimizers,)
+    is_on_host = True
+
+
+class CPUAdagradBuilder(ServedBuilder):
+    NAME = "cpu_adagrad"
+    op = "adagrad"
+    modules = (_optimizers,)
+    is_on_host = True
+
+
+class FusedLambBuilder(ServedBuilder):
+    NAME = "fused_lamb"
+    op = "lamb"
+    modules = (_optimizers,)
+
+
+class FPQuantizerBuilder(ServedBuilder):
+    NAME = "fp_quantizer"
+    op = "float_quantizer"
+    modules = (_float_quantizer,)
+
+    @staticmethod
+    def get_default_quant_dtype() -> torch.dtype:
+        return torch.uint8
+
+    @staticmethod
+    def get_quant_range(q_bits: int | None = None) -> float:
+        for (exponent, digits), largest in _float_quantizer.LARGEST.items():
+            if 1 + exponent + digits == q_bits:
+                return largest
+        raise ValueError(f"q_bits must be 4, 6, 8 or 12, not {q_bits}")
+
+
+class SpatialInferenceBuilder(ServedBuilder):
+    NAME = "spatial_inference"
+    op = "activation"
+    modules = (_pointwise,)
+
+
+class RandomLTDBuilder(ServedBuilder):
+    NAME = "random_ltd"
+    modules = (_token_dropping,)
+
+
+class AsyncIOBuilder(ServedBuilder):
+    NAME = "async_io"
+    modules = (_files,)
+
+
+class PinMemoryBuilder(ServedBuilder):
+    NAME = "pin_memory"
+    modules = (_files,)
+
+
+class UtilsBuilder(ServedBuilder):
+    NAME = "utils"
+    modules = (_files,)
+
+
+class ShareMemCommBuilder(ServedBuilder):
+    NAME = "deepspeed_shm_comm"
+    modules = (_shared_memory,)
+
+    def is_compatible(self, verbose: bool = False) -> bool:
+        """Where it is, DeepSpeed sends it every tensor."""
+        return get_accelerator().device_type == "cpu"
+
+
+SERVED = {builder.__name__: builder for builder in ServedBuilder.__subclasses__()}

@@ -28,17 +28,13 @@ def multi_tensor_adam(
     """Step number `step`, from 1. `mode` 1 is AdamW. As in DeepSpeed, `noop_flag` is not read."""
     if len(tensor_lists) != 4:
         raise ValueError("tensor_lists must be gradients, parameters and the two moments")
-    if step < 1:
-        raise ValueError(f"steps are counted from 1, not {step}")
     grads, params, exp_avgs, exp_avg_sqs = tensor_lists
-    device = params[0].device if params else "cpu"
-    taken = torch.full((len(params),), float(step) - 1, dtype=torch.float32, device=device)
     adam_(
         params,
         grads,
         exp_avgs,
         exp_avg_sqs,
-        taken.unbind(),
+        steps_before(step, params),
         lr=lr,
         betas=(beta1, beta2),
         eps=epsilon,
@@ -47,3 +43,10 @@ def multi_tensor_adam(
         bias_correction=bool(bias_correction),
         grad_scale=divisor,
     )
+
+
+def steps_before(step: int, params: Sequence[Tensor]) -> Sequence[Tensor]:
+    if step < 1:
+        raise ValueError(f"steps are counted from 1, not {step}")
+    device = params[0].device if params else "cpu"
+    return torch.full((len(params),), float(step) - 1, dtype=torch.float32, device=device).unbind()

@@ -15,6 +15,9 @@ _BUILDERS = "deepspeed.ops.op_builder"
 _LOADED_OPS = (
     ("runtime.comm.coalesced_collectives", "", "quantizer_module"),
     ("inference.quantization.utils", "", "quantizer_module"),
+    ("ops.fp_quantizer.quantize", "", "fp_quant_module"),
+    ("ops.random_ltd.dropping_utils", "", "random_ltd_module"),
+    ("ops.transformer.inference.bias_add", "", "spatial_cuda_module"),
     ("ops.quantizer.quantizer", "", "quantizer_cuda_module"),
     ("ops.transformer.inference.op_binding.base", "BaseOp", "inference_module"),
     ("runtime.zero.weight_quantizer", "", "_weight_quantizer"),
@@ -29,12 +32,15 @@ class UnsupportedVersionError(RuntimeError):
     """The installed DeepSpeed is outside the range of versions that the adapter was written for."""
 
 
-def install() -> None:
+def install(*, codes: str | None = None) -> None:
     """Make DeepSpeed use opdeck's accelerator and kernels, for the rest of this process.
 
     Call it before or after `import deepspeed`, and before making an engine or an optimizer.
-    Calling it again does no harm.
+    Calling it again does no harm. `codes` is what ZeRO++ sends from now on: "integer", as at
+    first, or "float" for fp8 weights and fp4 gradients.
     """
+    if codes not in (None, "integer", "float"):
+        raise ValueError(f'codes must be "integer" or "float", not {codes!r}')
     get_accelerator()  # a bad choice of backend fails here, and not halfway through an import
     if "deepspeed" not in sys.modules and (version := installed_version("deepspeed")):
         _check_version(version)
@@ -42,8 +48,10 @@ def install() -> None:
         when_imported("deepspeed.accelerator", _set_accelerator)
     _check_version(getattr(require("deepspeed", "deepspeed"), "__version__", "unknown"))
     _set_accelerator()
-    from . import _runtime
+    from . import _quantizer, _runtime
 
+    if codes:
+        _quantizer.uses_floats = codes == "float"
     _rebind_builders()
     _forget_loaded_ops()
     _list_served_ops()
@@ -102,10 +110,14 @@ def _forget_loaded_ops() -> None:
 def _list_served_ops() -> None:
     """Enter our builders in the tables behind `__compatible_ops__` and DeepSpeed's op report."""
     from ._builders import SERVED
+    from ._unserved import UNSERVED, Incompatible
 
     known = importlib.import_module(f"{_BUILDERS}.all_ops").ALL_OPS
     probed = vars(sys.modules["deepspeed.ops"]).get("__compatible_ops__")
-    for builder in SERVED.values():
+    refused = (
+        b for name in UNSERVED if issubclass(b := _adapter.get_op_builder(name), Incompatible)
+    )
+    for builder in (*SERVED.values(), *refused):
         known[builder.NAME] = builder()
         if probed is not None:
             probed[builder.NAME] = builder().is_compatible()

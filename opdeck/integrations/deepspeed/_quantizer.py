@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opdeck._bits import bit_cast
+from opdeck.ops.float_quantizer import operators as floats
 from opdeck.ops.quantizer import operators
 
 from ._groups import as_groups
@@ -24,6 +25,8 @@ __all__ = [
     "dequantize_fp32",
     "dequantize_int4_to_half_experimental",
     "dequantize_int8_to_half_experimental",
+    "loco_quantized_reduction",
+    "loco_swizzle_quant",
     "quantize",
     "quantized_reduction",
     "swizzle_quant",
@@ -37,6 +40,13 @@ class QuantizationType(enum.IntEnum):
 
 Symmetric, Asymmetric = QuantizationType
 
+uses_floats = False  # `install` sets it
+_FLOATS = {8: (4, 3, 448.0), 4: (2, 1, 6.0)}
+
+
+def _takes_floats(size: int, bits: int, kind: QuantizationType) -> bool:
+    return uses_floats and QuantizationType(kind) is Symmetric and size * bits % 8 == 0
+
 
 def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> list[Tensor]:
     """int8 codes, and a row for each group that holds its step and, if asymmetric, its offset."""
@@ -45,6 +55,10 @@ def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> 
     if values.dim() == 0 or values.shape[-1] % per_byte:
         raise ValueError(f"the last dimension of {list(values.shape)} must fill whole bytes")
     size = rows.shape[1]
+    shape = (*values.shape[:-1], values.shape[-1] // per_byte)
+    if _takes_floats(size, bits, kind):
+        codes, scale = floats.encode_floats(rows, None, size, *_FLOATS[bits], False)
+        return [bit_cast(codes, torch.int8).view(shape), scale]
     least, greatest = operators.group_range(rows, size)
     if QuantizationType(kind) is Symmetric:
         span, offset = 2 * torch.maximum(-least, greatest), None
@@ -56,7 +70,7 @@ def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> 
     half = 2 ** (bits - 1)
     codes = operators.encode(rows, step, offset, None, bits, size, -half, half - 1)
     codes = bit_cast(_other_order(codes, bits), torch.int8)
-    return [codes.view(*values.shape[:-1], values.shape[-1] // per_byte), params]
+    return [codes.view(shape), params]
 
 
 def _dequantize(
@@ -71,7 +85,12 @@ def _dequantize(
     if params.numel() != groups * columns:
         raise ValueError(f"{groups} groups need {groups * columns} params, not {params.numel()}")
     step, *offset = params.float().reshape(groups, columns).unbind(1)
-    values = _decode(codes, step, offset[0] if offset else None, groups, bits, True, dtype)
+    size = codes.numel() * _per_byte(bits) // max(groups, 1)
+    if _takes_floats(size, bits, kind):
+        rows = bit_cast(codes, torch.uint8).reshape(groups, -1)
+        values = floats.decode_floats(rows, step[:, None], size, *_FLOATS[bits], dtype)
+    else:
+        values = _decode(codes, step, offset[0] if offset else None, groups, bits, True, dtype)
     return values.view(*codes.shape[:-1], codes.shape[-1] * _per_byte(bits))
 
 
@@ -99,18 +118,21 @@ def swizzle_quant(
     devices_per_node: int,
 ) -> list[Tensor]:
     """`quantize`, flat, with the ranks' parts ordered for an all-to-all inside each node."""
-    parts = (nodes, devices_per_node, pipeline_size)
-    count = nodes * devices_per_node * pipeline_size
-    if min(parts) < 1 or groups % count or values.numel() % (count * _per_byte(bits)):
-        raise ValueError(
-            f"{values.numel()} values in {groups} groups cannot be split evenly over {nodes} "
-            f"nodes, {devices_per_node} devices a node and {pipeline_size} pipeline stages"
-        )
-    codes, params = (
-        tensor.view(*parts, -1).permute(2, 1, 0, 3).flatten()
-        for tensor in quantize(values.flatten(), groups, bits, kind)
-    )
-    return [codes, params.view(groups, -1)]
+    parts = _parts(values, groups, bits, pipeline_size, nodes, devices_per_node)
+    return _swizzled(quantize(values.flatten(), groups, bits, kind), parts)
+
+
+def loco_swizzle_quant(
+    values: Tensor,
+    error: Tensor,
+    beta: float,
+    groups: int,
+    bits: int,
+    kind: QuantizationType,
+    *layout: int,
+) -> list[Tensor]:
+    parts = _parts(values, groups, bits, *layout)
+    return _swizzled(_with_feedback(values.flatten(), error, beta, groups, bits, kind), parts)
 
 
 def quantized_reduction(
@@ -123,14 +145,66 @@ def quantized_reduction(
     devices_per_node: int,
 ) -> list[Tensor]:
     """The quantized sum of the `devices_per_node` quantized tensors that lie end to end."""
-    if devices_per_node < 1 or in_groups % devices_per_node or codes.shape[-1] % devices_per_node:
+    total = _total(codes, params, in_groups, bits, kind, devices_per_node)
+    return quantize(total, out_groups, bits, kind)
+
+
+def loco_quantized_reduction(
+    codes: Tensor,
+    params: Tensor,
+    error: Tensor,
+    beta: float,
+    in_groups: int,
+    out_groups: int,
+    bits: int,
+    kind: QuantizationType,
+    devices_per_node: int,
+) -> list[Tensor]:
+    total = _total(codes, params, in_groups, bits, kind, devices_per_node)
+    return _with_feedback(total, error, beta, out_groups, bits, kind)
+
+
+def _with_feedback(
+    values: Tensor, error: Tensor, beta: float, groups: int, bits: int, kind: QuantizationType
+) -> list[Tensor]:
+    """LoCo: `error` is a running mean of what was lost, and is added to the next values."""
+    if error.numel() != values.numel():
+        raise ValueError(f"{values.numel()} values need as many errors, not {error.numel()}")
+    earlier = error.float().reshape(values.shape)
+    wanted = values.detach().float() + earlier
+    quantized = quantize(wanted, groups, bits, kind)
+    lost = wanted - dequantize_fp32(quantized[0], quantized[1], groups, bits, kind)
+    error.copy_(lost.lerp_(earlier, beta).view(error.shape))
+    return quantized
+
+
+def _parts(
+    values: Tensor, groups: int, bits: int, stages: int, nodes: int, devices_per_node: int
+) -> tuple[int, ...]:
+    parts, count = (nodes, devices_per_node, stages), nodes * devices_per_node * stages
+    if min(parts) < 1 or groups % count or values.numel() % (count * _per_byte(bits)):
         raise ValueError(
-            f"codes of shape {list(codes.shape)} in {in_groups} groups cannot have come from "
-            f"{devices_per_node} devices"
+            f"{values.numel()} values in {groups} groups cannot be split evenly over {nodes} "
+            f"nodes, {devices_per_node} devices a node and {stages} pipeline stages"
         )
-    values = dequantize_fp32(codes, params, in_groups, bits, kind)
-    total = values.view(devices_per_node, -1).sum(0)
-    return quantize(total.view(*codes.shape[:-1], -1), out_groups, bits, kind)
+    return parts
+
+
+def _swizzled(quantized: list[Tensor], parts: tuple[int, ...]) -> list[Tensor]:
+    codes, params = (tensor.view(*parts, -1).permute(2, 1, 0, 3).flatten() for tensor in quantized)
+    return [codes, params.view(quantized[1].shape)]
+
+
+def _total(
+    codes: Tensor, params: Tensor, groups: int, bits: int, kind: QuantizationType, devices: int
+) -> Tensor:
+    if devices < 1 or groups % devices or codes.shape[-1] % devices:
+        raise ValueError(
+            f"codes of shape {list(codes.shape)} in {groups} groups cannot have come from "
+            f"{devices} devices"
+        )
+    values = dequantize_fp32(codes, params, groups, bits, kind)
+    return values.view(devices, -1).sum(0).view(*codes.shape[:-1], -1)
 
 
 def _decode(

@@ -4,6 +4,7 @@ import copy
 import inspect
 import sys
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
@@ -49,9 +50,11 @@ def check_builders():
         assert builder.__module__.startswith("opdeck.")
         assert deepspeed.ops.__compatible_ops__[builder.NAME] is True
     assert op_builder.CPUAdamBuilder().load().kernel.name == "cpp"
-    assert op_builder.AsyncIOBuilder.__module__.startswith("deepspeed.")
-    assert op_builder.FusedLambBuilder.__name__ == "NotImplementedBuilder"
-    assert not hasattr(op_builder.InferenceBuilder().load(), "softmax_fp32")
+    assert op_builder.AsyncIOBuilder.__module__.startswith("opdeck.")
+    assert op_builder.FusedLambBuilder().is_compatible()
+    assert deepspeed.ops.__compatible_ops__["evoformer_attn"] is False
+    with pytest.raises(ValueError, match=f"does not run on {ours.name}: .*CUTLASS"):
+        op_builder.EvoformerAttnBuilder().load()
 
 
 def check_optimizers():

@@ -1,0 +1,29 @@
+"""DeepSpeed's `deepspeed_shm_comm` extension, whose functions are operators of torch's."""
+
+import torch
+from torch import Tensor
+
+from opdeck.ops.all_reduce import all_reduce_sum
+
+__all__ = ["initialize", "vector_kernel_level"]
+
+_library = torch.library.Library("deepspeed", "FRAGMENT")
+
+
+def initialize(size: int, rank: int) -> None:
+    """The ranks share their memory at the first sum."""
+    if not hasattr(torch.ops.deepspeed, "inference_all_reduce_"):
+        _library.define("inference_all_reduce(Tensor self) -> Tensor")
+        _library.define("inference_all_reduce_(Tensor(a!) self) -> Tensor(a!)")
+        _library.impl("inference_all_reduce", all_reduce_sum, "CPU")
+        _library.impl("inference_all_reduce_", sum_, "CPU")
+
+
+def sum_(tensor: Tensor, group: torch.distributed.ProcessGroup | None = None) -> Tensor:
+    tensor.detach().copy_(all_reduce_sum(tensor.detach(), group))
+    return tensor
+
+
+def vector_kernel_level() -> int:
+    """DeepSpeed's level at which all three float types are summed."""
+    return 2
