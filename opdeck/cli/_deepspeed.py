@@ -21,6 +21,8 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--no_python leaves no interpreter to install the bridge in")
     if not job.module and not os.path.exists(job.user_script):
         raise FileNotFoundError(f"there is no script {job.user_script}")
+    if get_accelerator().device_type == "cpu" and job.num_gpus > 0:
+        os.environ["LOCAL_SIZE"] = str(job.num_gpus)  # one CPU is room for any number of ranks
     # The launcher starts a process of its own, which would refuse a name that only opdeck knows.
     backend = get_accelerator().name if os.environ.pop("DS_ACCELERATOR", "") else "detected"
     settings = options.words[: len(options.words) - len(job.user_args) - 1]

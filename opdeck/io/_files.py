@@ -63,7 +63,7 @@ class Transfer:
     def _start(self, pool: ThreadPoolExecutor, offset: int, block: int) -> None:
         size = self._host.nbytes
         with self._naming_the_file(), contextlib.ExitStack() as stack:
-            plain, direct = self._open(stack, offset + size)
+            plain, direct = self._open(stack, offset + size if size else 0)
             starts = range(0, size, block)
             self._closing, self._left = stack.pop_all() if size else self._closing, len(starts)
         direct = direct if offset % _PAGE == 0 else None

@@ -12,7 +12,7 @@ from opdeck.op_builder import UnknownOpError, all_ops, create_op_builder, get_op
 
 def test_every_op_folder_is_listed():
     folders = [module.name for module in pkgutil.iter_modules(opdeck.ops.__path__) if module.ispkg]
-    assert list(all_ops()) == folders
+    assert list(all_ops()) == [name for name in folders if not name.startswith("_")]
     assert {"norm", "quantizer", "linear"} <= set(folders)
 
 

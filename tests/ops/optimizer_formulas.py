@@ -68,7 +68,9 @@ def _encode(values, codes, offsets, is_signed, step):
     values, found = values.float().flatten().numpy(), []
     for number, start in enumerate(range(0, len(values), 256)):
         block = values[start : start + 256]
-        bits = np.abs(block).view(np.uint32).astype(int)
+        bits = (
+            np.where(np.isnan(block), np.float32("nan"), np.abs(block)).view(np.uint32).astype(int)
+        )
         offsets[number] = offset = max(0, math.ceil(bits.max() / 2**20) - 255 // (1 + is_signed))
         dither = (np.arange(len(block)) * 791547 + step * 648055) % 2**20
         found += list(

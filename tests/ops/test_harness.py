@@ -68,11 +68,18 @@ def test_fake_results_have_the_references_shapes(builder):
 def test_float64_runs_on_the_reference(builder):
     for sample in samples_of(builder, quick=True):
         operator = builder._operators[sample.operator]
-        if sample.operator in ("encode", "dequantize", "shared_sum", "shared_gather"):
+        if sample.operator in (
+            "encode",
+            "dequantize",
+            "decode_floats",
+            "shared_sum",
+            "shared_gather",
+        ):
             continue  # their formats fix a float's size
         ours, theirs = (copy_arguments(sample.args, floats=torch.float64) for _ in range(2))
-        if sample.operator == "packed_adam_":
-            ours, theirs = ((*args[:3], args[3].float(), *args[4:]) for args in (ours, theirs))
+        if sample.operator.startswith("packed_"):
+            at = 3 + ("8bit" in sample.operator)  # the steps
+            ours, theirs = ((*a[:at], a[at].float(), *a[at + 1 :]) for a in (ours, theirs))
         results = (operator(*ours), ours), (operator.reference(*theirs), theirs)
         assert_close(*map(tensors_in, results), rtol=0, atol=0, equal_nan=True)
 

@@ -1,6 +1,7 @@
 """opdeck's current accelerator as a `DeepSpeedAccelerator`. This module imports DeepSpeed."""
 
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,7 @@ def _figure(key: str) -> Any:
 # Newer versions wrap a device's pinning in bookkeeping of their own, and ask for three hooks.
 _PINS_THROUGH_HOOKS = hasattr(DeepSpeedAccelerator, "_torch_pin_memory")
 _PINNING = ("pin_memory", "pin_empty", "pin_empty_like", "is_pinned", "unpin_memory")
+_meant_as_pinned: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 _Forwarding: Any = type("_Forwarding", (DeepSpeedAccelerator,), _forwarders())
 
@@ -85,6 +87,16 @@ class OpdeckAccelerator(_Forwarding):
         if ours.device_type == "cpu" and ranks.isdecimal():
             return max(ours.device_count(), int(ranks))
         return ours.device_count()
+
+    def device_name(self, device_index: int | str | None = None) -> str:
+        """ZeRO passes LOCAL_RANK as it finds it, in text."""
+        is_number = isinstance(device_index, str) and device_index.isdecimal()
+        index: Any = int(device_index or 0) if is_number else device_index
+        return get_accelerator().device_name(index)
+
+    def visible_devices_envs(self) -> list[str]:
+        """The launcher needs one."""
+        return get_accelerator().visible_devices_envs() or own_accelerator().visible_devices_envs()
 
     # ZeRO calls the members below on every device, without asking what it supports.
 
@@ -146,4 +158,10 @@ class OpdeckAccelerator(_Forwarding):
     if not _PINS_THROUGH_HOOKS:
 
         def pin_memory(self, tensor: Tensor, align_bytes: int = 1) -> Tensor:
-            return self._torch_pin_memory(tensor)
+            pinned = self._torch_pin_memory(tensor)
+            _meant_as_pinned.add(pinned.untyped_storage())
+            return pinned
+
+        def is_pinned(self, tensor: Tensor) -> bool:
+            """Offload to disk asserts this of its buffers, even where nothing can be pinned."""
+            return tensor.untyped_storage() in _meant_as_pinned or self._torch_is_pinned(tensor)

@@ -9,7 +9,7 @@ from opdeck.accelerator import get_accelerator
 _CUTLASS = "it is written on NVIDIA's CUTLASS"
 _RAGGED = "it belongs to the ragged inference engine, which is tied to NVIDIA's libraries"
 _TRAINING = "it is one BERT layer on cuBLAS, with a workspace and random numbers of CUDA's"
-_REFLOW = "it is Reflow's own pool of host threads, and DeepSpeed builds it for any device"
+_REFLOW = "it is a scheduler of host threads, which DeepSpeed builds itself"
 
 # DeepSpeed's name for the op, and why opdeck does not serve it.
 UNSERVED = {
@@ -17,7 +17,11 @@ UNSERVED = {
     "CustomCollectiveBuilder": ("custom_collective", "it shares GPU memory through CUDA's IPC"),
     "DeepCompileBuilder": ("dc", "it calls NCCL on CUDA streams"),
     "EvoformerAttnBuilder": ("evoformer_attn", _CUTLASS),
-    "FusedGLUBuilder": ("fused_glu", "only DeepSpeed's CUDA decoding path calls it"),
+    "FlashAttentionBuilder": ("flash_attn", "it binds Intel's own attention kernel"),
+    "FusedGLUBuilder": (
+        "fused_glu",
+        "it is a CUDA decoding engine, with graphs and weight caches of its own",
+    ),
     "GDSBuilder": ("gds", "it binds NVIDIA's GPUDirect Storage"),
     "InferenceCoreBuilder": ("inference_core_ops", _RAGGED),
     "InferenceCutlassBuilder": ("cutlass_ops", _CUTLASS),

@@ -1,4 +1,4 @@
-"""Prints the manual's table of DeepSpeed's builders. test_builder_table.py holds the manual to it."""
+"""Prints the manual's table of DeepSpeed's builders."""
 
 import importlib.util
 import re

@@ -65,3 +65,11 @@ def test_the_rest_of_opdeck_does_not_use_the_adapter(statement):
     hook = ROOT / "opdeck" / "__init__.py"  # it waits until something else imports DeepSpeed
     users = [path for path in sources if statement in path.read_text()]
     assert users == [hook] * statement.startswith("opdeck")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "sim"])
+def test_deepspeeds_own_classes_give_the_right_values(backend, tmp_path):
+    script = Path(__file__).with_name("own_classes.py")
+    assert (
+        f"checked {backend}" in run(sys.executable, script, tmp_path, DS_ACCELERATOR=backend).stdout
+    )

@@ -160,7 +160,7 @@ def test_stochastic_rounding_is_unbiased_and_seeded(quantizer, name, bits):
         (lambda q, x: q.quantized_reduction(x.char(), x[:3], 3, 1, 8, 0, 2), "from 2 devices"),
         (lambda q, x: q.ds_quantize_fp32(x, 5, 8), "do not make 5 equal groups"),
         (lambda q, x: q.ds_quantize_fp32(x, 1, 0), "from 1 to 16"),
-        (lambda q, x: q.loco_swizzle_quant, "does not serve 'loco_swizzle_quant'"),
+        (lambda q, x: q.no_such_kernel, "does not serve 'no_such_kernel'"),
     ],
 )
 def test_quantizer_refusals(quantizer, call, message):
@@ -249,12 +249,12 @@ def test_adam_refusals(cpu_adam):
 def test_what_is_not_served_comes_from_deepspeeds_extension(cpu_adam, monkeypatch):
     """With a stand-in for that extension, which takes a minute to compile or needs a GPU."""
     created = []
-    extension = SimpleNamespace(softmax_fp16="theirs", rms_norm="theirs", zenflow_adam_create="too")
+    extension = SimpleNamespace(a_new_kernel="theirs", rms_norm="theirs", zenflow_adam_create="too")
     extension.create_adam = lambda optimizer_id, *rest: created.append((optimizer_id, rest[-2]))
     builder = type("OwnBuilder", (), {"load": lambda self: extension})
     own = SimpleNamespace(get_op_builder=lambda name: builder)
     monkeypatch.setattr(_builders, "own_accelerator", lambda: own)
     inference = _builders.InferenceBuilder().load()
-    assert inference.softmax_fp16 == "theirs" != inference.rms_norm
-    assert not hasattr(cpu_adam, "softmax_fp16")
+    assert inference.a_new_kernel == "theirs" != inference.rms_norm
+    assert not hasattr(cpu_adam, "a_new_kernel")
     assert (cpu_adam.zenflow_adam_create, created) == ("too", [(0, False), (1, True)])

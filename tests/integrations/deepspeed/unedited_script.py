@@ -30,7 +30,7 @@ RUNS = {
     "memory": ({"stage": 3}, {}),
     "optimizer on disk": (ON_DISK, {}),
     "both on disk": (
-        {**ON_DISK, "offload_param": {**DISK, "buffer_size": 400_000, "max_in_cpu": 0}},
+        {**ON_DISK, "offload_param": {**DISK, "buffer_size": 700_000, "max_in_cpu": 0}},
         {},
     ),
     "pipelined": (
@@ -39,7 +39,7 @@ RUNS = {
     ),
     "lion": ({"stage": 2}, {"optimizer": LION}),
     "lion, offload": ({"stage": 2, **ON_CPU}, {"optimizer": LION}),
-    "lamb": ({"stage": 0}, {"optimizer": {"type": "Lamb", "params": {"lr": 0.02}}}),
+    "lamb": ({"stage": 0}, {"optimizer": {"type": "Lamb", "params": {"lr": 0.05}}}),
     "adagrad": ({"stage": 2, **ON_CPU}, {"optimizer": {"type": "Adagrad", "params": {"lr": 2e-3}}}),
     "integers": (QUANTIZED, HALF),
     "floats": (QUANTIZED, HALF),
@@ -50,9 +50,9 @@ RUNS = {
 
 def train(zero, config):
     torch.manual_seed(0)
-    sizes = (64, 1024), (1024, 384), (384, 64)
+    sizes = (64, 1024), (1024, 640), (640, 64)  # DeepSpeed keeps less than 1 MiB in memory
     model = torch.nn.Sequential(*(m for s in sizes for m in (torch.nn.Linear(*s), torch.nn.Tanh())))
-    small = {"reduce_bucket_size": 500_000, "allgather_bucket_size": 500_000}
+    small = {"reduce_bucket_size": 700_000, "allgather_bucket_size": 700_000}
     config = {
         "train_micro_batch_size_per_gpu": 8,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
