@@ -6,6 +6,7 @@ tensors, and each launch stops after the compiler.
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,11 +63,14 @@ class Artifact:
 def build(builder: Declaration, architecture: Architecture, folder: Path) -> Iterator[Artifact]:
     """Write the op's GPU code into `folder`/<op>."""
     folder = folder / builder.NAME
+    taken: Counter[str] = Counter()
 
     def path_for(*words: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         parts = (re.sub(r"\W+", "_", word).strip("_") for word in (builder.NAME, *words))
-        return folder / f"{'-'.join(parts)}-{architecture.name}"
+        taken[name := "-".join(parts)] += 1  # a call may launch two forms of one program
+        number = f"-{taken[name]}" if taken[name] > 1 else ""
+        return folder / f"{name}{number}-{architecture.name}"
 
     if builder._has_module("triton_kernel"):
         require("triton", "cross-compile")  # before the kernels import it

@@ -42,7 +42,7 @@ def last_rows(value):
 
 
 def compare(rig, op, operator, *args):
-    expected = getattr(OPS[op]._module("reference"), operator)(*(small := last_rows(args)))
+    expected = OPS[op]._operators[operator].reference(*(small := last_rows(args)))
     actual = rig.kernel(op).functions[operator](*args)
     torch.testing.assert_close(last_rows(tensors_in([actual, args])), tensors_in([expected, small]))
 

@@ -19,6 +19,7 @@ from . import blocks
 
 MOST = tl.constexpr(256)  # parameters in one launch
 _BLOCK, _DROPPED = tl.constexpr(blocks.BLOCK), tl.constexpr(blocks.DROPPED)
+_LOW = tl.constexpr(2**blocks.DROPPED - 1)
 _BY_STEP, _BY_PLACE = tl.constexpr(blocks.BY_STEP), tl.constexpr(blocks.BY_PLACE)
 
 
@@ -38,7 +39,7 @@ def _load_moment(arrays, rows, at, mask, N: tl.constexpr, FLAGS: tl.constexpr):
         return load(arrays[2 + N] + at, mask)
     else:
         code = tl.load(arrays[2 + N] + at, mask, other=0).to(tl.int32)
-        offset = tl.load(arrays[6] + rows * FLAGS[3] + N).to(tl.int32)
+        offset = tl.load(arrays[6] + tl.ravel(rows) * FLAGS[3] + N).to(tl.int32)[:, None]
         if (SIGNED >> N) & 1:
             bits = ((code & 127) + offset) << _DROPPED | (code >> 7) << 31
             return tl.where((code & 127) == 0, 0, bits).to(tl.float32, bitcast=True)
@@ -53,12 +54,13 @@ def _store_moment(arrays, rows, at, mask, values, step, N: tl.constexpr, FLAGS: 
         if FLAGS[3] == 0:
             store(arrays[2 + N] + at, values, mask)
         else:
-            low = (1 << _DROPPED) - 1
             bits = tl.minimum(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7FC00000)
-            top = (tl.max(tl.where(mask, bits, 0), 1, keep_dims=True) + low) >> _DROPPED
+            top = (tl.max(tl.where(mask, bits, 0), 1, keep_dims=True) + _LOW) >> _DROPPED
             offset = tl.maximum(top - (127 if SIGNED else 255), 0)
             places = tl.arange(0, _BLOCK)[None, :]
-            dither = (places * _BY_PLACE + (step.to(tl.int64) * _BY_STEP & low).to(tl.int32)) & low
+            dither = (
+                places * _BY_PLACE + (step.to(tl.int64) * _BY_STEP & _LOW).to(tl.int32)
+            ) & _LOW
             code = tl.maximum(((bits + dither) >> _DROPPED) - offset, 0)
             if SIGNED:
                 code += tl.where(values < 0, 128, 0)

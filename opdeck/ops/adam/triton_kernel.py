@@ -30,9 +30,10 @@ def _advance(value, grad, first, second, highest, rate, step, factors, MOMENTS: 
     highest = (
         tl.maximum(highest, second, propagate_nan=tl.PropagateNan.ALL) if MOMENTS == 3 else second
     )
+    value *= 1 - rate * decoupled
     deviation = tl.sqrt_rn(highest) * tl.rsqrt(one_minus_exp(step * log2)) + eps
     descent = rate / one_minus_exp(step * log1)
-    return value * (1 - rate * decoupled) - descent * (first / deviation), first, second, highest
+    return value - descent * (first / deviation), first, second, highest
 
 
 adam_, adam_8bit_ = kernels_for(OPERATORS.rule, _factors, _advance)

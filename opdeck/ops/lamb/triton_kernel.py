@@ -28,6 +28,7 @@ def _advance(value, grad, first, second, c, rate, step, factors, MOMENTS: tl.con
 @triton.jit
 def _direction(value, first, second, step, factors):
     _, _, _, _, log1, log2, eps, inner_eps, decay = factors
+    step = tl.maximum(step, 1.0)  # or no correction would be zero times infinity
     deviation = tl.sqrt_rn(second * (1 / one_minus_exp(step * log2)) + inner_eps) + eps
     return first * (1 / one_minus_exp(step * log1)) / deviation + value * decay
 

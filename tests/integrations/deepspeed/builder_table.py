@@ -35,6 +35,7 @@ def builders_in(pattern):
 
 def table():
     own = {backend: builders_in(f"{folder}/*.py") for backend, folder in BACKENDS.items()}
+    own["cuda"] |= {name for name in own["cpu"] if name.startswith("Reflow")}  # it borrows them
     rows = [["Builder", *BACKENDS, "Runs on, or why not"], ["---"] * (len(BACKENDS) + 2)]
     for name in (*sorted(SERVED), *sorted(UNSERVED)):
         if name in SERVED:
