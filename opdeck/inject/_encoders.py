@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from opdeck.nn import QuantizedLinear
-from opdeck.ops import add_layer_norm, gelu
+from opdeck.ops.activation import gelu
+from opdeck.ops.norm import add_layer_norm
 from opdeck.runtime import foreign_hooks, is_plain_inference, run_pass
 
 from ._attention import attend, implementation_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.ops import gated_silu
+from opdeck.ops.activation import gated_silu
 
 from ._module import QuantizedModule
 from ._weight import multiply_by_experts

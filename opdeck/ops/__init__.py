@@ -8,6 +8,10 @@ from . import _optimizers as optimizers  # noqa: F401 (for opdeck.optim)
 
 __all__: list[str] = []
 
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...
+
 
 def _export_every_op() -> None:
     for folder in pkgutil.iter_modules(__path__):
@@ -19,7 +23,3 @@ def _export_every_op() -> None:
 
 
 _export_every_op()
-
-if TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any: ...

@@ -87,7 +87,7 @@ def _new_offsets(param: Any, moments: int) -> Tensor:
             largest[placement.dim], split = -(-largest[placement.dim] // size), split + 1
     shape = (*[1] * split, optimizers.blocks.count(math.prod(largest)), moments)
     own = _local(param).new_zeros(shape, dtype=torch.int16)
-    return DTensor.from_local(own, param.device_mesh, placements)  # type: ignore[arg-type]
+    return DTensor.from_local(own, param.device_mesh, placements)
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.integrations.deepspeed._files import aio_handle
+from opdeck.integrations.deepspeed import aio_handle
 from opdeck.io import locked_empty
 
 # Block size, queue depth, single submit, overlapped events and threads.

@@ -1,5 +1,7 @@
 """Softmax, rotation and cached attention of DeepSpeed's `transformer_inference` extension."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -90,7 +92,7 @@ def softmax_context(
     if triangular:
         key, value = cache.extended(key, value)
     bias = bias if bias is None else bias.clamp(min=torch.finfo(qkv.dtype).min).to(qkv.dtype)
-    options = {"scale": norm_factor**2, "window": window if local else None}
+    options: dict[str, Any] = {"scale": norm_factor**2, "window": window if local else None}
     return [
         tiled_attention(query, key, value, None, bias, causal=triangular, **options),
         key,

@@ -15,7 +15,7 @@ from . import blocks, reference
 from .rule import Rule
 
 _F32, _BF16 = torch.float32, torch.bfloat16
-_SCALING = {"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(0.0)}
+_SCALING: dict[str, Any] = {"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(0.0)}
 
 
 class Sampler:

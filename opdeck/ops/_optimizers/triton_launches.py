@@ -50,8 +50,13 @@ class _Pass(NamedTuple):
     flags: tuple[int, ...]
     block: int = _BLOCK
 
-    is_first = property(lambda self: not self.flags[5])
-    found_inf = property(lambda self: self.scalars[2])
+    @property
+    def is_first(self) -> bool:
+        return not self.flags[5]
+
+    @property
+    def found_inf(self) -> Any:
+        return self.scalars[2]
 
 
 def kernels_for(

@@ -44,7 +44,8 @@ class Update:
         lr, lr_scale = settings["lr"], None
         if isinstance(lr, Tensor) and (lr.device == device or not lr.is_cpu):
             lr, lr_scale = 1.0, lr  # read by the kernel: no wait, and a graph sees it change
-        self.scalars = [_as_scalar(t, device) for t in (lr_scale, grad_scale, found_inf)]
+        scalars: tuple[Any, ...] = (lr_scale, grad_scale, found_inf)
+        self.scalars = [_as_scalar(t, device) for t in scalars]
         self.unscale_grads = unscale_grads and grad_scale is not None
         kinds, given = rule.settings.__annotations__, {**settings, "lr": lr}
         self._settings = {
