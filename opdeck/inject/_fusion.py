@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from opdeck._methods import Method
 from opdeck.nn import QuantizedLinear, multiply_together
+from opdeck.ops import split_rotary
 from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
-from opdeck.ops.rotary import split_rotary
 from opdeck.parallel import own_method
 from opdeck.runtime import foreign_hooks, is_plain_inference
 
