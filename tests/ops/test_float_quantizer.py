@@ -3,6 +3,8 @@ import torch
 
 from opdeck.op_builder import create_op_builder
 from opdeck.ops import dequantize_float, quantize_float
+from opdeck.ops.float_quantizer import reference
+from opdeck.ops.float_quantizer._functions import FORMATS
 
 CASTS = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -48,3 +50,12 @@ def test_stochastic_rounding_is_unbiased():
 def test_refusals(format, size, message):
     with pytest.raises(ValueError, match=message):
         quantize_float(torch.ones(2, 40), format, size)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_subnormal_inputs_get_the_references_codes(format):
+    """They are not among the op's samples, since some devices read them as zero."""
+    x = torch.tensor([[1e-44], [3e-39]]) * torch.tensor([1, -0.5, 0.3, 0])
+    expected = reference.encode_floats(x, None, 4, *FORMATS[format], format.startswith("mx"))
+    q = quantize_float(x, format, 4)
+    assert q.data.equal(expected[0]) and q.scale.equal(expected[1])

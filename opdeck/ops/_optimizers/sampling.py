@@ -45,7 +45,13 @@ class Sampler:
         if quick:
             return
 
-        for dtype in FLOAT_TYPES:
+        # What the rules share is checked with Adam, and again where a second pass changes it.
+        is_thorough = self._rule.name == "adam"
+        for dtype in () if is_thorough else FLOAT_TYPES[1:]:
+            yield sample(
+                f"8 bits, {dtype}", tensors(dtype, (300,)), state=torch.uint8, **everything
+            )
+        for dtype in FLOAT_TYPES if is_thorough else ():
             params = tensors(dtype, (), (1,), (7,), (0, 4), (3, 64), (8193,), (300, 170))
             yield sample(f"many shapes, {dtype}", params)
             yield (full := sample(f"many shapes and every option, {dtype}", params, **everything))
@@ -67,8 +73,16 @@ class Sampler:
 
         few = tensors(_F32, (83,), (2, 16))
         yield from (sample(label, few, **changes) for label, changes in self._further.items())
+        for state in (None, torch.uint8):
+            with_nan = sample("a NaN in one gradient", few, has_all=True, state=state)
+            with_nan.args[1][0][5] = torch.nan
+            yield with_nan
+        if not (is_thorough or self._rule.direction):
+            return
         yield sample("gradients that stay scaled", few, **_SCALING)
-        yield sample("many tensors", tensors(_F32, *[(n % 37,) for n in range(130)]))
+        yield sample(
+            "many tensors", tensors(_F32, *[(n % 37,) for n in range(130 if is_thorough else 9)])
+        )
         yield sample(
             "an unaligned start", [tensors(_F32, (84,))[0][1:], tensors(_BF16, (84,))[0][3:]]
         )
@@ -86,10 +100,6 @@ class Sampler:
             with_grads.args[1][0] = strided
             yield with_grads
             yield packed(with_grads)
-        for state in (None, torch.uint8):
-            with_nan = sample("a NaN in one gradient", few, has_all=True, state=state)
-            with_nan.args[1][0][5] = torch.nan
-            yield with_nan
 
     def sample(
         self,

@@ -38,7 +38,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         yield from both("blocks", name, spread(5, 64, dtype=FLOAT_TYPES[number % 3]), 32)
         noise = torch.rand(2, 40, generator=generator, dtype=torch.float32)
         yield from both("at random", name, spread(2, 40), 20, noise)
-        extremes = torch.tensor([0.0, -0.0, 1e-44, 3e-39, 1e-30, 3e38, torch.inf, torch.nan])
+        extremes = torch.tensor([0.0, -0.0, 1e-30, 3e38, torch.inf, torch.nan])
         yield from both("extremes", name, extremes[:, None] * torch.tensor([1, -0.5, 0.3, 0]), 4)
         bits = reference.Format(*_FORMATS[name]).bits
         every = reference._packed(
