@@ -203,3 +203,8 @@ def fsdp_group_class() -> Any:
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
     return FSDPParamGroup
+
+
+def active_ddp_module() -> Any:
+    """The DistributedDataParallel whose forward pass is running, if any."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

@@ -3,7 +3,7 @@
 import sys
 
 from . import _weight, _weight_ops  # noqa: F401 (the second fills the first's table)
-from ._embedding import ShardedTableBatchedEmbedding, TableBatchedEmbedding
+from ._embedding import ShardedTableBatchedEmbedding, TableBatchedEmbedding, TrainableEmbeddingBags
 from ._experts import QuantizedExperts as QuantizedExperts
 from ._linear import QuantizedEmbedding as QuantizedEmbedding
 from ._linear import QuantizedLinear
@@ -29,6 +29,7 @@ __all__ = [
     "RMSNorm",
     "ShardedTableBatchedEmbedding",
     "TableBatchedEmbedding",
+    "TrainableEmbeddingBags",
 ]
 
 sys.modules[f"{__name__}._weight_view"] = _weight  # its name in the pickles of release bcdf629

@@ -93,6 +93,8 @@ ANY_LENGTH = {
     "expert_linear": ["choices"],
     "planar_rows": ["indices"],
     "planar_experts": ["choices"],
+    "pool_rows": ["tables", "indices"],
+    "update_rows_": ["indices"],
     "embedding_lookup": ["weights", "remapping", "indices"],
 }
 

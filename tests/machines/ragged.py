@@ -12,6 +12,7 @@ from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._sampling import FLOAT_TYPES, normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.embedding import samples as embedding_samples
+from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
 from opdeck.ops.float_quantizer._functions import FORMATS
 from opdeck.ops.linear import samples as linear_samples
@@ -35,6 +36,15 @@ def activation(draw, generator):
     bias = normal(generator, x.shape[-1], dtype=x.dtype) if draw(st.booleans()) else None
     biased = Sample("bias_activation", (x, bias, draw(st.integers(0, 4)), draw(st.booleans())))
     return [Sample("gated_silu", (x,)), Sample("gelu", (x,)), biased]
+
+
+def embedding_training(draw, generator):
+    pooling, width = draw(st.integers(0, 2)), draw(WIDTHS)
+    widths = st.just(width) if pooling == 2 else WIDTHS
+    shapes = draw(st.lists(st.tuples(st.integers(1, 40), widths), min_size=1, max_size=3))
+    features = draw(st.lists(st.integers(0, len(shapes) - 1), min_size=1, max_size=4))
+    options = {"pooling": pooling, "rule": draw(st.integers(0, 3)), "dtype": draw(DTYPES)}
+    return pair(generator, shapes, features, draw(st.integers(0, 30)), longest=8, **options)
 
 
 def float_quantizer(draw, generator):
@@ -159,6 +169,7 @@ MAKERS = {
     maker.__name__: maker
     for maker in (
         activation,
+        embedding_training,
         float_quantizer,
         all_reduce,
         attention,

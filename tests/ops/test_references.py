@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ops.optimizer_formulas import FORMULAS
+from ops.optimizer_formulas import FORMULAS, adagrad, adam
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from opdeck.op_builder import all_ops
@@ -335,6 +335,59 @@ def embedding_lookup(weights, layout, remapping, indices, offsets, scales, statu
     if status is not None:
         status += torch.tensor([bad_indices, good.count(False)])
     return torch.tensor(y)
+
+
+def uses(tables, features, indices, offsets, scales, pooling):
+    """Each index's table, row, place in the result and factor; or None if one is bad."""
+    ends, batch, found = offsets.tolist(), (len(offsets) - 1) // len(features), []
+    if ends != sorted(ends) or (ends[0], ends[-1]) != (0, len(indices)):
+        return None
+    for bag in range(len(ends) - 1):
+        table, length = features[bag // batch], ends[bag + 1] - ends[bag]
+        column = sum(tables[earlier].shape[1] for earlier in features[: bag // batch])
+        for i in range(ends[bag], ends[bag + 1]):
+            if not 0 <= indices[i] < len(tables[table]):
+                return None
+            place = bag % batch, slice(column, column + tables[table].shape[1])
+            factor = (1 if scales is None else float(scales[i])) / (length if pooling == 1 else 1)
+            found.append((table, int(indices[i]), i if pooling == 2 else place, factor))
+    return found
+
+
+def pool_rows(tables, features, indices, offsets, scales, pooling):
+    widths = [tables[table].shape[1] for table in features]
+    found = uses(tables, features, indices, offsets, scales, pooling)
+    shape = (
+        (len(indices), widths[0])
+        if pooling == 2
+        else (len(offsets[1:]) // len(features), sum(widths))
+    )
+    y = torch.zeros(shape, dtype=torch.float64)
+    for table, row, place, factor in found or ():
+        y[place] += tables[table][row].double() * factor
+    return y, torch.tensor(found is None)
+
+
+def update_rows_(tables, moments, steps, grad, *rest):
+    found, (rule, lr, eps, decay, *betas), totals = uses(tables, *rest[:5]), rest[5:], {}
+    for table, row, place, factor in found or ():
+        totals[table, row] = totals.get((table, row), 0) + grad[place].double() * factor
+    for (table, row), total in totals.items():
+        value, own = tables[table][row].to(torch.float64, copy=True), moments[table :: len(tables)]
+        value.grad, state = total, [moment[row].double() for moment in own]
+        if rule == 1:
+            adagrad(value, state, float(steps), lr, 0, 0, eps, decay, False)
+        elif rule == 3:
+            adam(value, state, float(steps), lr, 0, *betas, eps, decay, True, False, True)
+        else:
+            total, state = (
+                total + decay * value,
+                [s + (total + decay * value).square().mean() for s in state],
+            )
+            value -= lr * total / (state[0].sqrt() + eps if state else 1)
+        for tensor, result in zip([tables[table], *own], [value, *state], strict=True):
+            tensor[row] = result
+    steps += found is not None
 
 
 def posted(x, segment, rank, step, tag, kind):

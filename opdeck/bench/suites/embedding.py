@@ -16,6 +16,7 @@ from torch import Tensor
 
 from opdeck._optional import require
 from opdeck.accelerator import get_accelerator
+from opdeck.bench import _embedding_training
 from opdeck.bench._rowwise import kernel_of, require_close
 from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal, speedup_goals
@@ -75,12 +76,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--zipf", type=_skew, help="the n-th commonest row has weight n**-ZIPF (default: 0)"
     )
+    parser.add_argument("--train", action="store_true", help="forward, backward and update")
     parser.add_argument("--no-peer", action="store_true", help="measure without FBGEMM")
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     given = {f.name: v for f in fields(_Shape) if (v := getattr(options, f.name)) is not None}
     shapes = _STANDARD_SHAPES[:1] if options.quick else _STANDARD_SHAPES
+    if options.train:
+        own = [_Shape(**given)] if given else shapes
+        yield from _embedding_training.run(own, _requests, options, is_standard=not given)
+        return
     precisions = options.precision or _STANDARD_PRECISIONS[: 1 if options.quick else None]
     cases = []
     for shape in [_Shape(**given)] if given else shapes:

@@ -1,4 +1,5 @@
 from ._module import TableBatchedEmbedding
 from ._sharded import ShardedTableBatchedEmbedding
+from ._trainable import TrainableEmbeddingBags
 
-__all__ = ["ShardedTableBatchedEmbedding", "TableBatchedEmbedding"]
+__all__ = ["ShardedTableBatchedEmbedding", "TableBatchedEmbedding", "TrainableEmbeddingBags"]

@@ -1,36 +1,5 @@
-// Adagrad's rule on the CPU.
+// Adagrad for many tensors on the CPU.
 #include "../_optimizers/operators.h"
-
-namespace opdeck {
-namespace {
-
-struct Adagrad {
-  struct Settings {
-    double lr, lr_decay, eps, weight_decay;
-    bool maximize;
-  };
-  using Arguments = std::tuple<double, double, double, double, bool>;
-  static constexpr const char* kNames[] = {"sums"};
-  static constexpr bool kSigned[] = {false}, kNeedsNorms = false;
-  static constexpr int kRequired = 1;
-
-  float eps, decay, descent;
-
-  Adagrad() = default;
-  Adagrad(const Settings& s, double rate, double step)
-      : eps(s.eps), decay(s.weight_decay), descent(-rate / (1 + (step - 1) * s.lr_decay)) {}
-
-  static bool is_plain(const Settings& s) { return !s.weight_decay; }
-
-  template <bool kExtras>
-  OPDECK_INLINE Floats advance(Floats p, Floats g, Floats* moments, bool) const {
-    if (kExtras && decay != 0) g = fma(p, splat(decay), g);
-    moments[0] = fma(g, g, moments[0]);
-    return fma(g / (sqrt(moments[0]) + eps), splat(descent), p);
-  }
-};
-
-}  // namespace
-}  // namespace opdeck
+#include "rule.h"
 
 OPDECK_OPTIMIZER("adagrad", opdeck::Adagrad)

@@ -12,13 +12,13 @@ from . import OPERATORS, Settings
 from .samples import samples
 
 
-def _factors(s: Settings) -> tuple[float, ...]:
+def factors(s: Settings) -> tuple[float, ...]:
     return s.lr_decay, s.eps, s.weight_decay
 
 
 @triton.jit
-def _advance(value, grad, total, b, c, rate, step, factors, MOMENTS: tl.constexpr):
-    lr_decay, eps, decay = factors
+def advance(value, grad, total, b, c, rate, step, numbers, MOMENTS: tl.constexpr):
+    lr_decay, eps, decay = numbers
     if decay != 0:
         grad += decay * value
     total += grad * grad
@@ -26,5 +26,5 @@ def _advance(value, grad, total, b, c, rate, step, factors, MOMENTS: tl.constexp
     return value - descent * (grad / (tl.sqrt_rn(total) + eps)), total, b, c
 
 
-adagrad_, adagrad_8bit_ = kernels_for(OPERATORS.rule, _factors, _advance)
+adagrad_, adagrad_8bit_ = kernels_for(OPERATORS.rule, factors, advance)
 typical_calls = partial(typical_calls_of, samples)

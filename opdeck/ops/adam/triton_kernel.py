@@ -13,15 +13,15 @@ from . import OPERATORS, Settings
 from .samples import samples
 
 
-def _factors(s: Settings) -> tuple[float, ...]:
+def factors(s: Settings) -> tuple[float, ...]:
     decays = (0, s.weight_decay) if s.decoupled else (s.weight_decay, 0)
     logs = (logarithm(beta, s.bias_correction) for beta in (s.beta1, s.beta2))
     return (*decays, s.beta1, 1 - s.beta1, s.beta2, 1 - s.beta2, *logs, s.eps)
 
 
 @triton.jit
-def _advance(value, grad, first, second, highest, rate, step, factors, MOMENTS: tl.constexpr):
-    coupled, decoupled, beta1, gain1, beta2, gain2, log1, log2, eps = factors
+def advance(value, grad, first, second, highest, rate, step, numbers, MOMENTS: tl.constexpr):
+    coupled, decoupled, beta1, gain1, beta2, gain2, log1, log2, eps = numbers
     if coupled != 0:
         grad += coupled * value
     # Interpolating from the nearer end is exact when beta1 is 0 or 1.
@@ -36,5 +36,5 @@ def _advance(value, grad, first, second, highest, rate, step, factors, MOMENTS: 
     return value - descent * (first / deviation), first, second, highest
 
 
-adam_, adam_8bit_ = kernels_for(OPERATORS.rule, _factors, _advance)
+adam_, adam_8bit_ = kernels_for(OPERATORS.rule, factors, advance)
 typical_calls = partial(typical_calls_of, samples)
