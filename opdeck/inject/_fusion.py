@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from opdeck._methods import Method
 from opdeck.nn import QuantizedLinear, multiply_together
-from opdeck.ops import split_rotary
 from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
+from opdeck.ops.rotary import split_rotary
 from opdeck.parallel import own_method
 from opdeck.runtime import foreign_hooks, is_plain_inference
 
@@ -144,7 +144,8 @@ class _Attention(Fusion):
             return None
         heads = layers[0].out_features // module.head_dim
         kv_heads = layers[1].out_features // module.head_dim
-        query, key, value = split_rotary(qkv, *position_embeddings, heads, kv_heads)
+        cos, sin = position_embeddings
+        query, key, value = split_rotary(qkv, cos, sin, heads, kv_heads)
         if cache is not None:
             key, value = cache.update(key, value, module.layer_idx)
         attended = attend(query, key, value, attention_mask, module.scaling, True)

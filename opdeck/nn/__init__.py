@@ -3,7 +3,13 @@
 import sys
 
 from . import _weight, _weight_ops  # noqa: F401 (the second fills the first's table)
-from ._embedding import ShardedTableBatchedEmbedding, TableBatchedEmbedding, TrainableEmbeddingBags
+from ._embedding import (
+    CachedEmbeddingBags,
+    ShardedTableBatchedEmbedding,
+    ShardedTrainableEmbeddingBags,
+    TableBatchedEmbedding,
+    TrainableEmbeddingBags,
+)
 from ._experts import QuantizedExperts as QuantizedExperts
 from ._linear import QuantizedEmbedding as QuantizedEmbedding
 from ._linear import QuantizedLinear
@@ -23,11 +29,13 @@ from ._weight import multiply as multiply
 from ._weight import multiply_together as multiply_together
 
 __all__ = [
+    "CachedEmbeddingBags",
     "LayerNorm",
     "QuantizedLinear",
     "QuantizedWeight",
     "RMSNorm",
     "ShardedTableBatchedEmbedding",
+    "ShardedTrainableEmbeddingBags",
     "TableBatchedEmbedding",
     "TrainableEmbeddingBags",
 ]

@@ -69,3 +69,31 @@ def _maps(module: Any) -> list[Tensor]:
     starts = module.index_remapping_hash_table_offsets
     rows = torch.ops.fbgemm.pruned_hashmap_lookup(indices, offsets, device_map, starts)
     return list(rows.split(sizes))
+
+
+_FBGEMM_RULES = {
+    "exact_sgd": "sgd",
+    "exact_adagrad": "adagrad",
+    "exact_row_wise_adagrad": "rowwise_adagrad",
+    "adam": "adam",
+}
+
+
+def training_settings(module: Any) -> dict[str, Any]:
+    rule, given = _FBGEMM_RULES.get(str(module.optimizer.value)), module.optimizer_args
+    if rule is None or given.gradient_clipping or given.max_norm or given.weight_decay_mode > 1:
+        raise ValueError(
+            f"opdeck has {', '.join(_FBGEMM_RULES)}, with no clipping, max_norm or decay but "
+            f"L2, and this module uses {module.optimizer} or one of those"
+        )
+    # FBGEMM's SGD and Adagrad ignore the decay, as its row-wise Adagrad does without a mode.
+    decays = rule == "adam" or (rule == "rowwise_adagrad" and given.weight_decay_mode == 1)
+    return {
+        "optimizer": rule,
+        "lr": module.get_learning_rate(),
+        "eps": given.eps,
+        "betas": (given.beta1, given.beta2),
+        "weight_decay": given.weight_decay * decays,
+        "pooling": module.pooling_mode.name.lower(),
+        "feature_table_map": module.feature_table_map,
+    }

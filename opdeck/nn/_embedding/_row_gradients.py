@@ -18,7 +18,8 @@ class Lookup(torch.autograd.Function):
         ctx.module, ctx.tables = module, module._tables()
         result, is_bad = pool(ctx.tables, *module._request(indices, offsets, scales))
         if is_bad:
-            _raise_first_fault(module, indices.cpu(), offsets.cpu())
+            check_request(module, indices.cpu(), offsets.cpu())
+            raise refusal("indices or offsets changed during the lookup")
         # Another lookup's backward pass may change the rows before this one's needs them.
         rows = _rows(module, indices, offsets) if ctx.needs_input_grad[3] else None
         ctx.save_for_backward(indices, offsets, scales, rows)
@@ -28,7 +29,7 @@ class Lookup(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         module, (indices, offsets, scales, rows) = ctx.module, ctx.saved_tensors
-        for_scales, for_tables = None, [None]
+        for_scales, for_tables = None, [torch.zeros_like(module.updates)]
         if rows is not None:
             found = reference.lookups_of(ctx.tables, *module._request(indices, offsets, None))
             parts = _parts(module, grad, found, offsets)
@@ -43,7 +44,7 @@ class Lookup(torch.autograd.Function):
         return None, None, None, for_scales, *for_tables
 
 
-def _by_feature(module: Any, values: Tensor, offsets: Tensor) -> Any:
+def by_feature(module: Any, values: Tensor, offsets: Tensor) -> Any:
     """Each feature's table, and its share of `values`, which has an entry for each index."""
     batch = (len(offsets) - 1) // len(module.feature_table_map)
     counts = offsets[::batch].diff().tolist() if batch else [0] * len(module.feature_table_map)
@@ -51,14 +52,14 @@ def _by_feature(module: Any, values: Tensor, offsets: Tensor) -> Any:
 
 
 def _rows(module: Any, indices: Tensor, offsets: Tensor) -> Tensor:
-    owned = _by_feature(module, indices, offsets)
+    owned = by_feature(module, indices, offsets)
     return torch.cat([module.weights[table][own].flatten() for table, own in owned])
 
 
 def _parts(module: Any, grad: Tensor, found: reference.Lookups, offsets: Tensor) -> list[Tensor]:
     """For each feature, the gradient of each of its lookups."""
     flat, parts = grad.flatten(), []
-    pairs = (_by_feature(module, values, offsets) for values in (found.places, found.factors))
+    pairs = (by_feature(module, values, offsets) for values in (found.places, found.factors))
     for (table, places), (_, factors) in zip(*pairs, strict=True):
         columns = torch.arange(module.weights[table].shape[1], device=grad.device)
         parts.append(flat[places[:, None] + columns] * factors[:, None])
@@ -68,7 +69,7 @@ def _parts(module: Any, grad: Tensor, found: reference.Lookups, offsets: Tensor)
 def _sparse(module: Any, grad: Tensor, indices: Tensor, offsets: Tensor, scales: Any) -> list[Any]:
     found = reference.lookups_of(module._tables(), *module._request(indices, offsets, scales))
     grads: list[Any] = [None] * len(module.weights)
-    owned = _by_feature(module, indices.long(), offsets)
+    owned = by_feature(module, indices.long(), offsets)
     for (table, own), part in zip(owned, _parts(module, grad, found, offsets), strict=True):
         weight = module.weights[table]
         part = part.to(weight.dtype)
@@ -79,7 +80,7 @@ def _sparse(module: Any, grad: Tensor, indices: Tensor, offsets: Tensor, scales:
     return grads
 
 
-def _raise_first_fault(module: Any, indices: Tensor, offsets: Tensor) -> None:
+def check_request(module: Any, indices: Tensor, offsets: Tensor) -> None:
     is_rising = (
         offsets[0] == 0 and offsets[-1] == len(indices) and (offsets[1:] >= offsets[:-1]).all()
     )
@@ -90,7 +91,7 @@ def _raise_first_fault(module: Any, indices: Tensor, offsets: Tensor) -> None:
         ", the number of indices, and never fall",
     )
     start = 0
-    for feature, (table, own) in enumerate(_by_feature(module, indices, offsets)):
+    for feature, (table, own) in enumerate(by_feature(module, indices, offsets)):
         rows = len(module.weights[table])
         for at in ((own < 0) | (own >= rows)).nonzero()[:1, 0].tolist():
             raise refusal(
@@ -98,4 +99,3 @@ def _raise_first_fault(module: Any, indices: Tensor, offsets: Tensor) -> None:
                 f"(feature {feature}), which takes indices in [0, {rows})"
             )
         start += len(own)
-    raise refusal("indices or offsets changed during the lookup")

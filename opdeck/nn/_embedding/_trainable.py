@@ -12,19 +12,13 @@ from opdeck._torch_internals import active_ddp_module
 from opdeck.ops.embedding_training import reference, update
 from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES
 
-from . import _sources
+from . import _fbgemm, _sources
 from ._module import TableBatchedEmbedding
 from ._plan import POOLINGS, make_plan, naming_table
 from ._row_gradients import Lookup
 
 _Self = TypeVar("_Self", bound="TrainableEmbeddingBags")
 _VERSION = 1
-_FBGEMM_RULES = {
-    "exact_sgd": "sgd",
-    "exact_adagrad": "adagrad",
-    "exact_row_wise_adagrad": "rowwise_adagrad",
-    "adam": "adam",
-}
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -98,7 +92,11 @@ class TrainableEmbeddingBags(nn.Module):
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("format", torch.tensor(self._format(), device=device))
         self.optimizer = None if optimizer is None else RowOptimizer(self.weights, settings)
-        self._is_frozen = False
+        # Empty, and in no state dict. It stands for the tables in autograd and in freezing.
+        self.updates = nn.Parameter(
+            self.steps.new_empty(0, dtype=torch.float32), optimizer is not None
+        )
+        self._is_one_shard = False
 
     @classmethod
     def from_float(
@@ -123,26 +121,9 @@ class TrainableEmbeddingBags(nn.Module):
     @classmethod
     def from_fbgemm(cls: type[_Self], module: Any, **options: Any) -> _Self:
         """Copies a `SplitTableBatchedEmbeddingBagsCodegen`, with its optimizer's state."""
-        rule, given = _FBGEMM_RULES.get(str(module.optimizer.value)), module.optimizer_args
-        if rule is None or given.gradient_clipping or given.max_norm or given.weight_decay_mode > 1:
-            raise ValueError(
-                f"opdeck has {', '.join(_FBGEMM_RULES)}, with no clipping, max_norm or decay but "
-                f"L2, and this module uses {module.optimizer} or one of those"
-            )
-        # FBGEMM's SGD and Adagrad ignore the decay, as its row-wise Adagrad does without a mode.
-        decays = rule == "adam" or (rule == "rowwise_adagrad" and given.weight_decay_mode == 1)
-        settings = {
-            "lr": module.get_learning_rate(),
-            "eps": given.eps,
-            "betas": (given.beta1, given.beta2),
-            "weight_decay": given.weight_decay * decays,
-            "pooling": module.pooling_mode.name.lower(),
-            "feature_table_map": module.feature_table_map,
-        }
-        ours = cls.from_float(
-            module.split_embedding_weights(), optimizer=rule, **settings | options
-        )
-        states = () if rule == "sgd" else module.split_optimizer_states()
+        settings = _fbgemm.training_settings(module) | options
+        ours = cls.from_float(module.split_embedding_weights(), **settings)
+        states = () if settings["optimizer"] == "sgd" else module.split_optimizer_states()
         theirs = [moment for moments in zip(*states, strict=True) for moment in moments]
         for moment, source in zip(ours.moments.buffers(), theirs, strict=True):
             moment.copy_(source)
@@ -156,9 +137,9 @@ class TrainableEmbeddingBags(nn.Module):
         if self.optimizer is None:
             leaves = self._tables()
         else:
-            leaves = [torch.empty(0, device=self.steps.device, requires_grad=not self._is_frozen)]
-            wrapper = active_ddp_module()
-            if wrapper and wrapper.process_group.size() > 1 and not self._is_frozen:
+            leaves, wrapper = [self.updates], active_ddp_module()
+            is_copied = wrapper and wrapper.process_group.size() > 1 and not self._is_one_shard
+            if is_copied and self.updates.requires_grad:
                 raise RuntimeError(
                     "under DistributedDataParallel, each rank would update its own copy of the "
                     "tables: use optimizer=None, or freeze them with requires_grad_(False)"
@@ -172,11 +153,6 @@ class TrainableEmbeddingBags(nn.Module):
         layout = {"pooling": self.pooling, "feature_table_map": self.feature_table_map}
         tables = [table.detach() for table in self._tables()]
         return TableBatchedEmbedding.from_float(tables, bits, **layout | options)
-
-    def requires_grad_(self: _Self, requires_grad: bool = True) -> _Self:
-        """On this module itself, it stops or resumes the updates."""
-        self._is_frozen = not requires_grad
-        return self if self.optimizer else super().requires_grad_(requires_grad)
 
     def extra_repr(self) -> str:
         rule = RULES[self._rule] if self.optimizer else None
@@ -194,11 +170,42 @@ class TrainableEmbeddingBags(nn.Module):
         numbers = _numbers(self.optimizer.param_groups[0])
         update(*state, grad, *self._request(*request), self._rule, *numbers)
 
+    def _arrays(self, table: int) -> dict[str, Tensor]:
+        """A table's rows and moments, by their keys in the state dict."""
+        moments = list(self.moments._buffers.items())[table :: len(self.weights)]
+        own: dict[str, Any] = {f"moments.{key}": moment for key, moment in moments}
+        return {f"weights.{table}": self.weights[table].detach(), **own}
+
+    def _like(self, shapes: Sequence[Sequence[int]], **options: Any) -> "TrainableEmbeddingBags":
+        """Tables of zeros with this module's settings."""
+        if self.optimizer is None:
+            raise ValueError("these tables need an optimizer of their own, and have None")
+        options = {"pooling": self.pooling, "feature_table_map": self.feature_table_map, **options}
+        zeros, rule = [torch.zeros(())] * len(shapes), RULES[self._rule]
+        other = TrainableEmbeddingBags(
+            shapes, optimizer=rule, dtype=self.weights[0].dtype, _values=zeros, **options
+        )
+        assert other.optimizer
+        other.optimizer.param_groups[0] |= {
+            key: value for key, value in self.optimizer.param_groups[0].items() if key != "params"
+        }
+        other.steps.copy_(self.steps)
+        return other
+
     def _format(self) -> list[int]:
         return [_VERSION, self._rule]
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}updates"]
+
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """Checks everything first, as torch would load the entries that fit."""
+        self._check_state(state, prefix, self.state_dict())
+        state[f"{prefix}updates"] = state.get(f"{prefix}steps", self.steps).new_empty(0).float()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _check_state(self, state: Any, prefix: str, entries: dict[str, Tensor]) -> None:
+        """It comes first, as torch would load the entries that fit."""
         found = state[f"{prefix}format"].tolist() if f"{prefix}format" in state else self._format()
         if found != self._format():
             self.format.copy_(torch.tensor(self._format()))  # a checkpoint may load in place
@@ -206,10 +213,9 @@ class TrainableEmbeddingBags(nn.Module):
                 f"the tables' state has version and optimizer {found}, and this module takes "
                 f"{self._format()}; the optimizers are numbered from -1: None, {', '.join(RULES)}"
             )
-        for key, own in self.state_dict(prefix=prefix).items():
-            if key in state and state[key].shape != own.shape:
+        for name, own in entries.items():
+            if (key := prefix + name) in state and state[key].shape != own.shape:
                 raise ValueError(f"{key} has shape {list(state[key].shape)}, not {list(own.shape)}")
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def _look_up(*args: Any) -> Tensor:

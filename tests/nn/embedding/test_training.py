@@ -158,7 +158,7 @@ def test_a_bad_request_or_rate_changes_nothing():
     for other, message in ((new("sgd"), "optimizer"), (new("adam", [(50, 16), (8, 36)]), "shape")):
         with pytest.raises(ValueError, match=message):
             ours.load_state_dict(train(other, [0]).state_dict())
-    ours.requires_grad_(False)
+    torch.nn.Sequential(ours).requires_grad_(False)
     assert not ours(*request(0)).requires_grad
     assert_close(ours.state_dict(), before, rtol=0, atol=0)
 
