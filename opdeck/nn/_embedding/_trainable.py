@@ -150,7 +150,10 @@ class TrainableEmbeddingBags(nn.Module):
 
     def quantize(self, bits: int | Sequence[int] = 8, **options: Any) -> TableBatchedEmbedding:
         """The module for serving. `options` are `TableBatchedEmbedding.from_float`'s."""
-        layout = {"pooling": self.pooling, "feature_table_map": self.feature_table_map}
+        layout: dict[str, Any] = {
+            "pooling": self.pooling,
+            "feature_table_map": self.feature_table_map,
+        }
         tables = [table.detach() for table in self._tables()]
         return TableBatchedEmbedding.from_float(tables, bits, **layout | options)
 
