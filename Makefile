@@ -40,15 +40,18 @@ test: lint
 	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations
 
 # DeepSpeed's kernel injection needs this transformers, and its LoCo is gone from newer releases.
-OLDER_transformers := transformers==4.35.2 tokenizers==0.15.2 huggingface_hub==0.36.2 \
+ASIDE_transformers := transformers==4.35.2 tokenizers==0.15.2 huggingface_hub==0.36.2 \
 	requests urllib3 charset_normalizer
-OLDER_deepspeed := deepspeed==0.18.2
+ASIDE_deepspeed := deepspeed==0.18.2
+# It pins an old torchmetrics, and asks for FBGEMM's build for GPUs.
+ASIDE_torchrec := torchrec==1.9.2 tensordict pyre-extensions typing-inspect pyvers orjson \
+	cloudpickle importlib_metadata zipp
 
-build/older/%.ready: | $(READY)
-	$(BIN)/pip install --quiet --no-deps --upgrade --target build/older/$* $(OLDER_$*)
+build/aside/%.ready: | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target build/aside/$* $(ASIDE_$*)
 	touch $@
 
-test-integrations: $(READY) build/older/transformers.ready build/older/deepspeed.ready
+test-integrations: $(READY) $(patsubst %,build/aside/%.ready,transformers deepspeed torchrec)
 	$(PYTEST) tests/integrations
 
 test-backends: $(READY)

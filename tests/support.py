@@ -73,8 +73,8 @@ def operators(function):
     return {event.name.removeprefix("opdeck::") for event in profile.events()}
 
 
-def older(package):
-    """A folder for PYTHONPATH with an older release of it."""
-    if not (folder := ROOT / "build" / "older" / package).with_suffix(".ready").exists():
-        pytest.skip(f"`make test-integrations` installs the older {package}")
+def aside(package):
+    """A folder for PYTHONPATH with a release of it that the environment cannot hold."""
+    if not (folder := ROOT / "build" / "aside" / package).with_suffix(".ready").exists():
+        pytest.skip(f"`make test-integrations` installs this {package}")
     return folder

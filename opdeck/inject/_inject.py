@@ -9,6 +9,7 @@ from opdeck.nn import QuantizedModule
 from opdeck.parallel import Split, as_slices, shard_model, speed_up_slices
 
 from ._attention import swap_attention
+from ._bags import quantize_bags
 from ._calibration import check_samples, in_passes, measure
 from ._compressed import compressed_models, take_over
 from ._dequantizing import forget_quantizer
@@ -45,8 +46,8 @@ def inject_model(
     - `tp_size` splits it over that many ranks, or `device_mesh` over those of a `DeviceMesh`.
       `injection_policy` says which layers. In training, `sequence_parallel` also splits the
       positions between them, and `loss_parallel` leaves the logits split.
-    - `quantize` is "int8" or "int4", for linear layers, experts and token embeddings, but for
-      those whose names `exclude` matches.
+    - `quantize` is "int8" or "int4", for linear layers, experts, token embeddings and bags, but
+      for those whose names `exclude` matches.
     - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
       The output on it may change by `tolerance` times its norm.
     - `calibration` is a list of such samples. Weights are then rounded so that their errors cancel
@@ -66,7 +67,8 @@ def inject_model(
             for part in compressed:
                 take_over(part)
             plan = plan_quantization(model, quantize, excluded) if quantize else {}
-            if quantize and not plan and not compressed:
+            bags = quantize_bags(model, quantize, excluded) if quantize else 0
+            if quantize and not (plan or compressed or bags):
                 raise ValueError("the model has no linear layer left to quantize")
             passes = in_passes(model, plan) if samples and plan else []
             shard_model(model, split, for_codes=bool(quantize))

@@ -5,11 +5,13 @@ import sys
 from . import _weight, _weight_ops  # noqa: F401 (the second fills the first's table)
 from ._embedding import (
     CachedEmbeddingBags,
+    NamedEmbeddingBags,
     ShardedTableBatchedEmbedding,
     ShardedTrainableEmbeddingBags,
     TableBatchedEmbedding,
     TrainableEmbeddingBags,
 )
+from ._embedding import QuantizedEmbeddingBag as QuantizedEmbeddingBag
 from ._experts import QuantizedExperts as QuantizedExperts
 from ._linear import QuantizedEmbedding as QuantizedEmbedding
 from ._linear import QuantizedLinear
@@ -31,6 +33,7 @@ from ._weight import multiply_together as multiply_together
 __all__ = [
     "CachedEmbeddingBags",
     "LayerNorm",
+    "NamedEmbeddingBags",
     "QuantizedLinear",
     "QuantizedWeight",
     "RMSNorm",

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import older, run
+from support import aside, run
 
 OPTIMIZERS = {"lion": "lion_", "lion, offload": "lion_", "lamb": "lamb_", "adagrad": "adagrad_"}
 ON_DISK = ["optimizer on disk", "both on disk", "pipelined"]
@@ -28,7 +28,7 @@ def result(tmp_path_factory):
             port = free.getsockname()[1]
         settings = {"DS_ACCELERATOR": job, "TORCH_EXTENSIONS_DIR": folder / "extensions"}
         if job == "older":
-            settings |= {"DS_ACCELERATOR": "cpu", "PYTHONPATH": older("deepspeed")}
+            settings |= {"DS_ACCELERATOR": "cpu", "PYTHONPATH": aside("deepspeed")}
         launcher = ("--num_accelerators", 1 if job == "sim" else 2, f"--master_port={port}")
         script = Path(__file__).with_name("unedited_script.py"), "--folder", folder, *RUNS[job]
         run(sys.executable, "-m", "opdeck", "deepspeed", *launcher, *script, **settings)
