@@ -1,7 +1,9 @@
 """`opdeck bench embedding --train`: whole steps, beside FBGEMM and torch's sparse bags."""
 
 import argparse
+import ctypes
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from opdeck._optional import require
+from opdeck.accelerator import get_accelerator
 from opdeck.nn import TrainableEmbeddingBags
 
 from ._rowwise import kernel_of, random, require_close
@@ -121,7 +124,20 @@ def _scaling(base: Any, requests_for: Any, seconds: float) -> Iterator[Case | Go
         ours = _ours(shape, "fp16", "rowwise_adagrad", requests[0][0].device)
         grad = random(shape.batch, shape.tables * shape.width, dtype=torch.float32)
         steps[name] = _rotating(_step_of(ours), requests, grad)
-    yield Case(f"rowwise_adagrad fp16 {base}", times := race(steps, seconds))
+    times = race(steps, seconds)
+    extra: Any = {f"MiB for {name}": _extra_bytes(step) / 2**20 for name, step in steps.items()}
+    yield Case(f"rowwise_adagrad fp16 {base}", times, figures=extra)
     for what, (_, bound) in larger.items():
         growth = times[f"{OURS}, 10× the {what}"] / times[OURS]
         yield Goal(f"embedding training: time for 10× the {what}", growth, bound, at_most=True)
+
+
+def _extra_bytes(step: Callable[[], None]) -> float:
+    if not (accelerator := get_accelerator()).supports("peak_memory"):
+        return math.nan
+    if accelerator.device_type == "cpu":  # what malloc kept would hide the step's needs
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    accelerator.reset_peak_memory_stats()
+    before = accelerator.memory_allocated()
+    step()
+    return accelerator.max_memory_allocated() - before
