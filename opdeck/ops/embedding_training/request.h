@@ -29,7 +29,7 @@ struct Table {
 struct Request {
   std::vector<Table> tables;
   std::vector<int64_t> features, columns;
-  Tensor kept[3];
+  OptionalTensor kept[3];
   Integers indices, offsets;
   const float* scales = nullptr;
   int64_t count, batch, pooling, width = 0;
@@ -107,12 +107,12 @@ struct Request {
   }
 
  private:
-  static Integers integers(const Tensor& tensor, Tensor& copy, const char* name) {
+  static Integers integers(const Tensor& tensor, OptionalTensor& copy, const char* name) {
     OPDECK_CHECK(tensor.is_cpu(), name, " must be on the CPU, like the other tensors");
     OPDECK_CHECK(tensor.dim() == 1, name, " must be 1-D, not ", tensor.dim(), "-D");
     check_indices(tensor, name);
     copy = contiguous(tensor);
-    return {copy.const_data_ptr(), copy.scalar_type() == Dtype::Long};
+    return {copy->const_data_ptr(), copy->scalar_type() == Dtype::Long};
   }
 };
 
