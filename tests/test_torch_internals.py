@@ -36,6 +36,11 @@ def operators():
     assert internals.parse_schema("f(Tensor(a!) x) -> ()").is_mutable
 
 
+@check("active_ddp_module")
+def ddp():
+    assert internals.active_ddp_module() is None  # test_training.py sees one that is running
+
+
 @check("without_subclass_functions")
 def subclass_functions():
     class Silent(torch.Tensor):

@@ -134,4 +134,4 @@ def test_the_benchmark_runs():
     kinds = [type(result).__name__ for result in results]
     assert kinds == ["Case", "Goal", "Goal", "Case", "Case", "Goal"]
     assert results[0].figures["kernel"].startswith("cpp")
-    assert results[1].measured == results[0].speedup > 0
+    assert results[2].measured == results[0].speedup > 0

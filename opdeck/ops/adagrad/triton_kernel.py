@@ -22,8 +22,8 @@ def advance(value, grad, total, b, c, rate, step, numbers, MOMENTS: tl.constexpr
     if decay != 0:
         grad += decay * value
     total += grad * grad
-    descent = rate / (1 + (step - 1) * lr_decay)
-    return value - descent * (grad / (tl.sqrt_rn(total) + eps)), total, b, c
+    grad *= rate / (1 + (step - 1) * lr_decay)
+    return value - grad / (tl.sqrt_rn(total) + eps), total, b, c
 
 
 adagrad_, adagrad_8bit_ = kernels_for(OPERATORS.rule, factors, advance)
