@@ -32,8 +32,8 @@ def advance(value, grad, first, second, highest, rate, step, numbers, MOMENTS: t
     )
     value *= 1 - rate * decoupled
     deviation = tl.sqrt_rn(highest) * tl.rsqrt(one_minus_exp(step * log2)) + eps
-    descent = rate / one_minus_exp(step * log1)
-    return value - descent * (first / deviation), first, second, highest
+    descent = first * (rate / one_minus_exp(step * log1))
+    return value - descent / deviation, first, second, highest
 
 
 adam_, adam_8bit_ = kernels_for(OPERATORS.rule, factors, advance)
