@@ -80,7 +80,7 @@ class CachedEmbeddingBags(Wrapper):
         for table, (missing, slots) in plans.items():
             leaving += self._take_out(table, slots)
             self._slot_of[table][missing], self._row_of[table][slots] = slots.int(), missing
-            pairs = zip(self._arrays(host, table), self._arrays(self._inner, table), strict=True)
+            pairs = self._array_pairs(table)
             arriving += [(cache, slots, rows[missing]) for rows, cache in pairs if len(missing)]
             self.misses += len(missing)
             self.hits += len(wanted[table]) - len(missing)
@@ -148,7 +148,7 @@ class CachedEmbeddingBags(Wrapper):
         return self._copies_of(table, slots)
 
     def _copies_of(self, table: int, slots: Tensor) -> list[_Copy]:
-        pairs = zip(self._arrays(self._host, table), self._arrays(self._inner, table), strict=True)
+        pairs = self._array_pairs(table)
         rows, places = self._row_of[table][slots], _sent(slots)
         return [(host, rows, cache.index_select(0, places)) for host, cache in pairs if len(rows)]
 
@@ -181,9 +181,10 @@ class CachedEmbeddingBags(Wrapper):
         (event := get_accelerator().Event()).record(self._stream)
         return event
 
-    @staticmethod
-    def _arrays(module: TrainableEmbeddingBags, table: int) -> list[Tensor]:
-        return list(module._arrays(table).values())
+    def _array_pairs(self, table: int) -> list[tuple[Tensor, Tensor]]:
+        """The table's rows and moments: each on the host, and in the cache."""
+        host, cache = (module._arrays(table).values() for module in (self._host, self._inner))
+        return list(zip(host, cache, strict=True))
 
     def _entries(self) -> dict[str, Tensor]:
         return self.flush().state_dict()
@@ -197,10 +198,7 @@ class CachedEmbeddingBags(Wrapper):
     def _loaded(self) -> None:
         for table, rows in enumerate(self._row_of):
             slots = (rows >= 0).nonzero()[:, 0]
-            pairs = zip(
-                self._arrays(self._host, table), self._arrays(self._inner, table), strict=True
-            )
-            for host, cache in pairs:
+            for host, cache in self._array_pairs(table):
                 cache.index_copy_(0, _sent(slots), _sent(host[rows[slots]]))
         self._inner.steps.copy_(self._host.steps)
 
