@@ -43,10 +43,12 @@ def test_the_model_file_opens_and_migrates(folder, results, tmp_path):
     model = opdeck.load_model(folder / "llama")
     assert_logits(model, results, "llama")
     assert opdeck.save_model(model, tmp_path).is_file()
-    state, stored = (
-        opdeck.load_model(tmp_path).state_dict(),
-        load_file(folder / "llama/opdeck.safetensors"),
-    )
+    assert_close(opdeck.load_model(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_the_single_file_keeps_its_codes():
+    folder = Path(__file__).with_name("bcdf629") / "llama"
+    state, stored = opdeck.load_model(folder).state_dict(), load_file(folder / "opdeck.safetensors")
     assert_close({name: state[name] for name in stored}, stored, rtol=0, atol=0)
 
 
