@@ -198,6 +198,19 @@ def after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+running_node = _C._current_autograd_node  # in a callback, the node that started a nested pass
+is_full_backward = torch.autograd._is_checkpoint_valid  # not `autograd.grad`, and no `inputs`
+gradient_hooks = attrgetter("_backward_hooks")  # a tensor's
+
+
+def use_of_gradient(leaf_node: Any) -> str:
+    """What the running pass does with a leaf's gradient: "accumulate", "return" or "drop"."""
+    try:
+        return "accumulate" if _C._will_engine_execute_node(leaf_node) else "drop"
+    except RuntimeError:  # it refuses to answer for the inputs of `autograd.grad`
+        return "return"
+
+
 def fsdp_group_class() -> Any:
     """`fully_shard` makes one from the parameters, the modules and the mesh, and so shards them."""
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup

@@ -51,6 +51,29 @@ def subclass_functions():
         assert type(x.neg()) is torch.Tensor
 
 
+@check("running_node", "is_full_backward", "gradient_hooks", "use_of_gradient")
+def what_a_backward_pass_does():
+    x, other, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
+    node = (y := x * other).grad_fn
+
+    def look(_):
+        assert internals.running_node() is node
+        use = internals.use_of_gradient(node.next_functions[0][0])
+        seen.append((internals.is_full_backward(), use))
+
+    assert not internals.gradient_hooks(y)
+    y.register_hook(look)
+    assert internals.gradient_hooks(y)
+    for inputs in (None, x, other):
+        y.backward(inputs=inputs, retain_graph=True)
+    torch.autograd.grad(y, x)
+    assert seen == [
+        (True, "accumulate"),
+        *((False, use) for use in ("accumulate", "drop", "return")),
+    ]
+    assert internals.running_node() is None
+
+
 @check("after_backward")
 def callbacks():
     x, seen = torch.ones((), requires_grad=True), []
