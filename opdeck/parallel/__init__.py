@@ -13,6 +13,8 @@ from ._placing import as_slices as as_slices
 from ._placing import distribute as distribute
 from ._placing import team_of as team_of
 from ._policy import Policy, register_policy
+from ._quantized_shards import local_shard as local_shard
+from ._quantized_shards import showing_shards as showing_shards
 from ._scope import own_method as own_method
 from ._scope import turn as turn
 from ._shard import Split as Split

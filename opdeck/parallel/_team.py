@@ -68,6 +68,7 @@ class Team:
         self.last_positions: Sequence[Range] | None = None  # the same, between such blocks
         self.scatters = False  # whether a row's sum leaves each rank only its positions
         self.keeps_logits_split = False
+        self.is_in_layer = False  # between the hooks of a layer that takes and gives whole values
 
     def __deepcopy__(self, memo: object) -> "Team":
         return self
