@@ -1,0 +1,22 @@
+"""Tells an operation's own failure from an exception that was raised into it from outside."""
+
+import traceback
+from types import FrameType
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether a time limit or a signal handler raised it. No fallback may swallow such an error."""
+    if isinstance(error, TimeoutError) or not isinstance(error, Exception):
+        return True
+    return any(is_signal_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def is_signal_handler(frame: FrameType) -> bool:
+    """Python calls a handler with the frame that it interrupts, which is also its caller."""
+    if frame.f_back is None:
+        return False
+    for value in frame.f_locals.values():
+        arguments = value if type(value) is tuple else (value,)
+        if any(argument is frame.f_back for argument in arguments):
+            return True
+    return False
