@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from opdeck import parallel
+from opdeck._errors import VerificationError
 from opdeck.parallel import Policy, register_policy
 
 from ._dequantizing import dequantize_model
@@ -26,7 +27,6 @@ from ._planning import warn_of_floats as warn_of_floats
 from ._quantizing import Quantizer as Quantizer
 from ._quantizing import adopt_weights as adopt_weights
 from ._surgery import all_or_nothing as all_or_nothing
-from ._verification import VerificationError
 
 __all__ = [
     "Policy",

@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._errors import VerificationError
+
 from ._encoders import computing_padding
 
 # The error that is allowed, as a share of the original output's norm.
 _TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _FP32_TOLERANCE = 1e-4
-
-
-class VerificationError(RuntimeError):
-    """The injected model's output is too far from the original's."""
 
 
 def run_on(model: nn.Module, sample: Any) -> Any:

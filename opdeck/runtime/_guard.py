@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from opdeck import _torch_internals as internals
 from opdeck.nn import QuantizedWeight
-from opdeck.parallel import own_method, team_of
+from opdeck.parallel import local_shard, own_method, team_of
 
 _KNOWN_PACKAGES = ("torch.nn.", "transformers.", "opdeck.")
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
@@ -63,7 +63,7 @@ def obstacle(model: nn.Module) -> str | None:
             return f"{name} is a {type(module).__module__}.{type(module).__name__}"
         if module._compiled_call_impl or not (forward is None or is_ours(forward)):
             return f"{name}'s forward was replaced"
-    tensors = [*model.parameters(), *model.buffers()]
+    tensors = [local_shard(tensor) for tensor in (*model.parameters(), *model.buffers())]
     if odd := {type(t) for t in tensors} - {Tensor, nn.Parameter, QuantizedWeight}:
         return f"it holds a {odd.pop().__name__}"
     if team_of(model) and not all(tensor.is_cpu for tensor in tensors):
@@ -87,7 +87,8 @@ class Fingerprint:
         self._children = modules[1:]
         self._classes = list({type(module) for module in modules})
         # An XLA tensor has no address, and asking for one ends the process.
-        tensors = [t for t in (*model.parameters(), *model.buffers()) if t.device.type != "xla"]
+        tensors = [*map(local_shard, model.parameters()), *model.buffers()]
+        tensors = [t for t in tensors if t.device.type != "xla"]
         self._plain = [t for t in tensors if type(t) in (Tensor, nn.Parameter)]
         self._quantized = [t for t in tensors if type(t) is QuantizedWeight]
         self._tables = [vars(child) for child in self._children] + [
