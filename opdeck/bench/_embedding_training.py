@@ -61,13 +61,13 @@ def _fbgemm(ours: TrainableEmbeddingBags, precision: str, rule: str) -> Any:
         pooling_mode=fbgemm.PoolingMode[ours.pooling.upper()],
     )
     for theirs, table in zip(peer.split_embedding_weights(), ours.weights, strict=True):
-        theirs.detach().copy_(table)
+        theirs.detach().copy_(table.detach())
     return peer
 
 
 def _torch_step(ours: TrainableEmbeddingBags, shape: Any) -> Callable[..., None]:
     copy = torch.nn.EmbeddingBag.from_pretrained
-    bags = [copy(table.clone(), False, mode="sum", sparse=True) for table in ours.weights]
+    bags = [copy(table.detach().clone(), False, mode="sum", sparse=True) for table in ours.weights]
     optimizer = torch.optim.SGD([bag.weight for bag in bags], _RATE)
 
     def step(request: Any, grad: Tensor) -> None:
@@ -103,7 +103,7 @@ def _measure(shape: Any, precision: str, rule: str, requests: Any, options: Any)
         for step in steps.values():
             _rotating(step, requests, grad)()
         for table, expected in zip(ours.weights, peer.split_embedding_weights(), strict=True):
-            require_close(name, table, expected)
+            require_close(name, table.detach(), expected)
     if (rule, precision, shape.pooling, shape.weighted) == ("sgd", "fp32", "sum", False):
         steps["EmbeddingBag(sparse=True)"] = _torch_step(ours, shape)
     times = race({n: _rotating(step, requests, grad) for n, step in steps.items()}, options.seconds)

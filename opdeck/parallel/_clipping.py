@@ -22,7 +22,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Like torch's, for any mix of DTensors on any meshes and plain tensors. Every rank calls it.
 
-    A plain gradient is taken to be the same on every rank. It returns the norm as a plain tensor.
+    A plain gradient is taken to be the same on every rank, and may be sparse. It returns the norm
+    as a plain tensor.
     """
     if not (order := float(norm_type)) > 0:
         raise ValueError(f"norm_type must be positive, not {norm_type!r}")
@@ -32,7 +33,7 @@ def clip_grad_norm_(
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
             groups = _settled(parameter)
-            by_groups.setdefault(groups, []).append(unwrapped(parameter.grad))
+            by_groups.setdefault(groups, []).append(_values(parameter))
     norms = [_norm(grads, order, groups) for groups, grads in by_groups.items()]
     if not norms:
         return torch.tensor(0.0)
@@ -44,6 +45,14 @@ def clip_grad_norm_(
         for grad in (grad for grads in by_groups.values() for grad in grads):
             grad.mul_(scale.to(grad.device))
     return total
+
+
+def _values(parameter: Any) -> Tensor:
+    """This rank's values of the gradient, to be measured and scaled in place."""
+    if not parameter.grad.is_sparse:
+        return unwrapped(parameter.grad)
+    parameter.grad = parameter.grad.coalesce()  # a row's entries add up before they count
+    return parameter.grad.values()
 
 
 def _settled(parameter: Any) -> tuple[Any, ...]:

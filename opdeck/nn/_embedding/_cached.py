@@ -7,6 +7,7 @@ caller's stream alone, so the two never race.
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor
 from opdeck.accelerator import get_accelerator
 from opdeck.ops.embedding import batch_size
 
-from ._row_gradients import by_feature, check_request
-from ._trainable import TrainableEmbeddingBags
+from ._backward_pass import is_in_backward
+from ._lookup import Wrapped
+from ._requests import by_feature, check_request
+from ._trainable import TrainableEmbeddingBags, outside_graphs, refuse_replicas
 from ._wrapper import Wrapper
 
 _NEVER = torch.iinfo(torch.int64).max
@@ -25,7 +28,7 @@ _Copy = tuple[Tensor, Tensor, Tensor]  # an array, some of its rows, and their v
 
 @dataclass(eq=False)
 class Prefetched:
-    """A request whose rows stay in the cache until its backward pass, or until it is dropped."""
+    """A request whose rows stay in the cache until they have stepped, or until it is dropped."""
 
     slots: dict[int, Tensor]
     tensors: list[Any] = field(default_factory=list)
@@ -39,21 +42,35 @@ class CachedEmbeddingBags(Wrapper):
     to date. `hits` and `misses` count each request's distinct rows.
     """
 
+    _WHOLE = "_host"
     _host: TrainableEmbeddingBags
 
     def __init__(self, host: TrainableEmbeddingBags, cache_rows: int) -> None:
         if not host.steps.is_cpu or cache_rows < 1:
             raise ValueError("the tables must be on the CPU, and cache_rows at least 1")
         shapes = [(min(len(table), cache_rows), table.shape[1]) for table in host.weights]
-        super().__init__(host._like(shapes, device=get_accelerator().current_device_name()))
-        vars(self)["_host"], self._stream = host, get_accelerator().Stream()
+        super().__init__(host._like(shapes, device=get_accelerator().current_device_name()), host)
         self.hits = self.misses = self._clock = 0
         self._slot_of = [torch.full((len(t),), -1, dtype=torch.int32) for t in host.weights]
         self._row_of = [torch.full((rows,), -1) for rows, _ in shapes]
         self._last_use = [torch.zeros(rows, dtype=torch.int64) for rows, _ in shapes]
+        self._start_idle()
+
+    def _start_idle(self) -> None:
+        self._stream, self._host_steps = get_accelerator().Stream(), int(self._host.steps)
         self._open: weakref.WeakSet[Prefetched] = weakref.WeakSet()
         self._arriving: deque[tuple[Any, Any, list[_Copy], list[Any]]] = deque()
         self._leaving: list[tuple[Any, list[_Copy]]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Requests under way stay with this module."""
+        self.flush()
+        busy = ("_stream", "_open", "_arriving", "_leaving")
+        return {key: value for key, value in super().__getstate__().items() if key not in busy}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start_idle()
 
     def prefetch(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
@@ -64,8 +81,9 @@ class CachedEmbeddingBags(Wrapper):
             raise ValueError("indices and offsets must be on the CPU, where the cache is planned")
         is_pooled = host.pooling != "none"
         batch_size(len(host.feature_table_map), indices, offsets, per_sample_weights, is_pooled)
-        check_request(host, indices, offsets)
-        owned = list(by_feature(host, indices.long(), offsets))
+        check_request(host._tables(), host.feature_table_map, indices, offsets)
+        self._follow_host()
+        owned = by_feature(host.feature_table_map, indices.long(), offsets)
         parts: dict[int, list[Tensor]] = {}
         for table, rows in owned:
             parts.setdefault(table, []).append(rows)
@@ -100,34 +118,56 @@ class CachedEmbeddingBags(Wrapper):
         return request
 
     def forward(self, indices: Tensor | Prefetched, *rest: Any, **named: Any) -> Tensor:
+        return outside_graphs(self._look_up)(indices, *rest, **named)
+
+    def _look_up(self, indices: Tensor | Prefetched, *rest: Any, **named: Any) -> Tensor:
+        if any(trains := self._trains()):
+            refuse_replicas()
         request = (
             indices if isinstance(indices, Prefetched) else self.prefetch(indices, *rest, **named)
         )
-        if request.is_used or request not in self._open:
+        # A checkpoint repeats its call during the backward pass.
+        if (request.is_used and not is_in_backward()) or request not in self._open:
             raise RuntimeError("a prefetched request serves once, in the module that made it")
         self._finish_arriving(lambda other: other is request)
         request.is_used, (slots, offsets, scales) = True, request.tensors
-        result = self._inner(slots, offsets, scales if scales is None else scales.to(slots.device))
-        if result.grad_fn is None:
-            self._open.discard(request)
+        scales = scales if scales is None else scales.to(slots.device)
+        close = partial(self._open.discard, request)
+        wrapped = Wrapped(trains, after_step=close)
+        result = self._inner._look_up_wrapped(wrapped, self.updates, slots, offsets, scales)
+        if result.grad_fn is None or not any(trains):
+            close()
         else:
-            result.grad_fn.register_prehook(lambda grads: self._close(request))
+            result.grad_fn.register_prehook(lambda grads: self._require_open(request))
         return result
 
     def flush(self) -> TrainableEmbeddingBags:
         """Writes every cached row back, and returns the host's module."""
+        self._follow_host()
         self._finish_arriving(lambda request: True)
         self._finish_leaving()
         for table, rows in enumerate(self._row_of):
             self._start_leaving(self._copies_of(table, (rows >= 0).nonzero()[:, 0]))
             self._finish_leaving()
-        self._host.steps.copy_(self._inner.steps)
+        self._host_steps = int(self._host.steps.copy_(self._inner.steps))
         return self._host
 
-    def _close(self, request: Prefetched) -> None:
+    def _require_open(self, request: Prefetched) -> None:
         if request not in self._open:
             raise RuntimeError("this request's rows may have left the cache: look them up again")
-        self._open.discard(request)
+
+    def _follow_host(self) -> None:
+        """The host's module may have been trained by itself since the last flush."""
+        if int(self._host.steps) == self._host_steps:
+            return
+        if int(self._inner.steps) != self._host_steps:
+            raise RuntimeError(
+                "the cached tables and the host's module have both stepped since the last flush(), "
+                "so one's rows would be lost: train them through the cache alone"
+            )
+        self._finish_arriving(lambda request: True)
+        self._leaving.clear()  # no step has changed them
+        self._loaded()
 
     def _room_for(self, table: int, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that are missing, and a slot for each. It changes nothing."""
@@ -201,6 +241,7 @@ class CachedEmbeddingBags(Wrapper):
             for host, cache in self._array_pairs(table):
                 cache.index_copy_(0, _sent(slots), _sent(host[rows[slots]]))
         self._inner.steps.copy_(self._host.steps)
+        self._host_steps = int(self._host.steps)
 
 
 def _sent(tensor: Tensor) -> Tensor:

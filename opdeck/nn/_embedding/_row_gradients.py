@@ -1,101 +1,147 @@
-"""The backward pass of trainable tables: an update in place, or sparse gradients."""
+"""The gradients of trainable tables: as they arrive, as sparse tensors, and joined for a step."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck.op_builder.checks import refusal, require
-from opdeck.ops.embedding_training import pool, reference
+from opdeck.ops.embedding_training.reference import MEAN, NONE
+
+from ._requests import indices_per_feature
 
 
-class Lookup(torch.autograd.Function):
-    """After the request come the tables, or an empty tensor that makes autograd call `backward`."""
+class RowGradient(NamedTuple):
+    """A request and the gradient of its result, as `update_rows_` takes them."""
 
-    @staticmethod
-    def forward(ctx: Any, module: Any, *tensors: Any) -> Tensor:
-        indices, offsets, scales, *_ = tensors
-        ctx.module, ctx.tables = module, module._tables()
-        result, is_bad = pool(ctx.tables, *module._request(indices, offsets, scales))
-        if is_bad:
-            check_request(module, indices.cpu(), offsets.cpu())
-            raise refusal("indices or offsets changed during the lookup")
-        # Another lookup's backward pass may change the rows before this one's needs them.
-        rows = _rows(module, indices, offsets) if ctx.needs_input_grad[3] else None
-        ctx.save_for_backward(indices, offsets, scales, rows)
+    grad: Tensor
+    features: list[int]  # each feature's table
+    indices: Tensor
+    offsets: Tensor
+    scales: Tensor | None
+    pooling: int
+
+
+class FeatureGradient(NamedTuple):
+    """One feature's share of a `RowGradient`."""
+
+    table: int
+    indices: Tensor
+    lengths: Tensor
+    scales: Tensor | None
+    grad: Tensor  # a row for each bag, or without pooling for each index
+    pooling: int
+
+    def per_index(self) -> Tensor:
+        """The gradient of each row that was read."""
+        if self.pooling == NONE:
+            return self.grad
+        grad = self.grad / self.lengths.clamp(min=1)[:, None] if self.pooling == MEAN else self.grad
+        grad = grad[torch.repeat_interleave(self.lengths, output_size=len(self.indices))]
+        return grad if self.scales is None else grad * self.scales[:, None]
+
+    def emptied(self) -> "FeatureGradient":
+        """The same bags, with no index in them."""
+        grad = self.grad[:0] if self.pooling == NONE else self.grad
+        lengths = torch.zeros_like(self.lengths)
+        return self._replace(indices=self.indices[:0], lengths=lengths, scales=None, grad=grad)
+
+
+@dataclass
+class Gathered:
+    """All that one backward pass has for one module's tables."""
+
+    lookups: list[tuple[RowGradient, Sequence[bool]]] = field(default_factory=list)
+    """Each lookup's gradient, and which tables it trains."""
+    direct: list[tuple[int, Tensor]] = field(default_factory=list)
+    """A table's number, and a dense or sparse gradient that autograd gave to its parameter."""
+    after_step: list[Callable[[], None]] = field(default_factory=list)
+
+    def extend(self, other: "Gathered") -> None:
+        self.lookups += other.lookups
+        self.direct += other.direct
+        self.after_step += other.after_step
+
+    def joined(self, tables: Sequence[Tensor]) -> list[RowGradient]:
+        """The same gradients, with no table in two entries, so that each row steps once."""
+        if len(self.lookups) == 1 and not self.direct and all(self.lookups[0][1]):
+            return [self.lookups[0][0]]
+        lookups, trained = [], set[int]()
+        for gradient, trains in self.lookups:
+            parts = split_by_feature(gradient, tables)
+            lookups.append([part if trains[part.table] else part.emptied() for part in parts])
+            trained.update(part.table for part in parts if trains[part.table])
+        direct = sorted({table for table, _ in self.direct})
+        result = [self._with_direct(table, lookups) for table in direct]
+        trained.difference_update(direct)
+        if features := [own for own in zip(*lookups, strict=True) if own[0].table in trained]:
+            result.append(_as_one_batch(features))
         return result
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        module, (indices, offsets, scales, rows) = ctx.module, ctx.saved_tensors
-        for_scales, for_tables = None, [torch.zeros_like(module.updates)]
-        if rows is not None:
-            found = reference.lookups_of(ctx.tables, *module._request(indices, offsets, None))
-            parts = _parts(module, grad, found, offsets)
-            pairs = zip(parts, rows.split([part.numel() for part in parts]), strict=True)
-            sums = [(part * own.view(part.shape)).sum(1) for part, own in pairs]
-            for_scales = torch.cat(sums).to(scales.dtype)
-        if module.optimizer is not None:
-            if ctx.needs_input_grad[4]:
-                module._update(ctx.tables, grad, indices, offsets, scales)
-        else:
-            for_tables = _sparse(module, grad, indices, offsets, scales)
-        return None, None, None, for_scales, *for_tables
-
-
-def by_feature(module: Any, values: Tensor, offsets: Tensor) -> Any:
-    """Each feature's table, and its share of `values`, which has an entry for each index."""
-    batch = (len(offsets) - 1) // len(module.feature_table_map)
-    counts = offsets[::batch].diff().tolist() if batch else [0] * len(module.feature_table_map)
-    return zip(module.feature_table_map, values.split(counts), strict=True)
-
-
-def _rows(module: Any, indices: Tensor, offsets: Tensor) -> Tensor:
-    owned = by_feature(module, indices, offsets)
-    return torch.cat([module.weights[table][own].flatten() for table, own in owned])
-
-
-def _parts(module: Any, grad: Tensor, found: reference.Lookups, offsets: Tensor) -> list[Tensor]:
-    """For each feature, the gradient of each of its lookups."""
-    flat, parts = grad.flatten(), []
-    pairs = (by_feature(module, values, offsets) for values in (found.places, found.factors))
-    for (table, places), (_, factors) in zip(*pairs, strict=True):
-        columns = torch.arange(module.weights[table].shape[1], device=grad.device)
-        parts.append(flat[places[:, None] + columns] * factors[:, None])
-    return parts
-
-
-def _sparse(module: Any, grad: Tensor, indices: Tensor, offsets: Tensor, scales: Any) -> list[Any]:
-    found = reference.lookups_of(module._tables(), *module._request(indices, offsets, scales))
-    grads: list[Any] = [None] * len(module.weights)
-    owned = by_feature(module, indices.long(), offsets)
-    for (table, own), part in zip(owned, _parts(module, grad, found, offsets), strict=True):
-        weight = module.weights[table]
-        part = part.to(weight.dtype)
-        more = torch.sparse_coo_tensor(
-            own[None].clone(), part, weight.shape, check_invariants=False
+    def _with_direct(self, table: int, lookups: list[list[FeatureGradient]]) -> RowGradient:
+        pairs = [_rows_of(grad) for number, grad in self.direct if number == table]
+        for parts in lookups:
+            pairs += [(part.indices, part.per_index()) for part in parts if part.table == table]
+        indices, grad = (torch.cat(each) for each in zip(*pairs, strict=True))
+        return RowGradient(
+            grad, [table], indices, indices.new_tensor([0, len(indices)]), None, NONE
         )
-        grads[table] = more if grads[table] is None else grads[table] + more
-    return grads
 
 
-def check_request(module: Any, indices: Tensor, offsets: Tensor) -> None:
-    is_rising = (
-        offsets[0] == 0 and offsets[-1] == len(indices) and (offsets[1:] >= offsets[:-1]).all()
+def split_by_feature(gradient: RowGradient, tables: Sequence[Tensor]) -> list[FeatureGradient]:
+    grad, features, indices, offsets, scales, pooling = gradient
+    counts = indices_per_feature(len(features), offsets)
+    lengths = offsets.diff().long().view(len(features), (len(offsets) - 1) // len(features))
+    widths = [tables[table].shape[1] for table in features]
+    grads = grad.split(counts) if pooling == NONE else grad.split(widths, 1)
+    factors = [None] * len(features) if scales is None else scales.float().split(counts)
+    parts = zip(features, indices.long().split(counts), lengths, factors, grads, strict=True)
+    return [FeatureGradient(*part, pooling) for part in parts]
+
+
+def sparse_gradients(
+    gradient: RowGradient, tables: Sequence[Tensor], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """For each table that is wanted. One with no feature gets an empty one, as DDP requires."""
+    by_table: list[list[FeatureGradient]] = [[] for _ in tables]
+    for part in split_by_feature(gradient, tables):
+        by_table[part.table].append(part)
+    return [
+        _sparse(table, parts) if is_wanted else None
+        for table, parts, is_wanted in zip(tables, by_table, wanted, strict=True)
+    ]
+
+
+def _sparse(table: Tensor, parts: Sequence[FeatureGradient]) -> Tensor:
+    indices = [table.new_empty(0, dtype=torch.int64), *(part.indices for part in parts)]
+    values = [table[:0], *(part.per_index().to(table.dtype) for part in parts)]
+    return torch.sparse_coo_tensor(
+        torch.cat(indices)[None], torch.cat(values), table.shape, check_invariants=False
     )
-    require(
-        is_rising,
-        "offsets must run from 0 to ",
-        len(indices),
-        ", the number of indices, and never fall",
-    )
-    start = 0
-    for feature, (table, own) in enumerate(by_feature(module, indices, offsets)):
-        rows = len(module.weights[table])
-        for at in ((own < 0) | (own >= rows)).nonzero()[:1, 0].tolist():
-            raise refusal(
-                f"index {int(own[at])} at position {start + at} is out of range for table {table} "
-                f"(feature {feature}), which takes indices in [0, {rows})"
-            )
-        start += len(own)
+
+
+def _rows_of(grad: Tensor) -> tuple[Tensor, Tensor]:
+    if grad.is_sparse and grad.sparse_dim() == 1:
+        grad = grad.float().coalesce()
+        return grad.indices()[0], grad.values()
+    return torch.arange(len(grad), device=grad.device), grad.to_dense().float()
+
+
+def _as_one_batch(features: Sequence[Sequence[FeatureGradient]]) -> RowGradient:
+    """`features` has each feature's share of each lookup. The lookups' bags go end to end."""
+    parts = [part for own in features for part in own]
+    pooling, scales = parts[0].pooling, None
+    if pooling == NONE:
+        grad = torch.cat([part.grad for part in parts])
+    else:
+        lookups = zip(*features, strict=True)
+        grad = torch.cat([torch.cat([part.grad for part in own], 1) for own in lookups])
+    if any(part.scales is not None for part in parts):
+        scales = torch.cat(
+            [grad.new_ones(len(p.indices)) if p.scales is None else p.scales for p in parts]
+        )
+    indices = torch.cat([part.indices for part in parts])
+    offsets = F.pad(torch.cat([part.lengths for part in parts]).cumsum(0), (1, 0))
+    return RowGradient(grad, [own[0].table for own in features], indices, offsets, scales, pooling)

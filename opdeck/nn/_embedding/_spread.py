@@ -1,6 +1,8 @@
 """Trainable tables over several ranks, each of which feeds a batch of its own."""
 
-from collections.abc import Sequence
+import copy
+import weakref
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,10 +11,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck._tensors import is_dtensor
 from opdeck.ops.embedding import batch_size
 
+from ._lookup import Wrapped
 from ._placement import BY_ROW, Place, plan_placement, rows_of_a_part, splits
-from ._row_gradients import check_request
+from ._requests import check_request
+from ._shard import WAYS_TO_SAVE, TableShard
 from ._trainable import TrainableEmbeddingBags
 from ._wrapper import Wrapper
 
@@ -24,6 +29,7 @@ class ShardedTrainableEmbeddingBags(Wrapper):
     `lookups`, each table's indices for one example. A row's gradient is the mean over the ranks.
     """
 
+    _WHOLE = "_outline"
     _outline: TrainableEmbeddingBags
 
     def __init__(
@@ -43,7 +49,8 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         shapes = [tuple(table.shape) for table in whole.weights]
         lookups = [features.count(t) for t in range(len(shapes))] if lookups is None else lookups
         places = tuple(plan_placement(shapes, lookups, ranks) if placement is None else placement)
-        _check_places(places, shapes, (features, whole.pooling, whole._rule), group)
+        trains = [table.requires_grad for table in whole.weights]
+        _check_places(places, shapes, (features, whole.pooling, whole._rule, trains), group)
         spans = {t: _span(place, shapes[t][0], ranks, rank) for t, place in enumerate(places)}
         spans = {table: span for table, span in spans.items() if span}
         # The last table and feature are never looked up. They give every rank some.
@@ -55,14 +62,15 @@ class ShardedTrainableEmbeddingBags(Wrapper):
             pooling="none" if whole.pooling == "none" else "sum",
             device=device or whole.steps.device,
         )
-        super().__init__(inner)
-        inner._is_one_shard = True
+        outline = whole._like(shapes, device="meta")
+        for table, is_trained in zip(outline.weights, trains, strict=True):
+            table.requires_grad = is_trained
+        super().__init__(inner, outline)
         self.placement, self._group, self._spans, self._arrays = places, group, spans, {}
         for number, (table, span) in enumerate(spans.items()):
             pairs = zip(whole._arrays(table).items(), inner._arrays(number).values(), strict=True)
             for (key, source), own in pairs:
                 self._arrays[key] = table, own.copy_(source[span.start : span.stop])
-        vars(self)["_outline"] = whole._like(shapes, device="meta")
 
         held = [[places[t] in (other, BY_ROW) for t in features] for other in range(ranks)]
         edges = list(accumulate((shapes[t][1] for t in features), initial=0))
@@ -114,7 +122,11 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         ends = torch.searchsorted(bags, torch.arange(bag_count + 1, device=bags.device))
         if scales is not None:  # their gradient is the rank's own, as for any input
             scales = _Exchange.apply(scales[order], sent, received, group, ranks)[by_bag]
-        found = self._inner(rows[by_bag], ends, scales)
+        trains = self._trains()
+        wrapped = Wrapped(
+            [*(trains[table] for table in self._spans), True]
+        )  # all ranks count steps
+        found = self._inner._look_up_wrapped(wrapped, self.updates, rows[by_bag], ends, scales)
         if pooling == "none":
             back = _Exchange.apply(found[by_bag.argsort()], received, sent, group, 1 / ranks)
             return back[order.argsort()]
@@ -136,7 +148,7 @@ class ShardedTrainableEmbeddingBags(Wrapper):
             raise ValueError(f"the request must be on {device}")
         count = len(outline.feature_table_map)
         batch = batch_size(count, indices, offsets, scales, outline.pooling != "none")
-        check_request(outline, indices.cpu(), offsets.cpu())
+        check_request(outline._tables(), outline.feature_table_map, indices, offsets)
         lengths = offsets.diff().long()
         bags = torch.repeat_interleave(lengths, output_size=len(indices))
         features, examples = bags // max(batch, 1), bags % max(batch, 1)
@@ -149,24 +161,51 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         counts = owners.bincount(minlength=len(self._columns))
         return batch, owners.argsort(stable=True), counts, lookups, scales
 
-    def _entries(self) -> dict[str, Tensor]:
-        from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    def __getstate__(self) -> dict[str, Any]:
+        if len(self._columns) > 1:
+            raise RuntimeError(f"this rank holds only a part of the sharded tables. {WAYS_TO_SAVE}")
+        return super().__getstate__()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedTrainableEmbeddingBags":
+        """This rank's copy of its share, in the same process group."""
+        memo[id(self._group)] = self._group
+        other = memo[id(self)] = object.__new__(type(self))
+        other.__setstate__(copy.deepcopy(super().__getstate__(), memo))
+        return other
+
+    def _entries(self) -> dict[str, Tensor]:
+        """Every rank has every key, and no rank waits for another."""
         entries = {"steps": self._inner.steps, "format": self._inner.format}
-        group: Any = self._group or dist.group.WORLD
-        mesh = DeviceMesh.from_group(group, self._inner.steps.device.type)
-        for key, (table, own) in self._arrays.items():
-            if self.placement[table] == BY_ROW:
-                shape = torch.Size([len(self._outline.weights[table]), *own.shape[1:]])
-                own = DTensor.from_local(own, mesh, [Shard(0)], shape=shape, stride=own.stride())
-            entries[key] = own
+        group: Any = weakref.ref(self._group or dist.group.WORLD)
+        for table in range(len(self.placement)):
+            span = self._spans.get(table, range(0))
+            for key, whole in self._outline._arrays(table).items():
+                if span:
+                    _, own = self._arrays[key]
+                else:
+                    own = torch.empty_like(whole[:0], device=self._inner.steps.device)
+                is_alone = len(self._columns) == 1
+                entries[key] = own if is_alone else TableShard(own, span, len(whole), group)
         return entries
 
-    def _copy(self, key: str, own: Any, source: Tensor) -> None:
-        if type(own) is not Tensor and type(source) is Tensor:  # from the whole tables' state
-            table, own = self._arrays[key]
-            source = source[self._spans[table].start : self._spans[table].stop]
-        own.copy_(source)
+    def _copies(
+        self, entries: Mapping[str, Tensor], found: Mapping[str, Any]
+    ) -> dict[str, tuple[Tensor, Any]]:
+        """Release 47f9230 stored only a rank's own tables, and those split by row as DTensors."""
+        copies = {}
+        for key, own in entries.items():
+            source: Any = found.get(key)
+            if isinstance(own, TableShard) and not own.span:
+                continue
+            local = own.local if isinstance(own, TableShard) else own
+            if is_dtensor(source):
+                (rank,), source = source.device_mesh.get_coordinate(), source.to_local()
+                if rank != dist.get_rank(self._group) or source.shape != local.shape:
+                    raise ValueError(f"{key} is the shard of another rank or placement")
+            elif source is not None and isinstance(own, TableShard):
+                source = own.rows_from(source)
+            copies[key] = local, source
+        return copies
 
 
 class _Exchange(torch.autograd.Function):

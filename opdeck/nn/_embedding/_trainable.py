@@ -1,6 +1,5 @@
 """TrainableEmbeddingBags: float tables that their own backward pass updates."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -13,19 +12,31 @@ from opdeck.ops.embedding_training import reference, update
 from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES
 
 from . import _fbgemm, _sources
+from ._lookup import DirectUses, Lookup, Wrapped
+from ._loss_scaling import watch_loss_scalers
 from ._module import TableBatchedEmbedding
-from ._plan import POOLINGS, make_plan, naming_table
-from ._row_gradients import Lookup
+from ._optimizer import RowOptimizer, checked_settings
+from ._plan import make_plan, naming_table
+from ._row_gradients import Gathered
+from ._shard import TableShard
 
 _Self = TypeVar("_Self", bound="TrainableEmbeddingBags")
 _VERSION = 1
 
 
-class RowOptimizer(torch.optim.Optimizer):
-    """Holds the settings, for schedulers. The backward pass has stepped already."""
+class _SparseBag(nn.EmbeddingBag):
+    sparse = True
 
-    def step(self, closure: Any = None) -> Any:
-        return None if closure is None else closure()
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+
+class _SparseTables(nn.ParameterList, _SparseBag):  # type: ignore[misc]
+    """DDP takes sparse gradients only for the parameters of torch's own embedding classes."""
+
+    def reset_parameters(self) -> None:
+        for table in self:
+            nn.init.normal_(table)
 
 
 class _Moments(nn.Module):
@@ -48,8 +59,8 @@ class _Moments(nn.Module):
 class TrainableEmbeddingBags(nn.Module):
     """Tables of `(rows, width)`, called like `TableBatchedEmbedding`. They start standard normal.
 
-    With an `optimizer` of "sgd", "adagrad", "rowwise_adagrad" or "adam", the backward pass updates
-    each row that was looked up, once. With None, `weights` get sparse gradients.
+    With an `optimizer` of "sgd", "adagrad", "rowwise_adagrad" or "adam", each row that got a
+    gradient steps once, when the backward pass ends. With None, `weights` get sparse gradients.
     """
 
     steps: Tensor
@@ -76,27 +87,27 @@ class TrainableEmbeddingBags(nn.Module):
         if dtype not in FLOAT_TYPES:
             raise ValueError(f"dtype must be one of {FLOAT_TYPES}, not {dtype!r}")
         settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "betas": tuple(betas)}
-        _numbers(settings)
+        checked_settings(settings)
         plan, _ = make_plan([(*shape, 32) for shape in tables], pooling, feature_table_map, None)
         self.pooling, self.feature_table_map = plan.pooling, plan.feature_table_map
-        self.weights = nn.ParameterList()
+        self.weights = _SparseTables() if optimizer is None else nn.ParameterList()
         for number, (rows, width, _) in enumerate(plan.tables):
             if not rows or width > MAX_WIDTH:
                 raise ValueError(f"table {number} needs a row, and at most {MAX_WIDTH} columns")
             values = on_huge_pages(torch.empty(rows, width, dtype=dtype, device=device))
             values = values.copy_(_values[number].detach()) if _values else values.normal_()
-            self.weights.append(nn.Parameter(values, requires_grad=optimizer is None))
+            self.weights.append(nn.Parameter(values))
         self._rule, device = -1 if optimizer is None else RULES.index(optimizer), values.device
         shapes = reference.moment_shapes(self._tables(), max(self._rule, 0))
         self.moments = _Moments(shapes, device)
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("format", torch.tensor(self._format(), device=device))
         self.optimizer = None if optimizer is None else RowOptimizer(self.weights, settings)
-        # Empty, and in no state dict. It stands for the tables in autograd and in freezing.
+        # Empty, and in no state dict. It stands for the tables once they are cached or sharded.
         self.updates = nn.Parameter(
             self.steps.new_empty(0, dtype=torch.float32), optimizer is not None
         )
-        self._is_one_shard = False
+        self._start_watching()
 
     @classmethod
     def from_float(
@@ -106,7 +117,10 @@ class TrainableEmbeddingBags(nn.Module):
         pooling: str | None = _sources.SUM_UNLESS_MODULES_SAY,
         **options: Any,
     ) -> _Self:
-        """Copies tensors, `nn.EmbeddingBag`s or `nn.Embedding`s, with the constructor's options."""
+        """Copies tensors, `nn.EmbeddingBag`s or `nn.Embedding`s, with the constructor's options.
+
+        A frozen module or parameter gives a frozen table.
+        """
         tables, weights = _sources.listed(tables), []
         for number, table in enumerate(tables):
             with naming_table(number):
@@ -114,9 +128,12 @@ class TrainableEmbeddingBags(nn.Module):
         if weights:
             options = {"dtype": weights[0].dtype, "device": weights[0].device, **options}
         shapes = [weight.shape for weight in weights]
-        return cls(
+        ours = cls(
             shapes, pooling=_sources.pooling_for(tables, pooling), _values=weights, **options
         )
+        for table, source in zip(ours.weights, weights, strict=True):
+            table.requires_grad = source.requires_grad or not isinstance(source, nn.Parameter)
+        return ours
 
     @classmethod
     def from_fbgemm(cls: type[_Self], module: Any, **options: Any) -> _Self:
@@ -134,19 +151,7 @@ class TrainableEmbeddingBags(nn.Module):
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """In fp32. A bad index or offset raises here, so no row changes."""
-        if self.optimizer is None:
-            leaves = self._tables()
-        else:
-            leaves, wrapper = [self.updates], active_ddp_module()
-            is_copied = wrapper and wrapper.process_group.size() > 1 and not self._is_one_shard
-            if is_copied and self.updates.requires_grad:
-                raise RuntimeError(
-                    "under DistributedDataParallel, each rank would update its own copy of the "
-                    "tables: use optimizer=None, or freeze them with requires_grad_(False)"
-                )
-        if per_sample_weights is not None and per_sample_weights.dtype is torch.float64:
-            per_sample_weights = per_sample_weights.float()
-        return _look_up(self, indices, offsets, per_sample_weights, *leaves)
+        return outside_graphs(self._look_up)(indices, offsets, per_sample_weights)
 
     def quantize(self, bits: int | Sequence[int] = 8, **options: Any) -> TableBatchedEmbedding:
         """The module for serving. `options` are `TableBatchedEmbedding.from_float`'s."""
@@ -164,14 +169,69 @@ class TrainableEmbeddingBags(nn.Module):
     def _tables(self) -> list[Any]:
         return list(self.weights._parameters.values())  # iterating the list takes 2 µs a table
 
-    def _request(self, *tensors: Tensor | None) -> tuple[Any, ...]:
-        return list(self.feature_table_map), *tensors, POOLINGS.index(self.pooling)
+    def _look_up(self, *request: Tensor | None) -> Tensor:
+        tables, updates = self._tables(), self.updates
+        is_trained = any(table.requires_grad for table in tables)
+        if self.optimizer is not None:
+            self._direct_uses.watch(tables)
+            if is_trained:
+                refuse_replicas()
+        if not is_trained and active_ddp_module() is None:  # DDP would wait for its gradient
+            updates = updates.detach()
+        return self._apply_lookup(None, *request, updates, *tables)
 
-    def _update(self, tables: list[Tensor], grad: Tensor, *request: Tensor | None) -> None:
+    def _look_up_wrapped(
+        self, wrapped: Wrapped, updates: Tensor, *request: Tensor | None
+    ) -> Tensor:
+        return outside_graphs(self._apply_lookup)(wrapped, *request, updates)
+
+    def _apply_lookup(self, wrapped: Wrapped | None, *tensors: Any) -> Tensor:
+        indices, offsets, scales, *leaves = tensors
+        if scales is not None and scales.dtype is torch.float64:
+            scales = scales.float()
+        return Lookup.apply(self, wrapped, indices, offsets, scales, *leaves)
+
+    def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
         assert self.optimizer
-        state = tables, list(self.moments._buffers.values()), self.steps
-        numbers = _numbers(self.optimizer.param_groups[0])
-        update(*state, grad, *self._request(*request), self._rule, *numbers)
+        settings = self._rule, *checked_settings(self.optimizer.param_groups[0])
+        tables, moments = self._tables(), list(self.moments._buffers.values())
+        gradients = gathered.joined(tables)
+
+        def step() -> None:
+            for gradient in gradients:
+                # Every call counts a step, and together they are one.
+                steps = self.steps if gradient is gradients[-1] else self.steps.clone()
+                update(tables, moments, steps, *gradient, *settings)
+                # A graph that has saved one of these tables must now refuse its backward pass.
+                torch.autograd.graph.increment_version([tables[t] for t in gradient.features])
+            for table in tables:
+                if table.grad is not None:  # DDP leaves zeros, on which an optimizer would decay it
+                    table.grad = None
+            for callback in gathered.after_step:
+                callback()
+
+        return step
+
+    def _start_watching(self) -> None:
+        self._non_persistent_buffers_set.add("updates")  # `set_model_state_dict` would want it
+        self._direct_uses = DirectUses(self)
+        if self.optimizer is not None:
+            self._direct_uses.watch(self._tables())
+            watch_loss_scalers()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            key: value for key, value in super().__getstate__().items() if key != "_direct_uses"
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if vars(self).pop("_is_one_shard", None) is not None:  # pickled by release 47f9230
+            if self.optimizer is None:
+                self.weights = _SparseTables(self.weights)
+            else:
+                self.weights.requires_grad_(self.updates.requires_grad)
+        self._start_watching()
 
     def _arrays(self, table: int) -> dict[str, Tensor]:
         """A table's rows and moments, by their keys in the state dict."""
@@ -180,7 +240,7 @@ class TrainableEmbeddingBags(nn.Module):
         return {f"weights.{table}": self.weights[table].detach(), **own}
 
     def _like(self, shapes: Sequence[Sequence[int]], **options: Any) -> "TrainableEmbeddingBags":
-        """Tables of zeros with this module's settings."""
+        """Tables of zeros that share this module's optimizer."""
         if self.optimizer is None:
             raise ValueError("these tables need an optimizer of their own, and have None")
         options = {"pooling": self.pooling, "feature_table_map": self.feature_table_map, **options}
@@ -188,10 +248,7 @@ class TrainableEmbeddingBags(nn.Module):
         other = TrainableEmbeddingBags(
             shapes, optimizer=rule, dtype=self.weights[0].dtype, _values=zeros, **options
         )
-        assert other.optimizer
-        other.optimizer.param_groups[0] |= {
-            key: value for key, value in self.optimizer.param_groups[0].items() if key != "params"
-        }
+        other.optimizer = self.optimizer
         other.steps.copy_(self.steps)
         return other
 
@@ -217,24 +274,25 @@ class TrainableEmbeddingBags(nn.Module):
                 f"{self._format()}; the optimizers are numbered from -1: None, {', '.join(RULES)}"
             )
         for name, own in entries.items():
-            if (key := prefix + name) in state and state[key].shape != own.shape:
-                raise ValueError(f"{key} has shape {list(state[key].shape)}, not {list(own.shape)}")
+            found = state.get(key := prefix + name, own)
+            if found.shape != own.shape:
+                raise ValueError(f"{key} has shape {list(found.shape)}, not {list(own.shape)}")
+            if isinstance(found, TableShard) and not isinstance(own, TableShard):
+                raise ValueError(f"{key} is one rank's shard: load its full_tensor()")
 
 
-def _look_up(*args: Any) -> Tensor:
-    apply = torch.compiler.disable(Lookup.apply) if torch.compiler.is_compiling() else Lookup.apply
-    return apply(*args)
-
-
-def _numbers(group: dict[str, Any]) -> list[float]:
-    numbers = [
-        float(n) for n in (group["lr"], group["eps"], group["weight_decay"], *group["betas"])
-    ]
-    if len(numbers) != 5 or not all(0 <= n < math.inf for n in numbers) or max(numbers[3:]) >= 1:
-        raise ValueError(
-            f"lr, eps and weight_decay must be finite and from 0 up, and betas below 1: {numbers}"
+def refuse_replicas() -> None:
+    if (wrapper := active_ddp_module()) and wrapper.process_group.size() > 1:
+        raise RuntimeError(
+            "under DistributedDataParallel, each rank would update its own copy of the tables: use "
+            "optimizer=None or ShardedTrainableEmbeddingBags, or freeze them with "
+            "requires_grad_(False)"
         )
-    return numbers
+
+
+def outside_graphs(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.compiler.disable`, which a program that compiles nothing need not import."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def _trainable_weight(table: _sources.FloatTable) -> Tensor:

@@ -1,6 +1,7 @@
-"""What spread and cached tables share: an inner module that torch's tools must not see."""
+"""What sharded and cached tables share: an inner module that torch's tools must not see."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -8,14 +9,38 @@ from ._trainable import TrainableEmbeddingBags
 
 
 class Wrapper(nn.Module):
-    """Its state dict is that of the whole tables. It stays on its device, and in its dtype."""
+    """Its state dict is that of the whole tables. It stays on its device, and in its dtype.
 
+    `updates` is its only parameter, and stands for the tables in autograd and in freezing.
+    """
+
+    _WHOLE: ClassVar[str]  # the attribute that has the whole tables' shapes and frozen tables
     _inner: TrainableEmbeddingBags
+    _was_trained = True
 
-    def __init__(self, inner: TrainableEmbeddingBags) -> None:
+    def __init__(self, inner: TrainableEmbeddingBags, whole: TrainableEmbeddingBags) -> None:
         super().__init__()
-        vars(self)["_inner"], self.optimizer = inner, inner.optimizer
-        self.updates = inner.updates
+        vars(self).update({"_inner": inner, self._WHOLE: whole})
+        self.optimizer, self.updates = inner.optimizer, inner.updates
+        self._non_persistent_buffers_set.add("updates")  # `set_model_state_dict` would want it
+        # The optimizer is the wrapped module's, for its schedulers, but must not keep that alive.
+        assert self.optimizer
+        self.optimizer.param_groups[0]["params"] = [self.updates]
+        self._trains()
+
+    def _trains(self) -> list[bool]:
+        """For each of the whole tables. Freezing or unfreezing `updates` reaches them all."""
+        whole = getattr(self, self._WHOLE)
+        if self.updates.requires_grad != self._was_trained:
+            whole.requires_grad_(self.updates.requires_grad)
+        trains = [table.requires_grad for table in whole._tables()]
+        if any(trains) != self._was_trained:
+            self._was_trained = self.updates.requires_grad = any(trains)
+        return trains
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """Tells `get_model_state_dict` where the attributes behind the keys are."""
+        return dict.fromkeys(("weights", "moments", "steps", "format"), self._WHOLE)
 
     def _entries(self) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -30,15 +55,22 @@ class Wrapper(nn.Module):
         destination.update({prefix + key: value for key, value in self._entries().items()})
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        entries = self._targets()
+        entries, (missing_keys, unexpected_keys) = self._targets(), rest[2:4]
         self._inner._check_state(state, prefix, entries)
-        if missing := [prefix + key for key in entries if prefix + key not in state]:
-            if len(missing) < len(entries):
-                raise ValueError(f"the tables' state lacks {', '.join(missing)}")
-            return rest[2].extend(missing)
-        for key, own in entries.items():
-            self._copy(key, own, state[prefix + key].detach())
-        return self._loaded()
+        found = {key[len(prefix) :]: state[key] for key in state if key.startswith(prefix)}
+        unexpected_keys.extend(prefix + key for key in found if key not in entries)
+        if not found.keys() & entries.keys():
+            missing_keys.extend(prefix + key for key in entries)
+            return
+        copies = self._copies(entries, found)
+        if missing := [prefix + key for key in copies if key not in found]:
+            raise ValueError(f"the tables' state lacks {', '.join(missing)}")
+        for own, source in copies.values():
+            own.copy_(source.detach())
+        self._loaded()
 
-    def _copy(self, key: str, own: Tensor, source: Tensor) -> None:
-        own.copy_(source)
+    def _copies(
+        self, entries: Mapping[str, Tensor], found: Mapping[str, Tensor]
+    ) -> dict[str, tuple[Tensor, Any]]:
+        """For each key that is needed, what to fill and from what. It changes nothing."""
+        return {key: (own, found.get(key)) for key, own in entries.items()}

@@ -1,14 +1,26 @@
 import copy
+import gc
+import io
+import pickle
+import random
+import weakref
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from nn.embedding.test_training import new, request
+from nn.embedding.mixed_training import FEATURES as BAG_FEATURES
+from nn.embedding.mixed_training import Bags, check_a_run, draw_request, whole_state
+from nn.embedding.test_training import new, request, train
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 from torch.testing import assert_close
 
-from opdeck.nn import ShardedTrainableEmbeddingBags
+from opdeck.nn import CachedEmbeddingBags, ShardedTrainableEmbeddingBags, TrainableEmbeddingBags
 from opdeck.nn._embedding._placement import plan_placement
+from opdeck.parallel import clip_grad_norm_
 from opdeck.testing import run_on_ranks
 
 
@@ -58,8 +70,7 @@ def follow(whole, sharded, seeds):
         assert_close(ours.module.head.weight.grad, theirs.head.weight.grad)
         if is_pooled:
             assert_close(own.grad / ranks, scales.grad.split(counts)[rank])
-    for key, value in sharded.state_dict().items():
-        assert_close(getattr(value, "full_tensor", value.clone)(), whole.state_dict()[key])
+    assert_close(whole_state(sharded), whole.state_dict())
 
 
 def tables(rule="adam", pooling="sum"):
@@ -99,9 +110,119 @@ def _second_run(folder):
     follow(earlier, sharded, [9])
 
 
+def drawn_runs_follow_torch_under_a_scheduler():
+    for seed, placement in enumerate([[0, 1, "rows"], [1, 1, 1], ["rows", 0, 0]] * 3):
+        check_a_run(seed, partial(ShardedTrainableEmbeddingBags, placement=placement))
+
+
+def the_whole_tables_are_let_go():
+    table = weakref.ref((whole := tables()).weights[0])
+    sharded = ShardedTrainableEmbeddingBags(whole)
+    assert sharded.optimizer is whole.optimizer
+    del whole
+    gc.collect()
+    assert table() is None
+
+
+def a_state_is_whole_or_refused(folder):
+    whole = train(tables(), range(2))
+    sharded = ShardedTrainableEmbeddingBags(whole, placement=["rows", 1])
+    if dist.get_rank() == 0:
+        state = sharded.state_dict()
+        for part in (state, {key: value.cpu().clone() for key, value in state.items()}, sharded):
+            with pytest.raises(RuntimeError, match=r"only a part.*save_checkpoint"):
+                torch.save(part, io.BytesIO())
+        with pytest.raises(RuntimeError, match="needs the whole"):
+            state["weights.1"].sum()
+        with pytest.raises(ValueError, match="one rank's shard"):
+            tables().load_state_dict(state)
+    assert_close(pickle.loads(pickle.dumps(whole_state(sharded))), whole.state_dict())
+    assert_close(whole_state(copy.deepcopy(sharded)), whole.state_dict())
+
+    dcp.async_save(
+        get_model_state_dict(torch.nn.Sequential(sharded)), checkpoint_id=folder
+    ).result()
+    other = torch.nn.Sequential(ShardedTrainableEmbeddingBags(tables(), placement=[0, "rows"]))
+    with pytest.raises(ValueError, match="cannot fill"):
+        other[0].load_state_dict(sharded.state_dict())
+    state = {key: torch.empty_like(value) for key, value in other.state_dict().items()}
+    dcp.load(state, checkpoint_id=folder)
+    other.load_state_dict(state)
+    assert_close(whole_state(other[0]), whole.state_dict())
+
+
+def a_ranks_own_state_of_release_47f9230_loads():
+    """It had the rank's own tables, and those split by row as DTensors."""
+    expected, state = train(tables(), range(2)).state_dict(), {}
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for key, value in expected.items():
+        if key in ("weights.0", "moments.0", "moments.2"):
+            state[key] = distribute_tensor(value, mesh, [Shard(0)])
+        elif dist.get_rank() == 1 or key in ("steps", "format"):
+            state[key] = value
+    sharded = ShardedTrainableEmbeddingBags(tables(), placement=["rows", 1])
+    dist.all_gather_object(states := [None, None], state)
+    with pytest.raises(ValueError, match="another rank"):
+        sharded.load_state_dict(states[1 - dist.get_rank()])
+    sharded.load_state_dict(states[dist.get_rank()])
+    assert_close(whole_state(sharded), expected)
+
+
+def sparse_gradients_follow_torchs_under_ddp():
+    torch.manual_seed(0)
+    bags = Bags("sum")
+    bags.weights[2].requires_grad_(False)
+    ours = TrainableEmbeddingBags.from_float(
+        [*bags.bags, torch.ones(2, 4)], optimizer=None, feature_table_map=BAG_FEATURES
+    )  # no feature reads the last table
+    models = [torch.nn.parallel.DistributedDataParallel(Model(t, 16)) for t in (ours, bags)]
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in models]
+    torch.manual_seed(dist.get_rank())
+    draw = random.Random(dist.get_rank())
+    for _ in range(3):
+        requests = draw_request(draw), draw_request(draw)
+        for model in models:
+            model.zero_grad()
+            for own, context in zip(requests, (model.no_sync, nullcontext), strict=True):
+                with context():
+                    model(*own).sum().backward()
+        assert ours.weights[0].grad.is_sparse
+        for table in bags.weights[:2]:
+            table.grad = table.grad.to_dense()
+        expected = torch.nn.utils.clip_grad_norm_(models[1].parameters(), 0.5)
+        assert expected > 0.5
+        assert_close(clip_grad_norm_(models[0].parameters(), 0.5), expected)
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_close(list(ours.weights)[:3], bags.weights)
+
+
+def only_a_lone_replica_steps_its_tables_under_ddp():
+    for module in (tables(), CachedEmbeddingBags(tables(), 50)):
+        with pytest.raises(RuntimeError, match="its own copy"):
+            torch.nn.parallel.DistributedDataParallel(Model(module, 36))(*request(0))
+    alone, _ = dist.new_subgroups(1)
+    models = Model(tables(), 36), Model(tables(), 36)
+    wrapped = torch.nn.parallel.DistributedDataParallel(models[0], process_group=alone)
+    for model in (wrapped, models[1]):
+        train(model, range(3))
+        torch.optim.AdamW(model.parameters()).step()
+    assert_close(*(model.state_dict() for model in models))
+
+
+def _checks_on_two_ranks(folder):
+    _first_run(folder / "first")
+    drawn_runs_follow_torch_under_a_scheduler()
+    the_whole_tables_are_let_go()
+    a_state_is_whole_or_refused(folder / "whole")
+    a_ranks_own_state_of_release_47f9230_loads()
+    sparse_gradients_follow_torchs_under_ddp()
+    only_a_lone_replica_steps_its_tables_under_ddp()
+
+
 def test_two_ranks_follow_one_process_and_three_resume(tmp_path):
-    run_on_ranks(_first_run, 2, tmp_path)
-    run_on_ranks(_second_run, 3, tmp_path)
+    run_on_ranks(_checks_on_two_ranks, 2, tmp_path)
+    run_on_ranks(_second_run, 3, tmp_path / "first")
 
 
 def test_the_planner_balances_bytes_and_lookups():

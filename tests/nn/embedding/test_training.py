@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from opdeck.nn import TrainableEmbeddingBags
 from opdeck.op_builder import create_op_builder
-from opdeck.testing import run_on_ranks
 
 SHAPES, FEATURES, BATCH = [(50, 16), (7, 36)], [0, 0, 1], 6
 RULES = {
@@ -187,14 +186,3 @@ def test_quantize_gives_the_serving_module():
     ours = train(new("sgd", pooling="mean"), range(2))
     assert_close(ours.quantize(32)(*request(9)), ours(*request(9)))
     assert_close(ours.quantize(8)(*request(9)), ours(*request(9)), rtol=0, atol=0.02)
-
-
-def _refuses_ddp():
-    model = torch.nn.ModuleList([new("sgd"), torch.nn.Linear(68, 1)])
-    model.forward = lambda *inputs: model[1](model[0](*inputs))
-    with pytest.raises(RuntimeError, match="its own copy"):
-        torch.nn.parallel.DistributedDataParallel(model)(*request(0))
-
-
-def test_ranks_that_would_drift_apart_are_refused():
-    run_on_ranks(_refuses_ddp, 2)

@@ -1,0 +1,71 @@
+"""Gathers the tables' gradients during a backward pass, and steps the tables when it has ended.
+
+Until then autograd may read the rows again, for a checkpoint or a tied use, or may fail.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from opdeck._torch_internals import after_backward, backward_task, running_node
+
+from ._row_gradients import Gathered
+
+
+class Tables(Protocol):
+    def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
+        """Raises if the step cannot be taken. No row changes until the result is called."""
+
+
+class BackwardPass:
+    """Only autograd's queue of callbacks holds it, so it is dropped with a pass that fails."""
+
+    def __init__(self) -> None:
+        self.gathered: defaultdict[Tables, Gathered] = defaultdict(Gathered)
+        self.is_scaled, self.is_open = False, True
+        after_backward(self._end)
+
+    def _end(self) -> None:
+        self.is_open = False
+        if (node := running_node()) is None:
+            after_backward(self._step)  # behind the callbacks of others, such as DDP
+            return
+
+        # A reentrant checkpoint ran this pass inside `node`. The outer pass calls the node's hooks.
+        def hand_over(*_: object) -> None:
+            handle.remove()
+            outer = current_pass()
+            outer.is_scaled |= self.is_scaled
+            for tables, gathered in self.gathered.items():
+                outer.gathered[tables].extend(gathered)
+
+        handle = node.register_hook(hand_over)
+
+    def _step(self) -> None:
+        if self.is_scaled and self.gathered:
+            raise RuntimeError(
+                "embedding tables with an optimizer of their own step when the backward pass ends, "
+                "before GradScaler unscales the gradients or skips the step. No row has changed. "
+                "Use optimizer=None with one of torch's optimizers, or bfloat16 with no scaler"
+            )
+        with torch.set_grad_enabled(False):
+            steps = [tables._prepare_step(gathered) for tables, gathered in self.gathered.items()]
+            for step in steps:
+                step()
+
+
+_passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+
+
+def is_in_backward() -> bool:
+    return backward_task() != -1
+
+
+def current_pass() -> BackwardPass:
+    """For a node or a hook of a running backward pass."""
+    if (found := _passes.get(task := backward_task())) is None:
+        found = _passes.setdefault(task, BackwardPass())  # another device's thread may be first
+    return found
