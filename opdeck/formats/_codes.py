@@ -37,6 +37,8 @@ def from_zero_points(
     """The weight `(codes - zero) * scale`, from unsigned codes."""
     check_grid(scale, layout)
     check_grid(zero, layout)
+    if not scale.is_floating_point():
+        raise ValueError(f"its scales are {scale.dtype}, not floats")
     scale = scale.float()
     if layout.bits <= 4:
         return from_offsets(codes, scale, -zero.float() * scale, layout._replace(bits=4), order)
@@ -66,8 +68,10 @@ def as_int8(values: Tensor, kind: str) -> QuantizedWeight:
     return QuantizedWeight.from_float(values, 8, BLOCK)
 
 
-def column_order(groups: Tensor, count: int) -> tuple[int, Tensor | None]:
+def column_order(groups: Tensor, count: int, width: int) -> tuple[int, Tensor | None]:
     """From each column's group: the groups' size, and the order, if any, that makes them runs."""
+    if groups.shape != (width,):
+        raise ValueError(f"its g_idx is {list(groups.shape)}, not [{width}]")
     ordered, order = groups.long().sort(stable=True)
     size = int((ordered == 0).sum())
     every = torch.arange(len(groups), device=groups.device)
@@ -86,3 +90,10 @@ def check_grid(grid: Tensor, layout: Layout) -> None:
 def require_parts(parts: dict[str, Tensor], *names: str) -> None:
     if missing := [name.format("weight") for name in names if name not in parts]:
         raise ValueError(f"it lacks its {missing[0]}")
+
+
+def require_matrices(parts: dict[str, Tensor], *names: str) -> None:
+    require_parts(parts, *names)
+    for name in names:
+        if parts[name].dim() != 2 or not parts[name].numel():
+            raise ValueError(f"its {name} is {list(parts[name].shape)}, not a matrix")

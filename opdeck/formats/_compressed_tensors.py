@@ -5,6 +5,7 @@ each under the parameter's own name. `{}_offset`, in place of the zero point, is
 """
 
 import math
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -22,10 +23,19 @@ from ._codes import (
     require_parts,
     unpack_words,
 )
+from ._settings import refuse_unknown
 
 METHOD = "compressed-tensors"
 PARTS = ("{}", "{}_packed", "{}_scale", "{}_zero_point", "{}_shape", "{}_g_idx", "{}_offset")
 _PACKED, _UNPACKED = "pack-quantized", "naive-quantized"
+# The settings that are read, and those that leave the weights' values as they are.
+_SETTINGS = {"quant_method", "config_groups", "format", "sparsity_config", "opdeck", "opdeck_id"}
+_SETTINGS |= {"ignore", "quantization_status", "version", "global_compression_ratio", "provider"}
+_SETTINGS |= {"kv_cache_scheme", "run_compressed", "dequantize", "use_optimized_inference"}
+_OF_A_GROUP = {"targets", "weights", "format", "input_activations", "output_activations"}
+_OF_WEIGHTS = {"num_bits", "type", "symmetric", "strategy", "group_size", "actorder"}
+_OF_WEIGHTS |= {"observer", "observer_kwargs", "scale_dtype", "zp_dtype"}
+_REORDERING = (True, "group", "dynamic")  # the values of `actorder` that need a g_idx
 
 
 class Scheme(NamedTuple):
@@ -33,25 +43,56 @@ class Scheme(NamedTuple):
     group_size: int | None  # None: a whole row
     symmetric: bool
     is_packed: bool
+    is_reordered: bool
 
 
 def check(settings: dict[str, Any]) -> None:
-    for name in ("transform_config", "sparsity_config"):
-        if settings.get(name) and settings[name].get("format") != "dense":
-            raise ValueError(f"opdeck does not apply compressed-tensors' {name}")
-    for group in (settings.get("config_groups") or {}).values():
+    refuse_unknown(settings, _SETTINGS, "compressed-tensors'")
+    if (sparsity := settings.get("sparsity_config")) and sparsity.get("format") != "dense":
+        raise ValueError("opdeck does not apply compressed-tensors' sparsity_config")
+    for name, group in (settings.get("config_groups") or {}).items():
+        refuse_unknown(group, _OF_A_GROUP, f"{name}'s")
         if weights := group.get("weights"):
-            format = _text(group.get("format") or settings.get("format"))
-            kind, strategy = _text(weights.get("type", "int")), _text(weights.get("strategy"))
-            if (
-                format not in (_PACKED, _UNPACKED, "int-quantized")
-                or (kind, weights.get("num_bits")) not in (("int", 2), ("int", 4), ("int", 8))
-                or strategy not in ("group", "channel", "tensor")
-            ):
-                raise ValueError(
-                    "opdeck reads compressed-tensors' 2, 4 and 8-bit integers by group, channel or "
-                    f"tensor, not {format} {kind}{weights.get('num_bits')} by {strategy}"
-                )
+            _check_weights(weights, _text(group.get("format") or settings.get("format")))
+        try:
+            _names(group, "")
+        except re.error as error:
+            raise ValueError(f"a target of {name} is no regular expression: {error}") from None
+
+
+def _check_weights(weights: dict[str, Any], format: str) -> None:
+    kind, strategy = _text(weights.get("type", "int")), _text(weights.get("strategy"))
+    if (
+        format not in (_PACKED, _UNPACKED, "int-quantized")
+        or (kind, weights.get("num_bits")) not in (("int", 2), ("int", 4), ("int", 8))
+        or strategy not in ("group", "channel", "tensor")
+    ):
+        raise ValueError(
+            "opdeck reads compressed-tensors' 2, 4 and 8-bit integers by group, channel or "
+            f"tensor, not {format} {kind}{weights.get('num_bits')} by {strategy}"
+        )
+    refuse_unknown(weights, _OF_WEIGHTS, "the weights'")
+    size, order = weights.get("group_size"), _text(weights.get("actorder"))
+    if strategy == "group" and (type(size) is not int or size <= 0):
+        raise ValueError(f"its setting group_size must be positive, not {size!r}")
+    if order not in (None, False, "weight", "static", *_REORDERING):
+        raise ValueError(f"opdeck does not apply compressed-tensors' actorder {order!r}")
+
+
+def settings_of(module: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """With only the groups whose targets name this module, if there are any."""
+    groups = (settings.get("config_groups") or {}).items()
+    own = {name: group for name, group in groups if _names(group, module)}
+    return settings | {"config_groups": own} if own else settings
+
+
+def _names(group: dict[str, Any], module: str) -> bool:
+    return any(
+        re.match(target.removeprefix("re:"), module)
+        if target.startswith("re:")
+        else target == module
+        for target in group.get("targets") or ()
+    )
 
 
 def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
@@ -62,16 +103,27 @@ def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
             {n: part[at] for n, part in parts.items()} for at in range(len(parts["{}_scale"]))
         )
         return torch.stack([read(matrix, settings) for matrix in matrices])  # type: ignore[return-value]
-    schemes = [
-        g["weights"] for g in (settings.get("config_groups") or {}).values() if g.get("weights")
-    ]
+    schemes = _schemes(settings)
+    if "{}_g_idx" in parts and parts["{}_g_idx"].max() < 0:  # it is -1 until it is used
+        parts = {name: part for name, part in parts.items() if name != "{}_g_idx"}
+    _check_parts(parts, schemes, is_ours="opdeck" in settings)
     codes, zero, bits = _unpacked(parts) if "{}" in parts else _packed(parts, schemes)
     rows, width = codes.shape
     scale = parts["{}_scale"]
+    # Our settings have one scheme for a module, even if it has two stacks with different groups.
+    if (
+        schemes
+        and "opdeck" not in settings
+        and not any(_fits(s, scale, rows, width) for s in schemes)
+    ):
+        raise ValueError(
+            f"its scales {list(scale.shape)} for [{rows}, {width}] codes do not fit the settings "
+            "strategy and group_size"
+        )
     scale = scale.reshape(1, 1).expand(rows, 1) if scale.numel() == 1 else scale
     size, order = _group_size(width, scale.shape[-1], schemes), None
-    if "{}_g_idx" in parts and parts["{}_g_idx"].max() >= 0:  # it is -1 until it is used
-        size, order = column_order(parts["{}_g_idx"], scale.shape[-1])
+    if "{}_g_idx" in parts:
+        size, order = column_order(parts["{}_g_idx"], scale.shape[-1], width)
         codes = codes if order is None else codes[:, order]
     if (shift := parts.get("{}_offset")) is None:
         shift = torch.tensor(2 ** (bits - 1), device=codes.device) if zero is None else zero
@@ -84,17 +136,51 @@ def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
     return make(codes, scale, shift, Layout(rows, width, bits, size), order)
 
 
+def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = (settings.get("config_groups") or {}).values()
+    return [group["weights"] for group in groups if group.get("weights")]
+
+
+def _check_parts(parts: dict[str, Tensor], schemes: list[Any], *, is_ours: bool) -> None:
+    """That each part has a use, and that none is missing which all of the schemes need."""
+    if "{}_offset" in parts and not is_ours:
+        raise ValueError("it has a weight_offset, which is no part of compressed-tensors")
+    for one, other in (("{}", "{}_packed"), ("{}_zero_point", "{}_offset")):
+        if one in parts and other in parts:
+            raise ValueError(f"it has both a {one} and a {other}".replace("{}", "weight"))
+    if not schemes:
+        return
+    is_asymmetric = not any(scheme.get("symmetric", True) for scheme in schemes)
+    if is_asymmetric and not parts.keys() & {"{}_zero_point", "{}_offset"}:
+        raise ValueError("it has no zero point, and the setting symmetric is false")
+    is_reordered = all(_text(scheme.get("actorder")) in _REORDERING for scheme in schemes)
+    if is_reordered and parts["{}_scale"].shape[1:] > (1,) and "{}_g_idx" not in parts:
+        raise ValueError("it lacks its weight_g_idx, which the setting actorder needs")
+
+
+def _fits(scheme: dict[str, Any], scale: Tensor, rows: int, width: int) -> bool:
+    if (strategy := _text(scheme["strategy"])) == "tensor":
+        return scale.numel() == 1
+    return scale.shape == (rows, -(-width // scheme["group_size"]) if strategy == "group" else 1)
+
+
 def shape_of(parts: dict[str, Tensor]) -> tuple[int, ...]:
     return tuple(parts["{}"].shape if "{}" in parts else parts["{}_shape"].tolist())
 
 
-def narrowed(parts: dict[str, Tensor], dim: int, start: int, stop: int) -> dict[str, Tensor] | None:
+def narrowed(
+    parts: dict[str, Tensor], settings: dict[str, Any], dim: int, start: int, stop: int
+) -> dict[str, Tensor] | None:
     """Views of the parts of some of a matrix's rows or columns, if they have parts of their own."""
     if "{}_g_idx" in parts or "{}_scale" not in parts or parts["{}_scale"].dim() != 2:
         return None
     if "{}" not in parts and not parts.keys() >= {"{}_packed", "{}_shape"}:
         return None
     shape, own = list(shape_of(parts)), {}
+    if dim == 1 and shape[1] % _group_size(
+        shape[1], parts["{}_scale"].shape[1], _schemes(settings)
+    ):
+        return None  # the last group is short
     for name, part in parts.items():
         if name == "{}_shape":
             own[name] = part.new_tensor(
@@ -115,6 +201,8 @@ def _packed(parts: dict[str, Tensor], schemes: list[Any]) -> tuple[Tensor, Tenso
     require_parts(parts, "{}_packed", "{}_shape")
     words, (rows, width) = parts["{}_packed"], parts["{}_shape"].tolist()
     zero, is_symmetric = parts.get("{}_zero_point"), not {"{}_zero_point", "{}_offset"} & {*parts}
+    if zero is not None and zero.dtype == torch.int8 and not zero.any():  # early releases kept them
+        is_symmetric = any(scheme.get("symmetric", True) for scheme in schemes)
     known = [s["num_bits"] for s in schemes if s.get("symmetric", True) == is_symmetric]
     widths = known if schemes else [8, 4, 2] if is_symmetric else [4, 8, 2]
     fitting = [bits for bits in widths if words.shape == (rows, -(-width * bits // 32))]
@@ -194,7 +282,9 @@ def _write(weight: Any, is_packed: bool, with_offsets: bool) -> tuple[dict[str, 
         if zero is not None:
             parts["{}_zero_point"] = (zero - middle).to(torch.int8)
     is_whole_row = size == width and size not in (32, 64, 128)  # so that layers share a scheme
-    scheme = Scheme(bits, None if is_whole_row else size, is_symmetric, is_packed)
+    scheme = Scheme(
+        bits, None if is_whole_row else size, is_symmetric, is_packed, order is not None
+    )
     return {name: part.contiguous() for name, part in parts.items()}, scheme
 
 
@@ -211,6 +301,7 @@ def settings_for(targets: dict[Scheme, list[str]]) -> dict[str, Any]:
                 "symmetric": scheme.symmetric,
                 "strategy": "group" if scheme.group_size else "channel",
                 "group_size": scheme.group_size,
+                **({"actorder": "group"} if scheme.is_reordered else {}),
             },
         }
         for number, (scheme, patterns) in enumerate(targets.items())

@@ -1,6 +1,7 @@
 """What a model's tensors should be like, noted before any is loaded."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,13 @@ def tie_early(model: Any) -> None:
         setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
 
 
+def kept_in_fp32(model: Any) -> Callable[[str], bool]:
+    """Says of a tensor's name whether transformers loads it in fp32, whatever the model's dtype."""
+    plan = model._get_dtype_plan(model.config.dtype)
+    patterns = [re.compile(name.replace("*", ".*")) for name in plan]
+    return lambda name: any(pattern.search(name) for pattern in patterns)
+
+
 class Expected:
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -25,14 +33,13 @@ class Expected:
             if isinstance(t, torch.Tensor)
         }
         self._transposed = {module for module in model.modules() if inject.is_transposed(module)}
-        plan = model._get_dtype_plan(model.config.dtype)
-        self._in_fp32 = [re.compile(name.replace("*", ".*")) for name in plan]
+        self._is_kept_in_fp32 = kept_in_fp32(model)
 
-    def is_kept_in_fp32(self, name: str) -> bool:
-        return any(pattern.search(name) for pattern in self._in_fp32)
+    def shape(self, name: str) -> torch.Size:
+        return self._tensors[name][0]
 
     def dtype(self, name: str) -> torch.dtype:
-        return torch.float32 if self.is_kept_in_fp32(name) else self._tensors[name][1]
+        return torch.float32 if self._is_kept_in_fp32(name) else self._tensors[name][1]
 
     def check_shapes(self, source: object) -> None:
         """With a quantizer, transformers checks only some shapes, and its earlier releases none."""

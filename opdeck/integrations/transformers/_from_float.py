@@ -9,7 +9,8 @@ from transformers.core_model_loading import ConversionOps
 from opdeck import inject
 from opdeck.parallel import local_slices, shard_model, take
 
-from ._expected import Expected, tie_early
+from ._expected import Expected, kept_in_fp32, tie_early
+from ._inventory import refuse_codes
 from ._mapped_pages import MappedPages
 
 
@@ -23,9 +24,10 @@ class FromFloat(ConversionOps):
     def __init__(self, model: Any, config: Any, files: list[str]) -> None:
         self._model, self._observer = model, config._observer
         self._is_quantizing = config.quantize is not None
+        refuse_codes(model, files)
         tie_early(model)
         self._excluded = inject.left_out(model, config.exclude if config.quantize else ())
-        is_kept = Expected(model).is_kept_in_fp32
+        is_kept = kept_in_fp32(model)
         kept = self._excluded | {
             m for name, m in model.named_modules() if is_kept(f"{name}.weight")
         }
@@ -87,7 +89,9 @@ class FromFloat(ConversionOps):
             if planned := self._planned_as.get(name):
                 holders = self._quantizer.holders(planned)
                 # Whether a tie holds is transformers' to say, if the checkpoint has both weights.
-                if len({f"{holder}.weight" for holder in holders} & self._stored) <= 1:
+                is_alone = len({f"{holder}.weight" for holder in holders} & self._stored) <= 1
+                # It also makes up a tie's source that is not stored, and needs floats for that.
+                if is_alone and name not in self._model.all_tied_weights_keys:
                     self._waiting[planned] = name
             self._pages.count(tensor.nbytes)
         return tensors

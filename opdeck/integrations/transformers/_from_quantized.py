@@ -1,5 +1,6 @@
 """Joins a quantized checkpoint's tensors into weights while transformers loads it."""
 
+import re
 import warnings
 from typing import Any
 
@@ -11,10 +12,15 @@ from opdeck import inject
 from opdeck.formats import FORMATS, compressed_tensors
 from opdeck.nn import QuantizedWeight, as_weight
 
+from ._activation_scales import divided, take_divisors
 from ._checksums import verify
 from ._description import VERSION, Notes, without_prefix
 from ._expected import Expected
+from ._inventory import Inventory, StoredTensors
 from ._slices import Slices
+
+_MOST_MADE_UP = 2**24  # values of the base model, in place of stored ones of another shape
+_LARGEST_BUFFER = 2**30  # bytes
 
 
 class FromQuantized:
@@ -34,6 +40,7 @@ class FromQuantized:
                 )
             self.format = FORMATS[method]
             self.format.check(self._settings)
+            _check_buffers(model)
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self._source}: {error}") from None
         self.slices = Slices(model, config._split)
@@ -47,6 +54,10 @@ class FromQuantized:
         self._originals: dict[int, Any] = {}
         self._transposed: set[str] = set()
         self._error: ValueError | None = None
+        self._stored = StoredTensors(files) if files else None
+        self._divisors: dict[str, Tensor] = {}
+        self._ignored = model._keys_to_ignore_on_load_unexpected
+        self._made_up = 0
 
     def leave_offloaded(self, modules: list[str]) -> None:
         if modules:
@@ -55,7 +66,23 @@ class FromQuantized:
             )
 
     def takes(self, name: str) -> bool:
-        return name in self._transposed or name in self.slices
+        """Asked of a tensor that has another shape than its parameter.
+
+        Only from here can loading be stopped before transformers makes up what it could not load.
+        """
+        if self._error:
+            raise self._error
+        if name in self._transposed or name in self.slices:
+            return True
+        model, shape = self.model, self.expected.shape(name)
+        if model.base_model is model or name != without_prefix(model, name):
+            self._made_up += shape.numel()
+        if self._made_up > _MOST_MADE_UP:
+            raise ValueError(
+                f"{self._source}: {name} does not have the shape {list(shape)} "
+                "that the configuration gives it"
+            )
+        return False
 
     def element_size(self, name: str, parameter: Tensor) -> float:
         """An estimate, for placing modules: int8's, which is the largest."""
@@ -72,7 +99,24 @@ class FromQuantized:
                 is_for_weights = all(source.endswith(".weight") for source in sources)
                 changed.append(self._joining(sources, each) if is_for_weights else each)
         names = dict.fromkeys([*self._notes.parameters, *self.slices.parameter_names])
-        return changed + [self._joining([rf"\.{name}"], None) for name in names]
+        changed += [self._joining([rf"\.{name}"], None) for name in names]
+        if self._stored is not None:
+            try:
+                self._take_stock(Inventory(self.model, self._stored, changed))
+            except ValueError as error:
+                raise ValueError(f"{self._source}: {error}") from None
+        return changed
+
+    def _take_stock(self, inventory: Inventory) -> None:
+        inventory.check_nothing_is_missing()
+        left_over = set(inventory.left_over)
+        if self._settings["quant_method"] == "awq":
+            self._divisors = take_divisors(inventory)
+        # Our own folders have nothing from a quantizer elsewhere, and may have a user's tensors.
+        inventory.check_left_over(whole_blocks="opdeck" not in self._settings)
+        if settled := left_over - inventory.left_over.keys():
+            patterns = {rf"^{re.escape(name)}$" for name in settled}
+            self.model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *patterns}
 
     def _joining(self, sources: list[str], original: Any) -> Any:
         patterns = {}
@@ -102,6 +146,8 @@ class FromQuantized:
         """
         given = parts.get("{}")
         if given is not None and given.is_floating_point() and given.element_size() != 1:
+            if others := sorted(part.format("weight") for part in parts if part != "{}"):
+                raise ValueError(f"it is in float, and also has a {others[0]}")
             return given
         if parts.keys() <= {"{}_scale", "{}_zero_point"} and self._is_tied(name):
             return None
@@ -111,9 +157,16 @@ class FromQuantized:
             and not self.model.get_parameter_or_buffer(name).is_floating_point()
         ):
             return given
-        if is_own and name in self.slices and self.format is compressed_tensors:
-            return self.slices.read(name, parts, self._settings)
-        return self.format.read(parts, self._settings)
+        settings = self._settings
+        if is_own and self.format is compressed_tensors:
+            if name.endswith(".weight"):
+                settings = compressed_tensors.settings_of(name.removesuffix(".weight"), settings)
+            if name in self.slices:
+                return self.slices.read(name, parts, settings)
+        return self.format.read(parts, settings)
+
+    def with_activation_scales(self, name: str, weight: Tensor) -> Tensor:
+        return divided(weight, self._divisors.pop(name)) if name in self._divisors else weight
 
     def _is_tied(self, name: str) -> bool:
         ties = self.model.all_tied_weights_keys
@@ -136,6 +189,11 @@ class FromQuantized:
         if self._error:
             raise self._error
         model, notes = self.model, self._notes
+        if self._divisors:
+            raise ValueError(
+                f"{self._source}: opdeck cannot apply AWQ's act.scales to {min(self._divisors)}"
+            )
+        model._keys_to_ignore_on_load_unexpected = self._ignored
         used = getattr(model, "_weight_conversions", None) or []
         stock = [each for each in used if not self.converts_itself(each)]
         originals = [self._originals[id(each)] for each in used if id(each) in self._originals]
@@ -149,6 +207,16 @@ class FromQuantized:
         inject.adopt_weights(model, self._unchanged)
         self.expected.check_shapes(self._source)
         inject.finish(model, precise_head=notes.has_precise_head)
+
+
+def _check_buffers(model: Any) -> None:
+    """Those that no file holds have only the configuration to give their size."""
+    for name, buffer in model.named_non_persistent_buffers():
+        if buffer.nbytes > _LARGEST_BUFFER:
+            raise ValueError(
+                f"its configuration gives the buffer {name} the shape {list(buffer.shape)}, "
+                f"and opdeck makes none of over {_LARGEST_BUFFER >> 30} GiB"
+            )
 
 
 class _Join(ConversionOps):
@@ -169,7 +237,7 @@ class _Join(ConversionOps):
             return self._convert(input_dict, full_layer_name, kwargs)
         except (ValueError, LookupError, TypeError, RuntimeError) as error:
             self._loader.fail(full_layer_name, error)
-            return {}
+            return {full_layer_name: torch.empty(0)}  # its shape brings transformers to `takes`
 
     def _convert(self, given: dict[str, Any], name: str, kwargs: dict[str, Any]) -> Any:
         loader = self._loader
@@ -188,6 +256,7 @@ class _Join(ConversionOps):
             weight = weights[0][0]
             if weight is None:
                 return {}
+            weight = loader.with_activation_scales(name, weight)
             return {name: loader.placed(name, loader.slices.cut(name, weight))}
         values: Any = {original.source_patterns[index]: each for index, each in weights.items()}
         patterns = {

@@ -12,6 +12,7 @@ from opdeck.parallel import distribute
 from ._config import METHOD, QuantizationConfig
 from ._from_float import FromFloat
 from ._from_quantized import FromQuantized
+from ._stored_settings import check_sizes
 
 
 def register() -> None:
@@ -49,6 +50,14 @@ class OpdeckQuantizer(HfQuantizer):
         self._device_map = device_map
         if self._loader is not None and isinstance(device_map, dict):
             self._loader.leave_offloaded(_offloaded(device_map))
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The one hook that sees the configuration before a model is built from it."""
+        if self.pre_quantized:
+            check_sizes(config.to_dict(), config.name_or_path)
+        return config
+
+    update_tp_plan = update_attn_implementation  # that hook in transformers 5.17
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         kind = FromQuantized if self.pre_quantized else FromFloat

@@ -51,7 +51,7 @@ class Slices:
     def read(self, name: str, parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
         """It reads all of a weight whose groups or words the cut would break."""
         dim, ranges = self._cut_of(name, is_quantized=True)
-        own = [compressed_tensors.narrowed(parts, dim, *each) for each in ranges]
+        own = [compressed_tensors.narrowed(parts, settings, dim, *each) for each in ranges]
         if None in own or compressed_tensors.shape_of(parts) != self._shape(name, True):
             return compressed_tensors.read(parts, settings)
         weights = [compressed_tensors.read(each, settings) for each in own]  # type: ignore[arg-type]
