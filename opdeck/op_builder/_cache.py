@@ -1,7 +1,8 @@
 """The build cache. Any state that a crash or another process leaves in it is safe to meet.
 
 A library is stored as `<op>-<variant>-<recipe>/<compiler>-<checksum>.so`. Its checksum is in its
-name, so one rename publishes both, and the lock only saves duplicate work.
+name, so one rename publishes both, and the lock only saves duplicate work. Beside it may lie
+records, `<compiler>-<checksum>.<hash>.json`, of the files that each build of it read.
 """
 
 import atexit
@@ -19,6 +20,10 @@ _LOCK_SECONDS = 60
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
+Suits = Callable[[Iterator[bytes]], bool]
+Compile = Callable[[Path], bytes | None]  # writes a library there, and may return its record
+
+
 def cache_root() -> Path:
     if chosen := os.environ.get("OPDECK_CACHE_DIR", "").strip():
         return Path(chosen).expanduser().absolute()
@@ -27,12 +32,12 @@ def cache_root() -> Path:
     return platformdirs.user_cache_path("opdeck")
 
 
-def find(folder: Path, compiler: str = "*") -> Path | None:
-    """An intact library in `folder` that `compiler` built."""
+def find(folder: Path, compiler: str = "*", suits: Suits = lambda records: True) -> Path | None:
+    """An intact library in `folder` that `compiler` built, and whose records suit the caller."""
     with contextlib.suppress(OSError):
         for path in sorted(folder.glob(f"{compiler}-*.so")):
             with contextlib.suppress(OSError):
-                if path.stem.partition("-")[2] == digest(path.read_bytes()):
+                if suits(_records(path)) and _checksum_in(path) == digest(path.read_bytes()):
                     return path
     return None
 
@@ -42,12 +47,14 @@ def mark_used(library: Path) -> None:
         os.utime(library.parent)
 
 
-def build(folder: Path, compiler: str, compile_to: Callable[[Path], None]) -> Path:
+def build(
+    folder: Path, compiler: str, compile_to: Compile, suits: Suits = lambda records: True
+) -> Path:
     """Put `compiler`'s library into `folder`, unless another process does so first."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with _lock(folder):
-            return find(folder, compiler) or _publish(folder, compiler, compile_to)
+            return find(folder, compiler, suits) or _publish(folder, compiler, compile_to)
     except OSError:  # an unwritable or full cache costs a build in each process, and no more
         private = Path(tempfile.mkdtemp(prefix="opdeck-"))
         atexit.register(shutil.rmtree, private, ignore_errors=True)
@@ -62,11 +69,34 @@ def prune(op: str) -> None:
                 shutil.rmtree(folder)
 
 
-def _publish(folder: Path, compiler: str, compile_to: Callable[[Path], None]) -> Path:
+def _publish(folder: Path, compiler: str, compile_to: Compile) -> Path:
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         draft = Path(scratch, "library.so")
-        compile_to(draft)
-        return draft.replace(folder / f"{compiler}-{digest(draft.read_bytes())}.so")
+        record = compile_to(draft)
+        library = folder / f"{compiler}-{digest(draft.read_bytes())}.so"
+        if record:
+            _drop_superseded(folder, compiler)
+            library.with_suffix(f".{digest(record)}.json").write_bytes(record)
+        return draft.replace(library)
+
+
+def _drop_superseded(folder: Path, compiler: str) -> None:
+    """Each edit of a header adds a library to a folder that stays in use."""
+    for path in folder.glob(f"{compiler}-*"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
+                path.unlink()
+
+
+def _records(library: Path) -> Iterator[bytes]:
+    for path in library.parent.glob(f"{library.stem}.*.json"):
+        record = path.read_bytes()
+        if path.suffixes[0] == f".{digest(record)}":
+            yield record
+
+
+def _checksum_in(library: Path) -> str:
+    return library.stem.partition("-")[2]
 
 
 @contextlib.contextmanager

@@ -35,6 +35,10 @@ class Declaration:
         return self._target or target_for(None)
 
     @classmethod
+    def _is_built_in(cls) -> bool:
+        return cls._package.startswith("opdeck.ops.")
+
+    @classmethod
     def _has_module(cls, name: str) -> bool:
         return importlib.util.find_spec(f"{cls._package}.{name}") is not None
 

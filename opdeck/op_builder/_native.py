@@ -5,8 +5,8 @@ import ctypes
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from opdeck._torch_internals import has_kernel
 
 from . import _cache
 from ._declaration import Declaration
+from ._dependencies import Dependencies, folders_after, included_by, linked_by, rivals_of
 from ._digest import digest
 from ._isa import architecture
 from ._kernel import Candidate, Kernel, KernelError
@@ -42,13 +43,14 @@ class Recipe:
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     find_compiler: Callable[[], Compiler]
+    _opened: list[Path] = field(default_factory=list, init=False, compare=False)
 
     @property
     def include_dirs(self) -> list[Path]:
         return [INCLUDE_DIR, *(self.builder._folder / d for d in self.builder.include_dirs)]
 
     @functools.cached_property
-    def _code(self) -> list[bytes]:
+    def _code(self) -> dict[Path, bytes]:
         try:
             return _read_with_headers(self.sources, self.include_dirs)
         except OSError as error:
@@ -57,7 +59,8 @@ class Recipe:
     @functools.cached_property
     def folder_name(self) -> str:
         """Holds no path and no torch version, so a cache survives a move and an upgrade."""
-        key = digest(sys.platform, architecture(), *self.flags, *self.link_flags, *self._code)
+        code = self._code.values()
+        key = digest(sys.platform, architecture(), *self.flags, *self.link_flags, *code)
         return f"{self.builder.NAME}-{self.variant}-{key}"
 
     def candidate(self) -> Candidate:
@@ -65,30 +68,58 @@ class Recipe:
 
     def build_into(self, root: Path) -> Path:
         compiler = self.find_compiler()
-        arguments: list[str | Path] = [
-            *self.flags,
-            *(f"-I{path}" for path in [*self.include_dirs, *torch_include_dirs()]),
-            *self.sources,
-            *(f"-L{path}" for path in torch_library_dirs()),
-            *self.link_flags,
-        ]
+        flags = [*self.flags, *(f"-I{path}" for path in self.include_dirs + torch_include_dirs())]
+        linking = [*(f"-L{path}" for path in torch_library_dirs()), *self.link_flags]
         progress = f"building {self.builder.NAME} for {self.variant}"
 
-        def compile_to(output: Path) -> None:
-            compiler.run([*arguments, "-o", output], progress)
+        def compile_to(output: Path) -> bytes | None:
+            read = None if self.builder._is_built_in() else self._dependencies(compiler, flags)
+            compiler.run([*flags, *self.sources, *linking, "-o", output], progress)
+            if read and not read.are_unchanged(self.builder._folder):
+                raise KernelError("a header changed while the compiler ran")
+            return bytes(read) if read else None
 
         try:
-            return _cache.build(root / self.folder_name, compiler.identity, compile_to)
+            folder = root / self.folder_name
+            return _cache.build(folder, compiler.identity, compile_to, self._is_current)
         except OSError as error:
             raise KernelError(f"the build left no library: {error}") from error
 
+    def _dependencies(self, compiler: Compiler, flags: list[str]) -> Dependencies:
+        """What the build reads beyond the recipe's own code, but for torch's stable headers."""
+        torchs = set(torch_include_dirs())
+        included = included_by(compiler, flags, self.sources)
+        headers = {path for path in included if torchs.isdisjoint(path.parents)}
+        folders = [source.parent for source in self.sources] + self.include_dirs[1:]
+        folders += folders_after("-I", self.flags) + folders_after("-isystem", self.flags)
+        paths = headers | rivals_of(headers, folders) | linked_by(self.link_flags)
+        unknown = sorted(path for path in paths if path.resolve() not in self._code)
+        return Dependencies.of(unknown, self.builder._folder, self.flags + self.link_flags)
+
+    def _is_current(self, records: Iterator[bytes]) -> bool:
+        if self.builder._is_built_in():  # the recipe holds all of its code
+            return True
+        return any(Dependencies.parse(r).are_unchanged(self.builder._folder) for r in records)
+
+    def _is_not_outdated(self, records: Iterator[bytes]) -> bool:
+        """The test for a library from elsewhere, which cannot be built again here."""
+        edits = [Dependencies.parse(record).are_edited(self.builder._folder) for record in records]
+        return not edits or not all(edits)
+
     def _existing(self, any_compiler: bool = False) -> Path | None:
-        if prebuilt := _cache.find(self.builder._folder / PREBUILT / self.folder_name):
+        shipped = self.builder._folder / PREBUILT / self.folder_name
+        if prebuilt := _cache.find(shipped, suits=self._is_not_outdated):
             return prebuilt
-        compiler = "*"
-        with contextlib.suppress(KernelError):
-            compiler = "*" if any_compiler else self.find_compiler().identity
-        return _cache.find(_cache.cache_root() / self.folder_name, compiler)
+        folder = _cache.cache_root() / self.folder_name
+        try:
+            identity = self.find_compiler().identity
+        except KernelError:
+            return _cache.find(folder, suits=self._is_not_outdated)
+        if not any_compiler:
+            return _cache.find(folder, identity, self._is_current)
+        # If this compiler has built the op before, it is the headers that no longer compile.
+        has_built = _cache.find(folder, identity)
+        return _cache.find(folder, suits=self._is_current if has_built else self._is_not_outdated)
 
     def _probe(self) -> Kernel:
         _require_stable_abi()
@@ -97,13 +128,13 @@ class Recipe:
                 return self._open(library)
         self.find_compiler().run(["--version"])
         # Only the library knows its operators for certain. Until then, the sources' strings say.
-        code, every = b"".join(self._code), self.builder._operators
+        code, every = b"".join(self._code.values()), self.builder._operators
         named = {name: o for name, o in every.items() if f'"{name}"'.encode() in code}
         reason = f"it will be built for {self.variant} on first use"
         return Kernel(self.technology, named or every, self.variant, reason)
 
     def _fingerprint(self) -> str:
-        library = self._existing()
+        library = self._opened[-1] if self._opened else self._existing()
         return f"{self.folder_name}/{library.name if library else ''}"
 
     def _load(self) -> Kernel:
@@ -151,6 +182,7 @@ class Recipe:
             for name, operator in builder._operators.items()
             if has_kernel(f"{namespace}::{name}", self.dispatch_key)
         }
+        self._opened.append(path)
         origin = f"{'prebuilt' if PREBUILT in path.parts else 'built'} for {self.variant}"
         return Kernel(self.technology, functions, self.variant, origin, (), {}, register, library)
 
@@ -160,8 +192,8 @@ def _require_stable_abi() -> None:
         raise KernelError(f"native kernels need torch 2.10 or newer, not {torch.__version__}")
 
 
-def _read_with_headers(sources: Iterable[Path], include_dirs: list[Path]) -> list[bytes]:
-    """The sources and every header they reach, other than torch's and the system's."""
+def _read_with_headers(sources: Iterable[Path], include_dirs: list[Path]) -> dict[Path, bytes]:
+    """The sources and the headers that they name outright, which takes no compiler."""
     contents: dict[Path, bytes] = {}
     pending = list(sources)
     while pending:
@@ -172,4 +204,4 @@ def _read_with_headers(sources: Iterable[Path], include_dirs: list[Path]) -> lis
         for name in _INCLUDE.findall(contents[path]):
             places = (folder / name.decode() for folder in (path.parent, *include_dirs))
             pending += [place for place in places if place.is_file()]
-    return list(contents.values())
+    return contents

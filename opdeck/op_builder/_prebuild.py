@@ -19,7 +19,7 @@ from ._registry import all_ops
 def prebuild() -> None:
     _require_stable_abi()
     # An outside op that happens to be installed is not ours to write into.
-    builders = [op for op in all_ops().values() if op._package.startswith("opdeck.ops.")]
+    builders = [op for op in all_ops().values() if op._is_built_in()]
     for builder in builders:  # an earlier build's libraries must not reach this wheel
         shutil.rmtree(builder._folder / PREBUILT, ignore_errors=True)
     recipes = [_cpp.recipe(builder, level) for builder in builders for level in all_levels()]

@@ -2,8 +2,6 @@
 
 import importlib.util
 import inspect
-import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -11,13 +9,13 @@ from typing import Any
 
 from ._declaration import Declaration
 from ._digest import digest
+from ._imports import THIS_PROCESS, fingerprint_with_imports
 from ._kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
 
 # Technologies that are compiled into a library. Each has a module here with `candidates(builder)`.
 _COMPILED = {"cpp": "._cpp", "cuda": "._cuda"}
 # Packages that a Python technology cannot run without.
 _REQUIREMENTS = {"triton": "triton"}
-_PROCESS = os.urandom(8).hex()
 
 
 def candidates(builder: Declaration) -> list[Candidate]:
@@ -63,25 +61,11 @@ def _module_candidate(builder: Declaration, technology: str) -> Candidate:
         return Kernel(technology, _guarded(builder, vars(module())), reason=reason)
 
     def fingerprint() -> str:
-        code = _code_reached_from(module(), builder._package.rpartition(".")[0] or builder._package)
+        code = fingerprint_with_imports([Path(module().__file__ or "")], module().__package__ or "")
         version = importlib.import_module(requirement).__version__ if requirement else ""
-        return digest(version, *code)
+        return digest(version, code)
 
     return Candidate(technology, load, load, fingerprint)
-
-
-def _code_reached_from(start: ModuleType, package: str) -> list[bytes]:
-    """The module's code, and that of the modules under `package` from which it takes anything."""
-    files: dict[str, bytes] = {}
-    pending = [start]
-    while pending:
-        module = pending.pop()
-        files[module.__name__] = Path(module.__file__ or "").read_bytes()
-        for value in list(vars(module).values()):
-            name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
-            if str(name).startswith(f"{package}.") and name not in files:
-                pending.append(sys.modules[name])
-    return [files[name] for name in sorted(files)]
 
 
 def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
@@ -102,7 +86,8 @@ def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
 def _source(function: Callable[..., Any]) -> str:
     try:
         path = Path(inspect.getfile(function))
-        return f"{function.__qualname__}:{digest(path.read_bytes())}"
+        package = getattr(inspect.getmodule(function), "__package__", None) or ""
+        return f"{function.__qualname__}:{fingerprint_with_imports([path], package)}"
     except (TypeError, OSError, AttributeError):
         # Nothing shows when this code changes, so its verdict holds for this process only.
-        return f"{_PROCESS}:{id(function)}"
+        return f"{THIS_PROCESS}:{id(function)}"

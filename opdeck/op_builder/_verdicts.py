@@ -17,6 +17,7 @@ from ._cache import cache_root
 from ._declaration import Declaration
 from ._digest import digest
 from ._harness import check_samples
+from ._imports import fingerprint_with_imports
 from ._kernel import Candidate, Kernel
 
 
@@ -76,7 +77,12 @@ def _check(builder: Declaration, kernel: Kernel) -> dict[str, Exception]:
 
 def _path(builder: Declaration, candidate: Candidate) -> Path:
     target = builder.target
-    judges = (path.read_bytes() for path in sorted(builder._folder.glob("[!.]*.py")))
+    files = sorted(builder._folder.glob("[!.]*.py"))
+    judges: list[str | bytes]  # the reference and the samples
+    if builder._is_built_in():
+        judges = [path.read_bytes() for path in files]
+    else:
+        judges = [fingerprint_with_imports(files, builder._package)]
     device = (target.device_type, target.fingerprint())
     key = digest(candidate.label, candidate.fingerprint(), *device, *judges)
     return cache_root() / "verdicts" / f"{builder.NAME}-{key}"

@@ -15,7 +15,12 @@ def builder(tmp_path):
     names = ("include_dirs", "nvcc_flags", "link_flags")
     sources = ("kernel.cpp", "kernel.cu")
     return SimpleNamespace(
-        NAME="op", _folder=tmp_path, sources=sources, _operators={}, **dict.fromkeys(names, ())
+        NAME="op",
+        _folder=tmp_path,
+        _is_built_in=lambda: True,
+        sources=sources,
+        _operators={},
+        **dict.fromkeys(names, ()),
     )
 
 

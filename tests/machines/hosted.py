@@ -47,10 +47,14 @@ class Machine:
         flags = ["-std=c++20", "-O1", "-pthread", "-rdynamic", _native.STABLE_ABI_FLAG, *self.flags]
         includes = [f"-I{folder}" for folder in torch_include_dirs()]
         compiler = self.find_compiler()
+
+        def compile_to(output):
+            compiler.run([*flags, *includes, HERE / "host.cpp", "-ldl", "-o", output])
+
         return _cache.build(
             _cache.cache_root() / f"host-{digest(*sources, *flags)}",
             compiler.identity,
-            lambda out: compiler.run([*flags, *includes, HERE / "host.cpp", "-ldl", "-o", out]),
+            compile_to,
         )
 
     def library(self, builder, level):

@@ -51,10 +51,12 @@ FILES = {
 # Compiles each set of sources once for the whole test run; `before` is shell code to run first.
 COMPILER = """#!/bin/sh
 [ "$1" = --version ] && exit 0
+case " $* " in *" -M "*) exec "{real}" "$@";; esac
 echo run >> "{log}"
 {before}
 for output; do :; done
-kept="{store}/$( (cat "{folder}"/*.h "{folder}"/*.cpp; echo "$*" | grep -o ' -m[a-z0-9]*') | cksum)"
+code() {{ find "{root}" -name '*.h' -o -name '*.cpp' -o -name '*.a' | sort | xargs -d '\\n' cat; }}
+kept="{store}/$( (code; echo "$*" | grep -o ' -m[a-z0-9]*') | cksum)"
 [ -f "$kept" ] || {{ "{real}" "$@" && cp "$output" "$kept"; }} || exit 1
 cp "$kept" "$output"
 """
