@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
-import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.core_model_loading import (
@@ -15,9 +14,9 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.modeling_utils import load_state_dict
 
 from ._description import without_prefix
+from ._release import recent_transformers
 
 _CODES = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv|SCB|absmax)$")
 _SCALES = ("_scale", "_zero_point")
@@ -39,7 +38,7 @@ class StoredTensors:
                 with safe_open(file, "pt") as opened:
                     self._files |= dict.fromkeys(opened.keys(), file)
             else:
-                self._files |= dict.fromkeys(load_state_dict(file), file)
+                self._files |= dict.fromkeys(_unpickled(file), file)
         self.names = sorted(self._files, key=dot_natural_key)
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
@@ -51,9 +50,13 @@ class StoredTensors:
                 with safe_open(file, "pt") as opened:
                     tensors |= {name: opened.get_tensor(name).clone() for name in own}
             else:
-                state = load_state_dict(file)
+                state = _unpickled(file)
                 tensors |= {name: state[name].clone() for name in own}
         return tensors
+
+
+def _unpickled(file: str) -> dict[str, Tensor]:
+    return recent_transformers().modeling_utils.load_state_dict(file)
 
 
 def refuse_codes(model: Any, files: list[str]) -> None:
@@ -170,7 +173,7 @@ def _of_stored_architecture(model: Any, names: list[str]) -> list[str]:
     architecture = (model.config.architectures or [""])[0]
     if not names or architecture == type(model).__name__:
         return names
-    stored_class: Any = getattr(transformers, architecture, None)
+    stored_class: Any = getattr(recent_transformers(), architecture, None)
     if getattr(stored_class, "config_class", None) is not type(model.config):
         # Without the class, the most that can be said is that its blocks were all stored.
         prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
