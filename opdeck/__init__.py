@@ -15,7 +15,12 @@ if TYPE_CHECKING:
     from opdeck import optim as optim
     from opdeck import parallel as parallel
     from opdeck.inject import dequantize_model, inject_model
-    from opdeck.integrations.transformers import QuantizationConfig, load_model, save_model
+    from opdeck.integrations.transformers import (
+        QuantizationConfig,
+        load_model,
+        load_tokenizer,
+        save_model,
+    )
 
 __all__ = [
     "QuantizationConfig",
@@ -24,6 +29,7 @@ __all__ = [
     "init_distributed",
     "inject_model",
     "load_model",
+    "load_tokenizer",
     "save_model",
     "set_accelerator",
 ]

@@ -38,11 +38,11 @@ def quiet_transformers() -> Any:
 class Task:
     def __init__(self, source: str) -> None:
         self._transformers = quiet_transformers()
-        self.source = source
+        self.source, self.opened = source, models.Source(source)
         with self._reading("config.json"):
-            self.config = models.read_config(source)
+            self.config = self.opened.read_config()
         with self._reading("*token*", "vocab*", "merges.txt", "*.model"):
-            self.tokenizer = models.load_tokenizer(source)
+            self.tokenizer = self.opened.load_tokenizer()
         self.kind = _kind_of(self.config)
 
     def load_stock(self, dtype: torch.dtype = torch.float32) -> Any:

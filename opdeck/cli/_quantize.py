@@ -30,10 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    source, folder = model_source(options.model), Path(os.path.expanduser(options.folder))
+    source = files.Source(model_source(options.model))
+    folder = Path(os.path.expanduser(options.folder))
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder")
-    if folder.exists() and os.path.exists(source) and folder.samefile(source):
+    if folder.exists() and os.path.exists(source.home) and folder.samefile(source.home):
         raise ValueError(f"{folder} is the model's own folder, whose weights would be lost")
     quiet_transformers()
     mode = options.quantize or (None if files.is_quantized(source) else "int8")

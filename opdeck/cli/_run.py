@@ -16,6 +16,7 @@ from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
 from opdeck.inject import MODES, execution_path
 from opdeck.integrations import transformers as files
 from opdeck.op_builder import all_ops, kernels_in_use
+from opdeck.parallel import Split
 
 from ._arguments import model_source, positive_int
 
@@ -41,12 +42,13 @@ def run(options: argparse.Namespace) -> int:
     task = Task(source)
     ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
 
-    settings = {"quantize": options.quantize, "tp_size": ranks}
-    if files.find_gguf(source) or files.is_quantized(source):  # there is no stock model
-        models = [opdeck.load_model(source, **settings).to(device)]
+    if task.opened.gguf or files.is_quantized(task.opened):  # there is no stock model
+        model = files.load_with(None, task.opened, options.quantize, split=Split(tp_size=ranks))
+        models = [model.to(device)]
     else:
         stock = task.load_stock().to(device)
-        models = [opdeck.inject_model(copy.deepcopy(stock), **settings), stock]
+        model = opdeck.inject_model(copy.deepcopy(stock), quantize=options.quantize, tp_size=ranks)
+        models = [model, stock]
     answers = [task.answer(model, ids, options.max_new_tokens) for model in models]
     kernels = kernels_in_use(all_ops().values())
 

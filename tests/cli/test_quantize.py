@@ -1,5 +1,7 @@
 import re
+from unittest import mock
 
+import gguf_files
 import pytest
 import torch
 import transformers
@@ -7,7 +9,9 @@ from models import error, first_output
 from support import ROOT
 
 from opdeck import inject_model, load_model
+from opdeck.bench.tasks import Task
 from opdeck.cli import main
+from opdeck.formats import _gguf
 
 FOREIGN = ROOT / "tests/formats/foreign"
 
@@ -34,6 +38,23 @@ def test_a_gguf_file_is_converted_and_runs_with_its_tokenizer(tmp_path, capsys):
         assert main(["run", model, "the text", "--max-new-tokens", "4"]) == 0
         outputs.append(re.search("kernels: .*linear.*\n.*\noutput:.*", capsys.readouterr().out)[0])
     assert outputs[0] == outputs[1]
+
+
+def test_each_command_reads_a_gguf_header_once_and_takes_llama_cpps_ids(tmp_path, monkeypatch):
+    keys = gguf_files.vocabularies()["llama-bpe"]
+    unset = dict.fromkeys((".vocab_size", "tokenizer.ggml.add_bos_token"))
+    rows = {"token_embd.weight": torch.randn(len(keys["tokenizer.ggml.tokens"]), 64)}
+    source = gguf_files.rewrite(tmp_path / "a.gguf", "llama-Q4_0", keys | unset, rows)
+    expected = gguf_files.recorded_tokens()["llama-bpe"]["ids"]
+    header, answer = mock.Mock(wraps=_gguf.Header), mock.create_autospec(Task.answer)
+    answer.side_effect = Task.answer
+    monkeypatch.setattr(_gguf, "Header", header)
+    monkeypatch.setattr(Task, "answer", answer)
+    assert main(["quantize", str(source), str(tmp_path / "out")]) == 0 and header.call_count == 1
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert saved(gguf_files.TEXTS).input_ids == expected
+    assert main(["run", str(source), gguf_files.TEXTS[2], "--max-new-tokens", "1"]) == 0
+    assert header.call_count == 2 and answer.call_args.args[2].tolist() == [expected[2]]
 
 
 def test_a_gptq_folder_runs(tmp_path, capsys):

@@ -12,8 +12,7 @@ from models import error
 from safetensors.torch import load_file
 from support import native_only, operators
 
-from opdeck import load_model, save_model
-from opdeck.integrations.transformers import load_tokenizer
+from opdeck import load_model, load_tokenizer, save_model
 from opdeck.nn import QuantizedWeight
 
 FOLDER = Path(__file__).with_name("foreign")
@@ -70,7 +69,7 @@ def test_a_float_file_can_be_quantized():
 
 def test_the_tokenizer_and_a_folder_with_one_file(tmp_path):
     shutil.copy(FOLDER / "llama-Q4_0.gguf", tmp_path)
-    tokenizer, text = load_tokenizer(str(tmp_path)), "the text in lines"
+    tokenizer, text = load_tokenizer(tmp_path), "the text in lines"
     ids = tokenizer(text, add_special_tokens=False).input_ids
     assert len(ids) < len(text) and tokenizer.decode(ids) == text
     assert load_model(tmp_path, dtype=torch.bfloat16).dtype == torch.bfloat16

@@ -10,23 +10,21 @@ from . import _release
 
 if TYPE_CHECKING:
     from ._companions import copy_companions as copy_companions
-    from ._companions import load_tokenizer as load_tokenizer
     from ._config import QuantizationConfig as QuantizationConfig
-    from ._files import find_gguf as find_gguf
     from ._files import is_damaged as is_damaged
     from ._loading import is_quantized as is_quantized
     from ._loading import load_model as load_model
     from ._loading import load_with as load_with
-    from ._loading import read_config as read_config
     from ._loading import save_model as save_model
+    from ._source import Source as Source
+    from ._source import load_tokenizer as load_tokenizer
 
 _HOMES = {
     "QuantizationConfig": "_config",
-    **dict.fromkeys(("find_gguf", "is_damaged"), "_files"),
-    **dict.fromkeys(("copy_companions", "load_tokenizer"), "_companions"),
-    **dict.fromkeys(
-        ("is_quantized", "load_model", "load_with", "read_config", "save_model"), "_loading"
-    ),
+    "is_damaged": "_files",
+    "copy_companions": "_companions",
+    **dict.fromkeys(("is_quantized", "load_model", "load_with", "save_model"), "_loading"),
+    **dict.fromkeys(("Source", "load_tokenizer"), "_source"),
 }
 
 

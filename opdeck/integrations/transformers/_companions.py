@@ -2,12 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from opdeck._files import replacing
-from opdeck._optional import require
 
-from ._files import find_file, find_gguf, naming_damage
+from ._files import find_file, naming_damage
+from ._source import Source
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -18,17 +17,12 @@ _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SENTENCES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
-def load_tokenizer(source: str) -> Any:
-    load = require("transformers", "transformers").AutoTokenizer.from_pretrained
-    path = find_gguf(source)
-    return load(source) if path is None else load(path.parent, gguf_file=path.name)
-
-
-def copy_companions(source: str, folder: Path) -> None:
+def copy_companions(opened: Source, folder: Path) -> None:
     """Its tokenizer, its processor and sentence-transformers' modules. An earlier model's go."""
     names = [*_TOKENIZER, *_PROCESSORS, *_SENTENCES]
-    if find_gguf(source):
-        tokenizer = load_tokenizer(source)
+    source = opened.home
+    if opened.gguf:
+        tokenizer = opened.load_tokenizer()
         for name in names:
             (folder / name).unlink(missing_ok=True)
         tokenizer.save_pretrained(folder)

@@ -1,9 +1,7 @@
 """`load_model` and `save_model`: transformers' own loading and saving, for more kinds of file."""
 
 import copy
-import json
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from opdeck import inject
-from opdeck.formats import FILE_NAME, GgufFile, SavedModel, compressed_tensors
+from opdeck.formats import GgufFile, SavedModel, compressed_tensors
 from opdeck.nn import QuantizedWeight
 from opdeck.parallel import Split
 
 from ._description import Notes, without_prefix
-from ._files import find_file, find_gguf, naming_damage
+from ._files import naming_damage
 from ._release import recent_transformers
+from ._source import Source
+from ._stored_settings import with_quantize_config
+from ._unused import check_unused
 
 
 def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
@@ -53,12 +54,12 @@ def load_model(
     `model_class` overrides the configuration's architecture.
     """
     split = Split(injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel)
-    return load_with(None, os.fspath(source), quantize, exclude, split, dtype, model_class)
+    return load_with(None, Source(source), quantize, exclude, split, dtype, model_class)
 
 
 def load_with(
     observer: Any,
-    source: str,
+    opened: Source,
     quantize: str | None,
     exclude: Any = (),
     split: Split | None = None,
@@ -67,7 +68,7 @@ def load_with(
 ) -> Any:
     """`observer(name, floats, quantized, layers)` is shown each layer that is quantized."""
     inject.check_mode(quantize)
-    config, file = _open(source)
+    source, config, file = opened.name, opened.read_config(), opened.file
     stored = _stored_settings(source, config, file)
     is_ours = isinstance(file, SavedModel) or (file is None and "opdeck" in (stored or {}))
     if stored is not None and is_ours and exclude:
@@ -94,11 +95,13 @@ def load_with(
             ignore_mismatched_sizes=True,
             **options,
         )
-    _check_report(file.path if file else source, report)
+    _check_report(file.path if file else source, model, report)
     inject.forget_quantizer(model)
     model.name_or_path = model.config.name_or_path = source
     if isinstance(file, SavedModel) and (generation := file.manifest["generation_config"]):
         model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
+    if isinstance(file, GgufFile) and file.suppressed_ids and model.can_generate():
+        model.generation_config.suppress_tokens = file.suppressed_ids
     if is_ours and quantize and inject.MODES[quantize] != (bits := min(_bits_of(model))):
         raise ValueError(
             f"{source} is already quantized to int{bits}; {quantize} needs the float checkpoint"
@@ -108,39 +111,8 @@ def load_with(
     return model
 
 
-def is_quantized(source: str) -> bool:
-    return _stored_settings(source, *_open(source)) is not None
-
-
-def read_config(source: str) -> Any:
-    return _open(source)[0]
-
-
-def _open(source: str) -> tuple[Any, Any]:
-    """The configuration; and the file, if transformers cannot read it."""
-    transformers = recent_transformers()
-    file: Any = None
-    if path := find_gguf(source):
-        settings = (file := GgufFile(path)).settings
-        config = transformers.AutoConfig.for_model(**settings)
-        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
-    elif (path := find_file(source, FILE_NAME)) and not _is_outdated(source, path):
-        settings = (file := SavedModel(path)).manifest["config"]
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        config.architectures = [file.manifest["class"]]
-        config.dtype = getattr(torch, file.manifest["dtype"])
-    else:
-        config = transformers.AutoConfig.from_pretrained(source)
-    return config, file
-
-
-def _is_outdated(source: str, first_release: Path) -> bool:
-    """A save without opdeck leaves that file beside its own."""
-    others = Path(source).glob("model.safetensors*")
-    newer = [p for p in others if p.stat().st_mtime_ns > first_release.stat().st_mtime_ns]
-    if newer:
-        warnings.warn(f"loading {newer[0]}, since {first_release} is older", stacklevel=2)
-    return bool(newer)
+def is_quantized(source: Source) -> bool:
+    return _stored_settings(source.name, source.read_config(), source.file) is not None
 
 
 def _stored_settings(source: str, config: Any, file: Any) -> dict[str, Any] | None:
@@ -150,9 +122,7 @@ def _stored_settings(source: str, config: Any, file: Any) -> dict[str, Any] | No
         is_float = isinstance(file, GgufFile) and not file.is_quantized
         return None if is_float else notes.added_to({"quant_method": compressed_tensors.METHOD})
     settings = getattr(config, "quantization_config", None)
-    if settings is None and (path := find_file(source, "quantize_config.json")):  # early GPTQ's
-        with naming_damage(source):
-            return {"quant_method": "gptq", **json.loads(path.read_bytes())}
+    settings = with_quantize_config(source, settings)
     if settings is not None and settings.get("quant_method") == "opdeck":  # a wish, and no record
         del config.quantization_config
         return None
@@ -174,7 +144,8 @@ def _state(file: Any, model_class: Any, config: Any, stored: Any) -> dict[str, T
         stored_class = getattr(recent_transformers(), config.architectures[0], model_class)
         model = stored_class._from_config(copy.deepcopy(config))
     if isinstance(file, GgufFile):
-        return file.state(dict(model.named_parameters(remove_duplicate=False)))
+        parameters = model.named_parameters(remove_duplicate=False)
+        return file.state({name: value.shape for name, value in parameters}, config.head_dim)
     rounded = {
         without_prefix(model, name): kind for name, kind in file.manifest["buffer_dtypes"].items()
     }
@@ -183,7 +154,7 @@ def _state(file: Any, model_class: Any, config: Any, stored: Any) -> dict[str, T
     return file.state({name: inject.matrices(m)["weight"].shape for name, m in layers.items()})
 
 
-def _check_report(source: Any, report: dict[str, Any]) -> None:
+def _check_report(source: Any, model: nn.Module, report: dict[str, Any]) -> None:
     """`from_pretrained` makes up what it cannot load, for a head that is to be trained."""
     for name, found, wanted in sorted(report["mismatched_keys"]):
         raise ValueError(
@@ -191,11 +162,7 @@ def _check_report(source: Any, report: dict[str, Any]) -> None:
         )
     if report["missing_keys"]:
         raise ValueError(f"{source} holds no tensor {min(report['missing_keys'])}")
-    if unused := sorted(report["unexpected_keys"]):
-        warnings.warn(
-            f"{source} has {len(unused)} tensors that the model does not use, such as {unused[0]}",
-            stacklevel=4,
-        )
+    check_unused(source, model, sorted(report["unexpected_keys"]))
 
 
 def _bits_of(model: nn.Module) -> set[int]:

@@ -131,7 +131,7 @@ def test_unused_tensors_are_reported(llama, tmp_path, is_quantized):
     options = {} if is_quantized else INT8
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True, **options)
     assert "model.layers.1.mlp.up_proj.weight" in report["unexpected_keys"]
-    with pytest.warns(UserWarning, match=r"9 tensors that the model does not use.*layers\.1"):
+    with pytest.raises(ValueError, match=r"no place for its tensor model\.layers\.1"):
         load_model(tmp_path, quantize="int8")
 
 

@@ -1,0 +1,70 @@
+"""Which model and tokenizer a folder stands for, and which of its tensors may go unused."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from gguf_files import FOREIGN
+from safetensors.torch import load_file, save_file
+
+from opdeck import load_model, load_tokenizer
+
+VERSION_1 = Path(__file__).with_name("model-v1")
+IDS = torch.tensor([[5, 6, 7]])
+
+
+@pytest.mark.parametrize("other", ["one file", "shards", "pickle", "gguf"])
+@pytest.mark.parametrize("written", [1, 2**31 - 1])
+def test_a_version_1_file_beside_another_model_is_refused(tiny, tmp_path, other, written):
+    model = tiny("llama")
+    if other == "gguf":
+        shutil.copy(FOREIGN / "llama-Q4_0.gguf", tmp_path)
+    elif other == "pickle":
+        model.config.save_pretrained(tmp_path)
+        torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    else:
+        model.save_pretrained(tmp_path, max_shard_size="50KB" if other == "shards" else "1GB")
+    os.utime(path := shutil.copy(VERSION_1 / "opdeck.safetensors", tmp_path), (written, written))
+    with pytest.raises(ValueError, match=r"two models, in opdeck\.safetensors and in \w"):
+        load_model(tmp_path)
+    assert torch.equal(load_model(path)(IDS).logits, load_model(VERSION_1)(IDS).logits)
+
+
+def test_the_tokenizer_beside_a_version_1_file(tmp_path):
+    path = shutil.copy(VERSION_1 / "opdeck.safetensors", tmp_path)
+    (expected := load_tokenizer(FOREIGN / "llama-Q4_0.gguf")).save_pretrained(tmp_path)
+    for source in (tmp_path, path):
+        assert load_tokenizer(source).encode("the text") == expected.encode("the text")
+
+
+def test_a_folders_tokenizer_is_transformers_own_and_never_an_empty_one(tmp_path):
+    transformers.BertConfig().save_pretrained(tmp_path)
+    with pytest.raises(FileNotFoundError, match="holds no tokenizer"):
+        load_tokenizer(tmp_path)
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nriver\n")
+    assert load_tokenizer(tmp_path).encode("River") == [2, 5, 3]
+
+
+def saved_with(model, folder, name):
+    model.save_pretrained(folder)
+    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {name: torch.ones(3)}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj.bias", "mlp.act_fn.scales", "gate.weight"])
+def test_an_unused_tensor_inside_the_model_is_refused(tiny, tmp_path, name):
+    with pytest.raises(ValueError, match=f"no place for its tensor model.layers.0.{name}"):
+        load_model(saved_with(tiny("llama"), tmp_path, f"model.layers.0.{name}"))
+
+
+@pytest.mark.parametrize(
+    "name", ["score.weight", "model.pooler.dense.weight", "model.layers.0.self_attn.bias"]
+)
+def test_another_head_or_an_old_mask_is_left_out(tiny, tmp_path, name):
+    with pytest.warns(UserWarning, match=f"does not use, such as {name}"):
+        loaded = load_model(saved_with(model := tiny("llama"), tmp_path, name))
+    torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits)
