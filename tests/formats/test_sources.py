@@ -55,10 +55,12 @@ def saved_with(model, folder, name):
     return folder
 
 
-@pytest.mark.parametrize("name", ["self_attn.q_proj.bias", "mlp.act_fn.scales", "gate.weight"])
+@pytest.mark.parametrize(
+    "name", ["model.layers.0.self_attn.q_proj.bias", "model.layers.0.gate.weight", "lm_head.bias"]
+)
 def test_an_unused_tensor_inside_the_model_is_refused(tiny, tmp_path, name):
-    with pytest.raises(ValueError, match=f"no place for its tensor model.layers.0.{name}"):
-        load_model(saved_with(tiny("llama"), tmp_path, f"model.layers.0.{name}"))
+    with pytest.raises(ValueError, match=f"no place for its tensor {name}"):
+        load_model(saved_with(tiny("llama"), tmp_path, name))
 
 
 @pytest.mark.parametrize(
@@ -68,3 +70,9 @@ def test_another_head_or_an_old_mask_is_left_out(tiny, tmp_path, name):
     with pytest.warns(UserWarning, match=f"does not use, such as {name}"):
         loaded = load_model(saved_with(model := tiny("llama"), tmp_path, name))
     torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits)
+
+
+def test_berts_second_pretraining_head_is_left_out(tiny, tmp_path):
+    transformers.BertForPreTraining(tiny("bert").config).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="4 tensors that the model does not use"):
+        load_model(tmp_path, model_class=transformers.BertForMaskedLM)

@@ -6,23 +6,30 @@ from torch import nn
 
 from ._description import without_prefix
 
-# Constants that earlier releases of transformers and fairseq saved beside the weights.
-_OLD_BUFFERS = ("masked_bias", "causal_mask", "version", "_float_tensor", "inv_freq")
+# What earlier code saved beside the weights, and no result depends on.
+_OLD_BUFFERS = (
+    "masked_bias",
+    "causal_mask",
+    "mask",
+    "_float_tensor",
+    "inv_freq",
+    "num_batches_tracked",
+)
 
 
 def check_unused(source: object, model: nn.Module, names: list[str]) -> None:
-    """Another head or tower may be left out. A tensor inside a part that runs may not."""
-    parts = {name for owner in (model, model.base_model) for name, _ in owner.named_children()}
-    layers = {
-        without_prefix(model, name)
-        for name, module in model.named_modules()
-        if getattr(module, "weight", None) is not None
-    }
+    """Another head or tower may be left out. A part of a layer or a stack that runs may not."""
+    modules = {without_prefix(model, name): module for name, module in model.named_modules()}
+    stacks = tuple(
+        f"{n}." for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)
+    )
     for name in names:
-        path = without_prefix(model, name)
-        owner, _, last = path.rpartition(".")
-        is_mask = last == "bias" and owner not in layers  # as in GPT-2's attention
-        if path.partition(".")[0] in parts and last not in _OLD_BUFFERS and not is_mask:
+        owner, _, last = without_prefix(model, name).rpartition(".")
+        is_in_layer = getattr(modules.get(owner), "weight", None) is not None
+        is_mask = last == "bias" and not is_in_layer  # as in GPT-2's attention
+        if last in _OLD_BUFFERS or is_mask:
+            continue
+        if is_in_layer or f"{owner}.".startswith(stacks):
             raise ValueError(
                 f"{source}: the model has no place for its tensor {name}, "
                 "and would give other results without it"
