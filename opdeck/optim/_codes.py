@@ -56,6 +56,15 @@ def decoded(rule: optimizers.Rule, state: Any, param: Tensor) -> Any:
     return state
 
 
+def check_version(state_dict: dict[str, Any]) -> None:
+    for state in state_dict["state"].values():
+        if OFFSETS in state and not optimizers.blocks.is_readable(_local(state[OFFSETS])):
+            raise ValueError(
+                "opdeck: these 8-bit moments are damaged or from a later release: this one reads "
+                "versions 1 and 2"
+            )
+
+
 def own_offsets(offsets: Tensor, param: Tensor) -> Tensor:
     """This rank's, as `[blocks, moments]`."""
     if not is_dtensor(param):

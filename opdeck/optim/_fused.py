@@ -14,7 +14,7 @@ from opdeck._tensors import is_dtensor
 from opdeck._torch_internals import disable_dynamo
 from opdeck.ops import optimizers
 
-from . import _pack, _views
+from . import _codes, _pack, _views
 from ._hooks import hooked_on_demand
 from ._pack import Pack
 from ._state import COMPENSATED, STATE_BITS, Group, Layout, State, check_state_bits
@@ -159,6 +159,10 @@ class Fused(torch.optim.Optimizer):
         old_groups = self.param_groups
         loaded: list[StateDict] = []  # as the user's own hooks leave it
 
+        def begin(_: torch.optim.Optimizer, final: StateDict) -> None:
+            _codes.check_version(final)
+            loaded.append(final)
+
         def finish(_: torch.optim.Optimizer) -> None:
             for old, new in zip(old_groups, self.param_groups, strict=True):
                 for option in old.keys() & {COMPENSATED, STATE_BITS}:
@@ -167,7 +171,7 @@ class Fused(torch.optim.Optimizer):
             self._pack(range(len(self.param_groups)))
 
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: loaded.append(final)),
+            self.register_load_state_dict_pre_hook(begin),
             self.register_load_state_dict_post_hook(finish, prepend=True),
         ):
             super().load_state_dict(state_dict)

@@ -59,23 +59,39 @@ RULES = {adam: (1, 0, 0), adagrad: (0,), lion: (1,), lamb: (1, 0)}
 def _decoded(codes, offsets, is_signed):
     codes = codes.flatten().numpy().astype(int)
     sizes = codes % 128 if is_signed else codes
-    bits = (sizes + offsets.numpy().repeat(256)[: len(codes)]) * 2**20
+    field, base = np.divmod(offsets.numpy().astype(int).repeat(256)[: len(codes)], 2**11)
+    bits = base * 2**20 + sizes * 2 ** np.where(field, field + 17, 20)
+    bits[(sizes == 0) & (bool(is_signed) | (field > 0))] = 0
     values = bits.astype(np.uint32).view(np.float32)
-    return torch.tensor(values * np.sign(sizes) * (1 - codes // 128 * 2) if is_signed else values)
+    return torch.tensor(values * (1 - codes // 128 * 2) if is_signed else values)
 
 
-def _encode(values, codes, offsets, is_signed, step):
-    values, found = values.float().flatten().numpy(), []
+def _encode(values, codes, offsets, is_signed, step, divisor):
+    values, found, highest = values.float().flatten().numpy(), [], 255 // (1 + is_signed)
+    first = step // 8
+    for mixer in (0x21F0AAAD, 0x735A2D97):
+        first = (first ^ first // 2**15) * mixer % 2**32
+    first += step % 8 * 2654435769
     for number, start in enumerate(range(0, len(values), 256)):
         block = values[start : start + 256]
         bits = (
             np.where(np.isnan(block), np.float32("nan"), np.abs(block)).view(np.uint32).astype(int)
         )
-        offsets[number] = offset = max(0, math.ceil(bits.max() / 2**20) - 255 // (1 + is_signed))
-        dither = (np.arange(len(block)) * 791547 + step * 648055) % 2**20
-        found += list(
-            np.maximum((bits + dither) // 2**20 - offset, 0) + 128 * is_signed * (block < 0)
-        )
+        matters = np.abs(block) >= 2.0 ** (-32 if is_signed else -64)
+        moves = bits > 0
+        if divisor is not None:  # half of a float's bits are about those of its root
+            own = np.abs(divisor.float().flatten().numpy()[start : start + 256]).view(np.uint32)
+            moves &= bits >= own // 2 + 127 * 2**22 - 8 * 2**23
+        for dropped in range(18, 23 if np.isnan(block).any() else 24):
+            needed = bits[{18: bits > 0, 19: bits > 0, 20: moves}.get(dropped, moves & matters)]
+            if all(bits.max() - needed <= (highest - 7) * 2**dropped):
+                break
+        size, unit = 2**dropped, 2 ** max(dropped, 20)
+        base = max(0, math.ceil((bits.max() - highest * size) / unit)) * unit
+        offsets[number] = (dropped - 17) * 2**11 + base // 2**20
+        dither = (np.arange(len(block)) * 3242174889 + first) % 2**32 * size // 2**32
+        sizes = np.maximum((bits - base + dither) // size, 0 if is_signed else bits > 0)
+        found += list(sizes + 128 * is_signed * (block < 0))
     codes.copy_(torch.tensor(found).view(codes.shape))
 
 
@@ -99,7 +115,8 @@ def _on_lists(rule, is_coded, params, grads, *args):
     def store(i, moments):
         for n, values in enumerate(moments):
             if is_coded:
-                _encode(values, kept[n][i], offsets[i][:, n], signs[n], int(steps[i]) + 1)
+                divisor = moments[1] if n == 0 and rule in (adam, lamb) else None
+                _encode(values, kept[n][i], offsets[i][:, n], signs[n], int(steps[i]) + 1, divisor)
             else:
                 kept[n][i].copy_(values)
         return load(i)

@@ -63,7 +63,9 @@ class _Parameter:
     def write_moments(self, moments: Tensors, step: Tensor) -> None:
         for n, (target, values) in enumerate(zip(self._stored, moments, strict=True)):
             if self.call.offsets:
-                values, offsets = blocks.encode(values, self.rule.moments[n].is_signed, step)
+                is_signed = self.rule.moments[n].is_signed
+                divisor = self.rule.divisor_of(n, moments)
+                values, offsets = blocks.encode(values, is_signed, step, divisor)
                 self.write(self.call.offsets[self.index][:, n], offsets)
             self.write(target, values)
 

@@ -44,6 +44,11 @@ class Rule:
         moments = (f"{moment.key}s" for moment in self.moments)
         return ("params", "grads", *moments, "compensations", "offsets", "steps")
 
+    def divisor_of(self, number: int, moments: Tensors) -> Tensor | None:
+        """As in Adam, a moment with a sign is divided by the root of the next, if that has none."""
+        signs = [m.is_signed for m in self.moments[number : number + 2] if not m.is_optional]
+        return moments[number + 1] if signs == [True, False] else None
+
     def parsed(self, args: Sequence[Any], *, has_offsets: bool) -> "Call":
         """The arguments of an operator on lists."""
         count = len(self.moments) + 4 + has_offsets

@@ -42,6 +42,7 @@ class Sampler:
         yield packed(sample("packed", tensors(_F32, (83,), (2, 3))))
         yield (coded := sample("8 bits", tensors(_F32, (339,), (2, 3)), state=torch.uint8))
         yield packed(coded)
+        yield self._with_every_range(generator)
         if quick:
             return
 
@@ -154,6 +155,20 @@ class Sampler:
             return replace(found, check=self._check_sums if is_tight else None, atol=8 * unit)
         # A second pass reads the moments as they were rounded, which float64 does not do.
         return replace(found, atol=unit if rule.direction else 0.0)
+
+    def _with_every_range(self, generator: torch.Generator) -> Sample:
+        """Blocks that need each precision, or have negligible values. The last has version 1."""
+        ends = [(0, 0), (0, 3), (-4, 3), (-9, 3), (0, 27), (-25, 25), (-15, 55), (-50, 0), (0, 0)]
+        params = [normal(generator, len(ends), blocks.BLOCK, dtype=_F32)]
+        found = self.sample(generator, "8 bits, every range", params, state=torch.uint8)
+        call = self._rule.parsed(found.args, has_offsets=True)
+        for grad, (least, most) in zip(call.grads[0], ends, strict=True):
+            grad.sign_().mul_(2.0**least)[::5] *= 2.0 ** (most - least)
+        for tensors in filter(None, call.moments):
+            tensors[0][:-1], tensors[0][-1, ::3] = 0, 0
+        call.offsets[0][-1] = 800
+        call.grads[0][-1, 1::2] = 0  # which leaves first moments far below their divisors
+        return found
 
     def _encode(self, moments: list[list[Tensor]], index: int) -> Tensor:
         size = moments[0][index].numel()

@@ -16,11 +16,10 @@ import triton.language as tl
 from opdeck.ops._triton import load, narrow, program, store, widen
 
 from . import blocks
+from .triton_blocks import decode, encode
 
 MOST = tl.constexpr(256)  # parameters in one launch
-_BLOCK, _DROPPED = tl.constexpr(blocks.BLOCK), tl.constexpr(blocks.DROPPED)
-_LOW = tl.constexpr(2**blocks.DROPPED - 1)
-_BY_STEP, _BY_PLACE = tl.constexpr(blocks.BY_STEP), tl.constexpr(blocks.BY_PLACE)
+_BLOCK = tl.constexpr(blocks.BLOCK)
 
 
 @triton.jit
@@ -40,32 +39,20 @@ def _load_moment(arrays, rows, at, mask, N: tl.constexpr, FLAGS: tl.constexpr):
     else:
         code = tl.load(arrays[2 + N] + at, mask, other=0).to(tl.int32)
         offset = tl.load(arrays[6] + tl.ravel(rows) * FLAGS[3] + N).to(tl.int32)[:, None]
-        if (SIGNED >> N) & 1:
-            bits = ((code & 127) + offset) << _DROPPED | (code >> 7) << 31
-            return tl.where((code & 127) == 0, 0, bits).to(tl.float32, bitcast=True)
-        else:
-            return ((code + offset) << _DROPPED).to(tl.float32, bitcast=True)
+        return decode(code, offset, (SIGNED >> N) & 1)
 
 
 @triton.jit
-def _store_moment(arrays, rows, at, mask, values, step, N: tl.constexpr, FLAGS: tl.constexpr):
+def _store_moment(arrays, rows, at, mask, values, next, step, N: tl.constexpr, FLAGS: tl.constexpr):
     SIGNED: tl.constexpr = (FLAGS[4] >> N) & 1
+    DIVIDED: tl.constexpr = FLAGS[0] > N + 1 and (FLAGS[4] >> N) & 3 == 1  # by `next`: see rule.py
     if FLAGS[0] > N:
         if FLAGS[3] == 0:
             store(arrays[2 + N] + at, values, mask)
         else:
-            bits = tl.minimum(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7FC00000)
-            top = (tl.max(tl.where(mask, bits, 0), 1, keep_dims=True) + _LOW) >> _DROPPED
-            offset = tl.maximum(top - (127 if SIGNED else 255), 0)
-            places = tl.arange(0, _BLOCK)[None, :]
-            dither = (
-                places * _BY_PLACE + (step.to(tl.int64) * _BY_STEP & _LOW).to(tl.int32)
-            ) & _LOW
-            code = tl.maximum(((bits + dither) >> _DROPPED) - offset, 0)
-            if SIGNED:
-                code += tl.where(values < 0, 128, 0)
-            tl.store(arrays[2 + N] + at, code.to(tl.uint8), mask)
-            tl.store(arrays[6] + rows * FLAGS[3] + N, offset.to(tl.int16))
+            code, offset = encode(values, next, mask, step, SIGNED, DIVIDED)
+            tl.store(arrays[2 + N] + at, code, mask)
+            tl.store(arrays[6] + rows * FLAGS[3] + N, offset)
 
 
 @triton.jit
@@ -101,9 +88,9 @@ def _update(
         value, a, b, c = ADVANCE(value, grad * sign, a, b, c, rate, step, own, FLAGS[0])
         if FLAGS[3] != 0:  # every thread must have read a block's offset before one writes it
             tl.debug_barrier()
-        _store_moment(arrays, rows, at, mask, a, step, 0, FLAGS)
-        _store_moment(arrays, rows, at, mask, b, step, 1, FLAGS)
-        _store_moment(arrays, rows, at, mask, c, step, 2, FLAGS)
+        _store_moment(arrays, rows, at, mask, a, b, step, 0, FLAGS)
+        _store_moment(arrays, rows, at, mask, b, c, step, 1, FLAGS)
+        _store_moment(arrays, rows, at, mask, c, c, step, 2, FLAGS)
     if DIRECTION is not None and not FLAGS[5]:
         direction = tl.where(mask, DIRECTION(value, a, b, step, own), 0.0)
         return tl.sum(value * value), tl.sum(direction * direction)
