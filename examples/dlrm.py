@@ -38,7 +38,7 @@ def clicks(seed: int, batch: int = 256) -> tuple[tuple[Tensor, ...], Tensor]:
 
 def train(steps: range, checkpoint: Path) -> Dlrm:
     model = Dlrm()
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     if checkpoint.exists():
         for part, state in zip((model, optimizer), torch.load(checkpoint), strict=True):
             part.load_state_dict(state)

@@ -203,12 +203,36 @@ is_full_backward = torch.autograd._is_checkpoint_valid  # not `autograd.grad`, a
 gradient_hooks = attrgetter("_backward_hooks")  # a tensor's
 
 
-def use_of_gradient(leaf_node: Any) -> str:
-    """What the running pass does with a leaf's gradient: "accumulate", "return" or "drop"."""
+def accumulates(leaf_node: Any) -> bool:
+    """Whether the running backward pass adds to this leaf's `grad`."""
     try:
-        return "accumulate" if _C._will_engine_execute_node(leaf_node) else "drop"
+        return _C._will_engine_execute_node(leaf_node)
     except RuntimeError:  # it refuses to answer for the inputs of `autograd.grad`
-        return "return"
+        return False
+
+
+def wrap_passes_with_inputs(around: Any) -> None:
+    """`autograd.grad` and `backward(inputs=)` then call `around(run, inputs, **about)`.
+
+    `about` has `allows_unused`, `is_accumulated` and `creates_graph`. `run(inputs, allows_unused)`
+    runs the pass, and gives what `autograd.grad` returns.
+    """
+    stock = torch.autograd._engine_run_backward
+
+    def run_backward(*args: Any, **named: Any) -> Any:
+        if len(args) < 5 or not args[4]:
+            return stock(*args, **named)
+        allows_unused = args[5] if len(args) > 5 else named.pop("allow_unreachable")
+        return around(
+            lambda inputs, allows_unused: stock(*args[:4], inputs, allows_unused, **named),
+            args[4],
+            allows_unused=allows_unused,
+            is_accumulated=named["accumulate_grad"],
+            creates_graph=args[3],
+        )
+
+    # torch's tracer puts the first name back from the second.
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
 
 
 def fsdp_group_class() -> Any:

@@ -51,15 +51,16 @@ def subclass_functions():
         assert type(x.neg()) is torch.Tensor
 
 
-@check("running_node", "is_full_backward", "gradient_hooks", "use_of_gradient")
+@check("running_node", "is_full_backward", "gradient_hooks", "accumulates")
 def what_a_backward_pass_does():
     x, other, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
     node = (y := x * other).grad_fn
 
     def look(_):
         assert internals.running_node() is node
-        use = internals.use_of_gradient(node.next_functions[0][0])
-        seen.append((internals.is_full_backward(), use))
+        seen.append(
+            (internals.is_full_backward(), internals.accumulates(node.next_functions[0][0]))
+        )
 
     assert not internals.gradient_hooks(y)
     y.register_hook(look)
@@ -67,11 +68,24 @@ def what_a_backward_pass_does():
     for inputs in (None, x, other):
         y.backward(inputs=inputs, retain_graph=True)
     torch.autograd.grad(y, x)
-    assert seen == [
-        (True, "accumulate"),
-        *((False, use) for use in ("accumulate", "drop", "return")),
-    ]
+    assert seen == [(True, True), (False, True), (False, False), (False, False)]
     assert internals.running_node() is None
+
+
+@check("wrap_passes_with_inputs")
+def passes_with_inputs():
+    x, seen = torch.ones((), requires_grad=True), []
+
+    def around(run, inputs, *, allows_unused, is_accumulated, creates_graph):
+        seen.append((len(inputs), allows_unused, is_accumulated, creates_graph))
+        return run(inputs, allows_unused)
+
+    with mock.patch.dict(vars(torch.autograd)), mock.patch.dict(vars(torch.autograd.graph)):
+        internals.wrap_passes_with_inputs(around)
+        (x * 2).backward()
+        (x * 2).backward(inputs=x)
+        assert torch.autograd.grad(x * 3, x, create_graph=True) == (3,)
+    assert x.grad == 4 and seen == [(1, True, True, False), (1, False, False, True)]
 
 
 @check("after_backward")

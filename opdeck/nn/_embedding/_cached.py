@@ -17,7 +17,7 @@ from opdeck.accelerator import get_accelerator
 from opdeck.ops.embedding import batch_size
 
 from ._backward_pass import is_in_backward
-from ._lookup import Wrapped
+from ._lookup import Stepping
 from ._requests import by_feature, check_request
 from ._trainable import TrainableEmbeddingBags, outside_graphs, refuse_replicas
 from ._wrapper import Wrapper
@@ -133,8 +133,8 @@ class CachedEmbeddingBags(Wrapper):
         request.is_used, (slots, offsets, scales) = True, request.tensors
         scales = scales if scales is None else scales.to(slots.device)
         close = partial(self._open.discard, request)
-        wrapped = Wrapped(trains, after_step=close)
-        result = self._inner._look_up_wrapped(wrapped, self.updates, slots, offsets, scales)
+        stepping = Stepping(trains, is_wrapped=True, after_step=close)
+        result = self._inner._apply_lookup(stepping, slots, offsets, scales, self.updates)
         if result.grad_fn is None or not any(trains):
             close()
         else:

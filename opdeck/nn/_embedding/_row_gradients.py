@@ -1,5 +1,6 @@
 """The gradients of trainable tables: as they arrive, as sparse tensors, and joined for a step."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,12 @@ class RowGradient(NamedTuple):
     offsets: Tensor
     scales: Tensor | None
     pooling: int
+
+
+class LookupGradient(NamedTuple):
+    gradient: RowGradient
+    tables: Sequence[Tensor]  # those that were read
+    trains: Sequence[bool]  # for each table
 
 
 class FeatureGradient(NamedTuple):
@@ -53,8 +60,7 @@ class FeatureGradient(NamedTuple):
 class Gathered:
     """All that one backward pass has for one module's tables."""
 
-    lookups: list[tuple[RowGradient, Sequence[bool]]] = field(default_factory=list)
-    """Each lookup's gradient, and which tables it trains."""
+    lookups: list[LookupGradient] = field(default_factory=list)
     direct: list[tuple[int, Tensor]] = field(default_factory=list)
     """A table's number, and a dense or sparse gradient that autograd gave to its parameter."""
     after_step: list[Callable[[], None]] = field(default_factory=list)
@@ -66,10 +72,12 @@ class Gathered:
 
     def joined(self, tables: Sequence[Tensor]) -> list[RowGradient]:
         """The same gradients, with no table in two entries, so that each row steps once."""
-        if len(self.lookups) == 1 and not self.direct and all(self.lookups[0][1]):
-            return [self.lookups[0][0]]
+        if not all(all(map(operator.is_, lookup.tables, tables)) for lookup in self.lookups):
+            raise RuntimeError("an embedding table was replaced between its lookup and its step")
+        if len(self.lookups) == 1 and not self.direct and all(self.lookups[0].trains):
+            return [self.lookups[0].gradient]
         lookups, trained = [], set[int]()
-        for gradient, trains in self.lookups:
+        for gradient, _, trains in self.lookups:
             parts = split_by_feature(gradient, tables)
             lookups.append([part if trains[part.table] else part.emptied() for part in parts])
             trained.update(part.table for part in parts if trains[part.table])
@@ -116,7 +124,7 @@ def sparse_gradients(
 
 def _sparse(table: Tensor, parts: Sequence[FeatureGradient]) -> Tensor:
     indices = [table.new_empty(0, dtype=torch.int64), *(part.indices for part in parts)]
-    values = [table[:0], *(part.per_index().to(table.dtype) for part in parts)]
+    values = [table.detach()[:0], *(part.per_index().to(table.dtype) for part in parts)]
     return torch.sparse_coo_tensor(
         torch.cat(indices)[None], torch.cat(values), table.shape, check_invariants=False
     )

@@ -14,11 +14,11 @@ from torch import Tensor
 from opdeck._tensors import is_dtensor
 from opdeck.ops.embedding import batch_size
 
-from ._lookup import Wrapped
+from ._lookup import Stepping
 from ._placement import BY_ROW, Place, plan_placement, rows_of_a_part, splits
 from ._requests import check_request
 from ._shard import WAYS_TO_SAVE, TableShard
-from ._trainable import TrainableEmbeddingBags
+from ._trainable import TrainableEmbeddingBags, outside_graphs
 from ._wrapper import Wrapper
 
 
@@ -123,10 +123,10 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         if scales is not None:  # their gradient is the rank's own, as for any input
             scales = _Exchange.apply(scales[order], sent, received, group, ranks)[by_bag]
         trains = self._trains()
-        wrapped = Wrapped(
-            [*(trains[table] for table in self._spans), True]
-        )  # all ranks count steps
-        found = self._inner._look_up_wrapped(wrapped, self.updates, rows[by_bag], ends, scales)
+        # The last table counts as trained, so that every rank counts the step.
+        stepping = Stepping([*(trains[table] for table in self._spans), True], is_wrapped=True)
+        look_up = outside_graphs(self._inner._apply_lookup)
+        found = look_up(stepping, rows[by_bag], ends, scales, self.updates)
         if pooling == "none":
             back = _Exchange.apply(found[by_bag.argsort()], received, sent, group, 1 / ranks)
             return back[order.argsort()]

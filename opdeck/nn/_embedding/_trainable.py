@@ -7,18 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._tensors import FLOAT_TYPES, on_huge_pages
-from opdeck._torch_internals import active_ddp_module
+from opdeck._torch_internals import active_ddp_module, gradient_hooks
 from opdeck.ops.embedding_training import reference, update
 from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES
 
 from . import _fbgemm, _sources
-from ._lookup import DirectUses, Lookup, Wrapped
+from ._lookup import Lookup, Stepping
 from ._loss_scaling import watch_loss_scalers
 from ._module import TableBatchedEmbedding
 from ._optimizer import RowOptimizer, checked_settings
 from ._plan import make_plan, naming_table
 from ._row_gradients import Gathered
 from ._shard import TableShard
+from ._table_watcher import TableWatcher
 
 _Self = TypeVar("_Self", bound="TrainableEmbeddingBags")
 _VERSION = 1
@@ -103,7 +104,7 @@ class TrainableEmbeddingBags(nn.Module):
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("format", torch.tensor(self._format(), device=device))
         self.optimizer = None if optimizer is None else RowOptimizer(self.weights, settings)
-        # Empty, and in no state dict. It stands for the tables once they are cached or sharded.
+        # Empty, and in no state dict. It stands for the tables in autograd's graph.
         self.updates = nn.Parameter(
             self.steps.new_empty(0, dtype=torch.float32), optimizer is not None
         )
@@ -170,26 +171,26 @@ class TrainableEmbeddingBags(nn.Module):
         return list(self.weights._parameters.values())  # iterating the list takes 2 µs a table
 
     def _look_up(self, *request: Tensor | None) -> Tensor:
-        tables, updates = self._tables(), self.updates
-        is_trained = any(table.requires_grad for table in tables)
-        if self.optimizer is not None:
-            self._direct_uses.watch(tables)
-            if is_trained:
+        tables, updates, is_under_ddp = self._tables(), self.updates, bool(active_ddp_module())
+        trains = [table.requires_grad for table in tables]
+        if not any(trains):  # DDP still waits for the gradient of `updates`
+            updates = updates if is_under_ddp else updates.detach()
+        elif self.optimizer is not None:
+            if is_under_ddp:
                 refuse_replicas()
-        if not is_trained and active_ddp_module() is None:  # DDP would wait for its gradient
-            updates = updates.detach()
+                self._watcher.is_under_ddp = True  # also when a checkpoint repeats this call
+            # DDP, and a hook on a table, must get the gradient from autograd.
+            is_observed = self._watcher.is_under_ddp or any(map(gradient_hooks, tables))
+            if self._watcher.follow(tables) and not is_observed:
+                updates.requires_grad = True
+                return self._apply_lookup(Stepping(trains), *request, updates)
         return self._apply_lookup(None, *request, updates, *tables)
 
-    def _look_up_wrapped(
-        self, wrapped: Wrapped, updates: Tensor, *request: Tensor | None
-    ) -> Tensor:
-        return outside_graphs(self._apply_lookup)(wrapped, *request, updates)
-
-    def _apply_lookup(self, wrapped: Wrapped | None, *tensors: Any) -> Tensor:
+    def _apply_lookup(self, stepping: Stepping | None, *tensors: Any) -> Tensor:
         indices, offsets, scales, *leaves = tensors
         if scales is not None and scales.dtype is torch.float64:
             scales = scales.float()
-        return Lookup.apply(self, wrapped, indices, offsets, scales, *leaves)
+        return Lookup.apply(self, stepping, indices, offsets, scales, *leaves)
 
     def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
         assert self.optimizer
@@ -204,9 +205,8 @@ class TrainableEmbeddingBags(nn.Module):
                 update(tables, moments, steps, *gradient, *settings)
                 # A graph that has saved one of these tables must now refuse its backward pass.
                 torch.autograd.graph.increment_version([tables[t] for t in gradient.features])
-            for table in tables:
-                if table.grad is not None:  # DDP leaves zeros, on which an optimizer would decay it
-                    table.grad = None
+            if self._watcher.is_under_ddp:  # it leaves zeros, on which an optimizer would decay
+                self.weights.zero_grad()
             for callback in gathered.after_step:
                 callback()
 
@@ -214,15 +214,13 @@ class TrainableEmbeddingBags(nn.Module):
 
     def _start_watching(self) -> None:
         self._non_persistent_buffers_set.add("updates")  # `set_model_state_dict` would want it
-        self._direct_uses = DirectUses(self)
         if self.optimizer is not None:
-            self._direct_uses.watch(self._tables())
+            self._watcher = TableWatcher(self)
+            self._watcher.follow(self._tables())
             watch_loss_scalers()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in super().__getstate__().items() if key != "_direct_uses"
-        }
+        return {key: value for key, value in super().__getstate__().items() if key != "_watcher"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -193,16 +193,53 @@ def test_nothing_outlives_its_use():
         gc.enable()
 
 
-@each_module
-def test_a_compiled_model_trains_alike(wrap):
-    def loss(tables):
-        return (tables(*FIRST) * tables(*SECOND)).sum()
+def test_a_compiled_step_trains_alike():
+    def step(modules):
+        sum((tables(*FIRST) * tables(*SECOND)).sum() for tables in modules).backward()
 
-    eager, compiled = wrap(one_table("adagrad")), wrap(one_table("adagrad"))
-    loss(eager).backward()
-    torch.compile(loss, backend="aot_eager")(compiled).backward()
-    assert_close(compiled.state_dict(), eager.state_dict())
-    assert not rows_of(compiled).equal(ROWS)
+    eager, compiled = ([one_table("adagrad"), cached(one_table("adagrad"))] for _ in "ab")
+    step(eager)
+    torch.compile(step, backend="eager")(compiled)
+    assert_close(*([tables.state_dict() for tables in each] for each in (compiled, eager)))
+    assert not rows_of(compiled[0]).equal(ROWS)
+
+
+def test_autograd_grad_gives_a_table_its_gradient():
+    tables, table = one_table(), nn.Parameter(ROWS.clone())
+    losses = tables(*FIRST).square().sum(), table[:2].sum(0).square().sum()
+    found = [
+        torch.autograd.grad(loss, own, create_graph=True)[0].to_dense()
+        for loss, own in zip(losses, (tables.weights[0], table), strict=True)
+    ]
+    assert_close(*found)
+    assert_same(rows_of(tables), ROWS)
+    for grad in found:
+        grad.square().sum().backward()
+    assert_close(rows_of(tables), ROWS - 0.5 * table.grad)
+    with pytest.raises(RuntimeError, match="allow_unused"):
+        torch.autograd.grad(tables(*FIRST).sum(), [tables.weights[0], table])
+
+
+def test_a_pass_steps_the_tables_that_it_names():
+    tables = TrainableEmbeddingBags.from_float([ROWS] * 3, optimizer="sgd")
+    inputs = [tables.weights[0], torch.autograd.graph.get_gradient_edge(tables.weights[2])]
+    tables(torch.tensor([0, 1, 2]), torch.arange(4)).sum().backward(inputs=inputs)
+    assert [table.equal(ROWS) for table in tables.weights] == [False, True, False]
+
+
+def test_a_table_that_is_replaced_trains_from_its_next_lookup():
+    tables = one_table()
+    loss, tables.weights[0] = tables(*FIRST).sum(), nn.Parameter(ROWS.clone())
+    with pytest.raises(RuntimeError, match="was replaced"):
+        loss.backward()
+    (tables(*FIRST).sum() + tables.weights[0].sum()).backward()
+    assert_close(rows_of(tables), ROWS - torch.tensor([[1], [1], [0.5], [0.5]]))
+
+
+def test_a_lookup_adds_one_leaf_to_the_graph_for_any_number_of_tables():
+    tables = TrainableEmbeddingBags([(2, 2)] * 30, optimizer="sgd")
+    node = tables(torch.zeros(30, dtype=torch.int64), torch.arange(31)).grad_fn
+    assert sum(edge is not None for edge, _ in node.next_functions) == 1
 
 
 def test_a_scheduler_reaches_through_the_cache():
