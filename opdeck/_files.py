@@ -1,9 +1,11 @@
-"""Replaces a file whole or not at all."""
+"""Writes files so that a kill, or another writer, leaves them whole."""
 
 import contextlib
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 
 @contextlib.contextmanager
@@ -19,9 +21,50 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     try:
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
+        sync_file(draft)
         draft.chmod(mode)  # a library may have put a file of its own in the draft's place
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sync_file(path: Path) -> None:
+    with path.open("rb+") as file:  # Windows syncs only what is open for writing
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    """Puts its names on the disk, where the system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[bool]:
+    """Waits for the folder's lock, and yields False if the system has no such locks.
+
+    The lock is on the folder itself, since a lock file would stay in it.
+    """
+    with contextlib.ExitStack() as stack:
+        is_locked = False
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # Closing would not be enough if a child, forked meanwhile, shared the descriptor.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            is_locked = True
+        yield is_locked
+
+
+def crc32_of_the_rest(file: BinaryIO) -> str:
+    """Of the bytes from the file's position on, in eight hexadecimal digits."""
+    checksum = 0
+    while piece := file.read(1 << 20):
+        checksum = zlib.crc32(piece, checksum)
+    return f"{checksum:08x}"

@@ -45,8 +45,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"[{len(errors)}/{total}] {name}", file=sys.stderr)
 
     model = files.load_with(observe, source, mode, options.exclude)
-    files.save_model(model, folder)
-    files.copy_companions(source, folder)
+    files.save_with_companions(model, source, folder)
 
     rows, shown = [], set()
     named = [

@@ -9,7 +9,7 @@ from opdeck._optional import require
 from . import _release
 
 if TYPE_CHECKING:
-    from ._companions import copy_companions as copy_companions
+    from ._companions import save_with_companions as save_with_companions
     from ._config import QuantizationConfig as QuantizationConfig
     from ._files import is_damaged as is_damaged
     from ._loading import is_quantized as is_quantized
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "QuantizationConfig": "_config",
     "is_damaged": "_files",
-    "copy_companions": "_companions",
+    "save_with_companions": "_companions",
     **dict.fromkeys(("is_quantized", "load_model", "load_with", "save_model"), "_loading"),
     **dict.fromkeys(("Source", "load_tokenizer"), "_source"),
 }

@@ -1,12 +1,19 @@
 """The files that go with a model's weights."""
 
 import json
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
-
-from opdeck._files import replacing
+from typing import TYPE_CHECKING
 
 from ._files import find_file, naming_damage
+from ._folder import replacing_model
+from ._loading import save_model
+from ._replacing import Draft, is_the_same
 from ._source import Source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TOKENIZER = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -17,25 +24,47 @@ _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
 _SENTENCES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
-def copy_companions(opened: Source, folder: Path) -> None:
-    """Its tokenizer, its processor and sentence-transformers' modules. An earlier model's go."""
-    names = [*_TOKENIZER, *_PROCESSORS, *_SENTENCES]
-    source = opened.home
-    if opened.gguf:
-        tokenizer = opened.load_tokenizer()
-        for name in names:
-            (folder / name).unlink(missing_ok=True)
-        tokenizer.save_pretrained(folder)
-        return
+def save_with_companions(model: "PreTrainedModel", source: Source, folder: Path) -> None:
+    """Saves it with its source's tokenizer, processor and sentence-transformers' modules."""
+    with replacing_model(folder, model.config) as draft:
+        if source.gguf:
+            source.load_tokenizer().save_pretrained(draft.path)
+        else:
+            _copy_companions(source.home, draft.path)
+        save_model(model, draft.path)
+        templates = {*_chat_templates(folder), *_chat_templates(draft.path)}
+        for names in ((*_TOKENIZER, *templates), _PROCESSORS, _SENTENCES):
+            _set_aside_strays(names, folder, draft)
+
+
+def _copy_companions(source: str, folder: Path) -> None:
+    names = [*_TOKENIZER, *_chat_templates(Path(source)), *_PROCESSORS, *_SENTENCES]
     if modules := find_file(source, "modules.json"):
         with naming_damage(source):
             paths = [module["path"] for module in json.loads(modules.read_bytes())]
         inside = [path for path in paths if path and Path(path).name == path and path != ".."]
         names += [f"{path}/{n}" for path in inside for n in ("config.json", "model.safetensors")]
     for name in names:
-        if (path := find_file(source, name)) is None:
-            (folder / name).unlink(missing_ok=True)
-            continue
-        (folder / name).parent.mkdir(exist_ok=True)
-        with replacing(folder / name) as draft:
-            draft.write_bytes(path.read_bytes())
+        if path := find_file(source, name):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / name)
+
+
+def _chat_templates(folder: Path) -> list[str]:
+    paths = folder.glob("additional_chat_templates/*.jinja")
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def _set_aside_strays(names: Sequence[str], folder: Path, draft: Draft) -> None:
+    """Where another tokenizer arrives, say, what is left of the folder's would be read with it."""
+    arriving = [name for name in names if (draft.path / name).exists()]
+    if all(is_the_same(draft.path / name, folder / name) for name in arriving):
+        return
+    for name in names:
+        if name not in arriving and (folder / name).is_file():
+            aside = f"{name}.replaced"
+            while (folder / aside).exists():
+                aside += "~"
+            (draft.path / aside).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, draft.path / aside)
+            draft.obsolete.add(name)

@@ -10,6 +10,7 @@ from opdeck.formats import compressed_tensors
 
 VERSION = 2  # version 1 is the single file of release bcdf629
 _KEY = "opdeck"
+ID_KEY = "opdeck_id"  # beside the notes, where release 47f9230 ignores it
 # A checkpoint has a module for each expert, where a model has stacks.
 _EXPERTS = r"re:.*\.experts\.\d+\..*"
 

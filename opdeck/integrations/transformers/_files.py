@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from opdeck._interrupts import is_interruption
 from opdeck._optional import require
 
 
@@ -65,5 +66,7 @@ def is_damaged(path: Path) -> bool:
         if path.suffix == ".safetensors":
             require("safetensors", "transformers").safe_open(path, "pt")
         return path.suffix == ".json" and not json.loads(path.read_text(encoding="utf-8"))
-    except Exception:
+    except Exception as error:
+        if is_interruption(error):
+            raise
         return True

@@ -1,85 +1,120 @@
-"""Replaces the model in a folder, so that no mixture of two models ever opens."""
+"""Replaces the model in a folder, and leaves its other files and variants as they open today."""
 
 import contextlib
 import json
-import os
-import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opdeck.formats import FILE_NAME
 
-_CONFIG, _DRAFT = "config.json", ".opdeck-draft"
-_INTERRUPTED = "A save of this model was interrupted. Save it again.\n"
+from . import _checksums
+from ._description import ID_KEY
+from ._replacing import Draft, replacing_files, work_folders
+from ._weight_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    entry_files,
+    entry_names,
+    has_id,
+    shards_of,
+    with_id,
+    write_json,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# Settings that do not change what a variant's weights mean.
+_INCIDENTAL = {"transformers_version", "dtype", "use_cache", ID_KEY}
 
 
 def needs_care(folder: Path) -> bool:
     """Whether files of ours are there, which transformers' own saving would leave."""
-    if (folder / FILE_NAME).exists() or any(folder.glob(f"{_DRAFT}*")):
+    if (folder / FILE_NAME).exists() or work_folders(folder):
         return True
     with contextlib.suppress(OSError, ValueError, AttributeError):
         return "opdeck" in (
-            json.loads((folder / _CONFIG).read_bytes()).get("quantization_config") or {}
+            json.loads((folder / CONFIG).read_bytes()).get("quantization_config") or {}
         )
     return False
 
 
 @contextlib.contextmanager
-def replacing_model(folder: Path, variant: str | None) -> Iterator[Path]:
-    """An empty folder, whose files take the place of the model's once the block ends well."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder) as is_alone:
-        for left in folder.glob(f"{_DRAFT}*") if is_alone else ():  # by a save that was killed
-            shutil.rmtree(left, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as draft:
-            yield Path(draft)
-            _publish(Path(draft), folder, variant)
+def replacing_model(
+    folder: Path, config: "PreTrainedConfig", variant: str | None = None
+) -> Iterator[Draft]:
+    """An empty draft, whose files take the place of the model's once the block ends well."""
+    with replacing_files(folder) as draft:
+        yield draft
+        entries = entry_files(folder)
+        earlier = {name for name in entries if entries[name] == (variant or None)}
+        others = [name for name in entries if name not in earlier]
+        is_shared = bool(others) and (folder / CONFIG).is_file()
+        if is_shared:
+            _require_the_same_model(folder, draft.path, config, others[0], variant)
+        config_id = _identify_config(draft.path / CONFIG, is_shared=is_shared)
+        if is_shared and variant:
+            shutil.copyfile(folder / CONFIG, draft.path / CONFIG)
+
+        single, index = (draft.path / name for name in entry_names(variant))
+        shards = shards_of(index)
+        files = [draft.path / name for name in sorted(shards)] or [single]
+        save_id = _checksums.stamp(files, config_id)
+        old_shards = {shard for name in earlier for shard in shards_of(folder / name)}
+        # A name is never used twice, or a reader of the old index could open a new shard.
+        if shards and (any(map(has_id, old_shards)) or any((folder / n).exists() for n in shards)):
+            _rename_shards(index, save_id)
+        draft.obsolete |= earlier
+        draft.shards |= (old_shards | shards_of(index)) - {single.name}
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
-    """The folder itself, where the system can: a lock file would stay in it."""
-    with contextlib.ExitStack() as stack:
-        is_locked = False
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            is_locked = True
-        yield is_locked
-
-
-def _publish(draft: Path, folder: Path, variant: str | None) -> None:
-    new = sorted(draft.iterdir(), key=lambda path: path.name == _CONFIG)
-    (marker := draft / ".interrupted").write_text(_INTERRUPTED)
-    for path in new:
-        own = folder / path.name
-        path.chmod((own if own.is_file() else marker).stat().st_mode)  # safetensors sets 600
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    infix = re.escape(f".{variant}") if variant else ""
-    weights = rf"model{infix}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{infix}\.json"
-    first_release = rf"\.?{re.escape(FILE_NAME)}(\.\w+\.partial)?"
-    names = {path.name for path in new}
-    stale = [
-        p
-        for p in folder.iterdir()
-        if re.fullmatch(f"{weights}|{first_release}", p.name) and p.name not in names
-    ]
-    changed = [
-        path for path in new if path.suffix != ".json" or not _is_the_same(path, folder / path.name)
-    ]
-    if stale or len(changed) > 1:  # until the last rename, nothing can read the configuration
-        marker.replace(folder / _CONFIG)
-        changed = new
-    for path in stale:
-        path.unlink()
-    for path in changed:
-        path.replace(folder / path.name)
+def _require_the_same_model(
+    folder: Path, draft: Path, config: "PreTrainedConfig", other: str, variant: str | None
+) -> None:
+    """A folder's variants share its configuration."""
+    # The class fills in what another release of transformers left out, or spelled otherwise.
+    old, new = (type(config).from_json_file(each / CONFIG).to_dict() for each in (folder, draft))
+    differences = _differences(old, new)
+    generations = [each / GENERATION_CONFIG for each in (folder, draft)]
+    if variant and all(path.is_file() for path in generations):
+        differences += _differences(*(json.loads(path.read_bytes()) for path in generations))
+    if differences:
+        raise ValueError(
+            f"{folder} also holds {other}, which needs the configuration that is there, and this "
+            f"model's differs in {', '.join(differences[:3])}: save it into a folder of its own"
+        )
 
 
-def _is_the_same(new: Path, old: Path) -> bool:
-    return old.is_file() and old.read_bytes() == new.read_bytes()
+def _differences(old: dict[str, object], new: dict[str, object]) -> list[str]:
+    keys = sorted((old.keys() | new.keys()) - _INCIDENTAL)
+    return [key for key in keys if key[:1] != "_" and not _are_alike(old.get(key), new.get(key))]
+
+
+def _are_alike(old: object, new: object) -> bool:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return not _differences(*({str(k): v for k, v in each.items()} for each in (old, new)))
+    return old == new
+
+
+def _identify_config(path: Path, *, is_shared: bool) -> str:
+    """Returns its id, which a quantized model's also states. One that variants share has none."""
+    settings = json.loads(path.read_bytes())
+    quantization = settings.get("quantization_config") or {}
+    quantization.pop(ID_KEY, None)
+    config_id = _checksums.NO_ID
+    if not is_shared:
+        config_id = _checksums.id_of(json.dumps(settings, sort_keys=True))
+        if "opdeck" in quantization:
+            quantization[ID_KEY] = config_id
+    write_json(path, settings)
+    return config_id
+
+
+def _rename_shards(index: Path, save_id: str) -> None:
+    for name in shards_of(index):
+        index.with_name(name).rename(index.with_name(with_id(name, save_id)))
+    contents = json.loads(index.read_bytes())
+    files = {key: with_id(name, save_id) for key, name in contents["weight_map"].items()}
+    write_json(index, {**contents, "weight_map": files})

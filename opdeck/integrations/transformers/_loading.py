@@ -16,6 +16,7 @@ from opdeck.parallel import Split
 
 from ._description import Notes, without_prefix
 from ._files import naming_damage
+from ._reading import reading_one_save
 from ._release import recent_transformers
 from ._source import Source
 from ._stored_settings import with_quantize_config
@@ -68,6 +69,19 @@ def load_with(
 ) -> Any:
     """`observer(name, floats, quantized, layers)` is shown each layer that is quantized."""
     inject.check_mode(quantize)
+    with reading_one_save(opened.name):
+        return _load(observer, opened, quantize, exclude, split, dtype, model_class)
+
+
+def _load(
+    observer: Any,
+    opened: Source,
+    quantize: str | None,
+    exclude: str | Iterable[str],
+    split: Split | None,
+    dtype: torch.dtype | None,
+    model_class: Any,
+) -> Any:
     source, config, file = opened.name, opened.read_config(), opened.file
     stored = _stored_settings(source, config, file)
     is_ours = isinstance(file, SavedModel) or (file is None and "opdeck" in (stored or {}))

@@ -58,6 +58,11 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         return stock(model, *args, **kwargs)
     if options.get("push_to_hub"):
         raise ValueError("save this model first, and then call its push_to_hub")
+    if options.get("distributed_checkpoint"):
+        raise ValueError(
+            "distributed_checkpoint=True cannot save or replace a model of opdeck's: use "
+            "opdeck.parallel.save_checkpoint"
+        )
     if team:
         return save_split(stock, model, options)
     if is_split(model):
@@ -76,18 +81,18 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         settings = stored and QuantizationConfig._for_stored(stored)
         quantizer = _Encoded(settings or QuantizationConfig(), tensors)
         options["save_original_format"] = False  # that is done
+    elif quantizer is None:
+        quantizer = _Encoded(QuantizationConfig(), options.get("state_dict"))
     try:
         with (
-            replacing_model(folder, options.get("variant")) as draft,
+            replacing_model(folder, model.config, options.get("variant")) as draft,
             # Any rank may save a quantized model, which each holds whole.
             attributes(model, hf_quantizer=quantizer, should_save_on_this_rank=bool),
             attributes(model.config, quantization_config=settings),
         ):
             if settings is None or (has_our_config and not is_quantized):
                 del model.config.quantization_config
-            stock(model, **{**options, "save_directory": draft})
-            for path in draft.glob("*.safetensors"):
-                _checksums.fill_in(path)
+            stock(model, **{**options, "save_directory": draft.path})
     except SafetensorError as error:
         raise OSError(f"cannot write {folder}: {error}") from None
     if is_quantized:  # a configuration that is saved again must still describe the files
@@ -95,7 +100,9 @@ def _save_pretrained(stock: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Encoded(OpdeckQuantizer):
-    def __init__(self, config: QuantizationConfig, tensors: dict[str, Tensor]) -> None:
+    """Gives transformers the files' metadata, and the tensors unless they are the model's own."""
+
+    def __init__(self, config: QuantizationConfig, tensors: dict[str, Tensor] | None) -> None:
         super().__init__(config)
         self._tensors = tensors
 

@@ -12,6 +12,7 @@ from opdeck.parallel import distribute
 from ._config import METHOD, QuantizationConfig
 from ._from_float import FromFloat
 from ._from_quantized import FromQuantized
+from ._reading import OneSave
 from ._stored_settings import check_sizes
 
 
@@ -37,6 +38,8 @@ class OpdeckQuantizer(HfQuantizer):
 
     is_trainable = is_qat_trainable = is_compileable = True
     _loader: Any = None
+    _save: OneSave | None = None
+    _config_source = ""
 
     def __init__(self, quantization_config: QuantizationConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, pre_quantized=quantization_config._stored is not None)
@@ -53,6 +56,7 @@ class OpdeckQuantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: Any) -> Any:
         """The one hook that sees the configuration before a model is built from it."""
+        self._config_source = str(config.name_or_path)
         if self.pre_quantized:
             check_sizes(config.to_dict(), config.name_or_path)
         return config
@@ -60,8 +64,12 @@ class OpdeckQuantizer(HfQuantizer):
     update_tp_plan = update_attn_implementation  # that hook in transformers 5.17
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        files = kwargs.get("checkpoint_files") or []
+        # The caller may have passed another folder's configuration on purpose.
+        is_own = self._config_source in ("", model.config.name_or_path)
+        self._save = OneSave(files, self.quantization_config._stored if is_own else None)
         kind = FromQuantized if self.pre_quantized else FromFloat
-        self._loader = kind(model, self.quantization_config, kwargs.get("checkpoint_files") or [])
+        self._loader = kind(model, self.quantization_config, files)
         self.validate_environment(device_map=self._device_map)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -87,6 +95,9 @@ class OpdeckQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loader, self._loader = self._loader, None
+        save, self._save = self._save, None
+        if save is not None:
+            save.require_unchanged()
         self.quantization_config._observer = None
         for module in model.modules():  # a few models compute otherwise when they see this
             getattr(vars(module).get("config"), "__dict__", {}).pop("_is_quantized", None)

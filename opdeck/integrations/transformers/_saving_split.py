@@ -1,6 +1,5 @@
 """`save_pretrained` for a split model: the ordinary folder, gathered a file at a time."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import groupby
@@ -20,6 +19,7 @@ from . import _checksums
 from ._config import QuantizationConfig
 from ._encoding import Encoder
 from ._folder import replacing_model
+from ._weight_files import entry_names, write_json
 
 # A file holds about an eighth of the model, unless that is less than this.
 _PARTS, _LEAST_BYTES = 8, 32 << 20
@@ -73,11 +73,11 @@ def _write(
     stock: Any, model: Any, options: dict[str, Any], encoder: Encoder, blocks: Any, most: int
 ) -> None:
     variant = options.get("variant")
-    with replacing_model(Path(options["save_directory"]), variant) as draft:
+    with replacing_model(Path(options["save_directory"]), model.config, variant) as draft:
         parts: dict[Path, list[str]] = {}
         total = 0
         for tensors in _files(map(encoder.encode, blocks), most):
-            parts[path := draft / f"{len(parts)}.part"] = list(tensors)
+            parts[path := draft.path / f"{len(parts)}.part"] = list(tensors)
             total += sum(tensor.nbytes for tensor in tensors.values())
             save_file(tensors, path, {"format": "pt", **_checksums.BLANK})
             _checksums.fill_in(path)
@@ -90,8 +90,8 @@ def _write(
         ):
             if settings is None:
                 del model.config.quantization_config
-            stock(model, **{**options, "save_directory": draft, "state_dict": {}})
-        _name_the_files(draft, parts, variant, total)
+            stock(model, **{**options, "save_directory": draft.path, "state_dict": {}})
+        _name_the_files(draft.path, parts, variant, total)
 
 
 def _files(blocks: Iterator[dict[str, Tensor]], most: int) -> Iterator[dict[str, Tensor]]:
@@ -116,14 +116,12 @@ def _alone(tensor: Tensor) -> Tensor:
 def _name_the_files(
     draft: Path, parts: dict[Path, list[str]], variant: str | None, total: int
 ) -> None:
-    infix = f".{variant}" if variant else ""
-    (draft / f"model{infix}.safetensors").unlink(missing_ok=True)
+    single, index = (draft / name for name in entry_names(variant))
+    single.unlink(missing_ok=True)
     files: dict[str, str] = {}
     for number, (path, names) in enumerate(parts.items(), 1):
         suffix = f"-{number:05d}-of-{len(parts):05d}" if len(parts) > 1 else ""
-        path = path.rename(draft / f"model{infix}{suffix}.safetensors")
+        path = path.rename(single.with_stem(single.stem + suffix))
         files |= dict.fromkeys(names, path.name)
     if len(parts) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-        (draft / f"model.safetensors.index{infix}.json").write_text(text, encoding="utf-8")
+        write_json(index, {"metadata": {"total_size": total}, "weight_map": files})

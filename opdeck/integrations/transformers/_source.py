@@ -13,6 +13,7 @@ from opdeck.formats import FILE_NAME, GgufFile, SavedModel
 
 from ._files import find_file, find_gguf
 from ._release import recent_transformers
+from ._replacing import complete_interrupted_save
 from ._stored_settings import check_config_file
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Source:
     @functools.cached_property
     def file(self) -> GgufFile | SavedModel | None:
         """The file of weights, if transformers cannot read it."""
+        complete_interrupted_save(Path(self.name))
         if self._names_version_1:
             return SavedModel(Path(self.name))
         if self.gguf and not Path(self.name).is_dir():

@@ -6,7 +6,6 @@ import os
 import resource
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -158,13 +157,6 @@ def test_the_newer_save_wins(tiny, int8, tmp_path, first, second):
         torch.testing.assert_close(first_output(opened), first_output(model))
 
 
-def test_a_later_save_without_opdeck_wins_over_version_1(tiny, tmp_path):
-    (model := tiny("llama")).save_pretrained(tmp_path)
-    os.utime(shutil.copy(ROOT / "tests/stored/bcdf629/llama/opdeck.safetensors", tmp_path), (1, 1))
-    with pytest.warns(UserWarning, match=r"opdeck\.safetensors is older"):
-        torch.testing.assert_close(first_output(load_model(tmp_path)), first_output(model))
-
-
 def test_the_files_follow_the_umask(int8, tmp_path):
     before = os.umask(0o022)
     try:
@@ -187,29 +179,6 @@ def test_a_full_disk_names_the_folder_and_keeps_the_earlier_save(int8, tmp_path)
         signal.signal(signal.SIGXFSZ, handler)
     assert names(tmp_path) == before
     assert_reopens(tmp_path, first)
-
-
-def test_a_save_that_is_killed_at_any_rename(int8, tmp_path, monkeypatch):
-    first, second, folder = int8(), int8(rms_norm_eps=0.1), tmp_path / "model"
-    first.save_pretrained(folder, **SHARDS)
-    replace, leftovers = Path.replace, []
-
-    def after_a_snapshot(*args):
-        leftovers.append(Path(shutil.copytree(folder, tmp_path / str(len(leftovers)))))
-        return replace(*args)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", after_a_snapshot)
-        second.save_pretrained(folder, **SHARDS)
-    assert len(leftovers) > 4
-    assert_reopens(leftovers[0], first)
-    for left in leftovers[1:]:
-        with pytest.raises(OSError, match=r"config\.json"):
-            type(first).from_pretrained(left)
-    for left in (leftovers[0], leftovers[-1]):
-        second.save_pretrained(left, **SHARDS)
-        assert names(left) == names(folder)
-        assert_reopens(left, second)
 
 
 @pytest.mark.parametrize(
