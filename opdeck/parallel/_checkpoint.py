@@ -1,25 +1,46 @@
-"""Checkpoints of a model and its optimizer, through `torch.distributed.checkpoint`.
+"""Checkpoints of a model and its optimizer, through `torch.distributed.checkpoint`."""
 
-Each save gets a numbered folder, which has its name only once every rank's part is on disk.
-"""
-
+import contextlib
 import io
 import os
 import re
-import shutil
 import warnings
-from collections.abc import Callable
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from opdeck._files import locked, replacing
+from opdeck._interrupts import is_interruption
 from opdeck.nn import QuantizedWeight, state_keys
 
-VERSION = 1
-_NOTES = "opdeck.pt"
+from . import _checkpoint_folder as folders
+from . import _checkpoint_optimizer as optimizers
+from . import _checkpoint_settings as settings
+from ._checkpoint_pickles import (
+    Place,
+    QuantizedShard,
+    quantized_shards,
+    read_pickle,
+    read_shard,
+    write_pickles,
+)
+from ._checkpoint_random import States, random_states, replica_of, restore_random_states
+from ._checkpoint_ranks import (
+    locally_on_every_rank,
+    on_every_rank,
+    on_the_first_rank,
+    own_rank,
+    world_size,
+)
+from ._randomness import checksum
+
+VERSION = 2  # version 1 has no checksums, quantized weights, settings or state of each rank
+_MODEL = "model/"
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|_orig_mod\.|_checkpoint_wrapped_module\.")
 
 
@@ -31,93 +52,98 @@ def save_checkpoint(
 ) -> Path:
     """Every rank calls it. The folder's earlier checkpoint goes only once this one is complete.
 
-    `extra` is the first rank's, and holds what `torch.load(weights_only=True)` takes. Quantized
-    weights are frozen, and left out. It returns the new checkpoint's own folder.
+    `extra` is the first rank's, and holds what `torch.load(weights_only=True)` takes. It returns
+    the new checkpoint's own folder.
     """
     import torch.distributed.checkpoint as dcp
 
-    tensors = {f"model/{_short(key)}": value for key, value in _trained(model).items()}
+    modules, state = _modules(model), {_short(k): v for k, v in _unquantized(model).items()}
+    own = _of_this_rank_alone(model, state)
+    tensors = {_MODEL + key: value for key, value in state.items() if key not in own}
     notes: dict[str, Any] = {"version": VERSION, "extra": extra or {}, "groups": None, "state": {}}
-    if optimizer is not None:
-        names, saved = _names(model, optimizer), optimizer.state_dict()
-        notes["groups"] = [
-            {**group, "params": [names[n] for n in group["params"]]}
-            for group in saved["param_groups"]
-        ]
-        for number, entry in saved["state"].items():
-            large = {key for key, value in entry.items() if torch.is_tensor(value) and value.dim()}
-            notes["state"][names[number]] = {k: v for k, v in entry.items() if k not in large}
-            tensors |= {f"optimizer/{names[number]}/{key}": entry[key] for key in sorted(large)}
-    root = Path(folder)
-    draft = _on_the_first_rank(lambda: _begin(root, notes))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.save(tensors, checkpoint_id=draft)
-    return _on_the_first_rank(lambda: _publish(draft))
+    notes["settings"] = settings.settings_of(modules)
+    if optimizer is not None and optimizer not in settings.table_optimizers(modules).values():
+        large, small = optimizers.divide_state(optimizer, _names(model, optimizer))
+        tensors |= large
+        notes |= small
+
+    with contextlib.ExitStack() as lock:
+        draft = on_the_first_rank(lambda: _begin(Path(folder), notes, lock))
+        with _on_any_number_of_ranks():
+            dcp.save(tensors, checkpoint_id=draft)
+        shards = _shards_to_write(model)
+        parts = on_every_rank(lambda: _write_part(draft, model, own, shards))
+        return on_the_first_rank(lambda: _finish(draft, notes, parts))
 
 
 def load_checkpoint(
     folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None
 ) -> dict[str, Any] | None:
-    """Loads the folder's checkpoint, however it was split, and returns its `extra`.
+    """Loads the folder's checkpoint, however it was sharded, and returns its `extra`.
 
     It returns None if there is none yet. After an error, nothing has changed.
     """
     import torch.distributed.checkpoint as dcp
 
-    path = _on_the_first_rank(lambda: next(reversed(_complete(Path(folder))), None))
+    path = on_the_first_rank(lambda: folders.newest(Path(folder)))
     if path is None:
         return None
-    notes, stored = _read(path)
-    own = _trained(model)
-    tensors = {f"model/{_short(key)}": _empty(value) for key, value in own.items()}
-    _require_the_same(path, tensors, {k: v for k, v in stored.items() if k.startswith("model/")})
+    notes, stored = locally_on_every_rank(lambda: _read(path))
+    modules, entries = _modules(model), _unquantized(model)
+    state = {_short(key): value for key, value in entries.items()}
+    is_same_mesh = on_every_rank(lambda: replica_of(model)) == notes.get("replicas")
+    own, generators = locally_on_every_rank(lambda: _read_own(path, notes, modules, is_same_mesh))
+    weights = locally_on_every_rank(lambda: _read_weights(path, notes, stored, model, state, own))
+    tensors = {_MODEL + key: _empty(value) for key, value in state.items() if key not in own}
+    if notes["groups"] is None and optimizer in settings.table_optimizers(modules).values():
+        optimizer = None
     if optimizer is not None:
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
         names = _names(model, optimizer)
-        _require_the_same_groups(path, notes["groups"], optimizer, names)
-        by_name = dict(zip(names, parameters, strict=True))
-        for key, about in stored.items():
-            if key.startswith("optimizer/"):
-                like, dtype = by_name[key.split("/")[1]], about.properties.dtype
-                is_alike = about.size == like.shape
-                empty = torch.empty(about.size, dtype=dtype) if not is_alike else None
-                tensors[key] = torch.empty_like(like, dtype=dtype) if is_alike else empty
+        optimizers.require_the_same_groups(path, notes, optimizer, names)
+        tensors |= optimizers.empty_state(stored, optimizer, names)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        with _on_any_number_of_ranks():
             dcp.load(tensors, checkpoint_id=path)
     except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        raise ValueError(f"{path} is damaged: {cause}") from None
+        raise _damaged(path, next(iter(error.failures.values()))[0]) from None
+    loaded = {key: own[key] if key in own else tensors[_MODEL + key] for key in state}
+    settings.require_the_same_rules(path, modules, state, loaded)
+
     if optimizer is not None:
-        optimizer.load_state_dict(_optimizer_state(notes, tensors, names))
-    model.load_state_dict({key: tensors[f"model/{_short(key)}"] for key in own}, strict=False)
+        optimizer.load_state_dict(optimizers.joined_state(notes, tensors, names))
+    if notes["version"] > 1:
+        settings.restore_settings(notes["settings"], modules)
+    model.load_state_dict({key: loaded[_short(key)] for key in entries}, strict=False)
+    for weight, values in weights:
+        weight.data = values
+    restore_random_states(model, generators)
     return notes["extra"]
 
 
-def _trained(model: nn.Module) -> dict[str, Any]:
+def _unquantized(model: nn.Module) -> dict[str, Any]:
+    """The state dict without its quantized weights, whose shards are no DTensors."""
     state = model.state_dict()
-    frozen = {
+    quantized = {
         _short(key)
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if isinstance(parameter, QuantizedWeight)
         for key in (name, *state_keys(name))
     }
-    return {key: v for key, v in state.items() if _short(key).partition("@")[0] not in frozen}
+    return {key: v for key, v in state.items() if _short(key).partition("@")[0] not in quantized}
 
 
 def _short(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _empty(value: Any) -> Any:
-    return torch.empty_like(value) if isinstance(value, Tensor) else value
+def _modules(model: nn.Module) -> dict[str, nn.Module]:
+    """A wrapped module takes its wrapper's name."""
+    return {_short(f"{name}.")[:-1]: module for name, module in model.named_modules()}
 
 
-def _names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
+def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     known = {parameter: _short(name) for name, parameter in model.named_parameters()}
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = optimizers.parameters_of(optimizer)
     if not all(parameter in known for parameter in parameters):
         raise ValueError(
             "the optimizer has a parameter that the model has not: make it after the split"
@@ -125,90 +151,200 @@ def _names(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
     return [known[parameter] for parameter in parameters]
 
 
-def _optimizer_state(notes: Any, tensors: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    numbers = {name: number for number, name in enumerate(names)}
-    state = {numbers[name]: entry for name, entry in notes["state"].items()}
-    for key, tensor in tensors.items():
-        if key.startswith("optimizer/"):
-            _, name, part = key.split("/")
-            state[numbers[name]][part] = tensor
-    groups = [{**g, "params": [numbers[name] for name in g["params"]]} for g in notes["groups"]]
-    return {"state": state, "param_groups": groups}
+def _empty(value: object) -> object:
+    return torch.empty_like(value) if isinstance(value, Tensor) else value
 
 
-def _require_the_same(path: Path, own: dict[str, Any], stored: dict[str, Any]) -> None:
-    for key in sorted(own.keys() ^ stored.keys()):
-        holder = "the model" if key in own else "the checkpoint"
-        raise ValueError(f"{path} is of another model: only {holder} has {key.partition('/')[2]}")
-    for key, value in own.items():
-        if isinstance(value, Tensor) and value.shape != stored[key].size:
-            raise ValueError(
-                f"{path} is of another model: its {key.partition('/')[2]} has shape "
-                f"{list(stored[key].size)}, not {list(value.shape)}"
-            )
+def _of_this_rank_alone(model: nn.Module, state: dict[str, Any]) -> dict[str, object]:
+    """Extra state, and buffers that differ between the ranks. torch would keep one rank's."""
+    own = {k: v for k, v in state.items() if not _is_dense(v) or k.endswith("_extra_state")}
+    if world_size() == 1:
+        return own
+    parameters = {_short(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    others = [key for key in state if key not in parameters and key not in own]
+    buffers = [key for key in others if type(state[key]) is Tensor]
+    seen = on_every_rank(lambda: {k: (state[k].shape, checksum(state[k])) for k in buffers})
+    differing = [key for key in buffers if len({each.get(key) for each in seen}) > 1]
+    return own | {key: state[key] for key in differing}
 
 
-def _require_the_same_groups(path: Path, groups: Any, optimizer: Any, names: list[str]) -> None:
-    if groups is None:
-        raise ValueError(f"{path} was saved without an optimizer")
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    saved = [group["params"] for group in groups]
-    if list(map(len, saved)) != sizes or [name for each in saved for name in each] != names:
-        raise ValueError(f"{path} is of an optimizer with other groups of parameters")
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    import torch.distributed.checkpoint as dcp
-
-    try:
-        notes = torch.load(path / _NOTES, map_location="cpu", weights_only=True)
-        version, stored = notes["version"], dcp.FileSystemReader(path).read_metadata()
-    except Exception as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if version != VERSION:
-        raise ValueError(f"{path} has format version {version}, and this opdeck reads {VERSION}")
-    return notes, stored.state_dict_metadata
+def _shards_to_write(model: nn.Module) -> dict[str, QuantizedShard]:
+    """Those that no earlier rank holds too."""
+    shards = {_short(name): shard for name, shard in quantized_shards(model).items()}
+    held = on_every_rank(lambda: {(name, shard.ranges) for name, shard in shards.items()})
+    taken = set().union(*held[: own_rank()])
+    return {name: shard for name, shard in shards.items() if (name, shard.ranges) not in taken}
 
 
-def _complete(root: Path) -> list[Path]:
-    found = (path for path in root.glob("save-*") if re.fullmatch(r"save-[0-9]+", path.name))
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+class _Part(NamedTuple):
+    """What a rank tells the first one, once its files are on the disk."""
+
+    own: Place
+    shards: list[tuple[Any, ...]]
+    replica: int
+    generators: dict[str, int]  # a checksum of each one's state
+    checksums: dict[str, str]
 
 
-def _begin(root: Path, notes: dict[str, Any]) -> Path:
+def _begin(root: Path, notes: dict[str, Any], lock: contextlib.ExitStack) -> Path:
     torch.save(notes, data := io.BytesIO())
     data.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(data):
         raise ValueError(f"extra holds a {unsafe[0]}, which could not be loaded safely")
-    for left in root.glob("save-*.partial"):  # by a save that was killed
-        shutil.rmtree(left)
-    number = max((int(path.name.partition("-")[2]) for path in _complete(root)), default=0) + 1
-    (draft := root / f"save-{number}.partial").mkdir(parents=True)
-    with (draft / _NOTES).open("wb") as file:
-        file.write(data.getvalue())
-        file.flush()
-        os.fsync(file.fileno())
-    return draft
+    root.mkdir(parents=True, exist_ok=True)
+    lock.enter_context(locked(root))
+    return folders.begin(root)
 
 
-def _publish(draft: Path) -> Path:
-    path = draft.rename(draft.with_suffix(""))
-    for older in _complete(path.parent)[:-1]:
-        shutil.rmtree(older.rename(older.with_suffix(".partial")))
-    return path
+def _write_part(
+    draft: Path, model: nn.Module, own: dict[str, object], shards: dict[str, QuantizedShard]
+) -> _Part:
+    file, generators = draft / folders.rank_file(own_rank()), random_states(model)
+    weights = [shard.weight.detach() for shard in shards.values()]
+    first, *places = write_pickles(file, [(own, generators), *weights])
+    written = [
+        (name, shard.shape, shard.dim, shard.ranges, place)
+        for (name, shard), place in zip(shards.items(), places, strict=True)
+    ]
+    checksums = folders.checksums_of([file, *draft.glob(f"__{own_rank()}_*.distcp")])
+    digests = {name: zlib.crc32(repr(state).encode()) for name, state in generators.items()}
+    return _Part(first, written, replica_of(model), digests, checksums)
 
 
-def _on_the_first_rank(function: Callable[[], Any]) -> Any:
-    """Every rank gets its result, or its error."""
-    if not dist.is_initialized():
-        return function()
-    outcome: list[Any] = [None]
-    if dist.get_rank() == 0:
-        try:
-            outcome = [function()]
-        except Exception as error:
-            outcome = [error]
-    dist.broadcast_object_list(outcome, src=0)
-    if isinstance(outcome[0], Exception):
-        raise outcome[0]
-    return outcome[0]
+def _finish(draft: Path, notes: dict[str, Any], parts: list[_Part]) -> Path:
+    quantized: dict[str, dict[str, Any]] = {}
+    for part in parts:
+        for name, shape, dim, ranges, place in part.shards:
+            about = quantized.setdefault(name, {"shape": shape, "dim": dim, "places": {}})
+            about["places"][ranges] = place
+    of_the_ranks = {
+        "quantized": quantized,
+        "own": [part.own for part in parts],
+        "replicas": [part.replica for part in parts],
+        "common generators": [
+            name
+            for name, digest in parts[0].generators.items()
+            if all(part.generators.get(name) == digest for part in parts)
+        ],
+    }
+    with replacing(draft / folders.NOTES) as file:
+        torch.save(notes | of_the_ranks, file)
+    checksums = folders.checksums_of([draft / folders.NOTES, draft / folders.METADATA])
+    for part in parts:
+        checksums |= part.checksums
+    return folders.publish(draft, checksums)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The notes, and what torch says of each tensor. The ranks share the checksums out."""
+    import torch.distributed.checkpoint as dcp
+
+    with _naming_damage(path):
+        notes = torch.load(path / folders.NOTES, map_location="cpu", weights_only=True)
+        version = notes["version"]
+    if version not in (1, VERSION):
+        raise ValueError(
+            f"{path} has format version {version}, and this opdeck reads up to {VERSION}"
+        )
+    with _naming_damage(path):
+        if version > 1 or (path / folders.CHECKSUMS).exists():
+            folders.verify(path, own_rank(), world_size())
+        metadata = dcp.FileSystemReader(path).read_metadata()
+        if version == 1:
+            folders.verify_version_1(path, metadata, own_rank(), world_size())
+    return notes, metadata.state_dict_metadata
+
+
+def _read_own(
+    path: Path, notes: dict[str, Any], modules: settings.Modules, is_same_mesh: bool
+) -> tuple[dict[str, Any], States]:
+    """This rank's entries of the state dict, and its generators' states.
+
+    Another mesh takes the first rank's entries, as DDP would. It takes only the states that all
+    ranks had in common, since its replicas must not all draw one rank's numbers.
+    """
+    if notes["version"] == 1:
+        return {}, {}
+    settings.require_the_same_placements(path, notes["settings"], modules, is_same_mesh)
+    with _naming_damage(path):
+        own, generators = read_pickle(path, notes["own"][own_rank() if is_same_mesh else 0])
+    if not is_same_mesh:
+        generators = {name: generators[name] for name in notes["common generators"]}
+    return own, generators
+
+
+def _read_weights(
+    path: Path,
+    notes: dict[str, Any],
+    stored: dict[str, Any],
+    model: nn.Module,
+    state: dict[str, Any],
+    own: dict[str, Any],
+) -> list[tuple[Tensor, Tensor]]:
+    """Checks that the model fits, and returns each quantized weight with its stored values."""
+    shards: dict[str, QuantizedShard] = {}
+    if notes["version"] > 1:
+        shards = {_short(name): shard for name, shard in quantized_shards(model).items()}
+    quantized = notes.get("quantized", {})
+    ours = {key: _shape(key, value) for key, value in state.items()}
+    ours |= {f"{name} (quantized)": shard.shape for name, shard in shards.items()}
+    theirs = {
+        key.removeprefix(_MODEL): getattr(about, "size", None)
+        for key, about in stored.items()
+        if key.startswith(_MODEL)
+    }
+    theirs |= {key: _shape(key, value) for key, value in own.items()}
+    theirs |= {f"{name} (quantized)": about["shape"] for name, about in quantized.items()}
+    _require_the_same(path, ours, theirs)
+    with _naming_damage(path):
+        return [
+            (
+                each.parameter,
+                read_shard(path, each, quantized[name]["dim"], quantized[name]["places"]),
+            )
+            for name, each in shards.items()
+        ]
+
+
+def _shape(key: str, value: object) -> tuple[int, ...] | None:
+    """None where any will do."""
+    return value.shape if isinstance(value, Tensor) and not key.endswith("_extra_state") else None
+
+
+def _require_the_same(path: Path, ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    for key in sorted(ours.keys() ^ theirs.keys()):
+        holder = "the model" if key in ours else "the checkpoint"
+        raise ValueError(f"{path} is of another model: only {holder} has {key}")
+    for key, shape in ours.items():
+        if shape is not None and shape != theirs[key]:
+            raise ValueError(
+                f"{path} is of another model: its {key} has shape {list(theirs[key] or ())}, "
+                f"not {list(shape)}"
+            )
+
+
+@contextlib.contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        raise _damaged(path, error) from None
+
+
+def _damaged(path: Path, cause: BaseException) -> ValueError:
+    if folders.newest(path.parent) != path:
+        return ValueError(f"a save replaced {path} while it was loading: load it again")
+    return ValueError(f"{path} is damaged: {cause}")
+
+
+@contextlib.contextmanager
+def _on_any_number_of_ranks() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        yield
