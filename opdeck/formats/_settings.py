@@ -119,7 +119,7 @@ def _flag(settings: Settings, name: str, *, default: bool = False) -> bool:
 
 def _agreed(settings: Settings, synonyms: tuple[str, ...]) -> Any:
     given = {name: settings[name] for name in synonyms if settings.get(name) is not None}
-    first = next(iter(given.values()), None)
-    if any(value != first for value in given.values()):
+    first, *others = given.values() or [None]
+    if any(value != first for value in others):
         raise ValueError(f"its settings contradict each other: {given}")
     return first

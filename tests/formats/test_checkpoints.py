@@ -70,9 +70,19 @@ def sharded_load(folder):
     return loaded.num_parameters() / stock.num_parameters()
 
 
+def sharded_loads(*folders):
+    return max(map(sharded_load, folders))
+
+
 def test_a_rank_keeps_only_its_own_slices(tiny, tmp_path):
-    tiny("llama").save_pretrained(tmp_path)
-    assert all(share < 0.52 for share in run_on_ranks(sharded_load, 2, tmp_path))
+    folders = (tmp_path / "usual", tmp_path / "tied under the head's name")
+    for folder in folders:
+        tiny("llama").save_pretrained(folder)
+    path = folders[1] / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, path)
+    assert all(share < 0.52 for share in run_on_ranks(sharded_loads, 2, *folders))
 
 
 def test_the_version_1_fixture_opens_whole():

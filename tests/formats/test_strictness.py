@@ -139,6 +139,12 @@ def test_a_tensor_that_cannot_be_applied_is_refused(changed, name, tensors, mess
         load_model(changed(name, tensors=tensors))
 
 
+def test_a_g_idx_is_needed_unless_the_settings_deny_it(changed):
+    changes = {"settings": lambda s: s.pop("desc_act"), "tensors": {f"{UP}.g_idx": None}}
+    with pytest.raises(ValueError, match="lacks its g_idx"):
+        load_model(changed("gptq-4-act-order", **changes))
+
+
 AUTOGPTQ = {"damp_percent": 0.1, "true_sequential": True, "static_groups": False}
 AUTOGPTQ |= {"model_name_or_path": None, "model_file_base_name": "model", "is_marlin_format": False}
 OPTIMUM = {"dataset": "c4", "batch_size": 1, "use_exllama": True, "exllama_config": {"version": 1}}
@@ -245,9 +251,10 @@ def test_awq_activation_scales_are_applied(tmp_path, family):
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"num_hidden_layers": 30}, r"holds no tensor model\.layers\.\d\.self_attn"),
         ({"hidden_size": 2**62}, "hidden_size is"),
-        ({"intermediate_size": 10**8}, r"_proj\.weight does not have the shape"),
-        ({"vocab_size": 10**8}, r"embed_tokens\.weight does not have the shape"),
-        ({"head_dim": 2**24}, r"_proj\.weight does not have the shape"),
+        ({"intermediate_size": 10**8}, r"bytes cannot hold; .*gate_proj\.weight"),
+        ({"vocab_size": 10**8}, r"bytes cannot hold; .*embed_tokens\.weight"),
+        ({"vocab_size": 2**18 + 8}, r"embed_tokens\.weight does not have the shape"),
+        ({"head_dim": 2**22}, r"bytes cannot hold; .*q_proj\.weight"),
     ],
 )
 def test_an_absurd_size_is_refused_at_once(changed, tiny, tmp_path, request, name, config, message):

@@ -18,9 +18,7 @@ from ._description import VERSION, Notes, without_prefix
 from ._expected import Expected
 from ._inventory import Inventory, StoredTensors
 from ._slices import Slices
-
-_MOST_MADE_UP = 2**24  # values of the base model, in place of stored ones of another shape
-_LARGEST_BUFFER = 2**30  # bytes
+from ._stored_settings import MOST_MADE_UP, check_empty_model
 
 
 class FromQuantized:
@@ -40,7 +38,7 @@ class FromQuantized:
                 )
             self.format = FORMATS[method]
             self.format.check(self._settings)
-            _check_buffers(model)
+            check_empty_model(model, files)
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self._source}: {error}") from None
         self.slices = Slices(model, config._split)
@@ -55,6 +53,8 @@ class FromQuantized:
         self._transposed: set[str] = set()
         self._error: ValueError | None = None
         self._stored = StoredTensors(files) if files else None
+        if self._stored and any(name.endswith(".g_idx") for name in self._stored.names):
+            self._settings.setdefault("desc_act", True)  # unless it is denied, as in AutoGPTQ
         self._divisors: dict[str, Tensor] = {}
         self._ignored = model._keys_to_ignore_on_load_unexpected
         self._made_up = 0
@@ -77,7 +77,7 @@ class FromQuantized:
         model, shape = self.model, self.expected.shape(name)
         if model.base_model is model or name != without_prefix(model, name):
             self._made_up += shape.numel()
-        if self._made_up > _MOST_MADE_UP:
+        if self._made_up > MOST_MADE_UP:
             raise ValueError(
                 f"{self._source}: {name} does not have the shape {list(shape)} "
                 "that the configuration gives it"
@@ -207,16 +207,6 @@ class FromQuantized:
         inject.adopt_weights(model, self._unchanged)
         self.expected.check_shapes(self._source)
         inject.finish(model, precise_head=notes.has_precise_head)
-
-
-def _check_buffers(model: Any) -> None:
-    """Those that no file holds have only the configuration to give their size."""
-    for name, buffer in model.named_non_persistent_buffers():
-        if buffer.nbytes > _LARGEST_BUFFER:
-            raise ValueError(
-                f"its configuration gives the buffer {name} the shape {list(buffer.shape)}, "
-                f"and opdeck makes none of over {_LARGEST_BUFFER >> 30} GiB"
-            )
 
 
 class _Join(ConversionOps):

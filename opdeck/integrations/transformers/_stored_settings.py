@@ -1,12 +1,16 @@
-"""What a quantized checkpoint's JSON files say, checked before a model is built from them."""
+"""What a quantized checkpoint's JSON files say, checked before memory is spent on it."""
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from ._files import find_file, naming_damage
 from ._release import recent_transformers
 
+MOST_MADE_UP = 2**24  # values of the base model, such as a new pooler's, that no file holds
+_LARGEST_BUFFER = 2**30  # bytes
+_MOST_VALUES_IN_A_BYTE = 4
 _SIDE_FILE = "quantize_config.json"
 # Building even an empty model takes time for each module. Its tensors' sizes must fit in 64 bits.
 _LIMITS = (
@@ -27,6 +31,30 @@ def check_sizes(config: dict[str, Any], source: object) -> None:
                         f"{source}: its configuration's {name} is {value}, "
                         f"and opdeck reads from 0 to {limit}"
                     )
+
+
+def check_empty_model(model: Any, files: list[str]) -> None:
+    """Compares the sizes that the configuration gave its tensors with what the files can hold."""
+    for name, buffer in model.named_non_persistent_buffers():
+        if buffer.nbytes > _LARGEST_BUFFER:
+            raise ValueError(
+                f"its configuration gives the buffer {name} the shape {list(buffer.shape)}, "
+                f"and opdeck makes none of over {_LARGEST_BUFFER >> 30} GiB"
+            )
+    in_base = set(map(id, model.base_model.parameters()))
+    needed = {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if id(parameter) in in_base and name not in model.all_tied_weights_keys
+    }
+    size = sum(Path(file).stat().st_size for file in files)
+    count = sum(parameter.numel() for parameter in needed.values())
+    if files and count > size * _MOST_VALUES_IN_A_BYTE + MOST_MADE_UP:
+        name = max(needed, key=lambda name: needed[name].numel())
+        raise ValueError(
+            f"its configuration asks for {count} weights, which {size} bytes cannot hold; "
+            f"the largest tensor is {name} {list(needed[name].shape)}"
+        )
 
 
 def check_config_file(source: str) -> None:
