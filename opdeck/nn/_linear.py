@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from opdeck._tensors import FLOAT_TYPES, is_conv1d
 from opdeck.ops.linear import choose_layout
 
-from ._module import QuantizedModule, in_tiles, zeros
+from ._module import QuantizedModule, in_tiles, packed_of, zeros
 from ._weight import QuantizedWeight, from_tiles, look_up, multiply
 
 
@@ -25,7 +25,7 @@ class _OneWeight(QuantizedModule):
 
     @property
     def packed(self) -> Tensor:
-        return in_tiles(self.weight)._packed
+        return packed_of(self.weight, in_tiles(self.weight))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float matrix that the weight stands for."""

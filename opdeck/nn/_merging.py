@@ -1,11 +1,16 @@
 """Puts changes that are smaller than a step into a quantized weight."""
 
-import torch
-from torch import Tensor
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from opdeck._bits import bit_cast
 from opdeck.ops.linear import Codes, choose_layout
 
-from ._weight import QuantizedWeight, from_codes
+from ._weight import COPY, QuantizedWeight, from_codes, like, parts_of
 
 _GROUP_SIZE = 64
 
@@ -20,7 +25,8 @@ def with_small_changes(weight: QuantizedWeight, values: Tensor) -> Tensor:
         raise ValueError("the merged weight holds a NaN or an infinity")
     size = weight.group_size if weight.bits == 8 and weight.packing != "reordered" else _GROUP_SIZE
     layout = choose_layout(values.shape[-2], values.shape[-1], 8, size)
-    generator = torch.Generator().manual_seed(0)
+    # Under one seed, the same places would round up in every merge, and the rest in none.
+    generator = torch.Generator().manual_seed(checksum(values))
     matrices = []
     for matrix in values.reshape(-1, *layout[:2]):
         groups = layout.to_groups(matrix.float())
@@ -30,3 +36,31 @@ def with_small_changes(weight: QuantizedWeight, values: Tensor) -> Tensor:
         codes = layout.from_groups(codes).to(torch.int8)
         matrices.append(from_codes(Codes(codes, scale[..., 0], None), layout, weight.dtype))
     return torch.stack(matrices) if values.dim() == 3 else matrices[0]  # type: ignore[arg-type]
+
+
+def checksum(values: Tensor) -> int:
+    """Of their fp32 bits, weighted by row and by column."""
+    bits = bit_cast(values.float().contiguous(), torch.int32).flatten(0, -2)
+    sums = torch.cat([bits.sum(0), bits.sum(1)]).tolist()
+    return hash(tuple(sums)) % 2**32
+
+
+@contextlib.contextmanager
+def keeping_small_changes(module: nn.Module, name: str) -> Iterator[None]:
+    """What is written to that weight meanwhile goes through `with_small_changes`. A weight that is
+    only read costs nothing."""
+    weight: Any = module._parameters.get(name)
+    if type(weight) is not QuantizedWeight or weight._role == COPY or weight.is_meta:
+        yield
+        return
+    draft: Any = nn.Parameter(like(weight, parts_of(weight), COPY))
+    draft._role = COPY
+    module._parameters[name] = draft
+    try:
+        yield
+    finally:
+        written, module._parameters[name] = module._parameters[name], weight
+    if written.packing == "float":
+        weight.data = with_small_changes(weight, written.dequantize())
+    elif written._packed is not weight._packed:
+        weight.data = written

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from opdeck._optional import require
 from opdeck.ops.linear import Layout
 
+from ._linked_copy import LinkedCopy
 from ._weight import QuantizedWeight, from_tiles, repacked
 
 FORMAT_VERSION = 1
@@ -50,13 +51,14 @@ class QuantizedModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, weight in self._weights().items():
-            weight = in_tiles(weight)
-            if weight.packing == "tiles" and not weight._layout.is_wide(weight._packed):
+            tiles = in_tiles(weight)
+            if tiles.packing == "tiles" and not weight._layout.is_wide(tiles._packed):
                 del destination[prefix + name]
                 packed, format = state_keys(prefix + name)
                 # torch.distributed.checkpoint looks each key up as an attribute.
                 vars(self).update(dict.fromkeys(state_keys(name)))
-                destination[packed] = weight._packed if keep_vars else weight._packed.detach()
+                codes = packed_of(weight, tiles)
+                destination[packed] = codes if keep_vars else codes.detach()
                 destination[format] = torch.tensor([FORMAT_VERSION, *weight._layout], device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -78,6 +80,8 @@ class QuantizedModule(nn.Module):
             stored = state_dict.pop(format, None)
             given = state_dict.get(key)
             if packed in state_dict:
+                if given is not None:
+                    return errors.append(f"{packed}: {key} is there too: remove one")
                 bias = state_dict.get(f"{prefix}bias")
                 if problem := self._problem_with(own, state_dict[packed], stored, bias):
                     return errors.append(f"{packed}: {problem}")
@@ -161,6 +165,18 @@ def state_keys(key: str) -> tuple[str, str]:
 def in_tiles(weight: QuantizedWeight) -> QuantizedWeight:
     is_devices_own = weight.packing in ("rows", "planes")
     return repacked(weight, torch.device("cpu"), "tiles") if is_devices_own else weight
+
+
+def packed_of(weight: QuantizedWeight, tiles: QuantizedWeight) -> Tensor:
+    """The codes of `tiles`, which is `in_tiles(weight)`. A write to them reaches the weight."""
+    if tiles is weight or weight.is_meta:
+        return tiles._packed
+    alias = weight.detach()
+    return LinkedCopy.of(
+        tiles._packed,
+        read=lambda: in_tiles(alias)._packed,
+        write=lambda packed, _: alias.copy_(from_tiles(packed, alias._layout, alias.dtype)),
+    )
 
 
 def zeros(

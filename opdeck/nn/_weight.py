@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._schemas import is_composite, written_tensors
+from opdeck._schemas import is_composite
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import (
     aliasing_restored,
@@ -19,6 +19,9 @@ from opdeck.accelerator import mark_step
 from opdeck.ops import linear
 from opdeck.ops.linear import PACKINGS, Codes, Layout
 from opdeck.ops.quantizer import QuantizedTensor
+
+from ._linked_copy import unlinked
+from ._writes import gives_views, refusal, written_by
 
 Parts = Sequence[Tensor]
 
@@ -126,6 +129,14 @@ class QuantizedWeight(Tensor):
         values.flags.writeable = False
         return values
 
+    # torch's own would use memory that this tensor does not have.
+    def apply_(self, callable: Any) -> Tensor:
+        _writable(self).apply_(callable)
+        return self
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("a quantized weight has no floats to share: export its dequantize()")
+
     def share_memory_(self) -> "QuantizedWeight":
         for part in parts_of(self):
             part.share_memory_()
@@ -140,6 +151,11 @@ class QuantizedWeight(Tensor):
             raise refusal(f"given data of shape {list(values.shape)}")
         if not isinstance(values, QuantizedWeight) or values.packing == "float":
             _check_shape(values.shape, values.dtype)
+            if self._role == COPY:
+                floats = [torch.empty_like(values).copy_(values.detach())]
+                return self._become(
+                    QuantizedWeight(floats, "float", self._layout, values.dtype, COPY)
+                )
             values = self.to(values.device, values.dtype, copy=True).detach().copy_(values.detach())
         self._become(like(values, parts_of(values), self._role))
 
@@ -179,16 +195,14 @@ class QuantizedWeight(Tensor):
         if is_composite(func):  # whole only in inference mode
             return func.decompose(*args, **kwargs)
         first: Any = next(iter(tensors_in(args)), None)
-        is_view = func.is_view and type(first) is cls
+        is_view = gives_views(func) and type(first) is cls
         # A view must be as much an inference tensor as its base.
         mode = torch.inference_mode(first.is_inference()) if is_view else contextlib.nullcontext()
         with mode, aliasing_restored():
             handler = HANDLERS.get(func.name()) if isinstance(first, cls) else None
             if handler and (result := handler(func, *args, **kwargs)) is not None:
                 return result
-            # A collective's schema does not say that it writes.
-            receives = func.namespace == "c10d" and func.name() != "c10d::send"
-            written = tensors_in(args[0]) if receives else written_tensors(func, args, kwargs)
+            written = written_by(func, args, kwargs)
             for tensor in written:
                 _writable(tensor)
             values = tree_map_only(cls, lambda w: dequantized(w, w.dtype), (args, kwargs))
@@ -276,7 +290,7 @@ def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def from_tiles(packed: Tensor, layout: Layout, dtype: torch.dtype) -> QuantizedWeight:
-    return repacked(QuantizedWeight([packed], "tiles", layout, dtype), packed.device)
+    return repacked(QuantizedWeight([unlinked(packed)], "tiles", layout, dtype), packed.device)
 
 
 def each_matrix(function: Callable[..., Parts], parts: Parts, whole: Tensor) -> Parts:
@@ -293,13 +307,6 @@ def _check_shape(shape: Sequence[int], dtype: torch.dtype, ranks: Any = (2, 3)) 
 
 def like(weight: Any, parts: Parts, role: str) -> QuantizedWeight:
     return QuantizedWeight(parts, weight.packing, weight._layout, weight.dtype, role)
-
-
-def refusal(how: str = "changed in place") -> RuntimeError:
-    return RuntimeError(
-        f"a quantized weight cannot be {how}: change its dequantize(), and copy_ the whole of "
-        "that into it"
-    )
 
 
 def _writable(tensor: Tensor) -> Tensor:

@@ -24,9 +24,9 @@ from ._weight import (
     like,
     look_up,
     parts_of,
-    refusal,
     repacked,
 )
+from ._writes import refusal
 
 
 def _handles(*names: str) -> Any:
@@ -67,7 +67,8 @@ def _copy_into(
         return None
     parts: Sequence[Tensor] = ()
     if isinstance(values, QuantizedWeight) and values._layout == weight._layout:
-        parts = parts_of(repacked(values, weight.device))
+        wanted = weight.packing if weight.packing in PACKINGS else ""
+        parts = parts_of(repacked(values, weight.device, wanted))
     if not fits(parts):
         if weight._role == COPY:
             return None

@@ -6,11 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from opdeck.nn._linked_copy import LinkedCopy
+from opdeck.ops.embedding import dequantize_embedding_rows, quantize_embedding_rows
+
 from ._module import TableBatchedEmbedding
 
 
 class QuantizedEmbeddingBag(nn.EmbeddingBag):
-    """Called as before. `table` has the rows, and `weight` is a dequantized copy."""
+    """Called as before. `table` has the rows, and `weight` is a dequantized copy, which hands
+    writes on to them."""
 
     table: TableBatchedEmbedding
 
@@ -23,8 +27,36 @@ class QuantizedEmbeddingBag(nn.EmbeddingBag):
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
-            return self.table.dequantize(0).to(self.table.output_dtype)
+            if torch.compiler.is_compiling():
+                return self._read()
+            values = LinkedCopy.of(self._read(), self._read, self._write)
+            return nn.Parameter(values, requires_grad=False)
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise TypeError("a quantized bag's weight cannot be replaced: copy_ values into it")
+        super().__setattr__(name, value)
+
+    def _read(self) -> Tensor:
+        return self.table.dequantize(0).to(self.table.output_dtype)
+
+    def _write(self, values: Tensor, must_keep_change: bool) -> None:
+        """Only the rows that changed, since rounding the others again might move them."""
+        _, width, bits = self.table.tables[0]
+        own, before = self.table.quantized_rows(0), self._read()
+        values = values.to(own.device)
+        changed = (values != before.to(values.dtype)).any(1)
+        rows = quantize_embedding_rows(values, bits)[changed]
+        if must_keep_change:
+            old = before[changed].float()
+            wanted = values[changed].float() - old
+            kept = dequantize_embedding_rows(rows, width, bits) - old
+            if (kept * wanted).sum() < wanted.square().sum() / 2:
+                raise RuntimeError(
+                    f"a quantized bag would round this change away: it is too small for int{bits}"
+                )
+        own[changed] = rows
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
