@@ -63,7 +63,9 @@ class TableShard(Tensor):
         return TableShard(local, self.span, len(self), self._group)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         shard, *rest = args
         if isinstance(shard, TableShard):
             kind, kwargs = func.overloadpacket, kwargs or {}

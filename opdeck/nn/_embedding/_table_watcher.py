@@ -79,7 +79,12 @@ def _watchers() -> weakref.WeakSet[TableWatcher]:
 
 
 def _run_with_inputs(
-    run: Callable[..., Any], inputs: Sequence[object], *, allows_unused: bool, **about: bool
+    run: Callable[..., Any],
+    inputs: Sequence[object],
+    *,
+    allows_unused: bool,
+    is_accumulated: bool,
+    creates_graph: bool,
 ) -> Any:
     """A pass that names a table runs as far as `updates`, and so through the lookups."""
     keys = [id(_leaf_of(each)) for each in inputs]
@@ -87,7 +92,7 @@ def _run_with_inputs(
     for watcher in list(_watchers()):
         numbers = {number for number, table in enumerate(watcher.tables) if id(table) in names}
         if numbers and (module := watcher.module()) is not None and module.updates.requires_grad:
-            asked[watcher] = watcher.asked = Asked(numbers, **about)
+            asked[watcher] = watcher.asked = Asked(numbers, is_accumulated, creates_graph)
             anchors.append(module.updates)
     if not asked:
         return run(inputs, allows_unused)
@@ -96,7 +101,7 @@ def _run_with_inputs(
     finally:
         for watcher in asked:
             watcher.asked = None
-    if about["is_accumulated"]:
+    if is_accumulated:
         return results
     totals = dict(zip(keys, results, strict=False))
     for watcher, own in asked.items():

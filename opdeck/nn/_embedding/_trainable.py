@@ -32,7 +32,7 @@ class _SparseBag(nn.EmbeddingBag):
         nn.Module.__init__(self)
 
 
-class _SparseTables(nn.ParameterList, _SparseBag):  # type: ignore[misc]
+class _SparseTables(nn.ParameterList, _SparseBag):
     """DDP takes sparse gradients only for the parameters of torch's own embedding classes."""
 
     def reset_parameters(self) -> None:
@@ -171,7 +171,8 @@ class TrainableEmbeddingBags(nn.Module):
         return list(self.weights._parameters.values())  # iterating the list takes 2 µs a table
 
     def _look_up(self, *request: Tensor | None) -> Tensor:
-        tables, updates, is_under_ddp = self._tables(), self.updates, bool(active_ddp_module())
+        tables, is_under_ddp = self._tables(), active_ddp_module() is not None
+        updates: Tensor = self.updates
         trains = [table.requires_grad for table in tables]
         if not any(trains):  # DDP still waits for the gradient of `updates`
             updates = updates if is_under_ddp else updates.detach()
@@ -182,7 +183,8 @@ class TrainableEmbeddingBags(nn.Module):
             # DDP, and a hook on a table, must get the gradient from autograd.
             is_observed = self._watcher.is_under_ddp or any(map(gradient_hooks, tables))
             if self._watcher.follow(tables) and not is_observed:
-                updates.requires_grad = True
+                if not updates.requires_grad:  # one table has been unfrozen by itself
+                    updates.requires_grad = True
                 return self._apply_lookup(Stepping(trains), *request, updates)
         return self._apply_lookup(None, *request, updates, *tables)
 

@@ -147,6 +147,20 @@ def test_frozen_tables_stay():
     assert [table.equal(ROWS) for table in tables.weights] == [True, True, False]
 
 
+def test_one_table_is_unfrozen_in_a_frozen_module():
+    tables = TrainableEmbeddingBags.from_float([ROWS] * 2, optimizer="sgd").requires_grad_(False)
+    tables.weights[1].requires_grad_(True)
+    tables(torch.tensor([0, 1]), torch.arange(3)).sum().backward()
+    assert [table.equal(ROWS) for table in tables.weights] == [True, False]
+
+
+def test_tables_made_in_inference_mode_serve_outside_it():
+    with torch.inference_mode():
+        tables = one_table()
+    with torch.no_grad():
+        assert_close(tables(*FIRST)[0], ROWS[:2].sum(0))
+
+
 def test_freezing_reaches_through_the_cache():
     host = one_table().requires_grad_(False)
     model = nn.ModuleList([tables := cached(host)])
