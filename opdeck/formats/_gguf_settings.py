@@ -28,7 +28,7 @@ _MODEL_TYPES = {
 _MOST_LAYERS = 512  # as in llama.cpp
 # The larger Gemmas scale their scores by the width over the heads. Only their depth tells.
 _DEPTH_OF_27B = {"gemma2": 46, "gemma3": 62}
-# Outside its architecture's and its tokenizer's keys, llama.cpp computes with these alone.
+# The other keys that change what llama.cpp computes. Publishers add harmless ones of any name.
 _FOREIGN_PREFIXES = ("adapter.", "prism.", "xielu.")
 _WITHOUT_EFFECT = (
     "attention.layer_norm_epsilon",  # every norm is an RMS norm

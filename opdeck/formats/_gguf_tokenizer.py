@@ -80,7 +80,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     unknown = vocabulary.tokens[vocabulary.roles["unknown"]]
     merges = _merges_by_score(vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
-    escape = [normalizers.Replace(" ", _SPACE)]
+    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
 
     if vocabulary.keys.get("add_space_prefix", bool, True):  # also after each whole token

@@ -57,6 +57,13 @@ def test_each_command_reads_a_gguf_header_once_and_takes_llama_cpps_ids(tmp_path
     assert header.call_count == 2 and answer.call_args.args[2].tolist() == [expected[2]]
 
 
+def test_a_refused_tokenizer_leaves_no_model(tmp_path, capsys):
+    source = gguf_files.rewrite(tmp_path / "a.gguf", "llama-Q4_0", {"tokenizer.ggml.pre": "new"})
+    assert main(["quantize", str(source), str(tmp_path / "out")]) == 1
+    assert "tokenizer.ggml.pre is 'new'" in capsys.readouterr().err
+    assert not any(tmp_path.glob("out/*"))
+
+
 def test_a_gptq_folder_runs(tmp_path, capsys):
     for name in ("config.json", "model.safetensors"):
         (tmp_path / name).write_bytes((FOREIGN / "gptq-4-act-order" / name).read_bytes())
