@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opdeck._import_hook import when_imported
+from opdeck._interrupts import is_interruption
 
 from . import _dispatch, _harness, _selection
 from ._declaration import Declaration, SchemaOperator
@@ -107,6 +108,8 @@ class OpBuilder(Declaration):
         try:
             cls._module("sharding")
         except Exception as error:  # it runs inside someone else's import of DTensor
+            if is_interruption(error):
+                raise
             warnings.warn(f"op {cls.NAME!r} cannot take DTensors: {error!r}", stacklevel=2)
 
 

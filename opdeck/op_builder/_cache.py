@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ._digest import digest
+from ._failures import tolerating
 
 _LOCK_SECONDS = 60
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -34,16 +35,16 @@ def cache_root() -> Path:
 
 def find(folder: Path, compiler: str = "*", suits: Suits = lambda records: True) -> Path | None:
     """An intact library in `folder` that `compiler` built, and whose records suit the caller."""
-    with contextlib.suppress(OSError):
+    with tolerating(OSError):
         for path in sorted(folder.glob(f"{compiler}-*.so")):
-            with contextlib.suppress(OSError):
+            with tolerating(OSError):
                 if suits(_records(path)) and _checksum_in(path) == digest(path.read_bytes()):
                     return path
     return None
 
 
 def mark_used(library: Path) -> None:
-    with contextlib.suppress(OSError):
+    with tolerating(OSError):
         os.utime(library.parent)
 
 
@@ -51,20 +52,20 @@ def build(
     folder: Path, compiler: str, compile_to: Compile, suits: Suits = lambda records: True
 ) -> Path:
     """Put `compiler`'s library into `folder`, unless another process does so first."""
-    try:
+    with tolerating(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with _lock(folder):
             return find(folder, compiler, suits) or _publish(folder, compiler, compile_to)
-    except OSError:  # an unwritable or full cache costs a build in each process, and no more
-        private = Path(tempfile.mkdtemp(prefix="opdeck-"))
-        atexit.register(shutil.rmtree, private, ignore_errors=True)
-        return _publish(private, compiler, compile_to)
+    # An unwritable or full cache costs a build in each process, and no more.
+    private = Path(tempfile.mkdtemp(prefix="opdeck-"))
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    return _publish(private, compiler, compile_to)
 
 
 def prune(op: str) -> None:
     """Drop the op's builds that nothing has loaded for a month."""
     for folder in cache_root().glob(f"{op}-*-{'[0-9a-f]' * 24}"):
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             if time.time() - folder.stat().st_mtime > _UNUSED_SECONDS:
                 shutil.rmtree(folder)
 
@@ -83,7 +84,7 @@ def _publish(folder: Path, compiler: str, compile_to: Compile) -> Path:
 def _drop_superseded(folder: Path, compiler: str) -> None:
     """Each edit of a header adds a library to a folder that stays in use."""
     for path in folder.glob(f"{compiler}-*"):
-        with contextlib.suppress(OSError):
+        with tolerating(OSError):
             if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
                 path.unlink()
 
@@ -104,8 +105,8 @@ def _lock(folder: Path) -> Iterator[None]:
     import filelock
 
     with contextlib.ExitStack() as held:
-        # filelock.Timeout is an OSError: a stuck holder, like a file system without locks, only
-        # means that this process builds its own copy.
-        with contextlib.suppress(OSError, NotImplementedError):
+        # A stuck holder, like a file system without locks, only means that this process builds its
+        # own copy.
+        with tolerating(OSError, NotImplementedError), contextlib.suppress(filelock.Timeout):
             held.enter_context(filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS))
         yield

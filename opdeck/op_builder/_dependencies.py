@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ._digest import digest
+from ._failures import tolerating
 from ._toolchain import Compiler
 
 # These change which headers a compiler finds.
@@ -113,15 +114,13 @@ def _settings() -> list[str]:
 
 
 def _stamp(path: str) -> str:
-    try:
+    with tolerating(OSError):
         about = os.stat(path)
-    except OSError:
-        return ""
-    return f"{about.st_size}:{about.st_mtime_ns}:{about.st_ctime_ns}"
+        return f"{about.st_size}:{about.st_mtime_ns}:{about.st_ctime_ns}"
+    return ""
 
 
 def _checksum(path: str) -> str:
-    try:
+    with tolerating(OSError):
         return digest(Path(path).read_bytes())
-    except OSError:
-        return ""
+    return ""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opdeck._interrupts import is_interruption
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import tree_map_only
 
@@ -101,6 +102,8 @@ def _error_of(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
     try:
         function(*args)
     except Exception as error:
+        if is_interruption(error):
+            raise
         return repr(error)
     return ""
 

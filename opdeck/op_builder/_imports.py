@@ -1,7 +1,6 @@
 """Fingerprints Python code together with the code that it imports, without running any."""
 
 import ast
-import contextlib
 import importlib.util
 import os
 import re
@@ -11,6 +10,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ._digest import digest
+from ._failures import tolerating
 
 # In a fingerprint, this keeps a verdict from outliving the process.
 THIS_PROCESS = os.urandom(8).hex()
@@ -59,7 +59,7 @@ def _imported_names(code: bytes, package: str) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            with contextlib.suppress(ImportError):
+            with tolerating(ImportError):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield base
                 yield from (f"{base}.{alias.name}" for alias in node.names)

@@ -18,6 +18,7 @@ from . import _cache
 from ._declaration import Declaration
 from ._dependencies import Dependencies, folders_after, included_by, linked_by, rivals_of
 from ._digest import digest
+from ._failures import as_kernel_error
 from ._isa import architecture
 from ._kernel import Candidate, Kernel, KernelError
 from ._toolchain import Compiler, torch_include_dirs, torch_library_dirs
@@ -51,10 +52,8 @@ class Recipe:
 
     @functools.cached_property
     def _code(self) -> dict[Path, bytes]:
-        try:
+        with as_kernel_error("a source cannot be read", OSError):
             return _read_with_headers(self.sources, self.include_dirs)
-        except OSError as error:
-            raise KernelError(f"a source cannot be read: {error}") from error
 
     @functools.cached_property
     def folder_name(self) -> str:
@@ -79,11 +78,9 @@ class Recipe:
                 raise KernelError("a header changed while the compiler ran")
             return bytes(read) if read else None
 
-        try:
+        with as_kernel_error("the build left no library", OSError):
             folder = root / self.folder_name
             return _cache.build(folder, compiler.identity, compile_to, self._is_current)
-        except OSError as error:
-            raise KernelError(f"the build left no library: {error}") from error
 
     def _dependencies(self, compiler: Compiler, flags: list[str]) -> Dependencies:
         """What the build reads beyond the recipe's own code, but for torch's stable headers."""
@@ -153,11 +150,9 @@ class Recipe:
         return self._open(library)
 
     def _open(self, path: Path) -> Kernel:
-        try:
+        with as_kernel_error("the library does not load", OSError, AttributeError):
             library = ctypes.PyDLL(str(path))
             add, remove = library.opdeck_register, library.opdeck_unregister
-        except (OSError, AttributeError) as error:
-            raise KernelError(f"the library does not load: {error}") from error
         add.argtypes, add.restype = [ctypes.c_char_p, ctypes.c_char_p], ctypes.c_void_p
         remove.argtypes, remove.restype = [ctypes.c_void_p], None
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from typing import Any
 
+from opdeck._interrupts import is_interruption
+
 from ._builder import OpBuilder
 from ._target import Target
 
@@ -56,6 +58,8 @@ def _discover() -> tuple[dict[str, type[OpBuilder]], dict[str, str]]:
         try:
             found = _builders_in(load())
         except (Exception, SystemExit) as error:
+            if isinstance(error, Exception) and is_interruption(error):
+                raise
             broken[name] = repr(error)
             continue
         if not found:

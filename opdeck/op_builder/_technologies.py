@@ -7,8 +7,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from opdeck._interrupts import is_interruption
+
 from ._declaration import Declaration
 from ._digest import digest
+from ._failures import tolerating
 from ._imports import THIS_PROCESS, fingerprint_with_imports
 from ._kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
 
@@ -55,6 +58,8 @@ def _module_candidate(builder: Declaration, technology: str) -> Candidate:
         try:
             return builder._module(f"{technology}_kernel")
         except Exception as error:
+            if is_interruption(error):
+                raise
             raise KernelError(f"it does not import: {error!r}") from error
 
     def load() -> Kernel:
@@ -84,10 +89,9 @@ def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
 
 
 def _source(function: Callable[..., Any]) -> str:
-    try:
+    with tolerating(TypeError, OSError, AttributeError):
         path = Path(inspect.getfile(function))
         package = getattr(inspect.getmodule(function), "__package__", None) or ""
         return f"{function.__qualname__}:{fingerprint_with_imports([path], package)}"
-    except (TypeError, OSError, AttributeError):
-        # Nothing shows when this code changes, so its verdict holds for this process only.
-        return f"{THIS_PROCESS}:{id(function)}"
+    # Nothing shows when this code changes, so its verdict holds for this process only.
+    return f"{THIS_PROCESS}:{id(function)}"

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from ._digest import digest
+from ._failures import as_kernel_error
 from ._kernel import KernelError
 
 _COMPILE_SECONDS = 600
@@ -33,7 +34,7 @@ class Compiler:
     def run(self, arguments: Sequence[str | Path], progress: str = "") -> str:
         """Run the compiler and return what it printed. `progress` is shown on a terminal."""
         command = [*self.command, *map(str, arguments)]
-        try:
+        with as_kernel_error(f"{command[0]} does not start", OSError):
             process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
@@ -42,8 +43,6 @@ class Compiler:
                 text=True,
                 errors="replace",
             )
-        except OSError as error:
-            raise KernelError(f"{command[0]} does not start: {error}") from error
         try:
             output = _wait(process, progress)
         finally:

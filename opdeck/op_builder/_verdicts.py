@@ -3,7 +3,6 @@
 A verdict names each operator that is wrong, with the cause.
 """
 
-import contextlib
 import json
 import threading
 from dataclasses import replace
@@ -16,6 +15,7 @@ from opdeck._files import replacing
 from ._cache import cache_root
 from ._declaration import Declaration
 from ._digest import digest
+from ._failures import tolerating
 from ._harness import check_samples
 from ._imports import fingerprint_with_imports
 from ._kernel import Candidate, Kernel
@@ -42,7 +42,7 @@ def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, di
     # One that raised was perhaps out of memory, so it gets another try in the next process.
     if raised := {name: e for name, e in failures.items() if not isinstance(e, AssertionError)}:
         return kernel, verdict | {n: f"it failed on a sample: {e!r}" for n, e in raised.items()}
-    with contextlib.suppress(OSError):  # without a writable cache, each process checks again
+    with tolerating(OSError):  # without a writable cache, each process checks again
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
             draft.write_text(json.dumps(verdict))
@@ -89,6 +89,6 @@ def _path(builder: Declaration, candidate: Candidate) -> Path:
 
 
 def _recall(path: Path) -> dict[str, str] | None:
-    with contextlib.suppress(OSError, ValueError, TypeError):
+    with tolerating(OSError, ValueError, TypeError):
         return {**json.loads(path.read_bytes())}
     return None

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from opdeck._interrupts import is_interruption
 from opdeck._optional import require
 
 from . import _cuda, _selection
@@ -98,6 +99,8 @@ def compile_calls(
                 if hasattr(module, sample.operator):
                     getattr(module, sample.operator)(*sample.args)
             except Exception as error:
+                if is_interruption(error):
+                    raise
                 raise KernelError(
                     f"{sample.operator} on {sample.label or 'a sample'} does not compile for "
                     f"{architecture.name}: {error}"

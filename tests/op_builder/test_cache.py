@@ -1,17 +1,20 @@
+import contextlib
 import errno
 import os
 import pty
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
-from opdeck.op_builder import KernelError, KernelFallbackWarning, _cpp, _isa
+from opdeck.op_builder import KernelError, KernelFallbackWarning, Target, _cpp, _isa
 
 X = torch.tensor([1.0, 2.0])
 x86_only = pytest.mark.skipif(_isa.architecture() != "x86_64", reason="needs x86 levels")
@@ -166,3 +169,39 @@ def test_progress_shows_on_a_terminal_only(shop, monkeypatch, capsys):
         monkeypatch.setattr(sys, "stderr", terminal)
         assert loads_natively(shop)
         assert b"building scale for baseline" in screen.read(1000)
+
+
+@pytest.mark.parametrize("stage", ["compiling", "waiting for the lock", "importing", "checking"])
+def test_a_time_limit_propagates_and_the_next_call_chooses_afresh(shop, stage):
+    def time_is_up(number, frame):
+        raise TimeoutError("the caller's limit")
+
+    (first := shop.root / "first time").touch()
+    ring = (
+        "import os, signal, threading, time\n"
+        "def ring():\n"
+        f"    if os.path.exists({str(first)!r}):\n"
+        "        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)\n"
+        "        time.sleep(0.2)\n"
+    )
+    technology = "python" if stage in ("importing", "checking") else "cpp"
+    call = "ring()" if stage == "importing" else ""
+    shop.write("python_kernel.py", f"{ring}{call}\ndef scale(x):\n    ring()\n    return x * 2")
+    target = Target("test", "cpu", (technology, "reference"))
+    before = signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with contextlib.ExitStack() as stack:
+            if stage == "compiling":
+                shop.set_compiler(f'[ -f "{first}" ] && kill -USR1 {os.getpid()} && exec sleep 9')
+            elif stage == "waiting for the lock":
+                folder = shop.cache / _cpp.recipe(shop.builder(), _isa.all_levels()[-1]).folder_name
+                folder.mkdir(parents=True)
+                stack.enter_context(filelock.FileLock(folder / "lock"))
+                threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            builder = shop.builder(target)
+            with pytest.raises(TimeoutError, match="the caller's limit"):
+                builder.kernel()
+        first.unlink()
+        assert builder.kernel().name == technology
+    finally:
+        signal.signal(signal.SIGUSR1, before)

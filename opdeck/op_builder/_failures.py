@@ -1,0 +1,27 @@
+"""Ways to handle a failure that let a signal handler's exception through."""
+
+import contextlib
+from collections.abc import Iterator
+
+from opdeck._interrupts import is_interruption
+
+from ._kernel import KernelError
+
+
+@contextlib.contextmanager
+def tolerating(*kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        if is_interruption(error):
+            raise
+
+
+@contextlib.contextmanager
+def as_kernel_error(cause: str, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        if is_interruption(error):
+            raise
+        raise KernelError(f"{cause}: {error}") from error
