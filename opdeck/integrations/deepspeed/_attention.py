@@ -35,8 +35,9 @@ def softmax(
     if mask is not None and mask.dim() > 1:
         wide += _as_bias(mask, tokens)
     places = torch.arange(tokens, device=scores.device)
-    ages = places[tokens - length :, None] - places if triangular or local else None
-    if ages is not None:
+    if triangular or local:
+        # As in DeepSpeed, one query is the latest token, and several are the first ones.
+        ages = (places[-1:] if length == 1 else places[:length])[:, None] - places
         wide.masked_fill_((ages < 0) & triangular | (ages >= window) & local, -torch.inf)
     return wide.softmax(-1).to(scores.dtype)
 
@@ -66,7 +67,7 @@ def softmax_context(
     if token_idx is not None:
         raise ValueError("token_idx, which asks for a cache of fixed length, is not served")
     (batch, length, width), kv_heads = qkv.shape, kv_heads if kv_heads > 0 else heads
-    size, has_mask = width // (heads + 2 * kv_heads), not no_masking and mask.dim() > 1
+    size, has_mask = width // (heads + 2 * kv_heads), mask.dim() > 1
     cache = _kv_cache.of_layer(layer_id)
     if not triangular or not cache.is_continued_by(length, mask.shape[-1] if has_mask else None):
         cache.clear()

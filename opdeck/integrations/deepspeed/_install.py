@@ -48,7 +48,7 @@ def install(*, codes: str | None = None) -> None:
         when_imported("deepspeed.accelerator", _set_accelerator)
     _check_version(getattr(require("deepspeed", "deepspeed"), "__version__", "unknown"))
     _set_accelerator()
-    from . import _quantizer, _runtime
+    from . import _injection, _quantizer, _runtime
 
     if codes:
         _quantizer.uses_floats = codes == "float"
@@ -56,6 +56,7 @@ def install(*, codes: str | None = None) -> None:
     _forget_loaded_ops()
     _list_served_ops()
     _runtime.mend(_adapter)
+    _injection.mend()
 
 
 def serve_unknown_backend() -> None:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from opdeck.ops.activation import bias_activation
 
+from ._model_settings import Activation
+
 __all__ = [
     "_vector_add",
     "gated_activation",
@@ -19,12 +21,29 @@ TYPED = ("bias_add", "bias_gelu", "bias_relu", "bias_residual", "residual_add_bi
 _ACTIVATIONS = {1: ("gelu_tanh", False), 2: ("relu", False), 3: ("gelu", True), 4: ("silu", True)}
 
 
-def activate(x: Tensor, bias: Tensor | None, kind: int, *, is_exact: bool = False) -> Tensor:
+def activate(
+    x: Tensor, bias: Tensor | None, kind: int, function: Activation | None = None
+) -> Tensor:
+    """`function` takes the place of the one that `kind` stands for."""
     if kind not in _ACTIVATIONS:
         raise ValueError(f"DeepSpeed's activations are numbered 1 to 4, not {kind!r}")
     name, gated = _ACTIVATIONS[kind]
-    name = name.removesuffix("_tanh") if is_exact else name
-    return bias_activation(x, bias if bias is None else bias.reshape(-1), name, gated=gated)
+    bias = bias if bias is None else bias.reshape(-1)
+    if not callable(function):
+        return bias_activation(x, bias, function or name, gated=gated)
+    x = x if bias is None else x + bias
+    if not gated:
+        return function(x)
+    value, gate = x.chunk(2, -1)
+    return value * function(gate)
+
+
+def _sum(first: Tensor, *others: Tensor) -> Tensor:
+    """In fp32, rounded once."""
+    total = first.to(torch.promote_types(first.dtype, torch.float32), copy=True)
+    for other in others:
+        total += other
+    return total.to(first.dtype)
 
 
 def bias_add(input: Tensor, bias: Tensor) -> Tensor:
@@ -47,7 +66,7 @@ def gated_activation(activation: Tensor, bias: Tensor, kind: int) -> Tensor:
 
 def bias_residual(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
     """One uninitialized value stands for no bias."""
-    return input + residual if bias.numel() == 1 else bias_add(input, bias).add_(residual)
+    return input + residual if bias.numel() == 1 else _sum(input, residual, bias.reshape(-1))
 
 
 def residual_add_bias(
@@ -61,7 +80,29 @@ def residual_add_bias(
     add_bias: bool,
     pre_layer_norm: bool,
 ) -> Tensor:
-    """Into `residual`. The ranks' results are summed next, so what all of them have is divided."""
+    """With `mlp_after_attn`, DeepSpeed's ignores `add_bias`, and after the norm `mp_size` too."""
+    ranks = 1 if mlp_after_attn and not pre_layer_norm else mp_size
+    tensors = hidden, residual, attention, attention_bias, final_bias
+    return add_share_of_residual(
+        *tensors, ranks, mlp_after_attn, add_bias or mlp_after_attn, pre_layer_norm
+    )
+
+
+def add_share_of_residual(
+    hidden: Tensor,
+    residual: Tensor,
+    attention: Tensor,
+    attention_bias: Tensor,
+    final_bias: Tensor,
+    mp_size: int,
+    mlp_after_attn: bool,
+    add_bias: bool,
+    pre_layer_norm: bool,
+) -> Tensor:
+    """Into `residual`. The ranks' results are summed next, so what all of them have is divided.
+
+    Injected layers call this in place of `residual_add_bias`, to give their model's results.
+    """
     shared, own = residual.float() + final_bias, hidden.float()
     if not mlp_after_attn:
         own = own + attention
@@ -73,12 +114,12 @@ def residual_add_bias(
 
 
 def _vector_add(a: Tensor, b: Tensor, gamma: float) -> Tensor:
-    return a.copy_(b.add(a, alpha=gamma))
+    return a.add_(b) if gamma == 1 else a.copy_(b.float().add(a, alpha=gamma))
 
 
 def moe_res_matmul(residual: Tensor, coef: Tensor, output: Tensor) -> Tensor:
     """`coef` holds a weight for each channel of `residual`, then one for each of `output`."""
-    first, second = coef.reshape(2, output.shape[-1])
+    first, second = coef.float().reshape(2, output.shape[-1])
     return output.copy_(torch.addcmul(residual * first, output, second))
 
 
@@ -90,10 +131,15 @@ def nhwc_bias_add(activation: Tensor, bias: Tensor) -> Tensor:
 
 
 def nhwc_bias_add_add(activation: Tensor, bias: Tensor, other: Tensor) -> Tensor:
-    return nhwc_bias_add(activation, bias).add_(other)
+    return _sum(activation, _along_channels(bias, activation), other)
 
 
 def nhwc_bias_add_bias_add(
     activation: Tensor, bias: Tensor, other: Tensor, other_bias: Tensor
 ) -> Tensor:
-    return nhwc_bias_add(activation, bias + other_bias).add_(other)
+    biases = _along_channels(bias.float() + other_bias, activation)
+    return _sum(activation, biases, other)
+
+
+def _along_channels(bias: Tensor, activation: Tensor) -> Tensor:
+    return bias.reshape(-1, 1, 1) if activation.dim() == 4 else bias.reshape(-1)

@@ -8,7 +8,9 @@ from opdeck._bits import bit_cast
 from opdeck.ops import norm
 from opdeck.ops.quantizer import operators
 
-from ._pointwise import activate, bias_add, bias_gelu
+from ._model_settings import Activation
+from ._norms import _layer_norm_residual
+from ._pointwise import activate, bias_add
 
 __all__: list[str] = []
 TYPED = (
@@ -25,6 +27,7 @@ TYPED = (
     "vector_matmul",
 )
 _PADDED_KEYS = 128
+_GELU = 1  # in ActivationFuncType
 
 
 def dequantize(weight: Tensor, scale: Tensor, groups: int, *, dtype: torch.dtype) -> Tensor:
@@ -87,15 +90,20 @@ def mlp_gemm(
     is_int8: bool,
     activation: int,
     transposed: bool,
+    *,
+    function: Activation | None = None,
 ) -> list[Tensor]:
-    """DeepSpeed has one name for both GELUs. BERT's kind of model has the exact one."""
-    if mlp_after_attn:
-        input = input if input_bias is None else bias_add(input, input_bias)
+    """`function` is the model's. Without one, GELU is exact where the norm follows the sum."""
+    if function is None and activation == _GELU and not pre_layer_norm:
+        function = "gelu"
+    if mlp_after_attn and input_bias is not None:
+        normed = _layer_norm_residual(input, input_bias, residual, gamma, beta, epsilon)
+    elif mlp_after_attn:
         normed = norm.add_layer_norm(input, residual, gamma, beta, epsilon)[0]
     else:
         normed = norm.layer_norm(residual, gamma, beta, epsilon)
     inner = _product(normed, up, up_scale, is_int8, transposed)
-    inner = activate(inner, bias, activation, is_exact=not pre_layer_norm)
+    inner = activate(inner, bias, activation, function)
     return [_product(inner, down, down_scale, is_int8, transposed), normed]
 
 
@@ -111,9 +119,12 @@ def rms_mlp_gemm(
     is_int8: bool,
     activation: int,
     transposed: bool,
+    *,
+    function: Activation | None = None,
 ) -> list[Tensor]:
     normed, total = norm.add_rms_norm(input, residual, gamma, epsilon)
-    inner = activate(_product(normed, up, up_scale, is_int8, transposed), None, activation)
+    inner = _product(normed, up, up_scale, is_int8, transposed)
+    inner = activate(inner, None, activation, function)
     return [_product(inner, down, down_scale, is_int8, transposed), total]
 
 
@@ -125,8 +136,10 @@ def fused_gemm_gelu(
     down: Tensor,
     down_scale: Tensor,
     *form: bool,
+    function: Activation | None = None,
 ) -> Tensor:
-    return _product(bias_gelu(_product(input, up, up_scale, *form), bias), down, down_scale, *form)
+    inner = activate(_product(input, up, up_scale, *form), bias, _GELU, function)
+    return _product(inner, down, down_scale, *form)
 
 
 def linear_layer(

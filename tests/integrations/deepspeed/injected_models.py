@@ -1,7 +1,10 @@
 """Run by test_injection.py: DeepSpeed's kernel injection against the stock models."""
 
 import copy
+import os
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import transformers
 from torch.testing import assert_close
@@ -19,25 +22,59 @@ MODELS = {
     "bert": {"intermediate_size": 256},
     "llama": {"intermediate_size": 96, "rope_theta": 500.0},
     "gptj": {"rotary_dim": 8},
-    "gpt_neox": {"intermediate_size": 256, "hidden_act": "gelu_new"},
+    "gpt_neox": {"intermediate_size": 256},
     "opt": {"ffn_dim": 256, "word_embed_proj_dim": 64},
     "bloom": {},
 }
+OTHERS = {
+    "distilbert": {"hidden_dim": 256},
+    "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]], "window_size": 3},
+}
+SETTINGS = [
+    *(("gpt2", {"activation_function": f}) for f in ("gelu", "relu")),
+    ("gpt2", {"scale_attn_weights": False}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    *(("bert", {"hidden_act": f}) for f in ("gelu_new", "gelu_fast", "quick_gelu")),
+    ("distilbert", {}),
+    ("gpt_neo", {}),
+    ("gptj", {"activation_function": "gelu"}),
+    ("gpt_neox", {"use_parallel_residual": False}),
+    ("gpt_neox", {"rotary_emb_base": 50}),
+    ("opt", {"activation_function": "gelu"}),
+    ("opt", {"activation_function": "gelu_new"}),
+    *(("llama", {"hidden_act": f}) for f in ("gelu", "gelu_pytorch_tanh", "relu2")),
+]
+REFUSED = [
+    ("bert", {"position_embedding_type": "relative_key"}),
+    ("bert", {"is_decoder": True}),
+    ("bloom", {"apply_residual_connection_post_layernorm": True}),
+    ("gpt_neox", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ("llama", {"attention_bias": True}),
+    ("opt", {"do_layer_norm_before": False}),
+]
 
 
-def pair(name, dtype):
-    torch.manual_seed(0)
+def stock_model(name, seed=0, **settings):
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(
-        name, **SIZES, **MODELS[name], pad_token_id=0, eos_token_id=2
+        name, **SIZES, **(MODELS | OTHERS)[name], **settings, pad_token_id=0, eos_token_id=2
     )
     auto = (
-        transformers.AutoModelForMaskedLM if name == "bert" else transformers.AutoModelForCausalLM
+        transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
     )
     stock = auto.from_config(config).eval()
     for parameter in stock.parameters():  # so that no bias is zero, and attention is not even
         parameter.add_(torch.randn_like(parameter) / 8)
-    model = copy.deepcopy(stock)
-    return stock, deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True)
+    return stock
+
+
+def injected(model, dtype=torch.float32):
+    return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True)
+
+
+def pair(name, dtype=torch.float32, **settings):
+    stock = stock_model(name, **settings)
+    return stock, injected(copy.deepcopy(stock), dtype)
 
 
 def on_device(inputs):
@@ -52,6 +89,12 @@ def check(name):
         logits = engine(**on_device(inputs)).logits.cpu()
     expected = stock(**inputs).logits
     assert_close(logits[mask], expected[mask], rtol=1e-4, atol=1e-4)
+    states = [
+        m(**i, output_hidden_states=True).hidden_states
+        for m, i in ((engine, on_device(inputs)), (stock, inputs))
+    ]
+    for ours, theirs in zip(*states, strict=True):
+        assert_close(ours.cpu()[mask], theirs[mask], rtol=1e-4, atol=1e-4)
     ran = {event.name for event in profile.events()}
     assert "opdeck::bias_activation" in ran
     assert name == "bloom" or "opdeck::attention" in ran
@@ -67,7 +110,110 @@ def check(name):
     assert (logits - expected)[mask].abs().max() < 3 * own_error
 
 
+def check_settings():
+    tokens = torch.randint(3, 96, (2, 7))
+    for name, settings in SETTINGS:
+        stock, engine = pair(name, **settings)
+        logits = engine(tokens.to(DEVICE)).logits.cpu()
+        error = (logits - stock(tokens).logits).abs().max()
+        assert error < 3e-5, (name, settings, error)
+    for name, settings in REFUSED:
+        model = stock_model(name, **settings)
+        expected = model(tokens).logits
+        with pytest.raises(ValueError, match=next(iter(settings))):
+            injected(model)
+        assert model.cpu()(tokens).logits.equal(expected)
+
+
+class Conversation:
+    """Feeds a model its tokens piece by piece, and holds each result to the stock model's."""
+
+    def __init__(self, stock, model):
+        self.stock, self.model = stock, model
+        self.tokens, self.past = torch.empty(2, 0, dtype=torch.long), None
+
+    def go_on(self, count=1):
+        new = torch.randint(3, 96, (2, count))
+        self.tokens = torch.cat([self.tokens, new], 1)
+        output = self.model(new.to(DEVICE), past_key_values=self.past, use_cache=True)
+        self.past = output.past_key_values
+        expected = self.stock(self.tokens).logits[:, -count:]
+        assert_close(output.logits.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
+def check_caches():
+    prompt = torch.randint(3, 96, (1, 4)).to(DEVICE)
+    for name in ("gpt2", "llama", "bloom"):
+        stock, engine = pair(name)
+        engine.destroy()  # DeepSpeed numbers the next model's layers from 0 again
+        other_stock, other = pair(name, seed=1)
+        talks = [
+            Conversation(stock, engine.module),
+            Conversation(stock, engine.module),
+            Conversation(stock, copy.deepcopy(engine.module)),
+            Conversation(other_stock, other),
+        ]
+        for count in (5, 1, 1, 3, 1):
+            for talk in talks:
+                talk.go_on(count)
+            other.generate(prompt, max_new_tokens=2)
+        branch = copy.copy(talks[0])
+        for talk in (talks[0], branch, talks[0], branch, Conversation(stock, engine.module)):
+            talk.go_on()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda talk: [talk.go_on() for _ in range(8)], talks[:2]))
+
+
+def check_layers_that_are_given_no_past():
+    (stock, engine), (_, other) = pair("gpt2"), pair("gpt2", seed=1)
+    block, layer, x = stock.transformer.h[0], engine.module.transformer.h[0], torch.randn(2, 5, 64)
+    layer(x[:, :4].to(DEVICE))
+    other.generate(torch.ones(1, 3, dtype=torch.long).to(DEVICE), max_new_tokens=2)
+    last = x[:, 4:].to(DEVICE)
+    assert_close(layer(last)[0].cpu(), block(x)[0][:, 4:], rtol=1e-4, atol=1e-4)
+    with pytest.raises(TypeError, match="cannot fill a DynamicCache"):
+        layer(last, layer_past=type("DynamicCache", (), {})())
+    for reset in (engine.module.reset_cache, type(layer).reset_cache):
+        reset()
+        assert_close(layer(last)[0].cpu(), block(x[:, 4:])[0], rtol=1e-4, atol=1e-4)
+
+
+def check_shared_prefill_and_beams():
+    (stock, engine), (_, other) = pair("gpt2"), pair("gpt2", seed=1)
+    talk, prompt = Conversation(stock, engine), torch.randint(3, 96, (1, 5))
+    other(prompt.to(DEVICE))
+    engine(prompt.to(DEVICE))
+    halves = engine.module.transformer.h[0].workspace.repeat_kv_cache(1, 2)
+    assert len(halves) == 4
+    talk.tokens, talk.past = prompt.repeat(2, 1), (halves[:2], halves[2:])
+    talk.go_on()
+    options = {"num_beams": 3, "max_new_tokens": 8}
+    tokens = engine.module.generate(prompt.to(DEVICE), **options)
+    assert_close(tokens.cpu(), stock.generate(prompt, **options))
+
+
+def check_hybrid_engine():
+    stock = stock_model("opt", activation_function="gelu")
+    model, prompt = copy.deepcopy(stock), torch.randint(3, 96, (2, 5))
+    config = {"train_batch_size": 1, "hybrid_engine": {"enabled": True}}
+    opdeck.init_distributed()
+    os.environ["LOCAL_RANK"] = "0"
+    engine, *_ = deepspeed.initialize(model=model, config=config)
+    engine.eval()
+    with torch.profiler.profile() as profile:
+        talk = Conversation(stock, engine.module)
+        talk.go_on(4), talk.go_on(), talk.go_on(2)
+    assert "opdeck::attention" in {event.name for event in profile.events()}
+    assert_close(engine.module(prompt).logits, stock(prompt).logits, rtol=0, atol=3e-5)
+
+
 with torch.no_grad():
     for name in MODELS:
         check(name)
         print("checked", name)
+    check_layers_that_are_given_no_past()
+    check_shared_prefill_and_beams()
+    if DEVICE == "cpu":  # the simulated device is slow, and would show nothing more
+        check_settings()
+        check_caches()
+        check_hybrid_engine()

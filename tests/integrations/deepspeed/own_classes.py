@@ -1,5 +1,6 @@
 """Run by test_install.py: DeepSpeed's own classes on the served builders, against formulas."""
 
+import itertools
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -119,11 +120,84 @@ def check_against_fallbacks():
         op = kind(config)
         ours = getattr(op, "fused_gemm_gelu" if stem == "gelu_gemm" else f"{stem}_func")
         assert ours.__module__.startswith("opdeck.")
-        results = (
-            function(*(arg.clone() if torch.is_tensor(arg) else arg for arg in args))
-            for function in (ours, getattr(op, f"{stem}_fallback"))
+        like_the_fallback(ours, getattr(op, f"{stem}_fallback"), *args)
+
+
+def like_the_fallback(ours, fallback, *args):
+    """On copies of the arguments, since either may write to them."""
+    results = (
+        function(*(arg.clone() if torch.is_tensor(arg) else arg for arg in args))
+        for function in (ours, fallback)
+    )
+    assert_close(
+        *results, msg=lambda text: f"{[a for a in args if not torch.is_tensor(a)]}: {text}"
+    )
+
+
+def check_every_flag_of_the_residual_sum():
+    from deepspeed.ops.transformer.inference.op_binding import ResidualAddOp
+
+    from opdeck.integrations.deepspeed._pointwise import add_share_of_residual
+
+    op, tensors = op_builder.InferenceBuilder().load(), (*random(3, 2, 3, 8), *random(2, 8))
+    for flags in itertools.product((1, 2), *[(False, True)] * 3):
+        like_the_fallback(
+            op.residual_add_bias_fp32, ResidualAddOp.residual_add_fallback, *tensors, *flags
         )
-        assert_close(*results)
+    # An injected BERT on two ranks: their results add up to the whole layer's.
+    hidden, residual, *rest = tensors
+    share = add_share_of_residual(hidden / 2, residual.clone(), *rest, 2, True, True, False)
+    assert_close(2 * share, hidden + residual + rest[-1])
+
+
+def check_every_flag_of_the_products():
+    from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
+    from deepspeed.ops.transformer.inference.op_binding import MLPGemmOp, QKVGemmOp
+
+    op, none = op_builder.InferenceBuilder().load(), torch.empty(1)
+    mlp = MLPGemmOp(DeepSpeedInferenceConfig(heads=2, dtype=torch.float32))
+    (x, y), (up, down), (bias, gamma, beta) = random(2, 2, 3, 8), random(2, 8, 8) / 3, random(3, 8)
+    for transposed in (False, True):
+        form = False, transposed
+        for add_bias in (False, True):
+            args = x, up, none, bias, gamma, beta, 1e-3, add_bias, *form
+            like_the_fallback(op.qkv_gemm_fp32, QKVGemmOp.qkv_gemm_fallback, *args)
+        args = x, up, none, gamma, 1e-3, *form
+        like_the_fallback(op.rms_qkv_gemm_fp32, QKVGemmOp.rms_qkv_gemm_fallback, *args)
+        for kind in (3, 4):
+            wide = torch.cat([up, down], int(not transposed))
+            args = x, y, wide, down, gamma, 1e-3, none, none, False, kind, transposed
+            like_the_fallback(op.rms_mlp_gemm_fp32, mlp.rms_mlp_gemm_fallback, *args)
+
+        start = x, y, beta, up, down, bias, gamma, beta, 1e-3
+        args = *start, False, True, none, none, False, 1, transposed
+        like_the_fallback(op.mlp_gemm_fp32, mlp.mlp_gemm_fallback, *args)
+        # The fallback has no other case, so these follow the kernel's source.
+        functions = {1: lambda inner: F.gelu(inner, approximate="tanh"), 2: F.relu}
+        first, second = (weight.T if transposed else weight for weight in (up, down))
+        for is_after, kind in itertools.product((False, True), functions):
+            normed = F.layer_norm(x + y + beta if is_after else y, [8], gamma, beta, 1e-3)
+            actual = op.mlp_gemm_fp32(*start, True, is_after, none, none, False, kind, transposed)
+            assert_close(actual, [functions[kind](normed @ first + bias) @ second, normed])
+
+
+def check_every_flag_of_attention():
+    from deepspeed.ops.transformer.inference.op_binding import SoftmaxOp
+
+    op, none = op_builder.InferenceBuilder().load(), torch.empty(1)
+    for length, is_triangular in itertools.product((1, 3, 5), (False, True)):
+        masks = none, random(1, 5), random(1, 1, length, 5)
+        for mask, alibi in itertools.product(masks, (none, random(2, 1, 5))):
+            args = random(1, 2, length, 5), mask, alibi, is_triangular, False, False, 1, False
+            like_the_fallback(op.softmax_fp32, SoftmaxOp.softmax_fallback, *args, 0.5, 0, 1)
+
+    qkv, mask = random(1, 5, 24), random(1, 5)
+    query, key, value = qkv.unflatten(2, (6, 4)).transpose(1, 2).chunk(3, 1)
+    for is_triangular, no_masking in itertools.product((False, True), repeat=2):
+        args = query @ key.mT, mask, None, is_triangular, True, False, 1, False, 0.25, 0, 1
+        expected = (SoftmaxOp.softmax_fallback(*args) @ value).transpose(1, 2).flatten(2)
+        settings = 2, -1, 0.5, is_triangular, False, 1, no_masking, 0, 1, none, 1e4
+        assert_close(op.softmax_context_fp32(qkv, mask, -1, False, False, *settings)[0], expected)
 
 
 def check_other_inference_kernels():

@@ -183,6 +183,36 @@ def test_layer_norm_with_a_bias_and_a_residual(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
+def test_sums_of_several_tensors_are_rounded_once(dtype):
+    spatial, op = _builders.SpatialInferenceBuilder().load(), _builders.InferenceBuilder().load()
+    # Values on this grid add up exactly in fp32.
+    (x, y), (a, b) = (
+        (torch.randn(2, *shape) * 1024).round().div(1024).to(dtype) for shape in ((3, 5, 16), (16,))
+    )
+    wide_x, wide_y, wide_a, wide_b = (tensor.double() for tensor in (x, y, a, b))
+    images = [tensor[None].movedim(-1, 1) for tensor in (x, y)]
+    from_images = spatial.nhwc_bias_add_bias_add(images[0], a, images[1], b)
+    assert from_images.is_contiguous(memory_format=torch.channels_last)
+    for actual, expected in (
+        (spatial.nhwc_bias_add_bias_add(x, a, y, b), wide_x + wide_a + wide_y + wide_b),
+        (from_images[0].movedim(0, -1), wide_x + wide_a + wide_y + wide_b),
+        (spatial.nhwc_bias_add_add(x, a, y), wide_x + wide_a + wide_y),
+        (op.bias_residual_fp16(x, y, a), wide_x + wide_a + wide_y),
+        (op._vector_add(x.clone(), y, 1 + 2**-12), (wide_x * (1 + 2**-12) + wide_y).float()),
+        (
+            op.moe_res_matmul(x, torch.cat([a, b]), y.clone()),
+            (wide_x * wide_a + wide_y * wide_b).float(),
+        ),
+    ):
+        assert_close(actual, expected.to(dtype), rtol=0, atol=0)
+
+    square, none = torch.eye(16, dtype=dtype), torch.empty(1)
+    rest = 1e-5, True, True, none, none, False, 2, False
+    normed = op.mlp_gemm_fp16(x + 500, -(x + 500), a, square, square, b, b, b, *rest)[1]
+    assert_close(normed, F.layer_norm(wide_a, [16], wide_b, wide_b).to(dtype).expand_as(x))
+
+
 def adam_tensors(dtype=torch.float):
     """Parameters, gradients and moments."""
     torch.manual_seed(0)
