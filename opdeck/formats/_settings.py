@@ -8,8 +8,8 @@ Settings = Mapping[str, Any]
 _BITS = ("bits", "w_bit", "wbits")
 _GROUP_SIZE = ("group_size", "q_group_size", "groupsize")
 _FORMAT = ("format", "checkpoint_format", "version")
-_READ = (*_BITS, *_GROUP_SIZE, *_FORMAT, "sym", "zero_point", "desc_act", "static_groups")
-_READ += ("quant_method", "method", "pack_dtype", "backend", "dynamic", "data_type")
+_READ = {*_BITS, *_GROUP_SIZE, *_FORMAT, "sym", "zero_point", "desc_act", "static_groups"}
+_READ |= {"quant_method", "method", "pack_dtype", "backend", "dynamic", "data_type"}
 # These say how the codes were chosen, which layers have them, or how another runtime should run.
 _HARMLESS_WORDS = (
     # AutoGPTQ and GPTQModel

@@ -201,6 +201,21 @@ def test_a_zero_point_of_zero_leaves_its_neighbours_alone(changed, borrows):
     assert torch.equal(up_values(folder), expected.half())
 
 
+def test_quantize_config_adds_to_the_configurations_settings(changed):
+    def unlabel(settings):
+        del settings["format"], settings["checkpoint_format"]
+
+    folder = changed("gptq-2-v2", settings=unlabel)
+    (side := folder / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    assert torch.equal(up_values(folder), expected_values("gptq-2-v2"))
+    with pytest.raises(ValueError, match=r"checkpoint_format gptq_v2, and config\.json gptq"):
+        load_model(rewrite(folder, settings={"checkpoint_format": "gptq"}))
+    for text, message in (('{"rotation": "hadamard"}', "rotation"), ("[4]", "a JSON object")):
+        side.write_text(text)
+        with pytest.raises(ValueError, match=message):
+            load_model(folder)
+
+
 def test_awq_groups_that_do_not_divide_the_width(changed):
     stored = tensors_of(FOREIGN / "awq")
     whole = expected_values("awq")
@@ -264,6 +279,13 @@ def test_an_absurd_size_is_refused_at_once(changed, tiny, tmp_path, request, nam
     request.getfixturevalue("nothing_is_made_up")
     with pytest.raises(ValueError, match=message):
         (AutoModelForCausalLM.from_pretrained if name == "ours" else load_model)(folder)
+
+
+def test_an_absurd_depth_never_reaches_the_configurations_class(changed, monkeypatch):
+    folder = changed("awq", config={"model_type": "qwen2", "num_hidden_layers": 10**9})
+    monkeypatch.setattr(transformers.Qwen2Config, "__init__", None)  # it lists every layer
+    with pytest.raises(ValueError, match="num_hidden_layers is 1000000000"):
+        load_model(folder)
 
 
 @pytest.mark.usefixtures("nothing_is_made_up")

@@ -24,7 +24,7 @@ _IN_A_BLOCK = re.compile(r"(^|\.)\d+(\.|$)")
 # The grids of activations and of the KV cache, and buffers that transformers once saved.
 _HARMLESS = re.compile(
     r"\.((input|output|q|k|v|kv)_(scale|global_scale|zero_point)"
-    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached)|masked_bias|(attn|attention)\.bias)$"
+    r"|inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|(attn|attention)\.bias)$"
 )
 
 
@@ -43,7 +43,7 @@ class StoredTensors:
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         """Opens each file once, since that reads all of its header."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in {self._files[name] for name in names}:
             own = [name for name in names if self._files[name] == file]
             if file.endswith(".safetensors"):
@@ -156,7 +156,7 @@ class Inventory:
         """The innermost module on a name's path, which may have or lack the base model's prefix."""
         model, found = self._model, []
         for each in (name, without_prefix(model, name), f"{model.base_model_prefix}.{name}"):
-            module, path = model, []
+            module, path = model, list[str]()
             for step in each.split(".")[:-1]:
                 if (child := module._modules.get(step)) is None:
                     break
