@@ -16,6 +16,8 @@ from ._experts import QuantizedExperts as QuantizedExperts
 from ._linear import QuantizedEmbedding as QuantizedEmbedding
 from ._linear import QuantizedLinear
 from ._linear import QuantizedScaledEmbedding as QuantizedScaledEmbedding
+from ._merging import checksum as checksum
+from ._merging import keeping_small_changes as keeping_small_changes
 from ._merging import with_small_changes as with_small_changes
 from ._module import QuantizedModule as QuantizedModule
 from ._module import set_class as set_class

@@ -1,6 +1,7 @@
 """Tells `Trainer` that a split model's ranks share their batches, and must all take part in a save.
 
 Its checkpoints are the ordinary unsplit ones, so they resume on any number of ranks.
+It also refuses a quantized model that has nothing worth training.
 """
 
 from functools import partial
@@ -9,11 +10,14 @@ from typing import Any
 from opdeck.integrations._wrapping import attributes, team_of, wrap
 from opdeck.integrations.accelerate import serve_split_model
 
+from ._trainable import CheckTrainable, is_quantized, require_trainable
+
 
 def install() -> None:
     from transformers.trainer import Trainer
 
     ours = {
+        "__init__": _init,
         "create_accelerator_and_postprocess": _create_accelerator,
         "get_tp_size": _get_tp_size,
         "save_model": _save_model,
@@ -21,6 +25,14 @@ def install() -> None:
     }
     if all(hasattr(Trainer, name) for name in ours):
         wrap(Trainer, **ours)
+
+
+def _init(stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    stock(trainer, *args, **kwargs)
+    if is_quantized(trainer.model):
+        if trainer.train_dataset is not None:  # without one, it may be meant only to evaluate
+            require_trainable(trainer.model)
+        trainer.add_callback(CheckTrainable)
 
 
 def _create_accelerator(stock: Any, trainer: Any) -> None:

@@ -53,7 +53,7 @@ def test_a_pipeline(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "exclude"),
-    [("llama", "lm_head"), ("llama", ()), ("mixtral", "lm_head"), ("gpt2", ())],
+    [("llama", "lm_head"), ("llama", "down_proj"), ("mixtral", "lm_head"), ("gpt2", "h.0.mlp")],
 )
 def test_trainer_resumes(tiny, tmp_path, family, exclude):
     def build():

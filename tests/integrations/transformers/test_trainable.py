@@ -1,0 +1,98 @@
+"""`Trainer` refuses a quantized model in which only norms and the like could train."""
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from training import ROWS, trainer_for
+
+from opdeck import QuantizationConfig, inject_model, load_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
+
+
+def assert_refused(model, folder):
+    with pytest.raises(ValueError, match="purely quantized model"):
+        trainer_for(model, folder, max_steps=1)
+
+
+def assert_trains(model, folder):
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    before = [weight.detach().clone() for weight in trainable]
+    trainer_for(model, folder, max_steps=1, save_strategy="no").train()
+    assert not all(map(torch.equal, trainable, before))
+
+
+def test_it_is_refused_however_it_was_made(tiny, tmp_path):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    tiny("llama").save_pretrained(tmp_path / "float")
+    (injected := inject_model(tiny("llama"), quantize="int8")).save_pretrained(tmp_path / "int8")
+    for model in (
+        injected,
+        torch.compile(injected),
+        load(tmp_path / "float", quantization_config=QuantizationConfig("int4")),
+        load(tmp_path / "int8"),
+        load_model(tmp_path / "float", quantize="int8"),
+        load_model(tmp_path / "int8"),
+    ):
+        assert_refused(model, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral", "gpt_oss", "bert"])
+def test_biases_positions_and_routers_are_not_enough(tiny, tmp_path, family):
+    assert_refused(inject_model(tiny(family), quantize="int8"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "exclude"),
+    [("qwen2", "lm_head"), ("qwen2", "embed_tokens"), ("gpt2", "h.0.mlp"), ("mixtral", "experts")],
+)
+def test_a_layer_in_float_is_enough(tiny, tmp_path, family, exclude):
+    assert_trains(inject_model(tiny(family), quantize="int8", exclude=exclude), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(),
+        peft.VeraConfig(r=4),
+        peft.LNTuningConfig(),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+    ids=lambda config: config.peft_type.value,
+)
+def test_an_adapter_is_enough(tiny, tmp_path, config):
+    assert_trains(
+        peft.get_peft_model(inject_model(tiny("llama"), quantize="int8"), config), tmp_path
+    )
+
+
+def test_a_new_head_is_enough(tiny, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    model = transformers.AutoModelForTokenClassification.from_pretrained(
+        tmp_path, num_labels=20, quantization_config=QuantizationConfig("int8")
+    )
+    assert_trains(model, tmp_path)
+
+
+def test_a_matrix_of_the_users_is_enough(tiny, tmp_path):
+    class Shifted(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model, self.shift = model, nn.Parameter(torch.zeros(ROWS.shape[1], 64))
+
+        def forward(self, input_ids, labels):
+            inputs = self.model.get_input_embeddings()(input_ids) + self.shift
+            return self.model(inputs_embeds=inputs, labels=labels)
+
+    assert_trains(Shifted(inject_model(tiny("llama"), quantize="int8")), tmp_path)
+
+
+def test_it_can_be_evaluated_but_not_trained_later(tiny, tmp_path):
+    stock = trainer_for(tiny("llama"), tmp_path, max_steps=1)
+    trainer = transformers.Trainer(inject_model(tiny("llama"), quantize="int8"), stock.args)
+    assert trainer.evaluate(stock.train_dataset)["eval_loss"] == pytest.approx(4.6, abs=0.3)
+    trainer.train_dataset = stock.train_dataset
+    with pytest.raises(ValueError, match="purely quantized model"):
+        trainer.train()
