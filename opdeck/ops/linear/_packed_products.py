@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opdeck import _torch_internals as internals
+from opdeck._interrupts import is_interruption
 from opdeck._tensors import FLOAT_TYPES
 from opdeck.op_builder import KernelFallbackWarning, target_for
 from opdeck.ops.quantizer import reference as quantizer
@@ -91,6 +92,8 @@ def _is_right(bits: int, device: torch.device, dtype: torch.dtype) -> bool:
             if not error.norm() <= max(4 * torch.finfo(dtype).eps, 1e-5) * expected[:count].norm():
                 raise RuntimeError("it disagrees with the reference")
     except RuntimeError as error:
+        if is_interruption(error):
+            raise
         warnings.warn(
             f"opdeck unpacks int{bits} weights for {dtype} on {device}, which is slow. "
             f"torch's packed product failed: {error}",
