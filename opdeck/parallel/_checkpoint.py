@@ -115,7 +115,7 @@ def load_checkpoint(
         settings.restore_settings(notes["settings"], modules)
     model.load_state_dict({key: loaded[_short(key)] for key in entries}, strict=False)
     for weight, values in weights:
-        weight.data = values
+        weight.data = values.to(weight.device)
     restore_random_states(model, generators)
     return notes["extra"]
 

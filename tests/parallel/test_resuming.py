@@ -17,7 +17,7 @@ from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_parameters, common_folder
 from parallel.tiny_models import VOCABULARY, build
 from peft import LoraConfig, get_peft_model
-from support import ROOT
+from support import ROOT, run_python
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -161,6 +161,23 @@ def test_a_run_with_dropout_goes_on_bit_for_bit(tmp_path, bits):
     expected = [step(*first) for _ in range(3)]
     load_checkpoint(tmp_path, *(second := start(1)))
     assert [step(*second) for _ in range(3)] == expected
+
+
+def test_on_a_device(tmp_path):
+    code = """
+        import sys, torch, opdeck
+        from opdeck.nn import QuantizedLinear
+        from opdeck.parallel import load_checkpoint, save_checkpoint
+
+        device = opdeck.get_accelerator().current_device_name()
+        model, other = (QuantizedLinear.from_float(torch.nn.Linear(64, 8)).to(device) for _ in "ab")
+        save_checkpoint(sys.argv[1], model)
+        expected = model(torch.randn(2, 64, device=device))
+        load_checkpoint(sys.argv[1], other)
+        assert other.weight.device.type == "sim"
+        assert torch.equal(other(torch.randn(2, 64, device=device)), expected)
+    """
+    run_python(code, tmp_path, DS_ACCELERATOR="sim")
 
 
 class Counting(nn.Embedding):

@@ -84,12 +84,14 @@ def _publish(work: Path, draft: Draft) -> None:
     plan = _Plan(written, removed, sorted(draft.shards))
     with replacing(work / _PLAN) as path:
         path.write_text(json.dumps(dataclasses.asdict(plan)), encoding="utf-8")
+    earlier = [folder / name for name in sorted({*draft.shards, *draft.obsolete})]
     for name in names:
         target = folder / name
         target.parent.mkdir(parents=True, exist_ok=True)
         sync_file(new / name)
         # safetensors makes its files private. The plan has the mode that the umask gives.
-        shutil.copymode(target if target.is_file() else work / _PLAN, new / name)
+        templates = [target, *(earlier if name.endswith(".safetensors") else ()), work / _PLAN]
+        shutil.copymode(next(path for path in templates if path.is_file()), new / name)
     for name in sorted(draft.shards.intersection(names)):
         (new / name).replace(folder / name)
     for each in (new, work, folder):

@@ -124,4 +124,5 @@ def _name_the_files(
         path = path.rename(single.with_stem(single.stem + suffix))
         files |= dict.fromkeys(names, path.name)
     if len(parts) > 1:
+        files = dict(sorted(files.items()))
         write_json(index, {"metadata": {"total_size": total}, "weight_map": files})

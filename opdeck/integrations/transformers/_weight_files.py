@@ -60,5 +60,5 @@ def with_id(shard: str, save_id: str) -> str:
 
 
 def write_json(path: Path, value: object) -> None:
-    """As transformers writes its own."""
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    """In the order given, since a configuration's labels must keep theirs."""
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

@@ -239,6 +239,16 @@ def test_a_save_keeps_files_that_are_not_the_earlier_models(build, tmp_path):
     assert [(tmp_path / name).read_text() for name in names] == names
 
 
+def test_new_weights_are_as_private_as_the_old_and_labels_keep_their_order(build, tmp_path):
+    save(model := build("int8", num_labels=12), tmp_path, "shards")
+    for path in tmp_path.glob("*.safetensors"):
+        path.chmod(0o600)
+    for kind in ("shards", "one"):
+        save(model, tmp_path, kind)
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("*.safetensors")} == {0o600}
+    assert list(AutoConfig.from_pretrained(tmp_path).id2label) == list(range(12))
+
+
 def test_an_index_that_names_the_single_file(build, tmp_path):
     build("int8").save_pretrained(tmp_path)
     files = dict.fromkeys(load_file(tmp_path / "model.safetensors"), "model.safetensors")
