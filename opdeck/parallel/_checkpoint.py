@@ -142,7 +142,7 @@ def _modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
-    known = {parameter: _short(name) for name, parameter in model.named_parameters()}
+    known: dict[Tensor, str] = {each: _short(name) for name, each in model.named_parameters()}
     parameters = optimizers.parameters_of(optimizer)
     if not all(parameter in known for parameter in parameters):
         raise ValueError(

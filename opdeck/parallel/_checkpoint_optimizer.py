@@ -21,7 +21,8 @@ def divide_state(
     optimizer: Optimizer, names: list[str]
 ) -> tuple[dict[str, Tensor], dict[str, object]]:
     """The tensors for `torch.distributed.checkpoint`, and the entries for the notes."""
-    saved, tensors, small = optimizer.state_dict(), {}, {}
+    saved, small = optimizer.state_dict(), {}
+    tensors: dict[str, Tensor] = {}
     for number, entry in saved["state"].items():
         large = sorted(key for key, value in entry.items() if _is_large(value))
         small[names[number]] = {key: value for key, value in entry.items() if key not in large}
@@ -57,7 +58,7 @@ def empty_state(
 
 
 def joined_state(
-    notes: Mapping[str, Any], tensors: Mapping[str, Tensor], names: list[str]
+    notes: Mapping[str, Any], tensors: Mapping[str, object], names: list[str]
 ) -> dict[str, Any]:
     """For the optimizer's `load_state_dict`."""
     numbers = {name: number for number, name in enumerate(names)}
