@@ -32,7 +32,7 @@ class LinkedCopy(Tensor):
     pickled as a plain tensor.
     """
 
-    _values: Tensor
+    _tensor: Tensor
     _link: _Link
 
     @classmethod
@@ -43,7 +43,7 @@ class LinkedCopy(Tensor):
     @classmethod
     def _around(cls, values: Tensor, link: _Link) -> Tensor:
         self = values.as_subclass(cls)
-        self._values, self._link = values, link
+        self._tensor, self._link = values, link
         return self
 
     def _set_data(self, values: Tensor) -> None:
@@ -57,28 +57,28 @@ class LinkedCopy(Tensor):
         return self.copy_(self.clone().apply_(callable))
 
     def __format__(self, format_spec: str) -> str:
-        return format(self._values, format_spec)
+        return format(self._tensor, format_spec)
 
     def tolist(self) -> Any:
-        return self._values.tolist()
+        return self._tensor.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        values = self._values.numpy(force=force)
+        values = self._tensor.numpy(force=force)
         values.flags.writeable = False
         return values
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._values)
+        return repr(self._tensor)
 
     def _plain(self, values: Tensor) -> Tensor:
         is_parameter = isinstance(self, nn.Parameter)
         return nn.Parameter(values, self.requires_grad) if is_parameter else values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain(self._values).__reduce_ex__(protocol)
+        return self._plain(self._tensor).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._plain(self._values.clone())
+        return self._plain(self._tensor.clone())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -109,8 +109,8 @@ class LinkedCopy(Tensor):
         finally:
             for link in links:
                 link.whole.copy_(link.read())
-        return written[0] if result is written[0]._values else result
+        return written[0] if result is written[0]._tensor else result
 
 
 def unlinked(tensor: Tensor) -> Tensor:
-    return tensor._values if isinstance(tensor, LinkedCopy) else tensor
+    return tensor._tensor if isinstance(tensor, LinkedCopy) else tensor

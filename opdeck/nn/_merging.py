@@ -49,17 +49,18 @@ def checksum(values: Tensor) -> int:
 def keeping_small_changes(module: nn.Module, name: str) -> Iterator[None]:
     """What is written to that weight meanwhile goes through `with_small_changes`. A weight that is
     only read costs nothing."""
-    weight: Any = module._parameters.get(name)
+    parameters: dict[str, Any] = module._parameters
+    weight = parameters.get(name)
     if type(weight) is not QuantizedWeight or weight._role == COPY or weight.is_meta:
         yield
         return
     draft: Any = nn.Parameter(like(weight, parts_of(weight), COPY))
     draft._role = COPY
-    module._parameters[name] = draft
+    parameters[name] = draft
     try:
         yield
     finally:
-        written, module._parameters[name] = module._parameters[name], weight
+        written, parameters[name] = parameters[name], weight
     if written.packing == "float":
         weight.data = with_small_changes(weight, written.dequantize())
     elif written._packed is not weight._packed:

@@ -10,7 +10,7 @@ from opdeck._optional import require
 from opdeck.ops.linear import Layout
 
 from ._linked_copy import LinkedCopy
-from ._weight import QuantizedWeight, from_tiles, repacked
+from ._weight import WEIGHT, QuantizedWeight, from_tiles, like, parts_of, repacked
 
 FORMAT_VERSION = 1
 
@@ -171,7 +171,7 @@ def packed_of(weight: QuantizedWeight, tiles: QuantizedWeight) -> Tensor:
     """The codes of `tiles`, which is `in_tiles(weight)`. A write to them reaches the weight."""
     if tiles is weight or weight.is_meta:
         return tiles._packed
-    alias = weight.detach()
+    alias = like(weight, parts_of(weight), WEIGHT)
     return LinkedCopy.of(
         tiles._packed,
         read=lambda: in_tiles(alias)._packed,

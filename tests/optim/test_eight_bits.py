@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from opdeck.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion
 
 each_kind = pytest.mark.parametrize("kind", [FusedAdam, FusedAdagrad, FusedLion, FusedLamb])
-FIXTURE = Path(__file__).with_name("eight_bit_v2.pt")
 
 
 def moves(kind, grads, **options):
@@ -98,8 +97,9 @@ def test_adagrad_on_a_row_that_is_met_every_144_steps():
     assert errors[144] < 2 * errors[143] < 0.05
 
 
-def test_version_2_resumes():
-    saved = torch.load(FIXTURE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_resumes(version):
+    saved = torch.load(Path(__file__).with_name(f"eight_bit_v{version}.pt"))
     optimizer = FusedAdam([param := saved["before"].requires_grad_()], state_bits=8)
     optimizer.load_state_dict(saved["optimizer"])
     param.grad = saved["grad"]

@@ -3,7 +3,6 @@
 import copy
 import io
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from opdeck.testing import run_on_ranks
 KINDS = {"adam": FusedAdamW, "lion": FusedLion, "adagrad": FusedAdagrad, "lamb": FusedLamb}
 each_kind = pytest.mark.parametrize("name", KINDS)
 each_width = pytest.mark.parametrize("bits", [32, 8])
-FIXTURE = Path(__file__).with_name("eight_bit_v1.pt")
 
 
 def parameters(count=3):
@@ -96,15 +94,6 @@ def test_eight_bits_take_a_quarter_of_the_bytes(name):
         )
         sizes.append(sum(t.nbytes for t in optimizer.state_dict()["state"][0].values()))
     assert sizes[0] / sizes[1] == pytest.approx(0.252, abs=0.001)
-
-
-def test_version_1_of_the_eight_bit_state_resumes():
-    saved = torch.load(FIXTURE)
-    optimizer = FusedAdamW([param := saved["before"].requires_grad_()], state_bits=8)
-    optimizer.load_state_dict(saved["optimizer"])
-    param.grad = saved["grad"]
-    optimizer.step()
-    assert_close(param, saved["after"])
 
 
 @pytest.mark.parametrize(

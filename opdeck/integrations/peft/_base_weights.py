@@ -33,16 +33,16 @@ _wrapped: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 def install() -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    def on_new_class(kind: type, **options: Any) -> None:
-        super(BaseTunerLayer, kind).__init_subclass__(**options)  # type: ignore[arg-type]
+    def on_new_class(kind: type[nn.Module], **options: Any) -> None:
+        super(BaseTunerLayer, kind).__init_subclass__(**options)
         _serve(kind)
 
     for kind in BaseTunerLayer.__subclasses__():
         _serve(kind)
-    BaseTunerLayer.__init_subclass__ = classmethod(on_new_class)  # type: ignore[assignment]
+    BaseTunerLayer.__init_subclass__ = classmethod(on_new_class)
 
 
-def _serve(kind: type) -> None:
+def _serve(kind: type[nn.Module]) -> None:
     for name, ours in (("merge", _merge), ("unmerge", _merge), ("update_layer", _initialize)):
         if hasattr(kind, name) and getattr(kind, name) not in _wrapped:
             wrap(kind, **{name: ours})
