@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._tensors import has_values
+from opdeck._tensors import has_values, tensors_in
+from opdeck._torch_internals import tree_map_only
 
-from ._randomness import checksum, generator_of
+from ._randomness import checksum, generators_for, is_unused
 from ._team import Team
 
-# Floats that each rank computed for itself may differ by rounding.
+# Floats that each rank computed for itself may differ by rounding. The first rank's are used.
 _TOLERANCE = 1e-4
 _DEEPEST = 3
 
@@ -22,19 +23,19 @@ class Call:
     """`about` tells the method from others, and `arguments` has what it was given, by name."""
 
     def __init__(self, about: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
-        self._values = {**about, **dict(_leaves("", arguments, _DEEPEST))}
+        self._values = {**about, **leaves_of(arguments)}
         self._notes = {name: _note(value) for name, value in self._values.items()}
         self.digest = zlib.crc32(repr(sorted(self._notes.items())).encode())
+        self._firsts: dict[int, Tensor] = {}  # by the id of this rank's tensor
 
-    def agree(self, team: Team, *, may_wait: bool) -> None:
+    def agree(self, team: Team, *, may_wait: bool, is_compiled: bool = False) -> None:
         """Also gives every rank the first one's random state. The caller has the turn."""
         team.streams.common()
-        tensors = (value for value in self._values.values() if isinstance(value, Tensor))
-        generator = generator_of(next((t.device for t in tensors), torch.device("cpu")))
+        generators = generators_for(tensors_in(self._values))
         is_final = not may_wait
         while True:
-            state = None if generator is None else generator.get_state()
-            found = team.exchange([self.digest, is_final, 0 if state is None else checksum(state)])
+            state = sum(checksum(generator.get_state()) for generator in generators)
+            found = team.exchange([self.digest, is_final, state])
             digests, finals, states = zip(*found, strict=True)
             if len(set(digests)) == 1 or not (difference := self._difference(team)):
                 break
@@ -45,8 +46,22 @@ class Call:
                 )
             if self.digest != digests[0]:
                 is_final = not team.turns.let_pass(digests[0], self.digest)
-        if len(set(states)) > 1 and state is not None:
-            generator.set_state(team.exchange_tensor(state)[0].clone())
+        if len(set(states)) > 1:
+            _take_the_first_state(generators, team, is_compiled=is_compiled)
+
+    def as_on_first_rank(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The call's arguments, with the first rank's values for floats that differ by rounding."""
+        if not self._firsts:
+            return args, kwargs
+
+        def first(x: Tensor) -> Tensor:
+            return _Replaced.apply(x, self._firsts[id(x)]) if id(x) in self._firsts else x
+
+        def replaced(value: Any) -> Any:
+            differs = any(id(x) in self._firsts for x in tensors_in(value))
+            return tree_map_only(Tensor, first, value) if differs else value
+
+        return tuple(map(replaced, args)), {name: replaced(x) for name, x in kwargs.items()}
 
     def _difference(self, team: Team) -> str | None:
         first, *others = everyones = team.exchange_objects(self._notes)
@@ -60,8 +75,12 @@ class Call:
             for rank, note in differing:
                 if note[0] != own[0]:
                     return f"{name}: rank 0 has {own[0]}, and rank {rank} has {note[0]}"
-            if differing and not _is_close(self._values[name], team):
-                return f"{name}: rank {differing[0][0]} has other values than rank 0"
+            if differing:
+                value = self._values[name]
+                values = team.first_ranks(value) if value.is_floating_point() else None
+                if values is None or not _is_close(value, values, team):
+                    return f"{name}: rank {differing[0][0]} has other values than rank 0"
+                self._firsts[id(value)] = values
         return None
 
 
@@ -70,6 +89,10 @@ def by_name(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dic
     code = getattr(inspect.unwrap(function), "__code__", None) if args else None
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     return {names[n] if n < len(names) else f"argument {n}": x for n, x in enumerate(args)} | kwargs
+
+
+def leaves_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_leaves("", arguments, _DEEPEST))
 
 
 def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
@@ -97,11 +120,33 @@ def _note(value: Any) -> tuple[str, int]:
     return f"{value.dtype} {list(value.shape)}", checksum(value) if is_plain else 0
 
 
-def _is_close(x: Tensor, team: Team) -> bool:
-    if not x.is_floating_point():
-        return False
+def _is_close(x: Tensor, first: Tensor, team: Team) -> bool:
+    """Value by value. The median sets the scale, since a mask's values are huge."""
     tolerance = max(_TOLERANCE, torch.finfo(x.dtype).eps)
-    x = x.detach().float().nan_to_num(0.0, 1e18, -1e18).clamp(-1e18, 1e18)
-    mean = team.sum(x) / team.size
-    is_close = bool((x - mean).norm() <= tolerance * mean.norm())
+    x, first = x.detach().float(), first.float()
+    typical = float(first.abs().nan_to_num(0.0, 0.0).median())
+    is_close = torch.allclose(x, first, tolerance, tolerance * min(typical, 1.0), equal_nan=True)
     return all(verdict for (verdict,) in team.exchange([is_close]))
+
+
+def _take_the_first_state(generators: list[Any], team: Team, *, is_compiled: bool) -> None:
+    """A compiler may draw all of a graph's seeds before this runs, and then it comes too late."""
+    is_in_time = not is_compiled or all(map(is_unused, generators))
+    for generator in generators:
+        generator.set_state(team.exchange_tensor(generator.get_state())[0].clone())
+    if is_compiled and not all(verdict for (verdict,) in team.exchange([is_in_time])):
+        raise ValueError(
+            "the ranks of this compiled tensor-parallel model have drawn different random numbers. "
+            "Call torch.manual_seed with one seed on all of them. If the ranks hold different "
+            "numbers of heads or features, do not compile dropout on those"
+        )
+
+
+class _Replaced(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from ._policy import Policy, registry
+from ._policy import Policy, built_in, registry
 
 _T5 = {
     "Attention": Policy(
@@ -55,10 +55,12 @@ def register() -> None:
         for suffix, policy in classes.items():
             _add(folder, prefix + suffix, policy)
     registry[_qualified("gpt2", "GPT2Attention")] = _gpt2_attention
+    built_in.extend((_GPT2_SELF, _GPT2_CROSS))
 
 
 def _add(folder: str, name: str, policy: Policy) -> None:
     registry[_qualified(folder, name)] = lambda module: [policy]
+    built_in.append(policy)
 
 
 def _gpt2_attention(module: nn.Module) -> list[Policy]:

@@ -19,7 +19,8 @@ _BUCKET_BYTES = 16 << 20
 def average_over_copies(ddp: Any, group: Any, *, starts_alike: bool) -> None:
     with torch.no_grad():
         for tensor in (*ddp.module.parameters(), *ddp.module.buffers()) if starts_alike else ():
-            dist.broadcast(unwrapped(tensor), group=group, group_src=0)
+            dist.broadcast(_own(tensor), group=group, group_src=0)
+    ddp.modules_buffers = list(ddp.module.buffers())  # which it then copies before each pass
     averager = _Averager([p for p in ddp.module.parameters() if p.requires_grad], group)
     ddp.register_forward_pre_hook(averager.before_forward)
     handles = [p.register_post_accumulate_grad_hook(averager.note) for p in averager.parameters]
@@ -58,6 +59,11 @@ class _Averager:
             means = all_reduce_sum(flat, self._group).split([grad.numel() for grad in bucket])
             for grad, mean in zip(bucket, means, strict=True):
                 grad.copy_(mean.view_as(grad))
+
+
+def _own(tensor: Any) -> Tensor:
+    """Of a DTensor or a quantized shard."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:

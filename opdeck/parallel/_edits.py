@@ -42,7 +42,7 @@ class Edits:
         self._attributes: list[tuple[object, str, object]] = []
         self._hooks: dict[nn.Module, Any] = {}
         self._layers: set[nn.Module] = set()
-        self._shared: list[nn.Module] = []
+        self._summed = list(plan.summed)
 
         for region in plan.regions:
             if region.shares(team.size):
@@ -74,9 +74,8 @@ class Edits:
         for module, hook in self._hooks.items():
             hook.attach(module)
             hook.follow(module, next(iter(cuts_of(module).values())))
-        for module in (part for shared in self._shared for part in shared.modules()):
-            for name in module._parameters:
-                set_use(module, name, Use())
+        for module, name in self._summed:
+            set_use(module, name, Use())
 
     def _region(self, region: Region) -> None:
         module, policy, team = region.module, region.policy, self._team
@@ -103,7 +102,9 @@ class Edits:
             if (table := find(module, name)) is not None:
                 heads = cut(table.dim() - 1, region.heads, lambda share: (share,))
                 self._cut(owner_of(module, name)[0], table, heads)
-        self._shared += [find(module, name) for name in policy.shared]
+        for name in policy.shared:
+            parts = find(module, name).modules()
+            self._summed += [(part, key) for part in parts for key in part._parameters]
 
     def _vocabulary(self, layer: Any) -> None:
         kind = _hooks.Lookup if isinstance(layer, nn.Embedding) else _hooks.GatheredColumn

@@ -43,6 +43,8 @@ class Hook:
 class Layer(Hook):
     """For a layer whose weight is sliced."""
 
+    stands_alone = False  # it takes and gives whole values, so other code may use its whole weight
+
     def attach(self, module: nn.Module) -> None:
         vars(module)[LAYER] = self
         super().attach(module)
@@ -113,9 +115,19 @@ class _InputsAsHeld(_Regrouping):
 class _Standalone(Layer):
     """It takes and gives whole values, so any shares serve."""
 
+    stands_alone = True
+
     def __init__(self, team: Team, shares: list[Range]) -> None:
         super().__init__(team)
         self._share(shares)
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Arguments:
+        self.team.is_in_layer = True  # a replaced `forward` must not find the whole weight
+        return super().__call__(module, args, kwargs)
+
+    def _post_hook(self, module: nn.Module, args: object, y: Any) -> Any:
+        self.team.is_in_layer = False
+        return super()._post_hook(module, args, y)
 
     def follow(self, module: Any, cut: Cut) -> None:
         self._share([ranges[0] for ranges in cut.held])
@@ -166,7 +178,7 @@ class Lookup(_Standalone):
 class Experts(_Standalone):
     """Some of a mixture's experts. They run on the pairs of token and choice that are theirs."""
 
-    is_replayable = False
+    is_replayable = stands_alone = False
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Arguments:
         names = ("hidden_states", "top_k_index", "top_k_weights")

@@ -14,13 +14,16 @@ from opdeck._torch_internals import local_tensor
 from opdeck.nn import QuantizedWeight
 
 from ._adapters import split_adapters
+from ._alike import take_the_first_ranks
 from ._cuts import CUTS, Cut, chunks, cuts_of, each_its_own, length, take
 from ._hooks import layer_hook
 from ._local import Use, as_dtensor, set_use, unwrapped, uses_of
 from ._modules import holders_of_parameters, set_size
+from ._quantized_shards import ShardedWeight, as_parameter, unwrap_methods, wrap_methods
 from ._scope import SCOPE, Entrance, Scope
-from ._state import attach_state_hooks
+from ._state import attach_state_hooks, quantized_dim
 from ._team import Team
+from ._whole_weight import ShardSpec
 
 # On a split model, and on the whole models in it: the team, what tells it from others, its options.
 SPLIT = "_opdeck_split"
@@ -28,7 +31,9 @@ SPLIT = "_opdeck_split"
 
 def distribute(model: nn.Module, team: Team | None = None, kept: Any = None) -> None:
     """Ends the work on a model that `shard_model` has split. `kept` are earlier DTensors."""
-    if team := team or team_of(model):
+    if team is None and (team := team_of(model)) is not None:  # it has just been split
+        take_the_first_ranks(model, team)
+    if team is not None:
         split_adapters(model, team)
         _place(model, team, {} if kept is None else kept)
         for module in model.modules():
@@ -59,6 +64,20 @@ def _place(model: nn.Module, team: Team, kept: Any) -> None:
                 placed = earlier.requires_grad_(parameter.requires_grad)  # an optimizer may hold it
             for module, name in places:
                 module._parameters[name] = placed
+        elif type(parameter) is QuantizedWeight and places[0][1] in cuts_of(places[0][0]):
+            earlier = kept.get(parameter)
+            wrapper = _wrapped(parameter, *places[0], team) if earlier is None else earlier
+            wrapper.follow_local()
+            for module, name in places:
+                module._parameters[name] = wrapper
+                wrap_methods(module)
+
+
+def _wrapped(local: QuantizedWeight, module: nn.Module, name: str, team: Team) -> Any:
+    cut, shape = cuts_of(module)[name], list(local.shape)
+    shape[dim := quantized_dim(module, cut)] = cut.size
+    stands_alone = getattr(layer_hook(module), "stands_alone", False)
+    return as_parameter(local, shape, ShardSpec(team, dim, cut.held, stands_alone))
 
 
 def _placed(parameter: Tensor, places: list[tuple[nn.Module, str]], team: Team) -> Any:
@@ -120,7 +139,9 @@ def _add_scopes(module: nn.Module, team: Team) -> None:
         own[SCOPE] = own["forward"]
         if _after_loading not in module._load_state_dict_post_hooks.values():
             module.register_load_state_dict_post_hook(_after_loading)
-    elif kind.forward is not nn.Module.forward and next(module.parameters(), None) is not None:
+    elif cuts_of(module) or (
+        kind.forward is not nn.Module.forward and next(module.parameters(), None) is not None
+    ):
         own[SCOPE] = own["forward"] = Scope(module, team)
 
 
@@ -134,11 +155,16 @@ def as_slices(model: nn.Module) -> Iterator[None]:
     if (team := team_of(model)) is not None:
         for module in model.modules():
             _remove_scopes(module)
+            unwrap_methods(module)
         for parameter, places in holders_of_parameters(model).items():
             if is_dtensor(parameter):
                 kept[plain := _plain(parameter, places, team)] = parameter
                 for module, name in places:
                     module._parameters[name] = plain
+            elif isinstance(parameter, ShardedWeight):
+                kept[parameter.local] = parameter
+                for module, name in places:
+                    module._parameters[name] = parameter.local
     yield
     distribute(model, team, kept)
 

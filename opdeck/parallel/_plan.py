@@ -1,7 +1,7 @@
 """Works out what to split, from an injection policy or from all that is known of the model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -11,7 +11,7 @@ from opdeck.nn import QuantizedModule
 from . import _builtin
 from ._discovery import Discovery
 from ._modules import UnknownLayout, find, is_experts, is_linear
-from ._policy import Policy, as_names, registered_policies
+from ._policy import Policy, as_names, is_built_in, registered_policies
 from ._probe import feed_forward_policy
 from ._regions import Region, measure
 from ._transformers_plan import GATHERED, SPLIT, planned_styles, policy_from_styles
@@ -30,6 +30,7 @@ class Plan:
     split: list[nn.Module] = field(default_factory=list)  # split inputs, cut from a whole tensor
     experts: list[nn.Module] = field(default_factory=list)
     vocabulary: list[nn.Module] = field(default_factory=list)
+    summed: list[tuple[nn.Module, str]] = field(default_factory=list)  # they act on every head
 
     @property
     def layers(self) -> set[nn.Module]:
@@ -92,6 +93,10 @@ def _plan_module(
     def wanted(*names: str) -> bool:
         return rows is None or any(find(module, name) in rows for name in names)
 
+    # What is known of transformers' classes need not hold for a subclass or a replacement.
+    is_trusted = type(module).__module__.startswith("transformers.") and all(
+        map(is_built_in, policies)
+    )
     if not policies and styles and wanted(*styles):
         policy = policy_from_styles(module, styles)
         policies = [policy] if policy else []
@@ -100,7 +105,8 @@ def _plan_module(
                 if not is_linear(layer := find(module, name)):
                     raise UnknownLayout(f"{name} is a {type(layer).__name__}, not an nn.Linear")
                 (plan.gathered if style in GATHERED else plan.split).append(layer)
-    plan.regions += [measure(module, policy) for policy in policies if wanted(policy.row)]
+    regions = (measure(module, policy) for policy in policies if wanted(policy.row))
+    plan.regions += [replace(region, is_trusted=is_trusted) for region in regions]
 
 
 def _plan_remaining_rows(model: nn.Module, plan: Plan, rows: dict[Any, str]) -> None:

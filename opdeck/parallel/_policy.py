@@ -52,6 +52,7 @@ Policies = Callable[[nn.Module], Sequence[Policy]]
 
 # By class, or by qualified name for a class that should not be imported just for this.
 registry: dict[type | str, Policies] = {}
+built_in: list[Policy] = []
 
 
 def register_policy(module_class: type[nn.Module], *policies: Policy) -> None:
@@ -70,6 +71,10 @@ def registered_policies(module: nn.Module) -> Sequence[Policy]:
         if "forward" in vars(cls):  # what is known of its base classes no longer holds
             break
     return ()
+
+
+def is_built_in(policy: Policy) -> bool:
+    return any(policy is known for known in built_in)
 
 
 def as_names(value: object, what: str) -> tuple[str, ...]:

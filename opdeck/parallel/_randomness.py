@@ -26,6 +26,21 @@ def generator_of(device: torch.device) -> Any:
     return accelerator.default_generator(device.index)
 
 
+def generators_for(tensors: list[Tensor]) -> list[Any]:
+    """The host's, and that of the device which the tensors are on."""
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
+    found = None if device is None else generator_of(device)
+    return [torch.default_generator] if found is None else [torch.default_generator, found]
+
+
+def is_unused(generator: Any) -> bool:
+    """Whether nothing has been drawn since it was seeded."""
+    state = generator.get_state()
+    seeded = generator.manual_seed(generator.initial_seed()).get_state()
+    generator.set_state(state)
+    return torch.equal(state, seeded)
+
+
 def checksum(values: Tensor) -> int:
     """Of the bytes of a plain tensor."""
     flat = values.detach().resolve_conj().resolve_neg().cpu().contiguous().view(-1)

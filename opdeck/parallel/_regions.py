@@ -19,6 +19,7 @@ class Region:
     heads: int
     key_heads: int
     parts: dict[str, list[int]]  # the widths of the projections in each column
+    is_trusted: bool = True  # it is known or was found by experiment, and needs no verifying
 
     def shares(self, ranks: int, *, for_codes: bool = True) -> list[Range] | None:
         """Each rank's heads, or None if there are too few for every rank to have one."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ._agreement import Call, by_name
-from ._scope import refuse_attentions
+from ._arguments import refuse_attentions
 from ._team import Team
 
 SLICES = "_opdeck_slices"

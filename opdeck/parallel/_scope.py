@@ -1,18 +1,17 @@
-"""While a split module runs, its parameters are this rank's plain slices.
+"""While a split module runs, its own parameters are this rank's plain shards.
 
 Between calls they are DTensors, which tell other tools how they are split. Computing on those would
 cost a dispatch for each operator, and rule out the fused layers and the graphs.
 """
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from functools import partial
 from threading import get_ident
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from opdeck._methods import NamedMethod
@@ -20,56 +19,83 @@ from opdeck._tensors import tensors_in
 from opdeck._torch_internals import dispatch_modes, is_transformed, local_tensor
 
 from ._agreement import Call, by_name
-from ._local import USES, unwrapped
+from ._arguments import harmless, refuse_attentions, refuse_hidden_states
+from ._compiled import agree_in_graph
+from ._cuts import CUTS, cuts_of
+from ._hooks import Row, layer_hook
+from ._local import USES
+from ._same_loss import watch_gradients
+from ._swaps import Shards, Swap, dtensor_class, local_of, restore, swap_in
 from ._team import Team
 
 SCOPE = "_opdeck_scope"  # on a module: its scope, which other libraries may wrap in turn
 
+_END = {"the point in the call": "its end"}
 _CHECKPOINT = "_gradient_checkpointing_func"  # on transformers' blocks
-
-Swap = tuple[dict[str, Any], str, Any, Any]  # a table, a name, what it had and what it has
 
 
 class Scope(NamedMethod):
     """A module's `forward`. The outermost call swaps all the parameters below it."""
 
     name = "forward"
-    _KEPT: tuple[str, ...] = ("name", "team", "inner")
+    _KEPT: tuple[str, ...] = ("name", "team", "inner", "holders")
 
     def __init__(self, module: nn.Module, team: Team, name: str = "forward") -> None:
         super().__init__(module)
         self.name, self.team, self.inner = name, team, vars(module).get(name)
+        self.holders = _holders_in(module)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "kept": {n: getattr(self, n) for n in self._KEPT}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self.holders: tuple[str, ...] | None = None  # release 47f9230 pickled none
         vars(self).update(state.get("kept", {}))
+        self.shards = Shards()
         self.thread: int | None = None  # whose enclosing call has swapped its parameters
         self.originals: dict[str, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
-            swaps = _swap_below(self.module, self.team, None)
+            self.team.has_compiled_parts = True
+            swaps = _swap_below(self.module, self.team, None) + self._show()
             result = self._run(args, kwargs)
-            _restore(swaps)
+            restore(swaps)
             return result
         if self.thread != get_ident():
             with turn(self.team), self._on_slices():
-                return self._run(args, kwargs)
-        if not torch.is_grad_enabled():
-            if (inner := self.inner) is not None:
+                return self._run_with(self._show(), args, kwargs)
+        if torch.is_grad_enabled():
+            # Backward runs the latest nodes first. So these reach `.grad` at once, not at its end.
+            swaps = swap_in(self.module, self.originals, self.team)
+            return self._run_with(swaps + self._show(), args, kwargs)
+        module, inner = self.module, self.inner
+        swaps = self._show() if self.holders != () else []
+        try:
+            if inner is not None:
                 return inner(*args, **kwargs)
-            return type(module := self.module).forward(module, *args, **kwargs)
-        if not self.originals:
-            return self._run(args, kwargs)
-        # Backward runs the latest nodes first. So these reach `.grad` at once, not at its end.
-        swaps = _swap(self.module, self.originals, self.team)
+            return type(module).forward(module, *args, **kwargs)
+        finally:
+            if swaps:
+                restore(swaps)
+
+    def _show(self) -> list[Swap]:
+        """Puts the shards that this module's code computes on into their tables."""
+        module, swaps = self.module, []
+        if self.holders is None:
+            self.holders = _holders_in(module)
+        for path in self.holders:
+            holder = module.get_submodule(path) if path else module
+            if scope := holder.__dict__.get(SCOPE):
+                swaps += scope.shards.show(holder, self.team)
+        return swaps
+
+    def _run_with(self, swaps: list[Swap], args: Any, kwargs: Any) -> Any:
         try:
             return self._run(args, kwargs)
         finally:
-            _restore(swaps)
+            restore(swaps)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         module = self.module
@@ -113,7 +139,7 @@ class Scope(NamedMethod):
         try:
             yield
         finally:
-            _restore(swaps)
+            restore(swaps)
             for scope in covered:
                 scope.thread, scope.originals = None, {}
 
@@ -129,25 +155,53 @@ class Entrance(Scope):
         module, team = self.module, self.team
         refuse_attentions(module, kwargs)
         if "sequence_parallel" in self.options and module.training:
-            _refuse_hidden_states(module, kwargs)
+            refuse_hidden_states(module, kwargs)
         if is_compiling():
-            return super().__call__(*args, **kwargs)
+            return self._compiled(args, kwargs)
         turns = team.turns
         outer = turns.method if turns.holder == get_ident() else ""
         if outer == "forward" or (outer and dispatch_modes()):  # the second is a capture
             return self._run_pass(args, kwargs)
-        arguments = by_name(getattr(type(module), self.name), args, kwargs)
-        for name in _harmless(module, self.name):
-            arguments.pop(name, None)
-        about = {"the method": self.name, **self.about, "training mode": module.training}
-        with turn(team, None if is_transformed() else Call(about, arguments)):
+        call = None if is_transformed() else Call(*self._described(args, kwargs))
+        with turn(team, call):
             team.end_pass()
             turns.method = self.name
             try:
-                return self._run_pass(args, kwargs)
+                if call is None:
+                    return self._run_pass(args, kwargs)
+                return self._checked(self._run_pass(*call.as_on_first_rank(args, kwargs)))
             finally:
                 turns.method = outer
                 team.end_pass()
+
+    def _compiled(self, args: Any, kwargs: Any) -> Any:
+        team = self.team
+        if team.turns.method == "forward":  # the ranks have agreed on the call around this one
+            return super().__call__(*args, **kwargs)
+        agree_in_graph(team, *self._described(args, kwargs))
+        output = super().__call__(*args, **kwargs)
+        if self.module.training:
+            agree_in_graph(team, _END, {})
+        return watch_gradients(output, team) if torch.is_grad_enabled() else output
+
+    def _described(self, args: Any, kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        module = self.module
+        arguments = by_name(getattr(type(module), self.name), args, kwargs)
+        for name in harmless(module, self.name):
+            arguments.pop(name, None)
+        return {"the method": self.name, **self.about, "training mode": module.training}, arguments
+
+    def _checked(self, output: Any) -> Any:
+        """What may part the ranks after they have agreed on the call."""
+        team = self.team
+        if self.name == "generate":  # one rank may have a logits processor of its own
+            tokens = getattr(output, "sequences", output)
+            if isinstance(tokens, Tensor):
+                Call({"the generated tokens": tokens}, {}).agree(team, may_wait=False)
+            return output
+        if team.has_compiled_parts and self.module.training:
+            Call(_END, {}).agree(team, may_wait=False, is_compiled=True)
+        return watch_gradients(output, team) if torch.is_grad_enabled() else output
 
     def _run_pass(self, args: Any, kwargs: Any) -> Any:
         if "loss_parallel" in self.options and self.name == "forward":
@@ -170,30 +224,60 @@ def turn(team: Team, call: Call | None = None) -> Iterator[None]:
             team.turns.give_back()
 
 
+def _holders_in(module: nn.Module) -> tuple[str, ...]:
+    """The paths of the modules whose shards its code sees: itself, and its tables by head."""
+
+    def has_row(part: nn.Module) -> bool:
+        return any(isinstance(layer_hook(layer), Row) for layer in part.modules())
+
+    tables = [
+        path
+        for path, part in module.named_modules()
+        if path and cuts_of(part) and layer_hook(part) is None
+        if has_row(module) and not has_row(module.get_submodule(path.partition(".")[0]))
+    ]
+    return ("", *tables) if cuts_of(module) else tuple(tables)
+
+
 def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> list[Swap]:
-    """Adds the scopes that now need no swap of their own to `covered`."""
-    kind, mesh = sys.modules["torch.distributed.tensor"].DTensor, team.mesh
+    """Adds the scopes that now need no swap of their own to `covered`.
+
+    That is None in a compiled call, where a sharded weight stays a DTensor outside its layer.
+    """
+    kind, mesh = dtensor_class(), team.mesh
     swaps: list[Swap] = []
+    tied: dict[int, Tensor] = {}
     is_plain = covered is not None and not torch.is_grad_enabled()
     found, modules, is_complete = [], [root], True
     for module in modules:
-        own, originals = module.__dict__, {}
+        own, placed, originals = module.__dict__, [], {}
         if children := own["_modules"]:
             modules += [child for child in children.values() if child is not None]
-        for name, parameter in own["_parameters"].items():
+        table, scope = own["_parameters"], own.get(SCOPE)
+        for name, parameter in table.items():
             if type(parameter) is kind:
                 if (its := parameter.device_mesh) is mesh or its == mesh:
-                    originals[name] = parameter
+                    placed.append((name, parameter))
                 else:  # FSDP gathers it when its own block is called
                     is_complete = False
-        if originals and is_plain and not own.get(USES):  # every pass without gradients pays this
-            table = own["_parameters"]
-            for name, parameter in originals.items():
-                local = table[name] = local_tensor(parameter)
+        for name, parameter in placed:
+            is_cut = name in own.get(CUTS, ())
+            is_hidden = scope is not None if is_cut else not parameter.placements[0].is_replicate()
+            if is_hidden and covered is None:
+                continue
+            if is_plain and USES not in own:  # every pass without gradients pays this
+                local = local_tensor(parameter)
+            else:
+                local = local_of(module, name, parameter, team)
+            if is_hidden:
+                shards = Shards() if scope is None else scope.shards
+                swaps += shards.hide(module, name, local, team, tied)
+            else:
+                table[name] = local
                 swaps.append((table, name, parameter, local))
-        elif originals:
-            swaps += _swap(module, originals, team)
-        if covered is not None and (scope := own.get(SCOPE)) and scope.thread is None:
+            if is_cut or not is_hidden:
+                originals[name] = parameter
+        if covered is not None and scope is not None and scope.thread is None:
             found.append((scope, originals))
     for scope, originals in found:
         if covered is not None and (is_complete or (originals and not scope.module._modules)):
@@ -202,50 +286,7 @@ def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> lis
     return swaps
 
 
-def _swap(module: nn.Module, originals: dict[str, Any], team: Team) -> list[Swap]:
-    table, uses, swaps = module._parameters, module.__dict__.get(USES), []
-    for name, parameter in originals.items():
-        local = unwrapped(parameter)
-        if uses and name in uses:
-            local = uses[name](local, team)
-        swaps.append((table, name, table[name], local))
-        table[name] = local  # type: ignore[assignment]
-    return swaps
-
-
-def _restore(swaps: list[Swap]) -> None:
-    for table, name, before, local in swaps:
-        if table.get(name) is local:  # or FSDP, for one, has put its own there
-            table[name] = before
-
-
 def own_method(module: nn.Module, name: str) -> Any:
     """What is set on the module itself under that name, apart from a scope."""
     method = module.__dict__.get(name)
     return method.inner if isinstance(method, Scope) else method
-
-
-def _harmless(model: nn.Module, method: str) -> tuple[str, ...]:
-    """The arguments in which ranks may differ, since they only add to what is returned."""
-    if method == "generate":
-        return ("return_dict_in_generate", "output_scores", "output_logits")
-    feeds_labels = getattr(getattr(model, "config", None), "is_encoder_decoder", True)
-    is_only_scored = not (feeds_labels or model.training or torch.is_grad_enabled())
-    return ("return_dict", "output_hidden_states", *["labels"] * is_only_scored)
-
-
-def _is_asked(model: nn.Module, kwargs: dict[str, Any], name: str) -> bool:
-    return bool(kwargs.get(name, getattr(getattr(model, "config", None), name, False)))
-
-
-def refuse_attentions(model: nn.Module, kwargs: dict[str, Any]) -> None:
-    if _is_asked(model, kwargs, "output_attentions"):
-        raise RuntimeError("output_attentions is not available: each rank has only some heads")
-
-
-def _refuse_hidden_states(model: nn.Module, kwargs: dict[str, Any]) -> None:
-    if _is_asked(model, kwargs, "output_hidden_states"):
-        raise RuntimeError(
-            "output_hidden_states is not available in training with sequence_parallel: each rank "
-            "has only some positions"
-        )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch import nn
 
 from ._adapters import without_adapters
+from ._alike import digest_of, require_the_same
 from ._cuts import Range, cuts_of
 from ._edits import Edits
 from ._loss import SplitLoss, require_a_known_loss
@@ -16,6 +17,7 @@ from ._released import SLICES
 from ._sequence import Stack
 from ._team import Team, mesh_of_size
 from ._trial import Trial
+from ._verification import Verifier
 
 
 class Split(NamedTuple):
@@ -57,6 +59,7 @@ def shard_model(model: Any, split: Split, *, for_codes: bool = False) -> None:
     with without_adapters(model):
         trial = Trial(model)
         plan = make_plan(model, split.injection_policy, trial, max(ranks, 2))
+        verifier = Verifier(model, plan, max(ranks, 2), for_codes=for_codes)
         if ranks == 1:
             return
         stack = Stack(model, plan, trial, ranks) if split.sequence_parallel else None
@@ -64,10 +67,11 @@ def shard_model(model: Any, split: Split, *, for_codes: bool = False) -> None:
             require_a_known_loss(model, plan)
         team = Team(_mesh(model, split))
         edits = Edits(model, plan, team, for_codes=for_codes)
-        digest = _common_digest(edits, split, team)
+        require_the_same(digest := _whole_digest(edits, split), team)
         edits.apply()
         if stack:
             stack.attach(team)
+        verifier.attach()
         if split.loss_parallel:
             model.loss_function = SplitLoss(model, team)
     options = frozenset(n for n in ("sequence_parallel", "loss_parallel") if getattr(split, n))
@@ -75,6 +79,8 @@ def shard_model(model: Any, split: Split, *, for_codes: bool = False) -> None:
         if module is model or hasattr(type(module), "main_input_name"):
             about = {"the model": f"{path or type(model).__name__} ({digest:08x})"}
             vars(module)[SPLIT] = team, about, options if module is model else frozenset()
+        if hasattr(type(module), name := "_get_static_cache_init_shape"):
+            setattr(module, name, _unknown_shape)
     if hasattr(model, name := "resize_token_embeddings"):
         setattr(model, name, functools.partial(_refuse, name))
 
@@ -111,18 +117,13 @@ def _mesh(model: nn.Module, split: Split) -> Any:
     return mesh_of_size(split.tp_size, next((name for name in devices if name != "meta"), "cpu"))
 
 
-def _common_digest(edits: Edits, split: Split, team: Team) -> int:
-    """Slices of different models would add up to a model that nobody has."""
-    digest = zlib.crc32(repr((split.sequence_parallel, split.loss_parallel)).encode())
-    for parameter in edits.cuts:
-        sample = [] if parameter.is_meta else parameter.detach().flatten()[-8:].tolist()
-        digest = zlib.crc32(repr((parameter.shape, parameter.dtype, sample)).encode(), digest)
-    if any(other != [digest] for other in team.exchange([digest])):
-        raise ValueError(
-            "the ranks hold different models or policies: load the same checkpoint on each, "
-            "or call torch.manual_seed with the same seed before building the model"
-        )
-    return digest
+def _whole_digest(edits: Edits, split: Split) -> int:
+    options = repr((split.sequence_parallel, split.loss_parallel))
+    return zlib.crc32(options.encode(), digest_of(edits.cuts))
+
+
+def _unknown_shape() -> None:
+    """transformers then gives a static cache the shape of the first keys, which are this rank's."""
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:

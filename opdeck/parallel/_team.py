@@ -1,5 +1,6 @@
 """The ranks that hold one model between them, and their differentiable collectives."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,13 @@ from ._turns import Turns
 
 _meshes: "weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Any]]" = weakref.WeakKeyDictionary()
 _turns: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
+_teams: "weakref.WeakValueDictionary[str, Team]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def team_named(name: str) -> "Team":
+    """An operator can take only the name."""
+    return _teams[name]
 
 
 def mesh_of_size(size: int, device_type: str) -> Any:
@@ -58,6 +66,11 @@ class Team:
         self.size, self.rank = self.group.size(), self.group.rank()
         self.turns = _turns.setdefault(self.group, Turns())
         self.streams = Streams(self.rank, self.size)
+        self.name = str(next(_numbers))
+        _teams[self.name] = self
+        with torch.inference_mode(False):
+            self.calls = torch.zeros((), dtype=torch.int64, device="cpu")  # by compiled graphs
+        self.has_compiled_parts = False
         self.end_pass()
         guard(mesh)
 
@@ -136,6 +149,12 @@ class Team:
         device = "cpu" if "gloo" in dist.get_backend(self.group) else _device()
         joined = gather_last_dim(data.to(device), [len(data)] * self.size, self.group)
         return joined.cpu().view(self.size, -1)
+
+    def first_ranks(self, x: Tensor) -> Tensor:
+        """A copy of the first rank's `x`."""
+        values = x.detach().clone(memory_format=torch.contiguous_format)
+        dist.broadcast(values, group=self.group, group_src=0)
+        return values
 
     def exchange_objects(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.size

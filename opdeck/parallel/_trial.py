@@ -43,10 +43,9 @@ class Trial:
             return  # it would run the original
         calls: dict[nn.Module, list[Call]] = {}
         self._watch(model, twin, calls)
-        ids = torch.arange(1, TOKENS + 1, device="cpu")[None]
+        use_plain_attention(twin)
+        (ids,), more = token_arguments(twin)
         takes = inspect.signature(twin.forward).parameters
-        more = {"decoder_input_ids": ids, "use_cache": False}
-        more = {name: value for name, value in more.items() if name in takes}
         with experiment(), contextlib.suppress(Exception):
             twin(ids, **more)
             self.calls = {module: list(each) for module, each in calls.items()}
@@ -56,7 +55,6 @@ class Trial:
     def _watch(self, model: nn.Module, twin: nn.Module, calls: Any) -> None:
         running: list[nn.Module] = []
         read = self.read
-        configs: dict[int, Any] = {}
 
         class Watched(Tensor):
             holder: nn.Module
@@ -93,9 +91,6 @@ class Trial:
                     zeros = _empty(parameter).requires_grad_(parameter.is_floating_point())
                     watched = part._parameters[name] = zeros.as_subclass(Watched)
                     watched.holder = module
-            if _needs_a_device(config := vars(part).get("config")):
-                part.config = configs.setdefault(id(config), copy.copy(config))
-                part.config._attn_implementation_internal = "eager"
             part.register_forward_pre_hook(lambda *_, module=module: running.append(module))
             part.register_forward_hook(partial(leave, module), with_kwargs=True)
 
@@ -122,5 +117,18 @@ def _zeros(width: int, x: Tensor) -> Tensor:
     return x.new_zeros(*x.shape[:-1], width, requires_grad=True).clone()
 
 
-def _needs_a_device(config: Any) -> bool:
-    return getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa")
+def token_arguments(model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    ids = torch.arange(1, TOKENS + 1, device="cpu")[None]
+    takes = inspect.signature(model.forward).parameters
+    more = {"decoder_input_ids": ids, "use_cache": False}
+    return (ids,), {name: value for name, value in more.items() if name in takes}
+
+
+def use_plain_attention(twin: nn.Module) -> None:
+    """transformers' other implementations need a device."""
+    configs: dict[int, Any] = {}
+    for part in twin.modules():
+        config = vars(part).get("config")
+        if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
+            own = vars(part)["config"] = configs.setdefault(id(config), copy.copy(config))
+            own._attn_implementation_internal = "eager"

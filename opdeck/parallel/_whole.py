@@ -13,6 +13,7 @@ from opdeck.nn import QuantizedWeight, as_weight, with_weights
 
 from ._cuts import cuts_of, join
 from ._placing import team_of
+from ._quantized_shards import local_shard
 from ._state import quantized_dim
 
 
@@ -25,7 +26,7 @@ class WholeState:
         self.own = with_weights({key.partition("@")[0]: value for key, value in given.items()})
 
     def __getitem__(self, key: str) -> Any:
-        value = self.own[key]
+        value = local_shard(self.own[key])
         if is_dtensor(value):
             return whole(value)
         if not isinstance(value, QuantizedWeight):

@@ -80,9 +80,12 @@ class ReadOnly(Deferred, Tensor):
         return ["_kind"], None
 
     @classmethod
-    def __tensor_unflatten__(cls, parts: dict[str, Tensor], _: None, shape: Any, *__: Any) -> Any:
-        self = ReadOnly.__new__(cls, parts["_kind"].expand(shape), _refuse)
-        self._kind = parts["_kind"]
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], _: None, shape: Any, strides: Any
+    ) -> Any:
+        kind = parts["_kind"]
+        self = make_wrapper(cls, shape, strides, dtype=kind.dtype, device=kind.device)
+        self.read, self._kind = _refuse, kind
         return self
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -115,6 +118,7 @@ class WholeWeight(ReadOnly):
     spec: ShardSpec
     local: "weakref.ref[Tensor]"
     shard: Callable[[], Any]
+    _trained: Any = None
 
     def to_local(self) -> Any:
         shard = self.shard()
@@ -125,6 +129,12 @@ class WholeWeight(ReadOnly):
 
     def with_gradient(self, shard: Tensor) -> "WholeWeight":
         """A twin whose gradient goes on to `shard`."""
+        if not self.spec.stands_alone:  # none can arise, and this is cheaper
+            if self._trained is None:
+                self._trained = WholeWeight(
+                    self, self.spec, self.local, self.shard
+                ).requires_grad_()
+            return self._trained
         return _WithGradient.apply(shard, self.detach)
 
 

@@ -1,11 +1,14 @@
 """What the planner accepts and refuses. None of this needs a process group."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from parallel.tiny_models import build
+from parallel.user_modules import HEADS, Attention, Rotary
 from torch import nn
 
 from opdeck import inject_model
@@ -214,6 +217,61 @@ def test_a_policy_that_does_not_fit_its_module(changes, message):
 def test_a_malformed_policy(changes):
     with pytest.raises((TypeError, ValueError), match=next(iter(changes)).rstrip("s") + "|once"):
         Policy(**{"columns": "a", "row": "b", **changes})
+
+
+WRONG_POLICIES = {
+    "no layout of the fused projection": {"fused": {}},
+    "a count that is not named": {"sizes": ()},
+    "half a head": {"head_size": None, "sizes": ()},
+}
+
+
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("kind", [Attention, Rotary])
+@pytest.mark.parametrize("changes", WRONG_POLICIES.values(), ids=WRONG_POLICIES)
+def test_a_wrong_policy_is_refused_with_no_sample(changes, kind, tp_size):
+    model, state = nn.Sequential(kind()), torch.get_rng_state()
+    policy, message = {kind: replace(HEADS, **changes)}, f"{kind.__name__} is wrong, as at 0"
+    refused(model, ValueError, message, injection_policy=policy, tp_size=tp_size)
+    inject_model(model, injection_policy={kind: HEADS})
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+UNFIT_CODE = {
+    "would get other values": lambda self, x: self.out(self.attend(x).softmax(-1)),
+    "would return other values": lambda self, x: self.out(y := self.attend(x)) * y.mean(),
+    "reads qkv.weight": lambda self, x: self.out(self.attend(x) * self.qkv.weight.norm()),
+    "reads out.weight": lambda self, x: nn.functional.linear(self.attend(x), self.out.weight),
+    "gradients would be wrong": lambda self, x: self.out(self.attend(x) * x.mean()),
+}
+
+
+@pytest.mark.parametrize("message", UNFIT_CODE)
+def test_a_registered_policy_is_held_to_the_modules_code(message):
+    kind = type("Own", (Attention,), {"forward": UNFIT_CODE[message]})
+    register_policy(kind, HEADS)
+    refused(nn.Sequential(kind()), ValueError, message, tp_size=2)
+
+
+def test_values_by_head_may_pass_from_one_layer_to_the_next():
+    model = build("t5")
+    kind = type(model.encoder.block[0].layer[0].SelfAttention)
+    layout = {"columns": ("q", "k", "v"), "row": "o", "head_size": 8, "sizes": "n_heads"}
+    refused(model, ValueError, "T5Attention is wrong", injection_policy={kind: Policy(**layout)})
+    policy = Policy(**layout, per_head="relative_attention_bias.weight")
+    assert inject_model(model, injection_policy={kind: policy}) is model
+
+
+def test_transformers_plan_is_not_trusted_for_a_subclass():
+    model = build("qwen3")
+    attention = model.model.layers[1].self_attn
+
+    class Mixing(type(attention)):
+        def forward(self, hidden_states, **kwargs):
+            return self.o_proj(self.q_proj(hidden_states).softmax(-1)), None
+
+    attention.__class__ = Mixing
+    refused(model, ValueError, "Mixing is wrong, as at model.layers.1.self_attn", tp_size=2)
 
 
 class ReadsItsTable(nn.Module):

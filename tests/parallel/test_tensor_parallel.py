@@ -99,7 +99,8 @@ def sampling_stays_in_step(name):
 def beam_search_and_a_static_cache():
     stock = build(TIED_LLAMA)
     ours, prompt = split(stock), torch.tensor([[5, 6, 7]])
-    for options in ({"num_beams": 3}, {"cache_implementation": "static"}):
+    static = {"cache_implementation": "static"}
+    for options in ({"num_beams": 3}, static, {**static, "prefill_chunk_size": 2}):
         assert torch.equal(
             *(m.generate(prompt, max_new_tokens=5, **options) for m in (stock, ours))
         )

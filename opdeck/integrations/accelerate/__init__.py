@@ -7,12 +7,15 @@ given a split model.
 
 import contextlib
 import functools
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from opdeck.integrations._wrapping import attributes, team_of, wrap
+
+from ._safetensors import prepare_to_load, prepare_to_save
 
 _TEAM = "_opdeck_team"
 
@@ -52,6 +55,8 @@ def serve_split_model(accelerator: Any, model: Any) -> None:
         raise ValueError(f"Accelerate needs a split over consecutive ranks, not {ranks}")
     if vars(accelerator).setdefault(_TEAM, team).size != team.size:
         raise ValueError("an Accelerator's models must all be split over as many ranks")
+    if "load_state" not in vars(accelerator):
+        accelerator.load_state = functools.partial(_load_state, weakref.proxy(accelerator))
 
 
 def _if_split(ours: Any) -> Any:
@@ -189,5 +194,11 @@ def _save_state(
         for prepared in accelerator._optimizers:
             keeps = accelerator.is_local_main_process
             stack.enter_context(giving_whole_state(prepared.optimizer, keeps=keeps))
-        # safetensors' loader would ask each of the model's DTensors for its address.
-        return stock(accelerator, output_dir, False, **kwargs)
+        if safe_serialization:
+            stack.enter_context(accelerator.register_save_state_pre_hook(prepare_to_save))
+        return stock(accelerator, output_dir, safe_serialization, **kwargs)
+
+
+def _load_state(accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    with accelerator.register_load_state_pre_hook(prepare_to_load):  # it runs after the user's
+        return accelerator.__class__.load_state(accelerator, *args, **kwargs)

@@ -1,0 +1,103 @@
+"""What a module's table of parameters holds during a call, in the place of DTensors.
+
+A replicated parameter is its plain local tensor. A sharded one is a `WholeWeight`, and its shard is
+kept aside for the layer's own `forward`.
+"""
+
+import sys
+import weakref
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._torch_internals import local_tensor
+
+from ._cuts import chunks, cuts_of, each_its_own
+from ._hooks import layer_hook
+from ._local import USES, unwrapped
+from ._quantized_shards import ShardedWeight
+from ._team import Team
+from ._whole_weight import ShardSpec, WholeWeight
+
+Swap = tuple[dict[str, Any], str, Any, Any]  # a table, a name, what it had and what it has
+
+
+class Shards:
+    """One module's sharded float parameters."""
+
+    def __init__(self) -> None:
+        self._current: dict[str, Any] = {}  # during a call
+        self._wholes: dict[str, WholeWeight] = {}  # kept, since a graph knows a weight by identity
+
+    def hide(
+        self, module: nn.Module, name: str, shard: Tensor, team: Team, tied: dict[int, Tensor]
+    ) -> tuple[Swap, Swap]:
+        """`tied` has the stand-ins of this call so far, by the id of their DTensors."""
+        table: dict[str, Any] = module._parameters
+        parameter, whole = table[name], self._wholes.get(name)
+        if whole is None or whole.local() is not local_tensor(parameter):
+            whole = self._wholes[name] = self._stand_in(module, name, team)
+        shown = tied.get(id(parameter))
+        if shown is None:
+            is_trained = shard.requires_grad and torch.is_grad_enabled()
+            shown = tied[id(parameter)] = whole.with_gradient(shard) if is_trained else whole
+        table[name], self._current[name] = shown, shard
+        return (table, name, parameter, shown), (self._current, name, None, shard)
+
+    def show(self, module: nn.Module, team: Team) -> list[Swap]:
+        table: dict[str, Any] = module._parameters
+        swaps = []
+        for name in cuts_of(module):
+            held = table.get(name)
+            if type(held) is WholeWeight:
+                shard = self._current[name]
+            elif type(held) is ShardedWeight:
+                shard = held.local
+            elif type(held) is dtensor_class():  # a compiled call makes no stand-ins
+                shard = local_of(module, name, held, team)
+            else:
+                continue
+            swaps.append((table, name, held, shard))
+            table[name] = shard
+        return swaps
+
+    def _stand_in(self, module: nn.Module, name: str, team: Team) -> WholeWeight:
+        parameter: Any = module._parameters[name]
+        if (cut := cuts_of(module).get(name)) is not None:
+            stands_alone = getattr(layer_hook(module), "stands_alone", False)
+            spec = ShardSpec(team, cut.dim, cut.held, stands_alone)
+        else:  # it was tied or moved here after the split, so its layer's code expects the whole
+            dim = parameter.placements[0].dim
+            held = each_its_own(chunks(parameter.shape[dim], team.size))
+            spec = ShardSpec(team, dim, held, stands_alone=False)
+        local = weakref.ref(local_tensor(parameter))
+        with torch.inference_mode(False):  # it outlives the caller's mode
+            return WholeWeight(parameter, spec, local, partial(self._current.get, name))
+
+
+def dtensor_class() -> Any:
+    return sys.modules["torch.distributed.tensor"].DTensor
+
+
+def local_of(module: nn.Module, name: str, parameter: Tensor, team: Team) -> Tensor:
+    local, uses = unwrapped(parameter), module.__dict__.get(USES)
+    return uses[name](local, team) if uses and name in uses else local
+
+
+def swap_in(module: nn.Module, originals: dict[str, Any], team: Team) -> list[Swap]:
+    """The local tensors of those DTensors."""
+    table: dict[str, Any] = module._parameters
+    swaps = []
+    for name, parameter in originals.items():
+        local = local_of(module, name, parameter, team)
+        swaps.append((table, name, table[name], local))
+        table[name] = local
+    return swaps
+
+
+def restore(swaps: list[Swap]) -> None:
+    for table, name, before, local in swaps:
+        if table.get(name) is local:  # or FSDP, for one, has put its own there
+            table[name] = before
