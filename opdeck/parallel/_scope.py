@@ -71,7 +71,10 @@ class Scope(NamedMethod):
             swaps = swap_in(self.module, self.originals, self.team)
             return self._run_with(swaps + self._show(), args, kwargs)
         module, inner = self.module, self.inner
-        swaps = self._show() if self.holders != () else []
+        if (holders := self.holders) == ("",):  # a layer, which every pass has hundreds of
+            swaps = self.shards.show(module, self.team)
+        else:
+            swaps = [] if holders == () else self._show()
         try:
             if inner is not None:
                 return inner(*args, **kwargs)
@@ -230,13 +233,19 @@ def _holders_in(module: nn.Module) -> tuple[str, ...]:
     def has_row(part: nn.Module) -> bool:
         return any(isinstance(layer_hook(layer), Row) for layer in part.modules())
 
-    tables = [
-        path
-        for path, part in module.named_modules()
-        if path and cuts_of(part) and layer_hook(part) is None
-        if has_row(module) and not has_row(module.get_submodule(path.partition(".")[0]))
-    ]
-    return ("", *tables) if cuts_of(module) else tuple(tables)
+    parts = dict(module.named_modules())
+    of_layers = {id(p) for part in parts.values() if layer_hook(part) for p in part.parameters()}
+
+    def sees(path: str, part: nn.Module) -> bool:
+        if layer_hook(part) is not None:
+            return not path
+        # One that is only tied to a layer's, as BERT's output bias is, is no table.
+        if all(id(part._parameters[name]) in of_layers for name in cuts_of(part)):
+            return False
+        child = module.get_submodule(path.partition(".")[0])
+        return not path or (has_row(module) and not has_row(child))
+
+    return tuple(path for path, part in parts.items() if cuts_of(part) and sees(path, part))
 
 
 def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> list[Swap]:
@@ -275,7 +284,7 @@ def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> lis
             else:
                 table[name] = local
                 swaps.append((table, name, parameter, local))
-            if is_cut or not is_hidden:
+            if not is_hidden or (is_cut and "" in (scope.holders or ())):
                 originals[name] = parameter
         if covered is not None and scope is not None and scope.thread is None:
             found.append((scope, originals))

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from opdeck._torch_internals import local_tensor
 
-from ._cuts import chunks, cuts_of, each_its_own
+from ._cuts import CUTS, chunks, cuts_of, each_its_own
 from ._hooks import layer_hook
 from ._local import USES, unwrapped
 from ._quantized_shards import ShardedWeight
@@ -49,7 +49,7 @@ class Shards:
     def show(self, module: nn.Module, team: Team) -> list[Swap]:
         table: dict[str, Any] = module._parameters
         swaps = []
-        for name in cuts_of(module):
+        for name in module.__dict__[CUTS]:
             held = table.get(name)
             if type(held) is WholeWeight:
                 shard = self._current[name]

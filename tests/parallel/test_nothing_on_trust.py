@@ -150,6 +150,17 @@ def a_table_by_head_is_hidden_outside_its_attention():
 
 
 @checks.on(2)
+def a_bias_that_is_tied_to_a_layers_is_hidden_too():
+    ours = split(build("bert", num_hidden_layers=1))
+    head = ours.cls.predictions
+    assert head.bias is head.decoder.bias
+    head.transform.register_forward_hook(lambda *_: head.bias.sum())
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode(), pytest.raises(RuntimeError, match=SHARD):
+            ours(IDS)
+
+
+@checks.on(2)
 def a_quantized_shard_between_calls():
     stock = small()
     ours = split(stock, quantize="int8")
