@@ -76,16 +76,18 @@ def test_a_merge_is_kept_and_undone(kind, safe):
 
 
 def test_a_tuner_that_is_defined_later():
-    class Scaling(nn.Module, peft.tuners.tuners_utils.BaseTunerLayer):
+    change = 2e-4 * torch.randn(128, 128)
+
+    class Adding(nn.Module, peft.tuners.tuners_utils.BaseTunerLayer):
         def merge(self):
-            self.base_layer.weight.data = self.base_layer.weight * 1.001 + 1e-4
+            self.base_layer.weight.data = self.base_layer.weight + change
             self.merged_adapters.append("default")
 
-    tuner = Scaling()
+    tuner = Adding()
     tuner.base_layer, tuner.merged_adapters = adapted().unload()[0], []
     before = tuner.base_layer.dequantize()
     tuner.merge()
-    assert 0.85 < share_kept(tuner.base_layer.weight - before, before * 0.001 + 1e-4) < 1.15
+    assert 0.85 < share_kept(tuner.base_layer.weight - before, change) < 1.15
 
 
 @pytest.mark.skipif("BEFT" not in CONFIGS, reason="peft is too old")
