@@ -1,6 +1,5 @@
 """Methods that are set on one module, and not on its class."""
 
-import copy
 import inspect
 import weakref
 from typing import Any
@@ -8,25 +7,51 @@ from typing import Any
 from torch import nn
 
 
-class Method:
-    """A copied or pickled module gets its own.
+class _Binding:
+    """A weak reference to a module that leaves an heir, with the attributes that it had at the end.
 
-    A strong reference would be a cycle, which keeps the weights until the collector runs. A
-    shallow copy serves a call that outlives the module, as in `load().generate(ids)`.
+    A strong reference would be a cycle, which keeps the weights until the collector runs. The heir
+    serves a call that outlives the module, as in `load().generate(ids)`.
     """
 
+    def __init__(self, module: nn.Module, *, leaves_heir: bool = True) -> None:
+        self.heir: nn.Module | None = None
+        if leaves_heir:
+            self._class, self._attributes = type(module), vars(module)
+        self.module = weakref.ref(module, self._make_heir if leaves_heir else None)
+
+    def _make_heir(self, _: object) -> None:
+        heir = object.__new__(self._class)
+        binding = _Binding(heir, leaves_heir=False)
+        vars(heir).update(binding._rebound(self._attributes, {}))
+        self.heir = heir
+        del self._attributes
+
+    def _rebound(self, attributes: dict[str, Any], twins: dict[int, "Method"]) -> dict[str, Any]:
+        """The attributes, with a twin that has this binding in the place of each method."""
+        for value in attributes.values():
+            if isinstance(value, Method) and id(value) not in twins:
+                twin = twins[id(value)] = object.__new__(type(value))
+                vars(twin).update(self._rebound(vars(value), twins), _binding=self)
+        return {name: twins.get(id(value), value) for name, value in attributes.items()}
+
+
+class Method:
+    """A copied or pickled module gets its own."""
+
     def __init__(self, module: nn.Module) -> None:
-        self.__setstate__({"module": module, "copy": copy.copy(module)})
+        self.__setstate__({"module": module})
 
     @property
     def module(self) -> Any:
-        return self._copy if (module := self._module()) is None else module
+        binding = self._binding
+        return binding.heir if (module := binding.module()) is None else module
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module, "copy": self._copy}
+        return {"module": self.module}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._module, self._copy = weakref.ref(state["module"]), state.get("copy", state["module"])
+        self._binding = _Binding(state["module"])
 
 
 class NamedMethod(Method):
@@ -42,10 +67,17 @@ class NamedMethod(Method):
 
     @property
     def __func__(self) -> Any:
-        """Accelerate wraps this for autocast, and binds it to the module again."""
+        """Accelerate wraps this for autocast, and binds it to the module again.
+
+        A deep copy binds the same function to the new module, which has a method of its own.
+        """
+        kind, name = type(self), self.name
 
         def function(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return self(*args, **kwargs)
+            for method in vars(module).values():
+                if type(method) is kind and method.name == name:
+                    return method(*args, **kwargs)
+            return getattr(type(module), name)(module, *args, **kwargs)
 
         function.__signature__ = inspect.signature(self._stock().__func__)  # type: ignore[attr-defined]
         return function
