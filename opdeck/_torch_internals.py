@@ -68,6 +68,17 @@ def set_lasting_mode(kind: type, *, is_on: bool) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Neither dispatch modes nor function modes, such as a default device, see what runs here."""
+    with torch.utils._python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
+        yield
+
+
 def description_of(tensors: Sequence[torch.Tensor]) -> Any:
     """Its `check(*tensors)` compares types, devices, shapes and strides with these, in C++."""
     guards: Any = _C._dynamo.guards

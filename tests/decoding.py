@@ -1,7 +1,10 @@
 """Runs `generate` on an injected model, through its own loop and through transformers'."""
 
+from unittest import mock
+
 import torch
 
+from opdeck import get_accelerator
 from opdeck.inject import execution_path
 
 GRAPH = "a graph for each step"
@@ -23,6 +26,11 @@ def generate(model, ids=IDS, tokens=12, *, stock_loop=False, **options):
     outputs = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
     return method(**prompt(model, ids) | outputs | lengths | options)
+
+
+def counting_captures():
+    kind = type(get_accelerator())
+    return mock.patch.object(kind, "create_graph", autospec=True, side_effect=kind.create_graph)
 
 
 def assert_identical(actual, expected):

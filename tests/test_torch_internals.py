@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.flop_counter import FlopCounterMode
 
 from opdeck import _torch_internals as internals
 
@@ -34,6 +35,15 @@ def operators():
     assert isinstance(aten.neg.default, internals.OpOverload)
     assert internals.call_boxed(aten.neg.default._handle, torch.ones(())) == -1
     assert internals.parse_schema("f(Tensor(a!) x) -> ()").is_mutable
+
+
+@check("function_modes", "without_modes")
+def modes_are_listed_and_left():
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        assert [mode.device.type for mode in internals.function_modes()[-1:]] == ["meta"]
+        with internals.without_modes():
+            assert (torch.ones(2, 2) @ torch.ones(2, 2)).is_cpu
+    assert counter.get_total_flops() == 0
 
 
 @check("active_ddp_module")

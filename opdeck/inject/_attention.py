@@ -1,7 +1,9 @@
 """Serves transformers' attention with our kernels, through its `AttentionInterface`."""
 
 import sys
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,13 +17,14 @@ from opdeck.ops.attention import (
     has_tiled_kernel,
     tiled_attention,
 )
-from opdeck.runtime import is_plain_inference
+from opdeck.runtime import Recording, Verdict, is_library_function, is_plain_inference
 
 from ._families import DECODERS, ENCODERS, family_of
 
 _NAME = "opdeck"
 # transformers' own functions ignore these too. Any other number may have a meaning.
 _IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
+_verdicts: dict[Callable[..., Any], Verdict] = {}
 
 
 class AttentionConfig:
@@ -86,13 +89,38 @@ def _attention_function(
         or gives_weights
         or options.pop("dropout", 0)
         or options.get("output_attentions")
-        or not stock.__module__.startswith("transformers.")
-        or any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
+        or (cap is not None and config.replaced == "sdpa")  # which transformers refuses
+        or has_unknown_options(options)
+        or not _is_unpatched(stock)
     ):
         causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
         if (output := _ours(query, key, value, mask, scale, causal, bias, cap)) is not None:
             return output.unflatten(2, (query.shape[1], value.shape[3])), None
     return stock(module, query, key, value, mask, *more, **kwargs)
+
+
+def has_unknown_options(options: dict[str, Any]) -> bool:
+    return any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
+
+
+def _is_unpatched(function: Callable[..., Any]) -> bool:
+    """Whether transformers' attention function, and all that it calls, is the libraries' code."""
+    if not is_library_function(function):
+        return False
+    verdict = _verdicts.get(function)
+    if verdict is None or not verdict.guard.holds():
+        verdict = _verdicts[function] = Verdict(partial(_run_each_branch, function))
+    return verdict.passed
+
+
+def _run_each_branch(function: Callable[..., Any], recording: Recording) -> bool:
+    module = SimpleNamespace(num_key_value_groups=2, is_causal=True, training=False)
+    keys, mask = torch.ones(1, 1, 2, 8), torch.zeros(1, 1, 2, 2)
+    with recording():
+        for length, is_masked in ((2, False), (2, True), (1, True)):
+            query, shown = torch.ones(1, 2, length, 8), mask[:, :, :length] if is_masked else None
+            function(module, query, keys, keys, shown, dropout=0.0, scaling=1.0)
+    return True
 
 
 def attend(

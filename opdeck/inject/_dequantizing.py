@@ -12,6 +12,7 @@ from ._encoders import Encode
 from ._fusion import Fusion
 from ._graphed import graphs_of
 from ._layers import orient_adapters
+from ._padding import Classify
 from ._surgery import all_or_nothing
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -31,7 +32,7 @@ def dequantize_model(model: Model) -> Model:
         for module in model.modules():
             for graphs in graphs_of(module):
                 graphs.clear()
-            if isinstance(vars(module).get("forward"), (Fusion, Encode)):
+            if isinstance(vars(module).get("forward"), (Fusion, Encode, Classify)):
                 del module.forward
     for module in model.modules():
         if is_ours(vars(module).get("hf_quantizer")) or is_ours(_quantization_config(module)):

@@ -1,103 +1,58 @@
-"""Quantized encoders: fused layers that skip padding, and a graph for the whole of a short pass."""
+"""Quantized encoders: fused layers, and a graph for the whole of a short pass."""
 
-import contextlib
 import inspect
-from collections.abc import Iterator
-from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.activation import gelu
 from opdeck.ops.norm import add_layer_norm
-from opdeck.runtime import foreign_hooks, is_plain_inference, run_pass
+from opdeck.runtime import foreign_hooks, is_library_function, is_plain_inference, run_pass
 
 from ._attention import attend, implementation_of
 from ._families import ENCODERS, family_of
 from ._fusion import Fusion, in_pieces
-from ._fusion_check import computes_the_same
+from ._fusion_check import Verdicts
 from ._graphed import GraphedMethod, install
+from ._padding import Classify, PaddingCheck, Unpadded, serve_sentence_transformers, skipping
 from ._surgery import is_unpatched
 
 # Past so many tokens, Python's share of a pass is too small to spend memory on.
 _MOST_IN_A_GRAPH = 256
-_LEAST_SKIPPED, _LEAST_SKIPPED_SHARE = 16, 1 / 8
 _GRAPH_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values"}
-_may_skip = ContextVar("may_skip", default=True)
-
-
-@contextlib.contextmanager
-def computing_padding() -> Iterator[None]:
-    token = _may_skip.set(False)
-    try:
-        yield
-    finally:
-        _may_skip.reset(token)
+_CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 
 
 def speed_up_encoders(model: nn.Module) -> None:
-    verdicts: dict[Any, bool] = {}
+    verdicts = Verdicts()
     for module in filter(is_unpatched, model.modules()):
         family, name = family_of(module), type(module).__name__
         if family in ENCODERS and any(isinstance(m, QuantizedLinear) for m in module.modules()):
-            if name.endswith("Layer") and computes_the_same(_EncoderLayer, module, verdicts):
-                vars(module)["forward"] = _EncoderLayer(module)
+            if name.endswith("Layer") and verdicts.of(_EncoderLayer, module).passed:
+                vars(module)["forward"] = _EncoderLayer(module, verdicts)
             elif name.endswith("Model") and getattr(module, "base_model", None) is module:
                 install(module, Encode)
-
-
-class _Unpadded(NamedTuple):
-    """A batch's real tokens, and each sequence's first pad, which stands for all its others.
-
-    Zeros would not do: they could win an argmax over positions, as in question answering.
-    """
-
-    rows: Tensor  # their places in the flat batch
-    sources: Tensor  # for each place, which of them it takes its values from
-    mask: Tensor
-
-    @classmethod
-    def of(cls, is_real: Tensor) -> "_Unpadded":
-        first_pad = is_real.byte().argmin(1, keepdim=True)
-        is_kept = is_real.scatter(1, first_pad, True)
-        numbers = is_kept.flatten().cumsum(0).view_as(is_kept) - 1
-        sources = numbers.where(is_kept, numbers.gather(1, first_pad))
-        mask = is_real[:, None, None, :] & is_kept[:, None, :, None]
-        return cls(is_kept.flatten().nonzero()[:, 0], sources.flatten(), mask)
-
-    def pack(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self.rows)
-
-    def unpack(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self.sources).unflatten(0, (len(self.mask), -1))
+            elif name.endswith(_CLASSIFIERS):
+                vars(module)["forward"] = Classify(module)
 
 
 class _EncoderLayer(Fusion):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.kinds = [type(child) for child in module.modules()]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "kinds": self.kinds}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.kinds = state.get("kinds", [])
-
     def fused(
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         *by_position: Any,
-        opdeck_unpadded: _Unpadded | None = None,
+        opdeck_unpadded: Unpadded | None = None,
         **kwargs: Any,
     ) -> Tensor | None:
         layer, x, unpadded = self.module, hidden_states, opdeck_unpadded
         block, part = ENCODERS[family_of(layer)], layer.get_submodule
         kwargs.pop("position_ids", None)
-        if not (all(map(_is_off, (*by_position, *kwargs.values()))) and self._is_as_checked()):
+        if not (
+            all(map(_is_off, (*by_position, *kwargs.values()))) and self._can_bypass_children()
+        ):
             return None
         attention, activation = part(block.attention), part(block.activation)
         if attention.is_causal or implementation_of(attention.config) != "sdpa":
@@ -119,13 +74,12 @@ class _EncoderLayer(Fusion):
         y = y.add_(x) if block.norms_first else _add_and_normalize(y, normed, second)[0]
         return unpadded.unpack(y) if unpadded else y
 
-    def _is_as_checked(self) -> bool:
-        layer, *children = self.module.modules()
-        return [type(layer), *map(type, children)] == self.kinds and not any(
-            child.training
-            or child._forward_pre_hooks
-            or foreign_hooks(child)
-            or not is_unpatched(child)
+    def _can_bypass_children(self) -> bool:
+        _, *children = self.module.modules()
+        return all(
+            is_library_function(type(child).forward)
+            and is_unpatched(child)
+            and not (child.training or child._forward_pre_hooks or foreign_hooks(child))
             for child in children
         )
 
@@ -150,44 +104,52 @@ def _positional_names(forward: Any) -> list[str]:
 class Encode(GraphedMethod):
     name = "forward"
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._padding_check = PaddingCheck()
+        serve_sentence_transformers()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
         if not is_plain_inference():
             return type(model).forward(model, *args, **kwargs)
-        forward, names = partial(type(model).forward, model), _positional_names(type(model).forward)
-        self.graphs.path = "the model's own pass, for these arguments"
-        if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
-            return forward(*args, **kwargs)
-        inputs = dict(zip(names, args, strict=False)) | kwargs
-        ids, mask, config = inputs.get("input_ids"), inputs.get("attention_mask"), model.config
-        first: Any = inputs.get("pixel_values", ids)
-        if (
-            not (_is_on_cpu(first) and (mask is None or _is_on_cpu(mask)))
-            or not (
-                mask is None or (ids is not None and ids.dim() == 2 and mask.shape == ids.shape)
-            )
-            or getattr(config, "is_decoder", False)
-            or config._attn_implementation != "sdpa"
-        ):
-            return forward(**inputs)
-        if mask is not None and (unpadded := _skipping(ids, mask.bool(), config.pad_token_id)):
-            self.graphs.path = "fused layers that skip the padding"
-            return forward(**inputs, opdeck_unpadded=unpadded)
-        tokens = len(first) * model.embeddings.position_embeddings.shape[1] if ids is None else 0
-        is_usual = not config.output_hidden_states and all(
-            _is_off(value) or name == "return_dict" or (name in _GRAPH_INPUTS and _is_on_cpu(value))
-            for name, value in inputs.items()
-        )
-        if not is_usual or not 0 < (tokens or first.numel()) <= _MOST_IN_A_GRAPH:
-            return forward(**inputs)
-        if mask is not None:  # transformers would read this one's values
-            inputs["attention_mask"] = mask.bool()[:, None, None, :]
-        return run_pass(self.graphs, model, forward, inputs)
+        own_pass = partial(type(model).forward, model, *args, **kwargs)
+        if (inputs := _usual_inputs(model, args, kwargs)) is None:
+            self.graphs.path = "the model's own pass, for these arguments"
+            return own_pass()
+        if (mask := inputs.get("attention_mask")) is not None:
+            is_real = mask.bool()
+            if unpadded := skipping(model, self._padding_check, is_real):
+                self.graphs.path = "fused layers that skip the padding"
+                return own_pass(opdeck_unpadded=unpadded)
+            # transformers would read the values of a mask with two dimensions.
+            inputs["attention_mask"] = is_real[:, None, None, :]
+        if (ids := inputs.get("input_ids")) is not None:
+            tokens = ids.numel()
+        else:
+            tokens = len(inputs["pixel_values"]) * model.embeddings.position_embeddings.shape[1]
+        if not 0 < tokens <= _MOST_IN_A_GRAPH:
+            self.graphs.path = "the model's own pass, for so many tokens"
+            return own_pass()
+        return run_pass(self.graphs, model, own_pass, inputs)
 
 
-def _skipping(ids: Any, is_real: Tensor, pad: int | None) -> _Unpadded | None:
-    skipped = is_real.numel() - int(is_real.sum()) - len(is_real)
-    if skipped < max(_LEAST_SKIPPED, _LEAST_SKIPPED_SHARE * is_real.numel()) or pad is None:
+def _usual_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The arguments by name, if they ask for no more than the last layer's output on the CPU."""
+    names, config = _positional_names(type(model).forward), model.config
+    if len(args) > len(names) or not kwargs.keys().isdisjoint(names[: len(args)]):
         return None
-    # A masked token that is no pad is there for its output, as in ColBERT's queries.
-    return _Unpadded.of(is_real) if _may_skip.get() and (is_real | (ids == pad)).all() else None
+    inputs = dict(zip(names, args, strict=False)) | kwargs
+    for name, value in inputs.items():
+        is_input = name in _GRAPH_INPUTS and _is_on_cpu(value)
+        if not (is_input or _is_off(value) or (name == "return_dict" and value is True)):
+            return None
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if not _is_on_cpu(inputs.get(model.main_input_name)):
+        return None
+    if mask is not None and not (_is_on_cpu(mask) and _is_on_cpu(ids)):
+        return None
+    if mask is not None and (mask.dim() != 2 or mask.shape != ids.shape):
+        return None
+    gives_more = config.output_hidden_states or getattr(config, "is_decoder", False)
+    return None if gives_more or config._attn_implementation != "sdpa" else inputs

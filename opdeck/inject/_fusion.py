@@ -1,8 +1,9 @@
 """Shorter forward passes for quantized Llama-style layers.
 
 At one token, a layer's time outside its weights goes to some forty small torch calls. These
-forwards make about ten. Each checks on every call that nothing would notice the difference, and
-otherwise runs the layer's own code. The modules keep their classes, children and state dicts.
+forwards make about ten. Each checks on every call that the code it stands for is unchanged and that
+nothing would notice the difference, and otherwise runs the layer's own code. The modules keep their
+classes, children and state dicts.
 """
 
 import inspect
@@ -19,10 +20,10 @@ from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
 from opdeck.ops.rotary import split_rotary
 from opdeck.parallel import own_method
-from opdeck.runtime import foreign_hooks, is_plain_inference
+from opdeck.runtime import Guard, foreign_hooks, is_library_function, is_plain_inference
 
-from ._attention import attend, implementation_of
-from ._fusion_check import computes_the_same
+from ._attention import attend, has_unknown_options, implementation_of
+from ._fusion_check import Verdicts
 from ._norms import TransformersRMSNorm
 from ._surgery import is_unpatched
 
@@ -33,26 +34,25 @@ _KNOWN = re.compile(
 )
 # transformers has had both names for the cache. Any other parameter means unknown code.
 _CACHE_NAMES = ("cache", "past_key_values")
-_PLAIN_CACHES = ("DynamicCache", "KVCache", "UnchangingCache")
+_PLAIN_CACHES = ("DynamicCache", "KVCache", "UnchangingCache", "_TrialCache")
 _ATTENTION_PARAMETERS = {"hidden_states", "position_embeddings", "attention_mask", "kwargs"}
 _LAYER_PARAMETERS = {*_ATTENTION_PARAMETERS, "position_ids", "use_cache"}
 
 
 def fuse_layers(model: nn.Module) -> None:
-    verdicts: dict[Any, bool] = {}
+    verdicts = Verdicts()
     for module in filter(is_unpatched, model.modules()):
         known = _KNOWN.fullmatch(f"{type(module).__module__}.{type(module).__name__}")
         fusion = _FUSIONS.get(known[1]) if known else None
         if fusion and any(isinstance(m, QuantizedLinear) for m in module.modules()):
             parameters = set(inspect.signature(module.forward).parameters)
-            if parameters - set(_CACHE_NAMES) == fusion.parameters and computes_the_same(
-                fusion, module, verdicts
-            ):
-                vars(module)["forward"] = fusion(module)
+            is_known = parameters - set(_CACHE_NAMES) == fusion.parameters
+            if is_known and verdicts.of(fusion, module).passed:
+                vars(module)["forward"] = fusion(module, verdicts)
 
 
 def _can_bypass(module: Any, kind: Any) -> bool:
-    if type(module) is not kind or foreign_hooks(module):
+    if type(module) is not kind or foreign_hooks(module) or not is_library_function(kind.forward):
         return False
     if "forward" in module.__dict__ and own_method(module, "forward") is not None:
         return False
@@ -77,11 +77,29 @@ class Fusion(Method):
     parameters: set[str]
     fused: Any
 
+    def __init__(self, module: nn.Module, verdicts: Verdicts) -> None:
+        self.__setstate__({"module": module, "verdicts": verdicts})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "verdicts": self._verdicts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._verdicts: Verdicts = state.get("verdicts", Verdicts())
+        self._proof: tuple[Guard, bool] | None = None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.fused(*args, **kwargs) if is_plain_inference() else None
-        if output is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return output
+        module, output = self.module, None
+        if is_plain_inference() and self._computes_the_same(module):
+            output = self.fused(*args, **kwargs)
+        return type(module).forward(module, *args, **kwargs) if output is None else output
+
+    def _computes_the_same(self, module: nn.Module) -> bool:
+        proof = self._proof
+        if proof is None or not proof[0].holds(module):
+            verdict = self._verdicts.of(type(self), module)
+            proof = self._proof = Guard(verdict.guard.trace, module, tensors=False), verdict.passed
+        return proof[1]
 
     def project(self, x: Tensor, layers: tuple[Any, ...]) -> Tensor | None:
         """The layers' outputs side by side from one call, or None if each needs its own."""
@@ -126,7 +144,7 @@ class _Attention(Fusion):
         past_key_values: Any = None,
         output_attentions: bool = False,
         is_causal: bool | None = None,
-        **_: Any,
+        **options: Any,
     ) -> tuple[Tensor, None] | None:
         children = (module := self.module)._modules
         cache = past_key_values if cache is None else cache
@@ -134,6 +152,7 @@ class _Attention(Fusion):
             by_position
             or module.training
             or output_attentions
+            or has_unknown_options(options)
             or not (module.is_causal if is_causal is None else is_causal)
             or implementation_of(module.config) != "sdpa"
             or not (cache is None or type(cache).__name__ in _PLAIN_CACHES)
@@ -162,13 +181,14 @@ class _DecoderLayer(Fusion):
             by_position
             or "attention_mask" not in kwargs
             or not _can_bypass(norm, TransformersRMSNorm)
+            or norm.is_patched()
         ):
             return None
         if (weight := norm._parameters["weight"]).dtype is not hidden_states.dtype:
             return None
         normed = children["input_layernorm"](hidden_states)
         attended = children["self_attn"](hidden_states=normed, **kwargs)[0]
-        normed, residual = add_rms_norm(attended, hidden_states, weight, norm.eps)
+        normed, residual = add_rms_norm(attended, hidden_states, weight, norm.epsilon)
         return residual.add_(children["mlp"](normed))
 
 

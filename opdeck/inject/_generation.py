@@ -1,13 +1,13 @@
 """Gives a model a `generate` that decodes on graphs, through transformers' `custom_generate`."""
 
-import copy
 import inspect
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
-from opdeck.runtime import decode
+from opdeck.runtime import decode, is_library_function
 
 from ._families import DECODERS, family_of
 from ._graphed import GraphedMethod, install
@@ -37,47 +37,67 @@ class _Generate(GraphedMethod):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
-        settings = _settings(
-            model, args[1] if args[1:] else kwargs.get("generation_config"), kwargs
-        )
-        if reason := _stock_reason(model, args, kwargs, settings):
+        if reason := _stock_reason(model, args, kwargs):
             self.graphs.path = f"transformers' loop, for {reason}"
         else:
-            if settings.stop_strings:  # a custom loop is given no tokenizer
-                kwargs |= _as_criterion(settings.stop_strings, kwargs)
+            if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
+                kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
             has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
             about = (DECODERS[family_of(model)], self.graphs, kwargs.get("streamer"), has_cache)
             kwargs["custom_generate"] = partial(decode, *about)
         return type(model).generate(model, *args, **kwargs)
 
 
-def _settings(model: Any, given: Any, kwargs: dict[str, Any]) -> Any:
-    merged = copy.copy(model.generation_config)
-    for layer in (getattr(given, "__dict__", {}), kwargs):
-        vars(merged).update({n: v for n, v in layer.items() if v is not None and n in vars(merged)})
-    return merged
-
-
-def _stock_reason(model: Any, args: Any, kwargs: dict[str, Any], settings: Any) -> str | None:
+def _stock_reason(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """What only transformers' own loops honour, or report as an error."""
     from transformers import GenerationMixin
     from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
     from transformers.integrations.fsdp import is_fsdp_managed_module
 
-    mode = settings.get_generation_mode().value
-    has_criterion = kwargs.get("stop_strings") and kwargs.get("tokenizer") is not None
-    reasons = {
-        **{name: kwargs.get(name) not in (None, False) for name in _STOCK_ARGUMENTS},
-        "settings given by position": len(args) > 2,
-        mode.replace("_", " "): mode not in ("greedy_search", "sample"),
-        "cache_implementation": settings.cache_implementation not in (None, "dynamic"),
-        "token_healing": settings.token_healing,
-        "stop_strings": settings.stop_strings and not has_criterion,
-        "sharded parameters": is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model),
-        "a replaced step": family_of(model) not in DECODERS
-        or "prepare_inputs_for_generation" in vars(model)
-        or type(model)._sample is not GenerationMixin._sample,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    for name in _STOCK_ARGUMENTS:
+        if kwargs.get(name) not in (None, False):
+            return name
+    if len(args) > 2:
+        return "settings given by position"
+    if family_of(model) not in DECODERS:
+        return "a replaced class"
+    for function in (
+        type(model).generate,
+        GenerationMixin.generate,
+        model._prepare_generation_config,
+    ):
+        if not is_library_function(function):
+            return "a replaced generate"
+    if is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):
+        return "sharded parameters"
+
+    given = args[1] if args[1:] else kwargs.get("generation_config")
+    arguments = _parameters_of(type(model).generate)
+    overrides = {name: value for name, value in kwargs.items() if name not in arguments}
+    settings, _ = model._prepare_generation_config(given, **overrides)
+    if (mode := settings.get_generation_mode().value) not in ("greedy_search", "sample"):
+        return mode.replace("_", " ")
+    if settings.cache_implementation not in (None, "dynamic"):
+        return "cache_implementation"
+    if settings.token_healing:
+        return "token_healing"
+    if settings.stop_strings is not None and not _can_be_criterion(kwargs):
+        return "stop_strings"
+    return None
+
+
+@cache
+def _parameters_of(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _can_be_criterion(kwargs: dict[str, Any]) -> bool:
+    """A caller's own criterion for stop strings takes the place of the setting."""
+    from transformers import StopStringCriteria
+
+    if not kwargs.get("stop_strings") or kwargs.get("tokenizer") is None:
+        return False
+    return StopStringCriteria not in map(type, kwargs.get("stopping_criteria") or ())
 
 
 def _as_criterion(strings: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

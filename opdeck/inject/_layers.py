@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._interrupts import is_interruption
 from opdeck._stand_ins import skeleton
 from opdeck._tensors import is_conv1d
 from opdeck.nn import (
@@ -44,8 +45,10 @@ def _only_scales(module: Any) -> bool:
     twin.embed_scale = table[1, 1] if isinstance(module.embed_scale, Tensor) else 3.0
     try:
         return torch.equal(type(twin).forward(twin, torch.arange(3, device="cpu")), table * 3)
-    except Exception:  # whatever it computes, it is not this
-        return False
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return False  # whatever it computes, it is not this
 
 
 def matrix_names(module: Any) -> tuple[str, ...]:

@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
+from opdeck._interrupts import is_interruption
 from opdeck._stand_ins import skeleton
 from opdeck.nn import LayerNorm, RMSNorm, set_class
 from opdeck.ops.norm import reference, rms_norm
+from opdeck.runtime import is_library_function
 
 from ._surgery import is_unpatched
 
@@ -28,14 +31,25 @@ class TransformersRMSNorm(RMSNorm):
 
     eps: float
     result_type: str
+    stock_class: type[nn.Module] = RMSNorm
+
+    @property
+    def epsilon(self) -> float:
+        """Under the name that the stock class reads, so that a change to it is obeyed."""
+        return self.__dict__.get("variance_epsilon", self.eps)
+
+    def is_patched(self) -> bool:
+        return not (is_compiling() or is_library_function(self.stock_class.forward))
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self.is_patched():
+            return self.stock_class.forward(self, hidden_states)
         weight = self.weight
         if hidden_states.dtype is weight.dtype:
-            return rms_norm(hidden_states, weight, self.eps)
+            return rms_norm(hidden_states, weight, self.epsilon)
         wide = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
         result = _RESULT_TYPES[self.result_type](hidden_states.dtype, weight.dtype)
-        return rms_norm(wide, weight, self.eps).to(result)
+        return rms_norm(wide, weight, self.epsilon).to(result)
 
 
 def swap_norms(model: nn.Module) -> None:
@@ -58,6 +72,7 @@ def _may_be_rms_norm(module: Any) -> bool:
     return (
         kind.__module__.startswith("transformers.models.")
         and kind.__name__.endswith(("RMSNorm", "LayerNorm"))
+        and is_library_function(kind.forward)
         and list(module._parameters) == ["weight"]
         and type(module.weight) is nn.Parameter
         and module.weight.dim() == 1
@@ -95,10 +110,12 @@ def _as_rms_norm(module: Any) -> dict[str, Any] | None:
             torch.testing.assert_close(run(x, weight), expected, rtol=1e-5, atol=1e-6)
         mixes = [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
         seen = [run(x.to(first), weight.to(second)).dtype for first, second in mixes]
-    except Exception:  # whatever it computes, it is not this
-        return None
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return None  # whatever it computes, it is not this
     for name, rule in _RESULT_TYPES.items():
         if seen == [rule(*mix) for mix in mixes]:
             shape = {"normalized_shape": (width,), "elementwise_affine": True}
-            return {"eps": eps, "result_type": name, **shape}
+            return {"eps": eps, "result_type": name, "stock_class": type(module), **shape}
     return None

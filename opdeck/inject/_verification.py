@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from opdeck._errors import VerificationError
 
-from ._encoders import computing_padding
-
 # The error that is allowed, as a share of the original output's norm.
 _TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _FP32_TOLERANCE = 1e-4
@@ -20,7 +18,7 @@ def run_on(model: nn.Module, sample: Any) -> Any:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), computing_padding():
+        with torch.no_grad():
             if isinstance(sample, Mapping):
                 return model(**sample)
             return model(*sample) if isinstance(sample, tuple) else model(sample)

@@ -1,6 +1,7 @@
 """A preallocated KV cache. It borrows a `DynamicCache`'s tokens, and can give them back."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,11 +73,56 @@ class KVCache(stock.Cache):
                 theirs.is_initialized = False
 
     def give_back(self, source: Any, length: int) -> None:
+        """It sets the layers' fields, since their `update` may have been replaced meanwhile."""
         for own, theirs in zip(_in_use(self), source.layers, strict=False):
-            if not theirs.is_initialized:
-                if theirs.is_sliding:
-                    theirs.cumulative_length = 0
-                theirs.update(own.keys[:, :, :length], own.values[:, :, :length])
+            if theirs.is_initialized:
+                continue
+            start = 0
+            if theirs.is_sliding:
+                start, theirs.cumulative_length = max(length - theirs.sliding_window + 1, 0), length
+            theirs.keys = own.keys[:, :, start:length].clone()
+            theirs.values = own.values[:, :, start:length].clone()
+            theirs.is_initialized = True
+
+
+class _LentLayer(stock.DynamicLayer):
+    """The class of a caller's layer while a graph has its tokens. Any use of it ends the loan."""
+
+    def __getattribute__(self, name: str) -> Any:
+        _recall(self)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        _recall(self)
+        object.__setattr__(self, name, value)
+
+
+def _recall(layer: _LentLayer) -> None:
+    if (recall := _recalls.get(id(layer))) is not None:
+        recall()
+
+
+_recalls: dict[int, Callable[[], None]] = {}
+
+
+class Loan:
+    """Calls `recall` before anybody sees a cache whose tokens have moved into a graph's.
+
+    `recall` must end the loan and give the tokens back. Keeping the cache current at each step
+    instead would copy it at each step, whether or not it is read.
+    """
+
+    def __init__(self, cache: stock.Cache, recall: Callable[[], None]) -> None:
+        layers = [layer for half in halves(cache) if half is not None for layer in half.layers]
+        self._classes = [(layer, type(layer)) for layer in layers]
+        for layer in layers:
+            _recalls[id(layer)] = recall
+            object.__setattr__(layer, "__class__", _LentLayer)
+
+    def end(self) -> None:
+        for layer, kind in self._classes:
+            object.__setattr__(layer, "__class__", kind)
+            del _recalls[id(layer)]
 
 
 class UnchangingCache(stock.DynamicCache):

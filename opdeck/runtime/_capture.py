@@ -7,10 +7,41 @@ from typing import Any
 
 import torch
 
+from opdeck._interrupts import is_interruption
+from opdeck._tensors import tensors_in
 from opdeck._torch_internals import TorchDispatchMode
-from opdeck.accelerator import accelerator_for
+from opdeck.accelerator import accelerator_for, describe
 
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# What torch and transformers raise for code or arguments that a graph cannot take.
+_FAILURES = (RuntimeError, MemoryError, TypeError, ValueError, LookupError, AttributeError)
+
+
+class CaptureError(Exception):
+    """The capture itself failed, so the model's own code can still take the call."""
+
+
+@contextlib.contextmanager
+def capture_errors() -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        if is_interruption(error):
+            raise
+        raise CaptureError(f"its capture failed: {describe(error)}") from error
+
+
+def require_same(replayed: Any, expected: Any, what: str) -> None:
+    """A graph runs the same kernels on the same values, so even the last bit must agree."""
+    ours, theirs = tensors_in(replayed), tensors_in(expected)
+    if len(ours) != len(theirs) or not all(map(_are_same, ours, theirs)):
+        raise CaptureError(f"its capture failed: its results differ from {what}")
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def device_obstacle(device: torch.device) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from ._cache import KVCache, halves, joined
@@ -35,6 +35,10 @@ class Request:
         # Where the encoder's output can be masked, one graph serves many of its lengths.
         size = 0 if self.memory is None else self.memory.shape[1]
         self.memory_size = size + -size % _MEMORY_BUCKET if self.masks_memory else size
+        self.key: Hashable = (
+            *(len(self.tokens), self.cache.layers[0].keys.dtype, self.memory_size),
+            *(tuple(self.by_token), tuple(sorted(self.constants.items()))),
+        )
 
     @property
     def obstacle(self) -> str | None:
@@ -45,12 +49,6 @@ class Request:
             return "a mask or the positions have an unusual shape"
         odd = [name for name, value in self.constants.items() if not isinstance(value, _CONSTANTS)]
         return f"each step takes {odd[0]}" if odd else None
-
-    @property
-    def key(self) -> Hashable:
-        keys = self.cache.layers[0].keys
-        constants = tuple(sorted(self.constants.items()))
-        return len(self.tokens), keys.dtype, self.memory_size, tuple(self.by_token), constants
 
 
 class Decoder:
@@ -107,19 +105,29 @@ class Decoder:
         for name, tensor in self._by_token.items():
             tensor.copy_(request.by_token[name])
 
-    def capture(self, model: Any, request: Request) -> None:
-        model = weakref.proxy(model)  # which owns this, and a lazy device keeps `step`
+    def step_eagerly(self, model: nn.Module, request: Request) -> Tensor:
+        """The request's logits from the code that `capture` records. The step is then undone."""
+        with lasting_tensors():
+            logits = self._forward(model)
+            self._rewind(request)
+        return logits
 
-        def step() -> Tensor:
-            logits = model(**self._inputs, return_dict=True).logits[:, -1]
-            self._cache.length.add_(1)
-            for name, tensor in self._by_token.items():
-                if name.endswith("position_ids"):
-                    tensor.add_(1)
-            return logits
-
-        self._replay, self._logits = capture(step, self._tokens.device)
+    def capture(self, model: nn.Module, request: Request) -> Tensor:
+        """The request's logits from the new graph. `length` does not count that step yet."""
+        # The model owns this, and a lazy device keeps the function.
+        model, decoder = weakref.proxy(model), weakref.proxy(self)
+        self._replay, self._logits = capture(lambda: decoder._forward(model), self._tokens.device)
         self._rewind(request)  # a device's rehearsal has taken the step
+        self._replay()
+        return self._logits
+
+    def _forward(self, model: nn.Module) -> Tensor:
+        logits = model(**self._inputs, return_dict=True).logits[:, -1]
+        self._cache.length.add_(1)
+        for name, tensor in self._by_token.items():
+            if name.endswith("position_ids"):
+                tensor.add_(1)
+        return logits
 
     def step(self, tokens: Tensor) -> Tensor:
         """The next logits, which the step after this one overwrites."""

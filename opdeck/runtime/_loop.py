@@ -7,9 +7,17 @@ from torch import Tensor
 
 from opdeck.accelerator import mark_step
 
-from ._choosing import Stopping, choose, is_transformers, lean_processor
+from ._choosing import Stopping, choose, has_end_token, is_self_contained, lean_processors
 from ._graphs import Graphs
 from ._stepping import Family, Stepper
+from ._trace import foreign_callee
+
+_STOCK_SETTINGS = (
+    "output_attentions",
+    "output_hidden_states",
+    "cache_implementation",
+    "is_assistant",
+)
 
 
 def decode(
@@ -25,36 +33,39 @@ def decode(
     **kwargs: Any,
 ) -> Any:
     config, ids = generation_config, input_ids
-    if setting := _stock_setting(config):
+    if setting := _stock_setting(model, config, stopping_criteria):
         graphs.path = f"transformers' loop, for {setting}"
         arguments = (ids, logits_processor, stopping_criteria, config)
         return type(model)._sample(model, *arguments, streamer=streamer, **kwargs)
 
-    # A caller's code may change the model between two tokens.
-    callbacks = [*logits_processor, *stopping_criteria, *([] if streamer is None else [streamer])]
-    watch = not all(map(is_transformers, callbacks)) or any(
-        type(callback).__name__.startswith("PrefixConstrained") for callback in callbacks
-    )
+    # A caller's code may change the model, or the other callbacks, between two tokens.
+    callbacks = [logits_processor, stopping_criteria, *logits_processor, *stopping_criteria]
+    watch = streamer is not None or not all(map(is_self_contained, callbacks))
     graphs.path = "one pass, for one token"
-    outputs = model._prefill(ids, config, kwargs)
-    stepper = Stepper(model, family, graphs, kwargs, config.max_length, watch)
-    stepper.advance(outputs, 1)
+    outputs = model._prefill(ids, config, kwargs, is_first_iteration=True)
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    is_callers = getattr(cache, "_is_user_defined", has_callers_cache)
+    stepper = Stepper(
+        *(model, family, graphs, kwargs),
+        max_length=stopping_criteria.max_length,
+        watch=watch,
+        is_callers_cache=is_callers,
+    )
+    stepper.advance(outputs)
     logits, outputs = outputs.logits[:, -1].to(ids.device), None
 
     is_dict = config.return_dict_in_generate
     all_scores: Any = () if is_dict and config.output_scores else None
     all_logits: Any = () if is_dict and config.output_logits else None
-    processors = [lean_processor(processor, logits) for processor in logits_processor]
-    stopping = Stopping(stopping_criteria, len(ids), config._pad_token_tensor)
-    is_callers = getattr(kwargs.get(stepper.cache_name), "_is_user_defined", has_callers_cache)
+    process = lean_processors(logits_processor, logits, watch)
+    stopping = Stopping(stopping_criteria, len(ids), config._pad_token_tensor, watch)
     is_sound = False
     try:
         while True:
             scores = logits.to(ids.device, torch.float32, copy=True)
             if all_logits is not None:
-                all_logits += (scores.clone(),)
-            for processor in processors:
-                scores = processor(ids, scores)
+                all_logits += (scores,)
+            scores = process(ids, scores)
             if all_scores is not None:
                 all_scores += (scores,)
             tokens = stopping.padded(choose(scores, config.do_sample))
@@ -84,7 +95,14 @@ def decode(
     return output(sequences=ids, scores=all_scores, logits=all_logits, **cache)
 
 
-def _stock_setting(config: Any) -> str | None:
-    names = ("output_attentions", "output_hidden_states", "cache_implementation", "is_assistant")
-    given = (name for name in names if getattr(config, name, None) not in (None, False, "dynamic"))
-    return next(given, None if config.use_cache else "use_cache=False")
+def _stock_setting(model: Any, config: Any, criteria: list[Any]) -> str | None:
+    """What only transformers' own loop honours, or reports as an error."""
+    for name in _STOCK_SETTINGS:
+        if getattr(config, name, None) not in (None, False, "dynamic"):
+            return name
+    if not config.use_cache:
+        return "use_cache=False"
+    if config._pad_token_tensor is None and has_end_token(criteria):
+        return "an end token without a pad token"
+    replaced = foreign_callee(type(model)._sample, model)
+    return None if replaced is None else f"a replaced {replaced}"

@@ -1,17 +1,18 @@
 """Runs a whole forward pass as a graph, once its shapes have come up a few times."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opdeck._tensors import tensors_in
-from opdeck.accelerator import describe
 
-from ._capture import capture, lasting_tensors
-from ._graphs import Graphs
-from ._guard import may_replay
+from ._capture import CaptureError, capture, capture_errors, lasting_tensors, require_same
+from ._graphs import GraphCache, Graphs
+from ._obstacles import may_replay
+from ._trace import Trace, is_recording
 
 # Past so many shapes none is captured, since graphs that push each other out never repay it.
 _SIGHTINGS, _MOST_SHAPES, _MOST_SIGHTED = 3, 32, 4096
@@ -37,35 +38,51 @@ class _Pass:
 
 
 def run_pass(
-    graphs: Graphs, model: Any, forward: Callable[..., Any], inputs: dict[str, Any]
+    graphs: Graphs, model: nn.Module, own_pass: Callable[[], Any], inputs: dict[str, Any]
 ) -> Any:
-    """`forward(**inputs)`, whose results are tensors. The inputs are CPU tensors and constants."""
-    if not may_replay():
+    """The results of `own_pass`, which are tensors.
+
+    `inputs` are CPU tensors and constants from which the class's `forward` gives the same results
+    without reading a value on the host.
+    """
+    if not may_replay() or is_recording():
         graphs.path = "the model's own pass, since a mode is at work"
-        return forward(**inputs)
-    shelf = graphs.shelf(model)
+        return own_pass()
+    cache = graphs.cache(model)
     key = tuple((n, (v.shape, v.dtype) if isinstance(v, Tensor) else v) for n, v in inputs.items())
-    if graph := shelf.take(key):
+    if graph := cache.take(key):
         try:
             graphs.path = "one graph"
             return graph(inputs)
         finally:
-            shelf.put(graph)
-    outputs = forward(**inputs)
-    reason = shelf.obstacle or "its shape is new"
-    graphs.path = f"the model's own pass, since {reason}"
-    if shelf.obstacle or shelf.captured >= _MOST_SHAPES:
-        return outputs
-    if len(shelf.sightings) > _MOST_SIGHTED:
-        shelf.sightings.clear()
-    shelf.sightings[key] += 1
-    if shelf.sightings[key] >= _SIGHTINGS:
-        shelf.captured += 1
+            cache.put(graph)
+    if reason := _reason_to_wait(cache, model, key):
+        graphs.path = f"the model's own pass, since {reason}"
+        return own_pass()
+
+    with (trace := Trace()).recording():
+        outputs = own_pass()
+    cache = graphs.cache(model)
+    cache.add_trace(model, key, trace)
+    reason = "its shape is new" if trace.foreign is None else f"it runs {trace.foreign}"
+    if trace.foreign is None:
         try:
-            graph = _Pass(forward, inputs, key)
-            torch.testing.assert_close(graph(inputs), outputs, rtol=0, atol=0, equal_nan=True)
-        except Exception as error:
-            shelf.obstacle = f"its capture failed: {describe(error)}"
+            with capture_errors():
+                graph = _Pass(partial(type(model).forward, model), inputs, key)
+                require_same(graph(inputs), outputs, "the model's")
+        except CaptureError as error:
+            cache.fail(key, reason := str(error))
         else:
-            shelf.put(graph)
+            cache.captured += 1
+            cache.put(graph)
+    graphs.path = f"the model's own pass, since {reason}"
     return outputs
+
+
+def _reason_to_wait(cache: GraphCache, model: nn.Module, key: Hashable) -> str | None:
+    if len(cache.sightings) > _MOST_SIGHTED:
+        cache.sightings.clear()
+    cache.sightings[key] += 1
+    if cache.sightings[key] < _SIGHTINGS or cache.captured >= _MOST_SHAPES:
+        return "its shape is new"
+    return cache.obstacle(model, key)

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from decoding import GRAPH, IDS, generate
+from decoding import GRAPH, IDS, assert_as_stock_loop, generate
 from models import error
 from support import operators
 from torch.utils.checkpoint import checkpoint
@@ -276,6 +276,20 @@ def test_decoding_runs_on_the_devices_graphs(tiny, family, quantize):
         ours, theirs = (torch.stack(output.logits) for output in (actual, expected))
         # torch's attention differs in a last bit, which can move an activation by 1/127.
         assert (ours - theirs).norm() <= (1 / 127 if quantize else 1e-5) * theirs.norm()
+
+
+def test_a_graph_is_held_to_the_same_step_run_eagerly(tiny, sim, monkeypatch):
+    model = opdeck.inject_model(tiny("llama").to("sim"))
+    weight, replay = model.model.norm.weight.detach(), type(sim).replay_graph
+
+    def slightly_off(accelerator, graph):
+        before = weight.clone()
+        weight.mul_(1.001)
+        replay(accelerator, graph)
+        weight.copy_(before)
+
+    monkeypatch.setattr(type(sim), "replay_graph", slightly_off)
+    assert_as_stock_loop(model, path="differ from the same step's, run eagerly")
 
 
 def test_transformers_own_experts_run(tiny):

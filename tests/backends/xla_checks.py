@@ -132,7 +132,7 @@ def test_a_quantized_model_generates_as_on_the_cpu(tiny, family, quantize):
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
     # A difference in a last bit can move an activation by 1/127.
     assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1 / 127
-    (decoder,), tokens = model.generate.graphs._shelf._idle, IDS[:, -1:].to(XLA)
+    (decoder,), tokens = model.generate.graphs._cache._idle, IDS[:, -1:].to(XLA)
     decoder.step(tokens), decoder.step(tokens)
     with counted() as counts:  # at a length that it has not met
         decoder.step(tokens)

@@ -132,7 +132,7 @@ def swapped_angles(function):
     return lambda q, k, cos, sin: function(q, k, sin, cos)
 
 
-@pytest.mark.parametrize(
+each_patch = pytest.mark.parametrize(
     ("path", "change", "block"),
     [
         ("LlamaMLP.forward", scaled, "mlp"),
@@ -144,10 +144,48 @@ def swapped_angles(function):
         ("LlamaDecoderLayer.forward", without_mask, ""),
     ],
 )
-def test_a_block_that_computes_something_else_is_left(tiny, monkeypatch, path, change, block):
+
+
+def patch(monkeypatch, path, change):
     path = f"transformers.models.llama.modeling_llama.{path}"
     original = pkgutil.resolve_name(path)
     monkeypatch.setattr(path, functools.wraps(original)(change(original)))
+
+
+@each_patch
+@torch.no_grad()
+def test_a_patch_after_injection_is_obeyed_until_it_is_undone(
+    tiny, monkeypatch, path, change, block
+):
+    (fused, plain), calls = pair(tiny("llama")), []
+
+    def counted(function):
+        changed = change(function)
+        return lambda *args, **kwargs: calls.append(1) or changed(*args, **kwargs)
+
+    assert operators(lambda: fused(IDS)) >= FUSED
+    patch(monkeypatch, path, counted)
+    actual = fused(IDS, attention_mask=IDS != 0).logits
+    assert len(calls) == 2  # once for each layer
+    assert_same(actual, plain(IDS, attention_mask=IDS != 0).logits)
+    monkeypatch.undo()
+    assert operators(lambda: fused(IDS)) >= FUSED
+
+
+@torch.no_grad()
+def test_a_norm_obeys_its_stock_class_and_attributes(tiny, monkeypatch):
+    stock = tiny("llama")
+    model = inject_model(copy.deepcopy(stock))
+    for each in (stock, model):
+        each.model.norm.variance_epsilon = 0.5
+    assert_close(model(IDS).logits, stock(IDS).logits)
+    patch(monkeypatch, "LlamaRMSNorm.forward", lambda _: lambda norm, x: norm.weight * x.tanh())
+    assert_close(model(IDS).logits, stock(IDS).logits)
+
+
+@each_patch
+def test_a_block_that_computes_something_else_is_left(tiny, monkeypatch, path, change, block):
+    patch(monkeypatch, path, change)
     layer = inject_model(tiny("llama"), quantize="int8").model.layers[0]
     left = [n for n in ("", "self_attn", "mlp") if "forward" not in vars(layer.get_submodule(n))]
     assert left == [block]

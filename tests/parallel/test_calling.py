@@ -99,7 +99,7 @@ def decoding_runs_on_graphs(case):
     for _ in range(2):
         assert_close(ours.generate(IDS, **shown).logits, expected, rtol=1e-5, atol=1e-5)
         assert execution_path(ours) == "a graph for each step"
-        shelves.append(ours.generate.inner.graphs._shelf._idle[0])
+        shelves.append(ours.generate.inner.graphs._cache._idle[0])
     assert shelves[0] is shelves[1]
 
 

@@ -1,4 +1,4 @@
-"""Fused encoder layers, skipped padding and whole-pass graphs, against the layers' own code."""
+"""Fused encoder layers and whole-pass graphs, against the layers' own code."""
 
 import copy
 import functools
@@ -55,16 +55,12 @@ def test_each_family_is_fused_and_then_captured(tiny, family):
         assert_same(dict(result), dict(expected))
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_padding_is_skipped(tiny, side):
+def test_padded_positions_have_their_own_outputs(tiny):
     fused, plain = pair(tiny("bert"))
     inputs = sample(lengths=(40, 1, 17, 39))
-    inputs = {name: t.flip(1) if side == "left" else t for name, t in inputs.items()}
-    actual = fused(**inputs).last_hidden_state
-    assert "skip the padding" in execution_path(fused)
-    is_real = inputs["attention_mask"].bool()
-    assert_same(actual[is_real], plain(**inputs).last_hidden_state[is_real])
-    assert actual.isfinite().all()
+    for _ in range(4):  # the last is a graph
+        assert_same(fused(**inputs).last_hidden_state, plain(**inputs).last_hidden_state)
+    assert execution_path(fused) == "one graph"
 
 
 def test_a_sentence_has_the_same_bits_alone_and_padded(tiny):
@@ -109,6 +105,57 @@ def test_a_hook_and_an_edit_after_the_capture(tiny):
             change(model.encoder.layer[1])
         assert_same(*(after := [model(**inputs)[0] for model in models]))
         assert (after[0] - before).abs().max() > 0.03
+
+
+@pytest.mark.parametrize("name", ["BertIntermediate", "BertEncoder", "BertModel", "BertPooler"])
+def test_a_class_that_is_patched_after_the_capture(tiny, monkeypatch, name):
+    (fused, plain), inputs, calls = pair(tiny("bert")), sample(), []
+    for _ in range(4):
+        fused(**inputs)
+    kind = getattr(hf.models.bert.modeling_bert, name)
+    stock = kind.forward
+
+    def spy(module, *args, **kwargs):
+        calls.append([value.shape for value in (*args, *kwargs.values()) if torch.is_tensor(value)])
+        return stock(module, *args, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", spy)
+    seen = []
+    for model in (fused, plain):
+        calls.clear()
+        for _ in range(5):
+            model(inputs["input_ids"], inputs["attention_mask"])
+        seen.append(list(calls))
+    assert seen[0] == seen[1] != []
+    monkeypatch.undo()
+    for _ in range(4):
+        fused(**inputs)
+    assert execution_path(fused) == "one graph"
+
+
+def test_a_method_that_is_replaced_on_one_layer(tiny):
+    models, inputs = pair(tiny("bert")), sample()
+    before = models[0](**inputs)[0]
+    for model in models:
+        model.encoder.layer[1].feed_forward_chunk = lambda x: x.tanh()
+    assert_same(*(after := [model(**inputs)[0] for model in models]))
+    assert (after[0] - before).abs().max() > 0.03
+
+
+def test_a_copy_after_accelerates_autocast_runs_its_own_weights(tiny):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    try:
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        model = accelerator.prepare(inject_model(tiny("bert"), quantize="int8"))
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    twin, inputs = copy.deepcopy(model), sample()
+    expected = model(**inputs)[0]
+    model.embeddings.LayerNorm.weight.mul_(3)
+    assert torch.equal(twin(**inputs)[0], expected)
+    assert not torch.equal(model(**inputs)[0], expected)
 
 
 def test_a_bad_token_raises_from_a_graph(tiny):

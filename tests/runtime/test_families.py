@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from decoding import GRAPH, IDS, assert_as_stock_loop, generate
+from decoding import GRAPH, IDS, assert_as_stock_loop, counting_captures, generate
 from support import native_only, operators
 
 from opdeck import inject_model
@@ -29,8 +29,10 @@ def test_a_float_model_gives_the_stock_models_logits(tiny, family):
 @pytest.mark.parametrize(("mode", "dtype"), [("int8", torch.float32), ("int4", torch.bfloat16)])
 def test_a_quantized_model_gives_the_stock_loops_bits(tiny, family, mode, dtype):
     model = inject_model(tiny(family, initializer_range=0.2).to(dtype), quantize=mode)
-    for ids in (IDS, IDS[1:], IDS.flip(0)[:, 1:]):  # the last reuses the first's graph
-        assert_as_stock_loop(model, ids)
+    with counting_captures() as captures:
+        for ids in (IDS, IDS[1:], IDS.flip(0)[:, 1:]):  # the last reuses the first's graph
+            assert_as_stock_loop(model, ids)
+    assert captures.call_count == 2
     assert "attention" in operators(lambda: generate(model, tokens=1))
 
 

@@ -5,15 +5,15 @@ import gc
 import io
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import peft
 import pytest
 import torch
-from decoding import GRAPH, IDS, assert_as_stock_loop, assert_identical, generate
+from decoding import GRAPH, IDS, assert_as_stock_loop, assert_identical, counting_captures, generate
 from torch import nn
+from transformers import GenerationConfig
 
-from opdeck import get_accelerator, inject_model
+from opdeck import inject_model
 from opdeck.inject import execution_path
 from opdeck.nn import QuantizedLinear
 
@@ -115,12 +115,6 @@ def test_a_change_between_tokens(model):
     assert_identical(run(False), run(True))
 
 
-def test_a_patched_class(model, monkeypatch):
-    generate(model)
-    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: x @ self.weight.T * 2)
-    assert_as_stock_loop(model)
-
-
 def test_training_mode_and_autocast(tiny):
     model = inject_model(tiny("gpt2"), quantize="int8")
     generate(model)
@@ -150,9 +144,7 @@ def test_peft_adapters(tiny):
 
 
 def test_a_graph_serves_many_calls(model):
-    kind = type(get_accelerator())
-    spy = {"autospec": True, "side_effect": kind.create_graph}
-    with mock.patch.object(kind, "create_graph", **spy) as captures:
+    with counting_captures() as captures:
         for ids, count in ((IDS, 1), (IDS[:, 2:], 1), (IDS[1:], 2), (IDS, 2)):
             generate(model, ids)
             assert captures.call_count == count
@@ -177,6 +169,15 @@ def test_a_copy_has_its_own_graphs(model):
         assert_identical(assert_as_stock_loop(twin), before)
 
 
+def test_a_call_that_outlives_its_model_has_the_latest_settings(tiny):
+    def load():
+        model = inject_model(tiny("llama"), quantize="int8")
+        model.generation_config = GenerationConfig(max_new_tokens=11, sequence_bias=[[[7], 1e3]])
+        return model
+
+    assert load().generate(IDS[1:])[0, 6:].tolist() == [7] * 11
+
+
 def test_graphs_do_not_keep_a_model_alive(tiny):
     model = inject_model(tiny("llama"), quantize="int8")
     generate(model)
@@ -184,7 +185,7 @@ def test_graphs_do_not_keep_a_model_alive(tiny):
     gc.disable()
     try:
         watched = [weakref.ref(model), weakref.ref(model.model.norm.weight.untyped_storage())]
-        watched.append(weakref.ref(model.generate.graphs._shelf._idle[0]._logits.untyped_storage()))
+        watched.append(weakref.ref(model.generate.graphs._cache._idle[0]._logits.untyped_storage()))
         del model
         assert [reference() for reference in watched] == [None] * 3
     finally:

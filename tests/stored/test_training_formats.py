@@ -98,7 +98,11 @@ def test_eight_bit_state_resumes(folder, results, name):
         (parameter,) = optimizer.param_groups[0]["params"]
         before, parameter.grad = parameter.detach().clone(), results["gradients"][3].clone()
         optimizer.step()
-        assert_close(parameter - before, results[f"{name} move"])
+        move, expected = parameter - before, results[f"{name} move"]
+        if name == "FusedLamb":  # it steps by the moments as it has just rounded them, at random
+            assert (move - expected).norm() < 0.03 * expected.norm()
+        else:
+            assert_close(move, expected)
 
 
 def check_checkpoint(folder):
