@@ -144,7 +144,8 @@ def _usual_inputs(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         is_input = name in _GRAPH_INPUTS and _is_on_cpu(value)
         if not (is_input or _is_off(value) or (name == "return_dict" and value is True)):
             return None
-    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    ids: Any = inputs.get("input_ids")
+    mask = inputs.get("attention_mask")
     if not _is_on_cpu(inputs.get(model.main_input_name)):
         return None
     if mask is not None and not (_is_on_cpu(mask) and _is_on_cpu(ids)):
