@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,8 +116,8 @@ class Decoder:
     def capture(self, model: nn.Module, request: Request) -> Tensor:
         """The request's logits from the new graph. `length` does not count that step yet."""
         # The model owns this, and a lazy device keeps the function.
-        model, decoder = weakref.proxy(model), weakref.proxy(self)
-        self._replay, self._logits = capture(lambda: decoder._forward(model), self._tokens.device)
+        step = partial(Decoder._forward, weakref.proxy(self), weakref.proxy(model))
+        self._replay, self._logits = capture(step, self._tokens.device)
         self._rewind(request)  # a device's rehearsal has taken the step
         self._replay()
         return self._logits
