@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from opdeck._stand_ins import outline, skeleton
 from opdeck.runtime import Recording, Verdict
 
+from ._attention import AttentionConfig
 from ._layers import unwrapped
 
 _TOKENS, _RANK = 5, 8
@@ -35,8 +36,10 @@ class Verdicts:
     def of(self, fusion: type, module: nn.Module) -> Verdict:
         """Whether the fused block computes what the module's own code does now."""
         twin = skeleton(module)
-        for part in twin.modules():  # a fused block looks for a replaced `forward` at each call
-            vars(part).pop("forward", None)
+        for part in twin.modules():
+            vars(part).pop("forward", None)  # a fused block looks for a replaced one at each call
+            if isinstance(config := vars(part).get("config"), AttentionConfig):
+                part.config = config.config
         key = tuple(map(outline, twin.modules()))
         verdict = self._known.get(key)
         if verdict is None or not verdict.guard.holds():
@@ -102,7 +105,7 @@ class _TrialCache:
 
 def _randomize(twin: Any, width: int, has_checked_blocks: bool, random: Random) -> None:
     if hasattr(twin, "config"):
-        twin.config = copy.copy(getattr(twin.config, "config", twin.config))
+        twin.config = copy.copy(twin.config)
         twin.config._attn_implementation_internal = "sdpa"
     twin._parameters = {
         n: p if p is None else random(*p.shape) for n, p in twin._parameters.items()

@@ -3,6 +3,7 @@
 import copy
 import functools
 import pkgutil
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import native_only, operators
 from torch.testing import assert_close
 
 from opdeck import inject_model
+from opdeck.inject import _fusion_check
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "rotary")
 FUSED = {"quantized_linears", "split_rotary", "attention", "gated_silu", "add_norm"}
@@ -189,6 +191,14 @@ def test_a_block_that_computes_something_else_is_left(tiny, monkeypatch, path, c
     layer = inject_model(tiny("llama"), quantize="int8").model.layers[0]
     left = [n for n in ("", "self_attn", "mlp") if "forward" not in vars(layer.get_submodule(n))]
     assert left == [block]
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_blocks_that_are_alike_are_checked_once(tiny, logits, family):
+    with mock.patch.object(_fusion_check, "Verdict", wraps=_fusion_check.Verdict) as checks:
+        model = inject_model(tiny(family, num_hidden_layers=4), quantize="int8")
+        logits(model), logits(model)
+    assert checks.call_count == {"llama": 3, "bert": 1}[family]
 
 
 def test_the_check_calls_no_hook_and_draws_no_random_number(tiny):
