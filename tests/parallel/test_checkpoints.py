@@ -36,6 +36,7 @@ from opdeck.parallel import (
     Split,
     _whole,
     load_checkpoint,
+    local_shard,
     local_slices,
     save_checkpoint,
     shard_model,
@@ -260,7 +261,7 @@ def a_quantized_model_is_saved_whole_and_loads_split(case):
     expected, actual = (model(IDS).logits for model in (ours, again))
     assert (actual - expected).norm() / expected.norm() < 0.05
     for model in (unsplit, again) if sizes else ():
-        kinds = ([type(p) is QuantizedWeight for p in m.parameters()] for m in (model, ours))
+        kinds = ([isinstance(p, QuantizedWeight) for p in m.parameters()] for m in (model, ours))
         assert next(kinds) == next(kinds)
 
 
@@ -275,7 +276,7 @@ def each_rank_unpacks_only_its_slices(mode):
 
     with common_folder() as folder, mock.patch.object(compressed_tensors, "read", read):
         ours = load_model(saved_alone(whole, f"{folder}/{dist.get_rank()}"), tp_size=2)
-    own = sum(p.numel() for p in ours.parameters() if isinstance(p, QuantizedWeight))
+    own = sum(local_shard(p).numel() for p in ours.parameters() if isinstance(p, QuantizedWeight))
     assert sum(unpacked) == own < 0.51 * whole.num_parameters()
     assert_same_parameters(floats_of(ours), floats_of(whole), rtol=0, atol=0)
     assert_close(ours(IDS).logits, whole(IDS).logits, rtol=0.02, atol=0.05)
