@@ -31,7 +31,8 @@ def softmax(
     wide, (length, tokens) = scores.float() * layer_scale, scores.shape[-2:]
     if alibi is not None and alibi.dim() > 1:
         all_heads = alibi.reshape(len(scores), -1, *alibi.shape[-2:])
-        wide += all_heads.narrow(1, head_offset, scores.shape[1])
+        # DeepSpeed counts the offset over every rank, those of other replicas too.
+        wide += all_heads.narrow(1, head_offset % all_heads.shape[1], scores.shape[1])
     if mask is not None and mask.dim() > 1:
         wide += _as_bias(mask, tokens)
     places = torch.arange(tokens, device=scores.device)

@@ -5,6 +5,7 @@ are wrapped. This module imports DeepSpeed.
 """
 
 import importlib
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -33,13 +34,24 @@ def mend() -> None:
 
 
 class _Forward:
-    """An injected decoder layer's `forward`, which owns its cache."""
+    """An injected layer's `forward`, which owns its cache."""
 
-    def __init__(self, layer: Layer, index: int, is_given_its_past: bool) -> None:
-        self.layer, self.index, self.is_given_its_past = layer, index, is_given_its_past
-        self.cache = LayerCache()
+    def __init__(self, layer: Layer, index: int, original: nn.Module) -> None:
+        self.layer, self.index, self.cache = layer, index, LayerCache()
+        self.is_from_transformers = _is_from_transformers(original)
+        # Those after `self` and the hidden states.
+        self.parameter_names = list(inspect.signature(type(original).forward).parameters)[2:]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_from_transformers:
+            # DeepSpeed's parameters are in another order, in which DistilBERT's mask is lost.
+            args, kwargs = (
+                args[:1],
+                kwargs | dict(zip(self.parameter_names, args[1:], strict=False)),
+            )
+            _refuse_ignored_arguments(kwargs)
+            if (mask := kwargs.get("attn_mask")) is not None and mask.dim() == 2:
+                kwargs["attn_mask"] = mask != 0  # DeepSpeed would add a float mask to the scores
         cache = self._cache_for(kwargs)
         if cache.tokens and not self.index and get_accelerator().is_current_stream_capturing():
             raise RuntimeError("a graph cannot hold a decoding step: each prompt has a new cache")
@@ -49,7 +61,7 @@ class _Forward:
 
     def _cache_for(self, kwargs: dict[str, Any]) -> LayerCache:
         pasts = [kwargs[name] for name in _PAST if name in kwargs]
-        if not (pasts and self.is_given_its_past):
+        if not (pasts and self.is_from_transformers):
             self.cache.is_given = False
             return self.cache
         if not isinstance(past := pasts[0], tuple | list | None):
@@ -65,6 +77,19 @@ class _Forward:
         self.cache, self.layer.layer_past = LayerCache(), None
 
 
+def _is_from_transformers(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("transformers")
+
+
+def _refuse_ignored_arguments(arguments: dict[str, Any]) -> None:
+    for name in ("head_mask", "layer_head_mask", "output_attentions"):
+        if (value := arguments.get(name)) is not None and value is not False:
+            raise ValueError(
+                f"DeepSpeed's injected layer would ignore {name}: pass "
+                "replace_with_kernel_inject=False, or use opdeck.inject_model"
+            )
+
+
 def _container(**arguments: Any) -> Any:
     """A container turns one of the model's layers into DeepSpeed's."""
     container = policy_to_ds_container(**arguments)
@@ -76,13 +101,15 @@ def _container(**arguments: Any) -> Any:
 
 
 def _create_layer(container: Any, create: Callable[..., Layer], *args: Any, **kwargs: Any) -> Layer:
+    # Most policies assume an MLP four times as wide as the model, and cut a wider one short.
+    # Under ZeRO-3 the weight is empty here, and the layer later uses it as it is.
+    if _is_from_transformers(container.child) and (size := container._4hh_w.numel()):
+        container.ds_model_config.intermediate_size = size // container.hidden_size
     layer = create(*args, **kwargs)
     if isinstance(layer.mlp, DeepSpeedMLP):  # and not its Triton layer, or a mixture of experts
         _model_settings.follow(container.model_config, layer.attention, container.layer_id)
         _bind_mlp(layer.mlp, _model_settings.activation_of(container.child))
-        if layer.config.triangular_masking or layer.config.bigscience_bloom:
-            is_given_its_past = type(container.child).__module__.startswith("transformers")
-            layer.forward = _Forward(layer, container.layer_id, is_given_its_past)
+        layer.forward = _Forward(layer, container.layer_id, container.child)
     return layer
 
 

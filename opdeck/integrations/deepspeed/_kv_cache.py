@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,7 +33,8 @@ class LayerCache:
         if past:
             key, value = past
             own_value, stores = _extensible.pop(key, (None, []))
-            if own_value is value:
+            is_writable = torch.is_inference_mode_enabled() or not key.is_inference()
+            if own_value is value and is_writable:
                 cache.tokens, cache.stores = key.shape[2], stores
             else:
                 cache.extended(key, value)

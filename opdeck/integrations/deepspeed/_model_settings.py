@@ -17,12 +17,15 @@ Activation = str | Callable[[Tensor], Tensor]
 
 _ATTRIBUTE = re.compile(r"(\w+_)?(act|activation|gelu)(_(fn|func|impl))?")
 # Settings of a transformers configuration that no injected layer can follow, with the value it has.
-_FIXED = {
+_FIXED: dict[str, object] = {
     "add_cross_attention": False,
     "apply_residual_connection_post_layernorm": False,
     "do_layer_norm_before": True,
+    "enable_bias": True,
+    "layer_norm_elementwise_affine": True,
     "mlp_bias": False,
     "position_embedding_type": "absolute",
+    "pruned_heads": {},
 }
 
 
@@ -60,6 +63,7 @@ def refuse_unfollowed(settings: object, layer: nn.Module, is_causal: bool) -> No
         fixed["is_decoder"] = False
     if kind == "llama":
         fixed["attention_bias"] = False
+        fixed["num_key_value_heads"] = getattr(settings, "num_attention_heads", None)
     asked = {name: getattr(settings, name, value) for name, value in fixed.items()}
     unfollowed = {name: value for name, value in asked.items() if value not in (fixed[name], None)}
     scaling = getattr(settings, "rope_scaling", None) or {}

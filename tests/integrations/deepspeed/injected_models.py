@@ -2,7 +2,9 @@
 
 import copy
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -35,6 +37,8 @@ SETTINGS = [
     ("gpt2", {"scale_attn_weights": False}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     *(("bert", {"hidden_act": f}) for f in ("gelu_new", "gelu_fast", "quick_gelu")),
+    ("gpt2", {"n_inner": 512}),
+    ("bert", {"intermediate_size": 96}),
     ("distilbert", {}),
     ("gpt_neo", {}),
     ("gptj", {"activation_function": "gelu"}),
@@ -50,14 +54,16 @@ REFUSED = [
     ("bloom", {"apply_residual_connection_post_layernorm": True}),
     ("gpt_neox", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
     ("llama", {"attention_bias": True}),
+    ("llama", {"num_key_value_heads": 2}),
     ("opt", {"do_layer_norm_before": False}),
+    ("opt", {"layer_norm_elementwise_affine": False}),
 ]
 
 
 def stock_model(name, seed=0, **settings):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(
-        name, **SIZES, **(MODELS | OTHERS)[name], **settings, pad_token_id=0, eos_token_id=2
+        name, **SIZES, **(MODELS | OTHERS)[name] | settings, pad_token_id=0, eos_token_id=2
     )
     auto = (
         transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
@@ -68,8 +74,8 @@ def stock_model(name, seed=0, **settings):
     return stock
 
 
-def injected(model, dtype=torch.float32):
-    return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True)
+def injected(model, dtype=torch.float32, **options):
+    return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True, **options)
 
 
 def pair(name, dtype=torch.float32, **settings):
@@ -125,6 +131,18 @@ def check_settings():
         assert model.cpu()(tokens).logits.equal(expected)
 
 
+def check_arguments():
+    tokens, mask = torch.randint(3, 96, (2, 7)), torch.arange(7) < torch.tensor([[7], [4]])
+    for name in ("distilbert", "bert", "gpt2", "opt"):
+        stock, engine = pair(name)
+        for dtype in (torch.bool, torch.long, torch.float32):
+            logits = [m(tokens, attention_mask=mask.to(dtype)).logits for m in (engine, stock)]
+            assert_close(logits[0][mask], logits[1][mask], rtol=1e-4, atol=1e-4)
+        for ignored, value in (("head_mask", torch.eye(2, 4)), ("output_attentions", True)):
+            with pytest.raises(ValueError, match=ignored):
+                engine(tokens, **{ignored: value})
+
+
 class Conversation:
     """Feeds a model its tokens piece by piece, and holds each result to the stock model's."""
 
@@ -162,6 +180,19 @@ def check_caches():
             talk.go_on()
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda talk: [talk.go_on() for _ in range(8)], talks[:2]))
+
+
+def check_inference_mode_and_capture():
+    talk = Conversation(*pair("gpt2"))
+    with torch.inference_mode():
+        talk.go_on(3)
+    talk.go_on()
+    accelerator = type(opdeck.get_accelerator())
+    with mock.patch.object(accelerator, "is_current_stream_capturing", return_value=True):
+        Conversation(talk.stock, talk.model).go_on(3)
+        with pytest.raises(RuntimeError, match="cannot hold a decoding step"):
+            copy.copy(talk).go_on()
+    talk.go_on()
 
 
 def check_layers_that_are_given_no_past():
@@ -207,7 +238,22 @@ def check_hybrid_engine():
     assert_close(engine.module(prompt).logits, stock(prompt).logits, rtol=0, atol=3e-5)
 
 
-with torch.no_grad():
+def check_two_ranks():
+    deepspeed.init_distributed()
+    mask = torch.arange(7) >= torch.tensor([[0], [3]])
+    for name, shards in [("bloom", 1), *((name, 2) for name in MODELS | OTHERS)]:
+        stock = stock_model(name)
+        engine = injected(copy.deepcopy(stock), tensor_parallel={"tp_size": shards})
+        inputs = {"input_ids": torch.randint(3, 96, (2, 7)), "attention_mask": mask.long()}
+        logits = [model(**inputs).logits[mask] for model in (engine, stock)]
+        assert_close(*logits, rtol=1e-4, atol=1e-4, msg=name)
+        if "bert" not in name:
+            assert_close(*(m.generate(**inputs, max_new_tokens=6) for m in (engine, stock)))
+    torch.distributed.destroy_process_group()
+    print("checked two ranks")
+
+
+def check_one_rank():
     for name in MODELS:
         check(name)
         print("checked", name)
@@ -215,5 +261,14 @@ with torch.no_grad():
     check_shared_prefill_and_beams()
     if DEVICE == "cpu":  # the simulated device is slow, and would show nothing more
         check_settings()
+        check_arguments()
         check_caches()
+        check_inference_mode_and_capture()
         check_hybrid_engine()
+
+
+with torch.no_grad():
+    if "--two-ranks" in sys.argv:
+        check_two_ranks()
+    else:
+        check_one_rank()
