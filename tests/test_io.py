@@ -1,10 +1,12 @@
 import errno
+import gc
 import multiprocessing
 import os
 import resource
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -35,6 +37,19 @@ def test_strided_tensors_move_as_their_values(files, tmp_path):
     files.write(x, tmp_path / "x").wait()
     files.read(back, tmp_path / "x").wait()
     assert back.equal(x) and (tmp_path / "x").read_bytes() == x.numpy().tobytes()
+
+
+def test_a_finished_transfer_frees_its_tensor_without_the_garbage_collector(files, tmp_path):
+    x = torch.ones(10_000)
+    memory = weakref.ref(x.untyped_storage())
+    gc.disable()
+    try:
+        files.write(x, tmp_path / "x")
+        del x
+        files.close()
+        assert memory() is None
+    finally:
+        gc.enable()
 
 
 def test_a_write_keeps_the_rest_of_the_file(files, tmp_path):

@@ -143,6 +143,7 @@ class Transfer:
             self._left -= 1
             if self._left:
                 return
+        self._last_block = None  # its callback refers back here, which would keep the tensor alive
         try:
             with self._naming_the_file():
                 self._closing.close()
