@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from ._digest import digest
 from ._failures import tolerating
+from ._kernel import KernelError
 from ._toolchain import Compiler
 
 # These change which headers a compiler finds.
 _SETTINGS = ("CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _DISTRIBUTION = ("/usr/include/", "/usr/lib")
 _PACKAGE = "$PACKAGE/"  # stands for the op's folder, which may move
-_WORD = re.compile(r"(?:\\[ #]|\S)+")
+_WORD = re.compile(r"(?:\\[ #]|\S)+", re.ASCII)
 
 
 class _File(NamedTuple):
@@ -57,8 +58,8 @@ class Dependencies:
 
     def are_edited(self, package: Path) -> bool:
         """Another machine may lack a build's headers, and has its own distribution's."""
-        changes = self._changes(package)
-        return any(os.path.exists(path) and not path.startswith(_DISTRIBUTION) for path in changes)
+        present = filter(os.path.exists, self._changes(package))
+        return any(not os.path.realpath(path).startswith(_DISTRIBUTION) for path in present)
 
     def _changes(self, package: Path) -> Iterator[str]:
         for name, stamp, checksum in self.files:
@@ -79,6 +80,9 @@ def included_by(compiler: Compiler, flags: Sequence[str], sources: Sequence[Path
             for target in targets:
                 compiler.run([*common, *target, "-M", source, "-MF", rule])
                 found |= _prerequisites(os.fsdecode(rule.read_bytes()))
+    for path in found:
+        if not path.exists():  # a rule cannot spell every name, such as one with a tab
+            raise KernelError(f"an edit to {path} would go unseen: the compiler misspells its path")
     return found
 
 

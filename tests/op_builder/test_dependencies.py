@@ -28,7 +28,7 @@ def runs_natively(shop):
 @pytest.fixture
 def outside(shop):
     """A header that is not in the package."""
-    (header := shop.root / "inc #1 $x" / "outside.h").parent.mkdir()
+    (header := shop.root / "inc #1\N{IDEOGRAPHIC SPACE}$x" / "outside.h").parent.mkdir()
     header.write_text(FACTOR.format(2))
     shop.write("factor.h", "#include <outside.h>")
     return header
@@ -67,8 +67,16 @@ def test_an_old_library_never_stands_in_for_an_edited_header(shop, outside):
     assert set_aside(shop, "outside.h")
     shop.compiler.unlink()
     assert runs_natively(shop)  # a machine with the cache, but no compiler and no headers
+    shutil.move(shop.cache, shop.folder / "_prebuilt")
+    assert runs_natively(shop)  # and one with a package that ships the library
     outside.write_text(FACTOR.format(3))
     assert set_aside(shop, "no C\\+\\+ compiler")
+
+
+def test_a_header_that_cannot_be_tracked_is_not_built(shop, outside):
+    outside.parent.rename(folder := shop.root / "a\ttab")
+    declare(shop, cxx_flags=(f"-I{folder}",))
+    assert set_aside(shop, "would go unseen") and shop.compilations == 0
 
 
 def test_a_new_header_that_hides_the_old_one(shop, outside):
