@@ -25,7 +25,7 @@ from ._cuts import CUTS, cuts_of
 from ._hooks import Row, layer_hook
 from ._local import USES
 from ._same_loss import watch_gradients
-from ._swaps import Shards, Swap, dtensor_class, local_of, restore, swap_in
+from ._swaps import Shards, Swap, Tied, dtensor_class, local_of, restore, swap_in
 from ._team import Team
 
 SCOPE = "_opdeck_scope"  # on a module: its scope, which other libraries may wrap in turn
@@ -69,7 +69,9 @@ class Scope(NamedMethod):
         if torch.is_grad_enabled():
             # Backward runs the latest nodes first. So these reach `.grad` at once, not at its end.
             swaps = swap_in(self.module, self.originals, self.team)
-            return self._run_with(swaps + self._show(), args, kwargs)
+            if self.holders != ():
+                swaps += self._show()
+            return self._run_with(swaps, args, kwargs) if swaps else self._run(args, kwargs)
         module, inner = self.module, self.inner
         if (holders := self.holders) == ("",):  # a layer, which every pass has hundreds of
             swaps = self.shards.show(module, self.team)
@@ -255,7 +257,7 @@ def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> lis
     """
     kind, mesh = dtensor_class(), team.mesh
     swaps: list[Swap] = []
-    tied: dict[int, Tensor] = {}
+    tied: Tied = {}
     is_plain = covered is not None and not torch.is_grad_enabled()
     found, modules, is_complete = [], [root], True
     for module in modules:
@@ -270,12 +272,14 @@ def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> lis
                 else:  # FSDP gathers it when its own block is called
                     is_complete = False
         for name, parameter in placed:
-            is_cut = name in own.get(CUTS, ())
+            is_cut = CUTS in own and name in own[CUTS]
             is_hidden = scope is not None if is_cut else not parameter.placements[0].is_replicate()
             if is_hidden and covered is None:
                 continue
             if is_plain and USES not in own:  # every pass without gradients pays this
                 local = local_tensor(parameter)
+            elif is_hidden and USES not in own and not team.has_compiled_parts:
+                local = parameter  # its layer unwraps it
             else:
                 local = local_of(module, name, parameter, team)
             if is_hidden:

@@ -22,6 +22,7 @@ from ._team import Team
 from ._whole_weight import ShardSpec, WholeWeight
 
 Swap = tuple[dict[str, Any], str, Any, Any]  # a table, a name, what it had and what it has
+Tied = dict[tuple[int, bool], WholeWeight]  # by a DTensor's id, and whether it has a gradient
 
 
 class Shards:
@@ -32,17 +33,18 @@ class Shards:
         self._wholes: dict[str, WholeWeight] = {}  # kept, since a graph knows a weight by identity
 
     def hide(
-        self, module: nn.Module, name: str, shard: Tensor, team: Team, tied: dict[int, Tensor]
+        self, module: nn.Module, name: str, shard: Tensor, team: Team, tied: Tied
     ) -> tuple[Swap, Swap]:
-        """`tied` has the stand-ins of this call so far, by the id of their DTensors."""
+        """`shard` may still be the DTensor. `tied` has the stand-ins made for this call."""
         table: dict[str, Any] = module._parameters
-        parameter, whole = table[name], self._wholes.get(name)
-        if whole is None or whole.local() is not local_tensor(parameter):
-            whole = self._wholes[name] = self._stand_in(module, name, team)
-        shown = tied.get(id(parameter))
-        if shown is None:
-            is_trained = shard.requires_grad and torch.is_grad_enabled()
-            shown = tied[id(parameter)] = whole.with_gradient(shard) if is_trained else whole
+        parameter, wholes = table[name], self._wholes
+        if name not in wholes or wholes[name].local() is not local_tensor(parameter):
+            wholes[name] = tied.setdefault((id(parameter), False), self._new(module, name, team))
+        shown = wholes[name]
+        if shard.requires_grad and torch.is_grad_enabled():
+            if (key := (id(parameter), True)) not in tied:
+                tied[key] = shown.with_gradient(shard)
+            shown = tied[key]
         table[name], self._current[name] = shown, shard
         return (table, name, parameter, shown), (self._current, name, None, shard)
 
@@ -52,7 +54,8 @@ class Shards:
         for name in module.__dict__[CUTS]:
             held = table.get(name)
             if type(held) is WholeWeight:
-                shard = self._current[name]
+                if type(shard := self._current[name]) is not Tensor:
+                    shard = unwrapped(shard)
             elif type(held) is ShardedWeight:
                 shard = held.local
             elif type(held) is dtensor_class():  # a compiled call makes no stand-ins
@@ -63,7 +66,7 @@ class Shards:
             table[name] = shard
         return swaps
 
-    def _stand_in(self, module: nn.Module, name: str, team: Team) -> WholeWeight:
+    def _new(self, module: nn.Module, name: str, team: Team) -> WholeWeight:
         parameter: Any = module._parameters[name]
         if (cut := cuts_of(module).get(name)) is not None:
             stands_alone = getattr(layer_hook(module), "stands_alone", False)

@@ -20,6 +20,7 @@ from opdeck._torch_internals import backward_task, make_wrapper, tree_map_only
 from opdeck.ops.all_reduce import refuse_second_order
 
 from ._cuts import Shares, length, take
+from ._local import unwrapped
 from ._team import Team
 
 
@@ -122,7 +123,7 @@ class WholeWeight(ReadOnly):
 
     def to_local(self) -> Any:
         shard = self.shard()
-        return self.local() if shard is None else shard
+        return self.local() if shard is None else unwrapped(shard)
 
     def full_tensor(self) -> Tensor:
         return self.spec.gather(self.to_local())
@@ -135,7 +136,7 @@ class WholeWeight(ReadOnly):
                     self, self.spec, self.local, self.shard
                 ).requires_grad_()
             return self._trained
-        return _WithGradient.apply(shard, self.detach)
+        return _WithGradient.apply(unwrapped(shard), self.detach)
 
 
 def run_on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -177,7 +178,7 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, make: Callable[[], WholeWeight]) -> Tensor:
         whole = make()
-        ctx.spec = whole.spec
+        ctx.spec, whole.shard = whole.spec, lambda: shard
         return whole
 
     @staticmethod

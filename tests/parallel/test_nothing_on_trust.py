@@ -73,6 +73,7 @@ READS = {
     "parameters": lambda self, h: h @ next(self.parameters()).detach()[40:].float().T,
     "shape": lambda self, h: h / self.lm_head.weight.shape[0] / len(self.lm_head.weight),
     "norm": lambda self, h: h / self.lm_head.weight.square().sum().sqrt(),
+    "explicit head": lambda self, h: h @ whole(self.lm_head.weight).T,
     "explicit": lambda self, h: h * whole(self.model.layers[0].mlp.up_proj.weight).abs().mean(),
 }
 
