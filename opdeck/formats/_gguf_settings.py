@@ -187,6 +187,8 @@ def _cap(keys: Keys, key: str, default: float) -> Settings:
 
 def _refuse_the_rest(keys: Keys) -> None:
     keys.skip(*_WITHOUT_EFFECT)
+    # Google's Gemma 3 files describe the vision tower, whose tensors are in another file.
+    keys.skip(*(key for key in keys.unread if key.startswith(("vision.", "mm."))))
     keys.only("attention.causal", True)
     keys.only("attention.rope_pattern", True)
     keys.only("attention.clamp_kqv", 0.0)

@@ -57,6 +57,8 @@ def test_keys_that_change_nothing_pass(tmp_path):
         ".expert_count": 0,
         ".expert_used_count": 0,
         ".pooling_type": 3,
+        ".mm.tokens_per_image": 256,
+        ".vision.attention.head_count": 16,
         SCALING + "finetuned": True,
         SCALING + "yarn_beta_fast": 32.0,
         "general.tags": ["a", "b"],
