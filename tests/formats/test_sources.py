@@ -56,7 +56,13 @@ def saved_with(model, folder, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.layers.0.self_attn.q_proj.bias", "model.layers.0.gate.weight", "lm_head.bias"]
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.0.gate.weight",
+        "model.layers.0.mlp.bias",
+        "lm_head.bias",
+    ],
 )
 def test_an_unused_tensor_inside_the_model_is_refused(tiny, tmp_path, name):
     with pytest.raises(ValueError, match=f"no place for its tensor {name}"):
@@ -64,9 +70,18 @@ def test_an_unused_tensor_inside_the_model_is_refused(tiny, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["score.weight", "model.pooler.dense.weight", "model.layers.0.self_attn.bias"]
+    "name",
+    [
+        "score.weight",
+        "model.pooler.dense.weight",
+        "model.layers.0.self_attn.bias",
+        "model.layers.0.self_attn.k_scale",
+        "model.layers.0.self_attn.rotary_emb.cos_cached",
+        "model.layers.0.self_attn.relative_position_index",
+        "model.layers.0.mlp.up_proj._extra_state",
+    ],
 )
-def test_another_head_or_an_old_mask_is_left_out(tiny, tmp_path, name):
+def test_another_head_or_an_old_buffer_is_left_out(tiny, tmp_path, name):
     with pytest.warns(UserWarning, match=f"does not use, such as {name}"):
         loaded = load_model(saved_with(model := tiny("llama"), tmp_path, name))
     torch.testing.assert_close(loaded(IDS).logits, model(IDS).logits)
@@ -76,3 +91,23 @@ def test_berts_second_pretraining_head_is_left_out(tiny, tmp_path):
     transformers.BertForPreTraining(tiny("bert").config).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="4 tensors that the model does not use"):
         load_model(tmp_path, model_class=transformers.BertForMaskedLM)
+
+
+def test_deberta_v3s_copy_of_its_embeddings_is_left_out(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.DebertaV2Config(vocab_size=16, num_hidden_layers=1, **sizes)
+    model = transformers.DebertaV2Model(config).eval()
+    with pytest.warns(UserWarning, match="does not use"):
+        loaded = load_model(saved_with(model, tmp_path, "embeddings.word_embeddings._weight"))
+    torch.testing.assert_close(loaded(IDS)[0], model(IDS)[0])
+
+
+def test_only_the_stated_layers_of_multi_token_prediction_are_left_out(tiny, tmp_path):
+    model = tiny("llama")
+    model.config.num_nextn_predict_layers = 1
+    first = model.config.num_hidden_layers
+    with pytest.warns(UserWarning, match="does not use"):
+        load_model(saved_with(model, tmp_path, f"model.layers.{first}.eh_proj.weight"))
+    for layer in (first - 1, first + 1):
+        with pytest.raises(ValueError, match="no place for its tensor"):
+            load_model(saved_with(model, tmp_path, f"model.layers.{layer}.eh_proj.weight"))

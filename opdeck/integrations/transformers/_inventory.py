@@ -17,15 +17,11 @@ from transformers.core_model_loading import (
 
 from ._description import without_prefix
 from ._release import recent_transformers
+from ._unused import is_harmless
 
 _CODES = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv|SCB|absmax)$")
 _SCALES = ("_scale", "_zero_point")
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+(\.|$)")
-# The grids of activations and of the KV cache, and buffers that transformers once saved.
-_HARMLESS = re.compile(
-    r"\.((input|output|q|k|v|kv)_(scale|global_scale|zero_point)"
-    r"|inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|(attn|attention)\.bias)$"
-)
 
 
 class StoredTensors:
@@ -138,7 +134,7 @@ class Inventory:
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()
         biases = {}
         for name, stored in list(self.left_over.items()):
-            if _HARMLESS.search(name):
+            if is_harmless(name):
                 del self.left_over[name]
                 continue
             path, owner = self.owner_of(name)

@@ -1,34 +1,44 @@
 """Judges the tensors of a checkpoint for which its model has no place."""
 
+import re
 import warnings
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from ._description import without_prefix
 
-# What earlier code saved beside the weights, and no result depends on.
-_OLD_BUFFERS = (
-    "masked_bias",
-    "causal_mask",
-    "mask",
-    "_float_tensor",
-    "inv_freq",
-    "num_batches_tracked",
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_HARMLESS_ENDINGS = (
+    # The grids of activations and of the KV cache
+    r"(input|output|q|k|v|kv)_(scale|global_scale|zero_point)",
+    # Masks and tables of positions, which transformers once saved and now computes
+    r"(self_?|cross_?)?(attn|attention)\.(bias|mask)|masked_bias|causal_mask|attn_mask",
+    r"inv_freq|cos_cached|sin_cached|relative_position_index|relative_coords_table|_float_tensor",
+    # Left from training by batch norms, Transformer Engine and DeBERTa-v3's shared embeddings
+    r"num_batches_tracked|_extra_state|\w+_embeddings\._weight",
 )
+_HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_ENDINGS)})$")
 
 
-def check_unused(source: object, model: nn.Module, names: list[str]) -> None:
+def is_harmless(name: str) -> bool:
+    """Whether no result depends on a tensor of this name that its model does not use."""
+    return _HARMLESS.search(name) is not None
+
+
+def check_unused(source: object, model: "PreTrainedModel", names: list[str]) -> None:
     """Another head or tower may be left out. A part of a layer or a stack that runs may not."""
     modules = {without_prefix(model, name): module for name, module in model.named_modules()}
     stacks = tuple(
         f"{n}." for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)
     )
     for name in names:
-        owner, _, last = without_prefix(model, name).rpartition(".")
-        is_in_layer = getattr(modules.get(owner), "weight", None) is not None
-        is_mask = last == "bias" and not is_in_layer  # as in GPT-2's attention
-        if last in _OLD_BUFFERS or is_mask:
+        if is_harmless(name) or _is_in_draft_layer(name, model.config):
             continue
+        owner = without_prefix(model, name).rpartition(".")[0]
+        is_in_layer = getattr(modules.get(owner), "weight", None) is not None
         if is_in_layer or f"{owner}.".startswith(stacks):
             raise ValueError(
                 f"{source}: the model has no place for its tensor {name}, "
@@ -39,3 +49,12 @@ def check_unused(source: object, model: nn.Module, names: list[str]) -> None:
             f"{source} has {len(names)} tensors that the model does not use, such as {names[0]}",
             stacklevel=5,
         )
+
+
+def _is_in_draft_layer(name: str, config: "PreTrainedConfig") -> bool:
+    """Multi-token prediction's layers follow the model's own, and only draft later tokens."""
+    text = config.get_text_config(decoder=True)
+    drafts = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", 0)
+    if not drafts or not (layer := re.search(r"(?:^|\.)layers\.(\d+)\.", name)):
+        return False
+    return 0 <= int(layer[1]) - text.num_hidden_layers < drafts
