@@ -47,6 +47,11 @@ class GgufFile:
         }
 
     @property
+    def stated_architecture(self) -> str:
+        """It may be one whose model opdeck does not read."""
+        return str(self._header.metadata.get("general.architecture", ""))
+
+    @property
     def suppressed_ids(self) -> list[int]:
         """The tokens that generation must never choose."""
         return self._vocabulary.suppressed_ids

@@ -1,8 +1,6 @@
 """`load_tokenizer` on GGUF files, against what llama.cpp gave for them."""
 
-import os
 import re
-import unicodedata
 from pathlib import Path
 
 import gguf_files
@@ -13,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 from opdeck import load_tokenizer
 
 VOCABULARIES, RECORDED = gguf_files.vocabularies(), gguf_files.recorded_tokens()
+PUBLISHED = Path(__file__).parents[2].parent / "shared" / "gguf-vocab"
 BOS = "<｜begin▁of▁sentence｜>"
 
 
@@ -43,14 +42,18 @@ def test_a_saved_folder_of_any_architecture_keeps_the_ids(model_type, tmp_path):
         (tmp_path / "config.json").unlink()
 
 
-def test_a_saved_qwen2_folder_keeps_the_ids(tmp_path):
-    tokenizer = load_tokenizer(write(tmp_path / "tokens.gguf", VOCABULARIES["qwen2"]))
-    plain = reopened(tokenizer, tmp_path, "qwen2")
-    assert load_tokenizer(tmp_path)(TEXTS).input_ids == RECORDED["qwen2"]["ids"]
-    # transformers gives every Qwen2 folder Qwen's own tokenizer, which composes accents first.
-    composed = [unicodedata.normalize("NFC", text) for text in TEXTS]
-    assert plain(TEXTS).input_ids == tokenizer(composed).input_ids
-    assert len(plain) == len(tokenizer)
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "Phi-3"])
+def test_a_saved_qwen2_folder_keeps_the_ids(name, tmp_path):
+    """AutoTokenizer gives such a folder Qwen's own rules if it can, whatever the vocabulary."""
+    keys = VOCABULARIES[name] | {"general.architecture": "qwen2"}
+    tokenizer = load_tokenizer(write(tmp_path / "tokens.gguf", keys))
+    first = reopened(tokenizer, tmp_path / "first", "qwen2")
+    ours = load_tokenizer(tmp_path / "first")
+    second = reopened(ours, tmp_path / "second", "qwen2")
+    reopened(first, tmp_path / "by transformers", "qwen2")
+    for each in (first, ours, second, load_tokenizer(tmp_path / "by transformers")):
+        assert each(TEXTS).input_ids == RECORDED[name]["ids"]
+        assert len(each) == len(tokenizer)
 
 
 @pytest.mark.parametrize("text", [BOS, "<|a b:c|>"])
@@ -108,11 +111,10 @@ def test_a_tokenizer_that_is_not_honoured_is_refused_by_name(keys, message, tmp_
         load_tokenizer(path)
 
 
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="there is no ../shared/gguf-vocab")
 def test_llama_cpps_own_vocabularies(tmp_path):
-    """GGUF_VOCABULARIES names a folder with some of its `models/ggml-vocab-*` files."""
-    if not (folder := os.environ.get("GGUF_VOCABULARIES")):
-        pytest.skip("GGUF_VOCABULARIES is not set")
-    paths = sorted(Path(folder).glob("*.gguf"))
+    """The folder has some of llama.cpp's `models/ggml-vocab-*` files."""
+    paths = sorted(PUBLISHED.glob("*.gguf"))
     assert paths
     for path in paths:
         inputs, outputs = (Path(f"{path}.{end}").read_bytes().decode() for end in ("inp", "out"))

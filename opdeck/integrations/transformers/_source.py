@@ -82,12 +82,13 @@ class Source:
     def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         if self.gguf:
             arguments = self.gguf.tokenizer_arguments()
-            return recent_transformers().PreTrainedTokenizerFast(**arguments)
+            return _tokenizer_class(unnamed=self.gguf.stated_architecture == "qwen2")(**arguments)
         transformers = require("transformers", "transformers")
         auto = require("transformers.models.auto.tokenization_auto", "transformers")
-        # AutoTokenizer would put Qwen2's own rules in the place of those saved from a GGUF file.
-        if auto.get_tokenizer_config(self.home).get("tokenizer_class") == "TokenizersBackend":
-            return transformers.PreTrainedTokenizerFast.from_pretrained(self.home)
+        # AutoTokenizer would put Qwen2's own rules in the place of the saved ones.
+        named = auto.get_tokenizer_config(self.home).get("tokenizer_class")
+        if named in ("", "TokenizersBackend"):
+            return _tokenizer_class(unnamed=not named).from_pretrained(self.home)
         tokenizer = transformers.AutoTokenizer.from_pretrained(self.home)
         # Where it finds no files, transformers makes a tokenizer with no vocabulary.
         own = list(getattr(tokenizer, "vocab_files_names", {}).values())
@@ -99,3 +100,10 @@ class Source:
     def _other_weights(self) -> str | None:
         has_file = require("transformers.utils.hub", "transformers").has_file
         return next((name for name in _WEIGHTS if has_file(self.name, name)), None)
+
+
+def _tokenizer_class(*, unnamed: bool) -> "type[PreTrainedTokenizerBase]":
+    transformers = recent_transformers()
+    from ._unnamed_tokenizer import UnnamedTokenizer
+
+    return UnnamedTokenizer if unnamed else transformers.PreTrainedTokenizerFast
