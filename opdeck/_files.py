@@ -1,11 +1,14 @@
 """Writes files so that a kill, or another writer, leaves them whole."""
 
 import contextlib
+import errno
 import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+_LOCK = ".opdeck-lock"
 
 
 @contextlib.contextmanager
@@ -47,19 +50,37 @@ def sync_folder(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[bool]:
     """Waits for the folder's lock, and yields False if the system has no such locks.
 
-    The lock is on the folder itself, since a lock file would stay in it.
+    The lock is on a file, since NFS keeps a lock on a folder to one machine.
     """
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as held:
         is_locked = False
         with contextlib.suppress(ImportError, OSError):
-            import fcntl
+            while not is_locked:
+                is_locked = _wait_for_lock(folder / _LOCK, held)
+        yield is_locked
 
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+
+def _wait_for_lock(path: Path, held: contextlib.ExitStack) -> bool:
+    """Each holder deletes the file as it leaves. This is False if that happened during the wait."""
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        with contextlib.ExitStack() as attempt:
+            attempt.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             # Closing would not be enough if a child, forked meanwhile, shared the descriptor.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-            is_locked = True
-        yield is_locked
+            attempt.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            if not os.path.samestat(os.fstat(descriptor), path.stat()):
+                return False
+            attempt.callback(path.unlink, missing_ok=True)
+            held.push(attempt.pop_all())
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return False
+        path.unlink(missing_ok=True)
+        raise
+    return True
 
 
 def crc32_of_the_rest(file: BinaryIO) -> str:
