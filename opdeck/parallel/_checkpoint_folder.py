@@ -99,6 +99,8 @@ def _own_files(folder: Path) -> list[Path]:
 
 def _remove(folder: Path) -> None:
     """Other files stay, and the folder with them. The notes go last, as they mark it as ours."""
+    if folder.is_symlink():  # to another run's checkpoint, from which this one was started
+        return
     for path in sorted(_own_files(folder), key=lambda path: path.name == NOTES):
         path.unlink()
     with contextlib.suppress(OSError):

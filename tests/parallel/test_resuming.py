@@ -232,6 +232,15 @@ def test_a_save_removes_only_the_files_of_earlier_saves(tmp_path):
     assert load_checkpoint(tmp_path, model) == {"step": 2}
 
 
+def test_a_run_that_starts_from_a_link_keeps_the_checkpoint_behind_it(tmp_path):
+    first = save_checkpoint(tmp_path / "first", model := mixed(0), extra={"step": 1})
+    (tmp_path / first.name).symlink_to(first)
+    assert load_checkpoint(tmp_path, model) == {"step": 1}
+    save_checkpoint(tmp_path, model, extra={"step": 2})
+    assert load_checkpoint(tmp_path, model) == {"step": 2}
+    assert load_checkpoint(tmp_path / "first", model) == {"step": 1}
+
+
 def test_after_a_kill_at_any_step_the_earlier_or_the_newer_checkpoint_loads(tmp_path):
     folder, models, found = tmp_path / "run", [mixed(0), mixed(1)], []
     save_checkpoint(folder, models[0], extra={"step": 0})
