@@ -1,5 +1,6 @@
 """The files that go with a model's weights."""
 
+import filecmp
 import json
 import shutil
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from ._files import find_file, naming_damage
 from ._folder import replacing_model
 from ._loading import save_model
-from ._replacing import Draft, is_the_same
+from ._replacing import Draft
 from ._source import Source
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def _chat_templates(folder: Path) -> list[str]:
 def _set_aside_strays(names: Sequence[str], folder: Path, draft: Draft) -> None:
     """Where another tokenizer arrives, say, what is left of the folder's would be read with it."""
     arriving = [name for name in names if (draft.path / name).exists()]
-    if all(is_the_same(draft.path / name, folder / name) for name in arriving):
+    unchanged, _, _ = filecmp.cmpfiles(draft.path, folder, arriving, shallow=False)
+    if unchanged == arriving:
         return
     for name in names:
         if name not in arriving and (folder / name).is_file():

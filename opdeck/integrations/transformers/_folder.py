@@ -18,6 +18,7 @@ from ._weight_files import (
     entry_files,
     entry_names,
     has_id,
+    pickled_entry_files,
     shards_of,
     with_id,
     write_json,
@@ -26,7 +27,7 @@ from ._weight_files import (
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-# Settings that do not change what a variant's weights mean.
+# Settings that do not change what the weights mean.
 _INCIDENTAL = {"transformers_version", "dtype", "use_cache", ID_KEY}
 
 
@@ -48,9 +49,12 @@ def replacing_model(
     """An empty draft, whose files take the place of the model's once the block ends well."""
     with replacing_files(folder) as draft:
         yield draft
-        entries = entry_files(folder)
+        single, index = (draft.path / name for name in entry_names(variant))
+        if not (single.exists() or index.exists()):
+            raise ValueError(f"there are no tensors to take the place of the model in {folder}")
+        entries, pickled = entry_files(folder), pickled_entry_files(folder)
         earlier = {name for name in entries if entries[name] == (variant or None)}
-        others = [name for name in entries if name not in earlier]
+        others = [name for name, its in (entries | pickled).items() if its != (variant or None)]
         is_shared = bool(others) and (folder / CONFIG).is_file()
         if is_shared:
             _require_the_same_model(folder, draft.path, config, others[0], variant)
@@ -58,7 +62,6 @@ def replacing_model(
         if is_shared and variant:
             shutil.copyfile(folder / CONFIG, draft.path / CONFIG)
 
-        single, index = (draft.path / name for name in entry_names(variant))
         shards = shards_of(index)
         files = [draft.path / name for name in sorted(shards)] or [single]
         save_id = _checksums.stamp(files, config_id)
@@ -105,7 +108,8 @@ def _identify_config(path: Path, *, is_shared: bool) -> str:
     quantization.pop(ID_KEY, None)
     config_id = _checksums.NO_ID
     if not is_shared:
-        config_id = _checksums.id_of(json.dumps(settings, sort_keys=True))
+        essential = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
+        config_id = _checksums.id_of(json.dumps(essential, sort_keys=True))
         if "opdeck" in quantization:
             quantization[ID_KEY] = config_id
     write_json(path, settings)

@@ -26,7 +26,8 @@ class OneSave:
             if wanted and stamp.get(CONFIG_ID, NO_ID) not in (NO_ID, wanted):
                 raise ValueError(
                     f"{path} and the configuration come from two different saves. If the folder "
-                    "has just been saved again, load it again"
+                    "has just been saved again, load it again. If they do belong together, remove "
+                    f"{ID_KEY} from the configuration's quantization_config"
                 )
 
     def require_unchanged(self) -> None:

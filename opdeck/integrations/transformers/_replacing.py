@@ -79,9 +79,10 @@ def complete_interrupted_save(folder: Path) -> None:
 def _publish(work: Path, draft: Draft) -> None:
     folder, new = work.parent, draft.path
     names = sorted(path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file())
-    written = [n for n in names if n not in draft.shards and not is_the_same(new / n, folder / n)]
+    written = [n for n in names if n not in draft.shards and not _is_the_same(new / n, folder / n)]
     removed = [name for name in sorted(draft.obsolete - set(names)) if (folder / name).is_file()]
     plan = _Plan(written, removed, sorted(draft.shards))
+    _require_inside(work, plan)
     with replacing(work / _PLAN) as path:
         path.write_text(json.dumps(dataclasses.asdict(plan)), encoding="utf-8")
     earlier = [folder / name for name in sorted({*draft.shards, *draft.obsolete})]
@@ -103,14 +104,14 @@ def _publish(work: Path, draft: Draft) -> None:
     entries = {*entry_files(new), *entry_files(folder)} - {FILE_NAME}
     if is_first_save or len(changed) <= 1 or changed <= entries:
         _move_in(work, plan)
-    elif _make_link(work / "current", "old"):
+    elif _start_at_old(work):
         _switch(work, sorted(changed))
     else:
         _bar(work)
     sync_folder(folder)
 
 
-def is_the_same(new: Path, old: Path) -> bool:
+def _is_the_same(new: Path, old: Path) -> bool:
     return old.is_file() and not old.is_symlink() and filecmp.cmp(new, old, shallow=False)
 
 
@@ -126,13 +127,19 @@ def _move_in(work: Path, plan: _Plan) -> None:
         (new / CONFIG).replace(folder / CONFIG)
 
 
-def _make_link(link: Path, target: str) -> bool:
-    """False where the file system has no symbolic links."""
+def _start_at_old(work: Path) -> bool:
+    """False without symbolic links, or where one cannot replace another, as on Windows."""
     try:
-        link.symlink_to(target, target_is_directory=True)
+        (work / "current").symlink_to("old", target_is_directory=True)
+        _point_current_at(work, "old")
     except (OSError, NotImplementedError):
         return False
     return True
+
+
+def _point_current_at(work: Path, name: str) -> None:
+    (work / "link").symlink_to(name, target_is_directory=True)
+    (work / "link").replace(work / "current")
 
 
 def _switch(work: Path, names: list[str]) -> None:
@@ -147,8 +154,7 @@ def _switch(work: Path, names: list[str]) -> None:
         link.symlink_to(_through_current(work, name))
         link.replace(folder / name)
     sync_folder(folder)
-    link.symlink_to("new", target_is_directory=True)
-    link.replace(work / "current")
+    _point_current_at(work, "new")
     sync_folder(work)
 
 
@@ -180,11 +186,30 @@ def _is_barred(work: Path) -> bool:
     return config.is_file() and config.read_bytes() == _notice(work)
 
 
+def _read_plan(work: Path) -> _Plan:
+    """The folder may have been copied in part, or downloaded."""
+    try:
+        plan = _Plan(**json.loads((work / _PLAN).read_bytes()))
+        _require_inside(work, plan)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot clear up after the interrupted save in {work}: {error}") from None
+    return plan
+
+
+def _require_inside(work: Path, plan: _Plan) -> None:
+    """A file that is a link is replaced as such, but a linked subfolder may be another model's."""
+    folder = work.parent.resolve()
+    for name in (CONFIG, *plan.written, *plan.removed, *plan.shards):
+        for start in (work.parent, work / "new", work / "current"):
+            if not (start / name).parent.resolve().is_relative_to(folder):
+                raise ValueError(f"{start / name} is outside {folder}, so it is not changed")
+
+
 def _settle(work: Path) -> None:
     """Completes a save that had taken effect, or undoes one that had not. It may be run again."""
     folder = work.parent
     if (work / _PLAN).exists():
-        plan = _Plan(**json.loads((work / _PLAN).read_bytes()))
+        plan = _read_plan(work)
         if _is_barred(work):
             _move_in(work, plan)
         for name in (*plan.written, *plan.removed):

@@ -11,7 +11,8 @@ from opdeck.formats import FILE_NAME
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 _ENTRY = re.compile(r"model(?:\.(.+))?\.safetensors|model\.safetensors\.index(?:\.(.+))?\.json")
-_SHARD = re.compile(r"(.+?)(-[0-9a-f]{8})?(-\d+-of-\d+\.safetensors)")
+_PICKLED = re.compile(r"pytorch_model(?:\.(.+))?\.bin|pytorch_model\.bin\.index(?:\.(.+))?\.json")
+_SHARD = re.compile(r"(.+?)(-[0-9a-f]{8})?(-\d+-of-\d+\.(?:safetensors|bin))")
 
 
 def entry_names(variant: str | None) -> tuple[str, str]:
@@ -22,24 +23,37 @@ def entry_names(variant: str | None) -> tuple[str, str]:
 
 def entry_files(folder: Path) -> dict[str, str | None]:
     """The names of those that the folder has, each with its variant."""
-    found: dict[str, str | None] = {}
-    for path in sorted(folder.glob("model.*")):
-        match = _ENTRY.fullmatch(path.name)
-        if match and not _SHARD.fullmatch(path.name) and path.is_file():
-            found[path.name] = match[1] or match[2]
+    found = _variants(folder, _ENTRY)
     if (folder / FILE_NAME).is_file():
         found[FILE_NAME] = None
     return found
 
 
+def pickled_entry_files(folder: Path) -> dict[str, str | None]:
+    """The same in the older format, which transformers reads where a variant has no other."""
+    return _variants(folder, _PICKLED)
+
+
+def _variants(folder: Path, pattern: re.Pattern[str]) -> dict[str, str | None]:
+    found: dict[str, str | None] = {}
+    for path in sorted(folder.glob("*model.*")):
+        match = pattern.fullmatch(path.name)
+        if match and not _SHARD.fullmatch(path.name) and path.is_file():
+            found[path.name] = match[1] or match[2]
+    return found
+
+
 def shards_of(entry: Path) -> set[str]:
-    """The names in an index. A single file has none, and nor has a damaged index."""
+    """The names in an index. A single file has none, and nor has a damaged index.
+
+    One that cannot be read raises, or its shards would be taken for unused ones and deleted.
+    """
     if entry.suffix != ".json":
         return set()
     try:
         names = set(json.loads(entry.read_bytes())["weight_map"].values())
         return {name for name in names if Path(name).name == name and name.endswith(".safetensors")}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
         return set()
 
 

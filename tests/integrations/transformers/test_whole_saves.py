@@ -1,11 +1,13 @@
 """A save that is killed, raced or given a folder with other files in it."""
 
 import copy
+import errno
 import itertools
 import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -132,6 +134,55 @@ def test_a_kill_on_a_file_system_without_links(build, tmp_path, monkeypatch):
     assert refusals
 
 
+def test_a_file_system_on_which_no_link_to_a_folder_replaces_another(build, tmp_path, monkeypatch):
+    build("float").save_pretrained(tmp_path)
+    stock = os.replace
+
+    def replace(source, target):
+        return refuse() if Path(target).name == "current" else stock(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    (model := build("int8", **OTHER)).save_pretrained(tmp_path)
+    assert which(load(tmp_path), model) == 0
+    assert_is_tidy(tmp_path)
+
+
+@pytest.mark.parametrize("damage", ["written", "removed", "shards", "cut short"])
+def test_a_damaged_record_of_an_interrupted_save_changes_nothing(
+    build, tmp_path, monkeypatch, damage
+):
+    folder, newer = tmp_path / "model", build("int8", **OTHER)
+    build("int8").save_pretrained(folder)
+    monkeypatch.setattr(os, "symlink", refuse)
+    copies = left_by_kills(lambda: newer.save_pretrained(folder), folder, tmp_path)
+    left = next(each for each in copies if "interrupted" in (each / "config.json").read_text())
+    (mine := tmp_path / "mine.txt").write_text("mine")
+    (path,) = left.glob(".*/plan.json")
+    plan = json.dumps({**json.loads(path.read_bytes()), damage: ["../mine.txt"]})
+    path.write_text(plan[:20] if damage == "cut short" else plan)
+    before = contents(left)
+    for action in (load_model, newer.save_pretrained):
+        with pytest.raises(ValueError, match="cannot clear up after the interrupted save"):
+            action(left)
+    assert mine.read_text() == "mine" and contents(left) == before
+
+
+def test_an_index_that_cannot_be_read_for_a_moment_keeps_its_shards(build, tmp_path, monkeypatch):
+    save(build("int8"), tmp_path, "shards")
+    index, stock = tmp_path / "model.safetensors.index.json", Path.read_bytes
+    before = index.read_bytes()
+
+    def read_bytes(path):
+        if path == index and stock(path) != before:
+            raise OSError(errno.EIO, "the server did not answer")
+        return stock(path)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="did not answer"):
+        patch.setattr(Path, "read_bytes", read_bytes)
+        save(newer := build("int8"), tmp_path, "shards")
+    assert which(load(tmp_path), newer) == 0
+
+
 def during_the_load(monkeypatch, moment, action):
     """Runs `action` once: when transformers has read the configuration, or opens its n-th file."""
     name = "_get_resolved_checkpoint_files" if moment == "config" else "safe_open"
@@ -203,6 +254,15 @@ def test_a_shard_or_a_configuration_that_was_edited_still_loads(build, tmp_path)
     assert which(opened, model) == 0 and opened.config.max_position_embeddings == 999
 
 
+def test_the_configuration_of_an_earlier_save_may_be_put_back(build, tmp_path):
+    (model := build("int8")).save_pretrained(tmp_path)
+    config = AutoConfig.from_pretrained(tmp_path)
+    (model := load(tmp_path)).config.use_cache = False  # as `Trainer` sets it
+    model.save_pretrained(tmp_path)
+    config.save_pretrained(tmp_path)
+    assert which(load(tmp_path), model) == 0
+
+
 def test_another_folders_configuration_may_be_passed(build, tmp_path):
     (model := build("int8")).save_pretrained(tmp_path / "model")
     build("int8", max_position_embeddings=999).save_pretrained(tmp_path / "other")
@@ -237,6 +297,13 @@ def test_a_save_keeps_files_that_are_not_the_earlier_models(build, tmp_path):
         save(build(kind), tmp_path, kind)
         assert_is_tidy(tmp_path, names)
     assert [(tmp_path / name).read_text() for name in names] == names
+
+
+def test_a_save_of_no_tensors_replaces_no_model(build, tmp_path):
+    (model := build("int8")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no tensors"):
+        build("float").save_pretrained(tmp_path, state_dict={})
+    assert which(load(tmp_path), model) == 0
 
 
 def test_new_weights_are_as_private_as_the_old_and_labels_keep_their_order(build, tmp_path):
@@ -277,6 +344,18 @@ def test_a_variant_that_needs_another_configuration_is_refused(
     assert contents(tmp_path) == before and set(os.listdir(tmp_path)) == before.keys()
 
 
+@pytest.mark.parametrize(
+    ("name", "variant"), [("pytorch_model.bin", "b"), ("pytorch_model.a.bin", None)]
+)
+def test_a_pickled_variant_keeps_its_configuration(build, tmp_path, name, variant):
+    (model := build("float")).config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / name)
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match=f"also holds {name}"):
+        build("int8", **OTHER).save_pretrained(tmp_path, variant=variant)
+    assert contents(tmp_path) == before
+
+
 def test_a_variant_leaves_the_generation_settings_and_a_version_1_file(build, tmp_path):
     (model := build("int8")).save_pretrained(tmp_path / "new")
     model.generation_config.eos_token_id = 7
@@ -311,6 +390,26 @@ def test_quantize_keeps_the_tokenizer_that_only_the_target_has(build, tmp_path, 
     before = contents(target)
     assert main(["quantize", str(source), str(target)]) == 0
     assert contents(target).items() > before.items()
+
+
+def test_quantize_into_a_folder_of_links(build, tmp_path, tokenizer):
+    """A snapshot in the hub's cache is one."""
+    source, blobs, target = (tmp_path / name for name in ("source", "blobs", "target"))
+    save(build("float"), source, "shards")
+    tokenizer.save_pretrained(source)
+    shutil.copytree(source, blobs)
+    (blobs / "added_tokens.json").write_text("{}")
+    shutil.copytree(blobs, target, copy_function=os.symlink)
+    before = contents(blobs)
+    assert main(["quantize", str(source), str(target)]) == 0
+    assert contents(blobs) == before and (target / "added_tokens.json").exists()
+
+    (source / "modules.json").write_text(json.dumps([{"path": "1_Pooling"}]))
+    shutil.copytree(blobs, source / "1_Pooling")
+    (source / "1_Pooling/config.json").write_text("{}")
+    (target / "1_Pooling").symlink_to(blobs)
+    assert main(["quantize", str(source), str(target)]) != 0
+    assert contents(blobs) == before and not (target / "modules.json").exists()
 
 
 def test_quantize_neither_mixes_two_tokenizers_nor_loses_a_file(build, tmp_path, tokenizer):
