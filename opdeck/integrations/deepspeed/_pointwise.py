@@ -1,7 +1,5 @@
 """The pointwise functions of DeepSpeed's `transformer_inference` and `spatial_inference`."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -71,12 +69,22 @@ def bias_residual(input: Tensor, residual: Tensor, bias: Tensor) -> Tensor:
     return input + residual if bias.numel() == 1 else _sum(input, residual, bias.reshape(-1))
 
 
-def residual_add_bias(*arguments: Any) -> Tensor:
+def residual_add_bias(
+    hidden: Tensor,
+    residual: Tensor,
+    attention: Tensor,
+    attention_bias: Tensor,
+    final_bias: Tensor,
+    mp_size: int,
+    mlp_after_attn: bool,
+    add_bias: bool,
+    pre_layer_norm: bool,
+) -> Tensor:
     """With `mlp_after_attn`, DeepSpeed's ignores `add_bias`, and after the norm `mp_size` too."""
-    *tensors, mp_size, mlp_after_attn, add_bias, pre_layer_norm = arguments
+    tensors = hidden, residual, attention, attention_bias, final_bias
     ranks = 1 if mlp_after_attn and not pre_layer_norm else mp_size
     flags = ranks, mlp_after_attn, add_bias or mlp_after_attn, pre_layer_norm
-    return add_share_of_residual(*[*tensors, *flags])
+    return add_share_of_residual(*tensors, *flags)
 
 
 def add_share_of_residual(
