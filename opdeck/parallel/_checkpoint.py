@@ -99,7 +99,8 @@ def load_checkpoint(
         optimizer = None
     if optimizer is not None:
         names = _names(model, optimizer)
-        optimizers.require_the_same_groups(path, notes, optimizer, names)
+        optional = settings.stepping_tables(modules)
+        optimizers.require_the_same_groups(path, notes, optimizer, names, optional)
         tensors |= optimizers.empty_state(stored, optimizer, names)
     try:
         with _on_any_number_of_ranks():

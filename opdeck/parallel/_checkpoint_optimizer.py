@@ -32,13 +32,15 @@ def divide_state(
 
 
 def require_the_same_groups(
-    path: Path, notes: Mapping[str, Any], optimizer: Optimizer, names: list[str]
+    path: Path, notes: Mapping[str, Any], optimizer: Optimizer, names: list[str], optional: set[str]
 ) -> None:
+    """The stored groups may lack the parameters whose names are `optional`."""
     if notes["groups"] is None:
         raise ValueError(f"{path} was saved without an optimizer")
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    saved = [group["params"] for group in notes["groups"]]
-    if list(map(len, saved)) != sizes or [name for each in saved for name in each] != names:
+    remaining = iter(names)
+    groups = [[next(remaining) for _ in group["params"]] for group in optimizer.param_groups]
+    without = [[name for name in group if name not in optional] for group in groups]
+    if [group["params"] for group in notes["groups"]] not in (groups, without):
         raise ValueError(f"{path} is of an optimizer with other groups of parameters")
 
 

@@ -23,6 +23,16 @@ def table_optimizers(modules: Modules) -> dict[str, Optimizer]:
     return {name: each.optimizer for name, each in tables.items() if each.optimizer is not None}
 
 
+def stepping_tables(modules: Modules) -> set[str]:
+    """The names of parameters that step themselves, which another optimizer may list or not."""
+    return {
+        name
+        for prefix, module in modules.items()
+        if isinstance(module, TrainableEmbeddingBags) and module.optimizer is not None
+        for name, _ in module.weights.named_parameters(f"{prefix}.weights".lstrip("."))
+    }
+
+
 def settings_of(modules: Modules) -> dict[str, Any]:
     return {
         "tables": {name: each.state_dict() for name, each in table_optimizers(modules).items()},
