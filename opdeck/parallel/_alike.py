@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,8 @@ def digest_of(tensors: Iterable[Tensor]) -> int:
 
 def take_the_first_ranks(model: nn.Module, team: Team) -> None:
     """The parameters and buffers that every rank holds whole, such as a new head's."""
-    places: dict[Tensor, list[tuple[dict, str]]] = {}
+    places: dict[Tensor, list[tuple[dict[str, Any], str]]] = {}
+    table: dict[str, Any]
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             for name, tensor in table.items():

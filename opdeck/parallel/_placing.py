@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -31,9 +31,10 @@ SPLIT = "_opdeck_split"
 
 def distribute(model: nn.Module, team: Team | None = None, kept: Any = None) -> None:
     """Ends the work on a model that `shard_model` has split. `kept` are earlier DTensors."""
-    if team is None and (team := team_of(model)) is not None:  # it has just been split
-        take_the_first_ranks(model, team)
-    if team is not None:
+    is_new = team is None
+    if team := team or team_of(model):
+        if is_new:
+            take_the_first_ranks(model, team)
         split_adapters(model, team)
         _place(model, team, {} if kept is None else kept)
         for module in model.modules():
@@ -162,9 +163,9 @@ def as_slices(model: nn.Module) -> Iterator[None]:
                 for module, name in places:
                     module._parameters[name] = plain
             elif isinstance(parameter, ShardedWeight):
-                kept[parameter.local] = parameter
+                kept[plain := cast(nn.Parameter, parameter.local)] = parameter
                 for module, name in places:
-                    module._parameters[name] = parameter.local
+                    module._parameters[name] = plain
     yield
     distribute(model, team, kept)
 

@@ -27,18 +27,18 @@ class ShardedWeight(Deferred, QuantizedWeight):
     spec: ShardSpec | None  # the compiler's copy has none
 
     @staticmethod
-    def __new__(cls, local: QuantizedWeight, shape: Any, spec: ShardSpec | None) -> "ShardedWeight":  # type: ignore[override]
+    def __new__(cls, local: QuantizedWeight, shape: Any, spec: ShardSpec | None) -> "ShardedWeight":
         self = make_wrapper(cls, shape, dtype=local.dtype, device=local.device)
         self.local, self.spec = local, spec
         return self
 
     # The kernels read these, so a fused layer multiplies by the shard at no further cost.
-    packing = property(attrgetter("local.packing"))  # type: ignore[assignment]
-    _packed = property(attrgetter("local._packed"))  # type: ignore[assignment]
-    _grid = property(attrgetter("local._grid"))  # type: ignore[assignment]
-    _order = property(attrgetter("local._order"))  # type: ignore[assignment]
-    _layout = property(attrgetter("local._layout"))  # type: ignore[assignment]
-    _role = property(attrgetter("local._role"))  # type: ignore[assignment]
+    packing = property(attrgetter("local.packing"))
+    _packed = property(attrgetter("local._packed"))
+    _grid = property(attrgetter("local._grid"))
+    _order = property(attrgetter("local._order"))
+    _layout = property(attrgetter("local._layout"))
+    _role = property(attrgetter("local._role"))
 
     def to_local(self) -> QuantizedWeight:
         return self.local
@@ -54,7 +54,7 @@ class ShardedWeight(Deferred, QuantizedWeight):
             self.spec.require_readable()
         return self.full_tensor(dtype)
 
-    read = dequantize  # type: ignore[assignment]
+    read = dequantize
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, self, bias)
@@ -89,7 +89,7 @@ class ShardedWeight(Deferred, QuantizedWeight):
         return ["local"], None
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Any], _: Any, shape: Any, *__: Any) -> Any:  # type: ignore[override]
+    def __tensor_unflatten__(parts: dict[str, Any], _: Any, shape: Any, *__: Any) -> Any:
         return ShardedWeight(parts["local"], shape, None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

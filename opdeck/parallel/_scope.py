@@ -39,6 +39,7 @@ class Scope(NamedMethod):
 
     name = "forward"
     _KEPT: tuple[str, ...] = ("name", "team", "inner", "holders")
+    holders: tuple[str, ...] | None  # the paths of the modules whose shards its code sees
 
     def __init__(self, module: nn.Module, team: Team, name: str = "forward") -> None:
         super().__init__(module)
@@ -50,7 +51,7 @@ class Scope(NamedMethod):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.holders: tuple[str, ...] | None = None  # release 47f9230 pickled none
+        self.holders = None  # release 47f9230 pickled none
         vars(self).update(state.get("kept", {}))
         self.shards = Shards()
         self.thread: int | None = None  # whose enclosing call has swapped its parameters
@@ -230,7 +231,7 @@ def turn(team: Team, call: Call | None = None) -> Iterator[None]:
 
 
 def _holders_in(module: nn.Module) -> tuple[str, ...]:
-    """The paths of the modules whose shards its code sees: itself, and its tables by head."""
+    """The module itself, if it has shards, and the tables by head that its code reads."""
 
     def has_row(part: nn.Module) -> bool:
         return any(isinstance(layer_hook(layer), Row) for layer in part.modules())
@@ -288,7 +289,7 @@ def _swap_below(root: nn.Module, team: Team, covered: list[Scope] | None) -> lis
             else:
                 table[name] = local
                 swaps.append((table, name, parameter, local))
-            if not is_hidden or (is_cut and "" in (scope.holders or ())):
+            if not is_hidden or (scope and is_cut and "" in (scope.holders or ())):
                 originals[name] = parameter
         if covered is not None and scope is not None and scope.thread is None:
             found.append((scope, originals))

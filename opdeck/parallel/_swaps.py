@@ -52,7 +52,7 @@ class Shards:
         table: dict[str, Any] = module._parameters
         swaps = []
         for name in module.__dict__[CUTS]:
-            held = table.get(name)
+            held: Any = table.get(name)
             if type(held) is WholeWeight:
                 if type(shard := self._current[name]) is not Tensor:
                     shard = unwrapped(shard)

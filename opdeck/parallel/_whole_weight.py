@@ -109,7 +109,7 @@ class WholeWeight(ReadOnly):
     """Stands for a float weight during a call. `shard` gives that call's local tensor."""
 
     @staticmethod
-    def __new__(  # type: ignore[override]
+    def __new__(
         cls, like: Tensor, spec: ShardSpec, local: "weakref.ref[Tensor]", shard: Callable[[], Any]
     ) -> "WholeWeight":
         self: Any = ReadOnly.__new__(cls, like, partial(_gathered, spec, local))
