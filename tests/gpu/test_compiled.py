@@ -11,6 +11,7 @@ from opdeck.cli import main
 from opdeck.op_builder import all_ops
 from opdeck.op_builder._assembly import amd_resources
 
+COUNTERS = ("count_steps", "count_coded_step")
 TARGETS = {
     "cuda:80": ("sm_80", ".ptx", ".cubin"),
     "cuda:90": ("sm_90", ".ptx", ".cubin"),
@@ -59,9 +60,9 @@ def test_every_program_of_every_op_is_compiled(build, target):
         programs |= {(name, f) for f in jitted if len(re.findall(rf"(?<![\w.]){f}\(", source)) <= 1}
         programs |= {(name, f) for f in re.findall(r"programs\.([a-z]\w+)", source)}
         if "kernels_for" in source:  # an optimizer's functions are parts of the shared programs
-            shared = ("count_steps", "one_tensor", "many_tensors", "add_squares")
+            shared = (*COUNTERS, "one_tensor", "many_tensors", "add_squares")
             programs -= {(name, f) for f in jitted}
-            programs |= {(name, f) for f in shared[: 3 + ("_direction" in jitted)]}
+            programs |= {(name, f) for f in shared[: 4 + ("_direction" in jitted)]}
     assert {(row["op"], row["kernel"]) for row in build(target)[1]} == programs
 
 
@@ -83,7 +84,7 @@ def wide_share(accesses):
 def test_aligned_kernels_move_16_bytes_at_a_time(build, target, op):
     """The narrow accesses that remain are for each row's or group's few numbers, and for tails."""
     rows = [row for row in build(target)[1] if row["op"] == op and "unaligned" not in row["call"]]
-    rows = [row for row in rows if row["kernel"] not in ("count_steps", "add_squares")]  # numbers
+    rows = [row for row in rows if row["kernel"] not in (*COUNTERS, "add_squares")]  # numbers
     assert len(rows) >= 2
     for row in rows:
         sides = {"loads (bits)", "stores (bits)"}

@@ -122,6 +122,8 @@ def _on_lists(rule, is_coded, params, grads, *args):
         return load(i)
 
     for i, param in enumerate(() if found_inf else params):
+        if is_coded and is_first and steps[i] == 2**24:
+            steps[i] -= 65521
         value, moments = param.double() + (rests[i] if rests else 0), load(i)
         value.grad = grads[i].double() / (1 if scale is None else scale.item())
         rate = lr * (1 if lr_scale is None else lr_scale.item())

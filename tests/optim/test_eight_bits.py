@@ -97,6 +97,22 @@ def test_adagrad_on_a_row_that_is_met_every_144_steps():
     assert errors[144] < 2 * errors[143] < 0.05
 
 
+def test_a_slow_moment_moves_after_fp32_has_run_out_of_step_counts():
+    params = [torch.zeros(256, requires_grad=True) for _ in range(2)]
+    optimizer = FusedAdam([{"params": params[:1], "state_bits": 8}, {"params": params[1:]}])
+    params[0].grad = params[1].grad = torch.rand(256) + 0.5
+    optimizer.step()
+    for param in params:
+        optimizer.state[param]["step"].fill_(2**24 - 2)
+    for _ in range(2000):
+        optimizer.step()
+    optimizer.param_groups[0]["state_bits"] = 32
+    optimizer.step()
+    ours, exact = (optimizer.state[param]["exp_avg_sq"] for param in params)
+    assert (ours - exact).norm() < 0.1 * exact.norm()
+    assert optimizer.state[params[1]]["step"] == 2**24
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_state_resumes(version):
     saved = torch.load(Path(__file__).with_name(f"eight_bit_v{version}.pt"))

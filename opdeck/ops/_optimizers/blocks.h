@@ -16,6 +16,7 @@ constexpr int kFewestDropped = 18, kMostDropped = 23, kDroppedForNegligible = 21
 constexpr int32_t kNegligible[] = {63 << 23, 95 << 23}, kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
 constexpr int32_t kIdle = (127 - 16) << 22, kDroppedForIdle = 20;
 constexpr uint32_t kByStep = 2654435769u, kByPlace = 3242174889u, kRun = 8;
+constexpr float kLastStep = 1 << 24, kStepAfterLast = kLastStep - 65520;
 
 template <bool kSigned>
 constexpr int32_t kHighestCode = kSigned ? 127 : 255;

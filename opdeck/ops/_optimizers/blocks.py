@@ -29,6 +29,9 @@ IDLE, DROPPED_FOR_IDLE = (127 - 16) << 22, 20
 INFINITY = 0x7F800000
 BY_STEP, BY_PLACE = 2654435769, 3242174889  # 2**32 over the golden and the plastic number
 RUN_BITS, MIXERS = 3, (0x21F0AAAD, 0x735A2D97)
+# An fp32 count stops at 2**24, and a dither that stopped with it would round with a bias. So the
+# count goes back from there, in a cycle of prime length.
+LAST_STEP, STEP_AFTER_LAST = 2**24, 2**24 - 65520
 
 
 def count(size: int) -> int:

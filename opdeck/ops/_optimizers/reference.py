@@ -82,7 +82,10 @@ def _first_pass(p: _Parameter) -> None:
         grad = grad / call.grad_scale.reshape(())
         if call.unscale_grads:
             p.write(call.grads[p.index], grad)
-    step = call.steps[p.index].reshape(()).to(p.dtype) + 1
+    taken = call.steps[p.index].reshape(()).to(p.dtype)
+    step = taken + 1
+    if call.offsets:
+        step = step.masked_fill(taken >= blocks.LAST_STEP, blocks.STEP_AFTER_LAST)
     grad = -grad if settings.maximize else grad
     value, *moments = rule.advance(p.value, grad, p.moments(), p.rate, step, settings)
     p.write_moments(moments, step)

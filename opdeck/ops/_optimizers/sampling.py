@@ -88,6 +88,10 @@ class Sampler:
             "an unaligned start", [tensors(_F32, (84,))[0][1:], tensors(_BF16, (84,))[0][3:]]
         )
         yield sample("8 bits, shared among threads", tensors(_F32, (40000,)), state=torch.uint8)
+        for params in (few[:1], few):
+            late = sample(f"8 bits, the last step of {len(params)}", params, state=torch.uint8)
+            self._rule.parsed(late.args, has_offsets=True).steps[0].fill_(blocks.LAST_STEP)
+            yield late
         yield sample("8 bits, an overflow", few, state=torch.uint8, found_inf=torch.tensor(1.0))
         images = tensors(_F32, (2, 35, 3, 3))[0].contiguous(memory_format=torch.channels_last)
         yield sample("channels last", [images], **everything)

@@ -139,7 +139,10 @@ void take_step(std::vector<Job<Rule>>& jobs, const Lists& lists,
   std::optional<float> last_step;
   Rule rule{};
   for (Job<Rule>& job : jobs) {
-    if ((*job.steps += passes & 1) != last_step) rule = Rule(settings, rate, *job.steps);
+    if (passes & 1) {
+      *job.steps = lists.is_coded && *job.steps >= kLastStep ? kStepAfterLast : *job.steps + 1;
+    }
+    if (*job.steps != last_step) rule = Rule(settings, rate, *job.steps);
     last_step = *job.steps;
     job.rule = rule;
     job.step = std::abs(*job.steps) < 1e18f ? static_cast<int64_t>(*job.steps) : 0;

@@ -16,6 +16,12 @@ _FOR_NEGLIGIBLE = tl.constexpr(blocks.DROPPED_FOR_NEGLIGIBLE)
 _IDLE, _FOR_IDLE = tl.constexpr(blocks.IDLE), tl.constexpr(blocks.DROPPED_FOR_IDLE)
 _BY_STEP, _BY_PLACE, _RUN = map(tl.constexpr, (blocks.BY_STEP, blocks.BY_PLACE, 2**blocks.RUN_BITS))
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, blocks.MIXERS)
+_LAST_STEP, _STEP_AFTER_LAST = map(tl.constexpr, (blocks.LAST_STEP, blocks.STEP_AFTER_LAST))
+
+
+@triton.jit
+def next_step(taken):
+    return tl.where(taken >= _LAST_STEP, _STEP_AFTER_LAST, taken + 1)
 
 
 @triton.jit

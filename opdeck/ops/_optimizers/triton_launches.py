@@ -176,7 +176,10 @@ def _update_one(arrays: Arrays, step: Tensor, index: int, each_pass: _Pass) -> N
     )
     flat = tuple(copies.get(id(tensor), tensor) for tensor in arrays)
     if each_pass.is_first:  # a launch has no order among its programs, so none of them can count
-        step.add_(1 if found_inf is None else found_inf.reshape(()) == 0)
+        if is_coded:
+            launch(programs.count_coded_step, step.device, 1, step, found_inf, num_warps=1)
+        else:
+            step.add_(1 if found_inf is None else found_inf.reshape(()) == 0)
     partials = _partials(each_pass, step, blocks := divide_up(size, _BLOCK))
     args = (flat, step, size, index, partials, *each_pass)
     launch(programs.one_tensor, step.device, blocks, *args, num_warps=warps_for(_BLOCK))
@@ -199,7 +202,8 @@ def _update_many(
         table = table.pin_memory().to(device, non_blocking=True)
     for each_pass in passes:
         if each_pass.is_first:
-            launch(programs.count_steps, device, 1, table, len(members), each_pass.found_inf)
+            counted = (table, len(members), each_pass.found_inf, bool(each_pass.flags[3]))
+            launch(programs.count_steps, device, 1, *counted)
         partials = _partials(each_pass, table, batch.blocks)
         args = (tuple(like), table, len(members), partials, *each_pass)
         launch(programs.many_tensors, device, batch.blocks, *args, num_warps=warps_for(_BLOCK))

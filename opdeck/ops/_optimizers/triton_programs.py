@@ -16,7 +16,7 @@ import triton.language as tl
 from opdeck.ops._triton import load, narrow, program, store, widen
 
 from . import blocks
-from .triton_blocks import decode, encode
+from .triton_blocks import decode, encode, next_step
 
 MOST = tl.constexpr(256)  # parameters in one launch
 _BLOCK = tl.constexpr(blocks.BLOCK)
@@ -183,12 +183,20 @@ def many_tensors(
 
 
 @triton.jit(do_not_specialize=["count"])
-def count_steps(table, count, found_inf):
+def count_steps(table, count, found_inf, CODED: tl.constexpr):
     """Adds one to each step of `many_tensors`' table, before that runs."""
     each = tl.arange(0, MOST)
     steps = tl.load(table + 3 * count + each, each < count, other=0).to(tl.pointer_type(tl.float32))
     if found_inf is None or tl.load(found_inf) == 0:
-        tl.store(steps, tl.load(steps, each < count, other=0.0) + 1, each < count)
+        taken = tl.load(steps, each < count, other=0.0)
+        tl.store(steps, next_step(taken) if CODED else taken + 1, each < count)
+
+
+@triton.jit
+def count_coded_step(step, found_inf):
+    """The same for `one_tensor` with 8-bit moments."""
+    if found_inf is None or tl.load(found_inf) == 0:
+        tl.store(step, next_step(tl.load(step)))
 
 
 @triton.jit(do_not_specialize=["count", "size", "index"])
