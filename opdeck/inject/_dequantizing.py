@@ -8,6 +8,7 @@ from opdeck.nn import QuantizedModule, QuantizedWeight
 from opdeck.parallel import as_slices
 from opdeck.runtime import is_ours
 
+from ._adapter_check import require_transposable_adapters
 from ._encoders import Encode
 from ._fusion import Fusion
 from ._graphed import graphs_of
@@ -27,6 +28,7 @@ def dequantize_model(model: Model) -> Model:
         raise TypeError(f"dequantize_model takes a torch.nn.Module, not {type(model).__name__}")
     trainable = all(p.requires_grad or isinstance(p, QuantizedWeight) for p in model.parameters())
     with all_or_nothing(model), as_slices(model):
+        require_transposable_adapters(model)
         dequantize_modules(list(model.modules()), trainable)
         orient_adapters(model)
         for module in model.modules():

@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft.mapping import PEFT_TYPE_TO_CONFIG_MAPPING
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from opdeck import dequantize_model, inject_model
 from opdeck.nn import QuantizedWeight
@@ -73,6 +74,42 @@ def test_a_merge_is_kept_and_undone(kind, safe):
     if kind != "OSF":  # which cannot unmerge
         model.unmerge_adapter()
         assert weight_of(model).bits == 4 and torch.equal(weight_of(model), before)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", sorted(CONFIGS.keys() - OTHERS - {"GLORA", "PACA"}))
+def test_a_dequantized_conv1d_keeps_its_adapter_right_or_is_refused(kind):
+    """The layer is square, so that a transposed change raises nothing. The adapter is new."""
+
+    def on(model):
+        config = CONFIGS[kind](target_modules=["0"], **SETTINGS.get(kind, {}))
+        return peft.get_peft_model(model, config).eval()
+
+    model = on(inject_model(nn.Sequential(Conv1D(128, 128)), quantize="int8"))
+    model(x := torch.randn(1, 4, 128)).sum().backward()
+    try:
+        dequantize_model(model)
+    except ValueError as error:
+        assert "would become a Conv1D" in str(error)
+        assert isinstance(weight_of(model), QuantizedWeight)
+        with pytest.raises((ValueError, TypeError)):  # so peft refuses it too
+            on(nn.Sequential(Conv1D(128, 128)))
+    else:
+        expected = trained(model, 0.1)(x)
+        assert (model.merge_and_unload()(x) - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_gpt2_under_lokr_is_dequantized_only_once_it_is_unloaded(tiny, is_merged):
+    config = peft.LoKrConfig(target_modules=["attn.c_proj"])
+    model = trained(peft.get_peft_model(inject_model(tiny("gpt2"), quantize="int8"), config), 0.1)
+    expected = model.eval()(ids := torch.arange(3, 11)[None]).logits
+    if is_merged:
+        model.merge_adapter()
+    with pytest.raises(ValueError, match=r"h\.0\.attn\.c_proj would become a Conv1D"):
+        dequantize_model(model)
+    found = dequantize_model(model.merge_and_unload())(ids).logits
+    assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_tuner_that_is_defined_later():
