@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 from transformers.pytorch_utils import Conv1D
 from transformers.trainer_callback import TrainerCallback
 
@@ -13,7 +14,7 @@ _LIBRARIES = ("torch.", "transformers", "opdeck.")  # remote code is in transfor
 
 class CheckTrainable(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        require_trainable(kwargs["model"])
+        require_trainable(kwargs["model"], kwargs["optimizer"])
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -21,17 +22,28 @@ def is_quantized(model: nn.Module) -> bool:
     return has_bags or any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
 
 
-def require_trainable(model: nn.Module) -> None:
+def require_trainable(model: nn.Module, optimizer: Optimizer | None) -> None:
     if not is_quantized(model) or any(map(_has_something_to_train, model.modules())):
+        return
+    if optimizer is not None and _trains_outside(model, optimizer):
         return
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     share = trainable / max(sum(weight.numel() for weight in model.parameters()), 1)
+    if share > 0.5:  # a convolutional or recurrent model, of which little is quantized
+        return
     raise ValueError(
         "Trainer cannot fine-tune a purely quantized model: its quantized weights are frozen, so "
         f"only {share:.1%} of it, such as norms and biases, would train. Attach an adapter with "
         "peft, add a new head, leave some layers in float with exclude=, or call "
-        "opdeck.dequantize_model. To evaluate it, give Trainer no train_dataset."
+        "opdeck.dequantize_model. Only to evaluate it, give Trainer no train_dataset."
     )
+
+
+def _trains_outside(model: nn.Module, optimizer: Optimizer) -> bool:
+    """A head may belong to the loss, as in sentence-transformers' `SoftmaxLoss`."""
+    own = set(model.parameters())
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return any(weight.requires_grad and weight.dim() > 1 for weight in weights if weight not in own)
 
 
 def _has_something_to_train(module: Any) -> bool:

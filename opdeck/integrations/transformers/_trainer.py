@@ -28,11 +28,16 @@ def install() -> None:
 
 
 def _init(stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """It refuses at once where it can only be meant to train, and otherwise as training begins."""
+    from transformers.trainer import Trainer
+
     stock(trainer, *args, **kwargs)
-    if is_quantized(trainer.model):
-        if trainer.train_dataset is not None:  # without one, it may be meant only to evaluate
-            require_trainable(trainer.model)
-        trainer.add_callback(CheckTrainable)
+    if not is_quantized(trainer.model):
+        return
+    only_trains = trainer.train_dataset is not None and trainer.eval_dataset is None
+    if only_trains and type(trainer) is Trainer:  # a subclass may yet add weights of its own
+        require_trainable(trainer.model, trainer.optimizer)
+    trainer.add_callback(CheckTrainable)
 
 
 def _create_accelerator(stock: Any, trainer: Any) -> None:

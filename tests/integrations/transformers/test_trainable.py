@@ -57,6 +57,8 @@ def test_a_layer_in_float_is_enough(tiny, tmp_path, family, exclude):
     [
         peft.LoraConfig(),
         peft.VeraConfig(r=4),
+        peft.IA3Config(),
+        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
         peft.LNTuningConfig(),
         peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
@@ -89,10 +91,41 @@ def test_a_matrix_of_the_users_is_enough(tiny, tmp_path):
     assert_trains(Shifted(inject_model(tiny("llama"), quantize="int8")), tmp_path)
 
 
-def test_it_can_be_evaluated_but_not_trained_later(tiny, tmp_path):
+def test_a_head_in_the_loss_is_enough(tiny, tmp_path):
+    class WithHead(transformers.Trainer):
+        """As sentence-transformers' trainers, which learn of the loss after `Trainer.__init__`."""
+
+        def create_optimizer(self, model=None):
+            self.optimizer = torch.optim.SGD([*self.model.parameters(), *head.parameters()], lr=1)
+            return self.optimizer
+
+        def compute_loss(self, model, inputs, **options):
+            return head(model(**inputs).logits[..., :4]).square().mean()
+
+    before = (head := nn.Linear(4, 2)).weight.clone()
+    stock = trainer_for(tiny("llama"), tmp_path, max_steps=1, save_strategy="no")
+    model = inject_model(tiny("llama"), quantize="int8")
+    WithHead(model, stock.args, train_dataset=stock.train_dataset).train()
+    assert not torch.equal(head.weight, before)
+
+
+def test_a_model_of_convolutions_is_not_purely_quantized(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64], depths=[1])
+    model = inject_model(transformers.ResNetForImageClassification(config), quantize="int8")
+    assert model.classifier[1].bits == 8
+    before = (weight := next(model.parameters())).clone()
+    trainer = trainer_for(model, tmp_path, max_steps=1, save_strategy="no")
+    trainer.train_dataset = [{"pixel_values": torch.randn(3, 16, 16), "labels": 0}] * 4
+    trainer.train()
+    assert not torch.equal(weight, before)
+
+
+@pytest.mark.parametrize("given", [(), ("train_dataset", "eval_dataset")])
+def test_it_can_be_evaluated_but_not_trained_later(tiny, tmp_path, given):
     stock = trainer_for(tiny("llama"), tmp_path, max_steps=1)
-    trainer = transformers.Trainer(inject_model(tiny("llama"), quantize="int8"), stock.args)
-    assert trainer.evaluate(stock.train_dataset)["eval_loss"] == pytest.approx(4.6, abs=0.3)
-    trainer.train_dataset = stock.train_dataset
+    model, data = inject_model(tiny("llama"), quantize="int8"), stock.train_dataset
+    trainer = transformers.Trainer(model, stock.args, **dict.fromkeys(given, data))
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(4.6, abs=0.3)
+    trainer.train_dataset = data
     with pytest.raises(ValueError, match="purely quantized model"):
         trainer.train()
