@@ -37,7 +37,7 @@ class LinkedCopy(Tensor):
 
     @classmethod
     def of(cls, values: Tensor, read: Callable[[], Tensor], write: Write) -> Tensor:
-        """`read` makes `values` anew."""
+        """`read` makes `values` anew, which must be contiguous."""
         return cls._around(values, _Link(values, read, write))
 
     @classmethod
@@ -47,9 +47,21 @@ class LinkedCopy(Tensor):
         return self
 
     def _set_data(self, values: Tensor) -> None:
+        """`nn.Module.to` also comes here, for a module that took this as its parameter."""
+        if values is self:
+            return
         if values.shape != self.shape:
             raise refusal(f"given data of shape {list(values.shape)}")
+        are_floats = self.is_floating_point() and values.is_floating_point()
+        if are_floats and (values.dtype, values.device) != (self.dtype, self.device):
+            self._convert(values.device, values.dtype)
         self.detach().copy_(values.detach())
+
+    def _convert(self, device: torch.device, dtype: torch.dtype) -> None:
+        whole = self._link.whole.to(device, dtype)
+        own = whole.as_strided(self.shape, self.stride(), self.storage_offset())
+        Tensor.data.__set__(self, own.as_subclass(type(self)))  # type: ignore[attr-defined]
+        self._tensor, self._link = own, self._link._replace(whole=whole)
 
     data = property(Tensor.detach, _set_data)
 

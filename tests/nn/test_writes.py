@@ -82,6 +82,25 @@ def test_writes_through_two_copies_both_count_and_leave_other_rows_alone():
     assert torch.equal(bag(EACH_ROW), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("rows", [slice(None), slice(2, 6)])
+def test_a_layer_that_is_made_from_a_bags_weight_can_be_cast(dtype, rows):
+    before = (bag := quantized_bag())(EACH_ROW)
+    layer = nn.Embedding.from_pretrained(bag.weight[rows]).to(dtype)
+    assert layer.weight.dtype == dtype
+    assert_close(layer(torch.arange(4)), before[rows][:4].to(dtype))
+    assert torch.equal(bag(EACH_ROW), before)
+    layer.weight[0] = before[rows][0] = 0
+    assert torch.equal(bag(EACH_ROW), before)
+
+
+def test_a_move_to_the_same_place_writes_nothing_back():
+    layer = nn.Embedding.from_pretrained((bag := quantized_bag()).weight)
+    nn.init.zeros_(bag.weight)
+    layer.cpu()
+    assert not bag(EACH_ROW).any()
+
+
 def test_a_bags_weight_is_copied_and_saved_as_a_plain_tensor():
     before = (bag := quantized_bag())(EACH_ROW)
     torch.save(weight := bag.weight, file := io.BytesIO())

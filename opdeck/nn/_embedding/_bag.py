@@ -29,7 +29,7 @@ class QuantizedEmbeddingBag(nn.EmbeddingBag):
         if name == "weight":
             if torch.compiler.is_compiling():
                 return self._read()
-            values = LinkedCopy.of(self._read(), self._read, self._write)
+            values = LinkedCopy.of(self._read().contiguous(), self._read, self._write)
             return nn.Parameter(values, requires_grad=False)
         return super().__getattr__(name)
 
