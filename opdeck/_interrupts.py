@@ -1,5 +1,6 @@
 """Tells an operation's own failure from an exception that was raised into it from outside."""
 
+import signal
 import traceback
 from types import FrameType
 
@@ -8,7 +9,11 @@ def is_interruption(error: BaseException) -> bool:
     """Whether a time limit or a signal handler raised it. No fallback may swallow such an error."""
     if isinstance(error, TimeoutError) or not isinstance(error, Exception):
         return True
-    return any(is_signal_handler(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    # By now a handler may have deleted its arguments, or put the former handler back.
+    handlers = map(signal.getsignal, signal.valid_signals())
+    installed = [getattr(handler, "__code__", None) for handler in handlers]
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code in installed or is_signal_handler(frame) for frame in frames)
 
 
 def is_signal_handler(frame: FrameType) -> bool:

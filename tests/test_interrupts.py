@@ -20,15 +20,20 @@ def with_a_reason(reason, number, frame):
     raise OSError(reason)
 
 
-@pytest.mark.parametrize("handler", [named, starred, partial(with_a_reason, "stop")])
+def deleting(number, frame):
+    del number, frame
+    raise RuntimeError("stop")
+
+
+@pytest.mark.parametrize("handler", [named, starred, partial(with_a_reason, "stop"), deleting])
 def test_a_handlers_error(handler):
     before = signal.signal(signal.SIGUSR1, handler)
     try:
         with pytest.raises(Exception, match="stop") as caught:
             signal.raise_signal(signal.SIGUSR1)
+        assert is_interruption(caught.value)
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert is_interruption(caught.value)
 
 
 def test_the_same_error_from_an_ordinary_call():
