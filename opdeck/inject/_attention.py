@@ -24,7 +24,7 @@ from ._families import DECODERS, ENCODERS, family_of
 _NAME = "opdeck"
 # transformers' own functions ignore these too. Any other number may have a meaning.
 _IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
-_verdicts: dict[Callable[..., Any], Verdict] = {}
+_verdicts: dict[tuple[Callable[..., Any], bool], Verdict] = {}
 
 
 class AttentionConfig:
@@ -68,12 +68,17 @@ def swap_attention(model: nn.Module) -> None:
             vars(module)["config"] = AttentionConfig(config, replaced)
 
 
-@cache
 def _registered() -> str:
+    """At each use, since a program may put the registry back as it found it."""
+    _interface().register(_NAME, _attention_function)
+    return _NAME
+
+
+@cache
+def _interface() -> Any:
     from transformers import AttentionInterface
 
-    AttentionInterface.register(_NAME, _attention_function)
-    return _NAME
+    return AttentionInterface
 
 
 def _attention_function(
@@ -83,15 +88,16 @@ def _attention_function(
     stock = source.ALL_ATTENTION_FUNCTIONS.get(config.replaced) or source.eager_attention_forward
     options = dict(kwargs)
     scale, cap, bias = (options.pop(n, None) for n in ("scaling", "softcap", "position_bias"))
-    gives_weights = config.replaced == "eager" and (module._forward_hooks or mask is None)
+    is_eager = config.replaced == "eager"
+    gives_weights = is_eager and (module._forward_hooks or mask is None)
     if not (
         more
         or gives_weights
         or options.pop("dropout", 0)
         or options.get("output_attentions")
-        or (cap is not None and config.replaced == "sdpa")  # which transformers refuses
+        or (cap is not None and not is_eager)  # which transformers refuses
         or has_unknown_options(options)
-        or not _is_unpatched(stock)
+        or not _is_unpatched(stock, is_eager)
     ):
         causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
         if (output := _ours(query, key, value, mask, scale, causal, bias, cap)) is not None:
@@ -103,23 +109,32 @@ def has_unknown_options(options: dict[str, Any]) -> bool:
     return any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
 
 
-def _is_unpatched(function: Callable[..., Any]) -> bool:
-    """Whether transformers' attention function, and all that it calls, is the libraries' code."""
+def _is_unpatched(function: Callable[..., Any], is_eager: bool) -> bool:
+    """Whether transformers' attention function is the libraries' code, and agrees with ours."""
     if not is_library_function(function):
         return False
-    verdict = _verdicts.get(function)
+    verdict = _verdicts.get((function, is_eager))
     if verdict is None or not verdict.guard.holds():
-        verdict = _verdicts[function] = Verdict(partial(_run_each_branch, function))
+        verdict = _verdicts[function, is_eager] = Verdict(partial(_agrees, function, is_eager))
     return verdict.passed
 
 
-def _run_each_branch(function: Callable[..., Any], recording: Recording) -> bool:
+def _agrees(function: Callable[..., Any], is_eager: bool, recording: Recording) -> bool:
     module = SimpleNamespace(num_key_value_groups=2, is_causal=True, training=False)
-    keys, mask = torch.ones(1, 1, 2, 8), torch.zeros(1, 1, 2, 2)
-    with recording():
-        for length, is_masked in ((2, False), (2, True), (1, True)):
-            query, shown = torch.ones(1, 2, length, 8), mask[:, :, :length] if is_masked else None
-            function(module, query, keys, keys, shown, dropout=0.0, scaling=1.0)
+    heads = torch.arange(64, dtype=torch.float64).sin().view(1, 4, 2, 8)
+    queries, keys, values = heads.split((2, 1, 1), 1)
+    causal = values.new_full((1, 1, 2, 2), -torch.inf).triu(1)
+    # Only eager attention caps its scores, and only the other kind is causal without a mask.
+    options = {"dropout": 0.0, "scaling": 0.5, **({"softcap": 1.0} if is_eager else {})}
+    for length, is_masked in ((2, is_eager), (2, True), (1, True)):
+        query, mask = queries[:, :, :length], causal[:, :, :length]
+        with recording():
+            actual, _ = function(
+                module, query, keys, values, mask if is_masked else None, **options
+            )
+        scores = query @ keys.mT * 0.5
+        expected = ((scores.tanh() if is_eager else scores) + mask).softmax(-1) @ values
+        torch.testing.assert_close(actual, expected.transpose(1, 2), rtol=1e-5, atol=1e-5)
     return True
 
 

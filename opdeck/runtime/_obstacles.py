@@ -20,14 +20,13 @@ def is_plain_inference() -> bool:
         or internals.is_any_autocast_enabled()
         or internals.has_global_forward_hooks()
         or torch.jit.is_tracing()
+        or any(map(is_foreign, internals.function_modes()))  # one may replace any function
     )
 
 
 def may_replay() -> bool:
-    """A mode, such as another capture or a profiler's, must see each operator."""
-    if not is_plain_inference() or internals.dispatch_modes():
-        return False
-    return not any(map(is_foreign, internals.function_modes()))
+    """A dispatch mode, such as another capture or a profiler's, must see each operator."""
+    return is_plain_inference() and not internals.dispatch_modes()
 
 
 def foreign_hooks(module: nn.Module) -> bool:

@@ -7,8 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import native_only, operators
 from torch.testing import assert_close
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.llama.modeling_llama import eager_attention_forward as llama_attention
 
 from opdeck import inject_model
 from opdeck.inject import _fusion_check
@@ -183,6 +187,48 @@ def test_a_norm_obeys_its_stock_class_and_attributes(tiny, monkeypatch):
     assert_close(model(IDS).logits, stock(IDS).logits)
     patch(monkeypatch, "LlamaRMSNorm.forward", lambda _: lambda norm, x: norm.weight * x.tanh())
     assert_close(model(IDS).logits, stock(IDS).logits)
+
+
+class Negating(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        return -result if function in (F.silu, F.scaled_dot_product_attention) else result
+
+
+# None of these is foreign code that a trace would meet.
+REPLACEMENTS = {
+    "a function mode": ("llama", Negating),
+    "another activation": ("llama", lambda: mock.patch.object(F, "silu", torch.tanh)),
+    "attention with no mask of its own": (
+        "llama",
+        lambda: mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=llama_attention),
+    ),
+    "attention with no cap": (
+        "gemma2",
+        lambda: mock.patch.object(modeling_gemma2, "eager_attention_forward", llama_attention),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+@torch.no_grad()
+def test_a_function_that_is_replaced_by_other_means(tiny, name):
+    family, replacing = REPLACEMENTS[name]
+    fused, plain = pair(tiny(family, initializer_range=0.2, attn_logit_softcapping=0.5))
+    for layer in plain.model.layers:
+        layer.self_attn.config = plain.config
+    before = fused(IDS).logits
+    with replacing():
+        actual, expected = fused(IDS).logits, plain(IDS).logits
+    assert (actual - expected).norm() < 0.05 * (before - expected).norm()
+    assert "attention" in operators(lambda: fused(IDS))
+
+
+def test_attention_survives_a_restored_registry(tiny, logits):
+    model = inject_model(tiny("gpt2"))
+    before = logits(model)
+    del ALL_ATTENTION_FUNCTIONS._global_mapping["opdeck"]
+    assert torch.equal(logits(model), before)
 
 
 @each_patch

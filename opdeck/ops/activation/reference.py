@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.functional import silu  # bound now, since the kernel follows no later patch to it
 
 KINDS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
 _FUNCTIONS = (torch.clone, F.relu, F.gelu, partial(F.gelu, approximate="tanh"), F.silu)
@@ -25,4 +26,4 @@ def gelu(x: Tensor) -> Tensor:
 def gated_silu(x: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     half = x.shape[-1] // 2
-    return (F.silu(wide[..., :half]) * wide[..., half:]).to(x.dtype)
+    return (silu(wide[..., :half]) * wide[..., half:]).to(x.dtype)
