@@ -95,7 +95,15 @@ class GraphCache:
 
 def _torch_settings() -> tuple[object, ...]:
     """Those that a capture builds in, and that no Python variable holds."""
-    return torch.get_num_threads(), torch.get_default_dtype()
+    flags = torch.backends.cuda  # those of attention serve every device
+    return (
+        *(torch.get_num_threads(), torch.get_default_dtype()),
+        torch.are_deterministic_algorithms_enabled(),
+        # torch 2.9 added this name, and refuses to read the older setting once it was used.
+        getattr(flags.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision(),
+        *(flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled()),
+        *(flags.cudnn_sdp_enabled(), flags.math_sdp_enabled()),
+    )
 
 
 class Graphs:

@@ -150,6 +150,20 @@ def test_a_graph_serves_many_calls(model):
             assert captures.call_count == count
 
 
+def test_torchs_choice_of_kernels_is_built_into_a_graph(model):
+    generate(model)
+    with counting_captures() as captures:
+        torch.set_float32_matmul_precision("high")
+        try:
+            generate(model)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+        generate(model)
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            generate(model)
+    assert captures.call_count == 3
+
+
 def test_threads_share_a_model(model):
     prompts = [torch.randint(3, 99, (1 + i % 2, 3 + i)) for i in range(8)]
     expected = [generate(model, ids, 30, stock_loop=True) for ids in prompts]
