@@ -23,6 +23,12 @@ def is_self_contained(callback: Any) -> bool:
     return bool(_stock_name(callback)) and not any(map(callable, vars(callback).values()))
 
 
+def is_stock_streamer(streamer: Any) -> bool:
+    """Whether it only decodes each token, and prints or queues the text."""
+    methods = (getattr(streamer, name, None) for name in ("put", "on_finalized_text"))
+    return all(map(is_library_function, methods))
+
+
 def lean_processors(processors: Any, scores: Tensor, may_change: bool) -> Processor:
     """transformers' list as one function. If it `may_change`, it is read anew at each token."""
     if may_change:

@@ -5,7 +5,7 @@ Python decided from does: the globals that the code names, the methods of the cl
 and the attributes of the objects that it was given.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -45,7 +45,9 @@ class Guard:
     def holds(self, root: nn.Module | None = None) -> bool:
         """A fast path asks before it runs, so a recording around it takes this trace in."""
         self.trace.count_as_run()
-        if self._numbers != self._current_numbers(root) or self._has_new_member():
+        if any(self._reach.empty) or self._numbers != self._current_numbers(root):
+            return False
+        if self._has_new_member():
             return False
         try:
             return all(map(is_, self._values, self._current_values()))
@@ -75,7 +77,7 @@ class Guard:
 
     def _current_numbers(self, root: nn.Module | None) -> list[object]:
         reach = self._reach
-        numbers: list[object] = [*map(len, reach.sized)]
+        numbers: list[object] = [*map(len, reach.collections)]
         if root is not None:
             numbers += (type(root), *map(id, root.__dict__.values()))
         if reach.tensors:
@@ -94,7 +96,7 @@ class _Reach:
         self.attributes: list[str] = []
         self.objects: list[object] = []  # whose classes count
         self.classes: list[Mapping[str, Any]] = []  # their members
-        self.sized: list[Sized] = []  # whose lengths count
+        self.empty: list[object] = []  # collections, most of them tables of hooks
         self.collections: list[Collection[Any]] = []  # whose items count
         self.tensors: list[Tensor] = []
 
@@ -151,8 +153,7 @@ class _Reach:
         if not self._is_new(id(value)):
             return
         if isinstance(value, (dict, list, set)):
-            self._add_collection(items := value.values() if isinstance(value, dict) else value)
-            self._follow_each(items)
+            self._follow_each(self._add_collection(value))
         elif isinstance(value, tuple):
             self._follow_each(value)
         elif isinstance(value, Tensor):
@@ -168,7 +169,7 @@ class _Reach:
                 self._add_class(value)
         elif self._was_read(value):
             self.objects.append(value)
-            self._add_collection(vars(value).values())
+            self._add_collection(vars(value))
             self._follow_attributes(value)
 
     def _was_read(self, value: object) -> bool:
@@ -189,10 +190,14 @@ class _Reach:
         for value in list(values):
             self._follow(value)
 
-    def _add_collection(self, items: Collection[Any]) -> None:
-        self.sized.append(items)
+    def _add_collection(self, collection: Collection[Any]) -> Collection[Any]:
+        """Returns its items, or a dict's values."""
+        items = collection.values() if isinstance(collection, dict) else collection
         if items:
             self.collections.append(items)
+        else:
+            self.empty.append(collection)
+        return items
 
     def _add_attribute(self, owner: object, name: str) -> None:
         self.owners.append(owner)

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from opdeck.accelerator import mark_step
 
-from ._choosing import Stopping, choose, has_end_token, is_self_contained, lean_processors
+from ._choosing import (
+    Stopping,
+    choose,
+    has_end_token,
+    is_self_contained,
+    is_stock_streamer,
+    lean_processors,
+)
 from ._graphs import Graphs
 from ._stepping import Family, Stepper
 from ._trace import foreign_callee
@@ -40,7 +47,8 @@ def decode(
 
     # A caller's code may change the model, or the other callbacks, between two tokens.
     callbacks = [logits_processor, stopping_criteria, *logits_processor, *stopping_criteria]
-    watch = streamer is not None or not all(map(is_self_contained, callbacks))
+    has_callers_streamer = streamer is not None and not is_stock_streamer(streamer)
+    watch = has_callers_streamer or not all(map(is_self_contained, callbacks))
     graphs.path = "one pass, for one token"
     outputs = model._prefill(ids, config, kwargs, is_first_iteration=True)
     cache = kwargs.get("cache", kwargs.get("past_key_values"))

@@ -4,12 +4,11 @@ A fast path skips Python, so it may stand only for code that is known to do noth
 Any other code is foreign: it may count, log or read state that no guard can see.
 """
 
-import contextlib
 import enum
 import gc
 import sys
 import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -25,7 +24,7 @@ _HELPERS = ("huggingface_hub", "numpy", "packaging", "typing_extensions")
 # What runs below these is an operator's kernel, which a replay runs too, or no part of the pass.
 _OPAQUE = (
     *("opdeck.ops", "opdeck.op_builder", "opdeck.backends", "opdeck.accelerator"),
-    *("torch._ops", "torch_xla", "importlib", "logging", "warnings"),
+    *("torch._ops", "torch._native", "torch_xla", "triton", "importlib", "logging", "warnings"),
 )
 
 
@@ -133,31 +132,35 @@ class Trace:
         if (outer := _recording.trace) is not None:
             outer.include(self)
 
-    @contextlib.contextmanager
-    def recording(self, *, strict: bool = False) -> Iterator[None]:
+    def recording(self, *, strict: bool = False) -> AbstractContextManager[None]:
         """If `strict`, foreign code does not run: `ForeignCode` is raised in its place."""
-        outer_trace, outer_tracer, was_collecting = _recording.trace, sys.gettrace(), gc.isenabled()
-        tracer = _Tracer(self, strict)
-        try:
-            gc.disable()  # a collection would run other objects' finalizers
-            _recording.trace = self
-            sys.settrace(tracer.on_call)
-            yield
-        finally:
-            sys.settrace(outer_tracer)
-            _recording.trace = outer_trace
-            if was_collecting:
-                gc.enable()
+        return _Tracer(self, strict)
 
 
 class _Tracer:
+    """It is no generator, since a coverage tool would see that return once more than it began."""
+
     def __init__(self, trace: Trace, strict: bool) -> None:
         self._trace, self._strict = trace, strict
         self._is_skipping = False
         # A plugin's device may have kernels in Python, which torch calls from anywhere.
         self._backend = type(get_accelerator()).__module__.partition(".")[0]
 
-    def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+    def __enter__(self) -> None:
+        self._outer_trace, self._outer_tracer = _recording.trace, sys.gettrace()
+        self._was_collecting = gc.isenabled()
+        if self._was_collecting:  # or else it may be another thread's to turn on again
+            gc.disable()  # a collection would run other objects' finalizers
+        _recording.trace = self._trace
+        sys.settrace(self._on_call)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._outer_tracer)
+        _recording.trace = self._outer_trace
+        if self._was_collecting:
+            gc.enable()
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if self._is_skipping:
             return None
         code, module_name = frame.f_code, frame.f_globals.get("__name__", "")

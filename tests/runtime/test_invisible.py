@@ -4,6 +4,8 @@ import copy
 import functools
 import pkgutil
 import signal
+import sys
+from collections import Counter
 from contextlib import ExitStack
 from unittest import mock
 
@@ -17,6 +19,7 @@ from support import native_only
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
+from opdeck.runtime._graphs import GraphCache
 
 uses_native_kernels = native_only("attention", "linear", "replay")
 LLAMA = "transformers.models.llama.modeling_llama"
@@ -214,6 +217,43 @@ def test_a_callback_that_leaves_the_callers_cache_alone_keeps_the_graph(models):
     assert cache.get_seq_length() == 17
 
 
+def test_only_a_streamer_of_the_callers_is_watched(models):
+    class Steering(hf.TextStreamer):
+        def on_finalized_text(self, text, stream_end=False):
+            attention.scaling *= 1.5
+
+    tokenizer, results = mock.Mock(**{"decode.return_value": "word "}), []
+    with mock.patch.object(
+        GraphCache, "holds", autospec=True, side_effect=GraphCache.holds
+    ) as holds:
+        generate(models[1], IDS[1:], streamer=hf.TextIteratorStreamer(tokenizer))
+    assert execution_path(models[1]) == GRAPH and holds.call_count < 5  # of twelve tokens
+    for model in models:
+        attention = model.model.layers[0].self_attn
+        results.append(generate(model, IDS[1:], streamer=Steering(tokenizer)).logits)
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_a_coverage_tool_sees_as_many_returns_as_calls(tiny):
+    model, events = tiny("llama", num_hidden_layers=1), Counter()
+
+    def tracer(frame, event, argument):
+        frame.f_trace_lines = False
+        events[event] += 1
+        return tracer
+
+    generate(inject_model(copy.deepcopy(model), quantize="int8"))  # so that nothing is imported
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        generate(inject_model(model, quantize="int8"))
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    assert execution_path(model) == GRAPH
+    assert events["call"] == events["return"]
+
+
 def test_token_types_go_on_after_the_cache_has_grown(tiny):
     model = inject_model(tiny("gpt2", n_positions=128, initializer_range=0.2), quantize="int8")
     ids = IDS.repeat(4, 1)
@@ -221,14 +261,14 @@ def test_token_types_go_on_after_the_cache_has_grown(tiny):
 
 
 def test_a_function_mode_sees_each_step(models):
-    class Counter(torch.overrides.TorchFunctionMode):
+    class Counting(torch.overrides.TorchFunctionMode):
         calls = 0
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
             self.calls += function is torch.nn.functional.silu
             return function(*args, **(kwargs or {}))
 
-    with Counter() as counter:
+    with Counting() as counter:
         generate(models[1])
     assert counter.calls == 2 * 12
 
