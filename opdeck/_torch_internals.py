@@ -4,12 +4,13 @@ A torch upgrade that moves one is mended here alone.
 """
 
 import contextlib
+import copy
 import ctypes
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import _C
@@ -222,28 +223,102 @@ def accumulates(leaf_node: Any) -> bool:
         return False
 
 
-def wrap_passes_with_inputs(around: Any) -> None:
-    """`autograd.grad` and `backward(inputs=)` then call `around(run, inputs, **about)`.
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply`, less the 4 µs of Python that serve `setup_context` and `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    `about` has `allows_unused`, `is_accumulated` and `creates_graph`. `run(inputs, allows_unused)`
-    runs the pass, and gives what `autograd.grad` returns.
+
+class PassWithInputs(NamedTuple):
+    """A call of `autograd.grad` or `backward(inputs=)`."""
+
+    outputs: Sequence[Any]
+    inputs: Sequence[Any]
+    allows_unused: bool
+    is_accumulated: bool
+    creates_graph: bool
+
+
+def wrap_passes_with_inputs(
+    is_wanted: Callable[[Sequence[Any]], bool], around: Callable[[Any, PassWithInputs], Any]
+) -> None:
+    """A pass whose inputs are wanted then calls `around(run, call)`. Others go by untouched.
+
+    `run(inputs, allows_unused)` runs the pass, and gives what `autograd.grad` returns. If this
+    torch enters its engine in another way, it raises and leaves torch as it was.
     """
-    stock = torch.autograd._engine_run_backward
+    stock = getattr(torch.autograd, "_engine_run_backward", None)
+    if stock is None or not _is_engine_entry(stock):
+        raise RuntimeError(
+            f"torch {torch.__version__} starts a backward pass in a way that this opdeck does not "
+            "know, so embedding tables cannot step themselves: upgrade opdeck, or use "
+            "optimizer=None"
+        )
+    # torch's tracer puts the first name back from the second.
+    entry = _engine_entry(stock, is_wanted, around)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = entry
 
+
+def _engine_entry(stock: Any, is_wanted: Any, around: Any) -> Any:
     def run_backward(*args: Any, **named: Any) -> Any:
-        if len(args) < 5 or not args[4]:
+        if len(args) < 5 or not args[4] or not is_wanted(args[4]):
             return stock(*args, **named)
         allows_unused = args[5] if len(args) > 5 else named.pop("allow_unreachable")
         return around(
             lambda inputs, allows_unused: stock(*args[:4], inputs, allows_unused, **named),
-            args[4],
-            allows_unused=allows_unused,
-            is_accumulated=named["accumulate_grad"],
-            creates_graph=args[3],
+            PassWithInputs(args[0], args[4], allows_unused, named["accumulate_grad"], args[3]),
         )
 
-    # torch's tracer puts the first name back from the second.
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
+    return run_backward
+
+
+def _is_engine_entry(stock: Any) -> bool:
+    """Makes both kinds of call, and stops them short of the engine."""
+    calls = []
+
+    def note(run: object, call: PassWithInputs) -> Any:
+        calls.append((call.allows_unused, call.is_accumulated, call.creates_graph))
+        return call.inputs
+
+    with without_modes(), torch.inference_mode(False):
+        probe = torch.ones((), device="cpu", requires_grad=True)
+        entry = _engine_entry(stock, lambda inputs: inputs[0] is probe, note)
+        torch.autograd._engine_run_backward = entry
+        try:
+            torch.autograd.backward(probe, retain_graph=True, inputs=probe)
+            torch.autograd.grad(probe, probe, create_graph=True)
+        except (KeyError, TypeError):
+            return False
+        finally:
+            torch.autograd._engine_run_backward = stock
+    return calls == [(True, True, False), (False, False, True)]
+
+
+def before_gathering_state(prepare: Callable[[dict[str, Any], bool], dict[str, Any]]) -> None:
+    """`full_state_dict=True` then gathers `prepare(state, cpu_offload)`, if torch is as known."""
+    module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
+    if (stock := getattr(module, "_gather_state_dict", None)) is None:
+        return
+
+    def gather(state: dict[str, Any], *rest: Any, **named: Any) -> Any:
+        return stock(prepare(state, named.get("cpu_offload", False)), *rest, **named)
+
+    module._gather_state_dict = gather
+
+
+def before_setting_state(unsaved: Callable[[Any], Sequence[torch.Tensor]]) -> None:
+    """`set_model_state_dict` then wants no key for `unsaved(model)`, if torch is as known."""
+    module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
+    if (stock := getattr(module, "_load_model_state_dict", None)) is None:
+        return
+
+    def load(model: Any, state: Any, info: Any, *rest: Any, **named: Any) -> Any:
+        if state and (parameters := unsaved(model)):
+            state = copy.copy(state)
+            for parameter in parameters:
+                state.update(dict.fromkeys(info.fqn_param_mapping[parameter], parameter.detach()))
+        return stock(model, state, info, *rest, **named)
+
+    module._load_model_state_dict = load
 
 
 def fsdp_group_class() -> Any:

@@ -6,9 +6,11 @@ Until then autograd may read the rows again, for a checkpoint or a tied use, or 
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from opdeck._torch_internals import after_backward, backward_task, running_node
 
@@ -20,12 +22,25 @@ class Tables(Protocol):
         """Raises if the step cannot be taken. No row changes until the result is called."""
 
 
+@dataclass
+class Asked:
+    """One module's tables that are among the inputs of `autograd.grad` or `backward(inputs=)`."""
+
+    numbers: set[int]
+    is_accumulated: bool
+    creates_graph: bool
+    gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """For `autograd.grad`: a table, and its gradient from one lookup."""
+
+
 class BackwardPass:
     """Only autograd's queue of callbacks holds it, so it is dropped with a pass that fails."""
 
     def __init__(self) -> None:
         self.gathered: defaultdict[Tables, Gathered] = defaultdict(Gathered)
-        self.is_scaled, self.is_open = False, True
+        self.asked: dict[Tables, Asked] = {}
+        self.refusal: str | None = None  # why no table may step
+        self.is_open = True
         after_backward(self._end)
 
     def _end(self) -> None:
@@ -38,23 +53,21 @@ class BackwardPass:
         def hand_over(*_: object) -> None:
             handle.remove()
             outer = current_pass()
-            outer.is_scaled |= self.is_scaled
+            outer.refusal = outer.refusal or self.refusal
             for tables, gathered in self.gathered.items():
                 outer.gathered[tables].extend(gathered)
 
         handle = node.register_hook(hand_over)
 
     def _step(self) -> None:
-        if self.is_scaled and self.gathered:
-            raise RuntimeError(
-                "embedding tables with an optimizer of their own step when the backward pass ends, "
-                "before GradScaler unscales the gradients or skips the step. No row has changed. "
-                "Use optimizer=None with one of torch's optimizers, or bfloat16 with no scaler"
-            )
-        with torch.set_grad_enabled(False):
-            steps = [tables._prepare_step(gathered) for tables, gathered in self.gathered.items()]
-            for step in steps:
-                step()
+        if self.refusal and self.gathered:
+            raise RuntimeError(self.refusal)
+        if torch.is_grad_enabled():  # the pass creates a graph
+            with torch.no_grad():
+                return self._step()
+        steps = [tables._prepare_step(gathered) for tables, gathered in self.gathered.items()]
+        for step in steps:
+            step()
 
 
 _passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()

@@ -17,9 +17,10 @@ from opdeck.accelerator import get_accelerator
 from opdeck.ops.embedding import batch_size
 
 from ._backward_pass import is_in_backward
-from ._lookup import Stepping
+from ._lookup import Stepping, look_up
+from ._replicas import refuse_replicas
 from ._requests import by_feature, check_request
-from ._trainable import TrainableEmbeddingBags, outside_graphs, refuse_replicas
+from ._trainable import TrainableEmbeddingBags, outside_graphs
 from ._wrapper import Wrapper
 
 _NEVER = torch.iinfo(torch.int64).max
@@ -134,7 +135,7 @@ class CachedEmbeddingBags(Wrapper):
         scales = scales if scales is None else scales.to(slots.device)
         close = partial(self._open.discard, request)
         stepping = Stepping(trains, is_wrapped=True, after_step=close)
-        result = self._inner._apply_lookup(stepping, slots, offsets, scales, self.updates)
+        result = look_up(self._inner, stepping, slots, offsets, scales, self.updates)
         if result.grad_fn is None or not any(trains):
             close()
         else:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._torch_internals import accumulates, is_full_backward
+from opdeck._torch_internals import accumulates, direct_apply, is_full_backward, is_transformed
 from opdeck.op_builder.checks import refusal
 from opdeck.ops.embedding_training import pool
 
@@ -21,9 +21,7 @@ class Stepping(NamedTuple):
     """For a lookup whose gradient goes straight to the step."""
 
     trains: Sequence[bool]  # for each table
-    is_wrapped: bool = (
-        False  # a wrapper has checked the request, and has no parameter but `updates`
-    )
+    is_wrapped: bool = False  # the request is checked, and `updates` is the only parameter
     after_step: Callable[[], None] | None = None
 
 
@@ -53,23 +51,44 @@ class Lookup(torch.autograd.Function):
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        indices, offsets, scales, rows = ctx.saved_tensors
-        gradient = RowGradient(grad, ctx.features, indices, offsets, scales, ctx.pooling)
-        for_tables = []
-        if ctx.stepping is None:
-            for_tables = sparse_gradients(gradient, ctx.tables, ctx.needs_input_grad[6:])
-        elif ctx.stepping.is_wrapped:
-            if ctx.needs_input_grad[5] and accumulates(ctx.next_functions[-1][0]):
-                _gather(ctx, gradient, ctx.stepping.trains)
-        else:
-            _serve_the_pass(ctx, gradient)
-        for_scales = None
-        if rows is not None:
-            for_scales = _for_scales(gradient, ctx.tables, rows).to(scales.dtype)
-        for_updates = torch.empty_like(ctx.updates) if ctx.needs_input_grad[5] else None
-        return None, None, None, None, for_scales, for_updates, *for_tables
+        return (_undifferentiated if torch.is_grad_enabled() else _gradients)(ctx, grad)
+
+
+def look_up(
+    module: object,
+    stepping: Stepping | None,
+    indices: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None,
+    *leaves: Tensor,
+) -> Tensor:
+    if scales is not None and scales.dtype is torch.float64:
+        scales = scales.float()
+    apply = Lookup.apply if is_transformed() else _apply
+    return apply(module, stepping, indices, offsets, scales, *leaves)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    indices, offsets, scales, rows = ctx.saved_tensors
+    gradient = RowGradient(grad, ctx.features, indices, offsets, scales, ctx.pooling)
+    for_tables = []
+    if ctx.stepping is None:
+        for_tables = sparse_gradients(gradient, ctx.tables, ctx.needs_input_grad[6:])
+    elif ctx.stepping.is_wrapped:
+        if ctx.needs_input_grad[5] and accumulates(ctx.next_functions[-1][0]):
+            _gather(ctx, gradient, ctx.stepping.trains)
+    else:
+        _serve_the_pass(ctx, gradient)
+    for_scales = None
+    if rows is not None:
+        for_scales = _for_scales(gradient, ctx.tables, rows).to(scales.dtype)
+    for_updates = torch.empty_like(ctx.updates) if ctx.needs_input_grad[5] else None
+    return None, None, None, None, for_scales, for_updates, *for_tables
+
+
+_apply = direct_apply(Lookup)
+_undifferentiated = torch.autograd.function.once_differentiable(_gradients)
 
 
 def _serve_the_pass(ctx: Any, gradient: RowGradient) -> None:
@@ -78,13 +97,15 @@ def _serve_the_pass(ctx: Any, gradient: RowGradient) -> None:
     trains = [was_trained and table.requires_grad for was_trained, table in pairs]
     if is_full_backward():
         _gather(ctx, gradient, trains)
-    elif (asked := ctx.module._watcher.asked) is not None:
+    elif (asked := current_pass().asked.get(ctx.module)) is not None:
         trains = [own and number in asked.numbers for number, own in enumerate(trains)]
         if asked.is_accumulated:
             _gather(ctx, gradient, trains)
         else:
             with torch.set_grad_enabled(asked.creates_graph):
-                asked.gradients.append(sparse_gradients(gradient, ctx.tables, trains))
+                grads = sparse_gradients(gradient, ctx.tables, trains)
+            pairs = zip(ctx.tables, grads, strict=True)
+            asked.gradients += [(table, grad) for table, grad in pairs if grad is not None]
 
 
 def _gather(ctx: Any, gradient: RowGradient, trains: Sequence[bool]) -> None:

@@ -19,7 +19,6 @@ from ._backward_pass import current_pass
 _FSDP_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 
 
-@functools.cache
 def watch_loss_scalers() -> None:
     _wrap(torch.amp.GradScaler)
     when_imported(
@@ -35,22 +34,32 @@ def _wrap(kind: type[torch.amp.GradScaler]) -> None:
         scaled = stock(self, outputs)
         if not self.is_enabled():
             return scaled
-        return (disable_dynamo(_marked) if torch.compiler.is_compiling() else _marked)(scaled)
+        mark = disable_dynamo(mark_as_scaled) if torch.compiler.is_compiling() else mark_as_scaled
+        return mark(scaled, "GradScaler")
 
     kind.scale = scale  # type: ignore[assignment, method-assign]
 
 
-def _marked(scaled: object) -> object:
-    if isinstance(scaled, Tensor) and scaled.requires_grad:
-        scaled.register_hook(_mark_the_pass)
-    elif isinstance(scaled, (list, tuple)):
-        for each in scaled:
-            _marked(each)
-    elif isinstance(scaled, Iterator):
-        return map(_marked, scaled)
-    return scaled
+def mark_as_scaled(losses: object, scaler: str) -> object:
+    """A pass through one of these losses steps no table. An iterator is marked as it is read."""
+    if isinstance(losses, Tensor) and losses.requires_grad:
+
+        @torch.utils.hooks.unserializable_hook
+        def refuse_the_pass(grad: Tensor) -> None:
+            current_pass().refusal = scaling_refusal(scaler)
+
+        losses.register_hook(refuse_the_pass)
+    elif isinstance(losses, (list, tuple)):
+        for loss in losses:
+            mark_as_scaled(loss, scaler)
+    elif isinstance(losses, Iterator):
+        return (mark_as_scaled(loss, scaler) for loss in losses)
+    return losses
 
 
-@torch.utils.hooks.unserializable_hook
-def _mark_the_pass(grad: Tensor) -> None:
-    current_pass().is_scaled = True
+def scaling_refusal(scaler: str) -> str:
+    return (
+        "embedding tables with an optimizer of their own step when the backward pass ends, "
+        f"before {scaler} unscales the gradients or skips the step. No row has changed. "
+        "Use optimizer=None with one of torch's optimizers, or bfloat16 with no scaler"
+    )

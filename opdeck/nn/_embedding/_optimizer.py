@@ -22,10 +22,9 @@ class RowOptimizer(torch.optim.Optimizer):
 
 def checked_settings(group: Mapping[str, Any]) -> list[float]:
     """In the order of `update_rows_`."""
-    numbers = [
-        float(n) for n in (group["lr"], group["eps"], group["weight_decay"], *group["betas"])
-    ]
-    if len(numbers) != 5 or not all(0 <= n < math.inf for n in numbers) or max(numbers[3:]) >= 1:
+    numbers = list(map(float, (group["lr"], group["eps"], group["weight_decay"], *group["betas"])))
+    are_finite = math.isfinite(sum(numbers))
+    if len(numbers) != 5 or not are_finite or min(numbers) < 0 or max(numbers[3:]) >= 1:
         raise ValueError(
             f"lr, eps and weight_decay must be finite and from 0 up, and betas below 1: {numbers}"
         )

@@ -72,8 +72,9 @@ class Gathered:
 
     def joined(self, tables: Sequence[Tensor]) -> list[RowGradient]:
         """The same gradients, with no table in two entries, so that each row steps once."""
-        if not all(all(map(operator.is_, lookup.tables, tables)) for lookup in self.lookups):
-            raise RuntimeError("an embedding table was replaced between its lookup and its step")
+        for lookup in self.lookups:
+            if not are_the_same(lookup.tables, tables):
+                raise RuntimeError("a table was replaced between its lookup and its step")
         if len(self.lookups) == 1 and not self.direct and all(self.lookups[0].trains):
             return [self.lookups[0].gradient]
         lookups, trained = [], set[int]()
@@ -96,6 +97,10 @@ class Gathered:
         return RowGradient(
             grad, [table], indices, indices.new_tensor([0, len(indices)]), None, NONE
         )
+
+
+def are_the_same(tables: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return len(tables) == len(others) and all(map(operator.is_, tables, others))
 
 
 def split_by_feature(gradient: RowGradient, tables: Sequence[Tensor]) -> list[FeatureGradient]:

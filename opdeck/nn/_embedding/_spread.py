@@ -14,7 +14,7 @@ from torch import Tensor
 from opdeck._tensors import is_dtensor
 from opdeck.ops.embedding import batch_size
 
-from ._lookup import Stepping
+from ._lookup import Stepping, look_up
 from ._placement import BY_ROW, Place, plan_placement, rows_of_a_part, splits
 from ._requests import check_request
 from ._shard import WAYS_TO_SAVE, TableShard
@@ -30,6 +30,7 @@ class ShardedTrainableEmbeddingBags(Wrapper):
     """
 
     _WHOLE = "_outline"
+    _IS_REPLICATED = False
     _outline: TrainableEmbeddingBags
 
     def __init__(
@@ -125,8 +126,8 @@ class ShardedTrainableEmbeddingBags(Wrapper):
         trains = self._trains()
         # The last table counts as trained, so that every rank counts the step.
         stepping = Stepping([*(trains[table] for table in self._spans), True], is_wrapped=True)
-        look_up = outside_graphs(self._inner._apply_lookup)
-        found = look_up(stepping, rows[by_bag], ends, scales, self.updates)
+        request = rows[by_bag], ends, scales
+        found = outside_graphs(look_up)(self._inner, stepping, *request, self.updates)
         if pooling == "none":
             back = _Exchange.apply(found[by_bag.argsort()], received, sent, group, 1 / ranks)
             return back[order.argsort()]

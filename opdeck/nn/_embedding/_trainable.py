@@ -1,5 +1,6 @@
 """TrainableEmbeddingBags: float tables that their own backward pass updates."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -12,11 +13,13 @@ from opdeck.ops.embedding_training import reference, update
 from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES
 
 from . import _fbgemm, _sources
-from ._lookup import Lookup, Stepping
-from ._loss_scaling import watch_loss_scalers
+from ._base import TrainableModule
+from ._lookup import Stepping, look_up
 from ._module import TableBatchedEmbedding
 from ._optimizer import RowOptimizer, checked_settings
+from ._other_libraries import watch_other_libraries
 from ._plan import make_plan, naming_table
+from ._replicas import refuse_replicas
 from ._row_gradients import Gathered
 from ._shard import TableShard
 from ._table_watcher import TableWatcher
@@ -57,7 +60,7 @@ class _Moments(nn.Module):
         return next((moment.device for moment in self.buffers()), None)
 
 
-class TrainableEmbeddingBags(nn.Module):
+class TrainableEmbeddingBags(TrainableModule):
     """Tables of `(rows, width)`, called like `TableBatchedEmbedding`. They start standard normal.
 
     With an `optimizer` of "sgd", "adagrad", "rowwise_adagrad" or "adam", each row that got a
@@ -104,7 +107,6 @@ class TrainableEmbeddingBags(nn.Module):
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("format", torch.tensor(self._format(), device=device))
         self.optimizer = None if optimizer is None else RowOptimizer(self.weights, settings)
-        # Empty, and in no state dict. It stands for the tables in autograd's graph.
         self.updates = nn.Parameter(
             self.steps.new_empty(0, dtype=torch.float32), optimizer is not None
         )
@@ -168,34 +170,34 @@ class TrainableEmbeddingBags(nn.Module):
         return f"optimizer={rule!r}, pooling={self.pooling!r}"
 
     def _tables(self) -> list[Any]:
-        return list(self.weights._parameters.values())  # iterating the list takes 2 µs a table
+        # Iterating the list takes 2 µs a table, and a module's `__getattr__` 1 µs.
+        return list(self._modules["weights"]._parameters.values())  # type: ignore[union-attr]
 
-    def _look_up(self, *request: Tensor | None) -> Tensor:
-        tables, is_under_ddp = self._tables(), active_ddp_module() is not None
-        updates: Tensor = self.updates
+    def _look_up(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
+        tables, updates = self._tables(), self.updates
         trains = [table.requires_grad for table in tables]
-        if not any(trains):  # DDP still waits for the gradient of `updates`
-            updates = updates if is_under_ddp else updates.detach()
-        elif self.optimizer is not None:
-            if is_under_ddp:
-                refuse_replicas()
-                self._watcher.is_under_ddp = True  # also when a checkpoint repeats this call
-            # DDP, and a hook on a table, must get the gradient from autograd.
-            is_observed = self._watcher.is_under_ddp or any(map(gradient_hooks, tables))
-            if self._watcher.follow(tables) and not is_observed:
+        if not any(trains):
+            # DDP still waits for the gradient of `updates`.
+            anchor = updates if active_ddp_module() else updates.detach()
+            return look_up(self, None, indices, offsets, scales, anchor, *tables)
+        if self.optimizer is not None:
+            refuse_replicas()
+            # A hook on a table must get the gradient from autograd.
+            if self._watcher.follow(tables) and not any(map(gradient_hooks, tables)):
                 if not updates.requires_grad:  # one table has been unfrozen by itself
                     updates.requires_grad = True
-                return self._apply_lookup(Stepping(trains), *request, updates)
-        return self._apply_lookup(None, *request, updates, *tables)
+                return look_up(self, Stepping(trains), indices, offsets, scales, updates)
+        return look_up(self, None, indices, offsets, scales, updates, *tables)
 
-    def _apply_lookup(self, stepping: Stepping | None, *tensors: Any) -> Tensor:
-        indices, offsets, scales, *leaves = tensors
-        if scales is not None and scales.dtype is torch.float64:
-            scales = scales.float()
-        return Lookup.apply(self, stepping, indices, offsets, scales, *leaves)
+    def _refuse_steps(self, reason: str, owner: object) -> None:
+        if self.optimizer is not None:
+            self._refusals.append(reason)
+            weakref.finalize(owner, self._refusals.remove, reason)
 
     def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
         assert self.optimizer
+        if self._refusals:
+            raise RuntimeError(self._refusals[0])
         settings = self._rule, *checked_settings(self.optimizer.param_groups[0])
         tables, moments = self._tables(), list(self.moments._buffers.values())
         gradients = gathered.joined(tables)
@@ -207,22 +209,20 @@ class TrainableEmbeddingBags(nn.Module):
                 update(tables, moments, steps, *gradient, *settings)
                 # A graph that has saved one of these tables must now refuse its backward pass.
                 torch.autograd.graph.increment_version([tables[t] for t in gradient.features])
-            if self._watcher.is_under_ddp:  # it leaves zeros, on which an optimizer would decay
-                self.weights.zero_grad()
             for callback in gathered.after_step:
                 callback()
 
         return step
 
     def _start_watching(self) -> None:
-        self._non_persistent_buffers_set.add("updates")  # `set_model_state_dict` would want it
+        watch_other_libraries(tables_step=self.optimizer is not None)
         if self.optimizer is not None:
             self._watcher = TableWatcher(self)
-            self._watcher.follow(self._tables())
-            watch_loss_scalers()
+            self._refusals: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_watcher"}
+        transient = ("_watcher", "_refusals")
+        return {key: value for key, value in super().__getstate__().items() if key not in transient}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -279,15 +279,6 @@ class TrainableEmbeddingBags(nn.Module):
                 raise ValueError(f"{key} has shape {list(found.shape)}, not {list(own.shape)}")
             if isinstance(found, TableShard) and not isinstance(own, TableShard):
                 raise ValueError(f"{key} is one rank's shard: load its full_tensor()")
-
-
-def refuse_replicas() -> None:
-    if (wrapper := active_ddp_module()) and wrapper.process_group.size() > 1:
-        raise RuntimeError(
-            "under DistributedDataParallel, each rank would update its own copy of the tables: use "
-            "optimizer=None or ShardedTrainableEmbeddingBags, or freeze them with "
-            "requires_grad_(False)"
-        )
 
 
 def outside_graphs(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

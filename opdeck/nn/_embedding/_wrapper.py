@@ -1,14 +1,15 @@
 """What sharded and cached tables share: an inner module that torch's tools must not see."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from ._base import TrainableModule
 from ._trainable import TrainableEmbeddingBags
 
 
-class Wrapper(nn.Module):
+class Wrapper(TrainableModule):
     """Its state dict is that of the whole tables. It stays on its device, and in its dtype.
 
     `updates` is its only parameter, and stands for the tables in autograd and in freezing.
@@ -22,7 +23,6 @@ class Wrapper(nn.Module):
         super().__init__()
         vars(self).update({"_inner": inner, self._WHOLE: whole})
         self.optimizer, self.updates = inner.optimizer, inner.updates
-        self._non_persistent_buffers_set.add("updates")  # `set_model_state_dict` would want it
         # The optimizer is the wrapped module's, for its schedulers, but must not keep that alive.
         assert self.optimizer
         self.optimizer.param_groups[0]["params"] = [self.updates]
@@ -37,6 +37,20 @@ class Wrapper(nn.Module):
         if any(trains) != self._was_trained:
             self._was_trained = self.updates.requires_grad = any(trains)
         return trains
+
+    def _refuse_steps(self, reason: str, owner: object) -> None:
+        self._inner._refuse_steps(reason, owner)
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """`set_model_state_dict` asks each module for its own, and hands over only those keys.
+
+        Tools that copy a model's buffers between ranks or devices recurse, and find none.
+        """
+        if not recurse:
+            for key, value in self._targets().items():
+                yield f"{prefix}.{key}" if prefix else key, value
 
     def _fqn_modifiers(self) -> dict[str, str]:
         """Tells `get_model_state_dict` where the attributes behind the keys are."""
@@ -58,6 +72,7 @@ class Wrapper(nn.Module):
         entries, (missing_keys, unexpected_keys) = self._targets(), rest[2:4]
         self._inner._check_state(state, prefix, entries)
         found = {key[len(prefix) :]: state[key] for key in state if key.startswith(prefix)}
+        found.pop("updates", None)  # `set_model_state_dict` adds it
         unexpected_keys.extend(prefix + key for key in found if key not in entries)
         if not found.keys() & entries.keys():
             missing_keys.extend(prefix + key for key in entries)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import threading
 import weakref
 from functools import partial
 
@@ -239,6 +240,33 @@ def test_a_pass_steps_the_tables_that_it_names():
     inputs = [tables.weights[0], torch.autograd.graph.get_gradient_edge(tables.weights[2])]
     tables(torch.tensor([0, 1, 2]), torch.arange(4)).sum().backward(inputs=inputs)
     assert [table.equal(ROWS) for table in tables.weights] == [False, True, False]
+
+
+def test_a_pass_that_names_a_table_does_not_speak_for_other_passes():
+    tables, scales = one_table(), torch.ones(2, requires_grad=True)
+
+    def other_passes():
+        torch.autograd.grad(tables(*SECOND, scales).sum(), scales)
+        torch.autograd.grad(tables(*SECOND).sum(), tables.weights[0])
+
+    def meanwhile(grad):
+        (thread := threading.Thread(target=other_passes)).start()
+        thread.join()
+        with torch.enable_grad():
+            other_passes()
+
+    (loss := tables(*FIRST).sum()).register_hook(meanwhile)
+    loss.backward(inputs=[tables.weights[0]])
+    assert_close(rows_of(tables), ROWS - torch.tensor([[0.5], [0.5], [0], [0]]))
+
+
+def test_another_optimizer_passes_the_tables_by_even_with_a_gradient():
+    tables = one_table()
+    optimizer = torch.optim.Adagrad(tables.parameters(), weight_decay=0.5)
+    tables.weights[0].grad = torch.zeros_like(ROWS)
+    optimizer.step()
+    assert_same(rows_of(tables), ROWS)
+    assert tables.weights[0] not in optimizer.state
 
 
 def test_a_table_that_is_replaced_trains_from_its_next_lookup():

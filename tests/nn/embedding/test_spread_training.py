@@ -14,8 +14,13 @@ import torch.distributed.checkpoint as dcp
 from nn.embedding.mixed_training import FEATURES as BAG_FEATURES
 from nn.embedding.mixed_training import Bags, check_a_run, draw_request, whole_state
 from nn.embedding.test_training import new, request, train
-from torch.distributed.checkpoint.state_dict import get_model_state_dict
-from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.testing import assert_close
 
 from opdeck.nn import CachedEmbeddingBags, ShardedTrainableEmbeddingBags, TrainableEmbeddingBags
@@ -151,21 +156,37 @@ def a_state_is_whole_or_refused(folder):
     assert_close(whole_state(other[0]), whole.state_dict())
 
 
-def a_ranks_own_state_of_release_47f9230_loads():
-    """It had the rank's own tables, and those split by row as DTensors."""
-    expected, state = train(tables(), range(2)).state_dict(), {}
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
-    for key, value in expected.items():
-        if key in ("weights.0", "moments.0", "moments.2"):
-            state[key] = distribute_tensor(value, mesh, [Shard(0)])
-        elif dist.get_rank() == 1 or key in ("steps", "format"):
-            state[key] = value
-    sharded = ShardedTrainableEmbeddingBags(tables(), placement=["rows", 1])
-    dist.all_gather_object(states := [None, None], state)
-    with pytest.raises(ValueError, match="another rank"):
-        sharded.load_state_dict(states[1 - dist.get_rank()])
-    sharded.load_state_dict(states[dist.get_rank()])
-    assert_close(whole_state(sharded), expected)
+def torchs_state_dict_functions_reach_the_tables_under_ddp(folder):
+    def under_ddp(whole, placement):
+        model = Model(ShardedTrainableEmbeddingBags(whole, placement=placement), 36)
+        return torch.nn.parallel.DistributedDataParallel(model)
+
+    def target():
+        return under_ddp(tables(), [0, "rows"])
+
+    def optimizer_for(model):
+        return torch.optim.Adam(model.parameters())
+
+    saved = train(under_ddp(tables(), ["rows", 1]), range(2))
+    (optimizer := optimizer_for(saved)).step()
+    full = get_model_state_dict(saved, options=StateDictOptions(full_state_dict=True))
+    assert_close(pickle.loads(pickle.dumps(full)), whole_state(saved.module))
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+    on_the_first = get_model_state_dict(saved, options=options)
+    assert_close(on_the_first, {} if dist.get_rank() else full)
+    for state, is_broadcast in ((full, False), (on_the_first, True)):
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=is_broadcast)
+        set_model_state_dict(model := target(), state, options=options)
+        assert_close(whole_state(model.module), full)
+
+    keys = "model_state_dict", "optim_state_dict"
+    dcp.save(dict(zip(keys, get_state_dict(saved, optimizer), strict=True)), checkpoint_id=folder)
+    other = optimizer_for(model := target())
+    state = dict(zip(keys, get_state_dict(model, other), strict=True))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, other, **state)
+    assert_close(whole_state(model.module), full)
+    assert_close(other.state_dict()["state"], optimizer.state_dict()["state"])
 
 
 def sparse_gradients_follow_torchs_under_ddp():
@@ -204,10 +225,14 @@ def only_a_lone_replica_steps_its_tables_under_ddp():
     alone, _ = dist.new_subgroups(1)
     models = Model(tables(), 36), Model(tables(), 36)
     wrapped = torch.nn.parallel.DistributedDataParallel(models[0], process_group=alone)
+    head = sum(parameter.nbytes for parameter in models[0].head.parameters())
+    assert wrapped._get_ddp_logging_data()["total_parameter_size_bytes"] == head
     for model in (wrapped, models[1]):
         train(model, range(3))
         torch.optim.AdamW(model.parameters()).step()
     assert_close(*(model.state_dict() for model in models))
+    set_model_state_dict(wrapped, state := Model(tables(), 36).state_dict())
+    assert_close(models[0].state_dict(), state)
 
 
 def _checks_on_two_ranks(folder):
@@ -215,7 +240,7 @@ def _checks_on_two_ranks(folder):
     drawn_runs_follow_torch_under_a_scheduler()
     the_whole_tables_are_let_go()
     a_state_is_whole_or_refused(folder / "whole")
-    a_ranks_own_state_of_release_47f9230_loads()
+    torchs_state_dict_functions_reach_the_tables_under_ddp(folder / "ddp")
     sparse_gradients_follow_torchs_under_ddp()
     only_a_lone_replica_steps_its_tables_under_ddp()
 
