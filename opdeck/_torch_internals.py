@@ -293,6 +293,31 @@ def _is_engine_entry(stock: Any) -> bool:
     return calls == [(True, True, False), (False, False, True)]
 
 
+def _compiled_autograd_has(flag: str) -> bool:
+    return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), flag, False)
+
+
+def is_in_compiled_pass() -> bool:
+    return _compiled_autograd_has("in_compiled_autograd_region")
+
+
+def wrap_compiled_passes(must_be_eager: Callable[[Sequence[Any]], bool]) -> None:
+    """Compiled autograd then steps aside for a pass from outputs that `must_be_eager`."""
+    stock = torch.autograd._engine_run_backward
+    must_be_eager = disable_dynamo(must_be_eager)
+
+    @disable_dynamo
+    def run_eagerly(*args: Any, **named: Any) -> Any:
+        with sys.modules["torch._dynamo.compiled_autograd"]._disable():
+            return stock(*args, **named)
+
+    def run_backward(*args: Any, **named: Any) -> Any:
+        is_eager = _compiled_autograd_has("compiled_autograd_enabled") and must_be_eager(args[0])
+        return (run_eagerly if is_eager else stock)(*args, **named)
+
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
+
+
 def before_gathering_state(prepare: Callable[[dict[str, Any], bool], dict[str, Any]]) -> None:
     """`full_state_dict=True` then gathers `prepare(state, cpu_offload)`, if torch is as known."""
     module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")

@@ -114,6 +114,20 @@ def test_an_engine_entry_that_has_moved_is_refused_and_left_alone(monkeypatch, c
     assert vars(torch.autograd) == before
 
 
+@check("wrap_compiled_passes", "is_in_compiled_pass")
+def compiled_passes():
+    from torch._dynamo import compiled_autograd
+
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(internals.is_in_compiled_pass()))
+    eager, compiled = x * 2, x * 3
+    with mock.patch.dict(vars(torch.autograd)), mock.patch.dict(vars(torch.autograd.graph)):
+        internals.wrap_compiled_passes(lambda outputs: outputs[0] is eager)
+        with compiled_autograd._enable(lambda graph: graph):
+            eager.backward(), compiled.backward()
+    assert seen == [False, True] and x.grad == 5
+
+
 @check("direct_apply")
 def functions_applied_directly():
     class Double(torch.autograd.Function):

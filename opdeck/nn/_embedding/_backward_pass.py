@@ -5,14 +5,15 @@ Until then autograd may read the rows again, for a checkpoint or a tied use, or 
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from opdeck._torch_internals import after_backward, backward_task, running_node
+from opdeck._torch_internals import after_backward, backward_task, is_in_compiled_pass, running_node
 
 from ._row_gradients import Gathered
 
@@ -37,6 +38,11 @@ class BackwardPass:
     """Only autograd's queue of callbacks holds it, so it is dropped with a pass that fails."""
 
     def __init__(self) -> None:
+        if is_in_compiled_pass():
+            raise RuntimeError(
+                "under compiled autograd, embedding tables cannot step from inside a reentrant "
+                "checkpoint: pass use_reentrant=False"
+            )
         self.gathered: defaultdict[Tables, Gathered] = defaultdict(Gathered)
         self.asked: dict[Tables, Asked] = {}
         self.refusal: str | None = None  # why no table may step
@@ -71,6 +77,15 @@ class BackwardPass:
 
 
 _passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+
+
+def root_nodes(outputs: Sequence[Tensor | GradientEdge]) -> list[Node]:
+    """Where a pass from these outputs starts. autograd itself refuses one that has no graph."""
+    return [
+        (output if isinstance(output, GradientEdge) else get_gradient_edge(output)).node
+        for output in outputs
+        if isinstance(output, GradientEdge) or output.requires_grad
+    ]
 
 
 def is_in_backward() -> bool:

@@ -42,7 +42,7 @@ class Lookup(torch.autograd.Function):
             raise refusal("indices or offsets changed during the lookup")
         # A checkpoint is recomputing. Its nested pass may end on another device's thread, from
         # which the pass around it cannot be found.
-        ctx.outer = weakref.ref(current_pass()) if is_in_backward() else None
+        ctx.outer = weakref.ref(current_pass()) if stepping and is_in_backward() else None
         rows = None
         if ctx.needs_input_grad[4]:  # an earlier backward pass may change them before this one
             owned = by_feature(ctx.features, indices, offsets)

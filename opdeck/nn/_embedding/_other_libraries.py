@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from ._compiled_autograd import watch_compiled_autograd
 from ._deepspeed import watch_deepspeed
 from ._distributed_state import watch_distributed_state
 from ._loss_scaling import watch_loss_scalers
@@ -13,6 +14,7 @@ from ._replicas import watch_ddp
 _FOR_ALL = (watch_distributed_state,)
 _FOR_STEPPING = (
     watch_passes_with_inputs,
+    watch_compiled_autograd,
     watch_loss_scalers,
     watch_optimizers,
     watch_ddp,

@@ -8,11 +8,11 @@ autograd has no hook that sees a pass's inputs, so its entry is wrapped.
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 
 from opdeck._torch_internals import PassWithInputs, disable_dynamo, wrap_passes_with_inputs
 
-from ._backward_pass import Asked, Tables, current_pass
+from ._backward_pass import Asked, Tables, current_pass, root_nodes
 from ._table_watcher import owners_of
 
 _Gradients = tuple[Tensor | None, ...]
@@ -41,11 +41,7 @@ def _run_through_lookups(
     def tell_the_pass(_: object) -> None:
         current_pass().asked = asked
 
-    roots = [
-        output if isinstance(output, GradientEdge) else get_gradient_edge(output)
-        for output in call.outputs
-    ]
-    handles = [root.node.register_prehook(tell_the_pass) for root in roots]
+    handles = [root.register_prehook(tell_the_pass) for root in root_nodes(call.outputs)]
     try:
         results = run((*call.inputs, *anchors), True)
     finally:

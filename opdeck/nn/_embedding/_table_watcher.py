@@ -24,12 +24,15 @@ _modules: weakref.WeakSet[SteppingTables] = weakref.WeakSet()
 _modules_lock = threading.Lock()
 
 
+def stepping_modules() -> list[SteppingTables]:
+    with _modules_lock:
+        return list(_modules)
+
+
 def owners_of(tensors: Iterable[object]) -> dict[SteppingTables, set[int]]:
     """Each module that steps some of these tensors, and their numbers among its tables."""
     keys, found = set(map(id, tensors)), {}
-    with _modules_lock:
-        modules = list(_modules)
-    for module in modules:
+    for module in stepping_modules():
         tables = module._tables()
         if not keys.isdisjoint(map(id, tables)):
             found[module] = {number for number, table in enumerate(tables) if id(table) in keys}

@@ -219,6 +219,23 @@ def test_a_compiled_step_trains_alike():
     assert not rows_of(compiled[0]).equal(ROWS)
 
 
+@each_module
+def test_compiled_autograd_steps_aside_for_the_tables_alone(wrap):
+    from torch._dynamo import compiled_autograd
+
+    tables, x, graphs = wrap(one_table()), torch.ones(3, requires_grad=True), []
+    torch.compiler.reset()
+    with compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
+        (tables(*FIRST) * x).sum().backward()
+        assert not graphs
+        x.sum().backward()
+        assert len(graphs) == 1
+        hidden = checkpoint(lambda x: tables(*FIRST) * x, x, use_reentrant=True)
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            hidden.sum().backward()
+    assert_close(rows_of(tables), ROWS - torch.tensor([[0.5], [0.5], [0], [0]]))
+
+
 def test_autograd_grad_gives_a_table_its_gradient():
     tables, table = one_table(), nn.Parameter(ROWS.clone())
     losses = tables(*FIRST).square().sum(), table[:2].sum(0).square().sum()
