@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -116,7 +116,8 @@ class Decoder:
     def capture(self, model: nn.Module, request: Request) -> Tensor:
         """The request's logits from the new graph. `length` does not count that step yet."""
         # The model owns this, and a lazy device keeps the function.
-        step = partial(Decoder._forward, weakref.proxy(self), weakref.proxy(model))
+        weak_model = cast(nn.Module, weakref.proxy(model))
+        step = partial(Decoder._forward, weakref.proxy(self), weak_model)
         self._replay, self._logits = capture(step, self._tokens.device)
         self._rewind(request)  # a device's rehearsal has taken the step
         self._replay()
