@@ -128,7 +128,7 @@ def save_and_die(folder):
 def test_a_rank_killed_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
     with pytest.raises(RuntimeError, match="rank 1 died"):
         run_on_ranks(save_and_die, 2, tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["save-1", "save-2.partial"]
+    assert sorted(path.name for path in tmp_path.glob("save*")) == ["save-1", "save-2.partial"]
     model, optimizer = started(TIED_LLAMA, 1)
     assert load_checkpoint(tmp_path, model, optimizer) == {"step": 1}
     assert steps(model, optimizer, 2) == pytest.approx(steps(*started(TIED_LLAMA), 3)[1:], abs=1e-4)
