@@ -21,7 +21,7 @@ from ._modules import UnknownLayout, features, find, holders_of_parameters, is_l
 from ._policy import Policy
 from ._regions import Region, measure
 from ._rig import Rig, Run, assert_same, depends, first_tensor
-from ._trial import Trial, experiment
+from ._trial import Trial, experiment, may_fail
 
 _MOST_COLUMNS = 5
 _LEAST_SHARE = 0.02  # of its block's weights; a smaller layer would not repay a gather
@@ -79,7 +79,7 @@ class Discovery:
     def _policies(self, module: nn.Module, names: list[str]) -> list[Policy]:
         calls = self._trial.calls
         found: list[Policy] = []
-        with experiment(), contextlib.suppress(Exception):  # it needs more than a trial gives
+        with experiment(), may_fail():  # it needs more than a trial gives
             torch.default_generator.manual_seed(0)
             rig = Rig(self._trial, module, self._replaced(module))
             whole = rig.run()
@@ -105,7 +105,7 @@ class Discovery:
                 yield from self._replaced(child, f"{prefix}{name}.")
 
     def _holds(self, rig: Rig, whole: Run, module: nn.Module, policy: Policy) -> bool:
-        try:
+        with may_fail():
             region = measure(module, policy)
             shares = region.shares(self._ranks)
             if shares is None:
@@ -113,9 +113,8 @@ class Discovery:
             odd = [] if policy.head_size else [(0, 1), (1, region.heads)]  # no grouping survives it
             for share in (*shares, *odd):
                 _assert_share(rig, whole, region, share, self._ranks)
-        except Exception:  # whatever it computes, it does not split so
-            return False
-        return True
+            return True
+        return False  # whatever it computes, it does not split so
 
 
 def _stretch(rig: Rig, whole: Run, row: str) -> tuple[list[str], list[str]] | None:

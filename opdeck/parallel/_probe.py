@@ -9,6 +9,7 @@ from opdeck._stand_ins import skeleton
 
 from ._modules import features, is_linear
 from ._policy import Policy
+from ._trial import may_fail
 
 
 def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
@@ -23,12 +24,10 @@ def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
         return None
     fused = {name: (1,) * (width // hidden) for name, width in widths.items()}
     policy = Policy(columns=tuple(widths), row=row, fused=fused)
-    try:
-        with torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
-            _assert_separable(module, policy, hidden)
-    except Exception:  # or it takes other arguments, or depends on the width
-        return None
-    return policy
+    with may_fail(), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        _assert_separable(module, policy, hidden)
+        return policy
+    return None  # it mixes features, takes other arguments, or depends on the width
 
 
 def _assert_separable(module: Any, policy: Policy, hidden: int) -> None:

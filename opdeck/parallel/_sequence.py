@@ -20,7 +20,7 @@ from ._modules import UnknownLayout, find, is_linear
 from ._plan import Plan
 from ._rig import Rig, assert_same, first_tensor
 from ._team import Team
-from ._trial import TOKENS, Trial, experiment
+from ._trial import TOKENS, Trial, experiment, may_fail
 
 
 class Stack:
@@ -98,13 +98,11 @@ class Stack:
             if row is not None
             for column in self._regions[block.get_submodule(name)].policy.columns
         ]
-        try:
-            with experiment():
-                torch.default_generator.manual_seed(0)
-                _assert_separable(Rig(self._trial, block, given + columns), list(children), given)
-        except Exception:  # whatever it computes, it needs other positions
-            return False
-        return True
+        with experiment(), may_fail():
+            torch.default_generator.manual_seed(0)
+            _assert_separable(Rig(self._trial, block, given + columns), list(children), given)
+            return True
+        return False  # whatever it computes, it needs other positions
 
 
 def _assert_separable(rig: Rig, children: list[str], given: list[str]) -> None:
