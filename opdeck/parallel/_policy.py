@@ -21,6 +21,7 @@ class Policy:
       can share a key head when there are too few to go round.
     - `per_head`: parameters whose last dimension runs over the heads, if the module has them.
     - `shared`: submodules that are applied to every head alike.
+    - `verify`: False takes the policy on trust, for code that cannot run whole and sharded alike.
     """
 
     columns: Sequence[str]
@@ -31,6 +32,7 @@ class Policy:
     group_size: str | None = None
     per_head: Sequence[str] = ()
     shared: Sequence[str] = ()
+    verify: bool = True
 
     def __post_init__(self) -> None:
         for name in ("columns", "sizes", "per_head", "shared"):

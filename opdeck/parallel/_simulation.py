@@ -85,7 +85,7 @@ def joined(path: str, name: str) -> str:
 
 
 def _twin(module: nn.Module) -> Any:
-    """Neither its methods nor its lists lead back to the original."""
+    """None of its methods, lists and plain tensors lead back to the original."""
     twin = skeleton(module)
     twins = {id(module.get_submodule(path)): part for path, part in twin.named_modules()}
     for part in twin.modules():
@@ -97,6 +97,8 @@ def _twin(module: nn.Module) -> Any:
                 del own[name]
             elif type(value) in (list, dict, set):
                 own[name] = value.copy()
+            elif type(value) is Tensor:  # such as a cache, which the code may write to
+                own[name] = value.detach().clone()
     return twin
 
 
@@ -118,7 +120,8 @@ def _fill(part: nn.Module, path: str, found: Pass, like: Tensor) -> None:
     for name, buffer in part._buffers.items():
         if buffer is not None:
             values = torch.ones_like(buffer, device="cpu") if buffer.is_meta else buffer.detach()
-            dtype = like.dtype if buffer.is_floating_point() else buffer.dtype
+            is_widened = buffer.is_floating_point() and like.dtype is torch.float32
+            dtype = like.dtype if is_widened else buffer.dtype
             part._buffers[name] = values.to(like.device, dtype, copy=True)
 
 

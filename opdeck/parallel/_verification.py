@@ -1,7 +1,7 @@
 """Holds a user's policy to the module's own code, before anything is split.
 
 Each rank's share must give the values that the whole has there, and every gradient that the ranks
-find in parts must be one that they sum.
+find in parts must be one that they sum. A policy that fails only the second still serves inference.
 """
 
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._errors import VerificationError
+from opdeck._interrupts import is_interruption
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import disable_dynamo
 
@@ -20,7 +21,7 @@ from ._modules import UnknownLayout, owner_of
 from ._plan import Plan
 from ._regions import Region
 from ._simulation import Arguments, Pass, Simulation, joined
-from ._trial import experiment
+from ._trial import experiment, may_fail
 
 
 class WrongPolicy(UnknownLayout, VerificationError):
@@ -32,22 +33,23 @@ class Verifier:
 
     def __init__(self, model: nn.Module, plan: Plan, ranks: int, *, for_codes: bool) -> None:
         self._plan, self._ranks, self._for_codes = plan, ranks, for_codes
-        self._regions = [region for region in plan.regions if region.shares(ranks)]
+        self._regions = [r for r in plan.regions if r.policy.verify and r.shares(ranks)]
         self._left = [region for region in self._regions if not region.is_trusted]
         self._arguments: dict[type, Arguments | None] = {}
+        self._faults: dict[nn.Module, str] = {}  # by row: why its gradients would be wrong
         with experiment():
             for path, module in model.named_modules():
                 if self._left:
                     self._verify(path, module)
-            self._pending = [
-                (region.module, FirstCall(Simulation(region.module, [region]), ranks, for_codes))
-                for region in self._left
-            ]
+            passed: set[tuple[type, str]] = set()
+            self._pending = [(r.module, FirstCall(r, ranks, for_codes, passed)) for r in self._left]
 
     def attach(self) -> None:
         """A module that ran on no guess is verified on the arguments of its first call."""
         for module, hook in self._pending:
             module.register_forward_pre_hook(hook, with_kwargs=True)
+        for row, message in self._faults.items():
+            row.register_forward_pre_hook(NoBackward(message))
 
     def _verify(self, path: str, module: nn.Module) -> None:
         parts = set(module.modules())
@@ -65,17 +67,32 @@ class Verifier:
             return
         self._arguments[type(module)] = arguments
         check = _Check(simulation, whole, path)
-        check.shares_agree(arguments, like, self._ranks, for_codes=self._for_codes)
-        self._plan.summed += [owner_of(module, name) for name in check.unsummed_parameters()]
+        try:
+            check.shares_agree(arguments, like, self._ranks, for_codes=self._for_codes)
+        except WrongPolicy:
+            if sum(x.requires_grad for x in tensors_in(arguments)) <= 1:
+                raise
+            # Hidden states in the place of a mask or a scale fit the whole, and no share.
+            self._arguments[type(module)] = None
+            return
+        unsummed, faults = check.gradients()
+        self._plan.summed += [owner_of(module, name) for name in unsummed]
+        self._faults.update({module.get_submodule(row): why for row, why in faults.items()})
         rows = {module.get_submodule(name) for name in whole.inputs}
         self._left = [r for r in self._left if r.module.get_submodule(r.policy.row) not in rows]
 
 
 class FirstCall:
-    """A hook that verifies a region, and then removes itself. Every rank comes to one verdict."""
+    """A hook that verifies a region, and then removes itself. Every rank comes to one verdict.
 
-    def __init__(self, simulation: Simulation, ranks: int, for_codes: bool) -> None:
-        self._simulation, self._ranks, self._for_codes = simulation, ranks, for_codes
+    The hooks of one model share `passed`: the class and row of each region that they verified.
+    """
+
+    def __init__(
+        self, region: Region, ranks: int, for_codes: bool, passed: set[tuple[type, str]]
+    ) -> None:
+        self._simulation, self._row = Simulation(region.module, [region]), region.policy.row
+        self._ranks, self._for_codes, self._passed = ranks, for_codes, passed
         self._skipping: set[str] = set()  # the kinds of call that do not reach the row
 
     @disable_dynamo
@@ -84,35 +101,72 @@ class FirstCall:
         kind = repr([(n, v if isinstance(v, bool | str) else type(v)) for n, v in values])
         if kind in self._skipping:
             return
-        floats = (t for t in tensors_in((args, kwargs)) if t.is_floating_point())
-        first = next(floats, next(module.parameters()))
-        with experiment():
-            like = torch.empty((), dtype=first.dtype, device=first.device)
-            try:
-                whole = self._simulation.run((args, kwargs), like)
-            except Exception as error:
-                raise WrongPolicy(
-                    f"the policy of {type(module).__name__} cannot be verified, since the whole "
-                    f"module does not run on its arguments: {error}"
-                ) from error
-            check = _Check(self._simulation, whole, "")
-            check.shares_agree((args, kwargs), like, self._ranks, for_codes=self._for_codes)
-            for name in check.unsummed_parameters():
-                raise check.wrong(name, f"{name} acts on every head, and is not in `shared`")
-        if check.rows.keys().isdisjoint(whole.inputs):
+        autocast = torch.autocast(
+            "cpu", torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+        )
+        with experiment(), autocast:
+            is_settled = self._verify(module, (args, kwargs))
+        if not is_settled:
             self._skipping.add(kind)
             return
+        self._passed.add((type(module), self._row))
         for key in [key for key, hook in module._forward_pre_hooks.items() if hook is self]:
             del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
+    def _verify(self, module: nn.Module, arguments: Arguments) -> bool:
+        """False if the call does not reach the row."""
+        floats = (t for t in tensors_in(arguments) if t.is_floating_point())
+        first = next(floats, next(module.parameters()))
+        like = torch.empty((), dtype=first.dtype, device=first.device)
+        try:
+            whole = self._simulation.run(arguments, like)
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            if (type(module), self._row) in self._passed:
+                return True  # an earlier layer has handed it values for this rank's heads
+            raise WrongPolicy(
+                f"the policy of {type(module).__name__} cannot be verified, since the whole module "
+                f"does not run on its arguments: {error}. If they hold only this rank's heads, "
+                "give the Policy verify=False"
+            ) from error
+        check = _Check(self._simulation, whole, "")
+        check.shares_agree(arguments, like, self._ranks, for_codes=self._for_codes)
+        unsummed, faults = check.gradients()
+        for name in unsummed:
+            reason = f"{name} acts on every head, and is not in `shared`"
+            faults[self._row] = str(check.wrong(name, reason))
+        for row, message in faults.items():
+            module.get_submodule(row).register_forward_pre_hook(NoBackward(message))
+        return self._row in whole.inputs
+
+
+class NoBackward:
+    """A hook on the row of a region whose outputs are right, and whose gradients would not be."""
+
+    backward_only = is_replayable = True
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __call__(self, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        if args[0].requires_grad and torch.is_grad_enabled():
+            self._watch(args[0])
+
+    @disable_dynamo
+    def _watch(self, x: Tensor) -> None:
+        x.register_hook(self._refuse)
+
+    def _refuse(self, grad: Tensor) -> None:
+        raise WrongPolicy(self.message)
+
 
 def _attempt(simulation: Simulation, arguments: Arguments, like: Tensor) -> Pass | None:
-    try:
+    with may_fail():
         whole = simulation.run(arguments, like)
-    except Exception:  # it takes other arguments
-        return None
-    is_blank = any(x.isnan().all() for calls in whole.inputs.values() for x in calls if x.numel())
-    return None if is_blank else whole
+        inputs = (x for calls in whole.inputs.values() for x in calls if x.numel())
+        return None if any(x.isnan().all() for x in inputs) else whole
+    return None  # it takes other arguments
 
 
 class _Check:
@@ -133,6 +187,8 @@ class _Check:
             try:
                 part = self._simulation.run(arguments, like, shares, ranks)
             except Exception as error:
+                if is_interruption(error):
+                    raise
                 raise self.wrong("", f"it fails on rank {rank}'s share: {error}") from error
             for name in {**self._whole.inputs, **part.inputs}:
                 expected = self._whole.inputs.get(name, [])
@@ -151,8 +207,8 @@ class _Check:
             elif not _are_close([ours], [theirs]):
                 raise self.wrong("", f"on rank {rank}, it would return other values")
 
-    def unsummed_parameters(self) -> list[str]:
-        """Those that act on every head and nowhere else. A rank finds a part of their gradients."""
+    def gradients(self) -> tuple[list[str], dict[str, str]]:
+        """The parameters whose gradients need a sum; and by row, a fault that no sum mends."""
         whole, regions = self._whole, self._simulation.regions
         outputs = [t for n, t in enumerate(tensors_in(whole.output)) if n not in self._by_head]
         others = [calls for name, calls in whole.inputs.items() if name not in self.rows]
@@ -160,19 +216,22 @@ class _Check:
         declared = {name for path, region in regions for name in _declared(path, region)}
         parameters = dict(self._simulation.module.named_parameters(remove_duplicate=False))
         found: set[str] = set()
+        faults: dict[str, str] = {}
         for row, number in self.rows.items():
             path, region = regions[number]
             if region.is_trusted:
                 continue
             for name in sorted(outside.intersection(_declared(path, region))):
-                raise self.wrong(row, f"{name} is also used outside the way to {row}")
+                faults[row] = f"{name} is also used outside the way to {row}"
             for name in sorted(_sources(whole, whole.inputs.get(row, [])) - declared):
                 if name in outside or name not in parameters:
-                    raise self.wrong(
-                        row, f"{name} reaches {row} past the columns, so gradients would be wrong"
-                    )
-                found.add(name)
-        return sorted(found)
+                    faults[row] = f"{name} reaches {row} past the columns"
+                else:
+                    found.add(name)
+        return sorted(found), {
+            row: str(self.wrong(row, f"{reason}, so gradients would be wrong"))
+            for row, reason in faults.items()
+        }
 
     def wrong(self, name: str, reason: str) -> WrongPolicy:
         """Blames the user's region that holds the layer of that name, or else the first."""

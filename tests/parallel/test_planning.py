@@ -242,7 +242,6 @@ UNFIT_CODE = {
     "would return other values": lambda self, x: self.out(y := self.attend(x)) * y.mean(),
     "reads qkv.weight": lambda self, x: self.out(self.attend(x) * self.qkv.weight.norm()),
     "reads out.weight": lambda self, x: nn.functional.linear(self.attend(x), self.out.weight),
-    "gradients would be wrong": lambda self, x: self.out(self.attend(x) * x.mean()),
 }
 
 
@@ -251,6 +250,26 @@ def test_a_registered_policy_is_held_to_the_modules_code(message):
     kind = type("Own", (Attention,), {"forward": UNFIT_CODE[message]})
     register_policy(kind, HEADS)
     refused(nn.Sequential(kind()), ValueError, message, tp_size=2)
+
+
+def test_verifying_leaves_a_modules_plain_tensors_alone():
+    class Remembering(Attention):
+        def forward(self, x):
+            self.seen += x.mean()
+            return super().forward(x)
+
+    model = Remembering()
+    model.seen = torch.zeros(())
+    inject_model(model, injection_policy={Remembering: HEADS})
+    assert model.seen == 0 and not model.seen.requires_grad
+
+
+def test_a_time_limit_is_not_taken_for_a_wrong_guess():
+    def forward(self, x):
+        raise TimeoutError
+
+    kind = type("Own", (Attention,), {"forward": forward})
+    refused(kind(), TimeoutError, None, injection_policy={kind: HEADS})
 
 
 def test_values_by_head_may_pass_from_one_layer_to_the_next():

@@ -47,6 +47,46 @@ class NeedsContext(Attention):
         return self.out(self.attend(x, lambda q: q * context.scale))
 
 
+class Masked(Attention):
+    """Hidden states in the place of `keep` would fit the whole, and no share."""
+
+    def forward(self, x, keep):
+        return self.out(self.attend(x) * keep)
+
+
+class OneKeyHead(nn.Module):
+    """`kv` stays whole under `QUERIES`, and each rank finds a part of its gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.q, self.kv, self.out = nn.Linear(32, 32), nn.Linear(32, 16), nn.Linear(32, 32)
+
+    def forward(self, x):
+        q, (k, v) = self.q(x).unflatten(-1, (-1, 8)).transpose(1, 2), self.kv(x).chunk(2, -1)
+        heads = (q @ k[:, None].mT).softmax(-1) @ v[:, None]
+        return self.out(heads.transpose(1, 2).flatten(-2))
+
+
+QUERIES = Policy(columns="q", row="out", head_size=8)
+
+
+class Biased(Attention):
+    """Each layer hands the next a bias for its own heads."""
+
+    def forward(self, x, state):
+        if state.bias is None:
+            state.bias = torch.ones(self.heads, 1, x.shape[1]).cumsum(-1)
+        return self.out(self.attend(x, mask=state.bias))
+
+
+class BiasedStack(nn.ModuleList):
+    def forward(self, x, start):
+        state = SimpleNamespace(bias=start)
+        for layer in self:
+            x = layer(x, state)
+        return x
+
+
 def context():
     return SimpleNamespace(
         scale=torch.rand(8, generator=torch.Generator().manual_seed(0)), calls=[]
