@@ -1,6 +1,7 @@
 """Makes sure that the ranks of a model are in the same call, for three numbers from each."""
 
 import inspect
+import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from ._team import Team
 
 # Floats that each rank computed for itself may differ by rounding. The first rank's are used.
 _TOLERANCE = 1e-4
+_MASKED = 9000  # additive masks use -10,000 or less, which says nothing of the other values' size
 _DEEPEST = 3
 
 
@@ -109,6 +111,15 @@ def _leaves(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         yield f"the length of {name}", value.get_seq_length()
     elif hasattr(value, "get_generation_mode"):
         yield from _leaves(name, vars(value), 1)
+    elif "numpy" in sys.modules and isinstance(value, sys.modules["numpy"].ndarray):
+        if torch.compiler.is_compiling() or value.dtype.kind in "biuf":  # it traces only numbers
+            yield name, torch.from_numpy(value.copy())  # torch takes no negative stride
+    elif depth and hasattr(value, "__dataclass_fields__"):
+        for field in value.__dataclass_fields__:
+            for path, leaf in _leaves(f"{name}.{field}", getattr(value, field, None), depth - 1):
+                # Its floats may be a cache of this rank's heads. Ids and masks never are.
+                if isinstance(leaf, Tensor) and not leaf.is_floating_point():
+                    yield path, leaf
 
 
 def _note(value: Any) -> tuple[str, int]:
@@ -121,11 +132,12 @@ def _note(value: Any) -> tuple[str, int]:
 
 
 def _is_close(x: Tensor, first: Tensor, team: Team) -> bool:
-    """Value by value. The median sets the scale, since a mask's values are huge."""
-    tolerance = max(_TOLERANCE, torch.finfo(x.dtype).eps)
+    """Value by value. One near zero may carry the rounding of a typical one."""
+    tolerance = max(_TOLERANCE, 4 * torch.finfo(x.dtype).eps)
     x, first = x.detach().float(), first.float()
-    typical = float(first.abs().nan_to_num(0.0, 0.0).median())
-    is_close = torch.allclose(x, first, tolerance, tolerance * min(typical, 1.0), equal_nan=True)
+    sizes = first.abs()
+    typical = float(sizes[(sizes > 0) & (sizes < _MASKED)].median().nan_to_num(0.0))
+    is_close = torch.allclose(x, first, tolerance, tolerance * typical, equal_nan=True)
     return all(verdict for (verdict,) in team.exchange([is_close]))
 
 

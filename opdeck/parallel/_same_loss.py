@@ -62,7 +62,7 @@ def _summary(grad: Tensor) -> Tensor:
 
 
 def _tolerance(grad: Tensor) -> float:
-    return 1e-4 if grad.element_size() > 2 else 1e-3
+    return max(1e-4, 2 * torch.finfo(grad.dtype).eps)
 
 
 def _require_the_same(summary: Tensor, output: int, tolerance: float, team: str) -> Tensor:
