@@ -19,11 +19,10 @@ from ._cuts import CUTS, Cut, chunks, cuts_of, each_its_own, length, take
 from ._hooks import layer_hook
 from ._local import Use, as_dtensor, set_use, unwrapped, uses_of
 from ._modules import holders_of_parameters, set_size
-from ._quantized_shards import ShardedWeight, as_parameter, unwrap_methods, wrap_methods
+from ._quantized_shards import ShardedWeight, unwrap_methods, wrap_methods, wrapped
 from ._scope import SCOPE, Entrance, Scope
-from ._state import attach_state_hooks, quantized_dim
+from ._state import attach_state_hooks
 from ._team import Team
-from ._whole_weight import ShardSpec
 
 # On a split model, and on the whole models in it: the team, what tells it from others, its options.
 SPLIT = "_opdeck_split"
@@ -67,18 +66,11 @@ def _place(model: nn.Module, team: Team, kept: Any) -> None:
                 module._parameters[name] = placed
         elif type(parameter) is QuantizedWeight and places[0][1] in cuts_of(places[0][0]):
             earlier = kept.get(parameter)
-            wrapper = _wrapped(parameter, *places[0], team) if earlier is None else earlier
+            wrapper = wrapped(parameter, *places[0], team) if earlier is None else earlier
             wrapper.follow_local()
             for module, name in places:
                 module._parameters[name] = wrapper
                 wrap_methods(module)
-
-
-def _wrapped(local: QuantizedWeight, module: nn.Module, name: str, team: Team) -> Any:
-    cut, shape = cuts_of(module)[name], list(local.shape)
-    shape[dim := quantized_dim(module, cut)] = cut.size
-    stands_alone = getattr(layer_hook(module), "stands_alone", False)
-    return as_parameter(local, shape, ShardSpec(team, dim, cut.held, stands_alone))
 
 
 def _placed(parameter: Tensor, places: list[tuple[nn.Module, str]], team: Team) -> Any:

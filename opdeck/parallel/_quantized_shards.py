@@ -13,6 +13,10 @@ from opdeck._methods import Method
 from opdeck._torch_internals import make_wrapper, swap_implementations
 from opdeck.nn import QuantizedWeight
 
+from ._cuts import cuts_of
+from ._hooks import layer_hook
+from ._state import quantized_dim
+from ._team import Team
 from ._whole_weight import Deferred, ShardSpec, WholeWeight, run_on_wholes, unreadable
 
 # A quantized module's methods that work on the shard.
@@ -116,6 +120,14 @@ def as_parameter(local: QuantizedWeight, shape: Any, spec: ShardSpec | None) -> 
     parameter: Any = nn.Parameter(ShardedWeight(local, shape, spec), requires_grad=False)
     parameter.local = local  # the very object, by which ties and adapters know it
     return parameter
+
+
+def wrapped(local: QuantizedWeight, module: nn.Module, name: str, team: Team) -> Any:
+    """The parameter that stands for that shard of the module's."""
+    cut, shape = cuts_of(module)[name], list(local.shape)
+    shape[dim := quantized_dim(module, cut)] = cut.size
+    stands_alone = getattr(layer_hook(module), "stands_alone", False)
+    return as_parameter(local, shape, ShardSpec(team, dim, cut.held, stands_alone))
 
 
 def _unpickled(local: QuantizedWeight, shape: Any, spec: ShardSpec, is_parameter: bool) -> Tensor:

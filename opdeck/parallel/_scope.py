@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from opdeck._methods import NamedMethod
 from opdeck._tensors import tensors_in
@@ -24,6 +24,7 @@ from ._compiled import agree_in_graph
 from ._cuts import CUTS, cuts_of
 from ._hooks import Row, layer_hook
 from ._local import USES
+from ._migration import migrate
 from ._same_loss import watch_gradients
 from ._swaps import Shards, Swap, Tied, dtensor_class, local_of, restore, swap_in
 from ._team import Team
@@ -53,20 +54,15 @@ class Scope(NamedMethod):
         super().__setstate__(state)
         self.holders = None  # release 47f9230 pickled none
         vars(self).update(state.get("kept", {}))
+        if "kept" in state and self.holders is None:
+            migrate(state["module"], self.team)
         self.shards = Shards()
         self.thread: int | None = None  # whose enclosing call has swapped its parameters
         self.originals: dict[str, Any] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            self.team.has_compiled_parts = True
-            swaps = _swap_below(self.module, self.team, None) + self._show()
-            result = self._run(args, kwargs)
-            restore(swaps)
-            return result
-        if self.thread != get_ident():
-            with turn(self.team), self._on_slices():
-                return self._run_with(self._show(), args, kwargs)
+        if is_dynamo_compiling() or self.thread != get_ident():
+            return self._run_outermost(args, kwargs)
         if torch.is_grad_enabled():
             # Backward runs the latest nodes first. So these reach `.grad` at once, not at its end.
             swaps = swap_in(self.module, self.originals, self.team)
@@ -85,6 +81,16 @@ class Scope(NamedMethod):
         finally:
             if swaps:
                 restore(swaps)
+
+    def _run_outermost(self, args: Any, kwargs: Any) -> Any:
+        if is_compiling():
+            self.team.has_compiled_parts = True
+            swaps = _swap_below(self.module, self.team, None) + self._show()
+            result = self._run(args, kwargs)
+            restore(swaps)
+            return result
+        with turn(self.team), self._on_slices():
+            return self._run_with(self._show(), args, kwargs)
 
     def _show(self) -> list[Swap]:
         """Puts the shards that this module's code computes on into their tables."""
@@ -167,7 +173,9 @@ class Entrance(Scope):
         turns = team.turns
         outer = turns.method if turns.holder == get_ident() else ""
         if outer == "forward" or (outer and dispatch_modes()):  # the second is a capture
-            return self._run_pass(args, kwargs)
+            output = self._run_pass(args, kwargs)
+            # A loss may start at an inner model's output, which is the last of `hidden_states`.
+            return watch_gradients(output, team) if torch.is_grad_enabled() else output
         call = None if is_transformed() else Call(*self._described(args, kwargs))
         with turn(team, call):
             team.end_pass()

@@ -101,7 +101,9 @@ class Team:
 
     def enter_once(self, x: Tensor) -> Tensor:
         """The columns that take one input share one sum."""
-        if not _is_recorded(x) or torch.compiler.is_compiling():
+        if not (x.requires_grad and torch.is_grad_enabled()):  # inline, as every column asks
+            return x
+        if torch.compiler.is_compiling():
             return self.enter(x)
         found = self.entered.get(id(x))
         if found is None or found[1] != x._version:

@@ -121,8 +121,10 @@ def the_ranks_capture_together_or_not_at_all():
 @checks.on(2)
 def quantized_layers_stay_fused():
     ours = split(build(TIED_LLAMA), quantize="int8")
-    with torch.no_grad(), torch.profiler.profile() as profile:
-        ours(IDS)
+    with torch.no_grad():
+        ours(IDS)  # the first call also tries the fused blocks on copies
+        with torch.profiler.profile() as profile:
+            ours(IDS)
     names = [event.name for event in profile.events()]
     assert sum("split_rotary" in name for name in names) == 2
     assert sum("gated_silu" in name for name in names) == 2

@@ -2,8 +2,9 @@
 
 import copy
 import io
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import MethodType
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -20,8 +21,19 @@ from parallel.comparing import (
     whole,
 )
 from parallel.tiny_models import VOCABULARY, build
-from parallel.user_modules import HEADS, Attention, NeedsContext, Scaled, context
-from safetensors.torch import load_model
+from parallel.user_modules import (
+    HEADS,
+    QUERIES,
+    Attention,
+    Biased,
+    BiasedStack,
+    Masked,
+    NeedsContext,
+    OneKeyHead,
+    Scaled,
+    context,
+)
+from safetensors.torch import load_file, load_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -186,6 +198,19 @@ def a_quantized_shard_between_calls():
     assert torch.equal(ours(IDS).logits, expected)
 
 
+@checks.on(2)
+def the_shards_that_release_47f9230_pickled_are_hidden():
+    folder = Path(__file__).parents[1] / "stored" / "47f9230"
+    model = torch.load(folder / f"split-{dist.get_rank()}.pt", weights_only=False)
+    stock = type(model)(model.config)
+    shapes = [{name: p.shape for name, p in m.named_parameters()} for m in (model, stock)]
+    assert shapes[0] == shapes[1]
+    with pytest.raises(RuntimeError, match=SHARD):
+        model.lm_head.dequantize()
+    results = load_file(folder / "results.safetensors")
+    assert_close(model(results["ids"]).logits, results["split"], **CLOSE)
+
+
 @checks.on(2, each=MODES)
 def a_static_cache_that_is_filled_in_chunks(mode):
     ours, options = split(build(TIED_LLAMA), quantize=mode), {"max_new_tokens": 10}
@@ -214,6 +239,68 @@ def a_module_that_runs_on_no_guess_is_verified_at_its_first_call():
     for _ in range(2):
         with pytest.raises(ValueError, match="policy for NeedsContext is wrong"):
             ours(x, context())
+
+
+@checks.on(2)
+def a_wrong_guess_does_not_refuse_a_right_policy():
+    stock, x, keep = Masked(), torch.randn(2, 5, 32), torch.rand(2, 5, 1)
+    assert_close(split(stock, injection_policy={Masked: HEADS})(x, keep), stock(x, keep))
+    ours = split(stock, injection_policy={Masked: replace(HEADS, fused={})})
+    with pytest.raises(ValueError, match="policy for Masked is wrong"):
+        ours(x, keep)
+
+
+@checks.on(2)
+def a_first_call_is_verified_under_the_callers_autocast():
+    stock, x = NeedsContext(), torch.randn(2, 5, 32).bfloat16()
+    ours = split(stock, injection_policy={NeedsContext: HEADS})
+    with torch.autocast("cpu"):
+        assert_close(ours(x, context()), stock(x, context()), rtol=0, atol=0.02)
+
+
+@checks.on(2)
+def a_first_call_may_take_values_for_the_ranks_own_heads():
+    stock, x = BiasedStack([Biased(), Biased()]), torch.randn(2, 5, 32)
+    assert_close(split(stock, injection_policy={Biased: HEADS})(x, None), stock(x, None))
+    bias = torch.randn(4, 1, 5)
+    state = SimpleNamespace(bias=bias.chunk(2)[dist.get_rank()])
+    with pytest.raises(ValueError, match="verify=False"):
+        split(stock[0], injection_policy={Biased: HEADS})(x, state)
+    trusted = split(stock[0], injection_policy={Biased: replace(HEADS, verify=False)})
+    assert_close(trusted(x, state), stock[0](x, SimpleNamespace(bias=bias)))
+
+
+@checks.on(2, each=MODES)
+def a_policy_with_partial_gradients_serves_only_inference(mode):
+    stock, x = nn.Sequential(OneKeyHead()), torch.randn(2, 5, 32, requires_grad=True)
+    ours = split(stock, injection_policy={OneKeyHead: QUERIES}, quantize=mode)
+    assert_close(y := ours(x), stock(x), rtol=0, atol=0.02 if mode else 1e-5)
+    with pytest.raises(ValueError, match=r"kv reaches 0.out .* gradients would be wrong"):
+        y.sum().backward()
+    assert x.grad is None
+
+
+@dataclass
+class Batch:
+    positions: object
+    cache: torch.Tensor
+
+
+class TakesABatch(Attention):
+    def forward(self, x, batch=None):
+        return super().forward(x if batch is None else x[:, batch.positions])
+
+
+@checks.on(2)
+def ids_in_a_dataclass_or_an_array_are_compared():
+    stock, x, rank = TakesABatch(), torch.randn(2, 5, 32), dist.get_rank()
+    ours, own = split(stock, injection_policy={TakesABatch: HEADS}), torch.full([2], rank / 2)
+    for ids in (torch.arange(3), torch.arange(3).numpy()):
+        for model in (ours, compiled(ours)):
+            with torch.no_grad():
+                assert_close(model(x, Batch(ids, own)), stock(x[:, :3]))
+                with pytest.raises(ValueError, match=r"batch.positions: rank 1"):
+                    model(x, Batch(ids + rank, own))
 
 
 def compiled(model):
@@ -281,6 +368,30 @@ def floats_that_differ_by_rounding_are_the_first_ranks():
 
 
 @checks.on(2)
+def rounding_is_measured_by_the_size_of_a_typical_value():
+    ours, rank = split(small()), dist.get_rank()
+    sparse, large, noise = torch.randn(3, 1, 50, 72)
+    ours(inputs_embeds=(sparse - 1 + 1e-6 * rank * noise).relu() + 1e-7 * rank)
+    ours(inputs_embeds=1000 * (large + 1e-6 * rank * noise))
+    mask = torch.full([1, 1, 6, 6], torch.finfo().min).triu(-1)
+    mask[..., 5, 0] = 0.01 * rank
+    with pytest.raises(ValueError, match="attention_mask: rank 1"):
+        ours(IDS, attention_mask=mask)
+
+
+@checks.on(2)
+def losses_that_differ_by_rounding_are_one_loss():
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        ours = split(small().to(dtype))
+        for _ in range(10):
+            teacher, noise = torch.randn(2, 6, VOCABULARY)
+            teacher += dist.get_rank() * torch.finfo(dtype).eps / 2 * noise
+            F.cross_entropy(ours(IDS).logits[0].float(), teacher.softmax(-1)).backward()
+        with pytest.raises(ValueError, match="another loss"):
+            F.cross_entropy(ours(IDS).logits[0], IDS[0] + dist.get_rank()).backward()
+
+
+@checks.on(2)
 def ranks_that_compute_different_losses_are_refused():
     ours, labels = split(small()), IDS[0].clone()
     labels[3] += dist.get_rank()
@@ -288,6 +399,7 @@ def ranks_that_compute_different_losses_are_refused():
         lambda: F.cross_entropy(ours(IDS).logits[0], labels),
         lambda: ours(IDS, labels=IDS).loss / (1 + dist.get_rank()),
         lambda: ours.model(IDS).last_hidden_state[0, dist.get_rank()].sum(),
+        lambda: ours(IDS, output_hidden_states=True).hidden_states[-1][0, dist.get_rank()].sum(),
     ):
         with pytest.raises(ValueError, match=r"rank 1 .* another loss"):
             loss().backward()

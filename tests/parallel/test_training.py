@@ -227,8 +227,8 @@ def a_llama_layer_sums_twice_each_way():
         counts.append((len(forward["sum"]), len(backward["sum"])))
         # Three numbers from each rank, and the logits. No random state.
         assert forward["gather"] == [2 * 3 * 8, 2 * 8 * VOCABULARY * 4]
-        # Ten from each, for the gradients of the loss and of the logits.
-        assert backward["gather"] == [2 * 10 * 8] * 2
+        # Ten from each, for the gradients of the loss, the logits and the last hidden states.
+        assert backward["gather"] == [2 * 10 * 8] * 3
     assert counts == [(1 + 2, 1 + 2), (1 + 6, 1 + 6)]
 
 

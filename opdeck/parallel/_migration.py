@@ -1,0 +1,31 @@
+"""Wraps the bare quantized shards of a model that release 47f9230 pickled, as it is loaded."""
+
+import weakref
+
+from torch import nn
+
+from opdeck.nn import QuantizedWeight
+
+from ._cuts import cuts_of
+from ._quantized_shards import ShardedWeight, wrap_methods, wrapped
+from ._team import Team
+
+_unfinished: "weakref.WeakKeyDictionary[nn.Module, Team]" = weakref.WeakKeyDictionary()
+# By the id of the shard, so that tied layers get one wrapper.
+_wrappers: "weakref.WeakValueDictionary[int, ShardedWeight]" = weakref.WeakValueDictionary()
+
+
+def migrate(module: nn.Module, team: Team) -> None:
+    """pickle fills a module after its `forward`, so a layer is migrated when its parent comes."""
+    for earlier in list(_unfinished):
+        if "_parameters" in vars(earlier) and (its_team := _unfinished.pop(earlier, None)):
+            _wrap_shards(earlier, its_team)
+    _unfinished[module] = team
+
+
+def _wrap_shards(module: nn.Module, team: Team) -> None:
+    for name in cuts_of(module):
+        if type(shard := module._parameters[name]) is QuantizedWeight:
+            wrapper = _wrappers.setdefault(id(shard), wrapped(shard, module, name, team))
+            module._parameters[name] = wrapper  # type: ignore[assignment]
+            wrap_methods(module)
