@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from opdeck._stand_ins import skeleton
@@ -76,7 +77,9 @@ class Simulation:
         with _CopyingLeaves(found):
             args, kwargs = copy.deepcopy(arguments)
         torch.default_generator.manual_seed(0)
-        found.output = twin.forward(*args, **kwargs)
+        # An activation checkpoint around a first call must not count what this pass saves.
+        with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            found.output = twin.forward(*args, **kwargs)
         return found
 
 

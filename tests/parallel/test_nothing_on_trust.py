@@ -38,6 +38,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
 
 from opdeck import inject_model
@@ -256,6 +257,15 @@ def a_first_call_is_verified_under_the_callers_autocast():
     ours = split(stock, injection_policy={NeedsContext: HEADS})
     with torch.autocast("cpu"):
         assert_close(ours(x, context()), stock(x, context()), rtol=0, atol=0.02)
+
+
+@checks.on(2)
+def a_first_call_may_be_in_an_activation_checkpoint():
+    stock, x = Masked(), torch.randn(2, 5, 32)
+    ours = split(stock, injection_policy={Masked: HEADS})
+    for model in (stock, ours):
+        checkpoint(model, x, x[..., :1], use_reentrant=False).sin().sum().backward()
+    assert_same_gradients(ours, stock)
 
 
 @checks.on(2)
