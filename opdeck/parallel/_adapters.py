@@ -5,7 +5,7 @@ only values of the adapter's rank cross between ranks.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -53,6 +53,13 @@ def split_adapters(model: nn.Module, team: Team) -> None:
         hook = _hooks.layer_hook(adapter.get_base_layer())
         for name in adapter.lora_A if hook is not None else ():
             _split(adapter, name, hook, team)
+
+
+def unmerge_disabled(adapters: Iterable[Any]) -> None:
+    """peft leaves this to each adapter's `forward`, where a sharded weight cannot be changed."""
+    for adapter in adapters:
+        if adapter is not None and adapter.merged_adapters and adapter.disable_adapters:
+            adapter.unmerge()
 
 
 def whole_features(layer: nn.Module, inputs: int, outputs: int) -> tuple[int, int]:

@@ -27,5 +27,5 @@ def _wrap_shards(module: nn.Module, team: Team) -> None:
     for name in cuts_of(module):
         if type(shard := module._parameters[name]) is QuantizedWeight:
             wrapper = _wrappers.setdefault(id(shard), wrapped(shard, module, name, team))
-            module._parameters[name] = wrapper  # type: ignore[assignment]
+            module._parameters[name] = wrapper
             wrap_methods(module)

@@ -5,6 +5,7 @@ cost a dispatch for each operator, and rule out the fused layers and the graphs.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from threading import get_ident
@@ -18,6 +19,7 @@ from opdeck._methods import NamedMethod
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import dispatch_modes, is_transformed, local_tensor
 
+from ._adapters import is_adapter, unmerge_disabled
 from ._agreement import Call, by_name
 from ._arguments import harmless, refuse_attentions, refuse_hidden_states
 from ._compiled import agree_in_graph
@@ -162,6 +164,7 @@ class Entrance(Scope):
     _KEPT = (*Scope._KEPT, "about", "options")
     about: dict[str, Any]
     options: frozenset[str] = frozenset()
+    _adapters: "list[weakref.ref[nn.Module]] | None" = None  # adding one makes new scopes
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, team = self.module, self.team
@@ -179,6 +182,10 @@ class Entrance(Scope):
         call = None if is_transformed() else Call(*self._described(args, kwargs))
         with turn(team, call):
             team.end_pass()
+            if self._adapters is None:
+                self._adapters = [weakref.ref(m) for m in module.modules() if is_adapter(m)]
+            if self._adapters and not outer:
+                unmerge_disabled(reference() for reference in self._adapters)
             turns.method = self.name
             try:
                 if call is None:

@@ -257,6 +257,18 @@ def lora_merges_into_quantized_slices(name):
     assert error < 0.2 * (before - expected).norm()
 
 
+@checks.on(2, each=[None, "int8"])
+def a_merged_adapter_can_be_disabled(mode):
+    base = split(build(TIED_LLAMA), quantize=mode)
+    without = base(IDS).logits
+    ours = with_lora(base).eval()
+    expected = ours(IDS).logits
+    ours.merge_adapter()
+    with ours.disable_adapter():
+        assert_close(ours(IDS).logits, without, **CLOSE)
+    assert_close(ours(IDS).logits, expected, **CLOSE)
+
+
 @checks.on(2)
 def adapters_through_transformers_own_methods():
     base, config = build(TIED_LLAMA), LoraConfig(target_modules=["o_proj"], init_lora_weights=False)
