@@ -30,6 +30,7 @@ from ._modules import (
 )
 from ._plan import Plan
 from ._regions import Region
+from ._replaced_forward import has_foreign_forward, works_on_shards
 from ._team import Team
 
 
@@ -124,6 +125,11 @@ class Edits:
     def _slice(self, layer: Any, cut: Cut, hook: _hooks.Layer) -> None:
         if layer in self._layers:
             raise UnknownLayout(f"cannot split {self._path(layer)}: two policies claim it")
+        if has_foreign_forward(layer) and not works_on_shards(layer, cut):
+            raise UnknownLayout(
+                f"cannot split {self._path(layer)}: its forward has been replaced by one that "
+                "needs the whole weight"
+            )
         for name, parameter in layer.named_parameters():
             if name != "bias":
                 self._cut(layer, parameter, cut)

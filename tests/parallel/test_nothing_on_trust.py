@@ -153,6 +153,26 @@ def a_replaced_forward_is_not_given_the_whole_weight(mode):
         ours(IDS)
 
 
+@checks.on(2, each=["qkv", "out"])
+def a_forward_that_was_replaced_earlier_must_work_on_shards(name):
+    def with_forward(forward):
+        torch.manual_seed(0)
+        layer = (model := Attention()).get_submodule(name)
+        layer.forward = MethodType(forward, layer)
+        return model
+
+    def doubled(self, x):
+        return F.linear(x, 2 * self.weight, self.bias)
+
+    x, options = torch.randn(2, 5, 32), {"injection_policy": {Attention: HEADS}, "tp_size": 2}
+    assert_close(inject_model(with_forward(doubled), **options)(x), with_forward(doubled)(x))
+    model = with_forward(lambda self, x: F.linear(x, self.weight / self.weight.norm(), self.bias))
+    expected = model(x)
+    with pytest.raises(ValueError, match=f"{name}: its forward has been replaced"):
+        inject_model(model, **options)
+    assert torch.equal(model(x), expected)
+
+
 @checks.on(2)
 def a_table_by_head_is_hidden_outside_its_attention():
     for heads in (4, 5):
