@@ -38,7 +38,7 @@ def works_on_shards(layer: Any, cut: Cut) -> bool:
             pairs = zip(parts, cut.held, strict=True)
             return all(_is_close(part, take(whole, -1, ranges)) for part, ranges in pairs)
         extra = 0 if layer.bias is None else (len(parts) - 1) * layer.bias  # each rank adds it
-        return _is_close(sum(parts) - extra, whole)
+        return _is_close(torch.stack(parts).sum(0) - extra, whole)
     return False
 
 
