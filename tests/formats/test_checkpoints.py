@@ -67,7 +67,8 @@ def sharded_load(folder):
     assert "opdeck::split_rotary" in {event.name for event in profile.events()}
     assert torch.equal(ours, same) and (ours - original).norm() < 0.03 * original.norm()
     assert save_model(loaded, folder / "whole").name == "model.safetensors"
-    return loaded.num_parameters() / stock.num_parameters()
+    assert loaded.num_parameters() == stock.num_parameters()
+    return sum(p.to_local().numel() for p in loaded.parameters()) / stock.num_parameters()
 
 
 def sharded_loads(*folders):
