@@ -1,6 +1,7 @@
 """Chooses each token as transformers does, to the bit, in fewer passes over the vocabulary."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def is_stock_streamer(streamer: Any) -> bool:
 def lean_processors(processors: Any, scores: Tensor, may_change: bool) -> Processor:
     """transformers' list as one function. If it `may_change`, it is read anew at each token."""
     if may_change:
-        return lambda ids, scores: type(processors)(map(_lean_top_p, processors))(ids, scores)
+        return partial(_process_anew, processors)
     lean = [lean_processor(processor, scores) for processor in processors]
 
     def process(ids: Tensor, scores: Tensor) -> Tensor:
@@ -41,6 +42,12 @@ def lean_processors(processors: Any, scores: Tensor, may_change: bool) -> Proces
         return scores
 
     return process
+
+
+def _process_anew(processors: Any, ids: Tensor, scores: Tensor) -> Tensor:
+    """Through the list's own call, which checks the signatures of the caller's processors."""
+    lean = type(processors)(lean_processor(processor, scores) for processor in processors)
+    return lean(ids, scores)
 
 
 def lean_processor(stock: Any, scores: Tensor) -> Processor:
@@ -53,7 +60,9 @@ def lean_processor(stock: Any, scores: Tensor) -> Processor:
             return _banning(stock.eos_token_id, scores, range(end))
         case "SuppressTokensLogitsProcessor":
             return _banning(stock.suppress_tokens, scores, range(2**62))
-    return _lean_top_p(stock)
+        case "TopPLogitsWarper":
+            return _TopP(stock)
+    return stock
 
 
 def _banning(tokens: Tensor, like: Tensor, lengths: range) -> Processor:
@@ -63,10 +72,6 @@ def _banning(tokens: Tensor, like: Tensor, lengths: range) -> Processor:
         return scores.index_fill(1, tokens, -torch.inf) if ids.shape[1] in lengths else scores
 
     return ban
-
-
-def _lean_top_p(stock: Any) -> Processor:
-    return _TopP(stock) if _stock_name(stock) == "TopPLogitsWarper" else stock
 
 
 class _TopP:

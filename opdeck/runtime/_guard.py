@@ -214,5 +214,7 @@ class _Reach:
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """Strings count too, as in `getattr(self, "name")`."""
+    """Strings count too, as in `getattr(self, "name")`. A constructor's name what it sets."""
+    if code.co_name == "__init__":
+        return set(code.co_names)
     return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
