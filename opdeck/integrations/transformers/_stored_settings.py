@@ -60,8 +60,12 @@ def check_empty_model(model: Any, files: list[str]) -> None:
 def check_config_file(source: str) -> None:
     """Some configuration classes make a list with an entry for each layer."""
     config, _ = recent_transformers().PreTrainedConfig.get_config_dict(source)
-    if config and (config.get("quantization_config") or find_file(source, _SIDE_FILE)):
+    try:
         check_sizes(config, source)
+    except ValueError:
+        # Only now, since looking for a file of a hub model is a request.
+        if config.get("quantization_config") or find_file(source, _SIDE_FILE):
+            raise
 
 
 def with_quantize_config(source: str, settings: dict[str, Any] | None) -> dict[str, Any] | None:
