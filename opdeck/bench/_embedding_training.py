@@ -38,7 +38,7 @@ def run(
             cases.append(_measure(shape, precision, rule, requests, options))
             yield cases[-1]
     if is_standard and not (options.quick or options.precision):
-        yield from speedup_goals("embedding training", cases, 2.0, 1.3)
+        yield from speedup_goals("embedding training", cases, 3.0, 1.3)
         yield from _scaling(replace(shapes[2], batch=256), requests_for, options.seconds)
 
 
