@@ -1,7 +1,9 @@
 """Tells an operation's own failure from an exception that was raised into it from outside."""
 
+import contextlib
 import signal
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
 
@@ -14,6 +16,16 @@ def is_interruption(error: BaseException) -> bool:
     installed = [getattr(handler, "__code__", None) for handler in handlers]
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(frame.f_code in installed or is_signal_handler(frame) for frame in frames)
+
+
+@contextlib.contextmanager
+def tolerating(*kinds: type[Exception]) -> Iterator[None]:
+    """Like `contextlib.suppress`, but an interruption goes through."""
+    try:
+        yield
+    except kinds as error:
+        if is_interruption(error):
+            raise
 
 
 def is_signal_handler(frame: FrameType) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opdeck._interrupts import is_interruption
+from opdeck._interrupts import tolerating
 from opdeck._stand_ins import skeleton
 from opdeck._tensors import is_conv1d
 from opdeck.nn import (
@@ -43,12 +43,9 @@ def _only_scales(module: Any) -> bool:
     twin, table = skeleton(module), torch.arange(6.0, device="cpu").view(3, 2)
     twin._parameters, twin.padding_idx = {"weight": table}, None
     twin.embed_scale = table[1, 1] if isinstance(module.embed_scale, Tensor) else 3.0
-    try:
+    with tolerating(Exception):
         return torch.equal(type(twin).forward(twin, torch.arange(3, device="cpu")), table * 3)
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        return False  # whatever it computes, it is not this
+    return False  # whatever it computes, it is not this
 
 
 def matrix_names(module: Any) -> tuple[str, ...]:

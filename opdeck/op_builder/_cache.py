@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from opdeck._interrupts import tolerating
+
 from ._digest import digest
-from ._failures import tolerating
 
 _LOCK_SECONDS = 60
 _UNUSED_SECONDS = 30 * 24 * 3600

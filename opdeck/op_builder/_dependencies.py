@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from opdeck._interrupts import tolerating
+
 from ._digest import digest
-from ._failures import tolerating
 from ._kernel import KernelError
 from ._toolchain import Compiler
 

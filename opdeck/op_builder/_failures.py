@@ -1,4 +1,4 @@
-"""Ways to handle a failure that let a signal handler's exception through."""
+"""Reports a failure as a kernel's, and lets a signal handler's exception through."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,15 +6,6 @@ from collections.abc import Iterator
 from opdeck._interrupts import is_interruption
 
 from ._kernel import KernelError
-
-
-@contextlib.contextmanager
-def tolerating(*kinds: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kinds as error:
-        if is_interruption(error):
-            raise
 
 
 @contextlib.contextmanager

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from opdeck._interrupts import tolerating
+
 from ._digest import digest
-from ._failures import tolerating
 
 # In a fingerprint, this keeps a verdict from outliving the process.
 THIS_PROCESS = os.urandom(8).hex()

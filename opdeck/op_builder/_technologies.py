@@ -7,11 +7,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opdeck._interrupts import is_interruption
+from opdeck._interrupts import is_interruption, tolerating
 
 from ._declaration import Declaration
 from ._digest import digest
-from ._failures import tolerating
 from ._imports import THIS_PROCESS, fingerprint_with_imports
 from ._kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
 

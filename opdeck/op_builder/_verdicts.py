@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from opdeck._files import replacing
+from opdeck._interrupts import tolerating
 
 from ._cache import cache_root
 from ._declaration import Declaration
 from ._digest import digest
-from ._failures import tolerating
 from ._harness import check_samples
 from ._imports import fingerprint_with_imports
 from ._kernel import Candidate, Kernel

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opdeck._interrupts import tolerating
 from opdeck._stand_ins import outline
 from opdeck._tensors import tensors_in
 
@@ -21,7 +22,7 @@ from ._modules import UnknownLayout, features, find, holders_of_parameters, is_l
 from ._policy import Policy
 from ._regions import Region, measure
 from ._rig import Rig, Run, assert_same, depends, first_tensor
-from ._trial import Trial, experiment, may_fail
+from ._trial import Trial, experiment
 
 _MOST_COLUMNS = 5
 _LEAST_SHARE = 0.02  # of its block's weights; a smaller layer would not repay a gather
@@ -79,7 +80,7 @@ class Discovery:
     def _policies(self, module: nn.Module, names: list[str]) -> list[Policy]:
         calls = self._trial.calls
         found: list[Policy] = []
-        with experiment(), may_fail():  # it needs more than a trial gives
+        with experiment(), tolerating(Exception):  # it needs more than a trial gives
             torch.default_generator.manual_seed(0)
             rig = Rig(self._trial, module, self._replaced(module))
             whole = rig.run()
@@ -105,7 +106,7 @@ class Discovery:
                 yield from self._replaced(child, f"{prefix}{name}.")
 
     def _holds(self, rig: Rig, whole: Run, module: nn.Module, policy: Policy) -> bool:
-        with may_fail():
+        with tolerating(Exception):
             region = measure(module, policy)
             shares = region.shares(self._ranks)
             if shares is None:

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._interrupts import tolerating
 from opdeck._stand_ins import skeleton
 
 from ._modules import features, is_linear
 from ._policy import Policy
-from ._trial import may_fail
 
 
 def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
@@ -24,7 +24,12 @@ def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
         return None
     fused = {name: (1,) * (width // hidden) for name, width in widths.items()}
     policy = Policy(columns=tuple(widths), row=row, fused=fused)
-    with may_fail(), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with (
+        tolerating(Exception),
+        torch.no_grad(),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+    ):
         _assert_separable(module, policy, hidden)
         return policy
     return None  # it mixes features, takes other arguments, or depends on the width

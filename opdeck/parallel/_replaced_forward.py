@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._interrupts import tolerating
 from opdeck._methods import Method
 from opdeck._tensors import has_values
 
 from ._cuts import Cut, Ranges, length, take
 from ._modules import features, is_linear, output_dim, set_size
-from ._trial import TOKENS, experiment, may_fail
+from ._trial import TOKENS, experiment
 
 _TOLERANCE = 1e-2  # of the outputs' norm, since such code may round to half precision
 
@@ -25,7 +26,7 @@ def has_foreign_forward(layer: Any) -> bool:
 
 def works_on_shards(layer: Any, cut: Cut) -> bool:
     """Whether the ranks' outputs would make up the whole layer's."""
-    with experiment(), torch.no_grad(), may_fail():
+    with experiment(), torch.no_grad(), tolerating(Exception):
         torch.default_generator.manual_seed(0)
         x = torch.randn(1, TOKENS, features(layer)[0]).to(layer.weight)
         with _sharded(layer, cut.dim, ((0, cut.size),)):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._interrupts import tolerating
 from opdeck._stand_ins import outline
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import tree_map_only
@@ -20,7 +21,7 @@ from ._modules import UnknownLayout, find, is_linear
 from ._plan import Plan
 from ._rig import Rig, assert_same, first_tensor
 from ._team import Team
-from ._trial import TOKENS, Trial, experiment, may_fail
+from ._trial import TOKENS, Trial, experiment
 
 
 class Stack:
@@ -98,7 +99,7 @@ class Stack:
             if row is not None
             for column in self._regions[block.get_submodule(name)].policy.columns
         ]
-        with experiment(), may_fail():
+        with experiment(), tolerating(Exception):
             torch.default_generator.manual_seed(0)
             _assert_separable(Rig(self._trial, block, given + columns), list(children), given)
             return True

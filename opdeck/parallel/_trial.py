@@ -6,14 +6,13 @@ The copy's parameters are zeros that take no memory, and its large layers only g
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._interrupts import is_interruption
+from opdeck._interrupts import tolerating
 from opdeck._stand_ins import skeleton
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import without_subclass_functions
@@ -48,7 +47,7 @@ class Trial:
         use_plain_attention(twin)
         (ids,), more = token_arguments(twin)
         takes = inspect.signature(twin.forward).parameters
-        with experiment(), may_fail():
+        with experiment(), tolerating(Exception):
             twin(ids, **more)
             self.calls = {module: list(each) for module, each in calls.items()}
             # A loss may use a weight too. It may also take other labels, and fail.
@@ -108,16 +107,6 @@ def experiment() -> Any:
         torch.random.fork_rng(devices=[]),
     ):
         yield
-
-
-@contextlib.contextmanager
-def may_fail() -> Iterator[None]:
-    """Suppresses the errors of a model's own code, but not a time limit's or a signal handler's."""
-    try:
-        yield
-    except Exception as error:
-        if is_interruption(error):
-            raise
 
 
 def _empty(tensor: Tensor) -> Tensor:

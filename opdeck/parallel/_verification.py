@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._errors import VerificationError
-from opdeck._interrupts import is_interruption
+from opdeck._interrupts import is_interruption, tolerating
 from opdeck._tensors import tensors_in
 from opdeck._torch_internals import disable_dynamo
 
@@ -21,7 +21,7 @@ from ._modules import UnknownLayout, owner_of
 from ._plan import Plan
 from ._regions import Region
 from ._simulation import Arguments, Pass, Simulation, joined
-from ._trial import experiment, may_fail
+from ._trial import experiment
 
 
 class WrongPolicy(UnknownLayout, VerificationError):
@@ -162,7 +162,7 @@ class NoBackward:
 
 
 def _attempt(simulation: Simulation, arguments: Arguments, like: Tensor) -> Pass | None:
-    with may_fail():
+    with tolerating(Exception):
         whole = simulation.run(arguments, like)
         inputs = (x for calls in whole.inputs.values() for x in calls if x.numel())
         return None if any(x.isnan().all() for x in inputs) else whole
