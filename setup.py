@@ -21,7 +21,7 @@ class BuildWithKernels(build_py):
         super().run()
         root = os.path.abspath("." if self.editable_mode else self.build_lib)
         path = os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-B", "-m", "opdeck.op_builder._prebuild"]
+        command = [sys.executable, "-B", "-m", "opdeck.op_builder.prebuild"]
         if subprocess.call(command, cwd=root, env={**os.environ, "PYTHONPATH": path}):
             sys.exit(
                 "OPDECK_BUILD_OPS=1, but the kernels were not built (see above). That needs a C++ "

@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opdeck._import_hook import when_imported
+from opdeck import integrations
+from opdeck._migrations import old_modules
+from opdeck._utils.import_hook import when_imported
 from opdeck._version import __version__ as __version__
 from opdeck.accelerator import get_accelerator, init_distributed, set_accelerator
 
 if TYPE_CHECKING:
-    from opdeck import integrations as integrations
     from opdeck import io as io
     from opdeck import nn as nn
     from opdeck import ops as ops
@@ -38,7 +39,6 @@ __all__ = [
 _SUBPACKAGES = (
     "backends",
     "inject",
-    "integrations",
     "io",
     "nn",
     "ops",
@@ -65,6 +65,9 @@ def _install(library: str) -> None:
     importlib.import_module(f"opdeck.integrations.{library}").install()
 
 
+old_modules.register()
+integrations.register()
+
 # Without these, the libraries would take a quantized or split model for an ordinary one.
 when_imported("accelerate.accelerator", lambda: _install("accelerate"))
 when_imported(
@@ -75,5 +78,7 @@ when_imported("transformers.modeling_utils", lambda: _install("transformers"))
 when_imported("peft", lambda: _install("peft"))
 when_imported(
     "deepspeed.accelerator",
-    lambda: importlib.import_module("opdeck.integrations.deepspeed").serve_unknown_backend(),
+    lambda: importlib.import_module(
+        "opdeck.integrations.deepspeed.installation"
+    ).serve_unknown_backend(),
 )

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from opdeck._files import locked
+from opdeck._utils.files import locked
 
 fcntl = pytest.importorskip("fcntl")
 

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.flop_counter import FlopCounterMode
 
-from opdeck import _torch_internals as internals
+from opdeck._utils import torch_internals as internals
 
 aten = torch.ops.aten
 CHECKS = {}

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opdeck._optional import require
-from opdeck._table import format_table
+from opdeck._utils.optional import require
+from opdeck._utils.text_table import format_table
 from opdeck._version import __version__
 from opdeck.accelerator import get_accelerator
 

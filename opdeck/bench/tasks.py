@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._optional import require
-from opdeck.accelerator import describe
-from opdeck.integrations import transformers as models
+from opdeck._utils.optional import require
+from opdeck.accelerator.errors import describe
+from opdeck.integrations.transformers.loading.files import is_damaged
+from opdeck.integrations.transformers.loading.source import Source
 
 CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
 PROMPT = "translate English to German: The river {} more than water towards the sea, and"
@@ -38,7 +39,7 @@ def quiet_transformers() -> Any:
 class Task:
     def __init__(self, source: str) -> None:
         self._transformers = quiet_transformers()
-        self.source, self.opened = source, models.Source(source)
+        self.source, self.opened = source, Source(source)
         with self._reading("config.json"):
             self.config = self.opened.read_config()
         with self._reading("*token*", "vocab*", "merges.txt", "*.model"):
@@ -57,9 +58,7 @@ class Task:
             yield
         except Exception as error:
             files = [path for pattern in patterns for path in Path(self.source).glob(pattern)]
-            named = (
-                " or ".join(map(str, [*filter(models.is_damaged, files)] or files)) or self.source
-            )
+            named = " or ".join(map(str, [*filter(is_damaged, files)] or files)) or self.source
             raise ValueError(f"cannot load {named}: {describe(error)}") from error
 
     def encode(self, prompt: str, new_tokens: int, chat: bool = False) -> Tensor:

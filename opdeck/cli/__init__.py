@@ -8,7 +8,12 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import _bench, _build, _deepspeed, _quantize, _report, _run
+from . import bench as _bench
+from . import build as _build
+from . import deepspeed as _deepspeed
+from . import quantize as _quantize
+from . import report as _report
+from . import run as _run
 
 __all__ = ["main"]
 

@@ -13,15 +13,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from opdeck._interrupts import is_interruption
-from opdeck._optional import require
+from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.optional import require
 
-from . import _cuda, _selection
-from ._assembly import Resources, amd_resources, nvidia_resources
-from ._declaration import Declaration
-from ._dispatch import reset_kernels
-from ._harness import Sample, samples_of
-from ._kernel import KernelError
+from .build import cuda
+from .contract.declaration import Declaration
+from .contract.kernel import KernelError
+from .gpu.assembly import Resources, amd_resources, nvidia_resources
+from .selection import choice
+from .selection.dispatch import reset_kernels
+from .selection.harness import Sample, samples_of
 
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 
@@ -78,10 +79,10 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
         for sample, kernel in compile_calls(builder, architecture, _typical_calls(builder)):
             stem = path_for(kernel.name, sample.label or sample.operator)
             yield Artifact(kernel.name, sample.label, *_write(kernel, architecture, stem))
-    for source in _cuda.sources_of(builder) if architecture.backend == "cuda" else ():
+    for source in cuda.sources_of(builder) if architecture.backend == "cuda" else ():
         stem = path_for(source.name)
         ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
-        _cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
+        cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
         yield Artifact(source.name, "", ptx, nvidia_resources(ptx.read_text(), cubin))
 
 
@@ -155,7 +156,7 @@ def launching_nothing(architecture: Architecture, *builders: Declaration) -> Ite
     triton.runtime.driver.set_active(driver)
     try:
         for builder in builders:
-            _selection.choose_unchecked(builder)
+            choice.choose_unchecked(builder)
         yield launches
     finally:
         reset_kernels()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._tensors import FLOAT_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES
 
 __all__ = ["ArgumentError", "Output", "check_dtype", "check_floats", "check_shape", "require"]
 

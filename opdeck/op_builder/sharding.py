@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import distributed  # its `tensor` is there by the time that a rule runs
 
-from opdeck._torch_internals import OpOverload, dtensor_strategies
+from opdeck._utils.torch_internals import OpOverload, dtensor_strategies
 
 __all__ = ["along_rows", "leading_shards", "row_wise", "sharding_rule"]
 

@@ -4,8 +4,6 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from . import _optimizers as optimizers  # noqa: F401 (for opdeck.optim)
-
 __all__: list[str] = []
 
 if TYPE_CHECKING:

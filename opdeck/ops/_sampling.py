@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from opdeck._tensors import FLOAT_TYPES as FLOAT_TYPES
-
 
 def normal(generator: torch.Generator, *shape: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)

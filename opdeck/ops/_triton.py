@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from opdeck.op_builder import note_launch
+from opdeck.op_builder.gpu.launch_plans import note_launch
 
 # The interpreter truncates where a GPU rounds to bf16, and cannot compute in it.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -1,8 +1,8 @@
 """Optimizers with torch.optim's arguments and state dicts."""
 
-from ._adagrad import FusedAdagrad
-from ._adam import FusedAdam, FusedAdamW
-from ._lamb import FusedLamb
-from ._lion import FusedLion
+from .adagrad import FusedAdagrad
+from .adam import FusedAdam, FusedAdamW
+from .lamb import FusedLamb
+from .lion import FusedLion
 
 __all__ = ["FusedAdagrad", "FusedAdam", "FusedAdamW", "FusedLamb", "FusedLion"]

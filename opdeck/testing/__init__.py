@@ -3,6 +3,6 @@
 `opdeck.testing.fixtures` is a pytest plugin, and `opdeck.testing.conformance` is a test suite.
 """
 
-from opdeck.testing._ranks import RankError, run_on_ranks
+from .ranks import RankError, run_on_ranks
 
 __all__ = ["RankError", "run_on_ranks"]

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from opdeck.accelerator import Accelerator, get_accelerator
-from opdeck.testing._ranks import import_by_file, run_on_ranks
+
+from .ranks import import_by_file, run_on_ranks
 
 # Each rank makes these for itself. Other fixtures' values are pickled.
 _MADE_ON_RANK = {

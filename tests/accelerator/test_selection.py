@@ -14,13 +14,13 @@ import opdeck
 from opdeck.accelerator import (
     BackendUnavailableError,
     TorchAccelerator,
-    _selection,
     backend_report,
     get_accelerator,
+    selection,
     set_accelerator,
 )
 from opdeck.backends.cpu import CPUAccelerator
-from opdeck.op_builder import _dispatch
+from opdeck.op_builder.selection import dispatch
 
 PLUGIN = """
 from opdeck.backends.cpu import CPUAccelerator
@@ -33,15 +33,15 @@ class Backend(CPUAccelerator):
 
 @pytest.fixture(autouse=True)
 def nothing_chosen(monkeypatch):
-    monkeypatch.setattr(_selection, "_choice", None)
-    monkeypatch.setattr(_selection, "_failures", {})
+    monkeypatch.setattr(selection, "_choice", None)
+    monkeypatch.setattr(selection, "_failures", {})
     monkeypatch.delenv("DS_ACCELERATOR", raising=False)
     for vendor in (torch.cuda, torch.xpu, torch.mps):
         monkeypatch.setattr(vendor, "device_count", lambda: 0)
     # A GPU that a test counts is usable. test_vendors.py has those that are not.
     monkeypatch.setattr("opdeck.backends.cuda.try_device", lambda module, check: None)
     yield
-    _dispatch.reset_kernels()
+    dispatch.reset_kernels()
 
 
 @pytest.fixture
@@ -159,8 +159,8 @@ def test_a_change_of_accelerator_changes_the_kernels(monkeypatch):
     set_accelerator("cuda")  # a CPU tensor works whatever was chosen
     torch.testing.assert_close(opdeck.ops.layer_norm(x), expected)
     assert not calls
-    assert _dispatch.target_for("cpu").technologies == ("cpp", "reference")
-    assert _dispatch.target_for("meta").technologies == ("reference",)
+    assert dispatch.target_for("cpu").technologies == ("cpp", "reference")
+    assert dispatch.target_for("meta").technologies == ("reference",)
 
 
 def test_a_plugin_takes_part_in_detection(install):
@@ -233,7 +233,7 @@ def test_threads_all_get_one_accelerator(monkeypatch):
 
 def test_a_device_that_only_torch_knows_is_detected(monkeypatch):
     npu = types.SimpleNamespace(device_count=lambda: 4, current_device=lambda: 2)
-    monkeypatch.setattr("opdeck._torch_internals.added_device_name", lambda: "npu")
+    monkeypatch.setattr("opdeck._utils.torch_internals.added_device_name", lambda: "npu")
     monkeypatch.setattr(torch, "npu", npu, raising=False)
     found = get_accelerator()
     assert (found.name, found.device_count(), found.current_device()) == ("npu", 4, 2)

@@ -13,7 +13,7 @@ from support import operators
 from torch.utils.checkpoint import checkpoint
 
 import opdeck
-from opdeck.accelerator import _discovery
+from opdeck.accelerator import discovery
 from opdeck.backends.sim import StreamRaceError
 
 MiB = 2**20
@@ -248,7 +248,7 @@ def test_a_transformers_model_trains_as_on_the_cpu():
 
 
 def test_the_shared_implementation_serves_an_added_device_with_no_code():
-    derived = _discovery._derive("sim")()
+    derived = discovery._derive("sim")()
     assert derived.probe() == "8 devices" and derived.on_accelerator(derived.HalfTensor([1]))
     assert derived.supported_dtypes() == [torch.float32, torch.float16, torch.bfloat16]
     before, x = derived.memory_allocated(), ones(MiB)

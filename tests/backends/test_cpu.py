@@ -7,7 +7,7 @@ import torch
 from support import run_python
 
 import opdeck
-from opdeck.backends.cpu import CPUAccelerator, _limits
+from opdeck.backends.cpu import CPUAccelerator, limits
 
 MiB = 2**20
 
@@ -57,7 +57,7 @@ def fake_proc(folder, monkeypatch, membership, root, kind, files):
     for name, text in files.items():
         (folder / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "fs" / name).write_text(f"{text}\n")
-    monkeypatch.setattr(_limits, "PROC", folder)
+    monkeypatch.setattr(limits, "PROC", folder)
 
 
 @pytest.mark.parametrize(

@@ -24,15 +24,15 @@ from opdeck.accelerator import (
     CAPABILITIES,
     Accelerator,
     UnsupportedError,
-    _distributed,
-    _ranges,
-    _selection,
     backend_report,
+    distributed,
+    ranges,
+    selection,
 )
 from opdeck.backends.cuda import CUDAAccelerator
 from opdeck.backends.hpu import HPUAccelerator
 from opdeck.backends.mps import MPSAccelerator
-from opdeck.backends.xpu import XPUAccelerator, _ipex
+from opdeck.backends.xpu import XPUAccelerator, ipex
 
 STATS = {
     f"{kind}_bytes.all.{moment}": size
@@ -193,8 +193,8 @@ def test_cuda(cuda):
 def test_a_gpu_that_is_counted_but_unusable_gives_way_to_the_cpu(cuda, monkeypatch, fault, reason):
     cuda.configure_mock(**fault, **{"is_initialized.return_value": False})
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
-    monkeypatch.setattr(_selection, "_choice", None)
-    monkeypatch.setattr(_selection, "_failures", {})
+    monkeypatch.setattr(selection, "_choice", None)
+    monkeypatch.setattr(selection, "_failures", {})
     monkeypatch.delenv("DS_ACCELERATOR", raising=False)
     with warnings.catch_warnings(record=True):
         assert opdeck.get_accelerator().name == "cpu"
@@ -209,8 +209,8 @@ def test_trying_a_gpu_leaves_its_driver_unstarted(cuda):
 
 def test_gloo_stands_beside_nccl_and_an_existing_group_still_gets_its_device(cuda, monkeypatch):
     cuda.device_count.return_value = 4
-    monkeypatch.setattr(_distributed, "get_accelerator", CUDAAccelerator)
-    monkeypatch.setattr(_distributed.atexit, "register", lambda *args: None)
+    monkeypatch.setattr(distributed, "get_accelerator", CUDAAccelerator)
+    monkeypatch.setattr(distributed.atexit, "register", lambda *args: None)
     monkeypatch.setattr(torch.distributed, "init_process_group", join := mock.Mock())
     place = {"WORLD_SIZE": 4, "RANK": 2, "LOCAL_RANK": 2, "MASTER_ADDR": "::1", "MASTER_PORT": 1}
     for name, value in place.items():
@@ -229,7 +229,7 @@ def test_a_range_costs_no_record_unless_a_profiler_is_on(cuda, monkeypatch):
     with torch.profiler.profile() as profile:
         accelerator.range_push("seen"), accelerator.range_pop()
     assert "seen" in {event.name for event in profile.events()}
-    monkeypatch.setattr(_ranges, "record_function", None)
+    monkeypatch.setattr(ranges, "record_function", None)
     accelerator.range_push("unseen"), accelerator.range_pop()
 
 
@@ -270,7 +270,7 @@ def test_ipex_is_imported_only_beside_its_own_torch(
     (info / "METADATA").write_text(f"Name: intel_extension_for_pytorch\nVersion: {version}\n")
     (tmp_path / "intel_extension_for_pytorch.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_ipex, "_import_failure", None)
+    monkeypatch.setattr(ipex, "_import_failure", None)
     assert importlib.metadata.version("intel-extension-for-pytorch") == version
     accelerator = XPUAccelerator()
     reason = accelerator.probe()
@@ -324,7 +324,7 @@ def test_hpu(habana, lazy):
 
 
 def test_what_zero_calls_everywhere_works_on_hpu_and_mps(habana, mps, monkeypatch):
-    from opdeck.integrations.deepspeed import _accelerator as adapter
+    from opdeck.integrations.deepspeed import accelerator as adapter
 
     habana(True)
     for ours, peak in ((HPUAccelerator(), 30), (MPSAccelerator(), 1)):

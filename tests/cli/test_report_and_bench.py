@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import run
 
-from opdeck.bench import _rowwise
+from opdeck.bench import rowwise
 from opdeck.bench.results import Case, Goal
 from opdeck.cli import main
 from opdeck.op_builder import all_ops
@@ -52,7 +52,7 @@ def test_build(capsys):
 )
 def test_a_quick_benchmark_writes_json_and_a_chart(suite, tmp_path, capsys, monkeypatch):
     # The compiled peer is slow to build, and is not what this tests.
-    monkeypatch.setattr(_rowwise, "compiled", lambda function: function)
+    monkeypatch.setattr(rowwise, "compiled", lambda function: function)
     assert main(["bench", "--quick", *suite, "--seconds", "0.01", "--out", str(tmp_path)]) == 0
     assert "cpp" in capsys.readouterr().out
     first = json.loads((tmp_path / f"{suite[0]}.json").read_text())["suites"][suite[0]]["cases"][0]
@@ -63,7 +63,7 @@ def test_a_quick_benchmark_writes_json_and_a_chart(suite, tmp_path, capsys, monk
 def test_a_missed_target_is_shown_and_fails_a_strict_run(tmp_path, capsys, monkeypatch):
     case = Case("a case", {"opdeck": 2.0, "slow": 9.0, "fast": 3.0, "copy": 1.0}, limit="copy")
     suite = SimpleNamespace(run=lambda options: [case, Goal("speed-up", case.speedup, 2.0)])
-    monkeypatch.setattr("opdeck.cli._bench.all_suites", lambda: {"made-up": suite})
+    monkeypatch.setattr("opdeck.cli.bench.all_suites", lambda: {"made-up": suite})
     assert main(["bench", "--out", str(tmp_path)]) == 0
     out = capsys.readouterr().out
     assert "1.50×" in out and "MISSED" in out
@@ -72,4 +72,4 @@ def test_a_missed_target_is_shown_and_fails_a_strict_run(tmp_path, capsys, monke
 
 def test_a_wrong_value_is_not_timed():
     with pytest.raises(RuntimeError, match="values are off"):
-        _rowwise.against_torch("case", lambda x: x * 1.001, torch.clone, [torch.ones(9)], 1, "norm")
+        rowwise.against_torch("case", lambda x: x * 1.001, torch.clone, [torch.ones(9)], 1, "norm")

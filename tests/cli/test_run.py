@@ -10,11 +10,11 @@ import support
 from support import native_only
 
 import opdeck
-from opdeck.bench._perplexity import default_texts, perplexity
+from opdeck.bench.perplexity import default_texts, perplexity
 from opdeck.bench.tasks import Task, weight_bytes
 from opdeck.cli import main
-from opdeck.cli._run import _printable
-from opdeck.op_builder._dispatch import reset_kernels
+from opdeck.cli.run import _printable
+from opdeck.op_builder.selection.dispatch import reset_kernels
 
 uses_native_kernels = native_only("norm", "linear")
 GPT2, T5, ROBERTA = "distilbert/distilgpt2", "google-t5/t5-small", "FacebookAI/roberta-base"

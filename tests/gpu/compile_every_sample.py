@@ -8,7 +8,7 @@ import sys
 import time
 
 from opdeck.op_builder import ahead_of_time, all_ops
-from opdeck.op_builder._harness import samples_of
+from opdeck.op_builder.selection.harness import samples_of
 
 SHARED_BYTES = 48 * 1024  # what every GPU gives a program
 

@@ -8,9 +8,9 @@ from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
 from support import ROOT
 
 import opdeck
-from opdeck._tensors import tensors_in
+from opdeck._utils.tensors import tensors_in
 from opdeck.op_builder import check_kernel
-from opdeck.op_builder._harness import copy_arguments, samples_of
+from opdeck.op_builder.selection.harness import copy_arguments, samples_of
 
 accelerator = opdeck.get_accelerator()
 

@@ -11,7 +11,7 @@ from models import IDS, error
 import opdeck
 from opdeck.accelerator import get_accelerator, set_accelerator
 from opdeck.backends.cpu import CPUAccelerator
-from opdeck.op_builder import reset_kernels
+from opdeck.op_builder.selection.dispatch import reset_kernels
 from opdeck.optim import FusedAdamW
 
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
 
-from opdeck._tensors import tensors_in
+from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck.op_builder import Sample
-from opdeck.op_builder._harness import check_sample, copy_arguments, samples_of
-from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.op_builder.selection.harness import check_sample, copy_arguments, samples_of
+from opdeck.ops._sampling import normal
 from opdeck.ops.adam.samples import samples as adam
 from opdeck.ops.embedding.layout import Feature
 from opdeck.ops.linear import samples as linear
-from opdeck.ops.linear._layout import Codes, Layout
-from opdeck.ops.linear._planes import to_planes
+from opdeck.ops.linear.layout import Codes, Layout
+from opdeck.ops.linear.planes import to_planes
 from opdeck.ops.norm import reference as norm_reference
 from opdeck.ops.norm import samples as norm
 from opdeck.ops.quantizer import samples as quantizer

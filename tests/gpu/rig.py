@@ -9,8 +9,8 @@ import pytest
 
 from opdeck import get_accelerator
 from opdeck.op_builder import Target, all_ops
-from opdeck.op_builder._harness import check_sample, copy_arguments
-from opdeck.op_builder._technologies import candidates
+from opdeck.op_builder.selection.harness import check_sample, copy_arguments
+from opdeck.op_builder.selection.technologies import candidates
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else get_accelerator().device_name()

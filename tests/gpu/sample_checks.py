@@ -7,8 +7,8 @@ import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
 from torch.overrides import TorchFunctionMode
 
-from opdeck._tensors import tensors_in
-from opdeck.op_builder._harness import check_refusals, copy_arguments, samples_of
+from opdeck._utils.tensors import tensors_in
+from opdeck.op_builder.selection.harness import check_refusals, copy_arguments, samples_of
 
 SHARES = 4  # compiling takes most of a GPU's time, so workers split an op's samples
 

@@ -8,10 +8,10 @@ import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
 
 from opdeck import get_accelerator
-from opdeck._tensors import tensors_in
+from opdeck._utils.tensors import tensors_in
 from opdeck.ops.embedding.layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
-from opdeck.ops.linear._layout import Layout
-from opdeck.ops.linear._planes import shapes_of
+from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.planes import shapes_of
 
 WIDTH = 2048
 ROWS = 2**31 // WIDTH + 1

@@ -9,7 +9,7 @@ from support import run
 
 from opdeck.cli import main
 from opdeck.op_builder import all_ops
-from opdeck.op_builder._assembly import amd_resources
+from opdeck.op_builder.gpu.assembly import amd_resources
 
 COUNTERS = ("count_steps", "count_coded_step")
 TARGETS = {

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opdeck.op_builder import KernelError, _cuda
+from opdeck.op_builder import KernelError
+from opdeck.op_builder.build import cuda
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_each_architecture_is_one_flag_and_the_environment_is_unchanged(
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0;9.0a;12.0+PTX")
     before = dict(os.environ)
     for _ in range(2):  # the second time, the cache answers
-        _cuda.recipe(builder, _cuda.wanted_codes()).build_into(tmp_path / "cache")
+        cuda.recipe(builder, cuda.wanted_codes()).build_into(tmp_path / "cache")
     arguments = toolkit.read_text().splitlines()
     assert [word for word in arguments if "gencode" in word] == [
         "-gencode=arch=compute_80,code=sm_80",
@@ -72,24 +73,24 @@ def test_architectures(monkeypatch, text, codes):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", text)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (8, 9), (9, 0)].__getitem__)
-    assert _cuda.wanted_codes() == codes
+    assert cuda.wanted_codes() == codes
 
 
 @pytest.mark.parametrize("word", ["90", "sm_90", "9.0+ptx", "-run"])
 def test_a_wrong_architecture_is_named(monkeypatch, word):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", f"8.0;{word}")
     with pytest.raises(KernelError, match="TORCH_CUDA_ARCH_LIST holds") as raised:
-        _cuda.wanted_codes()
+        cuda.wanted_codes()
     assert repr(word) in str(raised.value)
 
 
 def test_other_architectures_are_another_library(builder):
-    names = {_cuda.recipe(builder, codes).folder_name for codes in (["sm_80"], ["sm_90"])}
+    names = {cuda.recipe(builder, codes).folder_name for codes in (["sm_80"], ["sm_90"])}
     assert len(names) == 2
 
 
 def reason(builder):
-    (candidate,) = _cuda.candidates(builder)
+    (candidate,) = cuda.candidates(builder)
     with pytest.raises(KernelError) as probed:
         candidate.probe()
     with pytest.raises(KernelError) as loaded:
@@ -99,7 +100,7 @@ def reason(builder):
 
 
 def test_a_toolkit_of_another_major_release_is_explained(builder, toolkit, monkeypatch):
-    assert "will be built for sm_90" in _cuda.candidates(builder)[0].probe().reason
+    assert "will be built for sm_90" in cuda.candidates(builder)[0].probe().reason
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert "is from CUDA 12.4, but torch was built with CUDA 13.0" in reason(builder)
 
@@ -108,7 +109,7 @@ def test_a_missing_toolkit_is_explained(builder, toolkit, tmp_path, monkeypatch)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     assert "has no bin/nvcc: point it at the CUDA 12.8 toolkit" in reason(builder)
     monkeypatch.delenv("CUDA_HOME")
-    monkeypatch.setattr(_cuda.shutil, "which", lambda *args, **kwargs: None)
+    monkeypatch.setattr(cuda.shutil, "which", lambda *args, **kwargs: None)
     assert "nvcc was not found: install the CUDA 12.8 toolkit" in reason(builder)
 
 

@@ -15,7 +15,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama.modeling_llama import eager_attention_forward as llama_attention
 
 from opdeck import inject_model
-from opdeck.inject import _fusion_check
+from opdeck.inject.fuse import verification
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "rotary")
 FUSED = {"quantized_linears", "split_rotary", "attention", "gated_silu", "add_norm"}
@@ -241,7 +241,7 @@ def test_a_block_that_computes_something_else_is_left(tiny, monkeypatch, path, c
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
 def test_blocks_that_are_alike_are_checked_once(tiny, logits, family):
-    with mock.patch.object(_fusion_check, "Verdict", wraps=_fusion_check.Verdict) as checks:
+    with mock.patch.object(verification, "Verdict", wraps=verification.Verdict) as checks:
         model = inject_model(tiny(family, num_hidden_layers=4), quantize="int8")
         logits(model), logits(model)
     assert checks.call_count == {"llama": 3, "bert": 1}[family]

@@ -9,7 +9,7 @@ from torch import nn
 import opdeck
 from opdeck import inject_model
 from opdeck.bench.tasks import weight_bytes
-from opdeck.inject import _calibration, _planning
+from opdeck.inject.quantize import calibration, planning
 from opdeck.nn import QuantizedLinear
 
 DEEP = {"hidden_size": 256, "vocab_size": 3000, "num_hidden_layers": 4}
@@ -27,7 +27,7 @@ def bits_of_down(model):
 
 def with_the_first_releases_plan(model, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_planning, "_with_bytes_moved", lambda model, plan, names: plan)
+        patch.setattr(planning, "_with_bytes_moved", lambda model, plan, names: plan)
         return inject_model(copy.deepcopy(model), quantize="int4")
 
 
@@ -81,7 +81,7 @@ def two_layers():
 
 @pytest.mark.parametrize("budget", [1, 1 << 28], ids=["a pass a layer", "one pass"])
 def test_calibration_lowers_the_error_on_new_inputs(correlated, monkeypatch, budget):
-    monkeypatch.setattr(_calibration, "_LEAST_BUDGET", budget)
+    monkeypatch.setattr(calibration, "_LEAST_BUDGET", budget)
     stock, unseen = two_layers(), correlated(50)
     plain = inject_model(copy.deepcopy(stock), quantize="int4")
     samples = (correlated(200) for _ in range(3))

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from support import environment
 
-from opdeck.op_builder import Kernel, _cache, _cpp, _native, all_ops
-from opdeck.op_builder._digest import digest
-from opdeck.op_builder._toolchain import Compiler, torch_include_dirs
+from opdeck.op_builder import Kernel, all_ops
+from opdeck.op_builder.build import cache, cpp, native
+from opdeck.op_builder.build.digest import digest
+from opdeck.op_builder.build.toolchain import Compiler, torch_include_dirs
 
 HERE = Path(__file__).parent
 _WORD, _TENSOR, _LIST, _OPTIONAL, _DTYPE = range(5)
@@ -44,29 +45,29 @@ class Machine:
 
     def host(self):
         sources = [(HERE / name).read_bytes() for name in ("host.cpp", "stand_in_torch.h")]
-        flags = ["-std=c++20", "-O1", "-pthread", "-rdynamic", _native.STABLE_ABI_FLAG, *self.flags]
+        flags = ["-std=c++20", "-O1", "-pthread", "-rdynamic", native.STABLE_ABI_FLAG, *self.flags]
         includes = [f"-I{folder}" for folder in torch_include_dirs()]
         compiler = self.find_compiler()
 
         def compile_to(output):
             compiler.run([*flags, *includes, HERE / "host.cpp", "-ldl", "-o", output])
 
-        return _cache.build(
-            _cache.cache_root() / f"host-{digest(*sources, *flags)}",
+        return cache.build(
+            cache.cache_root() / f"host-{digest(*sources, *flags)}",
             compiler.identity,
             compile_to,
         )
 
     def library(self, builder, level):
         """Built as opdeck builds it, but with torch's functions left for the host to supply."""
-        recipe = _cpp.recipe(builder, level)
+        recipe = cpp.recipe(builder, level)
         changed = dataclasses.replace(
             recipe,
             flags=(*recipe.flags, *self.flags),
             link_flags=builder.link_flags,
             find_compiler=self.find_compiler,
         )
-        return changed.build_into(_cache.cache_root())
+        return changed.build_into(cache.cache_root())
 
     @contextlib.contextmanager
     def kernel(self, builder, level, replayed=False):

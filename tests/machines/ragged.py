@@ -8,13 +8,14 @@ from functools import partial
 import torch
 from hypothesis import strategies as st
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample, all_ops
-from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.ops._sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
-from opdeck.ops.float_quantizer._functions import FORMATS
+from opdeck.ops.float_quantizer.functions import FORMATS
 from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples

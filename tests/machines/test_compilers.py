@@ -3,8 +3,9 @@
 import pytest
 from machines.hosted import program
 
-from opdeck.op_builder import _cache, _cpp, all_ops, check_kernel
-from opdeck.op_builder._isa import all_levels, runnable_levels
+from opdeck.op_builder import all_ops, check_kernel
+from opdeck.op_builder.build import cache, cpp
+from opdeck.op_builder.build.isa import all_levels, runnable_levels
 
 OPS = all_ops()
 
@@ -14,8 +15,8 @@ OPS = all_ops()
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 def test_samples(builder, level, compiler, monkeypatch):
     monkeypatch.setenv("CXX", program(compiler))
-    recipe = _cpp.recipe(builder, level)
-    library = recipe.build_into(_cache.cache_root())
+    recipe = cpp.recipe(builder, level)
+    library = recipe.build_into(cache.cache_root())
     if level not in runnable_levels():
         pytest.skip(f"it compiles, but this processor does not run {level.name}")
     kernel = recipe._open(library)  # loading by recipe could take another compiler's library

@@ -7,7 +7,7 @@ from machines.hosted import Crashed, Machine, program
 from support import run
 
 from opdeck.op_builder import all_ops, check_kernel
-from opdeck.op_builder._isa import LEVELS
+from opdeck.op_builder.build.isa import LEVELS
 
 OPS = all_ops()
 ARM, X86 = ({level.name: level for level in LEVELS[name]} for name in ("aarch64", "x86_64"))

@@ -16,7 +16,7 @@ from machines.distributions import (
 from support import ROOT, run
 
 from opdeck.op_builder import all_ops
-from opdeck.op_builder._isa import all_levels, architecture
+from opdeck.op_builder.build.isa import all_levels, architecture
 
 OPS = list(all_ops())
 PINS = ROOT / "constraints.txt"

@@ -11,10 +11,10 @@ from machines.disturb import damaged, relaid
 from machines.hosted import Crashed, Machine, Refused
 from machines.ragged import MAKERS, ragged_samples
 
-from opdeck._tensors import tensors_in
+from opdeck._utils.tensors import tensors_in
 from opdeck.op_builder import all_ops, check_kernel
-from opdeck.op_builder._harness import check_sample, copy_arguments, samples_of
-from opdeck.op_builder._isa import runnable_levels
+from opdeck.op_builder.build.isa import runnable_levels
+from opdeck.op_builder.selection.harness import check_sample, copy_arguments, samples_of
 from opdeck.ops.replay.reference import ADD
 
 OPS = all_ops()

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.nn._weight import repacked
 from opdeck.ops import dequantize, fake_quantize, quantize
+from opdeck.quantization.weight import repacked
 from opdeck.testing import run_on_ranks
 
 uses_native_kernels = native_only("linear", "quantizer")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.nn._weight import repacked
+from opdeck.quantization.weight import repacked
 
 SHAPE = (10, 32)
 VALUES = torch.linspace(-1, 1, 320).view(SHAPE)

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 from support import environment
 
-from opdeck.op_builder import _dispatch
+from opdeck.op_builder.selection import dispatch
 
 FILES = {
     "__init__.py": """
@@ -86,7 +86,7 @@ class Workshop:
 
     def builder(self, target=None):
         """A builder that remembers as little as one in a new process."""
-        _dispatch.reset_kernels()
+        dispatch.reset_kernels()
         return importlib.import_module(self.package).ScaleBuilder(target)
 
     def command(self, before=""):
@@ -115,6 +115,6 @@ def shop(tmp_path, store, monkeypatch):
     monkeypatch.setenv("CXX", str(shop.compiler))
     monkeypatch.setenv("OPDECK_CPU_ISA", "baseline")
     monkeypatch.delenv("OPDECK_KERNELS", raising=False)
-    monkeypatch.setattr("opdeck.op_builder._selection._warned", set())
+    monkeypatch.setattr("opdeck.op_builder.selection.choice._warned", set())
     yield shop
-    _dispatch.reset_kernels()
+    dispatch.reset_kernels()

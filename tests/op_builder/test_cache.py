@@ -14,10 +14,11 @@ import filelock
 import pytest
 import torch
 
-from opdeck.op_builder import KernelError, KernelFallbackWarning, Target, _cpp, _isa
+from opdeck.op_builder import KernelError, KernelFallbackWarning, Target
+from opdeck.op_builder.build import cpp, isa
 
 X = torch.tensor([1.0, 2.0])
-x86_only = pytest.mark.skipif(_isa.architecture() != "x86_64", reason="needs x86 levels")
+x86_only = pytest.mark.skipif(isa.architecture() != "x86_64", reason="needs x86 levels")
 
 
 def loads_natively(shop):
@@ -71,16 +72,16 @@ def test_several_processes_load_one_cold_op(shop, locks_work):
 
 @pytest.mark.parametrize("keep", [0, 5000])
 def test_a_truncated_library_is_rebuilt(shop, keep):
-    library = _cpp.recipe(shop.builder(), _isa.all_levels()[-1]).build_into(shop.cache)
+    library = cpp.recipe(shop.builder(), isa.all_levels()[-1]).build_into(shop.cache)
     os.truncate(library, keep)
     assert loads_natively(shop) and shop.compilations == 2
 
 
 @x86_only
 def test_a_library_for_a_better_processor_is_never_loaded(shop, monkeypatch):
-    avx512 = next(level for level in _isa.all_levels() if level.name == "avx512")
-    library = _cpp.recipe(shop.builder(), avx512).build_into(shop.cache)
-    monkeypatch.setattr(_isa, "_host_features", lambda: frozenset({"avx2"}))
+    avx512 = next(level for level in isa.all_levels() if level.name == "avx512")
+    library = cpp.recipe(shop.builder(), avx512).build_into(shop.cache)
+    monkeypatch.setattr(isa, "_host_features", lambda: frozenset({"avx2"}))
     monkeypatch.delenv("OPDECK_CPU_ISA")
     monkeypatch.setenv("CXX", "absent")
     with pytest.warns(KernelFallbackWarning):
@@ -194,7 +195,7 @@ def test_a_time_limit_propagates_and_the_next_call_chooses_afresh(shop, stage):
             if stage == "compiling":
                 shop.set_compiler(f'[ -f "{first}" ] && kill -USR1 {os.getpid()} && exec sleep 9')
             elif stage == "waiting for the lock":
-                folder = shop.cache / _cpp.recipe(shop.builder(), _isa.all_levels()[-1]).folder_name
+                folder = shop.cache / cpp.recipe(shop.builder(), isa.all_levels()[-1]).folder_name
                 folder.mkdir(parents=True)
                 stack.enter_context(filelock.FileLock(folder / "lock"))
                 threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGUSR1)).start()

@@ -9,7 +9,8 @@ import sys
 import pytest
 import torch
 
-from opdeck.op_builder import KernelFallbackWarning, Target, _cpp, _cuda, _isa, all_ops
+from opdeck.op_builder import KernelFallbackWarning, Target, all_ops
+from opdeck.op_builder.build import cpp, cuda, isa
 
 X = torch.tensor([1.0, 2.0])
 FACTOR = "constexpr float kFactor = {};"
@@ -101,7 +102,7 @@ def test_a_moved_package_needs_no_build_and_its_own_headers_count(shop, monkeypa
 def test_a_static_library_and_a_damaged_record(shop):
     (archive := shop.root / "libextra.a").write_bytes(b"!<arch>\n")
     declare(shop, link_flags=(f"-L{shop.root}", "-lextra"))
-    recipe = _cpp.recipe(shop.builder(), _isa.all_levels()[-1])
+    recipe = cpp.recipe(shop.builder(), isa.all_levels()[-1])
     recipe.build_into(shop.cache)
     (record,) = shop.cache.glob("*/*.json")
     record.write_bytes(record.read_bytes()[:100])
@@ -116,7 +117,7 @@ def test_a_header_that_only_one_gpu_architecture_reads(shop, outside, monkeypatc
     outside.parent.rename(folder := shop.root / "for nvcc")
     declare(shop, sources=("kernel.cu",), nvcc_flags=(f"-I{folder}",))
     monkeypatch.delenv("CUDA_HOME", raising=False)
-    recipe = _cuda.recipe(shop.builder(), ["sm_80", "sm_90"])
+    recipe = cuda.recipe(shop.builder(), ["sm_80", "sm_90"])
     assert recipe.build_into(shop.cache) == recipe._existing()
     (folder / outside.name).write_text(FACTOR.format(3))
     assert recipe._existing() is None
@@ -128,7 +129,7 @@ def test_our_own_recipes_hold_all_of_their_code():
     assert builders
     for builder in builders:
         assert not any(flag[:2] in ("-I", "-i") for flag in builder.cxx_flags)
-        for code in _cpp.recipe(builder, _isa.all_levels()[-1])._code.values():
+        for code in cpp.recipe(builder, isa.all_levels()[-1])._code.values():
             assert not re.search(rb'#\s*include\s*[^\s<"]', code)
 
 

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opdeck.cli._report import _describe
-from opdeck.op_builder import KernelError, KernelFallbackWarning, Target, _isa
+from opdeck.cli.report import _describe
+from opdeck.op_builder import KernelError, KernelFallbackWarning, Target
+from opdeck.op_builder.build import isa
 
 X = torch.tensor([1.0, 2.0])
 COUNTED = """
@@ -91,7 +92,7 @@ def test_a_backends_own_wrong_kernel(shop):
         assert shop.builder(target).kernel().name == "cpp"
 
 
-@pytest.mark.skipif("avx2" not in _isa._host_features(), reason="needs AVX2")
+@pytest.mark.skipif("avx2" not in isa._host_features(), reason="needs AVX2")
 def test_a_wrong_instruction_set_gives_way_to_the_next(shop, monkeypatch):
     shop.write("factor.h", "#ifdef __AVX2__\n#define kFactor 3\n#else\n#define kFactor 2\n#endif")
     monkeypatch.setenv("OPDECK_CPU_ISA", "avx2")
@@ -136,7 +137,7 @@ def test_the_check_runs_on_the_callers_device(shop, monkeypatch):
     )
     monkeypatch.setattr(torch, "xpu", module)
     monkeypatch.setattr(
-        "opdeck.op_builder._verdicts.check_samples",
+        "opdeck.op_builder.selection.verdicts.check_samples",
         lambda *args, **options: seen.append(module.current_device()),
     )
     shop.write("right_kernel.py", COUNTED.format(factor=2))

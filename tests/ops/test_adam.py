@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import opdeck
 from opdeck.bench.suites import adam as suite
-from opdeck.op_builder._technologies import reference_kernel
+from opdeck.op_builder.selection.technologies import reference_kernel
 
 REFERENCE = reference_kernel(opdeck.ops.AdamBuilder()).functions
 OPTIONS = (None, None, None, 0.1, 0.9, 0.999, 1e-8, 0.0, True, False, True, False)

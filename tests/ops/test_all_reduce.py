@@ -17,9 +17,10 @@ from parallel import rank_checks
 
 from opdeck.op_builder import create_op_builder
 from opdeck.ops import all_reduce_sum
-from opdeck.ops.all_reduce import _layout, _segment
-from opdeck.ops.all_reduce._channel import SLOT_BYTES, channel_of
-from opdeck.ops.all_reduce._functions import gather_last_dim
+from opdeck.ops.all_reduce import layout
+from opdeck.ops.all_reduce import segment as _segment
+from opdeck.ops.all_reduce.channel import SLOT_BYTES, channel_of
+from opdeck.ops.all_reduce.functions import gather_last_dim
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd_create and /proc")
 checks = rank_checks.RankChecks(__name__)
@@ -181,7 +182,7 @@ def test_without_a_process_group():
 )
 def test_the_kernel_checks_before_it_writes(changes, message):
     assert create_op_builder("all_reduce").kernel().name == "cpp"
-    segment = torch.zeros(1, _layout.row_bytes(64), dtype=torch.uint8)
+    segment = torch.zeros(1, layout.row_bytes(64), dtype=torch.uint8)
     good = {"out": torch.ones(4), "x": torch.ones(4), "segment": segment, "rank": 0, "step": 1}
     with pytest.raises(RuntimeError, match=message):
         torch.ops.opdeck.shared_sum(**{**good, "tag": 0, "timeout": 0.0, **changes})

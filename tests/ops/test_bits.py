@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opdeck._bits import floats_in
+from opdeck._utils.bits import floats_in
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

@@ -4,7 +4,7 @@ import torch
 from opdeck.op_builder import create_op_builder
 from opdeck.ops import dequantize_float, quantize_float
 from opdeck.ops.float_quantizer import reference
-from opdeck.ops.float_quantizer._functions import FORMATS
+from opdeck.ops.float_quantizer.functions import FORMATS
 
 CASTS = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 

@@ -6,11 +6,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from opdeck._tensors import tensors_in
-from opdeck.op_builder import _cpp, all_ops, check_kernel
-from opdeck.op_builder._harness import copy_arguments, samples_of
-from opdeck.op_builder._isa import runnable_levels
-from opdeck.op_builder._technologies import reference_kernel
+from opdeck._utils.tensors import tensors_in
+from opdeck.op_builder import all_ops, check_kernel
+from opdeck.op_builder.build import cpp
+from opdeck.op_builder.build.isa import runnable_levels
+from opdeck.op_builder.selection.harness import copy_arguments, samples_of
+from opdeck.op_builder.selection.technologies import reference_kernel
 
 OPS = all_ops()
 # The best level, the commonest one and the portable one. `make test-machines` takes the rest.
@@ -37,7 +38,7 @@ def test_samples_cover_every_operator(builder):
 @each_op
 @pytest.mark.parametrize("level", LEVELS, ids=lambda level: level.name)
 def test_native_kernel_against_float64(builder, level):
-    kernel = _cpp.recipe(builder, level).candidate().load()
+    kernel = cpp.recipe(builder, level).candidate().load()
     assert set(kernel.functions) == {n for n, o in builder._operators.items() if not o.device_only}
     assert check_kernel(builder, kernel) > 0
 

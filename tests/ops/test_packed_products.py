@@ -10,15 +10,15 @@ from models import error
 from support import operators
 
 from opdeck.nn import QuantizedWeight
-from opdeck.nn._weight import repacked
 from opdeck.op_builder import KernelFallbackWarning
-from opdeck.ops.linear import _packed_products
+from opdeck.quantization.packings import packed_products
+from opdeck.quantization.weight import repacked
 
 
 @pytest.fixture
 def int4_product(monkeypatch):
-    monkeypatch.setattr(_packed_products, "_verdicts", {})
-    monkeypatch.setattr(_packed_products, "_exists", lambda *_: True)
+    monkeypatch.setattr(packed_products, "_verdicts", {})
+    monkeypatch.setattr(packed_products, "_exists", lambda *_: True)
     shifts = [0, 4]
 
     def product(x, words, group_size, numbers):

@@ -15,8 +15,8 @@ from ops.optimizer_formulas import FORMULAS, adagrad, adam
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from opdeck.op_builder import all_ops
-from opdeck.op_builder._harness import check_sample, samples_of
-from opdeck.op_builder._technologies import reference_kernel
+from opdeck.op_builder.selection.harness import check_sample, samples_of
+from opdeck.op_builder.selection.technologies import reference_kernel
 
 f32 = np.float32
 

@@ -13,7 +13,7 @@ from support import allocated_bytes, native_only
 
 import opdeck
 from opdeck import ops
-from opdeck.ops.replay._program import Program
+from opdeck.graphs.replay.program import Program
 
 uses_native_kernels = native_only("activation", "linear", "norm", "replay")
 

@@ -11,7 +11,7 @@ from support import run, run_python
 
 import opdeck
 from opdeck.op_builder import all_ops
-from opdeck.op_builder._isa import all_levels, architecture
+from opdeck.op_builder.build.isa import all_levels, architecture
 
 NAME = f"opdeck-{opdeck.__version__}"
 OFFLINE = ("--no-isolation", "--skip-dependency-check")

@@ -11,8 +11,8 @@ from parallel.tiny_models import padded_batch
 from torch.testing import assert_close
 
 from opdeck import inject_model
-from opdeck.ops.all_reduce._channel import Channel
-from opdeck.parallel import local_slices
+from opdeck.ops.all_reduce.channel import Channel
+from opdeck.parallel.parallelize import local_shard_ranges
 
 TIED_LLAMA = "llama, 9 heads on 3, tied"
 
@@ -28,7 +28,7 @@ def assert_same_everywhere(tensor):
 
 
 def assert_same_gradients(ours, stock):
-    assert local_slices(ours)
+    assert local_shard_ranges(ours)
     for (name, actual), whole in zip(ours.named_parameters(), stock.parameters(), strict=True):
         assert torch.equal(actual.full_tensor(), whole)
         found = None if actual.grad is None else actual.grad.full_tensor()

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 import opdeck
-from opdeck.parallel import local_slices
-from opdeck.parallel._hooks import Column, Experts, layer_hook
+from opdeck.parallel.layers.linear import Column, Experts, layer_hook
+from opdeck.parallel.parallelize import local_shard_ranges
 from opdeck.testing import run_on_ranks
 
 LEAST = 121  # architectures that must split
@@ -146,7 +146,7 @@ def outcome(name):
 
 
 def describe(model):
-    slices, sizes = local_slices(model), Counter()
+    slices, sizes = local_shard_ranges(model), Counter()
     for name, parameter in model.named_parameters():
         sizes[name in slices] += parameter.numel()
     hooks = {n: layer_hook(m) for n, m in model.named_modules() if layer_hook(m)}

@@ -14,7 +14,7 @@ from parallel.tiny_models import VOCABULARY, build
 from torch.testing import assert_close
 
 from opdeck.inject import execution_path
-from opdeck.parallel import _turns
+from opdeck.parallel.collectives import lock
 
 checks = rank_checks.RankChecks(__name__)
 IDS = torch.tensor([[5, 6, 7]])
@@ -46,7 +46,7 @@ def a_disagreement_is_named_on_every_rank(case):
     message, call = case
     stock = build(TIED_LLAMA)
     ours = split(stock)
-    with mock.patch.object(_turns, "GRACE_SECONDS", 0.05), pytest.raises(ValueError, match=message):
+    with mock.patch.object(lock, "GRACE_SECONDS", 0.05), pytest.raises(ValueError, match=message):
         call(ours, int(dist.get_rank() == 1))
     assert_close(ours.eval()(IDS).logits, stock(IDS).logits, rtol=1e-4, atol=1e-4)
 

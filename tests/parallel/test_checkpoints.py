@@ -29,18 +29,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from opdeck import dequantize_model, inject_model, load_model
-from opdeck.formats import compressed_tensors
 from opdeck.nn import QuantizedWeight
 from opdeck.optim import FusedAdamW
-from opdeck.parallel import (
-    Split,
-    _whole,
-    load_checkpoint,
-    local_shard,
-    local_slices,
-    save_checkpoint,
-    shard_model,
-)
+from opdeck.parallel import load_checkpoint, save_checkpoint
+from opdeck.parallel.parallelize import ParallelConfig, local_shard_ranges, shard_model
+from opdeck.parallel.shards.quantized import local_shard
+from opdeck.parallel.training import full_state
+from opdeck.quantization.formats import compressed_tensors
 from opdeck.testing import run_on_ranks
 
 checks = rank_checks.RankChecks(__name__)
@@ -218,7 +213,7 @@ def save_pretrained_writes_the_unsplit_folder(name):
 
 @checks.on(2)
 def no_rank_holds_the_whole_model_while_it_saves():
-    ours, stock = split(build(TIED_LLAMA, num_hidden_layers=16)), _whole.whole
+    ours, stock = split(build(TIED_LLAMA, num_hidden_layers=16)), full_state.whole
     gathered, peaks = weakref.WeakSet(), []
 
     def watched(tensor):
@@ -228,8 +223,8 @@ def no_rank_holds_the_whole_model_while_it_saves():
 
     with (
         common_folder() as folder,
-        mock.patch.object(_whole, "whole", watched),
-        mock.patch("opdeck.integrations.transformers._saving_split._LEAST_BYTES", 0),
+        mock.patch.object(full_state, "whole", watched),
+        mock.patch("opdeck.integrations.transformers.saving.tensor_parallel._LEAST_BYTES", 0),
     ):
         ours.save_pretrained(folder)
     assert 0 < max(peaks) < 0.25 * 4 * ours.num_parameters()
@@ -329,8 +324,8 @@ def plain_slices_as_the_first_release_had_them(name):
     stock, ours = build(name), split(build(name))
     # A model that is about to be quantized is still cut as then.
     former = copy.deepcopy(stock)
-    shard_model(former, Split(tp_size=dist.get_world_size()), for_codes=True)
-    assert local_slices(former).keys() == local_slices(ours).keys()
+    shard_model(former, ParallelConfig(tp_size=dist.get_world_size()), for_codes=True)
+    assert local_shard_ranges(former).keys() == local_shard_ranges(ours).keys()
     ours.load_state_dict(former.state_dict())
     assert_same_parameters(ours, stock, rtol=0, atol=0)
 

@@ -42,7 +42,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import LlamaForCausalLM
 
 from opdeck import inject_model
-from opdeck.inject import Policy, execution_path
+from opdeck.inject import execution_path
+from opdeck.parallel import Policy
 
 checks = rank_checks.RankChecks(__name__)
 IDS = torch.tensor([[5, 6, 7, 90, 91, 92]])

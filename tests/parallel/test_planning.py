@@ -12,11 +12,11 @@ from parallel.user_modules import HEADS, Attention, Rotary
 from torch import nn
 
 from opdeck import inject_model
-from opdeck.inject import Policy, register_policy
-from opdeck.parallel._plan import make_plan
-from opdeck.parallel._regions import Region
-from opdeck.parallel._trial import Trial
-from opdeck.parallel._vocabulary import vocabulary_layers
+from opdeck.parallel import Policy, register_policy
+from opdeck.parallel.planning.experiments.trial import Trial
+from opdeck.parallel.planning.plan import make_plan
+from opdeck.parallel.planning.regions import Region
+from opdeck.parallel.planning.vocabulary import vocabulary_layers
 
 
 def refused(model, error, message, **options):

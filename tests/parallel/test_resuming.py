@@ -31,7 +31,8 @@ from opdeck.nn import (
     TrainableEmbeddingBags,
 )
 from opdeck.optim import FusedAdamW
-from opdeck.parallel import load_checkpoint, save_checkpoint, whole_state_dict
+from opdeck.parallel import load_checkpoint, save_checkpoint
+from opdeck.parallel.training.full_state import full_state_dict
 
 checks = rank_checks.RankChecks(__name__)
 IDS = torch.randint(3, VOCABULARY, (2, 6), generator=torch.Generator().manual_seed(0))
@@ -393,7 +394,7 @@ def quantized_shards_resume_on_any_number_of_ranks(case):
         with common_folder() as folder:
             save_checkpoint(folder, ours)
             load_checkpoint(folder, other)
-        floats = [whole_state_dict(dequantize_model(copy.deepcopy(m))) for m in (other, ours)]
+        floats = [full_state_dict(dequantize_model(copy.deepcopy(m))) for m in (other, ours)]
         largest = max(value.abs().max().item() for value in floats[1].values() if value.dim() > 1)
         # Such shards are rounded to int8, by at most half a step.
         bound = 0 if sizes or saved == loaded else largest / 250

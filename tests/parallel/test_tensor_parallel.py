@@ -21,11 +21,14 @@ from parallel.tiny_models import MODELS, VOCABULARY, build, padded_batch
 from torch import nn
 from torch.testing import assert_close
 
-from opdeck import dequantize_model, inject_model
-from opdeck.inject import Policy, VerificationError, load_model, register_policy
+from opdeck import dequantize_model, inject_model, load_model
+from opdeck.inject import VerificationError
 from opdeck.nn import QuantizedLinear
-from opdeck.ops.all_reduce import _functions
-from opdeck.parallel import _matmul, local_slices, speed_up_slices
+from opdeck.ops.all_reduce import functions
+from opdeck.parallel import Policy, register_policy
+from opdeck.parallel.layers import onednn
+from opdeck.parallel.layers.onednn import speed_up_shards
+from opdeck.parallel.parallelize import local_shard_ranges
 
 checks = rank_checks.RankChecks(__name__)
 T5_ROWS = ("SelfAttention.o", "EncDecAttention.o", "DenseReluDense.wo")
@@ -71,7 +74,7 @@ def two_copies_of_two_ranks_each():
 
 @checks.on(2, each=["t5 v1.1", "llama, one key head, biases"])
 def over_the_process_group_alone(name):
-    with mock.patch.object(_functions, "channel_of", lambda group: None):
+    with mock.patch.object(functions, "channel_of", lambda group: None):
         stock = build(name)
         compare(stock, split(stock))
 
@@ -82,7 +85,7 @@ def gated_t5_by_injection_policy(rows):
     ours = split(stock, injection_policy={type(stock.encoder.block[0]): rows})
     compare(stock, ours)
     bias = "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    assert (bias in local_slices(ours)) == (rows == T5_ROWS)
+    assert (bias in local_shard_ranges(ours)) == (rows == T5_ROWS)
 
 
 @checks.on(2, each=["gpt2", "t5", TIED_LLAMA])
@@ -198,8 +201,8 @@ def with_quantization_and_verification(name):
 def large_slices_on_onednn():
     stock = build("bert", hidden_size=96, intermediate_size=6000, num_hidden_layers=1)
     ours, inputs = split(stock), padded_batch(stock)
-    with mock.patch.object(_matmul, "_onednn_is_faster", lambda: True):
-        speed_up_slices(ours)
+    with mock.patch.object(onednn, "_onednn_is_faster", lambda: True):
+        speed_up_shards(ours)
     with torch.no_grad(), torch.profiler.profile() as profile:
         assert_close(ours(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 2
@@ -303,7 +306,7 @@ def a_users_own_policy(how):
     assert_close(actual, expected)
     expected.sin().sum().backward(), actual.sin().sum().backward()
     assert_same_gradients(ours, stock)
-    assert len(local_slices(ours)) == 6
+    assert len(local_shard_ranges(ours)) == 6
 
 
 @checks.on(2)
@@ -314,7 +317,7 @@ def verification_undoes_a_wrong_policy():
         wrong = {Attention: attention_policy((1, 1, 2))}
         inject_model(model, injection_policy=wrong, tp_size=2, verify=x)
     assert all(a is b for a, b in itertools.zip_longest(parameters, model.parameters()))
-    assert torch.equal(model(x), expected) and not local_slices(model)
+    assert torch.equal(model(x), expected) and not local_shard_ranges(model)
 
 
 @checks.on(2)

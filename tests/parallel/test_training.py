@@ -30,7 +30,7 @@ from torch.testing import assert_close
 from transformers import GradientCheckpointingLayer
 
 from opdeck.ops.adam import AdamBuilder
-from opdeck.ops.all_reduce import _functions
+from opdeck.ops.all_reduce import functions
 from opdeck.optim import FusedAdamW
 from opdeck.parallel import clip_grad_norm_
 
@@ -251,7 +251,7 @@ def split_positions_and_a_split_loss(name):
 
 @checks.on(2)
 def split_positions_over_the_process_group():
-    with mock.patch.object(_functions, "channel_of", lambda group: None):
+    with mock.patch.object(functions, "channel_of", lambda group: None):
         split_positions_and_a_split_loss(TIED_LLAMA)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from opdeck.inject import Policy
+from opdeck.parallel import Policy
 
 HEADS = Policy(columns="qkv", fused={"qkv": (1, 1, 1)}, row="out", head_size=8, sizes="heads")
 

@@ -3,8 +3,8 @@
 import torch
 
 from opdeck.op_builder import Kernel, all_ops, check_kernel
-from opdeck.op_builder._dispatch import kernels_in_use
-from opdeck.op_builder._harness import check_sample, samples_of
+from opdeck.op_builder.selection.dispatch import kernels_in_use
+from opdeck.op_builder.selection.harness import check_sample, samples_of
 
 
 def dispatched(builder):

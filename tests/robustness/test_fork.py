@@ -3,8 +3,9 @@ import shutil
 import pytest
 from support import ROOT, run_python
 
-from opdeck.op_builder import _cache, _cpp, all_ops
-from opdeck.op_builder._isa import runnable_levels
+from opdeck.op_builder import all_ops
+from opdeck.op_builder.build import cache, cpp
+from opdeck.op_builder.build.isa import runnable_levels
 
 LOADER = """
     import sys, torch
@@ -33,6 +34,6 @@ LOADER = """
 @pytest.mark.parametrize("first", ["parent", "workers"])
 def test_forked_workers_get_right_values_whoever_loads_the_kernels(first, tmp_path):
     for builder in all_ops().values():  # built, but not yet checked against the reference
-        built = _cpp.recipe(builder, runnable_levels()[0]).build_into(_cache.cache_root()).parent
+        built = cpp.recipe(builder, runnable_levels()[0]).build_into(cache.cache_root()).parent
         shutil.copytree(built, tmp_path / built.name)
     run_python(LOADER, first, PYTHONPATH=ROOT / "tests", OPDECK_CACHE_DIR=tmp_path)

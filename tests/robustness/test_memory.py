@@ -10,7 +10,7 @@ MEASURE = """
     import ctypes, json, sys, psutil, torch
     from robustness.calls import dispatched
     from opdeck.op_builder import all_ops
-    from opdeck.op_builder._harness import copy_arguments, samples_of
+    from opdeck.op_builder.selection.harness import copy_arguments, samples_of
 
     def growth(function, *args):
         def resident_after(calls):

@@ -7,7 +7,7 @@ from robustness.calls import check_op
 
 import opdeck
 from opdeck.op_builder import all_ops
-from opdeck.op_builder._dispatch import reset_kernels
+from opdeck.op_builder.selection.dispatch import reset_kernels
 
 OPS = all_ops()
 THREADS = 4

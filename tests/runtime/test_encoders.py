@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
-from opdeck.inject._families import ENCODERS
+from opdeck.inject.families.registry import ENCODERS
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
 

@@ -9,7 +9,7 @@ from support import native_only, operators
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
-from opdeck.inject._families import DECODERS
+from opdeck.inject.families.registry import DECODERS
 
 uses_native_kernels = native_only("attention", "linear", "replay")
 each_family = pytest.mark.parametrize("family", DECODERS)

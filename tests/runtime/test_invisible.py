@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from support import native_only
 
 from opdeck import inject_model
+from opdeck.graphs.cache import GraphCache
 from opdeck.inject import execution_path
-from opdeck.runtime._graphs import GraphCache
 
 uses_native_kernels = native_only("attention", "linear", "replay")
 LLAMA = "transformers.models.llama.modeling_llama"

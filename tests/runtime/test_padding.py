@@ -11,7 +11,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from opdeck import inject_model
-from opdeck.inject import VerificationError, _encoders, execution_path
+from opdeck.inject import VerificationError, execution_path
+from opdeck.inject.fuse import encoders
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
@@ -117,9 +118,7 @@ def test_whatever_comes_to_read_the_padding_gets_it(tiny, monkeypatch, name):
 def test_verify_runs_the_path_that_skips(tiny, monkeypatch):
     model = hf.BertForSequenceClassification(tiny("bert", initializer_range=0.2).config).eval()
     inject_model(copy.deepcopy(model), quantize="int8", verify=batch())
-    monkeypatch.setattr(
-        _encoders.Unpadded, "unpack", lambda self, x: x.new_zeros(4, 40, x.shape[1])
-    )
+    monkeypatch.setattr(encoders.Unpadded, "unpack", lambda self, x: x.new_zeros(4, 40, x.shape[1]))
     with pytest.raises(VerificationError):
         inject_model(model, quantize="int8", verify=batch())
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import opdeck
-from opdeck.inject import Policy
+from opdeck.parallel import Policy
 from opdeck.testing import run_on_ranks
 
 SIZES = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import opdeck
-from opdeck.inject import Policy
 from opdeck.nn import QuantizedLinear, QuantizedWeight, TableBatchedEmbedding
+from opdeck.parallel import Policy
 from opdeck.testing import run_on_ranks
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/results.safetensors"))

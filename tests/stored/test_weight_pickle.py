@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from opdeck.nn import QuantizedWeight
-from opdeck.nn._weight import _PICKLE_VERSION
 from opdeck.ops import quantize
+from opdeck.quantization.weight import _PICKLE_VERSION
 
 CURRENT = Path(__file__).with_name(f"quantized-weight-v{_PICKLE_VERSION}.pt")
 STORED = sorted({CURRENT, *CURRENT.parent.glob("quantized-weight-v*.pt")})

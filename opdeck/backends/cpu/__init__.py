@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from opdeck.backends import _recorded_graph
-from opdeck.backends._figures import memory_figures
-from opdeck.backends._single_queue import HostEvent, SingleQueueAccelerator
-from opdeck.backends.cpu import _limits, _usage
+from opdeck.backends._common.memory_stats import memory_figures
+from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
+from opdeck.graphs import recording as _recorded_graph
+
+from . import limits as _limits
+from . import usage as _usage
 
 __all__ = ["CPUAccelerator"]
 

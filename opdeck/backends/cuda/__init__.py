@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
-from opdeck.backends._trial import try_device
+from opdeck.backends._common.gpu_trial import try_device
 
 __all__ = ["CUDAAccelerator"]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opdeck.accelerator import BackendUnavailableError
-from opdeck.backends._single_queue import SingleQueueAccelerator
+from opdeck.backends._common.single_queue import SingleQueueAccelerator
 
 __all__ = ["MPSAccelerator"]
 

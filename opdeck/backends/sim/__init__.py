@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from opdeck import _torch_internals as internals
+from opdeck._utils import torch_internals as internals
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
-from opdeck.backends import _recorded_graph
-from opdeck.backends.sim._errors import StreamRaceError
+from opdeck.graphs import recording as _recorded_graph
+
+from .errors import StreamRaceError
 
 __all__ = ["SimAccelerator", "StreamRaceError"]
 
@@ -28,7 +29,7 @@ class SimAccelerator(TorchAccelerator):
 
     def __init__(self) -> None:
         self.probe()
-        from opdeck.backends.sim import _registration
+        from . import registration as _registration
 
         _registration.register()
 

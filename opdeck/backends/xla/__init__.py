@@ -8,17 +8,14 @@ from typing import Any
 
 import torch
 
-from opdeck._optional import installed_version, release_of
-from opdeck.accelerator import (
-    Accelerator,
-    BackendUnavailableError,
-    UnsupportedError,
-    accelerator_for,
-)
-from opdeck.backends._figures import memory_figures
-from opdeck.backends._single_queue import HostEvent, SingleQueueAccelerator
-from opdeck.backends.xla import _hardware
-from opdeck.backends.xla._random import Generator
+from opdeck._utils.optional import installed_version, release_of
+from opdeck.accelerator import Accelerator, BackendUnavailableError, UnsupportedError
+from opdeck.accelerator.selection import accelerator_for
+from opdeck.backends._common.memory_stats import memory_figures
+from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
+
+from . import hardware as _hardware
+from .random import Generator
 
 __all__ = ["XLAAccelerator"]
 

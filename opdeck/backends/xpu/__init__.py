@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from opdeck._torch_internals import is_xpu_built
+from opdeck._utils.torch_internals import is_xpu_built
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
-from opdeck.backends._trial import try_device
-from opdeck.backends.xpu import _ipex
+from opdeck.backends._common.gpu_trial import try_device
+
+from . import ipex as _ipex
 
 __all__ = ["XPUAccelerator"]
 

@@ -2,5 +2,3 @@
 
 An engine that is not installed is left out, with a note.
 """
-
-from ._llama_cpp import LlamaCpp as LlamaCpp

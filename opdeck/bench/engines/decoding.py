@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._tensors import on_huge_pages
-from opdeck.bench._timing import race
+from opdeck._utils.tensors import on_huge_pages
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import Task, weight_bytes
-from opdeck.inject import MODES, execution_path, inject_model
+from opdeck.bench.timing import race
+from opdeck.inject import execution_path, inject_model
+from opdeck.inject.quantize.planning import MODES
 
-from ._llama_cpp import LlamaCpp
-from ._peers import if_installed
+from .llama_cpp import LlamaCpp
+from .peers import if_installed
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 _LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import quiet_transformers
+from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 
-from ._peers import encoders
+from .peers import encoders
 
 MODELS = ("google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2")
 _SHAPES = ((1, 16), (8, 128))

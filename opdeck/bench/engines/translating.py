@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import Task
+from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 
-from ._peers import ctranslate2, if_installed
+from .peers import ctranslate2, if_installed
 
 MODELS = ("google-t5/t5-small",)
 _PROMPT = "translate English to German: The river carries more than water towards the sea."

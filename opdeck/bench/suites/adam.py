@@ -13,9 +13,9 @@ import torch
 
 from opdeck import optim
 from opdeck.accelerator import get_accelerator
-from opdeck.bench import _rowwise
-from opdeck.bench._timing import race
+from opdeck.bench import rowwise
 from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.timing import race
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -101,7 +101,7 @@ def _measure(
     bits: int,
     seconds: float,
 ) -> Case:
-    start = [_rowwise.random(*shape, dtype=dtype) for shape in shapes]
+    start = [rowwise.random(*shape, dtype=dtype) for shape in shapes]
     # DeepSpeed's Lion takes a zero for positive.
     grads = [(grad := torch.randn_like(value)).masked_fill(grad == 0, 1) for value in start]
 
@@ -122,17 +122,17 @@ def _measure(
     steps = {OURS: ours.step}
     for label, make in peers.items():
         optimizer, expected = started(make)
-        _rowwise.require_close(name, result, expected)
+        rowwise.require_close(name, result, expected)
         steps[label] = optimizer.step
     if bits == 8 and kind.op != "lamb":  # a first step does not read the moments, but for LAMB's
-        _rowwise.require_close(name, result, started(kind.ours)[1])
+        rowwise.require_close(name, result, started(kind.ours)[1])
     steps[_COPY] = _copy_of(sum(map(torch.numel, start)), kind, dtype.itemsize, bits)
-    return Case(name, race(steps, seconds), _COPY, {"kernel": _rowwise.kernel_of(kind.op)})
+    return Case(name, race(steps, seconds), _COPY, {"kernel": rowwise.kernel_of(kind.op)})
 
 
 def _copy_of(values: int, kind: _Kind, size: int, bits: int) -> Any:
     """It reads and writes as many bytes in all as a step. LAMB reads all but the gradient twice."""
     state = kind.moments * (1 if bits == 8 else size)
     touched = values * (3 * size + 2 * state + (size + state) * (kind.op == "lamb"))
-    source = _rowwise.random(touched // 8, dtype=torch.float32)
+    source = rowwise.random(touched // 8, dtype=torch.float32)
     return partial(torch.empty_like(source).copy_, source)

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._optional import require
+from opdeck._utils.optional import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench import _embedding_training
-from opdeck.bench._rowwise import kernel_of, require_close
-from opdeck.bench._timing import race
+from opdeck.bench import embedding_training
 from opdeck.bench.results import OURS, Case, Goal, speedup_goals
+from opdeck.bench.rowwise import kernel_of, require_close
+from opdeck.bench.timing import race
 from opdeck.nn import TableBatchedEmbedding
 
 _PRECISIONS = {"int8": 8, "int4": 4, "int2": 2, "fp16": 16, "fp32": 32}
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     shapes = _STANDARD_SHAPES[:1] if options.quick else _STANDARD_SHAPES
     if options.train:
         own = [_Shape(**given)] if given else shapes
-        yield from _embedding_training.run(own, _requests, options, is_standard=not given)
+        yield from embedding_training.run(own, _requests, options, is_standard=not given)
         return
     precisions = options.precision or _STANDARD_PRECISIONS[: 1 if options.quick else None]
     cases = []

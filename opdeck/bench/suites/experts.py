@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from opdeck.accelerator import get_accelerator
-from opdeck.bench._rowwise import kernel_of
-from opdeck.bench._timing import race
-from opdeck.bench.engines import LlamaCpp
+from opdeck.bench.engines.llama_cpp import LlamaCpp
 from opdeck.bench.results import Case, Goal
+from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
-from opdeck.inject import MODES, inject_model
+from opdeck.bench.timing import race
+from opdeck.inject import inject_model
+from opdeck.inject.quantize.planning import MODES
 
 _TOKENS, _PROMPT, _ROUNDS = 64, 256, 3
 

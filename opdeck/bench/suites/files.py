@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.integrations.deepspeed import aio_handle
+from opdeck.bench.timing import race
+from opdeck.integrations.deepspeed.extensions.files import aio_handle
 from opdeck.io import locked_empty
 
 # Block size, queue depth, single submit, overlapped events and threads.

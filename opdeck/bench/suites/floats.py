@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opdeck.bench import _rowwise
+from opdeck.bench import rowwise
 from opdeck.bench.results import Case, Goal
 from opdeck.ops.float_quantizer import dequantize_float, quantize_float
 
@@ -17,15 +17,15 @@ _TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     cases = []
-    for label, x in _rowwise.inputs(options):
+    for label, x in rowwise.inputs(options):
         for format, dtype in list(_TYPES.items())[: 1 if options.quick else None]:
             pair = partial(_ours, format=format), partial(_torch, dtype=dtype)
             name = f"{format} {label}"
             cases.append(
-                _rowwise.against_torch(name, *pair, [x], options.seconds, "float_quantizer")
+                rowwise.against_torch(name, *pair, [x], options.seconds, "float_quantizer")
             )
             yield cases[-1]
-    yield from _rowwise.goals("small floats", cases, 1.0, 1.0)
+    yield from rowwise.goals("small floats", cases, 1.0, 1.0)
 
 
 def _ours(x: Tensor, format: str) -> Tensor:

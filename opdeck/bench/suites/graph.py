@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
-from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.timing import race
 from opdeck.ops import rms_norm
 
 _OPS, _ROWS, _WIDTH = 500, 4, 64

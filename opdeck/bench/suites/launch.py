@@ -8,8 +8,8 @@ import torch
 
 from opdeck.accelerator import get_accelerator, set_accelerator
 from opdeck.backends.cpu import CPUAccelerator
-from opdeck.bench._timing import race
 from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.timing import race
 from opdeck.nn import QuantizedLinear
 from opdeck.op_builder.ahead_of_time import Architecture, launching_nothing
 from opdeck.ops import layer_norm

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._torch_internals import dispatch_key, has_kernel, packed_product
+from opdeck._utils.torch_internals import dispatch_key, has_kernel, packed_product
 from opdeck.accelerator import get_accelerator
-from opdeck.bench._rowwise import kernel_of, random
-from opdeck.bench._timing import race
 from opdeck.bench.results import Case, Goal
+from opdeck.bench.rowwise import kernel_of, random
+from opdeck.bench.timing import race
 from opdeck.nn import QuantizedWeight
 
 _DTYPE = torch.bfloat16

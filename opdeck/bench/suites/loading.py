@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from opdeck.bench._timing import race
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.tasks import quiet_transformers
+from opdeck.bench.timing import race
 from opdeck.integrations import transformers as files
 
 

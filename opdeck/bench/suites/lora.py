@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._optional import require
+from opdeck._utils.optional import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench._perplexity import calibration_texts
-from opdeck.bench._rowwise import kernel_of
-from opdeck.bench._timing import race
+from opdeck.bench.perplexity import calibration_texts
 from opdeck.bench.results import Case, Goal
+from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import Task
-from opdeck.inject import MODES, inject_model
+from opdeck.bench.timing import race
+from opdeck.inject import inject_model
+from opdeck.inject.quantize.planning import MODES
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS, _LENGTH, _STEPS = 2, 128, 24

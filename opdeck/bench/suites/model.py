@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from opdeck._optional import require
+from opdeck._utils.optional import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench._perplexity import calibration_texts, default_texts, perplexity
-from opdeck.bench._rowwise import kernel_of
-from opdeck.bench._timing import race
 from opdeck.bench.engines import decoding, encoding, translating
+from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench.results import Case, Goal
+from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import CAUSAL, FILL_MASK, PROMPT, Task, weight_bytes
+from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 
 MAIN = "HuggingFaceTB/SmolLM2-135M-Instruct"

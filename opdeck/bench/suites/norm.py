@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._torch_internals import retaining_compiled_graphs
-from opdeck.bench import _rowwise
-from opdeck.bench._rowwise import COPY, random
-from opdeck.bench._timing import race
+from opdeck._utils.torch_internals import retaining_compiled_graphs
+from opdeck.bench import rowwise
 from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.rowwise import COPY, random
+from opdeck.bench.timing import race
 from opdeck.ops.norm import layer_norm, rms_norm
 
 
@@ -22,10 +22,10 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         ("layer norm backward", _backward, 1.5, None),
     ):
         cases = []
-        for label, x in _rowwise.inputs(options):
+        for label, x in rowwise.inputs(options):
             cases.append(measure(f"{name} {label}", x, options.seconds))
             yield cases[-1]
-        yield from _rowwise.goals(name, cases, mean, worst)
+        yield from rowwise.goals(name, cases, mean, worst)
     yield from _one_row(options.seconds)
 
 
@@ -43,12 +43,12 @@ def _with_parameters(x: Tensor, count: int) -> list[Tensor]:
 
 def _layer_norm(name: str, x: Tensor, seconds: float) -> Case:
     args = _with_parameters(x, 2)
-    return _rowwise.against_torch(name, layer_norm, _torch_layer_norm, args, seconds, "norm")
+    return rowwise.against_torch(name, layer_norm, _torch_layer_norm, args, seconds, "norm")
 
 
 def _rms_norm(name: str, x: Tensor, seconds: float) -> Case:
     args = _with_parameters(x, 1)
-    return _rowwise.against_torch(name, rms_norm, _torch_rms_norm, args, seconds, "norm")
+    return rowwise.against_torch(name, rms_norm, _torch_rms_norm, args, seconds, "norm")
 
 
 def _backward(name: str, x: Tensor, seconds: float) -> Case:
@@ -63,17 +63,17 @@ def _backward(name: str, x: Tensor, seconds: float) -> Case:
         ours = backward_of(layer_norm, leaves)
         expected = backward_of(_torch_layer_norm, [leaf.float() for leaf in leaves])()
         for actual, value in zip(ours(), expected, strict=True):
-            _rowwise.require_close(name, actual, value)
+            rowwise.require_close(name, actual, value)
         # Backward reads two tensors and writes one: as many bytes as a copy of one and a half.
         source = random(x.numel() * 3 // 2, dtype=x.dtype)
         target = torch.empty_like(source)
         contenders = {
             OURS: ours,
             "eager": backward_of(_torch_layer_norm, leaves),
-            "compiled": backward_of(_rowwise.compiled(_torch_layer_norm), leaves),
+            "compiled": backward_of(rowwise.compiled(_torch_layer_norm), leaves),
             COPY: lambda: target.copy_(source),
         }
-        return Case(name, race(contenders, seconds), COPY, {"kernel": _rowwise.kernel_of("norm")})
+        return Case(name, race(contenders, seconds), COPY, {"kernel": rowwise.kernel_of("norm")})
 
 
 def _one_row(seconds: float) -> Iterator[Case | Goal]:
@@ -83,7 +83,7 @@ def _one_row(seconds: float) -> Iterator[Case | Goal]:
         OURS: lambda: layer_norm(x, weight, bias),
         "eager": lambda: F.layer_norm(x, (768,), weight, bias),
     }
-    _rowwise.require_close(name, contenders[OURS](), contenders["eager"]())
+    rowwise.require_close(name, contenders[OURS](), contenders["eager"]())
     times = race(contenders, seconds)
     yield Case(name, times)
     yield Goal(f"{name}: speed-up", times["eager"] / times[OURS], 1.0)

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from opdeck._optional import require
-from opdeck._tensors import is_dtensor
+from opdeck._utils.optional import require
+from opdeck._utils.tensors import is_dtensor
 from opdeck.accelerator import get_accelerator, init_distributed
 from opdeck.bench.ranks import training
 from opdeck.bench.ranks.timing import device, largest, race_in_step
@@ -107,7 +107,7 @@ def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:
 
 def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     from opdeck.inject import inject_model
-    from opdeck.parallel import OneDnnLinear
+    from opdeck.parallel.layers.onednn import OneDnnLinear
 
     class_name, target = _MODELS[name]
     loader = getattr(quiet_transformers(), class_name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from opdeck.bench import _rowwise
+from opdeck.bench import rowwise
 from opdeck.bench.results import Case, Goal
 from opdeck.ops.quantizer import fake_quantize
 
@@ -14,11 +14,11 @@ _GROUP = 128
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     cases = []
-    for label, x in _rowwise.inputs(options):
+    for label, x in rowwise.inputs(options):
         name = f"fake quantize {label}"
-        cases.append(_rowwise.against_torch(name, _ours, _torch, [x], options.seconds, "quantizer"))
+        cases.append(rowwise.against_torch(name, _ours, _torch, [x], options.seconds, "quantizer"))
         yield cases[-1]
-    yield from _rowwise.goals("fake quantize", cases, 2.0, 1.1)
+    yield from rowwise.goals("fake quantize", cases, 2.0, 1.1)
 
 
 def _ours(x: Tensor) -> Tensor:

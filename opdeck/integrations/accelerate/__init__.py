@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from opdeck.integrations._wrapping import attributes, team_of, wrap
+from opdeck.integrations.wrapping import attributes, group_of, wrap
 
-from ._safetensors import prepare_to_load, prepare_to_save
+from .saving import prepare_to_load, prepare_to_save
 
 _TEAM = "_opdeck_team"
 
@@ -38,7 +38,7 @@ def install() -> None:
 
 def serve_split_model(accelerator: Any, model: Any) -> None:
     """Does nothing for any other."""
-    if (team := team_of(model)) is None:
+    if (team := group_of(model)) is None:
         return
     kind, ranks = accelerator.distributed_type.value, team.mesh.mesh.tolist()
     if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM") or accelerator.parallelism_config:
@@ -69,7 +69,7 @@ def _if_split(ours: Any) -> Any:
 
 def _world(accelerator: Any) -> Any:
     """The mesh of every copy's ranks, under Accelerate's names."""
-    from opdeck.parallel import world_mesh
+    from opdeck.parallel.collectives.group import world_mesh
 
     return world_mesh(vars(accelerator)[_TEAM].size, accelerator.device.type)
 
@@ -92,7 +92,7 @@ def _prepare_model(
     device_placement: bool | None = None,
     evaluation_mode: bool = False,
 ) -> Any:
-    if team_of(model) is None or getattr(model, "_is_accelerate_prepared", False):
+    if group_of(model) is None or getattr(model, "_is_accelerate_prepared", False):
         return stock(accelerator, model, device_placement, evaluation_mode)
     from torch.distributed.fsdp import FSDPModule
 
@@ -129,10 +129,10 @@ def _prepare_data_loader(stock: Any, accelerator: Any, *args: Any, **kwargs: Any
 
 
 def _prepare_optimizer(stock: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-    from opdeck.parallel import taking_whole_state
+    from opdeck.parallel.training.full_state import taking_full_state
 
     prepared = stock(accelerator, *args, **kwargs)
-    prepared.optimizer.register_load_state_dict_pre_hook(taking_whole_state)
+    prepared.optimizer.register_load_state_dict_pre_hook(taking_full_state)
     return prepared
 
 
@@ -174,11 +174,11 @@ def _gather_for_metrics(
 
 
 def _get_state_dict(stock: Any, accelerator: Any, model: Any, unwrap: bool = True) -> Any:
-    from opdeck.parallel import whole_state_dict
+    from opdeck.parallel.training.full_state import full_state_dict
 
-    if team_of(model) is None:
+    if group_of(model) is None:
         return stock(accelerator, model, unwrap)
-    return whole_state_dict(accelerator.unwrap_model(model) if unwrap else model)
+    return full_state_dict(accelerator.unwrap_model(model) if unwrap else model)
 
 
 def _save_state(
@@ -188,12 +188,12 @@ def _save_state(
     safe_serialization: bool = True,
     **kwargs: Any,
 ) -> Any:
-    from opdeck.parallel import giving_whole_state
+    from opdeck.parallel.training.full_state import giving_full_state
 
     with contextlib.ExitStack() as stack:
         for prepared in accelerator._optimizers:
             keeps = accelerator.is_local_main_process
-            stack.enter_context(giving_whole_state(prepared.optimizer, keeps=keeps))
+            stack.enter_context(giving_full_state(prepared.optimizer, keeps=keeps))
         if safe_serialization:
             stack.enter_context(accelerator.register_save_state_pre_hook(prepare_to_save))
         return stock(accelerator, output_dir, safe_serialization, **kwargs)

@@ -8,7 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from . import _base_weights, _split_models
+from . import base_weights as _base_weights
+from . import tensor_parallel as _split_models
 
 
 @functools.cache
@@ -23,12 +24,12 @@ def install() -> None:
 def _with_float_copy(update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     def wrapped(self: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        from opdeck.inject import dequantize_modules
-        from opdeck.parallel import as_slices
+        from opdeck.inject.quantize.dequantizing import dequantize_modules
+        from opdeck.parallel.shards.placement import as_local_shards
 
         update(self, adapter_name, *args, **kwargs)
         copy = self.modules_to_save[adapter_name]
-        with as_slices(copy):
+        with as_local_shards(copy):
             dequantize_modules(list(copy.modules()), trainable=adapter_name in self.active_adapters)
 
     return wrapped

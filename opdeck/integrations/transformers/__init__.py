@@ -4,28 +4,23 @@ import functools
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from opdeck._optional import require
+from opdeck._utils.optional import require
 
-from . import _release
+from . import release as _release
 
 if TYPE_CHECKING:
-    from ._companions import save_with_companions as save_with_companions
-    from ._config import QuantizationConfig as QuantizationConfig
-    from ._files import is_damaged as is_damaged
-    from ._loading import is_quantized as is_quantized
-    from ._loading import load_model as load_model
-    from ._loading import load_with as load_with
-    from ._loading import save_model as save_model
-    from ._source import Source as Source
-    from ._source import load_tokenizer as load_tokenizer
+    from .config import QuantizationConfig
+    from .loading.load_model import load_model, save_model
+    from .loading.source import load_tokenizer
 
 _HOMES = {
-    "QuantizationConfig": "_config",
-    "is_damaged": "_files",
-    "save_with_companions": "_companions",
-    **dict.fromkeys(("is_quantized", "load_model", "load_with", "save_model"), "_loading"),
-    **dict.fromkeys(("Source", "load_tokenizer"), "_source"),
+    "QuantizationConfig": "config",
+    "load_model": "loading.load_model",
+    "load_tokenizer": "loading.source",
+    "save_model": "loading.load_model",
 }
+
+__all__ = ["QuantizationConfig", "load_model", "load_tokenizer", "save_model"]
 
 
 @functools.cache
@@ -33,7 +28,8 @@ def install() -> None:
     if _release.is_too_old():
         _release.refuse_to_save()
     else:
-        from . import _methods, _quantizer
+        from . import methods as _methods
+        from . import quantizer as _quantizer
 
         _quantizer.register()
         _methods.install()
@@ -41,7 +37,7 @@ def install() -> None:
 
 @functools.cache
 def install_in_trainer() -> None:
-    from . import _trainer
+    from .training import trainer as _trainer
 
     _trainer.install()
 

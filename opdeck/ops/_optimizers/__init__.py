@@ -3,11 +3,3 @@
 An optimizer's folder gives that rule three times: in torch, in C++ and in Triton. The core has the
 rest: checks, dtypes and layouts, loss scaling, compensation, 8-bit moments, threads and launches.
 """
-
-from . import blocks as blocks
-from .operators import Operators as Operators
-from .reference import unpack as unpack
-from .rule import Moment as Moment
-from .rule import Rule as Rule
-from .update import Update as Update
-from .update import check_betas as check_betas

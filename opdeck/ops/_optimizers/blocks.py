@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._bits import from_magnitude, magnitude_of
+from opdeck._utils.bits import from_magnitude, magnitude_of
 
 BLOCK = 256
 BASE_BITS, BASE_SHIFT = 11, 20

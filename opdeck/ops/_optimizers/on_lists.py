@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._torch_internals import description_of, without_autocast
+from opdeck._utils.torch_internals import description_of, without_autocast
 from opdeck.op_builder import Operator
 
 _MOST_KEYS, _MOST_ALIKE = 1024, 8

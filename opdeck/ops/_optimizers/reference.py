@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._bits import as_stored
+from opdeck._utils.bits import as_stored
 
 from . import blocks
 from .rule import FIRST_PASS, SECOND_PASS, Call, Rule, Tensors

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample, copy_arguments
-from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck.op_builder import Sample
+from opdeck.op_builder.selection.harness import copy_arguments
+from opdeck.ops._sampling import layouts, normal
 
 from . import blocks, reference
 from .rule import Rule

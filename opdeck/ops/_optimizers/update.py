@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from opdeck._torch_internals import below_autograd
+from opdeck._utils.torch_internals import below_autograd
 from opdeck.op_builder.checks import require
 
 from .operators import Operators

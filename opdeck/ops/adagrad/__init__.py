@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder
-from opdeck.ops._optimizers import Moment, Operators, Rule, Update
+from opdeck.ops._optimizers.operators import Operators
+from opdeck.ops._optimizers.rule import Moment, Rule
+from opdeck.ops._optimizers.update import Update
 
 __all__ = ["AdagradBuilder", "adagrad_"]
 

@@ -9,10 +9,10 @@ import time
 import torch
 from torch import Tensor
 
-from opdeck._tensors import FLOAT_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder.checks import require
 
-from . import _layout
+from . import layout
 
 _GATHER = 0  # the kind of a step; a sum's is 1, 2 or 3, by its dtype
 
@@ -43,26 +43,26 @@ def post(x: Tensor, segment: Tensor, rank: int, step: int, tag: int, summed: boo
     data = x.flatten().view(torch.uint8)
     kind = 1 + FLOAT_TYPES.index(x.dtype) if summed else _GATHER
     note = [tag, kind, x.shape[:-1].numel(), x.shape[-1] * x.element_size()]
-    _layout.slots(segment, step)[rank, : len(data)] = data
-    _layout.notes(segment, step)[rank] = torch.tensor(note)
-    _layout.last_steps(segment)[rank] = (step + 2**31) % 2**32 - 2**31
+    layout.slots(segment, step)[rank, : len(data)] = data
+    layout.notes(segment, step)[rank] = torch.tensor(note)
+    layout.last_steps(segment)[rank] = (step + 2**31) % 2**32 - 2**31
 
 
 def _meet(
     x: Tensor, segment: Tensor, rank: int, step: int, tag: int, timeout: float, summed: bool
 ) -> list[Tensor]:
-    dtype, step, last = x.dtype, step % 2**32, int(_layout.last_steps(segment)[rank]) % 2**32
+    dtype, step, last = x.dtype, step % 2**32, int(layout.last_steps(segment)[rank]) % 2**32
     if step != last:
         require(step == (last + 1) % 2**32, "step ", step, " does not follow step ", last)
         post(x, segment, rank, step, tag, summed)
     deadline = time.monotonic() + timeout
     parts = []
-    for other, slot in enumerate(_layout.slots(segment, step)):
-        while (step - int(_layout.last_steps(segment)[other])) % 2**32 == 1:
+    for other, slot in enumerate(layout.slots(segment, step)):
+        while (step - int(layout.last_steps(segment)[other])) % 2**32 == 1:
             if time.monotonic() > deadline:
-                raise RuntimeError(f"opdeck failed: rank {other} {_layout.TIMED_OUT}")
+                raise RuntimeError(f"opdeck failed: rank {other} {layout.TIMED_OUT}")
             time.sleep(0)
-        notes, compared = _layout.notes(segment, step).tolist(), 4 if summed else 3
+        notes, compared = layout.notes(segment, step).tolist(), 4 if summed else 3
         require(
             notes[other][:compared] == notes[rank][:compared],
             f"rank {other} is in another collective than rank {rank}: all ranks must make the same "

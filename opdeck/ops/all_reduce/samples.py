@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.ops._sampling import normal
 
-from . import _layout, reference
+from . import layout, reference
 
 _TAG = 7
 
@@ -28,7 +29,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 def _sample(operator: str, out: Tensor, parts: list[Tensor], step: int, label: str) -> Sample:
     rank = len(parts) // 2
     slot_bytes = parts[-1].nbytes // 64 * 64 + 64
-    segment = torch.zeros(len(parts), _layout.row_bytes(slot_bytes), dtype=torch.uint8)
+    segment = torch.zeros(len(parts), layout.row_bytes(slot_bytes), dtype=torch.uint8)
     for other, part in enumerate(parts):
         posted = step - 1 if other == rank else step
         reference.post(part, segment, other, posted, _TAG, operator == "shared_sum")

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import OpBuilder, Operator, replayable_library, routed_kernel, target_for
+from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
+from opdeck.op_builder.contract.target import target_for
+from opdeck.op_builder.selection.dispatch import replayable_library, routed_kernel
 
 from . import reference
 

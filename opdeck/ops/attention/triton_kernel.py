@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample, allocate, planned
+from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import require
+from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._triton import (
     contiguous,
     launch,
@@ -15,7 +16,7 @@ from opdeck.ops._triton import (
     warps_for,
 )
 
-from . import _triton_programs as programs
+from . import triton_programs as programs
 
 _TILE = 4096
 _LARGEST_HEAD = 16384

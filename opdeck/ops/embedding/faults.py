@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._tensors import has_values, is_seen_false
-from opdeck._torch_internals import assert_async
-from opdeck.op_builder import target_for
+from opdeck._utils.tensors import has_values, is_seen_false
+from opdeck._utils.torch_internals import assert_async
 from opdeck.op_builder.checks import refusal, require
+from opdeck.op_builder.contract.target import target_for
 
 from .layout import BITS, HEADER_BYTES, NO_REMAPPING, NONE, SLACK_BYTES, Feature
 

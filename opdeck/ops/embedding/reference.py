@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._bits import floats_in
-from opdeck._tensors import is_seen_false
+from opdeck._utils.bits import floats_in
+from opdeck._utils.tensors import is_seen_false
 
 from . import faults
 from .layout import HEADER_BYTES, MEAN, NO_REMAPPING, NONE

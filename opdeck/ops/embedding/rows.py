@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opdeck._bits import bit_cast
+from opdeck._utils.bits import bit_cast
 from opdeck.ops.quantizer import reference as quantizer
 
 from .layout import BITS, HEADER_BYTES, MAX_WIDTH, EmbeddingTable

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.ops._sampling import normal
 
 from .layout import (
     BITS,

@@ -9,8 +9,8 @@ from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import require
 from opdeck.ops._triton import contiguous, divide_up, launch, power_of_two
 
-from . import _triton_programs as programs
 from . import faults
+from . import triton_programs as programs
 from .layout import MEAN, NO_REMAPPING, NONE, SUM, EmbeddingTable, lay_out, table_starts
 
 _TILE = 1024  # values that a program has in flight

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._bits import from_magnitude, magnitude_of
+from opdeck._utils.bits import from_magnitude, magnitude_of
 from opdeck.ops import adagrad, adam
 from opdeck.ops.quantizer.reference import noise
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, normal
+from opdeck.ops._sampling import normal
 
 from .reference import MEAN, NONE, RULES, SUM, moment_shapes
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._bits import from_magnitude, magnitude_of, times_power_of_two
+from opdeck._utils.bits import from_magnitude, magnitude_of, times_power_of_two
 
 
 class Format(NamedTuple):

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+from opdeck.ops._sampling import layouts, normal
 
 from . import reference
-from ._functions import FORMATS
+from .functions import FORMATS
 
 # DeepSpeed's, which use every code, beside those with names.
 _FORMATS = {**FORMATS, "e4m3 with no NaN": (4, 3, 480.0), "fp12": (4, 7, 510.0)}

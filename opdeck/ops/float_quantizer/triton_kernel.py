@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdeck.op_builder import Sample, allocate
+from opdeck.op_builder import Sample
+from opdeck.op_builder.gpu.launch_plans import allocate
 from opdeck.ops._triton import contiguous, divide_up, launch, load, power_of_two, program, store
 
-from ._functions import FORMATS
+from .functions import FORMATS
 from .reference import Format
 
 _TILE = 2048

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from opdeck.op_builder import OpBuilder
 from opdeck.op_builder.checks import require
-from opdeck.ops._optimizers import Moment, Operators, Rule, Update, check_betas
-from opdeck.ops._optimizers.rule import one_minus_power
+from opdeck.ops._optimizers.operators import Operators
+from opdeck.ops._optimizers.rule import Moment, Rule, one_minus_power
+from opdeck.ops._optimizers.update import Update, check_betas
 
 __all__ = ["LambBuilder", "lamb_"]
 

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._tensors import HALF_TYPES
+from opdeck._utils.tensors import HALF_TYPES
 from opdeck.ops.quantizer import reference as quantizer
 
-from ._layout import BLOCK, Layout, from_tiles
-from ._planes import from_planes
-from ._routing import checked_rows, in_blocks
+from .layout import BLOCK, Layout, from_tiles
+from .planes import from_planes
+from .routing import checked_rows, in_blocks
 
 # The most weights that are in float form at once.
 _CHUNK = 1 << 22

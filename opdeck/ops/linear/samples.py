@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._tensors import tensors_in
+from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+from opdeck.ops._sampling import layouts, normal
 
-from . import _planes, reference
-from ._layout import Codes, Layout, from_tiles, to_tiles
+from . import planes as _planes
+from . import reference
+from .layout import Codes, Layout, from_tiles, to_tiles
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:

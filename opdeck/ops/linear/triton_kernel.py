@@ -7,17 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample, allocate, planned
+from opdeck.op_builder import Sample
+from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._triton import contiguous, divide_up, launch
 
-from . import _gpu_inputs, _planar_kernels, reference
-from . import _triton_programs as programs
-from ._gpu_inputs import aligned, rounded
-from ._layout import TILE, Layout
-from ._planar_kernels import planar_experts as planar_experts
-from ._planar_kernels import planar_linear as planar_linear
-from ._planar_kernels import planar_linears as planar_linears
-from ._planar_kernels import planar_rows as planar_rows
+from . import gpu_inputs, planar_kernels, reference
+from . import triton_programs as programs
+from .gpu_inputs import aligned, rounded
+from .layout import TILE, Layout
 
 _FEW_INPUTS = 8  # up to here each input row streams the weights for itself
 _BLOCKS_AT_A_TIME = 32
@@ -70,7 +67,7 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> T
     y = x.new_empty(inputs, rows)
     if not inputs:
         return y.view(*choices.shape, rows)
-    safe, x = _gpu_inputs.safe_choices(choices, experts), x.expand(*choices.shape, -1)
+    safe, x = gpu_inputs.safe_choices(choices, experts), x.expand(*choices.shape, -1)
     height, sizes = _PRODUCT_TILE if inputs > 32 * experts else 16, (rows, *_format(weight, layout))
 
     def product(ordered: Tensor, runs: Tensor) -> Tensor:
@@ -81,7 +78,7 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> T
         return y
 
     if inputs > _FEW_INPUTS * experts:
-        y = _gpu_inputs.in_experts_order(x.flatten(0, 1), safe, experts, height, product)
+        y = gpu_inputs.in_experts_order(x.flatten(0, 1), safe, experts, height, product)
     else:
         args = (*rounded(x, layout), weight, None, y, rows, inputs, *sizes)
         _launch_few(x.device, inputs * divide_up(rows, TILE), args, safe, weight.stride(0))
@@ -105,12 +102,12 @@ def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: in
         args = (weight, indices.contiguous(), y, in_range, *sizes, *_format(weight, layout), 8, 128)
         tiles = divide_up(count, 8) * divide_up(in_features, 128)
         launch(programs.read_rows, device, tiles, *args, enable_fp_fusion=False)
-        _gpu_inputs.assert_in_range(in_range, out_features)
+        gpu_inputs.assert_in_range(in_range, out_features)
     return y
 
 
 def typical_calls() -> Iterator[Sample]:
-    yield from _planar_kernels.typical_calls()
+    yield from planar_kernels.typical_calls()
     for bits, group_size in ((8, 4096), (4, 32)):
         layout = Layout(4096, 4096, bits, group_size)
         weight = torch.empty(layout.shape, dtype=torch.uint8)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder
-from opdeck.ops._optimizers import Moment, Operators, Rule, Update, check_betas
+from opdeck.ops._optimizers.operators import Operators
+from opdeck.ops._optimizers.rule import Moment, Rule
+from opdeck.ops._optimizers.update import Update, check_betas
 
 __all__ = ["LionBuilder", "lion_"]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdeck._bits import as_stored
+from opdeck._utils.bits import as_stored
 
 # The bits of norm_backward's `wanted`. A gradient that is not wanted comes back empty.
 INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = 1, 2, 4

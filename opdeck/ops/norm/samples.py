@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+from opdeck.ops._sampling import layouts, normal
 
 from . import reference
 

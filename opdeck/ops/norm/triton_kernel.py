@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample, allocate, planned
+from opdeck.op_builder import Sample
+from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._triton import (
     as_rows,
     contiguous,
@@ -17,8 +18,8 @@ from opdeck.ops._triton import (
     warps_for,
 )
 
-from . import _triton_programs as programs
 from . import reference
+from . import triton_programs as programs
 from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
 
 _TILE = 2048  # narrow rows share a program, up to this many values

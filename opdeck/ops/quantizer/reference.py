@@ -9,8 +9,8 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from opdeck._bits import as_stored
-from opdeck._torch_internals import is_transformed
+from opdeck._utils.bits import as_stored
+from opdeck._utils.torch_internals import is_transformed
 
 _LOW_32 = 0xFFFFFFFF
 # Just under fp32's largest value, a 127th of which rounds up so that 127 steps overflow.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._tensors import FLOAT_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._triton import as_rows, contiguous, divide_up, launch, power_of_two, warps_for
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from opdeck._steps import Step
+from opdeck.graphs.step import Step
 from opdeck.op_builder import OpBuilder
 
-from ._operators import elementwise_, place_
+from .operators import elementwise_, place_
 
 __all__ = ["ReplayBuilder"]
 
@@ -17,6 +17,6 @@ class ReplayBuilder(OpBuilder):
 
     def _plan(self, steps: list[Step]) -> Callable[[], None]:
         """A function that replays the steps. It empties the list, to see which tensors die."""
-        from ._program import plan
+        from opdeck.graphs.replay.program import plan
 
         return plan(steps, self.kernel()._library)

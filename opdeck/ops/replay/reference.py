@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdeck._tensors import has_values
+from opdeck._utils.tensors import has_values
 from opdeck.op_builder.checks import require
 
 COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE, AT_LEAST = range(6)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import torch
 
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import FLOAT_TYPES, layouts, normal
+from opdeck.ops._sampling import layouts, normal
 
 from .reference import AT_LEAST, COPY
 

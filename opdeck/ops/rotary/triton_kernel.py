@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from opdeck.op_builder import Sample, allocate, planned
+from opdeck.op_builder import Sample
+from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._triton import (
     as_rows,
     divide_up,

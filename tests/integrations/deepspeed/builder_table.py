@@ -4,8 +4,8 @@ import importlib.util
 import re
 from pathlib import Path
 
-from opdeck.integrations.deepspeed._builders import SERVED
-from opdeck.integrations.deepspeed._unserved import UNSERVED
+from opdeck.integrations.deepspeed.builders import SERVED
+from opdeck.integrations.deepspeed.unserved import UNSERVED
 
 FOLDER = Path(importlib.util.find_spec("deepspeed").origin).parent / "ops" / "op_builder"
 # Each backend's folder of builders in DeepSpeed. A device that it does not know gets the CPU's.

@@ -137,7 +137,7 @@ def like_the_fallback(ours, fallback, *args):
 def check_every_flag_of_the_residual_sum():
     from deepspeed.ops.transformer.inference.op_binding import ResidualAddOp
 
-    from opdeck.integrations.deepspeed._pointwise import add_share_of_residual
+    from opdeck.integrations.deepspeed.inference.pointwise import add_share_of_residual
 
     op, tensors = op_builder.InferenceBuilder().load(), (*random(3, 2, 3, 8), *random(2, 8))
     for flags in itertools.product((1, 2), *[(False, True)] * 3):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from opdeck.integrations.deepspeed import _builders
+from opdeck.integrations.deepspeed import builders
 
 each_kind = pytest.mark.parametrize("kind", ["Symmetric", "Asymmetric"])
 each_width = pytest.mark.parametrize("bits", [4, 8])
@@ -22,12 +22,12 @@ def _seed():
 
 @pytest.fixture
 def quantizer():
-    return _builders.QuantizerBuilder().load()
+    return builders.QuantizerBuilder().load()
 
 
 @pytest.fixture
 def cpu_adam():
-    op = _builders.CPUAdamBuilder().load()
+    op = builders.CPUAdamBuilder().load()
     for optimizer_id in (0, 1):
         op.create_adam(optimizer_id, *RATES, bool(optimizer_id), False)
     yield op
@@ -172,7 +172,7 @@ def test_quantizer_refusals(quantizer, call, message):
 
 @pytest.mark.parametrize("dtype", [torch.float, torch.bfloat16, torch.half])
 def test_layer_norm_with_a_bias_and_a_residual(dtype):
-    op = _builders.InferenceBuilder().load()
+    op = builders.InferenceBuilder().load()
     (x, residual), (bias, gamma, beta) = torch.randn(2, 2, 3, 40), torch.randn(3, 40)
     arguments = [tensor.to(dtype) for tensor in (x, bias, residual, gamma, beta)]
     total = sum(tensor.double() for tensor in arguments[:3])
@@ -185,7 +185,7 @@ def test_layer_norm_with_a_bias_and_a_residual(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half])
 def test_sums_of_several_tensors_are_rounded_once(dtype):
-    spatial, op = _builders.SpatialInferenceBuilder().load(), _builders.InferenceBuilder().load()
+    spatial, op = builders.SpatialInferenceBuilder().load(), builders.InferenceBuilder().load()
     # Values on this grid add up exactly in fp32.
     (x, y), (a, b) = (
         (torch.randn(2, *shape) * 1024).round().div(1024).to(dtype) for shape in ((3, 5, 16), (16,))
@@ -232,7 +232,7 @@ def test_adam_update_and_multi_tensor_adam(cpu_adam, adamw, corrected, dtype):
     one, many = adam_tensors(dtype), adam_tensors(dtype)
     assert cpu_adam.adam_update(adamw, 3, *RATES, corrected, *one) == 0
     lists = [[many[index]] for index in (1, 0, 2, 3)]
-    fused = _builders.FusedAdamBuilder().load().multi_tensor_adam
+    fused = builders.FusedAdamBuilder().load().multi_tensor_adam
     fused(2048, torch.zeros(1), lists, *RATES[:4], 3, adamw, int(corrected), decay)
     for actual in (one, many):
         assert_close(actual, [p.to(dtype), adam_tensors(dtype)[1], m.float(), v.float()])
@@ -283,8 +283,8 @@ def test_what_is_not_served_comes_from_deepspeeds_extension(cpu_adam, monkeypatc
     extension.create_adam = lambda optimizer_id, *rest: created.append((optimizer_id, rest[-2]))
     builder = type("OwnBuilder", (), {"load": lambda self: extension})
     own = SimpleNamespace(get_op_builder=lambda name: builder)
-    monkeypatch.setattr(_builders, "own_accelerator", lambda: own)
-    inference = _builders.InferenceBuilder().load()
+    monkeypatch.setattr(builders, "own_accelerator", lambda: own)
+    inference = builders.InferenceBuilder().load()
     assert inference.a_new_kernel == "theirs" != inference.rms_norm
     assert not hasattr(cpu_adam, "a_new_kernel")
     assert (cpu_adam.zenflow_adam_create, created) == ("too", [(0, False), (1, True)])

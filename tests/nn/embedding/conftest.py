@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from opdeck.nn._embedding import _module
-from opdeck.op_builder import _cpp
-from opdeck.op_builder._isa import runnable_levels
-from opdeck.op_builder._technologies import reference_kernel
+from opdeck.embeddings.serving import table_batched
+from opdeck.op_builder.build import cpp
+from opdeck.op_builder.build.isa import runnable_levels
+from opdeck.op_builder.selection.technologies import reference_kernel
 from opdeck.ops.embedding import EmbeddingBuilder
 
 LEVELS = {level.name: level for level in runnable_levels()}
@@ -17,11 +17,11 @@ def kernels():
     builder = EmbeddingBuilder()
     assert builder.kernel().name == "cpp"
     found = {
-        "best": _module.lookup,
+        "best": table_batched.lookup,
         "reference": reference_kernel(builder).functions["embedding_lookup"],
     }
     for name in KERNELS[1:-1]:
-        kernel = _cpp.recipe(builder, LEVELS[name]).candidate().load()
+        kernel = cpp.recipe(builder, LEVELS[name]).candidate().load()
         found[name] = kernel.functions["embedding_lookup"]
     return found
 
@@ -29,7 +29,7 @@ def kernels():
 @pytest.fixture(params=KERNELS)
 def kernel(request, kernels, monkeypatch):
     """Runs the test's modules on each kernel in turn."""
-    monkeypatch.setattr(_module, "lookup", kernels[request.param])
+    monkeypatch.setattr(table_batched, "lookup", kernels[request.param])
     return kernels[request.param]
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
+from opdeck.embeddings.serving import table_batched
 from opdeck.nn import TableBatchedEmbedding
-from opdeck.nn._embedding import _module
 
 
 def counting_module(**options):
@@ -130,7 +130,7 @@ def test_every_kernel_treats_garbage_alike(kernels, indices, offsets, pooling, t
     for function in kernels.values():
         module = counting_module(pooling=pooling, on_bad_index="skip")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_module, "lookup", function)
+            patch.setattr(table_batched, "lookup", function)
             output, message = module(*request), None
             module.on_bad_index = "raise"
             try:

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
+from opdeck.embeddings.serving import table_batched
 from opdeck.nn import TableBatchedEmbedding
-from opdeck.nn._embedding import _module
 
 BITS = (2, 4, 8, 16, 32)
 POOLINGS = ("sum", "mean", "none")
@@ -102,7 +102,7 @@ def test_any_mix_of_options(kernels, random_request, tables, pooling, dtype, ind
     wanted = expected(module, indices, offsets, weights)
     for function in kernels.values():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_module, "lookup", function)
+            patch.setattr(table_batched, "lookup", function)
             actual = module(indices.to(index_types[0]), offsets.to(index_types[1]), weights)
         assert_close(actual, wanted)
 

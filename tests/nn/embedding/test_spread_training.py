@@ -23,8 +23,8 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.testing import assert_close
 
+from opdeck.embeddings.training.placement import plan_placement
 from opdeck.nn import CachedEmbeddingBags, ShardedTrainableEmbeddingBags, TrainableEmbeddingBags
-from opdeck.nn._embedding._placement import plan_placement
 from opdeck.parallel import clip_grad_norm_
 from opdeck.testing import run_on_ranks
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from support import run_python
 from torch import nn, tensor
 
+from opdeck.embeddings.files import safetensors_file, state_dict
 from opdeck.nn import TableBatchedEmbedding
-from opdeck.nn._embedding import _file, _state
 from opdeck.ops import quantize_embedding_rows
 
 FIXTURE = Path(__file__).parent / "tables-v1.safetensors"
@@ -83,7 +83,7 @@ def _flipped(value):
     return changed
 
 
-@pytest.mark.parametrize("name", _state.ENTRIES)
+@pytest.mark.parametrize("name", state_dict.ENTRIES)
 @pytest.mark.parametrize(
     "damage", [_flipped, lambda t: t[:-1], torch.Tensor.float, torch.Tensor.tolist, None]
 )
@@ -120,7 +120,7 @@ def test_a_mismatched_state_is_refused_with_the_module_unchanged(state, message)
 
 def test_a_state_without_the_module_is_only_missing_when_not_strict():
     report = nn.Sequential(module_with(0)).load_state_dict({}, strict=False)
-    assert report.missing_keys == [f"0.{name}" for name in _state.ENTRIES]
+    assert report.missing_keys == [f"0.{name}" for name in state_dict.ENTRIES]
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -192,11 +192,11 @@ def test_a_sparse_table_larger_than_memory_and_than_32_bits(kernel, tmp_path):
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     rows = max(2**32, memory // 8) + 5
     outline = TableBatchedEmbedding([(rows, 8, 8), (2, 8, 8)], device="meta")
-    header = _file.header_of(state := outline.state_dict())
+    header = safetensors_file.header_of(state := outline.state_dict())
     places = [0, 2**31 // 12 + 1, 2**32 // 12 + 1, 2**31, 2**32, rows - 1]
     values = torch.arange(1.0, 8)[:, None].expand(7, 8)
     with (tmp_path / "sparse").open("w+b") as file:
-        _file.write(file, state, skip="weights")
+        safetensors_file.write(file, state, skip="weights")
         file.truncate(size := len(header) + sum(entry.nbytes for entry in state.values()))
         starts = [12 * row for row in places] + [outline._starts[1] + 12]
         for start, row in zip(starts, quantize_embedding_rows(values), strict=True):

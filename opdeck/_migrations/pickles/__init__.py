@@ -1,0 +1,1 @@
+"""Turns what earlier releases pickled into today's objects."""

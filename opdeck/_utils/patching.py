@@ -1,0 +1,135 @@
+"""Replaces attributes of other libraries that have no extension point, once an object needs it.
+
+`opdeck/integrations/patches.py` lists them all.
+"""
+
+import enum
+import functools
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from .import_hook import when_imported
+from .interrupts import is_interruption
+
+
+class Need(enum.Enum):
+    """The kinds of object that need patches."""
+
+    QUANTIZED_WEIGHT = enum.auto()
+    QUANTIZED_ENCODER = enum.auto()
+    LOADED_MODEL = enum.auto()  # one that opdeck's quantizer loads, even if it stays in float
+    TENSOR_PARALLEL_MODEL = enum.auto()
+    TRAINABLE_TABLES = enum.auto()
+    SELF_STEPPING_TABLES = enum.auto()
+    ADDED_DEVICE = enum.auto()  # the accelerator of a device type that other libraries do not know
+    DEEPSPEED_BRIDGE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Patch:
+    """`target` and `replacement` are names such as "package.module:Class.method".
+
+    The replacement is called in the target's place, with the target as its first argument. If
+    `installs_itself`, it is called once instead, with the target's owner and name.
+    """
+
+    feature: str  # what a user loses if the target has moved
+    needs: tuple[Need, ...]
+    target: str
+    replacement: str
+    tested_with: str  # the library's releases
+    installs_itself: bool = False
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    @property
+    def library(self) -> str:
+        return self.module.partition(".")[0]
+
+
+class MovedTargetError(RuntimeError):
+    """The installed release of a library lacks something that a feature must patch."""
+
+
+_patches: list[Patch] = []
+_needs: set[Need] = set()
+_scheduled: set[Patch] = set()
+_installed: set[Patch] = set()
+_failures: dict[Patch, str] = {}
+# It is never held during an import, whose own lock another thread may hold while it waits here.
+_lock = threading.Lock()
+
+
+def register(patches: Iterable[Patch]) -> None:
+    _patches.extend(patches)
+
+
+def install_patches(need: Need) -> None:
+    """Each is installed now, or when its module is imported. A moved target raises no error."""
+    if need in _needs:
+        return
+    for patch in _patches:
+        if need in patch.needs:
+            _scheduled.add(patch)
+            when_imported(patch.module, functools.partial(_install, patch))
+    _needs.add(need)
+
+
+def require_feature(feature: str) -> None:
+    """Raises `MovedTargetError` unless its patches are in place, in the libraries in use."""
+    patches = [patch for patch in _patches if patch.feature == feature]
+    if not patches:
+        raise KeyError(f"no patch serves {feature!r}")
+    for patch in patches:
+        if patch in _scheduled and patch.library in sys.modules:
+            _install(patch)  # if the module itself has moved, no import has announced it
+        if patch in _failures:
+            version = getattr(sys.modules.get(patch.library), "__version__", "as installed")
+            raise MovedTargetError(
+                f"{feature} does not work with {patch.library} {version}: opdeck cannot patch "
+                f"{patch.target.replace(':', '.')} ({_failures[patch]}). It was tested with "
+                f"{patch.library} {patch.tested_with}"
+            )
+
+
+def installed_patches() -> list[Patch]:
+    return [patch for patch in _patches if patch in _installed and patch not in _failures]
+
+
+def _install(patch: Patch) -> None:
+    if patch in _installed or patch in _failures:
+        return
+    module, _, path = patch.target.partition(":")
+    owner_path, _, name = path.rpartition(".")
+    try:
+        owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+        getattr(owner, name)
+        replacement = pkgutil.resolve_name(patch.replacement)
+        with _lock:
+            if patch in _installed:
+                return
+            _installed.add(patch)
+            if not patch.installs_itself:
+                wrap(owner, name, replacement)
+        if patch.installs_itself:
+            replacement(owner, name)
+    except (ImportError, AttributeError) as error:
+        if is_interruption(error):
+            raise
+        _failures[patch] = str(error)
+
+
+def wrap(owner: object, name: str, replacement: Callable[..., object]) -> None:
+    """`replacement(original, *args, **kwargs)` takes the calls of that function or method."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)

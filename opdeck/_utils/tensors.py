@@ -1,0 +1,64 @@
+"""Facts about tensors and layers that several packages need."""
+
+import ctypes
+import mmap
+import sys
+
+import torch
+from torch import Tensor
+
+from .torch_internals import assert_async, is_fake
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # those that kernels take
+HALF_TYPES = FLOAT_TYPES[1:]
+
+_HUGE_PAGE = 2 << 20
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    if not isinstance(value, (list, tuple, dict)):
+        return [value] if isinstance(value, Tensor) else []
+    found: list[Tensor] = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            found += tensors_in(item)
+    return found
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not is_fake(tensor)
+
+
+def is_seen_false(condition: Tensor) -> bool:
+    """Whether it is false, where looking costs no wait: on the host, outside a trace."""
+    try:
+        if condition.is_cpu:
+            assert_async(condition)
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    # DTensor is slow to import, and none can exist until it has been.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_conv1d(module: object) -> bool:
+    """GPT-2's linear layer, which stores its weight transposed."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def on_huge_pages(tensor: Tensor, *, is_empty: bool = True) -> Tensor:
+    """Ask Linux for huge pages under a tensor, which spares the TLB. It may say no."""
+    if type(tensor) is Tensor and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
+        size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+        # Memory that the allocator reuses is on small pages already, which are dropped first.
+        for advice in [mmap.MADV_DONTNEED] * is_empty + [mmap.MADV_HUGEPAGE] if size > 0 else ():
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+    return tensor

@@ -1,0 +1,96 @@
+"""Finding backends: opdeck's own folders, entry points, and a device that only torch knows."""
+
+import importlib
+import importlib.metadata
+import pkgutil
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from opdeck._utils import torch_internals as internals
+
+from .abstract import INTERFACE_VERSION, Accelerator
+from .errors import BackendUnavailableError, describe
+from .torch_device import TorchAccelerator
+
+GROUP = "opdeck.backends"
+
+Loader = Callable[[], type[Accelerator]]
+
+
+def find_backends() -> dict[str, Loader]:
+    """Every backend by name, with none imported yet. Of two with one name, the earlier stands."""
+    found = own_backends()
+    for name, loader in (*_plugins(), *_torch_extension()):
+        if name in found and loader.func is _load_plugin:
+            found[f"{name} ({loader.args[0].value})"] = partial(_refuse, "its name is taken")
+        else:
+            found.setdefault(name, loader)
+    return found
+
+
+def own_backends() -> dict[str, Loader]:
+    folders = pkgutil.iter_modules(importlib.import_module(GROUP).__path__)
+    return {folder.name: partial(_load_own, folder.name) for folder in folders if folder.ispkg}
+
+
+def check_interface(backend: type[Accelerator] | Accelerator) -> None:
+    label = (backend if isinstance(backend, type) else type(backend)).__name__
+    if backend.interface_version != INTERFACE_VERSION:
+        raise BackendUnavailableError(
+            f"{label} is written for interface version {backend.interface_version}, "
+            f"and this opdeck has version {INTERFACE_VERSION}"
+        )
+    if not (_name(backend) and getattr(backend, "device_type", None)):
+        raise BackendUnavailableError(f"{label} must set name and device_type")
+
+
+def _load_own(name: str) -> type[Accelerator]:
+    members = vars(importlib.import_module(f"{GROUP}.{name}")).values()
+    return next(member for member in members if _is_backend(member) and _name(member) == name)
+
+
+def _plugins() -> list[tuple[str, partial[type[Accelerator]]]]:
+    try:
+        entries = importlib.metadata.entry_points(group=GROUP)
+    except Exception as error:  # any installed package's damaged metadata raises here
+        return [("(plugins)", partial(_refuse, f"entry points are unreadable: {describe(error)}"))]
+    return [(entry.name.lower(), partial(_load_plugin, entry)) for entry in entries]
+
+
+def _load_plugin(entry: importlib.metadata.EntryPoint) -> type[Accelerator]:
+    backend = entry.load()
+    if not _is_backend(backend):
+        raise BackendUnavailableError(f"{entry.value} is not an Accelerator subclass")
+    check_interface(backend)
+    if _name(backend) != entry.name.lower():
+        raise BackendUnavailableError(
+            f"{entry.value} has the name {_name(backend)!r}, but its entry point is {entry.name!r}"
+        )
+    if not isinstance(backend.priority, int | None):
+        raise BackendUnavailableError(f"{entry.value} has a priority that is no integer or None")
+    return backend
+
+
+def _torch_extension() -> list[tuple[str, partial[type[Accelerator]]]]:
+    """A PrivateUse1 device such as torch_npu's, which has registered itself with torch."""
+    name = internals.added_device_name()
+    return [(name, partial(_derive, name))] if hasattr(torch, name) else []
+
+
+def _derive(name: str) -> type[Accelerator]:
+    members = {"name": name, "device_type": name, "priority": 10, "__module__": __name__}
+    return type(f"{name.upper()}Accelerator", (TorchAccelerator,), members)
+
+
+def _refuse(reason: str) -> type[Accelerator]:
+    raise BackendUnavailableError(reason)
+
+
+def _is_backend(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Accelerator)
+
+
+def _name(backend: object) -> str:
+    return str(getattr(backend, "name", "")).lower()

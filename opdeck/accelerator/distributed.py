@@ -1,0 +1,104 @@
+"""Starting torch.distributed with the accelerator's communication backend."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from .abstract import Accelerator
+from .selection import get_accelerator
+
+# Each launcher's variables for the world size, the rank, and the rank on its node.
+_LAUNCHERS = (
+    ("WORLD_SIZE", "RANK", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID"),
+)
+
+
+class _Place(NamedTuple):
+    world_size: int
+    rank: int
+    local_rank: int | None
+
+
+def init_distributed(
+    backend: str | None = None,
+    *,
+    init_method: str | None = None,
+    timeout: timedelta | float | None = None,
+) -> None:
+    """Join the launcher's process group and select this rank's device.
+
+    With no launcher the group has one rank. A group that exists already is left as it is, and so
+    is a device that was selected. `timeout` limits each collective, in seconds or as a timedelta.
+    """
+    accelerator = get_accelerator()
+    if dist.is_initialized():
+        # A thread starts on device 0, so any other was somebody's choice.
+        if (local_rank := _local_rank()) and accelerator.current_device() == 0:
+            accelerator._take_device(local_rank)
+        return
+    backend = backend or _for_host_and_device(accelerator)
+    place = _find_place()
+    options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
+    if timeout is not None:
+        options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
+    if init_method or (os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT")):
+        options["init_method"] = init_method or "env://"
+    elif place.world_size == 1:
+        options["store"] = dist.HashStore()
+    else:
+        raise RuntimeError(
+            f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
+            "set both, or start the program with torchrun"
+        )
+    accelerator._join_group(backend, place.local_rank, **options)
+    if "gloo" in backend:  # its threads can abort an interpreter that is shutting down
+        atexit.register(_leave, os.getpid())
+
+
+def _for_host_and_device(accelerator: Accelerator) -> str:
+    """NCCL and its like take no CPU tensors, so gloo stands beside them."""
+    name = accelerator.communication_backend_name()
+    serves = dist.Backend.backend_capability.get(name, ())
+    if "cpu" in serves or accelerator.device_type == "cpu" or not dist.is_gloo_available():
+        return name
+    return f"cpu:gloo,{accelerator.device_type}:{name}"
+
+
+def _local_rank() -> int | None:
+    ranks = (_integer(names[2]) for names in _LAUNCHERS)
+    return next((rank for rank in ranks if rank is not None), None)
+
+
+def _find_place() -> _Place:
+    for size_name, rank_name, local_name in _LAUNCHERS:
+        size, rank = _integer(size_name), _integer(rank_name)
+        if size is None:
+            if rank and rank_name == "RANK":
+                raise RuntimeError(f"RANK is {rank}, but WORLD_SIZE is not set")
+            continue
+        if rank is None and size > 1:
+            raise RuntimeError(f"{size_name} is {size}, but {rank_name} is not set")
+        if not 0 <= (rank or 0) < size:
+            raise RuntimeError(f"{rank_name}={rank or 0} does not fit {size_name}={size}")
+        return _Place(size, rank or 0, _integer(local_name))
+    return _Place(1, 0, _integer("LOCAL_RANK"))
+
+
+def _integer(name: str) -> int | None:
+    text = os.getenv(name, "").strip()
+    try:
+        value = int(text) if text else -1
+    except ValueError:
+        raise RuntimeError(f"{name} must be an integer, not {text!r}") from None
+    return value if value >= 0 else None  # -1 is the convention for "not distributed"
+
+
+def _leave(pid: int) -> None:
+    if os.getpid() == pid and dist.is_initialized():
+        dist.destroy_process_group()

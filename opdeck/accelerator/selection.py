@@ -1,0 +1,213 @@
+"""Which backend serves this process: `set_accelerator()`, DS_ACCELERATOR, or the best probe."""
+
+import difflib
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from opdeck._utils.settings import clean, setting
+from opdeck.op_builder import Target
+from opdeck.op_builder.contract.target import set_target_resolver
+from opdeck.op_builder.selection.dispatch import reset_kernels
+
+from .abstract import Accelerator
+from .discovery import Loader, check_interface, find_backends, own_backends
+from .errors import BackendUnavailableError, describe
+
+VARIABLE = "DS_ACCELERATOR"
+
+T = TypeVar("T")
+
+
+class BackendStatus(NamedTuple):
+    """Whether a backend can run here, and why it was or was not chosen."""
+
+    available: bool
+    chosen: bool
+    reason: str
+
+
+class _Choice(NamedTuple):
+    accelerator: Accelerator
+    how: str
+
+
+_choice: _Choice | None = None
+_failures: dict[str, str] = {}  # why detection passed each backend over
+_choosing = False
+_lock = threading.RLock()
+
+
+def get_accelerator() -> Accelerator:
+    """This process's accelerator, chosen on the first call."""
+    return (_choice or _choose_once()).accelerator
+
+
+def set_accelerator(accelerator: Accelerator | str) -> None:
+    """Choose the accelerator, by instance or by backend name. This overrides DS_ACCELERATOR."""
+    global _choice
+    with _lock:
+        if isinstance(accelerator, str):
+            accelerator = _start_named(accelerator, f"set_accelerator({accelerator!r})")
+        if not isinstance(accelerator, Accelerator):
+            raise TypeError(
+                f"set_accelerator takes an Accelerator instance or a name, not {accelerator!r}"
+            )
+        check_interface(accelerator)
+        _choice = _Choice(accelerator, "chosen by set_accelerator()")
+    reset_kernels()
+
+
+def backend_report() -> dict[str, BackendStatus]:
+    """Every backend's status by name. None is chosen if DS_ACCELERATOR names one that fails."""
+    with _lock:
+        try:
+            chosen, how = _choose_once()
+            winner, passed_over = chosen.name.lower(), f"{chosen.name} was {how}"
+        except BackendUnavailableError:
+            winner, passed_over = None, f"{VARIABLE} asks for {setting(VARIABLE)!r}"
+        report = {name: _status(name, load, passed_over) for name, load in find_backends().items()}
+        if winner is not None:
+            try:
+                how = f"{how}: {_guarded(chosen.probe)}"
+            except BackendUnavailableError as error:
+                how = f"{how}, although {error}"
+            report[winner] = BackendStatus(chosen.is_available(), True, how)
+        return report
+
+
+def _status(name: str, load: Loader, passed_over: str) -> BackendStatus:
+    if name in _failures:
+        return BackendStatus(False, False, _failures[name])
+    try:
+        backend = _guarded(load)
+        found = _guarded(backend.probe)
+    except BackendUnavailableError as error:
+        return BackendStatus(False, False, str(error))
+    if backend.priority is None:
+        passed_over = f"used only when asked for: {VARIABLE}={name}"
+    return BackendStatus(True, False, f"{found}; {passed_over}")
+
+
+def _choose_once() -> _Choice:
+    global _choice, _choosing
+    with _lock:
+        if _choice is None:
+            if _choosing:
+                raise BackendUnavailableError("get_accelerator() was called while a backend loaded")
+            _choosing = True
+            try:
+                _choice = _choose()
+            finally:
+                _choosing = False
+        return _choice
+
+
+def _choose() -> _Choice:
+    wanted = os.environ.get(VARIABLE, "")
+    if clean(wanted):
+        return _Choice(_start_named(wanted, f"{VARIABLE}={wanted!r}"), f"chosen by {VARIABLE}")
+    ranked = []
+    for name, load in find_backends().items():
+        try:
+            priority = _guarded(load).priority
+        except BackendUnavailableError as error:
+            _failures[name] = str(error)
+            continue
+        if priority is not None:
+            ranked.append((priority, name, load))
+    for _, name, load in sorted(ranked, key=lambda entry: -entry[0]):
+        try:
+            return _Choice(_start(load), "detected as the best available")
+        except BackendUnavailableError as error:
+            _failures[name] = str(error)
+    raise BackendUnavailableError(f"no backend is available: {_failures}")
+
+
+def _start_named(wanted: str, source: str) -> Accelerator:
+    name = clean(wanted)
+    load = own_backends().get(name) or find_backends().get(name)
+    try:
+        if load is None:
+            raise BackendUnavailableError(_no_such_backend(name))
+        return _start(load)
+    except BackendUnavailableError as error:
+        choices = ", ".join(sorted(filter(str.isidentifier, find_backends())))
+        raise BackendUnavailableError(
+            f"{source}: {error}. The choices are {choices}; leave {VARIABLE} unset to detect one."
+        ) from error.__cause__
+
+
+def _no_such_backend(name: str) -> str:
+    if ":" in name:
+        return "a backend's name has no device index (set_device() picks the device)"
+    nearest = difflib.get_close_matches(name, find_backends(), n=1, cutoff=0.7)
+    return "there is no such backend" + (f" (did you mean {nearest[0]}?)" if nearest else "")
+
+
+def _start(load: Loader) -> Accelerator:
+    def start() -> Accelerator:
+        backend = load()
+        backend.probe()
+        accelerator = backend()
+        if not accelerator.is_available():
+            raise BackendUnavailableError("its is_available() is false")
+        return accelerator
+
+    return _guarded(start)
+
+
+def _guarded(step: Callable[[], T]) -> T:
+    """Run a vendor's code quietly. Whatever it raises or warns of becomes the reason."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            return step()
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            notes = dict.fromkeys(" ".join(str(note.message).split()) for note in caught)
+            raise BackendUnavailableError("; ".join([describe(error), *notes])) from error
+
+
+def accelerator_for(device_type: str | None) -> Accelerator | None:
+    """The backend for a tensor on `device_type`, which need not be the chosen one."""
+    current = get_accelerator()
+    if device_type is None or device_type == current.device_type:
+        return current
+    own = own_backends()
+    with _lock:
+        for load in [own[device_type]] if device_type in own else find_backends().values():
+            try:
+                if getattr(_guarded(load), "device_type", None) == device_type:
+                    return _start(load)
+            except BackendUnavailableError:
+                continue
+    return None
+
+
+def _target_for(device_type: str | None) -> Target:
+    if accelerator := accelerator_for(device_type):
+        return accelerator.op_target()
+    return Target(name=f"{device_type}", device_type=f"{device_type}", technologies=("reference",))
+
+
+def _after_fork() -> None:
+    """The thread that held the lock does not exist in the child."""
+    global _lock, _choosing
+    _lock, _choosing = threading.RLock(), False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+set_target_resolver(_target_for)
+
+
+def mark_step(device: torch.device) -> None:
+    """Ends a step on a tensor's device, if that is a lazy one."""
+    if device.type not in ("cpu", "meta") and (accelerator := accelerator_for(device.type)):
+        accelerator.mark_step()

@@ -1,0 +1,48 @@
+"""intel-extension-for-pytorch, which can be imported only beside the torch it was released for."""
+
+import importlib
+import sys
+from types import ModuleType
+
+import torch
+
+from opdeck._utils.optional import installed_version
+from opdeck.accelerator.errors import describe
+
+_DISTRIBUTION = "intel-extension-for-pytorch"
+_MODULE = "intel_extension_for_pytorch"
+
+_import_failure: str | None = None
+
+
+def load() -> ModuleType | None:
+    """Import it if its release matches torch's. torch.xpu is whole without it."""
+    global _import_failure
+    if _import_failure is None and _matches(installed_version(_DISTRIBUTION)):
+        try:
+            return importlib.import_module(_MODULE)
+        except (Exception, SystemExit) as error:
+            _import_failure = describe(error)
+    return None
+
+
+def status() -> list[str]:
+    """A note for the report, if it is installed."""
+    version = installed_version(_DISTRIBUTION)
+    if version is None:
+        return []
+    if not _matches(version):
+        state = f"is left unimported: it needs torch {_release(version)}, not {torch.__version__}"
+    elif _import_failure:
+        state = f"failed to import ({_import_failure})"
+    else:
+        state = "is in use" if _MODULE in sys.modules else "is imported if xpu is chosen"
+    return [f"{_DISTRIBUTION} {version} {state}"]
+
+
+def _matches(version: str | None) -> bool:
+    return version is not None and _release(version) == _release(torch.__version__)
+
+
+def _release(version: str) -> str:
+    return ".".join(version.split(".")[:2])

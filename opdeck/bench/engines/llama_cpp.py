@@ -1,0 +1,101 @@
+"""Converts a Llama or a Mixtral for llama.cpp, and runs that project's own benchmarks on it."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opdeck._utils.optional import require
+
+TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+_PROGRAMS = ("llama-quantize", "llama-bench", "llama-batched-bench")
+
+
+class LlamaCpp:
+    def __init__(self, programs: Path | None, model: Any, folder: Path) -> None:
+        found = {name: shutil.which(name, path=programs) for name in _PROGRAMS}
+        if missing := [name for name, path in found.items() if path is None]:
+            raise FileNotFoundError(f"{missing[0]} is not in {programs or 'PATH'} (--llama-cpp)")
+        self._programs: Any = found
+        self._folder, self._flash = folder, dict[Any, int]()
+        _write_gguf(model, folder / "f16.gguf")
+        for kind in TYPES.values():
+            self._run("llama-quantize", folder / "f16.gguf", folder / f"{kind}.gguf", kind)
+
+    def seconds(self, mode: str, batch: int, prompt: int, tokens: int) -> float:
+        """For each step after the prompt; or with no `tokens`, for the prompt.
+
+        The first call tries with and without flash attention, and later ones take the better.
+        """
+        work = (mode, batch, prompt, tokens)
+        choices = [self._flash[work]] if work in self._flash else [0, 1]
+        seconds, self._flash[work] = min((self._time(*work, flash), flash) for flash in choices)
+        return seconds
+
+    def _time(self, mode: str, batch: int, prompt: int, tokens: int, flash: int) -> float:
+        shared = ("-m", self._folder / f"{TYPES[mode]}.gguf", "-t", torch.get_num_threads())
+        if batch > 1:
+            sizes = ("-npp", prompt, "-ntg", tokens, "-npl", batch, "-c", batch * (prompt + tokens))
+            options = ("-fa", ("off", "on")[flash], "--output-format", "jsonl")
+            lines = self._run("llama-batched-bench", *shared, *sizes, *options).splitlines()
+            return json.loads(next(line for line in lines if '"t_tg"' in line))["t_tg"] / tokens
+        sizes = ("-p", 0, "-d", prompt, "-n", tokens) if tokens else ("-p", prompt, "-n", 0)  # type: ignore[assignment]
+        output = self._run("llama-bench", *shared, *sizes, "-fa", flash, "-r", 1, "-o", "json")
+        return json.loads(output)[0]["avg_ns"] / 1e9 / max(tokens, 1)
+
+    def _run(self, program: str, *arguments: object) -> str:
+        command = [self._programs[program], *map(str, arguments)]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+        if done.returncode:
+            raise RuntimeError(f"{program} failed: {done.stderr[-500:]}")
+        return done.stdout
+
+
+def _expert_counts(config: Any) -> dict[str, int]:
+    return {
+        "expert_count": config.num_local_experts,
+        "expert_used_count": config.num_experts_per_tok,
+    }
+
+
+def _write_gguf(model: Any, path: Path) -> None:
+    gguf, config = require("gguf", "engines"), model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
+    for name, value in {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "head_count": heads["q_proj"],
+        "head_count_kv": heads["k_proj"],
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "rope_dimension_count": config.head_dim or config.hidden_size // heads["q_proj"],
+        "rope_freq_base": float(config.rope_parameters["rope_theta"]),
+        "vocab_size": config.vocab_size,
+        "tokenizer_model": "none",
+        **(_expert_counts(config) if config.model_type == "mixtral" else {}),
+    }.items():
+        getattr(writer, f"add_{name}")(value)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if count := heads.get(name.split(".")[-2]):  # its rotary pairs are neighbours
+            weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+        is_half = weight.dim() > 1 and not name.endswith(".gate.weight")
+        values = weight.detach().to(torch.float16 if is_half else torch.float32)
+        if values.dim() == 3:
+            parts = ("gate", "up") if name.endswith("gate_up_proj") else ("down",)
+            for part, stack in zip(parts, values.chunk(len(parts), 1), strict=True):
+                key = f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"
+                writer.add_tensor(key, stack.contiguous().numpy())
+        else:
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -1,0 +1,77 @@
+"""Show which backend and which kernels were chosen, and why."""
+
+import argparse
+import json
+import warnings
+from typing import Any
+
+import torch
+
+import opdeck
+from opdeck._utils.text_table import format_table
+from opdeck.accelerator import backend_report, get_accelerator
+from opdeck.op_builder import KernelFallbackWarning, OpBuilder, all_ops, check_kernel
+from opdeck.op_builder.build.cache import cache_root
+from opdeck.op_builder.registry import broken_ops
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verify", action="store_true", help="build every op and run its samples")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+
+
+def run(options: argparse.Namespace) -> int:
+    accelerator = get_accelerator()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelFallbackWarning)  # the report gives each reason
+        ops = {name: _describe(builder, options.verify) for name, builder in all_ops().items()}
+    for name, cause in broken_ops().items():
+        key = f"{name} (outside)" if name in ops else name
+        reason = f"it cannot be loaded: {cause}"
+        ops[key] = {"kernel": None, "ok": False, "reason": reason, "operators": {}}
+    report = {
+        "opdeck": opdeck.__version__,
+        "torch": torch.__version__,
+        "cache": str(cache_root()),
+        "accelerator": accelerator.name,
+        "backends": {
+            name: {"available": status.available, "reason": status.reason}
+            for name, status in backend_report().items()
+        },
+        "ops": ops,
+    }
+    print(json.dumps(report, indent=2) if options.json else _as_text(report))
+    return int(options.verify and not all(op["ok"] for op in ops.values()))
+
+
+def _describe(builder: OpBuilder, verify: bool) -> dict[str, Any]:
+    answer = builder.is_compatible()
+    ok, reason, operators = bool(answer), answer.reason, answer.operators
+    try:
+        if verify:
+            kernel = builder.kernel()
+            operators = kernel.operators
+            ok, reason = True, f"{kernel.reason}; {check_kernel(builder, kernel)} samples right"
+    except Exception as error:  # one op's failure must not hide the others
+        ok, reason = False, str(error)
+    names = sorted(set(operators.values()), key=lambda name: name in ("reference", "none"))
+    ok = ok and "none" not in names
+    return {"kernel": " + ".join(names) or None, "ok": ok, "reason": reason, "operators": operators}
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    def state(name: str, available: bool) -> str:
+        return "chosen" if name == report["accelerator"] else "available" if available else "no"
+
+    backends = [
+        [name, state(name, backend["available"]), backend["reason"]]
+        for name, backend in report["backends"].items()
+    ]
+    ops = [
+        [name, op["kernel"] or "none", "ok" if op["ok"] else "FAILED", op["reason"]]
+        for name, op in report["ops"].items()
+    ]
+    heading = "opdeck {opdeck}, torch {torch}\naccelerator: {accelerator}\ncache: {cache}"
+    backend_table = format_table(["backend", "state", "why"], backends)
+    op_table = format_table(["op", "kernel", "state", "why"], ops)
+    return "\n\n".join([heading.format(**report), backend_table, op_table])

@@ -1,0 +1,109 @@
+"""Run a Hugging Face model on opdeck's kernels, beside the stock model."""
+
+import argparse
+import copy
+import os
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opdeck
+from opdeck.bench.report import duration
+from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
+from opdeck.inject import execution_path
+from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.transformers.loading.load_model import is_quantized, load_with
+from opdeck.op_builder import all_ops
+from opdeck.op_builder.selection.dispatch import kernels_in_use
+from opdeck.parallel.parallelize import ParallelConfig
+
+from .arguments import model_source, positive_int
+
+# A count and no time limit, so that every rank runs the same number.
+_ROUNDS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub name, a folder or a GGUF file")
+    parser.add_argument("prompt", help="for a fill-mask model, with <mask> or [MASK] in it")
+    parser.add_argument("--quantize", choices=MODES)
+    parser.add_argument("--max-new-tokens", type=positive_int, default=32, metavar="N")
+    parser.add_argument("--raw", action="store_true", help="skip the model's chat template")
+
+
+def run(options: argparse.Namespace) -> int:
+    source = model_source(options.model)
+    accelerator = opdeck.get_accelerator()
+    ranks = int(os.environ.get("WORLD_SIZE") or 1)
+    if ranks > 1:
+        opdeck.init_distributed()
+    device = accelerator.current_device_name()
+    task = Task(source)
+    ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
+
+    if task.opened.gguf or is_quantized(task.opened):  # there is no stock model
+        model = load_with(None, task.opened, options.quantize, split=ParallelConfig(tp_size=ranks))
+        models = [model.to(device)]
+    else:
+        stock = task.load_stock().to(device)
+        model = opdeck.inject_model(copy.deepcopy(stock), quantize=options.quantize, tp_size=ranks)
+        models = [model, stock]
+    answers = [task.answer(model, ids, options.max_new_tokens) for model in models]
+    kernels = kernels_in_use(all_ops().values())
+
+    lines = {
+        "model": f"{source} ({task.kind}, {options.quantize or 'as stored'})",
+        "device": f"{device}, {torch.get_num_threads()} threads" + f", {ranks} ranks" * (ranks > 1),
+        "kernels": ", ".join(f"{op}: {kernel}" for op, kernel in kernels.items()) or "none",
+        "path": execution_path(models[0]),
+        "output": task.text(ids, answers[0]),
+    }
+    if len(models) > 1:
+        lines |= _agreement(task, models, ids, answers)
+    lines["speed"] = _speed(task, models, ids, len(answers[0]))
+    sizes = [weight_bytes(model) for model in models]
+    lines["size"] = " against ".join(f"{size / 1e6:.1f} MB" for size in sizes)
+    if len(models) > 1:
+        lines["size"] += f" stock ({sizes[0] / sizes[1]:.0%}{' on this rank' * (ranks > 1)})"
+    if ranks == 1 or torch.distributed.get_rank() == 0:
+        for name, value in lines.items():
+            print(f"{name + ':':<11}{_printable(value)}")
+    if ranks > 1:
+        torch.distributed.destroy_process_group()
+    return 0
+
+
+def _agreement(task: Task, models: list[Any], ids: Tensor, answers: list[Tensor]) -> dict[str, str]:
+    ours, stock = (task.logits(model, ids, answers[1]) for model in models)
+    same = int((ours.argmax(-1) == stock.argmax(-1)).sum())
+    identical = torch.equal(*answers)
+    return {
+        "stock": "the same output" if identical else task.text(ids, answers[1]),
+        "agreement": f"the same best token at {same} of {len(stock)} positions; "
+        f"logits within {float((ours - stock).abs().max()):.2g}",
+    }
+
+
+def _speed(task: Task, models: list[Any], ids: Tensor, tokens: int) -> str:
+    turns: list[list[float]] = [[] for _ in models]
+    for _ in range(_ROUNDS):
+        for model, times in zip(models, turns, strict=True):
+            start = time.perf_counter()
+            task.answer(model, ids, tokens, exactly=True).cpu()
+            times.append(time.perf_counter() - start)
+    seconds = [statistics.median(times) for times in turns]
+    shown = [
+        f"{duration(s)} a pass" if task.kind == FILL_MASK else f"{tokens / s:.1f} tokens/s"
+        for s in seconds
+    ]
+    ratio = f" stock ({seconds[1] / seconds[0]:.2f}×)" if len(models) > 1 else ""
+    return " against ".join(shown) + ratio
+
+
+def _printable(text: str) -> str:
+    """A model's output must not drive the terminal, or pass for another line of the report."""
+    escaped = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text.strip())
+    return escaped.replace("\n", "\n" + " " * 11)

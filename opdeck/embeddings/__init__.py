@@ -1,0 +1,1 @@
+"""Embedding tables. `opdeck.nn` has their public names."""

@@ -1,0 +1,1 @@
+"""Tables in files, in state dicts and from FBGEMM."""

@@ -1,0 +1,109 @@
+"""A state dict in a safetensors file.
+
+The safetensors library is not used, because it can neither fill a file in place nor map one that
+is larger than memory, and it does not align the tables. It reads these files, and they its.
+"""
+
+import json
+import math
+import mmap
+import os
+import sys
+from collections.abc import Mapping
+from typing import BinaryIO
+
+import psutil
+import torch
+from torch import Tensor
+
+from .memory import allocate, byte_pieces
+
+FilePath = str | os.PathLike[str]
+
+_DTYPES = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8}
+_MAX_HEADER_BYTES = 1 << 20
+_LAST_TENSOR_ALIGNMENT = 128
+# Without it, Linux refuses a private, writable mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def header_of(tensors: Mapping[str, Tensor]) -> bytes:
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    entries, start, end = {}, 0, 0
+    for name, tensor in tensors.items():
+        start, end = end, end + tensor.nbytes
+        entries[name] = {
+            "dtype": codes[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(entries).encode()
+    text += b" " * (-(8 + len(text) + start) % _LAST_TENSOR_ALIGNMENT)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write(file: BinaryIO, tensors: Mapping[str, Tensor], skip: str = "") -> None:
+    """`skip` names a tensor that is in its place already."""
+    file.seek(0)
+    file.write(header_of(tensors))
+    for name, tensor in tensors.items():
+        if name == skip:
+            file.seek(tensor.nbytes, os.SEEK_CUR)
+        else:
+            file.writelines(byte_pieces(tensor))
+
+
+def reserve(file: BinaryIO, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Make room for the tensors, and return the last one's bytes, to be written in place."""
+    sizes = [tensor.nbytes for tensor in tensors.values()]
+    size = len(header_of(tensors)) + sum(sizes)
+    if hasattr(os, "posix_fallocate"):  # a full disk is an OSError here, but a crash in a mapping
+        os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
+    return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)[-sizes[-1] :]
+
+
+def read(path: FilePath, mapped: bool) -> dict[str, Tensor]:
+    """Raises ValueError unless the file is whole and holds only integer tensors."""
+    with open(path, "rb") as file:
+        entries = _read_header(file)
+        if mapped:  # copy-on-write: pages are shared until written, and the file never changes
+            mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+            if len(mapping) > psutil.virtual_memory().total // 2:
+                mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out useful rows
+            whole = torch.frombuffer(mapping, dtype=torch.uint8)
+        tensors = {}
+        for name, (dtype, shape, start, size) in entries.items():
+            if mapped and size and start % dtype.itemsize == 0:
+                tensors[name] = whole[start : start + size].view(dtype).view(shape)
+                continue
+            tensors[name] = allocate(size, "cpu").view(dtype).view(shape)
+            file.seek(start)
+            for piece in byte_pieces(tensors[name]):
+                file.readinto(piece)
+        return tensors
+
+
+def _read_header(file: BinaryIO) -> dict[str, tuple[torch.dtype, list[int], int, int]]:
+    """Each tensor's dtype, shape, place in the file and size."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > _MAX_HEADER_BYTES:
+        raise ValueError("it is not a safetensors file of embedding tables")
+    entries, end = {}, 8 + length
+    try:
+        header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            dtype, shape = _DTYPES[entry["dtype"]], list(entry["shape"])
+            if not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+                raise ValueError(shape)
+            size, start = math.prod(shape) * dtype.itemsize, end - 8 - length
+            if entry["data_offsets"] != [start, start + size]:
+                raise ValueError(entry)
+            entries[name] = dtype, shape, end, size
+            end += size
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError("its header is damaged, or not that of embedding tables") from error
+    if (actual := os.fstat(file.fileno()).st_size) != end:
+        raise ValueError(f"it is damaged: it has {actual} bytes, and its header says {end}")
+    return entries

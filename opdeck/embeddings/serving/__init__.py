@@ -1,0 +1,1 @@
+"""Quantized tables for inference."""

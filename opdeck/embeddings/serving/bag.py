@@ -1,0 +1,88 @@
+"""What `inject_model` makes of an `nn.EmbeddingBag`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from opdeck.ops.embedding import dequantize_embedding_rows, quantize_embedding_rows
+from opdeck.quantization.linked_copy import LinkedCopy
+
+from .table_batched import TableBatchedEmbedding
+
+
+class QuantizedEmbeddingBag(nn.EmbeddingBag):
+    """Called as before. `table` has the rows, and `weight` is a dequantized copy, which hands
+    writes on to them."""
+
+    table: TableBatchedEmbedding
+
+    @classmethod
+    def convert(cls, bag: nn.EmbeddingBag, bits: int) -> None:
+        """In place."""
+        table = TableBatchedEmbedding.from_float([bag], bits, output_dtype=bag.weight.dtype)
+        del bag._parameters["weight"]
+        bag.__class__, bag.table = cls, table
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            if torch.compiler.is_compiling():
+                return self._read()
+            values = LinkedCopy.of(self._read().contiguous(), self._read, self._write)
+            return nn.Parameter(values, requires_grad=False)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise TypeError("a quantized bag's weight cannot be replaced: copy_ values into it")
+        super().__setattr__(name, value)
+
+    def _read(self) -> Tensor:
+        return self.table.dequantize(0).to(self.table.output_dtype)
+
+    def _write(self, values: Tensor, must_keep_change: bool) -> None:
+        """Only the rows that changed, since rounding the others again might move them."""
+        _, width, bits = self.table.tables[0]
+        own, before = self.table.quantized_rows(0), self._read()
+        values = values.to(own.device)
+        changed = (values != before.to(values.dtype)).any(1)
+        rows = quantize_embedding_rows(values, bits)[changed]
+        if must_keep_change:
+            old = before[changed].float()
+            wanted = values[changed].float() - old
+            kept = dequantize_embedding_rows(rows, width, bits) - old
+            if (kept * wanted).sum() < wanted.square().sum() / 2:
+                raise RuntimeError(
+                    f"a quantized bag would round this change away: it is too small for int{bits}"
+                )
+        own[changed] = rows
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        weights = per_sample_weights
+        if weights is not None and weights.shape != input.shape:
+            raise ValueError("per_sample_weights must have the shape of the input")
+        if input.is_nested and offsets is None:
+            jagged: Any = input
+            return self.table(
+                input.values(), jagged.offsets(), weights if weights is None else weights.values()
+            )
+        if input.dim() == 2 and offsets is None:
+            offsets = torch.arange(len(input) + 1, device=input.device) * input.shape[1]
+        elif input.dim() != 1 or offsets is None:
+            raise ValueError("the input must be 2-D without offsets, or 1-D with them")
+        elif not self.include_last_offset:
+            offsets = F.pad(offsets, (0, 1), value=len(input))
+        return self.table(
+            input.flatten(), offsets, weights if weights is None else weights.flatten()
+        )
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """A float weight, as release bcdf629 left it, is quantized."""
+        if (weight := state.pop(f"{prefix}weight", None)) is not None:
+            options: Any = {"pooling": self.mode, "output_dtype": self.table.output_dtype}
+            table = TableBatchedEmbedding.from_float([weight], self.table.tables[0].bits, **options)
+            state.update(table.state_dict(prefix=f"{prefix}table."))
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -1,0 +1,122 @@
+"""What a module can be built from: float tables and quantized rows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from opdeck.ops.embedding.layout import HEADER_BYTES, EmbeddingTable
+from opdeck.ops.embedding.rows import check_table, quantize_into, shape_of
+
+from .plan import naming_table
+
+T = TypeVar("T")
+FloatTable = Tensor | nn.EmbeddingBag | nn.Embedding
+QuantizedTable = Tensor | tuple[Tensor, Tensor | None]
+
+_FBGEMM_GPU_ALIGNMENT = 16
+
+
+class Source(NamedTuple):
+    shape: EmbeddingTable
+    device: torch.device
+    write: Callable[[Tensor], None]  # fills the rows that it is given
+
+
+class _Unset(str):
+    """A default that can be told from the same word given outright."""
+
+
+SUM_UNLESS_MODULES_SAY = _Unset("sum")
+
+
+def listed(tables: Iterable[T]) -> list[T]:
+    if isinstance(tables, (nn.EmbeddingBag, nn.Embedding)) or (
+        isinstance(tables, Tensor) and tables.dim() != 3
+    ):
+        raise TypeError("tables must be a list, even of one table")
+    return list(tables)
+
+
+def float_sources(tables: Sequence[FloatTable], bits: int | Sequence[int]) -> list[Source]:
+    sources = []
+    for number, (table, own_bits) in enumerate(zip(tables, _each(bits, tables), strict=True)):
+        with naming_table(number):
+            if isinstance(table, (nn.EmbeddingBag, nn.Embedding)):
+                table = _weight_of(table)
+            shape = shape_of(table, own_bits)
+        write = partial(quantize_into, table=table, bits=own_bits)
+        sources.append(Source(shape, table.device, write))
+    return sources
+
+
+def pooling_for(tables: Sequence[FloatTable], pooling: str | None) -> str | None:
+    modes = {table.mode for table in tables if isinstance(table, nn.EmbeddingBag)}
+    if pooling is not SUM_UNLESS_MODULES_SAY:
+        return pooling
+    if len(modes) > 1 or "max" in modes:
+        raise ValueError(
+            f"the modules' modes are {sorted(modes)}, but all tables pool alike, by sum or mean: "
+            "choose with pooling="
+        )
+    return modes.pop() if modes else "sum"
+
+
+def quantized_sources(
+    tables: Sequence[QuantizedTable], bits: int | Sequence[int], widths: int | Sequence[int] | None
+) -> list[Source]:
+    sources = []
+    settings = zip(tables, _each(bits, tables), _each(widths, tables, "widths"), strict=True)
+    for number, (table, own_bits, width) in enumerate(settings):
+        with naming_table(number):
+            sources.append(_quantized_source(table, own_bits, width))
+    return sources
+
+
+def _each(value: Any, tables: Sequence[object], name: str = "bits") -> list[Any]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    values = list(value) if is_list else [value] * len(tables)
+    if len(values) != len(tables):
+        raise ValueError(f"{name} has {len(values)} entries for {len(tables)} tables")
+    return values
+
+
+def _weight_of(module: nn.EmbeddingBag | nn.Embedding) -> Tensor:
+    if module.max_norm is not None:
+        raise ValueError("max_norm is not supported: renormalise the weight and pass that")
+    # A bag leaves its padding out, even from a mean's count. A zero row does as much for a sum.
+    padded = isinstance(module, nn.EmbeddingBag) and module.padding_idx is not None
+    if padded and (module.mode != "sum" or module.weight[module.padding_idx].any()):
+        raise ValueError("padding_idx is supported only with mode='sum' and a zero row")
+    return module.weight
+
+
+def _quantized_source(table: QuantizedTable, bits: int, width: int | None) -> Source:
+    check_table(EmbeddingTable(0, 1, bits))
+    header = HEADER_BYTES if bits <= 8 else 0
+    is_pair = isinstance(table, (tuple, list)) and len(table) == 2
+    parts: list[Any] = [table]  # they lie side by side in a row
+    if is_pair:
+        if header and table[1] is None:
+            raise ValueError(f"a table of {bits} bits needs its scale_bias")
+        parts = [table[0]] if table[1] is None else [table[1], table[0]]
+    if not all(isinstance(p, Tensor) and p.dtype == torch.uint8 and p.dim() == 2 for p in parts):
+        raise TypeError("rows must be a 2-D uint8 tensor, or a pair (values, scale_bias) of them")
+    rows, given = len(parts[-1]), sum(part.shape[1] for part in parts)
+    if len(parts) == 2 and parts[0].shape != (rows, header):
+        raise ValueError(f"scale_bias must have shape {[rows, header]}, not {list(parts[0].shape)}")
+    shape = EmbeddingTable(rows, (given - header) * 8 // bits if width is None else width, bits)
+    check_table(shape)
+    size = shape.row_bytes
+    if given != size and (width is None or given != size + -size % _FBGEMM_GPU_ALIGNMENT):
+        raise ValueError(f"{shape.width} values in {bits} bits take {size} bytes, not {given}")
+
+    def write(target: Tensor) -> None:
+        if len(parts) == 2:
+            target[:, :header] = parts[0]
+            target = target[:, header:]
+        target.copy_(parts[-1][:, : target.shape[1]])
+
+    return Source(shape, parts[-1].device, write)

@@ -1,0 +1,202 @@
+"""The part of TableBatchedEmbedding that holds tables: buffers, devices and the state dict."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
+from opdeck.embeddings.files import state_dict as _state
+from opdeck.ops.embedding.layout import (
+    BAD_BAGS,
+    BAD_INDICES,
+    NO_REMAPPING,
+    EmbeddingTable,
+    table_rows,
+    table_starts,
+)
+from opdeck.ops.embedding.rows import dequantize_embedding_rows, fill_random_embedding_rows
+
+from .plan import POOLINGS, Plan, check_output_dtype
+
+_Lookup = TypeVar("_Lookup", bound="LookupModule")
+_Tables = TypeVar("_Tables", bound="Tables")
+
+
+class LookupModule(nn.Module):
+    """The settings and counters of a lookup, in one process or over many."""
+
+    _status: Tensor
+
+    def __init__(
+        self, plan: Plan, output_dtype: torch.dtype, on_bad_index: str, device: torch.device
+    ) -> None:
+        super().__init__()
+        self._plan = plan
+        self.output_dtype = check_output_dtype(output_dtype)
+        self.on_bad_index = on_bad_index
+        self.register_buffer("_status", _new_status(device), persistent=False)
+
+    @property
+    def tables(self) -> tuple[EmbeddingTable, ...]:
+        return self._plan.tables
+
+    @property
+    def feature_table_map(self) -> tuple[int, ...]:
+        return self._plan.feature_table_map
+
+    @property
+    def pooling(self) -> str:
+        return self._plan.pooling
+
+    @property
+    def on_bad_index(self) -> str:
+        return "skip" if self._skips else "raise"
+
+    @on_bad_index.setter
+    def on_bad_index(self, action: str) -> None:
+        if action not in ("raise", "skip"):
+            raise ValueError(f"on_bad_index must be 'raise' or 'skip', not {action!r}")
+        self._skips = action == "skip"
+
+    @property
+    def bad_indices(self) -> int:
+        """How many were skipped. Reading it waits for the device."""
+        return int(self._status[BAD_INDICES])
+
+    @property
+    def bad_bags(self) -> int:
+        """How many bags gave zeros because their offsets were bad."""
+        return int(self._status[BAD_BAGS])
+
+    def reset_counts(self) -> None:
+        self._status.zero_()
+
+    def extra_repr(self) -> str:
+        return (
+            f"tables={len(self.tables)}, features={len(self.feature_table_map)}, "
+            f"bits={sorted({table.bits for table in self.tables})}, pooling={self.pooling!r}, "
+            f"output_dtype={self.output_dtype}, on_bad_index={self.on_bad_index!r}"
+        )
+
+    def _apply(self: _Lookup, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Lookup:
+        """A cast changes the output's dtype, as it does for torch's embeddings, and no table."""
+        probe = fn(self._status.new_empty(0, dtype=self.output_dtype))
+        casts_integers = fn(self._status.new_empty(0)).dtype != torch.int64  # Module.type does
+        status = self._status
+        super()._apply((lambda t: t.to(probe.device)) if casts_integers else fn, recurse)
+        if probe.is_floating_point():
+            self.output_dtype = probe.dtype if probe.dtype in FLOAT_TYPES else torch.float32
+        self._status = status
+        self._follow(probe.device)
+        return self
+
+    def _follow(self, device: torch.device) -> None:
+        """Bring what is not in the state dict to `device`, intact even after `to_empty`."""
+        self._status = _new_status(device) if self._status.is_meta else self._status.to(device)
+
+
+def _new_status(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(2, dtype=torch.int64, device=device)
+
+
+class Tables(LookupModule):
+    weights: Tensor
+    remapping: Tensor
+    _layout: Tensor
+
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Tensor,
+        remapping: Tensor,
+        output_dtype: torch.dtype,
+        on_bad_index: str,
+    ) -> None:
+        super().__init__(plan, output_dtype, on_bad_index, weights.device)
+        self.register_buffer("weights", weights)
+        self.register_buffer("remapping", remapping.to(weights.device))
+        self.register_buffer("_layout", None, persistent=False)
+        self._follow(weights.device)
+        self._starts = table_starts(plan.tables)
+        self._sizes = (POOLINGS.index(plan.pooling), plan.output_width, max(plan.widths))
+        self._is_pruned = any(size != NO_REMAPPING for size in plan.remap_sizes)
+
+    def quantized_rows(self, table: int) -> Tensor:
+        """A writable uint8 view of a table, `[rows, row_bytes]`, in FBGEMM's format."""
+        return table_rows(self.weights, self._starts[self._number(table)], self.tables[table])
+
+    def index_remapping(self, table: int) -> Tensor | None:
+        """A view of the table's map from index to row, if it has one."""
+        if self._plan.remap_sizes[self._number(table)] == NO_REMAPPING:
+            return None
+        return self.remapping.split(self._plan.remap_lengths)[table]
+
+    def dequantize(self, table: int) -> Tensor:
+        """A table's stored rows in fp32."""
+        return dequantize_embedding_rows(self.quantized_rows(table), *self.tables[table][1:])
+
+    def fill_random(self: _Tables, seed: int = 0) -> _Tables:
+        """Fill every table as `opdeck.ops.fill_random_embedding_rows` does."""
+        generator = torch.Generator("cpu").manual_seed(seed)
+        for number, (_, width, bits) in enumerate(self.tables):
+            fill_random_embedding_rows(self.quantized_rows(number), width, bits, generator)
+        return self
+
+    def _number(self, table: int) -> int:
+        if not -len(self.tables) <= table < len(self.tables):
+            raise IndexError(f"there is no table {table} among {len(self.tables)}")
+        return table % len(self.tables)
+
+    def _follow(self, device: torch.device) -> None:
+        super()._follow(device)
+        self._layout = torch.tensor(self._plan.features(), device=device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        on_huge_pages(self.weights, is_empty=False)
+
+    def _packed(self) -> dict[str, Tensor]:
+        return _state.pack(self._plan, self.output_dtype, self.remapping, self.weights)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for name, tensor in self._packed().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """All or nothing: a part of the state is of no use without the rest."""
+        reports = (missing_keys, unexpected_keys, error_msgs)
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, *reports)
+        state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        missing_keys += [prefix + name for name in _state.ENTRIES if name not in state]
+        unexpected_keys += [prefix + name for name in state if name not in _state.ENTRIES]
+        if not state.keys() & _state.ENTRIES.keys():
+            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        try:
+            _state.require_same(_state.unpack(state)[0], self._plan)
+            if self.weights.is_meta and not assign:
+                raise ValueError("the module is on the meta device: pass assign=True")
+        except ValueError as error:
+            error_msgs.append(f"cannot load the embedding state at {prefix!r}: {error}")
+            return
+        if assign:
+            self.weights = state["weights"].contiguous()
+            self.remapping = state["remapping"].to(self.weights.device).contiguous()
+            self._follow(self.weights.device)
+        else:
+            for name in ("weights", "remapping"):
+                with torch.inference_mode((own := getattr(self, name)).is_inference()):
+                    own.copy_(state[name])

@@ -1,0 +1,1 @@
+"""Float tables that their own backward pass updates."""

@@ -1,0 +1,104 @@
+"""Gathers the tables' gradients during a backward pass, and steps the tables when it has ended.
+
+Until then autograd may read the rows again, for a checkpoint or a tied use, or may fail.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from opdeck._utils.torch_internals import (
+    after_backward,
+    backward_task,
+    is_in_compiled_pass,
+    running_node,
+)
+
+from .row_gradients import Gathered
+
+
+class Tables(Protocol):
+    def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
+        """Raises if the step cannot be taken. No row changes until the result is called."""
+
+
+@dataclass
+class Asked:
+    """One module's tables that are among the inputs of `autograd.grad` or `backward(inputs=)`."""
+
+    numbers: set[int]
+    is_accumulated: bool
+    creates_graph: bool
+    gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """For `autograd.grad`: a table, and its gradient from one lookup."""
+
+
+class BackwardPass:
+    """Only autograd's queue of callbacks holds it, so it is dropped with a pass that fails."""
+
+    def __init__(self) -> None:
+        if is_in_compiled_pass():
+            raise RuntimeError(
+                "under compiled autograd, embedding tables cannot step from inside a reentrant "
+                "checkpoint: pass use_reentrant=False"
+            )
+        self.gathered: defaultdict[Tables, Gathered] = defaultdict(Gathered)
+        self.asked: dict[Tables, Asked] = {}
+        self.refusal: str | None = None  # why no table may step
+        self.is_open = True
+        after_backward(self._end)
+
+    def _end(self) -> None:
+        self.is_open = False
+        if (node := running_node()) is None:
+            after_backward(self._step)  # behind the callbacks of others, such as DDP
+            return
+
+        # A reentrant checkpoint ran this pass inside `node`. The outer pass calls the node's hooks.
+        def hand_over(*_: object) -> None:
+            handle.remove()
+            outer = current_pass()
+            outer.refusal = outer.refusal or self.refusal
+            for tables, gathered in self.gathered.items():
+                outer.gathered[tables].extend(gathered)
+
+        handle = node.register_hook(hand_over)
+
+    def _step(self) -> None:
+        if self.refusal and self.gathered:
+            raise RuntimeError(self.refusal)
+        if torch.is_grad_enabled():  # the pass creates a graph
+            with torch.no_grad():
+                return self._step()
+        steps = [tables._prepare_step(gathered) for tables, gathered in self.gathered.items()]
+        for step in steps:
+            step()
+
+
+_passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+
+
+def root_nodes(outputs: Sequence[Tensor | GradientEdge]) -> list[Node]:
+    """Where a pass from these outputs starts. autograd itself refuses one that has no graph."""
+    return [
+        (output if isinstance(output, GradientEdge) else get_gradient_edge(output)).node
+        for output in outputs
+        if isinstance(output, GradientEdge) or output.requires_grad
+    ]
+
+
+def is_in_backward() -> bool:
+    return backward_task() != -1
+
+
+def current_pass() -> BackwardPass:
+    """For a node or a hook of a running backward pass."""
+    if (found := _passes.get(task := backward_task())) is None:
+        found = _passes.setdefault(task, BackwardPass())  # another device's thread may be first
+    return found

@@ -1,0 +1,1 @@
+"""Fits trainable tables to torch's other training tools."""

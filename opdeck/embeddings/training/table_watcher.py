@@ -1,0 +1,94 @@
+"""Knows which parameters are tables that step themselves, and takes a tied use's gradient."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .backward_pass import Tables, current_pass
+from .row_gradients import are_the_same
+
+
+class SteppingTables(Tables, Protocol):
+    updates: nn.Parameter
+
+    def _tables(self) -> list[Tensor]: ...
+
+
+_modules: weakref.WeakSet[SteppingTables] = weakref.WeakSet()
+_modules_lock = threading.Lock()
+
+
+def stepping_modules() -> list[SteppingTables]:
+    with _modules_lock:
+        return list(_modules)
+
+
+def owners_of(tensors: Iterable[object]) -> dict[SteppingTables, set[int]]:
+    """Each module that steps some of these tensors, and their numbers among its tables."""
+    keys, found = set(map(id, tensors)), {}
+    for module in stepping_modules():
+        tables = module._tables()
+        if not keys.isdisjoint(map(id, tables)):
+            found[module] = {number for number, table in enumerate(tables) if id(table) in keys}
+    return found
+
+
+def stepping_among(tensors: Iterable[Tensor]) -> set[Tensor]:
+    owners = owners_of(tensors).items()
+    return {module._tables()[number] for module, numbers in owners for number in numbers}
+
+
+@contextlib.contextmanager
+def tables_frozen(model: nn.Module) -> Iterator[None]:
+    """Hides the tables that step themselves from whatever takes charge of a model's gradients."""
+    trained = [table for table in stepping_among(model.parameters()) if table.requires_grad]
+    for table in trained:
+        table.requires_grad = False
+    try:
+        yield
+    finally:
+        for table in trained:
+            table.requires_grad = True
+
+
+class TableWatcher:
+    """Moves a gradient that autograd gives to a table itself into the running pass's step."""
+
+    def __init__(self, module: SteppingTables) -> None:
+        self._module = weakref.ref(module)
+        self._tables: list[Tensor] = []
+        self._handles: list[torch.utils.hooks.RemovableHandle] = []
+        self.follow(module._tables())
+        with _modules_lock:
+            _modules.add(module)
+
+    def follow(self, tables: list[Tensor]) -> bool:
+        """Moves on to tables that were replaced. It declines those that `functional_call` lends."""
+        if are_the_same(tables, self._tables):
+            return True
+        if not all(isinstance(table, nn.Parameter) for table in tables):
+            return False
+        for handle in self._handles:
+            handle.remove()
+        self._tables, self._handles = tables, []
+        for number, table in enumerate(tables):
+            if not table.is_inference():
+                # torch hooks no frozen tensor, and this one may be unfrozen later.
+                is_trained, table.requires_grad = table.requires_grad, True
+                hook = functools.partial(_take_gradient, self._module, number)
+                self._handles.append(table.register_post_accumulate_grad_hook(hook))
+                table.requires_grad = is_trained
+        return True
+
+
+def _take_gradient(owner: "weakref.ref[SteppingTables]", number: int, table: Tensor) -> None:
+    module = owner()
+    if module is not None and module._tables()[number] is table and table.grad is not None:
+        current_pass().gathered[module].direct.append((number, table.grad))
+        table.grad = None

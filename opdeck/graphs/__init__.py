@@ -1,0 +1,1 @@
+"""Captures a function as a graph, improves it and replays it."""

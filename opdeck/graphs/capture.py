@@ -1,0 +1,101 @@
+"""Captures a function as a graph of whichever accelerator serves its device."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import TorchDispatchMode
+from opdeck.accelerator.errors import describe
+from opdeck.accelerator.selection import accelerator_for
+
+_HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# What torch and transformers raise for code or arguments that a graph cannot take.
+_FAILURES = (RuntimeError, MemoryError, TypeError, ValueError, LookupError, AttributeError)
+
+
+class CaptureError(Exception):
+    """The capture itself failed, so the model's own code can still take the call."""
+
+
+@contextlib.contextmanager
+def capture_errors() -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        if is_interruption(error):
+            raise
+        raise CaptureError(f"its capture failed: {describe(error)}") from error
+
+
+def require_same(replayed: Any, expected: Any, what: str) -> None:
+    """A graph runs the same kernels on the same values, so even the last bit must agree."""
+    ours, theirs = tensors_in(replayed), tensors_in(expected)
+    if len(ours) != len(theirs) or not all(map(_are_same, ours, theirs)):
+        raise CaptureError(f"its capture failed: its results differ from {what}")
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    accelerator = accelerator_for(device.type)
+    if accelerator is None or not (accelerator.supports("graphs") or accelerator._compiles_steps):
+        return f"{device.type} has no graphs"
+    if device.type != "cpu":
+        is_current = device.index == accelerator.current_device()
+        return None if is_current else f"{device} is not the current device"
+    builder: Any = accelerator.create_op_builder("replay")
+    return None if builder.kernel()._library else "replaying needs the native kernels"
+
+
+@contextlib.contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """A tensor made in inference mode could not be written by a later call outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
+    """The function that replays it, and the results that each replay fills in."""
+    accelerator: Any = accelerator_for(device.type)
+    if accelerator._compiles_steps:
+        return _traced_anew(function, accelerator.mark_step)
+    graph = accelerator.create_graph()
+    with lasting_tensors():
+        if device.type != "cpu":  # kernels cannot be built in a capture, nor a failed one undone
+            with _Rehearsal():
+                function()
+        with accelerator.capture_to_graph(graph):
+            results = function()
+    return partial(accelerator.replay_graph, graph), results
+
+
+def _traced_anew(function: Callable[[], Any], mark_step: Callable[[], None]) -> Any:
+    """A lazy device finds the program that it compiled, since no shape changes."""
+
+    def replay() -> None:
+        with lasting_tensors():
+            results.copy_(function())
+        mark_step()
+
+    with lasting_tensors():
+        results = function().clone()
+    return replay, results
+
+
+class _Rehearsal(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_gather = func is torch.ops.aten.index.Tensor and not any(
+            index is not None and index.dtype is torch.bool for index in args[1]
+        )
+        if _HOST_READS.intersection(func.tags) and not is_gather:
+            raise RuntimeError(f"{func} needs a tensor's values on the host")
+        return func(*args, **(kwargs or {}))

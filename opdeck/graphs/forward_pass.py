@@ -1,0 +1,88 @@
+"""Runs a whole forward pass as a graph, once its shapes have come up a few times."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.tensors import tensors_in
+
+from .cache import GraphCache, Graphs
+from .capture import CaptureError, capture, capture_errors, lasting_tensors, require_same
+from .guards.trace import Trace, is_recording
+from .obstacles import may_replay
+
+# Past so many shapes none is captured, since graphs that push each other out never repay it.
+_SIGHTINGS, _MOST_SHAPES, _MOST_SIGHTED = 3, 32, 4096
+
+
+class _Pass:
+    def __init__(self, forward: Callable[..., Any], inputs: dict[str, Any], key: Hashable) -> None:
+        with lasting_tensors():
+            self._inputs = {n: v.clone() for n, v in inputs.items() if isinstance(v, Tensor)}
+        self._replay, self._outputs = capture(
+            lambda: forward(**inputs | self._inputs), torch.device("cpu")
+        )
+        # Its buffers are a few times as wide as its results.
+        self.key, self.nbytes = key, 16 * sum(t.nbytes for t in tensors_in(self._outputs))
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        for name, tensor in self._inputs.items():
+            tensor.copy_(inputs[name])
+        self._replay()
+        if isinstance(outputs := self._outputs, tuple):
+            return tuple(v if v is None else v.clone() for v in outputs)
+        return type(outputs)(**{name: value.clone() for name, value in outputs.items()})
+
+
+def run_pass(
+    graphs: Graphs, model: nn.Module, own_pass: Callable[[], Any], inputs: dict[str, Any]
+) -> Any:
+    """The results of `own_pass`, which are tensors.
+
+    `inputs` are CPU tensors and constants from which the class's `forward` gives the same results
+    without reading a value on the host.
+    """
+    if not may_replay() or is_recording():
+        graphs.path = "the model's own pass, since a mode is at work"
+        return own_pass()
+    cache = graphs.cache(model)
+    key = tuple((n, (v.shape, v.dtype) if isinstance(v, Tensor) else v) for n, v in inputs.items())
+    if graph := cache.take(key):
+        try:
+            graphs.path = "one graph"
+            return graph(inputs)
+        finally:
+            cache.put(graph)
+    if reason := _reason_to_wait(cache, model, key):
+        graphs.path = f"the model's own pass, since {reason}"
+        return own_pass()
+
+    with (trace := Trace()).recording():
+        outputs = own_pass()
+    cache = graphs.cache(model)
+    cache.add_trace(model, key, trace)
+    reason = "its shape is new" if trace.foreign is None else f"it runs {trace.foreign}"
+    if trace.foreign is None:
+        try:
+            with capture_errors():
+                graph = _Pass(partial(type(model).forward, model), inputs, key)
+                require_same(graph(inputs), outputs, "the model's")
+        except CaptureError as error:
+            cache.fail(key, reason := str(error))
+        else:
+            cache.captured += 1
+            cache.put(graph)
+    graphs.path = f"the model's own pass, since {reason}"
+    return outputs
+
+
+def _reason_to_wait(cache: GraphCache, model: nn.Module, key: Hashable) -> str | None:
+    if len(cache.sightings) > _MOST_SIGHTED:
+        cache.sightings.clear()
+    cache.sightings[key] += 1
+    if cache.sightings[key] < _SIGHTINGS or cache.captured >= _MOST_SHAPES:
+        return "its shape is new"
+    return cache.obstacle(model, key)

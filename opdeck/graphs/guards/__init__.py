@@ -1,0 +1,1 @@
+"""Notices when the Python that a fast path leaves out has changed."""

@@ -1,0 +1,185 @@
+"""Records the Python that a pass runs, and tells the libraries' code from anybody else's.
+
+A fast path skips Python, so it may stand only for code that is known to do nothing but call torch.
+Any other code is foreign: it may count, log or read state that no guard can see.
+"""
+
+import enum
+import gc
+import sys
+import threading
+from contextlib import AbstractContextManager
+from functools import cache
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+from opdeck._utils.interrupts import is_signal_handler
+from opdeck.accelerator import get_accelerator
+
+Namespace = dict[str, Any]
+
+_LIBRARIES = ("opdeck", "torch", "transformers", "kernels", "sentence_transformers")
+# They serve the libraries, and only pass calls on.
+_HELPERS = ("huggingface_hub", "numpy", "packaging", "typing_extensions")
+# What runs below these is an operator's kernel, which a replay runs too, or no part of the pass.
+_OPAQUE = (
+    *("opdeck.ops", "opdeck.op_builder", "opdeck.backends", "opdeck.accelerator"),
+    *("torch._ops", "torch._native", "torch_xla", "triton", "importlib", "logging", "warnings"),
+)
+
+
+class _Origin(enum.Enum):
+    LIBRARY = enum.auto()
+    HELPER = enum.auto()
+    OPAQUE = enum.auto()
+    FOREIGN = enum.auto()
+
+
+@cache
+def _origin(module_name: str) -> _Origin:
+    package = module_name.partition(".")[0]
+    if any(module_name == name or module_name.startswith(f"{name}.") for name in _OPAQUE):
+        return _Origin.OPAQUE
+    if package in _LIBRARIES:
+        return _Origin.LIBRARY
+    is_standard = package in sys.stdlib_module_names or package.startswith("namedtuple_")
+    if package in _HELPERS or (is_standard and package != "unittest"):  # a mock counts its calls
+        return _Origin.HELPER
+    return _Origin.FOREIGN
+
+
+def is_library_name(module_name: str) -> bool:
+    return _origin(module_name) is _Origin.LIBRARY
+
+
+def is_foreign(instance: object) -> bool:
+    return _origin(type(instance).__module__) is _Origin.FOREIGN
+
+
+def is_library_function(function: object) -> bool:
+    """It goes by a function's globals, since `functools.wraps` copies the names."""
+    while (namespace := getattr(function, "__globals__", None)) is not None:
+        if _origin(namespace.get("__name__", "")) is _Origin.FOREIGN:
+            return False
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return True
+    return isinstance(function, BuiltinFunctionType)
+
+
+def foreign_callee(function: FunctionType, owner: object) -> str | None:
+    """The foreign code that a method of `owner` is, or names. It is for one that is never run."""
+    if not is_library_function(function):
+        return getattr(function, "__name__", "method")
+    names = set(function.__code__.co_names)
+    namespaces = [function.__globals__, vars(owner), *map(vars, type(owner).__mro__)]
+    seen = set()
+    for namespace in namespaces:
+        for name in names.intersection(namespace):
+            value = namespace[name]
+            if isinstance(value, ModuleType):
+                if is_library_name(value.__name__) and value not in seen:
+                    seen.add(value)
+                    namespaces.append(vars(value))
+            elif isinstance(value, type):
+                if is_library_name(value.__module__) and _has_foreign_method(value):
+                    return name
+            elif callable(value) and not is_library_function(value):
+                return name
+    return None
+
+
+def _has_foreign_method(kind: type) -> bool:
+    methods = (value for value in vars(kind).values() if isinstance(value, FunctionType))
+    return not all(map(is_library_function, methods))
+
+
+class ForeignCode(BaseException):
+    """Ends a strict recording. It is no `Exception`, so that the recorded code cannot catch it."""
+
+
+class _Recording(threading.local):
+    trace: "Trace | None" = None
+
+
+_recording = _Recording()
+
+
+def is_recording() -> bool:
+    return _recording.trace is not None
+
+
+class Trace:
+    """The libraries' code that ran, with its globals, and the classes of the objects it was given.
+
+    `foreign` names the first foreign function that ran.
+    """
+
+    def __init__(self) -> None:
+        self.code: dict[CodeType, Namespace] = {}
+        self.types: set[type] = set()
+        self.foreign: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.code) + len(self.types)
+
+    def include(self, other: "Trace") -> None:
+        self.code.update(other.code)
+        self.types.update(other.types)
+
+    def count_as_run(self) -> None:
+        """For a fast path that takes this code's place within another recording."""
+        if (outer := _recording.trace) is not None:
+            outer.include(self)
+
+    def recording(self, *, strict: bool = False) -> AbstractContextManager[None]:
+        """If `strict`, foreign code does not run: `ForeignCode` is raised in its place."""
+        return _Tracer(self, strict)
+
+
+class _Tracer:
+    """It is no generator, since a coverage tool would see that return once more than it began."""
+
+    def __init__(self, trace: Trace, strict: bool) -> None:
+        self._trace, self._strict = trace, strict
+        self._is_skipping = False
+        # A plugin's device may have kernels in Python, which torch calls from anywhere.
+        self._backend = type(get_accelerator()).__module__.partition(".")[0]
+
+    def __enter__(self) -> None:
+        self._outer_trace, self._outer_tracer = _recording.trace, sys.gettrace()
+        self._was_collecting = gc.isenabled()
+        if self._was_collecting:  # or else it may be another thread's to turn on again
+            gc.disable()  # a collection would run other objects' finalizers
+        _recording.trace = self._trace
+        sys.settrace(self._on_call)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._outer_tracer)
+        _recording.trace = self._outer_trace
+        if self._was_collecting:
+            gc.enable()
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        if self._is_skipping:
+            return None
+        code, module_name = frame.f_code, frame.f_globals.get("__name__", "")
+        origin = _origin(module_name)
+        if origin is _Origin.LIBRARY and code.co_name != "__torch_dispatch__":
+            self._trace.code[code] = frame.f_globals
+            self._trace.types.update(map(type, frame.f_locals.values()))
+            return None
+        if origin is _Origin.HELPER:
+            return None
+        is_backend = module_name.partition(".")[0] == self._backend
+        if origin is _Origin.FOREIGN and not (is_backend or is_signal_handler(frame)):
+            self._trace.foreign = self._trace.foreign or f"{module_name}.{code.co_name}"
+            if self._strict:
+                raise ForeignCode(self._trace.foreign)
+        self._is_skipping, frame.f_trace_lines = True, False
+        return self._until_return
+
+    def _until_return(self, frame: FrameType, event: str, argument: object) -> Any:
+        if event == "return":
+            self._is_skipping = False
+        return self._until_return

@@ -1,0 +1,1 @@
+"""Rewrites a captured graph so that it replays faster, with the same bits."""

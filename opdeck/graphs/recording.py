@@ -1,0 +1,157 @@
+"""Graphs for devices with no hardware support: torch's operators are recorded and run again.
+
+The rules are a GPU's. A capture changes no existing tensor, a replay reads and writes the same
+memory as the capture did, and reading a value on the host while capturing is an error.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.schemas import is_composite, is_view, written_tensors
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import TorchDispatchMode, tree_map_only
+from opdeck.accelerator import Accelerator
+
+from .step import Step, run_steps
+
+_HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
+
+
+class RecordedGraph:
+    """`plan` turns the steps into the function that replays them."""
+
+    def __init__(self, plan: Callable[[list[Step]], Callable[[], None]] | None = None) -> None:
+        self._plan = plan or (lambda steps: partial(run_steps, steps))
+        self._replay: Callable[[], None] | None = None
+
+    def replay(self) -> None:
+        if self._replay is None:
+            raise RuntimeError("this graph has no successful capture to replay")
+        self._replay()
+
+    def reset(self) -> None:
+        self._replay = None
+
+    def pool(self) -> int:
+        """A token for `capture_to_graph(pool=...)`. Recorded graphs share no memory."""
+        return id(self)
+
+    @contextmanager
+    def capture(self, accelerator: Accelerator) -> Iterator[None]:
+        if is_capturing():
+            raise RuntimeError("a graph capture is already under way")
+        self.reset()
+        recorder = _Recorder(accelerator.device_type)
+        rng_state = accelerator.get_rng_state()
+        _capture.under_way = True
+        try:
+            with _RefuseHostReads(accelerator.device_type), recorder:
+                yield
+        finally:
+            _capture.under_way = False
+            recorder.undo_writes()
+            if recorder.is_random:  # otherwise it would only take back other threads' draws
+                accelerator.set_rng_state(rng_state)
+        self._replay = self._plan(recorder.steps)
+
+
+class _Capture(threading.local):
+    under_way = False
+
+
+_capture = _Capture()
+
+
+def is_capturing() -> bool:
+    return _capture.under_way
+
+
+def _refuse(what: object) -> RuntimeError:
+    return RuntimeError(
+        f"{what} needs a tensor's values on the host, which a graph cannot replay: "
+        "move it out of the capture"
+    )
+
+
+class _RefuseHostReads(TorchFunctionMode):
+    """These calls never reach the dispatcher."""
+
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.device_type = device_type
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _HOST_READS and args[0].device.type == self.device_type:
+            raise _refuse(f"{func.__name__}()")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, device_type: str) -> None:
+        super().__init__()
+        self.device_type = device_type
+        self.steps: list[Step] = []
+        self.is_random = False
+        self._overwritten: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = tensors_in((args, kwargs))
+        if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(data): new at each replay
+            func = torch.ops.aten.lift_fresh_copy.default
+        if is_composite(func):  # whole only in inference mode; a part may be a view or an item()
+            with self:
+                return func.decompose(*args, **kwargs)
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise RuntimeError(f"{func} is a collective, which this graph cannot replay")
+        if is_view(func):
+            return func(*args, **kwargs)
+        written = written_tensors(func, args, kwargs)
+        for tensor in written:
+            self._remember(_part_written(func, tensor, args))
+        self.is_random |= torch.Tag.nondeterministic_seeded in func.tags
+        result = func(*args, **kwargs)
+        outputs = tensors_in(result)
+        if not any(tensor.device.type == self.device_type for tensor in inputs + outputs):
+            return result
+        if torch.Tag.data_dependent_output in func.tags:
+            raise _refuse(f"{func} (item(), bool() or the like)")
+        if written or outputs:
+            # Aliases keep this moment's shapes and strides, whatever happens to the tensors later.
+            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+            fresh = [None if any(o is t for t in written) else o.detach() for o in outputs]
+            self.steps.append(Step(func, args, kwargs, fresh))
+        return result
+
+    def _remember(self, tensor: torch.Tensor) -> None:
+        if tensor.device.type == self.device_type and tensor.numel():
+            key = (
+                tensor.untyped_storage()._cdata,
+                tensor.storage_offset(),
+                tensor.shape,
+                tensor.stride(),
+                tensor.dtype,
+            )
+            if key not in self._overwritten:
+                self._overwritten[key] = (tensor.detach(), tensor.detach().clone())
+
+    def undo_writes(self) -> None:
+        with torch.inference_mode():
+            for tensor, before in reversed(self._overwritten.values()):
+                tensor.copy_(before)
+        self._overwritten.clear()
+
+
+def _part_written(func: Any, tensor: torch.Tensor, args: Any) -> torch.Tensor:
+    """A cache takes one token at a time, and is too large to copy for that."""
+    if func is torch.ops.aten.index_copy_.default and args[2].numel() == 1 and args[2].is_cpu:
+        return tensor.narrow(args[1], int(args[2]), 1) if tensor.dim() else tensor
+    return tensor

@@ -1,0 +1,1 @@
+"""Replays a graph on the CPU in one native call."""

@@ -1,0 +1,66 @@
+"""Writes a call's arguments as the integers from which call.h boxes them."""
+
+import struct
+from typing import Any
+
+from torch import Tensor
+
+from opdeck.graphs.passes.buffer_planning import is_plain
+from opdeck.graphs.step import Step
+
+_WORD, _TENSOR, _PRESENT, _LIST, _TEXT = range(5)
+_MOST_VALUES = 32
+# torch numbers the members of these itself, in functions with such names.
+_NUMBERED = {"ScalarTypeType": "dtype", "LayoutType": "layout", "MemoryFormatType": "memory_format"}
+
+
+class _Unboxable(Exception):
+    """The dispatcher's stable interface has no such type."""
+
+
+def encode(step: Step, library: Any) -> tuple[list[int], list[Tensor]] | None:
+    """The code and the tensors that it counts, or None if Python must make the call."""
+    schema = step.operator._schema
+    tensors: list[Tensor] = []
+
+    def code(kind: Any, value: Any) -> list[int]:
+        name = kind.kind()
+        if name == "OptionalType":
+            return (
+                [_WORD, 0] if value is None else [_PRESENT, 0, *code(kind.getElementType(), value)]
+            )
+        if name == "TensorType" and isinstance(value, Tensor) and is_plain(value):
+            tensors.append(value)
+            return [_TENSOR, len(tensors) - 1]
+        if name == "ListType" and isinstance(value, (list, tuple)):
+            items = (word for item in value for word in code(kind.getElementType(), item))
+            return [_LIST, len(value), *items]
+        if name in ("IntType", "SymIntType", "BoolType") and isinstance(value, int):
+            return [_WORD, int(value)]
+        if name == "FloatType":
+            return [_WORD, *struct.unpack("q", struct.pack("d", value))]
+        if name == "StringType":
+            return [_TEXT, len(value.encode()), *value.encode()]
+        if name in _NUMBERED:
+            member = str(value).removeprefix("torch.")
+            if number := getattr(library, f"aoti_torch_{_NUMBERED[name]}_{member}", None):
+                return [_WORD, number()]
+        raise _Unboxable
+
+    values = [
+        step.args[at] if at < len(step.args) else step.kwargs.get(a.name, a.default_value)
+        for at, a in enumerate(schema.arguments)
+    ]
+    results = [str(result.type) for result in schema.returns]
+    if results != ["Tensor"] * len(step.outputs) or len(values) + len(results) > _MOST_VALUES:
+        return None
+    if not all(output is None or is_plain(output) for output in step.outputs):
+        return None
+    if schema.name == "aten::addmm":  # call.h has its own way to this one
+        is_usual = schema.overload_name == "out" and values[3:5] == [1, 1]
+        return ([], [*values[:3], values[5]]) if is_usual else None
+    try:
+        pairs = zip(schema.arguments, values, strict=True)
+        return [word for a, value in pairs for word in code(a.real_type, value)], tensors
+    except _Unboxable:
+        return None

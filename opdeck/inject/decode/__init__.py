@@ -1,0 +1,1 @@
+"""Decoding on graphs: the KV cache, the step and the loop."""

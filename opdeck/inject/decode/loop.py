@@ -1,0 +1,116 @@
+"""The loop of greedy decoding and sampling, for `generate(custom_generate=...)`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck.accelerator.selection import mark_step
+from opdeck.graphs.cache import Graphs
+from opdeck.graphs.guards.trace import foreign_callee
+
+from .sampling import (
+    Stopping,
+    choose,
+    has_end_token,
+    is_self_contained,
+    is_stock_streamer,
+    lean_processors,
+)
+from .stepping import Family, Stepper
+
+_STOCK_SETTINGS = (
+    "output_attentions",
+    "output_hidden_states",
+    "cache_implementation",
+    "is_assistant",
+)
+
+
+def decode(
+    family: Family,
+    graphs: Graphs,
+    streamer: Any,
+    has_callers_cache: bool,
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **kwargs: Any,
+) -> Any:
+    config, ids = generation_config, input_ids
+    if setting := _stock_setting(model, config, stopping_criteria):
+        graphs.path = f"transformers' loop, for {setting}"
+        arguments = (ids, logits_processor, stopping_criteria, config)
+        return type(model)._sample(model, *arguments, streamer=streamer, **kwargs)
+
+    # A caller's code may change the model, or the other callbacks, between two tokens.
+    callbacks = [logits_processor, stopping_criteria, *logits_processor, *stopping_criteria]
+    has_callers_streamer = streamer is not None and not is_stock_streamer(streamer)
+    watch = has_callers_streamer or not all(map(is_self_contained, callbacks))
+    graphs.path = "one pass, for one token"
+    outputs = model._prefill(ids, config, kwargs, is_first_iteration=True)
+    cache = kwargs.get("cache", kwargs.get("past_key_values"))
+    is_callers = getattr(cache, "_is_user_defined", has_callers_cache)
+    stepper = Stepper(
+        *(model, family, graphs, kwargs),
+        max_length=stopping_criteria.max_length,
+        watch=watch,
+        is_callers_cache=is_callers,
+    )
+    stepper.advance(outputs)
+    logits, outputs = outputs.logits[:, -1].to(ids.device), None
+
+    is_dict = config.return_dict_in_generate
+    all_scores: Any = () if is_dict and config.output_scores else None
+    all_logits: Any = () if is_dict and config.output_logits else None
+    process = lean_processors(logits_processor, logits, watch)
+    stopping = Stopping(stopping_criteria, len(ids), config._pad_token_tensor, watch)
+    is_sound = False
+    try:
+        while True:
+            scores = logits.to(ids.device, torch.float32, copy=True)
+            if all_logits is not None:
+                all_logits += (scores,)
+            scores = process(ids, scores)
+            if all_scores is not None:
+                all_scores += (scores,)
+            tokens = stopping.padded(choose(scores, config.do_sample))
+            if stepper.team is not None:  # another thread may draw from one rank's generator
+                tokens = stepper.team.exchange_tensor(tokens.cpu())[0].to(tokens.device)
+            ids = torch.cat([ids, tokens[:, None]], -1)
+            mark_step(ids.device)
+            is_over = stopping.is_over(ids, tokens, all_scores)
+            if streamer is not None:
+                streamer.put(tokens.cpu())
+            if is_over:
+                break
+            logits = stepper(ids)
+        is_sound = True
+    finally:
+        stepper.leave(keep_cache=is_dict or is_callers, is_sound=is_sound)
+    if streamer is not None:
+        streamer.end()
+    if not is_dict:
+        return ids
+
+    from transformers.generation import utils
+
+    is_pair = model.config.is_encoder_decoder
+    output: Any = utils.GenerateEncoderDecoderOutput if is_pair else utils.GenerateDecoderOnlyOutput
+    cache = {stepper.cache_name: stepper.kwargs.get(stepper.cache_name)}
+    return output(sequences=ids, scores=all_scores, logits=all_logits, **cache)
+
+
+def _stock_setting(model: Any, config: Any, criteria: list[Any]) -> str | None:
+    """What only transformers' own loop honours, or reports as an error."""
+    for name in _STOCK_SETTINGS:
+        if getattr(config, name, None) not in (None, False, "dynamic"):
+            return name
+    if not config.use_cache:
+        return "use_cache=False"
+    if config._pad_token_tensor is None and has_end_token(criteria):
+        return "an end token without a pad token"
+    replaced = foreign_callee(type(model)._sample, model)
+    return None if replaced is None else f"a replaced {replaced}"

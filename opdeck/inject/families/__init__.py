@@ -1,0 +1,1 @@
+"""What cannot be found by checking a model, with one file for each family."""

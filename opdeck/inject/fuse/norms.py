@@ -1,0 +1,121 @@
+"""Swaps the norms that compute what opdeck's do."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.module_copies import skeleton
+from opdeck.graphs.guards.trace import is_library_function
+from opdeck.inject.rollback import is_unpatched
+from opdeck.nn import LayerNorm, RMSNorm
+from opdeck.nn.quantized_module import set_class
+from opdeck.ops.norm import reference, rms_norm
+
+_TORCH_NORMS: dict[type, type[nn.Module]] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
+
+# Families differ in the dtype that they return when the input's and the weight's differ.
+_RESULT_TYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
+    "input": lambda x, weight: x,
+    "weight": lambda x, weight: weight,
+    "wider": torch.promote_types,
+}
+
+
+class TransformersRMSNorm(RMSNorm):
+    """Stands in for one of transformers' RMS norms, and keeps its attributes."""
+
+    eps: float
+    result_type: str
+    stock_class: type[nn.Module] = RMSNorm
+
+    @property
+    def epsilon(self) -> float:
+        """Under the name that the stock class reads, so that a change to it is obeyed."""
+        return self.__dict__.get("variance_epsilon", self.eps)
+
+    def is_patched(self) -> bool:
+        return not (is_compiling() or is_library_function(self.stock_class.forward))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if self.is_patched():
+            return self.stock_class.forward(self, hidden_states)
+        weight = self.weight
+        if hidden_states.dtype is weight.dtype:
+            return rms_norm(hidden_states, weight, self.epsilon)
+        wide = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
+        result = _RESULT_TYPES[self.result_type](hidden_states.dtype, weight.dtype)
+        return rms_norm(wide, weight, self.epsilon).to(result)
+
+
+def swap_norms(model: nn.Module) -> None:
+    verdicts: dict[tuple[type, str], dict[str, Any] | None] = {}
+    for module in filter(is_unpatched, model.modules()):
+        if replacement := _TORCH_NORMS.get(type(module)):
+            set_class(module, replacement)
+        elif _may_be_rms_norm(module):
+            settings = {k: v for k, v in vars(module).items() if not k.startswith("_")}
+            key = (type(module), repr((settings, module.weight.shape)))
+            if key not in verdicts:
+                verdicts[key] = _as_rms_norm(module)
+            if attributes := verdicts[key]:
+                set_class(module, TransformersRMSNorm)
+                vars(module).update(attributes)
+
+
+def _may_be_rms_norm(module: Any) -> bool:
+    kind = type(module)
+    return (
+        kind.__module__.startswith("transformers.models.")
+        and kind.__name__.endswith(("RMSNorm", "LayerNorm"))
+        and is_library_function(kind.forward)
+        and list(module._parameters) == ["weight"]
+        and type(module.weight) is nn.Parameter
+        and module.weight.dim() == 1
+        and not (module._modules or module._buffers)
+        and len(inspect.signature(module.forward).parameters) == 1
+    )
+
+
+def _as_rms_norm(module: Any) -> dict[str, Any] | None:
+    """The attributes that make an RMSNorm compute the same, or None.
+
+    The name proves nothing: Gemma's scales by `1 + weight`, Cohere's subtracts the mean, and
+    others work on groups or on another dimension. So a copy is run on inputs that tell them apart.
+    """
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(eps, float):
+        return None
+    width = len(module.weight)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    def run(x: Tensor, weight: Tensor) -> Tensor:
+        twin = skeleton(module)
+        twin._parameters = {"weight": weight}
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return twin.forward(x)
+
+    weight = random(width)
+    try:
+        for leading, scale in (((3,), 1.0), ((2, 3), eps**0.5), ((2, 3, 2), 1e4)):
+            x = (random(*leading, width) + 1) * scale
+            expected = reference.norm(x, weight, None, eps, True)
+            torch.testing.assert_close(run(x, weight), expected, rtol=1e-5, atol=1e-6)
+        mixes = [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+        seen = [run(x.to(first), weight.to(second)).dtype for first, second in mixes]
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return None  # whatever it computes, it is not this
+    for name, rule in _RESULT_TYPES.items():
+        if seen == [rule(*mix) for mix in mixes]:
+            shape = {"normalized_shape": (width,), "elementwise_affine": True}
+            return {"eps": eps, "result_type": name, "stock_class": type(module), **shape}
+    return None

@@ -1,0 +1,135 @@
+"""Runs a fused block beside the module's own code, since a class's name proves nothing.
+
+Both run on a copy in float64, whose children are cheap random maps. So the comparison is tight,
+needs no weights, and calls no hook and no other rank.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Container, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.module_copies import outline, skeleton
+from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.inject.quantize.layers import unwrapped
+
+from .attention import AttentionConfig
+
+_TOKENS, _RANK = 5, 8
+
+Random = Callable[..., Tensor]
+
+
+class Verdicts:
+    """Those of one model's blocks, most of which differ only in weights. A copy starts empty."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Verdict] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Verdicts, ()
+
+    def of(self, fusion: type, module: nn.Module) -> Verdict:
+        """Whether the fused block computes what the module's own code does now."""
+        twin = skeleton(module)
+        for part in twin.modules():
+            vars(part).pop("forward", None)  # a fused block looks for a replaced one at each call
+            if isinstance(config := vars(part).get("config"), AttentionConfig):
+                part.config = config.config
+        key = tuple(map(outline, twin.modules()))
+        verdict = self._known.get(key)
+        if verdict is None or not verdict.guard.holds():
+            verdict = self._known[key] = Verdict(partial(_agrees, fusion(twin, self), twin))
+        return verdict
+
+
+def _agrees(fusion: Any, twin: Any, recording: Recording) -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
+
+    width = next(m.in_features for m in twin.modules() if hasattr(m, "in_features"))
+    _randomize(twin, width, "self_attn" in twin._modules, random)
+    fusion.project = lambda x, layers: torch.cat([layer(x) for layer in layers], -1)
+    takes = inspect.signature(twin.forward).parameters
+
+    def own_code(*args: object, **kwargs: object) -> object:
+        return twin.forward(*args, **kwargs)  # looked up in the recording, so that it is guarded
+
+    for scale in (1.0, 30.0):  # the second shows caps and clamps
+        x = scale * random(2, _TOKENS, width)
+        with recording():
+            expected = _run(own_code, twin, takes, x)
+        actual = _run(fusion.fused, twin, takes, x)
+        torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6 * scale)
+    return True
+
+
+def _run(forward: Any, twin: Any, takes: Container[str], x: Tensor) -> list[Any]:
+    """A block's results with no cache, and for a prompt and then a padded token with one."""
+    padding = torch.arange(_TOKENS) >= torch.arange(2).view(2, 1, 1, 1)
+    if "position_embeddings" not in takes:
+        masks = [(), (padding,)] if "attention_mask" in takes else [()]
+        return [forward(x.clone(), *mask) for mask in masks]
+    angles = torch.arange(_TOKENS * getattr(twin, "head_dim", 2), dtype=x.dtype).view(
+        1, _TOKENS, -1
+    )
+    cache = _TrialCache()
+    steps = ((slice(None), None, None), (slice(-1), None, cache), (slice(-1, None), padding, cache))
+    return [
+        forward(
+            hidden_states=x[:, tokens].clone(),
+            position_embeddings=(angles[:, tokens].cos(), angles[:, tokens].sin()),
+            attention_mask=mask,
+            **{"cache" if "cache" in takes else "past_key_values": kept},
+        )
+        for tokens, mask, kept in steps
+    ]
+
+
+class _TrialCache:
+    """All that a block may ask of the cache. transformers' own would only add to the guard."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Tensor, Tensor]] = []
+
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, ...]:
+        self._steps.append((keys, values))
+        return tuple(torch.cat(tensors, 2) for tensors in zip(*self._steps, strict=True))
+
+
+def _randomize(twin: Any, width: int, has_checked_blocks: bool, random: Random) -> None:
+    if hasattr(twin, "config"):
+        twin.config = copy.copy(twin.config)
+        twin.config._attn_implementation_internal = "sdpa"
+    twin._parameters = {
+        n: p if p is None else random(*p.shape) for n, p in twin._parameters.items()
+    }
+    for name, child in list(twin.named_children()):
+        if isinstance(unwrapped(child), nn.Linear):
+            twin._modules[name] = _RandomMap(child.in_features, child.out_features, random).eval()
+        elif child._modules and has_checked_blocks:
+            twin._modules[name] = _RandomMap(width, width, random, name == "self_attn").eval()
+        else:
+            _randomize(child, width, False, random)
+
+
+class _RandomMap(nn.Module):
+    def __init__(self, inputs: int, outputs: int, random: Random, attends: bool = False) -> None:
+        super().__init__()
+        self.out_features, self.attends = outputs, attends
+        self.factors = random(inputs, _RANK) / inputs**0.5, random(_RANK, outputs) / _RANK**0.5
+
+    def forward(self, hidden_states: Tensor, **others: Any) -> Any:
+        y = hidden_states @ self.factors[0] @ self.factors[1]
+        if not self.attends:
+            return y
+        # What attention is handed counts too.
+        given = [*others["position_embeddings"], others["attention_mask"]]
+        has_cache = any(others.get(name) is not None for name in ("cache", "past_key_values"))
+        return y + sum(t.sum() for t in given if t is not None) + has_cache, None

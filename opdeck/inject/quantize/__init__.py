@@ -1,0 +1,1 @@
+"""Chooses a model's weights to quantize, and quantizes them."""

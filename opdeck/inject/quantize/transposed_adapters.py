@@ -1,0 +1,88 @@
+"""Whether peft's adapters can stay on layers that turn back into transformers' `Conv1D`.
+
+A quantized `Conv1D` is an `nn.Linear`, so it also takes tuners that know no transposed weight. peft
+does not say which those are, so a copy of the adapter is tried on both kinds of layer.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.optional import require
+from opdeck.nn import QuantizedLinear
+
+from .layers import orient_adapters, unwrapped
+
+_TOLERANCE = 0.01  # above TF32's error, and far below that of a transposed change
+
+
+def require_transposable_adapters(model: nn.Module) -> None:
+    tried = set()
+    for name, adapter in model.named_modules():
+        layer = unwrapped(adapter)
+        if layer is adapter or not isinstance(layer, QuantizedLinear) or "nf" not in vars(layer):
+            continue
+        kind = (type(adapter), layer.weight.shape, *_adapter_names(adapter))
+        if kind not in tried and not _takes_conv1d(adapter, layer):
+            raise ValueError(
+                f"{name or 'the layer'} would become a Conv1D, whose transposed weight its adapter "
+                f"({type(adapter).__module__}) does not support: merge and unload it first"
+            )
+        tried.add(kind)
+
+
+def _adapter_names(adapter: Any) -> list[str]:
+    holders = (getattr(adapter, name) for name in getattr(adapter, "adapter_layer_names", ()))
+    return sorted({name for holder in holders for name in holder})
+
+
+@torch.no_grad()
+def _takes_conv1d(adapter: nn.Module, layer: QuantizedLinear) -> bool:
+    for merges in (False, True):
+        if (expected := _output(adapter, layer, is_transposed=False, merges=merges)) is None:
+            continue  # some tuners cannot merge at all
+        found = _output(adapter, layer, is_transposed=True, merges=merges)
+        if found is None or (found - expected).norm() > _TOLERANCE * expected.norm():
+            return False
+    return True
+
+
+def _output(
+    adapter: nn.Module, layer: QuantizedLinear, *, is_transposed: bool, merges: bool
+) -> Tensor | None:
+    """That of a copy of the adapter on a float layer, or None if it raises."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(layer.weight.device)
+
+    base = _float_layer(layer, is_transposed)
+    try:
+        twin: Any = copy.deepcopy(adapter, {id(layer): base}).float().eval()
+        orient_adapters(twin)
+        if twin.merged:
+            twin.unmerge()
+        for weight in twin.parameters():  # a new adapter changes nothing, on either kind of layer
+            if weight.is_floating_point() and weight is not base.weight:
+                weight.add_(noise(*weight.shape))
+        if merges:
+            twin.merge(adapter_names=_adapter_names(twin))
+        return (unwrapped(twin) if merges else twin)(noise(1, 4, layer.weight.shape[1]))
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return None
+
+
+def _float_layer(layer: QuantizedLinear, is_transposed: bool) -> nn.Module:
+    values = layer.dequantize(torch.float32)
+    outputs, inputs = values.shape
+    conv1d = require("transformers.pytorch_utils", "transformers").Conv1D
+    with torch.device("meta"):
+        base = conv1d(outputs, inputs) if is_transposed else nn.Linear(inputs, outputs)
+    base.weight = nn.Parameter(values.T.contiguous() if is_transposed else values)
+    base.bias = nn.Parameter(values.new_zeros(outputs))
+    return base

@@ -1,0 +1,1 @@
+"""DeepSpeed's compiled extensions, on opdeck's kernels."""

@@ -1,0 +1,1 @@
+"""DeepSpeed's kernel injection, on opdeck's kernels."""

@@ -1,0 +1,144 @@
+"""Ties each layer that DeepSpeed injects to its model's settings, and to a KV cache of its own.
+
+DeepSpeed's kernels are told neither, and its policies cannot be extended, so two of its functions
+are wrapped. This module imports DeepSpeed.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from deepspeed.model_implementations import DeepSpeedTransformerInference as Layer
+from deepspeed.module_inject.utils import policy_to_ds_container
+from deepspeed.ops.transformer.inference.ds_mlp import DeepSpeedMLP
+from deepspeed.runtime import hybrid_engine
+from torch import Tensor, nn
+
+from opdeck.accelerator import get_accelerator
+
+from . import kv_cache, model_settings, pointwise, products
+from .kv_cache import LayerCache
+from .model_settings import Activation
+
+# By its path: the package has a function of the same name.
+_replacing: Any = importlib.import_module("deepspeed.module_inject.replace_module")
+_replace_module = _replacing.replace_module
+_PAST = ("layer_past", "past_key_value", "past_key_values")
+
+
+def mend() -> None:
+    _replacing.policy_to_ds_container = hybrid_engine.policy_to_ds_container = _container
+    _replacing.replace_module = _replace_layers
+
+
+class _Forward:
+    """An injected layer's `forward`, which owns its cache."""
+
+    def __init__(self, layer: Layer, index: int, original: nn.Module) -> None:
+        self.layer, self.index, self.cache = layer, index, LayerCache()
+        self.is_from_transformers = _is_from_transformers(original)
+        # Those after `self` and the hidden states.
+        self.parameter_names = list(inspect.signature(type(original).forward).parameters)[2:]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_from_transformers:
+            # DeepSpeed's parameters are in another order, in which DistilBERT's mask is lost.
+            args, kwargs = (
+                args[:1],
+                kwargs | dict(zip(self.parameter_names, args[1:], strict=False)),
+            )
+            _refuse_ignored_arguments(kwargs)
+            if (mask := kwargs.get("attn_mask")) is not None and mask.dim() == 2:
+                kwargs["attn_mask"] = mask != 0  # DeepSpeed would add a float mask to the scores
+        cache = self._cache_for(kwargs)
+        if cache.tokens and not self.index and get_accelerator().is_current_stream_capturing():
+            raise RuntimeError("a graph cannot hold a decoding step: each prompt has a new cache")
+        self.cache = cache
+        with kv_cache.serving(cache, self.index):
+            return type(self.layer).forward(self.layer, *args, **kwargs)
+
+    def _cache_for(self, kwargs: dict[str, Any]) -> LayerCache:
+        pasts = [kwargs[name] for name in _PAST if name in kwargs]
+        if not (pasts and self.is_from_transformers):
+            self.cache.is_given = False
+            return self.cache
+        if not isinstance(past := pasts[0], tuple | list | None):
+            raise TypeError(
+                f"DeepSpeed's injected layers cannot fill a {type(past).__name__}: use "
+                "transformers 4.35 or older, or opdeck.inject_model"
+            )
+        self.layer.layer_past = None  # DeepSpeed would take the last call's for a missing one
+        # BLOOM's attention joins the past by itself.
+        return LayerCache.after(None if self.layer.config.bigscience_bloom else past)
+
+    def reset(self) -> None:
+        self.cache, self.layer.layer_past = LayerCache(), None
+
+
+def _is_from_transformers(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("transformers")
+
+
+def _refuse_ignored_arguments(arguments: dict[str, Any]) -> None:
+    for name in ("head_mask", "layer_head_mask", "output_attentions"):
+        if (value := arguments.get(name)) is not None and value is not False:
+            raise ValueError(
+                f"DeepSpeed's injected layer would ignore {name}: pass "
+                "replace_with_kernel_inject=False, or use opdeck.inject_model"
+            )
+
+
+def _container(**arguments: Any) -> Any:
+    """A container turns one of the model's layers into DeepSpeed's."""
+    container = policy_to_ds_container(**arguments)
+    if container is not None:
+        is_causal = container.triangular_masking or container.bigscience_bloom
+        model_settings.refuse_unfollowed(container.model_config, container.child, is_causal)
+        container.create_module = partial(_create_layer, container, container.create_module)
+    return container
+
+
+def _create_layer(container: Any, create: Callable[..., Layer], *args: Any, **kwargs: Any) -> Layer:
+    # Most policies assume an MLP four times as wide as the model, and cut a wider one short.
+    # Under ZeRO-3 the weight is empty here, and the layer later uses it as it is.
+    if _is_from_transformers(container.child) and (size := container._4hh_w.numel()):
+        container.ds_model_config.intermediate_size = size // container.hidden_size
+    layer = create(*args, **kwargs)
+    if isinstance(layer.mlp, DeepSpeedMLP):  # and not its Triton layer, or a mixture of experts
+        model_settings.follow(container.model_config, layer.attention, container.layer_id)
+        _bind_mlp(layer.mlp, model_settings.activation_of(container.child))
+        layer.forward = _Forward(layer, container.layer_id, container.child)
+    return layer
+
+
+def _bind_mlp(mlp: DeepSpeedMLP, activation: Activation | None) -> None:
+    gemm = mlp.mlp_gemm_func
+    gemm.mlp_gemm_func = partial(gemm.mlp_gemm_func, function=activation)
+    mlp.fused_gemm_gelu.fused_gemm_gelu = partial(products.fused_gemm_gelu, function=activation)
+    mlp.residual_add_func.residual_add_func = pointwise.add_share_of_residual
+    if mlp.config.pre_layer_norm:
+        mlp.register_forward_pre_hook(_with_own_residual)
+
+
+def _with_own_residual(mlp: DeepSpeedMLP, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """DeepSpeed sums into the layer's input, which the model may return as a hidden state."""
+    attended, residual, *rest = args
+    return attended, residual.clone(), *rest
+
+
+def _replace_layers(*args: Any, **kwargs: Any) -> Any:
+    """`generate` calls the model's `reset_cache`, and DeepSpeed's resets every model."""
+    model = _replace_module(*args, **kwargs)
+    for module in model.modules():
+        if "reset_cache" in vars(module):
+            module.reset_cache = partial(_reset_cache, module)
+    return model
+
+
+def _reset_cache(model: nn.Module) -> None:
+    kv_cache.reset_numbered_layers()
+    for module in model.modules():
+        if isinstance(module.forward, _Forward):
+            module.forward.reset()

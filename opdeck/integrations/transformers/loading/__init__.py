@@ -1,0 +1,1 @@
+"""Loads a checkpoint through `from_pretrained`."""

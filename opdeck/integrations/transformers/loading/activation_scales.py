@@ -1,0 +1,47 @@
+"""AWQ divides the activation of an MLP with no gate by a vector, stored as `act.scales`."""
+
+import warnings
+
+from torch import Tensor, nn
+
+from opdeck.nn import QuantizedWeight
+from opdeck.ops.linear.layout import BLOCK
+
+from .inventory import Inventory
+
+_ACTIVATIONS = ("act", "act_fn", "activation_fn", "gelu_impl")
+_DOWN_PROJECTIONS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
+
+
+def take_divisors(inventory: Inventory) -> dict[str, Tensor]:
+    """By the name of the weight that reads the activation. Any that has none stays left over."""
+    readers = {}
+    for name, stored in inventory.left_over.items():
+        if not stored.endswith(tuple(f".{activation}.scales" for activation in _ACTIVATIONS)):
+            continue
+        # An activation may be a plain function, so the search begins at its MLP.
+        path, mlp = inventory.owner_of(name.rpartition(".")[0])
+        layers = {n: m for n, m in mlp.named_children() if next(m.parameters(), None) is not None}
+        down = [n for n in layers if n in _DOWN_PROJECTIONS]
+        if len(down) == 1 and all(isinstance(layer, nn.Linear) for layer in layers.values()):
+            readers[name] = f"{path}.{down[0]}.weight"
+    divisors = {}
+    for name, scales in inventory.take(readers).items():
+        if not (scales.isfinite() & (scales != 0)).all():
+            raise ValueError(f"the act.scales of {readers[name]} have a zero, a NaN or an infinity")
+        if (scales != 1).any():
+            divisors[readers[name]] = scales.float().flatten()
+    return divisors
+
+
+def divided(weight: Tensor, divisor: Tensor) -> Tensor:
+    """The columns of a group no longer share a scale, so the weight needs new codes."""
+    if len(divisor) != weight.shape[1]:
+        raise ValueError(
+            f"it has {weight.shape[1]} inputs, and their activation has {len(divisor)} scales"
+        )
+    divisor = divisor.to(weight.device)
+    if not isinstance(weight, QuantizedWeight):
+        return weight / divisor
+    warnings.warn("the layers that take in AWQ's act.scales are rounded to int8", stacklevel=1)
+    return QuantizedWeight.from_float(weight.dequantize() / divisor, 8, BLOCK)

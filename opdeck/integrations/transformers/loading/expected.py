@@ -1,0 +1,56 @@
+"""What a model's tensors should be like, noted before any is loaded."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opdeck.inject.quantize.layers import is_transposed, matrix_names
+from opdeck.nn.quantized_module import QuantizedModule
+
+
+def tie_early(model: Any) -> None:
+    """Planning needs the ties, and `tie_weights` is off while a model loads."""
+    for target, source in model.all_tied_weights_keys.items():
+        owner, _, name = target.rpartition(".")
+        setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
+
+
+def kept_in_fp32(model: Any) -> Callable[[str], bool]:
+    """Says of a tensor's name whether transformers loads it in fp32, whatever the model's dtype."""
+    plan = model._get_dtype_plan(model.config.dtype)
+    patterns = [re.compile(name.replace("*", ".*")) for name in plan]
+    return lambda name: any(pattern.search(name) for pattern in patterns)
+
+
+class Expected:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._tensors = {
+            n: (t.shape, t.dtype)
+            for n, t in model.state_dict().items()
+            if isinstance(t, torch.Tensor)
+        }
+        self._transposed = {module for module in model.modules() if is_transposed(module)}
+        self._is_kept_in_fp32 = kept_in_fp32(model)
+
+    def shape(self, name: str) -> torch.Size:
+        return self._tensors[name][0]
+
+    def dtype(self, name: str) -> torch.dtype:
+        return torch.float32 if self._is_kept_in_fp32(name) else self._tensors[name][1]
+
+    def check_shapes(self, source: object) -> None:
+        """With a quantizer, transformers checks only some shapes, and its earlier releases none."""
+        for path, module in self._model.named_modules():
+            is_turned = module in self._transposed and isinstance(module, QuantizedModule)
+            for key, tensor in module.named_parameters(recurse=False):
+                found = list(tensor.shape)
+                if is_turned and key in matrix_names(module):
+                    found[-2:] = found[:-3:-1]
+                name = f"{path}.{key}".lstrip(".")
+                if name in self._tensors and found != (wanted := list(self._tensors[name][0])):
+                    raise ValueError(
+                        f"{source}: {name} has shape {found}, but its model needs {wanted}"
+                    )

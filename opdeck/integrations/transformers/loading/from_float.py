@@ -1,0 +1,151 @@
+"""Quantizes and splits a float checkpoint while transformers loads it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.core_model_loading import ConversionOps
+
+from opdeck.inject.injection import finish
+from opdeck.inject.quantize.layers import matrices, matrix_names
+from opdeck.inject.quantize.planning import left_out, plan_quantization, warn_of_floats
+from opdeck.inject.quantize.quantizing import Quantizer
+from opdeck.parallel.parallelize import local_shard_ranges, shard_model
+from opdeck.parallel.shards.spec import take_shard
+
+from .expected import Expected, kept_in_fp32, tie_early
+from .inventory import refuse_codes
+from .mapped_pages import MappedPages
+
+
+class FromFloat(ConversionOps):
+    """Sees each planned tensor go by, and quantizes the modules that the earlier ones completed.
+
+    So transformers checks shapes and ties weights as for a float model. A weight that the
+    checkpoint lacks never goes by, and stays float.
+    """
+
+    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
+        self._model, self._observer = model, config._observer
+        self._is_quantizing = config.quantize is not None
+        refuse_codes(model, files)
+        tie_early(model)
+        self._excluded = left_out(model, config.exclude if config.quantize else ())
+        is_kept = kept_in_fp32(model)
+        kept = self._excluded | {
+            m for name, m in model.named_modules() if is_kept(f"{name}.weight")
+        }
+        self._plan = plan_quantization(model, config.quantize, kept) if config.quantize else {}
+        if config.quantize and not self._plan:
+            raise ValueError("the model has no linear layer left to quantize")
+        self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
+        with torch.device("cpu"):
+            shard_model(model, config._split, for_codes=self._is_quantizing)
+        self._slices: dict[str, Any] = local_shard_ranges(model)
+        self._expected = Expected(model)
+        self._quantizer = Quantizer(model, self._plan)
+        self._planned_as = {  # by parameter name
+            f"{holder}.{matrix}": name
+            for name in self._plan
+            for holder in self._quantizer.holders(name)
+            for matrix in matrix_names(model.get_submodule(holder))
+        }
+        modules = map(model.get_submodule, self._plan)
+        self._matrices = sum(len(matrix_names(module)) for module in modules)
+        self._arrived: set[str] = set()
+        self._stored: set[str] = set()
+        self._waiting: dict[str, str] = {}  # the parameter that came, by planned name
+        self._classes: dict[nn.Module, type] = {}
+        self._pages, self._error = MappedPages(files), None
+
+    def leave_offloaded(self, modules: list[str]) -> None:
+        prefixes = tuple(f"{name}." if name else "" for name in modules)
+        away = {planned for name, planned in self._planned_as.items() if name.startswith(prefixes)}
+        self._planned_as = {n: p for n, p in self._planned_as.items() if p not in away}
+
+    def takes(self, name: str) -> bool:
+        """transformers asks about every tensor of the checkpoint before it reads the first."""
+        self._stored.add(name)
+        return (name in self._planned_as or name in self._slices) and name not in self._arrived
+
+    def element_size(self, name: str, parameter: nn.Parameter) -> float:
+        if name not in self._planned_as:
+            return parameter.element_size()
+        bits, group_size = self._plan[self._planned_as[name]]
+        return bits / 8 + (4 / group_size if group_size else 0)
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+        # transformers would report an error here only as "issues during automatic conversion".
+        try:
+            self._quantize_the_ready()
+        except (TypeError, ValueError) as error:
+            self._error, self._planned_as, self._waiting = error, {}, {}  # type: ignore[assignment]
+        tensors = {
+            n: value[0] if isinstance(value, list) else value for n, value in input_dict.items()
+        }
+        for name, tensor in tensors.items():
+            self._arrived.add(name)
+            if name in self._slices and tensor.shape == self._shapes[name]:
+                dim, ranges = self._slices[name]
+                tensors[name] = take_shard(tensor, dim, ranges)
+            if planned := self._planned_as.get(name):
+                holders = self._quantizer.holders(planned)
+                # Whether a tie holds is transformers' to say, if the checkpoint has both weights.
+                is_alone = len({f"{holder}.weight" for holder in holders} & self._stored) <= 1
+                # It also makes up a tie's source that is not stored, and needs floats for that.
+                if is_alone and name not in self._model.all_tied_weights_keys:
+                    self._waiting[planned] = name
+            self._pages.count(tensor.nbytes)
+        return tensors
+
+    def _quantize_the_ready(self) -> None:
+        for planned, name in self._waiting.items():
+            for holder in self._quantizer.holders(planned) if name.endswith(".weight") else ():
+                self._model.get_submodule(holder).weight = self._model.get_parameter(name)
+        while ready := next(filter(self._quantizer.is_ready, self._waiting), None):
+            del self._waiting[ready]
+            self._quantize(ready)
+            for module in map(self._model.get_submodule, self._quantizer.holders(ready)):
+                if module._buffers and module not in self._classes:
+                    # transformers will fill its buffers in, by its class.
+                    self._classes[module] = type(module)
+                    module.__class__ = vars(module).get("_float_class", type(module))
+
+    def _quantize(self, name: str) -> None:
+        module = self._model.get_submodule(name)
+        floats = matrices(module) if self._observer else {}
+        self._quantizer.quantize(name)
+        for matrix in matrix_names(module):
+            getattr(module, matrix)._is_hf_initialized = True
+            if self._observer:
+                label = f"{name}.{matrix}".removesuffix(".weight")
+                self._observer(label, floats[matrix], getattr(module, matrix), self._matrices)
+
+    def finish(self) -> None:
+        if self._error:
+            raise self._error
+        model = self._model
+        for module, kind in self._classes.items():
+            module.__class__ = kind
+        # The checkpoint has had its say on ties: T5 v1.1 has a head of its own, for one.
+        names = {name.rpartition(".")[0]: planned for name, planned in self._planned_as.items()}
+        loaded = {id(model.get_parameter(name)) for name in self._arrived}
+        self._quantizer.replan({name: self._plan[planned] for name, planned in names.items()})
+        for name in sorted(names, key=lambda name: name != names[name]):
+            module = model.get_submodule(name)
+            weights = [getattr(module, matrix) for matrix in matrix_names(module)]
+            if any(type(weight) is not nn.Parameter for weight in weights):
+                continue
+            if all(id(weight) in loaded and _was_loaded(weight) for weight in weights):
+                self._quantize(name)
+            else:
+                self._excluded.add(module)  # it is new, and there to be trained
+        self._expected.check_shapes(model.config.name_or_path)
+        finish(model)
+        if self._is_quantizing:
+            warn_of_floats(model, self._excluded)
+
+
+def _was_loaded(weight: nn.Parameter) -> bool:
+    """One of the wrong shape was replaced, under `ignore_mismatched_sizes`."""
+    return getattr(weight, "_is_hf_initialized", False)

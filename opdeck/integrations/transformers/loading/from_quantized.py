@@ -1,0 +1,274 @@
+"""Joins a quantized checkpoint's tensors into weights while transformers loads it."""
+
+import re
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter
+
+from opdeck.inject.injection import finish
+from opdeck.inject.quantize.layers import is_transposed
+from opdeck.inject.quantize.quantizing import adopt_weights
+from opdeck.integrations.transformers.saving.checksums import verify
+from opdeck.integrations.transformers.saving.description import VERSION, Notes, without_prefix
+from opdeck.nn import QuantizedWeight
+from opdeck.quantization.formats import FORMATS, compressed_tensors
+from opdeck.quantization.weight import as_weight
+
+from .activation_scales import divided, take_divisors
+from .expected import Expected
+from .inventory import Inventory, StoredTensors
+from .shards import Slices
+from .stored_settings import MOST_MADE_UP, check_empty_model
+
+
+class FromQuantized:
+    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
+        self.model, self._settings = model, config._stored
+        self._source = files[0] if len(files) == 1 else model.config.name_or_path
+        try:
+            self._notes = Notes.of(self._settings)
+            if self._notes.version != VERSION:
+                raise ValueError(
+                    f"it has format version {self._notes.version}, and this opdeck reads {VERSION}"
+                )
+            self._settings = {**self._settings, **self._notes.hidden}
+            if (method := self._settings.get("quant_method")) not in FORMATS:
+                raise ValueError(
+                    f"it was quantized by {method}, and opdeck reads {', '.join(FORMATS)}"
+                )
+            self.format = FORMATS[method]
+            self.format.check(self._settings)
+            check_empty_model(model, files)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self._source}: {error}") from None
+        self.slices = Slices(model, config._split)
+        self.slices.on_one_rank(verify, files)
+        self._unchanged = {
+            m
+            for n, m in model.named_modules()
+            if without_prefix(model, n) in self._notes.unchanged_modules
+        }
+        self.expected = Expected(model)
+        self._originals: dict[int, Any] = {}
+        self._transposed: set[str] = set()
+        self._error: ValueError | None = None
+        self._stored = StoredTensors(files) if files else None
+        if self._stored and any(name.endswith(".g_idx") for name in self._stored.names):
+            self._settings.setdefault("desc_act", True)  # unless it is denied, as in AutoGPTQ
+        self._divisors: dict[str, Tensor] = {}
+        self._ignored = model._keys_to_ignore_on_load_unexpected
+        self._made_up = 0
+
+    def leave_offloaded(self, modules: list[str]) -> None:
+        if modules:
+            raise ValueError(
+                f"{self._source}: quantized weights cannot be offloaded, as {modules[0]!r} would be"
+            )
+
+    def takes(self, name: str) -> bool:
+        """Asked of a tensor that has another shape than its parameter.
+
+        Only from here can loading be stopped before transformers makes up what it could not load.
+        """
+        if self._error:
+            raise self._error
+        if name in self._transposed or name in self.slices:
+            return True
+        model, shape = self.model, self.expected.shape(name)
+        if model.base_model is model or name != without_prefix(model, name):
+            self._made_up += shape.numel()
+        if self._made_up > MOST_MADE_UP:
+            raise ValueError(
+                f"{self._source}: {name} does not have the shape {list(shape)} "
+                "that the configuration gives it"
+            )
+        return False
+
+    def element_size(self, name: str, parameter: Tensor) -> float:
+        """An estimate, for placing modules: int8's, which is the largest."""
+        return 1.125 if parameter.dim() > 1 else parameter.element_size()
+
+    def conversions(self, stock: list[Any]) -> list[Any]:
+        """The model's own, made to collect all of a weight's tensors, and one for all the rest."""
+        changed = []
+        for each in stock:
+            if not isinstance(each, WeightConverter):
+                changed.append(each)
+            elif self._notes.has_original_format:
+                sources = [source.removesuffix("$") for source in each.source_patterns]
+                is_for_weights = all(source.endswith(".weight") for source in sources)
+                changed.append(self._joining(sources, each) if is_for_weights else each)
+        names = dict.fromkeys([*self._notes.parameters, *self.slices.parameter_names])
+        changed += [self._joining([rf"\.{name}"], None) for name in names]
+        if self._stored is not None:
+            try:
+                self._take_stock(Inventory(self.model, self._stored, changed))
+            except ValueError as error:
+                raise ValueError(f"{self._source}: {error}") from None
+        return changed
+
+    def _take_stock(self, inventory: Inventory) -> None:
+        inventory.check_nothing_is_missing()
+        left_over = set(inventory.left_over)
+        if self._settings["quant_method"] == "awq":
+            self._divisors = take_divisors(inventory)
+        # Our own folders have nothing from a quantizer elsewhere, and may have a user's tensors.
+        inventory.check_left_over(whole_blocks="opdeck" not in self._settings)
+        if settled := left_over - inventory.left_over.keys():
+            patterns = {rf"^{re.escape(name)}$" for name in settled}
+            self.model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *patterns}
+
+    def _joining(self, sources: list[str], original: Any) -> Any:
+        patterns = {}
+        for index, source in enumerate(sources):
+            stem, _, name = source.rpartition(".")
+            for part in {"{}", *self.format.PARTS}:
+                patterns[f"{stem}.{part.format(name)}$"] = index, part
+        join = _Join(self, patterns, original)
+        if original is None:
+            return WeightConverter(list(patterns), f".{name}", [join])
+        converter = WeightConverter(
+            list(patterns), original._original_target_patterns.copy(), [join]
+        )
+        for scope in ("scope_prefix", "base_model_prefix"):
+            if hasattr(original, scope):
+                setattr(converter, scope, getattr(original, scope))
+        self._originals[id(converter)] = original
+        return converter
+
+    def converts_itself(self, converter: Any) -> bool:
+        return any(isinstance(op, _Join) for op in getattr(converter, "operations", ()))
+
+    def read(self, name: str, parts: dict[str, Tensor], *, is_own: bool) -> Tensor | None:
+        """None for the scales of a head whose codes are those of the embedding.
+
+        If these are the parts of that very parameter, it may read only this rank's slice.
+        """
+        given = parts.get("{}")
+        if given is not None and given.is_floating_point() and given.element_size() != 1:
+            if others := sorted(part.format("weight") for part in parts if part != "{}"):
+                raise ValueError(f"it is in float, and also has a {others[0]}")
+            return given
+        if parts.keys() <= {"{}_scale", "{}_zero_point"} and self._is_tied(name):
+            return None
+        if (
+            len(parts) == 1
+            and given is not None
+            and not self.model.get_parameter_or_buffer(name).is_floating_point()
+        ):
+            return given
+        settings = self._settings
+        if is_own and self.format is compressed_tensors:
+            if name.endswith(".weight"):
+                settings = compressed_tensors.settings_of(name.removesuffix(".weight"), settings)
+            if name in self.slices:
+                return self.slices.read(name, parts, settings)
+        return self.format.read(parts, settings)
+
+    def with_activation_scales(self, name: str, weight: Tensor) -> Tensor:
+        return divided(weight, self._divisors.pop(name)) if name in self._divisors else weight
+
+    def _is_tied(self, name: str) -> bool:
+        ties = self.model.all_tied_weights_keys
+        return name in ties or name in ties.values()
+
+    def placed(self, name: str, value: Tensor) -> Tensor:
+        if not isinstance(value, QuantizedWeight):
+            return value.to(self.expected.dtype(name)) if value.is_floating_point() else value
+        if is_transposed(self.model.get_submodule(name.rpartition(".")[0])):
+            self._transposed.add(name)
+        return as_weight(value, self.expected.dtype(name))
+
+    def fail(self, name: str, error: Exception) -> None:
+        """transformers would report it only as "issues during automatic conversion"."""
+        self._error = self._error or ValueError(
+            f"{self._source}: {name} is damaged or unsupported: {error}"
+        )
+
+    def finish(self) -> None:
+        if self._error:
+            raise self._error
+        model, notes = self.model, self._notes
+        if self._divisors:
+            raise ValueError(
+                f"{self._source}: opdeck cannot apply AWQ's act.scales to {min(self._divisors)}"
+            )
+        model._keys_to_ignore_on_load_unexpected = self._ignored
+        used = getattr(model, "_weight_conversions", None) or []
+        stock = [each for each in used if not self.converts_itself(each)]
+        originals = [self._originals[id(each)] for each in used if id(each) in self._originals]
+        model._weight_conversions = (
+            stock + originals if notes.has_original_format and notes.is_from_files else None
+        )
+        if str(model.config.dtype) == f"torch.{notes.dtype}":
+            for name, buffer in model.named_buffers():
+                if kind := notes.buffer_dtypes.get(without_prefix(model, name)):
+                    buffer.data = buffer.to(getattr(torch, kind))
+        adopt_weights(model, self._unchanged)
+        self.expected.check_shapes(self._source)
+        finish(model, precise_head=notes.has_precise_head)
+
+
+class _Join(ConversionOps):
+    """Makes weights of their parts, and hands them to the operations of the model's converter."""
+
+    supports_many_to_many = True
+
+    def __init__(
+        self, loader: FromQuantized, patterns: dict[str, tuple[int, str]], original: Any
+    ) -> None:
+        self._loader, self._patterns, self._original = loader, patterns, original
+
+    def __deepcopy__(self, memo: Any) -> "_Join":
+        return self  # it is copied for each tensor, and keeps nothing
+
+    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> Any:
+        try:
+            return self._convert(input_dict, full_layer_name, kwargs)
+        except (ValueError, LookupError, TypeError, RuntimeError) as error:
+            self._loader.fail(full_layer_name, error)
+            return {full_layer_name: torch.empty(0)}  # its shape brings transformers to `takes`
+
+    def _convert(self, given: dict[str, Any], name: str, kwargs: dict[str, Any]) -> Any:
+        loader = self._loader
+        by_source: dict[int, dict[str, list[Tensor]]] = {}
+        for pattern, tensors in given.items():
+            index, part = self._patterns[pattern]
+            by_source.setdefault(index, {})[part] = tensors
+        weights: dict[int, list[Any]] = {
+            index: [
+                loader.read(name, dict(zip(parts, each, strict=True)), is_own=not self._original)
+                for each in loader.slices.own_experts(name, [*zip(*parts.values(), strict=True)])
+            ]
+            for index, parts in by_source.items()
+        }
+        if (original := self._original) is None:
+            weight = weights[0][0]
+            if weight is None:
+                return {}
+            weight = loader.with_activation_scales(name, weight)
+            return {name: loader.placed(name, loader.slices.cut(name, weight))}
+        values: Any = {original.source_patterns[index]: each for index, each in weights.items()}
+        patterns = {
+            "source_patterns": original.source_patterns,
+            "target_patterns": original.target_patterns,
+        }
+        for operation in original.operations:
+            values = operation.convert(values, full_layer_name=name, **kwargs | patterns)
+        dtype = self._loader.expected.dtype(name)
+        firsts = {key: each[0] if isinstance(each, list) else each for key, each in values.items()}
+        firsts = {key: loader.slices.cut(key, value) for key, value in firsts.items()}
+        results = {
+            k: as_weight(v, dtype) if isinstance(v, QuantizedWeight) else v.to(dtype)
+            for k, v in firsts.items()
+        }
+        had_codes = any(isinstance(w, QuantizedWeight) for each in weights.values() for w in each)
+        if had_codes and not all(isinstance(v, QuantizedWeight) for v in results.values()):
+            warnings.warn(
+                "some quantized weights load as floats, since transformers rearranges them",
+                stacklevel=1,
+            )
+        return results

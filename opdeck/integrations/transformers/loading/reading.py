@@ -1,0 +1,84 @@
+"""Refuses a load that would take its files from two saves."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from opdeck.integrations.transformers.saving import checksums
+from opdeck.integrations.transformers.saving.checksums import CONFIG_ID, NO_ID, SAVE_ID
+from opdeck.integrations.transformers.saving.description import ID_KEY
+from opdeck.integrations.transformers.saving.replacing import complete_interrupted_save
+from opdeck.integrations.transformers.saving.weight_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    entry_files,
+)
+
+
+class OneSave:
+    """The files that transformers is about to load, and the `quantization_config` that it read."""
+
+    def __init__(self, files: Sequence[str], settings: Mapping[str, object] | None) -> None:
+        paths = [Path(file) for file in files if file.endswith(".safetensors")]
+        self._watch = _Watch(paths[0].parent, paths) if paths else None
+        stamps = {path: found for path in paths if (found := checksums.read(path))}
+        wanted = (settings or {}).get(ID_KEY)
+        for path, stamp in stamps.items():
+            first = next(iter(stamps))
+            if stamp.get(SAVE_ID) != stamps[first].get(SAVE_ID):
+                raise ValueError(f"{first} and {path.name} come from two different saves")
+            if wanted and stamp.get(CONFIG_ID, NO_ID) not in (NO_ID, wanted):
+                raise ValueError(
+                    f"{path} and the configuration come from two different saves. If the folder "
+                    "has just been saved again, load it again. If they do belong together, remove "
+                    f"{ID_KEY} from the configuration's quantization_config"
+                )
+
+    def require_unchanged(self) -> None:
+        """For the end of the load, as transformers opens the files only after they are checked."""
+        if self._watch is not None:
+            self._watch.require_unchanged()
+
+
+@contextlib.contextmanager
+def reading_one_save(source: str) -> Iterator[None]:
+    """Raises if a save replaces the folder's model during the block, whatever else went wrong."""
+    if not (folder := Path(source)).is_dir():
+        yield
+        return
+    complete_interrupted_save(folder)
+    watch = _Watch(folder)
+    try:
+        yield
+    except Exception:
+        watch.require_unchanged()
+        raise
+    watch.require_unchanged()
+
+
+class _Watch:
+    """It takes no lock, so a slow load never holds a save up."""
+
+    def __init__(self, folder: Path, files: Sequence[Path] = ()) -> None:
+        self._folder = folder
+        paths = [folder / name for name in (*entry_files(folder), CONFIG, GENERATION_CONFIG)]
+        # One that is missing may yet be downloaded.
+        self._states = {path: state for path in (*paths, *files) if (state := _state(path))}
+
+    def require_unchanged(self) -> None:
+        for path, state in self._states.items():
+            if _state(path) != state:
+                raise ValueError(
+                    f"a save replaced {path.name} while {self._folder} was loading: load it again"
+                )
+
+
+def _state(path: Path) -> object:
+    """None for a missing file. Several ranks may write the same configuration again."""
+    try:
+        if path.name in (CONFIG, GENERATION_CONFIG):
+            return path.read_bytes()
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,60 @@
+"""Judges the tensors of a checkpoint for which its model has no place."""
+
+import re
+import warnings
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from opdeck.integrations.transformers.saving.description import without_prefix
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+_HARMLESS_ENDINGS = (
+    # The grids of activations and of the KV cache
+    r"(input|output|q|k|v|kv)_(scale|global_scale|zero_point)",
+    # Masks and tables of positions, which transformers once saved and now computes
+    r"(self_?|cross_?)?(attn|attention)\.(bias|mask)|masked_bias|causal_mask|attn_mask",
+    r"inv_freq|cos_cached|sin_cached|relative_position_index|relative_coords_table|_float_tensor",
+    # Left from training by batch norms, Transformer Engine and DeBERTa-v3's shared embeddings
+    r"num_batches_tracked|_extra_state|\w+_embeddings\._weight",
+)
+_HARMLESS = re.compile(rf"(^|\.)({'|'.join(_HARMLESS_ENDINGS)})$")
+
+
+def is_harmless(name: str) -> bool:
+    """Whether no result depends on a tensor of this name that its model does not use."""
+    return _HARMLESS.search(name) is not None
+
+
+def check_unused(source: object, model: "PreTrainedModel", names: list[str]) -> None:
+    """Another head or tower may be left out. A part of a layer or a stack that runs may not."""
+    modules = {without_prefix(model, name): module for name, module in model.named_modules()}
+    stacks = tuple(
+        f"{n}." for n, m in modules.items() if isinstance(m, nn.ModuleList | nn.Sequential)
+    )
+    for name in names:
+        if is_harmless(name) or _is_in_draft_layer(name, model.config):
+            continue
+        owner = without_prefix(model, name).rpartition(".")[0]
+        is_in_layer = getattr(modules.get(owner), "weight", None) is not None
+        if is_in_layer or f"{owner}.".startswith(stacks):
+            raise ValueError(
+                f"{source}: the model has no place for its tensor {name}, "
+                "and would give other results without it"
+            )
+    if names:
+        warnings.warn(
+            f"{source} has {len(names)} tensors that the model does not use, such as {names[0]}",
+            stacklevel=5,
+        )
+
+
+def _is_in_draft_layer(name: str, config: "PreTrainedConfig") -> bool:
+    """Multi-token prediction's layers follow the model's own, and only draft later tokens."""
+    text = config.get_text_config(decoder=True)
+    drafts = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", 0)
+    if not drafts or not (layer := re.search(r"(?:^|\.)layers\.(\d+)\.", name)):
+        return False
+    return 0 <= int(layer[1]) - text.num_hidden_layers < drafts

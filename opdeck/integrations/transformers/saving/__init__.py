@@ -1,0 +1,1 @@
+"""Saves a model through `save_pretrained`."""

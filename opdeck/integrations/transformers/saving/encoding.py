@@ -1,0 +1,173 @@
+"""A quantized model's state dict as a checkpoint's tensors and settings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+from transformers.quantizers import base
+
+from opdeck._utils.tensors import is_dtensor
+from opdeck.inject.quantize.layers import is_transposed
+from opdeck.inject.quantize.planning import output_head
+from opdeck.integrations.wrapping import attributes
+from opdeck.nn import QuantizedLinear, QuantizedWeight
+from opdeck.nn.quantized_module import QuantizedModule
+from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.weight import as_weight
+
+from .description import Notes, describe, is_expert, without_prefix
+
+
+class Encoder:
+    """`state` says what there is. Its tensors are then encoded all at once or some at a time."""
+
+    def __init__(self, model: Any, state: dict[str, Tensor]) -> None:
+        self._model = model
+        state = {n: t for n, t in state.items() if n not in (model._keys_to_ignore_on_save or ())}
+        weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
+        floats = remove_tied_weights_from_state_dict(
+            {n: _local(t) for n, t in state.items() if n not in weights}, model
+        )
+        self.names = [name for name in state if name in weights or name in floats]
+        owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in weights}
+        self._tied_to = _declared_ties(model, weights)
+        # transformers initialises an embedding through its `weight`, which packed codes would lack.
+        self._tables = {
+            self._tied_to.get(n, n) for n, m in owners.items() if isinstance(m, nn.Embedding)
+        }
+        self._notes, self._conversions = _notes(model, weights, owners), conversions_of(model)
+        self._obstacle = _obstacle(model, owners, self._conversions, floats) if weights else None
+        if self._obstacle:
+            self.leave_unconverted()
+        self._schemes: dict[str, Any] = {}
+
+    def leave_unconverted(self) -> None:
+        self._notes.has_original_format = False
+        self._conversions = [c for c in self._conversions if not isinstance(c, WeightConverter)]
+
+    def encode(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Tensors that a checkpoint has in one must come together."""
+        model, tied_to = self._model, self._tied_to
+        weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
+        floats = {name: t for name, t in state.items() if name not in weights}
+        with attributes(model, _weight_conversions=self._conversions):
+            tensors = revert_weight_conversion(model, floats)
+            stored = revert_weight_conversion(model, dict(weights))
+        own_names = {id(weight): name for name, weight in weights.items()}
+        renamings = [
+            c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)
+        ]
+        for key, weight in stored.items():
+            if (name := own_names.get(id(weight), key)) in weights:
+                key = _loadable_key(model, renamings, key, name)
+            if not isinstance(weight := as_weight(weight, weight.dtype), QuantizedWeight):
+                tensors[key] = weight
+                continue
+            self._note_groups(weight)
+            is_packed = tied_to.get(name, name) not in self._tables
+            parts, scheme = compressed_tensors.write(weight, is_packed)
+            if name in tied_to:
+                parts = {p: t for p, t in parts.items() if "{}" in parts and p != "{}"}
+            module, _, parameter = key.rpartition(".")
+            tensors |= {f"{module}.{part.format(parameter)}": t for part, t in parts.items()}
+            self._schemes[module] = self._schemes[name.rpartition(".")[0]] = scheme
+            if "{}_offset" in parts:
+                self._obstacle = self._obstacle or "free offsets"
+        return tensors
+
+    def settings(self) -> dict[str, Any] | None:
+        """Once all is encoded. None if no weight was quantized."""
+        schemes, obstacle = self._schemes, self._obstacle
+        if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
+            obstacle = obstacle or "experts of several schemes"
+        return describe(self._model, schemes, self._notes, obstacle) if schemes else None
+
+    def _note_groups(self, weight: QuantizedWeight) -> None:
+        if weight.shape[-1] % weight.group_size:
+            sizes = {*self._notes.ragged_group_sizes, weight.group_size}
+            self._notes.ragged_group_sizes = sorted(sizes)
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def _loadable_key(model: Any, renamings: list[Any], reverted: str, own: str) -> str:
+    """A renaming that spells a weight's whole name out does not apply to the weight's parts."""
+    for key in (reverted, own):
+        loaded_as = rename_source_key(f"{key}_scale", renamings, [])[0]
+        if without_prefix(model, loaded_as) == without_prefix(model, f"{own}_scale"):
+            return key
+    raise ValueError(f"cannot save {own}: transformers would load it under another name")
+
+
+def _declared_ties(model: Any, weights: dict[str, Any]) -> dict[str, str]:
+    """Those that transformers makes again on loading, and that the model still has."""
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {
+        target: source
+        for target, source in ties.items()
+        if target in weights
+        and source in weights
+        and model.get_parameter(target) is model.get_parameter(source)
+    }
+
+
+def conversions_of(model: Any) -> list[Any]:
+    """From a checkpoint's names and shapes to the model's, as `save_pretrained` reverts them."""
+    if (used := getattr(model, "_weight_conversions", None)) is not None:
+        return used
+    known = get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in known if type(each).__name__ != "PrefixChange"]
+
+
+def _obstacle(
+    model: Any, owners: dict[str, Any], conversions: list[Any], floats: dict[str, Tensor]
+) -> str | None:
+    """Why compressed-tensors' loaders could not put the weights in their places."""
+    if any(getattr(p, "packing", None) == "reordered" for p in model.parameters()):
+        return "act-order groups"
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    kinds = {type(operation).__name__ for each in converters for operation in each.operations}
+    targets = [target for each in converters for target in each.target_patterns]
+    if kinds - {"MergeModulelist", "Concatenate"} or any("experts." not in t for t in targets):
+        return "converted tensors"
+    if converters and any(".experts." in name for name in floats):
+        return "some experts in float"
+    replaced = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
+    if kinds := {type(module).__name__ for module in model.modules()} & replaced.keys():
+        return min(kinds)
+    for name, module in owners.items():
+        if "nf" in vars(module) or vars(module).get("_was_transposed") or is_transposed(module):
+            return "transposed layers"
+        is_stack = bool(converters) and ".experts." in name and "has_gate" in vars(module)
+        if not (
+            is_stack or (isinstance(module, (nn.Linear, nn.Embedding)) and name.endswith(".weight"))
+        ):
+            return type(module).__name__
+    return None
+
+
+def _notes(model: Any, weights: dict[str, Any], owners: dict[str, Any]) -> Notes:
+    unchanged = {
+        n.rpartition(".")[0] for n, m in owners.items() if not isinstance(m, QuantizedModule)
+    }
+    return Notes(
+        parameters=sorted({"weight", *(name.rpartition(".")[2] for name in weights)}),
+        unchanged_modules=sorted(without_prefix(model, name) for name in unchanged),
+        has_precise_head=type(output_head(model)) is not QuantizedLinear,
+        dtype=str(model.dtype).removeprefix("torch."),
+        buffer_dtypes={
+            without_prefix(model, name): str(buffer.dtype).removeprefix("torch.")
+            for name, buffer in model.named_buffers()
+            if buffer.dtype in (torch.bfloat16, torch.float16)
+        },
+    )

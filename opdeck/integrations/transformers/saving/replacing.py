@@ -1,0 +1,226 @@
+"""Replaces several files of a model's folder in one step.
+
+A save writes into a hidden work folder:
+
+    new/       the new files
+    old/       hard links to the files that they replace
+    current    a symbolic link to `old`, and later to `new`
+    plan.json  the names concerned, for whoever must clear up after a kill
+
+Each name that changes first becomes a link through `current`, which changes nothing for a reader.
+One rename of `current` then switches them all, and plain files take the links' places.
+"""
+
+import contextlib
+import dataclasses
+import filecmp
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from opdeck._migrations.single_file import FILE_NAME
+from opdeck._utils.files import locked, replacing, sync_file, sync_folder
+
+from .weight_files import CONFIG, entry_files, files_in_use
+
+_WORK = ".opdeck-draft"
+_PLAN = "plan.json"
+
+
+@dataclass
+class Draft:
+    """Files that are to take the place of a folder's."""
+
+    path: Path
+    obsolete: set[str] = field(default_factory=set)  # go in the same step, unless written anew
+    # The old and the new ones. Only an index leads to them, so they may come early and go late.
+    shards: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Plan:
+    written: list[str]
+    removed: list[str]
+    shards: list[str]
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path) -> Iterator[Draft]:
+    """An empty draft, which takes effect once the block ends well. It must hold a `config.json`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder) as is_alone:
+        for left in work_folders(folder):
+            if is_alone or _is_barred(left):  # without a lock, its save may still be running
+                _settle(left)
+        work = folder / f"{_WORK}-{os.urandom(4).hex()}"
+        try:
+            (work / "new").mkdir(parents=True)
+            yield (draft := Draft(work / "new"))
+            _publish(work, draft)
+        finally:
+            _settle(work)
+
+
+def work_folders(folder: Path) -> list[Path]:
+    """Those of saves that are running or were killed."""
+    return sorted(folder.glob(f"{_WORK}*"))
+
+
+def complete_interrupted_save(folder: Path) -> None:
+    """Only a file system without symbolic links ever needs this before a load."""
+    for work in filter(_is_barred, work_folders(folder)):
+        with locked(folder):
+            _settle(work)
+
+
+def _publish(work: Path, draft: Draft) -> None:
+    folder, new = work.parent, draft.path
+    names = sorted(path.relative_to(new).as_posix() for path in new.rglob("*") if path.is_file())
+    written = [n for n in names if n not in draft.shards and not _is_the_same(new / n, folder / n)]
+    removed = [name for name in sorted(draft.obsolete - set(names)) if (folder / name).is_file()]
+    plan = _Plan(written, removed, sorted(draft.shards))
+    _require_inside(work, plan)
+    with replacing(work / _PLAN) as path:
+        path.write_text(json.dumps(dataclasses.asdict(plan)), encoding="utf-8")
+    earlier = [folder / name for name in sorted({*draft.shards, *draft.obsolete})]
+    for name in names:
+        target = folder / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        sync_file(new / name)
+        # safetensors makes its files private. The plan has the mode that the umask gives.
+        templates = [target, *(earlier if name.endswith(".safetensors") else ()), work / _PLAN]
+        shutil.copymode(next(path for path in templates if path.is_file()), new / name)
+    for name in sorted(draft.shards.intersection(names)):
+        (new / name).replace(folder / name)
+    for each in (new, work, folder):
+        sync_folder(each)
+
+    changed = {*written, *removed}
+    is_first_save = not any((folder / name).exists() for name in (CONFIG, *changed))
+    # transformers prefers a single file to an index, so one of their renames is the whole switch.
+    entries = {*entry_files(new), *entry_files(folder)} - {FILE_NAME}
+    if is_first_save or len(changed) <= 1 or changed <= entries:
+        _move_in(work, plan)
+    elif _start_at_old(work):
+        _switch(work, sorted(changed))
+    else:
+        _bar(work)
+    sync_folder(folder)
+
+
+def _is_the_same(new: Path, old: Path) -> bool:
+    return old.is_file() and not old.is_symlink() and filecmp.cmp(new, old, shallow=False)
+
+
+def _move_in(work: Path, plan: _Plan) -> None:
+    """The configuration comes last, since no model opens without it."""
+    folder, new = work.parent, work / "new"
+    for name in plan.written:
+        if name != CONFIG and (new / name).exists():
+            (new / name).replace(folder / name)
+    for name in plan.removed:
+        (folder / name).unlink(missing_ok=True)
+    if CONFIG in plan.written or _is_barred(work):
+        (new / CONFIG).replace(folder / CONFIG)
+
+
+def _start_at_old(work: Path) -> bool:
+    """False without symbolic links, or where one cannot replace another, as on Windows."""
+    try:
+        (work / "current").symlink_to("old", target_is_directory=True)
+        _point_current_at(work, "old")
+    except (OSError, NotImplementedError):
+        return False
+    return True
+
+
+def _point_current_at(work: Path, name: str) -> None:
+    (work / "link").symlink_to(name, target_is_directory=True)
+    (work / "link").replace(work / "current")
+
+
+def _switch(work: Path, names: list[str]) -> None:
+    folder, link = work.parent, work / "link"
+    for name in names:
+        (kept := work / "old" / name).parent.mkdir(parents=True, exist_ok=True)
+        if (folder / name).exists():
+            _keep((folder / name).resolve(), kept)
+    for each in (work / "old", work):
+        sync_folder(each)
+    for name in names:
+        link.symlink_to(_through_current(work, name))
+        link.replace(folder / name)
+    sync_folder(folder)
+    _point_current_at(work, "new")
+    sync_folder(work)
+
+
+def _keep(path: Path, kept: Path) -> None:
+    try:
+        os.link(path, kept)
+    except OSError:
+        shutil.copy2(path, kept)
+
+
+def _through_current(work: Path, name: str) -> str:
+    """Relative, so that the folder may be moved."""
+    start = (work.parent / name).parent.resolve()
+    return os.path.relpath(work.resolve() / "current" / name, start)
+
+
+def _notice(work: Path) -> bytes:
+    return f"A save was interrupted. opdeck.load_model completes it from {work.name}.\n".encode()
+
+
+def _bar(work: Path) -> None:
+    """With a notice for a configuration, the folder opens as no model until it has been settled."""
+    (work / "notice").write_bytes(_notice(work))
+    (work / "notice").replace(work.parent / CONFIG)
+
+
+def _is_barred(work: Path) -> bool:
+    config = work.parent / CONFIG
+    return config.is_file() and config.read_bytes() == _notice(work)
+
+
+def _read_plan(work: Path) -> _Plan:
+    """The folder may have been copied in part, or downloaded."""
+    try:
+        plan = _Plan(**json.loads((work / _PLAN).read_bytes()))
+        _require_inside(work, plan)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot clear up after the interrupted save in {work}: {error}") from None
+    return plan
+
+
+def _require_inside(work: Path, plan: _Plan) -> None:
+    """A file that is a link is replaced as such, but a linked subfolder may be another model's."""
+    folder = work.parent.resolve()
+    for name in (CONFIG, *plan.written, *plan.removed, *plan.shards):
+        for start in (work.parent, work / "new", work / "current"):
+            if not (start / name).parent.resolve().is_relative_to(folder):
+                raise ValueError(f"{start / name} is outside {folder}, so it is not changed")
+
+
+def _settle(work: Path) -> None:
+    """Completes a save that had taken effect, or undoes one that had not. It may be run again."""
+    folder = work.parent
+    if (work / _PLAN).exists():
+        plan = _read_plan(work)
+        if _is_barred(work):
+            _move_in(work, plan)
+        for name in (*plan.written, *plan.removed):
+            path, source = folder / name, work / "current" / name
+            if not (path.is_symlink() and os.readlink(path) == _through_current(work, name)):
+                continue
+            if source.exists():
+                source.replace(path)
+            else:
+                path.unlink()
+        sync_folder(folder)
+        for name in sorted(set(plan.shards) - files_in_use(folder)):
+            (folder / name).unlink(missing_ok=True)
+    shutil.rmtree(work, ignore_errors=True)

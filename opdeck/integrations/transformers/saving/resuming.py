@@ -1,0 +1,87 @@
+"""A saved model's tensors as the state dict of a model that is in memory."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.core_model_loading import (
+    WeightConverter,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from opdeck.inject.quantize.layers import is_transposed
+from opdeck.nn import QuantizedWeight
+from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.weight import as_weight
+
+from .encoding import conversions_of
+
+
+def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
+    """Changes `state` in place, and only if all of it can be read."""
+    tensors = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
+    scaled = [key.removesuffix("_scale") for key in tensors if key.endswith("_scale")]
+    if not (names := [name for name in scaled if _has_codes(name, tensors)]):
+        return
+    own = dict(model.named_parameters(remove_duplicate=False))
+    own |= model.named_buffers(remove_duplicate=False)
+    if any(f"{name}_scale" in own for name in names):  # another library's layers
+        return
+    sizes = {weight.group_size for weight in own.values() if isinstance(weight, QuantizedWeight)}
+    settings = {"opdeck": {"ragged_group_sizes": sorted(sizes)}}
+    for name in names:
+        keys = {part: part.format(name) for part in compressed_tensors.PARTS}
+        parts = {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
+        try:
+            tensors[name] = compressed_tensors.read(parts, settings)
+        except ValueError as error:
+            raise ValueError(f"cannot load {name}: {error}") from None
+    for target in model.all_tied_weights_keys:  # a tied head has only these
+        for part in ("scale", "zero_point"):
+            tensors.pop(f"{target}_{part}", None)
+    tensors = _under_own_names(model, tensors, own)
+    for target, source in model.all_tied_weights_keys.items():
+        if source in tensors and own.get(target) is own.get(source):
+            tensors.setdefault(target, tensors[source])
+    for key in [key for key in state if key.startswith(prefix)]:
+        del state[key]
+    for name, tensor in tensors.items():
+        if isinstance(tensor, QuantizedWeight) and name in own:
+            tensor = as_weight(tensor, own[name].dtype)
+            if not isinstance(own[name], QuantizedWeight):
+                is_turned = is_transposed(model.get_submodule(name.rpartition(".")[0]))
+                tensor = tensor.dequantize().mT if is_turned else tensor.dequantize()
+        state[prefix + name] = tensor
+
+
+def _has_codes(name: str, tensors: dict[str, Any]) -> bool:
+    return f"{name}_packed" in tensors or getattr(tensors.get(name), "dtype", None) is torch.int8
+
+
+def _under_own_names(
+    model: Any, tensors: dict[str, Tensor], own: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    conversions = conversions_of(model)
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    renamings = [each for each in conversions if each not in converters]
+    renamed, collecting = {}, {}
+    for key in sorted(tensors, key=dot_natural_key):
+        name, pattern = key, None
+        for applying in ([], converters):  # a folder may have been saved without the converters
+            if name not in own:
+                name, pattern = rename_source_key(
+                    key, renamings, applying, model.base_model_prefix, own
+                )
+        if pattern is None:
+            renamed[name] = tensors[key]
+            continue
+        if name not in collecting:
+            collecting[name] = copy.deepcopy(
+                next(c for c in converters if pattern in c.source_patterns)
+            )
+        collecting[name].add_tensor(name, key, pattern, tensors[key])
+    for name, converter in collecting.items():
+        renamed |= converter.convert(name, model=model, config=model.config)
+    return renamed

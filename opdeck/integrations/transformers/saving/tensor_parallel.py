@@ -1,0 +1,131 @@
+"""`save_pretrained` for a split model: the ordinary folder, gathered a file at a time."""
+
+import re
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils.hub import convert_file_size_to_int
+
+from opdeck.integrations.transformers.config import QuantizationConfig
+from opdeck.integrations.wrapping import attributes
+from opdeck.parallel.collectives.agreement import Call
+from opdeck.parallel.shards.placement import group_of
+from opdeck.parallel.shards.scope import holding_lock
+from opdeck.parallel.training.full_state import FullState
+
+from . import checksums
+from .encoding import Encoder
+from .folder import replacing_model
+from .weight_files import entry_names, write_json
+
+# A file holds about an eighth of the model, unless that is less than this.
+_PARTS, _LEAST_BYTES = 8, 32 << 20
+
+
+def save_split(stock: Any, model: Any, options: dict[str, Any]) -> None:
+    """Every rank of the model takes part, and learns of the writer's error."""
+    team = group_of(model)
+    writes = model.should_save_on_this_rank(options.get("is_main_process", True))
+    with holding_lock(team, Call({"the method": "save_pretrained"}, {})):
+        state = FullState(model, options.get("state_dict"))
+        encoder = Encoder(model, state.own)
+        if not options.get("save_original_format", True):
+            encoder.leave_unconverted()
+        blocks = ({name: state[name] for name in names} for _, names in _by_block(encoder.names))
+        failure = None
+        try:
+            if writes:
+                _write(stock, model, options, encoder, blocks, _file_bytes(state, options))
+        except Exception as error:
+            failure = error
+        for _ in blocks:  # what is left of them
+            pass
+        messages = team.exchange_objects(failure and str(failure))
+    if failure and not isinstance(failure, SafetensorError):
+        raise failure
+    for message in filter(None, messages):
+        raise OSError(f"cannot write {options['save_directory']}: {message}")
+
+
+def save_adapters(stock: Any, model: Any, options: dict[str, Any]) -> None:
+    """transformers would gather them on the writing rank alone."""
+    state = model.get_adapter_state_dict(state_dict=options.get("state_dict"))
+    with attributes(model, get_adapter_state_dict=lambda **_: state):
+        if model.should_save_on_this_rank(options.get("is_main_process", True)):
+            stock(model, **options)
+
+
+def _by_block(names: list[str]) -> Any:
+    return groupby(names, lambda name: re.match(r".*?\.\d+\.|.*\.|", name)[0])  # type: ignore[index]
+
+
+def _file_bytes(state: FullState, options: dict[str, Any]) -> int:
+    asked = options.get("max_shard_size", "50GB")
+    sizes = (t.numel() * t.element_size() for t in state.own.values() if isinstance(t, Tensor))
+    usual = max(_LEAST_BYTES, int(sum(sizes)) // _PARTS)
+    return min(usual, convert_file_size_to_int(asked))
+
+
+def _write(
+    stock: Any, model: Any, options: dict[str, Any], encoder: Encoder, blocks: Any, most: int
+) -> None:
+    variant = options.get("variant")
+    with replacing_model(Path(options["save_directory"]), model.config, variant) as draft:
+        parts: dict[Path, list[str]] = {}
+        total = 0
+        for tensors in _files(map(encoder.encode, blocks), most):
+            parts[path := draft.path / f"{len(parts)}.part"] = list(tensors)
+            total += sum(tensor.nbytes for tensor in tensors.values())
+            save_file(tensors, path, {"format": "pt", **checksums.BLANK})
+            checksums.fill_in(path)
+            tensors.clear()
+        stored = encoder.settings()
+        settings = stored and QuantizationConfig._for_stored(stored)
+        with (
+            attributes(model, hf_quantizer=None),
+            attributes(model.config, quantization_config=settings),
+        ):
+            if settings is None:
+                del model.config.quantization_config
+            stock(model, **{**options, "save_directory": draft.path, "state_dict": {}})
+        _name_the_files(draft.path, parts, variant, total)
+
+
+def _files(blocks: Iterator[dict[str, Tensor]], most: int) -> Iterator[dict[str, Tensor]]:
+    tensors: dict[str, Tensor] = {}
+    size = 0
+    for block in blocks:
+        for name in list(block):
+            if tensors and size + block[name].nbytes > most:
+                yield tensors
+                tensors, size = {}, 0
+            size += block[name].nbytes
+            # A copy, where it is a view: safetensors refuses tensors that share their memory.
+            tensors[name] = _alone(block.pop(name))
+    yield tensors
+
+
+def _alone(tensor: Tensor) -> Tensor:
+    is_alone = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+    return tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _name_the_files(
+    draft: Path, parts: dict[Path, list[str]], variant: str | None, total: int
+) -> None:
+    single, index = (draft / name for name in entry_names(variant))
+    single.unlink(missing_ok=True)
+    files: dict[str, str] = {}
+    for number, (path, names) in enumerate(parts.items(), 1):
+        suffix = f"-{number:05d}-of-{len(parts):05d}" if len(parts) > 1 else ""
+        path = path.rename(single.with_stem(single.stem + suffix))
+        files |= dict.fromkeys(names, path.name)
+    if len(parts) > 1:
+        files = dict(sorted(files.items()))
+        write_json(index, {"metadata": {"total_size": total}, "weight_map": files})

@@ -1,0 +1,1 @@
+"""Fits quantized and tensor-parallel models to `Trainer`."""

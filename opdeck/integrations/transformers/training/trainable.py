@@ -1,0 +1,81 @@
+"""Whether a quantized model has anything to train but what quantization always leaves in float."""
+
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from transformers.pytorch_utils import Conv1D
+from transformers.trainer_callback import TrainerCallback
+
+from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
+from opdeck.nn import QuantizedWeight
+
+_LIBRARIES = ("torch.", "transformers", "opdeck.")  # remote code is in transformers_modules
+
+
+class CheckTrainable(TrainerCallback):
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        require_trainable(kwargs["model"], kwargs["optimizer"])
+
+
+def is_quantized(model: nn.Module) -> bool:
+    has_bags = any(isinstance(module, QuantizedEmbeddingBag) for module in model.modules())
+    return has_bags or any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+
+
+def require_trainable(model: nn.Module, optimizer: Optimizer | None) -> None:
+    if not is_quantized(model) or any(map(_has_something_to_train, model.modules())):
+        return
+    if optimizer is not None and _trains_outside(model, optimizer):
+        return
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    share = trainable / max(sum(weight.numel() for weight in model.parameters()), 1)
+    if share > 0.5:  # a convolutional or recurrent model, of which little is quantized
+        return
+    raise ValueError(
+        "Trainer cannot fine-tune a purely quantized model: its quantized weights are frozen, so "
+        f"only {share:.1%} of it, such as norms and biases, would train. Attach an adapter with "
+        "peft, add a new head, leave some layers in float with exclude=, or call "
+        "opdeck.dequantize_model. Only to evaluate it, give Trainer no train_dataset."
+    )
+
+
+def _trains_outside(model: nn.Module, optimizer: Optimizer) -> bool:
+    """A head may belong to the loss, as in sentence-transformers' `SoftmaxLoss`."""
+    own = set(model.parameters())
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    return any(weight.requires_grad and weight.dim() > 1 for weight in weights if weight not in own)
+
+
+def _has_something_to_train(module: Any) -> bool:
+    """An adapter, a layer of a kind that is quantized, or a matrix that the user added."""
+    adapters = (getattr(module, name, None) for name in _adapter_names(module))
+    if any(_trains(adapter, least_rank=0) for adapter in adapters):
+        return True
+    if isinstance(module, (nn.Linear, Conv1D)) or hasattr(module, "has_gate"):  # or experts
+        own = module.named_parameters(recurse=False)
+        return any(weight.requires_grad and not name.endswith("bias") for name, weight in own)
+    if _trains(_token_embeddings(module), least_rank=2):
+        return True
+    if type(module).__module__.startswith(_LIBRARIES):
+        return False
+    layers = (child for child in module.children() if type(child).__module__.startswith("torch.nn"))
+    return any(_trains(each, least_rank=2, recurse=False) for each in (module, *layers))
+
+
+def _adapter_names(module: nn.Module) -> tuple[str, ...]:
+    return getattr(type(module), "adapter_layer_names", ())
+
+
+def _token_embeddings(module: Any) -> nn.Module | None:
+    try:
+        return module.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _trains(module: object, least_rank: int, recurse: bool = True) -> bool:
+    if not isinstance(module, nn.Module):
+        return False
+    weights = module.parameters(recurse)
+    return any(weight.requires_grad and weight.dim() >= least_rank for weight in weights)

@@ -1,0 +1,33 @@
+"""Host memory that a disk can read and write directly."""
+
+import ctypes
+import mmap
+import os
+import warnings
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.tensors import on_huge_pages
+
+
+def page_aligned(nbytes: int) -> Tensor:
+    """uint8, freed with the last tensor on it."""
+    private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    memory = mmap.mmap(-1, max(nbytes, 1), **private)
+    return on_huge_pages(torch.frombuffer(memory, dtype=torch.uint8), is_empty=False)[:nbytes]
+
+
+def locked_empty(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A CPU tensor that starts on a page and is kept out of swap. Files move to it without a copy.
+
+    If the system will lock no more memory, it warns, and the tensor is only aligned.
+    """
+    if min(size, default=0) < 0:
+        raise ValueError(f"a size must not be negative: {list(size)}")
+    data = page_aligned(torch.Size(size).numel() * dtype.itemsize)
+    library = ctypes.CDLL(None, use_errno=True)
+    if data.numel() and library.mlock(ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(len(data))):
+        reason = os.strerror(ctypes.get_errno())
+        warnings.warn(f"cannot lock memory ({reason}): raise `ulimit -l`", stacklevel=2)
+    return data.view(dtype).view(size)

@@ -1,0 +1,1 @@
+"""Compiles native kernels, and keeps them in a cache."""

@@ -1,0 +1,131 @@
+"""The `cuda` technology: an op's CUDA C++ sources, built with nvcc."""
+
+import functools
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.kernel import Candidate, KernelError
+
+from .native import STABLE_ABI_FLAG, Recipe
+from .toolchain import Compiler, torch_include_dirs
+
+_ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
+_ARCHITECTURE = re.compile(r"(\d{1,2})\.(\d[af]?)(\+PTX)?")
+_FAMILIES = {
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+}
+_CODE_FLAGS = ("-std=c++20", "-O3", "--expt-relaxed-constexpr", "-DUSE_CUDA", STABLE_ABI_FLAG)
+_LIBRARY_FLAGS = (
+    "-shared",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "--forward-unknown-to-host-compiler",
+)
+
+
+def sources_of(builder: Declaration) -> tuple[Path, ...]:
+    return tuple(builder._folder / name for name in builder.sources if name.endswith(".cu"))
+
+
+def candidates(builder: Declaration) -> list[Candidate]:
+    if not sources_of(builder):
+        return []
+    if torch.version.cuda is None:
+        return [_unavailable(f"CUDA C++ needs a CUDA build of torch, not {torch.__version__}")]
+    if not (codes := wanted_codes()):
+        return [_unavailable(f"no GPU is visible: name its architecture in {_ARCH_LIST}")]
+    return [recipe(builder, codes).candidate()]
+
+
+def recipe(builder: Declaration, codes: Sequence[str]) -> Recipe:
+    """`codes` are nvcc's names: sm_90 for machine code, compute_90 for PTX."""
+    generate = (f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes)
+    flags = (*_CODE_FLAGS, *_LIBRARY_FLAGS, *generate, *builder.nvcc_flags)
+    # A CPU build of torch can compile the library, though not load it.
+    libraries = ("-ltorch_cpu", "-ltorch_cuda") if torch.version.cuda else ("-ltorch_cpu",)
+    link_flags = (*libraries, *builder.link_flags)
+    variant = "+".join(codes)
+    return Recipe(
+        builder, "cuda", variant, "CUDA", sources_of(builder), flags, link_flags, find_nvcc
+    )
+
+
+def compile_device_code(
+    builder: Declaration, source: Path, code: str, ptx: Path, cubin: Path
+) -> None:
+    """One source's kernels alone, for reading."""
+    nvcc = find_nvcc()
+    folders = (*recipe(builder, [code]).include_dirs, *torch_include_dirs())
+    flags = (*_CODE_FLAGS, *builder.nvcc_flags, *(f"-I{folder}" for folder in folders))
+    nvcc.run([*flags, f"-arch={code}", "-ptx", source, "-o", ptx], f"compiling {source.name}")
+    nvcc.run([*flags, f"-arch={code}", "-cubin", ptx.absolute(), "-o", cubin])
+
+
+def wanted_codes() -> list[str]:
+    """What TORCH_CUDA_ARCH_LIST asks for, each once; without it, the visible GPUs' own."""
+    text = os.environ.get(_ARCH_LIST, "").strip().strip("\"'")
+    if text in ("", "native"):
+        found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        text = " ".join(f"{major}.{minor}" for major, minor in found)
+    words = re.findall(r"[^;,\s]+", text)
+    codes = set()
+    for word in " ".join(_FAMILIES.get(word, word) for word in words).split():
+        if not (match := _ARCHITECTURE.fullmatch(word)):
+            raise KernelError(
+                f"{_ARCH_LIST} holds {word!r}, which is not an architecture such as 8.0, 9.0a or "
+                f"12.0+PTX, nor one of {', '.join(_FAMILIES)}"
+            )
+        major, minor, ptx = match.groups()
+        codes |= {(int(major), minor, False), (int(major), minor, bool(ptx))}
+    return [f"{'compute' if ptx else 'sm'}_{major}{minor}" for major, minor, ptx in sorted(codes)]
+
+
+def find_nvcc() -> Compiler:
+    """The toolkit's compiler, if it is of the same major release as torch's CUDA."""
+    wanted = torch.version.cuda
+    toolkit = f"the CUDA {wanted} toolkit" if wanted else "the CUDA toolkit"
+    if home := os.environ.get("CUDA_HOME", "").strip():
+        if not (program := shutil.which("nvcc", path=Path(home, "bin"))):
+            raise KernelError(f"CUDA_HOME={home!r} has no bin/nvcc: point it at {toolkit}")
+    else:
+        folders = (os.environ.get("PATH", ""), Path(sys.executable).parent, "/usr/local/cuda/bin")
+        if not (program := shutil.which("nvcc", path=os.pathsep.join(map(str, folders)))):
+            raise KernelError(f"nvcc was not found: install {toolkit}, or set CUDA_HOME")
+    compiler = Compiler((program,))
+    if wanted:
+        release = _release(compiler, compiler.identity)
+        if release.partition(".")[0] != wanted.partition(".")[0]:
+            raise KernelError(
+                f"{program} is from CUDA {release}, but torch was built with CUDA {wanted}: "
+                f"point CUDA_HOME at {toolkit}, or install a torch built with CUDA {release}"
+            )
+    return compiler
+
+
+@functools.cache
+def _release(compiler: Compiler, _identity: str) -> str:
+    banner = compiler.run(["--version"])
+    if not (match := re.search(r"release (\d+\.\d+)", banner)):
+        raise KernelError(f"{compiler.command[0]} does not say its release: {banner.strip()!r}")
+    return match[1]
+
+
+def _unavailable(reason: str) -> Candidate:
+    """A candidate that gives way to the next one, with its reason."""
+
+    def refuse() -> NoReturn:
+        raise KernelError(reason)
+
+    return Candidate("cuda", refuse, refuse, refuse)

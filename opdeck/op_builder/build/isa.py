@@ -1,0 +1,72 @@
+"""Named instruction-set levels, and which of them this processor runs."""
+
+import functools
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from opdeck._utils.settings import choice
+
+
+@dataclass(frozen=True)
+class Level:
+    name: str
+    flags: tuple[str, ...] = ()
+    features: frozenset[str] = frozenset()
+
+    def extend(self, name: str, feature: str, *flags: str) -> "Level":
+        return Level(name, (*self.flags, *flags), self.features | {feature})
+
+
+_BASELINE = Level("baseline")
+_AVX2 = _BASELINE.extend("avx2", "avx2", "-mavx2", "-mfma", "-mf16c")
+_AVX2_VNNI = _AVX2.extend("avx2_vnni", "avx_vnni", "-mavxvnni")
+_AVX512 = _AVX2.extend("avx512", "avx512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_AVX512_VNNI = _AVX512.extend("avx512_vnni", "avx512_vnni", "-mavx512vnni")
+_AVX512_BF16 = _AVX512_VNNI.extend("avx512_bf16", "avx512_bf16", "-mavx512bf16")
+_NEON_DOT = _BASELINE.extend("neon_dot", "dot", "-march=armv8.2-a+dotprod")
+
+# Best first.
+LEVELS = {
+    "x86_64": (_AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2, _BASELINE),
+    "aarch64": (_NEON_DOT, _BASELINE),
+}
+
+
+def architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+def all_levels() -> tuple[Level, ...]:
+    return LEVELS.get(architecture(), (_BASELINE,))
+
+
+def runnable_levels() -> list[Level]:
+    """The levels that this processor runs, best first, from `OPDECK_CPU_ISA` down if it is set."""
+    levels = [level for level in all_levels() if level.features <= _host_features()]
+    names = [level.name for level in levels]
+    best = choice("OPDECK_CPU_ISA", names)
+    return levels[names.index(best) :] if best else levels
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    # torch asks the processor itself; /proc/cpuinfo shows the host's under an emulator.
+    base = {"AVX512": {"avx2", "avx512"}, "AVX2": {"avx2"}}
+    features = base.get(torch.backends.cpu.get_cpu_capability(), set())
+    if hasattr(torch.cpu, "get_capabilities"):
+        extensions = {name for name, present in torch.cpu.get_capabilities().items() if present}
+    else:
+        extensions = _extensions_before_get_capabilities()
+    return frozenset(features | (extensions - {"avx2"}))
+
+
+def _extensions_before_get_capabilities() -> set[str]:
+    if architecture() == "x86_64":
+        probes = {"avx512_vnni": "_is_vnni_supported", "avx512_bf16": "_is_avx512_bf16_supported"}
+        return {name for name, probe in probes.items() if getattr(torch.cpu, probe, bool)()}
+    cpuinfo = Path("/proc/cpuinfo")
+    return {"dot"} if cpuinfo.exists() and "asimddp" in cpuinfo.read_text() else set()

@@ -1,0 +1,102 @@
+"""Finds and runs compilers."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from opdeck.op_builder.contract.kernel import KernelError
+
+from .digest import digest
+from .failures import as_kernel_error
+
+_COMPILE_SECONDS = 600
+_MESSAGE_CHARACTERS = 3000
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+
+    @property
+    def identity(self) -> str:
+        """Changes when the compiler does. Reading it starts no process."""
+        programs = (Path(found).resolve() for found in map(shutil.which, self.command) if found)
+        stamps = (f"{path}:{path.stat().st_size}:{path.stat().st_mtime_ns}" for path in programs)
+        return digest(*self.command[1:], *stamps)[:12]
+
+    def run(self, arguments: Sequence[str | Path], progress: str = "") -> str:
+        """Run the compiler and return what it printed. `progress` is shown on a terminal."""
+        command = [*self.command, *map(str, arguments)]
+        with as_kernel_error(f"{command[0]} does not start", OSError):
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+        try:
+            output = _wait(process, progress)
+        finally:
+            process.kill()
+            process.wait()
+        if process.returncode:
+            message = output.strip()[:_MESSAGE_CHARACTERS]
+            raise KernelError(f"{command[0]} failed with status {process.returncode}: {message}")
+        return output
+
+
+def find_cxx() -> Compiler:
+    if chosen := os.environ.get("CXX", "").strip():
+        try:  # a path with spaces, or a command with arguments such as "ccache g++"
+            words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
+        except ValueError as error:
+            raise KernelError(f"CXX={chosen!r} is not a command: {error}") from None
+        if program := shutil.which(words[0]):
+            return Compiler((program, *words[1:]))
+        raise KernelError(f"no C++ compiler: CXX={chosen!r} was not found")
+    # An environment that is not activated keeps its own compiler beside its Python.
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    for name in ("c++", "g++", "clang++"):
+        if program := shutil.which(name, path=path):
+            return Compiler((program,))
+    raise KernelError("no C++ compiler was found: install g++ or clang++, or set CXX")
+
+
+def torch_include_dirs() -> list[Path]:
+    bundled = Path(torch.__file__).parent / "include"
+    if (bundled / "torch" / "csrc" / "stable").is_dir():
+        return [bundled]
+    from torch.utils.cpp_extension import include_paths  # slow to import; conda's layout needs it
+
+    return [Path(path) for path in include_paths()]
+
+
+def torch_library_dirs() -> list[Path]:
+    return [Path(torch.__file__).parent / "lib", Path(sys.prefix) / "lib"]
+
+
+def _wait(process: "subprocess.Popen[str]", progress: str) -> str:
+    show = bool(progress) and sys.stderr is not None and sys.stderr.isatty()
+    start = time.monotonic()
+    try:
+        while (elapsed := time.monotonic() - start) < _COMPILE_SECONDS:
+            if show:
+                print(f"\ropdeck: {progress}, {elapsed:.0f} s", end="", file=sys.stderr, flush=True)
+            try:
+                return process.communicate(timeout=0.5)[0]
+            except subprocess.TimeoutExpired:
+                continue
+    finally:
+        if show:
+            print(file=sys.stderr)
+    raise KernelError(f"the compiler did not finish in {_COMPILE_SECONDS} s")

@@ -1,0 +1,1 @@
+"""What an op declares, and the rules for a call of any operator."""

@@ -1,0 +1,1 @@
+"""Launch plans and ahead-of-time compilation for GPUs."""

@@ -1,0 +1,1 @@
+"""Chooses each operator's kernel, and checks it before it is trusted."""

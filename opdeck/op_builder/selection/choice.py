@@ -1,0 +1,137 @@
+"""Chooses each operator's kernel for a target: the first that has it, loads and proves right."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
+
+from opdeck._utils.settings import choice
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.kernel import (
+    NO_KERNEL,
+    REFERENCE,
+    Candidate,
+    Kernel,
+    KernelError,
+    KernelFallbackWarning,
+)
+
+from . import verdicts
+from .locks import lock_for
+from .technologies import candidates, reference_kernel
+
+_chosen: dict[tuple[str, str, str], Kernel] = {}
+_warned: set[str] = set()
+
+
+def forget() -> None:
+    _chosen.clear()
+
+
+def select(builder: Declaration) -> tuple[Kernel, bool]:
+    """The kernel, and whether the choice is final (it is not during a graph capture)."""
+    key = _key(builder)
+    with lock_for(key):
+        if key not in _chosen:
+            try:
+                _chosen[key] = _warn_once(builder, _choose(builder, verdicts.load_checked))
+            except verdicts.CaptureInProgress as unchecked:
+                return _warn_once(builder, _join(builder, {}, [str(unchecked)])), False
+        return _chosen[key], True
+
+
+def choose_unchecked(builder: Declaration) -> None:
+    """For a kernel that is timed without running."""
+    _chosen[_key(builder)] = _choose(builder, lambda _, candidate: (candidate.load(), {}))
+
+
+def predict(builder: Declaration) -> Kernel:
+    """What `select` would take, without building it. Its functions cannot be called."""
+    return _chosen.get(_key(builder)) or _choose(builder, verdicts.predict)
+
+
+def _mode() -> str:
+    try:
+        return choice("OPDECK_KERNELS", ("auto", "native", REFERENCE)) or "auto"
+    except ValueError as error:
+        raise KernelError(str(error)) from None
+
+
+def _key(builder: Declaration) -> tuple[str, str, str]:
+    return builder._package, builder.target.name, _mode()
+
+
+def _needed(builder: Declaration) -> list[str]:
+    on_host = builder.target.device_type == "cpu"
+    return [
+        name
+        for name, op in builder._operators.items()
+        if not (op.device_only if on_host else op.host_only)
+    ]
+
+
+def _choose(
+    builder: Declaration, obtain: Callable[[Declaration, Candidate], tuple[Kernel, dict[str, str]]]
+) -> Kernel:
+    failures: dict[str, str] = {}  # by cause, which instruction sets often share
+    chosen: dict[str, Kernel] = {}
+    exhausted = set()  # technologies whose later variants have nothing to add
+    for candidate in [] if _mode() == REFERENCE else candidates(builder):
+        if candidate.name in exhausted or chosen.keys() >= set(_needed(builder)):
+            continue
+        try:
+            kernel, wrong = obtain(builder, candidate)
+        except KernelError as error:
+            failures.setdefault(str(error), candidate.label)
+            continue
+        for name in kernel.functions:
+            if name in wrong:
+                failures.setdefault(wrong[name], candidate.label)
+            else:
+                chosen.setdefault(name, kernel)
+        if not wrong:
+            exhausted.add(candidate.name)
+    return _join(builder, chosen, [f"{label}: {cause}" for cause, label in failures.items()])
+
+
+def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str]) -> Kernel:
+    """One kernel under the best one's name, made of each operator's own."""
+    last = reference_kernel(builder)
+    why = "; ".join(set_aside) or f"the op has no other kernel for {builder.target.name}"
+    if _mode() == "native":
+        if not chosen:
+            _refuse(f"op {builder.NAME!r}", why)
+        refusals = {n: partial(_refuse, f"operator {n!r}", why) for n in builder._operators}
+        last = Kernel(NO_KERNEL, refusals)
+    last = replace(last, reason="OPDECK_KERNELS=reference" if _mode() == REFERENCE else why)
+    best = next(iter(chosen.values()), last)
+    kernels = {name: chosen.get(name, last) for name in (*_needed(builder), *chosen)}
+    others = [f"{name} runs on {kernel}" for name, kernel in kernels.items() if kernel is not best]
+    spare = reference_kernel(builder).functions
+    return replace(
+        best,
+        functions={**spare, **{name: kernel.functions[name] for name, kernel in kernels.items()}},
+        operators={name: kernel.name for name, kernel in kernels.items()},
+        reason="; ".join([best.reason, *others, *(set_aside if chosen else ())]),
+        set_aside=tuple(set_aside),
+        # A library registers all of its operators or none.
+        _register=best._register if all(chosen.get(n) is best for n in best.functions) else None,
+    )
+
+
+def _refuse(what: str, why: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise KernelError(f"OPDECK_KERNELS=native, but {what} has no native kernel: {why}")
+
+
+def _warn_once(builder: Declaration, kernel: Kernel) -> Kernel:
+    """Once for each cause, however many ops it hits."""
+    if (causes := "; ".join(kernel.set_aside)) and causes not in _warned:
+        _warned.add(causes)
+        warnings.warn(
+            f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. {causes}. "
+            "`opdeck report` shows every op's kernel.",
+            KernelFallbackWarning,
+            stacklevel=2,
+        )
+    return kernel

@@ -1,0 +1,184 @@
+"""Runs a kernel on its op's samples and compares the results with float64."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import tree_map_only
+from opdeck.op_builder.contract.declaration import Declaration, SchemaOperator
+from opdeck.op_builder.contract.kernel import Kernel
+
+from .portability import check_portable
+
+# What fp32 arithmetic may lose, as a share of the largest expected value.
+_ACCUMULATION = 1e-5
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call of an operator, on CPU tensors.
+
+    By default the results (the outputs, then the arguments written in place) must match the
+    reference run in float64, to one unit in their last place plus fp32's accumulation error.
+
+    - `oracle(*args)` gives the expected outputs instead. It may change its arguments.
+    - `exact` demands the reference's own results, bit for bit.
+    - `check(args, results)` makes further assertions.
+    - `atol` is added to the tolerance, for results that cancel to nearly nothing.
+    """
+
+    operator: str
+    args: tuple[Any, ...]
+    label: str = ""
+    oracle: Callable[..., Any] | None = None
+    exact: bool = False
+    check: Callable[[tuple[Any, ...], list[torch.Tensor]], None] | None = None
+    atol: float = 0.0
+
+
+def samples_of(builder: Declaration, quick: bool = False) -> Iterator[Sample]:
+    for samples in builder._samplers():
+        yield from samples(torch.Generator().manual_seed(0), quick)  # the global one is the user's
+
+
+def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
+    count = 0
+    for sample in samples_of(builder, quick):
+        if sample.operator in kernel.functions:
+            check_sample(builder, kernel, sample)
+            count += 1
+    for sample in () if quick else samples_of(builder, quick=True):
+        if sample.operator in kernel.functions:
+            check_refusals(builder, kernel, sample)
+        operator = builder._operators[sample.operator]
+        if not (operator.host_only or isinstance(operator, SchemaOperator)):
+            check_portable(sample.operator, operator.reference, sample.args)
+    return count
+
+
+def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    """Spoils each argument in turn. The kernel must then raise just what the reference does."""
+    operator, device = builder._operators[sample.operator], _device_for(builder, kernel, sample)
+    if isinstance(operator, SchemaOperator):
+        return
+    function = kernel.functions[sample.operator]
+    if not kernel._register:  # a call reaches it only through the check
+        function = operator._guarded(function)
+    for index, name in enumerate(operator._arguments):
+        for spoiled in _spoiled(sample.args[index]):
+            args = (*sample.args[:index], spoiled, *sample.args[index + 1 :])
+            if device == "xla":  # which has no strides, and so no expanded tensors
+                args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, args)
+            # Native code must also accept all that the check does.
+            if kernel._register or _error_of(operator._check, args):
+                expected = _error_of(operator._on_reference, copy_arguments(args))
+                actual = _error_of(function, copy_arguments(args, device))
+                problem = f"raises {actual or 'nothing'}, not {expected or 'nothing'}"
+                _require(actual == expected, f"{sample.operator} with a bad {name} {problem}")
+
+
+def _device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
+    operator = builder._operators[sample.operator]
+    stays = operator.host_only and kernel.functions[sample.operator] == operator._on_reference
+    return "cpu" if stays else builder.target.device_type
+
+
+def _spoiled(value: Any) -> list[Any]:
+    if isinstance(value, list) and value:
+        return [value[:-1], *([*value[:-1], item] for item in _spoiled(value[-1]))]
+    if isinstance(value, torch.Tensor):
+        shorter = (
+            [value[..., 1:], value[1:], value.flatten()[:1].sum().to(value)] if value.dim() else []
+        )
+        return [value.to(torch.int16), value.expand(2, *value.shape), *shorter]
+    return [torch.int16] if isinstance(value, torch.dtype) else [-1, 0, 3] * (type(value) is int)
+
+
+def _error_of(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
+    try:
+        function(*args)
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return repr(error)
+    return ""
+
+
+def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    operator = builder._operators[sample.operator]
+    arguments = operator._overload._schema.arguments
+    written = [bool(a.alias_info and a.alias_info.is_write) for a in arguments]
+
+    def run(function: Callable[..., Any], args: tuple[Any, ...]) -> list[torch.Tensor]:
+        with torch.no_grad():
+            outputs = function(*args)
+        changed = [arg for arg, is_written in zip(args, written, strict=True) if is_written]
+        return [tensor.cpu() for tensor in tensors_in([outputs, changed])]
+
+    args = copy_arguments(sample.args, _device_for(builder, kernel, sample))
+    results = run(kernel.functions[sample.operator], args)
+    plain = run(operator.reference, copy_arguments(sample.args))
+    if sample.exact:
+        expected = plain
+    elif sample.oracle:
+        expected = run(sample.oracle, copy_arguments(sample.args))
+    else:
+        expected = run(operator.reference, copy_arguments(sample.args, floats=torch.float64))
+
+    try:
+        layout, wanted = ([(t.dtype, tuple(t.shape)) for t in ts] for ts in (results, plain))
+        _require(layout == wanted, f"the results are {layout}, not {wanted}")
+        for index, (actual, value) in enumerate(zip(results, expected, strict=True)):
+            _compare(f"result {index}", actual, value, None if sample.exact else sample.atol)
+        for index, is_written in enumerate(written):
+            pairs = zip(tensors_in(args[index]), tensors_in(sample.args[index]), strict=True)
+            for after, before in () if is_written else pairs:
+                _compare(f"read-only argument {index}", after.cpu(), before, None)
+        if sample.check:
+            sample.check(sample.args, results)
+    except AssertionError as error:
+        raise AssertionError(
+            f"{sample.operator} on {sample.label or 'a sample'}: {error}"
+        ) from None
+
+
+def copy_arguments(value: Any, device: str = "cpu", floats: torch.dtype | None = None) -> Any:
+    """A deep copy that keeps each tensor's strides and offset, which are part of the test."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(copy_arguments(item, device, floats) for item in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    dtype = floats if floats and value.is_floating_point() else value.dtype
+    stored = value.untyped_storage().nbytes() // value.element_size()
+    storage = value.as_strided((stored,), (1,), 0).to(device, dtype, copy=True)
+    if storage.device.type == "xla":  # which has no strides
+        return value.to(device, dtype)
+    return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:  # not an assert statement, which python -O would remove
+        raise AssertionError(message)
+
+
+def _compare(name: str, actual: torch.Tensor, expected: torch.Tensor, atol: float | None) -> None:
+    """`atol=None` demands equality. NaN matches NaN either way."""
+    if not actual.is_floating_point():
+        right = actual == expected
+    else:
+        info = torch.finfo(actual.dtype)
+        right = (actual == expected.to(actual.dtype)) | (actual.isnan() & expected.isnan())
+        if atol is not None and actual.numel():
+            size = expected.double().abs().nan_to_num(0.0, 0.0)
+            tolerance = info.eps * (size + info.tiny) + _ACCUMULATION * size.max() + atol
+            right |= (actual.double() - expected.double()).abs() <= tolerance
+    if not right.all():
+        at = tuple((~right).nonzero()[0].tolist())
+        raise AssertionError(
+            f"{name} is {actual[at].item()} at {list(at)}, not {expected[at].item()} "
+            f"({int((~right).sum())} of {right.numel()} values differ)"
+        )

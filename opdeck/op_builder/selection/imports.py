@@ -1,0 +1,82 @@
+"""Fingerprints Python code together with the code that it imports, without running any."""
+
+import ast
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from opdeck._utils.interrupts import tolerating
+from opdeck.op_builder.build.digest import digest
+
+# In a fingerprint, this keeps a verdict from outliving the process.
+THIS_PROCESS = os.urandom(8).hex()
+_MOST_FILES = 200
+_INSTALLED = {"site-packages", "dist-packages"}
+_FRAMEWORKS = {"opdeck", "torch", "triton"}
+# Parsing only these statements is many times quicker than parsing whole files.
+_STATEMENT = re.compile(
+    rb"(?:^|[:;])[ \t]*((?:from[ \t]+[\w.]+[ \t]+)?import\b[ \t]*"
+    rb"(?:\((?:#.*\n|[^)#])*\)|(?:\\\r?\n|[^;\n])+))",
+    re.MULTILINE,
+)
+
+
+def fingerprint_with_imports(files: Iterable[Path], package: str) -> str:
+    """Of the modules of `package` in `files`, and of all that they import.
+
+    Imports are followed through the project itself and through other code that can be edited. Of
+    an installed library, only the modules that are imported by name count.
+    """
+    project = ".".join(package.split(".")[: 2 if package.startswith("opdeck.") else 1])
+    pending = [(path, package) for path in files]
+    code = {path: path.read_bytes() for path, _ in pending}
+    while pending:
+        path, parent = pending.pop()
+        for name in sorted(set(_imported_names(code[path], parent))):
+            if (found := _file_of(name)) is None or found in code:
+                continue
+            code[found] = found.read_bytes()
+            is_library = name.partition(".")[0] in _FRAMEWORKS or _INSTALLED & set(found.parts)
+            if f"{name}.".startswith(f"{project}.") or not is_library:
+                is_package = found.stem == "__init__"
+                pending.append((found, name if is_package else name.rpartition(".")[0]))
+        if len(code) > _MOST_FILES:  # checking the kernel again is quicker than reading on
+            return THIS_PROCESS
+    return digest(*code.values())
+
+
+def _imported_names(code: bytes, package: str) -> Iterator[str]:
+    """`from a import b` gives both `a` and `a.b`, which may be a module."""
+    for statement in _STATEMENT.findall(code):
+        try:
+            node = ast.parse(statement).body[0]
+        except (SyntaxError, ValueError):  # words in a comment or a string
+            continue
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with tolerating(ImportError):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield base
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def _file_of(name: str) -> Path | None:
+    """None for the standard library's modules, and for what is not Python source."""
+    top, *parts = name.split(".")
+    if top in sys.stdlib_module_names:
+        return None
+    try:
+        spec = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    for part in parts:
+        spec = PathFinder.find_spec(part, folders)
+        folders = [os.path.join(folder, part) for folder in folders]
+    path = Path(spec.origin or "") if spec else Path()
+    return path if path.suffix == ".py" and path.is_file() else None

@@ -1,0 +1,44 @@
+"""Holds a reference to what every device has, by running it on tensors that have no values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.torch_internals import tree_map_only
+
+_LAZY_DEVICES_LACK = {Tensor.data_ptr: "a pointer", Tensor.untyped_storage: "a storage"}
+_UNPROMOTED = ("where", "__lshift__")
+_DIVISIONS = ("__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "div", "div_")
+
+
+class _Lazy(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _LAZY_DEVICES_LACK:
+            raise NotImplementedError(f"it takes {_LAZY_DEVICES_LACK[func]}")
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.view and result.dtype != args[0].dtype:
+            raise NotImplementedError(f"it views {args[0].dtype} as {result.dtype}")
+        if func.__name__ in _DIVISIONS and not result.is_floating_point():
+            raise NotImplementedError("it divides integers, which XLA does in fp32")
+        if func.__name__ in _UNPROMOTED and len(kinds := _number_types(args)) > 1:
+            raise NotImplementedError(f"{func.__name__} mixes {kinds}, which XLA does not promote")
+        if func is Tensor.__rshift__ and isinstance(args[1], Tensor):
+            raise NotImplementedError("it shifts right by a tensor, which XLA gets wrong")
+        return result
+
+
+def _number_types(args: Any) -> set[torch.dtype]:
+    return {arg.dtype for arg in args if isinstance(arg, Tensor)} - {torch.bool}
+
+
+def check_portable(name: str, reference: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    """Reading a value fails there, and so does a shape that depends on one."""
+    outlines = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args)
+    try:
+        with torch.no_grad(), _Lazy():
+            reference(*outlines)
+    except (RuntimeError, TypeError) as error:
+        raise AssertionError(f"{name}'s reference is not portable: {error}") from error

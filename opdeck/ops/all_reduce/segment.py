@@ -1,0 +1,65 @@
+"""Gets a group's ranks to map the same memory, if they are one user's processes on one host.
+
+The memory is a file with no name (`memfd_create`), which the other ranks open through /proc. So
+only its owner can reach it, and the kernel frees it when the last rank ends, however that happens.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
+import sys
+
+import torch
+import torch.distributed as dist
+
+from opdeck.op_builder.contract.target import target_for
+
+from .operators import AllReduceBuilder
+
+
+def share_memory(size: int, group: dist.ProcessGroup) -> tuple[mmap.mmap, list[int]] | None:
+    """Zeroed memory and each rank's process id; or None, on every rank, if any cannot join."""
+    token = secrets.randbits(63)
+    with contextlib.ExitStack() as cleanup:
+        pid = descriptor = -1
+        if sys.platform == "linux" and _has_native_kernel():
+            with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd_create
+                pid = int(os.readlink("/proc/self"))
+                if group.rank() == 0:
+                    descriptor = os.memfd_create(_name(token))
+                    cleanup.callback(os.close, descriptor)
+                    os.fchmod(descriptor, 0o600)
+                    os.ftruncate(descriptor, size)
+        offers = _exchange([pid, descriptor, token], group)
+        pids = [offer[0] for offer in offers]
+        memory = _map(*offers[0], size=size) if min(pids) > 0 else None
+        joined = _exchange([memory is not None], group)
+    return (memory, pids) if memory is not None and all(ok for (ok,) in joined) else None
+
+
+def _has_native_kernel() -> bool:
+    return AllReduceBuilder(target_for("cpu")).kernel().name == "cpp"
+
+
+def _name(token: int) -> str:
+    return f"opdeck-{token:x}"
+
+
+def _map(pid: int, descriptor: int, token: int, *, size: int) -> mmap.mmap | None:
+    path = f"/proc/{pid}/fd/{descriptor}"
+    try:
+        # On another host these numbers may lead to some other file, which must not be opened.
+        if not os.readlink(path).startswith(f"/memfd:{_name(token)}"):
+            return None
+        with open(path, "r+b", buffering=0) as file:
+            return mmap.mmap(file.fileno(), size)
+    except (OSError, ValueError):
+        return None
+
+
+def _exchange(numbers: list[int], group: dist.ProcessGroup) -> list[list[int]]:
+    mine = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+    everyone = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(everyone, mine, group)
+    return [theirs.tolist() for theirs in everyone]

@@ -1,0 +1,68 @@
+"""The public functions, and the formats that they know."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder.checks import check_rows, require
+
+from .operators import decode_floats, encode_floats
+
+# Exponent bits, bits after the point, and the largest value.
+_ELEMENTS = {
+    "fp8_e4m3": (4, 3, 448.0),
+    "fp8_e5m2": (5, 2, 57344.0),
+    "fp6_e3m2": (3, 2, 28.0),
+    "fp6_e2m3": (2, 3, 7.5),
+    "fp4_e2m1": (2, 1, 6.0),
+}
+FORMATS = {
+    **_ELEMENTS,
+    **{f"mx{name}": element for name, element in _ELEMENTS.items()},
+    "mxint8": (0, 6, 127 / 64),
+}
+_MX_BLOCK = 32
+
+
+@dataclass(frozen=True, eq=False)
+class FloatQuantizedTensor:
+    """A value is its code's times its group's scale. Each row's codes lie low bits first."""
+
+    data: Tensor  # uint8, [..., width * bits / 8]
+    scale: Tensor  # [..., groups]: fp32, or for an MX format uint8 that stands for 2**(scale - 127)
+    format: str
+    group_size: int
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + self.scale.nbytes
+
+    def to(self, device: torch.device | str) -> "FloatQuantizedTensor":
+        return replace(self, data=self.data.to(device), scale=self.scale.to(device))
+
+
+def quantize_float(
+    x: Tensor, format: str = "fp8_e4m3", group_size: int | None = None, *, stochastic: bool = False
+) -> FloatQuantizedTensor:
+    """Quantizes groups along the last dimension: by default a row, or 32 values in an MX format.
+
+    A group with a NaN or an infinity comes back as all NaN.
+    """
+    element, is_mx = _element(format), format.startswith("mx")
+    check_rows(x, "x")
+    if group_size is None:
+        group_size = _MX_BLOCK if is_mx else x.shape[-1] or 8
+    noise = torch.rand(x.shape, dtype=torch.float32, device=x.device) if stochastic else None
+    data, scale = encode_floats(x.detach(), noise, group_size, *element, is_mx)
+    return FloatQuantizedTensor(data, scale, format, group_size, x.dtype)
+
+
+def dequantize_float(q: FloatQuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
+    return decode_floats(q.data, q.scale, q.group_size, *_element(q.format), dtype or q.dtype)
+
+
+def _element(format: str) -> tuple[int, int, float]:
+    require(format in FORMATS, "format must be one of ", ", ".join(FORMATS), ", not ", repr(format))
+    return FORMATS[format]

@@ -1,0 +1,48 @@
+"""The products' gradients. A weight is frozen, and the input's rounding lets them straight through.
+
+`transposed(grad, *parts, *layout)` is `grad @ weight`. A call's parts are its `weight`, and its
+`grid` if it has one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .layout import Layout
+from .routing import by_experts
+
+Function = Callable[..., Tensor]
+
+
+def of_linear(transposed: Function, call: Any, grad: Tensor) -> dict[str, Tensor]:
+    grads = {}
+    if "x" in call.needs:
+        grads["x"] = transposed(grad, *_parts(call), *_layout(call))
+    if "bias" in call.needs:
+        grads["bias"] = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
+    return grads
+
+
+def of_experts(transposed: Function, call: Any, grad: Tensor) -> dict[str, Tensor]:
+    def product(rows: Tensor, pick: Function) -> Tensor:
+        return transposed(rows, *map(pick, _parts(call)), *_layout(call))
+
+    each = by_experts(grad, call.choices, len(call.weight), call.in_features, product)
+    return {"x": each.sum_to_size(call.x.shape)}
+
+
+def through_rows(rows: Function, grad: Tensor, weight: Tensor, grid: Tensor, *layout: int) -> Any:
+    """`transposed` for a packing that reads its rows, by the device's own matrix product."""
+    return reference.transposed_product(grad, partial(rows, weight, grid), Layout(*layout))
+
+
+def _parts(call: Any) -> list[Tensor]:
+    return [call.weight, call.grid] if hasattr(call, "grid") else [call.weight]
+
+
+def _layout(call: Any) -> Layout:
+    return Layout(call.out_features, call.in_features, call.bits, call.group_size)

@@ -1,0 +1,49 @@
+"""The norm's public functions."""
+
+import torch
+from torch import Tensor
+
+from .operators import AUTOCAST_TO_FP32, add_norm, norm
+
+_norm = norm._call  # a tenth faster than calling the object, on one row
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension."""
+    return _norm(x, weight, bias, eps, False)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x**2) + eps) * weight` over the last dimension."""
+    return _norm(x, weight, None, eps, True)
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    """`(layer_norm(x + residual), x + residual)` in one pass."""
+    return _add_and_normalize(x, residual, weight, bias, eps, False)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(x + residual), x + residual)` in one pass."""
+    return _add_and_normalize(x, residual, weight, None, eps, True)
+
+
+def _add_and_normalize(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, Tensor]:
+    device_type = x.device.type
+    widens = (rms, device_type) in AUTOCAST_TO_FP32 and torch.is_autocast_enabled(device_type)
+    if widens or x.dtype is not residual.dtype or x.shape != residual.shape:
+        total = x + residual
+        return norm(total, weight, bias, eps, rms), total
+    return add_norm(x, residual, weight, bias, eps, rms)

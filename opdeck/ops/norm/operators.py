@@ -1,0 +1,123 @@
+"""The norm's operators. The `_forward` ones also give each row's statistics, for the gradient."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.torch_internals import has_kernel
+from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_rows, check_shape
+from opdeck.op_builder.sharding import along_rows, leading_shards
+
+from . import reference
+from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
+
+_COMMON = "Tensor? weight, Tensor? bias, float eps, bool rms"
+# The (rms, device type) pairs for which autocast runs torch's own norm in fp32.
+AUTOCAST_TO_FP32 = frozenset(
+    (name == "rms_norm", key.lower())
+    for name in ("layer_norm", "rms_norm")
+    for key in ("CUDA", "XPU", "MPS")
+    if has_kernel(f"aten::{name}", f"Autocast{key}")
+)
+
+
+def _check(x: Tensor, alike: dict[str, Tensor | None], **parameters: Tensor | None) -> Output:
+    """Returns the description of a statistic."""
+    check_rows(x, "x")
+    for name, tensor in alike.items():
+        check_dtype(tensor, x.dtype, name)
+        check_shape(tensor, x.shape, name)
+    for name, tensor in parameters.items():
+        check_floats(tensor, name)
+        check_shape(tensor, x.shape[-1:], name)
+    return Output(x.shape[:-1], torch.promote_types(x.dtype, torch.float32))
+
+
+def _forward_outputs(x: Tensor, *args: Any) -> tuple[Any, ...]:
+    *residual, weight, bias, _, _ = args
+    statistic = _check(x, dict(zip(["residual"], residual, strict=False)), weight=weight, bias=bias)
+    return x, *residual, statistic, statistic
+
+
+def _backward_outputs(grad: Tensor, grad_sum: Tensor | None, x: Tensor, *args: Any) -> list[Output]:
+    mean, rstd, weight, wanted, _ = args
+    statistic = _check(x, {"grad": grad, "grad_sum": grad_sum}, weight=weight)
+    for tensor in (mean, rstd):
+        check_dtype(tensor, statistic.dtype, "mean and rstd")
+        check_shape(tensor, statistic.shape, "mean and rstd")
+    sizes = (x.shape[-1] if wanted & bit else 0 for bit in (WEIGHT_GRAD, BIAS_GRAD))
+    sums = (Output((size,), statistic.dtype) for size in sizes)
+    return [Output(x.shape if wanted & INPUT_GRAD else (0,), x.dtype), *sums]
+
+
+def _backward_layouts(args: Any) -> Iterator[Any]:
+    from torch.distributed.tensor import Partial, Replicate
+
+    for rows in leading_shards(args.x):
+        grads = {INPUT_GRAD: rows, WEIGHT_GRAD: Partial(), BIAS_GRAD: Partial()}
+        outputs = [grad if args.wanted & bit else Replicate() for bit, grad in grads.items()]
+        yield dict.fromkeys(("grad", "grad_sum", "x", "mean", "rstd"), rows), outputs
+
+
+def _gradients(call: Any, grad: Tensor | None, grad_sum: Tensor | None = None) -> dict[str, Any]:
+    if grad is None:
+        return {"x": grad_sum, "residual": grad_sum}
+    x, statistics = call.total if hasattr(call, "total") else call.x, (call.mean, call.rstd)
+    if torch.is_grad_enabled():  # create_graph: the statistics must be differentiable too
+        statistics = reference.statistics(x, call.eps, call.rms)[1:]
+    bits = {"x": INPUT_GRAD, "residual": INPUT_GRAD, "weight": WEIGHT_GRAD, "bias": BIAS_GRAD}
+    wanted = sum({bits[name] for name in call.needs})
+    grads = _norm_backward(grad, grad_sum, x, *statistics, call.weight, wanted, call.rms)
+    return dict(zip(bits, (grads[0], *grads), strict=True))
+
+
+_norm_forward = Operator(
+    f"norm_forward(Tensor x, {_COMMON}) -> (Tensor y, Tensor mean, Tensor rstd)",
+    outputs=_forward_outputs,
+    reference=reference.norm_forward,
+    sharding=along_rows("x"),
+)
+_add_norm_forward = Operator(
+    f"add_norm_forward(Tensor x, Tensor residual, {_COMMON})"
+    " -> (Tensor y, Tensor total, Tensor mean, Tensor rstd)",
+    outputs=_forward_outputs,
+    reference=reference.add_norm_forward,
+    sharding=along_rows("x", "residual"),
+)
+_norm_backward = Operator(
+    "norm_backward(Tensor grad, Tensor? grad_sum, Tensor x, Tensor mean, Tensor rstd,"
+    " Tensor? weight, int wanted, bool rms) -> (Tensor, Tensor, Tensor)",
+    outputs=_backward_outputs,
+    reference=reference.norm_backward,
+    sharding=_backward_layouts,
+)
+norm = Operator(
+    f"norm(Tensor x, {_COMMON}) -> Tensor",
+    outputs=lambda *args: _forward_outputs(*args)[0],
+    reference=reference.norm,
+    forward=_norm_forward,
+    saves=("x", "weight", "mean", "rstd"),
+    backward=_gradients,
+    autocast=lambda on, x, *rest: torch.float32 if (rest[-1], on) in AUTOCAST_TO_FP32 else x.dtype,
+    sharding=along_rows("x"),
+    replayable=True,
+)
+add_norm = Operator(
+    f"add_norm(Tensor x, Tensor residual, {_COMMON}) -> (Tensor, Tensor)",
+    outputs=lambda *args: _forward_outputs(*args)[:2],
+    reference=reference.add_norm,
+    forward=_add_norm_forward,
+    saves=("total", "weight", "mean", "rstd"),
+    backward=_gradients,
+    sharding=along_rows("x", "residual"),
+    replayable=True,
+)
+
+
+class NormBuilder(OpBuilder):
+    NAME = "norm"
+    sources = ("kernel.cpp",)
+    operators = (norm, add_norm, _norm_forward, _add_norm_forward, _norm_backward)

@@ -1,0 +1,102 @@
+"""Makes 8-bit moments, and turns them into floats and back.
+
+A DTensor's blocks run over each rank's own shard. Its offsets have a leading dimension for each of
+the mesh's that splits it, so a checkpoint of them loads only on as many ranks.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.tensors import is_dtensor, on_huge_pages
+from opdeck._utils.torch_internals import local_tensor
+from opdeck.ops._optimizers import blocks
+from opdeck.ops._optimizers.rule import Moment, Rule
+
+OFFSETS = "offsets"
+
+
+def key_of(moment: Moment) -> str:
+    return f"{moment.key}_codes"
+
+
+@torch.no_grad()
+def encoded(rule: Rule, state: Any, param: Any, keys: list[str], start: float) -> Any:
+    """Completes `state`, from its float moments where it has them."""
+    if param.is_complex():
+        raise RuntimeError("opdeck: state_bits=8 takes no complex parameter")
+    offsets = state[OFFSETS].clone() if OFFSETS in state else _new_offsets(param, len(rule.moments))
+    for n, moment in enumerate(rule.moments):
+        floats, key = state.pop(moment.key, None), key_of(moment)
+        if key in keys and key not in state:
+            fresh = torch.empty_like(
+                param, dtype=torch.uint8, memory_format=torch.contiguous_format
+            )
+            state[key] = on_huge_pages(fresh).zero_()
+            if floats is not None or start:
+                values = _local(torch.full_like(param, start) if floats is None else floats)
+                codes, own = blocks.encode(values, moment.is_signed, state["step"])
+                _local(state[key]).copy_(codes)
+                own_offsets(offsets, param)[:, n] = own
+    return {**state, OFFSETS: offsets}
+
+
+@torch.no_grad()
+def decoded(rule: Rule, state: Any, param: Tensor) -> Any:
+    offsets = own_offsets(state.pop(OFFSETS), param)
+    for n, moment in enumerate(rule.moments):
+        if (codes := state.pop(key_of(moment), None)) is not None:
+            floats = state[moment.key] = torch.empty_like(
+                param, dtype=torch.promote_types(param.dtype, torch.float32)
+            )
+            _local(floats).copy_(blocks.decode(_local(codes), offsets[:, n], moment.is_signed))
+    return state
+
+
+def check_version(state_dict: dict[str, Any]) -> None:
+    for state in state_dict["state"].values():
+        if OFFSETS in state and not blocks.is_readable(_local(state[OFFSETS])):
+            raise ValueError(
+                "opdeck: these 8-bit moments are damaged or from a later release: this one reads "
+                "versions 1 and 2"
+            )
+
+
+def own_offsets(offsets: Tensor, param: Tensor) -> Tensor:
+    """This rank's, as `[blocks, moments]`."""
+    if not is_dtensor(param):
+        return offsets
+    return _local(offsets).flatten(0, -2)[: blocks.count(_local(param).numel())]
+
+
+def placed(offsets: Any, param: Any) -> Tensor:
+    """As a checkpoint has them, whole or not."""
+    from torch.distributed.tensor import distribute_tensor
+
+    like: Any = _new_offsets(param, offsets.shape[-1])
+    if offsets.shape != like.shape:
+        raise ValueError("opdeck: 8-bit moments load only on the split that they were saved on")
+    if is_dtensor(offsets):
+        return offsets
+    return distribute_tensor(offsets, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _new_offsets(param: Any, moments: int) -> Tensor:
+    if not is_dtensor(param):
+        return param.new_zeros(blocks.count(param.numel()), moments, dtype=torch.int16)
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    largest, placements, split = list(param.shape), [], 0
+    for size, placement in zip(param.device_mesh.shape, param.placements, strict=True):
+        placements.append(Replicate() if placement.is_replicate() else Shard(split))
+        if not placement.is_replicate():
+            largest[placement.dim], split = -(-largest[placement.dim] // size), split + 1
+    shape = (*[1] * split, blocks.count(math.prod(largest)), moments)
+    own = _local(param).new_zeros(shape, dtype=torch.int16)
+    return DTensor.from_local(own, param.device_mesh, placements)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return local_tensor(tensor) if is_dtensor(tensor) else tensor

@@ -1,0 +1,202 @@
+"""What the fused optimizers share: a step that is planned and checked before it writes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
+
+from opdeck._utils.tensors import is_dtensor
+from opdeck._utils.torch_internals import disable_dynamo
+from opdeck.ops._optimizers.operators import Operators
+from opdeck.ops._optimizers.update import Update
+
+from . import codes, views
+from . import pack as _pack
+from .hooks import hooked_on_demand
+from .pack import Pack
+from .state import COMPENSATED, STATE_BITS, Group, Layout, State, check_state_bits
+from .views import Lists
+
+_TRAITS: Any = (attrgetter("device"), attrgetter("dtype"), type)
+_layout_of = cache(Layout)
+
+
+class Batch(NamedTuple):
+    update: Update
+    finish: Callable[[], None] | None = None
+
+
+class Fused(torch.optim.Optimizer):
+    """A subclass has its op's `_operators`, and gives a group's `_settings` by the rule's names."""
+
+    _operators: ClassVar[Operators]
+
+    def _settings(self, group: Group) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _start(self, compensated: bool, state_bits: int) -> None:
+        self._packs: dict[int, Pack] = {}  # by the group's position
+        check_state_bits(state_bits)
+        for options in (self.defaults, *self.param_groups):  # by default they have torch's keys
+            if compensated:
+                options.setdefault(COMPENSATED, True)
+            if state_bits != 32:
+                options.setdefault(STATE_BITS, state_bits)
+
+    @property
+    def _layout(self) -> Layout:
+        return _layout_of(self._operators.rule)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves the unscaling to the step. Lightning then refuses to clip, so
+        as in torch it takes `fused=True`; or an fp16 parameter, which GradScaler cannot unscale."""
+        return any(
+            group.get("fused") or any(param.dtype is torch.float16 for param in group["params"])
+            for group in self.param_groups
+        )
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructor sets it for `fused=True`."""
+
+    @hooked_on_demand
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient, or raise and change nothing."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._update_all()
+        return loss
+
+    @disable_dynamo  # there is nothing left to fuse
+    def _update_all(self) -> None:
+        additions: dict[Tensor, State] = {}
+        batches = [
+            batch for n in range(len(self.param_groups)) for batch in self._plan(n, additions)
+        ]
+        # An update checks itself before it writes, so the first needs no check ahead of time.
+        batches.sort(key=lambda batch: -len(batch.update.lists[0]))
+        for batch in batches[1:]:
+            batch.update.check()
+        for update, finish in batches:
+            update.run()
+            if finish:
+                finish()
+        if additions:
+            self._adopt(additions)
+
+    def _plan(self, index: int, additions: dict[Tensor, State]) -> Iterator[Batch]:
+        """The calls that a group needs. State that it lacks is made in `additions`."""
+        return self._plan_for(index, self.param_groups[index]["params"], additions)
+
+    def _plan_for(
+        self, index: int, params: list[Tensor], additions: dict[Tensor, State]
+    ) -> Iterator[Batch]:
+        group = self.param_groups[index]
+        refuse_differentiable(group.get("differentiable", False))
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        if len(grads) < len(params):
+            params = [param for param in params if param.grad is not None]
+        if (pack := self._packs.get(index)) and pack.is_for(params):
+            if pack.holds(self.state, group):
+                yield self._batch(group, [params, grads, *pack.columns], pack)
+                return
+            del self._packs[index]
+        kinds = _by_kind(params)
+        for some in kinds:
+            columns = self._layout.columns(self.state, some, group, additions)
+            its_grads: list[Any] = grads if len(kinds) == 1 else [param.grad for param in some]
+            yield self._batch(group, [some, its_grads, *columns])
+
+    def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> Batch:
+        params = originals[0]
+        has_shards = self._operators.rule.direction and is_dtensor(params[0])
+        update = Update(
+            self._operators,
+            views.plain_tensors(originals),
+            self._settings(group),
+            grad_scale=getattr(self, "grad_scale", None),
+            found_inf=getattr(self, "found_inf", None),
+            unscale_grads=True,
+            packed=pack.tensors if pack else None,
+            add_shards=partial(views.add_shards, params) if has_shards else None,
+        )
+        if update.lists is originals:
+            return Batch(update)
+        return Batch(update, partial(views.finish_step, originals, update.scalars[1]))
+
+    def _make_state(self) -> None:
+        additions: dict[Tensor, State] = {}
+        for group in self.param_groups:
+            for some in _by_kind([param for param in group["params"] if param.requires_grad]):
+                self._layout.columns(self.state, some, group, additions)
+        self._adopt(additions)
+
+    def _adopt(self, additions: dict[Tensor, State]) -> None:
+        groups = enumerate(self.param_groups)
+        new = [n for n, group in groups if not any(map(self.state.get, group["params"]))]
+        for param, state in additions.items():
+            self.state[param].clear()  # moments may have changed their form
+            self.state[param].update(state)
+        self._pack(new)
+
+    def _pack(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if pack := _pack.pack(self._layout, self.state, self.param_groups[index]):
+                self._packs[index] = pack
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._packs = {}
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Load a state dict of this class, or of torch's optimizer of the same kind."""
+        old_groups = self.param_groups
+        loaded: list[StateDict] = []  # as the user's own hooks leave it
+
+        def begin(_: torch.optim.Optimizer, final: StateDict) -> None:
+            codes.check_version(final)
+            loaded.append(final)
+
+        def finish(_: torch.optim.Optimizer) -> None:
+            for old, new in zip(old_groups, self.param_groups, strict=True):
+                for option in old.keys() & {COMPENSATED, STATE_BITS}:
+                    new.setdefault(option, old[option])
+            self._layout.finish_loading(self.state, self.param_groups, loaded[0])
+            self._pack(range(len(self.param_groups)))
+
+        with (
+            self.register_load_state_dict_pre_hook(begin),
+            self.register_load_state_dict_post_hook(finish, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:
+    """The parameters of each device, dtype and type."""
+    if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):  # a third of the loop's time
+        return [list(params)]
+    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    for param in params:
+        alike[param.device, param.dtype, type(param)].append(param)
+    return list(alike.values())
+
+
+def require_not_negative(**numbers: Any) -> None:
+    for name, number in numbers.items():
+        if not number >= 0:
+            raise ValueError(f"{name} must not be negative, and is {number!r}")
+
+
+def refuse_differentiable(differentiable: bool) -> None:
+    if differentiable:
+        raise RuntimeError(
+            "opdeck: a fused step cannot be differentiated: use torch.optim for differentiable=True"
+        )

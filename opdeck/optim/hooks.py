@@ -1,0 +1,23 @@
+"""torch's step hooks and profiler range, paid for only while something uses them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from opdeck._utils.torch_internals import is_step_observed
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def hooked_on_demand(step: Step) -> Step:
+    """Stands in for torch's wrapper, whose range alone is a tenth of a step of small tensors."""
+    observed = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        return (observed if is_step_observed(self) else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]  # so torch adds no wrapper of its own
+    return cast(Step, wrapper)

@@ -1,0 +1,39 @@
+"""Lion on the fused kernel."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from opdeck.ops import lion
+from opdeck.ops._optimizers.update import check_betas
+
+from .fused import Fused, require_not_negative
+from .state import Group
+
+
+class FusedLion(Fused):
+    """Lion (Chen et al., 2023): it moves each value by `lr`, against the sign of a blend of its
+    gradient and its one moment. The decay is decoupled. The keyword options are `FusedAdam`'s."""
+
+    _operators = lion.OPERATORS
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+        compensated: bool = False,
+        state_bits: int = 32,
+    ) -> None:
+        require_not_negative(lr=lr, weight_decay=weight_decay)
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        self._settings(defaults)
+        super().__init__(params, defaults)
+        self._start(compensated, state_bits)
+
+    def _settings(self, group: Group) -> dict[str, Any]:
+        return {**group, **check_betas(group["betas"])}

@@ -1,0 +1,128 @@
+"""An optimizer's state for each parameter, under torch's names."""
+
+from collections.abc import Mapping
+from itertools import compress
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.tensors import HALF_TYPES, is_dtensor, on_huge_pages
+from opdeck.ops._optimizers.rule import Rule
+
+from . import codes
+from .codes import OFFSETS
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+COMPENSATED, STATE_BITS = "compensated", "state_bits"  # a group's options
+COMPENSATION = "compensation"
+
+
+def check_state_bits(bits: object) -> bool:
+    """Whether they are 8."""
+    if bits not in (8, 32):
+        raise ValueError(f"state_bits must be 8, or 32 for floats, not {bits!r}")
+    return bits == 8
+
+
+class Layout:
+    """The keys of a rule's state. 8-bit moments have their own, which torch would not misread."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self._floats = [moment.key for moment in rule.moments]
+        self._codes = list(map(codes.key_of, rule.moments))
+
+    def all_keys(self, group: Group) -> list[str]:
+        """In the operator's order."""
+        is_coded = check_state_bits(group.get(STATE_BITS, 32))
+        return [*(self._codes if is_coded else self._floats), COMPENSATION, OFFSETS, "step"]
+
+    def keys_for(self, param: Tensor, group: Group) -> list[str]:
+        moments = (not moment.is_optional or group["amsgrad"] for moment in self.rule.moments)
+        used = (*moments, _is_compensated(param, group), group.get(STATE_BITS) == 8, True)
+        return list(compress(self.all_keys(group), used))
+
+    def columns(
+        self,
+        states: Mapping[Tensor, State],
+        params: list[Tensor],
+        group: Group,
+        additions: dict[Tensor, State],
+    ) -> list[list[Tensor]]:
+        """The operator's lists of state, for parameters of one dtype.
+
+        State that does not exist yet is made in `additions`, so a refused step leaves none behind.
+        """
+        keys = self.keys_for(params[0], group)
+        rows: list[Any] = list(map(states.get, params))
+        try:
+            found = {key: list(map(itemgetter(key), rows)) for key in keys}
+        except (KeyError, TypeError):  # some state is incomplete, or None
+            for param, row in zip(params, rows, strict=True):
+                if param not in additions:
+                    additions[param] = self._completed(row or {}, param, keys, group)
+            found = {key: [additions[param][key] for param in params] for key in keys}
+        return [found.get(key, []) for key in self.all_keys(group)]
+
+    def finish_loading(
+        self, states: Mapping[Tensor, State], groups: list[Group], state_dict: dict[str, Any]
+    ) -> None:
+        """Mend what torch's loading leaves: step counts on the host, and all else cast."""
+        for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
+            for param, index in zip(group["params"], saved_group["params"], strict=True):
+                if not (state := states.get(param)):
+                    continue
+                saved = state_dict["state"][index]
+                state["step"] = torch.as_tensor(state["step"]).to(param.device, torch.float32)
+                for key in state.keys() & self._floats if _is_compensated(param, group) else ():
+                    state[key] = saved[key].to(param.device, torch.float32)
+                for key in state.keys() & {*self._codes, OFFSETS}:
+                    state[key] = saved[key].to(param.device)
+                if OFFSETS in state and is_dtensor(param):
+                    state[OFFSETS] = codes.placed(state[OFFSETS], param)
+
+    def _completed(self, state: State, param: Tensor, keys: list[str], group: Group) -> State:
+        own = self._codes if OFFSETS in state else self._floats
+        required = {key for key, m in zip(own, self.rule.moments, strict=True) if not m.is_optional}
+        if state and (missing := {"step", *required} - state.keys()):
+            raise RuntimeError(
+                f"opdeck: a parameter's state is not {self.rule.name.capitalize()}'s: it lacks "
+                f"{sorted(missing)}"
+            )
+        if (
+            not (param.is_floating_point() or param.is_complex())
+            or param.layout is not torch.strided
+        ):
+            raise RuntimeError(
+                f"opdeck: parameters must be dense floats, not {param.dtype} in {param.layout}"
+            )
+        state = state.copy() or {"step": torch.zeros((), dtype=torch.float32, device=param.device)}
+        start = group.get("initial_accumulator_value", 0)
+        # In bf16, a moment that moves by a thousandth a step stops moving long before it is right.
+        wide = COMPENSATION in keys
+        if wide and COMPENSATION not in state:
+            state[COMPENSATION] = _filled(param, None, 0)
+        if OFFSETS in keys:
+            return codes.encoded(self.rule, state, param, keys, start)
+        if OFFSETS in state:
+            state = codes.decoded(self.rule, state, param)
+        dtype = torch.float32 if wide else state.get(self._floats[0], param).dtype
+        for key in filter(self._floats.__contains__, keys):
+            if key not in state:
+                state[key] = _filled(param, dtype, start)
+            elif wide:
+                state[key] = state[key].detach().to(dtype)
+        return state
+
+
+def _is_compensated(param: Tensor, group: Group) -> bool:
+    return bool(group.get(COMPENSATED)) and param.dtype in HALF_TYPES
+
+
+def _filled(param: Tensor, dtype: torch.dtype | None, value: float) -> Tensor:
+    fresh = on_huge_pages(torch.empty_like(param, dtype=dtype))
+    return fresh.fill_(complex(value, value) if param.is_complex() else value)

@@ -1,0 +1,92 @@
+"""Complex tensors and DTensors, seen as the plain real tensors that a kernel takes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.tensors import is_dtensor
+from opdeck._utils.torch_internals import local_tensor
+from opdeck.ops.all_reduce import all_reduce_sum
+
+from .codes import own_offsets
+
+Lists = list[list[Tensor]]
+
+
+def plain_tensors(lists: Lists) -> Lists:
+    """The operator's lists for parameters of one type and dtype: `lists` itself if it is plain."""
+    first = lists[0][0]
+    if type(first) in (Tensor, torch.nn.Parameter) and not first.is_complex():
+        return lists
+    with torch.no_grad():
+        return _unwrapped(lists)
+
+
+def _unwrapped(lists: Lists) -> Lists:
+    first = lists[0][0]
+    if is_dtensor(first):
+        params, grads, *states, offsets, steps = lists
+        shards = [list(map(_shard_of_state, tensors, params)) for tensors in (params, *states)]
+        lists = [shards[0], list(map(_shard_of_grad, grads, params)), *shards[1:]]
+        lists += [list(map(own_offsets, offsets, params)), steps]
+    if first.is_complex():
+        real = ([torch.view_as_real(t.resolve_conj()) for t in ts] for ts in lists[:-2])
+        lists = [*real, *lists[-2:]]
+    return lists
+
+
+@torch.no_grad()
+def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
+    """Mark the parameters as changed, and unscale each gradient of which the kernel saw a copy."""
+    torch.autograd.graph.increment_version(lists[0])
+    if grad_scale is None:
+        return
+    for param, grad in zip(lists[0], lists[1], strict=True):
+        if grad.is_conj() or (is_dtensor(grad) and not _placed_alike(grad, param)):
+            _local(grad).div_(grad_scale)
+
+
+def add_shards(params: list[Any], squares: Tensor) -> None:
+    """Makes each row of squared norms that of the whole DTensor."""
+    by_group: dict[Any, list[int]] = {}
+    for index, param in enumerate(params):
+        for dim, placement in enumerate(param.placements):
+            if not placement.is_replicate():
+                by_group.setdefault(param.device_mesh.get_group(dim), []).append(index)
+    for group, rows in by_group.items():
+        squares[rows] = all_reduce_sum(squares[rows], group)
+
+
+def _local(tensor: Any) -> Tensor:
+    if not is_dtensor(tensor):
+        return tensor
+    local = local_tensor(tensor)
+    return local.wait() if hasattr(local, "wait") else local  # a collective may be under way
+
+
+def _placed_alike(tensor: Any, param: Any) -> bool:
+    return (
+        is_dtensor(tensor)
+        and tensor.placements == param.placements
+        and tensor.device_mesh == param.device_mesh
+    )
+
+
+def _shard_of_state(tensor: Any, param: Any) -> Tensor:
+    if any(placement.is_partial() for placement in param.placements):
+        raise RuntimeError(f"opdeck: a parameter cannot be a partial sum: {param.placements}")
+    if not _placed_alike(tensor, param):
+        raise RuntimeError(
+            f"opdeck: a parameter is placed as {param.placements}, and its optimizer state as "
+            f"{getattr(tensor, 'placements', 'a plain tensor')}: they must be placed alike"
+        )
+    return _local(tensor)
+
+
+def _shard_of_grad(grad: Any, param: Any) -> Tensor:
+    if not is_dtensor(grad):
+        raise RuntimeError("opdeck: the gradient of a DTensor parameter must be a DTensor")
+    if not _placed_alike(grad, param):  # such as the partial sums of a sequence-parallel norm
+        grad = grad.redistribute(param.device_mesh, param.placements)
+    return _local(grad)

@@ -1,0 +1,1 @@
+"""The process group of one model, and what its ranks exchange."""

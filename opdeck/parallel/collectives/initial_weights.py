@@ -1,0 +1,64 @@
+"""Makes sure that the ranks start from one model."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.tensors import has_values, is_dtensor
+from opdeck.parallel.shards.spec import shard_specs_of
+
+from .group import TensorParallelGroup
+
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+def digest_of(tensors: Iterable[Tensor]) -> int:
+    return zlib.crc32(repr([(t.shape, t.dtype, _sums(t)) for t in tensors]).encode())
+
+
+def take_the_first_ranks(model: nn.Module, team: TensorParallelGroup) -> None:
+    """The parameters and buffers that every rank holds whole, such as a new head's."""
+    places: dict[Tensor, list[tuple[dict[str, Any], str]]] = {}
+    table: dict[str, Any]
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            for name, tensor in table.items():
+                if tensor is not None and _is_plain(tensor) and name not in shard_specs_of(module):
+                    places.setdefault(tensor, []).append((table, name))
+    outline = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in places]).encode())
+    require_the_same(outline, team)
+    found = team.exchange([0, *(digest_of([tensor]) for tensor in places)])
+    for tensor, digests in zip(places, list(zip(*found, strict=True))[1:], strict=True):
+        if len(set(digests)) > 1:
+            values = team.first_ranks(tensor)
+            if isinstance(tensor, nn.Parameter):
+                values = nn.Parameter(values, tensor.requires_grad)
+            for table, name in places[tensor]:
+                table[name] = values
+
+
+def require_the_same(digest: int, team: TensorParallelGroup) -> None:
+    """Shards of different models would add up to a model that nobody has."""
+    if any(other != [digest] for other in team.exchange([digest])):
+        raise ValueError(
+            "the ranks hold different models or policies: load the same checkpoint on each, "
+            "or call torch.manual_seed with the same seed before building the model"
+        )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not is_dtensor(tensor)
+    return type(tensor) in (Tensor, nn.Parameter) and is_dense and has_values(tensor)
+
+
+def _sums(tensor: Tensor) -> list[int]:
+    """Of its bits, on its own device. They notice any one changed value, and moved rows."""
+    if not _is_plain(tensor) or not tensor.numel():
+        return []
+    rows = torch.atleast_2d(tensor.detach()).flatten(1).contiguous().view(torch.uint8)
+    size = next(n for n in _WORDS if rows.shape[1] % n == 0 and rows.storage_offset() % n == 0)
+    words = rows.view(_WORDS[size])
+    return words.sum(1, dtype=words.dtype).tolist()

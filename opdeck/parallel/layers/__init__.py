@@ -1,0 +1,1 @@
+"""The column-parallel, row-parallel and vocabulary-parallel layers."""

@@ -1,0 +1,1 @@
+"""Works out which layers to shard, and how."""

@@ -1,0 +1,1 @@
+"""Runs a module's own code to see whether a plan is right."""

@@ -1,0 +1,188 @@
+"""Runs a module's own code in one process: whole, and then as each rank would run it.
+
+The linear layers only note their inputs and give random values, so no weight is needed and any
+difference shows at the layer where it arises.
+"""
+
+import copy
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.module_copies import skeleton
+from opdeck.parallel.planning.modules import (
+    features,
+    find,
+    is_experts,
+    is_linear,
+    output_dim,
+    owner_of,
+    set_size,
+)
+from opdeck.parallel.planning.regions import Region
+from opdeck.parallel.shards.gathered_weight import ReadOnly, unreadable
+from opdeck.parallel.shards.spec import Range, Ranges, length, take_shard
+
+from .trial import use_plain_attention
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_MOST_VALUES = 1 << 20  # a larger parameter repeats one random row
+
+
+@dataclass
+class Pass:
+    """`leaves` names each tensor that has a gradient: a parameter, an input or a layer's output."""
+
+    output: Any = None
+    inputs: dict[str, list[Tensor]] = field(default_factory=dict)  # of each linear layer
+    leaves: dict[Tensor, str] = field(default_factory=dict)
+
+
+class Simulation:
+    """`regions` are those inside the module, by path. It keeps none of the module's weights."""
+
+    def __init__(self, module: nn.Module, regions: Iterable[Region]) -> None:
+        self.module = _twin(module)
+        for part in self.module.modules():
+            for name, parameter in part._parameters.items():
+                if type(parameter) is nn.Parameter and parameter.is_floating_point():
+                    zeros = torch.zeros((), device="cpu").expand(parameter.shape)
+                    part._parameters[name] = nn.Parameter(zeros)
+        use_plain_attention(self.module)
+        regions = list(regions)
+        self.regions = [
+            (path, replace(region, module=self.module.get_submodule(path)))
+            for path, part in module.named_modules(remove_duplicate=False)
+            for region in regions
+            if region.module is part
+        ]
+
+    def run(
+        self, arguments: Arguments, like: Tensor, shares: Sequence[Range] = (), ranks: int = 1
+    ) -> Pass:
+        """On the device and in the dtype of `like`. `shares` has one for each region, or none."""
+        twin, found = _twin(self.module), Pass()
+        kept: dict[str, Ranges] = {}  # of each column's outputs
+        for path, part in twin.named_modules():
+            if is_linear(part):
+                part.forward = partial(_linear, found, path, features(part), kept, like)
+            elif is_experts(part):
+                part.forward = lambda hidden_states, *_, **__: hidden_states
+            _fill(part, path, found, like)
+        for (path, region), share in zip(self.regions, shares, strict=False):
+            _shard(twin.get_submodule(path), region, share, ranks)
+            for name in region.policy.columns:
+                kept[joined(path, name)] = region.column_ranges(name, share)
+        with _CopyingLeaves(found):
+            args, kwargs = copy.deepcopy(arguments)
+        torch.default_generator.manual_seed(0)
+        # An activation checkpoint around a first call must not count what this pass saves.
+        with saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            found.output = twin.forward(*args, **kwargs)
+        return found
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}".lstrip(".")
+
+
+def _twin(module: nn.Module) -> Any:
+    """None of its methods, lists and plain tensors lead back to the original."""
+    twin = skeleton(module)
+    twins = {id(module.get_submodule(path)): part for path, part in twin.named_modules()}
+    for part in twin.modules():
+        own = vars(part)
+        for name, value in list(own.items()):
+            if isinstance(value, MethodType) and id(value.__self__) in twins:
+                own[name] = MethodType(value.__func__, twins[id(value.__self__)])
+            elif name == "forward":
+                del own[name]
+            elif type(value) in (list, dict, set):
+                own[name] = value.copy()
+            elif type(value) is Tensor:  # such as a cache, which the code may write to
+                own[name] = value.detach().clone()
+    return twin
+
+
+def _random(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
+    """The same for that name in every pass."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    values = torch.randn(tuple(shape), generator=generator, dtype=torch.float32, device="cpu")
+    return values.to(like).requires_grad_()
+
+
+def _fill(part: nn.Module, path: str, found: Pass, like: Tensor) -> None:
+    is_stub = "forward" in vars(part) and not isinstance(part.forward, MethodType)
+    for name, parameter in part._parameters.items():
+        if type(parameter) is nn.Parameter and parameter.is_floating_point():
+            is_large = is_stub or parameter.numel() > _MOST_VALUES
+            leaf = _random(joined(path, name), parameter.shape[-1 if is_large else 0 :], like)
+            found.leaves[leaf] = joined(path, name)
+            part._parameters[name] = leaf.expand(parameter.shape)  # type: ignore[assignment]
+    for name, buffer in part._buffers.items():
+        if buffer is not None:
+            values = torch.ones_like(buffer, device="cpu") if buffer.is_meta else buffer.detach()
+            is_widened = buffer.is_floating_point() and like.dtype is torch.float32
+            dtype = like.dtype if is_widened else buffer.dtype
+            part._buffers[name] = values.to(like.device, dtype, copy=True)
+
+
+def _linear(
+    found: Pass, path: str, sizes: tuple[int, int], kept: dict[str, Ranges], like: Tensor, x: Tensor
+) -> Tensor:
+    calls = found.inputs.setdefault(path, [])
+    calls.append(x.clone())
+    if not kept and x.shape[-1] != sizes[0]:  # a rank's inputs are compared with these instead
+        raise ValueError(f"{path} takes {sizes[0]} features, not {x.shape[-1]}")
+    leaf = _random(f"{path} {len(calls)}", (*x.shape[:-1], sizes[1]), like)
+    found.leaves[leaf] = path
+    return take_shard(leaf, -1, kept[path]) if path in kept else leaf.clone()
+
+
+def _shard(module: nn.Module, region: Region, share: Range, ranks: int) -> None:
+    policy = region.policy
+    for name, value in region.local_attributes(share, ranks).items():
+        owner, attribute = owner_of(module, name)
+        if isinstance(owner, nn.Module):  # any other is refused when the model is split
+            setattr(owner, attribute, value)
+    for name in policy.per_head:
+        if (table := find(module, name)) is not None:
+            owner, attribute = owner_of(module, name)
+            owner._parameters[attribute] = take_shard(table, -1, (share,))
+    for name in (*policy.columns, policy.row):
+        layer, is_row = find(module, name), name == policy.row
+        if is_row:
+            set_size(layer, 1 - output_dim(layer), (share[1] - share[0]) * region.head_size)
+        else:
+            set_size(layer, output_dim(layer), length(region.column_ranges(name, share)))
+        for key, parameter in layer._parameters.items():
+            if parameter is not None and not (is_row and key == "bias"):
+                layer._parameters[key] = ReadOnly(parameter, partial(_refuse, f"{name}.{key}"))
+
+
+def _refuse(name: str) -> Tensor:
+    raise RuntimeError(f"its code reads {name}, and {unreadable()}")
+
+
+class _CopyingLeaves(TorchFunctionMode):
+    """Lets `deepcopy` take tensors from the middle of autograd's graph, at any depth."""
+
+    def __init__(self, found: Pass) -> None:
+        super().__init__()
+        self._found = found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **(kwargs or {}))
+        leaf = args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        self._found.leaves[leaf] = "an input"
+        return leaf.clone()

@@ -1,0 +1,121 @@
+"""A policy held against a real module, and how the ranks share that module's heads or features."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from opdeck.parallel.shards.spec import Range, Ranges, chunks_or, divide, divide_features
+
+from .modules import UnknownLayout, features, find, is_linear
+from .policy import Policy
+
+
+@dataclass(frozen=True)
+class Region:
+    """Without a head size, each feature counts as a head of width one."""
+
+    module: nn.Module
+    policy: Policy
+    head_size: int
+    heads: int
+    key_heads: int
+    parts: dict[str, list[int]]  # the widths of the projections in each column
+    is_trusted: bool = True  # it is known or was found by experiment, and needs no verifying
+
+    def shares(self, ranks: int, *, for_codes: bool = True) -> list[Range] | None:
+        """Each rank's heads, or None if there are too few for every rank to have one."""
+        group = self.heads // self.key_heads
+        if self.key_heads >= ranks:
+            keys = (divide if self.policy.head_size else divide_features)(self.key_heads, ranks)
+            keys = keys if for_codes or self.policy.head_size else chunks_or(keys)
+            return [(start * group, stop * group) for start, stop in keys]
+        sharers = [stop - start for start, stop in divide(ranks, self.key_heads)]
+        if not self.policy.group_size or sharers[0] > group:
+            return None
+        return [
+            (key * group + start, key * group + stop)
+            for key, count in enumerate(sharers)
+            for start, stop in divide(group, count)
+        ]
+
+    def column_ranges(self, column: str, share: Range) -> Ranges:
+        ranges, offset = [], 0
+        for width in self.parts[column]:
+            start, stop = self._within(width, share)
+            ranges.append((offset + start, offset + stop))
+            offset += width
+        return tuple(ranges)
+
+    def local_attributes(self, share: Range, ranks: int) -> dict[str, int]:
+        """The counts that the module's code reads, as they are for one share."""
+        parts = {name: self._within(find(self.module, name), share) for name in self.policy.sizes}
+        if self.policy.group_size and self.key_heads < ranks:
+            parts[self.policy.group_size] = share
+        return {name: stop - start for name, (start, stop) in parts.items()}
+
+    def _within(self, size: int, share: Range) -> Range:
+        """A share's part of `size` things, which run over the heads or over the key heads."""
+        of_keys = size in (self.key_heads, self.key_heads * self.head_size)
+        count = self.key_heads if of_keys else self.heads
+        start, stop = share[0] * count // self.heads, -(-share[1] * count // self.heads)
+        return start * size // count, stop * size // count
+
+
+def measure(module: nn.Module, policy: Policy) -> Region:
+    """Raises `UnknownLayout` where the module is not as the policy says."""
+    for name in (*policy.columns, policy.row):
+        if not is_linear(layer := find(module, name)):
+            found = "missing" if layer is None else f"a {type(layer).__name__}"
+            raise UnknownLayout(
+                f"{name} is {found}, not an nn.Linear or Conv1D with a plain weight"
+            )
+    size = policy.head_size or 1
+    head_size = _count(module, size) if isinstance(size, str) else size
+    parts = {name: _parts(module, policy, name) for name in policy.columns}
+    inputs = features(find(module, policy.row))[0]
+    widths = sorted({inputs, *(width for found in parts.values() for width in found)})
+    heads, key_heads = inputs // head_size, widths[0] // head_size
+    grouped = policy.head_size is not None and key_heads > 0 and heads % key_heads == 0
+    if widths[0] % head_size or any(w % inputs for w in widths[grouped:]):
+        raise UnknownLayout(
+            f"projections of widths {widths} do not pair up in units of {head_size}"
+        )
+    if inputs % head_size:
+        raise UnknownLayout(f"the {inputs} inputs of {policy.row} are not heads of {head_size}")
+    region = Region(module, policy, head_size, heads, key_heads, parts)
+    _check_attributes(region)
+    return region
+
+
+def _check_attributes(region: Region) -> None:
+    module, policy, heads = region.module, region.policy, region.heads
+    if policy.group_size and _count(module, policy.group_size) * region.key_heads != heads:
+        raise UnknownLayout(f"{policy.group_size} is not {heads} heads over {region.key_heads}")
+    for name in policy.sizes:
+        value = _count(module, name)
+        if value % heads and value not in (region.key_heads, region.key_heads * region.head_size):
+            raise UnknownLayout(f"{name} is {value}, which does not go with {heads} heads")
+    for name in policy.per_head:
+        table = find(module, name)
+        if table is not None and (type(table) is not nn.Parameter or table.shape[-1:] != (heads,)):
+            raise UnknownLayout(f"{name} is not a parameter whose last dimension is {heads} heads")
+    for name in policy.shared:
+        child = find(module, name)
+        if not isinstance(child, nn.Module):
+            raise UnknownLayout(f"it has no submodule {name}")
+        if any(p.shape != (region.head_size,) and p.numel() != 1 for p in child.parameters()):
+            raise UnknownLayout(f"{name} has parameters that span more than one head")
+
+
+def _parts(module: nn.Module, policy: Policy, column: str) -> list[int]:
+    outputs, ratios = features(find(module, column))[1], policy.fused.get(column, (1,))
+    if any(outputs * ratio % sum(ratios) for ratio in ratios):
+        raise UnknownLayout(f"the {outputs} outputs of {column} do not divide as {tuple(ratios)}")
+    return [outputs * ratio // sum(ratios) for ratio in ratios]
+
+
+def _count(module: nn.Module, name: str) -> int:
+    value = find(module, name)
+    if not isinstance(value, int) or value < 1:
+        raise UnknownLayout(f"{name} must be a positive integer, not {value!r}")
+    return value

@@ -1,0 +1,1 @@
+"""A parameter's shards: where they lie, and how other code sees them."""

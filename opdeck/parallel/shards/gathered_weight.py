@@ -1,0 +1,187 @@
+"""What other code finds in the place of a sharded weight: the whole, or an error.
+
+Only the layer's own `forward` sees the shard. A layer that takes and gives whole values, such as
+the output head, has its weight gathered when it is read. One between a column and a row does not,
+since the code around it holds only this rank's heads.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.schemas import is_composite, written_tensors
+from opdeck._utils.torch_internals import backward_task, make_wrapper, tree_map_only
+from opdeck.ops.all_reduce.functions import refuse_second_order
+from opdeck.parallel.collectives.group import TensorParallelGroup
+
+from .local import unwrapped
+from .spec import Shares, length, take_shard
+
+
+class ShardSpec(NamedTuple):
+    """How the ranks hold a weight. `stands_alone` if its layer takes and gives whole values."""
+
+    team: TensorParallelGroup
+    dim: int
+    held: Shares
+    stands_alone: bool
+
+    def require_readable(self) -> None:
+        """A gather needs every rank, which only a call of the model brings together."""
+        team = self.team
+        is_in_call = team.turns.holder == get_ident() or backward_task() != -1
+        is_among_shards = team.is_in_layer or team.positions is not None
+        if not (self.stands_alone and is_in_call) or is_among_shards:
+            raise unreadable()
+
+    def gather(self, shard: Tensor) -> Tensor:
+        if shard.requires_grad and torch.is_grad_enabled():
+            return self.team.gather(shard, list(map(length, self.held)), self.dim)
+        return self.team.whole(shard, self.dim, self.held)
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        return take_shard(whole, self.dim, self.held[self.team.rank])
+
+
+def unreadable() -> RuntimeError:
+    return RuntimeError(
+        "this rank holds only a shard of this tensor-parallel weight. Call its layer, or use "
+        "full_tensor() on every rank for the whole, or to_local() for the shard"
+    )
+
+
+class Deferred:
+    """A tensor that has no values until an operator needs them."""
+
+    read: Callable[[], Tensor]
+
+
+class ReadOnly(Deferred, Tensor):
+    """A write to gathered values would be lost."""
+
+    _kind: Tensor
+
+    @staticmethod
+    def __new__(cls, like: Tensor, read: Callable[[], Tensor]) -> "ReadOnly":
+        self = make_wrapper(cls, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        self.read = read
+        return self
+
+    def __init__(self, *args: object) -> None:
+        # The compiler learns a wrapper's dtype and device from a tensor inside it.
+        self._kind = torch.empty((), dtype=self.dtype, device=self.device)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["_kind"], None
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], _: None, shape: Any, strides: Any
+    ) -> Any:
+        kind = parts["_kind"]
+        self = make_wrapper(cls, shape, strides, dtype=kind.dtype, device=kind.device)
+        self.read, self._kind = _refuse, kind
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({list(self.shape)}, {self.dtype}, {self.device})"
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func.name() in ("aten::detach", "aten::alias"):
+            with torch.inference_mode(args[0].is_inference()):
+                twin = ReadOnly.__new__(type(args[0]), args[0], args[0].read)
+            vars(twin).update(vars(args[0]))
+            return twin
+        return run_on_wholes(func, args, kwargs or {})
+
+
+class WholeWeight(ReadOnly):
+    """Stands for a float weight during a call. `shard` gives that call's local tensor."""
+
+    @staticmethod
+    def __new__(
+        cls, like: Tensor, spec: ShardSpec, local: "weakref.ref[Tensor]", shard: Callable[[], Any]
+    ) -> "WholeWeight":
+        self: Any = ReadOnly.__new__(cls, like, partial(_gathered, spec, local))
+        self.spec, self.local, self.shard = spec, local, shard
+        return self
+
+    spec: ShardSpec
+    local: "weakref.ref[Tensor]"
+    shard: Callable[[], Any]
+    _trained: Any = None
+
+    def to_local(self) -> Any:
+        shard = self.shard()
+        return self.local() if shard is None else unwrapped(shard)
+
+    def full_tensor(self) -> Tensor:
+        return self.spec.gather(self.to_local())
+
+    def with_gradient(self, shard: Tensor) -> "WholeWeight":
+        """A twin whose gradient goes on to `shard`."""
+        if not self.spec.stands_alone:  # none can arise, and this is cheaper
+            if self._trained is None:
+                self._trained = WholeWeight(
+                    self, self.spec, self.local, self.shard
+                ).requires_grad_()
+            return self._trained
+        return _WithGradient.apply(unwrapped(shard), self.detach)
+
+
+def run_on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """One of torch's operators, some of whose arguments are `Deferred`."""
+    if is_composite(func):  # these come this far only in inference mode
+        return func.decompose(*args, **kwargs)
+    if any(isinstance(tensor, Deferred) for tensor in written_tensors(func, args, kwargs)):
+        raise RuntimeError(
+            "this rank holds only a shard of this tensor-parallel weight, so it cannot be changed "
+            "in place here. Change its to_local()"
+        )
+    name = func.overloadpacket.__name__
+    needs_values = not (name.startswith("new_") or name.endswith("_like"))
+    is_view = func.is_view and isinstance(args[0], Deferred)
+    # A view must be as much an inference tensor as its base.
+    with torch.inference_mode(args[0].is_inference()) if is_view else contextlib.nullcontext():
+        resolve = (lambda tensor: tensor.read()) if needs_values else _outline
+        args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
+        result = func(*args, **kwargs)
+        if is_view:
+            return tree_map_only(Tensor, lambda view: ReadOnly(view, lambda: view), result)
+    return result
+
+
+def _outline(tensor: Any) -> Tensor:
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+def _gathered(spec: ShardSpec, local: Callable[[], Any]) -> Tensor:
+    spec.require_readable()
+    return spec.gather(local().detach())
+
+
+def _refuse() -> Tensor:
+    raise unreadable()
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, make: Callable[[], WholeWeight]) -> Tensor:
+        whole = make()
+        ctx.spec, whole.shard = whole.spec, lambda: shard
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_order()
+        return ctx.spec.own_part(grad), None

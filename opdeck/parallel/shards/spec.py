@@ -1,0 +1,75 @@
+"""Which of a parameter's rows or columns each rank holds, and which it computes on."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Range = tuple[int, int]
+Ranges = tuple[Range, ...]  # one rank's
+Shares = tuple[Ranges, ...]  # every rank's
+
+CUTS = "_opdeck_cuts"  # on a module: {parameter name: Cut}
+
+
+class ShardSpec(NamedTuple):
+    dim: int
+    size: int
+    held: Shares
+    wanted: Shares  # by the code around the layer, which runs on whole heads
+    released: Shares  # held under release bcdf629, whose state dicts still load
+
+    @property
+    def is_in_chunks(self) -> bool:
+        return self.held == each_its_own(chunks(self.size, len(self.held)))
+
+
+def shard_specs_of(module: nn.Module) -> dict[str, ShardSpec]:
+    return vars(module).get(CUTS, {})
+
+
+def divide(count: int, parts: int) -> list[Range]:
+    """Consecutive ranges that differ in length by one at most, the longer ones first."""
+    edges = [part * (count // parts) + min(part, count % parts) for part in range(parts + 1)]
+    return list(pairwise(edges))
+
+
+def divide_features(count: int, parts: int) -> list[Range]:
+    """Like `divide`, but cut between quantization groups where that keeps a fair balance."""
+    unit = next((n for n in (128, 64, 32) if count % n == 0 and count >= 8 * n * parts), 1)
+    return [(start * unit, stop * unit) for start, stop in divide(count // unit, parts)]
+
+
+def chunks(count: int, parts: int) -> list[Range]:
+    """The only ranges that DTensor's `Shard` can describe. The last ones may be empty."""
+    step = -(-count // parts)
+    return list(pairwise(min(part * step, count) for part in range(parts + 1)))
+
+
+def chunks_or(otherwise: list[Range]) -> list[Range]:
+    """Chunks of the same things, unless a rank would get none."""
+    found = chunks(otherwise[-1][1], len(otherwise))
+    return found if found[-1][0] < found[-1][1] else otherwise
+
+
+def each_its_own(ranges: Sequence[Range]) -> Shares:
+    return tuple((one,) for one in ranges)
+
+
+def length(ranges: Ranges) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def take_shard(whole: Tensor, dim: int, ranges: Ranges) -> Tensor:
+    """A copy, which does not keep `whole` alive."""
+    return torch.cat([whole.narrow(dim, a, b - a) for a, b in ranges], dim).contiguous()
+
+
+def join(slices: Sequence[Tensor], dim: int, shares: Shares) -> Any:
+    """The whole tensor from every rank's slice. Ranks may hold the same range."""
+    pieces: dict[Range, Tensor] = {}
+    for held, ranges in zip(slices, shares, strict=True):
+        pieces.update(zip(ranges, held.split([b - a for a, b in ranges], dim), strict=True))
+    return torch.cat([pieces[key] for key in sorted(pieces)], dim)

@@ -1,0 +1,1 @@
+"""Replicas, clipping and the full state of a tensor-parallel model."""

@@ -1,0 +1,107 @@
+"""The folder of checkpoints: each save's numbered folder, its checksums, and its removal.
+
+A save has its name only once every rank's files are on the disk.
+"""
+
+import contextlib
+import io
+import json
+import re
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opdeck._utils.files import crc32_of_the_rest, replacing, sync_folder
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import Metadata
+
+NOTES, METADATA, CHECKSUMS = "opdeck.pt", ".metadata", "checksums.json"
+_FOLDER = re.compile(r"save-([0-9]+)(\.partial)?")
+_OWN_FILE = re.compile(
+    r"__\d+_\d+\.distcp|rank-\d+\.bin|\.metadata(\.tmp)?"
+    r"|\.?(opdeck\.pt|checksums\.json)(\.\w+\.partial)?"
+)
+
+
+def rank_file(rank: int) -> str:
+    return f"rank-{rank}.bin"
+
+
+def newest(root: Path) -> Path | None:
+    saves = [path for path in _folders(root, "") if _own_files(path)]
+    return saves[-1] if saves else None
+
+
+def begin(root: Path) -> Path:
+    """The folder for the next save. The caller holds the lock."""
+    for left in _folders(root, ".partial"):  # by a save that was killed
+        _remove(left)
+    number = max(map(_number, root.glob("save-*")), default=0) + 1
+    (draft := root / f"save-{number}.partial").mkdir()
+    return draft
+
+
+def publish(draft: Path, checksums: dict[str, str]) -> Path:
+    with replacing(draft / CHECKSUMS) as file:
+        file.write_text(json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8")
+    sync_folder(draft)
+    path = draft.rename(draft.with_suffix(""))
+    sync_folder(path.parent)
+    for older in _folders(path.parent, ""):
+        if older != path and (older / NOTES).exists():
+            _remove(older)
+    return path
+
+
+def checksums_of(paths: Iterable[Path]) -> dict[str, str]:
+    checksums = {}
+    for path in paths:
+        with path.open("rb") as file:
+            checksums[path.name] = crc32_of_the_rest(file)
+    return checksums
+
+
+def verify(path: Path, rank: int, ranks: int) -> None:
+    """Reads this rank's share of the files through."""
+    stored = json.loads((path / CHECKSUMS).read_bytes())
+    for name, checksum in checksums_of(path / n for n in sorted(stored)[rank::ranks]).items():
+        if checksum != stored[name]:
+            raise ValueError(f"{name} fails its checksum")
+
+
+def verify_version_1(path: Path, metadata: "Metadata", rank: int, ranks: int) -> None:
+    """Its only checksums are in the archive that torch makes of each tensor, and never checks."""
+    for place in list(metadata.storage_data.values())[rank::ranks]:
+        with (path / place.relative_path).open("rb") as file:
+            file.seek(place.offset)
+            archive = zipfile.ZipFile(io.BytesIO(file.read(place.length)))
+        has_checksums = any(member.CRC for member in archive.infolist())  # torch may omit them
+        if has_checksums and archive.testzip():
+            raise ValueError(f"{place.relative_path} fails its checksum")
+
+
+def _number(path: Path) -> int:
+    match = _FOLDER.fullmatch(path.name)
+    return int(match[1]) if match else 0
+
+
+def _folders(root: Path, suffix: str) -> list[Path]:
+    """The saves whose names end so, from the oldest on."""
+    found = (path for path in root.glob("save-*") if _FOLDER.fullmatch(path.name))
+    return sorted((path for path in found if path.suffix == suffix and path.is_dir()), key=_number)
+
+
+def _own_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
+
+
+def _remove(folder: Path) -> None:
+    """Other files stay, and the folder with them. The notes go last, as they mark it as ours."""
+    if folder.is_symlink():  # to another run's checkpoint, from which this one was started
+        return
+    for path in sorted(_own_files(folder), key=lambda path: path.name == NOTES):
+        path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,85 @@
+"""An optimizer's state by its parameters' names, with the large tensors apart from the rest."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from opdeck._utils.tensors import is_dtensor
+
+_PREFIX = "optimizer/"
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def divide_state(
+    optimizer: Optimizer, names: list[str]
+) -> tuple[dict[str, Tensor], dict[str, object]]:
+    """The tensors for `torch.distributed.checkpoint`, and the entries for the notes."""
+    saved, small = optimizer.state_dict(), {}
+    tensors: dict[str, Tensor] = {}
+    for number, entry in saved["state"].items():
+        large = sorted(key for key, value in entry.items() if _is_large(value))
+        small[names[number]] = {key: value for key, value in entry.items() if key not in large}
+        tensors |= {f"{_PREFIX}{names[number]}/{key}": entry[key] for key in large}
+    groups = [{**g, "params": [names[n] for n in g["params"]]} for g in saved["param_groups"]]
+    return tensors, {"groups": groups, "state": small}
+
+
+def require_the_same_groups(
+    path: Path, notes: Mapping[str, Any], optimizer: Optimizer, names: list[str], optional: set[str]
+) -> None:
+    """The stored groups may lack the parameters whose names are `optional`."""
+    if notes["groups"] is None:
+        raise ValueError(f"{path} was saved without an optimizer")
+    remaining = iter(names)
+    groups = [[next(remaining) for _ in group["params"]] for group in optimizer.param_groups]
+    without = [[name for name in group if name not in optional] for group in groups]
+    if [group["params"] for group in notes["groups"]] not in (groups, without):
+        raise ValueError(f"{path} is of an optimizer with other groups of parameters")
+
+
+def empty_state(
+    stored: Mapping[str, Any], optimizer: Optimizer, names: list[str]
+) -> dict[str, Tensor]:
+    """Tensors to read into. One of its parameter's shape is sharded like that parameter."""
+    parameters, tensors = dict(zip(names, parameters_of(optimizer), strict=True)), {}
+    for key, about in stored.items():
+        if key.startswith(_PREFIX):
+            parameter, dtype = parameters[_name_and_part(key)[0]], about.properties.dtype
+            if about.size == parameter.shape:
+                tensors[key] = torch.empty_like(parameter, dtype=dtype)
+            else:
+                tensors[key] = torch.empty(about.size, dtype=dtype)
+    return tensors
+
+
+def joined_state(
+    notes: Mapping[str, Any], tensors: Mapping[str, object], names: list[str]
+) -> dict[str, Any]:
+    """For the optimizer's `load_state_dict`."""
+    numbers = {name: number for number, name in enumerate(names)}
+    state = {numbers[name]: entry for name, entry in notes["state"].items()}
+    for key, tensor in tensors.items():
+        if key.startswith(_PREFIX):
+            name, part = _name_and_part(key)
+            state[numbers[name]][part] = tensor
+    groups = [{**g, "params": [numbers[name] for name in g["params"]]} for g in notes["groups"]]
+    return {"state": state, "param_groups": groups}
+
+
+def _is_large(value: object) -> bool:
+    """torch's files hold no sparse tensor, such as the momentum of a sparse gradient."""
+    if not isinstance(value, Tensor):
+        return False
+    return is_dtensor(value) or (value.dim() > 0 and value.layout is torch.strided)
+
+
+def _name_and_part(key: str) -> tuple[str, str]:
+    name, _, part = key.removeprefix(_PREFIX).rpartition("/")
+    return name, part

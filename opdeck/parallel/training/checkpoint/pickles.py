@@ -1,0 +1,82 @@
+"""What `torch.distributed.checkpoint` cannot hold: quantized shards, and each rank's own state.
+
+A rank pickles these one after another into a file, so that any rank can read just one of them.
+"""
+
+import io
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opdeck.nn import QuantizedWeight
+from opdeck.parallel.shards.placement import group_of
+from opdeck.parallel.shards.quantized import local_shard
+from opdeck.parallel.shards.spec import Ranges, join, shard_specs_of, take_shard
+from opdeck.parallel.shards.state_dict import quantized_dim
+from opdeck.quantization.weight import as_weight
+
+Place = tuple[str, int, int]  # a pickle's file, offset and length
+_SMALLEST_GROUP = 32
+
+
+class QuantizedShard(NamedTuple):
+    """This rank's part of a quantized weight. One that is not sharded has every row."""
+
+    parameter: Tensor
+    weight: QuantizedWeight
+    shape: tuple[int, ...]  # of the whole weight
+    dim: int
+    ranges: Ranges
+
+
+def quantized_shards(model: nn.Module) -> dict[str, QuantizedShard]:
+    """By the parameters' names. A tied weight is there once."""
+    shards, team = {}, group_of(model)
+    for name, parameter in model.named_parameters():
+        if isinstance(weight := local_shard(parameter), QuantizedWeight):
+            path, _, key = name.rpartition(".")
+            module, shape = model.get_submodule(path), list(weight.shape)
+            dim, ranges = 0, ((0, shape[0]),)
+            if (cut := shard_specs_of(module).get(key)) is not None:
+                dim, ranges = quantized_dim(module, cut), cut.held[team.rank]
+                shape[dim] = cut.size
+            shards[name] = QuantizedShard(parameter, weight, tuple(shape), dim, ranges)
+    return shards
+
+
+def write_pickles(path: Path, values: list[object]) -> list[Place]:
+    places = []
+    with path.open("wb") as file:
+        for value in values:
+            torch.save(value, data := io.BytesIO())
+            places.append((path.name, file.tell(), file.write(data.getbuffer())))
+        file.flush()
+        os.fsync(file.fileno())
+    return places
+
+
+def read_pickle(folder: Path, place: Place) -> Any:
+    name, offset, length = place
+    with (folder / name).open("rb") as file:
+        file.seek(offset)
+        # A module's extra state may be any object, as in torch's own files.
+        return torch.load(io.BytesIO(file.read(length)), map_location="cpu", weights_only=False)
+
+
+def read_shard(folder: Path, own: QuantizedShard, dim: int, places: dict[Ranges, Place]) -> Tensor:
+    """From the stored shards, which may be those of another number of ranks."""
+    if dim == own.dim and own.ranges in places:
+        values = read_pickle(folder, places[own.ranges])
+    else:
+        shards = [read_pickle(folder, place) for place in places.values()]
+        whole = join(shards, dim, tuple(places)) if len(shards) > 1 else shards[0]
+        is_sharded = own.weight.shape != own.shape
+        values = take_shard(whole, own.dim, own.ranges) if is_sharded else whole
+    if isinstance(values, QuantizedWeight):
+        values = as_weight(values, own.weight.dtype)
+    if not isinstance(values, QuantizedWeight):  # a shard ends inside a block of codes
+        values = QuantizedWeight.from_float(values.to(own.weight.dtype), 8, _SMALLEST_GROUP)
+    return values

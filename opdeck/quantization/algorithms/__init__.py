@@ -1,0 +1,1 @@
+"""Ways to choose the codes and scales for a float weight."""

@@ -1,0 +1,47 @@
+"""Error-compensated rounding (GPTQ: Frantar et al., 2022).
+
+Columns are rounded in turn, and those still to come make up for the error in the layer's output.
+"""
+
+import torch
+from torch import Tensor
+
+from opdeck.ops.linear.layout import Codes
+
+# Few samples show correlations that are not there, so each input's own energy is raised by a share.
+_DAMPING = 0.4
+_PANEL = 64
+
+
+def compensated(rows: Tensor, grid: Codes, group_size: int, plan: tuple[Tensor, Tensor]) -> Codes:
+    """New codes for `grid`'s scales and offsets."""
+    order, carry = plan
+    low, high = (-127, 127) if grid.offset is None else (0, 15)
+    scale = grid.scale.float().T.contiguous()
+    offset = torch.zeros_like(scale) if grid.offset is None else grid.offset.float().T.contiguous()
+    inverse = scale.reciprocal().where(scale != 0, 0.0)
+    columns, groups = rows.T[order].contiguous(), (order // group_size).tolist()
+    codes = torch.empty_like(columns)
+    for start in range(0, len(columns), _PANEL):
+        end = min(start + _PANEL, len(columns))
+        for at in range(start, end):  # each column ends as its own error
+            group, error = groups[at], columns[at]
+            error -= offset[group]
+            code = torch.mul(error, inverse[group], out=codes[at]).round_().clamp_(low, high)
+            error.addcmul_(code, scale[group], value=-1)
+            columns[at + 1 : end].addr_(carry[at, at + 1 : end], error, alpha=-1)
+        columns[end:].addmm_(carry[start:end, end:].T, columns[start:end], alpha=-1)
+    return grid._replace(values=codes[order.argsort()].T.contiguous().to(grid.values.dtype))
+
+
+def plan_compensation(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """From `x.T @ x`: the columns' order, and each one's share of an earlier's error."""
+    energy = moments.diagonal()
+    order = energy.argsort(descending=True, stable=True)
+    # As correlations, since some inputs are thousands of times the others.
+    size = (energy * (1 + _DAMPING) + _DAMPING * energy.median()).sqrt()[order]
+    size = size.where(size > 0, 1.0)
+    correlations = moments[order[:, None], order].div_(size).div_(size[:, None]).fill_diagonal_(1)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(correlations))
+    factor = torch.linalg.cholesky(inverse, upper=True).div_(size)
+    return order, factor / factor.diagonal()[:, None]

@@ -1,0 +1,40 @@
+"""AWQ checkpoints, as AutoAWQ and GPTQModel write them. Codes are packed along the outputs."""
+
+from torch import Tensor
+
+from opdeck.nn import QuantizedWeight
+from opdeck.ops.linear.layout import Layout
+
+from .codes import from_zero_points, require_matrices, unpack_words
+from .settings import Settings, check_shared, packings_of, schemes_of
+
+METHOD = "awq"
+PARTS = ("qweight", "qzeros", "scales")
+_FIELD_OF_ROW = [0, 4, 1, 5, 2, 6, 3, 7]
+
+
+def check(settings: Settings) -> None:
+    packing = min(packings_of(settings) - {"gemm"}, default="gemm")
+    for scheme in schemes_of(settings):
+        if (packing, scheme.bits) != ("gemm", 4):
+            raise ValueError(
+                f"opdeck reads 4-bit AWQ packed for gemm, not {scheme.bits}-bit {packing}"
+            )
+    check_shared(settings, "AWQ's")
+
+
+def read(parts: dict[str, Tensor], settings: Settings) -> QuantizedWeight:
+    require_matrices(parts, *PARTS)
+    scale = parts["scales"].T
+    codes, zero = (
+        unpack_words(parts[name], 4, len(scale))
+        .unflatten(1, (-1, 8))[..., _FIELD_OF_ROW]
+        .flatten(1)
+        .T
+        for name in PARTS[:2]
+    )
+    (rows, width), groups = codes.shape, scale.shape[1]
+    for scheme in schemes_of(settings):
+        if size := scheme.size_of(groups, width):
+            return from_zero_points(codes, scale, zero, Layout(rows, width, 4, size))
+    raise ValueError(f"its {groups} groups of {width} columns do not fit the setting group_size")

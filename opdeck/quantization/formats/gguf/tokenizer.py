@@ -1,0 +1,202 @@
+"""A GGUF file's vocabulary as a `tokenizers.Tokenizer` that gives llama.cpp's ids.
+
+It is made of that library's own parts, so that a saved folder opens without opdeck.
+"""
+
+import re
+import warnings
+from collections.abc import Mapping
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from .header import Value
+from .keys import Keys
+from .pre_tokenizers import PRE_TOKENIZERS
+from .vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
+
+_SPACE = "▁"
+# transformers' name for each role.
+_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+# llama.cpp reads these for other kinds of tokenizer only, or not at all.
+_WITHOUT_EFFECT = (
+    *("merges", "scores", "pre", "add_space_prefix", "token_type_count"),
+    *("precompiled_charsmap", "remove_extra_whitespaces", "clean_spaces"),
+    *("normalizer.nfc", "normalizer.lowercase", "normalizer.strip_accents"),
+)
+_OTHER_ROLES = re.compile(r"add_\w+_token|\w+_token_id")
+
+
+def tokenizer_arguments(metadata: Mapping[str, Value]) -> dict[str, object]:
+    """The arguments of transformers' `PreTrainedTokenizerFast`."""
+    vocabulary = Vocabulary(metadata)
+    keys = vocabulary.keys
+    if vocabulary.model not in ("llama", "gpt2"):
+        raise keys.refusal("model", "opdeck reads the tokenizers 'llama' and 'gpt2'")
+    _check_tokens(vocabulary)
+    build = _sentencepiece if vocabulary.model == "llama" else _byte_level
+    tokenizer, adds_bos = build(vocabulary)
+    _add_whole_tokens(tokenizer, vocabulary, Keys(metadata, "general.").get("name", str, ""))
+    adds = {"bos": keys.get("add_bos_token", bool, adds_bos)}
+    adds["eos"] = keys.get("add_eos_token", bool, False)
+    keys.skip(*_WITHOUT_EFFECT, *filter(_OTHER_ROLES.fullmatch, keys.unread))
+    keys.refuse_unread()
+
+    named = {role: _text_to_name(tokenizer, vocabulary, role) for role in _NAMES}
+    added = [role for role in adds if adds[role]]
+    tokenizer.post_processor = _post_processor(vocabulary, added)
+    arguments: dict[str, object] = {_NAMES[role]: text for role, text in named.items()}
+    # Given these flags, transformers rewrites the template, in a syntax that not every text fits.
+    if all(re.fullmatch(r"[^\s:$]+", named[role] or "") for role in added):
+        arguments |= {f"add_{role}_token": flag for role, flag in adds.items()}
+    return arguments | {
+        "tokenizer_object": tokenizer,
+        "chat_template": _chat_templates(metadata),
+        "clean_up_tokenization_spaces": False,
+        "padding_side": "left",  # for generation
+    }
+
+
+def _check_tokens(vocabulary: Vocabulary) -> None:
+    if not vocabulary.tokens:
+        raise ValueError("it lacks tokenizer.ggml.tokens")
+    for id, text in enumerate(vocabulary.tokens):
+        if vocabulary.ids[text] != id:
+            raise ValueError(f"its tokens {id} and {vocabulary.ids[text]} are both {text!r}")
+    if re.search("[\udc80-\udcff]", "".join(vocabulary.tokens)):
+        raise ValueError("tokenizer.ggml.tokens is not all UTF-8")
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
+    """The tokenizer, and whether it adds a beginning-of-sequence token by default."""
+    unknown = vocabulary.tokens[vocabulary.roles["unknown"]]
+    merges = _merges_by_score(vocabulary)
+    tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
+    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+
+    if vocabulary.keys.get("add_space_prefix", bool, True):  # also after each whole token
+        escape.append(normalizers.Prepend(_SPACE))
+        decode.append(decoders.Strip(" ", left=1))
+    vocabulary.keys.skip("metaspace.prepend_scheme")
+    tokenizer.normalizer = normalizers.Sequence(escape)
+    tokenizer.decoder = decoders.Sequence(decode)
+    return tokenizer, True
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """llama.cpp joins the neighbours that make the best token, and the leftmost of equals."""
+    keys, tokens, ids = vocabulary.keys, vocabulary.tokens, vocabulary.ids
+    scores = keys.array("scores", float, [0.0] * len(tokens))
+    if len(scores) < len(tokens):
+        raise keys.refusal("scores", f"there are {len(tokens)} tokens")
+    merges = [
+        (text[:cut], text[cut:])
+        for text in tokens
+        for cut in range(1, len(text))
+        if text[:cut] in ids and text[cut:] in ids
+    ]
+    if len(merges) > 1 and len(set(scores)) == 1:
+        warnings.warn(
+            "this GGUF vocabulary has lost its scores, so llama.cpp splits text otherwise than the "
+            "model's own tokenizer; opdeck follows the order of the tokens, as that tokenizer does",
+            stacklevel=1,
+        )
+        # SentencePiece joins runs of spaces last.
+        return sorted(merges, key=lambda pair: not "".join(pair).strip(_SPACE))
+    # Among equals, the pair with the longer left part is the one that has grown from the left.
+    return sorted(merges, key=lambda pair: (-scores[ids["".join(pair)]], -len(pair[0])))
+
+
+def _byte_level(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
+    keys, ids = vocabulary.keys, vocabulary.ids
+    if not (name := keys.get("pre", str, "")):
+        warnings.warn(
+            "this GGUF file does not name its pre-tokenizer, so opdeck takes llama.cpp's default, "
+            "which may not be the model's: convert the model again",
+            stacklevel=1,
+        )
+    if (pre := PRE_TOKENIZERS.get(name or "default")) is None:
+        raise keys.refusal("pre", "opdeck does not know that pre-tokenizer")
+    keys.only("metaspace.prepend_scheme", "never")
+    merges = []
+    for merge in dict.fromkeys(keys.array("merges", str)):  # the first of two alike counts
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise ValueError(f"tokenizer.ggml.merges has {merge!r}, which is not among its tokens")
+        merges.append((left, right))
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.takes_whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
+    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, spelling])
+
+    # A whole token is plain text, but one such as "ü" would be decoded as if it spelled a byte.
+    alphabet, respellings = set(spelling.alphabet()), []
+    for _, text in _whole_tokens(vocabulary):
+        if not text.isascii() and alphabet.issuperset(text):
+            spelled = spelling.pre_tokenize_str(text)[0][0]
+            respellings.append(decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), spelled))
+    tokenizer.decoder = decoders.Sequence([*respellings, decoders.ByteLevel()])
+    return tokenizer, pre.adds_bos
+
+
+def _whole_tokens(vocabulary: Vocabulary) -> list[tuple[int, str]]:
+    """The type and text of each token that is found in a text before it is split."""
+    pairs = zip(vocabulary.types, vocabulary.tokens, strict=True)
+    return [(kind, text) for kind, text in pairs if kind in (UNKNOWN, CONTROL, USER_DEFINED)]
+
+
+def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, model_name: str) -> None:
+    # Phi-3's swallow the white space after them. llama.cpp knows that by the model's name.
+    is_phi3 = re.search("phi-?3", model_name.lower()) is not None
+    tokens = [
+        AddedToken(
+            text,
+            rstrip=is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+            normalized=False,
+            special=kind != USER_DEFINED,
+        )
+        for kind, text in _whole_tokens(vocabulary)
+    ]
+    tokenizer.add_tokens(tokens)
+
+
+def _text_to_name(tokenizer: Tokenizer, vocabulary: Vocabulary, role: str) -> str | None:
+    """transformers finds a named token in any text, so an ordinary word must not be named."""
+    if (id := vocabulary.roles.get(role)) is None:
+        return None
+    text = vocabulary.tokens[id]
+    is_whole = vocabulary.types[id] in (UNKNOWN, CONTROL, USER_DEFINED)
+    is_marker = role in ("bos", "eos") and len(tokenizer.encode(text).ids) > 2
+    return text if is_whole or is_marker else None
+
+
+def _post_processor(vocabulary: Vocabulary, roles: list[str]) -> processors.TemplateProcessing:
+    tokens = []
+    for role in roles:
+        if (id := vocabulary.roles.get(role)) is None:
+            raise ValueError(f"it lacks tokenizer.ggml.{role}_token_id")
+        tokens.append({"id": role, "ids": [id], "tokens": [vocabulary.tokens[id]]})
+    first = [piece for piece in ("bos", "$A", "eos") if piece in ("$A", *roles)]
+    second = [f"{piece.replace('$A', '$B')}:1" for piece in first]
+    return processors.TemplateProcessing(single=first, pair=first + second, special_tokens=tokens)
+
+
+def _chat_templates(metadata: Mapping[str, Value]) -> str | dict[str, str] | None:
+    default = Keys(metadata, "tokenizer.").get("chat_template", str, "")
+    named = Keys(metadata, "tokenizer.chat_template.")
+    templates = {name: named.get(name, str) for name in sorted(named.unread)}
+    for name in templates:
+        if not re.fullmatch(r"[\w-]+", name):  # it becomes a file's name
+            raise named.refusal(name, "a template's name has only letters, digits, _ and -")
+    if not templates:
+        return default or None
+    return templates | {"default": default} if default else templates

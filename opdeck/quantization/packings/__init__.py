@@ -1,0 +1,1 @@
+"""The ways to store a quantized matrix in a device's memory."""

@@ -1,0 +1,25 @@
+"""What the tensors that stand for quantized values share: finding writes, and refusing them."""
+
+from typing import Any
+
+from torch import Tensor
+
+from opdeck._utils.schemas import written_tensors
+from opdeck._utils.tensors import tensors_in
+
+
+def gives_views(func: Any) -> bool:
+    return func.is_view or func.name().startswith("aten::unsafe_split")
+
+
+def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    # A collective's schema does not say that it writes.
+    receives = func.namespace == "c10d" and func.name() != "c10d::send"
+    return tensors_in(args[0]) if receives else written_tensors(func, args, kwargs)
+
+
+def refusal(how: str = "changed in place") -> RuntimeError:
+    return RuntimeError(
+        f"a quantized weight cannot be {how}: change its dequantize() or a clone(), and copy_ the "
+        "whole of that into it"
+    )
