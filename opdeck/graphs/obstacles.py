@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils import torch_internals as internals
-from opdeck.nn import QuantizedWeight
 from opdeck.parallel.shards.placement import group_of
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.parallel.shards.scope import own_method
+from opdeck.quantization.weight import QuantizedWeight
 
 from .guards.trace import is_foreign
 

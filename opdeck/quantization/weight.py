@@ -326,7 +326,7 @@ def _unpickled(version: int, parts: Parts, about: Any, is_parameter: bool) -> Te
     return torch.nn.Parameter(weight) if is_parameter else weight
 
 
-torch.serialization.add_safe_globals([_unpickled])
+torch.serialization.add_safe_globals([_unpickled, (_unpickled, "opdeck.nn._weight._unpickled")])
 WeightView = QuantizedWeight  # its name in the pickles of release bcdf629
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.methods import Method
-from opdeck.nn import QuantizedWeight
 from opdeck.parallel.shards.quantized import local_shard
+from opdeck.quantization.weight import QuantizedWeight
 
 from .trace import Trace, is_library_name
 

@@ -4,8 +4,8 @@ import weakref
 
 from torch import nn
 
-from opdeck.nn import QuantizedWeight
 from opdeck.parallel.collectives.group import TensorParallelGroup
+from opdeck.quantization.weight import QuantizedWeight
 
 from .quantized import ShardedWeight, wrap_methods, wrapped
 from .spec import shard_specs_of

@@ -11,12 +11,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import local_tensor
-from opdeck.nn import QuantizedWeight
 from opdeck.parallel.collectives.group import TensorParallelGroup
 from opdeck.parallel.collectives.initial_weights import take_the_first_ranks
 from opdeck.parallel.layers.adapters import split_adapters
 from opdeck.parallel.layers.linear import layer_hook
 from opdeck.parallel.planning.modules import holders_of_parameters, set_size
+from opdeck.quantization.weight import QuantizedWeight
 
 from .local import Use, as_dtensor, set_use, unwrapped, uses_of
 from .quantized import ShardedWeight, unwrap_methods, wrap_methods, wrapped

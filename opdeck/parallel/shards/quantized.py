@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from opdeck._utils.methods import Method
 from opdeck._utils.torch_internals import make_wrapper, swap_implementations
-from opdeck.nn import QuantizedWeight
 from opdeck.parallel.collectives.group import TensorParallelGroup
 from opdeck.parallel.layers.linear import layer_hook
+from opdeck.quantization.weight import QuantizedWeight
 
 from .gathered_weight import Deferred, ShardSpec, WholeWeight, run_on_wholes, unreadable
 from .spec import shard_specs_of

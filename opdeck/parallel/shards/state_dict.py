@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.tensors import is_dtensor
-from opdeck.nn import QuantizedWeight
 from opdeck.nn.quantized_module import state_keys, with_weights
 from opdeck.parallel.collectives.group import TensorParallelGroup
-from opdeck.quantization.weight import as_weight
+from opdeck.quantization.weight import QuantizedWeight, as_weight
 
 from .spec import ShardSpec, length, shard_specs_of, take_shard
 

@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import tree_map_only
-from opdeck.nn import QuantizedWeight
 from opdeck.nn.quantized_module import with_weights
 from opdeck.parallel.shards.placement import group_of
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.parallel.shards.spec import join, shard_specs_of
 from opdeck.parallel.shards.state_dict import quantized_dim
-from opdeck.quantization.weight import as_weight
+from opdeck.quantization.weight import QuantizedWeight, as_weight
 
 
 class FullState:

@@ -22,7 +22,7 @@ from opdeck._utils.torch_internals import (
     new_dtensor,
     set_dtensor,
 )
-from opdeck.nn import QuantizedWeight
+from opdeck.quantization.weight import QuantizedWeight
 
 from .replicas import average_over_copies
 

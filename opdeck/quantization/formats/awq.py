@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import Layout
+from opdeck.quantization.weight import QuantizedWeight
 
 from .codes import from_zero_points, require_matrices, unpack_words
 from .settings import Settings, check_shared, packings_of, schemes_of

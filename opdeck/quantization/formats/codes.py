@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import BLOCK, Codes, Layout
 from opdeck.ops.quantizer.reference import spread
-from opdeck.quantization.weight import from_codes
+from opdeck.quantization.weight import QuantizedWeight, from_codes
 
 
 def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:

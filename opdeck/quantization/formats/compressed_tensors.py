@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import Layout
-from opdeck.quantization.weight import codes_of
+from opdeck.quantization.weight import QuantizedWeight, codes_of
 
 from .codes import (
     column_order,

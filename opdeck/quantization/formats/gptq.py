@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import Layout
+from opdeck.quantization.weight import QuantizedWeight
 
 from .codes import column_order, from_zero_points, require_matrices, unpack_words
 from .settings import Scheme, Settings, check_shared, packings_of, schemes_of

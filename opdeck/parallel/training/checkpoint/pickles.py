@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck.nn import QuantizedWeight
 from opdeck.parallel.shards.placement import group_of
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.parallel.shards.spec import Ranges, join, shard_specs_of, take_shard
 from opdeck.parallel.shards.state_dict import quantized_dim
-from opdeck.quantization.weight import as_weight
+from opdeck.quantization.weight import QuantizedWeight, as_weight
 
 Place = tuple[str, int, int]  # a pickle's file, offset and length
 _SMALLEST_GROUP = 32

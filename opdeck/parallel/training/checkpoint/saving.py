@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 
 from opdeck._utils.files import locked, replacing
 from opdeck._utils.interrupts import is_interruption
-from opdeck.nn import QuantizedWeight
 from opdeck.nn.quantized_module import state_keys
 from opdeck.parallel.collectives.randomness import checksum
+from opdeck.quantization.weight import QuantizedWeight
 
 from . import folder as folders
 from . import optimizer as optimizers

@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import BLOCK, Codes, Layout
 from opdeck.quantization.formats.codes import check_grid, from_offsets
-from opdeck.quantization.weight import from_codes
+from opdeck.quantization.weight import QuantizedWeight, from_codes
 
 
 def _half(blocks: Tensor, at: int) -> Tensor:
