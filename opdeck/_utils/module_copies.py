@@ -1,24 +1,36 @@
 """Copies of modules to experiment on, which share nothing that an experiment changes."""
 
-from typing import Any
+from collections.abc import Collection, Hashable
+from typing import TypeVar
 
 from torch import nn
 
+from .extensions import ExtensionPoint
 
-def skeleton(module: nn.Module) -> Any:
+_Module = TypeVar("_Module", bound=nn.Module)
+
+# The attributes in which a library's layers keep their place in the model.
+_POSITION_ATTRIBUTES = ExtensionPoint[Collection[str]]("position_attributes")
+
+
+def skeleton(module: _Module) -> _Module:
     """A copy in evaluation mode and without hooks, whose tensors and children can be replaced."""
-    twin: Any = object.__new__(type(module))
-    vars(twin).update(vars(module), **vars(nn.Module().eval()))
-    vars(twin).pop("_compiled_call_impl", None)
-    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
-    twin._modules = {name: m if m is None else skeleton(m) for name, m in module._modules.items()}
-    return twin
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), **vars(nn.Module().eval()))
+    vars(copy).pop("_compiled_call_impl", None)
+    copy._parameters, copy._buffers = dict(module._parameters), dict(module._buffers)
+    for name, child in module._modules.items():
+        copy._modules[name] = None if child is None else skeleton(child)
+    return copy
 
 
-def outline(module: nn.Module) -> tuple[Any, ...]:
+def outline(module: nn.Module) -> tuple[Hashable, ...]:
     """Equal for modules that differ only in their values, and so need only one experiment."""
-    own = {n: v for n, v in vars(module).items() if not n.startswith("_") and n != "layer_idx"}
-    plain = (bool, int, float, str, tuple, type(None))
-    settings = {n: v if isinstance(v, plain) else id(v) for n, v in own.items()}
+    positions = {name for names in _POSITION_ATTRIBUTES for name in names}
+    settings = {}
+    for name, value in vars(module).items():
+        if not name.startswith("_") and name not in positions:
+            is_plain = isinstance(value, (bool, int, float, str, tuple, type(None)))
+            settings[name] = value if is_plain else id(value)
     shapes = [tensor.shape for tensor in (*module.parameters(False), *module.buffers(False))]
     return type(module), repr((settings, shapes, list(module._modules)))

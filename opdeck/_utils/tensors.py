@@ -1,4 +1,4 @@
-"""Facts about tensors and layers that several packages need."""
+"""Facts about tensors that several packages need."""
 
 import ctypes
 import mmap
@@ -58,7 +58,12 @@ def on_huge_pages(tensor: Tensor, *, is_empty: bool = True) -> Tensor:
     if type(tensor) is Tensor and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-        # Memory that the allocator reuses is on small pages already, which are dropped first.
-        for advice in [mmap.MADV_DONTNEED] * is_empty + [mmap.MADV_HUGEPAGE] if size > 0 else ():
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+        if size > 0:
+            madvise, pages = (
+                ctypes.CDLL(None).madvise,
+                (ctypes.c_void_p(start), ctypes.c_size_t(size)),
+            )
+            if is_empty:  # memory that the allocator reuses is on small pages already
+                madvise(*pages, mmap.MADV_DONTNEED)
+            madvise(*pages, mmap.MADV_HUGEPAGE)
     return tensor

@@ -8,19 +8,36 @@ import copy
 import ctypes
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import _C
-from torch._ops import OpOverload as OpOverload
-from torch._subclasses.fake_tensor import is_fake as is_fake
-from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch._subclasses import fake_tensor, functional_tensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, _pytree
+
+if TYPE_CHECKING:  # DTensor and FSDP are slow to import
+    from torch.distributed import ProcessGroup
+    from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+_Result = TypeVar("_Result")
+
+OpOverload: TypeAlias = torch._ops.OpOverload  # such as `torch.ops.aten.add.Tensor`
+OpOverloadPacket: TypeAlias = torch._ops.OpOverloadPacket  # such as `torch.ops.aten.add`
+FunctionSchema: TypeAlias = _C.FunctionSchema
+DispatchKeySet: TypeAlias = _C.DispatchKeySet
+FunctionalTensorMode: TypeAlias = functional_tensor.FunctionalTensorMode
+TorchDispatchMode: TypeAlias = _python_dispatch.TorchDispatchMode
+# An operator's arguments, as `__torch_dispatch__` and `__torch_function__` are given them.
+Args: TypeAlias = Sequence[Any]
+Kwargs: TypeAlias = Mapping[str, Any]
 
 _optimizers = importlib.import_module("torch.optim.optimizer")  # torch.optim hides the attribute
 _are_transforms_active = _C._are_functorch_transforms_active
@@ -33,10 +50,12 @@ disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it impo
 dispatch_modes = _C._len_torch_dispatch_stack
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 is_any_autocast_enabled = _C._is_any_autocast_enabled  # it overlooks MPS
+is_fake = fake_tensor.is_fake
 is_operator = _C._dispatch_has_kernel
 make_wrapper = torch.Tensor._make_wrapper_subclass
 parse_schema = _C.parse_schema
 swap_implementations = _C._swap_tensor_impl
+tree_map_only = _pytree.tree_map_only
 without_autocast = _C._DisableAutocast
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 
@@ -54,11 +73,11 @@ takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
 thread_backward = _C._set_multithreading_enabled
 
 
-def add_python_device(name: str, module: Any) -> None:
+def add_python_device(name: str, module: ModuleType) -> None:
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
 
 
-def set_lasting_mode(kind: type, *, is_on: bool) -> None:
+def set_lasting_mode(kind: type[TorchFunctionMode], *, is_on: bool) -> None:
     """Puts a torch-function mode under those of `with` blocks, which may end before it does."""
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     modes = [mode for mode in reversed(modes) if type(mode) is not kind]
@@ -69,19 +88,23 @@ def set_lasting_mode(kind: type, *, is_on: bool) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
-def function_modes() -> list[Any]:
+def function_modes() -> list[TorchFunctionMode]:
     return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """Neither dispatch modes nor function modes, such as a default device, see what runs here."""
-    with torch.utils._python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
+    with _python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
         yield
 
 
-def description_of(tensors: Sequence[torch.Tensor]) -> Any:
-    """Its `check(*tensors)` compares types, devices, shapes and strides with these, in C++."""
+class TensorGuards(Protocol):
+    def check(self, *tensors: torch.Tensor) -> bool: ...
+
+
+def description_of(tensors: Sequence[torch.Tensor]) -> TensorGuards:
+    """Compares other tensors' types, devices, shapes and strides with these, in C++."""
     guards: Any = _C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
@@ -90,11 +113,11 @@ def is_xpu_built() -> bool:
     return torch.xpu._is_compiled()
 
 
-def without_key(name: str) -> Any:
+def without_key(name: str) -> AbstractContextManager[object]:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(name)))
 
 
-def with_aliasing(function: Any, *args: Any, **kwargs: Any) -> Any:
+def with_aliasing(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
     """Runs a kernel on XLA. Below the dispatcher's functionalization its views are copies, and a
     write through one would be lost."""
     key = _C.DispatchKey.Functionalize
@@ -110,7 +133,7 @@ def with_aliasing(function: Any, *args: Any, **kwargs: Any) -> Any:
         return tree_map_only(torch.Tensor, unwrapped, function(*args, **kwargs))
 
 
-def aliasing_restored() -> Any:
+def aliasing_restored() -> AbstractContextManager[object]:
     """For a `__torch_dispatch__`, whose XLA tensors would otherwise give wrong views later."""
     if "torch_xla" not in sys.modules:
         return contextlib.nullcontext()
@@ -145,7 +168,9 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def tensor_handles(tensors: Sequence[torch.Tensor | None]) -> Iterator[Any]:
+def tensor_handles(
+    tensors: Sequence[torch.Tensor | None],
+) -> "Iterator[ctypes.Array[ctypes.c_void_p]]":
     """A C array of the stable ABI's handles, with null for None."""
     address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -163,22 +188,22 @@ def packed_product(bits: int, *args: Any) -> torch.Tensor:
     return (torch._weight_int8pack_mm if bits == 8 else torch._weight_int4pack_mm)(*args)
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def host_timeout(group: Any) -> float:
+def host_timeout(group: "ProcessGroup") -> float:
     options = getattr(group._get_backend(torch.device("cpu")), "options", None)
     default = torch.distributed.constants.default_pg_timeout
     return getattr(options, "_timeout", default).total_seconds()
 
 
-def retaining_compiled_graphs() -> Any:
+def retaining_compiled_graphs() -> AbstractContextManager[object]:
     """A compiled backward pass may otherwise write over its saved tensors."""
     return torch._functorch.config.patch(donated_buffer=False)
 
 
-def dtensor_strategies() -> tuple[Any, Any]:
+def dtensor_strategies() -> tuple[ModuleType, Callable[..., None]]:
     """DTensor's module of strategy types, and its function that registers a strategy."""
     from torch.distributed.tensor import DTensor, _op_schema
 
@@ -189,23 +214,25 @@ local_tensor = attrgetter("_local_tensor")  # a DTensor's, outside autograd
 dtensor_spec = attrgetter("_spec")
 
 
-def new_dtensor_spec(mesh: Any, placement: Any, shape: Sequence[int], dtype: torch.dtype) -> Any:
+def new_dtensor_spec(
+    mesh: "DeviceMesh", placement: "Placement", shape: Sequence[int], dtype: torch.dtype
+) -> "DTensorSpec":
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     strides = torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, (placement,), TensorMeta(torch.Size(shape), strides, dtype))
 
 
-def new_dtensor(local: torch.Tensor, spec: Any) -> torch.Tensor:
+def new_dtensor(local: torch.Tensor, spec: "DTensorSpec") -> "DTensor":
     """`from_local` would move it to the mesh's device, which a model may have left."""
     return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
 
 
-def set_dtensor(tensor: Any, values: Any) -> None:
+def set_dtensor(tensor: "DTensor", values: "DTensor") -> None:
     tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
 
 
-def after_backward(callback: Any) -> None:
+def after_backward(callback: Callable[[], object]) -> None:
     """From a hook: runs once this backward pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -215,7 +242,7 @@ is_full_backward = torch.autograd._is_checkpoint_valid  # not `autograd.grad`, a
 gradient_hooks = attrgetter("_backward_hooks")  # a tensor's
 
 
-def accumulates(leaf_node: Any) -> bool:
+def accumulates(leaf_node: torch.autograd.graph.Node) -> bool:
     """Whether the running backward pass adds to this leaf's `grad`."""
     try:
         return _C._will_engine_execute_node(leaf_node)
@@ -346,13 +373,13 @@ def before_setting_state(unsaved: Callable[[Any], Sequence[torch.Tensor]]) -> No
     module._load_model_state_dict = load
 
 
-def fsdp_group_class() -> Any:
+def fsdp_group_class() -> type:
     """`fully_shard` makes one from the parameters, the modules and the mesh, and so shards them."""
     from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
     return FSDPParamGroup
 
 
-def active_ddp_module() -> Any:
+def active_ddp_module() -> torch.nn.parallel.DistributedDataParallel | None:
     """The DistributedDataParallel whose forward pass is running, if any."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

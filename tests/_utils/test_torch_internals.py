@@ -281,7 +281,7 @@ def devices():
     assert internals.is_xpu_built() == (torch.version.xpu is not None)
     run_python("""
         import torch, types
-        from opdeck import _torch_internals as internals
+        from opdeck._utils import torch_internals as internals
 
         internals.add_python_device("toy", types.SimpleNamespace())
         assert internals.added_device_name() == "toy"
@@ -379,31 +379,19 @@ def test_it_does_what_opdeck_takes_it_for(function):
 
 
 def test_every_one_has_a_check():
-    offered = {name for name in vars(internals) if not name.startswith("_")}
-    assert (
-        offered
-        - {
-            "Any",
-            "Callable",
-            "Iterator",
-            "NamedTuple",
-            "Sequence",
-            "attrgetter",
-            "contextlib",
-            "copy",
-            "ctypes",
-            "forward_ad",
-            "importlib",
-            "sys",
-            "torch",
-        }
-        == CHECKS.keys()
-    )
+    offered = set()
+    for node in ast.parse(inspect.getsource(internals)).body:
+        if isinstance(node, ast.FunctionDef):
+            offered.add(node.name)
+        elif isinstance(node, ast.Assign):  # aliases of types are annotated, and need no check
+            offered |= {name.id for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)}
+    assert {name for name in offered if not name.startswith("_")} <= CHECKS.keys()
+    assert CHECKS.keys() <= vars(internals).keys()
 
 
 def test_no_other_file_reaches_into_torch_or_patches_with_mock():
     found = []
-    for path in set(ROOT.glob("opdeck/**/*.py")) - {ROOT / "opdeck/_torch_internals.py"}:
+    for path in set(ROOT.glob("opdeck/**/*.py")) - {ROOT / "opdeck/_utils/torch_internals.py"}:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
                 text = ast.unparse(node)
