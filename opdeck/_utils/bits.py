@@ -15,7 +15,7 @@ def bit_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.cpu().view(dtype).to(tensor.device)
 
 
-def as_stored(tensor: Tensor) -> Tensor:
+def force_rounding(tensor: Tensor) -> Tensor:
     """The same values, rounded for certain: no fused multiply-add or wider type reaches across."""
     if tensor.device.type in _EAGER:
         return tensor

@@ -12,7 +12,7 @@ _LOCK = ".opdeck-lock"
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """An empty draft that takes the place of `path` once the block ends well."""
     target = Path(path).resolve()
     if not target.parent.is_dir():

@@ -13,18 +13,18 @@ _Module = TypeVar("_Module", bound=nn.Module)
 _POSITION_ATTRIBUTES = ExtensionPoint[Collection[str]]("position_attributes")
 
 
-def skeleton(module: _Module) -> _Module:
+def shallow_copy(module: _Module) -> _Module:
     """A copy in evaluation mode and without hooks, whose tensors and children can be replaced."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **vars(nn.Module().eval()))
     vars(copy).pop("_compiled_call_impl", None)
     copy._parameters, copy._buffers = dict(module._parameters), dict(module._buffers)
     for name, child in module._modules.items():
-        copy._modules[name] = None if child is None else skeleton(child)
+        copy._modules[name] = None if child is None else shallow_copy(child)
     return copy
 
 
-def outline(module: nn.Module) -> tuple[Hashable, ...]:
+def structure_key(module: nn.Module) -> tuple[Hashable, ...]:
     """Equal for modules that differ only in their values, and so need only one experiment."""
     positions = {name for names in _POSITION_ATTRIBUTES for name in names}
     settings = {}

@@ -103,7 +103,7 @@ class TensorGuards(Protocol):
     def check(self, *tensors: torch.Tensor) -> bool: ...
 
 
-def description_of(tensors: Sequence[torch.Tensor]) -> TensorGuards:
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> TensorGuards:
     """Compares other tensors' types, devices, shapes and strides with these, in C++."""
     guards: Any = _C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from opdeck._utils.files import replacing
+from opdeck._utils.files import atomic_write
 from opdeck.accelerator import get_accelerator, init_distributed
 from opdeck.accelerator.discovery import find_backends
 
@@ -159,7 +159,7 @@ def import_by_file(name: str, file: str | None) -> None:
 
 
 def _publish(path: Path, value: object) -> None:
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_bytes(pickle.dumps(value))
 
 

@@ -318,12 +318,12 @@ def counting_modes():
         assert internals.dispatch_modes() == 1
 
 
-@check("is_profiling", "dispatch_key", "description_of")
+@check("is_profiling", "dispatch_key", "tensor_guards")
 def questions():
     with torch.profiler.profile():
         assert internals.is_profiling()
     assert not internals.is_profiling() and internals.dispatch_key("xla") == "XLA"
-    description = internals.description_of([x := torch.ones(2, 2)])
+    description = internals.tensor_guards([x := torch.ones(2, 2)])
     assert description.check(x + 1)
     assert not any(map(description.check, (x.T, x[:1], x.half(), x.to("meta"))))
 

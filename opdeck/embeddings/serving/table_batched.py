@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opdeck._utils.files import replacing
+from opdeck._utils.files import atomic_write
 from opdeck.embeddings.files import fbgemm, safetensors_file, state_dict
 from opdeck.embeddings.files.memory import allocate
 from opdeck.embeddings.files.safetensors_file import FilePath
@@ -119,7 +119,7 @@ class TableBatchedEmbedding(Tables):
         """Write the state dict as a safetensors file. An existing one is replaced atomically."""
         if self.weights.is_meta:
             raise ValueError("a module on the meta device has no tables to save")
-        with replacing(path) as partial, partial.open("r+b") as file:
+        with atomic_write(path) as partial, partial.open("r+b") as file:
             safetensors_file.write(file, self._packed())
 
     @classmethod
@@ -162,7 +162,7 @@ class TableBatchedEmbedding(Tables):
             raise ValueError("tables that are mapped from a path are on the CPU")
         outline = cls(shapes, **options, device="meta")
         _, remapping = make_plan(shapes, "sum", None, options.get("index_remapping"))
-        with replacing(path) as partial, partial.open("r+b") as file:
+        with atomic_write(path) as partial, partial.open("r+b") as file:
             weights = safetensors_file.reserve(file, outline._packed())
             draft = cls._around(outline._plan, weights, remapping, outline.output_dtype, "raise")
             safetensors_file.write(file, draft._filled(sources)._packed(), skip="weights")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from opdeck._utils.interrupts import is_interruption
-from opdeck._utils.module_copies import skeleton
+from opdeck._utils.module_copies import shallow_copy
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.rollback import is_unpatched
 from opdeck.nn import LayerNorm, RMSNorm
@@ -97,7 +97,7 @@ def _as_rms_norm(module: Any) -> dict[str, Any] | None:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
-        twin = skeleton(module)
+        twin = shallow_copy(module)
         twin._parameters = {"weight": weight}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return twin.forward(x)

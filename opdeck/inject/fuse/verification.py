@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.module_copies import outline, skeleton
+from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.inject.quantize.layers import unwrapped
 
@@ -35,12 +35,12 @@ class Verdicts:
 
     def of(self, fusion: type, module: nn.Module) -> Verdict:
         """Whether the fused block computes what the module's own code does now."""
-        twin = skeleton(module)
+        twin = shallow_copy(module)
         for part in twin.modules():
             vars(part).pop("forward", None)  # a fused block looks for a replaced one at each call
             if isinstance(config := vars(part).get("config"), AttentionConfig):
                 part.config = config.config
-        key = tuple(map(outline, twin.modules()))
+        key = tuple(map(structure_key, twin.modules()))
         verdict = self._known.get(key)
         if verdict is None or not verdict.guard.holds():
             verdict = self._known[key] = Verdict(partial(_agrees, fusion(twin, self), twin))

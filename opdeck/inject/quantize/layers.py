@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.interrupts import tolerating
-from opdeck._utils.module_copies import skeleton
+from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import is_conv1d
 from opdeck.nn import QuantizedLinear
 from opdeck.nn.experts import QuantizedExperts
@@ -36,7 +36,7 @@ def quantized_class(module: Any) -> type[QuantizedModule] | None:
 
 
 def _only_scales(module: Any) -> bool:
-    twin, table = skeleton(module), torch.arange(6.0, device="cpu").view(3, 2)
+    twin, table = shallow_copy(module), torch.arange(6.0, device="cpu").view(3, 2)
     twin._parameters, twin.padding_idx = {"weight": table}, None
     twin.embed_scale = table[1, 1] if isinstance(module.embed_scale, Tensor) else 3.0
     with tolerating(Exception):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from opdeck._utils.files import replacing
+from opdeck._utils.files import atomic_write
 from opdeck._utils.interrupts import tolerating
 from opdeck.op_builder.build.cache import cache_root
 from opdeck.op_builder.build.digest import digest
@@ -44,7 +44,7 @@ def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, di
         return kernel, verdict | {n: f"it failed on a sample: {e!r}" for n, e in raised.items()}
     with tolerating(OSError):  # without a writable cache, each process checks again
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
+        with atomic_write(path) as draft:
             draft.write_text(json.dumps(verdict))
     return kernel, verdict
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.torch_internals import description_of, without_autocast
+from opdeck._utils.torch_internals import tensor_guards, without_autocast
 from opdeck.op_builder import Operator
 
 _MOST_KEYS, _MOST_ALIKE = 1024, 8
@@ -40,7 +40,7 @@ class OnLists(Operator):
         notes = self._new_notes(tensors, args)
         if len(self._known) >= _MOST_KEYS:
             self._known.clear()
-        self._known[key] = [(description_of(tensors), notes), *known[: _MOST_ALIKE - 1]]
+        self._known[key] = [(tensor_guards(tensors), notes), *known[: _MOST_ALIKE - 1]]
         return notes
 
     def _new_notes(self, tensors: list[Tensor], args: tuple[Any, ...]) -> Notes:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.bits import as_stored
+from opdeck._utils.bits import force_rounding
 
 from . import blocks
 from .rule import FIRST_PASS, SECOND_PASS, Call, Rule, Tensors
@@ -72,7 +72,9 @@ class _Parameter:
     def write_value(self, value: Tensor) -> None:
         self.write(param := self.call.params[self.index], value)
         if rests := self.call.compensations:
-            self.write(rests[self.index], (value - as_stored(param)).nan_to_num_(0.0, 0.0, 0.0))
+            self.write(
+                rests[self.index], (value - force_rounding(param)).nan_to_num_(0.0, 0.0, 0.0)
+            )
 
 
 def _first_pass(p: _Parameter) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdeck._utils.bits import as_stored
+from opdeck._utils.bits import force_rounding
 
 # The bits of norm_backward's `wanted`. A gradient that is not wanted comes back empty.
 INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = 1, 2, 4
@@ -35,7 +35,7 @@ def norm_forward(
 def add_norm_forward(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    total = as_stored(x + residual)
+    total = force_rounding(x + residual)
     y, mean, rstd = norm_forward(total, weight, bias, eps, rms)
     return y, total, mean, rstd
 

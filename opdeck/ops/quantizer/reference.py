@@ -9,7 +9,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from opdeck._utils.bits import as_stored
+from opdeck._utils.bits import force_rounding
 from opdeck._utils.torch_internals import is_transformed
 
 _LOW_32 = 0xFFFFFFFF
@@ -132,7 +132,7 @@ def to_values(
 ) -> Tensor:
     values = codes * spread(step, group_size, codes.shape[-1])
     if offset is not None:
-        values = as_stored(values) + spread(offset, group_size, codes.shape[-1])
+        values = force_rounding(values) + spread(offset, group_size, codes.shape[-1])
     return values.to(dtype)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.interrupts import tolerating
-from opdeck._utils.module_copies import outline
+from opdeck._utils.module_copies import structure_key
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tree_map_only
 from opdeck.parallel.collectives.group import TensorParallelGroup
@@ -42,7 +42,7 @@ class Stack:
         verdicts: dict[Any, dict[str, str | None]] = {}
         self.children = []
         for block in self.blocks:
-            if (key := tuple(map(outline, block.modules()))) not in verdicts:
+            if (key := tuple(map(structure_key, block.modules()))) not in verdicts:
                 verdicts[key] = self._checked_children(model, block)
             self.children.append(verdicts[key])
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from opdeck._utils.interrupts import tolerating
-from opdeck._utils.module_copies import outline
+from opdeck._utils.module_copies import structure_key
 from opdeck._utils.tensors import tensors_in
 from opdeck.parallel.shards.spec import Range, take_shard
 
@@ -58,7 +58,7 @@ class Discovery:
             names = [n for n, layer in module.named_modules() if self._is_open(layer)]
             if len(names) < 2:
                 continue
-            key = tuple(map(outline, module.modules())), tuple(names)
+            key = tuple(map(structure_key, module.modules())), tuple(names)
             if key not in self._verdicts and module in self._trial.calls:
                 self._verdicts[key] = self._policies(module, names)
             for policy in self._verdicts.get(key, ()):

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opdeck._migrations.single_file import FILE_NAME
-from opdeck._utils.files import locked, replacing, sync_file, sync_folder
+from opdeck._utils.files import atomic_write, locked, sync_file, sync_folder
 
 from .weight_files import CONFIG, entry_files, files_in_use
 
@@ -83,7 +83,7 @@ def _publish(work: Path, draft: Draft) -> None:
     removed = [name for name in sorted(draft.obsolete - set(names)) if (folder / name).is_file()]
     plan = _Plan(written, removed, sorted(draft.shards))
     _require_inside(work, plan)
-    with replacing(work / _PLAN) as path:
+    with atomic_write(work / _PLAN) as path:
         path.write_text(json.dumps(dataclasses.asdict(plan)), encoding="utf-8")
     earlier = [folder / name for name in sorted({*draft.shards, *draft.obsolete})]
     for name in names:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.module_copies import skeleton
+from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tree_map_only
 from opdeck.parallel.planning.modules import owner_of
@@ -48,7 +48,7 @@ class Rig:
         prepare: Callable[[nn.Module], object] | None = None,
     ) -> Run:
         """`outputs` and `attributes`, which may be parameters, take the place of the rig's own."""
-        twin, inputs = skeleton(self._twin), {name: [] for name in self.outputs}  # type: ignore[var-annotated]
+        twin, inputs = shallow_copy(self._twin), {name: [] for name in self.outputs}  # type: ignore[var-annotated]
         for name, output in {**self.outputs, **(outputs or {})}.items():
             twin.get_submodule(name).forward = partial(_give, output, inputs[name])
         for part in twin.modules():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.interrupts import tolerating
-from opdeck._utils.module_copies import skeleton
+from opdeck._utils.module_copies import shallow_copy
 from opdeck.parallel.planning.modules import features, is_linear
 from opdeck.parallel.planning.policy import Policy
 
@@ -48,7 +48,7 @@ def _assert_separable(module: Any, policy: Policy, hidden: int) -> None:
     def run(part: slice) -> tuple[Tensor, Any]:
         """What the row received; and what must be the same on every rank."""
         stubs = {name: _Stub(values[..., part].flatten(-2)) for name, values in columns.items()}
-        stand_in, row = skeleton(module), _Stub(y)
+        stand_in, row = shallow_copy(module), _Stub(y)
         stand_in._modules.update({**stubs, policy.row: row})
         result = stand_in.forward(x.clone())
         (received,) = row.inputs

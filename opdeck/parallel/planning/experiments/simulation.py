@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from opdeck._utils.module_copies import skeleton
+from opdeck._utils.module_copies import shallow_copy
 from opdeck.parallel.planning.modules import (
     features,
     find,
@@ -97,7 +97,7 @@ def joined(path: str, name: str) -> str:
 
 def _twin(module: nn.Module) -> Any:
     """None of its methods, lists and plain tensors lead back to the original."""
-    twin = skeleton(module)
+    twin = shallow_copy(module)
     twins = {id(module.get_submodule(path)): part for path, part in twin.named_modules()}
     for part in twin.modules():
         own = vars(part)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.interrupts import tolerating
-from opdeck._utils.module_copies import skeleton
+from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import without_subclass_functions
 from opdeck.parallel.planning.modules import features, is_experts, is_linear
@@ -37,7 +37,7 @@ class Trial:
     def __init__(self, model: nn.Module) -> None:
         self.calls: dict[nn.Module, list[Call]] = {}
         self.read: set[nn.Module] = set()
-        twin = skeleton(model)
+        twin = shallow_copy(model)
         self.twins = {model.get_submodule(path): part for path, part in twin.named_modules()}
         if any("forward" in vars(part) for part in self.twins.values()):
             return  # it would run the original

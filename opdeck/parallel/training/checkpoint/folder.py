@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opdeck._utils.files import crc32_of_the_rest, replacing, sync_folder
+from opdeck._utils.files import atomic_write, crc32_of_the_rest, sync_folder
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint import Metadata
@@ -44,7 +44,7 @@ def begin(root: Path) -> Path:
 
 
 def publish(draft: Path, checksums: dict[str, str]) -> Path:
-    with replacing(draft / CHECKSUMS) as file:
+    with atomic_write(draft / CHECKSUMS) as file:
         file.write_text(json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8")
     sync_folder(draft)
     path = draft.rename(draft.with_suffix(""))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from opdeck._utils.files import locked, replacing
+from opdeck._utils.files import atomic_write, locked
 from opdeck._utils.interrupts import is_interruption
 from opdeck.nn.quantized_module import state_keys
 from opdeck.parallel.collectives.randomness import checksum
@@ -220,7 +220,7 @@ def _finish(draft: Path, notes: dict[str, Any], parts: list[_Part]) -> Path:
             if all(part.generators.get(name) == digest for part in parts)
         ],
     }
-    with replacing(draft / folders.NOTES) as file:
+    with atomic_write(draft / folders.NOTES) as file:
         torch.save(notes | of_the_ranks, file)
     checksums = folders.checksums_of([draft / folders.NOTES, draft / folders.METADATA])
     for part in parts:
