@@ -54,7 +54,7 @@ _gated_silu = Operator(
 
 class ActivationBuilder(OpBuilder):
     NAME = "activation"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (_bias_activation, _gated_silu, _gelu)
 
 

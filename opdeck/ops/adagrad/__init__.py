@@ -32,7 +32,7 @@ OPERATORS = Operators(Rule("adagrad", (Moment("sum", False),), Settings, _advanc
 
 class AdagradBuilder(OpBuilder):
     NAME = "adagrad"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)
 
 

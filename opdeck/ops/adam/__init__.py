@@ -51,7 +51,7 @@ OPERATORS = Operators(Rule("adam", _MOMENTS, Settings, _advance))
 
 class AdamBuilder(OpBuilder):
     NAME = "adam"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)
 
 

@@ -47,5 +47,5 @@ shared_gather = Operator(
 
 class AllReduceBuilder(OpBuilder):
     NAME = "all_reduce"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (shared_sum, shared_gather)

@@ -71,7 +71,7 @@ _decode_attention = Operator(
 
 class AttentionBuilder(OpBuilder):
     NAME = "attention"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (_attention, _decode_attention)
 
 

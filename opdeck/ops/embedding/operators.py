@@ -111,5 +111,5 @@ class EmbeddingBuilder(OpBuilder):
     """
 
     NAME = "embedding"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (lookup,)

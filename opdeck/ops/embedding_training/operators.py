@@ -84,5 +84,5 @@ class EmbeddingTrainingBuilder(OpBuilder):
     """
 
     NAME = "embedding_training"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (pool, update)

@@ -67,5 +67,5 @@ decode_floats = Operator(
 
 class FloatQuantizerBuilder(OpBuilder):
     NAME = "float_quantizer"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (encode_floats, decode_floats)

@@ -58,7 +58,7 @@ OPERATORS = Operators(Rule("lamb", _MOMENTS, Settings, _advance, _direction))
 
 class LambBuilder(OpBuilder):
     NAME = "lamb"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)
 
 

@@ -100,7 +100,7 @@ class LinearBuilder(OpBuilder):
     """
 
     NAME = "linear"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (
         *(quantized_linear, quantized_linears, weight_rows, transposed_linear, expert_linear),
         *planar_operators.OPERATORS,

@@ -33,7 +33,7 @@ OPERATORS = Operators(Rule("lion", (Moment("exp_avg", True),), Settings, _advanc
 
 class LionBuilder(OpBuilder):
     NAME = "lion"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = tuple(OPERATORS)
 
 

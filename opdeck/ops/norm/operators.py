@@ -119,5 +119,5 @@ add_norm = Operator(
 
 class NormBuilder(OpBuilder):
     NAME = "norm"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (norm, add_norm, _norm_forward, _add_norm_forward, _norm_backward)

@@ -127,5 +127,5 @@ class QuantizerBuilder(OpBuilder):
     """
 
     NAME = "quantizer"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (quantize, fake_quantize, fake_quantize_, dequantize, group_range, encode)

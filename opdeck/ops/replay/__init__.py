@@ -12,7 +12,7 @@ __all__ = ["ReplayBuilder"]
 
 class ReplayBuilder(OpBuilder):
     NAME = "replay"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (elementwise_, place_)
 
     def _plan(self, steps: list[Step]) -> Callable[[], None]:

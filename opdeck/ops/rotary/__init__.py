@@ -36,7 +36,7 @@ _split_rotary = Operator(
 
 class RotaryBuilder(OpBuilder):
     NAME = "rotary"
-    sources = ("kernel.cpp",)
+    sources = ("cpu/kernel.cpp",)
     operators = (_split_rotary,)
 
 

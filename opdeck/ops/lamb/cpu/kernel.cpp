@@ -1,5 +1,5 @@
 // LAMB's rule on the CPU.
-#include "../_optimizers/operators.h"
+#include "../../_common/optimizers/cpu/operators.h"
 
 namespace opdeck {
 namespace {

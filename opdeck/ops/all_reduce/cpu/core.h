@@ -1,4 +1,4 @@
-// Ranks meeting in shared memory, on raw pointers. _layout.py describes the segment.
+// Ranks meeting in shared memory, on raw pointers. layout.py describes the segment.
 #pragma once
 
 #include <opdeck/floats.h>

@@ -1,4 +1,4 @@
-// Products of int8 inputs and packed weights, on raw pointers. _layout.py describes the packing.
+// Products of int8 inputs and packed weights, on raw pointers. layout.py describes the packing.
 #pragma once
 
 #include <opdeck/floats.h>

@@ -1,4 +1,4 @@
-// A call of any torch operator through the dispatcher. _boxing.py writes its arguments.
+// A call of any torch operator through the dispatcher. opdeck.graphs writes its arguments.
 #pragma once
 
 #include <opdeck/binding.h>

@@ -1,5 +1,5 @@
 // Adam for many tensors on the CPU.
-#include "../_optimizers/operators.h"
+#include "../../_common/optimizers/cpu/operators.h"
 #include "rule.h"
 
 OPDECK_OPTIMIZER("adam", opdeck::Adam)

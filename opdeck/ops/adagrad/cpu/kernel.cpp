@@ -1,5 +1,5 @@
 // Adagrad for many tensors on the CPU.
-#include "../_optimizers/operators.h"
+#include "../../_common/optimizers/cpu/operators.h"
 #include "rule.h"
 
 OPDECK_OPTIMIZER("adagrad", opdeck::Adagrad)

@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "../adagrad/rule.h"
-#include "../adam/rule.h"
+#include "../../adagrad/cpu/rule.h"
+#include "../../adam/cpu/rule.h"
 #include "request.h"
 
 namespace opdeck::training {
