@@ -15,6 +15,7 @@ from .fuse.attention import swap_attention
 from .fuse.decoder_blocks import fuse_layers
 from .fuse.encoders import speed_up_encoders
 from .fuse.norms import swap_norms
+from .libraries import LIBRARIES
 from .quantize.bags import quantize_bags
 from .quantize.calibration import check_samples, in_passes, measure
 from .quantize.compressed import compressed_models, take_over
@@ -88,6 +89,8 @@ def inject_model(
             warn_of_floats(model, excluded)
     for part in compressed:
         forget_quantizer(part)
+    for library in LIBRARIES:
+        library.after_injection(model)
     return model
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.schemas import is_composite
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import (
@@ -59,6 +61,7 @@ class QuantizedWeight(Tensor):
     def __new__(
         cls, parts: Parts, packing: str, layout: Layout, dtype: torch.dtype, role: str = WEIGHT
     ) -> "QuantizedWeight":
+        install_patches(Need.QUANTIZED_WEIGHT)
         first = parts[0]
         if packing == "float":
             shape, strides = tuple(first.shape), first.stride()
@@ -100,6 +103,8 @@ class QuantizedWeight(Tensor):
             raise ValueError("symmetric 8-bit codes run from -127 to 127, and one is -128")
         return from_codes(Codes(values, q.scale, q.offset), layout, q.dtype)
 
+    code_layout = property(attrgetter("_layout"))
+    packed = property(attrgetter("_packed"))
     bits = property(lambda self: self._layout.bits)
     group_size = property(lambda self: self._layout.group_size)
     symmetric = property(
@@ -122,6 +127,10 @@ class QuantizedWeight(Tensor):
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ self.T + bias` on the codes, with `x` rounded to int8 in blocks of 32."""
         return multiply(x, self, bias)
+
+    def to_local(self) -> "QuantizedWeight":
+        """The weight that holds the codes: this one, unless it stands for a sharded one."""
+        return self
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -214,6 +223,20 @@ class QuantizedWeight(Tensor):
                     Tensor, lambda t: cls([t], "float", first._layout, t.dtype, VIEW), result
                 )
         return first if written and written[0] is first and isinstance(result, Tensor) else result
+
+
+class WrappedWeight(QuantizedWeight):
+    """The base of a subclass that stands for more than the codes it holds, as a shard does."""
+
+    local: QuantizedWeight
+
+    # The kernels read these, so fused code multiplies by `local` at no further cost.
+    packing = property(attrgetter("local.packing"))
+    _packed = property(attrgetter("local._packed"))
+    _grid = property(attrgetter("local._grid"))
+    _order = property(attrgetter("local._order"))
+    _layout = property(attrgetter("local._layout"))
+    _role = property(attrgetter("local._role"))
 
 
 def parts_of(weight: QuantizedWeight) -> tuple[Tensor, ...]:

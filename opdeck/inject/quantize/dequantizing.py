@@ -9,6 +9,7 @@ from opdeck.inject.fuse.decoder_blocks import Fusion
 from opdeck.inject.fuse.encoders import Encode
 from opdeck.inject.fuse.graphed_methods import graphs_of
 from opdeck.inject.fuse.padding import Classify
+from opdeck.inject.libraries import LIBRARIES
 from opdeck.inject.rollback import all_or_nothing
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.quantized_module import QuantizedModule
@@ -40,6 +41,8 @@ def dequantize_model(model: Model) -> Model:
     for module in model.modules():
         if is_ours(vars(module).get("hf_quantizer")) or is_ours(_quantization_config(module)):
             forget_quantizer(module)
+    for library in LIBRARIES:
+        library.after_dequantizing(model)
     return model
 
 

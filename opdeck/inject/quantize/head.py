@@ -51,3 +51,8 @@ def refine_head(model: nn.Module) -> None:
     head = output_head(model)
     if type(head) is QuantizedLinear:
         set_class(head, QuantizedHead)
+
+
+def has_precise_head(model: nn.Module) -> bool:
+    """False only if its head is a quantized layer that `refine_head` has not seen."""
+    return type(output_head(model)) is not QuantizedLinear
