@@ -25,6 +25,7 @@ class Need(enum.Enum):
     TRAINABLE_TABLES = enum.auto()
     SELF_STEPPING_TABLES = enum.auto()
     ADDED_DEVICE = enum.auto()  # the accelerator of a device type that other libraries do not know
+    SIMULATED_DEVICE = enum.auto()
     DEEPSPEED_BRIDGE = enum.auto()
 
 
