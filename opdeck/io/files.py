@@ -18,7 +18,7 @@ from torch import Tensor
 
 from opdeck._utils.tensors import has_values
 
-from . import under_way
+from . import in_flight
 from .memory import page_aligned
 
 File = str | os.PathLike[str] | int
@@ -77,7 +77,7 @@ class Transfer:
     def _start(self, pool: ThreadPoolExecutor, offset: int, block: int) -> None:
         size, address = self._host.nbytes, self._host.data_ptr()
         try:
-            under_way.admit(self._finished)
+            in_flight.admit(self._finished)
             with self._naming_the_file():
                 about = self._open(is_on_a_page=offset % _PAGE == 0)
                 end = offset + size if size else 0
@@ -243,7 +243,7 @@ class AsyncFiles:
             raise ValueError(f"offset must not be negative, and is {offset}")
         if self._is_closed:
             raise RuntimeError("this AsyncFiles has been closed")
-        with under_way.starting:
+        with in_flight.starting:
             if (process := os.getpid()) not in self._pools:
                 self._pools[process] = ThreadPoolExecutor(self._threads, "opdeck-io")
             transfer._start(self._pools[process], offset, self._block)
@@ -252,6 +252,6 @@ class AsyncFiles:
         return transfer
 
     def _forget_those_over(self) -> None:
-        with under_way.starting:
+        with in_flight.starting:
             while self._pending and self._pending[0]._is_over:
                 del self._pending[0]

@@ -15,7 +15,7 @@ from opdeck._utils.torch_internals import disable_dynamo
 from opdeck.ops._optimizers.operators import Operators
 from opdeck.ops._optimizers.update import Update
 
-from . import codes, views
+from . import eight_bit, views
 from . import pack as _pack
 from .hooks import hooked_on_demand
 from .pack import Pack
@@ -162,7 +162,7 @@ class Fused(torch.optim.Optimizer):
         loaded: list[StateDict] = []  # as the user's own hooks leave it
 
         def begin(_: torch.optim.Optimizer, final: StateDict) -> None:
-            codes.check_version(final)
+            eight_bit.check_version(final)
             loaded.append(final)
 
         def finish(_: torch.optim.Optimizer) -> None:

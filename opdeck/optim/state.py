@@ -11,8 +11,8 @@ from torch import Tensor
 from opdeck._utils.tensors import HALF_TYPES, is_dtensor, on_huge_pages
 from opdeck.ops._optimizers.rule import Rule
 
-from . import codes
-from .codes import OFFSETS
+from . import eight_bit
+from .eight_bit import OFFSETS
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -34,7 +34,7 @@ class Layout:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self._floats = [moment.key for moment in rule.moments]
-        self._codes = list(map(codes.key_of, rule.moments))
+        self._codes = list(map(eight_bit.key_of, rule.moments))
 
     def all_keys(self, group: Group) -> list[str]:
         """In the operator's order."""
@@ -83,7 +83,7 @@ class Layout:
                 for key in state.keys() & {*self._codes, OFFSETS}:
                     state[key] = saved[key].to(param.device)
                 if OFFSETS in state and is_dtensor(param):
-                    state[OFFSETS] = codes.placed(state[OFFSETS], param)
+                    state[OFFSETS] = eight_bit.placed(state[OFFSETS], param)
 
     def _completed(self, state: State, param: Tensor, keys: list[str], group: Group) -> State:
         own = self._codes if OFFSETS in state else self._floats
@@ -107,9 +107,9 @@ class Layout:
         if wide and COMPENSATION not in state:
             state[COMPENSATION] = _filled(param, None, 0)
         if OFFSETS in keys:
-            return codes.encoded(self.rule, state, param, keys, start)
+            return eight_bit.encoded(self.rule, state, param, keys, start)
         if OFFSETS in state:
-            state = codes.decoded(self.rule, state, param)
+            state = eight_bit.decoded(self.rule, state, param)
         dtype = torch.float32 if wide else state.get(self._floats[0], param).dtype
         for key in filter(self._floats.__contains__, keys):
             if key not in state:

@@ -9,7 +9,7 @@ from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import local_tensor
 from opdeck.ops.all_reduce import all_reduce_sum
 
-from .codes import own_offsets
+from .eight_bit import own_offsets
 
 Lists = list[list[Tensor]]
 

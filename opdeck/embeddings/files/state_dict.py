@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import has_values
-from opdeck.embeddings.serving.plan import POOLINGS, Plan
+from opdeck.embeddings.plan import POOLINGS, Plan
 from opdeck.ops.embedding import EmbeddingTable
 
 from .memory import byte_pieces

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from opdeck.embeddings.plan import naming_table
 from opdeck.ops.embedding.layout import HEADER_BYTES, EmbeddingTable
 from opdeck.ops.embedding.rows import check_table, quantize_into, shape_of
-
-from .plan import naming_table
 
 T = TypeVar("T")
 FloatTable = Tensor | nn.EmbeddingBag | nn.Embedding

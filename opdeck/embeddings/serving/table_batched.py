@@ -10,10 +10,10 @@ from opdeck._utils.files import atomic_write
 from opdeck.embeddings.files import fbgemm, safetensors_file, state_dict
 from opdeck.embeddings.files.memory import allocate
 from opdeck.embeddings.files.safetensors_file import FilePath
+from opdeck.embeddings.plan import Remappings, make_plan, naming_table
 from opdeck.ops.embedding.operators import lookup, lookup_or_raise
 
 from . import sources as _sources
-from .plan import Remappings, make_plan, naming_table
 from .sources import FloatTable, QuantizedTable, Source
 from .storage import Tables
 

@@ -13,7 +13,7 @@ from opdeck._utils.torch_internals import (
     is_full_backward,
     is_transformed,
 )
-from opdeck.embeddings.serving.plan import POOLINGS
+from opdeck.embeddings.plan import POOLINGS
 from opdeck.op_builder.checks import refusal
 from opdeck.ops.embedding_training.operators import pool
 

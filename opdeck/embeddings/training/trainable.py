@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
 from opdeck._utils.torch_internals import active_ddp_module, gradient_hooks
 from opdeck.embeddings.files import fbgemm
+from opdeck.embeddings.plan import make_plan, naming_table
 from opdeck.embeddings.serving import sources
-from opdeck.embeddings.serving.plan import make_plan, naming_table
 from opdeck.embeddings.serving.table_batched import TableBatchedEmbedding
 from opdeck.ops.embedding_training import reference
 from opdeck.ops.embedding_training.operators import update

@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from nn.embedding.mixed_training import FEATURES as BAG_FEATURES
-from nn.embedding.mixed_training import Bags, check_a_run, draw_request, whole_state
-from nn.embedding.test_training import new, request, train
+from embeddings.training.mixed_training import FEATURES as BAG_FEATURES
+from embeddings.training.mixed_training import Bags, check_a_run, draw_request, whole_state
+from embeddings.training.test_trainable import new, request, train
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,

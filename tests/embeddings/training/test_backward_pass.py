@@ -9,8 +9,8 @@ from functools import partial
 
 import pytest
 import torch
-from nn.embedding.mixed_training import check_a_run
-from nn.embedding.test_training import new, request, train
+from embeddings.training.mixed_training import check_a_run
+from embeddings.training.test_trainable import new, request, train
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from nn.embedding.mixed_training import whole_state
+from embeddings.training.mixed_training import whole_state
 from torch import nn
 from torch.testing import assert_close
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from nn.embedding.test_training import new, request
+from embeddings.training.test_trainable import new, request
 from torch.testing import assert_close
 
 from opdeck.nn import CachedEmbeddingBags, NamedEmbeddingBags

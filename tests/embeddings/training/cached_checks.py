@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from nn.embedding.test_training import new, request, train
+from embeddings.training.test_trainable import new, request, train
 from torch.testing import assert_close
 
 from opdeck.nn import CachedEmbeddingBags, TrainableEmbeddingBags
