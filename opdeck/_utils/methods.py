@@ -1,7 +1,12 @@
-"""Methods that are set on one module, and not on its class."""
+"""Methods that are set on one module, and not on its class.
+
+`set_method` puts one there, and `own_method` finds it. A `WrappingMethod` goes around whatever the
+module had, and `own_method` looks through it.
+"""
 
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -89,3 +94,24 @@ class NamedMethod(Method):
 
     def _stock(self) -> Any:
         return getattr(type(self.module), self.name).__get__(self.module)
+
+
+class WrappingMethod(NamedMethod):
+    """Calls `inner`, which the module had under that name before, or else the class's method."""
+
+    inner: Callable[..., Any] | None
+
+
+def set_method(method: NamedMethod) -> None:
+    vars(method.module)[method.name] = method
+
+
+def own_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
+    """What is set on the module itself under that name, by anybody, less our wrapper around it."""
+    method = module.__dict__.get(name)
+    return method.inner if isinstance(method, WrappingMethod) else method
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """If not, its class alone says what it computes. Offloading, for one, replaces `forward`."""
+    return "forward" in module.__dict__

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
-from opdeck.inject.families.registry import ENCODERS
+from opdeck.inject.families.registry import FAMILIES
 
+ENCODERS = [name for name, family in FAMILIES.items() if family.encoder_layer]
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
 
 

@@ -9,10 +9,10 @@ from support import native_only, operators
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
-from opdeck.inject.families.registry import DECODERS
+from opdeck.inject.families.registry import FAMILIES
 
 uses_native_kernels = native_only("attention", "linear", "replay")
-each_family = pytest.mark.parametrize("family", DECODERS)
+each_family = pytest.mark.parametrize("family", [n for n, f in FAMILIES.items() if f.decoding])
 
 
 @each_family

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.inject.families.registry import DECODERS, family_of
+from opdeck.inject.families.registry import decoding_of
 from opdeck.inject.fuse.graphed_methods import GraphedMethod, install
 
 from .loop import decode
@@ -19,7 +19,7 @@ _STOCK_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
 
 def speed_up_generation(model: nn.Module) -> None:
     for module in model.modules():
-        if family_of(module) in DECODERS and "generate" not in vars(module):
+        if decoding_of(module) and "generate" not in vars(module):
             prepare = getattr(module, "prepare_inputs_for_generation", None)
             if prepare and _has_known_steps(module):
                 install(module, _Generate)
@@ -44,7 +44,7 @@ class _Generate(GraphedMethod):
             if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
                 kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
             has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-            about = (DECODERS[family_of(model)], self.graphs, kwargs.get("streamer"), has_cache)
+            about = (decoding_of(model), self.graphs, kwargs.get("streamer"), has_cache)
             kwargs["custom_generate"] = partial(decode, *about)
         return type(model).generate(model, *args, **kwargs)
 
@@ -60,7 +60,7 @@ def _stock_reason(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             return name
     if len(args) > 2:
         return "settings given by position"
-    if family_of(model) not in DECODERS:
+    if decoding_of(model) is None:
         return "a replaced class"
     for function in (
         type(model).generate,

@@ -8,6 +8,7 @@ from torch import Tensor
 from opdeck.accelerator.selection import mark_step
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import foreign_callee
+from opdeck.inject.families.family import Decoding
 
 from .sampling import (
     Stopping,
@@ -17,7 +18,7 @@ from .sampling import (
     is_stock_streamer,
     lean_processors,
 )
-from .stepping import Family, Stepper
+from .stepping import Stepper
 
 _STOCK_SETTINGS = (
     "output_attentions",
@@ -28,7 +29,7 @@ _STOCK_SETTINGS = (
 
 
 def decode(
-    family: Family,
+    family: Decoding,
     graphs: Graphs,
     streamer: Any,
     has_callers_cache: bool,

@@ -12,6 +12,7 @@ from opdeck.graphs.cache import GraphCache, Graphs
 from opdeck.graphs.capture import CaptureError, capture_errors, require_same
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.obstacles import may_replay
+from opdeck.inject.families.family import Decoding
 
 if TYPE_CHECKING:  # they import transformers
     from .decoder import Decoder, Request
@@ -21,14 +22,6 @@ if TYPE_CHECKING:  # they import transformers
 _FEWEST_STEPS = 8
 # What a rank is about to do. A positive number is the capacity of the graph that it would replay.
 _NO_GRAPH, _TRACE, _CAPTURE = -2, -1, 0
-
-
-class Family(NamedTuple):
-    """What the decoding loop must know about a family of models."""
-
-    attention: str = "sdpa"  # transformers' implementation, for which our kernel stands in
-    masks_memory: bool = False  # its cross-attention takes a mask for the encoder's output
-    restarts_past: str | None = None  # the setting of the length past which it drops its cache
 
 
 class _Entry(NamedTuple):
@@ -51,7 +44,7 @@ class Stepper:
     def __init__(
         self,
         model: Any,
-        family: Family,
+        family: Decoding,
         graphs: Graphs,
         kwargs: dict[str, Any],
         *,

@@ -1,1 +1,1 @@
-"""What cannot be found by checking a model, with one file for each family."""
+"""What cannot be found by checking a model. Each `Family` in a file of this folder counts."""

@@ -1,52 +1,73 @@
-"""The families of transformers' models that get our attention and graphs, by package name.
+"""Finds the families in this folder, and answers what the rest of opdeck asks about them."""
 
-Each line has a test against the stock model, in tests/runtime.
-"""
+import importlib
+import pkgutil
+from pathlib import Path
 
-from typing import NamedTuple
+from torch import nn
 
-from opdeck.inject.decode.stepping import Family
+from opdeck.parallel import Policy
+from opdeck.quantization.formats.gguf.architecture import Architecture
 
-DECODERS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma3"), Family()),
-    **dict.fromkeys(("mixtral", "qwen2_moe", "qwen3_moe"), Family()),
-    **dict.fromkeys(("gpt2", "gpt_neox", "whisper"), Family()),
-    "gemma2": Family(attention="eager"),  # torch's attention cannot cap scores
-    "phi3": Family(restarts_past="original_max_position_embeddings"),
-    "t5": Family(masks_memory=True),
-}
+from .family import Decoding, EncoderLayer, Family
 
-# In a decoder's layer, the norm whose weight scales the feed-forward block's input.
-FEED_FORWARD_NORMS = dict.fromkeys(
-    ("llama", "mistral", "qwen2", "qwen3", "phi3"), "post_attention_layernorm"
-)
+_MODELS = "transformers.models."
 
 
-class Block(NamedTuple):
-    """Where an encoder's layer keeps its parts. The defaults are BERT's."""
-
-    attention: str = "attention.self"
-    projections: tuple[str, ...] = ("query", "key", "value")  # in the attention module
-    head_size: str = "attention_head_size"  # its attribute
-    output: str = "attention.output.dense"
-    up: str = "intermediate.dense"
-    activation: str = "intermediate.intermediate_act_fn"
-    down: str = "output.dense"
-    norms: tuple[str, str] = ("attention.output.LayerNorm", "output.LayerNorm")
-    norms_first: bool = False
+def _discover() -> dict[str, Family]:
+    families = {}
+    for file in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        if file.name != "registry":
+            for value in vars(importlib.import_module(f".{file.name}", __package__)).values():
+                if isinstance(value, Family):
+                    families[value.package] = value
+    return families
 
 
-ENCODERS = {
-    **dict.fromkeys(("bert", "roberta", "xlm_roberta"), Block()),
-    "vit": Block(
-        *("attention", ("q_proj", "k_proj", "v_proj"), "head_dim", "attention.o_proj"),
-        *("mlp.fc1", "mlp.activation_fn", "mlp.fc2", ("layernorm_before", "layernorm_after")),
-        norms_first=True,
-    ),
-}
+FAMILIES = _discover()  # by package
+
+_FEED_FORWARDS = [family.feed_forward for family in FAMILIES.values() if family.feed_forward]
+# These names count in any model, of a known family or not.
+UP_PROJECTIONS = tuple(sorted({name for block in _FEED_FORWARDS for name in block.up}))
+DOWN_PROJECTIONS = tuple(sorted({block.down for block in _FEED_FORWARDS}))
+SENSITIVE_LAYERS = frozenset(n for family in FAMILIES.values() for n in family.sensitive_layers)
+
+GGUF_ARCHITECTURES: tuple[Architecture, ...] = tuple(f.gguf for f in FAMILIES.values() if f.gguf)
 
 
-def family_of(module: object) -> str:
-    """Empty for any other class, such as a subclass, which may compute something else."""
-    package, _, _ = type(module).__module__.rpartition(".")
-    return package.removeprefix("transformers.models.") if "transformers.models." in package else ""
+def is_model_class(kind: type) -> bool:
+    """Whether it is one of the classes of transformers' models, and not a subclass."""
+    return kind.__module__.startswith(_MODELS)
+
+
+def family_of(kind: type) -> Family | None:
+    """A subclass has none, since it may compute something else."""
+    if not is_model_class(kind):
+        return None
+    return FAMILIES.get(kind.__module__.removeprefix(_MODELS).rpartition(".")[0])
+
+
+def decoding_of(module: nn.Module) -> Decoding | None:
+    family = family_of(type(module))
+    return family.decoding if family else None
+
+
+def encoder_layer_of(module: nn.Module) -> EncoderLayer | None:
+    family = family_of(type(module))
+    return family.encoder_layer if family else None
+
+
+def feed_forward_norm(layer: nn.Module) -> nn.Module | None:
+    """The child of a decoder's layer whose weight scales the feed-forward block's input."""
+    family = family_of(type(layer))
+    if family is None or family.feed_forward is None or family.feed_forward.norm is None:
+        return None
+    return getattr(layer, family.feed_forward.norm, None)
+
+
+def builtin_policy(kind: type, module: nn.Module) -> Policy | None:
+    """How `module` is sharded as an instance of `kind`, which is its class or a base of that."""
+    if (family := family_of(kind)) is None:
+        return None
+    policy = family.policies.get(kind.__name__.removeprefix(family.prefix))
+    return policy(module) if callable(policy) else policy

@@ -14,7 +14,7 @@ from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.obstacles import is_plain_inference
-from opdeck.inject.families.registry import DECODERS, ENCODERS, family_of
+from opdeck.inject.families.registry import decoding_of, encoder_layer_of
 from opdeck.ops.attention import (
     decode_attention,
     has_decoding_kernel,
@@ -61,11 +61,11 @@ def implementation_of(config: Any) -> str:
 
 def swap_attention(model: nn.Module) -> None:
     for module in model.modules():
-        family, config = family_of(module), vars(module).get("config")
-        is_known = family in DECODERS or family in ENCODERS
+        decoding, config = decoding_of(module), vars(module).get("config")
+        is_known = decoding or encoder_layer_of(module)
         is_new = config is not None and type(config) is not AttentionConfig
         if is_known and is_new and type(module).__name__.endswith("Attention"):
-            replaced = DECODERS[family].attention if family in DECODERS else "sdpa"
+            replaced = decoding.attention if decoding else "sdpa"
             vars(module)["config"] = AttentionConfig(config, replaced)
 
 

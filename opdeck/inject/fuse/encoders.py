@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from opdeck.graphs.forward_pass import run_pass
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.graphs.obstacles import foreign_hooks, is_plain_inference
-from opdeck.inject.families.registry import ENCODERS, family_of
+from opdeck.inject.families.registry import encoder_layer_of
 from opdeck.inject.rollback import is_unpatched
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.activation import gelu
@@ -30,8 +30,8 @@ _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSenten
 def speed_up_encoders(model: nn.Module) -> None:
     verdicts = Verdicts()
     for module in filter(is_unpatched, model.modules()):
-        family, name = family_of(module), type(module).__name__
-        if family in ENCODERS and any(isinstance(m, QuantizedLinear) for m in module.modules()):
+        family, name = encoder_layer_of(module), type(module).__name__
+        if family and any(isinstance(m, QuantizedLinear) for m in module.modules()):
             if name.endswith("Layer") and verdicts.of(_EncoderLayer, module).passed:
                 vars(module)["forward"] = _EncoderLayer(module, verdicts)
             elif name.endswith("Model") and getattr(module, "base_model", None) is module:
@@ -50,7 +50,7 @@ class _EncoderLayer(Fusion):
         **kwargs: Any,
     ) -> Tensor | None:
         layer, x, unpadded = self.module, hidden_states, opdeck_unpadded
-        block, part = ENCODERS[family_of(layer)], layer.get_submodule
+        block, part = encoder_layer_of(layer), layer.get_submodule
         kwargs.pop("position_ids", None)
         if not (
             all(map(_is_off, (*by_position, *kwargs.values()))) and self._can_bypass_children()

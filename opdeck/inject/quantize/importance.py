@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck.inject.families.registry import FEED_FORWARD_NORMS, family_of
+from opdeck.inject.families.registry import feed_forward_norm
 
 from .layers import matrices, unwrapped
 
@@ -35,7 +35,7 @@ def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
         )
         if feeders and len(last) == 1:
             parent = parents.get(module)
-            norm = getattr(parent, FEED_FORWARD_NORMS.get(family_of(parent), ""), None)
+            norm = None if parent is None else feed_forward_norm(parent)
             blocks.append(FeedForward(feeders, last[0], norm))
     return blocks
 

@@ -1,0 +1,60 @@
+"""The record of one family of transformers' models. Whatever it leaves out, the family lacks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from opdeck.parallel import Policy
+from opdeck.quantization.formats.gguf.architecture import Architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """What the decoding loop must know."""
+
+    attention: str = "sdpa"  # transformers' implementation, for which our kernel stands in
+    masks_memory: bool = False  # its cross-attention takes a mask for the encoder's output
+    restarts_past: str | None = None  # the setting of the length past which it drops its cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderLayer:
+    """Where an encoder's layer keeps its parts, as dotted paths."""
+
+    attention: str
+    projections: tuple[str, str, str]  # in the attention module
+    head_size: str  # its attribute
+    output: str
+    up: str
+    activation: str
+    down: str
+    norms: tuple[str, str]
+    norms_first: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedForward:
+    """The children of a feed-forward block. A block of any model with such children counts."""
+
+    up: tuple[str, ...]
+    down: str
+    norm: str | None = None  # its sibling whose weight scales its input, in this family only
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    package: str  # its folder in `transformers.models`
+    prefix: str  # of its classes' names
+
+    decoding: Decoding | None = None  # with this, `generate` replays graphs
+    fuses_decoder_layers: bool = False  # its blocks are tried against the fused Llama blocks
+    encoder_layer: EncoderLayer | None = None  # with this, it gets fused layers and graphs
+
+    feed_forward: FeedForward | None = None
+    sensitive_layers: tuple[str, ...] = ()  # layers of these names stay int8, in any model
+
+    # For classes that bring no plan of their own or an ambiguous one, by the rest of their names.
+    policies: Mapping[str, Policy | Callable[[nn.Module], Policy]] = field(default_factory=dict)
+
+    gguf: Architecture | None = None
