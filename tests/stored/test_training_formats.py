@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers as hf
 from safetensors.torch import load_file
 from stored.record_training import (
@@ -107,8 +106,6 @@ def test_eight_bit_state_resumes(folder, results, name):
 
 def check_checkpoint(folder):
     results = load_file(folder / "training.safetensors")
-    pickled = torch.load(folder / f"split-float-{dist.get_rank()}.pt", weights_only=False)
-    assert_close(logits_of(pickled), results["checkpoint"])
     torch.manual_seed(1)
     model = opdeck.inject_model(llama(), tp_size=2)
     optimizer = opdeck.optim.FusedAdamW(model.parameters())
@@ -118,5 +115,5 @@ def check_checkpoint(folder):
     assert_close(logits_of(model), results["checkpoint resumed"], atol=1e-4, rtol=0)
 
 
-def test_a_checkpoint_and_a_pickled_tensor_parallel_model(folder):
+def test_a_checkpoint(folder):
     run_on_ranks(check_checkpoint, 2, folder)

@@ -38,3 +38,9 @@ def _inject_adapter(
         raise ValueError("a split model cannot take LoRA with use_dora=True")
     with all_or_nothing(model), adding_parameters(model):
         return stock(tuner, model, adapter_name, *a, **k)
+
+
+def own_part_of(change: Any, layer: Any) -> Any:
+    from opdeck.parallel.layers import adapters
+
+    return adapters.own_part_of(change, layer)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from opdeck._utils.patching import Need, install_patches
 from opdeck.accelerator import get_accelerator, init_distributed
 from opdeck.ops.all_reduce import all_reduce_sum
 from opdeck.ops.all_reduce.functions import (
@@ -27,6 +28,11 @@ _meshes: "weakref.WeakKeyDictionary[Any, dict[tuple[int, str], Any]]" = weakref.
 _turns: "weakref.WeakKeyDictionary[Any, Turns]" = weakref.WeakKeyDictionary()
 _teams: "weakref.WeakValueDictionary[str, TensorParallelGroup]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_ours: list["weakref.ref[Any]"] = []
+
+
+def is_tensor_parallel_mesh(mesh: Any) -> bool:
+    return any(ref() == mesh for ref in _ours)
 
 
 def team_named(name: str) -> "TensorParallelGroup":
@@ -63,6 +69,7 @@ class TensorParallelGroup:
 
     def __init__(self, mesh: Any) -> None:
         self.mesh, self.group = mesh, mesh.get_group()
+        self.process_group = self.group
         self.size, self.rank = self.group.size(), self.group.rank()
         self.turns = _turns.setdefault(self.group, Turns())
         self.streams = Streams(self.rank, self.size)
@@ -73,6 +80,8 @@ class TensorParallelGroup:
         self.has_compiled_parts = False
         self.end_pass()
         guard(mesh)
+        _ours[:] = [weakref.ref(mesh), *(ref for ref in _ours if ref() not in (None, mesh))]
+        install_patches(Need.TENSOR_PARALLEL_MODEL)
 
     def end_pass(self) -> None:
         self.streams.common()

@@ -1,0 +1,1 @@
+"""What surrounds the layers: DTensors between calls, and plain shards during them."""
