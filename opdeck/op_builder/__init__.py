@@ -3,9 +3,9 @@
 from .builder import Compatibility, LoadedOp, OpBuilder, check_kernel
 from .contract.kernel import Kernel, KernelError, KernelFallbackWarning
 from .contract.operator import Operator
+from .contract.sample import Sample
 from .contract.target import Target
 from .registry import UnknownOpError, all_ops, create_op_builder, get_op_builder
-from .selection.harness import Sample
 
 __all__ = [
     "Compatibility",

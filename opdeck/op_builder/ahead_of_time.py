@@ -5,12 +5,13 @@ tensors, and each launch stops after the compiler.
 """
 
 import contextlib
+import importlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from opdeck._utils.interrupts import is_interruption
@@ -19,10 +20,11 @@ from opdeck._utils.optional import require
 from .build import cuda
 from .contract.declaration import Declaration
 from .contract.kernel import KernelError
+from .contract.sample import Sample
 from .gpu.assembly import Resources, amd_resources, nvidia_resources
 from .selection import choice
 from .selection.dispatch import reset_kernels
-from .selection.harness import Sample, samples_of
+from .selection.harness import samples_of
 
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 
@@ -74,12 +76,14 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
         number = f"-{taken[name]}" if taken[name] > 1 else ""
         return folder / f"{name}{number}-{architecture.name}"
 
-    if builder._has_module("triton_kernel"):
+    if builder.kernel_module("triton"):
         require("triton", "cross-compile")  # before the kernels import it
         for sample, kernel in compile_calls(builder, architecture, _typical_calls(builder)):
             stem = path_for(kernel.name, sample.label or sample.operator)
             yield Artifact(kernel.name, sample.label, *_write(kernel, architecture, stem))
-    for source in cuda.sources_of(builder) if architecture.backend == "cuda" else ():
+    if architecture.backend != "cuda":
+        return
+    for source in cuda.sources_of(builder):
         stem = path_for(source.name)
         ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
         cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
@@ -92,7 +96,7 @@ def compile_calls(
     """Each distinct kernel that the calls would launch, with the first call that does."""
     if require("triton", "cross-compile").knobs.runtime.interpret:
         raise KernelError("Triton compiles nothing while TRITON_INTERPRET is set")
-    module = builder._module("triton_kernel")
+    module = _triton_module(builder)
     with _compiling_only(architecture) as kernels:
         for sample in calls:
             known = len(kernels)
@@ -109,10 +113,16 @@ def compile_calls(
             yield from ((sample, kernel) for kernel in list(kernels.values())[known:])
 
 
+def _triton_module(builder: Declaration) -> ModuleType:
+    if (name := builder.kernel_module("triton")) is None:
+        raise KernelError("it has no Triton kernel")
+    return importlib.import_module(name)
+
+
 def _typical_calls(builder: Declaration) -> Iterable[Sample]:
-    if calls := getattr(builder._module("triton_kernel"), "typical_calls", None):
+    if calls := getattr(_triton_module(builder), "typical_calls", None):
         return calls()
-    if not builder._samplers():
+    if not builder.samplers():
         raise KernelError("it has neither typical_calls() nor samples to compile its kernels for")
     return samples_of(builder, quick=True)
 

@@ -1,17 +1,14 @@
 """The builder of an op."""
 
 import sys
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from opdeck._utils.import_hook import when_imported
-from opdeck._utils.interrupts import is_interruption
-
-from .contract.declaration import Declaration, SchemaOperator
+from .contract.composite import Composite
+from .contract.declaration import Declaration
 from .contract.definition import define
 from .contract.kernel import Kernel, KernelError
 from .selection import choice, dispatch, harness
@@ -44,16 +41,19 @@ class LoadedOp(SimpleNamespace):
 class OpBuilder(Declaration):
     """Describes the op in the package where the subclass is defined.
 
-    Defining a subclass defines its `operators` in torch's dispatcher. `samples.py` and each
-    `<technology>_kernel.py` are found by name in the package. A subclass may give `schemas`
-    instead, and then `reference.py`, `fake.py` and `sharding.py` are found by name too.
+    Defining a subclass defines its `operators` in torch's dispatcher. Its `samples` module and its
+    Python kernels are found by name in the package.
     """
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "schemas" in vars(cls):
-            operators: Any = [SchemaOperator(schema, cls) for schema in cls.schemas]
-        elif not (operators := vars(cls).get("operators")):
+            raise TypeError(
+                f"{cls.__name__} lists `schemas`, which opdeck 0.2 no longer takes. Replace them "
+                "with `operators = (Operator(schema, outputs=..., reference=...), ...)`: `outputs` "
+                "does the work of fake.py, and `sharding=` that of sharding.py"
+            )
+        if not (operators := vars(cls).get("operators")):  # a base class, or a variant of an op
             return
         if not getattr(cls, "NAME", "").isidentifier():
             raise TypeError(f"{cls.__name__} needs a NAME that is a valid identifier")
@@ -63,13 +63,16 @@ class OpBuilder(Declaration):
         if (cls.namespace, cls.NAME) in _defined:
             raise TypeError(f"an op named {cls.NAME!r} is already defined in {cls.namespace!r}")
         _defined.add((cls.namespace, cls.NAME))
-        cls._package, cls._folder = module.__package__, Path(module.__file__).parent
-        cls._operators = {operator.name: operator for operator in operators}
-        cls.schemas = tuple(operator.schema for operator in operators)
+        cls.package, cls.folder = module.__package__, Path(module.__file__).parent
+        served = [operator for operator in operators if not isinstance(operator, Composite)]
+        cls.kernel_operators = {operator.name: operator for operator in served}
+        cls._operators, cls._folder = cls.kernel_operators, cls.folder
+        cls.schemas = tuple(operator.schema for operator in served)
         for operator in sorted(operators, key=lambda operator: operator.forward is not None):
-            define(operator, cls.namespace, partial(dispatch.run, cls, operator.name))
-        if (cls._folder / "sharding.py").exists():
-            when_imported("torch.distributed.tensor", cls._load_sharding_rules)
+            if isinstance(operator, Composite):
+                define(operator, cls.namespace, operator.run)
+            else:
+                define(operator, cls.namespace, partial(dispatch.run, cls, operator.name))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.NAME!r}>"
@@ -99,18 +102,9 @@ class OpBuilder(Declaration):
         kernel = self.kernel()
         if verbose:
             print(f"{self.NAME}: {kernel.name}, {kernel.reason}", file=sys.stderr)
-        package = sys.modules[self._package]
+        package = sys.modules[self.package]
         public = {name: getattr(package, name) for name in getattr(package, "__all__", ())}
         return LoadedOp(**{**public, "kernel": kernel})
-
-    @classmethod
-    def _load_sharding_rules(cls) -> None:
-        try:
-            cls._module("sharding")
-        except Exception as error:  # it runs inside someone else's import of DTensor
-            if is_interruption(error):
-                raise
-            warnings.warn(f"op {cls.NAME!r} cannot take DTensors: {error!r}", stacklevel=2)
 
 
 def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:

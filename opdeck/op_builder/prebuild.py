@@ -19,9 +19,9 @@ from .registry import all_ops
 def prebuild() -> None:
     _require_stable_abi()
     # An outside op that happens to be installed is not ours to write into.
-    builders = [op for op in all_ops().values() if op._is_built_in()]
+    builders = [op for op in all_ops().values() if op.is_built_in()]
     for builder in builders:  # an earlier build's libraries must not reach this wheel
-        shutil.rmtree(builder._folder / PREBUILT, ignore_errors=True)
+        shutil.rmtree(builder.folder / PREBUILT, ignore_errors=True)
     recipes = [cpp.recipe(builder, level) for builder in builders for level in all_levels()]
     with ThreadPoolExecutor(_compilers_at_once()) as pool:
         for library in pool.map(_build, filter(None, recipes)):
@@ -29,7 +29,7 @@ def prebuild() -> None:
 
 
 def _build(recipe: Recipe) -> Path:
-    folder = recipe.builder._folder / PREBUILT / recipe.folder_name
+    folder = recipe.builder.folder / PREBUILT / recipe.folder_name
     try:
         library = recipe.build_into(folder.parent)
     except KernelError as error:

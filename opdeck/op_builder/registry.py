@@ -80,4 +80,4 @@ def _sources() -> Iterator[tuple[str, Callable[[], Any]]]:
 
 def _builders_in(found: Any) -> list[type[OpBuilder]]:
     values = vars(found).values() if inspect.ismodule(found) else [found]
-    return [v for v in values if inspect.isclass(v) and issubclass(v, OpBuilder) and v.schemas]
+    return [v for v in values if inspect.isclass(v) and issubclass(v, OpBuilder) and v.operators]

@@ -74,10 +74,11 @@ def test_its_cuda_kernel_moves_16_bytes_at_a_time(site, tmp_path):
 def test_its_cuda_library_builds_into_the_cache(site, tmp_path):
     code = """
     import ctypes, os
-    from opdeck.op_builder import _cache, _cuda, create_op_builder
+    from opdeck.op_builder import create_op_builder
+    from opdeck.op_builder.build import cache, cuda
 
-    recipe = _cuda.recipe(create_op_builder("scaled_add"), _cuda.wanted_codes())
-    library = recipe.build_into(_cache.cache_root())
+    recipe = cuda.recipe(create_op_builder("scaled_add"), cuda.wanted_codes())
+    library = recipe.build_into(cache.cache_root())
     assert recipe._existing() == library and b"sm_80" in library.read_bytes()
     # Lazily, since a CPU build of torch lacks the function that gives the current stream.
     libc = ctypes.CDLL(None)

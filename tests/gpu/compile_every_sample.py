@@ -16,7 +16,7 @@ SHARED_BYTES = 48 * 1024  # what every GPU gives a program
 def main(target, *names):
     architecture = ahead_of_time.Architecture.parse(target)
     for name, builder in all_ops().items():
-        if builder._has_module("triton_kernel") and (name in names or not names):
+        if builder.kernel_module("triton") and (name in names or not names):
             start = time.perf_counter()
             compiled = list(ahead_of_time.compile_calls(builder, architecture, samples_of(builder)))
             for sample, kernel in compiled:

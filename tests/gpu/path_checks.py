@@ -13,7 +13,7 @@ from gpu.rig import DEVICE, INTERPRETED, OPS
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck.op_builder import Sample
 from opdeck.op_builder.selection.harness import check_sample, copy_arguments, samples_of
-from opdeck.ops._sampling import normal
+from opdeck.ops._common.sampling import normal
 from opdeck.ops.adam.samples import samples as adam
 from opdeck.ops.embedding.layout import Feature
 from opdeck.ops.linear import samples as linear
@@ -85,7 +85,7 @@ def test_adam_takes_many_tensors_in_few_launches(rig, generator):
 
 
 def test_adam_needs_no_table_during_a_capture(rig, generator, monkeypatch):
-    from opdeck.ops._optimizers import triton_launches as module
+    from opdeck.ops._common.optimizers import triton as module
 
     monkeypatch.setattr(module, "is_capturing", lambda device: True)
     monkeypatch.delattr(module.programs, "many_tensors")
@@ -95,7 +95,9 @@ def test_adam_needs_no_table_during_a_capture(rig, generator, monkeypatch):
 def test_adam_steps_a_parameter_twice_if_it_is_listed_twice(rig, generator):
     args = adam.sample(generator, "tied", [normal(generator, 5000, dtype=torch.float32)]).args
     results = []
-    kernels = OPS["adam"]._module("triton_kernel").adam_, OPS["adam"]._operators["adam_"].reference
+    from opdeck.ops.adam.triton import adam_
+
+    kernels = adam_, OPS["adam"].kernel_operators["adam_"].reference
     for device, kernel in zip((DEVICE, "cpu"), kernels, strict=True):
         lists = [tensors * 2 for tensors in copy_arguments(args[:7], device)]
         kernel(*lists, *args[7:])
@@ -121,7 +123,7 @@ def test_embedding_without_a_status_raises_as_the_reference_does(rig, label):
     for sample in lookups(label):
         args = (*sample.args[:6], None, *sample.args[7:])
         with pytest.raises(RuntimeError) as expected:
-            OPS["embedding"]._module("reference").embedding_lookup(*args)
+            OPS["embedding"].kernel_operators["embedding_lookup"].reference(*args)
         with pytest.raises(RuntimeError) as raised:
             rig.call("embedding", "embedding_lookup", *args)
         assert str(raised.value) == str(expected.value)
@@ -174,8 +176,8 @@ def test_a_planned_call_serves_other_tensors_of_that_description(rig, op, monkey
                 tensor.zero_()
             function(*first)
             with monkeypatch.context() as patch:
-                operator, checks = OPS[op]._operators[sample.operator], []
-                patch.setattr(operator, "_check", partial(noting, checks, operator._check))
+                operator, checks = OPS[op].kernel_operators[sample.operator], []
+                patch.setattr(operator, "check", partial(noting, checks, operator.check))
                 check_sample(OPS[op], SimpleNamespace(functions=functions), sample)
             planned += not checks
     assert planned

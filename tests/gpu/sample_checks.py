@@ -14,7 +14,9 @@ SHARES = 4  # compiling takes most of a GPU's time, so workers split an op's sam
 
 
 def samples_for(op, quick=False):
-    return [s for s in samples_of(OPS[op], quick) if not OPS[op]._operators[s.operator].host_only]
+    return [
+        s for s in samples_of(OPS[op], quick) if not OPS[op].kernel_operators[s.operator].host_only
+    ]
 
 
 @each_op
@@ -27,7 +29,7 @@ def test_bad_arguments_are_refused_as_the_reference_refuses_them(rig, op):
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_operator_has_a_kernel_that_passes_its_samples(rig, op, share):
     assert set(rig.kernel(op).functions) == {
-        n for n, o in OPS[op]._operators.items() if not o.host_only
+        n for n, o in OPS[op].kernel_operators.items() if not o.host_only
     }
     rig.check(op, *samples_for(op)[share::SHARES])
 

@@ -42,7 +42,7 @@ def last_rows(value):
 
 
 def compare(rig, op, operator, *args):
-    expected = OPS[op]._operators[operator].reference(*(small := last_rows(args)))
+    expected = OPS[op].kernel_operators[operator].reference(*(small := last_rows(args)))
     actual = rig.kernel(op).functions[operator](*args)
     torch.testing.assert_close(last_rows(tensors_in([actual, args])), tensors_in([expected, small]))
 
@@ -103,7 +103,7 @@ def test_linear(rig):
     weight = tall(size, torch.uint8, tiles)[:, None]
     x = torch.rand(1, 1024, device=DEVICE)
     y = rig.kernel("linear").functions["quantized_linear"](x, weight, None, *layout)
-    reference = OPS["linear"]._module("reference").quantized_linear
+    reference = OPS["linear"].kernel_operators["quantized_linear"].reference
     expected = reference(x.cpu(), last_rows(weight), None, 16, *layout[1:])
     torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)
 
@@ -115,6 +115,6 @@ def test_linear_on_planes(rig):
     grid = tall(16, torch.float32, tiles).view(tiles, 1, 16, 1)
     x = torch.rand(1, 1024, device=DEVICE)
     y = rig.kernel("linear").functions["planar_linear"](x, words, grid, None, *layout)
-    reference = OPS["linear"]._module("reference").planar_linear
+    reference = OPS["linear"].kernel_operators["planar_linear"].reference
     expected = reference(x.cpu(), *last_rows([words, grid]), None, 16, *layout[1:])
     torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)

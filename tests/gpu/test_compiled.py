@@ -17,7 +17,7 @@ TARGETS = {
     "cuda:90": ("sm_90", ".ptx", ".cubin"),
     "hip:gfx942": ("gfx942", ".amdgcn", ".hsaco"),
 }
-OPS = {name: op for name, op in all_ops().items() if op._has_module("triton_kernel")}
+OPS = {name: op for name, op in all_ops().items() if op.kernel_module("triton")}
 each_target = pytest.mark.parametrize("target", TARGETS)
 
 
@@ -55,14 +55,14 @@ def test_every_program_of_every_op_is_compiled(build, target):
     # A program is a jitted function that no other one calls.
     programs = set()
     for name, op in OPS.items():
-        source = "".join(path.read_text() for path in op._folder.glob("*.py"))
+        source = "".join(path.read_text() for path in op.folder.glob("triton/*.py"))
         jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
         programs |= {(name, f) for f in jitted if len(re.findall(rf"(?<![\w.]){f}\(", source)) <= 1}
         programs |= {(name, f) for f in re.findall(r"programs\.([a-z]\w+)", source)}
         if "kernels_for" in source:  # an optimizer's functions are parts of the shared programs
             shared = (*COUNTERS, "one_tensor", "many_tensors", "add_squares")
             programs -= {(name, f) for f in jitted}
-            programs |= {(name, f) for f in shared[: 4 + ("_direction" in jitted)]}
+            programs |= {(name, f) for f in shared[: 4 + ("direction" in jitted)]}
     assert {(row["op"], row["kernel"]) for row in build(target)[1]} == programs
 
 

@@ -79,9 +79,9 @@ class Machine:
             graphs = Host([*command, self.library(all_ops()["replay"], level)])
         functions = {
             name: functools.partial(
-                (graphs if operator.replayable else direct).call, name, operator._overload._schema
+                (graphs if operator.replayable else direct).call, name, operator.overload._schema
             )
-            for name, operator in builder._operators.items()
+            for name, operator in builder.kernel_operators.items()
         }
         with contextlib.ExitStack() as stack:
             stack.callback(direct.stop)

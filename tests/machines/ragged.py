@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample, all_ops
-from opdeck.ops._sampling import normal
+from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
@@ -57,7 +57,7 @@ def float_quantizer(draw, generator):
 
 
 def optimizer(op, draw, generator):
-    dtype, sampler = draw(DTYPES), all_ops()[op]._module("samples").samples
+    dtype, sampler = draw(DTYPES), all_ops()[op].samplers()[0]
     sizes = draw(st.lists(WIDTHS | st.integers(0, 40_000), min_size=1, max_size=4))
     sample = sampler.sample(
         generator,

@@ -20,5 +20,5 @@ def test_samples(builder, level, compiler, monkeypatch):
     if level not in runnable_levels():
         pytest.skip(f"it compiles, but this processor does not run {level.name}")
     kernel = recipe._open(library)  # loading by recipe could take another compiler's library
-    assert set(kernel.functions) == set(builder._operators)
+    assert set(kernel.functions) == set(builder.kernel_operators)
     assert check_kernel(builder, kernel) > 0

@@ -37,7 +37,7 @@ LAYOUT_DEMAND = re.compile("contiguous|aligned|multiple of|strides")
 WAYS = {name: (op, False) for name, op in OPS.items()} | {
     f"{name}_replayed": (op, True)
     for name, op in OPS.items()
-    if any(operator.replayable for operator in op._operators.values())
+    if any(operator.replayable for operator in op.kernel_operators.values())
 }
 
 each_op = pytest.mark.parametrize(("builder", "replayed"), WAYS.values(), ids=WAYS)

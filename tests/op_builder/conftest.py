@@ -13,16 +13,17 @@ from opdeck.op_builder.selection import dispatch
 
 FILES = {
     "__init__.py": """
-        import torch
-        from opdeck.op_builder import OpBuilder
+        from opdeck.op_builder import OpBuilder, Operator
+        from . import reference
+
+        scale = Operator(
+            "scale(Tensor x) -> Tensor", outputs=lambda x: x, reference=reference.scale
+        )
 
         class ScaleBuilder(OpBuilder):
             NAME, namespace = "scale", __name__
-            schemas = ("scale(Tensor x) -> Tensor",)
+            operators = (scale,)
             sources = ("kernel.cpp",)
-
-        def scale(x):
-            return getattr(torch.ops, __name__).scale(x)
 
         __all__ = ["scale"]
     """,
@@ -77,8 +78,14 @@ class Workshop:
         self.set_compiler()
 
     def write(self, name, text):
+        (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_text(textwrap.dedent(text) + "\n")
         importlib.invalidate_caches()
+
+    def edit(self, name, old, new):
+        source = (self.folder / name).read_text()
+        assert old in source
+        self.write(name, source.replace(old, new))
 
     def set_compiler(self, before=""):
         self.compiler.write_text(COMPILER.format(before=before, **vars(self)))

@@ -125,7 +125,7 @@ def test_a_header_that_only_one_gpu_architecture_reads(shop, outside, monkeypatc
 
 def test_our_own_recipes_hold_all_of_their_code():
     """So their builds need no record, and a prebuilt library is all that a wheel ships."""
-    builders = [op for op in all_ops().values() if op._is_built_in() and op.sources]
+    builders = [op for op in all_ops().values() if op.is_built_in() and op.sources]
     assert builders
     for builder in builders:
         assert not any(flag[:2] in ("-I", "-i") for flag in builder.cxx_flags)

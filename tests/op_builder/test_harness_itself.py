@@ -82,6 +82,6 @@ def test_a_refusal_is_caught_as_every_type_that_a_release_raised(kind):
 )
 def test_a_reference_that_is_not_portable_is_found(monkeypatch, reference, message):
     builder = create_op_builder("activation")
-    monkeypatch.setattr(builder._operators["gated_silu"], "reference", reference)
+    monkeypatch.setattr(builder.kernel_operators["gated_silu"], "reference", reference)
     with pytest.raises(AssertionError, match=f"not portable: .*{message}"):
         check_kernel(builder, Kernel("none", {}))

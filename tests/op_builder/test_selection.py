@@ -104,9 +104,27 @@ def test_a_wrong_instruction_set_gives_way_to_the_next(shop, monkeypatch):
 def test_a_broken_sharding_rule_costs_only_a_warning(shop):
     import torch.distributed.tensor  # noqa: F401
 
-    shop.write("sharding.py", "raise AttributeError('moved')")
-    with pytest.warns(UserWarning, match="cannot take DTensors.*moved"):
-        assert shop.builder(python_target()).load().scale(X).tolist() == [2, 4]
+    shop.edit("__init__.py", '-> Tensor",', '-> Tensor[]", sharding=list,')
+    with pytest.warns(UserWarning, match="cannot take DTensors.*must return tensors"):
+        assert shop.builder(python_target()).kernel().name == "reference"
+
+
+def test_a_python_kernel_is_a_file_or_a_folder(shop):
+    shop.write("file_kernel.py", COUNTED.format(factor=2))
+    shop.write("folder/__init__.py", "from .launch import calls, scale")
+    shop.write("folder/launch.py", COUNTED.format(factor=2))
+    shop.write("headers/factor.h", "")
+    for technology, name in (("file", "file"), ("folder", "folder"), ("headers", "reference")):
+        assert shop.builder(python_target(technology)).kernel().name == name
+    shop.write("folder/launch.py", COUNTED.format(factor=2.0))  # it is checked again
+    shop.builder(python_target("folder")).kernel()
+    assert len(importlib.import_module(f"{shop.package}.folder").calls) == 2
+
+
+def test_a_builder_that_lists_schemas_is_told_how_to_upgrade(shop):
+    shop.edit("__init__.py", "operators = (scale,)", "schemas = (scale.schema,)")
+    with pytest.raises(TypeError, match=r"ScaleBuilder lists `schemas`.*operators = \(Operator"):
+        shop.builder()
 
 
 def test_the_check_is_invisible_to_the_caller(shop):
@@ -149,9 +167,8 @@ def test_the_check_runs_on_the_callers_device(shop, monkeypatch):
 @pytest.fixture
 def two_operators(shop):
     """The op gains `halve`, which its C++ lacks."""
-    source = (shop.folder / "__init__.py").read_text()
-    shop.write("__init__.py", source.replace('Tensor",)', 'Tensor", "halve(Tensor x) -> Tensor")'))
-    shop.write("reference.py", "def scale(x):\n    return x * 2\ndef halve(x):\n    return x / 2")
+    halve = 'Operator("halve(Tensor x) -> Tensor", outputs=lambda x: x, reference=lambda x: x / 2)'
+    shop.edit("__init__.py", "(scale,)", f"(scale, {halve})")
     samples = (shop.folder / "samples.py").read_text()
     shop.write("samples.py", samples + '    yield Sample("halve", (torch.ones(2),), "ones")')
     return shop
@@ -186,16 +203,15 @@ def test_a_wrong_operator_is_set_aside_alone(two_operators):
     assert kernel.functions["scale"](X).tolist() == [2, 4]
 
 
-def test_a_mutating_operator_given_by_its_schema_is_functionalized(shop):
-    source = (shop.folder / "__init__.py").read_text()
-    schema = "scale(Tensor(a!) x, *, float by=2) -> Tensor"
-    shop.write("__init__.py", source.replace("scale(Tensor x) -> Tensor", schema))
-    shop.write("reference.py", "def scale(x, *, by=2):\n    return x.mul_(by).sum()")
+def test_a_mutating_operator_with_a_result_is_functionalized(shop):
+    shop.edit("__init__.py", "(Tensor x)", "(Tensor(a!) x, float by)")
+    shop.edit("__init__.py", "lambda x: x", "lambda x, by: x.new_empty(())")
+    shop.write("reference.py", "def scale(x, by):\n    return x.mul_(by).sum()")
     shop.write("factor.h", "#error no kernel")
     shop.builder()
 
     def on_a_view(x):
-        return getattr(torch.ops, shop.package).scale(x[1:], by=3)
+        return getattr(torch.ops, shop.package).scale(x[1:], 3)
 
     x = torch.tensor([1.0, 2, 3])
     with pytest.warns(KernelFallbackWarning):

@@ -32,14 +32,16 @@ def test_the_best_native_kernel_is_chosen(builder):
 @each_op
 def test_samples_cover_every_operator(builder):
     for quick in (True, False):
-        assert {s.operator for s in samples_of(builder, quick)} == set(builder._operators)
+        assert {s.operator for s in samples_of(builder, quick)} == set(builder.kernel_operators)
 
 
 @each_op
 @pytest.mark.parametrize("level", LEVELS, ids=lambda level: level.name)
 def test_native_kernel_against_float64(builder, level):
     kernel = cpp.recipe(builder, level).candidate().load()
-    assert set(kernel.functions) == {n for n, o in builder._operators.items() if not o.device_only}
+    assert set(kernel.functions) == {
+        n for n, o in builder.kernel_operators.items() if not o.device_only
+    }
     assert check_kernel(builder, kernel) > 0
 
 
@@ -54,7 +56,7 @@ def test_opcheck(builder):
 @each_op
 def test_fake_results_have_the_references_shapes(builder):
     for sample in samples_of(builder):
-        operator = builder._operators[sample.operator]
+        operator = builder.kernel_operators[sample.operator]
         results = (
             operator(*copy_arguments(sample.args)),
             operator(*copy_arguments(sample.args, "meta")),
@@ -68,7 +70,7 @@ def test_fake_results_have_the_references_shapes(builder):
 @each_op
 def test_float64_runs_on_the_reference(builder):
     for sample in samples_of(builder, quick=True):
-        operator = builder._operators[sample.operator]
+        operator = builder.kernel_operators[sample.operator]
         if sample.operator in (
             "encode",
             "dequantize",
@@ -95,7 +97,10 @@ def test_autocast_changes_only_what_an_operator_declares(builder):
 
 
 WRITERS = {
-    name: builder for builder in OPS.values() for name, o in builder._operators.items() if o._writes
+    name: builder
+    for builder in OPS.values()
+    for name, o in builder.kernel_operators.items()
+    if o.writes
 }
 
 
@@ -103,7 +108,7 @@ WRITERS = {
 @pytest.mark.parametrize("how", ["functionalize", "export", "aot_eager"])
 def test_a_mutating_operator_under_functionalization(name, how):
     builder = WRITERS[name]
-    operator = builder._operators[name]
+    operator = builder.kernel_operators[name]
     sample = [s for s in samples_of(builder, quick=True) if s.operator == name][:2][
         -1
     ]  # with options

@@ -413,7 +413,7 @@ def shared_gather(out, x, segment, rank, step, tag, _):
     out.copy_(torch.hstack(posted(x, segment, rank, step, tag, 0)))
 
 
-OPERATORS = {name: op for op in all_ops().values() for name in op._operators}
+OPERATORS = {name: op for op in all_ops().values() for name in op.kernel_operators}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, for the samples' NaNs

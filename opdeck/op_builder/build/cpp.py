@@ -14,7 +14,7 @@ _LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", STABLE_ABI_FLAG)
 
 def recipe(builder: Declaration, level: Level) -> Recipe | None:
     """None if the op has no C++ sources."""
-    sources = tuple(builder._folder / name for name in builder.sources if not name.endswith(".cu"))
+    sources = tuple(builder.folder / name for name in builder.sources if not name.endswith(".cu"))
     if not sources:
         return None
     flags = (*CODE_FLAGS, *_LIBRARY_FLAGS, *level.flags, *builder.cxx_flags)

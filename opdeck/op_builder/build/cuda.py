@@ -36,7 +36,7 @@ _LIBRARY_FLAGS = (
 
 
 def sources_of(builder: Declaration) -> tuple[Path, ...]:
-    return tuple(builder._folder / name for name in builder.sources if name.endswith(".cu"))
+    return tuple(builder.folder / name for name in builder.sources if name.endswith(".cu"))
 
 
 def candidates(builder: Declaration) -> list[Candidate]:

@@ -48,7 +48,7 @@ class Recipe:
 
     @property
     def include_dirs(self) -> list[Path]:
-        return [INCLUDE_DIR, *(self.builder._folder / d for d in self.builder.include_dirs)]
+        return [INCLUDE_DIR, *(self.builder.folder / d for d in self.builder.include_dirs)]
 
     @functools.cached_property
     def _code(self) -> dict[Path, bytes]:
@@ -72,9 +72,9 @@ class Recipe:
         progress = f"building {self.builder.NAME} for {self.variant}"
 
         def compile_to(output: Path) -> bytes | None:
-            read = None if self.builder._is_built_in() else self._dependencies(compiler, flags)
+            read = None if self.builder.is_built_in() else self._dependencies(compiler, flags)
             compiler.run([*flags, *self.sources, *linking, "-o", output], progress)
-            if read and not read.are_unchanged(self.builder._folder):
+            if read and not read.are_unchanged(self.builder.folder):
                 raise KernelError("a header changed while the compiler ran")
             return bytes(read) if read else None
 
@@ -91,20 +91,20 @@ class Recipe:
         folders += folders_after("-I", self.flags) + folders_after("-isystem", self.flags)
         paths = headers | rivals_of(headers, folders) | linked_by(self.link_flags)
         unknown = sorted(path for path in paths if path.resolve() not in self._code)
-        return Dependencies.of(unknown, self.builder._folder, self.flags + self.link_flags)
+        return Dependencies.of(unknown, self.builder.folder, self.flags + self.link_flags)
 
     def _is_current(self, records: Iterator[bytes]) -> bool:
-        if self.builder._is_built_in():  # the recipe holds all of its code
+        if self.builder.is_built_in():  # the recipe holds all of its code
             return True
-        return any(Dependencies.parse(r).are_unchanged(self.builder._folder) for r in records)
+        return any(Dependencies.parse(r).are_unchanged(self.builder.folder) for r in records)
 
     def _is_not_outdated(self, records: Iterator[bytes]) -> bool:
         """The test for a library from elsewhere, which cannot be built again here."""
-        edits = [Dependencies.parse(record).are_edited(self.builder._folder) for record in records]
+        edits = [Dependencies.parse(record).are_edited(self.builder.folder) for record in records]
         return not edits or not all(edits)
 
     def _existing(self, any_compiler: bool = False) -> Path | None:
-        shipped = self.builder._folder / PREBUILT / self.folder_name
+        shipped = self.builder.folder / PREBUILT / self.folder_name
         if prebuilt := cache.find(shipped, suits=self._is_not_outdated):
             return prebuilt
         folder = cache.cache_root() / self.folder_name
@@ -125,7 +125,7 @@ class Recipe:
                 return self._open(library)
         self.find_compiler().run(["--version"])
         # Only the library knows its operators for certain. Until then, the sources' strings say.
-        code, every = b"".join(self._code.values()), self.builder._operators
+        code, every = b"".join(self._code.values()), self.builder.kernel_operators
         named = {name: o for name, o in every.items() if f'"{name}"'.encode() in code}
         reason = f"it will be built for {self.variant} on first use"
         return Kernel(self.technology, named or every, self.variant, reason)
@@ -164,7 +164,7 @@ class Recipe:
 
         # A namespace of its own lets this library be called, and checked, before it is chosen.
         builder = self.builder
-        namespace = f"_opdeck_{digest(builder._package, self.folder_name, path.name)}"
+        namespace = f"_opdeck_{digest(builder.package, self.folder_name, path.name)}"
         if namespace not in _namespaces:
             private = torch.library.Library(namespace, "FRAGMENT")
             for schema in builder.schemas:
@@ -173,8 +173,8 @@ class Recipe:
             _namespaces[namespace] = private
         space = getattr(torch.ops, namespace)
         functions = {
-            name: operator._guarded(getattr(space, name).default, native=True)
-            for name, operator in builder._operators.items()
+            name: operator.guarded(getattr(space, name).default, native=True)
+            for name, operator in builder.kernel_operators.items()
             if has_kernel(f"{namespace}::{name}", self.dispatch_key)
         }
         self._opened.append(path)

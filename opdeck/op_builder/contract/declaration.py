@@ -2,29 +2,35 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from .operator import Function, Operator
+import torch
+
+from .operator import Operator
+from .sample import Sample
 from .target import Target, target_for
+
+Sampler = Callable[[torch.Generator, bool], Iterable[Sample]]
 
 
 class Declaration:
     NAME: ClassVar[str]
     namespace: ClassVar[str] = "opdeck"
     operators: ClassVar[tuple[Operator, ...]] = ()
-    schemas: ClassVar[tuple[str, ...]] = ()
     sources: ClassVar[tuple[str, ...]] = ()  # relative to the package, as are include_dirs
     include_dirs: ClassVar[tuple[str, ...]] = ()
     cxx_flags: ClassVar[tuple[str, ...]] = ()
     nvcc_flags: ClassVar[tuple[str, ...]] = ()
     link_flags: ClassVar[tuple[str, ...]] = ()
 
-    _package: ClassVar[str]
-    _folder: ClassVar[Path]
-    _operators: ClassVar[dict[str, Operator]]
+    # These are filled in when a builder is defined. The last two leave out composite operators,
+    # which no kernel serves.
+    package: ClassVar[str]
+    folder: ClassVar[Path]
+    kernel_operators: ClassVar[dict[str, Operator]]
+    schemas: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, target: Target | None = None) -> None:
         self._target = target
@@ -35,37 +41,21 @@ class Declaration:
         return self._target or target_for(None)
 
     @classmethod
-    def _is_built_in(cls) -> bool:
-        return cls._package.startswith("opdeck.ops.")
+    def is_built_in(cls) -> bool:
+        return cls.package.startswith("opdeck.ops.")
 
     @classmethod
-    def _has_module(cls, name: str) -> bool:
-        return importlib.util.find_spec(f"{cls._package}.{name}") is not None
+    def kernel_module(cls, technology: str) -> str | None:
+        """The name of the module with the op's kernels in a Python technology, if it has one."""
+        for name in (f"{cls.package}.{technology}_kernel", f"{cls.package}.{technology}"):
+            spec = importlib.util.find_spec(name)
+            if spec and spec.has_location:  # a folder of C++ sources would be a namespace package
+                return name
+        return None
 
     @classmethod
-    def _module(cls, name: str) -> ModuleType:
-        return importlib.import_module(f"{cls._package}.{name}")
-
-    @classmethod
-    def _samplers(cls) -> list[Callable[..., Any]]:
-        own = {operator.samples: None for operator in cls._operators.values() if operator.samples}
-        return [*own, *([cls._module("samples").samples] if cls._has_module("samples") else [])]
-
-
-class SchemaOperator(Operator):
-    """An entry of `schemas`. Its functions are found by name, and check their own arguments."""
-
-    def __init__(self, schema: str, op: type[Declaration]) -> None:
-        def reference(*args: Any, **kwargs: Any) -> Any:
-            return getattr(op._module("reference"), self.name)(*args, **kwargs)
-
-        super().__init__(schema, outputs=lambda *args: None, reference=reference)
-        self._op = op
-
-    def _fake(self, *args: Any, **kwargs: Any) -> Any:
-        # The reference gives the right shapes too, unless it looks at values.
-        shapes = self._op._module("fake") if self._op._has_module("fake") else None
-        return getattr(shapes, self.name, self.reference)(*args, **kwargs)
-
-    def _guarded(self, function: Function, *, native: bool = False) -> Function:
-        return function
+    def samplers(cls) -> list[Sampler]:
+        found = [op.samples for op in cls.kernel_operators.values() if op.samples]
+        if importlib.util.find_spec(module := f"{cls.package}.samples"):
+            found.append(importlib.import_module(module).samples)
+        return list(dict.fromkeys(found))

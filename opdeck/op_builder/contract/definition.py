@@ -1,6 +1,7 @@
 """Derives an operator's registrations with torch from its declaration."""
 
 import re
+import warnings
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +11,12 @@ from torch import Tensor
 from torch.library import Library
 
 from opdeck._utils.import_hook import when_imported
+from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.schemas import operator_named, written_tensors
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import (
     FunctionalTensorMode,
+    OpOverload,
     below_autograd,
     tree_map_only,
     with_aliasing,
@@ -25,48 +28,56 @@ from .operator import Function, Operator
 _libraries: dict[str, Library] = {}
 
 
-def define(operator: Operator, namespace: str, run: Function, *tags: Any) -> None:
+def define(operator: Operator, namespace: str, run: Function) -> None:
     """`run` takes the calls of every device that has no native kernel."""
     library = _libraries.get(namespace) or Library(namespace, "FRAGMENT")
     _libraries[namespace] = library
 
-    def add(suffix: str, function: Function, fake: Function, signature: str = "") -> Any:
+    def add(suffix: str, function: Function, fake: Function, signature: str = "") -> OpOverload:
         name = operator.name + suffix
         signature = signature or operator.schema.strip().removeprefix(operator.name)
-        library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, *operator.tags))
         library.impl(name, function, "CompositeExplicitAutograd")
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return operator_named(f"{namespace}::{name}")
 
-    operator._bind(overload := add("", run, operator._fake))
-    if not operator._writes:
+    operator.bind(overload := add("", run, operator.fake))
+    if not operator.writes:
         library.impl(operator.name, partial(with_aliasing, run), "XLA")
     sharded = [overload]
     if operator.backward:
         # A formula triples the cost of a small call even with no gradient, so a twin carries it.
         if operator.forward:
-            twin = operator.forward._overload
+            twin = operator.forward.overload
         else:
-            sharded.append(twin := add("_with_gradient", overload, operator._fake))
+            sharded.append(twin := add("_with_gradient", overload, operator.fake))
         _add_gradient(operator, twin, library)
-    if operator._writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
+    if operator.writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
         _add_functional_form(operator, run, add, library)
     if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
-        rule = operator.sharding
-        when_imported("torch.distributed.tensor", lambda: sharding_rule(*sharded)(rule))
+        when_imported("torch.distributed.tensor", partial(_add_rule, operator.sharding, sharded))
 
 
-def composite(operator: Operator, *tags: Any, kernel: Function | None = None) -> Operator:
+def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
+    try:
+        sharding_rule(*overloads)(rule)
+    except Exception as error:  # it runs inside someone else's import of DTensor
+        if is_interruption(error):
+            raise
+        warnings.warn(f"{overloads[0]} cannot take DTensors: {error!r}", stacklevel=2)
+
+
+def composite(operator: Operator, *, kernel: Function | None = None) -> Operator:
     """Defines an operator that is made of others, by its reference or by `kernel`."""
-    define(operator, "opdeck", operator._guarded(kernel or operator.reference), *tags)
+    define(operator, "opdeck", operator.guarded(kernel or operator.reference))
     return operator
 
 
-def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
-    formula, arguments = operator.backward, list(operator._arguments)
-    plain = (operator.forward or operator)._overload
+def _add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None:
+    formula, arguments = operator.backward, list(operator.argument_types)
+    plain = (operator.forward or operator).overload
     names = arguments + [result.name for result in twin._schema.returns]
-    tensors = [name for name, kind in operator._arguments.items() if "Tensor" in kind]
+    tensors = [name for name, kind in operator.argument_types.items() if "Tensor" in kind]
     saves = tensors if operator.saves is None else operator.saves
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -74,7 +85,7 @@ def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
         values = dict(zip(names, (*inputs, *results), strict=True))
         ctx.save_for_backward(*(values[name] for name in saves))
         ctx.others = {name: values[name] for name in arguments if name not in tensors}
-        ctx.mark_non_differentiable(*results[operator._results :])
+        ctx.mark_non_differentiable(*results[operator.result_count :])
         ctx.set_materialize_grads(False)
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -86,20 +97,22 @@ def _add_gradient(operator: Operator, twin: Any, library: Library) -> None:
         needs = {n for n, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed}
         saved = dict(zip(saves, ctx.saved_tensors, strict=True))
         call = SimpleNamespace(**saved, **ctx.others, needs=needs)
-        found = formula(call, *grads[: operator._results]) if formula and tensors_in(grads) else {}
+        found = (
+            formula(call, *grads[: operator.result_count]) if formula and tensors_in(grads) else {}
+        )
         return tuple(found.get(name) if name in needs else None for name in arguments)
 
     torch.library.register_autograd(twin, backward, setup_context=save, lib=library)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.name, (torch.autograd.Function,), methods)
-    operator._with_gradient = (function.apply, twin)
+    operator.with_gradient = (function.apply, twin)
 
 
 def _add_functional_form(
     operator: Operator, run: Function, add: Function, library: Library
 ) -> None:
     """Lazy devices and `torch.func.functionalize` get a twin that writes into copies."""
-    overload, count = operator._overload, operator._results
+    overload, count = operator.overload, operator.result_count
     if any(result.alias_info for result in overload._schema.returns) or "." in operator.name:
         return
 
@@ -118,13 +131,13 @@ def _add_functional_form(
 
     inputs = re.sub(r"\(\w*!\)", "", operator.schema.rpartition("->")[0]).strip()
     signature = f"{inputs.removeprefix(operator.name)} -> Tensor[]"
-    real, fake = partial(on_copies, overload), partial(on_copies, operator._fake)
+    real, fake = partial(on_copies, overload), partial(on_copies, operator.fake)
     functional = add("_functional", real, fake, signature)
     library.impl(functional, partial(with_aliasing, partial(on_copies, run)), "XLA")
     library.impl(operator.name, functionalized, "Functionalize")
 
     # The compiler can take such copies out again, but only of an operator without that kernel.
-    in_place = add("_in_place", overload, operator._fake)
+    in_place = add("_in_place", overload, operator.fake)
 
     def when_compiled(mode: Any, _: Any, *call: Any) -> Any:
         return mode.__torch_dispatch__(in_place, *call)

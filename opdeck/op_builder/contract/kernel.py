@@ -1,6 +1,7 @@
 """A loaded kernel, and a candidate for one."""
 
 from collections.abc import Callable, Mapping
+from ctypes import CDLL
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +27,8 @@ class Kernel:
 
     `name` is the technology ("cpp", "triton", "reference") or the backend that brought it, and
     `variant` the instruction set, if any. `set_aside` says why each better kernel was not taken.
-    `operators` names the kernel that runs each operator, since this one may lack some.
+    `operators` names the kernel that runs each operator, since this one may lack some. Only a
+    native kernel has a `library`, and a way to `register` it with torch's dispatcher.
     """
 
     name: str
@@ -35,8 +37,12 @@ class Kernel:
     reason: str = ""
     set_aside: tuple[str, ...] = ()
     operators: Mapping[str, str] = field(default_factory=dict)
-    _register: Registrar | None = None
-    _library: Any = field(default=None, repr=False)  # a native kernel's, from ctypes
+    register: Registrar | None = field(default=None, repr=False)
+    library: CDLL | None = field(default=None, repr=False)
+
+    @property
+    def _library(self) -> CDLL | None:
+        return self.library
 
     def __str__(self) -> str:
         others = dict.fromkeys(name for name in self.operators.values() if name != self.name)

@@ -1,6 +1,6 @@
 """One operator's declaration, and the rules that hold for a call of any."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ from torch import Tensor
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck.op_builder.checks import PREFIX, Output, refusal, require
-from opdeck.op_builder.gpu.launch_plans import with_plans
 
 Function = Callable[..., Any]
 
@@ -45,6 +44,20 @@ _NEEDS_GRAD = {
 }
 
 
+@dataclass(frozen=True)
+class CheckedOnce:
+    """A kernel's function that remembers which calls have passed the operator's check.
+
+    `wrap(checked, unchecked, argument types)` gives the function that then takes its calls.
+    """
+
+    function: Function
+    wrap: Callable[[Function, Function, Iterable[str]], Function]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
 @dataclass(eq=False, repr=False)
 class Operator:
     """An operator of the `OpBuilder` that lists it. Call it with all its arguments, by position.
@@ -60,6 +73,7 @@ class Operator:
     - `host_only`: nothing calls it on other devices than the CPU, so they need no kernel for it.
     - `device_only`: the reverse. The CPU has only its reference.
     - `replayable`: its C++ kernel touches values only inside `launch`, so a graph can hold it.
+    - `tags` are added to its definition in torch.
     """
 
     schema: str
@@ -75,19 +89,21 @@ class Operator:
     host_only: bool = False
     device_only: bool = False
     replayable: bool = False
+    tags: Sequence[torch.Tag] = ()
 
     def __post_init__(self) -> None:
         parsed = internals.parse_schema(self.schema)
         self.name = self.schema.partition("(")[0].strip()
-        self._arguments = {argument.name: str(argument.type) for argument in parsed.arguments}
-        self._results, self._writes = len(parsed.returns), parsed.is_mutable
-        self._with_gradient: Any = None
+        self.argument_types = {argument.name: str(argument.type) for argument in parsed.arguments}
+        self.result_count, self.writes = len(parsed.returns), parsed.is_mutable
+        # What a call that needs a gradient goes to: eagerly, and while it is traced.
+        self.with_gradient: Sequence[Function] = ()
 
     def __call__(self, *args: Any) -> Any:
-        return self._call(*args)
+        return self.call(*args)
 
-    def _bind(self, overload: Any) -> None:
-        kinds = {f"a{n}": kind for n, kind in enumerate(self._arguments.values())}
+    def bind(self, overload: internals.OpOverload) -> None:
+        kinds = {f"a{n}": kind for n, kind in enumerate(self.argument_types.values())}
         tests = {a: _NEEDS_GRAD[kind].format(a) for a, kind in kinds.items() if kind in _NEEDS_GRAD}
         source = _CALL.format(
             arguments=", ".join(kinds),
@@ -96,25 +112,26 @@ class Operator:
             has_autocast_rule=bool(self.autocast),
         )
         exec(source, scope := {**_SCOPE, "self": self, "handle": overload._handle})
-        self._overload, self._call = overload, scope["call"]
+        self.overload, self.call = overload, scope["call"]
+        self._overload = overload
 
     def _call_with_care(self, *args: Any) -> Any:
         tensors = tensors_in(args)
         if self.autocast and _is_autocasting(args[0]):
             args = (args[0].to(self.autocast(args[0].device.type, *args)), *args[1:])
         if _has_float64(tensors, args):
-            return self._on_reference(*args)
-        if self._writes:  # autograd's rules for writes are its caller's to keep
-            return self._overload(*args)
+            return self.on_reference(*args)
+        if self.writes:  # autograd's rules for writes are its caller's to keep
+            return self.overload(*args)
         needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
         if internals.is_transformed() or (needs_grad and not self.backward):
-            return self._on_reference(*args)
+            return self.on_reference(*args)
         if not needs_grad:
-            return self._overload(*args)
+            return self.overload(*args)
         # A traced graph must hold the formula, so it takes the slower way through the dispatcher.
-        results = self._with_gradient[torch.compiler.is_compiling()](*args)
+        results = self.with_gradient[torch.compiler.is_compiling()](*args)
         if self.forward:
-            return results[0] if self._results == 1 else results[: self._results]
+            return results[0] if self.result_count == 1 else results[: self.result_count]
         return results
 
     def _after_refusal(self, error: RuntimeError, *args: Any) -> Any:
@@ -122,12 +139,12 @@ class Operator:
         if type(error) is not RuntimeError or not str(error).startswith(PREFIX):
             raise error
         if _has_float64(tensors_in(args), args):
-            return self._on_reference(*args)
+            return self.on_reference(*args)
         raise refusal(error) from None
 
-    def _check(self, *args: Any) -> Any:
+    def check(self, *args: Any) -> Any:
         device = None
-        for name, value in zip(self._arguments, args, strict=True):
+        for name, value in zip(self.argument_types, args, strict=True):
             for index, tensor in enumerate(tensors_in(value)):
                 device = device or tensor.device
                 if tensor.device != device or tensor.layout is not torch.strided:
@@ -136,32 +153,33 @@ class Operator:
                     raise refusal(label, " must be on ", device, ", not on device ", tensor.device)
         return self.outputs(*args)
 
-    def _fake(self, *args: Any) -> Any:
-        described, like = self._check(*args), tensors_in(args)[0]
+    def fake(self, *args: Any) -> Any:
+        described, like = self.check(*args), tensors_in(args)[0]
         if isinstance(described, (Output, Tensor)):
             return like.new_empty(described.shape, dtype=described.dtype)
         return described and tuple(like.new_empty(o.shape, dtype=o.dtype) for o in described)
 
-    def _guarded(self, function: Function, *, native: bool = False) -> Function:
+    def guarded(self, function: Function, *, native: bool = False) -> Function:
         """A kernel's function, under the rules for bad arguments, float64 and autocast."""
         if function is self.reference:
-            return self._on_reference
+            return self.on_reference
         checked = partial(self._on_native if native else self._on_python, function)
-        if not getattr(function, "is_planned", False):
+        if not isinstance(function, CheckedOnce):
             return checked
-        return with_plans(checked, partial(_without_autocast, function), self._arguments.values())
+        unchecked = partial(_without_autocast, function.function)
+        return function.wrap(checked, unchecked, self.argument_types.values())
 
-    def _on_reference(self, *args: Any) -> Any:
+    def on_reference(self, *args: Any) -> Any:
         if (first := tensors_in(args)[:1]) and _is_autocasting(first[0]):
             with torch.autocast(first[0].device.type, enabled=False):
-                return self._on_reference(*args)
-        self._check(*args)
+                return self.on_reference(*args)
+        self.check(*args)
         return internals.tree_map_only(Tensor, Tensor.contiguous, self.reference(*args))
 
     def _on_python(self, function: Function, *args: Any) -> Any:
         if _has_float64(tensors_in(args), args):
-            return self._on_reference(*args)
-        self._check(*args)
+            return self.on_reference(*args)
+        self.check(*args)
         return _without_autocast(function, *args)
 
     def _on_native(self, function: Function, *args: Any) -> Any:

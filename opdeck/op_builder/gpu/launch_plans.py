@@ -6,13 +6,12 @@ and come out the same each time.
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Function = Callable[..., Any]
-_Function = TypeVar("_Function", bound=Function)
+from opdeck.op_builder.contract.operator import CheckedOnce, Function
 
 _MOST_PLANS = 1024
 _TENSOR = "({0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.data_ptr() % 16)"
@@ -24,13 +23,12 @@ _DESCRIPTIONS = {
 }
 
 
-def planned(function: _Function) -> _Function:
+def planned(function: Function) -> CheckedOnce:
     """Marks a kernel's function that reads no value, and writes only through `launch`.
 
     A call that also uses a tensor from elsewhere than its arguments and `allocate` runs in full.
     """
-    function.is_planned = True  # type: ignore[attr-defined]
-    return function
+    return CheckedOnce(function, _with_plans)
 
 
 def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -47,7 +45,7 @@ def note_launch(again: Callable[[], Function], args: tuple[Any, ...]) -> None:
         draft.launched(again(), args)
 
 
-def with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) -> Function:
+def _with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) -> Function:
     """`kinds` are the types in the operator's schema."""
     parts = [_DESCRIPTIONS.get(kind, "{0}").format(f"a{n}") for n, kind in enumerate(kinds)]
     describe = eval(f"lambda {_parameters(len(parts))}: ({', '.join(parts)},)")

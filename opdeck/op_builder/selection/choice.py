@@ -59,14 +59,14 @@ def _mode() -> str:
 
 
 def _key(builder: Declaration) -> tuple[str, str, str]:
-    return builder._package, builder.target.name, _mode()
+    return builder.package, builder.target.name, _mode()
 
 
 def _needed(builder: Declaration) -> list[str]:
     on_host = builder.target.device_type == "cpu"
     return [
         name
-        for name, op in builder._operators.items()
+        for name, op in builder.kernel_operators.items()
         if not (op.device_only if on_host else op.host_only)
     ]
 
@@ -77,7 +77,9 @@ def _choose(
     failures: dict[str, str] = {}  # by cause, which instruction sets often share
     chosen: dict[str, Kernel] = {}
     exhausted = set()  # technologies whose later variants have nothing to add
-    for candidate in [] if _mode() == REFERENCE else candidates(builder):
+    if _mode() == REFERENCE:
+        return _join(builder, {}, [])
+    for candidate in candidates(builder):
         if candidate.name in exhausted or chosen.keys() >= set(_needed(builder)):
             continue
         try:
@@ -102,7 +104,7 @@ def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str])
     if _mode() == "native":
         if not chosen:
             _refuse(f"op {builder.NAME!r}", why)
-        refusals = {n: partial(_refuse, f"operator {n!r}", why) for n in builder._operators}
+        refusals = {n: partial(_refuse, f"operator {n!r}", why) for n in builder.kernel_operators}
         last = Kernel(NO_KERNEL, refusals)
     last = replace(last, reason="OPDECK_KERNELS=reference" if _mode() == REFERENCE else why)
     best = next(iter(chosen.values()), last)
@@ -116,11 +118,11 @@ def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str])
         reason="; ".join([best.reason, *others, *(set_aside if chosen else ())]),
         set_aside=tuple(set_aside),
         # A library registers all of its operators or none.
-        _register=best._register if all(chosen.get(n) is best for n in best.functions) else None,
+        register=best.register if all(chosen.get(n) is best for n in best.functions) else None,
     )
 
 
-def _refuse(what: str, why: str, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(what: str, why: str, *args: Any) -> NoReturn:
     raise KernelError(f"OPDECK_KERNELS=native, but {what} has no native kernel: {why}")
 
 

@@ -1,11 +1,13 @@
 """Routes each device's calls to its kernel. None is loaded until an operator is called."""
 
 from collections.abc import Callable, Iterable
+from ctypes import CDLL
 from functools import cache
 from typing import Any
 
 import torch
 
+from opdeck._utils.torch_internals import OpOverload
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
 from opdeck.op_builder.contract.target import target_for
@@ -15,7 +17,7 @@ from .locks import lock_for
 
 _routes: dict[tuple[str, str], Kernel] = {}  # by op and device type
 _unregister: dict[tuple[str, str], Callable[[], None]] = {}
-_replayable: dict[Any, Any] = {}  # by overload: the library that serves it on the CPU
+_replayable: dict[OpOverload, CDLL | None] = {}  # the library that serves each on the CPU
 
 
 def reset_kernels() -> None:
@@ -26,14 +28,14 @@ def reset_kernels() -> None:
     choice.forget()
 
 
-def replayable_library(overload: Any) -> Any:
+def replayable_library(overload: OpOverload) -> CDLL | None:
     """The C++ library to which this operator's CPU calls go, if a graph can hold its work."""
     return _replayable.get(overload)
 
 
 def kernels_in_use(builders: Iterable[Declaration]) -> dict[str, Kernel]:
     """The kernel of each of these ops that has been called or loaded on its target."""
-    routes = {b.NAME: _routes.get((b._package, b.target.device_type)) for b in builders}
+    routes = {b.NAME: _routes.get((b.package, b.target.device_type)) for b in builders}
     return {name: kernel for name, kernel in routes.items() if kernel}
 
 
@@ -42,33 +44,36 @@ def activate(builder: Declaration) -> Kernel:
     target = builder.target
     kernel, settled = choice.select(builder)
     if settled and target.name == target_for(target.device_type).name:
-        key = (builder._package, target.device_type)
+        key = (builder.package, target.device_type)
         with lock_for(("route", *key)):
             if _routes.get(key) is not kernel:
                 _unroute(key)
-                if kernel._register:  # native calls skip Python from here on
-                    _unregister[key] = kernel._register(builder.namespace)
+                if kernel.register:  # native calls skip Python from here on
+                    _unregister[key] = kernel.register(builder.namespace)
                 _routes[key] = kernel
-                for operator in builder._operators.values() if key[1] == "cpu" else ():
-                    is_held = operator.replayable and kernel._register
-                    _replayable[operator._overload] = kernel._library if is_held else None
+                if target.device_type == "cpu":
+                    _note_replayable(builder, kernel)
     return kernel
 
 
-def run(builder: type[Declaration], operator: str, *args: Any, **kwargs: Any) -> Any:
+def _note_replayable(builder: Declaration, kernel: Kernel) -> None:
+    for operator in builder.kernel_operators.values():
+        is_held = operator.replayable and kernel.register
+        _replayable[operator.overload] = kernel.library if is_held else None
+
+
+def run(builder: type[Declaration], operator: str, *args: Any) -> Any:
     device_type = "cpu"
     for arg in args:
         if isinstance(first := arg[0] if type(arg) is list and arg else arg, torch.Tensor):
             device_type = _type_of(first.device)
             break
-    return routed_kernel(builder, device_type).functions[operator](*args, **kwargs)
+    return routed_kernel(builder, device_type).functions[operator](*args)
 
 
 def routed_kernel(builder: type[Declaration], device_type: str) -> Kernel:
     """The kernel to which calls on that device go."""
-    return _routes.get((builder._package, device_type)) or activate(
-        builder(target_for(device_type))
-    )
+    return _routes.get((builder.package, device_type)) or activate(builder(target_for(device_type)))
 
 
 @cache

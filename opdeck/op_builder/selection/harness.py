@@ -1,7 +1,6 @@
 """Runs a kernel on its op's samples and compares the results with float64."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +8,9 @@ import torch
 from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tree_map_only
-from opdeck.op_builder.contract.declaration import Declaration, SchemaOperator
+from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
+from opdeck.op_builder.contract.sample import Sample
 
 from .portability import check_portable
 
@@ -18,30 +18,8 @@ from .portability import check_portable
 _ACCUMULATION = 1e-5
 
 
-@dataclass(frozen=True)
-class Sample:
-    """One call of an operator, on CPU tensors.
-
-    By default the results (the outputs, then the arguments written in place) must match the
-    reference run in float64, to one unit in their last place plus fp32's accumulation error.
-
-    - `oracle(*args)` gives the expected outputs instead. It may change its arguments.
-    - `exact` demands the reference's own results, bit for bit.
-    - `check(args, results)` makes further assertions.
-    - `atol` is added to the tolerance, for results that cancel to nearly nothing.
-    """
-
-    operator: str
-    args: tuple[Any, ...]
-    label: str = ""
-    oracle: Callable[..., Any] | None = None
-    exact: bool = False
-    check: Callable[[tuple[Any, ...], list[torch.Tensor]], None] | None = None
-    atol: float = 0.0
-
-
 def samples_of(builder: Declaration, quick: bool = False) -> Iterator[Sample]:
-    for samples in builder._samplers():
+    for samples in builder.samplers():
         yield from samples(torch.Generator().manual_seed(0), quick)  # the global one is the user's
 
 
@@ -51,39 +29,42 @@ def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
         if sample.operator in kernel.functions:
             check_sample(builder, kernel, sample)
             count += 1
-    for sample in () if quick else samples_of(builder, quick=True):
+    if quick:
+        return count
+    for sample in samples_of(builder, quick=True):
         if sample.operator in kernel.functions:
             check_refusals(builder, kernel, sample)
-        operator = builder._operators[sample.operator]
-        if not (operator.host_only or isinstance(operator, SchemaOperator)):
+        operator = builder.kernel_operators[sample.operator]
+        if not operator.host_only:
             check_portable(sample.operator, operator.reference, sample.args)
     return count
 
 
 def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
     """Spoils each argument in turn. The kernel must then raise just what the reference does."""
-    operator, device = builder._operators[sample.operator], _device_for(builder, kernel, sample)
-    if isinstance(operator, SchemaOperator):
-        return
+    operator, device = (
+        builder.kernel_operators[sample.operator],
+        _device_for(builder, kernel, sample),
+    )
     function = kernel.functions[sample.operator]
-    if not kernel._register:  # a call reaches it only through the check
-        function = operator._guarded(function)
-    for index, name in enumerate(operator._arguments):
+    if not kernel.register:  # a call reaches it only through the check
+        function = operator.guarded(function)
+    for index, name in enumerate(operator.argument_types):
         for spoiled in _spoiled(sample.args[index]):
             args = (*sample.args[:index], spoiled, *sample.args[index + 1 :])
             if device == "xla":  # which has no strides, and so no expanded tensors
                 args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, args)
             # Native code must also accept all that the check does.
-            if kernel._register or _error_of(operator._check, args):
-                expected = _error_of(operator._on_reference, copy_arguments(args))
+            if kernel.register or _error_of(operator.check, args):
+                expected = _error_of(operator.on_reference, copy_arguments(args))
                 actual = _error_of(function, copy_arguments(args, device))
                 problem = f"raises {actual or 'nothing'}, not {expected or 'nothing'}"
                 _require(actual == expected, f"{sample.operator} with a bad {name} {problem}")
 
 
 def _device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
-    operator = builder._operators[sample.operator]
-    stays = operator.host_only and kernel.functions[sample.operator] == operator._on_reference
+    operator = builder.kernel_operators[sample.operator]
+    stays = operator.host_only and kernel.functions[sample.operator] == operator.on_reference
     return "cpu" if stays else builder.target.device_type
 
 
@@ -109,8 +90,8 @@ def _error_of(function: Callable[..., Any], args: tuple[Any, ...]) -> str:
 
 
 def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
-    operator = builder._operators[sample.operator]
-    arguments = operator._overload._schema.arguments
+    operator = builder.kernel_operators[sample.operator]
+    arguments = operator.overload._schema.arguments
     written = [bool(a.alias_info and a.alias_info.is_write) for a in arguments]
 
     def run(function: Callable[..., Any], args: tuple[Any, ...]) -> list[torch.Tensor]:
@@ -135,8 +116,10 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
         for index, (actual, value) in enumerate(zip(results, expected, strict=True)):
             _compare(f"result {index}", actual, value, None if sample.exact else sample.atol)
         for index, is_written in enumerate(written):
+            if is_written:
+                continue
             pairs = zip(tensors_in(args[index]), tensors_in(sample.args[index]), strict=True)
-            for after, before in () if is_written else pairs:
+            for after, before in pairs:
                 _compare(f"read-only argument {index}", after.cpu(), before, None)
         if sample.check:
             sample.check(sample.args, results)

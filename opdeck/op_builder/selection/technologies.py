@@ -8,14 +8,15 @@ from types import ModuleType
 from typing import Any
 
 from opdeck._utils.interrupts import is_interruption, tolerating
+from opdeck.op_builder.build import cpp, cuda
 from opdeck.op_builder.build.digest import digest
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
 
 from .imports import THIS_PROCESS, fingerprint_with_imports
 
-# Technologies that are compiled into a library. Each has a module here with `candidates(builder)`.
-_COMPILED = {"cpp": "..build.cpp", "cuda": "..build.cuda"}
+# Technologies that are compiled into a library. Any other is a Python module in the op's package.
+_COMPILED = {"cpp": cpp.candidates, "cuda": cuda.candidates}
 # Packages that a Python technology cannot run without.
 _REQUIREMENTS = {"triton": "triton"}
 
@@ -30,24 +31,25 @@ def candidates(builder: Declaration) -> list[Candidate]:
         if technology == REFERENCE:
             break
         if technology in _COMPILED:
-            module = importlib.import_module(_COMPILED[technology], __package__)
-            found += module.candidates(builder)
-        elif builder._has_module(f"{technology}_kernel"):
-            found.append(_module_candidate(builder, technology))
+            found += _COMPILED[technology](builder)
+        elif name := builder.kernel_module(technology):
+            found.append(_module_candidate(builder, technology, name))
     return found
 
 
 def reference_kernel(builder: Declaration) -> Kernel:
     return Kernel(
-        REFERENCE, _guarded(builder, {n: o.reference for n, o in builder._operators.items()})
+        REFERENCE, _guarded(builder, {n: o.reference for n, o in builder.kernel_operators.items()})
     )
 
 
 def _guarded(builder: Declaration, functions: Functions) -> Functions:
-    return {n: o._guarded(functions[n]) for n, o in builder._operators.items() if n in functions}
+    return {
+        n: o.guarded(functions[n]) for n, o in builder.kernel_operators.items() if n in functions
+    }
 
 
-def _module_candidate(builder: Declaration, technology: str) -> Candidate:
+def _module_candidate(builder: Declaration, technology: str, name: str) -> Candidate:
     requirement = _REQUIREMENTS.get(technology)
     reason = f"{technology} is the best technology that {builder.target.name} takes"
 
@@ -55,7 +57,7 @@ def _module_candidate(builder: Declaration, technology: str) -> Candidate:
         if requirement and importlib.util.find_spec(requirement) is None:
             raise KernelError(f"{requirement} is not installed: torch's build for a GPU brings it")
         try:
-            return builder._module(f"{technology}_kernel")
+            return importlib.import_module(name)
         except Exception as error:
             if is_interruption(error):
                 raise
@@ -77,8 +79,10 @@ def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
     reason = f"the {name} backend brings its own kernel"
 
     def load() -> Kernel:
-        if unknown := sorted(set(functions) - set(builder._operators)):
-            raise KernelError(f"the op has no operator {unknown}, only {[*builder._operators]}")
+        if unknown := sorted(set(functions) - set(builder.kernel_operators)):
+            raise KernelError(
+                f"the op has no operator {unknown}, only {[*builder.kernel_operators]}"
+            )
         return Kernel(name, _guarded(builder, functions), reason=reason)
 
     def fingerprint() -> str:

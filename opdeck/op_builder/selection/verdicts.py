@@ -30,7 +30,7 @@ def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, di
     path = _path(builder, candidate)
     if (verdict := _recall(path)) is not None:
         return kernel, verdict
-    if not builder._samplers():
+    if not builder.samplers():
         return kernel, {}
     if builder.target.is_capturing():
         raise CaptureInProgress(
@@ -77,12 +77,12 @@ def _check(builder: Declaration, kernel: Kernel) -> dict[str, Exception]:
 
 def _path(builder: Declaration, candidate: Candidate) -> Path:
     target = builder.target
-    files = sorted(builder._folder.glob("[!.]*.py"))
+    files = sorted(builder.folder.glob("[!.]*.py"))
     judges: list[str | bytes]  # the reference and the samples
-    if builder._is_built_in():
+    if builder.is_built_in():
         judges = [path.read_bytes() for path in files]
     else:
-        judges = [fingerprint_with_imports(files, builder._package)]
+        judges = [fingerprint_with_imports(files, builder.package)]
     device = (target.device_type, target.fingerprint())
     key = digest(candidate.label, candidate.fingerprint(), *device, *judges)
     return cache_root() / "verdicts" / f"{builder.NAME}-{key}"

@@ -1,6 +1,7 @@
 """An operator on long lists of tensors, which are checked once and not at each step."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -15,17 +16,18 @@ _MOST_KEYS, _MOST_ALIKE = 1024, 8
 Notes = dict[Any, Any]  # what is known of calls whose tensors differ only in values and addresses
 
 
-class OnLists(Operator):
-    """Its `outputs` may look at no float, since a rate changes at each step.
+class TakesNotes(partial[None]):
+    """A kernel's function that gets the notes by keyword, to keep its own findings in."""
 
-    A kernel's function with `takes_notes` gets the notes by keyword, to keep its own findings in.
-    """
+
+class OnLists(Operator):
+    """Its `outputs` may look at no float, since a rate changes at each step."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._known: dict[Any, list[tuple[Any, Notes]]] = {}
 
-    def check(self, *args: Any) -> Notes:
+    def check_once(self, *args: Any) -> Notes:
         """Raises what a call would."""
         tensors = [*chain.from_iterable(arg for arg in args if isinstance(arg, (list, tuple)))]
         tensors += [arg for arg in args if isinstance(arg, Tensor)]
@@ -44,15 +46,17 @@ class OnLists(Operator):
         return notes
 
     def _new_notes(self, tensors: list[Tensor], args: tuple[Any, ...]) -> Notes:
-        self._check(*args)
+        self.check(*args)
         return {torch.float64: any(tensor.dtype is torch.float64 for tensor in tensors)}
 
     def _on_python(self, function: Callable[..., Any], *args: Any) -> Any:
-        notes = self.check(*args)
+        notes = self.check_once(*args)
         if notes[torch.float64]:
-            return self._on_reference(*args)
+            return self.on_reference(*args)
         with without_autocast():
-            return function(*args, **({"notes": notes} if hasattr(function, "takes_notes") else {}))
+            if isinstance(function, TakesNotes):
+                return function(*args, notes=notes)
+            return function(*args)
 
 
 def _outline(arg: Any) -> Any:

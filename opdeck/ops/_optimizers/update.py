@@ -61,7 +61,7 @@ class Update:
             # The kernel's own checks, stopped by `found_inf`, are much quicker than Python's.
             self._call([*self.scalars[:2], torch.ones((), dtype=torch.float32, device="cpu")])
         else:
-            self._on_lists.check(*self._given, *self._options(self.scalars))
+            self._on_lists.check_once(*self._given, *self._options(self.scalars))
 
     def run(self) -> None:
         if self._add_shards is None:
@@ -95,7 +95,7 @@ class Update:
                 elif any(len(tensors) for tensors in self.lists):
                     self._on_lists(*self._given, *rest)
         except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others
-            self._on_lists._check(*self._given, *rest)
+            self._on_lists.check(*self._given, *rest)
             raise
 
 

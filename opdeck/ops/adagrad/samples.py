@@ -1,11 +1,11 @@
 """The settings with which every Adagrad kernel is checked."""
 
-from opdeck.ops._optimizers.sampling import Sampler
+from opdeck.ops._common.optimizers.samples import Sampler
 
-from . import OPERATORS
+from .reference import RULE
 
 samples = Sampler(
-    OPERATORS.rule,
+    RULE,
     usual={"lr": 0.1, "lr_decay": 0.0, "eps": 1e-2, "weight_decay": 0.0},
     unusual={"lr_decay": 1e-4, "weight_decay": 0.3},
     exact={"weight_decay": 0.0},

@@ -6,7 +6,7 @@ import torch
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import normal
+from opdeck.ops._common.sampling import normal
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:

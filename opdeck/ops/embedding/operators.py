@@ -14,7 +14,7 @@ from opdeck.op_builder.checks import (
     check_shape,
     require,
 )
-from opdeck.op_builder.contract.definition import composite
+from opdeck.op_builder.contract.composite import Composite
 
 from . import reference
 from .layout import MAX_WIDTH, MEAN, NONE, SUM, Feature
@@ -80,13 +80,11 @@ lookup = Operator(
 )
 # Traced code calls this when there is no status: Inductor (torch 2.13) cannot lower a call whose
 # only written argument is None. It may wait for the device, which a captured graph cannot.
-lookup_or_raise = composite(
-    Operator(
-        f"embedding_lookup_or_raise({_REQUEST}, {_SIZES}) -> Tensor",
-        outputs=lambda *args: _looked_up(*args[:6], None, *args[6:]),
-        reference=lambda *args: lookup(*args[:6], None, *args[6:]),
-    ),
-    torch.Tag.cudagraph_unsafe,
+lookup_or_raise = Composite(
+    f"embedding_lookup_or_raise({_REQUEST}, {_SIZES}) -> Tensor",
+    outputs=lambda *args: _looked_up(*args[:6], None, *args[6:]),
+    reference=lambda *args: lookup(*args[:6], None, *args[6:]),
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 
 
@@ -112,4 +110,4 @@ class EmbeddingBuilder(OpBuilder):
 
     NAME = "embedding"
     sources = ("cpu/kernel.cpp",)
-    operators = (lookup,)
+    operators = (lookup, lookup_or_raise)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import from_magnitude, magnitude_of
-from opdeck.ops import adagrad, adam
+from opdeck.ops.adagrad import reference as adagrad
+from opdeck.ops.adam import reference as adam
 from opdeck.ops.quantizer.reference import noise
 
 SUM, MEAN, NONE = range(3)
@@ -106,10 +107,10 @@ def _advance(rule: str, value: Tensor, grad: Tensor, moments: Any, *rest: Any) -
     step = steps.to(value.dtype)
     if rule == "adam":
         settings: Any = adam.Settings(lr, beta1, beta2, eps, decay, True, False, True)
-        return list(adam.OPERATORS.rule.advance(value, grad, moments, lr, step, settings))
+        return list(adam.RULE.advance(value, grad, moments, lr, step, settings))
     if rule == "adagrad":
         settings = adagrad.Settings(lr, 0, eps, decay, False)
-        return list(adagrad.OPERATORS.rule.advance(value, grad, moments, lr, step, settings))
+        return list(adagrad.RULE.advance(value, grad, moments, lr, step, settings))
     grad = grad.add(value, alpha=decay) if decay else grad
     if rule == "sgd":
         return [value - lr * grad]

@@ -7,7 +7,7 @@ import torch
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import normal
+from opdeck.ops._common.sampling import normal
 
 from .reference import MEAN, NONE, RULES, SUM, moment_shapes
 

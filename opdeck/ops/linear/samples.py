@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal
 
 from . import planes as _planes
 from . import reference

@@ -1,11 +1,11 @@
 """The settings with which every Lion kernel is checked."""
 
-from opdeck.ops._optimizers.sampling import Sampler
+from opdeck.ops._common.optimizers.samples import Sampler
 
-from . import OPERATORS
+from .reference import RULE
 
 samples = Sampler(
-    OPERATORS.rule,
+    RULE,
     usual={"lr": 0.1, "beta1": 0.75, "beta2": 0.99, "weight_decay": 0.3},
     unusual={},
     exact={"beta2": 0.875},

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .operators import AUTOCAST_TO_FP32, add_norm, norm
 
-_norm = norm._call  # a tenth faster than calling the object, on one row
+_norm = norm.call  # a tenth faster than calling the object, on one row
 
 
 def layer_norm(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal
 
 from . import reference
 

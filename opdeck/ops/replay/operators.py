@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Operator
+from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
 
 from . import reference
@@ -46,3 +46,16 @@ place_ = Operator(
     host_only=True,
     replayable=True,
 )
+
+
+class ReplayBuilder(OpBuilder):
+    """Its `kernel().library` also exports the executor, as the C functions in cpu/kernel.cpp."""
+
+    NAME = "replay"
+    sources = ("cpu/kernel.cpp",)
+    operators = (elementwise_, place_)
+
+    def _plan(self, steps):  # type: ignore[no-untyped-def]
+        from opdeck.graphs.replay.program import plan
+
+        return plan(steps, self.kernel().library)

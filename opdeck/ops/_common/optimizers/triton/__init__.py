@@ -1,0 +1,219 @@
+"""An optimizer on a GPU: updates the tensors of like dtypes in one launch."""
+
+import itertools
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from operator import add, gt
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder import Sample
+from opdeck.op_builder.checks import refusal
+from opdeck.ops._common.optimizers.samples import Sampler
+from opdeck.ops._common.triton import divide_up, is_capturing, launch, warps_for
+from opdeck.ops._optimizers.on_lists import Notes, TakesNotes
+from opdeck.ops._optimizers.rule import FIRST_PASS, SECOND_PASS, Call, Rule
+
+from . import programs
+
+_BLOCK = 2048
+_MOST_IN_A_LAUNCH = programs.MOST.value
+
+Arrays = Sequence[Tensor]  # one parameter's, in the programs' order
+
+
+class _Batch(NamedTuple):
+    """Parameters of like dtypes that share a launch, with the first three rows of its table."""
+
+    members: list[int]
+    head: "array[int]"
+    blocks: int
+
+
+class _Order(NamedTuple):
+    batches: list[_Batch]
+    loners: list[int]
+    nbytes: tuple[int, ...]
+
+
+class _Pass(NamedTuple):
+    """The arguments with which both programs end."""
+
+    scalars: tuple[Any, ...]
+    factors: tuple[Any, ...]
+    advance: Any
+    direction: Any
+    flags: tuple[int, ...]
+    block: int = _BLOCK
+
+    @property
+    def is_first(self) -> bool:
+        return not self.flags[5]
+
+    @property
+    def found_inf(self) -> Any:
+        return self.scalars[2]
+
+
+def kernels_for(
+    rule: Rule, factors: Callable[[Any], Any], advance: Any, direction: Any = None
+) -> Any:
+    """The functions of the two operators on lists. `factors(settings)` gives the rule's own."""
+
+    def passes_of(call: Call) -> Iterator[_Pass]:
+        s = call.settings
+        scalars = (call.lr_scale, call.grad_scale, call.found_inf, s.squares if direction else None)
+        bounds = (s.min_ratio, s.max_ratio) if direction else (0, 0)
+        shared = map(float, (s.lr, -1 if s.maximize else 1, *bounds))
+        numbers = (*shared, tuple(map(float, factors(s))))
+        signed = sum(moment.is_signed << n for n, moment in enumerate(rule.moments))
+        flags = (sum(map(bool, call.moments)), bool(call.compensations), call.unscale_grads)
+        coded = (len(rule.moments), signed) if call.offsets else (0, 0)
+        for bit in (FIRST_PASS, SECOND_PASS):
+            if bit & (s.passes if direction else FIRST_PASS):
+                yield _Pass(
+                    scalars, numbers, advance, direction, (*flags, *coded, bit == SECOND_PASS)
+                )
+
+    def kernel(has_offsets: bool, *args: Any, notes: Notes | None = None) -> None:
+        if (call := rule.parsed(args, has_offsets=has_offsets)).params:
+            _take_step(rule, call, list(passes_of(call)), notes or {})
+
+    return TakesNotes(kernel, False), TakesNotes(kernel, True)
+
+
+def logarithm(beta: float, is_corrected: bool) -> float:
+    """For `one_minus_exp(step * this)`. e**-1e3 is 0, which corrects nothing."""
+    return math.log(beta) if beta and is_corrected else -1e3
+
+
+def _take_step(rule: Rule, call: Call, passes: list[_Pass], notes: Any) -> None:
+    params, absent = call.params, [()] * (3 - len(call.moments))
+    lists = [params, call.grads, *call.moments, *absent, call.compensations, call.offsets]
+    given, is_coded = [tensors for tensors in lists[:-1] if tensors], bool(call.offsets)
+    order = notes.get(_Order) or notes.setdefault(_Order, _order(given, is_coded))
+    addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in (call.steps, *lists)]
+    names = [*rule.list_names[: 2 + len(call.moments)], *absent, "compensations", "offsets"]
+    for name, row in zip(names, addresses[1:], strict=True):
+        # Sharding libraries free a storage and keep its shape.
+        if not all(row) and (freed := [i for i, a in enumerate(row) if order.nbytes[i] and not a]):
+            raise refusal(f"{name}[{freed[0]}] has no memory")
+
+    # The parameter stands in for an absent array, which the programs then leave alone.
+    arrays = [tensors or params for tensors in lists]
+    present = [row for row in addresses[1:-1] if row]
+    addresses = [row or addresses[1] for row in addresses]
+    # A table is copied from the host, which a graph could not do again when it is replayed.
+    if is_capturing(params[0].device) or _overlap(tuple(addresses[1]), order.nbytes):
+        order = order._replace(batches=[], loners=list(range(len(params))))
+    elif math.gcd(*itertools.chain(*present)) % 16:
+        columns = enumerate(zip(*present, strict=True))
+        order = _order(given, is_coded, {i for i, column in columns if math.gcd(*column) % 16})
+    for batch in order.batches:
+        _update_many([each[batch.members[0]] for each in arrays], addresses, batch, passes)
+    for each_pass in passes:
+        for i in order.loners:
+            _update_one([each[i] for each in arrays], call.steps[i], i, each_pass)
+
+
+def _order(lists: Sequence[Sequence[Tensor]], is_coded: bool, unaligned: Any = ()) -> _Order:
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for i, arrays in enumerate(zip(*lists, strict=True)):
+        shares = arrays[0].numel() and i not in unaligned and _is_flat(arrays, is_coded)
+        alike[tuple(tensor.dtype for tensor in arrays) if shares else None].append(i)
+    loners, batches = alike.pop(None, []), []
+    for indices in alike.values():
+        if len(indices) == 1:
+            loners += indices
+            continue
+        for start in range(0, len(indices), _MOST_IN_A_LAUNCH):
+            members = indices[start : start + _MOST_IN_A_LAUNCH]
+            sizes = [lists[0][i].numel() for i in members]
+            *firsts, blocks = itertools.accumulate((divide_up(n, _BLOCK) for n in sizes), initial=0)
+            batches.append(_Batch(members, array("Q", firsts + sizes + members), blocks))
+    return _Order(batches, loners, tuple(param.nbytes for param in lists[0]))
+
+
+def _is_flat(arrays: Arrays, is_coded: bool) -> bool:
+    """Whether each fills one block of memory, and all in the same order: for codes, the logical."""
+    if (is_contiguous := all(map(Tensor.is_contiguous, arrays))) or is_coded:
+        return is_contiguous
+    order = sorted(range(arrays[0].dim()), key=arrays[0].stride, reverse=True)
+    return all(tensor.permute(order).is_contiguous() for tensor in arrays)
+
+
+@lru_cache(64)
+def _overlap(addresses: tuple[int, ...], sizes: tuple[int, ...]) -> bool:
+    """Whether two parameters share memory, as tied weights listed twice do."""
+    spans = sorted(span for span in zip(addresses, sizes, strict=True) if span[1])
+    return any(map(gt, itertools.starmap(add, spans), (start for start, _ in spans[1:])))
+
+
+def _partials(each_pass: _Pass, like: Tensor, blocks: int) -> Tensor | None:
+    is_needed = each_pass.direction is not None and each_pass.is_first
+    return like.new_empty(2 * blocks + 2, dtype=torch.float32) if is_needed else None
+
+
+def _add_squares(partials: Any, each_pass: _Pass, count: int, *where: Any) -> None:
+    if partials is not None:
+        args = (partials, each_pass.scalars[3], each_pass.found_inf, *where, _BLOCK)
+        launch(programs.add_squares, partials.device, count, *args)
+
+
+def _update_one(arrays: Arrays, step: Tensor, index: int, each_pass: _Pass) -> None:
+    moments, compensated, unscales, is_coded, *_ = each_pass.flags
+    found_inf, size = each_pass.found_inf, arrays[0].numel()
+    copies = (
+        {} if _is_flat(arrays[:-1], bool(is_coded)) else {id(t): t.contiguous() for t in arrays}
+    )
+    flat = tuple(copies.get(id(tensor), tensor) for tensor in arrays)
+    if each_pass.is_first:  # a launch has no order among its programs, so none of them can count
+        if is_coded:
+            launch(programs.count_coded_step, step.device, 1, step, found_inf, num_warps=1)
+        else:
+            step.add_(1 if found_inf is None else found_inf.reshape(()) == 0)
+    partials = _partials(each_pass, step, blocks := divide_up(size, _BLOCK))
+    args = (flat, step, size, index, partials, *each_pass)
+    launch(programs.one_tensor, step.device, blocks, *args, num_warps=warps_for(_BLOCK))
+    _add_squares(partials, each_pass, 1, None, 1, size, index)
+    written = (True, unscales, *(n < moments for n in range(3)), compensated)
+    for tensor, copy in itertools.compress(zip(arrays, flat, strict=True), written):
+        if copy is not tensor:
+            tensor.copy_(copy)
+
+
+def _update_many(
+    like: Arrays, addresses: list[list[int]], batch: _Batch, passes: list[_Pass]
+) -> None:
+    device, members, values = like[0].device, batch.members, batch.head[:]
+    is_run = members[-1] - members[0] < len(members)
+    for row in addresses:  # unsigned, because Intel's have their top bit set
+        values.fromlist(row[members[0] : members[-1] + 1] if is_run else [row[i] for i in members])
+    table = torch.frombuffer(values, dtype=torch.int64)
+    if device.type != "cpu":  # from pinned memory, the host does not wait for the copy
+        table = table.pin_memory().to(device, non_blocking=True)
+    for each_pass in passes:
+        if each_pass.is_first:
+            counted = (table, len(members), each_pass.found_inf, bool(each_pass.flags[3]))
+            launch(programs.count_steps, device, 1, *counted)
+        partials = _partials(each_pass, table, batch.blocks)
+        args = (tuple(like), table, len(members), partials, *each_pass)
+        launch(programs.many_tensors, device, batch.blocks, *args, num_warps=warps_for(_BLOCK))
+        _add_squares(partials, each_pass, len(members), table, len(members), 0, 0)
+
+
+def typical_calls_of(sampler: Sampler) -> Iterator[Sample]:
+    generator, f32 = torch.Generator(), torch.float32
+    for count, label in ((1, "one tensor"), (2, "many tensors")):
+        fp32, bf16 = (
+            [torch.zeros(5000, dtype=t) for _ in range(count)] for t in (f32, torch.bfloat16)
+        )
+        everything = {"compensated": True, "state": f32, **sampler.everything}
+        yield sampler.sample(generator, f"fp32, {label}", fp32)
+        yield sampler.sample(generator, f"bf16 with every option, {label}", bf16, **everything)
+        yield sampler.sample(generator, f"8 bits, {label}", fp32, state=torch.uint8)

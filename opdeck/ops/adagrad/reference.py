@@ -1,0 +1,24 @@
+"""Adagrad's rule in plain torch."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from opdeck.ops._optimizers.rule import Moment, Rule
+
+
+class Settings(NamedTuple):
+    lr: float
+    lr_decay: float
+    eps: float
+    weight_decay: float
+    maximize: bool
+
+
+def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+    grad = grad.add(value, alpha=s.weight_decay) if s.weight_decay else grad
+    total = moments[0].addcmul(grad, grad)
+    return value - rate / (1 + (step - 1) * s.lr_decay) * grad / (total.sqrt() + s.eps), total
+
+
+RULE = Rule("adagrad", (Moment("sum", False),), Settings, _advance)

@@ -1,0 +1,14 @@
+"""Adam's operators."""
+
+from opdeck.op_builder import OpBuilder
+from opdeck.ops._optimizers.operators import Operators
+
+from .reference import RULE
+
+OPERATORS = Operators(RULE)
+
+
+class AdamBuilder(OpBuilder):
+    NAME = "adam"
+    sources = ("cpu/kernel.cpp",)
+    operators = tuple(OPERATORS)

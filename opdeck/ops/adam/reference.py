@@ -1,0 +1,43 @@
+"""Adam's rule in plain torch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck.ops._optimizers.rule import Moment, Rule, one_minus_power
+
+
+class Settings(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decoupled: bool
+    maximize: bool
+    bias_correction: bool
+
+
+def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+    if s.weight_decay and s.decoupled:
+        value = value * (1 - rate * s.weight_decay)
+    elif s.weight_decay:
+        grad = grad.add(value, alpha=s.weight_decay)
+    first = moments[0].lerp(grad, 1 - s.beta1)
+    seconds = [(moments[1] * s.beta2).addcmul_(grad, grad, value=1 - s.beta2)]
+    for highest in moments[2:]:  # XLA's maximum may pass over a NaN
+        seconds.append(torch.where((highest > seconds[0]) | highest.isnan(), highest, seconds[0]))
+    deviation = seconds[-1].sqrt()
+    if s.bias_correction:
+        rate = rate / one_minus_power(s.beta1, step)
+        deviation /= one_minus_power(s.beta2, step).sqrt()
+    return value - rate * first / deviation.add_(s.eps), first, *seconds
+
+
+_MOMENTS = (
+    Moment("exp_avg", True),
+    Moment("exp_avg_sq", False),
+    Moment("max_exp_avg_sq", False, True),
+)
+RULE = Rule("adam", _MOMENTS, Settings, _advance)

@@ -1,0 +1,41 @@
+"""LAMB's rule in plain torch."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from opdeck.ops._optimizers.rule import Moment, Rule, one_minus_power
+
+
+class Settings(NamedTuple):
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    inner_eps: float
+    weight_decay: float
+    min_ratio: float
+    max_ratio: float
+    maximize: bool
+    bias_correction: bool
+    squares: Tensor
+    passes: int
+
+
+def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+    first = moments[0] * s.beta1 + grad * (1 - s.beta1)
+    return value, first, (moments[1] * s.beta2).addcmul_(grad, grad, value=1 - s.beta2)
+
+
+def _direction(value: Tensor, moments: Any, step: Tensor, s: Settings) -> Tensor:
+    first, second = moments
+    if s.bias_correction:
+        first, second = (
+            first / one_minus_power(s.beta1, step),
+            second / one_minus_power(s.beta2, step),
+        )
+    return first / ((second + s.inner_eps).sqrt() + s.eps) + value * s.weight_decay
+
+
+_MOMENTS = Moment("exp_avg", True), Moment("exp_avg_sq", False)
+RULE = Rule("lamb", _MOMENTS, Settings, _advance, _direction)

@@ -1,0 +1,197 @@
+"""The linear op's programs for a weight in planes, which _planes.py describes.
+
+The weight is the first operand of each dot, which tensor cores take from registers. So its words
+go from memory to the product by a mask and a subtraction, and no value changes threads.
+"""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+from opdeck.ops._common.triton import INTERPRETED, load, narrow, program, store, widen
+
+
+@triton.constexpr_function
+def _ptx(shift, mask, base):
+    """`a >> shift & mask | base` for both halves of a register. 0xEA is the table of a & b | c."""
+    return f"shr.u32 $0, $1, {shift}; lop3.b32 $0, $0, {mask * 0x10001}, {base * 0x10001}, 0xEA;"
+
+
+@triton.jit
+def _spliced(words, SHIFT: tl.constexpr, MASK: tl.constexpr, DTYPE: tl.constexpr):
+    """1024 in fp16 or 128 in bf16, plus a field of each word: their last bits count for one."""
+    BASE: tl.constexpr = 0x6400 if tl.float16 == DTYPE else 0x4300
+    if not INTERPRETED and tl.target_info.is_cuda():  # its compiler takes the halves one at a time
+        bits = tl.inline_asm_elementwise(
+            _ptx(SHIFT, MASK, BASE), "=r,r", [words], tl.int16, True, 2
+        )
+    else:
+        bits = words >> SHIFT & MASK | BASE
+    values = bits.to(DTYPE, bitcast=True)
+    if INTERPRETED:
+        values = widen(values)
+    return values
+
+
+@triton.jit
+def _codes(words, PLANE: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    if BITS == 4:
+        return _spliced(words, PLANE * 4, 15, DTYPE) - (1024 if tl.float16 == DTYPE else 128)
+    else:  # the top bit counts against the others
+        return _spliced(words, PLANE * 8, 127, DTYPE) - _spliced(words, PLANE * 8, 128, DTYPE)
+
+
+@triton.jit
+def _scale_and_offset(grid, at, mask, BITS: tl.constexpr):
+    if BITS == 8:
+        return load(grid + at, mask), 0.0
+    elif grid.dtype.element_ty == tl.bfloat16:
+        pair = tl.load(grid.to(tl.pointer_type(tl.int32)) + at, mask, other=0)
+        scale = (pair << 16).to(tl.float32, bitcast=True)
+        return scale, (pair & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        return load(grid + 2 * at, mask), load(grid + 2 * at + 1, mask)
+
+
+@triton.jit
+def _operand(values, DTYPE: tl.constexpr):
+    if INTERPRETED:
+        return widen(narrow(widen(values), DTYPE))
+    else:
+        return values.to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["inputs", "input_tiles"])
+def multiply(
+    x,
+    x_stride,
+    factors,
+    weights,
+    grids,
+    biases,
+    places,
+    y,
+    y_stride,
+    inputs,
+    input_tiles,
+    width,
+    runs,
+    groups,
+    routes,
+    expert_tiles,
+    PER_GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    RAGGED: tl.constexpr,
+):
+    """ROWS of one layer's rows times INPUTS of x's, with the runs dealt to SPLITS warps.
+
+    - With `factors`, x is int8 codes as `round_input` gives them.
+    - `places` has each layer's first tile of ROWS, its first column of y and its rows.
+    - `routes`, unless None, has each tile of inputs' expert, its first row and its expert's end.
+    - A group has PER_GROUP blocks, or 0 if it is the whole row.
+    - RAGGED: the last turn of the loop reaches past `width`.
+    """
+    PLANES: tl.constexpr = 16 // BITS
+    DTYPE: tl.constexpr = x.dtype.element_ty if factors is None else tl.float16
+    tile, part = program() // input_tiles, program() % input_tiles  # neighbours share a weight
+    weight, grid = weights[0], grids[0]
+    first, column, rows = places[0]
+    for i in tl.static_range(1, len(weights)):
+        is_later = tile >= places[i][0]
+        weight, grid = tl.where(is_later, weights[i], weight), tl.where(is_later, grids[i], grid)
+        first = tl.where(is_later, places[i][0], first)
+        column, rows = (
+            tl.where(is_later, places[i][1], column),
+            tl.where(is_later, places[i][2], rows),
+        )
+    row = (tile - first) * ROWS + tl.arange(0, ROWS)[:, None]
+    stored = tl.minimum(row // 16, (rows - 1) // 16)
+    start, end = part * INPUTS, inputs
+    if routes is not None:
+        stored += tl.load(routes + 3 * part) * expert_tiles
+        start, end = tl.load(routes + 3 * part + 1), tl.load(routes + 3 * part + 2)
+    if start >= end:
+        return
+    which = start + tl.arange(0, INPUTS)[None, :]
+
+    lane = tl.arange(0, 32)
+    words_at = weight + (stored * runs * 16 + row % 16) * 32 + lane[None, :]
+    grid_at = stored * groups * 16 + row % 16
+    x_at = x + which * x_stride + lane[:, None]
+    if SPLITS == 1:
+        split, sums = 0, tl.zeros((ROWS, INPUTS), tl.float32)
+    else:
+        split = tl.arange(0, SPLITS)[:, None, None]
+        sums = tl.zeros((SPLITS, ROWS, INPUTS), tl.float32)
+    for first_run in range(0, runs, SPLITS):
+        run = first_run + split
+        words = tl.load(words_at + (tl.minimum(run, runs - 1) if RAGGED else run) * 512)
+        for plane in tl.static_range(PLANES):
+            block = run * PLANES + plane
+            present = which < end
+            if RAGGED:
+                present &= block * 32 + lane[:, None] < width
+            values = _operand(tl.load(x_at + block * 32, present, other=0), DTYPE)
+            codes = _codes(words, plane, BITS, DTYPE)
+            if PER_GROUP or BITS == 4:
+                group = block // PER_GROUP if PER_GROUP else 0
+                if RAGGED:
+                    group = tl.minimum(group, groups - 1)
+                scale, offset = _scale_and_offset(grid, grid_at + group * 16, row >= 0, BITS)
+            if factors is not None:
+                at = factors + 2 * (which * (x_stride // 32) + block)
+                counts = (which < end) & (block * 32 < width)
+                dots = tl.dot(codes, values) * load(at, counts)
+                sums += dots * scale if PER_GROUP or BITS == 4 else dots
+                if BITS == 4:
+                    sums += offset * load(at + 1, counts)
+            else:
+                if BITS == 4:
+                    codes = codes * _operand(scale, DTYPE) + _operand(offset, DTYPE)
+                elif PER_GROUP:
+                    codes *= _operand(scale, DTYPE)
+                sums = tl.dot(_operand(codes, DTYPE), values, sums)
+
+    total = sums if SPLITS == 1 else tl.sum(sums, 0)
+    if BITS == 8 and not PER_GROUP:
+        total *= load(grid + grid_at, row >= 0)
+    for i in tl.static_range(len(biases)):
+        total += load(biases[i] + row, (row < rows) & (first == places[i][0]))
+    store(y + which * y_stride + column + row, total, (which < end) & (row < rows))
+
+
+@triton.jit(do_not_specialize=["count"])
+def read_runs(
+    weight,
+    grid,
+    indices,
+    y,
+    in_range,
+    count,
+    rows,
+    width,
+    runs,
+    groups,
+    PER_GROUP: tl.constexpr,
+    BITS: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """One run of some rows. An index that is out of range reads nothing, and clears `in_range`."""
+    each = program() // runs * ROWS + tl.arange(0, ROWS)[:, None]
+    run, lane = program() % runs, tl.arange(0, 32)[None, :]
+    row = tl.load(indices + each, each < count, other=0).to(tl.int64)
+    found = (row >= 0) & (row < rows)
+    tl.atomic_xchg(in_range, 0, tl.min(found.to(tl.int32)) == 0, sem="relaxed")
+    at = ((row // 16 * runs + run) * 16 + row % 16) * 32 + lane
+    words = tl.load(weight + at, found, other=0)
+    for plane in tl.static_range(16 // BITS):
+        block = run * (16 // BITS) + plane
+        group = tl.minimum(block // PER_GROUP, groups - 1) if PER_GROUP else 0
+        at = (row // 16 * groups + group) * 16 + row % 16
+        scale, offset = _scale_and_offset(grid, at, found, BITS)
+        values = _codes(words, plane, BITS, tl.float16).to(tl.float32) * scale + offset
+        column = block * 32 + lane
+        store(y + each * width + column, values, (each < count) & (column < width))

@@ -1,0 +1,14 @@
+"""Lion's operators."""
+
+from opdeck.op_builder import OpBuilder
+from opdeck.ops._optimizers.operators import Operators
+
+from .reference import RULE
+
+OPERATORS = Operators(RULE)
+
+
+class LionBuilder(OpBuilder):
+    NAME = "lion"
+    sources = ("cpu/kernel.cpp",)
+    operators = tuple(OPERATORS)

@@ -1,0 +1,38 @@
+"""The rotary embedding's operators and their checks."""
+
+from torch import Tensor
+
+from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder.checks import Output, check_floats, check_shape, require
+
+from . import reference
+
+
+def _by_head(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int) -> list[Output]:
+    for name, tensor in (("qkv", qkv), ("cos", cos), ("sin", sin)):
+        check_floats(tensor, name)
+    shapes = (qkv.shape, " and ", cos.shape)
+    require(qkv.dim() == cos.dim() == 3, "qkv and cos must have three dimensions, not ", *shapes)
+    (batch, tokens, _), size = qkv.shape, cos.shape[2]
+    require(size % 2 == 0, "cos must end in an even size, not ", size)
+    counted = 0 < heads < 2**20 and 0 < kv_heads < 2**20
+    require(counted, "heads and kv_heads must be from 1 to 2^20, not ", heads, " and ", kv_heads)
+    check_shape(cos, (1 if cos.shape[0] == 1 else batch, tokens, size), "cos")
+    check_shape(sin, cos.shape, "sin")
+    check_shape(qkv, (batch, tokens, (heads + 2 * kv_heads) * size), "qkv")
+    return [Output((batch, n, tokens, size), qkv.dtype) for n in (heads, kv_heads, kv_heads)]
+
+
+split_rotary = Operator(
+    "split_rotary(Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads)"
+    " -> (Tensor, Tensor, Tensor)",
+    outputs=_by_head,
+    reference=reference.split_rotary,
+    replayable=True,
+)
+
+
+class RotaryBuilder(OpBuilder):
+    NAME = "rotary"
+    sources = ("cpu/kernel.cpp",)
+    operators = (split_rotary,)

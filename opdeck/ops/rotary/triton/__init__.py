@@ -1,0 +1,44 @@
+"""The rotary position embedding on a GPU: query, key and value in one launch."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opdeck.op_builder import Sample
+from opdeck.op_builder.gpu.launch_plans import allocate, planned
+from opdeck.ops._common.triton import (
+    as_rows,
+    divide_up,
+    launch,
+    power_of_two,
+    warps_for,
+)
+
+from . import programs
+
+_TILE = 1024  # pairs of values
+
+
+@planned
+def split_rotary(
+    qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
+) -> tuple[Tensor, ...]:
+    batch, (tables, tokens, size) = len(qkv), cos.shape
+    outputs = tuple(allocate(qkv, (batch, n, tokens, size)) for n in (heads, kv_heads, kv_heads))
+    if qkv.numel():
+        block = min(power_of_two(size // 2), _TILE)
+        tiles = [divide_up(batch * tokens * n, _TILE // block) for n in (heads, kv_heads)]
+        launch(
+            *(programs.split, qkv.device, tiles[0] + 2 * tiles[1], *as_rows(qkv)),
+            *(cos.contiguous(), sin.contiguous(), 0 if tables == 1 else tokens * size, *outputs),
+            *(batch * tokens, tokens, heads, kv_heads, size // 2, *tiles, _TILE // block, block),
+            num_warps=warps_for(_TILE),
+        )
+    return outputs
+
+
+def typical_calls() -> Iterator[Sample]:
+    for name, dtype, size in (("fp32", torch.float32, 64), ("bf16", torch.bfloat16, 128)):
+        qkv, angles = torch.empty(2, 16, 48 * size, dtype=dtype), torch.empty(1, 16, size).to(dtype)
+        yield Sample("split_rotary", (qkv, angles, angles, 32, 8), f"{name} {size}")

@@ -1,0 +1,69 @@
+"""The program that splits the heads and rotates them."""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+
+from opdeck.ops._common.triton import (
+    load,
+    program,
+    store,
+)
+
+
+@triton.jit
+def _move(x, y, cos, sin, heads, tile, sizes, HEADS: tl.constexpr, BLOCK: tl.constexpr):
+    """HEADS of the `heads` vectors that each token has at `x`; rotated unless `cos` is None."""
+    x_stride, table_stride, rows, tokens, half = sizes
+    each = tile * HEADS + tl.arange(0, HEADS)[:, None]
+    row = each // heads
+    head = each % heads
+    sequence = row // tokens
+    token = row % tokens
+    source = row * x_stride + head * 2 * half
+    target = ((sequence * heads + head) * tokens + token) * 2 * half
+    angles = sequence * table_stride + token * 2 * half
+    for start in range(0, half, BLOCK):
+        i = start + tl.arange(0, BLOCK)[None, :]
+        j = i + half
+        mask = (row < rows) & (i < half)
+        a = load(x + source + i, mask)
+        b = load(x + source + j, mask)
+        if cos is not None:
+            turned = a * load(cos + angles + i, mask) - b * load(sin + angles + i, mask)
+            b = b * load(cos + angles + j, mask) + a * load(sin + angles + j, mask)
+            a = turned
+        store(y + target + i, a, mask)
+        store(y + target + j, b, mask)
+
+
+@triton.jit(do_not_specialize=["rows", "tokens", "query_tiles", "key_tiles"])
+def split(
+    x,
+    x_stride,
+    cos,
+    sin,
+    table_stride,
+    query,
+    key,
+    value,
+    rows,
+    tokens,
+    heads,
+    kv_heads,
+    half,
+    query_tiles,
+    key_tiles,
+    HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    sizes = (x_stride, table_stride, rows, tokens, half)
+    size = tl.cast(half, tl.int64) * 2
+    tile = program() - query_tiles
+    if tile < 0:
+        _move(x, query, cos, sin, heads, program(), sizes, HEADS, BLOCK)
+    elif tile < key_tiles:
+        _move(x + heads * size, key, cos, sin, kv_heads, tile, sizes, HEADS, BLOCK)
+    else:
+        values = x + (heads + kv_heads) * size
+        _move(values, value, None, None, kv_heads, tile - key_tiles, sizes, HEADS, BLOCK)
