@@ -7,7 +7,8 @@ from collections import Counter
 from pathlib import Path
 
 from opdeck._utils.text_table import format_table
-from opdeck.op_builder import KernelError, OpBuilder, ahead_of_time, all_ops, create_op_builder
+from opdeck.op_builder import KernelError, OpBuilder, all_ops, create_op_builder
+from opdeck.op_builder.gpu import ahead_of_time
 
 _HEADER = ("op", "kernel", "call", "registers", "spilled bytes", "loads (bits)", "stores (bits)")
 

@@ -12,7 +12,7 @@ from opdeck._utils.text_table import format_table
 from opdeck.accelerator import backend_report, get_accelerator
 from opdeck.op_builder import KernelFallbackWarning, OpBuilder, all_ops, check_kernel
 from opdeck.op_builder.build.cache import cache_root
-from opdeck.op_builder.registry import broken_ops
+from opdeck.op_builder.selection.registry import broken_ops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,11 @@
 """Declaring ops, finding them, and building or loading their kernels."""
 
-from .builder import Compatibility, LoadedOp, OpBuilder, check_kernel
 from .contract.kernel import Kernel, KernelError, KernelFallbackWarning
 from .contract.operator import Operator
 from .contract.sample import Sample
 from .contract.target import Target
-from .registry import UnknownOpError, all_ops, create_op_builder, get_op_builder
+from .selection.builder import Compatibility, LoadedOp, OpBuilder, check_kernel
+from .selection.registry import UnknownOpError, all_ops, create_op_builder, get_op_builder
 
 __all__ = [
     "Compatibility",

@@ -13,7 +13,7 @@ from .build import cpp
 from .build.isa import all_levels
 from .build.native import PREBUILT, Recipe, _require_stable_abi
 from .contract.kernel import KernelError
-from .registry import all_ops
+from .selection.registry import all_ops
 
 
 def prebuild() -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from opdeck.ops import adam
-from opdeck.ops._optimizers.update import check_betas
+from opdeck.ops._common.optimizers.update import check_betas
 
 from .fused import Fused, refuse_differentiable
 from .state import Group

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from opdeck._utils.tensors import is_dtensor, on_huge_pages
 from opdeck._utils.torch_internals import local_tensor
-from opdeck.ops._optimizers import blocks
-from opdeck.ops._optimizers.rule import Moment, Rule
+from opdeck.ops._common.optimizers import blocks
+from opdeck.ops._common.optimizers.rule import Moment, Rule
 
 OFFSETS = "offsets"
 

@@ -12,8 +12,8 @@ from torch.optim.optimizer import StateDict
 
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import disable_dynamo
-from opdeck.ops._optimizers.operators import Operators
-from opdeck.ops._optimizers.update import Update
+from opdeck.ops._common.optimizers.operators import Operators
+from opdeck.ops._common.optimizers.update import Update
 
 from . import eight_bit, views
 from . import pack as _pack

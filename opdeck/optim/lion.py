@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from opdeck.ops import lion
-from opdeck.ops._optimizers.update import check_betas
+from opdeck.ops._common.optimizers.update import check_betas
 
 from .fused import Fused, require_not_negative
 from .state import Group

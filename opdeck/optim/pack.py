@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
 from opdeck.op_builder.contract.target import target_for
-from opdeck.ops._optimizers.reference import unpack
+from opdeck.ops._common.optimizers.reference import unpack
 
 from .state import COMPENSATED, STATE_BITS, Group, Layout, State
 from .views import Lists

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import HALF_TYPES, is_dtensor, on_huge_pages
-from opdeck.ops._optimizers.rule import Rule
+from opdeck.ops._common.optimizers.rule import Rule
 
 from . import eight_bit
 from .eight_bit import OFFSETS

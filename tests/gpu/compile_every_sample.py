@@ -7,7 +7,8 @@ can fail where the usual one does not. There are hundreds, so this takes minutes
 import sys
 import time
 
-from opdeck.op_builder import ahead_of_time, all_ops
+from opdeck.op_builder import all_ops
+from opdeck.op_builder.gpu import ahead_of_time
 from opdeck.op_builder.selection.harness import samples_of
 
 SHARED_BYTES = 48 * 1024  # what every GPU gives a program

@@ -11,7 +11,7 @@ from opdeck.backends.cpu import CPUAccelerator
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.timing import race
 from opdeck.nn import QuantizedLinear
-from opdeck.op_builder.ahead_of_time import Architecture, launching_nothing
+from opdeck.op_builder.gpu.ahead_of_time import Architecture, launching_nothing
 from opdeck.ops import layer_norm
 from opdeck.optim import FusedAdamW
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opdeck.op_builder.checks import require
-from opdeck.ops._optimizers.update import Update, check_betas
+from opdeck.ops._common.optimizers.update import Update, check_betas
 
 from .operators import OPERATORS
 

@@ -1,7 +1,7 @@
 """LAMB's operators."""
 
 from opdeck.op_builder import OpBuilder
-from opdeck.ops._optimizers.operators import Operators
+from opdeck.ops._common.optimizers.operators import Operators
 
 from .reference import RULE
 

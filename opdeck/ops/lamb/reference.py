@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opdeck.ops._optimizers.rule import Moment, Rule, one_minus_power
+from opdeck.ops._common.optimizers.rule import Moment, Rule, one_minus_power
 
 
 class Settings(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from opdeck.ops._optimizers.update import Update, check_betas
+from opdeck.ops._common.optimizers.update import Update, check_betas
 
 from .operators import OPERATORS
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops._optimizers.rule import Moment, Rule
+from opdeck.ops._common.optimizers.rule import Moment, Rule
 
 
 class Settings(NamedTuple):

@@ -1,3 +1,1 @@
 """Its definitions are about to move here."""
-
-from opdeck.parallel.collectives.group import TensorParallelGroup as TensorParallelGroup

@@ -12,8 +12,9 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.op_builder.selection.harness import copy_arguments
 from opdeck.ops._common.sampling import layouts, normal
-from opdeck.ops._optimizers import blocks, reference
-from opdeck.ops._optimizers.rule import Rule
+
+from . import blocks, reference
+from .rule import Rule
 
 _F32, _BF16 = torch.float32, torch.bfloat16
 _SCALING: dict[str, Any] = {"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(0.0)}

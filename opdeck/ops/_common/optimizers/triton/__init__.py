@@ -14,10 +14,10 @@ from torch import Tensor
 
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import refusal
+from opdeck.ops._common.optimizers.on_lists import Notes, TakesNotes
+from opdeck.ops._common.optimizers.rule import FIRST_PASS, SECOND_PASS, Call, Rule
 from opdeck.ops._common.optimizers.samples import Sampler
 from opdeck.ops._common.triton import divide_up, is_capturing, launch, warps_for
-from opdeck.ops._optimizers.on_lists import Notes, TakesNotes
-from opdeck.ops._optimizers.rule import FIRST_PASS, SECOND_PASS, Call, Rule
 
 from . import programs
 

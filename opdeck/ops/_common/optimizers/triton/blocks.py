@@ -3,7 +3,8 @@
 
 import triton
 import triton.language as tl
-from opdeck.ops._optimizers import blocks
+
+from opdeck.ops._common.optimizers import blocks
 
 _BLOCK = tl.constexpr(blocks.BLOCK)
 _BASE_BITS, _BASE_SHIFT = tl.constexpr(blocks.BASE_BITS), tl.constexpr(blocks.BASE_SHIFT)

@@ -12,8 +12,9 @@ DIRECTION(value, a, b, step, own factors) is None or as rule.py says.
 
 import triton
 import triton.language as tl
+
+from opdeck.ops._common.optimizers import blocks
 from opdeck.ops._common.triton import load, narrow, program, store, widen
-from opdeck.ops._optimizers import blocks
 
 from .blocks import decode, encode, next_step
 

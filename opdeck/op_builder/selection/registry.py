@@ -9,9 +9,9 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from opdeck._utils.interrupts import is_interruption
+from opdeck.op_builder.contract.target import Target
 
 from .builder import OpBuilder
-from .contract.target import Target
 
 # Both the package of built-in ops and the entry-point group.
 _OPS = "opdeck.ops"

@@ -7,11 +7,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from .contract.composite import Composite
-from .contract.declaration import Declaration
-from .contract.definition import define
-from .contract.kernel import Kernel, KernelError
-from .selection import choice, dispatch, harness
+from opdeck.op_builder.contract.composite import Composite
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.definition import define
+from opdeck.op_builder.contract.kernel import Kernel, KernelError
+
+from . import choice, dispatch, harness
 
 _defined: set[tuple[str, str]] = set()
 

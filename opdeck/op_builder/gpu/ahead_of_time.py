@@ -16,15 +16,15 @@ from typing import Any
 
 from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.optional import require
+from opdeck.op_builder.build import cuda
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.kernel import KernelError
+from opdeck.op_builder.contract.sample import Sample
+from opdeck.op_builder.selection import choice
+from opdeck.op_builder.selection.dispatch import reset_kernels
+from opdeck.op_builder.selection.harness import samples_of
 
-from .build import cuda
-from .contract.declaration import Declaration
-from .contract.kernel import KernelError
-from .contract.sample import Sample
-from .gpu.assembly import Resources, amd_resources, nvidia_resources
-from .selection import choice
-from .selection.dispatch import reset_kernels
-from .selection.harness import samples_of
+from .assembly import Resources, amd_resources, nvidia_resources
 
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 
