@@ -4,7 +4,9 @@ from torch import Tensor, nn
 
 from opdeck.quantization.weight import QuantizedWeight
 
-from .quantized_module import QuantizedModule, state_keys
+from .quantized_module import QuantizedModule
+from .quantized_module import state_keys as state_keys
+from .quantized_module import with_weights as with_weights
 
 
 def stored_entries(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:

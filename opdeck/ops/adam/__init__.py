@@ -1,6 +1,7 @@
 """Adam and AdamW for many tensors in one pass."""
 
 from .functions import adam_
-from .operators import OPERATORS, AdamBuilder
+from .operators import OPERATORS as OPERATORS
+from .operators import AdamBuilder
 
 __all__ = ["AdamBuilder", "adam_"]
