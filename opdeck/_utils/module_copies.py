@@ -1,6 +1,6 @@
 """Copies of modules to experiment on, which share nothing that an experiment changes."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from typing import TypeVar
 
 from torch import nn
@@ -24,7 +24,7 @@ def shallow_copy(module: _Module) -> _Module:
     return copy
 
 
-def structure_key(module: nn.Module) -> tuple[Hashable, ...]:
+def structure_key(module: nn.Module) -> tuple[type[nn.Module], str]:
     """Equal for modules that differ only in their values, and so need only one experiment."""
     positions = {name for names in _POSITION_ATTRIBUTES for name in names}
     settings = {}

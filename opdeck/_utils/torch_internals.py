@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import torch
 from torch import _C
@@ -64,11 +64,13 @@ CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
 ADDED_DEVICE_TYPE = int(_C._autograd.DeviceType.PrivateUse1.value)
 added_device_name = _C._get_privateuse1_backend_name
 backward_task = _C._current_graph_task_id
-new_storage = _C.StorageBase.__new__
 operators_with_kernel = _C._dispatch_get_registrations_for_dispatch_key
 python_devices: Any = getattr(_C, "_acc", None)  # since torch 2.10
 set_conjugate, set_negative = _C._set_conj, _C._set_neg
-storage_at = _C._construct_storage_from_data_pointer
+storage_at = cast(
+    Callable[[int, torch.device, int], torch.UntypedStorage],  # from an address and a size
+    _C._construct_storage_from_data_pointer,
+)
 takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
 thread_backward = _C._set_multithreading_enabled
 
@@ -232,7 +234,7 @@ def set_dtensor(tensor: "DTensor", values: "DTensor") -> None:
     tensor._local_tensor, tensor._spec = values._local_tensor, values._spec
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """From a hook: runs once this backward pass has ended."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -326,6 +328,14 @@ def _compiled_autograd_has(flag: str) -> bool:
 
 def is_in_compiled_pass() -> bool:
     return _compiled_autograd_has("in_compiled_autograd_region")
+
+
+def is_compiled_autograd_on() -> bool:
+    return _compiled_autograd_has("compiled_autograd_enabled")
+
+
+def without_compiled_autograd() -> AbstractContextManager[None]:
+    return sys.modules["torch._dynamo.compiled_autograd"]._disable()
 
 
 def wrap_compiled_passes(must_be_eager: Callable[[Sequence[Any]], bool]) -> None:

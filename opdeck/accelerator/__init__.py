@@ -1,9 +1,12 @@
 """The accelerator interface, and the choice of the backend that serves it."""
 
+from opdeck._utils.public import pin_module
+
 from .abstract import CAPABILITIES, INTERFACE_VERSION, Accelerator
 from .distributed import init_distributed
 from .errors import BackendUnavailableError, UnsupportedError
 from .selection import BackendStatus, backend_report, get_accelerator, set_accelerator
+from .tensor_type import DeviceTensorType
 from .torch_device import TorchAccelerator
 
 __all__ = [
@@ -12,6 +15,7 @@ __all__ = [
     "Accelerator",
     "BackendStatus",
     "BackendUnavailableError",
+    "DeviceTensorType",
     "TorchAccelerator",
     "UnsupportedError",
     "backend_report",
@@ -19,3 +23,5 @@ __all__ = [
     "init_distributed",
     "set_accelerator",
 ]
+
+pin_module(__name__)

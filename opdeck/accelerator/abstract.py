@@ -1,10 +1,10 @@
 """The abstract accelerator: a small core, and every other member derived from it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from opdeck._utils.text_table import format_table
 
 from . import ranges
 from .errors import UnsupportedError
+from .protocols import GraphLike, StreamLike
 
 INTERFACE_VERSION = 1
 
@@ -230,10 +231,10 @@ class Accelerator(ABC):
     def Event(self) -> type[Any]: ...
 
     @abstractmethod
-    def stream(self, stream: Any) -> AbstractContextManager[Any]:
+    def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
         """Make `stream` current inside a `with` block. None leaves the current one."""
 
-    def set_stream(self, stream: Any) -> None:
+    def set_stream(self, stream: StreamLike | None) -> None:
         """Make `stream` this thread's current one. None leaves the current one."""
         raise UnsupportedError(f"the {self.name} backend cannot do this: use stream() in a `with`")
 
@@ -243,10 +244,10 @@ class Accelerator(ABC):
     @abstractmethod
     def default_stream(self, device_index: int | None = None) -> Any: ...
 
-    def record_stream(self, tensor: torch.Tensor, stream: Any) -> None:
+    def record_stream(self, tensor: torch.Tensor, stream: StreamLike) -> None:
         """Keep `tensor`'s memory from being reused until `stream` has finished with it."""
         if self.supports("concurrent_streams"):  # one queue is in order by itself
-            tensor.record_stream(stream)
+            tensor.record_stream(cast(torch.Stream, stream))
 
     def mark_step(self) -> None:
         """Launch the work that a lazy device has gathered. An eager one has none."""
@@ -371,13 +372,13 @@ class Accelerator(ABC):
         raise NotImplementedError(f"{type(self).__name__} must define create_graph()")
 
     def capture_to_graph(
-        self, graph: Any, pool: Any = None, stream: Any = None
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
         """Record the work of a `with` block in `graph`, to take effect at each replay."""
         self.require("graphs")
         raise NotImplementedError(f"{type(self).__name__} must define capture_to_graph()")
 
-    def replay_graph(self, graph: Any) -> None:
+    def replay_graph(self, graph: GraphLike) -> None:
         self.require("graphs")
         graph.replay()
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import inspect
 import pkgutil
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +33,8 @@ def find_backends() -> dict[str, Loader]:
 
 def own_backends() -> dict[str, Loader]:
     folders = pkgutil.iter_modules(importlib.import_module(GROUP).__path__)
-    return {folder.name: partial(_load_own, folder.name) for folder in folders if folder.ispkg}
+    names = [folder.name for folder in folders if folder.ispkg and folder.name != "_common"]
+    return {name: partial(_load_own, name) for name in names}
 
 
 def check_interface(backend: type[Accelerator] | Accelerator) -> None:
@@ -47,8 +49,8 @@ def check_interface(backend: type[Accelerator] | Accelerator) -> None:
 
 
 def _load_own(name: str) -> type[Accelerator]:
-    members = vars(importlib.import_module(f"{GROUP}.{name}")).values()
-    return next(member for member in members if _is_backend(member) and _name(member) == name)
+    backends = inspect.getmembers(importlib.import_module(f"{GROUP}.{name}"), _is_backend)
+    return next(backend for _, backend in backends if _name(backend) == name)
 
 
 def _plugins() -> list[tuple[str, partial[type[Accelerator]]]]:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.settings import clean, setting
 from opdeck.op_builder import Target
 from opdeck.op_builder.contract.target import set_target_resolver
@@ -59,6 +60,7 @@ def set_accelerator(accelerator: Accelerator | str) -> None:
             )
         check_interface(accelerator)
         _choice = _Choice(accelerator, "chosen by set_accelerator()")
+    _introduce(accelerator)
     reset_kernels()
 
 
@@ -158,7 +160,15 @@ def _start(load: Loader) -> Accelerator:
             raise BackendUnavailableError("its is_available() is false")
         return accelerator
 
-    return _guarded(start)
+    accelerator = _guarded(start)
+    _introduce(accelerator)
+    return accelerator
+
+
+def _introduce(accelerator: Accelerator) -> None:
+    """Other libraries may fail on a device type that they have not heard of."""
+    if accelerator.device_type not in ("cpu", "cuda"):
+        install_patches(Need.ADDED_DEVICE)
 
 
 def _guarded(step: Callable[[], T]) -> T:
@@ -190,6 +200,12 @@ def accelerator_for(device_type: str | None) -> Accelerator | None:
     return None
 
 
+def mark_step(device: torch.device) -> None:
+    """Ends a step on a tensor's device, if that is a lazy one."""
+    if device.type not in ("cpu", "meta") and (accelerator := accelerator_for(device.type)):
+        accelerator.mark_step()
+
+
 def _target_for(device_type: str | None) -> Target:
     if accelerator := accelerator_for(device_type):
         return accelerator.op_target()
@@ -205,9 +221,3 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 set_target_resolver(_target_for)
-
-
-def mark_step(device: torch.device) -> None:
-    """Ends a step on a tensor's device, if that is a lazy one."""
-    if device.type not in ("cpu", "meta") and (accelerator := accelerator_for(device.type)):
-        accelerator.mark_step()

@@ -1,6 +1,6 @@
 """The one implementation over `torch.<device>` that every backend shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 
 from .abstract import Accelerator, TensorType
 from .errors import BackendUnavailableError, UnsupportedError
+from .protocols import GraphLike, StreamLike
 from .tensor_type import DeviceTensorType
 
 
@@ -162,10 +163,10 @@ class TorchAccelerator(Accelerator):
     def Event(self) -> type[Any]:
         return self._member("Event")
 
-    def stream(self, stream: Any) -> AbstractContextManager[Any]:
+    def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
         return self._member("stream")(stream)
 
-    def set_stream(self, stream: Any) -> None:
+    def set_stream(self, stream: StreamLike | None) -> None:
         if stream is not None:
             self._member("set_stream")(stream)
 
@@ -212,7 +213,7 @@ class TorchAccelerator(Accelerator):
         return self._member(self._graph_class)()
 
     def capture_to_graph(
-        self, graph: Any, pool: Any = None, stream: Any = None
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
         self.require("graphs")
         if pool is None:

@@ -3,6 +3,10 @@
 `opdeck.testing.fixtures` is a pytest plugin, and `opdeck.testing.conformance` is a test suite.
 """
 
+from opdeck._utils.public import pin_module
+
 from .ranks import RankError, run_on_ranks
 
 __all__ = ["RankError", "run_on_ranks"]
+
+pin_module(__name__)

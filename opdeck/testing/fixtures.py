@@ -7,7 +7,6 @@
 
 import inspect
 import pickle
-from typing import Any
 
 import pytest
 import torch
@@ -71,7 +70,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 def _run_test(where: tuple[str, str], call: bytes, own: list[str]) -> str | None:
     import_by_file(*where)
     test, arguments = pickle.loads(call)
-    made: dict[str, Any] = {name: _MADE_ON_RANK[name]() for name in own}
+    made = {name: _MADE_ON_RANK[name]() for name in own}
     try:
         test(**arguments, **made)
     except pytest.skip.Exception as skip:

@@ -9,8 +9,9 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,11 +76,13 @@ def run_on_ranks(
         return [pickle.loads((folder / f"{n}.result").read_bytes()) for n in range(world_size)]
 
 
-def _watch(ranks: list[Any], folder: Path, timeout: float) -> None:
+def _watch(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> None:
     deadline = time.monotonic() + timeout
-    running = {process.sentinel: rank for rank, process in enumerate(ranks)}
+    running: dict[object, int] = {process.sentinel: rank for rank, process in enumerate(ranks)}
     while running:
-        ended = wait(list(running), max(0, deadline - time.monotonic()))
+        ended = wait(
+            [ranks[rank].sentinel for rank in running.values()], max(0, deadline - time.monotonic())
+        )
         if not ended:
             raise TimeoutError(f"ranks {sorted(running.values())} still ran after {timeout} s")
         for rank in [running.pop(sentinel) for sentinel in ended]:
@@ -88,7 +91,7 @@ def _watch(ranks: list[Any], folder: Path, timeout: float) -> None:
                 raise _first_failure(ranks, folder)
 
 
-def _first_failure(ranks: list[Any], folder: Path) -> BaseException:
+def _first_failure(ranks: Sequence[BaseProcess], folder: Path) -> BaseException:
     """The failure that came first. The others are usually just its broken connections."""
     for rank, process in enumerate(ranks):
         if process.exitcode is not None and not any(folder.glob(f"{rank}.*")):
@@ -121,7 +124,7 @@ def _rank_main(job: _Job, rank: int) -> None:
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)  # a clean exit could wait for the other ranks
-    # Leaving early would cut the connections of a rank that is still at work.
+    # Leaving early would break the connections of a rank that is still at work.
     while len(list(job.folder.glob("*.result"))) < job.world_size:
         time.sleep(0.01)
     if dist.is_initialized():

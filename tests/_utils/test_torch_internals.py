@@ -128,6 +128,22 @@ def compiled_passes():
     assert seen == [False, True] and x.grad == 5
 
 
+@check("is_compiled_autograd_on", "without_compiled_autograd", "is_in_compiled_pass")
+def compiled_autograd_is_seen_and_left():
+    from torch._dynamo import compiled_autograd
+
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(internals.is_in_compiled_pass()))
+    eager, compiled = x * 2, x * 3
+    assert not internals.is_compiled_autograd_on()
+    with compiled_autograd._enable(lambda graph: graph):
+        assert internals.is_compiled_autograd_on()
+        with internals.without_compiled_autograd():
+            eager.backward()
+        compiled.backward()
+    assert seen == [False, True] and x.grad == 5
+
+
 @check("direct_apply")
 def functions_applied_directly():
     class Double(torch.autograd.Function):
@@ -267,9 +283,8 @@ def tensors():
     assert (x.clone().item(), y.item()) == (-1 + 2j, 0)
 
 
-@check("new_storage", "storage_at", "CPU_KEYS")
+@check("storage_at", "CPU_KEYS")
 def storages():
-    assert internals.new_storage(torch.UntypedStorage, 3).nbytes() == 3
     x = torch.tensor([7], dtype=torch.uint8)
     assert internals.storage_at(x.data_ptr(), torch.device("cpu"), 1).tolist() == [7]
     assert aten.neg.default.redispatch(internals.CPU_KEYS, torch.ones(())) == -1

@@ -11,6 +11,7 @@ import torch
 from support import run_python
 
 import opdeck
+from opdeck._utils.patching import Need
 from opdeck.accelerator import (
     BackendUnavailableError,
     TorchAccelerator,
@@ -132,6 +133,17 @@ def test_set_accelerator_comes_before_the_variable(monkeypatch):
     assert get_accelerator() is not mine
 
 
+def test_only_backends_are_listed():
+    assert set(backend_report()) >= {"cpu", "sim"} and "_common" not in backend_report()
+
+
+@pytest.mark.parametrize(("device_type", "needs"), [("cpu", []), ("acme", [Need.ADDED_DEVICE])])
+def test_only_an_added_device_type_asks_for_patches(monkeypatch, device_type, needs):
+    monkeypatch.setattr(selection, "install_patches", (asked := []).append)
+    set_accelerator(type("Backend", (CPUAccelerator,), {"device_type": device_type})())
+    assert asked == needs
+
+
 def test_a_backend_without_a_name_is_refused():
     with pytest.raises(BackendUnavailableError, match="must set name and device_type"):
         set_accelerator(TorchAccelerator())
@@ -249,7 +261,7 @@ def test_selection_is_silent_light_and_survives_fork():
         import torch
         before, environment = set(sys.modules), dict(os.environ)
         import opdeck
-        from opdeck.accelerator import _selection
+        from opdeck.accelerator import selection
         chosen = opdeck.get_accelerator()
         added = {name.partition(".")[0] for name in set(sys.modules) - before}
         assert added <= {"opdeck", *sys.stdlib_module_names}, added
@@ -257,7 +269,7 @@ def test_selection_is_silent_light_and_survives_fork():
         assert threading.active_count() == 1 and dict(os.environ) == environment
         assert opdeck.accelerator.backend_report()["sim"].available and not hasattr(torch, "sim")
 
-        holder = threading.Thread(target=_selection._lock.acquire)  # as if caught mid-selection
+        holder = threading.Thread(target=selection._lock.acquire)  # as if caught mid-selection
         holder.start(), holder.join()
         if os.fork() == 0:
             signal.alarm(120)

@@ -29,7 +29,7 @@ def test_the_peak_shows_a_freed_gigabyte_with_or_without_the_kernels_help(tmp_pa
     run_python(
         """
         import pathlib, sys, time, torch
-        from opdeck.backends.cpu import CPUAccelerator, _usage
+        from opdeck.backends.cpu import CPUAccelerator, usage
         cpu = CPUAccelerator()
 
         def check(size, linger=0):
@@ -42,7 +42,7 @@ def test_the_peak_shows_a_freed_gigabyte_with_or_without_the_kernels_help(tmp_pa
 
         check(2**30)
         check(2**28)
-        _usage.PROC = pathlib.Path(sys.argv[1])  # as on macOS
+        usage.PROC = pathlib.Path(sys.argv[1])  # as on macOS
         check(2**29)
         check(2**28, linger=0.3)  # below the old mark, so only the sampler sees it
         """,

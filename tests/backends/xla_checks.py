@@ -262,8 +262,8 @@ def test_detection_does_not_even_import_it(runtime, chosen):
     """So it cannot reach the network, as an import on a TPU's host does."""
     code = f"""
         import sys
-        from opdeck.backends.xla import _hardware
-        _hardware.has_tpu = lambda: {runtime == "TPU"}
+        from opdeck.backends.xla import hardware
+        hardware.has_tpu = lambda: {runtime == "TPU"}
         import opdeck
         print(opdeck.get_accelerator().name, "torch_xla" in sys.modules)
     """

@@ -6,13 +6,13 @@ A process that has started the driver can no longer fork children that use the d
 import os
 import signal
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 _SECONDS = 30
-_passed: set[Any] = set()
+_passed: set[ModuleType] = set()
 
 
-def try_device(module: Any, check: Callable[[], None]) -> None:
+def try_device(module: ModuleType, check: Callable[[], None]) -> None:
     """Raises what `check` does, which starts the driver of `torch.<device>`."""
     if module.is_initialized() or not (module in _passed or _passes_in_a_child(check)):
         # A child also fails where this process has started the driver, so its no is not final.

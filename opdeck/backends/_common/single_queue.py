@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from opdeck.accelerator import TorchAccelerator
+from opdeck.accelerator.protocols import EventLike, StreamLike
 
 
 class HostEvent:
@@ -45,7 +45,7 @@ class HostEvent:
 
 
 class _Current(threading.local):
-    stream: OrderedStream | None = None
+    stream: StreamLike | None = None
 
 
 _current = _Current()
@@ -59,7 +59,7 @@ class OrderedStream:
     def __init__(self, device: int | torch.device | None = None, priority: int = 0) -> None:
         self.device: torch.device = self.accelerator.device(self.accelerator._index(device))
         self.priority = priority
-        self._outer: list[OrderedStream | None] = []
+        self._outer: list[StreamLike | None] = []
 
     def wait_stream(self, stream: object) -> None:
         """The queue is in order."""
@@ -67,7 +67,7 @@ class OrderedStream:
     def wait_event(self, event: object) -> None:
         """The queue is in order."""
 
-    def record_event(self, event: Any = None) -> Any:
+    def record_event(self, event: EventLike | None = None) -> EventLike:
         event = self.accelerator.Event() if event is None else event
         event.record()
         return event
@@ -104,7 +104,7 @@ class SingleQueueAccelerator(TorchAccelerator):
         return self._stream_type
 
     @contextmanager
-    def stream(self, stream: OrderedStream | None) -> Iterator[None]:
+    def stream(self, stream: StreamLike | None) -> Iterator[None]:
         outer = _current.stream
         self.set_stream(stream)
         try:
@@ -112,10 +112,10 @@ class SingleQueueAccelerator(TorchAccelerator):
         finally:
             _current.stream = outer
 
-    def set_stream(self, stream: OrderedStream | None) -> None:
+    def set_stream(self, stream: StreamLike | None) -> None:
         _current.stream = stream or _current.stream
 
-    def current_stream(self, device_index: int | None = None) -> OrderedStream:
+    def current_stream(self, device_index: int | None = None) -> StreamLike:
         return _current.stream or self._default_stream
 
     def default_stream(self, device_index: int | None = None) -> OrderedStream:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+from opdeck._utils.public import pin_module
+from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
 from opdeck.graphs import recording as _recorded_graph
 
-from . import limits as _limits
-from . import usage as _usage
+from . import limits, usage
 
-__all__ = ["CPUAccelerator"]
+__all__ = ["CPUAccelerator", "HostEvent"]
 
 
 class CPUAccelerator(SingleQueueAccelerator):
@@ -56,7 +57,7 @@ class CPUAccelerator(SingleQueueAccelerator):
         """Every op has finished when its call returns."""
 
     def device_model(self, device_index: int | None = None) -> str:
-        return _limits.processor_name()
+        return limits.processor_name()
 
     def default_generator(self, device_index: int | None = None) -> torch.Generator:
         return torch.default_generator
@@ -66,27 +67,29 @@ class CPUAccelerator(SingleQueueAccelerator):
         return HostEvent
 
     def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
-        return memory_figures(*_usage.resident_and_peak())
+        return memory_figures(*usage.resident_and_peak())
 
     def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
-        _usage.reset_peak()
+        usage.reset_peak()
 
     def total_memory(self, device_index: int | None = None) -> int:
-        return _limits.total_and_available()[0]
+        return limits.total_and_available()[0]
 
     def available_memory(self, device_index: int | None = None) -> int:
-        return _limits.total_and_available()[1]
+        return limits.total_and_available()[1]
 
     def empty_cache(self) -> None:
-        _usage.release_free_memory()
+        usage.release_free_memory()
 
     def create_graph(self) -> _recorded_graph.RecordedGraph:
         builder: Any = self.create_op_builder("replay")
         return _recorded_graph.RecordedGraph(builder._plan)
 
     def capture_to_graph(
-        self, graph: Any, pool: Any = None, stream: Any = None
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
+        if not isinstance(graph, _recorded_graph.RecordedGraph):
+            raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
         return graph.capture(self)
 
     def is_current_stream_capturing(self) -> bool:
@@ -96,3 +99,6 @@ class CPUAccelerator(SingleQueueAccelerator):
 def _count(variable: str) -> int:
     text = os.environ.get(variable, "").strip()
     return int(text) if text.isdecimal() else 0
+
+
+pin_module(__name__)

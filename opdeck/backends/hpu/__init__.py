@@ -1,7 +1,7 @@
 """Intel Gaudi, on habana_frameworks, in eager or lazy mode. A process drives one card."""
 
 import importlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.accelerator.protocols import GraphLike, StreamLike
 
 __all__ = ["HPUAccelerator"]
 
@@ -102,7 +103,9 @@ class HPUAccelerator(TorchAccelerator):
         return self._capturing
 
     @contextmanager
-    def capture_to_graph(self, graph: Any, pool: Any = None, stream: Any = None) -> Iterator[None]:
+    def capture_to_graph(
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
+    ) -> Iterator[None]:
         with super().capture_to_graph(graph, pool, stream):
             self._capturing = True
             try:

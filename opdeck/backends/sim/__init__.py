@@ -1,13 +1,14 @@
 """A simulated asynchronous device, to find on a laptop the faults that only a GPU shows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.public import pin_module
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.graphs import recording as _recorded_graph
 
 from .errors import StreamRaceError
@@ -29,9 +30,9 @@ class SimAccelerator(TorchAccelerator):
 
     def __init__(self) -> None:
         self.probe()
-        from . import registration as _registration
+        from . import registration
 
-        _registration.register()
+        registration.register()
 
     @classmethod
     def probe(cls) -> str:
@@ -53,7 +54,11 @@ class SimAccelerator(TorchAccelerator):
         return _recorded_graph.RecordedGraph()
 
     @contextmanager
-    def capture_to_graph(self, graph: Any, pool: Any = None, stream: Any = None) -> Iterator[None]:
+    def capture_to_graph(
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
+    ) -> Iterator[None]:
+        if not isinstance(graph, _recorded_graph.RecordedGraph):
+            raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
         self.synchronize()
         with self.stream(stream), graph.capture(self):
             yield
@@ -61,3 +66,6 @@ class SimAccelerator(TorchAccelerator):
 
     def _empty_pinned(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu").pin_memory()
+
+
+pin_module(__name__)

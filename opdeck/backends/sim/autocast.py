@@ -27,7 +27,9 @@ def register(aten: torch.library.Library, everything: torch.library.Library) -> 
         aten.impl(name, partial(_cast_and_run, operator, name in _IN_FLOAT32), _NAME)
 
 
-def _cast_and_run(operator: Any, in_float32: bool, *args: Any, **kwargs: Any) -> Any:
+def _cast_and_run(
+    operator: internals.OpOverload, in_float32: bool, *args: Any, **kwargs: Any
+) -> Any:
     dtype = torch.float32 if in_float32 else torch.get_autocast_dtype("sim")
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:

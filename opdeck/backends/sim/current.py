@@ -4,7 +4,8 @@ torch takes it for device 0 on any device written in Python, so a thread that se
 a mode that spells the index out.
 """
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -13,9 +14,17 @@ from opdeck._utils import torch_internals as internals
 
 from . import timeline
 
+_Argument = TypeVar("_Argument")
+
 
 class _WithIndex(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Iterable[type],
+        args: internals.Args = (),
+        kwargs: internals.Kwargs | None = None,
+    ) -> object:
         if func is torch.Tensor.to:
             args = tuple(map(_indexed, args))
         if kwargs and "device" in kwargs:
@@ -23,7 +32,7 @@ class _WithIndex(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def set_device(device: Any) -> None:
+def set_device(device: timeline.Device) -> None:
     was_first = not timeline.index_of()
     timeline.select(device)
     timeline.keep_backward_on_this_thread()
@@ -31,6 +40,6 @@ def set_device(device: Any) -> None:
         internals.set_lasting_mode(_WithIndex, is_on=was_first)
 
 
-def _indexed(value: Any) -> Any:
+def _indexed(value: _Argument) -> _Argument | torch.device:
     is_bare = isinstance(value, (str, torch.device)) and str(value) == "sim"
     return torch.device("sim", timeline.index_of()) if is_bare else value

@@ -15,6 +15,7 @@ from .kernels import generator
 from .memory import Pool, pool_of
 from .timeline import (
     DEVICES,
+    Device,
     Event,
     Stream,
     current_stream,
@@ -50,7 +51,7 @@ def current_device() -> int:
 
 
 @contextmanager
-def device(device: object) -> Iterator[None]:
+def device(device: Device) -> Iterator[None]:
     outer = current_device()
     set_device(device if device != -1 else None)
     try:
@@ -75,23 +76,23 @@ def manual_seed_all(seed: int) -> None:
         each.manual_seed(seed)
 
 
-def get_rng_state(device: object = None) -> torch.Tensor:
+def get_rng_state(device: Device = None) -> torch.Tensor:
     return generator(index_of(device)).get_state()
 
 
-def set_rng_state(new_state: torch.Tensor, device: object = None) -> None:
+def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     generator(index_of(device)).set_state(new_state)
 
 
-def get_device_properties(device: object = None) -> SimpleNamespace:
+def get_device_properties(device: Device = None) -> SimpleNamespace:
     return SimpleNamespace(name="sim", total_memory=Pool.limit)
 
 
-def memory_stats(device: object = None) -> dict[str, int]:
+def memory_stats(device: Device = None) -> dict[str, int]:
     return memory_figures(pool_of(device).allocated, pool_of(device).peak)
 
 
-def reset_peak_memory_stats(device: object = None) -> None:
+def reset_peak_memory_stats(device: Device = None) -> None:
     pool_of(device).peak = pool_of(device).allocated
 
 

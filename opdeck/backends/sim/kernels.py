@@ -10,6 +10,7 @@ import torch
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.schemas import written_tensors
 from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import Args, OpOverload
 
 from . import memory, timeline
 from .memory import block_of, is_sim, on_device, on_host
@@ -26,7 +27,7 @@ def generator(index: int) -> torch.Generator:
     return torch.Generator().manual_seed(torch.initial_seed())
 
 
-def run(operator: Any, *args: Any, **kwargs: Any) -> Any:
+def run(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run any operator on sim tensors."""
     name = operator._schema.name
     inputs = tensors_in((args, kwargs))
@@ -67,7 +68,9 @@ def launch(name: str, tensors: list[torch.Tensor], written: list[torch.Tensor]) 
 def history_of(tensor: torch.Tensor) -> History:
     if is_sim(tensor):
         return block_of(tensor).history
-    return tensor.untyped_storage()._sim_pinned  # type: ignore[attr-defined]
+    history = memory.PINNED.get(tensor.untyped_storage())
+    assert history is not None  # of the host's memory, only what is pinned is tracked
+    return history
 
 
 def _use(tensor: torch.Tensor, name: str, tick: int) -> None:
@@ -77,7 +80,11 @@ def _use(tensor: torch.Tensor, name: str, tick: int) -> None:
 
 
 def _refuse_strays(
-    name: str, args: Any, inputs: list[torch.Tensor], written: list[torch.Tensor], device: Any
+    name: str,
+    args: Args,
+    inputs: list[torch.Tensor],
+    written: list[torch.Tensor],
+    device: torch.device | None,
 ) -> None:
     on_devices = [tensor for tensor in inputs if is_sim(tensor)]
     if name in _HOST_INDICES:
@@ -92,14 +99,15 @@ def _refuse_strays(
             )
 
 
-def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+def _map(function: Callable[[torch.Tensor], torch.Tensor], value: object) -> Any:
+    """Like `tree_map_only`, which takes several times as long."""
     if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
         items = [_map(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
-def _numbers_as_tensors(operator: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _numbers_as_tensors(operator: OpOverload, args: Args) -> Args:
     """torch unwraps the scalar of `x % 2` for a Python kernel, but may not take it back so."""
     converted = list(args)
     for position in _tensor_positions(operator):
@@ -110,7 +118,7 @@ def _numbers_as_tensors(operator: Any, args: tuple[Any, ...]) -> tuple[Any, ...]
 
 
 @cache
-def _tensor_positions(operator: Any) -> list[int]:
+def _tensor_positions(operator: OpOverload) -> list[int]:
     schema = operator._schema
     if internals.takes_numbers_as_tensors(schema.name.partition("::")[2]):
         return []
@@ -142,8 +150,8 @@ def _follow_resize(tensor: torch.Tensor, host: torch.Tensor) -> bool:
 
 
 def _results_on_device(
-    result: Any, inputs: list[torch.Tensor], hosts: dict[int, torch.Tensor], name: str, tick: int
-) -> Any:
+    result: object, inputs: list[torch.Tensor], hosts: dict[int, torch.Tensor], name: str, tick: int
+) -> object:
     arguments = {id(hosts[id(tensor)]): tensor for tensor in inputs if id(tensor) in hosts}
     blocks = {block_of(tensor).host._cdata: block_of(tensor) for tensor in arguments.values()}
 
@@ -162,7 +170,7 @@ def _results_on_device(
     return _map(convert, result)
 
 
-def _needs_values(operator: Any, inputs: list[torch.Tensor]) -> bool:
+def _needs_values(operator: OpOverload, inputs: list[torch.Tensor]) -> bool:
     """Whether the host waits for this operator on a GPU, to learn a value or a size."""
     if operator is torch.ops.aten.index.Tensor:
         return any(index.dtype == torch.bool for index in inputs[1:])

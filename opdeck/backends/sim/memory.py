@@ -1,11 +1,12 @@
 """The device's memory: host blocks behind storages that torch believes to be on "sim"."""
 
 import re
-from typing import Any
+from typing import NoReturn
 
 import torch
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.slots import Slot
 
 from . import timeline
 from .races import History
@@ -49,7 +50,7 @@ class Pool:
 _pools = [Pool() for _ in range(timeline.DEVICES)]
 
 
-def pool_of(device: Any = None) -> Pool:
+def pool_of(device: timeline.Device = None) -> Pool:
     return _pools[timeline.index_of(device)]
 
 
@@ -80,17 +81,24 @@ class Block:
             self.pool.contested[self.owner, self.size] = left
 
 
+# On storages, whose attributes torch keeps while any tensor uses them.
+_BLOCK = Slot[Block]("_sim_block")
+PINNED = Slot[History]("_sim_pinned")  # the copies to and from a pinned storage on the host
+
+
 def is_sim(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "sim"
 
 
 def block_of(tensor: torch.Tensor) -> Block:
-    storage: Any = tensor.untyped_storage()
-    if not hasattr(storage, "_sim_block"):  # torch wrapped a pointer into a block, as pickle does
-        host: Any = internals.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    storage = tensor.untyped_storage()
+    block = _BLOCK.get(storage)
+    if block is None:  # torch wrapped a pointer into a block, as pickle does
+        host = internals.storage_at(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
         with timeline.working_on(tensor.device):
-            storage._sim_block = Block(host, borrowed=True)
-    return storage._sim_block
+            block = Block(host, borrowed=True)
+        _BLOCK.set(storage, block)
+    return block
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -107,16 +115,16 @@ def on_device(host: torch.Tensor, block: Block | None = None) -> torch.Tensor:
         tensor = internals.python_devices.create_empty_tensor((0,), host.dtype)
         point_at(tensor, host, block)
         return _copy_flags(host, tensor)
-    outline = internals.make_wrapper(_Outline, (0,), dtype=host.dtype, device=block.device)
-    point_at(outline, host, block)
-    return _copy_flags(host, torch.ops.aten.alias.default.redispatch(internals.CPU_KEYS, outline))
+    wrapper = internals.make_wrapper(_Wrapper, (0,), dtype=host.dtype, device=block.device)
+    point_at(wrapper, host, block)
+    return _copy_flags(host, torch.ops.aten.alias.default.redispatch(internals.CPU_KEYS, wrapper))
 
 
-class _Outline(torch.Tensor):
+class _Wrapper(torch.Tensor):
     """torch makes plain tensors on device 0 only, but an alias of a subclass is plain too."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: internals.OpOverload, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
         raise NotImplementedError(func)
 
 
@@ -127,8 +135,8 @@ def point_at(tensor: torch.Tensor, host: torch.Tensor, block: Block) -> None:
 
 
 def storage_for(block: Block) -> torch.UntypedStorage:
-    storage: Any = internals.storage_at(block.host.data_ptr(), block.device, block.host.nbytes())
-    storage._sim_block = block  # torch keeps a storage's attributes while any tensor uses it
+    storage = internals.storage_at(block.host.data_ptr(), block.device, block.host.nbytes())
+    _BLOCK.set(storage, block)
     return storage
 
 

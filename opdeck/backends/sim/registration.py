@@ -4,11 +4,13 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.schemas import is_view, operator_named
 
 from . import autocast, device_module, kernels, memory, recurrent, timeline, transfers
@@ -42,11 +44,14 @@ def register() -> None:
             internals.add_python_device("sim", device_module)
             _libraries.extend(torch.library.Library(name, "IMPL") for name in ("aten", "c10d", "_"))
             _register_kernels(*_libraries)
-            # torch gives a device written in Python no hook for these.
-            torch.UntypedStorage.__new__ = staticmethod(transfers.new_storage)  # type: ignore[method-assign]
-            for name, function in _ACCELERATOR.items():
-                setattr(torch.accelerator, name, function)
+    install_patches(Need.SIMULATED_DEVICE)
+    install_patches(Need.ADDED_DEVICE)
     timeline.keep_backward_on_this_thread()
+
+
+def serve_accelerator_function(module: ModuleType, name: str) -> None:
+    """torch's own asks for C++ hooks, which a device written in Python lacks."""
+    setattr(module, name, _ACCELERATOR[name])
 
 
 def _register_kernels(*libraries: torch.library.Library) -> None:

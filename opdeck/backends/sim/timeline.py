@@ -13,7 +13,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -22,6 +21,7 @@ from opdeck.backends._common.single_queue import HostEvent
 from opdeck.graphs.recording import is_capturing
 
 Clock = dict[int, int]  # how many of each stream's ops come before this point
+Device = int | str | torch.device | None
 
 lock = threading.RLock()
 _finished: Clock = {}  # what the host has waited for
@@ -41,7 +41,7 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def index_of(device: Any = None) -> int:
+def index_of(device: Device = None) -> int:
     """Of a device given in any of torch's ways, where no index means the current one."""
     index = device if isinstance(device, int | None) else torch.device(device).index
     if index is not None and not 0 <= index < DEVICES:
@@ -49,12 +49,12 @@ def index_of(device: Any = None) -> int:
     return _current.device if index is None else index
 
 
-def select(device: Any) -> None:
+def select(device: Device) -> None:
     _current.device = index_of(device)
 
 
 @contextmanager
-def working_on(device: Any) -> Iterator[None]:
+def working_on(device: Device) -> Iterator[None]:
     """An operator runs on its tensors' device, whichever is current."""
     with lock:
         outer = _current.device
@@ -66,7 +66,7 @@ def working_on(device: Any) -> Iterator[None]:
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: object = None, priority: int = 0) -> Stream:
+    def __new__(cls, device: Device = None, priority: int = 0) -> Stream:
         kind = internals.ADDED_DEVICE_TYPE
         identity = {
             "stream_id": next(_stream_ids),
@@ -75,7 +75,7 @@ class Stream(torch.Stream):
         }
         return super().__new__(cls, **identity)
 
-    def __init__(self, device: object = None, priority: int = 0) -> None:
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
         self.priority = priority
         self._clock: Clock = {}
         self._outer: list[Stream] = []
@@ -92,13 +92,13 @@ class Stream(torch.Stream):
     def __exit__(self, *exception: object) -> None:
         set_stream(self._outer.pop())
 
-    def wait_event(self, event: Any) -> None:
+    def wait_event(self, event: Event) -> None:  # type: ignore[override]
         _merge(self._clock, event._clock)
 
-    def wait_stream(self, stream: Any) -> None:
+    def wait_stream(self, stream: Stream) -> None:  # type: ignore[override]
         _merge(self._clock, stream._clock)
 
-    def record_event(self, event: Any = None) -> Any:
+    def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
         event = Event() if event is None else event
         event.record(self)
         return event
@@ -148,11 +148,11 @@ class Event(HostEvent):
 _defaults = [Stream(index) for index in range(DEVICES)]
 
 
-def default_stream(device: object = None) -> Stream:
+def default_stream(device: Device = None) -> Stream:
     return _defaults[index_of(device)]
 
 
-def current_stream(device: object = None) -> Stream:
+def current_stream(device: Device = None) -> Stream:
     return _current.streams.get(index_of(device)) or default_stream(device)
 
 
@@ -166,7 +166,7 @@ def keep_backward_on_this_thread() -> None:
     internals.thread_backward(False)
 
 
-def synchronize(device: object = None) -> None:
+def synchronize(device: Device = None) -> None:
     _finish(_launched[index_of(device)])
 
 

@@ -1,19 +1,20 @@
 """Allocation, and copies between the host and the device."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from opdeck._utils import torch_internals as internals
+from opdeck._utils.torch_internals import OpOverload
 
 from . import kernels, memory, timeline
 from .memory import block_of, is_sim, on_device, on_host
 from .races import History
 
 
-def empty(operator: Any, size: list[int], *args: Any, **options: Any) -> torch.Tensor:
+def empty(operator: OpOverload, size: list[int], *args: Any, **options: Any) -> torch.Tensor:
     dtype = options.get("dtype") or torch.get_default_dtype()
     with timeline.working_on(options["device"]):
         if not args:  # refuse before the host tries; a strided tensor may need less than this
@@ -93,22 +94,24 @@ def pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
 
 
 def is_pinned(tensor: torch.Tensor, device: object = None) -> bool:
-    return hasattr(tensor.untyped_storage(), "_sim_pinned")
+    return memory.PINNED.get(tensor.untyped_storage()) is not None
 
 
 def _mark_pinned(tensor: torch.Tensor) -> torch.Tensor:
-    tensor.untyped_storage()._sim_pinned = History()  # type: ignore[attr-defined]
+    memory.PINNED.set(tensor.untyped_storage(), History())
     return tensor
 
 
-def record_stream(tensor: torch.Tensor, stream: Any) -> None:
+def record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
     block_of(tensor).recorded.add(stream.stream_id)
 
 
-def new_storage(cls: type, *args: Any, **options: Any) -> Any:
+def new_storage(
+    original: Callable[..., torch.UntypedStorage], cls: type, *args: Any, **options: Any
+) -> torch.UntypedStorage:
     """`UntypedStorage(...)`, which deepcopy and torch.load call. torch's would crash on sim."""
     device = options.get("device")
     if device is None or torch.device(device).type != "sim":
-        return internals.new_storage(cls, *args, **options)
+        return original(cls, *args, **options)
     with timeline.working_on(device):
         return memory.storage_for(memory.Block(torch.UntypedStorage(*args)))

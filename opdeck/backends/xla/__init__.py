@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from opdeck.accelerator.selection import accelerator_for
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
 
-from . import hardware as _hardware
+from . import hardware
 from .random import Generator
 
 __all__ = ["XLAAccelerator"]
@@ -39,7 +40,7 @@ class _Event(HostEvent):
 class XLAAccelerator(SingleQueueAccelerator):
     name = "xla"
     device_type = "xla"
-    priority: int | None = 35 if _hardware.real_device() else None
+    priority: int | None = 35 if hardware.real_device() else None
     communication_backend = "xla"
     compile_backend: str | Callable[..., Any] = "openxla"
     env_prefixes: tuple[str, ...] = ("PJRT_", "XLA_", "TPU_", "LIBTPU_")
@@ -51,20 +52,20 @@ class XLAAccelerator(SingleQueueAccelerator):
     _compiles_steps = True
 
     def __init__(self) -> None:
-        if not _hardware.has_tpu():  # there the import asks a metadata server, so it waits
+        if not hardware.has_tpu():  # there the import asks a metadata server, so it waits
             self.device()
 
     @cached_property
-    def module(self) -> Any:
+    def module(self) -> ModuleType:
         return importlib.import_module("torch_xla")
 
     @cached_property
     def _host(self) -> Accelerator | None:
         """The CPU's backend where XLA runs there, and counts no memory itself."""
-        return None if _hardware.real_device() else accelerator_for("cpu")
+        return None if hardware.real_device() else accelerator_for("cpu")
 
     @property
-    def _model(self) -> Any:
+    def _model(self) -> ModuleType:
         return self.module.core.xla_model
 
     @classmethod
@@ -74,7 +75,7 @@ class XLAAccelerator(SingleQueueAccelerator):
         version = installed_version("torch_xla") or torch.__version__
         if release_of(version) != release_of(torch.__version__):
             raise BackendUnavailableError(f"torch_xla {version} is not for {torch.__version__}")
-        return f"torch_xla {version} on {_hardware.real_device() or 'the CPU'}"
+        return f"torch_xla {version} on {hardware.real_device() or 'the CPU'}"
 
     def is_available(self) -> bool:
         return True  # counting would start the runtime, after which torch_xla.launch refuses

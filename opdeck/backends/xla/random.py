@@ -1,6 +1,6 @@
 """XLA's random state, which is one number, under the names of `torch.Generator`."""
 
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -8,7 +8,7 @@ _seeds: dict[str, int] = {}  # by device
 
 
 class Generator:
-    def __init__(self, runtime: Any, device: str) -> None:
+    def __init__(self, runtime: ModuleType, device: str) -> None:
         self._runtime, self.device = runtime, torch.device(device)
 
     def manual_seed(self, seed: int) -> "Generator":

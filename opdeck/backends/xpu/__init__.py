@@ -8,7 +8,7 @@ from opdeck._utils.torch_internals import is_xpu_built
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.backends._common.gpu_trial import try_device
 
-from . import ipex as _ipex
+from . import ipex
 
 __all__ = ["XPUAccelerator"]
 
@@ -24,7 +24,7 @@ class XPUAccelerator(TorchAccelerator):
     capabilities: Mapping[str, bool] = {"pinned_memory": True}
 
     def __init__(self) -> None:
-        self.ipex = _ipex.load()
+        self.ipex = ipex.load()
         """The intel_extension_for_pytorch module, or None where it is not in use."""
 
     @classmethod
@@ -32,11 +32,11 @@ class XPUAccelerator(TorchAccelerator):
         try:
             found = super().probe()
             try_device(torch.xpu, _check_usable)
-            return "; ".join([found, *_ipex.status()])
+            return "; ".join([found, *ipex.status()])
         except BackendUnavailableError as error:
             built = is_xpu_built()
             reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
-        raise BackendUnavailableError("; ".join([reason, *_ipex.status()]))
+        raise BackendUnavailableError("; ".join([reason, *ipex.status()]))
 
     def has_capability(self, capability: str) -> bool:
         if capability in ("fp16", "fp64"):  # Arc A-series cards have no fp64

@@ -1,5 +1,9 @@
 """Runs unmodified DeepSpeed on opdeck's accelerator and kernels."""
 
+from opdeck._utils.public import pin_module
+
 from .installation import UnsupportedVersionError, install
 
 __all__ = ["UnsupportedVersionError", "install"]
+
+pin_module(__name__)

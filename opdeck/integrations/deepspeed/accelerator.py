@@ -12,17 +12,17 @@ from torch import Tensor
 from opdeck.accelerator import Accelerator, get_accelerator
 
 from .builders import SERVED
-from .own import own_accelerator
+from .own import has_own_builder, own_accelerator
 from .unserved import UNSERVED, incompatible
 
 
-def _forwarder(name: str, target: Callable[[], Any]) -> Any:
+def _forwarder(name: str, target: Callable[[], object]) -> property | Callable[..., object]:
     if isinstance(getattr(DeepSpeedAccelerator, name), property):
         return property(lambda self: getattr(target(), name))
     return lambda self, *args, **kwargs: getattr(target(), name)(*args, **kwargs)
 
 
-def _forwarders() -> dict[str, Any]:
+def _forwarders() -> dict[str, property | Callable[..., object]]:
     """opdeck answers what it has a member for. The rest tells DeepSpeed about its own kernels."""
     return {
         name: _forwarder(name, get_accelerator if hasattr(Accelerator, name) else own_accelerator)
@@ -33,10 +33,10 @@ def _forwarders() -> dict[str, Any]:
     }
 
 
-def _figure(key: str) -> Any:
+def _figure(key: str) -> Callable[..., int]:
     """For DeepSpeed's logs. The present figure stands for a missing peak, and 0 for both."""
 
-    def read(self: Any, device_index: int | None = None) -> int:
+    def read(self: "OpdeckAccelerator", device_index: int | None = None) -> int:
         stats = self.memory_stats(device_index)
         return int(stats.get(key, stats.get(key.replace("peak", "current"), 0)))
 
@@ -78,7 +78,7 @@ class OpdeckAccelerator(_Forwarding):
         return get_accelerator().communication_backend_name()
 
     @property
-    def _compile_backend(self) -> Any:
+    def _compile_backend(self) -> str | Callable[..., object]:
         return get_accelerator().get_compile_backend()
 
     def device_count(self) -> int:
@@ -90,9 +90,9 @@ class OpdeckAccelerator(_Forwarding):
 
     def device_name(self, device_index: int | str | None = None) -> str:
         """ZeRO passes LOCAL_RANK as it finds it, in text."""
-        is_number = isinstance(device_index, str) and device_index.isdecimal()
-        index: Any = int(device_index or 0) if is_number else device_index
-        return get_accelerator().device_name(index)
+        if isinstance(device_index, str) and device_index.isdecimal():
+            device_index = int(device_index)
+        return get_accelerator().device_name(device_index)  # type: ignore[arg-type]
 
     def visible_devices_envs(self) -> list[str]:
         """The launcher needs one."""
@@ -128,14 +128,14 @@ class OpdeckAccelerator(_Forwarding):
     def op_builder_dir(self) -> str:
         return own_accelerator().op_builder_dir()
 
-    def get_op_builder(self, class_name: str) -> Any:
+    def get_op_builder(self, class_name: str) -> type[Any] | None:
         if class_name in SERVED:
             return SERVED[class_name]
-        own = own_accelerator().get_op_builder(class_name)
-        is_missing = own is None or own.__name__ == "NotImplementedBuilder"
-        return incompatible(class_name) if is_missing and class_name in UNSERVED else own
+        if class_name in UNSERVED and not has_own_builder(class_name):
+            return incompatible(class_name)
+        return own_accelerator().get_op_builder(class_name)
 
-    def create_op_builder(self, class_name: str) -> Any:
+    def create_op_builder(self, class_name: str) -> object:
         builder = self.get_op_builder(class_name)
         return None if builder is None else builder()
 
@@ -165,3 +165,6 @@ class OpdeckAccelerator(_Forwarding):
         def is_pinned(self, tensor: Tensor) -> bool:
             """Offload to disk asserts this of its buffers, even where nothing can be pinned."""
             return tensor.untyped_storage() in _meant_as_pinned or self._torch_is_pinned(tensor)
+
+
+ADAPTER = OpdeckAccelerator()

@@ -2,10 +2,11 @@
 
 from functools import partial
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
+from opdeck._utils.patching import require_feature
 from opdeck.accelerator import get_accelerator
 from opdeck.op_builder import Kernel, OpBuilder, create_op_builder
 from opdeck.op_builder.contract.target import target_for
@@ -22,34 +23,25 @@ from .extensions import (
     token_dropping,
 )
 from .inference import attention, kv_cache, norms, pointwise, products
-from .own import own_accelerator
-
-# The endings of the functions that a module lists in `TYPED`.
-_TYPES = {"fp32": torch.float32, "fp16": torch.half, "bf16": torch.bfloat16, "int8": torch.half}
+from .own import has_own_builder, own_accelerator
 
 
 class ServedOp:
-    """What stands for one of DeepSpeed's extension modules. `kernel` is the opdeck kernel."""
+    """Takes the place of one of DeepSpeed's extension modules. `kernel` is the opdeck kernel."""
 
     def __init__(self, builder: "ServedBuilder", kernel: Kernel | None) -> None:
         self._builder, self.kernel = builder, kernel
-        for module in builder.modules:
-            vars(self).update({name: getattr(module, name) for name in module.__all__})
-            for name in getattr(module, "TYPED", ()):
-                for ending, dtype in _TYPES.items():
-                    function = getattr(module, name)
-                    typed = partial(function, dtype=dtype) if name == "dequantize" else function
-                    setattr(self, f"{name}_{ending}", typed)
+        for name, member in builder.members().items():
+            setattr(self, name, member)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         """The rest of DeepSpeed's own extension, built on first use where the device has one."""
-        if name.startswith("__") or "_builder" not in vars(self):
+        if name.startswith("__") or name == "_builder":  # a copy asks before it has a builder
             raise AttributeError(name)
-        builder = self._builder
-        if builder.left_to_deepspeed is not None and name.startswith(builder.left_to_deepspeed):
-            own = own_accelerator().get_op_builder(type(builder).__name__)
-            if own is not None and own.__name__ != "NotImplementedBuilder":
-                return builder.borrow(own().load(), name)
+        builder, class_name = self._builder, type(self._builder).__name__
+        prefix = builder.left_to_deepspeed
+        if prefix is not None and name.startswith(prefix) and has_own_builder(class_name):
+            return builder.borrow(own_accelerator().get_op_builder(class_name)().load(), name)
         raise AttributeError(f"opdeck does not serve {name!r} of DeepSpeed's {builder.NAME} op")
 
 
@@ -75,7 +67,10 @@ class ServedBuilder:
     def jit_load(self, verbose: bool = False) -> ServedOp:
         return self.load(verbose)
 
-    def borrow(self, extension: Any, name: str) -> Any:
+    def members(self) -> dict[str, object]:
+        return {name: getattr(module, name) for module in self.modules for name in module.__all__}
+
+    def borrow(self, extension: ModuleType, name: str) -> object:
         """A member of DeepSpeed's own extension."""
         return getattr(extension, name)
 
@@ -98,7 +93,7 @@ class CPUAdamBuilder(ServedBuilder):
     is_on_host = True
     left_to_deepspeed = "zenflow_"
 
-    def borrow(self, extension: Any, name: str) -> Any:
+    def borrow(self, extension: ModuleType, name: str) -> object:
         if name == "zenflow_adam_create":  # it looks its optimizer up in that extension's table
             cpu_adam.create_all_in(extension)
         return super().borrow(extension, name)
@@ -115,6 +110,25 @@ class InferenceBuilder(ServedBuilder):
     op = "norm"
     modules = (norms, pointwise, products, attention, kv_cache)
     left_to_deepspeed = ""
+
+    def load(self, verbose: bool = False) -> ServedOp:
+        require_feature("DeepSpeed's kernel injection")  # the layers would ignore their model
+        return super().load(verbose)
+
+    def members(self) -> dict[str, object]:
+        """DeepSpeed has a function for each dtype. Ours take any, but for `dequantize`."""
+        members = super().members()
+        dtypes = {
+            "fp32": torch.float32,
+            "fp16": torch.half,
+            "bf16": torch.bfloat16,
+            "int8": torch.half,
+        }
+        for suffix, dtype in dtypes.items():
+            for module in (pointwise, products, attention, kv_cache):
+                members |= {f"{name}_{suffix}": getattr(module, name) for name in module.SUFFIXED}
+            members[f"dequantize_{suffix}"] = partial(products.dequantize, dtype=dtype)
+        return members
 
 
 class FusedLionBuilder(ServedBuilder):
@@ -154,8 +168,8 @@ class FPQuantizerBuilder(ServedBuilder):
 
     @staticmethod
     def get_quant_range(q_bits: int | None = None) -> float:
-        for (exponent, digits), largest in float_quantizer.LARGEST.items():
-            if 1 + exponent + digits == q_bits:
+        for (exponent, mantissa), largest in float_quantizer.LARGEST.items():
+            if 1 + exponent + mantissa == q_bits:
                 return largest
         raise ValueError(f"q_bits must be 4, 6, 8 or 12, not {q_bits}")
 

@@ -1,31 +1,16 @@
-"""Puts the adapter in place, and mends what DeepSpeed bound to its own accelerator on import."""
+"""Hands DeepSpeed opdeck's accelerator. `install()` also asks for the bridge's patches."""
 
 import importlib
 import os
 import sys
-from typing import Any
 
 from opdeck._utils.import_hook import when_imported
+from opdeck._utils.interrupts import tolerating
 from opdeck._utils.optional import installed_version, release_of, require
+from opdeck._utils.patching import Need, install_patches, require_feature
 from opdeck.accelerator import get_accelerator
 
 _OLDEST, _NEWEST = (0, 18), (0, 20)
-_BUILDERS = "deepspeed.ops.op_builder"
-# Where DeepSpeed keeps an op once it has loaded it: module, class (or none) and attribute.
-_LOADED_OPS = (
-    ("runtime.comm.coalesced_collectives", "", "quantizer_module"),
-    ("inference.quantization.utils", "", "quantizer_module"),
-    ("ops.fp_quantizer.quantize", "", "fp_quant_module"),
-    ("ops.random_ltd.dropping_utils", "", "random_ltd_module"),
-    ("ops.transformer.inference.bias_add", "", "spatial_cuda_module"),
-    ("ops.quantizer.quantizer", "", "quantizer_cuda_module"),
-    ("ops.transformer.inference.op_binding.base", "BaseOp", "inference_module"),
-    ("runtime.zero.weight_quantizer", "", "_weight_quantizer"),
-    ("runtime.zero.weight_quantizer", "ZeROWeightQuantizer", "backend_module"),
-    ("runtime.zero.partition_parameters", "CUDAQuantizer", "quantizer_cuda_module"),
-)
-
-_adapter: Any = None
 
 
 class UnsupportedVersionError(RuntimeError):
@@ -48,31 +33,37 @@ def install(*, codes: str | None = None) -> None:
         when_imported("deepspeed.accelerator", _set_accelerator)
     _check_version(getattr(require("deepspeed", "deepspeed"), "__version__", "unknown"))
     _set_accelerator()
-    from . import runtime
+    from . import rebinding
     from .extensions import quantizer
-    from .inference import injection
 
     if codes:
         quantizer.uses_floats = codes == "float"
-    _rebind_builders()
-    _forget_loaded_ops()
-    _list_served_ops()
-    runtime.mend(_adapter)
-    injection.mend()
+    install_patches(Need.DEEPSPEED_BRIDGE)
+    require_feature("DeepSpeed's op builders")
+    rebinding.follow_accelerator()
 
 
 def serve_unknown_backend() -> None:
-    """DeepSpeed's import fails on a name in DS_ACCELERATOR that only opdeck knows, and accelerate
-    imports it wherever it is installed."""
-    known = importlib.import_module("deepspeed.accelerator.real_accelerator")
-    is_unknown = os.environ.get("DS_ACCELERATOR", "cpu") not in known.SUPPORTED_ACCELERATOR_LIST
-    is_supported = _OLDEST <= release_of(installed_version("deepspeed") or "") <= _NEWEST
-    if is_unknown and is_supported and known.ds_accelerator is None:
-        _set_accelerator()
+    """Registers the adapter if DS_ACCELERATOR has a name that DeepSpeed's import would refuse.
+
+    Accelerate imports DeepSpeed wherever it is installed. If its registry has changed, nothing is
+    registered, and DeepSpeed refuses the name in its own words.
+    """
+    name = os.environ.get("DS_ACCELERATOR")
+    if name is None or not _is_supported(installed_version("deepspeed") or ""):
+        return
+    with tolerating(ImportError, AttributeError, TypeError, AssertionError):
+        registry = importlib.import_module("deepspeed.accelerator.real_accelerator")
+        if name not in registry.SUPPORTED_ACCELERATOR_LIST and registry.ds_accelerator is None:
+            _set_accelerator()
+
+
+def _is_supported(version: str) -> bool:
+    return _OLDEST <= release_of(version) <= _NEWEST
 
 
 def _check_version(version: str) -> None:
-    if not _OLDEST <= release_of(version) <= _NEWEST:
+    if not _is_supported(version):
         oldest, newest = (".".join(map(str, bound)) for bound in (_OLDEST, _NEWEST))
         raise UnsupportedVersionError(
             f"opdeck supports DeepSpeed {oldest} to {newest}, and version {version} is installed: "
@@ -81,46 +72,6 @@ def _check_version(version: str) -> None:
 
 
 def _set_accelerator() -> None:
-    global _adapter
-    from .accelerator import OpdeckAccelerator
+    from .accelerator import ADAPTER
 
-    _adapter = _adapter or OpdeckAccelerator()
-    importlib.import_module("deepspeed.accelerator").set_accelerator(_adapter)
-
-
-def _rebind_builders() -> None:
-    """DeepSpeed's modules hold the builder classes that were current when they were imported."""
-    package = importlib.import_module(_BUILDERS)
-    names = {name for name in vars(package) if name.endswith("Builder")}
-    bound = {name: getattr(package, name) for name in names - {"OpBuilder", "CUDAOpBuilder"}}
-    for path, module in list(sys.modules.items()):
-        # The modules under op_builder define DeepSpeed's own builders, and keep them.
-        if module and path.startswith("deepspeed.") and not path.startswith(f"{_BUILDERS}."):
-            for name in bound.keys() & vars(module).keys():
-                if vars(module)[name] is bound[name]:
-                    setattr(module, name, _adapter.get_op_builder(name))
-
-
-def _forget_loaded_ops() -> None:
-    for path, owner, attribute in _LOADED_OPS:
-        module = sys.modules.get(f"deepspeed.{path}")
-        holder = getattr(module, owner, None) if owner else module
-        loaded = getattr(holder, attribute, None)
-        if loaded is not None and not type(loaded).__module__.startswith(__package__):
-            setattr(holder, attribute, None)
-
-
-def _list_served_ops() -> None:
-    """Enter our builders in the tables behind `__compatible_ops__` and DeepSpeed's op report."""
-    from .builders import SERVED
-    from .unserved import UNSERVED, Incompatible
-
-    known = importlib.import_module(f"{_BUILDERS}.all_ops").ALL_OPS
-    probed = vars(sys.modules["deepspeed.ops"]).get("__compatible_ops__")
-    refused = (
-        b for name in UNSERVED if issubclass(b := _adapter.get_op_builder(name), Incompatible)
-    )
-    for builder in (*SERVED.values(), *refused):
-        known[builder.NAME] = builder()
-        if probed is not None:
-            probed[builder.NAME] = builder().is_compatible()
+    importlib.import_module("deepspeed.accelerator").set_accelerator(ADAPTER)

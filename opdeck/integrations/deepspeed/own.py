@@ -3,17 +3,25 @@
 import functools
 import importlib
 import importlib.util
-from typing import Any
+from typing import TYPE_CHECKING
 
 from opdeck.accelerator import get_accelerator
 
+if TYPE_CHECKING:
+    from deepspeed.accelerator import DeepSpeedAccelerator
 
-def own_accelerator() -> Any:
+
+def own_accelerator() -> "DeepSpeedAccelerator":
     return _for_device(get_accelerator().device_type)
 
 
+def has_own_builder(class_name: str) -> bool:
+    builder = own_accelerator().get_op_builder(class_name)
+    return builder is not None and builder.__name__ != "NotImplementedBuilder"
+
+
 @functools.cache
-def _for_device(device_type: str) -> Any:
+def _for_device(device_type: str) -> "DeepSpeedAccelerator":
     """A device that DeepSpeed does not know gets its CPU builders: host ops, and clear refusals."""
     path = f"deepspeed.accelerator.{device_type}_accelerator"
     if importlib.util.find_spec(path) is None:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from typing import Any, ClassVar, NoReturn
+from typing import ClassVar, NoReturn
 
 from opdeck.accelerator import get_accelerator
 
@@ -58,6 +58,6 @@ class Incompatible:
 
 
 @functools.cache
-def incompatible(class_name: str) -> Any:
+def incompatible(class_name: str) -> type[Incompatible]:
     name, reason = UNSERVED[class_name]
     return type(class_name, (Incompatible,), {"NAME": name, "reason": reason})

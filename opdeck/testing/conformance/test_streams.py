@@ -8,6 +8,11 @@ import torch
 from opdeck.accelerator import Accelerator, UnsupportedError
 
 
+class _NoGraph:
+    def replay(self) -> None:
+        pytest.fail("a device without graphs replayed one")
+
+
 def test_a_stream_is_current_inside_its_block_only(accelerator: Accelerator) -> None:
     side, default = accelerator.Stream(), accelerator.default_stream()
     assert accelerator.current_stream() == default != side
@@ -103,7 +108,7 @@ def test_graphs_work_or_are_refused(accelerator: Accelerator) -> None:
         return
     with pytest.raises(UnsupportedError):
         accelerator.create_graph()
-    with pytest.raises(UnsupportedError), accelerator.capture_to_graph(None):
+    with pytest.raises(UnsupportedError), accelerator.capture_to_graph(_NoGraph()):
         pass
     with pytest.raises(UnsupportedError):
-        accelerator.replay_graph(None)
+        accelerator.replay_graph(_NoGraph())

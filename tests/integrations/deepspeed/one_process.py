@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import opdeck
+from opdeck._utils.patching import Need, installed_patches
+from opdeck.integrations.patches import PATCHES
 
 if sys.argv[-1] == "after":
     import deepspeed
@@ -35,6 +37,8 @@ def check_members():
         if name.startswith("is_") and len(inspect.signature(member).parameters) == 1:
             assert getattr(theirs, name)() == getattr(ours, name)(), name
     assert deepspeed.runtime.utils.torch_memory_reserved.__self__ is theirs
+    rows = {patch for patch in PATCHES if Need.DEEPSPEED_BRIDGE in patch.needs}
+    assert rows and rows <= set(installed_patches())
     assert not hasattr(theirs, "no_such_member")
     pinned = theirs.pin_memory(torch.arange(6.0))
     assert pinned.tolist() == [0, 1, 2, 3, 4, 5]

@@ -32,6 +32,53 @@ def test_a_device_that_deepspeed_has_never_heard_of():
     assert "checked sim" in run(sys.executable, ONE_PROCESS, "before", DS_ACCELERATOR="sim").stdout
 
 
+def test_each_feature_whose_target_has_moved_is_refused_by_name():
+    code = """
+        import sys, deepspeed, pytest, torch
+        from deepspeed.ops import op_builder
+
+        del deepspeed.runtime.zero.partition_parameters._dist_allgather_fn
+        del deepspeed.runtime.hybrid_engine.policy_to_ds_container
+        del deepspeed.runtime.utils.torch_memory_reserved
+        del deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS
+        del sys.modules["deepspeed.comm.torch"].TorchBackend.inference_all_reduce
+        import opdeck
+
+        opdeck.integrations.deepspeed.install()
+        x, quantizer = torch.ones(8), op_builder.QuantizerBuilder().load()
+        op_builder.ShareMemCommBuilder().load().initialize(1, 0)
+        for feature, use in {
+            "ZeRO++": lambda: quantizer.quantize(x, 1, 8, quantizer.Symmetric),
+            "kernel injection": op_builder.InferenceBuilder().load,
+            "inference_all_reduce": lambda: torch.ops.deepspeed.inference_all_reduce_(x),
+        }.items():
+            with pytest.raises(RuntimeError, match="tested with deepspeed") as refusal:
+                use()
+            assert f"{feature} does not work with deepspeed" in str(refusal.value)
+
+        (x := torch.ones(8, requires_grad=True)).sum().backward()
+        deepspeed.ops.adam.FusedAdam([x], lr=0.5).step()
+        assert quantizer.ds_quantize_fp32(x, 1, 16).tolist() == pytest.approx([0.5] * 8, abs=1e-3)
+    """
+    run_python(code, DS_ACCELERATOR="cpu")
+
+
+def test_the_import_survives_a_changed_registry_and_leaves_the_bridge_unloaded(tmp_path):
+    _distribution(tmp_path, "deepspeed", "0.20.9")
+    (tmp_path / "deepspeed").mkdir()
+    for name in ("__init__.py", "accelerator.py"):
+        (tmp_path / "deepspeed" / name).touch()
+    code = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        import deepspeed.accelerator, opdeck
+
+        bridge = "opdeck.integrations.deepspeed."
+        assert [name for name in sys.modules if bridge in name] == [bridge + "installation"]
+    """
+    run_python(code, tmp_path, DS_ACCELERATOR="sim")
+
+
 def test_unsupported_and_missing_versions(tmp_path):
     for version in ("0.12.6", "1.0.0+abc"):
         (tmp_path / version).mkdir()
@@ -53,18 +100,6 @@ def test_unsupported_and_missing_versions(tmp_path):
             adapter.install()
     """
     run_python(code, tmp_path)
-
-
-@pytest.mark.parametrize(
-    "statement", ["import deepspeed", "from deepspeed", "opdeck.integrations.deepspeed"]
-)
-def test_the_rest_of_opdeck_does_not_use_the_adapter(statement):
-    clients = {"integrations", "bench", "cli"}  # the second races DeepSpeed, the third launches it
-    package = ROOT / "opdeck"
-    sources = (p for p in package.rglob("*.py") if p.relative_to(package).parts[0] not in clients)
-    hook = ROOT / "opdeck" / "__init__.py"  # it waits until something else imports DeepSpeed
-    users = [path for path in sources if statement in path.read_text()]
-    assert users == [hook] * statement.startswith("opdeck")
 
 
 @pytest.mark.parametrize("backend", ["cpu", "sim"])

@@ -1,5 +1,6 @@
 """DeepSpeed's `cpu_adam` extension, which ZeRO's optimizer offload calls."""
 
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ def create_adam(
     return 0
 
 
-def create_all_in(extension: Any) -> None:
+def create_all_in(extension: ModuleType) -> None:
     for optimizer_id, is_adamw in _is_adamw.items():
         extension.create_adam(optimizer_id, 1e-3, 0.9, 0.999, 1e-8, 0.0, is_adamw, False)
 

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,9 +62,16 @@ class aio_handle(pin_handle):
         return 0
 
     def async_pwrite(
-        self, buffer: Tensor, filename: Any = None, file_offset: int = 0, *, fd: Any = None
+        self,
+        buffer: Tensor,
+        filename: _File | None = None,
+        file_offset: int = 0,
+        *,
+        fd: int | None = None,
     ) -> int:
-        self._files.write(buffer, filename if fd is None else fd, file_offset)
+        if (file := filename if fd is None else fd) is None:
+            raise TypeError("async_pwrite needs a filename or an fd")
+        self._files.write(buffer, file, file_offset)
         return 0
 
     def wait(self) -> int:
@@ -88,20 +94,20 @@ class aio_handle(pin_handle):
         return 0
 
     def pread(
-        self, buffer: Tensor, filename: _File, validate: bool, *rest: Any, **named: Any
+        self, buffer: Tensor, filename: _File, validate: bool, *rest: int, **named: int
     ) -> int:
         is_async, offset = _mode(*rest, **named)
         return (self.async_pread if is_async else self.sync_pread)(buffer, filename, offset)
 
     def pwrite(
-        self, buffer: Tensor, filename: _File, validate: bool, *rest: Any, **named: Any
+        self, buffer: Tensor, filename: _File, validate: bool, *rest: int, **named: int
     ) -> int:
         is_async, offset = _mode(*rest, **named)
         return (self.async_pwrite if is_async else self.sync_pwrite)(buffer, filename, offset)
 
 
-def _mode(is_async: bool = False, file_offset: int = 0, **named: bool) -> tuple[bool, int]:
-    return named.get("async", is_async), file_offset  # a keyword in Python, and not in pybind
+def _mode(is_async: int = False, file_offset: int = 0, **named: int) -> tuple[bool, int]:
+    return bool(named.get("async", is_async)), file_offset  # a keyword in Python, not in pybind
 
 
 def aio_read(
@@ -116,7 +122,9 @@ def aio_write(
     return aio_handle(block_size, queue_depth).write(buffer, filename, False)
 
 
-def cast_to_byte_tensor(tensors: Tensor | Sequence[Tensor]) -> Any:
-    if not isinstance(tensors, Tensor):
-        return [cast_to_byte_tensor(tensor) for tensor in tensors]
-    return tensors.detach().contiguous().view(-1).view(torch.uint8)
+def cast_to_byte_tensor(tensors: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
+    return _as_bytes(tensors) if isinstance(tensors, Tensor) else list(map(_as_bytes, tensors))
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)

@@ -8,15 +8,15 @@ from opdeck.ops.float_quantizer import operators
 
 __all__ = ["dequantize", "get_scales", "quantize", "selective_dequantize"]
 
-# By exponent bits and digits. The 8-bit ranges are torch's, so the codes are valid float8 values.
+# By exponent and mantissa bits. The 8-bit ranges are torch's, so the codes are valid float8 values.
 LARGEST = {(4, 3): 448.0, (5, 2): 57344.0, (4, 7): 510.0, (3, 2): 28.0, (2, 1): 6.0}
 _SCALE_BYTES = 4
 
 
 def quantize(
-    out: Tensor, values: Tensor, group_size: int, stochastic: bool, bits: int, digits: int
+    out: Tensor, values: Tensor, group_size: int, stochastic: bool, bits: int, mantissa: int
 ) -> Tensor:
-    element = _element(bits - 1 - digits, digits)
+    element = _element(bits - 1 - mantissa, mantissa)
     rows = _rows(values.detach(), group_size, "values")
     noise = torch.rand_like(rows, dtype=torch.float32) if stochastic else None
     codes, scale = operators.encode_floats(rows, noise, group_size, *element, False)
@@ -26,8 +26,8 @@ def quantize(
     return out.copy_(packed.view(out.shape))
 
 
-def dequantize(out: Tensor, packed: Tensor, group_size: int, digits: int, exponent: int) -> None:
-    element, width = _element(exponent, digits), group_size * (1 + digits + exponent) // 8
+def dequantize(out: Tensor, packed: Tensor, group_size: int, mantissa: int, exponent: int) -> None:
+    element, width = _element(exponent, mantissa), group_size * (1 + mantissa + exponent) // 8
     codes, scale = _rows(packed, width + _SCALE_BYTES, "bytes").split([width, _SCALE_BYTES], 1)
     if len(codes) * group_size != out.numel():
         raise ValueError(f"{len(codes)} groups of {group_size} do not fill {out.numel()} values")
@@ -37,13 +37,13 @@ def dequantize(out: Tensor, packed: Tensor, group_size: int, digits: int, expone
 
 
 def selective_dequantize(
-    out: Tensor, packed: Tensor, indexes: Tensor, group_size: int, digits: int, exponent: int
+    out: Tensor, packed: Tensor, indexes: Tensor, group_size: int, mantissa: int, exponent: int
 ) -> None:
     """`out[i]` takes entry `indexes[i]` of the first dimension."""
     groups = len(_rows(out.new_empty(out.shape[1:], device="meta"), group_size, "values"))
-    width = group_size * (1 + digits + exponent) // 8 + _SCALE_BYTES
+    width = group_size * (1 + mantissa + exponent) // 8 + _SCALE_BYTES
     chosen = _rows(packed, groups * width, "bytes").index_select(0, indexes.to(packed.device))
-    dequantize(out, chosen, group_size, digits, exponent)
+    dequantize(out, chosen, group_size, mantissa, exponent)
 
 
 def get_scales(scale: Tensor, groups: int) -> Tensor:
@@ -51,12 +51,12 @@ def get_scales(scale: Tensor, groups: int) -> Tensor:
     return bit_cast(scale.flatten().clone(), torch.float32).view(groups, 1)
 
 
-def _element(exponent: int, digits: int) -> tuple[int, int, float]:
-    if (exponent, digits) not in LARGEST:
+def _element(exponent: int, mantissa: int) -> tuple[int, int, float]:
+    if (exponent, mantissa) not in LARGEST:
         raise ValueError(
-            f"DeepSpeed has no format of {exponent} exponent and {digits} mantissa bits"
+            f"DeepSpeed has no format of {exponent} exponent and {mantissa} mantissa bits"
         )
-    return exponent, digits, LARGEST[exponent, digits]
+    return exponent, mantissa, LARGEST[exponent, mantissa]
 
 
 def _rows(tensor: Tensor, width: int, what: str) -> Tensor:

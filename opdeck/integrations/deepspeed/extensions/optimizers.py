@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ __all__ = [
 ]
 
 
-def _keep_nothing(optimizer_id: int, *settings: Any, **named: Any) -> int:
+def _keep_nothing(optimizer_id: int, *settings: float, **named: float) -> int:
     """Every setting comes again with each step."""
     return 0
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from opdeck._utils.patching import require_feature
 from opdeck.ops.all_reduce import all_reduce_sum
 
 __all__ = ["initialize", "vector_kernel_level"]
@@ -16,7 +17,13 @@ def initialize(size: int, rank: int) -> None:
         _library.define("inference_all_reduce(Tensor self) -> Tensor")
         _library.define("inference_all_reduce_(Tensor(a!) self) -> Tensor(a!)")
         _library.impl("inference_all_reduce", all_reduce_sum, "CPU")
-        _library.impl("inference_all_reduce_", sum_, "CPU")
+        _library.impl("inference_all_reduce_", _sum_over_all_ranks_, "CPU")
+
+
+def _sum_over_all_ranks_(tensor: Tensor) -> Tensor:
+    # Unpatched, DeepSpeed calls this for any group and any reduction.
+    require_feature("DeepSpeed's inference_all_reduce")
+    return sum_(tensor)
 
 
 def sum_(tensor: Tensor, group: torch.distributed.ProcessGroup | None = None) -> Tensor:

@@ -11,11 +11,11 @@ def token_sort_(indices: Tensor, original_tokens: int) -> Tensor:
 
 
 def token_gather(activations: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
-    return activations.gather(int(batch_first), _spread(indices, activations, batch_first))
+    return activations.gather(int(batch_first), _expanded(indices, activations, batch_first))
 
 
 def token_scatter_(whole: Tensor, part: Tensor, indices: Tensor, batch_first: bool) -> Tensor:
-    return whole.scatter_(int(batch_first), _spread(indices, whole, batch_first), part)
+    return whole.scatter_(int(batch_first), _expanded(indices, whole, batch_first), part)
 
 
 def mask_gather_bert(mask: Tensor, indices: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def mask_gather_gpt(mask: Tensor, kept: int) -> Tensor:
     return mask[:, :, :kept, :kept].clone()
 
 
-def _spread(indices: Tensor, activations: Tensor, batch_first: bool) -> Tensor:
+def _expanded(indices: Tensor, activations: Tensor, batch_first: bool) -> Tensor:
     batch = activations.shape[not batch_first]
     if indices.numel() != batch * indices.shape[-1]:
         raise ValueError(f"indices of shape {list(indices.shape)} are not for {batch} sequences")

@@ -1,7 +1,5 @@
 """Softmax, rotation and cached attention of DeepSpeed's `transformer_inference` extension."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from opdeck.ops.rotary import split_rotary
 from . import kv_cache
 
 __all__ = ["apply_rotary_pos_emb"]
-TYPED = ("softmax", "softmax_context")
+SUFFIXED = ("softmax", "softmax_context")
 
 
 def softmax(
@@ -94,12 +92,11 @@ def softmax_context(
     if triangular:
         key, value = cache.extended(key, value)
     bias = bias if bias is None else bias.clamp(min=torch.finfo(qkv.dtype).min).to(qkv.dtype)
-    options: dict[str, Any] = {"scale": norm_factor**2, "window": window if local else None}
-    return [
-        tiled_attention(query, key, value, None, bias, causal=triangular, **options),
-        key,
-        value,
-    ]
+    scale, limit = norm_factor**2, window if local else None
+    out = tiled_attention(
+        query, key, value, None, bias, causal=triangular, scale=scale, window=limit
+    )
+    return [out, key, value]
 
 
 def apply_rotary_pos_emb(
@@ -122,8 +119,8 @@ def _rotated(x: Tensor, angles: Tensor, by_halves: bool) -> Tensor:
     pairs, dim = ((2, -1), -2) if by_halves else ((-1, 2), -1)
     a, b = x[..., :size].unflatten(-1, pairs).unbind(dim)
     cos, sin = angles.cos(), angles.sin()
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], dim).flatten(-2)
-    return torch.cat([turned.to(x.dtype), x[..., size:]], -1)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim).flatten(-2)
+    return torch.cat([rotated.to(x.dtype), x[..., size:]], -1)
 
 
 def _as_bias(mask: Tensor, tokens: int) -> Tensor:

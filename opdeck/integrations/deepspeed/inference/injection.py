@@ -4,16 +4,14 @@ DeepSpeed's kernels are told neither, and its policies cannot be extended, so tw
 are wrapped. This module imports DeepSpeed.
 """
 
-import importlib
-import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-from deepspeed.model_implementations import DeepSpeedTransformerInference as Layer
-from deepspeed.module_inject.utils import policy_to_ds_container
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
 from deepspeed.ops.transformer.inference.ds_mlp import DeepSpeedMLP
-from deepspeed.runtime import hybrid_engine
 from torch import Tensor, nn
 
 from opdeck.accelerator import get_accelerator
@@ -22,15 +20,11 @@ from . import kv_cache, model_settings, pointwise, products
 from .kv_cache import LayerCache
 from .model_settings import Activation
 
-# By its path: the package has a function of the same name.
-_replacing: Any = importlib.import_module("deepspeed.module_inject.replace_module")
-_replace_module = _replacing.replace_module
+if TYPE_CHECKING:
+    from deepspeed.model_implementations import DeepSpeedTransformerInference as Layer
+    from deepspeed.module_inject.containers.base import BaseTransformerContainer as Container
+
 _PAST = ("layer_past", "past_key_value", "past_key_values")
-
-
-def mend() -> None:
-    _replacing.policy_to_ds_container = hybrid_engine.policy_to_ds_container = _container
-    _replacing.replace_module = _replace_layers
 
 
 class _Forward:
@@ -42,7 +36,7 @@ class _Forward:
         # Those after `self` and the hidden states.
         self.parameter_names = list(inspect.signature(type(original).forward).parameters)[2:]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
         if self.is_from_transformers:
             # DeepSpeed's parameters are in another order, in which DistilBERT's mask is lost.
             args, kwargs = (
@@ -59,7 +53,7 @@ class _Forward:
         with kv_cache.serving(cache, self.index):
             return type(self.layer).forward(self.layer, *args, **kwargs)
 
-    def _cache_for(self, kwargs: dict[str, Any]) -> LayerCache:
+    def _cache_for(self, kwargs: Mapping[str, object]) -> LayerCache:
         pasts = [kwargs[name] for name in _PAST if name in kwargs]
         if not (pasts and self.is_from_transformers):
             self.cache.is_given = False
@@ -81,7 +75,7 @@ def _is_from_transformers(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("transformers")
 
 
-def _refuse_ignored_arguments(arguments: dict[str, Any]) -> None:
+def _refuse_ignored_arguments(arguments: Mapping[str, object]) -> None:
     for name in ("head_mask", "layer_head_mask", "output_attentions"):
         if (value := arguments.get(name)) is not None and value is not False:
             raise ValueError(
@@ -90,9 +84,9 @@ def _refuse_ignored_arguments(arguments: dict[str, Any]) -> None:
             )
 
 
-def _container(**arguments: Any) -> Any:
+def make_container(original: Callable[..., Container | None], **arguments: Any) -> Container | None:
     """A container turns one of the model's layers into DeepSpeed's."""
-    container = policy_to_ds_container(**arguments)
+    container = original(**arguments)
     if container is not None:
         is_causal = container.triangular_masking or container.bigscience_bloom
         model_settings.refuse_unfollowed(container.model_config, container.child, is_causal)
@@ -100,8 +94,10 @@ def _container(**arguments: Any) -> Any:
     return container
 
 
-def _create_layer(container: Any, create: Callable[..., Layer], *args: Any, **kwargs: Any) -> Layer:
-    # Most policies assume an MLP four times as wide as the model, and cut a wider one short.
+def _create_layer(
+    container: Container, create: Callable[..., Layer], *args: Any, **kwargs: Any
+) -> Layer:
+    # Most policies assume an MLP four times as wide as the model, and truncate a wider one.
     # Under ZeRO-3 the weight is empty here, and the layer later uses it as it is.
     if _is_from_transformers(container.child) and (size := container._4hh_w.numel()):
         container.ds_model_config.intermediate_size = size // container.hidden_size
@@ -128,12 +124,12 @@ def _with_own_residual(mlp: DeepSpeedMLP, args: tuple[Tensor, ...]) -> tuple[Ten
     return attended, residual.clone(), *rest
 
 
-def _replace_layers(*args: Any, **kwargs: Any) -> Any:
+def replace_layers(original: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
     """`generate` calls the model's `reset_cache`, and DeepSpeed's resets every model."""
-    model = _replace_module(*args, **kwargs)
+    model = original(*args, **kwargs)
     for module in model.modules():
-        if "reset_cache" in vars(module):
-            module.reset_cache = partial(_reset_cache, module)
+        if "reset_cache" in vars(module):  # DeepSpeed has set it on the instance
+            module.reset_cache = partial(_reset_cache, module)  # type: ignore[assignment]
     return model
 
 

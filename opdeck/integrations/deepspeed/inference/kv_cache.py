@@ -5,14 +5,13 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 __all__ = ["release_workspace", "reset_cache", "retake_workspace"]
-TYPED = ("allocate_workspace", "repeat_kv_cache")
+SUFFIXED = ("allocate_workspace", "repeat_kv_cache")
 
 # For keys that were handed out and that nothing has gone on from: their values, and the stores.
 _extensible = WeakIdKeyDictionary()
@@ -123,7 +122,7 @@ def release_workspace() -> None:
             cache.clear()
 
 
-def allocate_workspace(*sizes: Any) -> None:
+def allocate_workspace(*sizes: int) -> None:
     """Each layer's cache grows as it is filled, so the sizes set no limit."""
     reset_numbered_layers()
 

@@ -15,7 +15,7 @@ __all__ = [
     "nhwc_bias_add_add",
     "nhwc_bias_add_bias_add",
 ]
-TYPED = ("bias_add", "bias_gelu", "bias_relu", "bias_residual", "residual_add_bias")
+SUFFIXED = ("bias_add", "bias_gelu", "bias_relu", "bias_residual", "residual_add_bias")
 
 # By ActivationFuncType: the function, and whether it gates.
 _ACTIVATIONS = {1: ("gelu_tanh", False), 2: ("relu", False), 3: ("gelu", True), 4: ("silu", True)}

@@ -13,9 +13,8 @@ from .norms import _layer_norm_residual
 from .pointwise import activate, bias_add
 
 __all__: list[str] = []
-TYPED = (
+SUFFIXED = (
     "add_padding",
-    "dequantize",
     "einsum_sec_sm_ecm",
     "fused_gemm_gelu",
     "linear_layer",

@@ -1,0 +1,21 @@
+"""What every vendor's streams, events and graphs have in common. They share no base class."""
+
+from typing import Protocol
+
+
+class EventLike(Protocol):
+    def record(self) -> None: ...
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class StreamLike(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class GraphLike(Protocol):
+    def replay(self) -> None: ...
