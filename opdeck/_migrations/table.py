@@ -1,6 +1,7 @@
 """Each name in a pickle of an earlier release, and what takes its place."""
 
 from . import (
+    rows_core,
     rows_fast_paths,
     rows_models,
     rows_ops,
@@ -11,6 +12,7 @@ from . import (
 )
 
 PICKLED_NAMES = {
+    **rows_core.ROWS,
     **rows_fast_paths.ROWS,
     **rows_models.ROWS,
     **rows_ops.ROWS,
