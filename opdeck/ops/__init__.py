@@ -16,7 +16,8 @@ def _export_every_op() -> None:
         if folder.ispkg and not folder.name.startswith("_"):
             op = importlib.import_module(f"{__name__}.{folder.name}")
             for name in getattr(op, "__all__", ()):
-                globals()[name] = getattr(op, name)
+                globals()[name] = exported = getattr(op, name)
+                exported.__module__ = __name__  # so that a pickle names no file of the op
                 __all__.append(name)
 
 

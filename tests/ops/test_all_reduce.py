@@ -93,6 +93,24 @@ def strided_inputs_and_gradients():
     assert torch.equal(x.grad, parts[0])
 
 
+@checks.on(2, each=[torch.float32, torch.float64])
+def a_second_derivative_is_refused(dtype):
+    x = torch.ones(3, dtype=dtype, requires_grad=True)
+    with pytest.raises(RuntimeError, match="create_graph=True"):
+        torch.autograd.grad(all_reduce_sum(x).square().sum(), x, create_graph=True)
+
+
+@checks.on(2)
+def a_compiled_sum_has_the_same_values_and_gradient():
+    def loss(x):
+        return all_reduce_sum(x.sin().t()).square().sum()
+
+    x = one_for_each_rank(4, 6)[dist.get_rank()].requires_grad_()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    ours, theirs = ((y, *torch.autograd.grad(y, x)) for y in (compiled(x), loss(x)))
+    torch.testing.assert_close(ours, theirs)
+
+
 @checks.on(2)
 def other_dtypes_and_very_wide_rows_take_the_process_group():
     assert all_reduce_sum(torch.tensor(2**60 + dist.get_rank())) == 2**61 + 1
@@ -185,5 +203,5 @@ def test_the_kernel_checks_before_it_writes(changes, message):
     segment = torch.zeros(1, layout.row_bytes(64), dtype=torch.uint8)
     good = {"out": torch.ones(4), "x": torch.ones(4), "segment": segment, "rank": 0, "step": 1}
     with pytest.raises(RuntimeError, match=message):
-        torch.ops.opdeck.shared_sum(**{**good, "tag": 0, "timeout": 0.0, **changes})
+        torch.ops.opdeck_ranks.shared_sum(**{**good, "tag": 0, "timeout": 0.0, **changes})
     assert not segment.any()

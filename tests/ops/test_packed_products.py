@@ -11,7 +11,7 @@ from support import operators
 
 from opdeck.nn import QuantizedWeight
 from opdeck.op_builder import KernelFallbackWarning
-from opdeck.quantization.packings import packed_products
+from opdeck.ops.linear import packed_products
 from opdeck.quantization.weight import repacked
 
 

@@ -67,12 +67,6 @@ def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
         warnings.warn(f"{overloads[0]} cannot take DTensors: {error!r}", stacklevel=2)
 
 
-def composite(operator: Operator, *, kernel: Function | None = None) -> Operator:
-    """Defines an operator that is made of others, by its reference or by `kernel`."""
-    define(operator, "opdeck", operator.guarded(kernel or operator.reference))
-    return operator
-
-
 def _add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None:
     formula, arguments = operator.backward, list(operator.argument_types)
     plain = (operator.forward or operator).overload

@@ -1,10 +1,10 @@
 """Adagrad's rule in plain torch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from opdeck.ops._common.optimizers.rule import Moment, Rule
+from opdeck.ops._common.optimizers.rule import Moment, Rate, Rule, Tensors
 
 
 class Settings(NamedTuple):
@@ -15,7 +15,9 @@ class Settings(NamedTuple):
     maximize: bool
 
 
-def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+def _advance(
+    value: Tensor, grad: Tensor, moments: Tensors, rate: Rate, step: Tensor, s: Settings
+) -> Tensors:
     grad = grad.add(value, alpha=s.weight_decay) if s.weight_decay else grad
     total = moments[0].addcmul(grad, grad)
     return value - rate / (1 + (step - 1) * s.lr_decay) * grad / (total.sqrt() + s.eps), total

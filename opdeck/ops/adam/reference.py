@@ -1,11 +1,11 @@
 """Adam's rule in plain torch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opdeck.ops._common.optimizers.rule import Moment, Rule, one_minus_power
+from opdeck.ops._common.optimizers.rule import Moment, Rate, Rule, Tensors, one_minus_power
 
 
 class Settings(NamedTuple):
@@ -19,7 +19,9 @@ class Settings(NamedTuple):
     bias_correction: bool
 
 
-def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+def _advance(
+    value: Tensor, grad: Tensor, moments: Tensors, rate: Rate, step: Tensor, s: Settings
+) -> Tensors:
     if s.weight_decay and s.decoupled:
         value = value * (1 - rate * s.weight_decay)
     elif s.weight_decay:

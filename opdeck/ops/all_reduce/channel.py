@@ -3,7 +3,7 @@
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,9 @@ from opdeck._utils.torch_internals import host_timeout
 from . import layout
 from .operators import shared_gather, shared_sum
 from .segment import share_memory
+
+if TYPE_CHECKING:
+    import psutil
 
 SLOT_BYTES = 1 << 20
 # The native wait returns this often, to notice a dead rank or Ctrl-C.
@@ -94,7 +97,7 @@ def _open(group: dist.ProcessGroup) -> Channel | None:
     return Channel(segment, group.rank(), pids, host_timeout(group))
 
 
-def _ended(process: Any) -> bool:
+def _ended(process: "psutil.Process") -> bool:
     import psutil
 
     try:

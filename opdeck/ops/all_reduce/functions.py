@@ -5,8 +5,7 @@ Nothing that picks the route may differ between ranks.
 
 import weakref
 from collections.abc import Sequence
-from contextvars import ContextVar
-from typing import Any
+from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,12 @@ from torch import Tensor
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck._utils.torch_internals import dispatch_modes
 
+from . import operators
+from .by_name import register_ranks
 from .channel import SLOT_BYTES, Channel, channel_of
+from .operators import refuse_second_order as refuse_second_order
+
+Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 def all_reduce_sum(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
@@ -24,38 +28,26 @@ def all_reduce_sum(x: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:
 
     The ranks are taken to go on to compute the same loss, so the gradient passes through as it is.
     """
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Sum.apply(x, group)
-    if _is_being_captured(x):
-        return torch.ops.opdeck_ranks.sum(x, _name_of(group))
-    channel = _channel(x, group) if x.dtype in FLOAT_TYPES else None
-    if channel is None:
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    if needs_grad and torch.compiler.is_compiling():
+        # The compiler keeps torch's own collective in order. Autograd sees only the copy.
         out = x.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(out, group=group)
+        dist.all_reduce(out.detach(), group=group)
         return out
-    x = x.contiguous()
-    out = torch.empty_like(x)
-    channel.sum(out, x)
-    return out
+    if needs_grad or _is_being_captured(x):
+        return operators.all_reduce(x, _name_of(group))
+    return _sum(x, group)
 
 
-def gather_last_dim(x: Tensor, widths: Sequence[int], group: dist.ProcessGroup | None) -> Tensor:
+def gather_last_dim(x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
     """Every rank's `x` side by side, given their last dimensions. It records no gradient."""
-    x, widest = x.detach().contiguous(), max(widths)
+    x = x.detach().contiguous()
     if _is_being_captured(x):
-        return torch.ops.opdeck_ranks.gather(x, widths, _name_of(group))
-    channel = _channel(x, group) if widest * x.element_size() <= SLOT_BYTES else None
-    if channel is None:
-        padded = F.pad(x, (0, widest - x.shape[-1]))
-        parts = [torch.empty_like(padded) for _ in widths]
-        dist.all_gather(parts, padded, group=group)
-        return torch.cat([part[..., :n] for part, n in zip(parts, widths, strict=True)], dim=-1)
-    out = x.new_empty((*x.shape[:-1], sum(widths)))
-    channel.gather(out, x, widest)
-    return out
+        return operators.all_gather(x, widths, _name_of(group))
+    return _gather(x, widths, group)
 
 
-def gather_dim(x: Tensor, dim: int, widths: Sequence[int], group: Any) -> Tensor:
+def gather_dim(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
     """Like `gather_last_dim`, along any dimension."""
     if (dim := dim % x.dim()) == x.dim() - 1:
         return gather_last_dim(x, widths, group)
@@ -66,7 +58,7 @@ def gather_dim(x: Tensor, dim: int, widths: Sequence[int], group: Any) -> Tensor
     return joined.unflatten(-1, (sum(widths), *inner))
 
 
-def sum_and_scatter(x: Tensor, dim: int, widths: Sequence[int], group: Any) -> Tensor:
+def sum_and_scatter(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
     """This rank's width of the sum along `dim`. It records no gradient."""
     x, rank = x.detach(), dist.get_rank(group)
     if torch.compiler.is_compiling() or (x.dtype in FLOAT_TYPES and _channel(x, group)):
@@ -80,60 +72,73 @@ def sum_and_scatter(x: Tensor, dim: int, widths: Sequence[int], group: Any) -> T
     return out[: widths[rank]].movedim(0, dim).contiguous()
 
 
-# A recorded graph holds each collective as one operator, and so runs it anew at each replay.
-_LIBRARY = torch.library.Library("opdeck_ranks", "DEF")
-_LIBRARY.define("sum(Tensor x, str group) -> Tensor")
-_LIBRARY.define("gather(Tensor x, int[] widths, str group) -> Tensor")
-_LIBRARY.impl("sum", lambda x, name: _unobserved(all_reduce_sum, x, _named[name]), "CPU")
-_LIBRARY.impl("gather", lambda x, n, name: _unobserved(gather_last_dim, x, n, _named[name]), "CPU")
-_named: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
-_is_in_operator = ContextVar("is_in_operator", default=False)
+def _sum(x: Tensor, group: Group) -> Tensor:
+    channel = _channel(x, group) if x.dtype in FLOAT_TYPES else None
+    if channel is None:
+        out = x.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(out, group=group)
+        return out
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    channel.sum(out, x)
+    return out
 
 
-def _is_being_captured(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not dispatch_modes():
-        return False
-    return type(x) is Tensor and x.is_cpu and dist.is_initialized() and not _is_in_operator.get()
+def _gather(x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
+    widest = max(widths)
+    channel = _channel(x, group) if widest * x.element_size() <= SLOT_BYTES else None
+    if channel is None:
+        padded = F.pad(x, (0, widest - x.shape[-1]))
+        parts = [torch.empty_like(padded) for _ in widths]
+        dist.all_gather(parts, padded, group=group)
+        return torch.cat([part[..., :n] for part, n in zip(parts, widths, strict=True)], dim=-1)
+    out = x.new_empty((*x.shape[:-1], sum(widths)))
+    channel.gather(out, x, widest)
+    return out
 
 
-def _unobserved(collective: Any, x: Tensor, *args: Any) -> Tensor:
-    token = _is_in_operator.set(True)
-    try:
-        return collective(x.detach(), *args)
-    finally:
-        _is_in_operator.reset(token)
-
-
-def _name_of(group: Any) -> str:
-    group = dist.group.WORLD if group is None else group
-    _named[group.group_name] = group
-    return group.group_name
-
-
-def _channel(x: Tensor, group: dist.ProcessGroup | None) -> Channel | None:
+def _channel(x: Tensor, group: Group) -> Channel | None:
     # A compiler may copy the tensors that an operator writes, and a copy is not shared.
     if torch.compiler.is_compiling() or not x.is_cpu:
         return None
-    if group is None:
-        group = dist.group.WORLD
-    if not isinstance(group, dist.ProcessGroup):
-        raise RuntimeError(
-            "opdeck: this process is in no such process group; call opdeck.init_distributed() first"
-        )
-    return channel_of(group)
+    return channel_of(group if isinstance(group, dist.ProcessGroup) else _world(group))
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-        return all_reduce_sum(x.detach(), group)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        refuse_second_order()
-        return grad, None
+def _world(group: Group) -> dist.ProcessGroup:
+    """The group that None stands for. A rank outside a group holds a number in its place."""
+    if group is None and (world := dist.group.WORLD) is not None:
+        return world
+    raise RuntimeError(
+        "opdeck: this process is in no such process group; call opdeck.init_distributed() first"
+    )
 
 
-def refuse_second_order() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("opdeck: create_graph=True is not supported across ranks")
+def _is_being_captured(x: Tensor) -> bool:
+    """A recorded graph holds each collective as one operator, and runs it anew at each replay."""
+    if torch.compiler.is_compiling() or not dispatch_modes():
+        return False
+    return type(x) is Tensor and x.is_cpu and dist.is_initialized()
+
+
+class _NamedGroup:
+    """A process group as the operators know it. It does not keep the group alive."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)
+        self.name = register_ranks(self)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return _sum(x, self._group())
+
+    def gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        return _gather(x, widths, self._group())
+
+
+_named: "weakref.WeakKeyDictionary[dist.ProcessGroup, _NamedGroup]" = weakref.WeakKeyDictionary()
+
+
+def _name_of(group: Group) -> str:
+    group = group if isinstance(group, dist.ProcessGroup) else _world(group)
+    if group not in _named:
+        _named[group] = _NamedGroup(group)
+    return _named[group].name

@@ -1,18 +1,16 @@
-"""One step of a collective among processes that have all mapped `segment`.
+"""The steps of a collective in shared memory, and whole collectives as graphs hold them."""
 
-A rank posts `x` in its own row of the segment, waits for the others to post the same `step` and
-`tag`, and fills `out`. A step that timed out may be tried again.
-"""
-
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, require
+from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
+from opdeck.op_builder.contract.composite import Collective
 
-from . import reference
+from . import by_name, reference
 from .layout import HEADER_BYTES
 
 _STEP = "(Tensor(a!) out, Tensor x, Tensor(b!) segment, int rank, int step, int tag, float timeout)"
@@ -22,8 +20,9 @@ def _check(out: Tensor, x: Tensor, segment: Tensor, rank: int, *_: Any, joins: b
     check_floats(None if joins else x, "x")
     check_dtype(out, x.dtype, "out")
     require(x.is_contiguous() and out.is_contiguous(), "x and out must be contiguous")
-    for name, tensor in (("x", x), ("out", out)) if joins else ():
-        require(tensor.dim() > 0, name, " must have at least one dimension")
+    if joins:
+        require(x.dim() > 0, "x must have at least one dimension")
+        require(out.dim() > 0, "out must have at least one dimension")
     check_shape(out, (*x.shape[:-1], out.shape[-1]) if joins else x.shape, "out")
     check_dtype(segment, torch.uint8, "segment")
     is_rows = segment.dim() == 2 and segment.is_contiguous()
@@ -32,6 +31,17 @@ def _check(out: Tensor, x: Tensor, segment: Tensor, rank: int, *_: Any, joins: b
     is_aligned = pitch > HEADER_BYTES and pitch % 128 == 0
     require(is_aligned, "a row of segment must be aligned, and hold a header and two slots")
     require(0 <= rank < ranks, "rank ", rank, " is not one of ", ranks)
+
+
+def refuse_second_order() -> None:
+    """For a backward pass, in which grad mode is on only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("opdeck: create_graph=True is not supported across ranks")
+
+
+def _pass_through(call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
+    refuse_second_order()
+    return {"x": grad}
 
 
 shared_sum = Operator(
@@ -43,9 +53,42 @@ shared_sum = Operator(
 shared_gather = Operator(
     f"shared_gather{_STEP} -> ()", outputs=_check, reference=reference.shared_gather, host_only=True
 )
+all_reduce = Collective(
+    "all_reduce(Tensor x, str ranks) -> Tensor",
+    outputs=lambda x, ranks: x,
+    reference=by_name.all_reduce,
+    backward=_pass_through,
+    saves=(),
+)
+all_gather = Collective(
+    "all_gather(Tensor x, int[] widths, str ranks) -> Tensor",
+    outputs=lambda x, widths, ranks: Output((*x.shape[:-1], sum(widths)), x.dtype),
+    reference=by_name.all_gather,
+)
+# A compiler keeps an operator that writes, and keeps the writes to one tensor in order.
+compare_calls = Collective(
+    "compare_calls(Tensor(a!) counter, Tensor[] tensors, SymInt[] numbers, str layout,"
+    " str comparer) -> ()",
+    outputs=lambda *args: None,
+    reference=by_name.compare_calls,
+)
+# It gives 1, by which the caller multiplies the gradient so that a compiler keeps the call.
+compare_gradient = Collective(
+    "compare_gradient(Tensor summary, int output, float tolerance, str comparer) -> Tensor",
+    outputs=lambda summary, *args: Output((), summary.dtype),
+    reference=by_name.compare_gradient,
+)
 
 
 class AllReduceBuilder(OpBuilder):
+    """`shared_sum` and `shared_gather` are one step among processes that have mapped `segment`.
+
+    A rank posts `x` in its own row of the segment, waits for the others to post the same `step` and
+    `tag`, and fills `out`. A step that timed out may be tried again.
+    """
+
     NAME = "all_reduce"
+    # A CPU graph leaves other namespaces' operators to Python, where a wait can be interrupted.
+    namespace = "opdeck_ranks"
     sources = ("cpu/kernel.cpp",)
-    operators = (shared_sum, shared_gather)
+    operators = (shared_sum, shared_gather, all_reduce, all_gather, compare_calls, compare_gradient)

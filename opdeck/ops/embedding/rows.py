@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
+from opdeck.op_builder.checks import refusal
 from opdeck.ops.quantizer import reference as quantizer
 
 from .layout import BITS, HEADER_BYTES, MAX_WIDTH, EmbeddingTable
@@ -20,23 +21,23 @@ _VALUES_AT_A_TIME = 2**18
 
 def check_table(table: EmbeddingTable) -> None:
     if any(type(number) is not int for number in table):
-        raise TypeError(f"rows, width and bits must be integers, not {tuple(table)}")
+        raise refusal(f"rows, width and bits must be integers, not {tuple(table)}")
     if table.bits not in BITS:
-        raise ValueError(f"bits must be one of {BITS}, not {table.bits}")
+        raise refusal(f"bits must be one of {BITS}, not {table.bits}")
     if not 0 <= table.rows * max(table.row_bytes, 1) < 2**62:
-        raise ValueError(f"a table cannot have {table.rows} rows")
+        raise refusal(f"a table cannot have {table.rows} rows")
     if not 1 <= table.width <= MAX_WIDTH:
-        raise ValueError(f"a table's width must be from 1 to {MAX_WIDTH}, not {table.width}")
+        raise refusal(f"a table's width must be from 1 to {MAX_WIDTH}, not {table.width}")
 
 
 def shape_of(table: Tensor, bits: int) -> EmbeddingTable:
     if not isinstance(table, Tensor) or not table.is_floating_point():
         kind = table.dtype if isinstance(table, Tensor) else type(table).__name__
-        raise TypeError(f"a table must be a float tensor, not {kind}")
+        raise refusal(f"a table must be a float tensor, not {kind}")
     if table.is_meta or table.layout != torch.strided:
-        raise ValueError("a table must be a dense tensor with values")
+        raise refusal("a table must be a dense tensor with values")
     if table.dim() != 2:
-        raise ValueError(f"a table must have shape [rows, width], not {list(table.shape)}")
+        raise refusal(f"a table must have shape [rows, width], not {list(table.shape)}")
     shape = EmbeddingTable(table.shape[0], table.shape[1], bits)
     check_table(shape)
     return shape
@@ -80,7 +81,7 @@ def quantize_into(rows: Tensor, table: Tensor, bits: int) -> None:
         rows[piece], fits = _encode(values, bits)
         if not fits.all():
             row = piece.start + int((~fits).nonzero()[0])
-            raise ValueError(
+            raise refusal(
                 f"row {row} cannot be stored in {bits} bits: it has a NaN, an infinity or values "
                 f"too large for fp{max(bits, 16)}"
             )
@@ -90,7 +91,7 @@ def _check_rows(rows: Tensor, width: int, bits: int) -> None:
     shape = EmbeddingTable(0, width, bits)
     check_table(shape)
     if rows.dtype != torch.uint8 or rows.dim() != 2 or rows.shape[1] != shape.row_bytes:
-        raise ValueError(
+        raise refusal(
             f"rows of {width} values in {bits} bits must be uint8 of shape "
             f"[rows, {shape.row_bytes}], not {rows.dtype} of shape {list(rows.shape)}"
         )

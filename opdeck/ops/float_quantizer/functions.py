@@ -9,7 +9,7 @@ from opdeck.op_builder.checks import check_rows, require
 
 from .operators import decode_floats, encode_floats
 
-# Exponent bits, bits after the point, and the largest value.
+# Exponent bits, mantissa bits, and the largest value.
 _ELEMENTS = {
     "fp8_e4m3": (4, 3, 448.0),
     "fp8_e5m2": (5, 2, 57344.0),
@@ -60,6 +60,8 @@ def quantize_float(
 
 
 def dequantize_float(q: FloatQuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
+    is_quantized = isinstance(q, FloatQuantizedTensor)
+    require(is_quantized, "dequantize_float takes a FloatQuantizedTensor, not ", type(q).__name__)
     return decode_floats(q.data, q.scale, q.group_size, *_element(q.format), dtype or q.dtype)
 
 

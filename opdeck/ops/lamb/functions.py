@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -48,8 +47,8 @@ def lamb_(
     return update.trust_ratios()
 
 
-def check_ratios(bounds: Any) -> dict[str, float]:
+def check_ratios(bounds: Sequence[float]) -> dict[str, float]:
     """As settings."""
-    least, most = map(float, bounds)
-    require(0 <= least <= most, "trust_bounds must be two rising numbers from 0 up, not ", bounds)
-    return {"min_ratio": least, "max_ratio": most}
+    are_rising = len(bounds) == 2 and 0 <= bounds[0] <= bounds[1]
+    require(are_rising, "trust_bounds must be two rising numbers from 0 up, not ", bounds)
+    return {"min_ratio": float(bounds[0]), "max_ratio": float(bounds[1])}

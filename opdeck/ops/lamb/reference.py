@@ -1,10 +1,10 @@
 """LAMB's rule in plain torch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from opdeck.ops._common.optimizers.rule import Moment, Rule, one_minus_power
+from opdeck.ops._common.optimizers.rule import Moment, Rate, Rule, Tensors, one_minus_power
 
 
 class Settings(NamedTuple):
@@ -22,12 +22,14 @@ class Settings(NamedTuple):
     passes: int
 
 
-def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+def _advance(
+    value: Tensor, grad: Tensor, moments: Tensors, rate: Rate, step: Tensor, s: Settings
+) -> Tensors:
     first = moments[0] * s.beta1 + grad * (1 - s.beta1)
     return value, first, (moments[1] * s.beta2).addcmul_(grad, grad, value=1 - s.beta2)
 
 
-def _direction(value: Tensor, moments: Any, step: Tensor, s: Settings) -> Tensor:
+def _direction(value: Tensor, moments: Tensors, step: Tensor, s: Settings) -> Tensor:
     first, second = moments
     if s.bias_correction:
         first, second = (

@@ -1,28 +1,93 @@
-"""The checks of arguments that the operators on every packing share."""
+"""Each linear operator's `outputs`: the checks of its arguments, and its result's description."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from opdeck.op_builder.checks import Output, check_indices, check_rows, require
+from opdeck.op_builder.checks import (
+    Output,
+    check_dtype,
+    check_floats,
+    check_indices,
+    check_rows,
+    check_shape,
+    require,
+)
 
+from . import planes
 from .layout import Layout
 
-FORMAT = "int in_features, int bits, int group_size"
-LAYOUT = f"int out_features, {FORMAT}"
+Tensors = Sequence[Tensor]
 
 
-def check_layout(layout: Layout) -> None:
-    rows, width, bits, size = layout
-    require(bits in (4, 8), "bits must be 4 or 8, not ", bits)
-    fits = 0 < size <= width < 2**40
-    require(fits, "group_size must be from 1 to in_features (", width, "), not ", size)
-    require(rows > 0, "out_features must be positive, not ", rows)
+def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *layout: int) -> Output:
+    _check_tiles(weight, bias, Layout(*layout), like=weight)
+    return product_of(x, *layout[:2])
 
 
-def check_counts(weights: list[Tensor], biases: list[Tensor], sizes: list[int]) -> None:
-    counted = 0 < len(weights) == len(sizes) and len(biases) in (0, len(sizes))
-    require(
-        counted, "each of one or more weights needs its out_features, and a bias if any has one"
-    )
+def quantized_linears(
+    x: Tensor, weights: Tensors, biases: Tensors, sizes: list[int], *format: int
+) -> Output:
+    _check_counts(weights, biases, sizes)
+    for number, size in enumerate(sizes):
+        bias = biases[number] if biases else None
+        _check_tiles(weights[number], bias, Layout(size, *format), like=weights[0])
+    return product_of(x, sum(sizes), format[0])
+
+
+def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int) -> Output:
+    _check_tiles(weight, None, Layout(*layout), like=weight)
+    return _rows_of(indices, dtype, layout[1])
+
+
+def transposed_linear(grad: Tensor, weight: Tensor, *layout: int) -> Output:
+    _check_tiles(weight, None, Layout(*layout), like=weight)
+    return product_of(grad, layout[1], layout[0], name="grad")
+
+
+def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *layout: int) -> Output:
+    _check_tiles(weight, None, Layout(*layout), like=weight, stack=weight.shape[:1] or (0,))
+    return _routed_product_of(x, choices, *layout[:2])
+
+
+def planar_linear(
+    x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
+) -> Output:
+    _check_planes(weight, grid, bias, Layout(*layout))
+    return product_of(x, *layout[:2])
+
+
+def planar_linears(
+    x: Tensor, weights: Tensors, grids: Tensors, biases: Tensors, sizes: list[int], *format: int
+) -> Output:
+    _check_counts(weights, biases, sizes)
+    require(len(grids) == len(weights), "each weight needs its grid")
+    for number, size in enumerate(sizes):
+        bias = biases[number] if biases else None
+        _check_planes(weights[number], grids[number], bias, Layout(size, *format))
+        check_dtype(grids[number], grids[0].dtype, "grid")
+    return product_of(x, sum(sizes), format[0])
+
+
+def planar_rows(
+    weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int
+) -> Output:
+    _check_planes(weight, grid, None, Layout(*layout))
+    return _rows_of(indices, dtype, layout[1])
+
+
+def planar_experts(
+    x: Tensor, weight: Tensor, grid: Tensor, choices: Tensor, *layout: int
+) -> Output:
+    _check_planes(weight, grid, None, Layout(*layout), stack=weight.shape[:1] or (0,))
+    return _routed_product_of(x, choices, *layout[:2])
+
+
+def linear_on_rows(
+    x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
+) -> Output:
+    return product_of(x, *layout[:2])
 
 
 def product_of(x: Tensor, out_features: int, in_features: int, *, name: str = "x") -> Output:
@@ -32,7 +97,7 @@ def product_of(x: Tensor, out_features: int, in_features: int, *, name: str = "x
     return Output((*x.shape[:-1], out_features), x.dtype)
 
 
-def routed_product_of(x: Tensor, choices: Tensor, out_features: int, in_features: int) -> Output:
+def _routed_product_of(x: Tensor, choices: Tensor, out_features: int, in_features: int) -> Output:
     product_of(x, out_features, in_features)
     check_indices(choices, "choices")
     ranks = (x.dim(), choices.dim()) == (3, 2)
@@ -40,3 +105,52 @@ def routed_product_of(x: Tensor, choices: Tensor, out_features: int, in_features
     wanted = "x must have one row for each token or for each of its choices, not "
     require(fits, wanted, x.shape, " for ", choices.shape)
     return Output((*choices.shape, out_features), x.dtype)
+
+
+def _rows_of(indices: Tensor, dtype: torch.dtype, in_features: int) -> Output:
+    check_indices(indices, "indices")
+    check_floats(dtype, "dtype")
+    return Output((*indices.shape, in_features), dtype)
+
+
+def _check_tiles(
+    weight: Tensor, bias: Tensor | None, layout: Layout, like: Tensor, stack: Sequence[int] = ()
+) -> None:
+    """Its groups must be as wide as those of `like`."""
+    _check_layout(layout)
+    check_dtype(weight, torch.uint8, "weight")
+    check_shape(weight, (*stack, *layout.shape_like(like)), "weight")
+    _check_bias(bias, layout)
+
+
+def _check_planes(
+    weight: Tensor, grid: Tensor, bias: Tensor | None, layout: Layout, stack: Sequence[int] = ()
+) -> None:
+    _check_layout(layout)
+    require(planes.takes(layout), "group_size must be in_features or a multiple of 32")
+    words, numbers = planes.shapes_of(layout)
+    check_dtype(weight, torch.int16, "weight")
+    check_shape(weight, (*stack, *words), "weight")
+    check_floats(grid, "grid")
+    check_shape(grid, (*stack, *numbers), "grid")
+    _check_bias(bias, layout)
+
+
+def _check_bias(bias: Tensor | None, layout: Layout) -> None:
+    check_floats(bias, "bias")
+    check_shape(bias, (layout.out_features,), "bias")
+
+
+def _check_layout(layout: Layout) -> None:
+    rows, width, bits, size = layout
+    require(bits in (4, 8), "bits must be 4 or 8, not ", bits)
+    fits = 0 < size <= width < 2**40
+    require(fits, "group_size must be from 1 to in_features (", width, "), not ", size)
+    require(rows > 0, "out_features must be positive, not ", rows)
+
+
+def _check_counts(weights: Tensors, biases: Tensors, sizes: list[int]) -> None:
+    counted = 0 < len(weights) == len(sizes) and len(biases) in (0, len(sizes))
+    require(
+        counted, "each of one or more weights needs its out_features, and a bias if any has one"
+    )

@@ -6,7 +6,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from .routing import by_experts
 Function = Callable[..., Tensor]
 
 
-def of_linear(transposed: Function, call: Any, grad: Tensor) -> dict[str, Tensor]:
+def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
     grads = {}
     if "x" in call.needs:
         grads["x"] = transposed(grad, *_parts(call), *_layout(call))
@@ -27,7 +27,7 @@ def of_linear(transposed: Function, call: Any, grad: Tensor) -> dict[str, Tensor
     return grads
 
 
-def of_experts(transposed: Function, call: Any, grad: Tensor) -> dict[str, Tensor]:
+def of_experts(transposed: Function, call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
     def product(rows: Tensor, pick: Function) -> Tensor:
         return transposed(rows, *map(pick, _parts(call)), *_layout(call))
 
@@ -35,14 +35,16 @@ def of_experts(transposed: Function, call: Any, grad: Tensor) -> dict[str, Tenso
     return {"x": each.sum_to_size(call.x.shape)}
 
 
-def through_rows(rows: Function, grad: Tensor, weight: Tensor, grid: Tensor, *layout: int) -> Any:
+def through_rows(
+    rows: Function, grad: Tensor, weight: Tensor, grid: Tensor, *layout: int
+) -> Tensor:
     """`transposed` for a packing that reads its rows, by the device's own matrix product."""
     return reference.transposed_product(grad, partial(rows, weight, grid), Layout(*layout))
 
 
-def _parts(call: Any) -> list[Tensor]:
+def _parts(call: SimpleNamespace) -> list[Tensor]:
     return [call.weight, call.grid] if hasattr(call, "grid") else [call.weight]
 
 
-def _layout(call: Any) -> Layout:
+def _layout(call: SimpleNamespace) -> Layout:
     return Layout(call.out_features, call.in_features, call.bits, call.group_size)

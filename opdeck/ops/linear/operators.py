@@ -1,97 +1,108 @@
-"""The linear op's operators, on weights in tiles."""
+"""The linear op's operators, for each packing of a weight: tiles, planes and rows."""
 
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_indices, check_shape
+from opdeck.op_builder.contract.composite import Composite
 
-from . import gradients, planar_operators, reference
-from .checks import FORMAT, LAYOUT, check_counts, check_layout, product_of, routed_product_of
-from .layout import Layout
+from . import checks, gradients, reference, rows
 
-
-def _check_layer(
-    weight: Tensor, bias: Tensor | None, layout: Layout, like: Any = None, stack: Any = ()
-) -> None:
-    check_layout(layout)
-    check_dtype(weight, torch.uint8, "weight")
-    check_shape(weight, (*stack, *layout.shape_like(weight if like is None else like)), "weight")
-    check_floats(bias, "bias")
-    check_shape(bias, (layout.out_features,), "bias")
+_FORMAT = "int in_features, int bits, int group_size"
+_LAYOUT = f"int out_features, {_FORMAT}"
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, *layout: int) -> Output:
-    _check_layer(weight, bias, Layout(*layout))
-    return product_of(x, *layout[:2])
+def _autocast_dtype(device_type: str, *args: Any) -> torch.dtype:
+    return torch.get_autocast_dtype(device_type)
 
 
-def _products(x: Tensor, weights: Any, biases: Any, sizes: list[int], *format: int) -> Output:
-    check_counts(weights, biases, sizes)
-    for weight, bias, size in zip(weights, biases or [None] * len(sizes), sizes, strict=True):
-        _check_layer(weight, bias, Layout(size, *format), weights[0])
-    return product_of(x, sum(sizes), format[0])
-
-
-def _rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int) -> Output:
-    _check_layer(weight, None, Layout(*layout))
-    check_indices(indices, "indices")
-    check_floats(dtype, "dtype")
-    return Output((*indices.shape, layout[1]), dtype)
-
-
-def _transposed(grad: Tensor, weight: Tensor, *layout: int) -> Output:
-    _check_layer(weight, None, Layout(*layout))
-    return product_of(grad, layout[1], layout[0], name="grad")
-
-
-def _by_experts(x: Tensor, weight: Tensor, choices: Tensor, *layout: int) -> Output:
-    _check_layer(weight, None, Layout(*layout), stack=weight.shape[:1] or (0,))
-    return routed_product_of(x, choices, *layout[:2])
-
-
+# On tiles.
 transposed_linear = Operator(
-    f"transposed_linear(Tensor grad, Tensor weight, {LAYOUT}) -> Tensor",
-    outputs=_transposed,
+    f"transposed_linear(Tensor grad, Tensor weight, {_LAYOUT}) -> Tensor",
+    outputs=checks.transposed_linear,
     reference=reference.transposed_linear,
 )
 quantized_linear = Operator(
-    f"quantized_linear(Tensor x, Tensor weight, Tensor? bias, {LAYOUT}) -> Tensor",
-    outputs=_product,
+    f"quantized_linear(Tensor x, Tensor weight, Tensor? bias, {_LAYOUT}) -> Tensor",
+    outputs=checks.quantized_linear,
     reference=reference.quantized_linear,
     saves=("weight",),
     backward=partial(gradients.of_linear, transposed_linear),
-    autocast=lambda device_type, *args: torch.get_autocast_dtype(device_type),
+    autocast=_autocast_dtype,
     replayable=True,
 )
 quantized_linears = Operator(
     "quantized_linears(Tensor x, Tensor[] weights, Tensor[] biases, int[] out_features,"
-    f" {FORMAT}) -> Tensor",
-    outputs=_products,
+    f" {_FORMAT}) -> Tensor",
+    outputs=checks.quantized_linears,
     reference=reference.quantized_linears,
     replayable=True,
 )
 weight_rows = Operator(
-    f"weight_rows(Tensor weight, Tensor indices, ScalarType dtype, {LAYOUT}) -> Tensor",
-    outputs=_rows,
+    f"weight_rows(Tensor weight, Tensor indices, ScalarType dtype, {_LAYOUT}) -> Tensor",
+    outputs=checks.weight_rows,
     reference=reference.weight_rows,
     replayable=True,
 )
 expert_linear = Operator(
-    f"expert_linear(Tensor x, Tensor weight, Tensor choices, {LAYOUT}) -> Tensor",
-    outputs=_by_experts,
+    f"expert_linear(Tensor x, Tensor weight, Tensor choices, {_LAYOUT}) -> Tensor",
+    outputs=checks.expert_linear,
     reference=reference.expert_linear,
     backward=partial(gradients.of_experts, transposed_linear),
-    autocast=quantized_linear.autocast,
+    autocast=_autocast_dtype,
     replayable=True,
+)
+
+# On planes. Each does what its twin on tiles does.
+planar_rows = Operator(
+    f"planar_rows(Tensor weight, Tensor grid, Tensor indices, ScalarType dtype, {_LAYOUT})"
+    " -> Tensor",
+    outputs=checks.planar_rows,
+    reference=reference.planar_rows,
+    device_only=True,
+)
+_through_planes = partial(gradients.through_rows, planar_rows)
+planar_linear = Operator(
+    f"planar_linear(Tensor x, Tensor weight, Tensor grid, Tensor? bias, {_LAYOUT}) -> Tensor",
+    outputs=checks.planar_linear,
+    reference=reference.planar_linear,
+    saves=("weight", "grid"),
+    backward=partial(gradients.of_linear, _through_planes),
+    autocast=_autocast_dtype,
+    device_only=True,
+)
+planar_linears = Operator(
+    "planar_linears(Tensor x, Tensor[] weights, Tensor[] grids, Tensor[] biases,"
+    f" int[] out_features, {_FORMAT}) -> Tensor",
+    outputs=checks.planar_linears,
+    reference=reference.planar_linears,
+    device_only=True,
+)
+planar_experts = Operator(
+    f"planar_experts(Tensor x, Tensor weight, Tensor grid, Tensor choices, {_LAYOUT}) -> Tensor",
+    outputs=checks.planar_experts,
+    reference=reference.planar_experts,
+    backward=partial(gradients.of_experts, _through_planes),
+    autocast=_autocast_dtype,
+    device_only=True,
+)
+
+# On rows, for a device with no kernel of ours.
+linear_on_rows = Composite(
+    f"linear_on_rows(Tensor x, Tensor weight, Tensor grid, Tensor? bias, {_LAYOUT}) -> Tensor",
+    outputs=checks.linear_on_rows,
+    reference=rows.unpacking_linear,
+    function=rows.linear,
+    saves=("weight", "grid"),
+    backward=partial(gradients.of_linear, partial(gradients.through_rows, rows.read)),
+    autocast=_autocast_dtype,
 )
 
 
 class LinearBuilder(OpBuilder):
-    """Products with int8 or int4 weights, packed as `_layout.py` or `_planes.py` describes.
+    """Products with int8 or int4 weights, packed as layout.py, planes.py or rows.py describes.
 
     `quantized_linears` applies several weights to one input and joins the results along the last
     dimension; its `biases` are all there or all absent. `weight_rows` dequantizes chosen rows.
@@ -103,5 +114,5 @@ class LinearBuilder(OpBuilder):
     sources = ("cpu/kernel.cpp",)
     operators = (
         *(quantized_linear, quantized_linears, weight_rows, transposed_linear, expert_linear),
-        *planar_operators.OPERATORS,
+        *(planar_linear, planar_linears, planar_rows, planar_experts, linear_on_rows),
     )

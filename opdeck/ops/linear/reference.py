@@ -5,7 +5,7 @@ integer dot products. That rounding is part of the operator. Only those on plane
 input as it is, since tensor cores multiply it so.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,12 @@ from torch import Tensor
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck.ops.quantizer import reference as quantizer
 
-from .layout import BLOCK, Layout, from_tiles
+from .layout import BLOCK, Codes, Layout, from_tiles
 from .planes import from_planes
 from .routing import checked_rows, in_blocks
+
+Biases = Sequence[Tensor | None]
+Rounding = Callable[..., Tensor]  # the quantizer's `fake_quantize`, or its reference
 
 # The most weights that are in float form at once.
 _CHUNK = 1 << 22
@@ -29,7 +32,11 @@ def quantized_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *layout: in
 
 
 def product(
-    x: Tensor, rows: Callable[..., Tensor], bias: Tensor | None, layout: Layout, rounding: Any
+    x: Tensor,
+    rows: Callable[..., Tensor],
+    bias: Tensor | None,
+    layout: Layout,
+    rounding: Rounding | None,
 ) -> Tensor:
     dtype = torch.promote_types(x.dtype, torch.float32)
     inputs = rounded(x.to(dtype), layout, rounding) if rounding else x.to(dtype)
@@ -47,12 +54,12 @@ def _chunks(layout: Layout, device: torch.device) -> list[Tensor]:
     return [every[first : first + step] for first in range(0, layout.out_features, step)]
 
 
-def rounded(x: Tensor, layout: Layout, rounding: Any) -> Tensor:
+def rounded(x: Tensor, layout: Layout, rounding: Rounding) -> Tensor:
     return layout.from_groups(rounding(layout.to_groups(x), None, 8, BLOCK, True))
 
 
 def quantized_linears(
-    x: Tensor, weights: list[Tensor], biases: list[Any], out_features: list[int], *format: int
+    x: Tensor, weights: list[Tensor], biases: Biases, out_features: list[int], *format: int
 ) -> Tensor:
     layers = zip(weights, biases or [None] * len(weights), out_features, strict=True)
     return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
@@ -71,7 +78,7 @@ def transposed_product(grad: Tensor, rows: Callable[..., Tensor], layout: Layout
 
 
 def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *layout: int) -> Tensor:
-    def product(rows: Tensor, pick: Any) -> Tensor:
+    def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         return quantized_linear(rows, pick(weight), None, *layout)
 
     return in_blocks(x, choices, len(weight), layout[0], product)
@@ -81,7 +88,9 @@ def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *layout: in
     return _read(partial(from_tiles, weight), indices, dtype, Layout(*layout))
 
 
-def _read(unpack: Any, indices: Tensor, dtype: torch.dtype, layout: Layout) -> Tensor:
+def _read(
+    unpack: Callable[..., Codes], indices: Tensor, dtype: torch.dtype, layout: Layout
+) -> Tensor:
     rows, is_bad = checked_rows(indices, layout.out_features)
     codes, scale, offset = unpack(layout, rows)
     scale = scale.masked_fill(is_bad[:, None], torch.nan)
@@ -89,24 +98,35 @@ def _read(unpack: Any, indices: Tensor, dtype: torch.dtype, layout: Layout) -> T
     return values.reshape(*indices.shape, layout.in_features)
 
 
-def planar_linear(x: Tensor, weight: Tensor, grid: Tensor, bias: Any, *layout: int) -> Tensor:
+def planar_linear(
+    x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
+) -> Tensor:
     rounding = None if x.dtype in HALF_TYPES else quantizer.fake_quantize
     return product(x, partial(planar_rows, weight, grid), bias, Layout(*layout), rounding)
 
 
 def planar_linears(
-    x: Tensor, weights: Any, grids: Any, biases: Any, out_features: list[int], *format: int
+    x: Tensor,
+    weights: list[Tensor],
+    grids: list[Tensor],
+    biases: Biases,
+    out_features: list[int],
+    *format: int,
 ) -> Tensor:
     layers = zip(weights, grids, biases or [None] * len(weights), out_features, strict=True)
     return torch.cat([planar_linear(x, *layer, *format) for layer in layers], -1)
 
 
-def planar_experts(x: Tensor, weight: Tensor, grid: Tensor, choices: Any, *layout: int) -> Tensor:
-    def product(rows: Tensor, pick: Any) -> Tensor:
+def planar_experts(
+    x: Tensor, weight: Tensor, grid: Tensor, choices: Tensor, *layout: int
+) -> Tensor:
+    def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         return planar_linear(rows, pick(weight), pick(grid), None, *layout)
 
     return in_blocks(x, choices, len(weight), layout[0], product)
 
 
-def planar_rows(weight: Tensor, grid: Tensor, indices: Tensor, dtype: Any, *layout: int) -> Tensor:
+def planar_rows(
+    weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int
+) -> Tensor:
     return _read(partial(from_planes, weight, grid), indices, dtype, Layout(*layout))

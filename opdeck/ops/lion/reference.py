@@ -1,11 +1,11 @@
 """Lion's rule in plain torch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opdeck.ops._common.optimizers.rule import Moment, Rule
+from opdeck.ops._common.optimizers.rule import Moment, Rate, Rule, Tensors
 
 
 class Settings(NamedTuple):
@@ -16,7 +16,9 @@ class Settings(NamedTuple):
     maximize: bool
 
 
-def _advance(value: Any, grad: Any, moments: Any, rate: Any, step: Tensor, s: Settings) -> Any:
+def _advance(
+    value: Tensor, grad: Tensor, moments: Tensors, rate: Rate, step: Tensor, s: Settings
+) -> Tensors:
     blend, moment = (moments[0] * beta + grad * (1 - beta) for beta in (s.beta1, s.beta2))
     sign = torch.where(blend.isnan(), blend, blend.sign())
     return value * (1 - rate * s.weight_decay) - rate * sign, moment

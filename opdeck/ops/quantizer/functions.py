@@ -35,8 +35,8 @@ def quantize(
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
     """The values that `q` stands for, in `dtype` or else the dtype it was made from."""
-    if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"dequantize takes a QuantizedTensor, not {type(q).__name__}")
+    is_quantized = isinstance(q, QuantizedTensor)
+    require(is_quantized, "dequantize takes a QuantizedTensor, not ", type(q).__name__)
     require(q.data.shape[:-1] == q.shape[:-1], "data does not have the rows of shape ", q.shape)
     operator = operators.dequantize
     run = partial(sharding.dequantize, operator) if is_dtensor(q.data) else operator
@@ -87,7 +87,7 @@ def _arguments(
     # The seed comes from the device's own generator, so torch.manual_seed governs it.
     seed = torch.randint(2**32, (2,), device=x.device) if stochastic else None
     if seed is not None and is_dtensor(x):
-        seed = sharding.spread_seed(seed, x, size, bits if packed else None)
+        seed = sharding.seed_for_shards(seed, x, size, bits if packed else None)
     return seed, bits, size, bool(symmetric)
 
 

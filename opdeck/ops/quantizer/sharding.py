@@ -33,7 +33,7 @@ def dequantize(operator: Any, codes: Any, step: Any, offset: Any, *rest: Any) ->
     )
 
 
-def spread_seed(seed: Tensor, x: Any, group_size: int, bits: int | None) -> Tensor:
+def seed_for_shards(seed: Tensor, x: Any, group_size: int, bits: int | None) -> Tensor:
     """A seed that is the same on ranks that will hold the same values, and differs elsewhere."""
     kept = _shards(x, x.shape[-1], group_size, bits)
     copies = [
@@ -60,7 +60,7 @@ def _shards(x: Any, width: int, group_size: int, bits: int | None = None) -> lis
 
 
 def _widths(x: Any, width: int) -> list[int]:
-    """The pieces into which x's placements would cut a last dimension of `width`."""
+    """The pieces into which x's placements would shard a last dimension of `width`."""
     widths = [width]
     for count, placement in zip(x.device_mesh.shape, x.placements, strict=True):
         if placement == dist.tensor.Shard(x.ndim - 1):

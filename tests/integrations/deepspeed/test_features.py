@@ -75,4 +75,4 @@ def test_zero_plus_plus_stays_close(result, job, name):
 
 def test_the_inference_sum_keeps_to_its_group_and_reduction(result):
     assert result("cpu", "sum")["values"] == [3, 3, 1, 2]
-    assert "opdeck::shared_sum" in result("cpu", "sum")["operators"]
+    assert "opdeck_ranks::shared_sum" in result("cpu", "sum")["operators"]

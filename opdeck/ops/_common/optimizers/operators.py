@@ -12,7 +12,7 @@ from opdeck.op_builder.checks import check_dtype, check_floats, check_shape, req
 
 from . import blocks, reference
 from .on_lists import OnLists
-from .rule import Call, Rule
+from .rule import Call, Rule, Tensors
 
 _TYPES = {float: "float", bool: "bool", int: "int", Tensor: "Tensor(z!)"}
 
@@ -76,7 +76,9 @@ def _take_packed_step(rule: Rule, call: Call, *state: Any) -> None:
     reference.take_step(rule, call._replace(moments=moments, offsets=offsets, steps=steps))
 
 
-def _check_packed(rule: Rule, call: Call, moments: Tensor, offsets: Any, steps: Tensor) -> None:
+def _check_packed(
+    rule: Rule, call: Call, moments: Tensor, offsets: Tensor | None, steps: Tensor
+) -> None:
     params = call.params
     _check_lists(rule, call, {"params": params, "grads": call.grads}, has_offsets=False)
     if offsets is None:
@@ -86,8 +88,9 @@ def _check_packed(rule: Rule, call: Call, moments: Tensor, offsets: Any, steps: 
         _check_offsets(rule, offsets, sum(blocks.count(p.numel()) for p in params), "offsets")
     check_dtype(steps, torch.float32, "steps")
     check_shape(steps, (len(params),), "steps")
-    for param in params if moments.dtype not in (torch.float32, torch.uint8) else ():
-        check_dtype(moments, param.dtype, "moments")
+    if moments.dtype not in (torch.float32, torch.uint8):
+        for param in params:
+            check_dtype(moments, param.dtype, "moments")
     rows = len(rule.moments)
     rows -= rule.moments[-1].is_optional and moments.shape[:1] != (rows,)
     check_shape(moments, (rows, sum(param.numel() for param in params)), "moments")
@@ -104,7 +107,7 @@ def _check(rule: Rule, call: Call, has_offsets: bool) -> None:
     _check_lists(rule, call, lists, has_offsets=has_offsets)
 
 
-def _check_lists(rule: Rule, call: Call, lists: dict[str, Any], *, has_offsets: bool) -> None:
+def _check_lists(rule: Rule, call: Call, lists: dict[str, Tensors], *, has_offsets: bool) -> None:
     for name in ("lr_scale", "grad_scale", "found_inf"):
         _check_one_value(getattr(call, name), name)
     count = len(call.params)

@@ -13,8 +13,6 @@ gradients are divided by `grad_scale`, and a `found_inf` other than zero leaves 
 Every argument is checked before anything is written.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,11 +24,10 @@ from .rule import FIRST_PASS, SECOND_PASS, Call, Rule, Tensors
 
 def take_step(rule: Rule, call: Call) -> None:
     passes = call.settings.passes if rule.direction else FIRST_PASS
-    for each_pass in (_first_pass,) * (passes & FIRST_PASS) + (_second_pass,) * bool(
-        passes & SECOND_PASS
-    ):
-        for index in range(len(call.params)):
-            each_pass(_Parameter(rule, call, index))
+    for bit, take_pass in ((FIRST_PASS, _first_pass), (SECOND_PASS, _second_pass)):
+        if passes & bit:
+            for index in range(len(call.params)):
+                take_pass(_Parameter(rule, call, index))
 
 
 class _Parameter:
@@ -113,7 +110,9 @@ def trust_ratios(squares: Tensor, least: float, most: float) -> Tensor:
     return (own / direction).clamp(least, most).masked_fill((own == 0) | (direction == 0), 1)
 
 
-def unpack(rule: Rule, params: Tensors, moments: Tensor, offsets: Any, steps: Tensor) -> list[Any]:
+def unpack(
+    rule: Rule, params: Tensors, moments: Tensor, offsets: Tensor | None, steps: Tensor
+) -> list[list[Tensor]]:
     """Packed state as the lists of state, which are views of it.
 
     `moments` has a row for each one in use, in which the parameters' values lie end to end, as

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 Tensors = Sequence[Tensor]
+Rate = float | Tensor
 
 FIRST_PASS, SECOND_PASS = 1, 2  # the bits of `passes`
 
@@ -36,7 +37,7 @@ class Rule:
     name: str
     moments: tuple[Moment, ...]
     settings: Any
-    advance: Callable[..., Any]
+    advance: Callable[..., Tensors]
     direction: Callable[..., Tensor] | None = None
 
     @property
@@ -69,9 +70,9 @@ class Call(NamedTuple):
     compensations: Tensors
     offsets: Tensors
     steps: Tensors
-    lr_scale: Any
-    grad_scale: Any
-    found_inf: Any
+    lr_scale: Tensor | None
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
     settings: Any
     unscale_grads: bool
 

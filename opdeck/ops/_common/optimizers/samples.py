@@ -16,6 +16,8 @@ from opdeck.ops._common.sampling import layouts, normal
 from . import blocks, reference
 from .rule import Rule
 
+_Settings = dict[str, Any]  # keyword arguments of `Sampler.sample`
+
 _F32, _BF16 = torch.float32, torch.bfloat16
 _SCALING: dict[str, Any] = {"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(0.0)}
 
@@ -25,7 +27,14 @@ class Sampler:
     eps. `unusual` ones take the other branches. `exact` ones keep fp32 from rounding a moment, so
     that all kernels give the same codes. `further` are the rule's own cases, by label."""
 
-    def __init__(self, rule: Rule, usual: Any, unusual: Any, exact: Any, further: Any) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        usual: _Settings,
+        unusual: _Settings,
+        exact: _Settings,
+        further: dict[str, _Settings],
+    ) -> None:
         self._rule, self._usual, self._exact, self._further = rule, usual, exact, further
         self.everything = {**_SCALING, "lr_scale": torch.tensor([0.5]), "unscale_grads": True}
         self.everything |= {"has_all": True, "maximize": True, **unusual}
@@ -50,11 +59,12 @@ class Sampler:
 
         # What the rules share is checked with Adam, and again where a second pass changes it.
         is_thorough = self._rule.name == "adam"
-        for dtype in () if is_thorough else FLOAT_TYPES[1:]:
-            yield sample(
-                f"8 bits, {dtype}", tensors(dtype, (300,)), state=torch.uint8, **everything
-            )
-        for dtype in FLOAT_TYPES if is_thorough else ():
+        for dtype in FLOAT_TYPES:
+            if not is_thorough:
+                if dtype is not _F32:
+                    few = tensors(dtype, (300,))
+                    yield sample(f"8 bits, {dtype}", few, state=torch.uint8, **everything)
+                continue
             params = tensors(dtype, (), (1,), (7,), (0, 4), (3, 64), (8193,), (300, 170))
             yield sample(f"many shapes, {dtype}", params)
             yield (full := sample(f"many shapes and every option, {dtype}", params, **everything))

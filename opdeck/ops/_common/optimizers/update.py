@@ -106,7 +106,7 @@ def _as_scalar(value: Tensor | None, device: torch.device) -> Tensor | None:
     return value.detach().to(device, torch.float32, non_blocking=device.type != "cpu")
 
 
-def _checked(name: str, value: Any, kind: type) -> Any:
+def _checked(name: str, value: float | Tensor, kind: type[float]) -> float:
     # A schedule that ends at zero can round to just below it, so a negative rate is let through.
     value = kind(value)
     require(
@@ -115,8 +115,9 @@ def _checked(name: str, value: Any, kind: type) -> Any:
     return value
 
 
-def check_betas(betas: Any) -> dict[str, float]:
+def check_betas(betas: Sequence[float | Tensor]) -> dict[str, float]:
     """As settings."""
+    require(len(betas) == 2, "betas must be two numbers, not ", betas)
     beta1, beta2 = (float(beta) for beta in betas)
     require(0 <= beta1 < 1 and 0 <= beta2 < 1, "betas must lie in [0, 1), not ", (beta1, beta2))
     return {"beta1": beta1, "beta2": beta2}

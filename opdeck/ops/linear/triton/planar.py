@@ -49,13 +49,20 @@ def planar_linear(
 
 @planned
 def planar_linears(
-    x: Tensor, weights: Any, grids: Any, biases: Any, sizes: list[int], *format: int
+    x: Tensor,
+    weights: list[Tensor],
+    grids: list[Tensor],
+    biases: list[Tensor],
+    sizes: list[int],
+    *format: int,
 ) -> Tensor:
     tile = _tile(x, x.numel() // format[0], sum(sizes))
     return _multiply(x, (weights, grids, biases), sizes, format, tile, None)
 
 
-def planar_experts(x: Tensor, weight: Tensor, grid: Tensor, choices: Tensor, *layout: int) -> Any:
+def planar_experts(
+    x: Tensor, weight: Tensor, grid: Tensor, choices: Tensor, *layout: int
+) -> Tensor:
     (rows, *format), count, experts = layout, choices.numel(), len(weight)
     if not count:
         return x.new_empty(*choices.shape, rows)
@@ -74,7 +81,12 @@ def planar_experts(x: Tensor, weight: Tensor, grid: Tensor, choices: Tensor, *la
 
 
 def _multiply(
-    x: Tensor, layers: Any, sizes: list[int], format: Sequence[int], tile: _Tile, routes: Any
+    x: Tensor,
+    layers: Sequence[list[Tensor]],
+    sizes: list[int],
+    format: Sequence[int],
+    tile: _Tile,
+    routes: Tensor | None,
 ) -> Tensor:
     layout = Layout(sizes[0], *format)
     width, inputs = layout.in_features, x.numel() // layout.in_features
@@ -104,7 +116,9 @@ def _per_group(layout: Layout) -> int:
     return layout.blocks if layout.groups > 1 else 0
 
 
-def planar_rows(weight: Tensor, grid: Tensor, indices: Tensor, dtype: Any, *format: int) -> Tensor:
+def planar_rows(
+    weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *format: int
+) -> Tensor:
     rows, width, bits, _ = layout = Layout(*format)
     y, runs = weight.new_empty(*indices.shape, width, dtype=dtype), planes.runs_of(layout)
     if count := indices.numel():

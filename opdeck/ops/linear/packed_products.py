@@ -15,8 +15,9 @@ from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import KernelFallbackWarning
 from opdeck.op_builder.contract.target import target_for
-from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.quantizer import reference as quantizer
+
+from .layout import Codes, Layout
 
 MULTIPLE = 32  # of the rows and the columns that they take
 _INT4_GROUPS = (32, 64, 128, 256)
