@@ -24,7 +24,7 @@ def shallow_copy(module: _Module) -> _Module:
     return copy
 
 
-def structure_key(module: nn.Module) -> tuple[type[nn.Module], str]:
+def structure_key(module: nn.Module) -> tuple[type, str]:
     """Equal for modules that differ only in their values, and so need only one experiment."""
     positions = {name for names in _POSITION_ATTRIBUTES for name in names}
     settings = {}

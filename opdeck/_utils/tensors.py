@@ -3,11 +3,15 @@
 import ctypes
 import mmap
 import sys
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
 
 from .torch_internals import assert_async, is_fake
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # those that kernels take
 HALF_TYPES = FLOAT_TYPES[1:]
@@ -41,7 +45,7 @@ def is_seen_false(condition: Tensor) -> bool:
     return False
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
     # DTensor is slow to import, and none can exist until it has been.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

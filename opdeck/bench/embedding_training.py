@@ -15,6 +15,7 @@ from opdeck._utils.optional import require
 from opdeck.accelerator import get_accelerator
 from opdeck.nn import TrainableEmbeddingBags
 
+from .embedding_requests import Request, Shape, requests_for
 from .results import OURS, Case, Goal, speedup_goals
 from .rowwise import kernel_of, random, require_close
 from .timing import race
@@ -23,9 +24,11 @@ _RULES = {"sgd": "EXACT_SGD", "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD"}
 _TYPES = {"fp32": torch.float32, "fp16": torch.float16}
 _ZIPF, _RATE = 1.05, 0.05
 
+Step = Callable[[Request, Tensor], None]  # the tensor is the output's gradient
+
 
 def run(
-    shapes: Sequence[Any], requests_for: Any, options: argparse.Namespace, *, is_standard: bool
+    shapes: Sequence[Shape], options: argparse.Namespace, *, is_standard: bool
 ) -> Iterator[Case | Goal]:
     if not set(precisions := options.precision or _TYPES) <= set(_TYPES):
         raise ValueError("tables train in fp32 or fp16")
@@ -39,18 +42,24 @@ def run(
             yield cases[-1]
     if is_standard and not (options.quick or options.precision):
         yield from speedup_goals("embedding training", cases, 3.0, 1.3)
-        yield from _scaling(replace(shapes[2], batch=256), requests_for, options.seconds)
+        yield from _scaling(replace(shapes[2], batch=256), options.seconds)
 
 
-def _ours(shape: Any, precision: str, rule: str, device: torch.device) -> TrainableEmbeddingBags:
+def _ours(shape: Shape, precision: str, rule: str, device: torch.device) -> TrainableEmbeddingBags:
     tables = [(shape.rows, shape.width)] * shape.tables
-    settings = {"lr": _RATE, "pooling": shape.pooling, "dtype": _TYPES[precision]}
-    return TrainableEmbeddingBags(tables, optimizer=rule, device=device, **settings)
+    return TrainableEmbeddingBags(
+        tables,
+        optimizer=rule,
+        device=device,
+        lr=_RATE,
+        pooling=shape.pooling,
+        dtype=_TYPES[precision],
+    )
 
 
 def _fbgemm(ours: TrainableEmbeddingBags, precision: str, rule: str) -> Any:
     """With its default bounds checks and stochastic rounding."""
-    fbgemm: Any = require("fbgemm_gpu.split_table_batched_embeddings_ops_training", "bench")
+    fbgemm = require("fbgemm_gpu.split_table_batched_embeddings_ops_training", "bench")
     kinds = ("HOST", "CPU") if ours.steps.is_cpu else ("DEVICE", "CUDA")
     place = fbgemm.EmbeddingLocation[kinds[0]], fbgemm.ComputeDevice[kinds[1]]
     peer = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
@@ -65,12 +74,12 @@ def _fbgemm(ours: TrainableEmbeddingBags, precision: str, rule: str) -> Any:
     return peer
 
 
-def _torch_step(ours: TrainableEmbeddingBags, shape: Any) -> Callable[..., None]:
+def _torch_step(ours: TrainableEmbeddingBags, shape: Shape) -> Step:
     copy = torch.nn.EmbeddingBag.from_pretrained
     bags = [copy(table.detach().clone(), False, mode="sum", sparse=True) for table in ours.weights]
     optimizer = torch.optim.SGD([bag.weight for bag in bags], _RATE)
 
-    def step(request: Any, grad: Tensor) -> None:
+    def step(request: Request, grad: Tensor) -> None:
         rows = request[0].view(shape.tables, shape.batch, shape.bag_size)
         torch.cat([bag(own) for bag, own in zip(bags, rows, strict=True)], 1).backward(grad)
         optimizer.step()
@@ -79,11 +88,11 @@ def _torch_step(ours: TrainableEmbeddingBags, shape: Any) -> Callable[..., None]
     return step
 
 
-def _step_of(module: Any) -> Callable[..., None]:
+def _step_of(module: torch.nn.Module) -> Step:
     return lambda request, grad: module(*request).backward(grad)
 
 
-def _rotating(step: Callable[..., None], requests: Any, grad: Tensor) -> Callable[[], None]:
+def _rotating(step: Step, requests: list[Request], grad: Tensor) -> Callable[[], None]:
     rotation = itertools.cycle(requests)
 
     def next_step() -> None:
@@ -93,7 +102,9 @@ def _rotating(step: Callable[..., None], requests: Any, grad: Tensor) -> Callabl
     return next_step
 
 
-def _measure(shape: Any, precision: str, rule: str, requests: Any, options: Any) -> Case:
+def _measure(
+    shape: Shape, precision: str, rule: str, requests: list[Request], options: argparse.Namespace
+) -> Case:
     name = f"{rule} {precision} {shape}"
     ours = _ours(shape, precision, rule, requests[0][0].device)
     steps, grad = {OURS: _step_of(ours)}, random(*ours(*requests[0]).shape, dtype=torch.float32)
@@ -110,22 +121,20 @@ def _measure(shape: Any, precision: str, rule: str, requests: Any, options: Any)
     return Case(name, times, figures={"kernel": kernel_of("embedding_training")})
 
 
-def _scaling(base: Any, requests_for: Any, seconds: float) -> Iterator[Case | Goal]:
+def _scaling(base: Shape, seconds: float) -> Iterator[Case | Goal]:
     larger = {
         "rows": (replace(base, rows=10 * base.rows), 2),
         "lookups": (replace(base, batch=10 * base.batch), 12),
     }
+    shapes = {f"{OURS}, 10× the {what}": shape for what, (shape, _) in larger.items()}
     steps = {}
-    for name, shape in {
-        OURS: base,
-        **{f"{OURS}, 10× the {k}": v[0] for k, v in larger.items()},
-    }.items():
+    for name, shape in {OURS: base, **shapes}.items():
         requests = requests_for(shape)
         ours = _ours(shape, "fp16", "rowwise_adagrad", requests[0][0].device)
         grad = random(shape.batch, shape.tables * shape.width, dtype=torch.float32)
         steps[name] = _rotating(_step_of(ours), requests, grad)
     times = race(steps, seconds)
-    extra: Any = {f"MiB for {name}": _extra_bytes(step) / 2**20 for name, step in steps.items()}
+    extra = {f"MiB for {name}": _extra_bytes(step) / 2**20 for name, step in steps.items()}
     yield Case(f"rowwise_adagrad fp16 {base}", times, figures=extra)
     for what, (_, bound) in larger.items():
         growth = times[f"{OURS}, 10× the {what}"] / times[OURS]

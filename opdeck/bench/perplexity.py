@@ -1,15 +1,20 @@
 """Perplexity on texts of several kinds."""
 
+from __future__ import annotations
+
 import heapq
 import inspect
 import math
 import random
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def default_texts() -> dict[str, str]:
@@ -34,6 +39,6 @@ def calibration_texts() -> list[str]:
 
 
 @torch.no_grad()
-def perplexity(model: Any, ids: Tensor) -> float:
+def perplexity(model: PreTrainedModel, ids: Tensor) -> float:
     logits = model(ids, use_cache=False).logits[0, :-1].float()
     return math.exp(torch.nn.functional.cross_entropy(logits, ids[0, 1:]))

@@ -1,7 +1,7 @@
 """What a benchmark suite reports."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 OURS = "opdeck"
@@ -19,7 +19,7 @@ class Case:
     name: str
     seconds: dict[str, float]
     limit: str | None = None
-    figures: dict[str, float | str] = field(default_factory=dict)
+    figures: Mapping[str, float | str] = field(default_factory=dict)
 
     @property
     def speedup(self) -> float | None:

@@ -1,12 +1,15 @@
 """Runs a causal, sequence-to-sequence or fill-mask model on a prompt."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +18,9 @@ from opdeck._utils.optional import require
 from opdeck.accelerator.errors import describe
 from opdeck.integrations.transformers.loading.files import is_damaged
 from opdeck.integrations.transformers.loading.source import Source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
 PROMPT = "translate English to German: The river {} more than water towards the sea, and"
@@ -26,7 +32,7 @@ _AUTO_CLASSES = {
 }
 
 
-def quiet_transformers() -> Any:
+def quiet_transformers() -> ModuleType:
     # transformers imports torchao if it is installed, which logs about its GPU libraries.
     for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -46,7 +52,7 @@ class Task:
             self.tokenizer = self.opened.load_tokenizer()
         self.kind = _kind_of(self.config)
 
-    def load_stock(self, dtype: torch.dtype = torch.float32) -> Any:
+    def load_stock(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         auto = getattr(self._transformers, _AUTO_CLASSES[self.kind])
         with self._reading("*.safetensors*", "*.bin*", "config.json", "generation_config.json"):
             return auto.from_pretrained(self.source, dtype=dtype).eval()
@@ -84,7 +90,9 @@ class Task:
         return ids
 
     @torch.no_grad()
-    def answer(self, model: Any, ids: Tensor, new_tokens: int, exactly: bool = False) -> Tensor:
+    def answer(
+        self, model: PreTrainedModel, ids: Tensor, new_tokens: int, exactly: bool = False
+    ) -> Tensor:
         """The tokens that greedy decoding adds, or those that fill the masks."""
         if self.kind == FILL_MASK:
             return self.logits(model, ids, ids).argmax(-1)
@@ -99,7 +107,7 @@ class Task:
         return output[0, 1 if self.kind == SEQ2SEQ else ids.shape[1] :]
 
     @torch.no_grad()
-    def logits(self, model: Any, ids: Tensor, answer: Tensor) -> Tensor:
+    def logits(self, model: PreTrainedModel, ids: Tensor, answer: Tensor) -> Tensor:
         """For each token of `answer`, the scores that the model gives after the ones before it."""
         if self.kind == FILL_MASK:
             return model(ids).logits[ids == self.tokenizer.mask_token_id]
@@ -107,7 +115,7 @@ class Task:
             return model(ids, labels=answer[None]).logits[0]
         return model(torch.cat([ids, answer[None, :-1]], 1)).logits[0, -len(answer) :]
 
-    def check_values(self, model: Any, stock: Any, mode: str) -> None:
+    def check_values(self, model: PreTrainedModel, stock: PreTrainedModel, mode: str) -> None:
         """A quantized model whose logits are far from the stock one's must not be timed."""
         word = "<mask>" if self.kind == FILL_MASK else "carries"
         ids = self.encode(PROMPT.format(word), 4).to(stock.device)
@@ -125,12 +133,12 @@ class Task:
         return self.tokenizer.decode(answer, skip_special_tokens=True)
 
 
-def weight_bytes(model: Any) -> int:
+def weight_bytes(model: torch.nn.Module) -> int:
     """The bytes of the state dict's tensors, with a tied one counted once."""
     return sum({t.data_ptr(): t.nbytes for t in _plain(model.state_dict())}.values())
 
 
-def _plain(value: Any) -> Iterator[Tensor]:
+def _plain(value: object) -> Iterator[Tensor]:
     """Looks inside the peers' packed parameters and tensor subclasses."""
     if isinstance(value, (dict, tuple)):
         for item in value.values() if isinstance(value, dict) else value:
@@ -141,7 +149,7 @@ def _plain(value: Any) -> Iterator[Tensor]:
         yield value
 
 
-def _kind_of(config: Any) -> str:
+def _kind_of(config: PreTrainedConfig) -> str:
     names = config.architectures or []
     endings = {
         FILL_MASK: ("ForMaskedLM",),

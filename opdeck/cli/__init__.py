@@ -8,22 +8,17 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import bench as _bench
-from . import build as _build
-from . import deepspeed as _deepspeed
-from . import quantize as _quantize
-from . import report as _report
-from . import run as _run
+from . import bench, build, deepspeed, quantize, report, run
 
 __all__ = ["main"]
 
 _COMMANDS = {
-    "report": _report,
-    "build": _build,
-    "run": _run,
-    "quantize": _quantize,
-    "bench": _bench,
-    "deepspeed": _deepspeed,
+    "report": report,
+    "build": build,
+    "run": run,
+    "quantize": quantize,
+    "bench": bench,
+    "deepspeed": deepspeed,
 }
 
 

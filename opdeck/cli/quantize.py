@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     mode = options.quantize or (None if is_quantized(source) else "int8")
     errors: dict[str, float] = {}
 
-    def observe(name: str, floats: Tensor, weight: Any, total: int) -> None:
+    def observe(name: str, floats: Tensor, weight: QuantizedWeight, total: int) -> None:
         errors[name] = _error(floats, weight)
         print(f"[{len(errors)}/{total}] {name}", file=sys.stderr)
 
@@ -67,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _error(floats: Tensor, weight: Any) -> float:
+def _error(floats: Tensor, weight: QuantizedWeight) -> float:
     """The difference, as a share of the weight's norm."""
     pieces = zip(floats.split(_ROWS, -2), weight.split(_ROWS, -2), strict=True)
     squares = sum(float((f.float() - w.dequantize().float()).norm()) ** 2 for f, w in pieces)

@@ -1,11 +1,13 @@
 """Run a Hugging Face model on opdeck's kernels, beside the stock model."""
 
+from __future__ import annotations
+
 import argparse
 import copy
 import os
 import statistics
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,6 +23,9 @@ from opdeck.op_builder.selection.dispatch import kernels_in_use
 from opdeck.parallel.parallelize import ParallelConfig
 
 from .arguments import model_source, positive_int
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # A count and no time limit, so that every rank runs the same number.
 _ROUNDS = 3
@@ -76,7 +81,9 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _agreement(task: Task, models: list[Any], ids: Tensor, answers: list[Tensor]) -> dict[str, str]:
+def _agreement(
+    task: Task, models: list[PreTrainedModel], ids: Tensor, answers: list[Tensor]
+) -> dict[str, str]:
     ours, stock = (task.logits(model, ids, answers[1]) for model in models)
     same = int((ours.argmax(-1) == stock.argmax(-1)).sum())
     identical = torch.equal(*answers)
@@ -87,7 +94,7 @@ def _agreement(task: Task, models: list[Any], ids: Tensor, answers: list[Tensor]
     }
 
 
-def _speed(task: Task, models: list[Any], ids: Tensor, tokens: int) -> str:
+def _speed(task: Task, models: list[PreTrainedModel], ids: Tensor, tokens: int) -> str:
     turns: list[list[float]] = [[] for _ in models]
     for _ in range(_ROUNDS):
         for model, times in zip(models, turns, strict=True):

@@ -78,7 +78,7 @@ def test_a_prebuilt_wheel_needs_no_compiler_and_no_writable_folder(small_source,
     # The commands import every op, so the others come along, unbuilt.
     for name, builder in all_ops().items():
         if name != SMALL_OP:
-            shutil.copytree(builder._folder, site / "opdeck/ops" / name)
+            shutil.copytree(builder.folder, site / "opdeck/ops" / name)
     ops = verified_ops(sys.executable, locked_down=True, cwd=tmp_path, PYTHONPATH=site)
     assert_all({SMALL_OP: ops.pop(SMALL_OP)}, [SMALL_OP], "cpp", "prebuilt for")
     assert_all(ops, set(all_ops()) - {SMALL_OP}, "reference", "no C++ compiler")

@@ -9,7 +9,7 @@ from opdeck.op_builder.selection.harness import check_sample, samples_of
 
 def dispatched(builder):
     operators = getattr(torch.ops, builder.namespace)
-    return Kernel("", {name: getattr(operators, name).default for name in builder._operators})
+    return Kernel("", {name: getattr(operators, name).default for name in builder.kernel_operators})
 
 
 def check_op(builder):

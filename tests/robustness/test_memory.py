@@ -27,7 +27,8 @@ MEASURE = """
     for builder in all_ops().values():
         assert builder.kernel().name == "cpp"
         functions = dispatched(builder).functions
-        functions = {n: f for n, f in functions.items() if not builder._operators[n].device_only}
+        operators = builder.kernel_operators
+        functions = {n: f for n, f in functions.items() if not operators[n].device_only}
         for sample in samples_of(builder, quick=True):
             if function := functions.pop(sample.operator, None):
                 grown[sample.operator] = growth(function, *copy_arguments(sample.args))
@@ -38,7 +39,7 @@ MEASURE = """
 
 def test_many_calls_of_each_operator_do_not_grow_memory():
     grown = json.loads(run_python(MEASURE, CALLS, PYTHONPATH=ROOT / "tests").stdout)
-    operators = [op for builder in all_ops().values() for op in builder._operators.values()]
+    operators = [op for builder in all_ops().values() for op in builder.kernel_operators.values()]
     assert len(grown) == 1 + sum(not operator.device_only for operator in operators)
     # The smallest block that malloc hands out takes 32 bytes.
     assert [name for name, size in grown.items() if size > 8 * CALLS] == ["a leak of one byte"], (

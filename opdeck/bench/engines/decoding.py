@@ -1,5 +1,7 @@
 """Llama models through `generate`, beside llama.cpp."""
 
+from __future__ import annotations
+
 import argparse
 import copy
 import statistics
@@ -7,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -21,6 +23,9 @@ from opdeck.inject.quantize.planning import MODES
 
 from .llama_cpp import LlamaCpp
 from .peers import if_installed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 _LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3
@@ -69,13 +74,13 @@ def _reading(memory: Tensor) -> float:
     return race({_LIMIT: memory.sum}, 0.1)[_LIMIT]
 
 
-def _seconds(model: Any, ids: Tensor, tokens: int) -> float:
+def _seconds(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
     """As `LlamaCpp.seconds`. A step's time is what it adds to a whole call of `generate`."""
     prompt = _generating(model, ids, 1)
     return (_generating(model, ids, tokens + 1) - prompt) / tokens if tokens else prompt
 
 
-def _generating(model: Any, ids: Tensor, tokens: int) -> float:
+def _generating(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
     start = time.perf_counter()
     model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)

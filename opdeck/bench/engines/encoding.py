@@ -1,11 +1,13 @@
 """Encoders in int8, beside ONNX Runtime, CTranslate2 and OpenVINO."""
 
+from __future__ import annotations
+
 import argparse
 import copy
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,7 +17,10 @@ from opdeck.bench.tasks import quiet_transformers
 from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 
-from .peers import encoders
+from .peers import Encoder, encoders
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 MODELS = ("google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2")
 _SHAPES = ((1, 16), (8, 128))
@@ -27,7 +32,7 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
 
     stock = quiet_transformers().AutoModel.from_pretrained(source, dtype=torch.float32).eval()
     ours = partial(_hidden_states, inject_model(copy.deepcopy(stock), quantize="int8"))
-    engines: dict[str, Any] = {OURS: ours, **encoders(source, stock, folder)}
+    engines: dict[str, Encoder] = {OURS: ours, **encoders(source, stock, folder)}
     for batch, tokens in _SHAPES:
         ids = torch.randint(1000, stock.config.vocab_size, (batch, tokens))
         expected = _hidden_states(stock, ids)
@@ -39,7 +44,7 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
             raise RuntimeError(f"{source}: int8 is off by {errors[OURS]:.2g} of its norm")
         calls = {name: partial(run, ids) for name, run in engines.items()}
         name = f"{source.rpartition('/')[2]} {batch} × {tokens}"
-        figures: Any = {f"error % {engine}": 100 * error for engine, error in errors.items()}
+        figures = {f"error % {engine}": 100 * error for engine, error in errors.items()}
         yield (case := Case(name, race(calls, options.seconds, own_threads=True), figures=figures))
         if case.speedup:
             yield Goal(f"{name} against the fastest engine", case.speedup, 1.1)
@@ -49,5 +54,5 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
 
 
 @torch.no_grad()
-def _hidden_states(model: Any, ids: Tensor) -> Tensor:
+def _hidden_states(model: PreTrainedModel, ids: Tensor) -> Tensor:
     return model(ids).last_hidden_state

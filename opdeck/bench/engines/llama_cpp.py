@@ -1,26 +1,31 @@
 """Converts a Llama or a Mixtral for llama.cpp, and runs that project's own benchmarks on it."""
 
+from __future__ import annotations
+
 import json
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from opdeck._utils.optional import require
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 _PROGRAMS = ("llama-quantize", "llama-bench", "llama-batched-bench")
 
 
 class LlamaCpp:
-    def __init__(self, programs: Path | None, model: Any, folder: Path) -> None:
+    def __init__(self, programs: Path | None, model: PreTrainedModel, folder: Path) -> None:
         found = {name: shutil.which(name, path=programs) for name in _PROGRAMS}
         if missing := [name for name, path in found.items() if path is None]:
             raise FileNotFoundError(f"{missing[0]} is not in {programs or 'PATH'} (--llama-cpp)")
-        self._programs: Any = found
-        self._folder, self._flash = folder, dict[Any, int]()
+        self._programs = {name: str(path) for name, path in found.items()}
+        self._folder, self._flash = folder, dict[tuple[str, int, int, int], int]()
         _write_gguf(model, folder / "f16.gguf")
         for kind in TYPES.values():
             self._run("llama-quantize", folder / "f16.gguf", folder / f"{kind}.gguf", kind)
@@ -56,14 +61,14 @@ class LlamaCpp:
         return done.stdout
 
 
-def _expert_counts(config: Any) -> dict[str, int]:
+def _expert_counts(config: PreTrainedConfig) -> dict[str, int]:
     return {
         "expert_count": config.num_local_experts,
         "expert_used_count": config.num_experts_per_tok,
     }
 
 
-def _write_gguf(model: Any, path: Path) -> None:
+def _write_gguf(model: PreTrainedModel, path: Path) -> None:
     gguf, config = require("gguf", "engines"), model.config
     writer = gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}

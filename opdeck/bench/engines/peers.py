@@ -1,5 +1,7 @@
 """Opens a transformers model in ONNX Runtime, OpenVINO and CTranslate2, on torch's thread count."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import logging
@@ -8,14 +10,17 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.optional import require
 
-Encoder = Callable[[Tensor], Any]  # from token ids to an array of the last hidden states
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Encoder = Callable[[Tensor], object]  # from token ids to an array of the last hidden states
 
 
 @contextlib.contextmanager
@@ -34,7 +39,7 @@ def if_installed(engine: str) -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def encoders(source: str, model: Any, folder: Path) -> dict[str, Encoder]:
+def encoders(source: str, model: PreTrainedModel, folder: Path) -> dict[str, Encoder]:
     found = {}
     for name, start in _ENCODERS.items():
         with if_installed(name):
@@ -48,12 +53,12 @@ def ctranslate2(kind: str, source: str, folder: Path) -> Any:
     return getattr(engine, kind)(path, intra_threads=torch.get_num_threads())
 
 
-def _ctranslate2_encoder(source: str, _: Any, folder: Path) -> Encoder:
+def _ctranslate2_encoder(source: str, _: PreTrainedModel, folder: Path) -> Encoder:
     encoder = ctranslate2("Encoder", source, folder)
     return lambda ids: encoder.forward_batch(ids.tolist()).last_hidden_state
 
 
-def _onnx_runtime(_: str, model: Any, folder: Path) -> Encoder:
+def _onnx_runtime(_: str, model: PreTrainedModel, folder: Path) -> Encoder:
     engine, path = require("onnxruntime", "engines"), folder / "int8.onnx"
     # Without VNNI its products saturate, unless the weights give up a bit.
     has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni"))
@@ -65,7 +70,7 @@ def _onnx_runtime(_: str, model: Any, folder: Path) -> Encoder:
     return lambda ids: session.run(None, {"ids": ids.numpy()})[0]
 
 
-def _openvino(_: str, model: Any, folder: Path) -> Encoder:
+def _openvino(_: str, model: PreTrainedModel, folder: Path) -> Encoder:
     """In the precision that it chooses for the processor, which is bf16 where that is native."""
     core = require("openvino", "engines").Core()
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "PERFORMANCE_HINT": "LATENCY"}
@@ -75,7 +80,7 @@ def _openvino(_: str, model: Any, folder: Path) -> Encoder:
 
 
 class _HiddenStates(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
@@ -83,7 +88,7 @@ class _HiddenStates(torch.nn.Module):
         return self.model(ids).last_hidden_state
 
 
-def _exported(model: Any, folder: Path) -> Path:
+def _exported(model: PreTrainedModel, folder: Path) -> Path:
     require("onnx", "engines")
     if not (path := folder / "fp32.onnx").exists():
         sample, axes = torch.ones(2, 8, dtype=torch.long), {"ids": {0: "batch", 1: "tokens"}}

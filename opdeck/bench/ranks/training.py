@@ -4,13 +4,15 @@ The model has SmolLM2-135M's shapes and random weights. Its 9 heads on 3 are 6 o
 total width, since the peers need heads that the ranks divide.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,9 @@ from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import quiet_transformers
 
 from .timing import device, race_in_step
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TOKENS, _RATE, _MAX_NORM = 256, 1e-4, 1.0
 _SHAPE = {
@@ -77,7 +82,7 @@ def race(folder: str, seconds: float, *, with_peers: bool) -> Iterator[Case | Go
 
 
 def peak_bytes(folder: str) -> int:
-    """Of a process that loads the model, whole or its slices, and takes some steps."""
+    """Of a process that loads the model, whole or its shards, and takes some steps."""
     torch.set_num_threads(1)
     step = _stock(folder) if dist.get_world_size() == 1 else _ours(folder)
     torch.manual_seed(0)
@@ -102,11 +107,13 @@ def _vocabulary(folder: str) -> int:
     return quiet_transformers().AutoConfig.from_pretrained(folder).vocab_size
 
 
-def _load(folder: str, **options: Any) -> Any:
+def _load(folder: str, **options: Any) -> PreTrainedModel:
     return quiet_transformers().LlamaForCausalLM.from_pretrained(folder, **options).train()
 
 
-def _step(model: Any, optimizer: torch.optim.Optimizer, clip: Any) -> Step:
+def _step(
+    model: PreTrainedModel, optimizer: torch.optim.Optimizer, clip: Callable[..., object]
+) -> Step:
     def step(ids: Tensor) -> Tensor:
         (loss := model(ids, labels=ids).loss).backward()
         clip(model.parameters(), _MAX_NORM)

@@ -5,9 +5,9 @@ import contextlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.timing import race
 
 Shapes = Sequence[tuple[int, ...]]
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
 _SMALL: Shapes = [(768,), (768,), (128, 128)] * 100
 _LARGE: Shapes = [(1 << 24,)]
@@ -26,8 +27,8 @@ _FUSED, _DEEPSPEED, _COPY = "torch fused", "DeepSpeed's CPU kernel", "copy"
 
 class _Kind(NamedTuple):
     op: str
-    ours: Any
-    torchs: Any
+    ours: MakeOptimizer
+    torchs: MakeOptimizer | None
     deepspeeds: str | None  # its module and class
     moments: int
     settings: dict[str, float]
@@ -54,11 +55,11 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     workloads = {"300 small tensors": _SMALL, "one tensor of 16M": _LARGE}
     for label, shapes in list(workloads.items())[: 1 if options.quick else None]:
         for name, kind in list(_KINDS.items())[: 1 if options.quick else None]:
-            forms = [("fp32", torch.float32, 32), ("bf16", torch.bfloat16, 32)]
-            for form, dtype, bits in [
-                *forms[: 2 if name == "AdamW" else 1],
-                ("8-bit moments", torch.float32, 8),
-            ]:
+            forms = [("fp32", torch.float32, 32)]
+            if name == "AdamW":
+                forms.append(("bf16", torch.bfloat16, 32))
+            forms.append(("8-bit moments", torch.float32, 8))
+            for form, dtype, bits in forms:
                 has_peers = bits == 32
                 with_deepspeed = has_peers and dtype is torch.float32 and not options.quick
                 peers = _peers(kind, with_deepspeed) if has_peers else {}
@@ -78,8 +79,10 @@ def _goals(case: Case, over_torch: float) -> Iterator[Goal]:
             yield Goal(f"{case.name}: speed-up on {peer}", case.seconds[peer] / ours, bound)
 
 
-def _peers(kind: _Kind, with_deepspeed: bool) -> dict[str, Any]:
-    peers = {_FUSED: partial(kind.torchs, fused=True)} if kind.torchs else {}
+def _peers(kind: _Kind, with_deepspeed: bool) -> dict[str, MakeOptimizer]:
+    peers: dict[str, MakeOptimizer] = (
+        {_FUSED: partial(kind.torchs, fused=True)} if kind.torchs else {}
+    )
     if (
         with_deepspeed
         and kind.deepspeeds
@@ -95,7 +98,7 @@ def _peers(kind: _Kind, with_deepspeed: bool) -> dict[str, Any]:
 def _measure(
     name: str,
     kind: _Kind,
-    peers: Any,
+    peers: dict[str, MakeOptimizer],
     shapes: Shapes,
     dtype: torch.dtype,
     bits: int,
@@ -105,7 +108,7 @@ def _measure(
     # DeepSpeed's Lion takes a zero for positive.
     grads = [(grad := torch.randn_like(value)).masked_fill(grad == 0, 1) for value in start]
 
-    def started(make: Any) -> tuple[Any, torch.Tensor]:
+    def started(make: MakeOptimizer) -> tuple[torch.optim.Optimizer, torch.Tensor]:
         params = [value.clone().requires_grad_() for value in start]
         with contextlib.redirect_stdout(sys.stderr):
             optimizer = make(params, **kind.settings)
@@ -119,7 +122,7 @@ def _measure(
         return optimizer, torch.cat([param.detach().flatten() for param in params])
 
     ours, result = started(partial(kind.ours, state_bits=bits))
-    steps = {OURS: ours.step}
+    steps: dict[str, Callable[[], object]] = {OURS: ours.step}
     for label, make in peers.items():
         optimizer, expected = started(make)
         rowwise.require_close(name, result, expected)
@@ -130,7 +133,7 @@ def _measure(
     return Case(name, race(steps, seconds), _COPY, {"kernel": rowwise.kernel_of(kind.op)})
 
 
-def _copy_of(values: int, kind: _Kind, size: int, bits: int) -> Any:
+def _copy_of(values: int, kind: _Kind, size: int, bits: int) -> Callable[[], object]:
     """It reads and writes as many bytes in all as a step. LAMB reads all but the gradient twice."""
     state = kind.moments * (1 if bits == 8 else size)
     touched = values * (3 * size + 2 * state + (size + state) * (kind.op == "lamb"))

@@ -8,15 +8,14 @@ import argparse
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import fields, replace
 
-import torch
 from torch import Tensor
 
 from opdeck._utils.optional import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench import embedding_training
+from opdeck.bench.embedding_requests import Request, Shape, requests_for
 from opdeck.bench.results import OURS, Case, Goal, speedup_goals
 from opdeck.bench.rowwise import kernel_of, require_close
 from opdeck.bench.timing import race
@@ -25,37 +24,7 @@ from opdeck.nn import TableBatchedEmbedding
 _PRECISIONS = {"int8": 8, "int4": 4, "int2": 2, "fp16": 16, "fp32": 32}
 _STANDARD_PRECISIONS = ("int8", "int4", "int2", "fp16")
 _PEER = "FBGEMM"
-# A rotation holds about this many lookups, so their rows far outnumber a cache's lines.
-_ROTATED_LOOKUPS = 2**22
-_FEWEST_REQUESTS, _MOST_REQUESTS = 8, 1024
-
-Request = tuple[Tensor, Tensor, Tensor | None]
-
-
-@dataclass(frozen=True)
-class _Shape:
-    tables: int = 8
-    rows: int = 100_000
-    width: int = 128
-    batch: int = 512
-    bag_size: int = 20
-    pooling: str = "sum"
-    weighted: bool = False
-    zipf: float = 0.0
-
-    @property
-    def lookups(self) -> int:
-        return self.tables * self.batch * self.bag_size
-
-    def __str__(self) -> str:
-        sizes = f"{self.tables} × {self.rows}×{self.width}"
-        notes = [sizes, f"batch {self.batch}", f"bags of {self.bag_size}"]
-        notes += [f"pooling {self.pooling}"] * (self.pooling != "sum")
-        notes += ["weighted"] * self.weighted + [f"Zipf {self.zipf:g}"] * bool(self.zipf)
-        return ", ".join(notes)
-
-
-_STANDARD_SHAPES = (_Shape(26, 10_000, 64, 64, 1), _Shape(8), _Shape(32))
+_STANDARD_SHAPES = (Shape(26, 10_000, 64, 64, 1), Shape(8), Shape(32))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("batch", "bags for each table"),
         ("bag_size", "indices in a bag"),
     ):
-        text = f"{meaning} (default: {getattr(_Shape, name)})"
+        text = f"{meaning} (default: {getattr(Shape, name)})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=_count, help=text)
     parser.add_argument("--precision", nargs="+", choices=_PRECISIONS, help="default: all but fp32")
     parser.add_argument("--pooling", choices=("sum", "mean", "none"), help="default: sum")
@@ -81,16 +50,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
-    given = {f.name: v for f in fields(_Shape) if (v := getattr(options, f.name)) is not None}
+    given = {f.name: v for f in fields(Shape) if (v := getattr(options, f.name)) is not None}
     shapes = _STANDARD_SHAPES[:1] if options.quick else _STANDARD_SHAPES
     if options.train:
-        own = [_Shape(**given)] if given else shapes
-        yield from embedding_training.run(own, _requests, options, is_standard=not given)
+        own = [Shape(**given)] if given else shapes
+        yield from embedding_training.run(own, options, is_standard=not given)
         return
     precisions = options.precision or _STANDARD_PRECISIONS[: 1 if options.quick else None]
     cases = []
-    for shape in [_Shape(**given)] if given else shapes:
-        requests = _requests(shape)
+    for shape in [Shape(**given)] if given else shapes:
+        requests = requests_for(shape)
         for precision in precisions:
             cases.append(_measure(shape, precision, requests, options))
             yield cases[-1]
@@ -111,25 +80,7 @@ def _skew(text: str) -> float:
     return value
 
 
-def _requests(shape: _Shape) -> list[Request]:
-    if shape.lookups >= 2**31:
-        raise RuntimeError(f"{shape.lookups} lookups in a request are too many for int32 offsets")
-    count = min(max(_ROTATED_LOOKUPS // shape.lookups, _FEWEST_REQUESTS), _MOST_REQUESTS)
-    size, device = (count, shape.lookups), get_accelerator().current_device_name()
-    if shape.zipf:
-        shares = (torch.arange(1, shape.rows + 1, dtype=torch.float64) ** -shape.zipf).cumsum(0)
-        ranks = torch.searchsorted(shares, torch.rand(size, dtype=torch.float64) * shares[-1])
-        indices = torch.randperm(shape.rows, dtype=torch.int32)[ranks]  # common rows lie anywhere
-    else:
-        indices = torch.randint(shape.rows, size, dtype=torch.int32)
-    offsets = torch.arange(0, shape.lookups + 1, shape.bag_size, dtype=torch.int32, device=device)
-    return [
-        (row.to(device), offsets, torch.rand(len(row), device=device) if shape.weighted else None)
-        for row in indices
-    ]
-
-
-def _random_module(shape: _Shape, precision: str) -> TableBatchedEmbedding:
+def _random_module(shape: Shape, precision: str) -> TableBatchedEmbedding:
     tables = [(shape.rows, shape.width, _PRECISIONS[precision])] * shape.tables
     device = get_accelerator().current_device_name()
     return TableBatchedEmbedding(tables, pooling=shape.pooling, device=device).fill_random()
@@ -137,7 +88,7 @@ def _random_module(shape: _Shape, precision: str) -> TableBatchedEmbedding:
 
 def _fbgemm_copy(ours: TableBatchedEmbedding, precision: str) -> Callable[..., Tensor]:
     """With its default bounds checks, which like ours cover indices and offsets."""
-    fbgemm: Any = require("fbgemm_gpu.split_table_batched_embeddings_ops_inference", "bench")
+    fbgemm = require("fbgemm_gpu.split_table_batched_embeddings_ops_inference", "bench")
     _, width, bits = ours.tables[0]
     if width * bits % 8:
         raise RuntimeError(f"FBGEMM has no {precision} rows of width {width}: pass --no-peer")
@@ -160,7 +111,7 @@ def _rotating(module: Callable[..., Tensor], requests: list[Request]) -> Callabl
 
 
 def _measure(
-    shape: _Shape, precision: str, requests: list[Request], options: argparse.Namespace
+    shape: Shape, precision: str, requests: list[Request], options: argparse.Namespace
 ) -> Case:
     name = f"{precision} {shape}"
     ours = _random_module(shape, precision)
@@ -181,14 +132,14 @@ def _measure(
 
 
 def _scaling(seconds: float) -> Iterator[Case | Goal]:
-    base = _Shape(batch=256)
+    base = Shape(batch=256)
     module = _random_module(base, "int8")
     shapes = {
         OURS: base,
         f"{OURS}, 10× the batch": replace(base, batch=10 * base.batch),
         f"{OURS}, 10× the bag size": replace(base, bag_size=10 * base.bag_size),
     }
-    times = race({n: _rotating(module, _requests(s)) for n, s in shapes.items()}, seconds)
+    times = race({n: _rotating(module, requests_for(s)) for n, s in shapes.items()}, seconds)
     yield Case(f"int8 {base}", times)
     for name in list(shapes)[1:]:
         growth = name.removeprefix(f"{OURS}, ")

@@ -1,5 +1,7 @@
 """Decoding a random model of Mixtral's shape, beside the stock model and llama.cpp."""
 
+from __future__ import annotations
+
 import argparse
 import copy
 import statistics
@@ -7,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,6 +21,9 @@ from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _TOKENS, _PROMPT, _ROUNDS = 64, 256, 3
 
@@ -37,7 +42,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         _check(name, model, stock)
     models = {**ours, "fp32": stock, "bf16": copy.deepcopy(stock).bfloat16()}
 
-    def timed(prompt: int, tokens: int, contenders: dict[str, Any]) -> dict[str, float]:
+    def timed(prompt: int, tokens: int, contenders: dict[str, PreTrainedModel]) -> dict[str, float]:
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
         calls = {n: partial(m.generate, ids[:, :prompt], **lengths) for n, m in contenders.items()}
         return {name: seconds / tokens for name, seconds in race(calls, options.seconds).items()}
@@ -68,7 +73,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
                 )
 
 
-def _mixtral(width: int) -> Any:
+def _mixtral(width: int) -> PreTrainedModel:
     """At a width of 1,024, Mixtral 8x7B with a quarter of the width and an eighth of the depth."""
     transformers = quiet_transformers()
     config = transformers.MixtralConfig(
@@ -83,7 +88,7 @@ def _mixtral(width: int) -> Any:
 
 
 @torch.no_grad()
-def _check(name: str, model: Any, stock: Any) -> None:
+def _check(name: str, model: PreTrainedModel, stock: PreTrainedModel) -> None:
     """On fixed choices, since a random router's change with the least error."""
     x = torch.randn(16, stock.config.hidden_size, device=stock.device)
     shares, choices = torch.rand(16, stock.config.num_local_experts, device=stock.device).topk(2)

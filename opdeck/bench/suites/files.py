@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,7 +31,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     for count, mebibytes in ((2, 1),) if options.quick else ((1, 256), (32, 4)):
         data = locked_empty(count, mebibytes << 18).normal_()
         back = locked_empty(*data.shape)
-        with tempfile.TemporaryDirectory(dir=getattr(options, "folder", ".")) as folder:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             calls = {name: partial(_move, h, Path(folder, name)) for name, h in handles.items()}
             for name, call in calls.items():
                 call(data, "write"), call(back.zero_(), "read")
@@ -47,13 +46,13 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
                     yield Goal(f"{name}: speed-up on DeepSpeed", min(peers) / times[OURS], 1.0)
 
 
-def _move(handle: Any, stem: Path, tensors: Tensor, way: str) -> int:
+def _move(handle: aio_handle, stem: Path, tensors: Tensor, way: str) -> int:
     for number, tensor in enumerate(torch.unbind(tensors)):
         getattr(handle, f"async_p{way}")(tensor, f"{stem}{number}", 0)
     return int(handle.wait())
 
 
-def _peers() -> dict[str, Any]:
+def _peers() -> dict[str, aio_handle]:
     """None without DeepSpeed, or without libaio's headers."""
     if not importlib.util.find_spec("deepspeed"):
         return {}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opdeck.bench import rowwise
 from opdeck.bench.results import Case, Goal
-from opdeck.ops.float_quantizer import dequantize_float, quantize_float
+from opdeck.ops import dequantize_float, quantize_float
 
 _GROUP = 128
 _TYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

@@ -24,10 +24,10 @@ class _AsOnAGPU(CPUAccelerator):
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
-    real, stand_in = get_accelerator(), _AsOnAGPU()
-    builders = map(stand_in.create_op_builder, ("norm", "linear", "adam"))
+    real, as_on_a_gpu = get_accelerator(), _AsOnAGPU()
+    builders = map(as_on_a_gpu.create_op_builder, ("norm", "linear", "adam"))
     results: list[Case | Goal] = []
-    set_accelerator(stand_in)
+    set_accelerator(as_on_a_gpu)
     try:
         with launching_nothing(Architecture.parse("cuda:90"), *builders) as launches:
             for name, call, bound in list(_calls())[: 1 if options.quick else None]:

@@ -36,8 +36,9 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
             times = {label: t / _LAYERS for label, t in race(calls, options.seconds).items()}
             yield Case(name, times, figures={"kernel": kernel_of("linear")})
             peer = min(seconds for label, seconds in times.items() if "opdeck" not in label)
-            for label in ("opdeck int8", "opdeck int4") if inputs == 1 else ():
-                yield Goal(f"{name}: {label} against the faster peer", peer / times[label], 1.0)
+            if inputs == 1:
+                for label in ("opdeck int8", "opdeck int4"):
+                    yield Goal(f"{name}: {label} against the faster peer", peer / times[label], 1.0)
 
 
 def _products(floats: Tensor) -> dict[str, list[Product]]:

@@ -1,10 +1,12 @@
 """A training step of peft's LoRA on a quantized model, beside the float model."""
 
+from __future__ import annotations
+
 import argparse
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,6 +20,9 @@ from opdeck.bench.tasks import Task
 from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROWS, _LENGTH, _STEPS = 2, 128, 24
@@ -51,7 +56,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         yield Goal(f"{name}: the loss's largest share off fp32's", apart, 0.05, at_most=True)
 
 
-def _stepper(base: Any) -> Any:
+def _stepper(base: PreTrainedModel) -> Callable[[Tensor], Tensor]:
     peft = require("peft", "bench")
     torch.manual_seed(0)
     model = peft.get_peft_model(

@@ -1,5 +1,7 @@
 """Quantized transformers models, beside torch's ways to run them and the inference engines."""
 
+from __future__ import annotations
+
 import argparse
 import copy
 import tempfile
@@ -7,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -20,6 +22,9 @@ from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import CAUSAL, FILL_MASK, PROMPT, Task, weight_bytes
 from opdeck.bench.timing import race
 from opdeck.inject import inject_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 MAIN = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHERS = ("openai-community/gpt2", "google-t5/t5-small", "FacebookAI/roberta-base")
@@ -69,7 +74,9 @@ def _measure(source: str, options: argparse.Namespace) -> Iterator[Case | Goal]:
     for key, mode in _OURS.items():
         task.check_values(models[key], models[_STOCK], mode)
 
-    def timed(call: Callable[..., object], *args: Any, **more: Any) -> dict[str, float]:
+    def timed(
+        call: Callable[..., object], *args: Any, **more: Callable[[], object]
+    ) -> dict[str, float]:
         calls = {key: partial(call, model, *args) for key, model in models.items()}
         return race({**calls, **more}, options.seconds)
 
@@ -108,7 +115,7 @@ def _measure(source: str, options: argparse.Namespace) -> Iterator[Case | Goal]:
         yield Goal(f"{name}: speed-up, worst case", worst, 1.0)
 
 
-def _contenders(stock: Any, peers: bool) -> dict[str, Any]:
+def _contenders(stock: PreTrainedModel, peers: bool) -> dict[str, PreTrainedModel]:
     models = {
         _INT8: inject_model(copy.deepcopy(stock), quantize="int8"),
         _INT4: inject_model(copy.deepcopy(stock), quantize="int4"),
@@ -126,7 +133,7 @@ def _contenders(stock: Any, peers: bool) -> dict[str, Any]:
     return models
 
 
-def _calibrated(task: Task, stock: Any) -> Any:
+def _calibrated(task: Task, stock: PreTrainedModel) -> PreTrainedModel:
     samples = [_tokens(task, text).to(stock.device) for text in calibration_texts()]
     return inject_model(copy.deepcopy(stock), quantize="int4", calibration=samples)
 
@@ -140,12 +147,12 @@ def _labelled(ratios: dict[str, float]) -> dict[str, float | str]:
 
 
 @torch.no_grad()
-def _prefill(model: Any, task: Task, ids: torch.Tensor) -> object:
+def _prefill(model: PreTrainedModel, task: Task, ids: torch.Tensor) -> object:
     return model(ids) if task.kind == FILL_MASK else task.answer(model, ids, 1)
 
 
 def _perplexity_ratios(
-    models: dict[str, Any], texts: dict[str, torch.Tensor]
+    models: dict[str, PreTrainedModel], texts: dict[str, torch.Tensor]
 ) -> dict[str, dict[str, float]]:
     values = {k: {t: perplexity(m, ids) for t, ids in texts.items()} for k, m in models.items()}
     return {key: {t: own[t] / values[_STOCK][t] for t in texts} for key, own in values.items()}

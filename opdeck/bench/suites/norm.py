@@ -12,7 +12,7 @@ from opdeck.bench import rowwise
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.rowwise import COPY, random
 from opdeck.bench.timing import race
-from opdeck.ops.norm import layer_norm, rms_norm
+from opdeck.ops import layer_norm, rms_norm
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:

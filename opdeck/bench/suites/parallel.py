@@ -8,7 +8,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,8 @@ from opdeck.bench.ranks.timing import device, largest, race_in_step
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import quiet_transformers
 from opdeck.testing import run_on_ranks
+
+_Result = TypeVar("_Result")
 
 _RANKS = 2
 _TOKENS = 20
@@ -65,7 +67,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
             yield Goal("training: a rank's share of the peak memory", two / one, 0.65, at_most=True)
 
 
-def _on_ranks(function: Callable[..., Any], ranks: int, *args: Any) -> list[Any]:
+def _on_ranks(function: Callable[..., _Result], ranks: int, *args: Any) -> list[_Result]:
     try:
         return run_on_ranks(function, ranks, *args, timeout=_PATIENCE)
     except Exception as error:
@@ -88,7 +90,7 @@ def _measure(halves: list[str], folder: str, seconds: float, quick: bool) -> lis
 
 
 def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:
-    from opdeck.ops.all_reduce import all_reduce_sum
+    from opdeck.ops import all_reduce_sum
 
     x = torch.randn(_RANKS, _MESSAGES[label], device=device())[dist.get_rank()]
 
@@ -143,5 +145,4 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
 
 def _parameters(model: nn.Module) -> int:
     """Those that this rank holds."""
-    parameters: Any = model.parameters()
-    return sum((p.to_local() if is_dtensor(p) else p).numel() for p in parameters)
+    return sum((p.to_local() if is_dtensor(p) else p).numel() for p in model.parameters())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opdeck.bench import rowwise
 from opdeck.bench.results import Case, Goal
-from opdeck.ops.quantizer import fake_quantize
+from opdeck.ops import fake_quantize
 
 _GROUP = 128
 
