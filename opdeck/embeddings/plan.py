@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck.ops.embedding.functions import check_table
 from opdeck.ops.embedding.layout import (
     NO_REMAPPING,
     EmbeddingTable,
@@ -16,7 +17,6 @@ from opdeck.ops.embedding.layout import (
     lay_out,
     table_starts,
 )
-from opdeck.ops.embedding.rows import check_table
 
 POOLINGS = ("sum", "mean", "none")  # in the order of the operator's numbers
 

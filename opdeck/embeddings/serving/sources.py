@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from opdeck.embeddings.plan import naming_table
+from opdeck.ops.embedding.functions import check_table, quantize_into, shape_of
 from opdeck.ops.embedding.layout import HEADER_BYTES, EmbeddingTable
-from opdeck.ops.embedding.rows import check_table, quantize_into, shape_of
 
 T = TypeVar("T")
 FloatTable = Tensor | nn.EmbeddingBag | nn.Embedding

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
 from opdeck.embeddings.files import state_dict as _state
 from opdeck.embeddings.plan import POOLINGS, Plan, check_output_dtype
+from opdeck.ops.embedding.functions import dequantize_embedding_rows, fill_random_embedding_rows
 from opdeck.ops.embedding.layout import (
     BAD_BAGS,
     BAD_INDICES,
@@ -17,7 +18,6 @@ from opdeck.ops.embedding.layout import (
     table_rows,
     table_starts,
 )
-from opdeck.ops.embedding.rows import dequantize_embedding_rows, fill_random_embedding_rows
 
 _Lookup = TypeVar("_Lookup", bound="LookupModule")
 _Tables = TypeVar("_Tables", bound="Tables")

@@ -1,8 +1,12 @@
 """Lookups in many embedding tables at once. `opdeck.nn.TableBatchedEmbedding` makes the call."""
 
+from .functions import (
+    dequantize_embedding_rows,
+    fill_random_embedding_rows,
+    quantize_embedding_rows,
+)
 from .layout import EmbeddingTable
 from .operators import EmbeddingBuilder
-from .rows import dequantize_embedding_rows, fill_random_embedding_rows, quantize_embedding_rows
 
 __all__ = [
     "EmbeddingBuilder",

@@ -9,6 +9,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
 
+from .functions import fill_random_embedding_rows
 from .layout import (
     BITS,
     MEAN,
@@ -20,7 +21,6 @@ from .layout import (
     table_rows,
     table_starts,
 )
-from .rows import fill_random_embedding_rows
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
