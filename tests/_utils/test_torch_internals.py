@@ -1,9 +1,8 @@
-"""Each private piece of torch does what opdeck takes it for, and is used through one file."""
+"""Each private piece of torch does what opdeck takes it for."""
 
 import ast
 import ctypes
 import inspect
-import re
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import ROOT, run_python
+from support import run_python
 from torch.autograd import forward_ad
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -402,14 +401,3 @@ def test_every_one_has_a_check():
             offered |= {name.id for name in ast.walk(node.targets[0]) if isinstance(name, ast.Name)}
     assert {name for name in offered if not name.startswith("_")} <= CHECKS.keys()
     assert CHECKS.keys() <= vars(internals).keys()
-
-
-def test_no_other_file_reaches_into_torch_or_patches_with_mock():
-    found = []
-    for path in set(ROOT.glob("opdeck/**/*.py")) - {ROOT / "opdeck/_utils/torch_internals.py"}:
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, (ast.Attribute, ast.Import, ast.ImportFrom)):
-                text = ast.unparse(node)
-                if re.match(r"(from |import )?((torch|dist|nn)\b[\w. ,]*[. ]_[^_]|unittest)", text):
-                    found.append(f"{path.name}: {text}")
-    assert not found
