@@ -25,19 +25,19 @@ def force_rounding(tensor: Tensor) -> Tensor:
 def floats_in(data: Tensor, dtype: torch.dtype) -> Tensor:
     """The fp32 value of each float whose bytes are the last dimension, by exact arithmetic."""
     info = torch.finfo(dtype)
-    digits, bias = -round(math.log2(info.eps)), 1 - round(math.log2(info.tiny))
+    mantissa_bits, bias = -round(math.log2(info.eps)), 1 - round(math.log2(info.tiny))
     *lower, top = data.int().unbind(-1)
     magnitude = top & 127
     for byte in reversed(lower):
         magnitude = magnitude << 8 | byte
-    values = from_magnitude(magnitude, digits, bias)
+    values = from_magnitude(magnitude, mantissa_bits, bias)
     return torch.where(top > 127, -values, values)
 
 
-def from_magnitude(bits: Tensor, digits: int = 23, bias: int = 127) -> Tensor:
+def from_magnitude(bits: Tensor, mantissa_bits: int = 23, bias: int = 127) -> Tensor:
     """The fp32 values of IEEE floats with no sign, given as int32."""
-    exponent, fraction = bits >> digits, bits & (2**digits - 1)
-    mantissa = fraction.float() * 2.0**-digits + (exponent > 0)
+    exponent, fraction = bits >> mantissa_bits, bits & (2**mantissa_bits - 1)
+    mantissa = fraction.float() * 2.0**-mantissa_bits + (exponent > 0)
     values = times_power_of_two(mantissa, exponent.clamp(1, 2 * bias) - bias)
     is_special = exponent > 2 * bias
     values = values.masked_fill(is_special, torch.inf)

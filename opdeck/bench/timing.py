@@ -1,4 +1,4 @@
-"""Times contenders in turns, so that a change in the machine's pace hits them all alike."""
+"""Interleaves the contenders, so that a change in the machine's pace hits them all alike."""
 
 import statistics
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from opdeck.accelerator import get_accelerator
 
-_TURN_SECONDS, _LONG_TURN_SECONDS, _PAUSE_SECONDS = 0.01, 0.3, 0.25
+_BURST_SECONDS, _LONG_BURST_SECONDS, _PAUSE_SECONDS = 0.01, 0.3, 0.25
 _MIN_ROUNDS = 5
 
 
@@ -15,10 +15,10 @@ def race(
 ) -> dict[str, float]:
     """Median seconds a call for each contender, over about `seconds` in all.
 
-    Idle threads spin for a while, so contenders with `own_threads` get long turns and a pause.
+    Idle threads spin for a while, so contenders with `own_threads` get long bursts and a pause.
     """
-    turn = _LONG_TURN_SECONDS if own_threads else _TURN_SECONDS
-    repeats = {name: _calls_in_a_turn(call, turn) for name, call in contenders.items()}
+    burst = _LONG_BURST_SECONDS if own_threads else _BURST_SECONDS
+    repeats = {name: _calls_in_a_burst(call, burst) for name, call in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
     deadline = time.perf_counter() + seconds
@@ -29,12 +29,12 @@ def race(
                 contenders[name]()
             times[name].append(_time(contenders[name], repeats[name]) / repeats[name])
         order.append(order.pop(0))
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _calls_in_a_turn(call: Callable[[], object], turn: float) -> int:
+def _calls_in_a_burst(call: Callable[[], object], burst: float) -> int:
     call()  # builds, compiles and warms
-    return max(1, min(1000, int(turn / max(_time(call, 1), 1e-7))))
+    return max(1, min(1000, int(burst / max(_time(call, 1), 1e-7))))
 
 
 def _time(call: Callable[[], object], repeats: int) -> float:

@@ -95,13 +95,13 @@ def _agreement(
 
 
 def _speed(task: Task, models: list[PreTrainedModel], ids: Tensor, tokens: int) -> str:
-    turns: list[list[float]] = [[] for _ in models]
+    samples: list[list[float]] = [[] for _ in models]
     for _ in range(_ROUNDS):
-        for model, times in zip(models, turns, strict=True):
+        for model, times in zip(models, samples, strict=True):
             start = time.perf_counter()
             task.answer(model, ids, tokens, exactly=True).cpu()
             times.append(time.perf_counter() - start)
-    seconds = [statistics.median(times) for times in turns]
+    seconds = [statistics.median(times) for times in samples]
     shown = [
         f"{duration(s)} a pass" if task.kind == FILL_MASK else f"{tokens / s:.1f} tokens/s"
         for s in seconds

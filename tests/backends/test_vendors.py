@@ -1,7 +1,7 @@
 """The vendors' backends without their hardware.
 
 CUDA, XPU and MPS run against mocks that have the real torch modules' names and signatures. HPU
-runs against a stand-in for habana_frameworks.
+runs against a fake habana_frameworks.
 """
 
 import contextlib
@@ -106,7 +106,7 @@ def mps(monkeypatch):
 @pytest.fixture
 def habana(monkeypatch):
     def install(lazy):
-        build = runpy.run_path(Path(__file__).with_name("habana_stand_in.py"))["build"]
+        build = runpy.run_path(Path(__file__).with_name("fake_habana.py"))["build"]
         modules, calls = build(lazy)
         for name, module in modules.items():
             monkeypatch.setitem(sys.modules, name, module)

@@ -15,7 +15,7 @@ _MIN_ROUNDS = 5
 def race_in_step(
     contenders: Mapping[str, Callable[[], object]], seconds: float, repeats: int = 1
 ) -> dict[str, float]:
-    """Like `race`, but every rank makes the same calls, and a turn lasts as long as its slowest."""
+    """Like `race`, but every rank makes the same calls, and the slowest one's time counts."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     deadline, rounds = time.perf_counter() + seconds, 0
     while largest(rounds < _MIN_ROUNDS or time.perf_counter() < deadline):
@@ -28,7 +28,7 @@ def race_in_step(
                 call()
             get_accelerator().synchronize()
             times[name].append(largest(time.perf_counter() - began) / repeats)
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def largest(value: float) -> float:

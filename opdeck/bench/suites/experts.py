@@ -63,11 +63,11 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         with tempfile.TemporaryDirectory() as folder:
             peer = LlamaCpp(options.llama_cpp, stock, Path(folder))
             for mode, (name, model) in zip(MODES, ours.items(), strict=True):
-                turns = [
+                rounds = [
                     (timed(1, _TOKENS, {name: model})[name], peer.seconds(mode, 1, 0, _TOKENS))
                     for _ in range(_ROUNDS)
                 ]
-                medians = map(statistics.median, zip(*turns, strict=True))
+                medians = map(statistics.median, zip(*rounds, strict=True))
                 yield Case(
                     f"a token, {mode}", dict(zip(("opdeck", "llama.cpp"), medians, strict=True))
                 )

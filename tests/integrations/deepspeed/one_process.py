@@ -118,3 +118,5 @@ print("checked", theirs._name)
 if sys.argv[-1] == "after":
     opdeck.set_accelerator("sim")
     assert theirs.device_name() == "sim"
+    opdeck.integrations.deepspeed.install()
+    assert "does not run on sim" in op_builder.all_ops.ALL_OPS["evoformer_attn"].error_log

@@ -277,7 +277,7 @@ def test_adam_refusals(cpu_adam):
 
 
 def test_what_is_not_served_comes_from_deepspeeds_extension(cpu_adam, monkeypatch):
-    """With a stand-in for that extension, which takes a minute to compile or needs a GPU."""
+    """With a fake of that extension, which takes a minute to compile or needs a GPU."""
     created = []
     extension = SimpleNamespace(a_new_kernel="theirs", rms_norm="theirs", zenflow_adam_create="too")
     extension.create_adam = lambda optimizer_id, *rest: created.append((optimizer_id, rest[-2]))
