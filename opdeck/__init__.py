@@ -74,7 +74,7 @@ when_imported(
     "transformers.trainer",
     lambda: importlib.import_module("opdeck.integrations.transformers").install_in_trainer(),
 )
-when_imported("transformers.modeling_utils", lambda: _install("transformers"))
+when_imported("transformers.quantizers.auto", lambda: integrations.transformers.register())
 when_imported("peft", lambda: _install("peft"))
 when_imported(
     "deepspeed.accelerator",

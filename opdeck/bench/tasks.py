@@ -16,8 +16,8 @@ from torch import Tensor
 
 from opdeck._utils.optional import require
 from opdeck.accelerator.errors import describe
-from opdeck.integrations.transformers.loading.files import is_damaged
-from opdeck.integrations.transformers.loading.source import Source
+from opdeck.integrations.transformers.folders.finding import is_damaged
+from opdeck.integrations.transformers.sources.source import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

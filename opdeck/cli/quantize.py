@@ -11,9 +11,9 @@ from torch import Tensor
 from opdeck._utils.text_table import format_table
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.inject.quantize.planning import MODES
-from opdeck.integrations.transformers.loading.load_model import is_quantized, load_with
-from opdeck.integrations.transformers.loading.source import Source
+from opdeck.integrations.transformers.pretrained import load_source
 from opdeck.integrations.transformers.saving.companions import save_with_companions
+from opdeck.integrations.transformers.sources.source import Source
 from opdeck.nn import QuantizedWeight
 
 from .arguments import model_source
@@ -38,14 +38,14 @@ def run(options: argparse.Namespace) -> int:
     if folder.exists() and os.path.exists(source.home) and folder.samefile(source.home):
         raise ValueError(f"{folder} is the model's own folder, whose weights would be lost")
     quiet_transformers()
-    mode = options.quantize or (None if is_quantized(source) else "int8")
+    mode = options.quantize or (None if source.is_quantized() else "int8")
     errors: dict[str, float] = {}
 
     def observe(name: str, floats: Tensor, weight: QuantizedWeight, total: int) -> None:
         errors[name] = _error(floats, weight)
         print(f"[{len(errors)}/{total}] {name}", file=sys.stderr)
 
-    model = load_with(observe, source, mode, options.exclude)
+    model = load_source(source, mode, options.exclude, observer=observe)
     save_with_companions(model, source, folder)
 
     rows, shown = [], set()

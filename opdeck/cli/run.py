@@ -17,7 +17,7 @@ from opdeck.bench.report import duration
 from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
 from opdeck.inject import execution_path
 from opdeck.inject.quantize.planning import MODES
-from opdeck.integrations.transformers.loading.load_model import is_quantized, load_with
+from opdeck.integrations.transformers.pretrained import load_source
 from opdeck.op_builder import all_ops
 from opdeck.op_builder.selection.dispatch import kernels_in_use
 from opdeck.parallel.parallelize import ParallelConfig
@@ -49,8 +49,8 @@ def run(options: argparse.Namespace) -> int:
     task = Task(source)
     ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
 
-    if task.opened.gguf or is_quantized(task.opened):  # there is no stock model
-        model = load_with(None, task.opened, options.quantize, split=ParallelConfig(tp_size=ranks))
+    if task.opened.file or task.opened.is_quantized():  # there is no stock model
+        model = load_source(task.opened, options.quantize, parallel=ParallelConfig(tp_size=ranks))
         models = [model.to(device)]
     else:
         stock = task.load_stock().to(device)

@@ -11,7 +11,7 @@ QWEN2 = Family(
     decoding=Decoding(),
     fuses_decoder_layers=True,
     feed_forward=LLAMA.feed_forward,
-    gguf=Architecture(name="qwen2", model_type="qwen2"),
+    gguf=Architecture(name="qwen2", model_type="qwen2", has_fixed_tokenizer=True),
 )
 QWEN2_MOE = Family(
     package="qwen2_moe", prefix="Qwen2Moe", decoding=Decoding(), fuses_decoder_layers=True
@@ -27,5 +27,7 @@ QWEN3_MOE = Family(
     package="qwen3_moe",
     prefix="Qwen3Moe",
     decoding=Decoding(),
-    gguf=Architecture(name="qwen3moe", model_type="qwen3_moe", has_experts=True),
+    gguf=Architecture(
+        name="qwen3moe", model_type="qwen3_moe", has_experts=True, has_own_expert_size=True
+    ),
 )

@@ -1,38 +1,41 @@
-"""Loads and saves quantized models through transformers. `import opdeck` installs it."""
+"""Loads and saves quantized models through transformers."""
 
 import functools
-import importlib.util
-from typing import TYPE_CHECKING, Any
+import importlib
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from opdeck._utils.optional import require
-
-from . import release as _release
+from . import release
 
 if TYPE_CHECKING:
+    from .attachment import load_state_dict_hook
     from .config import QuantizationConfig
-    from .loading.load_model import load_model, save_model
-    from .loading.source import load_tokenizer
+    from .pretrained import load_model, load_tokenizer, save_model
+    from .unnamed_tokenizer import UnnamedTokenizer
+
+__all__ = [
+    "QuantizationConfig",
+    "UnnamedTokenizer",
+    "load_model",
+    "load_state_dict_hook",
+    "load_tokenizer",
+    "save_model",
+]
 
 _HOMES = {
     "QuantizationConfig": "config",
-    "load_model": "loading.load_model",
-    "load_tokenizer": "loading.source",
-    "save_model": "loading.load_model",
+    "UnnamedTokenizer": "unnamed_tokenizer",
+    "load_model": "pretrained",
+    "load_state_dict_hook": "attachment",
+    "load_tokenizer": "pretrained",
+    "save_model": "pretrained",
 }
 
-__all__ = ["QuantizationConfig", "load_model", "load_tokenizer", "save_model"]
 
-
-@functools.cache
-def install() -> None:
-    if _release.is_too_old():
-        _release.refuse_to_save()
-    else:
-        from . import methods as _methods
-        from . import quantizer as _quantizer
-
-        _quantizer.register()
-        _methods.install()
+def register() -> None:
+    """For when transformers has made its registries of quantizers. It never raises."""
+    with release.registering():
+        # The module registers itself, since it may be the one that is importing transformers.
+        from . import quantizer  # noqa: F401
 
 
 @functools.cache
@@ -42,10 +45,15 @@ def install_in_trainer() -> None:
     _trainer.install()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name == "QuantizationConfig" and not importlib.util.find_spec("transformers"):
-        # Its base class is missing, which `from opdeck import *` must survive.
-        return lambda *args, **kwargs: require("transformers", "transformers")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    except ImportError as error:  # a base class is missing, which `import *` must survive
+        return functools.partial(_refuse, name, error)
+
+
+def _refuse(name: str, error: ImportError, *args: Any, **kwargs: Any) -> NoReturn:
+    with release.using_internals(name):
+        raise error

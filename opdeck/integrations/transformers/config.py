@@ -1,17 +1,35 @@
 """`QuantizationConfig`."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from opdeck.inject.quantize.planning import MODES
-from opdeck.parallel.parallelize import ParallelConfig
+from opdeck._utils.patching import Need, install_patches
 
-from .release import recent_transformers
+from .release import require_registration
+
+if TYPE_CHECKING:
+    from opdeck.parallel.parallelize import ParallelConfig
+    from opdeck.quantization.formats.format import Settings
+    from opdeck.quantization.weight import QuantizedWeight
 
 METHOD = "opdeck"
+_PICKLE_VERSION = 1
+
+# It gets a layer's name, its float and its quantized weight, and the number of such layers.
+Observer = Callable[[str, Tensor, "QuantizedWeight", int], None]
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """What `load_model` asks of one load. A copy or a pickle of a configuration has none."""
+
+    parallel: "ParallelConfig | None" = None
+    observer: Observer | None = None
 
 
 class QuantizationConfig(QuantizationConfigMixin):
@@ -20,45 +38,64 @@ class QuantizationConfig(QuantizationConfigMixin):
     The arguments are `inject_model`'s.
     """
 
+    __module__ = "opdeck"
+
+    quant_method = METHOD
+    quantize: str | None
+    exclude: list[str]
     # A checkpoint's own `quantization_config`, if its weights are quantized already.
-    _stored: dict[str, Any] | None = None
-    # For `load_model`: how to split the model, and a function to show each layer to.
-    _split: ParallelConfig = ParallelConfig()
-    _observer: Any = None
+    stored: "Settings | None"
+    load_options = LoadOptions()
 
     def __init__(self, quantize: str = "int8", exclude: str | Iterable[str] = ()) -> None:
-        recent_transformers()
+        from opdeck.inject.quantize.planning import MODES
+
+        require_registration("QuantizationConfig")
         if quantize not in tuple(MODES):
             raise ValueError(f"quantize must be 'int8' or 'int4', not {quantize!r}")
-        self.quant_method = METHOD
-        self.quantize: str | None = quantize
-        self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self._fill(quantize, [exclude] if isinstance(exclude, str) else list(exclude), None)
 
     @classmethod
-    def _for_stored(cls, settings: dict[str, Any]) -> "QuantizationConfig":
-        config = cls()
-        config.quantize, config._stored = None, settings
+    def of_checkpoint(cls, settings: "Settings | None") -> "QuantizationConfig":
+        """It quantizes nothing more. A float checkpoint has no settings."""
+        config = cls.__new__(cls)
+        config._fill(None, [], settings)
         return config
+
+    def _fill(self, quantize: str | None, exclude: list[str], stored: "Settings | None") -> None:
+        self.quantize, self.exclude, self.stored = quantize, exclude, stored
+        install_patches(Need.LOADED_MODEL)
 
     @classmethod
     def from_dict(
-        cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any
-    ) -> Any:
-        if "stored" in config_dict:
-            config = cls._for_stored(config_dict["stored"])
-            if isinstance(split := config_dict.get("split"), ParallelConfig):
-                config._split = split
-        else:
+        cls, config_dict: "Settings", return_unused_kwargs: bool = False, **kwargs: Any
+    ) -> "QuantizationConfig | tuple[QuantizationConfig, dict[str, Any]]":
+        if config_dict.get("quant_method", METHOD) == METHOD:
             config = cls(config_dict.get("quantize", "int8"), config_dict.get("exclude", ()))
+        else:
+            require_registration("loading of a quantized folder")
+            config = cls.of_checkpoint(config_dict)
         return (config, kwargs) if return_unused_kwargs else config
 
-    def to_dict(self) -> dict[str, Any]:
-        if self._stored is not None:
-            return copy.deepcopy(self._stored)
+    def to_dict(self) -> "Settings":
+        if self.stored is not None:
+            return copy.deepcopy(self.stored)
         return {"quant_method": METHOD, "quantize": self.quantize, "exclude": list(self.exclude)}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, QuantizationConfig) and self.to_dict() == other.to_dict()
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[tuple[str, object]]:
         return iter(self.to_dict().items())
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _PICKLE_VERSION, self.quantize, self.exclude, self.stored
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        version, *fields = state
+        if version != _PICKLE_VERSION:
+            raise ValueError(
+                f"a pickled QuantizationConfig has version {version}, "
+                f"and this opdeck reads {_PICKLE_VERSION}"
+            )
+        self._fill(*fields)

@@ -1,61 +1,70 @@
-"""The quantizer that `from_pretrained` drives."""
+"""The quantizer that `from_pretrained` drives. Importing this module registers it.
 
-from typing import Any
+Every program that imports transformers' models loads this module, so it imports the rest of opdeck
+only once a checkpoint is loaded.
+"""
 
-from torch import Tensor, nn
-from transformers.quantizers import HfQuantizer, auto
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from opdeck.inject import dequantize_model
-from opdeck.parallel.shards.placement import distribute
-from opdeck.quantization.formats import compressed_tensors
+import torch
+from torch import Tensor
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
 
+from opdeck._utils.patching import require_feature
+
+from .attachment import attach, has_quantized_weights
 from .config import METHOD, QuantizationConfig
-from .loading.from_float import FromFloat
-from .loading.from_quantized import FromQuantized
-from .loading.reading import OneSave
-from .loading.stored_settings import check_sizes
+from .release import registering, using_internals
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
-def register() -> None:
-    auto.register_quantization_config(METHOD)(QuantizationConfig)
-    auto.register_quantizer(METHOD)(OpdeckQuantizer)
-    # Our folders go by compressed-tensors' name, under which no second class can be registered.
-    configs = auto.AUTO_QUANTIZATION_CONFIG_MAPPING
-    stock = configs[compressed_tensors.METHOD]
+    from .loading.loader import DeviceMap, Loader
 
-    class OursOrStock(stock):  # type: ignore[misc, valid-type]
-        @classmethod
-        def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-            if METHOD in config_dict:
-                return QuantizationConfig.from_dict({"stored": config_dict}, *args, **kwargs)
-            return stock.from_dict(config_dict, *args, **kwargs)
-
-    configs[compressed_tensors.METHOD] = OursOrStock
+# If transformers renamed one of these, it would pass our method over in silence.
+_LOADING_HOOKS = (
+    "validate_environment",
+    "_process_model_before_weight_loading",
+    "param_needs_quantization",
+    "get_quantize_ops",
+    "update_weight_conversions",
+    "_process_model_after_weight_loading",
+)
 
 
 class OpdeckQuantizer(HfQuantizer):
     """Hands each step to a loader, which it drops at the end: the model keeps the quantizer."""
 
     is_trainable = is_qat_trainable = is_compileable = True
-    _loader: Any = None
-    _save: OneSave | None = None
-    _config_source = ""
+    quantization_config: QuantizationConfig
 
     def __init__(self, quantization_config: QuantizationConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config, pre_quantized=quantization_config._stored is not None)
-        self._device_map: Any = None
+        super().__init__(quantization_config, pre_quantized=quantization_config.stored is not None)
+        self._loader: Loader | None = None
+        self._device_map: DeviceMap | str | None = None
+        self._config_source = ""
 
-    def is_serializable(self, *args: Any) -> bool:
-        return True
+    def __reduce__(self) -> tuple[Callable[..., HfQuantizer], tuple[QuantizationConfig]]:
+        return auto.AutoHfQuantizer.from_config, (self.quantization_config,)
 
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """Called again once an automatic device map is known."""
+    def validate_environment(
+        self, *args: Any, device_map: "DeviceMap | str | None" = None, **kwargs: Any
+    ) -> None:
+        """The first hook of a load. It is called again once an automatic device map is known."""
+        with using_internals("quantizer"):
+            for name in _LOADING_HOOKS:
+                getattr(HfQuantizer, name)
         self._device_map = device_map
         if self._loader is not None and isinstance(device_map, dict):
-            self._loader.leave_offloaded(_offloaded(device_map))
+            self._loader.follow(device_map)
 
-    def update_attn_implementation(self, config: Any) -> Any:
+    def update_attn_implementation(self, config: "PreTrainedConfig") -> "PreTrainedConfig":
         """The one hook that sees the configuration before a model is built from it."""
+        from .folders.limits import check_sizes
+
         self._config_source = str(config.name_or_path)
         if self.pre_quantized:
             check_sizes(config.to_dict(), config.name_or_path)
@@ -63,58 +72,95 @@ class OpdeckQuantizer(HfQuantizer):
 
     update_tp_plan = update_attn_implementation  # that hook in transformers 5.17
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        files = kwargs.get("checkpoint_files") or []
+    def _process_model_before_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> None:
+        with using_internals("quantizer"):
+            from .loading.from_float import FromFloat
+            from .loading.from_quantized import FromQuantized
+
         # The caller may have passed another folder's configuration on purpose.
-        is_own = self._config_source in ("", model.config.name_or_path)
-        self._save = OneSave(files, self.quantization_config._stored if is_own else None)
+        is_own_config = self._config_source in ("", model.config.name_or_path)
+        files = kwargs.get("checkpoint_files") or []
         kind = FromQuantized if self.pre_quantized else FromFloat
-        self._loader = kind(model, self.quantization_config, files)
+        self._loader = kind(model, self.quantization_config, files, is_own_config=is_own_config)
         self.validate_environment(device_map=self._device_map)
 
-    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+    def param_needs_quantization(
+        self, model: "PreTrainedModel", param_name: str, **kwargs: Any
+    ) -> bool:
         """transformers also asks this before it refuses a tensor for its shape."""
         return self._loader is not None and self._loader.takes(param_name)
 
-    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
-        return (
-            self._loader.element_size(param_name, param) if self._loader else param.element_size()
-        )
+    def param_element_size(self, model: "PreTrainedModel", param_name: str, param: Tensor) -> float:
+        if self._loader is None:
+            return param.element_size()
+        return self._loader.element_size(param_name, param)
 
-    def get_quantize_ops(self) -> Any:
+    def get_quantize_ops(self) -> "ConversionOps":
+        """Only asked while a float checkpoint loads, whose loader is such an operation."""
         return self._loader
 
-    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
-        is_loading = self.pre_quantized and self._loader is not None
-        return self._loader.conversions(weight_conversions) if is_loading else weight_conversions
+    def update_weight_conversions(
+        self, weight_conversions: "list[WeightTransform]", *args: Any
+    ) -> "list[WeightTransform]":
+        if self._loader is None:
+            return weight_conversions
+        return self._loader.conversions(weight_conversions)
 
-    def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
+    def get_new_dtype(
+        self, converter: "WeightConverter", param: Tensor, dtype: torch.dtype | None
+    ) -> torch.dtype | None:
         if self._loader is not None and self._loader.converts_itself(converter):
             return None  # scales must keep theirs
         return super().get_new_dtype(converter, param, dtype)
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def _process_model_after_weight_loading(
+        self, model: "PreTrainedModel", **kwargs: Any
+    ) -> "PreTrainedModel":
         loader, self._loader = self._loader, None
-        save, self._save = self._save, None
-        if save is not None:
-            save.require_unchanged()
-        self.quantization_config._observer = None
-        for module in model.modules():  # a few models compute otherwise when they see this
-            getattr(vars(module).get("config"), "__dict__", {}).pop("_is_quantized", None)
-        loader.finish()
-        for tensor in (*model.parameters(), *model.buffers()):
-            if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
-                tensor.data = tensor.data.clone()  # or one norm would keep the whole file mapped
-        distribute(model)
+        if loader is not None:
+            loader.finish()
+        attach(model)
         return model
 
-    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+    def dequantize(
+        self, model: "PreTrainedModel", dtype: torch.dtype | None = None
+    ) -> "PreTrainedModel":
+        from opdeck.inject import dequantize_model
+
         dequantize_model(model)
         return model if dtype is None else model.to(dtype)
 
+    def is_serializable(self, *args: Any) -> bool:
+        return True
 
-def _offloaded(device_map: dict[str, Any]) -> list[str]:
-    """The modules whose weights accelerate will bring in for each call."""
-    places = {name: str(place) for name, place in device_map.items()}
-    away = ("disk", "cpu") if set(places.values()) - {"cpu", "disk"} else ("disk",)
-    return [name for name, place in places.items() if place in away]
+    def get_state_dict_and_metadata(self, model: "PreTrainedModel") -> tuple[None, dict[str, str]]:
+        """Only a call that went round our `save_pretrained` gets here, and would lose the codes."""
+        if has_quantized_weights(model) and not getattr(model, "_hf_peft_config_loaded", False):
+            require_feature("save_pretrained")
+            raise RuntimeError(
+                "this save_pretrained was looked up before the model was quantized, and cannot "
+                "save it: call opdeck.save_model"
+            )
+        return None, {}
+
+
+def _claim_saved_folders() -> None:
+    """Our folders go by compressed-tensors' name, under which nothing more can be registered.
+
+    So its entry gets a subclass that picks them out. Any other folder gets the stock class.
+    """
+    stock = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"]
+
+    class OursOrStock(stock):  # type: ignore[misc, valid-type]
+        @classmethod
+        def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> object:
+            kind = QuantizationConfig if METHOD in config_dict else stock
+            return kind.from_dict(config_dict, *args, **kwargs)
+
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"] = OursOrStock
+
+
+with registering():
+    _claim_saved_folders()
+    auto.register_quantization_config(METHOD)(QuantizationConfig)
+    auto.register_quantizer(METHOD)(OpdeckQuantizer)

@@ -1,18 +1,25 @@
-"""Earlier releases of transformers lack the hooks, and would make weights up in silence."""
+"""Which releases of transformers opdeck works with, and how it refuses any other."""
 
-import functools
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
 
+from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.optional import release_of, require
+from opdeck._utils.patching import MovedTargetError
 
+# Earlier releases lack the quantizer's hooks, and would make weights up in silence.
 _OLDEST = "5.17"
+TESTED_WITH = "5.17 and 5.27"
+
+_registration_error: Exception | None = None
 
 
 def is_too_old() -> bool:
     return release_of(require("transformers", "transformers").__version__) < release_of(_OLDEST)
 
 
-def recent_transformers() -> Any:
+def recent_transformers() -> ModuleType:
     transformers = require("transformers", "transformers")
     if is_too_old():
         raise ImportError(
@@ -22,14 +29,39 @@ def recent_transformers() -> Any:
     return transformers
 
 
-def refuse_to_save() -> None:
-    base = require("transformers.modeling_utils", "transformers").PreTrainedModel
-    stock = base.save_pretrained
+@contextlib.contextmanager
+def using_internals(feature: str) -> Iterator[None]:
+    """For a block that imports or looks up names which a new release may have moved."""
+    recent_transformers()
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise _refusal(feature, error) from error
 
-    @functools.wraps(stock)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(type(p).__module__.startswith("opdeck.") for p in model.parameters()):
-            recent_transformers()
-        return stock(model, *args, **kwargs)
 
-    base.save_pretrained = save_pretrained
+@contextlib.contextmanager
+def registering() -> Iterator[None]:
+    """Keeps an error for `require_registration`, since it must not fail the user's import."""
+    global _registration_error
+    try:
+        recent_transformers()
+        yield
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        _registration_error = error
+
+
+def require_registration(feature: str) -> None:
+    """Raises unless `from_pretrained` knows opdeck's quantizer."""
+    with using_internals(feature):
+        import transformers.quantizers.auto  # noqa: F401 (importing it runs the registration)
+    if _registration_error is not None:
+        raise _refusal(feature, _registration_error) from _registration_error
+
+
+def _refusal(feature: str, cause: Exception) -> MovedTargetError:
+    return MovedTargetError(
+        f"opdeck's {feature} does not work with transformers {recent_transformers().__version__}: "
+        f"{cause}. It was tested with transformers {TESTED_WITH}"
+    )

@@ -1,12 +1,11 @@
 """AWQ checkpoints, as AutoAWQ and GPTQModel write them. Codes are packed along the outputs."""
 
-from torch import Tensor
-
 from opdeck.ops.linear.layout import Layout
 from opdeck.quantization.weight import QuantizedWeight
 
 from .codes import from_zero_points, require_matrices, unpack_words
-from .settings import Settings, check_shared, packings_of, schemes_of
+from .format import Parts, Settings
+from .settings import check_shared, packings_of, schemes_of
 
 METHOD = "awq"
 PARTS = ("qweight", "qzeros", "scales")
@@ -23,7 +22,7 @@ def check(settings: Settings) -> None:
     check_shared(settings, "AWQ's")
 
 
-def read(parts: dict[str, Tensor], settings: Settings) -> QuantizedWeight:
+def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     require_matrices(parts, *PARTS)
     scale = parts["scales"].T
     codes, zero = (

@@ -11,6 +11,8 @@ from opdeck.ops.linear.layout import BLOCK, Codes, Layout
 from opdeck.ops.quantizer.reference import spread
 from opdeck.quantization.weight import QuantizedWeight, from_codes
 
+from .format import Parts
+
 
 def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     """Each row's first `count` fields, which fill its int32 words from the lowest bit up."""
@@ -87,12 +89,12 @@ def check_grid(grid: Tensor, layout: Layout) -> None:
         raise ValueError("a scale is a NaN or an infinity")
 
 
-def require_parts(parts: dict[str, Tensor], *names: str) -> None:
+def require_parts(parts: Parts, *names: str) -> None:
     if missing := [name.format("weight") for name in names if name not in parts]:
         raise ValueError(f"it lacks its {missing[0]}")
 
 
-def require_matrices(parts: dict[str, Tensor], *names: str) -> None:
+def require_matrices(parts: Parts, *names: str) -> None:
     require_parts(parts, *names)
     for name in names:
         if parts[name].dim() != 2 or not parts[name].numel():

@@ -23,6 +23,7 @@ from .codes import (
     require_parts,
     unpack_words,
 )
+from .format import Parts, Settings
 from .settings import refuse_unknown
 
 METHOD = "compressed-tensors"
@@ -46,7 +47,7 @@ class Scheme(NamedTuple):
     is_reordered: bool
 
 
-def check(settings: dict[str, Any]) -> None:
+def check(settings: Settings) -> None:
     refuse_unknown(settings, _SETTINGS, "compressed-tensors'")
     if (sparsity := settings.get("sparsity_config")) and sparsity.get("format") != "dense":
         raise ValueError("opdeck does not apply compressed-tensors' sparsity_config")
@@ -60,7 +61,7 @@ def check(settings: dict[str, Any]) -> None:
             raise ValueError(f"a target of {name} is no regular expression: {error}") from None
 
 
-def _check_weights(weights: dict[str, Any], format: str) -> None:
+def _check_weights(weights: Settings, format: str) -> None:
     kind, strategy = _text(weights.get("type", "int")), _text(weights.get("strategy"))
     if (
         format not in (_PACKED, _UNPACKED, "int-quantized")
@@ -79,14 +80,14 @@ def _check_weights(weights: dict[str, Any], format: str) -> None:
         raise ValueError(f"opdeck does not apply compressed-tensors' actorder {order!r}")
 
 
-def settings_of(module: str, settings: dict[str, Any]) -> dict[str, Any]:
+def settings_of(module: str, settings: Settings) -> Settings:
     """With only the groups whose targets name this module, if there are any."""
     groups = (settings.get("config_groups") or {}).items()
     own = {name: group for name, group in groups if _names(group, module)}
     return settings | {"config_groups": own} if own else settings
 
 
-def _names(group: dict[str, Any], module: str) -> bool:
+def _names(group: Settings, module: str) -> bool:
     return any(
         re.match(target.removeprefix("re:"), module)
         if target.startswith("re:")
@@ -95,7 +96,7 @@ def _names(group: dict[str, Any], module: str) -> bool:
     )
 
 
-def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
+def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     """The shapes say which of the settings' schemes a weight has. opdeck's own need no settings."""
     require_parts(parts, "{}_scale")
     if parts["{}_scale"].dim() == 3:
@@ -136,12 +137,12 @@ def read(parts: dict[str, Tensor], settings: dict[str, Any]) -> QuantizedWeight:
     return make(codes, scale, shift, Layout(rows, width, bits, size), order)
 
 
-def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
+def _schemes(settings: Settings) -> list[Settings]:
     groups = (settings.get("config_groups") or {}).values()
     return [group["weights"] for group in groups if group.get("weights")]
 
 
-def _check_parts(parts: dict[str, Tensor], schemes: list[Any], *, is_ours: bool) -> None:
+def _check_parts(parts: Parts, schemes: list[Settings], *, is_ours: bool) -> None:
     """That each part has a use, and that none is missing which all of the schemes need."""
     if "{}_offset" in parts and not is_ours:
         raise ValueError("it has a weight_offset, which is no part of compressed-tensors")
@@ -158,19 +159,17 @@ def _check_parts(parts: dict[str, Tensor], schemes: list[Any], *, is_ours: bool)
         raise ValueError("it lacks its weight_g_idx, which the setting actorder needs")
 
 
-def _fits(scheme: dict[str, Any], scale: Tensor, rows: int, width: int) -> bool:
+def _fits(scheme: Settings, scale: Tensor, rows: int, width: int) -> bool:
     if (strategy := _text(scheme["strategy"])) == "tensor":
         return scale.numel() == 1
     return scale.shape == (rows, -(-width // scheme["group_size"]) if strategy == "group" else 1)
 
 
-def shape_of(parts: dict[str, Tensor]) -> tuple[int, ...]:
+def shape_of(parts: Parts) -> tuple[int, ...]:
     return tuple(parts["{}"].shape if "{}" in parts else parts["{}_shape"].tolist())
 
 
-def narrowed(
-    parts: dict[str, Tensor], settings: dict[str, Any], dim: int, start: int, stop: int
-) -> dict[str, Tensor] | None:
+def narrowed(parts: Parts, settings: Settings, dim: int, start: int, stop: int) -> Parts | None:
     """Views of the parts of some of a matrix's rows or columns, if they have parts of their own."""
     if "{}_g_idx" in parts or "{}_scale" not in parts or parts["{}_scale"].dim() != 2:
         return None
@@ -197,7 +196,7 @@ def narrowed(
     return own if dim == 0 or (start % 32, stop % 32) == (0, 0) else None
 
 
-def _packed(parts: dict[str, Tensor], schemes: list[Any]) -> tuple[Tensor, Tensor | None, int]:
+def _packed(parts: Parts, schemes: list[Settings]) -> tuple[Tensor, Tensor | None, int]:
     require_parts(parts, "{}_packed", "{}_shape")
     words, (rows, width) = parts["{}_packed"], parts["{}_shape"].tolist()
     zero, is_symmetric = parts.get("{}_zero_point"), not {"{}_zero_point", "{}_offset"} & {*parts}
@@ -217,7 +216,7 @@ def _packed(parts: dict[str, Tensor], schemes: list[Any]) -> tuple[Tensor, Tenso
     return unpack_words(words, bits, width), zero, bits
 
 
-def _unpacked(parts: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, int]:
+def _unpacked(parts: Parts) -> tuple[Tensor, Tensor | None, int]:
     codes, zero = parts["{}"], parts.get("{}_zero_point")
     if codes.dtype != torch.int8 or codes.dim() != 2:
         raise ValueError(f"its codes are {codes.dtype} {list(codes.shape)}, not a matrix of int8")
@@ -227,7 +226,7 @@ def _unpacked(parts: dict[str, Tensor]) -> tuple[Tensor, Tensor | None, int]:
     return bit_cast(codes, torch.uint8) + middle, zero, 4 if is_short else 8
 
 
-def _group_size(width: int, groups: int, schemes: list[Any]) -> int:
+def _group_size(width: int, groups: int, schemes: list[Settings]) -> int:
     sizes = [size for scheme in schemes if (size := scheme.get("group_size") or 0) > 0]
     ragged = [size for size in sizes if size < width and -(-width // size) == groups]
     even = -(-width // max(groups, 1))
@@ -243,7 +242,7 @@ def _joined(grids: tuple[Tensor, ...], width: int, size: int, whole: int) -> lis
     return joined if all(map(torch.equal, again, grids)) else None
 
 
-def write(weight: QuantizedWeight, is_packed: bool) -> tuple[dict[str, Tensor], Scheme]:
+def write(weight: QuantizedWeight, is_packed: bool) -> tuple[Parts, Scheme]:
     """Its parts, on the CPU. A weight that has an offset or a g_idx is always packed."""
     if weight.dim() == 3:
         each = [write(matrix, True) for matrix in weight]
@@ -253,7 +252,7 @@ def write(weight: QuantizedWeight, is_packed: bool) -> tuple[dict[str, Tensor], 
     return _write(weight, is_packed, with_offsets=False)
 
 
-def _write(weight: Any, is_packed: bool, with_offsets: bool) -> tuple[dict[str, Tensor], Scheme]:
+def _write(weight: QuantizedWeight, is_packed: bool, with_offsets: bool) -> tuple[Parts, Scheme]:
     (codes, scale, offset), order = codes_of(weight)
     width, bits, middle = weight.shape[1], weight.bits, 2 ** (weight.bits - 1)
     size = weight.group_size if order is not None else math.gcd(width, weight.group_size)
@@ -288,7 +287,7 @@ def _write(weight: Any, is_packed: bool, with_offsets: bool) -> tuple[dict[str, 
     return {name: part.contiguous() for name, part in parts.items()}, scheme
 
 
-def settings_for(targets: dict[Scheme, list[str]]) -> dict[str, Any]:
+def settings_for(targets: dict[Scheme, list[str]]) -> Settings:
     """The `quantization_config` of `config.json`."""
     groups = {
         f"group_{number}": {
@@ -317,4 +316,5 @@ def settings_for(targets: dict[Scheme, list[str]]) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
+    """A value of the JSON, which compressed-tensors' own classes hold as an enum."""
     return getattr(value, "value", value)

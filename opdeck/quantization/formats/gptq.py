@@ -7,7 +7,8 @@ from opdeck.ops.linear.layout import Layout
 from opdeck.quantization.weight import QuantizedWeight
 
 from .codes import column_order, from_zero_points, require_matrices, unpack_words
-from .settings import Scheme, Settings, check_shared, packings_of, schemes_of
+from .format import Parts, Settings
+from .settings import Scheme, check_shared, packings_of, schemes_of
 
 METHOD = "gptq"
 PARTS = ("qweight", "qzeros", "scales", "g_idx")
@@ -23,7 +24,7 @@ def check(settings: Settings) -> None:
     check_shared(settings, "GPTQ's")
 
 
-def read(parts: dict[str, Tensor], settings: Settings) -> QuantizedWeight:
+def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     require_matrices(parts, *PARTS[:3])
     words, scale, group_of = parts["qweight"].T, parts["scales"].T, parts.get("g_idx")
     groups, fitting = scale.shape[1], _fitting(parts, schemes_of(settings))
@@ -45,12 +46,12 @@ def read(parts: dict[str, Tensor], settings: Settings) -> QuantizedWeight:
     return from_zero_points(codes, scale, zero, Layout(len(words), width, bits, size), order)
 
 
-def _width(parts: dict[str, Tensor], bits: int) -> int:
+def _width(parts: Parts, bits: int) -> int:
     """Only `g_idx` can say that the last word is not full."""
     return parts["g_idx"].numel() if "g_idx" in parts else len(parts["qweight"]) * 32 // bits
 
 
-def _fitting(parts: dict[str, Tensor], schemes: list[Scheme]) -> list[Scheme]:
+def _fitting(parts: Parts, schemes: list[Scheme]) -> list[Scheme]:
     (words, rows), groups = parts["qweight"].shape, len(parts["scales"])
     fitting = [
         scheme

@@ -1,9 +1,9 @@
 """Checks a checkpoint's settings. GPTQ and AWQ have the same writers, and so share theirs."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Settings = Mapping[str, Any]
+from .format import Settings
 
 _BITS = ("bits", "w_bit", "wbits")
 _GROUP_SIZE = ("group_size", "q_group_size", "groupsize")
@@ -117,7 +117,7 @@ def _flag(settings: Settings, name: str, *, default: bool = False) -> bool:
     return default if value is None else bool(value)
 
 
-def _agreed(settings: Settings, synonyms: tuple[str, ...]) -> Any:
+def _agreed(settings: Settings, synonyms: tuple[str, ...]) -> object:
     given = {name: settings[name] for name in synonyms if settings.get(name) is not None}
     first, *others = given.values() or [None]
     if any(value != first for value in others):

@@ -16,6 +16,7 @@ from torch import nn
 from transformers import AutoModel, AutoModelForCausalLM
 
 from opdeck import dequantize_model, inject_model, load_model
+from opdeck.integrations.transformers import load_state_dict_hook
 from opdeck.nn import QuantizedLinear, QuantizedWeight
 from opdeck.ops import quantize
 from opdeck.testing import run_on_ranks
@@ -240,5 +241,10 @@ def test_any_rank_may_save_even_into_one_folder(int8, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2", "mixtral", "gpt_oss"])
 def test_a_float_model_takes_a_saved_files_values_and_not_its_codes(tiny, tmp_path, family):
     (model := inject_model(tiny(family), quantize="int4")).save_pretrained(tmp_path)
-    (plain := tiny(family)).load_state_dict(load_file(tmp_path / "model.safetensors"))
-    torch.testing.assert_close(plain.state_dict(), dequantize_model(model).state_dict())
+    tensors, expected = load_file(tmp_path / "model.safetensors"), dequantize_model(model)
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*_scale"):
+        (plain := tiny(family)).load_state_dict(tensors)
+    plain.register_load_state_dict_pre_hook(load_state_dict_hook)
+    for other in (plain, dequantize_model(inject_model(tiny(family), quantize="int8"))):
+        other.load_state_dict(tensors)
+        torch.testing.assert_close(other.state_dict(), expected.state_dict())

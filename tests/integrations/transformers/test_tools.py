@@ -94,10 +94,14 @@ def test_resizing_the_vocabulary(tiny, tmp_path, family):
         (lambda m: m.apply(m._init_weights), False),
         (lambda m: m.lm_head.reset_parameters(), False),
         (lambda m: m.resize_token_embeddings(-5), False),
-        (lambda m: m.save_pretrained("unused", push_to_hub=True), False),
+        (lambda m: m.save_pretrained("saved", push_to_hub=True), False),
     ],
 )
-def test_other_methods_work_or_leave_the_model_unchanged(tiny, change, works):
+def test_other_methods_work_or_leave_the_model_unchanged(
+    tiny, tmp_path, monkeypatch, change, works
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.modeling_utils, "hf_api", None)  # nothing may reach the hub
     model = inject_model(tiny("llama"), quantize="int8")
     before = copy.deepcopy(model)
     if works:
@@ -106,4 +110,4 @@ def test_other_methods_work_or_leave_the_model_unchanged(tiny, change, works):
         with pytest.raises((RuntimeError, ValueError)):
             change(model)
     assert repr(model) == repr(before) and model.lm_head.weight is model.model.embed_tokens.weight
-    assert torch.equal(model(IDS).logits, before(IDS).logits)
+    assert torch.equal(model(IDS).logits, before(IDS).logits) and not any(tmp_path.iterdir())

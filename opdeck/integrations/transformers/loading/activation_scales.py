@@ -4,13 +4,14 @@ import warnings
 
 from torch import Tensor, nn
 
+from opdeck.inject.families.registry import DOWN_PROJECTIONS
 from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import BLOCK
 
 from .inventory import Inventory
 
 _ACTIVATIONS = ("act", "act_fn", "activation_fn", "gelu_impl")
-_DOWN_PROJECTIONS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out", "fc2")
+_DOWN_PROJECTIONS = (*DOWN_PROJECTIONS, "fc_out")  # GPT-J has no family of its own
 
 
 def take_divisors(inventory: Inventory) -> dict[str, Tensor]:

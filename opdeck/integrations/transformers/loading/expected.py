@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
-from opdeck.inject.quantize.layers import is_transposed, matrix_names
-from opdeck.nn.quantized_module import QuantizedModule
+from opdeck.nn.layers import is_adopted, is_transposed, matrix_names
 
 
-def tie_early(model: Any) -> None:
+def tie_early(model: PreTrainedModel) -> None:
     """Planning needs the ties, and `tie_weights` is off while a model loads."""
     for target, source in model.all_tied_weights_keys.items():
         owner, _, name = target.rpartition(".")
         setattr(model.get_submodule(owner), name, model.get_parameter_or_buffer(source))
 
 
-def kept_in_fp32(model: Any) -> Callable[[str], bool]:
+def kept_in_fp32(model: PreTrainedModel) -> Callable[[str], bool]:
     """Says of a tensor's name whether transformers loads it in fp32, whatever the model's dtype."""
     plan = model._get_dtype_plan(model.config.dtype)
     patterns = [re.compile(name.replace("*", ".*")) for name in plan]
@@ -25,7 +24,7 @@ def kept_in_fp32(model: Any) -> Callable[[str], bool]:
 
 
 class Expected:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._tensors = {
             n: (t.shape, t.dtype)
@@ -42,12 +41,12 @@ class Expected:
         return torch.float32 if self._is_kept_in_fp32(name) else self._tensors[name][1]
 
     def check_shapes(self, source: object) -> None:
-        """With a quantizer, transformers checks only some shapes, and its earlier releases none."""
+        """With a quantizer, transformers checks only some shapes."""
         for path, module in self._model.named_modules():
-            is_turned = module in self._transposed and isinstance(module, QuantizedModule)
+            was_transposed = module in self._transposed and is_adopted(module)
             for key, tensor in module.named_parameters(recurse=False):
                 found = list(tensor.shape)
-                if is_turned and key in matrix_names(module):
+                if was_transposed and key in matrix_names(module):
                     found[-2:] = found[:-3:-1]
                 name = f"{path}.{key}".lstrip(".")
                 if name in self._tensors and found != (wanted := list(self._tensors[name][0])):

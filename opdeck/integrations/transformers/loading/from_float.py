@@ -1,32 +1,34 @@
-"""Quantizes and splits a float checkpoint while transformers loads it."""
+"""Quantizes and shards a float checkpoint while transformers loads it."""
 
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 
 from opdeck.inject.injection import finish
-from opdeck.inject.quantize.layers import matrices, matrix_names
 from opdeck.inject.quantize.planning import left_out, plan_quantization, warn_of_floats
 from opdeck.inject.quantize.quantizing import Quantizer
+from opdeck.integrations.transformers.config import QuantizationConfig
+from opdeck.nn.layers import matrices, matrix_names
 from opdeck.parallel.parallelize import local_shard_ranges, shard_model
 from opdeck.parallel.shards.spec import take_shard
 
 from .expected import Expected, kept_in_fp32, tie_early
 from .inventory import refuse_codes
+from .loader import Loader
 from .mapped_pages import MappedPages
 
 
-class FromFloat(ConversionOps):
+class FromFloat(Loader, ConversionOps):
     """Sees each planned tensor go by, and quantizes the modules that the earlier ones completed.
 
     So transformers checks shapes and ties weights as for a float model. A weight that the
     checkpoint lacks never goes by, and stays float.
     """
 
-    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
-        self._model, self._observer = model, config._observer
+    def _prepare(self, config: QuantizationConfig, files: list[str]) -> None:
+        model, self._observer = self.model, config.load_options.observer
         self._is_quantizing = config.quantize is not None
         refuse_codes(model, files)
         tie_early(model)
@@ -40,8 +42,8 @@ class FromFloat(ConversionOps):
             raise ValueError("the model has no linear layer left to quantize")
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
         with torch.device("cpu"):
-            shard_model(model, config._split, for_codes=self._is_quantizing)
-        self._slices: dict[str, Any] = local_shard_ranges(model)
+            shard_model(model, self._parallel, for_codes=self._is_quantizing)
+        self._shards = local_shard_ranges(model)
         self._expected = Expected(model)
         self._quantizer = Quantizer(model, self._plan)
         self._planned_as = {  # by parameter name
@@ -56,9 +58,10 @@ class FromFloat(ConversionOps):
         self._stored: set[str] = set()
         self._waiting: dict[str, str] = {}  # the parameter that came, by planned name
         self._classes: dict[nn.Module, type] = {}
-        self._pages, self._error = MappedPages(files), None
+        self._pages = MappedPages(files)
+        self._error: Exception | None = None
 
-    def leave_offloaded(self, modules: list[str]) -> None:
+    def _leave_offloaded(self, modules: list[str]) -> None:
         prefixes = tuple(f"{name}." if name else "" for name in modules)
         away = {planned for name, planned in self._planned_as.items() if name.startswith(prefixes)}
         self._planned_as = {n: p for n, p in self._planned_as.items() if p not in away}
@@ -66,53 +69,56 @@ class FromFloat(ConversionOps):
     def takes(self, name: str) -> bool:
         """transformers asks about every tensor of the checkpoint before it reads the first."""
         self._stored.add(name)
-        return (name in self._planned_as or name in self._slices) and name not in self._arrived
+        return (name in self._planned_as or name in self._shards) and name not in self._arrived
 
-    def element_size(self, name: str, parameter: nn.Parameter) -> float:
+    def element_size(self, name: str, parameter: Tensor) -> float:
         if name not in self._planned_as:
             return parameter.element_size()
         bits, group_size = self._plan[self._planned_as[name]]
         return bits / 8 + (4 / group_size if group_size else 0)
 
-    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
+    def convert(
+        self, input_dict: dict[str, Tensor | list[Tensor]], **kwargs: Any
+    ) -> dict[str, Tensor]:
         # transformers would report an error here only as "issues during automatic conversion".
         try:
             self._quantize_the_ready()
         except (TypeError, ValueError) as error:
-            self._error, self._planned_as, self._waiting = error, {}, {}  # type: ignore[assignment]
+            self._error, self._planned_as, self._waiting = error, {}, {}
         tensors = {
             n: value[0] if isinstance(value, list) else value for n, value in input_dict.items()
         }
         for name, tensor in tensors.items():
             self._arrived.add(name)
-            if name in self._slices and tensor.shape == self._shapes[name]:
-                dim, ranges = self._slices[name]
+            if name in self._shards and tensor.shape == self._shapes[name]:
+                dim, ranges = self._shards[name]
                 tensors[name] = take_shard(tensor, dim, ranges)
             if planned := self._planned_as.get(name):
                 holders = self._quantizer.holders(planned)
                 # Whether a tie holds is transformers' to say, if the checkpoint has both weights.
                 is_alone = len({f"{holder}.weight" for holder in holders} & self._stored) <= 1
                 # It also makes up a tie's source that is not stored, and needs floats for that.
-                if is_alone and name not in self._model.all_tied_weights_keys:
+                if is_alone and name not in self.model.all_tied_weights_keys:
                     self._waiting[planned] = name
             self._pages.count(tensor.nbytes)
         return tensors
 
     def _quantize_the_ready(self) -> None:
         for planned, name in self._waiting.items():
-            for holder in self._quantizer.holders(planned) if name.endswith(".weight") else ():
-                self._model.get_submodule(holder).weight = self._model.get_parameter(name)
+            if name.endswith(".weight"):
+                for holder in self._quantizer.holders(planned):
+                    self.model.get_submodule(holder).weight = self.model.get_parameter(name)
         while ready := next(filter(self._quantizer.is_ready, self._waiting), None):
             del self._waiting[ready]
             self._quantize(ready)
-            for module in map(self._model.get_submodule, self._quantizer.holders(ready)):
+            for module in map(self.model.get_submodule, self._quantizer.holders(ready)):
                 if module._buffers and module not in self._classes:
                     # transformers will fill its buffers in, by its class.
                     self._classes[module] = type(module)
                     module.__class__ = vars(module).get("_float_class", type(module))
 
     def _quantize(self, name: str) -> None:
-        module = self._model.get_submodule(name)
+        module = self.model.get_submodule(name)
         floats = matrices(module) if self._observer else {}
         self._quantizer.quantize(name)
         for matrix in matrix_names(module):
@@ -121,10 +127,10 @@ class FromFloat(ConversionOps):
                 label = f"{name}.{matrix}".removesuffix(".weight")
                 self._observer(label, floats[matrix], getattr(module, matrix), self._matrices)
 
-    def finish(self) -> None:
+    def _inject(self) -> None:
         if self._error:
             raise self._error
-        model = self._model
+        model = self.model
         for module, kind in self._classes.items():
             module.__class__ = kind
         # The checkpoint has had its say on ties: T5 v1.1 has a head of its own, for one.

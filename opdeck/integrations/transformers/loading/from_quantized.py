@@ -6,27 +6,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
 from opdeck.inject.injection import finish
-from opdeck.inject.quantize.layers import is_transposed
 from opdeck.inject.quantize.quantizing import adopt_weights
-from opdeck.integrations.transformers.saving.checksums import verify
-from opdeck.integrations.transformers.saving.description import VERSION, Notes, without_prefix
+from opdeck.integrations.transformers.config import QuantizationConfig
+from opdeck.integrations.transformers.folders.checksums import verify
+from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_empty_model
+from opdeck.integrations.transformers.folders.names import without_prefix
+from opdeck.integrations.transformers.folders.notes import VERSION, Notes, is_saved_by_opdeck
 from opdeck.nn import QuantizedWeight
-from opdeck.quantization.formats import FORMATS, compressed_tensors
+from opdeck.nn.layers import is_transposed
+from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats.format import Parts, formats
 from opdeck.quantization.weight import as_weight
 
 from .activation_scales import divided, take_divisors
 from .expected import Expected
 from .inventory import Inventory, StoredTensors
-from .shards import Slices
-from .stored_settings import MOST_MADE_UP, check_empty_model
+from .loader import Loader
+from .shards import LocalShards
 
 
-class FromQuantized:
-    def __init__(self, model: Any, config: Any, files: list[str]) -> None:
-        self.model, self._settings = model, config._stored
+class FromQuantized(Loader):
+    def _prepare(self, config: QuantizationConfig, files: list[str]) -> None:
+        model, self._settings = self.model, config.stored or {}
         self._source = files[0] if len(files) == 1 else model.config.name_or_path
         try:
             self._notes = Notes.of(self._settings)
@@ -35,24 +39,24 @@ class FromQuantized:
                     f"it has format version {self._notes.version}, and this opdeck reads {VERSION}"
                 )
             self._settings = {**self._settings, **self._notes.hidden}
-            if (method := self._settings.get("quant_method")) not in FORMATS:
+            if (method := self._settings.get("quant_method")) not in formats():
                 raise ValueError(
-                    f"it was quantized by {method}, and opdeck reads {', '.join(FORMATS)}"
+                    f"it was quantized by {method}, and opdeck reads {', '.join(formats())}"
                 )
-            self.format = FORMATS[method]
+            self.format = formats()[method]
             self.format.check(self._settings)
             check_empty_model(model, files)
         except (ValueError, TypeError, AttributeError) as error:
             raise ValueError(f"{self._source}: {error}") from None
-        self.slices = Slices(model, config._split)
-        self.slices.on_one_rank(verify, files)
+        self.shards = LocalShards(model, self._parallel)
+        self.shards.on_one_rank(verify, files)
         self._unchanged = {
             m
             for n, m in model.named_modules()
             if without_prefix(model, n) in self._notes.unchanged_modules
         }
         self.expected = Expected(model)
-        self._originals: dict[int, Any] = {}
+        self._originals: dict[int, WeightConverter] = {}
         self._transposed: set[str] = set()
         self._error: ValueError | None = None
         self._stored = StoredTensors(files) if files else None
@@ -62,7 +66,7 @@ class FromQuantized:
         self._ignored = model._keys_to_ignore_on_load_unexpected
         self._made_up = 0
 
-    def leave_offloaded(self, modules: list[str]) -> None:
+    def _leave_offloaded(self, modules: list[str]) -> None:
         if modules:
             raise ValueError(
                 f"{self._source}: quantized weights cannot be offloaded, as {modules[0]!r} would be"
@@ -75,7 +79,7 @@ class FromQuantized:
         """
         if self._error:
             raise self._error
-        if name in self._transposed or name in self.slices:
+        if name in self._transposed or name in self.shards:
             return True
         model, shape = self.model, self.expected.shape(name)
         if model.base_model is model or name != without_prefix(model, name):
@@ -91,7 +95,7 @@ class FromQuantized:
         """An estimate, for placing modules: int8's, which is the largest."""
         return 1.125 if parameter.dim() > 1 else parameter.element_size()
 
-    def conversions(self, stock: list[Any]) -> list[Any]:
+    def conversions(self, stock: list[WeightTransform]) -> list[WeightTransform]:
         """The model's own, made to collect all of a weight's tensors, and one for all the rest."""
         changed = []
         for each in stock:
@@ -101,7 +105,7 @@ class FromQuantized:
                 sources = [source.removesuffix("$") for source in each.source_patterns]
                 is_for_weights = all(source.endswith(".weight") for source in sources)
                 changed.append(self._joining(sources, each) if is_for_weights else each)
-        names = dict.fromkeys([*self._notes.parameters, *self.slices.parameter_names])
+        names = dict.fromkeys([*self._notes.parameters, *self.shards.parameter_names])
         changed += [self._joining([rf"\.{name}"], None) for name in names]
         if self._stored is not None:
             try:
@@ -116,12 +120,12 @@ class FromQuantized:
         if self._settings["quant_method"] == "awq":
             self._divisors = take_divisors(inventory)
         # Our own folders have nothing from a quantizer elsewhere, and may have a user's tensors.
-        inventory.check_left_over(whole_blocks="opdeck" not in self._settings)
+        inventory.check_left_over(whole_blocks=not is_saved_by_opdeck(self._settings))
         if settled := left_over - inventory.left_over.keys():
             patterns = {rf"^{re.escape(name)}$" for name in settled}
             self.model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), *patterns}
 
-    def _joining(self, sources: list[str], original: Any) -> Any:
+    def _joining(self, sources: list[str], original: WeightConverter | None) -> WeightConverter:
         patterns = {}
         for index, source in enumerate(sources):
             stem, _, name = source.rpartition(".")
@@ -139,13 +143,13 @@ class FromQuantized:
         self._originals[id(converter)] = original
         return converter
 
-    def converts_itself(self, converter: Any) -> bool:
+    def converts_itself(self, converter: WeightTransform) -> bool:
         return any(isinstance(op, _Join) for op in getattr(converter, "operations", ()))
 
-    def read(self, name: str, parts: dict[str, Tensor], *, is_own: bool) -> Tensor | None:
+    def read(self, name: str, parts: Parts, *, is_own: bool) -> Tensor | None:
         """None for the scales of a head whose codes are those of the embedding.
 
-        If these are the parts of that very parameter, it may read only this rank's slice.
+        If these are the parts of that very parameter, it may read only this rank's shard.
         """
         given = parts.get("{}")
         if given is not None and given.is_floating_point() and given.element_size() != 1:
@@ -164,8 +168,8 @@ class FromQuantized:
         if is_own and self.format is compressed_tensors:
             if name.endswith(".weight"):
                 settings = compressed_tensors.settings_of(name.removesuffix(".weight"), settings)
-            if name in self.slices:
-                return self.slices.read(name, parts, settings)
+            if name in self.shards:
+                return self.shards.read(name, parts, settings)
         return self.format.read(parts, settings)
 
     def with_activation_scales(self, name: str, weight: Tensor) -> Tensor:
@@ -188,7 +192,7 @@ class FromQuantized:
             f"{self._source}: {name} is damaged or unsupported: {error}"
         )
 
-    def finish(self) -> None:
+    def _inject(self) -> None:
         if self._error:
             raise self._error
         model, notes = self.model, self._notes
@@ -218,49 +222,68 @@ class _Join(ConversionOps):
     supports_many_to_many = True
 
     def __init__(
-        self, loader: FromQuantized, patterns: dict[str, tuple[int, str]], original: Any
+        self,
+        loader: FromQuantized,
+        patterns: dict[str, tuple[int, str]],
+        original: WeightConverter | None,
     ) -> None:
         self._loader, self._patterns, self._original = loader, patterns, original
 
-    def __deepcopy__(self, memo: Any) -> "_Join":
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Join":
         return self  # it is copied for each tensor, and keeps nothing
 
-    def convert(self, input_dict: dict[str, Any], full_layer_name: str, **kwargs: Any) -> Any:
+    def convert(
+        self, input_dict: dict[str, list[Tensor]], full_layer_name: str, **kwargs: Any
+    ) -> dict[str, Tensor]:
         try:
-            return self._convert(input_dict, full_layer_name, kwargs)
+            weights = self._read(input_dict, full_layer_name)
+            if self._original is None:
+                return self._place(weights[0][0], full_layer_name)
+            return self._rearrange(weights, self._original, full_layer_name, kwargs)
         except (ValueError, LookupError, TypeError, RuntimeError) as error:
             self._loader.fail(full_layer_name, error)
             return {full_layer_name: torch.empty(0)}  # its shape brings transformers to `takes`
 
-    def _convert(self, given: dict[str, Any], name: str, kwargs: dict[str, Any]) -> Any:
-        loader = self._loader
+    def _read(self, given: dict[str, list[Tensor]], name: str) -> dict[int, list[Tensor | None]]:
+        """For each of the converter's sources, its weights: one, or one for each expert."""
+        loader, is_own = self._loader, self._original is None
         by_source: dict[int, dict[str, list[Tensor]]] = {}
         for pattern, tensors in given.items():
             index, part = self._patterns[pattern]
             by_source.setdefault(index, {})[part] = tensors
-        weights: dict[int, list[Any]] = {
-            index: [
-                loader.read(name, dict(zip(parts, each, strict=True)), is_own=not self._original)
-                for each in loader.slices.own_experts(name, [*zip(*parts.values(), strict=True)])
-            ]
-            for index, parts in by_source.items()
-        }
-        if (original := self._original) is None:
-            weight = weights[0][0]
-            if weight is None:
-                return {}
-            weight = loader.with_activation_scales(name, weight)
-            return {name: loader.placed(name, loader.slices.cut(name, weight))}
-        values: Any = {original.source_patterns[index]: each for index, each in weights.items()}
+        weights = {}
+        for index, by_part in by_source.items():
+            by_weight = zip(*by_part.values(), strict=True)
+            parts = [dict(zip(by_part, tensors, strict=True)) for tensors in by_weight]
+            own = loader.shards.own_experts(name, parts)
+            weights[index] = [loader.read(name, each, is_own=is_own) for each in own]
+        return weights
+
+    def _place(self, weight: Tensor | None, name: str) -> dict[str, Tensor]:
+        if weight is None:
+            return {}
+        loader = self._loader
+        weight = loader.with_activation_scales(name, weight)
+        return {name: loader.placed(name, loader.shards.shard(name, weight))}
+
+    def _rearrange(
+        self,
+        weights: dict[int, list[Tensor | None]],
+        original: WeightConverter,
+        name: str,
+        kwargs: dict[str, Any],
+    ) -> dict[str, Tensor]:
+        loader = self._loader
+        values = {original.source_patterns[index]: each for index, each in weights.items()}
         patterns = {
             "source_patterns": original.source_patterns,
             "target_patterns": original.target_patterns,
         }
         for operation in original.operations:
             values = operation.convert(values, full_layer_name=name, **kwargs | patterns)
-        dtype = self._loader.expected.dtype(name)
+        dtype = loader.expected.dtype(name)
         firsts = {key: each[0] if isinstance(each, list) else each for key, each in values.items()}
-        firsts = {key: loader.slices.cut(key, value) for key, value in firsts.items()}
+        firsts = {key: loader.shards.shard(key, value) for key, value in firsts.items()}
         results = {
             k: as_weight(v, dtype) if isinstance(v, QuantizedWeight) else v.to(dtype)
             for k, v in firsts.items()

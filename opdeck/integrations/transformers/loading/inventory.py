@@ -3,22 +3,23 @@
 import copy
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
+    WeightTransform,
     dot_natural_key,
     rename_source_key,
 )
 
+from opdeck.integrations.transformers.folders.names import without_prefix
 from opdeck.integrations.transformers.release import recent_transformers
-from opdeck.integrations.transformers.saving.description import without_prefix
 
-from .unused import is_harmless
+from .report import is_harmless
 
 _CODES = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv|SCB|absmax)$")
 _SCALES = ("_scale", "_zero_point")
@@ -56,7 +57,7 @@ def _unpickled(file: str) -> dict[str, Tensor]:
     return recent_transformers().modeling_utils.load_state_dict(file)
 
 
-def refuse_codes(model: Any, files: list[str]) -> None:
+def refuse_codes(model: PreTrainedModel, files: list[str]) -> None:
     """A checkpoint that is taken for a float one would lose its scales, or all of its weights."""
     own = {name.rpartition(".")[2] for name in model.state_dict()}
     # A pickle has no header, and would have to be read twice.
@@ -64,14 +65,17 @@ def refuse_codes(model: Any, files: list[str]) -> None:
         if (found := _CODES.search(name)) and found[1] not in own:
             raise ValueError(
                 f"{model.config.name_or_path} holds the quantized tensor {name}, "
-                "but its config.json has no quantization_config that opdeck reads"
+                "but its config.json has no quantization_config that opdeck reads. If a float "
+                "model was saved over a quantized one, remove that one's files"
             )
 
 
 class Inventory:
     """Finds each stored tensor's place in the model as transformers will."""
 
-    def __init__(self, model: Any, stored: StoredTensors, conversions: list[Any]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, stored: StoredTensors, conversions: list[WeightTransform]
+    ) -> None:
         self._model, self._stored = model, stored
         self._wanted = model.state_dict()
         self._supplied: set[str] = set()
@@ -166,12 +170,12 @@ def _no_place_for(name: str) -> ValueError:
     return ValueError(f"opdeck does not apply its tensor {name}, which may change the result")
 
 
-def _of_stored_architecture(model: Any, names: list[str]) -> list[str]:
+def _of_stored_architecture(model: PreTrainedModel, names: list[str]) -> list[str]:
     architecture = (model.config.architectures or [""])[0]
     if not names or architecture == type(model).__name__:
         return names
-    stored_class: Any = getattr(recent_transformers(), architecture, None)
-    if getattr(stored_class, "config_class", None) is not type(model.config):
+    stored_class = getattr(recent_transformers(), architecture, None)
+    if not stored_class or getattr(stored_class, "config_class", None) is not type(model.config):
         # Without the class, the most that can be said is that its blocks were all stored.
         prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
         return [name for name in names if name.startswith(prefix) and _IN_A_BLOCK.search(name)]

@@ -1,74 +1,76 @@
-"""This rank's slices of a quantized checkpoint's tensors."""
+"""This rank's shards of a quantized checkpoint's tensors."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from opdeck.inject.quantize.layers import is_transposed, matrix_names
 from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import is_transposed, matrix_names
 from opdeck.parallel.parallelize import ParallelConfig, local_shard_ranges, shard_model
-from opdeck.parallel.shards.placement import group_of
-from opdeck.parallel.shards.spec import take_shard
+from opdeck.parallel.shards.spec import Range, take_shard
+from opdeck.parallel.shards.state import group_of
 from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats.format import Parts, Settings
 from opdeck.quantization.weight import as_weight
 
 from .expected import tie_early
 
 
-class Slices:
-    """Splits the empty model, if it is to be split."""
+class LocalShards:
+    """It shards the empty model, if that is to be tensor-parallel."""
 
-    def __init__(self, model: Any, split: ParallelConfig) -> None:
+    def __init__(self, model: PreTrainedModel, parallel: ParallelConfig) -> None:
         self._model = model
         self._shapes = {n: p.shape for n, p in model.named_parameters(remove_duplicate=False)}
-        if split.ranks > 1:
+        if parallel.ranks > 1:
             tie_early(model)
             with torch.device("cpu"):
-                shard_model(model, split, for_codes=True)
-        self._slices = local_shard_ranges(model)
-        self.parameter_names = sorted({name.rpartition(".")[2] for name in self._slices})
+                shard_model(model, parallel, for_codes=True)
+        self._ranges = local_shard_ranges(model)
+        self.parameter_names = sorted({name.rpartition(".")[2] for name in self._ranges})
 
     def __contains__(self, name: str) -> bool:
-        return name in self._slices
+        return name in self._ranges
 
     def on_one_rank(self, check: Callable[[str], None], files: list[str]) -> None:
         """A checksum is of a whole file, so the ranks share the files out."""
-        team, problem = group_of(self._model), None
+        group, problem = group_of(self._model), None
         try:
-            for file in files[team.rank :: team.size] if team else files:
+            for file in files[group.rank :: group.size] if group else files:
                 check(file)
         except ValueError as error:
             problem = str(error)
-        for message in filter(None, team.exchange_objects(problem) if team else [problem]):
+        problems = group.exchange_objects(problem) if group else [problem]
+        if message := next(filter(None, problems), None):
             raise ValueError(message)
 
-    def own_experts(self, name: str, each: list[Any]) -> list[Any]:
+    def own_experts(self, name: str, each: list[Parts]) -> list[Parts]:
         """Of a stack that the checkpoint has as one matrix for each expert."""
         if name not in self or len(self._shapes[name]) != 3 or len(each) != self._shapes[name][0]:
             return each
-        ((start, stop),) = self._slices[name][1]
+        ((start, stop),) = self._ranges[name][1]
         return each[start:stop]
 
-    def read(self, name: str, parts: dict[str, Tensor], settings: dict[str, Any]) -> Tensor:
-        """It reads all of a weight whose groups or words the cut would break."""
-        dim, ranges = self._cut_of(name, is_quantized=True)
+    def read(self, name: str, parts: Parts, settings: Settings) -> Tensor:
+        """It reads all of a weight whose groups or words the shard's edge would break."""
+        dim, ranges = self._shard_of(name, is_quantized=True)
         own = [compressed_tensors.narrowed(parts, settings, dim, *each) for each in ranges]
         if None in own or compressed_tensors.shape_of(parts) != self._shape(name, True):
             return compressed_tensors.read(parts, settings)
-        weights = [compressed_tensors.read(each, settings) for each in own]  # type: ignore[arg-type]
-        return weights[0] if len(weights) == 1 else self._as_stored(name, torch.cat(weights, dim))  # type: ignore[arg-type]
+        weights: list[Tensor] = [compressed_tensors.read(each, settings) for each in own if each]
+        return weights[0] if len(weights) == 1 else self._as_stored(name, torch.cat(weights, dim))
 
-    def cut(self, name: str, value: Tensor) -> Tensor:
-        """One that is a slice already, or has a wrong shape, stays as it is."""
+    def shard(self, name: str, value: Tensor) -> Tensor:
+        """One that is a shard already, or has a wrong shape, stays as it is."""
         is_quantized = isinstance(value, QuantizedWeight)
         if name not in self or value.shape != self._shape(name, is_quantized):
             return value
-        own = take_shard(value, *self._cut_of(name, is_quantized=is_quantized))
+        own = take_shard(value, *self._shard_of(name, is_quantized=is_quantized))
         return self._as_stored(name, own) if is_quantized else own
 
-    def _is_turned(self, name: str) -> bool:
+    def _is_transposed(self, name: str) -> bool:
         path, _, key = name.rpartition(".")
         module = self._model.get_submodule(path)
         return is_transposed(module) and key in matrix_names(module)
@@ -76,16 +78,16 @@ class Slices:
     def _shape(self, name: str, is_quantized: bool) -> tuple[int, ...]:
         """Quantized weights have a row for each output."""
         shape = self._shapes[name]
-        is_turned = is_quantized and self._is_turned(name)
-        return (*shape[:-2], shape[-1], shape[-2]) if is_turned else tuple(shape)
+        swaps = is_quantized and self._is_transposed(name)
+        return (*shape[:-2], shape[-1], shape[-2]) if swaps else tuple(shape)
 
-    def _cut_of(self, name: str, *, is_quantized: bool) -> tuple[int, Any]:
-        dim, ranges = self._slices[name]
-        is_turned = is_quantized and self._is_turned(name) and len(self._shapes[name]) == 2
-        return 1 - dim if is_turned else dim, ranges
+    def _shard_of(self, name: str, *, is_quantized: bool) -> tuple[int, tuple[Range, ...]]:
+        dim, ranges = self._ranges[name]
+        swaps = is_quantized and self._is_transposed(name) and len(self._shapes[name]) == 2
+        return 1 - dim if swaps else dim, ranges
 
     def _as_stored(self, name: str, value: Tensor) -> Tensor:
-        """A cut inside a block of codes leaves floats, which go as the float layer has them."""
+        """An edge inside a block of codes leaves floats, which go as the float layer has them."""
         value = as_weight(value, value.dtype) if isinstance(value, QuantizedWeight) else value
-        is_turned = not isinstance(value, QuantizedWeight) and self._is_turned(name)
-        return value.mT.contiguous() if is_turned else value
+        swaps = not isinstance(value, QuantizedWeight) and self._is_transposed(name)
+        return value.mT.contiguous() if swaps else value

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opdeck.integrations.transformers.loading.files import find_file, naming_damage
-from opdeck.integrations.transformers.loading.load_model import save_model
-from opdeck.integrations.transformers.loading.source import Source
+from opdeck.integrations.transformers.folders.finding import find_file, naming_damage
+from opdeck.integrations.transformers.folders.replacing import Draft
+from opdeck.integrations.transformers.pretrained import save_model
+from opdeck.integrations.transformers.sources.source import Source
 
-from .folder import replacing_model
-from .replacing import Draft
+from .draft import replacing_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -29,7 +29,7 @@ _SENTENCES = ("modules.json", "sentence_bert_config.json", "config_sentence_tran
 def save_with_companions(model: "PreTrainedModel", source: Source, folder: Path) -> None:
     """Saves it with its source's tokenizer, processor and sentence-transformers' modules."""
     with replacing_model(folder, model.config) as draft:
-        if source.gguf:
+        if source.self_contained_file:
             source.load_tokenizer().save_pretrained(draft.path)
         else:
             _copy_companions(source.home, draft.path)

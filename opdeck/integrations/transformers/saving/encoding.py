@@ -1,13 +1,13 @@
 """A quantized model's state dict as a checkpoint's tensors and settings."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
+    WeightTransform,
     rename_source_key,
     revert_weight_conversion,
 )
@@ -15,21 +15,24 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import base
 
 from opdeck._utils.tensors import is_dtensor
-from opdeck.inject.quantize.layers import is_transposed
-from opdeck.inject.quantize.planning import output_head
-from opdeck.integrations.wrapping import attributes
-from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.nn.quantized_module import QuantizedModule
+from opdeck.inject.quantize.head import has_precise_head
+from opdeck.integrations.overrides import overriding
+from opdeck.integrations.transformers.config import QuantizationConfig
+from opdeck.integrations.transformers.folders.names import conversions_of, without_prefix
+from opdeck.integrations.transformers.folders.notes import Notes
+from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import is_adopted, is_transposed, was_transposed
 from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats.compressed_tensors import Scheme
 from opdeck.quantization.weight import as_weight
 
-from .description import Notes, describe, is_expert, without_prefix
+from .description import describe, is_expert
 
 
 class Encoder:
     """`state` says what there is. Its tensors are then encoded all at once or some at a time."""
 
-    def __init__(self, model: Any, state: dict[str, Tensor]) -> None:
+    def __init__(self, model: PreTrainedModel, state: dict[str, Tensor]) -> None:
         self._model = model
         state = {n: t for n, t in state.items() if n not in (model._keys_to_ignore_on_save or ())}
         weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
@@ -47,7 +50,7 @@ class Encoder:
         self._obstacle = _obstacle(model, owners, self._conversions, floats) if weights else None
         if self._obstacle:
             self.leave_unconverted()
-        self._schemes: dict[str, Any] = {}
+        self._schemes: dict[str, Scheme] = {}
 
     def leave_unconverted(self) -> None:
         self._notes.has_original_format = False
@@ -58,7 +61,7 @@ class Encoder:
         model, tied_to = self._model, self._tied_to
         weights = {name: t for name, t in state.items() if isinstance(t, QuantizedWeight)}
         floats = {name: t for name, t in state.items() if name not in weights}
-        with attributes(model, _weight_conversions=self._conversions):
+        with overriding(model, _weight_conversions=self._conversions):
             tensors = revert_weight_conversion(model, floats)
             stored = revert_weight_conversion(model, dict(weights))
         own_names = {id(weight): name for name, weight in weights.items()}
@@ -83,12 +86,15 @@ class Encoder:
                 self._obstacle = self._obstacle or "free offsets"
         return tensors
 
-    def settings(self) -> dict[str, Any] | None:
+    def quantization_config(self) -> QuantizationConfig | None:
         """Once all is encoded. None if no weight was quantized."""
         schemes, obstacle = self._schemes, self._obstacle
+        if not schemes:
+            return None
         if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
             obstacle = obstacle or "experts of several schemes"
-        return describe(self._model, schemes, self._notes, obstacle) if schemes else None
+        settings = describe(self._model, schemes, self._notes, obstacle)
+        return QuantizationConfig.of_checkpoint(settings)
 
     def _note_groups(self, weight: QuantizedWeight) -> None:
         if weight.shape[-1] % weight.group_size:
@@ -96,11 +102,13 @@ class Encoder:
             self._notes.ragged_group_sizes = sorted(sizes)
 
 
-def _local(tensor: Any) -> Tensor:
+def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
-def _loadable_key(model: Any, renamings: list[Any], reverted: str, own: str) -> str:
+def _loadable_key(
+    model: PreTrainedModel, renamings: list[WeightRenaming], reverted: str, own: str
+) -> str:
     """A renaming that spells a weight's whole name out does not apply to the weight's parts."""
     for key in (reverted, own):
         loaded_as = rename_source_key(f"{key}_scale", renamings, [])[0]
@@ -109,7 +117,7 @@ def _loadable_key(model: Any, renamings: list[Any], reverted: str, own: str) -> 
     raise ValueError(f"cannot save {own}: transformers would load it under another name")
 
 
-def _declared_ties(model: Any, weights: dict[str, Any]) -> dict[str, str]:
+def _declared_ties(model: PreTrainedModel, weights: dict[str, QuantizedWeight]) -> dict[str, str]:
     """Those that transformers makes again on loading, and that the model still has."""
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     return {
@@ -121,16 +129,11 @@ def _declared_ties(model: Any, weights: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def conversions_of(model: Any) -> list[Any]:
-    """From a checkpoint's names and shapes to the model's, as `save_pretrained` reverts them."""
-    if (used := getattr(model, "_weight_conversions", None)) is not None:
-        return used
-    known = get_model_conversion_mapping(model, add_legacy=False)
-    return [each for each in known if type(each).__name__ != "PrefixChange"]
-
-
 def _obstacle(
-    model: Any, owners: dict[str, Any], conversions: list[Any], floats: dict[str, Tensor]
+    model: PreTrainedModel,
+    owners: dict[str, nn.Module],
+    conversions: list[WeightTransform],
+    floats: dict[str, Tensor],
 ) -> str | None:
     """Why compressed-tensors' loaders could not put the weights in their places."""
     if any(getattr(p, "packing", None) == "reordered" for p in model.parameters()):
@@ -146,9 +149,9 @@ def _obstacle(
     if kinds := {type(module).__name__ for module in model.modules()} & replaced.keys():
         return min(kinds)
     for name, module in owners.items():
-        if "nf" in vars(module) or vars(module).get("_was_transposed") or is_transposed(module):
+        if was_transposed(module) or is_transposed(module):
             return "transposed layers"
-        is_stack = bool(converters) and ".experts." in name and "has_gate" in vars(module)
+        is_stack = bool(converters) and ".experts." in name and hasattr(module, "has_gate")
         if not (
             is_stack or (isinstance(module, (nn.Linear, nn.Embedding)) and name.endswith(".weight"))
         ):
@@ -156,14 +159,14 @@ def _obstacle(
     return None
 
 
-def _notes(model: Any, weights: dict[str, Any], owners: dict[str, Any]) -> Notes:
-    unchanged = {
-        n.rpartition(".")[0] for n, m in owners.items() if not isinstance(m, QuantizedModule)
-    }
+def _notes(
+    model: PreTrainedModel, weights: dict[str, QuantizedWeight], owners: dict[str, nn.Module]
+) -> Notes:
+    unchanged = {n.rpartition(".")[0] for n, m in owners.items() if not is_adopted(m)}
     return Notes(
         parameters=sorted({"weight", *(name.rpartition(".")[2] for name in weights)}),
         unchanged_modules=sorted(without_prefix(model, name) for name in unchanged),
-        has_precise_head=type(output_head(model)) is not QuantizedLinear,
+        has_precise_head=has_precise_head(model),
         dtype=str(model.dtype).removeprefix("torch."),
         buffer_dtypes={
             without_prefix(model, name): str(buffer.dtype).removeprefix("torch.")

@@ -1,7 +1,7 @@
-"""`save_pretrained` for a split model: the ordinary folder, gathered a file at a time."""
+"""`save_pretrained` for a tensor-parallel model: the ordinary folder, gathered a file at a time."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,59 +10,69 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
-from opdeck.integrations.transformers.config import QuantizationConfig
-from opdeck.integrations.wrapping import attributes
-from opdeck.parallel.collectives.agreement import Call
-from opdeck.parallel.shards.placement import group_of
-from opdeck.parallel.shards.scope import holding_lock
+from opdeck.integrations.overrides import overriding
+from opdeck.integrations.transformers.folders import checksums
+from opdeck.integrations.transformers.folders.weight_files import entry_names, write_json
+from opdeck.parallel.agreement.calls import Call, holding_lock
+from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.training.full_state import FullState
 
-from . import checksums
+from .draft import described_as, replacing_model
 from .encoding import Encoder
-from .folder import replacing_model
-from .weight_files import entry_names, write_json
 
 # A file holds about an eighth of the model, unless that is less than this.
 _PARTS, _LEAST_BYTES = 8, 32 << 20
 
 
-def save_split(stock: Any, model: Any, options: dict[str, Any]) -> None:
+def save_tensor_parallel(
+    stock: Callable[..., None],
+    model: PreTrainedModel,
+    group: TensorParallelGroup,
+    folder: Path,
+    options: dict[str, Any],
+) -> None:
     """Every rank of the model takes part, and learns of the writer's error."""
-    team = group_of(model)
     writes = model.should_save_on_this_rank(options.get("is_main_process", True))
-    with holding_lock(team, Call({"the method": "save_pretrained"}, {})):
+    with holding_lock(group, Call({"the method": "save_pretrained"}, {})):
         state = FullState(model, options.get("state_dict"))
         encoder = Encoder(model, state.own)
         if not options.get("save_original_format", True):
             encoder.leave_unconverted()
-        blocks = ({name: state[name] for name in names} for _, names in _by_block(encoder.names))
+        by_block = groupby(encoder.names, _block_of)
+        blocks = ({name: state[name] for name in names} for _, names in by_block)
         failure = None
         try:
             if writes:
-                _write(stock, model, options, encoder, blocks, _file_bytes(state, options))
+                files = _files(map(encoder.encode, blocks), _file_bytes(state, options))
+                _write(stock, model, folder, options, encoder, files)
         except Exception as error:
             failure = error
-        for _ in blocks:  # what is left of them
+        for _ in blocks:  # each gather needs every rank, whether it writes, or has failed to
             pass
-        messages = team.exchange_objects(failure and str(failure))
+        messages = group.exchange_objects(failure and str(failure))
     if failure and not isinstance(failure, SafetensorError):
         raise failure
-    for message in filter(None, messages):
-        raise OSError(f"cannot write {options['save_directory']}: {message}")
+    if message := next(filter(None, messages), None):
+        raise OSError(f"cannot write {folder}: {message}")
 
 
-def save_adapters(stock: Any, model: Any, options: dict[str, Any]) -> None:
+def save_sharded_adapters(
+    stock: Callable[..., None], model: PreTrainedModel, folder: Path, options: dict[str, Any]
+) -> None:
     """transformers would gather them on the writing rank alone."""
     state = model.get_adapter_state_dict(state_dict=options.get("state_dict"))
-    with attributes(model, get_adapter_state_dict=lambda **_: state):
+    with overriding(model, get_adapter_state_dict=lambda **_: state):
         if model.should_save_on_this_rank(options.get("is_main_process", True)):
-            stock(model, **options)
+            stock(model, folder, **options)
 
 
-def _by_block(names: list[str]) -> Any:
-    return groupby(names, lambda name: re.match(r".*?\.\d+\.|.*\.|", name)[0])  # type: ignore[index]
+def _block_of(name: str) -> str:
+    """The numbered layer that holds it, or else its module."""
+    layer = re.match(r".*?\.\d+\.", name)
+    return layer[0] if layer else name.rpartition(".")[0]
 
 
 def _file_bytes(state: FullState, options: dict[str, Any]) -> int:
@@ -73,27 +83,25 @@ def _file_bytes(state: FullState, options: dict[str, Any]) -> int:
 
 
 def _write(
-    stock: Any, model: Any, options: dict[str, Any], encoder: Encoder, blocks: Any, most: int
+    stock: Callable[..., None],
+    model: PreTrainedModel,
+    folder: Path,
+    options: dict[str, Any],
+    encoder: Encoder,
+    files: Iterator[dict[str, Tensor]],
 ) -> None:
     variant = options.get("variant")
-    with replacing_model(Path(options["save_directory"]), model.config, variant) as draft:
+    with replacing_model(folder, model.config, variant) as draft:
         parts: dict[Path, list[str]] = {}
         total = 0
-        for tensors in _files(map(encoder.encode, blocks), most):
+        for tensors in files:
             parts[path := draft.path / f"{len(parts)}.part"] = list(tensors)
             total += sum(tensor.nbytes for tensor in tensors.values())
             save_file(tensors, path, {"format": "pt", **checksums.BLANK})
             checksums.fill_in(path)
             tensors.clear()
-        stored = encoder.settings()
-        settings = stored and QuantizationConfig._for_stored(stored)
-        with (
-            attributes(model, hf_quantizer=None),
-            attributes(model.config, quantization_config=settings),
-        ):
-            if settings is None:
-                del model.config.quantization_config
-            stock(model, **{**options, "save_directory": draft.path, "state_dict": {}})
+        with described_as(model, encoder.quantization_config(), quantizer=None):
+            stock(model, draft.path, **{**options, "state_dict": {}})
         _name_the_files(draft.path, parts, variant, total)
 
 

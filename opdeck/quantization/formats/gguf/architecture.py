@@ -8,8 +8,12 @@ from typing import Literal
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     name: str  # as `general.architecture` gives it
-    model_type: str  # transformers' name
+    model_type: str  # as a `config.json` gives it
     has_experts: bool = False  # two may share a name, and then `expert_count` tells them apart
+    # The experts' width is a setting of its own, beside that of a dense block, as in Qwen's models.
+    has_own_expert_size: bool = False
+    # A model of this type gets its family's tokenizer, unless the saved one names no class.
+    has_fixed_tokenizer: bool = False
 
     interleaves_rotary: bool = False  # the rows of queries and keys pair neighbours, not halves
     has_rope_tensors: bool = False  # factors for each frequency may come as tensors

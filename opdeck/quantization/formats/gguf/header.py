@@ -31,11 +31,16 @@ class TensorInfo(NamedTuple):
     nbytes: int
 
 
+def has_magic_bytes(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 class Header:
     def __init__(self, path: Path) -> None:
+        if not has_magic_bytes(path):
+            raise ValueError("it does not begin with GGUF's magic bytes")
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise ValueError("it does not begin with GGUF's magic bytes")
             self._map, self._at = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 4
         (version,) = self._unpack("I", "its version")
         if version not in (2, 3):

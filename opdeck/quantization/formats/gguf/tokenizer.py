@@ -6,6 +6,7 @@ It is made of that library's own parts, so that a saved folder opens without opd
 import re
 import warnings
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from tokenizers import (
     AddedToken,
@@ -24,8 +25,7 @@ from .pre_tokenizers import PRE_TOKENIZERS
 from .vocabulary import CONTROL, UNKNOWN, USER_DEFINED, Vocabulary
 
 _SPACE = "▁"
-# transformers' name for each role.
-_NAMES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_NAMED_ROLES = ("bos", "eos", "unknown", "padding")
 # llama.cpp reads these for other kinds of tokenizer only, or not at all.
 _WITHOUT_EFFECT = (
     *("merges", "scores", "pre", "add_space_prefix", "token_type_count"),
@@ -35,8 +35,14 @@ _WITHOUT_EFFECT = (
 _OTHER_ROLES = re.compile(r"add_\w+_token|\w+_token_id")
 
 
-def tokenizer_arguments(metadata: Mapping[str, Value]) -> dict[str, object]:
-    """The arguments of transformers' `PreTrainedTokenizerFast`."""
+class StoredTokenizer(NamedTuple):
+    tokenizer: Tokenizer
+    texts: dict[str, str | None]  # of the token that has each role, if it is a special one
+    added: list[str]  # the roles whose tokens it adds to each text
+    chat_template: str | dict[str, str] | None  # one, or several by name
+
+
+def read_tokenizer(metadata: Mapping[str, Value]) -> StoredTokenizer:
     vocabulary = Vocabulary(metadata)
     keys = vocabulary.keys
     if vocabulary.model not in ("llama", "gpt2"):
@@ -50,19 +56,10 @@ def tokenizer_arguments(metadata: Mapping[str, Value]) -> dict[str, object]:
     keys.skip(*_WITHOUT_EFFECT, *filter(_OTHER_ROLES.fullmatch, keys.unread))
     keys.refuse_unread()
 
-    named = {role: _text_to_name(tokenizer, vocabulary, role) for role in _NAMES}
+    texts = {role: _text_to_name(tokenizer, vocabulary, role) for role in _NAMED_ROLES}
     added = [role for role in adds if adds[role]]
     tokenizer.post_processor = _post_processor(vocabulary, added)
-    arguments: dict[str, object] = {_NAMES[role]: text for role, text in named.items()}
-    # Given these flags, transformers rewrites the template, in a syntax that not every text fits.
-    if all(re.fullmatch(r"[^\s:$]+", named[role] or "") for role in added):
-        arguments |= {f"add_{role}_token": flag for role, flag in adds.items()}
-    return arguments | {
-        "tokenizer_object": tokenizer,
-        "chat_template": _chat_templates(metadata),
-        "clean_up_tokenization_spaces": False,
-        "padding_side": "left",  # for generation
-    }
+    return StoredTokenizer(tokenizer, texts, added, _chat_templates(metadata))
 
 
 def _check_tokens(vocabulary: Vocabulary) -> None:
@@ -170,7 +167,7 @@ def _add_whole_tokens(tokenizer: Tokenizer, vocabulary: Vocabulary, model_name: 
 
 
 def _text_to_name(tokenizer: Tokenizer, vocabulary: Vocabulary, role: str) -> str | None:
-    """transformers finds a named token in any text, so an ordinary word must not be named."""
+    """A special token is found in any text, so an ordinary word must not be named."""
     if (id := vocabulary.roles.get(role)) is None:
         return None
     text = vocabulary.tokens[id]

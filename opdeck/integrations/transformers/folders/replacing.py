@@ -24,6 +24,7 @@ from pathlib import Path
 from opdeck._migrations.single_file import FILE_NAME
 from opdeck._utils.files import atomic_write, locked, sync_file, sync_folder
 
+from .notes import is_saved_by_opdeck
 from .weight_files import CONFIG, entry_files, files_in_use
 
 _WORK = ".opdeck-draft"
@@ -52,7 +53,7 @@ def replacing_files(folder: Path) -> Iterator[Draft]:
     """An empty draft, which takes effect once the block ends well. It must hold a `config.json`."""
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder) as is_alone:
-        for left in work_folders(folder):
+        for left in _work_folders(folder):
             if is_alone or _is_barred(left):  # without a lock, its save may still be running
                 _settle(left)
         work = folder / f"{_WORK}-{os.urandom(4).hex()}"
@@ -64,14 +65,24 @@ def replacing_files(folder: Path) -> Iterator[Draft]:
             _settle(work)
 
 
-def work_folders(folder: Path) -> list[Path]:
+def holds_our_files(folder: Path) -> bool:
+    """Whether transformers' own saving would leave files of opdeck's behind in it."""
+    if (folder / FILE_NAME).exists() or _work_folders(folder):
+        return True
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        config = json.loads((folder / CONFIG).read_bytes())
+        return is_saved_by_opdeck(config.get("quantization_config"))
+    return False
+
+
+def _work_folders(folder: Path) -> list[Path]:
     """Those of saves that are running or were killed."""
     return sorted(folder.glob(f"{_WORK}*"))
 
 
 def complete_interrupted_save(folder: Path) -> None:
     """Only a file system without symbolic links ever needs this before a load."""
-    for work in filter(_is_barred, work_folders(folder)):
+    for work in filter(_is_barred, _work_folders(folder)):
         with locked(folder):
             _settle(work)
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from opdeck._utils.files import crc32_of_the_rest
-from opdeck.integrations.transformers.loading.files import is_damaged
+
+from .finding import is_damaged
 
 CRC = "opdeck.crc32"
 SAVE_ID = "opdeck.save"  # the same in all the files of one save

@@ -1,18 +1,20 @@
 """What a quantized checkpoint's JSON files say, checked before memory is spent on it."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opdeck.integrations.transformers.release import recent_transformers
 
-from .files import find_file, naming_damage
+from .finding import find_file
+from .quantize_config import SIDE_FILE
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 MOST_MADE_UP = 2**24  # values of the base model, such as a new pooler's, that no file holds
 _LARGEST_BUFFER = 2**30  # bytes
 _MOST_VALUES_IN_A_BYTE = 4
-_SIDE_FILE = "quantize_config.json"
 # Building even an empty model takes time for each module. Its tensors' sizes must fit in 64 bits.
 _LIMITS = (
     (re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth"), 1000),
@@ -34,7 +36,7 @@ def check_sizes(config: dict[str, Any], source: object) -> None:
                     )
 
 
-def check_empty_model(model: Any, files: list[str]) -> None:
+def check_empty_model(model: "PreTrainedModel", files: list[str]) -> None:
     """Compares the sizes that the configuration gave its tensors with what the files can hold."""
     for name, buffer in model.named_non_persistent_buffers():
         if buffer.nbytes > _LARGEST_BUFFER:
@@ -65,24 +67,5 @@ def check_config_file(source: str) -> None:
         check_sizes(config, source)
     except ValueError:
         # Only now, since looking for a file of a hub model is a request.
-        if config.get("quantization_config") or find_file(source, _SIDE_FILE):
+        if config.get("quantization_config") or find_file(source, SIDE_FILE):
             raise
-
-
-def with_quantize_config(source: str, settings: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Adds what GPTQ's tools keep in a file of their own to the settings of `config.json`."""
-    if settings is not None and not isinstance(settings, dict):
-        raise ValueError(f"{source}: quantization_config must be a JSON object, not {settings!r}")
-    has_side_file = (settings or {}).get("quant_method") in (None, "gptq", "awq")
-    if not has_side_file or not (path := find_file(source, _SIDE_FILE)):
-        return settings
-    with naming_damage(source):
-        side = json.loads(path.read_bytes())
-    if not isinstance(side, dict):
-        raise ValueError(f"{path} is damaged: it must hold a JSON object")
-    given = {name: value for name, value in (settings or {}).items() if value is not None}
-    # The tensors settle any other difference between the two files, but not this one.
-    for name in given.keys() & side.keys() & {"format", "checkpoint_format"}:
-        if str(given[name]).lower() != str(side[name]).lower():
-            raise ValueError(f"{path} has the {name} {side[name]}, and config.json {given[name]}")
-    return {"quant_method": "gptq", **side, **given}

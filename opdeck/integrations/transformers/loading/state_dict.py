@@ -1,30 +1,31 @@
 """A saved model's tensors as the state dict of a model that is in memory."""
 
 import copy
-from typing import Any
 
-import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     WeightConverter,
     dot_natural_key,
     rename_source_key,
 )
 
-from opdeck.inject.quantize.layers import is_transposed
+from opdeck.integrations.transformers.folders.names import conversions_of
 from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import is_transposed
 from opdeck.quantization.formats import compressed_tensors
 from opdeck.quantization.weight import as_weight
 
-from .encoding import conversions_of
 
+def join_saved_weights(
+    model: PreTrainedModel, state: dict[str, Tensor], prefix: str, quantized: list[str]
+) -> None:
+    """Changes `state` in place, and only if all of it can be read.
 
-def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
-    """Changes `state` in place, and only if all of it can be read."""
+    `quantized` has the names of the weights whose codes and scales it holds.
+    """
     tensors = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
-    scaled = [key.removesuffix("_scale") for key in tensors if key.endswith("_scale")]
-    if not (names := [name for name in scaled if _has_codes(name, tensors)]):
-        return
+    names = [name.removeprefix(prefix) for name in quantized]
     own = dict(model.named_parameters(remove_duplicate=False))
     own |= model.named_buffers(remove_duplicate=False)
     if any(f"{name}_scale" in own for name in names):  # another library's layers
@@ -51,17 +52,13 @@ def join_saved_weights(model: Any, state: dict[str, Any], prefix: str) -> None:
         if isinstance(tensor, QuantizedWeight) and name in own:
             tensor = as_weight(tensor, own[name].dtype)
             if not isinstance(own[name], QuantizedWeight):
-                is_turned = is_transposed(model.get_submodule(name.rpartition(".")[0]))
-                tensor = tensor.dequantize().mT if is_turned else tensor.dequantize()
+                needs_transposing = is_transposed(model.get_submodule(name.rpartition(".")[0]))
+                tensor = tensor.dequantize().mT if needs_transposing else tensor.dequantize()
         state[prefix + name] = tensor
 
 
-def _has_codes(name: str, tensors: dict[str, Any]) -> bool:
-    return f"{name}_packed" in tensors or getattr(tensors.get(name), "dtype", None) is torch.int8
-
-
 def _under_own_names(
-    model: Any, tensors: dict[str, Tensor], own: dict[str, Tensor]
+    model: PreTrainedModel, tensors: dict[str, Tensor], own: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     conversions = conversions_of(model)
     converters = [each for each in conversions if isinstance(each, WeightConverter)]

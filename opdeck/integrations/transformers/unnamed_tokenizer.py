@@ -14,6 +14,8 @@ class UnnamedTokenizer(PreTrainedTokenizerFast):
     That keeps only the vocabulary, and normalizes and splits a text by Qwen's own rules.
     """
 
+    __module__ = __package__  # its name in pickles
+
     def _save_pretrained(
         self,
         save_directory: str | os.PathLike[str],

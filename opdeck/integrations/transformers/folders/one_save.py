@@ -4,15 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from opdeck.integrations.transformers.saving import checksums
-from opdeck.integrations.transformers.saving.checksums import CONFIG_ID, NO_ID, SAVE_ID
-from opdeck.integrations.transformers.saving.description import ID_KEY
-from opdeck.integrations.transformers.saving.replacing import complete_interrupted_save
-from opdeck.integrations.transformers.saving.weight_files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    entry_files,
-)
+from . import checksums
+from .checksums import CONFIG_ID, NO_ID, SAVE_ID
+from .notes import ID_KEY
+from .replacing import complete_interrupted_save
+from .weight_files import CONFIG, GENERATION_CONFIG, entry_files
 
 
 class OneSave:

@@ -4,32 +4,18 @@ transformers' own reading drops rotary scaling and head sizes, which gives a wro
 """
 
 import math
-from collections.abc import Mapping
 
-from torch import Tensor
+from opdeck.quantization.formats.gguf.architecture import Architecture
+from opdeck.quantization.formats.gguf.file import GgufFile
+from opdeck.quantization.formats.gguf.header import TensorInfo
+from opdeck.quantization.formats.gguf.keys import Keys
+from opdeck.quantization.formats.gguf.vocabulary import Vocabulary
 
-from .header import Header, TensorInfo, Value
-from .keys import Keys
 from .rope import local_rope_parameters, original_length, rope_parameters
 
 Settings = dict[str, object]
 
-# GGUF's architectures, and transformers' names for them.
-_MODEL_TYPES = {
-    "llama": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "qwen3moe": "qwen3_moe",
-    "phi3": "phi3",
-    "gemma": "gemma",
-    "gemma2": "gemma2",
-    "gemma3": "gemma3_text",
-}
 _MOST_LAYERS = 512  # as in llama.cpp
-# The larger Gemmas scale their scores by the width over the heads. Only their depth tells.
-_DEPTH_OF_27B = {"gemma2": 46, "gemma3": 62}
-# The other keys that change what llama.cpp computes. Publishers add harmless ones of any name.
-_FOREIGN_PREFIXES = ("adapter.", "prism.", "xielu.")
 _WITHOUT_EFFECT = (
     "attention.layer_norm_epsilon",  # every norm is an RMS norm
     "expert_group_used_count",  # there are no groups
@@ -40,38 +26,28 @@ _WITHOUT_EFFECT = (
 )
 
 
-def architecture_of(metadata: Mapping[str, Value]) -> str:
-    """It refuses a file that is not one whole model of an architecture that opdeck reads."""
-    general = Keys(metadata, "general.")
-    if (name := general.get("architecture", str)) not in _MODEL_TYPES:
-        raise ValueError(
-            f"its architecture is {name!r}, and opdeck reads {', '.join(_MODEL_TYPES)}"
-        )
-    general.only("type", "model")
-    if Keys(metadata, "split.").get("count", int, 1) > 1:
-        raise ValueError("it is one of several parts; join them with llama-gguf-split --merge")
-    for prefix in _FOREIGN_PREFIXES:
-        Keys(metadata, prefix).refuse_unread()
-    return name
+def settings_of(file: GgufFile) -> Settings:
+    """The arguments of `AutoConfig.for_model`.
 
-
-def settings_of(architecture: str, header: Header, rope: dict[str, Tensor]) -> Settings:
-    """Each size must be that of a tensor, so that nothing larger than the file is ever built."""
-    keys, tensors = Keys(header.metadata, f"{architecture}."), header.tensors
+    Each size must be that of a tensor, so that nothing larger than the file is ever built.
+    """
+    architecture, tensors = file.architecture, file.tensors
+    keys = Keys(file.metadata, f"{architecture.name}.")
+    rope = {name: file.read(name).float() for name in file.rope_tensors}
     layers = _layers(keys, tensors)
     words, width = _shape(tensors, "token_embd.weight", 2)
     _check(keys, "embedding_length", keys.size("embedding_length"), width)
     _check(keys, "vocab_size", max(keys.size("vocab_size", words), words), words)
     heads, shared_heads, head_size = _heads(keys, tensors, width)
     rotated = _rotated_columns(architecture, keys, head_size)
-    scaling = rope_parameters(keys, rope, rotated, architecture == "phi3")
+    scaling = rope_parameters(keys, rope, rotated, architecture.only_long_rope)
     if rotated != head_size:
         share = rotated / head_size  # transformers multiplies it back, and rounds down
         is_short = int(share * head_size) < rotated
         scaling["partial_rotary_factor"] = math.nextafter(share, 1) if is_short else share
     biased = {name.split(".")[-2].partition("_")[0] for name in tensors if name.endswith(".bias")}
     settings: Settings = {
-        "model_type": _MODEL_TYPES[architecture],
+        "model_type": architecture.model_type,
         "num_hidden_layers": layers,
         "vocab_size": words,
         "hidden_size": width,
@@ -87,22 +63,32 @@ def settings_of(architecture: str, header: Header, rope: dict[str, Tensor]) -> S
         **_feed_forward(architecture, keys, tensors),
         **_windows(architecture, keys, layers),
     }
-    if architecture == "phi3":
+    if architecture.only_long_rope:
         original = scaling.get("original_max_position_embeddings", original_length(keys))
         settings["original_max_position_embeddings"] = original
-    if architecture in _DEPTH_OF_27B:
-        is_27b = layers == _DEPTH_OF_27B[architecture]
-        settings["query_pre_attn_scalar"] = width // heads if is_27b else head_size
-    if architecture == "gemma2":
+    if architecture.depth_scaled_by_width:
+        is_by_width = layers == architecture.depth_scaled_by_width
+        settings["query_pre_attn_scalar"] = width // heads if is_by_width else head_size
+    if architecture.local_rope == "shared":
         keys.only("rope.freq_base_swa", keys.number("rope.freq_base", 10000.0))
-        settings |= _cap(keys, "attn_logit_softcapping", 50.0)
-        settings |= _cap(keys, "final_logit_softcapping", 30.0)
-    if architecture == "gemma3":
+    elif architecture.local_rope == "own":
         local = local_rope_parameters(keys, rotated)
         settings["rope_parameters"] = {"full_attention": scaling, "sliding_attention": local}
-        settings |= _cap(keys, "final_logit_softcapping", 0.0)
+    for key, default in architecture.softcaps.items():
+        settings[key] = keys.number(key, default, may_be_zero=True) or None
     _refuse_the_rest(keys)
-    return settings
+    return settings | _special_tokens(file.vocabulary, words)
+
+
+def _special_tokens(vocabulary: Vocabulary, rows: int) -> Settings:
+    if len(vocabulary.tokens) > rows:
+        raise ValueError(f"it has {len(vocabulary.tokens)} tokens, and embeds only {rows}")
+    stops = vocabulary.stop_ids
+    return {
+        "bos_token_id": vocabulary.roles.get("bos"),
+        "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+        "pad_token_id": None,
+    }
 
 
 def _layers(keys: Keys, tensors: dict[str, TensorInfo]) -> int:
@@ -128,8 +114,8 @@ def _heads(keys: Keys, tensors: dict[str, TensorInfo], width: int) -> tuple[int,
     return heads, shared, size
 
 
-def _rotated_columns(architecture: str, keys: Keys, head_size: int) -> int:
-    if architecture != "phi3":
+def _rotated_columns(architecture: Architecture, keys: Keys, head_size: int) -> int:
+    if not architecture.partial_rotary:
         keys.only("rope.dimension_count", head_size)
     rotated = keys.size("rope.dimension_count", head_size)
     if rotated > head_size or rotated % 2:
@@ -138,10 +124,11 @@ def _rotated_columns(architecture: str, keys: Keys, head_size: int) -> int:
     return rotated
 
 
-def _feed_forward(architecture: str, keys: Keys, tensors: dict[str, TensorInfo]) -> Settings:
+def _feed_forward(
+    architecture: Architecture, keys: Keys, tensors: dict[str, TensorInfo]
+) -> Settings:
     length = keys.size("feed_forward_length")
-    is_mixtral = architecture == "llama" and keys.size("expert_count", 0, least=0) > 0
-    if not is_mixtral and architecture != "qwen3moe":
+    if not architecture.has_experts:
         keys.only("expert_count", 0)
         keys.only("expert_used_count", 0)
         _check(keys, "feed_forward_length", length, _shape(tensors, "blk.0.ffn_down.weight", 2)[1])
@@ -153,19 +140,19 @@ def _feed_forward(architecture: str, keys: Keys, tensors: dict[str, TensorInfo])
     own_key = "expert_feed_forward_length"
     _check(keys, own_key, keys.size(own_key, 0, least=0) or inner, inner)
     routing: Settings = {"num_local_experts": experts, "num_experts_per_tok": used}
-    if is_mixtral:
+    if not architecture.has_own_expert_size:
         _check(keys, "feed_forward_length", length, inner)
-        return routing | {"model_type": "mixtral", "intermediate_size": length}
+        return routing | {"intermediate_size": length}
     sizes = {"intermediate_size": length, "moe_intermediate_size": inner}
     return routing | sizes | {"norm_topk_prob": True}
 
 
-def _windows(architecture: str, keys: Keys, layers: int) -> Settings:
+def _windows(architecture: Architecture, keys: Keys, layers: int) -> Settings:
     key = "attention.sliding_window"
-    window = keys.size(key, 4096 if architecture == "gemma2" else 0, least=0)
-    if architecture == "phi3":  # as it was trained; llama.cpp warns that it turns the window off
+    window = keys.size(key, architecture.default_window, least=0)
+    if architecture.sliding_layers == "all":
         return {"sliding_window": window or None}
-    if architecture not in ("gemma2", "gemma3"):
+    if architecture.sliding_layers is None:
         if window < keys.size("context_length"):
             keys.skip_as_llama_cpp(key, 0)
         return {}
@@ -173,16 +160,12 @@ def _windows(architecture: str, keys: Keys, layers: int) -> Settings:
         if len(slides := keys.array(key, bool)) != layers:
             raise keys.refusal(key, f"there are {layers} layers")
     else:
-        period = keys.size(key, 2 if architecture == "gemma2" else 6, least=0)
+        period = keys.size(key, architecture.default_window_period, least=0)
         slides = [period == 0 or (layer + 1) % period != 0 for layer in range(layers)]
     if not window:
         return {"layer_types": ["full_attention"] * layers}
     kinds = ["sliding_attention" if slide else "full_attention" for slide in slides]
     return {"sliding_window": window, "layer_types": kinds}
-
-
-def _cap(keys: Keys, key: str, default: float) -> Settings:
-    return {key: keys.number(key, default, may_be_zero=True) or None}
 
 
 def _refuse_the_rest(keys: Keys) -> None:

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opdeck._migrations.single_file import FILE_NAME
-
-from . import checksums
-from .description import ID_KEY
-from .replacing import Draft, replacing_files, work_folders
-from .weight_files import (
+from opdeck.integrations.overrides import overriding
+from opdeck.integrations.transformers.folders import checksums
+from opdeck.integrations.transformers.folders.notes import ID_KEY, is_saved_by_opdeck
+from opdeck.integrations.transformers.folders.replacing import Draft, replacing_files
+from opdeck.integrations.transformers.folders.weight_files import (
     CONFIG,
     GENERATION_CONFIG,
     entry_files,
@@ -25,21 +24,25 @@ from .weight_files import (
 )
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.quantizers.base import HfQuantizer
 
 # Settings that do not change what the weights mean.
 _INCIDENTAL = {"transformers_version", "dtype", "use_cache", ID_KEY}
 
 
-def needs_care(folder: Path) -> bool:
-    """Whether files of ours are there, which transformers' own saving would leave."""
-    if (folder / FILE_NAME).exists() or work_folders(folder):
-        return True
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        return "opdeck" in (
-            json.loads((folder / CONFIG).read_bytes()).get("quantization_config") or {}
-        )
-    return False
+@contextlib.contextmanager
+def described_as(
+    model: "PreTrainedModel", settings: object, quantizer: "HfQuantizer | None"
+) -> Iterator[None]:
+    """In the block, the model is saved with this `quantization_config`, or with none."""
+    with (
+        overriding(model, hf_quantizer=quantizer),
+        overriding(model.config, quantization_config=settings),
+    ):
+        if settings is None:
+            del model.config.quantization_config
+        yield
 
 
 @contextlib.contextmanager
@@ -110,7 +113,7 @@ def _identify_config(path: Path, *, is_shared: bool) -> str:
     if not is_shared:
         essential = {key: value for key, value in settings.items() if key not in _INCIDENTAL}
         config_id = checksums.id_of(json.dumps(essential, sort_keys=True))
-        if "opdeck" in quantization:
+        if is_saved_by_opdeck(quantization):
             quantization[ID_KEY] = config_id
     write_json(path, settings)
     return config_id

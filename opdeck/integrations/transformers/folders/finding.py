@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,24 +21,6 @@ def find_file(source: str, name: str) -> Path | None:
         _raise_exceptions_for_connection_errors=False,  # offline, the cache is all there is
     )
     return Path(found) if found else None
-
-
-def find_gguf(source: str) -> Path | None:
-    """For a file's path, `owner/model/name.gguf` on the hub, or a folder with only such a model."""
-    path = Path(source)
-    if path.is_dir():
-        files = [] if (path / "config.json").exists() else sorted(path.glob("*.gguf"))
-        if files[1:]:
-            raise ValueError(f"{source} holds {', '.join(file.name for file in files)}: name one")
-        return files[0] if files else None
-    if path.is_file():
-        return path
-    if path.suffix.lower() != ".gguf":
-        return None
-    on_hub = not path.parent.exists() and re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", source)
-    if on_hub and (found := find_file(*on_hub.groups())):
-        return found
-    raise FileNotFoundError(f"there is no file {source}")
 
 
 @contextlib.contextmanager

@@ -5,12 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from .keys import Keys
+from opdeck.quantization.formats.gguf.file import ROPE_TENSORS
+from opdeck.quantization.formats.gguf.keys import Keys
 
 Parameters = dict[str, str | float | list[float]]
 
-# The tensors that are settings. Each divides the frequencies.
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 # For our architectures, llama.cpp runs YaRN with these values, whatever the file says.
 _FIXED_IN_YARN = {
     "yarn_attn_factor": 1.0,
@@ -21,7 +20,9 @@ _FIXED_IN_YARN = {
 }
 
 
-def rope_parameters(keys: Keys, tensors: dict[str, Tensor], size: int, is_phi3: bool) -> Parameters:
+def rope_parameters(
+    keys: Keys, tensors: dict[str, Tensor], size: int, only_long_rope: bool
+) -> Parameters:
     """`size` is the number of a head's columns that rotate."""
     theta = keys.number("rope.freq_base", 10000.0)
     kind, factor = _scaling(keys)
@@ -32,7 +33,7 @@ def rope_parameters(keys: Keys, tensors: dict[str, Tensor], size: int, is_phi3: 
     divisors, short, long = map(tensors.get, ROPE_TENSORS)
 
     if kind == "yarn":
-        if tensors or is_phi3:
+        if tensors or only_long_rope:
             raise keys.refusal("rope.scaling.type", "transformers has no YaRN for this model")
         return _yarn(keys, theta, factor, magnitude)
     if short is not None and long is not None and divisors is None:
@@ -42,17 +43,17 @@ def rope_parameters(keys: Keys, tensors: dict[str, Tensor], size: int, is_phi3: 
     if magnitude == 1 and divisors is None:
         if factor == 1:
             return {"rope_type": "default", "rope_theta": theta}
-        if not is_phi3:  # whose configuration takes no scaling but LongRoPE
+        if not only_long_rope:
             return {"rope_type": "linear", "rope_theta": theta, "factor": factor}
     if divisors is None:
         divisors = torch.ones(size // 2)
-    elif magnitude == factor == 1 and not is_phi3 and (named := _llama3(divisors, theta)):
+    elif magnitude == factor == 1 and not only_long_rope and (named := _llama3(divisors, theta)):
         return named
     return _with_divisors(keys, theta, divisors * factor, magnitude)
 
 
 def local_rope_parameters(keys: Keys, size: int) -> Parameters:
-    """For Gemma 3's sliding-window layers, whose positions are never scaled."""
+    """For sliding-window layers whose positions are never scaled."""
     theta = keys.number("rope.freq_base_swa", 10000.0)
     if (magnitude := keys.number("rope.scaling.attn_factor", 1.0)) == 1:
         return {"rope_type": "default", "rope_theta": theta}

@@ -1,12 +1,13 @@
-"""Judges the tensors of a checkpoint for which its model has no place."""
+"""Judges transformers' report of the tensors that it did not find, or had no place for."""
 
 import re
 import warnings
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, TypedDict
 
 from torch import nn
 
-from opdeck.integrations.transformers.saving.description import without_prefix
+from opdeck.integrations.transformers.folders.names import without_prefix
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -28,7 +29,25 @@ def is_harmless(name: str) -> bool:
     return _HARMLESS.search(name) is not None
 
 
-def check_unused(source: object, model: "PreTrainedModel", names: list[str]) -> None:
+class Report(TypedDict):
+    missing_keys: Collection[str]
+    unexpected_keys: Collection[str]
+    mismatched_keys: Collection[tuple[str, Sequence[int], Sequence[int]]]
+
+
+def check_report(source: object, model: "PreTrainedModel", report: Report) -> None:
+    """`from_pretrained` makes up what it cannot load, for a head that is to be trained."""
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
+        raise ValueError(
+            f"{source}: {name} has shape {list(found)}, but its model needs {list(wanted)}"
+        )
+    if report["missing_keys"]:
+        raise ValueError(f"{source} holds no tensor {min(report['missing_keys'])}")
+    _check_unused(source, model, sorted(report["unexpected_keys"]))
+
+
+def _check_unused(source: object, model: "PreTrainedModel", names: list[str]) -> None:
     """Another head or tower may be left out. A part of a layer or a stack that runs may not."""
     modules = {without_prefix(model, name): module for name, module in model.named_modules()}
     stacks = tuple(

@@ -1,0 +1,113 @@
+"""What opdeck attaches to a model through official hooks: a quantizer, and a state-dict hook."""
+
+import contextlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.patching import MovedTargetError
+
+from .release import using_internals
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+def attach(model: nn.Module) -> None:
+    """Serves each of transformers' models inside `model`. It may be called again.
+
+    Unlike `from_pretrained`, it does not set `is_quantized`. That flag only makes transformers
+    refuse things that work, such as `half()`, or a compiled model in `Trainer`.
+    """
+    covered: set[nn.Module] = set()
+    for part in _pretrained_models(model):
+        hooks = (getattr(each, "hook", None) for each in part._load_state_dict_pre_hooks.values())
+        if load_state_dict_hook not in hooks:
+            part.register_load_state_dict_pre_hook(load_state_dict_hook)
+        if part not in covered and getattr(part, "hf_quantizer", None) is None:
+            _attach_quantizer(part)
+        covered.update(part.modules())
+
+
+def detach(model: nn.Module) -> None:
+    """For a model that is float again. It keeps the hook, and so still reads quantized files."""
+    for part in _pretrained_models(model):
+        if has_our_quantizer(part) or has_our_config(part):
+            forget_quantizer(part)
+
+
+def forget_quantizer(model: nn.Module) -> None:
+    """Takes away what `from_pretrained` notes on a quantized model, whoever quantized it."""
+    for name in ("hf_quantizer", "is_quantized", "quantization_method"):
+        with contextlib.suppress(AttributeError):
+            delattr(model, name)
+    for module in model.modules():
+        with contextlib.suppress(AttributeError):
+            del module.config.quantization_config
+
+
+def load_state_dict_hook(
+    model: "PreTrainedModel", state_dict: dict[str, Tensor], prefix: str, *args: Any
+) -> None:
+    """A pre-hook with which `load_state_dict` takes the tensors of a quantized model's files.
+
+    That is how `Trainer` resumes. A model that opdeck has injected or loaded has it already.
+    """
+    is_foreign = getattr(model, "hf_quantizer", None) is not None and not has_our_quantizer(model)
+    own = (key for key in state_dict if key.startswith(prefix))
+    scaled = [key.removesuffix("_scale") for key in own if key.endswith("_scale")]
+    if is_foreign or not (names := [name for name in scaled if _has_codes(name, state_dict)]):
+        return
+    with using_internals("loading of a quantized file's tensors"):
+        from .loading.state_dict import join_saved_weights
+
+    join_saved_weights(model, state_dict, prefix, names)
+
+
+load_state_dict_hook.__module__ = __package__  # its name in pickles
+
+
+def has_quantized_weights(module: nn.Module) -> bool:
+    from opdeck.quantization.weight import QuantizedWeight
+
+    return any(isinstance(parameter, QuantizedWeight) for parameter in module.parameters())
+
+
+def has_our_quantizer(model: "PreTrainedModel") -> bool:
+    return _is_ours(getattr(getattr(model, "hf_quantizer", None), "quantization_config", None))
+
+
+def has_our_config(model: "PreTrainedModel") -> bool:
+    return _is_ours(getattr(model.config, "quantization_config", None))
+
+
+def _is_ours(quantization_config: object) -> bool:
+    return getattr(quantization_config, "quant_method", None) == "opdeck"
+
+
+def _pretrained_models(model: nn.Module) -> "list[PreTrainedModel]":
+    """The outer ones come first. Importing their base class takes seconds, and may be needless."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+def _attach_quantizer(model: "PreTrainedModel") -> None:
+    from opdeck.quantization.weight import QuantizedWeight
+
+    bits = {weight.bits for weight in model.parameters() if isinstance(weight, QuantizedWeight)}
+    if not bits:
+        return
+    # With a release that opdeck refuses, the model still runs, and saving it says what is wrong.
+    with contextlib.suppress(ImportError, MovedTargetError):
+        from transformers.quantizers import AutoHfQuantizer
+
+        from .config import QuantizationConfig
+
+        config = QuantizationConfig("int8" if bits == {8} else "int4")
+        model.hf_quantizer = AutoHfQuantizer.from_config(config)
+
+
+def _has_codes(name: str, tensors: dict[str, Tensor]) -> bool:
+    return f"{name}_packed" in tensors or getattr(tensors.get(name), "dtype", None) is torch.int8

@@ -1,0 +1,40 @@
+"""What opdeck adds to the `quantization_config` of a folder that it saves."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from opdeck.quantization.formats.format import Settings
+
+VERSION = 2  # version 1 is the single file of release bcdf629
+_KEY = "opdeck"
+ID_KEY = "opdeck_id"  # beside the notes, where release 47f9230 ignores it
+
+
+@dataclass
+class Notes:
+    """What opdeck needs beyond compressed-tensors' settings, under a key that others ignore."""
+
+    version: int = VERSION
+    parameters: list[str] = field(default_factory=lambda: ["weight"])  # the quantized ones' names
+    ragged_group_sizes: list[int] = field(default_factory=list)  # stored as smaller groups
+    unchanged_modules: list[str] = field(default_factory=list)  # float classes on such weights
+    has_precise_head: bool = True
+    has_original_format: bool = True  # as in `save_pretrained(save_original_format=...)`
+    is_from_files: bool = True
+    dtype: str | None = None
+    buffer_dtypes: dict[str, str] = field(default_factory=dict)  # which `.to(dtype)` has rounded
+    hidden: Settings = field(default_factory=dict)  # the settings, if only opdeck can load
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Notes":
+        stored = settings.get(_KEY, {})
+        return (
+            cls(**stored) if stored.get("version", VERSION) == VERSION else cls(stored["version"])
+        )
+
+    def added_to(self, settings: Settings) -> Settings:
+        return {**settings, _KEY: dataclasses.asdict(self)}
+
+
+def is_saved_by_opdeck(settings: Settings | None) -> bool:
+    return _KEY in (settings or {})

@@ -1,0 +1,156 @@
+"""`load_model` and `save_model`: transformers' own loading and saving, for more kinds of file."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from opdeck._utils.patching import require_feature
+from opdeck.inject.injection import quantize_the_rest
+from opdeck.inject.quantize.planning import MODES, check_mode
+from opdeck.parallel.parallelize import ParallelConfig
+from opdeck.quantization.weight import QuantizedWeight
+
+from .attachment import attach, forget_quantizer
+from .folders.finding import naming_damage
+from .folders.notes import is_saved_by_opdeck
+from .folders.one_save import reading_one_save
+from .folders.weight_files import entry_names
+from .loading.report import check_report
+from .release import recent_transformers, require_registration, using_internals
+from .sources.source import Source
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+    from opdeck.parallel import Policy
+
+    from .config import Observer
+
+
+def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
+    """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index."""
+    if not isinstance(model, recent_transformers().PreTrainedModel):
+        raise TypeError("save_model takes a transformers model; save any other's state_dict()")
+    if not _bits_of(model):
+        raise ValueError("the model has no quantized layer; save it with save_pretrained")
+    require_feature("save_pretrained")
+    type(model).save_pretrained(model, folder)
+    single, index = (Path(folder, name) for name in entry_names(None))
+    return index if index.exists() else single
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
+    """The tokenizer of whatever `load_model` opens. A GGUF file's gives llama.cpp's ids."""
+    return Source(source).load_tokenizer()
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    exclude: str | Iterable[str] = (),
+    injection_policy: "Mapping[type, Policy | str | Iterable[str]] | None" = None,
+    tp_size: int = 1,
+    dtype: torch.dtype | None = None,
+    model_class: type | None = None,
+    device_mesh: "DeviceMesh | None" = None,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
+) -> "PreTrainedModel":
+    """Load a model from a folder, the hub or a GGUF file, injected and in evaluation mode.
+
+    A float checkpoint is treated as by `inject_model`, but is never in memory whole. One that is
+    quantized keeps its codes; in another project's, `quantize` applies to the layers left in float.
+    `dtype` is that of everything unquantized: by default float32, or as opdeck saved it.
+    `model_class` overrides the configuration's architecture.
+    """
+    parallel = ParallelConfig(
+        injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel
+    )
+    return load_source(
+        Source(source), quantize, exclude, parallel=parallel, dtype=dtype, model_class=model_class
+    )
+
+
+def load_source(
+    source: Source,
+    quantize: str | None,
+    exclude: str | Iterable[str] = (),
+    *,
+    parallel: ParallelConfig | None = None,
+    dtype: torch.dtype | None = None,
+    model_class: type | None = None,
+    observer: "Observer | None" = None,
+) -> "PreTrainedModel":
+    """`load_model`, for a caller that has opened the source already."""
+    check_mode(quantize)
+    with reading_one_save(source.name):
+        config, file = source.read_config(), source.file
+        require_registration("load_model")
+        with using_internals("load_model"):
+            from .config import LoadOptions, QuantizationConfig
+
+        model_class = _architecture(config, model_class)
+        stored = source.take_settings(config)
+        is_ours = file.is_opdecks if file else is_saved_by_opdeck(stored)
+        if is_ours and exclude:
+            raise ValueError(
+                f"{source.name} is already quantized; exclude needs the float checkpoint"
+            )
+        if stored is None and quantize:
+            wanted = QuantizationConfig(quantize, exclude)
+        else:
+            wanted = QuantizationConfig.of_checkpoint(stored)
+        wanted.load_options = LoadOptions(parallel, observer)
+        from_file = {"state_dict": file.read_tensors(_empty(config, model_class))} if file else {}
+        with naming_damage(source.name), torch.random.fork_rng(devices=[]):
+            model, report = model_class.from_pretrained(
+                None if file else source.name,
+                config=config,
+                dtype=dtype or ("auto" if is_ours else torch.float32),
+                quantization_config=wanted,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+                **from_file,
+            )
+    check_report(file.path if file else source.name, model, report)
+    model.name_or_path = model.config.name_or_path = source.name
+    if file:
+        file.set_generation_config(model)
+    if is_ours and quantize and MODES[quantize] != (bits := min(_bits_of(model))):
+        raise ValueError(
+            f"{source.name} is already quantized to int{bits}; "
+            f"{quantize} needs the float checkpoint"
+        )
+    if stored is not None and quantize and not is_ours:
+        quantize_the_rest(model, quantize, exclude)
+    forget_quantizer(model)  # so that it is like an injected model, which `half()` works on
+    attach(model)
+    return model
+
+
+def _architecture(config: "PreTrainedConfig", chosen: type | None) -> "type[PreTrainedModel]":
+    names = config.architectures
+    if chosen is not None and not hasattr(chosen, "_from_config"):  # an Auto class needs a path
+        with torch.device("meta"):
+            return type(chosen.from_config(copy.deepcopy(config)))  # type: ignore[attr-defined]
+    if model_class := chosen or getattr(recent_transformers(), names[0] if names else "", None):
+        return model_class
+    raise ValueError(f"transformers has no architecture among {names}: pass model_class")
+
+
+def _empty(config: "PreTrainedConfig", fallback: "type[PreTrainedModel]") -> "PreTrainedModel":
+    """The model that was stored, which need not be of the class that is loaded."""
+    stored_class = getattr(recent_transformers(), config.architectures[0], fallback)
+    with torch.device("meta"):
+        return stored_class._from_config(copy.deepcopy(config))
+
+
+def _bits_of(model: nn.Module) -> set[int]:
+    return {p.bits for p in model.parameters() if isinstance(p, QuantizedWeight)}

@@ -1,0 +1,83 @@
+"""A GGUF file as a transformers model and tokenizer."""
+
+import copy
+import functools
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from opdeck._utils.optional import require
+from opdeck.inject.families.registry import GGUF_ARCHITECTURES
+from opdeck.integrations.transformers.folders.finding import find_file
+from opdeck.integrations.transformers.folders.notes import Notes
+from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.integrations.transformers.sources.model_file import SelfContainedFile
+from opdeck.quantization.formats.gguf.file import GgufFile
+from opdeck.quantization.formats.gguf.header import has_magic_bytes
+
+from .settings import Settings, settings_of
+from .tensors import read_tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+class GgufModel(SelfContainedFile):
+    """Its model and its tokenizer are each checked when asked for."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._file = GgufFile(path, GGUF_ARCHITECTURES)
+
+    @classmethod
+    def find_named(cls, source: str) -> Path | None:
+        """On the hub, the name is `owner/model/name.gguf`."""
+        path = Path(source)
+        has_suffix = path.suffix.lower() == ".gguf"
+        if path.is_file():
+            return path if has_suffix or has_magic_bytes(path) else None
+        if path.is_dir() or not has_suffix:
+            return None
+        on_hub = not path.parent.exists() and re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", source)
+        if on_hub and (found := find_file(*on_hub.groups())):
+            return found
+        raise FileNotFoundError(f"there is no file {source}")
+
+    @classmethod
+    def find_inside(cls, source: str) -> Path | None:
+        folder = Path(source)
+        files = [] if (folder / "config.json").exists() else sorted(folder.glob("*.gguf"))
+        if files[1:]:
+            raise ValueError(f"{source} holds {', '.join(file.name for file in files)}: name one")
+        return files[0] if files else None
+
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        with self._file.naming_errors():
+            return settings_of(self._file)
+
+    def read_config(self) -> "PreTrainedConfig":
+        settings = self._settings  # a bad file is refused before transformers is imported
+        transformers = recent_transformers()
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+        config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+        return config
+
+    def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
+        with self._file.naming_errors():
+            return read_tensors(self._file, model)
+
+    def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
+        return Notes() if self._file.is_quantized else None
+
+    def set_generation_config(self, model: "PreTrainedModel") -> None:
+        if (suppressed := self._file.vocabulary.suppressed_ids) and model.can_generate():
+            model.generation_config.suppress_tokens = suppressed
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        require("tokenizers", "gguf")
+        from .tokenizer import load_tokenizer
+
+        return load_tokenizer(self._file)

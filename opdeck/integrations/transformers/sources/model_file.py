@@ -1,0 +1,61 @@
+"""What a file format must say of itself for `load_model` to open it."""
+
+import abc
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from torch import Tensor
+
+from opdeck.integrations.transformers.folders.notes import Notes
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+class ModelFile(abc.ABC):
+    """A model in one file that `from_pretrained` cannot read. Every error names the file."""
+
+    # opdeck chose its codes, so `quantize` and `exclude` have nothing left to decide.
+    is_opdecks: ClassVar[bool] = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    @abc.abstractmethod
+    def find_named(cls, source: str) -> Path | None:
+        """The file, if `source` names one in this format, on the disk or on the hub."""
+
+    @classmethod
+    def find_inside(cls, source: str) -> Path | None:
+        """The file that a folder or a hub model stands for, if it is in this format."""
+        return None
+
+    @abc.abstractmethod
+    def read_config(self) -> "PreTrainedConfig":
+        """A new one each time, with its `architectures`."""
+
+    @abc.abstractmethod
+    def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
+        """Plain tensors and `QuantizedWeight`s, named as in that model, which is empty."""
+
+    def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
+        """None if all its tensors are floats."""
+        return Notes()
+
+    def set_generation_config(self, model: "PreTrainedModel") -> None:  # noqa: B027
+        """Gives the loaded model what the file says of generation."""
+
+
+class SelfContainedFile(ModelFile):
+    """One that holds the tokenizer too. Any other has that beside it."""
+
+    @abc.abstractmethod
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase": ...
+
+
+def two_models(source: str, first: Path, second: str) -> ValueError:
+    return ValueError(
+        f"{source} holds two models, in {first.name} and in {second}. Remove the one that you do "
+        f"not want, or open the first by its path, {first}"
+    )

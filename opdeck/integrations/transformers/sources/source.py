@@ -1,0 +1,133 @@
+"""What a folder, a hub name or a file holds: its kind of weights, configuration and tokenizer."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import os
+import pkgutil
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from opdeck._utils.optional import require
+from opdeck.integrations.transformers.folders.finding import find_file
+from opdeck.integrations.transformers.folders.limits import check_config_file
+from opdeck.integrations.transformers.folders.quantize_config import with_quantize_config
+from opdeck.integrations.transformers.folders.replacing import complete_interrupted_save
+from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats.format import Settings
+
+from .model_file import ModelFile, SelfContainedFile, two_models
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+_Found = tuple[type[ModelFile], Path]
+
+
+@functools.cache
+def file_formats() -> list[type[ModelFile]]:
+    """Those that the modules of this package define."""
+    formats = []
+    for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        module = importlib.import_module(f".{found.name}", __package__)
+        for _, kind in inspect.getmembers(module, inspect.isclass):
+            is_own = kind.__module__ == module.__name__
+            if is_own and issubclass(kind, ModelFile) and not inspect.isabstract(kind):
+                formats.append(kind)
+    return formats
+
+
+class Source:
+    """It reads a file's header once, and only when it is needed."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name)
+
+    @functools.cached_property
+    def home(self) -> str:
+        """The folder, hub name or file that has the tokenizer and the model's other files."""
+        if self._named is None or issubclass(self._named[0], SelfContainedFile):
+            return self.name
+        return str(self._named[1].parent)
+
+    @functools.cached_property
+    def file(self) -> ModelFile | None:
+        """The file of weights, if transformers cannot read it."""
+        complete_interrupted_save(Path(self.name))
+        if (found := self._find(ModelFile)) is None:
+            return None
+        kind, path = found
+        return self.self_contained_file if issubclass(kind, SelfContainedFile) else kind(path)
+
+    @functools.cached_property
+    def self_contained_file(self) -> SelfContainedFile | None:
+        found = self._find(SelfContainedFile)
+        return found[0](found[1]) if found else None  # type: ignore[return-value]
+
+    def read_config(self) -> "PreTrainedConfig":
+        """A new one each time, as loading changes it."""
+        if self.file:
+            return self.file.read_config()
+        check_config_file(self.name)
+        return recent_transformers().AutoConfig.from_pretrained(self.name)
+
+    def take_settings(self, config: "PreTrainedConfig") -> Settings | None:
+        """How the weights are quantized, or None. `config` no longer says so afterwards."""
+        if self.file:
+            if (notes := self.file.read_notes(config)) is None:
+                return None
+            notes = dataclasses.replace(notes, has_original_format=False, is_from_files=False)
+            return notes.added_to({"quant_method": compressed_tensors.METHOD})
+        settings = with_quantize_config(self.name, getattr(config, "quantization_config", None))
+        if settings is None:
+            return None
+        for each in (config, config.get_text_config(decoder=True)):
+            vars(each).pop("quantization_config", None)
+        is_only_a_request = settings.get("quant_method") == "opdeck"
+        return None if is_only_a_request else settings
+
+    def is_quantized(self) -> bool:
+        return self.take_settings(self.read_config()) is not None
+
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
+        if self.self_contained_file:
+            return self.self_contained_file.load_tokenizer()
+        transformers = require("transformers", "transformers")
+        auto = require("transformers.models.auto.tokenization_auto", "transformers")
+        # AutoTokenizer would put Qwen2's own rules in the place of the saved ones.
+        named = auto.get_tokenizer_config(self.home).get("tokenizer_class")
+        if named == "TokenizersBackend":
+            return recent_transformers().PreTrainedTokenizerFast.from_pretrained(self.home)
+        if named == "":
+            recent_transformers()
+            from opdeck.integrations.transformers.unnamed_tokenizer import UnnamedTokenizer
+
+            return UnnamedTokenizer.from_pretrained(self.home)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.home)
+        # Where it finds no files, transformers makes a tokenizer with no vocabulary.
+        own = list(getattr(tokenizer, "vocab_files_names", {}).values())
+        names = ["tokenizer.json", *own, "tokenizer.model", "tekken.json"]
+        if own and not any(find_file(self.home, name) for name in names):
+            raise FileNotFoundError(f"{self.home} holds no tokenizer")
+        return tokenizer
+
+    @functools.cached_property
+    def _named(self) -> _Found | None:
+        for kind in file_formats():
+            if path := kind.find_named(self.name):
+                return kind, path
+        if Path(self.name).is_file():
+            raise ValueError(f"{self.name} is in no format that opdeck reads, such as GGUF")
+        return None
+
+    def _find(self, base: type) -> _Found | None:
+        if self._named is not None:
+            return self._named if issubclass(self._named[0], base) else None
+        kinds = [kind for kind in file_formats() if issubclass(kind, base)]
+        found = [(kind, path) for kind in kinds if (path := kind.find_inside(self.name))]
+        if found[1:]:
+            (_, first), (_, second), *_ = sorted(found, key=lambda each: not each[0].is_opdecks)
+            raise two_models(self.name, first, second.name)
+        return found[0] if found else None

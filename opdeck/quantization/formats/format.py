@@ -1,0 +1,34 @@
+"""What a format of safetensors checkpoints is. Any module of this package that has it is one."""
+
+import functools
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from opdeck.quantization.weight import QuantizedWeight
+
+Settings = dict[str, Any]  # a checkpoint's `quantization_config`, as JSON
+Parts = dict[str, Tensor]  # one weight's tensors, by their names in `PARTS`
+
+
+@runtime_checkable
+class Format(Protocol):
+    METHOD: str  # its `quant_method`
+    PARTS: tuple[str, ...]  # the names of a weight's tensors, with `{}` for the parameter's
+
+    def check(self, settings: Settings) -> None:
+        """Raises `ValueError` for a setting that `read` would not honour."""
+
+    def read(self, parts: Parts, settings: Settings) -> QuantizedWeight:
+        """Raises `ValueError` for parts that do not fit each other or the settings."""
+
+
+@functools.cache
+def formats() -> dict[str, Format]:
+    """By method."""
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f".{name}", __package__) for name in names]
+    return {module.METHOD: module for module in modules if isinstance(module, Format)}
