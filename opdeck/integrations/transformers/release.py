@@ -44,7 +44,6 @@ def registering() -> Iterator[None]:
     """Keeps an error for `require_registration`, since it must not fail the user's import."""
     global _registration_error
     try:
-        recent_transformers()
         yield
     except Exception as error:
         if is_interruption(error):
