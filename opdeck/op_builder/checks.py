@@ -1,7 +1,7 @@
 """The checks that an operator's `outputs` is made of. binding.h has the same, word for word."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,13 +28,13 @@ class Output(NamedTuple):
     dtype: torch.dtype
 
 
-def refusal(*parts: Any) -> ArgumentError:
+def refusal(*parts: object) -> ArgumentError:
     message = "".join(map(_as_text, parts)).removeprefix(PREFIX)
     kind = _IndexArgumentError if message.startswith("index ") else ArgumentError
     return kind(PREFIX + message)
 
 
-def require(condition: Any, *parts: Any) -> None:
+def require(condition: bool | int | torch.SymBool, *parts: object) -> None:
     """The parts become text only on failure, since formatting a symbolic size would fix it."""
     if not condition:
         raise refusal(*parts)
@@ -67,5 +67,5 @@ def check_indices(tensor: Tensor, name: str) -> None:
         raise refusal(name, " must have dtype int32 or int64, not ", tensor.dtype)
 
 
-def _as_text(part: Any) -> str:
+def _as_text(part: object) -> str:
     return str(list(part) if isinstance(part, tuple) else part).removeprefix("torch.")

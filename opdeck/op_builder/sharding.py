@@ -4,20 +4,25 @@ torch's `register_sharding` is not used: its cache confuses calls that differ in
 which optional tensor is absent, and it gathers a dimension that is shorter than the mesh.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import distributed  # its `tensor` is there by the time that a rule runs
 
 from opdeck._utils.torch_internals import OpOverload, dtensor_strategies
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
+
+    from opdeck._utils.torch_internals import DTensorSpec, OpSchema
+
 __all__ = ["along_rows", "leading_shards", "row_wise", "sharding_rule"]
 
 # The placements of some arguments by name, and of every output.
-_Layout = tuple[Mapping[str, Any], Any]
-_Rule = Callable[[Any], Iterable[_Layout]]
+Placements: TypeAlias = "tuple[Mapping[str, Placement], Placement | Sequence[Placement]]"
+_Rule = Callable[[SimpleNamespace], Iterable[Placements]]
 
 
 def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
@@ -40,7 +45,7 @@ def sharding_rule(*operators: OpOverload) -> Callable[[_Rule], _Rule]:
     return register
 
 
-def leading_shards(tensor: Any) -> list[Any]:
+def leading_shards(tensor: "DTensor | DTensorSpec") -> "list[Placement]":
     """A `Shard` for each dimension but the last."""
     return [distributed.tensor.Shard(dim) for dim in range(tensor.ndim - 1)]
 
@@ -60,7 +65,7 @@ def row_wise(operator: OpOverload, first: str, *others: str) -> None:
     sharding_rule(operator)(along_rows(first, *others))
 
 
-def _strategy(rule: _Rule, types: Any, call: Any) -> Any:
+def _strategy(rule: _Rule, types: ModuleType, call: "OpSchema") -> Any:
     Replicate = distributed.tensor.Replicate
     DTensorSpec, OpStrategy = types.DTensorSpec, types.OpStrategy
     operator = call.op
@@ -73,17 +78,18 @@ def _strategy(rule: _Rule, types: Any, call: Any) -> Any:
     if any(spec.mesh != mesh for spec in tensors.values()):
         raise ValueError(f"{operator} needs all its DTensors on one device mesh")
 
+    offered: list[Placements] = [({}, Replicate()), *rule(SimpleNamespace(**values))]
     outputs = len(operator._schema.returns)
-    layouts: list[_Layout] = [
-        (inputs, results if isinstance(results, (list, tuple)) else [results] * outputs)
-        for inputs, results in [({}, Replicate()), *rule(SimpleNamespace(**values))]
+    layouts = [
+        (inputs, results if isinstance(results, Sequence) else [results] * outputs)
+        for inputs, results in offered
     ]
     for inputs, results in layouts:
         _check_names(operator, inputs)
         if len(results) != outputs:
             raise ValueError(f"{operator} has {outputs} outputs, but its rule gives {len(results)}")
 
-    def kept(axis: int, layout: _Layout) -> int:
+    def kept(axis: int, layout: Placements) -> int:
         now = {name: spec.placements[axis] for name, spec in tensors.items()}
         return sum(not p.is_replicate() and p == now.get(name) for name, p in layout[0].items())
 

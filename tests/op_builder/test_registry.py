@@ -1,10 +1,11 @@
 import json
 import pkgutil
+import re
 import sys
 
 import pytest
 import torch
-from support import run
+from support import run, run_python
 
 import opdeck
 from opdeck.op_builder import UnknownOpError, all_ops, create_op_builder, get_op_builder
@@ -41,3 +42,9 @@ def test_a_broken_outside_op_is_reported_and_stops_nothing(tmp_path):
     done = run(sys.executable, "-m", "opdeck", "report", "--json", PYTHONPATH=tmp_path)
     ops = json.loads(done.stdout)["ops"]
     assert ops["norm"]["ok"] and not ops["quits"]["ok"] and "no licence" in ops["quits"]["reason"]
+
+
+def test_asking_for_the_accelerator_loads_no_toolchain_and_no_harness():
+    loaded = run_python("import sys, opdeck; opdeck.get_accelerator(); print(*sys.modules)").stdout
+    assert "opdeck.op_builder.contract.target" in loaded
+    assert not re.findall(r"opdeck\.(?:ops|op_builder\.(?:build|gpu|selection\.harness))\b", loaded)

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.optional import require
@@ -25,6 +25,10 @@ from opdeck.op_builder.selection.dispatch import reset_kernels
 from opdeck.op_builder.selection.harness import samples_of
 
 from .assembly import Resources, amd_resources, nvidia_resources
+
+if TYPE_CHECKING:
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
 
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 
@@ -47,7 +51,7 @@ class Architecture:
     def name(self) -> str:
         return f"sm_{self.model}" if self.backend == "cuda" else self.model
 
-    def for_triton(self) -> Any:
+    def for_triton(self) -> "GPUTarget":
         target = require("triton.backends.compiler", "cross-compile").GPUTarget
         if self.backend == "cuda":
             return target("cuda", int(self.model), 32)
@@ -92,7 +96,7 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
 
 def compile_calls(
     builder: Declaration, architecture: Architecture, calls: Iterable[Sample]
-) -> Iterator[tuple[Sample, Any]]:
+) -> Iterator[tuple[Sample, "CompiledKernel"]]:
     """Each distinct kernel that the calls would launch, with the first call that does."""
     if require("triton", "cross-compile").knobs.runtime.interpret:
         raise KernelError("Triton compiles nothing while TRITON_INTERPRET is set")
@@ -128,10 +132,12 @@ def _typical_calls(builder: Declaration) -> Iterable[Sample]:
 
 
 @contextlib.contextmanager
-def _compiling_only(architecture: Architecture) -> Iterator[dict[Any, Any]]:
+def _compiling_only(
+    architecture: Architecture,
+) -> Iterator[dict[tuple[str, ...], "CompiledKernel"]]:
     """Collects the kernels that would be launched. It holds for the whole process meanwhile."""
     triton, target = require("triton", "cross-compile"), architecture.for_triton()
-    kernels: dict[Any, Any] = {}
+    kernels: dict[tuple[str, ...], CompiledKernel] = {}
 
     def compile_instead(*, key: str, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         if (name := (fn.module, fn.name, key)) not in kernels:
@@ -182,7 +188,9 @@ def _driver(architecture: Architecture) -> SimpleNamespace:
     )
 
 
-def _write(kernel: Any, architecture: Architecture, stem: Path) -> tuple[Path, Resources]:
+def _write(
+    kernel: "CompiledKernel", architecture: Architecture, stem: Path
+) -> tuple[Path, Resources]:
     kinds = ("ptx", "cubin") if architecture.backend == "cuda" else ("amdgcn", "hsaco")
     assembly, binary = (stem.with_suffix(f".{kind}") for kind in kinds)
     text, code = (kernel.asm[kind] for kind in kinds)

@@ -5,7 +5,7 @@ and come out the same each time.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -49,7 +49,7 @@ def _with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) ->
     """`kinds` are the types in the operator's schema."""
     parts = [_DESCRIPTIONS.get(kind, "{0}").format(f"a{n}") for n, kind in enumerate(kinds)]
     describe = eval(f"lambda {_parameters(len(parts))}: ({', '.join(parts)},)")
-    plans: dict[Any, Function] = {}
+    plans: dict[Hashable, Function] = {}
 
     def call(*args: Any) -> Any:
         try:

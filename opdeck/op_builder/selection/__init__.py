@@ -1,1 +1,1 @@
-"""Chooses each operator's kernel, and checks it before it is trusted."""
+"""Finds builders, chooses each operator's kernel, and checks it before it is trusted."""

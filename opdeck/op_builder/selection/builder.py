@@ -12,7 +12,7 @@ from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.definition import define
 from opdeck.op_builder.contract.kernel import Kernel, KernelError
 
-from . import choice, dispatch, harness
+from . import choice, dispatch
 
 _defined: set[tuple[str, str]] = set()
 
@@ -114,4 +114,6 @@ def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: boo
     Raises `AssertionError` at the first wrong result, or bad argument that is not refused as the
     reference refuses it. `quick` takes only the samples that a kernel passes before its first use.
     """
-    return harness.check_samples(builder, kernel or builder.kernel(), quick)
+    from .harness import check_samples  # here, to keep `import opdeck` light
+
+    return check_samples(builder, kernel or builder.kernel(), quick)

@@ -1,4 +1,7 @@
-"""Chooses each operator's kernel for a target: the first that has it, loads and proves right."""
+"""Chooses each operator's kernel for a target: the first that has it, loads and proves right.
+
+The toolchains and the harness are imported by the first choice, to keep `import opdeck` light.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -17,9 +20,7 @@ from opdeck.op_builder.contract.kernel import (
     KernelFallbackWarning,
 )
 
-from . import verdicts
 from .locks import lock_for
-from .technologies import candidates, reference_kernel
 
 _chosen: dict[tuple[str, str, str], Kernel] = {}
 _warned: set[str] = set()
@@ -34,6 +35,8 @@ def select(builder: Declaration) -> tuple[Kernel, bool]:
     key = _key(builder)
     with lock_for(key):
         if key not in _chosen:
+            from . import verdicts
+
             try:
                 _chosen[key] = _warn_once(builder, _choose(builder, verdicts.load_checked))
             except verdicts.CaptureInProgress as unchecked:
@@ -48,6 +51,8 @@ def choose_unchecked(builder: Declaration) -> None:
 
 def predict(builder: Declaration) -> Kernel:
     """What `select` would take, without building it. Its functions cannot be called."""
+    from . import verdicts
+
     return _chosen.get(_key(builder)) or _choose(builder, verdicts.predict)
 
 
@@ -74,6 +79,8 @@ def _needed(builder: Declaration) -> list[str]:
 def _choose(
     builder: Declaration, obtain: Callable[[Declaration, Candidate], tuple[Kernel, dict[str, str]]]
 ) -> Kernel:
+    from .technologies import candidates
+
     failures: dict[str, str] = {}  # by cause, which instruction sets often share
     chosen: dict[str, Kernel] = {}
     exhausted = set()  # technologies whose later variants have nothing to add
@@ -99,6 +106,8 @@ def _choose(
 
 def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str]) -> Kernel:
     """One kernel under the best one's name, made of each operator's own."""
+    from .technologies import reference_kernel
+
     last = reference_kernel(builder)
     why = "; ".join(set_aside) or f"the op has no other kernel for {builder.target.name}"
     if _mode() == "native":

@@ -49,17 +49,23 @@ def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None
     function = kernel.functions[sample.operator]
     if not kernel.register:  # a call reaches it only through the check
         function = operator.guarded(function)
-    for index, name in enumerate(operator.argument_types):
-        for spoiled in _spoiled(sample.args[index]):
-            args = (*sample.args[:index], spoiled, *sample.args[index + 1 :])
-            if device == "xla":  # which has no strides, and so no expanded tensors
-                args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, args)
-            # Native code must also accept all that the check does.
-            if kernel.register or _error_of(operator.check, args):
-                expected = _error_of(operator.on_reference, copy_arguments(args))
-                actual = _error_of(function, copy_arguments(args, device))
-                problem = f"raises {actual or 'nothing'}, not {expected or 'nothing'}"
-                _require(actual == expected, f"{sample.operator} with a bad {name} {problem}")
+    names = list(operator.argument_types)
+    for index, args in spoiled_calls(sample.args):
+        if device == "xla":  # which has no strides, and so no expanded tensors
+            args = tree_map_only(torch.Tensor, torch.Tensor.contiguous, args)
+        # Native code must also accept all that the check does.
+        if kernel.register or _error_of(operator.check, args):
+            expected = _error_of(operator.on_reference, copy_arguments(args))
+            actual = _error_of(function, copy_arguments(args, device))
+            problem = f"raises {actual or 'nothing'}, not {expected or 'nothing'}"
+            _require(actual == expected, f"{sample.operator} with a bad {names[index]} {problem}")
+
+
+def spoiled_calls(args: tuple[Any, ...]) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """The arguments with one of them changed, and that one's position."""
+    for index, value in enumerate(args):
+        for spoiled in _spoiled(value):
+            yield index, (*args[:index], spoiled, *args[index + 1 :])
 
 
 def _device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
@@ -68,7 +74,7 @@ def _device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
     return "cpu" if stays else builder.target.device_type
 
 
-def _spoiled(value: Any) -> list[Any]:
+def _spoiled(value: object) -> list[object]:
     if isinstance(value, list) and value:
         return [value[:-1], *([*value[:-1], item] for item in _spoiled(value[-1]))]
     if isinstance(value, torch.Tensor):

@@ -1,13 +1,13 @@
 """Holds a reference to what every device has, by running it on tensors that have no values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opdeck._utils.torch_internals import tree_map_only
+from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
 
 _LAZY_DEVICES_LACK = {Tensor.data_ptr: "a pointer", Tensor.untyped_storage: "a storage"}
 _UNPROMOTED = ("where", "__lshift__")
@@ -15,7 +15,13 @@ _DIVISIONS = ("__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", 
 
 
 class _Lazy(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> Any:
         if func in _LAZY_DEVICES_LACK:
             raise NotImplementedError(f"it takes {_LAZY_DEVICES_LACK[func]}")
         result = func(*args, **(kwargs or {}))
@@ -30,15 +36,15 @@ class _Lazy(TorchFunctionMode):
         return result
 
 
-def _number_types(args: Any) -> set[torch.dtype]:
+def _number_types(args: Args) -> set[torch.dtype]:
     return {arg.dtype for arg in args if isinstance(arg, Tensor)} - {torch.bool}
 
 
 def check_portable(name: str, reference: Callable[..., Any], args: tuple[Any, ...]) -> None:
     """Reading a value fails there, and so does a shape that depends on one."""
-    outlines = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args)
+    meta_args = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args)
     try:
         with torch.no_grad(), _Lazy():
-            reference(*outlines)
+            reference(*meta_args)
     except (RuntimeError, TypeError) as error:
         raise AssertionError(f"{name}'s reference is not portable: {error}") from error

@@ -6,7 +6,7 @@ import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
-from typing import Any
+from types import ModuleType
 
 from opdeck._utils.interrupts import is_interruption
 from opdeck.op_builder.contract.target import Target
@@ -70,7 +70,7 @@ def _discover() -> tuple[dict[str, type[OpBuilder]], dict[str, str]]:
     return dict(sorted(builders.items())), broken
 
 
-def _sources() -> Iterator[tuple[str, Callable[[], Any]]]:
+def _sources() -> Iterator[tuple[str, Callable[[], ModuleType | type]]]:
     for folder in pkgutil.iter_modules(importlib.import_module(_OPS).__path__):
         if folder.ispkg and not folder.name.startswith("_"):
             yield folder.name, functools.partial(importlib.import_module, f"{_OPS}.{folder.name}")
@@ -78,6 +78,6 @@ def _sources() -> Iterator[tuple[str, Callable[[], Any]]]:
         yield point.name, point.load
 
 
-def _builders_in(found: Any) -> list[type[OpBuilder]]:
+def _builders_in(found: ModuleType | type) -> list[type[OpBuilder]]:
     values = vars(found).values() if inspect.ismodule(found) else [found]
     return [v for v in values if inspect.isclass(v) and issubclass(v, OpBuilder) and v.operators]

@@ -5,7 +5,7 @@ Triton reads a kernel's annotations as its own types, so only `tl.constexpr` sta
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import torch
 import triton
@@ -19,7 +19,11 @@ from opdeck.op_builder.gpu.launch_plans import note_launch
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def as_rows(tensor: Tensor | None) -> tuple[Any, int]:
+@overload
+def as_rows(tensor: Tensor) -> tuple[Tensor, int]: ...
+@overload
+def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]: ...
+def as_rows(tensor: Tensor | None) -> tuple[Tensor | None, int]:
     """The tensor, or a copy if its rows are not dense and evenly spaced, and the rows' stride."""
     if tensor is None:
         return None, 0
@@ -60,7 +64,9 @@ def is_capturing(device: torch.device) -> bool:
     return ask is not None and ask()
 
 
-def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, device: torch.device, programs: int, *args: Any, **options: Any
+) -> None:
     """Queue the kernel on the current stream of `device`, which need not be the current device."""
     if programs == 0:
         return

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from operator import and_, or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,34 @@ from .layout import BITS, HEADER_BYTES, NO_REMAPPING, NONE, SLACK_BYTES, Feature
 PRUNED, BAD = -1, -2
 
 
-def columns_of(layout: Tensor) -> Any:
-    """A `Feature` of tensors."""
-    return Feature._make(layout.unbind(1))
+class Columns(NamedTuple):
+    """The fields of `Feature`, each with a value for every feature."""
+
+    table: Tensor
+    start: Tensor
+    rows: Tensor
+    width: Tensor
+    bits: Tensor
+    column: Tensor
+    remap_start: Tensor
+    limit: Tensor
 
 
-def row_bytes(features: Any) -> Tensor:
+def columns_of(layout: Tensor) -> Columns:
+    return Columns._make(layout.unbind(1))
+
+
+def row_bytes(features: Columns) -> Tensor:
     return (features.width * features.bits + 7 >> 3) + HEADER_BYTES * (features.bits <= 8)
 
 
 def misfits(
-    weights: Tensor, layout: Tensor, remapping: Any, pooling: int, width: int, max_width: int
+    weights: Tensor,
+    layout: Tensor,
+    remapping: Tensor | None,
+    pooling: int,
+    width: int,
+    max_width: int,
 ) -> Tensor:
     """Which features would reach outside the tensors."""
     f = columns_of(layout.clamp(-(2**56), 2**56))

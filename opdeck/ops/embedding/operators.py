@@ -43,7 +43,9 @@ def _looked_up(weights: Tensor, layout: Tensor, remapping: Tensor | None, *rest:
     return Output((indices.shape[0] if pooling == NONE else batch, width), dtype)
 
 
-def batch_size(features: int, indices: Tensor, offsets: Tensor, weights: Any, pooled: bool) -> int:
+def batch_size(
+    features: int, indices: Tensor, offsets: Tensor, weights: Tensor | None, pooled: bool
+) -> int:
     """Checks a request's dtypes and shapes."""
     for name, tensor in (("indices", indices), ("offsets", offsets)):
         _check_vector(tensor, name)

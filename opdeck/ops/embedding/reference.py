@@ -3,8 +3,6 @@
 The layout is a tensor too, so every index finds its own table's bits and width in it.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -93,7 +91,7 @@ def _run_of_each(ends: Tensor, size: int) -> Tensor:
     return marks.cumsum(0)[:size]
 
 
-def _find_rows(f: Any, remapping: Tensor | None, indices: Tensor) -> Tensor:
+def _find_rows(f: faults.Columns, remapping: Tensor | None, indices: Tensor) -> Tensor:
     inside = (indices >= 0) & (indices < f.limit)
     if remapping is not None and len(remapping):
         is_mapped = inside & (f.remap_start != NO_REMAPPING)

@@ -82,7 +82,9 @@ def update_rows_(
     found, (rule, *settings) = lookups_of(tables, *rest[:5]), rest[5:]
     steps.add_((~found.is_bad).long())
     flat = grad.flatten().to(found.factors.dtype)
-    for number, is_own, rows, places in by_table(tables, found) if found.rows.shape[0] else ():
+    if not found.rows.shape[0]:
+        return
+    for number, is_own, rows, places in by_table(tables, found):
         rows, order = rows.sort()
         parts = (flat[places] * found.factors[:, None]).masked_fill(~is_own, 0)[order]
         runs = (rows != rows.roll(1)).long().cumsum(0)
@@ -102,12 +104,12 @@ def update_rows_(
             tensor.index_put_((rows,), torch.where(is_met, after.to(tensor.dtype), before))
 
 
-def _advance(rule: str, value: Tensor, grad: Tensor, moments: Any, *rest: Any) -> list[Tensor]:
+def _advance(rule: str, value: Tensor, grad: Tensor, moments: Tensors, *rest: Any) -> list[Tensor]:
     steps, lr, eps, decay, beta1, beta2 = rest
     step = steps.to(value.dtype)
     if rule == "adam":
-        settings: Any = adam.Settings(lr, beta1, beta2, eps, decay, True, False, True)
-        return list(adam.RULE.advance(value, grad, moments, lr, step, settings))
+        for_adam = adam.Settings(lr, beta1, beta2, eps, decay, True, False, True)
+        return list(adam.RULE.advance(value, grad, moments, lr, step, for_adam))
     if rule == "adagrad":
         settings = adagrad.Settings(lr, 0, eps, decay, False)
         return list(adagrad.RULE.advance(value, grad, moments, lr, step, settings))

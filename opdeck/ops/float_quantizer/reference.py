@@ -1,8 +1,9 @@
 """Small floats in plain torch. Every kernel gives these very bits.
 
-A code is a sign, `exponent_bits` and `digits`, with IEEE's bias and subnormals. Values round to
-nearest even, or up with the chance that `noise` in [0, 1) gives, and stop at `largest`. Codes above
-that are NaN, or infinite where IEEE's would be. With no exponent bits, a code is an int8 over 64.
+A code is a sign, `exponent_bits` and `mantissa_bits`, with IEEE's bias and subnormals. Values
+round to nearest even, or up with the chance that `noise` in [0, 1) gives, and stop at `largest`.
+Codes above that are NaN, or infinite where IEEE's would be. With no exponent bits, a code is an
+int8 over 64.
 
 A group's scale is its largest size over `largest`. With `shares_exponent` it is the power of two
 that the OCP's MX specification gives, in one byte.
@@ -20,12 +21,12 @@ from opdeck._utils.bits import from_magnitude, magnitude_of, times_power_of_two
 
 class Format(NamedTuple):
     exponent_bits: int
-    digits: int
+    mantissa_bits: int
     largest: float
 
     @property
     def bits(self) -> int:
-        return 1 + max(self.exponent_bits, 1) + self.digits
+        return 1 + max(self.exponent_bits, 1) + self.mantissa_bits
 
     @property
     def lowest(self) -> int:
@@ -39,12 +40,14 @@ class Format(NamedTuple):
     @property
     def top(self) -> float:
         """The value of a code of all ones."""
-        return (2 - 2.0**-self.digits) * 2.0 ** (self.lowest + 2 ** max(self.exponent_bits, 1) - 2)
+        return (2 - 2.0**-self.mantissa_bits) * 2.0 ** (
+            self.lowest + 2 ** max(self.exponent_bits, 1) - 2
+        )
 
     @property
     def last_code(self) -> int:
-        steps = int(self.largest * 2.0 ** (self.digits - self.highest))
-        return (self.highest - self.lowest << self.digits) + steps
+        steps = int(self.largest * 2.0 ** (self.mantissa_bits - self.highest))
+        return (self.highest - self.lowest << self.mantissa_bits) + steps
 
     @property
     def per_word(self) -> int:
@@ -69,12 +72,12 @@ def encode_floats(x: Tensor, noise: Tensor | None, size: int, *rest: Any) -> tup
         values, scale = groups / scale, scale.masked_fill(is_bad, torch.nan)
     sizes = values.abs().clamp(max=f.largest)
     exponents = ((magnitude_of(sizes) >> 23) - 127).clamp(min=f.lowest)
-    steps = times_power_of_two(sizes, f.digits - exponents)
+    steps = times_power_of_two(sizes, f.mantissa_bits - exponents)
     if noise is None:
         steps = steps.round()
     else:
         steps = steps.floor() + (noise.reshape(steps.shape) < steps - steps.floor())
-    codes = ((exponents - f.lowest << f.digits) + steps.int()).clamp(max=f.last_code)
+    codes = ((exponents - f.lowest << f.mantissa_bits) + steps.int()).clamp(max=f.last_code)
     is_negative = groups.signbit()
     signed = (
         codes + is_negative.int() * 2 ** (f.bits - 1)
@@ -89,11 +92,13 @@ def decode_floats(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Tensor
     fields = _unpacked(codes, f)
     if f.exponent_bits:
         sizes = fields & 2 ** (f.bits - 1) - 1
-        values = from_magnitude(sizes, f.digits, 2**f.exponent_bits)  # a bias with no specials
+        values = from_magnitude(
+            sizes, f.mantissa_bits, 2**f.exponent_bits
+        )  # a bias with no specials
         values = values * 2.0 ** (2**f.exponent_bits + f.lowest - 1)
         values = values.masked_fill(sizes > f.last_code, torch.nan)
         values = values.masked_fill(
-            (sizes == f.last_code + 1) & (sizes & 2**f.digits - 1 == 0), torch.inf
+            (sizes == f.last_code + 1) & (sizes & 2**f.mantissa_bits - 1 == 0), torch.inf
         )
         values = torch.where(fields != sizes, -values, values)
     else:

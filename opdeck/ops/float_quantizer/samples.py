@@ -1,7 +1,6 @@
 """The inputs on which every kernel for small floats is checked, bit for bit."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,9 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         x = normal(generator, *shape, dtype=torch.float32)
         return (x * (3 * normal(generator, *shape, dtype=torch.float32)).exp2()).to(dtype)
 
-    def both(label: str, name: str, x: Tensor, size: int, noise: Any = None) -> Iterator[Sample]:
+    def both(
+        label: str, name: str, x: Tensor, size: int, noise: Tensor | None = None
+    ) -> Iterator[Sample]:
         format, label = (size, *_FORMATS[name]), f"{name}, {label}"
         args = (x, noise, *format, name.startswith("mx"))
         yield Sample("encode_floats", args, label, exact=True)

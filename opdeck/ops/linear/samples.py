@@ -1,6 +1,6 @@
 """The inputs on which every linear kernel is checked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,7 +28,7 @@ def _on_planes(sample: Sample) -> Iterator[Sample]:
     if sample.operator == "transposed_linear" or not _planes.takes(layout):
         return
 
-    def planes(weights: Any, sizes: Sequence[int]) -> list[list[Tensor]]:
+    def planes(weights: Iterable[Tensor], sizes: Sequence[int]) -> list[list[Tensor]]:
         layouts = (layout._replace(out_features=size) for size in sizes)
         pairs = zip(weights, layouts, strict=True)
         parts = (_planes.to_planes(from_tiles(*pair), pair[1]) for pair in pairs)
@@ -93,7 +93,11 @@ def _on_tiles(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 
 
 def _weight(
-    generator: torch.Generator, layout: Layout, low: int, high: int, grid_type: Any = torch.bfloat16
+    generator: torch.Generator,
+    layout: Layout,
+    low: int,
+    high: int,
+    grid_type: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     codes = torch.randint(low, high + 1, layout[:2], generator=generator, dtype=torch.int8)
     header = normal(generator, layout.out_features, layout.groups, 2, dtype=torch.float32) / 100
@@ -102,7 +106,11 @@ def _weight(
 
 
 def _every_operator(
-    generator: torch.Generator, label: str, x: Tensor, layout: Layout, grid: Any = torch.bfloat16
+    generator: torch.Generator,
+    label: str,
+    x: Tensor,
+    layout: Layout,
+    grid: torch.dtype = torch.bfloat16,
 ) -> Iterator[Sample]:
     label = f"{label}, {layout}"
     codes = (-127, 127) if layout.bits == 8 else (0, 15)

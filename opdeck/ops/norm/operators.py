@@ -1,6 +1,7 @@
 """The norm's operators. The `_forward` ones also give each row's statistics, for the gradient."""
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from opdeck._utils.torch_internals import has_kernel
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_rows, check_shape
-from opdeck.op_builder.sharding import along_rows, leading_shards
+from opdeck.op_builder.sharding import Placements, along_rows, leading_shards
 
 from . import reference
 from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
@@ -53,7 +54,7 @@ def _backward_outputs(grad: Tensor, grad_sum: Tensor | None, x: Tensor, *args: A
     return [Output(x.shape if wanted & INPUT_GRAD else (0,), x.dtype), *sums]
 
 
-def _backward_layouts(args: Any) -> Iterator[Any]:
+def _backward_layouts(args: SimpleNamespace) -> Iterator[Placements]:
     from torch.distributed.tensor import Partial, Replicate
 
     for rows in leading_shards(args.x):
@@ -62,7 +63,9 @@ def _backward_layouts(args: Any) -> Iterator[Any]:
         yield dict.fromkeys(("grad", "grad_sum", "x", "mean", "rstd"), rows), outputs
 
 
-def _gradients(call: Any, grad: Tensor | None, grad_sum: Tensor | None = None) -> dict[str, Any]:
+def _gradients(
+    call: SimpleNamespace, grad: Tensor | None, grad_sum: Tensor | None = None
+) -> dict[str, Any]:
     if grad is None:
         return {"x": grad_sum, "residual": grad_sum}
     x, statistics = call.total if hasattr(call, "total") else call.x, (call.mean, call.rstd)

@@ -1,5 +1,6 @@
 """The quantizer's public functions."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -39,7 +40,9 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
     require(is_quantized, "dequantize takes a QuantizedTensor, not ", type(q).__name__)
     require(q.data.shape[:-1] == q.shape[:-1], "data does not have the rows of shape ", q.shape)
     operator = operators.dequantize
-    run = partial(sharding.dequantize, operator) if is_dtensor(q.data) else operator
+    run: Callable[..., Tensor] = (
+        partial(sharding.dequantize, operator) if is_dtensor(q.data) else operator
+    )
     format = (q.bits, _group_size(q.bits, q.group_size), q.shape[-1], q.symmetric)
     return run(q.data, q.scale, q.offset, *format, dtype or q.dtype)
 

@@ -1,22 +1,31 @@
 """The quantizer on DTensors: a dimension stays sharded wherever no group crosses a shard."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist  # its `tensor` is there once any DTensor is
 
-from opdeck.op_builder.sharding import leading_shards
+from opdeck.op_builder import Operator
+from opdeck.op_builder.sharding import Placements, leading_shards
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Placement
 
 
-def between_groups(args: Any, bits: int | None = None) -> Iterator[Any]:
+def between_groups(args: SimpleNamespace, bits: int | None = None) -> Iterator[Placements]:
     for shard in _shards(args.x, args.x.shape[-1], args.group_size, bits):
         yield {"x": shard}, shard
 
 
-def dequantize(operator: Any, codes: Any, step: Any, offset: Any, *rest: Any) -> Tensor:
+def dequantize(
+    operator: Operator, codes: DTensor, step: DTensor, offset: DTensor | None, *rest: Any
+) -> Tensor:
     """The operator is told the width, so a rank that holds a part of each row calls it itself."""
     bits, group_size, width, signed, dtype = rest
     mesh, placements, last = codes.device_mesh, codes.placements, dist.tensor.Shard(codes.ndim - 1)
@@ -33,22 +42,24 @@ def dequantize(operator: Any, codes: Any, step: Any, offset: Any, *rest: Any) ->
     )
 
 
-def seed_for_shards(seed: Tensor, x: Any, group_size: int, bits: int | None) -> Tensor:
+def seed_for_shards(seed: Tensor, x: DTensor, group_size: int, bits: int | None) -> Tensor:
     """A seed that is the same on ranks that will hold the same values, and differs elsewhere."""
     kept = _shards(x, x.shape[-1], group_size, bits)
-    copies = [
+    placements = [
         dist.tensor.Shard(0) if placement in kept else dist.tensor.Replicate()
         for placement in x.placements
     ]
-    seed = dist.tensor.DTensor.from_local(seed, x.device_mesh, copies, run_check=True).to_local()
+    seed = dist.tensor.DTensor.from_local(
+        seed, x.device_mesh, placements, run_check=True
+    ).to_local()
     # Ranks that were seeded alike must not round all shards alike.
     seed = torch.stack([seed[0], seed[1] ^ _position(x, kept)])
     return dist.tensor.DTensor.from_local(
-        seed, x.device_mesh, [dist.tensor.Replicate()] * len(copies)
+        seed, x.device_mesh, [dist.tensor.Replicate()] * len(placements)
     )
 
 
-def _shards(x: Any, width: int, group_size: int, bits: int | None = None) -> list[Any]:
+def _shards(x: DTensor, width: int, group_size: int, bits: int | None = None) -> list[Placement]:
     """The placements that rows of `width` can keep. With `bits`, as packed codes and scales."""
     widths = _widths(x, width)
     aligned = True
@@ -59,7 +70,7 @@ def _shards(x: Any, width: int, group_size: int, bits: int | None = None) -> lis
     return [*leading_shards(x), *([dist.tensor.Shard(x.ndim - 1)] if aligned else [])]
 
 
-def _widths(x: Any, width: int) -> list[int]:
+def _widths(x: DTensor, width: int) -> list[int]:
     """The pieces into which x's placements would shard a last dimension of `width`."""
     widths = [width]
     for count, placement in zip(x.device_mesh.shape, x.placements, strict=True):
@@ -69,12 +80,11 @@ def _widths(x: Any, width: int) -> list[int]:
     return widths
 
 
-def _position(x: Any, among: list[Any]) -> int:
+def _position(x: DTensor, among: list[Placement]) -> int:
     """This rank's number, counting only the mesh dimensions that have one of these placements."""
     mesh, position = x.device_mesh, 0
-    for count, index, placement in zip(
-        mesh.shape, mesh.get_coordinate(), x.placements, strict=True
-    ):
+    coordinate = mesh.get_coordinate() or ()
+    for count, index, placement in zip(mesh.shape, coordinate, x.placements, strict=True):
         if placement in among:
             position = position * count + index
     return position

@@ -18,6 +18,8 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
             qkv = normal(generator, batch, tokens, 5 * size, dtype=dtype)
             cos, sin = normal(generator, 2, tables, tokens, size, dtype=dtype)
             yield Sample("split_rotary", (qkv, cos, sin, 3, 1), f"{list(qkv.shape)} {dtype}")
-    for label, qkv in () if quick else layouts(generator, 48, torch.bfloat16):
+    if quick:
+        return
+    for label, qkv in layouts(generator, 48, torch.bfloat16):
         cos, sin = normal(generator, 2, 3, 8, 2, dtype=torch.float32).unbind(-1)
         yield Sample("split_rotary", (qkv, cos, sin, 2, 2), label)

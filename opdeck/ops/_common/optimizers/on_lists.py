@@ -1,6 +1,6 @@
 """An operator on long lists of tensors, which are checked once and not at each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.torch_internals import tensor_guards, without_autocast
+from opdeck._utils.torch_internals import TensorGuards, tensor_guards, without_autocast
 from opdeck.op_builder import Operator
 
 _MOST_KEYS, _MOST_ALIKE = 1024, 8
@@ -25,7 +25,7 @@ class OnLists(Operator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._known: dict[Any, list[tuple[Any, Notes]]] = {}
+        self._known: dict[Hashable, list[tuple[TensorGuards, Notes]]] = {}
 
     def check_once(self, *args: Any) -> Notes:
         """Raises what a call would."""
@@ -34,7 +34,7 @@ class OnLists(Operator):
         is_plain = tensors and type(tensors[0]) in (Tensor, torch.nn.Parameter)
         if not is_plain or tensors[0].is_xla or torch.compiler.is_compiling():
             return self._new_notes(tensors, args)
-        key = (tensors[0].shape, *map(_outline, args))
+        key = (tensors[0].shape, *map(_key_of, args))
         known = self._known.get(key, [])
         for description, notes in known:
             if description.check(*tensors):
@@ -59,7 +59,7 @@ class OnLists(Operator):
             return function(*args)
 
 
-def _outline(arg: Any) -> Any:
+def _key_of(arg: object) -> object:
     if isinstance(arg, (list, tuple)):
         return len(arg)
     return type(arg) if isinstance(arg, (Tensor, float)) else arg

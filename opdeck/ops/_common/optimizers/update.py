@@ -48,7 +48,7 @@ class Update:
         self.scalars = [_as_scalar(t, device) for t in scalars]
         self.unscale_grads = unscale_grads and grad_scale is not None
         kinds, given = rule.settings.__annotations__, {**settings, "lr": lr}
-        self._settings = {
+        self._settings: dict[str, Any] = {
             name: _checked(name, given[name], kinds[name]) for name in kinds if name in given
         }
         if rule.direction:

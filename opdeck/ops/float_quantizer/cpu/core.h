@@ -10,14 +10,15 @@
 namespace opdeck::float_quantizer {
 
 struct Format {
-  int digits, bits, lowest, highest, last_code;
+  int mantissa_bits, bits, lowest, highest, last_code;
   float largest;
   bool is_integer;
 
-  Format(int exponent_bits, int digits, float largest)
-      : digits(digits), bits(1 + std::max(exponent_bits, 1) + digits),
+  Format(int exponent_bits, int mantissa_bits, float largest)
+      : mantissa_bits(mantissa_bits), bits(1 + std::max(exponent_bits, 1) + mantissa_bits),
         lowest(exponent_bits ? 2 - (1 << (exponent_bits - 1)) : 0), highest(std::ilogb(largest)),
-        last_code(((highest - lowest) << digits) + int(std::ldexp(largest, digits - highest))),
+        last_code(((highest - lowest) << mantissa_bits) +
+                  int(std::ldexp(largest, mantissa_bits - highest))),
         largest(largest), is_integer(!exponent_bits) {}
 };
 
@@ -96,11 +97,11 @@ OPDECK_INLINE uint32_t largest_magnitude(const T* x, int64_t n) {
 template <bool kNoisy>
 OPDECK_INLINE Uints code_of(Floats value, Floats noise, const Format& f) {
   const Floats size = min(abs(value), splat(f.largest));
-  const int least = (127 + f.lowest) << 23, shift = 23 - f.digits;
+  const int least = (127 + f.lowest) << 23, shift = 23 - f.mantissa_bits;
   const Ints exponent = max((Ints)size & 0x7f800000, Ints{} + least);
   Ints steps;
   if constexpr (kNoisy) {
-    const Floats exact = size * (Floats)(((254u + f.digits) << 23) - (Uints)exponent);
+    const Floats exact = size * (Floats)(((254u + f.mantissa_bits) << 23) - (Uints)exponent);
     const Ints below = __builtin_convertvector(exact, Ints);
     steps = below - (noise < exact - to_floats(below));
   } else {
@@ -165,10 +166,10 @@ template <bool kHasSpecials>
 OPDECK_INLINE Floats value_of(Uints code, const Format& f, float step) {
   if (f.is_integer) return to_floats((Ints)(code << 24) >> 24) * (1.0f / 64);
   const Ints size = (Ints)code & ((1 << (f.bits - 1)) - 1);
-  const Ints normal = (size << (23 - f.digits)) + ((126 + f.lowest) << 23);
-  Ints bits = size < (1 << f.digits) ? (Ints)(to_floats(size) * step) : normal;
+  const Ints normal = (size << (23 - f.mantissa_bits)) + ((126 + f.lowest) << 23);
+  Ints bits = size < (1 << f.mantissa_bits) ? (Ints)(to_floats(size) * step) : normal;
   if constexpr (kHasSpecials) {
-    const int infinity = (f.last_code + 1) & ((1 << f.digits) - 1) ? -1 : f.last_code + 1;
+    const int infinity = (f.last_code + 1) & ((1 << f.mantissa_bits) - 1) ? -1 : f.last_code + 1;
     bits = size > f.last_code ? (size == infinity ? Ints{} + 0x7f800000 : Ints{} + 0x7fc00000) : bits;
   }
   return (Floats)((Uints)bits | code >> (f.bits - 1) << 31);
@@ -179,7 +180,7 @@ template <int kBits, bool kShared, bool kHasSpecials, class T>
 void decode(const uint8_t* codes, const void* scales, int64_t size, int64_t begin, int64_t end,
             Format f, T* y) {
   alignas(64) Field<kBits> fields[kStretch + 4 * kLanes];
-  const float step = std::ldexp(1.0f, f.lowest - f.digits);
+  const float step = std::ldexp(1.0f, f.lowest - f.mantissa_bits);
   int64_t group = begin / size, group_end = begin + size;
   for (int64_t start = begin; start < end; start += kStretch) {
     const int64_t stop = std::min(start + kStretch, end);

@@ -6,17 +6,19 @@
 namespace opdeck::float_quantizer {
 namespace {
 
-Format checked_format(int64_t size, int64_t exponent_bits, int64_t digits, double largest) {
-  const bool is_small = 0 <= exponent_bits && exponent_bits <= 5 && 1 <= digits && digits <= 10;
-  const int64_t bits = is_small ? 1 + std::max<int64_t>(exponent_bits, 1) + digits : 0;
+Format checked_format(int64_t size, int64_t exponent_bits, int64_t mantissa_bits, double largest) {
+  const bool is_small =
+      0 <= exponent_bits && exponent_bits <= 5 && 1 <= mantissa_bits && mantissa_bits <= 10;
+  const int64_t bits = is_small ? 1 + std::max<int64_t>(exponent_bits, 1) + mantissa_bits : 0;
   OPDECK_CHECK(exponent_bits != 1 && (bits == 8 || (exponent_bits && (bits == 4 || bits == 6 || bits == 12))),
-               "no format has ", exponent_bits, " exponent bits and ", digits, " digits");
+               "no format has ", exponent_bits, " exponent bits and ", mantissa_bits,
+               " mantissa bits");
   const int top = exponent_bits ? 1 << (exponent_bits - 1) : 0;
-  OPDECK_CHECK(1 <= largest && largest <= std::ldexp(2 - std::ldexp(1.0, -digits), top),
+  OPDECK_CHECK(1 <= largest && largest <= std::ldexp(2 - std::ldexp(1.0, -mantissa_bits), top),
                "largest is out of range");
   OPDECK_CHECK(0 < size && size < int64_t{1} << 40 && size * bits % 8 == 0, "a group of ", size,
                " values of ", bits, " bits does not fill whole bytes");
-  return Format(exponent_bits, digits, largest);
+  return Format(exponent_bits, mantissa_bits, largest);
 }
 
 // Calls body(T, bits, first, second), with the last three as constants.
@@ -35,11 +37,11 @@ void with_constants(Dtype dtype, int bits, bool first, bool second, Body&& body)
 }
 
 std::tuple<Tensor, Tensor> encode_floats(Tensor input, OptionalTensor noise, int64_t size,
-                                         int64_t exponent_bits, int64_t digits, double largest,
-                                         bool shares_exponent) {
+                                         int64_t exponent_bits, int64_t mantissa_bits,
+                                         double largest, bool shares_exponent) {
   check_floats(input, "x");
   OPDECK_CHECK(input.dim() > 0, "x must have at least one dimension");
-  const Format f = checked_format(size, exponent_bits, digits, largest);
+  const Format f = checked_format(size, exponent_bits, mantissa_bits, largest);
   const int64_t width = input.sizes().back();
   OPDECK_CHECK(width % size == 0, "a row of ", width, " values is not groups of ", size);
   if (noise) {
@@ -64,11 +66,11 @@ std::tuple<Tensor, Tensor> encode_floats(Tensor input, OptionalTensor noise, int
 }
 
 Tensor decode_floats(Tensor given, Tensor given_scale, int64_t size, int64_t exponent_bits,
-                     int64_t digits, double largest, Dtype dtype) {
+                     int64_t mantissa_bits, double largest, Dtype dtype) {
   check_dtype(given, Dtype::Byte, "codes");
   OPDECK_CHECK(given.dim() > 0, "codes must have at least one dimension");
   check_floats(dtype, "dtype");
-  const Format f = checked_format(size, exponent_bits, digits, largest);
+  const Format f = checked_format(size, exponent_bits, mantissa_bits, largest);
   const int64_t each = size * f.bits / 8, width = given.sizes().back();
   OPDECK_CHECK(width % each == 0, "a row of ", width, " bytes is not groups of ", each);
   const bool is_shared = given_scale.scalar_type() == Dtype::Byte;

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from opdeck.op_builder import Sample
 from opdeck.op_builder.gpu.launch_plans import allocate
@@ -22,9 +23,17 @@ from . import programs
 _TILE = 2048
 
 
-def _launch(kernel: Any, f: Format, size: int, scale: Tensor, *args: Any) -> None:
+def _launch(kernel: JITFunction, f: Format, size: int, scale: Tensor, *args: Any) -> None:
     block = min(max(power_of_two(size), f.per_word), _TILE)
-    about = (f.bits, f.digits, f.lowest, f.highest, f.last_code, not f.exponent_bits, f.per_word)
+    about = (
+        f.bits,
+        f.mantissa_bits,
+        f.lowest,
+        f.highest,
+        f.last_code,
+        not f.exponent_bits,
+        f.per_word,
+    )
     programs = divide_up(scale.numel(), _TILE // block)
     launch(kernel, scale.device, programs, *args, about, _TILE // block, block)
 

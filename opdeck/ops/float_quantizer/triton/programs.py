@@ -19,16 +19,16 @@ def _power(biased):
 
 @triton.jit
 def _code_of(value, noise, largest, F: tl.constexpr):
-    DIGITS: tl.constexpr = F[1]
+    MANTISSA: tl.constexpr = F[1]
     size = tl.minimum(tl.abs(value), largest)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 127 + F[2])
-    exact = size * ((254 + DIGITS - exponent) << 23).to(tl.float32, bitcast=True)
+    exact = size * ((254 + MANTISSA - exponent) << 23).to(tl.float32, bitcast=True)
     if noise is None:
         steps = (exact + 8388608.0).to(tl.int32, bitcast=True) & 0x7FFFFF  # 2**23 rounds to even
     else:
         steps = exact.to(tl.int32)
         steps += (noise < exact - steps).to(tl.int32)
-    code = tl.minimum(((exponent - 127 - F[2]) << DIGITS) + steps, F[4])
+    code = tl.minimum(((exponent - 127 - F[2]) << MANTISSA) + steps, F[4])
     is_negative = value.to(tl.int32, bitcast=True) < 0
     if F[5]:
         return tl.where(is_negative, -code, code) & 255
@@ -41,7 +41,7 @@ def encode(
     x, noise, codes, scales, groups, size, largest,
     F: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """F: bits, digits, the lowest and highest exponent, the last code, integer, codes in a word."""
+    """F: bits, mantissa bits, least and greatest exponent, last code, integer, codes a word."""
     PER: tl.constexpr = F[6]
     BYTES: tl.constexpr = PER * F[0] // 8
     group = program() * ROWS + tl.arange(0, ROWS)[:, None]
@@ -83,15 +83,15 @@ def encode(
 
 @triton.jit
 def _value_of(code, F: tl.constexpr):
-    DIGITS: tl.constexpr = F[1]
+    MANTISSA: tl.constexpr = F[1]
     if F[5]:
         return ((code << 24) >> 24).to(tl.float32) * (1 / 64)
     else:
         size = code & ((1 << (F[0] - 1)) - 1)
-        normal = (size << (23 - DIGITS)) + ((126 + F[2]) << 23)
-        subnormal = (size.to(tl.float32) * 2.0 ** (F[2] - DIGITS)).to(tl.int32, bitcast=True)
-        bits = tl.where(size < (1 << DIGITS), subnormal, normal)
-        is_infinite = (size == F[4] + 1) & ((size & ((1 << DIGITS) - 1)) == 0)
+        normal = (size << (23 - MANTISSA)) + ((126 + F[2]) << 23)
+        subnormal = (size.to(tl.float32) * 2.0 ** (F[2] - MANTISSA)).to(tl.int32, bitcast=True)
+        bits = tl.where(size < (1 << MANTISSA), subnormal, normal)
+        is_infinite = (size == F[4] + 1) & ((size & ((1 << MANTISSA) - 1)) == 0)
         bits = tl.where(size > F[4], tl.where(is_infinite, 0x7F800000, 0x7FC00000), bits)
         return (bits | (code >> (F[0] - 1)) << 31).to(tl.float32, bitcast=True)
 

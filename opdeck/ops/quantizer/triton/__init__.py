@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
@@ -49,7 +50,7 @@ class _Layout:
         tensor, stride = as_rows(tensor)
         return tensor, stride // self.groups if self.flat else stride
 
-    def launch(self, program: Any, *args: Any) -> None:
+    def launch(self, program: JITFunction, *args: Any) -> None:
         count = math.prod(self.leading) * self.groups * self.pieces
         groups, width = (1, self.size) if self.flat else (self.groups, self.width)
         in_bytes = (divide_up(values * self.bits, 8) for values in (self.size, width))

@@ -4,13 +4,14 @@ import itertools
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache
 from operator import add, gt
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import refusal
@@ -24,6 +25,7 @@ from . import programs
 _BLOCK = 2048
 _MOST_IN_A_LAUNCH = programs.MOST.value
 
+_Factors = tuple[float | tuple[float, ...], ...]
 Arrays = Sequence[Tensor]  # one parameter's, in the programs' order
 
 
@@ -44,10 +46,10 @@ class _Order(NamedTuple):
 class _Pass(NamedTuple):
     """The arguments with which both programs end."""
 
-    scalars: tuple[Any, ...]
-    factors: tuple[Any, ...]
-    advance: Any
-    direction: Any
+    scalars: tuple[Tensor | None, ...]
+    factors: _Factors
+    advance: JITFunction
+    direction: JITFunction | None
     flags: tuple[int, ...]
     block: int = _BLOCK
 
@@ -56,13 +58,16 @@ class _Pass(NamedTuple):
         return not self.flags[5]
 
     @property
-    def found_inf(self) -> Any:
+    def found_inf(self) -> Tensor | None:
         return self.scalars[2]
 
 
 def kernels_for(
-    rule: Rule, factors: Callable[[Any], Any], advance: Any, direction: Any = None
-) -> Any:
+    rule: Rule,
+    factors: Callable[..., Sequence[float]],
+    advance: JITFunction,
+    direction: JITFunction | None = None,
+) -> tuple[TakesNotes, TakesNotes]:
     """The functions of the two operators on lists. `factors(settings)` gives the rule's own."""
 
     def passes_of(call: Call) -> Iterator[_Pass]:
@@ -70,7 +75,7 @@ def kernels_for(
         scalars = (call.lr_scale, call.grad_scale, call.found_inf, s.squares if direction else None)
         bounds = (s.min_ratio, s.max_ratio) if direction else (0, 0)
         shared = map(float, (s.lr, -1 if s.maximize else 1, *bounds))
-        numbers = (*shared, tuple(map(float, factors(s))))
+        numbers: _Factors = (*shared, tuple(map(float, factors(s))))
         signed = sum(moment.is_signed << n for n, moment in enumerate(rule.moments))
         flags = (sum(map(bool, call.moments)), bool(call.compensations), call.unscale_grads)
         coded = (len(rule.moments), signed) if call.offsets else (0, 0)
@@ -92,7 +97,7 @@ def logarithm(beta: float, is_corrected: bool) -> float:
     return math.log(beta) if beta and is_corrected else -1e3
 
 
-def _take_step(rule: Rule, call: Call, passes: list[_Pass], notes: Any) -> None:
+def _take_step(rule: Rule, call: Call, passes: list[_Pass], notes: Notes) -> None:
     params, absent = call.params, [()] * (3 - len(call.moments))
     lists = [params, call.grads, *call.moments, *absent, call.compensations, call.offsets]
     given, is_coded = [tensors for tensors in lists[:-1] if tensors], bool(call.offsets)
@@ -121,8 +126,10 @@ def _take_step(rule: Rule, call: Call, passes: list[_Pass], notes: Any) -> None:
             _update_one([each[i] for each in arrays], call.steps[i], i, each_pass)
 
 
-def _order(lists: Sequence[Sequence[Tensor]], is_coded: bool, unaligned: Any = ()) -> _Order:
-    alike: dict[Any, list[int]] = defaultdict(list)
+def _order(
+    lists: Sequence[Sequence[Tensor]], is_coded: bool, unaligned: Container[int] = ()
+) -> _Order:
+    alike: dict[tuple[torch.dtype, ...] | None, list[int]] = defaultdict(list)
     for i, arrays in enumerate(zip(*lists, strict=True)):
         shares = arrays[0].numel() and i not in unaligned and _is_flat(arrays, is_coded)
         alike[tuple(tensor.dtype for tensor in arrays) if shares else None].append(i)
@@ -159,7 +166,7 @@ def _partials(each_pass: _Pass, like: Tensor, blocks: int) -> Tensor | None:
     return like.new_empty(2 * blocks + 2, dtype=torch.float32) if is_needed else None
 
 
-def _add_squares(partials: Any, each_pass: _Pass, count: int, *where: Any) -> None:
+def _add_squares(partials: Tensor | None, each_pass: _Pass, count: int, *where: Any) -> None:
     if partials is not None:
         args = (partials, each_pass.scalars[3], each_pass.found_inf, *where, _BLOCK)
         launch(programs.add_squares, partials.device, count, *args)
