@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -87,13 +88,49 @@ def test_float64_runs_on_the_reference(builder):
         assert_close(*map(tensors_in, results), rtol=0, atol=0, equal_nan=True)
 
 
-@each_op
-def test_autocast_changes_only_what_an_operator_declares(builder):
-    for sample in samples_of(builder, quick=True):
-        function = reference_kernel(builder).functions[sample.operator]
+PRODUCTS = {"quantized_linear", "expert_linear", "planar_linear", "planar_experts"}
+
+
+def dtype_under_autocast(sample):
+    """The first argument's by the manual, whatever the operator declares."""
+    x, is_rms = sample.args[0], sample.args[-1]
+    if sample.operator in PRODUCTS:
+        return torch.bfloat16
+    if sample.operator == "norm":
         with torch.autocast("cpu"):
-            under_autocast = function(*copy_arguments(sample.args))
-        assert_close(under_autocast, function(*copy_arguments(sample.args)), rtol=0, atol=0)
+            return (F.rms_norm if is_rms else F.layer_norm)(x, x.shape[-1:]).dtype
+    return None
+
+
+def check_autocast(builder):
+    references = reference_kernel(builder).functions
+    for sample in samples_of(builder, quick=True):
+        operator, dtype = builder.kernel_operators[sample.operator], dtype_under_autocast(sample)
+        for function, cast in ((operator, dtype), (references[sample.operator], None)):
+            ours, theirs = (list(copy_arguments(sample.args)) for _ in range(2))
+            with torch.autocast("cpu"):
+                results = function(*ours)
+            expected = function(theirs[0].to(cast) if cast else theirs[0], *theirs[1:])
+            both = (results, ours), (expected, theirs)
+            assert_close(*map(tensors_in, both), rtol=0, atol=0, equal_nan=True)
+
+
+@each_op
+def test_autocast_casts_what_the_manual_says_and_changes_nothing_else(builder):
+    check_autocast(builder)
+
+
+@pytest.mark.parametrize("fault", ["no cast", "another cast", "it reaches the reference"])
+def test_the_autocast_check_finds_a_fault(monkeypatch, fault):
+    linear = OPS["linear"].kernel_operators["quantized_linear"]
+    if fault == "it reaches the reference":
+        monkeypatch.setattr("opdeck.op_builder.contract.operator._is_autocasting", lambda x: False)
+    else:
+        monkeypatch.setattr(
+            linear, "autocast", None if fault == "no cast" else lambda *_: torch.half
+        )
+    with pytest.raises(AssertionError):
+        check_autocast(OPS["attention" if fault == "it reaches the reference" else "linear"])
 
 
 WRITERS = {
