@@ -112,6 +112,22 @@ def own_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
     return method.inner if isinstance(method, WrappingMethod) else method
 
 
+def is_wrapped(module: nn.Module, name: str) -> bool:
+    return isinstance(module.__dict__.get(name), WrappingMethod)
+
+
+def has_own_method(module: nn.Module, name: str) -> bool:
+    return name in module.__dict__
+
+
 def has_own_forward(module: nn.Module) -> bool:
     """If not, its class alone says what it computes. Offloading, for one, replaces `forward`."""
     return "forward" in module.__dict__
+
+
+def remove_method(module: nn.Module, name: str) -> None:
+    """Takes away what `own_method` gives."""
+    if isinstance(method := vars(module)[name], WrappingMethod):
+        method.inner = None
+    else:
+        del vars(module)[name]

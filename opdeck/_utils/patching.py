@@ -20,6 +20,7 @@ class Need(enum.Enum):
 
     QUANTIZED_WEIGHT = enum.auto()
     QUANTIZED_ENCODER = enum.auto()
+    FAST_PATH = enum.auto()  # a model that has our `generate` or `forward`
     LOADED_MODEL = enum.auto()  # one that opdeck's quantizer loads, even if it stays in float
     TENSOR_PARALLEL_MODEL = enum.auto()
     TRAINABLE_TABLES = enum.auto()

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -12,12 +12,23 @@ from torch import nn
 from .capture import device_obstacle
 from .guards.guard import Guard
 from .guards.trace import Trace
-from .obstacles import obstacle
 
 _MOST_IDLE = 32
 # Idle graphs may hold so many bytes, or a quarter of the weights' if that is more.
 _LEAST_BUDGET = 512 << 20
 _LONGEST_WAIT = 1024
+
+
+class Graph(Protocol):
+    key: Hashable
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Graph = TypeVar("_Graph", bound=Graph)
+# Says why no graph may stand for a model as it is now, or gives None.
+Obstacle = Callable[[nn.Module], str | None]
 
 
 @dataclass
@@ -27,10 +38,11 @@ class _Failure:
     calls_to_wait: int
 
 
-class GraphCache:
-    """Idle graphs of a model in one state. Each has a `key`, `nbytes` and one user at a time."""
+class GraphCache(Generic[_Graph]):
+    """Idle graphs of a model in one state. Each has one user at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, obstacle: Obstacle) -> None:
+        self._obstacle = obstacle
         self.sightings: Counter[Hashable] = Counter()
         self.captured = 0
         self._traced: set[Hashable] = set()
@@ -38,7 +50,7 @@ class GraphCache:
         self._guard: Guard | None = None
         self._settings = _torch_settings()
         self._budget = _LEAST_BUDGET
-        self._idle: list[Any] = []
+        self._idle: list[_Graph] = []
         self._lock = threading.Lock()
 
     def holds(self, model: nn.Module) -> bool:
@@ -70,7 +82,7 @@ class GraphCache:
 
     def obstacle(self, model: nn.Module, key: Hashable) -> str | None:
         """Why this call should not try a capture."""
-        if reason := obstacle(model) or device_obstacle(next(model.parameters()).device):
+        if reason := self._obstacle(model) or device_obstacle(next(model.parameters()).device):
             return reason
         failure = self._failures.get(key)
         if failure is None or failure.calls_to_wait <= 0:
@@ -78,14 +90,14 @@ class GraphCache:
         failure.calls_to_wait -= 1
         return failure.reason
 
-    def take(self, key: Hashable, fits: Callable[[Any], bool] = bool) -> Any:
+    def take(self, key: Hashable, fits: Callable[[_Graph], bool] = bool) -> _Graph | None:
         with self._lock:
             for at in reversed(range(len(self._idle))):
                 if self._idle[at].key == key and fits(self._idle[at]):
                     return self._idle.pop(at)
         return None
 
-    def put(self, graph: Any) -> None:
+    def put(self, graph: _Graph) -> None:
         with self._lock:
             self._failures.pop(graph.key, None)
             self._idle.append(graph)
@@ -106,18 +118,19 @@ def _torch_settings() -> tuple[object, ...]:
     )
 
 
-class Graphs:
+class Graphs(Generic[_Graph]):
     """`path` says how the latest call ran, and why."""
 
-    def __init__(self) -> None:
+    def __init__(self, obstacle: Obstacle) -> None:
+        self._obstacle = obstacle
         self.path = "not called yet"
-        self._cache: GraphCache | None = None
+        self._cache: GraphCache[_Graph] | None = None
 
-    def cache(self, model: nn.Module) -> GraphCache:
+    def cache(self, model: nn.Module) -> GraphCache[_Graph]:
         """The one for the model as it is now."""
         cache = self._cache
         if cache is None or not cache.holds(model):
-            cache = self._cache = GraphCache()
+            cache = self._cache = GraphCache(self._obstacle)
         return cache
 
     def clear(self) -> None:

@@ -3,19 +3,23 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 
 from opdeck._utils.interrupts import is_interruption
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import TorchDispatchMode
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode
 from opdeck.accelerator.errors import describe
 from opdeck.accelerator.selection import accelerator_for
 
+from .replay.program import native_library
+
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-# What torch and transformers raise for code or arguments that a graph cannot take.
+# What torch and a model's code raise for code or arguments that a graph cannot take.
 _FAILURES = (RuntimeError, MemoryError, TypeError, ValueError, LookupError, AttributeError)
+
+_Results = TypeVar("_Results")
 
 
 class CaptureError(Exception):
@@ -32,7 +36,7 @@ def capture_errors() -> Iterator[None]:
         raise CaptureError(f"its capture failed: {describe(error)}") from error
 
 
-def require_same(replayed: Any, expected: Any, what: str) -> None:
+def require_same(replayed: object, expected: object, what: str) -> None:
     """A graph runs the same kernels on the same values, so even the last bit must agree."""
     ours, theirs = tensors_in(replayed), tensors_in(expected)
     if len(ours) != len(theirs) or not all(map(_are_same, ours, theirs)):
@@ -52,8 +56,7 @@ def device_obstacle(device: torch.device) -> str | None:
     if device.type != "cpu":
         is_current = device.index == accelerator.current_device()
         return None if is_current else f"{device} is not the current device"
-    builder: Any = accelerator.create_op_builder("replay")
-    return None if builder.kernel()._library else "replaying needs the native kernels"
+    return None if native_library() else "replaying needs the native kernels"
 
 
 @contextlib.contextmanager
@@ -63,11 +66,17 @@ def lasting_tensors() -> Iterator[None]:
         yield
 
 
-def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
+def capture(
+    function: Callable[[], _Results], device: torch.device
+) -> tuple[Callable[[], None], _Results]:
     """The function that replays it, and the results that each replay fills in."""
-    accelerator: Any = accelerator_for(device.type)
+    accelerator = accelerator_for(device.type)
+    assert accelerator is not None  # or `device_obstacle` would have given a reason
     if accelerator._compiles_steps:
-        return _traced_anew(function, accelerator.mark_step)
+        replay, tensor = _traced_anew(
+            cast(Callable[[], torch.Tensor], function), accelerator.mark_step
+        )
+        return replay, cast(_Results, tensor)
     graph = accelerator.create_graph()
     with lasting_tensors():
         if device.type != "cpu":  # kernels cannot be built in a capture, nor a failed one undone
@@ -78,7 +87,9 @@ def capture(function: Callable[[], Any], device: torch.device) -> tuple[Callable
     return partial(accelerator.replay_graph, graph), results
 
 
-def _traced_anew(function: Callable[[], Any], mark_step: Callable[[], None]) -> Any:
+def _traced_anew(
+    function: Callable[[], torch.Tensor], mark_step: Callable[[], None]
+) -> tuple[Callable[[], None], torch.Tensor]:
     """A lazy device finds the program that it compiled, since no shape changes."""
 
     def replay() -> None:
@@ -92,7 +103,9 @@ def _traced_anew(function: Callable[[], Any], mark_step: Callable[[], None]) -> 
 
 
 class _Rehearsal(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         is_gather = func is torch.ops.aten.index.Tensor and not any(
             index is not None and index.dtype is torch.bool for index in args[1]
         )

@@ -1,8 +1,8 @@
 """Runs a whole forward pass as a graph, once its shapes have come up a few times."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,20 @@ from opdeck._utils.tensors import tensors_in
 from .cache import GraphCache, Graphs
 from .capture import CaptureError, capture, capture_errors, lasting_tensors, require_same
 from .guards.trace import Trace, is_recording
-from .obstacles import may_replay
+from .modes import may_replay
 
 # Past so many shapes none is captured, since graphs that push each other out never repay it.
 _SIGHTINGS, _MOST_SHAPES, _MOST_SIGHTED = 3, 32, 4096
 
 
-class _Pass:
-    def __init__(self, forward: Callable[..., Any], inputs: dict[str, Any], key: Hashable) -> None:
+Inputs = dict[str, Tensor | bool | None]
+Outputs = tuple[Tensor | None, ...] | Mapping[str, Tensor]  # a mapping's class takes its items
+
+
+class PassGraph:
+    """The graph for one set of shapes. A call gives copies of its results."""
+
+    def __init__(self, forward: Callable[..., Outputs], inputs: Inputs, key: Hashable) -> None:
         with lasting_tensors():
             self._inputs = {n: v.clone() for n, v in inputs.items() if isinstance(v, Tensor)}
         self._replay, self._outputs = capture(
@@ -28,9 +34,9 @@ class _Pass:
         # Its buffers are a few times as wide as its results.
         self.key, self.nbytes = key, 16 * sum(t.nbytes for t in tensors_in(self._outputs))
 
-    def __call__(self, inputs: dict[str, Any]) -> Any:
+    def __call__(self, inputs: Inputs) -> Outputs:
         for name, tensor in self._inputs.items():
-            tensor.copy_(inputs[name])
+            tensor.copy_(cast(Tensor, inputs[name]))
         self._replay()
         if isinstance(outputs := self._outputs, tuple):
             return tuple(v if v is None else v.clone() for v in outputs)
@@ -38,8 +44,8 @@ class _Pass:
 
 
 def run_pass(
-    graphs: Graphs, model: nn.Module, own_pass: Callable[[], Any], inputs: dict[str, Any]
-) -> Any:
+    graphs: Graphs[PassGraph], model: nn.Module, own_pass: Callable[[], Outputs], inputs: Inputs
+) -> Outputs:
     """The results of `own_pass`, which are tensors.
 
     `inputs` are CPU tensors and constants from which the class's `forward` gives the same results
@@ -68,7 +74,7 @@ def run_pass(
     if trace.foreign is None:
         try:
             with capture_errors():
-                graph = _Pass(partial(type(model).forward, model), inputs, key)
+                graph = PassGraph(partial(type(model).forward, model), inputs, key)
                 require_same(graph(inputs), outputs, "the model's")
         except CaptureError as error:
             cache.fail(key, reason := str(error))
@@ -79,7 +85,7 @@ def run_pass(
     return outputs
 
 
-def _reason_to_wait(cache: GraphCache, model: nn.Module, key: Hashable) -> str | None:
+def _reason_to_wait(cache: GraphCache[PassGraph], model: nn.Module, key: Hashable) -> str | None:
     if len(cache.sightings) > _MOST_SIGHTED:
         cache.sightings.clear()
     cache.sightings[key] += 1

@@ -10,14 +10,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.schemas import is_composite, is_view, written_tensors
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import TorchDispatchMode, tree_map_only
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, tree_map_only
 from opdeck.accelerator import Accelerator
 
 from .step import Step, run_steps
@@ -88,7 +87,13 @@ class _RefuseHostReads(TorchFunctionMode):
         super().__init__()
         self.device_type = device_type
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         if func in _HOST_READS and args[0].device.type == self.device_type:
             raise _refuse(f"{func.__name__}()")
         return func(*args, **(kwargs or {}))
@@ -102,7 +107,9 @@ class _Recorder(TorchDispatchMode):
         self.is_random = False
         self._overwritten: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
         if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(data): new at each replay
@@ -150,7 +157,7 @@ class _Recorder(TorchDispatchMode):
         self._overwritten.clear()
 
 
-def _part_written(func: Any, tensor: torch.Tensor, args: Any) -> torch.Tensor:
+def _part_written(func: OpOverload, tensor: torch.Tensor, args: Args) -> torch.Tensor:
     """A cache takes one token at a time, and is too large to copy for that."""
     if func is torch.ops.aten.index_copy_.default and args[2].numel() == 1 and args[2].is_cpu:
         return tensor.narrow(args[1], int(args[2]), 1) if tensor.dim() else tensor

@@ -1,19 +1,19 @@
 """One recorded call of an operator, of which a graph is made."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import without_autocast
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, without_autocast
 
 
 class Step(NamedTuple):
-    operator: Any
-    args: Any
-    kwargs: Any
-    outputs: list[Any]  # where each result goes, or None if the operator wrote it in place
+    operator: OpOverload
+    args: Args
+    kwargs: Kwargs
+    outputs: list[torch.Tensor | None]  # where each result goes, unless it was written in place
 
     def run(self) -> None:
         results = tensors_in(self.operator(*self.args, **self.kwargs))

@@ -1,14 +1,19 @@
 """Puts opdeck's kernels and tensor parallelism into existing models."""
 
 from opdeck._utils.errors import VerificationError
+from opdeck._utils.public import pin_module
 
-from .fuse.graphed_methods import execution_path
+from .fast_paths import execution_path
 from .injection import inject_model
+from .methods import FastPath
 from .quantize.dequantizing import dequantize_model
 
 __all__ = [
+    "FastPath",
     "VerificationError",
     "dequantize_model",
     "execution_path",
     "inject_model",
 ]
+
+pin_module(__name__)

@@ -10,11 +10,7 @@ from opdeck.parallel.layers.onednn import speed_up_shards
 from opdeck.parallel.parallelize import ParallelConfig, shard_model
 from opdeck.parallel.shards.placement import as_local_shards
 
-from .decode.generation import speed_up_generation
-from .fuse.attention import swap_attention
-from .fuse.decoder_blocks import fuse_layers
-from .fuse.encoders import speed_up_encoders
-from .fuse.norms import swap_norms
+from .fast_paths import add_fast_paths
 from .libraries import LIBRARIES
 from .quantize.bags import quantize_bags
 from .quantize.calibration import check_samples, in_passes, measure
@@ -108,14 +104,10 @@ def quantize_the_rest(model: nn.Module, quantize: str, exclude: str | Iterable[s
 def finish(model: nn.Module, *, precise_head: bool = True) -> None:
     """The steps that need no weights, and follow sharding and quantizing."""
     orient_adapters(model)
-    swap_norms(model)
     if precise_head:
         refine_head(model)
-    fuse_layers(model)
-    speed_up_encoders(model)
-    swap_attention(model)
+    add_fast_paths(model)
     speed_up_shards(model)
-    speed_up_generation(model)
 
 
 # The models that release bcdf629 pickled have these two as their methods.

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from opdeck import inject_model
 from opdeck.inject import VerificationError, execution_path
-from opdeck.inject.fuse import encoders
+from opdeck.inject.fuse import padding
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
@@ -118,7 +118,7 @@ def test_whatever_comes_to_read_the_padding_gets_it(tiny, monkeypatch, name):
 def test_verify_runs_the_path_that_skips(tiny, monkeypatch):
     model = hf.BertForSequenceClassification(tiny("bert", initializer_range=0.2).config).eval()
     inject_model(copy.deepcopy(model), quantize="int8", verify=batch())
-    monkeypatch.setattr(encoders.Unpadded, "unpack", lambda self, x: x.new_zeros(4, 40, x.shape[1]))
+    monkeypatch.setattr(padding.Unpadded, "unpack", lambda self, x: x.new_zeros(4, 40, x.shape[1]))
     with pytest.raises(VerificationError):
         inject_model(model, quantize="int8", verify=batch())
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
-from opdeck.inject.decode.sampling import lean_processor
+from opdeck.integrations.transformers.generation.callbacks import lean_processor
 
 
 @pytest.fixture

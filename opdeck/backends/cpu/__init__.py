@@ -82,8 +82,9 @@ class CPUAccelerator(SingleQueueAccelerator):
         usage.release_free_memory()
 
     def create_graph(self) -> _recorded_graph.RecordedGraph:
-        builder: Any = self.create_op_builder("replay")
-        return _recorded_graph.RecordedGraph(builder._plan)
+        from opdeck.graphs.replay.program import plan  # few programs need the graph compiler
+
+        return _recorded_graph.RecordedGraph(plan)
 
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None

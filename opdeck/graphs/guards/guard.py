@@ -9,19 +9,25 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.methods import Method
-from opdeck.parallel.shards.quantized import local_shard
-from opdeck.quantization.weight import QuantizedWeight
 
-from .trace import Trace, is_library_name
+from .trace import Trace, is_library_name, is_own_name
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
 _TENSOR_TABLES = ("_parameters", "_buffers")
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+
+@runtime_checkable
+class _Sharded(Protocol):
+    """A tensor subclass that stands for a whole, of which this rank has a part."""
+
+    def to_local(self) -> Tensor: ...
 
 
 class Guard:
@@ -90,14 +96,14 @@ class _Reach:
     """The places that traced code can read, found by following the names that it mentions."""
 
     def __init__(self, trace: Trace, root: nn.Module | None, follows_tensors: bool) -> None:
-        self.namespaces: list[Mapping[str, Any]] = []  # each with one of `keys`
+        self.namespaces: list[Mapping[str, object]] = []  # each with one of `keys`
         self.keys: list[str] = []
         self.owners: list[object] = []  # each with one of `attributes`
         self.attributes: list[str] = []
         self.objects: list[object] = []  # whose classes count
-        self.classes: list[Mapping[str, Any]] = []  # their members
+        self.classes: list[Mapping[str, object]] = []  # their members
         self.empty: list[object] = []  # collections, most of them tables of hooks
-        self.collections: list[Collection[Any]] = []  # whose items count
+        self.collections: list[Collection[object]] = []  # whose items count
         self.tensors: list[Tensor] = []
 
         self._trace, self._follows_tensors = trace, follows_tensors
@@ -106,7 +112,7 @@ class _Reach:
             self.names.difference_update(_TENSOR_TABLES)
         self._seen: set[object] = {id(root)}
         for code, namespace in trace.code.items():
-            if not namespace["__name__"].startswith("opdeck."):  # its globals are caches
+            if not is_own_name(str(namespace["__name__"])):  # its globals are caches
                 self._add_globals(namespace, code.co_names)
         for kind in trace.types:
             self._add_class(kind)
@@ -119,13 +125,13 @@ class _Reach:
         self._seen.add(key)
         return is_new
 
-    def _add_entry(self, owner: object, namespace: Mapping[str, Any], name: str) -> None:
+    def _add_entry(self, owner: object, namespace: Mapping[str, object], name: str) -> None:
         if self._is_new((id(owner), name)):
             self.namespaces.append(namespace)
             self.keys.append(name)
             self._follow(namespace[name])
 
-    def _add_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+    def _add_globals(self, namespace: dict[str, object], names: tuple[str, ...]) -> None:
         """A function's names also lead through modules, as in `nn.functional.silu`."""
         namespaces = [namespace]
         for namespace in namespaces:
@@ -149,7 +155,7 @@ class _Reach:
     def _has_run(self, value: object) -> bool:
         return isinstance(value, FunctionType) and value.__code__ in self._trace.code
 
-    def _follow(self, value: Any) -> None:
+    def _follow(self, value: object) -> None:
         if not self._is_new(id(value)):
             return
         if isinstance(value, (dict, list, set)):
@@ -158,7 +164,7 @@ class _Reach:
             self._follow_each(value)
         elif isinstance(value, Tensor):
             if self._follows_tensors:
-                self._add_tensor(local_shard(value))
+                self._add_tensor(value)
         elif isinstance(value, (MethodType, staticmethod, classmethod)):
             self._follow(value.__func__)
         elif self._has_run(value):
@@ -179,7 +185,7 @@ class _Reach:
         if isinstance(value, nn.Module):
             return True
         # opdeck's other objects keep their own books, which change from call to call.
-        is_theirs = is_library_name(kind.__module__) and not kind.__module__.startswith("opdeck.")
+        is_theirs = is_library_name(kind.__module__) and not is_own_name(kind.__module__)
         return is_theirs and hasattr(value, "__dict__")
 
     def _follow_attributes(self, owner: object) -> None:
@@ -190,7 +196,7 @@ class _Reach:
         for value in list(values):
             self._follow(value)
 
-    def _add_collection(self, collection: Collection[Any]) -> Collection[Any]:
+    def _add_collection(self, collection: Collection[object]) -> Collection[object]:
         """Returns its items, or a dict's values."""
         items = collection.values() if isinstance(collection, dict) else collection
         if items:
@@ -206,11 +212,15 @@ class _Reach:
     def _add_tensor(self, tensor: Tensor) -> None:
         if tensor.device.type == "xla":  # it has no address, and asking for one ends the process
             return
-        if isinstance(tensor, QuantizedWeight):
-            self._add_attribute(tensor, "_packed")
-            self.tensors.append(tensor._packed)
-        elif type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided:
-            self.tensors.append(tensor)
+        if type(tensor) not in _PLAIN_TENSORS and isinstance(tensor, _Sharded):
+            tensor = tensor.to_local()
+        if type(tensor) in _PLAIN_TENSORS:
+            if tensor.layout is torch.strided:
+                self.tensors.append(tensor)
+        elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as a quantized weight
+            for name in tensor.__tensor_flatten__()[0]:
+                self._add_attribute(tensor, name)
+                self._add_tensor(getattr(tensor, name))
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -8,22 +8,26 @@ import enum
 import gc
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
 
 from opdeck._utils.interrupts import is_signal_handler
 from opdeck.accelerator import get_accelerator
 
-Namespace = dict[str, Any]
+Namespace = dict[str, object]
+_TraceFunction = Callable[[FrameType, str, object], "_TraceFunction | None"]
 
-_LIBRARIES = ("opdeck", "torch", "transformers", "kernels", "sentence_transformers")
+# Their code is traced, and a guard watches what it reads.
+_libraries = {"opdeck", "torch"}
 # They serve the libraries, and only pass calls on.
-_HELPERS = ("huggingface_hub", "numpy", "packaging", "typing_extensions")
+_helpers = {"numpy", "packaging", "typing_extensions"}
 # What runs below these is an operator's kernel, which a replay runs too, or no part of the pass.
 _OPAQUE = (
     *("opdeck.ops", "opdeck.op_builder", "opdeck.backends", "opdeck.accelerator"),
+    *("opdeck.quantization.packings", "opdeck.quantization.algorithms"),
+    *("opdeck.graphs.recording", "opdeck.graphs.replay", "opdeck.graphs.passes"),
     *("torch._ops", "torch._native", "torch_xla", "triton", "importlib", "logging", "warnings"),
 )
 
@@ -40,12 +44,24 @@ def _origin(module_name: str) -> _Origin:
     package = module_name.partition(".")[0]
     if any(module_name == name or module_name.startswith(f"{name}.") for name in _OPAQUE):
         return _Origin.OPAQUE
-    if package in _LIBRARIES:
+    if package in _libraries:
         return _Origin.LIBRARY
     is_standard = package in sys.stdlib_module_names or package.startswith("namedtuple_")
-    if package in _HELPERS or (is_standard and package != "unittest"):  # a mock counts its calls
+    if package in _helpers or (is_standard and package != "unittest"):  # a mock counts its calls
         return _Origin.HELPER
     return _Origin.FOREIGN
+
+
+def trust(*libraries: str, helpers: Iterable[str] = ()) -> None:
+    """An integration vouches for these packages: their code does nothing but call torch."""
+    _libraries.update(libraries)
+    _helpers.update(helpers)
+    _origin.cache_clear()
+
+
+def is_own_name(module_name: str) -> bool:
+    """A public class gives its package as its module, and that may be plain "opdeck"."""
+    return module_name.partition(".")[0] == "opdeck"
 
 
 def is_library_name(module_name: str) -> bool:
@@ -160,7 +176,7 @@ class _Tracer:
         if self._was_collecting:
             gc.enable()
 
-    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> _TraceFunction | None:
         if self._is_skipping:
             return None
         code, module_name = frame.f_code, frame.f_globals.get("__name__", "")
@@ -179,7 +195,9 @@ class _Tracer:
         self._is_skipping, frame.f_trace_lines = True, False
         return self._until_return
 
-    def _until_return(self, frame: FrameType, event: str, argument: object) -> Any:
+    def _until_return(
+        self, frame: FrameType, event: str, argument: object
+    ) -> _TraceFunction | None:
         if event == "return":
             self._is_skipping = False
         return self._until_return

@@ -2,35 +2,45 @@
 
 import bisect
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from opdeck._utils.schemas import written_tensors
 from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.step import Step
+
+_Leaf = TypeVar("_Leaf")
 
 
 @dataclass(eq=False)
 class _Buffer:
     """The memory of one result, from the step that makes it to the last that uses it."""
 
-    captured: "weakref.ref[Any]"
+    captured: "weakref.ref[UntypedStorage]"
     size: int
     last_use: int
     is_written: bool = False
-    storage: Any = field(default=None, repr=False)
+    storage: UntypedStorage | None = field(default=None, repr=False)
 
 
 class _View(NamedTuple):
     buffer: _Buffer
     dtype: torch.dtype
-    place: tuple[Any, ...]
+    place: tuple[int, Sequence[int], Sequence[int]] | tuple[()]  # an offset, sizes and strides
 
     def tensor(self) -> Tensor:
         return torch.empty(0, dtype=self.dtype, device="cpu").set_(self.buffer.storage, *self.place)
+
+
+class _Described(NamedTuple):
+    step: Step  # with views in the place of the graph's own results
+    made: list[_Buffer]
+    used: set[_Buffer]
+    is_pure: bool  # it depends on nothing but the buffers that it uses
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -43,14 +53,14 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def replace(value: Any, kind: type, function: Any) -> Any:
+def _replace(value: object, kind: type[_Leaf], function: Callable[[_Leaf], object]) -> Any:
     """torch's tree_map, for arguments only and several times as fast."""
     if isinstance(value, kind):
         return function(value)
     if isinstance(value, dict):
-        return {name: replace(item, kind, function) for name, item in value.items()}
+        return {name: _replace(item, kind, function) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [replace(item, kind, function) for item in value]
+        return [_replace(item, kind, function) for item in value]
     return value
 
 
@@ -65,7 +75,7 @@ def assign_buffers(steps: list[Step]) -> tuple[list[Step], list[Tensor]]:
                 outside.append(_View(buffer, torch.uint8, ()).tensor())
 
     planned: list[Step] = []
-    free: list[Any] = []  # by size
+    free: list[UntypedStorage] = []  # by size
     lent: set[_Buffer] = set()
     constants: set[_Buffer] = set()
     for number, (step, made, used, is_pure) in enumerate(described):
@@ -78,7 +88,7 @@ def assign_buffers(steps: list[Step]) -> tuple[list[Step], list[Tensor]]:
             buffer.storage = (
                 free.pop(at) if fits else torch.UntypedStorage(buffer.size, device="cpu")
             )
-        step = Step(step.operator, *replace(step[1:], _View, _View.tensor))
+        step = Step(step.operator, *_replace(step[1:], _View, _View.tensor))
         if is_constant:
             step.run()
             constants.update(made)
@@ -91,9 +101,8 @@ def assign_buffers(steps: list[Step]) -> tuple[list[Step], list[Tensor]]:
     return planned, outside
 
 
-def _describe(steps: list[Step]) -> tuple[list[Any], list[Tensor]]:
-    """For each step: itself with views for results, the buffers it makes and uses, and whether it
-    depends on nothing else. Then one tensor of each storage that the graph did not make."""
+def _describe(steps: list[Step]) -> tuple[list[_Described], list[Tensor]]:
+    """Each step, and one tensor of each storage that the graph did not make."""
     buffers: dict[int, _Buffer] = {}
     outside: dict[int, Tensor] = {}
 
@@ -104,7 +113,7 @@ def _describe(steps: list[Step]) -> tuple[list[Any], list[Tensor]]:
             outside.setdefault(key, tensor)
         return buffers.get(key)
 
-    def view_of(tensor: Tensor) -> Any:
+    def view_of(tensor: Tensor) -> _View | Tensor:
         place = (tensor.storage_offset(), tensor.shape, tensor.stride())
         return _View(buffer, tensor.dtype, place) if (buffer := buffer_of(tensor)) else tensor
 
@@ -128,6 +137,8 @@ def _describe(steps: list[Step]) -> tuple[list[Any], list[Tensor]]:
             and len(made) == len(step.outputs)
             and None not in used
         )
-        views = replace(step[1:], Tensor, view_of)
-        described.append((Step(step.operator, *views), made, used - {None}, is_pure))
+        views = _replace(step[1:], Tensor, view_of)
+        described.append(
+            _Described(Step(step.operator, *views), made, set(filter(None, used)), is_pure)
+        )
     return described, list(outside.values())

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
-from opdeck._utils.torch_internals import has_kernel
+from opdeck._utils.torch_internals import OpOverload, has_kernel
 from opdeck.graphs.step import Step
 from opdeck.ops.replay.operators import MOST_DIMS, elementwise_, place_
 from opdeck.ops.replay.reference import ADD, AT_LEAST, COPY, DIVIDE, MULTIPLY, SUBTRACT
@@ -17,7 +16,8 @@ from .buffer_planning import is_plain
 
 # Past so many values, torch walks strides that are not 1 faster.
 _MOST_STRIDED = 512
-Terms = list[tuple[Tensor, Any, Any, int]]  # elementwise_'s arguments; an input may be a number
+Operand = Tensor | float
+Terms = list[tuple[Tensor, Operand, Operand, int]]  # the arguments of `elementwise_`
 
 
 def lower(step: Step) -> list[Step]:
@@ -29,17 +29,18 @@ def lower(step: Step) -> list[Step]:
     if name == "index_copy_" and step.args[2].shape == (1,) and 0 < step.args[0].dim() <= MOST_DIMS:
         out, dim, index, x = step.args
         if x.dim() == out.dim():
-            return [Step(place_._overload, (out, dim % out.dim(), index, x), {}, [])]
+            return [Step(place_.overload, (out, dim % out.dim(), index, x), {}, [])]
     base, dot, overload = name.partition(".")
     if rule := _RULES.get(base.removesuffix("_") + dot + overload):
         out = step.args[0] if base.endswith("_") else step.outputs[0]
-        lowered: list[Any] = [_elementwise(*term) for term in rule(out, *step.args, **step.kwargs)]
-        if lowered and None not in lowered:
+        terms = rule(out, *step.args, **step.kwargs)
+        lowered = [part for term in terms if (part := _elementwise(*term)) is not None]
+        if terms and len(lowered) == len(terms):
             return lowered
     return [_writing_in_place(step)]
 
 
-def _elementwise(out: Tensor, x: Any, y: Any, function: int) -> Step | None:
+def _elementwise(out: Tensor, x: Operand, y: Operand, function: int) -> Step | None:
     inputs = []
     for value in (x, y):
         if not isinstance(value, Tensor):
@@ -60,11 +61,11 @@ def _elementwise(out: Tensor, x: Any, y: Any, function: int) -> Step | None:
         out.stride(-1) == 1 and out.shape[-1] >= 8 and all(t.stride(-1) <= 1 for t in inputs)
     )
     if is_known and is_dense and out.dim() <= MOST_DIMS:
-        return Step(elementwise_._overload, (out, *inputs, function), {}, [])
+        return Step(elementwise_.overload, (out, *inputs, function), {}, [])
     return None
 
 
-def _copy(out: Tensor, x: Any, *_: Any, **__: Any) -> Terms:
+def _copy(out: Tensor, x: Operand, *_: object, **__: object) -> Terms:
     return [(out, x, x, COPY)]
 
 
@@ -72,7 +73,7 @@ def _binary(function: int) -> Callable[..., Terms]:
     return lambda out, x, y, alpha=1: [(out, x, y, function)] if alpha == 1 else []
 
 
-def _power(out: Tensor, x: Tensor, exponent: Any) -> Terms:
+def _power(out: Tensor, x: Tensor, exponent: float) -> Terms:
     if exponent == 3 and out is not x and out.dtype is torch.float32:
         return [(out, x, x, MULTIPLY), (out, out, x, MULTIPLY)]
     return [(out, x, x, MULTIPLY)] if exponent == 2 else []
@@ -112,12 +113,12 @@ def _writing_in_place(step: Step) -> Step:
     if form is None or len(names) != len(step.outputs):
         return step
     outs = dict(zip(names, step.outputs, strict=True))
-    return Step(form, step.args, step.kwargs | outs, [None] * len(names))
+    return Step(form, step.args, {**step.kwargs, **outs}, [None] * len(names))
 
 
 @cache
-def _out_form(operator: Any) -> tuple[Any, list[str]]:
-    def inputs(overload: Any) -> list[tuple[str, str]]:
+def _out_form(operator: OpOverload) -> tuple[OpOverload | None, list[str]]:
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
 
     packet = operator.overloadpacket

@@ -1,5 +1,6 @@
 """Writes a call's arguments as the integers from which call.h boxes them."""
 
+import ctypes
 import struct
 from typing import Any
 
@@ -18,7 +19,7 @@ class _Unboxable(Exception):
     """The dispatcher's stable interface has no such type."""
 
 
-def encode(step: Step, library: Any) -> tuple[list[int], list[Tensor]] | None:
+def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] | None:
     """The code and the tensors that it counts, or None if Python must make the call."""
     schema = step.operator._schema
     tensors: list[Tensor] = []

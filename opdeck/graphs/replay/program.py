@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tensor_handles, without_autocast
+from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.passes.buffer_planning import assign_buffers, is_plain
 from opdeck.graphs.passes.lowering import lower
 from opdeck.graphs.step import Step, run_steps
@@ -22,7 +22,7 @@ from opdeck.op_builder.selection.dispatch import replayable_library
 from .boxing import encode
 
 _MOVED = -1
-# A larger call of torch's may want its threads, so the team lets go of them.
+# A larger call of torch's may want its threads, so the thread team lets go of them.
 _MOST_VALUES_IN_TEAM = 32768
 _SIGNATURES = {
     "new_program": (c_void_p,),
@@ -35,7 +35,15 @@ _SIGNATURES = {
 }
 
 
-def plan(recorded: list[Step], library: Any) -> Callable[[], None]:
+def native_library() -> ctypes.CDLL | None:
+    """The replay op's, unless the CPU runs without native kernels."""
+    cpu = accelerator_for("cpu")
+    return None if cpu is None else cpu.create_op_builder("replay").kernel().library
+
+
+def plan(recorded: list[Step]) -> Callable[[], None]:
+    """A function that replays the steps. It empties the list, to see which tensors die."""
+    library = native_library()
     with torch.inference_mode(), without_autocast():
         steps, outside = assign_buffers(recorded)
         if library is None:
@@ -45,7 +53,7 @@ def plan(recorded: list[Step], library: Any) -> Callable[[], None]:
 
 
 @cache
-def _interface(path: str) -> Any:
+def _interface(path: str) -> ctypes.CDLL:
     library = ctypes.CDLL(path)  # unlike the kernel's own handle, its calls let go of the GIL
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"opdeck_{name}")
@@ -56,7 +64,7 @@ def _interface(path: str) -> Any:
 class Program:
     """`ways` says how each step runs: as our "kernel", by torch's "dispatcher" or in "python"."""
 
-    def __init__(self, steps: list[Step], outside: list[Tensor], library: Any) -> None:
+    def __init__(self, steps: list[Step], outside: list[Tensor], library: ctypes.CDLL) -> None:
         self.steps, self._outside, self._library = steps, outside, library
         self._one_at_a_time = threading.Lock()
         self._bind()
@@ -120,7 +128,7 @@ class Program:
             )
         return "dispatcher"
 
-    def _record(self, step: Step, kernel: Any) -> bool:
+    def _record(self, step: Step, kernel: ctypes.CDLL) -> bool:
         kernel.opdeck_record_into(c_void_p(self._handle))
         try:
             results = tensors_in(step.operator(*step.args, **step.kwargs))

@@ -1,1 +1,1 @@
-"""Decoding on graphs: the KV cache, the step and the loop."""
+"""Decoding on graphs, for any loop: the step, the way onto its graph, and choosing a token."""

@@ -9,7 +9,7 @@ from torch import nn
 from opdeck.parallel import Policy
 from opdeck.quantization.formats.gguf.architecture import Architecture
 
-from .family import Decoding, EncoderLayer, Family
+from .family import Family
 
 _MODELS = "transformers.models."
 
@@ -45,16 +45,6 @@ def family_of(kind: type) -> Family | None:
     if not is_model_class(kind):
         return None
     return FAMILIES.get(kind.__module__.removeprefix(_MODELS).rpartition(".")[0])
-
-
-def decoding_of(module: nn.Module) -> Decoding | None:
-    family = family_of(type(module))
-    return family.decoding if family else None
-
-
-def encoder_layer_of(module: nn.Module) -> EncoderLayer | None:
-    family = family_of(type(module))
-    return family.encoder_layer if family else None
 
 
 def feed_forward_norm(layer: nn.Module) -> nn.Module | None:

@@ -1,150 +1,70 @@
 """Shorter forward passes for quantized Llama-style layers.
 
 At one token, a layer's time outside its weights goes to some forty small torch calls. These
-forwards make about ten. Each checks on every call that the code it stands for is unchanged and that
-nothing would notice the difference, and otherwise runs the layer's own code. The modules keep their
-classes, children and state dicts.
+forwards make about ten.
 """
 
 import inspect
-import re
-from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
-import torch
 from torch import Tensor, nn
 
-from opdeck._utils.methods import Method
-from opdeck.graphs.guards.guard import Guard
-from opdeck.graphs.guards.trace import is_library_function
-from opdeck.graphs.obstacles import foreign_hooks, is_plain_inference
-from opdeck.inject.rollback import is_unpatched
-from opdeck.nn import QuantizedLinear
+from opdeck.inject.families.registry import FAMILIES, is_model_class
+from opdeck.nn.layers import is_bare_product
 from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
 from opdeck.ops.rotary import split_rotary
-from opdeck.parallel.shards.scope import own_method
-from opdeck.quantization.weight import multiply_together
 
-from .attention import attend, has_unknown_options, implementation_of
-from .norms import TransformersRMSNorm
-from .verification import Verdicts
+from .attention import attend, has_unknown_options, uses_sdpa
+from .fused_block import FusedBlock, in_pieces
+from .norms import SwappedRMSNorm
 
-_ROWS_IN_PIECE = 128
-# The families whose layers are tried.
-_KNOWN = re.compile(
-    r"transformers\.models\.\w+\.\w+\.(?:Llama|Mistral|Mixtral|Qwen2Moe|Qwen2)(\w+)"
+_CACHE_NAMES = {"cache", "past_key_values"}  # the second in transformers 5.17
+_ATTENTION_PARAMETERS = frozenset(
+    {"hidden_states", "position_embeddings", "attention_mask", "kwargs"}
 )
-# transformers has had both names for the cache. Any other parameter means unknown code.
-_CACHE_NAMES = ("cache", "past_key_values")
-_PLAIN_CACHES = ("DynamicCache", "KVCache", "UnchangingCache", "_TrialCache")
-_ATTENTION_PARAMETERS = {"hidden_states", "position_embeddings", "attention_mask", "kwargs"}
-_LAYER_PARAMETERS = {*_ATTENTION_PARAMETERS, "position_ids", "use_cache"}
 
 
-def fuse_layers(model: nn.Module) -> None:
-    verdicts = Verdicts()
-    for module in filter(is_unpatched, model.modules()):
-        known = _KNOWN.fullmatch(f"{type(module).__module__}.{type(module).__name__}")
-        fusion = _FUSIONS.get(known[1]) if known else None
-        if fusion and any(isinstance(m, QuantizedLinear) for m in module.modules()):
-            parameters = set(inspect.signature(module.forward).parameters)
-            is_known = parameters - set(_CACHE_NAMES) == fusion.parameters
-            if is_known and verdicts.of(fusion, module).passed:
-                vars(module)["forward"] = fusion(module, verdicts)
+class _Cache(Protocol):
+    def update(self, keys: Tensor, values: Tensor, layer: int, /) -> tuple[Tensor, Tensor]: ...
 
 
-def _can_bypass(module: Any, kind: Any) -> bool:
-    if type(module) is not kind or foreign_hooks(module) or not is_library_function(kind.forward):
-        return False
-    if "forward" in module.__dict__ and own_method(module, "forward") is not None:
-        return False
-    hooks = module._forward_pre_hooks  # tensor parallelism has some that only serve gradients
-    return not hooks or all(getattr(hook, "backward_only", False) for hook in hooks.values())
+class _DecoderBlock(FusedBlock):
+    parameters: ClassVar[frozenset[str]]  # any other, but for the cache, means unknown code
+
+    def applies(self) -> bool:
+        parameters = inspect.signature(self.module.forward).parameters.keys()
+        return parameters - _CACHE_NAMES == self.parameters and super().applies()
 
 
-def in_pieces(block: Callable[[Tensor], Any], x: Tensor) -> Any:
-    """Runs a feed-forward block on so few rows at a time that its wide values stay in the cache."""
-    pieces = x.shape[:-1].numel() // (_ROWS_IN_PIECE * torch.get_num_threads())
-    if pieces < 2 or not x.is_cpu:
-        return block(x)
-    results = [block(rows) for rows in x.flatten(0, -2).tensor_split(pieces)]
-    if results[0] is None:
-        return None
-    return torch.cat(results).unflatten(0, x.shape[:-1])
-
-
-class Fusion(Method):
-    """`fused` gives None where the module's own code must run."""
-
-    parameters: set[str]
-    fused: Any
-
-    def __init__(self, module: nn.Module, verdicts: Verdicts) -> None:
-        self.__setstate__({"module": module, "verdicts": verdicts})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "verdicts": self._verdicts}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._verdicts: Verdicts = state.get("verdicts", Verdicts())
-        self._proof: tuple[Guard, bool] | None = None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, output = self.module, None
-        if is_plain_inference() and self._computes_the_same(module):
-            output = self.fused(*args, **kwargs)
-        return type(module).forward(module, *args, **kwargs) if output is None else output
-
-    def _computes_the_same(self, module: nn.Module) -> bool:
-        proof = self._proof
-        if proof is None or not proof[0].holds(module):
-            verdict = self._verdicts.of(type(self), module)
-            proof = self._proof = Guard(verdict.guard.trace, module, tensors=False), verdict.passed
-        return proof[1]
-
-    def project(self, x: Tensor, layers: tuple[Any, ...]) -> Tensor | None:
-        """The layers' outputs side by side from one call, or None if each needs its own."""
-        weights, biases = [], []
-        for layer in layers:
-            if not _can_bypass(layer, QuantizedLinear):
-                return None
-            parameters = layer._parameters  # ten times as fast as a module's attributes
-            weights.append(parameters["weight"])
-            if (bias := parameters["bias"]) is not None:
-                biases.append(bias)
-        return multiply_together(x, weights, biases) if len(biases) in (0, len(layers)) else None
-
-
-class _FeedForward(Fusion):
-    parameters = {"x"}  # noqa: RUF012
+class _FeedForward(_DecoderBlock):
+    parameters = frozenset({"x"})
 
     def fused(self, x: Tensor) -> Tensor | None:
         children = self.module._modules
-        kind = type(activation := children["act_fn"])
-        if kind.__name__ not in ("SiLU", "SiLUActivation") or not _can_bypass(activation, kind):
+        is_silu = type(activation := children["act_fn"]).__name__ in ("SiLU", "SiLUActivation")
+        if not (is_silu and self.can_bypass(activation)):
             return None
         layers, down = (children["gate_proj"], children["up_proj"]), children["down_proj"]
 
-        def block(rows: Tensor) -> Any:
+        def block(rows: Tensor) -> Tensor | None:
             both = self.project(rows, layers)
             return None if both is None else down(gated_silu(both))
 
-        return in_pieces(block, x) if _can_bypass(down, QuantizedLinear) else block(x)
+        return in_pieces(block, x) if is_bare_product(down) and self.can_bypass(down) else block(x)
 
 
-class _Attention(Fusion):
+class _Attention(_DecoderBlock):
     parameters = _ATTENTION_PARAMETERS
 
     def fused(
         self,
         *by_position: Any,
-        hidden_states: Any = None,
-        position_embeddings: Any = None,
+        hidden_states: Tensor | None = None,
+        position_embeddings: tuple[Tensor, Tensor] | None = None,
         attention_mask: Tensor | None = None,
-        cache: Any = None,
-        past_key_values: Any = None,
+        cache: _Cache | None = None,
+        past_key_values: _Cache | None = None,
         output_attentions: bool = False,
         is_causal: bool | None = None,
         **options: Any,
@@ -153,12 +73,14 @@ class _Attention(Fusion):
         cache = past_key_values if cache is None else cache
         if (
             by_position
+            or hidden_states is None
+            or position_embeddings is None
             or module.training
             or output_attentions
             or has_unknown_options(options)
             or not (module.is_causal if is_causal is None else is_causal)
-            or implementation_of(module.config) != "sdpa"
-            or not (cache is None or type(cache).__name__ in _PLAIN_CACHES)
+            or not uses_sdpa(module.config)
+            or not (cache is None or type(cache) in self.library.plain_caches)
         ):
             return None
         layers = (children["q_proj"], children["k_proj"], children["v_proj"])
@@ -174,8 +96,8 @@ class _Attention(Fusion):
         return children["o_proj"](attended), None
 
 
-class _DecoderLayer(Fusion):
-    parameters = _LAYER_PARAMETERS
+class _DecoderLayer(_DecoderBlock):
+    parameters = _ATTENTION_PARAMETERS | {"position_ids", "use_cache"}
 
     def fused(self, hidden_states: Tensor, *by_position: Any, **kwargs: Any) -> Tensor | None:
         children = self.module._modules
@@ -183,11 +105,14 @@ class _DecoderLayer(Fusion):
         if (
             by_position
             or "attention_mask" not in kwargs
-            or not _can_bypass(norm, TransformersRMSNorm)
+            or type(norm) is not SwappedRMSNorm
+            or not self.can_bypass(norm)
             or norm.is_patched()
         ):
             return None
-        if (weight := norm._parameters["weight"]).dtype is not hidden_states.dtype:
+        if (
+            weight := norm._parameters["weight"]
+        ) is None or weight.dtype is not hidden_states.dtype:
             return None
         normed = children["input_layernorm"](hidden_states)
         attended = children["self_attn"](hidden_states=normed, **kwargs)[0]
@@ -195,8 +120,15 @@ class _DecoderLayer(Fusion):
         return residual.add_(children["mlp"](normed))
 
 
-_FUSIONS: dict[str, type[Fusion]] = {
-    "MLP": _FeedForward,
-    "Attention": _Attention,
-    "DecoderLayer": _DecoderLayer,
+_BY_SUFFIX = {"MLP": _FeedForward, "Attention": _Attention, "DecoderLayer": _DecoderLayer}
+_BY_NAME = {
+    family.prefix + suffix: block
+    for family in FAMILIES.values()
+    if family.fuses_decoder_layers
+    for suffix, block in _BY_SUFFIX.items()
 }
+
+
+def decoder_block_for(kind: type[nn.Module]) -> type[FusedBlock] | None:
+    """It goes by the class's name, since multimodal models have copies of a family's blocks."""
+    return _BY_NAME.get(kind.__name__) if is_model_class(kind) else None

@@ -1,19 +1,19 @@
 """Swaps the norms that compute what opdeck's do."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from opdeck._utils.interrupts import is_interruption
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.methods import has_own_forward
+from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.inject.rollback import is_unpatched
+from opdeck.inject.methods import pickled_as
 from opdeck.nn import LayerNorm, RMSNorm
-from opdeck.nn.quantized_module import set_class
+from opdeck.nn.layers import set_class
 from opdeck.ops.norm import reference, rms_norm
 
 _TORCH_NORMS: dict[type, type[nn.Module]] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
@@ -26,12 +26,12 @@ _RESULT_TYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
 }
 
 
-class TransformersRMSNorm(RMSNorm):
-    """Stands in for one of transformers' RMS norms, and keeps its attributes."""
+class SwappedRMSNorm(RMSNorm):
+    """Takes the place of a library's own RMS norm, and keeps its attributes."""
 
     eps: float
     result_type: str
-    stock_class: type[nn.Module] = RMSNorm
+    stock_class: type[nn.Module]
 
     @property
     def epsilon(self) -> float:
@@ -51,27 +51,32 @@ class TransformersRMSNorm(RMSNorm):
         result = _RESULT_TYPES[self.result_type](hidden_states.dtype, weight.dtype)
         return rms_norm(wide, weight, self.epsilon).to(result)
 
-
-def swap_norms(model: nn.Module) -> None:
-    verdicts: dict[tuple[type, str], dict[str, Any] | None] = {}
-    for module in filter(is_unpatched, model.modules()):
-        if replacement := _TORCH_NORMS.get(type(module)):
-            set_class(module, replacement)
-        elif _may_be_rms_norm(module):
-            settings = {k: v for k, v in vars(module).items() if not k.startswith("_")}
-            key = (type(module), repr((settings, module.weight.shape)))
-            if key not in verdicts:
-                verdicts[key] = _as_rms_norm(module)
-            if attributes := verdicts[key]:
-                set_class(module, TransformersRMSNorm)
-                vars(module).update(attributes)
+    def __reduce__(self) -> tuple[object, ...]:
+        return *pickled_as("norm", self.stock_class), self.__getstate__()
 
 
-def _may_be_rms_norm(module: Any) -> bool:
+def swap_torch_norms(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) in _TORCH_NORMS and not has_own_forward(module):
+            set_class(module, _TORCH_NORMS[type(module)])
+
+
+def swap_rms_norms(modules: Iterable[nn.Module]) -> None:
+    """Swaps those among a library's modules that prove to be RMS norms."""
+    verdicts: dict[Hashable, dict[str, object] | None] = {}
+    for module in filter(_may_be_rms_norm, modules):
+        if (key := structure_key(module)) not in verdicts:
+            verdicts[key] = _as_rms_norm(module)
+        if attributes := verdicts[key]:
+            set_class(module, SwappedRMSNorm)
+            vars(module).update(attributes)
+
+
+def _may_be_rms_norm(module: nn.Module) -> bool:
     kind = type(module)
     return (
-        kind.__module__.startswith("transformers.models.")
-        and kind.__name__.endswith(("RMSNorm", "LayerNorm"))
+        kind.__name__.endswith(("RMSNorm", "LayerNorm"))
+        and not has_own_forward(module)
         and is_library_function(kind.forward)
         and list(module._parameters) == ["weight"]
         and type(module.weight) is nn.Parameter
@@ -81,7 +86,7 @@ def _may_be_rms_norm(module: Any) -> bool:
     )
 
 
-def _as_rms_norm(module: Any) -> dict[str, Any] | None:
+def _as_rms_norm(module: nn.Module) -> dict[str, object] | None:
     """The attributes that make an RMSNorm compute the same, or None.
 
     The name proves nothing: Gemma's scales by `1 + weight`, Cohere's subtracts the mean, and
@@ -90,17 +95,17 @@ def _as_rms_norm(module: Any) -> dict[str, Any] | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(eps, float):
         return None
-    width = len(module.weight)
+    width = len(module.get_parameter("weight"))
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
-        twin = shallow_copy(module)
-        twin._parameters = {"weight": weight}
+        copy = shallow_copy(module)
+        copy._parameters = {"weight": weight}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return twin.forward(x)
+            return copy.forward(x)
 
     weight = random(width)
     try:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -10,15 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.methods import NamedMethod
-from opdeck.graphs.guards.trace import is_foreign
 from opdeck.graphs.guards.verdict import Recording, Verdict
-from opdeck.graphs.obstacles import is_plain_inference
-from opdeck.parallel.shards.placement import group_of
+from opdeck.parallel.shards.state import group_of
 
 _LEAST_SKIPPED, _LEAST_SKIPPED_SHARE = 16, 1 / 8
-# Of the arguments of `SentenceTransformer.encode`, so many come before `output_value`.
-_BEFORE_OUTPUT_VALUE = 5
 
 
 class Unpadded(NamedTuple):
@@ -43,20 +37,20 @@ class Unpadded(NamedTuple):
         return x.index_select(0, self.sources).unflatten(0, (len(self.mask), -1))
 
 
-class _Reader(NamedTuple):
+class Reader(NamedTuple):
     """The model around an encoder whose call is under way. `run` gives all that leaves it."""
 
     model: nn.Module
     encoder: nn.Module
-    run: Callable[[Any, Tensor, Tensor], Tensor]
+    run: Callable[[nn.Module, Tensor, Tensor], Tensor]
     check: "PaddingCheck | None"  # its own, if it can keep one
 
 
-_reader: ContextVar[_Reader | None] = ContextVar("reader", default=None)
+_reader: ContextVar[Reader | None] = ContextVar("reader", default=None)
 
 
 @contextlib.contextmanager
-def _reading(reader: _Reader | None) -> Iterator[None]:
+def reading(reader: Reader | None) -> Iterator[None]:
     token = _reader.set(reader)
     try:
         yield
@@ -70,7 +64,7 @@ class PaddingCheck:
     def __init__(self) -> None:
         self._verdict: Verdict | None = None
 
-    def passes(self, reader: _Reader) -> bool:
+    def passes(self, reader: Reader) -> bool:
         verdict = self._verdict
         if verdict is None or not verdict.guard.holds(reader.model):
             if not _can_be_tried(reader.model):
@@ -86,12 +80,12 @@ def _can_be_tried(model: nn.Module) -> bool:
     return not (any(m.training or m._compiled_call_impl for m in modules) or group_of(model))
 
 
-def _ignores_padding(reader: _Reader, recording: Recording) -> bool:
+def _ignores_padding(reader: Reader, recording: Recording) -> bool:
     encoder: Any = reader.encoder
     mask, size = torch.tensor([[1, 0, 0, 1, 0]]), encoder.config.vocab_size
     first = torch.full_like(mask, size // 2)
     second = first.where(mask.bool(), size // 3)
-    with _reading(None), recording():
+    with reading(None), recording():
         results = [reader.run(reader.model, ids, mask) for ids in (first, second)]
     return torch.equal(*results)
 
@@ -105,54 +99,3 @@ def skipping(encoder: nn.Module, check: PaddingCheck, is_real: Tensor) -> Unpadd
     if skipped < max(_LEAST_SKIPPED, _LEAST_SKIPPED_SHARE * is_real.numel()):
         return None
     return Unpadded.of(is_real) if (reader.check or check).passes(reader) else None
-
-
-class Classify(NamedMethod):
-    """The `forward` of a model that gives one result for each sequence."""
-
-    name = "forward"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._check = PaddingCheck()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.module
-        if not is_plain_inference():
-            return type(model).forward(model, *args, **kwargs)
-        with _reading(_Reader(model, model.base_model, _logits, self._check)):
-            return type(model).forward(model, *args, **kwargs)
-
-
-def _logits(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    if type(model).__name__.endswith("MultipleChoice"):
-        ids, mask = ids[None], mask[None]
-    return type(model).forward(model, input_ids=ids, attention_mask=mask, return_dict=True).logits
-
-
-def serve_sentence_transformers() -> None:
-    """Wraps `SentenceTransformer.encode`, the only place that knows which output will be used."""
-    kind = getattr(sys.modules.get("sentence_transformers"), "SentenceTransformer", None)
-    if kind is not None:
-        _wrap_encode(kind)
-
-
-@functools.cache
-def _wrap_encode(kind: Any) -> None:
-    stock = kind.encode
-
-    @functools.wraps(stock)
-    def encode(model: Any, *args: Any, **kwargs: Any) -> Any:
-        encoder = getattr(next(model.children(), None), "auto_model", None)
-        output = kwargs.get("output_value", "sentence_embedding")
-        is_pooled = output == "sentence_embedding" and len(args) <= _BEFORE_OUTPUT_VALUE
-        if encoder is None or not is_pooled or is_foreign(model):
-            return stock(model, *args, **kwargs)
-        with _reading(_Reader(model, encoder, _sentence_embedding, None)):
-            return stock(model, *args, **kwargs)
-
-    kind.encode = encode
-
-
-def _sentence_embedding(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    return model({"input_ids": ids, "attention_mask": mask})["sentence_embedding"]

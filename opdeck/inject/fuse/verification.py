@@ -9,45 +9,44 @@ import inspect
 from collections.abc import Callable, Container, Hashable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.verdict import Recording, Verdict
-from opdeck.inject.quantize.layers import unwrapped
+from opdeck.nn.layers import base_layer
 
-from .attention import AttentionConfig
+from .attention import ConfigProxy
 
 _TOKENS, _RANK = 5, 8
 
 Random = Callable[..., Tensor]
+Forward = Callable[..., object]
 
 
 class Verdicts:
-    """Those of one model's blocks, most of which differ only in weights. A copy starts empty."""
+    """Most of a model's blocks differ only in weights, and share one while any of them holds it."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Verdict] = {}
+        self._known: WeakValueDictionary[Hashable, Verdict] = WeakValueDictionary()
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Verdicts, ()
-
-    def of(self, fusion: type, module: nn.Module) -> Verdict:
-        """Whether the fused block computes what the module's own code does now."""
+    def of(self, module: nn.Module, fuse: Callable[[nn.Module], Forward]) -> Verdict:
+        """Whether `fuse(module)` computes what the module's own code does now."""
         twin = shallow_copy(module)
         for part in twin.modules():
             vars(part).pop("forward", None)  # a fused block looks for a replaced one at each call
-            if isinstance(config := vars(part).get("config"), AttentionConfig):
+            if isinstance(config := vars(part).get("config"), ConfigProxy):
                 part.config = config.config
         key = tuple(map(structure_key, twin.modules()))
         verdict = self._known.get(key)
         if verdict is None or not verdict.guard.holds():
-            verdict = self._known[key] = Verdict(partial(_agrees, fusion(twin, self), twin))
+            verdict = self._known[key] = Verdict(partial(_agrees, fuse(twin), twin))
         return verdict
 
 
-def _agrees(fusion: Any, twin: Any, recording: Recording) -> bool:
+def _agrees(fused: Forward, twin: nn.Module, recording: Recording) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -55,7 +54,6 @@ def _agrees(fusion: Any, twin: Any, recording: Recording) -> bool:
 
     width = next(m.in_features for m in twin.modules() if hasattr(m, "in_features"))
     _randomize(twin, width, "self_attn" in twin._modules, random)
-    fusion.project = lambda x, layers: torch.cat([layer(x) for layer in layers], -1)
     takes = inspect.signature(twin.forward).parameters
 
     def own_code(*args: object, **kwargs: object) -> object:
@@ -65,12 +63,12 @@ def _agrees(fusion: Any, twin: Any, recording: Recording) -> bool:
         x = scale * random(2, _TOKENS, width)
         with recording():
             expected = _run(own_code, twin, takes, x)
-        actual = _run(fusion.fused, twin, takes, x)
+        actual = _run(fused, twin, takes, x)
         torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6 * scale)
     return True
 
 
-def _run(forward: Any, twin: Any, takes: Container[str], x: Tensor) -> list[Any]:
+def _run(forward: Forward, twin: nn.Module, takes: Container[str], x: Tensor) -> list[object]:
     """A block's results with no cache, and for a prompt and then a padded token with one."""
     padding = torch.arange(_TOKENS) >= torch.arange(2).view(2, 1, 1, 1)
     if "position_embeddings" not in takes:
@@ -79,7 +77,7 @@ def _run(forward: Any, twin: Any, takes: Container[str], x: Tensor) -> list[Any]
     angles = torch.arange(_TOKENS * getattr(twin, "head_dim", 2), dtype=x.dtype).view(
         1, _TOKENS, -1
     )
-    cache = _TrialCache()
+    cache = TrialCache()
     steps = ((slice(None), None, None), (slice(-1), None, cache), (slice(-1, None), padding, cache))
     return [
         forward(
@@ -92,8 +90,8 @@ def _run(forward: Any, twin: Any, takes: Container[str], x: Tensor) -> list[Any]
     ]
 
 
-class _TrialCache:
-    """All that a block may ask of the cache. transformers' own would only add to the guard."""
+class TrialCache:
+    """All that a block may ask of the cache. A library's own would only add to the guard."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Tensor, Tensor]] = []
@@ -111,7 +109,7 @@ def _randomize(twin: Any, width: int, has_checked_blocks: bool, random: Random) 
         n: p if p is None else random(*p.shape) for n, p in twin._parameters.items()
     }
     for name, child in list(twin.named_children()):
-        if isinstance(unwrapped(child), nn.Linear):
+        if isinstance(base_layer(child), nn.Linear):
             twin._modules[name] = _RandomMap(child.in_features, child.out_features, random).eval()
         elif child._modules and has_checked_blocks:
             twin._modules[name] = _RandomMap(width, width, random, name == "self_attn").eval()

@@ -4,11 +4,8 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from opdeck.graphs.obstacles import is_ours
-from opdeck.inject.fuse.decoder_blocks import Fusion
-from opdeck.inject.fuse.encoders import Encode
-from opdeck.inject.fuse.graphed_methods import graphs_of
-from opdeck.inject.fuse.padding import Classify
+from opdeck.graphs.guards.trace import is_own_name
+from opdeck.inject.fast_paths import drop_quantized_paths
 from opdeck.inject.libraries import LIBRARIES
 from opdeck.inject.rollback import all_or_nothing
 from opdeck.nn import QuantizedWeight
@@ -33,13 +30,10 @@ def dequantize_model(model: Model) -> Model:
         require_transposable_adapters(model)
         dequantize_modules(list(model.modules()), trainable)
         orient_adapters(model)
-        for module in model.modules():
-            for graphs in graphs_of(module):
-                graphs.clear()
-            if isinstance(vars(module).get("forward"), (Fusion, Encode, Classify)):
-                del module.forward
+        drop_quantized_paths(model)
     for module in model.modules():
-        if is_ours(vars(module).get("hf_quantizer")) or is_ours(_quantization_config(module)):
+        notes = (vars(module).get("hf_quantizer"), _quantization_config(module))
+        if any(is_own_name(type(note).__module__) for note in notes):
             forget_quantizer(module)
     for library in LIBRARIES:
         library.after_dequantizing(model)

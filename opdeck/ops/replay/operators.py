@@ -54,8 +54,3 @@ class ReplayBuilder(OpBuilder):
     NAME = "replay"
     sources = ("cpu/kernel.cpp",)
     operators = (elementwise_, place_)
-
-    def _plan(self, steps):  # type: ignore[no-untyped-def]
-        from opdeck.graphs.replay.program import plan
-
-        return plan(steps, self.kernel().library)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from opdeck._utils.methods import NamedMethod
+from opdeck._utils.methods import WrappingMethod
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import dispatch_modes, is_transformed, local_tensor
 from opdeck.parallel.collectives.agreement import Call, by_name
@@ -37,7 +37,7 @@ _END = {"the point in the call": "its end"}
 _CHECKPOINT = "_gradient_checkpointing_func"  # on transformers' blocks
 
 
-class Scope(NamedMethod):
+class Scope(WrappingMethod):
     """A module's `forward`. The outermost call swaps all the parameters below it."""
 
     name = "forward"

@@ -1,67 +1,57 @@
-"""Gives a model a `generate` that decodes on graphs, through transformers' `custom_generate`."""
+"""A `generate` that decodes on graphs, through transformers' `custom_generate`."""
 
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from torch import nn
+from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
+from opdeck._utils.methods import is_wrapped
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.inject.families.registry import decoding_of
-from opdeck.inject.fuse.graphed_methods import GraphedMethod, install
+from opdeck.inject.decode.decoder import Decoder
+from opdeck.inject.families.registry import family_of
+from opdeck.inject.methods import GraphedMethod
+from opdeck.parallel.shards.state import group_of
 
-from .loop import decode
+from .loop import Call, decode
 
 # Arguments of `generate` that only transformers' own loops take.
 _STOCK_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
 
 
-def speed_up_generation(model: nn.Module) -> None:
-    for module in model.modules():
-        if decoding_of(module) and "generate" not in vars(module):
-            prepare = getattr(module, "prepare_inputs_for_generation", None)
-            if prepare and _has_known_steps(module):
-                install(module, _Generate)
-
-
-def _has_known_steps(model: Any) -> bool:
-    """Early releases of transformers 5 step differently."""
-    from transformers import GenerationMixin
-
-    takes = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-    return hasattr(model, "_prefill") and "next_sequence_length" in takes
-
-
-class _Generate(GraphedMethod):
+class Generate(GraphedMethod[Decoder]):
     name = "generate"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
-        if reason := _stock_reason(model, args, kwargs):
+        family = family_of(type(model))
+        if family is None or family.decoding is None:
+            self.graphs.path = "transformers' loop, for a replaced class"
+        elif reason := _stock_reason(model, args, kwargs):
             self.graphs.path = f"transformers' loop, for {reason}"
         else:
             if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
                 kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
             has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
-            about = (decoding_of(model), self.graphs, kwargs.get("streamer"), has_cache)
-            kwargs["custom_generate"] = partial(decode, *about)
+            # The ranks are in this call together only if tensor parallelism's method made it.
+            group = group_of(model) if is_wrapped(model, self.name) else None
+            call = Call(family.decoding, self.graphs, group, kwargs.get("streamer"), has_cache)
+            kwargs["custom_generate"] = partial(decode, call)
         return type(model).generate(model, *args, **kwargs)
 
 
-def _stock_reason(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+def _stock_reason(
+    model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> str | None:
     """What only transformers' own loops honour, or report as an error."""
-    from transformers import GenerationMixin
-    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-    from transformers.integrations.fsdp import is_fsdp_managed_module
-
     for name in _STOCK_ARGUMENTS:
         if kwargs.get(name) not in (None, False):
             return name
     if len(args) > 2:
         return "settings given by position"
-    if decoding_of(model) is None:
-        return "a replaced class"
     for function in (
         type(model).generate,
         GenerationMixin.generate,
@@ -88,22 +78,18 @@ def _stock_reason(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 @cache
-def _parameters_of(function: Callable[..., Any]) -> frozenset[str]:
+def _parameters_of(function: Callable[..., object]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
 def _can_be_criterion(kwargs: dict[str, Any]) -> bool:
     """A caller's own criterion for stop strings takes the place of the setting."""
-    from transformers import StopStringCriteria
-
     if not kwargs.get("stop_strings") or kwargs.get("tokenizer") is None:
         return False
     return StopStringCriteria not in map(type, kwargs.get("stopping_criteria") or ())
 
 
-def _as_criterion(strings: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    from transformers import StoppingCriteriaList, StopStringCriteria
-
+def _as_criterion(strings: str | list[str], kwargs: dict[str, Any]) -> dict[str, object]:
     own = StopStringCriteria(kwargs["tokenizer"], strings)
     criteria = StoppingCriteriaList([*(kwargs.get("stopping_criteria") or ()), own])
     return {"stop_strings": None, "stopping_criteria": criteria}

@@ -1,24 +1,39 @@
 """The loop of greedy decoding and sampling, for `generate(custom_generate=...)`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import (
+    BaseStreamer,
+    GenerateDecoderOnlyOutput,
+    GenerateEncoderDecoderOutput,
+)
+from transformers.utils import ModelOutput
 
 from opdeck.accelerator.selection import mark_step
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import foreign_callee
+from opdeck.inject.decode.decoder import Decoder
+from opdeck.inject.decode.sampling import choose
+from opdeck.inject.decode.stepping import Stepper
 from opdeck.inject.families.family import Decoding
+from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .sampling import (
+from .callbacks import (
     Stopping,
-    choose,
     has_end_token,
     is_self_contained,
     is_stock_streamer,
     lean_processors,
 )
-from .stepping import Stepper
+from .steps import Steps
 
 _STOCK_SETTINGS = (
     "output_attentions",
@@ -28,18 +43,26 @@ _STOCK_SETTINGS = (
 )
 
 
+class Call(NamedTuple):
+    """What the loop needs beyond that which `generate` hands to a custom one."""
+
+    decoding: Decoding
+    graphs: Graphs[Decoder]
+    group: TensorParallelGroup | None
+    streamer: BaseStreamer | None
+    has_callers_cache: bool
+
+
 def decode(
-    family: Decoding,
-    graphs: Graphs,
-    streamer: Any,
-    has_callers_cache: bool,
-    model: Any,
+    call: Call,
+    model: PreTrainedModel,
     input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
     **kwargs: Any,
-) -> Any:
+) -> Tensor | ModelOutput:
+    decoding, graphs, group, streamer, has_callers_cache = call
     config, ids = generation_config, input_ids
     if setting := _stock_setting(model, config, stopping_criteria):
         graphs.path = f"transformers' loop, for {setting}"
@@ -54,18 +77,16 @@ def decode(
     outputs = model._prefill(ids, config, kwargs, is_first_iteration=True)
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     is_callers = getattr(cache, "_is_user_defined", has_callers_cache)
+    steps = Steps(model, decoding, kwargs, is_callers)
+    steps.advance(outputs)
     stepper = Stepper(
-        *(model, family, graphs, kwargs),
-        max_length=stopping_criteria.max_length,
-        watch=watch,
-        is_callers_cache=is_callers,
+        steps, graphs, max_length=stopping_criteria.max_length, watch=watch, group=group
     )
-    stepper.advance(outputs)
     logits, outputs = outputs.logits[:, -1].to(ids.device), None
 
     is_dict = config.return_dict_in_generate
-    all_scores: Any = () if is_dict and config.output_scores else None
-    all_logits: Any = () if is_dict and config.output_logits else None
+    all_scores: tuple[Tensor, ...] | None = () if is_dict and config.output_scores else None
+    all_logits: tuple[Tensor, ...] | None = () if is_dict and config.output_logits else None
     process = lean_processors(logits_processor, logits, watch)
     stopping = Stopping(stopping_criteria, len(ids), config._pad_token_tensor, watch)
     is_sound = False
@@ -78,8 +99,8 @@ def decode(
             if all_scores is not None:
                 all_scores += (scores,)
             tokens = stopping.padded(choose(scores, config.do_sample))
-            if stepper.team is not None:  # another thread may draw from one rank's generator
-                tokens = stepper.team.exchange_tensor(tokens.cpu())[0].to(tokens.device)
+            if group is not None:  # another thread may draw from one rank's generator
+                tokens = group.exchange_tensor(tokens.cpu())[0].to(tokens.device)
             ids = torch.cat([ids, tokens[:, None]], -1)
             mark_step(ids.device)
             is_over = stopping.is_over(ids, tokens, all_scores)
@@ -96,15 +117,15 @@ def decode(
     if not is_dict:
         return ids
 
-    from transformers.generation import utils
-
     is_pair = model.config.is_encoder_decoder
-    output: Any = utils.GenerateEncoderDecoderOutput if is_pair else utils.GenerateDecoderOnlyOutput
-    cache = {stepper.cache_name: stepper.kwargs.get(stepper.cache_name)}
+    output = GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
+    cache = {steps.cache_name: steps.kwargs.get(steps.cache_name)}
     return output(sequences=ids, scores=all_scores, logits=all_logits, **cache)
 
 
-def _stock_setting(model: Any, config: Any, criteria: list[Any]) -> str | None:
+def _stock_setting(
+    model: PreTrainedModel, config: GenerationConfig, criteria: StoppingCriteriaList
+) -> str | None:
     """What only transformers' own loop honours, or reports as an error."""
     for name in _STOCK_SETTINGS:
         if getattr(config, name, None) not in (None, False, "dynamic"):

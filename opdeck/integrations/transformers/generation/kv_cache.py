@@ -27,7 +27,9 @@ class _Layer(stock.CacheLayerMixin):
         )
         self.is_initialized = True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Any:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
         self.keys.index_copy_(2, self._length, key_states)
         self.values.index_copy_(2, self._length, value_states)
         return self.keys, self.values
@@ -35,15 +37,13 @@ class _Layer(stock.CacheLayerMixin):
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._capacity, 0
 
-    def get_seq_length(self) -> Any:
+    def get_seq_length(self) -> Tensor:
         return self._length[0]
 
     def get_max_length(self) -> int:
         return self._capacity
 
-    get_max_cache_shape = get_max_length  # its name in earlier releases of transformers
-
-    def fill(self, source: Any, end: int) -> None:
+    def fill(self, source: stock.DynamicLayer, end: int) -> None:
         """A sliding layer has only its last tokens."""
         if not self.is_initialized:
             self.lazy_initialization(source.keys, source.values)
@@ -54,7 +54,7 @@ class _Layer(stock.CacheLayerMixin):
 
 
 class KVCache(stock.Cache):
-    def __init__(self, source: Any, capacity: int, device: torch.device) -> None:
+    def __init__(self, source: stock.DynamicCache, capacity: int, device: torch.device) -> None:
         self.length = torch.zeros(1, dtype=torch.long, device=device)
         super().__init__(layers=[_Layer(capacity, self.length) for _ in _in_use(source)])
 
@@ -62,17 +62,17 @@ class KVCache(stock.Cache):
     def nbytes(self) -> int:
         return sum(layer.keys.nbytes + layer.values.nbytes for layer in _in_use(self))
 
-    def fill(self, source: Any, *, move: bool) -> None:
+    def fill(self, source: stock.DynamicCache, *, move: bool) -> None:
         """`move` empties each layer as it goes, so that the tokens are never all there twice."""
         length = source.get_seq_length()
         self.length.fill_(length)
-        for own, theirs in zip(_all(self), _in_use(source), strict=True):
+        for own, theirs in zip(self.layers, _in_use(source), strict=True):
             own.fill(theirs, length)
             if move:
                 theirs.keys = theirs.values = None
                 theirs.is_initialized = False
 
-    def give_back(self, source: Any, length: int) -> None:
+    def give_back(self, source: stock.DynamicCache, length: int) -> None:
         """It sets the layers' fields, since their `update` may have been replaced meanwhile."""
         for own, theirs in zip(_in_use(self), source.layers, strict=False):
             if theirs.is_initialized:
@@ -88,7 +88,7 @@ class KVCache(stock.Cache):
 class _LentLayer(stock.DynamicLayer):
     """The class of a caller's layer while a graph has its tokens. Any use of it ends the loan."""
 
-    def __getattribute__(self, name: str) -> Any:
+    def __getattribute__(self, name: str) -> object:
         _recall(self)
         return object.__getattribute__(self, name)
 
@@ -126,11 +126,16 @@ class Loan:
 
 
 class UnchangingCache(stock.DynamicCache):
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **more: Any) -> Any:
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **more: Any
+    ) -> tuple[Tensor, Tensor]:
         return copy.copy(self.layers[layer_idx]).update(keys, values, *args, **more)
 
 
-def unchanging(cache: Any) -> Any:
+PLAIN_CACHES = (stock.DynamicCache, KVCache, UnchangingCache)
+
+
+def unchanging(cache: stock.Cache) -> stock.Cache:
     """The same tokens, in a cache that forgets those that it is given."""
     own, cross = halves(cache)
     twin = UnchangingCache()
@@ -138,37 +143,37 @@ def unchanging(cache: Any) -> Any:
     return joined(twin, cross)
 
 
-def halves(cache: Any) -> tuple[Any, Any]:
+def halves(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
     """The caches of self-attention and of cross-attention, or None for the second."""
     if type(cache) is stock.EncoderDecoderCache:
         return cache.self_attention_cache, cache.cross_attention_cache
     return cache, None
 
 
-def joined(own: Any, cross: Any) -> Any:
+def joined(own: stock.Cache, cross: stock.Cache | None) -> stock.Cache:
     if cross is None:
         return own
     cache = stock.EncoderDecoderCache(own, stock.DynamicCache())
     cache.cross_attention_cache = cross
-    cache.is_updated = dict.fromkeys(range(len(_all(cross))), True)
+    cache.is_updated = dict.fromkeys(range(len(cross.layers)), True)
     return cache
 
 
-def is_ordinary(cache: Any) -> bool:
+def is_ordinary(cache: stock.Cache | None) -> bool:
+    own, cross = halves(cache)
+    return _is_ordinary_half(own) and (cross is None or _is_ordinary_half(cross))
+
+
+def _is_ordinary_half(cache: stock.Cache | None) -> bool:
+    if cache is None or type(cache) is not stock.DynamicCache:
+        return False
     kinds = (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
-    return all(
-        type(half) is stock.DynamicCache
-        and not half.offloading
-        and half.get_seq_length() > 0
-        and all(type(x) in kinds and not getattr(x, "record_past", False) for x in half.layers)
-        for at, half in enumerate(halves(cache))
-        if at == 0 or half is not None
+    return (
+        not cache.offloading
+        and cache.get_seq_length() > 0
+        and all(type(x) in kinds and not getattr(x, "record_past", False) for x in cache.layers)
     )
 
 
-def _all(cache: Any) -> list[Any]:
-    return cache.layers
-
-
-def _in_use(cache: Any) -> list[Any]:
+def _in_use(cache: stock.Cache) -> list[stock.CacheLayerMixin]:
     return [layer for layer in cache.layers if layer.is_initialized]

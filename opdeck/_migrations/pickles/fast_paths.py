@@ -1,0 +1,51 @@
+"""Earlier releases pickled each fused block, method and swapped norm by its own class."""
+
+from typing import ClassVar
+
+from torch import nn
+
+from opdeck.inject import FastPath
+from opdeck.inject.fuse.norms import SwappedRMSNorm
+from opdeck.nn import RMSNorm
+
+
+class _Replaced:
+    """Pickle makes the object before it has its state, so that object becomes today's in place."""
+
+    def _become(self, role: str, *arguments: object) -> None:
+        successor = FastPath.rebuild(1, role, *arguments)
+        vars(self).update(vars(successor))
+        self.__class__ = type(successor)  # type: ignore[assignment]
+
+
+class _Method(_Replaced):
+    role: ClassVar[str]
+
+    def __setstate__(self, state: dict[str, nn.Module]) -> None:
+        self._become(self.role, state["module"])
+
+
+class Forward(_Method):
+    role = "forward"
+
+
+class Generate(_Method):
+    role = "generate"
+
+
+class Apply(_Method):
+    role = "_apply"
+
+
+class AttentionConfig(_Replaced):
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self._become("config", state["config"], state["replaced"])
+
+
+class SwappedNorm:
+    """It did not note the class that it replaced, so no patch to that class can reach it."""
+
+    def __new__(cls) -> RMSNorm:  # type: ignore[misc]
+        norm = SwappedRMSNorm.__new__(SwappedRMSNorm)
+        vars(norm)["stock_class"] = RMSNorm
+        return norm

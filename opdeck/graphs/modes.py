@@ -1,0 +1,24 @@
+"""The modes of torch's under which a fast path must step aside."""
+
+import torch
+
+from opdeck._utils import torch_internals as internals
+
+from .guards.trace import is_foreign
+
+
+def is_plain_inference() -> bool:
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or internals.is_transformed()
+        or internals.is_any_autocast_enabled()
+        or internals.has_global_forward_hooks()
+        or torch.jit.is_tracing()
+        or any(map(is_foreign, internals.function_modes()))  # one may replace any function
+    )
+
+
+def may_replay() -> bool:
+    """A dispatch mode, such as another capture or a profiler's, must see each operator."""
+    return is_plain_inference() and not internals.dispatch_modes()

@@ -1,0 +1,1 @@
+"""Lets the encoder of a `SentenceTransformer` skip padding that its pooling ignores."""

@@ -1,0 +1,1 @@
+"""transformers' `generate` on graphs: its loop, callbacks, caches and attention."""

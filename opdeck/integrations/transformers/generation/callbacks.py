@@ -1,0 +1,124 @@
+"""transformers' logits processors and stopping criteria, with the same results at less cost."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+    TopPLogitsWarper,
+)
+
+from opdeck.graphs.guards.trace import is_library_function
+from opdeck.inject.decode.sampling import Processor, banning, keep_top_p
+
+
+def _stock_name(callback: object) -> str:
+    """Its class's name, if that is transformers' and does what it was written to do."""
+    kind = type(callback)
+    is_stock = kind.__module__.startswith("transformers.") and is_library_function(kind.__call__)
+    return kind.__name__ if is_stock else ""
+
+
+def is_self_contained(callback: object) -> bool:
+    """Whether it is transformers' own, and holds no function or model of the caller's."""
+    return bool(_stock_name(callback)) and not any(map(callable, vars(callback).values()))
+
+
+def is_stock_streamer(streamer: object) -> bool:
+    """Whether it only decodes each token, and prints or queues the text."""
+    methods = (getattr(streamer, name, None) for name in ("put", "on_finalized_text"))
+    return all(map(is_library_function, methods))
+
+
+def lean_processors(processors: LogitsProcessorList, scores: Tensor, may_change: bool) -> Processor:
+    """transformers' list as one function. If it `may_change`, it is read anew at each token."""
+    if may_change:
+        return partial(_process_anew, processors)
+    lean = [lean_processor(processor, scores) for processor in processors]
+
+    def process(ids: Tensor, scores: Tensor) -> Tensor:
+        for processor in lean:
+            scores = processor(ids, scores)
+        return scores
+
+    return process
+
+
+def _process_anew(processors: LogitsProcessorList, ids: Tensor, scores: Tensor) -> Tensor:
+    """Through the list's own call, which checks the signatures of the caller's processors."""
+    lean = type(processors)(lean_processor(processor, scores) for processor in processors)
+    return lean(ids, scores)
+
+
+def lean_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
+    """One with the same results."""
+    match _stock_name(stock):
+        case "MinLengthLogitsProcessor":
+            return banning(stock.eos_token_id, scores, range(stock.min_length))
+        case "MinNewTokensLengthLogitsProcessor":
+            end = stock.prompt_length_to_skip + stock.min_new_tokens
+            return banning(stock.eos_token_id, scores, range(end))
+        case "SuppressTokensLogitsProcessor":
+            return banning(stock.suppress_tokens, scores, range(2**62))
+        case "TopPLogitsWarper":
+            return _TopP(stock)
+    return stock
+
+
+class _TopP:
+    def __init__(self, stock: TopPLogitsWarper) -> None:
+        self._stock = stock
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        stock, kept = self._stock, None
+        if stock.filter_value == -torch.inf:
+            kept = keep_top_p(scores, stock.top_p, stock.min_tokens_to_keep)
+        return stock(ids, scores) if kept is None else kept
+
+
+def has_end_token(criteria: StoppingCriteriaList) -> bool:
+    return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+
+
+class Stopping:
+    """Which sequences have ended, kept on the host. Criteria that `may_change` are all called."""
+
+    def __init__(
+        self, criteria: StoppingCriteriaList, batch: int, pad: Tensor | None, may_change: bool
+    ) -> None:
+        self.ended = [False] * batch
+        self._pad = pad if has_end_token(criteria) else None
+        self._stop_tokens: set[int] = set()
+        self._others: list[
+            tuple[int, StoppingCriteria]
+        ] = []  # and the length from which each has a say
+        if may_change:
+            self._others.append((0, criteria))
+            return
+        for criterion in criteria:
+            if (name := _stock_name(criterion)) == "EosTokenCriteria":
+                self._stop_tokens.update(criterion.eos_token_id.flatten().tolist())
+            elif name == "MaxLengthCriteria":
+                limits = (criterion.max_length, criterion.max_position_embeddings)
+                self._others.append((min(n for n in limits if n is not None), criterion))
+            else:
+                self._others.append((0, criterion))
+
+    def padded(self, tokens: Tensor) -> Tensor:
+        if self._pad is None or not any(self.ended):
+            return tokens
+        ended = torch.tensor(self.ended, device=tokens.device)
+        return self._pad.to(tokens.device).where(ended, tokens)
+
+    def is_over(self, ids: Tensor, tokens: Tensor, scores: tuple[Tensor, ...] | None) -> bool:
+        verdicts = [self.ended, [token in self._stop_tokens for token in tokens.tolist()]]
+        for start, criterion in self._others:
+            if ids.shape[1] >= start:
+                verdict = torch.as_tensor(criterion(ids, scores), dtype=torch.bool)
+                verdicts.append(verdict.expand(len(ids)).tolist())
+        self.ended = list(map(any, zip(*verdicts, strict=True)))
+        return all(self.ended)
