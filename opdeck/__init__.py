@@ -69,11 +69,6 @@ old_modules.register()
 integrations.register()
 
 # Without these, the libraries would take a quantized or split model for an ordinary one.
-when_imported("accelerate.accelerator", lambda: _install("accelerate"))
-when_imported(
-    "transformers.trainer",
-    lambda: importlib.import_module("opdeck.integrations.transformers").install_in_trainer(),
-)
 when_imported("transformers.quantizers.auto", lambda: integrations.transformers.register())
 when_imported("peft", lambda: _install("peft"))
 when_imported(

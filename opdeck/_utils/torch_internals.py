@@ -384,11 +384,10 @@ def before_setting_state(unsaved: Callable[[Any], Sequence[torch.Tensor]]) -> No
     module._load_model_state_dict = load
 
 
-def fsdp_group_class() -> type:
-    """`fully_shard` makes one from the parameters, the modules and the mesh, and so shards them."""
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-
-    return FSDPParamGroup
+def expect_gradients(reducer: "torch.distributed.Reducer") -> None:
+    """Readies DDP's reducer for a backward pass, even if another has run since the last forward."""
+    reducer._rebuild_buckets()
+    reducer.prepare_for_backward([])
 
 
 def active_ddp_module() -> torch.nn.parallel.DistributedDataParallel | None:

@@ -182,7 +182,6 @@ def callbacks():
 
 
 @check("local_tensor", "dtensor_spec", "new_dtensor_spec", "new_dtensor", "set_dtensor")
-@check("fsdp_group_class")
 def dtensors():
     from torch.distributed.tensor import Shard, init_device_mesh
 
@@ -196,8 +195,28 @@ def dtensors():
         assert torch.equal(tensor.full_tensor(), x * 2)
     finally:
         dist.destroy_process_group()
-    takes = list(inspect.signature(internals.fsdp_group_class()).parameters)
-    assert takes[:3] == ["params", "modules", "mesh_info"]
+
+
+@check("expect_gradients")
+def reducers():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ddp, buckets = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)), []
+
+        def note(state, bucket):
+            buckets.append(bucket.index())
+            return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(first)
+
+        def first(future):
+            return future.value()[0]
+
+        ddp.register_comm_hook(None, note)
+        for _ in range(3):
+            internals.expect_gradients(ddp.reducer)
+            ddp.module(torch.ones(1)).backward()
+        assert buckets == [0, 0, 0]
+    finally:
+        dist.destroy_process_group()
 
 
 @check("has_kernel", "is_operator", "operators_with_kernel", "takes_numbers_as_tensors")

@@ -213,7 +213,7 @@ def save_pretrained_writes_the_unsplit_folder(name):
 
 @checks.on(2)
 def no_rank_holds_the_whole_model_while_it_saves():
-    ours, stock = split(build(TIED_LLAMA, num_hidden_layers=16)), full_state.whole
+    ours, stock = split(build(TIED_LLAMA, num_hidden_layers=16)), full_state._gather
     gathered, peaks = weakref.WeakSet(), []
 
     def watched(tensor):
@@ -223,7 +223,7 @@ def no_rank_holds_the_whole_model_while_it_saves():
 
     with (
         common_folder() as folder,
-        mock.patch.object(full_state, "whole", watched),
+        mock.patch.object(full_state, "_gather", watched),
         mock.patch("opdeck.integrations.transformers.saving.tensor_parallel._LEAST_BYTES", 0),
     ):
         ours.save_pretrained(folder)

@@ -19,9 +19,11 @@ from parallel.comparing import (
     whole,
 )
 from parallel.tiny_models import VOCABULARY, build, padded_batch
+from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
@@ -111,6 +113,105 @@ def twenty_steps_follow_one_process(case):
     assert_close(actual[:, 1], expected[:, 1], rtol=1e-3, atol=0)
 
 
+class Branches(torch.nn.Module):
+    """Only the first replica takes one branch, and none takes the other."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+        self.sometimes, self.never = (torch.nn.Linear(VOCABULARY, 1) for _ in range(2))
+
+    def forward(self, ids, replica):
+        logits = self.body(ids).logits
+        return (logits if replica else self.sometimes(logits)).square().mean()
+
+
+def replicated(stock, **options):
+    return split(stock, tp_size=1, device_mesh=square()["tp"], **options)
+
+
+def gradients(model):
+    return {n: None if p.grad is None else whole(p.grad) for n, p in model.named_parameters()}
+
+
+DDP_OPTIONS = {
+    "none": {},
+    "find unused": {"find_unused_parameters": True},
+    "static graph": {"static_graph": True},
+    "bucket views": {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.01},
+}
+
+
+@checks.on(4, each=DDP_OPTIONS)
+def ddp_averages_what_any_replica_used(options):
+    stock, ids = Branches(even_llama()), torch.randint(VOCABULARY, (2, 1, 5))
+    ours, replica = copy.deepcopy(stock), square()["dp"].get_local_rank()
+    ours.body = replicated(stock.body)
+    parameters = list(ours.parameters())
+    ddp = DistributedDataParallel(ours, device_mesh=square()["dp"], **options)
+    assert ddp.module is ours and list(map(id, ddp.parameters())) == list(map(id, parameters))
+    for is_cleared in (True, False, True):
+        ((stock(ids[0], 0) + stock(ids[1], 1)) / 2).backward()
+        ddp(ids[replica], replica).backward()
+        assert_close(gradients(ours), gradients(stock), rtol=1e-3, atol=1e-5)
+        assert ours.never.weight.grad is None
+        if is_cleared:
+            stock.zero_grad(), ddp.zero_grad()
+
+
+@checks.on(4, each={"plain": None, "reentrant": True})
+def ddp_takes_passes_in_any_order(is_reentrant):
+    stock, ids = even_llama(), torch.randint(VOCABULARY, (3, 2, 1, 5))
+    ours, replica = replicated(stock), square()["dp"].get_local_rank()
+    if is_reentrant:
+        ours.gradient_checkpointing_enable({"use_reentrant": True})
+    ddp = with_ddp(ours)
+    first, second, third = (ddp(each[replica], labels=each[replica]).loss for each in ids)
+    first.backward()
+    (second + third).backward()
+    sum(stock(each[:, 0], labels=each[:, 0]).loss for each in ids).backward()
+    assert_close(gradients(ours), gradients(stock), rtol=1e-3, atol=1e-5)
+
+
+@checks.on(4)
+def ddp_reduces_its_buckets_while_backward_runs():
+    ours, ids, waiting = replicated(even_llama()), torch.randint(VOCABULARY, (1, 5)), []
+    ddp = DistributedDataParallel(ours, device_mesh=square()["dp"], bucket_cap_mb=0.01)
+
+    def note(group, bucket):
+        waiting.append(sum(parameter.grad is None for parameter in ours.parameters()))
+        return allreduce_hook(group, bucket)
+
+    ddp.register_comm_hook(ddp.process_group, note)
+    for _ in range(2):  # the first pass finds the order of the buckets
+        waiting.clear(), ddp.zero_grad()
+        ddp(ids, labels=ids).loss.backward()
+    assert waiting[0] > 10 and waiting[-1] == 0
+    waiting.clear()
+    with ddp.no_sync():
+        ddp(ids, labels=ids).loss.backward()
+    assert not waiting
+    with pytest.raises(RuntimeError, match="has no join"), ddp.join():
+        pass
+
+
+@checks.on(4)
+def ddp_gives_every_replica_the_first_ones_codes_and_adapters():
+    stock, replica = even_llama(), square()["dp"].get_local_rank()
+    with torch.no_grad():
+        for parameter in stock.parameters():
+            parameter.mul_(1 + replica)
+    torch.manual_seed(replica)
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    ours = get_peft_model(replicated(stock, quantize="int8"), config)
+    ddp, ids = with_ddp(ours), torch.arange(5)[None]
+    assert_same_everywhere(ours(ids).logits)
+    ddp(ids + replica, labels=ids).loss.backward()
+    grads = [grad.flatten() for grad in gradients(ours).values() if grad is not None]
+    assert len(grads) == 28
+    assert_same_everywhere(torch.cat(grads))
+
+
 @checks.on(2)
 def fused_adam_runs_its_kernel_on_the_slices():
     stock = even_llama()
@@ -122,7 +223,7 @@ def fused_adam_runs_its_kernel_on_the_slices():
     assert_same_parameters(ours, stock)
     names = {event.name for event in profile.events()}
     assert "opdeck::adam_" in names and "aten::addcdiv_" not in names
-    assert AdamBuilder().kernel()._library
+    assert AdamBuilder().kernel().library
 
 
 @checks.on(4, each={"alone": {}, "sequence and loss": BOTH})

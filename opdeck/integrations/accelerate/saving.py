@@ -1,14 +1,64 @@
-"""Accelerate's hooks that store a tensor-parallel model as it stores the whole one."""
+"""Makes an `Accelerator` store a tensor-parallel model as it stores the whole one.
 
-from collections.abc import Iterator
-from typing import Any
+Its own hooks do the work. They are registered for one call at a time, so that they run after a
+user's, and know whether that call writes safetensors.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from opdeck.integrations.wrapping import group_of
+from opdeck.nn.state_dict import state_keys, stored_entries
+from opdeck.parallel.shards.state import group_of
+from opdeck.parallel.training.full_state import full_state_dict, gathering_saved_state
+from opdeck.quantization.weight import QuantizedWeight
+
+from .replicas import REPLICAS
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 
-def prepare_to_save(models: list[nn.Module], states: list[dict[str, Any]], folder: str) -> None:
+def get_state_dict(
+    original: Callable[..., Mapping[str, object]],
+    accelerator: "Accelerator",
+    model: nn.Module,
+    unwrap: bool = True,
+) -> Mapping[str, object]:
+    if REPLICAS.get(accelerator) is None or group_of(model) is None:
+        return original(accelerator, model, unwrap)
+    return full_state_dict(accelerator.unwrap_model(model) if unwrap else model)
+
+
+def save_state(
+    original: Callable[..., object],
+    accelerator: "Accelerator",
+    output_dir: str | None = None,
+    safe_serialization: bool = True,
+    **kwargs: Any,
+) -> object:
+    with contextlib.ExitStack() as hooks:
+        if REPLICAS.get(accelerator) is not None:
+            is_writer = accelerator.is_local_main_process
+            for prepared in accelerator._optimizers:
+                hooks.enter_context(gathering_saved_state(prepared.optimizer, is_writer=is_writer))
+            if safe_serialization:
+                hooks.enter_context(accelerator.register_save_state_pre_hook(_before_saving))
+        return original(accelerator, output_dir, safe_serialization, **kwargs)
+
+
+def load_state(
+    original: Callable[..., None], accelerator: "Accelerator", *args: Any, **kwargs: Any
+) -> None:
+    if REPLICAS.get(accelerator) is None:
+        return original(accelerator, *args, **kwargs)
+    with accelerator.register_load_state_pre_hook(_before_loading):
+        return original(accelerator, *args, **kwargs)
+
+
+def _before_saving(models: list[nn.Module], states: list[dict[str, Tensor]], folder: str) -> None:
     """safetensors holds plain tensors, and a tied one once."""
     for model in filter(group_of, models):
         names = {name for name, _ in model.named_parameters()}
@@ -21,21 +71,17 @@ def prepare_to_save(models: list[nn.Module], states: list[dict[str, Any]], folde
 
 
 def _plain_entries(key: str, value: Tensor) -> dict[str, Tensor]:
-    """A quantized weight's are those of a layer's state dict."""
-    from opdeck.nn import QuantizedWeight
-    from opdeck.nn.quantized_module import QuantizedModule, state_keys
-
     if not isinstance(value, QuantizedWeight):
         return {key: value}
-    holder = QuantizedModule()
-    holder.weight = nn.Parameter(value)
-    if "weight" in (stored := holder.state_dict()):
+    if key in (entries := stored_entries(key, value)):
         raise ValueError(f"safetensors cannot hold {key}'s codes: pass safe_serialization=False")
-    return dict(zip(state_keys(key), (stored["packed"], stored["format"]), strict=True))
+    return entries
 
 
-def prepare_to_load(models: list[Any], folder: str) -> None:
-    models[:] = [model if group_of(model) is None else _Loader(model) for model in models]
+def _before_loading(models: list["nn.Module | _Loader"], folder: str) -> None:
+    for number, model in enumerate(models):
+        if isinstance(model, nn.Module) and group_of(model) is not None:
+            models[number] = _Loader(model)
 
 
 class _Loader:
@@ -47,7 +93,7 @@ class _Loader:
     def state_dict(self) -> dict[str, Tensor]:
         return {}
 
-    def load_state_dict(self, state: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(self, state: dict[str, Tensor], *args: Any, **kwargs: Any) -> object:
         ties = list(_ties(self._model))
         for key, other in (*(pair[::-1] for pair in ties), *ties):
             if other in state:
@@ -57,9 +103,6 @@ class _Loader:
 
 def _ties(model: nn.Module) -> Iterator[tuple[str, str]]:
     """Each later key of a tied parameter, with its first."""
-    from opdeck.nn import QuantizedWeight
-    from opdeck.nn.quantized_module import state_keys
-
     firsts: dict[Tensor, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         key = state_keys(name)[0] if isinstance(parameter, QuantizedWeight) else name

@@ -38,13 +38,6 @@ def register() -> None:
         from . import quantizer  # noqa: F401
 
 
-@functools.cache
-def install_in_trainer() -> None:
-    from .training import trainer as _trainer
-
-    _trainer.install()
-
-
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

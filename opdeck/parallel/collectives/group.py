@@ -19,7 +19,6 @@ from opdeck.ops.all_reduce.functions import (
     sum_and_scatter,
 )
 from opdeck.parallel.shards.spec import Range, Shares, join, length
-from opdeck.parallel.training.guards import guard
 
 from .lock import Turns
 from .randomness import Streams
@@ -79,7 +78,6 @@ class TensorParallelGroup:
             self.calls = torch.zeros((), dtype=torch.int64, device="cpu")  # by compiled graphs
         self.has_compiled_parts = False
         self.end_pass()
-        guard(mesh)
         _ours[:] = [weakref.ref(mesh), *(ref for ref in _ours if ref() not in (None, mesh))]
         install_patches(Need.TENSOR_PARALLEL_MODEL)
 

@@ -1,30 +1,54 @@
-"""Whether a quantized model has anything to train but what quantization always leaves in float."""
+"""Makes `Trainer` refuse a quantized model in which only norms and the like could train."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 from transformers.pytorch_utils import Conv1D
+from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
+from opdeck._utils.patching import require_feature
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
-from opdeck.nn import QuantizedWeight
+from opdeck.integrations.patches_training import TRAINABLE
+from opdeck.nn.layers import is_quantized
 
 _LIBRARIES = ("torch.", "transformers", "opdeck.")  # remote code is in transformers_modules
 
 
-class CheckTrainable(TrainerCallback):
+def init_trainer(
+    original: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any
+) -> None:
+    """Refuses at once where the trainer can only be meant to train."""
+    original(trainer, *args, **kwargs)
+    if not _has_quantized_layers(trainer.model):
+        return
+    require_feature(TRAINABLE)
+    only_trains = trainer.train_dataset is not None and trainer.eval_dataset is None
+    if only_trains and type(trainer) is Trainer:  # a subclass may yet add weights of its own
+        _require_trainable(trainer.model, trainer.optimizer)
+
+
+def train(original: Callable[..., object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
+    """The model may have been quantized after the trainer was made, as by `model_init`."""
+    if _has_quantized_layers(trainer.model):
+        trainer.remove_callback(_CheckTrainable)  # that of an earlier call
+        trainer.add_callback(_CheckTrainable)
+    return original(trainer, *args, **kwargs)
+
+
+class _CheckTrainable(TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        require_trainable(kwargs["model"], kwargs["optimizer"])
+        _require_trainable(kwargs["model"], kwargs["optimizer"])
 
 
-def is_quantized(model: nn.Module) -> bool:
-    has_bags = any(isinstance(module, QuantizedEmbeddingBag) for module in model.modules())
-    return has_bags or any(isinstance(weight, QuantizedWeight) for weight in model.parameters())
+def _has_quantized_layers(model: nn.Module) -> bool:
+    return any(is_quantized(m) or isinstance(m, QuantizedEmbeddingBag) for m in model.modules())
 
 
-def require_trainable(model: nn.Module, optimizer: Optimizer | None) -> None:
-    if not is_quantized(model) or any(map(_has_something_to_train, model.modules())):
+def _require_trainable(model: nn.Module, optimizer: Optimizer | None) -> None:
+    if not _has_quantized_layers(model) or any(map(_has_something_to_train, model.modules())):
         return
     if optimizer is not None and _trains_outside(model, optimizer):
         return
@@ -47,7 +71,7 @@ def _trains_outside(model: nn.Module, optimizer: Optimizer) -> bool:
     return any(weight.requires_grad and weight.dim() > 1 for weight in weights if weight not in own)
 
 
-def _has_something_to_train(module: Any) -> bool:
+def _has_something_to_train(module: nn.Module) -> bool:
     """An adapter, a layer of a kind that is quantized, or a matrix that the user added."""
     adapters = (getattr(module, name, None) for name in _adapter_names(module))
     if any(_trains(adapter, least_rank=0) for adapter in adapters):
@@ -67,9 +91,9 @@ def _adapter_names(module: nn.Module) -> tuple[str, ...]:
     return getattr(type(module), "adapter_layer_names", ())
 
 
-def _token_embeddings(module: Any) -> nn.Module | None:
+def _token_embeddings(module: nn.Module) -> nn.Module | None:
     try:
-        return module.get_input_embeddings()
+        return module.get_input_embeddings()  # type: ignore[operator]
     except (AttributeError, NotImplementedError):
         return None
 

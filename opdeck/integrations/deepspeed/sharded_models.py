@@ -1,0 +1,16 @@
+"""DeepSpeed's engine gives all ranks one rank's parameters, which shards do not survive."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from opdeck.parallel.training.replicas import refuse_wrapper
+
+
+def init_engine(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    model = inspect.signature(original).bind_partial(*args, **kwargs).arguments.get("model")
+    if isinstance(model, nn.Module):
+        refuse_wrapper("DeepSpeedEngine", model)
+    original(*args, **kwargs)
