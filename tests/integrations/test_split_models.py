@@ -16,12 +16,14 @@ from parallel.comparing import (
     split,
     whole,
 )
+from parallel.moved_targets import moved
 from parallel.tiny_models import VOCABULARY, build
 from peft import IA3Config, LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from opdeck import inject_model, load_model
+from opdeck._utils.patching import MovedTargetError
 from opdeck.testing import run_on_ranks
 
 checks = rank_checks.RankChecks(__name__)
@@ -113,6 +115,44 @@ def test_trainer_on_two_ranks_and_then_resumed_on_one(on_one_process):
 def test_trainer_resumed_on_two_copies_of_two_ranks(on_one_process):
     folder, expected = on_one_process
     assert_alike(run_on_ranks(train_every_kind, 4, folder, 2, resumed_from=1)[3], expected)
+
+
+def start_the_libraries_first(folder):
+    """In new processes, where nothing is patched until `model_init` shards its model."""
+    accelerator, prepare = Accelerator(cpu=True), Accelerator.prepare
+    arguments = trainer_for(build(TIED_LLAMA), folder / "late").args
+    trainer = transformers.Trainer(
+        args=arguments, train_dataset=DATA, model_init=lambda: made("float", 2, folder)
+    )
+    assert Accelerator.prepare is not prepare
+    trainer.train()
+    stock = build(TIED_LLAMA).train()
+    ours = split(stock)
+    accelerate_loop(stock, folder / "loop", 1, None)
+    accelerate_loop(ours, folder / "loop", 1, accelerator)
+    assert_same_parameters(ours, stock, **CLOSE)
+    return {name: whole(p).detach() for name, p in trainer.model.named_parameters()}
+
+
+def test_a_trainer_and_an_accelerator_made_before_the_model(on_one_process):
+    folder, expected = on_one_process
+    trained = run_on_ranks(start_the_libraries_first, 2, folder)[1]
+    assert_close(trained, expected["float"][2], **CLOSE)
+
+
+@checks.on(2)
+def a_moved_method_stops_only_its_own_feature():
+    ours, stock = split(build(TIED_LLAMA)), build(TIED_LLAMA)
+    with common_folder() as folder:
+        with moved(transformers.Trainer, "get_tp_size"):
+            with pytest.raises(MovedTargetError, match="Trainer with a tensor-parallel model"):
+                trainer_for(ours, folder)
+            Accelerator(cpu=True).prepare(ours)
+        with moved(Accelerator, "prepare_scheduler"):
+            with pytest.raises(MovedTargetError, match=r"Accelerator\.prepare_scheduler"):
+                Accelerator(cpu=True).prepare(ours)
+            Accelerator(cpu=True).prepare(stock)
+    assert_close(ours(IDS).logits, stock(IDS).logits, **CLOSE)
 
 
 @checks.on(2)

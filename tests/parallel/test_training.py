@@ -31,6 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from transformers import GradientCheckpointingLayer
 
+from opdeck.integrations.deepspeed.sharded_models import init_engine
 from opdeck.ops.adam import AdamBuilder
 from opdeck.ops.all_reduce import functions
 from opdeck.optim import FusedAdamW
@@ -380,6 +381,8 @@ def a_wrapper_over_the_same_ranks_is_refused():
             DistributedDataParallel(ours)
         with pytest.raises(ValueError, match="would corrupt"):
             FullyShardedDataParallel(ours)
+        with pytest.raises(ValueError, match="DeepSpeedEngine would corrupt"):
+            init_engine(lambda engine, args, model: None, None, None, ours)
         for mesh in (None, ours.model.norm.weight.device_mesh):
             with pytest.raises(ValueError, match="fully_shard would average"):
                 fully_shard(ours if mesh else ours.model, mesh=mesh)

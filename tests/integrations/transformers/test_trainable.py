@@ -4,10 +4,12 @@ import peft
 import pytest
 import torch
 import transformers
+from parallel.moved_targets import moved
 from torch import nn
 from training import ROWS, trainer_for
 
 from opdeck import QuantizationConfig, inject_model, load_model
+from opdeck._utils.patching import MovedTargetError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
 
@@ -37,6 +39,21 @@ def test_it_is_refused_however_it_was_made(tiny, tmp_path):
         load_model(tmp_path / "int8"),
     ):
         assert_refused(model, tmp_path)
+
+
+def test_it_is_refused_if_it_was_quantized_after_the_trainer_was_made(tiny, tmp_path):
+    trainer = trainer_for(model := tiny("llama"), tmp_path, max_steps=1)
+    inject_model(model, quantize="int8")
+    with pytest.raises(ValueError, match="purely quantized model"):
+        trainer.train()
+
+
+def test_a_trainer_that_cannot_be_checked_takes_only_float_models(tiny, tmp_path):
+    model = inject_model(tiny("llama"), quantize="int8", exclude="lm_head")
+    with moved(transformers.Trainer, "train"):
+        trainer_for(tiny("llama"), tmp_path, max_steps=1)
+        with pytest.raises(MovedTargetError, match="Trainer with a quantized model"):
+            trainer_for(model, tmp_path, max_steps=1)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral", "gpt_oss", "bert"])
