@@ -121,9 +121,12 @@ def start_the_libraries_first(folder):
     """In new processes, where nothing is patched until `model_init` shards its model."""
     accelerator, prepare = Accelerator(cpu=True), Accelerator.prepare
     arguments = trainer_for(build(TIED_LLAMA), folder / "late").args
-    trainer = transformers.Trainer(
-        args=arguments, train_dataset=DATA, model_init=lambda: made("float", 2, folder)
-    )
+
+    def model_init():
+        with torch.random.fork_rng():  # Trainer's own seed orders the batches
+            return made("float", 2, folder)
+
+    trainer = transformers.Trainer(args=arguments, train_dataset=DATA, model_init=model_init)
     assert Accelerator.prepare is not prepare
     trainer.train()
     stock = build(TIED_LLAMA).train()
