@@ -13,9 +13,9 @@ from torch import nn
 
 from opdeck import inject_model
 from opdeck.parallel import Policy, register_policy
-from opdeck.parallel.planning.experiments.trial import Trial
 from opdeck.parallel.planning.plan import make_plan
 from opdeck.parallel.planning.regions import Region
+from opdeck.parallel.planning.tracing.trace import Trace
 from opdeck.parallel.planning.vocabulary import vocabulary_layers
 
 
@@ -95,7 +95,7 @@ def test_the_experiment_leaves_the_generator_alone():
 
 
 def planned(model, policy=None):
-    plan = make_plan(model, policy, Trial(model), 2)
+    plan = make_plan(model, policy, Trace(model), 2)
     names = {module: name for name, module in model.named_modules()}
     return {names[r.module]: r.policy for r in plan.regions}, [names[m] for m in plan.gathered]
 
@@ -306,7 +306,7 @@ class ReadsItsTable(nn.Module):
 
 
 def vocabulary(model):
-    return vocabulary_layers(model, Trial(model))
+    return vocabulary_layers(model, Trace(model))
 
 
 def with_forward(forward):

@@ -1,1 +1,1 @@
-"""Works out which layers to shard, and how."""
+"""Works out how a model is sharded. It changes no model, and needs no process group."""

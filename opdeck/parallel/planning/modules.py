@@ -1,66 +1,57 @@
-"""What the planner needs to know about torch's and transformers' plain layers."""
+"""What the planner needs to know about plain layers."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import nn
 
-from opdeck._utils.tensors import is_conv1d
+from opdeck.nn.layers import is_transposed_linear
+
+from .library import model_library
 
 
 class UnknownLayout(ValueError):
-    """The model cannot be split with certainty."""
+    """The model cannot be sharded with certainty."""
 
 
-def is_linear(module: object) -> bool:
-    """A subclass, or a weight that is computed or quantized, might not survive slicing."""
-    kind = type(module)
-    is_falcons = kind.__name__ == "FalconLinear" and kind.__module__.startswith("transformers.")
-    return (kind is nn.Linear or is_conv1d(module) or is_falcons) and has_plain_weight(module)
+def is_linear(module: object) -> TypeGuard[nn.Module]:
+    """A subclass, or a weight that is computed or quantized, might not survive sharding."""
+    if not (isinstance(module, nn.Module) and has_plain_weight(module)):
+        return False
+    return type(module) is nn.Linear or model_library().is_linear(module)
 
 
-def has_plain_weight(module: Any) -> bool:
+def is_experts(module: nn.Module) -> bool:
+    return model_library().is_experts(module)
+
+
+def has_plain_weight(module: nn.Module) -> bool:
     return type(module._parameters.get("weight")) is nn.Parameter
 
 
 def output_dim(linear: nn.Module) -> int:
     """The dimension of the weight that runs over the outputs."""
-    return int(is_conv1d(linear))
+    return int(is_transposed_linear(linear))
 
 
-def features(linear: Any) -> tuple[int, int]:
+def features(linear: nn.Module) -> tuple[int, int]:
     """How many inputs and outputs."""
-    dim = output_dim(linear)
-    return linear.weight.shape[1 - dim], linear.weight.shape[dim]
+    shape, dim = find(linear, "weight").shape, output_dim(linear)
+    return shape[1 - dim], shape[dim]
 
 
-def is_experts(module: Any) -> bool:
-    """transformers' ExpertsInterface sets these, and with them says what the module computes."""
-    is_declared = vars(module).keys() >= {"has_gate", "has_bias", "is_transposed", "num_experts"}
-    return (
-        is_declared
-        and hasattr(type(module).forward, "__wrapped__")
-        and not any(map(vars(module).get, ("has_post_expert_norm", "_is_expert_parallel")))
-        and next(module.buffers(), None) is None
-        and all(
-            type(p) is nn.Parameter and "." not in name and len(p) == module.num_experts
-            for name, p in module.named_parameters()
-        )
-    )
-
-
-def set_size(layer: Any, dim: int | None, size: int) -> None:
+def set_size(layer: nn.Module, dim: int | None, size: int) -> None:
     """Sets the attribute that goes with that dimension of the weight, or with None the bias."""
-    if isinstance(layer, nn.Embedding):
+    names = model_library().size_attributes(layer)
+    if names is None and isinstance(layer, nn.Embedding):
         names = ("num_embeddings", "embedding_dim")
-    elif "has_gate" in vars(layer):
-        names = ("num_experts", "")
-    else:
-        names = ("nx", "nf") if is_conv1d(layer) else ("out_features", "in_features")
+    elif names is None:
+        names = ("out_features", "in_features")
     setattr(layer, names[output_dim(layer) if dim is None else dim], size)
 
 
-def holders_of_parameters(model: nn.Module) -> dict[Any, list[tuple[nn.Module, str]]]:
-    holders: dict[Any, list[tuple[nn.Module, str]]] = {}
+def holders_of_parameters(model: nn.Module) -> dict[nn.Parameter, list[tuple[nn.Module, str]]]:
+    """A tied parameter has several."""
+    holders: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             holders.setdefault(parameter, []).append((module, name))
@@ -68,7 +59,7 @@ def holders_of_parameters(model: nn.Module) -> dict[Any, list[tuple[nn.Module, s
 
 
 def find(module: nn.Module, path: str) -> Any:
-    """The attribute at a dotted path, or None."""
+    """The attribute at a dotted path, or None. A policy may name a layer, a tensor or a number."""
     found: object = module
     for name in filter(None, path.split(".")):
         found = getattr(found, name, None)
@@ -78,3 +69,7 @@ def find(module: nn.Module, path: str) -> Any:
 def owner_of(module: nn.Module, path: str) -> tuple[Any, str]:
     parent, _, name = path.rpartition(".")
     return find(module, parent), name
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}".lstrip(".")

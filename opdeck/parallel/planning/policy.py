@@ -1,6 +1,6 @@
-"""Policies, which say how a class of module splits, and the registry of them."""
+"""Policies, which say how a class of module is sharded, and the registry of them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -8,11 +8,11 @@ from torch import nn
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """One stretch of a module that each rank runs on its own share of heads or features.
+    """One region of a module that each rank runs on its own share of heads or features.
 
     Names are dotted paths from the module; a single name needs no tuple.
 
-    - `columns`: the linear layers that open the stretch. Each rank keeps some of their outputs.
+    - `columns`: the linear layers that open the region. Each rank keeps some of their outputs.
     - `row`: the linear layer that closes it. Each rank keeps the matching inputs.
     - `head_size`: for attention, the width of a head, or the attribute that holds it.
     - `fused`: for a column whose output is several projections end to end, their relative widths.
@@ -50,33 +50,20 @@ class Policy:
                 raise ValueError(f"fused[{name!r}] must be widths like (1, 1, 1), not {widths!r}")
 
 
-Policies = Callable[[nn.Module], Sequence[Policy]]
-
-# By class, or by qualified name for a class that should not be imported just for this.
-registry: dict[type | str, Policies] = {}
-built_in: list[Policy] = []
+_registry: dict[type, Sequence[Policy]] = {}
 
 
 def register_policy(module_class: type[nn.Module], *policies: Policy) -> None:
-    """Teach `inject_model` how `module_class` splits, replacing what it knew about that class."""
+    """Teach `inject_model` how `module_class` is sharded, in the place of what it knew."""
     if not (isinstance(module_class, type) and issubclass(module_class, nn.Module)):
         raise TypeError(f"register_policy needs a subclass of nn.Module, not {module_class!r}")
     if not policies or not all(isinstance(policy, Policy) for policy in policies):
         raise TypeError(f"register_policy needs one Policy or more, not {policies!r}")
-    registry[module_class] = lambda module: policies
+    _registry[module_class] = policies
 
 
-def registered_policies(module: nn.Module) -> Sequence[Policy]:
-    for cls in type(module).__mro__:
-        if found := registry.get(cls) or registry.get(f"{cls.__module__}.{cls.__qualname__}"):
-            return found(module)
-        if "forward" in vars(cls):  # what is known of its base classes no longer holds
-            break
-    return ()
-
-
-def is_built_in(policy: Policy) -> bool:
-    return any(policy is known for known in built_in)
+def registered_policies(kind: type) -> Sequence[Policy]:
+    return _registry.get(kind, ())
 
 
 def as_names(value: object, what: str) -> tuple[str, ...]:

@@ -22,13 +22,24 @@ class Region:
     parts: dict[str, list[int]]  # the widths of the projections in each column
     is_trusted: bool = True  # it is known or was found by experiment, and needs no verifying
 
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        return (*self.policy.columns, self.policy.row)
+
     def shares(self, ranks: int, *, for_codes: bool = True) -> list[Range] | None:
-        """Each rank's heads, or None if there are too few for every rank to have one."""
+        """Each rank's heads, or None if there are too few for every rank to have one.
+
+        Features are divided between quantization groups `for_codes`, or else as DTensor does.
+        """
         group = self.heads // self.key_heads
         if self.key_heads >= ranks:
-            keys = (divide if self.policy.head_size else divide_features)(self.key_heads, ranks)
-            keys = keys if for_codes or self.policy.head_size else chunks_or(keys)
+            if self.policy.head_size:
+                keys = divide(self.key_heads, ranks)
+            else:
+                keys = divide_features(self.key_heads, ranks)
+                keys = keys if for_codes else chunks_or(keys)
             return [(start * group, stop * group) for start, stop in keys]
+        # There are too few key heads to go round, so several ranks hold each.
         sharers = [stop - start for start, stop in divide(ranks, self.key_heads)]
         if not self.policy.group_size or sharers[0] > group:
             return None
@@ -66,17 +77,16 @@ def measure(module: nn.Module, policy: Policy) -> Region:
     for name in (*policy.columns, policy.row):
         if not is_linear(layer := find(module, name)):
             found = "missing" if layer is None else f"a {type(layer).__name__}"
-            raise UnknownLayout(
-                f"{name} is {found}, not an nn.Linear or Conv1D with a plain weight"
-            )
+            raise UnknownLayout(f"{name} is {found}, not a linear layer with a plain weight")
     size = policy.head_size or 1
     head_size = _count(module, size) if isinstance(size, str) else size
     parts = {name: _parts(module, policy, name) for name in policy.columns}
     inputs = features(find(module, policy.row))[0]
     widths = sorted({inputs, *(width for found in parts.values() for width in found)})
     heads, key_heads = inputs // head_size, widths[0] // head_size
-    grouped = policy.head_size is not None and key_heads > 0 and heads % key_heads == 0
-    if widths[0] % head_size or any(w % inputs for w in widths[grouped:]):
+    is_grouped = policy.head_size is not None and key_heads > 0 and heads % key_heads == 0
+    by_head = widths[1:] if is_grouped else widths  # the narrowest may be of keys and values
+    if widths[0] % head_size or any(width % inputs for width in by_head):
         raise UnknownLayout(
             f"projections of widths {widths} do not pair up in units of {head_size}"
         )

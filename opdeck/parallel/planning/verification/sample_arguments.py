@@ -3,16 +3,13 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
-from typing import Any
 
 import torch
 from torch import nn
 
 from opdeck.parallel.planning.modules import features, find, is_linear
 from opdeck.parallel.planning.regions import Region
-
-from .simulation import Arguments
-from .trial import TOKENS, token_arguments
+from opdeck.parallel.planning.tracing.trace import TOKENS, Arguments, token_arguments
 
 _BATCH = 2
 _MOST_GUESSES = 2000
@@ -45,7 +42,8 @@ def guesses(module: nn.Module, regions: Sequence[Region]) -> Iterator[Arguments]
             yield args, {p.name: value for p, value in pairs if p.kind is p.KEYWORD_ONLY}
 
 
-def _companions(head_size: int) -> list[Any]:
+def _companions(head_size: int) -> list[object]:
+    """What attention may take beside its hidden states: masks, angles and positions."""
     angles, half = _random(TOKENS, head_size), _random(TOKENS, head_size // 2)
     causal = torch.ones(TOKENS, TOKENS, dtype=torch.bool).tril()
     return [

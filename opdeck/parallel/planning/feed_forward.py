@@ -1,14 +1,13 @@
 """Finds out by experiment whether a feed-forward module treats each hidden feature on its own."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.interrupts import tolerating
 from opdeck._utils.module_copies import shallow_copy
-from opdeck.parallel.planning.modules import features, is_linear
-from opdeck.parallel.planning.policy import Policy
+
+from .modules import features, is_linear
+from .policy import Policy
 
 
 def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
@@ -34,7 +33,7 @@ def feed_forward_policy(module: nn.Module, row: str) -> Policy | None:
     return None  # it mixes features, takes other arguments, or depends on the width
 
 
-def _assert_separable(module: Any, policy: Policy, hidden: int) -> None:
+def _assert_separable(module: nn.Module, policy: Policy, hidden: int) -> None:
     """Runs the module on made-up column outputs: all the features, then a part at a time."""
     generator = torch.Generator().manual_seed(0)
 
@@ -45,17 +44,17 @@ def _assert_separable(module: Any, policy: Policy, hidden: int) -> None:
     y = random(features(getattr(module, policy.row))[1])
     columns = {name: random(len(parts), hidden) for name, parts in policy.fused.items()}
 
-    def run(part: slice) -> tuple[Tensor, Any]:
+    def run(part: slice) -> tuple[Tensor, object]:
         """What the row received; and what must be the same on every rank."""
         stubs = {name: _Stub(values[..., part].flatten(-2)) for name, values in columns.items()}
-        stand_in, row = shallow_copy(module), _Stub(y)
-        stand_in._modules.update({**stubs, policy.row: row})
-        result = stand_in.forward(x.clone())
+        copy, row = shallow_copy(module), _Stub(y)
+        copy._modules.update({**stubs, policy.row: row})
+        result = copy.forward(x.clone())
         (received,) = row.inputs
         return received, [result, *(stub.inputs for stub in stubs.values())]
 
     whole, expected = run(slice(None))
-    for part in (slice(1), slice(1, None)):  # a cut that no grouping of features survives
+    for part in (slice(1), slice(1, None)):  # shards that no grouping of features survives
         torch.testing.assert_close(run(part), (whole[..., part], expected))
 
 

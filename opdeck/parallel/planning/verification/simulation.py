@@ -6,11 +6,10 @@ difference shows at the layer where it arises.
 
 import copy
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MethodType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,22 +17,22 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.torch_internals import Args, Kwargs
+from opdeck.parallel.planning.library import model_library
 from opdeck.parallel.planning.modules import (
     features,
     find,
     is_experts,
     is_linear,
+    joined,
     output_dim,
     owner_of,
     set_size,
 )
 from opdeck.parallel.planning.regions import Region
+from opdeck.parallel.planning.tracing.trace import Arguments
 from opdeck.parallel.shards.gathered_weight import ReadOnly, unreadable
 from opdeck.parallel.shards.spec import Range, Ranges, length, take_shard
-
-from .trial import use_plain_attention
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _MOST_VALUES = 1 << 20  # a larger parameter repeats one random row
 
@@ -42,7 +41,7 @@ _MOST_VALUES = 1 << 20  # a larger parameter repeats one random row
 class Pass:
     """`leaves` names each tensor that has a gradient: a parameter, an input or a layer's output."""
 
-    output: Any = None
+    output: object = None
     inputs: dict[str, list[Tensor]] = field(default_factory=dict)  # of each linear layer
     leaves: dict[Tensor, str] = field(default_factory=dict)
 
@@ -51,13 +50,7 @@ class Simulation:
     """`regions` are those inside the module, by path. It keeps none of the module's weights."""
 
     def __init__(self, module: nn.Module, regions: Iterable[Region]) -> None:
-        self.module = _twin(module)
-        for part in self.module.modules():
-            for name, parameter in part._parameters.items():
-                if type(parameter) is nn.Parameter and parameter.is_floating_point():
-                    zeros = torch.zeros((), device="cpu").expand(parameter.shape)
-                    part._parameters[name] = nn.Parameter(zeros)
-        use_plain_attention(self.module)
+        self.module = meta_copy(module)
         regions = list(regions)
         self.regions = [
             (path, replace(region, module=self.module.get_submodule(path)))
@@ -70,16 +63,16 @@ class Simulation:
         self, arguments: Arguments, like: Tensor, shares: Sequence[Range] = (), ranks: int = 1
     ) -> Pass:
         """On the device and in the dtype of `like`. `shares` has one for each region, or none."""
-        twin, found = _twin(self.module), Pass()
+        root, found = _independent_copy(self.module), Pass()
         kept: dict[str, Ranges] = {}  # of each column's outputs
-        for path, part in twin.named_modules():
+        for path, part in root.named_modules():
             if is_linear(part):
-                part.forward = partial(_linear, found, path, features(part), kept, like)
+                part.forward = partial(_linear_stub, found, path, features(part), kept, like)
             elif is_experts(part):
                 part.forward = lambda hidden_states, *_, **__: hidden_states
             _fill(part, path, found, like)
         for (path, region), share in zip(self.regions, shares, strict=False):
-            _shard(twin.get_submodule(path), region, share, ranks)
+            _shard(root.get_submodule(path), region, share, ranks)
             for name in region.policy.columns:
                 kept[joined(path, name)] = region.column_ranges(name, share)
         with _CopyingLeaves(found):
@@ -87,30 +80,38 @@ class Simulation:
         torch.default_generator.manual_seed(0)
         # An activation checkpoint around a first call must not count what this pass saves.
         with saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            found.output = twin.forward(*args, **kwargs)
+            found.output = root.forward(*args, **kwargs)
         return found
 
 
-def joined(path: str, name: str) -> str:
-    return f"{path}.{name}".lstrip(".")
+def meta_copy(module: nn.Module) -> nn.Module:
+    """Its float parameters are zeros that take no memory."""
+    root = _independent_copy(module)
+    for part in root.modules():
+        for name, parameter in part._parameters.items():
+            if type(parameter) is nn.Parameter and parameter.is_floating_point():
+                zeros = torch.zeros((), device="cpu").expand(parameter.shape)
+                part._parameters[name] = nn.Parameter(zeros)
+    model_library().make_portable(root)
+    return root
 
 
-def _twin(module: nn.Module) -> Any:
+def _independent_copy(module: nn.Module) -> nn.Module:
     """None of its methods, lists and plain tensors lead back to the original."""
-    twin = shallow_copy(module)
-    twins = {id(module.get_submodule(path)): part for path, part in twin.named_modules()}
-    for part in twin.modules():
+    root = shallow_copy(module)
+    copies = {id(module.get_submodule(path)): part for path, part in root.named_modules()}
+    for part in root.modules():
         own = vars(part)
         for name, value in list(own.items()):
-            if isinstance(value, MethodType) and id(value.__self__) in twins:
-                own[name] = MethodType(value.__func__, twins[id(value.__self__)])
+            if isinstance(value, MethodType) and id(value.__self__) in copies:
+                own[name] = MethodType(value.__func__, copies[id(value.__self__)])
             elif name == "forward":
                 del own[name]
             elif type(value) in (list, dict, set):
                 own[name] = value.copy()
             elif type(value) is Tensor:  # such as a cache, which the code may write to
                 own[name] = value.detach().clone()
-    return twin
+    return root
 
 
 def _random(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
@@ -125,7 +126,8 @@ def _fill(part: nn.Module, path: str, found: Pass, like: Tensor) -> None:
     for name, parameter in part._parameters.items():
         if type(parameter) is nn.Parameter and parameter.is_floating_point():
             is_large = is_stub or parameter.numel() > _MOST_VALUES
-            leaf = _random(joined(path, name), parameter.shape[-1 if is_large else 0 :], like)
+            shape = parameter.shape[-1:] if is_large else parameter.shape
+            leaf = _random(joined(path, name), shape, like)
             found.leaves[leaf] = joined(path, name)
             part._parameters[name] = leaf.expand(parameter.shape)  # type: ignore[assignment]
     for name, buffer in part._buffers.items():
@@ -136,7 +138,7 @@ def _fill(part: nn.Module, path: str, found: Pass, like: Tensor) -> None:
             part._buffers[name] = values.to(like.device, dtype, copy=True)
 
 
-def _linear(
+def _linear_stub(
     found: Pass, path: str, sizes: tuple[int, int], kept: dict[str, Ranges], like: Tensor, x: Tensor
 ) -> Tensor:
     calls = found.inputs.setdefault(path, [])
@@ -152,13 +154,13 @@ def _shard(module: nn.Module, region: Region, share: Range, ranks: int) -> None:
     policy = region.policy
     for name, value in region.local_attributes(share, ranks).items():
         owner, attribute = owner_of(module, name)
-        if isinstance(owner, nn.Module):  # any other is refused when the model is split
+        if isinstance(owner, nn.Module):  # any other is refused when the model is sharded
             setattr(owner, attribute, value)
     for name in policy.per_head:
         if (table := find(module, name)) is not None:
             owner, attribute = owner_of(module, name)
             owner._parameters[attribute] = take_shard(table, -1, (share,))
-    for name in (*policy.columns, policy.row):
+    for name in region.layer_names:
         layer, is_row = find(module, name), name == policy.row
         if is_row:
             set_size(layer, 1 - output_dim(layer), (share[1] - share[0]) * region.head_size)
@@ -180,7 +182,13 @@ class _CopyingLeaves(TorchFunctionMode):
         super().__init__()
         self._found = found
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         if func is not Tensor.__deepcopy__:
             return func(*args, **(kwargs or {}))
         leaf = args[0].detach().clone().requires_grad_(args[0].requires_grad)

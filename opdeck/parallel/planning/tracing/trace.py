@@ -1,0 +1,131 @@
+"""Runs a meta copy of a model on a few token ids, to see how its modules are called.
+
+The copy's parameters are zeros that take no memory, and its large layers only give zeros. They are
+on the CPU, since a model's code may look at values, which the meta device has not.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.interrupts import tolerating
+from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, without_subclass_functions
+from opdeck.parallel.planning.library import model_library
+from opdeck.parallel.planning.modules import features, is_experts, is_linear
+
+TOKENS = 5
+_HARMLESS = (Tensor.dtype, Tensor.device)
+
+Arguments = tuple[Args, Kwargs]
+
+
+class Call(NamedTuple):
+    args: Args
+    kwargs: Kwargs
+    output: object
+
+
+class Trace:
+    """`calls` are in the order in which they ended. If the copy cannot run, there are none.
+
+    `read` has the modules whose own parameters some other module uses.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.calls: dict[nn.Module, list[Call]] = {}
+        self.read: set[nn.Module] = set()
+        copy = shallow_copy(model)
+        self.meta_copies = {model.get_submodule(path): part for path, part in copy.named_modules()}
+        if any("forward" in vars(part) for part in self.meta_copies.values()):
+            return  # a forward that was set on a module would run the original
+        calls = self._instrument(model, copy)
+        model_library().make_portable(copy)
+        with experiment(), tolerating(Exception):
+            args, kwargs = token_arguments(copy)
+            copy(*args, **kwargs)
+            self.calls = {module: list(each) for module, each in calls.items()}
+            # A loss may use a weight too. It may also take other labels, and fail.
+            args, kwargs = token_arguments(copy, for_loss=True)
+            copy.train()(*args, **kwargs)
+
+    def _instrument(self, model: nn.Module, copy: nn.Module) -> dict[nn.Module, list[Call]]:
+        """Empties the copy's tensors. What it returns fills as the copy runs."""
+        calls: dict[nn.Module, list[Call]] = {}
+        running: list[nn.Module] = []
+        read = self.read
+
+        class Watched(Tensor):
+            holder: nn.Module
+
+            @classmethod
+            def __torch_function__(
+                cls,
+                func: Callable[..., object],
+                types: object,
+                args: Args = (),
+                kwargs: Kwargs | None = None,
+            ) -> object:
+                is_harmless = getattr(func, "__self__", None) in _HARMLESS
+                if not (is_harmless or func is Tensor.is_floating_point):
+                    found = (t.holder for t in tensors_in((args, kwargs)) if type(t) is cls)
+                    read.update(module for module in found if running[-1:] != [module])
+                with without_subclass_functions():
+                    return func(*args, **(kwargs or {}))
+
+        def leave(
+            module: nn.Module, _: nn.Module, args: Args, kwargs: Kwargs, output: object
+        ) -> None:
+            running.pop()
+            calls.setdefault(module, []).append(Call(args, kwargs, output))
+
+        for path, part in copy.named_modules():
+            module = model.get_submodule(path)
+            if is_linear(module):
+                part.forward = partial(_zeros, features(module)[1])
+            elif is_experts(module):
+                part.forward = lambda hidden_states, *_, **__: hidden_states * 0
+            for name, buffer in part._buffers.items():
+                if buffer is not None:
+                    values = _empty(buffer) if buffer.is_meta else buffer.to("cpu", copy=True)
+                    part._buffers[name] = values
+            for name, parameter in part._parameters.items():
+                if parameter is not None:
+                    zeros = _empty(parameter).requires_grad_(parameter.is_floating_point())
+                    watched = part._parameters[name] = zeros.as_subclass(Watched)
+                    watched.holder = module
+            part.register_forward_pre_hook(lambda *_, module=module: running.append(module))
+            part.register_forward_hook(partial(leave, module), with_kwargs=True)
+        return calls
+
+
+@contextlib.contextmanager
+def experiment() -> Iterator[None]:
+    """On the CPU and with gradients, whatever the caller's modes. The generator is put back."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
+
+
+def token_arguments(model: nn.Module, *, for_loss: bool = False) -> Arguments:
+    ids = torch.arange(1, TOKENS + 1, device="cpu")[None]
+    return (ids,), model_library().call_options(model, ids, for_loss=for_loss)
+
+
+def _empty(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def _zeros(width: int, x: Tensor) -> Tensor:
+    return x.new_zeros(*x.shape[:-1], width, requires_grad=True).clone()
