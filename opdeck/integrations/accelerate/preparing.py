@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from opdeck._utils.patching import require_feature
+from opdeck.integrations.overrides import overriding
 from opdeck.integrations.patches_training import DDP, FSDP
-from opdeck.integrations.wrapping import attributes
 from opdeck.parallel.ranks.mesh import world_mesh
 from opdeck.parallel.shards.state import group_of
 from opdeck.parallel.training.full_state import shard_loaded_state
@@ -87,8 +87,8 @@ def prepare_data_loader(
         raise ValueError("dispatch_batches does not go with a tensor-parallel model")
     mesh = world_mesh(replicas.tp_size, accelerator.device.type)
     with (
-        attributes(accelerator, _prepare_device_mesh=lambda: mesh),
-        attributes(accelerator.dataloader_config, dispatch_batches=False),
+        overriding(accelerator, _prepare_device_mesh=lambda: mesh),
+        overriding(accelerator.dataloader_config, dispatch_batches=False),
     ):
         loader = original(accelerator, *args, **kwargs)
     if replicas.count == 1:  # each rank would take itself for alone, and shuffle on its own
@@ -150,7 +150,7 @@ def gather_for_metrics(
     def gather(data: object) -> object:
         return recursively_apply(once_per_replica, gather_all(data))
 
-    with attributes(accelerator, gather=gather):
+    with overriding(accelerator, gather=gather):
         return original(accelerator, input_data)
 
 

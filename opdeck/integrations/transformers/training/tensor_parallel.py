@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from opdeck._utils.patching import require_feature
 from opdeck.integrations.accelerate.replicas import REPLICAS, note_replicas
+from opdeck.integrations.overrides import overriding
 from opdeck.integrations.patches_training import TRAINER
-from opdeck.integrations.wrapping import attributes
 from opdeck.parallel.shards.state import group_of
 from opdeck.parallel.training.full_state import full_state_dict, gathering_saved_state
 
@@ -58,7 +58,7 @@ def save_model(
         if not trainer.args.should_save:
             model.save_pretrained(output_dir or trainer.args.output_dir, is_main_process=False)
         return original(trainer, output_dir, *args, **kwargs)
-    with attributes(trainer, _save=partial(trainer._save, state_dict=full_state_dict(model))):
+    with overriding(trainer, _save=partial(trainer._save, state_dict=full_state_dict(model))):
         return original(trainer, output_dir, *args, **kwargs)
 
 

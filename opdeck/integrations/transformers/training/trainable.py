@@ -12,6 +12,7 @@ from transformers.trainer_callback import TrainerCallback
 from opdeck._utils.patching import require_feature
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 from opdeck.integrations.patches_training import TRAINABLE
+from opdeck.integrations.transformers.attachment import attach
 from opdeck.nn.layers import is_quantized
 
 _LIBRARIES = ("torch.", "transformers", "opdeck.")  # remote code is in transformers_modules
@@ -25,6 +26,7 @@ def init_trainer(
     if not _has_quantized_layers(trainer.model):
         return
     require_feature(TRAINABLE)
+    attach(trainer.model)  # so that it resumes, even if its layers were quantized by hand
     only_trains = trainer.train_dataset is not None and trainer.eval_dataset is None
     if only_trains and type(trainer) is Trainer:  # a subclass may yet add weights of its own
         _require_trainable(trainer.model, trainer.optimizer)
