@@ -145,7 +145,7 @@ def test_a_trainer_and_an_accelerator_made_before_the_model(on_one_process):
 
 @checks.on(2)
 def a_moved_method_stops_only_its_own_feature():
-    ours, stock = split(build(TIED_LLAMA)), build(TIED_LLAMA)
+    ours = split(stock := build(TIED_LLAMA))
     with common_folder() as folder:
         with moved(transformers.Trainer, "get_tp_size"):
             with pytest.raises(MovedTargetError, match="Trainer with a tensor-parallel model"):
