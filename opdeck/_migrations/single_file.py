@@ -40,7 +40,7 @@ class SavedModel:
             raise self.damaged("its manifest fails its checksum")
         self.manifest = json.loads(manifest, object_hook=_untag_float)
 
-    def state(self, shapes: dict[str, tuple[int, int]]) -> dict[str, Tensor]:
+    def state(self, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
         """`shapes` has, by module name, the rows and columns that the file does not."""
         if missing := self.manifest["checksums"].keys() - set(self._file.keys()):
             raise self.damaged(f"it lacks the tensor {min(missing)}")

@@ -14,10 +14,10 @@ PATCHES = [
         replacement=f"{_METHODS}:save_pretrained",
         tested_with="5.17 and 5.27",
     ),
-    # It would write the old rows into a quantized weight of another shape.
+    # It would write the old rows into a quantized weight, or take a shard for the whole.
     Patch(
         feature="resize_token_embeddings",
-        needs=(Need.QUANTIZED_WEIGHT,),
+        needs=(Need.QUANTIZED_WEIGHT, Need.TENSOR_PARALLEL_MODEL),
         target=f"{_MODEL}.resize_token_embeddings",
         replacement=f"{_METHODS}:resize_token_embeddings",
         tested_with="5.17 and 5.27",

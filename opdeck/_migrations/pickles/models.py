@@ -11,13 +11,13 @@ from opdeck.integrations.transformers.quantizer import OpdeckQuantizer
 
 class OldQuantizationConfig(QuantizationConfig):
     def __setstate__(self, state: dict[str, Any]) -> None:  # type: ignore[override]
-        self.__class__ = QuantizationConfig  # type: ignore[assignment]
+        self.__class__ = QuantizationConfig
         self._fill(state["quantize"], state["exclude"], state.get("_stored"))
 
 
 class OldQuantizer(OpdeckQuantizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__class__ = OpdeckQuantizer  # type: ignore[assignment]
+        self.__class__ = OpdeckQuantizer
         OpdeckQuantizer.__init__(self, state["quantization_config"])
 
 

@@ -45,7 +45,7 @@ def forget_quantizer(model: nn.Module) -> None:
             delattr(model, name)
     for module in model.modules():
         with contextlib.suppress(AttributeError):
-            del module.config.quantization_config
+            del module.config.quantization_config  # type: ignore[union-attr]
 
 
 def load_state_dict_hook(

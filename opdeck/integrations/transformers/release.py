@@ -36,7 +36,7 @@ def using_internals(feature: str) -> Iterator[None]:
     try:
         yield
     except (ImportError, AttributeError) as error:
-        raise _refusal(feature, error) from error
+        raise refusal(feature, error) from error
 
 
 @contextlib.contextmanager
@@ -56,10 +56,10 @@ def require_registration(feature: str) -> None:
     with using_internals(feature):
         import transformers.quantizers.auto  # noqa: F401 (importing it runs the registration)
     if _registration_error is not None:
-        raise _refusal(feature, _registration_error) from _registration_error
+        raise refusal(feature, _registration_error) from _registration_error
 
 
-def _refusal(feature: str, cause: Exception) -> MovedTargetError:
+def refusal(feature: str, cause: Exception | str) -> MovedTargetError:
     return MovedTargetError(
         f"opdeck's {feature} does not work with transformers {recent_transformers().__version__}: "
         f"{cause}. It was tested with transformers {TESTED_WITH}"

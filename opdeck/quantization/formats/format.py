@@ -1,13 +1,11 @@
 """What a format of safetensors checkpoints is. Any module of this package that has it is one."""
 
 import functools
-import importlib
-import pkgutil
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from opdeck._utils.submodules import import_submodules
 from opdeck.quantization.weight import QuantizedWeight
 
 Settings = dict[str, Any]  # a checkpoint's `quantization_config`, as JSON
@@ -29,6 +27,5 @@ class Format(Protocol):
 @functools.cache
 def formats() -> dict[str, Format]:
     """By method."""
-    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    modules = [importlib.import_module(f".{name}", __package__) for name in names]
+    modules = import_submodules(__package__)
     return {module.METHOD: module for module in modules if isinstance(module, Format)}

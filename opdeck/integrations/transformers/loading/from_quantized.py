@@ -109,7 +109,7 @@ class FromQuantized(Loader):
         changed += [self._joining([rf"\.{name}"], None) for name in names]
         if self._stored is not None:
             try:
-                self._take_stock(Inventory(self.model, self._stored, changed))
+                self._take_stock(Inventory(self.model, self._stored, changed, self.format))
             except ValueError as error:
                 raise ValueError(f"{self._source}: {error}") from None
         return changed
@@ -274,7 +274,9 @@ class _Join(ConversionOps):
         kwargs: dict[str, Any],
     ) -> dict[str, Tensor]:
         loader = self._loader
-        values = {original.source_patterns[index]: each for index, each in weights.items()}
+        values: dict[str, Any] = {
+            original.source_patterns[index]: each for index, each in weights.items()
+        }
         patterns = {
             "source_patterns": original.source_patterns,
             "target_patterns": original.target_patterns,

@@ -18,6 +18,7 @@ from transformers.core_model_loading import (
 
 from opdeck.integrations.transformers.folders.names import without_prefix
 from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.quantization.formats.format import Format
 
 from .report import is_harmless
 
@@ -74,10 +75,15 @@ class Inventory:
     """Finds each stored tensor's place in the model as transformers will."""
 
     def __init__(
-        self, model: PreTrainedModel, stored: StoredTensors, conversions: list[WeightTransform]
+        self,
+        model: PreTrainedModel,
+        stored: StoredTensors,
+        conversions: list[WeightTransform],
+        format: Format,
     ) -> None:
         self._model, self._stored = model, stored
         self._wanted = model.state_dict()
+        self._part_names = {part.format("weight") for part in format.PARTS} - {"weight"}
         self._supplied: set[str] = set()
         self._with_parts: set[str] = set()  # modules
         self.left_over: dict[str, str] = {}  # the stored name, by the name it would have here
@@ -105,7 +111,7 @@ class Inventory:
         if not (is_tied and stored.endswith(_SCALES)):  # a tied head has only its scales
             targets = self._targets.get(pattern, [""])
             self._supplied |= {name.replace(targets[0], target) for target in targets}
-        if _CODES.search(stored):
+        if stored.rpartition(".")[2] in self._part_names:
             self._with_parts.add(name.rpartition(".")[0])
 
     def check_nothing_is_missing(self) -> None:

@@ -18,6 +18,7 @@ from opdeck.integrations.transformers.attachment import (
 )
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders import checksums
+from opdeck.integrations.transformers.release import refusal
 from opdeck.nn.state_dict import with_weights
 from opdeck.parallel.shards.state import group_of
 
@@ -81,6 +82,8 @@ def _write(
             overriding(model, should_save_on_this_rank=bool),
         ):
             stock(model, draft.path, **options)
+            if isinstance(model.hf_quantizer, _Encoded) and not model.hf_quantizer.was_asked:
+                raise refusal("save_pretrained", "it never calls get_state_dict_and_metadata")
     except SafetensorError as error:
         raise OSError(f"cannot write {folder}: {error}") from None
 
@@ -92,7 +95,7 @@ class _Encoded(HfQuantizer):
 
     def __init__(self, tensors: dict[str, Tensor] | None) -> None:
         super().__init__(QuantizationConfig.of_checkpoint(None))
-        self._tensors = tensors
+        self._tensors, self.was_asked = tensors, False
 
     def is_serializable(self, *args: Any) -> bool:
         return True
@@ -100,8 +103,5 @@ class _Encoded(HfQuantizer):
     def get_state_dict_and_metadata(
         self, model: PreTrainedModel
     ) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        self.was_asked = True
         return self._tensors, dict(checksums.BLANK)
-
-
-# If transformers renamed this hook, it would save the model's own tensors under our settings.
-HfQuantizer.get_state_dict_and_metadata  # noqa: B018

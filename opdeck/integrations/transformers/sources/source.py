@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import os
-import pkgutil
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from opdeck._utils.optional import require
+from opdeck._utils.submodules import import_submodules
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.limits import check_config_file
 from opdeck.integrations.transformers.folders.quantize_config import with_quantize_config
@@ -23,15 +22,14 @@ from .model_file import ModelFile, SelfContainedFile, two_models
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_Found = tuple[type[ModelFile], Path]
+File = TypeVar("File", bound=ModelFile)
 
 
 @functools.cache
 def file_formats() -> list[type[ModelFile]]:
     """Those that the modules of this package define."""
     formats = []
-    for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        module = importlib.import_module(f".{found.name}", __package__)
+    for module in import_submodules(__package__):
         for _, kind in inspect.getmembers(module, inspect.isclass):
             is_own = kind.__module__ == module.__name__
             if is_own and issubclass(kind, ModelFile) and not inspect.isabstract(kind):
@@ -56,15 +54,15 @@ class Source:
     def file(self) -> ModelFile | None:
         """The file of weights, if transformers cannot read it."""
         complete_interrupted_save(Path(self.name))
-        if (found := self._find(ModelFile)) is None:
+        if (found := self._find(ModelFile)) is None:  # type: ignore[type-abstract]
             return None
         kind, path = found
         return self.self_contained_file if issubclass(kind, SelfContainedFile) else kind(path)
 
     @functools.cached_property
     def self_contained_file(self) -> SelfContainedFile | None:
-        found = self._find(SelfContainedFile)
-        return found[0](found[1]) if found else None  # type: ignore[return-value]
+        found = self._find(SelfContainedFile)  # type: ignore[type-abstract]
+        return found[0](found[1]) if found else None
 
     def read_config(self) -> "PreTrainedConfig":
         """A new one each time, as loading changes it."""
@@ -84,7 +82,8 @@ class Source:
         if settings is None:
             return None
         for each in (config, config.get_text_config(decoder=True)):
-            vars(each).pop("quantization_config", None)
+            if hasattr(each, "quantization_config"):
+                del each.quantization_config
         is_only_a_request = settings.get("quant_method") == "opdeck"
         return None if is_only_a_request else settings
 
@@ -114,7 +113,7 @@ class Source:
         return tokenizer
 
     @functools.cached_property
-    def _named(self) -> _Found | None:
+    def _named(self) -> tuple[type[ModelFile], Path] | None:
         for kind in file_formats():
             if path := kind.find_named(self.name):
                 return kind, path
@@ -122,9 +121,10 @@ class Source:
             raise ValueError(f"{self.name} is in no format that opdeck reads, such as GGUF")
         return None
 
-    def _find(self, base: type) -> _Found | None:
+    def _find(self, base: type[File]) -> tuple[type[File], Path] | None:
         if self._named is not None:
-            return self._named if issubclass(self._named[0], base) else None
+            kind, named = self._named
+            return (kind, named) if issubclass(kind, base) else None
         kinds = [kind for kind in file_formats() if issubclass(kind, base)]
         found = [(kind, path) for kind in kinds if (path := kind.find_inside(self.name))]
         if found[1:]:

@@ -3,19 +3,18 @@
 import re
 import shutil
 import warnings
-from pathlib import Path
 
 import gguf
 import pytest
 import torch
 from models import error
 from safetensors.torch import load_file
-from support import native_only, operators
+from support import ROOT, native_only, operators
 
 from opdeck import load_model, load_tokenizer, save_model
 from opdeck.nn import QuantizedWeight
 
-FOLDER = Path(__file__).with_name("foreign")
+FOLDER = ROOT / "tests/formats/foreign"
 FLOAT_LOGITS = load_file(FOLDER / "logits.safetensors")
 IDS = FLOAT_LOGITS.pop("ids")
 uses_native_kernels = native_only("linear")

@@ -9,11 +9,12 @@ import torch
 import transformers
 from models import IDS, error, first_output
 from safetensors.torch import load_file, save_file
+from support import ROOT
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from opdeck import QuantizationConfig, dequantize_model, inject_model, load_model
 
-FOREIGN = Path(__file__).with_name("foreign")
+FOREIGN = ROOT / "tests/formats/foreign"
 MLP = "model.layers.0.mlp"
 UP = f"{MLP}.up_proj"
 INT8 = {"quantization_config": QuantizationConfig("int8")}

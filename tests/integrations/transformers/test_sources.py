@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from opdeck import load_model, load_tokenizer
 
-VERSION_1 = Path(__file__).with_name("model-v1")
+VERSION_1 = FOREIGN.with_name("model-v1")
 IDS = torch.tensor([[5, 6, 7]])
 
 

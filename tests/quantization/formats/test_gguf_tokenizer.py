@@ -6,12 +6,13 @@ from pathlib import Path
 import gguf_files
 import pytest
 from gguf_files import CONTROL, TEXTS, byte_level, sentencepiece, write
+from support import ROOT
 from transformers import AutoConfig, AutoTokenizer
 
 from opdeck import load_tokenizer
 
 VOCABULARIES, RECORDED = gguf_files.vocabularies(), gguf_files.recorded_tokens()
-PUBLISHED = Path(__file__).parents[2].parent / "shared" / "gguf-vocab"
+PUBLISHED = ROOT.parent / "shared" / "gguf-vocab"
 BOS = "<｜begin▁of▁sentence｜>"
 
 

@@ -11,12 +11,12 @@ import torch
 import transformers
 from models import IDS, error, first_output
 from safetensors.torch import load_file, save_file
-from support import native_only, operators, run_python
+from support import ROOT, native_only, operators, run_python
 
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.nn import QuantizedLinear
 
-FOLDER = Path(__file__).with_name("foreign")
+FOLDER = ROOT / "tests/formats/foreign"
 WITH_VALUES = ["awq", "gptq-4", "gptq-4-act-order", "gptq-8", "gptq-2-v2"]
 COMPRESSED = ["w4a16", "w4a16-asym", "w8a8"]
 uses_native_kernels = native_only("linear")
