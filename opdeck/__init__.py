@@ -69,11 +69,4 @@ old_modules.register()
 integrations.register()
 
 # Without these, the libraries would take a quantized or split model for an ordinary one.
-when_imported("transformers.quantizers.auto", lambda: integrations.transformers.register())
 when_imported("peft", lambda: _install("peft"))
-when_imported(
-    "deepspeed.accelerator",
-    lambda: importlib.import_module(
-        "opdeck.integrations.deepspeed.installation"
-    ).serve_unknown_backend(),
-)

@@ -5,6 +5,7 @@ import pkgutil
 from types import ModuleType
 
 from opdeck._utils import extensions, patching
+from opdeck._utils.import_hook import when_imported
 
 from .patches import PATCHES
 
@@ -12,9 +13,23 @@ _LIBRARIES = [folder.name for folder in pkgutil.iter_modules(__path__) if folder
 
 
 def register() -> None:
-    """Tells the packages below where the integrations are. It imports no library."""
+    """All that `import opdeck` does about other libraries. It imports and patches none."""
     extensions.register({library: f"{__name__}.{library}" for library in _LIBRARIES})
     patching.register(PATCHES)
+    when_imported("transformers.quantizers.auto", _register_quantizer)
+    when_imported("deepspeed.accelerator", _register_accelerator)
+
+
+def _register_quantizer() -> None:
+    from .transformers import register
+
+    register()
+
+
+def _register_accelerator() -> None:
+    from .deepspeed.installation import serve_unknown_backend
+
+    serve_unknown_backend()
 
 
 def __getattr__(name: str) -> ModuleType:
