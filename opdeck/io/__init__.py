@@ -1,6 +1,10 @@
 """Tensors to and from files, in the background."""
 
+from opdeck._utils.public import pin_module
+
 from .files import AsyncFiles, Transfer
 from .memory import locked_empty
 
 __all__ = ["AsyncFiles", "Transfer", "locked_empty"]
+
+pin_module(__name__)

@@ -25,13 +25,12 @@ File = str | os.PathLike[str] | int
 
 _PAGE = 4096  # what direct I/O needs addresses, offsets and sizes to be multiples of
 _DIRECT = getattr(os, "O_DIRECT", 0)
-_own = threading.local()  # each thread's aligned buffer
 # The latest write that lengthens each file, by device and inode.
 _growing: "weakref.WeakValueDictionary[tuple[int, int], Transfer]" = weakref.WeakValueDictionary()
 
 
 class Transfer:
-    """One read or write that is under way. Leave its tensor alone until `wait` has returned."""
+    """One read or write in flight. Leave its tensor alone until `wait` has returned."""
 
     def __init__(self, tensor: Tensor, file: File, is_read: bool, is_direct: bool) -> None:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or not has_values(tensor):
@@ -47,7 +46,7 @@ class Transfer:
                 self._host.copy_(self._tensor)
         if tensor.nbytes and not self._host.data_ptr():
             raise ValueError("the tensor's memory has been freed")
-        self._is_direct, self._is_over, self._process = is_direct, False, os.getpid()
+        self._is_direct, self._is_waited_for, self._process = is_direct, False, os.getpid()
         self._plain = -1  # a descriptor for any bytes
         self._direct: int | None = None  # and one for whole pages
         self._closing = contextlib.ExitStack()
@@ -58,7 +57,7 @@ class Transfer:
     def wait(self) -> None:
         """Raises `OSError`, with the path, if it failed."""
         self._finish()
-        self._is_over = True
+        self._is_waited_for = True
         if self._errors:
             raise self._errors[0]
         if self._is_read and self._host is not self._tensor:
@@ -154,7 +153,7 @@ class Transfer:
 
     def _move(self, after: Future[None] | None, address: int, size: int, offset: int) -> None:
         pages = 0 if self._direct is None else size - size % _PAGE
-        aligned = _aligned_buffer(pages) if pages and address % _PAGE else address
+        aligned = _bounce_buffer.address_for(pages) if pages and address % _PAGE else address
         if aligned != address and not self._is_read:
             ctypes.memmove(aligned, address, pages)
         with self._naming_the_file():
@@ -185,18 +184,25 @@ class Transfer:
             raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 
 
-def _aligned_buffer(size: int) -> int:
-    """The address of this thread's own."""
-    if len(getattr(_own, "buffer", ())) < size:
-        _own.buffer = page_aligned(size)
-    return int(_own.buffer.data_ptr())
+class _BounceBuffer(threading.local):
+    """Each thread's page-aligned memory, for tensors that are not aligned."""
+
+    memory: Tensor | None = None
+
+    def address_for(self, size: int) -> int:
+        if self.memory is None or len(self.memory) < size:
+            self.memory = page_aligned(size)
+        return self.memory.data_ptr()
+
+
+_bounce_buffer = _BounceBuffer()
 
 
 class AsyncFiles:
     """Moves tensors' bytes to and from files, in blocks of `block_size` on `threads` threads.
 
     `direct=False` goes through the page cache. Writes that lengthen a file do so in the order in
-    which they were started. Other transfers under way together have no order.
+    which they were started. Other transfers in flight together have no order.
     """
 
     def __init__(self, threads: int = 8, block_size: int = 4 << 20, *, direct: bool = True) -> None:
@@ -217,11 +223,11 @@ class AsyncFiles:
 
     def wait(self) -> int:
         """Waits for each transfer not yet waited for, and counts them or raises the first error."""
-        pending = [transfer for transfer in self._pending.copy() if not transfer._is_over]
+        pending = [transfer for transfer in self._pending.copy() if not transfer._is_waited_for]
         for transfer in pending:
             transfer._finish()
         with contextlib.ExitStack() as stack:
-            stack.callback(self._forget_those_over)
+            stack.callback(self._forget_those_waited_for)
             for transfer in pending:
                 stack.callback(transfer.wait)
         return len(pending)
@@ -247,11 +253,11 @@ class AsyncFiles:
             if (process := os.getpid()) not in self._pools:
                 self._pools[process] = ThreadPoolExecutor(self._threads, "opdeck-io")
             transfer._start(self._pools[process], offset, self._block)
-            self._forget_those_over()
+            self._forget_those_waited_for()
             self._pending.append(transfer)
         return transfer
 
-    def _forget_those_over(self) -> None:
+    def _forget_those_waited_for(self) -> None:
         with in_flight.starting:
-            while self._pending and self._pending[0]._is_over:
+            while self._pending and self._pending[0]._is_waited_for:
                 del self._pending[0]

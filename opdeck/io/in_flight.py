@@ -1,4 +1,4 @@
-"""The transfers that are under way in this process, which hold descriptors and need its threads."""
+"""The transfers in flight in this process, which hold descriptors and need its threads."""
 
 import os
 import threading

@@ -1,22 +1,21 @@
 """torch's Adagrad on the fused kernel."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opdeck.ops import adagrad
+from opdeck.ops.adagrad.operators import OPERATORS
 
-from .fused import Batch, Fused, refuse_differentiable
-from .state import Group, State
+from .fused import Batch, FusedOptimizer, refuse_differentiable
+from .state import STATE_BITS, Group, State
 
 
-class FusedAdagrad(Fused, torch.optim.Adagrad):
+class FusedAdagrad(FusedOptimizer, torch.optim.Adagrad):
     """torch's Adagrad, with `FusedAdam`'s options. A sparse gradient touches only its rows."""
 
-    _operators = adagrad.OPERATORS
+    _operators = OPERATORS
 
     def __init__(
         self,
@@ -39,10 +38,10 @@ class FusedAdagrad(Fused, torch.optim.Adagrad):
         # torch's constructor checks the numbers, and would make state of its own for parameters.
         checked = torch.optim.Adagrad([torch.zeros(())], *numbers, foreach, maximize=maximize)
         torch.optim.Optimizer.__init__(self, params, {**checked.defaults, "fused": fused})
-        self._start(compensated, state_bits)
+        self._set_options(compensated, state_bits)
         self._make_state()  # as torch's does
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _settings(self, group: Group) -> Group:
         return group
 
     def _plan(self, index: int, additions: dict[Tensor, State]) -> Iterator[Batch]:
@@ -52,14 +51,16 @@ class FusedAdagrad(Fused, torch.optim.Adagrad):
         dense = [param for param in given if not param.grad.is_sparse] if sparse else given
         yield from self._plan_for(index, dense, additions)
         for param in sparse:
-            yield self._on_rows(group, param, additions)
+            yield self._on_rows(group, param, param.grad, additions)
 
-    def _on_rows(self, group: Group, param: Any, additions: dict[Tensor, State]) -> Batch:
-        if group["weight_decay"] or group.get("state_bits") == 8:
+    def _on_rows(
+        self, group: Group, param: Tensor, grad: Tensor, additions: dict[Tensor, State]
+    ) -> Batch:
+        if group["weight_decay"] or group.get(STATE_BITS) == 8:
             raise RuntimeError(
                 "opdeck: a sparse gradient takes no weight_decay and no state_bits=8"
             )
-        grad = param.grad.coalesce()
+        grad = grad.coalesce()
         places = tuple(grad.indices())
         *state, steps = self._layout.columns(self.state, [param], group, additions)
         wholes = [[param.detach()], *state]
@@ -70,6 +71,5 @@ class FusedAdagrad(Fused, torch.optim.Adagrad):
                 for tensor, part in zip(tensors, parts, strict=True):
                     tensor.index_put_(places, part)
 
-        return self._batch(group, [rows[0], [grad.values()], *rows[1:], steps])._replace(
-            finish=put_back
-        )
+        batch = self._batch(group, [rows[0], [grad.values()], *rows[1:], steps])
+        return Batch(batch.update, put_back)

@@ -1,19 +1,17 @@
 """torch's Adam and AdamW on the fused kernel."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opdeck.ops import adam
 from opdeck.ops._common.optimizers.update import check_betas
+from opdeck.ops.adam.operators import OPERATORS
 
-from .fused import Fused, refuse_differentiable
+from .fused import FusedOptimizer, refuse_differentiable
 from .state import Group
 
 
-class FusedAdam(Fused, torch.optim.Adam):
+class FusedAdam(FusedOptimizer, torch.optim.Adam):
     """`torch.optim.Adam`, with one kernel call for each group, device and dtype.
 
     `compensated=True`, here or in a group, keeps what rounding takes from each bf16 or fp16
@@ -22,7 +20,7 @@ class FusedAdam(Fused, torch.optim.Adam):
     `state_bits=8` keeps the moments in 8 bits.
     """
 
-    _operators = adam.OPERATORS
+    _operators = OPERATORS
 
     def __init__(
         self,
@@ -57,9 +55,9 @@ class FusedAdam(Fused, torch.optim.Adam):
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        self._start(compensated, state_bits)
+        self._set_options(compensated, state_bits)
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _settings(self, group: Group) -> Group:
         own = {"decoupled": group["decoupled_weight_decay"], "bias_correction": True}
         return {**group, **check_betas(group["betas"]), **own}
 

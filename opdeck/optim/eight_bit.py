@@ -1,19 +1,23 @@
 """Makes 8-bit moments, and turns them into floats and back.
 
 A DTensor's blocks run over each rank's own shard. Its offsets have a leading dimension for each of
-the mesh's that splits it, so a checkpoint of them loads only on as many ranks.
+the mesh's that shards it, so a checkpoint of them loads only on as many ranks.
 """
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from opdeck._utils.tensors import is_dtensor, on_huge_pages
 from opdeck._utils.torch_internals import local_tensor
 from opdeck.ops._common.optimizers import blocks
 from opdeck.ops._common.optimizers.rule import Moment, Rule
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 OFFSETS = "offsets"
 
@@ -23,7 +27,9 @@ def key_of(moment: Moment) -> str:
 
 
 @torch.no_grad()
-def encoded(rule: Rule, state: Any, param: Any, keys: list[str], start: float) -> Any:
+def encoded(
+    rule: Rule, state: dict[str, Tensor], param: Tensor, keys: list[str], start: float
+) -> dict[str, Tensor]:
     """Completes `state`, from its float moments where it has them."""
     if param.is_complex():
         raise RuntimeError("opdeck: state_bits=8 takes no complex parameter")
@@ -44,7 +50,7 @@ def encoded(rule: Rule, state: Any, param: Any, keys: list[str], start: float) -
 
 
 @torch.no_grad()
-def decoded(rule: Rule, state: Any, param: Tensor) -> Any:
+def decoded(rule: Rule, state: dict[str, Tensor], param: Tensor) -> dict[str, Tensor]:
     offsets = own_offsets(state.pop(OFFSETS), param)
     for n, moment in enumerate(rule.moments):
         if (codes := state.pop(key_of(moment), None)) is not None:
@@ -55,7 +61,7 @@ def decoded(rule: Rule, state: Any, param: Tensor) -> Any:
     return state
 
 
-def check_version(state_dict: dict[str, Any]) -> None:
+def check_version(state_dict: StateDict) -> None:
     for state in state_dict["state"].values():
         if OFFSETS in state and not blocks.is_readable(_local(state[OFFSETS])):
             raise ValueError(
@@ -71,29 +77,39 @@ def own_offsets(offsets: Tensor, param: Tensor) -> Tensor:
     return _local(offsets).flatten(0, -2)[: blocks.count(_local(param).numel())]
 
 
-def placed(offsets: Any, param: Any) -> Tensor:
-    """As a checkpoint has them, whole or not."""
+def sharded_like(offsets: Tensor, param: "DTensor") -> Tensor:
+    """A checkpoint may have them whole."""
     from torch.distributed.tensor import distribute_tensor
 
-    like: Any = _new_offsets(param, offsets.shape[-1])
+    like = _new_sharded_offsets(param, offsets.shape[-1])
     if offsets.shape != like.shape:
-        raise ValueError("opdeck: 8-bit moments load only on the split that they were saved on")
+        raise ValueError(
+            "opdeck: 8-bit moments load only with the sharding that they were saved with"
+        )
     if is_dtensor(offsets):
         return offsets
     return distribute_tensor(offsets, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def _new_offsets(param: Any, moments: int) -> Tensor:
-    if not is_dtensor(param):
-        return param.new_zeros(blocks.count(param.numel()), moments, dtype=torch.int16)
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+def _new_offsets(param: Tensor, moments: int) -> Tensor:
+    if is_dtensor(param):
+        return _new_sharded_offsets(param, moments)
+    return param.new_zeros(blocks.count(param.numel()), moments, dtype=torch.int16)
 
-    largest, placements, split = list(param.shape), [], 0
+
+def _new_sharded_offsets(param: "DTensor", moments: int) -> "DTensor":
+    from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+    largest, placements, sharded_dims = list(param.shape), list[Placement](), 0
     for size, placement in zip(param.device_mesh.shape, param.placements, strict=True):
-        placements.append(Replicate() if placement.is_replicate() else Shard(split))
-        if not placement.is_replicate():
-            largest[placement.dim], split = -(-largest[placement.dim] // size), split + 1
-    shape = (*[1] * split, blocks.count(math.prod(largest)), moments)
+        if placement.is_replicate():
+            placements.append(Replicate())
+        else:
+            placements.append(Shard(sharded_dims))
+            sharded_dims += 1
+            dim = placement.dim  # type: ignore[attr-defined]  # a strided shard is no Shard
+            largest[dim] = -(-largest[dim] // size)
+    shape = (*[1] * sharded_dims, blocks.count(math.prod(largest)), moments)
     own = _local(param).new_zeros(shape, dtype=torch.int16)
     return DTensor.from_local(own, param.device_mesh, placements)
 

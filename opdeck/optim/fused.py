@@ -1,46 +1,56 @@
 """What the fused optimizers share: a step that is planned and checked before it writes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
+from opdeck._utils.pickles import Versioned
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import disable_dynamo
 from opdeck.ops._common.optimizers.operators import Operators
 from opdeck.ops._common.optimizers.update import Update
 
 from . import eight_bit, views
-from . import pack as _pack
 from .hooks import hooked_on_demand
-from .pack import Pack
-from .state import COMPENSATED, STATE_BITS, Group, Layout, State, check_state_bits
+from .pack import Pack, make_pack
+from .state import COMPENSATED, STATE_BITS, Group, State, StateLayout, check_state_bits
 from .views import Lists
 
-_TRAITS: Any = (attrgetter("device"), attrgetter("dtype"), type)
-_layout_of = cache(Layout)
+_TRAITS: tuple[Callable[[Tensor], Hashable], ...] = (
+    attrgetter("device"),
+    attrgetter("dtype"),
+    type,
+)
+_layout_of = cache(StateLayout)
 
 
 class Batch(NamedTuple):
+    """One kernel call, and what must follow it."""
+
     update: Update
     finish: Callable[[], None] | None = None
 
 
-class Fused(torch.optim.Optimizer):
+class FusedOptimizer(Versioned, torch.optim.Optimizer):
     """A subclass has its op's `_operators`, and gives a group's `_settings` by the rule's names."""
 
     _operators: ClassVar[Operators]
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _settings(self, group: Group) -> Group:
         raise NotImplementedError
 
-    def _start(self, compensated: bool, state_bits: int) -> None:
+    def _derive(self) -> None:
         self._packs: dict[int, Pack] = {}  # by the group's position
+
+    def _set_options(self, compensated: bool, state_bits: int) -> None:
+        """Ends a constructor."""
+        self._derive()
         check_state_bits(state_bits)
         for options in (self.defaults, *self.param_groups):  # by default they have torch's keys
             if compensated:
@@ -49,7 +59,7 @@ class Fused(torch.optim.Optimizer):
                 options.setdefault(STATE_BITS, state_bits)
 
     @property
-    def _layout(self) -> Layout:
+    def _layout(self) -> StateLayout:
         return _layout_of(self._operators.rule)
 
     @property
@@ -66,7 +76,7 @@ class Fused(torch.optim.Optimizer):
         """torch's constructor sets it for `fused=True`."""
 
     @hooked_on_demand
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         """Update every parameter that has a gradient, or raise and change nothing."""
         loss = None
         if closure is not None:
@@ -101,7 +111,7 @@ class Fused(torch.optim.Optimizer):
     ) -> Iterator[Batch]:
         group = self.param_groups[index]
         refuse_differentiable(group.get("differentiable", False))
-        grads = [grad for param in params if (grad := param.grad) is not None]
+        grads = _grads_of(params)
         if len(grads) < len(params):
             params = [param for param in params if param.grad is not None]
         if (pack := self._packs.get(index)) and pack.is_for(params):
@@ -112,7 +122,7 @@ class Fused(torch.optim.Optimizer):
         kinds = _by_kind(params)
         for some in kinds:
             columns = self._layout.columns(self.state, some, group, additions)
-            its_grads: list[Any] = grads if len(kinds) == 1 else [param.grad for param in some]
+            its_grads = grads if len(kinds) == 1 else _grads_of(some)
             yield self._batch(group, [some, its_grads, *columns])
 
     def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> Batch:
@@ -149,12 +159,8 @@ class Fused(torch.optim.Optimizer):
 
     def _pack(self, indices: Iterable[int]) -> None:
         for index in indices:
-            if pack := _pack.pack(self._layout, self.state, self.param_groups[index]):
+            if pack := make_pack(self._layout, self.state, self.param_groups[index]):
                 self._packs[index] = pack
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._packs = {}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Load a state dict of this class, or of torch's optimizer of the same kind."""
@@ -179,17 +185,21 @@ class Fused(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
 
+def _grads_of(params: list[Tensor]) -> list[Tensor]:
+    return [grad for param in params if (grad := param.grad) is not None]
+
+
 def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:
     """The parameters of each device, dtype and type."""
     if all(len(set(map(trait, params))) == 1 for trait in _TRAITS):  # a third of the loop's time
         return [list(params)]
-    alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+    alike: dict[tuple[torch.device, torch.dtype, type], list[Tensor]] = defaultdict(list)
     for param in params:
         alike[param.device, param.dtype, type(param)].append(param)
     return list(alike.values())
 
 
-def require_not_negative(**numbers: Any) -> None:
+def require_not_negative(**numbers: float | Tensor) -> None:
     for name, number in numbers.items():
         if not number >= 0:
             raise ValueError(f"{name} must not be negative, and is {number!r}")

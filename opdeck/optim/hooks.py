@@ -8,15 +8,15 @@ import torch
 
 from opdeck._utils.torch_internals import is_step_observed
 
-Step = TypeVar("Step", bound=Callable[..., Any])
+Step = TypeVar("Step", bound=Callable[..., float | None])
 
 
 def hooked_on_demand(step: Step) -> Step:
-    """Stands in for torch's wrapper, whose range alone is a tenth of a step of small tensors."""
+    """Replaces torch's wrapper, whose range alone is a tenth of a step of small tensors."""
     observed = torch.optim.Optimizer.profile_hook_step(step)
 
     @functools.wraps(step)
-    def wrapper(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
         return (observed if is_step_observed(self) else step)(self, *args, **kwargs)
 
     wrapper.hooked = True  # type: ignore[attr-defined]  # so torch adds no wrapper of its own

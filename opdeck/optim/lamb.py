@@ -1,23 +1,23 @@
 """LAMB on the fused kernel."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opdeck.ops import lamb
 from opdeck.ops._common.optimizers.update import check_betas
+from opdeck.ops.lamb.functions import check_ratios
+from opdeck.ops.lamb.operators import OPERATORS
 
-from .fused import Fused, require_not_negative
+from .fused import FusedOptimizer, require_not_negative
 from .state import Group
 
 
-class FusedLamb(Fused):
+class FusedLamb(FusedOptimizer):
     """LAMB (You et al., 2020): AdamW's update, scaled for each tensor to `lr` times that tensor's
     norm. `trust_bounds` limit the factor. The other keyword options are `FusedAdam`'s."""
 
-    _operators = lamb.OPERATORS
+    _operators = OPERATORS
 
     def __init__(
         self,
@@ -38,11 +38,11 @@ class FusedLamb(Fused):
         defaults |= {"trust_bounds": trust_bounds, "bias_correction": bias_correction}
         self._settings(defaults)
         super().__init__(params, {**defaults, "maximize": maximize})
-        self._start(compensated, state_bits)
+        self._set_options(compensated, state_bits)
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _settings(self, group: Group) -> Group:
         checked = {
             **check_betas(group["betas"]),
-            **lamb.check_ratios(group["trust_bounds"]),
+            **check_ratios(group["trust_bounds"]),
         }
         return {**group, **checked, "inner_eps": 0.0}

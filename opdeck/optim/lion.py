@@ -1,22 +1,20 @@
 """Lion on the fused kernel."""
 
-from typing import Any
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from opdeck.ops import lion
 from opdeck.ops._common.optimizers.update import check_betas
+from opdeck.ops.lion.operators import OPERATORS
 
-from .fused import Fused, require_not_negative
+from .fused import FusedOptimizer, require_not_negative
 from .state import Group
 
 
-class FusedLion(Fused):
+class FusedLion(FusedOptimizer):
     """Lion (Chen et al., 2023): it moves each value by `lr`, against the sign of a blend of its
     gradient and its one moment. The decay is decoupled. The keyword options are `FusedAdam`'s."""
 
-    _operators = lion.OPERATORS
+    _operators = OPERATORS
 
     def __init__(
         self,
@@ -33,7 +31,7 @@ class FusedLion(Fused):
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         self._settings(defaults)
         super().__init__(params, defaults)
-        self._start(compensated, state_bits)
+        self._set_options(compensated, state_bits)
 
-    def _settings(self, group: Group) -> dict[str, Any]:
+    def _settings(self, group: Group) -> Group:
         return {**group, **check_betas(group["betas"])}

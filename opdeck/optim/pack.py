@@ -5,9 +5,8 @@ shortcut: once anything else is found in those dicts, steps take the general pat
 """
 
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
 from opdeck.op_builder.contract.target import target_for
 from opdeck.ops._common.optimizers.reference import unpack
 
-from .state import COMPENSATED, STATE_BITS, Group, Layout, State
+from .state import COMPENSATED, STATE_BITS, Group, State, StateLayout
 from .views import Lists
 
 _FEWEST_TENSORS = 8
@@ -25,7 +24,12 @@ _LARGEST_MEAN_SIZE = 1 << 16  # past this, the arithmetic hides the cost of hand
 
 class Pack:
     def __init__(
-        self, layout: Layout, states: Any, group: Group, params: list[Tensor], columns: Lists
+        self,
+        layout: StateLayout,
+        states: Mapping[Tensor, State],
+        group: Group,
+        params: list[Tensor],
+        columns: Lists,
     ) -> None:
         """Copy `columns`, the operator's lists of state, and put views into `states`."""
         rows = [row for row in columns[:-3] if row]
@@ -50,17 +54,19 @@ class Pack:
         """Whether the pack is still all of its parameters' state, and all that the group needs."""
         return self._signature is not None and self._signature_of(states, group) == self._signature
 
-    def _signature_of(self, states: Any, group: Group) -> tuple[Any, ...] | None:
+    def _signature_of(
+        self, states: Mapping[Tensor, State], group: Group
+    ) -> tuple[list[int | None], list[int]] | None:
         # Addresses, unlike identities, also show a tensor redirected through `.data` or `set_`.
-        values = chain.from_iterable(map(dict.values, map(states.get, self._params)))
+        values = chain.from_iterable(map(dict.values, map(states.get, self._params, repeat({}))))
         try:
             addresses = list(map(Tensor.data_ptr, values))
-        except (TypeError, RuntimeError):  # no state, or a value that is not a dense tensor
+        except (TypeError, RuntimeError):  # a value that is not a dense tensor
             return None
-        return *map(group.get, ("amsgrad", COMPENSATED, STATE_BITS)), addresses
+        return list(map(group.get, ("amsgrad", COMPENSATED, STATE_BITS))), addresses
 
 
-def pack(layout: Layout, states: Mapping[Tensor, State], group: Group) -> Pack | None:
+def make_pack(layout: StateLayout, states: Mapping[Tensor, State], group: Group) -> Pack | None:
     """Move the group's state into a pack if that pays. Nobody else may hold the state yet."""
     params = [param for param in group["params"] if states.get(param)]
     if not _pays(params):

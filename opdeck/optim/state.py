@@ -1,12 +1,13 @@
 """An optimizer's state for each parameter, under torch's names."""
 
 from collections.abc import Mapping
-from itertools import compress
+from itertools import compress, repeat
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import StateDict
 
 from opdeck._utils.tensors import HALF_TYPES, is_dtensor, on_huge_pages
 from opdeck.ops._common.optimizers.rule import Rule
@@ -14,21 +15,22 @@ from opdeck.ops._common.optimizers.rule import Rule
 from . import eight_bit
 from .eight_bit import OFFSETS
 
-Group = dict[str, Any]
-State = dict[str, Any]
+Group = dict[str, Any]  # one of torch's `param_groups`
+State = dict[str, Tensor]
 
 COMPENSATED, STATE_BITS = "compensated", "state_bits"  # a group's options
 COMPENSATION = "compensation"
+_NO_STATE: State = {}
 
 
-def check_state_bits(bits: object) -> bool:
+def check_state_bits(bits: int) -> bool:
     """Whether they are 8."""
     if bits not in (8, 32):
         raise ValueError(f"state_bits must be 8, or 32 for floats, not {bits!r}")
     return bits == 8
 
 
-class Layout:
+class StateLayout:
     """The keys of a rule's state. 8-bit moments have their own, which torch would not misread."""
 
     def __init__(self, rule: Rule) -> None:
@@ -58,18 +60,18 @@ class Layout:
         State that does not exist yet is made in `additions`, so a refused step leaves none behind.
         """
         keys = self.keys_for(params[0], group)
-        rows: list[Any] = list(map(states.get, params))
+        rows = list(map(states.get, params, repeat(_NO_STATE)))
         try:
             found = {key: list(map(itemgetter(key), rows)) for key in keys}
-        except (KeyError, TypeError):  # some state is incomplete, or None
+        except KeyError:  # some state is incomplete
             for param, row in zip(params, rows, strict=True):
                 if param not in additions:
-                    additions[param] = self._completed(row or {}, param, keys, group)
+                    additions[param] = self._completed(row, param, keys, group)
             found = {key: [additions[param][key] for param in params] for key in keys}
         return [found.get(key, []) for key in self.all_keys(group)]
 
     def finish_loading(
-        self, states: Mapping[Tensor, State], groups: list[Group], state_dict: dict[str, Any]
+        self, states: Mapping[Tensor, State], groups: list[Group], state_dict: StateDict
     ) -> None:
         """Mend what torch's loading leaves: step counts on the host, and all else cast."""
         for group, saved_group in zip(groups, state_dict["param_groups"], strict=True):
@@ -78,12 +80,13 @@ class Layout:
                     continue
                 saved = state_dict["state"][index]
                 state["step"] = torch.as_tensor(state["step"]).to(param.device, torch.float32)
-                for key in state.keys() & self._floats if _is_compensated(param, group) else ():
-                    state[key] = saved[key].to(param.device, torch.float32)
+                if _is_compensated(param, group):
+                    for key in state.keys() & self._floats:
+                        state[key] = saved[key].to(param.device, torch.float32)
                 for key in state.keys() & {*self._codes, OFFSETS}:
                     state[key] = saved[key].to(param.device)
                 if OFFSETS in state and is_dtensor(param):
-                    state[OFFSETS] = eight_bit.placed(state[OFFSETS], param)
+                    state[OFFSETS] = eight_bit.sharded_like(state[OFFSETS], param)
 
     def _completed(self, state: State, param: Tensor, keys: list[str], group: Group) -> State:
         own = self._codes if OFFSETS in state else self._floats

@@ -1,6 +1,6 @@
 """Complex tensors and DTensors, seen as the plain real tensors that a kernel takes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from opdeck._utils.torch_internals import local_tensor
 from opdeck.ops.all_reduce import all_reduce_sum
 
 from .eight_bit import own_offsets
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.tensor import DTensor
 
 Lists = list[list[Tensor]]
 
@@ -26,8 +30,9 @@ def plain_tensors(lists: Lists) -> Lists:
 def _unwrapped(lists: Lists) -> Lists:
     first = lists[0][0]
     if is_dtensor(first):
-        params, grads, *states, offsets, steps = lists
-        shards = [list(map(_shard_of_state, tensors, params)) for tensors in (params, *states)]
+        values, grads, *states, offsets, steps = lists
+        params = cast("list[DTensor]", values)  # they are all of one type
+        shards = [list(map(_shard_of_state, tensors, params)) for tensors in (values, *states)]
         lists = [shards[0], list(map(_shard_of_grad, grads, params)), *shards[1:]]
         lists += [list(map(own_offsets, offsets, params)), steps]
     if first.is_complex():
@@ -43,14 +48,14 @@ def finish_step(lists: Lists, grad_scale: Tensor | None) -> None:
     if grad_scale is None:
         return
     for param, grad in zip(lists[0], lists[1], strict=True):
-        if grad.is_conj() or (is_dtensor(grad) and not _placed_alike(grad, param)):
+        if grad.is_conj() or (is_dtensor(param) and not _placed_alike(grad, param)):
             _local(grad).div_(grad_scale)
 
 
-def add_shards(params: list[Any], squares: Tensor) -> None:
+def add_shards(params: list[Tensor], squares: Tensor) -> None:
     """Makes each row of squared norms that of the whole DTensor."""
-    by_group: dict[Any, list[int]] = {}
-    for index, param in enumerate(params):
+    by_group: dict[ProcessGroup, list[int]] = {}
+    for index, param in enumerate(cast("list[DTensor]", params)):
         for dim, placement in enumerate(param.placements):
             if not placement.is_replicate():
                 by_group.setdefault(param.device_mesh.get_group(dim), []).append(index)
@@ -58,14 +63,14 @@ def add_shards(params: list[Any], squares: Tensor) -> None:
         squares[rows] = all_reduce_sum(squares[rows], group)
 
 
-def _local(tensor: Any) -> Tensor:
+def _local(tensor: Tensor) -> Tensor:
     if not is_dtensor(tensor):
         return tensor
     local = local_tensor(tensor)
     return local.wait() if hasattr(local, "wait") else local  # a collective may be under way
 
 
-def _placed_alike(tensor: Any, param: Any) -> bool:
+def _placed_alike(tensor: Tensor, param: "DTensor") -> bool:
     return (
         is_dtensor(tensor)
         and tensor.placements == param.placements
@@ -73,7 +78,7 @@ def _placed_alike(tensor: Any, param: Any) -> bool:
     )
 
 
-def _shard_of_state(tensor: Any, param: Any) -> Tensor:
+def _shard_of_state(tensor: Tensor, param: "DTensor") -> Tensor:
     if any(placement.is_partial() for placement in param.placements):
         raise RuntimeError(f"opdeck: a parameter cannot be a partial sum: {param.placements}")
     if not _placed_alike(tensor, param):
@@ -84,7 +89,7 @@ def _shard_of_state(tensor: Any, param: Any) -> Tensor:
     return _local(tensor)
 
 
-def _shard_of_grad(grad: Any, param: Any) -> Tensor:
+def _shard_of_grad(grad: Tensor, param: "DTensor") -> Tensor:
     if not is_dtensor(grad):
         raise RuntimeError("opdeck: the gradient of a DTensor parameter must be a DTensor")
     if not _placed_alike(grad, param):  # such as the partial sums of a sequence-parallel norm
