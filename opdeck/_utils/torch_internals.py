@@ -4,7 +4,6 @@ A torch upgrade that moves one is mended here alone.
 """
 
 import contextlib
-import copy
 import ctypes
 import importlib
 import sys
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
 
 import torch
 from torch import _C
@@ -258,71 +257,6 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-class PassWithInputs(NamedTuple):
-    """A call of `autograd.grad` or `backward(inputs=)`."""
-
-    outputs: Sequence[Any]
-    inputs: Sequence[Any]
-    allows_unused: bool
-    is_accumulated: bool
-    creates_graph: bool
-
-
-def wrap_passes_with_inputs(
-    is_wanted: Callable[[Sequence[Any]], bool], around: Callable[[Any, PassWithInputs], Any]
-) -> None:
-    """A pass whose inputs are wanted then calls `around(run, call)`. Others go by untouched.
-
-    `run(inputs, allows_unused)` runs the pass, and gives what `autograd.grad` returns. If this
-    torch enters its engine in another way, it raises and leaves torch as it was.
-    """
-    stock = getattr(torch.autograd, "_engine_run_backward", None)
-    if stock is None or not _is_engine_entry(stock):
-        raise RuntimeError(
-            f"torch {torch.__version__} starts a backward pass in a way that this opdeck does not "
-            "know, so embedding tables cannot step themselves: upgrade opdeck, or use "
-            "optimizer=None"
-        )
-    # torch's tracer puts the first name back from the second.
-    entry = _engine_entry(stock, is_wanted, around)
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = entry
-
-
-def _engine_entry(stock: Any, is_wanted: Any, around: Any) -> Any:
-    def run_backward(*args: Any, **named: Any) -> Any:
-        if len(args) < 5 or not args[4] or not is_wanted(args[4]):
-            return stock(*args, **named)
-        allows_unused = args[5] if len(args) > 5 else named.pop("allow_unreachable")
-        return around(
-            lambda inputs, allows_unused: stock(*args[:4], inputs, allows_unused, **named),
-            PassWithInputs(args[0], args[4], allows_unused, named["accumulate_grad"], args[3]),
-        )
-
-    return run_backward
-
-
-def _is_engine_entry(stock: Any) -> bool:
-    """Makes both kinds of call, and stops them short of the engine."""
-    calls = []
-
-    def note(run: object, call: PassWithInputs) -> Any:
-        calls.append((call.allows_unused, call.is_accumulated, call.creates_graph))
-        return call.inputs
-
-    with without_modes(), torch.inference_mode(False):
-        probe = torch.ones((), device="cpu", requires_grad=True)
-        entry = _engine_entry(stock, lambda inputs: inputs[0] is probe, note)
-        torch.autograd._engine_run_backward = entry
-        try:
-            torch.autograd.backward(probe, retain_graph=True, inputs=probe)
-            torch.autograd.grad(probe, probe, create_graph=True)
-        except (KeyError, TypeError):
-            return False
-        finally:
-            torch.autograd._engine_run_backward = stock
-    return calls == [(True, True, False), (False, False, True)]
-
-
 def _compiled_autograd_has(flag: str) -> bool:
     return getattr(sys.modules.get("torch._dynamo.compiled_autograd"), flag, False)
 
@@ -337,51 +271,6 @@ def is_compiled_autograd_on() -> bool:
 
 def without_compiled_autograd() -> AbstractContextManager[None]:
     return sys.modules["torch._dynamo.compiled_autograd"]._disable()
-
-
-def wrap_compiled_passes(must_be_eager: Callable[[Sequence[Any]], bool]) -> None:
-    """Compiled autograd then steps aside for a pass from outputs that `must_be_eager`."""
-    stock = torch.autograd._engine_run_backward
-    must_be_eager = disable_dynamo(must_be_eager)
-
-    @disable_dynamo
-    def run_eagerly(*args: Any, **named: Any) -> Any:
-        with sys.modules["torch._dynamo.compiled_autograd"]._disable():
-            return stock(*args, **named)
-
-    def run_backward(*args: Any, **named: Any) -> Any:
-        is_eager = _compiled_autograd_has("compiled_autograd_enabled") and must_be_eager(args[0])
-        return (run_eagerly if is_eager else stock)(*args, **named)
-
-    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run_backward
-
-
-def before_gathering_state(prepare: Callable[[dict[str, Any], bool], dict[str, Any]]) -> None:
-    """`full_state_dict=True` then gathers `prepare(state, cpu_offload)`, if torch is as known."""
-    module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
-    if (stock := getattr(module, "_gather_state_dict", None)) is None:
-        return
-
-    def gather(state: dict[str, Any], *rest: Any, **named: Any) -> Any:
-        return stock(prepare(state, named.get("cpu_offload", False)), *rest, **named)
-
-    module._gather_state_dict = gather
-
-
-def before_setting_state(unsaved: Callable[[Any], Sequence[torch.Tensor]]) -> None:
-    """`set_model_state_dict` then wants no key for `unsaved(model)`, if torch is as known."""
-    module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
-    if (stock := getattr(module, "_load_model_state_dict", None)) is None:
-        return
-
-    def load(model: Any, state: Any, info: Any, *rest: Any, **named: Any) -> Any:
-        if state and (parameters := unsaved(model)):
-            state = copy.copy(state)
-            for parameter in parameters:
-                state.update(dict.fromkeys(info.fqn_param_mapping[parameter], parameter.detach()))
-        return stock(model, state, info, *rest, **named)
-
-    module._load_model_state_dict = load
 
 
 def expect_gradients(reducer: "torch.distributed.Reducer") -> None:

@@ -1,17 +1,54 @@
 """Requests by the features' names, for any of the modules of tables."""
 
-import importlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from opdeck._utils.extensions import ExtensionPoint
+from opdeck._utils.pickles import Versioned
+
+from .serving.storage import LookupModule
 from .training.trainable import TrainableEmbeddingBags
+from .training.wrapper import Wrapper
+
+Feature = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor | None]  # indices, lengths, weights
 
 
-class NamedEmbeddingBags(nn.Module):
+class BagCollection(NamedTuple):
+    bags: list[nn.EmbeddingBag]
+    table_of: list[tuple[str, int]]  # each feature's name, and its bag
+    is_weighted: bool
+
+
+class KeyedRequest(Protocol):
+    """A library's own container of named features."""
+
+    def keys(self) -> list[str]: ...
+
+
+class KeyedResult(Protocol):
+    def to_dict(self) -> dict[str, Tensor]: ...
+
+
+class KeyedFeatures(Protocol):
+    """A library that has types of its own for requests, results and collections of bags."""
+
+    def takes(self, kind: type) -> bool: ...
+
+    def features_of(self, request: KeyedRequest) -> Mapping[str, Feature]: ...
+
+    def result_of(self, names: list[str], widths: list[int], pooled: Tensor) -> KeyedResult: ...
+
+    def bags_of(self, collection: nn.Module) -> BagCollection: ...
+
+
+_LIBRARIES = ExtensionPoint[KeyedFeatures]("keyed_features")
+
+
+class NamedEmbeddingBags(Versioned, nn.Module):
     """Names the features of `tables`, which must pool. `weighted=False` ignores any weights.
 
     It takes a mapping from names to `(indices, lengths)` or `(indices, lengths, weights)` and gives
@@ -19,36 +56,42 @@ class NamedEmbeddingBags(nn.Module):
     replaced, by the sharded or the quantized module for instance.
     """
 
-    def __init__(self, tables: nn.Module, names: Sequence[str], *, weighted: bool = True) -> None:
+    def __init__(
+        self,
+        tables: LookupModule | TrainableEmbeddingBags | Wrapper,
+        names: Sequence[str],
+        *,
+        weighted: bool = True,
+    ) -> None:
         super().__init__()
         if isinstance(names, str) or len(set(names)) != len(names):
             raise ValueError(f"names must be a list with no name twice, not {names!r}")
-        layout: Any = getattr(tables, "_outline", getattr(tables, "_host", tables))
-        if layout.pooling == "none" or len(names) != len(layout.feature_table_map):
-            count = len(layout.feature_table_map)
+        plan = tables._plan
+        if plan.pooling == "none" or len(names) != len(plan.feature_table_map):
+            count = len(plan.feature_table_map)
             raise ValueError(f"the tables must pool, and their {count} features need a name each")
-        shapes = layout.tables if hasattr(layout, "tables") else [t.shape for t in layout.weights]
-        self.tables, self.names, self._is_weighted = tables, list(names), weighted
-        self._widths = [shapes[table][1] for table in layout.feature_table_map]
+        self.tables, self.names = tables, list(names)
+        self._is_weighted, self._widths = weighted, plan.widths
 
     @classmethod
-    def from_torchrec(cls, collection: Any, **options: Any) -> "NamedEmbeddingBags":
+    def from_torchrec(cls, collection: nn.Module, **options: Any) -> "NamedEmbeddingBags":
         """Copies an `EmbeddingBagCollection` into `TrainableEmbeddingBags` with these options."""
-        configs = collection.embedding_bag_configs()
-        pairs = [(t, name) for t, config in enumerate(configs) for name in config.feature_names]
-        bags = [collection.embedding_bags[config.name] for config in configs]
+        bags, table_of, is_weighted = _library_of(type(collection)).bags_of(collection)
         tables = TrainableEmbeddingBags.from_float(
-            bags, feature_table_map=[table for table, _ in pairs], **options
+            bags, feature_table_map=[table for _, table in table_of], **options
         )
-        return cls(tables, [name for _, name in pairs], weighted=collection.is_weighted())
+        return cls(tables, [name for name, _ in table_of], weighted=is_weighted)
 
-    def forward(self, features: Any) -> Any:
-        is_keyed = not isinstance(features, Mapping)
-        if is_keyed:
-            features = {
-                name: (jagged.values(), jagged.lengths(), jagged.weights_or_none())
-                for name, jagged in features.to_dict().items()
-            }
+    def forward(
+        self, features: Mapping[str, Feature] | KeyedRequest
+    ) -> dict[str, Tensor] | KeyedResult:
+        if isinstance(features, Mapping):
+            return dict(zip(self.names, self._pool(features).split(self._widths, 1), strict=True))
+        library = _library_of(type(features))
+        pooled = self._pool(library.features_of(features))
+        return library.result_of(self.names, self._widths, pooled)
+
+    def _pool(self, features: Mapping[str, Feature]) -> Tensor:
         if missing := [name for name in self.names if name not in features]:
             raise KeyError(f"the request lacks the features {missing}")
         parts = [(*features[name], None)[:3] for name in self.names]
@@ -67,10 +110,19 @@ class NamedEmbeddingBags(nn.Module):
         if self._is_weighted and any(own is not None for own in weights):
             pairs = zip(weights, indices, strict=True)
             scales = torch.cat([torch.ones_like(i).float() if w is None else w for w, i in pairs])
-        result: Tensor = self.tables(
-            torch.cat(indices), F.pad(sizes.flatten().cumsum(0), (1, 0)), scales
-        )
-        if is_keyed:
-            torchrec: Any = importlib.import_module("torchrec.sparse.jagged_tensor")
-            return torchrec.KeyedTensor(self.names, self._widths, result)
-        return dict(zip(self.names, result.split(self._widths, 1), strict=True))
+        return self.tables(torch.cat(indices), F.pad(sizes.flatten().cumsum(0), (1, 0)), scales)
+
+
+_libraries_by_type: dict[type, KeyedFeatures] = {}
+
+
+def _library_of(kind: type) -> KeyedFeatures:
+    if kind not in _libraries_by_type:
+        library = next((each for each in _LIBRARIES if each.takes(kind)), None)
+        if library is None:
+            raise TypeError(
+                "a request must be a mapping or TorchRec's KeyedJaggedTensor, and a collection "
+                f"its EmbeddingBagCollection, not {kind.__name__}"
+            )
+        _libraries_by_type[kind] = library
+    return _libraries_by_type[kind]

@@ -1,4 +1,4 @@
-"""All that describes a module, apart from its tables' contents."""
+"""All that describes a module of tables, apart from the tables' contents."""
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck.op_builder.checks import PREFIX, ArgumentError, refusal
 from opdeck.ops.embedding.functions import check_table
 from opdeck.ops.embedding.layout import (
     NO_REMAPPING,
@@ -27,6 +28,8 @@ Remappings = Sequence[Tensor | None]
 def naming_table(number: int) -> Iterator[None]:
     try:
         yield
+    except ArgumentError as error:
+        raise refusal(f"table {number}: ", str(error).removeprefix(PREFIX)) from None
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"table {number}: {error}") from None

@@ -81,52 +81,6 @@ def what_a_backward_pass_does():
     assert internals.running_node() is None
 
 
-@check("wrap_passes_with_inputs", "PassWithInputs")
-def passes_with_inputs():
-    x, other, seen = torch.ones((), requires_grad=True), torch.ones((), requires_grad=True), []
-
-    def around(run, call):
-        seen.append((len(call.inputs), call.allows_unused, call.is_accumulated, call.creates_graph))
-        return run(call.inputs, call.allows_unused)
-
-    with mock.patch.dict(vars(torch.autograd)), mock.patch.dict(vars(torch.autograd.graph)):
-        internals.wrap_passes_with_inputs(lambda inputs: inputs[0] is x, around)
-        (x * 2).backward()
-        (x * 2).backward(inputs=x)
-        assert torch.autograd.grad(x * 3, x, create_graph=True) == (3,)
-        assert torch.autograd.grad(other * 5, other) == (5,)
-    assert x.grad == 4 and seen == [(1, True, True, False), (1, False, False, True)]
-
-
-@pytest.mark.parametrize("change", ["removed", "unused", "other arguments"])
-def test_an_engine_entry_that_has_moved_is_refused_and_left_alone(monkeypatch, change):
-    def backward(tensor, **_):
-        if change == "other arguments":
-            torch.autograd._engine_run_backward([tensor], [None], False, False, [tensor], mode=1)
-
-    monkeypatch.setattr(torch.autograd, "backward", backward)
-    if change == "removed":
-        monkeypatch.delattr(torch.autograd, "_engine_run_backward")
-    before = dict(vars(torch.autograd))
-    with pytest.raises(RuntimeError, match="upgrade opdeck, or use optimizer=None"):
-        internals.wrap_passes_with_inputs(bool, None)
-    assert vars(torch.autograd) == before
-
-
-@check("wrap_compiled_passes", "is_in_compiled_pass")
-def compiled_passes():
-    from torch._dynamo import compiled_autograd
-
-    x, seen = torch.ones((), requires_grad=True), []
-    x.register_hook(lambda _: seen.append(internals.is_in_compiled_pass()))
-    eager, compiled = x * 2, x * 3
-    with mock.patch.dict(vars(torch.autograd)), mock.patch.dict(vars(torch.autograd.graph)):
-        internals.wrap_compiled_passes(lambda outputs: outputs[0] is eager)
-        with compiled_autograd._enable(lambda graph: graph):
-            eager.backward(), compiled.backward()
-    assert seen == [False, True] and x.grad == 5
-
-
 @check("is_compiled_autograd_on", "without_compiled_autograd", "is_in_compiled_pass")
 def compiled_autograd_is_seen_and_left():
     from torch._dynamo import compiled_autograd
@@ -150,27 +104,6 @@ def functions_applied_directly():
 
     x = torch.ones((), requires_grad=True)
     assert torch.autograd.grad(y := internals.direct_apply(Double)(x), x) == (y,) == (2,)
-
-
-@check("before_gathering_state")
-def full_state_dicts():
-    from torch.distributed.checkpoint import state_dict as module
-
-    options = module.StateDictOptions(full_state_dict=True, cpu_offload=True)
-    with mock.patch.dict(vars(module)):
-        internals.before_gathering_state(lambda state, is_for_cpu: dict.fromkeys(state, is_for_cpu))
-        assert module.get_model_state_dict(torch.nn.PReLU(), options=options) == {"weight": True}
-
-
-@check("before_setting_state")
-def keys_that_are_not_wanted():
-    from torch.distributed.checkpoint import state_dict as module
-
-    model, state = torch.nn.Sequential(torch.nn.Linear(1, 1)), {"0.weight": torch.ones(1, 1)}
-    with mock.patch.dict(vars(module)):
-        internals.before_setting_state(lambda model: [model[0].bias])
-        module.set_model_state_dict(model, state)
-    assert model[0].weight == 1 and list(state) == ["0.weight"]
 
 
 @check("after_backward")

@@ -1,18 +1,34 @@
-"""Reads an FBGEMM inference module, without importing FBGEMM."""
+"""Reads FBGEMM's modules for inference and for training, without importing FBGEMM."""
 
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from opdeck.ops.embedding.layout import HEADER_BYTES
 
+if TYPE_CHECKING:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+        IntNBitTableBatchedEmbeddingBagsCodegen as InferenceModule,
+    )
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        SplitTableBatchedEmbeddingBagsCodegen as TrainingModule,
+    )
+
+Arguments = dict[str, Any]  # to be passed on by keyword
+
+_RULES = {
+    "exact_sgd": "sgd",
+    "exact_adagrad": "adagrad",
+    "exact_row_wise_adagrad": "rowwise_adagrad",
+    "adam": "adam",
+}
 _BITS = {"int2": 2, "int4": 4, "int8": 8, "fp16": 16, "fp32": 32}
 _OUTPUTS = {0: torch.float32, 1: torch.float16, 5: torch.bfloat16}  # by SparseType.as_int()
 
 
-def fbgemm_arguments(module: Any) -> dict[str, Any]:
+def serving_arguments(module: "InferenceModule") -> Arguments:
     """The arguments of `from_quantized` that give what an FBGEMM inference module gives."""
     if not hasattr(module, "split_embedding_weights_with_scale_bias"):
         raise TypeError(
@@ -39,7 +55,7 @@ def fbgemm_arguments(module: Any) -> dict[str, Any]:
     }
 
 
-def _remappings(module: Any) -> list[Tensor | None] | None:
+def _remappings(module: "InferenceModule") -> list[Tensor | None] | None:
     """One for each table. FBGEMM itself applies its n-th remapping to the n-th feature."""
     maps = _maps(module)
     features = module.feature_table_map
@@ -51,7 +67,7 @@ def _remappings(module: Any) -> list[Tensor | None] | None:
     return [by_table[t] if len(by_table[t]) else None for t in sorted(by_table)] or None
 
 
-def _maps(module: Any) -> list[Tensor]:
+def _maps(module: "InferenceModule") -> list[Tensor]:
     """An empty one stands for none."""
     if module.index_remappings_array.numel():
         sizes = module.index_remappings_array_offsets.diff().tolist()
@@ -71,19 +87,12 @@ def _maps(module: Any) -> list[Tensor]:
     return list(rows.split(sizes))
 
 
-_FBGEMM_RULES = {
-    "exact_sgd": "sgd",
-    "exact_adagrad": "adagrad",
-    "exact_row_wise_adagrad": "rowwise_adagrad",
-    "adam": "adam",
-}
-
-
-def training_settings(module: Any) -> dict[str, Any]:
-    rule, given = _FBGEMM_RULES.get(str(module.optimizer.value)), module.optimizer_args
+def training_arguments(module: "TrainingModule") -> Arguments:
+    """The options of `TrainableEmbeddingBags` that step as this module does."""
+    rule, given = _RULES.get(str(module.optimizer.value)), module.optimizer_args
     if rule is None or given.gradient_clipping or given.max_norm or given.weight_decay_mode > 1:
         raise ValueError(
-            f"opdeck has {', '.join(_FBGEMM_RULES)}, with no clipping, max_norm or decay but "
+            f"opdeck has {', '.join(_RULES)}, with no clipping, max_norm or decay but "
             f"L2, and this module uses {module.optimizer} or one of those"
         )
     # FBGEMM's SGD and Adagrad ignore the decay, as its row-wise Adagrad does without a mode.
@@ -97,3 +106,9 @@ def training_settings(module: Any) -> dict[str, Any]:
         "pooling": module.pooling_mode.name.lower(),
         "feature_table_map": module.feature_table_map,
     }
+
+
+def training_state(module: "TrainingModule", rule: str | None) -> tuple[list[Tensor], int]:
+    """Each table's first moment and then each one's second, and the count of steps."""
+    states = () if rule == "sgd" else module.split_optimizer_states()
+    return [each for moments in zip(*states, strict=True) for each in moments], int(module.iter_cpu)

@@ -1,11 +1,10 @@
-"""The state dict: plain integer tensors, so that any serialiser keeps it.
+"""The state dict of serving tables: plain integer tensors, so that any serialiser keeps it.
 
-Version 1 fixes the row format and `table_starts` too. tests/stored/ has a file of it.
+Version 1 fixes the row format and `table_starts` too.
 """
 
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +47,7 @@ def pack(plan: Plan, dtype: torch.dtype, remapping: Tensor, weights: Tensor) -> 
     return {**state, "remapping": remapping, "weights": weights}
 
 
-def unpack(state: Mapping[str, Any], verify: bool = True) -> tuple[Plan, torch.dtype]:
+def unpack(state: Mapping[str, Tensor], verify: bool = True) -> tuple[Plan, torch.dtype]:
     """Raises ValueError for a damaged state. Without `verify`, the contents are not read."""
     if (version := int(_entry(state, "version"))) != VERSION:
         raise ValueError(f"it has format version {version}, and this opdeck reads only {VERSION}")
@@ -89,7 +88,7 @@ def require_same(stored: Plan, own: Plan) -> None:
             raise ValueError(f"mismatch in {name}: it has {theirs}, and the module has {ours}")
 
 
-def _entry(state: Mapping[str, Any], name: str) -> Tensor:
+def _entry(state: Mapping[str, Tensor], name: str) -> Tensor:
     if name not in state:
         raise ValueError(f"it has no {name!r}")
     tensor, (dtype, shape) = state[name], ENTRIES[name]

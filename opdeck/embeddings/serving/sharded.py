@@ -1,4 +1,4 @@
-"""Tables spread over the ranks of a process group, table by table."""
+"""Serving tables sharded over a process group, table by table."""
 
 import operator
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ class ShardedTableBatchedEmbedding(LookupModule):
     ranks hold about as many bytes each.
     """
 
+    _DERIVED = ("_fingerprint",)
+
     def __init__(
         self,
         embedding: TableBatchedEmbedding,
@@ -42,8 +44,12 @@ class ShardedTableBatchedEmbedding(LookupModule):
             raise ValueError("this process is not in the group")
         self.placement = _checked_placement(placement, self.tables, ranks)
         owners = [self.placement[table] for table in self.feature_table_map]
+        # Those of each rank.
         self._features = [[f for f, o in enumerate(owners) if o == rank] for rank in range(ranks)]
-        self.local = self._own_part(embedding, device)
+        self.local = self._own_tables(embedding, device)
+        self._derive()
+
+    def _derive(self) -> None:
         self._fingerprint = hash((self.tables, self.feature_table_map, self.placement))
 
     def forward(
@@ -77,7 +83,7 @@ class ShardedTableBatchedEmbedding(LookupModule):
             return part.new_zeros(len(indices), self._plan.output_width)
         return self._assemble(part, sizes)
 
-    def _own_part(
+    def _own_tables(
         self, whole: TableBatchedEmbedding, device: torch.device
     ) -> TableBatchedEmbedding | None:
         used = [self.feature_table_map[f] for f in self._features[self._rank]]
@@ -144,8 +150,8 @@ class ShardedTableBatchedEmbedding(LookupModule):
         for features, total, flat in zip(self._features, totals, self._gather(padded), strict=True):
             block = flat[: total * across].view((total, across) if dim == 0 else (across, total))
             if features:
-                cut = block.split([sizes[f] for f in features], dim)
-                pieces.update(zip(features, cut, strict=True))
+                own = block.split([sizes[f] for f in features], dim)
+                pieces.update(zip(features, own, strict=True))
         return torch.cat([pieces[f] for f in sorted(pieces)], dim)
 
     def _gather(self, tensor: Tensor) -> list[Tensor]:

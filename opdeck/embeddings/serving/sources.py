@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ def listed(tables: Iterable[T]) -> list[T]:
 
 def float_sources(tables: Sequence[FloatTable], bits: int | Sequence[int]) -> list[Source]:
     sources = []
-    for number, (table, own_bits) in enumerate(zip(tables, _each(bits, tables), strict=True)):
+    for number, (table, own_bits) in enumerate(zip(tables, _each(bits, len(tables)), strict=True)):
         with naming_table(number):
             if isinstance(table, (nn.EmbeddingBag, nn.Embedding)):
                 table = _weight_of(table)
@@ -67,18 +67,21 @@ def quantized_sources(
     tables: Sequence[QuantizedTable], bits: int | Sequence[int], widths: int | Sequence[int] | None
 ) -> list[Source]:
     sources = []
-    settings = zip(tables, _each(bits, tables), _each(widths, tables, "widths"), strict=True)
+    settings = zip(
+        tables, _each(bits, len(tables)), _each(widths, len(tables), "widths"), strict=True
+    )
     for number, (table, own_bits, width) in enumerate(settings):
         with naming_table(number):
             sources.append(_quantized_source(table, own_bits, width))
     return sources
 
 
-def _each(value: Any, tables: Sequence[object], name: str = "bits") -> list[Any]:
-    is_list = isinstance(value, Iterable) and not isinstance(value, str)
-    values = list(value) if is_list else [value] * len(tables)
-    if len(values) != len(tables):
-        raise ValueError(f"{name} has {len(values)} entries for {len(tables)} tables")
+def _each(value: T | Iterable[T], count: int, name: str = "bits") -> list[T]:
+    """One value for all tables, or one for each."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return [value] * count
+    if len(values := list(value)) != count:
+        raise ValueError(f"{name} has {len(values)} entries for {count} tables")
     return values
 
 
@@ -95,12 +98,14 @@ def _weight_of(module: nn.EmbeddingBag | nn.Embedding) -> Tensor:
 def _quantized_source(table: QuantizedTable, bits: int, width: int | None) -> Source:
     check_table(EmbeddingTable(0, 1, bits))
     header = HEADER_BYTES if bits <= 8 else 0
-    is_pair = isinstance(table, (tuple, list)) and len(table) == 2
-    parts: list[Any] = [table]  # they lie side by side in a row
-    if is_pair:
-        if header and table[1] is None:
+    # The parts lie side by side in a row.
+    if isinstance(table, (tuple, list)) and len(table) == 2:
+        values, scale_bias = table
+        if header and scale_bias is None:
             raise ValueError(f"a table of {bits} bits needs its scale_bias")
-        parts = [table[0]] if table[1] is None else [table[1], table[0]]
+        parts = [values] if scale_bias is None else [scale_bias, values]
+    else:
+        parts = [table]
     if not all(isinstance(p, Tensor) and p.dtype == torch.uint8 and p.dim() == 2 for p in parts):
         raise TypeError("rows must be a 2-D uint8 tensor, or a pair (values, scale_bias) of them")
     rows, given = len(parts[-1]), sum(part.shape[1] for part in parts)

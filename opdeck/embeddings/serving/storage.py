@@ -1,13 +1,15 @@
 """The part of TableBatchedEmbedding that holds tables: buffers, devices and the state dict."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.pickles import Versioned
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
-from opdeck.embeddings.files import state_dict as _state
+from opdeck.embeddings.files import state_dict
 from opdeck.embeddings.plan import POOLINGS, Plan, check_output_dtype
 from opdeck.ops.embedding.functions import dequantize_embedding_rows, fill_random_embedding_rows
 from opdeck.ops.embedding.layout import (
@@ -23,7 +25,7 @@ _Lookup = TypeVar("_Lookup", bound="LookupModule")
 _Tables = TypeVar("_Tables", bound="Tables")
 
 
-class LookupModule(nn.Module):
+class LookupModule(Versioned, nn.Module):
     """The settings and counters of a lookup, in one process or over many."""
 
     _status: Tensor
@@ -91,6 +93,14 @@ class LookupModule(nn.Module):
         self._follow(probe.device)
         return self
 
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_plan": dataclasses.asdict(self._plan)}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        fields = state["_plan"]
+        assert isinstance(fields, dict)
+        super().__setstate__({**state, "_plan": Plan(**fields)})
+
     def _follow(self, device: torch.device) -> None:
         """Bring what is not in the state dict to `device`, intact even after `to_empty`."""
         self._status = _new_status(device) if self._status.is_meta else self._status.to(device)
@@ -102,9 +112,13 @@ def _new_status(device: torch.device) -> Tensor:
 
 
 class Tables(LookupModule):
+    """All tables in one buffer of bytes."""
+
     weights: Tensor
     remapping: Tensor
-    _layout: Tensor
+    _layout: Tensor  # a row for each feature, as the operator takes it
+
+    _DERIVED = ("_starts", "_sizes", "_is_pruned")
 
     def __init__(
         self,
@@ -117,8 +131,12 @@ class Tables(LookupModule):
         super().__init__(plan, output_dtype, on_bad_index, weights.device)
         self.register_buffer("weights", weights)
         self.register_buffer("remapping", remapping.to(weights.device))
+        self._derive()
+
+    def _derive(self) -> None:
+        plan = self._plan
         self.register_buffer("_layout", None, persistent=False)
-        self._follow(weights.device)
+        self._follow(self.weights.device)
         self._starts = table_starts(plan.tables)
         self._sizes = (POOLINGS.index(plan.pooling), plan.output_width, max(plan.widths))
         self._is_pruned = any(size != NO_REMAPPING for size in plan.remap_sizes)
@@ -151,24 +169,29 @@ class Tables(LookupModule):
 
     def _follow(self, device: torch.device) -> None:
         super()._follow(device)
-        self._layout = torch.tensor(self._plan.features(), device=device)
+        self._layout = self._status.new_tensor(self._plan.features())
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_buffers": {**self._buffers, "_layout": None}}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         on_huge_pages(self.weights, is_empty=False)
 
     def _packed(self) -> dict[str, Tensor]:
-        return _state.pack(self._plan, self.output_dtype, self.remapping, self.weights)
+        return state_dict.pack(self._plan, self.output_dtype, self.remapping, self.weights)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         for name, tensor in self._packed().items():
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
 
     def _load_from_state_dict(
         self,
-        state_dict: Any,
+        entries: dict[str, Tensor],
         prefix: str,
-        local_metadata: Any,
+        local_metadata: Mapping[str, object],
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
@@ -177,15 +200,15 @@ class Tables(LookupModule):
         """All or nothing: a part of the state is of no use without the rest."""
         reports = (missing_keys, unexpected_keys, error_msgs)
         for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, *reports)
-        state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        missing_keys += [prefix + name for name in _state.ENTRIES if name not in state]
-        unexpected_keys += [prefix + name for name in state if name not in _state.ENTRIES]
-        if not state.keys() & _state.ENTRIES.keys():
+            hook(entries, prefix, local_metadata, strict, *reports)
+        state = {k.removeprefix(prefix): v for k, v in entries.items() if k.startswith(prefix)}
+        missing_keys += [prefix + name for name in state_dict.ENTRIES if name not in state]
+        unexpected_keys += [prefix + name for name in state if name not in state_dict.ENTRIES]
+        if not state.keys() & state_dict.ENTRIES.keys():
             return
         assign = local_metadata.get("assign_to_params_buffers", False)
         try:
-            _state.require_same(_state.unpack(state)[0], self._plan)
+            state_dict.require_same(state_dict.unpack(state)[0], self._plan)
             if self.weights.is_meta and not assign:
                 raise ValueError("the module is on the meta device: pass assign=True")
         except ValueError as error:

@@ -1,7 +1,7 @@
 """TableBatchedEmbedding: the ways to build it, and the lookup."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,12 +10,25 @@ from opdeck._utils.files import atomic_write
 from opdeck.embeddings.files import fbgemm, safetensors_file, state_dict
 from opdeck.embeddings.files.memory import allocate
 from opdeck.embeddings.files.safetensors_file import FilePath
-from opdeck.embeddings.plan import Remappings, make_plan, naming_table
+from opdeck.embeddings.plan import Plan, Remappings, make_plan, naming_table
 from opdeck.ops.embedding.operators import lookup, lookup_or_raise
 
-from . import sources as _sources
-from .sources import FloatTable, QuantizedTable, Source
+from .sources import (
+    SUM_UNLESS_MODULES_SAY,
+    FloatTable,
+    QuantizedTable,
+    Source,
+    float_sources,
+    listed,
+    pooling_for,
+    quantized_sources,
+)
 from .storage import Tables
+
+if TYPE_CHECKING:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+        IntNBitTableBatchedEmbeddingBagsCodegen,
+    )
 
 _Self = TypeVar("_Self", bound="TableBatchedEmbedding")
 
@@ -74,7 +87,7 @@ class TableBatchedEmbedding(Tables):
         tables: Iterable[FloatTable],
         bits: int | Sequence[int] = 8,
         *,
-        pooling: str | None = _sources.SUM_UNLESS_MODULES_SAY,
+        pooling: str | None = SUM_UNLESS_MODULES_SAY,
         feature_table_map: Iterable[int] | None = None,
         output_dtype: torch.dtype = torch.float32,
         **options: Any,
@@ -85,10 +98,10 @@ class TableBatchedEmbedding(Tables):
         mode. `options` are the constructor's, and `path`: the tables are then written straight to
         that file, as by `save`, and the module maps it.
         """
-        tables = _sources.listed(tables)
+        tables = listed(tables)
         return cls._from_sources(
-            _sources.float_sources(tables, bits),
-            pooling=_sources.pooling_for(tables, pooling),
+            float_sources(tables, bits),
+            pooling=pooling_for(tables, pooling),
             feature_table_map=feature_table_map,
             output_dtype=output_dtype,
             **options,
@@ -107,13 +120,15 @@ class TableBatchedEmbedding(Tables):
         `widths` is needed only for padded rows and for a last byte that is not full. `options` are
         as for `from_float`.
         """
-        sources = _sources.quantized_sources(_sources.listed(tables), bits, widths)
+        sources = quantized_sources(listed(tables), bits, widths)
         return cls._from_sources(sources, **options)
 
     @classmethod
-    def from_fbgemm(cls: type[_Self], module: Any, **options: Any) -> _Self:
+    def from_fbgemm(
+        cls: type[_Self], module: "IntNBitTableBatchedEmbeddingBagsCodegen", **options: Any
+    ) -> _Self:
         """Copy an `IntNBitTableBatchedEmbeddingBagsCodegen`. `options` override its settings."""
-        return cls.from_quantized(**{**fbgemm.fbgemm_arguments(module), **options})
+        return cls.from_quantized(**fbgemm.serving_arguments(module) | options)
 
     def save(self, path: FilePath) -> None:
         """Write the state dict as a safetensors file. An existing one is replaced atomically."""
@@ -141,13 +156,20 @@ class TableBatchedEmbedding(Tables):
             plan, dtype = state_dict.unpack(state, not mmap if verify is None else verify)
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
-        return cls._around(plan, state["weights"], state["remapping"], dtype, on_bad_index)
+        return cls._on_buffers(plan, state["weights"], state["remapping"], dtype, on_bad_index)
 
     @classmethod
-    def _around(cls: type[_Self], *parts: Any) -> _Self:
+    def _on_buffers(
+        cls: type[_Self],
+        plan: Plan,
+        weights: Tensor,
+        remapping: Tensor,
+        output_dtype: torch.dtype,
+        on_bad_index: str,
+    ) -> _Self:
         """A module on buffers that exist already."""
         module = cls.__new__(cls)
-        Tables.__init__(module, *parts)
+        Tables.__init__(module, plan, weights, remapping, output_dtype, on_bad_index)
         return module
 
     @classmethod
@@ -160,13 +182,15 @@ class TableBatchedEmbedding(Tables):
             return cls(shapes, **options)._filled(sources)
         if torch.device(options.pop("device", "cpu")).type != "cpu":
             raise ValueError("tables that are mapped from a path are on the CPU")
-        outline = cls(shapes, **options, device="meta")
+        meta_copy = cls(shapes, **options, device="meta")
         _, remapping = make_plan(shapes, "sum", None, options.get("index_remapping"))
         with atomic_write(path) as partial, partial.open("r+b") as file:
-            weights = safetensors_file.reserve(file, outline._packed())
-            draft = cls._around(outline._plan, weights, remapping, outline.output_dtype, "raise")
+            weights = safetensors_file.reserve(file, meta_copy._packed())
+            draft = cls._on_buffers(
+                meta_copy._plan, weights, remapping, meta_copy.output_dtype, "raise"
+            )
             safetensors_file.write(file, draft._filled(sources)._packed(), skip="weights")
-        return cls.load(path, mmap=True, on_bad_index=outline.on_bad_index)
+        return cls.load(path, mmap=True, on_bad_index=meta_copy.on_bad_index)
 
     def _filled(self: _Self, sources: list[Source]) -> _Self:
         for number, source in enumerate(sources):

@@ -3,6 +3,7 @@
 Until then autograd may read the rows again, for a checkpoint or a tied use, or may fail.
 """
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from opdeck._utils.torch_internals import (
@@ -24,12 +25,20 @@ from .row_gradients import Gathered
 
 
 class Tables(Protocol):
+    """What lookups and passes need of `TrainableEmbeddingBags`."""
+
+    pooling: str
+    feature_table_map: tuple[int, ...]
+    updates: nn.Parameter
+
+    def _tables(self) -> list[Tensor]: ...
+
     def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
         """Raises if the step cannot be taken. No row changes until the result is called."""
 
 
 @dataclass
-class Asked:
+class TableInputs:
     """One module's tables that are among the inputs of `autograd.grad` or `backward(inputs=)`."""
 
     numbers: set[int]
@@ -49,7 +58,7 @@ class BackwardPass:
                 "checkpoint: pass use_reentrant=False"
             )
         self.gathered: defaultdict[Tables, Gathered] = defaultdict(Gathered)
-        self.asked: dict[Tables, Asked] = {}
+        self.inputs: dict[Tables, TableInputs] = {}
         self.refusal: str | None = None  # why no table may step
         self.is_open = True
         after_backward(self._end)
@@ -81,7 +90,8 @@ class BackwardPass:
             step()
 
 
-_passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDictionary()
+# By autograd's task. A WeakValueDictionary would add 3 µs to every step.
+_passes: "dict[int, weakref.ref[BackwardPass]]" = {}
 
 
 def root_nodes(outputs: Sequence[Tensor | GradientEdge]) -> list[Node]:
@@ -99,6 +109,9 @@ def is_in_backward() -> bool:
 
 def current_pass() -> BackwardPass:
     """For a node or a hook of a running backward pass."""
-    if (found := _passes.get(task := backward_task())) is None:
-        found = _passes.setdefault(task, BackwardPass())  # another device's thread may be first
+    if (known := _passes.get(task := backward_task())) is None:
+        new = weakref.ref(BackwardPass(), functools.partial(_passes.pop, task))
+        known = _passes.setdefault(task, new)  # another device's thread may be first
+    found = known()
+    assert found is not None  # autograd holds it until the pass is over
     return found

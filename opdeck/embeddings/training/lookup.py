@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from opdeck._utils.torch_internals import (
     accumulates,
@@ -17,9 +18,11 @@ from opdeck.embeddings.plan import POOLINGS
 from opdeck.op_builder.checks import refusal
 from opdeck.ops.embedding_training.operators import pool
 
-from .backward_pass import current_pass, is_in_backward
+from .backward_pass import BackwardPass, Tables, current_pass, is_in_backward
 from .requests import by_feature, check_request
 from .row_gradients import LookupGradient, RowGradient, sparse_gradients, split_by_feature
+
+_SCALES, _UPDATES, _FIRST_TABLE = 4, 5, 6  # positions among the function's inputs
 
 
 class Stepping(NamedTuple):
@@ -30,38 +33,63 @@ class Stepping(NamedTuple):
     after_step: Callable[[], None] | None = None
 
 
-class Lookup(torch.autograd.Function):
-    """Takes the module, a `Stepping`, the request and `updates`.
+class _Context(Protocol):
+    module: Tables
+    stepping: Stepping | None
+    tables: list[Tensor]
+    updates: Tensor
+    features: list[int]
+    pooling: int
+    outer: "weakref.ref[BackwardPass] | None"
 
-    With None for the `Stepping`, the tables follow, and autograd gets their sparse gradients.
-    """
+    # autograd's own
+    needs_input_grad: tuple[bool, ...]
+    next_functions: tuple[tuple[Node, int], ...]
+    saved_tensors: tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
+class Lookup(torch.autograd.Function):
+    """With None for `stepping`, `tables` are given, and autograd gets their sparse gradients."""
 
     @staticmethod
-    def forward(ctx: Any, module: Any, stepping: Stepping | None, *tensors: Any) -> Tensor:
-        indices, offsets, scales, ctx.updates, *_ = tensors
-        ctx.module, ctx.stepping, ctx.tables = module, stepping, module._tables()
-        ctx.features, ctx.pooling = list(module.feature_table_map), POOLINGS.index(module.pooling)
-        result, is_bad = pool(ctx.tables, ctx.features, indices, offsets, scales, ctx.pooling)
+    def forward(
+        ctx: _Context,
+        module: Tables,
+        stepping: Stepping | None,
+        indices: Tensor,
+        offsets: Tensor,
+        scales: Tensor | None,
+        updates: Tensor,
+        *tables: Tensor,
+    ) -> Tensor:
+        ctx.module, ctx.stepping, ctx.updates = module, stepping, updates
+        ctx.tables = read = module._tables()
+        ctx.features = features = list(module.feature_table_map)
+        ctx.pooling = pooling = POOLINGS.index(module.pooling)
+        result, is_bad = pool(read, features, indices, offsets, scales, pooling)
         if not (stepping and stepping.is_wrapped) and is_bad:
-            check_request(ctx.tables, ctx.features, indices, offsets)
+            check_request(read, features, indices, offsets)
             raise refusal("indices or offsets changed during the lookup")
         # A checkpoint is recomputing. Its nested pass may end on another device's thread, from
         # which the pass around it cannot be found.
         ctx.outer = weakref.ref(current_pass()) if stepping and is_in_backward() else None
         rows = None
-        if ctx.needs_input_grad[4]:  # an earlier backward pass may change them before this one
-            owned = by_feature(ctx.features, indices, offsets)
-            rows = torch.cat([ctx.tables[table][own].flatten() for table, own in owned])
+        if scales is not None and ctx.needs_input_grad[_SCALES]:
+            # An earlier backward pass may change the rows before this one.
+            owned = by_feature(features, indices, offsets)
+            rows = torch.cat([read[table][own].flatten() for table, own in owned])
         ctx.save_for_backward(indices, offsets, scales, rows)
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         return (_undifferentiated if torch.is_grad_enabled() else _gradients)(ctx, grad)
 
 
 def look_up(
-    module: object,
+    module: Tables,
     stepping: Stepping | None,
     indices: Tensor,
     offsets: Tensor,
@@ -74,21 +102,21 @@ def look_up(
     return apply(module, stepping, indices, offsets, scales, *leaves)
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     indices, offsets, scales, rows = ctx.saved_tensors
+    stepping, is_needed = ctx.stepping, ctx.needs_input_grad
     gradient = RowGradient(grad, ctx.features, indices, offsets, scales, ctx.pooling)
     for_tables = []
-    if ctx.stepping is None:
-        for_tables = sparse_gradients(gradient, ctx.tables, ctx.needs_input_grad[6:])
-    elif ctx.stepping.is_wrapped:
-        if ctx.needs_input_grad[5] and accumulates(ctx.next_functions[-1][0]):
-            _gather(ctx, gradient, ctx.stepping.trains)
-    else:
-        _serve_the_pass(ctx, gradient)
+    if stepping is None:
+        for_tables = sparse_gradients(gradient, ctx.tables, is_needed[_FIRST_TABLE:])
+    elif not stepping.is_wrapped:
+        _serve_the_pass(ctx, gradient, stepping.trains)
+    elif is_needed[_UPDATES] and accumulates(ctx.next_functions[-1][0]):
+        _gather(ctx, gradient, stepping.trains, stepping.after_step)
     for_scales = None
-    if rows is not None:
+    if rows is not None and scales is not None:
         for_scales = _for_scales(gradient, ctx.tables, rows).to(scales.dtype)
-    for_updates = torch.empty_like(ctx.updates) if ctx.needs_input_grad[5] else None
+    for_updates = torch.empty_like(ctx.updates) if is_needed[_UPDATES] else None
     return None, None, None, None, for_scales, for_updates, *for_tables
 
 
@@ -96,31 +124,35 @@ _apply = direct_apply(Lookup)
 _undifferentiated = torch.autograd.function.once_differentiable(_gradients)
 
 
-def _serve_the_pass(ctx: Any, gradient: RowGradient) -> None:
+def _serve_the_pass(ctx: _Context, gradient: RowGradient, trained: Sequence[bool]) -> None:
     """Does for the tables what autograd would, if it had an edge to each."""
-    pairs = zip(ctx.stepping.trains, ctx.tables, strict=True)
-    trains = [was_trained and table.requires_grad for was_trained, table in pairs]
+    trains = [was and table.requires_grad for was, table in zip(trained, ctx.tables, strict=True)]
     if is_full_backward():
         _gather(ctx, gradient, trains)
-    elif (asked := current_pass().asked.get(ctx.module)) is not None:
-        trains = [own and number in asked.numbers for number, own in enumerate(trains)]
-        if asked.is_accumulated:
+    elif (inputs := current_pass().inputs.get(ctx.module)) is not None:
+        trains = [own and number in inputs.numbers for number, own in enumerate(trains)]
+        if inputs.is_accumulated:
             _gather(ctx, gradient, trains)
         else:
-            with torch.set_grad_enabled(asked.creates_graph):
+            with torch.set_grad_enabled(inputs.creates_graph):
                 grads = sparse_gradients(gradient, ctx.tables, trains)
             pairs = zip(ctx.tables, grads, strict=True)
-            asked.gradients += [(table, grad) for table, grad in pairs if grad is not None]
+            inputs.gradients += [(table, grad) for table, grad in pairs if grad is not None]
 
 
-def _gather(ctx: Any, gradient: RowGradient, trains: Sequence[bool]) -> None:
+def _gather(
+    ctx: _Context,
+    gradient: RowGradient,
+    trains: Sequence[bool],
+    after_step: Callable[[], None] | None = None,
+) -> None:
     if not any(trains):
         return
-    outer = ctx.outer and ctx.outer()
+    outer = ctx.outer() if ctx.outer else None
     gathered = (outer if outer and outer.is_open else current_pass()).gathered[ctx.module]
     gathered.lookups.append(LookupGradient(gradient, ctx.tables, trains))
-    if ctx.stepping.after_step:
-        gathered.after_step.append(ctx.stepping.after_step)
+    if after_step:
+        gathered.after_step.append(after_step)
 
 
 def _for_scales(gradient: RowGradient, tables: Sequence[Tensor], rows: Tensor) -> Tensor:

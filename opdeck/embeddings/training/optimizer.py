@@ -1,28 +1,32 @@
 """The settings of tables that step themselves, as an optimizer that schedulers accept."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
-import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from opdeck._utils.pickles import Versioned
 
 
-class RowOptimizer(torch.optim.Optimizer):
+class RowOptimizer(Versioned, Optimizer):
     """Holds the settings, for schedulers. The backward pass has stepped already."""
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         return None if closure is None else closure()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes the settings of whole, cached or sharded tables, whose parameters differ."""
         numbers = list(range(len(self.param_groups[0]["params"])))
         groups = [{**group, "params": numbers} for group in state_dict["param_groups"]]
         super().load_state_dict({**state_dict, "param_groups": groups})
 
 
-def checked_settings(group: Mapping[str, Any]) -> list[float]:
+def checked_settings(
+    lr: float, eps: float, weight_decay: float, betas: tuple[float, float]
+) -> list[float]:
     """In the order of `update_rows_`."""
-    numbers = list(map(float, (group["lr"], group["eps"], group["weight_decay"], *group["betas"])))
+    numbers = list(map(float, (lr, eps, weight_decay, *betas)))
     are_finite = math.isfinite(sum(numbers))
     if len(numbers) != 5 or not are_finite or min(numbers) < 0 or max(numbers[3:]) >= 1:
         raise ValueError(

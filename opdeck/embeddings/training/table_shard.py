@@ -1,16 +1,17 @@
 """A sharded table's entry in a state dict."""
 
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn, SupportsIndex
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from opdeck._utils.torch_internals import make_wrapper
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, make_wrapper
 
 if TYPE_CHECKING:
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
     from torch.distributed.checkpoint.planner import WriteItem
 
 aten = torch.ops.aten
@@ -64,8 +65,8 @@ class TableShard(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> "TableShard":
         shard, *rest = args
         if isinstance(shard, TableShard):
             kind, kwargs = func.overloadpacket, kwargs or {}
@@ -78,10 +79,10 @@ class TableShard(Tensor):
                 return shard
         raise RuntimeError(f"{func} needs the whole of a sharded table. {WAYS_TO_SAVE}")
 
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise RuntimeError(f"this rank holds only a part of a sharded table. {WAYS_TO_SAVE}")
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise RuntimeError(f"this rank holds only a shard of the table. {WAYS_TO_SAVE}")
 
-    def __deepcopy__(self, memo: object) -> "TableShard":
+    def __deepcopy__(self, memo: dict[int, object]) -> "TableShard":
         return self._with(self.local.clone())
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -93,7 +94,7 @@ class TableShard(Tensor):
         corner = torch.Size([self.span.start, *[0] * (self.dim() - 1)])
         return [ChunkStorageMetadata(corner, self.local.shape)] if self.span else []
 
-    def __create_write_items__(self, key: str, value: object) -> "list[WriteItem]":
+    def __create_write_items__(self, key: str, value: Tensor) -> "list[WriteItem]":
         from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
         from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
@@ -107,5 +108,5 @@ class TableShard(Tensor):
             for chunk in self.__create_chunk_list__()
         ]
 
-    def __get_tensor_shard__(self, index: object) -> Tensor:
+    def __get_tensor_shard__(self, index: "MetadataIndex") -> Tensor:
         return self.local

@@ -5,31 +5,25 @@ import functools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from .backward_pass import Tables, current_pass
+from .patches import require_stepping_patches
 from .row_gradients import are_the_same
 
-
-class SteppingTables(Tables, Protocol):
-    updates: nn.Parameter
-
-    def _tables(self) -> list[Tensor]: ...
-
-
-_modules: weakref.WeakSet[SteppingTables] = weakref.WeakSet()
+_modules: weakref.WeakSet[Tables] = weakref.WeakSet()
 _modules_lock = threading.Lock()
 
 
-def stepping_modules() -> list[SteppingTables]:
+def stepping_modules() -> list[Tables]:
     with _modules_lock:
         return list(_modules)
 
 
-def owners_of(tensors: Iterable[object]) -> dict[SteppingTables, set[int]]:
+def owners_of(tensors: Iterable[Tensor | GradientEdge]) -> dict[Tables, set[int]]:
     """Each module that steps some of these tensors, and their numbers among its tables."""
     keys, found = set(map(id, tensors)), {}
     for module in stepping_modules():
@@ -58,15 +52,31 @@ def tables_frozen(model: nn.Module) -> Iterator[None]:
 
 
 class TableWatcher:
-    """Moves a gradient that autograd gives to a table itself into the running pass's step."""
+    """Moves a gradient that autograd gives to a table itself into the running pass's step.
 
-    def __init__(self, module: SteppingTables) -> None:
+    It also knows why the module may not step. Copies and pickles get a watcher of their own.
+    """
+
+    def __init__(self, module: Tables) -> None:
         self._module = weakref.ref(module)
         self._tables: list[Tensor] = []
         self._handles: list[torch.utils.hooks.RemovableHandle] = []
+        self._refusals: list[str] = []
+        self._has_stepped = False
         self.follow(module._tables())
         with _modules_lock:
             _modules.add(module)
+
+    def refuse_steps(self, reason: str, owner: nn.Module) -> None:
+        self._refusals.append(reason)
+        weakref.finalize(owner, self._refusals.remove, reason)
+
+    def check_step(self) -> None:
+        if self._refusals:
+            raise RuntimeError(self._refusals[0])
+        if not self._has_stepped:  # a library may have been imported since the tables were made
+            require_stepping_patches()
+            self._has_stepped = True
 
     def follow(self, tables: list[Tensor]) -> bool:
         """Moves on to tables that were replaced. It declines those that `functional_call` lends."""
@@ -87,7 +97,7 @@ class TableWatcher:
         return True
 
 
-def _take_gradient(owner: "weakref.ref[SteppingTables]", number: int, table: Tensor) -> None:
+def _take_gradient(owner: "weakref.ref[Tables]", number: int, table: Tensor) -> None:
     module = owner()
     if module is not None and module._tables()[number] is table and table.grad is not None:
         current_pass().gathered[module].direct.append((number, table.grad))

@@ -1,33 +1,37 @@
 """TrainableEmbeddingBags: float tables that their own backward pass updates."""
 
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
 from opdeck._utils.torch_internals import active_ddp_module, gradient_hooks
 from opdeck.embeddings.files import fbgemm
-from opdeck.embeddings.plan import make_plan, naming_table
+from opdeck.embeddings.plan import Plan, make_plan, naming_table
 from opdeck.embeddings.serving import sources
 from opdeck.embeddings.serving.table_batched import TableBatchedEmbedding
-from opdeck.ops.embedding_training import reference
 from opdeck.ops.embedding_training.operators import update
-from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES
+from opdeck.ops.embedding_training.reference import MAX_WIDTH, RULES, moment_shapes
 
-from .base import TrainableModule
-from .interop.other_libraries import watch_other_libraries
-from .interop.replicas import refuse_replicas
+from .base import TrainableModule, outside_graphs, refuse_replicas
 from .lookup import Stepping, look_up
 from .optimizer import RowOptimizer, checked_settings
+from .patches import install_table_patches
 from .row_gradients import Gathered
 from .table_shard import TableShard
 from .table_watcher import TableWatcher
 
+if TYPE_CHECKING:
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+        SplitTableBatchedEmbeddingBagsCodegen,
+    )
+
 _Self = TypeVar("_Self", bound="TrainableEmbeddingBags")
-_VERSION = 1
+_STATE_VERSION = 1
+_NO_RULE = -1
 
 
 class _SparseBag(nn.EmbeddingBag):
@@ -44,22 +48,8 @@ class _SparseTables(nn.ParameterList, _SparseBag):
         for table in self:
             nn.init.normal_(table)
 
-
-class _Moments(nn.Module):
-    def __init__(self, shapes: Sequence[torch.Size], device: torch.device) -> None:
-        super().__init__()
-        for number, shape in enumerate(shapes):
-            moment = torch.empty(shape, dtype=torch.float32, device=device)
-            self.register_buffer(str(number), on_huge_pages(moment).zero_())
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Moments":
-        """They stay fp32 under a cast."""
-        probe = fn(torch.empty(0, dtype=torch.float32, device=self._device()))
-        is_cast = probe.dtype != torch.float32
-        return super()._apply((lambda t: t.to(probe.device)) if is_cast else fn, recurse)
-
-    def _device(self) -> torch.device | None:
-        return next((moment.device for moment in self.buffers()), None)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[list[Tensor]]]:
+        return nn.ParameterList, (list(self),)
 
 
 class TrainableEmbeddingBags(TrainableModule):
@@ -69,8 +59,13 @@ class TrainableEmbeddingBags(TrainableModule):
     gradient steps once, when the backward pass ends. With None, `weights` get sparse gradients.
     """
 
+    weights: nn.ParameterList
+    moments: nn.Module  # its buffers are the rule's first moment of each table, then its second
     steps: Tensor
     format: Tensor
+    _watcher: TableWatcher  # only with an optimizer
+
+    _DERIVED = ("_watcher",)
 
     def __init__(
         self,
@@ -92,27 +87,39 @@ class TrainableEmbeddingBags(TrainableModule):
             raise ValueError(f"optimizer must be one of {RULES} or None, not {optimizer!r}")
         if dtype not in FLOAT_TYPES:
             raise ValueError(f"dtype must be one of {FLOAT_TYPES}, not {dtype!r}")
-        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "betas": tuple(betas)}
-        checked_settings(settings)
-        plan, _ = make_plan([(*shape, 32) for shape in tables], pooling, feature_table_map, None)
+        checked_settings(lr, eps, weight_decay, betas)
+        plan = _plan_of(tables, pooling, feature_table_map)
         self.pooling, self.feature_table_map = plan.pooling, plan.feature_table_map
-        self.weights = _SparseTables() if optimizer is None else nn.ParameterList()
+        self._rule = _NO_RULE if optimizer is None else RULES.index(optimizer)
+
+        self.weights = nn.ParameterList()
         for number, (rows, width, _) in enumerate(plan.tables):
             if not rows or width > MAX_WIDTH:
                 raise ValueError(f"table {number} needs a row, and at most {MAX_WIDTH} columns")
             values = on_huge_pages(torch.empty(rows, width, dtype=dtype, device=device))
             values = values.copy_(_values[number].detach()) if _values else values.normal_()
             self.weights.append(nn.Parameter(values))
-        self._rule, device = -1 if optimizer is None else RULES.index(optimizer), values.device
-        shapes = reference.moment_shapes(self._tables(), max(self._rule, 0))
-        self.moments = _Moments(shapes, device)
+        device = values.device
+        self.moments = nn.Module()
+        for number, shape in enumerate(moment_shapes(self._tables(), max(self._rule, 0))):
+            moment = torch.empty(shape, dtype=torch.float32, device=device)
+            self.moments.register_buffer(str(number), on_huge_pages(moment).zero_())
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
         self.register_buffer("format", torch.tensor(self._format(), device=device))
+
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "betas": tuple(betas)}
         self.optimizer = None if optimizer is None else RowOptimizer(self.weights, settings)
         self.updates = nn.Parameter(
-            self.steps.new_empty(0, dtype=torch.float32), optimizer is not None
+            self.steps.new_empty(0, dtype=torch.float32), requires_grad=optimizer is not None
         )
-        self._start_watching()
+        self._derive()
+
+    def _derive(self) -> None:
+        install_table_patches(tables_step=self.optimizer is not None)
+        if self.optimizer is not None:
+            self._watcher = TableWatcher(self)
+        elif not isinstance(self.weights, _SparseTables):
+            self.weights = _SparseTables(self.weights)
 
     @classmethod
     def from_float(
@@ -139,15 +146,16 @@ class TrainableEmbeddingBags(TrainableModule):
         return ours
 
     @classmethod
-    def from_fbgemm(cls: type[_Self], module: Any, **options: Any) -> _Self:
+    def from_fbgemm(
+        cls: type[_Self], module: "SplitTableBatchedEmbeddingBagsCodegen", **options: Any
+    ) -> _Self:
         """Copies a `SplitTableBatchedEmbeddingBagsCodegen`, with its optimizer's state."""
-        settings = fbgemm.training_settings(module) | options
-        ours = cls.from_float(module.split_embedding_weights(), **settings)
-        states = () if settings["optimizer"] == "sgd" else module.split_optimizer_states()
-        theirs = [moment for moments in zip(*states, strict=True) for moment in moments]
-        for moment, source in zip(ours.moments.buffers(), theirs, strict=True):
+        options = fbgemm.training_arguments(module) | options
+        ours = cls.from_float(module.split_embedding_weights(), **options)
+        moments, steps = fbgemm.training_state(module, options["optimizer"])
+        for moment, source in zip(ours._moments(), moments, strict=True):
             moment.copy_(source)
-        ours.steps.fill_(int(module.iter_cpu))
+        ours.steps.fill_(steps)
         return ours
 
     def forward(
@@ -158,23 +166,31 @@ class TrainableEmbeddingBags(TrainableModule):
 
     def quantize(self, bits: int | Sequence[int] = 8, **options: Any) -> TableBatchedEmbedding:
         """The module for serving. `options` are `TableBatchedEmbedding.from_float`'s."""
-        layout: dict[str, Any] = {
-            "pooling": self.pooling,
-            "feature_table_map": self.feature_table_map,
-        }
+        options = {"pooling": self.pooling, "feature_table_map": self.feature_table_map, **options}
         tables = [table.detach() for table in self._tables()]
-        return TableBatchedEmbedding.from_float(tables, bits, **layout | options)
+        return TableBatchedEmbedding.from_float(tables, bits, **options)
 
     def extra_repr(self) -> str:
         rule = RULES[self._rule] if self.optimizer else None
         return f"optimizer={rule!r}, pooling={self.pooling!r}"
 
-    def _tables(self) -> list[Any]:
-        # Iterating the list takes 2 µs a table, and a module's `__getattr__` 1 µs.
-        return list(self._modules["weights"]._parameters.values())  # type: ignore[union-attr]
+    @property
+    def _plan(self) -> Plan:
+        shapes = [table.shape for table in self._tables()]
+        return _plan_of(shapes, self.pooling, self.feature_table_map)
+
+    # A small step is mostly Python. So these read the module's own dicts: its `__getattr__` takes
+    # 1 µs, and iterating a ParameterList 2 µs a table.
+
+    def _tables(self) -> list[Tensor]:
+        return [*self._modules["weights"]._parameters.values()]  # type: ignore[union-attr]
+
+    def _moments(self) -> list[Tensor]:
+        return [*self._modules["moments"]._buffers.values()]  # type: ignore[union-attr]
 
     def _look_up(self, indices: Tensor, offsets: Tensor, scales: Tensor | None) -> Tensor:
-        tables, updates = self._tables(), self.updates
+        tables, updates = self._tables(), self._parameters["updates"]
+        assert updates is not None
         trains = [table.requires_grad for table in tables]
         if not any(trains):
             # DDP still waits for the gradient of `updates`.
@@ -189,54 +205,43 @@ class TrainableEmbeddingBags(TrainableModule):
                 return look_up(self, Stepping(trains), indices, offsets, scales, updates)
         return look_up(self, None, indices, offsets, scales, updates, *tables)
 
-    def _refuse_steps(self, reason: str, owner: object) -> None:
-        if self.optimizer is not None:
-            self._refusals.append(reason)
-            weakref.finalize(owner, self._refusals.remove, reason)
-
     def _prepare_step(self, gathered: Gathered) -> Callable[[], None]:
         assert self.optimizer
-        if self._refusals:
-            raise RuntimeError(self._refusals[0])
-        settings = self._rule, *checked_settings(self.optimizer.param_groups[0])
-        tables, moments = self._tables(), list(self.moments._buffers.values())
+        self._watcher.check_step()
+        group = self.optimizer.param_groups[0]
+        settings = checked_settings(
+            group["lr"], group["eps"], group["weight_decay"], group["betas"]
+        )
+        tables, moments, steps = self._tables(), self._moments(), self._buffers["steps"]
+        assert steps is not None
         gradients = gathered.joined(tables)
 
         def step() -> None:
             for gradient in gradients:
                 # Every call counts a step, and together they are one.
-                steps = self.steps if gradient is gradients[-1] else self.steps.clone()
-                update(tables, moments, steps, *gradient, *settings)
+                count = steps if gradient is gradients[-1] else steps.clone()
+                update(tables, moments, count, *gradient, self._rule, *settings)
                 # A graph that has saved one of these tables must now refuse its backward pass.
-                torch.autograd.graph.increment_version([tables[t] for t in gradient.features])
+                increment_version([tables[number] for number in gradient.features])
             for callback in gathered.after_step:
                 callback()
 
         return step
 
-    def _start_watching(self) -> None:
-        watch_other_libraries(tables_step=self.optimizer is not None)
+    def _refuse_steps(self, reason: str, owner: nn.Module) -> None:
         if self.optimizer is not None:
-            self._watcher = TableWatcher(self)
-            self._refusals: list[str] = []
+            self._watcher.refuse_steps(reason, owner)
 
-    def __getstate__(self) -> dict[str, Any]:
-        transient = ("_watcher", "_refusals")
-        return {key: value for key, value in super().__getstate__().items() if key not in transient}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if vars(self).pop("_is_one_shard", None) is not None:  # pickled by release 47f9230
-            if self.optimizer is None:
-                self.weights = _SparseTables(self.weights)
-            else:
-                self.weights.requires_grad_(self.updates.requires_grad)
-        self._start_watching()
+    def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
+        """The moments stay fp32 under a cast."""
+        probe = fn(self.steps.new_empty(0, dtype=torch.float32))
+        kept = set() if probe.dtype is torch.float32 else set(self._moments())
+        return super()._apply(lambda t: t.to(probe.device) if t in kept else fn(t), recurse)
 
     def _arrays(self, table: int) -> dict[str, Tensor]:
         """A table's rows and moments, by their keys in the state dict."""
-        moments = list(self.moments._buffers.items())[table :: len(self.weights)]
-        own: dict[str, Any] = {f"moments.{key}": moment for key, moment in moments}
+        moments = self._moments()
+        own = {f"moments.{n}": moments[n] for n in range(table, len(moments), len(self.weights))}
         return {f"weights.{table}": self.weights[table].detach(), **own}
 
     def _like(self, shapes: Sequence[Sequence[int]], **options: Any) -> "TrainableEmbeddingBags":
@@ -253,18 +258,22 @@ class TrainableEmbeddingBags(TrainableModule):
         return other
 
     def _format(self) -> list[int]:
-        return [_VERSION, self._rule]
+        return [_STATE_VERSION, self._rule]
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[f"{prefix}updates"]
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         self._check_state(state, prefix, self.state_dict())
         state[f"{prefix}updates"] = state.get(f"{prefix}steps", self.steps).new_empty(0).float()
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _check_state(self, state: Any, prefix: str, entries: dict[str, Tensor]) -> None:
+    def _check_state(
+        self, state: Mapping[str, Tensor], prefix: str, entries: Mapping[str, Tensor]
+    ) -> None:
         """It comes first, as torch would load the entries that fit."""
         found = state[f"{prefix}format"].tolist() if f"{prefix}format" in state else self._format()
         if found != self._format():
@@ -274,16 +283,17 @@ class TrainableEmbeddingBags(TrainableModule):
                 f"{self._format()}; the optimizers are numbered from -1: None, {', '.join(RULES)}"
             )
         for name, own in entries.items():
-            found = state.get(key := prefix + name, own)
-            if found.shape != own.shape:
-                raise ValueError(f"{key} has shape {list(found.shape)}, not {list(own.shape)}")
-            if isinstance(found, TableShard) and not isinstance(own, TableShard):
+            stored = state.get(key := prefix + name, own)
+            if stored.shape != own.shape:
+                raise ValueError(f"{key} has shape {list(stored.shape)}, not {list(own.shape)}")
+            if isinstance(stored, TableShard) and not isinstance(own, TableShard):
                 raise ValueError(f"{key} is one rank's shard: load its full_tensor()")
 
 
-def outside_graphs(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """`torch.compiler.disable`, which a program that compiles nothing need not import."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+def _plan_of(
+    shapes: Iterable[Sequence[int]], pooling: str | None, feature_table_map: Iterable[int] | None
+) -> Plan:
+    return make_plan([(*shape, 32) for shape in shapes], pooling, feature_table_map, None)[0]
 
 
 def _trainable_weight(table: sources.FloatTable) -> Tensor:

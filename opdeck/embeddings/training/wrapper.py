@@ -1,9 +1,11 @@
-"""What sharded and cached tables share: an inner module that torch's tools must not see."""
+"""What sharded and cached tables share: they step some rows of the whole tables, out of sight."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from opdeck.embeddings.plan import Plan
 
 from .base import TrainableModule
 from .trainable import TrainableEmbeddingBags
@@ -15,31 +17,36 @@ class Wrapper(TrainableModule):
     `updates` is its only parameter, and stands for the tables in autograd and in freezing.
     """
 
-    _WHOLE: ClassVar[str]  # the attribute that has the whole tables' shapes and frozen tables
-    _inner: TrainableEmbeddingBags
-    _was_trained = True
+    # Neither is a submodule, or torch's tools would move, broadcast and save them.
+    _whole: TrainableEmbeddingBags  # has every table's shape, and says which are frozen
+    _local: TrainableEmbeddingBags  # the rows that step here
 
-    def __init__(self, inner: TrainableEmbeddingBags, whole: TrainableEmbeddingBags) -> None:
+    def __init__(self, whole: TrainableEmbeddingBags, local: TrainableEmbeddingBags) -> None:
         super().__init__()
-        vars(self).update({"_inner": inner, self._WHOLE: whole})
-        self.optimizer, self.updates = inner.optimizer, inner.updates
+        object.__setattr__(self, "_whole", whole)
+        object.__setattr__(self, "_local", local)
+        self.optimizer, self.updates = local.optimizer, local.updates
         # The optimizer is the wrapped module's, for its schedulers, but must not keep that alive.
         assert self.optimizer
         self.optimizer.param_groups[0]["params"] = [self.updates]
+        self._was_trained = True
         self._trains()
+
+    @property
+    def _plan(self) -> Plan:
+        return self._whole._plan
 
     def _trains(self) -> list[bool]:
         """For each of the whole tables. Freezing or unfreezing `updates` reaches them all."""
-        whole = getattr(self, self._WHOLE)
         if self.updates.requires_grad != self._was_trained:
-            whole.requires_grad_(self.updates.requires_grad)
-        trains = [table.requires_grad for table in whole._tables()]
+            self._whole.requires_grad_(self.updates.requires_grad)
+        trains = [table.requires_grad for table in self._whole._tables()]
         if any(trains) != self._was_trained:
             self._was_trained = self.updates.requires_grad = any(trains)
         return trains
 
-    def _refuse_steps(self, reason: str, owner: object) -> None:
-        self._inner._refuse_steps(reason, owner)
+    def _refuse_steps(self, reason: str, owner: nn.Module) -> None:
+        self._local._refuse_steps(reason, owner)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -49,43 +56,46 @@ class Wrapper(TrainableModule):
         Tools that copy a model's buffers between ranks or devices recurse, and find none.
         """
         if not recurse:
-            for key, value in self._targets().items():
+            for key, value in self._entries_to_load().items():
                 yield f"{prefix}.{key}" if prefix else key, value
 
     def _fqn_modifiers(self) -> dict[str, str]:
         """Tells `get_model_state_dict` where the attributes behind the keys are."""
-        return dict.fromkeys(("weights", "moments", "steps", "format"), self._WHOLE)
+        keys = ("weights", "moments", "steps", "format")
+        return super()._fqn_modifiers() | dict.fromkeys(keys, "_whole")
 
-    def _entries(self) -> dict[str, Tensor]:
+    def _entries_to_save(self) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def _targets(self) -> dict[str, Tensor]:
-        return self._entries()
+    def _entries_to_load(self) -> dict[str, Tensor]:
+        return self._entries_to_save()
 
-    def _loaded(self) -> None:
-        pass
+    def _load_entries(
+        self, entries: Mapping[str, Tensor], stored: Mapping[str, Tensor], prefix: str
+    ) -> None:
+        """Fills all the entries, or raises and fills none."""
+        raise NotImplementedError
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: value for key, value in self._entries().items()})
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
+        destination.update({prefix + key: value for key, value in self._entries_to_save().items()})
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        entries, (missing_keys, unexpected_keys) = self._targets(), rest[2:4]
-        self._inner._check_state(state, prefix, entries)
-        found = {key[len(prefix) :]: state[key] for key in state if key.startswith(prefix)}
-        found.pop("updates", None)  # `set_model_state_dict` adds it
-        unexpected_keys.extend(prefix + key for key in found if key not in entries)
-        if not found.keys() & entries.keys():
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        _, _, missing_keys, unexpected_keys, _ = rest
+        entries = self._entries_to_load()
+        self._local._check_state(state, prefix, entries)
+        stored = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        stored.pop("updates", None)  # `set_model_state_dict` adds it
+        unexpected_keys.extend(prefix + key for key in stored if key not in entries)
+        if stored.keys() & entries.keys():
+            self._load_entries(entries, stored, prefix)
+        else:
             missing_keys.extend(prefix + key for key in entries)
-            return
-        copies = self._copies(entries, found)
-        if missing := [prefix + key for key in copies if key not in found]:
-            raise ValueError(f"the tables' state lacks {', '.join(missing)}")
-        for own, source in copies.values():
-            own.copy_(source.detach())
-        self._loaded()
 
-    def _copies(
-        self, entries: Mapping[str, Tensor], found: Mapping[str, Tensor]
-    ) -> dict[str, tuple[Tensor, Any]]:
-        """For each key that is needed, what to fill and from what. It changes nothing."""
-        return {key: (own, found.get(key)) for key, own in entries.items()}
+
+def fill_all(targets: Mapping[str, Tensor], sources: Mapping[str, Tensor], prefix: str) -> None:
+    if missing := [prefix + key for key in targets if key not in sources]:
+        raise ValueError(f"the tables' state lacks {', '.join(missing)}")
+    for key, target in targets.items():
+        target.copy_(sources[key].detach())

@@ -135,7 +135,7 @@ def a_state_is_whole_or_refused(folder):
     if dist.get_rank() == 0:
         state = sharded.state_dict()
         for part in (state, {key: value.cpu().clone() for key, value in state.items()}, sharded):
-            with pytest.raises(RuntimeError, match=r"only a part.*save_checkpoint"):
+            with pytest.raises(RuntimeError, match=r"only a shard.*save_checkpoint"):
                 torch.save(part, io.BytesIO())
         with pytest.raises(RuntimeError, match="needs the whole"):
             state["weights.1"].sum()
@@ -220,7 +220,7 @@ def sparse_gradients_follow_torchs_under_ddp():
 
 def only_a_lone_replica_steps_its_tables_under_ddp():
     for module in (tables(), CachedEmbeddingBags(tables(), 50)):
-        with pytest.raises(RuntimeError, match="its own copy"):
+        with pytest.raises(RuntimeError, match="its own replica"):
             torch.nn.parallel.DistributedDataParallel(Model(module, 36))(*request(0))
     alone, _ = dist.new_subgroups(1)
     models = Model(tables(), 36), Model(tables(), 36)

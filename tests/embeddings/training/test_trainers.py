@@ -97,7 +97,7 @@ def deepspeed_on_two_ranks():
     check_that_it_trains(ShardedTrainableEmbeddingBags(new_tables()), 2)
     check_refusal(ShardedTrainableEmbeddingBags(new_tables()), "DeepSpeed's fp16 mode", 2, **FP16)
     for tables in (new_tables(), CachedEmbeddingBags(new_tables(), 4)):
-        check_refusal(tables, "under DeepSpeed, each rank would update its own copy", 2)
+        check_refusal(tables, "under DeepSpeed, each rank would update its own replica", 2)
 
 
 def test_deepspeed_on_one_rank():

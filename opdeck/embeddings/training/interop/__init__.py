@@ -1,1 +1,1 @@
-"""Fits trainable tables to torch's other training tools."""
+"""What replaces parts of torch once a program has trainable tables. Other calls pass through."""

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from opdeck._utils.torch_internals import wrap_compiled_passes
+from opdeck._utils.torch_internals import disable_dynamo
 from opdeck.embeddings.training.backward_pass import root_nodes
 from opdeck.embeddings.training.table_watcher import stepping_modules
 
 
-def watch_compiled_autograd() -> None:
-    wrap_compiled_passes(_reaches_tables)
-
-
-def _reaches_tables(outputs: Sequence[Tensor | GradientEdge]) -> bool:
+@disable_dynamo
+def reaches_tables(outputs: Sequence[Tensor | GradientEdge]) -> bool:
     leaves = {id(leaf) for each in stepping_modules() for leaf in (each.updates, *each._tables())}
     pending = root_nodes(outputs)
     seen = set(pending)

@@ -1,32 +1,46 @@
 """Fits trainable tables to `torch.distributed.checkpoint.state_dict`, which has no hooks."""
 
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
+
 from torch import Tensor, nn
 
-from opdeck._utils.import_hook import when_imported
-from opdeck._utils.torch_internals import before_gathering_state, before_setting_state
 from opdeck.embeddings.training.base import TrainableModule
 from opdeck.embeddings.training.table_shard import TableShard
 
-
-def watch_distributed_state() -> None:
-    when_imported("torch.distributed.checkpoint.state_dict", _wrap)
+_Result = TypeVar("_Result")
 
 
-def _wrap() -> None:
-    before_gathering_state(_with_full_tables)
-    before_setting_state(_unsaved_parameters)
+class _StateDictInfo(Protocol):
+    fqn_param_mapping: Mapping[Tensor, set[str]]
 
 
-def _with_full_tables(state: dict[str, object], is_for_cpu: bool) -> dict[str, object]:
+def gather_state_dict(
+    stock: Callable[..., _Result], state: Mapping[str, Tensor], *args: Any, **kwargs: Any
+) -> _Result:
     """`full_state_dict=True` gathers only torch's own kinds of shard."""
 
     def gathered(shard: TableShard) -> Tensor:
-        whole = shard.full_tensor()
-        return whole.cpu() if is_for_cpu else whole  # a device may hold just one table at a time
+        whole = shard.full_tensor()  # a device may hold just one table at a time
+        return whole.cpu() if kwargs.get("cpu_offload") else whole
 
-    return {k: gathered(v) if isinstance(v, TableShard) else v for k, v in state.items()}
+    state = {k: gathered(v) if isinstance(v, TableShard) else v for k, v in state.items()}
+    return stock(state, *args, **kwargs)
 
 
-def _unsaved_parameters(model: nn.Module) -> list[Tensor]:
+def load_model_state_dict(
+    stock: Callable[..., _Result],
+    model: nn.Module,
+    state: dict[str, Tensor],
+    info: _StateDictInfo,
+    *args: Any,
+    **kwargs: Any,
+) -> _Result:
     """For a model under DDP or `torch.compile`, torch wants a key for every parameter."""
-    return [module.updates for module in model.modules() if isinstance(module, TrainableModule)]
+    unsaved = [each.updates for each in model.modules() if isinstance(each, TrainableModule)]
+    if state and unsaved:
+        state = copy.copy(state)
+        for parameter in unsaved:
+            state.update(dict.fromkeys(info.fqn_param_mapping[parameter], parameter.detach()))
+    return stock(model, state, info, *args, **kwargs)

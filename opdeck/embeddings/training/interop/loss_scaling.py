@@ -1,45 +1,29 @@
 """Marks the backward passes that start from a scaled loss.
 
-A gradient does not show that it is scaled, and `GradScaler` has no hook. So its `scale` is wrapped,
-once a program has tables that step in the backward pass.
+A gradient does not show that it is scaled, and `GradScaler` has no hook.
 """
 
-import functools
-import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 
-from opdeck._utils.import_hook import when_imported
 from opdeck._utils.torch_internals import disable_dynamo
 from opdeck.embeddings.training.backward_pass import current_pass
 
-_FSDP_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
+Losses = Tensor | Iterable["Losses"]
 
 
-def watch_loss_scalers() -> None:
-    _wrap(torch.amp.GradScaler)
-    when_imported(
-        _FSDP_SCALER, lambda: _wrap(importlib.import_module(_FSDP_SCALER).ShardedGradScaler)
-    )
+def scale(stock: Callable[..., Losses], scaler: GradScaler, outputs: Losses) -> Losses:
+    scaled = stock(scaler, outputs)
+    if not scaler.is_enabled():
+        return scaled
+    mark = disable_dynamo(mark_as_scaled) if torch.compiler.is_compiling() else mark_as_scaled
+    return mark(scaled, "GradScaler")
 
 
-def _wrap(kind: type[torch.amp.GradScaler]) -> None:
-    stock = kind.scale
-
-    @functools.wraps(stock)
-    def scale(self: torch.amp.GradScaler, outputs: Tensor) -> object:
-        scaled = stock(self, outputs)
-        if not self.is_enabled():
-            return scaled
-        mark = disable_dynamo(mark_as_scaled) if torch.compiler.is_compiling() else mark_as_scaled
-        return mark(scaled, "GradScaler")
-
-    kind.scale = scale  # type: ignore[assignment, method-assign]
-
-
-def mark_as_scaled(losses: object, scaler: str) -> object:
+def mark_as_scaled(losses: Losses, scaler: str) -> Losses:
     """A pass through one of these losses steps no table. An iterator is marked as it is read."""
     if isinstance(losses, Tensor) and losses.requires_grad:
 

@@ -2,59 +2,70 @@
 
 An edge in autograd's graph costs about 3 µs a step, which for many tables is as much as a small
 step itself. So a lookup has one edge, to `updates`, and autograd would not run it for a table.
-autograd has no hook that sees a pass's inputs, so its entry is wrapped.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from opdeck._utils.torch_internals import PassWithInputs, disable_dynamo, wrap_passes_with_inputs
-from opdeck.embeddings.training.backward_pass import Asked, Tables, current_pass, root_nodes
+from opdeck._utils.torch_internals import disable_dynamo
+from opdeck.embeddings.training.backward_pass import TableInputs, current_pass, root_nodes
 from opdeck.embeddings.training.table_watcher import owners_of
 
-_Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Tensor | None, ...]
+Engine = Callable[..., Gradients]
 
 
-def watch_passes_with_inputs() -> None:
-    wrap_passes_with_inputs(disable_dynamo(_names_a_table), _run_through_lookups)
+class EngineCall(NamedTuple):
+    """The arguments of autograd's engine, by its own names."""
+
+    tensors: Sequence[Tensor | GradientEdge]
+    grad_tensors: Gradients
+    keep_graph: bool
+    create_graph: bool
+    inputs: Sequence[Tensor | GradientEdge]
+    allow_unreachable: bool
+    accumulate_grad: bool
+
+    def run(self, engine: Engine) -> Gradients:
+        return engine(*self[:-1], accumulate_grad=self.accumulate_grad)
 
 
-def _names_a_table(inputs: Sequence[object]) -> bool:
+@disable_dynamo
+def names_a_table(inputs: Sequence[Tensor | GradientEdge]) -> bool:
     return bool(owners_of(map(_leaf_of, inputs)))
 
 
-def _run_through_lookups(
-    run: Callable[[Sequence[object], bool], _Gradients], call: PassWithInputs
-) -> _Gradients:
+def run_through_lookups(engine: Engine, call: EngineCall) -> Gradients:
     """Adds `updates` to the inputs, and tells the lookups which tables the pass is for."""
     leaves = [_leaf_of(each) for each in call.inputs]
-    owners = owners_of(leaves)
-    asked: dict[Tables, Asked] = {
-        module: Asked(numbers, call.is_accumulated, call.creates_graph)
-        for module, numbers in owners.items()
+    table_inputs = {
+        module: TableInputs(numbers, call.accumulate_grad, call.create_graph)
+        for module, numbers in owners_of(leaves).items()
     }
-    anchors = [module.updates for module in owners if module.updates.requires_grad]
+    anchors = [module.updates for module in table_inputs if module.updates.requires_grad]
 
-    def tell_the_pass(_: object) -> None:
-        current_pass().asked = asked
+    def tell_the_pass(_: Gradients) -> None:
+        current_pass().inputs = table_inputs
 
-    handles = [root.register_prehook(tell_the_pass) for root in root_nodes(call.outputs)]
+    handles = [root.register_prehook(tell_the_pass) for root in root_nodes(call.tensors)]
     try:
-        results = run((*call.inputs, *anchors), True)
+        widened = call._replace(inputs=(*call.inputs, *anchors), allow_unreachable=True)
+        results = widened.run(engine)
     finally:
         for handle in handles:
             handle.remove()
-    if call.is_accumulated:
+    if call.accumulate_grad:
         return results
 
     totals = dict(zip(map(id, leaves), results, strict=False))
-    for own in asked.values():
+    for own in table_inputs.values():
         for table, more in own.gradients:
             total = totals[id(table)]
             totals[id(table)] = more if total is None else total + more
-    if not call.allows_unused and any(total is None for total in totals.values()):
+    if not call.allow_unreachable and any(total is None for total in totals.values()):
         raise RuntimeError(
             "one of the differentiated tensors was not used in the graph: set allow_unused=True "
             "if that is intended"
@@ -62,6 +73,6 @@ def _run_through_lookups(
     return tuple(totals[id(leaf)] for leaf in leaves)
 
 
-def _leaf_of(given: object) -> object:
+def _leaf_of(given: Tensor | GradientEdge) -> Tensor | GradientEdge:
     """An input may be a parameter's `GradientEdge`."""
     return getattr(given.node, "variable", given) if isinstance(given, GradientEdge) else given

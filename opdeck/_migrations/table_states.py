@@ -1,0 +1,36 @@
+"""Reads the state dicts that release 47f9230 wrote of trainable tables, and beside them."""
+
+from collections.abc import Container
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from opdeck._utils.tensors import is_dtensor
+
+
+def with_tables_listed(
+    saved: StateDict, optimizer: Optimizer, tables: Container[Tensor]
+) -> StateDict:
+    """Tables required no gradient then, so a filter on `requires_grad` left them out of a group."""
+    groups = list(saved["param_groups"])
+    for number, (group, listed) in enumerate(zip(optimizer.param_groups, groups, strict=False)):
+        parameters, keys = group["params"], list(listed["params"])
+        places = [place for place, parameter in enumerate(parameters) if parameter in tables]
+        if places and len(keys) + len(places) == len(parameters):
+            for place in places:
+                keys.insert(place, object())  # a key that no state has
+            groups[number] = {**listed, "params": keys}
+            groups[number].pop("param_names", None)  # the optimizer keeps its own
+    return {**saved, "param_groups": groups}
+
+
+def rows_of_dtensor(key: str, stored: Tensor, rank: int, own: Tensor) -> Tensor | None:
+    """A table that was sharded by row was stored as a DTensor. None for any other entry."""
+    if not is_dtensor(stored):
+        return None
+    if list(stored.device_mesh.get_coordinate() or ()) != [rank] or (
+        stored.to_local().shape != own.shape
+    ):
+        raise ValueError(f"{key} is the shard of another rank or placement")
+    return stored.to_local()

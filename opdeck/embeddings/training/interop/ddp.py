@@ -1,0 +1,33 @@
+"""Hides tables that step themselves from DistributedDataParallel, which is fine on one rank.
+
+It would keep a dense gradient for each, and wait for it. Its own list of parameters to ignore is
+read from the root module only, which the tables cannot reach.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from opdeck.embeddings.training.table_watcher import tables_frozen
+
+
+def initialize(
+    stock: Callable[..., None],
+    ddp: DistributedDataParallel,
+    module: nn.Module,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    with tables_frozen(module):
+        stock(ddp, module, *args, **kwargs)
+
+
+def set_state(
+    stock: Callable[..., None],
+    ddp: DistributedDataParallel,
+    state: Mapping[str, Mapping[str, nn.Module]],
+) -> None:
+    with tables_frozen(state["_modules"]["module"]):
+        stock(ddp, state)

@@ -1,0 +1,31 @@
+"""Installs the patches that trainable tables need, and refuses what a moved target would break.
+
+The features are those of the rows in `opdeck/integrations/`. `interop/` has the replacements.
+"""
+
+import sys
+import threading
+
+from opdeck._utils.patching import Need, install_patches, require_feature
+
+_lock = threading.Lock()  # no thread may get tables while another is still patching
+
+
+def install_table_patches(*, tables_step: bool) -> None:
+    with _lock:
+        install_patches(Need.TRAINABLE_TABLES)
+        if tables_step:
+            install_patches(Need.SELF_STEPPING_TABLES)
+            require_stepping_patches()
+
+
+def require_stepping_patches() -> None:
+    """Without one of these, tables would take a wrong step or none, and nothing would say so."""
+    require_feature("Training embedding tables with an optimizer of their own")
+    if "torch.distributed.fsdp" in sys.modules:  # or asking would import it
+        require_feature("Training embedding tables beside ShardedGradScaler")
+
+
+def require_distributed_state_patches() -> None:
+    if "torch.distributed.checkpoint.state_dict" in sys.modules:
+        require_feature("A distributed state dict of embedding tables")

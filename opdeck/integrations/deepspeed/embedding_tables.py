@@ -1,0 +1,50 @@
+"""Tables that step themselves in a DeepSpeed engine, which has no hook that sees its model."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from opdeck.embeddings.training.base import REPLICAS_DRIFT, TrainableModule
+from opdeck.embeddings.training.interop.loss_scaling import mark_as_scaled, scaling_refusal
+from opdeck.embeddings.training.table_watcher import tables_frozen
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from deepspeed import DeepSpeedEngine
+
+_FP16 = "DeepSpeed's fp16 mode"
+
+
+def initialize(
+    stock: Callable[..., None],
+    engine: "DeepSpeedEngine",
+    args: "Namespace | None",
+    model: nn.Module,
+    *rest: Any,
+    **kwargs: Any,
+) -> None:
+    """ZeRO copies each parameter that requires a gradient, and writes it back after every step."""
+    with tables_frozen(model):
+        stock(engine, args, model, *rest, **kwargs)
+    for module in model.modules():
+        if isinstance(module, TrainableModule) and (reason := _objection(engine, module)):
+            module._refuse_steps(reason, engine)
+
+
+def mark_loss(
+    stock: Callable[..., Tensor], engine: "DeepSpeedEngine", loss: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """For tables that feed the engine's model, and are no part of it."""
+    if engine.fp16_enabled():
+        mark_as_scaled(loss, _FP16)
+    return stock(engine, loss, *args, **kwargs)
+
+
+def _objection(engine: "DeepSpeedEngine", module: TrainableModule) -> str | None:
+    if engine.fp16_enabled():  # a pipeline's early stages get scaled gradients, and see no loss
+        return scaling_refusal(_FP16)
+    if module._IS_REPLICATED and engine.dp_world_size > 1:
+        return f"under DeepSpeed, {REPLICAS_DRIFT}"
+    return None

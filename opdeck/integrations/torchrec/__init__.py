@@ -1,0 +1,1 @@
+"""Lets `opdeck.nn.NamedEmbeddingBags` take the place of TorchRec's collections."""
