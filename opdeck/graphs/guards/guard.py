@@ -144,8 +144,7 @@ class _Reach:
 
     def _add_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            is_mutable = base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-            if is_mutable and is_library_name(base.__module__) and self._is_new((id(base), None)):
+            if _may_be_patched(base) and self._is_new((id(base), None)):
                 self.classes.append(namespace := vars(base))
                 for name, value in list(namespace.items()):
                     if name in self.names or self._has_run(value):
@@ -221,6 +220,14 @@ class _Reach:
             for name in tensor.__tensor_flatten__()[0]:
                 self._add_attribute(tensor, name)
                 self._add_tensor(getattr(tensor, name))
+
+
+def _may_be_patched(kind: type) -> bool:
+    """Of opdeck's own classes, a program meets only the modules and the tensors."""
+    if is_own_name(kind.__module__) and not issubclass(kind, (nn.Module, Tensor)):
+        return False
+    is_mutable = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return is_mutable and is_library_name(kind.__module__)
 
 
 def _names_in(code: CodeType) -> set[str]:

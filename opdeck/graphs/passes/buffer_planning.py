@@ -33,7 +33,9 @@ class _View(NamedTuple):
     place: tuple[int, Sequence[int], Sequence[int]] | tuple[()]  # an offset, sizes and strides
 
     def tensor(self) -> Tensor:
-        return torch.empty(0, dtype=self.dtype, device="cpu").set_(self.buffer.storage, *self.place)
+        storage = self.buffer.storage
+        assert storage is not None
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, *self.place)
 
 
 class _Described(NamedTuple):
@@ -96,7 +98,7 @@ def assign_buffers(steps: list[Step]) -> tuple[list[Step], list[Tensor]]:
         planned.append(step)
         lent.update(unheld)
         for buffer in lent.intersection([*used, *made]):
-            if buffer.last_use == number:
+            if buffer.last_use == number and buffer.storage is not None:
                 bisect.insort(free, buffer.storage, key=len)
     return planned, outside
 
@@ -114,7 +116,7 @@ def _describe(steps: list[Step]) -> tuple[list[_Described], list[Tensor]]:
         return buffers.get(key)
 
     def view_of(tensor: Tensor) -> _View | Tensor:
-        place = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        place = (int(tensor.storage_offset()), tensor.shape, tensor.stride())
         return _View(buffer, tensor.dtype, place) if (buffer := buffer_of(tensor)) else tensor
 
     described = []

@@ -90,7 +90,8 @@ def attend_on_kernel(
         key, value = key[:, :, :length], value[:, :, :length]
         bias = bias if bias is None else bias[..., :length]
     if mask is not None and mask.dtype is dtype:
-        mask, bias = None, mask if bias is None else mask + bias
+        bias = mask if bias is None else mask + bias
+        mask = None
     return tiled_attention(query, key, value, mask, bias, scale=scale, causal=causal, softcap=cap)
 
 

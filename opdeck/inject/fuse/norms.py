@@ -103,7 +103,7 @@ def _as_rms_norm(module: nn.Module) -> dict[str, object] | None:
 
     def run(x: Tensor, weight: Tensor) -> Tensor:
         copy = shallow_copy(module)
-        copy._parameters = {"weight": weight}
+        copy._parameters = {"weight": nn.Parameter(weight)}
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return copy.forward(x)
 

@@ -52,7 +52,8 @@ def _agrees(fused: Forward, twin: nn.Module, recording: Recording) -> bool:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    width = next(m.in_features for m in twin.modules() if hasattr(m, "in_features"))
+    widths = (getattr(part, "in_features", 0) for part in twin.modules())
+    width: int = next(filter(None, widths))
     _randomize(twin, width, "self_attn" in twin._modules, random)
     takes = inspect.signature(twin.forward).parameters
 
