@@ -1,0 +1,46 @@
+"""A guard watches what the traced Python can read, and not the kernels below it."""
+
+import importlib.util
+
+import torch
+from torch import nn
+
+from opdeck.graphs.guards import trace as tracing
+from opdeck.graphs.guards.guard import Guard
+from opdeck.nn import QuantizedLinear
+
+
+def traced_layer():
+    layer = QuantizedLinear.from_float(nn.Linear(64, 32)).eval()
+    with torch.no_grad(), (trace := tracing.Trace()).recording():
+        layer(torch.ones(1, 64))
+    return layer, trace
+
+
+def test_the_opaque_modules_exist():
+    ours = filter(tracing.is_own_name, tracing._OPAQUE)
+    assert [name for name in ours if importlib.util.find_spec(name) is None] == []
+
+
+def test_a_trace_stops_at_the_kernels():
+    _, trace = traced_layer()
+    modules = {namespace["__name__"] for namespace in trace.code.values()}
+    assert trace.foreign is None and "torch.nn.modules.module" in modules
+    assert not any(m.startswith(("opdeck.ops", "opdeck.quantization.packings")) for m in modules)
+
+
+def test_the_memory_inside_a_quantized_weight_is_watched():
+    layer, trace = traced_layer()
+    guard = Guard(trace, layer, tensors=True)
+    layer.weight.copy_(torch.ones(32, 64))
+    assert guard.holds(layer)
+    codes = getattr(layer.weight, layer.weight.__tensor_flatten__()[0][0])
+    codes.data = codes.clone()
+    assert not guard.holds(layer)
+
+
+def test_a_patch_to_a_public_module_class_is_noticed(monkeypatch):
+    layer, trace = traced_layer()
+    guard = Guard(trace, layer, tensors=True)
+    monkeypatch.setattr(QuantizedLinear, "forward", nn.Linear.forward)
+    assert not guard.holds(layer)
