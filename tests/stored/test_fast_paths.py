@@ -20,7 +20,7 @@ uses_native_kernels = native_only("activation", "attention", "linear", "norm", "
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
 STORED = Path(__file__).parent
 FUSED = {"quantized_linears", "split_rotary", "attention", "gated_silu", "add_norm"}
-OURS = re.compile(r"opdeck\.(inject|graphs|.*\.(generation|encoders|fast_paths))\.")
+OURS = re.compile(r"opdeck\..*\b(FastPath|fuse|methods|graphs|generation|encoders|fast_paths)\b")
 IDS = torch.tensor([[3, 4, 5]])
 
 
