@@ -12,7 +12,7 @@ from torch import Tensor
 from opdeck.accelerator import Accelerator, get_accelerator
 
 from .builders import SERVED
-from .own import has_own_builder, own_accelerator
+from .own import own_accelerator, own_builder
 from .unserved import UNSERVED, incompatible
 
 
@@ -131,7 +131,7 @@ class OpdeckAccelerator(_Forwarding):
     def get_op_builder(self, class_name: str) -> type[Any] | None:
         if class_name in SERVED:
             return SERVED[class_name]
-        if class_name in UNSERVED and not has_own_builder(class_name):
+        if class_name in UNSERVED and own_builder(class_name) is None:
             return incompatible(class_name)
         return own_accelerator().get_op_builder(class_name)
 

@@ -23,7 +23,7 @@ from .extensions import (
     token_dropping,
 )
 from .inference import attention, kv_cache, norms, pointwise, products
-from .own import has_own_builder, own_accelerator
+from .own import own_builder
 
 
 class ServedOp:
@@ -40,8 +40,8 @@ class ServedOp:
             raise AttributeError(name)
         builder, class_name = self._builder, type(self._builder).__name__
         prefix = builder.left_to_deepspeed
-        if prefix is not None and name.startswith(prefix) and has_own_builder(class_name):
-            return builder.borrow(own_accelerator().get_op_builder(class_name)().load(), name)
+        if prefix is not None and name.startswith(prefix) and (own := own_builder(class_name)):
+            return builder.borrow(own().load(), name)
         raise AttributeError(f"opdeck does not serve {name!r} of DeepSpeed's {builder.NAME} op")
 
 

@@ -9,15 +9,17 @@ from opdeck.accelerator import get_accelerator
 
 if TYPE_CHECKING:
     from deepspeed.accelerator import DeepSpeedAccelerator
+    from deepspeed.ops.op_builder import OpBuilder
 
 
 def own_accelerator() -> "DeepSpeedAccelerator":
     return _for_device(get_accelerator().device_type)
 
 
-def has_own_builder(class_name: str) -> bool:
+def own_builder(class_name: str) -> "type[OpBuilder] | None":
+    """None if DeepSpeed has only a placeholder for the device."""
     builder = own_accelerator().get_op_builder(class_name)
-    return builder is not None and builder.__name__ != "NotImplementedBuilder"
+    return None if builder is None or builder.__name__ == "NotImplementedBuilder" else builder
 
 
 @functools.cache

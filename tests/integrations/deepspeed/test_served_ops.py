@@ -282,8 +282,7 @@ def test_what_is_not_served_comes_from_deepspeeds_extension(cpu_adam, monkeypatc
     extension = SimpleNamespace(a_new_kernel="theirs", rms_norm="theirs", zenflow_adam_create="too")
     extension.create_adam = lambda optimizer_id, *rest: created.append((optimizer_id, rest[-2]))
     builder = type("OwnBuilder", (), {"load": lambda self: extension})
-    own = SimpleNamespace(get_op_builder=lambda name: builder)
-    monkeypatch.setattr(builders, "own_accelerator", lambda: own)
+    monkeypatch.setattr(builders, "own_builder", lambda name: builder)
     inference = builders.InferenceBuilder().load()
     assert inference.a_new_kernel == "theirs" != inference.rms_norm
     assert not hasattr(cpu_adam, "a_new_kernel")
