@@ -123,17 +123,17 @@ def _shards_follow_the_whole():
         for bits, tolerance in ((32, 1e-5), (8, 0.05)):
             whole, places = parameters(), (Shard(0), Shard(1), Replicate())
             start = torch.cat(whole).detach()
-            split = [
+            sharded = [
                 torch.nn.Parameter(distribute_tensor(p.detach().clone(), mesh, [place]))
                 for p, place in zip(whole, places, strict=True)
             ]
-            ours, theirs = kind(split, lr=0.1, state_bits=bits), kind(whole, lr=0.1)
+            ours, theirs = kind(sharded, lr=0.1, state_bits=bits), kind(whole, lr=0.1)
             for number in range(3):
                 step(theirs, number)
-                for param, source in zip(split, whole, strict=True):
+                for param, source in zip(sharded, whole, strict=True):
                     param.grad = distribute_tensor(source.grad, mesh, param.placements)
                 ours.step()
-            error = torch.cat([p.full_tensor() for p in split]) - torch.cat(whole)
+            error = torch.cat([p.full_tensor() for p in sharded]) - torch.cat(whole)
             tolerance *= (
                 4 if kind is FusedLion and bits == 8 else 1
             )  # a sign that flips is a whole step
