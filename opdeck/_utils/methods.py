@@ -113,6 +113,7 @@ def own_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
 
 
 def is_wrapped(module: nn.Module, name: str) -> bool:
+    """Whether a `WrappingMethod` takes that call first."""
     return isinstance(module.__dict__.get(name), WrappingMethod)
 
 

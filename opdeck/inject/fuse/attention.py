@@ -1,7 +1,7 @@
 """Attention on our kernels, for the fused blocks and for a library's own attention modules."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,15 +15,19 @@ from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel
 _IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
 
 
+class Config(Protocol):
+    _attn_implementation: str
+
+
 class ConfigProxy:
     """The model's configuration as one attention module sees it. A subclass changes one setting."""
 
-    config: Any
+    config: Config
 
-    def __init__(self, config: object) -> None:
+    def __init__(self, config: Config) -> None:
         vars(self)["config"] = config
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "config":  # as when it is copied or unpickled
             raise AttributeError(name)
         return getattr(self.config, name)
@@ -32,10 +36,9 @@ class ConfigProxy:
         setattr(self.config, name, value)
 
 
-def uses_sdpa(config: Any) -> bool:
-    return (
-        config.config if isinstance(config, ConfigProxy) else config
-    )._attn_implementation == "sdpa"
+def uses_sdpa(config: Config | ConfigProxy) -> bool:
+    own = config.config if isinstance(config, ConfigProxy) else config
+    return own._attn_implementation == "sdpa"
 
 
 def has_unknown_options(options: Mapping[str, object]) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -64,12 +64,12 @@ class PaddingCheck:
     def __init__(self) -> None:
         self._verdict: Verdict | None = None
 
-    def passes(self, reader: Reader) -> bool:
+    def passes(self, reader: Reader, words: int) -> bool:
         verdict = self._verdict
         if verdict is None or not verdict.guard.holds(reader.model):
             if not _can_be_tried(reader.model):
                 return False
-            experiment = functools.partial(_ignores_padding, reader)
+            experiment = functools.partial(_ignores_padding, reader, words)
             verdict = self._verdict = Verdict(experiment, reader.model)
         return verdict.passed
 
@@ -80,22 +80,26 @@ def _can_be_tried(model: nn.Module) -> bool:
     return not (any(m.training or m._compiled_call_impl for m in modules) or group_of(model))
 
 
-def _ignores_padding(reader: Reader, recording: Recording) -> bool:
-    encoder: Any = reader.encoder
-    mask, size = torch.tensor([[1, 0, 0, 1, 0]]), encoder.config.vocab_size
-    first = torch.full_like(mask, size // 2)
-    second = first.where(mask.bool(), size // 3)
+def _ignores_padding(reader: Reader, words: int, recording: Recording) -> bool:
+    mask = torch.tensor([[1, 0, 0, 1, 0]])
+    first = torch.full_like(mask, words // 2)
+    second = first.where(mask.bool(), words // 3)
     with reading(None), recording():
         results = [reader.run(reader.model, ids, mask) for ids in (first, second)]
     return torch.equal(*results)
 
 
-def skipping(encoder: nn.Module, check: PaddingCheck, is_real: Tensor) -> Unpadded | None:
-    """The tokens to compute, if enough of the others are there and nothing can see them."""
+def skipping(
+    encoder: nn.Module, check: PaddingCheck, is_real: Tensor, words: int
+) -> Unpadded | None:
+    """The tokens to compute, if enough of the others are there and nothing can see them.
+
+    `words` is the size of the encoder's vocabulary.
+    """
     reader = _reader.get()
     if reader is None or reader.encoder is not encoder:
         return None
     skipped = is_real[:, 1:].numel() - int(is_real[:, 1:].sum())
     if skipped < max(_LEAST_SKIPPED, _LEAST_SKIPPED_SHARE * is_real.numel()):
         return None
-    return Unpadded.of(is_real) if (reader.check or check).passes(reader) else None
+    return Unpadded.of(is_real) if (reader.check or check).passes(reader, words) else None

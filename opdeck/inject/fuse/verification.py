@@ -38,7 +38,7 @@ class Verdicts:
         for part in twin.modules():
             vars(part).pop("forward", None)  # a fused block looks for a replaced one at each call
             if isinstance(config := vars(part).get("config"), ConfigProxy):
-                part.config = config.config
+                vars(part)["config"] = config.config
         key = tuple(map(structure_key, twin.modules()))
         verdict = self._known.get(key)
         if verdict is None or not verdict.guard.holds():
@@ -102,16 +102,16 @@ class TrialCache:
         return tuple(torch.cat(tensors, 2) for tensors in zip(*self._steps, strict=True))
 
 
-def _randomize(twin: Any, width: int, has_checked_blocks: bool, random: Random) -> None:
-    if hasattr(twin, "config"):
-        twin.config = copy.copy(twin.config)
-        twin.config._attn_implementation_internal = "sdpa"
+def _randomize(twin: nn.Module, width: int, has_checked_blocks: bool, random: Random) -> None:
+    if (config := getattr(twin, "config", None)) is not None:
+        twin.config = config = copy.copy(config)
+        config._attn_implementation_internal = "sdpa"
     twin._parameters = {
-        n: p if p is None else random(*p.shape) for n, p in twin._parameters.items()
+        n: p if p is None else nn.Parameter(random(*p.shape)) for n, p in twin._parameters.items()
     }
     for name, child in list(twin.named_children()):
-        if isinstance(base_layer(child), nn.Linear):
-            twin._modules[name] = _RandomMap(child.in_features, child.out_features, random).eval()
+        if isinstance(layer := base_layer(child), nn.Linear):
+            twin._modules[name] = _RandomMap(layer.in_features, layer.out_features, random).eval()
         elif child._modules and has_checked_blocks:
             twin._modules[name] = _RandomMap(width, width, random, name == "self_attn").eval()
         else:

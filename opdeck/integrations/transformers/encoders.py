@@ -48,7 +48,7 @@ class Encode(GraphedMethod[PassGraph]):
             return own_pass()
         if isinstance(mask := inputs.get("attention_mask"), Tensor):
             is_real = mask.bool()
-            if unpadded := skipping(model, self._padding_check, is_real):
+            if unpadded := skipping(model, self._padding_check, is_real, model.config.vocab_size):
                 self.graphs.path = "fused layers that skip the padding"
                 return own_pass(opdeck_unpadded=unpadded)
             # transformers would read the values of a mask with two dimensions.
