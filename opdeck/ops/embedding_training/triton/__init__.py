@@ -12,8 +12,10 @@ from opdeck.op_builder.checks import require
 from opdeck.ops._common.triton import launch, power_of_two, warps_for
 from opdeck.ops.adagrad import reference as adagrad
 from opdeck.ops.adagrad import triton as adagrad_rule
+from opdeck.ops.adagrad.triton.programs import advance as advance_adagrad
 from opdeck.ops.adam import reference as adam
 from opdeck.ops.adam import triton as adam_rule
+from opdeck.ops.adam.triton.programs import advance as advance_adam
 from opdeck.ops.embedding_training.reference import NONE, RULES, Tensors, lookups_of
 from opdeck.ops.embedding_training.samples import pair
 
@@ -63,9 +65,9 @@ def update_rows_(
     numbers: tuple[float, ...] = (eps, decay)
     if RULES[rule] == "adam":
         settings = adam.Settings(lr, beta1, beta2, eps, decay, True, False, True)
-        advance, numbers = adam_rule.programs.advance, adam_rule.factors(settings)
+        advance, numbers = advance_adam, adam_rule.factors(settings)
     elif RULES[rule] == "adagrad":
-        advance = adagrad_rule.programs.advance
+        advance = advance_adagrad
         numbers = adagrad_rule.factors(adagrad.Settings(lr, 0, eps, decay, False))
     steps.add_((~found.is_bad).long())
     arrays = (*(t.contiguous() for t in found[:4]), order, firsts, found.is_bad.int())

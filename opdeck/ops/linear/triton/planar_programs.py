@@ -1,4 +1,4 @@
-"""The linear op's programs for a weight in planes, which _planes.py describes.
+"""The linear op's programs for a weight in planes, which planes.py describes.
 
 The weight is the first operand of each dot, which tensor cores take from registers. So its words
 go from memory to the product by a mask and a subtraction, and no value changes threads.

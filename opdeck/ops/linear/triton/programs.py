@@ -1,4 +1,4 @@
-"""The linear op's programs, which read a weight as _layout.py stores it, in words of 4 bytes.
+"""The linear op's programs, which read a weight as layout.py stores it, in words of 4 bytes.
 
 A row has `blocks` blocks of 32 columns, `per_group` in each group. Its rounded input is int8
 `codes` [blocks, 32] and `factors` [blocks, 2]: the step, and the sum of the block's values.
