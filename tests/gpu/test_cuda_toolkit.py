@@ -17,10 +17,10 @@ def builder(tmp_path):
     sources = ("kernel.cpp", "kernel.cu")
     return SimpleNamespace(
         NAME="op",
-        _folder=tmp_path,
-        _is_built_in=lambda: True,
+        folder=tmp_path,
+        is_built_in=lambda: True,
         sources=sources,
-        _operators={},
+        kernel_operators={},
         **dict.fromkeys(names, ()),
     )
 

@@ -93,7 +93,7 @@ def test_a_moved_package_needs_no_build_and_its_own_headers_count(shop, monkeypa
     shop.write("chosen.h", FACTOR.format(2))
     assert runs_natively(shop)
     copy = shutil.copytree(shop.folder, shop.root / "elsewhere")
-    monkeypatch.setattr(type(shop.builder()), "_folder", copy)
+    monkeypatch.setattr(type(shop.builder()), "folder", copy)
     assert runs_natively(shop) and shop.compilations == 1
     (copy / "chosen.h").write_text(FACTOR.format(3))
     assert set_aside(shop, "disagrees with the reference")

@@ -40,10 +40,6 @@ class Kernel:
     register: Registrar | None = field(default=None, repr=False)
     library: CDLL | None = field(default=None, repr=False)
 
-    @property
-    def _library(self) -> CDLL | None:
-        return self.library
-
     def __str__(self) -> str:
         others = dict.fromkeys(name for name in self.operators.values() if name != self.name)
         return " + ".join([_label(self.name, self.variant), *others])

@@ -113,7 +113,6 @@ class Operator:
         )
         exec(source, scope := {**_SCOPE, "self": self, "handle": overload._handle})
         self.overload, self.call = overload, scope["call"]
-        self._overload = overload
 
     def _call_with_care(self, *args: Any) -> Any:
         tensors = tensors_in(args)

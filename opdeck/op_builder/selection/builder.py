@@ -67,7 +67,6 @@ class OpBuilder(Declaration):
         cls.package, cls.folder = module.__package__, Path(module.__file__).parent
         served = [operator for operator in operators if not isinstance(operator, Composite)]
         cls.kernel_operators = {operator.name: operator for operator in served}
-        cls._operators, cls._folder = cls.kernel_operators, cls.folder
         cls.schemas = tuple(operator.schema for operator in served)
         for operator in sorted(operators, key=lambda operator: operator.forward is not None):
             if isinstance(operator, Composite):

@@ -1,7 +1,6 @@
 """Adagrad for many tensors in one pass."""
 
 from .functions import adagrad_
-from .operators import OPERATORS as OPERATORS
 from .operators import AdagradBuilder
 
 __all__ = ["AdagradBuilder", "adagrad_"]
