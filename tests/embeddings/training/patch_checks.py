@@ -9,8 +9,9 @@ from types import ModuleType
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from opdeck._utils.patching import MovedTargetError, installed_patches
+from opdeck._utils.patching import MovedTargetError, Need, install_patches, installed_patches
 from opdeck.nn import TableBatchedEmbedding, TrainableEmbeddingBags
 
 BAG = torch.tensor([0, 1]), torch.tensor([0, 2])
@@ -101,6 +102,17 @@ def a_moved_gather_stops_only_distributed_state_dicts():
     assert copy.deepcopy(model).state_dict()["0.steps"] == 1
 
 
+def ddp_skips_the_tables_beside_the_tensor_parallel_patches(are_tables_first):
+    needs = [Need.SELF_STEPPING_TABLES, Need.TENSOR_PARALLEL_MODEL]
+    for need in needs if are_tables_first else reversed(needs):
+        install_patches(need)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    ddp = torch.nn.parallel.DistributedDataParallel(module=(tables := new()))
+    for _ in range(2):
+        ddp(*BAG).sum().backward()
+    assert tables.weights[0][:, 0].tolist() == [0, 0, 1] and tables.weights[0].grad is None
+
+
 def in_a_fork(check, *args):
     process = multiprocessing.get_context("fork").Process(target=check, args=args)
     process.start()
@@ -121,3 +133,5 @@ if __name__ == "__main__":
     in_a_fork(a_library_imported_later_stops_the_first_step)
     in_a_fork(a_moved_sharded_scaler_stops_only_stepping_tables)
     in_a_fork(a_moved_gather_stops_only_distributed_state_dicts)
+    for are_tables_first in (False, True):
+        in_a_fork(ddp_skips_the_tables_beside_the_tensor_parallel_patches, are_tables_first)
