@@ -61,12 +61,10 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'opdeck' has no attribute {name!r}")
 
 
-def _install(library: str) -> None:
-    importlib.import_module(f"opdeck.integrations.{library}").install()
-
-
 old_modules.register()
 integrations.register()
 
 # Without these, the libraries would take a quantized or split model for an ordinary one.
-when_imported("peft", lambda: _install("peft"))
+when_imported(
+    "peft", lambda: importlib.import_module("opdeck.integrations.peft.tensor_parallel").install()
+)

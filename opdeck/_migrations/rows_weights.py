@@ -1,13 +1,19 @@
 """The rows for quantized weights."""
 
+_CONVERTERS = "opdeck._migrations.pickles.weights"
+
 ROWS = {
-    "opdeck.inject._head.QuantizedHead": "opdeck.inject.quantize.head:QuantizedHead",
-    "opdeck.nn._experts.QuantizedExperts": "opdeck.nn.experts:QuantizedExperts",
-    "opdeck.nn._linear.QuantizedEmbedding": "opdeck.nn.linear:QuantizedEmbedding",
-    "opdeck.nn._linear.QuantizedLinear": "opdeck.nn.linear:QuantizedLinear",
-    "opdeck.nn._norm.LayerNorm": "opdeck.nn.norm:LayerNorm",
-    "opdeck.nn._weight._unpickled": "opdeck.quantization.weight:_unpickled",
-    "opdeck.nn._weight_view.WeightView": "opdeck.quantization.weight:WeightView",
-    "opdeck.ops.linear._functions.PackedWeight": "opdeck.ops.linear.functions:PackedWeight",
+    "opdeck.inject._head.QuantizedHead": f"{_CONVERTERS}:Head",
+    "opdeck.nn._embedding._bag.QuantizedEmbeddingBag": "opdeck.nn:QuantizedEmbeddingBag",
+    "opdeck.nn._experts.QuantizedExperts": f"{_CONVERTERS}:Experts",
+    "opdeck.nn._linear.QuantizedEmbedding": f"{_CONVERTERS}:Embedding",
+    "opdeck.nn._linear.QuantizedLinear": f"{_CONVERTERS}:Linear",
+    "opdeck.nn._linear.QuantizedScaledEmbedding": f"{_CONVERTERS}:Embedding",
+    "opdeck.nn._norm.LayerNorm": "opdeck.nn:LayerNorm",
+    "opdeck.nn._norm.RMSNorm": "opdeck.nn:RMSNorm",
+    "opdeck.nn._weight.QuantizedWeight": "opdeck.nn:QuantizedWeight",
+    "opdeck.nn._weight._unpickled": "opdeck._migrations.weight_pickles:open_version_1",
+    "opdeck.nn._weight_view.WeightView": f"{_CONVERTERS}:WeightView",
+    "opdeck.ops.linear._functions.PackedWeight": f"{_CONVERTERS}:PackedWeight",
     "opdeck.ops.linear._layout.Layout": "opdeck.ops.linear.layout:Layout",
 }

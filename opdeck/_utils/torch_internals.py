@@ -6,6 +6,7 @@ A torch upgrade that moves one is mended here alone.
 import contextlib
 import ctypes
 import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -109,6 +110,18 @@ def tensor_guards(tensors: Sequence[torch.Tensor]) -> TensorGuards:
     """Compares other tensors' types, devices, shapes and strides with these, in C++."""
     guards: Any = _C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+@contextlib.contextmanager
+def faking_tensors() -> Iterator[None]:
+    """Tensors that are made here have no values. An operator that fails on them logs nothing."""
+    log = logging.getLogger(fake_tensor.__name__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        log.disabled = was_disabled
 
 
 def is_xpu_built() -> bool:

@@ -1,27 +1,27 @@
 """`inject_model`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
-from opdeck.nn.quantized_module import QuantizedModule
+from opdeck.nn.layers import is_adopted
 from opdeck.parallel.layers.onednn import speed_up_shards
 from opdeck.parallel.parallelize import ParallelConfig, shard_model
-from opdeck.parallel.shards.placement import as_local_shards
+from opdeck.parallel.runtime.placement import as_local_shards
 
 from .fast_paths import add_fast_paths
 from .libraries import LIBRARIES
 from .quantize.bags import quantize_bags
 from .quantize.calibration import check_samples, in_passes, measure
-from .quantize.compressed import compressed_models, take_over
-from .quantize.dequantizing import forget_quantizer
 from .quantize.head import refine_head
-from .quantize.layers import orient_adapters
 from .quantize.planning import check_mode, left_out, plan_quantization, warn_of_floats
 from .quantize.quantizing import Quantizer
 from .rollback import all_or_nothing
-from .verification import output_on, require_agreement
+from .verification import Sample, output_on, require_agreement
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,20 +33,20 @@ def inject_model(
     tp_size: int = 1,
     quantize: str | None = None,
     exclude: str | Iterable[str] = (),
-    verify: Any = None,
+    verify: Sample | None = None,
     tolerance: float | None = None,
-    calibration: Any = None,
-    device_mesh: Any = None,
+    calibration: Sample | Iterable[Sample] | None = None,
+    device_mesh: "DeviceMesh | None" = None,
     sequence_parallel: bool = False,
     loss_parallel: bool = False,
 ) -> Model:
     """Put opdeck's kernels into `model`, in place, and return it. On any error it is unchanged.
 
-    - `tp_size` splits it over that many ranks, or `device_mesh` over those of a `DeviceMesh`.
-      `injection_policy` says which layers. In training, `sequence_parallel` also splits the
-      positions between them, and `loss_parallel` leaves the logits split.
-    - `quantize` is "int8" or "int4", for linear layers, experts, token embeddings and bags, but
-      for those whose names `exclude` matches.
+    - `tp_size` shards it over that many ranks, or `device_mesh` over those of a `DeviceMesh`.
+      `injection_policy` says which layers. In training, `sequence_parallel` also shards the
+      positions between them, and `loss_parallel` leaves the logits sharded.
+    - `quantize` is "int8" or "int4", for experts, token embeddings, bags and every matrix that only
+      goes through `F.linear`, but for the modules whose names `exclude` matches.
     - `verify` is a sample input: a tensor, a tuple of arguments or a dict of keyword arguments.
       The output on it may change by `tolerance` times its norm.
     - `calibration` is a list of such samples. Weights are then rounded so that their errors cancel
@@ -55,22 +55,25 @@ def inject_model(
     if not isinstance(model, nn.Module):
         raise TypeError(f"inject_model takes a torch.nn.Module, not {type(model).__name__}")
     check_mode(quantize)
-    if quantize and any(isinstance(module, QuantizedModule) for module in model.modules()):
+    if quantize and any(map(is_adopted, model.modules())):
         raise ValueError("this model is already quantized")
-    excluded, compressed = left_out(model, exclude if quantize else ()), compressed_models(model)
+    excluded = left_out(model, exclude if quantize else ())
+    takeovers = [takeover for library in LIBRARIES for takeover in library.takeovers(model)]
     samples = [] if calibration is None else check_samples(calibration, quantize)
     before = None if verify is None else output_on(model, verify)
-    split = ParallelConfig(injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel)
+    parallel = ParallelConfig(
+        injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel
+    )
     with all_or_nothing(model):
         with as_local_shards(model):
-            for part in compressed:
-                take_over(part)
+            for takeover in takeovers:
+                takeover.run()
             plan = plan_quantization(model, quantize, excluded) if quantize else {}
             bags = quantize_bags(model, quantize, excluded) if quantize else 0
-            if quantize and not (plan or compressed or bags):
+            if quantize and not (plan or takeovers or bags):
                 raise ValueError("the model has no linear layer left to quantize")
             passes = in_passes(model, plan) if samples and plan else []
-            shard_model(model, split, for_codes=bool(quantize))
+            shard_model(model, parallel, for_codes=bool(quantize))
             quantizer, rest = Quantizer(model, plan), dict(plan)
             for name, moments in measure(model, passes, samples):
                 quantizer.quantize(name, moments)
@@ -79,12 +82,12 @@ def inject_model(
                 quantizer.quantize(name)
             finish(model)
         if before is not None:
-            mode = quantize or ("int8" if compressed else None)  # inputs are rounded from now on
+            mode = quantize or ("int8" if takeovers else None)  # inputs are rounded from now on
             require_agreement(before, output_on(model, verify), mode, tolerance)
         if quantize:
             warn_of_floats(model, excluded)
-    for part in compressed:
-        forget_quantizer(part)
+    for takeover in takeovers:
+        takeover.commit()
     for library in LIBRARIES:
         library.after_injection(model)
     return model
@@ -103,19 +106,9 @@ def quantize_the_rest(model: nn.Module, quantize: str, exclude: str | Iterable[s
 
 def finish(model: nn.Module, *, precise_head: bool = True) -> None:
     """The steps that need no weights, and follow sharding and quantizing."""
-    orient_adapters(model)
+    for library in LIBRARIES:
+        library.follow_layers(model)
     if precise_head:
         refine_head(model)
     add_fast_paths(model)
     speed_up_shards(model)
-
-
-# The models that release bcdf629 pickled have these two as their methods.
-
-
-def _keep_ties(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    type(model).save_pretrained(model, *args, **kwargs)

@@ -1,12 +1,42 @@
-"""What `inject_model` and `dequantize_model` tell the library that a model belongs to."""
+"""What `inject_model` and `dequantize_model` ask of the libraries that a model uses."""
+
+from collections.abc import Iterable
+from typing import Protocol
 
 from torch import nn
 
 from opdeck._utils.extensions import ExtensionPoint
 
 
+class Takeover(Protocol):
+    """Moves a model that another library quantized onto our kernels, with the same codes."""
+
+    def run(self) -> None:
+        """Changes only modules, which a failure puts back."""
+
+    def commit(self) -> None:
+        """Changes the rest, once nothing can fail."""
+
+
 class LibraryInjection:
-    """An integration overrides what it needs. Its models may be anywhere inside `model`."""
+    """An integration overrides what it needs. Its modules may be anywhere inside `model`."""
+
+    def takeovers(self, model: nn.Module) -> Iterable[Takeover]:
+        return ()
+
+    def trained_modules(self, model: nn.Module) -> Iterable[nn.Module]:
+        """Those that must stay in float, such as adapters."""
+        return ()
+
+    def frozen_original(self, module: nn.Module) -> nn.Module | None:
+        """If `module` holds trained copies of a layer, that layer."""
+        return None
+
+    def follow_layers(self, model: nn.Module) -> None:
+        """Layers have been quantized or dequantized, which may have transposed their weights."""
+
+    def before_dequantizing(self, model: nn.Module) -> None:
+        """Raises if the model would go wrong in float."""
 
     def after_injection(self, model: nn.Module) -> None:
         """The last step of `inject_model`, after which nothing can fail."""

@@ -26,8 +26,3 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
                 container.clear()
                 container.update(content)
         raise
-
-
-def is_unpatched(module: nn.Module) -> bool:
-    """Whether its class alone says what it computes. Offloading, for one, replaces `forward`."""
-    return "forward" not in vars(module)

@@ -1,19 +1,21 @@
 """Compares a model's output on a sample before and after injection."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import VerificationError
 
+# A model's input: one tensor, its arguments or its keyword arguments.
+Sample = Tensor | tuple[object, ...] | Mapping[str, object]
+
 # The error that is allowed, as a share of the original output's norm.
 _TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _FP32_TOLERANCE = 1e-4
 
 
-def run_on(model: nn.Module, sample: Any) -> Any:
+def run_on(model: nn.Module, sample: Sample) -> object:
     """The model's output, in evaluation mode."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
@@ -27,7 +29,7 @@ def run_on(model: nn.Module, sample: Any) -> Any:
             module.training = training
 
 
-def output_on(model: nn.Module, sample: Any) -> Tensor:
+def output_on(model: nn.Module, sample: Sample) -> Tensor:
     """The logits, or else the first float tensor of the output."""
     if isinstance(output := run_on(model, sample), Mapping):
         output = [output.get("logits"), *output.values()]

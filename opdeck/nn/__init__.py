@@ -1,15 +1,18 @@
 """Modules over opdeck's ops."""
 
+from opdeck._migrations import weight_pickles
 from opdeck._utils.public import pin_module
 from opdeck.embeddings.named import NamedEmbeddingBags
+from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 from opdeck.embeddings.serving.sharded import ShardedTableBatchedEmbedding
 from opdeck.embeddings.serving.table_batched import TableBatchedEmbedding
 from opdeck.embeddings.training.cached import CachedEmbeddingBags
+from opdeck.embeddings.training.optimizer import RowOptimizer
 from opdeck.embeddings.training.sharded import ShardedTrainableEmbeddingBags
 from opdeck.embeddings.training.trainable import TrainableEmbeddingBags
-from opdeck.quantization import weight_ops  # noqa: F401 (it registers the weight's operators)
 from opdeck.quantization.weight import QuantizedWeight
 
+from .layer_state import QuantizedLayerState
 from .linear import QuantizedLinear
 from .norm import LayerNorm, RMSNorm
 
@@ -17,9 +20,12 @@ __all__ = [
     "CachedEmbeddingBags",
     "LayerNorm",
     "NamedEmbeddingBags",
+    "QuantizedEmbeddingBag",
+    "QuantizedLayerState",
     "QuantizedLinear",
     "QuantizedWeight",
     "RMSNorm",
+    "RowOptimizer",
     "ShardedTableBatchedEmbedding",
     "ShardedTrainableEmbeddingBags",
     "TableBatchedEmbedding",
@@ -27,3 +33,4 @@ __all__ = [
 ]
 
 pin_module(__name__)
+weight_pickles.allow_with_weights_only()

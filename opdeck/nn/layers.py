@@ -1,41 +1,16 @@
 """What other packages may ask about a module and its matrices, whatever its class is."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from opdeck._utils.extensions import ExtensionPoint
 from opdeck.quantization.weight import QuantizedWeight
 
-
-@dataclass(frozen=True)
-class ForeignLayer:
-    """A layer of another library's, whose computation that library declares."""
-
-    matrices: tuple[str, ...]
-    is_transposed: bool  # they have a row for each input
-    is_experts: bool = False  # they are stacks; otherwise it is a linear layer
-
-
-class LibraryLayers:
-    """What an integration knows of its library's modules. It overrides what it has to say."""
-
-    def describe(self, module: nn.Module) -> ForeignLayer | None:
-        return None
-
-    def base_layer(self, module: nn.Module) -> nn.Module | None:
-        """The layer that `module` wraps, if it is an adapter."""
-        return None
-
-    def follow_class(self, module: nn.Module) -> None:
-        """The module has just been given another class."""
-
-
-LIBRARIES: ExtensionPoint[LibraryLayers] = ExtensionPoint("layers")
-
-
-def foreign_layer(module: nn.Module) -> ForeignLayer | None:
-    return next(filter(None, (library.describe(module) for library in LIBRARIES)), None)
+from .layer_state import STATE, QuantizedLayerState, attach_state
+from .libraries import LIBRARIES
+from .libraries import foreign_layer as foreign_layer
+from .libraries import set_class as set_class
+from .linear import QuantizedLinear
 
 
 def base_layer(module: nn.Module) -> nn.Module:
@@ -44,13 +19,6 @@ def base_layer(module: nn.Module) -> nn.Module:
         if (layer := library.base_layer(module)) is not None:
             return layer
     return module
-
-
-def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    """Changes it in place, so that references to it and its hooks stay valid."""
-    module.__class__ = kind
-    for library in LIBRARIES:
-        library.follow_class(module)
 
 
 def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
@@ -65,12 +33,12 @@ def is_quantized(module: nn.Module) -> bool:
 
 def is_adopted(module: nn.Module) -> bool:
     """Whether opdeck quantized it. A user may also put a quantized weight into any module."""
-    return hasattr(type(module), "_become_float")
+    return STATE.get(module) is not None
 
 
 def is_bare_product(module: nn.Module) -> bool:
     """Whether its class computes just `weight.linear(x, bias)`, which fused code can do for it."""
-    return type(module).__name__ == "QuantizedLinear"
+    return type(module) is QuantizedLinear and not module.keeps_input_precision
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -86,23 +54,61 @@ def is_transposed(module: nn.Module) -> bool:
 
 def was_transposed(module: nn.Module) -> bool:
     """Whether it is adopted, and its matrices are the transposes of the float ones."""
-    own = vars(module)
-    return is_adopted(module) and bool("nf" in own or own.get("_was_transposed"))
+    return (state := STATE.get(module)) is not None and state.was_transposed
 
 
 def takes_floats(module: nn.Module) -> bool:
     """Whether it is adopted, and becomes float again if a state dict has it in float."""
-    return getattr(module, "_takes_floats", False) and is_adopted(module)
+    return (state := STATE.get(module)) is not None and state.takes_floats
+
+
+def float_class(module: nn.Module) -> type[nn.Module]:
+    """The class that it has in float."""
+    state = STATE.get(module)
+    return state.float_class if state and state.float_class else type(module)
 
 
 def matrix_names(module: nn.Module) -> tuple[str, ...]:
-    """The parameters that are quantized if the module is."""
-    if is_adopted(module):
-        return module._matrices  # type: ignore[return-value]
-    return ("weight",) if (layer := foreign_layer(module)) is None else layer.matrices
+    """The parameters that are quantized with it: its `weight`, or else all its matrices."""
+    if (known := STATE.get(module) or foreign_layer(module)) is not None:
+        return known.matrices
+    names = tuple(n for n, p in module._parameters.items() if p is not None and p.dim() == 2)
+    is_layer = isinstance(module, (nn.Linear, nn.Embedding))
+    return ("weight",) if is_layer or "weight" in names else names
 
 
 def matrices(module: nn.Module) -> dict[str, Tensor]:
     """With a row for each output."""
     found = {name: getattr(module, name).detach() for name in matrix_names(module)}
     return {name: m.mT for name, m in found.items()} if is_transposed(module) else found
+
+
+def adopt(
+    module: nn.Module,
+    weights: Mapping[str, nn.Parameter],
+    *,
+    takes_floats: bool = False,
+    takes_other_scheme: bool = False,
+) -> None:
+    """Gives a float module quantized weights, each with a row for each output.
+
+    It keeps its class, since the weights bring their kernel. The exceptions are a foreign layer,
+    whose own code would not reach it, and `nn.Linear` itself, which is promised to become a
+    `QuantizedLinear`.
+    """
+    kind, foreign = type(module), foreign_layer(module)
+    experts_class = foreign.experts_class if foreign else None
+    if experts_class is not None:
+        set_class(module, experts_class)
+    elif kind is nn.Linear or foreign is not None:
+        set_class(module, QuantizedLinear)
+        module.out_features, module.in_features = weights["weight"].shape  # type: ignore[assignment]
+    module._parameters.update(weights)
+    state = QuantizedLayerState(
+        matrices=tuple(weights),
+        float_class=None if type(module) is kind else kind,
+        was_transposed=foreign is not None and foreign.is_transposed,
+        takes_floats=takes_floats or experts_class is not None,
+        takes_other_scheme=takes_other_scheme,
+    )
+    attach_state(module, state)

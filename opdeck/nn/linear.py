@@ -1,19 +1,77 @@
-"""A linear layer and an embedding over one `QuantizedWeight`."""
-
-from typing import Any
+"""A linear layer over a `QuantizedWeight`."""
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
-from opdeck._utils.tensors import FLOAT_TYPES, is_conv1d
+from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
+from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.quantizer import fake_quantize
 from opdeck.quantization.algorithms.fitting import choose_layout
-from opdeck.quantization.weight import QuantizedWeight, from_tiles, look_up, multiply
+from opdeck.quantization.weight import QuantizedWeight, multiply, zeros
 
-from .quantized_module import QuantizedModule, in_tiles, packed_of, zeros
+from .layer_state import QuantizedLayerState, attach_state, require_quantized
+from .libraries import foreign_layer
+from .state_dict import tiles_of
+
+# Many rows go in about so many pieces, or two products would triple the memory of the logits.
+_PIECES, _LEAST_ROWS = 64, 24
 
 
-class _OneWeight(QuantizedModule):
-    weight: QuantizedWeight
+class QuantizedLinear(nn.Linear):
+    """`nn.Linear` with a frozen int8 or int4 weight. Make one with `from_float`.
+
+    The constructor gives a layer of zeros, to load a state dict into.
+    """
+
+    weight: QuantizedWeight  # type: ignore[assignment]
+    bias: nn.Parameter | None  # type: ignore[assignment]
+    # An output head's. A few of GPT-2's last hidden values are hundreds of times the others, which
+    # rounding a block to int8 would erase. That alone moves its perplexity by up to 8%.
+    keeps_input_precision = False
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        bits: int = 8,
+        group_size: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        nn.Module.__init__(self)
+        self.in_features, self.out_features = in_features, out_features
+        layout = choose_layout(out_features, in_features, bits, group_size)
+        added = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
+        self.register_parameter("weight", nn.Parameter(zeros(layout, added.device, added.dtype)))
+        self.register_parameter("bias", added if bias else None)
+        attach_state(self, QuantizedLayerState(float_class=nn.Linear))
+
+    @classmethod
+    def from_float(
+        cls, linear: nn.Module, bits: int = 8, group_size: int | None = None
+    ) -> "QuantizedLinear":
+        """Quantize an `nn.Linear` or a transformers `Conv1D`, which stays as it is.
+
+        With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
+        """
+        foreign = foreign_layer(linear)
+        if not (isinstance(linear, nn.Linear) or (foreign and not foreign.is_experts)):
+            raise TypeError(f"expected an nn.Linear or a Conv1D, not {type(linear).__name__}")
+        weight = linear.weight.detach()  # type: ignore[operator]
+        if foreign and foreign.is_transposed:
+            weight = weight.T
+        if weight.dtype not in FLOAT_TYPES:
+            raise TypeError(f"the weight must be float32, bfloat16 or float16, not {weight.dtype}")
+        layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        quantized = QuantizedWeight.from_float(weight, bits, group_size)
+        layer.register_parameter("weight", nn.Parameter(quantized))
+        if isinstance(linear.bias, Tensor):
+            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
+        return layer.train(linear.training)
 
     @property
     def bits(self) -> int:
@@ -25,96 +83,47 @@ class _OneWeight(QuantizedModule):
 
     @property
     def packed(self) -> Tensor:
-        return packed_of(self.weight, in_tiles(self.weight))
+        """As in the state dict."""
+        return tiles_of(self.weight)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The float matrix that the weight stands for."""
         return self.weight.dequantize(dtype)
 
-    requires_grad_ = nn.Module.requires_grad_  # the weight stays frozen
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (packed := state["_parameters"].pop("packed", None)) is not None:  # release bcdf629's
-            weight = from_tiles(packed.detach(), state.pop("_layout"), state.pop("_dtype"))
-            # Tied modules come with the same `packed`, which so hands the weight on.
-            weight = vars(packed).setdefault("weight", nn.Parameter(weight))
-            state["_parameters"] = {"weight": weight, **state["_parameters"]}
-        super().__setstate__(state)
-
-
-class QuantizedLinear(_OneWeight, nn.Linear):  # type: ignore[misc]
-    """`nn.Linear` with a frozen int8 or int4 weight. Make one with `from_float`.
-
-    The constructor gives a layer of zeros, to load a state dict into.
-    """
-
-    bias: nn.Parameter | None  # type: ignore[assignment]
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        bias: bool = True,
-        *,
-        bits: int = 8,
-        group_size: int | None = None,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        nn.Module.__init__(self)
-        self.in_features, self.out_features = in_features, out_features
-        layout = choose_layout(out_features, in_features, bits, group_size)
-        added = nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype))
-        self.register_parameter("weight", nn.Parameter(zeros(layout, added.device, added.dtype)))
-        self.register_parameter("bias", added if bias else None)
-
-    @classmethod
-    def from_float(
-        cls, linear: nn.Module, bits: int = 8, group_size: int | None = None
-    ) -> "QuantizedLinear":
-        """Quantize an `nn.Linear` or a transformers `Conv1D`, which stays as it is.
-
-        With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
-        """
-        if not isinstance(linear, nn.Linear) and not is_conv1d(linear):
-            raise TypeError(f"expected an nn.Linear or a Conv1D, not {type(linear).__name__}")
-        weight: Any = linear.weight.T if is_conv1d(linear) else linear.weight
-        if weight.dtype not in FLOAT_TYPES:
-            raise TypeError(f"the weight must be float32, bfloat16 or float16, not {weight.dtype}")
-        layer = cls(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        quantized = QuantizedWeight.from_float(weight.detach(), bits, group_size)
-        layer.register_parameter("weight", nn.Parameter(quantized))
-        if isinstance(linear.bias, Tensor):
-            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
-        return layer.train(linear.training)
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        require_quantized(self, name, param)
+        super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return nn.functional.linear(input, self.dequantize(), self.bias)
-        return multiply(input, self.weight, self.bias)
+        if self.keeps_input_precision and not is_any_autocast_enabled():
+            return _precise_product(input, self.weight, self.bias)
+        return multiply(input, self.weight, self.bias)  # as `F.linear` would, but sooner
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, bits={self.bits}, group_size={self.group_size}"
-        )
+        return f"{super().extra_repr()}, bits={self.bits}, group_size={self.group_size}"
 
 
-class QuantizedEmbedding(_OneWeight, nn.Embedding):  # type: ignore[misc]
-    """What injection turns an `nn.Embedding` into. A tied head holds the same weight."""
+def _precise_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    rows = x.shape[:-1].numel()
+    if torch.compiler.is_compiling() or is_transformed() or rows <= _LEAST_ROWS:
+        return _with_remainder(x, weight, bias)
+    if torch.is_grad_enabled():  # for its place in the autograd graph
+        y = multiply(x, weight, bias)
+    else:
+        y = x.new_empty(*x.shape[:-1], weight.code_layout.out_features)
+    step = max(rows // _PIECES, _LEAST_ROWS)
+    pieces = (t.detach().flatten(0, -2).split(step) for t in (x, y))
+    with torch.no_grad():
+        for piece, into in zip(*pieces, strict=True):
+            into.copy_(_with_remainder(piece, weight, bias))
+    return y
 
-    def forward(self, input: Tensor) -> Tensor:
-        return look_up(self.weight, input)
 
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}"
-
-
-class QuantizedScaledEmbedding(QuantizedEmbedding):
-    """The same for those of transformers that multiply their rows, as Gemma's does."""
-
-    embed_scale: Tensor | float
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows, scale = look_up(self.weight, input), self.embed_scale
-        return rows * (scale.to(rows.dtype) if isinstance(scale, Tensor) else scale)
+def _with_remainder(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """Multiplies the input and what rounding takes from it, in one pass over the weight."""
+    wide = x.float()
+    coarse, fine = multiply(torch.stack([wide, wide - fake_quantize(wide, 8, BLOCK)]), weight, None)
+    y = coarse + fine
+    return (y if bias is None else y.add_(bias)).to(x.dtype)

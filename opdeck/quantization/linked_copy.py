@@ -1,16 +1,19 @@
 """A plain tensor that a module makes from its codes, and hands out as if it were its own."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.schemas import is_composite
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import tree_map_only
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, tree_map_only
 
 from .writes import gives_views, refusal, written_by
+
+if TYPE_CHECKING:
+    import numpy
 
 # These give new values, which may well be near the old. Any other write asks for a change.
 _COPIES = ("aten::copy_", "aten::index_put_", "aten::index_copy_", "c10d::broadcast_")
@@ -65,35 +68,37 @@ class LinkedCopy(Tensor):
 
     data = property(Tensor.detach, _set_data)
 
-    def apply_(self, callable: Any) -> Tensor:
+    def apply_(self, callable: Callable[[float], float]) -> Tensor:
         return self.copy_(self.clone().apply_(callable))
 
     def __format__(self, format_spec: str) -> str:
         return format(self._tensor, format_spec)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list:
         return self._tensor.tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> "numpy.ndarray":
         values = self._tensor.numpy(force=force)
         values.flags.writeable = False
         return values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return repr(self._tensor)
 
     def _plain(self, values: Tensor) -> Tensor:
         is_parameter = isinstance(self, nn.Parameter)
         return nn.Parameter(values, self.requires_grad) if is_parameter else values
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self._plain(self._tensor).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self._plain(self._tensor.clone())
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs = kwargs or {}
         if is_composite(func):  # whole only in inference mode
             return func.decompose(*args, **kwargs)

@@ -1,96 +1,115 @@
 """A quantized weight, which is a tensor of the float values that its codes stand for."""
 
-import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
+from opdeck._utils.extensions import ExtensionPoint
 from opdeck._utils.patching import Need, install_patches
-from opdeck._utils.schemas import is_composite
-from opdeck._utils.tensors import tensors_in
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck._utils.torch_internals import (
-    aliasing_restored,
+    Args,
+    Kwargs,
+    OpOverload,
     make_wrapper,
     swap_implementations,
-    tree_map_only,
+    without_subclass_functions,
 )
 from opdeck.accelerator.selection import mark_step
 from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.routing import by_experts
 from opdeck.ops.quantizer import QuantizedTensor
 
-from .algorithms.fitting import choose_layout, quantize_matrix
+from .algorithms.fitting import choose_layout, quantize_matrices
 from .linked_copy import unlinked
-from .packings.registry import PACKINGS, REORDERED, pack, packing_for
-from .writes import gives_views, refusal, written_by
+from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes
+from .packings.matrix import FLOAT, PackedMatrix
+from .packings.registry import PACKINGS, READERS, packing_for
+from .weight_ops import run_operator, writable
+from .writes import refusal
 
-Parts = Sequence[Tensor]
+if TYPE_CHECKING:
+    import numpy
 
-_PICKLE_VERSION = 1
-_PARTS = {
-    "tiles": ("_packed",),
-    "planes": ("_packed", "_grid"),
-    "rows": ("_packed", "_grid"),
-    "reordered": ("_packed", "_order"),
-    "float": ("_packed",),
-}
-_READERS = {**PACKINGS, "reordered": REORDERED}
-# What a write does. A VIEW is a copy of some of a weight, so a write to it would be lost. A WEIGHT
-# takes whole new values. A COPY belongs to nobody else, so it may turn into plain floats.
-VIEW, WEIGHT, COPY = "view", "weight", "copy"
-HANDLERS: dict[str, Callable[..., Any]] = {}  # by operator; _weight_ops.py fills it
+PICKLE_VERSION = 2
+
+_INPUT_TYPES = (*FLOAT_TYPES, torch.float64)
+
+# A library that writes to views of loaded weights is told here that these are read-only.
+_VIEW_OBSERVERS: ExtensionPoint[Callable[[Tensor], None]] = ExtensionPoint("weight_views")
 
 
-class QuantizedWeight(Tensor):
+class _Pickled(TypedDict):
+    version: int
+    parts: tuple[Tensor, ...]
+    packing: str
+    layout: tuple[int, ...]
+    dtype: torch.dtype
+    role: str
+    is_parameter: bool
+
+
+class QuantizedWeight(PackedTensor):
     """A frozen `[out_features, in_features]` matrix, or a stack of them, in its device's packing.
 
-    torch's functions see its float values. `.to()`, `clone`, `cat` and slices keep the codes.
+    `F.linear(x, w)`, `x @ w.T` and `F.embedding(ids, w)` run on the codes, and `.to()`, `clone`,
+    `cat` and slices keep them. torch's other functions see its float values.
+
+    Make one with `from_float` or `from_quantized`. In a stack, each tensor below has one more
+    leading dimension.
+
+    Attributes:
+        packing: "tiles", "planes", "rows" or "reordered"; "float" where codes could not be kept.
+        code_layout: `(out_features, in_features, bits, group_size)`.
+        packed: The codes.
+            tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
+                (`ops/linear/layout.py`).
+            planes: int16 `[ceil(out / 16), runs, 512]` (`ops/linear/planes.py`).
+            rows: uint8 `[out, ceil(in * bits / 8)]`.
+            float: the values, in the tensor's own shape.
+        grid: For rows, `[out, groups, 1 or 2]`: each group's scale, then its offset if it has one.
+            For planes, the same values as `[ceil(out / 16), groups, 16, 1 or 2]`.
+        order: For reordered, `[in]`: the matrix's column for each column of the codes.
+        role: What a write does.
     """
 
-    packing: str
-    _packed: Tensor
-    _grid: Tensor
-    _order: Tensor
-    _layout: Layout
-    _role: str
+    __module__ = "opdeck.nn"  # its name in pickles
 
     @staticmethod
-    def __new__(
-        cls, parts: Parts, packing: str, layout: Layout, dtype: torch.dtype, role: str = WEIGHT
-    ) -> "QuantizedWeight":
-        install_patches(Need.QUANTIZED_WEIGHT)
-        first = parts[0]
-        if packing == "float":
-            shape, strides = tuple(first.shape), first.stride()
-        else:
-            shape, strides = (*first.shape[: -2 if packing == "rows" else -3], *layout[:2]), None
-        self = make_wrapper(cls, shape, strides, dtype=dtype, device=first.device)
-        vars(self).update(zip(_PARTS[packing], parts, strict=True))
-        self.packing, self._layout, self._role = packing, layout, role
-        if role == VIEW:  # some of transformers' models zero a padding row even after loading it
-            vars(self)["_is_hf_initialized"] = True
-        return self
+    def __new__(cls, state: _Pickled) -> Tensor:  # type: ignore[misc]
+        """Opens a pickle."""
+        if (version := state["version"]) != PICKLE_VERSION:
+            raise ValueError(
+                f"a QuantizedWeight has version {version}, and this opdeck reads {PICKLE_VERSION}"
+            )
+        matrix = PackedMatrix(state["parts"], state["packing"], Layout(*state["layout"]))
+        matrix = matrix.to(matrix.device)  # map_location may have moved it to another packing's
+        weight = from_matrix(matrix, state["dtype"], Role(state["role"]))
+        return nn.Parameter(weight) if state["is_parameter"] else weight
 
-    @classmethod
-    def from_float(cls, values: Tensor, bits: int = 8, group_size: int | None = None) -> Any:
-        """With no `group_size`, int8 has a scale for each row and int4 one for each 32 values."""
-        return cls._fitted(values, bits, group_size)
-
-    @classmethod
-    def _fitted(cls, values: Tensor, bits: int, group_size: int | None, *options: Any) -> Any:
-        _check_shape(values.shape, values.dtype)
-        layout = choose_layout(*values.shape[-2:], bits, group_size)  # type: ignore[call-arg]
-        packing = packing_for(values.device, layout)
-        parts = each_matrix(
-            lambda matrix: quantize_matrix(matrix, layout, packing, *options),
-            [values],
-            values,
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
+        state = _Pickled(
+            version=PICKLE_VERSION,
+            parts=parts_of(self),
+            packing=self.packing,
+            layout=tuple(self.code_layout),
+            dtype=self.dtype,
+            role=self.role.value,
+            is_parameter=isinstance(self, nn.Parameter),
         )
-        mark_step(values.device)  # or the codes would be a promise that keeps the floats alive
-        return cls(parts, packing, layout, values.dtype)
+        return QuantizedWeight, (state,)
+
+    @classmethod
+    def from_float(
+        cls, values: Tensor, bits: int = 8, group_size: int | None = None
+    ) -> "QuantizedWeight":
+        """With no `group_size`, int8 has a scale for each row and int4 one for each 32 values."""
+        return fit(values, bits, group_size)
 
     @classmethod
     def from_quantized(cls, q: QuantizedTensor) -> "QuantizedWeight":
@@ -103,26 +122,21 @@ class QuantizedWeight(Tensor):
             raise ValueError("symmetric 8-bit codes run from -127 to 127, and one is -128")
         return from_codes(Codes(values, q.scale, q.offset), layout, q.dtype)
 
-    code_layout = property(attrgetter("_layout"))
-    packed = property(attrgetter("_packed"))
-    bits = property(lambda self: self._layout.bits)
-    group_size = property(lambda self: self._layout.group_size)
-    symmetric = property(
-        lambda self: self.bits == 8 if self.packing != "rows" else self._grid.shape[-1] == 1
-    )
-    nbytes = property(lambda self: sum(part.nbytes for part in parts_of(self)))
-    requires_grad = property(lambda self: False, lambda self, wanted: None)
+    @property
+    def bits(self) -> int:
+        return self.code_layout.bits
 
-    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
-        return self
+    @property
+    def group_size(self) -> int:
+        return self.code_layout.group_size
 
-    def element_size(self) -> Any:
-        """A fraction, so that `numel() * element_size()` still counts a model's bytes."""
-        return self.nbytes / max(self.numel(), 1)
+    @property
+    def symmetric(self) -> bool:
+        return self.grid.shape[-1] == 1 if self.packing == "rows" else self.bits == 8
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Its values as a plain tensor."""
-        return dequantized(self, dtype or self.dtype)
+        return self.matrix.dequantize(dtype or self.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ self.T + bias` on the codes, with `x` rounded to int8 in blocks of 32."""
@@ -132,20 +146,34 @@ class QuantizedWeight(Tensor):
         """The weight that holds the codes: this one, unless it stands for a sharded one."""
         return self
 
-    def tolist(self) -> Any:
+    def with_local(self, local: "QuantizedWeight") -> "QuantizedWeight":
+        """A weight like this one, whose `to_local()` has those codes."""
+        return local
+
+    def derive(self, matrix: PackedMatrix, dtype: torch.dtype, role: Role) -> "QuantizedWeight":
+        return from_matrix(matrix, dtype, role)
+
+    # The rest of a tensor's interface. torch's own would use memory that this one does not have.
+
+    nbytes = property(lambda self: sum(part.nbytes for part in parts_of(self)))
+    requires_grad = property(lambda self: False, lambda self, wanted: None)
+
+    def requires_grad_(self, mode: bool = True) -> "QuantizedWeight":
+        return self
+
+    def element_size(self) -> float:  # type: ignore[override]
+        """A fraction, so that `numel() * element_size()` still counts a model's bytes."""
+        return self.nbytes / max(self.numel(), 1)
+
+    def tolist(self) -> list:
         return self.dequantize().tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> "numpy.ndarray":
         values = self.dequantize().numpy(force=force)
         values.flags.writeable = False
         return values
 
-    # torch's own would use memory that this tensor does not have.
-    def apply_(self, callable: Any) -> Tensor:
-        _writable(self).apply_(callable)
-        return self
-
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> None:
         raise BufferError("a quantized weight has no floats to share: export its dequantize()")
 
     def share_memory_(self) -> "QuantizedWeight":
@@ -153,76 +181,75 @@ class QuantizedWeight(Tensor):
             part.share_memory_()
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         scheme = f"bits={self.bits}, group_size={self.group_size}, packing={self.packing!r}"
         return f"QuantizedWeight({list(self.shape)}, {scheme}, {self.dtype}, {self.device})"
 
-    def _set_data(self, values: Any) -> None:
-        if values.shape != self.shape or self._role == VIEW:
+    def apply_(self, callable: Callable[[float], float]) -> Tensor:
+        writable(self).apply_(callable)
+        return self
+
+    def __setitem__(self, key: object, value: Tensor | complex) -> None:  # type: ignore[override]
+        writable(self)[key] = value  # type: ignore[index, assignment]
+
+    def _set_data(self, values: Tensor) -> None:
+        if values.shape != self.shape or self.role is Role.VIEW:
             raise refusal(f"given data of shape {list(values.shape)}")
-        if not isinstance(values, QuantizedWeight) or values.packing == "float":
+        if has_codes(values):
+            matrix = values.matrix
+        else:
             _check_shape(values.shape, values.dtype)
-            if self._role == COPY:
-                floats = [torch.empty_like(values).copy_(values.detach())]
-                return self._become(
-                    QuantizedWeight(floats, "float", self._layout, values.dtype, COPY)
-                )
-            values = self.to(values.device, values.dtype, copy=True).detach().copy_(values.detach())
-        self._become(like(values, parts_of(values), self._role))
+            if self.role is Role.COPY:
+                floats = torch.empty_like(values).copy_(values.detach())
+                matrix = PackedMatrix([floats], FLOAT, self.code_layout)
+            else:
+                moved = self.to(values.device, values.dtype, copy=True).detach()
+                matrix = moved.copy_(values.detach()).matrix  # type: ignore[attr-defined]
+        become(self, from_matrix(matrix, values.dtype, self.role))
 
     data = property(Tensor.detach, _set_data)
 
-    def _become(self, other: "QuantizedWeight") -> None:
-        """Keeps the identity, and so every tie. `swap_tensors` would refuse a compiled weight."""
-        swap_implementations(self, other)
-        for name in _PARTS[self.packing]:
-            vars(self).pop(name)
-        vars(self).update(vars(other))
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        _writable(self)[key] = value
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        about = (self.packing, tuple(self._layout), self.dtype, self._role)
-        return list(_PARTS[self.packing]), about
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[object, ...] | None]:
+        about = (self.packing, tuple(self.code_layout), self.dtype, self.role.value)
+        return list(PART_NAMES[self.packing]), about
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], about: Any, *_: Any) -> "QuantizedWeight":
-        packing, layout, *rest = about
-        return QuantizedWeight([parts[n] for n in _PARTS[packing]], packing, Layout(*layout), *rest)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        about, is_parameter = self.__tensor_flatten__()[1], isinstance(self, torch.nn.Parameter)
-        return _unpickled, (_PICKLE_VERSION, parts_of(self), about, is_parameter)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release bcdf629 pickled a view of tiles."""
-        vars(self).update(_packed=state["_packed"].detach(), _layout=state["_layout"])
-        self.packing, self._role = "tiles", WEIGHT
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], about: tuple[str, tuple[int, ...], torch.dtype, str], *_: object
+    ) -> "QuantizedWeight":
+        packing, layout, dtype, role = about
+        matrix = PackedMatrix([parts[n] for n in PART_NAMES[packing]], packing, Layout(*layout))
+        return from_matrix(matrix, dtype, Role(role))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: Sequence[type[Tensor]],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        """Takes the products, which autocast and autograd would take apart before dispatch."""
         kwargs = kwargs or {}
-        if is_composite(func):  # whole only in inference mode
-            return func.decompose(*args, **kwargs)
-        first: Any = next(iter(tensors_in(args)), None)
-        is_view = gives_views(func) and type(first) is cls
-        # A view must be as much an inference tensor as its base.
-        mode = torch.inference_mode(first.is_inference()) if is_view else contextlib.nullcontext()
-        with mode, aliasing_restored():
-            handler = HANDLERS.get(func.name()) if isinstance(first, cls) else None
-            if handler and (result := handler(func, *args, **kwargs)) is not None:
-                return result
-            written = written_by(func, args, kwargs)
-            for tensor in written:
-                _writable(tensor)
-            values = tree_map_only(cls, lambda w: dequantized(w, w.dtype), (args, kwargs))
-            result = func(*values[0], **values[1])
-            if is_view and not (first.packing == "float" and first._role == COPY):
-                return tree_map_only(
-                    Tensor, lambda t: cls([t], "float", first._layout, t.dtype, VIEW), result
-                )
-        return first if written and written[0] is first and isinstance(result, Tensor) else result
+        if func in _FUNCTIONS and (result := _FUNCTIONS[func](*args, **kwargs)) is not None:
+            return result
+        if len(types) > 1:  # another subclass decides as it would beside a plain tensor
+            others = tuple(
+                t for t in types if t is not Tensor and not issubclass(t, QuantizedWeight)
+            )
+            for other in others:
+                if (
+                    result := other.__torch_function__(func, others, args, kwargs)
+                ) is not NotImplemented:
+                    return result
+        with without_subclass_functions():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return run_operator(func, args, kwargs or {})
 
 
 class WrappedWeight(QuantizedWeight):
@@ -232,141 +259,274 @@ class WrappedWeight(QuantizedWeight):
 
     # The kernels read these, so fused code multiplies by `local` at no further cost.
     packing = property(attrgetter("local.packing"))
-    _packed = property(attrgetter("local._packed"))
-    _grid = property(attrgetter("local._grid"))
-    _order = property(attrgetter("local._order"))
-    _layout = property(attrgetter("local._layout"))
-    _role = property(attrgetter("local._role"))
+    code_layout = property(attrgetter("local.code_layout"))
+    packed = property(attrgetter("local.packed"))
+    grid = property(attrgetter("local.grid"))
+    order = property(attrgetter("local.order"))
+    role = property(attrgetter("local.role"))
+
+    def to_local(self) -> QuantizedWeight:
+        return self.local
+
+    def with_local(self, local: QuantizedWeight) -> QuantizedWeight:
+        wrapper = self.detach()
+        wrapper.data = local
+        return wrapper  # type: ignore[return-value]
 
 
-def parts_of(weight: QuantizedWeight) -> tuple[Tensor, ...]:
-    if weight.packing in ("tiles", "float"):
-        return (weight._packed,)
-    return weight._packed, getattr(weight, _PARTS[weight.packing][1])
+class _Transposed(QuantizedWeight):
+    """A float view that is computed only if something other than `x @ view` reads it."""
+
+    source: QuantizedWeight
+    packing, role = FLOAT, Role.VIEW
+    code_layout = property(attrgetter("source.code_layout"))
+    packed = property(lambda self: self.source.dequantize().mT)
+
+    @staticmethod
+    def __new__(cls, source: QuantizedWeight) -> "_Transposed":
+        rows, columns = source.code_layout[:2]
+        dtype, device = source.dtype, source.packed.device
+        self = make_wrapper(cls, (columns, rows), (1, columns), dtype=dtype, device=device)
+        self.source = source
+        _announce(self)
+        return self
+
+    def detach(self) -> "_Transposed":
+        return _Transposed(self.source)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Transposed":
+        return _Transposed(copy.deepcopy(self.source, memo))
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["source"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, QuantizedWeight], *_: object) -> QuantizedWeight:  # type: ignore[override]
+        return _Transposed(parts["source"])
+
+
+torch.serialization.add_safe_globals([QuantizedWeight])
+
+
+# Making a weight, and taking it apart.
+
+
+def from_matrix(
+    matrix: PackedMatrix, dtype: torch.dtype, role: Role = Role.WEIGHT
+) -> QuantizedWeight:
+    """It shares the matrix's parts."""
+    install_patches(Need.QUANTIZED_WEIGHT)
+    strides = matrix.parts[0].stride() if matrix.packing == FLOAT else None
+    weight = make_wrapper(QuantizedWeight, matrix.shape, strides, dtype=dtype, device=matrix.device)
+    for name, part in zip(PART_NAMES[matrix.packing], matrix.parts, strict=True):
+        setattr(weight, name, part)
+    weight.packing, weight.code_layout, weight.role = matrix.packing, matrix.layout, role
+    if role is Role.VIEW:
+        _announce(weight)
+    return weight
+
+
+def fit(
+    values: Tensor,
+    bits: int,
+    group_size: int | None,
+    moments: Tensor | None = None,
+    zero_points: bool = False,
+) -> QuantizedWeight:
+    """`from_float`, with the options of `quantize_matrices`."""
+    _check_shape(values.shape, values.dtype)
+    layout = choose_layout(values.shape[-2], values.shape[-1], bits, group_size)
+    packing = packing_for(values.device, layout)
+    matrix = quantize_matrices(values, layout, packing, moments, zero_points)
+    mark_step(values.device)  # or a lazy device's codes would keep the floats alive
+    return from_matrix(matrix, values.dtype)
 
 
 def from_codes(
     codes: Codes, layout: Layout, dtype: torch.dtype, order: Tensor | None = None
 ) -> QuantizedWeight:
     """`order` gives the matrix's column for each column of the codes."""
-    if order is None:
-        return QuantizedWeight(*pack(codes, layout, codes.values.device), layout, dtype)
-    return QuantizedWeight([*REORDERED.pack(codes, layout), order], "reordered", layout, dtype)
+    return from_matrix(PackedMatrix.from_codes(codes, layout, order), dtype)
 
 
-def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
-    """A matrix's codes, and their order as `from_codes` takes it."""
-    codes = _READERS[weight.packing].unpack(*parts_of(weight), weight._layout)
-    return codes, vars(weight).get("_order")
+def from_tiles(packed: Tensor, layout: Layout, dtype: torch.dtype) -> QuantizedWeight:
+    """In the packing of the tiles' device."""
+    return from_matrix(PackedMatrix([unlinked(packed)], "tiles", layout).to(packed.device), dtype)
+
+
+def zeros(
+    layout: Layout, device: torch.device, dtype: torch.dtype, stack: Sequence[int] = ()
+) -> QuantizedWeight:
+    return from_matrix(PackedMatrix.zeros(layout, device, stack), dtype)
+
+
+def repacked(weight: QuantizedWeight, device: torch.device, packing: str = "") -> QuantizedWeight:
+    """On `device`, in that packing or the device's own. It shares the parts that need no change."""
+    return from_matrix(weight.matrix.to(device, packing), weight.dtype, weight.role)
 
 
 def as_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     """A result of torch's operators, fit to be a parameter. It shares the codes."""
-    if weight.packing == "float":
+    if weight.packing == FLOAT:
         return weight.dequantize(dtype)
-    return QuantizedWeight(parts_of(weight), weight.packing, weight._layout, dtype)
+    return from_matrix(weight.matrix, dtype)
+
+
+def parts_of(weight: QuantizedWeight) -> tuple[Tensor, ...]:
+    if weight.packing in ("tiles", FLOAT):
+        return (weight.packed,)
+    return weight.packed, weight.order if weight.packing == "reordered" else weight.grid
+
+
+def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
+    """A matrix's codes, and their order as `from_codes` takes it."""
+    return weight.matrix.codes()
+
+
+def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
+    """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
+    swap_implementations(weight, other)
+    for name in ("grid", "order"):
+        vars(weight).pop(name, None)
+    vars(weight).update(vars(other))
+
+
+def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) -> None:
+    """`torch.utils.swap_tensors`, by which `nn.Module.to` moves a tensor subclass.
+
+    torch's own refuses one that anything else refers to, as a compiled model does.
+    """
+    if (
+        not (has_codes(t1) and has_codes(t2))
+        or Role.VIEW in (t1.role, t2.role)
+        or (type(t1), t1.shape) != (type(t2), t2.shape)
+    ):
+        stock(t1, t2)
+    elif t1.packed is not t2.packed or t1.dtype != t2.dtype:
+        t1.data, t2.data = t2.data, t1.data
+
+
+# The products. Our own layers and fused blocks call these directly.
 
 
 def multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    if weight.packing == "float":
-        return torch.nn.functional.linear(x, weight, bias)
-    return _READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight._layout)
+    if weight.packing == FLOAT:
+        return F.linear(x, weight, bias)
+    return READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight.code_layout)
 
 
-def multiply_together(x: Tensor, weights: Sequence[QuantizedWeight], biases: Any) -> Tensor | None:
+def multiply_together(
+    x: Tensor, weights: Sequence[QuantizedWeight], biases: Sequence[Tensor]
+) -> Tensor | None:
     """Their products side by side from one call, or None if each needs its own."""
     first = weights[0]
-    packing, format = first.packing, first._layout[1:]
+    packing, scheme = first.packing, first.code_layout[1:]
     if packing not in PACKINGS or not (linears := PACKINGS[packing].linears):
         return None
     for weight in weights:
-        if weight.packing != packing or weight._layout[1:] != format:
+        if weight.packing != packing or weight.code_layout[1:] != scheme:
             return None
     parts = map(list, zip(*map(parts_of, weights), strict=True))
-    return linears(x, *parts, biases, [weight._layout[0] for weight in weights], *format)
+    return linears(x, *parts, biases, [weight.code_layout[0] for weight in weights], *scheme)
 
 
 def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
     """`[tokens, choices, out_features]`. The stack is in float while an adapter is added to it."""
-    if not isinstance(stack, QuantizedWeight) or stack.packing == "float":
-        product: Any = lambda rows, pick: torch.nn.functional.linear(rows, pick(stack))  # noqa: E731
-    elif (reader := _READERS[stack.packing]).experts:
-        return reader.experts(x, *parts_of(stack), choices, *stack._layout)
-    else:
+    if not has_codes(stack):
 
-        def product(rows: Tensor, pick: Any) -> Tensor:
-            return reader.linear(rows, *map(pick, parts_of(stack)), None, *stack._layout)
+        def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+            return F.linear(rows, pick(stack))
 
-    return by_experts(x, choices, stack.shape[0], stack.shape[1], product)
+        return by_experts(x, choices, stack.shape[0], stack.shape[1], product)
+    reader, parts, layout = READERS[stack.packing], parts_of(stack), stack.code_layout
+    if reader.experts:
+        return reader.experts(x, *parts, choices, *layout)
+
+    def on_codes(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+        return reader.linear(rows, *map(pick, parts), None, *layout)
+
+    return by_experts(x, choices, len(stack.packed), layout.out_features, on_codes)
 
 
 def look_up(weight: QuantizedWeight, indices: Tensor) -> Tensor:
-    return _READERS[weight.packing].rows(*parts_of(weight), indices, weight.dtype, *weight._layout)
+    read = READERS[weight.packing].rows
+    return read(*parts_of(weight), indices, weight.dtype, *weight.code_layout)
 
 
-def dequantized(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    if weight.packing == "float":
-        return weight._packed.to(dtype)
-    rows, layout = _READERS[weight.packing].rows, weight._layout
-    every = torch.arange(layout.out_features, device=weight.device)
-    return each_matrix(lambda *m: [rows(*m, every, dtype, *layout)], parts_of(weight), weight)[0]
+# torch's functions that reach those products. One that gives None leaves the call to torch.
 
 
-def from_tiles(packed: Tensor, layout: Layout, dtype: torch.dtype) -> QuantizedWeight:
-    return repacked(QuantizedWeight([unlinked(packed)], "tiles", layout, dtype), packed.device)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor | None:
+    if out or not _is_plain_matrix(weight) or isinstance(input, QuantizedWeight):
+        return None
+    if input.dtype not in _INPUT_TYPES or input.is_nested or input.layout is not torch.strided:
+        return None
+    if bias is None or bias.shape == weight.code_layout[:1]:
+        return multiply(input, weight, bias)
+    product = multiply(input, weight, None)
+    return product + bias.to(product.dtype)  # torch broadcasts a bias of any shape
 
 
-def each_matrix(function: Callable[..., Parts], parts: Parts, whole: Tensor) -> Parts:
-    if whole.dim() == 2:
-        return function(*parts)
-    results = [function(*matrix) for matrix in zip(*parts, strict=True)]
-    return [torch.stack(each) for each in zip(*results, strict=True)]
+def _matmul(input: Tensor, other: Tensor, **out: Any) -> Tensor | None:
+    return _linear(input, other.source, **out) if type(other) is _Transposed else None
 
 
-def _check_shape(shape: Sequence[int], dtype: torch.dtype, ranks: Any = (2, 3)) -> None:
+def _transpose(input: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:
+    swaps = (dim0, dim1) in ((0, 1), (1, 0), (-1, -2), (-2, -1))
+    return _Transposed(input) if swaps and _is_plain_matrix(input) else None
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    *_: Any,
+    **__: Any,
+) -> Tensor | None:
+    """`max_norm` writes to the weight, which refuses. The other options only shape its gradient."""
+    if max_norm is not None or not _is_plain_matrix(weight) or input.is_nested:
+        return None
+    rows = weight.code_layout.out_features
+    return look_up(weight, input) if padding_idx is None or -rows <= padding_idx < rows else None
+
+
+def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
+    """This is how `nn.Module.to_empty` calls it, and a quantized parameter must stay one."""
+    if options.keys() != {"device"} or not (has_codes(input) and isinstance(input, nn.Parameter)):
+        return None
+    device = input.device if options["device"] is None else torch.device(options["device"])
+    empty = PackedMatrix.zeros(input.code_layout, device, input.matrix.stack)
+    return input.with_local(from_matrix(empty, input.dtype, Role.COPY))
+
+
+_FUNCTIONS: dict[Callable[..., object], Callable[..., Tensor | None]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.empty_like: _empty_like,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+    **dict.fromkeys((Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t), _transpose),  # type: ignore[attr-defined]
+    **dict.fromkeys((Tensor.transpose, torch.transpose), _transpose),
+    # An exported program calls these.
+    torch.ops.aten.linear.default: _linear,
+    torch.ops.aten.matmul.default: _matmul,
+    **dict.fromkeys((torch.ops.aten.numpy_T.default, torch.ops.aten.mT.default), _transpose),
+    **dict.fromkeys((torch.ops.aten.t.default, torch.ops.aten.transpose.int), _transpose),
+}
+
+
+def _announce(view: QuantizedWeight) -> None:
+    for observe in _VIEW_OBSERVERS:
+        observe(view)
+
+
+def _is_plain_matrix(tensor: Tensor) -> TypeGuard[QuantizedWeight]:
+    """Whether it is one matrix of codes, and no wrapper. It asks `packed`, which answers faster."""
+    if type(tensor) is not QuantizedWeight or tensor.packing == FLOAT:
+        return False
+    return tensor.packed.dim() == (2 if tensor.packing == "rows" else 3)
+
+
+def _check_shape(shape: Sequence[int], dtype: torch.dtype, ranks: Sequence[int] = (2, 3)) -> None:
     if len(shape) not in ranks or 0 in shape or not dtype.is_floating_point:
         raise ValueError(f"a weight must be a float matrix with values, not {dtype} {list(shape)}")
-
-
-def like(weight: Any, parts: Parts, role: str) -> QuantizedWeight:
-    return QuantizedWeight(parts, weight.packing, weight._layout, weight.dtype, role)
-
-
-def _writable(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, QuantizedWeight):
-        return tensor
-    if tensor._role != COPY:
-        raise refusal()
-    tensor._packed, tensor.packing = tensor.dequantize(), "float"
-    return tensor._packed
-
-
-def _unpickled(version: int, parts: Parts, about: Any, is_parameter: bool) -> Tensor:
-    if version != _PICKLE_VERSION:
-        raise ValueError(f"a QuantizedWeight has version {version}, and this opdeck reads 1")
-    weight = QuantizedWeight(parts, about[0], Layout(*about[1]), *about[2:])
-    weight = repacked(weight, weight.device)  # map_location may have moved it
-    return torch.nn.Parameter(weight) if is_parameter else weight
-
-
-torch.serialization.add_safe_globals([_unpickled, (_unpickled, "opdeck.nn._weight._unpickled")])
-WeightView = QuantizedWeight  # its name in the pickles of release bcdf629
-
-
-def repacked(weight: QuantizedWeight, device: torch.device, wanted: str = "") -> QuantizedWeight:
-    """On `device`, in the `wanted` packing or its own. It shares the parts that need no change."""
-    packing, layout = weight.packing, weight._layout
-    has_codes = packing in PACKINGS and "meta" not in (device.type, weight.device.type)
-    if not has_codes or packing == (wanted := wanted or packing_for(device, layout)):
-        return like(weight, [part.to(device) for part in parts_of(weight)], weight._role)
-
-    chosen = packing
-
-    def repack(*parts: Tensor) -> Parts:
-        nonlocal chosen
-        codes = PACKINGS[packing].unpack(*parts, layout)
-        packed, chosen = pack(codes, layout, device, wanted)
-        return packed
-
-    parts = each_matrix(repack, parts_of(weight), weight)
-    return QuantizedWeight(parts, chosen, layout, weight.dtype, weight._role)

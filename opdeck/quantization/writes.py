@@ -1,18 +1,17 @@
 """What the tensors that stand for quantized values share: finding writes, and refusing them."""
 
-from typing import Any
-
 from torch import Tensor
 
 from opdeck._utils.schemas import written_tensors
 from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload
 
 
-def gives_views(func: Any) -> bool:
+def gives_views(func: OpOverload) -> bool:
     return func.is_view or func.name().startswith("aten::unsafe_split")
 
 
-def written_by(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+def written_by(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
     # A collective's schema does not say that it writes.
     receives = func.namespace == "c10d" and func.name() != "c10d::send"
     return tensors_in(args[0]) if receives else written_tensors(func, args, kwargs)

@@ -170,6 +170,13 @@ def modes():
     assert internals.tree_map_only(int, str, ([1, None], {"a": 2})) == (["1", None], {"a": "2"})
 
 
+@check("faking_tensors")
+def faking():
+    real = torch.ones(1)
+    with internals.faking_tensors():
+        assert internals.is_fake(torch.ones(1) + real)
+
+
 @check("any_requires_grad", "below_autograd", "backward_task", "thread_backward")
 def autograd():
     x, tasks = torch.ones(1, requires_grad=True), []

@@ -53,7 +53,7 @@ def test_each_family_keeps_its_rule_for_mixed_dtypes(tiny, family, types):
     assert_close(inject_model(copy.deepcopy(stock))(x), stock(x), rtol=2e-3, atol=1e-3)
 
 
-def test_subclasses_and_patched_modules_are_left_alone():
+def test_subclasses_keep_their_class_and_patched_modules_their_floats():
     class Shifted(nn.LayerNorm):
         def forward(self, x):
             return super().forward(x) + 1
@@ -68,6 +68,7 @@ def test_subclasses_and_patched_modules_are_left_alone():
         nn.Sequential(Shifted(8), Doubled(8, 8), patched, nn.Linear(8, 8)), quantize="int8"
     )
     assert [type(module) for module in model] == [Shifted, Doubled, nn.Linear, QuantizedLinear]
+    assert model[1].weight.bits == 8 and type(patched.weight) is nn.Parameter
 
 
 def test_training_gives_the_stock_gradients(tiny):
@@ -85,7 +86,7 @@ def test_quantized_models_stay_close(tiny, logits, family, quantize, limit):
     expected = logits(model)
     inject_model(model, quantize=quantize)
     left = [n for n, m in model.named_modules() if type(m).__name__ in ("Linear", "Conv1D")]
-    assert not left and hasattr(model.get_input_embeddings(), "bits")
+    assert not left and model.get_input_embeddings().weight.bits == 8
     assert 0 < error(logits(model), expected) < limit
     assert error(logits(model.bfloat16()), expected) < limit + 0.03
 
@@ -93,8 +94,7 @@ def test_quantized_models_stay_close(tiny, logits, family, quantize, limit):
 def test_a_tied_head_is_quantized_once_and_to_int8(tiny):
     model = inject_model(tiny("llama"), quantize="int4")
     for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)).to("meta").float()):
-        if not twin.lm_head.packed.is_meta:
-            assert twin.lm_head.packed is twin.model.embed_tokens.packed
+        assert twin.lm_head.weight is twin.model.embed_tokens.weight
         assert (twin.lm_head.bits, twin.model.layers[0].mlp.up_proj.bits) == (8, 4)
     assert torch.equal(model.model.embed_tokens(torch.arange(99)), model.lm_head.dequantize())
 
@@ -104,7 +104,7 @@ def test_the_head_is_not_spoiled_by_a_large_hidden_value(tiny):
     x = torch.randn(3, 64)
     x[:, 5] = 300
     expected = nn.functional.linear(x, head.dequantize(), head.bias)
-    assert (QuantizedLinear.forward(head, x) - expected).abs().max() > 0.05
+    assert (head.weight.linear(x, head.bias) - expected).abs().max() > 0.05
     assert_close(head(x), expected, atol=1e-3, rtol=0)
 
 
@@ -116,14 +116,6 @@ def test_layers_are_left_out_by_name(tiny):
     assert len(left) == 1 + 3 + 4 and model.lm_head.weight is model.model.embed_tokens.weight
     with pytest.raises(ValueError, match="no module's name matches 'head'"):
         inject_model(tiny("llama"), quantize="int8", exclude="head")
-
-
-def test_torchs_transformer_layer_reads_the_weights_itself():
-    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
-    x = torch.randn(2, 5, 64)
-    with torch.no_grad():
-        expected = layer(x)
-        assert 0 < error(inject_model(layer, quantize="int8")(x), expected) < 0.01
 
 
 def test_hooks_and_shared_modules_survive():

@@ -22,7 +22,7 @@ def test_a_deleted_model_is_freed_without_the_collector(tiny, logits, family, jo
     try:
         model = journey(inject_model(tiny(family), quantize="int8"))
         logits(model)
-        held = [weakref.ref(getattr(p, "_packed", p).untyped_storage()) for p in model.parameters()]
+        held = [weakref.ref(getattr(p, "packed", p).untyped_storage()) for p in model.parameters()]
         del model
         assert not any(storage() is not None for storage in held)
     finally:

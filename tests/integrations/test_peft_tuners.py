@@ -174,6 +174,7 @@ def test_a_write_between_merge_and_unmerge_is_kept():
 def test_a_merged_layer_as_release_47f9230_pickled_it():
     codes = weight_of(model := trained(adapted(), 0.05)).detach()
     model.merge_adapter()
+    del model.base_model.model[0]._opdeck_before_merging
     model.base_model.model[0]._opdeck_unmerged = codes
     (model := pickle.loads(pickle.dumps(model))).unmerge_adapter()
     assert weight_of(model).bits == 4 and torch.equal(weight_of(model), codes)

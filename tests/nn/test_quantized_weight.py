@@ -235,6 +235,13 @@ def test_an_embedding_reads_only_its_rows():
         table(ids + 1)
 
 
+class _RoundingExpertsInputs(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is F.linear and args[1]._base is not None:  # one matrix of a stack
+            args = (fake_quantize(args[0], 8, 32), *args[1:])
+        return func(*args, **kwargs or {})
+
+
 @each_width
 def test_mixtrals_experts_hold_it(tiny, logits, bits):
     model = tiny("mixtral", experts_implementation="eager")
@@ -247,7 +254,9 @@ def test_mixtrals_experts_hold_it(tiny, logits, bits):
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, nn.Parameter(weight))
             rounded.get_parameter(name).data = weight.dequantize()
-    assert torch.equal(logits(model), logits(rounded))
+    with _RoundingExpertsInputs():
+        expected = logits(rounded)
+    assert_close(logits(model), expected)
     fresh = copy.deepcopy(model).bfloat16().float()
     fresh.load_state_dict(saved_and_loaded(dict(model.state_dict())))
     assert_close(logits(fresh), logits(model), atol=1e-3, rtol=0)  # rotary frequencies were rounded
@@ -275,9 +284,9 @@ def test_it_repacks_without_loss_between_devices():
             for other in (moved, made_there, loaded, mapped):
                 assert other.weight.packing == "rows"
                 assert torch.equal(other.state_dict()["packed"].cpu(), state["packed"])
-                assert torch.equal(other.cpu().weight._packed, state["packed"])
+                assert torch.equal(other.cpu().weight.packed, state["packed"])
         experts = QuantizedWeight.from_float(torch.randn(3, 20, 40), 4)
-        assert torch.equal(experts.to("sim").cpu()._packed, experts._packed)
+        assert torch.equal(experts.to("sim").cpu().packed, experts.packed)
         """,
         DS_ACCELERATOR="sim",
     )
@@ -300,7 +309,7 @@ def test_a_weight_in_planes_acts_as_one_in_tiles(bits, group_size):
         assert torch.equal(change(planes), change(tiles))
     layer = QuantizedLinear(192, 40, bits=bits, group_size=group_size)
     layer.weight = nn.Parameter(planes)
-    assert torch.equal(layer.state_dict()["packed"], tiles._packed)
+    assert torch.equal(layer.state_dict()["packed"], tiles.packed)
 
 
 def test_a_backend_chooses_its_packing():

@@ -1,16 +1,19 @@
 """QuantizedWeight's pickle, in each version. After a new version, run this file to add its own."""
 
+import pickle
+import pickletools
 from pathlib import Path
 
 import pytest
 import torch
+from support import run_python
 from torch import nn
 
 from opdeck.nn import QuantizedWeight
 from opdeck.ops import quantize
-from opdeck.quantization.weight import _PICKLE_VERSION
+from opdeck.quantization.weight import PICKLE_VERSION
 
-CURRENT = Path(__file__).with_name(f"quantized-weight-v{_PICKLE_VERSION}.pt")
+CURRENT = Path(__file__).with_name(f"quantized-weight-v{PICKLE_VERSION}.pt")
 STORED = sorted({CURRENT, *CURRENT.parent.glob("quantized-weight-v*.pt")})
 
 
@@ -29,9 +32,20 @@ def test_it_opens_whole(path):
 
 
 def test_a_later_version_is_refused():
-    rebuild, (version, *rest) = torch.load(CURRENT)[0][0].__reduce_ex__(2)
-    with pytest.raises(ValueError, match=f"has version {version + 1}"):
-        rebuild(version + 1, *rest)
+    rebuild, (state,) = torch.load(CURRENT)[0][0].__reduce_ex__(2)
+    with pytest.raises(ValueError, match=f"has version {PICKLE_VERSION + 1}"):
+        rebuild({**state, "version": PICKLE_VERSION + 1})
+
+
+def test_it_names_only_its_public_class():
+    opcodes = pickletools.genops(pickle.dumps(torch.load(CURRENT)[0][0], 2))
+    names = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL"}
+    assert {name for name in names if "opdeck" in name} == {"opdeck.nn QuantizedWeight"}
+
+
+def test_importing_opdeck_nn_is_enough_for_weights_only():
+    code = "import sys, torch, opdeck.nn\nfor f in sys.argv[1:]: torch.load(f, weights_only=True)"
+    run_python(code, *STORED)
 
 
 def record():

@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from opdeck._utils.patching import Need, install_patches
+from opdeck._utils.pickles import Versioned
 from opdeck.ops.embedding import dequantize_embedding_rows, quantize_embedding_rows
 from opdeck.quantization.linked_copy import LinkedCopy
 
 from .table_batched import TableBatchedEmbedding
 
 
-class QuantizedEmbeddingBag(nn.EmbeddingBag):
-    """Called as before. `table` has the rows, and `weight` is a dequantized copy, which hands
-    writes on to them."""
+class QuantizedEmbeddingBag(Versioned, nn.EmbeddingBag):
+    """An `nn.EmbeddingBag` that `inject_model` quantized, and that is called as before.
+
+    `table` has the rows. `weight` is a dequantized copy, which hands writes on to them.
+    """
 
     table: TableBatchedEmbedding
 
@@ -24,8 +28,12 @@ class QuantizedEmbeddingBag(nn.EmbeddingBag):
         table = TableBatchedEmbedding.from_float([bag], bits, output_dtype=bag.weight.dtype)
         del bag._parameters["weight"]
         bag.__class__, bag.table = cls, table
+        install_patches(Need.QUANTIZED_WEIGHT)
 
-    def __getattr__(self, name: str) -> Any:
+    def _derive(self) -> None:
+        install_patches(Need.QUANTIZED_WEIGHT)
+
+    def __getattr__(self, name: str) -> Tensor | nn.Module:
         if name == "weight":
             if torch.compiler.is_compiling():
                 return self._read()
@@ -33,7 +41,7 @@ class QuantizedEmbeddingBag(nn.EmbeddingBag):
             return nn.Parameter(values, requires_grad=False)
         return super().__getattr__(name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if name == "weight":
             raise TypeError("a quantized bag's weight cannot be replaced: copy_ values into it")
         super().__setattr__(name, value)
@@ -65,9 +73,9 @@ class QuantizedEmbeddingBag(nn.EmbeddingBag):
         if weights is not None and weights.shape != input.shape:
             raise ValueError("per_sample_weights must have the shape of the input")
         if input.is_nested and offsets is None:
-            jagged: Any = input
+            offsets = input.offsets()  # type: ignore[attr-defined]
             return self.table(
-                input.values(), jagged.offsets(), weights if weights is None else weights.values()
+                input.values(), offsets, None if weights is None else weights.values()
             )
         if input.dim() == 2 and offsets is None:
             offsets = torch.arange(len(input) + 1, device=input.device) * input.shape[1]
@@ -79,10 +87,12 @@ class QuantizedEmbeddingBag(nn.EmbeddingBag):
             input.flatten(), offsets, weights if weights is None else weights.flatten()
         )
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """A float weight, as release bcdf629 left it, is quantized."""
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """The state dict of a float bag is quantized on the way in."""
         if (weight := state.pop(f"{prefix}weight", None)) is not None:
-            options: Any = {"pooling": self.mode, "output_dtype": self.table.output_dtype}
-            table = TableBatchedEmbedding.from_float([weight], self.table.tables[0].bits, **options)
+            bits, dtype = self.table.tables[0].bits, self.table.output_dtype
+            table = TableBatchedEmbedding.from_float(
+                [weight], bits, pooling=self.mode, output_dtype=dtype
+            )
             state.update(table.state_dict(prefix=f"{prefix}table."))
         super()._load_from_state_dict(state, prefix, *rest)

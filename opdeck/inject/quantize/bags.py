@@ -2,16 +2,16 @@
 
 from torch import nn
 
+from opdeck._utils.methods import has_own_forward
 from opdeck._utils.tensors import FLOAT_TYPES, has_values
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
-from opdeck.inject.rollback import is_unpatched
 
-from .planning import MODES, holders_of_weights
+from .planning import MODES, holders_of_weights, saves_itself
 
 
 def quantize_bags(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> int:
-    """Counts them. A model with `save_pretrained` keeps its own: its file has no place for one."""
-    if any(hasattr(module, "save_pretrained") for module in model.modules()):
+    """Counts them. A model that saves itself keeps its own: its files have no place for one."""
+    if saves_itself(model):
         return 0
     untied = {tied[0] for tied in holders_of_weights(model).values() if len(tied) == 1} - excluded
     bags = [
@@ -32,4 +32,4 @@ def _is_plain(bag: nn.EmbeddingBag) -> bool:
     if type(weight) is not nn.Parameter or weight.dtype not in FLOAT_TYPES:
         return False
     has_options = bag.mode == "max" or bag.max_norm is not None or bag.padding_idx is not None
-    return has_values(weight) and is_unpatched(bag) and not has_options
+    return has_values(weight) and not (has_own_forward(bag) or has_options)

@@ -3,23 +3,22 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.tensors import is_conv1d
-from opdeck.inject.verification import run_on
-from opdeck.nn import QuantizedLinear
+from opdeck._utils.torch_internals import Args, Kwargs
+from opdeck.inject.verification import Sample, run_on
+from opdeck.nn.layers import matrices
 
-from .layers import quantized_class
 from .planning import Plan, output_head
+from .probing import Prober, Use
 
 # The measurements of one pass may hold so many bytes, or a quarter of the layers' if that is more.
 _LEAST_BUDGET = 256 << 20
 
 
-def check_samples(calibration: Any, quantize: str | None) -> list[Any]:
+def check_samples(calibration: Sample | Iterable[Sample], quantize: str | None) -> list[Sample]:
     if quantize is None:
         raise ValueError("calibration needs quantize='int8' or 'int4'")
     is_many = isinstance(calibration, Iterable) and not isinstance(
@@ -40,17 +39,20 @@ def check_samples(calibration: Any, quantize: str | None) -> list[Any]:
 def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
     """The names of the layers with the fewest bits, in runs that one pass measures together.
 
-    Ranks must agree on them, so this sees the model before it is split.
+    Ranks must agree on them, so this sees the model before it is sharded.
     """
     least, head = min(bits for bits, _ in plan.values()), output_head(model)
-    layers: Any = {name: model.get_submodule(name) for name in plan if plan[name][0] == least}
-    layers = {n: layer for n, layer in layers.items() if quantized_class(layer) is QuantizedLinear}
-    budget = max(_LEAST_BUDGET, sum(layer.weight.nbytes for layer in layers.values()) // 4)
+    prober, weights = Prober(), {}
+    for name, scheme in plan.items():
+        layer = model.get_submodule(name)
+        if scheme.bits == least and prober.use_of(layer) is Use.LINEAR:
+            weights[name] = matrices(layer)["weight"]
+    budget = max(_LEAST_BUDGET, sum(weight.nbytes for weight in weights.values()) // 4)
     passes: list[list[str]] = [[]]
     held = 0
-    for name, layer in layers.items():
-        if layer is not head:  # it may be a table of embeddings too
-            size = 4 * layer.weight.shape[0 if is_conv1d(layer) else 1] ** 2
+    for name, weight in weights.items():
+        if model.get_submodule(name) is not head:  # it may be a table of embeddings too
+            size = 4 * weight.shape[1] ** 2
             if held and held + size > budget:
                 passes.append([])
                 held = 0
@@ -60,7 +62,7 @@ def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
 
 
 def measure(
-    model: nn.Module, passes: list[list[str]], samples: list[Any]
+    model: nn.Module, passes: list[list[str]], samples: list[Sample]
 ) -> Iterator[tuple[str, Tensor | None]]:
     """Each layer's `x.T @ x`, or None if no sample reaches it.
 
@@ -83,7 +85,9 @@ def measure(
             yield name, moments.pop(name, None)
 
 
-def _add(moments: dict[str, Tensor], name: str, mask: Any, _: Any, args: Any, kwargs: Any) -> None:
+def _add(
+    moments: dict[str, Tensor], name: str, mask: object, _: nn.Module, args: Args, kwargs: Kwargs
+) -> None:
     x = (*args, *kwargs.values())[0]
     if isinstance(mask, Tensor) and mask.shape == x.shape[:-1]:
         x = x[mask.to(x.device).bool()]

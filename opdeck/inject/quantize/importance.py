@@ -4,35 +4,30 @@ A few of a block's hidden units are thousands of times the others, and multiply 
 columns as much. They show in the rows that feed them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from opdeck.inject.families.registry import feed_forward_norm
-
-from .layers import matrices, unwrapped
+from opdeck.inject.families.registry import DOWN_PROJECTIONS, UP_PROJECTIONS, feed_forward_norm
+from opdeck.nn.layers import base_layer, matrices
 
 _ROWS = 256  # at a time, so that no weight is there twice
-_GATED = ("gate_proj", "up_proj", "gate_up_proj", "wi_0", "wi_1")
-_FEEDERS = (*_GATED, "c_fc", "fc1", "dense_h_to_4h", "wi")
-_LAST = ("down_proj", "c_proj", "fc2", "dense_4h_to_h", "wo")
 
 
 class FeedForward(NamedTuple):
     feeders: list[nn.Module]
     last: nn.Module
-    norm: Any  # the one that makes its input, where that is known
+    norm: nn.Module | None  # the one that makes its input, where that is known
 
 
 def feed_forward_blocks(model: nn.Module) -> list[FeedForward]:
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     blocks = []
     for module in model.modules():
-        children = {name: unwrapped(child) for name, child in module.named_children()}
-        feeders, last = (
-            [children[n] for n in names if n in children] for names in (_FEEDERS, _LAST)
-        )
+        children = {name: base_layer(child) for name, child in module.named_children()}
+        feeders = [children[name] for name in UP_PROJECTIONS if name in children]
+        last = [children[name] for name in DOWN_PROJECTIONS if name in children]
         if feeders and len(last) == 1:
             parent = parents.get(module)
             norm = None if parent is None else feed_forward_norm(parent)
@@ -47,20 +42,22 @@ class Importance:
         blocks = feed_forward_blocks(model)
         self._blocks = {layer: block for block in blocks for layer in (*block.feeders, block.last)}
         self._energies: dict[nn.Module, Tensor] = {}
+        self._seen: set[nn.Module] = set()
 
     def can_estimate(self, layer: nn.Module, planned: set[nn.Module]) -> bool:
         """While a model loads, what a layer's estimate needs may come after the layer."""
         if (block := self._blocks.get(layer)) is None:
             return True
         if layer is block.last:
-            return all(m in self._energies or m not in planned for m in block.feeders)
+            return all(m in self._seen or m not in planned for m in block.feeders)
         return not getattr(getattr(block.norm, "weight", None), "is_meta", False)
 
-    def __call__(self, layer: Any) -> Tensor | None:
+    def estimate(self, layer: nn.Module) -> Tensor | None:
         """The mean square of each input, up to a factor."""
-        if (block := self._blocks.get(layer)) is None or layer.weight.is_meta:
+        self._seen.add(layer)
+        block, weight = self._blocks.get(layer), matrices(layer).get("weight")
+        if block is None or weight is None or weight.is_meta:
             return None
-        weight = matrices(layer)["weight"]
         width = weight.shape[1]
         if layer is block.last:
             energies = [self._energies.pop(m) for m in block.feeders if m in self._energies]

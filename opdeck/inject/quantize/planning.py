@@ -6,26 +6,31 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import NamedTuple
 
 from torch import nn
 
-from opdeck.inject.rollback import is_unpatched
-from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.nn.experts import QuantizedExperts
+from opdeck.inject.families.registry import SENSITIVE_LAYERS
+from opdeck.inject.libraries import LIBRARIES
+from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import base_layer, is_transposed, matrices, matrix_names
+from opdeck.nn.libraries import foreign_layer
 from opdeck.ops.linear.layout import BLOCK
 from opdeck.quantization.algorithms.fitting import choose_layout
 
 from .importance import feed_forward_blocks
-from .layers import is_transposed, matrices, matrix_names, quantized_class, unwrapped
+from .probing import Prober, Use
 
 MODES = {"int8": 8, "int4": 4}
 _GROUP_SIZES = {8: 64, 4: 32}
-# In these, as in the output head, int4 costs far more in perplexity than it saves in bytes.
-_SENSITIVE = ("q_proj", "k_proj", "v_proj")
 
-# By module name: bits and group size.
-Plan = Mapping[str, tuple[int, int | None]]
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int | None  # None gives each row one scale
+
+
+Plan = Mapping[str, Scheme]  # by module name
 
 
 def check_mode(quantize: object) -> None:
@@ -34,43 +39,56 @@ def check_mode(quantize: object) -> None:
 
 
 def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
-    """The modules that stay in float by choice: those that are named, and peft's trained ones."""
+    """The modules that stay in float by choice: those that are named, and adapters."""
     chosen = _matching(model, [exclude] if isinstance(exclude, str) else list(exclude))
-    for module in model.modules():
-        for name in getattr(type(module), "adapter_layer_names", ()):
-            if isinstance(adapters := module._modules.get(name), nn.Module):
-                chosen.update(adapters.modules())
+    for library in LIBRARIES:
+        chosen.update(library.trained_modules(model))
     return chosen
 
 
 def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> Plan:
     """Names one module for each weight that can be quantized."""
-    head, tokens = output_head(model), _token_embeddings(model)
+    head, tokens, prober = output_head(model), _token_embeddings(model), Prober()
     names = {module: name for name, module in model.named_modules()}
-    linears, others = {}, {}
-    for holders in holders_of_weights(model).values():
-        first = min(holders, key=lambda module: isinstance(module, nn.Embedding))
-        # A tied weight is quantized for all who hold it, or for none.
-        if not all(_can_share(module, first) and module not in excluded for module in holders):
-            continue
-        name, bits = names[first], MODES[quantize]
-        if quantized_class(first) is QuantizedLinear:
-            own_name = name.replace(".base_layer", "").rpartition(".")[2]
-            bits = 8 if head in holders or own_name in _SENSITIVE else bits
-            linears[name] = (bits, _GROUP_SIZES[bits])
-        elif quantized_class(first) is QuantizedExperts:
-            others[name] = (bits, _dividing_group(first, bits))
-        elif tokens.intersection(holders):
-            others[name] = (8, _dividing_group(first, 8))
-    return {
-        **(_with_bytes_moved(model, linears, names) if quantize == "int4" else linears),
-        **others,
+    sensitive = {
+        base_layer(module)
+        for module, name in names.items()
+        if name.rpartition(".")[2] in SENSITIVE_LAYERS
     }
+    unwanted = excluded | _routers(model) | set(filter(_is_adapter, names))
+    linears, others = {}, {}
+    for holders in _tied_modules(model):
+        # A tied weight is quantized for all who hold it, or for none.
+        if unwanted.intersection(holders):
+            continue
+        uses = {module: prober.use_of(module) for module in holders}
+        if None in uses.values() or len(set(map(is_transposed, holders))) > 1:
+            continue
+        first, bits = min(holders, key=lambda m: uses[m] is Use.EMBEDDING), MODES[quantize]
+        if uses[first] is Use.EXPERTS:
+            others[names[first]] = Scheme(bits, _dividing_group(first, bits))
+        elif uses[first] is not Use.EMBEDDING:
+            if head in holders or first in sensitive or tokens.intersection(holders):
+                bits = 8
+            linears[names[first]] = Scheme(bits, _GROUP_SIZES[bits])
+        elif tokens.intersection(holders):
+            others[names[first]] = Scheme(8, _dividing_group(first, 8))
+    if quantize == "int4":
+        return {**_with_bytes_moved(model, linears, names), **others}
+    return linears | others
 
 
-def output_head(model: nn.Module) -> Any:
-    head = unwrapped(getattr(model, "get_output_embeddings", lambda: None)())
-    return getattr(head, "original_module", head)
+# A model of any library may have these methods, which are transformers' convention.
+
+
+def output_head(model: nn.Module) -> nn.Module | None:
+    if (head := getattr(model, "get_output_embeddings", lambda: None)()) is None:
+        return None
+    head = base_layer(head)
+    for library in LIBRARIES:
+        if (original := library.frozen_original(head)) is not None:
+            return original
+    return head
 
 
 def _token_embeddings(model: nn.Module) -> set[nn.Module]:
@@ -80,6 +98,53 @@ def _token_embeddings(model: nn.Module) -> set[nn.Module]:
             with contextlib.suppress(AttributeError, NotImplementedError):
                 found.update(getter().modules())
     return found
+
+
+def saves_itself(model: nn.Module) -> bool:
+    """Whether some of it is saved in a checkpoint that other programs open too."""
+    return any(hasattr(module, "save_pretrained") for module in model.modules())
+
+
+def holders_of_weights(model: nn.Module) -> dict[int, list[nn.Module]]:
+    """The modules that hold each matrix, by its id, so that no float weight is kept alive."""
+    holders: dict[int, list[nn.Module]] = {}
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            if parameter.dim() > 1 and parameter.numel():
+                holders.setdefault(id(parameter), []).append(module)
+    return holders
+
+
+def matrix_ids(module: nn.Module) -> list[int]:
+    return [id(module._parameters.get(name)) for name in matrix_names(module)]
+
+
+def _tied_modules(model: nn.Module) -> Iterable[list[nn.Module]]:
+    """The groups of modules that have the same matrices, which no other module holds."""
+    holders_by_id = holders_of_weights(model)
+    for key, holders in holders_by_id.items():
+        ids = matrix_ids(holders[0])
+        is_whole = all(holders_by_id.get(each) == holders for each in ids)
+        if ids[:1] == [key] and is_whole and all(matrix_ids(m) == ids for m in holders):
+            yield holders
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Beside experts, whatever is neither a plain linear layer nor more experts."""
+    routers = set()
+    for parent in model.modules():
+        layers = {child: foreign_layer(base_layer(child)) for child in parent.children()}
+        if any(layer is not None and layer.is_experts for layer in layers.values()):
+            routers |= {m for m, layer in layers.items() if not layer and type(m) is not nn.Linear}
+    return routers
+
+
+def _is_adapter(module: nn.Module) -> bool:
+    """Whether it has trained matrices of its own around a frozen layer, as a home-made LoRA has."""
+    is_trained = any(p.requires_grad and p.dim() == 2 for p in module.parameters(recurse=False))
+    if not is_trained or isinstance(module, (nn.Linear, nn.Embedding)):
+        return False
+    return any(p.dim() == 2 and not p.requires_grad for p in module.parameters())
 
 
 def _dividing_group(module: nn.Module, bits: int) -> int:
@@ -96,43 +161,23 @@ def _with_bytes_moved(model: nn.Module, plan: Plan, names: dict[nn.Module, str])
     modules = {name: module for module, name in names.items()}
 
     def size(schemes: Plan) -> int:
-        layouts = (choose_layout(*_shape(modules[n]), *s) for n, s in schemes.items())
-        return sum(math.prod(layout.shape) for layout in layouts)
+        return sum(
+            math.prod(choose_layout(matrix.shape[0], matrix.shape[1], *scheme).shape)
+            for name, scheme in schemes.items()
+            for matrix in matrices(modules[name]).values()
+        )
 
-    by_rows: Plan = {name: (8, None) for name, (bits, _) in plan.items() if bits == 8}
+    by_rows = {name: Scheme(8, None) for name, scheme in plan.items() if scheme.bits == 8}
     spare = size({name: plan[name] for name in by_rows}) - size(by_rows)
-    moved: dict[str, tuple[int, int | None]] = {}
+    moved: dict[str, Scheme] = {}
     for block in reversed(feed_forward_blocks(model)):
         now = {names[m]: plan[names[m]] for m in (*block.feeders, block.last) if names[m] in plan}
-        # The last layer keeps its groups, so that a split along its input changes no code.
-        wider = {name: (8, None) if name != names[block.last] else (8, 64) for name in now}
+        # The last layer keeps its groups, so that sharding along its input changes no code.
+        wider = {name: Scheme(8, 64 if name == names[block.last] else None) for name in now}
         if block.norm is None or (spare := spare + size(now) - size(wider)) < 0:
             break
         moved |= wider
     return {**plan, **by_rows, **moved} if moved else plan
-
-
-def _shape(layer: nn.Module) -> tuple[int, int]:
-    rows, columns = matrices(layer)["weight"].shape
-    return rows, columns
-
-
-def holders_of_weights(model: nn.Module) -> dict[int, list[nn.Module]]:
-    """The modules that hold each matrix, by its id, so that no float weight is kept alive."""
-    holders: dict[int, list[nn.Module]] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            if parameter.dim() > 1 and parameter.numel():
-                holders.setdefault(id(parameter), []).append(module)
-    return holders
-
-
-def _can_share(module: Any, first: nn.Module) -> bool:
-    if not (is_unpatched(module) and quantized_class(module)):
-        return False
-    weights = [module._parameters.get(name) for name in matrix_names(module)]
-    is_plain = all(type(weight) is nn.Parameter for weight in weights)
-    return is_plain and is_transposed(module) == is_transposed(first)
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
@@ -164,7 +209,7 @@ def warn_of_floats(model: nn.Module, excluded: set[nn.Module]) -> None:
         kinds = ", ".join(f"{n / total:.0%} in {kind}" for kind, n in left.most_common(3))
         warnings.warn(
             f"{left.total() / total:.0%} of the weights stay in float ({kinds}). opdeck quantizes "
-            "linear layers, experts and token embeddings, unless they are subclassed, patched or "
-            "offloaded. Name the others in exclude to accept this.",
+            "experts, token embeddings and matrices that only go through F.linear, unless their "
+            "module is patched or offloaded. Name the others in exclude to accept this.",
             stacklevel=3,
         )

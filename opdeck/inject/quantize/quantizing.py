@@ -2,13 +2,19 @@
 
 from torch import Tensor, nn
 
-from opdeck._utils.tensors import FLOAT_TYPES, is_conv1d
-from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.nn.linear import QuantizedScaledEmbedding
+from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck.nn.layers import (
+    adopt,
+    is_adopted,
+    is_transposed_linear,
+    matrices,
+    matrix_names,
+    quantized_weights,
+)
+from opdeck.quantization.weight import fit
 
 from .importance import Importance
-from .layers import matrices, matrix_names, quantized_class, to_quantized
-from .planning import Plan, holders_of_weights
+from .planning import Plan, holders_of_weights, matrix_ids, saves_itself
 
 
 class Quantizer:
@@ -18,7 +24,7 @@ class Quantizer:
         self._model = model
         self._is_mixed = any(bits == 4 for bits, _ in plan.values())
         self._importance = Importance(model) if self._is_mixed else None
-        self._can_be_saved = any(hasattr(module, "save_pretrained") for module in model.modules())
+        self._saves_itself = saves_itself(model)
         self._names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._names.setdefault(module, []).append(name)
@@ -26,11 +32,12 @@ class Quantizer:
 
     def replan(self, plan: Plan) -> None:
         """Also looks at the ties anew."""
-        self._planned = set(map(self._model.get_submodule, plan))
-        ties = holders_of_weights(self._model).values()
-        self._plan, self._holders = plan, {module: tied for tied in ties for module in tied}
+        self._plan, self._planned = plan, set(map(self._model.get_submodule, plan))
+        holders = holders_of_weights(self._model)
+        self._holders = {m: holders.get(matrix_ids(m)[0], [m]) for m in self._planned}
 
     def holders(self, name: str) -> list[str]:
+        """The names of all modules that share that planned one's weights."""
         tied = self._holders[self._model.get_submodule(name)]
         return [name for module in tied for name in self._names[module]]
 
@@ -45,34 +52,41 @@ class Quantizer:
     def quantize(self, name: str, moments: Tensor | None = None) -> None:
         """`moments` is the layer's `x.T @ x`. Without it, the inputs are estimated."""
         layer, (bits, group_size) = self._model.get_submodule(name), self._plan[name]
-        estimated = self._importance and self._importance(layer)
+        estimated = None if self._importance is None else self._importance.estimate(layer)
+        moments = estimated if moments is None else moments
         # Free offsets are a little better, but only zero points open without opdeck.
-        zero_points = self._can_be_saved and not is_conv1d(layer)
-        options = (bits, group_size, estimated if moments is None else moments, zero_points)
-        weights = {}
+        zero_points = self._saves_itself and not is_transposed_linear(layer)
+        weights = []
         try:
-            for key, values in matrices(layer).items():
+            for values in matrices(layer).values():
                 if values.dtype not in FLOAT_TYPES:
                     raise TypeError(
                         f"the weight must be float32, bfloat16 or float16, not {values.dtype}"
                     )
-                weights[key] = nn.Parameter(QuantizedWeight._fitted(values, *options))
+                weights.append(nn.Parameter(fit(values, bits, group_size, moments, zero_points)))
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot quantize {name or 'the layer'}: {error}") from None
         holders = self._holders[layer]
-        kinds = set(map(quantized_class, holders))
+        takes_floats = not _was_always_quantized(holders)
         for module in holders:
-            to_quantized(module, weights)
-            if self._is_mixed and bits == 8:
-                vars(module)["_takes_stored_scheme"] = True
-            if QuantizedLinear not in kinds or QuantizedScaledEmbedding in kinds:
-                vars(module)["_takes_floats"] = True
+            adopt(
+                module,
+                dict(zip(matrix_names(module), weights, strict=True)),
+                takes_floats=takes_floats,
+                takes_other_scheme=self._is_mixed and bits == 8,
+            )
+
+
+def _was_always_quantized(holders: list[nn.Module]) -> bool:
+    """If not, a state dict of an earlier release has these modules in float."""
+    others = [m for m in holders if type(m) is not nn.Linear and not is_transposed_linear(m)]
+    return len(others) < len(holders) and all(type(module) is nn.Embedding for module in others)
 
 
 def adopt_weights(model: nn.Module, unchanged: set[nn.Module]) -> None:
-    """Gives each module that was loaded with quantized weights the class that computes on them."""
+    """Adopts each module that was loaded with quantized weights."""
     for module in model.modules():
-        if module not in unchanged and quantized_class(module):
-            weights = {name: module._parameters.get(name) for name in matrix_names(module)}
-            if all(isinstance(weight, QuantizedWeight) for weight in weights.values()):
-                to_quantized(module, weights)
+        names = matrix_names(module)
+        is_loaded = bool(names) and set(names) <= quantized_weights(module).keys()
+        if is_loaded and module not in unchanged and not is_adopted(module):
+            adopt(module, {name: module.get_parameter(name) for name in names})

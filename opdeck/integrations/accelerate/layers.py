@@ -4,7 +4,7 @@ import types
 
 from torch import nn
 
-from opdeck.nn.layers import LibraryLayers
+from opdeck.nn.libraries import LibraryLayers
 
 
 class _Layers(LibraryLayers):

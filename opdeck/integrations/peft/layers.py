@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from opdeck.nn.layers import LibraryLayers
+from opdeck.nn.libraries import LibraryLayers
 
 
 class _Layers(LibraryLayers):

@@ -9,11 +9,13 @@ from . import release
 if TYPE_CHECKING:
     from .attachment import load_state_dict_hook
     from .config import QuantizationConfig
+    from .experts import QuantizedExperts
     from .pretrained import load_model, load_tokenizer, save_model
     from .unnamed_tokenizer import UnnamedTokenizer
 
 __all__ = [
     "QuantizationConfig",
+    "QuantizedExperts",
     "UnnamedTokenizer",
     "load_model",
     "load_state_dict_hook",
@@ -23,6 +25,7 @@ __all__ = [
 
 _HOMES = {
     "QuantizationConfig": "config",
+    "QuantizedExperts": "experts",
     "UnnamedTokenizer": "unnamed_tokenizer",
     "load_model": "pretrained",
     "load_state_dict_hook": "attachment",

@@ -2,7 +2,9 @@
 
 from torch import nn
 
-from opdeck.nn.layers import ForeignLayer, LibraryLayers
+from opdeck.nn.libraries import ForeignLayer, LibraryLayers
+
+from .experts import QuantizedExperts
 
 _CONV1D = ForeignLayer(("weight",), is_transposed=True)
 # `ExpertsInterface` sets these, and with them says what the module computes.
@@ -19,7 +21,7 @@ class _Layers(LibraryLayers):
             return _CONV1D
         if _is_plain_experts(module):
             up = "gate_up_proj" if module.has_gate else "up_proj"
-            return ForeignLayer((up, "down_proj"), bool(module.is_transposed), is_experts=True)
+            return ForeignLayer((up, "down_proj"), bool(module.is_transposed), QuantizedExperts)
         return None
 
 

@@ -1,46 +1,32 @@
-"""The linear op on its own, with a weight in tiles."""
+"""The linear op as two functions, for use without a module."""
 
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from . import operators
+from opdeck.op_builder.checks import refusal, require
+
+if TYPE_CHECKING:
+    from opdeck.quantization.weight import QuantizedWeight
 
 
-@dataclass(frozen=True, eq=False)
-class PackedWeight:
-    """A linear layer's weight as int8 or int4, in the order that the kernels read it."""
-
-    data: Tensor
-    out_features: int
-    in_features: int
-    bits: int
-    group_size: int
-
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The `[out_features, in_features]` values that the codes stand for."""
-        every = torch.arange(self.out_features, device=self.data.device)
-        return operators.weight_rows(self.data, every, dtype, *_layout_of(self))
-
-
-def pack_weight(weight: Tensor, bits: int = 8, group_size: int | None = None) -> PackedWeight:
-    """Quantize an `[out_features, in_features]` weight.
+def pack_weight(weight: Tensor, bits: int = 8, group_size: int | None = None) -> "QuantizedWeight":
+    """Quantize an `[out_features, in_features]` weight, in its device's packing.
 
     With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
     """
-    from opdeck.quantization.algorithms.fitting import choose_layout, quantize_matrix
+    from opdeck.quantization.weight import QuantizedWeight  # it stands on this op's operators
 
-    if weight.dim() != 2 or not weight.is_floating_point():
-        raise ValueError(f"weight must be a float matrix, not {weight.dtype} {list(weight.shape)}")
-    layout = choose_layout(weight.shape[0], weight.shape[1], bits, group_size)
-    return PackedWeight(quantize_matrix(weight, layout, "tiles")[0], *layout)
+    is_matrix = weight.dim() == 2 and weight.is_floating_point()
+    require(is_matrix, "weight must be a float matrix, not ", weight.dtype, " ", weight.shape)
+    try:
+        return QuantizedWeight.from_float(weight, bits, group_size)
+    except ValueError as error:
+        raise refusal(error) from None
 
 
-def quantized_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+def quantized_linear(x: Tensor, weight: "QuantizedWeight", bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, with `x` rounded to int8 in blocks of 32 on the way."""
-    return operators.quantized_linear(x, weight.data, bias, *_layout_of(weight))
-
-
-def _layout_of(weight: PackedWeight) -> tuple[int, int, int, int]:
-    return weight.out_features, weight.in_features, weight.bits, weight.group_size
+    if not hasattr(weight, "code_layout"):
+        raise refusal("weight must come from pack_weight, not be a ", type(weight).__name__)
+    return weight.linear(x, bias)

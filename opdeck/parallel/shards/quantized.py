@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from opdeck._utils.methods import Method
 from opdeck._utils.torch_internals import make_wrapper, swap_implementations
 from opdeck.parallel.collectives.group import TensorParallelGroup
 from opdeck.parallel.layers.linear import layer_hook
-from opdeck.quantization.weight import QuantizedWeight
+from opdeck.quantization.weight import QuantizedWeight, WrappedWeight
 
 from .gathered_weight import Deferred, ShardSpec, WholeWeight, run_on_wholes, unreadable
 from .spec import shard_specs_of
@@ -24,7 +23,7 @@ _ON_SHARDS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
 _KEEP_THE_CODES = ("aten::detach", "aten::alias", "aten::clone", "aten::_to_copy")
 
 
-class ShardedWeight(Deferred, QuantizedWeight):
+class ShardedWeight(Deferred, WrappedWeight):
     """Its codes are those of `local`. Its values are the whole weight's, where `spec` allows."""
 
     local: QuantizedWeight
@@ -35,17 +34,6 @@ class ShardedWeight(Deferred, QuantizedWeight):
         self = make_wrapper(cls, shape, dtype=local.dtype, device=local.device)
         self.local, self.spec = local, spec
         return self
-
-    # The kernels read these, so a fused layer multiplies by the shard at no further cost.
-    packing = property(attrgetter("local.packing"))
-    _packed = property(attrgetter("local._packed"))
-    _grid = property(attrgetter("local._grid"))
-    _order = property(attrgetter("local._order"))
-    _layout = property(attrgetter("local._layout"))
-    _role = property(attrgetter("local._role"))
-
-    def to_local(self) -> QuantizedWeight:
-        return self.local
 
     def full_tensor(self, dtype: torch.dtype | None = None) -> Tensor:
         """The whole weight's float values. Every rank must call it."""

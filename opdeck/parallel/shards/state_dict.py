@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.tensors import is_dtensor
+from opdeck.nn.layers import takes_floats
 from opdeck.nn.quantized_module import state_keys, with_weights
 from opdeck.parallel.collectives.group import TensorParallelGroup
 from opdeck.quantization.weight import QuantizedWeight, as_weight
@@ -84,7 +85,7 @@ class _StateHooks:
             if each + _suffix(cut, self.team) in state:
                 state[each] = state.pop(each + _suffix(cut, self.team))
         given: Any = with_weights({each: state[each] for each in keys if each in state}).get(key)
-        if type(given) in (Tensor, nn.Parameter) and vars(module).get("_takes_floats"):
+        if type(given) in (Tensor, nn.Parameter) and takes_floats(module):
             is_whole = given.dim() == own.dim() and given.shape[cut.dim] == cut.size
             state[key] = take_shard(given, cut.dim, cut.held[self.team.rank]) if is_whole else given
         dim = quantized_dim(module, cut)

@@ -1,6 +1,6 @@
 """Chooses the codes and scales that stand for a float weight."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from opdeck.ops import quantizer
 from opdeck.ops.linear.layout import BLOCK, TILE, Codes, Layout
 from opdeck.ops.quantizer import operators
+from opdeck.quantization.packings.matrix import PackedMatrix, Parts, map_matrices
 from opdeck.quantization.packings.registry import PACKINGS
 
 from .gptq import compensated, plan_compensation
@@ -30,18 +31,29 @@ def choose_layout(out_features: int, in_features: int, bits: int, group_size: in
     return Layout(out_features, in_features, bits, min(group_size, in_features))
 
 
-def quantize_matrix(
-    weight: Tensor,
+def quantize_matrices(
+    values: Tensor,
     layout: Layout,
     packing: str,
     moments: Tensor | None = None,
     zero_points: bool = False,
-) -> tuple[Tensor, ...]:
-    """The parts of a float matrix in that packing.
+) -> PackedMatrix:
+    """A float matrix, or a stack of them, in that packing.
 
     `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`. With
     `zero_points`, one of each int4 group's codes stands for exactly zero.
     """
+
+    def quantize(matrix: Tensor) -> Parts:
+        return _quantize(matrix, layout, packing, moments, zero_points)
+
+    parts = map_matrices(quantize, [values], is_stack=values.dim() == 3)
+    return PackedMatrix(parts, packing, layout)
+
+
+def _quantize(
+    weight: Tensor, layout: Layout, packing: str, moments: Tensor | None, zero_points: bool
+) -> Parts:
     if weight.is_meta:
         return (weight.new_empty(layout.shape, dtype=torch.uint8),)
     plan = plan_compensation(moments) if moments is not None and moments.dim() == 2 else None
@@ -76,7 +88,13 @@ def _fit_int8(rows: Tensor, group_size: int) -> Codes:
     return Codes(codes.to(torch.int8), scale, None)
 
 
-def _fit_int4(rows: Tensor, group_size: int, importance: Tensor, step: int, search: Any) -> Codes:
+def _fit_int4(
+    rows: Tensor,
+    group_size: int,
+    importance: Tensor,
+    step: int,
+    search: Callable[[Tensor, Tensor], Tensor],
+) -> Codes:
     def in_groups(x: Tensor) -> list[Tensor]:
         whole = x.shape[1] - x.shape[1] % group_size
         parts = (x[:, :whole].unflatten(1, (-1, group_size)), x[:, None, whole:])

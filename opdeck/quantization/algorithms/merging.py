@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.bits import bit_cast
 from opdeck.ops.linear.layout import Codes
-from opdeck.quantization.weight import COPY, QuantizedWeight, from_codes, like, parts_of
+from opdeck.quantization.packed_tensor import Role, has_codes
+from opdeck.quantization.weight import QuantizedWeight, from_codes, from_matrix
 
 from .fitting import choose_layout
 
@@ -50,19 +50,19 @@ def checksum(values: Tensor) -> int:
 def keeping_small_changes(module: nn.Module, name: str) -> Iterator[None]:
     """What is written to that weight meanwhile goes through `with_small_changes`. A weight that is
     only read costs nothing."""
-    parameters: dict[str, Any] = module._parameters
+    parameters = module._parameters
     weight = parameters.get(name)
-    if type(weight) is not QuantizedWeight or weight._role == COPY or weight.is_meta:
+    if type(weight) is not QuantizedWeight or weight.role is Role.COPY or weight.is_meta:
         yield
         return
-    draft: Any = nn.Parameter(like(weight, parts_of(weight), COPY))
-    draft._role = COPY
+    draft = nn.Parameter(from_matrix(weight.matrix, weight.dtype))
+    draft.role = Role.COPY  # type: ignore[attr-defined]
     parameters[name] = draft
     try:
         yield
     finally:
         written, parameters[name] = parameters[name], weight
-    if written.packing == "float":
-        weight.data = with_small_changes(weight, written.dequantize())
-    elif written._packed is not weight._packed:
+    if not has_codes(written):
+        weight.data = with_small_changes(weight, torch.empty_like(written).copy_(written.detach()))
+    elif written.packed is not weight.packed:
         weight.data = written

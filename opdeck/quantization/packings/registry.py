@@ -9,11 +9,9 @@ from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
 from opdeck.ops.linear import layout as _layout
-from opdeck.ops.linear import operators, planar_operators, planes
+from opdeck.ops.linear import operators, planes, rows
 from opdeck.ops.linear.checks import product_of
 from opdeck.ops.linear.layout import Codes, Layout
-
-from . import rows as _rows
 
 
 class Packing(NamedTuple):
@@ -55,7 +53,9 @@ def pack(
     return PACKINGS[name].pack(codes, layout), name
 
 
-def _multiply_reordered(x: Tensor, weight: Tensor, order: Tensor, bias: Any, *layout: int) -> Any:
+def _multiply_reordered(
+    x: Tensor, weight: Tensor, order: Tensor, bias: Tensor | None, *layout: int
+) -> Tensor:
     product_of(x, *layout[:2])
     return operators.quantized_linear(x.index_select(-1, order), weight, bias, *layout)
 
@@ -88,10 +88,13 @@ PACKINGS = {
         _layout.fits_tiles,
         planes.to_planes,
         planes.from_planes,
-        planar_operators.planar_linear,
-        planar_operators.planar_rows,
-        planar_operators.planar_linears,
-        planar_operators.planar_experts,
+        operators.planar_linear,
+        operators.planar_rows,
+        operators.planar_linears,
+        operators.planar_experts,
     ),
-    "rows": Packing(lambda codes, layout: True, _rows.pack, _rows.unpack, _rows.linear, _rows.read),
+    "rows": Packing(
+        lambda codes, layout: True, rows.pack, rows.unpack, operators.linear_on_rows, rows.read
+    ),
 }
+READERS = {**PACKINGS, "reordered": REORDERED}

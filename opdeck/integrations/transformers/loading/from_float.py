@@ -10,7 +10,7 @@ from opdeck.inject.injection import finish
 from opdeck.inject.quantize.planning import left_out, plan_quantization, warn_of_floats
 from opdeck.inject.quantize.quantizing import Quantizer
 from opdeck.integrations.transformers.config import QuantizationConfig
-from opdeck.nn.layers import matrices, matrix_names
+from opdeck.nn.layers import float_class, matrices, matrix_names
 from opdeck.parallel.parallelize import local_shard_ranges, shard_model
 from opdeck.parallel.shards.spec import take_shard
 
@@ -115,7 +115,7 @@ class FromFloat(Loader, ConversionOps):
                 if module._buffers and module not in self._classes:
                     # transformers will fill its buffers in, by its class.
                     self._classes[module] = type(module)
-                    module.__class__ = vars(module).get("_float_class", type(module))
+                    module.__class__ = float_class(module)
 
     def _quantize(self, name: str) -> None:
         module = self.model.get_submodule(name)

@@ -12,7 +12,7 @@ from opdeck._utils.optional import require
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.notes import Notes
 from opdeck.integrations.transformers.release import recent_transformers
-from opdeck.nn.layers import matrices
+from opdeck.nn.layers import matrices, matrix_names
 
 from .model_file import ModelFile, two_models
 
@@ -55,7 +55,7 @@ class Version1File(ModelFile):
         return config
 
     def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
-        layers = {n: m for n, m in model.named_modules() if getattr(m, "weight", None) is not None}
+        layers = {n: m for n, m in model.named_modules() if matrix_names(m) == ("weight",)}
         return self._saved.state({n: matrices(m)["weight"].shape for n, m in layers.items()})
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes:

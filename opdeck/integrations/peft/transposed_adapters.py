@@ -1,29 +1,49 @@
-"""Whether peft's adapters can stay on layers that turn back into transformers' `Conv1D`.
+"""peft's adapters on transformers' `Conv1D`, whose weight is transposed while it is float.
 
 A quantized `Conv1D` is an `nn.Linear`, so it also takes tuners that know no transposed weight. peft
 does not say which those are, so a copy of the adapter is tried on both kinds of layer.
 """
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import is_interruption
-from opdeck._utils.optional import require
+from opdeck._utils.interrupts import tolerating
 from opdeck.nn import QuantizedLinear
+from opdeck.nn.layers import base_layer, float_class, is_transposed_linear, was_transposed
 
-from .layers import orient_adapters, unwrapped
+if TYPE_CHECKING:
+    from peft.tuners.tuners_utils import BaseTunerLayer
 
 _TOLERANCE = 0.01  # above TF32's error, and far below that of a transposed change
+
+
+def orient_adapters(model: nn.Module) -> None:
+    """peft notes whether a layer's weight is transposed, which quantizing may have changed."""
+    for adapter in model.modules():
+        layer = base_layer(adapter)
+        is_transposed = is_transposed_linear(layer)
+        if layer is not adapter and (is_transposed or _was_conv1d(layer)):
+            _orient(adapter, is_transposed)
+
+
+def _orient(adapter: nn.Module, is_transposed: bool) -> None:
+    for part in adapter.modules():
+        if hasattr(part, "fan_in_fan_out"):
+            part.fan_in_fan_out = is_transposed  # type: ignore[assignment]
+
+
+def _was_conv1d(layer: nn.Module) -> TypeGuard[QuantizedLinear]:
+    return isinstance(layer, QuantizedLinear) and was_transposed(layer)
 
 
 def require_transposable_adapters(model: nn.Module) -> None:
     tried = set()
     for name, adapter in model.named_modules():
-        layer = unwrapped(adapter)
-        if layer is adapter or not isinstance(layer, QuantizedLinear) or "nf" not in vars(layer):
+        layer = base_layer(adapter)
+        if layer is adapter or not _was_conv1d(layer):
             continue
         kind = (type(adapter), layer.weight.shape, *_adapter_names(adapter))
         if kind not in tried and not _takes_conv1d(adapter, layer):
@@ -34,13 +54,13 @@ def require_transposable_adapters(model: nn.Module) -> None:
         tried.add(kind)
 
 
-def _adapter_names(adapter: Any) -> list[str]:
+def _adapter_names(adapter: "BaseTunerLayer") -> list[str]:
     holders = (getattr(adapter, name) for name in getattr(adapter, "adapter_layer_names", ()))
     return sorted({name for holder in holders for name in holder})
 
 
 @torch.no_grad()
-def _takes_conv1d(adapter: nn.Module, layer: QuantizedLinear) -> bool:
+def _takes_conv1d(adapter: "BaseTunerLayer", layer: QuantizedLinear) -> bool:
     for merges in (False, True):
         if (expected := _output(adapter, layer, is_transposed=False, merges=merges)) is None:
             continue  # some tuners cannot merge at all
@@ -51,7 +71,7 @@ def _takes_conv1d(adapter: nn.Module, layer: QuantizedLinear) -> bool:
 
 
 def _output(
-    adapter: nn.Module, layer: QuantizedLinear, *, is_transposed: bool, merges: bool
+    adapter: "BaseTunerLayer", layer: QuantizedLinear, *, is_transposed: bool, merges: bool
 ) -> Tensor | None:
     """That of a copy of the adapter on a float layer, or None if it raises."""
     generator = torch.Generator().manual_seed(0)
@@ -60,9 +80,9 @@ def _output(
         return torch.randn(shape, generator=generator, device="cpu").to(layer.weight.device)
 
     base = _float_layer(layer, is_transposed)
-    try:
-        twin: Any = copy.deepcopy(adapter, {id(layer): base}).float().eval()
-        orient_adapters(twin)
+    with tolerating(Exception):
+        twin = copy.deepcopy(adapter, {id(layer): base}).float().eval()
+        _orient(twin, is_transposed)
         if twin.merged:
             twin.unmerge()
         for weight in twin.parameters():  # a new adapter changes nothing, on either kind of layer
@@ -70,17 +90,14 @@ def _output(
                 weight.add_(noise(*weight.shape))
         if merges:
             twin.merge(adapter_names=_adapter_names(twin))
-        return (unwrapped(twin) if merges else twin)(noise(1, 4, layer.weight.shape[1]))
-    except Exception as error:
-        if is_interruption(error):
-            raise
-        return None
+        return (base_layer(twin) if merges else twin)(noise(1, 4, layer.weight.shape[1]))
+    return None
 
 
 def _float_layer(layer: QuantizedLinear, is_transposed: bool) -> nn.Module:
     values = layer.dequantize(torch.float32)
     outputs, inputs = values.shape
-    conv1d = require("transformers.pytorch_utils", "transformers").Conv1D
+    conv1d = float_class(layer)
     with torch.device("meta"):
         base = conv1d(outputs, inputs) if is_transposed else nn.Linear(inputs, outputs)
     base.weight = nn.Parameter(values.T.contiguous() if is_transposed else values)

@@ -1,0 +1,164 @@
+"""Finds out whether a module would run on quantized weights without ever dequantizing them.
+
+A copy of it runs on fake tensors, which have no values, with quantized weights in place of its
+matrices. So the check costs no memory, changes nothing, and also serves a model that is not loaded.
+"""
+
+import copy
+import enum
+import warnings
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from opdeck._utils.interrupts import tolerating
+from opdeck._utils.methods import has_own_forward
+from opdeck._utils.module_copies import shallow_copy, structure_key
+from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
+from opdeck._utils.torch_internals import (
+    Args,
+    Kwargs,
+    OpOverload,
+    TorchDispatchMode,
+    faking_tensors,
+)
+from opdeck.nn.layers import matrix_names
+from opdeck.nn.libraries import foreign_layer
+from opdeck.quantization.algorithms.fitting import choose_layout
+from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.weight import QuantizedWeight, from_matrix
+
+
+class Use(enum.Enum):
+    """What a module does with its matrices."""
+
+    LINEAR = enum.auto()  # it multiplies its own input by its one `weight`
+    INNER_LINEAR = enum.auto()  # it multiplies something else by them
+    EMBEDDING = enum.auto()
+    EXPERTS = enum.auto()
+
+
+class Prober:
+    """Modules that differ only in their values share one experiment."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Use | None] = {}
+
+    def use_of(self, module: nn.Module) -> Use | None:
+        """None if it must stay in float."""
+        weights = [module._parameters.get(name) for name in matrix_names(module)]
+        if not weights or any(type(weight) is not nn.Parameter for weight in weights):
+            return None
+        if any(map(has_own_forward, module.modules())):
+            return None
+        if (foreign := foreign_layer(module)) is not None:
+            return Use.EXPERTS if foreign.is_experts else Use.LINEAR
+        if type(module) is nn.Linear:
+            return Use.LINEAR
+        if type(module) is nn.Embedding:
+            return Use.EMBEDDING if module.max_norm is None else None
+        if type(module) is NonDynamicallyQuantizableLinear:  # its attention never calls it
+            return None
+        key = tuple(map(structure_key, module.modules())), *(p.dtype for p in module.parameters())
+        if key not in self._found:
+            self._found[key] = _probe(module)
+        return self._found[key]
+
+
+def _probe(module: nn.Module) -> Use | None:
+    weights = [module.get_parameter(name) for name in matrix_names(module)]
+    if any(weight.dtype not in FLOAT_TYPES for weight in weights):
+        return None
+    # Code may take another path on a GPU. Fake tensors do not serve every other device.
+    device = weights[0].device if weights[0].is_cuda else torch.device("cpu")
+    with warnings.catch_warnings(), torch.inference_mode(False), faking_tensors(), device:
+        warnings.simplefilter("ignore")
+        for x in _inputs(module, weights):
+            with tolerating(Exception):  # it does not take such an input
+                uses = {_use_on(module, x, is_training) for is_training in (False, True)}
+                return uses.pop() if len(uses) == 1 else None
+    return None
+
+
+def _inputs(module: nn.Module, weights: list[nn.Parameter]) -> Iterator[Tensor]:
+    if not isinstance(module, nn.Embedding):
+        for width in dict.fromkeys(weight.shape[1] for weight in weights):
+            yield torch.empty(2, 3, width, dtype=weights[0].dtype)
+            yield torch.empty(2, width, dtype=weights[0].dtype)
+    if not isinstance(module, nn.Linear):
+        yield torch.empty(2, 3, dtype=torch.int64)
+
+
+def _use_on(module: nn.Module, x: Tensor, is_training: bool) -> Use | None:
+    twin, weights = _fake_copy(module), {}
+    for name in matrix_names(module):
+        floats = twin.get_parameter(name)
+        layout = choose_layout(floats.shape[0], floats.shape[1], 8, None)
+        tiles = PackedMatrix([torch.empty(layout.shape, dtype=torch.uint8)], "tiles", layout)
+        weights[name] = nn.Parameter(from_matrix(tiles, floats.dtype))
+    twin._parameters.update(weights)
+    with torch.set_grad_enabled(is_training), _Watcher(weights, x) as watcher:
+        twin.train(is_training)  # a module may merge an adapter into its weight here
+        twin.forward(x)
+    is_kept = all(twin._parameters.get(name) is weight for name, weight in weights.items())
+    return watcher.verdict() if is_kept else None
+
+
+def _fake_copy(module: nn.Module) -> nn.Module:
+    def fake(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
+
+    twin = shallow_copy(module)
+    for part in twin.modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor):
+                vars(part)[name] = fake(value)
+            elif type(value) in (list, dict, set):  # a call may add to it
+                vars(part)[name] = copy.copy(value)
+        for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False):
+            part._parameters[name] = nn.Parameter(fake(parameter), requires_grad=False)
+        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
+            part._buffers[name] = fake(buffer)
+    return twin
+
+
+class _Watcher(TorchDispatchMode):
+    """Notes which of our kernels read each weight's codes, and what else happens to the weights."""
+
+    # A router picks among experts, and a rounding error would change its pick.
+    _CHOICES = ("aten::topk", "aten::argmax", "aten::sort")
+
+    def __init__(self, weights: dict[str, nn.Parameter], x: Tensor) -> None:
+        super().__init__()
+        self._codes = {name: weight.packed for name, weight in weights.items()}  # type: ignore[attr-defined]
+        self._x = x
+        self._uses: dict[str, set[Use]] = {name: set() for name in weights}
+        self._needs_floats = False
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs, operator = kwargs or {}, func.name().partition(".")[0]
+        tensors = tensors_in((args, kwargs))
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise RuntimeError("no other rank takes part in a probe")
+        if operator in self._CHOICES or (
+            operator != "aten::detach" and any(isinstance(t, QuantizedWeight) for t in tensors)
+        ):
+            self._needs_floats = True
+        for name, codes in self._codes.items():
+            if any(tensor is codes for tensor in tensors):
+                if operator == "opdeck::weight_rows":
+                    self._uses[name].add(Use.EMBEDDING)
+                else:
+                    is_direct = name == "weight" and tensors[0] is self._x
+                    self._uses[name].add(Use.LINEAR if is_direct else Use.INNER_LINEAR)
+        return func(*args, **kwargs)
+
+    def verdict(self) -> Use | None:
+        if self._needs_floats or not all(self._uses.values()):
+            return None
+        uses = set().union(*self._uses.values())
+        return uses.pop() if len(uses) == 1 else Use.INNER_LINEAR

@@ -1,0 +1,1 @@
+"""Puts models that compressed-tensors runs on opdeck's kernels."""

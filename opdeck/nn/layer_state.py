@@ -1,0 +1,199 @@
+"""What a module of any class is given when it is quantized, and its way back to float."""
+
+import dataclasses
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from opdeck._utils.slots import Slot
+from opdeck.quantization.weight import QuantizedWeight, zeros
+
+from .libraries import set_class
+from .state_dict import state_keys, stored_entries, stored_weight
+
+_PICKLE_VERSION = 1
+
+FloatWeights = dict[Tensor, nn.Parameter]  # by the quantized weight, so that ties are kept
+
+
+@dataclass(frozen=True)
+class QuantizedLayerState:
+    """What opdeck keeps on a module that it quantized, and that module's state-dict hooks.
+
+    It is public only because the module's pickle names it.
+    """
+
+    matrices: tuple[str, ...] = ("weight",)
+    float_class: type[nn.Module] | None = None  # None if the module has kept its class
+    was_transposed: bool = False  # the float matrices have a row for each input
+    # A state dict may come from a release that left the module in float, or chose another scheme.
+    takes_floats: bool = False
+    takes_other_scheme: bool = False
+    hooks: tuple[RemovableHandle, ...] = dataclasses.field(default=(), repr=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"version": _PICKLE_VERSION, **vars(self)}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if (version := state.pop("version")) != _PICKLE_VERSION:
+            raise ValueError(
+                f"a quantized layer has version {version}, and this opdeck reads {_PICKLE_VERSION}"
+            )
+        vars(self).update(state)
+
+    # The hooks are methods of this class so that pickles can name them.
+
+    @classmethod
+    def after_saving(
+        cls, module: nn.Module, entries: dict[str, Tensor], prefix: str, metadata: object
+    ) -> None:
+        for name in _weights_of(module):
+            if isinstance(weight := entries.get(prefix + name), QuantizedWeight):
+                stored = stored_entries(prefix + name, weight.to_local())
+                if prefix + name not in stored:
+                    del entries[prefix + name]
+                entries.update(stored)
+                for key in state_keys(name):
+                    if not hasattr(type(module), key):
+                        # torch.distributed.checkpoint looks each key up as an attribute.
+                        vars(module).setdefault(key, None)
+
+    @classmethod
+    def before_loading(
+        cls,
+        module: nn.Module,
+        entries: dict[str, Tensor],
+        prefix: str,
+        metadata: object,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        """Leaves torch a `QuantizedWeight` to load under each weight's own key."""
+        if split := vars(module).get("_opdeck_state"):
+            split.before_loading(module, entries, prefix)
+        if (state := STATE.get(module)) is None or _loads_floats(module, state, entries, prefix):
+            return
+        try:
+            given = _given_weights(module, state, entries, prefix)
+        except ValueError as error:
+            errors.append(str(error))
+            # torch goes on to load the module, and so is handed what that already has.
+            entries.update(module.named_parameters(prefix[:-1], recurse=False))
+            return
+        for name, own in _weights_of(module).items():
+            key = prefix + name
+            if (weight := given.get(name)) is not None:
+                if weight.code_layout != own.code_layout:
+                    own.data = zeros(weight.code_layout, own.device, own.dtype, own.shape[:-2])
+                entries[key] = own.with_local(weight)
+            elif not isinstance(entries.get(key), QuantizedWeight):
+                if key in entries:
+                    unexpected.append(key)  # a float layer's
+                missing.append(state_keys(key)[0])
+                entries[key] = own
+
+
+STATE: Slot[QuantizedLayerState] = Slot("_opdeck_quantized")
+# On a weight whose module has loaded floats instead. The modules that are tied to it follow.
+_SUCCESSOR: Slot[nn.Parameter] = Slot("_opdeck_successor")
+
+
+def attach_state(module: nn.Module, state: QuantizedLayerState) -> None:
+    _remove_hooks(module)
+    # torch sets an attribute on this hook, which a method would refuse.
+    saving = module.register_state_dict_post_hook(partial(state.after_saving))
+    module._state_dict_hooks.move_to_end(saving.id, last=False)  # type: ignore[attr-defined]
+    loading = module.register_load_state_dict_pre_hook(state.before_loading)
+    STATE.set(module, dataclasses.replace(state, hooks=(saving, loading)))
+
+
+def dequantize_module(module: nn.Module, floats: FloatWeights, *, trainable: bool) -> None:
+    """Its own weights become float, and it is as it was. `floats` has the weights met so far."""
+    _remove_hooks(module)
+    _become_float(module, floats, trainable=trainable)
+
+
+def require_quantized(module: nn.Module, name: str, given: Tensor | None) -> None:
+    """For a class that computes only on codes, when that parameter is about to be replaced."""
+    own = _weights_of(module).get(name)
+    if own is not None and not (isinstance(given, QuantizedWeight) and given.shape == own.shape):
+        raise TypeError(f"{name} must be a QuantizedWeight of shape {list(own.shape)}")
+
+
+def _weights_of(module: nn.Module) -> dict[str, QuantizedWeight]:
+    state = STATE.get(module)
+    held = {name: module._parameters.get(name) for name in (state.matrices if state else ())}
+    return {name: weight for name, weight in held.items() if isinstance(weight, QuantizedWeight)}
+
+
+def _remove_hooks(module: nn.Module) -> None:
+    if (state := STATE.get(module)) is not None:
+        for hook in state.hooks:
+            hook.remove()
+
+
+def _become_float(module: nn.Module, floats: FloatWeights, *, trainable: bool) -> None:
+    state = STATE.pop(module) or QuantizedLayerState(matrices=())
+    for name, weight in module._parameters.items():
+        if isinstance(weight, QuantizedWeight):
+            if weight not in floats:
+                values = weight.dequantize()
+                if state.was_transposed and name in state.matrices:
+                    values = values.mT.contiguous()
+                floats[weight] = nn.Parameter(values, trainable)
+            module._parameters[name] = floats[weight]
+    for name in state.matrices:
+        for key in state_keys(name):
+            if vars(module).get(key, ...) is None:
+                delattr(module, key)
+    if state.float_class is not None:
+        vars(module).pop("keeps_input_precision", None)
+        set_class(module, state.float_class)
+
+
+def _loads_floats(
+    module: nn.Module, state: QuantizedLayerState, entries: dict[str, Tensor], prefix: str
+) -> bool:
+    """Makes the module float, if the state dict has it so and it may."""
+    successors = {weight: _SUCCESSOR.get(weight) for weight in _weights_of(module).values()}
+    floats: FloatWeights = {old: new for old, new in successors.items() if new is not None}
+    given = [entries.get(prefix + name) for name in state.matrices]
+    if not (floats or (state.takes_floats and all(map(_is_plain_float, given)))):
+        return False
+    # torch is running through the hooks, so they cannot go. With no state they do nothing.
+    _become_float(module, floats, trainable=True)
+    for weight, successor in floats.items():
+        _SUCCESSOR.set(weight, successor)
+    return True
+
+
+def _given_weights(
+    module: nn.Module, state: QuantizedLayerState, entries: dict[str, Tensor], prefix: str
+) -> dict[str, QuantizedWeight]:
+    """Takes each pair of `packed` and `format` out. It raises `ValueError` if one does not fit."""
+    weights = _weights_of(module)
+    pairs = {n: [entries.pop(key, None) for key in state_keys(prefix + n)] for n in weights}
+    given = {}
+    for name, (packed, format) in pairs.items():
+        if packed is None:
+            continue
+        own, bias = weights[name].to_local(), entries.get(f"{prefix}bias")
+        try:
+            if prefix + name in entries:
+                raise ValueError(f"{prefix}{name} is there too: remove one")
+            other = state.takes_other_scheme
+            given[name] = stored_weight(packed, format, own, takes_other_scheme=other)
+            own_bias = module._parameters.get("bias")
+            if bias is not None and own_bias is not None and bias.shape != own_bias.shape:
+                raise ValueError(f"bias is of shape {list(bias.shape)}, not {list(own_bias.shape)}")
+        except ValueError as error:
+            raise ValueError(f"{state_keys(prefix + name)[0]}: {error}") from None
+    return given
+
+
+def _is_plain_float(value: Tensor | None) -> bool:
+    return value is not None and type(value) in (Tensor, nn.Parameter) and value.is_floating_point()

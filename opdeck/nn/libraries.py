@@ -1,0 +1,50 @@
+"""What the integrations tell this package about their libraries' modules."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from opdeck._utils.extensions import ExtensionPoint
+
+
+@dataclass(frozen=True)
+class ForeignLayer:
+    """A float layer whose weights do not go through `F.linear`, but whose library says what it
+    computes."""
+
+    matrices: tuple[str, ...]
+    is_transposed: bool  # they have a row for each input
+    # For stacks of experts, the class that computes on them once quantized. Any other is linear.
+    experts_class: type[nn.Module] | None = None
+
+    @property
+    def is_experts(self) -> bool:
+        return self.experts_class is not None
+
+
+class LibraryLayers:
+    """An integration overrides what it has to say."""
+
+    def describe(self, module: nn.Module) -> ForeignLayer | None:
+        return None
+
+    def base_layer(self, module: nn.Module) -> nn.Module | None:
+        """The layer that `module` wraps, if it is an adapter."""
+        return None
+
+    def follow_class(self, module: nn.Module) -> None:
+        """The module has just been given another class."""
+
+
+LIBRARIES: ExtensionPoint[LibraryLayers] = ExtensionPoint("layers")
+
+
+def foreign_layer(module: nn.Module) -> ForeignLayer | None:
+    return next(filter(None, (library.describe(module) for library in LIBRARIES)), None)
+
+
+def set_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    """Changes it in place, so that references to it and its hooks stay valid."""
+    module.__class__ = kind
+    for library in LIBRARIES:
+        library.follow_class(module)

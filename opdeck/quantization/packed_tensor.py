@@ -1,0 +1,51 @@
+"""What a quantized weight holds: all that torch's operators on it need to know."""
+
+import enum
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+from opdeck.ops.linear.layout import Layout
+
+from .packings.matrix import FLOAT, PackedMatrix
+
+PART_NAMES = {
+    "tiles": ("packed",),
+    "planes": ("packed", "grid"),
+    "rows": ("packed", "grid"),
+    "reordered": ("packed", "order"),
+    FLOAT: ("packed",),
+}
+
+
+class Role(enum.Enum):
+    """What a write to a quantized tensor does."""
+
+    WEIGHT = "weight"  # it takes whole new values, and refuses any other write
+    VIEW = "view"  # it is a copy of some of a weight, so a write would be lost, and is refused
+    COPY = "copy"  # it belongs to nobody else, so a write turns it into plain floats
+
+
+class PackedTensor(Tensor):
+    """The base of `QuantizedWeight`, whose docstring describes these fields."""
+
+    packing: str
+    code_layout: Layout
+    packed: Tensor
+    grid: Tensor
+    order: Tensor
+    role: Role
+
+    @property
+    def matrix(self) -> PackedMatrix:
+        parts = [getattr(self, name) for name in PART_NAMES[self.packing]]
+        return PackedMatrix(parts, self.packing, self.code_layout)
+
+    def derive(self, matrix: PackedMatrix, dtype: torch.dtype, role: Role) -> "PackedTensor":
+        """The tensor for an operator's result."""
+        raise NotImplementedError
+
+
+def has_codes(tensor: Tensor) -> TypeGuard[PackedTensor]:
+    return isinstance(tensor, PackedTensor) and tensor.packing != FLOAT
