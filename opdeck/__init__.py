@@ -36,28 +36,22 @@ __all__ = [
 ]
 
 # Everything past the accelerator is imported on first use, to keep `import opdeck` cheap.
-_SUBPACKAGES = (
-    "backends",
-    "inject",
-    "io",
-    "nn",
-    "ops",
-    "optim",
-    "parallel",
-    "testing",
-)
+_SUBPACKAGES = ("backends", "inject", "io", "nn", "ops", "optim", "parallel", "testing")
+_HOMES = {
+    "QuantizationConfig": "opdeck.integrations.transformers",
+    "dequantize_model": "opdeck.inject",
+    "inject_model": "opdeck.inject",
+    "load_model": "opdeck.integrations.transformers",
+    "load_tokenizer": "opdeck.integrations.transformers",
+    "save_model": "opdeck.integrations.transformers",
+}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"opdeck.{name}")
-    if name in __all__:
-        home = (
-            "inject"
-            if name in ("dequantize_model", "inject_model")
-            else "integrations.transformers"
-        )
-        return getattr(importlib.import_module(f"opdeck.{home}"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'opdeck' has no attribute {name!r}")
 
 
