@@ -111,7 +111,7 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
     ) -> Iterator[Batch]:
         group = self.param_groups[index]
         refuse_differentiable(group.get("differentiable", False))
-        grads = _grads_of(params)
+        grads = [grad for param in params if (grad := param.grad) is not None]
         if len(grads) < len(params):
             params = [param for param in params if param.grad is not None]
         if (pack := self._packs.get(index)) and pack.is_for(params):
@@ -122,8 +122,9 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
         kinds = _by_kind(params)
         for some in kinds:
             columns = self._layout.columns(self.state, some, group, additions)
-            its_grads = grads if len(kinds) == 1 else _grads_of(some)
-            yield self._batch(group, [some, its_grads, *columns])
+            if len(kinds) > 1:
+                grads = [param.grad for param in some if param.grad is not None]
+            yield self._batch(group, [some, grads, *columns])
 
     def _batch(self, group: Group, originals: Lists, pack: Pack | None = None) -> Batch:
         params = originals[0]
@@ -183,10 +184,6 @@ class FusedOptimizer(Versioned, torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(finish, prepend=True),
         ):
             super().load_state_dict(state_dict)
-
-
-def _grads_of(params: list[Tensor]) -> list[Tensor]:
-    return [grad for param in params if (grad := param.grad) is not None]
 
 
 def _by_kind(params: list[Tensor]) -> list[list[Tensor]]:

@@ -5,7 +5,7 @@ shortcut: once anything else is found in those dicts, steps take the general pat
 """
 
 from collections.abc import Mapping
-from itertools import chain, repeat
+from itertools import chain
 from operator import is_
 
 import torch
@@ -58,10 +58,11 @@ class Pack:
         self, states: Mapping[Tensor, State], group: Group
     ) -> tuple[list[int | None], list[int]] | None:
         # Addresses, unlike identities, also show a tensor redirected through `.data` or `set_`.
-        values = chain.from_iterable(map(dict.values, map(states.get, self._params, repeat({}))))
+        rows = map(states.get, self._params)
+        values = chain.from_iterable(map(dict.values, rows))  # type: ignore[arg-type]
         try:
             addresses = list(map(Tensor.data_ptr, values))
-        except (TypeError, RuntimeError):  # a value that is not a dense tensor
+        except (TypeError, RuntimeError):  # no state, or a value that is not a dense tensor
             return None
         return list(map(group.get, ("amsgrad", COMPENSATED, STATE_BITS))), addresses
 

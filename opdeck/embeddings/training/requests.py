@@ -18,7 +18,7 @@ def check_request(
     shapes = [EmbeddingTable(len(table), table.shape[1], 32) for table in tables]
     layout = lay_out(shapes, feature_table_map, [NO_REMAPPING] * len(shapes))
     faults.raise_first_fault(torch.tensor(layout, device="cpu"), None, indices, offsets)
-    require(offsets[0] == 0, "offsets must start at 0, even with no bag")
+    require(int(offsets[0]) == 0, "offsets must start at 0, even with no bag")
 
 
 def indices_per_feature(features: int, offsets: Tensor) -> list[int]:
