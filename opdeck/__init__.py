@@ -1,7 +1,7 @@
 """opdeck: a hardware-abstraction accelerator runtime for PyTorch."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from opdeck import integrations
 from opdeck._migrations import old_modules
