@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from opdeck import integrations
 from opdeck._migrations import old_modules
-from opdeck._utils.import_hook import when_imported
 from opdeck._version import __version__ as __version__
 from opdeck.accelerator import get_accelerator, init_distributed, set_accelerator
 
@@ -57,8 +56,3 @@ def __getattr__(name: str) -> object:
 
 old_modules.register()
 integrations.register()
-
-# Without these, the libraries would take a quantized or split model for an ordinary one.
-when_imported(
-    "peft", lambda: importlib.import_module("opdeck.integrations.peft.tensor_parallel").install()
-)

@@ -28,6 +28,7 @@ class Need(enum.Enum):
     ADDED_DEVICE = enum.auto()  # the accelerator of a device type that other libraries do not know
     SIMULATED_DEVICE = enum.auto()
     DEEPSPEED_BRIDGE = enum.auto()
+    EARLIER_PICKLE = enum.auto()  # of a tensor-parallel model, by an earlier release
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import nn
 
 from opdeck.nn.layers import is_adopted
-from opdeck.parallel.layers.onednn import speed_up_shards
 from opdeck.parallel.parallelize import ParallelConfig, shard_model
 from opdeck.parallel.runtime.placement import as_local_shards
 
@@ -111,4 +110,3 @@ def finish(model: nn.Module, *, precise_head: bool = True) -> None:
     if precise_head:
         refine_head(model)
     add_fast_paths(model)
-    speed_up_shards(model)

@@ -73,8 +73,6 @@ class QuantizedLayerState:
         errors: list[str],
     ) -> None:
         """Leaves torch a `QuantizedWeight` to load under each weight's own key."""
-        if split := vars(module).get("_opdeck_state"):
-            split.before_loading(module, entries, prefix)
         if (state := STATE.get(module)) is None or _loads_floats(module, state, entries, prefix):
             return
         try:
@@ -141,7 +139,7 @@ def _become_float(module: nn.Module, floats: FloatWeights, *, trainable: bool) -
     for name, weight in module._parameters.items():
         if isinstance(weight, QuantizedWeight):
             if weight not in floats:
-                values = weight.dequantize()
+                values = weight.to_local().dequantize()
                 if state.was_transposed and name in state.matrices:
                     values = values.mT.contiguous()
                 floats[weight] = nn.Parameter(values, trainable)

@@ -1,8 +1,20 @@
-"""Tensor parallelism: each rank keeps slices of the layers, and hooks hold the collectives."""
+"""Tensor parallelism, as in Megatron-LM (Shoeybi et al., 2019). Start at `parallelize.py`."""
 
-from .pickling import TensorParallelPart as TensorParallelPart
+from opdeck._utils.public import pin_module
+
+from . import parallelize as parallelize  # it defines the kinds of part that a pickle may hold
+from .pickling import TensorParallelPart
 from .planning.policy import Policy, register_policy
 from .training.checkpoint.saving import load_checkpoint, save_checkpoint
 from .training.clipping import clip_grad_norm_
 
-__all__ = ["Policy", "clip_grad_norm_", "load_checkpoint", "register_policy", "save_checkpoint"]
+__all__ = [
+    "Policy",
+    "TensorParallelPart",
+    "clip_grad_norm_",
+    "load_checkpoint",
+    "register_policy",
+    "save_checkpoint",
+]
+
+pin_module(__name__)

@@ -9,17 +9,12 @@ class ParallelHook(TensorParallelPart):
 
 
 def is_parallel_hook(hook: object) -> bool:
-    return _found(hook) is not None
+    return isinstance(hook, ParallelHook)
 
 
 def is_backward_only(hook: object) -> bool:
-    return getattr(hook, "backward_only", False)
+    return isinstance(hook, ParallelHook) and hook.backward_only
 
 
 def is_replayable(hook: object) -> bool:
-    return getattr(getattr(hook, "__self__", hook), "is_replayable", False)
-
-
-def _found(hook: object) -> object:
-    owner = getattr(hook, "__self__", hook)
-    return owner if type(owner).__module__.startswith("opdeck.parallel") else None
+    return isinstance(hook, ParallelHook) and hook.is_replayable

@@ -1,36 +1,43 @@
-"""Splits a model over ranks, in place."""
+"""Shards a model over ranks, in place."""
 
-import functools
+import contextlib
 import zlib
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from .collectives.group import TensorParallelGroup, mesh_of_size
-from .collectives.initial_weights import digest_of, require_the_same
-from .layers.adapters import without_adapters
-from .layers.edits import Edits
-from .layers.loss import SplitLoss, require_a_known_loss
-from .layers.sequence import Stack
-from .planning.experiments.trial import Trial
-from .planning.experiments.verification import Verifier
-from .planning.plan import make_plan
-from .shards.placement import SPLIT, group_of
-from .shards.released import SLICES
-from .shards.spec import Range, shard_specs_of
+from .agreement.weights import digest_of, require_the_same
+from .extension import EXTENSIONS
+from .layers import dropout as dropout  # only adapters use it, but a pickle may hold it
+from .layers.linear import GatheredColumnParallelLinear
+from .planning.modules import UnknownLayout
+from .planning.plan import Plan, make_plan
+from .planning.tracing.trace import Trace
+from .planning.verification.verifier import Verifier
+from .ranks.group import TensorParallelGroup
+from .ranks.mesh import mesh_of_size, tensor_parallel_dimension
+from .runtime.placement import mark_models
+from .sharding.edits import Edits
+from .sharding.sequence import BlockStack
+from .shards.spec import Ranges
+from .shards.state import STATE, group_of, layer_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class ParallelConfig(NamedTuple):
     """The arguments of `inject_model` and `load_model` that say how."""
 
-    injection_policy: object = None
+    injection_policy: Mapping[type, object] | None = None
     tp_size: int = 1
-    device_mesh: Any = None
+    device_mesh: "DeviceMesh | None" = None
     sequence_parallel: bool = False
     loss_parallel: bool = False
 
     def __deepcopy__(self, memo: object) -> "ParallelConfig":
-        return self  # transformers copies the configuration that carries it
+        return self  # a model's configuration may carry it, and a mesh must not be copied
 
     @property
     def ranks(self) -> int:
@@ -43,88 +50,91 @@ class ParallelConfig(NamedTuple):
 
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"device_mesh must be a DeviceMesh, not {type(mesh).__name__}")
-        if size not in (1, ranks := _dimension(mesh).size()):
+        if size not in (1, ranks := tensor_parallel_dimension(mesh).size()):
             raise ValueError(f"tp_size is {size}, but device_mesh splits over {ranks} ranks")
         return ranks
 
 
-def shard_model(model: Any, split: ParallelConfig, *, for_codes: bool = False) -> None:
-    """Leaves this rank with plain slices, until `distribute`. One rank only checks the policy."""
-    ranks = split.ranks
-    if ranks == 1 and split.injection_policy is None:
+def shard_model(model: nn.Module, config: ParallelConfig, *, for_codes: bool = False) -> None:
+    """Leaves this rank with plain shards, which may be quantized or filled until `distribute`.
+
+    Shards `for_codes` end between quantization groups. With one rank it only checks the policy.
+    """
+    ranks = config.ranks
+    if ranks == 1 and config.injection_policy is None:
         return
     if is_tensor_parallel(model):
-        raise ValueError("this model is already split over ranks")
-    model = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # peft's
-    with without_adapters(model):
-        trial = Trial(model)
-        plan = make_plan(model, split.injection_policy, trial, max(ranks, 2))
+        raise ValueError("this model is already tensor-parallel")
+    for extension in EXTENSIONS:
+        model = extension.base_model(model)
+
+    with contextlib.ExitStack() as hidden:
+        for extension in EXTENSIONS:
+            hidden.enter_context(extension.without_adapters(model))
+
+        # Work out which layers are columns and rows, and verify that. No other rank takes part.
+        trace = Trace(model)
+        plan = make_plan(model, config.injection_policy, trace, max(ranks, 2))
         verifier = Verifier(model, plan, max(ranks, 2), for_codes=for_codes)
         if ranks == 1:
             return
-        stack = Stack(model, plan, trial, ranks) if split.sequence_parallel else None
-        if split.loss_parallel:
-            require_a_known_loss(model, plan)
-        team = TensorParallelGroup(_mesh(model, split))
-        edits = Edits(model, plan, team, for_codes=for_codes)
-        require_the_same(digest := _whole_digest(edits, split), team)
+        blocks = BlockStack(model, plan, trace, ranks) if config.sequence_parallel else None
+        head = _head_for_parallel_loss(model, plan) if config.loss_parallel else None
+
+        # Join the other ranks, and make sure that they are about to do the same.
+        group = TensorParallelGroup(_mesh(model, config))
+        edits = Edits(model, plan, group, for_codes=for_codes)
+        options = (config.sequence_parallel, config.loss_parallel)
+        digest = zlib.crc32(repr(options).encode(), digest_of(edits.specs))
+        require_the_same(digest, group)
+
+        # Nothing has changed so far. Shard the weights, and put the collectives around them.
         edits.apply()
-        if stack:
-            stack.attach(team)
+        if blocks is not None:
+            blocks.attach(group)
         verifier.attach()
-        if split.loss_parallel:
-            model.loss_function = SplitLoss(model, team)
-    options = frozenset(n for n in ("sequence_parallel", "loss_parallel") if getattr(split, n))
-    for path, module in model.named_modules():
-        if module is model or hasattr(type(module), "main_input_name"):
-            about = {"the model": f"{path or type(model).__name__} ({digest:08x})"}
-            vars(module)[SPLIT] = team, about, options if module is model else frozenset()
-        if hasattr(type(module), name := "_get_static_cache_init_shape"):
-            setattr(module, name, _unknown_shape)
-    if hasattr(model, name := "resize_token_embeddings"):
-        setattr(model, name, functools.partial(_refuse, name))
+        if head is not None:
+            _parallelize_loss(model, head, group)
+    mark_models(model, group, digest, *options)
 
 
 def is_tensor_parallel(model: nn.Module) -> bool:
-    return any(shard_specs_of(module) or SLICES in vars(module) for module in model.modules())
+    return group_of(model) is not None
 
 
-def local_shard_ranges(model: nn.Module) -> dict[str, tuple[int, tuple[Range, ...]]]:
-    """For each sliced parameter, under each of its names: a dimension, and the ranges held."""
-    team = group_of(model)
+def local_shard_ranges(model: nn.Module) -> dict[str, tuple[int, Ranges]]:
+    """For each sharded parameter, under each of its names: a dimension, and the ranges held."""
     return {
-        f"{path}.{name}".lstrip("."): (cut.dim, cut.held[team.rank])
+        f"{path}.{name}".lstrip("."): (spec.dim, spec.held[state.group.rank])
         for path, module in model.named_modules(remove_duplicate=False)
-        for name, cut in shard_specs_of(module).items()
+        if (state := STATE.get(module)) is not None
+        for name, spec in state.specs.items()
     }
 
 
-def _dimension(mesh: Any) -> Any:
-    if mesh.ndim > 1 and "tp" not in (mesh.mesh_dim_names or ()):
-        raise ValueError(
-            f"device_mesh has {mesh.ndim} dimensions, and none is named 'tp': pass the one to "
-            "split over, as in mesh['model']"
-        )
-    if mesh.get_coordinate() is None:
-        raise ValueError("this rank is not in device_mesh")
-    return mesh if mesh.ndim == 1 else mesh["tp"]
-
-
-def _mesh(model: nn.Module, split: ParallelConfig) -> Any:
-    if split.device_mesh is not None:
-        return _dimension(split.device_mesh)
+def _mesh(model: nn.Module, config: ParallelConfig) -> "DeviceMesh":
+    if config.device_mesh is not None:
+        return tensor_parallel_dimension(config.device_mesh)
     devices = (parameter.device.type for parameter in model.parameters())
-    return mesh_of_size(split.tp_size, next((name for name in devices if name != "meta"), "cpu"))
+    return mesh_of_size(config.tp_size, next((name for name in devices if name != "meta"), "cpu"))
 
 
-def _whole_digest(edits: Edits, split: ParallelConfig) -> int:
-    options = repr((split.sequence_parallel, split.loss_parallel))
-    return zlib.crc32(options.encode(), digest_of(edits.cuts))
+def _head_for_parallel_loss(model: nn.Module, plan: Plan) -> nn.Module:
+    heads = (extension.language_model_head(model) for extension in EXTENSIONS)
+    if (head := next((head for head in heads if head is not None), None)) is None:
+        raise UnknownLayout(
+            "loss_parallel needs a causal language model of transformers with its usual loss, "
+            f"and {type(model).__name__} computes another"
+        )
+    if head not in (*plan.vocabulary, *plan.gathered):
+        raise UnknownLayout(
+            f"loss_parallel needs a sharded output head, and {type(model).__name__}'s stays whole"
+        )
+    return head
 
 
-def _unknown_shape() -> None:
-    """transformers then gives a static cache the shape of the first keys, which are this rank's."""
-
-
-def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(f"{name} needs the whole model, and this rank holds only its slices")
+def _parallelize_loss(model: nn.Module, head: nn.Module, group: TensorParallelGroup) -> None:
+    if isinstance(layer := layer_of(head), GatheredColumnParallelLinear):
+        layer.feeds_loss = True
+    for extension in EXTENSIONS:
+        extension.parallelize_loss(model, group)

@@ -1,12 +1,14 @@
 """How the objects that opdeck sets on a tensor-parallel model are pickled and copied."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from opdeck._utils.extensions import ExtensionPoint
 
-_VERSION = 1
+Recipe = tuple[Callable[..., object], tuple[object, ...]]
 
-_kinds: dict[str, type["TensorParallelPart"]] = {}
+_VERSION = 1
+_constructors: dict[str, Callable[..., object]] = {}
 
 
 class TensorParallelPart:
@@ -21,21 +23,30 @@ class TensorParallelPart:
     def __init_subclass__(cls, kind: str | None = None) -> None:
         super().__init_subclass__()
         if kind is not None:
-            cls._kind, _kinds[kind] = kind, cls
+            cls._kind = kind
+            register_kind(kind, cls)
 
     def _arguments(self) -> tuple[object, ...]:
         """A module among them may still be empty when the constructor gets it."""
         return ()
 
-    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return TensorParallelPart.rebuild, (_VERSION, self._kind, *self._arguments())
+    def __reduce_ex__(self, protocol: object) -> Recipe:
+        return recipe(self._kind, *self._arguments())
 
     @classmethod
-    def rebuild(cls, version: int, kind: str, *arguments: object) -> "TensorParallelPart":
-        if kind not in _kinds:
+    def rebuild(cls, version: int, kind: str, *arguments: object) -> object:
+        if kind not in _constructors:
             list(ExtensionPoint("tensor_parallel"))  # importing them adds the integrations' kinds
-        if version > _VERSION or kind not in _kinds:
+        if version > _VERSION or kind not in _constructors:
             raise ValueError(
                 "this tensor-parallel model was pickled by a later release of opdeck: upgrade it"
             )
-        return _kinds[kind](*arguments)
+        return _constructors[kind](*arguments)
+
+
+def register_kind(kind: str, constructor: Callable[..., object]) -> None:
+    _constructors[kind] = constructor
+
+
+def recipe(kind: str, *arguments: object) -> Recipe:
+    return TensorParallelPart.rebuild, (_VERSION, kind, *arguments)

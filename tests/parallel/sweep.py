@@ -14,8 +14,10 @@ import torch
 import torch.distributed as dist
 
 import opdeck
-from opdeck.parallel.layers.linear import Column, Experts, layer_hook
+from opdeck.parallel.layers.experts import ParallelExperts
+from opdeck.parallel.layers.linear import ColumnParallelLinear
 from opdeck.parallel.parallelize import local_shard_ranges
+from opdeck.parallel.shards.state import layer_of
 from opdeck.testing import run_on_ranks
 
 LEAST = 121  # architectures that must split
@@ -149,12 +151,12 @@ def describe(model):
     slices, sizes = local_shard_ranges(model), Counter()
     for name, parameter in model.named_parameters():
         sizes[name in slices] += parameter.numel()
-    hooks = {n: layer_hook(m) for n, m in model.named_modules() if layer_hook(m)}
-    paired = [n for n, hook in hooks.items() if isinstance(hook, Column)]
+    hooks = {n: layer_of(m) for n, m in model.named_modules() if layer_of(m)}
+    paired = [n for n, hook in hooks.items() if isinstance(hook, ColumnParallelLinear)]
     ways = {
         "heads": any("att" in name.lower() for name in paired),
         "features": any("att" not in name.lower() for name in paired),
-        "experts": any(isinstance(hook, Experts) for hook in hooks.values()),
+        "experts": any(isinstance(hook, ParallelExperts) for hook in hooks.values()),
     }
     share = sizes[True] / sizes.total()
     detail = f"{share:.0%} of the weights; by {', '.join(filter(ways.get, ways)) or 'outputs'}"

@@ -14,7 +14,7 @@ from parallel.tiny_models import VOCABULARY, build
 from torch.testing import assert_close
 
 from opdeck.inject import execution_path
-from opdeck.parallel.collectives import lock
+from opdeck.parallel.ranks import lock
 
 checks = rank_checks.RankChecks(__name__)
 IDS = torch.tensor([[5, 6, 7]])

@@ -314,7 +314,7 @@ def each_rank_may_pickle_its_own_but_not_load_anothers():
     assert torch.equal(again(IDS).logits, expected)
     dist.all_gather_object(files := [None, None], through_a_file(ours.state_dict()))
     ours.load_state_dict(torch.load(io.BytesIO(files[dist.get_rank()])))
-    with pytest.raises(ValueError, match="slice of another rank"):
+    with pytest.raises(ValueError, match="shard of another rank"):
         ours.load_state_dict(torch.load(io.BytesIO(files[1 - dist.get_rank()])))
     assert torch.equal(ours(IDS).logits, expected)
 

@@ -33,7 +33,7 @@ from parallel.user_modules import (
     Scaled,
     context,
 )
-from safetensors.torch import load_file, load_model
+from safetensors.torch import load_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -218,19 +218,6 @@ def a_quantized_shard_between_calls():
         assert other.lm_head.weight.shape == weight.shape
         assert (other(IDS).logits - expected).norm() < 0.05 * expected.norm()
     assert torch.equal(ours(IDS).logits, expected)
-
-
-@checks.on(2)
-def the_shards_that_release_47f9230_pickled_are_hidden():
-    folder = Path(__file__).parents[1] / "stored" / "47f9230"
-    model = torch.load(folder / f"split-{dist.get_rank()}.pt", weights_only=False)
-    stock = type(model)(model.config)
-    shapes = [{name: p.shape for name, p in m.named_parameters()} for m in (model, stock)]
-    assert shapes[0] == shapes[1]
-    with pytest.raises(RuntimeError, match=SHARD):
-        model.lm_head.dequantize()
-    results = load_file(folder / "results.safetensors")
-    assert_close(model(results["ids"]).logits, results["split"], **CLOSE)
 
 
 @checks.on(2, each=MODES)

@@ -1,4 +1,4 @@
-"""Split models against whole ones, on real processes over gloo."""
+"""Tensor-parallel models against whole ones, on real processes over gloo."""
 
 import copy
 import itertools
@@ -26,9 +26,8 @@ from opdeck.inject import VerificationError
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.all_reduce import functions
 from opdeck.parallel import Policy, register_policy
-from opdeck.parallel.layers import onednn
-from opdeck.parallel.layers.onednn import speed_up_shards
 from opdeck.parallel.parallelize import local_shard_ranges
+from opdeck.parallel.runtime import onednn
 
 checks = rank_checks.RankChecks(__name__)
 T5_ROWS = ("SelfAttention.o", "EncDecAttention.o", "DenseReluDense.wo")
@@ -63,7 +62,7 @@ def key_heads_are_split_or_shared():
 
 
 @checks.on(4)
-def two_copies_of_two_ranks_each():
+def two_replicas_of_two_ranks_each():
     torch.manual_seed(dist.get_rank() // 2)
     stock = build("gpt2")
     inputs = padded_batch(stock)
@@ -198,12 +197,11 @@ def with_quantization_and_verification(name):
 
 
 @checks.on(2)
-def large_slices_on_onednn():
+def large_shards_on_onednn():
     stock = build("bert", hidden_size=96, intermediate_size=6000, num_hidden_layers=1)
     ours, inputs = split(stock), padded_batch(stock)
-    with mock.patch.object(onednn, "_onednn_is_faster", lambda: True):
-        speed_up_shards(ours)
-    with torch.no_grad(), torch.profiler.profile() as profile:
+    is_faster = mock.patch.object(onednn, "_is_faster_here", lambda: True)
+    with is_faster, torch.no_grad(), torch.profiler.profile() as profile:
         assert_close(ours(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 2
     compare(stock, ours)
@@ -233,7 +231,7 @@ def a_model_on_the_meta_device(name):
 
 
 @checks.on(2, each=["gpt2", "roberta", "t5", TIED_LLAMA])
-def loading_only_the_slices(name):
+def loading_only_the_shards(name):
     stock = build(name)
     inputs = padded_batch(stock)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
@@ -256,7 +254,7 @@ def what_cannot_be_right_is_refused():
         ours.resize_token_embeddings(200)
     with pytest.raises(RuntimeError, match="create_graph"):
         torch.autograd.grad(ours(ids).logits.sum(), list(ours.parameters()), create_graph=True)
-    with pytest.raises(ValueError, match="already split"):
+    with pytest.raises(ValueError, match="already tensor-parallel"):
         inject_model(ours, tp_size=2)
     torch.manual_seed(dist.get_rank())
     with pytest.raises(ValueError, match="ranks hold different models"):

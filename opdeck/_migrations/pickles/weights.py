@@ -3,6 +3,7 @@
 Each class takes an old state, and then turns into today's object.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -74,8 +75,12 @@ class _Layer(nn.Module):
             for key in state_keys(name):
                 state.pop(key, None)
         self.__class__ = kind  # type: ignore[assignment]
-        nn.Module.__setstate__(self, state)
+        vars(self).update(state)
+        # 47f9230 may have pickled a shallow copy of the layer too, which shares these tables.
+        self._state_dict_hooks = copy.copy(self._state_dict_hooks)
+        self._load_state_dict_pre_hooks = copy.copy(self._load_state_dict_pre_hooks)
         attach_state(self, converted)
+        nn.Module.__setstate__(self, {})  # last, since it converts a tensor-parallel layer
 
 
 class Linear(_Layer):

@@ -109,7 +109,7 @@ def _all_reduce(label: str, seconds: float) -> Iterator[Case | Goal]:
 
 def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     from opdeck.inject import inject_model
-    from opdeck.parallel.layers.onednn import OneDnnLinear
+    from opdeck.parallel.runtime.scope import Scope
 
     class_name, target = _MODELS[name]
     loader = getattr(quiet_transformers(), class_name)
@@ -131,8 +131,8 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     # Where slices run on oneDNN, a twin without it shows what the second rank alone gives.
     twin = copy.deepcopy(split)
     for module in twin.modules():
-        if isinstance(module, OneDnnLinear):
-            module.__class__ = nn.Linear  # type: ignore[assignment]
+        if isinstance(module.forward, Scope) and module.forward.uses_onednn:
+            module.forward.uses_onednn = False
             contenders[f"{OURS} without oneDNN"] = lambda: twin(**inputs)
     times = race_in_step(contenders, seconds)
     share = largest(_parameters(split) / _parameters(stock))

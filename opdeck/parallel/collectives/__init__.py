@@ -1,1 +1,1 @@
-"""The process group of one model, and what its ranks exchange."""
+"""Megatron-LM's differentiable collectives. Each one's backward is its conjugate."""

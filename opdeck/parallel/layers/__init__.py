@@ -1,1 +1,1 @@
-"""The column-parallel, row-parallel and vocabulary-parallel layers."""
+"""The parallel layers. Each is a pair of hooks around a plain module that holds a shard."""

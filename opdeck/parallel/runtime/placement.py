@@ -1,5 +1,262 @@
-"""Its definitions are about to move here."""
+"""Turns a rank's plain shards into DTensors with scopes around them, and back."""
 
-from opdeck.parallel.shards.placement import adding_parameters as adding_parameters
-from opdeck.parallel.shards.placement import as_local_shards as as_local_shards
-from opdeck.parallel.shards.placement import distribute as distribute
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opdeck._utils.methods import set_method
+from opdeck._utils.tensors import is_dtensor
+from opdeck._utils.torch_internals import local_tensor
+from opdeck.parallel.agreement.weights import broadcast_replicated
+from opdeck.parallel.extension import EXTENSIONS
+from opdeck.parallel.pickling import TensorParallelPart
+from opdeck.parallel.planning.modules import holders_of_parameters, set_size
+from opdeck.parallel.ranks.group import TensorParallelGroup
+from opdeck.parallel.shards.gathered_weight import gather_whole
+from opdeck.parallel.shards.local import as_dtensor, unwrapped
+from opdeck.parallel.shards.partial_use import PartialUse
+from opdeck.parallel.shards.quantized import ShardedWeight, wrapped
+from opdeck.parallel.shards.spec import ShardSpec, chunks, each_its_own, length, take_shard
+from opdeck.parallel.shards.state import (
+    STATE,
+    CallState,
+    ModelInfo,
+    layer_of,
+    partial_uses_of,
+    set_partial_use,
+    set_shard_spec,
+    shard_specs_of,
+    update_state,
+)
+from opdeck.parallel.shards.state_dict import attach_state_dict_hooks
+from opdeck.quantization.weight import QuantizedWeight
+
+from .model_scope import ModelScope
+from .scope import Scope
+from .swaps import seen_by
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+Places = list[tuple[nn.Module, str]]  # where a parameter is held: more than one if it is tied
+
+_METHODS = ("forward", "generate")
+
+
+def mark_models(
+    root: nn.Module,
+    group: TensorParallelGroup,
+    digest: int,
+    sequence_parallel: bool = False,
+    loss_parallel: bool = False,
+) -> None:
+    """Notes the root and the models in it, at whose calls the ranks will agree."""
+    for path, module in root.named_modules():
+        label = f"{path or type(root).__name__} ({digest:08x})"
+        if module is root:
+            update_state(module, group, model=ModelInfo(label, sequence_parallel, loss_parallel))
+        elif any(extension.is_model(module) for extension in EXTENSIONS):
+            update_state(module, group, model=ModelInfo(label))
+        else:
+            continue
+        for extension in EXTENSIONS:
+            extension.adapt(module)
+
+
+def distribute(model: nn.Module) -> None:
+    """Ends the work on a model that `shard_model` has sharded. Every rank must call it."""
+    if (group := _outer_group(model)) is not None:
+        broadcast_replicated(model, group)
+        place(model, group, WeakIdKeyDictionary())
+
+
+@contextlib.contextmanager
+def as_local_shards(model: nn.Module) -> Iterator[None]:
+    """For changing a model that may be tensor-parallel, or making it so.
+
+    In the block its parameters are plain, and it has no scopes. The caller puts the model back if
+    the block fails.
+    """
+    if (group := _outer_group(model)) is None:
+        yield
+        distribute(model)
+        return
+    for module in model.modules():
+        _remove_scopes(module)
+    earlier = WeakIdKeyDictionary()  # weak, so that quantizing can free each float weight
+    for parameter, places in holders_of_parameters(model).items():
+        if is_dtensor(parameter):
+            earlier[plain := _as_plain(parameter, places, group)] = parameter
+            _put(plain, places)
+        elif isinstance(parameter, ShardedWeight):
+            earlier[parameter.local] = parameter
+            _put(parameter.local, places)
+    yield
+    place(model, group, earlier)
+
+
+@contextlib.contextmanager
+def adding_parameters(model: nn.Module, group: TensorParallelGroup) -> Iterator[None]:
+    """Like `as_local_shards`. Whole parameters that the block adds take the first rank's values."""
+    with as_local_shards(model):
+        known = set(model.parameters())
+        yield
+        for parameter, ((module, name), *_) in holders_of_parameters(model).items():
+            if not (parameter in known or parameter.is_meta or name in shard_specs_of(module)):
+                dist.broadcast(parameter.detach(), group=group.process_group, group_src=0)
+
+
+def place(model: nn.Module, group: TensorParallelGroup, earlier: WeakIdKeyDictionary) -> None:
+    """`earlier` has what stood for each plain shard before, which an optimizer may still hold."""
+    for extension in EXTENSIONS:
+        extension.shard_adapters(model, group)
+    holders = holders_of_parameters(model)
+    while holders:  # which drops each plain shard as soon as it is replaced
+        parameter = next(iter(holders))
+        places = holders.pop(parameter)
+        if isinstance(parameter, QuantizedWeight):
+            module, name = places[0]
+            if not isinstance(parameter, ShardedWeight) and name in shard_specs_of(module):
+                place_quantized(parameter, places, group, earlier.get(parameter))
+        elif not is_dtensor(parameter) and (
+            parameter.is_floating_point() or parameter.is_complex()
+        ):
+            placed, before = _as_dtensor(parameter, places, group), earlier.get(parameter)
+            if before is not None and _is_the_same(before, placed):
+                placed = before.requires_grad_(parameter.requires_grad)
+            _put(placed, places)
+    for module in model.modules():
+        add_scopes(module, group)
+
+
+def place_quantized(
+    shard: QuantizedWeight,
+    places: Places,
+    group: TensorParallelGroup,
+    earlier: ShardedWeight | None,
+) -> ShardedWeight:
+    wrapper = wrapped(shard, *places[0], group) if earlier is None else earlier
+    wrapper.follow_local()
+    _put(wrapper, places)
+    return wrapper
+
+
+def add_scopes(module: nn.Module, group: TensorParallelGroup) -> None:
+    """With the hooks for its state dict. Its parameters and its children's have been placed."""
+    state, kind = STATE.get(module), type(module)
+    has_code = kind.forward is not nn.Module.forward and next(module.parameters(), None) is not None
+    is_model = state is not None and state.model is not None
+    if is_model or has_code or shard_specs_of(module):
+        update_state(module, group, sees=seen_by(module), call=CallState())
+        for name in _METHODS if is_model else _METHODS[:1]:
+            if callable(getattr(kind, name, None)):
+                scope = ModelScope if is_model else Scope
+                set_method(scope(module, name, module.__dict__.get(name), group))
+    if is_model and _PlaceAfterLoading not in map(
+        type, module._load_state_dict_post_hooks.values()
+    ):
+        module.register_load_state_dict_post_hook(_PlaceAfterLoading())
+    if any(parameter is not None for parameter in module._parameters.values()):
+        attach_state_dict_hooks(module, group)
+
+
+def _remove_scopes(module: nn.Module) -> None:
+    if (state := STATE.get(module)) is None or state.sees is None:
+        return
+    if not isinstance(module.forward, Scope):
+        raise ValueError(
+            "cannot change this tensor-parallel model: the forward of its "
+            f"{type(module).__name__} has been wrapped since it was sharded"
+        )
+    update_state(module, state.group, sees=None, call=CallState())
+    for name in _METHODS:
+        if isinstance(scope := module.__dict__.get(name), Scope):
+            delattr(module, name)
+            if scope.inner is not None:
+                module.__dict__[name] = scope.inner
+
+
+class _PlaceAfterLoading(TensorParallelPart, kind="place after loading"):
+    """A quantized layer becomes float for a state dict that has it so, and its shard is plain."""
+
+    def __call__(self, model: nn.Module, incompatible_keys: object) -> None:
+        shards = (m._parameters[name] for m in model.modules() for name in shard_specs_of(m))
+        if any(type(shard) is nn.Parameter for shard in shards):
+            with as_local_shards(model):
+                pass
+
+
+def _outer_group(model: nn.Module) -> TensorParallelGroup | None:
+    """None for a part of a model that is within `as_local_shards`, which will place it."""
+    for state in filter(None, map(STATE.get, model.modules())):
+        if state.model is not None or state.sees is not None:
+            return state.group
+    return None
+
+
+def _put(parameter: Tensor, places: Places) -> None:
+    for module, name in places:
+        module._parameters[name] = cast(nn.Parameter, parameter)
+
+
+def _as_dtensor(parameter: Tensor, places: Places, group: TensorParallelGroup) -> "DTensor":
+    """A weight that is not in chunks changes ranks, so every rank must call it."""
+    module, name = places[0]
+    spec, values = shard_specs_of(module).get(name), parameter.detach()
+    if spec is not None and not spec.is_in_chunks:
+        values = gather_whole(values, spec.dim, spec.held, group)
+        if _may_change_ranks(module):
+            spec = replace(spec, held=each_its_own(chunks(spec.size, group.size)))
+            values = take_shard(values, spec.dim, spec.held[group.rank])
+            for holder, key in places:
+                _hold_in_chunks(holder, key, spec, group)
+        else:  # a small one, such as a table by head, is replicated
+            for holder, key in places:
+                set_partial_use(holder, key, PartialUse(spec.dim, spec.held[group.rank]), group)
+            spec = None
+    where = () if spec is None else (spec.dim, spec.size)
+    placed = nn.Parameter(as_dtensor(values, group.mesh, *where), parameter.requires_grad)
+    vars(placed).update(vars(parameter))
+    return cast("DTensor", placed)
+
+
+@torch.no_grad()
+def _as_plain(parameter: "DTensor", places: Places, group: TensorParallelGroup) -> nn.Parameter:
+    if parameter.device_mesh != group.mesh:
+        raise ValueError("cannot change this tensor-parallel model: FSDP has sharded it further")
+    values = unwrapped(parameter)
+    for module, name in places:
+        use = partial_uses_of(module).get(name)
+        if use is not None and use.ranges:
+            values = take_shard(unwrapped(parameter), use.dim, use.ranges)
+            set_partial_use(module, name, None, group)
+    return nn.Parameter(values, parameter.requires_grad)
+
+
+def _is_the_same(earlier: "DTensor", placed: "DTensor") -> bool:
+    if (earlier.placements, earlier.dtype) != (placed.placements, placed.dtype) or earlier.is_meta:
+        return False
+    ours, theirs = local_tensor(earlier), local_tensor(placed)
+    return ours.is_set_to(theirs) or torch.equal(ours, theirs)
+
+
+def _may_change_ranks(module: nn.Module) -> bool:
+    """Codes never do, and a bias stays with its weight."""
+    is_quantized = any(isinstance(p, QuantizedWeight) for p in module._parameters.values())
+    return layer_of(module) is not None and not is_quantized
+
+
+def _hold_in_chunks(
+    module: nn.Module, name: str, spec: ShardSpec, group: TensorParallelGroup
+) -> None:
+    is_first = not any(other.is_in_chunks for other in shard_specs_of(module).values())
+    set_shard_spec(module, name, spec, group)
+    if is_first and (layer := layer_of(module)) is not None:
+        set_size(module, spec.dim if name != "bias" else None, length(spec.held[group.rank]))
+        layer.follow(module, spec)

@@ -1,1 +1,1 @@
-"""A parameter's shards: where they lie, and how other code sees them."""
+"""What a rank holds of each parameter, and what other code sees in its place."""

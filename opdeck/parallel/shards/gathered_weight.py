@@ -7,46 +7,71 @@ since the code around it holds only this rank's heads.
 
 import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.schemas import is_composite, written_tensors
-from opdeck._utils.torch_internals import backward_task, make_wrapper, tree_map_only
-from opdeck.ops.all_reduce.functions import refuse_second_order
-from opdeck.parallel.collectives.group import TensorParallelGroup
+from opdeck._utils.torch_internals import (
+    Args,
+    Kwargs,
+    OpOverload,
+    backward_task,
+    make_wrapper,
+    tree_map_only,
+)
+from opdeck.ops.all_reduce.functions import gather_dim
+from opdeck.ops.all_reduce.operators import refuse_second_order
+from opdeck.parallel.collectives.mappings import gather_from_tensor_parallel_region
+from opdeck.parallel.pickling import TensorParallelPart
+from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .local import unwrapped
-from .spec import Shares, length, take_shard
+from .spec import Shares, join, length, take_shard
 
 
-class ShardSpec(NamedTuple):
-    """How the ranks hold a weight. `stands_alone` if its layer takes and gives whole values."""
+def gather_whole(shard: Tensor, dim: int, held: Shares, group: TensorParallelGroup) -> Tensor:
+    """The tensor of which each rank holds those ranges. It records no gradient."""
+    widths = list(map(length, held))
+    if shard.is_meta:
+        before, after = shard.shape[:dim], shard.shape[dim + 1 :]
+        return join([shard.new_empty(*before, width, *after) for width in widths], dim, held)
+    return join(gather_dim(shard, dim, widths, group.process_group).split(widths, dim), dim, held)
 
-    team: TensorParallelGroup
+
+@dataclass(frozen=True)
+class Gatherer(TensorParallelPart, kind="gatherer"):
+    """Joins one weight's shards. `stands_alone` if its layer takes and gives whole values."""
+
+    group: TensorParallelGroup
     dim: int
     held: Shares
     stands_alone: bool
 
+    def _arguments(self) -> tuple[object, ...]:
+        return self.group, self.dim, self.held, self.stands_alone
+
     def require_readable(self) -> None:
         """A gather needs every rank, which only a call of the model brings together."""
-        team = self.team
-        is_in_call = team.turns.holder == get_ident() or backward_task() != -1
-        is_among_shards = team.is_in_layer or team.positions is not None
+        current = self.group.current
+        is_in_call = self.group.lock.holder == get_ident() or backward_task() != -1
+        is_among_shards = current.is_in_layer or current.positions is not None
         if not (self.stands_alone and is_in_call) or is_among_shards:
             raise unreadable()
 
     def gather(self, shard: Tensor) -> Tensor:
         if shard.requires_grad and torch.is_grad_enabled():
-            return self.team.gather(shard, list(map(length, self.held)), self.dim)
-        return self.team.whole(shard, self.dim, self.held)
+            widths = list(map(length, self.held))
+            return gather_from_tensor_parallel_region(shard, self.group, widths, self.dim)
+        return gather_whole(shard, self.dim, self.held, self.group)
 
     def own_part(self, whole: Tensor) -> Tensor:
-        return take_shard(whole, self.dim, self.held[self.team.rank])
+        return take_shard(whole, self.dim, self.held[self.group.rank])
 
 
 def unreadable() -> RuntimeError:
@@ -82,26 +107,28 @@ class ReadOnly(Deferred, Tensor):
 
     @classmethod
     def __tensor_unflatten__(
-        cls, parts: dict[str, Tensor], _: None, shape: Any, strides: Any
-    ) -> Any:
+        cls, parts: dict[str, Tensor], _: None, shape: Sequence[int], strides: Sequence[int]
+    ) -> "ReadOnly":
         kind = parts["_kind"]
         self = make_wrapper(cls, shape, strides, dtype=kind.dtype, device=kind.device)
         self.read, self._kind = _refuse, kind
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype}, {self.device})"
 
     def tolist(self) -> Any:
         return self.read().tolist()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:  # type: ignore[override]
         if func.name() in ("aten::detach", "aten::alias"):
             with torch.inference_mode(args[0].is_inference()):
-                twin = ReadOnly.__new__(type(args[0]), args[0], args[0].read)
-            vars(twin).update(vars(args[0]))
-            return twin
+                alias = ReadOnly.__new__(type(args[0]), args[0], args[0].read)
+            vars(alias).update(vars(args[0]))
+            return alias
         return run_on_wholes(func, args, kwargs or {})
 
 
@@ -110,36 +137,40 @@ class WholeWeight(ReadOnly):
 
     @staticmethod
     def __new__(
-        cls, like: Tensor, spec: ShardSpec, local: "weakref.ref[Tensor]", shard: Callable[[], Any]
+        cls,
+        like: Tensor,
+        gatherer: Gatherer,
+        local: "weakref.ref[Tensor]",
+        shard: Callable[[], Tensor | None],
     ) -> "WholeWeight":
-        self: Any = ReadOnly.__new__(cls, like, partial(_gathered, spec, local))
-        self.spec, self.local, self.shard = spec, local, shard
+        self = cast(WholeWeight, ReadOnly.__new__(cls, like, partial(_gathered, gatherer, local)))
+        self.gatherer, self.local, self.shard = gatherer, local, shard
         return self
 
-    spec: ShardSpec
+    gatherer: Gatherer
     local: "weakref.ref[Tensor]"
-    shard: Callable[[], Any]
-    _trained: Any = None
+    shard: Callable[[], Tensor | None]
+    _trained: "WholeWeight | None" = None
 
-    def to_local(self) -> Any:
+    def to_local(self) -> Tensor:
         shard = self.shard()
-        return self.local() if shard is None else unwrapped(shard)
+        return cast(Tensor, self.local()) if shard is None else unwrapped(shard)
 
     def full_tensor(self) -> Tensor:
-        return self.spec.gather(self.to_local())
+        return self.gatherer.gather(self.to_local())
 
     def with_gradient(self, shard: Tensor) -> "WholeWeight":
-        """A twin whose gradient goes on to `shard`."""
-        if not self.spec.stands_alone:  # none can arise, and this is cheaper
+        """A copy whose gradient goes on to `shard`."""
+        if not self.gatherer.stands_alone:  # none can arise, and this is cheaper
             if self._trained is None:
                 self._trained = WholeWeight(
-                    self, self.spec, self.local, self.shard
+                    self, self.gatherer, self.local, self.shard
                 ).requires_grad_()
             return self._trained
         return _WithGradient.apply(unwrapped(shard), self.detach)
 
 
-def run_on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_on_wholes(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     """One of torch's operators, some of whose arguments are `Deferred`."""
     if is_composite(func):  # these come this far only in inference mode
         return func.decompose(*args, **kwargs)
@@ -153,7 +184,7 @@ def run_on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     is_view = func.is_view and isinstance(args[0], Deferred)
     # A view must be as much an inference tensor as its base.
     with torch.inference_mode(args[0].is_inference()) if is_view else contextlib.nullcontext():
-        resolve = (lambda tensor: tensor.read()) if needs_values else _outline
+        resolve = (lambda tensor: tensor.read()) if needs_values else _without_values
         args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
         result = func(*args, **kwargs)
         if is_view:
@@ -161,13 +192,13 @@ def run_on_wholes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-def _outline(tensor: Any) -> Tensor:
+def _without_values(tensor: Tensor) -> Tensor:
     return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _gathered(spec: ShardSpec, local: Callable[[], Any]) -> Tensor:
-    spec.require_readable()
-    return spec.gather(local().detach())
+def _gathered(gatherer: Gatherer, local: "weakref.ref[Tensor]") -> Tensor:
+    gatherer.require_readable()
+    return gatherer.gather(cast(Tensor, local()).detach())
 
 
 def _refuse() -> Tensor:
@@ -178,10 +209,10 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, make: Callable[[], WholeWeight]) -> Tensor:
         whole = make()
-        ctx.spec, whole.shard = whole.spec, lambda: shard
+        ctx.gatherer, whole.shard = whole.gatherer, lambda: shard
         return whole
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_order()
-        return ctx.spec.own_part(grad), None
+        return ctx.gatherer.own_part(grad), None

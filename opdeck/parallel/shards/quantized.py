@@ -2,48 +2,52 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.methods import Method
-from opdeck._utils.torch_internals import make_wrapper, swap_implementations
-from opdeck.parallel.collectives.group import TensorParallelGroup
-from opdeck.parallel.layers.linear import layer_hook
+from opdeck._utils.torch_internals import (
+    Args,
+    Kwargs,
+    OpOverload,
+    make_wrapper,
+    swap_implementations,
+)
+from opdeck.parallel.pickling import Recipe, recipe, register_kind
+from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.quantization.weight import QuantizedWeight, WrappedWeight
 
-from .gathered_weight import Deferred, ShardSpec, WholeWeight, run_on_wholes, unreadable
-from .spec import shard_specs_of
-from .state_dict import quantized_dim
+from .gathered_weight import Deferred, Gatherer, WholeWeight, run_on_wholes, unreadable
+from .state import quantized_dim, shard_specs_of, stands_alone
 
-# A quantized module's methods that work on the shard.
-_ON_SHARDS = ("_apply", "_save_to_state_dict", "_load_from_state_dict")
+_KIND = "quantized shard"
 _KEEP_THE_CODES = ("aten::detach", "aten::alias", "aten::clone", "aten::_to_copy")
 
 
 class ShardedWeight(Deferred, WrappedWeight):
-    """Its codes are those of `local`. Its values are the whole weight's, where `spec` allows."""
+    """Its codes are those of `local`. Its values are the whole weight's, if `gatherer` may."""
 
-    local: QuantizedWeight
-    spec: ShardSpec | None  # the compiler's copy has none
+    gatherer: Gatherer | None  # the compiler's copy has none
 
     @staticmethod
-    def __new__(cls, local: QuantizedWeight, shape: Any, spec: ShardSpec | None) -> "ShardedWeight":
+    def __new__(
+        cls, local: QuantizedWeight, shape: Sequence[int], gatherer: Gatherer | None
+    ) -> "ShardedWeight":
         self = make_wrapper(cls, shape, dtype=local.dtype, device=local.device)
-        self.local, self.spec = local, spec
+        self.local, self.gatherer = local, gatherer
         return self
 
     def full_tensor(self, dtype: torch.dtype | None = None) -> Tensor:
         """The whole weight's float values. Every rank must call it."""
-        if self.spec is None or torch.compiler.is_compiling():
+        if self.gatherer is None or torch.compiler.is_compiling():
             raise unreadable()
-        return self.spec.gather(self.local.dequantize(dtype))
+        return self.gatherer.gather(self.local.dequantize(dtype))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        if self.spec is not None:
-            self.spec.require_readable()
+        if self.gatherer is not None:
+            self.gatherer.require_readable()
         return self.full_tensor(dtype)
 
     read = dequantize
@@ -51,23 +55,23 @@ class ShardedWeight(Deferred, WrappedWeight):
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, self, bias)
 
-    def element_size(self) -> Any:
+    def element_size(self) -> int:
         return self.local.element_size()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
         return f"ShardedWeight({list(self.shape)}, local={self.local!r})"
 
-    def around(self, local: Any) -> "ShardedWeight":
+    def around(self, local: QuantizedWeight) -> "ShardedWeight":
         """Another wrapper like it."""
-        return ShardedWeight(local, self.shape, self.spec)
+        return ShardedWeight(local, self.shape, self.gatherer)
 
     def _own_part(self, values: Tensor) -> Tensor:
         if isinstance(values, ShardedWeight):
             return values.local
-        is_whole = self.spec is not None and values.shape == self.shape
-        return self.spec.own_part(values) if self.spec and is_whole else values
+        is_whole = self.gatherer is not None and values.shape == self.shape
+        return self.gatherer.own_part(values) if self.gatherer and is_whole else values
 
-    def _set_data(self, values: Any) -> None:
+    def _set_data(self, values: Tensor) -> None:
         self.local.data = self._own_part(values)
         self.follow_local()
 
@@ -77,22 +81,28 @@ class ShardedWeight(Deferred, WrappedWeight):
         if (self.dtype, self.device) != (self.local.dtype, self.local.device):
             swap_implementations(self, self.around(self.local))
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["local"], None
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Any], _: Any, shape: Any, *__: Any) -> Any:
+    def __tensor_unflatten__(
+        parts: dict[str, QuantizedWeight], _: None, shape: Sequence[int], strides: Sequence[int]
+    ) -> "ShardedWeight":
         return ShardedWeight(parts["local"], shape, None)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unpickled, (self.local, self.shape, self.spec, isinstance(self, nn.Parameter))
+    def __reduce_ex__(self, protocol: object) -> Recipe:
+        return recipe(
+            _KIND, self.local, tuple(self.shape), self.gatherer, isinstance(self, nn.Parameter)
+        )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         rebuild, arguments = self.__reduce_ex__(None)
         return rebuild(*copy.deepcopy(arguments, memo))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:  # type: ignore[override]
         name, kwargs, first = func.name(), kwargs or {}, args[0]
         if isinstance(first, cls) and name == "aten::copy_":
             first.local.copy_(first._own_part(args[1]))
@@ -104,26 +114,36 @@ class ShardedWeight(Deferred, WrappedWeight):
         return run_on_wholes(func, args, kwargs)
 
 
-def as_parameter(local: QuantizedWeight, shape: Any, spec: ShardSpec | None) -> Any:
-    parameter: Any = nn.Parameter(ShardedWeight(local, shape, spec), requires_grad=False)
+def as_parameter(
+    local: QuantizedWeight, shape: Sequence[int], gatherer: Gatherer | None
+) -> ShardedWeight:
+    parameter = cast(
+        ShardedWeight, nn.Parameter(ShardedWeight(local, shape, gatherer), requires_grad=False)
+    )
     parameter.local = local  # the very object, by which ties and adapters know it
     return parameter
 
 
-def wrapped(local: QuantizedWeight, module: nn.Module, name: str, team: TensorParallelGroup) -> Any:
+def wrapped(
+    local: QuantizedWeight, module: nn.Module, name: str, group: TensorParallelGroup
+) -> ShardedWeight:
     """The parameter that stands for that shard of the module's."""
-    cut, shape = shard_specs_of(module)[name], list(local.shape)
-    shape[dim := quantized_dim(module, cut)] = cut.size
-    stands_alone = getattr(layer_hook(module), "stands_alone", False)
-    return as_parameter(local, shape, ShardSpec(team, dim, cut.held, stands_alone))
+    spec, shape = shard_specs_of(module)[name], list(local.shape)
+    shape[dim := quantized_dim(module, spec)] = spec.size
+    return as_parameter(local, shape, Gatherer(group, dim, spec.held, stands_alone(module)))
 
 
-def _unpickled(local: QuantizedWeight, shape: Any, spec: ShardSpec, is_parameter: bool) -> Tensor:
-    return (as_parameter if is_parameter else ShardedWeight)(local, shape, spec)
+def _unpickled(
+    local: QuantizedWeight, shape: Sequence[int], gatherer: Gatherer, is_parameter: bool
+) -> Tensor:
+    return (as_parameter if is_parameter else ShardedWeight)(local, shape, gatherer)
+
+
+register_kind(_KIND, _unpickled)
 
 
 def local_shard(tensor: Any) -> Any:
-    """This rank's tensor behind a stand-in for a whole weight. Any other is returned as it is."""
+    """This rank's tensor behind one that has the whole shape. Any other is returned as it is."""
     return tensor.to_local() if type(tensor) in (ShardedWeight, WholeWeight) else tensor
 
 
@@ -141,31 +161,6 @@ def showing_shards(module: nn.Module) -> Iterator[None]:
                 wrapper.follow_local()
                 table[name] = wrapper
             elif isinstance(table[name], QuantizedWeight):
-                table[name] = as_parameter(local_shard(table[name]), wrapper.shape, wrapper.spec)
-
-
-class _OnShards(Method):
-    def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__(module)
-        self.name = name
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "name": self.name}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.name = state.get("name", "")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with showing_shards(module := self.module):
-            return getattr(type(module), self.name)(module, *args, **kwargs)
-
-
-def wrap_methods(module: nn.Module) -> None:
-    vars(module).update({name: _OnShards(module, name) for name in _ON_SHARDS})
-
-
-def unwrap_methods(module: nn.Module) -> None:
-    for name in _ON_SHARDS:
-        if isinstance(vars(module).get(name), _OnShards):
-            del vars(module)[name]
+                table[name] = as_parameter(
+                    local_shard(table[name]), wrapper.shape, wrapper.gatherer
+                )

@@ -1,33 +1,32 @@
 """Which of a parameter's rows or columns each rank holds, and which it computes on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from opdeck.parallel.pickling import TensorParallelPart
 
 Range = tuple[int, int]
 Ranges = tuple[Range, ...]  # one rank's
 Shares = tuple[Ranges, ...]  # every rank's
 
-CUTS = "_opdeck_cuts"  # on a module: {parameter name: Cut}
 
-
-class ShardSpec(NamedTuple):
+@dataclass(frozen=True)
+class ShardSpec(TensorParallelPart, kind="shard spec"):
     dim: int
-    size: int
+    size: int  # of the whole, along `dim`
     held: Shares
     wanted: Shares  # by the code around the layer, which runs on whole heads
-    released: Shares  # held under release bcdf629, whose state dicts still load
+
+    def _arguments(self) -> tuple[object, ...]:
+        return self.dim, self.size, self.held, self.wanted
 
     @property
     def is_in_chunks(self) -> bool:
         return self.held == each_its_own(chunks(self.size, len(self.held)))
-
-
-def shard_specs_of(module: nn.Module) -> dict[str, ShardSpec]:
-    return vars(module).get(CUTS, {})
 
 
 def divide(count: int, parts: int) -> list[Range]:
@@ -37,7 +36,7 @@ def divide(count: int, parts: int) -> list[Range]:
 
 
 def divide_features(count: int, parts: int) -> list[Range]:
-    """Like `divide`, but cut between quantization groups where that keeps a fair balance."""
+    """Like `divide`, but with its edges between quantization groups, if that is fair."""
     unit = next((n for n in (128, 64, 32) if count % n == 0 and count >= 8 * n * parts), 1)
     return [(start * unit, stop * unit) for start, stop in divide(count // unit, parts)]
 
@@ -67,9 +66,9 @@ def take_shard(whole: Tensor, dim: int, ranges: Ranges) -> Tensor:
     return torch.cat([whole.narrow(dim, a, b - a) for a, b in ranges], dim).contiguous()
 
 
-def join(slices: Sequence[Tensor], dim: int, shares: Shares) -> Any:
-    """The whole tensor from every rank's slice. Ranks may hold the same range."""
+def join(shards: Sequence[Tensor], dim: int, shares: Shares) -> Tensor:
+    """The whole tensor from every rank's shard. Ranks may hold the same range."""
     pieces: dict[Range, Tensor] = {}
-    for held, ranges in zip(slices, shares, strict=True):
+    for held, ranges in zip(shards, shares, strict=True):
         pieces.update(zip(ranges, held.split([b - a for a, b in ranges], dim), strict=True))
     return torch.cat([pieces[key] for key in sorted(pieces)], dim)

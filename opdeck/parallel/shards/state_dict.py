@@ -1,103 +1,122 @@
-"""The state dict of a split module: its quantized slices, and loading plain tensors into it."""
+"""The state dict of a sharded module: its quantized shards, and loading whole tensors into it."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from opdeck._migrations.plain_shards import whole_from_plain_shard
 from opdeck._utils.tensors import is_dtensor
 from opdeck.nn.layers import takes_floats
-from opdeck.nn.quantized_module import state_keys, with_weights
-from opdeck.parallel.collectives.group import TensorParallelGroup
+from opdeck.nn.state_dict import state_keys, with_weights
+from opdeck.parallel.pickling import TensorParallelPart
+from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.quantization.weight import QuantizedWeight, as_weight
 
-from .spec import ShardSpec, length, shard_specs_of, take_shard
+from .spec import ShardSpec, take_shard
+from .state import STATE, quantized_dim, update_state
 
-_HOOKS = "_opdeck_state"
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
-
-def attach_state_hooks(module: nn.Module, team: TensorParallelGroup) -> None:
-    if _HOOKS not in vars(module):
-        hooks = vars(module)[_HOOKS] = _StateHooks(team)
-        module._register_state_dict_hook(hooks.after_saving)
-        module.register_load_state_dict_pre_hook(hooks.before_loading)
-    for name, cut in shard_specs_of(module).items():
-        # torch.distributed.checkpoint looks each key up as an attribute.
-        if isinstance(module._parameters[name], QuantizedWeight):
-            keys = (key + _suffix(cut, team) for key in (name, *state_keys(name)))
-            vars(module).update(dict.fromkeys(keys))
+StateDict = dict[str, Tensor]
 
 
-def _suffix(cut: ShardSpec, team: TensorParallelGroup) -> str:
-    return "@" + ",".join(f"{start}:{stop}" for start, stop in cut.held[team.rank])
+def attach_state_dict_hooks(module: nn.Module, group: TensorParallelGroup) -> None:
+    update_state(module, group)
+    if _AfterSaving not in map(type, module._state_dict_hooks.values()):
+        module._register_state_dict_hook(_AfterSaving())
+        handle = module.register_load_state_dict_pre_hook(_BeforeLoading())
+        # Other hooks must find this rank's tensors under their usual keys.
+        module._load_state_dict_pre_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    for key, suffix in _suffixes(module).items():
+        vars(module)[key + suffix] = (
+            None  # torch.distributed.checkpoint looks keys up as attributes
+        )
 
 
-class _StateHooks:
-    """A quantized slice is no DTensor. Its keys end in its ranges, as in `packed@0:64`, so that no
-    tool takes two ranks' slices for copies of one tensor."""
-
-    def __init__(self, team: TensorParallelGroup) -> None:
-        self.team = team
-
-    def after_saving(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-        for name, cut in shard_specs_of(module).items():
+def _suffixes(module: nn.Module) -> dict[str, str]:
+    """A quantized shard is no DTensor. Its keys end in its ranges, as in `packed@0:64`, so that no
+    tool takes two ranks' shards for replicas of one tensor."""
+    suffixes: dict[str, str] = {}
+    if (state := STATE.get(module)) is not None:
+        for name, spec in state.specs.items():
             if isinstance(module._parameters[name], QuantizedWeight):
-                for key in (prefix + name, *state_keys(prefix + name)):
-                    if key in state:
-                        state[key + _suffix(cut, self.team)] = state.pop(key)
+                ranges = ",".join(f"{start}:{stop}" for start, stop in spec.held[state.group.rank])
+                suffixes |= dict.fromkeys((name, *state_keys(name)), f"@{ranges}")
+    return suffixes
 
-    def before_loading(
-        self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any
-    ) -> None:
+
+class _AfterSaving(TensorParallelPart, kind="after saving"):
+    def __call__(self, module: nn.Module, tensors: StateDict, prefix: str, *_: object) -> None:
+        for key, suffix in _suffixes(module).items():
+            if prefix + key in tensors:
+                tensors[prefix + key + suffix] = tensors.pop(prefix + key)
+
+
+class _BeforeLoading(TensorParallelPart, kind="before loading"):
+    """Changes the module's entries into what its parameters can copy."""
+
+    def __call__(self, module: nn.Module, tensors: StateDict, prefix: str, *_: object) -> None:
+        if (state := STATE.get(module)) is None:
+            return
+        for key, suffix in _suffixes(module).items():
+            if prefix + key + suffix in tensors:
+                tensors[prefix + key] = tensors.pop(prefix + key + suffix)
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            key, cut = prefix + name, shard_specs_of(module).get(name)
-            if isinstance(parameter, QuantizedWeight) and cut is not None:
-                self._quantized(module, name, state, key, cut)
-            elif is_dtensor(parameter) and isinstance(given := state.get(key), Tensor):
-                state[key] = self._like(key, parameter, given, cut)
+            key, spec = prefix + name, state.specs.get(name)
+            if isinstance(parameter, QuantizedWeight) and spec is not None:
+                _take_quantized(module, parameter.to_local(), tensors, key, spec, state.group.rank)
+            elif is_dtensor(parameter) and isinstance(given := tensors.get(key), Tensor):
+                tensors[key] = _placed_like(parameter, given, key, spec, state.group)
 
-    def _like(self, key: str, parameter: Any, given: Any, cut: ShardSpec | None) -> Tensor:
-        """One of a shape that fits nothing is left for torch to report."""
-        from torch.distributed.tensor import distribute_tensor
 
-        if is_dtensor(given):
-            is_split = not all(placement.is_replicate() for placement in given.placements)
-            theirs, ours = (t.device_mesh.get_coordinate() for t in (given, parameter))
-            if is_split and tuple(theirs or ()) != tuple(ours):
-                raise ValueError(
-                    f"{key} is the slice of another rank, as after torch.save on that one alone. "
-                    "Save with save_pretrained or opdeck.parallel.save_checkpoint"
-                )
-            return given
-        if cut is not None and given.shape != parameter.shape:
-            shape = list(parameter.shape)
-            shape[cut.dim] = length(cut.released[self.team.rank])
-            if list(given.shape) == shape:
-                given = self.team.whole(given.to(parameter.device), cut.dim, cut.released)
-        if given.shape != parameter.shape:
-            return given
-        where = parameter.device_mesh, parameter.placements
-        return distribute_tensor(given.detach(), *where, src_data_rank=None)
+def _placed_like(
+    parameter: "DTensor",
+    given: Tensor,
+    key: str,
+    spec: ShardSpec | None,
+    group: TensorParallelGroup,
+) -> Tensor:
+    """One of a shape that fits nothing is left for torch to report."""
+    from torch.distributed.tensor import DTensor, distribute_tensor
 
-    def _quantized(self, module: Any, name: str, state: Any, key: str, cut: ShardSpec) -> None:
-        keys, own = (key, *state_keys(key)), module._parameters[name]
+    if isinstance(given, DTensor):
+        is_sharded = not all(placement.is_replicate() for placement in given.placements)
+        theirs, ours = (tuple(t.device_mesh.get_coordinate() or ()) for t in (given, parameter))
+        if is_sharded and theirs != ours:
+            raise ValueError(
+                f"{key} is the shard of another rank, as after torch.save on that one alone. "
+                "Save with save_pretrained or opdeck.parallel.save_checkpoint"
+            )
+        return given
+    if spec is not None and given.shape != parameter.shape:
+        given = whole_from_plain_shard(given, parameter, spec.dim, spec.wanted, group.process_group)
+    if given.shape != parameter.shape:
+        return given
+    where = parameter.device_mesh, parameter.placements
+    return distribute_tensor(given.detach(), *where, src_data_rank=None)
+
+
+def _take_quantized(
+    module: nn.Module,
+    own: QuantizedWeight,
+    tensors: StateDict,
+    key: str,
+    spec: ShardSpec,
+    rank: int,
+) -> None:
+    keys = (key, *state_keys(key))
+    given = with_weights({each: tensors[each] for each in keys if each in tensors}).get(key)
+    if given is None or given.dim() != own.dim():
+        return
+    if type(given) in (Tensor, nn.Parameter):
+        if takes_floats(module) and given.shape[spec.dim] == spec.size:
+            tensors[key] = take_shard(given, spec.dim, spec.held[rank])
+        return
+    dim = quantized_dim(module, spec)
+    if isinstance(given, QuantizedWeight) and given.shape[dim] == spec.size != own.shape[dim]:
         for each in keys:
-            if each + _suffix(cut, self.team) in state:
-                state[each] = state.pop(each + _suffix(cut, self.team))
-        given: Any = with_weights({each: state[each] for each in keys if each in state}).get(key)
-        if type(given) in (Tensor, nn.Parameter) and takes_floats(module):
-            is_whole = given.dim() == own.dim() and given.shape[cut.dim] == cut.size
-            state[key] = take_shard(given, cut.dim, cut.held[self.team.rank]) if is_whole else given
-        dim = quantized_dim(module, cut)
-        is_whole = isinstance(given, QuantizedWeight) and given.dim() == own.dim()
-        if is_whole and given.shape[dim] == cut.size != own.shape[dim]:
-            for each in keys:
-                state.pop(each, None)
-            with torch.no_grad():
-                sliced: Any = take_shard(given, dim, cut.held[self.team.rank])
-                state[key] = as_weight(sliced, own.dtype)
-
-
-def quantized_dim(module: nn.Module, cut: ShardSpec) -> int:
-    """A quantized weight has a row for each output, even where the float one was transposed."""
-    return 1 - cut.dim if "nf" in vars(module) else cut.dim
+            tensors.pop(each, None)
+        with torch.no_grad():
+            tensors[key] = as_weight(take_shard(given, dim, spec.held[rank]), own.dtype)

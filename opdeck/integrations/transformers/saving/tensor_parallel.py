@@ -36,7 +36,7 @@ def save_tensor_parallel(
 ) -> None:
     """Every rank of the model takes part, and learns of the writer's error."""
     writes = model.should_save_on_this_rank(options.get("is_main_process", True))
-    with holding_lock(group, Call({"the method": "save_pretrained"}, {})):
+    with holding_lock(group, Call({"the method": "save_pretrained"})):
         state = FullState(model, options.get("state_dict"))
         encoder = Encoder(model, state.own)
         if not options.get("save_original_format", True):

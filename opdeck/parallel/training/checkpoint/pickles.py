@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck.parallel.shards.placement import group_of
 from opdeck.parallel.shards.quantized import local_shard
-from opdeck.parallel.shards.spec import Ranges, join, shard_specs_of, take_shard
-from opdeck.parallel.shards.state_dict import quantized_dim
+from opdeck.parallel.shards.spec import Ranges, join, take_shard
+from opdeck.parallel.shards.state import group_of, quantized_dim, shard_specs_of
 from opdeck.quantization.weight import QuantizedWeight, as_weight
 
 Place = tuple[str, int, int]  # a pickle's file, offset and length

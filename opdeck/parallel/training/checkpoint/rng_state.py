@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from opdeck.accelerator.selection import accelerator_for
-from opdeck.parallel.shards.placement import group_of
+from opdeck.parallel.shards.state import group_of
 
 from .ranks import own_rank
 
@@ -22,7 +22,7 @@ _Generator = tuple[Callable[[], object], Callable[[Any], object]]  # its getter 
 def replica_of(model: nn.Module) -> int:
     """The first of the ranks that must draw the same numbers as this one."""
     if (team := group_of(model)) is not None:
-        return dist.get_global_rank(team.group, 0)
+        return dist.get_global_rank(team.process_group, 0)
     return own_rank()
 
 

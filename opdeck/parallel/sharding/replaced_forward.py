@@ -1,41 +1,40 @@
-"""A `forward` that was set on a linear layer before the split will see only that layer's shard."""
+"""A `forward` that was set on a linear layer before sharding will see only that layer's shard."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.interrupts import tolerating
-from opdeck._utils.methods import Method
+from opdeck._utils.methods import Method, own_method
 from opdeck._utils.tensors import has_values
-from opdeck.parallel.planning.experiments.trial import TOKENS, experiment
 from opdeck.parallel.planning.modules import features, is_linear, output_dim, set_size
+from opdeck.parallel.planning.tracing.trace import TOKENS, experiment
 from opdeck.parallel.shards.spec import Ranges, ShardSpec, length, take_shard
 
 _TOLERANCE = 1e-2  # of the outputs' norm, since such code may round to half precision
 
 
-def has_foreign_forward(layer: Any) -> bool:
-    forward = vars(layer).get("forward")
+def has_foreign_forward(layer: nn.Module) -> bool:
+    forward = own_method(layer, "forward")
     is_foreign = not (forward is None or isinstance(forward, Method))
-    return is_foreign and is_linear(layer) and has_values(layer.weight)
+    return is_foreign and is_linear(layer) and has_values(layer.get_parameter("weight"))
 
 
-def works_on_shards(layer: Any, cut: ShardSpec) -> bool:
+def works_on_shards(layer: nn.Linear, spec: ShardSpec) -> bool:
     """Whether the ranks' outputs would make up the whole layer's."""
     with experiment(), torch.no_grad(), tolerating(Exception):
         torch.default_generator.manual_seed(0)
         x = torch.randn(1, TOKENS, features(layer)[0]).to(layer.weight)
-        with _sharded(layer, cut.dim, ((0, cut.size),)):
+        with _sharded(layer, spec.dim, ((0, spec.size),)):
             whole = layer.forward(x).float()
-        is_column, parts = cut.dim == output_dim(layer), []
-        for ranges in cut.held:
-            with _sharded(layer, cut.dim, ranges):
+        is_column, parts = spec.dim == output_dim(layer), []
+        for ranges in spec.held:
+            with _sharded(layer, spec.dim, ranges):
                 parts.append(layer.forward(x if is_column else take_shard(x, -1, ranges)).float())
         if is_column:
-            pairs = zip(parts, cut.held, strict=True)
+            pairs = zip(parts, spec.held, strict=True)
             return all(_is_close(part, take_shard(whole, -1, ranges)) for part, ranges in pairs)
         extra = 0 if layer.bias is None else (len(parts) - 1) * layer.bias  # each rank adds it
         return _is_close(torch.stack(parts).sum(0) - extra, whole)
@@ -43,13 +42,10 @@ def works_on_shards(layer: Any, cut: ShardSpec) -> bool:
 
 
 @contextlib.contextmanager
-def _sharded(layer: Any, dim: int, ranges: Ranges) -> Iterator[None]:
+def _sharded(layer: nn.Linear, dim: int, ranges: Ranges) -> Iterator[None]:
     """The layer itself changes, in evaluation mode, since the `forward` may be bound to it."""
-    parameters, size, was_training = (
-        dict(layer._parameters),
-        layer.weight.shape[dim],
-        layer.training,
-    )
+    parameters, size = dict(layer._parameters), layer.weight.shape[dim]
+    was_training = layer.training
     layer._parameters["weight"] = nn.Parameter(take_shard(layer.weight, dim, ranges))
     if layer.bias is not None and dim == output_dim(layer):
         layer._parameters["bias"] = nn.Parameter(take_shard(layer.bias, 0, ranges))

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.tensors import has_values, is_dtensor
-from opdeck.parallel.shards.spec import shard_specs_of
-
-from .group import TensorParallelGroup
+from opdeck.parallel.ranks.group import TensorParallelGroup
+from opdeck.parallel.shards.state import shard_specs_of
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
@@ -19,8 +18,8 @@ def digest_of(tensors: Iterable[Tensor]) -> int:
     return zlib.crc32(repr([(t.shape, t.dtype, _sums(t)) for t in tensors]).encode())
 
 
-def take_the_first_ranks(model: nn.Module, team: TensorParallelGroup) -> None:
-    """The parameters and buffers that every rank holds whole, such as a new head's."""
+def broadcast_replicated(model: nn.Module, group: TensorParallelGroup) -> None:
+    """Gives all ranks the first one's values of what they hold whole, such as a new head."""
     places: dict[Tensor, list[tuple[dict[str, Any], str]]] = {}
     table: dict[str, Any]
     for module in model.modules():
@@ -28,21 +27,21 @@ def take_the_first_ranks(model: nn.Module, team: TensorParallelGroup) -> None:
             for name, tensor in table.items():
                 if tensor is not None and _is_plain(tensor) and name not in shard_specs_of(module):
                     places.setdefault(tensor, []).append((table, name))
-    outline = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in places]).encode())
-    require_the_same(outline, team)
-    found = team.exchange([0, *(digest_of([tensor]) for tensor in places)])
+    shapes = zlib.crc32(repr([(tensor.shape, tensor.dtype) for tensor in places]).encode())
+    require_the_same(shapes, group)
+    found = group.exchange([0, *(digest_of([tensor]) for tensor in places)])
     for tensor, digests in zip(places, list(zip(*found, strict=True))[1:], strict=True):
         if len(set(digests)) > 1:
-            values = team.first_ranks(tensor)
+            values = group.broadcast(tensor)
             if isinstance(tensor, nn.Parameter):
                 values = nn.Parameter(values, tensor.requires_grad)
             for table, name in places[tensor]:
                 table[name] = values
 
 
-def require_the_same(digest: int, team: TensorParallelGroup) -> None:
+def require_the_same(digest: int, group: TensorParallelGroup) -> None:
     """Shards of different models would add up to a model that nobody has."""
-    if any(other != [digest] for other in team.exchange([digest])):
+    if any(other != [digest] for other in group.exchange([digest])):
         raise ValueError(
             "the ranks hold different models or policies: load the same checkpoint on each, "
             "or call torch.manual_seed with the same seed before building the model"

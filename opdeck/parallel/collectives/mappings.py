@@ -1,0 +1,84 @@
+"""The collectives at the edges of a tensor-parallel region, where each rank has its own values.
+
+                                     forward       backward
+copy_to_tensor_parallel_region       identity      all-reduce    (f in the paper)
+reduce_from_tensor_parallel_region   all-reduce    identity      (g in the paper)
+gather_from_tensor_parallel_region   all-gather    split
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opdeck.ops.all_reduce import all_reduce_sum
+from opdeck.ops.all_reduce.functions import gather_dim
+from opdeck.ops.all_reduce.operators import refuse_second_order
+from opdeck.parallel.ranks.group import TensorParallelGroup
+
+_MOST_COPIES = 8  # more pile up only where columns are called outside any pass
+
+
+def copy_to_tensor_parallel_region(
+    x: Tensor, group: TensorParallelGroup, *, shared: bool = False
+) -> Tensor:
+    """`x` itself. Each rank finds a part of its gradient, and backward sums the parts.
+
+    With `shared`, the columns that take one input share one sum.
+    """
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return x
+    if not shared or torch.compiler.is_compiling():
+        return _Copy.apply(x, group)
+    copied = group.current.copied
+    found = copied.get(id(x))
+    if found is None or found[1] != x._version:
+        if len(copied) > _MOST_COPIES:
+            copied.clear()
+        found = copied[id(x)] = x, x._version, _Copy.apply(x, group)
+    return found[2]
+
+
+def reduce_from_tensor_parallel_region(x: Tensor, group: TensorParallelGroup) -> Tensor:
+    """The sum of the ranks' partial results. Its gradient passes through as it is."""
+    return all_reduce_sum(x, group.process_group)
+
+
+def gather_from_tensor_parallel_region(
+    x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int = -1
+) -> Tensor:
+    """Joins the ranks' parts, for code that then runs alike on every rank."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Gather.apply(x, group, widths, dim)
+    return gather_dim(x, dim, widths, group.process_group)
+
+
+def own_part(x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int) -> Tensor:
+    return x.narrow(dim, sum(widths[: group.rank]), widths[group.rank])
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: TensorParallelGroup) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_order()
+        return all_reduce_sum(grad, ctx.group.process_group), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, group: TensorParallelGroup, widths: Sequence[int], dim: int
+    ) -> Tensor:
+        ctx.about = group, widths, dim
+        return gather_dim(x, dim, widths, group.process_group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        refuse_second_order()
+        return own_part(grad, *ctx.about), None, None, None

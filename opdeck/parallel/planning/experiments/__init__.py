@@ -1,1 +1,0 @@
-"""Runs a module's own code to see whether a plan is right."""

@@ -1,0 +1,202 @@
+"""What a module's table of parameters holds during a call, in the place of DTensors.
+
+A replicated parameter is its plain local tensor. A sharded one is a `WholeWeight`, and its shard is
+kept aside for the layer's own `forward`.
+"""
+
+import sys
+import weakref
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.torch_internals import local_tensor
+from opdeck.parallel.layers.linear import RowParallelLinear
+from opdeck.parallel.ranks.group import TensorParallelGroup
+from opdeck.parallel.shards.gathered_weight import Gatherer, WholeWeight
+from opdeck.parallel.shards.local import unwrapped
+from opdeck.parallel.shards.quantized import ShardedWeight
+from opdeck.parallel.shards.spec import chunks, each_its_own
+from opdeck.parallel.shards.state import (
+    STATE,
+    CallState,
+    ModuleState,
+    layer_of,
+    shard_specs_of,
+    stands_alone,
+)
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+Table = dict[str, Any]  # torch types a module's as holding only `nn.Parameter`
+Swap = tuple[Table, str, Tensor | None, Tensor]  # a table, a name, what it had and what it has
+_Tied = dict[tuple[int, bool], WholeWeight]  # by a DTensor's id, and whether it has a gradient
+
+
+def swap_below(
+    root: nn.Module, group: TensorParallelGroup, covered: list[CallState] | None
+) -> list[Swap]:
+    """Swaps every DTensor, and adds the modules that now need no swap of their own to `covered`.
+
+    That is None in a compiled call, where a sharded weight stays a DTensor outside its layer.
+    Every pass runs this loop, which is why it calls so few functions.
+    """
+    kind, mesh, attribute = _dtensor_class(), group.mesh, STATE.attribute
+    swaps: list[Swap] = []
+    tied: _Tied = {}
+    is_plain = covered is not None and not torch.is_grad_enabled()
+    found, modules, is_complete = [], [root], True
+    for module in modules:
+        own, placed, originals = module.__dict__, [], {}
+        if children := own["_modules"]:
+            modules += [child for child in children.values() if child is not None]
+        table, state = own["_parameters"], own.get(attribute)
+        for name, parameter in table.items():
+            if type(parameter) is kind:
+                if (its := parameter.device_mesh) is mesh or its == mesh:
+                    placed.append((name, parameter))
+                else:  # FSDP gathers it when its own block is called
+                    is_complete = False
+        has_scope = state is not None and state.sees is not None
+        is_used_whole = state is None or not state.partial_uses
+        for name, parameter in placed:
+            has_spec = state is not None and name in state.specs
+            is_hidden = has_scope if has_spec else not parameter.placements[0].is_replicate()
+            if is_hidden and covered is None:
+                continue
+            if is_plain and is_used_whole:
+                local = local_tensor(parameter)
+            elif is_hidden and is_used_whole and not group.has_compiled_parts:
+                local = parameter  # its layer unwraps it
+            else:
+                local = _local_of(state, name, parameter)
+            if is_hidden:
+                call = state.call if has_scope else CallState()
+                swaps += _hide(module, name, local, group, call, tied)
+            else:
+                table[name] = local
+                swaps.append((table, name, parameter, local))
+            if not is_hidden or (has_spec and "" in state.sees):
+                originals[name] = parameter
+        if covered is not None and has_scope and state.call.thread is None:
+            found.append((state.call, originals, not children))
+    if covered is not None:
+        for call, originals, is_leaf in found:
+            if is_complete or (originals and is_leaf):
+                call.thread, call.originals = get_ident(), originals
+                covered.append(call)
+    return swaps
+
+
+def swap_own(module: nn.Module, state: ModuleState) -> list[Swap]:
+    """New local tensors of the module's DTensors.
+
+    Backward runs the latest nodes first. So these reach `.grad` at once, and not at its end.
+    """
+    table: Table = module._parameters
+    swaps: list[Swap] = []
+    for name, parameter in state.call.originals.items():
+        local = _local_of(state, name, parameter)
+        swaps.append((table, name, table[name], local))
+        table[name] = local
+    return swaps
+
+
+def show_shards(module: nn.Module, state: ModuleState) -> list[Swap]:
+    """Puts the module's own shards into its table."""
+    table: Table = module._parameters
+    swaps: list[Swap] = []
+    for name in state.specs:
+        held = table.get(name)
+        if type(held) is WholeWeight:
+            if type(shard := state.call.shards[name]) is not Tensor:
+                shard = unwrapped(shard)
+        elif type(held) is ShardedWeight:
+            shard = held.local
+        elif type(held) is _dtensor_class():  # a compiled call hides nothing
+            shard = _local_of(state, name, held)
+        else:
+            continue
+        swaps.append((table, name, held, shard))
+        table[name] = shard
+    return swaps
+
+
+def restore(swaps: list[Swap]) -> None:
+    for table, name, before, local in swaps:
+        if table.get(name) is local:  # or FSDP, for one, has put its own there
+            table[name] = before
+
+
+def seen_by(module: nn.Module) -> tuple[str, ...]:
+    """The paths of the module itself, if it has shards, and of the tables by head that it reads."""
+
+    def has_row(part: nn.Module) -> bool:
+        return any(isinstance(layer_of(layer), RowParallelLinear) for layer in part.modules())
+
+    parts = dict(module.named_modules())
+    of_layers = {id(p) for part in parts.values() if layer_of(part) for p in part.parameters()}
+
+    def sees(path: str, part: nn.Module) -> bool:
+        if layer_of(part) is not None:
+            return not path
+        # One that is only tied to a layer's, as BERT's output bias is, is no table.
+        if all(id(part._parameters[name]) in of_layers for name in shard_specs_of(part)):
+            return False
+        child = module.get_submodule(path.partition(".")[0])
+        return not path or (has_row(module) and not has_row(child))
+
+    return tuple(path for path, part in parts.items() if shard_specs_of(part) and sees(path, part))
+
+
+def _hide(
+    module: nn.Module,
+    name: str,
+    shard: Tensor,
+    group: TensorParallelGroup,
+    call: CallState,
+    tied: _Tied,
+) -> tuple[Swap, Swap]:
+    """`shard` may still be the DTensor. `tied` has the whole weights made for this call."""
+    table: Table = module._parameters
+    parameter, wholes = table[name], call.wholes
+    if name not in wholes or wholes[name].local() is not local_tensor(parameter):
+        whole = _whole_weight(module, name, parameter, group, call)
+        wholes[name] = tied.setdefault((id(parameter), False), whole)
+    shown = wholes[name]
+    if shard.requires_grad and torch.is_grad_enabled():
+        if (key := (id(parameter), True)) not in tied:
+            tied[key] = shown.with_gradient(shard)
+        shown = tied[key]
+    table[name], call.shards[name] = shown, shard
+    return (table, name, parameter, shown), (call.shards, name, None, shard)
+
+
+def _whole_weight(
+    module: nn.Module, name: str, parameter: "DTensor", group: TensorParallelGroup, call: CallState
+) -> WholeWeight:
+    if (spec := shard_specs_of(module).get(name)) is not None:
+        gatherer = Gatherer(group, spec.dim, spec.held, stands_alone(module))
+    else:  # it was tied or moved here after sharding, so its layer's code expects the whole
+        dim = parameter.placements[0].dim  # type: ignore[attr-defined]
+        held = each_its_own(chunks(parameter.shape[dim], group.size))
+        gatherer = Gatherer(group, dim, held, stands_alone=False)
+    local = weakref.ref(local_tensor(parameter))
+    with torch.inference_mode(False):  # it outlives the caller's mode
+        return WholeWeight(parameter, gatherer, local, partial(call.shards.get, name))
+
+
+def _local_of(state: ModuleState | None, name: str, parameter: Tensor) -> Tensor:
+    local = unwrapped(parameter)
+    if state is None or name not in state.partial_uses:
+        return local
+    return state.partial_uses[name](local, state.group)
+
+
+def _dtensor_class() -> "type[DTensor]":
+    """Importing it takes long, and a model that has DTensors has done so."""
+    return sys.modules["torch.distributed.tensor"].DTensor
