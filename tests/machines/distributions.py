@@ -29,7 +29,8 @@ runpy.run_module("opdeck", run_name="__main__")
 def copy_checkout(folder):
     def left_out(parent, names):
         environments = {name for name in names if Path(parent, name, "pyvenv.cfg").exists()}
-        return environments | _LEFT_OUT(parent, names)
+        packages = {name for name in names if Path(parent, name, "__init__.py").exists()}
+        return environments | (_LEFT_OUT(parent, names) - packages)  # a package is named build
 
     return shutil.copytree(ROOT, folder, ignore=left_out)
 
