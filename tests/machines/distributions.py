@@ -49,6 +49,8 @@ def verified_ops(*python, locked_down=False, **options):
     if locked_down:
         start = ("-B", "-c", _LOCK_DOWN)
         options |= {"CXX": "no-compiler", "OPDECK_CACHE_DIR": options["cwd"] / "no-cache"}
+        # Tensors without values import torch's compiler, which wants this folder to exist.
+        options["TORCHINDUCTOR_CACHE_DIR"] = options["cwd"]
     done = run(*python, *start, "report", "--verify", "--json", **options)
     return json.loads(done.stdout)["ops"]
 
