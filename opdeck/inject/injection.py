@@ -80,7 +80,7 @@ def inject_model(
             for name in rest:
                 quantizer.quantize(name)
             finish(model)
-        if before is not None:
+        if verify is not None and before is not None:
             mode = quantize or ("int8" if takeovers else None)  # inputs are rounded from now on
             require_agreement(before, output_on(model, verify), mode, tolerance)
         if quantize:

@@ -124,7 +124,8 @@ def require_quantized(module: nn.Module, name: str, given: Tensor | None) -> Non
 
 def _weights_of(module: nn.Module) -> dict[str, QuantizedWeight]:
     state = STATE.get(module)
-    held = {name: module._parameters.get(name) for name in (state.matrices if state else ())}
+    names = state.matrices if state else ()
+    held: dict[str, Tensor | None] = {name: module._parameters.get(name) for name in names}
     return {name: weight for name, weight in held.items() if isinstance(weight, QuantizedWeight)}
 
 

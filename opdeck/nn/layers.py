@@ -7,9 +7,7 @@ from torch import Tensor, nn
 from opdeck.quantization.weight import QuantizedWeight
 
 from .layer_state import STATE, QuantizedLayerState, attach_state
-from .libraries import LIBRARIES
-from .libraries import foreign_layer as foreign_layer
-from .libraries import set_class as set_class
+from .libraries import LIBRARIES, foreign_layer, set_class
 from .linear import QuantizedLinear
 
 
@@ -23,7 +21,8 @@ def base_layer(module: nn.Module) -> nn.Module:
 
 def quantized_weights(module: nn.Module) -> dict[str, QuantizedWeight]:
     """Its own, without its children's."""
-    return {n: w for n, w in module._parameters.items() if isinstance(w, QuantizedWeight)}
+    own: Mapping[str, Tensor | None] = module._parameters
+    return {n: w for n, w in own.items() if isinstance(w, QuantizedWeight)}
 
 
 def is_quantized(module: nn.Module) -> bool:

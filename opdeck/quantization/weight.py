@@ -189,7 +189,7 @@ class QuantizedWeight(PackedTensor):
         writable(self).apply_(callable)
         return self
 
-    def __setitem__(self, key: object, value: Tensor | complex) -> None:  # type: ignore[override]
+    def __setitem__(self, key: object, value: Tensor | complex) -> None:
         writable(self)[key] = value  # type: ignore[index, assignment]
 
     def _set_data(self, values: Tensor) -> None:
@@ -372,7 +372,7 @@ def as_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return from_matrix(weight.matrix, dtype)
 
 
-def parts_of(weight: QuantizedWeight) -> tuple[Tensor, ...]:
+def parts_of(weight: PackedTensor) -> tuple[Tensor, ...]:
     if weight.packing in ("tiles", FLOAT):
         return (weight.packed,)
     return weight.packed, weight.order if weight.packing == "reordered" else weight.grid
@@ -493,7 +493,8 @@ def _embedding(
 
 def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
     """This is how `nn.Module.to_empty` calls it, and a quantized parameter must stay one."""
-    if options.keys() != {"device"} or not (has_codes(input) and isinstance(input, nn.Parameter)):
+    is_moved = options.keys() == {"device"} and isinstance(input, nn.Parameter)
+    if not (is_moved and isinstance(input, QuantizedWeight) and input.packing != FLOAT):
         return None
     device = input.device if options["device"] is None else torch.device(options["device"])
     empty = PackedMatrix.zeros(input.code_layout, device, input.matrix.stack)

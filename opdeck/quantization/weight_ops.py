@@ -158,7 +158,7 @@ def _join(func: OpOverload, weights: list[PackedTensor], dim: int = 0) -> Tensor
     if is_cat:
         joined = slicing.join(matrices, dim % first.dim() - first.dim())
     else:
-        joined = None if dim % 3 else slicing.stack(matrices)
+        joined = None if dim % 3 else slicing.try_stack(matrices)
     return None if joined is None else first.derive(joined, first.dtype, Role.COPY)
 
 

@@ -21,10 +21,10 @@ _LEAST_BUDGET = 256 << 20
 def check_samples(calibration: Sample | Iterable[Sample], quantize: str | None) -> list[Sample]:
     if quantize is None:
         raise ValueError("calibration needs quantize='int8' or 'int4'")
-    is_many = isinstance(calibration, Iterable) and not isinstance(
-        calibration, (Tensor, Mapping, str)
+    is_one = isinstance(calibration, (Tensor, Mapping, str)) or not isinstance(
+        calibration, Iterable
     )
-    samples = list(calibration) if is_many else [calibration]
+    samples: list[Sample] = [calibration] if is_one else list(calibration)  # type: ignore[list-item, arg-type]
     if not samples:
         raise ValueError("calibration holds no sample")
     for sample in samples:

@@ -36,7 +36,7 @@ class _Takeover:
             _remove_offloading(module)
             if not (parts := _stored_parts(module)):
                 continue
-            if (codes := parts.get("{}", parts.get("{}_packed"))) not in weights:
+            if (codes := parts["{}" if "{}" in parts else "{}_packed"]) not in weights:
                 try:
                     weight = compressed_tensors.read(_with_codes(parts), settings)
                 except ValueError as error:

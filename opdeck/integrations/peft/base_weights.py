@@ -3,7 +3,6 @@
 Rounding to the nearest code would mostly give the old one back.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -15,12 +14,9 @@ from opdeck._migrations.merged_adapters import pop_unmerged_codes
 from opdeck._utils.slots import Slot
 from opdeck.integrations.overrides import overriding
 from opdeck.nn.layers import quantized_weights
-from opdeck.quantization.algorithms.merging import (
-    checksum,
-    keeping_small_changes,
-    with_small_changes,
-)
-from opdeck.quantization.weight import QuantizedWeight
+from opdeck.quantization.algorithms.merging import checksum, with_small_changes
+from opdeck.quantization.packed_tensor import Role, has_codes
+from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer
@@ -44,9 +40,24 @@ _by_weight = WeakIdKeyDictionary()  # the same, for a tied layer's first merge
 def initialize(
     stock: Callable[..., object], tuner: "BaseTunerLayer", *args: Any, **kwargs: Any
 ) -> object:
-    place = _quantized_place(tuner)
-    with keeping_small_changes(*place) if place else contextlib.nullcontext():
+    """The tuner sees a draft of the weight, which costs nothing unless it is written to."""
+    if (place := _quantized_place(tuner)) is None:
         return stock(tuner, *args, **kwargs)
+    layer, name = place
+    parameters, weight = layer._parameters, quantized_weights(layer)[name]
+    if type(weight) is not QuantizedWeight or weight.role is Role.COPY or weight.is_meta:
+        return stock(tuner, *args, **kwargs)
+    parameters[name] = draft = nn.Parameter(from_matrix(weight.matrix, weight.dtype))
+    draft.role = Role.COPY  # type: ignore[attr-defined]
+    try:
+        result = stock(tuner, *args, **kwargs)
+    finally:
+        written, parameters[name] = getattr(layer, name), weight  # type: ignore[assignment]
+    if not has_codes(written):
+        _write(weight, torch.empty_like(written).copy_(written.detach()))
+    elif written.packed is not weight.packed:
+        weight.data = written
+    return result
 
 
 def merge(
@@ -100,7 +111,7 @@ def _store(
     if unmerged is not None and unmerged["adapters"] + added == 0:
         weight.data = unmerged["codes"].to(weight.device, weight.dtype)
     elif not torch.equal(values, before.to(values.dtype)):  # some tuners change only the bias
-        weight.data = with_small_changes(weight, values)
+        _write(weight, values)
     _UNMERGED.pop(tuner)
     _by_weight.pop(weight, None)
     if unmerged is not None:
@@ -110,6 +121,10 @@ def _store(
             _UNMERGED.set(tuner, unmerged)
         if unmerged["adapters"]:
             _by_weight[weight] = unmerged
+
+
+def _write(weight: QuantizedWeight, values: Tensor) -> None:
+    weight.data = from_matrix(with_small_changes(weight.matrix, values), weight.dtype)
 
 
 def _unmerged(

@@ -30,7 +30,7 @@ _names: set[str] = set()  # of the methods whose patches are installed
 _wrappers: "weakref.WeakSet[Callable[..., object]]" = weakref.WeakSet()
 
 
-def wrap_in_every_tuner(owner: type, name: str) -> None:
+def wrap_in_every_tuner(owner: type[object], name: str) -> None:
     """Wraps that method of each tuner's layer, those whose classes are defined later too."""
     base = next((kind for kind in owner.__mro__ if kind.__name__ == "BaseTunerLayer"), None)
     if base is None:
@@ -42,11 +42,11 @@ def wrap_in_every_tuner(owner: type, name: str) -> None:
 
     _names.add(name)
     base.__init_subclass__ = classmethod(on_new_class)  # type: ignore[assignment, method-assign]
-    for kind in base.__subclasses__():
-        _wrap_methods(kind)
+    for tuner in base.__subclasses__():
+        _wrap_methods(tuner)
 
 
-def _wrap_methods(kind: type) -> None:
+def _wrap_methods(kind: type[object]) -> None:
     for name in _names:
         if hasattr(kind, name) and getattr(kind, name) not in _wrappers:
             wrap(kind, name, _REPLACEMENTS[name])

@@ -60,8 +60,8 @@ def _multiply_reordered(
     return operators.quantized_linear(x.index_select(-1, order), weight, bias, *layout)
 
 
-def _read_reordered(weight: Tensor, order: Tensor, *rest: Any) -> Tensor:
-    return operators.weight_rows(weight, *rest).index_select(-1, order.argsort())
+def _read_reordered(weight: Tensor, order: Tensor, *args: Any) -> Tensor:
+    return operators.weight_rows(weight, *args).index_select(-1, order.argsort())
 
 
 # Tiles whose column i is the matrix's column `order[i]`, for groups that are not runs of columns

@@ -46,18 +46,23 @@ def _take(
 def join(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
     """As `torch.cat`, with `dim` counted from the end."""
     if dim == -3:
-        return stack([each.pick(index) for each in matrices for index in range(*each.stack)])
+        return try_stack([each.pick(index) for each in matrices for index in range(*each.stack)])
     if dim == -2:
         return _join_rows(matrices)
     return None if any(each.stack for each in matrices) else _join_columns(matrices)
 
 
-def stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
+def try_stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
     first = matrices[0]
     if first.stack or not _are_alike(matrices) or any(m.layout != first.layout for m in matrices):
         return None
+    return stack(matrices)
+
+
+def stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
+    """Of matrices in one layout and packing."""
     parts = zip(*(matrix.parts for matrix in matrices), strict=True)
-    return first._replace(parts=[torch.stack(each) for each in parts])
+    return matrices[0]._replace(parts=[torch.stack(each) for each in parts])
 
 
 def _join_rows(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
