@@ -51,12 +51,6 @@ def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def is_conv1d(module: object) -> bool:
-    """GPT-2's linear layer, which stores its weight transposed."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-
-
 def on_huge_pages(tensor: Tensor, *, is_empty: bool = True) -> Tensor:
     """Ask Linux for huge pages under a tensor, which spares the TLB. It may say no."""
     if type(tensor) is Tensor and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -14,6 +14,7 @@ from torch import nn
 
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.nn import QuantizedWeight
+from opdeck.testing import run_on_ranks
 
 uses_native_kernels = native_only("linear")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
@@ -136,6 +137,14 @@ def test_it_is_stored_copied_moved_and_dequantized(kind):
     assert quantized_names(module.bfloat16()) and module(x.bfloat16()).dtype == torch.bfloat16
 
 
+def test_it_can_be_exported():
+    module, x = (
+        inject_model(nn.Sequential(Bare(), nn.Linear(64, 8)), quantize="int8"),
+        torch.ones(64),
+    )
+    assert torch.equal(torch.export.export(module, (x,)).module()(x), module(x))
+
+
 def test_a_state_dict_of_a_release_that_left_it_in_float():
     stock, x = Bare(), torch.randn(3, 64)
     (module := inject_model(Bare(), quantize="int8")).load_state_dict(stock.state_dict())
@@ -168,9 +177,13 @@ def test_gemmas_embedding_keeps_its_class(tiny):
     assert torch.equal(table(IDS), table.weight.dequantize()[IDS] * stock.embed_scale)
 
 
-def test_falcon_is_quantized_whole_and_saved(tmp_path):
+def falcon():
     sizes = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
-    model = transformers.FalconForCausalLM(transformers.FalconConfig(**sizes)).eval()
+    return transformers.FalconForCausalLM(transformers.FalconConfig(**sizes)).eval()
+
+
+def test_falcon_is_quantized_whole_and_saved(tmp_path):
+    model = falcon()
     expected = first_output(model)
     inject_model(model, quantize="int8").save_pretrained(tmp_path)
     assert all(isinstance(p, QuantizedWeight) for p in model.parameters() if p.dim() == 2)
@@ -179,6 +192,23 @@ def test_falcon_is_quantized_whole_and_saved(tmp_path):
     opened = load_model(tmp_path)
     assert torch.equal(first_output(opened), first_output(model))
     assert opened.state_dict().keys() == model.state_dict().keys()
+
+
+def shards_of_falcon():
+    torch.manual_seed(0)
+    model = falcon()
+    whole = inject_model(copy.deepcopy(model), quantize="int8")
+    inject_model(model, quantize="int8", tp_size=2)
+    mlp, x = model.transformer.h[0].mlp, torch.ones(1, 1, 64)
+    assert mlp.dense_h_to_4h.weight.to_local().shape == (128, 64)
+    ran = operators(lambda: mlp(x))
+    assert "quantized_linear" in ran and "weight_rows" not in ran
+    model.load_state_dict(model.bfloat16().float().state_dict())
+    return error(first_output(model), first_output(whole.bfloat16().float()))
+
+
+def test_its_shards_run_the_kernel():
+    assert max(run_on_ranks(shards_of_falcon, 2)) < 0.005
 
 
 @pytest.mark.parametrize("exclude", [(), "layers.0"])

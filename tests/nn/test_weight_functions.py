@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from opdeck import ops
+from opdeck.graphs.capture import capture
 from opdeck.nn import QuantizedWeight
 from opdeck.op_builder.checks import ArgumentError
 
@@ -91,6 +92,15 @@ def test_a_traced_program_has_the_kernel(how):
     assert_close(traced(IDS), module(IDS))
     assert "quantized_linear" in operators(lambda: traced(IDS))
     assert allocated_bytes(lambda: traced(IDS)) < 4 * module.weight.numel()
+
+
+@torch.no_grad()
+def test_a_graph_replays_the_kernel():
+    module, ids = Tied(arguments()[1]), IDS.clone()
+    replay, y = capture(lambda: module(ids), ids.device)
+    ids -= 2
+    assert allocated_bytes(replay) < 4 * module.weight.numel()
+    assert torch.equal(y, module(ids))
 
 
 def test_a_compiled_module_of_any_class_can_be_moved():

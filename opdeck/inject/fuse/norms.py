@@ -13,7 +13,7 @@ from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.methods import pickled_as
 from opdeck.nn import LayerNorm, RMSNorm
-from opdeck.nn.layers import set_class
+from opdeck.nn.libraries import set_class
 from opdeck.ops.norm import reference, rms_norm
 
 _TORCH_NORMS: dict[type, type[nn.Module]] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
