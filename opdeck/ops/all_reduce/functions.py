@@ -18,7 +18,6 @@ from opdeck._utils.torch_internals import dispatch_modes
 from . import operators
 from .by_name import register_ranks
 from .channel import SLOT_BYTES, Channel, channel_of
-from .operators import refuse_second_order as refuse_second_order
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
