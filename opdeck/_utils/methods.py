@@ -42,21 +42,15 @@ class _Binding:
 
 
 class Method:
-    """A copied or pickled module gets its own."""
+    """A subclass says how it is pickled, so that a copied or pickled module gets its own."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.__setstate__({"module": module})
+        self._binding = _Binding(module)
 
     @property
     def module(self) -> Any:
         binding = self._binding
         return binding.heir if (module := binding.module()) is None else module
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._binding = _Binding(state["module"])
 
 
 class NamedMethod(Method):
