@@ -94,7 +94,7 @@ def test_dtype_changes_and_autocast_leave_the_codes_alone():
 def test_the_weight_can_be_read_and_not_written():
     layer = QuantizedLinear.from_float(nn.Linear(64, 8))
     x = torch.randn(2, 64)
-    assert torch.equal(F.linear(x, layer.weight), F.linear(x, layer.dequantize()))
+    assert torch.equal(F.linear(x, layer.weight, layer.bias), layer(x))
     for write in (lambda: layer.weight.zero_(), lambda: layer.weight.data.mul_(2)):
         with pytest.raises(RuntimeError, match="cannot be changed in place"):
             write()

@@ -53,7 +53,7 @@ class _Takeover:
 def _remove_offloading(module: nn.Module) -> None:
     """The model's first call put each module under it."""
     if hasattr(module, "_original_forward_func"):
-        from compressed_tensors.offload.module import remove_module_offload
+        from compressed_tensors.offload.module import remove_module_offload  # type: ignore[import-untyped]
 
         remove_module_offload(module, True)
         if "forward" in vars(module) and module.forward.__func__ is type(module).forward:  # type: ignore[attr-defined]

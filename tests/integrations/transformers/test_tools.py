@@ -74,7 +74,7 @@ def test_trainer_resumes(tiny, tmp_path, family, exclude):
 def test_resizing_the_vocabulary(tiny, tmp_path, family):
     model = inject_model(tiny(family), quantize="int8")
     before = first_output(model)
-    assert model.resize_token_embeddings(99).bits == 8
+    assert model.resize_token_embeddings(99).weight.bits == 8
     assert model.resize_token_embeddings(104).weight.requires_grad
     assert (
         first_output(model).shape[-1] == 104 and error(first_output(model)[..., :99], before) < 0.01

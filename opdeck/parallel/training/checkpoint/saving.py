@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from opdeck._utils.files import atomic_write, locked
 from opdeck._utils.interrupts import is_interruption
-from opdeck.nn.quantized_module import state_keys
+from opdeck.nn.state_dict import state_keys
 from opdeck.parallel.ranks.rng import checksum
 from opdeck.quantization.weight import QuantizedWeight
 
