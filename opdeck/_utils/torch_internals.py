@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # DTensor and FSDP are slow to import
     from torch.distributed import ProcessGroup
     from torch.distributed.tensor import DeviceMesh, DTensor, Placement
     from torch.distributed.tensor._dtensor_spec import DTensorSpec
-    from torch.distributed.tensor._op_schema import OpSchema as OpSchema
+    from torch.distributed.tensor._op_schema import OpSchema  # noqa: F401 (for annotations)
 
 _Result = TypeVar("_Result")
 

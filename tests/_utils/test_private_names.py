@@ -27,6 +27,7 @@ LISTED = {
         "_parameters",
         "_register_state_dict_hook",
         "_save_to_state_dict",
+        "_state_dict_hooks",
     },
     torch.ones(1): {"_version"},
     torch.UntypedStorage(0): {"_cdata"},

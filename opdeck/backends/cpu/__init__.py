@@ -14,7 +14,7 @@ from opdeck._utils.public import pin_module
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
-from opdeck.graphs import recording as _recorded_graph
+from opdeck.graphs.recording import RecordedGraph, is_capturing
 
 from . import limits, usage
 
@@ -81,20 +81,20 @@ class CPUAccelerator(SingleQueueAccelerator):
     def empty_cache(self) -> None:
         usage.release_free_memory()
 
-    def create_graph(self) -> _recorded_graph.RecordedGraph:
+    def create_graph(self) -> RecordedGraph:
         from opdeck.graphs.replay.program import plan  # few programs need the graph compiler
 
-        return _recorded_graph.RecordedGraph(plan)
+        return RecordedGraph(plan)
 
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
-        if not isinstance(graph, _recorded_graph.RecordedGraph):
+        if not isinstance(graph, RecordedGraph):
             raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
         return graph.capture(self)
 
     def is_current_stream_capturing(self) -> bool:
-        return _recorded_graph.is_capturing()
+        return is_capturing()
 
 
 def _count(variable: str) -> int:

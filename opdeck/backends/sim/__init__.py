@@ -9,7 +9,7 @@ from opdeck._utils import torch_internals as internals
 from opdeck._utils.public import pin_module
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
-from opdeck.graphs import recording as _recorded_graph
+from opdeck.graphs.recording import RecordedGraph
 
 from .errors import StreamRaceError
 
@@ -50,14 +50,14 @@ class SimAccelerator(TorchAccelerator):
     def _take_device(self, local_rank: int | None) -> None:
         super()._take_device(local_rank and local_rank % self.device_count())
 
-    def create_graph(self) -> _recorded_graph.RecordedGraph:
-        return _recorded_graph.RecordedGraph()
+    def create_graph(self) -> RecordedGraph:
+        return RecordedGraph()
 
     @contextmanager
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> Iterator[None]:
-        if not isinstance(graph, _recorded_graph.RecordedGraph):
+        if not isinstance(graph, RecordedGraph):
             raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
         self.synchronize()
         with self.stream(stream), graph.capture(self):

@@ -118,24 +118,24 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
     inputs = {"input_ids": ids}
     if stock.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = ids.flip(1)
-    split = inject_model(copy.deepcopy(stock), tp_size=_RANKS)
-    error = float((split(**inputs).logits - stock(**inputs).logits).abs().max())
+    sharded = inject_model(copy.deepcopy(stock), tp_size=_RANKS)
+    error = float((sharded(**inputs).logits - stock(**inputs).logits).abs().max())
     if not error < 1e-3:
-        raise RuntimeError(f"{name}: the split model's logits are off by {error:.2g}")
+        raise RuntimeError(f"{name}: the tensor-parallel logits are off by {error:.2g}")
 
     def on_the_first_rank() -> None:
         if dist.get_rank() == 0:
             stock(**inputs)
 
-    contenders = {OURS: lambda: split(**inputs), "stock": on_the_first_rank}
-    # Where slices run on oneDNN, a twin without it shows what the second rank alone gives.
-    twin = copy.deepcopy(split)
+    contenders = {OURS: lambda: sharded(**inputs), "stock": on_the_first_rank}
+    # Where shards run on oneDNN, a twin without it shows what the second rank alone gives.
+    twin = copy.deepcopy(sharded)
     for module in twin.modules():
         if isinstance(module.forward, Scope) and module.forward.uses_onednn:
             module.forward.uses_onednn = False
             contenders[f"{OURS} without oneDNN"] = lambda: twin(**inputs)
     times = race_in_step(contenders, seconds)
-    share = largest(_parameters(split) / _parameters(stock))
+    share = largest(_parameters(sharded) / _parameters(stock))
     label = name.partition("/")[2]
     figures: dict[str, float | str] = {"share of parameters": share, "logit error": error}
     yield Case(f"{label}, {_TOKENS} tokens", times, figures=figures)
