@@ -1,7 +1,7 @@
 """`inject_model`."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import nn
 
@@ -28,7 +28,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def inject_model(
     model: Model,
     *,
-    injection_policy: Mapping[type, Any] | None = None,
+    injection_policy: Mapping[type, object] | None = None,
     tp_size: int = 1,
     quantize: str | None = None,
     exclude: str | Iterable[str] = (),

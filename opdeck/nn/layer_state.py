@@ -1,5 +1,6 @@
 """What a module of any class is given when it is quantized, and its way back to float."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
@@ -55,10 +56,8 @@ class QuantizedLayerState:
                 if prefix + name not in stored:
                     del entries[prefix + name]
                 entries.update(stored)
-                for key in state_keys(name):
-                    if not hasattr(type(module), key):
-                        # torch.distributed.checkpoint looks each key up as an attribute.
-                        vars(module).setdefault(key, None)
+                for key in _placeholders(module, name):
+                    setattr(module, key, None)
 
     @classmethod
     def before_loading(
@@ -129,6 +128,17 @@ def _weights_of(module: nn.Module) -> dict[str, QuantizedWeight]:
     return {name: weight for name, weight in held.items() if isinstance(weight, QuantizedWeight)}
 
 
+def _placeholders(module: nn.Module, name: str) -> list[str]:
+    """The attributes that are None, since torch.distributed.checkpoint looks each key up as one."""
+    keys = (key for key in state_keys(name) if not hasattr(type(module), key))
+    return [key for key in keys if getattr(module, key, None) is None]
+
+
+def _discard(module: nn.Module, attribute: str) -> None:
+    with contextlib.suppress(AttributeError):
+        delattr(module, attribute)
+
+
 def _remove_hooks(module: nn.Module) -> None:
     if (state := STATE.get(module)) is not None:
         for hook in state.hooks:
@@ -146,11 +156,10 @@ def _become_float(module: nn.Module, floats: FloatWeights, *, trainable: bool) -
                 floats[weight] = nn.Parameter(values, trainable)
             module._parameters[name] = floats[weight]
     for name in state.matrices:
-        for key in state_keys(name):
-            if vars(module).get(key, ...) is None:
-                delattr(module, key)
+        for key in _placeholders(module, name):
+            _discard(module, key)
     if state.float_class is not None:
-        vars(module).pop("keeps_input_precision", None)
+        _discard(module, "keeps_input_precision")
         set_class(module, state.float_class)
 
 

@@ -25,8 +25,8 @@ class QuantizedLinear(nn.Linear):
     The constructor gives a layer of zeros, to load a state dict into.
     """
 
-    weight: QuantizedWeight  # type: ignore[assignment]
-    bias: nn.Parameter | None
+    weight: QuantizedWeight
+    bias: nn.Parameter | None  # type: ignore[assignment]
     # An output head's. A few of GPT-2's last hidden values are hundreds of times the others, which
     # rounding a block to int8 would erase. That alone moves its perplexity by up to 8%.
     keeps_input_precision = False

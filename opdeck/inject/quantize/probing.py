@@ -112,11 +112,12 @@ def _fake_copy(module: nn.Module) -> nn.Module:
 
     twin = shallow_copy(module)
     for part in twin.modules():
-        for name, value in vars(part).items():
+        attributes = vars(part)
+        for name, value in attributes.items():
             if isinstance(value, Tensor):
-                vars(part)[name] = fake(value)
+                attributes[name] = fake(value)
             elif type(value) in (list, dict, set):  # a call may add to it
-                vars(part)[name] = copy.copy(value)
+                attributes[name] = copy.copy(value)
         for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False):
             part._parameters[name] = nn.Parameter(fake(parameter), requires_grad=False)
         for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):

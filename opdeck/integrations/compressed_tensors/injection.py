@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.methods import has_own_forward
 from opdeck.inject.libraries import LibraryInjection, Takeover
 from opdeck.integrations.transformers.attachment import forget_quantizer
 from opdeck.nn.layers import adopt, is_transposed_linear
@@ -43,8 +44,9 @@ class _Takeover:
                     raise ValueError(f"cannot take over {name}: {error}") from None
                 weights[codes] = nn.Parameter(weight.to(dtype))
             _replace_parts(module, weights[codes])
-        if hook := vars(model).pop("ct_decompress_hook", None):
+        if hook := getattr(model, "ct_decompress_hook", None):
             hook.remove()
+            del model.ct_decompress_hook
 
     def commit(self) -> None:
         forget_quantizer(self._model)
@@ -56,7 +58,7 @@ def _remove_offloading(module: nn.Module) -> None:
         from compressed_tensors.offload.module import remove_module_offload  # type: ignore[import-untyped]
 
         remove_module_offload(module, True)
-        if "forward" in vars(module) and module.forward.__func__ is type(module).forward:  # type: ignore[attr-defined]
+        if has_own_forward(module) and module.forward.__func__ is type(module).forward:  # type: ignore[attr-defined]
             del module.forward
 
 

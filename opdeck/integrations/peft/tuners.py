@@ -42,8 +42,7 @@ def wrap_in_every_tuner(owner: type[object], name: str) -> None:
 
     _names.add(name)
     base.__init_subclass__ = classmethod(on_new_class)  # type: ignore[assignment, method-assign]
-    for tuner in base.__subclasses__():
-        _wrap_methods(tuner)
+    _wrap_subclasses(base)
 
 
 def _wrap_methods(kind: type[object]) -> None:
@@ -51,8 +50,12 @@ def _wrap_methods(kind: type[object]) -> None:
         if hasattr(kind, name) and getattr(kind, name) not in _wrappers:
             wrap(kind, name, _REPLACEMENTS[name])
             _wrappers.add(getattr(kind, name))
+
+
+def _wrap_subclasses(kind: type[object]) -> None:
     for subclass in kind.__subclasses__():
         _wrap_methods(subclass)
+        _wrap_subclasses(subclass)
 
 
 def with_float_copy(

@@ -26,6 +26,7 @@ def test_an_unknown_builder_is_an_error(accelerator: Accelerator) -> None:
 def test_a_quantized_weight_is_repacked_without_loss(accelerator: Accelerator) -> None:
     weight = QuantizedWeight.from_float(torch.randn(20, 70), bits=4)
     moved = weight.to(accelerator.current_device_name())
+    assert isinstance(moved, QuantizedWeight)
     assert accelerator.weight_packing in (None, moved.packing)
     assert torch.equal(moved.cpu().dequantize(), weight.dequantize())
 
