@@ -89,9 +89,9 @@ def shard_model(model: nn.Module, config: ParallelConfig, *, for_codes: bool = F
         require_the_same(digest, group)
 
         # Nothing has changed so far. Shard the weights, and put the collectives around them.
-        edits.apply()
         if blocks is not None:
-            blocks.attach(group)
+            blocks.attach(group)  # first, so that a layer's own hooks stand inside these
+        edits.apply()
         verifier.attach()
         if head is not None:
             _parallelize_loss(model, head, group)

@@ -48,7 +48,12 @@ def record(folder):
     stored = {}
     for name, whole in wholes.items():
         model = opdeck.inject_model(copy.deepcopy(whole), tp_size=2, **options[name])
+        if "lora" in options:
+            opdeck.inject_model(model)  # a later release then makes its scopes anew
         stored[name] = model, torch.optim.SGD(model.parameters(), lr=0.1)
+    if "lora" in options:
+        transposed = copy.deepcopy(wholes["gpt2"])
+        stored["gpt2 in int8"] = opdeck.inject_model(transposed, tp_size=2, quantize="int8")
     torch.save(stored, folder / f"tensor-parallel-{dist.get_rank()}.pt")
     if dist.get_rank() == 0:
         weights = {name: whole.state_dict() for name, whole in wholes.items()}

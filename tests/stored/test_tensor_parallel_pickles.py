@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,12 +21,14 @@ from torch.testing import assert_close
 from torch.utils.hooks import RemovableHandle
 
 import opdeck
+from opdeck._utils import patching
+from opdeck.integrations.patches import PATCHES
 from opdeck.parallel import TensorParallelPart
 
 STORED = Path(__file__).parent
 IDS = torch.tensor([[3, 15, 20, 1, 5]])
 FIRST, LATER = ("qwen3", "gpt2", "t5"), ("mixtral", "lora")
-MODELS = {"bcdf629": FIRST, "47f9230": FIRST + LATER}
+MODELS = {"bcdf629": FIRST, "47f9230": FIRST + LATER, "tensor-parallel-v1": FIRST + LATER}
 CASES = {f"{folder}, {name}": (folder, name) for folder in MODELS for name in MODELS[folder]}
 
 checks = rank_checks.RankChecks(__name__)
@@ -101,6 +104,33 @@ def a_quantized_model(folder):
         assert_close(logits_of(each), results["split"], atol=2e-3, rtol=0)
 
 
+@checks.on(2, each=["47f9230", "tensor-parallel-v1"])
+def quantized_layers_that_were_transposed(folder):
+    model, whole = opened(folder, "tensor-parallel")["gpt2 in int8"], whole_model("gpt2")
+    whole.load_state_dict(torch.load(STORED / folder / "tensor-parallel.state")["gpt2"])
+    block, expected = model.transformer.h[0], whole.transformer.h[0]
+    for name in ("attn.c_attn.weight", "mlp.c_proj.weight"):
+        values = block.get_parameter(name).full_tensor()
+        assert_close(values, expected.get_parameter(name).T, atol=1e-3, rtol=0)
+    assert_close(model(IDS).logits, whole(IDS).logits, atol=0.01, rtol=0)
+
+
+def moved(target):
+    (patch,) = (patch for patch in PATCHES if patch.target.endswith(target))
+    return mock.patch.dict(patching._failures, {patch: "it has moved"})
+
+
+@checks.on(2)
+def a_moved_target_stops_only_its_feature():
+    model = opdeck.inject_model(whole_model("qwen3"), tp_size=2)
+    with moved(":Module.__setstate__"), moved(":LoraLayer.__init__"):
+        with pytest.raises(patching.MovedTargetError, match="an earlier release's pickle"):
+            torch.load(STORED / "47f9230" / f"split-{dist.get_rank()}.pt", weights_only=False)
+        with pytest.raises(patching.MovedTargetError, match="LoRA on a tensor-parallel model"):
+            peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+        assert torch.equal(pickled_anew(model)(IDS).logits, model(IDS).logits)
+
+
 @checks.on(2)
 def the_model_of_a_checkpoint():
     expected = load_file(STORED / "47f9230" / "training.safetensors")["checkpoint"]
@@ -114,7 +144,7 @@ def another_ranks_pickle_is_refused():
 
 
 @checks.on(2)
-def a_new_processs_hooks_do_not_replace_the_collectives():
+def new_hooks_do_not_replace_the_collectives():
     model = opdeck.inject_model(whole_model("qwen3"), tp_size=2)
     expected, row = model(IDS).logits, model.model.layers[0].mlp.down_proj
     with mock.patch.object(RemovableHandle, "next_id", max(0, *row._forward_hooks)):

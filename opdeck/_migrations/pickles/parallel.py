@@ -287,8 +287,8 @@ def _convert_hooks(module: nn.Module) -> None:
         table[key] = hook if table is module._forward_pre_hooks else AfterForward(hook)
         if isinstance(hook, ParallelLayer):
             update_state(module, hook.group, layer=hook)
-    for key, hook in list(module._load_state_dict_post_hooks.items()):
-        if hook is after_loading:
+    for key, function in list(module._load_state_dict_post_hooks.items()):
+        if function is after_loading:
             del module._load_state_dict_post_hooks[key]
 
 

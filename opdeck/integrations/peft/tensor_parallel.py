@@ -98,7 +98,7 @@ class _Extension(TensorParallelExtension):
 
     @contextlib.contextmanager
     def without_adapters(self, model: nn.Module) -> Iterator[None]:
-        places = [
+        places: list[tuple[nn.Module, str, LoraLayer]] = [
             (parent, name, child)
             for parent in model.modules()
             for name, child in parent._modules.items()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opdeck._utils.torch_internals import Kwargs
+from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.hooks import ParallelHook
 from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.shards.spec import Range, ShardSpec
@@ -106,13 +106,13 @@ def input_name(module: nn.Module, kwargs: Kwargs) -> str:
 
 
 def changed_input(
-    module: nn.Module, call: Arguments, change: Callable[[Tensor], Tensor]
+    module: nn.Module, call: tuple[Args, Kwargs], change: Callable[[Tensor], Tensor]
 ) -> Arguments:
     args, kwargs = call
     if args:
-        return (change(args[0]), *args[1:]), kwargs
+        return (change(args[0]), *args[1:]), dict(kwargs)
     name = input_name(module, kwargs)
-    return args, {**kwargs, name: change(kwargs[name])}
+    return (), {**kwargs, name: change(kwargs[name])}
 
 
 def _unused_key(hooks: Mapping[int, object]) -> int:

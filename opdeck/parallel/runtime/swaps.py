@@ -61,11 +61,16 @@ def swap_below(
                     placed.append((name, parameter))
                 else:  # FSDP gathers it when its own block is called
                     is_complete = False
-        has_scope = state is not None and state.sees is not None
+        # Only a module with a scope can show its shards again.
+        call = None if state is None or state.sees is None else state.call
+        specs = () if state is None else state.specs
+        sees = () if state is None else state.sees
         is_used_whole = state is None or not state.partial_uses
         for name, parameter in placed:
-            has_spec = state is not None and name in state.specs
-            is_hidden = has_scope if has_spec else not parameter.placements[0].is_replicate()
+            if name in specs:
+                is_hidden = call is not None
+            else:
+                is_hidden = not parameter.placements[0].is_replicate()
             if is_hidden and covered is None:
                 continue
             if is_plain and is_used_whole:
@@ -75,20 +80,18 @@ def swap_below(
             else:
                 local = _local_of(state, name, parameter)
             if is_hidden:
-                call = state.call if has_scope else CallState()
-                swaps += _hide(module, name, local, group, call, tied)
+                swaps += _hide(module, name, local, group, call or CallState(), tied)
             else:
                 table[name] = local
                 swaps.append((table, name, parameter, local))
-            if not is_hidden or (has_spec and "" in state.sees):
+            if not is_hidden or (name in specs and "" in sees):
                 originals[name] = parameter
-        if covered is not None and has_scope and state.call.thread is None:
-            found.append((state.call, originals, not children))
-    if covered is not None:
-        for call, originals, is_leaf in found:
-            if is_complete or (originals and is_leaf):
-                call.thread, call.originals = get_ident(), originals
-                covered.append(call)
+        if covered is not None and call is not None and call.thread is None:
+            found.append((call, originals, not children))
+    for call, originals, is_leaf in found:
+        if covered is not None and (is_complete or (originals and is_leaf)):
+            call.thread, call.originals = get_ident(), originals
+            covered.append(call)
     return swaps
 
 

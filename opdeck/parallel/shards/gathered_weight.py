@@ -121,9 +121,9 @@ class ReadOnly(Deferred, Tensor):
         return self.read().tolist()
 
     @classmethod
-    def __torch_dispatch__(
-        cls, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if func.name() in ("aten::detach", "aten::alias"):
             with torch.inference_mode(args[0].is_inference()):
                 alias = ReadOnly.__new__(type(args[0]), args[0], args[0].read)
@@ -163,9 +163,8 @@ class WholeWeight(ReadOnly):
         """A copy whose gradient goes on to `shard`."""
         if not self.gatherer.stands_alone:  # none can arise, and this is cheaper
             if self._trained is None:
-                self._trained = WholeWeight(
-                    self, self.gatherer, self.local, self.shard
-                ).requires_grad_()
+                self._trained = WholeWeight(self, self.gatherer, self.local, self.shard)
+                self._trained.requires_grad_()
             return self._trained
         return _WithGradient.apply(unwrapped(shard), self.detach)
 

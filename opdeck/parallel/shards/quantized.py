@@ -55,7 +55,7 @@ class ShardedWeight(Deferred, WrappedWeight):
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return nn.functional.linear(x, self, bias)
 
-    def element_size(self) -> int:
+    def element_size(self) -> float:  # type: ignore[override]
         return self.local.element_size()
 
     def __repr__(self, *, tensor_contents: str | None = None) -> str:  # type: ignore[override]
@@ -85,12 +85,12 @@ class ShardedWeight(Deferred, WrappedWeight):
         return ["local"], None
 
     @staticmethod
-    def __tensor_unflatten__(
+    def __tensor_unflatten__(  # type: ignore[override]
         parts: dict[str, QuantizedWeight], _: None, shape: Sequence[int], strides: Sequence[int]
     ) -> "ShardedWeight":
         return ShardedWeight(parts["local"], shape, None)
 
-    def __reduce_ex__(self, protocol: object) -> Recipe:
+    def __reduce_ex__(self, protocol: object) -> Recipe:  # type: ignore[override]
         return recipe(
             _KIND, self.local, tuple(self.shape), self.gatherer, isinstance(self, nn.Parameter)
         )
@@ -100,9 +100,9 @@ class ShardedWeight(Deferred, WrappedWeight):
         return rebuild(*copy.deepcopy(arguments, memo))
 
     @classmethod
-    def __torch_dispatch__(
-        cls, func: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         name, kwargs, first = func.name(), kwargs or {}, args[0]
         if isinstance(first, cls) and name == "aten::copy_":
             first.local.copy_(first._own_part(args[1]))

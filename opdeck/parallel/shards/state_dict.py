@@ -1,6 +1,6 @@
 """The state dict of a sharded module: its quantized shards, and loading whole tensors into it."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -119,4 +119,5 @@ def _take_quantized(
         for each in keys:
             tensors.pop(each, None)
         with torch.no_grad():
-            tensors[key] = as_weight(take_shard(given, dim, spec.held[rank]), own.dtype)
+            shard = cast(QuantizedWeight, take_shard(given, dim, spec.held[rank]))
+            tensors[key] = as_weight(shard, own.dtype)
