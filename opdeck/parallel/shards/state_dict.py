@@ -66,7 +66,7 @@ class _BeforeLoading(TensorParallelPart, kind="before loading"):
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             key, spec = prefix + name, state.specs.get(name)
             if isinstance(parameter, QuantizedWeight) and spec is not None:
-                _take_quantized(module, parameter.to_local(), tensors, key, spec, state.group.rank)
+                _take_quantized(module, parameter, tensors, key, spec, state.group.rank)
             elif is_dtensor(parameter) and isinstance(given := tensors.get(key), Tensor):
                 tensors[key] = _placed_like(parameter, given, key, spec, state.group)
 
@@ -115,9 +115,10 @@ def _take_quantized(
             tensors[key] = take_shard(given, spec.dim, spec.held[rank])
         return
     dim = quantized_dim(module, spec)
-    if isinstance(given, QuantizedWeight) and given.shape[dim] == spec.size != own.shape[dim]:
+    is_whole = type(given) is QuantizedWeight and given.shape[dim] == spec.size
+    if is_whole and own.to_local().shape[dim] != spec.size:
         for each in keys:
             tensors.pop(each, None)
         with torch.no_grad():
             shard = cast(QuantizedWeight, take_shard(given, dim, spec.held[rank]))
-            tensors[key] = as_weight(shard, own.dtype)
+            tensors[key] = own.with_local(as_weight(shard, own.dtype))
