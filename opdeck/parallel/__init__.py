@@ -2,7 +2,7 @@
 
 from opdeck._utils.public import pin_module
 
-from . import parallelize as parallelize  # it defines the kinds of part that a pickle may hold
+from . import parallelize  # noqa: F401 (it defines the kinds of part that a pickle may hold)
 from .pickling import TensorParallelPart
 from .planning.policy import Policy, register_policy
 from .training.checkpoint.saving import load_checkpoint, save_checkpoint

@@ -9,7 +9,6 @@ from torch import nn
 
 from .agreement.weights import digest_of, require_the_same
 from .extension import EXTENSIONS
-from .layers import dropout as dropout  # only adapters use it, but a pickle may hold it
 from .layers.linear import GatheredColumnParallelLinear
 from .planning.modules import UnknownLayout
 from .planning.plan import Plan, make_plan

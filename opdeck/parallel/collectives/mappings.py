@@ -1,6 +1,6 @@
 """The collectives at the edges of a tensor-parallel region, where each rank has its own values.
 
-                                     forward       backward
+Function                             Forward       Backward
 copy_to_tensor_parallel_region       identity      all-reduce    (f in the paper)
 reduce_from_tensor_parallel_region   all-reduce    identity      (g in the paper)
 gather_from_tensor_parallel_region   all-gather    split

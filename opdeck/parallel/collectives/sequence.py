@@ -1,6 +1,6 @@
 """The collectives of sequence parallelism (Korthikanti et al., 2022), along dimension 1.
 
-                                             forward          backward
+Function                                     Forward          Backward
 scatter_to_sequence_parallel_region          split            all-gather
 reduce_scatter_to_sequence_parallel_region   reduce-scatter   all-gather
 gather_from_sequence_parallel_region         all-gather       split, or reduce-scatter

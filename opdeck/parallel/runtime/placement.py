@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdeck._utils.methods import set_method
+from opdeck._utils.methods import own_method, set_method
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import local_tensor
 from opdeck.parallel.agreement.weights import broadcast_replicated
@@ -157,7 +157,7 @@ def add_scopes(module: nn.Module, group: TensorParallelGroup) -> None:
         for name in _METHODS if is_model else _METHODS[:1]:
             if callable(getattr(kind, name, None)):
                 scope = ModelScope if is_model else Scope
-                set_method(scope(module, name, module.__dict__.get(name), group))
+                set_method(scope(module, name, own_method(module, name), group))
     if is_model and _PlaceAfterLoading not in map(
         type, module._load_state_dict_post_hooks.values()
     ):

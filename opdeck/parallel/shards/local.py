@@ -11,7 +11,8 @@ from opdeck._utils.torch_internals import dtensor_spec, local_tensor, new_dtenso
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    from opdeck._utils.torch_internals import DTensorSpec
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

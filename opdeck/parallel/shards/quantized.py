@@ -142,9 +142,9 @@ def _unpickled(
 register_kind(_KIND, _unpickled)
 
 
-def local_shard(tensor: Any) -> Any:
+def local_shard(tensor: Tensor) -> Tensor:
     """This rank's tensor behind one that has the whole shape. Any other is returned as it is."""
-    return tensor.to_local() if type(tensor) in (ShardedWeight, WholeWeight) else tensor
+    return tensor.to_local() if isinstance(tensor, ShardedWeight | WholeWeight) else tensor
 
 
 @contextlib.contextmanager
@@ -161,6 +161,4 @@ def showing_shards(module: nn.Module) -> Iterator[None]:
                 wrapper.follow_local()
                 table[name] = wrapper
             elif isinstance(table[name], QuantizedWeight):
-                table[name] = as_parameter(
-                    local_shard(table[name]), wrapper.shape, wrapper.gatherer
-                )
+                table[name] = as_parameter(table[name].to_local(), wrapper.shape, wrapper.gatherer)

@@ -121,4 +121,4 @@ def _take_quantized(
             tensors.pop(each, None)
         with torch.no_grad():
             shard = cast(QuantizedWeight, take_shard(given, dim, spec.held[rank]))
-            tensors[key] = own.with_local(as_weight(shard, own.dtype))
+            tensors[key] = own.with_local(cast(QuantizedWeight, as_weight(shard, own.dtype)))
