@@ -3,8 +3,8 @@
 torchrun --standalone --nproc-per-node 2 examples/train_on_mesh.py tuned
 torchrun --standalone --nproc-per-node 4 examples/train_on_mesh.py tuned --text book.txt --steps 200
 
-Each `--tp` ranks hold one copy of the model, and FSDP shards it further over the copies. A run may
-resume on any number of ranks.
+Each `--tp` ranks hold one replica of the model, and FSDP shards it further over the replicas.
+A run may resume on any number of ranks.
 """
 
 import argparse
@@ -26,11 +26,13 @@ def parse_arguments():
     parser.add_argument("folder", type=Path, help="for the checkpoint and the tuned model")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: one paragraph)")
-    parser.add_argument("--tp", type=int, default=2, help="ranks for each copy of the model")
+    parser.add_argument("--tp", type=int, default=2, help="ranks for each replica of the model")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--save-every", type=int, default=5, metavar="STEPS")
     parser.add_argument("--stop-after", type=int, metavar="STEP", help="as if it were interrupted")
-    parser.add_argument("--batch", type=int, default=4, help="sequences in a step, over all copies")
+    parser.add_argument(
+        "--batch", type=int, default=4, help="sequences in a step, over all replicas"
+    )
     parser.add_argument("--length", type=int, default=32, help="tokens in a sequence")
     parser.add_argument("--lr", type=float, default=5e-5)
     return parser.parse_args()
@@ -46,11 +48,13 @@ def main():
     opdeck.init_distributed()
     accelerator = opdeck.get_accelerator()
     device = accelerator.current_device_name()
-    copies, left = divmod(dist.get_world_size(), options.tp)
-    if left or options.batch % copies:
-        raise SystemExit("--tp must divide the ranks, and the number of copies must divide --batch")
+    replicas, left = divmod(dist.get_world_size(), options.tp)
+    if left or options.batch % replicas:
+        raise SystemExit(
+            "--tp must divide the ranks, and the number of replicas must divide --batch"
+        )
     mesh = init_device_mesh(
-        accelerator.device_type, (copies, options.tp), mesh_dim_names=("dp", "tp")
+        accelerator.device_type, (replicas, options.tp), mesh_dim_names=("dp", "tp")
     )
 
     tokenizer = AutoTokenizer.from_pretrained(options.model)
@@ -62,7 +66,7 @@ def main():
 
     model = opdeck.load_model(options.model, device_mesh=mesh["tp"], loss_parallel=True)
     model.to(device).train()
-    if copies > 1:
+    if replicas > 1:
         blocks = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
         for part in (*blocks, model):
             fully_shard(part, mesh=mesh["dp"])
@@ -70,16 +74,16 @@ def main():
 
     resumed = load_checkpoint(options.folder / "checkpoint", model, optimizer)
     done = resumed["step"] if resumed else 0
-    say(f"{copies} × {options.tp} ranks, starting after step {done}")
+    say(f"{replicas} × {options.tp} ranks, starting after step {done}")
     for step in range(done + 1, options.steps + 1):
         torch.manual_seed(step)  # so that a resumed run sees the batches that it would have seen
         batch = windows[torch.randint(len(windows), (options.batch,))]
-        ids = batch.chunk(copies)[mesh["dp"].get_local_rank()].to(device)
+        ids = batch.chunk(replicas)[mesh["dp"].get_local_rank()].to(device)
         (loss := model(ids, labels=ids, use_cache=False).loss).backward()
         norm = clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        mean = opdeck.ops.all_reduce_sum(loss.detach(), mesh["dp"].get_group()) / copies
+        mean = opdeck.ops.all_reduce_sum(loss.detach(), mesh["dp"].get_group()) / replicas
         say(f"step {step}: loss {mean:.4f}, gradient norm {norm:.2f}")
         if step % options.save_every == 0 or step in (options.steps, options.stop_after):
             save_checkpoint(options.folder / "checkpoint", model, optimizer, {"step": step})

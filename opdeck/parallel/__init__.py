@@ -5,7 +5,8 @@ from opdeck._utils.public import pin_module
 from . import parallelize  # noqa: F401 (it defines the kinds of part that a pickle may hold)
 from .pickling import TensorParallelPart
 from .planning.policy import Policy, register_policy
-from .training.checkpoint.saving import load_checkpoint, save_checkpoint
+from .training.checkpoint.loading import load_checkpoint
+from .training.checkpoint.saving import save_checkpoint
 from .training.clipping import clip_grad_norm_
 
 __all__ = [

@@ -1,1 +1,1 @@
-"""Replicas, clipping and the full state of a tensor-parallel model."""
+"""Data parallelism, clipping and checkpoints of a tensor-parallel model."""

@@ -1,7 +1,6 @@
 """Clipping by the whole model's norm."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +9,8 @@ from torch import Tensor
 from opdeck._utils.tensors import is_dtensor
 from opdeck.ops.all_reduce import all_reduce_sum
 from opdeck.parallel.shards.local import unwrapped
+
+_Groups = tuple[dist.ProcessGroup, ...]  # those over which a gradient is sharded
 
 
 @torch.no_grad()
@@ -28,11 +29,13 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive, not {norm_type!r}")
     if not max_norm >= 0:
         raise ValueError(f"max_norm must not be negative, and is {max_norm!r}")
-    by_groups: dict[tuple[Any, ...], list[Tensor]] = {}
+    by_groups: dict[_Groups, list[Tensor]] = {}
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if parameter.grad is not None:
-            groups = _settled(parameter)
-            by_groups.setdefault(groups, []).append(_values(parameter))
+            if (grad := _settled(parameter.grad, parameter)) is not parameter.grad:
+                parameter.grad = grad
+            values = grad.values() if grad.is_sparse else unwrapped(grad)
+            by_groups.setdefault(_groups_of(grad), []).append(values)
     norms = [_norm(grads, order, groups) for groups, grads in by_groups.items()]
     if not norms:
         return torch.tensor(0.0)
@@ -46,25 +49,23 @@ def clip_grad_norm_(
     return total
 
 
-def _values(parameter: Any) -> Tensor:
-    """This rank's values of the gradient, to be measured and scaled in place."""
-    if not parameter.grad.is_sparse:
-        return unwrapped(parameter.grad)
-    parameter.grad = parameter.grad.coalesce()  # a row's entries add up before they count
-    return parameter.grad.values()
+def _settled(grad: Tensor, parameter: Tensor) -> Tensor:
+    """The parts of each value add up before they count: a sparse row's, or those of the ranks."""
+    if grad.is_sparse:
+        return grad.coalesce()
+    if is_dtensor(grad) and is_dtensor(parameter) and any(p.is_partial() for p in grad.placements):
+        return grad.redistribute(placements=parameter.placements)
+    return grad
 
 
-def _settled(parameter: Any) -> tuple[Any, ...]:
-    """Sums a gradient that is partial, and gives the groups of ranks that hold its parts."""
-    if not is_dtensor(grad := parameter.grad):
+def _groups_of(grad: Tensor) -> _Groups:
+    if not is_dtensor(grad):
         return ()
-    if any(placement.is_partial() for placement in grad.placements):
-        grad = parameter.grad = grad.redistribute(placements=parameter.placements)
-    split = (dim for dim, placement in enumerate(grad.placements) if not placement.is_replicate())
-    return tuple(map(grad.device_mesh.get_group, split))
+    dims = (dim for dim, placement in enumerate(grad.placements) if not placement.is_replicate())
+    return tuple(map(grad.device_mesh.get_group, dims))
 
 
-def _norm(grads: list[Tensor], order: float, groups: tuple[Any, ...]) -> Tensor:
+def _norm(grads: list[Tensor], order: float, groups: _Groups) -> Tensor:
     device = grads[0].device
     each = [
         torch.linalg.vector_norm(g, order, dtype=torch.promote_types(g.dtype, torch.float32))

@@ -1,1 +1,1 @@
-"""Checkpoints of a model and its optimizer."""
+"""Checkpoints of a model and its optimizer, through `torch.distributed.checkpoint`."""

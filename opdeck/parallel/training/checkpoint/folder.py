@@ -4,18 +4,12 @@ A save has its name only once every rank's files are on the disk.
 """
 
 import contextlib
-import io
 import json
 import re
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from opdeck._utils.files import atomic_write, crc32_of_the_rest, sync_folder
-
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint import Metadata
 
 NOTES, METADATA, CHECKSUMS = "opdeck.pt", ".metadata", "checksums.json"
 _FOLDER = re.compile(r"save-([0-9]+)(\.partial)?")
@@ -69,17 +63,6 @@ def verify(path: Path, rank: int, ranks: int) -> None:
     for name, checksum in checksums_of(path / n for n in sorted(stored)[rank::ranks]).items():
         if checksum != stored[name]:
             raise ValueError(f"{name} fails its checksum")
-
-
-def verify_version_1(path: Path, metadata: "Metadata", rank: int, ranks: int) -> None:
-    """Its only checksums are in the archive that torch makes of each tensor, and never checks."""
-    for place in list(metadata.storage_data.values())[rank::ranks]:
-        with (path / place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            archive = zipfile.ZipFile(io.BytesIO(file.read(place.length)))
-        has_checksums = any(member.CRC for member in archive.infolist())  # torch may omit them
-        if has_checksums and archive.testzip():
-            raise ValueError(f"{place.relative_path} fails its checksum")
 
 
 def _number(path: Path) -> int:

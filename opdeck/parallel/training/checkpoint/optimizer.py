@@ -1,38 +1,39 @@
-"""An optimizer's state by its parameters' names, with the large tensors apart from the rest."""
+"""An optimizer's state by its parameters' names, with the large tensors apart from the rest.
 
-from collections.abc import Mapping
+`names` are those of its parameters, in its own order.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
 
 from opdeck._utils.tensors import is_dtensor
 
-_PREFIX = "optimizer/"
+from .format import OPTIMIZER_PREFIX, Notes, parameters_of
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint.metadata import STORAGE_TYPES
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def divide_state(
-    optimizer: Optimizer, names: list[str]
-) -> tuple[dict[str, Tensor], dict[str, object]]:
+def divide_state(optimizer: Optimizer, names: Sequence[str]) -> tuple[dict[str, Tensor], Notes]:
     """The tensors for `torch.distributed.checkpoint`, and the entries for the notes."""
     saved, small = optimizer.state_dict(), {}
     tensors: dict[str, Tensor] = {}
     for number, entry in saved["state"].items():
         large = sorted(key for key, value in entry.items() if _is_large(value))
         small[names[number]] = {key: value for key, value in entry.items() if key not in large}
-        tensors |= {f"{_PREFIX}{names[number]}/{key}": entry[key] for key in large}
+        tensors |= {f"{OPTIMIZER_PREFIX}{names[number]}/{key}": entry[key] for key in large}
     groups = [{**g, "params": [names[n] for n in g["params"]]} for g in saved["param_groups"]]
     return tensors, {"groups": groups, "state": small}
 
 
 def require_the_same_groups(
-    path: Path, notes: Mapping[str, Any], optimizer: Optimizer, names: list[str], optional: set[str]
+    path: Path, notes: Notes, optimizer: Optimizer, names: Sequence[str], optional: set[str]
 ) -> None:
     """The stored groups may lack the parameters whose names are `optional`."""
     if notes["groups"] is None:
@@ -45,12 +46,14 @@ def require_the_same_groups(
 
 
 def empty_state(
-    stored: Mapping[str, Any], optimizer: Optimizer, names: list[str]
+    stored: Mapping[str, "STORAGE_TYPES"], optimizer: Optimizer, names: Sequence[str]
 ) -> dict[str, Tensor]:
     """Tensors to read into. One of its parameter's shape is sharded like that parameter."""
+    from torch.distributed.checkpoint import TensorStorageMetadata
+
     parameters, tensors = dict(zip(names, parameters_of(optimizer), strict=True)), {}
     for key, about in stored.items():
-        if key.startswith(_PREFIX):
+        if key.startswith(OPTIMIZER_PREFIX) and isinstance(about, TensorStorageMetadata):
             parameter, dtype = parameters[_name_and_part(key)[0]], about.properties.dtype
             if about.size == parameter.shape:
                 tensors[key] = torch.empty_like(parameter, dtype=dtype)
@@ -59,17 +62,15 @@ def empty_state(
     return tensors
 
 
-def joined_state(
-    notes: Mapping[str, Any], tensors: Mapping[str, object], names: list[str]
-) -> dict[str, Any]:
+def joined_state(notes: Notes, tensors: Mapping[str, object], names: Sequence[str]) -> StateDict:
     """For the optimizer's `load_state_dict`."""
     numbers = {name: number for number, name in enumerate(names)}
     state = {numbers[name]: entry for name, entry in notes["state"].items()}
     for key, tensor in tensors.items():
-        if key.startswith(_PREFIX):
+        if key.startswith(OPTIMIZER_PREFIX):
             name, part = _name_and_part(key)
             state[numbers[name]][part] = tensor
-    groups = [{**g, "params": [numbers[name] for name in g["params"]]} for g in notes["groups"]]
+    groups = [{**g, "params": [numbers[n] for n in g["params"]]} for g in notes["groups"] or ()]
     return {"state": state, "param_groups": groups}
 
 
@@ -81,5 +82,5 @@ def _is_large(value: object) -> bool:
 
 
 def _name_and_part(key: str) -> tuple[str, str]:
-    name, _, part = key.removeprefix(_PREFIX).rpartition("/")
+    name, _, part = key.removeprefix(OPTIMIZER_PREFIX).rpartition("/")
     return name, part

@@ -16,7 +16,8 @@ from opdeck.parallel.shards.spec import Ranges, join, take_shard
 from opdeck.parallel.shards.state import group_of, quantized_dim, shard_specs_of
 from opdeck.quantization.weight import QuantizedWeight, as_weight
 
-Place = tuple[str, int, int]  # a pickle's file, offset and length
+from .format import Place, StoredWeight, stored_name
+
 _SMALLEST_GROUP = 32
 
 
@@ -31,17 +32,17 @@ class QuantizedShard(NamedTuple):
 
 
 def quantized_shards(model: nn.Module) -> dict[str, QuantizedShard]:
-    """By the parameters' names. A tied weight is there once."""
-    shards, team = {}, group_of(model)
+    """By the parameters' stored names. A tied weight is there once."""
+    shards, group = {}, group_of(model)
     for name, parameter in model.named_parameters():
         if isinstance(weight := local_shard(parameter), QuantizedWeight):
             path, _, key = name.rpartition(".")
             module, shape = model.get_submodule(path), list(weight.shape)
             dim, ranges = 0, ((0, shape[0]),)
-            if (cut := shard_specs_of(module).get(key)) is not None:
-                dim, ranges = quantized_dim(module, cut), cut.held[team.rank]
-                shape[dim] = cut.size
-            shards[name] = QuantizedShard(parameter, weight, tuple(shape), dim, ranges)
+            if group is not None and (spec := shard_specs_of(module).get(key)) is not None:
+                dim, ranges = quantized_dim(module, spec), spec.held[group.rank]
+                shape[dim] = spec.size
+            shards[stored_name(name)] = QuantizedShard(parameter, weight, tuple(shape), dim, ranges)
     return shards
 
 
@@ -64,8 +65,9 @@ def read_pickle(folder: Path, place: Place) -> Any:
         return torch.load(io.BytesIO(file.read(length)), map_location="cpu", weights_only=False)
 
 
-def read_shard(folder: Path, own: QuantizedShard, dim: int, places: dict[Ranges, Place]) -> Tensor:
+def read_shard(folder: Path, own: QuantizedShard, stored: StoredWeight) -> Tensor:
     """From the stored shards, which may be those of another number of ranks."""
+    dim, places = stored["dim"], stored["places"]
     if dim == own.dim and own.ranges in places:
         values = read_pickle(folder, places[own.ranges])
     else:

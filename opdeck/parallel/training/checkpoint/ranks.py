@@ -33,8 +33,10 @@ def on_every_rank(function: Callable[[], _T]) -> list[_T]:
     return outcomes
 
 
-def on_the_first_rank(function: Callable[[], Any]) -> Any:
-    return on_every_rank(lambda: function() if own_rank() == 0 else None)[0]
+def on_the_first_rank(function: Callable[[], _T]) -> _T:
+    """Every rank gets its result."""
+    (result,), *_ = on_every_rank(lambda: [function()] if own_rank() == 0 else [])
+    return result
 
 
 def locally_on_every_rank(function: Callable[[], _T]) -> _T:

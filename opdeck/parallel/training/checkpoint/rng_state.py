@@ -21,8 +21,8 @@ _Generator = tuple[Callable[[], object], Callable[[Any], object]]  # its getter 
 
 def replica_of(model: nn.Module) -> int:
     """The first of the ranks that must draw the same numbers as this one."""
-    if (team := group_of(model)) is not None:
-        return dist.get_global_rank(team.process_group, 0)
+    if (group := group_of(model)) is not None:
+        return dist.get_global_rank(group.process_group, 0)
     return own_rank()
 
 

@@ -1,12 +1,13 @@
 """What a resume needs of some modules, and their state dicts leave out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from opdeck._utils.extensions import ExtensionPoint
 from opdeck.nn import (
     CachedEmbeddingBags,
     ShardedTableBatchedEmbedding,
@@ -14,8 +15,24 @@ from opdeck.nn import (
     TrainableEmbeddingBags,
 )
 
-_TRAINABLE_TABLES = (TrainableEmbeddingBags, CachedEmbeddingBags, ShardedTrainableEmbeddingBags)
+from .format import Settings
+
 Modules = Mapping[str, nn.Module]
+
+_TRAINABLE_TABLES = (TrainableEmbeddingBags, CachedEmbeddingBags, ShardedTrainableEmbeddingBags)
+
+
+class MergedAdapters(Protocol):
+    """A library's layers that can merge adapters into their weights."""
+
+    def merged_into(self, module: nn.Module) -> Sequence[str] | None:
+        """None if it is no such layer."""
+
+    def expect_merged(self, module: nn.Module, adapters: Sequence[str]) -> None:
+        """Its weights are about to be replaced by ones that contain these."""
+
+
+_ADAPTERS: ExtensionPoint[MergedAdapters] = ExtensionPoint("checkpoint")
 
 
 def table_optimizers(modules: Modules) -> dict[str, Optimizer]:
@@ -33,16 +50,16 @@ def stepping_tables(modules: Modules) -> set[str]:
     }
 
 
-def settings_of(modules: Modules) -> dict[str, Any]:
+def settings_of(modules: Modules) -> Settings:
     return {
         "tables": {name: each.state_dict() for name, each in table_optimizers(modules).items()},
         "placements": _placements(modules),
-        "merged": {name: list(merged) for name, merged in _merged_adapters(modules).items()},
+        "merged": _merged_adapters(modules),
     }
 
 
 def require_the_same_placements(
-    path: Path, stored: Mapping[str, Any], modules: Modules, is_same_mesh: bool
+    path: Path, stored: Settings, modules: Modules, is_same_mesh: bool
 ) -> None:
     for name, placement in _placements(modules).items():
         if placement != stored["placements"].get(name) or not is_same_mesh:
@@ -51,16 +68,15 @@ def require_the_same_placements(
             )
 
 
-def restore_settings(stored: Mapping[str, Any], modules: Modules) -> None:
+def restore_settings(stored: Settings, modules: Modules) -> None:
     """Call it before the weights are restored, since undoing a merge changes them."""
     for name, optimizer in table_optimizers(modules).items():
         if name in stored["tables"]:
             optimizer.load_state_dict(stored["tables"][name])
-    for name, merged in _merged_adapters(modules).items():
-        layer: Any = modules[name]
-        if merged:  # so that the layer forgets the weights that it had before its own merge
-            layer.unmerge()
-        layer.merged_adapters = list(stored["merged"].get(name, ()))
+    for library in _ADAPTERS:
+        for name, module in modules.items():
+            if library.merged_into(module) is not None:
+                library.expect_merged(module, stored["merged"].get(name, ()))
 
 
 def _placements(modules: Modules) -> dict[str, tuple[int, ...]]:
@@ -70,16 +86,22 @@ def _placements(modules: Modules) -> dict[str, tuple[int, ...]]:
 
 
 def _merged_adapters(modules: Modules) -> dict[str, list[str]]:
-    """A peft layer whose weight contains an adapter must know it, or it adds the adapter again."""
-    lists = {name: vars(module).get("merged_adapters") for name, module in modules.items()}
-    return {name: merged for name, merged in lists.items() if isinstance(merged, list)}
+    return {
+        name: list(merged)
+        for library in _ADAPTERS
+        for name, module in modules.items()
+        if (merged := library.merged_into(module)) is not None
+    }
 
 
 def require_the_same_rules(
-    path: Path, modules: Modules, own: Mapping[str, Any], stored: Mapping[str, Any]
+    path: Path, modules: Modules, own: Mapping[str, object], stored: Mapping[str, object]
 ) -> None:
     """Tables refuse another optimizer's state dict, but only once other modules have changed."""
     for name, module in modules.items():
         key = f"{name}.format".lstrip(".")
-        if isinstance(module, _TRAINABLE_TABLES) and own[key].tolist() != stored[key].tolist():
-            raise ValueError(f"{path} is of another model: its {key} is of another optimizer")
+        if isinstance(module, _TRAINABLE_TABLES):
+            ours, theirs = own[key], stored[key]
+            assert isinstance(ours, Tensor) and isinstance(theirs, Tensor)
+            if ours.tolist() != theirs.tolist():
+                raise ValueError(f"{path} is of another model: its {key} is of another optimizer")
