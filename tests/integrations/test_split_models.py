@@ -1,4 +1,4 @@
-"""`Trainer`, Accelerate and peft on split models, against the same on one process."""
+"""`Trainer`, Accelerate and peft on tensor-parallel models, against the same on one process."""
 
 import copy
 
@@ -54,7 +54,7 @@ def made(kind, ranks, folder):
     return with_lora(model) if kind == "lora" else model
 
 
-def trainer_for(model, folder, copies=1, **settings):
+def trainer_for(model, folder, replicas=1, **settings):
     quiet = {"report_to": [], "disable_tqdm": True, "use_cpu": True, "logging_steps": 1}
     steps = {
         "max_steps": 4,
@@ -62,7 +62,7 @@ def trainer_for(model, folder, copies=1, **settings):
         "save_steps": 2,
         "max_grad_norm": 0.5,
     }
-    sizes = {"per_device_train_batch_size": 4 // copies, "per_device_eval_batch_size": 2}
+    sizes = {"per_device_train_batch_size": 4 // replicas, "per_device_eval_batch_size": 2}
     settings = {**quiet, **steps, **sizes, "learning_rate": 3e-3, "adam_epsilon": 1e-4, **settings}
     arguments = transformers.TrainingArguments(str(folder), **settings)
     return transformers.Trainer(model, arguments, train_dataset=DATA, eval_dataset=DATA[:7])
@@ -112,7 +112,7 @@ def test_trainer_on_two_ranks_and_then_resumed_on_one(on_one_process):
     assert_alike(train_every_kind(folder, 1, resumed_from=2), expected)
 
 
-def test_trainer_resumed_on_two_copies_of_two_ranks(on_one_process):
+def test_trainer_resumed_on_two_replicas_of_two_ranks(on_one_process):
     folder, expected = on_one_process
     assert_alike(run_on_ranks(train_every_kind, 4, folder, 2, resumed_from=1)[3], expected)
 
@@ -189,10 +189,10 @@ def reset_accelerate():
     AcceleratorState._reset_state()
 
 
-def accelerate_loop(model, folder, copies, accelerator):
+def accelerate_loop(model, folder, replicas, accelerator):
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, copies, 0.5)
-    loader = DataLoader(ROWS, 4 // copies)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, replicas, 0.5)
+    loader = DataLoader(ROWS, 4 // replicas)
     if accelerator:
         loader, model, optimizer, scheduler = accelerator.prepare(
             loader, model, optimizer, scheduler
@@ -257,7 +257,7 @@ def assert_same_adapters(ours, stock):
 
 
 @checks.on(2, each=ADAPTED)
-def lora_has_the_unsplit_gradient_and_merges(case):
+def lora_has_the_unsharded_gradient_and_merges(case):
     name, settings, options = case
     base = build(name)
     stock = with_lora(copy.deepcopy(base), **settings).train(bool(options))
@@ -283,13 +283,15 @@ def lora_with_dropout_and_no_common_seed(options):
     config = LoraConfig(target_modules="all-linear", lora_dropout=0.3, init_lora_weights=False)
     ours = get_peft_model(base, config).train()
     ours(IDS, labels=IDS).loss.backward()
-    copies = [p for p in ours.parameters() if p.requires_grad and p.placements[0].is_replicate()]
-    assert len(copies) == 14
-    assert_same_everywhere(torch.cat([t.to_local().flatten() for p in copies for t in (p, p.grad)]))
+    replicas = [p for p in ours.parameters() if p.requires_grad and p.placements[0].is_replicate()]
+    assert len(replicas) == 14
+    assert_same_everywhere(
+        torch.cat([t.to_local().flatten() for p in replicas for t in (p, p.grad)])
+    )
 
 
 @checks.on(2, each=["gpt2", TIED_LLAMA])
-def lora_merges_into_quantized_slices(name):
+def lora_merges_into_quantized_shards(name):
     base = split(build(name).bfloat16(), quantize="int8")
     base = prepare_model_for_kbit_training(base)
     ours = with_lora(base, lora_alpha=2).eval()

@@ -1,4 +1,4 @@
-"""Saving split models, and loading them on other numbers of ranks."""
+"""Saving tensor-parallel models, and loading them on other numbers of ranks."""
 
 import copy
 import io
@@ -49,8 +49,8 @@ QUANTIZED = {
     "biases, one key head": ("llama, one key head, biases", {**WIDE, "head_dim": 32}, "int4"),
     "gpt2": ("gpt2", WIDE, "int8"),
     "mixtral": ("mixtral", GROUPED, "int4"),
-    "cuts inside groups": (TIED_LLAMA, {}, "int8"),
-    "transposed, cuts inside groups": ("gpt2", {}, "int4"),
+    "shards that end inside groups": (TIED_LLAMA, {}, "int8"),
+    "transposed, shards that end inside groups": ("gpt2", {}, "int4"),
 }
 
 
@@ -196,7 +196,7 @@ def tensors_in(folder):
 
 
 @checks.on(2, 3, each=[*RESUMED, "bert", "gpt-oss"])
-def save_pretrained_writes_the_unsplit_folder(name):
+def save_pretrained_writes_the_unsharded_folder(name):
     stock = build(name)
     ours = split(stock)
     with common_folder() as folder:
@@ -250,18 +250,18 @@ def a_quantized_model_is_saved_whole_and_loads_split(case):
     ours = split(build(name, **sizes), quantize=mode)
     with common_folder() as folder:
         ours.save_pretrained(folder)
-        unsplit, again = load_model(folder), load_model(folder, tp_size=2)
-    for other in (unsplit, again):
+        unsharded, again = load_model(folder), load_model(folder, tp_size=2)
+    for other in (unsharded, again):
         assert_same_parameters(floats_of(other), floats_of(ours), rtol=1e-6, atol=1e-6)
     expected, actual = (model(IDS).logits for model in (ours, again))
     assert (actual - expected).norm() / expected.norm() < 0.05
-    for model in (unsplit, again) if sizes else ():
+    for model in (unsharded, again) if sizes else ():
         kinds = ([isinstance(p, QuantizedWeight) for p in m.parameters()] for m in (model, ours))
         assert next(kinds) == next(kinds)
 
 
 @checks.on(2, each=["int8", "int4"])
-def each_rank_unpacks_only_its_slices(mode):
+def each_rank_unpacks_only_its_shards(mode):
     whole, unpacked = inject_model(build(TIED_LLAMA, **GROUPED), quantize=mode), []
     stock = compressed_tensors.read
 
@@ -278,7 +278,7 @@ def each_rank_unpacks_only_its_slices(mode):
 
 
 @checks.on(2, each=[TIED_LLAMA, "mixtral"])
-def quantized_slices_are_not_taken_for_copies(name):
+def quantized_shards_are_not_taken_for_copies(name):
     ours, other = (split(build(name, **GROUPED), quantize="int8") for _ in range(2))
     with common_folder() as folder:
         dcp.save(get_model_state_dict(ours), checkpoint_id=folder)
@@ -320,9 +320,9 @@ def each_rank_may_pickle_its_own_but_not_load_anothers():
 
 
 @checks.on(2, 3, each=[TIED_LLAMA, "gpt2", "t5"])
-def plain_slices_as_the_first_release_had_them(name):
+def plain_shards_as_the_first_release_had_them(name):
     stock, ours = build(name), split(build(name))
-    # A model that is about to be quantized is still cut as then.
+    # A model that is about to be quantized is still sharded as then.
     former = copy.deepcopy(stock)
     shard_model(former, ParallelConfig(tp_size=dist.get_world_size()), for_codes=True)
     assert local_shard_ranges(former).keys() == local_shard_ranges(ours).keys()

@@ -1,5 +1,7 @@
 """What the planner accepts and refuses. None of this needs a process group."""
 
+import copy
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -16,6 +18,7 @@ from opdeck.parallel import Policy, register_policy
 from opdeck.parallel.planning.plan import make_plan
 from opdeck.parallel.planning.regions import Region
 from opdeck.parallel.planning.tracing.trace import Trace
+from opdeck.parallel.planning.verification.verifier import Verifier
 from opdeck.parallel.planning.vocabulary import vocabulary_layers
 
 
@@ -111,7 +114,7 @@ def test_attention_is_found_by_experiment():
     assert regions["model.decoder.layers.1"].row == "fc2" and not gathered
 
 
-def test_attention_that_fails_the_experiment_is_not_split_by_heads():
+def test_attention_that_fails_the_experiment_is_not_sharded_by_heads():
     from transformers import BloomConfig, BloomForCausalLM
 
     # It is handed a bias for all the heads.
@@ -329,7 +332,7 @@ def test_an_embedding_whose_weight_may_be_read_directly_stays_whole(forward):
     assert vocabulary(with_forward(forward)) == []
 
 
-def test_an_embedding_that_is_only_called_is_split():
+def test_an_embedding_that_is_only_called_is_sharded():
     model = with_forward(lambda self, ids: self.table(ids).to(self.table.weight.dtype))
     assert vocabulary(model) == [model.table]
     assert len(vocabulary(build("gpt2"))) == 2
@@ -347,3 +350,24 @@ def test_every_head_has_one_rank_that_also_holds_its_key_head(keys, group, ranks
         held += (heads := range(start // 4, stop // 4))
         assert heads and sorted({h // group for h in heads}) == [*range(first // 4, last // 4)]
     assert shares is None or held == [*range(keys * group)]
+
+
+class Unguessable(Attention):
+    def forward(self, x, options):
+        return super().forward(x * options["scale"])
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_still_verified_at_its_first_call(clone):
+    def copied(policy):
+        model = Unguessable()
+        plan = make_plan(model, {Unguessable: policy}, Trace(model), 2)
+        Verifier(model, plan, 2, for_codes=False).attach()
+        assert b"planning" not in pickle.dumps(model).replace(b"test_planning", b"")
+        return clone(model)
+
+    x = torch.randn(2, 5, 32)
+    (right := copied(HEADS))(x, {"scale": 2})
+    assert not right._forward_pre_hooks
+    with pytest.raises(ValueError, match="policy for Unguessable is wrong"):
+        copied(replace(HEADS, fused={}))(x, {"scale": 2})

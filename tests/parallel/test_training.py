@@ -1,4 +1,4 @@
-"""Training split models on a mesh, against one process."""
+"""Training tensor-parallel models on a mesh, against one process."""
 
 import contextlib
 import copy
@@ -214,7 +214,7 @@ def ddp_gives_every_replica_the_first_ones_codes_and_adapters():
 
 
 @checks.on(2)
-def fused_adam_runs_its_kernel_on_the_slices():
+def fused_adam_runs_its_kernel_on_the_shards():
     stock = even_llama()
     ours, ids = split(stock), torch.randint(VOCABULARY, (2, 5))
     for model, kind in ((stock, torch.optim.AdamW), (ours, FusedAdamW)):
@@ -228,13 +228,13 @@ def fused_adam_runs_its_kernel_on_the_slices():
 
 
 @checks.on(4, each={"alone": {}, "sequence and loss": BOTH})
-def with_dropout_the_copies_stay_equal(options):
+def with_dropout_the_replicas_stay_equal(options):
     ours = split(build("gpt2").train(), tp_size=1, device_mesh=square(), **options)
     ours.gradient_checkpointing_enable()
     torch.manual_seed(dist.get_rank())
     train(with_ddp(ours), FusedAdamW(ours.parameters(), 3e-3), own_rows(), clip_grad_norm_, 5)
-    copies = [p.to_local().flatten() for p in ours.parameters() if p.placements[0].is_replicate()]
-    assert_same_everywhere(torch.cat(copies))
+    replicas = [p.to_local().flatten() for p in ours.parameters() if p.placements[0].is_replicate()]
+    assert_same_everywhere(torch.cat(replicas))
 
 
 @checks.on(2, each={"alone": {}, "sequence": BOTH})
@@ -390,7 +390,7 @@ def a_wrapper_over_the_same_ranks_is_refused():
 
 
 @checks.on(4)
-def a_mesh_that_does_not_say_where_to_split():
+def a_mesh_that_does_not_say_where_to_shard():
     with pytest.raises(ValueError, match="none is named 'tp'"):
         split(even_llama(), tp_size=1, device_mesh=init_device_mesh("cpu", (2, 2)))
     with pytest.raises(ValueError, match="tp_size is 4, but device_mesh splits over 2"):

@@ -37,7 +37,7 @@ def read_injection_policy(model: nn.Module, injection_policy: object) -> Selecti
         if not isinstance(kind, type):
             raise TypeError(f"the keys of injection_policy must be module classes, not {kind!r}")
         blocks: dict[str, nn.Module] = {
-            path: module for path, module in model.named_modules() if isinstance(module, kind)
+            path: module for path, module in model.named_modules() if issubclass(type(module), kind)
         }
         if not blocks:
             raise ValueError(f"injection_policy matches nothing: the model has no {kind.__name__}")

@@ -58,6 +58,7 @@ def init_ddp(
             raise RuntimeError("Cannot specify both process_group and device_mesh arguments.")
         options["process_group"] = replicas.get_group()
     group = options.get("process_group") or dist.group.WORLD
+    assert group is not None
     require_replicas("DistributedDataParallel", dist.get_process_group_ranks(group), mesh)
     # The relay reports unused parameters itself. DDP would look for the shards in autograd's graph.
     options.update(find_unused_parameters=False, static_graph=False)

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -14,6 +15,9 @@ from opdeck.parallel.planning.library import Declaration, ModelLibrary
 
 from .candidates import candidate_policies
 from .tp_plan import declarations
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # `ExpertsInterface` sets these, and with them says what the module computes.
 _EXPERTS_SETTINGS = ("has_gate", "has_bias", "is_transposed", "num_experts")
@@ -82,14 +86,14 @@ class _Transformers(ModelLibrary):
 
     def make_portable(self, meta_copy: nn.Module) -> None:
         """The other implementations of attention need a device."""
-        configs = {}
+        configs: dict[int, PreTrainedConfig] = {}
         for part in meta_copy.modules():
             config = vars(part).get("config")  # its own, not that of a module which it wraps
+            if config is None:
+                continue
             if getattr(config, "_attn_implementation", None) not in (None, "eager", "sdpa"):
-                if id(config) not in configs:
-                    configs[id(config)] = copy.copy(config)
-                part.config = configs[id(config)]
-                part.config._attn_implementation_internal = "eager"
+                part.config = own = configs.setdefault(id(config), copy.copy(config))
+                own._attn_implementation_internal = "eager"
 
 
 extension = _Transformers()
