@@ -3,6 +3,7 @@
 import copy
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -354,7 +355,7 @@ def test_every_head_has_one_rank_that_also_holds_its_key_head(keys, group, ranks
 
 class Unguessable(Attention):
     def forward(self, x, options):
-        return super().forward(x * options["scale"])
+        return super().forward(x * options.scale)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -363,11 +364,12 @@ def test_a_copy_is_still_verified_at_its_first_call(clone):
         model = Unguessable()
         plan = make_plan(model, {Unguessable: policy}, Trace(model), 2)
         Verifier(model, plan, 2, for_codes=False).attach()
-        assert b"planning" not in pickle.dumps(model).replace(b"test_planning", b"")
+        assert b"opdeck.parallel." not in pickle.dumps(model)  # only public names
         return clone(model)
 
     x = torch.randn(2, 5, 32)
-    (right := copied(HEADS))(x, {"scale": 2})
+    options = SimpleNamespace(scale=2)
+    (right := copied(HEADS))(x, options)
     assert not right._forward_pre_hooks
     with pytest.raises(ValueError, match="policy for Unguessable is wrong"):
-        copied(replace(HEADS, fused={}))(x, {"scale": 2})
+        copied(replace(HEADS, fused={}))(x, options)
