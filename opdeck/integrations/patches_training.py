@@ -11,7 +11,7 @@ TRAINER = "Trainer with a tensor-parallel model"
 TRAINABLE = "Trainer with a quantized model"
 
 _SHARDED, _QUANTIZED = (Need.TENSOR_PARALLEL_MODEL,), (Need.QUANTIZED_WEIGHT,)
-_TORCH, _TRANSFORMERS = "2.8, 2.10 and 2.13", "5.27"
+_TORCH, _TRANSFORMERS = "2.13", "5.27"
 _TRAINING = "opdeck.parallel.training"
 _ON_TRAINER = "opdeck.integrations.transformers.training"
 
