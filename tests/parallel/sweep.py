@@ -1,4 +1,4 @@
-"""Splits a tiny model of every causal architecture in transformers over two ranks: `make sweep`.
+"""Shards a tiny model of every causal architecture in transformers over two ranks: `make sweep`.
 
 Logits, gradients and generated text are compared with the whole model's. A wrong result, or a
 crash where the whole model runs, fails the sweep; a refusal does not.
@@ -20,7 +20,7 @@ from opdeck.parallel.parallelize import local_shard_ranges
 from opdeck.parallel.shards.state import layer_of
 from opdeck.testing import run_on_ranks
 
-LEAST = 121  # architectures that must split
+LEAST = 121  # architectures that must be sharded
 LARGEST = 30e6  # parameters; past this, the sizes below missed something
 
 _SIZES = {
@@ -148,9 +148,9 @@ def outcome(name):
 
 
 def describe(model):
-    slices, sizes = local_shard_ranges(model), Counter()
+    shards, sizes = local_shard_ranges(model), Counter()
     for name, parameter in model.named_parameters():
-        sizes[name in slices] += parameter.numel()
+        sizes[name in shards] += parameter.numel()
     hooks = {n: layer_of(m) for n, m in model.named_modules() if layer_of(m)}
     paired = [n for n, hook in hooks.items() if isinstance(hook, ColumnParallelLinear)]
     ways = {

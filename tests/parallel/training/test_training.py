@@ -19,6 +19,7 @@ from parallel.comparing import (
     whole,
 )
 from parallel.tiny_models import VOCABULARY, build, padded_batch
+from parallel.user_modules import HEADS, Attention
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
@@ -172,6 +173,17 @@ def ddp_takes_passes_in_any_order(is_reentrant):
     (second + third).backward()
     sum(stock(each[:, 0], labels=each[:, 0]).loss for each in ids).backward()
     assert_close(gradients(ours), gradients(stock), rtol=1e-3, atol=1e-5)
+
+
+@checks.on(4)
+def ddp_may_be_compiled():
+    stock, x = Attention(), torch.randn(2, 1, 5, 32)
+    ours = replicated(stock, injection_policy={Attention: HEADS})
+    compiled = torch.compile(with_ddp(ours), backend="aot_eager")
+    for _ in range(2):
+        compiled(x[square()["dp"].get_local_rank()]).square().mean().backward()
+        stock(x[:, 0]).square().mean().backward()
+    assert_close(gradients(ours), gradients(stock))
 
 
 @checks.on(4)
