@@ -38,7 +38,8 @@ def quantized_shards(model: nn.Module) -> dict[str, QuantizedShard]:
         if isinstance(weight := local_shard(parameter), QuantizedWeight):
             path, _, key = name.rpartition(".")
             module, shape = model.get_submodule(path), list(weight.shape)
-            dim, ranges = 0, ((0, shape[0]),)
+            dim = 0
+            ranges: Ranges = ((0, shape[0]),)
             if group is not None and (spec := shard_specs_of(module).get(key)) is not None:
                 dim, ranges = quantized_dim(module, spec), spec.held[group.rank]
                 shape[dim] = spec.size
