@@ -1,6 +1,6 @@
 """Gives the pickles of modules and optimizers a version, and keeps derived state out of them."""
 
-from typing import ClassVar
+from typing import ClassVar, cast
 
 _VERSION_KEY = "_pickle_version"
 
@@ -15,7 +15,7 @@ class Versioned:
         """Rebuilds what a pickle leaves out."""
 
     def __getstate__(self) -> dict[str, object]:
-        state = super().__getstate__()  # type: ignore[misc]
+        state = cast(dict[str, object], super().__getstate__())
         kept = {name: value for name, value in state.items() if name not in self._DERIVED}
         return with_version(kept, self._PICKLE_VERSION)
 
