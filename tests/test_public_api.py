@@ -1,81 +1,57 @@
-"""Every public name, signature and flag. A line of public_api.txt is a promise: it may only gain
-optional parameters. After adding to the surface, run this file to write the list anew."""
+"""The exports, the manual and public_api.txt name the same things. See surface.py."""
 
-import argparse
-import importlib
-import inspect
 import pkgutil
-from pathlib import Path
+import re
 
-import opdeck
-from opdeck.cli import _parser
-
-RECORD = Path(__file__).with_name("public_api.txt")
-
-
-def public_modules(package=opdeck):
-    yield package
-    for found in pkgutil.iter_modules(package.__path__):
-        # An op's folder is public through opdeck.ops, and the conformance suite as a command.
-        if found.name[0] != "_" and found.name != "conformance" and package is not opdeck.ops:
-            module = importlib.import_module(f"{package.__name__}.{found.name}")
-            yield from public_modules(module) if found.ispkg else [module]
+import pytest
+from surface import (
+    broken_promises,
+    code_in_the_manual,
+    exported,
+    recorded,
+    surface,
+    takes_every_call_of,
+)
 
 
-def signature(function):
-    bare = inspect.Parameter.empty
-    public = (p for p in inspect.signature(function).parameters.values() if p.name[0] != "_")
-    parameters = [p.replace(annotation=bare) for p in public]
-    shown = [
-        p.replace(default=...) if callable(p.default) and p.default is not bare else p
-        for p in parameters
-    ]
-    return str(inspect.Signature(shown)).replace("Ellipsis", "...")
+def test_every_recorded_call_still_fits():
+    assert broken_promises(recorded(), surface()) == []
 
 
-def describe(name, value, seen):
-    if not (inspect.isclass(value) or inspect.isfunction(value)):
-        yield name
-    elif seen.setdefault(value, name) != name:
-        yield f"{name} = {seen[value]}"
-    elif inspect.isfunction(value):
-        yield name + signature(value)
-    else:
-        public_bases = [base for base in value.__mro__[1:] if base in seen]
-        bases = [b for b in value.__bases__ if b in seen or not b.__module__.startswith("opdeck")]
-        if not bases and all(b.__module__.startswith("opdeck") for b in value.__mro__[:-1]):
-            bases = [object]  # all between are private
-        yield f"class {name}" + "".join(f" < {base.__name__}" for base in bases)
-        own = [base for base in value.__mro__ if base.__module__.startswith("opdeck")]
-        members = {n for base in own for n in (*vars(base), *inspect.get_annotations(base))}
-        for member in sorted(members):
-            inherited = any(hasattr(base, member) for base in public_bases)
-            if member == "__init__" or not (member[0] == "_" or inherited):
-                found = getattr(value, member, None)
-                callable_here = inspect.isfunction(found) or inspect.ismethod(found)
-                yield f"{name}.{member}" + (signature(found) if callable_here else "")
+def test_the_record_has_all_that_is_documented():
+    assert surface() == recorded()
 
 
-def flags(parser):
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            for child in action.choices.values():
-                yield from flags(child)
-        elif action.dest != "help":
-            yield f"$ {parser.prog} {' '.join(action.option_strings) or action.dest.upper()}"
+def test_every_export_is_documented():
+    words = set(re.findall(r"\w+", code_in_the_manual()))
+    assert [name for name, _ in exported() if name.rpartition(".")[2] not in words] == []
 
 
-def surface():
-    seen = {}
-    for module in public_modules():
-        for name in sorted(getattr(module, "__all__", ())):
-            yield from describe(f"{module.__name__}.{name}", getattr(module, name), seen)
-    yield from flags(_parser())
+def test_the_manual_imports_only_what_exists():
+    code = code_in_the_manual()
+    names = set(re.findall(r"(?<![\w./-])opdeck(?:\.\w+)+(?=\()", code))
+    for module, imported in re.findall(r"from (opdeck(?:\.\w+)*) import (.+)", code):
+        names.update(f"{module}.{name}" for name in re.findall(r"\w+", imported.partition("#")[0]))
+    assert len(names) > 40
+    for name in names:
+        pkgutil.resolve_name(name)
 
 
-def test_the_public_surface_is_the_recorded_one():
-    assert list(surface()) == RECORD.read_text().splitlines()
-
-
-if __name__ == "__main__":
-    RECORD.write_text("".join(f"{line}\n" for line in surface()))
+@pytest.mark.parametrize(
+    ("present", "fits"),
+    [
+        ("(x, bits=8, *, name=None)", True),
+        ("(x, bits=8, size=1, *, name=None, more=2)", True),
+        ("(x, bits=8, name=None)", True),
+        ("(x=0, bits=8, *, name=None)", True),
+        ("(x, bits=4, *, name=None)", False),
+        ("(x, bits, *, name=None)", False),
+        ("(x, size=1, bits=8, *, name=None)", False),
+        ("(x, *, bits=8, name=None)", False),
+        ("(x, bits=8, *, label=None)", False),
+        ("(x, bits=8, *, name=None, size)", False),
+        ("", False),
+    ],
+)
+def test_a_signature_may_only_gain_optional_parameters(present, fits):
+    assert takes_every_call_of("(x, bits=8, *, name=None)", present) is fits

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.quantization.algorithms.fitting import choose_layout
 from opdeck.quantization.weight import from_tiles
 

@@ -11,8 +11,8 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from .import_hook import when_imported
-from .interrupts import is_interruption
+from .errors import is_interruption
+from .imports import when_imported
 
 
 class Need(enum.Enum):
@@ -31,6 +31,41 @@ class Need(enum.Enum):
     EARLIER_PICKLE = enum.auto()  # of a tensor-parallel model, by an earlier release
 
 
+class Feature(enum.Enum):
+    """What a user loses if a patch's target has moved."""
+
+    MOVING_WEIGHTS = "Moving a compiled model's quantized weights"
+    DDP = "DistributedDataParallel over a tensor-parallel model"
+    FSDP = "FSDP over a tensor-parallel model"
+    ASSIGNING_DATA = "Assigning to the data of a tensor-parallel parameter"
+    EARLIER_PICKLES = "Opening an earlier release's pickle of a tensor-parallel model"
+    STEPPING_TABLES = "Training embedding tables with an optimizer of their own"
+    TABLES_WITH_SHARDED_SCALER = "Training embedding tables beside ShardedGradScaler"
+    DISTRIBUTED_TABLE_STATE = "A distributed state dict of embedding tables"
+    SIM_STORAGE = "Copying and loading the simulated device's tensors"
+    SIM_ACCELERATOR = "torch.accelerator on the simulated device"
+    SAVING = "save_pretrained"
+    RESIZING = "resize_token_embeddings"
+    LOADING_ON_ADDED_DEVICE = "from_pretrained on an added device"
+    SHALLOW_COPIES = "copy.copy of an injected model"
+    TRAINER_ON_SHARDS = "Trainer with a tensor-parallel model"
+    TRAINER_ON_QUANTIZED = "Trainer with a quantized model"
+    SKIPPING_PADDING = "Skipping padding in SentenceTransformer.encode"
+    ACCELERATE = "Accelerate with a tensor-parallel model"
+    MERGING = "Merging an adapter into a quantized weight"
+    INITIALIZING_ADAPTERS = "An adapter's initialization that changes a quantized weight"
+    MODULES_TO_SAVE = "modules_to_save on a quantized model"
+    LORA_ON_SHARDS = "LoRA on a tensor-parallel model"
+    DEEPSPEED_ON_SHARDS = "Refusing a tensor-parallel model in DeepSpeed"
+    TABLES_WITH_ENGINE_SCALE = "Training embedding tables beside DeepSpeedEngine.scale"
+    DEEPSPEED_BUILDERS = "DeepSpeed's op builders"
+    DEEPSPEED_MEMORY_LOG = "DeepSpeed's memory log"
+    ZERO_OPTIMIZERS = "ZeRO on opdeck's optimizers"
+    ZERO_PLUS_PLUS = "ZeRO++"
+    INFERENCE_ALL_REDUCE = "DeepSpeed's inference_all_reduce"
+    KERNEL_INJECTION = "DeepSpeed's kernel injection"
+
+
 @dataclass(frozen=True)
 class Patch:
     """`target` and `replacement` are names such as "package.module:Class.method".
@@ -39,7 +74,7 @@ class Patch:
     `installs_itself`, it is called once instead, with the target's owner and name.
     """
 
-    feature: str  # what a user loses if the target has moved
+    feature: Feature
     needs: tuple[Need, ...]
     target: str
     replacement: str
@@ -83,19 +118,18 @@ def install_patches(need: Need) -> None:
     _needs.add(need)
 
 
-def require_feature(feature: str) -> None:
+def require_feature(feature: Feature) -> None:
     """Raises `MovedTargetError` unless its patches are in place, in the libraries in use."""
-    patches = [patch for patch in _patches if patch.feature == feature]
-    if not patches:
-        raise KeyError(f"no patch serves {feature!r}")
-    for patch in patches:
+    for patch in _patches:
+        if patch.feature is not feature:
+            continue
         if patch in _scheduled and patch.library in sys.modules:
             _install(patch)  # if the module itself has moved, no import has announced it
         if patch in _failures:
             version = getattr(sys.modules.get(patch.library), "__version__", "as installed")
             raise MovedTargetError(
-                f"{feature} does not work with {patch.library} {version}: opdeck cannot patch "
-                f"{patch.target.replace(':', '.')} ({_failures[patch]}). It was tested with "
+                f"{feature.value} does not work with {patch.library} {version}: opdeck cannot "
+                f"patch {patch.target.replace(':', '.')} ({_failures[patch]}). It was tested with "
                 f"{patch.library} {patch.tested_with}"
             )
 

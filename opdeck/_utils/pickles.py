@@ -1,6 +1,17 @@
-"""Gives the pickles of modules and optimizers a version, and keeps derived state out of them."""
+"""Keeps the source's layout and derived state out of pickles, and gives them a version."""
 
+import inspect
+import sys
 from typing import ClassVar, cast
+
+
+def pin_module(package: str) -> None:
+    """Makes pickles name the classes in a package's `__all__` by that package."""
+    module = sys.modules[package]
+    for name in module.__all__:
+        if inspect.isclass(value := getattr(module, name)):
+            value.__module__ = package
+
 
 _VERSION_KEY = "_pickle_version"
 

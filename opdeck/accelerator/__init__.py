@@ -1,6 +1,6 @@
 """The accelerator interface, and the choice of the backend that serves it."""
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from .abstract import CAPABILITIES, INTERFACE_VERSION, Accelerator
 from .distributed import init_distributed

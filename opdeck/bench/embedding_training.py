@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.nn import TrainableEmbeddingBags
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.accelerator.errors import describe
 from opdeck.integrations.transformers.folders.finding import is_damaged
 from opdeck.integrations.transformers.sources.source import Source

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode
 from opdeck.accelerator.errors import describe

@@ -1,7 +1,7 @@
 """Puts opdeck's kernels and tensor parallelism into existing models."""
 
 from opdeck._utils.errors import VerificationError
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from .fast_paths import execution_path
 from .injection import inject_model

@@ -5,7 +5,7 @@ import pkgutil
 from types import ModuleType
 
 from opdeck._utils import extensions, patching
-from opdeck._utils.import_hook import when_imported
+from opdeck._utils.imports import when_imported
 
 from .patches import PATCHES
 

@@ -1,6 +1,6 @@
 """Tensors to and from files, in the background."""
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from .files import AsyncFiles, Transfer
 from .memory import locked_empty

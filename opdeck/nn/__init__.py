@@ -1,7 +1,7 @@
 """Modules over opdeck's ops."""
 
 from opdeck._migrations import weight_pickles
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 from opdeck.embeddings.named import NamedEmbeddingBags
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 from opdeck.embeddings.serving.sharded import ShardedTableBatchedEmbedding

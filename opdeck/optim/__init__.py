@@ -1,6 +1,6 @@
 """Optimizers with torch.optim's arguments and state dicts."""
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from .adagrad import FusedAdagrad
 from .adam import FusedAdam, FusedAdamW

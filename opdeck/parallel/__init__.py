@@ -1,6 +1,6 @@
 """Tensor parallelism, as in Megatron-LM (Shoeybi et al., 2019). Start at `parallelize.py`."""
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from . import parallelize  # noqa: F401 (it defines the kinds of part that a pickle may hold)
 from .pickling import TensorParallelPart

@@ -3,7 +3,7 @@
 `opdeck.testing.fixtures` is a pytest plugin, and `opdeck.testing.conformance` is a test suite.
 """
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from .ranks import RankError, run_on_ranks
 

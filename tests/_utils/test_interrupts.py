@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 
 
 def named(number, frame):

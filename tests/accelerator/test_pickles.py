@@ -1,11 +1,9 @@
 """Errors and results cross processes, so their pickles name public packages."""
 
 import pickle
-import pkgutil
 
 import pytest
 
-from opdeck._migrations.rows_core import ROWS
 from opdeck.accelerator import BackendStatus, BackendUnavailableError, UnsupportedError
 from opdeck.backends.cpu import CPUAccelerator
 from opdeck.backends.sim import StreamRaceError
@@ -31,10 +29,3 @@ def test_a_new_pickle_names_the_package(value, package):
     stored = pickle.dumps(value, protocol=2)
     assert f"copdeck.{package}\n{type(value).__name__}\n".encode() in stored
     assert type(pickle.loads(stored)) is type(value)
-
-
-@pytest.mark.parametrize("old", ROWS)
-def test_a_name_of_an_earlier_release_opens(old):
-    module, _, name = old.rpartition(".")
-    found = pickle.loads(f"c{module}\n{name}\n.".encode())
-    assert found is pkgutil.resolve_name(ROWS[old]) and found.__name__ == name

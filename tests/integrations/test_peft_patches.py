@@ -7,7 +7,8 @@ from torch import nn
 
 from opdeck import inject_model
 from opdeck._utils import patching
-from opdeck.integrations.patches_weights import INITIALIZING, PATCHES, TRAINED_COPIES
+from opdeck._utils.patching import Feature
+from opdeck.integrations.patches import PATCHES
 
 peft = pytest.importorskip("peft")
 
@@ -38,7 +39,10 @@ def test_a_model_from_before_the_patches_and_a_moved_method():
 
 @pytest.mark.parametrize(
     ("feature", "settings"),
-    [(INITIALIZING, {"init_lora_weights": "pissa"}), (TRAINED_COPIES, {"modules_to_save": ["1"]})],
+    [
+        (Feature.INITIALIZING_ADAPTERS, {"init_lora_weights": "pissa"}),
+        (Feature.MODULES_TO_SAVE, {"modules_to_save": ["1"]}),
+    ],
 )
 def test_an_adapter_that_needs_a_moved_target_is_refused(monkeypatch, feature, settings):
     def adapt(**more):

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdeck._utils.patching import Need, install_patches, require_feature
+from opdeck._utils.patching import Feature, Need, install_patches, require_feature
 from opdeck.parallel.extension import EXTENSIONS
 from opdeck.parallel.layers.base import AfterForward, AroundForward, ParallelLayer
 from opdeck.parallel.layers.dropout import ParallelDropout
@@ -43,8 +43,6 @@ from opdeck.parallel.shards.state import (
 )
 from opdeck.quantization.weight import QuantizedWeight
 
-_FEATURE = "Opening an earlier release's pickle of a tensor-parallel model"
-
 # By the id of the shard, so that tied layers get one wrapper.
 _wrappers: "weakref.WeakValueDictionary[int, ShardedWeight]" = weakref.WeakValueDictionary()
 
@@ -52,7 +50,7 @@ _wrappers: "weakref.WeakValueDictionary[int, ShardedWeight]" = weakref.WeakValue
 class Team:
     def __setstate__(self, state: dict[str, Any]) -> None:
         install_patches(Need.EARLIER_PICKLE)
-        require_feature(_FEATURE)
+        require_feature(Feature.EARLIER_PICKLES)
         self.group = TensorParallelGroup(state.get("mesh") or mesh_of_size(state["size"], "cpu"))
         if state.get("rank", self.group.rank) != self.group.rank:
             raise ValueError(f"rank {self.group.rank} cannot open rank {state['rank']}'s pickle")

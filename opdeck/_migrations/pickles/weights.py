@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck._utils.slots import Slot
 from opdeck._utils.torch_internals import make_wrapper
 from opdeck.integrations.transformers.experts import QuantizedExperts

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from opdeck._utils import torch_internals as internals
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.graphs.recording import RecordedGraph

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opdeck._utils.optional import installed_version, release_of
+from opdeck._utils.imports import installed_version, release_of
 from opdeck.accelerator import Accelerator, BackendUnavailableError, UnsupportedError
 from opdeck.accelerator.selection import accelerator_for
 from opdeck.backends._common.memory_stats import memory_figures

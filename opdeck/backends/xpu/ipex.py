@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from opdeck._utils.optional import installed_version
+from opdeck._utils.imports import installed_version
 from opdeck.accelerator.errors import describe
 
 _DISTRIBUTION = "intel-extension-for-pytorch"

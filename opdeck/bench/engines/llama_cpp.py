@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel

@@ -12,7 +12,7 @@ from dataclasses import fields, replace
 
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench import embedding_training
 from opdeck.bench.embedding_requests import Request, Shape, requests_for

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.perplexity import calibration_texts
 from opdeck.bench.results import Case, Goal

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.engines import decoding, encoding, translating
 from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck._utils.tensors import is_dtensor
 from opdeck.accelerator import get_accelerator, init_distributed
 from opdeck.bench.ranks import training

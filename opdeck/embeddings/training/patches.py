@@ -6,7 +6,7 @@ The features are those of the rows in `opdeck/integrations/`. `interop/` has the
 import sys
 import threading
 
-from opdeck._utils.patching import Need, install_patches, require_feature
+from opdeck._utils.patching import Feature, Need, install_patches, require_feature
 
 _lock = threading.Lock()  # no thread may get tables while another is still patching
 
@@ -21,11 +21,11 @@ def install_table_patches(*, tables_step: bool) -> None:
 
 def require_stepping_patches() -> None:
     """Without one of these, tables would take a wrong step or none, and nothing would say so."""
-    require_feature("Training embedding tables with an optimizer of their own")
+    require_feature(Feature.STEPPING_TABLES)
     if "torch.distributed.fsdp" in sys.modules:  # or asking would import it
-        require_feature("Training embedding tables beside ShardedGradScaler")
+        require_feature(Feature.TABLES_WITH_SHARDED_SCALER)
 
 
 def require_distributed_state_patches() -> None:
     if "torch.distributed.checkpoint.state_dict" in sys.modules:
-        require_feature("A distributed state dict of embedding tables")
+        require_feature(Feature.DISTRIBUTED_TABLE_STATE)

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 
-from opdeck._utils.interrupts import is_signal_handler
+from opdeck._utils.errors import is_signal_handler
 from opdeck.accelerator import get_accelerator
 
 Namespace = dict[str, object]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from opdeck._utils import torch_internals as internals
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 
 from .guard import Guard
 from .trace import ForeignCode, Trace

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.trace import is_library_function

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in

@@ -11,9 +11,8 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.integrations.overrides import overriding
-from opdeck.integrations.patches_training import DDP, FSDP
 from opdeck.parallel.ranks.mesh import world_mesh
 from opdeck.parallel.shards.state import group_of
 from opdeck.parallel.training.full_state import shard_loaded_state
@@ -57,7 +56,7 @@ def prepare_model(
     is_trained = any(parameter.requires_grad for parameter in model.parameters())
     if is_wrapped or not is_trained or accelerator.num_processes == group.size:
         return model
-    require_feature(DDP)
+    require_feature(Feature.DDP)
     replicas = world_mesh(group.size, accelerator.device.type)["dp_replicate"]
     ddp = DistributedDataParallel(model, process_group=replicas.get_group())
     if accelerator.ddp_handler is not None:
@@ -70,7 +69,7 @@ def _is_data_parallel(model: nn.Module) -> bool:
     from torch.distributed.fsdp import FSDPModule
 
     if any(isinstance(module, FSDPModule) for module in model.modules()):
-        require_feature(FSDP)
+        require_feature(Feature.FSDP)
         return True
     return any(isinstance(module, DistributedDataParallel) for module in model.modules())
 

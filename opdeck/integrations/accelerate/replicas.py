@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 from torch import nn
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck._utils.slots import Slot
-from opdeck.integrations.patches_training import ACCELERATE
 from opdeck.parallel.shards.state import group_of
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def note_replicas(accelerator: "Accelerator", model: object) -> None:
     """Does nothing unless `model` is tensor-parallel."""
     if not isinstance(model, nn.Module) or (group := group_of(model)) is None:
         return
-    require_feature(ACCELERATE)
+    require_feature(Feature.ACCELERATE)
     if accelerator.distributed_type.value in _OTHER_ENGINES or accelerator.parallelism_config:
         raise ValueError(
             "Accelerate cannot add DeepSpeed, its FSDP plugin or a ParallelismConfig to a "

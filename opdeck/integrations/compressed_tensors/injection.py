@@ -55,7 +55,7 @@ class _Takeover:
 def _remove_offloading(module: nn.Module) -> None:
     """The model's first call put each module under it."""
     if hasattr(module, "_original_forward_func"):
-        from compressed_tensors.offload.module import remove_module_offload  # type: ignore[import-untyped]
+        from compressed_tensors.offload.module import remove_module_offload
 
         remove_module_offload(module, True)
         if has_own_forward(module) and module.forward.__func__ is type(module).forward:  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """Runs unmodified DeepSpeed on opdeck's accelerator and kernels."""
 
-from opdeck._utils.public import pin_module
+from opdeck._utils.pickles import pin_module
 
 from .installation import UnsupportedVersionError, install
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import torch
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.accelerator import get_accelerator
 from opdeck.op_builder import Kernel, OpBuilder, create_op_builder
 from opdeck.op_builder.contract.target import target_for
@@ -112,7 +112,7 @@ class InferenceBuilder(ServedBuilder):
     left_to_deepspeed = ""
 
     def load(self, verbose: bool = False) -> ServedOp:
-        require_feature("DeepSpeed's kernel injection")  # the layers would ignore their model
+        require_feature(Feature.KERNEL_INJECTION)  # the layers would ignore their model
         return super().load(verbose)
 
     def members(self) -> dict[str, object]:

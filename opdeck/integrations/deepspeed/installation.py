@@ -4,10 +4,9 @@ import importlib
 import os
 import sys
 
-from opdeck._utils.import_hook import when_imported
-from opdeck._utils.interrupts import tolerating
-from opdeck._utils.optional import installed_version, release_of, require
-from opdeck._utils.patching import Need, install_patches, require_feature
+from opdeck._utils.errors import tolerating
+from opdeck._utils.imports import installed_version, release_of, require, when_imported
+from opdeck._utils.patching import Feature, Need, install_patches, require_feature
 from opdeck.accelerator import get_accelerator
 
 _OLDEST, _NEWEST = (0, 18), (0, 20)
@@ -39,7 +38,7 @@ def install(*, codes: str | None = None) -> None:
     if codes:
         quantizer.uses_floats = codes == "float"
     install_patches(Need.DEEPSPEED_BRIDGE)
-    require_feature("DeepSpeed's op builders")
+    require_feature(Feature.DEEPSPEED_BUILDERS)
     rebinding.follow_accelerator()
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from torch import Tensor, nn
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck._utils.tensors import is_dtensor
 from opdeck.inject.rollback import all_or_nothing
 from opdeck.parallel.extension import TensorParallelExtension
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from peft.tuners.lora import LoraLayer
     from peft.tuners.tuners_utils import BaseTuner
 
-FEATURE = "LoRA on a tensor-parallel model"
 
 _PLAIN_INITIALIZATIONS = (True, False, "gaussian", "orthogonal")  # the others read the whole weight
 
@@ -71,7 +70,7 @@ def inject_adapter(
 ) -> None:
     if (group := group_of(model)) is None:
         return original(tuner, model, adapter_name, *args, **kwargs)
-    require_feature(FEATURE)
+    require_feature(Feature.LORA_ON_SHARDS)
     config = tuner.peft_config[adapter_name]
     if (initialization := getattr(config, "init_lora_weights", True)) not in _PLAIN_INITIALIZATIONS:
         raise ValueError(
@@ -126,7 +125,9 @@ class _Extension(TensorParallelExtension):
     def before_each_call(self, model: nn.Module) -> Callable[[], None] | None:
         adapters = [module for module in model.modules() if _is_adapter(module)]
         if any(STATE.get(a) is None and STATE.get(a.get_base_layer()) for a in adapters):
-            require_feature(FEATURE)  # they were added past `inject_adapter`, and are not sharded
+            require_feature(
+                Feature.LORA_ON_SHARDS
+            )  # they were added past `inject_adapter`, and are not sharded
         if not adapters:
             return None
         return functools.partial(_unmerge_disabled, list(map(weakref.ref, adapters)))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck.nn import QuantizedLinear
 from opdeck.nn.layers import base_layer, float_class, is_transposed_linear, was_transposed
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from opdeck._utils.patching import require_feature, wrap
-from opdeck.integrations.patches_weights import INITIALIZING, MERGING, TRAINED_COPIES
+from opdeck._utils.patching import Feature, require_feature, wrap
 from opdeck.nn.layers import is_quantized
 
 from . import base_weights
@@ -78,7 +77,7 @@ def check_merging(
     check: Callable[..., None], tuner: "BaseTuner", *args: Any, **kwargs: Any
 ) -> None:
     if any(map(is_quantized, tuner.modules())):
-        require_feature(MERGING)
+        require_feature(Feature.MERGING)
     check(tuner, *args, **kwargs)
 
 
@@ -93,11 +92,11 @@ def check_adapter(
     if any(map(is_quantized, model.modules())):
         config = tuner.peft_config[adapter_name]
         if getattr(config, "modules_to_save", None):
-            require_feature(TRAINED_COPIES)
+            require_feature(Feature.MODULES_TO_SAVE)
         if (
             str(getattr(config, "init_lora_weights", ""))
             .lower()
             .startswith(_WRITING_INITIALIZATIONS)
         ):
-            require_feature(INITIALIZING)
+            require_feature(Feature.INITIALIZING_ADAPTERS)
     return inject(tuner, model, adapter_name, *args, **kwargs)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from opdeck._utils.methods import has_own_method, set_method
-from opdeck._utils.patching import MovedTargetError, Need, install_patches, require_feature
+from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.families.registry import family_of, is_model_class
 from opdeck.inject.fuse.decoder_blocks import decoder_block_for
@@ -122,7 +122,7 @@ def _install_patches(method: FastPath) -> None:
     if isinstance(method, Encode):
         install_patches(Need.QUANTIZED_ENCODER)
         try:
-            require_feature("Skipping padding in SentenceTransformer.encode")
+            require_feature(Feature.SKIPPING_PADDING)
         except MovedTargetError as error:  # the results stay right, so the model goes on
             warnings.warn(str(error), stacklevel=1)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.inject.injection import quantize_the_rest
 from opdeck.inject.quantize.planning import MODES, check_mode
 from opdeck.parallel.parallelize import ParallelConfig
@@ -39,7 +39,7 @@ def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
         raise TypeError("save_model takes a transformers model; save any other's state_dict()")
     if not _bits_of(model):
         raise ValueError("the model has no quantized layer; save it with save_pretrained")
-    require_feature("save_pretrained")
+    require_feature(Feature.SAVING)
     type(model).save_pretrained(model, folder)
     single, index = (Path(folder, name) for name in entry_names(None))
     return index if index.exists() else single

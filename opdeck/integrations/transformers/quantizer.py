@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 
 from .attachment import attach, has_quantized_weights
 from .config import METHOD, QuantizationConfig
@@ -136,7 +136,7 @@ class OpdeckQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: "PreTrainedModel") -> tuple[None, dict[str, str]]:
         """Only a call that went round our `save_pretrained` gets here, and would lose the codes."""
         if has_quantized_weights(model) and not getattr(model, "_hf_peft_config_loaded", False):
-            require_feature("save_pretrained")
+            require_feature(Feature.SAVING)
             raise RuntimeError(
                 "this save_pretrained was looked up before the model was quantized, and cannot "
                 "save it: call opdeck.save_model"

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from types import ModuleType
 
-from opdeck._utils.interrupts import is_interruption
-from opdeck._utils.optional import release_of, require
+from opdeck._utils.errors import is_interruption
+from opdeck._utils.imports import release_of, require
 from opdeck._utils.patching import MovedTargetError
 
 # Earlier releases lack the quantizer's hooks, and would make weights up in silence.

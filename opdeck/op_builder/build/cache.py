@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 
 from .digest import digest
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck.op_builder.contract.kernel import KernelError
 
 from .digest import digest

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck.op_builder.contract.kernel import KernelError
 
 

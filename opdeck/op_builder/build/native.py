@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from opdeck._utils.optional import release_of
+from opdeck._utils.imports import release_of
 from opdeck._utils.torch_internals import has_kernel
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Candidate, Kernel, KernelError

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from opdeck._utils.import_hook import when_imported
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
+from opdeck._utils.imports import when_imported
 from opdeck._utils.schemas import operator_named, written_tensors
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import (

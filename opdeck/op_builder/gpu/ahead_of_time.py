@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from opdeck._utils.interrupts import is_interruption
-from opdeck._utils.optional import require
+from opdeck._utils.errors import is_interruption
+from opdeck._utils.imports import require
 from opdeck.op_builder.build import cuda
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import KernelError

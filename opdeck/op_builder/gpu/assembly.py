@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.op_builder.build.toolchain import Compiler
 
 _PTX_ACCESS = re.compile(r"\b(ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[busf](\d+)\s")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tree_map_only
 from opdeck.op_builder.contract.declaration import Declaration

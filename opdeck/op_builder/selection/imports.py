@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck.op_builder.build.digest import digest
 
 # In a fingerprint, this keeps a verdict from outliving the process.

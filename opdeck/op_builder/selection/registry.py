@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import entry_points
 from types import ModuleType
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck.op_builder.contract.target import Target
 
 from .builder import OpBuilder

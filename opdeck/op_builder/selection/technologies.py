@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from opdeck._utils.interrupts import is_interruption, tolerating
+from opdeck._utils.errors import is_interruption, tolerating
 from opdeck.op_builder.build import cpp, cuda
 from opdeck.op_builder.build.digest import digest
 from opdeck.op_builder.contract.declaration import Declaration

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from opdeck._utils.errors import tolerating
 from opdeck._utils.files import atomic_write
-from opdeck._utils.interrupts import tolerating
 from opdeck.op_builder.build.cache import cache_root
 from opdeck.op_builder.build.digest import digest
 from opdeck.op_builder.contract.declaration import Declaration

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import KernelFallbackWarning
 from opdeck.op_builder.contract.target import target_for

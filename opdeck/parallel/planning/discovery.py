@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 from torch import nn
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck._utils.module_copies import structure_key
 from opdeck._utils.tensors import tensors_in
 from opdeck.parallel.shards.spec import Range, take_shard

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck._utils.module_copies import shallow_copy
 
 from .modules import features, is_linear

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck._utils.module_copies import structure_key
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.layers.base import changed_input, input_name

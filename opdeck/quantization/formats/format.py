@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from opdeck._utils.submodules import import_submodules
+from opdeck._utils.imports import import_submodules
 from opdeck.quantization.weight import QuantizedWeight
 
 Settings = dict[str, Any]  # a checkpoint's `quantization_config`, as JSON

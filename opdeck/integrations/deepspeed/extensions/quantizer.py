@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.ops.float_quantizer import operators as floats
 from opdeck.ops.quantizer import operators
 
@@ -51,7 +51,7 @@ def _takes_floats(size: int, bits: int, kind: QuantizationType) -> bool:
 
 def quantize(values: Tensor, groups: int, bits: int, kind: QuantizationType) -> list[Tensor]:
     """int8 codes, and a row for each group that holds its step and, if asymmetric, its offset."""
-    require_feature("ZeRO++")
+    require_feature(Feature.ZERO_PLUS_PLUS)
     per_byte = _per_byte(bits)
     rows = as_groups(values, groups)
     if values.dim() == 0 or values.shape[-1] % per_byte:

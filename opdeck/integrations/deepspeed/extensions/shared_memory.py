@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.ops.all_reduce import all_reduce_sum
 
 __all__ = ["initialize", "vector_kernel_level"]
@@ -22,7 +22,7 @@ def initialize(size: int, rank: int) -> None:
 
 def _sum_over_all_ranks_(tensor: Tensor) -> Tensor:
     # Unpatched, DeepSpeed calls this for any group and any reduction.
-    require_feature("DeepSpeed's inference_all_reduce")
+    require_feature(Feature.INFERENCE_ALL_REDUCE)
     return sum_(tensor)
 
 

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from opdeck._utils.interrupts import is_interruption
-from opdeck._utils.optional import require
+from opdeck._utils.errors import is_interruption
+from opdeck._utils.imports import require
 
 
 def find_file(source: str, name: str) -> Path | None:

@@ -7,8 +7,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from opdeck._utils.optional import require
-from opdeck._utils.submodules import import_submodules
+from opdeck._utils.imports import import_submodules, require
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.limits import check_config_file
 from opdeck.integrations.transformers.folders.quantize_config import with_quantize_config

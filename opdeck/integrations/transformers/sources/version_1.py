@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opdeck._migrations.single_file import FILE_NAME, SavedModel
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.notes import Notes
 from opdeck.integrations.transformers.release import recent_transformers

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.integrations.accelerate.replicas import REPLICAS, note_replicas
 from opdeck.integrations.overrides import overriding
-from opdeck.integrations.patches_training import TRAINER
 from opdeck.parallel.shards.state import group_of
 from opdeck.parallel.training.full_state import full_state_dict, gathering_saved_state
 
@@ -35,7 +34,7 @@ def run_loop(
 def _note_replicas(trainer: "Trainer") -> None:
     model = getattr(trainer, "model", None)
     if model is not None and group_of(model) is not None:
-        require_feature(TRAINER)
+        require_feature(Feature.TRAINER_ON_SHARDS)
         note_replicas(trainer.accelerator, model)
 
 

@@ -9,9 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from transformers.trainer import Trainer
 from transformers.trainer_callback import TrainerCallback
 
-from opdeck._utils.patching import require_feature
+from opdeck._utils.patching import Feature, require_feature
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
-from opdeck.integrations.patches_training import TRAINABLE
 from opdeck.integrations.transformers.attachment import attach
 from opdeck.nn.layers import is_quantized
 
@@ -25,7 +24,7 @@ def init_trainer(
     original(trainer, *args, **kwargs)
     if not _has_quantized_layers(trainer.model):
         return
-    require_feature(TRAINABLE)
+    require_feature(Feature.TRAINER_ON_QUANTIZED)
     attach(trainer.model)  # so that it resumes, even if its layers were quantized by hand
     only_trains = trainer.train_dataset is not None and trainer.eval_dataset is None
     if only_trains and type(trainer) is Trainer:  # a subclass may yet add weights of its own

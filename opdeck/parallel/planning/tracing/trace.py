@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, without_subclass_functions

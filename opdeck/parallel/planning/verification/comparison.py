@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from opdeck._utils.errors import VerificationError
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import VerificationError, is_interruption
 from opdeck._utils.tensors import tensors_in
 from opdeck.parallel.planning.modules import UnknownLayout, joined
 from opdeck.parallel.planning.regions import Region

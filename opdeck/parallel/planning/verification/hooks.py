@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, disable_dynamo
 from opdeck.parallel.hooks import ParallelHook

@@ -9,7 +9,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.interrupts import tolerating
+from opdeck._utils.errors import tolerating
 from opdeck._utils.tensors import tensors_in
 from opdeck.parallel.planning.modules import owner_of
 from opdeck.parallel.planning.plan import Plan

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from opdeck._migrations import checkpoint_version_1
-from opdeck._utils.interrupts import is_interruption
+from opdeck._utils.errors import is_interruption
 
 from . import folder as folders
 from . import optimizer as optimizers

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.quantization.formats.codes import as_int8
 
 from .architecture import Architecture

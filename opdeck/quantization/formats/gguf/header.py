@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 
 Value = int | float | bool | str | list[int] | list[float] | list[bool] | list[str]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from opdeck._utils.optional import require
+from opdeck._utils.imports import require
 from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.notes import Notes

@@ -1,11 +1,48 @@
-"""Runs code once another package has been imported, without importing it."""
+"""Imports that come late: of an extra, of a package's modules, and after another import."""
 
+import importlib
+import importlib.metadata
 import importlib.util
+import pkgutil
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import `module`, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        package = module.partition(".")[0]
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise ModuleNotFoundError(
+            f"this needs {package}, which is not installed: install opdeck with its '{extra}' "
+            f'extra (pip install ".[{extra}]" in a checkout)',
+            name=package,
+        ) from error
+
+
+def installed_version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor number."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def import_submodules(package: str) -> list[ModuleType]:
+    """Its own modules and packages, in the order of their names."""
+    found = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    return [importlib.import_module(f"{package}.{each.name}") for each in found]
 
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:
