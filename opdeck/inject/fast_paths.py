@@ -4,8 +4,8 @@ from torch import nn
 
 from opdeck._utils.methods import own_method, remove_method
 
-from .fuse.norms import swap_torch_norms
 from .methods import EXTENSIONS, FastPath, graphs_of
+from .norms import swap_torch_norms
 
 
 def add_fast_paths(model: nn.Module) -> None:

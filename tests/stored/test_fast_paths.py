@@ -14,7 +14,7 @@ from support import native_only, operators
 
 from opdeck import inject_model
 from opdeck.inject import execution_path, methods
-from opdeck.inject.fuse import decoder_blocks, verification
+from opdeck.integrations.transformers.fusion import decoder_blocks, verification
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay", "rotary")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")

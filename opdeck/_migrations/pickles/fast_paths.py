@@ -5,7 +5,7 @@ from typing import ClassVar
 from torch import nn
 
 from opdeck.inject import FastPath
-from opdeck.inject.fuse.norms import SwappedRMSNorm
+from opdeck.inject.norms import SwappedRMSNorm
 from opdeck.nn import RMSNorm
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from opdeck.graphs.guards.trace import is_foreign, trust
-from opdeck.inject.fuse.padding import Reader, reading
+from opdeck.inject.padding import Reader, reading
 
 # Of the arguments of `encode`, so many come before `output_value`.
 _BEFORE_OUTPUT_VALUE = 5

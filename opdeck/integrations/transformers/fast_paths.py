@@ -15,15 +15,15 @@ from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.families.registry import family_of, is_model_class
-from opdeck.inject.fuse.decoder_blocks import decoder_block_for
-from opdeck.inject.fuse.encoder_layer import FusedEncoderLayer
-from opdeck.inject.fuse.fused_block import FusedBlock
-from opdeck.inject.fuse.norms import SwappedRMSNorm, swap_rms_norms
-from opdeck.inject.fuse.verification import Verdicts
 from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough, is_of_original
+from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
 from opdeck.inject.obstacles import Library
 
-from .encoders import Classify, Encode
+from .fusion.decoder_blocks import decoder_block_for
+from .fusion.encoder_layer import FusedEncoderLayer
+from .fusion.encoders import Classify, Encode
+from .fusion.fused_block import FusedBlock
+from .fusion.verification import Verdicts
 from .release import is_too_old
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
@@ -37,7 +37,7 @@ class _FastPaths:
         swap_rms_norms(modules)
         if not modules or is_too_old():
             return
-        from .generation.attention import swap_attention
+        from .fusion.attention import swap_attention
 
         verdicts = Verdicts()
         tried = []  # so that a block which fails is not tried again in each layer
@@ -100,7 +100,7 @@ def _rebuild_method(name: str, module: nn.Module) -> FastPath:
 def _attention_config(config: object, replaced: str) -> object:
     if is_too_old():
         return config
-    from .generation.attention import AttentionConfig
+    from .fusion.attention import AttentionConfig
 
     return AttentionConfig(config, replaced)
 

@@ -15,7 +15,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama.modeling_llama import eager_attention_forward as llama_attention
 
 from opdeck import inject_model
-from opdeck.inject.fuse import verification
+from opdeck.integrations.transformers.fusion import verification
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "rotary")
 FUSED = {"quantized_linears", "split_rotary", "attention", "gated_silu", "add_norm"}

@@ -11,8 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from opdeck import inject_model
-from opdeck.inject import VerificationError, execution_path
-from opdeck.inject.fuse import padding
+from opdeck.inject import VerificationError, execution_path, padding
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")

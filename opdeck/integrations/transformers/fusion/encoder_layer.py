@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from opdeck._utils.methods import has_own_forward
 from opdeck.graphs.guards.trace import is_library_function
+from opdeck.inject.attention import attend, uses_sdpa
 from opdeck.inject.families.registry import family_of
+from opdeck.inject.padding import Unpadded
 from opdeck.ops.activation import gelu
 from opdeck.ops.norm import add_layer_norm
 
-from .attention import attend, uses_sdpa
 from .fused_block import FusedBlock, in_pieces
-from .padding import Unpadded
 
 
 class FusedEncoderLayer(FusedBlock):

@@ -11,10 +11,11 @@ from opdeck._utils.errors import is_interruption
 from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.inject.methods import pickled_as
 from opdeck.nn import LayerNorm, RMSNorm
 from opdeck.nn.libraries import set_class
 from opdeck.ops.norm import reference, rms_norm
+
+from .methods import pickled_as
 
 _TORCH_NORMS: dict[type, type[nn.Module]] = {nn.LayerNorm: LayerNorm, nn.RMSNorm: RMSNorm}
 

@@ -13,8 +13,8 @@ from transformers import AttentionInterface, PreTrainedConfig
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
+from opdeck.inject.attention import ConfigProxy, attend_on_kernel, has_unknown_options
 from opdeck.inject.families.registry import family_of
-from opdeck.inject.fuse.attention import ConfigProxy, attend_on_kernel, has_unknown_options
 from opdeck.inject.methods import pickled_as
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]

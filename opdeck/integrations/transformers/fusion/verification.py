@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.inject.attention import ConfigProxy
 from opdeck.nn.layers import base_layer
-
-from .attention import ConfigProxy
 
 _TOKENS, _RANK = 5, 8
 

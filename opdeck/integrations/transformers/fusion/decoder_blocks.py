@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
+from opdeck.inject.attention import attend, has_unknown_options, uses_sdpa
 from opdeck.inject.families.registry import FAMILIES, is_model_class
+from opdeck.inject.norms import SwappedRMSNorm
 from opdeck.nn.layers import is_bare_product
 from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
 from opdeck.ops.rotary import split_rotary
 
-from .attention import attend, has_unknown_options, uses_sdpa
 from .fused_block import FusedBlock, in_pieces
-from .norms import SwappedRMSNorm
 
 _CACHE_NAMES = {"cache", "past_key_values"}  # the second in transformers 5.17
 _ATTENTION_PARAMETERS = frozenset(

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from opdeck.graphs.forward_pass import Inputs, PassGraph, run_pass
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.fuse.padding import PaddingCheck, Reader, reading, skipping
 from opdeck.inject.methods import FastPath, GraphedMethod
 from opdeck.inject.obstacles import Library
+from opdeck.inject.padding import PaddingCheck, Reader, reading, skipping
 from opdeck.nn.layers import is_quantized
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""Fused blocks, norms and attention, which take a module's calls where they give the same."""
