@@ -11,6 +11,8 @@ import torch
 
 from opdeck.op_builder import KernelFallbackWarning, Target, all_ops
 from opdeck.op_builder.build import cpp, cuda, isa
+from opdeck.op_builder.contract.kernel import Candidate
+from opdeck.op_builder.selection import verdicts
 
 X = torch.tensor([1.0, 2.0])
 FACTOR = "constexpr float kFactor = {};"
@@ -131,6 +133,29 @@ def test_our_own_recipes_hold_all_of_their_code():
         assert not any(flag[:2] in ("-I", "-i") for flag in builder.cxx_flags)
         for code in cpp.recipe(builder, isa.all_levels()[-1])._code.values():
             assert not re.search(rb'#\s*include\s*[^\s<"]', code)
+
+
+@pytest.mark.parametrize(
+    ("op", "edited"),
+    [
+        ("lion", "lion/reference.py"),
+        ("lion", "_common/optimizers/reference.py"),
+        ("lion", "_common/optimizers/samples.py"),
+        ("norm", "_common/sampling.py"),
+        ("embedding_training", "adam/reference.py"),
+    ],
+)
+def test_our_own_verdicts_follow_shared_references_and_samples(tmp_path, monkeypatch, op, edited):
+    builder = all_ops()[op]
+    candidate = Candidate("cpp", None, None, fingerprint=str)
+    original = verdicts._path(builder, candidate)
+    ours = builder.folder.parent
+    for name in ("same", "edited"):
+        shutil.copytree(ours, tmp_path / name, ignore=shutil.ignore_patterns("cpu", "__pycache__"))
+    (tmp_path / "edited" / edited).write_text("")
+    for name in ("same", "edited"):
+        monkeypatch.setattr(type(builder), "folder", tmp_path / name / op)
+        assert (verdicts._path(builder, candidate) == original) is (name == "same")
 
 
 @pytest.mark.parametrize("user", ["kernel", "reference", "backend"])

@@ -6,6 +6,7 @@ A verdict names each operator that is wrong, with the cause.
 import json
 import threading
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -76,16 +77,22 @@ def _check(builder: Declaration, kernel: Kernel) -> dict[str, Exception]:
 
 
 def _path(builder: Declaration, candidate: Candidate) -> Path:
+    """It changes with the kernel, the device, and the references and samples that judge it."""
     target = builder.target
-    files = sorted(builder.folder.glob("[!.]*.py"))
-    judges: list[str | bytes]  # the reference and the samples
     if builder.is_built_in():
-        judges = [path.read_bytes() for path in files]
+        judges = _fingerprint_of_ops(builder.folder.parent)
     else:
-        judges = [fingerprint_with_imports(files, builder.package)]
+        judges = fingerprint_with_imports(sorted(builder.folder.glob("[!.]*.py")), builder.package)
     device = (target.device_type, target.fingerprint())
-    key = digest(candidate.label, candidate.fingerprint(), *device, *judges)
+    key = digest(candidate.label, candidate.fingerprint(), *device, judges)
     return cache_root() / "verdicts" / f"{builder.NAME}-{key}"
+
+
+@cache
+def _fingerprint_of_ops(folder: Path) -> str:
+    """Our ops share references and samples. Reading all once is quicker than following imports."""
+    files = [*folder.glob("*/[!.]*.py"), *folder.glob("_common/*/[!.]*.py")]
+    return digest(*(path.read_bytes() for path in sorted(files)))
 
 
 def _recall(path: Path) -> dict[str, str] | None:
