@@ -177,6 +177,13 @@ def test_a_pickle_names_only_the_public_package():
     assert others == values[2:]
 
 
+def test_released_operators_keep_their_schemas():
+    """A program that `torch.export` has saved names each operator and each of its arguments."""
+    for schema in Path(__file__).with_name("released_schemas.txt").read_text().splitlines():
+        name = schema.partition("(")[0].removeprefix("opdeck::")
+        assert str(getattr(torch.ops.opdeck, name).default._schema) == schema
+
+
 def test_what_earlier_releases_pickled_by_name_is_found():
     rows = {old: new for old, new in PICKLED_NAMES.items() if new.startswith("opdeck.ops:")}
     assert "opdeck.ops.float_quantizer._functions.FloatQuantizedTensor" in rows

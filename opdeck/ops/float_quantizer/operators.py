@@ -18,24 +18,18 @@ from opdeck.op_builder.checks import (
 from . import reference
 from .reference import Format
 
-_FORMAT = "int group_size, int exponent_bits, int mantissa_bits, float largest"
+# `digits` counts the mantissa bits. Programs that `torch.export` has saved hold that name.
+_FORMAT = "int group_size, int exponent_bits, int digits, float largest"
 
 
 def _bits(size: int, exponent_bits: int, mantissa_bits: int, largest: float) -> int:
     is_known = 0 <= exponent_bits <= 5 and 1 <= mantissa_bits <= 10 and exponent_bits != 1
-    bits = Format(exponent_bits, mantissa_bits, largest).bits
+    format = Format(exponent_bits, mantissa_bits, largest)
+    bits = format.bits
     is_known = is_known and bits in ((4, 6, 8, 12) if exponent_bits else (8,))
-    require(
-        is_known,
-        "no format has ",
-        exponent_bits,
-        " exponent bits and ",
-        mantissa_bits,
-        " mantissa bits",
-    )
-    require(
-        1 <= largest <= Format(exponent_bits, mantissa_bits, largest).top, "largest is out of range"
-    )
+    widths = (exponent_bits, " exponent bits and ", mantissa_bits, " mantissa bits")
+    require(is_known, "no format has ", *widths)
+    require(1 <= largest <= format.top, "largest is out of range")
     is_whole = 0 < size < 2**40 and size * bits % 8 == 0
     require(is_whole, "a group of ", size, " values of ", bits, " bits does not fill whole bytes")
     return bits

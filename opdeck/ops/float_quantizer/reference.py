@@ -40,9 +40,8 @@ class Format(NamedTuple):
     @property
     def top(self) -> float:
         """The value of a code of all ones."""
-        return (2 - 2.0**-self.mantissa_bits) * 2.0 ** (
-            self.lowest + 2 ** max(self.exponent_bits, 1) - 2
-        )
+        exponent = self.lowest + 2 ** max(self.exponent_bits, 1) - 2
+        return (2 - 2.0**-self.mantissa_bits) * 2.0**exponent
 
     @property
     def last_code(self) -> int:
@@ -92,9 +91,8 @@ def decode_floats(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Tensor
     fields = _unpacked(codes, f)
     if f.exponent_bits:
         sizes = fields & 2 ** (f.bits - 1) - 1
-        values = from_magnitude(
-            sizes, f.mantissa_bits, 2**f.exponent_bits
-        )  # a bias with no specials
+        # With this bias, no code is an infinity or a NaN.
+        values = from_magnitude(sizes, f.mantissa_bits, 2**f.exponent_bits)
         values = values * 2.0 ** (2**f.exponent_bits + f.lowest - 1)
         values = values.masked_fill(sizes > f.last_code, torch.nan)
         values = values.masked_fill(

@@ -25,17 +25,10 @@ _TILE = 2048
 
 def _launch(kernel: JITFunction, f: Format, size: int, scale: Tensor, *args: Any) -> None:
     block = min(max(power_of_two(size), f.per_word), _TILE)
-    about = (
-        f.bits,
-        f.mantissa_bits,
-        f.lowest,
-        f.highest,
-        f.last_code,
-        not f.exponent_bits,
-        f.per_word,
-    )
-    programs = divide_up(scale.numel(), _TILE // block)
-    launch(kernel, scale.device, programs, *args, about, _TILE // block, block)
+    is_integer = not f.exponent_bits
+    about = (f.bits, f.mantissa_bits, f.lowest, f.highest, f.last_code, is_integer, f.per_word)
+    tiles = divide_up(scale.numel(), _TILE // block)
+    launch(kernel, scale.device, tiles, *args, about, _TILE // block, block)
 
 
 def encode_floats(x: Tensor, noise: Tensor | None, size: int, *rest: Any) -> tuple[Tensor, Tensor]:
