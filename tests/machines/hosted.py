@@ -81,12 +81,16 @@ class Machine:
             name: functools.partial(
                 (graphs if operator.replayable else direct).call, name, operator.overload._schema
             )
-            for name, operator in builder.kernel_operators.items()
+            for name, operator in cpu_operators(builder).items()
         }
         with contextlib.ExitStack() as stack:
             stack.callback(direct.stop)
             stack.callback(graphs.stop)
             yield Kernel("cpp", functions, level.name)
+
+
+def cpu_operators(builder):
+    return {name: op for name, op in builder.kernel_operators.items() if not op.device_only}
 
 
 def program(name):

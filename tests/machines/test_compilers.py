@@ -1,7 +1,7 @@
 """Both compilers build every op for every level, and each level that runs here is right."""
 
 import pytest
-from machines.hosted import program
+from machines.hosted import cpu_operators, program
 
 from opdeck.op_builder import all_ops, check_kernel
 from opdeck.op_builder.build import cache, cpp
@@ -20,5 +20,5 @@ def test_samples(builder, level, compiler, monkeypatch):
     if level not in runnable_levels():
         pytest.skip(f"it compiles, but this processor does not run {level.name}")
     kernel = recipe._open(library)  # loading by recipe could take another compiler's library
-    assert set(kernel.functions) == set(builder.kernel_operators)
+    assert set(kernel.functions) == set(cpu_operators(builder))
     assert check_kernel(builder, kernel) > 0

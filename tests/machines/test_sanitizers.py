@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from machines.disturb import damaged, relaid
-from machines.hosted import Crashed, Machine, Refused
+from machines.hosted import Crashed, Machine, Refused, cpu_operators
 from machines.ragged import MAKERS, ragged_samples
 
 from opdeck._utils.tensors import tensors_in
@@ -45,7 +45,8 @@ each_level = pytest.mark.parametrize("level", LEVELS.values(), ids=LEVELS)
 
 
 def valid_samples(builder):
-    own = [s for s in samples_of(builder) if sum(t.numel() for t in tensors_in(s.args)) < 50_000]
+    served = [s for s in samples_of(builder) if s.operator in cpu_operators(builder)]
+    own = [s for s in served if sum(t.numel() for t in tensors_in(s.args)) < 50_000]
     listed = st.integers(0, len(own) - 1).map(own.__getitem__)
     return ragged_samples(builder.NAME) | listed if builder.NAME in MAKERS else listed
 
