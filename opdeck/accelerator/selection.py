@@ -191,7 +191,8 @@ def accelerator_for(device_type: str | None) -> Accelerator | None:
         return current
     own = own_backends()
     with _lock:
-        for load in [own[device_type]] if device_type in own else find_backends().values():
+        loaders = [own[device_type]] if device_type in own else find_backends().values()
+        for load in loaders:
             try:
                 if getattr(_guarded(load), "device_type", None) == device_type:
                     return _start(load)

@@ -1,6 +1,7 @@
 """Measure the ops beside their peers."""
 
 import argparse
+import copy
 import importlib.util
 import json
 import sys
@@ -73,7 +74,8 @@ def _measure(name: str, options: argparse.Namespace) -> list[Case | Goal]:
     torch.manual_seed(0)
     results: list[Case | Goal] = []
     print(f"{name}: starting", file=sys.stderr, flush=True)
-    for result in suite.run(argparse.Namespace(**vars(defaults.parse_args([])) | vars(options))):
+    # The parser fills in only what the options lack.
+    for result in suite.run(defaults.parse_args([], copy.copy(options))):
         if isinstance(result, Case):
             print(f"{name}: measured {result.name}", file=sys.stderr, flush=True)
         if isinstance(result, Case) or not options.quick:

@@ -80,9 +80,8 @@ def _watch(ranks: Sequence[BaseProcess], folder: Path, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     running: dict[object, int] = {process.sentinel: rank for rank, process in enumerate(ranks)}
     while running:
-        ended = wait(
-            [ranks[rank].sentinel for rank in running.values()], max(0, deadline - time.monotonic())
-        )
+        sentinels = [ranks[rank].sentinel for rank in running.values()]
+        ended = wait(sentinels, max(0, deadline - time.monotonic()))
         if not ended:
             raise TimeoutError(f"ranks {sorted(running.values())} still ran after {timeout} s")
         for rank in [running.pop(sentinel) for sentinel in ended]:

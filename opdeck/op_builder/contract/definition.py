@@ -46,7 +46,7 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
         library.impl(operator.name, partial(with_aliasing, run), "XLA")
     sharded = [overload]
     if operator.backward:
-        # A formula triples the cost of a small call even with no gradient, so a twin carries it.
+        # An autograd function triples the cost of every small call, so a twin carries it.
         if operator.forward:
             twin = operator.forward.overload
         else:
@@ -68,7 +68,7 @@ def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
 
 
 def _add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None:
-    formula, arguments = operator.backward, list(operator.argument_types)
+    arguments = list(operator.argument_types)
     plain = (operator.forward or operator).overload
     names = arguments + [result.name for result in twin._schema.returns]
     tensors = [name for name, kind in operator.argument_types.items() if "Tensor" in kind]
@@ -91,9 +91,9 @@ def _add_gradient(operator: Operator, twin: OpOverload, library: Library) -> Non
         needs = {n for n, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed}
         saved = dict(zip(saves, ctx.saved_tensors, strict=True))
         call = SimpleNamespace(**saved, **ctx.others, needs=needs)
-        found = (
-            formula(call, *grads[: operator.result_count]) if formula and tensors_in(grads) else {}
-        )
+        found = {}
+        if operator.backward and tensors_in(grads):
+            found = operator.backward(call, *grads[: operator.result_count])
         return tuple(found.get(name) if name in needs else None for name in arguments)
 
     torch.library.register_autograd(twin, backward, setup_context=save, lib=library)

@@ -32,7 +32,10 @@ def call({arguments}):
         return self._after_refusal(error, {arguments})
 """
 _SCOPE = {
-    **{name: value for name, value in vars(internals).items() if not name.startswith("_")},
+    "any_requires_grad": internals.any_requires_grad,
+    "call_boxed": internals.call_boxed,
+    "is_any_autocast_enabled": internals.is_any_autocast_enabled,
+    "is_transformed": internals.is_transformed,
     "has_torch_function": torch.overrides.has_torch_function_variadic,
     "is_dynamo_compiling": torch.compiler.is_dynamo_compiling,
     "is_grad_enabled": torch.is_grad_enabled,
@@ -127,7 +130,7 @@ class Operator:
             return self.on_reference(*args)
         if not needs_grad:
             return self.overload(*args)
-        # A traced graph must hold the formula, so it takes the slower way through the dispatcher.
+        # A traced graph must hold the gradient, so it takes the slower way through the dispatcher.
         results = self.with_gradient[torch.compiler.is_compiling()](*args)
         if self.forward:
             return results[0] if self.result_count == 1 else results[: self.result_count]

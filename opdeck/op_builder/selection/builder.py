@@ -48,13 +48,14 @@ class OpBuilder(Declaration):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "schemas" in vars(cls):
+        declared = vars(cls)  # by this class itself, and not by a base
+        if "schemas" in declared:
             raise TypeError(
                 f"{cls.__name__} lists `schemas`, which opdeck 0.2 no longer takes. Replace them "
                 "with `operators = (Operator(schema, outputs=..., reference=...), ...)`: `outputs` "
                 "does the work of fake.py, and `sharding=` that of sharding.py"
             )
-        if not (operators := vars(cls).get("operators")):  # a base class, or a variant of an op
+        if not (operators := declared.get("operators")):  # a base class, or a variant of an op
             return
         if not getattr(cls, "NAME", "").isidentifier():
             raise TypeError(f"{cls.__name__} needs a NAME that is a valid identifier")

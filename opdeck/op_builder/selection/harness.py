@@ -42,10 +42,8 @@ def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
 
 def check_refusals(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
     """Spoils each argument in turn. The kernel must then raise just what the reference does."""
-    operator, device = (
-        builder.kernel_operators[sample.operator],
-        _device_for(builder, kernel, sample),
-    )
+    operator = builder.kernel_operators[sample.operator]
+    device = _device_for(builder, kernel, sample)
     function = kernel.functions[sample.operator]
     if not kernel.register:  # a call reaches it only through the check
         function = operator.guarded(function)

@@ -64,7 +64,9 @@ def _module_candidate(builder: Declaration, technology: str, name: str) -> Candi
             raise KernelError(f"it does not import: {error!r}") from error
 
     def load() -> Kernel:
-        return Kernel(technology, _guarded(builder, vars(module())), reason=reason)
+        loaded = module()
+        functions = {n: getattr(loaded, n) for n in builder.kernel_operators if hasattr(loaded, n)}
+        return Kernel(technology, _guarded(builder, functions), reason=reason)
 
     def fingerprint() -> str:
         code = fingerprint_with_imports([Path(module().__file__ or "")], module().__package__ or "")

@@ -49,9 +49,8 @@ def seed_for_shards(seed: Tensor, x: DTensor, group_size: int, bits: int | None)
         dist.tensor.Shard(0) if placement in kept else dist.tensor.Replicate()
         for placement in x.placements
     ]
-    seed = dist.tensor.DTensor.from_local(
-        seed, x.device_mesh, placements, run_check=True
-    ).to_local()
+    shared = dist.tensor.DTensor.from_local(seed, x.device_mesh, placements, run_check=True)
+    seed = shared.to_local()
     # Ranks that were seeded alike must not round all shards alike.
     seed = torch.stack([seed[0], seed[1] ^ _position(x, kept)])
     return dist.tensor.DTensor.from_local(

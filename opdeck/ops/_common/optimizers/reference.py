@@ -69,9 +69,8 @@ class _Parameter:
     def write_value(self, value: Tensor) -> None:
         self.write(param := self.call.params[self.index], value)
         if rests := self.call.compensations:
-            self.write(
-                rests[self.index], (value - force_rounding(param)).nan_to_num_(0.0, 0.0, 0.0)
-            )
+            lost = value - force_rounding(param)
+            self.write(rests[self.index], lost.nan_to_num_(0.0, 0.0, 0.0))
 
 
 def _first_pass(p: _Parameter) -> None:
