@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.metadata
-import importlib.util
 import pkgutil
 import re
 import sys
@@ -10,6 +9,9 @@ from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+_IS_RUNNING = "_initializing"  # what importlib sets on a module's spec while the module runs
+_waiting: dict[str, list[Callable[[], object]]] = {}
 
 
 def require(module: str, extra: str) -> ModuleType:
@@ -47,27 +49,63 @@ def import_submodules(package: str) -> list[ModuleType]:
 
 def when_imported(name: str, callback: Callable[[], object]) -> None:
     """Call `callback` right after module `name` is imported, or now if it already is."""
-    if name in sys.modules:
+    if is_being_imported(name):
+        __import__(name)  # waits for another thread, unless that is waiting for this one
+    module = sys.modules.get(name)
+    if module is not None and not is_being_imported(name):
         callback()
         return
-    _FINDER.waiting.setdefault(name, []).append(callback)
+    _waiting.setdefault(name, []).append(callback)
+    if module is not None and type(module.__spec__) is ModuleSpec:
+        module.__spec__.__class__ = _RunningSpec
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 
 
+def is_being_imported(name: str) -> bool:
+    """Such a module is in `sys.modules` already, with only some of its names."""
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), _IS_RUNNING, False)
+
+
+def _run_callbacks(name: str) -> None:
+    """If one raises, the import fails, and they all wait for the next attempt."""
+    callbacks = _waiting.pop(name, [])
+    try:
+        for callback in callbacks:
+            callback()
+    except BaseException:
+        _waiting.setdefault(name, []).extend(callbacks)
+        raise
+
+
+class _RunningSpec(ModuleSpec):
+    """Sees the end of an import that had begun before anybody waited, and so has no `_Loader`."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == _IS_RUNNING and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            if self.name in sys.modules:  # or else it has failed
+                _run_callbacks(self.name)
+
+
 class _Finder:
     def __init__(self) -> None:
-        self.waiting: dict[str, list[Callable[[], object]]] = {}
-        self._searching: set[str] = set()
+        self._searching: set[str] = set()  # another library's hook may ask every finder too
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.waiting or name in self._searching:
+        if name not in _waiting or name in self._searching:
             return None
         self._searching.add(name)
         try:
-            spec = importlib.util.find_spec(name)
+            # `importlib.util.find_spec` would wait for a thread that is importing the package,
+            # while this one holds the interpreter's import lock, which that thread needs.
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(
+                filter(None, (each.find_spec(name, path, target) for each in finders)), None
+            )
         finally:
             self._searching.discard(name)
         if spec is not None and spec.loader is not None:
@@ -83,12 +121,11 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        name = module.__name__
-        module.__loader__ = module.__spec__.loader = self._loader
+        spec = module.__spec__
+        assert spec is not None
+        module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
-        for callback in _FINDER.waiting.pop(name, []):
-            callback()
+        _run_callbacks(spec.name)
 
 
 _FINDER = _Finder()

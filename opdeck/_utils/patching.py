@@ -5,14 +5,15 @@
 
 import enum
 import functools
-import pkgutil
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import ModuleType
 
 from .errors import is_interruption
-from .imports import when_imported
+from .imports import is_being_imported, when_imported
 
 
 class Need(enum.Enum):
@@ -99,8 +100,9 @@ _needs: set[Need] = set()
 _scheduled: set[Patch] = set()
 _installed: set[Patch] = set()
 _failures: dict[Patch, str] = {}
-# It is never held during an import, whose own lock another thread may hold while it waits here.
-_lock = threading.Lock()
+# Targets and replacements are imported outside it: another thread may hold an import's lock, and
+# be waiting here. A replacement that installs itself may ask for further patches.
+_lock = threading.RLock()
 
 
 def register(patches: Iterable[Patch]) -> None:
@@ -123,7 +125,7 @@ def require_feature(feature: Feature) -> None:
     for patch in _patches:
         if patch.feature is not feature:
             continue
-        if patch in _scheduled and patch.library in sys.modules:
+        if patch in _scheduled and sys.modules.get(patch.library) is not None:
             _install(patch)  # if the module itself has moved, no import has announced it
         if patch in _failures:
             version = getattr(sys.modules.get(patch.library), "__version__", "as installed")
@@ -135,30 +137,62 @@ def require_feature(feature: Feature) -> None:
 
 
 def installed_patches() -> list[Patch]:
-    return [patch for patch in _patches if patch in _installed and patch not in _failures]
+    return [patch for patch in _patches if patch in _installed]
 
 
 def _install(patch: Patch) -> None:
     if patch in _installed or patch in _failures:
         return
-    module, _, path = patch.target.partition(":")
-    owner_path, _, name = path.rpartition(".")
+    *owner_path, name = patch.target.partition(":")[2].split(".")
+    home, _, function = patch.replacement.partition(":")
     try:
-        owner = pkgutil.resolve_name(f"{module}:{owner_path}")
+        owner = functools.reduce(getattr, owner_path, _module(patch.module))
         getattr(owner, name)
-        replacement = pkgutil.resolve_name(patch.replacement)
+        replacement = getattr(_module(home), function)
         with _lock:
             if patch in _installed:
                 return
+            if patch.installs_itself:
+                replacement(owner, name)
+            else:
+                _replace(owner, name, replacement)
             _installed.add(patch)
-            if not patch.installs_itself:
-                wrap(owner, name, replacement)
-        if patch.installs_itself:
-            replacement(owner, name)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:
         if is_interruption(error):
             raise
-        _failures[patch] = str(error)
+        lacking = _module_lacking_a_name(error)
+        if is_being_imported(lacking):  # as when a replacement's module imports its target
+            when_imported(lacking, functools.partial(_install, patch))
+        elif lacking.partition(".")[0] == "opdeck":
+            raise  # no release of the library is to blame
+        else:
+            _failures[patch] = f"{type(error).__name__}: {error}"
+
+
+def _module(name: str) -> object:
+    __import__(name)  # `import_module` raises where two threads' imports wait for each other
+    return sys.modules[name]
+
+
+def _module_lacking_a_name(error: Exception) -> str:
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        return error.obj.__name__
+    return (error.name or "") if isinstance(error, ImportError) else ""
+
+
+def _replace(owner: object, name: str, replacement: Callable[..., object]) -> None:
+    found = inspect.getattr_static(owner, name, None)
+    # A plain function in the place of these would break every call, and not only opdeck's.
+    if isinstance(found, staticmethod | classmethod | property) and name != "__new__":
+        raise TypeError(f"it is now a {type(found).__name__}")
+    if not isinstance(owner, type) or name in vars(owner):
+        return wrap(owner, name, replacement)
+
+    def with_inherited(_: object, *args: object, **kwargs: object) -> object:
+        """The base class may get a patch of its own later."""
+        return replacement(getattr(super(owner, owner), name), *args, **kwargs)
+
+    return wrap(owner, name, with_inherited)
 
 
 def wrap(owner: object, name: str, replacement: Callable[..., object]) -> None:

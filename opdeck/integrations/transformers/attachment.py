@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.errors import tolerating
 from opdeck._utils.patching import MovedTargetError
 
 from .release import using_internals
@@ -100,7 +101,7 @@ def _attach_quantizer(model: "PreTrainedModel") -> None:
     if not bits:
         return
     # With a release that opdeck refuses, the model still runs, and saving it says what is wrong.
-    with contextlib.suppress(ImportError, MovedTargetError):
+    with tolerating(ImportError, AttributeError, TypeError, MovedTargetError):
         from transformers.quantizers import AutoHfQuantizer
 
         from .config import QuantizationConfig

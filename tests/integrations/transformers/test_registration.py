@@ -11,7 +11,7 @@ from models import first_output
 from safetensors.torch import load_file
 from support import ROOT, run_python
 from transformers import AutoModelForCausalLM
-from transformers.quantizers import AutoQuantizationConfig, HfQuantizer
+from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig, HfQuantizer
 
 from opdeck import QuantizationConfig, inject_model, load_model, load_tokenizer
 from opdeck._utils.patching import MovedTargetError
@@ -91,6 +91,14 @@ def test_a_renamed_hook_refuses_the_load(saved, monkeypatch, hook):
     monkeypatch.delattr(HfQuantizer, hook)
     with pytest.raises(MovedTargetError, match=hook):
         load(saved)
+
+
+def test_a_model_that_cannot_get_a_quantizer_is_still_injected_and_saved(tiny, tmp_path):
+    with pytest.MonkeyPatch.context() as changes:
+        changes.delattr(AutoHfQuantizer, "from_config")
+        model = inject_model(tiny("llama"), quantize="int8")
+        model.save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path).lm_head.weight, model.lm_head.weight)
 
 
 def test_a_moved_name_that_the_loader_imports_refuses_the_load(saved, monkeypatch):
