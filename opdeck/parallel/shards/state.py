@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, TypedDict, Unpack
+from typing import TYPE_CHECKING, Protocol, TypedDict
 
 from torch import Tensor, nn
 
@@ -14,6 +14,9 @@ from opdeck.parallel.ranks.group import TensorParallelGroup
 from .gathered_weight import WholeWeight
 from .partial_use import PartialUse
 from .spec import ShardSpec
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Layer(Protocol):
@@ -74,7 +77,7 @@ STATE = Slot[ModuleState]("_opdeck_parallel")
 
 
 def update_state(
-    module: nn.Module, group: TensorParallelGroup, **changes: Unpack[_Changes]
+    module: nn.Module, group: TensorParallelGroup, **changes: "Unpack[_Changes]"
 ) -> None:
     STATE.set(module, replace(STATE.get(module) or ModuleState(group), **changes))
 
