@@ -292,6 +292,20 @@ def expect_gradients(reducer: "torch.distributed.Reducer") -> None:
     reducer.prepare_for_backward([])
 
 
+def reduced_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
+    """In the order in which its reducer numbers them."""
+    return ddp._build_params_for_reducer()[0]
+
+
+def mark_gradient_ready(reducer: "torch.distributed.Reducer", number: int) -> None:
+    """During a backward pass. After the last one, the means are stored as that pass ends."""
+    reducer._autograd_hook(number)  # type: ignore[attr-defined]
+
+
+def has_comm_hook(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    return "comm_hook" in ddp._get_ddp_logging_data()
+
+
 def active_ddp_module() -> torch.nn.parallel.DistributedDataParallel | None:
     """The DistributedDataParallel whose forward pass is running, if any."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()

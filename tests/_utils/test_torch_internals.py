@@ -130,7 +130,7 @@ def dtensors():
         dist.destroy_process_group()
 
 
-@check("expect_gradients")
+@check("expect_gradients", "reduced_parameters", "mark_gradient_ready", "has_comm_hook")
 def reducers():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -143,11 +143,21 @@ def reducers():
         def first(future):
             return future.value()[0]
 
+        assert not internals.has_comm_hook(ddp)
         ddp.register_comm_hook(None, note)
+        assert internals.has_comm_hook(ddp)
         for _ in range(3):
             internals.expect_gradients(ddp.reducer)
             ddp.module(torch.ones(1)).backward()
         assert buckets == [0, 0, 0]
+
+        weight, bias = internals.reduced_parameters(ddp)
+        assert weight is ddp.module.weight and bias is ddp.module.bias
+        ddp.zero_grad()
+        internals.expect_gradients(ddp.reducer)
+        weight.register_hook(lambda _: internals.mark_gradient_ready(ddp.reducer, 1))
+        weight.sum().backward()
+        assert len(buckets) == 4 and (weight.grad, bias.grad) == (1, 0)
     finally:
         dist.destroy_process_group()
 

@@ -1,0 +1,148 @@
+"""Hands the gradients of a model's DTensors to DDP's reducer, which knows only their shards."""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from opdeck._utils.methods import NamedMethod
+from opdeck._utils.tensors import is_dtensor, tensors_in
+from opdeck._utils.torch_internals import (
+    after_backward,
+    backward_task,
+    disable_dynamo,
+    dtensor_spec,
+    expect_gradients,
+    has_comm_hook,
+    mark_gradient_ready,
+    new_dtensor,
+)
+from opdeck.ops.all_reduce import all_reduce_sum
+from opdeck.ops.all_reduce.channel import channel_of
+from opdeck.parallel.shards.local import unwrapped
+
+
+class GradientRelay(NamedMethod):
+    """Lends each parameter's gradient to its shard, where the reducer averages it in place.
+
+    It is the wrapper's `forward`, since a hook would miss a direct call of that method. `shards`
+    is by parameter, in the reducer's order.
+    """
+
+    name = "forward"
+
+    def __init__(self, ddp: DistributedDataParallel, shards: dict[Tensor, Tensor]) -> None:
+        super().__init__(ddp)
+        self._reducer, self._group, self._shards = ddp.reducer, ddp.process_group, shards
+        self._numbers = {parameter: number for number, parameter in enumerate(shards)}
+        self._device = next(iter(shards.values())).device
+        self._overlaps: bool | None = None  # with backward; the first pass decides
+        self._is_syncing = False  # false under `no_sync`
+        self._reset()
+        for parameter in shards:
+            handles = (
+                parameter.register_hook(lambda _, p=parameter: self._before_gradient(p)),
+                parameter.register_post_accumulate_grad_hook(self._after_gradient),
+            )
+            for handle in handles:
+                weakref.finalize(ddp, handle.remove)
+
+    def _reset(self) -> None:
+        self._task: int | None = None  # the running backward pass
+        self._is_reducing = False
+        self._lent: set[Tensor] = set()
+        self._late: set[Tensor] = set()  # those that got more after they were lent
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ddp = self.module
+        output = type(ddp).forward(ddp, *args, **kwargs)
+        if torch.is_grad_enabled():
+            self._watch(output)
+        return output
+
+    @disable_dynamo
+    def _watch(self, output: object) -> None:
+        self._is_syncing = self.module.require_backward_grad_sync
+        self._reset()  # in case the last backward pass failed
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(self._begin_backward)
+
+    def _begin_backward(self, grad: Tensor | None = None) -> None:
+        if self._is_syncing and self._task is None:
+            self._task = backward_task()
+            after_backward(self._end_backward)
+
+    def _before_gradient(self, parameter: Tensor) -> None:
+        """A reentrant checkpoint runs a pass of its own, which may add to a gradient once more."""
+        if parameter in self._lent and parameter not in self._late:
+            self._late.add(parameter)
+            parameter.grad = None
+
+    def _after_gradient(self, parameter: Tensor) -> None:
+        if not self._is_syncing:
+            return
+        self._begin_backward()  # the loss need not come from the model's outputs
+        if not self._is_reducing:
+            self._begin_reducing()
+        if self._overlaps and backward_task() == self._task and parameter not in self._lent:
+            self._lend(parameter)
+
+    def _begin_reducing(self) -> None:
+        self._is_reducing = True
+        if self._overlaps is None:
+            is_ours = self._device.type == "cpu" and not has_comm_hook(self.module)
+            self._overlaps = not (is_ours and channel_of(self._group))
+            if not self._overlaps:
+                self.module.register_comm_hook(self._group, _mean_in_shared_memory)
+        expect_gradients(self._reducer)
+
+    def _end_backward(self) -> None:
+        if not self._is_reducing:
+            return self._reset()
+        for parameter in self._shards:
+            if parameter not in self._lent:
+                self._lend(parameter)
+        after_backward(self._take_back)  # which is after the reducer has stored its means
+
+    @torch.no_grad()
+    def _lend(self, parameter: Tensor) -> None:
+        self._lent.add(parameter)
+        self._shards[parameter].grad = None if parameter.grad is None else unwrapped(parameter.grad)
+        mark_gradient_ready(self._reducer, self._numbers[parameter])
+
+    @torch.no_grad()
+    def _take_back(self) -> None:
+        """A parameter that only some replicas used counts as zero in the others."""
+        late = self._late
+        flags = [[p.grad is not None, p in late] for p in self._shards]
+        self._reset()
+        counts = all_reduce_sum(torch.tensor(flags, device=self._device).float(), self._group)
+        for parameter, (users, late_users) in zip(self._shards, counts.tolist(), strict=True):
+            shard = self._shards[parameter]
+            grad, mean, shard.grad = parameter.grad, shard.grad, None
+            assert mean is not None
+            if late_users:
+                has_rest = parameter in late and grad is not None
+                rest = unwrapped(grad) if has_rest else torch.zeros_like(mean)
+                mean += all_reduce_sum(rest / self._group.size(), self._group)
+            if (users or late_users) and (grad is None or unwrapped(grad) is not mean):
+                like = parameter if grad is None else grad
+                parameter.grad = new_dtensor(mean, dtensor_spec(like)) if is_dtensor(like) else mean
+
+
+def _mean_in_shared_memory(group: dist.ProcessGroup, bucket: dist.GradBucket) -> Future[Tensor]:
+    """Faster than gloo, but it blocks, so it is used only once backward has ended.
+
+    Otherwise a replica could wait here while another waits in a collective of the model's own.
+    """
+    if bucket.buffer().is_sparse:
+        return allreduce_hook(group, bucket)
+    mean: Future[Tensor] = Future()
+    mean.set_result(all_reduce_sum(bucket.buffer().div_(group.size()), group))
+    return mean
