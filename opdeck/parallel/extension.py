@@ -17,9 +17,6 @@ class CallConventions:
     # The attribute of a block that holds its function for activation checkpointing.
     checkpoint_attribute: str | None = None
 
-    def check(self, model: nn.Module, kwargs: Kwargs, *, shards_positions: bool) -> None:
-        """Raises if the call asks for values of which each rank has only a part."""
-
     def harmless_arguments(self, model: nn.Module, method: str) -> tuple[str, ...]:
         """Those in which ranks may differ, since they only add to what is returned."""
         return ()

@@ -50,7 +50,7 @@ class ParallelConfig(NamedTuple):
         if not isinstance(mesh, DeviceMesh):
             raise TypeError(f"device_mesh must be a DeviceMesh, not {type(mesh).__name__}")
         if size not in (1, ranks := tensor_parallel_dimension(mesh).size()):
-            raise ValueError(f"tp_size is {size}, but device_mesh splits over {ranks} ranks")
+            raise ValueError(f"tp_size is {size}, but device_mesh has {ranks} ranks")
         return ranks
 
 

@@ -68,10 +68,8 @@ def prepare_model(
 def _is_data_parallel(model: nn.Module) -> bool:
     from torch.distributed.fsdp import FSDPModule
 
-    if any(isinstance(module, FSDPModule) for module in model.modules()):
-        require_feature(Feature.FSDP)
-        return True
-    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+    wrappers = (FSDPModule, DistributedDataParallel)
+    return any(isinstance(module, wrappers) for module in model.modules())
 
 
 def prepare_data_loader(

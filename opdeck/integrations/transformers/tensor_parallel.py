@@ -22,15 +22,6 @@ if TYPE_CHECKING:
 class _Conventions(CallConventions):
     checkpoint_attribute = "_gradient_checkpointing_func"
 
-    def check(self, model: nn.Module, kwargs: Kwargs, *, shards_positions: bool) -> None:
-        if _is_asked(model, kwargs, "output_attentions"):
-            raise RuntimeError("output_attentions is not available: each rank has only some heads")
-        if shards_positions and _is_asked(model, kwargs, "output_hidden_states"):
-            raise RuntimeError(
-                "output_hidden_states is not available in training with sequence_parallel: each "
-                "rank has only some positions"
-            )
-
     def harmless_arguments(self, model: nn.Module, method: str) -> tuple[str, ...]:
         if method == "generate":
             return ("return_dict_in_generate", "output_scores", "output_logits")
@@ -55,10 +46,6 @@ class _Conventions(CallConventions):
 
     def generated_tokens(self, output: object) -> object:
         return getattr(output, "sequences", output)
-
-
-def _is_asked(model: nn.Module, kwargs: Kwargs, name: str) -> bool:
-    return bool(kwargs.get(name, getattr(getattr(model, "config", None), name, False)))
 
 
 class _Extension(TensorParallelExtension):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from opdeck._utils.extensions import ExtensionPoint
 
@@ -54,10 +54,6 @@ class ModelLibrary:
     def declarations(self, model: nn.Module) -> Mapping[nn.Module, Declaration]:
         return {}
 
-    def vocabulary_layers(self, model: nn.Module) -> Iterable[nn.Module]:
-        """The output head and the token embeddings."""
-        return ()
-
     # What is left to find by experiment.
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module] | None:
@@ -69,10 +65,6 @@ class ModelLibrary:
     ) -> Iterable[Policy]:
         """Those worth trying, where `columns` and `parameters` make the row's input."""
         return ()
-
-    def call_options(self, model: nn.Module, ids: Tensor, *, for_loss: bool) -> dict[str, object]:
-        """The keyword arguments that go with token ids."""
-        return {}
 
     def make_portable(self, meta_copy: nn.Module) -> None:
         """Makes the copy's code run on the CPU."""

@@ -1,5 +1,8 @@
 """Finds the output head and the token embeddings that can be sharded by vocabulary."""
 
+import contextlib
+from collections.abc import Iterator
+
 from torch import nn
 
 from .library import model_library
@@ -12,12 +15,20 @@ def vocabulary_layers(model: nn.Module, trace: Trace) -> list[nn.Module]:
     if not trace.calls:
         return []
     found: list[nn.Module] = []
-    for layer in filter(has_plain_weight, model_library().vocabulary_layers(model)):
+    for layer in filter(has_plain_weight, _named_by(model)):
         weight = layer.weight
         tied = [m for m in model.modules() if any(p is weight for p in m._parameters.values())]
         if layer not in found and all(map(_can_shard, tied)) and trace.read.isdisjoint(tied):
             found += tied
     return found
+
+
+def _named_by(model: nn.Module) -> Iterator[nn.Module]:
+    """Any model may have these methods, whatever library it comes from."""
+    for getter in ("get_output_embeddings", "get_input_embeddings"):
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            if isinstance(layer := getattr(model, getter)(), nn.Module):
+                yield layer
 
 
 def _can_shard(layer: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """The `forward` or `generate` of a whole model, where the ranks agree on the call."""
 
 import functools
+import sys
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from opdeck._utils.patching import Feature, MovedTargetError, require_feature
 from opdeck._utils.torch_internals import Args, Kwargs, dispatch_modes, is_transformed
 from opdeck.parallel.agreement.calls import Call, holding_lock, leaves_of
 from opdeck.parallel.agreement.compiled import comparer_of
@@ -43,8 +45,14 @@ class ModelScope(Scope, kind="model scope"):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, group, lock = self.module, self.group, self.group.lock
         info: ModelInfo = module.__dict__[STATE.attribute].model
+        if _is_asked(module, kwargs, "output_attentions"):
+            raise RuntimeError("output_attentions is not available: each rank has only some heads")
         shards_positions = info.sequence_parallel and module.training
-        self._conventions.check(module, kwargs, shards_positions=shards_positions)
+        if shards_positions and _is_asked(module, kwargs, "output_hidden_states"):
+            raise RuntimeError(
+                "output_hidden_states is not available in training with sequence_parallel: each "
+                "rank has only some positions"
+            )
         if is_compiling():
             return self._run_compiled(info, args, kwargs)
         outer = lock.method if lock.holder == get_ident() else ""
@@ -55,6 +63,7 @@ class ModelScope(Scope, kind="model scope"):
         with holding_lock(group, call):
             group.end_pass()
             if not outer:
+                _refuse_unchecked_fsdp(module)
                 for prepare in self._preparations:
                     prepare()
             lock.method = self.name
@@ -108,3 +117,18 @@ class ModelScope(Scope, kind="model scope"):
         if not torch.is_grad_enabled():
             return output
         return watch_gradients(output, self._comparer, self._conventions)
+
+
+def _is_asked(model: nn.Module, kwargs: Kwargs, name: str) -> bool:
+    return bool(kwargs.get(name, getattr(getattr(model, "config", None), name, False)))
+
+
+def _refuse_unchecked_fsdp(model: nn.Module) -> None:
+    """If its check could not be patched in, `fully_shard` has called nothing of ours."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    try:
+        require_feature(Feature.FSDP)
+    except MovedTargetError:
+        if any(isinstance(module, fsdp.FSDPModule) for module in model.modules()):
+            raise

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from parallel.comparing import (
     split,
     whole,
 )
+from parallel.moved_targets import moved
 from parallel.tiny_models import VOCABULARY, build, padded_batch
 from parallel.user_modules import HEADS, Attention
 from peft import LoraConfig, get_peft_model
@@ -30,6 +32,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from opdeck.integrations.deepspeed.sharded_models import init_engine
@@ -173,6 +176,75 @@ def ddp_takes_passes_in_any_order(is_reentrant):
     (second + third).backward()
     sum(stock(each[:, 0], labels=each[:, 0]).loss for each in ids).backward()
     assert_close(gradients(ours), gradients(stock), rtol=1e-3, atol=1e-5)
+
+
+class Recomputes(torch.nn.Module):
+    """It uses `gain` in a reentrant checkpoint and after it, and `table` has a sparse gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.attention = torch.nn.Embedding(9, 32, sparse=True), Attention()
+        self.gain, self.own = (torch.nn.Parameter(torch.randn(32)) for _ in range(2))
+
+    def forward(self, ids, is_recomputed):
+        x = self.table(ids)
+        if is_recomputed:
+            x = checkpoint(lambda x: self.attention(x * self.gain), x, use_reentrant=True)
+        else:
+            x = self.attention(x * self.gain)
+        return (x * self.gain + self.own).square().mean()
+
+
+@checks.on(4, each={"shared memory": None, "overlapped": allreduce_hook})
+def ddp_loses_no_gradient_to_a_reentrant_checkpoint(hook):
+    stock, ids = Recomputes(), torch.randint(9, (2, 1, 5))
+    replica = square()["dp"].get_local_rank()
+    for is_view, is_recomputed in ((False, True), (True, True), (True, replica == 0)):
+        ours = copy.deepcopy(stock)
+        ours.attention = replicated(stock.attention, injection_policy={Attention: HEADS})
+        ours._ddp_params_and_buffers_to_ignore = ["own", ".own"]
+        ddp = DistributedDataParallel(
+            ours, device_mesh=square()["dp"], gradient_as_bucket_view=is_view, bucket_cap_mb=0.001
+        )
+        if hook:
+            ddp.register_comm_hook(ddp.process_group, hook)
+        for set_to_none in (True, False, False):
+            ddp.zero_grad(set_to_none), stock.zero_grad()
+            ddp.forward(ids[replica], is_recomputed).backward()  # which runs no hook of the module
+            stock(ids[:, 0], False).backward()
+            (stock.own.grad,) = torch.autograd.grad(stock(ids[replica], False), stock.own)
+            actual, expected = (
+                {name: grad.to_dense() for name, grad in gradients(model).items()}
+                for model in (ours, stock)
+            )
+            assert_close(actual, expected)
+
+
+@checks.on(4)
+def ddp_sums_in_shared_memory_and_outlives_a_failed_pass():
+    stock, ids = even_llama(), torch.randint(VOCABULARY, (2, 1, 5))
+    ours, own = replicated(stock), ids[square()["dp"].get_local_rank()]
+    ddp = with_ddp(ours)
+    with ours.lm_head.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        ddp(own, labels=own).loss.backward()
+    ddp.zero_grad()
+    with counting_collectives() as found:
+        ddp(own, labels=own).loss.backward()
+    assert sum(p.to_local().nbytes for p in ours.parameters()) in found["sum"]
+    stock(ids[:, 0], labels=ids[:, 0]).loss.backward()
+    assert_same_gradients(ours, stock)
+
+
+@checks.on(4)
+def fully_shard_without_its_check_is_refused_at_the_first_call():
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    plain, ids = replicated(even_llama()), torch.tensor([[3, 4]])
+    ours = with_fsdp(replicated(even_llama()))
+    with moved(sys.modules[FSDPParamGroup.__module__], "FSDPParamGroup"):
+        plain(ids)
+        with pytest.raises(RuntimeError, match="FSDP over a tensor-parallel model does not work"):
+            ours(ids)
 
 
 @checks.on(4)
@@ -364,6 +436,27 @@ def split_positions_and_a_split_loss(name):
 
 
 @checks.on(2)
+def a_sharded_layer_that_is_a_blocks_own_child_gets_all_positions():
+    stock, ids = even_llama(), torch.randint(VOCABULARY, (2, 7))
+
+    class Projected(torch.nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.norm, self.mlp = block.input_layernorm, block.mlp
+            self.projection = torch.nn.Linear(72, 72)
+
+        def forward(self, x, **_):
+            return x + self.mlp(self.norm(x + self.projection(x)))
+
+    stock.model.layers[1] = Projected(stock.model.layers[1])
+    ours = split(stock, sequence_parallel=True)
+    assert ours.model.layers[1].projection.weight.placements[0].is_shard()
+    for model in (stock, ours):
+        model(ids, labels=ids).loss.backward()
+    assert_same_gradients(ours, stock)
+
+
+@checks.on(2)
 def split_positions_over_the_process_group():
     with mock.patch.object(functions, "channel_of", lambda group: None):
         split_positions_and_a_split_loss(TIED_LLAMA)
@@ -405,7 +498,7 @@ def a_wrapper_over_the_same_ranks_is_refused():
 def a_mesh_that_does_not_say_where_to_shard():
     with pytest.raises(ValueError, match="none is named 'tp'"):
         split(even_llama(), tp_size=1, device_mesh=init_device_mesh("cpu", (2, 2)))
-    with pytest.raises(ValueError, match="tp_size is 4, but device_mesh splits over 2"):
+    with pytest.raises(ValueError, match="tp_size is 4, but device_mesh has 2"):
         split(even_llama(), device_mesh=square()["tp"])
 
 

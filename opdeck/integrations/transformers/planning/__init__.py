@@ -1,12 +1,10 @@
 """What the planner of tensor parallelism needs to know of transformers' models."""
 
-import contextlib
 import copy
-import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import nn
 
 from opdeck.inject.families.registry import builtin_policy
 from opdeck.nn.layers import is_transposed_linear
@@ -58,14 +56,6 @@ class _Transformers(ModelLibrary):
     def declarations(self, model: nn.Module) -> Mapping[nn.Module, Declaration]:
         return declarations(model)
 
-    def vocabulary_layers(self, model: nn.Module) -> Iterator[nn.Module]:
-        for getter in ("get_output_embeddings", "get_input_embeddings"):
-            layer = None
-            with contextlib.suppress(AttributeError, NotImplementedError):
-                layer = getattr(model, getter)()
-            if isinstance(layer, nn.Module):
-                yield layer
-
     def blocks(self, model: nn.Module) -> Sequence[nn.Module] | None:
         if not any(hasattr(module, "main_input_name") for module in model.modules()):
             return None
@@ -76,13 +66,6 @@ class _Transformers(ModelLibrary):
         self, module: nn.Module, row: str, columns: Sequence[str], parameters: Sequence[str]
     ) -> Iterable[Policy]:
         return candidate_policies(module, row, columns, parameters)
-
-    def call_options(self, model: nn.Module, ids: Tensor, *, for_loss: bool) -> dict[str, object]:
-        options: dict[str, object] = {"decoder_input_ids": ids, "use_cache": False}
-        if for_loss:
-            options["labels"] = ids
-        taken = inspect.signature(model.forward).parameters
-        return {name: value for name, value in options.items() if name in taken}
 
     def make_portable(self, meta_copy: nn.Module) -> None:
         """The other implementations of attention need a device."""

@@ -5,6 +5,7 @@ on the CPU, since a model's code may look at values, which the meta device has n
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -118,8 +119,13 @@ def experiment() -> Iterator[None]:
 
 
 def token_arguments(model: nn.Module, *, for_loss: bool = False) -> Arguments:
+    """Token ids, and those of a language model's usual keywords that its `forward` takes."""
     ids = torch.arange(1, TOKENS + 1, device="cpu")[None]
-    return (ids,), model_library().call_options(model, ids, for_loss=for_loss)
+    options: dict[str, object] = {"decoder_input_ids": ids, "use_cache": False}
+    if for_loss:
+        options["labels"] = ids
+    taken = inspect.signature(model.forward).parameters
+    return (ids,), {name: value for name, value in options.items() if name in taken}
 
 
 def _empty(tensor: Tensor) -> Tensor:
