@@ -38,6 +38,7 @@ class Feature(enum.Enum):
     MOVING_WEIGHTS = "Moving a compiled model's quantized weights"
     DDP = "DistributedDataParallel over a tensor-parallel model"
     FSDP = "FSDP over a tensor-parallel model"
+    FSDP1 = "Refusing a tensor-parallel model in FullyShardedDataParallel"
     ASSIGNING_DATA = "Assigning to the data of a tensor-parallel parameter"
     EARLIER_PICKLES = "Opening an earlier release's pickle of a tensor-parallel model"
     STEPPING_TABLES = "Training embedding tables with an optimizer of their own"

@@ -55,7 +55,7 @@ _TORCH = [
     *_rows(Feature.FSDP, _SHARDED, "2.13",
            "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup",
            "parallel.training.fsdp", __init__="init_parameter_group"),
-    *_rows(Feature.FSDP, _SHARDED, "2.13",
+    *_rows(Feature.FSDP1, _SHARDED, "2.13",
            "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel",
            "parallel.training.fsdp", __init__="init_fsdp1"),
     # DTensor's own setter takes on the new dtype, and keeps the old values.
@@ -105,7 +105,9 @@ _TRANSFORMERS = [
     # `from_pretrained` looks for hub kernels unasked, and fails on a device that the hub lacks.
     *_rows(Feature.LOADING_ON_ADDED_DEVICE, (Need.ADDED_DEVICE,), "5.27", _MODEL,
            _METHODS, set_use_kernels="set_use_kernels"),
-    # A shallow copy would keep the original's `generate`.
+    # A shallow copy would keep the original's load-state-dict hook, and its `generate`.
+    *_rows(Feature.SHALLOW_COPIES, (*_WEIGHT, Need.LOADED_MODEL, Need.FAST_PATH), "5.17 and 5.27",
+           _MODEL, _METHODS, __setstate__="set_state"),
     *_rows(Feature.SHALLOW_COPIES, (Need.FAST_PATH,), "5.17 and 5.27", _MODEL,
            "integrations.transformers.fast_paths", __setstate__="set_state"),
     # Trainer has no callback before it makes its loaders, nor one in which all ranks save.

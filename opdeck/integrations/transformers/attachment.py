@@ -24,12 +24,20 @@ def attach(model: nn.Module) -> None:
     """
     covered: set[nn.Module] = set()
     for part in _pretrained_models(model):
-        hooks = (getattr(each, "hook", None) for each in part._load_state_dict_pre_hooks.values())
-        if load_state_dict_hook not in hooks:
+        if _key_of_our_hook(part) is None:
             part.register_load_state_dict_pre_hook(load_state_dict_hook)
         if part not in covered and getattr(part, "hf_quantizer", None) is None:
             _attach_quantizer(part)
         covered.update(part.modules())
+
+
+def rebind_hook(model: "PreTrainedModel") -> None:
+    """A shallow copy shares its original's hooks, and ours raises once the original is gone."""
+    hooks, key = model._load_state_dict_pre_hooks, _key_of_our_hook(model)
+    if key is not None and hooks[key].module() is not model:
+        model._load_state_dict_pre_hooks = hooks.copy()
+        del model._load_state_dict_pre_hooks[key]
+        model.register_load_state_dict_pre_hook(load_state_dict_hook)
 
 
 def detach(model: nn.Module) -> None:
@@ -82,6 +90,13 @@ def has_our_quantizer(model: "PreTrainedModel") -> bool:
 
 def has_our_config(model: "PreTrainedModel") -> bool:
     return _is_ours(getattr(model.config, "quantization_config", None))
+
+
+def _key_of_our_hook(model: "PreTrainedModel") -> int | None:
+    for key, wrapped in model._load_state_dict_pre_hooks.items():
+        if getattr(wrapped, "hook", None) is load_state_dict_hook:
+            return key
+    return None
 
 
 def _is_ours(quantization_config: object) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 
 from opdeck.integrations.overrides import overriding
 
-from .attachment import has_our_config, has_our_quantizer, has_quantized_weights
+from .attachment import has_our_config, has_our_quantizer, has_quantized_weights, rebind_hook
 from .release import using_internals
 
 if TYPE_CHECKING:
@@ -76,6 +76,11 @@ def _holders_of_the_vocabulary(model: "PreTrainedModel") -> list[nn.Module]:
         parts += [half.get_input_embeddings() for half in halves]
     weights = {id(weight) for part in parts if part is not None for weight in part.parameters()}
     return [m for m in model.modules() if weights & set(map(id, m.parameters(recurse=False)))]
+
+
+def set_state(stock: Callable[..., None], model: "PreTrainedModel", state: object) -> None:
+    stock(model, state)
+    rebind_hook(model)
 
 
 def set_use_kernels(

@@ -234,7 +234,7 @@ def _group_size(width: int, groups: int, schemes: list[Settings]) -> int:
 
 
 def _joined(grids: tuple[Tensor, ...], width: int, size: int, whole: int) -> list[Tensor] | None:
-    """The groups that `write` cut so that they divide the width, if these are such."""
+    """The groups that `write` made smaller so that they divide the width, if these are such."""
     if not width > whole > size == math.gcd(width, whole):
         return None
     joined = [grid[:, :: whole // size] for grid in grids]

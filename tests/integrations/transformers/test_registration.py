@@ -1,5 +1,7 @@
 """What `import opdeck` registers, what a model gets attached, and what a moved name breaks."""
 
+import copy
+import gc
 import pickle
 import pickletools
 import sys
@@ -38,7 +40,7 @@ def test_a_program_that_has_made_nothing_of_opdecks(tiny, saved, tmp_path):
 
         load, stock = AutoModelForCausalLM.from_pretrained, PreTrainedModel.save_pretrained
         model = load("float")
-        sizes = {"whole": "1GB", "cut": "30KB"}
+        sizes = {"whole": "1GB", "sharded": "30KB"}
         cases = [(old, new) for old in ("single", "shards") for new in sizes]
         for old, new in cases:
             model.save_pretrained(shutil.copytree(old, old + new), max_shard_size=sizes[new])
@@ -47,8 +49,8 @@ def test_a_program_that_has_made_nothing_of_opdecks(tiny, saved, tmp_path):
         assert load("single").lm_head.weight.bits == 8
         assert PreTrainedModel.save_pretrained.__wrapped__ is stock
         with pytest.raises(ValueError, match="holds the quantized tensor .* remove"):
-            opdeck.load_model("singlecut")
-        for folder in ("singlewhole", "shardswhole", "shardscut"):
+            opdeck.load_model("singlesharded")
+        for folder in ("singlewhole", "shardswhole", "shardssharded"):
             assert torch.equal(opdeck.load_model(folder).lm_head.weight, model.lm_head.weight)
 
         opdeck.inject_model(model, quantize="int8")
@@ -132,6 +134,14 @@ def test_the_attached_quantizer_takes_nothing_away(tiny, saved, is_loaded):
     assert model.half().float().to(torch.bfloat16).dtype == torch.bfloat16
     assert type(model.dequantize().lm_head.weight) is torch.nn.Parameter
     assert not hasattr(model, "hf_quantizer")
+
+
+def test_a_shallow_copy_reads_a_file_after_its_original_is_gone(saved):
+    model = copy.copy(load(saved))
+    gc.collect()
+    for each in (model, copy.deepcopy(model)):
+        each.load_state_dict(load_file(saved / "model.safetensors"))
+        assert torch.equal(first_output(each), first_output(load(saved)))
 
 
 def test_adapters_are_saved_from_a_given_state_dict(tiny, tmp_path):

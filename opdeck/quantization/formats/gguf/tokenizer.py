@@ -96,10 +96,10 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     if len(scores) < len(tokens):
         raise keys.refusal("scores", f"there are {len(tokens)} tokens")
     merges = [
-        (text[:cut], text[cut:])
+        (text[:middle], text[middle:])
         for text in tokens
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
+        for middle in range(1, len(text))
+        if text[:middle] in ids and text[middle:] in ids
     ]
     if len(merges) > 1 and len(set(scores)) == 1:
         warnings.warn(
