@@ -42,7 +42,10 @@ class _Binding:
 
 
 class Method:
-    """A subclass says how it is pickled, so that a copied or pickled module gets its own."""
+    """Passes for the class's own method of that `name`. A subclass says how it is pickled."""
+
+    name: str
+    __call__: Any
 
     def __init__(self, module: nn.Module) -> None:
         self._binding = _Binding(module)
@@ -51,13 +54,6 @@ class Method:
     def module(self) -> Any:
         binding = self._binding
         return binding.heir if (module := binding.module()) is None else module
-
-
-class NamedMethod(Method):
-    """Passes for the class's own method of that `name`."""
-
-    name: str
-    __call__: Any
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -90,13 +86,13 @@ class NamedMethod(Method):
         return getattr(type(self.module), self.name).__get__(self.module)
 
 
-class WrappingMethod(NamedMethod):
+class WrappingMethod(Method):
     """Calls `inner`, which the module had under that name before, or else the class's method."""
 
     inner: Callable[..., Any] | None
 
 
-def set_method(method: NamedMethod) -> None:
+def set_method(method: Method) -> None:
     vars(method.module)[method.name] = method
 
 
@@ -106,23 +102,18 @@ def own_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
     return method.inner if isinstance(method, WrappingMethod) else method
 
 
-def is_wrapped(module: nn.Module, name: str) -> bool:
-    """Whether a `WrappingMethod` takes that call first."""
-    return isinstance(module.__dict__.get(name), WrappingMethod)
-
-
 def has_own_method(module: nn.Module, name: str) -> bool:
     return name in module.__dict__
 
 
 def has_own_forward(module: nn.Module) -> bool:
     """If not, its class alone says what it computes. Offloading, for one, replaces `forward`."""
-    return "forward" in module.__dict__
+    return has_own_method(module, "forward")
 
 
 def remove_method(module: nn.Module, name: str) -> None:
     """Takes away what `own_method` gives."""
-    if isinstance(method := vars(module)[name], WrappingMethod):
+    if isinstance(method := getattr(module, name), WrappingMethod):
         method.inner = None
     else:
-        del vars(module)[name]
+        delattr(module, name)

@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, tree_map_only
 from opdeck.accelerator.errors import describe
 from opdeck.accelerator.selection import accelerator_for
 
@@ -73,10 +73,7 @@ def capture(
     accelerator = accelerator_for(device.type)
     assert accelerator is not None  # or `device_obstacle` would have given a reason
     if accelerator._compiles_steps:
-        replay, tensor = _traced_anew(
-            cast(Callable[[], torch.Tensor], function), accelerator.mark_step
-        )
-        return replay, cast(_Results, tensor)
+        return _traced_anew(function, accelerator.mark_step)
     graph = accelerator.create_graph()
     with lasting_tensors():
         if device.type != "cpu":  # kernels cannot be built in a capture, nor a failed one undone
@@ -88,17 +85,18 @@ def capture(
 
 
 def _traced_anew(
-    function: Callable[[], torch.Tensor], mark_step: Callable[[], None]
-) -> tuple[Callable[[], None], torch.Tensor]:
+    function: Callable[[], _Results], mark_step: Callable[[], None]
+) -> tuple[Callable[[], None], _Results]:
     """A lazy device finds the program that it compiled, since no shape changes."""
 
     def replay() -> None:
         with lasting_tensors():
-            results.copy_(function())
+            for result, fresh in zip(tensors_in(results), tensors_in(function()), strict=True):
+                result.copy_(fresh)
         mark_step()
 
     with lasting_tensors():
-        results = function().clone()
+        results = tree_map_only(torch.Tensor, torch.Tensor.clone, function())
     return replay, results
 
 

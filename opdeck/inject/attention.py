@@ -1,7 +1,4 @@
-"""Attention on our kernels, for the fused blocks and for a library's own attention modules."""
-
-from collections.abc import Mapping
-from typing import Protocol
+"""Attention on our kernels, wherever they take the arguments."""
 
 import torch
 import torch.nn.functional as F
@@ -10,39 +7,6 @@ from torch import Tensor
 from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.ops.attention import decode_attention, tiled_attention
 from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel
-
-# A model's own functions ignore these too. Any other number may have a meaning.
-_IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
-
-
-class Config(Protocol):
-    _attn_implementation: str
-
-
-class ConfigProxy:
-    """The model's configuration as one attention module sees it. A subclass changes one setting."""
-
-    config: Config
-
-    def __init__(self, config: Config) -> None:
-        vars(self)["config"] = config
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__") or name == "config":  # as when it is copied or unpickled
-            raise AttributeError(name)
-        return getattr(self.config, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.config, name, value)
-
-
-def uses_sdpa(config: Config | ConfigProxy) -> bool:
-    own = config.config if isinstance(config, ConfigProxy) else config
-    return own._attn_implementation == "sdpa"
-
-
-def has_unknown_options(options: Mapping[str, object]) -> bool:
-    return any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
 
 
 def attend(

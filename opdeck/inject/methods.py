@@ -5,10 +5,8 @@ from typing import Any, Generic, Protocol, TypeVar
 from torch import nn
 
 from opdeck._utils.extensions import ExtensionPoint
-from opdeck._utils.methods import NamedMethod, own_method, set_method
-from opdeck.graphs.cache import Graph, Graphs
-
-from .obstacles import Library, graph_obstacle
+from opdeck._utils.methods import Method, own_method, set_method
+from opdeck.graphs.cache import Graph, Graphs, Obstacle
 
 _PICKLE_VERSION = 1
 
@@ -27,16 +25,12 @@ class FastPathExtension(Protocol):
 EXTENSIONS: ExtensionPoint[FastPathExtension] = ExtensionPoint("fast_paths")
 
 
-class FastPath(NamedMethod):
+class FastPath(Method):
     """A method that `inject_model` sets on one module, to give the same results sooner.
 
     It is the one class that a pickle names for fused blocks, graphs, attention and norms. A pickle
     says only where each was, and loading builds what this release would put there.
     """
-
-    def __init__(self, module: nn.Module, library: Library) -> None:
-        super().__init__(module)
-        self.library = library
 
     def applies(self) -> bool:
         """Whether the module, as it is now, should get it."""
@@ -66,8 +60,8 @@ def pickled_as(role: str, *arguments: object) -> tuple[object, ...]:
 class PassThrough(FastPath):
     """What a pickled method becomes if this release has no fast path for it."""
 
-    def __init__(self, module: nn.Module, library: Library, name: str) -> None:
-        super().__init__(module, library)
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module)
         self.name = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,13 +72,13 @@ class PassThrough(FastPath):
 class GraphedMethod(FastPath, Generic[_Graph]):
     """It keeps graphs from call to call."""
 
-    def __init__(self, module: nn.Module, library: Library) -> None:
-        super().__init__(module, library)
-        self.graphs: Graphs[_Graph] = Graphs(lambda model: graph_obstacle(model, library))
+    def __init__(self, module: nn.Module, obstacle: Obstacle) -> None:
+        super().__init__(module)
+        self.graphs: Graphs[_Graph] = Graphs(obstacle)
 
     def install(self) -> None:
         super().install()
-        FreeGraphs(self.module, self.library).install()
+        FreeGraphs(self.module).install()
 
 
 class FreeGraphs(FastPath):
@@ -102,11 +96,3 @@ class FreeGraphs(FastPath):
 def graphs_of(module: nn.Module) -> list[Graphs[Graph]]:
     methods = (own_method(module, name) for name in ("forward", "generate"))
     return [method.graphs for method in methods if isinstance(method, GraphedMethod)]
-
-
-def is_of_original(module: nn.Module, name: str) -> bool:
-    """Whether `module` is a shallow copy, and its fast path of that name runs the original."""
-    method = vars(module).get(name)
-    if not isinstance(method, FastPath) or method.module is module:
-        return False
-    return vars(method.module).get("_modules") is module._modules

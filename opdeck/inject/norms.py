@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ _RESULT_TYPES: dict[str, Callable[[torch.dtype, torch.dtype], torch.dtype]] = {
     "weight": lambda x, weight: weight,
     "wider": torch.promote_types,
 }
+_Settings = tuple[float, str]  # an epsilon, and the name of a result type
 
 
 class SwappedRMSNorm(RMSNorm):
@@ -64,13 +66,15 @@ def swap_torch_norms(model: nn.Module) -> None:
 
 def swap_rms_norms(modules: Iterable[nn.Module]) -> None:
     """Swaps those among a library's modules that prove to be RMS norms."""
-    verdicts: dict[Hashable, dict[str, object] | None] = {}
+    verdicts: dict[Hashable, _Settings | None] = {}
     for module in filter(_may_be_rms_norm, modules):
         if (key := structure_key(module)) not in verdicts:
             verdicts[key] = _as_rms_norm(module)
-        if attributes := verdicts[key]:
-            set_class(module, SwappedRMSNorm)
-            vars(module).update(attributes)
+        if settings := verdicts[key]:
+            norm, stock_class = cast(SwappedRMSNorm, module), type(module)
+            set_class(norm, SwappedRMSNorm)
+            norm.stock_class, norm.eps, norm.result_type = stock_class, *settings
+            norm.normalized_shape, norm.elementwise_affine = tuple(norm.weight.shape), True
 
 
 def _may_be_rms_norm(module: nn.Module) -> bool:
@@ -87,8 +91,8 @@ def _may_be_rms_norm(module: nn.Module) -> bool:
     )
 
 
-def _as_rms_norm(module: nn.Module) -> dict[str, object] | None:
-    """The attributes that make an RMSNorm compute the same, or None.
+def _as_rms_norm(module: nn.Module) -> _Settings | None:
+    """The settings that make an RMSNorm compute the same, or None.
 
     The name proves nothing: Gemma's scales by `1 + weight`, Cohere's subtracts the mean, and
     others work on groups or on another dimension. So a copy is run on inputs that tell them apart.
@@ -122,6 +126,5 @@ def _as_rms_norm(module: nn.Module) -> dict[str, object] | None:
         return None  # whatever it computes, it is not this
     for name, rule in _RESULT_TYPES.items():
         if seen == [rule(*mix) for mix in mixes]:
-            shape = {"normalized_shape": (width,), "elementwise_affine": True}
-            return {"eps": eps, "result_type": name, "stock_class": type(module), **shape}
+            return eps, name
     return None

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from operator import getitem, is_
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +20,6 @@ from .trace import Trace, is_library_name, is_own_name
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
-
-
-@runtime_checkable
-class _Sharded(Protocol):
-    """A tensor subclass that stands for a whole, of which this rank has a part."""
-
-    def to_local(self) -> Tensor: ...
 
 
 class Guard:
@@ -133,13 +125,14 @@ class _Reach:
 
     def _add_globals(self, namespace: dict[str, object], names: tuple[str, ...]) -> None:
         """A function's names also lead through modules, as in `nn.functional.silu`."""
-        namespaces = [namespace]
+        namespaces, modules = [namespace], set[object]()
         for namespace in namespaces:
             for name in namespace.keys() & names:
                 self._add_entry(namespace, namespace, name)
                 value = namespace[name]
                 is_module = isinstance(value, ModuleType) and is_library_name(value.__name__)
-                if is_module and not any(vars(value) is known for known in namespaces):
+                if is_module and value not in modules:
+                    modules.add(value)
                     namespaces.append(vars(value))
 
     def _add_class(self, kind: type) -> None:
@@ -211,7 +204,7 @@ class _Reach:
     def _add_tensor(self, tensor: Tensor) -> None:
         if tensor.device.type == "xla":  # it has no address, and asking for one ends the process
             return
-        if type(tensor) not in _PLAIN_TENSORS and isinstance(tensor, _Sharded):
+        if hasattr(tensor, "to_local"):  # it may stand for a whole, of which this rank has a shard
             tensor = tensor.to_local()
         if type(tensor) in _PLAIN_TENSORS:
             if tensor.layout is torch.strided:

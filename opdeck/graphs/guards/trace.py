@@ -195,9 +195,7 @@ class _Tracer:
         self._is_skipping, frame.f_trace_lines = True, False
         return self._until_return
 
-    def _until_return(
-        self, frame: FrameType, event: str, argument: object
-    ) -> _TraceFunction | None:
+    def _until_return(self, frame: FrameType, event: str, argument: object) -> _TraceFunction:
         if event == "return":
             self._is_skipping = False
         return self._until_return

@@ -6,7 +6,6 @@ imports transformers' own modules waits until a model needs it.
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -15,15 +14,9 @@ from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.families.registry import family_of, is_model_class
-from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough, is_of_original
+from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough
 from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
-from opdeck.inject.obstacles import Library
 
-from .fusion.decoder_blocks import decoder_block_for
-from .fusion.encoder_layer import FusedEncoderLayer
-from .fusion.encoders import Classify, Encode
-from .fusion.fused_block import FusedBlock
-from .fusion.verification import Verdicts
 from .release import is_too_old
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
@@ -39,18 +32,13 @@ class _FastPaths:
             return
         from .fusion.attention import swap_attention
 
-        verdicts = Verdicts()
-        tried = []  # so that a block which fails is not tried again in each layer
+        tried = []  # with their verdicts, so that a block which fails is not tried in each layer
         for module in modules:
             for name in ("forward", "generate"):
                 kind = _method_for(type(module), name)
                 if kind is None or has_own_method(module, name):
                     continue
-                if issubclass(kind, FusedBlock):
-                    method: FastPath = kind(module, _library(), verdicts)
-                else:
-                    method = kind(module, _library())
-                tried.append(method)
+                tried.append(method := kind(module))
                 if method.applies():
                     method.install()
                     _install_patches(method)
@@ -60,64 +48,50 @@ class _FastPaths:
     def rebuild(self, role: str, *arguments: Any) -> object:
         if role == "norm":
             return SwappedRMSNorm.__new__(SwappedRMSNorm)
-        if role == "config":
-            return _attention_config(*arguments)
-        return _rebuild_method(role, *arguments)
+        if role != "config":
+            return _rebuild_method(role, *arguments)
+        config, replaced = arguments
+        if is_too_old():
+            return config
+        from .fusion.attention import AttentionConfig
+
+        return AttentionConfig(config, replaced)
 
 
 extension = _FastPaths()
 
 
-def _method_for(kind: type[nn.Module], name: str) -> type[FastPath] | None:
+def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastPath] | None:
     """It goes by the class alone, since an unpickled module gets its attributes later."""
+    from .fusion import decoder_blocks, encoder_layer, encoders
+    from .generation.generate import Generate
+
     if name == FreeGraphs.name:
         return FreeGraphs
     family = family_of(kind)
     if name == "generate":
-        if family and family.decoding and hasattr(kind, "prepare_inputs_for_generation"):
-            from .generation.generate import Generate
-
-            return Generate
-        return None
+        generates = hasattr(kind, "prepare_inputs_for_generation")
+        return Generate if family and family.decoding and generates else None
     if family is None or family.encoder_layer is None:
-        return decoder_block_for(kind)
+        return decoder_blocks.decoder_block_for(kind)
     if kind.__name__.endswith("Layer"):
-        return FusedEncoderLayer
+        return encoder_layer.FusedEncoderLayer
     if kind.__name__.endswith("Model"):
-        return Encode
-    return Classify if kind.__name__.endswith(_CLASSIFIERS) else None
+        return encoders.Encode
+    return encoders.Classify if kind.__name__.endswith(_CLASSIFIERS) else None
 
 
 def _rebuild_method(name: str, module: nn.Module) -> FastPath:
     kind = None if is_too_old() else _method_for(type(module), name)
     if kind is None:
-        return PassThrough(module, Library("transformers", _only_captures, ()), name)
-    method = kind(module, _library())
-    _install_patches(method)
+        return PassThrough(module, name)
+    _install_patches(method := kind(module))
     return method
 
 
-def _attention_config(config: object, replaced: str) -> object:
-    if is_too_old():
-        return config
-    from .fusion.attention import AttentionConfig
-
-    return AttentionConfig(config, replaced)
-
-
-@cache
-def _library() -> Library:
-    from .generation.kv_cache import PLAIN_CACHES
-
-    return Library("transformers", _only_captures, PLAIN_CACHES)
-
-
-def _only_captures(hook: object) -> bool:
-    """transformers' own hooks stay once they are set, but act only if asked for their outputs."""
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
-
-
 def _install_patches(method: FastPath) -> None:
+    from .fusion.encoders import Encode
+
     install_patches(Need.FAST_PATH)
     if isinstance(method, Encode):
         install_patches(Need.QUANTIZED_ENCODER)
@@ -131,5 +105,8 @@ def set_state(stock: Callable[..., None], model: nn.Module, state: dict[str, obj
     """`copy.copy` hands the copy its original's very methods, which would run the original."""
     stock(model, state)
     for name in ("forward", "generate", FreeGraphs.name):
-        if is_of_original(model, name):
+        method = getattr(model, name, None)
+        if not isinstance(method, FastPath) or method.module is model:
+            continue
+        if getattr(method.module, "_modules", None) is model._modules:
             set_method(_rebuild_method(name, model))

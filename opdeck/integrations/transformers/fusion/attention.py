@@ -1,7 +1,7 @@
 """Serves transformers' attention with our kernels, through its `AttentionInterface`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
@@ -13,28 +13,38 @@ from transformers import AttentionInterface, PreTrainedConfig
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.attention import ConfigProxy, attend_on_kernel, has_unknown_options
+from opdeck.inject.attention import attend_on_kernel
 from opdeck.inject.families.registry import family_of
 from opdeck.inject.methods import pickled_as
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 
 _NAME = "opdeck"
+# transformers' own functions ignore these too. Any other number may have a meaning.
+_IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
 _verdicts: dict[tuple[AttentionFunction, bool], Verdict] = {}
 
 
-class AttentionConfig(ConfigProxy):
-    """It names our implementation in the place of `replaced`, for the calls that we take.
+class AttentionConfig:
+    """The model's configuration as one attention module sees it.
 
-    The model's own configuration keeps its name, since masks, `Trainer` and other models that
-    share it all go by that.
+    It names our implementation in the place of `replaced`, for the calls that we take. The model's
+    own keeps its name, since masks, `Trainer` and other models that share it all go by that.
     """
 
+    config: PreTrainedConfig
     replaced: str
 
     def __init__(self, config: PreTrainedConfig, replaced: str) -> None:
-        super().__init__(config)
-        vars(self)["replaced"] = replaced
+        vars(self).update(config=config, replaced=replaced)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or name == "config":  # as when it is copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.config, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.config, name, value)
 
     @property
     def _attn_implementation(self) -> str:
@@ -49,6 +59,15 @@ class AttentionConfig(ConfigProxy):
         return pickled_as("config", self.config, self.replaced)
 
 
+def uses_sdpa(config: PreTrainedConfig | AttentionConfig) -> bool:
+    own = config.config if type(config) is AttentionConfig else config
+    return own._attn_implementation == "sdpa"
+
+
+def has_unknown_options(options: Mapping[str, object]) -> bool:
+    return any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
+
+
 def swap_attention(module: nn.Module) -> None:
     family, config = family_of(type(module)), getattr(module, "config", None)
     if family is None or not (family.decoding or family.encoder_layer):
@@ -56,7 +75,7 @@ def swap_attention(module: nn.Module) -> None:
     is_new = config is not None and not isinstance(config, AttentionConfig)
     if is_new and type(module).__name__.endswith("Attention"):
         replaced = family.decoding.attention if family.decoding else "sdpa"
-        vars(module)["config"] = AttentionConfig(config, replaced)
+        module.config = AttentionConfig(config, replaced)  # type: ignore[assignment]
 
 
 def _attention_function(

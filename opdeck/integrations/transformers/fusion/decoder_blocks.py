@@ -5,28 +5,30 @@ forwards make about ten.
 """
 
 import inspect
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from transformers import Cache, DynamicCache
 
-from opdeck.inject.attention import attend, has_unknown_options, uses_sdpa
+from opdeck.inject.attention import attend
 from opdeck.inject.families.registry import FAMILIES, is_model_class
 from opdeck.inject.norms import SwappedRMSNorm
+from opdeck.integrations.transformers.generation.kv_cache import KVCache, UnchangingCache
 from opdeck.nn.layers import is_bare_product
 from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
 from opdeck.ops.rotary import split_rotary
 
-from .fused_block import FusedBlock, in_pieces
+from .attention import has_unknown_options, uses_sdpa
+from .fused_block import FusedBlock, can_bypass, in_pieces
+from .verification import TrialCache
 
+# Their `update` needs only the keys and values.
+_PLAIN_CACHES = (DynamicCache, KVCache, UnchangingCache, TrialCache)
 _CACHE_NAMES = {"cache", "past_key_values"}  # the second in transformers 5.17
 _ATTENTION_PARAMETERS = frozenset(
     {"hidden_states", "position_embeddings", "attention_mask", "kwargs"}
 )
-
-
-class _Cache(Protocol):
-    def update(self, keys: Tensor, values: Tensor, layer: int, /) -> tuple[Tensor, Tensor]: ...
 
 
 class _DecoderBlock(FusedBlock):
@@ -43,7 +45,7 @@ class _FeedForward(_DecoderBlock):
     def fused(self, x: Tensor) -> Tensor | None:
         children = self.module._modules
         is_silu = type(activation := children["act_fn"]).__name__ in ("SiLU", "SiLUActivation")
-        if not (is_silu and self.can_bypass(activation)):
+        if not (is_silu and can_bypass(activation)):
             return None
         layers, down = (children["gate_proj"], children["up_proj"]), children["down_proj"]
 
@@ -51,7 +53,7 @@ class _FeedForward(_DecoderBlock):
             both = self.project(rows, layers)
             return None if both is None else down(gated_silu(both))
 
-        return in_pieces(block, x) if is_bare_product(down) and self.can_bypass(down) else block(x)
+        return in_pieces(block, x) if is_bare_product(down) and can_bypass(down) else block(x)
 
 
 class _Attention(_DecoderBlock):
@@ -63,8 +65,8 @@ class _Attention(_DecoderBlock):
         hidden_states: Tensor | None = None,
         position_embeddings: tuple[Tensor, Tensor] | None = None,
         attention_mask: Tensor | None = None,
-        cache: _Cache | None = None,
-        past_key_values: _Cache | None = None,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,
         output_attentions: bool = False,
         is_causal: bool | None = None,
         **options: Any,
@@ -80,7 +82,7 @@ class _Attention(_DecoderBlock):
             or has_unknown_options(options)
             or not (module.is_causal if is_causal is None else is_causal)
             or not uses_sdpa(module.config)
-            or not (cache is None or type(cache) in self.library.plain_caches)
+            or not (cache is None or type(cache) in _PLAIN_CACHES)
         ):
             return None
         layers = (children["q_proj"], children["k_proj"], children["v_proj"])
@@ -106,13 +108,12 @@ class _DecoderLayer(_DecoderBlock):
             by_position
             or "attention_mask" not in kwargs
             or type(norm) is not SwappedRMSNorm
-            or not self.can_bypass(norm)
+            or not can_bypass(norm)
             or norm.is_patched()
         ):
             return None
-        if (
-            weight := norm._parameters["weight"]
-        ) is None or weight.dtype is not hidden_states.dtype:
+        weight = norm._parameters["weight"]
+        if weight is None or weight.dtype is not hidden_states.dtype:
             return None
         normed = children["input_layernorm"](hidden_states)
         attended = children["self_attn"](hidden_states=normed, **kwargs)[0]

@@ -5,14 +5,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from opdeck._utils.methods import has_own_forward
-from opdeck.graphs.guards.trace import is_library_function
-from opdeck.inject.attention import attend, uses_sdpa
+from opdeck.inject.attention import attend
 from opdeck.inject.families.registry import family_of
 from opdeck.inject.padding import Unpadded
+from opdeck.integrations.transformers.obstacles import has_active_hooks
 from opdeck.ops.activation import gelu
 from opdeck.ops.norm import add_layer_norm
 
-from .fused_block import FusedBlock, in_pieces
+from .attention import uses_sdpa
+from .fused_block import FusedBlock, in_pieces, is_unpatched
 
 
 class FusedEncoderLayer(FusedBlock):
@@ -29,9 +30,8 @@ class FusedEncoderLayer(FusedBlock):
         if family is None or (block := family.encoder_layer) is None:
             return None
         kwargs.pop("position_ids", None)
-        if not (
-            all(map(_is_off, (*by_position, *kwargs.values()))) and self._can_bypass_children()
-        ):
+        _, *children = layer.modules()
+        if not (all(map(is_off, (*by_position, *kwargs.values()))) and _can_bypass(children)):
             return None
         attention, activation = part(block.attention), part(block.activation)
         if attention.is_causal or not uses_sdpa(attention.config):
@@ -47,26 +47,26 @@ class FusedEncoderLayer(FusedBlock):
         attended = attend(query, key, value, mask, attention.scaling, False)
         y = part(block.output)(unpadded.pack(attended) if unpadded else attended)
         normed, x = _add_and_normalize(y, x, second if block.norms_first else first)
-        is_gelu = vars(activation).get("act") is nn.functional.gelu and y.is_cpu
+        is_gelu = getattr(activation, "act", None) is nn.functional.gelu and y.is_cpu
         up, activate, down = part(block.up), gelu if is_gelu else activation, part(block.down)
         y = in_pieces(lambda rows: down(activate(up(rows))), normed)
         assert y is not None
         y = y.add_(x) if block.norms_first else _add_and_normalize(y, normed, second)[0]
         return unpadded.unpack(y) if unpadded else y
 
-    def _can_bypass_children(self) -> bool:
-        _, *children = self.module.modules()
-        return all(
-            is_library_function(type(child).forward)
-            and not (child.training or child._forward_pre_hooks or has_own_forward(child))
-            and not (child._forward_hooks and self.library.has_active_hooks(child))
-            for child in children
-        )
+
+def _can_bypass(modules: list[nn.Module]) -> bool:
+    return all(
+        is_unpatched(type(module))
+        and not (module.training or module._forward_pre_hooks or has_own_forward(module))
+        and not (module._forward_hooks and has_active_hooks(module))
+        for module in modules
+    )
 
 
 def _add_and_normalize(x: Tensor, residual: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
     return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
 
 
-def _is_off(value: object) -> bool:
+def is_off(value: object) -> bool:
     return value is None or value is False

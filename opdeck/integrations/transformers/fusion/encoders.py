@@ -1,23 +1,21 @@
 """The `forward` of a quantized encoder, and of a classifier around one."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from opdeck.graphs.forward_pass import Inputs, PassGraph, run_pass
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.methods import FastPath, GraphedMethod
-from opdeck.inject.obstacles import Library
 from opdeck.inject.padding import PaddingCheck, Reader, reading, skipping
+from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.nn.layers import is_quantized
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+from .encoder_layer import is_off
 
 # Past so many tokens, Python's share of a pass is too small to spend memory on.
 _MOST_IN_A_GRAPH = 256
@@ -29,8 +27,8 @@ class Encode(GraphedMethod[PassGraph]):
 
     name = "forward"
 
-    def __init__(self, module: nn.Module, library: Library) -> None:
-        super().__init__(module, library)
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, graph_obstacle)
         self._padding_check = PaddingCheck()
 
     def applies(self) -> bool:
@@ -69,8 +67,7 @@ def _usual_inputs(
     inputs = dict(zip(names, args, strict=False)) | kwargs
     for name, value in inputs.items():
         is_input = name in _GRAPH_INPUTS and _is_on_cpu(value)
-        is_default = value is None or value is False or (name == "return_dict" and value is True)
-        if not (is_input or is_default):
+        if not (is_input or is_off(value) or (name == "return_dict" and value is True)):
             return None
     if not _is_on_cpu(inputs.get(model.main_input_name)):
         return None
@@ -104,8 +101,8 @@ class Classify(FastPath):
 
     name = "forward"
 
-    def __init__(self, module: nn.Module, library: Library) -> None:
-        super().__init__(module, library)
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
         self._check = PaddingCheck()
 
     def applies(self) -> bool:

@@ -14,35 +14,35 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.verdict import Recording, Verdict
-from opdeck.inject.attention import ConfigProxy
 from opdeck.nn.layers import base_layer
+
+from .attention import AttentionConfig
 
 _TOKENS, _RANK = 5, 8
 
 Random = Callable[..., Tensor]
 Forward = Callable[..., object]
 
+# Most of a model's blocks differ only in weights, and share one while any of them holds it.
+_verdicts: WeakValueDictionary[Hashable, Verdict] = WeakValueDictionary()
 
-class Verdicts:
-    """Most of a model's blocks differ only in weights, and share one while any of them holds it."""
 
-    def __init__(self) -> None:
-        self._known: WeakValueDictionary[Hashable, Verdict] = WeakValueDictionary()
-
-    def of(self, module: nn.Module, fuse: Callable[[nn.Module], Forward]) -> Verdict:
-        """Whether `fuse(module)` computes what the module's own code does now."""
-        twin = shallow_copy(module)
-        for part in twin.modules():
-            vars(part).pop("forward", None)  # a fused block looks for a replaced one at each call
-            if isinstance(config := vars(part).get("config"), ConfigProxy):
-                vars(part)["config"] = config.config
-        key = tuple(map(structure_key, twin.modules()))
-        verdict = self._known.get(key)
-        if verdict is None or not verdict.guard.holds():
-            verdict = self._known[key] = Verdict(partial(_agrees, fuse(twin), twin))
-        return verdict
+def verdict_on(module: nn.Module, fuse: Callable[[nn.Module], Forward]) -> Verdict:
+    """Whether `fuse(module)` computes what the module's own code does now."""
+    twin = shallow_copy(module)
+    for part in twin.modules():
+        if has_own_forward(part):  # a fused block looks for a replaced one at each call
+            del part.forward
+        if isinstance(config := getattr(part, "config", None), AttentionConfig):
+            part.config = config.config
+    key = tuple(map(structure_key, twin.modules()))
+    verdict = _verdicts.get(key)
+    if verdict is None or not verdict.guard.holds():
+        verdict = _verdicts[key] = Verdict(partial(_agrees, fuse(twin), twin))
+    return verdict
 
 
 def _agrees(fused: Forward, twin: nn.Module, recording: Recording) -> bool:
@@ -74,9 +74,8 @@ def _run(forward: Forward, twin: nn.Module, takes: Container[str], x: Tensor) ->
     if "position_embeddings" not in takes:
         masks = [(), (padding,)] if "attention_mask" in takes else [()]
         return [forward(x.clone(), *mask) for mask in masks]
-    angles = torch.arange(_TOKENS * getattr(twin, "head_dim", 2), dtype=x.dtype).view(
-        1, _TOKENS, -1
-    )
+    head_size = getattr(twin, "head_dim", 2)
+    angles = torch.arange(_TOKENS * head_size, dtype=x.dtype).view(1, _TOKENS, -1)
     cache = TrialCache()
     steps = ((slice(None), None, None), (slice(-1), None, cache), (slice(-1, None), padding, cache))
     return [
@@ -91,7 +90,7 @@ def _run(forward: Forward, twin: nn.Module, takes: Container[str], x: Tensor) ->
 
 
 class TrialCache:
-    """All that a block may ask of the cache. A library's own would only add to the guard."""
+    """All that a block may ask of the cache. transformers' own would only add to the guard."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Tensor, Tensor]] = []

@@ -93,9 +93,7 @@ class Stopping:
         self.ended = [False] * batch
         self._pad = pad if has_end_token(criteria) else None
         self._stop_tokens: set[int] = set()
-        self._others: list[
-            tuple[int, StoppingCriteria]
-        ] = []  # and the length from which each has a say
+        self._others: list[tuple[int, StoppingCriteria]] = []  # each from that length on
         if may_change:
             self._others.append((0, criteria))
             return

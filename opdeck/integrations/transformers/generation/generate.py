@@ -9,11 +9,12 @@ from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList,
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from opdeck._utils.methods import is_wrapped
+from opdeck._utils.methods import WrappingMethod
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.decoder import Decoder
 from opdeck.inject.families.registry import family_of
 from opdeck.inject.methods import GraphedMethod
+from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.parallel.shards.state import group_of
 
 from .loop import Call, decode
@@ -24,6 +25,9 @@ _STOCK_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
 
 class Generate(GraphedMethod[Decoder]):
     name = "generate"
+
+    def __init__(self, module: PreTrainedModel) -> None:
+        super().__init__(module, graph_obstacle)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
@@ -37,7 +41,7 @@ class Generate(GraphedMethod[Decoder]):
                 kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
             has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
             # The ranks are in this call together only if tensor parallelism's method made it.
-            group = group_of(model) if is_wrapped(model, self.name) else None
+            group = group_of(model) if isinstance(model.generate, WrappingMethod) else None
             call = Call(family.decoding, self.graphs, group, kwargs.get("streamer"), has_cache)
             kwargs["custom_generate"] = partial(decode, call)
         return type(model).generate(model, *args, **kwargs)
@@ -52,13 +56,9 @@ def _stock_reason(
             return name
     if len(args) > 2:
         return "settings given by position"
-    for function in (
-        type(model).generate,
-        GenerationMixin.generate,
-        model._prepare_generation_config,
-    ):
-        if not is_library_function(function):
-            return "a replaced generate"
+    functions = type(model).generate, GenerationMixin.generate, model._prepare_generation_config
+    if not all(map(is_library_function, functions)):
+        return "a replaced generate"
     if is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):
         return "sharded parameters"
 

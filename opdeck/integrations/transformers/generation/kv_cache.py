@@ -132,9 +132,6 @@ class UnchangingCache(stock.DynamicCache):
         return copy.copy(self.layers[layer_idx]).update(keys, values, *args, **more)
 
 
-PLAIN_CACHES = (stock.DynamicCache, KVCache, UnchangingCache)
-
-
 def unchanging(cache: stock.Cache) -> stock.Cache:
     """The same tokens, in a cache that forgets those that it is given."""
     own, cross = halves(cache)
