@@ -189,6 +189,15 @@ def test_a_norm_obeys_its_stock_class_and_attributes(tiny, monkeypatch):
     assert_close(model(IDS).logits, stock(IDS).logits)
 
 
+@pytest.mark.filterwarnings("ignore:.*stay in float")
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_patched_call_of_the_linear_layers_is_obeyed(tiny, logits, monkeypatch, family):
+    fused, plain = pair(tiny(family))
+    logits(fused)
+    monkeypatch.setattr(torch.nn.Linear, "__call__", lambda layer, x: -layer.forward(x))
+    assert_same(logits(fused), logits(plain))
+
+
 class Negating(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
