@@ -113,13 +113,12 @@ def tensor_guards(tensors: Sequence[torch.Tensor]) -> TensorGuards:
 
 
 @contextlib.contextmanager
-def faking_tensors() -> Iterator[None]:
-    """Tensors that are made here have no values. An operator that fails on them logs nothing."""
+def fake_mode() -> Iterator[contextlib.AbstractContextManager[object]]:
+    """The mode's tensors have no values. In here, an operator that fails on them logs nothing."""
     log = logging.getLogger(fake_tensor.__name__)
     was_disabled, log.disabled = log.disabled, True
     try:
-        with fake_tensor.FakeTensorMode(allow_non_fake_inputs=True):
-            yield
+        yield fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
     finally:
         log.disabled = was_disabled
 

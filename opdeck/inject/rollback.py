@@ -11,17 +11,15 @@ def all_or_nothing(model: nn.Module) -> Iterator[None]:
     """Put every module back as it was if the block fails. Tensors must not be written to."""
     saved = []
     for module in model.modules():
-        attributes = dict(vars(module))
+        attributes = vars(module)
         # Hook handles point at these very dicts, so their contents are restored, not the dicts.
-        contents = [(v, v.copy()) for v in attributes.values() if isinstance(v, (dict, set))]
-        saved.append((module, type(module), attributes, contents))
+        containers = [attributes, *(v for v in attributes.values() if isinstance(v, (dict, set)))]
+        saved.append((module, type(module), [(each, each.copy()) for each in containers]))
     try:
         yield
     except BaseException:
-        for module, kind, attributes, contents in saved:
+        for module, kind, contents in saved:
             module.__class__ = kind
-            vars(module).clear()
-            vars(module).update(attributes)
             for container, content in contents:
                 container.clear()
                 container.update(content)

@@ -86,6 +86,7 @@ class QuantizedLayerState:
             if (weight := given.get(name)) is not None:
                 if weight.code_layout != own.code_layout:
                     own.data = zeros(weight.code_layout, own.device, own.dtype, own.shape[:-2])
+                weight.keeps_input_precision = own.to_local().keeps_input_precision
                 entries[key] = own.with_local(weight)
             elif not isinstance(entries.get(key), QuantizedWeight):
                 if key in entries:

@@ -5,18 +5,13 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from opdeck._utils.tensors import FLOAT_TYPES
-from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
-from opdeck.ops.linear.layout import BLOCK
-from opdeck.ops.quantizer import fake_quantize
 from opdeck.quantization.algorithms.fitting import choose_layout
-from opdeck.quantization.weight import QuantizedWeight, multiply, zeros
+from opdeck.quantization.products import multiply, multiply_precisely
+from opdeck.quantization.weight import QuantizedWeight, zeros
 
 from .layer_state import QuantizedLayerState, attach_state, require_quantized
 from .libraries import foreign_layer
 from .state_dict import tiles_of
-
-# Many rows go in about so many pieces, or two products would triple the memory of the logits.
-_PIECES, _LEAST_ROWS = 64, 24
 
 
 class QuantizedLinear(nn.Linear):
@@ -27,9 +22,7 @@ class QuantizedLinear(nn.Linear):
 
     weight: QuantizedWeight
     bias: nn.Parameter | None  # type: ignore[assignment]
-    # An output head's. A few of GPT-2's last hidden values are hundreds of times the others, which
-    # rounding a block to int8 would erase. That alone moves its perplexity by up to 8%.
-    keeps_input_precision = False
+    keeps_input_precision = False  # an output head does, whatever weight it is given
 
     def __init__(
         self,
@@ -97,33 +90,9 @@ class QuantizedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return nn.functional.linear(input, self.dequantize(), self.bias)
-        if self.keeps_input_precision and not is_any_autocast_enabled():
-            return _precise_product(input, self.weight, self.bias)
+        if self.keeps_input_precision:
+            return multiply_precisely(input, self.weight, self.bias)
         return multiply(input, self.weight, self.bias)  # as `F.linear` would, but sooner
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.bits}, group_size={self.group_size}"
-
-
-def _precise_product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    rows = x.shape[:-1].numel()
-    if torch.compiler.is_compiling() or is_transformed() or rows <= _LEAST_ROWS:
-        return _with_remainder(x, weight, bias)
-    if torch.is_grad_enabled():  # for its place in the autograd graph
-        y = multiply(x, weight, bias)
-    else:
-        y = x.new_empty(*x.shape[:-1], weight.code_layout.out_features)
-    step = max(rows // _PIECES, _LEAST_ROWS)
-    pieces = (t.detach().flatten(0, -2).split(step) for t in (x, y))
-    with torch.no_grad():
-        for piece, into in zip(*pieces, strict=True):
-            into.copy_(_with_remainder(piece, weight, bias))
-    return y
-
-
-def _with_remainder(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """Multiplies the input and what rounding takes from it, in one pass over the weight."""
-    wide = x.float()
-    coarse, fine = multiply(torch.stack([wide, wide - fake_quantize(wide, 8, BLOCK)]), weight, None)
-    y = coarse + fine
-    return (y if bias is None else y.add_(bias)).to(x.dtype)

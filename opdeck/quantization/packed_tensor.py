@@ -49,3 +49,9 @@ class PackedTensor(Tensor):
 
 def has_codes(tensor: Tensor) -> TypeGuard[PackedTensor]:
     return isinstance(tensor, PackedTensor) and tensor.packing != FLOAT
+
+
+def parts_of(weight: PackedTensor) -> tuple[Tensor, ...]:
+    if weight.packing in ("tiles", FLOAT):
+        return (weight.packed,)
+    return weight.packed, weight.order if weight.packing == "reordered" else weight.grid

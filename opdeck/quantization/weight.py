@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard
+from typing import TYPE_CHECKING, Any, TypedDict, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,14 +22,14 @@ from opdeck._utils.torch_internals import (
 )
 from opdeck.accelerator.selection import mark_step
 from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.routing import by_experts
 from opdeck.ops.quantizer import QuantizedTensor
 
 from .algorithms.fitting import choose_layout, quantize_matrices
 from .linked_copy import unlinked
-from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes
+from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
 from .packings.matrix import FLOAT, PackedMatrix
-from .packings.registry import PACKINGS, READERS, packing_for
+from .packings.registry import packing_for
+from .products import look_up, multiply, multiply_precisely
 from .weight_ops import run_operator, writable
 from .writes import refusal
 
@@ -44,6 +44,9 @@ _INPUT_TYPES = (*FLOAT_TYPES, torch.float64)
 _VIEW_OBSERVERS: ExtensionPoint[Callable[[Tensor], None]] = ExtensionPoint("weight_views")
 
 
+_Weight = TypeVar("_Weight", bound="QuantizedWeight")
+
+
 class _Pickled(TypedDict):
     version: int
     parts: tuple[Tensor, ...]
@@ -52,6 +55,7 @@ class _Pickled(TypedDict):
     dtype: torch.dtype
     role: str
     is_parameter: bool
+    keeps_input_precision: bool
 
 
 class QuantizedWeight(PackedTensor):
@@ -76,9 +80,15 @@ class QuantizedWeight(PackedTensor):
             For planes, the same values as `[ceil(out / 16), groups, 16, 1 or 2]`.
         order: For reordered, `[in]`: the matrix's column for each column of the codes.
         role: What a write does.
+        keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
     """
 
     __module__ = "opdeck.nn"  # its name in pickles
+
+    keeps_input_precision = False
+    _shape: torch.Size
+    _dtype: torch.dtype
+    _device: torch.device
 
     @staticmethod
     def __new__(cls, state: _Pickled) -> Tensor:  # type: ignore[misc]
@@ -90,6 +100,7 @@ class QuantizedWeight(PackedTensor):
         matrix = PackedMatrix(state["parts"], state["packing"], Layout(*state["layout"]))
         matrix = matrix.to(matrix.device)  # map_location may have moved it to another packing's
         weight = from_matrix(matrix, state["dtype"], Role(state["role"]))
+        weight.keeps_input_precision = state.get("keeps_input_precision", False)
         return nn.Parameter(weight) if state["is_parameter"] else weight
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
@@ -101,6 +112,7 @@ class QuantizedWeight(PackedTensor):
             dtype=self.dtype,
             role=self.role.value,
             is_parameter=isinstance(self, nn.Parameter),
+            keeps_input_precision=self.keeps_input_precision,
         )
         return QuantizedWeight, (state,)
 
@@ -151,7 +163,15 @@ class QuantizedWeight(PackedTensor):
         return local
 
     def derive(self, matrix: PackedMatrix, dtype: torch.dtype, role: Role) -> "QuantizedWeight":
-        return from_matrix(matrix, dtype, role)
+        derived = from_matrix(matrix, dtype, role)
+        derived.keeps_input_precision = self.keeps_input_precision
+        return derived
+
+    # Models read these at every call, and torch's own would go through `__torch_function__`.
+
+    shape = property(lambda self: self._shape)
+    dtype = property(lambda self: self._dtype)
+    device = property(lambda self: self._device)
 
     # The rest of a tensor's interface. torch's own would use memory that this one does not have.
 
@@ -205,21 +225,25 @@ class QuantizedWeight(PackedTensor):
             else:
                 moved = self.to(values.device, values.dtype, copy=True).detach()
                 matrix = moved.copy_(values.detach()).matrix  # type: ignore[attr-defined]
-        become(self, from_matrix(matrix, values.dtype, self.role))
+        become(self, self.derive(matrix, values.dtype, self.role))
 
     data = property(Tensor.detach, _set_data)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[object, ...] | None]:
         about = (self.packing, tuple(self.code_layout), self.dtype, self.role.value)
-        return list(PART_NAMES[self.packing]), about
+        return list(PART_NAMES[self.packing]), (*about, self.keeps_input_precision)
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, Tensor], about: tuple[str, tuple[int, ...], torch.dtype, str], *_: object
+        parts: dict[str, Tensor],
+        about: tuple[str, tuple[int, ...], torch.dtype, str, bool],
+        *_: object,
     ) -> "QuantizedWeight":
-        packing, layout, dtype, role = about
+        packing, layout, dtype, role, keeps_input_precision = about
         matrix = PackedMatrix([parts[n] for n in PART_NAMES[packing]], packing, Layout(*layout))
-        return from_matrix(matrix, dtype, Role(role))
+        weight = from_matrix(matrix, dtype, Role(role))
+        weight.keeps_input_precision = keeps_input_precision
+        return weight
 
     @classmethod
     def __torch_function__(
@@ -231,7 +255,9 @@ class QuantizedWeight(PackedTensor):
     ) -> object:
         """Takes the products, which autocast and autograd would take apart before dispatch."""
         kwargs = kwargs or {}
-        if func in _FUNCTIONS and (result := _FUNCTIONS[func](*args, **kwargs)) is not None:
+        # If `F.embedding` is wrapped, torch names the wrapper, which must not run twice.
+        handler = _embedding if func is F.embedding else _FUNCTIONS.get(func)
+        if handler is not None and (result := handler(*args, **kwargs)) is not None:
             return result
         if len(types) > 1:  # another subclass decides as it would beside a plain tensor
             others = tuple(
@@ -264,6 +290,7 @@ class WrappedWeight(QuantizedWeight):
     grid = property(attrgetter("local.grid"))
     order = property(attrgetter("local.order"))
     role = property(attrgetter("local.role"))
+    shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device  # type: ignore[assignment]
 
     def to_local(self) -> QuantizedWeight:
         return self.local
@@ -285,8 +312,7 @@ class _Transposed(QuantizedWeight):
     @staticmethod
     def __new__(cls, source: QuantizedWeight) -> "_Transposed":
         rows, columns = source.code_layout[:2]
-        dtype, device = source.dtype, source.packed.device
-        self = make_wrapper(cls, (columns, rows), (1, columns), dtype=dtype, device=device)
+        self = blank(cls, (columns, rows), (1, columns), source.dtype, source.device)
         self.source = source
         _announce(self)
         return self
@@ -311,13 +337,26 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 # Making a weight, and taking it apart.
 
 
+def blank(
+    kind: type[_Weight],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _Weight:
+    """It has no parts yet."""
+    weight = make_wrapper(kind, shape, strides, dtype=dtype, device=device)
+    weight._shape, weight._dtype, weight._device = torch.Size(shape), dtype, device
+    return weight
+
+
 def from_matrix(
     matrix: PackedMatrix, dtype: torch.dtype, role: Role = Role.WEIGHT
 ) -> QuantizedWeight:
     """It shares the matrix's parts."""
     install_patches(Need.QUANTIZED_WEIGHT)
     strides = matrix.parts[0].stride() if matrix.packing == FLOAT else None
-    weight = make_wrapper(QuantizedWeight, matrix.shape, strides, dtype=dtype, device=matrix.device)
+    weight = blank(QuantizedWeight, matrix.shape, strides, dtype, matrix.device)
     for name, part in zip(PART_NAMES[matrix.packing], matrix.parts, strict=True):
         setattr(weight, name, part)
     weight.packing, weight.code_layout, weight.role = matrix.packing, matrix.layout, role
@@ -372,12 +411,6 @@ def as_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     return from_matrix(weight.matrix, dtype)
 
 
-def parts_of(weight: PackedTensor) -> tuple[Tensor, ...]:
-    if weight.packing in ("tiles", FLOAT):
-        return (weight.packed,)
-    return weight.packed, weight.order if weight.packing == "reordered" else weight.grid
-
-
 def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
     """A matrix's codes, and their order as `from_codes` takes it."""
     return weight.matrix.codes()
@@ -386,9 +419,10 @@ def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
 def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
     """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
     swap_implementations(weight, other)
+    attributes = vars(weight)  # other libraries' stay
     for name in ("grid", "order"):
-        vars(weight).pop(name, None)
-    vars(weight).update(vars(other))
+        attributes.pop(name, None)
+    attributes.update(vars(other))
 
 
 def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor) -> None:
@@ -406,54 +440,7 @@ def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor
         t1.data, t2.data = t2.data, t1.data
 
 
-# The products. Our own layers and fused blocks call these directly.
-
-
-def multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    if weight.packing == FLOAT:
-        return F.linear(x, weight, bias)
-    return READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight.code_layout)
-
-
-def multiply_together(
-    x: Tensor, weights: Sequence[QuantizedWeight], biases: Sequence[Tensor]
-) -> Tensor | None:
-    """Their products side by side from one call, or None if each needs its own."""
-    first = weights[0]
-    packing, scheme = first.packing, first.code_layout[1:]
-    if packing not in PACKINGS or not (linears := PACKINGS[packing].linears):
-        return None
-    for weight in weights:
-        if weight.packing != packing or weight.code_layout[1:] != scheme:
-            return None
-    parts = map(list, zip(*map(parts_of, weights), strict=True))
-    return linears(x, *parts, biases, [weight.code_layout[0] for weight in weights], *scheme)
-
-
-def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
-    """`[tokens, choices, out_features]`. The stack is in float while an adapter is added to it."""
-    if not has_codes(stack):
-
-        def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
-            return F.linear(rows, pick(stack))
-
-        return by_experts(x, choices, stack.shape[0], stack.shape[1], product)
-    reader, parts, layout = READERS[stack.packing], parts_of(stack), stack.code_layout
-    if reader.experts:
-        return reader.experts(x, *parts, choices, *layout)
-
-    def on_codes(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
-        return reader.linear(rows, *map(pick, parts), None, *layout)
-
-    return by_experts(x, choices, len(stack.packed), layout.out_features, on_codes)
-
-
-def look_up(weight: QuantizedWeight, indices: Tensor) -> Tensor:
-    read = READERS[weight.packing].rows
-    return read(*parts_of(weight), indices, weight.dtype, *weight.code_layout)
-
-
-# torch's functions that reach those products. One that gives None leaves the call to torch.
+# torch's functions that reach the kernels. One that gives None leaves the call to torch.
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor | None:
@@ -461,10 +448,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: An
         return None
     if input.dtype not in _INPUT_TYPES or input.is_nested or input.layout is not torch.strided:
         return None
+    product = multiply_precisely if weight.keeps_input_precision else multiply
     if bias is None or bias.shape == weight.code_layout[:1]:
-        return multiply(input, weight, bias)
-    product = multiply(input, weight, None)
-    return product + bias.to(product.dtype)  # torch broadcasts a bias of any shape
+        return product(input, weight, bias)
+    y = product(input, weight, None)
+    return y + bias.to(y.dtype)  # torch broadcasts a bias of any shape
 
 
 def _matmul(input: Tensor, other: Tensor, **out: Any) -> Tensor | None:
@@ -498,7 +486,7 @@ def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
         return None
     device = input.device if options["device"] is None else torch.device(options["device"])
     empty = PackedMatrix.zeros(input.code_layout, device, input.matrix.stack)
-    return input.with_local(from_matrix(empty, input.dtype, Role.COPY))
+    return input.with_local(input.to_local().derive(empty, input.dtype, Role.COPY))
 
 
 _FUNCTIONS: dict[Callable[..., object], Callable[..., Tensor | None]] = {
@@ -522,10 +510,8 @@ def _announce(view: QuantizedWeight) -> None:
 
 
 def _is_plain_matrix(tensor: Tensor) -> TypeGuard[QuantizedWeight]:
-    """Whether it is one matrix of codes, and no wrapper. It asks `packed`, which answers faster."""
-    if type(tensor) is not QuantizedWeight or tensor.packing == FLOAT:
-        return False
-    return tensor.packed.dim() == (2 if tensor.packing == "rows" else 3)
+    """Whether it is one matrix of codes, and no wrapper."""
+    return type(tensor) is QuantizedWeight and tensor.packing != FLOAT and len(tensor._shape) == 2
 
 
 def _check_shape(shape: Sequence[int], dtype: torch.dtype, ranks: Sequence[int] = (2, 3)) -> None:

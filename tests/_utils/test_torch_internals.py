@@ -180,11 +180,12 @@ def modes():
     assert internals.tree_map_only(int, str, ([1, None], {"a": 2})) == (["1", None], {"a": "2"})
 
 
-@check("faking_tensors")
+@check("fake_mode")
 def faking():
     real = torch.ones(1)
-    with internals.faking_tensors():
-        assert internals.is_fake(torch.ones(1) + real)
+    with internals.fake_mode() as mode, mode:
+        fake = torch.ones(1)
+    assert internals.is_fake(fake + real)
 
 
 @check("any_requires_grad", "below_autograd", "backward_task", "thread_backward")

@@ -1,7 +1,11 @@
 """A module of any class is quantized if a check shows that its weights would reach the kernel."""
 
 import copy
+import functools
+import io
 import pickle
+import random
+import types
 
 import pytest
 import torch
@@ -113,6 +117,75 @@ def test_one_that_needs_its_floats_keeps_them(kind):
 
 def test_an_adapter_of_ones_own_stays_trainable():
     assert quantized_names(inject_model(HomeMadeAdapter(), quantize="int8")) == {"base.weight"}
+
+
+def test_so_does_one_that_stands_beside_its_frozen_layer():
+    model = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), Bare())
+    assert quantized_names(inject_model(model, quantize="int8")) == {"0.weight"}
+
+
+def test_the_check_leaves_nothing_in_a_modules_caches():
+    @functools.cache
+    def ramp(width):
+        return torch.arange(width) / width
+
+    class Cached(Doubled):
+        def __init__(self):
+            super().__init__()
+            self.seen, self.step = types.SimpleNamespace(inputs=[]), self.remember
+
+        def remember(self, x):
+            self.seen.inputs.append(x + random.random())
+            return super().forward(x)
+
+        def forward(self, x):
+            return self.step(x) * ramp(x.shape[-1])
+
+    module, x, state = Cached(), torch.randn(3, 64), random.getstate()
+    expected = F.linear(x, module.weight, module.bias) * torch.arange(64) / 32
+    assert quantized_names(inject_model(module, quantize="int8")) == {"weight"}
+    assert not module.seen.inputs and random.getstate() == state
+    assert error(module(x), expected) < 0.02
+
+
+class OwnHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = Doubled()
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, x):
+        return self.head(x)
+
+
+class NoHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(99, 64)
+
+    def get_input_embeddings(self):
+        return self.tokens
+
+    def forward(self, x):
+        return x @ self.tokens.weight.to(x.dtype).T / 8
+
+
+@pytest.mark.parametrize("kind", [OwnHead, NoHead])
+def test_logits_are_not_spoiled_by_a_large_hidden_value(kind):
+    model, x = inject_model(kind(), quantize="int8"), torch.randn(30, 64)
+    x[:, 5] = 300
+    expected = dequantize_model(copy.deepcopy(model))(x)
+    assigned, emptied = copy.deepcopy(model).to("meta"), copy.deepcopy(model).to_empty(device="cpu")
+    assigned.load_state_dict(model.state_dict(), assign=True)
+    emptied.load_state_dict(model.state_dict())
+    torch.save(model, file := io.BytesIO())
+    opened = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for twin in (model, copy.deepcopy(model).double().float(), assigned, emptied, opened, compiled):
+        assert quantized_names(twin)
+        torch.testing.assert_close(twin(x), expected, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gpt_oss", "llama4"])

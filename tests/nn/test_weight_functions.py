@@ -112,6 +112,18 @@ def test_a_compiled_module_of_any_class_can_be_moved():
     assert torch.equal(compiled(IDS), module(IDS))
 
 
+def test_its_shape_type_and_device_follow_a_move_and_can_be_compiled():
+    def read(w):
+        return torch.zeros(w.shape, dtype=w.dtype, device=w.device)
+
+    torch.compiler.reset()
+    module, compiled = Tied(arguments()[1]), torch.compile(read, fullgraph=True, backend="eager")
+    for target in (torch.float32, torch.half, "meta"):
+        for weight in (module.to(target).weight, module.weight.T, module.weight[:16]):
+            assert_close(read(weight), torch.zeros_like(weight))
+        assert_close(compiled(module.weight), torch.zeros_like(module.weight))
+
+
 def test_on_sim():
     run_python(
         """
@@ -171,6 +183,12 @@ def test_an_embeddings_options_are_honoured_or_refused():
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
         F.embedding(IDS, weight, max_norm=1.0)
     assert torch.equal(weight, values)
+
+
+def test_a_wrapper_around_the_embedding_function_runs_once(monkeypatch):
+    weight, stock = arguments()[1], F.embedding
+    monkeypatch.setattr(F, "embedding", lambda *args, **kwargs: stock(*args, **kwargs) + 1)
+    assert torch.equal(F.embedding(IDS, weight), weight.dequantize()[IDS] + 1)
 
 
 def test_pack_weight_gives_a_quantized_weight():

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from opdeck._utils.imports import require
 from opdeck._utils.slots import Slot
-from opdeck._utils.torch_internals import make_wrapper
 from opdeck.integrations.transformers.experts import QuantizedExperts
 from opdeck.nn import QuantizedLinear, QuantizedWeight
 from opdeck.nn.layer_state import QuantizedLayerState, attach_state
 from opdeck.nn.state_dict import state_keys
 from opdeck.ops.linear.layout import Layout
-from opdeck.quantization.weight import become, from_tiles
+from opdeck.quantization.weight import become, blank, from_tiles
 
 State = dict[str, Any]  # whatever an old object's `__dict__` had
 
@@ -28,7 +27,7 @@ _WEIGHT: Slot[nn.Parameter] = Slot("_opdeck_weight")
 class _Weight(QuantizedWeight):
     @staticmethod
     def __new__(cls) -> "_Weight":
-        return make_wrapper(cls, (0,))
+        return blank(cls, (0,), None, torch.get_default_dtype(), torch.device("cpu"))
 
     def _take(self, tiles: Tensor, layout: Layout) -> None:
         self.__class__ = QuantizedWeight  # type: ignore[assignment]
@@ -47,7 +46,7 @@ class PackedWeight(_Weight):
 
     @staticmethod
     def __new__(cls) -> "PackedWeight":
-        return make_wrapper(cls, (0,), dtype=torch.float32)
+        return blank(cls, (0,), None, torch.float32, torch.device("cpu"))
 
     def __setstate__(self, state: State) -> None:
         self._take(state["data"], Layout(*(state[field] for field in Layout._fields)))
@@ -106,6 +105,7 @@ class Embedding(_Layer):
         options = {"padding_idx": None, "max_norm": None, "norm_type": 2.0}
         state = {**options, "scale_grad_by_freq": False, "sparse": False, **state}
         self._take(state, state.pop("_float_class", nn.Embedding), None)
+        self.weight.to_local().keeps_input_precision = True  # type: ignore[operator, union-attr]
 
 
 class Experts(_Layer):

@@ -13,7 +13,7 @@ from torch import nn
 from opdeck.inject.families.registry import SENSITIVE_LAYERS
 from opdeck.inject.libraries import LIBRARIES
 from opdeck.nn import QuantizedWeight
-from opdeck.nn.layers import base_layer, is_transposed, matrices, matrix_names
+from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
 from opdeck.nn.libraries import foreign_layer
 from opdeck.ops.linear.layout import BLOCK
 from opdeck.quantization.algorithms.fitting import choose_layout
@@ -48,14 +48,14 @@ def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
 
 def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> Plan:
     """Names one module for each weight that can be quantized."""
-    head, tokens, prober = output_head(model), _token_embeddings(model), Prober()
+    head, tokens, prober = output_head(model), token_embeddings(model), Prober()
     names = {module: name for name, module in model.named_modules()}
     sensitive = {
         base_layer(module)
         for module, name in names.items()
         if name.rpartition(".")[2] in SENSITIVE_LAYERS
     }
-    unwanted = excluded | _routers(model) | set(filter(_is_adapter, names))
+    unwanted = excluded | _routers(model) | _adapters(model)
     linears, others = {}, {}
     for holders in _tied_modules(model):
         # A tied weight is quantized for all who hold it, or for none.
@@ -91,7 +91,7 @@ def output_head(model: nn.Module) -> nn.Module | None:
     return head
 
 
-def _token_embeddings(model: nn.Module) -> set[nn.Module]:
+def token_embeddings(model: nn.Module) -> set[nn.Module]:
     found: set[nn.Module] = set()
     for module in model.modules():
         if getter := getattr(module, "get_input_embeddings", None):
@@ -139,12 +139,18 @@ def _routers(model: nn.Module) -> set[nn.Module]:
     return routers
 
 
-def _is_adapter(module: nn.Module) -> bool:
-    """Whether it has trained matrices of its own around a frozen layer, as a home-made LoRA has."""
-    is_trained = any(p.requires_grad and p.dim() == 2 for p in module.parameters(recurse=False))
-    if not is_trained or isinstance(module, (nn.Linear, nn.Embedding)):
-        return False
-    return any(p.dim() == 2 and not p.requires_grad for p in module.parameters())
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """If a linear layer is frozen, the modules with trainable bare matrices: a home-made LoRA's."""
+    layers = {m for m in model.modules() if isinstance(m, nn.Linear) or is_transposed_linear(m)}
+    if all(p.requires_grad for m in layers for p in m.parameters(recurse=False)):
+        return set()
+    return {
+        module
+        for module in set(model.modules()) - layers
+        if not isinstance(module, nn.Embedding)
+        and any(p.requires_grad and p.dim() == 2 for p in module.parameters(recurse=False))
+        and foreign_layer(module) is None
+    }
 
 
 def _dividing_group(module: nn.Module, bits: int) -> int:

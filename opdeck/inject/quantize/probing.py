@@ -4,14 +4,17 @@ A copy of it runs on fake tensors, which have no values, with quantized weights 
 matrices. So the check costs no memory, changes nothing, and also serves a model that is not loaded.
 """
 
+import contextlib
 import copy
 import enum
+import random
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.errors import tolerating
 from opdeck._utils.methods import has_own_forward
@@ -22,13 +25,15 @@ from opdeck._utils.torch_internals import (
     Kwargs,
     OpOverload,
     TorchDispatchMode,
-    faking_tensors,
+    fake_mode,
 )
 from opdeck.nn.layers import matrix_names
 from opdeck.nn.libraries import foreign_layer
 from opdeck.quantization.algorithms.fitting import choose_layout
 from opdeck.quantization.packings.matrix import PackedMatrix
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
+
+_Fake = Callable[[Sequence[int], torch.dtype], Tensor]  # makes a tensor that has no values
 
 
 class Use(enum.Enum):
@@ -73,56 +78,97 @@ def _probe(module: nn.Module) -> Use | None:
         return None
     # Code may take another path on a GPU. Fake tensors do not serve every other device.
     device = weights[0].device if weights[0].is_cuda else torch.device("cpu")
-    with warnings.catch_warnings(), torch.inference_mode(False), faking_tensors(), device:
-        warnings.simplefilter("ignore")
-        for x in _inputs(module, weights):
+    with _experimenting(device) as fake:
+        for x in _inputs(module, weights, fake):
             with tolerating(Exception):  # it does not take such an input
-                uses = {_use_on(module, x, is_training) for is_training in (False, True)}
+                uses = {_use_on(module, x, is_training, fake) for is_training in (False, True)}
                 return uses.pop() if len(uses) == 1 else None
     return None
 
 
-def _inputs(module: nn.Module, weights: list[nn.Parameter]) -> Iterator[Tensor]:
+@contextlib.contextmanager
+def _experimenting(device: torch.device) -> Iterator[_Fake]:
+    """A tensor that the module makes from nothing is real, since it may go into a global cache."""
+    python_state, gpus = random.getstate(), [device] if device.type == "cuda" else []
+    with (
+        contextlib.ExitStack() as stack,
+        warnings.catch_warnings(),
+        torch.random.fork_rng(gpus, device_type="cuda"),
+        torch.inference_mode(False),
+        fake_mode() as mode,
+        device,
+    ):
+        stack.callback(random.setstate, python_state)
+        warnings.simplefilter("ignore")
+
+        def fake(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            with mode:
+                return torch.empty(shape, dtype=dtype, device=device)
+
+        yield fake
+
+
+def _inputs(module: nn.Module, weights: list[nn.Parameter], fake: _Fake) -> Iterator[Tensor]:
     if not isinstance(module, nn.Embedding):
         for width in dict.fromkeys(weight.shape[1] for weight in weights):
-            yield torch.empty(2, 3, width, dtype=weights[0].dtype)
-            yield torch.empty(2, width, dtype=weights[0].dtype)
+            yield fake((2, 3, width), weights[0].dtype)
+            yield fake((2, width), weights[0].dtype)
     if not isinstance(module, nn.Linear):
-        yield torch.empty(2, 3, dtype=torch.int64)
+        yield fake((2, 3), torch.int64)
 
 
-def _use_on(module: nn.Module, x: Tensor, is_training: bool) -> Use | None:
-    twin, weights = _fake_copy(module), {}
+def _use_on(module: nn.Module, x: Tensor, is_training: bool, fake: _Fake) -> Use | None:
+    twin, weights = _fake_copy(module, fake), {}
     for name in matrix_names(module):
         floats = twin.get_parameter(name)
         layout = choose_layout(floats.shape[0], floats.shape[1], 8, None)
-        tiles = PackedMatrix([torch.empty(layout.shape, dtype=torch.uint8)], "tiles", layout)
+        tiles = PackedMatrix([fake(layout.shape, torch.uint8)], "tiles", layout)
         weights[name] = nn.Parameter(from_matrix(tiles, floats.dtype))
     twin._parameters.update(weights)
-    with torch.set_grad_enabled(is_training), _Watcher(weights, x) as watcher:
+    watcher = _Watcher(weights, x)
+    with contextlib.suppress(_NeedsFloatsError), torch.set_grad_enabled(is_training), watcher:
         twin.train(is_training)  # a module may merge an adapter into its weight here
         twin.forward(x)
     is_kept = all(twin._parameters.get(name) is weight for name, weight in weights.items())
     return watcher.verdict() if is_kept else None
 
 
-def _fake_copy(module: nn.Module) -> nn.Module:
-    def fake(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=tensor.dtype)
-
+def _fake_copy(module: nn.Module, fake: _Fake) -> nn.Module:
+    """It shares no state that a call could change, such as a cache in an attribute."""
     twin = shallow_copy(module)
-    for part in twin.modules():
-        attributes = vars(part)
-        for name, value in attributes.items():
-            if isinstance(value, Tensor):
-                attributes[name] = fake(value)
-            elif type(value) in (list, dict, set):  # a call may add to it
-                attributes[name] = copy.copy(value)
-        for name, parameter in part.named_parameters(recurse=False, remove_duplicate=False):
-            part._parameters[name] = nn.Parameter(fake(parameter), requires_grad=False)
-        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
-            part._buffers[name] = fake(buffer)
+    copies: dict[int, object] = {
+        id(module.get_submodule(name)): part for name, part in twin.named_modules()
+    }
+    for parameter in module.parameters():
+        copies[id(parameter)] = nn.Parameter(fake(parameter.shape, parameter.dtype), False)
+    copies.update((id(part), part) for part in twin.modules())
+    with _FakeCopies(fake):
+        for part in twin.modules():
+            attributes = vars(part)
+            attributes.update(copy.deepcopy(attributes, copies))
     return twin
+
+
+class _FakeCopies(TorchFunctionMode):
+    """Makes `copy.deepcopy` give fake tensors. It clones a parameter."""
+
+    def __init__(self, fake: _Fake) -> None:
+        self._fake = fake
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        if func in (Tensor.__deepcopy__, Tensor.clone):
+            return self._fake(args[0].shape, args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+class _NeedsFloatsError(Exception):
+    """Ends the call early, since a module with one bare matrix may be a whole model."""
 
 
 class _Watcher(TorchDispatchMode):
@@ -148,7 +194,8 @@ class _Watcher(TorchDispatchMode):
         if operator in self._CHOICES or (
             operator != "aten::detach" and any(isinstance(t, QuantizedWeight) for t in tensors)
         ):
-            self._needs_floats = True
+            self._needs_floats = True  # in case the module catches the error
+            raise _NeedsFloatsError
         for name, codes in self._codes.items():
             if any(tensor is codes for tensor in tensors):
                 if operator == "opdeck::weight_rows":

@@ -9,8 +9,8 @@ from opdeck.nn.libraries import LibraryLayers
 
 class _Layers(LibraryLayers):
     def follow_class(self, module: nn.Module) -> None:
-        if "_old_forward" in vars(module):  # the hook calls it, and it is the old class's
-            vars(module)["_old_forward"] = types.MethodType(type(module).forward, module)
+        if hasattr(module, "_old_forward"):  # the hook calls it, and it is the old class's
+            module._old_forward = types.MethodType(type(module).forward, module)  # type: ignore[assignment]
 
 
 extension = _Layers()

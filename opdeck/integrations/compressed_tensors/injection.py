@@ -1,5 +1,6 @@
 """Takes over the layers of a model that transformers loaded through compressed-tensors."""
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -78,7 +79,8 @@ def _replace_parts(module: nn.Module, weight: nn.Parameter) -> None:
     kept = {} if isinstance(module, nn.Embedding) else {"bias": module._parameters.get("bias")}
     module._parameters = {"weight": None, **kept}
     for attribute in ("forward", "quantization_scheme", "quantization_status"):
-        vars(module).pop(attribute, None)
+        with contextlib.suppress(AttributeError):
+            delattr(module, attribute)
     adopt(module, {"weight": weight})
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from opdeck.nn.layer_state import require_quantized
 from opdeck.nn.layers import float_class, matrix_names, quantized_weights
 from opdeck.ops.activation import gated_silu
-from opdeck.quantization.weight import multiply_by_experts
+from opdeck.quantization.products import multiply_by_experts
 
 
 class QuantizedExperts(nn.Module):

@@ -19,7 +19,7 @@ from opdeck.inject.methods import FastPath
 from opdeck.integrations.transformers.obstacles import has_active_hooks
 from opdeck.nn.layers import is_bare_product, is_quantized
 from opdeck.parallel.hooks import is_backward_only
-from opdeck.quantization.weight import multiply_together
+from opdeck.quantization.products import multiply_together
 
 from .verification import verdict_on
 

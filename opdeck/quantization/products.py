@@ -1,0 +1,94 @@
+"""The kernels' products on a quantized weight. Our layers and fused blocks call these directly."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
+from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.linear.routing import by_experts
+from opdeck.ops.quantizer import fake_quantize
+
+from .packed_tensor import PackedTensor, has_codes, parts_of
+from .packings.matrix import FLOAT
+from .packings.registry import PACKINGS, READERS
+
+# Many rows go in about so many pieces, or two products would triple the memory of the logits.
+_PIECES, _LEAST_ROWS = 64, 24
+
+
+def multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    if weight.packing == FLOAT:
+        return F.linear(x, weight, bias)
+    return READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight.code_layout)
+
+
+def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    """An output head's product, which keeps its input's precision.
+
+    A few of GPT-2's last hidden values are hundreds of times the others, which rounding a block to
+    int8 would erase. That alone moves its perplexity by up to 8%.
+    """
+    if is_any_autocast_enabled():
+        return multiply(x, weight, bias)
+    rows = x.shape[:-1].numel()
+    if torch.compiler.is_compiling() or is_transformed() or rows <= _LEAST_ROWS:
+        return _with_remainder(x, weight, bias)
+    if torch.is_grad_enabled():  # for its place in the autograd graph
+        y = multiply(x, weight, bias)
+    else:
+        y = x.new_empty(*x.shape[:-1], weight.code_layout.out_features)
+    step = max(rows // _PIECES, _LEAST_ROWS)
+    pieces = (t.detach().flatten(0, -2).split(step) for t in (x, y))
+    with torch.no_grad():
+        for piece, into in zip(*pieces, strict=True):
+            into.copy_(_with_remainder(piece, weight, bias))
+    return y
+
+
+def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    """Multiplies the input and what rounding takes from it, in one pass over the weight."""
+    wide = x.float()
+    coarse, fine = multiply(torch.stack([wide, wide - fake_quantize(wide, 8, BLOCK)]), weight, None)
+    y = coarse + fine
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def multiply_together(
+    x: Tensor, weights: Sequence[PackedTensor], biases: Sequence[Tensor]
+) -> Tensor | None:
+    """Their products side by side from one call, or None if each needs its own."""
+    first = weights[0]
+    packing, scheme = first.packing, first.code_layout[1:]
+    if packing not in PACKINGS or not (linears := PACKINGS[packing].linears):
+        return None
+    for weight in weights:
+        if weight.packing != packing or weight.code_layout[1:] != scheme:
+            return None
+    parts = map(list, zip(*map(parts_of, weights), strict=True))
+    return linears(x, *parts, biases, [weight.code_layout[0] for weight in weights], *scheme)
+
+
+def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
+    """`[tokens, choices, out_features]`. The stack is in float while an adapter is added to it."""
+    if not has_codes(stack):
+
+        def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+            return F.linear(rows, pick(stack))
+
+        return by_experts(x, choices, stack.shape[0], stack.shape[1], product)
+    reader, parts, layout = READERS[stack.packing], parts_of(stack), stack.code_layout
+    if reader.experts:
+        return reader.experts(x, *parts, choices, *layout)
+
+    def on_codes(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+        return reader.linear(rows, *map(pick, parts), None, *layout)
+
+    return by_experts(x, choices, len(stack.packed), layout.out_features, on_codes)
+
+
+def look_up(weight: PackedTensor, indices: Tensor) -> Tensor:
+    read = READERS[weight.packing].rows
+    return read(*parts_of(weight), indices, weight.dtype, *weight.code_layout)
