@@ -29,7 +29,8 @@ def structure_key(module: nn.Module) -> tuple[type, str]:
     positions = {name for names in _POSITION_ATTRIBUTES for name in names}
     settings = {}
     for name, value in vars(module).items():
-        if not name.startswith("_") and name not in positions:
+        is_setting = isinstance(value, (bool, int, float, str)) or not name.startswith("_")
+        if is_setting and name not in positions:
             is_plain = isinstance(value, (bool, int, float, str, tuple, type(None)))
             settings[name] = value if is_plain else id(value)
     shapes = [tensor.shape for tensor in (*module.parameters(False), *module.buffers(False))]

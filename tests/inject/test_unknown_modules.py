@@ -81,6 +81,25 @@ class NeedsMore(Doubled):
         return super().forward(x + y)
 
 
+class Aliased(Doubled):
+    def __init__(self):
+        super().__init__()
+        self.weights = [self.weight]
+
+    def forward(self, x):
+        return super().forward(x) + F.linear(x, self.weights[0])
+
+
+class KeyTaken(Doubled):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("packed", torch.ones(1))
+
+
+def scripted():
+    return torch.jit.script(nn.Linear(64, 64))
+
+
 class HomeMadeAdapter(Bare):
     def __init__(self):
         super().__init__()
@@ -108,11 +127,34 @@ def test_it_keeps_its_class_and_runs_the_kernel(kind, names):
 
 @pytest.mark.parametrize(
     "kind",
-    [Normalized, Untransposed, Clamped, MergesForEvaluation, Router, OwnHostPath, NeedsMore],
+    [
+        Normalized,
+        Untransposed,
+        Clamped,
+        MergesForEvaluation,
+        Router,
+        OwnHostPath,
+        NeedsMore,
+        Aliased,
+        KeyTaken,
+        scripted,
+    ],
 )
 def test_one_that_needs_its_floats_keeps_them(kind):
     model = inject_model(nn.Sequential(kind(), nn.Linear(64, 8)), quantize="int8")
     assert quantized_names(model) == {"1.weight"}
+
+
+def test_modules_that_differ_in_a_private_setting_are_each_checked():
+    class Sometimes(Clamped):
+        def forward(self, x):
+            return (Clamped if self._clamps else Doubled).forward(self, x)
+
+    model = nn.Sequential(Sometimes(), Sometimes())
+    model[0]._clamps, model[1]._clamps = False, True
+    for module in model:
+        module.calls = model[0].calls
+    assert quantized_names(inject_model(model, quantize="int8")) == {"0.weight"}
 
 
 def test_an_adapter_of_ones_own_stays_trainable():

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from opdeck.inject.families.registry import SENSITIVE_LAYERS
@@ -123,6 +124,8 @@ def _tied_modules(model: nn.Module) -> Iterable[list[nn.Module]]:
     """The groups of modules that have the same matrices, which no other module holds."""
     holders_by_id = holders_of_weights(model)
     for key, holders in holders_by_id.items():
+        if any(isinstance(module, torch.jit.ScriptModule) for module in holders):
+            continue
         ids = matrix_ids(holders[0])
         is_whole = all(holders_by_id.get(each) == holders for each in ids)
         if ids[:1] == [key] and is_whole and all(matrix_ids(m) == ids for m in holders):

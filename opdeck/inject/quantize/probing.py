@@ -29,6 +29,7 @@ from opdeck._utils.torch_internals import (
 )
 from opdeck.nn.layers import matrix_names
 from opdeck.nn.libraries import foreign_layer
+from opdeck.nn.state_dict import state_keys
 from opdeck.quantization.algorithms.fitting import choose_layout
 from opdeck.quantization.packings.matrix import PackedMatrix
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
@@ -65,6 +66,9 @@ class Prober:
         if type(module) is nn.Embedding:
             return Use.EMBEDDING if module.max_norm is None else None
         if type(module) is NonDynamicallyQuantizableLinear:  # its attention never calls it
+            return None
+        stored = {key for name in matrix_names(module) for key in state_keys(name)}
+        if stored & {*module._parameters, *module._buffers}:  # its state dict has no room for codes
             return None
         key = tuple(map(structure_key, module.modules())), *(p.dtype for p in module.parameters())
         if key not in self._found:
@@ -124,8 +128,8 @@ def _use_on(module: nn.Module, x: Tensor, is_training: bool, fake: _Fake) -> Use
         layout = choose_layout(floats.shape[0], floats.shape[1], 8, None)
         tiles = PackedMatrix([fake(layout.shape, torch.uint8)], "tiles", layout)
         weights[name] = nn.Parameter(from_matrix(tiles, floats.dtype))
+    watcher = _Watcher(weights, [twin.get_parameter(name) for name in weights], x)
     twin._parameters.update(weights)
-    watcher = _Watcher(weights, x)
     with contextlib.suppress(_NeedsFloatsError), torch.set_grad_enabled(is_training), watcher:
         twin.train(is_training)  # a module may merge an adapter into its weight here
         twin.forward(x)
@@ -175,11 +179,14 @@ class _Watcher(TorchDispatchMode):
     """Notes which of our kernels read each weight's codes, and what else happens to the weights."""
 
     # A router picks among experts, and a rounding error would change its pick.
-    _CHOICES = ("aten::topk", "aten::argmax", "aten::sort")
+    _CHOICES = ("aten::topk", "aten::argmax", "aten::max", "aten::sort")
 
-    def __init__(self, weights: dict[str, nn.Parameter], x: Tensor) -> None:
+    def __init__(
+        self, weights: dict[str, nn.Parameter], replaced: Sequence[Tensor], x: Tensor
+    ) -> None:
         super().__init__()
         self._codes = {name: weight.packed for name, weight in weights.items()}  # type: ignore[attr-defined]
+        self._replaced = set(map(id, replaced))  # another attribute may still refer to one
         self._x = x
         self._uses: dict[str, set[Use]] = {name: set() for name in weights}
         self._needs_floats = False
@@ -191,9 +198,8 @@ class _Watcher(TorchDispatchMode):
         tensors = tensors_in((args, kwargs))
         if func.namespace in ("c10d", "_c10d_functional"):
             raise RuntimeError("no other rank takes part in a probe")
-        if operator in self._CHOICES or (
-            operator != "aten::detach" and any(isinstance(t, QuantizedWeight) for t in tensors)
-        ):
+        has_weight = any(isinstance(t, QuantizedWeight) or id(t) in self._replaced for t in tensors)
+        if operator in self._CHOICES or (has_weight and operator != "aten::detach"):
             self._needs_floats = True  # in case the module catches the error
             raise _NeedsFloatsError
         for name, codes in self._codes.items():

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from models import first_output
 from support import ROOT, run_python
 
@@ -36,6 +37,11 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
     def foreign(name):
         return load_model(ROOT / "tests/formats/foreign" / name)
 
+    def falcon(mode):
+        sizes = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1}
+        config = transformers.FalconConfig(num_attention_heads=4, **sizes)
+        return inject_model(transformers.FalconForCausalLM(config).eval(), quantize=mode)
+
     families = ("llama", "qwen2", "gemma", "gpt_neox", "roberta", "vit")
     held = {f"{f} {mode}": quantized(f, mode) for f in families for mode in ("int8", "int4")}
     held |= {f"{family} int8": quantized(family, "int8") for family in ("mixtral", "qwen2_moe")}
@@ -43,6 +49,7 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
         name: foreign(name) for name in ("gptq-4", "awq", "llama-Q4_0.gguf", "llama-Q8_0.gguf")
     }
     held |= {
+        "falcon": falcon("int8"),
         "bare": quantized("llama", "int4"),
         "excluded": quantized("llama", "int8", ["layers.0.mlp", "lm_head"]),
         "ragged": quantized("llama", "int4", hidden_size=72, intermediate_size=101),
@@ -57,6 +64,7 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
         "act-order groups": foreign("gptq-4-act-order"),
     }
     beyond_transformers = {"t5": quantized("t5", "int8"), "zeros": quantized("mixtral", "int4")}
+    beyond_transformers["falcon int4"] = falcon("int4")
     for name, model in (held | refused | beyond_transformers).items():
         model.save_pretrained(tmp_path / name)
 

@@ -21,7 +21,7 @@ from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.names import conversions_of, without_prefix
 from opdeck.integrations.transformers.folders.notes import Notes
 from opdeck.nn import QuantizedWeight
-from opdeck.nn.layers import is_adopted, is_transposed, was_transposed
+from opdeck.nn.layers import float_class, is_adopted, is_transposed, was_transposed
 from opdeck.quantization.formats import compressed_tensors
 from opdeck.quantization.formats.compressed_tensors import Scheme
 from opdeck.quantization.weight import as_weight
@@ -42,9 +42,8 @@ class Encoder:
         self.names = [name for name in state if name in weights or name in floats]
         owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in weights}
         self._tied_to = _declared_ties(model, weights)
-        # transformers initialises an embedding through its `weight`, which packed codes would lack.
-        self._tables = {
-            self._tied_to.get(n, n) for n, m in owners.items() if isinstance(m, nn.Embedding)
+        self._unpacked = {
+            self._tied_to.get(n, n) for n, m in owners.items() if _keeps_its_key(m, weights[n])
         }
         self._notes, self._conversions = _notes(model, weights, owners), conversions_of(model)
         self._obstacle = _obstacle(model, owners, self._conversions, floats) if weights else None
@@ -75,7 +74,7 @@ class Encoder:
                 tensors[key] = weight
                 continue
             self._note_groups(weight)
-            is_packed = tied_to.get(name, name) not in self._tables
+            is_packed = tied_to.get(name, name) not in self._unpacked
             parts, scheme = compressed_tensors.write(weight, is_packed)
             if name in tied_to:
                 parts = {p: t for p, t in parts.items() if "{}" in parts and p != "{}"}
@@ -100,6 +99,15 @@ class Encoder:
         if weight.shape[-1] % weight.group_size:
             sizes = {*self._notes.ragged_group_sizes, weight.group_size}
             self._notes.ragged_group_sizes = sorted(sizes)
+
+
+def _keeps_its_key(module: nn.Module, weight: QuantizedWeight) -> bool:
+    """transformers initialises embeddings, and models their own linear classes, through `weight`.
+
+    Packed codes have another key. Unpacked ones take a byte each, which is too much for int4.
+    """
+    is_subclass = nn.Linear in float_class(module).__mro__[1:]
+    return isinstance(module, nn.Embedding) or (is_subclass and weight.bits == 8)
 
 
 def _local(tensor: Tensor) -> Tensor:
