@@ -24,6 +24,7 @@ def open_version_1(
             "dtype": dtype,
             "role": role,
             "is_parameter": is_parameter,
+            "keeps_input_precision": False,
         }
     )
 

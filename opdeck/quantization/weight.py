@@ -290,7 +290,7 @@ class WrappedWeight(QuantizedWeight):
     grid = property(attrgetter("local.grid"))
     order = property(attrgetter("local.order"))
     role = property(attrgetter("local.role"))
-    shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device  # type: ignore[assignment]
+    shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device
 
     def to_local(self) -> QuantizedWeight:
         return self.local
