@@ -312,7 +312,7 @@ class _Transposed(QuantizedWeight):
     @staticmethod
     def __new__(cls, source: QuantizedWeight) -> "_Transposed":
         rows, columns = source.code_layout[:2]
-        self = blank(cls, (columns, rows), (1, columns), source.dtype, source.device)
+        self = _blank(cls, (columns, rows), (1, columns), source.dtype, source.device)
         self.source = source
         _announce(self)
         return self
@@ -337,7 +337,7 @@ torch.serialization.add_safe_globals([QuantizedWeight])
 # Making a weight, and taking it apart.
 
 
-def blank(
+def _blank(
     kind: type[_Weight],
     shape: Sequence[int],
     strides: Sequence[int] | None,
@@ -356,7 +356,7 @@ def from_matrix(
     """It shares the matrix's parts."""
     install_patches(Need.QUANTIZED_WEIGHT)
     strides = matrix.parts[0].stride() if matrix.packing == FLOAT else None
-    weight = blank(QuantizedWeight, matrix.shape, strides, dtype, matrix.device)
+    weight = _blank(QuantizedWeight, matrix.shape, strides, dtype, matrix.device)
     for name, part in zip(PART_NAMES[matrix.packing], matrix.parts, strict=True):
         setattr(weight, name, part)
     weight.packing, weight.code_layout, weight.role = matrix.packing, matrix.layout, role

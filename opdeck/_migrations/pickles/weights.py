@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from opdeck._utils.imports import require
 from opdeck._utils.slots import Slot
+from opdeck._utils.torch_internals import make_wrapper
 from opdeck.integrations.transformers.experts import QuantizedExperts
 from opdeck.nn import QuantizedLinear, QuantizedWeight
 from opdeck.nn.layer_state import QuantizedLayerState, attach_state
 from opdeck.nn.state_dict import state_keys
 from opdeck.ops.linear.layout import Layout
-from opdeck.quantization.weight import become, blank, from_tiles
+from opdeck.quantization.weight import become, from_tiles
 
 State = dict[str, Any]  # whatever an old object's `__dict__` had
 
@@ -25,13 +26,15 @@ _WEIGHT: Slot[nn.Parameter] = Slot("_opdeck_weight")
 
 
 class _Weight(QuantizedWeight):
+    dtype = Tensor.dtype  # torch may make it without `__new__`
+
     @staticmethod
     def __new__(cls) -> "_Weight":
-        return blank(cls, (0,), None, torch.get_default_dtype(), torch.device("cpu"))
+        return make_wrapper(cls, (0,))
 
     def _take(self, tiles: Tensor, layout: Layout) -> None:
-        self.__class__ = QuantizedWeight  # type: ignore[assignment]
         become(self, from_tiles(tiles.detach(), layout, self.dtype))
+        self.__class__ = QuantizedWeight  # type: ignore[assignment]
 
 
 class WeightView(_Weight):
@@ -46,7 +49,7 @@ class PackedWeight(_Weight):
 
     @staticmethod
     def __new__(cls) -> "PackedWeight":
-        return blank(cls, (0,), None, torch.float32, torch.device("cpu"))
+        return make_wrapper(cls, (0,), dtype=torch.float32)
 
     def __setstate__(self, state: State) -> None:
         self._take(state["data"], Layout(*(state[field] for field in Layout._fields)))
