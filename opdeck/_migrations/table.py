@@ -6,8 +6,8 @@ has changed too, it leads to a converter in `pickles/`.
 
 _FAST_PATHS = "opdeck._migrations.pickles.fast_paths"
 _MODELS = "opdeck._migrations.pickles.models"
+_QUANTIZER = "opdeck._migrations.pickles.quantizer"
 _PARALLEL = "opdeck._migrations.pickles.parallel"
-_TABLES = "opdeck._migrations.pickles.tables"
 _WEIGHTS = "opdeck._migrations.pickles.weights"
 
 _BY_OLD_MODULE = {
@@ -40,7 +40,10 @@ _BY_OLD_MODULE = {
     "inject._generation": {"_Generate": f"{_FAST_PATHS}:Generate"},
     "inject._graphed": {"_Apply": f"{_FAST_PATHS}:Apply"},
     "inject._head": {"QuantizedHead": f"{_WEIGHTS}:Head"},
-    "inject._inject": {"_keep_ties": _MODELS, "_save_pretrained": _MODELS},
+    "inject._inject": {
+        "_keep_ties": f"{_MODELS}:dropped_method",
+        "_save_pretrained": f"{_MODELS}:dropped_method",
+    },
     "inject._norms": {"TransformersRMSNorm": f"{_FAST_PATHS}:SwappedNorm"},
     "inject._parallel._hooks": {
         "Column": _PARALLEL,
@@ -53,23 +56,25 @@ _BY_OLD_MODULE = {
     },
     "inject._parallel._matmul": {"OneDnnLinear": "torch.nn:Linear"},
     "inject._parallel._policy": {"Policy": "opdeck.parallel"},
-    "inject._parallel._shard": {"_refuse": f"{_PARALLEL}:refuse"},
+    "inject._parallel._shard": {"_refuse": f"{_MODELS}:dropped_method"},
     "inject._parallel._team": {"Team": _PARALLEL},
     "integrations.deepspeed._install": {"UnsupportedVersionError": "opdeck.integrations.deepspeed"},
-    "integrations.transformers._config": {"QuantizationConfig": f"{_MODELS}:OldQuantizationConfig"},
-    "integrations.transformers._quantizer": {"OpdeckQuantizer": f"{_MODELS}:OldQuantizer"},
+    "integrations.transformers._config": {
+        "QuantizationConfig": f"{_QUANTIZER}:OldQuantizationConfig"
+    },
+    "integrations.transformers._quantizer": {"OpdeckQuantizer": f"{_QUANTIZER}:OldQuantizer"},
     "io._files": {"AsyncFiles": "opdeck.io"},
     "io._memory": {"locked_empty": "opdeck.io"},
     "nn._embedding._bag": {"QuantizedEmbeddingBag": "opdeck.nn"},
     "nn._embedding._cached": {"CachedEmbeddingBags": "opdeck.nn"},
     "nn._embedding._module": {"TableBatchedEmbedding": "opdeck.nn"},
     "nn._embedding._named": {"NamedEmbeddingBags": "opdeck.nn"},
-    "nn._embedding._plan": {"Plan": _TABLES},
+    "nn._embedding._plan": {"Plan": "opdeck._migrations.table_pickles"},
     "nn._embedding._sharded": {"ShardedTableBatchedEmbedding": "opdeck.nn"},
-    "nn._embedding._spread": {"ShardedTrainableEmbeddingBags": _TABLES},
+    "nn._embedding._spread": {"ShardedTrainableEmbeddingBags": "opdeck.nn"},
     "nn._embedding._trainable": {
         "RowOptimizer": "opdeck.nn",
-        "TrainableEmbeddingBags": _TABLES,
+        "TrainableEmbeddingBags": "opdeck.nn",
         "_Moments": "torch.nn:Module",
     },
     "nn._experts": {"QuantizedExperts": f"{_WEIGHTS}:Experts"},
@@ -151,7 +156,7 @@ _BY_OLD_MODULE = {
     "parallel._sequence": {"_Block": f"{_PARALLEL}:Block", "_Gathering": f"{_PARALLEL}:Gathering"},
     "parallel._shard": {
         "Split": "opdeck.parallel.parallelize:ParallelConfig",
-        "_refuse": f"{_PARALLEL}:refuse",
+        "_refuse": f"{_MODELS}:dropped_method",
     },
     "parallel._state": {"_StateHooks": f"{_PARALLEL}:Record"},
     "parallel._team": {"Team": _PARALLEL},

@@ -2,7 +2,9 @@
 
 import inspect
 import sys
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
+
+State = dict[str, Any]  # whatever an object's `__dict__` has
 
 
 def pin_module(package: str) -> None:
@@ -25,23 +27,25 @@ class Versioned:
     def _derive(self) -> None:
         """Rebuilds what a pickle leaves out."""
 
-    def __getstate__(self) -> dict[str, object]:
-        state = cast(dict[str, object], super().__getstate__())
-        kept = {name: value for name, value in state.items() if name not in self._DERIVED}
-        return with_version(kept, self._PICKLE_VERSION)
+    def _upgrade(self, state: State) -> None:
+        """Changes a state that has no version, if it is an earlier release's.
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+        It may also come from `Optimizer.load_state_dict`, or a subclass's own `__getstate__`.
+        """
+
+    def __getstate__(self) -> State:
+        state = cast(State, super().__getstate__())  # type: ignore[misc]
+        kept = {name: value for name, value in state.items() if name not in self._DERIVED}
+        return {**kept, _VERSION_KEY: self._PICKLE_VERSION}
+
+    def __setstate__(self, state: State) -> None:
         state = dict(state)
-        # `Optimizer.load_state_dict` calls this too, with no version.
-        if (version := state.pop(_VERSION_KEY, 1)) != self._PICKLE_VERSION:
+        if (version := state.pop(_VERSION_KEY, None)) is None:
+            self._upgrade(state)
+        elif version != self._PICKLE_VERSION:
             raise ValueError(
                 f"this pickle of {type(self).__name__} has version {version}, and this opdeck "
-                f"reads version {self._PICKLE_VERSION}: save its state dict with the release "
-                "that wrote it, and load that"
+                f"reads version {self._PICKLE_VERSION}: upgrade it"
             )
         super().__setstate__(state)  # type: ignore[misc]
         self._derive()
-
-
-def with_version(state: dict[str, object], version: int) -> dict[str, object]:
-    return {**state, _VERSION_KEY: version}

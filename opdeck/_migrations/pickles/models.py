@@ -1,36 +1,51 @@
-"""What earlier releases left on a transformers model that they had loaded or quantized."""
+"""Finishes the modules around converted layers, and the optimizers beside them.
 
-from typing import TYPE_CHECKING, Any
+Pickle fills those after their parts, and they are of other libraries' classes. So the first
+converted part has the two `fill_` functions patched in.
+"""
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+import functools
+from collections.abc import Callable
+from typing import NoReturn
 
-from opdeck.integrations.transformers.config import QuantizationConfig
-from opdeck.integrations.transformers.quantizer import OpdeckQuantizer
+from torch import nn
+from torch.optim import Optimizer
 
+from opdeck._migrations.layer_pickles import converted_modules, prepare_for_hooks
+from opdeck._utils.pickles import State
+from opdeck.inject.fast_paths import add_fast_paths
+from opdeck.inject.libraries import LIBRARIES
+from opdeck.parallel.runtime.placement import as_local_shards
 
-class OldQuantizationConfig(QuantizationConfig):
-    def __setstate__(self, state: dict[str, Any]) -> None:  # type: ignore[override]
-        self.__class__ = QuantizationConfig
-        self._fill(state["quantize"], state["exclude"], state.get("_stored"))
-
-
-class OldQuantizer(OpdeckQuantizer):
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__class__ = OpdeckQuantizer
-        OpdeckQuantizer.__init__(self, state["quantization_config"])
-
-
-# Release bcdf629 gave a quantized model these two as its methods.
+from . import parallel_47f9230, parallel_bcdf629
 
 
-def _keep_ties(*args: Any, **kwargs: Any) -> None:
-    """Quantizing kept every tie."""
+def dropped_method(*args: object, **kwargs: object) -> NoReturn:
+    """It was set on a model, whose class's method now serves."""
+    raise RuntimeError("this method of an earlier release is gone: call the model's own")
 
 
-def _save_pretrained(model: "PreTrainedModel", *args: Any, **kwargs: Any) -> None:
-    type(model).save_pretrained(model, *args, **kwargs)
+def fill_module(original: Callable[..., None], module: nn.Module, state: State) -> None:
+    original(module, state)
+    if not hasattr(module, "_modules"):  # its class fills it in steps
+        return
+    had_no_graphs = state.get("tie_weights") is dropped_method  # as bcdf629's quantized models
+    for name, value in state.items():
+        if (value.func if type(value) is functools.partial else value) is dropped_method:
+            delattr(module, name)
+    if not parallel_bcdf629.convert(module):
+        parallel_47f9230.convert(module)
+    if had_no_graphs:
+        with as_local_shards(module):
+            add_fast_paths(module)
+    if any(child in converted_modules for child in module.children()):
+        converted_modules.add(module)
+        prepare_for_hooks(module)
+        for library in LIBRARIES:
+            library.after_injection(module)
 
 
-# Pickled again, they go by the names that the table will always serve.
-_keep_ties.__module__ = _save_pretrained.__module__ = "opdeck.inject._inject"
+def fill_optimizer(original: Callable[..., None], optimizer: Optimizer, state: State) -> None:
+    """`load_state_dict` comes here too."""
+    original(optimizer, state)
+    parallel_bcdf629.follow_parameters(optimizer)

@@ -3,26 +3,17 @@
 Each class takes an old state, and then turns into today's object.
 """
 
-import copy
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from opdeck._migrations.layer_pickles import fill_layer
 from opdeck._utils.imports import require
-from opdeck._utils.slots import Slot
+from opdeck._utils.pickles import State
 from opdeck._utils.torch_internals import make_wrapper
 from opdeck.integrations.transformers.experts import QuantizedExperts
 from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.nn.layer_state import QuantizedLayerState, attach_state
-from opdeck.nn.state_dict import state_keys
 from opdeck.ops.linear.layout import Layout
 from opdeck.quantization.weight import become, from_tiles
-
-State = dict[str, Any]  # whatever an old object's `__dict__` had
-
-# bcdf629's tied modules come with the same `packed`, which so hands their one weight on.
-_WEIGHT: Slot[nn.Parameter] = Slot("_opdeck_weight")
 
 
 class _Weight(QuantizedWeight):
@@ -59,30 +50,8 @@ class _Layer(nn.Module):
     def _take(
         self, state: State, kind: type[nn.Module], float_class: type[nn.Module] | None
     ) -> None:
-        parameters = state["_parameters"]
-        if (packed := parameters.pop("packed", None)) is not None:  # bcdf629's
-            layout, dtype = state.pop("_layout"), state.pop("_dtype")
-            if (weight := _WEIGHT.get(packed)) is None:
-                weight = nn.Parameter(from_tiles(packed.detach(), layout, dtype))
-                _WEIGHT.set(packed, weight)
-            state["_parameters"] = {"weight": weight, **parameters}
-        converted = QuantizedLayerState(
-            matrices=state.pop("_matrices", ("weight",)),
-            float_class=float_class,
-            was_transposed=state.pop("_was_transposed", "nf" in state),
-            takes_floats=state.pop("_takes_floats", kind is QuantizedExperts),
-            takes_other_scheme=state.pop("_takes_stored_scheme", False),
-        )
-        for name in converted.matrices:
-            for key in state_keys(name):
-                state.pop(key, None)
         self.__class__ = kind  # type: ignore[assignment]
-        vars(self).update(state)
-        # 47f9230 may have pickled a shallow copy of the layer too, which shares these tables.
-        self._state_dict_hooks = copy.copy(self._state_dict_hooks)
-        self._load_state_dict_pre_hooks = copy.copy(self._load_state_dict_pre_hooks)
-        attach_state(self, converted)
-        nn.Module.__setstate__(self, {})  # last, since it converts a tensor-parallel layer
+        fill_layer(self, state, float_class)
 
 
 class Linear(_Layer):
@@ -113,5 +82,5 @@ class Embedding(_Layer):
 
 class Experts(_Layer):
     def __setstate__(self, state: State) -> None:
-        state["is_transposed"] = state["_was_transposed"]
+        state = {"_takes_floats": True, **state, "is_transposed": state["_was_transposed"]}
         self._take(state, QuantizedExperts, state.pop("_float_class"))

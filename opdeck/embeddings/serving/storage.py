@@ -97,9 +97,9 @@ class LookupModule(Versioned, nn.Module):
         return {**super().__getstate__(), "_plan": dataclasses.asdict(self._plan)}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        fields = state["_plan"]
-        assert isinstance(fields, dict)
-        super().__setstate__({**state, "_plan": Plan(**fields)})
+        if isinstance(fields := state["_plan"], dict):  # a subclass's `__getstate__` may skip ours
+            state = {**state, "_plan": Plan(**fields)}
+        super().__setstate__(state)
 
     def _follow(self, device: torch.device) -> None:
         """Bring what is not in the state dict to `device`, intact even after `to_empty`."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck._migrations.table_pickles import upgrade_sharded
 from opdeck._migrations.table_states import rows_of_dtensor
 from opdeck.ops.embedding.operators import batch_size
 
@@ -31,6 +32,7 @@ class ShardedTrainableEmbeddingBags(Wrapper):
 
     _IS_REPLICATED = False
     _DERIVED = ("_routes",)
+    _upgrade = staticmethod(upgrade_sharded)
 
     def __init__(
         self,

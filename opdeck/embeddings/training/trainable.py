@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from opdeck._migrations.table_pickles import upgrade_trainable
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
 from opdeck._utils.torch_internals import active_ddp_module, gradient_hooks
 from opdeck.embeddings.files import fbgemm
@@ -66,6 +67,7 @@ class TrainableEmbeddingBags(TrainableModule):
     _watcher: TableWatcher  # only with an optimizer
 
     _DERIVED = ("_watcher",)
+    _upgrade = staticmethod(upgrade_trainable)
 
     def __init__(
         self,
