@@ -59,6 +59,7 @@ def trust(*libraries: str, helpers: Iterable[str] = ()) -> None:
     _origin.cache_clear()
 
 
+@cache
 def is_own_name(module_name: str) -> bool:
     """A public class gives its package as its module, and that may be plain "opdeck"."""
     return module_name.partition(".")[0] == "opdeck"

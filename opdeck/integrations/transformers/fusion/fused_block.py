@@ -67,7 +67,9 @@ def can_bypass(module: nn.Module) -> bool:
     hooks = module._forward_pre_hooks
     if hooks and not all(map(is_backward_only, hooks.values())):
         return False
-    return own_method(module, "forward") is None and is_unpatched(type(module))
+    if "forward" in module.__dict__ and own_method(module, "forward") is not None:
+        return False  # the first test saves a call, for each layer at each token
+    return is_unpatched(type(module))
 
 
 def _project_together(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:

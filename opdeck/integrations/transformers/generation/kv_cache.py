@@ -48,7 +48,8 @@ class _Layer(stock.CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(source.keys, source.values)
         elif not self.keys.is_cpu:  # torch's attention multiplies masked values, NaN included
-            self.keys.zero_(), self.values.zero_()
+            self.keys.zero_()
+            self.values.zero_()
         start = end - source.keys.shape[2]
         self.keys[:, :, start:end], self.values[:, :, start:end] = source.keys, source.values
 
@@ -161,8 +162,8 @@ def is_ordinary(cache: stock.Cache | None) -> bool:
     return _is_ordinary_half(own) and (cross is None or _is_ordinary_half(cross))
 
 
-def _is_ordinary_half(cache: stock.Cache | None) -> bool:
-    if cache is None or type(cache) is not stock.DynamicCache:
+def _is_ordinary_half(cache: stock.Cache) -> bool:
+    if type(cache) is not stock.DynamicCache:
         return False
     kinds = (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
     return (
