@@ -23,7 +23,6 @@ _WEIGHT: Slot[nn.Parameter] = Slot("_opdeck_weight")
 
 
 def fill_layer(layer: nn.Module, state: State, float_class: type[nn.Module] | None) -> None:
-    install_patches(Need.EARLIER_PICKLE)
     parameters = state["_parameters"]
     if (packed := parameters.pop("packed", None)) is not None:  # bcdf629's
         layout, dtype = state.pop("_layout"), state.pop("_dtype")
@@ -44,8 +43,13 @@ def fill_layer(layer: nn.Module, state: State, float_class: type[nn.Module] | No
     vars(layer).update(state)
     prepare_for_hooks(layer)
     attach_state(layer, converted)
-    converted_modules.add(layer)
+    note_converted(layer)
     nn.Module.__setstate__(layer, {})  # last, since it converts a tensor-parallel layer
+
+
+def note_converted(module: nn.Module) -> None:
+    converted_modules.add(module)
+    install_patches(Need.EARLIER_PICKLE)
 
 
 def prepare_for_hooks(module: nn.Module) -> None:

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import nn
 
+from opdeck._migrations.layer_pickles import note_converted
 from opdeck.inject import FastPath
 from opdeck.inject.norms import SwappedRMSNorm
 from opdeck.nn import RMSNorm
@@ -23,6 +24,7 @@ class _Method(_Replaced):
 
     def __setstate__(self, state: dict[str, nn.Module]) -> None:
         self._become(self.role, state["module"])
+        note_converted(state["module"])
 
 
 class Forward(_Method):
@@ -44,6 +46,8 @@ class AttentionConfig(_Replaced):
 
 class SwappedNorm:
     """It did not note the class that it replaced, so no patch to that class can reach it."""
+
+    dump_patches = False  # torch's legacy format reads this of each module's class
 
     def __new__(cls) -> RMSNorm:  # type: ignore[misc]
         norm = SwappedRMSNorm.__new__(SwappedRMSNorm)

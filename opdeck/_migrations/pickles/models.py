@@ -38,7 +38,7 @@ def fill_module(original: Callable[..., None], module: nn.Module, state: State) 
     if had_no_graphs:
         with as_local_shards(module):
             add_fast_paths(module)
-    if any(child in converted_modules for child in module.children()):
+    if any(part in converted_modules for part in (module, *module.children())):
         converted_modules.add(module)
         prepare_for_hooks(module)
         for library in LIBRARIES:
