@@ -39,9 +39,10 @@ def stepping_among(tensors: Iterable[Tensor]) -> set[Tensor]:
 
 
 @contextlib.contextmanager
-def tables_frozen(model: nn.Module) -> Iterator[None]:
+def tables_frozen(model: nn.Module, also: Iterable[Tensor] = ()) -> Iterator[None]:
     """Hides the tables that step themselves from whatever takes charge of a model's gradients."""
-    trained = [table for table in stepping_among(model.parameters()) if table.requires_grad]
+    hidden = (*stepping_among(model.parameters()), *also)
+    trained = [table for table in hidden if table.requires_grad]
     for table in trained:
         table.requires_grad = False
     try:

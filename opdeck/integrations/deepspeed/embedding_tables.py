@@ -26,10 +26,15 @@ def initialize(
     **kwargs: Any,
 ) -> None:
     """ZeRO copies each parameter that requires a gradient, and writes it back after every step."""
-    with tables_frozen(model):
+    import deepspeed
+
+    modules = [module for module in model.modules() if isinstance(module, TrainableModule)]
+    # There, ZeRO fails an assertion on an empty parameter between others.
+    is_before_0_20 = (deepspeed.__version_major__, deepspeed.__version_minor__) < (0, 20)
+    with tables_frozen(model, [module.updates for module in modules if is_before_0_20]):
         stock(engine, args, model, *rest, **kwargs)
-    for module in model.modules():
-        if isinstance(module, TrainableModule) and (reason := _objection(engine, module)):
+    for module in modules:
+        if reason := _objection(engine, module):
             module._refuse_steps(reason, engine)
 
 

@@ -1,11 +1,14 @@
 """Tables that step themselves train rightly in other libraries' loops, or are refused."""
 
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from embeddings.training.mixed_training import whole_state
+from support import aside
 from torch import nn
 from torch.testing import assert_close
 
@@ -92,6 +95,12 @@ def deepspeed_on_one_rank():
     assert rows_of(outside).equal(ROWS)
 
 
+def oldest_deepspeed():
+    start_deepspeed()
+    assert sys.modules["deepspeed"].__version__.startswith("0.18")
+    check_that_it_trains(new_tables(), 2)
+
+
 def deepspeed_on_two_ranks():
     start_deepspeed()
     check_that_it_trains(ShardedTrainableEmbeddingBags(new_tables()), 2)
@@ -102,6 +111,11 @@ def deepspeed_on_two_ranks():
 
 def test_deepspeed_on_one_rank():
     run_on_ranks(deepspeed_on_one_rank, 1)
+
+
+def test_the_oldest_deepspeed_takes_tables_between_dense_parameters():
+    with mock.patch.object(sys, "path", [str(aside("deepspeed")), *sys.path]):
+        run_on_ranks(oldest_deepspeed, 1)
 
 
 def test_deepspeed_on_two_ranks():
