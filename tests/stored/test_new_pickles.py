@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from surface import recorded
 
+import opdeck
 from opdeck._migrations.table import PICKLED_NAMES
 from opdeck.testing import run_on_ranks
 
@@ -68,3 +69,16 @@ def test_tensor_parallel_models():
 def test_each_old_name_leads_somewhere():
     for old, new in PICKLED_NAMES.items():
         assert pkgutil.resolve_name(old) is pkgutil.resolve_name(new), old
+
+
+def test_the_formats_of_release_0_2_0():
+    model, logits, optimizer, config = torch.load(STORED / "formats-0.2.0.pt", weights_only=False)
+    with torch.no_grad():
+        # Another processor's last bit can move one activation code.
+        torch.testing.assert_close(model(torch.tensor([[3, 9]])).logits, logits, atol=2e-3, rtol=0)
+    assert config.to_dict() == opdeck.QuantizationConfig("int4", exclude=["lm_head"]).to_dict()
+    (parameter,) = optimizer.param_groups[0]["params"]
+    parameter.grad = torch.ones(3)
+    optimizer.step()
+    torch.testing.assert_close(parameter.detach(), torch.full((3,), (0.999 - 0.1) * 0.999 - 0.1))
+    assert optimizer.state[parameter]["step"] == 2
