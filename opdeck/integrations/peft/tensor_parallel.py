@@ -124,10 +124,9 @@ class _Extension(TensorParallelExtension):
 
     def before_each_call(self, model: nn.Module) -> Callable[[], None] | None:
         adapters = [module for module in model.modules() if _is_adapter(module)]
+        # These were added past `inject_adapter`, and so are not sharded.
         if any(STATE.get(a) is None and STATE.get(a.get_base_layer()) for a in adapters):
-            require_feature(
-                Feature.LORA_ON_SHARDS
-            )  # they were added past `inject_adapter`, and are not sharded
+            require_feature(Feature.LORA_ON_SHARDS)
         if not adapters:
             return None
         return functools.partial(_unmerge_disabled, list(map(weakref.ref, adapters)))

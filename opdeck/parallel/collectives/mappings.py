@@ -42,6 +42,8 @@ def copy_to_tensor_parallel_region(
 
 def reduce_from_tensor_parallel_region(x: Tensor, group: TensorParallelGroup) -> Tensor:
     """The sum of the ranks' partial results. Its gradient passes through as it is."""
+    if x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return _Reduce.apply(x, group)  # it spares each layer a trip through the dispatcher
     return all_reduce_sum(x, group.process_group)
 
 
@@ -68,6 +70,17 @@ class _Copy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         refuse_second_order()
         return all_reduce_sum(grad, ctx.group.process_group), None
+
+
+class _Reduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: TensorParallelGroup) -> Tensor:
+        return all_reduce_sum(x.detach(), group.process_group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        refuse_second_order()
+        return grad, None
 
 
 class _Gather(torch.autograd.Function):

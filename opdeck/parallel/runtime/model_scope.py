@@ -44,7 +44,7 @@ class ModelScope(Scope, kind="model scope"):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, group, lock = self.module, self.group, self.group.lock
-        info: ModelInfo = module.__dict__[STATE.attribute].model
+        info: ModelInfo = getattr(module, STATE.attribute).model
         if _is_asked(module, kwargs, "output_attentions"):
             raise RuntimeError("output_attentions is not available: each rank has only some heads")
         shards_positions = info.sequence_parallel and module.training

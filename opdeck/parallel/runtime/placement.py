@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdeck._utils.methods import own_method, set_method
+from opdeck._utils.methods import is_wrapped, own_method, set_method
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import local_tensor
 from opdeck.parallel.agreement.weights import broadcast_replicated
@@ -158,9 +158,8 @@ def add_scopes(module: nn.Module, group: TensorParallelGroup) -> None:
             if callable(getattr(kind, name, None)):
                 scope = ModelScope if is_model else Scope
                 set_method(scope(module, name, own_method(module, name), group))
-    if is_model and _PlaceAfterLoading not in map(
-        type, module._load_state_dict_post_hooks.values()
-    ):
+    hooks = module._load_state_dict_post_hooks.values()
+    if is_model and not any(isinstance(hook, _PlaceAfterLoading) for hook in hooks):
         module.register_load_state_dict_post_hook(_PlaceAfterLoading())
     if any(parameter is not None for parameter in module._parameters.values()):
         attach_state_dict_hooks(module, group)
@@ -176,10 +175,11 @@ def _remove_scopes(module: nn.Module) -> None:
         )
     update_state(module, state.group, sees=None, call=CallState())
     for name in _METHODS:
-        if isinstance(scope := module.__dict__.get(name), Scope):
+        if is_wrapped(module, name):
+            inner = own_method(module, name)
             delattr(module, name)
-            if scope.inner is not None:
-                module.__dict__[name] = scope.inner
+            if inner is not None:
+                setattr(module, name, inner)
 
 
 class _PlaceAfterLoading(TensorParallelPart, kind="place after loading"):

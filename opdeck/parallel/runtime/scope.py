@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from opdeck._utils.methods import WrappingMethod
+from opdeck._utils.methods import WrappingMethod, has_own_method
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.agreement.calls import holding_lock
@@ -26,7 +26,7 @@ from opdeck.parallel.shards.state import STATE, CallState, ModuleState
 from . import onednn
 from .swaps import Swap, restore, show_shards, swap_below, swap_own
 
-_STATE = STATE.attribute
+_STATE = STATE.attribute  # every layer reads it in every pass, so it spares the call of `get`
 
 
 class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
@@ -52,7 +52,7 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        state: ModuleState = module.__dict__[_STATE]
+        state: ModuleState = getattr(module, _STATE)
         if is_dynamo_compiling() or state.call.thread != get_ident():
             return self._run_outermost(args, kwargs)
         if torch.is_grad_enabled():
@@ -99,15 +99,16 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
         method = self.inner
         if method is None:
             method, args = getattr(type(module), self.name), (module, *args)
-        own, attribute = module.__dict__, self._conventions.checkpoint_attribute
-        if not (module.training and attribute is not None and attribute in own) or is_compiling():
+        attribute = self._conventions.checkpoint_attribute
+        may_checkpoint = module.training and not is_compiling()
+        if not (may_checkpoint and attribute and has_own_method(module, attribute)):
             return method(*args, **kwargs)
-        checkpoint = own[attribute]
-        own[attribute] = functools.partial(self._checkpoint, checkpoint)
+        checkpoint = getattr(module, attribute)
+        setattr(module, attribute, functools.partial(self._checkpoint, checkpoint))
         try:
             return method(*args, **kwargs)
         finally:
-            own[attribute] = checkpoint
+            setattr(module, attribute, checkpoint)
 
     def _checkpoint(
         self,
@@ -149,9 +150,9 @@ class Scope(TensorParallelPart, WrappingMethod, kind="scope"):
 def _show_all_seen(module: nn.Module) -> list[Swap]:
     """Puts the shards that this module's code computes on into their tables."""
     swaps: list[Swap] = []
-    for path in module.__dict__[_STATE].sees or ():
+    for path in getattr(module, _STATE).sees or ():
         holder = module.get_submodule(path) if path else module
-        state = holder.__dict__.get(_STATE)
+        state = STATE.get(holder)
         if state is not None and state.sees is not None:
             swaps += show_shards(holder, state)
     return swaps

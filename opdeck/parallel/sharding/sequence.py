@@ -41,13 +41,11 @@ class BlockStack:
 
     def attach(self, group: TensorParallelGroup) -> None:
         for block, children in zip(self.blocks, self.children, strict=True):
-            SequenceParallelBlock(group, block is self.blocks[0], block is self.blocks[-1]).attach(
-                block
-            )
+            is_first, is_last = block is self.blocks[0], block is self.blocks[-1]
+            SequenceParallelBlock(group, is_first, is_last).attach(block)
             for name, row in children.items():
-                NeedsAllPositions(group, ends_in_row=row is not None).attach(
-                    block.get_submodule(name)
-                )
+                child = block.get_submodule(name)
+                NeedsAllPositions(group, ends_in_row=row is not None).attach(child)
             for path, module in block.named_modules():
                 if path.partition(".")[0] not in children:
                     for name in module._parameters:

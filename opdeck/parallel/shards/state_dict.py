@@ -29,10 +29,9 @@ def attach_state_dict_hooks(module: nn.Module, group: TensorParallelGroup) -> No
         handle = module.register_load_state_dict_pre_hook(_BeforeLoading())
         # Other hooks must find this rank's tensors under their usual keys.
         module._load_state_dict_pre_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    # torch.distributed.checkpoint looks keys up as attributes.
     for key, suffix in _suffixes(module).items():
-        vars(module)[key + suffix] = (
-            None  # torch.distributed.checkpoint looks keys up as attributes
-        )
+        setattr(module, key + suffix, None)
 
 
 def _suffixes(module: nn.Module) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -159,7 +160,7 @@ def test_a_transformers_plan_that_does_not_cover_the_module_is_not_trusted():
     plan = model.config.base_model_tp_plan
     model.config.base_model_tp_plan = {**plan, "layers.*.mlp.up_proj": "diagonal"}
     assert planned(model)[0]["model.layers.0.mlp"].columns == ("gate_proj", "up_proj")
-    model.forward = model.forward  # so that no trial can run
+    model.forward = model.forward  # so that no trace can run
     refused(model, ValueError, "style 'diagonal'", tp_size=2)
     model.config.base_model_tp_plan = plan
     model.model.layers[1].self_attn.sinks = nn.Parameter(torch.zeros(6))
@@ -313,6 +314,12 @@ def vocabulary(model):
     return vocabulary_layers(model, Trace(model))
 
 
+def test_a_models_own_methods_name_its_vocabulary_without_transformers(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    model = with_forward(lambda self, ids, decoder_input_ids: self.table(decoder_input_ids))
+    assert vocabulary(model) == [model.table]
+
+
 def with_forward(forward):
     return type("Model", (ReadsItsTable,), {"forward": forward})()
 
@@ -325,7 +332,7 @@ def with_forward(forward):
         lambda self, ids: self.table(ids) @ next(self.parameters()).T,
         lambda self, ids: self.table(ids) / self.table.weight.shape[0],
         lambda self, ids, labels=None: self.table(ids) if labels is None else self.table.weight + 0,
-        lambda self, ids, pixels: self.table(ids),  # no trial can tell
+        lambda self, ids, pixels: self.table(ids),  # no trace can tell
         eval("lambda self, ids: self.table(ids) @ self.table.weight.T"),  # it has no source
     ],
 )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import tolerating
+from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, without_subclass_functions
@@ -43,7 +44,7 @@ class Trace:
         self.read: set[nn.Module] = set()
         copy = shallow_copy(model)
         self.meta_copies = {model.get_submodule(path): part for path, part in copy.named_modules()}
-        if any("forward" in vars(part) for part in self.meta_copies.values()):
+        if any(map(has_own_forward, self.meta_copies.values())):
             return  # a forward that was set on a module would run the original
         calls = self._instrument(model, copy)
         model_library().make_portable(copy)

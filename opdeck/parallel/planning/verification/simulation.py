@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.planning.library import model_library
@@ -122,7 +123,7 @@ def _random(name: str, shape: Sequence[int], like: Tensor) -> Tensor:
 
 
 def _fill(part: nn.Module, path: str, found: Pass, like: Tensor) -> None:
-    is_stub = "forward" in vars(part) and not isinstance(part.forward, MethodType)
+    is_stub = has_own_forward(part) and not isinstance(part.forward, MethodType)
     for name, parameter in part._parameters.items():
         if type(parameter) is nn.Parameter and parameter.is_floating_point():
             is_large = is_stub or parameter.numel() > _MOST_VALUES
