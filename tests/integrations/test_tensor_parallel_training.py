@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from parallel import rank_checks
 from parallel.comparing import (
     TIED_LLAMA,
@@ -156,6 +156,13 @@ def a_moved_method_stops_only_its_own_feature():
                 Accelerator(cpu=True).prepare(ours)
             Accelerator(cpu=True).prepare(stock)
     assert_close(ours(IDS).logits, stock(IDS).logits, **CLOSE)
+
+
+@checks.on(4)
+def accelerate_hands_its_ddp_options_on():
+    options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    accelerator = Accelerator(cpu=True, kwargs_handlers=[options])
+    assert accelerator.prepare(split(build(TIED_LLAMA), tp_size=2)).gradient_as_bucket_view
 
 
 @checks.on(2)

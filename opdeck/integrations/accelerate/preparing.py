@@ -7,7 +7,7 @@ Each function takes the method that it replaces, and leaves other accelerators t
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from accelerate.utils import recursively_apply
+from accelerate.utils import DistributedDataParallelKwargs, recursively_apply
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -58,9 +58,9 @@ def prepare_model(
         return model
     require_feature(Feature.DDP)
     replicas = world_mesh(group.size, accelerator.device.type)["dp_replicate"]
-    ddp = DistributedDataParallel(model, process_group=replicas.get_group())
-    if accelerator.ddp_handler is not None:
-        accelerator.ddp_handler.register_comm_hook(ddp)
+    handler = accelerator.ddp_handler or DistributedDataParallelKwargs()
+    ddp = DistributedDataParallel(model, process_group=replicas.get_group(), **handler.to_kwargs())
+    handler.register_comm_hook(ddp)
     ddp._is_accelerate_prepared = True  # type: ignore[assignment]
     return ddp
 

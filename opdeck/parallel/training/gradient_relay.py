@@ -1,6 +1,7 @@
 """Hands the gradients of a model's DTensors to DDP's reducer, which knows only their shards."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import unserializable_hook
 
 from opdeck._utils.methods import NamedMethod
 from opdeck._utils.tensors import is_dtensor, tensors_in
@@ -45,8 +47,9 @@ class GradientRelay(NamedMethod):
         self._is_syncing = False  # false under `no_sync`
         self._reset()
         for parameter in shards:
+            before = unserializable_hook(partial(self._before_gradient, parameter))
             handles = (
-                parameter.register_hook(lambda _, p=parameter: self._before_gradient(p)),
+                parameter.register_hook(before),
                 parameter.register_post_accumulate_grad_hook(self._after_gradient),
             )
             for handle in handles:
@@ -78,7 +81,7 @@ class GradientRelay(NamedMethod):
             self._task = backward_task()
             after_backward(self._end_backward)
 
-    def _before_gradient(self, parameter: Tensor) -> None:
+    def _before_gradient(self, parameter: Tensor, grad: Tensor) -> None:
         """A reentrant checkpoint runs a pass of its own, which may add to a gradient once more."""
         if parameter in self._lent and parameter not in self._late:
             self._late.add(parameter)
