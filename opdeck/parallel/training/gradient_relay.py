@@ -131,8 +131,8 @@ class GradientRelay(NamedMethod):
             grad, mean, shard.grad = parameter.grad, shard.grad, None
             assert mean is not None
             if late_users:
-                has_rest = parameter in late and grad is not None
-                rest = unwrapped(grad) if has_rest else torch.zeros_like(mean)
+                rest = grad if parameter in late else None
+                rest = torch.zeros_like(mean) if rest is None else unwrapped(rest)
                 mean += all_reduce_sum(rest / self._group.size(), self._group)
             if (users or late_users) and (grad is None or unwrapped(grad) is not mean):
                 like = parameter if grad is None else grad
