@@ -86,9 +86,6 @@ class Method:
         return getattr(type(self.module), self.name).__get__(self.module)
 
 
-NamedMethod = Method
-
-
 class WrappingMethod(Method):
     """Calls `inner`, which the module had under that name before, or else the class's method."""
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdeck._utils.methods import is_wrapped, own_method, set_method
+from opdeck._utils.methods import has_own_method, own_method, set_method
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import local_tensor
 from opdeck.parallel.agreement.weights import broadcast_replicated
@@ -175,11 +175,10 @@ def _remove_scopes(module: nn.Module) -> None:
         )
     update_state(module, state.group, sees=None, call=CallState())
     for name in _METHODS:
-        if is_wrapped(module, name):
-            inner = own_method(module, name)
+        if has_own_method(module, name) and isinstance(scope := getattr(module, name), Scope):
             delattr(module, name)
-            if inner is not None:
-                setattr(module, name, inner)
+            if scope.inner is not None:
+                setattr(module, name, scope.inner)
 
 
 class _PlaceAfterLoading(TensorParallelPart, kind="place after loading"):

@@ -12,7 +12,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
-from opdeck._utils.methods import NamedMethod
+from opdeck._utils.methods import Method
 from opdeck._utils.tensors import is_dtensor, tensors_in
 from opdeck._utils.torch_internals import (
     after_backward,
@@ -29,7 +29,7 @@ from opdeck.ops.all_reduce.channel import channel_of
 from opdeck.parallel.shards.local import unwrapped
 
 
-class GradientRelay(NamedMethod):
+class GradientRelay(Method):
     """Lends each parameter's gradient to its shard, where the reducer averages it in place.
 
     It is the wrapper's `forward`, since a hook would miss a direct call of that method. `shards`
