@@ -29,7 +29,7 @@ class Need(enum.Enum):
     ADDED_DEVICE = enum.auto()  # the accelerator of a device type that other libraries do not know
     SIMULATED_DEVICE = enum.auto()
     DEEPSPEED_BRIDGE = enum.auto()
-    EARLIER_PICKLE = enum.auto()  # of a tensor-parallel model, by an earlier release
+    EARLIER_PICKLE = enum.auto()  # of a quantized or tensor-parallel model, by an earlier release
 
 
 class Feature(enum.Enum):
@@ -199,6 +199,11 @@ def _replace(owner: object, name: str, replacement: Callable[..., object]) -> No
 def wrap(owner: object, name: str, replacement: Callable[..., object]) -> None:
     """`replacement(original, *args, **kwargs)` takes the calls of that function or method."""
     original = getattr(owner, name)
+    if isinstance(owner, type) and name not in vars(owner) and inspect.isfunction(original):
+        # An inherited method is looked up at each call, since its class may be patched later.
+        @functools.wraps(original)
+        def original(self: object, *args: object, **kwargs: object) -> object:
+            return getattr(super(owner, self), name)(*args, **kwargs)
 
     @functools.wraps(original)
     def wrapper(*args: object, **kwargs: object) -> object:

@@ -63,7 +63,10 @@ _TORCH = [
            "parallel.training.dtensor_data", data="install_setter", installs_itself=True),
     # Those pickles' hooks do not know their modules, and nothing else runs once one is filled.
     *_rows(Feature.EARLIER_PICKLES, (Need.EARLIER_PICKLE,), "2.13", "torch.nn:Module",
-           "_migrations.pickles.parallel", __setstate__="fill_module"),
+           "_migrations.pickles.models", __setstate__="fill_module"),
+    # An optimizer in such a pickle holds plain shards, which have become DTensors.
+    *_rows(Feature.EARLIER_PICKLES, (Need.EARLIER_PICKLE,), "2.13", "torch.optim:Optimizer",
+           "_migrations.pickles.models", __setstate__="fill_optimizer"),
     # No hook sees a backward pass's inputs. torch's tracer restores the first name from the second.
     *_rows(Feature.STEPPING_TABLES, _STEPPING, "2.13", "torch.autograd",
            f"{_INTEROP}.engine", _engine_run_backward="wrap_engine_entry", installs_itself=True),

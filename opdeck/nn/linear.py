@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from opdeck._migrations.layer_pickles import fill_layer
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.quantization.algorithms.fitting import choose_layout
 from opdeck.quantization.products import multiply, multiply_precisely
 from opdeck.quantization.weight import QuantizedWeight, zeros
 
-from .layer_state import QuantizedLayerState, attach_state, require_quantized
+from .layer_state import STATE, QuantizedLayerState, attach_state, require_quantized
 from .libraries import foreign_layer
 from .state_dict import tiles_of
 
@@ -86,6 +87,12 @@ class QuantizedLinear(nn.Linear):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         require_quantized(self, name, param)
         super().register_parameter(name, param)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if STATE.attribute in state:
+            super().__setstate__(state)
+        else:
+            fill_layer(self, state, nn.Linear)
 
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:

@@ -107,7 +107,7 @@ def test_release_47f9230():
 
 
 def test_release_bcdf629():
-    """It had no graphs and no attention of its own. Injecting again adds them."""
+    """It had no graphs and no attention of its own. Loading adds them."""
     model = load("bcdf629/whole.pt")["llama"]
     assert_fused(model)
-    assert_as_stock_loop(inject_model(model), IDS, path=GRAPH)
+    assert_as_stock_loop(model, IDS, path=GRAPH)

@@ -85,6 +85,21 @@ def test_a_models_state_dict(folder, results, whole):
     assert_logits(model, results, "gpt2")
 
 
+def test_a_pickled_model_reads_a_saved_folders_tensors(results, whole, tmp_path):
+    copy.deepcopy(model := whole["llama"]).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    assert not model.load_state_dict(tensors, strict=False).unexpected_keys
+    assert_logits(model, results, "llama")
+
+
+def test_a_pickled_float_model_reads_a_quantized_folders_tensors(tmp_path):
+    model = torch.load(Path(__file__).with_name("47f9230") / "modules.pt", weights_only=False)[
+        "float"
+    ]
+    opdeck.inject_model(type(model)(model.config), quantize="int8").save_pretrained(tmp_path)
+    assert not model.load_state_dict(load_file(tmp_path / "model.safetensors")).unexpected_keys
+
+
 def check_split_model(folder):
     model = torch.load(folder / f"split-{dist.get_rank()}.pt", weights_only=False)
     assert_logits(model, results := load_file(folder / "results.safetensors"), "split")

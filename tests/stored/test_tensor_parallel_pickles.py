@@ -1,5 +1,6 @@
 """Every release's pickles of tensor-parallel models open as today's objects."""
 
+import copy
 import functools
 import io
 import pickletools
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from parallel import rank_checks
 from parallel.comparing import assert_same_parameters, common_folder
 from safetensors.torch import load_file
+from stored.record_parts import result_of, train_step
 from stored.record_tensor_parallel import whole_model
 from stored.record_training import logits_of
 from torch.distributed.tensor import DTensor
@@ -64,10 +66,6 @@ def a_float_model_trains_saves_and_pickles_anew(case):
     whole = whole_model(name)
     whole.load_state_dict(torch.load(STORED / folder / "tensor-parallel.state")[name])
     assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
-    if folder == "bcdf629":
-        with pytest.raises(RuntimeError, match="make a new optimizer"):
-            optimizer.step()
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for each, its in ((model, optimizer), (whole, torch.optim.SGD(whole.parameters(), lr=0.1))):
         output = each(IDS, labels=IDS)
         assert isinstance(output.logits, DTensor) == (each is model and name == "lora")
@@ -102,6 +100,37 @@ def a_quantized_model(folder):
     for each in (model, fresh, loaded, pickled_anew(model), pickled_anew(loaded)):
         # Another processor's last bit can move one activation code.
         assert_close(logits_of(each), results["split"], atol=2e-3, rtol=0)
+
+
+@checks.on(2, each=["bcdf629", "47f9230"])
+def parts_of_models_and_subclasses(folder):
+    results = opened(folder, "parts-results")
+    for name, module in opened(folder, "parts").items():
+        copies = [copy.deepcopy(module), module]
+        if name in ("inner model", "block", "head"):
+            copies.append(pickled_anew(module))
+        for each in copies:
+            each.load_state_dict(each.state_dict())
+            assert_close(
+                result_of(each), results[name], atol=2e-3 if name == "head" else 1e-5, rtol=0
+            )
+    assert list(opened(folder, "parts")["linear"].state_dict()) == ["bias", "packed", "format"]
+
+
+@checks.on(2, each=["bcdf629", "47f9230"])
+def optimizers_resume_before_or_after_their_models(folder):
+    results = opened(folder, "parts-results")
+    _, runs, state = opened(folder, "runs")
+    model, _ = runs["gpt2"]
+    weights = copy.deepcopy(model.state_dict())
+    for name, run in runs.items():
+        assert_close(train_step(*run), results[name])
+    head = runs["bert"][0].cls.predictions
+    assert head.bias is head.decoder.bias
+
+    model.load_state_dict(weights)
+    (optimizer := opdeck.optim.FusedAdamW(model.parameters())).load_state_dict(state)
+    assert_close(train_step(model, optimizer), results["gpt2"])
 
 
 @checks.on(2, each=["47f9230", "tensor-parallel-v1"])

@@ -181,9 +181,3 @@ def convert_hooks(module: nn.Module) -> None:
     for key, function in list(module._load_state_dict_post_hooks.items()):
         if function is after_loading:
             del module._load_state_dict_post_hooks[key]
-
-
-def fill_module(*args: Any) -> None:
-    from .models import fill_module
-
-    fill_module(*args)
