@@ -53,6 +53,7 @@ has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 is_any_autocast_enabled = _C._is_any_autocast_enabled  # it overlooks MPS
 is_fake = fake_tensor.is_fake
 is_operator = _C._dispatch_has_kernel
+module_call = torch.nn.Module._wrapped_call_impl  # its `__call__`, even if that is patched
 make_wrapper = torch.Tensor._make_wrapper_subclass
 parse_schema = _C.parse_schema
 swap_implementations = _C._swap_tensor_impl

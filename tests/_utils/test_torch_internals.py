@@ -36,6 +36,11 @@ def operators():
     assert internals.parse_schema("f(Tensor(a!) x) -> ()").is_mutable
 
 
+@check("module_call")
+def a_modules_own_call():
+    assert internals.module_call is torch.nn.Linear.__call__
+
+
 @check("function_modes", "without_modes")
 def modes_are_listed_and_left():
     with torch.device("meta"), FlopCounterMode(display=False) as counter:

@@ -31,7 +31,7 @@ def call({arguments}):
     except RuntimeError as error:
         return self._after_refusal(error, {arguments})
 """
-_SCOPE = {
+_SCOPE: dict[str, Any] = {
     "any_requires_grad": internals.any_requires_grad,
     "call_boxed": internals.call_boxed,
     "is_any_autocast_enabled": internals.is_any_autocast_enabled,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.methods import own_method
+from opdeck._utils.torch_internals import module_call
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.graphs.modes import is_plain_inference
@@ -24,7 +25,6 @@ from opdeck.quantization.products import multiply_together
 from .verification import verdict_on
 
 _ROWS_IN_PIECE = 128
-_MODULE_CALL = nn.Module._wrapped_call_impl  # torch's own `__call__`
 
 
 class FusedBlock(FastPath):
@@ -57,7 +57,7 @@ class FusedBlock(FastPath):
 
 
 def is_unpatched(kind: type[nn.Module]) -> bool:
-    return kind.__call__ is _MODULE_CALL and is_library_function(kind.forward)
+    return kind.__call__ is module_call and is_library_function(kind.forward)
 
 
 def can_bypass(module: nn.Module) -> bool:
