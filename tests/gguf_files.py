@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-FOREIGN = Path(__file__).with_name("formats") / "foreign"
+FOREIGN = Path(__file__).parent / "quantization/formats/foreign"
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, BYTE = 1, 2, 3, 4, 6
 IDS = list(range(5, 245, 5))
 

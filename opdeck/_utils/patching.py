@@ -186,14 +186,7 @@ def _replace(owner: object, name: str, replacement: Callable[..., object]) -> No
     # A plain function in the place of these would break every call, and not only opdeck's.
     if isinstance(found, staticmethod | classmethod | property) and name != "__new__":
         raise TypeError(f"it is now a {type(found).__name__}")
-    if not isinstance(owner, type) or name in vars(owner):
-        return wrap(owner, name, replacement)
-
-    def with_inherited(_: object, *args: object, **kwargs: object) -> object:
-        """The base class may get a patch of its own later."""
-        return replacement(getattr(super(owner, owner), name), *args, **kwargs)
-
-    return wrap(owner, name, with_inherited)
+    wrap(owner, name, replacement)
 
 
 def wrap(owner: object, name: str, replacement: Callable[..., object]) -> None:

@@ -157,7 +157,9 @@ def test_a_pretrained_model_writes_text(quantize, tmp_path):
 
 @pytest.mark.parametrize("name", ["gptq-4-act-order", "awq", "w8a8"])
 def test_another_projects_checkpoint_loads_there(name):
-    here, there = (opdeck.load_model(ROOT / "tests/formats/foreign" / name) for _ in range(2))
+    here, there = (
+        opdeck.load_model(ROOT / "tests/quantization/formats/foreign" / name) for _ in range(2)
+    )
     x, theirs = torch.randn(3, here.config.hidden_size), there.to(XLA).state_dict()
     for name, value in here.state_dict().items():
         assert torch.equal(theirs[name].cpu(), value)

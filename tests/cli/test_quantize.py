@@ -13,7 +13,7 @@ from opdeck.bench.tasks import Task
 from opdeck.cli import main
 from opdeck.quantization.formats.gguf import file
 
-FOREIGN = ROOT / "tests/formats/foreign"
+FOREIGN = ROOT / "tests/quantization/formats/foreign"
 
 
 def test_it_shows_progress_and_each_layers_size_and_error(tiny, tmp_path, capsys):

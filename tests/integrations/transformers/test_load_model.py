@@ -11,7 +11,7 @@ from support import ROOT
 from opdeck import inject_model, load_model, save_model
 from opdeck.testing import run_on_ranks
 
-FIXTURE = ROOT / "tests/formats/model-v1"
+FIXTURE = ROOT / "tests/stored/model-v1"
 each_family = pytest.mark.parametrize("family", ["llama", "qwen2", "roberta", "gpt2", "t5"])
 
 
@@ -147,7 +147,7 @@ def test_another_model_class(tiny, tmp_path, name):
     import transformers
 
     tiny("llama").save_pretrained(tmp_path)
-    gguf = ROOT / "tests/formats/foreign" / "llama-Q4_0.gguf"
+    gguf = ROOT / "tests/quantization/formats/foreign" / "llama-Q4_0.gguf"
     for source in (tmp_path, FIXTURE.parent.parent / "stored/bcdf629/llama", gguf):
         options = {"quantize": "int8"} if source == tmp_path else {}
         model, whole = (

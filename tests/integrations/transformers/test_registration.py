@@ -123,7 +123,9 @@ def test_a_save_that_does_not_ask_the_quantizer_changes_nothing(tiny, saved):
 
 
 def test_another_projects_folder_keeps_the_stock_configuration():
-    config = AutoQuantizationConfig.from_pretrained(ROOT / "tests/formats/foreign/w4a16")
+    config = AutoQuantizationConfig.from_pretrained(
+        ROOT / "tests/quantization/formats/foreign/w4a16"
+    )
     assert type(config) is transformers.CompressedTensorsConfig
 
 
@@ -172,7 +174,7 @@ def test_a_pickled_model_names_nothing_private_of_the_integration(tiny, tmp_path
 
 
 def test_a_pickled_tokenizer_names_its_public_class():
-    tokenizer = load_tokenizer(ROOT / "tests/formats/foreign/qwen2-Q8_0.gguf")
+    tokenizer = load_tokenizer(ROOT / "tests/quantization/formats/foreign/qwen2-Q8_0.gguf")
     assert type(tokenizer).__module__ == "opdeck.integrations.transformers"
     assert type(pickle.loads(pickle.dumps(tokenizer))) is type(tokenizer)
 

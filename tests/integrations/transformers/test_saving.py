@@ -201,7 +201,7 @@ def test_a_damaged_folder_is_refused_by_name(int8, tmp_path, name, damage, messa
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
 def test_the_version_2_fixtures_open_whole(name):
-    folder = ROOT / "tests/formats/model-v2"
+    folder = ROOT / "tests/stored/model-v2"
     expected = load_file(folder / "expected.safetensors")[name]
     torch.testing.assert_close(first_output(load(folder / name)), expected, atol=2e-3, rtol=0)
 

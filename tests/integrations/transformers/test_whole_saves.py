@@ -379,7 +379,7 @@ def test_variants_of_one_model_replace_only_themselves(build, tmp_path):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return load_tokenizer(ROOT / "tests/formats/foreign/llama-Q4_0.gguf")
+    return load_tokenizer(ROOT / "tests/quantization/formats/foreign/llama-Q4_0.gguf")
 
 
 def test_quantize_keeps_the_tokenizer_that_only_the_target_has(build, tmp_path, tokenizer):

@@ -35,7 +35,7 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
         return inject_model(tiny(family, **changes), quantize=mode, exclude=exclude)
 
     def foreign(name):
-        return load_model(ROOT / "tests/formats/foreign" / name)
+        return load_model(ROOT / "tests/quantization/formats/foreign" / name)
 
     def falcon(mode):
         sizes = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 1}

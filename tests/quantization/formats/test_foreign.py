@@ -16,7 +16,7 @@ from support import ROOT, native_only, operators, run_python
 from opdeck import dequantize_model, inject_model, load_model
 from opdeck.nn import QuantizedLinear
 
-FOLDER = ROOT / "tests/formats/foreign"
+FOLDER = ROOT / "tests/quantization/formats/foreign"
 WITH_VALUES = ["awq", "gptq-4", "gptq-4-act-order", "gptq-8", "gptq-2-v2"]
 COMPRESSED = ["w4a16", "w4a16-asym", "w8a8"]
 uses_native_kernels = native_only("linear")

@@ -14,7 +14,7 @@ from support import ROOT, native_only, operators
 from opdeck import load_model, load_tokenizer, save_model
 from opdeck.nn import QuantizedWeight
 
-FOLDER = ROOT / "tests/formats/foreign"
+FOLDER = ROOT / "tests/quantization/formats/foreign"
 FLOAT_LOGITS = load_file(FOLDER / "logits.safetensors")
 IDS = FLOAT_LOGITS.pop("ids")
 uses_native_kernels = native_only("linear")

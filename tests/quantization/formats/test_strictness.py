@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from opdeck import QuantizationConfig, dequantize_model, inject_model, load_model
 
-FOREIGN = ROOT / "tests/formats/foreign"
+FOREIGN = ROOT / "tests/quantization/formats/foreign"
 MLP = "model.layers.0.mlp"
 UP = f"{MLP}.up_proj"
 INT8 = {"quantization_config": QuantizationConfig("int8")}
