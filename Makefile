@@ -7,9 +7,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 # The tests start many interpreters, which should not each compile the same modules.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
-# These run a pytest or a pip of their own.
-BACKEND_TESTS := tests/gpu/test_interpreted.py tests/backends/test_sim.py \
-	tests/testing/test_conformance.py tests/examples/test_custom_op.py
+# These run a pytest, a pip or a GPU's compiler of their own.
+BACKEND_TESTS := tests/gpu tests/backends/test_sim.py tests/testing/test_conformance.py \
+	tests/examples/test_custom_op.py tests/packaging
 
 .PHONY: setup demo test test-integrations test-backends lint sweep bench
 
