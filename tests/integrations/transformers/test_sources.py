@@ -8,10 +8,11 @@ import torch
 import transformers
 from gguf_files import FOREIGN
 from safetensors.torch import load_file, save_file
+from support import ROOT
 
 from opdeck import load_model, load_tokenizer
 
-VERSION_1 = FOREIGN.with_name("model-v1")
+VERSION_1 = ROOT / "tests/stored/model-v1"
 IDS = torch.tensor([[5, 6, 7]])
 
 

@@ -147,6 +147,7 @@ def test_a_copy_after_accelerates_autocast_runs_its_own_weights(tiny):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
+    AcceleratorState._reset_state(reset_partial_state=True)  # an earlier Trainer leaves its own
     try:
         accelerator = Accelerator(cpu=True, mixed_precision="bf16")
         model = accelerator.prepare(inject_model(tiny("bert"), quantize="int8"))
