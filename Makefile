@@ -11,7 +11,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numpr
 BACKEND_TESTS := tests/gpu tests/backends/test_sim.py tests/testing/test_conformance.py \
 	tests/examples/test_custom_op.py tests/packaging
 
-.PHONY: setup demo test test-integrations test-backends lint sweep bench
+.PHONY: setup demo test test-parallel test-integrations test-backends lint sweep bench
 
 setup: $(READY)
 
@@ -37,7 +37,10 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo --no-cache
 
 test: lint
-	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations
+	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations --ignore tests/parallel
+
+test-parallel: $(READY)
+	$(PYTEST) tests/parallel
 
 # DeepSpeed's kernel injection needs this transformers, and its LoCo is gone from newer releases.
 ASIDE_transformers := transformers==4.35.2 tokenizers==0.15.2 huggingface_hub==0.36.2 \

@@ -26,8 +26,8 @@ jobs:
         # The slow targets run weekly, and on request.
         target: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
-          && '["test", "test-integrations", "test-backends", "test-xla"]'
-          || '["test", "test-integrations", "test-backends", "test-xla", "test-packages", "test-machines"]') }}
+          && '["test", "test-parallel", "test-integrations", "test-backends", "test-xla"]'
+          || '["test", "test-parallel", "test-integrations", "test-backends", "test-xla", "test-packages", "test-machines"]') }}
     env:
       # Set this repository variable to an index of torch's CPU builds, to skip gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
