@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 
 from opdeck import op_builder
+from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.text_table import format_table
 
 from . import ranges
@@ -61,7 +62,8 @@ class Accelerator(ABC):
     """How it stores quantized weights: "tiles", "planes" or "rows". None: as its kernels read."""
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = {}
     """The backend's own kernels, which are tried first: {op: {operator: function}}."""
-    _compiles_steps = False  # it keeps a program for each step's shapes, in place of graphs
+    traits: DeviceTraits = DeviceTraits()
+    """How it differs from an eager device with strided memory."""
     visibility_variables: tuple[str, ...] = ()
     env_prefixes: tuple[str, ...] = ()
     compile_backend: str | Callable[..., Any] = "inductor"
@@ -396,12 +398,13 @@ class Accelerator(ABC):
     @abstractmethod
     def communication_backend_name(self) -> str: ...
 
-    def _join_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
-        """`options` are those of `init_process_group`."""
-        self._take_device(local_rank)
+    def join_process_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
+        """Start `torch.distributed`. `options` are those of `init_process_group`."""
+        self.select_rank_device(local_rank)
         torch.distributed.init_process_group(backend, **options)
 
-    def _take_device(self, local_rank: int | None) -> None:
+    def select_rank_device(self, local_rank: int | None) -> None:
+        """Make the device of this host's rank `local_rank` current."""
         if local_rank is not None:
             # A launcher may show each rank one device only, and that one is then number 0.
             self.set_device(local_rank if self.device_count() > 1 else 0)
@@ -440,6 +443,7 @@ class Accelerator(ABC):
             fingerprint=self.fingerprint,
             is_capturing=self.is_current_stream_capturing,
             weight_packing=self.weight_packing,
+            traits=self.traits,
         )
 
     def fingerprint(self) -> str:

@@ -40,7 +40,7 @@ def init_distributed(
     if dist.is_initialized():
         # A thread starts on device 0, so any other was somebody's choice.
         if (local_rank := _local_rank()) and accelerator.current_device() == 0:
-            accelerator._take_device(local_rank)
+            accelerator.select_rank_device(local_rank)
         return
     backend = backend or _for_host_and_device(accelerator)
     place = _find_place()
@@ -56,7 +56,7 @@ def init_distributed(
             f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
             "set both, or start the program with torchrun"
         )
-    accelerator._join_group(backend, place.local_rank, **options)
+    accelerator.join_process_group(backend, place.local_rank, **options)
     if "gloo" in backend:  # its threads can abort an interpreter that is shutting down
         atexit.register(_leave, os.getpid())
 

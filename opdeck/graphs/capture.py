@@ -51,7 +51,9 @@ def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def device_obstacle(device: torch.device) -> str | None:
     accelerator = accelerator_for(device.type)
-    if accelerator is None or not (accelerator.supports("graphs") or accelerator._compiles_steps):
+    if accelerator is None or not (
+        accelerator.supports("graphs") or accelerator.traits.compiles_steps
+    ):
         return f"{device.type} has no graphs"
     if device.type != "cpu":
         is_current = device.index == accelerator.current_device()
@@ -72,7 +74,7 @@ def capture(
     """The function that replays it, and the results that each replay fills in."""
     accelerator = accelerator_for(device.type)
     assert accelerator is not None  # or `device_obstacle` would have given a reason
-    if accelerator._compiles_steps:
+    if accelerator.traits.compiles_steps:
         return _traced_anew(function, accelerator.mark_step)
     graph = accelerator.create_graph()
     with lasting_tensors():

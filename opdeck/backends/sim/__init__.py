@@ -47,8 +47,8 @@ class SimAccelerator(TorchAccelerator):
         """Set each device's `total_memory()`, in bytes or as text such as "512MiB"."""
         self.module.set_memory_limit(size)
 
-    def _take_device(self, local_rank: int | None) -> None:
-        super()._take_device(local_rank and local_rank % self.device_count())
+    def select_rank_device(self, local_rank: int | None) -> None:
+        super().select_rank_device(local_rank and local_rank % self.device_count())
 
     def create_graph(self) -> RecordedGraph:
         return RecordedGraph()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.imports import installed_version, release_of
 from opdeck.accelerator import Accelerator, BackendUnavailableError, UnsupportedError
 from opdeck.accelerator.selection import accelerator_for
@@ -49,7 +50,7 @@ class XLAAccelerator(SingleQueueAccelerator):
         **dict.fromkeys(("concurrent_streams", "pinned_memory"), False),
         "peak_memory": False,  # memory_stats has a peak, which nothing resets
     }
-    _compiles_steps = True
+    traits = DeviceTraits(compiles_steps=True)
 
     def __init__(self) -> None:
         if not hardware.has_tpu():  # there the import asks a metadata server, so it waits
@@ -136,7 +137,7 @@ class XLAAccelerator(SingleQueueAccelerator):
         importlib.import_module("torch_xla.distributed.xla_backend")  # registers it with torch
         return super().communication_backend_name()
 
-    def _join_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
+    def join_process_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
         """The runtime numbers the ranks itself. Its group takes no CPU tensors, nor a second."""
         if not backend.endswith("xla"):
             return torch.distributed.init_process_group(backend, **options)

@@ -3,7 +3,6 @@
 import re
 import warnings
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,12 +16,12 @@ from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import (
     FunctionalTensorMode,
     OpOverload,
-    below_autograd,
     tree_map_only,
     with_aliasing,
 )
 from opdeck.op_builder.sharding import sharding_rule
 
+from .gradient import add_gradient
 from .operator import Function, Operator
 
 _libraries: dict[str, Library] = {}
@@ -51,7 +50,7 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
             twin = operator.forward.overload
         else:
             sharded.append(twin := add("_with_gradient", overload, operator.fake))
-        _add_gradient(operator, twin, library)
+        add_gradient(operator, twin, library)
     if operator.writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
         _add_functional_form(operator, run, add, library)
     if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
@@ -65,41 +64,6 @@ def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
         if is_interruption(error):
             raise
         warnings.warn(f"{overloads[0]} cannot take DTensors: {error!r}", stacklevel=2)
-
-
-def _add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None:
-    arguments = list(operator.argument_types)
-    plain = (operator.forward or operator).overload
-    names = arguments + [result.name for result in twin._schema.returns]
-    tensors = [name for name, kind in operator.argument_types.items() if "Tensor" in kind]
-    saves = tensors if operator.saves is None else operator.saves
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        results = tensors_in(output)
-        values = dict(zip(names, (*inputs, *results), strict=True))
-        ctx.save_for_backward(*(values[name] for name in saves))
-        ctx.others = {name: values[name] for name in arguments if name not in tensors}
-        ctx.mark_non_differentiable(*results[operator.result_count :])
-        ctx.set_materialize_grads(False)
-
-    def forward(ctx: Any, *args: Any) -> Any:
-        with below_autograd():
-            save(ctx, args, output := plain(*args))
-        return output
-
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = {n for n, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed}
-        saved = dict(zip(saves, ctx.saved_tensors, strict=True))
-        call = SimpleNamespace(**saved, **ctx.others, needs=needs)
-        found = {}
-        if operator.backward and tensors_in(grads):
-            found = operator.backward(call, *grads[: operator.result_count])
-        return tuple(found.get(name) if name in needs else None for name in arguments)
-
-    torch.library.register_autograd(twin, backward, setup_context=save, lib=library)
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(operator.name, (torch.autograd.Function,), methods)
-    operator.with_gradient = (function.apply, twin)
 
 
 def _add_functional_form(

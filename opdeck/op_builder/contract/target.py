@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opdeck._utils.devices import DeviceTraits
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +23,7 @@ class Target:
     fingerprint: Callable[[], str] = str
     is_capturing: Callable[[], bool] = bool
     weight_packing: str | None = None
+    traits: DeviceTraits = field(default_factory=DeviceTraits)
 
 
 _resolvers: list[Callable[[str | None], Target]] = []

@@ -1,0 +1,1 @@
+"""`opdeck port`: finds and rewrites CUDA-only code."""
