@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # DTensor and FSDP are slow to import
     from torch.distributed.tensor._op_schema import OpSchema  # noqa: F401 (for annotations)
 
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 OpOverload: TypeAlias = torch._ops.OpOverload  # such as `torch.ops.aten.add.Tensor`
 OpOverloadPacket: TypeAlias = torch._ops.OpOverloadPacket  # such as `torch.ops.aten.add`
@@ -50,7 +51,6 @@ call_boxed = _C._dispatch_call_boxed
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 dispatch_modes = _C._len_torch_dispatch_stack
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-is_any_autocast_enabled = _C._is_any_autocast_enabled  # it overlooks MPS
 is_fake = fake_tensor.is_fake
 is_operator = _C._dispatch_has_kernel
 module_call = torch.nn.Module._wrapped_call_impl  # its `__call__`, even if that is patched
@@ -75,6 +75,27 @@ storage_at = cast(
 )
 takes_numbers_as_tensors = _C._should_allow_numbers_as_tensors
 thread_backward = _C._set_multithreading_enabled
+
+
+def _complete_autocast_test() -> Callable[[], bool]:
+    """torch's own test overlooks some devices, so it is tried on torch's accelerator."""
+    torchs_test, device = _C._is_any_autocast_enabled, torch.accelerator.current_accelerator()
+    if device is None or not torch.amp.is_autocast_available(kind := device.type):
+        return torchs_test
+    was_enabled = torch.is_autocast_enabled(kind)
+    torch.set_autocast_enabled(kind, True)
+    is_seen = torchs_test()
+    torch.set_autocast_enabled(kind, was_enabled)
+    return torchs_test if is_seen else lambda: torchs_test() or torch.is_autocast_enabled(kind)
+
+
+is_any_autocast_enabled = _complete_autocast_test()
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, less its import of the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def add_python_device(name: str, module: ModuleType) -> None:
@@ -130,6 +151,15 @@ def is_xpu_built() -> bool:
 
 def without_key(name: str) -> AbstractContextManager[object]:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(name)))
+
+
+def makes_functional_tensors(device: torch.device) -> bool:
+    with without_modes(), _C._DisableFuncTorch(), _with_functionalization():
+        return torch._is_functional_tensor(torch.empty(0, device=device))
+
+
+def _with_functionalization() -> AbstractContextManager[object]:
+    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False)
 
 
 def with_aliasing(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:

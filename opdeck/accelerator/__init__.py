@@ -1,5 +1,6 @@
 """The accelerator interface, and the choice of the backend that serves it."""
 
+from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.pickles import pin_module
 
 from .abstract import CAPABILITIES, INTERFACE_VERSION, Accelerator
@@ -16,6 +17,7 @@ __all__ = [
     "BackendStatus",
     "BackendUnavailableError",
     "DeviceTensorType",
+    "DeviceTraits",
     "TorchAccelerator",
     "UnsupportedError",
     "backend_report",

@@ -5,10 +5,12 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from opdeck._utils.devices import HOST_TYPES, DeviceTraits, driver_packages, set_traits_resolver
 from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.settings import clean, setting
 from opdeck.op_builder import Target
@@ -32,9 +34,12 @@ class BackendStatus(NamedTuple):
     reason: str
 
 
-class _Choice(NamedTuple):
+@dataclass(frozen=True)
+class _Choice:
     accelerator: Accelerator
     how: str
+    # The backends of the other device types that have been asked for.
+    others: dict[str, Accelerator | None] = field(default_factory=dict)
 
 
 _choice: _Choice | None = None
@@ -68,7 +73,8 @@ def backend_report() -> dict[str, BackendStatus]:
     """Every backend's status by name. None is chosen if DS_ACCELERATOR names one that fails."""
     with _lock:
         try:
-            chosen, how = _choose_once()
+            choice = _choose_once()
+            chosen, how = choice.accelerator, choice.how
             winner, passed_over = chosen.name.lower(), f"{chosen.name} was {how}"
         except BackendUnavailableError:
             winner, passed_over = None, f"{VARIABLE} asks for {setting(VARIABLE)!r}"
@@ -167,6 +173,7 @@ def _start(load: Loader) -> Accelerator:
 
 def _introduce(accelerator: Accelerator) -> None:
     """Other libraries may fail on a device type that they have not heard of."""
+    driver_packages.update(accelerator.traits.packages)
     if accelerator.device_type not in ("cpu", "cuda"):
         install_patches(Need.ADDED_DEVICE)
 
@@ -186,24 +193,30 @@ def _guarded(step: Callable[[], T]) -> T:
 
 def accelerator_for(device_type: str | None) -> Accelerator | None:
     """The backend for a tensor on `device_type`, which need not be the chosen one."""
-    current = get_accelerator()
-    if device_type is None or device_type == current.device_type:
-        return current
+    choice = _choice or _choose_once()
+    if device_type is None or device_type == choice.accelerator.device_type:
+        return choice.accelerator
+    if device_type not in choice.others:
+        with _lock:
+            if device_type not in choice.others:
+                choice.others[device_type] = _start_for(device_type)
+    return choice.others[device_type]
+
+
+def _start_for(device_type: str) -> Accelerator | None:
     own = own_backends()
-    with _lock:
-        loaders = [own[device_type]] if device_type in own else find_backends().values()
-        for load in loaders:
-            try:
-                if getattr(_guarded(load), "device_type", None) == device_type:
-                    return _start(load)
-            except BackendUnavailableError:
-                continue
+    for load in [own[device_type]] if device_type in own else find_backends().values():
+        try:
+            if getattr(_guarded(load), "device_type", None) == device_type:
+                return _start(load)
+        except BackendUnavailableError:
+            continue
     return None
 
 
 def mark_step(device: torch.device) -> None:
     """Ends a step on a tensor's device, if that is a lazy one."""
-    if device.type not in ("cpu", "meta") and (accelerator := accelerator_for(device.type)):
+    if device.type not in HOST_TYPES and (accelerator := accelerator_for(device.type)):
         accelerator.mark_step()
 
 
@@ -211,6 +224,11 @@ def _target_for(device_type: str | None) -> Target:
     if accelerator := accelerator_for(device_type):
         return accelerator.op_target()
     return Target(name=f"{device_type}", device_type=f"{device_type}", technologies=("reference",))
+
+
+def _traits_for(device_type: str) -> DeviceTraits:
+    accelerator = accelerator_for(device_type)
+    return accelerator.traits if accelerator else DeviceTraits()
 
 
 def _after_fork() -> None:
@@ -222,3 +240,4 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 set_target_resolver(_target_for)
+set_traits_resolver(_traits_for)

@@ -339,6 +339,30 @@ def aliasing(key=torch._C.DispatchKey.Functionalize):
             assert not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
+@check("makes_functional_tensors")
+def functional_devices():
+    """test_lazy_plugin.py has a device that makes them."""
+    assert not internals.makes_functional_tensors(torch.device("cpu"))
+
+
+@check("constant_when_compiled")
+def constants():
+    marked = torch.compiler.assume_constant_result(lambda: None)
+    assert vars(internals.constant_when_compiled(lambda: None)) == vars(marked) != {}
+
+
+@pytest.mark.parametrize("device_type", ["cuda", "mps", "xpu"])
+def test_autocast_is_seen_on_the_device_that_torch_is_built_for(monkeypatch, device_type):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device(device_type))
+    is_enabled = internals._complete_autocast_test()
+    assert not is_enabled()
+    torch.set_autocast_enabled(device_type, True)
+    try:
+        assert is_enabled()
+    finally:
+        torch.set_autocast_enabled(device_type, False)
+
+
 @check("tensor_handles")
 def handles():
     library = ctypes.CDLL(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")))

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.imports import installed_version, release_of
-from opdeck.accelerator import Accelerator, BackendUnavailableError, UnsupportedError
+from opdeck.accelerator import Accelerator, BackendUnavailableError, DeviceTraits, UnsupportedError
 from opdeck.accelerator.selection import accelerator_for
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
@@ -50,7 +49,7 @@ class XLAAccelerator(SingleQueueAccelerator):
         **dict.fromkeys(("concurrent_streams", "pinned_memory"), False),
         "peak_memory": False,  # memory_stats has a peak, which nothing resets
     }
-    traits = DeviceTraits(compiles_steps=True)
+    traits = DeviceTraits(compiles_steps=True, packages=("torch_xla",))
 
     def __init__(self) -> None:
         if not hardware.has_tpu():  # there the import asks a metadata server, so it waits
