@@ -4,14 +4,13 @@ import itertools
 import random
 from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
 
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Kernel, Sample
 from opdeck.op_builder.selection.harness import check_sample, copy_arguments, samples_of
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.adam.samples import samples as adam
@@ -178,7 +177,7 @@ def test_a_planned_call_serves_other_tensors_of_that_description(rig, op, monkey
             with monkeypatch.context() as patch:
                 operator, checks = OPS[op].kernel_operators[sample.operator], []
                 patch.setattr(operator, "check", partial(noting, checks, operator.check))
-                check_sample(OPS[op], SimpleNamespace(functions=functions), sample)
+                check_sample(OPS[op], Kernel("triton", functions), sample)
             planned += not checks
     assert planned
 

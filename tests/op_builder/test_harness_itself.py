@@ -30,7 +30,7 @@ def spoil_last(y, value):
             "sliced",
         ),
         ("quantizer", "encode", lambda *a: spoil_last(quantizer.encode(*a), 0), "result 0 is 0"),
-        ("quantizer", "fake_quantize_", lambda *a: None, "result 0 is"),
+        ("quantizer", "fake_quantize_", lambda *a: None, r"result 0 \(x\) is"),
     ],
 )
 def test_a_fault_is_found(op, operator, function, message):
@@ -56,7 +56,7 @@ def test_a_native_kernel_that_refuses_otherwise_is_found(error, message):
         if error:
             raise error
 
-    with pytest.raises(AssertionError, match=f"gated_silu with a bad x .*{message}"):
+    with pytest.raises(AssertionError, match=f"gated_silu on a bad x: .*{message}"):
         check_kernel(builder, dataclasses.replace(kernel, functions={"gated_silu": gated_silu}))
 
 

@@ -88,7 +88,7 @@ def test_a_new_driver_or_new_code_is_checked_again(shop):
 
 def test_a_backends_own_wrong_kernel(shop):
     target = python_target("cpp", kernels={"scale": {"scale": lambda x: x.mul_(2)}})
-    with pytest.warns(KernelFallbackWarning, match="read-only argument 0"):
+    with pytest.warns(KernelFallbackWarning, match="read-only x"):
         assert shop.builder(target).kernel().name == "cpp"
 
 

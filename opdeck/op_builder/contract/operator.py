@@ -24,7 +24,7 @@ def call({arguments}):
             or has_torch_function({tensors})
             or is_transformed()
             or (is_grad_enabled() and ({needs_grad}))
-            or ({has_autocast_rule} and (is_any_autocast_enabled() or a0.is_mps))
+            or ({has_autocast_rule} and is_any_autocast_enabled())
         ):
             return self._call_with_care({arguments})
         return call_boxed(handle, {arguments})
@@ -99,6 +99,7 @@ class Operator:
         self.name = self.schema.partition("(")[0].strip()
         self.argument_types = {argument.name: str(argument.type) for argument in parsed.arguments}
         self.result_count, self.writes = len(parsed.returns), parsed.is_mutable
+        self.returns_alias = any(result.alias_info for result in parsed.returns)
         # What a call that needs a gradient goes to: eagerly, and while it is traced.
         self.with_gradient: Sequence[Function] = ()
 
@@ -198,7 +199,7 @@ def _without_autocast(function: Function, *args: Any) -> Any:
 
 def _is_autocasting(x: Tensor) -> bool:
     """Like torch's own, autocast here leaves float64 and integers alone."""
-    if not (internals.is_any_autocast_enabled() or x.is_mps) or x.is_meta:
+    if not internals.is_any_autocast_enabled() or x.is_meta:
         return False
     return x.dtype in FLOAT_TYPES and torch.is_autocast_enabled(x.device.type)
 

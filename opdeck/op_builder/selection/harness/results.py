@@ -1,0 +1,119 @@
+"""Checks one call of a kernel: its results' values, and what the contract says of them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.devices import has_strided_memory
+from opdeck._utils.schemas import written_tensors
+from opdeck._utils.tensors import tensors_in
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.kernel import REFERENCE, Kernel
+from opdeck.op_builder.contract.operator import Function, Operator
+from opdeck.op_builder.contract.sample import Sample
+
+from .arguments import (
+    Arguments,
+    copy_arguments,
+    device_for,
+    viewed_like,
+    whole_storage,
+)
+from .comparison import require_close, require_equal
+from .failures import require, showing, type_and_shape
+from .tolerance import FP32_SHARE, Rule, Tolerance
+
+_OWN_KERNELS = ("cpp", "triton", REFERENCE)
+
+
+def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
+    operator = builder.kernel_operators[sample.operator]
+    device = device_for(builder, kernel, sample)
+    args = copy_arguments(sample.args, device)
+    with torch.no_grad():
+        outputs = tensors_in(kernel.functions[sample.operator](*args))
+    reference = partial(_run, operator, operator.reference)
+    expected = plain = reference(copy_arguments(sample.args))
+    if not sample.exact and sample.oracle:
+        expected = _run(operator, sample.oracle, copy_arguments(sample.args))
+    elif not sample.exact:
+        expected = reference(copy_arguments(sample.args, floats=torch.float64))
+
+    with showing(operator, sample):
+        results = [t.cpu() for t in outputs + written_tensors(operator.overload, args, {})]
+        layout, wanted = (", ".join(map(type_and_shape, each)) for each in (results, plain))
+        require(layout == wanted, f"the results are ({layout}), not ({wanted})")
+        names = [f"result {index}" for index in range(len(results))]
+        written = [name for name, _, is_written in _tensors(operator, args) if is_written]
+        for index, name in enumerate(written, len(outputs)):
+            names[index] += f" ({name})"
+        tolerance = Tolerance(_rule_for(builder, kernel, sample), reference, sample.args, expected)
+        for index, (actual, value) in enumerate(zip(results, expected, strict=True)):
+            if sample.exact or not actual.is_floating_point():
+                require_equal(names[index], actual, value)
+            else:
+                require_close(names[index], actual, value, tolerance.growth(index, actual.dtype))
+        _check_outputs(operator, outputs, args, device)
+        _check_untouched(operator, args, sample.args, device)
+        if sample.check:
+            sample.check(sample.args, results)
+
+
+def _rule_for(builder: Declaration, kernel: Kernel, sample: Sample) -> Rule:
+    """opdeck's own kernels make up for ill-conditioned inputs. Others need only be honest."""
+    if builder.is_built_in() and kernel.operators.get(sample.operator, kernel.name) in _OWN_KERNELS:
+        return Rule(FP32_SHARE, sample.atol, is_strict=True)
+    return Rule(FP32_SHARE + sample.outside_rtol, sample.atol)
+
+
+def _run(operator: Operator, function: Function, args: Arguments) -> list[Tensor]:
+    with torch.no_grad():
+        return tensors_in(function(*args)) + written_tensors(operator.overload, args, {})
+
+
+def _tensors(operator: Operator, args: Arguments) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each tensor among the arguments, with its name and whether the operator writes it."""
+    written = {id(tensor) for tensor in written_tensors(operator.overload, args, {})}
+    for name, value in zip(operator.argument_types, args, strict=True):
+        for index, tensor in enumerate(tensors_in(value)):
+            yield name if tensor is value else f"{name}[{index}]", tensor, id(tensor) in written
+
+
+def _check_outputs(operator: Operator, outputs: list[Tensor], args: Arguments, device: str) -> None:
+    """The compiler and the graphs plan their memory by these rules."""
+    for index, output in enumerate(outputs):
+        on_device = output.device.type == device
+        require(on_device, f"result {index} is on {output.device}, not on {device}")
+    if not has_strided_memory(torch.device(device)) or operator.returns_alias:
+        return
+    owners = {_memory_of(tensor): name for name, tensor, _ in _tensors(operator, args)}
+    for index, output in enumerate(outputs):
+        name = f"result {index}"
+        require(output.is_contiguous(), f"{name} is not contiguous: strides {output.stride()}")
+        if output.numel():
+            owner = owners.setdefault(_memory_of(output), name)
+            require(owner == name, f"{name} shares its memory with {owner}")
+
+
+def _memory_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _check_untouched(operator: Operator, args: Arguments, original: Arguments, device: str) -> None:
+    tensors = zip(_tensors(operator, args), tensors_in(original), strict=True)
+    for (name, after, is_written), before in tensors:
+        if not is_written:
+            require(after.shape == before.shape, f"read-only {name} has another shape")
+            require_equal(f"read-only {name}", after.cpu(), before)
+        if has_strided_memory(torch.device(device)) and not _fills_its_storage(before):
+            storage = whole_storage(after).to("cpu", copy=True)
+            is_inside = torch.zeros_like(storage, dtype=torch.bool)
+            viewed_like(is_inside, before).fill_(True)
+            outside = torch.where(is_inside, whole_storage(before), storage)
+            require_equal(f"the storage outside the view {name}", outside, whole_storage(before))
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
