@@ -55,8 +55,8 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
                 require_equal(names[index], actual, value)
             else:
                 require_close(names[index], actual, value, tolerance.growth(index, actual.dtype))
-        _check_outputs(operator, outputs, args, device)
         _check_untouched(operator, args, sample.args, device)
+        _check_outputs(operator, outputs, args, device)
         if sample.check:
             sample.check(sample.args, results)
 
