@@ -3,9 +3,11 @@
 from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.pickles import pin_module
 
-from .abstract import CAPABILITIES, INTERFACE_VERSION, Accelerator
+from .abstract import INTERFACE_VERSION, Accelerator
 from .distributed import init_distributed
 from .errors import BackendUnavailableError, UnsupportedError
+from .members.devices import CAPABILITIES
+from .properties import DeviceProperties
 from .selection import BackendStatus, backend_report, get_accelerator, set_accelerator
 from .tensor_type import DeviceTensorType
 from .torch_device import TorchAccelerator
@@ -16,6 +18,7 @@ __all__ = [
     "Accelerator",
     "BackendStatus",
     "BackendUnavailableError",
+    "DeviceProperties",
     "DeviceTensorType",
     "DeviceTraits",
     "TorchAccelerator",

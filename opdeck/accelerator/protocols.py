@@ -1,6 +1,6 @@
 """What every vendor's streams, events and graphs have in common. They share no base class."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class EventLike(Protocol):
@@ -15,6 +15,10 @@ class StreamLike(Protocol):
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
+
+
+class Pinnable(Protocol):
+    def pin_memory(self) -> Any: ...
 
 
 class GraphLike(Protocol):

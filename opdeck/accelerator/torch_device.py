@@ -6,9 +6,13 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from .abstract import Accelerator, TensorType
 from .errors import BackendUnavailableError, UnsupportedError
+from .events import with_cuda_keywords
+from .generic import counterpart
+from .properties import DeviceProperties
 from .protocols import GraphLike, StreamLike
 from .tensor_type import DeviceTensorType
 
@@ -18,10 +22,10 @@ def _tensor_type(dtype: torch.dtype) -> TensorType:
 
 
 class TorchAccelerator(Accelerator):
-    """A device whose `torch.<device_type>` module is shaped like `torch.cuda`.
+    """A device that torch knows, through `torch.<device_type>` and `torch.accelerator`.
 
-    Capabilities are read off that module. A subclass sets `name` and `device_type`, and overrides
-    what differs.
+    The first is shaped like `torch.cuda`, and the second supplies what it lacks. Capabilities are
+    read off the two. A subclass sets `name` and `device_type`, and overrides what differs.
     """
 
     capabilities: Mapping[str, bool] = {}
@@ -35,21 +39,22 @@ class TorchAccelerator(Accelerator):
         return getattr(torch, self.device_type)
 
     def _member(self, name: str) -> Any:
-        try:
-            return getattr(self.module, name)
-        except AttributeError:
+        """The module's own, or else its counterpart in `torch.accelerator`."""
+        member = getattr(self.module, name, None) or counterpart(self.device_type, name)
+        if member is None:
             raise UnsupportedError(
                 f"the {self.name} backend cannot do this: torch.{self.device_type} has no {name}"
-            ) from None
+            )
+        return member
 
-    def _on_device(self, name: str, device_index: int | None, *args: object) -> Any:
+    def _has(self, name: str) -> bool:
+        return hasattr(self.module, name) or counterpart(self.device_type, name) is not None
+
+    def _on_device(self, name: str, device_index: Device, device: Device, *args: object) -> Any:
         """Call a function whose last argument is a device. Not all of them take None."""
-        if device_index is None:
+        if device_index is None and device is None:
             return self._member(name)(*args)
-        return self._member(name)(*args, self._index(device_index))
-
-    def _has(self, *names: str) -> bool:
-        return all(hasattr(self.module, name) for name in names)
+        return self._member(name)(*args, self._index(device_index, device))
 
     # Selection and capabilities
 
@@ -70,14 +75,18 @@ class TorchAccelerator(Accelerator):
         questions: dict[str, Callable[[], bool]] = {
             "bf16": self._has_bf16,
             "collectives": lambda: self._collectives() is not None,
-            "concurrent_streams": lambda: self._has("Stream", "stream", "current_stream"),
+            "concurrent_streams": lambda: all(
+                map(self._has, ("Stream", "stream", "current_stream"))
+            ),
             "empty_cache": lambda: self._has("empty_cache"),
             "fp16": lambda: self._computes_in(torch.float16),
             "fp64": lambda: self._computes_in(torch.float64),
             "graph_pools": lambda: self.supports("graphs") and self._has("graph_pool_handle"),
-            "graphs": lambda: self._has(self._graph_class, "graph"),
+            "graphs": lambda: self._has(self._graph_class) and self._has("graph"),
             "memory_stats": lambda: self._has("memory_stats"),
-            "peak_memory": lambda: self._has("memory_stats", "reset_peak_memory_stats"),
+            "peak_memory": lambda: (
+                self._has("memory_stats") and self._has("reset_peak_memory_stats")
+            ),
             "pinned_memory": lambda: _works(lambda: torch.empty(1, device="cpu", pin_memory=True)),
             "triton": lambda: "triton" in self.technologies and bool(find_spec("triton")),
         }
@@ -97,33 +106,39 @@ class TorchAccelerator(Accelerator):
         return int(self._member("device_count")())
 
     def current_device(self) -> int:
-        return int(self.module.current_device()) if self._has("current_device") else 0
+        return int(self._member("current_device")()) if self._has("current_device") else 0
 
-    def set_device(self, device_index: int) -> None:
-        index = self._visible(device_index)
+    def set_device(self, device_index: Device = None, *, device: Device = None) -> None:
+        index = self._visible(device_index, device)
         if self.device_count() > 1 or self._has("set_device"):
             self._member("set_device")(index)
 
-    def _visible(self, device_index: int) -> int:
-        index, count = self._index(device_index), self.device_count()
+    def _visible(self, device_index: Device, device: Device = None) -> int:
+        index, count = self._index(device_index, device), self.device_count()
         if index >= count:
             raise ValueError(f"there is no {self.device_type}:{index}: {count} visible")
         return index
 
-    def synchronize(self, device_index: int | None = None) -> None:
-        self._on_device("synchronize", device_index)
+    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
+        self._on_device("synchronize", device_index, device)
 
     def device_model(self, device_index: int | None = None) -> str:
         if not self._has("get_device_name"):
             return self.name
         return str(self.module.get_device_name(self._index(device_index)))
 
-    def get_device_properties(self, device_index: int | None = None) -> Any:
+    def get_device_properties(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> DeviceProperties:
+        index = self._index(device_index, device)
         if self._has("get_device_properties"):
-            found = self.module.get_device_properties(self._index(device_index))
+            found = self.module.get_device_properties(index)
             if hasattr(found, "total_memory"):  # some vendors give a line of text
-                return found
-        return super().get_device_properties(device_index)
+                return DeviceProperties.from_vendor(found, self.name)
+        return super().get_device_properties(index)
+
+    def is_initialized(self) -> bool:
+        return not self._has("is_initialized") or bool(self.module.is_initialized())
 
     def lazy_call(self, callback: Callable[[], object]) -> None:
         getattr(self.module, "_lazy_call", super().lazy_call)(callback)
@@ -137,15 +152,17 @@ class TorchAccelerator(Accelerator):
 
     # The module's own functions come first: they seed without initialising the device.
 
-    def get_rng_state(self, device_index: int | None = None) -> torch.Tensor:
+    def get_rng_state(self, device_index: Device = None, *, device: Device = None) -> torch.Tensor:
         if not self._has("get_rng_state"):
-            return super().get_rng_state(device_index)
-        return self._on_device("get_rng_state", device_index)
+            return super().get_rng_state(device_index, device=device)
+        return self._on_device("get_rng_state", device_index, device)
 
-    def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
+    def set_rng_state(
+        self, new_state: torch.Tensor, device_index: Device = None, *, device: Device = None
+    ) -> None:
         if not self._has("set_rng_state"):
-            return super().set_rng_state(new_state, device_index)
-        return self._on_device("set_rng_state", device_index, new_state)
+            return super().set_rng_state(new_state, device_index, device=device)
+        return self._on_device("set_rng_state", device_index, device, new_state)
 
     def manual_seed(self, seed: int) -> None:
         getattr(self.module, "manual_seed", super().manual_seed)(seed)
@@ -161,7 +178,7 @@ class TorchAccelerator(Accelerator):
 
     @property
     def Event(self) -> type[Any]:
-        return self._member("Event")
+        return with_cuda_keywords(self._member("Event"))
 
     def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
         return self._member("stream")(stream)
@@ -170,34 +187,39 @@ class TorchAccelerator(Accelerator):
         if stream is not None:
             self._member("set_stream")(stream)
 
-    def current_stream(self, device_index: int | None = None) -> Any:
-        return self._on_device("current_stream", device_index)
+    def current_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
+        return self._on_device("current_stream", device_index, device)
 
-    def default_stream(self, device_index: int | None = None) -> Any:
+    def default_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
         if self._has("default_stream"):
-            return self._on_device("default_stream", device_index)
+            return self._on_device("default_stream", device_index, device)
         from concurrent.futures import ThreadPoolExecutor
 
+        index = self._index(device_index, device)
         # The current stream is a thread's own, and a new thread starts on the default one.
         with ThreadPoolExecutor(1) as new_thread:
-            return new_thread.submit(self.current_stream, self._index(device_index)).result()
+            return new_thread.submit(self.current_stream, index).result()
 
     # Memory
 
-    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
-        return dict(self._on_device("memory_stats", device_index))
+    def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
+        return dict(self._on_device("memory_stats", device_index, device))
 
-    def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
+    def reset_peak_memory_stats(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> None:
         self.require("peak_memory")
-        self._member("reset_peak_memory_stats")(self._index(device_index))
+        self._member("reset_peak_memory_stats")(self._index(device_index, device))
 
     def total_memory(self, device_index: int | None = None) -> int:
+        if not self._has("get_device_properties") and self._has("mem_get_info"):
+            return int(self._on_device("mem_get_info", device_index, None)[1])
         return int(self._member("get_device_properties")(self._index(device_index)).total_memory)
 
     def available_memory(self, device_index: int | None = None) -> int:
         if not self._has("mem_get_info"):
             return super().available_memory(device_index)
-        return int(self._on_device("mem_get_info", device_index)[0])
+        return int(self._on_device("mem_get_info", device_index, None)[0])
 
     def empty_cache(self) -> None:
         self._member("empty_cache")()
@@ -211,6 +233,10 @@ class TorchAccelerator(Accelerator):
     def create_graph(self) -> Any:
         self.require("graphs")
         return self._member(self._graph_class)()
+
+    def graph_pool_handle(self) -> Hashable:
+        self.require("graph_pools")
+        return self._member("graph_pool_handle")()
 
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None

@@ -35,14 +35,17 @@ def test_every_backend_offers_deepspeeds_members_with_their_parameters(deepspeed
             ours = getattr(owner, member)
             assert isinstance(ours, property) == is_property, member
             if not is_property:
-                assert list(inspect.signature(ours).parameters) == parameters, member
+                found = list(inspect.signature(ours).parameters.values())
+                assert [p.name for p in found[: len(parameters)]] == parameters, member
+                assert all(p.default is not p.empty for p in found[len(parameters) :]), member
 
 
 def test_the_conformance_suite_uses_every_member(deepspeed_members):
     suite = "".join(path.read_text() for path in ROOT.glob("opdeck/testing/conformance/test_*.py"))
-    members = {*deepspeed_members, *(name for name in vars(Accelerator) if name[0] != "_")}
+    members = {*deepspeed_members, *(name for name in dir(Accelerator) if name[0] != "_")}
     settings = {"has_capability", "interface_version", "priority", "technologies"}
-    settings |= {"visibility_variables", "env_prefixes", "compile_backend"}
+    settings |= {"visibility_variables", "env_prefixes", "compile_backend", "traits"}
+    settings |= {"join_process_group", "select_rank_device"}  # called by init_distributed
     unused = [name for name in members - settings if not re.search(rf'[."]{name}\b', suite)]
     assert not unused
 

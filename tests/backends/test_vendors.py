@@ -5,6 +5,7 @@ runs against a fake habana_frameworks.
 """
 
 import contextlib
+import functools
 import importlib.metadata
 import inspect
 import re
@@ -18,6 +19,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # the profiler imports it, which fails while torch.cuda is a mock
 
 import opdeck
 from opdeck.accelerator import (
@@ -58,18 +60,21 @@ RESULTS = {
     ),
 }
 RETURNS_NOTHING = ("set_", "reset_", "manual_seed", "range_", "replay_", "record_", "mark_")
+RETURNS_NOTHING += ("select_rank_device",)
 RETURNS_NOTHING += ("synchronize", "empty_cache", "lazy_call")
 
 
 def strict_class(real):
     """Autospec does not check the constructor of a class that is written partly in C."""
 
-    def construct(*args, **kwargs):
-        constructor = real.__new__ if inspect.isfunction(real.__new__) else real.__init__
-        inspect.signature(constructor).bind(None, *args, **kwargs)
+    constructor = real.__new__ if inspect.isfunction(real.__new__) else real.__init__
+
+    @functools.wraps(constructor)
+    def construct(cls, *args, **kwargs):
+        inspect.signature(constructor).bind(cls, *args, **kwargs)
         return mock.create_autospec(real, instance=True)
 
-    return construct
+    return type(real.__name__, (), {"__new__": construct})
 
 
 def mock_vendor(monkeypatch, name):
@@ -124,13 +129,15 @@ def refused_members(accelerator):
         "stream": accelerator.Stream(),
         "callback": lambda: None,
         "msg": "range",
+        "local_rank": 0,
         "tensor": mock.create_autospec(torch.Tensor, instance=True),
         "graph": mock.MagicMock(spec=["replay"]),
     }
     no_vendor = {"build_extension", "create_op_builder", "get_op_builder", "set_compile_backend"}
     no_vendor |= {"set_visible_devices_envs", "supports", "require", "has_capability", "pin_memory"}
+    no_vendor |= {"join_process_group"}
     refused = set()
-    for name, member in vars(Accelerator).items():
+    for name, member in reversed(inspect.getmembers(Accelerator)):  # range_push before range_pop
         if name.startswith("_") or name in no_vendor or not inspect.isfunction(member):
             continue
         parameters = inspect.signature(member).parameters
@@ -170,14 +177,14 @@ def test_cuda(cuda):
     assert figures(accelerator) == (1, 100, 60) and accelerator.max_memory_cached() == 4
     assert accelerator.op_target().technologies == ("cuda", "triton", "reference")
     assert accelerator.communication_backend_name() == "nccl"
-    cuda.nvtx.range_push.assert_called_once_with("range")
+    assert cuda.nvtx.range_push.call_args_list == [mock.call("range")] * 2  # pushed, and as a block
     accelerator.capture_to_graph("graph", "pool", "stream")
     cuda.graph.assert_called_with("graph", pool="pool", stream="stream")
     cuda.get_device_capability.return_value = (7, 5)
     assert not accelerator.is_triton_supported()
     with pytest.raises(ValueError, match="no cuda:1: 1 visible"):
         accelerator.set_device(1)
-    with mock.patch("torch.empty") as empty:
+    with mock.patch("torch.empty_like") as empty:
         accelerator.pin_memory(torch.ones(2))
     assert empty.call_args.kwargs["pin_memory"]
 
@@ -278,7 +285,7 @@ def test_ipex_is_imported_only_beside_its_own_torch(
     assert state in reason and (accelerator.ipex is not None) == (state == "is in use")
 
 
-GRAPHS = {"create_graph", "capture_to_graph", "replay_graph"}
+GRAPHS = {"create_graph", "capture_to_graph", "replay_graph", "graph_pool_handle"}
 
 
 def test_mps(mps):
@@ -307,7 +314,9 @@ def test_hpu(habana, lazy):
     assert calls == ["set_device 3"]  # before anything takes a card
     accelerator.mark_step()
     assert ("mark_step" in calls) == lazy
-    assert refused_members(accelerator) == {"empty_cache"} | (set() if lazy else GRAPHS)
+    assert refused_members(accelerator) == {"empty_cache", "graph_pool_handle"} | (
+        set() if lazy else GRAPHS
+    )
     assert figures(accelerator) == (10, 100, 90) and accelerator.max_memory_allocated() == 30
     assert accelerator.communication_backend_name() == "hccl"
     assert accelerator.get_compile_backend() == "hpu_backend"

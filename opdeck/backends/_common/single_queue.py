@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 
 import torch
+from torch.types import Device
 
 from opdeck.accelerator import TorchAccelerator
 from opdeck.accelerator.protocols import EventLike, StreamLike
@@ -18,7 +19,11 @@ class HostEvent:
     """An event on a device whose work is done when the call returns."""
 
     def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+        self,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> None:
         self.enable_timing = enable_timing
         self._time: float | None = None
@@ -56,7 +61,7 @@ class OrderedStream:
 
     accelerator: SingleQueueAccelerator
 
-    def __init__(self, device: int | torch.device | None = None, priority: int = 0) -> None:
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
         self.device: torch.device = self.accelerator.device(self.accelerator._index(device))
         self.priority = priority
         self._outer: list[StreamLike | None] = []
@@ -115,8 +120,14 @@ class SingleQueueAccelerator(TorchAccelerator):
     def set_stream(self, stream: StreamLike | None) -> None:
         _current.stream = stream or _current.stream
 
-    def current_stream(self, device_index: int | None = None) -> StreamLike:
+    def current_stream(self, device_index: Device = None, *, device: Device = None) -> StreamLike:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return _current.stream or self._default_stream
 
-    def default_stream(self, device_index: int | None = None) -> OrderedStream:
+    def default_stream(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> OrderedStream:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return self._default_stream

@@ -9,8 +9,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from opdeck._utils.pickles import pin_module
+from opdeck.accelerator import DeviceProperties
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
@@ -41,7 +43,9 @@ class CPUAccelerator(SingleQueueAccelerator):
     def probe(cls) -> str:
         return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
 
-    def device(self, device_index: int | None = None) -> torch.device:
+    def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return torch.device("cpu")  # a CPU tensor's device has no index
 
     def device_count(self) -> int:
@@ -50,14 +54,24 @@ class CPUAccelerator(SingleQueueAccelerator):
     def current_device(self) -> int:
         return _count("LOCAL_RANK") if self._selected is None else self._selected
 
-    def set_device(self, device_index: int) -> None:
-        self._selected = self._index(device_index)
+    def set_device(self, device_index: Device = None, *, device: Device = None) -> None:
+        self._selected = self._index(device_index, device)
 
-    def synchronize(self, device_index: int | None = None) -> None:
+    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
         """Every op has finished when its call returns."""
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
 
     def device_model(self, device_index: int | None = None) -> str:
         return limits.processor_name()
+
+    def get_device_properties(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> DeviceProperties:
+        properties = super().get_device_properties(device_index, device=device)
+        properties.multi_processor_count = limits.processor_count()
+        properties.is_integrated = True
+        return properties
 
     def default_generator(self, device_index: int | None = None) -> torch.Generator:
         return torch.default_generator
@@ -66,10 +80,16 @@ class CPUAccelerator(SingleQueueAccelerator):
     def Event(self) -> type[HostEvent]:
         return HostEvent
 
-    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+    def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return memory_figures(*usage.resident_and_peak())
 
-    def reset_peak_memory_stats(self, device_index: int | None = None) -> None:
+    def reset_peak_memory_stats(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> None:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         usage.reset_peak()
 
     def total_memory(self, device_index: int | None = None) -> int:
@@ -85,6 +105,9 @@ class CPUAccelerator(SingleQueueAccelerator):
         from opdeck.graphs.replay.program import plan  # few programs need the graph compiler
 
         return RecordedGraph(plan)
+
+    def graph_pool_handle(self) -> Hashable:
+        return object()  # recorded graphs share no memory
 
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None

@@ -1,5 +1,6 @@
 """What the host offers this process: its processor, and its memory within any cgroup limit."""
 
+import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,13 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
+
+
+def processor_count() -> int:
+    """Of the logical processors that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def total_and_available() -> tuple[int, int]:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from torch.types import Device
 
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.backends._common.gpu_trial import try_device
@@ -51,11 +52,20 @@ class CUDAAccelerator(TorchAccelerator):
             return super().has_capability("triton") and self.module.get_device_capability()[0] >= 8
         return super().has_capability(capability)
 
-    def get_device_capability(self, device_index: int | None = None) -> tuple[int, int]:
-        return self._on_device("get_device_capability", device_index)
+    def is_bf16_supported(self, including_emulation: bool = False) -> bool:
+        if including_emulation:
+            return bool(self.module.is_bf16_supported(including_emulation=True))
+        return super().is_bf16_supported()
 
-    def memory_summary(self, device_index: int | None = None, abbreviated: bool = False) -> str:
-        return self.module.memory_summary(self._index(device_index), abbreviated)
+    def get_device_capability(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> tuple[int, int]:
+        return self._on_device("get_device_capability", device_index, device)
+
+    def memory_summary(
+        self, device_index: Device = None, abbreviated: bool = False, *, device: Device = None
+    ) -> str:
+        return self.module.memory_summary(self._index(device_index, device), abbreviated)
 
     def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
         self.module.nvtx.range_push(f"{domain}::{msg}" if domain else msg)

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
@@ -63,7 +64,9 @@ class HPUAccelerator(TorchAccelerator):
     def handles_memory_backpressure(self) -> bool:
         return True
 
-    def device(self, device_index: int | None = None) -> torch.device:
+    def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return torch.device("hpu")  # the process's card, whatever its number
 
     def current_device_name(self) -> str:
@@ -73,21 +76,29 @@ class HPUAccelerator(TorchAccelerator):
         if self.is_lazy:
             _habana("core").mark_step()
 
-    def synchronize(self, device_index: int | None = None) -> None:
+    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         self.mark_step()
         self.module.synchronize()
 
     def default_generator(self, device_index: int | None = None) -> torch.Generator:
         return self.module.random.default_generators[0]
 
-    def get_rng_state(self, device_index: int | None = None) -> torch.Tensor:
+    def get_rng_state(self, device_index: Device = None, *, device: Device = None) -> torch.Tensor:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return self.module.random.get_rng_state(0)  # the one generator, whatever the card's number
 
-    def set_rng_state(self, new_state: torch.Tensor, device_index: int | None = None) -> None:
+    def set_rng_state(
+        self, new_state: torch.Tensor, device_index: Device = None, *, device: Device = None
+    ) -> None:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         self.module.random.set_rng_state(new_state, 0)
 
-    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
-        stats = super().memory_stats(self._index(device_index))
+    def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
+        stats = super().memory_stats(self._index(device_index, device))
         return {
             **stats,
             "allocated_bytes.all.current": stats["InUse"],

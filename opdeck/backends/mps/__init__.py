@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.types import Device
 
-from opdeck.accelerator import BackendUnavailableError
+from opdeck.accelerator import BackendUnavailableError, DeviceProperties
 from opdeck.backends._common.single_queue import SingleQueueAccelerator
 
 __all__ = ["MPSAccelerator"]
@@ -16,7 +17,11 @@ class _Event:
     """torch.mps.Event, taking the stream arguments that other devices' events take."""
 
     def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+        self,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> None:
         self._event = torch.mps.Event(enable_timing=enable_timing)
 
@@ -66,11 +71,22 @@ class MPSAccelerator(SingleQueueAccelerator):
     def Event(self) -> type[_Event]:
         return _Event
 
-    def synchronize(self, device_index: int | None = None) -> None:
+    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         self.module.synchronize()
 
     def device_model(self, device_index: int | None = None) -> str:
         return getattr(torch.backends.mps, "get_name", lambda: "Apple GPU")()  # not in torch 2.8
+
+    def get_device_properties(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> DeviceProperties:
+        properties = super().get_device_properties(device_index, device=device)
+        if hasattr(torch.backends.mps, "get_core_count"):  # not in torch 2.8
+            properties.multi_processor_count = torch.backends.mps.get_core_count()
+        properties.is_integrated = platform.machine() == "arm64"
+        return properties
 
     def fingerprint(self) -> str:
         return f"{super().fingerprint()}, macOS {platform.mac_ver()[0]}"
@@ -78,7 +94,9 @@ class MPSAccelerator(SingleQueueAccelerator):
     def default_generator(self, device_index: int | None = None) -> torch.Generator:
         return self.module._get_default_mps_generator()
 
-    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+    def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
+        if device_index is not None or device is not None:
+            self._index(device_index, device)
         return {
             "allocated_bytes.all.current": self.module.current_allocated_memory(),
             "reserved_bytes.all.current": self.module.driver_allocated_memory(),

@@ -53,6 +53,9 @@ class SimAccelerator(TorchAccelerator):
     def create_graph(self) -> RecordedGraph:
         return RecordedGraph()
 
+    def graph_pool_handle(self) -> Hashable:
+        return object()  # recorded graphs share no memory
+
     @contextmanager
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
@@ -64,8 +67,8 @@ class SimAccelerator(TorchAccelerator):
             yield
         self.synchronize()  # a capture leaves no work pending
 
-    def _empty_pinned(self, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu").pin_memory()
+    def _empty_pinned(self, like: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+        return torch.empty_like(like, memory_format=layout).pin_memory()
 
 
 pin_module(__name__)

@@ -53,7 +53,7 @@ def current_device() -> int:
 @contextmanager
 def device(device: Device) -> Iterator[None]:
     outer = current_device()
-    set_device(device if device != -1 else None)
+    set_device(device)
     try:
         yield
     finally:
@@ -85,7 +85,11 @@ def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
 
 
 def get_device_properties(device: Device = None) -> SimpleNamespace:
-    return SimpleNamespace(name="sim", total_memory=Pool.limit)
+    return SimpleNamespace(name="sim", total_memory=Pool.limit, multi_processor_count=1)
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    return max(0, Pool.limit - pool_of(device).allocated), Pool.limit
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:

@@ -44,9 +44,11 @@ _current = _Current()
 def index_of(device: Device = None) -> int:
     """Of a device given in any of torch's ways, where no index means the current one."""
     index = device if isinstance(device, int | None) else torch.device(device).index
-    if index is not None and not 0 <= index < DEVICES:
+    if index is None or index == -1:
+        return _current.device
+    if not 0 <= index < DEVICES:
         raise RuntimeError(f"there is no sim:{index}: a process has {DEVICES} simulated devices")
-    return _current.device if index is None else index
+    return index
 
 
 def select(device: Device) -> None:
@@ -67,6 +69,8 @@ def working_on(device: Device) -> Iterator[None]:
 
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0) -> Stream:
+        if not isinstance(device, int | None) and torch.device(device).type != "sim":
+            raise ValueError(f"expected a sim device, not {device}")
         kind = internals.ADDED_DEVICE_TYPE
         identity = {
             "stream_id": next(_stream_ids),

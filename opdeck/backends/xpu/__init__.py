@@ -3,14 +3,23 @@
 from collections.abc import Mapping
 
 import torch
+from torch.types import Device
 
 from opdeck._utils.torch_internals import is_xpu_built
-from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.accelerator import BackendUnavailableError, DeviceProperties, TorchAccelerator
 from opdeck.backends._common.gpu_trial import try_device
 
 from . import ipex
 
 __all__ = ["XPUAccelerator"]
+
+# CUDA's fields, and what torch.xpu calls them. Its earlier releases lack some.
+_PROPERTY_NAMES = {
+    "multi_processor_count": "gpu_subslice_count",
+    "shared_memory_per_block": "local_mem_size",
+    "L2_cache_size": "last_level_cache_size",
+    "is_integrated": "is_integrated_gpu",
+}
 
 
 class XPUAccelerator(TorchAccelerator):
@@ -42,6 +51,15 @@ class XPUAccelerator(TorchAccelerator):
         if capability in ("fp16", "fp64"):  # Arc A-series cards have no fp64
             return bool(getattr(self.module.get_device_properties(), f"has_{capability}"))
         return super().has_capability(capability)
+
+    def get_device_properties(
+        self, device_index: Device = None, *, device: Device = None
+    ) -> DeviceProperties:
+        properties = super().get_device_properties(device_index, device=device)
+        for field, own_name in _PROPERTY_NAMES.items():
+            if hasattr(properties, own_name):
+                setattr(properties, field, getattr(properties, own_name))
+        return properties
 
     def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
         if torch.profiler.itt.is_available():  # for VTune

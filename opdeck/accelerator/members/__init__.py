@@ -1,0 +1,1 @@
+"""The members of `Accelerator` that answer to `torch.cuda`'s, by subject."""

@@ -1,0 +1,44 @@
+"""What `get_device_properties()` gives on every backend."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class DeviceProperties:
+    """The fields that programs read from CUDA's, under CUDA's names. Sizes are in bytes.
+
+    A field keeps its default where the device has no such thing, or does not report it.
+    """
+
+    name: str
+    total_memory: int
+    major: int = 0
+    minor: int = 0
+    multi_processor_count: int = 0
+    max_threads_per_multi_processor: int = 0
+    regs_per_multiprocessor: int = 0
+    warp_size: int = 0
+    shared_memory_per_block: int = 0
+    shared_memory_per_multiprocessor: int = 0
+    L2_cache_size: int = 0
+    is_integrated: bool = False
+    is_multi_gpu_board: bool = False
+    gcnArchName: str = ""
+    uuid: object = None
+    vendor_properties: object = field(default=None, repr=False, compare=False)
+    """The vendor's own record. Its further fields can be read from this one."""
+
+    @classmethod
+    def from_vendor(cls, record: object, default_name: str) -> "DeviceProperties":
+        """From any object that has `total_memory`."""
+        known: dict[str, Any] = {"name": default_name, "vendor_properties": record}
+        for name in cls.__dataclass_fields__:
+            if hasattr(record, name):
+                known[name] = getattr(record, name)
+        return cls(**known)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.vendor_properties, name):
+            raise AttributeError(f"this device's properties have no field {name!r}")
+        return getattr(self.vendor_properties, name)
