@@ -45,7 +45,7 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = {}
     """The backend's own kernels, which are tried first: {op: {operator: function}}."""
     traits: DeviceTraits = DeviceTraits()
-    """How it differs from an eager device with strided memory."""
+    """What opdeck cannot find out about the device by trying."""
     visibility_variables: tuple[str, ...] = ()
     env_prefixes: tuple[str, ...] = ()
     compile_backend: str | Callable[..., Any] = "inductor"

@@ -4,14 +4,14 @@ import inspect
 from functools import cache
 from typing import Any
 
-_CUDA_OPTIONS = ("enable_timing", "blocking", "interprocess", "external")
+_OPTIONS = ("enable_timing", "blocking", "interprocess", "external")
 
 
 @cache
-def with_cuda_keywords(vendor: type[Any]) -> type[Any]:
+def with_all_options(vendor: type[Any]) -> type[Any]:
     """`vendor` itself, or a subclass that leaves out the options which it has no use for."""
     taken = _options_of(vendor)
-    if taken == _CUDA_OPTIONS:
+    if taken == _OPTIONS:
         return vendor
 
     def construct(
@@ -22,7 +22,7 @@ def with_cuda_keywords(vendor: type[Any]) -> type[Any]:
         **own_options: object,
     ) -> object:
         values = (enable_timing, blocking, interprocess, external)
-        given = dict(zip(_CUDA_OPTIONS, values, strict=True))
+        given = dict(zip(_OPTIONS, values, strict=True))
         return vendor(**{name: given[name] for name in taken}, **own_options)
 
     class EventType(type(vendor)):  # type: ignore[misc]
@@ -46,7 +46,7 @@ def _options_of(vendor: type[Any]) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(vendor).parameters
     except ValueError:  # written in C, as `torch.Event` is, which takes these
-        return _CUDA_OPTIONS[:3]
+        return _OPTIONS[:3]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return tuple(name for name in _CUDA_OPTIONS if name in {*parameters, "enable_timing"})
-    return tuple(name for name in _CUDA_OPTIONS if name in parameters)
+        return tuple(name for name in _OPTIONS if name in {*parameters, "enable_timing"})
+    return tuple(name for name in _OPTIONS if name in parameters)

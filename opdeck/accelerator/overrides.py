@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.types import Device
 
-from .events import with_cuda_keywords
+from .events import with_all_options
 from .members.devices import DeviceMembers
 from .properties import DeviceProperties
 
@@ -110,5 +110,5 @@ def _taking_emulation(override: Method) -> Method:
 
 def _adapted_event(member: property | type) -> property:
     if isinstance(member, type):
-        return property(lambda self: with_cuda_keywords(member))
-    return property(lambda self: with_cuda_keywords(member.__get__(self)))
+        return property(lambda self: with_all_options(member))
+    return property(lambda self: with_all_options(member.__get__(self)))

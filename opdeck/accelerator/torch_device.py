@@ -10,7 +10,7 @@ from torch.types import Device
 
 from .abstract import Accelerator, TensorType
 from .errors import BackendUnavailableError, UnsupportedError
-from .events import with_cuda_keywords
+from .events import with_all_options
 from .generic import counterpart
 from .properties import DeviceProperties
 from .protocols import GraphLike, StreamLike
@@ -178,7 +178,7 @@ class TorchAccelerator(Accelerator):
 
     @property
     def Event(self) -> type[Any]:
-        return with_cuda_keywords(self._member("Event"))
+        return with_all_options(self._member("Event"))
 
     def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
         return self._member("stream")(stream)

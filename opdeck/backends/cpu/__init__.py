@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.types import Device
 
+from opdeck._utils.devices import HOST_TRAITS
 from opdeck._utils.pickles import pin_module
 from opdeck.accelerator import DeviceProperties
 from opdeck.accelerator.protocols import GraphLike, StreamLike
@@ -37,6 +38,7 @@ class CPUAccelerator(SingleQueueAccelerator):
         **dict.fromkeys(("memory_stats", "peak_memory", "empty_cache"), True),
         **dict.fromkeys(("concurrent_streams", "pinned_memory"), False),
     }
+    traits = HOST_TRAITS
     _selected: int | None = None
 
     @classmethod

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.types import Device
 
-from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
 from opdeck.backends._common.gpu_trial import try_device
 
 __all__ = ["CUDAAccelerator"]
@@ -25,6 +25,12 @@ class CUDAAccelerator(TorchAccelerator):
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
     env_prefixes: tuple[str, ...] = ("NCCL_", "TORCH_NCCL_")
     capabilities: Mapping[str, bool] = {"fp16": True, "fp64": True, "pinned_memory": True}
+    traits = DeviceTraits(
+        eager=True,
+        packed_int4_dims=None,  # its int4 product shuffles its codes
+        has_fake_tensors=True,
+        known_to_libraries=True,
+    )
 
     def __init__(self) -> None:
         if torch.version.hip:

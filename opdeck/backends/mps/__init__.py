@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from opdeck.accelerator import BackendUnavailableError, DeviceProperties
+from opdeck.accelerator import BackendUnavailableError, DeviceProperties, DeviceTraits
 from opdeck.backends._common.single_queue import SingleQueueAccelerator
 
 __all__ = ["MPSAccelerator"]
@@ -52,6 +52,7 @@ class MPSAccelerator(SingleQueueAccelerator):
         **dict.fromkeys(("fp64", "collectives", "concurrent_streams", "peak_memory"), False),
         "pinned_memory": False,  # memory is unified
     }
+    traits = DeviceTraits(eager=True)
 
     @classmethod
     def probe(cls) -> str:

@@ -7,7 +7,7 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.pickles import pin_module
-from opdeck.accelerator import BackendUnavailableError, TorchAccelerator
+from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.graphs.recording import RecordedGraph
 
@@ -27,6 +27,7 @@ class SimAccelerator(TorchAccelerator):
     capabilities: Mapping[str, bool] = dict.fromkeys(
         ("fp16", "bf16", "fp64", "graphs", "graph_pools", "pinned_memory"), True
     )
+    traits = DeviceTraits(eager=True)
 
     def __init__(self) -> None:
         self.probe()

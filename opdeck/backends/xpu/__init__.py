@@ -5,8 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch.types import Device
 
-from opdeck._utils.torch_internals import is_xpu_built
-from opdeck.accelerator import BackendUnavailableError, DeviceProperties, TorchAccelerator
+from opdeck.accelerator import (
+    BackendUnavailableError,
+    DeviceProperties,
+    DeviceTraits,
+    TorchAccelerator,
+)
 from opdeck.backends._common.gpu_trial import try_device
 
 from . import ipex
@@ -31,6 +35,7 @@ class XPUAccelerator(TorchAccelerator):
     visibility_variables: tuple[str, ...] = ("ZE_AFFINITY_MASK",)
     env_prefixes: tuple[str, ...] = ("CCL_", "FI_")
     capabilities: Mapping[str, bool] = {"pinned_memory": True}
+    traits = DeviceTraits(eager=True, packed_int4_dims=2)
 
     def __init__(self) -> None:
         self.ipex = ipex.load()
@@ -43,7 +48,7 @@ class XPUAccelerator(TorchAccelerator):
             try_device(torch.xpu, _check_usable)
             return "; ".join([found, *ipex.status()])
         except BackendUnavailableError as error:
-            built = is_xpu_built()
+            built = torch.version.xpu is not None
             reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
         raise BackendUnavailableError("; ".join([reason, *ipex.status()]))
 
