@@ -163,7 +163,11 @@ def rotary(draw, generator):
     tokens, size, dtype = draw(st.integers(0, 40)), 2 * draw(st.integers(1, 70)), draw(DTYPES)
     qkv = normal(generator, batch, tokens, (heads + 2 * kv_heads) * size, dtype=dtype)
     cos, sin = normal(generator, 2, draw(st.sampled_from([1, batch])), tokens, size, dtype=dtype)
-    return [Sample("split_rotary", (qkv, cos, sin, heads, kv_heads))]
+    by_head = qkv.unflatten(2, (heads + 2 * kv_heads, size))
+    return [
+        Sample("split_rotary", (qkv, cos, sin, heads, kv_heads)),
+        Sample("rotate", (by_head, cos.unsqueeze(2), sin.unsqueeze(2))),
+    ]
 
 
 MAKERS = {

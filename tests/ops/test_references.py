@@ -62,6 +62,11 @@ def place_(out, dim, index, x):
     out.select(dim, int(index))[...] = x.squeeze(dim)
 
 
+def rotate(x, cos, sin):
+    heads = x.double()[None]
+    return apply_rotary_pos_emb(heads, heads, cos.double(), sin.double(), 0)[0][0]
+
+
 def split_rotary(qkv, cos, sin, heads, kv_heads):
     parts = qkv.double().split([n * cos.shape[2] for n in (heads, kv_heads, kv_heads)], 2)
     q, k, v = (part.unflatten(2, (-1, cos.shape[2])).transpose(1, 2) for part in parts)

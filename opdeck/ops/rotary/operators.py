@@ -23,6 +23,25 @@ def _by_head(qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int) -
     return [Output((batch, n, tokens, size), qkv.dtype) for n in (heads, kv_heads, kv_heads)]
 
 
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Output:
+    for name, tensor in (("x", x), ("cos", cos), ("sin", sin)):
+        check_floats(tensor, name)
+    shapes = (x.shape, " and ", cos.shape)
+    require(x.dim() == cos.dim() == 4, "x and cos must have four dimensions, not ", *shapes)
+    require(x.shape[3] % 2 == 0, "x must end in an even size, not ", x.shape[3])
+    leading = [1 if cos.shape[dim] == 1 else x.shape[dim] for dim in range(3)]
+    check_shape(cos, (*leading, x.shape[3]), "cos")
+    check_shape(sin, cos.shape, "sin")
+    return Output(x.shape, x.dtype)
+
+
+# For heads that are already split. The tables broadcast over any of the first three dimensions.
+rotate = Operator(
+    "rotate(Tensor x, Tensor cos, Tensor sin) -> Tensor",
+    outputs=_rotated,
+    reference=reference.rotate,
+    replayable=True,
+)
 split_rotary = Operator(
     "split_rotary(Tensor qkv, Tensor cos, Tensor sin, int heads, int kv_heads)"
     " -> (Tensor, Tensor, Tensor)",
@@ -35,4 +54,4 @@ split_rotary = Operator(
 class RotaryBuilder(OpBuilder):
     NAME = "rotary"
     sources = ("cpu/kernel.cpp",)
-    operators = (split_rotary,)
+    operators = (split_rotary, rotate)

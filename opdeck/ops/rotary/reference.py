@@ -9,11 +9,13 @@ def split_rotary(
 ) -> tuple[Tensor, Tensor, Tensor]:
     by_head = qkv.unflatten(2, (heads + 2 * kv_heads, cos.shape[2])).transpose(1, 2)
     query, key, value = by_head.split([heads, kv_heads, kv_heads], 1)
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    value = value.clone(memory_format=torch.contiguous_format)
+    return rotate(query, cos, sin), rotate(key, cos, sin), value
 
-    def rotate(x: Tensor) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
-        first, second = x.chunk(2, -1)
-        turned = x * cos.unsqueeze(1) + torch.cat([-second, first], -1) * sin.unsqueeze(1)
-        return turned.to(qkv.dtype)
 
-    return rotate(query), rotate(key), value.clone(memory_format=torch.contiguous_format)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    half = x.shape[-1] // 2
+    turned = torch.cat([-wide[..., half:], wide[..., :half]], -1)
+    return (wide * cos + turned * sin).to(x.dtype)

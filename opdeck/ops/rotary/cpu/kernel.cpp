@@ -5,7 +5,7 @@ namespace opdeck::rotary {
 namespace {
 
 template <class T>
-OPDECK_INLINE void rotate(const T* x, const float* cos, const float* sin, T* y, int64_t half) {
+OPDECK_INLINE void rotate_head(const T* x, const float* cos, const float* sin, T* y, int64_t half) {
   for_each_vector(half, [&](int64_t i, auto count) OPDECK_LAMBDA {
     const int64_t j = i + half;
     const Floats first = load(x + i, count), second = load(x + j, count);
@@ -51,7 +51,7 @@ std::tuple<Tensor, Tensor, Tensor> split_rotary(Tensor qkv, Tensor cos, Tensor s
             if (part == 2) {
               std::copy_n(from, size, to);
             } else {
-              rotate(from, cosines + angles, sines + angles, to, size / 2);
+              rotate_head(from, cosines + angles, sines + angles, to, size / 2);
             }
           }
         }
@@ -61,7 +61,45 @@ std::tuple<Tensor, Tensor, Tensor> split_rotary(Tensor qkv, Tensor cos, Tensor s
   return {query, key, value};
 }
 
+Tensor rotate(Tensor input, Tensor cos, Tensor sin) {
+  check_floats(input, "x"), check_floats(cos, "cos"), check_floats(sin, "sin");
+  OPDECK_CHECK(input.dim() == 4 && cos.dim() == 4, "x and cos must have four dimensions, not ",
+               describe(input.sizes()), " and ", describe(cos.sizes()));
+  const int64_t middle = input.size(1), inner = input.size(2), size = input.size(3);
+  OPDECK_CHECK(size % 2 == 0, "x must end in an even size, not ", size);
+  const auto extent = [&](int dim) -> int64_t { return cos.size(dim) == 1 ? 1 : input.size(dim); };
+  check_shape(cos, {extent(0), extent(1), extent(2), size}, "cos");
+  check_shape(sin, cos.sizes(), "sin");
+  cos = contiguous(cos, Dtype::Float), sin = contiguous(sin, Dtype::Float);
+  const Rows x(input, "x");
+
+  const auto step = [&](int dim) -> int64_t { return cos.size(dim) == 1 ? 0 : cos.stride(dim); };
+  const int64_t outer_step = step(0), middle_step = step(1), inner_step = step(2);
+  Tensor output = empty(input.sizes(), input.scalar_type());
+  const float *cosines = data<float>(cos), *sines = data<float>(sin);
+  with_float_type(input.scalar_type(), [&]<class T>(T) {
+    const T* xs = x.data<T>();
+    T* ys = mutable_data<T>(output);
+    const int64_t stride = x.stride;
+    launch(size ? x.count : 0, grain_for(size), [=](int64_t begin, int64_t end) {
+      // A head is short, so the divisions are done once for each run of them.
+      for (int64_t row = begin; row < end;) {
+        const int64_t run = row / inner;
+        const int64_t start = run / middle * outer_step + run % middle * middle_step;
+        for (int64_t i = row % inner; i < inner && row < end; ++i, ++row) {
+          const int64_t angles = start + i * inner_step;
+          rotate_head(xs + row * stride, cosines + angles, sines + angles, ys + row * size, size / 2);
+        }
+      }
+    });
+  });
+  return output;
+}
+
 }  // namespace
 }  // namespace opdeck::rotary
 
-OPDECK_KERNELS(m) { m.impl("split_rotary", TORCH_BOX(&opdeck::rotary::split_rotary)); }
+OPDECK_KERNELS(m) {
+  m.impl("rotate", TORCH_BOX(&opdeck::rotary::rotate));
+  m.impl("split_rotary", TORCH_BOX(&opdeck::rotary::split_rotary));
+}

@@ -38,7 +38,24 @@ def split_rotary(
     return outputs
 
 
+@planned
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    y = allocate(x, x.shape)
+    if x.numel():
+        cos, sin, size = cos.contiguous(), sin.contiguous(), x.shape[3]
+        steps = [0 if cos.shape[dim] == 1 else cos.stride(dim) for dim in range(3)]
+        rows, block = x.numel() // size, min(power_of_two(size // 2), _TILE)
+        launch(
+            *(programs.rotate, x.device, divide_up(rows, _TILE // block), *as_rows(x), cos, sin),
+            *(*steps, y, rows, x.shape[1], x.shape[2], size // 2, _TILE // block, block),
+            num_warps=warps_for(_TILE),
+        )
+    return y
+
+
 def typical_calls() -> Iterator[Sample]:
     for name, dtype, size in (("fp32", torch.float32, 64), ("bf16", torch.bfloat16, 128)):
         qkv, angles = torch.empty(2, 16, 48 * size, dtype=dtype), torch.empty(1, 16, size).to(dtype)
         yield Sample("split_rotary", (qkv, angles, angles, 32, 8), f"{name} {size}")
+        heads, angles = torch.empty(2, 16, 32, size, dtype=dtype), angles.unsqueeze(2)
+        yield Sample("rotate", (heads, angles, angles), f"{name} {size}")

@@ -1,4 +1,4 @@
-"""The program that splits the heads and rotates them."""
+"""The programs that rotate heads, and split them first."""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
@@ -9,6 +9,23 @@ from opdeck.ops._common.triton import (
     program,
     store,
 )
+
+
+@triton.jit
+def _turn(x, y, cos, sin, source, target, angles, rows_mask, half, BLOCK: tl.constexpr):
+    """Copies the heads at those offsets, rotated unless `cos` is None."""
+    for start in range(0, half, BLOCK):
+        i = start + tl.arange(0, BLOCK)[None, :]
+        j = i + half
+        mask = rows_mask & (i < half)
+        a = load(x + source + i, mask)
+        b = load(x + source + j, mask)
+        if cos is not None:
+            turned = a * load(cos + angles + i, mask) - b * load(sin + angles + i, mask)
+            b = b * load(cos + angles + j, mask) + a * load(sin + angles + j, mask)
+            a = turned
+        store(y + target + i, a, mask)
+        store(y + target + j, b, mask)
 
 
 @triton.jit
@@ -23,18 +40,7 @@ def _move(x, y, cos, sin, heads, tile, sizes, HEADS: tl.constexpr, BLOCK: tl.con
     source = row * x_stride + head * 2 * half
     target = ((sequence * heads + head) * tokens + token) * 2 * half
     angles = sequence * table_stride + token * 2 * half
-    for start in range(0, half, BLOCK):
-        i = start + tl.arange(0, BLOCK)[None, :]
-        j = i + half
-        mask = (row < rows) & (i < half)
-        a = load(x + source + i, mask)
-        b = load(x + source + j, mask)
-        if cos is not None:
-            turned = a * load(cos + angles + i, mask) - b * load(sin + angles + i, mask)
-            b = b * load(cos + angles + j, mask) + a * load(sin + angles + j, mask)
-            a = turned
-        store(y + target + i, a, mask)
-        store(y + target + j, b, mask)
+    _turn(x, y, cos, sin, source, target, angles, row < rows, half, BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "query_tiles", "key_tiles"])
@@ -67,3 +73,15 @@ def split(
     else:
         values = x + (heads + kv_heads) * size
         _move(values, value, None, None, kv_heads, tile - key_tiles, sizes, HEADS, BLOCK)
+
+
+@triton.jit(do_not_specialize=["rows", "middle", "inner"])
+def rotate(
+    x, x_stride, cos, sin, outer_step, middle_step, inner_step, y, rows, middle, inner, half,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """The steps are the tables' strides, with 0 where they broadcast."""
+    row = program() * HEADS + tl.arange(0, HEADS)[:, None]
+    run = row // inner
+    angles = run // middle * outer_step + run % middle * middle_step + row % inner * inner_step
+    _turn(x, y, cos, sin, row * x_stride, row * 2 * half, angles, row < rows, half, BLOCK)
