@@ -4,15 +4,18 @@ import importlib
 import importlib.metadata
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.names import unknown
+from opdeck.op_builder.contract.target import WEIGHT_PACKINGS
 
 from .abstract import INTERFACE_VERSION, Accelerator
 from .errors import BackendUnavailableError, describe
+from .members.devices import CAPABILITIES
 from .torch_device import TorchAccelerator
 
 GROUP = "opdeck.backends"
@@ -46,6 +49,23 @@ def check_interface(backend: type[Accelerator] | Accelerator) -> None:
         )
     if not (_name(backend) and getattr(backend, "device_type", None)):
         raise BackendUnavailableError(f"{label} must set name and device_type")
+    if mistake := _mistake_in_settings(backend):
+        raise BackendUnavailableError(f"{label}'s {mistake}")
+
+
+def _mistake_in_settings(backend: type[Accelerator] | Accelerator) -> str | None:
+    """Those that show without importing an op. The first choice of a kernel finds the rest."""
+    capabilities = getattr(backend, "capabilities", ())
+    if isinstance(capabilities, Mapping):  # on a class, it may be a property
+        for name in capabilities:
+            if name not in CAPABILITIES:
+                return f"capabilities name {unknown(name, 'capability', CAPABILITIES)}"
+    packing = backend.weight_packing
+    if isinstance(packing, str) and packing not in WEIGHT_PACKINGS:
+        return f"weight_packing is {unknown(packing, 'packing', WEIGHT_PACKINGS)}"
+    if isinstance(backend.technologies, str):
+        return f"technologies must be a tuple, such as {(backend.technologies,)}"
+    return None
 
 
 def _load_own(name: str) -> type[Accelerator]:

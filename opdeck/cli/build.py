@@ -3,11 +3,18 @@
 import argparse
 import sys
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
 from opdeck._utils.text_table import format_table
-from opdeck.op_builder import KernelError, OpBuilder, all_ops, create_op_builder
+from opdeck.op_builder import (
+    KernelError,
+    KernelFallbackWarning,
+    OpBuilder,
+    all_ops,
+    create_op_builder,
+)
 from opdeck.op_builder.gpu import ahead_of_time
 
 _HEADER = ("op", "kernel", "call", "registers", "spilled bytes", "loads (bits)", "stores (bits)")
@@ -35,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
 
 def _build(builder: OpBuilder) -> bool:
     start = time.perf_counter()
-    kernel = builder.kernel()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", KernelFallbackWarning)  # its reason is printed below
+        kernel = builder.kernel()
     print(f"{builder.name}: {kernel} in {time.perf_counter() - start:.2f} s; {kernel.reason}")
     return not ("reference" in kernel.operators.values() and kernel.set_aside)
 

@@ -47,15 +47,21 @@ def run(options: argparse.Namespace) -> int:
 def _describe(builder: OpBuilder, verify: bool) -> dict[str, Any]:
     answer = builder.is_compatible()
     ok, reason, operators = bool(answer), answer.reason, answer.operators
+    verdicts = answer.verdicts
     try:
         if verify:
             kernel = builder.kernel()
-            operators = kernel.operators
-            ok, reason = True, f"{kernel.reason}; {check_kernel(builder, kernel)} samples right"
+            operators, verdicts = kernel.operators, kernel.verdicts
+            summary, *details = kernel.reason.split("\n")
+            reason = "\n".join(
+                [f"{summary}; {check_kernel(builder, kernel)} samples right", *details]
+            )
+            ok = True
     except Exception as error:  # one op's failure must not hide the others
         ok, reason = False, str(error)
     names = sorted(set(operators.values()), key=lambda name: name in ("reference", "none"))
-    ok = ok and "none" not in names
+    # The kernel that takes a faulty one's place would pass.
+    ok = ok and "none" not in names and not any(verdict.is_fault for verdict in verdicts)
     return {"kernel": " + ".join(names) or None, "ok": ok, "reason": reason, "operators": operators}
 
 
@@ -67,11 +73,13 @@ def _as_text(report: dict[str, Any]) -> str:
         [name, state(name, backend["available"]), backend["reason"]]
         for name, backend in report["backends"].items()
     ]
-    ops = [
-        [name, op["kernel"] or "none", "ok" if op["ok"] else "FAILED", op["reason"]]
-        for name, op in report["ops"].items()
-    ]
+    ops, details = [], []
+    for name, op in report["ops"].items():
+        summary, _, rest = op["reason"].partition("\n")
+        ops.append([name, op["kernel"] or "none", "ok" if op["ok"] else "FAILED", summary])
+        if rest:
+            details.append(f"{name}:\n{rest}")
     heading = "opdeck {opdeck}, torch {torch}\naccelerator: {accelerator}\ncache: {cache}"
     backend_table = format_table(["backend", "state", "why"], backends)
     op_table = format_table(["op", "kernel", "state", "why"], ops)
-    return "\n\n".join([heading.format(**report), backend_table, op_table])
+    return "\n\n".join([heading.format(**report), backend_table, op_table, *details])

@@ -11,20 +11,20 @@ from pathlib import Path
 
 from .build import cpp
 from .build.isa import all_levels
-from .build.native import PREBUILT, Recipe, _require_stable_abi
+from .build.recipe import PREBUILT, Recipe
 from .contract.kernel import KernelError
 from .selection.registry import all_ops
 
 
 def prebuild() -> None:
-    _require_stable_abi()
+    cpp.Cpp().probe()
     # An outside op that happens to be installed is not ours to write into.
     builders = [op for op in all_ops().values() if op.is_built_in()]
     for builder in builders:  # an earlier build's libraries must not reach this wheel
         shutil.rmtree(builder.folder / PREBUILT, ignore_errors=True)
     recipes = [cpp.recipe(builder, level) for builder in builders for level in all_levels()]
     with ThreadPoolExecutor(_compilers_at_once()) as pool:
-        for library in pool.map(_build, filter(None, recipes)):
+        for library in pool.map(_build, [recipe for recipe in recipes if recipe.build.sources]):
             print(f"prebuilt {library.parent.name}", flush=True)
 
 

@@ -8,6 +8,7 @@ import torch
 
 from opdeck.op_builder import KernelError
 from opdeck.op_builder.build import cuda
+from opdeck.op_builder.build.recipe import candidates
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_other_architectures_are_another_library(builder):
 
 
 def reason(builder):
-    (candidate,) = cuda.candidates(builder)
+    (candidate,) = candidates(cuda.Cuda(), builder)
     with pytest.raises(KernelError) as probed:
         candidate.probe()
     with pytest.raises(KernelError) as loaded:
@@ -100,7 +101,7 @@ def reason(builder):
 
 
 def test_a_toolkit_of_another_major_release_is_explained(builder, toolkit, monkeypatch):
-    assert "will be built for sm_90" in cuda.candidates(builder)[0].probe().reason
+    assert "will be built for sm_90" in candidates(cuda.Cuda(), builder)[0].probe().reason
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     assert "is from CUDA 12.4, but torch was built with CUDA 13.0" in reason(builder)
 

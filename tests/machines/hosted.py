@@ -15,6 +15,7 @@ from support import environment
 from opdeck.op_builder import Kernel, all_ops
 from opdeck.op_builder.build import cache, cpp, native
 from opdeck.op_builder.build.digest import digest
+from opdeck.op_builder.build.recipe import Recipe
 from opdeck.op_builder.build.toolchain import Compiler, torch_include_dirs
 
 HERE = Path(__file__).parent
@@ -32,6 +33,20 @@ class Refused(RuntimeError):
 
 class Crashed(Exception):
     """The host died. The message is what the sanitizer or the emulator printed."""
+
+
+class HostedCpp(cpp.Cpp):
+    def __init__(self, machine):
+        self.machine = machine
+
+    def find_compiler(self):
+        return self.machine.find_compiler()
+
+    def compile_flags(self, build):
+        return (*super().compile_flags(build), *self.machine.flags)
+
+    def link_flags(self, build):
+        return build.op.link_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,20 +69,13 @@ class Machine:
 
         return cache.build(
             cache.cache_root() / f"host-{digest(*sources, *flags)}",
-            compiler.identity,
+            digest(*compiler.identity),
             compile_to,
         )
 
     def library(self, builder, level):
         """Built as opdeck builds it, but with torch's functions left for the host to supply."""
-        recipe = cpp.recipe(builder, level)
-        changed = dataclasses.replace(
-            recipe,
-            flags=(*recipe.flags, *self.flags),
-            link_flags=builder.link_flags,
-            find_compiler=self.find_compiler,
-        )
-        return changed.build_into(cache.cache_root())
+        return Recipe(HostedCpp(self), builder, level.name).build_into(cache.cache_root())
 
     @contextlib.contextmanager
     def kernel(self, builder, level, replayed=False):

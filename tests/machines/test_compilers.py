@@ -19,6 +19,6 @@ def test_samples(builder, level, compiler, monkeypatch):
     library = recipe.build_into(cache.cache_root())
     if level not in runnable_levels():
         pytest.skip(f"it compiles, but this processor does not run {level.name}")
-    kernel = recipe._open(library)  # loading by recipe could take another compiler's library
+    kernel = recipe.open(library)  # loading by recipe could take another compiler's library
     assert set(kernel.functions) == set(cpu_operators(builder))
     assert check_kernel(builder, kernel) > 0

@@ -87,7 +87,7 @@ def test_a_new_driver_or_new_code_is_checked_again(shop):
 
 
 def test_a_backends_own_wrong_kernel(shop):
-    target = python_target("cpp", kernels={"scale": {"scale": lambda x: x.mul_(2)}})
+    target = python_target("cpp", kernels={"scale": {"scale": lambda x: x.mul_(2).clone()}})
     with pytest.warns(KernelFallbackWarning, match="read-only x"):
         assert shop.builder(target).kernel().name == "cpp"
 
@@ -114,8 +114,10 @@ def test_a_python_kernel_is_a_file_or_a_folder(shop):
     shop.write("folder/__init__.py", "from .launch import calls, scale")
     shop.write("folder/launch.py", COUNTED.format(factor=2))
     shop.write("headers/factor.h", "")
-    for technology, name in (("file", "file"), ("folder", "folder"), ("headers", "reference")):
-        assert shop.builder(python_target(technology)).kernel().name == name
+    for technology in ("file", "folder"):
+        assert shop.builder(python_target(technology)).kernel().name == technology
+    with pytest.raises(KernelError, match="'headers', which is no technology"):
+        shop.builder(python_target("headers")).kernel()
     shop.write("folder/launch.py", COUNTED.format(factor=2.0))  # it is checked again
     shop.builder(python_target("folder")).kernel()
     assert len(importlib.import_module(f"{shop.package}.folder").calls) == 2

@@ -7,14 +7,15 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 
 from opdeck.op_builder.contract.declaration import Declaration
-from opdeck.op_builder.contract.kernel import Candidate, KernelError
+from opdeck.op_builder.contract.kernel import KernelError
+from opdeck.op_builder.contract.technology import Build
 
-from .native import STABLE_ABI_FLAG, Recipe
+from .native import STABLE_ABI_FLAG, Native
+from .recipe import Recipe
 from .toolchain import Compiler, torch_include_dirs
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
@@ -35,31 +36,39 @@ _LIBRARY_FLAGS = (
 )
 
 
-def sources_of(builder: Declaration) -> tuple[Path, ...]:
-    return tuple(builder.folder / name for name in builder.sources if name.endswith(".cu"))
+class Cuda(Native):
+    """A variant joins nvcc's names with "+": sm_90 for machine code, compute_90 for PTX."""
 
+    name = "cuda"
+    suffixes = (".cu",)
+    dispatch_key = "CUDA"
 
-def candidates(builder: Declaration) -> list[Candidate]:
-    if not sources_of(builder):
-        return []
-    if torch.version.cuda is None:
-        return [_unavailable(f"CUDA C++ needs a CUDA build of torch, not {torch.__version__}")]
-    if not (codes := wanted_codes()):
-        return [_unavailable(f"no GPU is visible: name its architecture in {_ARCH_LIST}")]
-    return [recipe(builder, codes).candidate()]
+    def probe(self) -> None:
+        if torch.version.cuda is None:
+            raise KernelError(f"CUDA C++ needs a CUDA build of torch, not {torch.__version__}")
+        if not _wanted_architectures():
+            raise KernelError(f"no GPU is visible: name its architecture in {_ARCH_LIST}")
+        super().probe()
+
+    def variants(self) -> Sequence[str]:
+        return ["+".join(wanted_codes())]
+
+    def find_compiler(self) -> Compiler:
+        return find_nvcc()
+
+    def compile_flags(self, build: Build) -> Sequence[str]:
+        codes = build.variant.split("+")
+        generate = (f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes)
+        return (*_CODE_FLAGS, *_LIBRARY_FLAGS, *generate, *build.op.nvcc_flags)
+
+    def link_flags(self, build: Build) -> Sequence[str]:
+        # A CPU build of torch can compile the library, though not load it.
+        libraries = ("-ltorch_cpu", "-ltorch_cuda") if torch.version.cuda else ("-ltorch_cpu",)
+        return (*libraries, *build.op.link_flags)
 
 
 def recipe(builder: Declaration, codes: Sequence[str]) -> Recipe:
-    """`codes` are nvcc's names: sm_90 for machine code, compute_90 for PTX."""
-    generate = (f"-gencode=arch=compute_{code.partition('_')[2]},code={code}" for code in codes)
-    flags = (*_CODE_FLAGS, *_LIBRARY_FLAGS, *generate, *builder.nvcc_flags)
-    # A CPU build of torch can compile the library, though not load it.
-    libraries = ("-ltorch_cpu", "-ltorch_cuda") if torch.version.cuda else ("-ltorch_cpu",)
-    link_flags = (*libraries, *builder.link_flags)
-    variant = "+".join(codes)
-    return Recipe(
-        builder, "cuda", variant, "CUDA", sources_of(builder), flags, link_flags, find_nvcc
-    )
+    return Recipe(Cuda(), builder, "+".join(codes))
 
 
 def compile_device_code(
@@ -67,7 +76,7 @@ def compile_device_code(
 ) -> None:
     """One source's kernels alone, for reading."""
     nvcc = find_nvcc()
-    folders = (*recipe(builder, [code]).include_dirs, *torch_include_dirs())
+    folders = (*recipe(builder, [code]).build.include_dirs, *torch_include_dirs())
     flags = (*_CODE_FLAGS, *builder.nvcc_flags, *(f"-I{folder}" for folder in folders))
     nvcc.run([*flags, f"-arch={code}", "-ptx", source, "-o", ptx], f"compiling {source.name}")
     nvcc.run([*flags, f"-arch={code}", "-cubin", ptx.absolute(), "-o", cubin])
@@ -75,11 +84,7 @@ def compile_device_code(
 
 def wanted_codes() -> list[str]:
     """What TORCH_CUDA_ARCH_LIST asks for, each once; without it, the visible GPUs' own."""
-    text = os.environ.get(_ARCH_LIST, "").strip().strip("\"'")
-    if text in ("", "native"):
-        found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-        text = " ".join(f"{major}.{minor}" for major, minor in found)
-    words = re.findall(r"[^;,\s]+", text)
+    words = _wanted_architectures()
     codes = set()
     for word in " ".join(_FAMILIES.get(word, word) for word in words).split():
         if not (match := _ARCHITECTURE.fullmatch(word)):
@@ -90,6 +95,14 @@ def wanted_codes() -> list[str]:
         major, minor, ptx = match.groups()
         codes |= {(int(major), minor, False), (int(major), minor, bool(ptx))}
     return [f"{'compute' if ptx else 'sm'}_{major}{minor}" for major, minor, ptx in sorted(codes)]
+
+
+def _wanted_architectures() -> list[str]:
+    text = os.environ.get(_ARCH_LIST, "").strip().strip("\"'")
+    if text in ("", "native"):
+        found = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        return [f"{major}.{minor}" for major, minor in found]
+    return re.findall(r"[^;,\s]+", text)
 
 
 def find_nvcc() -> Compiler:
@@ -115,17 +128,8 @@ def find_nvcc() -> Compiler:
 
 
 @functools.cache
-def _release(compiler: Compiler, _identity: str) -> str:
+def _release(compiler: Compiler, _identity: tuple[str, ...]) -> str:
     banner = compiler.run(["--version"])
     if not (match := re.search(r"release (\d+\.\d+)", banner)):
         raise KernelError(f"{compiler.command[0]} does not say its release: {banner.strip()!r}")
     return match[1]
-
-
-def _unavailable(reason: str) -> Candidate:
-    """A candidate that gives way to the next one, with its reason."""
-
-    def refuse() -> NoReturn:
-        raise KernelError(reason)
-
-    return Candidate("cuda", refuse, refuse, refuse)

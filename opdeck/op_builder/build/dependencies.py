@@ -19,6 +19,7 @@ from .toolchain import Compiler
 _SETTINGS = ("CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _DISTRIBUTION = ("/usr/include/", "/usr/lib")
 _PACKAGE = "$PACKAGE/"  # stands for the op's folder, which may move
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*[<"]([^>"\n]+)[>"]', re.MULTILINE)
 _WORD = re.compile(r"(?:\\[ #]|\S)+", re.ASCII)
 
 
@@ -67,6 +68,21 @@ class Dependencies:
             path = f"{package}/{name.removeprefix(_PACKAGE)}" if name.startswith(_PACKAGE) else name
             if _stamp(path) != stamp and _checksum(path) != checksum:
                 yield path
+
+
+def read_with_headers(sources: Iterable[Path], include_dirs: Sequence[Path]) -> dict[Path, bytes]:
+    """The sources and the headers that they name outright, which takes no compiler."""
+    contents: dict[Path, bytes] = {}
+    pending = list(sources)
+    while pending:
+        path = pending.pop().resolve()
+        if path in contents:
+            continue
+        contents[path] = path.read_bytes()
+        for name in _INCLUDE.findall(contents[path]):
+            places = (folder / name.decode() for folder in (path.parent, *include_dirs))
+            pending += [place for place in places if place.is_file()]
+    return contents
 
 
 def included_by(compiler: Compiler, flags: Sequence[str], sources: Sequence[Path]) -> set[Path]:

@@ -14,11 +14,9 @@ import torch
 
 from opdeck.op_builder.contract.kernel import KernelError
 
-from .digest import digest
-from .failures import as_kernel_error
+from .failures import MESSAGE_CHARACTERS, as_kernel_error
 
 _COMPILE_SECONDS = 600
-_MESSAGE_CHARACTERS = 3000
 
 
 @dataclass(frozen=True)
@@ -26,11 +24,11 @@ class Compiler:
     command: tuple[str, ...]
 
     @property
-    def identity(self) -> str:
+    def identity(self) -> tuple[str, ...]:
         """Changes when the compiler does. Reading it starts no process."""
         programs = (Path(found).resolve() for found in map(shutil.which, self.command) if found)
         stamps = (f"{path}:{path.stat().st_size}:{path.stat().st_mtime_ns}" for path in programs)
-        return digest(*self.command[1:], *stamps)[:12]
+        return (*self.command[1:], *stamps)
 
     def run(self, arguments: Sequence[str | Path], progress: str = "") -> str:
         """Run the compiler and return what it printed. `progress` is shown on a terminal."""
@@ -50,7 +48,7 @@ class Compiler:
             process.kill()
             process.wait()
         if process.returncode:
-            message = output.strip()[:_MESSAGE_CHARACTERS]
+            message = output.strip()[:MESSAGE_CHARACTERS]
             raise KernelError(f"{command[0]} failed with status {process.returncode}: {message}")
         return output
 

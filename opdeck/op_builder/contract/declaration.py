@@ -2,7 +2,8 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,12 +15,15 @@ from .target import Target, target_for
 
 Sampler = Callable[[torch.Generator, bool], Iterable[Sample]]
 
+DEFINED: dict[str, type["Declaration"]] = {}  # every op so far, by its qualified name
+
 
 class Declaration:
     NAME: ClassVar[str]
     namespace: ClassVar[str] = "opdeck"
     operators: ClassVar[tuple[Operator, ...]] = ()
-    sources: ClassVar[tuple[str, ...]] = ()  # relative to the package, as are include_dirs
+    # Relative to the package, as are include_dirs. A mapping names each source's technology.
+    sources: ClassVar[Sequence[str] | Mapping[str, Sequence[str]]] = ()
     include_dirs: ClassVar[tuple[str, ...]] = ()
     cxx_flags: ClassVar[tuple[str, ...]] = ()
     nvcc_flags: ClassVar[tuple[str, ...]] = ()
@@ -27,6 +31,7 @@ class Declaration:
 
     # These are filled in when a builder is defined. The last two leave out composite operators,
     # which no kernel serves.
+    qualified_name: ClassVar[str]
     package: ClassVar[str]
     folder: ClassVar[Path]
     kernel_operators: ClassVar[dict[str, Operator]]
@@ -58,4 +63,19 @@ class Declaration:
         found = [op.samples for op in cls.kernel_operators.values() if op.samples]
         if importlib.util.find_spec(module := f"{cls.package}.samples"):
             found.append(importlib.import_module(module).samples)
-        return list(dict.fromkeys(found))
+        found = list(dict.fromkeys(found))
+        if others := cls.neighbouring_operators():
+            return [partial(_without, others, sampler) for sampler in found]
+        return found
+
+    @classmethod
+    def neighbouring_operators(cls) -> set[str]:
+        """Those of the package's other ops, which may share its samples and its sources."""
+        ops = [op for op in list(DEFINED.values()) if op.package == cls.package]
+        return {name for op in ops for name in op.kernel_operators} - set(cls.kernel_operators)
+
+
+def _without(
+    operators: set[str], sampler: Sampler, generator: torch.Generator, quick: bool
+) -> Iterable[Sample]:
+    return (sample for sample in sampler(generator, quick) if sample.operator not in operators)

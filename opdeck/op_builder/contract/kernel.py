@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from ctypes import CDLL
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 REFERENCE = "reference"
 NO_KERNEL = "none"
@@ -11,6 +11,7 @@ NO_KERNEL = "none"
 Functions = Mapping[str, Callable[..., Any]]
 # Registers native code under a namespace, and returns the function that undoes it.
 Registrar = Callable[[str], Callable[[], None]]
+Outcome = Literal["passed", "wrong", "raised", "unchecked", "unavailable"]
 
 
 class KernelError(RuntimeError):
@@ -22,13 +23,32 @@ class KernelFallbackWarning(RuntimeWarning):
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What came of trying one kernel for one operator. Only a kernel that has passed is run.
+
+    "wrong" and "raised" come from the samples. "unchecked" means that the operator has no quick
+    sample, and "unavailable" that the kernel did not build or load.
+    """
+
+    operator: str
+    kernel: str
+    outcome: Outcome
+    reason: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.outcome in ("wrong", "raised")
+
+
+@dataclass(frozen=True)
 class Kernel:
     """One implementation of an op's operators.
 
     `name` is the technology ("cpp", "triton", "reference") or the backend that brought it, and
     `variant` the instruction set, if any. `set_aside` says why each better kernel was not taken.
-    `operators` names the kernel that runs each operator, since this one may lack some. Only a
-    native kernel has a `library`, and a way to `register` it with torch's dispatcher.
+    `operators` names the kernel that runs each operator, since this one may lack some, and
+    `verdicts` has every kernel that was tried for each, best first. Only a native kernel has a
+    `library`, and a way to `register` it with torch's dispatcher.
     """
 
     name: str
@@ -39,6 +59,7 @@ class Kernel:
     operators: Mapping[str, str] = field(default_factory=dict)
     register: Registrar | None = field(default=None, repr=False)
     library: CDLL | None = field(default=None, repr=False)
+    verdicts: tuple[Verdict, ...] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         others = dict.fromkeys(name for name in self.operators.values() if name != self.name)

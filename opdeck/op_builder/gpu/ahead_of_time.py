@@ -87,7 +87,7 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
             yield Artifact(kernel.name, sample.label, *_write(kernel, architecture, stem))
     if architecture.backend != "cuda":
         return
-    for source in cuda.sources_of(builder):
+    for source in cuda.Cuda().sources_for(builder):
         stem = path_for(source.name)
         ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
         cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
@@ -105,7 +105,7 @@ def compile_calls(
         for sample in calls:
             known = len(kernels)
             try:
-                if hasattr(module, sample.operator):
+                if sample.operator in builder.kernel_operators and hasattr(module, sample.operator):
                     getattr(module, sample.operator)(*sample.args)
             except Exception as error:
                 if is_interruption(error):

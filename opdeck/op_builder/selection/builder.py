@@ -1,5 +1,7 @@
 """The builder of an op."""
 
+import importlib.util
+import re
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -8,13 +10,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from opdeck.op_builder.contract.composite import Composite
-from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.declaration import DEFINED, Declaration
 from opdeck.op_builder.contract.definition import define
-from opdeck.op_builder.contract.kernel import Kernel, KernelError
+from opdeck.op_builder.contract.kernel import Kernel, KernelError, Verdict
 
 from . import choice, dispatch
-
-_defined: set[tuple[str, str]] = set()
 
 
 class Compatibility(int):
@@ -23,6 +23,7 @@ class Compatibility(int):
     reason: str
     kernel: str | None
     operators: Mapping[str, str]
+    verdicts: tuple[Verdict, ...] = ()  # those that are known so far
 
     def __new__(cls, ok: bool, reason: str = "", kernel: str | None = None) -> "Compatibility":
         self = super().__new__(cls, ok)
@@ -62,13 +63,15 @@ class OpBuilder(Declaration):
         module = sys.modules[cls.__module__]
         if not module.__package__ or not module.__file__:
             raise TypeError(f"{cls.__name__} must be defined in a package, beside its kernels")
-        if (cls.namespace, cls.NAME) in _defined:
+        cls.qualified_name = f"{cls.namespace}::{cls.NAME}"
+        if cls.qualified_name in DEFINED:
             raise TypeError(f"an op named {cls.NAME!r} is already defined in {cls.namespace!r}")
-        _defined.add((cls.namespace, cls.NAME))
         cls.package, cls.folder = module.__package__, Path(module.__file__).parent
         served = [operator for operator in operators if not isinstance(operator, Composite)]
         cls.kernel_operators = {operator.name: operator for operator in served}
         cls.schemas = tuple(operator.schema for operator in served)
+        _require_samples(cls)
+        DEFINED[cls.qualified_name] = cls
         for operator in sorted(operators, key=lambda operator: operator.forward is not None):
             if isinstance(operator, Composite):
                 define(operator, cls.namespace, operator.run)
@@ -87,7 +90,7 @@ class OpBuilder(Declaration):
         try:
             kernel = choice.predict(self)
             answer = Compatibility(True, kernel.reason, kernel.name)
-            answer.operators = kernel.operators
+            answer.operators, answer.verdicts = kernel.operators, kernel.verdicts
         except KernelError as error:
             answer = Compatibility(False, str(error))
         if verbose:
@@ -106,6 +109,25 @@ class OpBuilder(Declaration):
         package = sys.modules[self.package]
         public = {name: getattr(package, name) for name in getattr(package, "__all__", ())}
         return LoadedOp(**{**public, "kernel": kernel})
+
+
+def _require_samples(op: type[Declaration]) -> None:
+    """With no samples, nothing could check the op's kernels or its gradients."""
+    operators = op.kernel_operators.values()
+    if any(operator.samples for operator in operators):
+        return
+    if importlib.util.find_spec(f"{op.package}.samples"):
+        return
+    brought = [f"a backward for {operator.name}" for operator in operators if operator.backward]
+    brought += ["sources"] if op.sources else []
+    for path in op.folder.glob("*_kernel.py"):  # which may be for another op of the package
+        if op.kernel_operators.keys() & re.findall(r"\w+", path.read_text(errors="replace")):
+            brought.append(path.name)
+    if brought:
+        raise TypeError(
+            f"{op.__name__} brings {' and '.join(brought)}, but no samples to check that on. Give "
+            "each operator `samples=`, or add a samples.py to the package"
+        )
 
 
 def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:

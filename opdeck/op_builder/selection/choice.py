@@ -18,9 +18,13 @@ from opdeck.op_builder.contract.kernel import (
     Kernel,
     KernelError,
     KernelFallbackWarning,
+    Outcome,
+    Verdict,
 )
 
 from .locks import lock_for
+
+Obtain = Callable[[Declaration, Candidate], tuple[Kernel, dict[str, Verdict]]]
 
 _chosen: dict[tuple[str, str, str], Kernel] = {}
 _warned: set[str] = set()
@@ -64,7 +68,7 @@ def _mode() -> str:
 
 
 def _key(builder: Declaration) -> tuple[str, str, str]:
-    return builder.package, builder.target.name, _mode()
+    return builder.qualified_name, builder.target.name, _mode()
 
 
 def _needed(builder: Declaration) -> list[str]:
@@ -76,32 +80,52 @@ def _needed(builder: Declaration) -> list[str]:
     ]
 
 
-def _choose(
-    builder: Declaration, obtain: Callable[[Declaration, Candidate], tuple[Kernel, dict[str, str]]]
-) -> Kernel:
+def _choose(builder: Declaration, obtain: Obtain) -> Kernel:
+    from .spelling import check_names
     from .technologies import candidates
 
-    failures: dict[str, str] = {}  # by cause, which instruction sets often share
-    chosen: dict[str, Kernel] = {}
-    exhausted = set()  # technologies whose later variants have nothing to add
+    check_names(builder)
     if _mode() == REFERENCE:
         return _join(builder, {}, [])
+    chosen: dict[str, Kernel] = {}
+    trials: list[tuple[str, Verdict]] = []  # each under its candidate's label
+    exhausted = set()  # technologies whose later variants have nothing to add
     for candidate in candidates(builder):
-        if candidate.name in exhausted or chosen.keys() >= set(_needed(builder)):
+        missing = [name for name in _needed(builder) if name not in chosen]
+        if candidate.name in exhausted or not missing:
             continue
         try:
-            kernel, wrong = obtain(builder, candidate)
+            kernel, verdicts = obtain(builder, candidate)
         except KernelError as error:
-            failures.setdefault(str(error), candidate.label)
+            for name in missing:
+                trials.append(
+                    (candidate.label, Verdict(name, candidate.name, "unavailable", str(error)))
+                )
             continue
+        trials += [(candidate.label, verdict) for verdict in verdicts.values()]
         for name in kernel.functions:
-            if name in wrong:
-                failures.setdefault(wrong[name], candidate.label)
-            else:
+            # Only a prediction lacks a verdict.
+            if name not in verdicts or verdicts[name].outcome == "passed":
                 chosen.setdefault(name, kernel)
-        if not wrong:
+        if not any(verdict.is_fault for verdict in verdicts.values()):
             exhausted.add(candidate.name)
-    return _join(builder, chosen, [f"{label}: {cause}" for cause, label in failures.items()])
+    joined = _join(builder, chosen, _causes(trials))
+    return replace(joined, verdicts=tuple(verdict for _, verdict in trials))
+
+
+def _causes(trials: list[tuple[str, Verdict]]) -> list[str]:
+    """Each cause once, though a technology's variants may each put it in other words.
+
+    The last variant's words stand: it is the plainest, so an old compiler knows its flags.
+    """
+    latest: dict[tuple[str, str, Outcome], tuple[str, str]] = {}
+    for label, verdict in trials:
+        if verdict.outcome != "passed":
+            operator = "" if verdict.outcome == "unavailable" else verdict.operator
+            key = (verdict.kernel, operator, verdict.outcome)
+            is_shared = key in latest and latest[key][0] != label
+            latest[key] = (verdict.kernel if is_shared else label, verdict.reason)
+    return list(dict.fromkeys(f"{label}: {reason}" for label, reason in latest.values()))
 
 
 def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str]) -> Kernel:
@@ -109,13 +133,15 @@ def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str])
     from .technologies import reference_kernel
 
     last = reference_kernel(builder)
-    why = "; ".join(set_aside) or f"the op has no other kernel for {builder.target.name}"
+    causes = set_aside or [f"the op has no other kernel for {builder.target.name}"]
+    if _mode() == REFERENCE:
+        causes = ["OPDECK_KERNELS=reference"]
     if _mode() == "native":
+        why = _summarized(causes)
         if not chosen:
             _refuse(f"op {builder.NAME!r}", why)
         refusals = {n: partial(_refuse, f"operator {n!r}", why) for n in builder.kernel_operators}
         last = Kernel(NO_KERNEL, refusals)
-    last = replace(last, reason="OPDECK_KERNELS=reference" if _mode() == REFERENCE else why)
     best = next(iter(chosen.values()), last)
     kernels = {name: chosen.get(name, last) for name in (*_needed(builder), *chosen)}
     others = [f"{name} runs on {kernel}" for name, kernel in kernels.items() if kernel is not best]
@@ -124,11 +150,17 @@ def _join(builder: Declaration, chosen: dict[str, Kernel], set_aside: list[str])
         best,
         functions={**spare, **{name: kernel.functions[name] for name, kernel in kernels.items()}},
         operators={name: kernel.name for name, kernel in kernels.items()},
-        reason="; ".join([best.reason, *others, *(set_aside if chosen else ())]),
+        reason=_summarized([best.reason, *others, *set_aside] if chosen else causes),
         set_aside=tuple(set_aside),
         # A library registers all of its operators or none.
         register=best.register if all(chosen.get(n) is best for n in best.functions) else None,
     )
+
+
+def _summarized(parts: list[str]) -> str:
+    """One line made of each part's first, and then their further lines."""
+    firsts, rests = zip(*(part.partition("\n")[::2] for part in parts), strict=True)
+    return "\n".join(["; ".join(firsts), *filter(None, rests)])
 
 
 def _refuse(what: str, why: str, *args: Any) -> NoReturn:
@@ -137,11 +169,11 @@ def _refuse(what: str, why: str, *args: Any) -> NoReturn:
 
 def _warn_once(builder: Declaration, kernel: Kernel) -> Kernel:
     """Once for each cause, however many ops it hits."""
-    if (causes := "; ".join(kernel.set_aside)) and causes not in _warned:
+    if (causes := "\n".join(kernel.set_aside)) and causes not in _warned:
         _warned.add(causes)
         warnings.warn(
-            f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. {causes}. "
-            "`opdeck report` shows every op's kernel.",
+            f"opdeck runs op {builder.NAME!r} on its {kernel} kernel. "
+            f"`opdeck report` shows every op's kernel. Set aside:\n{causes}",
             KernelFallbackWarning,
             stacklevel=2,
         )

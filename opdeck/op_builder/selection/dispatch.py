@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from opdeck._utils.torch_internals import OpOverload
+from opdeck._utils.devices import is_functionalized
+from opdeck._utils.torch_internals import OpOverload, with_aliasing
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
 from opdeck.op_builder.contract.target import target_for
@@ -15,6 +16,7 @@ from opdeck.op_builder.contract.target import target_for
 from . import choice
 from .locks import lock_for
 
+_HOST = torch.device("cpu")
 _routes: dict[tuple[str, str], Kernel] = {}  # by op and device type
 _unregister: dict[tuple[str, str], Callable[[], None]] = {}
 _replayable: dict[OpOverload, CDLL | None] = {}  # the library that serves each on the CPU
@@ -35,7 +37,7 @@ def replayable_library(overload: OpOverload) -> CDLL | None:
 
 def kernels_in_use(builders: Iterable[Declaration]) -> dict[str, Kernel]:
     """The kernel of each of these ops that has been called or loaded on its target."""
-    routes = {b.NAME: _routes.get((b.package, b.target.device_type)) for b in builders}
+    routes = {b.NAME: _routes.get((b.qualified_name, b.target.device_type)) for b in builders}
     return {name: kernel for name, kernel in routes.items() if kernel}
 
 
@@ -44,7 +46,7 @@ def activate(builder: Declaration) -> Kernel:
     target = builder.target
     kernel, settled = choice.select(builder)
     if settled and target.name == target_for(target.device_type).name:
-        key = (builder.package, target.device_type)
+        key = (builder.qualified_name, target.device_type)
         with lock_for(("route", *key)):
             if _routes.get(key) is not kernel:
                 _unroute(key)
@@ -63,17 +65,20 @@ def _note_replayable(builder: Declaration, kernel: Kernel) -> None:
 
 
 def run(builder: type[Declaration], operator: str, *args: Any) -> Any:
-    device_type = "cpu"
+    device = _HOST
     for arg in args:
         if isinstance(first := arg[0] if type(arg) is list and arg else arg, torch.Tensor):
-            device_type = _type_of(first.device)
+            device = first.device
             break
-    return routed_kernel(builder, device_type).functions[operator](*args)
+    function = routed_kernel(builder, _type_of(device)).functions[operator]
+    return with_aliasing(function, *args) if is_functionalized(device) else function(*args)
 
 
 def routed_kernel(builder: type[Declaration], device_type: str) -> Kernel:
     """The kernel to which calls on that device go."""
-    return _routes.get((builder.package, device_type)) or activate(builder(target_for(device_type)))
+    return _routes.get((builder.qualified_name, device_type)) or activate(
+        builder(target_for(device_type))
+    )
 
 
 @cache

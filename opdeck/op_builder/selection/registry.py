@@ -1,20 +1,11 @@
-"""Finds op builders by reflection: opdeck's own folders and the `opdeck.ops` entry points."""
+"""Gives the ops' builders by name."""
 
-import functools
-import importlib
-import inspect
-import pkgutil
-from collections.abc import Callable, Iterator
-from importlib.metadata import entry_points
-from types import ModuleType
+from typing import cast
 
-from opdeck._utils.errors import is_interruption
 from opdeck.op_builder.contract.target import Target
 
 from .builder import OpBuilder
-
-# Both the package of built-in ops and the entry-point group.
-_OPS = "opdeck.ops"
+from .discovery import discover
 
 
 class UnknownOpError(LookupError, ValueError):
@@ -50,34 +41,6 @@ def broken_ops() -> dict[str, str]:
     return dict(_discover()[1])
 
 
-@functools.cache
 def _discover() -> tuple[dict[str, type[OpBuilder]], dict[str, str]]:
-    builders: dict[str, type[OpBuilder]] = {}
-    broken: dict[str, str] = {}
-    for name, load in _sources():
-        try:
-            found = _builders_in(load())
-        except (Exception, SystemExit) as error:
-            if isinstance(error, Exception) and is_interruption(error):
-                raise
-            broken[name] = repr(error)
-            continue
-        if not found:
-            broken[name] = "it holds no OpBuilder with operators"
-        for builder in found:
-            if builders.setdefault(builder.NAME, builder) is not builder:
-                broken[name] = f"another op is already named {builder.NAME!r}"
-    return dict(sorted(builders.items())), broken
-
-
-def _sources() -> Iterator[tuple[str, Callable[[], ModuleType | type]]]:
-    for folder in pkgutil.iter_modules(importlib.import_module(_OPS).__path__):
-        if folder.ispkg and not folder.name.startswith("_"):
-            yield folder.name, functools.partial(importlib.import_module, f"{_OPS}.{folder.name}")
-    for point in entry_points(group=_OPS):
-        yield point.name, point.load
-
-
-def _builders_in(found: ModuleType | type) -> list[type[OpBuilder]]:
-    values = vars(found).values() if inspect.ismodule(found) else [found]
-    return [v for v in values if inspect.isclass(v) and issubclass(v, OpBuilder) and v.operators]
+    builders, broken = discover()
+    return cast(dict[str, type[OpBuilder]], builders), broken

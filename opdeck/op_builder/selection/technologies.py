@@ -1,79 +1,73 @@
 """Lists the kernels that an op offers a target, best first."""
 
-import importlib.util
-import inspect
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from itertools import takewhile
 
-from opdeck._utils.errors import is_interruption, tolerating
-from opdeck.op_builder.build import cpp, cuda
+from opdeck._utils.names import unknown
+from opdeck.op_builder import build
+from opdeck.op_builder.build import recipe
 from opdeck.op_builder.build.digest import digest
+from opdeck.op_builder.build.imports import THIS_PROCESS, file_defining, fingerprint_of_code
+from opdeck.op_builder.build.modules import PythonModule
 from opdeck.op_builder.contract.declaration import Declaration
-from opdeck.op_builder.contract.kernel import REFERENCE, Candidate, Functions, Kernel, KernelError
+from opdeck.op_builder.contract.kernel import REFERENCE, Candidate, Functions, Kernel
+from opdeck.op_builder.contract.target import WEIGHT_PACKINGS, Target
+from opdeck.op_builder.contract.technology import Technology
 
-from .imports import THIS_PROCESS, fingerprint_with_imports
 
-# Technologies that are compiled into a library. Any other is a Python module in the op's package.
-_COMPILED = {"cpp": cpp.candidates, "cuda": cuda.candidates}
-# Packages that a Python technology cannot run without.
-_REQUIREMENTS = {"triton": "triton"}
+@functools.cache
+def own_technologies() -> Mapping[str, type[Technology]]:
+    """Those that `build/` defines, which a backend may list by name."""
+    found = {}
+    for module in pkgutil.iter_modules(build.__path__, f"{build.__name__}."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, type) and issubclass(value, Technology) and hasattr(value, "name"):
+                found[value.name] = value
+    return found
+
+
+def technologies_of(target: Target) -> list[Technology]:
+    """Those that stand before the reference. Any name but opdeck's own is a Python module's."""
+    found = []
+    for entry in takewhile(lambda entry: entry != REFERENCE, target.technologies):
+        if isinstance(entry, Technology):
+            found.append(entry)
+        elif kind := own_technologies().get(str(entry)):
+            found.append(kind())
+        else:
+            found.append(PythonModule(str(entry)))
+    return found
 
 
 def candidates(builder: Declaration) -> list[Candidate]:
     """Every kernel that stands before the reference."""
-    target = builder.target
-    found = []
-    if own := target.kernels.get(builder.NAME):
-        found.append(_backend_candidate(builder, own))
-    for technology in target.technologies:
-        if technology == REFERENCE:
-            break
-        if technology in _COMPILED:
-            found += _COMPILED[technology](builder)
-        elif name := builder.kernel_module(technology):
-            found.append(_module_candidate(builder, technology, name))
+    own = builder.target.kernels.get(builder.NAME)
+    found = [_backend_candidate(builder, own)] if own else []
+    for technology in technologies_of(builder.target):
+        found += recipe.candidates(technology, builder)
     return found
 
 
 def reference_kernel(builder: Declaration) -> Kernel:
-    return Kernel(
-        REFERENCE, _guarded(builder, {n: o.reference for n, o in builder.kernel_operators.items()})
-    )
+    references = {name: operator.reference for name, operator in builder.kernel_operators.items()}
+    return Kernel(REFERENCE, recipe.guarded(builder, references))
 
 
-def _guarded(builder: Declaration, functions: Functions) -> Functions:
-    return {
-        n: o.guarded(functions[n]) for n, o in builder.kernel_operators.items() if n in functions
-    }
-
-
-def _module_candidate(builder: Declaration, technology: str, name: str) -> Candidate:
-    requirement = _REQUIREMENTS.get(technology)
-    reason = f"{technology} is the best technology that {builder.target.name} takes"
-
-    def module() -> ModuleType:
-        if requirement and importlib.util.find_spec(requirement) is None:
-            raise KernelError(f"{requirement} is not installed: torch's build for a GPU brings it")
-        try:
-            return importlib.import_module(name)
-        except Exception as error:
-            if is_interruption(error):
-                raise
-            raise KernelError(f"it does not import: {error!r}") from error
-
-    def load() -> Kernel:
-        loaded = module()
-        functions = {n: getattr(loaded, n) for n in builder.kernel_operators if hasattr(loaded, n)}
-        return Kernel(technology, _guarded(builder, functions), reason=reason)
-
-    def fingerprint() -> str:
-        code = fingerprint_with_imports([Path(module().__file__ or "")], module().__package__ or "")
-        version = importlib.import_module(requirement).__version__ if requirement else ""
-        return digest(version, code)
-
-    return Candidate(technology, load, load, fingerprint)
+def weight_packing(linear: Declaration) -> str:
+    """The target's choice, or else what its kernels for the op that multiplies them read."""
+    target = linear.target
+    if chosen := target.weight_packing:
+        if chosen not in WEIGHT_PACKINGS:
+            problem = unknown(chosen, "packing", WEIGHT_PACKINGS)
+            raise ValueError(f"{target.name}'s weight_packing is {problem}")
+        return chosen
+    read = {each.weight_packing for each in technologies_of(target) if each.sources_for(linear)}
+    if linear.NAME in target.kernels:
+        read.add(Technology.weight_packing)
+    return next((name for name in WEIGHT_PACKINGS if name in read), WEIGHT_PACKINGS[-1])
 
 
 def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
@@ -81,11 +75,7 @@ def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
     reason = f"the {name} backend brings its own kernel"
 
     def load() -> Kernel:
-        if unknown := sorted(set(functions) - set(builder.kernel_operators)):
-            raise KernelError(
-                f"the op has no operator {unknown}, only {[*builder.kernel_operators]}"
-            )
-        return Kernel(name, _guarded(builder, functions), reason=reason)
+        return Kernel(name, recipe.guarded(builder, functions), reason=reason)
 
     def fingerprint() -> str:
         return digest(*(f"{operator}:{_source(f)}" for operator, f in sorted(functions.items())))
@@ -93,10 +83,8 @@ def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:
     return Candidate(name, load, load, fingerprint)
 
 
-def _source(function: Callable[..., Any]) -> str:
-    with tolerating(TypeError, OSError, AttributeError):
-        path = Path(inspect.getfile(function))
-        package = getattr(inspect.getmodule(function), "__package__", None) or ""
-        return f"{function.__qualname__}:{fingerprint_with_imports([path], package)}"
+def _source(function: object) -> str:
+    if (name := getattr(function, "__qualname__", None)) and file_defining(function):
+        return f"{name}:{fingerprint_of_code(function)}"
     # Nothing shows when this code changes, so its verdict holds for this process only.
     return f"{THIS_PROCESS}:{id(function)}"

@@ -1,7 +1,4 @@
-"""Checks a kernel against the reference the first time it is loaded, and remembers the result.
-
-A verdict names each operator that is wrong, with the cause.
-"""
+"""Checks a kernel against the reference the first time it is loaded, and remembers the result."""
 
 import json
 import threading
@@ -15,76 +12,97 @@ from opdeck._utils.errors import tolerating
 from opdeck._utils.files import atomic_write
 from opdeck.op_builder.build.cache import cache_root
 from opdeck.op_builder.build.digest import digest
+from opdeck.op_builder.build.imports import fingerprint_with_imports
 from opdeck.op_builder.contract.declaration import Declaration
-from opdeck.op_builder.contract.kernel import Candidate, Kernel
+from opdeck.op_builder.contract.kernel import Candidate, Kernel, Outcome, Verdict
 
 from .harness import check_samples
-from .imports import fingerprint_with_imports
+
+Verdicts = dict[str, Verdict]  # by operator
+
+_FOLDER = Path(__file__).parent
 
 
 class CaptureInProgress(Exception):
     """The kernel is unchecked, and checking it now would end up in the user's graph."""
 
 
-def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, dict[str, str]]:
+def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, Verdicts]:
     kernel = candidate.load()
-    path = _path(builder, candidate)
-    if (verdict := _recall(path)) is not None:
-        return kernel, verdict
     if not builder.samplers():
-        return kernel, {}
+        return kernel, _all_unchecked(kernel)
+    path = _path(builder, candidate)
+    # One that raised was perhaps out of memory, so each process gives it another try.
+    verdicts = {n: v for n, v in _recall(path, kernel).items() if v.outcome != "raised"}
+    if not (pending := [name for name in kernel.functions if name not in verdicts]):
+        return kernel, verdicts
     if builder.target.is_capturing():
         raise CaptureInProgress(
             f"{candidate.label}: it cannot be checked during a graph capture; "
             "call the op once before capturing"
         )
-    failures = _check(builder, kernel)
-    verdict = {name: f"it disagrees with the reference: {e}" for name, e in failures.items()}
-    # One that raised was perhaps out of memory, so it gets another try in the next process.
-    if raised := {name: e for name, e in failures.items() if not isinstance(e, AssertionError)}:
-        return kernel, verdict | {n: f"it failed on a sample: {e!r}" for n, e in raised.items()}
+    verdicts |= _check(builder, kernel, pending)
     with tolerating(OSError):  # without a writable cache, each process checks again
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as draft:
-            draft.write_text(json.dumps(verdict))
-    return kernel, verdict
+            draft.write_text(json.dumps({n: (v.outcome, v.reason) for n, v in verdicts.items()}))
+    return kernel, verdicts
 
 
-def predict(builder: Declaration, candidate: Candidate) -> tuple[Kernel, dict[str, str]]:
-    return candidate.probe(), _recall(_path(builder, candidate)) or {}
+def predict(builder: Declaration, candidate: Candidate) -> tuple[Kernel, Verdicts]:
+    """The verdicts that are known without running the kernel."""
+    kernel = candidate.probe()
+    if not builder.samplers():
+        return kernel, _all_unchecked(kernel)
+    return kernel, _recall(_path(builder, candidate), kernel)
 
 
-def _check(builder: Declaration, kernel: Kernel) -> dict[str, Exception]:
-    failures: dict[str, Exception] = {}
+def _all_unchecked(kernel: Kernel) -> Verdicts:
+    reason = "the op has no samples to check it on"
+    return {name: Verdict(name, kernel.name, "unchecked", reason) for name in kernel.functions}
+
+
+def _check(builder: Declaration, kernel: Kernel, operators: list[str]) -> Verdicts:
+    verdicts: Verdicts = {}
     device_type = builder.target.device_type
     module = None if device_type == "cpu" else getattr(torch, device_type, None)
     index = module.current_device() if module and hasattr(module, "set_device") else None
 
+    def judge(name: str) -> tuple[Outcome, str]:
+        try:
+            if module and index is not None:  # a thread starts on device 0: another rank's
+                module.set_device(index)
+            alone = replace(kernel, functions={name: kernel.functions[name]})
+            if check_samples(builder, alone, quick=True) == 0:
+                return "unchecked", f"{name} has no quick sample to check it on"
+        except AssertionError as error:
+            return "wrong", f"it disagrees with the reference: {error}"
+        except BaseException as error:  # even SystemExit would end this thread unseen
+            return "raised", f"it failed on a sample: {error!r}"
+        return "passed", ""
+
     def run() -> None:
-        for name, function in kernel.functions.items():
-            try:
-                if module and index is not None:  # a thread starts on device 0: another rank's
-                    module.set_device(index)
-                check_samples(builder, replace(kernel, functions={name: function}), quick=True)
-            except Exception as error:
-                failures[name] = error
+        for name in operators:
+            verdicts[name] = Verdict(name, kernel.name, *judge(name))
 
     # A new thread has none of the caller's autocast, dispatch modes or default device.
     thread = threading.Thread(target=run, name="opdeck-check")
     thread.start()
     thread.join()
-    return failures
+    return verdicts
 
 
 def _path(builder: Declaration, candidate: Candidate) -> Path:
-    """It changes with the kernel, the device, and the references and samples that judge it."""
+    """It changes with the kernel, the device, and all that judges it."""
     target = builder.target
     if builder.is_built_in():
         judges = _fingerprint_of_ops(builder.folder.parent)
     else:
         judges = fingerprint_with_imports(sorted(builder.folder.glob("[!.]*.py")), builder.package)
     device = (target.device_type, target.fingerprint())
-    key = digest(candidate.label, candidate.fingerprint(), *device, judges)
+    key = digest(
+        candidate.label, candidate.fingerprint(), *device, judges, _fingerprint_of_harness()
+    )
     return cache_root() / "verdicts" / f"{builder.NAME}-{key}"
 
 
@@ -95,7 +113,16 @@ def _fingerprint_of_ops(folder: Path) -> str:
     return digest(*(path.read_bytes() for path in sorted(files)))
 
 
-def _recall(path: Path) -> dict[str, str] | None:
-    with tolerating(OSError, ValueError, TypeError):
-        return {**json.loads(path.read_bytes())}
-    return None
+@cache
+def _fingerprint_of_harness() -> str:
+    """A verdict must not outlive the harness that gave it: the next may be stricter."""
+    files = [*_FOLDER.glob("harness.py"), *_FOLDER.glob("harness/**/[!.]*.py")]
+    files += _FOLDER.parent.glob("contract/[!.]*.py")
+    return digest(*(path.read_bytes() for path in sorted(files)))
+
+
+def _recall(path: Path, kernel: Kernel) -> Verdicts:
+    with tolerating(OSError, ValueError, TypeError, AttributeError):
+        stored = json.loads(path.read_bytes())
+        return {name: Verdict(name, kernel.name, *verdict) for name, verdict in stored.items()}
+    return {}

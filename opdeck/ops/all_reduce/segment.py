@@ -39,7 +39,7 @@ def share_memory(size: int, group: dist.ProcessGroup) -> tuple[mmap.mmap, list[i
 
 
 def _has_native_kernel() -> bool:
-    return AllReduceBuilder(target_for("cpu")).kernel().name == "cpp"
+    return AllReduceBuilder(target_for("cpu")).kernel().library is not None
 
 
 def _name(token: int) -> str:

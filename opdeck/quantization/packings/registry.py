@@ -1,13 +1,13 @@
 """The ways to store a quantized matrix, and which of them a device takes."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
+from opdeck.op_builder.selection.technologies import weight_packing
 from opdeck.ops.linear import layout as _layout
 from opdeck.ops.linear import operators, planes, rows
 from opdeck.ops.linear.checks import product_of
@@ -30,16 +30,7 @@ def packing_for(device: torch.device, layout: Layout) -> str:
     """The backend's choice, or else the one that its best kernel reads."""
     if device.type == "meta":
         return "tiles"
-    target = target_for(device.type)
-    if name := target.weight_packing:
-        if name not in PACKINGS:
-            raise ValueError(
-                f"{target.name}'s weight_packing is {name!r}, not one of {[*PACKINGS]}"
-            )
-    elif "cpp" in target.technologies or "linear" in target.kernels:
-        name = "tiles"
-    else:
-        name = "planes" if "triton" in target.technologies and find_spec("triton") else "rows"
+    name = weight_packing(operators.LinearBuilder(target_for(device.type)))
     return "tiles" if name == "planes" and not planes.takes(layout) else name
 
 

@@ -2,15 +2,18 @@
 
 import ast
 import importlib.util
+import inspect
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from opdeck._utils.errors import tolerating
-from opdeck.op_builder.build.digest import digest
+
+from .digest import digest
 
 # In a fingerprint, this keeps a verdict from outliving the process.
 THIS_PROCESS = os.urandom(8).hex()
@@ -47,6 +50,31 @@ def fingerprint_with_imports(files: Iterable[Path], package: str) -> str:
         if len(code) > _MOST_FILES:  # checking the kernel again is quicker than reading on
             return THIS_PROCESS
     return digest(*code.values())
+
+
+def fingerprint_of_code(*definitions: object) -> str:
+    """Of the files that define these functions, classes or callable objects, with their imports."""
+    files: dict[Path, str] = {}
+    for definition in definitions:
+        if (found := file_defining(definition)) is None:
+            return THIS_PROCESS  # nothing shows when this code changes
+        module = inspect.getmodule(_unwrapped(definition))
+        files[found] = getattr(module, "__package__", None) or ""
+    return digest(*(fingerprint_with_imports([path], package) for path, package in files.items()))
+
+
+def file_defining(definition: object) -> Path | None:
+    with tolerating(TypeError, OSError):
+        if (path := Path(inspect.getfile(_unwrapped(definition)))).is_file():
+            return path
+    return None
+
+
+def _unwrapped(definition: object) -> Callable[..., object]:
+    while isinstance(definition, partial):
+        definition = definition.func
+    is_code = inspect.isroutine(definition) or inspect.isclass(definition)
+    return definition if is_code and callable(definition) else type(definition)
 
 
 def _imported_names(code: bytes, package: str) -> Iterator[str]:

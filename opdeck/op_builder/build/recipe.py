@@ -1,0 +1,223 @@
+"""Takes a technology's sources to a loaded kernel: prebuilt, cached or compiled now."""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.kernel import Candidate, Functions, Kernel, KernelError
+from opdeck.op_builder.contract.technology import Build, Technology
+
+from . import cache
+from .dependencies import Dependencies, read_with_headers
+from .digest import digest
+from .failures import as_kernel_error
+from .imports import file_defining, fingerprint_of_code, fingerprint_with_imports
+from .isa import architecture
+
+PREBUILT = "_prebuilt"
+_TRIED_AGAIN = "its last build failed, and the next use tries again"
+
+
+def candidates(technology: Technology, builder: Declaration) -> list[Candidate]:
+    """One for each variant, best first; none if the technology has no sources for the op."""
+    try:
+        with as_kernel_error("it cannot run here", Exception):
+            if not technology.sources_for(builder):
+                return []
+            technology.probe()
+    except KernelError as error:
+        refuse = functools.partial(_refuse, str(error))
+        return [Candidate(technology.name, refuse, refuse, refuse)]
+    with as_kernel_error(f"{technology.name} has a bad setting", Exception):
+        variants = technology.variants()
+    return [Recipe(technology, builder, variant).candidate() for variant in variants]
+
+
+def guarded(builder: Declaration, functions: Functions) -> Functions:
+    """The functions for the op's operators, under the rules for every call."""
+    operators = builder.kernel_operators
+    return {
+        name: op.guarded(functions[name]) for name, op in operators.items() if name in functions
+    }
+
+
+class Recipe:
+    """One variant of a technology's kernel for an op."""
+
+    def __init__(self, technology: Technology, builder: Declaration, variant: str) -> None:
+        self.technology, self.builder, self.variant = technology, builder, variant
+        folders = (*technology.include_dirs, *(builder.folder / d for d in builder.include_dirs))
+        sources = map(Path, technology.sources_for(builder))
+        self.build = Build(builder, variant, tuple(sources), tuple(map(Path, folders)))
+        self._is_compiled = type(technology).compile is not Technology.compile
+        # A plugin's code decides its binaries as much as its sources do, and changes apart from us.
+        self._plugin_classes = [
+            kind
+            for kind in type(technology).__mro__
+            if issubclass(kind, Technology) and not kind.__module__.startswith("opdeck.op_builder.")
+        ]
+        self._binary: Path | None = None  # the one that was loaded, and its Python functions
+        self._functions: Functions = {}
+
+    def candidate(self) -> Candidate:
+        name = self.technology.name
+        return Candidate(name, self._load, self._probe, self._fingerprint, self.variant)
+
+    @functools.cached_property
+    def folder_name(self) -> str:
+        """Holds no path and no torch version, so a cache survives a move and an upgrade."""
+        files = map(file_defining, self._plugin_classes)
+        plugin = [path.read_bytes() if path else self.technology.name for path in files]
+        label = re.sub(r"[^\w+]", "_", self.variant or self.technology.name, flags=re.ASCII)[:120]
+        whole_variant = [self.variant] if label != self.variant else []
+        code = (*self._code.values(), *plugin, *whole_variant)
+        key = digest(sys.platform, architecture(), *self._flags, *code)
+        return f"{self.builder.NAME}-{label}-{key}"
+
+    def build_into(self, root: Path) -> Path:
+        def compile_to(output: Path) -> bytes | None:
+            read = None if self._is_ours else self._dependencies()
+            self.technology.compile(self.build, output)
+            if not output.is_file():
+                raise KernelError("the compiler wrote no binary")
+            if read and not read.are_unchanged(self.builder.folder):
+                raise KernelError("a header changed while the compiler ran")
+            return bytes(read) if read else None
+
+        folder, compiler = root / self.folder_name, self._compiler()
+        try:
+            with as_kernel_error("it does not build", Exception):
+                suffix = self.technology.binary_suffix
+                binary = cache.build(folder, compiler, compile_to, self._is_current, suffix)
+        except KernelError as error:
+            cache.note_failure(folder, compiler, str(error))
+            raise
+        cache.note_failure(folder, compiler, None)
+        return binary
+
+    def open(self, binary: Path | None) -> Kernel:
+        with as_kernel_error("it does not load", Exception):
+            loaded = self.technology.load(self.build, binary)
+            if not isinstance(loaded, Kernel):
+                self._functions = dict(loaded)
+                loaded = Kernel(self.technology.name, guarded(self.builder, self._functions))
+        self._binary = binary
+        if binary is None:
+            name, target = self.technology.name, self.builder.target.name
+            reason = f"{name} is the best technology that {target} takes"
+        else:
+            reason = f"{'prebuilt' if PREBUILT in binary.parts else 'built'}{self._for_variant}"
+        return replace(loaded, name=self.technology.name, variant=self.variant, reason=reason)
+
+    @property
+    def _for_variant(self) -> str:
+        return f" for {self.variant}" if self.variant else ""
+
+    @property
+    def _is_ours(self) -> bool:
+        """Then the folder's name stands for all of the code."""
+        return self.builder.is_built_in() and not self._plugin_classes
+
+    @functools.cached_property
+    def _code(self) -> dict[Path, bytes]:
+        with as_kernel_error("a source cannot be read", OSError):
+            return read_with_headers(self.build.sources, self.build.include_dirs)
+
+    @functools.cached_property
+    def _flags(self) -> Sequence[str]:
+        with as_kernel_error("its flags cannot be told", Exception):
+            return [str(flag) for flag in self.technology.flags(self.build)]
+
+    def _compiler(self) -> str:
+        with as_kernel_error("its compiler is missing", Exception):
+            return digest(*map(str, self.technology.compiler()))[:12]
+
+    def _dependencies(self) -> Dependencies:
+        paths = map(Path, self.technology.dependencies(self.build))
+        unknown = sorted(path for path in paths if path.resolve() not in self._code)
+        return Dependencies.of(unknown, self.builder.folder, self._flags)
+
+    def _is_current(self, records: Iterator[bytes]) -> bool:
+        folder = self.builder.folder
+        return self._is_ours or any(Dependencies.parse(r).are_unchanged(folder) for r in records)
+
+    def _is_not_outdated(self, records: Iterator[bytes]) -> bool:
+        """The test for a binary from elsewhere, which cannot be built again here."""
+        edits = [Dependencies.parse(record).are_edited(self.builder.folder) for record in records]
+        return not edits or not all(edits)
+
+    def _existing(self, any_compiler: bool = False) -> Path | None:
+        find = functools.partial(cache.find, suffix=self.technology.binary_suffix)
+        shipped = self.builder.folder / PREBUILT / self.folder_name
+        if prebuilt := find(shipped, suits=self._is_not_outdated):
+            return prebuilt
+        folder = cache.cache_root() / self.folder_name
+        try:
+            compiler = self._compiler()
+        except KernelError:
+            return find(folder, suits=self._is_not_outdated)
+        if not any_compiler:
+            return find(folder, compiler, self._is_current)
+        # If this compiler has built the op before, it is the headers that no longer compile.
+        has_built = find(folder, compiler)
+        return find(folder, suits=self._is_current if has_built else self._is_not_outdated)
+
+    def _probe(self) -> Kernel:
+        if not self._is_compiled:
+            return self.open(None)
+        if binary := self._existing():
+            with contextlib.suppress(KernelError):
+                return self.open(binary)
+        if failure := cache.failure_in(cache.cache_root() / self.folder_name, self._compiler()):
+            return self._open_another(KernelError(f"{_TRIED_AGAIN}: {failure}"))
+        with as_kernel_error("it will not build", Exception):
+            names = set(self.technology.operators(self.build))
+        served = {name: op for name, op in self.builder.kernel_operators.items() if name in names}
+        reason = f"it will be built{self._for_variant} on first use"
+        return Kernel(self.technology.name, served, self.variant, reason)
+
+    def _load(self) -> Kernel:
+        if not self._is_compiled:
+            return self.open(None)
+        if binary := self._existing():
+            cache.mark_used(binary)
+            with contextlib.suppress(KernelError):  # say, built against a newer C library
+                return self.open(binary)
+        try:
+            binary = self.build_into(cache.cache_root())
+        except KernelError as error:
+            return self._open_another(error)
+        cache.prune(self.builder.NAME)
+        return self.open(binary)
+
+    def _open_another(self, failure: KernelError) -> Kernel:
+        if binary := self._existing(any_compiler=True):
+            return self.open(binary)
+        raise failure
+
+    def _fingerprint(self) -> str:
+        """Of the binary that was loaded, or else its compiler, and of any Python that runs."""
+        parts = [self.folder_name, self._binary.name if self._binary else self._compiler()]
+        for source in self.build.sources:
+            if source.suffix == ".py":
+                parts.append(fingerprint_with_imports([source], self._package_of(source)))
+        if self._plugin_classes:
+            launchers = filter(file_defining, self._functions.values())
+            parts.append(fingerprint_of_code(*self._plugin_classes, *launchers))
+        return digest(*parts)
+
+    def _package_of(self, module: Path) -> str:
+        if not module.is_relative_to(self.builder.folder):
+            return ""
+        folders = module.parent.relative_to(self.builder.folder).parts
+        return ".".join([self.builder.package, *folders])
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise KernelError(reason)

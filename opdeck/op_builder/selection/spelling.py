@@ -1,0 +1,111 @@
+"""Refuses the misspelt names in a backend or an op, which would leave a kernel unused.
+
+This runs when a kernel is chosen, since it may have to import every op.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from opdeck._utils.names import nearest, unknown
+from opdeck.op_builder.build.modules import PythonModule
+from opdeck.op_builder.contract.declaration import DEFINED, Declaration
+from opdeck.op_builder.contract.kernel import REFERENCE, KernelError
+from opdeck.op_builder.contract.target import WEIGHT_PACKINGS
+from opdeck.op_builder.contract.technology import Technology
+
+from .discovery import discover
+from .technologies import own_technologies, technologies_of
+
+# How like a known name another must be to count as its misspelling, and not as a name of its own.
+_ALIKE, _ALIKE_AS_A_MODULE = 0.75, 0.9
+
+
+def check_names(builder: Declaration) -> None:
+    target = builder.target
+    _check_technologies(builder)
+    for op, functions in target.kernels.items():
+        known = [
+            n for each in _ops_named(op, f"{target.name}'s kernels") for n in each.kernel_operators
+        ]
+        for name in functions:
+            if known and name not in known:
+                problem = unknown(name, f"operator of {op}", known)
+                raise KernelError(f"{target.name}'s kernels name {problem}")
+    if not builder.is_built_in():
+        own = [kind() for kind in own_technologies().values()]
+        _check_sources(builder, [*own, *technologies_of(target)])
+
+
+def _check_technologies(builder: Declaration) -> None:
+    whose, names = f"{builder.target.name}'s technologies", [*own_technologies(), REFERENCE]
+    for entry in builder.target.technologies:
+        if isinstance(entry, Technology):
+            _check_technology(entry)
+        elif not isinstance(entry, str):
+            raise KernelError(f"{whose} hold {entry!r}, which is no name or Technology instance")
+        elif entry not in names and not _is_a_module(entry, builder):
+            raise KernelError(
+                f"{whose} name {unknown(entry, 'technology', names)}, a Technology instance, or "
+                "the NAME of an op's NAME_kernel.py"
+            )
+
+
+def _check_technology(technology: Technology) -> None:
+    kind = type(technology).__name__
+    if not str(getattr(technology, "name", "")).isidentifier() or technology.name == REFERENCE:
+        raise KernelError(f"{kind} needs a name of its own that is a valid identifier")
+    if technology.weight_packing not in (None, *WEIGHT_PACKINGS):
+        problem = unknown(technology.weight_packing, "packing", WEIGHT_PACKINGS)
+        raise KernelError(f"{kind}'s weight_packing is {problem}")
+    for op in technology.sources:
+        _ops_named(op, f"{kind}'s sources")
+
+
+def _is_a_module(technology: str, builder: Declaration) -> bool:
+    if not technology.isidentifier():
+        return False
+    if builder.kernel_module(technology):
+        return True
+    discover()
+    return any(op.kernel_module(technology) for op in list(DEFINED.values()))
+
+
+def _ops_named(name: str, whose: str) -> list[type[Declaration]]:
+    """Empty for an op that is installed and broken, which the report shows by itself."""
+    if all(name != op.NAME for op in list(DEFINED.values())) and name in discover()[1]:
+        return []
+    ops = list(DEFINED.values())
+    if named := [op for op in ops if name == op.NAME]:
+        return named
+    raise KernelError(f"{whose} name {unknown(name, 'op', sorted({op.NAME for op in ops}))}")
+
+
+def _check_sources(builder: Declaration, technologies: list[Technology]) -> None:
+    """An op may have sources for a plugin that is not here, so only near misses are refused."""
+    idle = [technology for technology in technologies if not technology.sources_for(builder)]
+    if isinstance(builder.sources, Mapping):
+        names = [technology.name for technology in technologies]
+        for name in builder.sources.keys() - names:
+            if not name.isidentifier() or nearest(name, (t.name for t in idle), _ALIKE):
+                problem = unknown(name, "technology", dict.fromkeys(names))
+                raise KernelError(f"op {builder.NAME!r} has sources for {problem}")
+    else:
+        taken = tuple(suffix for technology in technologies for suffix in technology.suffixes)
+        usual = [technology.suffixes[0] for technology in idle if technology.suffixes]
+        strays = [Path(source) for source in builder.sources if not source.endswith(taken)]
+        _refuse_near(builder, {path.suffix: path.name for path in strays}, usual, _ALIKE)
+    modules = [f"{t.name}_kernel" for t in idle if isinstance(t, PythonModule)]
+    files = {path.stem: path.name for path in builder.folder.glob("*.py")}
+    _refuse_near(builder, files, modules, _ALIKE_AS_A_MODULE)
+
+
+def _refuse_near(
+    builder: Declaration, files: Mapping[str, str], known: Iterable[str], cutoff: float
+) -> None:
+    """`files` has each file's name under the part of it that is compared."""
+    for part, name in files.items():
+        if meant := nearest(part, known, cutoff):
+            raise KernelError(
+                f"no technology takes {name} of op {builder.NAME!r}. "
+                f"Did you mean {name.replace(part, meant)!r}?"
+            )
