@@ -2,7 +2,7 @@
 
 from .contract.kernel import Kernel, KernelError, KernelFallbackWarning, Verdict
 from .contract.operator import Operator
-from .contract.sample import Sample
+from .contract.sample import Sample, samples_of
 from .contract.target import Target
 from .contract.technology import Build, Technology
 from .selection.builder import Compatibility, LoadedOp, OpBuilder, check_kernel
@@ -26,4 +26,5 @@ __all__ = [
     "check_kernel",
     "create_op_builder",
     "get_op_builder",
+    "samples_of",
 ]

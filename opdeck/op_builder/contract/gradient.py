@@ -1,5 +1,6 @@
-"""Registers an operator's `backward` with autograd."""
+"""Calls an operator's `backward`, and registers it with autograd."""
 
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,25 +8,71 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
+from opdeck._utils.names import unknown
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import OpOverload, below_autograd
+from opdeck._utils.torch_internals import OpOverload, any_requires_grad, below_autograd
 
 from .operator import Operator
 
 
+class GradientError(RuntimeError):
+    """An operator's `backward` is wrong."""
+
+
+def gradients_of(
+    operator: Operator, values: dict[str, Any], needs: set[str], grads: Sequence[Any]
+) -> Mapping[str, Any]:
+    """What `backward` gives, with every name in `needs`. `values` are the attributes of `call`."""
+    assert operator.backward
+    call = SimpleNamespace(**values, needs=needs)
+    try:
+        found = operator.backward(call, *grads)
+    except AttributeError as error:
+        if error.obj is not call or not error.name:
+            raise
+        if error.name in operator.savable:
+            problem = f"{error.name!r}, which is not in its `saves`"
+        else:
+            problem = unknown(error.name, "attribute of `call`", vars(call))
+        raise GradientError(f"{operator.name}'s backward reads {problem}") from error
+    if not isinstance(found, dict) and not isinstance(found, Mapping):  # the first is far quicker
+        kind = type(found).__name__
+        raise GradientError(f"{operator.name}'s backward must return a dict by name, not a {kind}")
+    if missing := needs - found.keys():
+        problem = f"{operator.name}'s backward gives no gradient for {min(missing)!r}"
+        if strangers := [key for key in found if key not in operator.argument_types]:
+            stranger = unknown(strangers[0], "argument", operator.argument_types)
+            raise GradientError(f"{problem}, and one for {stranger}")
+        if all(grad is not None for grad in grads):  # or it may reach only an unused result
+            raise GradientError(f"{problem}. If frozen, give None and detach it in `reference`")
+        return {**dict.fromkeys(missing), **found}
+    return found
+
+
 def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None:
     arguments = list(operator.argument_types)
+    others = [name for name in arguments if name not in operator.savable]
     plain = (operator.forward or operator).overload
-    names = arguments + [result.name for result in twin._schema.returns]
-    tensors = [name for name, kind in operator.argument_types.items() if "Tensor" in kind]
-    saves = tensors if operator.saves is None else operator.saves
+    names = arguments + (operator.forward or operator).result_names
+    saves, count = operator.saved, operator.result_count
+    has_lists = "Tensor[]" in str(twin._schema)
+    checked_needs: set[tuple[bool, ...]] = set()
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        results = tensors_in(output)
+        if operator.check_backward and ctx.needs_input_grad not in checked_needs:
+            pairs = zip(arguments, inputs, strict=True)
+            needs = {name for name, value in pairs if any_requires_grad(value)}
+            if operator.check_backward(needs, tensors_in(inputs)[0].device):
+                checked_needs.add(ctx.needs_input_grad)
+        results = output if isinstance(output, tuple) else (output,)
         values = dict(zip(names, (*inputs, *results), strict=True))
-        ctx.save_for_backward(*(values[name] for name in saves))
-        ctx.others = {name: values[name] for name in arguments if name not in tensors}
-        ctx.mark_non_differentiable(*results[operator.result_count :])
+        kept = [values[name] for name in saves]
+        if has_lists:
+            ctx.lengths = [len(value) if isinstance(value, list) else None for value in kept]
+            kept = [t for value in kept for t in (value if isinstance(value, list) else [value])]
+        ctx.save_for_backward(*kept)
+        ctx.others = {name: values[name] for name in others}
+        ctx.mark_non_differentiable(*results[count:])
         ctx.set_materialize_grads(False)
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -33,16 +80,26 @@ def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None
             save(ctx, args, output := plain(*args))
         return output
 
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs = {n for n, needed in zip(arguments, ctx.needs_input_grad, strict=True) if needed}
-        saved = dict(zip(saves, ctx.saved_tensors, strict=True))
-        call = SimpleNamespace(**saved, **ctx.others, needs=needs)
-        found = {}
-        if operator.backward and tensors_in(grads):
-            found = operator.backward(call, *grads[: operator.result_count])
-        return tuple(found.get(name) if name in needs else None for name in arguments)
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        flags = dict(zip(arguments, ctx.needs_input_grad, strict=True))
+        needs = {n for n, flag in flags.items() if (any(flag) if type(flag) is list else flag)}
+        kept = _regrouped(ctx.saved_tensors, ctx.lengths) if has_lists else ctx.saved_tensors
+        given = {n: [None] * len(f) if type(f) is list else None for n, f in flags.items()}
+        if tensors_in(grads):
+            values = dict(zip(saves, kept, strict=True), **ctx.others)
+            found = gradients_of(operator, values, needs, grads[:count])
+            for name in needs:
+                if found[name] is not None:
+                    given[name] = found[name]
+        return tuple(given.values())
 
     torch.library.register_autograd(twin, backward, setup_context=save, lib=library)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(operator.name, (torch.autograd.Function,), methods)
-    operator.with_gradient = (function.apply, twin)
+    # An autograd function does not look inside a list, so there the twin serves eagerly too.
+    operator.with_gradient = (twin if has_lists else function.apply, twin)
+
+
+def _regrouped(tensors: Sequence[Tensor], lengths: Sequence[int | None]) -> list[object]:
+    rest = iter(tensors)
+    return [next(rest) if n is None else [next(rest) for _ in range(n)] for n in lengths]

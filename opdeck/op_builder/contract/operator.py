@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.names import unknown
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck.op_builder.checks import PREFIX, Output, refusal, require
 
@@ -67,9 +68,9 @@ class Operator:
 
     - `outputs(*args)` checks the arguments without reading values, and describes the results.
     - `reference(*args)` computes them in plain torch. Without a `backward`, autograd follows it.
-    - `backward(call, *grads)` gives gradients by argument name. `call` has the tensors named in
-      `saves` (default: all arguments), the other arguments, and the set `needs`. `forward` is an
-      operator that runs instead when a gradient is needed, and has further, named results to save.
+    - `backward(call, *grads)` gives a gradient for each name in the set `call.needs`. `call` also
+      has the tensors named in `saves` (default: all arguments) and the other arguments. `forward`
+      is an operator that runs instead when a gradient is needed, with further, named results.
     - `autocast(device_type, *args)` is the first argument's dtype under autocast.
     - `sharding(args)` yields layouts, as `sharding.sharding_rule` describes.
     - `samples(generator, quick)` yields its `Sample`s, unless the op's samples.py does.
@@ -102,6 +103,24 @@ class Operator:
         self.returns_alias = any(result.alias_info for result in parsed.returns)
         # What a call that needs a gradient goes to: eagerly, and while it is traced.
         self.with_gradient: Sequence[Function] = ()
+        # Given the names that need a gradient, and the device. False asks for another time.
+        self.check_backward: Callable[[set[str], torch.device], bool] | None = None
+
+        self.result_names = [result.name for result in parsed.returns]
+        tensors = [name for name, kind in self.argument_types.items() if "Tensor" in kind]
+        self.savable = tensors + list(filter(None, (self.forward or self).result_names))
+        self.saved = tuple(tensors if self.saves is None else self.saves)
+        self._check_gradient_fields()
+
+    def _check_gradient_fields(self) -> None:
+        if isinstance(self.saves, str) and not set(self.saves) <= set(self.savable):
+            raise TypeError(f"{self.name}'s `saves` must be a tuple, such as ({self.saves!r},)")
+        for name in self.saved:
+            if name not in self.savable:
+                raise ValueError(f"{self.name} saves {unknown(name, 'tensor', self.savable)}")
+        types = list(self.argument_types.values())
+        if self.forward and list(self.forward.argument_types.values()) != types:
+            raise ValueError(f"{self.name}'s `forward` must take the same arguments as it does")
 
     def __call__(self, *args: Any) -> Any:
         return self.call(*args)

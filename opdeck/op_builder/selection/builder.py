@@ -9,6 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
+
 from opdeck.op_builder.contract.composite import Composite
 from opdeck.op_builder.contract.declaration import DEFINED, Declaration
 from opdeck.op_builder.contract.definition import define
@@ -77,6 +79,8 @@ class OpBuilder(Declaration):
                 define(operator, cls.namespace, operator.run)
             else:
                 define(operator, cls.namespace, partial(dispatch.run, cls, operator.name))
+                if operator.backward and not cls.is_built_in():
+                    operator.check_backward = partial(_check_backward, cls, operator.name)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.NAME!r}>"
@@ -130,11 +134,17 @@ def _require_samples(op: type[Declaration]) -> None:
         )
 
 
+def _check_backward(op: type[Declaration], name: str, needs: set[str], on: torch.device) -> bool:
+    from .harness import check_before_use  # here, to keep `import opdeck` light
+
+    return check_before_use(op, op.kernel_operators[name], needs, on)
+
+
 def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:
     """Run the op's samples on the builder's device, and return how many ran.
 
-    Raises `AssertionError` at the first wrong result, or bad argument that is not refused as the
-    reference refuses it. `quick` takes only the samples that a kernel passes before its first use.
+    Raises `AssertionError` at the first wrong result or gradient, or bad argument that is not
+    refused as the reference refuses it. `quick` takes only what a kernel passes before first use.
     """
     from .harness import check_samples  # here, to keep `import opdeck` light
 

@@ -16,10 +16,11 @@ from .layout import Layout
 from .routing import by_experts
 
 Function = Callable[..., Tensor]
+Gradients = dict[str, Tensor | None]
 
 
-def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
-    grads = {}
+def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Gradients:
+    grads: Gradients = {"grid": None}
     if "x" in call.needs:
         grads["x"] = transposed(grad, *_parts(call), *_layout(call))
     if "bias" in call.needs:
@@ -27,12 +28,12 @@ def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> dict
     return grads
 
 
-def of_experts(transposed: Function, call: SimpleNamespace, grad: Tensor) -> dict[str, Tensor]:
+def of_experts(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Gradients:
     def product(rows: Tensor, pick: Function) -> Tensor:
         return transposed(rows, *map(pick, _parts(call)), *_layout(call))
 
     each = by_experts(grad, call.choices, len(call.weight), call.in_features, product)
-    return {"x": each.sum_to_size(call.x.shape)}
+    return {"x": each.sum_to_size(call.x.shape), "grid": None}
 
 
 def through_rows(

@@ -102,7 +102,8 @@ def planar_linear(
     x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
 ) -> Tensor:
     rounding = None if x.dtype in HALF_TYPES else quantizer.fake_quantize
-    return product(x, partial(planar_rows, weight, grid), bias, Layout(*layout), rounding)
+    rows = partial(planar_rows, weight, grid.detach())  # the weight is frozen
+    return product(x, rows, bias, Layout(*layout), rounding)
 
 
 def planar_linears(

@@ -38,7 +38,7 @@ def read(weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *lay
 def unpacking_linear(
     x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
 ) -> Tensor:
-    rows, rounding = partial(read, weight, grid), quantizer_operators.fake_quantize
+    rows, rounding = partial(read, weight, grid.detach()), quantizer_operators.fake_quantize
     return reference.product(x, rows, bias, Layout(*layout), rounding)
 
 

@@ -1,14 +1,17 @@
-"""Copies a sample's arguments to where they are used."""
+"""Finds samples, and copies their arguments to where they are used."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.devices import has_strided_memory
+from opdeck._utils.tensors import tensors_in
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
-from opdeck.op_builder.contract.sample import Sample
+from opdeck.op_builder.contract.operator import Operator
+from opdeck.op_builder.contract.sample import Sample, samples_of
 
 Arguments = tuple[Any, ...]
 
@@ -18,6 +21,19 @@ def device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
     operator = builder.kernel_operators[sample.operator]
     stays = operator.host_only and kernel.functions[sample.operator] == operator.on_reference
     return "cpu" if stays else builder.target.device_type
+
+
+def numbered_samples(builder: Declaration, operator: Operator) -> list[tuple[int, Sample]]:
+    """The operator's quick samples, each with its place among the op's."""
+    numbered = enumerate(samples_of(builder, quick=True))
+    return [(number, sample) for number, sample in numbered if sample.operator == operator.name]
+
+
+def named_tensors(operator: Operator, args: Arguments) -> Iterator[tuple[str, str, Tensor]]:
+    """Each tensor, with its argument's name and its own, such as "grads" and "grads[2]"."""
+    for name, value in zip(operator.argument_types, args, strict=True):
+        for index, tensor in enumerate(tensors_in(value)):
+            yield name, name if tensor is value else f"{name}[{index}]", tensor
 
 
 def copy_arguments(value: Any, device: str = "cpu", floats: torch.dtype | None = None) -> Any:

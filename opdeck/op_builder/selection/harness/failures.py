@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.operator import Operator
 from opdeck.op_builder.contract.sample import Sample
 
@@ -30,6 +31,18 @@ def showing(operator: Operator, sample: Sample) -> Iterator[None]:
         for name, value in zip(operator.argument_types, sample.args, strict=True):
             lines += _lines(name, value)
         raise Mismatch("\n  ".join(lines)) from None
+
+
+@contextmanager
+def locating(builder: Declaration, number: int, quick: bool, changed: str = "") -> Iterator[None]:
+    """Adds to a failure how to get its sample again."""
+    try:
+        yield
+    except Mismatch as error:
+        made = f"{'opdeck.ops.' if builder.is_built_in() else ''}{type(builder).__name__}()"
+        again = f"list(opdeck.op_builder.samples_of({made}, quick={quick}))[{number}]"
+        change = f", with {changed} as above" if changed else ""
+        raise Mismatch(f"{error}\n  The sample is {again}{change}") from None
 
 
 def type_and_shape(tensor: Tensor) -> str:

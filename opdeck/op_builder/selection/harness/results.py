@@ -18,6 +18,7 @@ from .arguments import (
     Arguments,
     copy_arguments,
     device_for,
+    named_tensors,
     viewed_like,
     whole_storage,
 )
@@ -34,14 +35,17 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
     args = copy_arguments(sample.args, device)
     with torch.no_grad():
         outputs = tensors_in(kernel.functions[sample.operator](*args))
-    reference = partial(_run, operator, operator.reference)
+    reference = partial(results_of, operator, operator.reference)
     expected = plain = reference(copy_arguments(sample.args))
     if not sample.exact and sample.oracle:
-        expected = _run(operator, sample.oracle, copy_arguments(sample.args))
+        expected = results_of(operator, sample.oracle, copy_arguments(sample.args))
     elif not sample.exact:
         expected = reference(copy_arguments(sample.args, floats=torch.float64))
 
     with showing(operator, sample):
+        for index, output in enumerate(outputs):
+            on_device = output.device.type == device
+            require(on_device, f"result {index} is on {output.device}, not on {device}")
         results = [t.cpu() for t in outputs + written_tensors(operator.overload, args, {})]
         layout, wanted = (", ".join(map(type_and_shape, each)) for each in (results, plain))
         require(layout == wanted, f"the results are ({layout}), not ({wanted})")
@@ -68,7 +72,8 @@ def _rule_for(builder: Declaration, kernel: Kernel, sample: Sample) -> Rule:
     return Rule(FP32_SHARE + sample.outside_rtol, sample.atol)
 
 
-def _run(operator: Operator, function: Function, args: Arguments) -> list[Tensor]:
+def results_of(operator: Operator, function: Function, args: Arguments) -> list[Tensor]:
+    """The outputs, and then the arguments that are written in place."""
     with torch.no_grad():
         return tensors_in(function(*args)) + written_tensors(operator.overload, args, {})
 
@@ -76,16 +81,12 @@ def _run(operator: Operator, function: Function, args: Arguments) -> list[Tensor
 def _tensors(operator: Operator, args: Arguments) -> Iterator[tuple[str, Tensor, bool]]:
     """Each tensor among the arguments, with its name and whether the operator writes it."""
     written = {id(tensor) for tensor in written_tensors(operator.overload, args, {})}
-    for name, value in zip(operator.argument_types, args, strict=True):
-        for index, tensor in enumerate(tensors_in(value)):
-            yield name if tensor is value else f"{name}[{index}]", tensor, id(tensor) in written
+    for _, name, tensor in named_tensors(operator, args):
+        yield name, tensor, id(tensor) in written
 
 
 def _check_outputs(operator: Operator, outputs: list[Tensor], args: Arguments, device: str) -> None:
     """The compiler and the graphs plan their memory by these rules."""
-    for index, output in enumerate(outputs):
-        on_device = output.device.type == device
-        require(on_device, f"result {index} is on {output.device}, not on {device}")
     if not has_strided_memory(torch.device(device)) or operator.returns_alias:
         return
     owners = {_memory_of(tensor): name for name, tensor, _ in _tensors(operator, args)}

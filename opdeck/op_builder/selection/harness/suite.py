@@ -1,42 +1,93 @@
 """Everything that a kernel is checked for, sample by sample."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 
+from opdeck._utils.errors import is_interruption
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
-from opdeck.op_builder.contract.sample import samples_of
+from opdeck.op_builder.contract.operator import Operator
+from opdeck.op_builder.contract.sample import Sample, samples_of
 from opdeck.op_builder.selection.portability import check_portable
 
-from .failures import Mismatch
+from .arguments import numbered_samples
+from .failures import Mismatch, locating
+from .gradients import check_gradients
 from .refusals import check_refusals
 from .results import check_sample
+from .variants import never_varied, variants
 
 
 def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
+    """Returns how many of the op's own samples ran."""
     count = 0
     for number, sample in enumerate(samples_of(builder, quick)):
         if sample.operator in kernel.functions:
-            with _locating(builder, number, quick):
+            with locating(builder, number, quick):
                 check_sample(builder, kernel, sample)
+                if not quick and builder.kernel_operators[sample.operator].backward:
+                    check_gradients(builder, kernel, sample, in_subsets=False)
             count += 1
-    if quick:
-        return count
-    for sample in samples_of(builder, quick=True):
-        if sample.operator in kernel.functions:
-            check_refusals(builder, kernel, sample)
-        operator = builder.kernel_operators[sample.operator]
-        if not operator.host_only:
-            check_portable(sample.operator, operator.reference, sample.args)
+    if not quick:
+        _check_quick_samples_further(builder, kernel)
+    if not builder.is_built_in():  # whose samples are measured against wrong kernels
+        for name in kernel.functions:
+            varied = _check_variants(builder, kernel, builder.kernel_operators[name], quick)
+            if not quick:
+                _warn_of_constants(builder, builder.kernel_operators[name], varied)
     return count
 
 
-@contextmanager
-def _locating(builder: Declaration, number: int, quick: bool) -> Iterator[None]:
-    """Adds to a failure how to get its sample again."""
+def _check_quick_samples_further(builder: Declaration, kernel: Kernel) -> None:
+    compared: dict[str, set[str]] = {}
+    for number, sample in enumerate(samples_of(builder, quick=True)):
+        operator = builder.kernel_operators[sample.operator]
+        if sample.operator in kernel.functions:
+            check_refusals(builder, kernel, sample)
+            if operator.backward:
+                with locating(builder, number, quick=True):
+                    names = check_gradients(builder, kernel, sample)
+                compared.setdefault(operator.name, set()).update(names)
+        if not operator.host_only:
+            check_portable(sample.operator, operator.reference, sample.args)
+    for name, arguments in compared.items():
+        if not arguments:
+            _warn(f"{name}'s backward is unchecked: its reference has no gradient on the samples")
+
+
+def _check_variants(
+    builder: Declaration, kernel: Kernel, operator: Operator, quick: bool
+) -> set[str]:
+    """Returns the names of the arguments that were varied."""
+    own, varied = numbered_samples(builder, operator), set()
+    for number, name, sample in variants(operator, own, with_integers=not quick):
+        with locating(builder, number, quick=True, changed=name):
+            if _takes(builder, kernel, sample):
+                varied.add(name)
+                if operator.backward and not quick:
+                    check_gradients(builder, kernel, sample, in_subsets=False)
+    return varied
+
+
+def _takes(builder: Declaration, kernel: Kernel, sample: Sample) -> bool:
+    """A kernel may refuse a value that its author never gave it, but may not get it wrong."""
     try:
-        yield
-    except Mismatch as error:
-        made = f"{'opdeck.ops.' * builder.is_built_in()}{type(builder).__name__}()"
-        again = f"list(opdeck.op_builder.samples_of({made}, quick={quick}))[{number}]"
-        raise Mismatch(f"{error}\n  The sample is {again}") from None
+        check_sample(builder, kernel, sample)
+    except Exception as error:
+        if isinstance(error, Mismatch) or is_interruption(error):
+            raise
+        return False
+    return True
+
+
+def _warn_of_constants(builder: Declaration, operator: Operator, varied: set[str]) -> None:
+    every = [*samples_of(builder, quick=True), *samples_of(builder)]
+    own = [sample for sample in every if sample.operator == operator.name]
+    if names := [name for name in never_varied(operator, own) if name not in varied]:
+        _warn(
+            f"{operator.name}'s samples never vary {', '.join(names)}, so a kernel that ignores "
+            f"{'them' if names[1:] else 'it'} would pass"
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)  # at the call of `check_kernel`

@@ -29,6 +29,8 @@ _DRAWS = 24
 _NUDGES_FROM = 4  # most comparisons end before this draw
 _NUDGE = 2.0**-22  # two to four units in fp32's last place
 _NUDGE_MARGIN = 4
+_NEIGHBOURS_SHARE = 1 / 16  # so five units in their last place
+_NEIGHBOURS_LIMIT = 1000  # so a value keeps two digits, whatever stands beside it
 _FP32_TINY = torch.finfo(torch.float32).tiny  # devices may flush smaller values to zero
 
 Reference = Callable[[Arguments], list[Tensor]]
@@ -39,7 +41,7 @@ class Rule:
     """`share` is of each value's usual size.
 
     `is_strict` allows no value more than that share of the largest, however ill-conditioned it is.
-    `is_gradient` allows either side of a kink, and a result that cancels as a whole.
+    `is_gradient` takes a row as a whole, and allows either side of a kink.
     """
 
     share: float = FP32_SHARE
@@ -60,7 +62,7 @@ class Tolerance:
         self._rule, self._reference, self._args, self._expected = rule, reference, args, expected
         self._generator = torch.Generator().manual_seed(0)
         # Integers may be packed values, which cannot be shrunk. Their row then stands in.
-        self._by_row = any(_is_integer(tensor) for tensor in tensors_in(args))
+        self._by_row = rule.is_gradient or any(map(_is_integer, tensors_in(args)))
         self._shrunk: list[list[Tensor]] = []
         self._nudged: list[tuple[Sequence[Tensor], Sequence[Tensor]]] = []
 
@@ -70,7 +72,7 @@ class Tolerance:
         least = info.eps * (exact + info.tiny) + min(info.tiny, _FP32_TINY)
         if index == 0 or not isinstance(rule.atol, Tensor):
             least = least + rule.atol
-        usual = exact.amax(-1, keepdim=True) if self._by_row and exact.dim() else exact
+        usual = self._usual(exact)
         most = torch.inf if rule.is_gradient else float(exact.max())
         movement = torch.zeros_like(exact)
 
@@ -81,13 +83,22 @@ class Tolerance:
         yield total()
         for draw in range(_DRAWS):
             if shrunk := self._on_shrunk(draw):
-                usual = torch.maximum(usual, _sizes(shrunk[index]))
+                usual = torch.maximum(usual, self._usual(_sizes(shrunk[index])))
                 yield total()
             if draw >= _NUDGES_FROM and all(pair := self._on_nudged(draw - _NUDGES_FROM)):
                 first, second = (results[index] for results in pair)
                 if second.dtype.itemsize >= 4:  # or else it moves by whole units of a half
                     movement = torch.maximum(movement, _sizes(first.double() - second.double()))
                     yield total()
+
+    def _usual(self, sizes: Tensor) -> Tensor:
+        if sizes.dim() and self._by_row:
+            return sizes.amax(-1, keepdim=True)
+        if sizes.dim() and not self._rule.is_strict:
+            # A fast tanh errs as much at a value that is near zero by chance as at its neighbours.
+            neighbours = sizes.median(-1, keepdim=True).values * _NEIGHBOURS_SHARE
+            return sizes.maximum(neighbours.minimum(sizes * _NEIGHBOURS_LIMIT))
+        return sizes
 
     def _on_shrunk(self, draw: int) -> list[Tensor]:
         def shrink(tensor: Tensor) -> Tensor:
@@ -114,8 +125,9 @@ class Tolerance:
         signs = torch.randint(2, tensor.shape, generator=generator) * 2 - 1
         values = tensor.float()
         step = values.abs().nan_to_num(0.0, 0.0) * _NUDGE
-        if self._rule.is_gradient:  # zero is the usual place of a kink
-            step = step + _FP32_TINY
+        if self._rule.is_gradient:
+            # `backward` starts from what was saved in this dtype, and zero is the usual kink.
+            step = step * max(1.0, torch.finfo(tensor.dtype).eps / 2 / _NUDGE) + _FP32_TINY
         return values + count * signs * step
 
     def _on_changed(self, change: Callable[[Tensor], Tensor]) -> list[Tensor]:

@@ -1,0 +1,257 @@
+"""Holds an operator's `backward` to autograd's gradient of its reference, in float64."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.errors import tolerating
+from opdeck._utils.tensors import HALF_TYPES, tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
+from opdeck.op_builder.contract.declaration import Declaration
+from opdeck.op_builder.contract.gradient import GradientError, gradients_of
+from opdeck.op_builder.contract.kernel import Kernel
+from opdeck.op_builder.contract.operator import Function, Operator
+from opdeck.op_builder.contract.sample import Sample
+from opdeck.op_builder.contract.target import target_for
+
+from .arguments import Arguments, copy_arguments, device_for, named_tensors, numbered_samples
+from .comparison import require_close, require_equal
+from .failures import Mismatch, locating, require, showing, type_and_shape
+from .results import check_sample
+from .tolerance import FP32_SHARE, Rule, Tolerance
+
+# A backward is several steps, each of which rounds. The kernels that it calls are held tightly by
+# their own samples.
+_ROUNDINGS = 16
+# A user's process may have asked for fp32 products in TF32 or bf16.
+_FIRST_USE_SHARE = 2.0**-5
+
+
+def check_gradients(
+    builder: Declaration, kernel: Kernel, sample: Sample, *, in_subsets: bool = True
+) -> set[str]:
+    """Returns the names of the arguments whose gradients could be compared.
+
+    `in_subsets` also asks for each gradient alone, and from each result alone.
+    """
+    operator = builder.kernel_operators[sample.operator]
+    check = _Check(builder, kernel, sample, device_for(builder, kernel, sample))
+    if operator.forward:
+        _check_twin(builder, kernel, sample, operator.forward)
+    names = _differentiable(operator, sample.args)
+    compared = check.run(names)
+    if in_subsets and len(names) > 1:
+        for name in sorted(names):
+            check.run({name})
+    if in_subsets and operator.result_count > 1:
+        for index in range(operator.result_count):
+            check.run(names, only_result=index)
+    return compared
+
+
+def check_before_use(
+    kind: type[Declaration], operator: Operator, needs: set[str], device: torch.device
+) -> bool:
+    """Raises if the quick samples show these gradients to be wrong. False asks for another time.
+
+    Nothing stands in for a wrong `backward`, since the reference may be the one that is wrong.
+    """
+    if device.type == "meta" or (target := target_for(device.type)).is_capturing():
+        return False
+    builder, failures = kind(target), []
+
+    def run() -> None:
+        # Its caller may be the thread on which autograd would run the device's work.
+        with tolerating(Exception), torch.autograd.set_multithreading_enabled(False):
+            own = numbered_samples(builder, operator)
+            # A wrong formula is wrong in fp32 too, where rounding cannot be mistaken for it.
+            for number, sample in [pair for pair in own if not _has_halves(pair[1])] or own:
+                check = _Check(builder, Kernel("", {}), sample, str(device), _FIRST_USE_SHARE)
+                try:
+                    with locating(builder, number, quick=True):
+                        check.run(needs & _differentiable(operator, sample.args))
+                except Mismatch as error:
+                    failures.append(error)
+                    return
+
+    # A new thread has none of the caller's autocast, dispatch modes or hooks on saved tensors.
+    thread = threading.Thread(target=run, name="opdeck-check")
+    thread.start()
+    thread.join()
+    if failures:
+        raise GradientError(
+            f"{operator.name}'s backward is not the gradient of its reference. {failures[0]}\n"
+            "If the difference is meant, give the reference that gradient too, with `detach`."
+        )
+    return True
+
+
+def _check_twin(builder: Declaration, kernel: Kernel, sample: Sample, twin: Operator) -> None:
+    """A call that needs a gradient gets the twin's first results in place of the operator's."""
+    count = builder.kernel_operators[sample.operator].result_count
+    function = kernel.functions.get(twin.name, twin.on_reference)
+    functions = {sample.operator: lambda *args: _each_result(twin, function(*args))[:count]}
+    owner = kernel.operators.get(twin.name, kernel.name)
+    label = f"{sample.label or 'a sample'}, through {twin.name}"
+    check_sample(builder, Kernel(owner, functions), replace(sample, label=label))
+
+
+class _Routed(TorchFunctionMode):
+    """Sends the op's operators to one kernel, and those that it lacks to their references."""
+
+    def __init__(self, builder: Declaration, kernel: Kernel) -> None:
+        super().__init__()
+        self._routes: dict[Function, Function] = {
+            operator.overload: kernel.functions.get(name, operator.on_reference)
+            for name, operator in builder.kernel_operators.items()
+        }
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> Any:
+        return self._routes.get(func, func)(*args, **(kwargs or {}))
+
+
+class _Check:
+    """One sample's gradients, by `backward` and by autograd."""
+
+    def __init__(
+        self, builder: Declaration, kernel: Kernel, sample: Sample, device: str, share: float = 0.0
+    ) -> None:
+        self._operator = builder.kernel_operators[sample.operator]
+        self._routed, self._sample, self._device = _Routed(builder, kernel), sample, device
+        with torch.no_grad():
+            results = self._operator.reference(*copy_arguments(sample.args))
+        self._results = _each_result(self._operator, results)
+        floats = [t for t in tensors_in([sample.args, self._results]) if t.is_floating_point()]
+        unit = max([FP32_SHARE / 2, *(torch.finfo(t.dtype).eps for t in floats)])
+        self._rule = Rule(max(share, _ROUNDINGS * unit), is_gradient=True)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def run(self, needs: set[str], only_result: int | None = None) -> set[str]:
+        operator, sample = self._operator, self._sample
+        grads = tuple(
+            tree_map_only(Tensor, self._cotangent, result) if only_result in (None, index) else None
+            for index, result in enumerate(self._results)
+        )
+        # Formulas differ on what the gradient of an infinity or a NaN is.
+        is_finite = all(result.isfinite().all() for result in tensors_in(self._results))
+        if not (needs and tensors_in(grads) and is_finite):
+            return set()
+        with showing(operator, sample):
+            actual = self._by_backward(needs, grads)
+        reference = partial(_by_autograd, operator, needs)
+        expected = []
+        with tolerating(RuntimeError):  # autograd cannot follow every reference
+            expected = reference(copy_arguments((sample.args, grads), floats=torch.float64))
+        tolerance = Tolerance(self._rule, reference, (sample.args, grads), expected)
+        asked = f"asked for {', '.join(sorted(needs))}"
+        if only_result is not None:
+            asked += f", from result {only_result} alone"
+
+        compared = set()
+        leaves = zip(_leaves(operator, sample.args, needs), expected, strict=False)
+        for index, ((name, label, _), exact) in enumerate(leaves):
+            # Where the reference is flat, as rounding is, `backward` is free to give a surrogate.
+            if exact.count_nonzero():
+                # Autograd gives NaN for a branch that `where` does not take.
+                value = torch.where(exact.isfinite(), exact, actual[index])
+                growth = tolerance.growth(index, actual[index].dtype)
+                subject = f"the gradient of {label} ({asked})"
+                with showing(operator, sample):
+                    require_close(subject, actual[index], value, growth)
+                compared.add(name)
+        return compared
+
+    def _cotangent(self, result: Tensor) -> Tensor | None:
+        """It is strided, as autograd's often are."""
+        if not result.is_floating_point():
+            return None
+        values = torch.randn(*result.shape, 2, generator=self._generator, dtype=torch.float32)
+        return values.to(result.dtype)[..., 0]
+
+    def _by_backward(self, needs: set[str], grads: Arguments) -> list[Tensor]:
+        operator, forward = self._operator, self._operator.forward or self._operator
+        args, given = copy_arguments((self._sample.args, grads), self._device)
+        with torch.no_grad(), self._routed:
+            names = [*operator.argument_types, *forward.result_names]
+            results = _each_result(forward, forward.overload(*args))
+            values = dict(zip(names, (*args, *results), strict=True))
+            unsaved = set(operator.savable) - set(operator.saved)
+            values = {name: value for name, value in values.items() if name not in unsaved}
+            try:
+                found = gradients_of(operator, values, set(needs), given)
+            except GradientError as error:
+                raise Mismatch(str(error)) from None
+        for after, before in zip(tensors_in(given), tensors_in(grads), strict=True):
+            require_equal("backward's read-only grad", after.cpu(), before)
+
+        gradients = []
+        for name, value in zip(operator.argument_types, args, strict=True):
+            if name in needs:
+                gradients += _as_autograd_takes(name, found[name], value)
+        return gradients
+
+
+def _as_autograd_takes(name: str, gradient: Any, argument: Tensor | list[Tensor]) -> list[Tensor]:
+    """None is zero, a broadcast is summed, and the dtype becomes the argument's."""
+    if not isinstance(argument, Tensor):
+        each = [None] * len(argument) if gradient is None else gradient
+        fits = isinstance(each, list) and len(each) == len(argument)
+        require(fits, f"the gradient of {name} must be a list of {len(argument)}")
+        pairs = zip(each, argument, strict=True)
+        return [taken for pair in pairs for taken in _as_autograd_takes(name, *pair)]
+    if not argument.is_floating_point():
+        return []
+    if gradient is None:
+        return [torch.zeros(argument.shape, dtype=argument.dtype)]
+    require(isinstance(gradient, Tensor), f"the gradient of {name} is a {type(gradient).__name__}")
+    try:
+        return [gradient.to_dense().cpu().sum_to_size(argument.shape).to(argument.dtype)]
+    except RuntimeError:
+        shapes = f"{type_and_shape(gradient)}, not {type_and_shape(argument)}"
+        raise Mismatch(f"the gradient of {name} is {shapes}") from None
+
+
+def _by_autograd(operator: Operator, needs: set[str], call: Arguments) -> list[Tensor]:
+    args, grads = call
+    leaves = [tensor.requires_grad_() for _, _, tensor in _leaves(operator, args, needs)]
+    with torch.enable_grad():
+        total = torch.zeros((), requires_grad=True)
+        results = _each_result(operator, operator.reference(*args))
+        for result, grad in zip(results, grads, strict=True):
+            floats = [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+            for tensor, weights in zip(floats, tensors_in(grad), strict=False):  # or it has none
+                total = total + (tensor * weights).sum()
+        return list(torch.autograd.grad(total, leaves, allow_unused=True, materialize_grads=True))
+
+
+def _leaves(
+    operator: Operator, args: Arguments, needs: set[str]
+) -> Iterator[tuple[str, str, Tensor]]:
+    """Each float tensor in these arguments, with its argument's name and its own."""
+    for name, label, tensor in named_tensors(operator, args):
+        if name in needs and tensor.is_floating_point():
+            yield name, label, tensor
+
+
+def _differentiable(operator: Operator, args: Arguments) -> set[str]:
+    return {name for name, _, _ in _leaves(operator, args, set(operator.argument_types))}
+
+
+def _has_halves(sample: Sample) -> bool:
+    return any(tensor.dtype in HALF_TYPES for tensor in tensors_in(sample.args))
+
+
+def _each_result(operator: Operator, results: Any) -> Arguments:
+    return (results,) if operator.result_count == 1 else tuple(results)
