@@ -33,13 +33,20 @@ _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _INTEROP = "embeddings.training.interop"
 _ACCELERATOR_FUNCTIONS = (
     "current_device_index",
+    "current_stream",
     "device_count",
+    "device_index",
     "empty_cache",
+    "empty_host_cache",
+    "get_memory_info",
     "max_memory_allocated",
+    "max_memory_reserved",
     "memory_allocated",
     "memory_reserved",
+    "memory_stats",
     "reset_peak_memory_stats",
     "set_device_index",
+    "set_stream",
     "synchronize",
 )
 

@@ -226,6 +226,50 @@ def test_autocast_and_checkpointing():
     assert torch.equal(x.grad, 2 * y)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_skips_the_step_that_overflows(sim, fused):
+    model = torch.nn.Linear(1, 1, bias=False).to("sim")
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    scaler, stepped = torch.amp.GradScaler(sim.device_type), []
+    for _ in range(2):  # the first scale, 65536, is beyond float16
+        before = model.weight.item()
+        with torch.autocast(sim.device_type, torch.float16):
+            loss = model(ones(1, 1)).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        stepped.append(model.weight.item() != before)
+    assert stepped == [False, True] and scaler.get_scale() == 32768
+
+
+def test_pinning_in_each_of_torchs_ways(sim):
+    loader = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, pin_memory=True)
+    packed = sim.pin_memory(torch.nn.utils.rnn.pack_sequence([torch.ones(2)]))
+    images = sim.pin_memory(torch.ones(1, 2, 3, 3).to(memory_format=torch.channels_last))
+    pinned = [*loader, torch.zeros(2, pin_memory=True), packed.data, images]
+    assert [tensor.is_pinned() for tensor in pinned] == [True] * 5
+    assert images.is_contiguous(memory_format=torch.channels_last)
+    assert not torch.zeros(2).is_pinned()
+
+
+def test_torch_accelerator_sees_the_same_device(sim):
+    generic, side, x = torch.accelerator, sim.Stream(), ones(MiB)
+    with generic.device_index(2):
+        assert sim.current_device() == generic.current_device_index() == 2
+    assert generic.memory_stats() == sim.memory_stats()
+    assert generic.get_memory_info() == sim.mem_get_info()
+    assert generic.max_memory_reserved() == sim.max_memory_reserved() >= x.nbytes
+    generic.empty_host_cache()
+    generic.set_stream(side)
+    try:
+        assert generic.current_stream() is sim.current_stream() is side
+        with pytest.raises(StreamRaceError):
+            x.sum()
+        side.wait_stream(torch.Stream())  # torch's own classes stand for the default stream
+        assert x.sum().item() == MiB
+    finally:
+        generic.set_stream(sim.default_stream())
+
+
 def test_a_transformers_model_trains_as_on_the_cpu():
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -259,10 +303,13 @@ def test_the_shared_implementation_serves_an_added_device_with_no_code():
 
 @pytest.mark.ranks(2)
 def test_data_parallel_training(device):
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(device))
-    model(ones(1, 1) + dist.get_rank()).sum().backward()
-    dist.barrier()
-    assert model.module.weight.grad.item() == 1.5
+    for options in ({}, {"device_ids": [dist.get_rank()], "find_unused_parameters": True}):
+        layer = torch.nn.Linear(1, 1).to(device)
+        model = torch.nn.parallel.DistributedDataParallel(layer, **options)
+        x = torch.ones(1, 1, device="cpu" if options else device)  # with device_ids, DDP moves it
+        model(x + dist.get_rank()).sum().backward()
+        dist.barrier()
+        assert layer.weight.grad.item() == 1.5
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
@@ -323,7 +370,7 @@ def test_trainer_follows_the_chosen_accelerator(tiny, tmp_path, sim, monkeypatch
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", sim.current_device_name())
     tiny("llama").save_pretrained(tmp_path)
     model, batches = opdeck.load_model(tmp_path), [{"input_ids": IDS[1], "labels": IDS[1]}] * 4
-    options = {"max_steps": 6, "logging_steps": 1, "dataloader_pin_memory": False}
+    options = {"max_steps": 6, "logging_steps": 1}
     optimizer = (opdeck.optim.FusedAdamW, {"lr": 1e-2})
     arguments = TrainingArguments(tmp_path / "run", **options)
     trainer = Trainer(model, arguments, train_dataset=batches, optimizer_cls_and_kwargs=optimizer)

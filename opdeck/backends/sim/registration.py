@@ -24,13 +24,20 @@ _GENERIC = ("aten::convolution", "aten::_convolution", "aten::convolution_backwa
 
 _ACCELERATOR = {
     "current_device_index": device_module.current_device,
+    "current_stream": device_module.current_stream,
     "device_count": device_module.device_count,
+    "device_index": device_module.device,
     "empty_cache": device_module.empty_cache,
+    "empty_host_cache": lambda: None,  # pinned blocks are freed at once; torch's own would crash
+    "get_memory_info": device_module.mem_get_info,
+    "max_memory_allocated": lambda device=None: memory.pool_of(device).peak,
+    "max_memory_reserved": lambda device=None: memory.pool_of(device).peak,
     "memory_allocated": lambda device=None: memory.pool_of(device).allocated,
     "memory_reserved": lambda device=None: memory.pool_of(device).allocated,
-    "max_memory_allocated": lambda device=None: memory.pool_of(device).peak,
+    "memory_stats": device_module.memory_stats,
     "reset_peak_memory_stats": device_module.reset_peak_memory_stats,
     "set_device_index": device_module.set_device,
+    "set_stream": device_module.set_stream,
     "synchronize": device_module.synchronize,
 }
 
@@ -80,6 +87,13 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
     aten.impl("_has_compatible_shallow_copy_type", transfers.can_swap_data, _KEY)
     aten.impl("_pin_memory", transfers.pin_memory, "CPU")
     aten.impl("is_pinned", transfers.is_pinned, "CPU")
+    for name in ("empty.memory_format", "empty_strided"):
+        allocate = partial(
+            transfers.empty_on_host, torch.library.get_kernel(f"aten::{name}", "CPU")
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that this replaces torch's own
+            aten.impl(name, allocate, "CPU", with_keyset=True)
     recurrent.register(aten)
     autocast.register(aten, everything)
 

@@ -96,11 +96,13 @@ class Stream(torch.Stream):
     def __exit__(self, *exception: object) -> None:
         set_stream(self._outer.pop())
 
-    def wait_event(self, event: Event) -> None:  # type: ignore[override]
-        _merge(self._clock, event._clock)
+    def wait_event(self, event: Event | torch.Event) -> None:  # type: ignore[override]
+        # torch's own event does not know when it was recorded, so it stands for all earlier work.
+        clock = event._clock if isinstance(event, Event) else _launched[self.device_index]
+        _merge(self._clock, clock)
 
-    def wait_stream(self, stream: Stream) -> None:  # type: ignore[override]
-        _merge(self._clock, stream._clock)
+    def wait_stream(self, stream: torch.Stream) -> None:
+        _merge(self._clock, _as_stream(stream)._clock)
 
     def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
         event = Event() if event is None else event
@@ -160,8 +162,9 @@ def current_stream(device: Device = None) -> Stream:
     return _current.streams.get(index_of(device)) or default_stream(device)
 
 
-def set_stream(stream: Stream) -> None:
-    _current.streams[_as_stream(stream).device_index] = stream
+def set_stream(stream: torch.Stream) -> None:
+    own = _as_stream(stream)
+    _current.streams[own.device_index] = own
     keep_backward_on_this_thread()
 
 
@@ -204,9 +207,11 @@ def deliver(destination: object = None) -> None:
 def _as_stream(stream: object) -> Stream:
     if stream is None:
         return current_stream()
-    if not isinstance(stream, Stream):
-        raise TypeError(f"expected a sim stream, not {stream!r}")
-    return stream
+    if isinstance(stream, Stream):
+        return stream
+    if isinstance(stream, torch.Stream) and stream.device.type == "sim":
+        return default_stream(stream.device_index)  # the only one that `torch.Stream()` can make
+    raise TypeError(f"expected a sim stream, not {stream!r}")
 
 
 def _merge(clock: Clock, other: Clock) -> None:
