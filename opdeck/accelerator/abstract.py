@@ -53,6 +53,10 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         complete_overrides(cls, Accelerator)
+        # Traits describe a device, so a backend of another device does not inherit them.
+        inherited = getattr(super(cls, cls), "device_type", None)
+        if inherited not in (None, getattr(cls, "device_type", None)) and "traits" not in vars(cls):
+            cls.traits = DeviceTraits()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"

@@ -68,10 +68,12 @@ def _taking_device(override: Method, position: int) -> Method:
     if index.name != "device" and "device" in signature.parameters:
         return override
 
+    is_optional = index.default is not index.empty
+
     @wraps(override)
     def method(self: DeviceMembers, *args: Any, device: Device = None, **options: Any) -> Any:
         given = args[position] if len(args) > position else options.pop("device_index", None)
-        if given is None and device is None and index.default is not index.empty:
+        if given is None and device is None and is_optional:
             return override(self, *args, **options)
         resolved = self._index(given, device)
         if len(args) < position:  # the earlier arguments came by name

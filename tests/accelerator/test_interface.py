@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT
 
 from opdeck.accelerator import Accelerator, TorchAccelerator
@@ -40,6 +41,21 @@ def test_every_backend_offers_deepspeeds_members_with_their_parameters(deepspeed
                 assert all(p.default is not p.empty for p in found[len(parameters) :]), member
 
 
+@pytest.mark.parametrize("name", ["cpu", "cuda", "xpu", "hpu", "mps", "sim", "xla"])
+def test_every_backend_takes_torch_cudas_arguments(name):
+    module = importlib.import_module(f"opdeck.backends.{name}")
+    backend = getattr(module, module.__all__[0])
+    shared = [member for member in torch.cuda.__all__ if hasattr(Accelerator, member)]
+    shared = [member for member in shared if callable(getattr(Accelerator, member))]
+    shared.remove("random")  # a module there, and DeepSpeed's method here
+    assert len(shared) > 35
+    for member in shared:
+        theirs = inspect.signature(getattr(torch.cuda, member)).parameters
+        for owner in (Accelerator, backend):
+            ours = inspect.signature(getattr(owner, member))
+            ours.bind(None, **theirs), ours.bind(None, *theirs)
+
+
 def test_the_conformance_suite_uses_every_member(deepspeed_members):
     suite = "".join(path.read_text() for path in ROOT.glob("opdeck/testing/conformance/test_*.py"))
     members = {*deepspeed_members, *(name for name in dir(Accelerator) if name[0] != "_")}
@@ -68,5 +84,7 @@ def test_bad_arguments_name_their_cause():
         cpu.set_device("cuda:0")
     with pytest.raises(ValueError, match=r"integer from 0 up, not 1\.5"):
         cpu.set_device(1.5)
+    with pytest.raises(TypeError, match="expected a tensor to pin, not list"):
+        cpu.pin_memory([1])
     with pytest.raises(RuntimeError, match="without a range_push"):
         cpu.range_pop()

@@ -5,6 +5,7 @@ runs against a fake habana_frameworks.
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import inspect
@@ -25,6 +26,7 @@ import opdeck
 from opdeck.accelerator import (
     CAPABILITIES,
     Accelerator,
+    DeviceProperties,
     UnsupportedError,
     backend_report,
     distributed,
@@ -56,7 +58,7 @@ RESULTS = {
     "driver_allocated_memory": 3,
     "recommended_max_memory": 100,
     "get_device_properties": SimpleNamespace(
-        total_memory=100, has_fp16=True, has_fp64=False, driver_version="1.6"
+        total_memory=100, has_fp16=True, has_fp64=False, driver_version="1.6", gpu_subslice_count=32
     ),
 }
 RETURNS_NOTHING = ("set_", "reset_", "manual_seed", "range_", "replay_", "record_", "mark_")
@@ -143,7 +145,9 @@ def refused_members(accelerator):
         parameters = inspect.signature(member).parameters
         given = {key: value for key, value in arguments.items() if key in parameters}
         indices = [{"device_index": 0}] * ("device_index" in parameters)
-        for index in indices + [{}] * (name not in ("set_device", "use_device")):
+        if "device" in parameters:
+            indices += [{"device": f"{accelerator.name}:0"}]
+        for index in [*indices, {}]:
             try:
                 result = getattr(accelerator, name)(**given, **index)
                 if isinstance(result, contextlib.AbstractContextManager):
@@ -152,9 +156,12 @@ def refused_members(accelerator):
                 assert result is not None or name.startswith(RETURNS_NOTHING), name
             except UnsupportedError:
                 refused.add(name)
-    side, event = accelerator.Stream(priority=-1), accelerator.Event(enable_timing=True)
-    event.record(side), event.wait(side), event.query(), event.synchronize()
-    event.elapsed_time(event), side.wait_event(side.record_event()), side.wait_stream(side)
+    side = accelerator.Stream(device=0, priority=-1)
+    event = accelerator.Event(enable_timing=True, blocking=True, interprocess=False, external=False)
+    event.record(stream=side), event.wait(stream=side), event.query(), event.synchronize()
+    event.elapsed_time(end_event=event), side.wait_stream(stream=side)
+    side.wait_event(event=side.record_event(event=None))
+    assert type(accelerator.get_device_properties()) is DeviceProperties
     assert accelerator.HalfTensor.device.type == accelerator.name and accelerator.probe()
     return refused
 
@@ -187,6 +194,27 @@ def test_cuda(cuda):
     with mock.patch("torch.empty_like") as empty:
         accelerator.pin_memory(torch.ones(2))
     assert empty.call_args.kwargs["pin_memory"]
+
+
+def test_torchs_keywords_reach_the_device_that_they_name(cuda):
+    accelerator, cuda.device_count.return_value = CUDAAccelerator(), 4
+    for name in ("synchronize", "set_device", "current_stream", "get_rng_state", "mem_get_info"):
+        getattr(accelerator, name)(device=torch.device("cuda", 2))
+        getattr(cuda, name).assert_called_with(2)
+    assert accelerator.max_memory_allocated(device="cuda:3") == 2
+    cuda.memory_stats.assert_called_with(3)
+    cuda.is_bf16_supported.side_effect = lambda including_emulation: including_emulation  # a T4
+    assert accelerator.is_bf16_supported(including_emulation=True)
+    assert not accelerator.is_bf16_supported()
+    assert accelerator.Event is cuda.Event
+
+
+def test_properties_have_cudas_own_names():
+    stub = Path(torch.__file__).with_name("_C") / "__init__.pyi"
+    declared = re.search(r"class _CudaDeviceProperties:\n(.*?)\n\n", stub.read_text(), re.DOTALL)[1]
+    ours = {field.name for field in dataclasses.fields(DeviceProperties)} - {"vendor_properties"}
+    undeclared = {name for name in ours if f" {name}:" not in declared}
+    assert undeclared <= {"regs_per_multiprocessor"}  # which the stub leaves out
 
 
 @pytest.mark.parametrize(
@@ -255,6 +283,8 @@ def test_xpu(xpu):
     assert refused_members(accelerator) == set() and lacking(accelerator) == {"fp64"}
     assert figures(accelerator) == (1, 100, 60)
     assert accelerator.communication_backend_name() == "xccl"
+    found = accelerator.get_device_properties()
+    assert (found.multi_processor_count, found.major, found.driver_version) == (32, 0, "1.6")
     assert accelerator.visible_devices_envs() == ["ZE_AFFINITY_MASK"]
     here = threading.current_thread()
     xpu.current_stream.side_effect = lambda index: threading.current_thread() is here
