@@ -14,11 +14,11 @@ from torch import Tensor
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.nn import TrainableEmbeddingBags
+from opdeck.testing.timing import race
 
 from .embedding_requests import Request, Shape, requests_for
 from .results import OURS, Case, Goal, speedup_goals
 from .rowwise import kernel_of, random, require_close
-from .timing import race
 
 _RULES = {"sgd": "EXACT_SGD", "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD"}
 _TYPES = {"fp32": torch.float32, "fp16": torch.float16}

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
 from opdeck.op_builder import create_op_builder
+from opdeck.testing.timing import race
 
 from .results import OURS, Case, Goal, speedup_goals
-from .timing import race
 
 SHAPES = ((512, 768), (4096, 1024), (8192, 4096))
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

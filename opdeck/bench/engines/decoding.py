@@ -17,9 +17,9 @@ from torch import Tensor
 from opdeck._utils.tensors import on_huge_pages
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import Task, weight_bytes
-from opdeck.bench.timing import race
 from opdeck.inject import execution_path, inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.testing.timing import race
 
 from .llama_cpp import LlamaCpp
 from .peers import if_installed

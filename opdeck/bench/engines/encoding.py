@@ -14,8 +14,8 @@ from torch import Tensor
 
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import quiet_transformers
-from opdeck.bench.timing import race
 from opdeck.inject import inject_model
+from opdeck.testing.timing import race
 
 from .peers import Encoder, encoders
 

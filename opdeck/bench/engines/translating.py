@@ -7,8 +7,8 @@ from pathlib import Path
 
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.tasks import Task
-from opdeck.bench.timing import race
 from opdeck.inject import inject_model
+from opdeck.testing.timing import race
 
 from .peers import ctranslate2, if_installed
 

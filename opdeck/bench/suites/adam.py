@@ -15,7 +15,7 @@ from opdeck import optim
 from opdeck.accelerator import get_accelerator
 from opdeck.bench import rowwise
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.timing import race
+from opdeck.testing.timing import race
 
 Shapes = Sequence[tuple[int, ...]]
 MakeOptimizer = Callable[..., torch.optim.Optimizer]

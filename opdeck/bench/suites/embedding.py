@@ -18,8 +18,8 @@ from opdeck.bench import embedding_training
 from opdeck.bench.embedding_requests import Request, Shape, requests_for
 from opdeck.bench.results import OURS, Case, Goal, speedup_goals
 from opdeck.bench.rowwise import kernel_of, require_close
-from opdeck.bench.timing import race
 from opdeck.nn import TableBatchedEmbedding
+from opdeck.testing.timing import race
 
 _PRECISIONS = {"int8": 8, "int4": 4, "int2": 2, "fp16": 16, "fp32": 32}
 _STANDARD_PRECISIONS = ("int8", "int4", "int2", "fp16")

@@ -18,9 +18,9 @@ from opdeck.bench.engines.llama_cpp import LlamaCpp
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
-from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.timing import race
 from opdeck.integrations.deepspeed.extensions.files import aio_handle
 from opdeck.io import locked_empty
+from opdeck.testing.timing import race
 
 # Block size, queue depth, single submit, overlapped events and threads.
 _SETTINGS = {"default": (1 << 20, 8, False, True, 1), "deep": (1 << 20, 32, False, True, 4)}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.timing import race
 from opdeck.ops import rms_norm
+from opdeck.testing.timing import race
 
 _OPS, _ROWS, _WIDTH = 500, 4, 64
 

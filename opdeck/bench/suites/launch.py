@@ -9,11 +9,11 @@ import torch
 from opdeck.accelerator import get_accelerator, set_accelerator
 from opdeck.backends.cpu import CPUAccelerator
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.timing import race
 from opdeck.nn import QuantizedLinear
 from opdeck.op_builder.gpu.ahead_of_time import Architecture, launching_nothing
 from opdeck.ops import layer_norm
 from opdeck.optim import FusedAdamW
+from opdeck.testing.timing import race
 
 _WIDTH, _TENSORS = 768, 300
 

@@ -12,8 +12,8 @@ from opdeck._utils.torch_internals import dispatch_key, has_kernel, packed_produ
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of, random
-from opdeck.bench.timing import race
 from opdeck.nn import QuantizedWeight
+from opdeck.testing.timing import race
 
 _DTYPE = torch.bfloat16
 _LAYERS = 8  # so that a device's cache does not hold them

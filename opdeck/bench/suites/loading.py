@@ -8,8 +8,8 @@ from pathlib import Path
 
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.tasks import quiet_transformers
-from opdeck.bench.timing import race
 from opdeck.integrations import transformers as files
+from opdeck.testing.timing import race
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:

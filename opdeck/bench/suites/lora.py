@@ -17,9 +17,9 @@ from opdeck.bench.perplexity import calibration_texts
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import Task
-from opdeck.bench.timing import race
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

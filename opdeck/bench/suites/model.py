@@ -20,8 +20,8 @@ from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import CAUSAL, FILL_MASK, PROMPT, Task, weight_bytes
-from opdeck.bench.timing import race
 from opdeck.inject import inject_model
+from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -11,8 +11,8 @@ from opdeck._utils.torch_internals import retaining_compiled_graphs
 from opdeck.bench import rowwise
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.rowwise import COPY, random
-from opdeck.bench.timing import race
 from opdeck.ops import layer_norm, rms_norm
+from opdeck.testing.timing import race
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:

@@ -17,7 +17,7 @@ def race(
 
     Idle threads spin for a while, so contenders with `own_threads` get long bursts and a pause.
     """
-    burst = _LONG_BURST_SECONDS if own_threads else _BURST_SECONDS
+    burst = _LONG_BURST_SECONDS if own_threads else min(_BURST_SECONDS, seconds / 10)
     repeats = {name: _calls_in_a_burst(call, burst) for name, call in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
