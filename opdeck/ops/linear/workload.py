@@ -1,0 +1,32 @@
+"""The calls that are timed: a decoding step of four sequences, on int4 weights."""
+
+from collections.abc import Iterator
+
+import torch
+
+from opdeck.op_builder import Sample
+from opdeck.ops._common.sampling import normal
+
+from .layout import Layout
+from .samples import _on_planes, _weight
+
+
+def workload(generator: torch.Generator) -> Iterator[Sample]:
+    for sample in _on_tiles(generator):
+        yield sample
+        yield from _on_planes(sample)
+
+
+def _on_tiles(generator: torch.Generator) -> Iterator[Sample]:
+    layout, label = Layout(1024, 1024, 4, 32), "4 tokens bf16, 1024x1024 int4"
+    x = normal(generator, 4, 1024, dtype=torch.bfloat16)
+    weights = [_weight(generator, layout, 0, 15) for _ in range(3)]
+    yield Sample("quantized_linear", (x, weights[0], None, *layout), label)
+    yield Sample("transposed_linear", (x, weights[0], *layout), label)
+    args = (x, weights, [], [layout.out_features] * 3, *layout[1:])
+    yield Sample("quantized_linears", args, f"{label} x 3")
+    choices = torch.tensor([[0, 1], [2, 0], [1, 2], [0, 2]])
+    args = (x[:, None], torch.stack(weights), choices, *layout)
+    yield Sample("expert_linear", args, f"{label}, 2 of 3")
+    indices = torch.randint(layout.out_features, (4,), generator=generator)
+    yield Sample("weight_rows", (weights[0], indices, x.dtype, *layout), label, exact=True)
