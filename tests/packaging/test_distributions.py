@@ -44,8 +44,10 @@ def test_a_wheel_built_from_the_sdist_holds_the_package_and_nothing_else(source,
     assert wheel.name == f"{NAME}-py3-none-any.whl"
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if not name.startswith(f"{NAME}.dist-info/")}
-    assert held == files
-    assert "opdeck/py.typed" in held
+        entry_points = archive.read(f"{NAME}.dist-info/entry_points.txt").decode()
+    assert held == {*files, "_opdeck_pytest.py"}
+    assert {"opdeck/py.typed", "opdeck/cli/templates/op/package/kernel.cpp.tmpl"} <= held
+    assert "[pytest11]\n_opdeck_pytest = _opdeck_pytest" in entry_points
 
 
 def test_only_prebuilding_asks_for_torch(small_source):

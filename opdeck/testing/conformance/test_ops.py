@@ -7,10 +7,12 @@ import torch
 
 from opdeck.accelerator import Accelerator, get_accelerator
 from opdeck.nn import QuantizedWeight
-from opdeck.op_builder import all_ops, check_kernel
+from opdeck.op_builder import all_ops
+
+from .assessment import assess
+from .summary import record
 
 _OPS = sorted(all_ops(get_accelerator().op_target()))
-_WRONG = ("disagrees with the reference", "failed on a sample")
 
 
 def test_its_own_kernels_are_for_ops_that_exist(accelerator: Accelerator) -> None:
@@ -32,14 +34,19 @@ def test_a_quantized_weight_is_repacked_without_loss(accelerator: Accelerator) -
 
 
 @pytest.mark.parametrize("op", _OPS)
-def test_op(accelerator: Accelerator, op: str) -> None:
+def test_op(accelerator: Accelerator, op: str, request: pytest.FixtureRequest) -> None:
     builder = accelerator.create_op_builder(op)
     assert type(builder) is accelerator.get_op_builder(type(builder).__name__)
     assert builder.is_compatible()
     kernel = builder.load().kernel
+    rows = assess(builder, kernel)
+    record(request.node, accelerator, rows)
+
+    problems = [row.error for row in rows if row.error]
     # A wrong kernel is set aside when it is loaded, and the one that replaces it would pass.
-    wrong = [reason for reason in kernel.set_aside if any(sign in reason for sign in _WRONG)]
-    assert not wrong, f"a kernel was set aside: {wrong}"
-    if op in accelerator.kernels:
-        assert kernel.name == accelerator.name, f"its own kernel is not in use: {kernel.reason}"
-    assert check_kernel(builder, kernel) > 0
+    problems += [f"a kernel was set aside: {v.reason}" for v in kernel.verdicts if v.is_fault]
+    own = accelerator.kernels.get(op, ())
+    if any(kernel.operators.get(operator) != accelerator.name for operator in own):
+        problems.append(f"its own kernel is not in use: {kernel.reason}")
+    if problems:
+        pytest.fail("\n\n".join(dict.fromkeys(problems)), pytrace=False)

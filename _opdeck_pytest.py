@@ -1,0 +1,20 @@
+"""The conformance suite's option, which pytest must know before it has found the suite.
+
+pytest loads this in every run, so it stands outside `opdeck`, whose import brings in torch.
+"""
+
+import pytest
+
+_SUITE = "opdeck.testing.conformance"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("opdeck").addoption(
+        "--conformance-json", metavar="FILE", help=f"write the table of {_SUITE} as JSON"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """xdist's controller collects nothing, so the suite's conftest.py never reaches it."""
+    if config.option.conformance_json or any(path.startswith(_SUITE) for path in config.args):
+        config.pluginmanager.import_plugin(f"{_SUITE}.summary")
