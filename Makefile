@@ -9,7 +9,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 # These run a pytest, a pip or a GPU's compiler of their own.
 BACKEND_TESTS := tests/gpu tests/backends/test_sim.py tests/testing/test_conformance.py \
-	tests/examples/test_custom_op.py tests/packaging
+	tests/cli/test_new.py tests/packaging
 
 .PHONY: setup demo test test-parallel test-integrations test-backends lint sweep bench
 

@@ -39,13 +39,17 @@ def run_python(code, *args, **options):
     return run(sys.executable, "-c", textwrap.dedent(code), *args, **options)
 
 
+def pip_install(source, site, *options):
+    """Install the package in `source` alone into `site`, which is then an entry for PYTHONPATH."""
+    pip = (sys.executable, "-m", "pip", "install", "--no-index", "--no-deps")
+    run(*pip, "--no-build-isolation", "--target", site, *options, source)
+    return site
+
+
 def install_example(name, folder):
     """Install examples/`name` under `folder`, and return the entry for PYTHONPATH."""
     source = shutil.copytree(ROOT / "examples" / name, folder / "source")
-    site = folder / "site"
-    pip = (sys.executable, "-m", "pip", "install", "--no-index", "--no-deps")
-    run(*pip, "--no-build-isolation", "--target", site, source)
-    return site
+    return pip_install(source, folder / "site")
 
 
 def native_only(*ops):

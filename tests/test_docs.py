@@ -6,6 +6,8 @@ import sys
 import pytest
 from support import ROOT, run
 
+from opdeck.cli.new import write_package
+
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 
 
@@ -34,10 +36,10 @@ def test_the_samples_run(page, tmp_path):
     run(sys.executable, "sample.py", cwd=tmp_path)
 
 
-def test_the_whole_op_is_the_examples_and_runs_on_its_kernel():
-    page, example = ROOT / "docs/writing-an-op.md", ROOT / "examples/custom_op"
-    sources = (path for path in example.glob("opdeck_*/*") if path.suffix in (".py", ".cpp", ".h"))
-    assert files_of(page) == {p.relative_to(example).as_posix(): p.read_text() for p in sources}
+def test_the_whole_op_is_what_opdeck_new_writes_and_runs_on_its_kernel(tmp_path):
+    page = ROOT / "docs/writing-an-op.md"
+    sources = write_package("op", "scaled_add", tmp_path) / "src"
+    assert files_of(page) == {name: (sources / name).read_text() for name in files_of(page)}
     # test_the_samples_run builds those files, and so runs these two lines.
     assert 'assert builder.kernel().operators == {"scaled_add": "cpp"}' in code_of(page)
     assert "assert check_kernel(builder) ==" in code_of(page)

@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
-from support import ROOT
 
 import opdeck
 from opdeck._utils.tensors import tensors_in
+from opdeck.cli.new import write_package
 from opdeck.op_builder import check_kernel
 from opdeck.op_builder.selection.harness import copy_arguments, samples_of
 
@@ -84,8 +84,8 @@ def test_quantized_modules_move_between_devices():
 
 @pytest.mark.skipif(DEVICE != "cuda" or bool(torch.version.hip), reason="needs an NVIDIA GPU")
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_the_examples_cuda_kernel(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples" / "custom_op")
+def test_a_new_ops_cuda_kernel(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(write_package("op", "scaled_add", tmp_path, cuda=True) / "src")
     from opdeck_scaled_add import ScaledAddBuilder
 
     kernel = ScaledAddBuilder().kernel()

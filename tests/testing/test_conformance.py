@@ -1,8 +1,12 @@
+import json
+import os
 import re
 import sys
 
 import pytest
-from support import ROOT, install_example, run, run_python
+from support import ROOT, pip_install, run
+
+from opdeck.cli.new import write_package
 
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
 SUITE = (*PYTEST, "--pyargs", "opdeck.testing.conformance")
@@ -28,12 +32,42 @@ class Wrong(CPUAccelerator):
 opdeck.set_accelerator(Wrong())
 """
 
+FLAWED_BACKEND = """
+import opdeck
+from opdeck.backends.cpu import CPUAccelerator
+from opdeck.ops.activation.reference import gated_silu
+from opdeck.ops.norm.reference import norm
+from opdeck.ops.rotary.reference import split_rotary
+
+def without_eps(x, weight, bias, eps, rms):
+    return norm(x, weight, bias, 1.0, rms).contiguous()
+
+def wrong_when_large(x):
+    return (gated_silu(x) * (x.numel() < 1_000_000)).contiguous()
+
+def right(*args):
+    return tuple(part.clone().contiguous() for part in split_rotary(*args))
+
+class Flawed(CPUAccelerator):
+    name = "flawed"
+    technologies = ("reference",)
+    kernels = {
+        "norm": {"norm": without_eps},
+        "activation": {"gated_silu": wrong_when_large},
+        "rotary": {"split_rotary": right},
+    }
+
+opdeck.set_accelerator(Flawed())
+"""
+
 
 @pytest.mark.parametrize("backend", ["cpu", "sim"])
 def test_a_backend_passes_with_nothing_skipped(tmp_path, backend):
     done = run(*SUITE, cwd=tmp_path, DS_ACCELERATOR=backend)
     assert "skipped" not in done.stdout
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 40
+    rows = re.findall(r"^\w+ +\w+ +\w+ +passed +(\S+)", done.stdout, re.MULTILINE)
+    assert len(rows) > 30 and "-" not in rows  # each operator has a time
 
 
 def test_a_wrong_backend_fails_for_each_of_its_faults(tmp_path):
@@ -43,6 +77,7 @@ def test_a_wrong_backend_fails_for_each_of_its_faults(tmp_path):
     assert set(re.findall(r"^FAILED \S*::(\w+)", done.stdout, re.MULTILINE)) == {
         "test_a_seed_decides_the_numbers",
         "test_a_replay_does_the_captured_work",
+        "test_graphs_share_a_pool",
         "test_a_stream_is_current_inside_its_block_only",
         "test_the_peak_shows_a_freed_tensor_until_a_reset",
         "test_a_pinned_buffer_carries_values_both_ways",
@@ -52,24 +87,53 @@ def test_a_wrong_backend_fails_for_each_of_its_faults(tmp_path):
     assert "a kernel was set aside" in done.stdout
 
 
-def test_the_example_plugin_is_short_installs_and_conforms(tmp_path):
-    files = [path for path in (ROOT / "examples/backend_plugin").iterdir() if path.is_file()]
-    assert sum(len(path.read_text().splitlines()) for path in files) < 50
-    site = install_example("backend_plugin", tmp_path)
-    run_python(
-        """
-        import os, sys, torch, opdeck
-        assert "opdeck_acme" not in sys.modules
-        assert opdeck.get_accelerator().name == "acme"
-        x = torch.randn(3, 5)
-        torch.testing.assert_close(opdeck.ops.rms_norm(x), torch.rms_norm(x, (5,), eps=1e-6))
-        assert opdeck.get_accelerator().create_op_builder("norm").kernel().name == "acme"
-        """,
-        PYTHONPATH=site,
-        DS_ACCELERATOR="acme",
-    )
-    quick = ("-k", "devices or norm")  # the rest is the CPU backend's
-    run(*SUITE, *quick, cwd=tmp_path, PYTHONPATH=site, DS_ACCELERATOR="acme")
+def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
+    write_package("op", "doubled", tmp_path)
+    package = tmp_path / "doubled/src/opdeck_doubled"
+    source = (package / "__init__.py").read_text()
+    (package / "__init__.py").write_text(source.replace("grad * call.alpha", "grad * 3"))
+    site = pip_install(tmp_path / "doubled", tmp_path / "site")
+    (site / "flawed.py").write_text(FLAWED_BACKEND)
+    options = ("-p", "_opdeck_pytest", "-p", "flawed", "--conformance-json", "table.json", "-n", 2)
+    options += ("-k", "test_op[ and (norm or rotary or activation or doubled)")
+    settings = {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}", "OPDECK_CACHE_DIR": tmp_path / "cache"}
+    done = run(*SUITE, *options, check=False, cwd=tmp_path, **settings)
+    failed = re.findall(r"^FAILED \S*::test_op\[(\w+)", done.stdout, re.MULTILINE)
+    assert sorted(failed) == ["activation", "doubled", "norm"]
+
+    table = json.loads((tmp_path / "table.json").read_text())
+    expected = {"version": 1, "accelerator": "flawed", "workers": 2, "passed": False}
+    assert table.items() >= expected.items()
+    rows = {row["operator"]: row for row in table["operators"]}
+    for operator, kernel, verdict in [
+        ("split_rotary", "flawed", "passed"),
+        ("add_norm", "reference", "passed"),
+        ("norm", "reference", "set aside"),
+        ("gated_silu", "flawed", "failed"),
+        ("gelu", "reference", "passed"),
+        ("doubled", "reference", "failed"),
+    ]:
+        row = rows[operator]
+        assert (row["kernel"], row["verdict"]) == (kernel, verdict)
+        assert re.search(rf"^{row['op']} +{operator} +{kernel} +{verdict} ", done.stdout, re.M)
+        assert (row["seconds"] is None) == (verdict == "failed")
+        assert (row["speedup"] is None) == (operator != "split_rotary")
+    rotary = rows["split_rotary"]
+    assert rotary["speedup"] == rotary["reference_seconds"] / rotary["seconds"]
+    assert [(k["kernel"], k["outcome"]) for k in rows["norm"]["set_aside"]] == [("flawed", "wrong")]
+    assert "norm: flawed was set aside: " in done.stdout
+    assert rows["gated_silu"]["workload"] in rows["gated_silu"]["error"]
+    assert "gradient" in rows["doubled"]["error"]
+
+
+def test_the_plugin_imports_nothing_in_another_projects_run(tmp_path):
+    test = "import sys\ndef test(): assert not {'torch', 'opdeck'} & set(sys.modules)"
+    (tmp_path / "test_other.py").write_text(test)
+    settings = {"PYTHONPATH": ROOT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}
+    run(*PYTEST, "-p", "_opdeck_pytest", cwd=tmp_path, **settings)
+    options = ("-p", "_opdeck_pytest", "--conformance-json", "missing/table.json")
+    done = run(*SUITE, *options, check=False, cwd=tmp_path, **settings)
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR and "existing folder" in done.stderr
 
 
 def test_the_fixtures_skip_and_run_on_ranks(tmp_path):

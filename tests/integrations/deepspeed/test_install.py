@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, run, run_python
+from support import run, run_python
+
+from opdeck.cli.new import write_package
 
 ONE_PROCESS = Path(__file__).with_name("one_process.py")
 
@@ -21,10 +23,10 @@ def test_after_importing_deepspeed():
 
 
 def test_a_plugin_that_deepspeed_alone_would_refuse(tmp_path):
-    (tmp_path / "opdeck_acme.py").symlink_to(ROOT / "examples/backend_plugin/opdeck_acme.py")
-    _distribution(tmp_path, "acme", "1", "[opdeck.backends]\nacme = opdeck_acme:AcmeAccelerator")
+    site = write_package("backend", "acme", tmp_path) / "src"
+    _distribution(site, "acme", "1", "[opdeck.backends]\nacme = opdeck_acme:AcmeAccelerator")
     code = "import sys, runpy; sys.path.append(sys.argv.pop(1)); runpy.run_path(sys.argv.pop(1))"
-    done = run_python(code, tmp_path, ONE_PROCESS, "before", DS_ACCELERATOR="acme")
+    done = run_python(code, site, ONE_PROCESS, "before", DS_ACCELERATOR="acme")
     assert "checked acme" in done.stdout
 
 
