@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-_EAGER = ("cpu", "cuda", "xpu", "mps", "sim", "meta")
+from .devices import is_eager
 
 
 def bit_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`tensor.view(dtype)`, for packing. It may go through the host, so no call should need it."""
-    if tensor.device.type in _EAGER:
+    if tensor.is_cpu or is_eager(tensor.device.type):
         return tensor.view(dtype)
     return tensor.cpu().view(dtype).to(tensor.device)
 
 
 def force_rounding(tensor: Tensor) -> Tensor:
     """The same values, rounded for certain: no fused multiply-add or wider type reaches across."""
-    if tensor.device.type in _EAGER:
+    if tensor.is_cpu or is_eager(tensor.device.type):
         return tensor
     return tensor.masked_fill(tensor.isnan(), torch.nan)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeGuard
 import torch
 from torch import Tensor
 
-from .torch_internals import assert_async, is_fake
+from .torch_internals import assert_async, constant_when_compiled, is_any_autocast_enabled, is_fake
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -33,6 +33,19 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and not is_fake(tensor)
+
+
+def is_autocasting(tensor: Tensor) -> bool:
+    """Like torch's own, autocast here leaves float64 and integers alone."""
+    if not is_any_autocast_enabled() or tensor.dtype not in FLOAT_TYPES:
+        return False
+    device_type = tensor.device.type
+    return (tensor.is_cpu or _has_autocast(device_type)) and torch.is_autocast_enabled(device_type)
+
+
+@constant_when_compiled
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
 
 
 def is_seen_false(condition: Tensor) -> bool:

@@ -10,6 +10,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar, cast
@@ -51,6 +52,9 @@ call_boxed = _C._dispatch_call_boxed
 disable_dynamo = torch._disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 dispatch_modes = _C._len_torch_dispatch_stack
 has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+is_below_functionalization = partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.Functionalize
+)
 is_fake = fake_tensor.is_fake
 is_operator = _C._dispatch_has_kernel
 module_call = torch.nn.Module._wrapped_call_impl  # its `__call__`, even if that is patched
@@ -145,44 +149,50 @@ def fake_mode() -> Iterator[contextlib.AbstractContextManager[object]]:
         log.disabled = was_disabled
 
 
-def is_xpu_built() -> bool:
-    return torch.xpu._is_compiled()
-
-
 def without_key(name: str) -> AbstractContextManager[object]:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(name)))
 
 
-def makes_functional_tensors(device: torch.device) -> bool:
-    with without_modes(), _C._DisableFuncTorch(), _with_functionalization():
-        return torch._is_functional_tensor(torch.empty(0, device=device))
+def aliasing_restored() -> AbstractContextManager[object]:
+    """Turns functionalization on again, for a kernel or a `__torch_dispatch__`, which run below it.
 
-
-def _with_functionalization() -> AbstractContextManager[object]:
+    A functionalized device's views are otherwise copies, and its new tensors give wrong ones later.
+    """
     return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False)
 
 
-def with_aliasing(function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
-    """Runs a kernel on XLA. Below the dispatcher's functionalization its views are copies, and a
-    write through one would be lost."""
-    key = _C.DispatchKey.Functionalize
-    if not _C._dispatch_tls_is_dispatch_key_excluded(key):
-        return function(*args, **kwargs)
+def makes_functional_tensors(device: torch.device) -> bool:
+    with without_modes(), _C._DisableFuncTorch(), aliasing_restored():
+        return torch._is_functional_tensor(torch.empty(0, device=device))
+
+
+def with_aliasing(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Runs a kernel on a functionalized device's bare tensors, with views and writes that work."""
+    if not is_below_functionalization():
+        return function(*args)
+    pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the bare tensor's id
+
+    def wrapped(bare: torch.Tensor) -> torch.Tensor:
+        if torch._is_functional_tensor(bare):
+            return bare
+        if id(bare) not in pairs:
+            pairs[id(bare)] = bare, torch._to_functional_tensor(bare)
+        return pairs[id(bare)][1]
 
     def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
         torch._sync(tensor)
         return torch._from_functional_tensor(tensor)
 
-    with _C._SetExcludeDispatchKeyGuard(key, False):
-        args, kwargs = tree_map_only(torch.Tensor, torch._to_functional_tensor, (args, kwargs))
-        return tree_map_only(torch.Tensor, unwrapped, function(*args, **kwargs))
-
-
-def aliasing_restored() -> AbstractContextManager[object]:
-    """For a `__torch_dispatch__`, whose XLA tensors would otherwise give wrong views later."""
-    if "torch_xla" not in sys.modules:
-        return contextlib.nullcontext()
-    return _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False)
+    # Autograd's key is where torch takes composite operators apart, and their parts may be views.
+    decomposing = _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False)
+    with aliasing_restored(), decomposing, torch.no_grad():
+        results = function(*tree_map_only(torch.Tensor, wrapped, args))
+        results = tree_map_only(torch.Tensor, unwrapped, results)
+        values = [(bare, unwrapped(wrapper)) for bare, wrapper in pairs.values()]
+    for bare, value in values:
+        if value is not bare:  # the kernel wrote to it
+            bare.copy_(value)
+    return results
 
 
 def dispatch_key(device_type: str) -> str:

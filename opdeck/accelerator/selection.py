@@ -172,9 +172,9 @@ def _start(load: Loader) -> Accelerator:
 
 
 def _introduce(accelerator: Accelerator) -> None:
-    """Other libraries may fail on a device type that they have not heard of."""
     driver_packages.update(accelerator.traits.packages)
-    if accelerator.device_type not in ("cpu", "cuda"):
+    # Other libraries may fail on a device type that they have not heard of.
+    if not (accelerator.device_type in HOST_TYPES or accelerator.traits.known_to_libraries):
         install_patches(Need.ADDED_DEVICE)
 
 

@@ -6,14 +6,23 @@ Those in `_OPERATORS` keep the codes. The others, and one that gives None, see t
 import contextlib
 from collections.abc import Callable
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opdeck._utils.devices import is_functionalized
 from opdeck._utils.schemas import is_composite
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, aliasing_restored, tree_map_only
+from opdeck._utils.torch_internals import (
+    Args,
+    Kwargs,
+    OpOverload,
+    aliasing_restored,
+    is_fake,
+    tree_map_only,
+)
 
 from .algorithms.fitting import quantize_matrices
 from .packed_tensor import PackedTensor, Role, has_codes
@@ -26,14 +35,15 @@ from .writes import gives_views, refusal, written_by
 def run_operator(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     if is_composite(func):  # these come this far only in inference mode
         return func.decompose(*args, **kwargs)
-    first = next(iter(tensors_in(args)), None)
+    tensors = tensors_in(args)
+    first, aliasing = next(iter(tensors), None), _aliasing_for(tensors, kwargs.get("device"))
     if not isinstance(first, PackedTensor):
-        with aliasing_restored():
+        with aliasing:
             return _on_floats(func, args, kwargs, first)
     # A view must be as much an inference tensor as its base.
     is_view = gives_views(func)
     mode = torch.inference_mode(first.is_inference()) if is_view else contextlib.nullcontext()
-    with mode, aliasing_restored():
+    with mode, aliasing:
         handler = _OPERATORS.get(func.name())
         if handler and (result := handler(func, *args, **kwargs)) is not None:
             return result
@@ -41,6 +51,16 @@ def run_operator(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if not is_view or (first.packing == FLOAT and first.role is Role.COPY):
             return result
         return tree_map_only(Tensor, lambda view: _float_view(view, first), result)
+
+
+def _aliasing_for(
+    tensors: list[Tensor], destination: torch.device | None
+) -> contextlib.AbstractContextManager[object]:
+    devices = {*map(attrgetter("device"), tensors), destination} - {None, torch.device("cpu")}
+    # A fake tensor's device need not exist.
+    if devices and not any(map(is_fake, tensors)) and any(map(is_functionalized, devices)):
+        return aliasing_restored()
+    return contextlib.nullcontext()
 
 
 def _alias(func: OpOverload, weight: PackedTensor) -> Tensor:

@@ -3,10 +3,8 @@
 import ast
 import ctypes
 import inspect
-import sys
 from datetime import timedelta
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -265,9 +263,7 @@ def storages():
 
 
 @check("add_python_device", "added_device_name", "python_devices", "ADDED_DEVICE_TYPE")
-@check("is_xpu_built")
 def devices():
-    assert internals.is_xpu_built() == (torch.version.xpu is not None)
     run_python("""
         import torch, types
         from opdeck._utils import torch_internals as internals
@@ -330,18 +326,21 @@ def lasting_modes():
     assert (halved, torch.ones(())) == (0.5, 1)
 
 
-@check("with_aliasing", "aliasing_restored")
-def aliasing(key=torch._C.DispatchKey.Functionalize):
-    """xla_checks.py shows what they are for."""
-    with internals.without_key("Functionalize"):
-        assert internals.with_aliasing(torch._is_functional_tensor, torch.ones(1))
-        with mock.patch.dict(sys.modules, torch_xla=None), internals.aliasing_restored():
-            assert not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
-
-
+@check("with_aliasing", "aliasing_restored", "is_below_functionalization")
 @check("makes_functional_tensors")
-def functional_devices():
-    """test_lazy_plugin.py has a device that makes them."""
+def aliasing():
+    """test_lazy_plugin.py shows what they are for."""
+
+    def kernel(written, same, untouched):
+        assert torch._is_functional_tensor(written) and not internals.is_below_functionalization()
+        written[1:].add_(1)
+        return same * 2
+
+    x, other = torch.zeros(2), torch.zeros(2)
+    with internals.without_key("Functionalize"):
+        assert internals.is_below_functionalization()
+        assert internals.with_aliasing(kernel, x, x, other).tolist() == [0, 2]
+    assert (x.tolist(), other._version) == ([0, 1], 0)
     assert not internals.makes_functional_tensors(torch.device("cpu"))
 
 

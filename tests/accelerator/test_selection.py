@@ -102,7 +102,7 @@ def test_an_empty_xpu_stack_beside_a_working_cuda(monkeypatch):
         warnings.warn("XPU device count is zero!", stacklevel=1)
         return 0
 
-    monkeypatch.setattr(torch.xpu, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.version, "xpu", "20250301")
     monkeypatch.setattr(torch.xpu, "device_count", no_xpu)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("this breaks fork"))

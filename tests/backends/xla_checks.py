@@ -4,6 +4,7 @@ import copy
 import io
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -78,6 +79,23 @@ def test_a_layer_is_quantized_there_and_saved_from_there(bits):
     assert ours == pytest.approx(cpus, rel=0.01)
     there.load_state_dict(here.state_dict())
     assert torch.equal(there.weight.dequantize().cpu(), here.weight.dequantize())
+
+
+def test_a_false_claim_to_be_eager_gives_other_values(xla, monkeypatch):
+    """XLA then fuses the product and the sum that the CPU rounds in turn."""
+    x, scheme = torch.randn(4, 256), {"bits": 4, "group_size": 16, "symmetric": False}
+    expected = opdeck.ops.fake_quantize(x, **scheme)
+    assert torch.equal(opdeck.ops.fake_quantize(x.to(XLA), **scheme).cpu(), expected)
+    monkeypatch.setattr(xla, "traits", replace(xla.traits, eager=True))
+    assert not torch.equal(opdeck.ops.fake_quantize(x.to(XLA), **scheme).cpu(), expected)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_norm_under_autocast_has_the_dtype_of_torchs(name):
+    x = torch.randn(2, 8).to(XLA, torch.bfloat16)
+    with torch.autocast("xla", torch.bfloat16):
+        ours, theirs = getattr(opdeck.ops, name)(x), getattr(torch.nn.functional, name)(x, (8,))
+    assert ours.dtype == theirs.dtype
 
 
 def test_fake_quantize_writes_in_place_and_through_a_view():

@@ -124,7 +124,7 @@ def test_autocast_casts_what_the_manual_says_and_changes_nothing_else(builder):
 def test_the_autocast_check_finds_a_fault(monkeypatch, fault):
     linear = OPS["linear"].kernel_operators["quantized_linear"]
     if fault == "it reaches the reference":
-        monkeypatch.setattr("opdeck.op_builder.contract.operator._is_autocasting", lambda x: False)
+        monkeypatch.setattr("opdeck.op_builder.contract.operator.is_autocasting", lambda x: False)
     else:
         monkeypatch.setattr(
             linear, "autocast", None if fault == "no cast" else lambda *_: torch.half

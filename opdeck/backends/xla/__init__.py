@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.types import Device
 
 from opdeck._utils.imports import installed_version, release_of
 from opdeck.accelerator import Accelerator, BackendUnavailableError, DeviceTraits, UnsupportedError
@@ -85,15 +86,15 @@ class XLAAccelerator(SingleQueueAccelerator):
             return bool(self._host)
         return super().has_capability(capability)
 
-    def device(self, device_index: int | None = None) -> torch.device:
+    def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
         assert self.module  # its import gives torch the device's kernels
-        return super().device(device_index)
+        return super().device(device_index, device=device)
 
     def current_device(self) -> int:
         return int(self.module.device().index)
 
-    def set_device(self, device_index: int) -> None:
-        self.module.device(self._visible(device_index))
+    def set_device(self, device_index: Device = None, *, device: Device = None) -> None:
+        self.module.device(self._visible(device_index, device))
 
     def device_model(self, device_index: int | None = None) -> str:
         return f"XLA {self._model.xla_device_kind(self.device(self._index(device_index)))}"
@@ -101,8 +102,8 @@ class XLAAccelerator(SingleQueueAccelerator):
     def mark_step(self) -> None:
         self.module.sync()
 
-    def synchronize(self, device_index: int | None = None) -> None:
-        with self.use_device(self._index(device_index)):
+    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
+        with self.use_device(self._index(device_index, device)):
             self.module.sync()
             self._model.wait_device_ops()
 
@@ -116,10 +117,11 @@ class XLAAccelerator(SingleQueueAccelerator):
     def manual_seed(self, seed: int) -> None:
         self.default_generator().manual_seed(seed)
 
-    def memory_stats(self, device_index: int | None = None) -> dict[str, Any]:
+    def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
+        index = self._index(device_index, device)
         if self._host:
             return self._host.memory_stats()
-        found = self._model.get_memory_info(self.device(self._index(device_index)))
+        found = self._model.get_memory_info(self.device(index))
         return {**found, **memory_figures(found["bytes_used"], found["peak_bytes_used"])}
 
     def total_memory(self, device_index: int | None = None) -> int:

@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.devices import has_strided_memory
 from opdeck._utils.methods import Method
 
 from .trace import Trace, is_library_name, is_own_name
@@ -202,7 +203,7 @@ class _Reach:
         self.attributes.append(name)
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        if tensor.device.type == "xla":  # it has no address, and asking for one ends the process
+        if not has_strided_memory(tensor.device):
             return
         if hasattr(tensor, "to_local"):  # it may stand for a whole, of which this rank has a shard
             tensor = tensor.to_local()

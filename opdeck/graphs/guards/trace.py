@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 
+from opdeck._utils.devices import driver_packages
 from opdeck._utils.errors import is_signal_handler
 from opdeck.accelerator import get_accelerator
 
@@ -28,7 +29,7 @@ _OPAQUE = (
     *("opdeck.ops", "opdeck.op_builder", "opdeck.backends", "opdeck.accelerator"),
     *("opdeck.quantization.packings", "opdeck.quantization.algorithms"),
     *("opdeck.graphs.recording", "opdeck.graphs.replay", "opdeck.graphs.passes"),
-    *("torch._ops", "torch._native", "torch_xla", "triton", "importlib", "logging", "warnings"),
+    *("torch._ops", "torch._native", "triton", "importlib", "logging", "warnings"),
 )
 
 
@@ -39,8 +40,7 @@ class _Origin(enum.Enum):
     FOREIGN = enum.auto()
 
 
-@cache
-def _origin(module_name: str) -> _Origin:
+def _find_origin(module_name: str) -> _Origin:
     package = module_name.partition(".")[0]
     if any(module_name == name or module_name.startswith(f"{name}.") for name in _OPAQUE):
         return _Origin.OPAQUE
@@ -49,14 +49,27 @@ def _origin(module_name: str) -> _Origin:
     is_standard = package in sys.stdlib_module_names or package.startswith("namedtuple_")
     if package in _helpers or (is_standard and package != "unittest"):  # a mock counts its calls
         return _Origin.HELPER
-    return _Origin.FOREIGN
+    return _Origin.OPAQUE if package in driver_packages else _Origin.FOREIGN
+
+
+class _Origins(dict[str, _Origin]):
+    """A cache that leaves foreign modules out, since a backend that starts later may claim one."""
+
+    def __missing__(self, module_name: str) -> _Origin:
+        if (origin := _find_origin(module_name)) is not _Origin.FOREIGN:
+            self[module_name] = origin
+        return origin
+
+
+_origins = _Origins()
+_origin = _origins.__getitem__
 
 
 def trust(*libraries: str, helpers: Iterable[str] = ()) -> None:
     """An integration vouches for these packages: their code does nothing but call torch."""
     _libraries.update(libraries)
     _helpers.update(helpers)
-    _origin.cache_clear()
+    _origins.clear()
 
 
 @cache

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.overrides import TorchFunctionMode
 
+from opdeck._utils.devices import HOST_TYPES, traits_of
 from opdeck._utils.errors import tolerating
 from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy, structure_key
@@ -27,6 +28,7 @@ from opdeck._utils.torch_internals import (
     TorchDispatchMode,
     fake_mode,
 )
+from opdeck.accelerator.selection import accelerator_for
 from opdeck.nn.layers import matrix_names
 from opdeck.nn.libraries import foreign_layer
 from opdeck.nn.state_dict import state_keys
@@ -80,8 +82,9 @@ def _probe(module: nn.Module) -> Use | None:
     weights = [module.get_parameter(name) for name in matrix_names(module)]
     if any(weight.dtype not in FLOAT_TYPES for weight in weights):
         return None
-    # Code may take another path on a GPU. Fake tensors do not serve every other device.
-    device = weights[0].device if weights[0].is_cuda else torch.device("cpu")
+    device = weights[0].device  # code may take another path on each
+    if device.type in HOST_TYPES or not traits_of(device.type).has_fake_tensors:
+        device = torch.device("cpu")
     with _experimenting(device) as fake:
         for x in _inputs(module, weights, fake):
             with tolerating(Exception):  # it does not take such an input
@@ -93,16 +96,18 @@ def _probe(module: nn.Module) -> Use | None:
 @contextlib.contextmanager
 def _experimenting(device: torch.device) -> Iterator[_Fake]:
     """A tensor that the module makes from nothing is real, since it may go into a global cache."""
-    python_state, gpus = random.getstate(), [device] if device.type == "cuda" else []
     with (
         contextlib.ExitStack() as stack,
         warnings.catch_warnings(),
-        torch.random.fork_rng(gpus, device_type="cuda"),
+        torch.random.fork_rng([], device_type="cpu"),
         torch.inference_mode(False),
         fake_mode() as mode,
         device,
     ):
-        stack.callback(random.setstate, python_state)
+        stack.callback(random.setstate, random.getstate())
+        if device.type != "cpu" and (accelerator := accelerator_for(device.type)):
+            state = accelerator.get_rng_state(device.index)
+            stack.callback(accelerator.set_rng_state, state, device.index)
         warnings.simplefilter("ignore")
 
         def fake(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
+from opdeck._utils.devices import is_functionalized
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.imports import when_imported
 from opdeck._utils.schemas import operator_named, written_tensors
@@ -16,11 +17,13 @@ from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import (
     FunctionalTensorMode,
     OpOverload,
+    is_below_functionalization,
     tree_map_only,
     with_aliasing,
 )
 from opdeck.op_builder.sharding import sharding_rule
 
+from .composite import Composite
 from .gradient import add_gradient
 from .operator import Function, Operator
 
@@ -40,9 +43,11 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return operator_named(f"{namespace}::{name}")
 
-    operator.bind(overload := add("", run, operator.fake))
-    if not operator.writes:
-        library.impl(operator.name, partial(with_aliasing, run), "XLA")
+    if isinstance(operator, Composite):  # a kernel's route sees to aliasing, and it has none
+        operator.bind(overload := add("", partial(_on_any_device, run), operator.fake))
+        library.impl(operator.name, run, "CPU")
+    else:
+        operator.bind(overload := add("", run, operator.fake))
     sharded = [overload]
     if operator.backward:
         # An autograd function triples the cost of every small call, so a twin carries it.
@@ -52,9 +57,15 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
             sharded.append(twin := add("_with_gradient", overload, operator.fake))
         add_gradient(operator, twin, library)
     if operator.writes and all(r.type.kind() == "TensorType" for r in overload._schema.returns):
-        _add_functional_form(operator, run, add, library)
+        _add_functional_form(operator, add, library)
     if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
         when_imported("torch.distributed.tensor", partial(_add_rule, operator.sharding, sharded))
+
+
+def _on_any_device(run: Function, *args: Any) -> Any:
+    if is_below_functionalization() and any(is_functionalized(t.device) for t in tensors_in(args)):
+        return with_aliasing(run, *args)
+    return run(*args)
 
 
 def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
@@ -66,9 +77,7 @@ def _add_rule(rule: Function, overloads: list[OpOverload]) -> None:
         warnings.warn(f"{overloads[0]} cannot take DTensors: {error!r}", stacklevel=2)
 
 
-def _add_functional_form(
-    operator: Operator, run: Function, add: Function, library: Library
-) -> None:
+def _add_functional_form(operator: Operator, add: Function, library: Library) -> None:
     """Lazy devices and `torch.func.functionalize` get a twin that writes into copies."""
     overload, count = operator.overload, operator.result_count
     if any(result.alias_info for result in overload._schema.returns) or "." in operator.name:
@@ -91,7 +100,6 @@ def _add_functional_form(
     signature = f"{inputs.removeprefix(operator.name)} -> Tensor[]"
     real, fake = partial(on_copies, overload), partial(on_copies, operator.fake)
     functional = add("_functional", real, fake, signature)
-    library.impl(functional, partial(with_aliasing, partial(on_copies, run)), "XLA")
     library.impl(operator.name, functionalized, "Functionalize")
 
     # The compiler can take such copies out again, but only of an operator without that kernel.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.names import unknown
-from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
+from opdeck._utils.tensors import is_autocasting, tensors_in
 from opdeck.op_builder.checks import PREFIX, Output, refusal, require
 
 Function = Callable[..., Any]
@@ -139,7 +139,7 @@ class Operator:
 
     def _call_with_care(self, *args: Any) -> Any:
         tensors = tensors_in(args)
-        if self.autocast and _is_autocasting(args[0]):
+        if self.autocast and is_autocasting(args[0]):
             args = (args[0].to(self.autocast(args[0].device.type, *args)), *args[1:])
         if _has_float64(tensors, args):
             return self.on_reference(*args)
@@ -192,7 +192,7 @@ class Operator:
         return function.wrap(checked, unchecked, self.argument_types.values())
 
     def on_reference(self, *args: Any) -> Any:
-        if (first := tensors_in(args)[:1]) and _is_autocasting(first[0]):
+        if (first := tensors_in(args)[:1]) and is_autocasting(first[0]):
             with torch.autocast(first[0].device.type, enabled=False):
                 return self.on_reference(*args)
         self.check(*args)
@@ -214,13 +214,6 @@ class Operator:
 def _without_autocast(function: Function, *args: Any) -> Any:
     with internals.without_autocast():
         return function(*args)
-
-
-def _is_autocasting(x: Tensor) -> bool:
-    """Like torch's own, autocast here leaves float64 and integers alone."""
-    if not internals.is_any_autocast_enabled() or x.is_meta:
-        return False
-    return x.dtype in FLOAT_TYPES and torch.is_autocast_enabled(x.device.type)
 
 
 def _has_float64(tensors: list[Tensor], args: tuple[Any, ...]) -> bool:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
 
 _LAZY_DEVICES_LACK = {Tensor.data_ptr: "a pointer", Tensor.untyped_storage: "a storage"}
+# Each of these rules comes from a wrong result on PyTorch/XLA.
 _UNPROMOTED = ("where", "__lshift__")
 _DIVISIONS = ("__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "div", "div_")
 
@@ -28,11 +29,11 @@ class _Lazy(TorchFunctionMode):
         if func is Tensor.view and result.dtype != args[0].dtype:
             raise NotImplementedError(f"it views {args[0].dtype} as {result.dtype}")
         if func.__name__ in _DIVISIONS and not result.is_floating_point():
-            raise NotImplementedError("it divides integers, which XLA does in fp32")
+            raise NotImplementedError("it divides integers, which a lazy device may do in fp32")
         if func.__name__ in _UNPROMOTED and len(kinds := _number_types(args)) > 1:
-            raise NotImplementedError(f"{func.__name__} mixes {kinds}, which XLA does not promote")
+            raise NotImplementedError(f"{func.__name__} mixes {kinds}, which a device may refuse")
         if func is Tensor.__rshift__ and isinstance(args[1], Tensor):
-            raise NotImplementedError("it shifts right by a tensor, which XLA gets wrong")
+            raise NotImplementedError("it shifts right by a tensor, which a device may get wrong")
         return result
 
 

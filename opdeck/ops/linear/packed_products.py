@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import KernelFallbackWarning
@@ -51,7 +52,7 @@ def _int8(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
 
 def _int4(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
     words = weight.view(torch.int32)
-    if x.device.type != "xpu":  # the others want CUDA's shape
+    if traits_of(x.device.type).packed_int4_dims == 4:
         words = words.view(len(weight) // 8, -1, 32, 1)
     numbers = grid.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format, copy=True)
     numbers[..., 1].add_(numbers[..., 0], alpha=8)  # torch counts its codes from -8
@@ -71,7 +72,7 @@ _verdicts: dict[tuple[int, torch.device, torch.dtype], bool] = {}
 
 @cache
 def _exists(bits: int, device_type: str) -> bool:
-    if (bits, device_type) == (4, "cuda"):  # it shuffles its codes
+    if bits == 4 and traits_of(device_type).packed_int4_dims is None:
         return False
     name = f"aten::_weight_int{bits}pack_mm"
     return internals.has_kernel(name, internals.dispatch_key(device_type))

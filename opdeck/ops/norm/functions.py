@@ -1,9 +1,10 @@
 """The norm's public functions."""
 
-import torch
 from torch import Tensor
 
-from .operators import AUTOCAST_TO_FP32, add_norm, norm
+from opdeck._utils.tensors import is_autocasting
+
+from .operators import add_norm, autocast_widens, norm
 
 _norm = norm.call  # a tenth faster than calling the object, on one row
 
@@ -41,8 +42,7 @@ def add_rms_norm(
 def _add_and_normalize(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor]:
-    device_type = x.device.type
-    widens = (rms, device_type) in AUTOCAST_TO_FP32 and torch.is_autocast_enabled(device_type)
+    widens = not x.is_cpu and is_autocasting(x) and autocast_widens(x.device, rms)
     if widens or x.dtype is not residual.dtype or x.shape != residual.shape:
         total = x + residual
         return norm(total, weight, bias, eps, rms), total

@@ -1,13 +1,15 @@
 """The norm's operators. The `_forward` ones also give each row's statistics, for the gradient."""
 
 from collections.abc import Iterator
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._utils.torch_internals import has_kernel
+from opdeck._utils.torch_internals import constant_when_compiled, without_modes
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_rows, check_shape
 from opdeck.op_builder.sharding import Placements, along_rows, leading_shards
@@ -16,13 +18,23 @@ from . import reference
 from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
 
 _COMMON = "Tensor? weight, Tensor? bias, float eps, bool rms"
-# The (rms, device type) pairs for which autocast runs torch's own norm in fp32.
-AUTOCAST_TO_FP32 = frozenset(
-    (name == "rms_norm", key.lower())
-    for name in ("layer_norm", "rms_norm")
-    for key in ("CUDA", "XPU", "MPS")
-    if has_kernel(f"aten::{name}", f"Autocast{key}")
-)
+
+
+@constant_when_compiled
+def autocast_widens(device: torch.device, rms: bool) -> bool:
+    """Whether its autocast, which is on, runs torch's own norm in fp32. The CPU's never does."""
+    return _tries_as_fp32(device, rms)
+
+
+@cache
+def _tries_as_fp32(device: torch.device, rms: bool) -> bool:
+    with without_modes():
+        x = torch.ones(1, 8, dtype=torch.get_autocast_dtype(device.type), device=device)
+        return (F.rms_norm if rms else F.layer_norm)(x, (8,)).dtype is torch.float32
+
+
+def _autocast_dtype(device_type: str, x: Tensor, *args: Any) -> torch.dtype:
+    return torch.float32 if not x.is_cpu and autocast_widens(x.device, args[-1]) else x.dtype
 
 
 def _check(x: Tensor, alike: dict[str, Tensor | None], **parameters: Tensor | None) -> Output:
@@ -104,7 +116,7 @@ norm = Operator(
     forward=_norm_forward,
     saves=("x", "weight", "mean", "rstd"),
     backward=_gradients,
-    autocast=lambda on, x, *rest: torch.float32 if (rest[-1], on) in AUTOCAST_TO_FP32 else x.dtype,
+    autocast=_autocast_dtype,
     sharding=along_rows("x"),
     replayable=True,
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._utils.devices import has_strided_memory
 from opdeck._utils.torch_internals import TensorGuards, tensor_guards, without_autocast
 from opdeck.op_builder import Operator
 
@@ -32,7 +33,9 @@ class OnLists(Operator):
         tensors = [*chain.from_iterable(arg for arg in args if isinstance(arg, (list, tuple)))]
         tensors += [arg for arg in args if isinstance(arg, Tensor)]
         is_plain = tensors and type(tensors[0]) in (Tensor, torch.nn.Parameter)
-        if not is_plain or tensors[0].is_xla or torch.compiler.is_compiling():
+        if not is_plain or torch.compiler.is_compiling():
+            return self._new_notes(tensors, args)
+        if not (tensors[0].is_cpu or has_strided_memory(tensors[0].device)):  # guards read strides
             return self._new_notes(tensors, args)
         key = (tensors[0].shape, *map(_key_of, args))
         known = self._known.get(key, [])
