@@ -46,7 +46,7 @@ class CPUAccelerator(SingleQueueAccelerator):
         return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
 
     def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
-        if device_index is not None or device is not None:
+        if device is not None or isinstance(device_index, (str, torch.device)):
             self._index(device_index, device)
         return torch.device("cpu")  # a CPU tensor's device has no index
 

@@ -88,12 +88,6 @@ class OpdeckAccelerator(_Forwarding):
             return max(ours.device_count(), int(ranks))
         return ours.device_count()
 
-    def device_name(self, device_index: int | str | None = None) -> str:
-        """ZeRO passes LOCAL_RANK as it finds it, in text."""
-        if isinstance(device_index, str) and device_index.isdecimal():
-            device_index = int(device_index)
-        return get_accelerator().device_name(device_index)  # type: ignore[arg-type]
-
     def visible_devices_envs(self) -> list[str]:
         """The launcher needs one."""
         return get_accelerator().visible_devices_envs() or own_accelerator().visible_devices_envs()
