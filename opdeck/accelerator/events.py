@@ -10,8 +10,7 @@ _OPTIONS = ("enable_timing", "blocking", "interprocess", "external")
 @cache
 def with_all_options(vendor: type[Any]) -> type[Any]:
     """`vendor` itself, or a subclass that leaves out the options which it has no use for."""
-    taken = _options_of(vendor)
-    if taken == _OPTIONS:
+    if not inspect.isclass(vendor) or (taken := _options_of(vendor)) == _OPTIONS:
         return vendor
 
     def construct(

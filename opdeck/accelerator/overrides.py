@@ -20,7 +20,9 @@ Method = Callable[..., Any]
 def complete_overrides(backend: type, interface: type) -> None:
     """Wraps those members of `backend` that take or give less than `interface`'s."""
     members = _new_members(backend, interface)
-    methods = {name: member for name, member in members.items() if inspect.isfunction(member)}
+    methods: dict[str, Method] = {
+        name: member for name, member in members.items() if inspect.isfunction(member)
+    }
     for name, position in _device_positions(interface).items():
         if name in methods and "device" not in (methods[name].__kwdefaults__ or ()):
             methods[name] = _taking_device(methods[name], position)
@@ -29,7 +31,7 @@ def complete_overrides(backend: type, interface: type) -> None:
             methods["get_device_properties"] = _giving_all_fields(methods["get_device_properties"])
         if "is_bf16_supported" in methods:
             methods["is_bf16_supported"] = _taking_emulation(methods["is_bf16_supported"])
-        if "Event" in members:
+        if members.get("Event") is not None:
             backend.Event = _adapted_event(members["Event"])  # type: ignore[attr-defined]
     for name, method in methods.items():
         if method is not members[name]:

@@ -68,12 +68,7 @@ class MemoryMembers(DeviceMembers):
             device_index = self._index(device_index, device)
         self.reset_peak_memory_stats(device_index)
 
-    def reset_max_memory_cached(
-        self, device_index: Device = None, *, device: Device = None
-    ) -> None:
-        if device is not None:
-            device_index = self._index(device_index, device)
-        self.reset_peak_memory_stats(device_index)
+    reset_max_memory_cached = reset_max_memory_allocated
 
     def memory_summary(
         self, device_index: Device = None, abbreviated: bool = False, *, device: Device = None

@@ -96,7 +96,7 @@ class Stream(torch.Stream):
     def __exit__(self, *exception: object) -> None:
         set_stream(self._outer.pop())
 
-    def wait_event(self, event: Event | torch.Event) -> None:  # type: ignore[override]
+    def wait_event(self, event: Event | torch.Event) -> None:
         # torch's own event does not know when it was recorded, so it stands for all earlier work.
         clock = event._clock if isinstance(event, Event) else _launched[self.device_index]
         _merge(self._clock, clock)
