@@ -3,6 +3,8 @@
 pytest loads this in every run, so it stands outside `opdeck`, whose import brings in torch.
 """
 
+from __future__ import annotations
+
 import pytest
 
 _SUITE = "opdeck.testing.conformance"
@@ -16,5 +18,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     """xdist's controller collects nothing, so the suite's conftest.py never reaches it."""
-    if config.option.conformance_json or any(path.startswith(_SUITE) for path in config.args):
+    paths = getattr(config, "args", ())  # pytest 7 has none under --help
+    if config.option.conformance_json or any(path.startswith(_SUITE) for path in paths):
         config.pluginmanager.import_plugin(f"{_SUITE}.summary")
