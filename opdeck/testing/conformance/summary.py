@@ -9,9 +9,9 @@ from typing import Any
 import pytest
 import torch
 
-import opdeck
 from opdeck._utils.files import atomic_write
 from opdeck._utils.text_table import format_table
+from opdeck._version import __version__
 from opdeck.accelerator import Accelerator
 
 from .assessment import Assessment
@@ -57,7 +57,7 @@ class _Summary:
             return
         document = {
             "version": _FORMAT_VERSION,
-            "opdeck": opdeck.__version__,
+            "opdeck": __version__,
             "torch": torch.__version__,
             **self._where,
             "workers": _workers(session.config),

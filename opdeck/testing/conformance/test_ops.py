@@ -46,7 +46,7 @@ def test_op(accelerator: Accelerator, op: str, request: pytest.FixtureRequest) -
     # A wrong kernel is set aside when it is loaded, and the one that replaces it would pass.
     problems += [f"a kernel was set aside: {v.reason}" for v in kernel.verdicts if v.is_fault]
     own = accelerator.kernels.get(op, ())
-    if any(kernel.operators.get(operator) != accelerator.name for operator in own):
+    if not problems and any(kernel.operators.get(name) != accelerator.name for name in own):
         problems.append(f"its own kernel is not in use: {kernel.reason}")
     if problems:
         pytest.fail("\n\n".join(dict.fromkeys(problems)), pytrace=False)
