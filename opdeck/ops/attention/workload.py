@@ -10,8 +10,8 @@ from opdeck.ops._common.sampling import normal
 
 def workload(generator: torch.Generator) -> Iterator[Sample]:
     query, key, value = normal(generator, 3, 1, 12, 256, 64, dtype=torch.bfloat16)
-    args = (query, key, value, None, None, 0.125, True, 0, 0.0)
-    yield Sample("attention", args, "causal, 256 tokens, 12 heads of 64, bf16")
+    prompt = (query, key, value, None, None, 0.125, True, 0, 0.0)
+    yield Sample("attention", prompt, "causal, 256 tokens, 12 heads of 64, bf16")
     query = normal(generator, 1, 32, 1, 128, dtype=torch.bfloat16)
     key, value = normal(generator, 2, 1, 8, 1024, 128, dtype=torch.bfloat16)
     args = (query, key, value, None, 128**-0.5)

@@ -23,8 +23,8 @@ def _on_tiles(generator: torch.Generator) -> Iterator[Sample]:
     weights = [_weight(generator, layout, 0, 15) for _ in range(3)]
     yield Sample("quantized_linear", (x, weights[0], None, *layout), label)
     yield Sample("transposed_linear", (x, weights[0], *layout), label)
-    args = (x, weights, [], [layout.out_features] * 3, *layout[1:])
-    yield Sample("quantized_linears", args, f"{label} x 3")
+    sizes = [layout.out_features] * 3
+    yield Sample("quantized_linears", (x, weights, [], sizes, *layout[1:]), f"{label} x 3")
     choices = torch.tensor([[0, 1], [2, 0], [1, 2], [0, 2]])
     args = (x[:, None], torch.stack(weights), choices, *layout)
     yield Sample("expert_linear", args, f"{label}, 2 of 3")

@@ -24,6 +24,8 @@ def test_after_importing_deepspeed():
 
 def test_a_plugin_that_deepspeed_alone_would_refuse(tmp_path):
     site = write_package("backend", "acme", tmp_path) / "src"
+    module = site / "opdeck_acme/__init__.py"  # the checks expect the CPU's kernels
+    module.write_text(module.read_text().replace('("reference",)', '("cpp", "reference")'))
     _distribution(site, "acme", "1", "[opdeck.backends]\nacme = opdeck_acme:AcmeAccelerator")
     code = "import sys, runpy; sys.path.append(sys.argv.pop(1)); runpy.run_path(sys.argv.pop(1))"
     done = run_python(code, site, ONE_PROCESS, "before", DS_ACCELERATOR="acme")
