@@ -67,4 +67,4 @@ sweep: $(READY)
 bench: $(READY)
 	$(BIN)/opdeck bench
 
-include gpu.mk machines.mk xla.mk
+include gpu.mk machines.mk opencl.mk xla.mk
