@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES, on_huge_pages
+from opdeck.op_builder import create_op_builder
+from opdeck.op_builder.contract.kernel import NO_KERNEL, REFERENCE
 from opdeck.op_builder.contract.target import target_for
 from opdeck.ops._common.optimizers.reference import unpack
 
@@ -70,7 +72,7 @@ class Pack:
 def make_pack(layout: StateLayout, states: Mapping[Tensor, State], group: Group) -> Pack | None:
     """Move the group's state into a pack if that pays. Nobody else may hold the state yet."""
     params = [param for param in group["params"] if states.get(param)]
-    if not _pays(params):
+    if not _pays(params) or not _has_packed_kernel(layout.rule.name):
         return None
     keys = set(layout.keys_for(params[0], group))
     if any(states[param].keys() != keys for param in params):
@@ -87,9 +89,13 @@ def _pays(params: list[Tensor]) -> bool:
         len(set(params)) == len(params) >= _FEWEST_TENSORS
         and params[0].dtype in FLOAT_TYPES
         and _fits(params, params, params[0].dtype)
-        and "cpp" in target_for("cpu").technologies  # no other kernel takes a pack
         and sum(param.numel() for param in params) <= _LARGEST_MEAN_SIZE * len(params)
     )
+
+
+def _has_packed_kernel(rule: str) -> bool:
+    operators = create_op_builder(rule, target_for("cpu")).kernel().operators
+    return operators[f"packed_{rule}_"] not in (REFERENCE, NO_KERNEL)
 
 
 def _fits(tensors: list[Tensor], params: list[Tensor], dtype: torch.dtype) -> bool:
