@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from opdeck._utils.imports import release_of
-from opdeck._utils.torch_internals import has_kernel
+from opdeck._utils.torch_internals import has_kernel, operators_with_kernel
 from opdeck.op_builder.contract.kernel import Kernel, KernelError
 from opdeck.op_builder.contract.technology import Build, Technology
 
@@ -88,9 +88,6 @@ class Native(Technology):
                 raise KernelError("its kernels could not be registered with torch")
             return functools.partial(remove, handle)
 
-        def has(operator: str) -> bool:
-            return has_kernel(f"{namespace}::{operator}", self.dispatch_key)
-
         # A namespace of its own lets this library be called, and checked, before it is chosen.
         op = build.op
         namespace = f"_opdeck_{digest(op.qualified_name, str(binary))}"
@@ -104,13 +101,17 @@ class Native(Technology):
         functions = {
             name: operator.guarded(getattr(space, name).default, native=True)
             for name, operator in op.kernel_operators.items()
-            if has(name)
+            if has_kernel(f"{namespace}::{name}", self.dispatch_key)
         }
         # Registering a library that another op shares would put that op's kernels in, unchecked.
-        is_shared = any(map(has, op.neighbouring_operators()))
+        is_shared = not op.is_built_in() and self._count_kernels(namespace) > len(functions)
         return Kernel(
             self.name, functions, register=None if is_shared else register, library=library
         )
+
+    def _count_kernels(self, namespace: str) -> int:
+        names = operators_with_kernel(self.dispatch_key)
+        return sum(name.startswith(f"{namespace}::") for name in names)
 
     def _with_includes(self, build: Build) -> list[str]:
         folders = (*build.include_dirs, *torch_include_dirs())

@@ -122,11 +122,13 @@ def _require_samples(op: type[Declaration]) -> None:
         return
     if importlib.util.find_spec(f"{op.package}.samples"):
         return
+    from .technologies import kernel_modules  # here, to keep `import opdeck` light
+
     brought = [f"a backward for {operator.name}" for operator in operators if operator.backward]
     brought += ["sources"] if op.sources else []
-    for path in op.folder.glob("*_kernel.py"):  # which may be for another op of the package
+    for path in kernel_modules(op):  # which may be for another op of the package
         if op.kernel_operators.keys() & re.findall(r"\w+", path.read_text(errors="replace")):
-            brought.append(path.name)
+            brought.append(path.relative_to(op.folder).as_posix())
     if brought:
         raise TypeError(
             f"{op.__name__} brings {' and '.join(brought)}, but no samples to check that on. Give "

@@ -6,6 +6,7 @@ This runs when a kernel is chosen, since it may have to import every op.
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from opdeck._utils.errors import tolerating
 from opdeck._utils.names import nearest, unknown
 from opdeck.op_builder.build.modules import PythonModule
 from opdeck.op_builder.contract.declaration import DEFINED, Declaration
@@ -24,16 +25,19 @@ def check_names(builder: Declaration) -> None:
     target = builder.target
     _check_technologies(builder)
     for op, functions in target.kernels.items():
-        known = [
-            n for each in _ops_named(op, f"{target.name}'s kernels") for n in each.kernel_operators
-        ]
-        for name in functions:
-            if known and name not in known:
-                problem = unknown(name, f"operator of {op}", known)
-                raise KernelError(f"{target.name}'s kernels name {problem}")
+        _check_kernels(f"{target.name}'s kernels", op, functions)
     if not builder.is_built_in():
         own = [kind() for kind in own_technologies().values()]
         _check_sources(builder, [*own, *technologies_of(target)])
+
+
+def _check_kernels(whose: str, op: str, functions: object) -> None:
+    known = [name for each in _ops_named(op, whose) for name in each.kernel_operators]
+    if not isinstance(functions, Mapping):
+        raise KernelError(f"{whose} must map {op!r} to a dict of functions by operator name")
+    for name in functions:
+        if known and name not in known:
+            raise KernelError(f"{whose} name {unknown(name, f'operator of {op}', known)}")
 
 
 def _check_technologies(builder: Declaration) -> None:
@@ -82,7 +86,11 @@ def _ops_named(name: str, whose: str) -> list[type[Declaration]]:
 
 def _check_sources(builder: Declaration, technologies: list[Technology]) -> None:
     """An op may have sources for a plugin that is not here, so only near misses are refused."""
-    idle = [technology for technology in technologies if not technology.sources_for(builder)]
+    idle = []
+    for technology in technologies:
+        with tolerating(Exception):  # a plugin's failure is reported with its kernel
+            if not technology.sources_for(builder):
+                idle.append(technology)
     if isinstance(builder.sources, Mapping):
         names = [technology.name for technology in technologies]
         for name in builder.sources.keys() - names:

@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from itertools import takewhile
+from pathlib import Path
 
 from opdeck._utils.names import unknown
 from opdeck.op_builder import build
@@ -40,6 +41,12 @@ def technologies_of(target: Target) -> list[Technology]:
         else:
             found.append(PythonModule(str(entry)))
     return found
+
+
+def kernel_modules(op: type[Declaration]) -> list[Path]:
+    """The Python kernels in the op's package, whatever the target."""
+    packages = (op.folder / name / "__init__.py" for name in own_technologies())
+    return [*sorted(op.folder.glob("*_kernel.py")), *filter(Path.is_file, packages)]
 
 
 def candidates(builder: Declaration) -> list[Candidate]:

@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 import torch
 
@@ -124,5 +125,6 @@ def _fingerprint_of_harness() -> str:
 def _recall(path: Path, kernel: Kernel) -> Verdicts:
     with tolerating(OSError, ValueError, TypeError, AttributeError):
         stored = json.loads(path.read_bytes())
-        return {name: Verdict(name, kernel.name, *verdict) for name, verdict in stored.items()}
+        found = (Verdict(name, kernel.name, *verdict) for name, verdict in stored.items())
+        return {each.operator: each for each in found if each.outcome in get_args(Outcome)}
     return {}
