@@ -38,7 +38,7 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
     """The version of this interface that a plugin was written for."""
     priority: int | None = 50
     """Detection takes the highest whose probe succeeds. None: only when asked for by name."""
-    technologies: tuple[str, ...] = ("reference",)
+    technologies: tuple[str | op_builder.Technology, ...] = ("reference",)
     """The kinds of kernel that the device takes, best first."""
     weight_packing: str | None = None
     """How it stores quantized weights: "tiles", "planes" or "rows". None: as its kernels read."""

@@ -18,6 +18,7 @@ from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
 from opdeck.graphs.recording import RecordedGraph, is_capturing
+from opdeck.op_builder import Technology
 
 from . import limits, usage
 
@@ -30,7 +31,7 @@ class CPUAccelerator(SingleQueueAccelerator):
     name = "cpu"
     device_type = "cpu"
     priority: int | None = 0
-    technologies: tuple[str, ...] = ("cpp", "reference")
+    technologies: tuple[str | Technology, ...] = ("cpp", "reference")
     communication_backend = "gloo"
     env_prefixes: tuple[str, ...] = ("GLOO_", "OMP_")
     capabilities: Mapping[str, bool] = {

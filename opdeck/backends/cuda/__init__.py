@@ -10,6 +10,7 @@ from torch.types import Device
 
 from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
 from opdeck.backends._common.gpu_trial import try_device
+from opdeck.op_builder import Technology
 
 __all__ = ["CUDAAccelerator"]
 
@@ -21,7 +22,7 @@ class CUDAAccelerator(TorchAccelerator):
     device_type = "cuda"
     priority: int | None = 40
     communication_backend = "gloo" if sys.platform == "win32" else "nccl"  # RCCL's name too
-    technologies: tuple[str, ...] = ("cuda", "triton", "reference")
+    technologies: tuple[str | Technology, ...] = ("cuda", "triton", "reference")
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
     env_prefixes: tuple[str, ...] = ("NCCL_", "TORCH_NCCL_")
     capabilities: Mapping[str, bool] = {"fp16": True, "fp64": True, "pinned_memory": True}

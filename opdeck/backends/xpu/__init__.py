@@ -12,6 +12,7 @@ from opdeck.accelerator import (
     TorchAccelerator,
 )
 from opdeck.backends._common.gpu_trial import try_device
+from opdeck.op_builder import Technology
 
 from . import ipex
 
@@ -31,7 +32,7 @@ class XPUAccelerator(TorchAccelerator):
     device_type = "xpu"
     priority: int | None = 25
     communication_backend = "xccl"
-    technologies: tuple[str, ...] = ("triton", "reference")
+    technologies: tuple[str | Technology, ...] = ("triton", "reference")
     visibility_variables: tuple[str, ...] = ("ZE_AFFINITY_MASK",)
     env_prefixes: tuple[str, ...] = ("CCL_", "FI_")
     capabilities: Mapping[str, bool] = {"pinned_memory": True}
