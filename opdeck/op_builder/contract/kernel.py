@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from ctypes import CDLL
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 REFERENCE = "reference"
 NO_KERNEL = "none"
@@ -22,8 +22,7 @@ class KernelFallbackWarning(RuntimeWarning):
     """An op runs on a slower kernel than the device's best."""
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     """What came of trying one kernel for one operator. Only a kernel that has passed is run.
 
     "wrong" and "raised" come from the samples. "unchecked" means that the operator has no quick

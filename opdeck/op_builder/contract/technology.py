@@ -4,15 +4,14 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .declaration import Declaration
 from .kernel import Functions, Kernel
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     """One op's sources, to be built for one of a technology's variants."""
 
     op: Declaration
