@@ -8,13 +8,14 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import bench, build, deepspeed, new, quantize, report, run
+from . import bench, build, deepspeed, new, port, quantize, report, run
 
 __all__ = ["main"]
 
 _COMMANDS = {
     "report": report,
     "build": build,
+    "port": port,
     "new": new,
     "run": run,
     "quantize": quantize,

@@ -1,1 +1,1 @@
-"""`opdeck port`: finds and rewrites CUDA-only code."""
+"""Finds the CUDA-only code in Python files, and rewrites what is safe to. Needs LibCST."""

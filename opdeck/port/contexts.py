@@ -1,0 +1,65 @@
+"""Places in which no use is safe to rewrite, whatever it is."""
+
+import libcst as cst
+from libcst import matchers
+
+from .source import Source, last_name
+from .use import Use
+
+_COMPILERS = ("torch.jit.script", "torch.jit.script_method", "torch.jit.export", "triton.jit")
+_WHAT_CUDA_RAISES = {"AssertionError", "BaseException", "Exception", "RuntimeError"}
+
+
+def objection(source: Source, use: Use) -> str:
+    """Why the place forbids it, or ""."""
+    node = use.node
+    for outer in source.ancestors(use.node):
+        if isinstance(outer, cst.FunctionDef) and node is outer.body:
+            if _is_scripted(source, outer):
+                return "TorchScript and Triton cannot compile a call of opdeck"
+        elif isinstance(outer, cst.Try) and node is outer.body and _is_probe(outer):
+            return "the `try` may be there to find out whether there is CUDA"
+        elif isinstance(outer, cst.FormattedStringExpression) and outer.equal:
+            return "the f-string prints this code"
+        elif isinstance(outer, (cst.Annotation, cst.MatchValue)) and use.name is None:
+            return "a call cannot stand here"
+        node = outer
+    assert callable(use.replacement)
+    new = use.replacement(use.node)
+    if _comments(new) < _comments(use.node):
+        return "a comment inside it would be lost"
+    return ""
+
+
+def _comments(node: cst.CSTNode) -> int:
+    """Those in its parentheses aside, which stay."""
+    if isinstance(node, cst.BaseExpression):
+        node = node.with_changes(lpar=(), rpar=())
+    return len(matchers.findall(node, matchers.Comment()))
+
+
+def _is_scripted(source: Source, function: cst.FunctionDef) -> bool:
+    if any(source.name_of(each.decorator) in _COMPILERS for each in function.decorators):
+        return True
+    scripted = [
+        call.args[0].value
+        for call in source.nodes(cst.Call)
+        if call.args
+        and last_name(call.func) == "script"
+        and source.name_of(call.func) in _COMPILERS
+    ]
+    names = {"forward", *map(last_name, scripted)}
+    return bool(scripted) and function.name.value in names
+
+
+def _is_probe(attempt: cst.Try) -> bool:
+    """A short attempt whose failure is swallowed."""
+    lines = attempt.body.body
+    if len(lines) > 3 or any(isinstance(line, cst.BaseCompoundStatement) for line in lines):
+        return False
+    for handler in attempt.handlers:
+        caught = matchers.findall(handler.type, matchers.Name()) if handler.type else None
+        is_broad = caught is None or not _WHAT_CUDA_RAISES.isdisjoint(map(last_name, caught))
+        if is_broad and not matchers.findall(handler.body, matchers.Raise()):
+            return True
+    return False

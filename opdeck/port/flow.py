@@ -1,0 +1,108 @@
+"""Where a value goes: into which parameter, variable or key, and on from there."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from . import rules
+from .source import Source, keyword, last_name, text_of
+
+_WITH_DEFAULT = ("get", "getattr", "getenv", "pop", "setdefault")
+
+
+def targets_of(source: Source, value: cst.CSTNode) -> list[cst.BaseExpression]:
+    """What `value` is assigned to, also as one item in `a, b = x, y`."""
+    parent = source.parent(value)
+    if isinstance(parent, cst.Assign):
+        return [each.target for each in parent.targets]
+    if isinstance(parent, cst.AnnAssign) and parent.value is value:
+        return [parent.target]
+    if isinstance(parent, cst.Element) and isinstance(items := source.parent(parent), cst.Tuple):
+        return [
+            target.elements[items.elements.index(parent)].value
+            for target in targets_of(source, items)
+            if isinstance(target, cst.Tuple) and len(target.elements) == len(items.elements)
+        ]
+    return []
+
+
+def outermost(source: Source, value: cst.CSTNode) -> cst.CSTNode:
+    """The largest expression that may evaluate to `value`: `a or value`, `d.get(key, value)`."""
+    while True:
+        parent, call = source.parent(value), source.call_taking(value)
+        is_arm = isinstance(parent, cst.IfExp) and parent.test is not value
+        if is_arm or (isinstance(parent, cst.BooleanOperation) and parent.right is value):
+            value = parent
+        elif call and _is_fallback(call, value):
+            value = call
+        else:
+            return value
+
+
+def _is_fallback(call: cst.Call, value: cst.CSTNode) -> bool:
+    name = last_name(call.func)
+    if name in ("field", "Field"):
+        return (default := keyword(call, "default")) is not None and default.value is value
+    position = 2 if name == "getattr" else 1
+    return name in _WITH_DEFAULT and [each.value for each in call.args[position:]] == [value]
+
+
+def destinations(source: Source, value: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    """The expressions in which `value` is finally used, followed through variables."""
+    pending, seen = [value], set()
+    while pending:
+        node = outermost(source, pending.pop())
+        if node in seen:
+            continue
+        seen.add(node)
+        targets = targets_of(source, node)
+        if targets and all(isinstance(target, cst.Name) for target in targets):
+            pending += [read for target in targets for read in source.reads(target)]
+        else:
+            yield node
+
+
+def role(source: Source, value: cst.CSTNode) -> str:
+    """The name, in lower case, of the parameter, variable, key or function that takes `value`."""
+    value = outermost(source, value)
+    parent, name = source.parent(value), ""
+    if call := source.call_taking(value):
+        name = _parameter(source, call, value)
+    elif targets := targets_of(source, value):
+        name = last_name(targets[0])
+    elif isinstance(parent, cst.Param):
+        name = parent.name.value
+    elif isinstance(parent, cst.DictElement) and parent.value is value:
+        name = text_of(parent.key) or role(source, source.parent(parent)).removesuffix("_type")
+        name = name if text_of(parent.key) or name in ("device_map", "map_location") else ""
+    elif isinstance(parent, cst.Return):
+        functions = (a for a in source.ancestors(parent) if isinstance(a, cst.FunctionDef))
+        name = next((function.name.value for function in functions), "")
+    return name.lower()
+
+
+def _parameter(source: Source, call: cst.Call, value: cst.CSTNode) -> str:
+    position, argument = next(each for each in enumerate(call.args) if each[1].value is value)
+    function, name = source.name_of(call.func), last_name(argument.keyword)
+    if name == "default":  # of a command's option
+        options = [text_of(each.value) for each in call.args if not each.keyword]
+        is_free = keyword(call, "choices") is None and "Choice" not in source.code(call)
+        return max(options, key=len, default="").strip("-").replace("-", "_") if is_free else ""
+    if name or argument.star:
+        return name
+    if (function, position) == ("torch.load", 1):
+        return "map_location"
+    if position == 0 and (last_name(call.func) == "to" or function.startswith("torch.cuda.")):
+        return "device"
+    return rules.FIRST_ARGUMENT.get(function, "") if position == 0 else ""
+
+
+def is_printed(source: Source, value: cst.CSTNode) -> bool:
+    """Whether `value` is only text for a person: a docstring, a message, an option's help."""
+    parent, call = source.parent(value), source.call_taking(value)
+    if call is None:
+        is_message = isinstance(parent, cst.Assert) and parent.msg is value
+        return is_message or isinstance(parent, (cst.Expr, cst.ConcatenatedString))
+    is_raised = isinstance(source.parent(call), cst.Raise)
+    is_label = role(source, value) in ("desc", "description", "help", "label", "reason")
+    return is_raised or is_label or last_name(call.func) in rules.PRINTING

@@ -1,0 +1,158 @@
+"""Lists the uses in one file's bytes, and rewrites the safe ones."""
+
+import ast
+import difflib
+import warnings
+from collections.abc import Iterable
+from importlib.util import decode_source
+from typing import NamedTuple
+
+import libcst as cst
+
+from . import conditions, contexts, rules, strings, tensors, torch_names
+from .imports import Imports
+from .source import Source
+from .use import Use, in_parentheses
+
+_SHOWN_CHARACTERS = 120
+
+
+class Finding(NamedTuple):
+    line: int
+    column: int
+    code: str
+    replacement: str
+    reason: str
+    """Why it is not safe to rewrite. Empty if it is."""
+
+
+class Ported(NamedTuple):
+    data: bytes
+    findings: list[Finding]
+    """The uses in `data`."""
+    fixed: int = 0
+
+
+def port(data: bytes, *, fix: bool, is_package: bool = False) -> Ported:
+    """Raises `SyntaxError` if `data` is not Python."""
+    fixed = 0
+    # After a rewrite the file is read again: that gives the lines of what is left, and makes
+    # sure that the result parses and that another run finds nothing to change.
+    while _may_have_uses(data):
+        try:
+            source = Source(data)
+        except cst.ParserSyntaxError as error:
+            raise SyntaxError(error.message, (None, error.raw_line, 0, "")) from None
+        uses = _uses(source)
+        safe = [use for use in uses if use.is_safe]
+        if not (fix and safe):
+            return Ported(data, _findings(source, uses), fixed)
+        module = source.module.visit(
+            _Rewriter(source, safe, Imports(source, safe, is_package=is_package))
+        )
+        data = _with_original_lines(data, source.module.bytes, module.bytes)
+        fixed += sum(use.is_listed for use in safe)
+    return Ported(data, [], fixed)
+
+
+def _may_have_uses(data: bytes) -> bool:
+    """Python's own parser is some fifty times as fast as LibCST with its metadata."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of the file's own invalid escapes
+        tree = ast.parse(data)
+    if not rules.HINT.search(decode_source(data)):
+        return False
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None  # a docstring
+    return bool(rules.HINT.search(ast.unparse(tree)))
+
+
+def _uses(source: Source) -> list[Use]:
+    uses = [use for finder in (torch_names, tensors, strings) for use in finder.find(source)]
+    for use in uses:
+        if source.is_marked(use.node):
+            use.leave("it is marked")
+            use.is_listed = False
+        elif use.is_safe:
+            use.leave(contexts.objection(source, use))
+    conditions.decide(source, uses)
+    return uses
+
+
+def _findings(source: Source, uses: list[Use]) -> list[Finding]:
+    findings = []
+    for use in uses:
+        if not use.is_listed:
+            continue
+        if isinstance(use.replacement, str):
+            replacement = source.fill(use.replacement)
+        else:
+            inner = [each for each in uses if each is use or each.is_safe]
+            rewritten = use.node.visit(_Rewriter(source, inner))
+            replacement = _on_one_line(source, cst.ensure_type(rewritten, cst.CSTNode))
+        start = source.span(_telling_part(use.node)).start
+        code = _on_one_line(source, use.node)
+        findings.append(Finding(start.line, start.column + 1, code, replacement, use.reason))
+    return sorted(findings)
+
+
+def _telling_part(node: cst.CSTNode) -> cst.CSTNode:
+    """A method's name, where what it is called on begins on an earlier line."""
+    method = node.func if isinstance(node, cst.Call) else node
+    if isinstance(method, cst.Attribute) and method.attr.value in tensors.ATTRIBUTES:
+        return method.attr
+    return node
+
+
+def _on_one_line(source: Source, node: cst.CSTNode) -> str:
+    if isinstance(node, (cst.Arg, cst.ImportAlias)):
+        node = node.with_changes(comma=cst.MaybeSentinel.DEFAULT)
+    code, half = " ".join(source.code(node).split()), _SHOWN_CHARACTERS // 2
+    return code if len(code) <= _SHOWN_CHARACTERS else f"{code[:half]} ... {code[-half:]}"
+
+
+class _Rewriter(cst.CSTTransformer):
+    def __init__(self, source: Source, uses: Iterable[Use], imports: Imports | None = None) -> None:
+        self._source, self._imports = source, imports
+        self._uses = {use.node: use for use in uses}
+        self._blocks = imports.blocks if imports else set()
+        changed = (*self._uses, *self._blocks)
+        self._to_enter = {each for node in changed for each in (node, *source.ancestors(node))}
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        return node in self._to_enter
+
+    def on_leave(self, original_node: cst.CSTNode, updated_node: cst.CSTNode) -> cst.CSTNode:  # type: ignore[override]
+        if self._imports and original_node in self._blocks:
+            return self._imports.edit(original_node, updated_node)  # type: ignore[arg-type]
+        use = self._uses.get(original_node)
+        if use is None or isinstance(use.replacement, str):
+            return updated_node
+        new = use.replacement(updated_node)
+        if not isinstance(new, cst.BaseExpression):
+            return new
+        assert isinstance(updated_node, cst.BaseExpression)
+        if updated_node.lpar:
+            return new.with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
+        return in_parentheses(new) if self._source.touches_word(original_node) else new
+
+
+def _with_original_lines(original: bytes, before: bytes, after: bytes) -> bytes:
+    """`after`, with the original's own bytes on each line that the rewrite did not change.
+
+    LibCST gives back nearly every file byte for byte. It drops a final carriage return, a form
+    feed before the first statement, and a space before the colon of an `except`.
+    """
+    if before == original:
+        return after
+    theirs, old, new = (data.splitlines(keepends=True) for data in (original, before, after))
+    if len(theirs) != len(old):
+        raise ValueError("LibCST cannot keep this file's layout")
+    lines: list[bytes] = []
+    for change, start, end, new_start, new_end in difflib.SequenceMatcher(
+        None, old, new
+    ).get_opcodes():
+        lines += theirs[start:end] if change == "equal" else new[new_start:new_end]
+    result = b"".join(lines)
+    return result + b"\r" if original.endswith(b"\r") and not result.endswith(b"\r") else result

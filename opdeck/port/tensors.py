@@ -1,0 +1,175 @@
+"""Uses that are known by a method's, an attribute's or a keyword's name."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+from libcst import metadata
+
+from . import rules
+from .rules import Kind
+from .source import Source, dotted, keyword, last_name
+from .use import Use, expression, in_parentheses, keyword_argument, member_call, with_keywords
+
+ATTRIBUTES = ("cuda", "is_cuda", "pin_memory", "record_stream")
+
+
+def find(source: Source) -> Iterator[Use]:
+    for node in source.nodes(cst.Attribute):
+        if use := _attribute(source, node):
+            yield use
+    for call in source.nodes(cst.Call):
+        for position, argument in enumerate(call.args):
+            if use := _argument(source, call, argument, position):
+                yield use
+    for method in _methods(source, "cuda"):
+        yield Use(method.name, "a method to(device)", "its callers must change with it")
+
+
+def _attribute(source: Source, node: cst.Attribute) -> Use | None:
+    name = node.attr.value
+    if name in rules.ATTRIBUTES and dotted(node.value) != "self":
+        return Use(node, rules.ATTRIBUTES[name], "only CUDA's objects have it")
+    if name not in ATTRIBUTES:
+        return None
+    if source.is_accelerator(node.value) or _is_module_or_accelerator(source, node.value):
+        return None
+    use, call = None, source.call_of(node)
+    if name == "is_cuda" and not call and not _is_assigned(source, node):
+        use = Use(node, lambda n: member_call(source, "on_accelerator", n.value), kind=Kind.TEST)
+    elif name == "cuda" and call:
+        use = _cuda(source, call)
+    elif call and len(call.args) == (0 if name == "pin_memory" else 1) and name != "is_cuda":
+        use = Use(call, lambda call: _as_member(source, call))
+        if any(each.keyword or each.star for each in call.args):
+            use.leave("its arguments cannot be seen")
+    if use and _may_be_own(source, node):
+        use.leave(f"this file defines a `{name}` of its own")
+    return use
+
+
+def _is_module_or_accelerator(source: Source, node: cst.BaseExpression) -> bool:
+    is_getter = isinstance(node, cst.Call) and last_name(node.func) == "get_accelerator"
+    is_torch = isinstance(node, (cst.Name, cst.Attribute)) and source.name_of(node) == "torch"
+    return is_getter or is_torch
+
+
+def _is_assigned(source: Source, node: cst.Attribute) -> bool:
+    parent = source.parent(node)
+    return getattr(parent, "target", None) is node
+
+
+def _methods(source: Source, name: str) -> list[cst.FunctionDef]:
+    named = (each for each in source.nodes(cst.FunctionDef) if each.name.value == name)
+    return [each for each in named if isinstance(source.scope(each), metadata.ClassScope)]
+
+
+def _may_be_own(source: Source, node: cst.Attribute) -> bool:
+    """Whether the attribute may belong to a class of this file, and not to torch's."""
+    name = node.attr.value
+    methods = _methods(source, name)
+    if name == "is_cuda":  # a flag of that name is as common as a property
+        same = (each for each in source.nodes(cst.Attribute) if each.attr.value == name)
+        methods = methods or [each for each in same if _is_assigned(source, each)]  # type: ignore[misc]
+    if not methods:
+        return False
+    is_inside = not set(methods).isdisjoint(source.ancestors(node))
+    return is_inside or not _is_made_by_torch(source, node.value)
+
+
+def _is_made_by_torch(source: Source, node: cst.CSTNode) -> bool:
+    values = [node]
+    if isinstance(node, cst.Name):
+        targets = [getattr(each, "node", node) for each in source.scope(node)[node.value]]
+        parents = [source.parent(target) for target in targets]
+        if not parents or not all(isinstance(each, cst.AssignTarget) for each in parents):
+            return False
+        values = [cst.ensure_type(source.parent(each), cst.Assign).value for each in parents]
+    names = [source.name_of(each.func) if isinstance(each, cst.Call) else "" for each in values]
+    return all(name.startswith("torch.") and name != "torch.load" for name in names)
+
+
+def _cuda(source: Source, call: cst.Call) -> Use:
+    if any(each.star for each in call.args) or keyword(call, "async"):
+        return Use(call, ".to({acc}.device(index), ...)", "its arguments cannot be seen")
+
+    def rewrite(call: cst.Call) -> cst.Call:
+        arguments = list(call.args)
+        if not arguments or not (arguments[0].keyword is None or keyword(call, "device")):
+            arguments.insert(0, cst.Arg(member_call(source, "device")))
+        else:
+            index = keyword(call, "device") or arguments[0]
+            device = member_call(source, "device", index.value)
+            arguments[arguments.index(index)] = index.with_changes(value=device)
+        arguments[1:] = with_keywords(arguments[1:], ("non_blocking", "memory_format"))
+        return call.with_changes(func=call.func.with_changes(attr=cst.Name("to")), args=arguments)
+
+    return Use(call, rewrite, kind=Kind.PLACEMENT)
+
+
+def _as_member(source: Source, call: cst.Call) -> cst.Call:
+    method = cst.ensure_type(call.func, cst.Attribute)
+    member = member_call(source, method.attr.value, method.value)
+    return call.with_changes(func=member.func, args=[*member.args, *call.args])
+
+
+def _argument(source: Source, call: cst.Call, argument: cst.Arg, position: int) -> Use | None:
+    name, value = last_name(argument.keyword), argument.value
+    if name == "pin_memory" and last_name(value) == "True":
+        return _pinned(source, call, argument)
+    is_moved_to = last_name(call.func) == "to" and position == 0 and not (name or argument.star)
+    if (is_moved_to or name == "device") and _is_index(source, value):
+        is_torch = source.name_of(call.func).startswith("torch.")
+        if (is_torch or last_name(call.func) == "to") and "cuda" not in source.name_of(call.func):
+            return Use(value, lambda v: member_call(source, "device", v), kind=Kind.PLACEMENT)
+    if name in ("device_id", "device_ids", "output_device"):
+        function = source.name_of(call.func)
+        condition = rules.DEVICE_KEYWORDS.get((function.rpartition(".")[2], name))
+        if condition and function.startswith("torch.") and not _may_be_none(source, value):
+            return Use(argument, lambda a: _given_only_if(source, a, condition))
+    return None
+
+
+def _is_index(source: Source, value: cst.BaseExpression) -> bool:
+    """An index stands for a device of torch's accelerator, and a CPU is none."""
+    is_rank = dotted(value) and rules.RANK_NAME.fullmatch(last_name(value))
+    if not (is_rank or isinstance(value, cst.Integer)):
+        return False
+    return any(name.partition(".")[0] == "torch" for _, name in source.imports)
+
+
+def _may_be_none(source: Source, value: cst.BaseExpression) -> bool:
+    """Whether the program has seen to other devices already."""
+    arms = [value.body, value.orelse] if isinstance(value, cst.IfExp) else [value]
+    return any(last_name(arm) == "None" for arm in arms)
+
+
+def _given_only_if(source: Source, argument: cst.Arg, condition: str) -> cst.Arg:
+    value = argument.value
+    value = in_parentheses(value) if isinstance(value, cst.IfExp) else value
+    choice = cst.IfExp(expression(source, condition), value, cst.Name("None"))
+    return argument.with_changes(value=choice)
+
+
+def _pinned(source: Source, call: cst.Call, argument: cst.Arg) -> Use:
+    function = source.name_of(call.func)
+    is_factory = function.startswith("torch.") and function.count(".") == 1
+    if not (is_factory or last_name(call.func).startswith("new_")):
+        supported = '{acc}.supports("pinned_memory")'
+        return Use(argument, lambda a: a.with_changes(value=expression(source, supported)))
+
+    def rewrite(call: cst.Call) -> cst.Call:
+        kept = [each for each in call.args if last_name(each.keyword) != "pin_memory"]
+        if kept and call.args[-1] is not kept[-1]:
+            last = call.args[-1]
+            kept[-1] = kept[-1].with_changes(
+                comma=last.comma, whitespace_after_arg=last.whitespace_after_arg
+            )
+        pinned = member_call(source, "pin_memory", call.with_changes(args=kept, lpar=(), rpar=()))
+        if last_name(call.func) not in ("empty", "new_empty"):
+            return pinned
+        no_copy = keyword_argument("make_copy", cst.Name("False"))
+        return pinned.with_changes(args=[*pinned.args, no_copy])
+
+    hides = any(each.star == "**" for each in call.args)
+    is_copy_different = hides or keyword(call, "requires_grad") or keyword(call, "out")
+    return Use(call, rewrite, "a copy would not do the same" if is_copy_different else "")
