@@ -1,6 +1,7 @@
 """List the CUDA-only code in Python files, or rewrite it for any device."""
 
 import argparse
+import gc
 import platform
 import sys
 from pathlib import Path
@@ -28,6 +29,7 @@ def run(options: argparse.Namespace) -> int:
     except (ImportError, OSError) as error:
         print(f"opdeck: {error}", file=sys.stderr)
         return _TROUBLE
+    gc.freeze()  # or each collection among the syntax trees walks all of torch too
     fixed = changed = safe = left = failed = 0
     for path in paths:
         try:

@@ -11,12 +11,11 @@ import libcst as cst
 from libcst import matchers
 
 from . import flow, rules
-from .guards import Branches, Guard, guard_of, statements
+from .guards import Branches, Guard, calls_in, guard_of, statements
 from .rules import Kind
 from .source import Source, dotted, last_name, text_of
 from .use import Rewrite, Use, expression, in_parentheses
 
-_KERNEL_LIBRARIES = ("triton", "torch.utils.cpp_extension")
 _PORTABLE_PACKAGES = {"torch", "torchvision", "numpy", "opdeck", *sys.stdlib_module_names}
 _FUNCTIONS_OF_DEVICES = ("torch.device", "torch.set_default_device")
 
@@ -111,7 +110,7 @@ class _Conditions:
         return self.guards[test].is_direct and is_equal and not self._asks(test, "device_count")
 
     def _places(self, nodes: list[cst.CSTNode]) -> bool:
-        moves = (call for node in nodes for call in _calls(node) if last_name(call.func) == "to")
+        moves = (call for node in nodes for call in calls_in(node) if last_name(call.func) == "to")
         return any(use.kind is Kind.PLACEMENT for use in self._uses_in(nodes)) or any(moves)
 
     def _runs_anywhere(self, branches: Branches) -> bool:
@@ -128,7 +127,7 @@ class _Conditions:
     def _is_about_the_device(self, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.Tuple):
             return all(self._is_about_the_device(each.value) for each in node.elements)
-        return node in self.inside or any(self._is_device_call(call) for call in _calls(node))
+        return node in self.inside or any(self._is_device_call(call) for call in calls_in(node))
 
     def _is_device_call(self, call: cst.Call) -> bool:
         name, source = last_name(call.func), self.source
@@ -137,7 +136,9 @@ class _Conditions:
             return len(values) == 1 and (
                 values[0] in self.inside or bool(rules.DEVICE_NAME.fullmatch(last_name(values[0])))
             )
-        is_member = isinstance(call.func, cst.Attribute) and source.is_accelerator(call.func.value)
+        is_member = isinstance(call.func, cst.Attribute) and flow.is_accelerator(
+            source, call.func.value
+        )
         is_known = name == "cpu" or name in rules.STREAM_METHODS
         return is_member or (is_known and not source.name_of(call.func))
 
@@ -145,10 +146,10 @@ class _Conditions:
         return all(
             call in self.use_at
             or self._is_device_call(call)
-            or self.source.is_accelerator(call)
+            or flow.is_accelerator(self.source, call)
             or last_name(call.func) in rules.HARMLESS
             or self.source.name_of(call.func) in _FUNCTIONS_OF_DEVICES
-            for call in _calls(node)
+            for call in calls_in(node)
         )
 
     def _is_plumbing(self, node: cst.CSTNode) -> bool:
@@ -183,17 +184,20 @@ class _Conditions:
     def _needs_no_cuda(self, test: Use, rest: list[cst.CSTNode]) -> bool:
         """Whether a refusal to go on without CUDA protects nothing."""
         source = self.source
-        if any(isinstance(each, cst.Try) for each in source.ancestors(test.node)):
+        around = {type(each) for each in source.ancestors(test.node)}
+        if cst.Try in around:
             return False
+        if cst.FunctionDef in around and all(use in self.guards for use in self._uses_in(rest)):
+            return False  # it refuses on behalf of the function's callers
         guarded = self._uses_in(node for each in self.guards for node in self._guarded(each))
         unguarded = (use for use in self.uses if use.kind is not Kind.TEST and use not in guarded)
         if not all(use.is_safe for use in unguarded):
             return False
-        if any(name.startswith(_KERNEL_LIBRARIES) for _, name in source.imports):
+        if any(rules.KERNEL_IMPORT.search(name) for _, name in source.imports):
             return False
         if test.name is not None:  # asked of the machine, and not of one tensor
             return True
-        return not any(self._may_be_kernel(call) for node in rest for call in _calls(node))
+        return not any(self._may_be_kernel(call) for node in rest for call in calls_in(node))
 
     def _may_be_kernel(self, call: cst.Call) -> bool:
         name = self.source.name_of(call.func)
@@ -212,7 +216,7 @@ class _Conditions:
         assert callable(rewrite)
         choice, is_available = source.parent(test.node), self._asks(test, "is_available")
         if self._asks_for_pinning(test):
-            test.replacement = lambda _: expression(source, '{acc}.supports("pinned_memory")')
+            test.replacement = lambda _: expression(source, rules.CAN_PIN)
         elif needs := self._needs(test):
             test.replacement = self._with_capabilities(test, rewrite, needs)
         elif is_available and isinstance(choice, cst.IfExp) and self._falls_to_cpu(choice):
@@ -251,10 +255,6 @@ class _Conditions:
 
 def _head(statement: cst.If | cst.For) -> cst.BaseExpression:
     return statement.test if isinstance(statement, cst.If) else statement.iter
-
-
-def _calls(node: cst.CSTNode) -> list[cst.Call]:
-    return list(matchers.findall(node, matchers.Call()))  # type: ignore[arg-type]
 
 
 def _names_in(nodes: list[cst.CSTNode]) -> set[str]:

@@ -26,6 +26,23 @@ def targets_of(source: Source, value: cst.CSTNode) -> list[cst.BaseExpression]:
     return []
 
 
+def values_of(source: Source, node: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """What a variable is assigned. It stands for itself where that cannot be seen."""
+    if not isinstance(node, cst.Name):
+        return [node]
+    targets = {getattr(each, "node", node) for each in source.scope(node)[node.value]}
+    assigned = [each.value for each in source.nodes(cst.Assign)]
+    assigned += [item.value for each in assigned for item in getattr(each, "elements", ())]
+    values = [value for value in assigned if targets.intersection(targets_of(source, value))]
+    return values if values and len(values) == len(targets) else [*values, node]
+
+
+def is_accelerator(source: Source, node: cst.BaseExpression) -> bool:
+    """Whether it is opdeck's or DeepSpeed's accelerator, or a variable that holds one."""
+    functions = [getattr(value, "func", value) for value in values_of(source, node)]
+    return all(source.name_of(function).endswith(".get_accelerator") for function in functions)
+
+
 def outermost(source: Source, value: cst.CSTNode) -> cst.CSTNode:
     """The largest expression that may evaluate to `value`: `a or value`, `d.get(key, value)`."""
     while True:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
+from libcst import matchers
 
 from . import flow
 from .source import Source, dotted, last_name
 
 _NEGATIVE = (cst.NotEqual, cst.NotIn, cst.IsNot)
+_USES_A_NUMBER = (cst.Arg, cst.BinaryOperation, cst.AugAssign, cst.FormattedStringExpression)
 _EXITS = ("sys.exit", "exit", "quit", "parser.error")
 
 
@@ -47,9 +49,12 @@ def guard_of(source: Source, test: cst.CSTNode, *, is_count: bool = False) -> Gu
             pending.append((parent, not means_cuda, False))
         elif call and last_name(call.func) == "bool":
             pending.append((call, means_cuda, False))
+        elif call and last_name(call.func) == "range" and isinstance(source.parent(call), cst.For):
+            loop = cst.ensure_type(source.parent(call), cst.For)
+            guard.branches.append(Branches(statements(loop.body)))
         elif isinstance(parent, cst.BooleanOperation):
             is_and = isinstance(parent.operator, cst.And)
-            if parent.left is node and is_and == means_cuda:
+            if parent.left is node and is_and == means_cuda and calls_in(parent.right):
                 guard.branches.append(Branches([parent.right]))
             if not _asks_for_bf16(parent):
                 pending.append((parent, means_cuda, False))
@@ -64,7 +69,7 @@ def guard_of(source: Source, test: cst.CSTNode, *, is_count: bool = False) -> Gu
             pending += [(read, means_cuda, is_count) for read in reads]
             if not reads or not all(isinstance(target, cst.Name) for target in targets):
                 guard.escapes.append(node)  # it may be there for other files
-        elif not is_count or isinstance(parent, (cst.Return, cst.ComparisonTarget, cst.IfExp)):
+        elif not (is_count and isinstance(parent, _USES_A_NUMBER)):
             guard.escapes.append(node)
     return guard
 
@@ -103,6 +108,10 @@ def _add_choice(
     elif with_cuda and isinstance(with_cuda[-1], (cst.Return, cst.Continue, cst.Break)):
         without += _following(source, choice)
     guard.branches.append(Branches(with_cuda, without))
+
+
+def calls_in(node: cst.CSTNode) -> list[cst.Call]:
+    return [cst.ensure_type(each, cst.Call) for each in matchers.findall(node, matchers.Call())]
 
 
 def statements(block: cst.CSTNode | None) -> list[cst.CSTNode]:

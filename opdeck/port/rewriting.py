@@ -72,8 +72,7 @@ def _uses(source: Source) -> list[Use]:
     uses = [use for finder in (torch_names, tensors, strings) for use in finder.find(source)]
     for use in uses:
         if source.is_marked(use.node):
-            use.leave("it is marked")
-            use.is_listed = False
+            use.accept("it is marked")
         elif use.is_safe:
             use.leave(contexts.objection(source, use))
     conditions.decide(source, uses)

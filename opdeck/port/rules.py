@@ -72,7 +72,8 @@ AMP = {
 # Classes of torch.cuda, and what an annotation or an `except` can name instead.
 CLASSES = {"OutOfMemoryError": "OutOfMemoryError", "amp.GradScaler": "amp.GradScaler"}
 
-NO_EQUIVALENT = 'keep it under `if {acc}.device_type == "cuda":` and mark that line'
+NO_EQUIVALENT = 'the same, under `if {acc}.device_type == "cuda":`'
+CAN_PIN = '{acc}.supports("pinned_memory")'
 
 # Dotted names that only a person can replace. The longest that matches a name's start applies.
 BY_HAND = {
@@ -146,6 +147,9 @@ DEVICE_KEYWORDS = {
     ("DistributedDataParallel", "output_device"): _HAS_INDEX,
     ("init_process_group", "device_id"): '{acc}.communication_backend_name() != "gloo"',
 }
+
+# An import that suggests that the file launches kernels of its own.
+KERNEL_IMPORT = re.compile(r"cpp_extension|cutlass|kernel|op_builder|triton|_cuda\b")
 
 # Calls that do the same on every device, and so may stand under a test that is rewritten.
 PRINTING = frozenset(

@@ -11,7 +11,7 @@ from libcst import metadata
 from libcst.helpers import get_full_name_for_node
 
 GETTER = "opdeck.get_accelerator"
-_MARKER = re.compile(r"#\s*opdeck:\s*ignore\b")
+_MARKER = re.compile(r"#\s*(opdeck:\s*ignore|ignore-cuda)\b")  # the second is DeepSpeed's
 
 Node = TypeVar("Node", bound=cst.CSTNode)
 
@@ -147,9 +147,6 @@ class Source:
         name = dotted(target)
         same = [node for node in self.nodes(cst.Attribute) if name and dotted(node) == name]
         return [node for node in same if not isinstance(self.parent(node), cst.AssignTarget)]
-
-    def is_accelerator(self, node: cst.CSTNode) -> bool:
-        return isinstance(node, cst.Call) and self.name_of(node.func) == GETTER
 
     @cached_property
     def getter(self) -> str:

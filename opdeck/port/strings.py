@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import libcst as cst
-from libcst import metadata
+from libcst import matchers, metadata
 
 from . import flow, rules
 from .rules import Kind
@@ -24,7 +24,12 @@ def find(source: Source) -> Iterator[Use]:
     for node in source.nodes(cst.Attribute):
         if node.attr.value == "NCCL" and source.name_of(node) in _NCCL:
             uses.append(_backend(source, node))
-    return (use for use in uses if use and not flow.is_printed(source, use.node))
+    return (use for use in uses if use and not _is_prose(source, use))
+
+
+def _is_prose(source: Source, use: Use) -> bool:
+    is_device = isinstance(use.node, cst.Call) and source.name_of(use.node.func) == "torch.device"
+    return not is_device and use.kind is not Kind.TEST and flow.is_printed(source, use.node)
 
 
 def _plain(source: Source, string: cst.SimpleString) -> Use | None:
@@ -106,7 +111,7 @@ def _backend(source: Source, name: cst.BaseExpression) -> Use:
         return member_call(source, "communication_backend_name")
 
     if test := _test(source, name, rewrite):
-        test.leave("what it guards may need NCCL")
+        test.reason = "what it guards may need NCCL"
         return test
     is_backend = _is_beside(source, name, "gloo") or _goes_to(source, name, rules.BACKEND_NAME)
     return Use(name, rewrite, "" if is_backend else "it may be a key or a label, and not a backend")
@@ -136,7 +141,11 @@ def _test(
     subject = source.code(test).replace(source.code(name), "").lower()
     is_device = re.search(r"dev|\.type\b", subject) and "devices" not in subject
     reason = "" if is_device else "what it is compared with may not be a device"
-    return Use(test, rewrite_test, reason, Kind.TEST)
+    use = Use(test, rewrite_test, reason, Kind.TEST)
+    members = matchers.findall(test, matchers.Attribute())
+    if any(flow.is_accelerator(source, cst.ensure_type(m, cst.Attribute).value) for m in members):
+        use.accept("asking the accelerator is how a portable program keeps code for CUDA")
+    return use
 
 
 def _is_beside(source: Source, name: cst.BaseExpression, other: str) -> bool:
@@ -153,7 +162,8 @@ def _goes_to(source: Source, name: cst.BaseExpression, roles: re.Pattern[str]) -
     annotation = getattr(holder, "annotation", None)
     if annotation and "Literal" in source.code(annotation.annotation):
         return False
-    if roles.fullmatch(flow.role(source, name)):
+    role = flow.role(source, name)
+    if roles.fullmatch(role) and not re.search("cuda|nccl", role):  # as in NCCL_BACKEND = "nccl"
         return True
     places = list(flow.destinations(source, name))
     return bool(places) and all(roles.fullmatch(flow.role(source, each)) for each in places)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import libcst as cst
 from libcst import metadata
 
-from . import rules
+from . import flow, rules
 from .rules import Kind
 from .source import Source, dotted, keyword, last_name
-from .use import Use, expression, in_parentheses, keyword_argument, member_call, with_keywords
+from .use import Use, expression, in_parentheses, member_call, with_keywords
 
 ATTRIBUTES = ("cuda", "is_cuda", "pin_memory", "record_stream")
 
@@ -31,7 +31,7 @@ def _attribute(source: Source, node: cst.Attribute) -> Use | None:
         return Use(node, rules.ATTRIBUTES[name], "only CUDA's objects have it")
     if name not in ATTRIBUTES:
         return None
-    if source.is_accelerator(node.value) or _is_module_or_accelerator(source, node.value):
+    if flow.is_accelerator(source, node.value) or source.name_of(node.value) == "torch":
         return None
     use, call = None, source.call_of(node)
     if name == "is_cuda" and not call and not _is_assigned(source, node):
@@ -45,12 +45,6 @@ def _attribute(source: Source, node: cst.Attribute) -> Use | None:
     if use and _may_be_own(source, node):
         use.leave(f"this file defines a `{name}` of its own")
     return use
-
-
-def _is_module_or_accelerator(source: Source, node: cst.BaseExpression) -> bool:
-    is_getter = isinstance(node, cst.Call) and last_name(node.func) == "get_accelerator"
-    is_torch = isinstance(node, (cst.Name, cst.Attribute)) and source.name_of(node) == "torch"
-    return is_getter or is_torch
 
 
 def _is_assigned(source: Source, node: cst.Attribute) -> bool:
@@ -67,23 +61,15 @@ def _may_be_own(source: Source, node: cst.Attribute) -> bool:
     """Whether the attribute may belong to a class of this file, and not to torch's."""
     name = node.attr.value
     methods = _methods(source, name)
-    if name == "is_cuda":  # a flag of that name is as common as a property
-        same = (each for each in source.nodes(cst.Attribute) if each.attr.value == name)
-        methods = methods or [each for each in same if _is_assigned(source, each)]  # type: ignore[misc]
-    if not methods:
+    flags = (each for each in source.nodes(cst.Attribute) if each.attr.value == name == "is_cuda")
+    if not (methods or any(_is_assigned(source, flag) for flag in flags)):
         return False
     is_inside = not set(methods).isdisjoint(source.ancestors(node))
     return is_inside or not _is_made_by_torch(source, node.value)
 
 
-def _is_made_by_torch(source: Source, node: cst.CSTNode) -> bool:
-    values = [node]
-    if isinstance(node, cst.Name):
-        targets = [getattr(each, "node", node) for each in source.scope(node)[node.value]]
-        parents = [source.parent(target) for target in targets]
-        if not parents or not all(isinstance(each, cst.AssignTarget) for each in parents):
-            return False
-        values = [cst.ensure_type(source.parent(each), cst.Assign).value for each in parents]
+def _is_made_by_torch(source: Source, node: cst.BaseExpression) -> bool:
+    values = flow.values_of(source, node)
     names = [source.name_of(each.func) if isinstance(each, cst.Call) else "" for each in values]
     return all(name.startswith("torch.") and name != "torch.load" for name in names)
 
@@ -115,7 +101,7 @@ def _as_member(source: Source, call: cst.Call) -> cst.Call:
 def _argument(source: Source, call: cst.Call, argument: cst.Arg, position: int) -> Use | None:
     name, value = last_name(argument.keyword), argument.value
     if name == "pin_memory" and last_name(value) == "True":
-        return _pinned(source, call, argument)
+        return Use(argument, lambda a: a.with_changes(value=expression(source, rules.CAN_PIN)))
     is_moved_to = last_name(call.func) == "to" and position == 0 and not (name or argument.star)
     if (is_moved_to or name == "device") and _is_index(source, value):
         is_torch = source.name_of(call.func).startswith("torch.")
@@ -139,8 +125,10 @@ def _is_index(source: Source, value: cst.BaseExpression) -> bool:
 
 def _may_be_none(source: Source, value: cst.BaseExpression) -> bool:
     """Whether the program has seen to other devices already."""
-    arms = [value.body, value.orelse] if isinstance(value, cst.IfExp) else [value]
-    return any(last_name(arm) == "None" for arm in arms)
+    values = flow.values_of(source, value)
+    choices = [each for each in values if isinstance(each, cst.IfExp)]
+    arms = [arm for each in choices for arm in (each.body, each.orelse)]
+    return "None" in map(last_name, [*values, *arms])
 
 
 def _given_only_if(source: Source, argument: cst.Arg, condition: str) -> cst.Arg:
@@ -148,28 +136,3 @@ def _given_only_if(source: Source, argument: cst.Arg, condition: str) -> cst.Arg
     value = in_parentheses(value) if isinstance(value, cst.IfExp) else value
     choice = cst.IfExp(expression(source, condition), value, cst.Name("None"))
     return argument.with_changes(value=choice)
-
-
-def _pinned(source: Source, call: cst.Call, argument: cst.Arg) -> Use:
-    function = source.name_of(call.func)
-    is_factory = function.startswith("torch.") and function.count(".") == 1
-    if not (is_factory or last_name(call.func).startswith("new_")):
-        supported = '{acc}.supports("pinned_memory")'
-        return Use(argument, lambda a: a.with_changes(value=expression(source, supported)))
-
-    def rewrite(call: cst.Call) -> cst.Call:
-        kept = [each for each in call.args if last_name(each.keyword) != "pin_memory"]
-        if kept and call.args[-1] is not kept[-1]:
-            last = call.args[-1]
-            kept[-1] = kept[-1].with_changes(
-                comma=last.comma, whitespace_after_arg=last.whitespace_after_arg
-            )
-        pinned = member_call(source, "pin_memory", call.with_changes(args=kept, lpar=(), rpar=()))
-        if last_name(call.func) not in ("empty", "new_empty"):
-            return pinned
-        no_copy = keyword_argument("make_copy", cst.Name("False"))
-        return pinned.with_changes(args=[*pinned.args, no_copy])
-
-    hides = any(each.star == "**" for each in call.args)
-    is_copy_different = hides or keyword(call, "requires_grad") or keyword(call, "out")
-    return Use(call, rewrite, "a copy would not do the same" if is_copy_different else "")

@@ -14,6 +14,7 @@ from .use import Use, expression, keyword_argument, with_keywords
 
 _CUDA = "torch.cuda."
 _SCALERS = ("torch.GradScaler", "torch.amp.GradScaler", "torch.amp.grad_scaler.GradScaler")
+_STORES = (cst.Return, cst.Assign, cst.AnnAssign, cst.DictElement)
 _TRUE = cst.Name("True")
 _CLASS_MEMBERS = ("Event", "Stream", *rules.TENSOR_TYPES)
 
@@ -43,13 +44,17 @@ def _imports(source: Source) -> Iterator[Use]:
         name, meaning = source.binding(alias, imported)
         if advice := _longest_match(rules.LIBRARIES, imported):
             yield Use(alias, advice, "this library needs CUDA")
-        elif f"{meaning}.".startswith(_CUDA):
-            if not any(each.references for each in source.scope(alias)[name]):
-                yield Use(alias, "delete it", "other files may import it from here")
+        elif f"{meaning}.".startswith(_CUDA) and not _is_read(source, alias, name):
+            yield Use(alias, "delete it", "other files may import it from here")
     for star in source.nodes(cst.ImportStar):
         statement = source.parent(star)
         if source.code(statement).split()[1].startswith(_CUDA.rstrip(".")):
             yield Use(statement, "import the names one by one", "its names cannot be followed")
+
+
+def _is_read(source: Source, alias: cst.ImportAlias, name: str) -> bool:
+    reads = (read for each in source.scope(alias)[name] for read in each.references)
+    return any(isinstance(read.node, cst.Name) for read in reads)
 
 
 def _longest_match(table: dict[str, str], name: str) -> str:
@@ -137,9 +142,9 @@ def _current_device(source: Source, call: cst.Call) -> tuple[str, str]:
         is_torch = function.startswith("torch.") or method == "to" or method.startswith("new_")
         if is_torch and rules.DEVICE_NAME.fullmatch(flow.role(source, place)):
             as_device = True
-        elif taker and not is_torch and method not in rules.HARMLESS:
-            is_unseen = True
-        elif isinstance(parent, (cst.Return, cst.Assign, cst.AnnAssign, cst.DictElement)):
+        elif isinstance(parent, _STORES) or (
+            taker and not is_torch and method not in rules.HARMLESS
+        ):
             is_unseen = True
         else:
             as_index = True

@@ -36,6 +36,10 @@ class Use:
     def leave(self, reason: str) -> None:
         self.reason = self.reason or reason
 
+    def accept(self, reason: str) -> None:
+        """Leaves it, and does not list it either."""
+        self.reason, self.is_listed = reason, False
+
 
 def expression(source: Source, template: str) -> cst.BaseExpression:
     return cst.parse_expression(source.fill(template))
