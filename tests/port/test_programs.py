@@ -1,0 +1,82 @@
+"""Whole programs: a CUDA training script runs after --fix, and libraries' files survive it."""
+
+import json
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from support import run, run_python
+
+from opdeck.port.rewriting import port
+
+SCRIPT = Path(__file__).with_name("train_gpt.py")
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    ported = port(SCRIPT.read_bytes(), fix=True)
+    # A choice made for CUDA alone, which the script runs without.
+    assert [finding.code for finding in ported.findings] == ['device_type == "cuda"']
+    path = tmp_path_factory.mktemp("ported") / SCRIPT.name
+    path.write_bytes(ported.data)
+    return path
+
+
+@pytest.mark.parametrize(
+    "backend, ranks, dtype",
+    [("cpu", 1, "float16"), ("sim", 1, ""), ("cpu", 2, ""), ("sim", 2, "float16")],
+)
+def test_the_script_trains_after_fix_alone(script, tmp_path, backend, ranks, dtype):
+    if backend == "sim" and torch.__version__ < "2.10":
+        pytest.skip("sim needs torch 2.10")
+    torchrun = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}")
+    options = ("--out", tmp_path, "--dtype", dtype)
+    run(sys.executable, *(torchrun if ranks > 1 else ()), script, *options, DS_ACCELERATOR=backend)
+    reports = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(ranks)]
+    for rank, report in enumerate(reports):
+        assert report["weights_on"] == ("cpu" if backend == "cpu" else f"sim:{rank}")
+        assert report["losses"][-1] < report["losses"][0] / 10
+        assert report["scale"] == (1024 if dtype == "float16" else 1)
+        assert report["ms"] > 0
+        assert 0 < report["peak_bytes"] < report["total_bytes"]
+    assert len({report["checksum"] for report in reports}) == 1  # the ranks kept in step
+    assert len({tuple(report["losses"]) for report in reports}) == ranks  # on their own batches
+
+
+def test_a_device_block_and_a_graph_do_on_sim_what_they_do_on_cuda():
+    if torch.__version__ < "2.10":
+        pytest.skip("sim needs torch 2.10")
+    code = b"""
+import torch
+with torch.cuda.device(1):
+    assert torch.cuda.current_device() == 1
+    assert torch.ones(1).cuda().device.index == 1
+assert torch.cuda.current_device() == 0
+count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    count += 1
+graph.replay()
+graph.replay()
+print(count.item(), count.device)
+"""
+    ported = port(code, fix=True)
+    assert ported.findings == []
+    assert run_python(ported.data.decode(), DS_ACCELERATOR="sim").stdout == "2.0 sim:0\n"
+
+
+@pytest.mark.parametrize("library", ["transformers", "accelerate", "deepspeed"])
+def test_a_librarys_files_compile_after_fix_and_then_stay(library):
+    if (spec := find_spec(library)) is None:
+        pytest.skip(f"{library} is not installed")
+    small = (p for p in Path(spec.origin).parent.rglob("*.py") if p.stat().st_size < 20_000)
+    sources = [data for data in map(Path.read_bytes, sorted(small)) if b"cuda" in data]
+    fixed = 0
+    for data in sorted(sources, key=lambda data: data.count(b"cuda") / len(data))[-8:]:
+        ported = port(data, fix=True)
+        compile(ported.data, library, "exec")
+        assert port(ported.data, fix=True) == ported._replace(fixed=0)
+        assert ported.data.count(b"#") == data.count(b"#")
+        fixed += ported.fixed
+    assert fixed > 0
