@@ -30,11 +30,12 @@ def run(options: argparse.Namespace) -> int:
         print(f"opdeck: {error}", file=sys.stderr)
         return _TROUBLE
     gc.freeze()  # or each collection among the syntax trees walks all of torch too
+    class_with_cuda = files.class_with_cuda(paths)
     fixed = changed = safe = left = failed = 0
     for path in paths:
         try:
-            ported = files.port_file(path, fix=options.fix)
-        except (MemoryError, OSError, RecursionError, SyntaxError, ValueError) as error:
+            ported = files.port_file(path, fix=options.fix, class_with_cuda=class_with_cuda)
+        except files.FAULTS as error:
             print(f"opdeck: {path}: {_explain(error)}", file=sys.stderr)
             failed += path.suffix.lower() != files.NOTEBOOK or path in options.paths
             continue

@@ -8,12 +8,11 @@ import sys
 from collections.abc import Iterable
 
 import libcst as cst
-from libcst import matchers
 
 from . import flow, rules
-from .guards import Branches, Guard, calls_in, guard_of, statements
+from .guards import Branches, Guard, guard_of, statements
 from .rules import Kind
-from .source import Source, dotted, last_name, text_of
+from .source import Source, dotted, inside, last_name, text_of
 from .use import Rewrite, Use, expression, in_parentheses
 
 _PORTABLE_PACKAGES = {"torch", "torchvision", "numpy", "opdeck", *sys.stdlib_module_names}
@@ -30,10 +29,10 @@ class _Conditions:
         self.source = source
         self.uses = uses
         self.use_at = {use.node: use for use in uses}
-        self.inside: dict[cst.CSTNode, list[Use]] = {}
+        self.uses_under: dict[cst.CSTNode, list[Use]] = {}
         for use in uses:
             for node in (use.node, *source.ancestors(use.node)):
-                self.inside.setdefault(node, []).append(use)
+                self.uses_under.setdefault(node, []).append(use)
         self.guards = {
             use: guard_of(source, use.node, is_count=self._asks(use, "device_count"))
             for use in uses
@@ -44,7 +43,7 @@ class _Conditions:
         return use.name is not None and self.source.name_of(use.name) == f"torch.cuda.{function}"
 
     def _uses_in(self, nodes: Iterable[cst.CSTNode]) -> list[Use]:
-        return [use for node in nodes for use in self.inside.get(node, ())]
+        return [use for node in nodes for use in self.uses_under.get(node, ())]
 
     def _guarded(self, test: Use) -> list[cst.CSTNode]:
         return [node for each in self.guards[test].branches for node in each.with_cuda]
@@ -71,9 +70,9 @@ class _Conditions:
 
     def _objection(self, test: Use, guard: Guard, held: list[Use]) -> str:
         if guard.escapes and not self._asks_for_pinning(test):
-            return "the replacement is true on a CPU too, and the answer is used out of sight"
+            return "it would be true on a CPU too, and the answer is used out of sight"
         if not all(self._runs_anywhere(each) for each in guard.branches):
-            return "the replacement is true on a CPU too, and what it guards may need CUDA"
+            return "it would be true on a CPU too, and what it guards may need CUDA"
         if not all(self._needs_no_cuda(test, rest) for rest in guard.refusals):
             return "the code after it may need CUDA"
         guarded = self._guarded(test)
@@ -110,7 +109,12 @@ class _Conditions:
         return self.guards[test].is_direct and is_equal and not self._asks(test, "device_count")
 
     def _places(self, nodes: list[cst.CSTNode]) -> bool:
-        moves = (call for node in nodes for call in calls_in(node) if last_name(call.func) == "to")
+        moves = (
+            call
+            for node in nodes
+            for call in inside(node, cst.Call)
+            if last_name(call.func) == "to"
+        )
         return any(use.kind is Kind.PLACEMENT for use in self._uses_in(nodes)) or any(moves)
 
     def _runs_anywhere(self, branches: Branches) -> bool:
@@ -127,14 +131,17 @@ class _Conditions:
     def _is_about_the_device(self, node: cst.CSTNode) -> bool:
         if isinstance(node, cst.Tuple):
             return all(self._is_about_the_device(each.value) for each in node.elements)
-        return node in self.inside or any(self._is_device_call(call) for call in calls_in(node))
+        return node in self.uses_under or any(
+            self._is_device_call(call) for call in inside(node, cst.Call)
+        )
 
     def _is_device_call(self, call: cst.Call) -> bool:
         name, source = last_name(call.func), self.source
         if name == "to":  # to a device alone: a dtype under the test is a choice made for CUDA
             values = [each.value for each in call.args if last_name(each.keyword) != "non_blocking"]
             return len(values) == 1 and (
-                values[0] in self.inside or bool(rules.DEVICE_NAME.fullmatch(last_name(values[0])))
+                values[0] in self.uses_under
+                or bool(rules.DEVICE_NAME.fullmatch(last_name(values[0])))
             )
         is_member = isinstance(call.func, cst.Attribute) and flow.is_accelerator(
             source, call.func.value
@@ -149,7 +156,7 @@ class _Conditions:
             or flow.is_accelerator(self.source, call)
             or last_name(call.func) in rules.HARMLESS
             or self.source.name_of(call.func) in _FUNCTIONS_OF_DEVICES
-            for call in calls_in(node)
+            for call in inside(node, cst.Call)
         )
 
     def _is_plumbing(self, node: cst.CSTNode) -> bool:
@@ -176,7 +183,7 @@ class _Conditions:
         if isinstance(node, cst.If):
             body = [*statements(node.body), *statements(node.orelse)]
             return all(self._is_fallback(each, assigned) for each in body)
-        if isinstance(node, (cst.Assign, cst.AnnAssign)) and node not in self.inside:
+        if isinstance(node, (cst.Assign, cst.AnnAssign)) and node not in self.uses_under:
             return self._calls_are_known(node) and _assigned([node]) <= assigned
         kinds = (cst.Assign, cst.AnnAssign, cst.Expr, cst.Pass, cst.Return, cst.BaseExpression)
         return isinstance(node, kinds) and self._calls_are_known(node)
@@ -191,13 +198,15 @@ class _Conditions:
             return False  # it refuses on behalf of the function's callers
         guarded = self._uses_in(node for each in self.guards for node in self._guarded(each))
         unguarded = (use for use in self.uses if use.kind is not Kind.TEST and use not in guarded)
-        if not all(use.is_safe for use in unguarded):
+        if not all(use.is_safe or isinstance(use.node, cst.BaseString) for use in unguarded):
             return False
         if any(rules.KERNEL_IMPORT.search(name) for _, name in source.imports):
             return False
         if test.name is not None:  # asked of the machine, and not of one tensor
             return True
-        return not any(self._may_be_kernel(call) for node in rest for call in calls_in(node))
+        return not any(
+            self._may_be_kernel(call) for node in rest for call in inside(node, cst.Call)
+        )
 
     def _may_be_kernel(self, call: cst.Call) -> bool:
         name = self.source.name_of(call.func)
@@ -230,9 +239,8 @@ class _Conditions:
 
         def rewrite_with_capabilities(node: cst.BaseExpression) -> cst.CSTNode:
             terms = [expression(source, f'{{acc}}.supports("{name}")') for name in needs]
-            whole = (
-                terms.pop(0) if is_implied else cst.ensure_type(rewrite(node), cst.BaseExpression)
-            )
+            whole = terms.pop(0) if is_implied else rewrite(node)
+            assert isinstance(whole, cst.BaseExpression)
             for term in terms:
                 whole = cst.BooleanOperation(whole, cst.And(), term)
             return whole if is_whole or not terms else in_parentheses(whole)
@@ -244,7 +252,8 @@ class _Conditions:
         hides_devices = any(text_of(use.node) == "CUDA_VISIBLE_DEVICES" for use in self.uses)
         is_fallback = text_of(self._bare_name(choice.orelse)) in ("cpu", "gloo")
         is_name = isinstance(self._bare_name(choice.body), cst.BaseString)
-        return is_fallback and is_name and choice.body in self.use_at and not hides_devices
+        is_needed = hides_devices or inside(choice, cst.Comment)
+        return is_fallback and is_name and choice.body in self.use_at and not is_needed
 
     def _bare_name(self, node: cst.BaseExpression) -> cst.BaseExpression:
         """`name` for `torch.device(name)`."""
@@ -258,20 +267,23 @@ def _head(statement: cst.If | cst.For) -> cst.BaseExpression:
 
 
 def _names_in(nodes: list[cst.CSTNode]) -> set[str]:
-    named = matchers.Name() | matchers.Attribute()
-    return {dotted(each) for node in nodes for each in matchers.findall(node, named)}
+    names = (
+        name for node in nodes for kind in (cst.Name, cst.Attribute) for name in inside(node, kind)
+    )
+    return set(map(dotted, names))
 
 
 def _assigned(nodes: list[cst.CSTNode]) -> set[str]:
-    """The variables and attributes that the code assigns to."""
-    assignment = matchers.AssignTarget() | matchers.AnnAssign()
-    found = [each for node in nodes for each in matchers.findall(node, assignment)]
-    pending = [each.target for each in found if isinstance(each, (cst.AssignTarget, cst.AnnAssign))]
+    """The variables, attributes and items that the code assigns to."""
+    pending: list[cst.BaseExpression] = []
+    for node in nodes:
+        pending += [each.target for each in inside(node, cst.AssignTarget)]
+        pending += [each.target for each in inside(node, cst.AnnAssign)]
     names = set()
     while pending:
         target = pending.pop()
         if isinstance(target, (cst.Tuple, cst.List)):
             pending += [each.value for each in target.elements]
         else:
-            names.add(dotted(target) or cst.Module([]).code_for_node(target))
+            names.add(cst.Module([]).code_for_node(target))
     return names

@@ -1,9 +1,8 @@
 """Places in which no use is safe to rewrite, whatever it is."""
 
 import libcst as cst
-from libcst import matchers
 
-from .source import Source, last_name
+from .source import Source, inside, last_name
 from .use import Use
 
 _COMPILERS = ("torch.jit.script", "torch.jit.script_method", "torch.jit.export", "triton.jit")
@@ -15,6 +14,8 @@ def objection(source: Source, use: Use) -> str:
     node = use.node
     for outer in source.ancestors(use.node):
         if isinstance(outer, cst.FunctionDef) and node is outer.body:
+            if outer.name.value == "cuda":
+                return "a method of this name is there for CUDA"
             if _is_scripted(source, outer):
                 return "TorchScript and Triton cannot compile a call of opdeck"
         elif isinstance(outer, cst.Try) and node is outer.body and _is_probe(outer):
@@ -35,7 +36,7 @@ def _comments(node: cst.CSTNode) -> int:
     """Those in its parentheses aside, which stay."""
     if isinstance(node, cst.BaseExpression):
         node = node.with_changes(lpar=(), rpar=())
-    return len(matchers.findall(node, matchers.Comment()))
+    return len(inside(node, cst.Comment))
 
 
 def _is_scripted(source: Source, function: cst.FunctionDef) -> bool:
@@ -58,8 +59,8 @@ def _is_probe(attempt: cst.Try) -> bool:
     if len(lines) > 3 or any(isinstance(line, cst.BaseCompoundStatement) for line in lines):
         return False
     for handler in attempt.handlers:
-        caught = matchers.findall(handler.type, matchers.Name()) if handler.type else None
+        caught = inside(handler.type, cst.Name) if handler.type else None
         is_broad = caught is None or not _WHAT_CUDA_RAISES.isdisjoint(map(last_name, caught))
-        if is_broad and not matchers.findall(handler.body, matchers.Raise()):
+        if is_broad and not inside(handler.body, cst.Raise):
             return True
     return False

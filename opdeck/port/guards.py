@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
-from libcst import matchers
 
 from . import flow
-from .source import Source, dotted, last_name
+from .source import Source, dotted, inside, last_name
 
 _NEGATIVE = (cst.NotEqual, cst.NotIn, cst.IsNot)
 _USES_A_NUMBER = (cst.Arg, cst.BinaryOperation, cst.AugAssign, cst.FormattedStringExpression)
@@ -54,7 +53,7 @@ def guard_of(source: Source, test: cst.CSTNode, *, is_count: bool = False) -> Gu
             guard.branches.append(Branches(statements(loop.body)))
         elif isinstance(parent, cst.BooleanOperation):
             is_and = isinstance(parent.operator, cst.And)
-            if parent.left is node and is_and == means_cuda and calls_in(parent.right):
+            if parent.left is node and is_and == means_cuda and inside(parent.right, cst.Call):
                 guard.branches.append(Branches([parent.right]))
             if not _asks_for_bf16(parent):
                 pending.append((parent, means_cuda, False))
@@ -110,10 +109,6 @@ def _add_choice(
     guard.branches.append(Branches(with_cuda, without))
 
 
-def calls_in(node: cst.CSTNode) -> list[cst.Call]:
-    return [cst.ensure_type(each, cst.Call) for each in matchers.findall(node, matchers.Call())]
-
-
 def statements(block: cst.CSTNode | None) -> list[cst.CSTNode]:
     """The statements of a block or of an `else`. An `elif` is one `if`."""
     if isinstance(block, cst.Else):
@@ -134,7 +129,7 @@ def _following(source: Source, statement: cst.CSTNode) -> list[cst.CSTNode]:
         if isinstance(block, (cst.FunctionDef, cst.ClassDef)):
             break
         if isinstance(block, (cst.IndentedBlock, cst.Module)):
-            found += _flat(block.body[block.body.index(statement) + 1 :])  # type: ignore[arg-type]
+            found += _flat(block.body[block.body.index(statement) + 1 :])
         statement = block
     return found
 

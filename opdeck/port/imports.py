@@ -8,12 +8,17 @@ from typing import NamedTuple
 import libcst as cst
 from libcst import matchers
 
-from .source import GETTER, Source, text_of
+from .source import GETTER, Source, inside, text_of
 from .use import Use
 
 Block = cst.Module | cst.IndentedBlock
-_SETS_VARIABLE = re.compile(
-    r"\benviron(\[.*\] *= |\.(setdefault|update)\()|\b(putenv|load_dotenv)\("
+
+_SETS_VARIABLE = re.compile(r"environ(\[.*\] *=[^=]|\.setdefault|\.update)|putenv\(|load_dotenv\(")
+_ANY = matchers.ZeroOrMore()
+_IMPORT_OR_DOCSTRING = matchers.SimpleStatementLine(
+    [_ANY, matchers.Import() | matchers.ImportFrom(), _ANY]
+) | matchers.SimpleStatementLine(
+    [matchers.Expr(matchers.SimpleString() | matchers.ConcatenatedString())]
 )
 
 
@@ -32,58 +37,50 @@ class Imports:
     def __init__(self, source: Source, uses: list[Use], *, is_package: bool) -> None:
         self._source = source
         self._bindings = {alias: source.binding(alias, name) for alias, name in source.imports}
-        lines = (line for line in source.nodes(cst.SimpleStatementLine))
-        self._settings = {line for line in lines if self._sets_variable(line)}
+        self._settings = set(self._statements_that_set_variables())
         self._added: dict[Block, dict[str, int]] = defaultdict(dict)
         for use in uses:
             for name, meaning in self._needed_by(use):
                 self._add(use.node, name, meaning)
         # What a package imports is there for other files too.
-        self._dropped = set() if is_package else set(self._freed_by(uses))
+        self._dropped = {} if is_package else dict(self._freed_by(uses))
 
     @property
     def blocks(self) -> set[cst.CSTNode]:
         """The blocks that `edit` changes."""
-        lines = (self._source.parent(self._source.parent(alias)) for alias in self._dropped)
-        return {*self._added, *map(self._source.parent, lines)}
+        return {*self._added, *self._dropped.values()}
 
     def edit(self, old: Block, new: Block) -> Block:
         body: list[cst.BaseStatement] = []
-        orphans: list[cst.EmptyLine] = []  # what stood above a line that is gone
+        orphans: list[cst.EmptyLine] = []  # the comments above a line that is gone
         for position, (was, line) in enumerate(zip(old.body, new.body, strict=True)):
-            added = sorted(
-                (code for code, at in self._added[old].items() if at == position), key=len
-            )
-            lines = [*map(cst.parse_statement, added), line]
-            if isinstance(was, cst.SimpleStatementLine) and (aliases := self._aliases(was)):
-                kept = [alias for alias in aliases if alias not in self._dropped]
-                if not kept:
-                    lines.pop()
-                elif kept != aliases:
-                    kept[-1] = kept[-1].with_changes(comma=aliases[-1].comma)
-                    lines[-1] = was.with_changes(body=[was.body[0].with_changes(names=kept)])
-            if lines and orphans:
-                lines[0] = lines[0].with_changes(leading_lines=[*orphans, *lines[0].leading_lines])
+            added = [code for code, at in self._added[old].items() if at == position]
+            lines = [cst.parse_statement(code) for code in sorted(added, key=len)]
+            kept = self._without_dropped(was) if _aliases(was) else line
+            for each in [*lines, kept] if kept else lines:
+                above = [*orphans, *_lines_above(each)]
+                body.append(each.with_changes(leading_lines=above))
                 orphans = []
-            if isinstance(was, cst.SimpleStatementLine) and len(lines) == len(added):
-                orphans += was.leading_lines
-            body += lines
+            if kept is None:
+                orphans += _lines_above(was)
         return new.with_changes(body=body)
 
     # Adding
 
     def _needed_by(self, use: Use) -> Iterator[tuple[str, str]]:
         assert callable(use.replacement)
-        old, new = _names(use.node), _names(use.replacement(use.node))
+        scope = self._source.scope(use.node)
+        names = {name.value for name in inside(use.replacement(use.node), cst.Name)}
         for name, meaning in ((self._source.getter, GETTER), (self._source.torch, "torch")):
-            if name in new and name not in old:
+            # An import in a function would hide the name that the function reads from outside.
+            is_read_from_outside = scope.accesses[name] and not scope.assignments[name]
+            is_in_use = any(each.value == name for each in inside(use.node, cst.Name))
+            if name in names and not (is_read_from_outside or is_in_use):
                 yield name, meaning
 
     def _add(self, node: cst.CSTNode, name: str, meaning: str) -> None:
         path = self._path_to(node)
-        earlier = (
-            alias for place in path for line in place.earlier for alias in self._aliases(line)
-        )
+        earlier = [alias for place in path for line in place.earlier for alias in _aliases(line)]
         if any(self._bindings[alias] == (name, meaning) for alias in earlier):
             return
         package, _, member = meaning.rpartition(".")
@@ -96,106 +93,87 @@ class Imports:
         """Where `node` stands in each block whose names it can see, from the module inwards."""
         path = []
         for block in self._source.ancestors(node):
-            is_module = isinstance(block, cst.Module)
-            if is_module or (
-                isinstance(block, cst.IndentedBlock)
-                and not isinstance(self._source.parent(block), cst.ClassDef)
-            ):
-                path.append(_Place(block, block.body.index(node)))  # type: ignore[arg-type,attr-defined]
+            if isinstance(block, Block) and not self._is_body_of(block, cst.ClassDef):
+                path.append(_Place(block, block.body.index(node)))
             node = block
         return path[::-1]
 
+    def _is_body_of(self, block: Block, kind: type) -> bool:
+        return block is not self._source.module and isinstance(self._source.parent(block), kind)
+
     def _after_torch(self, path: list[_Place]) -> _Place | None:
-        """opdeck imports torch, so it follows the imports among which the program does."""
+        """opdeck imports torch, so it follows the run of imports in which the program does."""
         for place in path:
             found = None
             for position, line in enumerate(place.earlier):
-                aliases = self._aliases(line)
-                if found is not None and not aliases:
+                if found and not _aliases(line):
                     break
-                if found is not None or any(map(self._is_torch, aliases)):
-                    found = position + 1
-            if found is not None:
-                return _Place(place.block, found)
+                if found or any(map(self._is_torch, _aliases(line))):
+                    found = _Place(place.block, position + 1)
+            if found:
+                return found
         return None
 
     def _after_settings(self, path: list[_Place]) -> _Place:
-        """With no import of torch in sight, it must not load sooner than it did."""
-        place = path[0]
+        """With no import of torch in sight: where it loads no sooner than it used to."""
+        choices = [path[0]]
         if self._settings or any(map(self._is_torch, self._bindings)):
-            owners = [self._source.parent(each.block) for each in path[1:]]
-            in_function = (
-                p for p, o in zip(path[1:], owners, strict=True) if isinstance(o, cst.FunctionDef)
-            )
-            after_setting = [each for each in path if self._settings.intersection(each.earlier)]
-            place = max([next(in_function, place), *after_setting], key=path.index)
+            choices += [each for each in path if self._is_body_of(each.block, cst.FunctionDef)][:1]
+            choices += [each for each in path if self._settings.intersection(each.earlier)]
+        innermost = max(choices, key=path.index)
         position = 0
-        for index, line in enumerate(place.earlier):
-            is_docstring = index == 0 and matchers.matches(line, _DOCSTRING)
-            inner = (
-                self._settings.intersection(matchers.findall(line, matchers.SimpleStatementLine()))
-                if self._settings
-                else ()
-            )
-            if is_docstring or inner or matchers.matches(line, _IMPORT_LINE):
+        for index, line in enumerate(innermost.earlier):
+            if line in self._settings or matchers.matches(line, _IMPORT_OR_DOCSTRING):
                 position = index + 1
-        return _Place(place.block, position)
+        return _Place(innermost.block, position)
 
     def _is_torch(self, alias: cst.ImportAlias) -> bool:
         return self._bindings[alias][1].partition(".")[0] == "torch"
 
-    def _sets_variable(self, line: cst.SimpleStatementLine) -> bool:
-        return bool(_SETS_VARIABLE.search(self._source.code(line.body[-1])))
-
-    def _aliases(self, line: cst.CSTNode) -> list[cst.ImportAlias]:
-        """What a line that is one import statement imports."""
-        if not isinstance(line, cst.SimpleStatementLine) or len(line.body) != 1:
-            return []
-        statement = line.body[0]
-        is_import = isinstance(statement, (cst.Import, cst.ImportFrom))
-        names = statement.names if is_import else ()  # type: ignore[attr-defined]
-        return [] if isinstance(names, cst.ImportStar) else list(names)
+    def _statements_that_set_variables(self) -> Iterator[cst.CSTNode]:
+        """Variables of the environment, which torch reads as it loads."""
+        source = self._source
+        for name in source.nodes(cst.Name):
+            if name.value in ("environ", "putenv", "load_dotenv"):
+                around = [a for a in source.ancestors(name) if isinstance(a, cst.BaseStatement)]
+                if _SETS_VARIABLE.search(source.code(around[0])):
+                    yield from around
 
     # Dropping
 
-    def _freed_by(self, uses: list[Use]) -> Iterator[cst.ImportAlias]:
+    def _freed_by(self, uses: list[Use]) -> Iterator[tuple[cst.ImportAlias, Block]]:
         source = self._source
-        gone = {
-            node for use in uses if use.name for node in matchers.findall(use.name, matchers.Name())
-        }
-        exported = {
-            text_of(string)
-            for string in source.nodes(cst.SimpleString)
-            if _is_listed(source, string)
-        }
+        gone = {node for use in uses if use.name for node in inside(use.name, cst.Name)}
+        in_lists = {text_of(item.value) for item in source.nodes(cst.Element)}  # as in __all__
         for alias, (name, meaning) in self._bindings.items():
-            if not f"{meaning}.".startswith("torch.cuda.") or name in exported:
+            if not f"{meaning}.".startswith("torch.cuda.") or name in in_lists:
                 continue
-            statement = source.parent(alias)
-            line = source.parent(statement)
+            statement, line, block, *_ = source.ancestors(alias)
+            if not (isinstance(line, cst.SimpleStatementLine) and isinstance(block, Block)):
+                continue
             reads = [read.node for each in source.scope(alias)[name] for read in each.references]
-            if not (reads and gone.issuperset(reads) and self._aliases(line)):
-                continue
-            assert isinstance(line, cst.SimpleStatementLine)
-            has_comment = line.trailing_whitespace.comment or "#" in source.code(statement)
-            if not has_comment and source.parent(line).body[-1] is not line:  # type: ignore[attr-defined]
-                yield alias
+            has_comment = line.trailing_whitespace.comment or inside(statement, cst.Comment)
+            if reads and gone.issuperset(reads) and not has_comment and block.body[-1] is not line:
+                yield alias, block
+
+    def _without_dropped(self, line: cst.BaseStatement) -> cst.BaseStatement | None:
+        aliases = _aliases(line)
+        kept = [alias for alias in aliases if alias not in self._dropped]
+        if not kept:
+            return None
+        kept[-1] = kept[-1].with_changes(comma=aliases[-1].comma)
+        [statement] = cst.ensure_type(line, cst.SimpleStatementLine).body
+        return line.with_changes(body=[statement.with_changes(names=kept)])
 
 
-_DOCSTRING = matchers.SimpleStatementLine(
-    [matchers.Expr(matchers.SimpleString() | matchers.ConcatenatedString())]
-)
-_IMPORT_LINE = matchers.SimpleStatementLine(
-    [matchers.ZeroOrMore(), matchers.Import() | matchers.ImportFrom(), matchers.ZeroOrMore()]
-)
+def _aliases(line: cst.BaseStatement) -> list[cst.ImportAlias]:
+    """What a line that is one import statement imports."""
+    match line:
+        case cst.SimpleStatementLine(body=[cst.Import() | cst.ImportFrom() as statement]):
+            return [] if isinstance(statement.names, cst.ImportStar) else list(statement.names)
+    return []
 
 
-def _is_listed(source: Source, string: cst.SimpleString) -> bool:
-    """As a name in `__all__` is."""
-    return isinstance(source.parent(string), cst.Element)
-
-
-def _names(node: cst.CSTNode) -> set[str]:
-    return {
-        cst.ensure_type(each, cst.Name).value for each in matchers.findall(node, matchers.Name())
-    }
+def _lines_above(line: cst.BaseStatement) -> Sequence[cst.EmptyLine]:
+    assert isinstance(line, (cst.SimpleStatementLine, cst.BaseCompoundStatement))
+    return line.leading_lines

@@ -11,7 +11,7 @@ import libcst as cst
 
 from . import conditions, contexts, rules, strings, tensors, torch_names
 from .imports import Imports
-from .source import Source
+from .source import Source, inside
 from .use import Use, in_parentheses
 
 _SHOWN_CHARACTERS = 120
@@ -33,14 +33,14 @@ class Ported(NamedTuple):
     fixed: int = 0
 
 
-def port(data: bytes, *, fix: bool, is_package: bool = False) -> Ported:
+def port(data: bytes, *, fix: bool, is_package: bool = False, class_with_cuda: str = "") -> Ported:
     """Raises `SyntaxError` if `data` is not Python."""
     fixed = 0
     # After a rewrite the file is read again: that gives the lines of what is left, and makes
     # sure that the result parses and that another run finds nothing to change.
     while _may_have_uses(data):
         try:
-            source = Source(data)
+            source = Source(data, class_with_cuda)
         except cst.ParserSyntaxError as error:
             raise SyntaxError(error.message, (None, error.raw_line, 0, "")) from None
         uses = _uses(source)
@@ -55,11 +55,15 @@ def port(data: bytes, *, fix: bool, is_package: bool = False) -> Ported:
     return Ported(data, [], fixed)
 
 
-def _may_have_uses(data: bytes) -> bool:
-    """Python's own parser is some fifty times as fast as LibCST with its metadata."""
+def parse(data: bytes) -> ast.Module:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the file's own invalid escapes
-        tree = ast.parse(data)
+        return ast.parse(data)
+
+
+def _may_have_uses(data: bytes) -> bool:
+    """Python's own parser is some fifty times as fast as LibCST with its metadata."""
+    tree = parse(data)
     if not rules.HINT.search(decode_source(data)):
         return False
     for node in ast.walk(tree):
@@ -89,7 +93,8 @@ def _findings(source: Source, uses: list[Use]) -> list[Finding]:
         else:
             inner = [each for each in uses if each is use or each.is_safe]
             rewritten = use.node.visit(_Rewriter(source, inner))
-            replacement = _on_one_line(source, cst.ensure_type(rewritten, cst.CSTNode))
+            assert isinstance(rewritten, cst.CSTNode)
+            replacement = _on_one_line(source, rewritten)
         start = source.span(_telling_part(use.node)).start
         code = _on_one_line(source, use.node)
         findings.append(Finding(start.line, start.column + 1, code, replacement, use.reason))
@@ -129,12 +134,23 @@ class _Rewriter(cst.CSTTransformer):
         if use is None or isinstance(use.replacement, str):
             return updated_node
         new = use.replacement(updated_node)
+        around = self._source.ancestors(original_node)
+        if any(isinstance(each, cst.FormattedString) and each.quote == '"' for each in around):
+            new = _with_single_quotes(new)
         if not isinstance(new, cst.BaseExpression):
             return new
         assert isinstance(updated_node, cst.BaseExpression)
         if updated_node.lpar:
             return new.with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
         return in_parentheses(new) if self._source.touches_word(original_node) else new
+
+
+def _with_single_quotes(node: cst.CSTNode) -> cst.CSTNode:
+    """Before Python 3.12, an f-string cannot hold its own kind of quote."""
+    for string in inside(node, cst.SimpleString):
+        if string.quote == '"' and string.raw_value.isidentifier():
+            node = node.with_deep_changes(string, value=string.value.replace('"', "'"))
+    return node
 
 
 def _with_original_lines(original: bytes, before: bytes, after: bytes) -> bytes:

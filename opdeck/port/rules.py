@@ -138,6 +138,7 @@ FIRST_ARGUMENT = {
 }
 DEVICE_NAME = re.compile(r"(.*_)?(dev|device(_map|_name|_str|_type)?|map_location)")
 BACKEND_NAME = re.compile(r"(.*_)?backend")
+OWN_TEST = re.compile(r"\w*cuda_(is_)?available|(has|is)_cuda")
 RANK_NAME = re.compile(r"(.*_)?(rank|gpu_id)", re.IGNORECASE)
 
 # Keywords that torch refuses for some devices: the function, and when they may be given.
@@ -165,7 +166,8 @@ STREAM_METHODS = frozenset(
 
 # A file in which this finds nothing has no use.
 HINT = re.compile(
-    r"(?<![a-zA-Z_])(cuda|nccl)(?![\w])|is_cuda\b|CUDA_VISIBLE_DEVICES|\.CUDA\b|CUDAExtension"
+    r"(?<![a-zA-Z_])(cuda|nccl)(?![\w])|s_cuda\b|cuda_(is_)?available"
+    r"|CUDA_VISIBLE_DEVICES|\.CUDA\b|CUDAExtension"
     r"|is_nccl_available|Backend\.NCCL|GroupNCCL|_C\._cuda|GradScaler|pin_memory|record_stream"
     r"|device_ids?\s*=|output_device\s*=|device\s*=\s*(\d|[\w.]*(rank|RANK|gpu_id)\b)"
     r"|\.to\(\s*(\d|[\w.]*(rank|RANK|gpu_id)\b)"

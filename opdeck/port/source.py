@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 import libcst as cst
-from libcst import metadata
+from libcst import matchers, metadata
 from libcst.helpers import get_full_name_for_node
 
 GETTER = "opdeck.get_accelerator"
@@ -17,7 +17,9 @@ Node = TypeVar("Node", bound=cst.CSTNode)
 
 
 class Source:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, class_with_cuda: str = "") -> None:
+        """`class_with_cuda` names a class of the project that has a method `cuda` but no `to`."""
+        self.class_with_cuda = class_with_cuda
         self.module = cst.parse_module(data)
         self._wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._parents = self._wrapper.resolve(metadata.ParentNodeProvider)
@@ -178,6 +180,12 @@ class Source:
     def fill(self, template: str) -> str:
         """A rule's text, with this file's names."""
         return template.replace("{acc}", f"{self.getter}()")
+
+
+def inside(node: cst.CSTNode, kind: type[Node]) -> list[Node]:
+    """The nodes of one kind in the tree under `node`, itself included."""
+    found = matchers.findall(node, matchers.MatchIfTrue(lambda each: isinstance(each, kind)))
+    return [cst.ensure_type(each, kind) for each in found]
 
 
 def dotted(node: cst.CSTNode) -> str:

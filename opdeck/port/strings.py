@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import libcst as cst
-from libcst import matchers, metadata
+from libcst import metadata
 
 from . import flow, rules
 from .rules import Kind
-from .source import Source, last_name, text_of
+from .source import Source, inside, last_name, text_of
 from .use import Use, expression, member_call
 
 Index = Callable[[Any], list[cst.BaseExpression]]
@@ -142,8 +142,7 @@ def _test(
     is_device = re.search(r"dev|\.type\b", subject) and "devices" not in subject
     reason = "" if is_device else "what it is compared with may not be a device"
     use = Use(test, rewrite_test, reason, Kind.TEST)
-    members = matchers.findall(test, matchers.Attribute())
-    if any(flow.is_accelerator(source, cst.ensure_type(m, cst.Attribute).value) for m in members):
+    if any(flow.is_accelerator(source, each.value) for each in inside(test, cst.Attribute)):
         use.accept("asking the accelerator is how a portable program keeps code for CUDA")
     return use
 

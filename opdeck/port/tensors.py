@@ -11,6 +11,7 @@ from .source import Source, dotted, keyword, last_name
 from .use import Use, expression, in_parentheses, member_call, with_keywords
 
 ATTRIBUTES = ("cuda", "is_cuda", "pin_memory", "record_stream")
+_CUDA_PARAMETERS = ("device", "non_blocking", "memory_format")
 
 
 def find(source: Source) -> Iterator[Use]:
@@ -18,6 +19,8 @@ def find(source: Source) -> Iterator[Use]:
         if use := _attribute(source, node):
             yield use
     for call in source.nodes(cst.Call):
+        if rules.OWN_TEST.fullmatch(last_name(call.func)):
+            yield Use(call, "{acc}.is_available()", "it is a helper's test for CUDA", Kind.TEST)
         for position, argument in enumerate(call.args):
             if use := _argument(source, call, argument, position):
                 yield use
@@ -31,7 +34,9 @@ def _attribute(source: Source, node: cst.Attribute) -> Use | None:
         return Use(node, rules.ATTRIBUTES[name], "only CUDA's objects have it")
     if name not in ATTRIBUTES:
         return None
-    if flow.is_accelerator(source, node.value) or source.name_of(node.value) == "torch":
+    owner = source.name_of(node.value)
+    is_package = owner and "." not in owner  # torch.cuda, tvm.cuda(0)
+    if is_package or flow.is_accelerator(source, node.value):
         return None
     use, call = None, source.call_of(node)
     if name == "is_cuda" and not call and not _is_assigned(source, node):
@@ -44,6 +49,8 @@ def _attribute(source: Source, node: cst.Attribute) -> Use | None:
             use.leave("its arguments cannot be seen")
     if use and _may_be_own(source, node):
         use.leave(f"this file defines a `{name}` of its own")
+    elif use and owner.startswith("torch."):
+        use.leave("it is called on a class")
     return use
 
 
@@ -75,8 +82,12 @@ def _is_made_by_torch(source: Source, node: cst.BaseExpression) -> bool:
 
 
 def _cuda(source: Source, call: cst.Call) -> Use:
-    if any(each.star for each in call.args) or keyword(call, "async"):
+    if any(each.star for each in call.args):
         return Use(call, ".to({acc}.device(index), ...)", "its arguments cannot be seen")
+
+    given = [last_name(each.keyword) for each in with_keywords(call.args, _CUDA_PARAMETERS)]
+    if len(set(given)) < len(given) or not set(given) <= set(_CUDA_PARAMETERS):
+        return Use(call, "its class's way to any device", "torch's `cuda` takes other arguments")
 
     def rewrite(call: cst.Call) -> cst.Call:
         arguments = list(call.args)
@@ -86,10 +97,16 @@ def _cuda(source: Source, call: cst.Call) -> Use:
             index = keyword(call, "device") or arguments[0]
             device = member_call(source, "device", index.value)
             arguments[arguments.index(index)] = index.with_changes(value=device)
-        arguments[1:] = with_keywords(arguments[1:], ("non_blocking", "memory_format"))
+        arguments[1:] = with_keywords(arguments[1:], _CUDA_PARAMETERS[1:])
         return call.with_changes(func=call.func.with_changes(attr=cst.Name("to")), args=arguments)
 
-    return Use(call, rewrite, kind=Kind.PLACEMENT)
+    use = Use(call, rewrite, kind=Kind.PLACEMENT)
+    moved = cst.ensure_type(call.func, cst.Attribute).value
+    if source.class_with_cuda and not _is_made_by_torch(source, moved):
+        use.leave(f"{source.class_with_cuda} has a method `cuda` but no `to`")
+    elif last_name(getattr(moved, "func", moved)).endswith("storage"):
+        use.leave("a storage's `to` takes its device as a keyword")
+    return use
 
 
 def _as_member(source: Source, call: cst.Call) -> cst.Call:
@@ -106,7 +123,8 @@ def _argument(source: Source, call: cst.Call, argument: cst.Arg, position: int) 
     if (is_moved_to or name == "device") and _is_index(source, value):
         is_torch = source.name_of(call.func).startswith("torch.")
         if (is_torch or last_name(call.func) == "to") and "cuda" not in source.name_of(call.func):
-            return Use(value, lambda v: member_call(source, "device", v), kind=Kind.PLACEMENT)
+            reason = "it may not be an index" if last_name(value).endswith("gpu_id") else ""
+            return Use(value, lambda v: member_call(source, "device", v), reason, Kind.PLACEMENT)
     if name in ("device_id", "device_ids", "output_device"):
         function = source.name_of(call.func)
         condition = rules.DEVICE_KEYWORDS.get((function.rpartition(".")[2], name))

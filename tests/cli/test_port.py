@@ -54,6 +54,16 @@ def test_the_rest_is_listed_at_its_new_line(port, tmp_path):
     assert out.count("[by hand: ") == out.count("\n") == 1
 
 
+def test_a_class_with_its_own_cuda_is_seen_from_other_files(port, tmp_path):
+    caller = write(tmp_path / "a.py")
+    batch = write(tmp_path / "b.py", "class Batch:\n  def cuda(self): ...\n")
+    assert "[by hand: Batch in b.py has a method `cuda` but no `to`]" in port("--fix", ".")[1]
+    assert caller.read_bytes() == BEFORE.encode()
+    write(batch, batch.read_text() + "  def to(self, device): ...\n")
+    port("--fix", ".")
+    assert caller.read_bytes() == AFTER.encode()
+
+
 FORMS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),

@@ -76,6 +76,11 @@ CASES = {
         'if has_torch:\n  import torch\ndef f():\n  """Text."""\n  torch.cuda.synchronize()\n',
         f'if has_torch:\n  import torch\ndef f():\n  """Text."""\n  {NEW}  {SYNC}',
     ),
+    "torch read from outside": (
+        "if a:\n  import torch\ndef f():\n  torch.ones(1)\n"
+        "  from torch.cuda import OutOfMemoryError as Full\n  raise Full\n",
+        "if a:\n  import torch\ndef f():\n  torch.ones(1)\n  raise torch.OutOfMemoryError\n",
+    ),
     "use before torch's import": ("x.cuda()\nimport torch\n", f"{NEW}{MOVE}import torch\n"),
 }
 

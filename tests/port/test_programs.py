@@ -1,13 +1,14 @@
 """Whole programs: a CUDA training script runs after --fix, and libraries' files survive it."""
 
 import json
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
-from support import run, run_python
+from support import ROOT, run, run_python
 
 from opdeck.port.rewriting import port
 
@@ -70,13 +71,31 @@ print(count.item(), count.device)
 def test_a_librarys_files_compile_after_fix_and_then_stay(library):
     if (spec := find_spec(library)) is None:
         pytest.skip(f"{library} is not installed")
-    small = (p for p in Path(spec.origin).parent.rglob("*.py") if p.stat().st_size < 20_000)
-    sources = [data for data in map(Path.read_bytes, sorted(small)) if b"cuda" in data]
-    fixed = 0
-    for data in sorted(sources, key=lambda data: data.count(b"cuda") / len(data))[-8:]:
+    files = (path.read_bytes() for path in Path(spec.origin).parent.rglob("*.py"))
+    changed = 0
+    # The smallest files that have a use, until three have been rewritten.
+    for data in sorted(
+        (d for d in files if re.search(rb"torch\.cuda\.|nccl|device_ids", d)), key=len
+    ):
         ported = port(data, fix=True)
         compile(ported.data, library, "exec")
-        assert port(ported.data, fix=True) == ported._replace(fixed=0)
         assert ported.data.count(b"#") == data.count(b"#")
-        fixed += ported.fixed
-    assert fixed > 0
+        if ported.data != data:
+            assert port(ported.data, fix=True) == ported._replace(fixed=0)
+            changed += 1
+        if changed == 3:
+            break
+    assert changed == 3
+
+
+def test_the_manuals_example_is_what_the_command_does(tmp_path):
+    page = (ROOT / "docs/porting.md").read_text()
+    before, console, after = re.findall(r"^```\w+.*?\n(.*?)^```", page, re.M | re.S)[:3]
+    command, output = console.split("\n", 1)
+    (tmp_path / "train.py").write_text(before)
+    done = run(sys.executable, "-m", *command.split()[1:], cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout + done.stderr) == (1, output)
+    assert (tmp_path / "train.py").read_text() == after
+    names = {}
+    exec(after, names)
+    assert names["loss"].isfinite()

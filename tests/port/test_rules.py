@@ -124,6 +124,12 @@ REWRITTEN = {
     "if torch.cuda.is_available(): print(torch.cuda.max_memory_allocated())": (
         'if ACC.supports("peak_memory"): print(ACC.max_memory_allocated())'
     ),
+    'f"{torch.cuda.memory_allocated() if torch.cuda.is_available() else 0}"': (
+        "f\"{ACC.memory_allocated() if ACC.supports('memory_stats') else 0}\""
+    ),
+    'd = ("cuda"  # why\n  if torch.cuda.is_available() else "cpu")': (
+        'd = (ACC.device_name()  # why\n  if ACC.is_available() else "cpu")'
+    ),
     'if on and device == "cuda": torch.cuda.empty_cache()': (
         'if on and (device == ACC.device_type and ACC.supports("empty_cache")): ACC.empty_cache()'
     ),
@@ -183,9 +189,14 @@ LEFT = {
     'os.environ["CUDA_VISIBLE_DEVICES"] = "0"': "does just the same",
     'dist.init_process_group("cpu:gloo,cuda:nccl")': "does just the same",
     # Calls that may do something else
-    "class B:\n  def cuda(self): self.x = self.x.cuda()\nB().cuda()": "callers must change",
+    'class B:\n  def cuda(self): self.x = self.x.to("cuda")\nB().cuda()': "callers must change",
     "class B:\n  def pin_memory(self): ...\nb.pin_memory()": "of its own",
     "self.is_cuda = True\nif self.is_cuda: x.synchronize()": "of its own",
+    "torch.nn.Module.cuda(self)": "on a class",
+    "x.untyped_storage().cuda()": "as a keyword",
+    "x.to(self.gpu_id)": "may not be an index",
+    "quantizer.cuda(q, meta=meta, device=d)": "other arguments",
+    'if is_torch_cuda_available(): device = "cuda"': "a helper's test",
     "x.cuda(*where)": "cannot be seen",
     "torch.cuda.amp.autocast(**options)": "cannot be seen",
     'torch.cuda.graph(g, capture_error_mode="relaxed")': "may not take",
@@ -222,6 +233,7 @@ def test_an_unsafe_use_is_listed_and_left(code):
         'print("cuda"), log.info(f"cuda:{i}")\nraise E("cuda")',
         'text = "runs on cuda, with x.cuda() and nccl"',
         'b"cuda", "barracuda", args.cuda, f(cuda=1), x.is_cuda_graph',
+        "import tvm\ntvm.cuda(0)",
         "def f(torch): torch.cuda.synchronize()",
         "torch.backends.cuda.matmul.allow_tf32 = True",
         "torch.optim.AdamW(p, fused=True), Loader(d, pin_memory=False)",

@@ -23,7 +23,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--device", default="cuda", help="cuda, cuda:0, cuda:1 and so on")
 parser.add_argument("--backend", default="nccl")
 parser.add_argument("--dtype", default=None)
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--out", default="out")
 args = parser.parse_args()
 
