@@ -62,7 +62,7 @@ def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None
         if operator.check_backward and ctx.needs_input_grad not in checked_needs:
             pairs = zip(arguments, inputs, strict=True)
             needs = {name for name, value in pairs if any_requires_grad(value)}
-            if operator.check_backward(needs, tensors_in(inputs)[0].device):
+            if operator.check_backward(needs, tensors_in(inputs)[0]):
                 checked_needs.add(ctx.needs_input_grad)
         results = output if isinstance(output, tuple) else (output,)
         values = dict(zip(names, (*inputs, *results), strict=True))

@@ -103,8 +103,8 @@ class Operator:
         self.returns_alias = any(result.alias_info for result in parsed.returns)
         # What a call that needs a gradient goes to: eagerly, and while it is traced.
         self.with_gradient: Sequence[Function] = ()
-        # Given the names that need a gradient, and the device. False asks for another time.
-        self.check_backward: Callable[[set[str], torch.device], bool] | None = None
+        # Given the names that need a gradient, and an argument. False asks for another time.
+        self.check_backward: Callable[[set[str], Tensor], bool] | None = None
 
         self.result_names = [result.name for result in parsed.returns]
         tensors = [name for name, kind in self.argument_types.items() if "Tensor" in kind]

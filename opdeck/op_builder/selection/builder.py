@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from opdeck.op_builder.contract.composite import Composite
 from opdeck.op_builder.contract.declaration import DEFINED, Declaration
@@ -136,10 +136,10 @@ def _require_samples(op: type[Declaration]) -> None:
         )
 
 
-def _check_backward(op: type[Declaration], name: str, needs: set[str], on: torch.device) -> bool:
+def _check_backward(op: type[Declaration], name: str, needs: set[str], like: Tensor) -> bool:
     from .harness import check_before_use  # here, to keep `import opdeck` light
 
-    return check_before_use(op, op.kernel_operators[name], needs, on)
+    return check_before_use(op, op.kernel_operators[name], needs, like)
 
 
 def check_kernel(builder: OpBuilder, kernel: Kernel | None = None, *, quick: bool = False) -> int:

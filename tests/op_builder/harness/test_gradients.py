@@ -170,6 +170,19 @@ def test_only_the_gradients_that_a_call_needs_are_checked_and_only_once(outside_
     assert torch.equal(x.grad, 2 * weight) and torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.timeout(60)
+def test_a_compiled_backward_is_checked_during_a_compilation(outside_op):
+    triple = torch.compile(lambda grad: 3 * grad, backend="eager")
+    double, _ = outside_op(
+        "double(Tensor x) -> Tensor",
+        lambda x: 2 * x,
+        singles,
+        backward=lambda _, g: {"x": triple(g)},
+    )
+    with pytest.raises(Exception, match="the gradient of x"):
+        torch.compile(lambda x: double(x), fullgraph=True, backend="aot_eager")(*leaves(1))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_lists_get_their_gradients(outside_op, compiled):
     def reference(xs, weight, alpha):

@@ -212,6 +212,13 @@ def test_a_fast_tanh_may_lose_digits_near_zero_but_not_all(outside_op):
         check_sample(builder, kernel, Sample("tanh", (x,)))
 
 
+def test_an_erf_that_never_reaches_one_passes():
+    def gelu(x):
+        return x * (1 + (x * 0.5**0.5).erf().clamp(min=-1 + 2e-7)) / 2
+
+    check("activation", gelu, [Sample("gelu", (torch.tensor([-100.0, -15, -6, 0.5, 15]),))], "cpp")
+
+
 def test_a_tie_in_the_references_rounding_is_no_licence(outside_op):
     _, builder = outside_op("nearest(Tensor x) -> Tensor", torch.round, lambda _: ())
     kernel = Kernel("acme", {"nearest": lambda x: (x + 0.5).floor()})

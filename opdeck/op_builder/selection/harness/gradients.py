@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.tensors import HALF_TYPES, tensors_in
+from opdeck._utils.tensors import HALF_TYPES, has_values, tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.gradient import GradientError, gradients_of
@@ -56,23 +57,25 @@ def check_gradients(
 
 
 def check_before_use(
-    kind: type[Declaration], operator: Operator, needs: set[str], device: torch.device
+    kind: type[Declaration], operator: Operator, needs: set[str], like: Tensor
 ) -> bool:
-    """Raises if the quick samples show these gradients to be wrong. False asks for another time.
+    """Raises if the quick samples, on `like`'s device, show these gradients to be wrong.
 
-    Nothing stands in for a wrong `backward`, since the reference may be the one that is wrong.
+    False asks for another time. Autograd does not take the place of a wrong `backward`, since the
+    reference may be the one that is wrong.
     """
-    if device.type == "meta" or (target := target_for(device.type)).is_capturing():
+    if like.is_meta or (target := target_for(like.device.type)).is_capturing():
         return False
-    builder, failures = kind(target), []
+    builder, device, failures = kind(target), str(like.device), []
 
     def run() -> None:
-        # Its caller may be the thread on which autograd would run the device's work.
-        with tolerating(Exception), torch.autograd.set_multithreading_enabled(False):
+        # The waiting caller may be the compiler, or the thread that runs autograd on this device.
+        eager = nullcontext() if has_values(like) else torch.compiler.set_stance("force_eager")
+        with tolerating(Exception), eager, torch.autograd.set_multithreading_enabled(False):
             own = numbered_samples(builder, operator)
             # A wrong formula is wrong in fp32 too, where rounding cannot be mistaken for it.
             for number, sample in [pair for pair in own if not _has_halves(pair[1])] or own:
-                check = _Check(builder, Kernel("", {}), sample, str(device), _FIRST_USE_SHARE)
+                check = _Check(builder, Kernel("", {}), sample, device, _FIRST_USE_SHARE)
                 try:
                     with locating(builder, number, quick=True):
                         check.run(needs & _differentiable(operator, sample.args))

@@ -1,8 +1,8 @@
 """How far each value of a result may be from the exact one.
 
 Rounding errors grow with the terms of a sum, and not with its total, which may cancel. So a value
-is allowed a share of its *usual size*: the largest that it gets when the inputs are shrunk at
-random, which undoes any cancellation and leaves a tiny row tiny.
+is allowed a share of its *usual size*: the largest that it gets when the inputs are negated or
+shrunk at random, which undoes any cancellation and leaves a tiny row tiny.
 
 Some inputs are also ill-conditioned, such as a norm's row with a large mean. So a value may move as
 far as the reference itself does, in fp32, when the inputs change in their last bits.
@@ -12,7 +12,7 @@ Both are measured by running the reference again, so they hold for any operator.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -81,6 +81,9 @@ class Tolerance:
             return least + (loss.clamp(max=rule.share * most) if rule.is_strict else loss)
 
         yield total()
+        if mirrored := self._on_mirrored:
+            usual = usual.maximum(self._usual(_sizes(mirrored[index]).clamp(max=self._largest)))
+            yield total()
         for draw in range(_DRAWS):
             if shrunk := self._on_shrunk(draw):
                 usual = torch.maximum(usual, self._usual(_sizes(shrunk[index])))
@@ -99,6 +102,17 @@ class Tolerance:
             neighbours = sizes.median(-1, keepdim=True).values * _NEIGHBOURS_SHARE
             return sizes.maximum(neighbours.minimum(sizes * _NEIGHBOURS_LIMIT))
         return sizes
+
+    @cached_property
+    def _on_mirrored(self) -> list[Tensor]:
+        """gelu(-x) is gelu(x) - x, and is computed with an error of that size."""
+        return self._on_changed(torch.neg)
+
+    @cached_property
+    def _largest(self) -> float:
+        """Of the inputs. Without this limit, exp(-x) would be allowed the error of exp(x)."""
+        floats = (t for t in tensors_in(self._args) if t.is_floating_point() and t.numel())
+        return max((float(_sizes(tensor).max()) for tensor in floats), default=0.0)
 
     def _on_shrunk(self, draw: int) -> list[Tensor]:
         def shrink(tensor: Tensor) -> Tensor:
