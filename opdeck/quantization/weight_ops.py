@@ -31,6 +31,8 @@ from .packings.matrix import FLOAT, PackedMatrix, Parts
 from .packings.registry import PACKINGS
 from .writes import gives_views, refusal, written_by
 
+_UNCHANGED = contextlib.nullcontext()
+
 
 def run_operator(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
     if is_composite(func):  # these come this far only in inference mode
@@ -42,7 +44,7 @@ def run_operator(func: OpOverload, args: Args, kwargs: Kwargs) -> object:
             return _on_floats(func, args, kwargs, first)
     # A view must be as much an inference tensor as its base.
     is_view = gives_views(func)
-    mode = torch.inference_mode(first.is_inference()) if is_view else contextlib.nullcontext()
+    mode = torch.inference_mode(first.is_inference()) if is_view else _UNCHANGED
     with mode, aliasing:
         handler = _OPERATORS.get(func.name())
         if handler and (result := handler(func, *args, **kwargs)) is not None:
@@ -60,7 +62,7 @@ def _aliasing_for(
     # A fake tensor's device need not exist.
     if devices and not any(map(is_fake, tensors)) and any(map(is_functionalized, devices)):
         return aliasing_restored()
-    return contextlib.nullcontext()
+    return _UNCHANGED
 
 
 def _alias(func: OpOverload, weight: PackedTensor) -> Tensor:

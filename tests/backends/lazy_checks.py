@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from backends.moved_layers import assert_as_on_the_cpu
 from decoding import GRAPH, generate
 from models import error
 from support import operators
@@ -71,15 +72,7 @@ def test_training_follows_the_cpu_with_no_new_program(accelerator):
 @pytest.mark.parametrize(("bits", "group_size"), [(8, None), (4, 48)])
 def test_a_quantized_layer_gives_the_cpus_values(bits, group_size):
     layer = QuantizedLinear.from_float(torch.nn.Linear(96, 40), bits=bits, group_size=group_size)
-    moved, x, results = copy.deepcopy(layer).to(LAZY), torch.randn(3, 96), []
-    for each, device in ((layer, "cpu"), (moved, LAZY)):
-        inputs = x.detach().to(device).requires_grad_()
-        y = each(inputs)
-        y.sum().backward()
-        results.append([y.detach().cpu(), inputs.grad.cpu()])
-    torch.testing.assert_close(*results)
-    torch.testing.assert_close(moved.weight.T[5:9].cpu(), layer.weight.T[5:9].cpu())
-    torch.testing.assert_close(moved.cpu().state_dict(), layer.state_dict(), rtol=0, atol=0)
+    assert_as_on_the_cpu(layer, torch.randn(3, 96), LAZY)
 
 
 def test_autocast_on_the_host_leaves_a_device_that_has_none_alone():

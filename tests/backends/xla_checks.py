@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_xla
+from backends.moved_layers import assert_as_on_the_cpu
 from decoding import GRAPH, IDS, generate
 from models import error
 from support import ROOT, run_python
@@ -53,15 +54,7 @@ def test_the_counters_can_tell():
 def test_a_quantized_layer_gives_the_cpus_values(bits, group_size, dtype):
     floats = torch.nn.Linear(96, 40, dtype=dtype)
     layer = QuantizedLinear.from_float(floats, bits=bits, group_size=group_size)
-    moved, x, results = copy.deepcopy(layer).to(XLA), torch.randn(3, 96, dtype=dtype), []
-    for each, device in ((layer, "cpu"), (moved, XLA)):
-        inputs = x.detach().to(device).requires_grad_()
-        y = each(inputs)
-        y.sum().backward()
-        results.append([y.detach().cpu(), inputs.grad.cpu()])
-    torch.testing.assert_close(*results)
-    torch.testing.assert_close(moved.weight.T[5:9].cpu(), layer.weight.T[5:9].cpu())
-    torch.testing.assert_close(moved.cpu().state_dict(), layer.state_dict(), rtol=0, atol=0)
+    assert_as_on_the_cpu(layer, torch.randn(3, 96, dtype=dtype), XLA)
 
 
 @pytest.mark.parametrize("bits", [8, 4])
