@@ -129,7 +129,8 @@ def linear(draw, generator):
     group_size = draw(st.just(width) | st.integers(1, width))
     layout = linear_samples.Layout(draw(WIDTHS), width, draw(st.sampled_from([4, 8])), group_size)
     x = normal(generator, *draw(LEADING), width, dtype=draw(DTYPES))
-    return linear_samples._every_operator(generator, "", x, layout)
+    on_tiles = list(linear_samples._every_operator(generator, "", x, layout))
+    return [*on_tiles, *(twin for each in on_tiles for twin in linear_samples._on_planes(each))]
 
 
 def norm(draw, generator):
@@ -191,5 +192,6 @@ MAKERS = {
 @st.composite
 def ragged_samples(draw, op):
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**16)))
-    samples = list(MAKERS[op](draw, generator))
+    operators = all_ops()[op].kernel_operators
+    samples = [s for s in MAKERS[op](draw, generator) if not operators[s.operator].device_only]
     return samples[draw(st.integers(0, len(samples) - 1))]

@@ -81,6 +81,8 @@ def test_float64_runs_on_the_reference(builder):
         ):
             continue  # their formats fix a float's size
         ours, theirs = (copy_arguments(sample.args, floats=torch.float64) for _ in range(2))
+        if sample.operator == "encode_floats":  # the noise stays in fp32
+            ours, theirs = ((a[0], sample.args[1], *a[2:]) for a in (ours, theirs))
         if sample.operator.startswith("packed_"):
             at = 3 + ("8bit" in sample.operator)  # the steps
             ours, theirs = ((*a[:at], a[at].float(), *a[at + 1 :]) for a in (ours, theirs))

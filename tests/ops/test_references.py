@@ -102,8 +102,16 @@ def add_norm(*args):
 def norm_backward(grad, grad_sum, x, mean, rstd, weight, wanted, rms):
     ones = torch.ones(x.shape[-1])
     leaves = [t.requires_grad_() for t in doubled(x, ones if weight is None else weight, ones)]
+
+    def spread(x):
+        centred = x if rms else x - x.mean(-1, keepdim=True)
+        return centred, centred.square().mean(-1, keepdim=True)
+
+    eps = rstd.double()[..., None] ** -2 - spread(x.double())[1]  # the one that gave this rstd
     with torch.enable_grad():
-        grads = list(torch.autograd.grad(norm(*leaves, 1e-5, rms), leaves, grad.double()))
+        centred, variance = spread(leaves[0])
+        y = centred / (variance + eps).sqrt() * leaves[1] + leaves[2]
+        grads = list(torch.autograd.grad(y, leaves, grad.double()))
     grads[0] = grads[0] + (0 if grad_sum is None else grad_sum)
     return [g if wanted >> bit & 1 else torch.empty(0) for bit, g in enumerate(grads)]
 
@@ -411,7 +419,8 @@ def posted(x, segment, rank, step, tag, kind):
 
 def shared_sum(out, x, segment, rank, step, tag, _):
     kind = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}[x.dtype]
-    out.copy_(sum(part.float() for part in posted(x, segment, rank, step, tag, kind)))
+    parts = posted(x.view(1, -1), segment, rank, step, tag, kind)
+    out.copy_(sum(part.float() for part in parts).view(out.shape))
 
 
 def shared_gather(out, x, segment, rank, step, tag, _):

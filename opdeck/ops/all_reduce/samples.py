@@ -7,30 +7,32 @@ from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.sampling import scaled_rows
 
 from . import layout, reference
 
-_TAG = 7
-
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    cases = [(3, 83, 1)] if quick else [(1, 5, 1), (2, 768, 2), (5, 83, 2**32), (3, 0, 2**31 + 1)]
-    for ranks, width, step in cases:
-        for dtype in FLOAT_TYPES:
+    # Three ranks or more, since a sum of two is rounded once in any kernel.
+    few = [(5, 83, 1), (3, 83, 2), (4, 128, 7)]
+    many = [(1, 5, 1), (2, 768, 2), (5, 83, 2**32), (3, 0, 2**31 + 1), (17, 83, 50)]
+    for number, dtype in enumerate(FLOAT_TYPES):
+        for ranks, width, step in [few[number]] if quick else many:
             label = f"{ranks} ranks, {width} {dtype}, step {step}"
-            equal = [normal(generator, 1, width, dtype=dtype) for _ in range(ranks)]
+            equal = [scaled_rows(generator, 19, width, dtype=dtype) for _ in range(ranks)]
             yield _sample("shared_sum", torch.zeros_like(equal[0]), equal, step, label)
-            uneven = [normal(generator, 2, width + rank, dtype=dtype) for rank in range(ranks)]
+            uneven = [scaled_rows(generator, 19, width + n, dtype=dtype) for n in range(ranks)]
             out = torch.zeros_like(torch.cat(uneven, dim=1))
             yield _sample("shared_gather", out, uneven, step, label)
 
 
 def _sample(operator: str, out: Tensor, parts: list[Tensor], step: int, label: str) -> Sample:
-    rank = len(parts) // 2
-    slot_bytes = parts[-1].nbytes // 64 * 64 + 64
+    """The rank, the tag and the timeout change with the step."""
+    rank, tag, timeout = step % len(parts), 7 + step % 5, 0.01 * (step % 2)
+    slot_bytes, is_sum = parts[-1].nbytes // 64 * 64 + 64, operator == "shared_sum"
     segment = torch.zeros(len(parts), layout.row_bytes(slot_bytes), dtype=torch.uint8)
     for other, part in enumerate(parts):
         posted = step - 1 if other == rank else step
-        reference.post(part, segment, other, posted, _TAG, operator == "shared_sum")
-    return Sample(operator, (out, parts[rank], segment, rank, step, _TAG, 0.0), label, exact=True)
+        reference.post(part.view(1, -1) if is_sum else part, segment, other, posted, tag, is_sum)
+    args = (out, parts[rank], segment, rank, step, tag, timeout)
+    return Sample(operator, args, label, exact=True)

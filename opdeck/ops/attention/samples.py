@@ -1,50 +1,82 @@
 """The inputs on which every attention kernel is checked."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.sampling import normal, scaled_rows, strided
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    yield from _one_token(generator, quick)
-    cases = [(2, 4, 2, 7, 19, 70, 38), (1, 3, 1, 41, 90, 64, 64)]
+    for dtype in FLOAT_TYPES:
+        # Flash attention, like torch's own, rounds the softmax's weights to a 16-bit dtype.
+        allowed = torch.finfo(dtype).eps if dtype in HALF_TYPES else 0.0
+        for sample in (
+            *_one_token(generator, dtype, quick),
+            *_many_tokens(generator, dtype, quick),
+        ):
+            yield replace(sample, outside_rtol=allowed)
+
+
+def _one_token(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
+    def sample(case: tuple[int, ...], masks: int, scale: float) -> Sample:
+        batch, heads, kv_heads, tokens, size = case
+        query = normal(generator, batch, heads, 1, size, dtype=dtype)
+        key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
+        value = _values(generator, batch, kv_heads, tokens, size, dtype)
+        mask = normal(generator, masks, 1, 1, tokens, dtype=dtype) > 0
+        mask[..., -1:] = True  # or a kernel could skip the last token
+        mask[1:2] = False
+        args = (query, key, value, mask if masks else None, scale)
+        return Sample("decode_attention", args, f"{list(key.shape)} {dtype}, {masks} masks")
+
+    ragged, aligned = (3, 9, 3, 83, 71), (1, 4, 2, 300, 64)
+    masked = sample(ragged, 3, 0.2)
+    yield strided(masked) if dtype is torch.float16 else masked
+    # With the second scale, the scores overflow exp unless their greatest is taken off first.
+    yield sample(aligned, 0, 4.0) if dtype is torch.bfloat16 else sample(aligned, 1, 0.125)
+    if quick:
+        return
+    for case in (ragged, aligned, (3, 1, 1, 1, 1), (0, 2, 1, 3, 8), (1, 2, 2, 0, 8)):
+        yield sample(case, 0, 2.0)
+        yield sample(case, min(case[0], 1), 0.2)
+    yield sample((3, 1, 1, 1, 1), 3, 0.2)
+
+
+def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
+    cases = [(3, 9, 3, 19, 83, 71, 67), (1, 3, 1, 41, 90, 64, 64)]
     if not quick:
         cases += [(1, 2, 2, 5, 3, 1, 130), (2, 2, 1, 0, 3, 8, 8), (1, 2, 2, 3, 0, 8, 8)]
-    for dtype in FLOAT_TYPES:
-        for batch, heads, kv_heads, length, tokens, size, value_size in cases:
-            query = normal(generator, batch, length, heads, size, dtype=dtype).transpose(1, 2)
-            key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
-            value = normal(generator, batch, kv_heads, tokens, value_size, dtype=dtype)
-            mask = normal(generator, batch, 1, length, tokens, dtype=dtype) > -0.5
-            mask[:, :, :1], mask[..., : tokens // 2] = False, False
-            bias = normal(generator, 1, heads, 1, tokens, dtype=dtype)
-            bias[..., -2:] = -torch.inf
-            for label, *options in (
-                ("masked, biased, capped", mask, bias, 0.2, False, 0, 3.0),
-                ("causal, windowed", None, None, 0.1, True, 11, 0.0),
-                *([] if quick else [("plain", None, None, 1.0, False, 0, 0.0)]),
-            ):
-                label = f"{list(query.shape)} {dtype}, {label}"
-                yield Sample("attention", (query, key, value, *options), label)
+    for batch, heads, kv_heads, length, tokens, size, value_size in cases:
+        query = normal(generator, batch, length, heads, size, dtype=dtype).transpose(1, 2)
+        key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
+        value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
+        # The mask and the bias take turns at being shared by heads, or by sequences and queries.
+        whole = (batch, heads, length, tokens)
+        mask_shape = whole if dtype is torch.float32 else (batch, 1, length, tokens)
+        bias_shape = whole if dtype is torch.bfloat16 else (1, heads, 1, tokens)
+        mask = normal(generator, *mask_shape, dtype=dtype) > -0.5
+        mask[:, :, :1], mask[..., : tokens // 2] = False, False
+        bias = normal(generator, *bias_shape, dtype=dtype)
+        bias[..., -6:-4] = -torch.inf
+        window, softcap = length // 2 + 2, 3.0 if batch > 1 else 5.0
+        for label, *options in (
+            ("masked, biased, capped", mask, bias, 0.2, False, 0, softcap),
+            ("causal, windowed", None, None, 0.1, True, window, 0.0),
+            *([] if quick else [("plain", None, None, 1.0, False, 0, 0.0)]),
+        ):
+            label = f"{list(query.shape)} {dtype}, {label}"
+            sample = Sample("attention", (query, key, value, *options), label)
+            yield strided(sample) if (batch, dtype) == (3, torch.float16) else sample
 
 
-def _one_token(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    cases = [(2, 4, 2, 19, 70), (1, 9, 3, 300, 64)]
-    if not quick:
-        cases += [(3, 1, 1, 1, 1), (0, 2, 1, 3, 8), (1, 2, 2, 0, 8)]
-    for dtype in FLOAT_TYPES:
-        for batch, heads, kv_heads, tokens, size in cases:
-            query = normal(generator, batch, heads, 1, size, dtype=dtype)
-            key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
-            value = normal(generator, batch, tokens, kv_heads, size, dtype=dtype).transpose(1, 2)
-            label = f"{list(key.shape)} {dtype}"
-            mask = normal(generator, batch, 1, 1, tokens, dtype=dtype) > 0
-            mask[1:2] = False
-            yield Sample("decode_attention", (query, key, value, mask, 0.2), f"{label}, masked")
-            if not quick:
-                yield Sample("decode_attention", (query, key, value, None, 2.0), label)
-                yield Sample("decode_attention", (query, key, value, mask[:1], 0.2), label)
+def _values(
+    generator: torch.Generator, batch: int, heads: int, tokens: int, size: int, dtype: torch.dtype
+) -> Tensor:
+    """Ordinary, tiny and large heads, which lie in memory as a projection leaves them."""
+    values = scaled_rows(generator, batch, heads, tokens * size, dtype=dtype)
+    return values.view(batch, heads, tokens, size).transpose(1, 2).contiguous().transpose(1, 2)

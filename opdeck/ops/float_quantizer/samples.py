@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal, strided
 
 from . import reference
 from .functions import FORMATS
@@ -32,8 +32,11 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         encoded = reference.encode_floats(*args)
         yield Sample("decode_floats", (*encoded, *format, x.dtype), label, exact=True)
 
-    for name, dtype in zip(_QUICK, FLOAT_TYPES, strict=True):
-        yield from both(str(dtype), name, spread(3, 72, dtype=dtype), 36)
+    fp8, fp6, fp4 = _QUICK
+    yield from both("fp32", fp8, spread(19, 133), 7)
+    yield from both("bf16", fp6, spread(3, 72, dtype=torch.bfloat16), 36)
+    noise = torch.rand(19, 90, generator=generator, dtype=torch.float32)
+    yield from map(strided, both("fp16", fp4, spread(19, 90, dtype=torch.float16), 30, noise))
     if quick:
         return
     for number, name in enumerate(_FORMATS):
@@ -57,6 +60,8 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         yield from both("many groups", name, spread(290, 120), 24)
     for label, x in layouts(generator, 40, torch.float32):
         yield from both(label, "fp4_e2m1", x, 10)
+    noise = torch.rand(3, 201, generator=generator, dtype=torch.float32)
+    yield from both("67 groups, at random", fp8, spread(3, 201), 3, noise)
     yield from both("a single value", "fp8_e5m2", spread(1), 1)
     yield from both("no rows", "fp8_e4m3", spread(0, 8), 8)
     yield from both("no columns", "fp6_e2m3", spread(3, 0), 8)

@@ -7,19 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 from . import planes as _planes
 from . import reference
 from .layout import Codes, Layout, from_tiles, to_tiles
+
+_SCALES = (1.0, 1e-3, 30.0)  # of the rows of x, whose products must fit in fp16
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for sample in _on_tiles(generator, quick):
         yield sample
         yield from _on_planes(sample)
+    x = normal(generator, 3, 70, dtype=torch.float32)
+    for sample in _every_operator(generator, "wide", x, Layout(20, 70, 4, 64), torch.float32):
+        yield from map(strided, (sample, *_on_planes(sample)))
 
 
 def _on_planes(sample: Sample) -> Iterator[Sample]:
@@ -50,7 +55,7 @@ def _on_planes(sample: Sample) -> Iterator[Sample]:
     if x.dtype is not torch.float32 and x.numel():
         # Each weight is rounded to x's type. Their errors add up as random ones do.
         largest = float(tensors_in(twin.args[2])[0].abs().max()) * 2**layout.bits
-        atol = torch.finfo(x.dtype).eps * largest * float(x.float().norm(dim=-1).max()) / 4
+        atol = torch.finfo(x.dtype).eps * largest * x.float().norm(dim=-1, keepdim=True) / 4
         twin = replace(twin, oracle=getattr(reference, name), atol=atol)
     yield twin
 
@@ -58,8 +63,8 @@ def _on_planes(sample: Sample) -> Iterator[Sample]:
 def _on_tiles(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
     cases = [
-        ((12,), 37, 70, 8, 70, fp32),
-        ((2, 6), 37, 70, 4, 32, bf16),
+        ((19,), 37, 135, 8, 135, fp32),
+        ((3, 5), 67, 71, 4, 32, bf16),
         ((1,), 20, 64, 8, 32, fp16),
     ]
     if not quick:
@@ -74,15 +79,19 @@ def _on_tiles(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
             ((3,), 33, 20, 8, 7, bf16),
             ((0,), 16, 32, 4, 32, fp32),
             ((70,), 130, 300, 8, 300, fp32),
+            ((19, 3), 5, 9, 4, 9, bf16),
+            ((3, 67), 5, 9, 8, 9, fp32),  # more choices than a vector holds
+            ((1,), 5, 1089, 8, 32, fp32),  # more groups and runs than a block holds
         ]
     for leading, out_features, in_features, bits, group_size, dtype in cases:
-        x = normal(generator, *leading, in_features, dtype=dtype)
+        x = scaled_rows(generator, *leading, in_features, dtype=dtype, scales=_SCALES)
         layout = Layout(out_features, in_features, bits, group_size)
         yield from _every_operator(generator, f"{list(x.shape)} {dtype}", x, layout)
-    x = normal(generator, 3, 70, dtype=fp32)
-    yield from _every_operator(generator, "wide", x, Layout(20, 70, 4, 64), fp32)
     if quick:
         return
+    for dtype in HALF_TYPES:  # terms of one sign, whose total soon dwarfs each of them
+        x = normal(generator, 5, 256, dtype=dtype).abs()
+        yield from _every_operator(generator, f"long sums, {dtype}", x, Layout(19, 256, 4, 256))
     for label, x in layouts(generator, 40, fp32):
         yield from _every_operator(generator, label, x, Layout(18, 40, 8, 40))
     for bits, code in ((8, 127), (8, -127), (8, -128), (4, 15)):
@@ -114,17 +123,19 @@ def _every_operator(
 ) -> Iterator[Sample]:
     label = f"{label}, {layout}"
     codes = (-127, 127) if layout.bits == 8 else (0, 15)
-    sizes = [layout.out_features, 5]
+    sizes = [layout.out_features, 5, 3]
     weights = [_weight(generator, layout._replace(out_features=n), *codes, grid) for n in sizes]
     biases = [normal(generator, n, dtype=x.dtype) for n in sizes]
-    yield Sample("quantized_linear", (x, weights[0], biases[0], *layout), label)
+    bias = None if x.dtype is torch.float16 else biases[0]
+    yield Sample("quantized_linear", (x, weights[0], bias, *layout), label)
     used = biases if layout.bits == 4 else []
     yield Sample("quantized_linears", (x, weights, used, sizes, *layout[1:]), label)
-    grad = normal(generator, *x.shape[:-1], layout.out_features, dtype=x.dtype)
+    grad = scaled_rows(generator, *x.shape[:-1], sizes[0], dtype=x.dtype, scales=_SCALES)
     yield Sample("transposed_linear", (grad, weights[0], *layout), label)
     stack = torch.stack([_weight(generator, layout, *codes, grid) for _ in range(3)])
     rows = x.reshape(-1, max(x.shape[-2], 1) if x.dim() > 2 else 1, x.shape[-1])
     choices = torch.randint(3, (len(rows), max(2, rows.shape[1])), generator=generator)
     yield Sample("expert_linear", (rows, stack, choices, *layout), label)
     indices = torch.randint(layout.out_features, x.shape[:-1], generator=generator)
+    indices.view(-1)[-1:] = layout.out_features - 1  # a row of the last tile
     yield Sample("weight_rows", (weights[0], indices, x.dtype, *layout), label, exact=True)

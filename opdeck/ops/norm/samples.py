@@ -8,29 +8,29 @@ from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 from . import reference
+from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
 
 _EPS = 1e-5
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    if quick:  # few, since a GPU compiles each; ragged and aligned widths take different code
-        for dtype, width, rms in zip(
-            FLOAT_TYPES, (83, 256, 144), (False, True, False), strict=True
-        ):
-            x = normal(generator, 3, width, dtype=dtype)
-            yield from _every_operator(generator, f"3x{width} {dtype}", x, dtype, (rms,))
+    if quick:
+        yield from _quick(generator)
         return
     for dtype in FLOAT_TYPES:
-        x = normal(generator, 3, 83, dtype=dtype)
-        yield from _every_operator(generator, f"3x83 {dtype}", x, dtype)
-        yield from _every_operator(generator, f"fp32 weights, {dtype}", x, torch.float32)
-        yield from _every_operator(generator, f"no weights, {dtype}", x, None)
+        x = scaled_rows(generator, 3, 83, dtype=dtype)
+        yield from _every_operator(generator, f"3x83 {dtype}", x, dtype, eps=1e-6)
+        yield from _every_operator(generator, f"fp32 weights, {dtype}", x, torch.float32, eps=0.1)
+        yield from _every_operator(generator, f"no weights, {dtype}", x, None, eps=1e-12)
         for shape in [(2, 1), (7,), (2, 3, 256), (5, 8193), (0, 16), (300, 17)]:
             x = normal(generator, *shape, dtype=dtype)
             yield from _every_operator(generator, f"{shape} {dtype}", x, dtype)
+    # As far as fp32 can square and add them.
+    x = scaled_rows(generator, 3, 83, dtype=torch.float32, scales=(1e-15, 1.0, 1e15))
+    yield from _every_operator(generator, "extreme rows", x, torch.float32, eps=1e-30)
     for label, x in layouts(generator, 40, torch.float32):
         yield from _every_operator(generator, label, x, torch.float32)
     offset = 40000 + normal(generator, 2, 100, dtype=torch.float32)
@@ -40,31 +40,44 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield Sample("norm", (offset.clone(), None, None, _EPS, True), "a NaN in one row")
 
 
+def _quick(generator: torch.Generator) -> Iterator[Sample]:
+    """Few, since a GPU compiles each. Each has a tiny row, in which a wrong eps shows."""
+    fp32, bf16, fp16 = FLOAT_TYPES
+    ragged = scaled_rows(generator, 19, 83, dtype=fp32)
+    yield from map(strided, _every_operator(generator, "19x83 fp32", ragged, fp32, (False,)))
+    aligned = scaled_rows(generator, 3, 256, dtype=bf16)
+    yield from _every_operator(generator, "3x256 bf16", aligned, bf16, (True,), eps=1e-6)
+    bare = scaled_rows(generator, 3, 144, dtype=fp16)
+    yield from _every_operator(generator, "3x144 fp16", bare, None, (False,), eps=1e-2)
+
+
 def _every_operator(
     generator: torch.Generator,
     label: str,
     x: Tensor,
     parameters: torch.dtype | None,
     kinds: tuple[bool, ...] = (False, True),
+    eps: float = _EPS,
 ) -> Iterator[Sample]:
-    other = torch.empty_like(x).copy_(normal(generator, *x.shape, dtype=x.dtype))
+    grad = torch.empty_like(x).copy_(normal(generator, *x.shape, dtype=x.dtype))
+    residual = torch.empty_like(x).copy_(x.roll(1, -1) / 3)  # so that a tiny row's sum is tiny
     for rms in kinds:
         weight, bias = (
             normal(generator, x.shape[-1], dtype=parameters) if parameters and used else None
             for used in (True, not rms)
         )
-        name = f"{label}, rms={rms}"
-        rest = (weight, bias, _EPS, rms)
+        name = f"{label}, {eps=}, {rms=}"
+        rest = (weight, bias, eps, rms)
         yield Sample("norm", (x, *rest), name)
         yield Sample("norm_forward", (x, *rest), name)
-        yield Sample("add_norm", (x, other, *rest), name, oracle=lambda *a: _add_then_norm(*a)[:2])
-        yield Sample("add_norm_forward", (x, other, *rest), name, oracle=_add_then_norm)
+        added = (x, residual, *rest)
+        yield Sample("add_norm", added, name, oracle=lambda *a: _add_then_norm(*a)[:2])
+        yield Sample("add_norm_forward", added, name, oracle=_add_then_norm)
         _, mean, rstd = reference.norm_forward(x, *rest)
-        wanted = 7 if parameters else 1
+        wanted = INPUT_GRAD | WEIGHT_GRAD * (weight is not None) | BIAS_GRAD * (bias is not None)
+        args = (grad, residual if parameters else None, x, mean, rstd, weight, wanted, rms)
         # grad_x is a difference of terms as large as rstd, which cancel wholly in a row of one.
-        atol = 1e-6 * float(rstd.max()) if rstd.numel() else 0.0
-        args = (other, x if rms else None, x, mean, rstd, weight, wanted, rms)
-        yield Sample("norm_backward", args, name, atol=atol)
+        yield Sample("norm_backward", args, name, atol=1e-6 * rstd[..., None])
 
 
 def _add_then_norm(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:

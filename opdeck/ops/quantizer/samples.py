@@ -6,23 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 from . import reference
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     seed = torch.randint(2**32, (2,), generator=generator)
-    fp32, bf16, fp16 = (normal(generator, 3, 83, dtype=dtype) for dtype in FLOAT_TYPES)
-    aligned = normal(generator, 2, 256, dtype=torch.float32)
-    yield from _every_operator("2x256", aligned, None, 8, 128, True)
-    yield from _every_operator("3x83", bf16, None, 4, 19, False)
-    yield from _every_operator("3x83", fp16, seed, 2, 83, False)
+    fp32, fp16 = (scaled_rows(generator, 3, 83, dtype=t) for t in (torch.float32, torch.float16))
+    bf16 = scaled_rows(generator, 19, 165, dtype=torch.bfloat16)
+    aligned = scaled_rows(generator, 3, 256, dtype=torch.float32)
+    yield from _every_operator("3x256", aligned, None, 8, 128, True)
+    yield from _every_operator("19x165", bf16, None, 4, 9, False)
+    yield from map(strided, _every_operator("3x83", fp16, seed, 2, 19, False))
     if quick:
         return
     yield from _every_operator("3x83", fp32, None, 8, 32, True)
+    yield from _every_operator("83 groups", bf16[:3], None, 8, 2, False)
+    yield from _every_operator("one group", fp16, seed + 1, 2, 83, False)
     for bits in (2, 4, 8):
         for symmetric in (True, False):
             yield from _every_operator("3x83", fp32, seed, bits, 7, symmetric)

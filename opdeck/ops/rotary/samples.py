@@ -6,19 +6,21 @@ import torch
 
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
-from opdeck.ops._common.sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield from _rotations(generator, quick)
-    cases = [(2, 2, 3, 40), (1, 1, 1, 64)]
+    cases = [(3, 3, 19, 70, 5, 3), (2, 1, 1, 64, 2, 1)]
     if not quick:
-        cases += [(3, 1, 5, 2), (0, 1, 3, 8), (2, 2, 0, 8), (2, 1, 40, 128)]
+        cases += [(3, 1, 5, 2, 3, 1), (0, 1, 3, 8, 3, 1), (2, 2, 0, 8, 1, 1), (2, 1, 40, 128, 3, 1)]
     for dtype in FLOAT_TYPES:
-        for batch, tables, tokens, size in cases:
-            qkv = normal(generator, batch, tokens, 5 * size, dtype=dtype)
+        for batch, tables, tokens, size, heads, kv_heads in cases:
+            qkv = scaled_rows(generator, batch, tokens, (heads + 2 * kv_heads) * size, dtype=dtype)
             cos, sin = normal(generator, 2, tables, tokens, size, dtype=dtype)
-            yield Sample("split_rotary", (qkv, cos, sin, 3, 1), f"{list(qkv.shape)} {dtype}")
+            label = f"{list(qkv.shape)} {dtype}"
+            sample = Sample("split_rotary", (qkv, cos, sin, heads, kv_heads), label)
+            yield strided(sample) if (size, dtype) == (70, torch.float16) else sample
     if quick:
         return
     for label, qkv in layouts(generator, 48, torch.bfloat16):
@@ -28,15 +30,16 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 
 def _rotations(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     """Each of the tables' leading dimensions is broadcast in one case, and not in another."""
-    cases = [((2, 3, 5, 38), (2, 3, 1)), ((2, 3, 5, 64), (1, 1, 5))]
+    cases = [((3, 3, 19, 70), (3, 3, 1)), ((2, 3, 19, 64), (1, 1, 19))]
     if not quick:
         cases += [((3, 2, 4, 2), (3, 1, 4)), ((0, 2, 3, 8), (1, 2, 1)), ((2, 2, 0, 8), (2, 2, 0))]
         cases += [((2, 2, 3, 0), (1, 1, 1)), ((3, 41, 7, 128), (1, 41, 1))]
     for dtype in FLOAT_TYPES:
         for shape, tables in cases:
-            x = normal(generator, *shape, dtype=dtype)
+            x = scaled_rows(generator, *shape, dtype=dtype)
             cos, sin = normal(generator, 2, *tables, shape[-1], dtype=dtype)
-            yield Sample("rotate", (x, cos, sin), f"{list(shape)} {dtype}")
+            sample = Sample("rotate", (x, cos, sin), f"{list(shape)} {dtype}")
+            yield strided(sample) if (shape[-1], dtype) == (70, torch.float16) else sample
     if quick:
         return
     for label, x in layouts(generator, 48, torch.bfloat16):

@@ -1,5 +1,6 @@
 """The inputs on which every optimizer's kernels are checked."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,24 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.op_builder import Sample
 from opdeck.op_builder.selection.harness import copy_arguments
-from opdeck.ops._common.sampling import layouts, normal
+from opdeck.ops._common.sampling import layouts, normal, with_gaps
 
 from . import blocks, reference
-from .rule import Rule
+from .rule import FIRST_PASS, SECOND_PASS, Rule
 
 _Settings = dict[str, Any]  # keyword arguments of `Sampler.sample`
 
-_F32, _BF16 = torch.float32, torch.bfloat16
+_F32, _BF16, _CODES = torch.float32, torch.bfloat16, torch.uint8
+# Three tensors, with tails along both dimensions and after two blocks of codes.
+_RAGGED = ((19, 3), (83,), (3, 211))
+_SCALES = (1.0, 1 / 16, 16.0)  # of the parameters in turn
 _SCALING: dict[str, Any] = {"grad_scale": torch.tensor(4.0), "found_inf": torch.tensor(0.0)}
 
 
 class Sampler:
     """`usual` settings should lift every term above the tolerance, with a large rate, decay and
-    eps. `unusual` ones take the other branches. `exact` ones keep fp32 from rounding a moment, so
-    that all kernels give the same codes. `further` are the rule's own cases, by label."""
+    eps. `unusual` ones differ from them in every setting, and take the other branches.
+
+    All kernels give the same 8-bit codes only if fp32 rounds no moment. So the unusual betas and
+    decay have few bits, and `exact` has such values in place of the usual ones. `further` are the
+    rule's own cases, by label.
+    """
 
     def __init__(
         self,
@@ -40,76 +48,124 @@ class Sampler:
         self.everything |= {"has_all": True, "maximize": True, **unusual}
 
     def __call__(self, generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-        def tensors(dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
-            return [normal(generator, *shape, dtype=dtype) for shape in shapes]
-
-        sample, everything, packed = partial(self.sample, generator), self.everything, self.packed
-        mixed = [normal(generator, 83, dtype=dtype) for dtype in FLOAT_TYPES]
-        yield sample("three dtypes", mixed)
-        yield sample("every option", mixed, **everything)
-        yield sample("aligned", tensors(_F32, (256,), (4, 64)))
-        yield sample("compensated", tensors(_BF16, (83,)), compensated=True, state=_F32)
-        yield sample("an overflow", mixed[:1], **{**everything, "found_inf": torch.tensor(2.0)})
-        yield packed(sample("packed", tensors(_F32, (83,), (2, 3))))
-        yield (coded := sample("8 bits", tensors(_F32, (339,), (2, 3)), state=torch.uint8))
-        yield packed(coded)
-        yield self._with_every_range(generator)
+        yield from self._quick(generator)
         if quick:
             return
-
+        yield from self._for_every_rule(generator)
         # What the rules share is checked with Adam, and again where a second pass changes it.
-        is_thorough = self._rule.name == "adam"
+        if self._rule.name == "adam":
+            yield from self._in_every_dtype(generator)
+        if self._rule.name == "adam" or self._rule.direction:
+            yield from self._in_every_layout(generator)
+
+    def _quick(self, generator: torch.Generator) -> Iterator[Sample]:
+        """Each of the four operators meets both sets of settings."""
+        sample, everything, packed = partial(self.sample, generator), self.everything, self.packed
+        mixed = [normal(generator, 83, dtype=dtype) for dtype in FLOAT_TYPES]
+        ragged, aligned = (
+            _params(generator, _F32, *_RAGGED),
+            _params(generator, _F32, (256,), (4, 64)),
+        )
+        halves = _params(generator, _BF16, (83,))
+        yield sample("three dtypes", mixed)
+        yield (full := sample("every option", ragged, is_strided=True, **everything))
+        yield packed(full)
+        # A loss scale that is not written back, and leaves gradients that are smaller than eps.
+        scales = {"grad_scale": torch.tensor(1024.0), "lr_scale": torch.tensor(3.0)}
+        yield sample("aligned", aligned, **scales)
+        yield packed(sample("aligned", aligned))
+        yield sample("compensated", halves, compensated=True, state=_F32)
+        yield sample("an overflow", mixed[:1], **{**everything, "found_inf": torch.tensor(2.0)})
+
+        yield (
+            full := sample(
+                "8 bits, every option", ragged, state=_CODES, is_strided=True, **everything
+            )
+        )
+        yield packed(full)
+        yield (ranges := self._with_every_range(generator))
+        yield packed(ranges)
+        yield sample("8 bits, compensated", halves, compensated=True, state=_CODES)
+        if self._rule.direction:
+            for state, passes in ((None, FIRST_PASS), (_CODES, SECOND_PASS)):
+                yield (part := sample(f"pass {passes}", aligned, state=state, passes=passes))
+                yield packed(part)
+
+    def _for_every_rule(self, generator: torch.Generator) -> Iterator[Sample]:
+        sample, everything = partial(self.sample, generator), self.everything
+        few = _params(generator, _F32, (83,), (2, 16))
+        yield from (sample(label, few, **changes) for label, changes in self._further.items())
+        scales = {"grad_scale": torch.tensor(0.5), "lr_scale": torch.tensor(3.0)}
+        for state, kind in ((None, "floats"), (_CODES, "8 bits")):
+            with_nan = sample(f"{kind}, a NaN in one gradient", few, has_all=True, state=state)
+            with_nan.args[1][0][5] = torch.nan
+            yield with_nan
+            both = [
+                sample(f"{kind}, gradients that stay scaled", few, state=state, **scales),
+                sample(f"{kind}, an overflow", few, state=state, found_inf=torch.tensor(1.0)),
+            ]
+            for dtype in HALF_TYPES:
+                params = _params(generator, dtype, (300,), (83,))
+                both.append(sample(f"{kind}, {dtype}", params, state=state, **everything))
+            if self._rule.direction:
+                passes = FIRST_PASS if state else SECOND_PASS
+                both.append(sample(f"{kind}, pass {passes}", few, state=state, passes=passes))
+            for each in both:
+                yield from (each, self.packed(each))
+            params = [normal(generator, *shape, dtype=_BF16) for shape in _RAGGED]
+            options = {"state": state or _F32, "compensated": True, "is_strided": True}
+            yield sample(f"{kind}, compensated", params, **options)
+            many = _params(generator, _F32, *[(n % 5,) for n in range(67)])
+            yield self.packed(sample(f"{kind}, many tensors", many, state=state))
+        long = _params(generator, _F32, (4099,), (3,), (5,))
+        yield sample("8 bits, 17 blocks", long, state=_CODES)
+        # Far beyond 16-bit floats on both sides, as far as fp32 can square them.
+        extreme = sample("extreme gradients", _params(generator, _F32, (3, 40)))
+        call = self._rule.parsed(extreme.args, has_offsets=False)
+        sizes = torch.tensor([[1e-15], [1.0], [1e15]], dtype=_F32)
+        call.grads[0].mul_(sizes)
+        for tensors, moment in zip(call.moments, self._rule.moments, strict=True):
+            for tensor in tensors:
+                tensor.mul_(sizes if moment.is_signed else sizes.square())
+        yield extreme
+
+    def _in_every_dtype(self, generator: torch.Generator) -> Iterator[Sample]:
+        sample, everything, packed = partial(self.sample, generator), self.everything, self.packed
         for dtype in FLOAT_TYPES:
-            if not is_thorough:
-                if dtype is not _F32:
-                    few = tensors(dtype, (300,))
-                    yield sample(f"8 bits, {dtype}", few, state=torch.uint8, **everything)
-                continue
-            params = tensors(dtype, (), (1,), (7,), (0, 4), (3, 64), (8193,), (300, 170))
+            params = _params(generator, dtype, (), (1,), (7,), (0, 4), (3, 64), (8193,), (300, 170))
             yield sample(f"many shapes, {dtype}", params)
             yield (full := sample(f"many shapes and every option, {dtype}", params, **everything))
             yield packed(full)
-            yield (
-                coded := sample(f"8 bits, {dtype}", params[:-1], state=torch.uint8, **everything)
-            )
+            yield (coded := sample(f"8 bits, {dtype}", params[:-1], state=_CODES, **everything))
             yield packed(coded)
-            few = tensors(dtype, (83,), (2, 16))
+            few = _params(generator, dtype, (83,), (2, 16))
             yield sample(f"fp32 moments, {dtype}", few, state=_F32, has_all=True)
             for grad in FLOAT_TYPES:
                 yield sample(f"{grad} gradients, {dtype}", few, grad=grad, **everything)
             if dtype is not _F32:
-                yield sample(f"compensated {dtype}", few, compensated=True)
-                yield sample(f"compensated {dtype} with every option", few, compensated=True,
-                             state=_F32, **everything)  # fmt: skip
-                yield sample(f"compensated {dtype} with an overflow", few, compensated=True,
-                             found_inf=torch.tensor(1.0))  # fmt: skip
+                compensated = partial(sample, params=few, compensated=True)
+                yield compensated(f"compensated {dtype}")
+                yield compensated(f"compensated {dtype}, every option", state=_F32, **everything)
+                yield compensated(f"compensated {dtype}, an overflow", found_inf=torch.tensor(1.0))
 
-        few = tensors(_F32, (83,), (2, 16))
-        yield from (sample(label, few, **changes) for label, changes in self._further.items())
-        for state in (None, torch.uint8):
-            with_nan = sample("a NaN in one gradient", few, has_all=True, state=state)
-            with_nan.args[1][0][5] = torch.nan
-            yield with_nan
-        if not (is_thorough or self._rule.direction):
-            return
-        yield sample("gradients that stay scaled", few, **_SCALING)
-        yield sample(
-            "many tensors", tensors(_F32, *[(n % 37,) for n in range(130 if is_thorough else 9)])
-        )
+    def _in_every_layout(self, generator: torch.Generator) -> Iterator[Sample]:
+        sample, everything, packed = partial(self.sample, generator), self.everything, self.packed
+        tensors = partial(_params, generator)
+        few, count = tensors(_F32, (83,), (2, 16)), 19 if self._rule.direction else 130
+        yield sample("many tensors", tensors(_F32, *[(n % 37,) for n in range(count)]))
+        yield sample("8 bits, many tensors", tensors(_F32, *[(3,)] * 19), state=_CODES)
         yield sample(
             "an unaligned start", [tensors(_F32, (84,))[0][1:], tensors(_BF16, (84,))[0][3:]]
         )
-        yield sample("8 bits, shared among threads", tensors(_F32, (40000,)), state=torch.uint8)
+        yield sample("8 bits, shared among threads", tensors(_F32, (40000,)), state=_CODES)
         for params in (few[:1], few):
-            late = sample(f"8 bits, the last step of {len(params)}", params, state=torch.uint8)
+            late = sample(f"8 bits, the last step of {len(params)}", params, state=_CODES)
             self._rule.parsed(late.args, has_offsets=True).steps[0].fill_(blocks.LAST_STEP)
             yield late
-        yield sample("8 bits, an overflow", few, state=torch.uint8, found_inf=torch.tensor(1.0))
         images = tensors(_F32, (2, 35, 3, 3))[0].contiguous(memory_format=torch.channels_last)
         yield sample("channels last", [images], **everything)
-        yield sample("8 bits, channels last", [images], state=torch.uint8)
+        yield sample("8 bits, channels last", [images], state=_CODES)
         yield packed(sample("packed, channels last", [few[0], images]))
-        yield packed(sample("packed, with an overflow", few, found_inf=torch.tensor(1.0)))
         for label, strided in layouts(generator, 40, _F32):
             if label != "expanded":
                 yield sample(f"parameters with {label}", [strided, few[0]], **everything)
@@ -128,9 +184,12 @@ class Sampler:
         state: torch.dtype | None = None,
         has_all: bool = False,
         compensated: bool = False,
+        is_strided: bool = False,
         **options: Any,
     ) -> Sample:
-        rule, is_coded = self._rule, state is torch.uint8
+        rule, is_coded = self._rule, state is _CODES
+        if is_coded:  # decay may be added to the gradients, which must have few bits
+            params = [(param * 16).round() / 16 for param in params]
 
         def like_params(dtype: torch.dtype | None) -> list[Tensor]:
             empty = [torch.empty_like(p, dtype=dtype) for p in params]
@@ -141,19 +200,24 @@ class Sampler:
             values = like_params(_F32 if is_coded else state) * (has_all or not moment.is_optional)
             moments.append(values if moment.is_signed else [t.square_().add_(0.01) for t in values])
         lists = [*moments, [p * (torch.finfo(p.dtype).eps / 4) for p in params] * compensated]
+        offsets = []
         if is_coded:
             grads = [values.mul_(16).round_().div_(16) for values in grads]
-            lists.append([self._encode(moments, index) for index in range(len(params))])
+            offsets = [[self._encode(moments, index) for index in range(len(params))]]
+        if is_strided:
+            params, grads, *lists = (list(map(with_gaps, each)) for each in (params, grads, *lists))
         steps = [torch.tensor((4.0, 0.0, 20000.0)[i % 3]) for i in range(len(params))]
-        options = {**self._usual, "maximize": False, **options, **(self._exact if is_coded else {})}
+        options = {**self._usual, "maximize": False, **(self._exact if is_coded else {}), **options}
         if rule.direction:
-            options |= {"squares": torch.ones(len(params), 2), "passes": options.get("passes", 3)}
+            squares = 0.5 + torch.rand(len(params), 2, generator=generator, dtype=_F32)
+            options = {"squares": squares, "passes": FIRST_PASS | SECOND_PASS, **options}
         scalars = map(options.get, ("lr_scale", "grad_scale", "found_inf"))
         settings = map(options.__getitem__, rule.settings._fields)
         args = (
             params,
             grads,
             *lists,
+            *offsets,
             steps,
             *scalars,
             *settings,
@@ -162,13 +226,14 @@ class Sampler:
         found = Sample(f"{rule.name}_{'8bit_' * is_coded}", args, label)
         if options.get("found_inf"):
             return replace(found, exact=True)
-        halves = [t.dtype for t in (*params, *moments[0]) if t.dtype in FLOAT_TYPES[1:]]
+        halves = [t.dtype for t in (*params, *moments[0]) if t.dtype in HALF_TYPES]
         unit = max((torch.finfo(dtype).eps for dtype in halves), default=0.0)
         if compensated:
             # A parameter near a tie may round either way, which moves its compensation by a whole
             # unit. So each part is held loosely, and their sum tightly.
             is_tight = not (rule.direction and state is None)
-            return replace(found, check=self._check_sums if is_tight else None, atol=8 * unit)
+            check = partial(self._check_sums, is_coded) if is_tight else None
+            return replace(found, check=check, atol=8 * unit)
         # A second pass reads the moments as they were rounded, which float64 does not do.
         return replace(found, atol=unit if rule.direction else 0.0)
 
@@ -176,7 +241,7 @@ class Sampler:
         """Blocks that need each precision, or have negligible values. The last has version 1."""
         ends = [(0, 0), (0, 3), (-4, 3), (-9, 3), (0, 27), (-25, 25), (-15, 55), (-50, 0), (0, 0)]
         params = [normal(generator, len(ends), blocks.BLOCK, dtype=_F32)]
-        found = self.sample(generator, "8 bits, every range", params, state=torch.uint8)
+        found = self.sample(generator, "8 bits, every range", params, state=_CODES)
         call = self._rule.parsed(found.args, has_offsets=True)
         for grad, (least, most) in zip(call.grads[0], ends, strict=True):
             grad.sign_().mul_(2.0**least)[::5] *= 2.0 ** (most - least)
@@ -212,11 +277,18 @@ class Sampler:
         )
         return replace(sample, operator=f"packed_{sample.operator}", args=args)
 
-    def _check_sums(self, args: tuple[Any, ...], results: Sequence[Tensor]) -> None:
-        exact = self._rule.parsed(copy_arguments(args, floats=torch.float64), has_offsets=False)
+    def _check_sums(self, is_coded: bool, args: tuple[Any, ...], results: Sequence[Tensor]) -> None:
+        exact = self._rule.parsed(copy_arguments(args, floats=torch.float64), has_offsets=is_coded)
         reference.take_step(self._rule, exact)
         first = sum(map(len, exact.lists[:-3]))
         for param, rest, expected in zip(results, results[first:], exact.params, strict=False):
             error = (param.double() + rest.double() - expected).abs().max()
             if not error <= (torch.finfo(param.dtype).eps ** 2 + 2e-6) * expected.abs().max():
                 raise AssertionError(f"a parameter plus its compensation is off by {error:.3g}")
+
+
+def _params(
+    generator: torch.Generator, dtype: torch.dtype, *shapes: tuple[int, ...]
+) -> list[Tensor]:
+    scaled = zip(shapes, itertools.cycle(_SCALES), strict=False)
+    return [normal(generator, *shape, dtype=dtype) * scale for shape, scale in scaled]
