@@ -153,6 +153,19 @@ def test_a_straight_through_gradient_stays_allowed(outside_op):
         check_kernel(builder)
 
 
+def test_a_random_operator_is_not_mistaken_for_a_wrong_one(outside_op):
+    dropout, _ = outside_op(
+        "dropout(Tensor x) -> (Tensor y)",
+        lambda x: x * (torch.rand_like(x) < 0.5),
+        singles,
+        saves=("y",),
+        backward=lambda call, grad: {"x": grad * (call.y != 0)},
+    )
+    x = torch.ones(20, requires_grad=True)
+    (y := dropout(x)).sum().backward()
+    assert torch.equal(x.grad, y)
+
+
 def test_only_the_gradients_that_a_call_needs_are_checked_and_only_once(outside_op):
     asked = []
 

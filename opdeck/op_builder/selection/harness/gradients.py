@@ -64,7 +64,10 @@ def check_before_use(
     False asks for another time. Autograd does not take the place of a wrong `backward`, since the
     reference may be the one that is wrong.
     """
-    if like.is_meta or (target := target_for(like.device.type)).is_capturing():
+    target = None
+    with tolerating(Exception):  # a fake tensor's device need not be on this machine
+        target = None if like.is_meta else target_for(like.device.type)
+    if target is None or target.is_capturing():
         return False
     builder, device, failures = kind(target), str(like.device), []
 
@@ -134,7 +137,12 @@ class _Check:
         self._operator = builder.kernel_operators[sample.operator]
         self._routed, self._sample, self._device = _Routed(builder, kernel), sample, device
         with torch.no_grad():
-            results = self._operator.reference(*copy_arguments(sample.args))
+            results, again = (
+                self._operator.reference(*copy_arguments(sample.args)) for _ in range(2)
+            )
+        # Formulas differ on the gradient of an infinity or a NaN, and a random result has many.
+        pairs = zip(tensors_in(results), tensors_in(again), strict=True)
+        self._is_comparable = all(a.isfinite().all() and torch.equal(a, b) for a, b in pairs)
         self._results = _each_result(self._operator, results)
         floats = [t for t in tensors_in([sample.args, self._results]) if t.is_floating_point()]
         unit = max([FP32_SHARE / 2, *(torch.finfo(t.dtype).eps for t in floats)])
@@ -147,9 +155,7 @@ class _Check:
             tree_map_only(Tensor, self._cotangent, result) if only_result in (None, index) else None
             for index, result in enumerate(self._results)
         )
-        # Formulas differ on what the gradient of an infinity or a NaN is.
-        is_finite = all(result.isfinite().all() for result in tensors_in(self._results))
-        if not (needs and tensors_in(grads) and is_finite):
+        if not (needs and tensors_in(grads) and self._is_comparable):
             return set()
         with showing(operator, sample):
             actual = self._by_backward(needs, grads)
