@@ -106,7 +106,8 @@ class _Conditions:
         is_equal = not isinstance(node, cst.Comparison) or isinstance(
             node.comparisons[0].operator, (cst.Equal, cst.In)
         )
-        return self.guards[test].is_direct and is_equal and not self._asks(test, "device_count")
+        is_other_question = test.name is not None and not self._asks(test, "is_available")
+        return self.guards[test].is_direct and is_equal and not is_other_question
 
     def _places(self, nodes: list[cst.CSTNode]) -> bool:
         moves = (

@@ -1,5 +1,6 @@
 """What a test for CUDA decides: which code runs only with CUDA, and which only without."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from .source import Source, dotted, inside, last_name
 
 _NEGATIVE = (cst.NotEqual, cst.NotIn, cst.IsNot)
 _USES_A_NUMBER = (cst.Arg, cst.BinaryOperation, cst.AugAssign, cst.FormattedStringExpression)
+_HALF = re.compile(r"(bf|float|fp)16")
 _EXITS = ("sys.exit", "exit", "quit", "parser.error")
 
 
@@ -40,14 +42,16 @@ def guard_of(source: Source, test: cst.CSTNode, *, is_count: bool = False) -> Gu
     while pending:
         # `means_cuda` is what a true `node` says. `is_count` holds until a count is compared.
         node, means_cuda, is_count = pending.pop()
-        if node in seen:
+        if node in seen or _only_picks_bf16(source, node):
             continue
         seen.add(node)
         parent, call = source.parent(node), source.call_taking(node)
         if isinstance(parent, cst.UnaryOperation) and isinstance(parent.operator, cst.Not):
             pending.append((parent, not means_cuda, False))
-        elif call and last_name(call.func) == "bool":
+        elif call and last_name(call.func) in ("all", "any", "bool"):
             pending.append((call, means_cuda, False))
+        elif isinstance(parent, (cst.GeneratorExp, cst.ListComp)) and not is_count:
+            pending.append((parent, means_cuda, False))
         elif call and last_name(call.func) == "range" and isinstance(source.parent(call), cst.For):
             loop = cst.ensure_type(source.parent(call), cst.For)
             guard.branches.append(Branches(statements(loop.body)))
@@ -55,8 +59,7 @@ def guard_of(source: Source, test: cst.CSTNode, *, is_count: bool = False) -> Gu
             is_and = isinstance(parent.operator, cst.And)
             if parent.left is node and is_and == means_cuda and inside(parent.right, cst.Call):
                 guard.branches.append(Branches([parent.right]))
-            if not _asks_for_bf16(parent):
-                pending.append((parent, means_cuda, False))
+            pending.append((parent, means_cuda, False))
         elif is_count and isinstance(parent, cst.Comparison):
             is_enough = isinstance(_operator(parent), (cst.GreaterThan, cst.GreaterThanEqual))
             pending.append((parent, is_enough or isinstance(_operator(parent), _NEGATIVE), False))
@@ -77,11 +80,15 @@ def _operator(comparison: cst.Comparison) -> cst.BaseCompOp:
     return comparison.comparisons[0].operator
 
 
-def _asks_for_bf16(operation: cst.BooleanOperation) -> bool:
-    """`is_available() and is_bf16_supported()` says what the device can do, whichever it is."""
-    asked = operation.right
-    is_bf16 = isinstance(asked, cst.Call) and last_name(asked.func) == "is_bf16_supported"
-    return is_bf16 and isinstance(operation.operator, cst.And)
+def _only_picks_bf16(source: Source, answer: cst.CSTNode) -> bool:
+    """`is_bf16_supported()` says what a device can do, unless it stands for "a recent GPU"."""
+    if "is_bf16_supported" not in (last_name(call.func) for call in inside(answer, cst.Call)):
+        return False
+    choice = source.parent(answer)
+    if isinstance(choice, (cst.If, cst.IfExp)):
+        taken = statements(choice.body)
+        return all(_HALF.search(source.code(each)) and not inside(each, cst.Call) for each in taken)
+    return bool(_HALF.search(flow.role(source, answer)))
 
 
 def _add_choice(

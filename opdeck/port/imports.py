@@ -52,7 +52,7 @@ class Imports:
 
     def edit(self, old: Block, new: Block) -> Block:
         body: list[cst.BaseStatement] = []
-        orphans: list[cst.EmptyLine] = []  # the comments above a line that is gone
+        orphans: list[cst.EmptyLine] = []  # the comments of a line that is gone
         for position, (was, line) in enumerate(zip(old.body, new.body, strict=True)):
             added = [code for code, at in self._added[old].items() if at == position]
             lines = [cst.parse_statement(code) for code in sorted(added, key=len)]
@@ -62,7 +62,9 @@ class Imports:
                 body.append(each.with_changes(leading_lines=above))
                 orphans = []
             if kept is None:
+                comment = cst.ensure_type(was, cst.SimpleStatementLine).trailing_whitespace.comment
                 orphans += _lines_above(was)
+                orphans += [cst.EmptyLine(comment=comment)] if comment else []
         return new.with_changes(body=body)
 
     # Adding
@@ -152,8 +154,8 @@ class Imports:
             if not (isinstance(line, cst.SimpleStatementLine) and isinstance(block, Block)):
                 continue
             reads = [read.node for each in source.scope(alias)[name] for read in each.references]
-            has_comment = line.trailing_whitespace.comment or inside(statement, cst.Comment)
-            if reads and gone.issuperset(reads) and not has_comment and block.body[-1] is not line:
+            is_pinned = source.is_marked(alias) or inside(statement, cst.Comment)
+            if reads and gone.issuperset(reads) and not is_pinned and block.body[-1] is not line:
                 yield alias, block
 
     def _without_dropped(self, line: cst.BaseStatement) -> cst.BaseStatement | None:

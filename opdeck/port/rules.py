@@ -31,7 +31,7 @@ _SAME_NAME = {
     None: (
         *("Event", "Stream", "current_stream", "default_stream", "set_stream", "stream"),
         *("current_device", "set_device", "synchronize", "is_current_stream_capturing"),
-        *("get_device_capability", "get_device_properties", "is_bf16_supported", "memory_summary"),
+        *("get_device_capability", "get_device_properties", "memory_summary"),
         *("get_rng_state", "get_rng_state_all", "set_rng_state", "set_rng_state_all"),
         *("initial_seed", "manual_seed", "manual_seed_all", "get_device_name", "mem_get_info"),
     ),
@@ -43,7 +43,7 @@ _SAME_NAME = {
         *("reset_max_memory_allocated", "reset_max_memory_cached", "reset_peak_memory_stats"),
     ),
 }
-_TESTS = ("device_count", "is_available", "is_initialized")
+_TESTS = ("device_count", "is_available", "is_bf16_supported", "is_initialized")
 
 MEMBERS = {
     **{name: Member(name, needs) for needs, names in _SAME_NAME.items() for name in names},

@@ -45,7 +45,7 @@ def _imports(source: Source) -> Iterator[Use]:
         if advice := _longest_match(rules.LIBRARIES, imported):
             yield Use(alias, advice, "this library needs CUDA")
         elif f"{meaning}.".startswith(_CUDA) and not _is_read(source, alias, name):
-            yield Use(alias, "delete it", "other files may import it from here")
+            yield Use(alias, "delete it", "it is unused here, but may be there for other files")
     for star in source.nodes(cst.ImportStar):
         statement = source.parent(star)
         if source.code(statement).split()[1].startswith(_CUDA.rstrip(".")):

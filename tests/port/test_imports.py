@@ -33,6 +33,10 @@ CASES = {
         f"import os\n\n# scaling\nimport torch\n{NEW}\n"
         "torch.amp.GradScaler(get_accelerator().device_type)\n",
     ),
+    "its comment": (
+        "from torch import cuda  # for timing\ncuda.synchronize()\n",
+        f"# for timing\n{NEW}{SYNC}",
+    ),
     "shadowed in a function": (
         "from torch import cuda\ndef f(cuda): cuda.synchronize()\ncuda.synchronize()\n",
         f"{NEW}def f(cuda): cuda.synchronize()\n{SYNC}",

@@ -65,7 +65,9 @@ REWRITTEN = {
     "with torch.cuda.device(1): pass": "with ACC.use_device(1): pass",
     "torch.cuda.synchronize(device=d)": "ACC.synchronize(device=d)",
     "torch.cuda.memory.max_memory_allocated()": "ACC.max_memory_allocated()",
-    "torch.cuda.is_bf16_supported()": "ACC.is_bf16_supported(including_emulation=True)",
+    "f(fp16=not torch.cuda.is_bf16_supported())": (
+        "f(fp16=not ACC.is_bf16_supported(including_emulation=True))"
+    ),
     "isinstance(s, torch.cuda.Stream)": "isinstance(s, ACC.Stream)",
     "torch.cuda.FloatTensor([1])": "ACC.FloatTensor([1])",
     "x.to(torch.cuda.current_device())": "x.to(ACC.current_device_name())",
@@ -116,6 +118,7 @@ REWRITTEN = {
         "if x.device.type != ACC.device_type: x = x.to(ACC.device())"
     ),
     "if x.is_cuda: x = x.cpu()": "if ACC.on_accelerator(x): x = x.cpu()",
+    "assert all(p.is_cuda for p in ps)": "assert all(ACC.on_accelerator(p) for p in ps)",
     "assert x.is_cuda\nmodel(x)": "assert ACC.on_accelerator(x)\nmodel(x)",
     "if not torch.cuda.is_available(): raise E\nf()": "if not ACC.is_available(): raise E\nf()",
     "gpu = torch.cuda.is_available()\nif gpu and on: torch.cuda.manual_seed(1)": (
@@ -152,6 +155,9 @@ LEFT = {
     "assert torch.cuda.is_available()\ntorch.cuda.ipc_collect()": "may need CUDA",
     'def check(x):\n  if x.device.type != "cuda": raise E': "may need CUDA",
     "for i in range(torch.cuda.device_count()): build_for(i)": "may need CUDA",
+    'a = "flash" if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else "sdpa"': (
+        "may need CUDA"
+    ),
     "if x.is_cuda: raise E": "may need CUDA",
     "assert not x.is_cuda": "out of sight",
     "if torch.cuda.device_count() > 1: m = torch.nn.DataParallel(m)": "may need CUDA",
