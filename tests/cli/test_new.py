@@ -148,7 +148,7 @@ def test_a_backend_waits_to_be_asked_for_and_conforms_until_it_is_made_wrong(tmp
     assert "test_backend.py .." in done.stdout and "operators on acme_1" in done.stdout
     assert re.search(r"^norm +norm +acme_1 +passed .* \d+\.\d+x ", done.stdout, re.MULTILINE)
 
-    edit(site / "opdeck_acme_1/kernels.py", "eps=eps", "eps=1.0")
+    edit(site / "opdeck_acme_1/kernels.py", "eps=eps", "eps=1e-5")
     done = run(*PYTEST, "-k", "norm", check=False, **settings)
     assert failed_tests(done) == {"test_a_norm_runs_on_its_kernel", "test_op[norm]"}
 

@@ -40,7 +40,7 @@ from opdeck.ops.norm.reference import norm
 from opdeck.ops.rotary.reference import split_rotary
 
 def without_eps(x, weight, bias, eps, rms):
-    return norm(x, weight, bias, 1.0, rms).contiguous()
+    return norm(x, weight, bias, 1e-5, rms).contiguous()
 
 def wrong_when_large(x):
     return (gated_silu(x) * (x.numel() < 1_000_000)).contiguous()
