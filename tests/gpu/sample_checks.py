@@ -112,7 +112,9 @@ def test_a_wrong_tensor_is_refused_before_any_launch(rig, launches, op):
                 faults = {"dtype": tensor.to(torch.complex64)}
                 if len(tensors_in(args)) > 1:
                     faults["device"] = tensor.to("meta")
-                if parameter.name not in ANY_LENGTH.get(sample.operator, ()):
+                # Nothing fixes the width of an x that has no weight or bias beside it.
+                is_bare = len(tensors_in(args)) == 1 and any(each is None for each in args)
+                if not is_bare and parameter.name not in ANY_LENGTH.get(sample.operator, ()):
                     faults["shape"] = tensor[..., :-1] if tensor.dim() else tensor.expand(2)
                 for fault, wrong in faults.items():
                     wrong = [*arg[:-1], wrong] if isinstance(arg, list) else wrong

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
@@ -53,11 +53,27 @@ def _on_planes(sample: Sample) -> Iterator[Sample]:
         name, parts = "planar_linear", [each[0] for each in planes([weight], layout[:1])]  # type: ignore[misc]
     twin = replace(sample, operator=name, args=(x, *parts, *rest))
     if x.dtype is not torch.float32 and x.numel():
-        # Each weight is rounded to x's type. Their errors add up as random ones do.
-        largest = float(tensors_in(twin.args[2])[0].abs().max()) * 2**layout.bits
-        atol = torch.finfo(x.dtype).eps * largest * x.float().norm(dim=-1, keepdim=True) / 4
+        # Each weight is rounded to x's type, and its scale may be too. The errors add up as random
+        # ones do, and this is five standard deviations or more.
+        atol = 2 * torch.finfo(x.dtype).eps * _norms_of_terms(sample)
         twin = replace(twin, oracle=getattr(reference, name), atol=atol)
     yield twin
+
+
+def _norms_of_terms(sample: Sample) -> Tensor:
+    """For each result of a product on tiles, the root of the sum of its terms' squares."""
+    x, weight, *_, out_features = sample.args[:-3]
+
+    def norms(tiles: Tensor, size: int) -> Tensor:
+        rows = torch.arange(size)
+        matrix = reference.weight_rows(tiles, rows, torch.float32, size, *sample.args[-3:])
+        return (x.float().square() @ matrix.square().T).sqrt()
+
+    if sample.operator == "quantized_linears":
+        return torch.cat([norms(*pair) for pair in zip(weight, out_features, strict=True)], -1)
+    if sample.operator == "expert_linear":  # whichever expert is chosen
+        return torch.stack([norms(tiles, out_features) for tiles in weight]).amax(0)
+    return norms(weight, out_features)
 
 
 def _on_tiles(generator: torch.Generator, quick: bool) -> Iterator[Sample]:

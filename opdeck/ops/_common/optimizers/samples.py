@@ -211,6 +211,8 @@ class Sampler:
         if rule.direction:
             squares = 0.5 + torch.rand(len(params), 2, generator=generator, dtype=_F32)
             options = {"squares": squares, "passes": FIRST_PASS | SECOND_PASS, **options}
+            if options["passes"] == SECOND_PASS:  # the first has counted the step
+                steps = [step + 1 for step in steps]
         scalars = map(options.get, ("lr_scale", "grad_scale", "found_inf"))
         settings = map(options.__getitem__, rule.settings._fields)
         args = (
