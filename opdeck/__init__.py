@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from opdeck.inject import dequantize_model, inject_model
     from opdeck.integrations.transformers import (
         QuantizationConfig,
+        kernelize,
         load_model,
         load_tokenizer,
         save_model,
@@ -28,6 +29,7 @@ __all__ = [
     "get_accelerator",
     "init_distributed",
     "inject_model",
+    "kernelize",
     "load_model",
     "load_tokenizer",
     "save_model",
@@ -40,6 +42,7 @@ _HOMES = {
     "QuantizationConfig": "opdeck.integrations.transformers",
     "dequantize_model": "opdeck.inject",
     "inject_model": "opdeck.inject",
+    "kernelize": "opdeck.integrations.transformers",
     "load_model": "opdeck.integrations.transformers",
     "load_tokenizer": "opdeck.integrations.transformers",
     "save_model": "opdeck.integrations.transformers",

@@ -113,7 +113,8 @@ _TRANSFORMERS = [
     *_rows(Feature.RESIZING, (*_WEIGHT, *_SHARDED), "5.17 and 5.27", _MODEL,
            _METHODS, resize_token_embeddings="resize_token_embeddings"),
     # `from_pretrained` looks for hub kernels unasked, and fails on a device that the hub lacks.
-    *_rows(Feature.LOADING_ON_ADDED_DEVICE, (Need.ADDED_DEVICE,), "5.27", _MODEL,
+    # It would refuse opdeck's kernels there too.
+    *_rows(Feature.LOADING_ON_ADDED_DEVICE, (Need.ADDED_DEVICE,), "5.17 and 5.27", _MODEL,
            _METHODS, set_use_kernels="set_use_kernels"),
     # A shallow copy would keep the original's load-state-dict hook, and its `generate`.
     *_rows(Feature.SHALLOW_COPIES, (*_WEIGHT, Need.LOADED_MODEL, Need.FAST_PATH), "5.17 and 5.27",

@@ -1,4 +1,4 @@
-"""Loads and saves quantized models through transformers."""
+"""Loads and saves quantized models through transformers, and serves its kernel hooks."""
 
 import functools
 import importlib
@@ -10,13 +10,21 @@ if TYPE_CHECKING:
     from .attachment import load_state_dict_hook
     from .config import QuantizationConfig
     from .experts import QuantizedExperts
+    from .kernel_hooks.layers import KernelRepository, kernel_mapping
+    from .kernel_hooks.models import KernelConfig, kernelize
+    from .kernel_hooks.report import kernel_report
     from .pretrained import load_model, load_tokenizer, save_model
     from .unnamed_tokenizer import UnnamedTokenizer
 
 __all__ = [
+    "KernelConfig",
+    "KernelRepository",
     "QuantizationConfig",
     "QuantizedExperts",
     "UnnamedTokenizer",
+    "kernel_mapping",
+    "kernel_report",
+    "kernelize",
     "load_model",
     "load_state_dict_hook",
     "load_tokenizer",
@@ -24,9 +32,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "KernelConfig": "kernel_hooks.models",
+    "KernelRepository": "kernel_hooks.layers",
     "QuantizationConfig": "config",
     "QuantizedExperts": "experts",
     "UnnamedTokenizer": "unnamed_tokenizer",
+    "kernel_mapping": "kernel_hooks.layers",
+    "kernel_report": "kernel_hooks.report",
+    "kernelize": "kernel_hooks.models",
     "load_model": "pretrained",
     "load_state_dict_hook": "attachment",
     "load_tokenizer": "pretrained",

@@ -18,7 +18,7 @@ from .attachment import has_our_config, has_our_quantizer, has_quantized_weights
 from .release import using_internals
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import KernelConfig, PreTrainedModel
 
 
 def save_pretrained(
@@ -84,14 +84,34 @@ def set_state(stock: Callable[..., None], model: "PreTrainedModel", state: objec
 
 
 def set_use_kernels(
-    stock: Callable[..., None], model: "PreTrainedModel", *args: Any, **kwargs: Any
+    stock: Callable[..., None],
+    model: "PreTrainedModel",
+    use_kernels: bool,
+    kernel_config: "KernelConfig | None" = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
-    """Goes without hub kernels on a device that the hub lacks, unless the caller named some."""
+    """Goes without hub kernels on a device that the hub lacks, unless the caller named some.
+
+    opdeck's own serve any device, so they are put in directly.
+    """
+    config = kernel_config or getattr(model, "kernel_config", None)
+    if use_kernels and config is not None:
+        from .kernel_hooks.models import kernelize, needs_direct_call
+
+        if needs_direct_call(model, config):
+            _stop_using_kernels(stock, model)
+            kernelize(model)
+            return None
     try:
-        return stock(model, *args, **kwargs)
+        return stock(model, use_kernels, kernel_config, *args, **kwargs)
     except ValueError as error:
-        was_asked = getattr(model, "kernel_config", None) is not None
+        was_asked = use_kernels and config is not None
         if was_asked or not str(error).startswith("Unsupported device type"):
             raise
+    return _stop_using_kernels(stock, model)
+
+
+def _stop_using_kernels(stock: Callable[..., None], model: "PreTrainedModel") -> None:
     with overriding(model, _kernels_device=torch.device("cpu")):  # undoing asks for a device too
-        return stock(model, False)
+        stock(model, False)

@@ -1,0 +1,1 @@
+"""Serves the hooks that transformers leaves for the `kernels` package."""

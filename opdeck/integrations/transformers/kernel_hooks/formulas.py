@@ -1,0 +1,134 @@
+"""What opdeck can compute in place of a hooked module's code.
+
+A formula takes the operator to run, the module, the form of each result, and then the call's own
+arguments. It gives None for arguments that the operator cannot take.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
+
+from opdeck.ops.activation.reference import KINDS
+
+_GELU_TANH = KINDS.index("gelu_tanh")
+
+
+class Form(NamedTuple):
+    """What later code can notice of a result, beside its values."""
+
+    dtype: torch.dtype
+    transposed: bool  # its second and third dimensions are swapped in memory, as heads often are
+
+
+Run = Callable[..., Tensor]
+Forms = Sequence[Form]
+Results = Tensor | tuple[Tensor, ...]
+Formula = Callable[..., Results | None]
+
+
+def _in_form(form: Form, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
+    """Operators give contiguous results in the dtype of `x`."""
+    if x.dtype is not form.dtype:
+        x = x.to(torch.promote_types(x.dtype, form.dtype))
+    if form.transposed:
+        y = operator(x.transpose(1, 2), *[t.transpose(1, 2) for t in tables]).transpose(1, 2)
+    else:
+        y = operator(x, *tables)
+    return y if y.dtype is form.dtype else y.to(form.dtype)
+
+
+def _normalized(run: Run, module: nn.Module, form: Form, x: Tensor, weight: Tensor) -> Tensor:
+    eps = module.variance_epsilon if "variance_epsilon" in module.__dict__ else module.eps
+    return _in_form(form, lambda rows: run(rows, weight, None, eps, True), x)
+
+
+def _weight(module: nn.Module) -> Tensor:
+    return module._parameters["weight"]  # type: ignore[return-value]
+
+
+def rms_norm(run: Run, module: nn.Module, forms: Forms, hidden_states: Tensor) -> Tensor:
+    return _normalized(run, module, forms[0], hidden_states, _weight(module))
+
+
+def zero_centered_norm(run: Run, module: nn.Module, forms: Forms, hidden_states: Tensor) -> Tensor:
+    return _normalized(run, module, forms[0], hidden_states, 1 + _weight(module).float())
+
+
+def _gated_norm(
+    activation: Run, run: Run, module: nn.Module, forms: Forms, hidden_states: Tensor, gate: Tensor
+) -> Tensor:
+    unrounded = Form(torch.float32, forms[0].transposed)
+    normed = _normalized(run, module, unrounded, hidden_states, _weight(module))
+    return (normed * activation(gate.float())).to(forms[0].dtype)
+
+
+silu_gated_norm = partial(_gated_norm, F.silu)
+sigmoid_gated_norm = partial(_gated_norm, torch.sigmoid)
+
+
+def rotary(
+    run: Run,
+    module: nn.Module,
+    forms: Forms,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+) -> tuple[Tensor, Tensor] | None:
+    if cos.shape != sin.shape:
+        return None
+    if 2 * cos.shape[-1] == q.shape[-1]:  # one angle for each pair, as in GPT-OSS
+        cos, sin = torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    if cos.requires_grad or sin.requires_grad:
+        return None
+    for dim in range(3):
+        if cos.shape[dim] != 1 and not cos.shape[dim] == q.shape[dim] == k.shape[dim]:
+            return None
+    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad):
+        run = partial(_rotate_with_gradient, run)
+    return _in_form(forms[0], run, q, cos, sin), _in_form(forms[1], run, k, cos, sin)
+
+
+def _rotate_with_gradient(run: Run, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return _Rotation.apply(run, x, cos, sin)
+
+
+class _Rotation(torch.autograd.Function):
+    """The tables are constants here, so unlike the operator's own gradient it need not keep `x`."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, run: Run, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.run = run  # type: ignore[attr-defined]
+        ctx.save_for_backward(cos, sin)
+        return run(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        cos, sin = ctx.saved_tensors  # type: ignore[attr-defined]
+        backwards = -sin.roll(sin.shape[-1] // 2, -1)
+        return None, ctx.run(grad, cos, backwards), None, None  # type: ignore[attr-defined]
+
+
+def tanh_gelu(run: Run, module: nn.Module, forms: Forms, input: Tensor) -> Tensor:
+    return _in_form(forms[0], partial(_TanhGelu.apply, run), input)
+
+
+class _TanhGelu(torch.autograd.Function):
+    """The operator has no kernel for its gradient, and torch has one."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, run: Run, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return run(x, None, _GELU_TANH, False)
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        (x,) = ctx.saved_tensors  # type: ignore[attr-defined]
+        return None, torch.ops.aten.gelu_backward(grad, x, approximate="tanh")

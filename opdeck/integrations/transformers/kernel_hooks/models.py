@@ -1,0 +1,115 @@
+"""`kernelize`, and the configuration that has transformers do the same."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+import transformers
+from torch import nn
+
+from .layers import (
+    DEVICE_TYPES,
+    KernelRepository,
+    apply_mapping,
+    is_class_forward,
+    is_our_forward,
+    kernel_mapping,
+)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def kernelize(model: Model) -> Model:
+    """Put opdeck's ops behind the kernel hooks of `model`, in place, and return it.
+
+    They serve inference and training, on whichever device the model is later called. A module runs
+    its own code wherever that gives something else, or the device has no kernel of ours.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"kernelize takes a torch.nn.Module, not {type(model).__name__}")
+    mapping = kernel_mapping()
+    # The package would also undo the other hooks' kernels, and any forward that a user has set.
+    chosen = [
+        module
+        for module, _ in hooked_modules(model)
+        if module.kernel_layer_name in mapping and not has_foreign_forward(module)
+    ]
+    wrappers = {module: module.forward for module in chosen if _is_dispatched(module)}
+    apply_mapping(_Flat(chosen), mapping)
+    for module, wrapper in wrappers.items():
+        if module.forward is not wrapper:
+            vars(module).update(_old_forward=module.forward, forward=wrapper)
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel):
+            part.kernel_config = _with_our_layers(getattr(part, "kernel_config", None))
+    return model
+
+
+class _Flat(nn.Module):
+    """Shows the `kernels` package these modules, and none of their children."""
+
+    def __init__(self, chosen: list[nn.Module]) -> None:
+        super().__init__()
+        self._chosen = chosen
+
+    def named_modules(self, *_: object, **__: object) -> Iterator[tuple[str, nn.Module]]:
+        return (("", module) for module in self._chosen)
+
+
+def _with_our_layers(config: transformers.KernelConfig | None) -> transformers.KernelConfig:
+    """transformers kernelizes a loaded model again at each `train()`, by its configuration."""
+    config = config or transformers.KernelConfig()
+    mapping = {**config.kernel_mapping, **kernel_mapping()}
+    return transformers.KernelConfig(mapping, config.use_local_kernel, config.inherit_mapping)
+
+
+class KernelConfig(transformers.KernelConfig):
+    """For `from_pretrained(..., use_kernels=True, kernel_config=KernelConfig())`.
+
+    The hooks that opdeck does not serve get transformers' defaults if `inherit_mapping`.
+    """
+
+    __module__ = KernelRepository.__module__
+
+    def __init__(self, *, inherit_mapping: bool = True) -> None:
+        super().__init__(inherit_mapping=inherit_mapping)
+
+    def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
+        # This one stays empty, so that it can load another model: the loader reads only Hub names.
+        model.kernel_config = _with_our_layers(self)  # type: ignore[assignment]
+
+
+def needs_direct_call(model: transformers.PreTrainedModel, config: object) -> bool:
+    """Whether `config` asks for our layers, on a device that the `kernels` package would refuse."""
+    if model.device.type in (*DEVICE_TYPES, "meta"):  # an offloaded model's weights are on "meta"
+        return False
+    by_hook = getattr(config, "kernel_mapping", {}).values()
+    repositories = (each.get("cpu") for each in by_hook if isinstance(each, dict))
+    is_ours = any(isinstance(repository, KernelRepository) for repository in repositories)
+    return is_ours or isinstance(config, KernelConfig)
+
+
+def hooked_modules(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Each with its owner: itself, or for a hooked function the module that calls it."""
+    for module in model.modules():
+        if hasattr(type(module), "kernel_layer_name"):
+            yield module, module
+        for function in vars(module).get("_kernel_funcs", {}).values():
+            yield function, module
+
+
+def _is_dispatched(module: nn.Module) -> bool:
+    """With a `device_map`, Accelerate wraps a module's forward to move its inputs."""
+    return "_hf_hook" in vars(module) and "_old_forward" in vars(module)
+
+
+def instance_forward(module: nn.Module) -> object:
+    return vars(module).get("_old_forward" if _is_dispatched(module) else "forward")
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether one is set on the module that is neither its class's nor a kernel's."""
+    method = instance_forward(module)
+    if method is None or is_our_forward(method) or is_class_forward(method, module):
+        return False
+    repository = vars(module).get("_kernel_repo")
+    return repository is None or isinstance(repository, KernelRepository)

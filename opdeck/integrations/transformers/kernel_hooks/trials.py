@@ -1,0 +1,174 @@
+"""Runs a hooked module's own code beside our formulas, since a hook's name proves nothing."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils import torch_internals as internals
+from opdeck._utils.errors import tolerating
+from opdeck._utils.tensors import tensors_in
+from opdeck.graphs.guards.guard import Guard
+from opdeck.graphs.guards.trace import is_library_name, trust
+from opdeck.graphs.guards.verdict import Recording, Verdict
+
+from .calls import UNKNOWN, Call, TensorSpec, is_transposed
+from .formulas import Form, Results
+from .hooks import HOOKS
+
+trust("transformers", "kernels")
+
+# The small ones show where an epsilon stands, and the large ones show clamps.
+_SCALES = (1.0, 1e-3, 1e-6, 30.0, 1e4)
+_LEADING_SIZE = 3
+_FP32_TOLERANCE, _UNITS_OF_PRECISION = 1e-5, 4
+
+
+class Plan(NamedTuple):
+    formula: int  # among the hook's
+    forms: tuple[Form, ...]
+
+
+class _Trial(NamedTuple):
+    scale: float
+    dtype: torch.dtype | None  # of every tensor, or None for the call's own
+
+
+class _Outcome(NamedTuple):
+    results: Results
+    tensors: list[Tensor]  # the results, the gradients, and the inputs as they were left
+
+
+def try_formulas(call: Call) -> tuple[Plan | str, Guard]:
+    """A plan or the reason for none, which stands while the guard on the module's code holds."""
+    found: list[Plan | str] = ["its code cannot be tried on such a call"]
+    verdicts: list[Verdict] = []
+
+    def experiment(recording: Recording) -> bool:
+        found.append(_choose(call, contextlib.nullcontext if _invites_kernels(call) else recording))
+        return True
+
+    # A new thread has none of the caller's autocast, inference mode or checkpointing hooks.
+    thread = threading.Thread(target=lambda: verdicts.append(Verdict(experiment)))
+    thread.start()
+    thread.join()
+    guard = verdicts[0].guard
+    if guard.trace.foreign:
+        return f"it runs {guard.trace.foreign}, which is not transformers' code", guard
+    return found[-1], guard
+
+
+def _invites_kernels(call: Call) -> bool:
+    """Whoever puts a hook on a class of their own says that a kernel may skip its code.
+
+    That does not go for a subclass, or for a patch to a library's class.
+    """
+    return "kernel_layer_name" in vars(call.kind) and not is_library_name(call.kind.__module__)
+
+
+def _choose(call: Call, recording: Recording) -> Plan | str:
+    def own_code(twin: nn.Module, *args: object, **kwargs: object) -> Results:
+        with recording():
+            return _forward(twin, *args, **kwargs)
+
+    hook = HOOKS[call.hook]
+    trials = [*(_Trial(scale, torch.float32) for scale in _SCALES), _Trial(1.0, None)]
+    expected = {trial: _run(own_code, call, trial) for trial in trials}
+    for index, formula in enumerate(hook.formulas):
+        # The reference will do, since each kernel is checked against it before its first use.
+        ours = partial(formula, hook.operator.on_reference)
+        with tolerating(Exception):
+            if all(_agrees(ours, call, trial, own) for trial, own in expected.items()):
+                results = _autocast_results(call) if call.autocast else expected[trials[-1]].results
+                return Plan(index, _forms(results))
+    return "its values or gradients differ from ours"
+
+
+def _forward(twin: nn.Module, *args: object, **kwargs: object) -> Results:
+    return twin.forward(*args, **kwargs)  # looked up in the recording, so that it is guarded
+
+
+def _agrees(formula: Callable[..., Results], call: Call, trial: _Trial, own: _Outcome) -> bool:
+    forms = _forms(own.results)
+    ours = _run(lambda twin, *args, **kwargs: formula(twin, forms, *args, **kwargs), call, trial)
+    if type(ours.results) is not type(own.results) or _forms(ours.results) != forms:
+        return False
+    coarsest = max(torch.finfo(tensor.dtype).eps for tensor in own.tensors)
+    tolerance = max(_FP32_TOLERANCE, _UNITS_OF_PRECISION * coarsest)
+    for actual, wanted in zip(ours.tensors, own.tensors, strict=True):
+        error, size = (actual.double() - wanted.double()).norm(), wanted.double().norm()
+        if actual.shape != wanted.shape or not error <= tolerance * size:
+            return False
+    return True
+
+
+def _forms(results: Results) -> tuple[Form, ...]:
+    forms = []
+    for result in tensors_in(results):
+        if (transposed := is_transposed(result)) is None:
+            raise ValueError("no formula lays a result out like this")
+        forms.append(Form(result.dtype, transposed))
+    return tuple(forms)
+
+
+def _run(code: Callable[..., Results], call: Call, trial: _Trial) -> _Outcome:
+    generator = torch.Generator().manual_seed(0)
+    inputs: list[Tensor] = []
+
+    def random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
+
+    def make(spec: TensorSpec) -> Tensor:
+        values = trial.scale * (random(_shape(spec), trial.dtype or spec.dtype) + 0.5)
+        inputs.append(_laid_out(values, spec).requires_grad_(spec.needs_grad))
+        return inputs[-1]
+
+    with torch.enable_grad():
+        results = _on_twin(code, call, make)
+        outputs = [result for result in tensors_in(results) if result.requires_grad]
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        upstream = [random(tuple(output.shape), output.dtype) for output in outputs]
+        gradients = torch.autograd.grad(outputs, leaves, upstream) if leaves else ()
+    return _Outcome(results, [*tensors_in(results), *gradients, *inputs])
+
+
+def _autocast_results(call: Call) -> Results:
+    """Each device casts other operators. Tensors with no values tell which, and launch nothing."""
+
+    def make(spec: TensorSpec) -> Tensor:
+        values = torch.empty(_shape(spec), dtype=spec.dtype, device=call.device_type)
+        return _laid_out(values, spec)
+
+    with internals.fake_mode() as mode, mode, torch.autocast(call.device_type, call.autocast):
+        return _on_twin(_forward, call, make)
+
+
+def _shape(spec: TensorSpec) -> tuple[int, ...]:
+    """The leading sizes are equal, so that the tensors broadcast as those of the real call do."""
+    return (*[_LEADING_SIZE] * (spec.dimensions - 1), spec.width)
+
+
+def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
+    return values.transpose(1, 2) if spec.transposed else values
+
+
+def _on_twin(
+    code: Callable[..., Results], call: Call, make: Callable[[TensorSpec], Tensor]
+) -> Results:
+    """Calls `code` with a module and arguments that fit the description."""
+
+    def made(value: Hashable) -> object:
+        return make(value) if isinstance(value, TensorSpec) else value
+
+    twin = object.__new__(call.kind)
+    nn.Module.__init__(twin)
+    for name, value in call.attributes:
+        if name == "weight" and isinstance(value, TensorSpec):
+            twin._parameters[name] = make(value)  # type: ignore[assignment]
+        else:
+            vars(twin)[name] = UNKNOWN if isinstance(value, TensorSpec) else value
+    return code(twin, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})

@@ -1,0 +1,51 @@
+"""A device that the `kernels` package has never heard of. It is registered for a whole process."""
+
+from support import run_python
+
+ON_AN_ADDED_DEVICE = """
+import sys, torch, transformers, opdeck
+from opdeck.backends.sim import SimAccelerator
+from opdeck.integrations.transformers import KernelConfig, kernel_report
+from opdeck.ops.norm import reference as norms
+from opdeck.ops.rotary import reference as rotary
+
+ran = set()
+
+def kernel(function):
+    return lambda *args: ran.add(function.__name__) or function(*args).contiguous()
+
+class Vendor(SimAccelerator):
+    name = "vendor"
+    kernels = {"norm": {"norm": kernel(norms.norm)}, "rotary": {"rotate": kernel(rotary.rotate)}}
+
+opdeck.set_accelerator(Vendor())
+load, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.arange(12).view(2, 6)
+stock = load(sys.argv[1], device_map="cpu")
+expected = stock(ids, labels=ids)
+expected.loss.backward()
+ids = ids.to("sim")
+for model in (
+    opdeck.kernelize(load(sys.argv[1], device_map="cpu")).to("sim"),
+    load(sys.argv[1], device_map="sim", use_kernels=True, kernel_config=KernelConfig()),
+):
+    assert "opdeck's norm (vendor)" in kernel_report(model)
+    assert "its own code: sim has no kernel for norm_forward" in kernel_report(model.train())
+    ran.clear()
+    model(ids, labels=ids).loss.backward()
+    assert ran == {"rotate"}, ran
+    for ours, theirs in zip(model.parameters(), stock.parameters()):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(ids).logits.cpu(), expected.logits)
+        assert ran == {"rotate", "norm"}, ran
+        with torch.autocast("sim", torch.bfloat16):
+            model(ids)
+            ran.clear()
+            assert model(ids).logits.dtype is torch.bfloat16 and ran == {"rotate", "norm"}, ran
+print("done")
+"""
+
+
+def test_a_vendors_kernels_run_and_the_models_code_stays_for_the_rest(tiny, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    assert run_python(ON_AN_ADDED_DEVICE, tmp_path).stdout.endswith("done\n")
