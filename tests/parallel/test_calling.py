@@ -1,5 +1,6 @@
 """Ranks that disagree, threads that share a model, and decoding on graphs."""
 
+import copy
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from parallel import rank_checks
-from parallel.comparing import TIED_LLAMA, assert_same_everywhere, split
+from parallel.comparing import TIED_LLAMA, assert_same_everywhere, compare, split
 from parallel.tiny_models import VOCABULARY, build
+from support import operators
 from torch.testing import assert_close
 
+from opdeck import kernelize
 from opdeck.inject import execution_path
+from opdeck.integrations.transformers.kernel_hooks import planning
 from opdeck.parallel.ranks import lock
 
 checks = rank_checks.RankChecks(__name__)
@@ -128,6 +132,14 @@ def quantized_layers_stay_fused():
     names = [event.name for event in profile.events()]
     assert sum("split_rotary" in name for name in names) == 2
     assert sum("gated_silu" in name for name in names) == 2
+
+
+@checks.on(2, each={"before": True, "after": False})
+def kernel_hooks_serve_a_sharded_model(is_first):
+    stock = build(TIED_LLAMA)
+    with mock.patch.object(planning, "FEWEST_ON_HOST", 0):
+        ours = split(kernelize(copy.deepcopy(stock))) if is_first else kernelize(split(stock))
+        assert {"rotate", "norm_backward"} <= operators(lambda: compare(stock, ours))
 
 
 test_on_ranks = checks.as_test()
