@@ -111,6 +111,11 @@ def has_own_forward(module: nn.Module) -> bool:
     return has_own_method(module, "forward")
 
 
+def is_class_forward(method: object, module: nn.Module) -> bool:
+    """Whether it is only the class's own, bound. A pickle turns a kernel's forward into that."""
+    return method == type(module).forward.__get__(module)
+
+
 def remove_method(module: nn.Module, name: str) -> None:
     """Takes away what `own_method` gives."""
     if isinstance(method := getattr(module, name), WrappingMethod):

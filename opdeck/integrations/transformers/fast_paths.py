@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from opdeck._utils.methods import has_own_forward, has_own_method, set_method
+from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.families.registry import family_of, is_model_class
@@ -27,7 +27,7 @@ trust("transformers", "kernels", helpers=["huggingface_hub"])
 class _FastPaths:
     def add(self, model: nn.Module) -> None:
         modules = [module for module in model.modules() if is_model_class(type(module))]
-        _swap_norms(modules)
+        swap_rms_norms(modules)
         if not modules or is_too_old():
             return
         from .fusion.attention import swap_attention
@@ -59,17 +59,6 @@ class _FastPaths:
 
 
 extension = _FastPaths()
-
-
-def _swap_norms(modules: list[nn.Module]) -> None:
-    """A kernelized norm is swapped too, since the fused blocks know only the swapped class."""
-    hooked = [m for m in modules if hasattr(m, "kernel_layer_name") and has_own_forward(m)]
-    if not hooked:
-        return swap_rms_norms(modules)
-    from .kernel_hooks.layers import without_our_forwards
-
-    with without_our_forwards(hooked):
-        return swap_rms_norms(modules)
 
 
 def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastPath] | None:

@@ -1,13 +1,25 @@
 """Follows `inject_model` and `dequantize_model`."""
 
+import contextlib
+
 from torch import nn
 
+from opdeck._utils.methods import has_own_forward
 from opdeck.inject.libraries import LibraryInjection
 
 from .attachment import attach, detach
 
 
 class _Injection(LibraryInjection):
+    def while_injecting(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Injection's experiments pass over any module that has a forward of its own."""
+        modules = [module for module in model.modules() if has_own_forward(module)]
+        if not any(hasattr(module, "kernel_layer_name") for module in modules):
+            return contextlib.nullcontext()
+        from .kernel_hooks.layers import without_our_forwards
+
+        return without_our_forwards(modules)
+
     def after_injection(self, model: nn.Module) -> None:
         attach(model)
 

@@ -1,8 +1,11 @@
 """What rules a fast path out before anything is run: hooks and unusual modules."""
 
+from types import MethodType
+
 from torch import Tensor, nn
 
-from opdeck._utils.methods import Method, own_method
+from opdeck._utils.methods import Method, is_class_forward, own_method
+from opdeck.graphs.guards.trace import is_own_name
 from opdeck.parallel.hooks import is_parallel_hook, is_replayable
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.parallel.shards.state import group_of
@@ -46,6 +49,8 @@ def _module_obstacle(name: str, module: nn.Module) -> str | None:
     if not f"{kind.__module__}.".startswith(_KNOWN_PACKAGES):
         return f"{name} is a {kind.__module__}.{kind.__name__}"
     forward = own_method(module, "forward")
-    if module._compiled_call_impl or not (forward is None or isinstance(forward, Method)):
+    is_kernel = isinstance(forward, MethodType) and is_own_name(forward.__module__ or "")
+    is_known = forward is None or isinstance(forward, Method) or is_kernel
+    if module._compiled_call_impl or not (is_known or is_class_forward(forward, module)):
         return f"{name}'s forward was replaced"
     return None

@@ -60,7 +60,7 @@ def describe(
 ) -> Call:
     attributes = [
         (name, _described(value))
-        for name, value in module.__dict__.items()
+        for name, value in vars(module).items()
         if name not in _NO_SETTINGS
     ]
     for table in (module._parameters, module._buffers, module._modules):

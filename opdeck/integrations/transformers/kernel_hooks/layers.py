@@ -12,6 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from opdeck._utils.imports import require
+from opdeck._utils.methods import is_class_forward
 from opdeck.integrations.transformers.release import recent_transformers
 
 from .hooks import HOOKS, ROTARY
@@ -108,18 +109,14 @@ def is_our_forward(method: object) -> bool:
     return getattr(method, "__func__", None) in _FORWARDS
 
 
-def is_class_forward(method: object, module: nn.Module) -> bool:
-    """A pickle, for one, turns a kernel's forward into this."""
-    return method == type(module).forward.__get__(module)
-
-
 @contextlib.contextmanager
 def without_our_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For a block that may swap the modules' classes. The others get their forwards back."""
     taken = []
     for module in modules:
         method = vars(module).get("forward")
-        if is_our_forward(method) or is_class_forward(method, module):
+        is_hooked = hasattr(module, "kernel_layer_name")
+        if is_hooked and (is_our_forward(method) or is_class_forward(method, module)):
             names = vars(module).keys() & {"forward", "_kernel_repo"}
             taken.append((module, type(module), {name: vars(module).pop(name) for name in names}))
     try:

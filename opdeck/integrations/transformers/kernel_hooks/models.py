@@ -6,11 +6,12 @@ from typing import TypeVar
 import transformers
 from torch import nn
 
+from opdeck._utils.methods import is_class_forward
+
 from .layers import (
     DEVICE_TYPES,
     KernelRepository,
     apply_mapping,
-    is_class_forward,
     is_our_forward,
     kernel_mapping,
 )

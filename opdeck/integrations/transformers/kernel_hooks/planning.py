@@ -45,10 +45,13 @@ def on_our_kernel(
     if _needs_plain_torch() or why_no_kernel(name, device_type, False):
         return None
     call = describe(name, module, args, kwargs, device_type, pointwise=hook.pointwise)
-    plan = _constant_plan(*call) if is_compiling() else plan_for(call)
+    if is_compiling():
+        plan, run = _constant_plan(*call), hook.operator.call
+    else:  # a graph's trace knows the operator, but not the function that was written out for it
+        plan, run = plan_for(call), hook.operator
     if isinstance(plan, str):
         return None
-    return hook.formulas[plan.formula](hook.operator.call, module, plan.forms, *args, **kwargs)
+    return hook.formulas[plan.formula](run, module, plan.forms, *args, **kwargs)
 
 
 def _needs_plain_torch() -> bool:

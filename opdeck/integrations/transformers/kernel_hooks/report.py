@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.methods import is_class_forward
 from opdeck._utils.text_table import format_table
 from opdeck.inject.norms import SwappedRMSNorm
 from opdeck.op_builder.selection.dispatch import routed_kernel
@@ -41,7 +42,7 @@ def _runs(name: str, module: nn.Module, owner: nn.Module, like: Tensor) -> str:
     if has_foreign_forward(module):
         return "a forward that was set on the module"
     if not is_our_forward(method := instance_forward(module)):
-        if method is not None and method != type(module).forward.__get__(module):
+        if method is not None and not is_class_forward(method, module):
             return f"the kernel {vars(module)['_kernel_repo']}"
         return f"its own code: {_why_not_kernelized(name)}"
     hook, device_type = HOOKS[name], "cpu" if like.is_meta else like.device.type

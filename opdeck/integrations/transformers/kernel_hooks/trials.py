@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import tolerating
 from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.guards.guard import Guard
@@ -137,13 +138,18 @@ def _run(code: Callable[..., Results], call: Call, trial: _Trial) -> _Outcome:
 
 
 def _autocast_results(call: Call) -> Results:
-    """Each device casts other operators. Tensors with no values tell which, and launch nothing."""
+    """Each device casts other operators. Fake tensors tell which without disturbing a capture."""
 
     def make(spec: TensorSpec) -> Tensor:
         values = torch.empty(_shape(spec), dtype=spec.dtype, device=call.device_type)
         return _laid_out(values, spec)
 
-    with internals.fake_mode() as mode, mode, torch.autocast(call.device_type, call.autocast):
+    can_fake = traits_of(call.device_type).has_fake_tensors
+    with (
+        internals.fake_mode() as fake,
+        fake if can_fake else contextlib.nullcontext(),
+        torch.autocast(call.device_type, call.autocast),
+    ):
         return _on_twin(_forward, call, make)
 
 

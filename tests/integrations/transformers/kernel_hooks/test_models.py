@@ -24,6 +24,7 @@ from opdeck.integrations.transformers import (
     kernel_mapping,
     kernel_report,
 )
+from opdeck.integrations.transformers.kernel_hooks import planning
 
 uses_native_kernels = native_only("activation", "norm", "rotary")
 IDS = torch.randint(3, 99, (8, 64), generator=torch.Generator().manual_seed(0))
@@ -206,6 +207,19 @@ def test_an_injected_model_keeps_its_fused_blocks_and_graphs(folder, first):
     tokens = [model.generate(IDS[:1, :4], max_new_tokens=8) for model in (ours, stock)]
     assert torch.equal(*tokens) and execution_path(ours) == execution_path(stock)
     assert step(ours.train())[0] >= TRAINING
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_graphs_hold_our_kernels(tiny, family, monkeypatch):
+    monkeypatch.setattr(planning, "FEWEST_ON_HOST", 0)
+    stock = tiny(family)
+    ours = opdeck.inject_model(opdeck.kernelize(copy.deepcopy(stock)))
+    opdeck.inject_model(stock)
+    options, tokens = {"max_new_tokens": 12, "min_new_tokens": 12, "pad_token_id": 0}, []
+    ran = operators(lambda: tokens.append(ours.generate(IDS[:1, :4], **options)))
+    assert "bias_activation" in ran
+    assert torch.equal(tokens[0], stock.generate(IDS[:1, :4], **options))
+    assert "own steps" not in execution_path(ours) + execution_path(stock)
 
 
 def test_the_report(pair):
