@@ -1,5 +1,6 @@
 """`inject_model`."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
@@ -63,7 +64,10 @@ def inject_model(
     parallel = ParallelConfig(
         injection_policy, tp_size, device_mesh, sequence_parallel, loss_parallel
     )
-    with all_or_nothing(model):
+    with contextlib.ExitStack() as stack:
+        for library in LIBRARIES:
+            stack.enter_context(library.while_injecting(model))
+        stack.enter_context(all_or_nothing(model))
         with as_local_shards(model):
             for takeover in takeovers:
                 takeover.run()

@@ -1,5 +1,6 @@
 """What `inject_model` and `dequantize_model` ask of the libraries that a model uses."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -20,6 +21,10 @@ class Takeover(Protocol):
 
 class LibraryInjection:
     """An integration overrides what it needs. Its modules may be anywhere inside `model`."""
+
+    def while_injecting(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Sets aside, for all of `inject_model`, what would hide the modules' own code."""
+        return contextlib.nullcontext()
 
     def takeovers(self, model: nn.Module) -> Iterable[Takeover]:
         return ()

@@ -89,7 +89,7 @@ def _described(value: object, pointwise: bool = False) -> Hashable:
             return UNKNOWN
         width = _POINTWISE_WIDTH if pointwise else value.shape[-1]
         needs_grad = value.requires_grad and torch.is_grad_enabled()
-        width = guard_scalar(width) if is_compiling() else width
+        width = int(guard_scalar(width)) if is_compiling() else width
         return TensorSpec(value.dtype, value.dim(), width, transposed, needs_grad)
     if isinstance(value, _PLAIN):
         return guard_scalar(value) if is_compiling() and isinstance(value, (int, float)) else value

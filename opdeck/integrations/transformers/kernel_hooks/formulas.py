@@ -110,7 +110,7 @@ class _Rotation(torch.autograd.Function):
         return run(x, cos, sin)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors  # type: ignore[attr-defined]
         backwards = -sin.roll(sin.shape[-1] // 2, -1)
         return None, ctx.run(grad, cos, backwards), None, None  # type: ignore[attr-defined]
@@ -129,6 +129,6 @@ class _TanhGelu(torch.autograd.Function):
         return run(x, None, _GELU_TANH, False)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[None, Tensor]:
         (x,) = ctx.saved_tensors  # type: ignore[attr-defined]
         return None, torch.ops.aten.gelu_backward(grad, x, approximate="tanh")

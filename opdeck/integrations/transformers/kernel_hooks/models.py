@@ -76,7 +76,7 @@ class KernelConfig(transformers.KernelConfig):
 
     def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
         # This one stays empty, so that it can load another model: the loader reads only Hub names.
-        model.kernel_config = _with_our_layers(self)  # type: ignore[assignment]
+        model.kernel_config = _with_our_layers(self)
 
 
 def needs_direct_call(model: transformers.PreTrainedModel, config: object) -> bool:

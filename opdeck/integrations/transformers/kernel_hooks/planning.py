@@ -10,6 +10,7 @@ from torch.compiler import assume_constant_result, is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.imports import release_of
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_foreign
 from opdeck.op_builder.contract.kernel import NO_KERNEL, REFERENCE
@@ -23,6 +24,8 @@ from .trials import Plan, try_formulas
 # On fewer values, the CPU runs a module's own code in about the time that it takes to decide.
 FEWEST_ON_HOST = 2**15
 _MOST_PLANS = 1024
+# It cannot follow the description of a call, and would break the graph at each hook.
+_IS_OLD_COMPILER = release_of(torch.__version__) < (2, 13)
 
 _plans: dict[Call, tuple[Plan | str, Guard]] = {}
 
@@ -57,7 +60,7 @@ def on_our_kernel(
 def _needs_plain_torch() -> bool:
     """An exported program must run without opdeck, and a mode may replace any of torch's calls."""
     if is_compiling():
-        return _is_exporting()
+        return _IS_OLD_COMPILER or _is_exporting()
     modes = internals.function_modes()
     return internals.is_transformed() or torch.jit.is_tracing() or any(map(is_foreign, modes))
 

@@ -18,7 +18,7 @@ from opdeck.graphs.guards.trace import is_library_name, trust
 from opdeck.graphs.guards.verdict import Recording, Verdict
 
 from .calls import UNKNOWN, Call, TensorSpec, is_transposed
-from .formulas import Form, Results
+from .formulas import Form, Formula, Results
 from .hooks import HOOKS
 
 trust("transformers", "kernels")
@@ -93,9 +93,15 @@ def _forward(twin: nn.Module, *args: object, **kwargs: object) -> Results:
     return twin.forward(*args, **kwargs)  # looked up in the recording, so that it is guarded
 
 
-def _agrees(formula: Callable[..., Results], call: Call, trial: _Trial, own: _Outcome) -> bool:
+def _agrees(formula: Formula, call: Call, trial: _Trial, own: _Outcome) -> bool:
     forms = _forms(own.results)
-    ours = _run(lambda twin, *args, **kwargs: formula(twin, forms, *args, **kwargs), call, trial)
+
+    def our_code(twin: nn.Module, *args: object, **kwargs: object) -> Results:
+        if (results := formula(twin, forms, *args, **kwargs)) is None:
+            raise ValueError("the formula does not take these arguments")
+        return results
+
+    ours = _run(our_code, call, trial)
     if type(ours.results) is not type(own.results) or _forms(ours.results) != forms:
         return False
     coarsest = max(torch.finfo(tensor.dtype).eps for tensor in own.tensors)
