@@ -88,6 +88,7 @@ def torchs_adam(params, grads, firsts, seconds, highest, _, steps, *rest):
         ("norm", "norm", torchs_norm),
         ("activation", "gelu", torchs_gelu),
         ("activation", "gated_silu", torchs_gated_silu),
+        ("attention", "decode_attention", torchs_attention),
     ],
 )
 def test_torchs_own_function_passes_as_a_vendors_kernel(op, operator, function):
@@ -159,7 +160,7 @@ def test_a_vendors_norm_that_is_torchs_is_taken():
 
 
 @pytest.mark.usefixtures("no_verdicts")
-@pytest.mark.parametrize("function", [summed_in_half])
+@pytest.mark.parametrize("function", [without_eps, with_a_usual_eps, summed_in_half])
 def test_a_vendors_wrong_norm_is_set_aside_with_its_input(function):
     shown = r"(?s)the tolerance is .*\n +x: \w+ \[.*strides .*\n +eps: .*samples_of"
     with pytest.warns(KernelFallbackWarning, match=shown):
