@@ -13,7 +13,7 @@ from . import flow, rules
 from .guards import Branches, Guard, guard_of, statements
 from .rules import Kind
 from .source import Source, dotted, inside, last_name, text_of
-from .use import Rewrite, Use, expression, in_parentheses
+from .use import Rewrite, Use, by_ancestor, expression, in_parentheses
 
 _PORTABLE_PACKAGES = {"torch", "torchvision", "numpy", "opdeck", *sys.stdlib_module_names}
 _FUNCTIONS_OF_DEVICES = ("torch.device", "torch.set_default_device")
@@ -29,10 +29,10 @@ class _Conditions:
         self.source = source
         self.uses = uses
         self.use_at = {use.node: use for use in uses}
-        self.uses_under: dict[cst.CSTNode, list[Use]] = {}
-        for use in uses:
-            for node in (use.node, *source.ancestors(use.node)):
-                self.uses_under.setdefault(node, []).append(use)
+        self.uses_under = by_ancestor(source, uses)
+        # What the tests that stay decide, and so happens only with CUDA.
+        self.is_placement_held = False
+        self.held_names: set[str] = set()
         self.guards = {
             use: guard_of(source, use.node, is_count=self._asks(use, "device_count"))
             for use in uses
@@ -49,26 +49,32 @@ class _Conditions:
         return [node for each in self.guards[test].branches for node in each.with_cuda]
 
     def decide(self) -> None:
-        held: list[Use] = []
+        held: set[Use] = set()
         while True:  # a test that stays holds its branch, which may make another one stay
             for test, guard in self.guards.items():
                 if test.is_safe:
-                    test.leave(self._objection(test, guard, held))
+                    test.leave(self._objection(test, guard))
             staying = [test for test in self.guards if not test.is_safe and test not in held]
             if not staying:
                 break
             for test in staying:
-                for use in self._uses_in(self._guarded(test)):
-                    use.leave("the test for CUDA that guards it stays")
-                    use.is_listed &= test.is_listed
-            held += staying
+                self._hold(test)
+            held.update(staying)
         for test in self.guards:
             if test.is_safe:
                 self._choose_wording(test)
 
+    def _hold(self, test: Use) -> None:
+        guarded = self._guarded(test)
+        for use in self._uses_in(guarded):
+            use.leave("the test for CUDA that guards it stays")
+            use.is_listed &= test.is_listed
+        self.is_placement_held |= self._places(guarded)
+        self.held_names |= self._set_by(guarded)
+
     # Whether a test can be rewritten
 
-    def _objection(self, test: Use, guard: Guard, held: list[Use]) -> str:
+    def _objection(self, test: Use, guard: Guard) -> str:
         if guard.escapes and not self._asks_for_pinning(test):
             return "it would be true on a CPU too, and the answer is used out of sight"
         if not all(self._runs_anywhere(each) for each in guard.branches):
@@ -78,12 +84,10 @@ class _Conditions:
         guarded = self._guarded(test)
         if self._needs(test) and (self._places(guarded) or not self._can_add_condition(test)):
             return f'what it guards needs supports("{self._needs(test)[0]}")'
-        for other in held:
-            theirs = self._guarded(other)
-            if self._places(guarded) and self._places(theirs):
-                return "another test that decides where tensors live stays"
-            if not _names_in(guarded).isdisjoint(self._set_by(theirs)):
-                return "it reads what is set under another test, which stays"
+        if self.is_placement_held and self._places(guarded):
+            return "another test that decides where tensors live stays"
+        if not self.held_names.isdisjoint(_names_in(guarded)):
+            return "it reads what is set under another test, which stays"
         return ""
 
     def _set_by(self, branch: list[cst.CSTNode]) -> set[str]:

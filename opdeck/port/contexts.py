@@ -42,15 +42,10 @@ def _comments(node: cst.CSTNode) -> int:
 def _is_scripted(source: Source, function: cst.FunctionDef) -> bool:
     if any(source.name_of(each.decorator) in _COMPILERS for each in function.decorators):
         return True
-    scripted = [
-        call.args[0].value
-        for call in source.nodes(cst.Call)
-        if call.args
-        and last_name(call.func) == "script"
-        and source.name_of(call.func) in _COMPILERS
-    ]
-    names = {"forward", *map(last_name, scripted)}
-    return bool(scripted) and function.name.value in names
+    names = source.named(cst.Attribute, "script")
+    calls = [source.call_of(each) for each in names if source.name_of(each) in _COMPILERS]
+    scripted = [last_name(call.args[0].value) for call in calls if call and call.args]
+    return bool(scripted) and function.name.value in ("forward", *scripted)
 
 
 def _is_probe(attempt: cst.Try) -> bool:

@@ -30,11 +30,17 @@ def values_of(source: Source, node: cst.BaseExpression) -> list[cst.BaseExpressi
     """What a variable is assigned. It stands for itself where that cannot be seen."""
     if not isinstance(node, cst.Name):
         return [node]
-    targets = {getattr(each, "node", node) for each in source.scope(node)[node.value]}
-    assigned = [each.value for each in source.nodes(cst.Assign)]
-    assigned += [item.value for each in assigned for item in getattr(each, "elements", ())]
-    values = [value for value in assigned if targets.intersection(targets_of(source, value))]
-    return values if values and len(values) == len(targets) else [*values, node]
+    targets = [getattr(each, "node", node) for each in source.scope(node)[node.value]]
+    return [_assigned_to(source, target) or node for target in targets] or [node]
+
+
+def _assigned_to(source: Source, target: cst.CSTNode) -> cst.BaseExpression | None:
+    statement = next((a for a in source.ancestors(target) if isinstance(a, cst.Assign)), None)
+    if statement is None:
+        return None
+    whole = statement.value
+    values = [whole, *(item.value for item in getattr(whole, "elements", ()))]
+    return next((value for value in values if target in targets_of(source, value)), None)
 
 
 def is_accelerator(source: Source, node: cst.BaseExpression) -> bool:
@@ -90,8 +96,8 @@ def role(source: Source, value: cst.CSTNode) -> str:
     elif isinstance(parent, cst.Param):
         name = parent.name.value
     elif isinstance(parent, cst.DictElement) and parent.value is value:
-        name = text_of(parent.key) or role(source, source.parent(parent)).removesuffix("_type")
-        name = name if text_of(parent.key) or name in ("device_map", "map_location") else ""
+        of_dict = role(source, source.parent(parent))
+        name = of_dict if of_dict in ("device_map", "map_location") else text_of(parent.key)
     elif isinstance(parent, cst.Return):
         functions = (a for a in source.ancestors(parent) if isinstance(a, cst.FunctionDef))
         name = next((function.name.value for function in functions), "")

@@ -1,5 +1,6 @@
 """Adds the imports that the new code needs, and drops those of `torch.cuda` that it has freed."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -48,7 +49,7 @@ class Imports:
     @property
     def blocks(self) -> set[cst.CSTNode]:
         """The blocks that `edit` changes."""
-        return {*self._added, *self._dropped.values()}
+        return {*(block for block, codes in self._added.items() if codes), *self._dropped.values()}
 
     def edit(self, old: Block, new: Block) -> Block:
         body: list[cst.BaseStatement] = []
@@ -81,15 +82,17 @@ class Imports:
                 yield name, meaning
 
     def _add(self, node: cst.CSTNode, name: str, meaning: str) -> None:
-        path = self._path_to(node)
-        earlier = [alias for place in path for line in place.earlier for alias in _aliases(line)]
-        if any(self._bindings[alias] == (name, meaning) for alias in earlier):
-            return
         package, _, member = meaning.rpartition(".")
         code = f"from {package} import {member}" if package else f"import {member}"
         code += "" if name == member else f" as {name}"
+        path = self._path_to(node)
+        if any(self._added[block].get(code, math.inf) <= position for block, position in path):
+            return
+        earlier = (alias for place in path for line in place.earlier for alias in _aliases(line))
+        if any(self._bindings[alias] == (name, meaning) for alias in earlier):
+            return
         block, position = self._after_torch(path) or self._after_settings(path)
-        self._added[block][code] = min(position, self._added[block].get(code, position))
+        self._added[block][code] = position
 
     def _path_to(self, node: cst.CSTNode) -> list[_Place]:
         """Where `node` stands in each block whose names it can see, from the module inwards."""

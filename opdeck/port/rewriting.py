@@ -12,7 +12,7 @@ import libcst as cst
 from . import conditions, contexts, rules, strings, tensors, torch_names
 from .imports import Imports
 from .source import Source, inside
-from .use import Use, in_parentheses
+from .use import Use, by_ancestor, in_parentheses
 
 _SHOWN_CHARACTERS = 120
 
@@ -85,14 +85,14 @@ def _uses(source: Source) -> list[Use]:
 
 def _findings(source: Source, uses: list[Use]) -> list[Finding]:
     findings = []
+    safe_under = by_ancestor(source, (use for use in uses if use.is_safe))
     for use in uses:
         if not use.is_listed:
             continue
         if isinstance(use.replacement, str):
             replacement = source.fill(use.replacement)
         else:
-            inner = [each for each in uses if each is use or each.is_safe]
-            rewritten = use.node.visit(_Rewriter(source, inner))
+            rewritten = use.node.visit(_Rewriter(source, [*safe_under.get(use.node, ()), use]))
             assert isinstance(rewritten, cst.CSTNode)
             replacement = _on_one_line(source, rewritten)
         start = source.span(_telling_part(use.node)).start

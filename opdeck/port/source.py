@@ -24,13 +24,21 @@ class Source:
         self._wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._parents = self._wrapper.resolve(metadata.ParentNodeProvider)
         self._nodes: dict[type, list[cst.CSTNode]] = defaultdict(list)
+        self._named: dict[tuple[type, str], list[cst.CSTNode]] = defaultdict(list)
         for node in self._parents:
             self._nodes[type(node)].append(node)
+            if isinstance(node, (cst.Attribute, cst.FunctionDef)):
+                name = node.attr if isinstance(node, cst.Attribute) else node.name
+                self._named[type(node), name.value].append(node)
 
     # The tree
 
     def nodes(self, kind: type[Node]) -> list[Node]:
         return self._nodes[kind]  # type: ignore[return-value]
+
+    def named(self, kind: type[Node], name: str) -> list[Node]:
+        """The attributes, or the definitions of functions, that have this name."""
+        return self._named[kind, name]  # type: ignore[return-value]
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents[node]
@@ -147,7 +155,8 @@ class Source:
             accesses = {access.node for each in assignments for access in each.references}
             return [node for node in accesses if isinstance(node, cst.Name)]
         name = dotted(target)
-        same = [node for node in self.nodes(cst.Attribute) if name and dotted(node) == name]
+        alike = self.named(cst.Attribute, last_name(target))
+        same = [node for node in alike if name and dotted(node) == name]
         return [node for node in same if not isinstance(self.parent(node), cst.AssignTarget)]
 
     @cached_property

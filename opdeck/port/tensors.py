@@ -60,7 +60,7 @@ def _is_assigned(source: Source, node: cst.Attribute) -> bool:
 
 
 def _methods(source: Source, name: str) -> list[cst.FunctionDef]:
-    named = (each for each in source.nodes(cst.FunctionDef) if each.name.value == name)
+    named = source.named(cst.FunctionDef, name)
     return [each for each in named if isinstance(source.scope(each), metadata.ClassScope)]
 
 
@@ -68,7 +68,7 @@ def _may_be_own(source: Source, node: cst.Attribute) -> bool:
     """Whether the attribute may belong to a class of this file, and not to torch's."""
     name = node.attr.value
     methods = _methods(source, name)
-    flags = (each for each in source.nodes(cst.Attribute) if each.attr.value == name == "is_cuda")
+    flags = source.named(cst.Attribute, name) if name == "is_cuda" else []
     if not (methods or any(_is_assigned(source, flag) for flag in flags)):
         return False
     is_inside = not set(methods).isdisjoint(source.ancestors(node))

@@ -1,5 +1,6 @@
 """One CUDA-only use, and the pieces that its replacement is built from."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,6 +40,15 @@ class Use:
     def accept(self, reason: str) -> None:
         """Leaves it, and does not list it either."""
         self.reason, self.is_listed = reason, False
+
+
+def by_ancestor(source: Source, uses: Iterable[Use]) -> dict[cst.CSTNode, list[Use]]:
+    """The uses at or under each node that has any."""
+    under = defaultdict(list)
+    for use in uses:
+        for node in (use.node, *source.ancestors(use.node)):
+            under[node].append(use)
+    return dict(under)
 
 
 def expression(source: Source, template: str) -> cst.BaseExpression:
