@@ -199,10 +199,10 @@ class _Conditions:
         around = {type(each) for each in source.ancestors(test.node)}
         if cst.Try in around:
             return False
-        if cst.FunctionDef in around and all(use in self.guards for use in self._uses_in(rest)):
+        guarded = set(self._uses_in(node for each in self.guards for node in self._guarded(each)))
+        unguarded = {use for use in self.uses if use.kind is not Kind.TEST} - guarded
+        if cst.FunctionDef in around and unguarded.isdisjoint(self._uses_in(rest)):
             return False  # it refuses on behalf of the function's callers
-        guarded = self._uses_in(node for each in self.guards for node in self._guarded(each))
-        unguarded = (use for use in self.uses if use.kind is not Kind.TEST and use not in guarded)
         if not all(use.is_safe or isinstance(use.node, cst.BaseString) for use in unguarded):
             return False
         if any(rules.KERNEL_IMPORT.search(name) for _, name in source.imports):

@@ -119,6 +119,9 @@ REWRITTEN = {
     ),
     "if x.is_cuda: x = x.cpu()": "if ACC.on_accelerator(x): x = x.cpu()",
     "assert all(p.is_cuda for p in ps)": "assert all(ACC.on_accelerator(p) for p in ps)",
+    "def f():\n  assert torch.cuda.is_available()\n  m.cuda()": (
+        "def f():\n  assert ACC.is_available()\n  m.to(ACC.device())"
+    ),
     "assert x.is_cuda\nmodel(x)": "assert ACC.on_accelerator(x)\nmodel(x)",
     "if not torch.cuda.is_available(): raise E\nf()": "if not ACC.is_available(): raise E\nf()",
     "gpu = torch.cuda.is_available()\nif gpu and on: torch.cuda.manual_seed(1)": (
@@ -158,6 +161,7 @@ LEFT = {
     'a = "flash" if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else "sdpa"': (
         "may need CUDA"
     ),
+    "def check():\n  assert torch.cuda.is_available()\n  if x.is_cuda: f(x.cuda())": "code after it",
     "if x.is_cuda: raise E": "may need CUDA",
     "assert not x.is_cuda": "out of sight",
     "if torch.cuda.device_count() > 1: m = torch.nn.DataParallel(m)": "may need CUDA",
