@@ -161,7 +161,7 @@ LEFT = {
     'a = "flash" if torch.cuda.is_available() and torch.cuda.is_bf16_supported() else "sdpa"': (
         "may need CUDA"
     ),
-    "def check():\n  assert torch.cuda.is_available()\n  if x.is_cuda: f(x.cuda())": "code after it",
+    "def check():\n  assert torch.cuda.is_available()\n  if x.is_cuda: f(x.cuda())": "after it",
     "if x.is_cuda: raise E": "may need CUDA",
     "assert not x.is_cuda": "out of sight",
     "if torch.cuda.device_count() > 1: m = torch.nn.DataParallel(m)": "may need CUDA",
