@@ -12,7 +12,8 @@ XLA_PYTEST = PJRT_DEVICE=$(XLA_DEVICE) TPU_SKIP_MDS_QUERY=1 DS_ACCELERATOR=xla \
 
 # With every sample's program kept, a process would run out of memory mappings.
 test-xla: $(XLA_ENV)/.ready
-	cd $(XLA_ENV) && XLA_COMPILATION_CACHE_SIZE=32 $(XLA_PYTEST) --pyargs opdeck.testing.conformance
+	cd $(XLA_ENV) && XLA_COMPILATION_CACHE_SIZE=32 $(XLA_PYTEST) -p _opdeck_pytest \
+		--pyargs opdeck.testing.conformance
 	$(XLA_PYTEST) --noconftest -p models -p opdeck.testing.fixtures tests/backends/xla_checks.py
 
 $(XLA_ENV)/.ready: constraints.txt

@@ -26,7 +26,8 @@ def _advance(
         value = value * (1 - rate * s.weight_decay)
     elif s.weight_decay:
         grad = grad.add(value, alpha=s.weight_decay)
-    first = moments[0].lerp(grad, 1 - s.beta1)
+    # From the nearer end, as torch's own lerp does. XLA's would lose a small gradient's digits.
+    first = grad.lerp(moments[0], s.beta1) if s.beta1 < 0.5 else moments[0].lerp(grad, 1 - s.beta1)
     seconds = [(moments[1] * s.beta2).addcmul_(grad, grad, value=1 - s.beta2)]
     for highest in moments[2:]:  # XLA's maximum may pass over a NaN
         seconds.append(torch.where((highest > seconds[0]) | highest.isnan(), highest, seconds[0]))
