@@ -143,7 +143,7 @@ def test_linear_with_rows_of_many_blocks(rig, generator, inputs, bits, group_siz
     x = normal(generator, inputs, 1100, dtype=torch.float32)
     layout = Layout(17, 1100, bits, group_size)
     sample = next(linear._every_operator(generator, "long rows", x, layout))
-    rig.check("linear", sample, *linear._on_planes(sample))
+    rig.check("linear", sample, *linear.on_planes(sample))
 
 
 @pytest.mark.parametrize("inputs", [1, 9, 33, 130])
@@ -151,7 +151,7 @@ def test_linear_with_rows_of_many_blocks(rig, generator, inputs, bits, group_siz
 @pytest.mark.parametrize(("bits", "group_size"), [(8, 1024), (8, 64), (4, 32)])
 def test_linear_on_planes_with_every_tile(rig, generator, inputs, dtype, bits, group_size):
     x, layout = normal(generator, inputs, 1024, dtype=dtype), Layout(130, 1024, bits, group_size)
-    rig.check("linear", *linear._on_planes(next(linear._every_operator(generator, "", x, layout))))
+    rig.check("linear", *linear.on_planes(next(linear._every_operator(generator, "", x, layout))))
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -194,14 +194,14 @@ def test_linear_experts_with_many_rows(rig, generator, chosen):
     rows, stack, choices, *layout = sample.args
     choices = {"any": choices, "one": choices * 0 + 1, "all but one": choices // 2 * 2}[chosen]
     sample = replace(sample, args=(rows, stack, choices, *layout))
-    rig.check("linear", sample, *linear._on_planes(sample))
+    rig.check("linear", sample, *linear.on_planes(sample))
 
 
 def test_linear_passes_a_nan_through_its_dot(rig, generator):
     x = normal(generator, 9, 64, dtype=torch.float32)
     x[3, 40] = torch.inf
     sample = next(linear._every_operator(generator, "inf", x, Layout(16, 64, 4, 32)))
-    rig.check("linear", sample, *linear._on_planes(sample))
+    rig.check("linear", sample, *linear.on_planes(sample))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a failed assertion on a GPU ends its context")
@@ -209,7 +209,7 @@ def test_linear_passes_a_nan_through_its_dot(rig, generator):
 def test_linear_reports_a_bad_row_without_reading_it(rig, generator, index):
     *_, sample = linear._every_operator(generator, "", torch.ones(1, 32), Layout(20, 32, 8, 32))
     sample = replace(sample, args=(sample.args[0], torch.tensor([0, index]), *sample.args[2:]))
-    for each in (sample, *linear._on_planes(sample)):
+    for each in (sample, *linear.on_planes(sample)):
         with pytest.raises(RuntimeError, match="out of range for 20 rows"):
             rig.call("linear", each.operator, *each.args)
 

@@ -76,8 +76,8 @@ def all_reduce(draw, generator):
     uneven = [normal(generator, rows, width, dtype=dtype) for width in widths]
     equal = [normal(generator, 1, widths[0], dtype=dtype) for _ in widths]
     return [
-        all_reduce_samples._sample("shared_sum", equal[0] * 0, equal, step, ""),
-        all_reduce_samples._sample("shared_gather", torch.cat(uneven, 1) * 0, uneven, step, ""),
+        all_reduce_samples.step_sample("shared_sum", equal[0] * 0, equal, step, ""),
+        all_reduce_samples.step_sample("shared_gather", torch.cat(uneven, 1) * 0, uneven, step, ""),
     ]
 
 
@@ -109,7 +109,7 @@ def embedding(draw, generator):
     widths = WIDTHS if pooled else st.just(draw(WIDTHS))
     bits = st.sampled_from(embedding_samples.BITS)
     table = st.builds(embedding_samples.EmbeddingTable, st.integers(1, 40), widths, bits)
-    arguments = embedding_samples._arguments(
+    arguments = embedding_samples.lookup_arguments(
         generator,
         draw(st.lists(table, min_size=1, max_size=3)),
         pooling,
@@ -130,7 +130,7 @@ def linear(draw, generator):
     layout = linear_samples.Layout(draw(WIDTHS), width, draw(st.sampled_from([4, 8])), group_size)
     x = normal(generator, *draw(LEADING), width, dtype=draw(DTYPES))
     on_tiles = list(linear_samples._every_operator(generator, "", x, layout))
-    return [*on_tiles, *(twin for each in on_tiles for twin in linear_samples._on_planes(each))]
+    return [*on_tiles, *(twin for each in on_tiles for twin in linear_samples.on_planes(each))]
 
 
 def norm(draw, generator):

@@ -20,13 +20,13 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         for ranks, width, step in [few[number]] if quick else many:
             label = f"{ranks} ranks, {width} {dtype}, step {step}"
             equal = [scaled_rows(generator, 19, width, dtype=dtype) for _ in range(ranks)]
-            yield _sample("shared_sum", torch.zeros_like(equal[0]), equal, step, label)
+            yield step_sample("shared_sum", torch.zeros_like(equal[0]), equal, step, label)
             uneven = [scaled_rows(generator, 19, width + n, dtype=dtype) for n in range(ranks)]
             out = torch.zeros_like(torch.cat(uneven, dim=1))
-            yield _sample("shared_gather", out, uneven, step, label)
+            yield step_sample("shared_gather", out, uneven, step, label)
 
 
-def _sample(operator: str, out: Tensor, parts: list[Tensor], step: int, label: str) -> Sample:
+def step_sample(operator: str, out: Tensor, parts: list[Tensor], step: int, label: str) -> Sample:
     """The rank, the tag and the timeout change with the step."""
     rank, tag, timeout = step % len(parts), 7 + step % 5, 0.01 * (step % 2)
     slot_bytes, is_sum = parts[-1].nbytes // 64 * 64 + 64, operator == "shared_sum"

@@ -48,8 +48,9 @@ def _one_token(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> I
 
 
 def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
-    cases = [(3, 9, 3, 19, 83, 71, 67), (1, 3, 1, 41, 90, 64, 64)]
+    cases = [(3, 3, 3, 19, 83, 71, 67), (1, 4, 2, 41, 90, 64, 64)]
     if not quick:
+        cases += [(2, 6, 2, 7, 19, 70, 38), (1, 3, 1, 9, 20, 64, 64)]
         cases += [(1, 2, 2, 5, 3, 1, 130), (2, 2, 1, 0, 3, 8, 8), (1, 2, 2, 3, 0, 8, 8)]
     for batch, heads, kv_heads, length, tokens, size, value_size in cases:
         query = normal(generator, batch, length, heads, size, dtype=dtype).transpose(1, 2)

@@ -26,7 +26,7 @@ from .layout import (
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     def sample(label: str, widths: Sequence[int], pooling: int, **options: Any) -> Sample:
         tables = [EmbeddingTable(9 + bits, width, bits) for width in widths for bits in BITS]
-        arguments = _arguments(generator, tables, pooling, **options)
+        arguments = lookup_arguments(generator, tables, pooling, **options)
         return Sample("embedding_lookup", arguments, f"{label}, pooling {pooling}")
 
     yield sample("plain", [83], SUM, batch=19)
@@ -55,7 +55,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         )
 
 
-def _arguments(
+def lookup_arguments(
     generator: torch.Generator,
     tables: list[EmbeddingTable],
     pooling: int,

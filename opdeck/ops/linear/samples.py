@@ -21,13 +21,13 @@ _SCALES = (1.0, 1e-3, 30.0)  # of the rows of x, whose products must fit in fp16
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for sample in _on_tiles(generator, quick):
         yield sample
-        yield from _on_planes(sample)
+        yield from on_planes(sample)
     x = normal(generator, 3, 70, dtype=torch.float32)
     for sample in _every_operator(generator, "wide", x, Layout(20, 70, 4, 64), torch.float32):
-        yield from map(strided, (sample, *_on_planes(sample)))
+        yield from map(strided, (sample, *on_planes(sample)))
 
 
-def _on_planes(sample: Sample) -> Iterator[Sample]:
+def on_planes(sample: Sample) -> Iterator[Sample]:
     """The same call of the operator's twin, where planes hold the weight."""
     args, layout = sample.args, Layout(*sample.args[-4:])
     if sample.operator == "transposed_linear" or not _planes.takes(layout):
@@ -113,11 +113,11 @@ def _on_tiles(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for bits, code in ((8, 127), (8, -127), (8, -128), (4, 15)):
         layout = Layout(16, 64, bits, 64)
         x = torch.tensor([[1.0], [-1.0], [0.0], [torch.nan]], dtype=fp32).repeat(1, 64)
-        weight = _weight(generator, layout, code, code)
+        weight = random_weight(generator, layout, code, code)
         yield Sample("quantized_linear", (x, weight, None, *layout), f"every code {code}")
 
 
-def _weight(
+def random_weight(
     generator: torch.Generator,
     layout: Layout,
     low: int,
@@ -140,7 +140,9 @@ def _every_operator(
     label = f"{label}, {layout}"
     codes = (-127, 127) if layout.bits == 8 else (0, 15)
     sizes = [layout.out_features, 5, 3]
-    weights = [_weight(generator, layout._replace(out_features=n), *codes, grid) for n in sizes]
+    weights = [
+        random_weight(generator, layout._replace(out_features=n), *codes, grid) for n in sizes
+    ]
     biases = [normal(generator, n, dtype=x.dtype) for n in sizes]
     bias = None if x.dtype is torch.float16 else biases[0]
     yield Sample("quantized_linear", (x, weights[0], bias, *layout), label)
@@ -148,7 +150,7 @@ def _every_operator(
     yield Sample("quantized_linears", (x, weights, used, sizes, *layout[1:]), label)
     grad = scaled_rows(generator, *x.shape[:-1], sizes[0], dtype=x.dtype, scales=_SCALES)
     yield Sample("transposed_linear", (grad, weights[0], *layout), label)
-    stack = torch.stack([_weight(generator, layout, *codes, grid) for _ in range(3)])
+    stack = torch.stack([random_weight(generator, layout, *codes, grid) for _ in range(3)])
     rows = x.reshape(-1, max(x.shape[-2], 1) if x.dim() > 2 else 1, x.shape[-1])
     choices = torch.randint(3, (len(rows), max(2, rows.shape[1])), generator=generator)
     yield Sample("expert_linear", (rows, stack, choices, *layout), label)

@@ -8,19 +8,19 @@ from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
 
 from .layout import Layout
-from .samples import _on_planes, _weight
+from .samples import on_planes, random_weight
 
 
 def workload(generator: torch.Generator) -> Iterator[Sample]:
     for sample in _on_tiles(generator):
         yield sample
-        yield from _on_planes(sample)
+        yield from on_planes(sample)
 
 
 def _on_tiles(generator: torch.Generator) -> Iterator[Sample]:
     layout, label = Layout(1024, 1024, 4, 32), "4 tokens bf16, 1024x1024 int4"
     x = normal(generator, 4, 1024, dtype=torch.bfloat16)
-    weights = [_weight(generator, layout, 0, 15) for _ in range(3)]
+    weights = [random_weight(generator, layout, 0, 15) for _ in range(3)]
     yield Sample("quantized_linear", (x, weights[0], None, *layout), label)
     yield Sample("transposed_linear", (x, weights[0], *layout), label)
     sizes = [layout.out_features] * 3

@@ -71,8 +71,8 @@ def _every_operator(
         yield Sample("norm", (x, *rest), name)
         yield Sample("norm_forward", (x, *rest), name)
         added = (x, residual, *rest)
-        yield Sample("add_norm", added, name, oracle=lambda *a: _add_then_norm(*a)[:2])
-        yield Sample("add_norm_forward", added, name, oracle=_add_then_norm)
+        yield Sample("add_norm", added, name, oracle=lambda *a: add_then_norm(*a)[:2])
+        yield Sample("add_norm_forward", added, name, oracle=add_then_norm)
         _, mean, rstd = reference.norm_forward(x, *rest)
         wanted = INPUT_GRAD | WEIGHT_GRAD * (weight is not None) | BIAS_GRAD * (bias is not None)
         args = (grad, residual if parameters else None, x, mean, rstd, weight, wanted, rms)
@@ -80,7 +80,7 @@ def _every_operator(
         yield Sample("norm_backward", args, name, atol=1e-6 * rstd[..., None])
 
 
-def _add_then_norm(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def add_then_norm(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The sum is rounded to the inputs' dtype first, as it is without fusion."""
     total = (x + residual).double()
     y, mean, rstd = reference.norm_forward(total, *rest)

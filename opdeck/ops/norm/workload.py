@@ -8,7 +8,7 @@ from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
 
 from . import reference
-from .samples import _add_then_norm
+from .samples import add_then_norm
 
 
 def workload(generator: torch.Generator) -> Iterator[Sample]:
@@ -17,9 +17,9 @@ def workload(generator: torch.Generator) -> Iterator[Sample]:
     weight = normal(generator, 4096, dtype=x.dtype)
     rest = (weight, None, 1e-6, True)
     yield Sample("norm", (x, *rest), label)
-    yield Sample("add_norm", (x, residual, *rest), label, oracle=lambda *a: _add_then_norm(*a)[:2])
+    yield Sample("add_norm", (x, residual, *rest), label, oracle=lambda *a: add_then_norm(*a)[:2])
     yield Sample("norm_forward", (x, *rest), label)
-    yield Sample("add_norm_forward", (x, residual, *rest), label, oracle=_add_then_norm)
+    yield Sample("add_norm_forward", (x, residual, *rest), label, oracle=add_then_norm)
     _, mean, rstd = reference.norm_forward(x, *rest)
     wanted = reference.INPUT_GRAD | reference.WEIGHT_GRAD
     yield Sample("norm_backward", (grad, None, x, mean, rstd, weight, wanted, True), label)

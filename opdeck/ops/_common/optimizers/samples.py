@@ -86,6 +86,7 @@ class Sampler:
         yield (ranges := self._with_every_range(generator))
         yield packed(ranges)
         yield sample("8 bits, compensated", halves, compensated=True, state=_CODES)
+        yield sample("8 bits, a skipped step", halves, state=_CODES, found_inf=torch.tensor(1.0))
         if self._rule.direction:
             for state, passes in ((None, FIRST_PASS), (_CODES, SECOND_PASS)):
                 yield (part := sample(f"pass {passes}", aligned, state=state, passes=passes))
