@@ -11,7 +11,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numpr
 BACKEND_TESTS := tests/gpu tests/backends/test_sim.py tests/testing/test_conformance.py \
 	tests/cli/test_new.py tests/packaging
 
-.PHONY: setup demo test test-parallel test-integrations test-backends lint sweep bench
+.PHONY: setup demo test test-parallel test-integrations test-backends test-mutants lint sweep bench
 
 setup: $(READY)
 
@@ -37,7 +37,8 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo --no-cache
 
 test: lint
-	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations --ignore tests/parallel
+	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations --ignore tests/parallel \
+		--ignore tests/ops/mutation
 
 test-parallel: $(READY)
 	$(PYTEST) tests/parallel
@@ -59,6 +60,10 @@ test-integrations: $(READY) $(patsubst %,build/aside/%.ready,transformers deepsp
 
 test-backends: $(READY)
 	$(PYTEST) $(BACKEND_TESTS)
+
+# Thousands of wrong kernels, which the ops' samples must catch.
+test-mutants: $(READY)
+	$(PYTEST) tests/ops/mutation
 
 # Every causal architecture in transformers, split over two ranks.
 sweep: $(READY)

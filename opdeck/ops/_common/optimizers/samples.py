@@ -71,7 +71,7 @@ class Sampler:
         yield (full := sample("every option", ragged, is_strided=True, **everything))
         yield packed(full)
         # A loss scale that is not written back, and leaves gradients that are smaller than eps.
-        scales = {"grad_scale": torch.tensor(1024.0), "lr_scale": torch.tensor(3.0)}
+        scales: _Settings = {"grad_scale": torch.tensor(1024.0), "lr_scale": torch.tensor(3.0)}
         yield sample("aligned", aligned, **scales)
         yield packed(sample("aligned", aligned))
         yield sample("compensated", halves, compensated=True, state=_F32)
@@ -96,7 +96,7 @@ class Sampler:
         sample, everything = partial(self.sample, generator), self.everything
         few = _params(generator, _F32, (83,), (2, 16))
         yield from (sample(label, few, **changes) for label, changes in self._further.items())
-        scales = {"grad_scale": torch.tensor(0.5), "lr_scale": torch.tensor(3.0)}
+        scales: _Settings = {"grad_scale": torch.tensor(0.5), "lr_scale": torch.tensor(3.0)}
         for state, kind in ((None, "floats"), (_CODES, "8 bits")):
             with_nan = sample(f"{kind}, a NaN in one gradient", few, has_all=True, state=state)
             with_nan.args[1][0][5] = torch.nan
@@ -114,12 +114,12 @@ class Sampler:
             for each in both:
                 yield from (each, self.packed(each))
             params = [normal(generator, *shape, dtype=_BF16) for shape in _RAGGED]
-            options = {"state": state or _F32, "compensated": True, "is_strided": True}
+            options: _Settings = {"state": state or _F32, "compensated": True, "is_strided": True}
             yield sample(f"{kind}, compensated", params, **options)
             many = _params(generator, _F32, *[(n % 5,) for n in range(67)])
             yield self.packed(sample(f"{kind}, many tensors", many, state=state))
-        long = _params(generator, _F32, (4099,), (3,), (5,))
-        yield sample("8 bits, 17 blocks", long, state=_CODES)
+        long = _params(generator, _F32, (7699,), (3,), (5,))
+        yield sample("8 bits, 31 blocks", long, state=_CODES)
         # Far beyond 16-bit floats on both sides, as far as fp32 can square them.
         extreme = sample("extreme gradients", _params(generator, _F32, (3, 40)))
         call = self._rule.parsed(extreme.args, has_offsets=False)
