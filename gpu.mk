@@ -50,7 +50,7 @@ _gpu-hardware:
 	$(GPU_CHECKS) tests/gpu/size_checks.py --numprocesses 0
 
 _gpu-conformance:
-	$(GPU_PYTEST) --pyargs opdeck.testing.conformance
+	$(GPU_PYTEST) -p _opdeck_pytest --pyargs opdeck.testing.conformance
 
 # The embedding suite's peer would need FBGEMM's GPU build.
 _gpu-rows-speed:

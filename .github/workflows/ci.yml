@@ -26,8 +26,8 @@ jobs:
         # The slow targets run weekly, and on request.
         target: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
-          && '["test", "test-parallel", "test-integrations", "test-backends", "test-xla"]'
-          || '["test", "test-parallel", "test-integrations", "test-backends", "test-xla", "test-packages", "test-machines"]') }}
+          && '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl", "test-xla"]'
+          || '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl", "test-xla", "test-packages", "test-machines"]') }}
     env:
       # Set this repository variable to an index of torch's CPU builds, to skip gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
@@ -50,7 +50,7 @@ jobs:
           sudo apt-get update -q
           sudo apt-get install -y -q clang libclang-rt-dev llvm g++-aarch64-linux-gnu qemu-user iproute2
       - uses: mamba-org/setup-micromamba@v2
-        if: matrix.target == 'test-machines' || matrix.target == 'test-xla'
+        if: contains(fromJSON('["test-machines", "test-opencl", "test-xla"]'), matrix.target)
       - run: make "$TARGET"
         env:
           TARGET: ${{ matrix.target }}
