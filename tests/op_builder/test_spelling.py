@@ -47,6 +47,9 @@ def test_when_the_backend_is_chosen(settings, message):
         ({"technologies": (technology(name="nova c"),)}, "NovaC needs a name"),
         ({"technologies": (technology(weight_packing="plane"),)}, "Did you mean 'planes'"),
         ({"technologies": (technology(sources={"nrom": ("a",)}),)}, "Did you mean 'norm'"),
+        ({"technologies": (technology(sources={"norm": "a.c"}),)}, r"such as \('a.c',\)"),
+        ({"technologies": (technology(sources=("a.c",)),)}, "must be a dict"),
+        ({"technologies": (technology(include_dirs="include"),)}, "must be a tuple"),
     ],
 )
 def test_when_any_op_first_needs_a_kernel(settings, message):
@@ -60,6 +63,8 @@ def test_when_any_op_first_needs_a_kernel(settings, message):
 @pytest.mark.parametrize(
     ("sources", "module", "message"),
     [
+        ('("kernel.cpp")', "helpers.py", "must be a tuple"),
+        ('{"cpp": "kernel.cpp"}', "helpers.py", "must be a tuple"),
         ('("kernel.ccp",)', "helpers.py", "Did you mean 'kernel.cpp'"),
         ('{"c++": ("kernel.cpp",)}', "helpers.py", "Did you mean 'cpp'"),
         ('{"cude": ("kernel.cu",)}', "helpers.py", "Did you mean 'cuda'"),
@@ -78,6 +83,13 @@ def test_an_op_may_have_sources_for_a_plugin_that_is_not_here(shop):
     shop.edit("__init__.py", '("kernel.cpp",)', '("kernel.cl",)')
     shop.write("opencl_kernel.py", "")
     assert shop.builder().kernel().name == "reference" and shop.compilations == 0
+
+
+def test_a_backend_may_have_kernels_for_an_op_that_is_not_here():
+    reset_kernels()
+    kernels = {"sparse_conv": {"convolve": abs}, "lion": {}, "lion2": {"step": abs}}
+    settings = {"kernels": kernels, "technologies": (technology(sources={"sort": ("a.c",)}),)}
+    assert backend(**settings).create_op_builder("rotary").is_compatible()
 
 
 def test_choosing_a_backend_with_kernels_imports_no_op_and_no_toolchain():

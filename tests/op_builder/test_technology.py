@@ -9,11 +9,13 @@ import warnings
 import pytest
 import torch
 
+from opdeck.cli.report import _describe
 from opdeck.op_builder import KernelError, KernelFallbackWarning, Target
 from opdeck.op_builder.build import isa
 from opdeck.op_builder.selection.dispatch import reset_kernels
 from opdeck.op_builder.selection.technologies import weight_packing
 from opdeck.ops import ActivationBuilder, LinearBuilder
+from opdeck.ops.activation.reference import gelu
 
 X = torch.tensor([1.0, 2.0])
 PLUGIN = """
@@ -37,7 +39,7 @@ class Bytecode(Technology):
 
     def load(self, build, binary):
         exec(marshal.loads(binary.read_bytes()), functions := {})
-        return functions
+        return {name: f for name, f in functions.items() if callable(f)}
 """
 GATE = """
 def gated_silu(x):
@@ -139,16 +141,48 @@ def test_a_warm_cache_needs_no_compiler(shop, bytecode):
 
 
 @pytest.mark.parametrize(
-    "method", ["sources_for", "probe", "flags", "compiler", "dependencies", "compile", "load"]
+    ("method", "outcome"),
+    [
+        *((method, "unavailable") for method in ("sources_for", "probe", "flags", "compiler")),
+        *((method, "broken") for method in ("dependencies", "compile", "load")),
+    ],
 )
-def test_whatever_it_raises_sets_it_aside(shop, bytecode, method):
+def test_whatever_it_raises_sets_it_aside(shop, bytecode, method, outcome):
     setattr(bytecode, method, fail)
     with pytest.warns(KernelFallbackWarning, match="bytecode: .*LookupError: no licence"):
         kernel = shop.builder(on(bytecode)).kernel()
-    assert kernel.name == "reference" and [v.outcome for v in kernel.verdicts] == ["unavailable"]
+    assert kernel.name == "reference" and [v.outcome for v in kernel.verdicts] == [outcome]
     bytecode.operators = lambda build: ["scale"]
-    if method != "load":
-        assert "no licence" in shop.builder(on(bytecode)).is_compatible().reason
+    shown = _describe(shop.builder(on(bytecode)), verify=False)
+    assert "no licence" in shown["reason"] and shown["ok"] == (outcome == "unavailable")
+
+
+def test_a_source_that_was_not_shipped_is_a_fault(shop, bytecode):
+    (shop.folder / "kernel.script").unlink()
+    shown = _describe(shop.builder(on(bytecode)), verify=False)
+    assert not shown["ok"] and "a source cannot be read" in shown["reason"]
+
+
+def test_a_function_under_a_misspelt_name_is_a_fault(shop, bytecode):
+    shop.edit("kernel.script", "scale", "scael")
+    with pytest.warns(KernelFallbackWarning, match="'scael'.*Did you mean 'scale'"):
+        assert [v.outcome for v in shop.builder(on(bytecode)).kernel().verdicts] == ["broken"]
+
+
+def test_its_headers_are_found_from_its_own_folder(shop, bytecode):
+    shop.write("../vendor/headers/own.h", "")
+    shop.write("kernel.script", '#include "own.h"\ndef scale(x):\n    return x * 2')
+    bytecode.include_dirs = ("headers",)
+    assert runs_on(shop, bytecode)
+    shop.write("../vendor/headers/own.h", "# edited")
+    assert runs_on(shop, bytecode) and bytecode.compiled == 2
+
+
+def test_it_may_have_the_name_of_a_backend_with_kernels(shop, bytecode):
+    kernels = {"activation": {"gelu": gelu}}
+    reset_kernels()
+    kernel = ActivationBuilder(Target("bytecode", "cpu", (bytecode,), kernels)).kernel()
+    assert kernel.operators["gelu"] == kernel.operators["gated_silu"] == "bytecode"
 
 
 def test_a_bad_setting_is_raised(shop, bytecode):
@@ -167,6 +201,34 @@ def test_a_failed_command_shows_its_output_until_a_build_succeeds(shop, bytecode
     assert runs_on(shop, bytecode) and not list(shop.cache.glob("*/*.failure"))
 
 
+@pytest.mark.parametrize(
+    ("errors", "tried", "in_use"),
+    [
+        (dict.fromkeys("abcd", "k.c:3:1: error"), "ad", None),
+        (dict.fromkeys("abcd", "no such option"), "abcd", None),
+        ({"a": "no such option"}, "ab", "b"),
+        ({"a": "k.c:3:1: error", "b": "k.c:3:1: error"}, "adbc", "c"),
+        ({"a": "k.c:3:1: error", "d": "k.c:8:1: error"}, "adb", "b"),
+    ],
+)
+def test_only_an_error_in_every_variant_is_a_fault_and_spares_those_between(
+    shop, bytecode, errors, tried, in_use
+):
+    compile_script, variants = bytecode.compile, []
+
+    def compile_or_fail(build, output):
+        variants.append(build.variant)
+        if error := errors.get(build.variant):
+            raise KernelError(error)
+        compile_script(build, output)
+
+    bytecode.variants, bytecode.compile = lambda: list("abcd"), compile_or_fail
+    with pytest.warns(KernelFallbackWarning):
+        kernel = shop.builder(on(bytecode)).kernel()
+    assert ("".join(variants), kernel.variant or None) == (tried, in_use)
+    assert _describe(shop.builder(on(bytecode)), verify=False)["ok"] == bool(in_use)
+
+
 @pytest.mark.skipif(len(isa.runnable_levels()) < 2, reason="needs two instruction sets")
 def test_a_compile_error_is_shown_once_though_each_level_words_it_otherwise(shop, monkeypatch):
     monkeypatch.delenv("OPDECK_CPU_ISA")
@@ -175,7 +237,7 @@ def test_a_compile_error_is_shown_once_though_each_level_words_it_otherwise(shop
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         kernel = shop.builder().kernel()
-    assert shop.compilations == len(isa.runnable_levels())
+    assert shop.compilations == 2  # the best level and the plainest
     (warning,) = caught
     for text in (str(warning.message), kernel.reason, shop.builder().is_compatible().reason):
         assert text.count("error in process") == 1

@@ -53,6 +53,12 @@ def test_verifying_fails_for_a_wrong_kernel_though_the_next_is_right(shop, modul
     assert outcomes(kernel) == [("scale", "test", "wrong"), ("scale", "python", "passed")]
 
 
+@pytest.mark.parametrize(("code", "outcome"), [("def (", "broken"), ("import sdk", "unavailable")])
+def test_a_module_that_does_not_import_is_a_fault_unless_it_lacks_a_package(shop, code, outcome):
+    shop.write("python_kernel.py", code)
+    assert outcomes(shop.builder(PYTHON).is_compatible()) == [("scale", "python", outcome)]
+
+
 def test_another_harness_checks_again(shop, module, monkeypatch):
     shop.builder(PYTHON).kernel()
     once = len(module.calls)

@@ -2,7 +2,6 @@
 
 import importlib
 from functools import partial
-from pathlib import Path
 
 from opdeck.op_builder import KernelError, Technology
 
@@ -19,7 +18,7 @@ class OpenCL(Technology):
     name = "opencl"
     suffixes = (".cl",)
     sources = {"norm": ("norm.cl",), "activation": ("activation.cl",)}  # noqa: RUF012
-    include_dirs = (Path(__file__).parent / "include",)
+    include_dirs = ("include",)
 
     def probe(self):
         device()

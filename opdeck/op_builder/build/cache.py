@@ -79,6 +79,7 @@ def note_failure(folder: Path, compiler: str, message: str | None) -> None:
         if message is None:
             note.unlink(missing_ok=True)
             return
+        folder.mkdir(parents=True, exist_ok=True)
         with atomic_write(note) as draft:
             draft.write_text(message, encoding="utf-8", errors="replace")
 

@@ -19,7 +19,10 @@ _LEVEL_FLAGS = {level.name: level.flags for levels in LEVELS.values() for level 
 
 class Cpp(Native):
     name = "cpp"
-    suffixes = (".cpp", ".cc", ".cxx", ".c++", ".C", ".c", ".S", ".s", ".o", ".a")
+    suffixes = (
+        *(".cpp", ".cc", ".cxx", ".c++", ".cp", ".CPP", ".C", ".ii"),  # all that g++ takes as C++
+        *(".c", ".i", ".S", ".sx", ".s", ".o", ".a", ".so"),
+    )
     dispatch_key = "CPU"
 
     def variants(self) -> Sequence[str]:

@@ -1,6 +1,7 @@
 """Reports a failure as a kernel's, and lets a signal handler's exception through."""
 
 import contextlib
+import re
 import subprocess
 from collections.abc import Iterator
 
@@ -20,9 +21,16 @@ def as_kernel_error(cause: str, *kinds: type[Exception]) -> Iterator[None]:
         raise KernelError(f"{cause}: {_describe(error)}") from error
 
 
+def place_of_first_error(failure: KernelError | None) -> str | None:
+    """Such as "kernel.cpp:12:5", if the failure quotes a compiler that names one."""
+    match = re.search(r"([^\s:]+:\d+(:\d+)?): (fatal )?error", str(failure))
+    return match[1] if match else None
+
+
 def _describe(error: Exception) -> str:
-    """A failed command says why in its output, which its message leaves out."""
     text = str(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
     if isinstance(error, subprocess.CalledProcessError) and (said := error.stderr or error.output):
-        text += f"\n{said.decode(errors='replace') if isinstance(said, bytes) else said}"
+        # The command's output says why, and the exception's message leaves that out.
+        output = said.decode(errors="replace") if isinstance(said, bytes) else said
+        text = f"its command failed with status {error.returncode}: {output}"
     return text.strip()[:MESSAGE_CHARACTERS]

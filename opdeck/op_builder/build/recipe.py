@@ -9,19 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from opdeck._utils.names import unknown
 from opdeck.op_builder.contract.declaration import Declaration
-from opdeck.op_builder.contract.kernel import Candidate, Functions, Kernel, KernelError
-from opdeck.op_builder.contract.technology import Build, Technology
+from opdeck.op_builder.contract.kernel import (
+    BrokenKernelError,
+    Candidate,
+    Functions,
+    Kernel,
+    KernelError,
+)
+from opdeck.op_builder.contract.technology import Build, Technology, paths_from_class
 
 from . import cache
 from .dependencies import Dependencies, read_with_headers
 from .digest import digest
-from .failures import as_kernel_error
+from .failures import as_kernel_error, place_of_first_error
 from .imports import file_defining, fingerprint_of_code, fingerprint_with_imports
 from .isa import architecture
 
 PREBUILT = "_prebuilt"
-_TRIED_AGAIN = "its last build failed, and the next use tries again"
 
 
 def candidates(technology: Technology, builder: Declaration) -> list[Candidate]:
@@ -36,7 +42,10 @@ def candidates(technology: Technology, builder: Declaration) -> list[Candidate]:
         return [Candidate(technology.name, refuse, refuse, refuse)]
     with as_kernel_error(f"{technology.name} has a bad setting", Exception):
         variants = technology.variants()
-    return [Recipe(technology, builder, variant).candidate() for variant in variants]
+    recipes = [Recipe(technology, builder, variant) for variant in variants]
+    for recipe in recipes[1:-1]:
+        recipe.between = (recipes[0], recipes[-1])
+    return [recipe.candidate() for recipe in recipes]
 
 
 def guarded(builder: Declaration, functions: Functions) -> Functions:
@@ -52,9 +61,11 @@ class Recipe:
 
     def __init__(self, technology: Technology, builder: Declaration, variant: str) -> None:
         self.technology, self.builder, self.variant = technology, builder, variant
-        folders = (*technology.include_dirs, *(builder.folder / d for d in builder.include_dirs))
+        folders = paths_from_class(technology, "include_dirs", technology.include_dirs)
+        folders += [builder.folder / name for name in builder.include_dirs]
         sources = map(Path, technology.sources_for(builder))
-        self.build = Build(builder, variant, tuple(sources), tuple(map(Path, folders)))
+        self.build = Build(builder, variant, tuple(sources), tuple(folders))
+        self.between: tuple[Recipe, Recipe] | None = None  # the best variant and the plainest
         self._is_compiled = type(technology).compile is not Technology.compile
         # A plugin's code decides its binaries as much as its sources do, and changes apart from us.
         self._plugin_classes = [
@@ -64,6 +75,7 @@ class Recipe:
         ]
         self._binary: Path | None = None  # the one that was loaded, and its Python functions
         self._functions: Functions = {}
+        self._failure: BrokenKernelError | None = None
 
     def candidate(self) -> Candidate:
         name = self.technology.name
@@ -96,8 +108,7 @@ class Recipe:
                 suffix = self.technology.binary_suffix
                 binary = cache.build(folder, compiler, compile_to, self._is_current, suffix)
         except KernelError as error:
-            cache.note_failure(folder, compiler, str(error))
-            raise
+            raise self._note_failure(error, root) from error
         cache.note_failure(folder, compiler, None)
         return binary
 
@@ -106,6 +117,7 @@ class Recipe:
             loaded = self.technology.load(self.build, binary)
             if not isinstance(loaded, Kernel):
                 self._functions = dict(loaded)
+                self._check_operator_names()
                 loaded = Kernel(self.technology.name, guarded(self.builder, self._functions))
         self._binary = binary
         if binary is None:
@@ -114,6 +126,19 @@ class Recipe:
         else:
             reason = f"{'prebuilt' if PREBUILT in binary.parts else 'built'}{self._for_variant}"
         return replace(loaded, name=self.technology.name, variant=self.variant, reason=reason)
+
+    def _check_operator_names(self) -> None:
+        """A binary may also serve the other ops of its package."""
+        op = self.builder
+        for name in self._functions.keys() - op.neighbouring_operators():
+            if name not in op.kernel_operators:
+                problem = unknown(name, f"operator of {op.NAME}", op.kernel_operators)
+                raise KernelError(f"its load() gives {problem}")
+
+    def _note_failure(self, error: KernelError, root: Path) -> BrokenKernelError:
+        cache.note_failure(root / self.folder_name, self._compiler(), str(error))
+        self._failure = BrokenKernelError(str(error))
+        return self._failure
 
     @property
     def _for_variant(self) -> str:
@@ -126,8 +151,11 @@ class Recipe:
 
     @functools.cached_property
     def _code(self) -> dict[Path, bytes]:
-        with as_kernel_error("a source cannot be read", OSError):
-            return read_with_headers(self.build.sources, self.build.include_dirs)
+        try:
+            with as_kernel_error("a source cannot be read", OSError):
+                return read_with_headers(self.build.sources, self.build.include_dirs)
+        except KernelError as error:
+            raise BrokenKernelError(str(error)) from error
 
     @functools.cached_property
     def _flags(self) -> Sequence[str]:
@@ -140,8 +168,8 @@ class Recipe:
 
     def _dependencies(self) -> Dependencies:
         paths = map(Path, self.technology.dependencies(self.build))
-        unknown = sorted(path for path in paths if path.resolve() not in self._code)
-        return Dependencies.of(unknown, self.builder.folder, self._flags)
+        further = sorted(path for path in paths if path.resolve() not in self._code)
+        return Dependencies.of(further, self.builder.folder, self._flags)
 
     def _is_current(self, records: Iterator[bytes]) -> bool:
         folder = self.builder.folder
@@ -170,12 +198,12 @@ class Recipe:
 
     def _probe(self) -> Kernel:
         if not self._is_compiled:
-            return self.open(None)
+            return self._open_uncompiled()
         if binary := self._existing():
             with contextlib.suppress(KernelError):
                 return self.open(binary)
         if failure := cache.failure_in(cache.cache_root() / self.folder_name, self._compiler()):
-            return self._open_another(KernelError(f"{_TRIED_AGAIN}: {failure}"))
+            return self._open_another(BrokenKernelError(f"when last tried, {failure}"))
         with as_kernel_error("it will not build", Exception):
             names = set(self.technology.operators(self.build))
         served = {name: op for name, op in self.builder.kernel_operators.items() if name in names}
@@ -184,22 +212,52 @@ class Recipe:
 
     def _load(self) -> Kernel:
         if not self._is_compiled:
-            return self.open(None)
+            return self._open_uncompiled()
         if binary := self._existing():
             cache.mark_used(binary)
             with contextlib.suppress(KernelError):  # say, built against a newer C library
                 return self.open(binary)
         try:
-            binary = self.build_into(cache.cache_root())
+            binary = self._build()
         except KernelError as error:
             return self._open_another(error)
         cache.prune(self.builder.NAME)
-        return self.open(binary)
+        try:
+            return self.open(binary)
+        except KernelError as error:
+            raise self._note_failure(error, cache.cache_root()) from error
+
+    def _build(self) -> Path:
+        if failure := self._failure or self._error_of_every_variant():
+            raise self._note_failure(failure, cache.cache_root())
+        return self.build_into(cache.cache_root())
+
+    def _error_of_every_variant(self) -> KernelError | None:
+        """A line that stops both the best variant and the plainest would stop those between."""
+        if not self.between:
+            return None
+        best, plainest = self.between
+        if not (place := place_of_first_error(best._failure)):
+            return None
+        with contextlib.suppress(KernelError):
+            plainest._build()
+        return plainest._failure if place_of_first_error(plainest._failure) == place else None
+
+    def _open_uncompiled(self) -> Kernel:
+        try:
+            return self.open(None)
+        except KernelError as error:
+            if isinstance(error.__cause__, ModuleNotFoundError):
+                raise
+            raise BrokenKernelError(str(error)) from error
 
     def _open_another(self, failure: KernelError) -> Kernel:
-        if binary := self._existing(any_compiler=True):
+        if not (binary := self._existing(any_compiler=True)):
+            raise failure
+        try:
             return self.open(binary)
-        raise failure
+        except KernelError as error:  # which is a fault only if it could have been built here
+            raise type(failure)(str(error)) from error
 
     def _fingerprint(self) -> str:
         """Of the binary that was loaded, or else its compiler, and of any Python that runs."""

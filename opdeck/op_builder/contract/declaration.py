@@ -64,12 +64,12 @@ class Declaration:
         if importlib.util.find_spec(module := f"{cls.package}.samples"):
             found.append(importlib.import_module(module).samples)
         found = list(dict.fromkeys(found))
-        if others := cls._neighbouring_operators():
+        if others := cls.neighbouring_operators():
             return [partial(_without, others, sampler) for sampler in found]
         return found
 
     @classmethod
-    def _neighbouring_operators(cls) -> set[str]:
+    def neighbouring_operators(cls) -> set[str]:
         """Those of the package's other ops, which may share its samples.py."""
         ops = [op for op in list(DEFINED.values()) if op.package == cls.package]
         return {name for op in ops for name in op.kernel_operators} - set(cls.kernel_operators)

@@ -11,11 +11,15 @@ NO_KERNEL = "none"
 Functions = Mapping[str, Callable[..., Any]]
 # Registers native code under a namespace, and returns the function that undoes it.
 Registrar = Callable[[str], Callable[[], None]]
-Outcome = Literal["passed", "wrong", "raised", "unchecked", "unavailable"]
+Outcome = Literal["passed", "wrong", "raised", "broken", "unchecked", "unavailable"]
 
 
 class KernelError(RuntimeError):
     """A kernel cannot be built, loaded or trusted."""
+
+
+class BrokenKernelError(KernelError):
+    """Its toolchain is here, and yet it does not build or load."""
 
 
 class KernelFallbackWarning(RuntimeWarning):
@@ -25,8 +29,8 @@ class KernelFallbackWarning(RuntimeWarning):
 class Verdict(NamedTuple):
     """What came of trying one kernel for one operator. Only a kernel that has passed is run.
 
-    "wrong" and "raised" come from the samples. "unchecked" means that the operator has no quick
-    sample, and "unavailable" that the kernel did not build or load.
+    "wrong" and "raised" come from the samples, and "broken" from building or loading. "unchecked"
+    means that the operator has no quick sample, and "unavailable" that the machine lacks something.
     """
 
     operator: str
@@ -36,7 +40,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_fault(self) -> bool:
-        return self.outcome in ("wrong", "raised")
+        return self.outcome in ("wrong", "raised", "broken")
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ class Technology(ABC):
     """It takes those of an op's `sources` that end in one of these."""
     sources: Mapping[str, Sequence[str]] = {}
     """Its own sources for others' ops, by the op's name, as paths from the class's folder."""
-    include_dirs: tuple[Path, ...] = ()
-    """Where `#include` looks, after the including file's own folder."""
+    include_dirs: tuple[str | Path, ...] = ()
+    """Where `#include` looks after the including file's folder, as paths from the class's."""
     binary_suffix: str = ".bin"
     weight_packing: str | None = "tiles"
     """The quantized weights that its kernels for the `linear` op read."""
@@ -46,9 +46,7 @@ class Technology(ABC):
     def sources_for(self, op: Declaration) -> Sequence[Path]:
         """Its own sources for the op, or else the op's. With none, it has no kernel for the op."""
         if own := self.sources.get(op.NAME):
-            # A subclass in another package inherits the paths together with their folder.
-            owner = next((c for c in type(self).__mro__ if vars(c).get("sources")), type(self))
-            return [Path(inspect.getfile(owner)).parent / name for name in own]
+            return paths_from_class(self, "sources", own)
         if isinstance(op.sources, Mapping):
             return [op.folder / name for name in op.sources.get(self.name, ())]
         return [op.folder / name for name in op.sources if name.endswith(self.suffixes)]
@@ -92,3 +90,12 @@ class Technology(ABC):
         words = set(re.findall(rb"\w+", b" ".join(path.read_bytes() for path in build.sources)))
         every = build.op.kernel_operators
         return [name for name in every if name.encode() in words] or every
+
+
+def paths_from_class(
+    technology: Technology, attribute: str, names: Iterable[str | Path]
+) -> list[Path]:
+    """The names start at the folder of the class that sets `attribute`, which may be a base."""
+    classes = type(technology).__mro__
+    owner = next((kind for kind in classes if vars(kind).get(attribute)), classes[0])
+    return [Path(inspect.getfile(owner)).parent / name for name in names]

@@ -14,6 +14,7 @@ from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import (
     NO_KERNEL,
     REFERENCE,
+    BrokenKernelError,
     Candidate,
     Kernel,
     KernelError,
@@ -97,20 +98,28 @@ def _choose(builder: Declaration, obtain: Obtain) -> Kernel:
         try:
             kernel, verdicts = obtain(builder, candidate)
         except KernelError as error:
-            for name in missing:
-                trials.append(
-                    (candidate.label, Verdict(name, candidate.name, "unavailable", str(error)))
-                )
+            outcome: Outcome = "broken" if isinstance(error, BrokenKernelError) else "unavailable"
+            failures = (Verdict(name, candidate.name, outcome, str(error)) for name in missing)
+            trials += [(candidate.label, verdict) for verdict in failures]
             continue
+        trials = [(label, _excused(verdict, candidate.name)) for label, verdict in trials]
         trials += [(candidate.label, verdict) for verdict in verdicts.values()]
         for name in kernel.functions:
             # Only a prediction lacks a verdict.
             if name not in verdicts or verdicts[name].outcome == "passed":
                 chosen.setdefault(name, kernel)
-        if not any(verdict.is_fault for verdict in verdicts.values()):
+        # A backend's own kernels have no variant, and may share a name with its technology.
+        if candidate.variant and not any(verdict.is_fault for verdict in verdicts.values()):
             exhausted.add(candidate.name)
     joined = _join(builder, chosen, _causes(trials))
     return replace(joined, verdicts=tuple(verdict for _, verdict in trials))
+
+
+def _excused(verdict: Verdict, technology: str) -> Verdict:
+    """Once a plainer variant builds, one that did not is no fault: the compiler may predate it."""
+    if (verdict.kernel, verdict.outcome) == (technology, "broken"):
+        return verdict._replace(outcome="unavailable")
+    return verdict
 
 
 def _causes(trials: list[tuple[str, Verdict]]) -> list[str]:
@@ -121,7 +130,7 @@ def _causes(trials: list[tuple[str, Verdict]]) -> list[str]:
     latest: dict[tuple[str, str, Outcome], tuple[str, str]] = {}
     for label, verdict in trials:
         if verdict.outcome != "passed":
-            operator = "" if verdict.outcome == "unavailable" else verdict.operator
+            operator = "" if verdict.outcome in ("broken", "unavailable") else verdict.operator
             key = (verdict.kernel, operator, verdict.outcome)
             is_shared = key in latest and latest[key][0] != label
             latest[key] = (verdict.kernel if is_shared else label, verdict.reason)

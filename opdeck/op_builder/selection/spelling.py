@@ -3,7 +3,7 @@
 This runs when a kernel is chosen, since it may have to import every op.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from opdeck._utils.errors import tolerating
@@ -24,20 +24,45 @@ _ALIKE, _ALIKE_AS_A_MODULE = 0.75, 0.9
 def check_names(builder: Declaration) -> None:
     target = builder.target
     _check_technologies(builder)
-    for op, functions in target.kernels.items():
-        _check_kernels(f"{target.name}'s kernels", op, functions)
+    _check_kernels(f"{target.name}'s kernels", target.kernels)
     if not builder.is_built_in():
         own = [kind() for kind in own_technologies().values()]
         _check_sources(builder, [*own, *technologies_of(target)])
 
 
-def _check_kernels(whose: str, op: str, functions: object) -> None:
-    known = [name for each in _ops_named(op, whose) for name in each.kernel_operators]
-    if not isinstance(functions, Mapping):
-        raise KernelError(f"{whose} must map {op!r} to a dict of functions by operator name")
-    for name in functions:
-        if known and name not in known:
-            raise KernelError(f"{whose} name {unknown(name, f'operator of {op}', known)}")
+def _check_kernels(whose: str, kernels: Mapping[str, object]) -> None:
+    _check_op_names(whose, kernels)
+    for op, functions in kernels.items():
+        if not isinstance(functions, Mapping):
+            raise KernelError(f"{whose} must map {op!r} to a dict of functions by operator name")
+        builders = [each for each in list(DEFINED.values()) if op == each.NAME]
+        known = [name for each in builders for name in each.kernel_operators]
+        for name in functions:
+            if known and name not in known:
+                raise KernelError(f"{whose} name {unknown(name, f'operator of {op}', known)}")
+
+
+def _check_op_names(whose: str, names: Collection[str]) -> None:
+    """A backend may serve an op that is not installed here, so only near misses are refused."""
+    if all(name in _defined_ops() for name in names):
+        return
+    _, broken = discover()
+    ops = _defined_ops()
+    unserved = [op for op in ops if op not in names]
+    for name in names:
+        if name not in ops and name not in broken and nearest(name, unserved, _ALIKE):
+            raise KernelError(f"{whose} name {unknown(name, 'op', ops)}")
+
+
+def _defined_ops() -> list[str]:
+    return sorted({op.NAME for op in list(DEFINED.values())})
+
+
+def _refuse_strings(whose: str, *values: object) -> None:
+    """`("a.cpp")` lacks its comma, and would be read letter by letter."""
+    for value in values:
+        if isinstance(value, str):
+            raise KernelError(f"{whose} must be a tuple, such as {(value,)}")
 
 
 def _check_technologies(builder: Declaration) -> None:
@@ -61,8 +86,12 @@ def _check_technology(technology: Technology) -> None:
     if technology.weight_packing not in (None, *WEIGHT_PACKINGS):
         problem = unknown(technology.weight_packing, "packing", WEIGHT_PACKINGS)
         raise KernelError(f"{kind}'s weight_packing is {problem}")
-    for op in technology.sources:
-        _ops_named(op, f"{kind}'s sources")
+    _refuse_strings(f"{kind}'s suffixes", technology.suffixes)
+    _refuse_strings(f"{kind}'s include_dirs", technology.include_dirs)
+    if not isinstance(technology.sources, Mapping):
+        raise KernelError(f"{kind}'s sources must be a dict of tuples by op name")
+    _refuse_strings(f"{kind}'s sources for an op", *technology.sources.values())
+    _check_op_names(f"{kind}'s sources", technology.sources)
 
 
 def _is_a_module(technology: str, builder: Declaration) -> bool:
@@ -74,18 +103,10 @@ def _is_a_module(technology: str, builder: Declaration) -> bool:
     return any(op.kernel_module(technology) for op in list(DEFINED.values()))
 
 
-def _ops_named(name: str, whose: str) -> list[type[Declaration]]:
-    """Empty for an op that is installed and broken, which the report shows by itself."""
-    if all(name != op.NAME for op in list(DEFINED.values())) and name in discover()[1]:
-        return []
-    ops = list(DEFINED.values())
-    if named := [op for op in ops if name == op.NAME]:
-        return named
-    raise KernelError(f"{whose} name {unknown(name, 'op', sorted({op.NAME for op in ops}))}")
-
-
 def _check_sources(builder: Declaration, technologies: list[Technology]) -> None:
     """An op may have sources for a plugin that is not here, so only near misses are refused."""
+    groups = builder.sources.values() if isinstance(builder.sources, Mapping) else [builder.sources]
+    _refuse_strings(f"the sources of op {builder.NAME!r}", *groups)
     idle = []
     for technology in technologies:
         with tolerating(Exception):  # a plugin's failure is reported with its kernel

@@ -117,8 +117,7 @@ def _fingerprint_of_ops(folder: Path) -> str:
 @cache
 def _fingerprint_of_harness() -> str:
     """A verdict must not outlive the harness that gave it: the next may be stricter."""
-    files = [*_FOLDER.glob("harness.py"), *_FOLDER.glob("harness/**/[!.]*.py")]
-    files += _FOLDER.parent.glob("contract/[!.]*.py")
+    files = [*_FOLDER.glob("harness/[!.]*.py"), *_FOLDER.parent.glob("contract/[!.]*.py")]
     return digest(*(path.read_bytes() for path in sorted(files)))
 
 

@@ -5,9 +5,10 @@ import importlib
 import pytest
 import torch
 
+from opdeck._utils.names import unknown
 from opdeck.accelerator import Accelerator, get_accelerator
 from opdeck.nn import QuantizedWeight
-from opdeck.op_builder import all_ops
+from opdeck.op_builder import Technology, all_ops
 
 from .assessment import assess
 from .summary import record
@@ -15,8 +16,16 @@ from .summary import record
 _OPS = sorted(all_ops(get_accelerator().op_target()))
 
 
+def _own_technologies(accelerator: Accelerator) -> list[Technology]:
+    return [entry for entry in accelerator.technologies if isinstance(entry, Technology)]
+
+
 def test_its_own_kernels_are_for_ops_that_exist(accelerator: Accelerator) -> None:
-    assert set(accelerator.kernels) <= set(_OPS)
+    """At run time, a name that is like no op's is taken for an op that is not installed."""
+    served = [*accelerator.kernels]
+    served += [op for technology in _own_technologies(accelerator) for op in technology.sources]
+    if strangers := [unknown(op, "installed op", _OPS) for op in served if op not in _OPS]:
+        pytest.fail("\n".join(f"it has kernels for {op}" for op in strangers), pytrace=False)
     importlib.import_module(accelerator.op_builder_dir())
 
 
@@ -46,7 +55,11 @@ def test_op(accelerator: Accelerator, op: str, request: pytest.FixtureRequest) -
     # A wrong kernel is set aside when it is loaded, and the one that replaces it would pass.
     problems += [f"a kernel was set aside: {v.reason}" for v in kernel.verdicts if v.is_fault]
     own = accelerator.kernels.get(op, ())
-    if not problems and any(kernel.operators.get(name) != accelerator.name for name in own):
+    is_unused = any(kernel.operators.get(name) != accelerator.name for name in own)
+    for technology in _own_technologies(accelerator):
+        outcomes = {v.outcome for v in kernel.verdicts if v.kernel == technology.name}
+        is_unused |= bool(outcomes) and "passed" not in outcomes
+    if is_unused and not problems:
         problems.append(f"its own kernel is not in use: {kernel.reason}")
     if problems:
         pytest.fail("\n\n".join(dict.fromkeys(problems)), pytrace=False)
