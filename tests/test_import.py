@@ -22,7 +22,8 @@ assert patched_attributes() == [], patched_attributes()
 assert "opdeck" in AUTO_QUANTIZER_MAPPING
 ours = [module for name, module in sys.modules.items() if name.partition(".")[0] == "opdeck"]
 lines = sum(Path(module.__file__).read_bytes().count(b"\\n") for module in ours)
-assert lines < 7000, lines
+assert lines < 5000, lines
+assert "opdeck.op_builder.selection" not in sys.modules
 
 import torch
 

@@ -40,6 +40,9 @@ HOST_TRAITS = DeviceTraits(eager=True, has_fake_tensors=True, known_to_libraries
 
 driver_packages: set[str] = set()  # of every backend that has started
 _resolvers: list[Callable[[str], DeviceTraits]] = []
+# Gives the op builder a device type's `Target`. It is here so that `import opdeck` can set it
+# without importing the op builder.
+target_resolvers: list[Callable[[str | None], object]] = []
 
 
 def set_traits_resolver(resolver: Callable[[str], DeviceTraits]) -> None:

@@ -9,8 +9,8 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from types import ModuleType
+from typing import NamedTuple
 
 from .errors import is_interruption
 from .imports import is_being_imported, when_imported
@@ -68,8 +68,7 @@ class Feature(enum.Enum):
     KERNEL_INJECTION = "DeepSpeed's kernel injection"
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
     """`target` and `replacement` are names such as "package.module:Class.method".
 
     The replacement is called in the target's place, with the target as its first argument. If

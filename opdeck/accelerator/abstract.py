@@ -1,5 +1,7 @@
 """The abstract accelerator: a small core, and every other member derived from it."""
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager

@@ -11,7 +11,6 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.names import unknown
-from opdeck.op_builder.contract.target import WEIGHT_PACKINGS
 
 from .abstract import INTERFACE_VERSION, Accelerator
 from .errors import BackendUnavailableError, describe
@@ -60,9 +59,11 @@ def _mistake_in_settings(backend: type[Accelerator] | Accelerator) -> str | None
         for name in capabilities:
             if name not in CAPABILITIES:
                 return f"capabilities name {unknown(name, 'capability', CAPABILITIES)}"
-    packing = backend.weight_packing
-    if isinstance(packing, str) and packing not in WEIGHT_PACKINGS:
-        return f"weight_packing is {unknown(packing, 'packing', WEIGHT_PACKINGS)}"
+    if isinstance(packing := backend.weight_packing, str):
+        from opdeck.op_builder.contract.target import WEIGHT_PACKINGS  # slow to import
+
+        if packing not in WEIGHT_PACKINGS:
+            return f"weight_packing is {unknown(packing, 'packing', WEIGHT_PACKINGS)}"
     if isinstance(backend.technologies, str):
         return f"technologies must be a tuple, such as {(backend.technologies,)}"
     return None

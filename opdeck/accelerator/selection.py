@@ -5,17 +5,20 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from opdeck._utils.devices import HOST_TYPES, DeviceTraits, driver_packages, set_traits_resolver
+from opdeck import op_builder
+from opdeck._utils.devices import (
+    HOST_TYPES,
+    DeviceTraits,
+    driver_packages,
+    set_traits_resolver,
+    target_resolvers,
+)
 from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.settings import clean, setting
-from opdeck.op_builder import Target
-from opdeck.op_builder.contract.target import set_target_resolver
-from opdeck.op_builder.selection.dispatch import reset_kernels
 
 from .abstract import Accelerator
 from .discovery import Loader, check_interface, find_backends, own_backends
@@ -34,12 +37,12 @@ class BackendStatus(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
 class _Choice:
-    accelerator: Accelerator
-    how: str
-    # The backends of the other device types that have been asked for.
-    others: dict[str, Accelerator | None] = field(default_factory=dict)
+    def __init__(self, accelerator: Accelerator, how: str) -> None:
+        self.accelerator = accelerator
+        self.how = how
+        # The backends of the other device types that have been asked for.
+        self.others: dict[str, Accelerator | None] = {}
 
 
 _choice: _Choice | None = None
@@ -55,6 +58,8 @@ def get_accelerator() -> Accelerator:
 
 def set_accelerator(accelerator: Accelerator | str) -> None:
     """Choose the accelerator, by instance or by backend name. This overrides DS_ACCELERATOR."""
+    from opdeck.op_builder.selection.dispatch import reset_kernels  # slow to import
+
     global _choice
     with _lock:
         if isinstance(accelerator, str):
@@ -220,10 +225,11 @@ def mark_step(device: torch.device) -> None:
         accelerator.mark_step()
 
 
-def _target_for(device_type: str | None) -> Target:
+def _target_for(device_type: str | None) -> "op_builder.Target":
     if accelerator := accelerator_for(device_type):
         return accelerator.op_target()
-    return Target(name=f"{device_type}", device_type=f"{device_type}", technologies=("reference",))
+    name = f"{device_type}"
+    return op_builder.Target(name=name, device_type=name, technologies=("reference",))
 
 
 def _traits_for(device_type: str) -> DeviceTraits:
@@ -239,5 +245,5 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-set_target_resolver(_target_for)
+target_resolvers[:] = [_target_for]
 set_traits_resolver(_traits_for)

@@ -6,7 +6,6 @@ memory as the capture did, and reading a value on the host while capturing is an
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +18,7 @@ from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, tree_map_only
 from opdeck.accelerator import Accelerator
 
+from .capture_state import is_capturing, this_thread
 from .step import Step, run_steps
 
 _HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
@@ -50,27 +50,16 @@ class RecordedGraph:
         self.reset()
         recorder = _Recorder(accelerator.device_type)
         rng_state = accelerator.get_rng_state()
-        _capture.under_way = True
+        this_thread.under_way = True
         try:
             with _RefuseHostReads(accelerator.device_type), recorder:
                 yield
         finally:
-            _capture.under_way = False
+            this_thread.under_way = False
             recorder.undo_writes()
             if recorder.is_random:  # otherwise it would only take back other threads' draws
                 accelerator.set_rng_state(rng_state)
         self._replay = self._plan(recorder.steps)
-
-
-class _Capture(threading.local):
-    under_way = False
-
-
-_capture = _Capture()
-
-
-def is_capturing() -> bool:
-    return _capture.under_way
 
 
 def _refuse(what: object) -> RuntimeError:

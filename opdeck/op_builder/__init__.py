@@ -1,12 +1,18 @@
 """Declaring ops, finding them, and building or loading their kernels."""
 
-from .contract.kernel import Kernel, KernelError, KernelFallbackWarning, Verdict
-from .contract.operator import Operator
-from .contract.sample import Sample, samples_of
-from .contract.target import Target
-from .contract.technology import Build, Technology
-from .selection.builder import Compatibility, LoadedOp, OpBuilder, check_kernel
-from .selection.registry import UnknownOpError, all_ops, create_op_builder, get_op_builder
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import checks as checks
+    from . import sharding as sharding
+    from .contract.kernel import Kernel, KernelError, KernelFallbackWarning, Verdict
+    from .contract.operator import Operator
+    from .contract.sample import Sample, samples_of
+    from .contract.target import Target
+    from .contract.technology import Build, Technology
+    from .selection.builder import Compatibility, LoadedOp, OpBuilder, check_kernel
+    from .selection.registry import UnknownOpError, all_ops, create_op_builder, get_op_builder
 
 __all__ = [
     "Build",
@@ -28,3 +34,30 @@ __all__ = [
     "get_op_builder",
     "samples_of",
 ]
+
+# Each is imported on first use: `import opdeck` comes through here, and must stay cheap.
+_NAMES_BY_MODULE = {
+    ".contract.kernel": ("Kernel", "KernelError", "KernelFallbackWarning", "Verdict"),
+    ".contract.operator": ("Operator",),
+    ".contract.sample": ("Sample", "samples_of"),
+    ".contract.target": ("Target",),
+    ".contract.technology": ("Build", "Technology"),
+    ".selection.builder": ("Compatibility", "LoadedOp", "OpBuilder", "check_kernel"),
+    ".selection.registry": ("UnknownOpError", "all_ops", "create_op_builder", "get_op_builder"),
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+
+    def __getattr__(name: str) -> object:
+        if name in ("checks", "sharding"):
+            return importlib.import_module(f".{name}", __name__)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(module, __name__), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

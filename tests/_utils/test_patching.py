@@ -4,7 +4,6 @@ import importlib
 import sys
 import threading
 import types
-from dataclasses import replace
 
 import pytest
 from support import run_python
@@ -23,7 +22,7 @@ NEED = Need.QUANTIZED_WEIGHT
 GREETING = Patch(
     Feature.SAVING, (NEED,), "made_up.people:Host.greet", "made_up_patches:greet", "1.0 and 1.1"
 )
-PARTING = replace(GREETING, feature=Feature.MERGING, target="made_up.people:Host.part")
+PARTING = GREETING._replace(feature=Feature.MERGING, target="made_up.people:Host.part")
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +47,7 @@ def host():
 
 
 def test_a_patch_waits_for_its_need_and_is_installed_once():
-    patching.register([replace(GREETING, needs=(NEED, Need.LOADED_MODEL))])
+    patching.register([GREETING._replace(needs=(NEED, Need.LOADED_MODEL))])
     earlier = host()
     install_patches(Need.TRAINABLE_TABLES)
     assert earlier.greet("you") == "you"
@@ -69,7 +68,7 @@ def test_a_patch_waits_for_its_library():
     "target", ["made_up.people:Host.part", "made_up.people:Guest.part", "made_up.guests:Guest.part"]
 )
 def test_a_moved_target_stops_only_its_feature(target):
-    patching.register([replace(PARTING, target=target), GREETING])
+    patching.register([PARTING._replace(target=target), GREETING])
     install_patches(NEED)
     assert host().greet("you") == "you!"
     require_feature(Feature.SAVING)
@@ -117,7 +116,7 @@ def test_a_target_of_another_kind_is_left_alone(tmp_path, kind):
 
 def test_a_replacement_that_fails_does_not_fail_the_librarys_import(tmp_path):
     (tmp_path / "made_up_patches.py").write_text("def greet(owner, name): raise KeyError(name)")
-    patching.register([replace(GREETING, installs_itself=True)])
+    patching.register([GREETING._replace(installs_itself=True)])
     install_patches(NEED)
     assert host().greet("you") == "you" and not patching.installed_patches()
     with pytest.raises(MovedTargetError, match="KeyError: 'greet'"):
@@ -127,7 +126,7 @@ def test_a_replacement_that_fails_does_not_fail_the_librarys_import(tmp_path):
 @pytest.mark.parametrize("ours", ["opdeck._utils.bits:gone", "opdeck._utils.gone:greet"])
 def test_a_name_that_opdeck_lacks_is_not_blamed_on_the_library(ours):
     host()
-    patching.register([replace(GREETING, replacement=ours)])
+    patching.register([GREETING._replace(replacement=ours)])
     with pytest.raises((AttributeError, ImportError), match="gone"):
         install_patches(NEED)
 
@@ -146,8 +145,8 @@ def test_an_interrupted_import_is_patched_at_the_next_attempt(tmp_path):
 def test_an_inherited_target_sees_a_later_patch_of_its_base(tmp_path):
     path = tmp_path / "made_up/people.py"
     path.write_text(f"{path.read_text()}\nclass Heir(Host): pass")
-    heir = replace(GREETING, target="made_up.people:Heir.greet")
-    patching.register([heir, replace(GREETING, needs=(Need.LOADED_MODEL,))])
+    heir = GREETING._replace(target="made_up.people:Heir.greet")
+    patching.register([heir, GREETING._replace(needs=(Need.LOADED_MODEL,))])
     people = importlib.import_module("made_up.people")
     install_patches(NEED)
     install_patches(Need.LOADED_MODEL)
@@ -164,7 +163,7 @@ def test_a_second_thread_waits_for_a_replacement_that_installs_itself(monkeypatc
         setattr(owner, name, lambda *args: "patched")
 
     monkeypatch.setitem(sys.modules, "made_up_patches", types.SimpleNamespace(greet=slowly))
-    patching.register([replace(GREETING, installs_itself=True)])
+    patching.register([GREETING._replace(installs_itself=True)])
     host()
     install_patches(NEED)
     second.join()

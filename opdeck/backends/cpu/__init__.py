@@ -6,21 +6,24 @@ import os
 import platform
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.types import Device
 
+from opdeck import op_builder
 from opdeck._utils.devices import HOST_TRAITS
 from opdeck._utils.pickles import pin_module
 from opdeck.accelerator import DeviceProperties
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
 from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
-from opdeck.graphs.recording import RecordedGraph, is_capturing
-from opdeck.op_builder import Technology
+from opdeck.graphs.capture_state import is_capturing
 
 from . import limits, usage
+
+if TYPE_CHECKING:  # few programs make a graph, so that code is imported by those that do
+    from opdeck.graphs.recording import RecordedGraph
 
 __all__ = ["CPUAccelerator", "HostEvent"]
 
@@ -31,7 +34,7 @@ class CPUAccelerator(SingleQueueAccelerator):
     name = "cpu"
     device_type = "cpu"
     priority: int | None = 0
-    technologies: tuple[str | Technology, ...] = ("cpp", "reference")
+    technologies: tuple[str | op_builder.Technology, ...] = ("cpp", "reference")
     communication_backend = "gloo"
     env_prefixes: tuple[str, ...] = ("GLOO_", "OMP_")
     capabilities: Mapping[str, bool] = {
@@ -105,7 +108,8 @@ class CPUAccelerator(SingleQueueAccelerator):
         usage.release_free_memory()
 
     def create_graph(self) -> RecordedGraph:
-        from opdeck.graphs.replay.program import plan  # few programs need the graph compiler
+        from opdeck.graphs.recording import RecordedGraph
+        from opdeck.graphs.replay.program import plan
 
         return RecordedGraph(plan)
 
@@ -115,6 +119,8 @@ class CPUAccelerator(SingleQueueAccelerator):
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
+        from opdeck.graphs.recording import RecordedGraph
+
         if not isinstance(graph, RecordedGraph):
             raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
         return graph.capture(self)

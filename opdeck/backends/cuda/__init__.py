@@ -1,5 +1,7 @@
 """NVIDIA GPUs, and AMD's under ROCm, which torch also calls "cuda"."""
 
+from __future__ import annotations
+
 import re
 import sys
 from collections.abc import Mapping
@@ -8,9 +10,9 @@ from pathlib import Path
 import torch
 from torch.types import Device
 
+from opdeck import op_builder
 from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
 from opdeck.backends._common.gpu_trial import try_device
-from opdeck.op_builder import Technology
 
 __all__ = ["CUDAAccelerator"]
 
@@ -22,7 +24,7 @@ class CUDAAccelerator(TorchAccelerator):
     device_type = "cuda"
     priority: int | None = 40
     communication_backend = "gloo" if sys.platform == "win32" else "nccl"  # RCCL's name too
-    technologies: tuple[str | Technology, ...] = ("cuda", "triton", "reference")
+    technologies: tuple[str | op_builder.Technology, ...] = ("cuda", "triton", "reference")
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
     env_prefixes: tuple[str, ...] = ("NCCL_", "TORCH_NCCL_")
     capabilities: Mapping[str, bool] = {"fp16": True, "fp64": True, "pinned_memory": True}

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,9 +10,11 @@ from opdeck._utils import torch_internals as internals
 from opdeck._utils.pickles import pin_module
 from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
-from opdeck.graphs.recording import RecordedGraph
 
 from .errors import StreamRaceError
+
+if TYPE_CHECKING:  # every detection imports this module, so it leaves the rest for later
+    from opdeck.graphs.recording import RecordedGraph
 
 __all__ = ["SimAccelerator", "StreamRaceError"]
 
@@ -51,7 +54,9 @@ class SimAccelerator(TorchAccelerator):
     def select_rank_device(self, local_rank: int | None) -> None:
         super().select_rank_device(local_rank and local_rank % self.device_count())
 
-    def create_graph(self) -> RecordedGraph:
+    def create_graph(self) -> "RecordedGraph":
+        from opdeck.graphs.recording import RecordedGraph
+
         return RecordedGraph()
 
     def graph_pool_handle(self) -> Hashable:
@@ -61,6 +66,8 @@ class SimAccelerator(TorchAccelerator):
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> Iterator[None]:
+        from opdeck.graphs.recording import RecordedGraph
+
         if not isinstance(graph, RecordedGraph):
             raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
         self.synchronize()

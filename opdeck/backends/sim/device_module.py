@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 
 from opdeck.backends._common.memory_stats import memory_figures
-from opdeck.graphs.recording import is_capturing as is_current_stream_capturing
+from opdeck.graphs.capture_state import is_capturing as is_current_stream_capturing
 
 from .current import set_device
 from .kernels import generator

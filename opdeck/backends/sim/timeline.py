@@ -18,7 +18,7 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 from opdeck.backends._common.single_queue import HostEvent
-from opdeck.graphs.recording import is_capturing
+from opdeck.graphs.capture_state import is_capturing
 
 Clock = dict[int, int]  # how many of each stream's ops come before this point
 Device = int | str | torch.device | None

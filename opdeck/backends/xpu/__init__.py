@@ -1,10 +1,13 @@
 """Intel GPUs, on torch.xpu."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import torch
 from torch.types import Device
 
+from opdeck import op_builder
 from opdeck.accelerator import (
     BackendUnavailableError,
     DeviceProperties,
@@ -12,7 +15,6 @@ from opdeck.accelerator import (
     TorchAccelerator,
 )
 from opdeck.backends._common.gpu_trial import try_device
-from opdeck.op_builder import Technology
 
 from . import ipex
 
@@ -32,7 +34,7 @@ class XPUAccelerator(TorchAccelerator):
     device_type = "xpu"
     priority: int | None = 25
     communication_backend = "xccl"
-    technologies: tuple[str | Technology, ...] = ("triton", "reference")
+    technologies: tuple[str | op_builder.Technology, ...] = ("triton", "reference")
     visibility_variables: tuple[str, ...] = ("ZE_AFFINITY_MASK",)
     env_prefixes: tuple[str, ...] = ("CCL_", "FI_")
     capabilities: Mapping[str, bool] = {"pinned_memory": True}

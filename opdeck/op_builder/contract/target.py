@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from opdeck._utils.devices import DeviceTraits
+from opdeck._utils.devices import DeviceTraits, target_resolvers
 
 # Where a target's kernels read several, it takes the first.
 WEIGHT_PACKINGS = ("tiles", "planes", "rows")
@@ -35,14 +35,6 @@ class Target:
     traits: DeviceTraits = field(default_factory=DeviceTraits)
 
 
-_resolvers: list[Callable[[str | None], Target]] = []
-
-
-def set_target_resolver(resolver: Callable[[str | None], Target]) -> None:
-    """Let the layer above say which kernels each device type takes."""
-    _resolvers[:] = [resolver]
-
-
 def target_for(device_type: str | None) -> Target:
     """The target of tensors on that device, or of the current accelerator."""
-    return _resolvers[0](device_type)
+    return target_resolvers[0](device_type)  # type: ignore[return-value]
