@@ -9,6 +9,10 @@ from pathlib import Path
 from opdeck._utils.imports import require
 
 _CLEAN, _USES_LEFT, _TROUBLE = 0, 1, 2
+_BY_HAND = (
+    "Make the edit where the code can run on any device: a new test holds on a CPU too.\n"
+    "Where it needs CUDA, end the line with `# opdeck: ignore`. Then run --fix again."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +34,11 @@ def run(options: argparse.Namespace) -> int:
         print(f"opdeck: {error}", file=sys.stderr)
         return _TROUBLE
     gc.freeze()  # or each collection among the syntax trees walks all of torch too
-    class_with_cuda = files.class_with_cuda(paths)
+    survey = files.survey(paths)
     fixed = changed = safe = left = failed = 0
     for path in paths:
         try:
-            ported = files.port_file(path, fix=options.fix, class_with_cuda=class_with_cuda)
+            ported = files.port_file(path, survey, fix=options.fix)
         except files.FAULTS as error:
             print(f"opdeck: {path}: {_explain(error)}", file=sys.stderr)
             failed += path.suffix.lower() != files.NOTEBOOK or path in options.paths
@@ -44,13 +48,13 @@ def run(options: argparse.Namespace) -> int:
             print(f"{path}:{line}:{column}: {code} -> {replacement}{note}")
             safe, left = safe + (not reason), left + bool(reason)
         fixed, changed = fixed + ported.fixed, changed + bool(ported.fixed)
-    counts = [f"{left} to port by hand"]
-    counts.insert(
-        0,
-        f"{fixed} rewritten in {_files(changed)}" if options.fix else f"{safe} that --fix rewrites",
+    done = (
+        f"{fixed} rewritten in {_files(changed)}" if options.fix else f"{safe} that --fix rewrites"
     )
-    summary = f"CUDA-only uses in {_files(len(paths))}: {', '.join(counts)}"
+    summary = f"CUDA-only uses in {_files(len(paths))}: {done}, {left} to port by hand"
     print(summary + (f"; {_files(failed)} left untouched" if failed else ""), file=sys.stderr)
+    if left:
+        print(_BY_HAND, file=sys.stderr)
     if failed:
         return _TROUBLE
     return _USES_LEFT if safe or left else _CLEAN

@@ -1,7 +1,7 @@
-"""Decides which tests for CUDA are rewritten.
+"""Decides which tests for CUDA are rewritten, and how.
 
-A rewritten test is true on every device, the CPU too. So it is rewritten only if all that it
-guards is known to run anywhere, and nothing that the other branch set up is lost.
+A test is rewritten only if all that it guards is known to run on other devices, and nothing that
+the other branch set up is lost. It then holds on every device, or on all but the CPU.
 """
 
 import sys
@@ -10,13 +10,14 @@ from collections.abc import Iterable
 import libcst as cst
 
 from . import flow, rules
-from .guards import Branches, Guard, guard_of, statements
+from .branches import Reach, assigned, is_ddp, is_device_call, prints, reach
+from .guards import Guard, guard_of
 from .rules import Kind
 from .source import Source, dotted, inside, last_name, text_of
 from .use import Rewrite, Use, by_ancestor, expression, in_parentheses
 
+_LOGIC = (cst.BooleanOperation, cst.UnaryOperation)
 _PORTABLE_PACKAGES = {"torch", "torchvision", "numpy", "opdeck", *sys.stdlib_module_names}
-_FUNCTIONS_OF_DEVICES = ("torch.device", "torch.set_default_device")
 
 
 def decide(source: Source, uses: list[Use]) -> None:
@@ -30,9 +31,14 @@ class _Conditions:
         self.uses = uses
         self.use_at = {use.node: use for use in uses}
         self.uses_under = by_ancestor(source, uses)
-        # What the tests that stay decide, and so happens only with CUDA.
-        self.is_placement_held = False
-        self.held_names: set[str] = set()
+        # A program that hides the GPUs after the accelerator was chosen must still ask for them.
+        self.hides_devices = any(text_of(use.node) == "CUDA_VISIBLE_DEVICES" for use in uses)
+        # What happens only with CUDA, and the test that stays and decides it.
+        self.placement_holder: Use | None = None
+        self.name_holders: dict[str, Use] = {}
+        # The tests that will be false on a CPU, and the names that are set under them.
+        self.not_for_cpu: set[Use] = set()
+        self.names_not_for_cpu: set[str] = set()
         self.guards = {
             use: guard_of(source, use.node, is_count=self._asks(use, "device_count"))
             for use in uses
@@ -48,53 +54,130 @@ class _Conditions:
     def _guarded(self, test: Use) -> list[cst.CSTNode]:
         return [node for each in self.guards[test].branches for node in each.with_cuda]
 
+    def _line(self, use: Use) -> int:
+        return self.source.span(use.node).start.line
+
     def decide(self) -> None:
-        held: set[Use] = set()
-        while True:  # a test that stays holds its branch, which may make another one stay
+        for test, guard in self.guards.items():
+            if test.is_safe and self._is_only_printed(test, guard):
+                test.accept("it reports on CUDA, and does so truly on any device")
+        held = {test for test in self.guards if not test.is_safe}
+        for test in sorted(held, key=self._line):
+            self._hold(test)
+        while True:  # what is decided of one test may change what another one can become
+            before = self._progress()
             for test, guard in self.guards.items():
                 if test.is_safe:
                     test.leave(self._objection(test, guard))
-            staying = [test for test in self.guards if not test.is_safe and test not in held]
-            if not staying:
+            for test in self.guards:
+                if not test.is_safe and test not in held:
+                    self._hold(test)
+                    held.add(test)
+            self._keep_precision_whole()
+            if self._progress() == before:
                 break
-            for test in staying:
-                self._hold(test)
-            held.update(staying)
         for test in self.guards:
             if test.is_safe:
                 self._choose_wording(test)
 
+    def _progress(self) -> tuple[int, int]:
+        return sum(not use.is_safe for use in self.uses), len(self.not_for_cpu)
+
+    def _is_only_printed(self, test: Use, guard: Guard) -> bool:
+        if guard.branches or guard.refusals or not self._asks(test, "is_available"):
+            return False
+        return bool(guard.escapes) and all(self._is_printed(each) for each in guard.escapes)
+
+    def _is_printed(self, answer: cst.CSTNode) -> bool:
+        if isinstance(field := self.source.parent(answer), cst.FormattedStringExpression):
+            answer = self.source.parent(field)
+        call = self.source.call_taking(answer)
+        if call and last_name(call.func) == "format":
+            call = self.source.call_taking(call)
+        # What `write` and `log` are given may be read back by a program.
+        return call is not None and last_name(call.func) in rules.PRINTING - {"write", "log"}
+
     def _hold(self, test: Use) -> None:
         guarded = self._guarded(test)
         for use in self._uses_in(guarded):
-            use.leave("the test for CUDA that guards it stays")
+            use.leave(f"the test on line {self._line(test)} guards it: start there")
             use.is_listed &= test.is_listed
-        self.is_placement_held |= self._places(guarded)
-        self.held_names |= self._set_by(guarded)
+        if self._places(guarded):
+            self.placement_holder = self.placement_holder or test
+        self.name_holders |= dict.fromkeys(self._set_by(guarded), test)
+
+    def _keep_precision_whole(self) -> None:
+        """Half precision without its loss scaling would train wrongly, and say nothing."""
+        mixed = [use for use in self.uses if use.kind is Kind.PRECISION]
+        staying = [use for use in mixed if not use.is_safe and use.is_listed]
+        staying += [use for use in self.uses if not use.is_safe and self._decides_scaling(use)]
+        if staying:
+            line = min(map(self._line, staying))
+            for use in mixed:
+                use.leave(f"mixed precision is ported as a whole: start on line {line}")
+
+    def _decides_scaling(self, use: Use) -> bool:
+        """Whether it is a scaler, or a test that enables one or guards its step."""
+        calls = [use.node, self.source.call_taking(use.node)]
+        if use in self.guards:
+            calls += map(self.source.call_taking, self.guards[use].escapes)
+            calls += [call for node in self._guarded(use) for call in inside(node, cst.Call)]
+        functions = [call.func for call in calls if isinstance(call, cst.Call)]
+        names = {self.source.name_of(each) or last_name(each) for each in functions}
+        return any(name.endswith(".GradScaler") or name in ("scale", "unscale_") for name in names)
 
     # Whether a test can be rewritten
 
     def _objection(self, test: Use, guard: Guard) -> str:
-        if guard.escapes and not self._asks_for_pinning(test):
-            return "it would be true on a CPU too, and the answer is used out of sight"
-        if not all(self._runs_anywhere(each) for each in guard.branches):
-            return "it would be true on a CPU too, and what it guards may need CUDA"
+        """Why it must stay, or "". Notes a test that has to stay false on a CPU."""
+        if self._asks_for_pinning(test):
+            return ""
+        if unseen := [each for each in guard.escapes if not self._is_harmless_option(each)]:
+            line = min(self.source.span(each).start.line for each in unseen)
+            if all(flow.targets_of(self.source, each) for each in unseen):
+                return f"other files may read what line {line} stores, and need CUDA for it"
+            return f"line {line} hands the answer to code that may need CUDA"
+        guarded = self._guarded(test)
+        reaches = [reach(self.source, self.uses_under, each) for each in guard.branches]
+        if guard.escapes or not self.names_not_for_cpu.isdisjoint(_names_in(guarded)):
+            reaches.append(Reach.ACCELERATORS)
+        narrowest = min(reaches, default=Reach.ANY)
+        if narrowest is Reach.CUDA or (
+            narrowest is Reach.ACCELERATORS and not self._can_exclude_cpu(test)
+        ):
+            return "what it guards may need CUDA"
         if not all(self._needs_no_cuda(test, rest) for rest in guard.refusals):
             return "the code after it may need CUDA"
-        guarded = self._guarded(test)
-        if self._needs(test) and (self._places(guarded) or not self._can_add_condition(test)):
-            return f'what it guards needs supports("{self._needs(test)[0]}")'
-        if self.is_placement_held and self._places(guarded):
-            return "another test that decides where tensors live stays"
-        if not self.held_names.isdisjoint(_names_in(guarded)):
-            return "it reads what is set under another test, which stays"
+        essential = [name for name in self._needs(test) if name not in rules.WITHOUT_CAPABILITY]
+        if essential and not self._can_ask_for_needs(test):
+            return f'what it guards needs supports("{essential[0]}")'
+        if self.placement_holder and self._places(guarded):
+            line = self._line(self.placement_holder)
+            return f"the test on line {line} also decides where tensors live: start there"
+        if names := sorted(self.name_holders.keys() & _names_in(guarded)):
+            line = self._line(self.name_holders[names[0]])
+            return f"`{names[0]}` is set under the test on line {line}: start there"
+        if narrowest is Reach.ACCELERATORS:
+            self.not_for_cpu.add(test)
+            self.names_not_for_cpu |= self._set_by(guarded)
         return ""
+
+    def _is_harmless_option(self, answer: cst.CSTNode) -> bool:
+        """Whether the answer goes where any accelerator may say yes."""
+        call, role = self.source.call_taking(answer), flow.role(self.source, answer)
+        if call is None:
+            return self._is_printed(answer)
+        function = self.source.name_of(call.func)
+        if function.startswith("torch.") and function.endswith((".GradScaler", ".autocast")):
+            return True
+        is_loader_option = last_name(call.func).endswith("Loader") and role in rules.LOADER_OPTIONS
+        return is_loader_option or role == "non_blocking" or self._is_printed(answer)
 
     def _set_by(self, branch: list[cst.CSTNode]) -> set[str]:
         """What its statements assign to, or what takes its value if it is an expression."""
         values = (flow.outermost(self.source, node) for node in branch)
         targets = (target for value in values for target in flow.targets_of(self.source, value))
-        return _assigned(branch) | set(filter(None, map(dotted, targets)))
+        return assigned(branch) | set(filter(None, map(dotted, targets)))
 
     def _asks_for_pinning(self, test: Use) -> bool:
         return (
@@ -111,7 +194,27 @@ class _Conditions:
             node.comparisons[0].operator, (cst.Equal, cst.In)
         )
         is_other_question = test.name is not None and not self._asks(test, "is_available")
-        return self.guards[test].is_direct and is_equal and not is_other_question
+        return is_equal and not is_other_question
+
+    def _can_exclude_cpu(self, test: Use) -> bool:
+        """Not if the program would stop there, or its ranks would train apart."""
+        calls = (call for node in self._guarded(test) for call in inside(node, cst.Call))
+        if self.guards[test].refusals or any(is_ddp(self.source, call) for call in calls):
+            return False
+        return self._can_add_condition(test)
+
+    def _can_ask_for_needs(self, test: Use) -> bool:
+        """Whether the whole branch can be skipped on a device that lacks what it needs."""
+        guarded = self._guarded(test)
+        if not (self.guards[test].is_direct and self._can_add_condition(test)):
+            return False
+        around = self.source.ancestors(test.node)
+        operators = {type(each.operator) for each in around if isinstance(each, _LOGIC)}
+        if not (operators <= {cst.And} or operators == {cst.Not}):
+            return False  # the branch can be reached past the test, as in `verbose or test`
+        if assigned(guarded) or self._places(guarded):
+            return False
+        return all(prints(node) or any(u.needs for u in self._uses_in([node])) for node in guarded)
 
     def _places(self, nodes: list[cst.CSTNode]) -> bool:
         moves = (
@@ -121,77 +224,6 @@ class _Conditions:
             if last_name(call.func) == "to"
         )
         return any(use.kind is Kind.PLACEMENT for use in self._uses_in(nodes)) or any(moves)
-
-    def _runs_anywhere(self, branches: Branches) -> bool:
-        both = [*branches.with_cuda, *branches.without]
-        if any(not use.is_safe or use.kind is Kind.PRECISION for use in self._uses_in(both)):
-            return False
-        if not any(self._is_about_the_device(node) for node in both):
-            return False
-        assigned = _assigned(branches.with_cuda)
-        return all(self._is_plumbing(node) for node in branches.with_cuda) and all(
-            self._is_fallback(node, assigned) for node in branches.without
-        )
-
-    def _is_about_the_device(self, node: cst.CSTNode) -> bool:
-        if isinstance(node, cst.Tuple):
-            return all(self._is_about_the_device(each.value) for each in node.elements)
-        return node in self.uses_under or any(
-            self._is_device_call(call) for call in inside(node, cst.Call)
-        )
-
-    def _is_device_call(self, call: cst.Call) -> bool:
-        name, source = last_name(call.func), self.source
-        if name == "to":  # to a device alone: a dtype under the test is a choice made for CUDA
-            values = [each.value for each in call.args if last_name(each.keyword) != "non_blocking"]
-            return len(values) == 1 and (
-                values[0] in self.uses_under
-                or bool(rules.DEVICE_NAME.fullmatch(last_name(values[0])))
-            )
-        is_member = isinstance(call.func, cst.Attribute) and flow.is_accelerator(
-            source, call.func.value
-        )
-        is_known = name == "cpu" or name in rules.STREAM_METHODS
-        return is_member or (is_known and not source.name_of(call.func))
-
-    def _calls_are_known(self, node: cst.CSTNode) -> bool:
-        return all(
-            call in self.use_at
-            or self._is_device_call(call)
-            or flow.is_accelerator(self.source, call)
-            or last_name(call.func) in rules.HARMLESS
-            or self.source.name_of(call.func) in _FUNCTIONS_OF_DEVICES
-            for call in inside(node, cst.Call)
-        )
-
-    def _is_plumbing(self, node: cst.CSTNode) -> bool:
-        """Whether it only moves, waits, seeds, measures or prints."""
-        if isinstance(node, (cst.If, cst.For, cst.With)):
-            heads = node.items if isinstance(node, cst.With) else [_head(node)]
-            body = [*statements(node.body), *statements(getattr(node, "orelse", None))]
-            return all(map(self._calls_are_known, heads)) and all(map(self._is_plumbing, body))
-        if isinstance(node, (cst.Expr, cst.Pass)):
-            return self._calls_are_known(node)
-        if isinstance(node, (cst.Assign, cst.AnnAssign, cst.AugAssign, cst.Return)):
-            is_switch = any(name.startswith("torch.backends.") for name in self._targets(node))
-            return is_switch or node.value is None or self._is_plumbing(node.value)
-        if isinstance(node, cst.BaseExpression):
-            return self._calls_are_known(node) and self._is_about_the_device(node)
-        return False
-
-    def _targets(self, node: cst.CSTNode) -> list[str]:
-        targets = node.targets if isinstance(node, cst.Assign) else []
-        return [self.source.name_of(each.target) for each in targets]
-
-    def _is_fallback(self, node: cst.CSTNode, assigned: set[str]) -> bool:
-        """Whether nothing is lost when the branch for CUDA runs in its place."""
-        if isinstance(node, cst.If):
-            body = [*statements(node.body), *statements(node.orelse)]
-            return all(self._is_fallback(each, assigned) for each in body)
-        if isinstance(node, (cst.Assign, cst.AnnAssign)) and node not in self.uses_under:
-            return self._calls_are_known(node) and _assigned([node]) <= assigned
-        kinds = (cst.Assign, cst.AnnAssign, cst.Expr, cst.Pass, cst.Return, cst.BaseExpression)
-        return isinstance(node, kinds) and self._calls_are_known(node)
 
     def _needs_no_cuda(self, test: Use, rest: list[cst.CSTNode]) -> bool:
         """Whether a refusal to go on without CUDA protects nothing."""
@@ -217,7 +249,8 @@ class _Conditions:
         name = self.source.name_of(call.func)
         if name:
             return name.startswith("torch.ops.") or name.partition(".")[0] not in _PORTABLE_PACKAGES
-        if call in self.use_at or isinstance(call.func, cst.Name) or self._is_device_call(call):
+        is_known = call in self.use_at or is_device_call(self.source, call, self.uses_under)
+        if is_known or isinstance(call.func, cst.Name):
             return False
         method = last_name(call.func)
         takes_variable = any(dotted(each.value) for each in call.args)
@@ -226,39 +259,54 @@ class _Conditions:
     # How it is rewritten
 
     def _choose_wording(self, test: Use) -> None:
-        source, rewrite = self.source, test.replacement
-        assert callable(rewrite)
-        choice, is_available = source.parent(test.node), self._asks(test, "is_available")
+        source, choice = self.source, self.source.parent(test.node)
         if self._asks_for_pinning(test):
             test.replacement = lambda _: expression(source, rules.CAN_PIN)
-        elif needs := self._needs(test):
-            test.replacement = self._with_capabilities(test, rewrite, needs)
-        elif is_available and isinstance(choice, cst.IfExp) and self._falls_to_cpu(choice):
+            return
+        terms = [rules.IS_NOT_CPU] if test in self.not_for_cpu else []
+        if self._can_ask_for_needs(test):
+            terms += [f'{{acc}}.supports("{name}")' for name in self._needs(test)]
+            for use in self._uses_in(self._guarded(test)):
+                use.needs = None
+        is_negated = isinstance(getattr(choice, "operator", None), cst.Not)
+        if terms == [rules.IS_NOT_CPU] and is_negated and self._is_implied_by_terms(test):
+            test.node, test.replacement = choice, lambda _: expression(source, rules.IS_CPU)
+        elif terms:
+            test.replacement = self._with_terms(test, terms)
+        elif self._asks(test, "is_available") and self._falls_to_cpu(choice):
             # The accelerator is the CPU where there is nothing else, so no choice is left.
+            assert isinstance(choice, cst.IfExp)
             test.node, test.replacement = choice, lambda choice: choice.body
             self.use_at[choice.body].is_listed = False
 
-    def _with_capabilities(self, test: Use, rewrite: Rewrite, needs: list[str]) -> Rewrite:
-        source, is_implied = self.source, self._asks(test, "is_available")
-        is_whole = isinstance(source.parent(test.node), (cst.If, cst.IfExp))
+    def _is_implied_by_terms(self, test: Use) -> bool:
+        return self._asks(test, "is_available") and not self.hides_devices
 
-        def rewrite_with_capabilities(node: cst.BaseExpression) -> cst.CSTNode:
-            terms = [expression(source, f'{{acc}}.supports("{name}")') for name in needs]
+    def _with_terms(self, test: Use, templates: list[str]) -> Rewrite:
+        source, rewrite, parent = self.source, test.replacement, self.source.parent(test.node)
+        assert callable(rewrite)
+        is_implied = self._is_implied_by_terms(test)
+        is_in_conjunction = isinstance(getattr(parent, "operator", None), cst.And)
+        stands_free = is_in_conjunction or isinstance(
+            parent, (cst.If, cst.IfExp, cst.Assign, cst.Arg)
+        )
+
+        def rewrite_with_terms(node: cst.BaseExpression) -> cst.CSTNode:
+            terms = [expression(source, template) for template in templates]
             whole = terms.pop(0) if is_implied else rewrite(node)
             assert isinstance(whole, cst.BaseExpression)
             for term in terms:
-                whole = cst.BooleanOperation(whole, cst.And(), term)
-            return whole if is_whole or not terms else in_parentheses(whole)
+                whole = cst.BooleanOperation(whole.with_changes(lpar=(), rpar=()), cst.And(), term)
+            return whole if stands_free or isinstance(whole, cst.Call) else in_parentheses(whole)
 
-        return rewrite_with_capabilities
+        return rewrite_with_terms
 
-    def _falls_to_cpu(self, choice: cst.IfExp) -> bool:
-        # A program that hides the GPUs after the accelerator was chosen still needs the choice.
-        hides_devices = any(text_of(use.node) == "CUDA_VISIBLE_DEVICES" for use in self.uses)
+    def _falls_to_cpu(self, choice: cst.CSTNode) -> bool:
+        if not isinstance(choice, cst.IfExp) or self.hides_devices or inside(choice, cst.Comment):
+            return False
         is_fallback = text_of(self._bare_name(choice.orelse)) in ("cpu", "gloo")
         is_name = isinstance(self._bare_name(choice.body), cst.BaseString)
-        is_needed = hides_devices or inside(choice, cst.Comment)
-        return is_fallback and is_name and choice.body in self.use_at and not is_needed
+        return is_fallback and is_name and choice.body in self.use_at
 
     def _bare_name(self, node: cst.BaseExpression) -> cst.BaseExpression:
         """`name` for `torch.device(name)`."""
@@ -267,28 +315,8 @@ class _Conditions:
         return node
 
 
-def _head(statement: cst.If | cst.For) -> cst.BaseExpression:
-    return statement.test if isinstance(statement, cst.If) else statement.iter
-
-
 def _names_in(nodes: list[cst.CSTNode]) -> set[str]:
     names = (
         name for node in nodes for kind in (cst.Name, cst.Attribute) for name in inside(node, kind)
     )
     return set(map(dotted, names))
-
-
-def _assigned(nodes: list[cst.CSTNode]) -> set[str]:
-    """The variables, attributes and items that the code assigns to."""
-    pending: list[cst.BaseExpression] = []
-    for node in nodes:
-        pending += [each.target for each in inside(node, cst.AssignTarget)]
-        pending += [each.target for each in inside(node, cst.AnnAssign)]
-    names = set()
-    while pending:
-        target = pending.pop()
-        if isinstance(target, (cst.Tuple, cst.List)):
-            pending += [each.value for each in target.elements]
-        else:
-            names.add(cst.Module([]).code_for_node(target))
-    return names

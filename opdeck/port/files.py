@@ -3,18 +3,22 @@
 import ast
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from opdeck._utils.files import atomic_write
 
 from .rewriting import Ported, parse, port
+from .source import Project
 
 FAULTS = (MemoryError, OSError, RecursionError, SyntaxError, ValueError)
 """What a file that cannot be read, parsed or written raises."""
 NOTEBOOK = ".ipynb"
 _SUFFIXES = (".py", ".pyw")
+_IMPORT = re.compile(r"(?:\bfrom [\w.]+ +)?\bimport +(?:\([^)]*|.*)")
 _OTHERS_CODE = ("__pycache__", "dist-packages", "node_modules", "site-packages")
 _ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 
@@ -58,23 +62,43 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def class_with_cuda(paths: Sequence[Path]) -> str:
-    """A class that has a method `cuda` but no `to`. Any file's `x.cuda()` may be calling it."""
-    for path in paths:
+class Survey(NamedTuple):
+    """What is known of the files of a run, and of those beside them."""
+
+    imported: set[str]
+    """Each word of their import statements."""
+    class_with_cuda: str
+
+
+def survey(paths: Sequence[Path]) -> Survey:
+    imported: set[str] = set()
+    class_with_cuda = ""
+    neighbours = (each for folder in {p.parent for p in paths} for each in folder.glob("*.py"))
+    for path in dict.fromkeys([*paths, *sorted(neighbours)]):
         with contextlib.suppress(*FAULTS):  # port_file() reports them
             data = _read(path)
-            nodes = ast.walk(parse(data)) if b"def cuda" in data else ()
-            for found in (node for node in nodes if isinstance(node, ast.ClassDef)):
-                methods = [each.name for each in found.body if isinstance(each, ast.FunctionDef)]
-                if "cuda" in methods and "to" not in methods:
-                    return f"{found.name} in {path}"
+            for statement in _IMPORT.findall(data.decode(errors="replace")):
+                imported.update(re.findall(r"\w+", statement))
+            if not class_with_cuda and b"def cuda" in data and (name := _class_with_cuda(data)):
+                class_with_cuda = f"{name} in {path}"
+    return Survey(imported, class_with_cuda)
+
+
+def _class_with_cuda(data: bytes) -> str:
+    for node in ast.walk(parse(data)):
+        if isinstance(node, ast.ClassDef):
+            methods = [each.name for each in node.body if isinstance(each, ast.FunctionDef)]
+            if "cuda" in methods and "to" not in methods:
+                return node.name
     return ""
 
 
-def port_file(path: Path, *, fix: bool, class_with_cuda: str) -> Ported:
+def port_file(path: Path, others: Survey, *, fix: bool) -> Ported:
     """The file is replaced in one step, or not at all."""
-    data, is_package = _read(path), path.name == "__init__.py"
-    ported = port(data, fix=fix, is_package=is_package, class_with_cuda=class_with_cuda)
+    data = _read(path)
+    is_imported = path.stem in others.imported or path.with_name("__init__.py").exists()
+    project = Project(path.name == "__init__.py", is_imported, others.class_with_cuda)
+    ported = port(data, fix=fix, project=project)
     if ported.data != data:
         if not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
             raise PermissionError("it is read-only")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import libcst as cst
+from libcst import metadata
 
 from . import flow
 from .source import Source, dotted, inside, last_name
@@ -67,13 +68,50 @@ def guard_of(source: Source, test: cst.CSTNode, *, is_count: bool = False) -> Gu
             _add_choice(source, guard, parent, means_cuda)
         elif targets := flow.targets_of(source, node):
             guard.is_direct = False
-            reads = [read for target in targets for read in source.reads(target)]
+            reads = [read for target in targets for read in _reads(source, target)]
             pending += [(read, means_cuda, is_count) for read in reads]
-            if not reads or not all(isinstance(target, cst.Name) for target in targets):
+            if not reads or not all(_is_private(source, target) for target in targets):
                 guard.escapes.append(node)  # it may be there for other files
         elif not (is_count and isinstance(parent, _USES_A_NUMBER)):
             guard.escapes.append(node)
     return guard
+
+
+def _reads(source: Source, target: cst.BaseExpression) -> list[cst.BaseExpression]:
+    if not _is_option(source, target):
+        return source.reads(target)
+    # A function may have another name for the options, so any `x.cuda` that is a value counts.
+    return [
+        node
+        for node in source.named(cst.Attribute, last_name(target))
+        if not (source.call_of(node) or source.name_of(node))
+        and not isinstance(source.parent(node), cst.AssignTarget)
+    ]
+
+
+def _is_option(source: Source, target: cst.BaseExpression) -> bool:
+    """Whether it is an attribute of what `parse_args()` gave."""
+    values = flow.values_of(source, target.value) if isinstance(target, cst.Attribute) else []
+    return {last_name(getattr(value, "func", None)) for value in values} == {"parse_args"}
+
+
+def _is_private(source: Source, target: cst.BaseExpression) -> bool:
+    """Whether no other file reads what is stored there."""
+    if isinstance(target, cst.Name):
+        return isinstance(source.scope(target), metadata.FunctionScope) or (
+            isinstance(source.scope(target), metadata.GlobalScope)
+            and not source.project.is_imported
+        )
+    if source.project.is_imported or not _is_option(source, target):
+        return False
+    # The options may be read from, printed, and given to this file's own functions.
+    options = cst.ensure_type(target, cst.Attribute).value
+    for node in source.nodes(cst.Name):
+        if node.value == dotted(options) and (call := source.call_taking(node)):
+            name = dotted(call.func)
+            if name != "print" and not source.named(cst.FunctionDef, name):
+                return False
+    return True
 
 
 def _operator(comparison: cst.Comparison) -> cst.BaseCompOp:

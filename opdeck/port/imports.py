@@ -35,7 +35,7 @@ class _Place(NamedTuple):
 
 
 class Imports:
-    def __init__(self, source: Source, uses: list[Use], *, is_package: bool) -> None:
+    def __init__(self, source: Source, uses: list[Use]) -> None:
         self._source = source
         self._bindings = {alias: source.binding(alias, name) for alias, name in source.imports}
         self._settings = set(self._statements_that_set_variables())
@@ -44,7 +44,7 @@ class Imports:
             for name, meaning in self._needed_by(use):
                 self._add(use.node, name, meaning)
         # What a package imports is there for other files too.
-        self._dropped = {} if is_package else dict(self._freed_by(uses))
+        self._dropped = {} if source.project.is_package else dict(self._freed_by(uses))
 
     @property
     def blocks(self) -> set[cst.CSTNode]:

@@ -11,10 +11,11 @@ import libcst as cst
 
 from . import conditions, contexts, rules, strings, tensors, torch_names
 from .imports import Imports
-from .source import Source, inside
+from .source import Project, Source, inside
 from .use import Use, by_ancestor, in_parentheses
 
 _SHOWN_CHARACTERS = 120
+_ALONE = Project()
 
 
 class Finding(NamedTuple):
@@ -33,23 +34,21 @@ class Ported(NamedTuple):
     fixed: int = 0
 
 
-def port(data: bytes, *, fix: bool, is_package: bool = False, class_with_cuda: str = "") -> Ported:
+def port(data: bytes, *, fix: bool, project: Project = _ALONE) -> Ported:
     """Raises `SyntaxError` if `data` is not Python."""
     fixed = 0
     # After a rewrite the file is read again: that gives the lines of what is left, and makes
     # sure that the result parses and that another run finds nothing to change.
     while _may_have_uses(data):
         try:
-            source = Source(data, class_with_cuda)
+            source = Source(data, project)
         except cst.ParserSyntaxError as error:
             raise SyntaxError(error.message, (None, error.raw_line, 0, "")) from None
         uses = _uses(source)
         safe = [use for use in uses if use.is_safe]
         if not (fix and safe):
             return Ported(data, _findings(source, uses), fixed)
-        module = source.module.visit(
-            _Rewriter(source, safe, Imports(source, safe, is_package=is_package))
-        )
+        module = source.module.visit(_Rewriter(source, safe, Imports(source, safe)))
         data = _with_original_lines(data, source.module.bytes, module.bytes)
         fixed += sum(use.is_listed for use in safe)
     return Ported(data, [], fixed)
@@ -130,6 +129,8 @@ class _Rewriter(cst.CSTTransformer):
     def on_leave(self, original_node: cst.CSTNode, updated_node: cst.CSTNode) -> cst.CSTNode:  # type: ignore[override]
         if self._imports and original_node in self._blocks:
             return self._imports.edit(original_node, updated_node)  # type: ignore[arg-type]
+        if isinstance(updated_node, cst.SimpleStatementLine):
+            return self._as_if_statement(original_node, updated_node)
         use = self._uses.get(original_node)
         if use is None or isinstance(use.replacement, str):
             return updated_node
@@ -143,6 +144,18 @@ class _Rewriter(cst.CSTTransformer):
         if updated_node.lpar:
             return new.with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
         return in_parentheses(new) if self._source.touches_word(original_node) else new
+
+    def _as_if_statement(self, old: cst.CSTNode, line: cst.SimpleStatementLine) -> cst.CSTNode:
+        """Spells out a line that has become `call() if supported else None`."""
+        match old, line.body:
+            case (
+                cst.SimpleStatementLine(body=[cst.Expr(value=cst.Call())]),
+                [cst.Expr(value=cst.IfExp() as choice)],
+            ):
+                call = line.with_changes(body=[cst.Expr(choice.body)], leading_lines=())
+                block = cst.IndentedBlock([call])
+                return cst.If(choice.test, block, leading_lines=line.leading_lines)
+        return line
 
 
 def _with_single_quotes(node: cst.CSTNode) -> cst.CSTNode:

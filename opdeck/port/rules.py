@@ -57,6 +57,10 @@ MEMBERS = {
     "nvtx.range_pop": Member("range_pop"),
 }
 
+# Without CUDA, the functions that need these do nothing, or give 0. A program that ran there must
+# not begin to raise on a device that lacks one.
+WITHOUT_CAPABILITY = ("empty_cache", "memory_stats", "peak_memory")
+
 # torch.cuda holds each of these in a submodule too.
 SUBMODULES = re.compile(r"\.(autocast_mode|grad_scaler|graphs|memory|random|streams)(?=\.)")
 
@@ -73,6 +77,8 @@ AMP = {
 CLASSES = {"OutOfMemoryError": "OutOfMemoryError", "amp.GradScaler": "amp.GradScaler"}
 
 NO_EQUIVALENT = 'the same, under `if {acc}.device_type == "cuda":`'
+IS_CPU = '{acc}.device_type == "cpu"'
+IS_NOT_CPU = '{acc}.device_type != "cpu"'
 CAN_PIN = '{acc}.supports("pinned_memory")'
 
 # Dotted names that only a person can replace. The longest that matches a name's start applies.
@@ -112,7 +118,7 @@ LIBRARIES = {
 
 # Strings that are never rewritten.
 STRINGS = {
-    r"CUDA_VISIBLE_DEVICES": "{acc}.set_visible_devices_envs(env, ids), for a child process",
+    r"CUDA_VISIBLE_DEVICES": "each variable of {acc}.visible_devices_envs()",
     r"torch\.cuda\.\w*Tensor": "a dtype, and {acc}.device()",
     r"(\w+:\w+,)*cuda:nccl(,\w+:\w+)*": "opdeck.init_distributed()",
     r"cuda:": "{acc}.device_name(index)",
@@ -139,13 +145,13 @@ FIRST_ARGUMENT = {
 DEVICE_NAME = re.compile(r"(.*_)?(dev|device(_map|_name|_str|_type)?|map_location)")
 BACKEND_NAME = re.compile(r"(.*_)?backend")
 OWN_TEST = re.compile(r"\w*cuda_(is_)?available|(has|is)_cuda")
-RANK_NAME = re.compile(r"(.*_)?(rank|gpu_id)", re.IGNORECASE)
+RANK_NAME = re.compile(r"(.*_)?rank", re.IGNORECASE)
+INDEX_NAME = re.compile(r"(.*_)?(gpu|(gpu|device)_(id|idx|index))", re.IGNORECASE)
 
 # Keywords that torch refuses for some devices: the function, and when they may be given.
-_HAS_INDEX = '{acc}.device_type != "cpu"'
 DEVICE_KEYWORDS = {
-    ("DistributedDataParallel", "device_ids"): _HAS_INDEX,
-    ("DistributedDataParallel", "output_device"): _HAS_INDEX,
+    ("DistributedDataParallel", "device_ids"): IS_NOT_CPU,
+    ("DistributedDataParallel", "output_device"): IS_NOT_CPU,
     ("init_process_group", "device_id"): '{acc}.communication_backend_name() != "gloo"',
 }
 
@@ -158,18 +164,33 @@ PRINTING = frozenset(
 )
 HARMLESS = PRINTING | {
     *("float", "format", "int", "len", "max", "min", "range", "round", "str", "sum", "append"),
-    *("getenv", "get_rank", "manual_seed"),
+    *("getenv", "get_rank", "manual_seed", "detach", "item", "numpy", "tolist"),
 }
+PORTABLE_FUNCTIONS = (
+    "contextlib.nullcontext",
+    "torch.amp.GradScaler",
+    "torch.amp.autocast",
+    "torch.autocast",
+    "torch.backends.mps.is_available",
+    "torch.device",
+    "torch.set_default_device",
+)
 STREAM_METHODS = frozenset(
     ("elapsed_time", "record", "record_event", "synchronize", "wait_event", "wait_stream")
+)
+
+# Choices that suit any accelerator, but not a CPU.
+HALF_TYPES = ("torch.bfloat16", "torch.float16", "torch.half")
+LOADER_OPTIONS = frozenset(
+    ("batch_size", "num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "shuffle")
 )
 
 # A file in which this finds nothing has no use.
 HINT = re.compile(
     r"(?<![a-zA-Z_])(cuda|nccl)(?![\w])|s_cuda\b|cuda_(is_)?available"
-    r"|CUDA_VISIBLE_DEVICES|\.CUDA\b|CUDAExtension"
+    r"|CUDA_VISIBLE_DEVICES|\.CUDA\b|CUDAExtension|\bDataParallel\b"
     r"|is_nccl_available|Backend\.NCCL|GroupNCCL|_C\._cuda|GradScaler|pin_memory|record_stream"
-    r"|device_ids?\s*=|output_device\s*=|device\s*=\s*(\d|[\w.]*(rank|RANK|gpu_id)\b)"
-    r"|\.to\(\s*(\d|[\w.]*(rank|RANK|gpu_id)\b)"
+    r"|device_ids?\s*=|output_device\s*=|device_map\s*=\s*\{"
+    r"|(device\s*=|\.to\(|\.device\()\s*(\d|[\w.]*(?i:rank|gpu|(gpu|device)_(id|idx|index))\b)"
     rf"|\.({'|'.join(ATTRIBUTES)})\b|(import|from)\s[\w\s,]*?\b({'|'.join(LIBRARIES)})\b"
 )

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import libcst as cst
 from libcst import matchers, metadata
@@ -16,10 +16,20 @@ _MARKER = re.compile(r"#\s*(opdeck:\s*ignore|ignore-cuda)\b")  # the second is D
 Node = TypeVar("Node", bound=cst.CSTNode)
 
 
+class Project(NamedTuple):
+    """What the files around one say of it."""
+
+    is_package: bool = False
+    """Whether it is an `__init__.py`."""
+    is_imported: bool = False
+    """Whether other files may read its variables."""
+    class_with_cuda: str = ""
+    """A class that has a method `cuda` but no `to`. Any file's `x.cuda()` may be calling it."""
+
+
 class Source:
-    def __init__(self, data: bytes, class_with_cuda: str = "") -> None:
-        """`class_with_cuda` names a class of the project that has a method `cuda` but no `to`."""
-        self.class_with_cuda = class_with_cuda
+    def __init__(self, data: bytes, project: Project) -> None:
+        self.project = project
         self.module = cst.parse_module(data)
         self._wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._parents = self._wrapper.resolve(metadata.ParentNodeProvider)

@@ -7,10 +7,11 @@ from libcst import metadata
 
 from . import flow, rules
 from .rules import Kind
-from .source import Source, dotted, keyword, last_name
+from .source import Source, dotted, inside, keyword, last_name
 from .use import Use, expression, in_parentheses, member_call, with_keywords
 
 ATTRIBUTES = ("cuda", "is_cuda", "pin_memory", "record_stream")
+_DEVICE = "torch.device"
 _CUDA_PARAMETERS = ("device", "non_blocking", "memory_format")
 
 
@@ -24,6 +25,9 @@ def find(source: Source) -> Iterator[Use]:
         for position, argument in enumerate(call.args):
             if use := _argument(source, call, argument, position):
                 yield use
+    for element in source.nodes(cst.DictElement):
+        if _is_whole_model_on_an_index(source, element):
+            yield _as_device(source, element.value, "device_name")
     for method in _methods(source, "cuda"):
         yield Use(method.name, "a method to(device)", "its callers must change with it")
 
@@ -89,6 +93,9 @@ def _cuda(source: Source, call: cst.Call) -> Use:
     if len(set(given)) < len(given) or not set(given) <= set(_CUDA_PARAMETERS):
         return Use(call, "its class's way to any device", "torch's `cuda` takes other arguments")
 
+    moved = cst.ensure_type(call.func, cst.Attribute).value
+    is_storage = last_name(getattr(moved, "func", moved)).endswith("storage")
+
     def rewrite(call: cst.Call) -> cst.Call:
         arguments = list(call.args)
         if not arguments or not (arguments[0].keyword is None or keyword(call, "device")):
@@ -97,15 +104,13 @@ def _cuda(source: Source, call: cst.Call) -> Use:
             index = keyword(call, "device") or arguments[0]
             device = member_call(source, "device", index.value)
             arguments[arguments.index(index)] = index.with_changes(value=device)
-        arguments[1:] = with_keywords(arguments[1:], _CUDA_PARAMETERS[1:])
+        first = 0 if is_storage else 1  # a storage's `to` takes its device as a keyword
+        arguments[first:] = with_keywords(arguments[first:], _CUDA_PARAMETERS[first:])
         return call.with_changes(func=call.func.with_changes(attr=cst.Name("to")), args=arguments)
 
     use = Use(call, rewrite, kind=Kind.PLACEMENT)
-    moved = cst.ensure_type(call.func, cst.Attribute).value
-    if source.class_with_cuda and not _is_made_by_torch(source, moved):
-        use.leave(f"{source.class_with_cuda} has a method `cuda` but no `to`")
-    elif last_name(getattr(moved, "func", moved)).endswith("storage"):
-        use.leave("a storage's `to` takes its device as a keyword")
+    if source.project.class_with_cuda and not _is_made_by_torch(source, moved):
+        use.leave(f"{source.project.class_with_cuda} has a method `cuda` but no `to`")
     return use
 
 
@@ -119,26 +124,65 @@ def _argument(source: Source, call: cst.Call, argument: cst.Arg, position: int) 
     name, value = last_name(argument.keyword), argument.value
     if name == "pin_memory" and last_name(value) == "True":
         return Use(argument, lambda a: a.with_changes(value=expression(source, rules.CAN_PIN)))
-    is_moved_to = last_name(call.func) == "to" and position == 0 and not (name or argument.star)
-    if (is_moved_to or name == "device") and _is_index(source, value):
-        is_torch = source.name_of(call.func).startswith("torch.")
-        if (is_torch or last_name(call.func) == "to") and "cuda" not in source.name_of(call.func):
-            reason = "it may not be an index" if last_name(value).endswith("gpu_id") else ""
-            return Use(value, lambda v: member_call(source, "device", v), reason, Kind.PLACEMENT)
+    function, is_first = source.name_of(call.func), position == 0 and not (name or argument.star)
+    takes_device = last_name(call.func) == "to" or (
+        function.startswith("torch.") and "cuda" not in function
+    )
+    if takes_device and (
+        name == "device" or (is_first and (last_name(call.func) == "to" or function == _DEVICE))
+    ):
+        return _index(source, value)
     if name in ("device_id", "device_ids", "output_device"):
-        function = source.name_of(call.func)
         condition = rules.DEVICE_KEYWORDS.get((function.rpartition(".")[2], name))
         if condition and function.startswith("torch.") and not _may_be_none(source, value):
             return Use(argument, lambda a: _given_only_if(source, a, condition))
     return None
 
 
-def _is_index(source: Source, value: cst.BaseExpression) -> bool:
+def _index(source: Source, value: cst.BaseExpression) -> Use | None:
     """An index stands for a device of torch's accelerator, and a CPU is none."""
+    if not any(name.partition(".")[0] == "torch" for _, name in source.imports):
+        return None
+    name = last_name(value) if dotted(value) else ""
+    is_rank = rules.RANK_NAME.fullmatch(name)
+    if not (is_rank or rules.INDEX_NAME.fullmatch(name) or isinstance(value, cst.Integer)):
+        return None
+    use, values = _as_device(source, value), _stored_in(source, value)
+    if any(inside(each, cst.SimpleString) and not _is_number(each) for each in values):
+        use.leave("it may be a device's name, and not an index")
+    elif not (is_rank or all(map(_is_number, values))):
+        use.leave("it may not be an index")
+    return use
+
+
+def _is_whole_model_on_an_index(source: Source, element: cst.DictElement) -> bool:
+    """As in `device_map={"": 0}`."""
+    is_whole = isinstance(element.key, cst.SimpleString) and not element.key.raw_value
+    is_index = _is_number(element.value)
+    return is_whole and is_index and flow.role(source, element.value) == "device_map"
+
+
+def _as_device(source: Source, index: cst.BaseExpression, member: str = "device") -> Use:
+    return Use(index, lambda index: member_call(source, member, index), kind=Kind.PLACEMENT)
+
+
+def _stored_in(source: Source, value: cst.BaseExpression) -> list[cst.BaseExpression]:
+    """What this file assigns to a variable or to an attribute."""
+    if not isinstance(value, cst.Attribute):
+        return flow.values_of(source, value)
+    alike = source.named(cst.Attribute, value.attr.value)
+    places = [source.parent(each) for each in alike if dotted(each) == dotted(value)]
+    statements = [source.parent(each) for each in places if isinstance(each, cst.AssignTarget)]
+    return [cst.ensure_type(each, cst.Assign).value for each in statements] or [value]
+
+
+def _is_number(value: cst.BaseExpression) -> bool:
+    if isinstance(value, cst.BinaryOperation):
+        return _is_number(value.left)
+    if isinstance(value, cst.Call):
+        return last_name(value.func) in ("int", "get_rank")
     is_rank = dotted(value) and rules.RANK_NAME.fullmatch(last_name(value))
-    if not (is_rank or isinstance(value, cst.Integer)):
-        return False
-    return any(name.partition(".")[0] == "torch" for _, name in source.imports)
+    return bool(is_rank) or isinstance(value, cst.Integer)
 
 
 def _may_be_none(source: Source, value: cst.BaseExpression) -> bool:

@@ -10,9 +10,10 @@ from opdeck.accelerator import Accelerator
 from . import flow, rules
 from .rules import Kind
 from .source import Source, keyword, last_name
-from .use import Use, expression, keyword_argument, with_keywords
+from .use import Use, expression, in_parentheses, keyword_argument, with_keywords
 
 _CUDA = "torch.cuda."
+_ACTIVITY = "torch.profiler.ProfilerActivity"
 _SCALERS = ("torch.GradScaler", "torch.amp.GradScaler", "torch.amp.grad_scaler.GradScaler")
 _STORES = (cst.Return, cst.Assign, cst.AnnAssign, cst.DictElement)
 _TRUE = cst.Name("True")
@@ -76,10 +77,25 @@ def _use_of(source: Source, node: cst.BaseExpression) -> Use | None:
         return _amp(source, node, short)
     if short in rules.MEMBERS:
         return _member(source, node, short)
+    if call and name.endswith(".DataParallel"):
+        return Use(node, "DistributedDataParallel", "it spreads a batch over CUDA's devices only")
+    if name == f"{_ACTIVITY}.CUDA" and (activities := _both_activities(source, node)):
+        supported = f"{source.torch}.profiler.supported_activities()"
+        return Use(activities, lambda _: expression(source, supported))
     advice = _longest_match(rules.BY_HAND, name)
     if advice or name.startswith("torch._C._cuda"):
         return Use(node, advice or rules.NO_EQUIVALENT, "no member does just the same")
     return None
+
+
+def _both_activities(source: Source, node: cst.CSTNode) -> cst.List | None:
+    """The `activities=[CPU, CUDA]` that `node` stands in."""
+    items = source.parent(source.parent(node))
+    if not isinstance(items, cst.List) or not source.call_taking(items):
+        return None
+    names = {source.name_of(each.value) for each in items.elements}
+    is_both = names == {f"{_ACTIVITY}.CPU", f"{_ACTIVITY}.CUDA"}
+    return items if is_both and flow.role(source, items) == "activities" else None
 
 
 def _is_type(source: Source, node: cst.CSTNode) -> bool:
@@ -117,7 +133,29 @@ def _member(source: Source, node: cst.BaseExpression, short: str) -> Use:
             call = call.with_changes(args=[keyword_argument("including_emulation", _TRUE)])
         return call.with_changes(func=expression(source, f"{{acc}}.{name}"))
 
-    return Use(call, rewrite, reason, member.kind, member.needs)
+    use = Use(call, rewrite, reason, member.kind, member.needs)
+    if member.needs in rules.WITHOUT_CAPABILITY:
+        # `use.needs` is read late, because a test around the call may take the question over.
+        place = source.parent(call)
+        use.replacement = lambda call: _if_supported(source, rewrite(call), use.needs, place)
+    return use
+
+
+def _if_supported(
+    source: Source, call: cst.Call, capability: str | None, place: cst.CSTNode
+) -> cst.BaseExpression:
+    """The call, or on a device that cannot serve it, what torch gives where there is no CUDA."""
+    if capability is None:
+        return call
+    name = last_name(call.func)
+    if name == "memory_stats":
+        otherwise = "{}"
+    else:
+        otherwise = "None" if name.startswith(("empty_", "reset_")) else "0"
+    test = expression(source, f'{{acc}}.supports("{capability}")')
+    choice = cst.IfExp(test, call.with_changes(lpar=(), rpar=()), cst.parse_expression(otherwise))
+    stands_free = isinstance(place, (cst.Arg, cst.Assign, cst.Expr, cst.Return))
+    return choice if stands_free else in_parentheses(choice)
 
 
 def _takes(member: str, call: cst.Call) -> bool:
@@ -176,7 +214,8 @@ def _amp(source: Source, node: cst.BaseExpression, short: str) -> Use:
 
     reason = "" if call or is_bare_decorator else "it is not called here"
     if call and name == "autocast" and any(each.star for each in call.args):
-        return Use(call, "torch.autocast({acc}.device_type, ...)", "its arguments cannot be seen")
+        advice = "torch.autocast({acc}.device_type, ...)"
+        return Use(call, advice, "its arguments cannot be seen", Kind.PRECISION)
     return Use(call or node, rewrite, reason, Kind.PRECISION)
 
 

@@ -25,7 +25,7 @@ class Use:
     """Why a rewrite is not safe here."""
     kind: Kind = Kind.PLUMBING
     needs: str | None = None
-    """The capability without which the replacement raises."""
+    """The capability without which the replacement raises, if no test around it asks for that."""
     name: cst.CSTNode | None = None
     """The dotted name that the replacement does away with."""
     is_listed: bool = True
@@ -42,8 +42,11 @@ class Use:
         self.reason, self.is_listed = reason, False
 
 
-def by_ancestor(source: Source, uses: Iterable[Use]) -> dict[cst.CSTNode, list[Use]]:
-    """The uses at or under each node that has any."""
+UsesUnder = dict[cst.CSTNode, list[Use]]
+"""The uses at or under each node that has any."""
+
+
+def by_ancestor(source: Source, uses: Iterable[Use]) -> UsesUnder:
     under = defaultdict(list)
     for use in uses:
         for node in (use.node, *source.ancestors(use.node)):

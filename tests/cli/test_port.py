@@ -64,6 +64,18 @@ def test_a_class_with_its_own_cuda_is_seen_from_other_files(port, tmp_path):
     assert caller.read_bytes() == AFTER.encode()
 
 
+def test_a_flag_that_another_file_may_read_stays_false_without_cuda(port, tmp_path):
+    text = "import torch\nGPU = torch.cuda.is_available()\nif GPU: x.cuda()\n"
+    config = write(tmp_path / "config.py", text)
+    user = write(tmp_path / "model.py", "from config import GPU\nif GPU: kernel()\n")
+    status, out, err = port("--fix", "config.py")
+    assert (status, config.read_text()) == (1, text)
+    assert "the test on line 2 guards it" in out
+    assert "# opdeck: ignore" in err
+    user.unlink()
+    assert port("--fix", "config.py")[0] == 0
+
+
 FORMS = {
     "BOM": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),

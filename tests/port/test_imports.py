@@ -3,6 +3,7 @@
 import pytest
 
 from opdeck.port.rewriting import port
+from opdeck.port.source import Project
 
 NEW = "from opdeck import get_accelerator\n"
 SYNC = "get_accelerator().synchronize()\n"
@@ -103,6 +104,8 @@ def test_a_name_with_two_meanings_is_left():
 
 
 def test_a_package_keeps_its_imports_and_they_are_listed():
-    ported = port(b"from torch import cuda\ncuda.synchronize()\n", fix=True, is_package=True)
+    ported = port(
+        b"from torch import cuda\ncuda.synchronize()\n", fix=True, project=Project(is_package=True)
+    )
     assert ported.data.decode() == f"from torch import cuda\n{NEW}{SYNC}"
     assert [finding.replacement for finding in ported.findings] == ["delete it"]

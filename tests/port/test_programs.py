@@ -67,6 +67,40 @@ print(count.item(), count.device)
     assert run_python(ported.data.decode(), DS_ACCELERATOR="sim").stdout == "2.0 sim:0\n"
 
 
+MNIST = b"""
+import torch
+use_cuda = torch.cuda.is_available()
+if use_cuda:
+    device = torch.device("cuda")
+elif torch.backends.mps.is_available():
+    device = torch.device("mps")
+else:
+    device = torch.device("cpu")
+options = {"batch_size": 1}
+if use_cuda:
+    cuda_options = {"batch_size": 2, "pin_memory": True}
+    options.update(cuda_options)
+batch = next(iter(torch.utils.data.DataLoader(torch.ones(4, 3), **options)))
+scaler = torch.cuda.amp.GradScaler(enabled=use_cuda)
+with torch.cuda.amp.autocast(enabled=use_cuda):
+    y = torch.nn.Linear(3, 3).to(device)(batch.to(device))
+print(y.device, len(y), y.dtype, scaler.is_enabled())
+"""
+
+
+@pytest.mark.parametrize(
+    "backend, output", [("cpu", "cpu 1 torch.float32 False"), ("sim", "sim:0 2 torch.float16 True")]
+)
+def test_a_script_with_a_path_for_the_cpu_keeps_it(backend, output):
+    if backend == "sim" and torch.__version__ < "2.10":
+        pytest.skip("sim needs torch 2.10")
+    if backend == "cpu" and torch.backends.mps.is_available():
+        pytest.skip("the script's own path takes mps")
+    ported = port(MNIST, fix=True)
+    assert ported.findings == []
+    assert run_python(ported.data.decode(), DS_ACCELERATOR=backend).stdout == f"{output}\n"
+
+
 @pytest.mark.parametrize("library", ["transformers", "accelerate", "deepspeed"])
 def test_a_librarys_files_compile_after_fix_and_then_stay(library):
     if (spec := find_spec(library)) is None:

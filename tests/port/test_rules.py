@@ -24,6 +24,7 @@ def fix(code):
 
 
 DDP = "torch.nn.parallel.DistributedDataParallel"
+NOT_CPU = 'ACC.device_type != "cpu"'
 REWRITTEN = {
     # Tensors
     "x.cuda()": "x.to(ACC.device())",
@@ -34,6 +35,11 @@ REWRITTEN = {
     "f(x.cuda(), y).cuda()": "f(x.to(ACC.device()), y).to(ACC.device())",
     "x.to(0), x.to(args.local_rank)": "x.to(ACC.device(0)), x.to(ACC.device(args.local_rank))",
     "torch.ones(1, device=rank)": "torch.ones(1, device=ACC.device(rank))",
+    "torch.device(local_rank)": "torch.device(ACC.device(local_rank))",
+    "device_id = rank % 8\nx.to(device_id)": "device_id = rank % 8\nx.to(ACC.device(device_id))",
+    "self.gpu = int(i)\nx.to(self.gpu)": "self.gpu = int(i)\nx.to(ACC.device(self.gpu))",
+    'f(device_map={"": 0})': 'f(device_map={"": ACC.device_name(0)})',
+    "storage.cuda(0)": "storage.to(device=ACC.device(0))",
     "(a + b).pin_memory()": "ACC.pin_memory((a + b))",
     "x.record_stream(s)": "ACC.record_stream(x, s)",
     "torch.ones(3, pin_memory=True)": 'torch.ones(3, pin_memory=ACC.supports("pinned_memory"))',
@@ -64,9 +70,13 @@ REWRITTEN = {
     # torch.cuda
     "with torch.cuda.device(1): pass": "with ACC.use_device(1): pass",
     "torch.cuda.synchronize(device=d)": "ACC.synchronize(device=d)",
-    "torch.cuda.memory.max_memory_allocated()": "ACC.max_memory_allocated()",
+    "torch.cuda.random.initial_seed()": "ACC.initial_seed()",
     "f(fp16=not torch.cuda.is_bf16_supported())": (
         "f(fp16=not ACC.is_bf16_supported(including_emulation=True))"
+    ),
+    "from torch.profiler import ProfilerActivity as A\nf(activities=[A.CPU, A.CUDA])": (
+        "from torch.profiler import ProfilerActivity as A\n"
+        "f(activities=torch.profiler.supported_activities())"
     ),
     "isinstance(s, torch.cuda.Stream)": "isinstance(s, ACC.Stream)",
     "torch.cuda.FloatTensor([1])": "ACC.FloatTensor([1])",
@@ -137,7 +147,51 @@ REWRITTEN = {
         'd = (ACC.device_name()  # why\n  if ACC.is_available() else "cpu")'
     ),
     'if on and device == "cuda": torch.cuda.empty_cache()': (
-        'if on and (device == ACC.device_type and ACC.supports("empty_cache")): ACC.empty_cache()'
+        'if on and device == ACC.device_type and ACC.supports("empty_cache"): ACC.empty_cache()'
+    ),
+    'dev = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() '
+    'else "cpu"': (
+        'dev = ACC.device_name() if ACC.is_available() else "mps" '
+        'if torch.backends.mps.is_available() else "cpu"'
+    ),
+    "y = x.cpu().numpy() if x.is_cuda else x.numpy()": (
+        "y = x.cpu().numpy() if ACC.on_accelerator(x) else x.numpy()"
+    ),
+    f"if torch.cuda.is_available(): m = {DDP}(m)": f"if ACC.is_available(): m = {DDP}(m)",
+    "o = p.parse_args()\no.cuda = torch.cuda.is_available()\nif o.cuda: m.cuda()": (
+        "o = p.parse_args()\no.cuda = ACC.is_available()\nif o.cuda: m.to(ACC.device())"
+    ),
+    # What suits any accelerator stays off on a CPU
+    "t = torch.float16 if torch.cuda.is_available() else torch.float32": (
+        f"t = torch.float16 if {NOT_CPU} else torch.float32"
+    ),
+    'c = torch.autocast("cuda") if device == "cuda" else None': (
+        f"c = torch.autocast(ACC.device_type) if device == ACC.device_type and {NOT_CPU} else None"
+    ),
+    "torch.cuda.amp.GradScaler(enabled=torch.cuda.is_available())": (
+        f"torch.amp.GradScaler(ACC.device_type, enabled={NOT_CPU})"
+    ),
+    'if not torch.cuda.is_available(): print("slow")': 'if ACC.device_type == "cpu": print("slow")',
+    "gpu = torch.cuda.is_available()\nprint(gpu)\nif gpu: x.cpu()": (
+        f"gpu = {NOT_CPU}\nprint(gpu)\nif gpu: x.cpu()"
+    ),
+    "if torch.cuda.is_available(): s, t = torch.cuda.Stream(), torch.half\n"
+    "if torch.cuda.is_available(): s.synchronize()": (
+        f"if {NOT_CPU}: s, t = ACC.Stream(), torch.half\nif {NOT_CPU}: s.synchronize()"
+    ),
+    # What did no harm without CUDA does none on a device that lacks the capability
+    "# why\ntorch.cuda.empty_cache()  # now": (
+        '# why\nif ACC.supports("empty_cache"):\n    ACC.empty_cache()  # now'
+    ),
+    "if on or torch.cuda.is_available(): torch.cuda.empty_cache()": (
+        'if on or ACC.is_available(): ACC.empty_cache() if ACC.supports("empty_cache") else None'
+    ),
+    "gb = torch.cuda.max_memory_allocated() / 1e9": (
+        'gb = (ACC.max_memory_allocated() if ACC.supports("peak_memory") else 0) / 1e9'
+    ),
+    "if torch.cuda.is_available():\n  start.record()\n  torch.cuda.reset_peak_memory_stats()": (
+        'if ACC.is_available():\n  start.record()\n  if ACC.supports("peak_memory"):\n'
+        "    ACC.reset_peak_memory_stats()"
     ),
 }
 
@@ -163,17 +217,25 @@ LEFT = {
     ),
     "def check():\n  assert torch.cuda.is_available()\n  if x.is_cuda: f(x.cuda())": "after it",
     "if x.is_cuda: raise E": "may need CUDA",
-    "assert not x.is_cuda": "out of sight",
+    "assert not x.is_cuda": "hands the answer",
     "if torch.cuda.device_count() > 1: m = torch.nn.DataParallel(m)": "may need CUDA",
     "n = torch.cuda.device_count()\nif n: kernel()": "may need CUDA",
     'if device == "cuda": m = m.to(torch.float16)': "may need CUDA",
-    "t = torch.float16 if torch.cuda.is_available() else torch.float32": "may need CUDA",
-    'c = torch.autocast("cuda") if device == "cuda" else None': "guards it stays",
+    "t = torch.half if torch.cuda.is_available() else a if mps else b": "may need CUDA",
+    'if not torch.cuda.is_available():\n  print("slow")\n  use_kernel = False': "may need CUDA",
+    'if torch.cuda.is_available(): options.update({"attention": "flash"})': "may need CUDA",
+    f'if torch.cuda.is_available(): m = {DDP}(m)\nelse: print("slow")': "may need CUDA",
+    "from a import run\no = p.parse_args()\no.cuda = torch.cuda.is_available()\n"
+    "if o.cuda: m.cuda()\nrun(o)": "what line 5 stores",
+    # Nor may half precision lose its scaler.
+    "torch.cuda.amp.autocast()\ngpu = torch.cuda.is_available()\nf(gpu)\n"
+    "torch.cuda.amp.GradScaler(enabled=gpu)": "as a whole: start on line 4",
+    'torch.autocast("cuda")\nif x.is_cuda: scaler.scale(loss).backward()': "as a whole",
+    'torch.autocast("cuda")\ntorch.amp.GradScaler("cuda")  # opdeck: ignore': "as a whole",
     'if torch.cuda.is_available(): device = "cuda"\nelse: device, n = "cpu", 1': "may need CUDA",
     'gpu = torch.cuda.is_available()\nif gpu: f()\nx.to("cuda" if gpu else "cpu")': "may need CUDA",
-    "def has_gpu(): return torch.cuda.is_available()": "out of sight",
-    "HAS_GPU = torch.cuda.is_available()": "out of sight",
-    'print("CUDA:", torch.cuda.is_available())': "out of sight",
+    "def has_gpu(): return torch.cuda.is_available()": "hands the answer",
+    "HAS_GPU = torch.cuda.is_available()": "other files may read",
     'if backend == "nccl": x = x.cuda()': "may need NCCL",
     'if mode == "cuda": x = x.cuda()': "may not be a device",
     # Nor may a model stay behind while its inputs move.
@@ -181,9 +243,9 @@ LEFT = {
         "where tensors live"
     ),
     "if torch.cuda.is_available(): s.synchronize()\nif torch.cuda.is_available(): s = f()": (
-        "set under another test"
+        "`s` is set under the test on line 4"
     ),
-    "args.gpu = torch.cuda.is_available()\nif args.gpu: m.cuda()": "out of sight",
+    "args.gpu = torch.cuda.is_available()\nif args.gpu: m.cuda()": "other files may read",
     "try: torch.ones(1).cuda()\nexcept Exception: has_gpu = False": "find out whether",
     # Strings that may be something else
     'kernels = {"cuda": f}': "a key or a label",
@@ -203,7 +265,8 @@ LEFT = {
     "class B:\n  def pin_memory(self): ...\nb.pin_memory()": "of its own",
     "self.is_cuda = True\nif self.is_cuda: x.synchronize()": "of its own",
     "torch.nn.Module.cuda(self)": "on a class",
-    "x.untyped_storage().cuda()": "as a keyword",
+    'rank = "cpu"\nx.to(rank)': "a device's name",
+    "torch.ones(1, device=args.gpu)": "may not be an index",
     "x.to(self.gpu_id)": "may not be an index",
     "quantizer.cuda(q, meta=meta, device=d)": "other arguments",
     'if is_torch_cuda_available(): device = "cuda"': "a helper's test",
@@ -216,6 +279,7 @@ LEFT = {
     "torch.cuda.synchronize = f": "not called",
     "class S(torch.cuda.amp.GradScaler): ...": "not called",
     "def f(s: torch.cuda.Stream): ...": "derives",
+    "torch.nn.DataParallel(m)": "CUDA's devices only",
     "g.capture_begin()": "only CUDA's objects",
     "torch.backends.cuda.sdp_kernel(enable_math=False)": "does just the same",
     "from flash_attn import flash_attn_func": "needs CUDA",
@@ -243,6 +307,8 @@ def test_an_unsafe_use_is_listed_and_left(code):
         'print("cuda"), log.info(f"cuda:{i}")\nraise E("cuda")',
         'text = "runs on cuda, with x.cuda() and nccl"',
         'b"cuda", "barracuda", args.cuda, f(cuda=1), x.is_cuda_graph',
+        'print("CUDA:", torch.cuda.is_available()), log.info(f"{torch.cuda.is_available()}")',
+        "isinstance(m, torch.nn.DataParallel)",
         "import tvm\ntvm.cuda(0)",
         "def f(torch): torch.cuda.synchronize()",
         "torch.backends.cuda.matmul.allow_tf32 = True",
