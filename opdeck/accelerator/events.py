@@ -1,51 +1,53 @@
-"""Gives a vendor's event class the constructor of `torch.cuda.Event`."""
+"""Gives the event class of a device's module the constructor of `torch.cuda.Event`."""
 
 import inspect
 from functools import cache
+from inspect import Parameter
 from typing import Any
 
+import torch
+
 _OPTIONS = ("enable_timing", "blocking", "interprocess", "external")
+_SIGNATURE = inspect.Signature(
+    [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=False) for name in _OPTIONS]
+)
 
 
 @cache
 def with_all_options(vendor: type[Any]) -> type[Any]:
-    """`vendor` itself, or a subclass that leaves out the options which it has no use for."""
-    if not inspect.isclass(vendor) or (taken := _options_of(vendor)) == _OPTIONS:
-        return vendor
+    """A subclass that leaves out the options which `vendor` lacks, if it has only CUDA's first few.
 
-    def construct(
-        enable_timing: bool = False,
-        blocking: bool = False,
-        interprocess: bool = False,
-        external: bool = False,
-        **own_options: object,
-    ) -> object:
-        values = (enable_timing, blocking, interprocess, external)
-        given = dict(zip(_OPTIONS, values, strict=True))
-        return vendor(**{name: given[name] for name in taken}, **own_options)
+    Any other class comes back as it is, since what its arguments mean is not known.
+    """
+    taken = _parameters_of(vendor)
+    if taken is None or taken == _OPTIONS or taken != _OPTIONS[: len(taken)]:
+        return vendor
+    lacking = _OPTIONS[len(taken) :]
 
     class EventType(type(vendor)):  # type: ignore[misc]
         """Every event is the vendor's own, as those from a stream's `record_event()` are."""
 
         def __call__(cls, *args: Any, **options: Any) -> object:
-            return (construct if cls is adapted else super().__call__)(*args, **options)
+            if cls is not adapted:
+                return super().__call__(*args, **options)
+            given = {**dict(zip(_OPTIONS, args, strict=False)), **options}
+            return vendor(**{name: value for name, value in given.items() if name not in lacking})
 
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, vendor) if cls is adapted else super().__instancecheck__(value)
 
         @property
         def __signature__(cls) -> inspect.Signature | None:
-            return inspect.signature(construct) if cls is adapted else None
+            return _SIGNATURE if cls is adapted else None
 
     adapted = EventType(vendor.__name__, (vendor,), {})
     return adapted
 
 
-def _options_of(vendor: type[Any]) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(vendor).parameters
-    except ValueError:  # written in C, as `torch.Event` is, which takes these
+def _parameters_of(vendor: type[Any]) -> tuple[str, ...] | None:
+    if vendor is torch.Event:  # written in C, with no signature to read
         return _OPTIONS[:3]
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return tuple(name for name in _OPTIONS if name in {*parameters, "enable_timing"})
-    return tuple(name for name in _OPTIONS if name in parameters)
+    try:
+        return tuple(inspect.signature(vendor).parameters) if inspect.isclass(vendor) else None
+    except ValueError:  # written in C too
+        return None

@@ -12,7 +12,7 @@ import torch
 # For each name: `torch.accelerator`'s function, and a harmless one that fails where that would.
 _FUNCTIONS = {
     "current_device": ("current_device_index", "current_device_index"),
-    "set_device": ("set_device_index", "device_count"),
+    "set_device": ("set_device_index", "current_device_index"),
     "synchronize": ("synchronize", "synchronize"),
     "memory_stats": ("memory_stats", "memory_stats"),
     "reset_peak_memory_stats": ("reset_peak_memory_stats", "memory_stats"),

@@ -1,16 +1,16 @@
 """Keeps the interface whole in a subclass whose overrides have only DeepSpeed's parameters.
 
-opdeck's own backends spell out torch's keywords, so none of this costs them a call.
+opdeck's own backends spell out torch's keywords, so a device argument costs them no call.
 """
 
 import inspect
 from collections.abc import Callable
 from functools import cache, wraps
+from inspect import Parameter
 from typing import Any
 
 from torch.types import Device
 
-from .events import with_all_options
 from .members.devices import DeviceMembers
 from .properties import DeviceProperties
 
@@ -18,36 +18,22 @@ Method = Callable[..., Any]
 
 
 def complete_overrides(backend: type, interface: type) -> None:
-    """Wraps those members of `backend` that take or give less than `interface`'s."""
-    members = _new_members(backend, interface)
-    methods: dict[str, Method] = {
-        name: member for name, member in members.items() if inspect.isfunction(member)
-    }
-    for name, position in _device_positions(interface).items():
-        if name in methods and "device" not in (methods[name].__kwdefaults__ or ()):
-            methods[name] = _taking_device(methods[name], position)
-    if backend.__module__.partition(".")[0] != "opdeck":
-        if "get_device_properties" in methods:
-            methods["get_device_properties"] = _giving_all_fields(methods["get_device_properties"])
-        if "is_bf16_supported" in methods:
-            methods["is_bf16_supported"] = _taking_emulation(methods["is_bf16_supported"])
-        if members.get("Event") is not None:
-            backend.Event = _adapted_event(members["Event"])  # type: ignore[attr-defined]
-    for name, method in methods.items():
-        if method is not members[name]:
-            setattr(backend, name, method)
-
-
-def _new_members(backend: type, interface: type) -> dict[str, Any]:
-    """Its own and its mixins'. What it inherits from another backend is complete already."""
-    members: dict[str, Any] = {}
-    for base in reversed(backend.__mro__):
-        if base is backend or not (issubclass(base, interface) or base in interface.__mro__):
-            members.update(vars(base))
+    """Wraps those methods of `backend` that take or give less than `interface`'s."""
+    positions = _device_positions(interface)
+    for name in (*positions, "is_bf16_supported"):
+        if (override := _new_method(backend, interface, name)) is None:
+            continue
+        if name == "is_bf16_supported":
+            method = _taking_emulation(override)
         else:
-            for name in members.keys() & vars(base).keys():
-                del members[name]
-    return members
+            method = _taking_device(override, positions[name])
+        if name == "get_device_properties":
+            method = _giving_all_fields(method)
+        if method is not override:
+            for control in ("cache_clear", "cache_info"):  # under `functools.cache`
+                if function := getattr(getattr(backend, name), control, None):
+                    setattr(method, control, function)
+            setattr(backend, name, method)
 
 
 @cache
@@ -61,39 +47,72 @@ def _device_positions(interface: type) -> dict[str, int]:
     return positions
 
 
+def _new_method(backend: type, interface: type, name: str) -> Method | None:
+    """Its own or a mixin's. What it inherits from another backend is complete already."""
+    for owner in backend.__mro__:
+        if name in vars(owner):
+            break
+    method = vars(owner)[name]
+    if not (inspect.isfunction(method) or hasattr(method, "cache_clear")):
+        return None
+    if owner is backend:
+        return method
+    if interface in owner.__mro__ or owner in interface.__mro__:
+        return None
+
+    @wraps(method)
+    def from_mixin(self: DeviceMembers, *args: Any, **options: Any) -> Any:
+        # A subclass may have further bases between this class and the mixin.
+        return getattr(super(backend, self), name)(*args, **options)  # type: ignore[arg-type]
+
+    return from_mixin
+
+
 def _taking_device(override: Method, position: int) -> Method:
+    if "device" in (getattr(override, "__kwdefaults__", None) or ()):
+        return override
     signature = inspect.signature(override)
     parameters = list(signature.parameters.values())
-    index = parameters[position + 1] if len(parameters) > position + 1 else None
-    if index is None or index.kind > index.POSITIONAL_OR_KEYWORD:
-        return override  # it passes on whatever it is given, or takes no device at all
-    if index.name != "device" and "device" in signature.parameters:
-        return override
-
-    is_optional = index.default is not index.empty
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters[: position + 2]):
+        own_name, is_optional, shown = "device_index", True, signature
+    else:
+        index = parameters[position + 1] if len(parameters) > position + 1 else None
+        if index is None or index.kind > index.POSITIONAL_OR_KEYWORD:
+            return override  # it takes no device by position
+        if index.name != "device" and "device" in signature.parameters:
+            return override
+        own_name, is_optional = index.name, index.default is not index.empty
+        shown = _with_both_keywords(signature, position)
 
     @wraps(override)
     def method(self: DeviceMembers, *args: Any, device: Device = None, **options: Any) -> Any:
-        given = args[position] if len(args) > position else options.pop("device_index", None)
+        if len(args) > position:
+            given = args[position]
+        else:
+            given = options.pop(own_name if own_name in options else "device_index", None)
         if given is None and device is None and is_optional:
             return override(self, *args, **options)
         resolved = self._index(given, device)
         if len(args) < position:  # the earlier arguments came by name
-            return override(self, *args, **{index.name: resolved}, **options)
+            return override(self, *args, **{own_name: resolved}, **options)
         return override(self, *args[:position], resolved, *args[position + 1 :], **options)
 
-    parameters[position + 1] = inspect.Parameter(
-        "device_index", index.POSITIONAL_OR_KEYWORD, default=None, annotation=Device
-    )
-    keyword = inspect.Parameter("device", index.KEYWORD_ONLY, default=None, annotation=Device)
-    parameters = sorted([*parameters, keyword], key=lambda parameter: parameter.kind)
-    method.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    method.__signature__ = shown  # type: ignore[attr-defined]
     return method
+
+
+def _with_both_keywords(signature: inspect.Signature, position: int) -> inspect.Signature:
+    parameters = list(signature.parameters.values())
+    parameters[position + 1] = Parameter(
+        "device_index", Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=Device
+    )
+    parameters.append(Parameter("device", Parameter.KEYWORD_ONLY, default=None, annotation=Device))
+    return signature.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
 
 
 def _giving_all_fields(override: Method) -> Method:
     @wraps(override)
-    def method(self: DeviceMembers, *args: Device, **options: Device) -> DeviceProperties:
+    def method(self: DeviceMembers, *args: Any, **options: Any) -> DeviceProperties:
         found = override(self, *args, **options)
         if isinstance(found, DeviceProperties):
             return found
@@ -106,13 +125,9 @@ def _taking_emulation(override: Method) -> Method:
     if len(inspect.signature(override).parameters) > 1:
         return override
 
-    def is_bf16_supported(self: DeviceMembers, including_emulation: bool = False) -> bool:
+    @wraps(override)
+    def method(self: DeviceMembers, including_emulation: bool = False) -> bool:
         return override(self)
 
-    return is_bf16_supported
-
-
-def _adapted_event(member: property | type) -> property:
-    if isinstance(member, type):
-        return property(lambda self: with_all_options(member))
-    return property(lambda self: with_all_options(member.__get__(self)))
+    method.__signature__ = inspect.signature(method, follow_wrapped=False)  # type: ignore[attr-defined]
+    return method

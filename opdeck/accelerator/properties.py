@@ -32,11 +32,16 @@ class DeviceProperties:
     @classmethod
     def from_vendor(cls, record: object, default_name: str) -> "DeviceProperties":
         """From any object that has `total_memory`."""
-        known: dict[str, Any] = {"name": default_name, "vendor_properties": record}
+        known: dict[str, Any] = {"name": default_name}
         for name in cls.__dataclass_fields__:
             if hasattr(record, name):
                 known[name] = getattr(record, name)
+        known["vendor_properties"] = record
         return cls(**known)
+
+    def __hash__(self) -> int:
+        """CUDA's own record can be a cache's key."""
+        return hash((self.name, self.total_memory))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.vendor_properties, name):

@@ -8,12 +8,17 @@ from support import run, run_python
 
 from opdeck.op_builder.build.toolchain import torch_include_dirs, torch_library_dirs
 
+LOAD = """
+import ctypes, sys, torch
+
+library = ctypes.CDLL(sys.argv[1])
+"""
+
 REGISTER = """
-import ctypes, sys, types
+import types
 import pytest, torch, opdeck
 from opdeck.accelerator import UnsupportedError
 
-library = ctypes.CDLL(sys.argv[1])
 torch.utils.rename_privateuse1_backend("bare")
 module = types.ModuleType("bare")
 module.device_count = lambda: 2
@@ -67,4 +72,9 @@ def library(tmp_path_factory):
 
 @pytest.mark.parametrize("checks", [WITHOUT_AN_ALLOCATOR, WITH_AN_ALLOCATOR], ids=["no", "yes"])
 def test_it_has_what_its_native_side_implements(library, checks):
-    run_python(REGISTER + checks, library, DS_ACCELERATOR="")
+    run_python(LOAD + REGISTER + checks, library, DS_ACCELERATOR="")
+
+
+def test_a_lone_device_with_no_native_side_can_be_selected():
+    script = REGISTER.replace("lambda: 2", "lambda: 1") + "acc.set_device(0)"
+    run_python(script, DS_ACCELERATOR="")

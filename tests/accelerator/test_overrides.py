@@ -1,6 +1,7 @@
 """A plugin that knows only DeepSpeed's parameters takes torch.cuda's too."""
 
 import copy
+import functools
 import inspect
 import pickle
 import sys
@@ -11,11 +12,12 @@ import pytest
 import torch
 
 from opdeck.accelerator import DeviceProperties
+from opdeck.accelerator.events import with_all_options
 from opdeck.backends.cpu import CPUAccelerator
 
 
 class TimingEvent:
-    def __init__(self, enable_timing=False):
+    def __init__(self, enable_timing=True):
         self.enable_timing = enable_timing
 
 
@@ -97,17 +99,69 @@ def test_its_signatures_show_what_they_take():
     shown = inspect.signature(Plugin().memory_summary).parameters
     assert list(shown) == ["device_index", "abbreviated", "device"]
     assert list(inspect.signature(Plugin().current_stream).parameters) == ["device_index", "device"]
-    assert list(inspect.signature(Plugin().Event).parameters)[:4] == [
-        *inspect.signature(torch.cuda.Event).parameters
-    ]
+    assert list(inspect.signature(Plugin().is_bf16_supported).parameters) == ["including_emulation"]
     assert Plugin().is_bf16_supported(including_emulation=False) == "asked"
 
 
-def test_its_events_take_cudas_options_and_stay_its_own():
-    kind = Plugin().Event
-    event = kind(True, blocking=True, external=True)
-    assert type(event) is TimingEvent and event.enable_timing and isinstance(event, kind)
-    assert kind is Child().Event and not isinstance(object(), kind)
+def test_an_override_keeps_its_own_keyword_decorator_and_cache():
+    def logged(method):
+        return lambda *args, **options: method(*args, **options)
+
+    class Decorated(CPUAccelerator):
+        def set_device(self, ordinal):
+            return ordinal
+
+        def device_name(self, device_index=None):
+            return device_index
+
+        @logged
+        def synchronize(self, device_index=None):
+            return device_index
+
+        @functools.cache  # noqa: B019
+        def get_device_properties(self, device_index=None):
+            return SimpleNamespace(**vars(super().get_device_properties()), tiles=device_index)
+
+    plugin = Decorated()
+    assert plugin.set_device(ordinal=2) == plugin.synchronize(device="cpu:2") == 2
+    assert plugin.device_name("2") == 2  # as ZeRO passes LOCAL_RANK
+    found = [plugin.get_device_properties(device=3), plugin.get_device_properties("cpu:3")]
+    assert {type(each) for each in found} == {DeviceProperties} and found[0].tiles == 3
+    assert plugin.get_device_properties.cache_info().hits == 1
+
+
+def test_a_mixin_keeps_its_place_in_the_order_of_bases():
+    class Doubling(Mixin, CPUAccelerator):
+        def memory_stats(self, device_index=None):
+            return {key: 2 * value for key, value in super().memory_stats(device_index).items()}
+
+    class Both(Plugin, Doubling):
+        pass
+
+    assert Both().memory_allocated(device=1) == 202
+
+
+def test_its_own_event_class_is_left_alone():
+    assert Plugin().Event is TimingEvent
+
+    class Unlike:
+        def __init__(self, stream=None, enable_timing=False): ...
+
+    class Open:
+        def __init__(self, **options): ...
+
+    assert [*map(with_all_options, (Unlike, Open, int))] == [Unlike, Open, int]
+
+
+def test_a_modules_events_take_cudas_options_and_stay_its_own():
+    kind = with_all_options(TimingEvent)
+    assert [*inspect.signature(kind).parameters] == [
+        *inspect.signature(torch.cuda.Event).parameters
+    ]
+    event = kind(False, blocking=True, external=True)
+    assert type(event) is TimingEvent and not event.enable_timing and isinstance(event, kind)
+    assert kind().enable_timing  # its own default
+    assert kind is with_all_options(TimingEvent) and not isinstance(object(), kind)
 
     class Derived(kind):
         pass
@@ -118,7 +172,7 @@ def test_its_events_take_cudas_options_and_stay_its_own():
 def test_its_properties_gain_every_field_and_keep_their_own():
     found = Plugin().get_device_properties(device="cpu:7")
     for each in (found, copy.deepcopy(found), pickle.loads(pickle.dumps(found))):
-        assert type(each) is DeviceProperties
+        assert type(each) is DeviceProperties and each in {found}
         assert (each.name, each.total_memory, each.major, each.tiles) == ("nova", 7, 0, 4)
     with pytest.raises(AttributeError, match="no field 'tile'"):
         _ = found.tile

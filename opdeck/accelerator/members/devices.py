@@ -70,7 +70,9 @@ class DeviceMembers(ABC):
             return torch.device(self.device_type)
         return torch.device(self.device_type, self._index(device_index, device))
 
-    def device_name(self, device_index: int | None = None) -> str:
+    def device_name(self, device_index: Device = None, *, device: Device = None) -> str:
+        if device is not None:
+            device_index = self._index(device_index, device)
         return str(self.device(device_index))
 
     def current_device_name(self) -> str:
