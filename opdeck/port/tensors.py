@@ -1,5 +1,6 @@
 """Uses that are known by a method's, an attribute's or a keyword's name."""
 
+import re
 from collections.abc import Iterator
 
 import libcst as cst
@@ -8,9 +9,10 @@ from libcst import metadata
 from . import flow, rules
 from .rules import Kind
 from .source import Source, dotted, inside, keyword, last_name
-from .use import Use, expression, in_parentheses, member_call, with_keywords
+from .use import Use, expression, in_parentheses, keyword_argument, member_call, with_keywords
 
 ATTRIBUTES = ("cuda", "is_cuda", "pin_memory", "record_stream")
+_NEW_TENSOR = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
 _DEVICE = "torch.device"
 _CUDA_PARAMETERS = ("device", "non_blocking", "memory_format")
 
@@ -123,6 +125,8 @@ def _as_member(source: Source, call: cst.Call) -> cst.Call:
 def _argument(source: Source, call: cst.Call, argument: cst.Arg, position: int) -> Use | None:
     name, value = last_name(argument.keyword), argument.value
     if name == "pin_memory" and last_name(value) == "True":
+        if _is_plain_factory(source, call):
+            return Use(call, lambda call: _pinned_afterwards(source, call))
         return Use(argument, lambda a: a.with_changes(value=expression(source, rules.CAN_PIN)))
     function, is_first = source.name_of(call.func), position == 0 and not (name or argument.star)
     takes_device = last_name(call.func) == "to" or (
@@ -137,6 +141,31 @@ def _argument(source: Source, call: cst.Call, argument: cst.Arg, position: int) 
         if condition and function.startswith("torch.") and not _may_be_none(source, value):
             return Use(argument, lambda a: _given_only_if(source, a, condition))
     return None
+
+
+def _is_plain_factory(source: Source, call: cst.Call) -> bool:
+    """Whether it makes a tensor that a pinned copy can stand for."""
+    is_factory = re.fullmatch(r"torch\.[a-z_]+", source.name_of(call.func)) or (
+        isinstance(call.func, cst.Attribute) and call.func.attr.value in _NEW_TENSOR
+    )
+    is_special = any(keyword(call, name) for name in ("out", "requires_grad"))
+    is_unseen = any(each.star == "**" for each in call.args)
+    has_strides = last_name(call.func) == "empty_strided"
+    return bool(is_factory) and not (is_special or is_unseen or has_strides)
+
+
+def _pinned_afterwards(source: Source, call: cst.Call) -> cst.Call:
+    """torch's factories cannot pin for every device that has pinned memory."""
+    kept = [each for each in call.args if last_name(each.keyword) != "pin_memory"]
+    if kept:
+        kept[-1] = kept[-1].with_changes(
+            comma=call.args[-1].comma, whitespace_after_arg=call.args[-1].whitespace_after_arg
+        )
+    pinned = member_call(source, "pin_memory", call.with_changes(args=kept, lpar=(), rpar=()))
+    if last_name(call.func) in ("empty", "new_empty") and not keyword(call, "memory_format"):
+        no_copy = keyword_argument("make_copy", cst.Name("False"))
+        return pinned.with_changes(args=[*pinned.args, no_copy])
+    return pinned
 
 
 def _index(source: Source, value: cst.BaseExpression) -> Use | None:

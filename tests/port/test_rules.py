@@ -42,7 +42,11 @@ REWRITTEN = {
     "storage.cuda(0)": "storage.to(device=ACC.device(0))",
     "(a + b).pin_memory()": "ACC.pin_memory((a + b))",
     "x.record_stream(s)": "ACC.record_stream(x, s)",
-    "torch.ones(3, pin_memory=True)": 'torch.ones(3, pin_memory=ACC.supports("pinned_memory"))',
+    "torch.ones(3, pin_memory=True)": "ACC.pin_memory(torch.ones(3))",
+    "x.new_empty(3, pin_memory=True, dtype=t)": "ACC.pin_memory(x.new_empty(3, dtype=t), make_copy=False)",
+    "torch.ones(3, pin_memory=True, requires_grad=True)": (
+        'torch.ones(3, pin_memory=ACC.supports("pinned_memory"), requires_grad=True)'
+    ),
     "Loader(d, pin_memory=True)": 'Loader(d, pin_memory=ACC.supports("pinned_memory"))',
     "Loader(d, pin_memory=torch.cuda.is_available())": (
         'Loader(d, pin_memory=ACC.supports("pinned_memory"))'
