@@ -72,14 +72,13 @@ class TripleBuilder(OpBuilder):
 """,
     "kernel.cl": """
 #include "matrix.h"
-KERNEL triple(MATRIX(y), MATRIX(x), long count) {
-  const long i = get_global_id(0);
-  if (i < count) STORE(y, 0, i, 3 * LOAD(x, 0, i));
+KERNEL triple(MATRIX(y), MATRIX(x), long width) {
+  FOR_THIS_ITEMS_COLUMNS(i, width) STORE(y, 0, i, width - i, 3 * LOAD(x, 0, i, width - i));
 }
 """,
     "opencl_kernel.py": """
 def triple(program, x):
-    return program.run("triple", x.numel(), x.new_empty(x.shape), x, x.numel())
+    return program.run("triple", x.new_empty(x.shape), x, x.numel())
 """,
     "../triple-1.dist-info/METADATA": "Name: triple\nVersion: 1\n",
     "../triple-1.dist-info/entry_points.txt": "[opdeck.ops]\ntriple = triple:TripleBuilder\n",
@@ -137,23 +136,24 @@ def plugin(installed, tmp_path):
     return plugin
 
 
-@pytest.mark.parametrize(("op", "served"), [("activation", set(ON_OPENCL)), ("norm", {"norm"})])
-def test_its_kernels_pass_every_sample(plugin, op, served):
-    used = plugin.use(op, "all samples")
-    assert {name for name, kernel in used["operators"].items() if kernel == "opencl"} == served
+def test_its_norm_passes_every_sample(plugin):
+    used = plugin.use("norm", "all samples")
+    assert [name for name, kernel in used["operators"].items() if kernel == "opencl"] == ["norm"]
     assert used["samples"] > 50 and not used["warnings"]
 
 
-def test_a_second_process_neither_compiles_nor_checks(plugin):
-    used = plugin.use()
+def test_a_second_process_compiles_nothing_and_passes_every_sample(plugin):
+    used = plugin.use("activation", "all samples")
+    assert used["operators"] == ON_OPENCL and used["samples"] > 50
     assert (used["compiled"], used["launched"], used["call launched"]) == (0, 0, 1)
     # Nor does PoCL: all its machine code is what it unpacked from the binary.
     (binary,), unpacked = plugin.binaries(), list(plugin.folder.glob("driver-*/**/*.so"))
     assert unpacked and all(path.read_bytes() in binary.read_bytes() for path in unpacked)
 
 
-def test_racing_processes_build_once(plugin):
-    shutil.rmtree(plugin.cache)
+def test_racing_processes_rebuild_a_truncated_binary_once(plugin):
+    (binary,) = plugin.binaries()
+    os.truncate(binary, binary.stat().st_size // 2)
     command = [sys.executable, "-c", USE, "activation", "race"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     racers = [
@@ -168,12 +168,6 @@ def test_racing_processes_build_once(plugin):
     assert [result["operators"] for result in results] == [ON_OPENCL] * 2
 
 
-def test_an_edited_header_rebuilds_and_rechecks(plugin):
-    plugin.edit("include/matrix.h", "0x7fc0", "0x7fc1")
-    used = plugin.use()
-    assert (used["compiled"], used["operators"]) == (1, ON_OPENCL) and used["launched"] > 0
-
-
 def test_an_edited_launcher_is_checked_again_on_the_same_binary(plugin):
     plugin.edit("activation.py", "gate=0, factor=half", "gate=half, factor=0")
     used = plugin.use()
@@ -181,17 +175,11 @@ def test_an_edited_launcher_is_checked_again_on_the_same_binary(plugin):
     assert used["operators"] == ON_OPENCL | {"gated_silu": "reference"}
 
 
-def test_a_truncated_binary_is_rebuilt(plugin):
-    (binary,) = plugin.binaries()
-    os.truncate(binary, binary.stat().st_size // 2)
+def test_a_wrong_header_is_rebuilt_and_set_aside_and_the_report_names_it(plugin):
+    plugin.edit("include/matrix.h", "i < (width)", "i + LANES <= (width)")  # drops the tail
     used = plugin.use()
-    assert (used["compiled"], used["operators"], used["call launched"]) == (1, ON_OPENCL, 1)
-
-
-def test_a_wrong_kernel_is_set_aside_and_the_report_names_it(plugin):
-    plugin.edit("activation.cl", "item >= count", "item >= count / 64 * 64")  # drops the tail
-    used = plugin.use()
-    assert set(used["operators"].values()) == {"reference"} and used["call launched"] == 0
+    assert set(used["operators"].values()) == {"reference"}
+    assert (used["compiled"], used["call launched"]) == (1, 0)
     (warning,) = used["warnings"]
     assert "disagrees with the reference" in warning
     report = json.loads(plugin.command("report", "--json").stdout)

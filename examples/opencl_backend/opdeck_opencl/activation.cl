@@ -3,10 +3,10 @@
 
 enum { IDENTITY, RELU, GELU, GELU_TANH, SILU };
 
-static float activate(float x, long kind) {
+static float16 activate(float16 x, long kind) {
   switch (kind) {
     case RELU:
-      return x < 0 ? 0 : x;  // fmax would drop a NaN
+      return select(x, (float16)0, x < 0);  // fmax would drop a NaN
     case GELU:
       return 0.5f * x * erfc(-x * M_SQRT1_2_F);
     case GELU_TANH:  // (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel
@@ -18,15 +18,17 @@ static float activate(float x, long kind) {
   }
 }
 
-#define BIASED(row, column) (LOAD(x, row, column) + (IS_PRESENT(bias) ? LOAD(bias, 0, column) : 0))
+#define BIASED(row, column, count) \
+  (LOAD(x, row, column, count) + (IS_PRESENT(bias) ? LOAD(bias, 0, column, count) : 0))
 
-// Each item writes one of the result's `count` values. `gate` and `factor` are where a row's inputs
-// of the activation, and its multipliers, begin. `factor` is negative if there are none.
-KERNEL activation(MATRIX(y), MATRIX(x), MATRIX(bias), long count, long width, long kind,
-                  long gate, long factor) {
-  const long item = get_global_id(0), row = item / width, column = item % width;
-  if (item >= count) return;  // the last group's tail
-  float value = activate(BIASED(row, gate + column), kind);
-  if (factor >= 0) value *= BIASED(row, factor + column);
-  STORE(y, row, column, value);
+// One work group takes one row. `gate` and `factor` are where the row's inputs of the activation,
+// and its multipliers, begin. `factor` is negative if there are none.
+KERNEL activation(MATRIX(y), MATRIX(x), MATRIX(bias), long width, long kind, long gate,
+                  long factor) {
+  const long row = get_group_id(0);
+  FOR_THIS_ITEMS_COLUMNS(i, width) {
+    float16 values = activate(BIASED(row, gate + i, width - i), kind);
+    if (factor >= 0) values *= BIASED(row, factor + i, width - i);
+    STORE(y, row, i, width - i, values);
+  }
 }

@@ -22,4 +22,4 @@ def gelu(program, x):
 
 def _launch(program, x, bias, kind, width, gate, factor):
     y = x.new_empty((*x.shape[:-1], width))
-    return program.run("activation", y.numel(), y, x, bias, y.numel(), width, kind, gate, factor)
+    return program.run("activation", y, x, bias, width, kind, gate, factor)

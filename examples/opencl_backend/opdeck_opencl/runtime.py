@@ -10,7 +10,7 @@ import torch
 
 from opdeck.op_builder import KernelError
 
-GROUP_SIZE = 64  # as in include/matrix.h, which also has these types
+_GROUP_SIZE = 64  # as in include/matrix.h, which also has these types
 _TYPES = {None: 0, torch.float32: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
@@ -57,8 +57,8 @@ class Program:
         self._kernels = {kernel.function_name: kernel for kernel in program.all_kernels()}
         self._lock = threading.Lock()  # a kernel holds its arguments until it is enqueued
 
-    def run(self, name, items, result, *arguments):
-        """Run at least `items` work items, in whole groups, to fill the contiguous `result`.
+    def run(self, name, result, *arguments):
+        """Run one work group for each row of the contiguous `result`, to fill it.
 
         A tensor or None arrives as a MATRIX, a float as a float, and any other number as a long.
         """
@@ -71,9 +71,9 @@ class Program:
         values = [output, *_layout(result.view(-1, result.shape[-1]))]
         for argument in arguments:
             values += _as_values(argument)
-        groups = -(-items // GROUP_SIZE)
+        groups = result.shape[:-1].numel()
         with self._lock:
-            self._kernels[name](queue, (groups * GROUP_SIZE,), (GROUP_SIZE,), *values)
+            self._kernels[name](queue, (groups * _GROUP_SIZE,), (_GROUP_SIZE,), *values)
         cl.enqueue_copy(queue, _memory_of(result), output)
         return result
 
