@@ -18,7 +18,7 @@ from opdeck.backends.cpu import CPUAccelerator
 class Wrong(CPUAccelerator):
     name = "wrong"
     technologies = ("reference",)
-    kernels = {"norm": {"norm": lambda x, weight, bias, eps, rms: x.contiguous() * 0}}
+    kernels = {"rotary": {"rotate": lambda x, *tables: x.contiguous() * 0}}
 
     def manual_seed(self, seed): pass
     def replay_graph(self, graph): pass
@@ -35,12 +35,9 @@ opdeck.set_accelerator(Wrong())
 FLAWED_BACKEND = """
 import opdeck
 from opdeck.backends.cpu import CPUAccelerator
+from opdeck.op_builder import Technology
 from opdeck.ops.activation.reference import gated_silu
-from opdeck.ops.norm.reference import norm
 from opdeck.ops.rotary.reference import split_rotary
-
-def without_eps(x, weight, bias, eps, rms):
-    return norm(x, weight, bias, 1e-5, rms).contiguous()
 
 def wrong_when_large(x):
     return (gated_silu(x) * (x.numel() < 1_000_000)).contiguous()
@@ -48,12 +45,18 @@ def wrong_when_large(x):
 def right(*args):
     return tuple(part.clone().contiguous() for part in split_rotary(*args))
 
+class Absent(Technology):
+    name, sources = "absent", {"lion": ("flawed.py",)}
+    compile = load = None
+
+    def compiler(self):
+        raise FileNotFoundError("no absentcc")
+
 class Flawed(CPUAccelerator):
     name = "flawed"
-    technologies = ("reference",)
+    technologies = (Absent(), "reference")
     kernels = {
-        "norm": {"norm": without_eps},
-        "activation": {"gated_silu": wrong_when_large},
+        "activation": {"gated_silu": wrong_when_large, "gelu": lambda x: x.relu().contiguous()},
         "rotary": {"split_rotary": right},
     }
 
@@ -72,7 +75,7 @@ def test_a_backend_passes_with_nothing_skipped(tmp_path, backend):
 
 def test_a_wrong_backend_fails_for_each_of_its_faults(tmp_path):
     (tmp_path / "wrong_backend.py").write_text(WRONG_BACKEND)
-    quick = ("-k", "not two_ranks and (not test_op[ or norm)", "-p", "wrong_backend")
+    quick = ("-k", "not two_ranks and (not test_op[ or rotary)", "-p", "wrong_backend")
     done = run(*SUITE, *quick, check=False, cwd=tmp_path, OPDECK_CACHE_DIR=tmp_path / "cache")
     assert set(re.findall(r"^FAILED \S*::(\w+)", done.stdout, re.MULTILINE)) == {
         "test_a_seed_decides_the_numbers",
@@ -95,11 +98,12 @@ def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
     site = pip_install(tmp_path / "doubled", tmp_path / "site")
     (site / "flawed.py").write_text(FLAWED_BACKEND)
     options = ("-p", "_opdeck_pytest", "-p", "flawed", "--conformance-json", "table.json", "-n", 2)
-    options += ("-k", "test_op[ and (norm or rotary or activation or doubled)")
+    options += ("-k", "test_op[ and (rotary or activation or doubled or lion)")
     settings = {"PYTHONPATH": f"{site}{os.pathsep}{ROOT}", "OPDECK_CACHE_DIR": tmp_path / "cache"}
     done = run(*SUITE, *options, check=False, cwd=tmp_path, **settings)
     failed = re.findall(r"^FAILED \S*::test_op\[(\w+)", done.stdout, re.MULTILINE)
-    assert sorted(failed) == ["activation", "doubled", "norm"]
+    assert sorted(failed) == ["activation", "doubled", "lion"]
+    assert "its own kernel is not in use: absent: its compiler is missing" in done.stdout
 
     table = json.loads((tmp_path / "table.json").read_text())
     expected = {"version": 1, "accelerator": "flawed", "workers": 2, "passed": False}
@@ -107,10 +111,9 @@ def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
     rows = {row["operator"]: row for row in table["operators"]}
     for operator, kernel, verdict in [
         ("split_rotary", "flawed", "passed"),
-        ("add_norm", "reference", "passed"),
-        ("norm", "reference", "set aside"),
+        ("gelu", "reference", "set aside"),
         ("gated_silu", "flawed", "failed"),
-        ("gelu", "reference", "passed"),
+        ("bias_activation", "reference", "passed"),
         ("doubled", "reference", "failed"),
     ]:
         row = rows[operator]
@@ -120,8 +123,8 @@ def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
         assert (row["speedup"] is None) == (operator != "split_rotary")
     rotary = rows["split_rotary"]
     assert rotary["speedup"] == rotary["reference_seconds"] / rotary["seconds"]
-    assert [(k["kernel"], k["outcome"]) for k in rows["norm"]["set_aside"]] == [("flawed", "wrong")]
-    assert "norm: flawed was set aside: " in done.stdout
+    assert [(k["kernel"], k["outcome"]) for k in rows["gelu"]["set_aside"]] == [("flawed", "wrong")]
+    assert "gelu: flawed was set aside: " in done.stdout
     assert rows["gated_silu"]["workload"] in rows["gated_silu"]["error"]
     assert "gradient" in rows["doubled"]["error"]
 
