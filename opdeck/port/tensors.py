@@ -150,8 +150,8 @@ def _is_plain_factory(source: Source, call: cst.Call) -> bool:
     )
     is_special = any(keyword(call, name) for name in ("out", "requires_grad"))
     is_unseen = any(each.star == "**" for each in call.args)
-    has_strides = last_name(call.func) == "empty_strided"
-    return bool(is_factory) and not (is_special or is_unseen or has_strides)
+    has_layout = last_name(call.func).startswith(("empty_strided", "sparse"))
+    return bool(is_factory) and not (is_special or is_unseen or has_layout)
 
 
 def _pinned_afterwards(source: Source, call: cst.Call) -> cst.Call:

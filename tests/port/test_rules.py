@@ -43,7 +43,9 @@ REWRITTEN = {
     "(a + b).pin_memory()": "ACC.pin_memory((a + b))",
     "x.record_stream(s)": "ACC.record_stream(x, s)",
     "torch.ones(3, pin_memory=True)": "ACC.pin_memory(torch.ones(3))",
-    "x.new_empty(3, pin_memory=True, dtype=t)": "ACC.pin_memory(x.new_empty(3, dtype=t), make_copy=False)",
+    "x.new_empty(3, pin_memory=True, dtype=t)": (
+        "ACC.pin_memory(x.new_empty(3, dtype=t), make_copy=False)"
+    ),
     "torch.ones(3, pin_memory=True, requires_grad=True)": (
         'torch.ones(3, pin_memory=ACC.supports("pinned_memory"), requires_grad=True)'
     ),
