@@ -36,13 +36,22 @@ class DeviceTraits:
             raise ValueError(f"packed_int4_dims is 2, 4 or None, not {self.packed_int4_dims!r}")
 
 
+UNDECLARED_TRAITS = DeviceTraits()
 HOST_TRAITS = DeviceTraits(eager=True, has_fake_tensors=True, known_to_libraries=True)
 
 driver_packages: set[str] = set()  # of every backend that has started
+on_new_drivers: list[Callable[[], None]] = []
 _resolvers: list[Callable[[str], DeviceTraits]] = []
 # Gives the op builder a device type's `Target`. It is here so that `import opdeck` can set it
 # without importing the op builder.
 target_resolvers: list[Callable[[str | None], object]] = []
+
+
+def add_drivers(packages: tuple[str, ...]) -> None:
+    if not driver_packages.issuperset(packages):
+        driver_packages.update(packages)
+        for listener in on_new_drivers:
+            listener()
 
 
 def set_traits_resolver(resolver: Callable[[str], DeviceTraits]) -> None:

@@ -149,6 +149,11 @@ def fake_mode() -> Iterator[contextlib.AbstractContextManager[object]]:
         log.disabled = was_disabled
 
 
+def is_in_fake_mode() -> bool:
+    """As under `torch.compile` and `torch.export`."""
+    return torch._guards.detect_fake_mode() is not None
+
+
 def without_key(name: str) -> AbstractContextManager[object]:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(name)))
 
@@ -162,7 +167,11 @@ def aliasing_restored() -> AbstractContextManager[object]:
 
 
 def makes_functional_tensors(device: torch.device) -> bool:
-    with without_modes(), _C._DisableFuncTorch(), aliasing_restored():
+    """Whether it does so by itself. Under a caller's own functionalization, every device does."""
+    key = _C.DispatchKey.Functionalize
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    neutral = _C._ForceDispatchKeyGuard(included.remove(key), excluded.remove(key))
+    with neutral, without_modes(), _C._DisableFuncTorch():
         return torch._is_functional_tensor(torch.empty(0, device=device))
 
 

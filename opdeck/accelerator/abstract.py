@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opdeck import op_builder
-from opdeck._utils.devices import DeviceTraits
+from opdeck._utils.devices import UNDECLARED_TRAITS, DeviceTraits
 
 from . import ranges
 from .members.memory import MemoryMembers
@@ -46,7 +46,7 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
     """How it stores quantized weights: "tiles", "planes" or "rows". None: as its kernels read."""
     kernels: Mapping[str, Mapping[str, Callable[..., Any]]] = {}
     """The backend's own kernels, which are tried first: {op: {operator: function}}."""
-    traits: DeviceTraits = DeviceTraits()
+    traits: DeviceTraits = UNDECLARED_TRAITS
     """What opdeck cannot find out about the device by trying."""
     visibility_variables: tuple[str, ...] = ()
     env_prefixes: tuple[str, ...] = ()
@@ -56,9 +56,9 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
         super().__init_subclass__(**options)
         complete_overrides(cls, Accelerator)
         # Traits describe a device, so a backend of another device does not inherit them.
-        inherited = getattr(super(cls, cls), "device_type", None)
-        if inherited not in (None, getattr(cls, "device_type", None)) and "traits" not in vars(cls):
-            cls.traits = DeviceTraits()
+        author = next(base for base in cls.__mro__ if "traits" in vars(base))
+        if getattr(author, "device_type", None) not in (None, getattr(cls, "device_type", None)):
+            cls.traits = UNDECLARED_TRAITS
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -180,7 +180,6 @@ class Accelerator(MemoryMembers, RandomMembers, StreamMembers):
             fingerprint=self.fingerprint,
             is_capturing=self.is_current_stream_capturing,
             weight_packing=self.weight_packing,
-            traits=self.traits,
         )
 
     def fingerprint(self) -> str:

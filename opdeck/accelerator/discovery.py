@@ -5,11 +5,12 @@ import importlib.metadata
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
 from opdeck._utils import torch_internals as internals
+from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.names import unknown
 
 from .abstract import INTERFACE_VERSION, Accelerator
@@ -64,6 +65,8 @@ def _mistake_in_settings(backend: type[Accelerator] | Accelerator) -> str | None
 
         if packing not in WEIGHT_PACKINGS:
             return f"weight_packing is {unknown(packing, 'packing', WEIGHT_PACKINGS)}"
+    if not isinstance(backend.traits, DeviceTraits | property | cached_property):
+        return f"traits must be a DeviceTraits, not {backend.traits!r}"
     if isinstance(backend.technologies, str):
         return f"technologies must be a tuple, such as {(backend.technologies,)}"
     return None

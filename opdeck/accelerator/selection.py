@@ -12,8 +12,9 @@ import torch
 from opdeck import op_builder
 from opdeck._utils.devices import (
     HOST_TYPES,
+    UNDECLARED_TRAITS,
     DeviceTraits,
-    driver_packages,
+    add_drivers,
     set_traits_resolver,
     target_resolvers,
 )
@@ -177,7 +178,11 @@ def _start(load: Loader) -> Accelerator:
 
 
 def _introduce(accelerator: Accelerator) -> None:
-    driver_packages.update(accelerator.traits.packages)
+    # Traits describe a device, so those of opdeck's own backend hold for a plugin of it too.
+    is_undeclared = accelerator.traits is UNDECLARED_TRAITS
+    if is_undeclared and (load := own_backends().get(accelerator.device_type)):
+        accelerator.traits = load().traits
+    add_drivers(accelerator.traits.packages)
     # Other libraries may fail on a device type that they have not heard of.
     if not (accelerator.device_type in HOST_TYPES or accelerator.traits.known_to_libraries):
         install_patches(Need.ADDED_DEVICE)
@@ -234,7 +239,7 @@ def _target_for(device_type: str | None) -> "op_builder.Target":
 
 def _traits_for(device_type: str) -> DeviceTraits:
     accelerator = accelerator_for(device_type)
-    return accelerator.traits if accelerator else DeviceTraits()
+    return accelerator.traits if accelerator else UNDECLARED_TRAITS
 
 
 def _after_fork() -> None:

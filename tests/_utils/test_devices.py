@@ -4,8 +4,15 @@ import pytest
 import torch
 
 from opdeck._utils.devices import HOST_TRAITS, is_eager, traits_of
-from opdeck.accelerator import DeviceTraits, selection, set_accelerator
+from opdeck.accelerator import (
+    BackendUnavailableError,
+    DeviceTraits,
+    TorchAccelerator,
+    selection,
+    set_accelerator,
+)
 from opdeck.backends.cpu import CPUAccelerator
+from opdeck.backends.cuda import CUDAAccelerator
 
 
 class Acme(CPUAccelerator):
@@ -42,6 +49,26 @@ def test_a_device_with_no_backend_gets_the_cautious_traits():
 def test_only_a_backend_of_the_same_device_inherits_traits():
     assert type("Tuned", (CPUAccelerator,), {"name": "tuned"}).traits is HOST_TRAITS
     assert type("Other", (CPUAccelerator,), {"device_type": "other"}).traits == DeviceTraits()
+
+
+def test_a_mixins_traits_are_kept():
+    lazy = type("Lazy", (), {"traits": DeviceTraits(compiles_steps=True)})
+    assert type("Other", (lazy, CPUAccelerator), {"device_type": "other"}).traits is lazy.traits
+
+
+def test_a_plugin_that_declares_none_has_the_traits_of_our_backend_for_its_device():
+    members = {"name": "mine", "device_type": "cuda"}
+    set_accelerator(type("Mine", (TorchAccelerator,), members)())
+    assert traits_of("cuda") is CUDAAccelerator.traits
+    cautious = DeviceTraits(known_to_libraries=True)
+    set_accelerator(type("Mine", (TorchAccelerator,), {**members, "traits": cautious})())
+    assert traits_of("cuda") is cautious
+
+
+def test_traits_of_another_type_are_refused_and_nothing_is_chosen():
+    with pytest.raises(BackendUnavailableError, match="Loose's traits must be a DeviceTraits"):
+        set_accelerator(type("Loose", (Acme,), {"traits": {"eager": True}})())
+    assert selection._choice is None
 
 
 def test_the_traits_follow_a_change_of_accelerator():

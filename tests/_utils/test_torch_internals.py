@@ -341,7 +341,20 @@ def aliasing():
         assert internals.is_below_functionalization()
         assert internals.with_aliasing(kernel, x, x, other).tolist() == [0, 2]
     assert (x.tolist(), other._version) == ([0, 1], 0)
-    assert not internals.makes_functional_tensors(torch.device("cpu"))
+    torch._enable_functionalization()
+    try:
+        assert torch._is_functional_tensor(torch.empty(0))
+        assert not internals.makes_functional_tensors(torch.device("cpu"))
+    finally:
+        torch._disable_functionalization()
+
+
+@check("is_in_fake_mode")
+def seeing_a_fake_mode():
+    with internals.fake_mode() as mode:
+        assert not internals.is_in_fake_mode()
+        with mode:
+            assert internals.is_in_fake_mode()
 
 
 @check("constant_when_compiled")

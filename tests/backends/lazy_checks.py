@@ -103,17 +103,17 @@ def test_without_compiles_steps_it_has_no_graphs(model, declare):
     assert "lazy has no graphs" in execution_path(model)
 
 
-def test_without_packages_its_drivers_code_is_foreign(monkeypatch):
+def test_without_packages_its_drivers_code_is_foreign(accelerator):
     def first_foreign_function():
         recorded, x = trace.Trace(), torch.ones(4, device=LAZY)
         with recorded.recording():
             x.split(2)
         return recorded.foreign
 
-    trace._origins.clear()
-    with monkeypatch.context() as patch:
-        patch.setattr(trace, "driver_packages", set())
-        assert first_foreign_function() == "lazy_driver.split"
+    devices.driver_packages.remove("lazy_driver")
+    trace._origin.cache_clear()
+    assert first_foreign_function() == "lazy_driver.split"
+    opdeck.set_accelerator(accelerator)  # as when a backend starts after its driver has run
     assert first_foreign_function() is None
 
 
@@ -138,7 +138,8 @@ def test_packed_int4_dims_shapes_the_codes(declare, monkeypatch, recwarn, dims, 
 
     declare(packed_int4_dims=dims)
     monkeypatch.setattr(packed_products, "_verdicts", {})
-    monkeypatch.setattr(packed_products, "_exists", packed_products._exists.__wrapped__)
+    for cached in ("_exists", "_int4_dims"):
+        monkeypatch.setattr(packed_products, cached, getattr(packed_products, cached).__wrapped__)
     layer = QuantizedLinear.from_float(torch.nn.Linear(128, 32), bits=4, group_size=32)
     moved, x = copy.deepcopy(layer).to(LAZY), torch.randn(3, 128)
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad():

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 
-from opdeck._utils.devices import driver_packages
+from opdeck._utils.devices import driver_packages, on_new_drivers
 from opdeck._utils.errors import is_signal_handler
 from opdeck.accelerator import get_accelerator
 
@@ -40,7 +40,8 @@ class _Origin(enum.Enum):
     FOREIGN = enum.auto()
 
 
-def _find_origin(module_name: str) -> _Origin:
+@cache
+def _origin(module_name: str) -> _Origin:
     package = module_name.partition(".")[0]
     if any(module_name == name or module_name.startswith(f"{name}.") for name in _OPAQUE):
         return _Origin.OPAQUE
@@ -52,24 +53,14 @@ def _find_origin(module_name: str) -> _Origin:
     return _Origin.OPAQUE if package in driver_packages else _Origin.FOREIGN
 
 
-class _Origins(dict[str, _Origin]):
-    """A cache that leaves foreign modules out, since a backend that starts later may claim one."""
-
-    def __missing__(self, module_name: str) -> _Origin:
-        if (origin := _find_origin(module_name)) is not _Origin.FOREIGN:
-            self[module_name] = origin
-        return origin
-
-
-_origins = _Origins()
-_origin = _origins.__getitem__
+on_new_drivers.append(_origin.cache_clear)
 
 
 def trust(*libraries: str, helpers: Iterable[str] = ()) -> None:
     """An integration vouches for these packages: their code does nothing but call torch."""
     _libraries.update(libraries)
     _helpers.update(helpers)
-    _origins.clear()
+    _origin.cache_clear()
 
 
 @cache

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from opdeck._utils.devices import DeviceTraits, target_resolvers
+from opdeck._utils.devices import target_resolvers
 
 # Where a target's kernels read several, it takes the first.
 WEIGHT_PACKINGS = ("tiles", "planes", "rows")
@@ -32,7 +32,6 @@ class Target:
     fingerprint: Callable[[], str] = str
     is_capturing: Callable[[], bool] = bool
     weight_packing: str | None = None
-    traits: DeviceTraits = field(default_factory=DeviceTraits)
 
 
 def target_for(device_type: str | None) -> Target:

@@ -52,7 +52,7 @@ def _int8(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
 
 def _int4(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
     words = weight.view(torch.int32)
-    if traits_of(x.device.type).packed_int4_dims == 4:
+    if _int4_dims(x.device.type) == 4:
         words = words.view(len(weight) // 8, -1, 32, 1)
     numbers = grid.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format, copy=True)
     numbers[..., 1].add_(numbers[..., 0], alpha=8)  # torch counts its codes from -8
@@ -71,8 +71,14 @@ _verdicts: dict[tuple[int, torch.device, torch.dtype], bool] = {}
 
 
 @cache
+def _int4_dims(device_type: str) -> int | None:
+    """It is kept as long as the verdicts are, so the shape that runs is the one that was tried."""
+    return traits_of(device_type).packed_int4_dims
+
+
+@cache
 def _exists(bits: int, device_type: str) -> bool:
-    if bits == 4 and traits_of(device_type).packed_int4_dims is None:
+    if bits == 4 and _int4_dims(device_type) is None:
         return False
     name = f"aten::_weight_int{bits}pack_mm"
     return internals.has_kernel(name, internals.dispatch_key(device_type))

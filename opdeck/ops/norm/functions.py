@@ -42,7 +42,7 @@ def add_rms_norm(
 def _add_and_normalize(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor]:
-    widens = not x.is_cpu and is_autocasting(x) and autocast_widens(x.device, rms)
+    widens = not x.is_cpu and is_autocasting(x) and autocast_widens(x, rms)
     if widens or x.dtype is not residual.dtype or x.shape != residual.shape:
         total = x + residual
         return norm(total, weight, bias, eps, rms), total

@@ -1,6 +1,7 @@
 """The norm's operators. The `_forward` ones also give each row's statistics, for the gradient."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._utils.torch_internals import constant_when_compiled, without_modes
+from opdeck._utils.tensors import HALF_TYPES
+from opdeck._utils.torch_internals import (
+    constant_when_compiled,
+    fake_mode,
+    is_in_fake_mode,
+    without_modes,
+)
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_rows, check_shape
 from opdeck.op_builder.sharding import Placements, along_rows, leading_shards
@@ -20,21 +27,29 @@ from .reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
 _COMMON = "Tensor? weight, Tensor? bias, float eps, bool rms"
 
 
-@constant_when_compiled
-def autocast_widens(device: torch.device, rms: bool) -> bool:
-    """Whether its autocast, which is on, runs torch's own norm in fp32. The CPU's never does."""
-    return _tries_as_fp32(device, rms)
+def autocast_widens(x: Tensor, rms: bool) -> bool:
+    """Whether autocast, which is on, runs torch's own norm of x in fp32. The CPU's never does."""
+    return x.dtype in HALF_TYPES and _widens(x.device, x.dtype, rms)
+
+
+@constant_when_compiled  # the compiler would look through a cache
+def _widens(device: torch.device, dtype: torch.dtype, rms: bool) -> bool:
+    return _torchs_dtype(device, dtype, rms) is torch.float32
 
 
 @cache
-def _tries_as_fp32(device: torch.device, rms: bool) -> bool:
-    with without_modes():
-        x = torch.ones(1, 8, dtype=torch.get_autocast_dtype(device.type), device=device)
-        return (F.rms_norm if rms else F.layer_norm)(x, (8,)).dtype is torch.float32
+def _torchs_dtype(device: torch.device, dtype: torch.dtype, rms: bool) -> torch.dtype:
+    is_fake = is_in_fake_mode()  # and then this machine need not have the device
+    with without_modes(), ExitStack() as stack:
+        if is_fake:
+            mode = stack.enter_context(fake_mode())
+            stack.enter_context(mode)
+        x = torch.ones(1, 8, dtype=dtype, device=device)
+        return (F.rms_norm if rms else F.layer_norm)(x, (8,)).dtype
 
 
 def _autocast_dtype(device_type: str, x: Tensor, *args: Any) -> torch.dtype:
-    return torch.float32 if not x.is_cpu and autocast_widens(x.device, args[-1]) else x.dtype
+    return torch.float32 if not x.is_cpu and autocast_widens(x, args[-1]) else x.dtype
 
 
 def _check(x: Tensor, alike: dict[str, Tensor | None], **parameters: Tensor | None) -> Output:
