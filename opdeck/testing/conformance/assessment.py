@@ -83,6 +83,12 @@ def _errors_on_samples(builder: OpBuilder, kernel: Kernel) -> dict[str, str]:
 
 
 def _check_samples(builder: OpBuilder, kernel: Kernel) -> None:
+    if get_accelerator().traits.compiles_steps:  # or it compiles a program for each result
+        functions = {
+            name: function if builder.kernel_operators[name].host_only else partial(_step, function)
+            for name, function in kernel.functions.items()
+        }
+        kernel = replace(kernel, functions=functions)
     if check_kernel(builder, kernel) == 0:
         raise AssertionError("it has no samples to be checked on")
 
