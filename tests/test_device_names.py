@@ -9,25 +9,33 @@ from support import ROOT
 from opdeck.accelerator.discovery import own_backends
 
 PACKAGE = ROOT / "opdeck"
-DEVICES = {*own_backends(), "tpu", "npu", "mtia", "habana", "gaudi", "ipex", "rocm"} - {"cpu"}
-# Their subject is the devices, or another library's names for them.
-ABOUT_DEVICES = (
-    *("backends/", "port/", "cli/port.py", "integrations/deepspeed/"),
-    "integrations/transformers/kernel_hooks/layers.py",
-)
-# CUDA is also a language, and a target of Triton's.
-TOOLCHAINS = re.compile(
-    r"op_builder/(build|gpu)/|ops/.*/triton/|cli/(build|new).py|bench/suites/launch.py"
-)
+OTHER_NAMES = ("tpu", "npu", "mtia", "neuron", "habana", "gaudi", "ipex", "rocm", "hip", "nccl")
+DEVICES = {*own_backends(), *OTHER_NAMES} - {"cpu"}
+ABOUT_DEVICES = ("backends/", "port/")
 EXCEPTIONS = {
-    ("_migrations/table.py", "sim"),  # a module's name in earlier pickles
-    ("_utils/patching.py", "sim"),  # every patch is listed in one place, and that backend has two
-    ("integrations/patches.py", "sim"),
-    ("testing/conformance/test_keywords.py", "cuda"),  # every backend takes torch.cuda's keywords
-    ("bench/embedding_training.py", "cuda"),  # a member of FBGEMM's enum
-    ("graphs/cache.py", "cuda"),  # torch.backends.cuda has every device's attention flags
-    ("op_builder/selection/technologies.py", "cuda"),  # the technology
-    ("quantization/formats/settings.py", "cuda"),  # use_cuda_fp16, a key of GPTQ's files
+    # CUDA is also a language, and with HIP a target of Triton's.
+    "op_builder/build/cuda.py": {"cuda"},
+    "op_builder/gpu/ahead_of_time.py": {"cuda", "hip"},
+    "ops/linear/triton/planar.py": {"cuda"},
+    "ops/linear/triton/planar_programs.py": {"cuda"},
+    "bench/suites/launch.py": {"cuda"},
+    "cli/build.py": {"cuda", "hip"},
+    "cli/new.py": {"cuda"},
+    "cli/port.py": {"cuda"},
+    # Other projects' names.
+    "bench/embedding_training.py": {"cuda"},  # a member of FBGEMM's enum
+    "graphs/cache.py": {"cuda"},  # torch.backends.cuda has every device's attention flags
+    "integrations/deepspeed/rebinding.py": {"cuda"},  # attributes of its modules
+    "integrations/deepspeed/unserved.py": {"cuda", "nccl"},  # why some of its ops are not served
+    "integrations/transformers/kernel_hooks/layers.py": {
+        *("cuda", "mps", "neuron", "npu", "rocm", "xpu")  # the device types that `kernels` takes
+    },
+    "quantization/formats/settings.py": {"cuda"},  # use_cuda_fp16, a key of GPTQ's files
+    "testing/conformance/test_keywords.py": {"cuda"},  # every backend takes torch.cuda's keywords
+    # Lists that are kept in one place: the modules in earlier pickles, and every patch.
+    "_migrations/table.py": {"sim"},
+    "_utils/patching.py": {"sim"},
+    "integrations/patches.py": {"sim"},
 }
 
 
@@ -45,16 +53,17 @@ def device_names(source):
 
 
 def test_no_device_is_named_outside_the_backends():
-    found = []
+    found, unused = [], {(name, word) for name, words in EXCEPTIONS.items() for word in words}
     for path in PACKAGE.rglob("*.py"):
         name = path.relative_to(PACKAGE).as_posix()
         if name.startswith(ABOUT_DEVICES):
             continue
         for word, line in device_names(path.read_text(encoding="utf-8")):
-            is_language = word.lower() == "cuda" and TOOLCHAINS.match(name)
-            if not is_language and (name, word.lower()) not in EXCEPTIONS:
+            unused.discard((name, word.lower()))
+            if word.lower() not in EXCEPTIONS.get(name, ()):
                 found.append(f"{name}:{line}: {word}")
     assert not found, "\n".join(found)
+    assert not unused, f"these exceptions are no longer needed: {sorted(unused)}"
 
 
 @pytest.mark.parametrize(
