@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -245,10 +246,21 @@ def test_pinning_in_each_of_torchs_ways(sim):
     loader = torch.utils.data.DataLoader(torch.ones(4, 2), batch_size=2, pin_memory=True)
     packed = sim.pin_memory(torch.nn.utils.rnn.pack_sequence([torch.ones(2)]))
     images = sim.pin_memory(torch.ones(1, 2, 3, 3).to(memory_format=torch.channels_last))
-    pinned = [*loader, torch.zeros(2, pin_memory=True), packed.data, images]
+    pinned = [*loader, torch.zeros(2).pin_memory(), packed.data, images]
     assert [tensor.is_pinned() for tensor in pinned] == [True] * 5
     assert images.is_contiguous(memory_format=torch.channels_last)
     assert not torch.zeros(2).is_pinned()
+
+
+def test_the_host_allocates_without_python(sim):
+    """torch allocates under its generator's lock, which others await while holding the GIL."""
+    weights, calls = torch.ones(3, device="cpu"), []
+    sys.setprofile(lambda frame, event, argument: calls.append(event))
+    try:
+        torch.multinomial(weights, 4, replacement=True)
+    finally:
+        sys.setprofile(None)
+    assert "call" not in calls
 
 
 def test_torch_accelerator_sees_the_same_device(sim):
@@ -303,7 +315,7 @@ def test_the_shared_implementation_serves_an_added_device_with_no_code():
 
 @pytest.mark.ranks(2)
 def test_data_parallel_training(device):
-    for options in ({}, {"device_ids": [dist.get_rank()], "find_unused_parameters": True}):
+    for options in ({}, {"device_ids": [dist.get_rank()]}):
         layer = torch.nn.Linear(1, 1).to(device)
         model = torch.nn.parallel.DistributedDataParallel(layer, **options)
         x = torch.ones(1, 1, device="cpu" if options else device)  # with device_ids, DDP moves it

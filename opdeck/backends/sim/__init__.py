@@ -75,5 +75,8 @@ class SimAccelerator(TorchAccelerator):
             yield
         self.synchronize()  # a capture leaves no work pending
 
+    def _empty_pinned(self, like: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
+        return torch.empty_like(like, memory_format=layout).pin_memory()
+
 
 pin_module(__name__)

@@ -87,13 +87,8 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
     aten.impl("_has_compatible_shallow_copy_type", transfers.can_swap_data, _KEY)
     aten.impl("_pin_memory", transfers.pin_memory, "CPU")
     aten.impl("is_pinned", transfers.is_pinned, "CPU")
-    for name in ("empty.memory_format", "empty_strided"):
-        allocate = partial(
-            transfers.empty_on_host, torch.library.get_kernel(f"aten::{name}", "CPU")
-        )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that this replaces torch's own
-            aten.impl(name, allocate, "CPU", with_keyset=True)
+    # The CPU's `empty` must stay native, though it then refuses `pin_memory=True`: torch calls it
+    # under locks that other threads await while they hold the GIL.
     recurrent.register(aten)
     autocast.register(aten, everything)
 

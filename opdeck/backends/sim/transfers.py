@@ -22,18 +22,6 @@ def empty(operator: OpOverload, size: list[int], *args: Any, **options: Any) -> 
         return on_device(operator(size, *args, **{**options, "device": torch.device("cpu")}))
 
 
-def empty_on_host(
-    kernel: Any,
-    keys: torch.DispatchKeySet,
-    *args: Any,
-    pin_memory: bool | None = None,
-    **options: Any,
-) -> torch.Tensor:
-    """For `pin_memory=True`, torch's `kernel` would ask the device for an allocator in C++."""
-    tensor = kernel.call_boxed(keys, *args, **options)
-    return _mark_pinned(tensor) if pin_memory else tensor
-
-
 def resize(tensor: torch.Tensor, size: list[int], **options: Any) -> torch.Tensor:
     with timeline.lock:
         block = block_of(tensor)
