@@ -63,7 +63,7 @@ def _new_method(backend: type, interface: type, name: str) -> Method | None:
     @wraps(method)
     def from_mixin(self: DeviceMembers, *args: Any, **options: Any) -> Any:
         # A subclass may have further bases between this class and the mixin.
-        return getattr(super(backend, self), name)(*args, **options)  # type: ignore[arg-type]
+        return getattr(super(backend, self), name)(*args, **options)
 
     return from_mixin
 
