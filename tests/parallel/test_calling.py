@@ -17,7 +17,6 @@ from torch.testing import assert_close
 
 from opdeck import kernelize
 from opdeck.inject import execution_path
-from opdeck.integrations.transformers.kernel_hooks import planning
 from opdeck.parallel.parallelize import local_shard_ranges
 from opdeck.parallel.ranks import lock
 
@@ -138,10 +137,9 @@ def quantized_layers_stay_fused():
 @checks.on(2, each={"before": True, "after": False})
 def kernel_hooks_serve_a_sharded_model(is_first):
     stock = build(TIED_LLAMA)
-    with mock.patch.object(planning, "FEWEST_ON_HOST", 0):
-        ours = split(kernelize(copy.deepcopy(stock))) if is_first else kernelize(split(stock))
-        assert local_shard_ranges(ours) == local_shard_ranges(split(stock))
-        assert {"rotate", "norm_backward"} <= operators(lambda: compare(stock, ours))
+    ours = split(kernelize(copy.deepcopy(stock))) if is_first else kernelize(split(stock))
+    assert local_shard_ranges(ours) == local_shard_ranges(split(stock))
+    assert {"rotate", "norm_backward"} <= operators(lambda: compare(stock, ours))
 
 
 test_on_ranks = checks.as_test()

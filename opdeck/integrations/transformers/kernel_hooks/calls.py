@@ -1,25 +1,24 @@
-"""Describes a call of a hooked module by constants, which a cache or the compiler can keep.
+"""Describes a call of a hooked module by values that can be a cache's key.
 
 A trial is built from the description alone. So its verdict holds for every call that has the same
 one, and code that reads anything else fails the trial.
 """
 
+import inspect
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from opdeck._utils.tensors import FLOAT_TYPES
 
-_PLAIN = (bool, int, float, str, type(None))
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial)
-# Accelerate's hooks keep a module's forward under the second name.
-_NO_SETTINGS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_old_forward"}
+# Every module has these. Accelerate's hooks keep a module's forward as `_old_forward`.
+_NOT_SETTINGS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_old_forward"}
 _POINTWISE_WIDTH = 256
 # In the place of a value that a trial cannot have.
 UNKNOWN = ...
@@ -37,7 +36,7 @@ Named = tuple[tuple[str, Hashable], ...]
 
 
 class Call(NamedTuple):
-    """Each value is a `TensorSpec`, a constant or `UNKNOWN`."""
+    """Each value is a `TensorSpec`, a constant, a function or `UNKNOWN`."""
 
     hook: str
     kind: type[nn.Module]
@@ -47,6 +46,15 @@ class Call(NamedTuple):
     kwargs: Named
     device_type: str
     autocast: torch.dtype | None
+
+    @property
+    def arguments(self) -> list[Hashable]:
+        return [*self.args, *(value for _, value in self.kwargs)]
+
+    @property
+    def needs_grad(self) -> bool:
+        values = [*self.arguments, *(value for _, value in self.attributes)]
+        return any(isinstance(value, TensorSpec) and value.needs_grad for value in values)
 
 
 def describe(
@@ -58,19 +66,21 @@ def describe(
     *,
     pointwise: bool,
 ) -> Call:
+    kind = type(module)
+    # Other libraries keep counters and closures on a module. In a key, the first would bring a
+    # trial at each call, and the second would keep the model alive.
+    named = names_in_methods(kind, kind.forward)
     attributes = [
-        (name, _described(value))
-        for name, value in vars(module).items()
-        if name not in _NO_SETTINGS
+        (name, _described(value) if name in named else UNKNOWN)
+        for table in (vars(module), module._parameters, module._buffers, module._modules)
+        for name, value in table.items()
+        if name not in _NOT_SETTINGS
     ]
-    for table in (module._parameters, module._buffers, module._modules):
-        for name, value in table.items():
-            attributes.append((name, _described(value)))
     is_autocasting = torch.is_autocast_enabled(device_type)
     return Call(
         hook,
-        type(module),
-        type(module).forward,
+        kind,
+        kind.forward,
         tuple(attributes),
         tuple([_described(value, pointwise) for value in args]),
         tuple([(name, _described(value, pointwise)) for name, value in kwargs.items()]),
@@ -79,21 +89,30 @@ def describe(
     )
 
 
+@lru_cache(1024)
+def names_in_methods(kind: type[nn.Module], forward: Hashable) -> frozenset[object]:
+    """The names and strings in the class's code. A new `forward` has them looked up again."""
+    names: set[object] = set()
+    for base in set(kind.__mro__) - set(nn.Module.__mro__):
+        for member in vars(base).values():
+            if isinstance(member, FunctionType):
+                code = getattr(inspect.unwrap(member), "__code__", member.__code__)
+                names.update(code.co_names, code.co_consts)
+    return frozenset(names)
+
+
 def _described(value: object, pointwise: bool = False) -> Hashable:
-    if isinstance(value, Tensor):
-        # A subclass, such as a DTensor, has its own idea of each operator.
-        is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_nested
-        if not is_plain or value.layout is not torch.strided or value.dtype not in FLOAT_TYPES:
-            return UNKNOWN
-        if (transposed := is_transposed(value)) is None or value.dim() == 0:
-            return UNKNOWN
-        width = _POINTWISE_WIDTH if pointwise else value.shape[-1]
-        needs_grad = value.requires_grad and torch.is_grad_enabled()
-        width = int(guard_scalar(width)) if is_compiling() else width
-        return TensorSpec(value.dtype, value.dim(), width, transposed, needs_grad)
-    if isinstance(value, _PLAIN):
-        return guard_scalar(value) if is_compiling() and isinstance(value, (int, float)) else value
-    return value if isinstance(value, _FUNCTIONS) else UNKNOWN
+    if not isinstance(value, Tensor):
+        return value if isinstance(value, _CONSTANTS + _FUNCTIONS) else UNKNOWN
+    # A subclass, such as a DTensor, has its own idea of each operator.
+    is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_nested
+    if not is_plain or value.layout is not torch.strided or value.dtype not in FLOAT_TYPES:
+        return UNKNOWN
+    if (transposed := is_transposed(value)) is None or value.dim() == 0:
+        return UNKNOWN
+    width = _POINTWISE_WIDTH if pointwise else value.shape[-1]
+    needs_grad = value.requires_grad and torch.is_grad_enabled()
+    return TensorSpec(value.dtype, value.dim(), width, transposed, needs_grad)
 
 
 def is_transposed(tensor: Tensor) -> bool | None:
@@ -101,10 +120,7 @@ def is_transposed(tensor: Tensor) -> bool | None:
     if tensor.is_contiguous():
         return False
     strides = list(tensor.stride())
-    transposed = len(strides) == 4 and bool(strides[1] < strides[2])
+    transposed = len(strides) == 4 and strides[1] < strides[2]
     if transposed:
         strides[1], strides[2] = strides[2], strides[1]
-    for dim in range(1, len(strides)):
-        if strides[dim - 1] < strides[dim]:
-            return None
-    return transposed
+    return transposed if strides == sorted(strides, reverse=True) else None

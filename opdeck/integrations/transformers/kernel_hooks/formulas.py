@@ -6,7 +6,7 @@ arguments. It gives None for arguments that the operator cannot take.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,14 @@ class Form(NamedTuple):
 
     dtype: torch.dtype
     transposed: bool  # its second and third dimensions are swapped in memory, as heads often are
+
+
+class Norm(Protocol):
+    """A module has one of the two names for its epsilon."""
+
+    weight: Tensor
+    variance_epsilon: float
+    eps: float
 
 
 Run = Callable[..., Tensor]
@@ -42,28 +50,33 @@ def _in_form(form: Form, operator: Run, x: Tensor, *tables: Tensor) -> Tensor:
     return y if y.dtype is form.dtype else y.to(form.dtype)
 
 
-def _normalized(run: Run, module: nn.Module, form: Form, x: Tensor, weight: Tensor) -> Tensor:
+def _normalized(run: Run, module: Norm, form: Form, x: Tensor, weight: Tensor) -> Tensor:
     eps = module.variance_epsilon if "variance_epsilon" in module.__dict__ else module.eps
-    return _in_form(form, lambda rows: run(rows, weight, None, eps, True), x)
+
+    def normalize(rows: Tensor) -> Tensor:
+        # Our gradient keeps the input. Where a module's own does not, a caller may write to it.
+        needs_grad = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+        module_keeps_input = x.dtype is torch.float32 and x.requires_grad
+        if needs_grad and rows.dtype is x.dtype and not module_keeps_input:
+            rows = rows.clone()
+        return run(rows, weight, None, eps, True)
+
+    return _in_form(form, normalize, x)
 
 
-def _weight(module: nn.Module) -> Tensor:
-    return module._parameters["weight"]  # type: ignore[return-value]
+def rms_norm(run: Run, module: Norm, forms: Forms, hidden_states: Tensor) -> Tensor:
+    return _normalized(run, module, forms[0], hidden_states, module.weight)
 
 
-def rms_norm(run: Run, module: nn.Module, forms: Forms, hidden_states: Tensor) -> Tensor:
-    return _normalized(run, module, forms[0], hidden_states, _weight(module))
-
-
-def zero_centered_norm(run: Run, module: nn.Module, forms: Forms, hidden_states: Tensor) -> Tensor:
-    return _normalized(run, module, forms[0], hidden_states, 1 + _weight(module).float())
+def zero_centered_norm(run: Run, module: Norm, forms: Forms, hidden_states: Tensor) -> Tensor:
+    return _normalized(run, module, forms[0], hidden_states, 1 + module.weight.float())
 
 
 def _gated_norm(
-    activation: Run, run: Run, module: nn.Module, forms: Forms, hidden_states: Tensor, gate: Tensor
+    activation: Run, run: Run, module: Norm, forms: Forms, hidden_states: Tensor, gate: Tensor
 ) -> Tensor:
     unrounded = Form(torch.float32, forms[0].transposed)
-    normed = _normalized(run, module, unrounded, hidden_states, _weight(module))
+    normed = _normalized(run, module, unrounded, hidden_states, module.weight)
     return (normed * activation(gate.float())).to(forms[0].dtype)
 
 

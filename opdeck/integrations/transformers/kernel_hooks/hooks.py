@@ -1,6 +1,6 @@
 """The hooks that opdeck serves, and the formulas that it tries for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.ops.activation.operators import ActivationBuilder, bias_activation
@@ -14,9 +14,8 @@ from . import formulas
 class Hook:
     """`parameters` are those of the hooked code, and `for_gradient` the operators of training.
 
-    - `pointwise`: the input's width means nothing, and a compiler fuses the code into its
-      neighbours.
-    - `host_only`: the code is one kernel of torch's, which ours outruns only on the CPU.
+    - `pointwise`: the input's width means nothing, so one trial serves all.
+    - `is_one_kernel`: the code is one kernel of torch's, which ours outruns only on the CPU.
     """
 
     parameters: tuple[str, ...]
@@ -25,18 +24,21 @@ class Hook:
     for_gradient: tuple[str, ...]
     formulas: tuple[formulas.Formula, ...]
     pointwise: bool = False
-    host_only: bool = False
+    is_one_kernel: bool = False
 
 
 def _norm(parameters: tuple[str, ...], *tried: formulas.Formula) -> Hook:
     return Hook(parameters, NormBuilder, norm, ("norm_forward", "norm_backward"), tried)
 
 
-def _tanh_gelu(*, host_only: bool) -> Hook:
-    operators, tried = (bias_activation.name,), (formulas.tanh_gelu,)
-    return Hook(("input",), ActivationBuilder, bias_activation, operators, tried, True, host_only)
-
-
+_TANH_GELU = Hook(
+    ("input",),
+    ActivationBuilder,
+    bias_activation,
+    (bias_activation.name,),
+    (formulas.tanh_gelu,),
+    pointwise=True,
+)
 ROTARY = "rotary_pos_emb"
 HOOKS = {
     "RMSNorm": _norm(("hidden_states",), formulas.rms_norm, formulas.zero_centered_norm),
@@ -51,9 +53,10 @@ HOOKS = {
         (rotate.name,),
         (formulas.rotary,),
     ),
-    "NewGELU": _tanh_gelu(host_only=False),
-    "FastGELU": _tanh_gelu(host_only=False),
-    "GeluTanh": _tanh_gelu(host_only=True),
+    "NewGELU": _TANH_GELU,
+    "FastGELU": _TANH_GELU,
+    "GeluTanh": replace(_TANH_GELU, is_one_kernel=True),
 }
 # opdeck has these too, but each is one kernel of torch's, which takes about as long as ours.
 NO_FASTER = ("SiLU", "GeLU")
+AS_FAST = "torch's kernel is as fast"

@@ -16,7 +16,7 @@ from opdeck._utils.methods import is_class_forward
 from opdeck.integrations.transformers.release import recent_transformers
 
 from .hooks import HOOKS, ROTARY
-from .planning import on_our_kernel
+from .planning import on_our_op
 
 # The `kernels` package refuses any other. A layer of ours serves whichever device its input is on.
 DEVICE_TYPES = ("cpu", "cuda", "mps", "neuron", "npu", "rocm", "xpu")
@@ -39,14 +39,14 @@ def kernels_package() -> ModuleType:
 
 def _layer_for(name: str) -> type[nn.Module]:
     def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
-        results = on_our_kernel(name, self, args, kwargs)
-        if results is not None:
-            return results
         own_code = type(self).forward
-        if is_compiling() and own_code.__module__.startswith("kernels."):
+        # A compiler fuses the code into its neighbours, and an export must run without opdeck.
+        if is_compiling():
             # The wrapper of a hooked function would look its kernel up by `self`, and come back.
-            return own_code(_NO_FUNCTION, *args, **kwargs)
-        return own_code(self, *args, **kwargs)
+            is_function = own_code.__module__.startswith("kernels.")
+            return own_code(_NO_FUNCTION if is_function else self, *args, **kwargs)
+        results = on_our_op(name, self, args, kwargs)
+        return own_code(self, *args, **kwargs) if results is None else results
 
     by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(each, by_name) for each in ("self", *HOOKS[name].parameters)]

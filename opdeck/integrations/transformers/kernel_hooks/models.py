@@ -1,6 +1,7 @@
 """`kernelize`, and the configuration that has transformers do the same."""
 
 from collections.abc import Iterator
+from types import MethodType
 from typing import TypeVar
 
 import transformers
@@ -8,6 +9,7 @@ from torch import nn
 
 from opdeck._utils.methods import is_class_forward
 
+from .hooks import HOOKS
 from .layers import (
     DEVICE_TYPES,
     KernelRepository,
@@ -23,7 +25,7 @@ def kernelize(model: Model) -> Model:
     """Put opdeck's ops behind the kernel hooks of `model`, in place, and return it.
 
     They serve inference and training, on whichever device the model is later called. A module runs
-    its own code wherever that gives something else, or the device has no kernel of ours.
+    its own code wherever that gives something else. `kernel_report` says what ran.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"kernelize takes a torch.nn.Module, not {type(model).__name__}")
@@ -42,7 +44,24 @@ def kernelize(model: Model) -> Model:
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel):
             part.kernel_config = _with_our_layers(getattr(part, "kernel_config", None))
+    _prepare_for_replicas(model)
     return model
+
+
+def _prepare_for_replicas(model: nn.Module) -> None:
+    """`nn.DataParallel` would copy a kernel's forward, which is bound to the original's weight."""
+    for module, _ in hooked_modules(model):
+        if module.kernel_layer_name in HOOKS and hasattr(module, "weight"):
+            method = MethodType(_replicate_for_data_parallel, module)
+            vars(module)[method.__name__] = method
+
+
+def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
+    """It has the name of torch's method, so a pickle holds that one."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    if is_our_forward(vars(replica).get("forward")):
+        del replica.forward
+    return replica
 
 
 class _Flat(nn.Module):
@@ -77,6 +96,7 @@ class KernelConfig(transformers.KernelConfig):
     def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
         # This one stays empty, so that it can load another model: the loader reads only Hub names.
         model.kernel_config = _with_our_layers(self)
+        _prepare_for_replicas(model)
 
 
 def needs_direct_call(model: transformers.PreTrainedModel, config: object) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_name, trust
 from opdeck.graphs.guards.verdict import Recording, Verdict
 
-from .calls import UNKNOWN, Call, TensorSpec, is_transposed
+from .calls import UNKNOWN, Call, TensorSpec, is_transposed, names_in_methods
 from .formulas import Form, Formula, Results
 from .hooks import HOOKS
 
@@ -30,7 +30,7 @@ _FP32_TOLERANCE, _UNITS_OF_PRECISION = 1e-5, 4
 
 
 class Plan(NamedTuple):
-    formula: int  # among the hook's
+    formula: Formula
     forms: tuple[Form, ...]
 
 
@@ -46,7 +46,7 @@ class _Outcome(NamedTuple):
 
 def try_formulas(call: Call) -> tuple[Plan | str, Guard]:
     """A plan or the reason for none, which stands while the guard on the module's code holds."""
-    found: list[Plan | str] = ["its code cannot be tried on such a call"]
+    found: list[Plan | str] = ["its code reads something that a trial cannot have"]
     verdicts: list[Verdict] = []
 
     def experiment(recording: Recording) -> bool:
@@ -79,13 +79,13 @@ def _choose(call: Call, recording: Recording) -> Plan | str:
     hook = HOOKS[call.hook]
     trials = [*(_Trial(scale, torch.float32) for scale in _SCALES), _Trial(1.0, None)]
     expected = {trial: _run(own_code, call, trial) for trial in trials}
-    for index, formula in enumerate(hook.formulas):
+    for formula in hook.formulas:
         # The reference will do, since each kernel is checked against it before its first use.
         ours = partial(formula, hook.operator.on_reference)
         with tolerating(Exception):
             if all(_agrees(ours, call, trial, own) for trial, own in expected.items()):
                 results = _autocast_results(call) if call.autocast else expected[trials[-1]].results
-                return Plan(index, _forms(results))
+                return Plan(formula, _forms(results))
     return "its values or gradients differ from ours"
 
 
@@ -168,6 +168,13 @@ def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
     return values.transpose(1, 2) if spec.transposed else values
 
 
+class _Unreadable(dict[str, Tensor | None]):
+    """A twin's buffers. To read one fails the trial, even through `getattr` with a default."""
+
+    def __getitem__(self, name: str) -> NoReturn:
+        raise LookupError(f"a trial cannot have {name}")
+
+
 def _on_twin(
     code: Callable[..., Results], call: Call, make: Callable[[TensorSpec], Tensor]
 ) -> Results:
@@ -178,9 +185,14 @@ def _on_twin(
 
     twin = object.__new__(call.kind)
     nn.Module.__init__(twin)
+    del twin.training
+    twin._buffers = unreadable = _Unreadable()
     for name, value in call.attributes:
-        if name == "weight" and isinstance(value, TensorSpec):
-            twin._parameters[name] = make(value)  # type: ignore[assignment]
+        is_other_tensor = isinstance(value, TensorSpec) and name != "weight"
+        if value is not UNKNOWN and not is_other_tensor:
+            vars(twin)[name] = made(value)
+        elif hasattr(call.kind, name) and name in names_in_methods(call.kind, call.forward):
+            raise LookupError(f"a trial would read the class's {name}, and not the module's")
         else:
-            vars(twin)[name] = UNKNOWN if isinstance(value, TensorSpec) else value
+            unreadable[name] = None
     return code(twin, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})

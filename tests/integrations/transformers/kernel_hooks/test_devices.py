@@ -28,16 +28,18 @@ for model in (
     opdeck.kernelize(load(sys.argv[1], device_map="cpu")).to("sim"),
     load(sys.argv[1], device_map="sim", use_kernels=True, kernel_config=KernelConfig()),
 ):
-    assert "opdeck's norm (vendor)" in kernel_report(model)
-    assert "its own code: sim has no kernel for norm_forward" in kernel_report(model.train())
+    loss = model.train()(ids, labels=ids).loss
+    assert "opdeck's norm (reference)" in kernel_report(model)
+    assert "opdeck's rotate (vendor)" in kernel_report(model)
     ran.clear()
-    model(ids, labels=ids).loss.backward()
+    loss.backward()
     assert ran == {"rotate"}, ran
     for ours, theirs in zip(model.parameters(), stock.parameters()):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
     with torch.no_grad():
         torch.testing.assert_close(model.eval()(ids).logits.cpu(), expected.logits)
         assert ran == {"rotate", "norm"}, ran
+        assert "opdeck's norm (vendor)" in kernel_report(model)
         with torch.autocast("sim", torch.bfloat16):
             model(ids)
             ran.clear()
@@ -46,6 +48,6 @@ print("done")
 """
 
 
-def test_a_vendors_kernels_run_and_the_models_code_stays_for_the_rest(tiny, tmp_path):
+def test_a_vendors_kernels_run_and_the_reference_serves_the_rest(tiny, tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     assert run_python(ON_AN_ADDED_DEVICE, tmp_path).stdout.endswith("done\n")

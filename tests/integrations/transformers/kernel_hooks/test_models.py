@@ -24,10 +24,9 @@ from opdeck.integrations.transformers import (
     kernel_mapping,
     kernel_report,
 )
-from opdeck.integrations.transformers.kernel_hooks import planning
 
 uses_native_kernels = native_only("activation", "norm", "rotary")
-IDS = torch.randint(3, 99, (8, 64), generator=torch.Generator().manual_seed(0))
+IDS = torch.randint(3, 99, (8, 8), generator=torch.Generator().manual_seed(0))
 INFERENCE, TRAINING = {"norm", "rotate"}, {"norm_forward", "norm_backward", "rotate"}
 
 
@@ -77,7 +76,7 @@ def load(folder, **options):
     [
         ("qwen3", TRAINING),
         ("mixtral", TRAINING),
-        ("gemma2", {"rotate", "bias_activation"}),
+        ("gemma2", {"rotate"}),
         ("gpt2", {"bias_activation"}),
     ],
 )
@@ -94,23 +93,13 @@ def test_gradient_checkpointing_from_the_first_call(tiny, reentrant):
     assert_trains_alike(ours, stock)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_compiled_model_is_one_graph_with_our_operators(tiny, dynamic):
-    stock = tiny("llama", num_hidden_layers=1).train()
-    stock.model.norm.variance_epsilon = 0.25
-    ours = opdeck.kernelize(copy.deepcopy(stock))
-    torch.compiler.reset()
-    backend = "eager" if dynamic else "aot_eager"
-    compiled = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend=backend)
-    assert_trains_alike(compiled, stock)
-
-
-def test_a_compiled_model_can_step_aside(tiny, monkeypatch):
-    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", torch.neg)
+def test_a_compiled_model_is_one_graph_that_follows_a_later_patch(tiny, monkeypatch):
     stock = tiny("llama", num_hidden_layers=1)
     torch.compiler.reset()
     ours = torch.compile(opdeck.kernelize(copy.deepcopy(stock)), fullgraph=True, backend="eager")
-    assert_trains_alike(ours, stock, TRAINING - {"rotate"})
+    assert_trains_alike(ours, stock, set())
+    monkeypatch.setattr(transformers.models.llama.modeling_llama, "rotate_half", torch.neg)
+    assert_trains_alike(ours, stock, set())
 
 
 def test_each_way_in_outlasts_changes_of_mode(folder):
@@ -209,10 +198,8 @@ def test_an_injected_model_keeps_its_fused_blocks_and_graphs(folder, first):
     assert step(ours.train())[0] >= TRAINING
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
-def test_graphs_hold_our_kernels(tiny, family, monkeypatch):
-    monkeypatch.setattr(planning, "FEWEST_ON_HOST", 0)
-    stock = tiny(family)
+def test_graphs_hold_our_kernels(tiny):
+    stock = tiny("gpt2")
     ours = opdeck.inject_model(opdeck.kernelize(copy.deepcopy(stock)))
     opdeck.inject_model(stock)
     options, tokens = {"max_new_tokens": 12, "min_new_tokens": 12, "pad_token_id": 0}, []
@@ -222,13 +209,18 @@ def test_graphs_hold_our_kernels(tiny, family, monkeypatch):
     assert "own steps" not in execution_path(ours) + execution_path(stock)
 
 
-def test_the_report(pair):
+def test_the_report_says_what_ran(pair):
     ours, stock = pair
+    assert kernel_report(ours).count("nothing yet") == 2
+    ours.double()(IDS)
+    assert kernel_report(ours).count("its own code: an argument has an unusual dtype") == 2
+    ours.float()(IDS)
     assert [" ".join(line.split()) for line in kernel_report(ours).splitlines()[2:]] == [
         "RMSNorm LlamaRMSNorm 5 opdeck's norm (cpp)",
         "SiLU SiLUActivation 2 its own code: torch's kernel is as fast",
         "rotary_pos_emb LlamaAttention 2 opdeck's rotate (cpp)",
     ]
+    stock(IDS)
     assert "opdeck's" not in kernel_report(stock)
     assert kernel_report(opdeck.kernelize(torch.nn.ReLU())) == "ReLU has no kernel hooks"
 

@@ -1,7 +1,9 @@
 """One hooked module at a time: ours gives what its own code gives, or steps aside."""
 
 import copy
+import gc
 import importlib
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,18 +12,20 @@ from kernels import use_kernel_forward_from_hub
 from models import error
 from support import native_only, operators
 from torch import nn
+from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import activations
 from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import opdeck
 from opdeck.integrations.transformers import kernel_report
-from opdeck.integrations.transformers.kernel_hooks.planning import FEWEST_ON_HOST
+from opdeck.integrations.transformers.kernel_hooks import planning
 
 uses_native_kernels = native_only("activation", "norm", "rotary")
-WIDTH, TOKENS = 64, 256
+WIDTH, TOKENS = 64, 16
 OURS = {"norm", "norm_forward", "norm_backward", "rotate", "bias_activation"}
 NORM = {"norm", "norm_forward", "norm_backward"}  # the first is the autograd function
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -122,7 +126,7 @@ def test_each_kind_of_rotary(family, width, ran, dtype, weights, autocast):
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("name", ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"])
 def test_each_tanh_gelu(name, dtype):
-    assert compare(activations.ACT2FN[name], rows(dtype)) == {"bias_activation"}
+    assert compare(activations.ACT2FN[name], rows(dtype).repeat(16, 1, 1)) == {"bias_activation"}
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "quick_gelu"])
@@ -142,10 +146,40 @@ def test_layouts_and_arguments():
     assert "rotate" in operators(lambda: ours(q=q, k=k, sin=sin, cos=cos))
 
 
-def test_a_small_input_on_the_cpu_runs_the_modules_own_code():
-    x = rows()
-    assert x.numel() == FEWEST_ON_HOST
-    assert compare(norm_of(LlamaRMSNorm), x[:, 1:]) == set()
+def test_only_a_single_kernel_of_torchs_keeps_small_inputs():
+    token = rows()[:1, :1]
+    assert compare(norm_of(LlamaRMSNorm), token) == NORM
+    assert compare(activations.NewGELUActivation(), token) == {"bias_activation"}
+    assert compare(activations.GELUTanh(), token) == set()
+
+
+def test_a_weight_need_not_be_a_parameter():
+    frozen = norm_of(LlamaRMSNorm)
+    frozen.register_buffer("weight", frozen._parameters.pop("weight").data)
+    assert compare(frozen, rows()) == NORM
+    stock = norm_of(LlamaRMSNorm)
+    ours = opdeck.kernelize(copy.deepcopy(stock))
+    for module in (stock, ours):
+        prune.l1_unstructured(module, "weight", 0.5)
+    assert compare(stock, rows(), ours=ours) == NORM
+
+
+@pytest.mark.parametrize(("dtype", "needs_grad"), [(BF16, True), (FP32, False)])
+def test_an_input_may_be_written_to_where_the_modules_own_code_allows_it(dtype, needs_grad):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            x = x.clone()
+            return x.add_(self[0](x))
+
+    stock = Residual(norm_of(LlamaRMSNorm)).to(dtype)
+    assert compare(stock, rows(dtype).requires_grad_(needs_grad)) == NORM
+
+
+def test_a_data_parallel_replica_uses_its_own_weight():
+    stock, x = norm_of(LlamaRMSNorm), rows()
+    replica = copy.deepcopy(opdeck.kernelize(copy.deepcopy(stock)))._replicate_for_data_parallel()
+    replica.weight = 2 * stock.weight
+    assert_close(replica(x), 2 * stock(x))
 
 
 @pytest.mark.parametrize(
@@ -210,6 +244,26 @@ def test_a_changed_attribute_is_obeyed():
         assert compare(stock, rows(), ours=ours) == ran
 
 
+def test_an_attribute_that_a_trial_cannot_have_is_not_guessed():
+    stock = own_norm(lambda m, x, r: x * r * m.weight * (2 if getattr(m, "tags", ()) == [1] else 1))
+    assert compare(stock, rows()) == NORM
+    stock.tags = [1]
+    assert compare(stock, rows()) == set()
+
+
+def test_what_others_keep_on_a_module_brings_no_trial_and_is_not_held():
+    ours, model = opdeck.kernelize(norm_of(LlamaRMSNorm)), nn.Linear(1, 1)
+    ours.calls, ours.callback, reference = 0, model.forward, weakref.ref(model)
+    ours(rows())
+    ours.calls += 1
+    with mock.patch.object(planning, "try_formulas", side_effect=AssertionError):
+        ours(rows())
+    assert "opdeck's norm" in kernel_report(ours)
+    del ours, model
+    gc.collect()
+    assert reference() is None
+
+
 def test_a_subclass_runs_its_own_forward_and_sees_no_trial():
     calls = []
 
@@ -223,8 +277,9 @@ def test_a_subclass_runs_its_own_forward_and_sees_no_trial():
 
     ours = opdeck.kernelize(norm_of(Counted))
     assert not operators(lambda: (ours(rows()), ours(rows(), residual=rows()))) & OURS
+    ours(rows())
     assert "forward, which is not transformers' code" in kernel_report(ours)
-    assert calls == [rows().shape] * 2
+    assert calls == [rows().shape] * 3
     assert compare(norm_of(Renamed), rows()) == NORM
 
 
@@ -268,6 +323,19 @@ def test_a_function_mode_and_an_export_see_the_modules_own_code():
     for strict in (False, True):
         code = torch.export.export(ours, (x,), strict=strict).graph_module.code
         assert "rsqrt" in code and "opdeck" not in code
+
+
+def test_a_checkpoint_made_under_a_function_mode_is_repeated_alike():
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **(kwargs or {}))
+
+    stock, x = norm_of(LlamaRMSNorm), rows()
+    ours = opdeck.kernelize(copy.deepcopy(stock))
+    with Watching():
+        y = checkpoint(ours, x, use_reentrant=False)
+    assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(stock(x).sum(), x))
+    assert compare(stock, x, ours=ours) == NORM
 
 
 def test_the_first_call_may_come_in_inference_mode_and_draws_no_random_number():
