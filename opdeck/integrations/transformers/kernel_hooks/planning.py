@@ -9,14 +9,16 @@ from torch import Tensor, nn
 from opdeck._utils import torch_internals as internals
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_foreign
+from opdeck.op_builder.contract.kernel import REFERENCE
+from opdeck.op_builder.selection.dispatch import routed_kernel
 
 from .calls import UNKNOWN, Call, describe
 from .formulas import Results
-from .hooks import AS_FAST, HOOKS
+from .hooks import AS_FAST, HOOKS, Hook
 from .trials import Plan, try_formulas
 
-# On fewer values, one kernel of torch's ends in about the time that it takes to decide.
-_FEWEST_TO_OUTRUN_TORCH = 2**15
+# On fewer values, the CPU runs a module's own code in about the time that it takes to decide.
+FEWEST_ON_HOST = 2**15
 _MOST_PLANS = 1024
 _IN_A_MODE = "a TorchFunctionMode is on"
 
@@ -33,8 +35,10 @@ def on_our_op(
     x = args[0] if args else kwargs.get(hook.parameters[0])
     if not isinstance(x, Tensor) or x.is_meta:
         return _step_aside(module, "its input is not a tensor with values")
-    if hook.is_one_kernel and not (x.is_cpu and x.numel() >= _FEWEST_TO_OUTRUN_TORCH):
+    if hook.is_one_kernel and not (x.is_cpu and x.numel() >= FEWEST_ON_HOST):
         return _step_aside(module, AS_FAST)
+    if _would_slow_decoding(hook, x):
+        return _step_aside(module, "it is faster for one token")
     if internals.is_transformed() or torch.jit.is_tracing():
         return _step_aside(module, "torch.func or torch.jit is at work")
     if _is_in_a_mode(module):
@@ -50,6 +54,15 @@ def on_our_op(
 
 def _step_aside(module: nn.Module, reason: str) -> None:
     last_calls[module] = reason
+
+
+def _would_slow_decoding(hook: Hook, x: Tensor) -> bool:
+    """Other small calls take our op, so that a small test runs what the real model will."""
+    if torch.is_grad_enabled() or 1 not in x.shape[1:-1]:
+        return False
+    if x.is_cpu:
+        return x.numel() < FEWEST_ON_HOST
+    return routed_kernel(hook.builder, x.device.type).operators[hook.operator.name] == REFERENCE
 
 
 def _is_in_a_mode(module: nn.Module) -> bool:

@@ -24,6 +24,7 @@ from opdeck.integrations.transformers import (
     kernel_mapping,
     kernel_report,
 )
+from opdeck.integrations.transformers.kernel_hooks import planning
 
 uses_native_kernels = native_only("activation", "norm", "rotary")
 IDS = torch.randint(3, 99, (8, 8), generator=torch.Generator().manual_seed(0))
@@ -198,8 +199,10 @@ def test_an_injected_model_keeps_its_fused_blocks_and_graphs(folder, first):
     assert step(ours.train())[0] >= TRAINING
 
 
-def test_graphs_hold_our_kernels(tiny):
-    stock = tiny("gpt2")
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_graphs_hold_our_kernels(tiny, family, monkeypatch):
+    monkeypatch.setattr(planning, "FEWEST_ON_HOST", 0)
+    stock = tiny(family)
     ours = opdeck.inject_model(opdeck.kernelize(copy.deepcopy(stock)))
     opdeck.inject_model(stock)
     options, tokens = {"max_new_tokens": 12, "min_new_tokens": 12, "pad_token_id": 0}, []

@@ -146,11 +146,16 @@ def test_layouts_and_arguments():
     assert "rotate" in operators(lambda: ours(q=q, k=k, sin=sin, cos=cos))
 
 
-def test_only_a_single_kernel_of_torchs_keeps_small_inputs():
+def test_a_small_input_takes_our_op_except_in_decoding():
     token = rows()[:1, :1]
     assert compare(norm_of(LlamaRMSNorm), token) == NORM
     assert compare(activations.NewGELUActivation(), token) == {"bias_activation"}
     assert compare(activations.GELUTanh(), token) == set()
+    ours = opdeck.kernelize(norm_of(LlamaRMSNorm))
+    with torch.no_grad():
+        assert not operators(lambda: ours(token)) & OURS
+        assert "its own code: it is faster for one token" in kernel_report(ours)
+        assert operators(lambda: ours(rows()[:1, :2])) & OURS == {"norm"}
 
 
 def test_a_weight_need_not_be_a_parameter():
