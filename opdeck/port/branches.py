@@ -1,6 +1,5 @@
 """On which devices the code that a test for CUDA guards can run."""
 
-import re
 from enum import IntEnum
 
 import libcst as cst
@@ -10,8 +9,6 @@ from .guards import Branches, statements
 from .rules import Kind
 from .source import Source, inside, last_name, text_of
 from .use import UsesUnder
-
-_OTHER_DEVICES = re.compile(r"(?<![a-z])(hpu|mps|npu|xla|xpu)(?![a-z])")
 
 
 class Reach(IntEnum):
@@ -26,7 +23,7 @@ def reach(source: Source, uses: UsesUnder, branches: Branches) -> Reach:
     if _Reader(source, uses, allows_tuning=False).accepts(branches):
         return Reach.ANY
     # A device that has a branch of its own must not be sent down CUDA's.
-    if any(_OTHER_DEVICES.search(source.code(node)) for node in branches.without):
+    if any(rules.OTHER_DEVICE.search(source.code(node)) for node in branches.without):
         return Reach.CUDA
     is_tuning = _Reader(source, uses, allows_tuning=True).accepts(branches)
     return Reach.ACCELERATORS if is_tuning else Reach.CUDA

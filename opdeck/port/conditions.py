@@ -201,6 +201,9 @@ class _Conditions:
         calls = (call for node in self._guarded(test) for call in inside(node, cst.Call))
         if self.guards[test].refusals or any(is_ddp(self.source, call) for call in calls):
             return False
+        around = (each for each in self.source.ancestors(test.node) if isinstance(each, _LOGIC))
+        if any(rules.OTHER_DEVICE.search(self.source.code(each)) for each in around):
+            return False  # as in `cuda or xpu`, which says which devices it means
         return self._can_add_condition(test)
 
     def _can_ask_for_needs(self, test: Use) -> bool:

@@ -144,6 +144,7 @@ FIRST_ARGUMENT = {
 }
 DEVICE_NAME = re.compile(r"(.*_)?(dev|device(_map|_name|_str|_type)?|map_location)")
 BACKEND_NAME = re.compile(r"(.*_)?backend")
+OTHER_DEVICE = re.compile(r"(?<![a-z])(hpu|mps|npu|xla|xpu)(?![a-z])")
 OWN_TEST = re.compile(r"\w*cuda_(is_)?available|(has|is)_cuda")
 RANK_NAME = re.compile(r"(.*_)?rank", re.IGNORECASE)
 INDEX_NAME = re.compile(r"(.*_)?(gpu|(gpu|device)_(id|idx|index))", re.IGNORECASE)

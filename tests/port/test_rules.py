@@ -222,6 +222,7 @@ LEFT = {
         "may need CUDA"
     ),
     "def check():\n  assert torch.cuda.is_available()\n  if x.is_cuda: f(x.cuda())": "after it",
+    "if torch.cuda.is_available() or has_xpu: t = torch.half": "may need CUDA",
     "if x.is_cuda: raise E": "may need CUDA",
     "assert not x.is_cuda": "hands the answer",
     "if torch.cuda.device_count() > 1: m = torch.nn.DataParallel(m)": "may need CUDA",
