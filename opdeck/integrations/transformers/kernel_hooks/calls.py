@@ -69,7 +69,7 @@ def describe(
     kind = type(module)
     # Other libraries keep counters and closures on a module. In a key, the first would bring a
     # trial at each call, and the second would keep the model alive.
-    named = names_in_methods(kind, kind.forward)
+    named = names_in_methods(kind.__mro__, kind.forward)
     attributes = [
         (name, _described(value) if name in named else UNKNOWN)
         for table in (vars(module), module._parameters, module._buffers, module._modules)
@@ -90,10 +90,10 @@ def describe(
 
 
 @lru_cache(1024)
-def names_in_methods(kind: type[nn.Module], forward: Hashable) -> frozenset[object]:
-    """The names and strings in the class's code. A new `forward` has them looked up again."""
+def names_in_methods(classes: tuple[type, ...], forward: Hashable) -> frozenset[object]:
+    """The names and strings in the classes' code. A new `forward` has them looked up again."""
     names: set[object] = set()
-    for base in set(kind.__mro__) - set(nn.Module.__mro__):
+    for base in set(classes) - set(nn.Module.__mro__):
         for member in vars(base).values():
             if isinstance(member, FunctionType):
                 code = getattr(inspect.unwrap(member), "__code__", member.__code__)

@@ -34,26 +34,28 @@ def on_our_op(
     hook = HOOKS[name]
     x = args[0] if args else kwargs.get(hook.parameters[0])
     if not isinstance(x, Tensor) or x.is_meta:
-        return _step_aside(module, "its input is not a tensor with values")
-    if hook.is_one_kernel and not (x.is_cpu and x.numel() >= FEWEST_ON_HOST):
-        return _step_aside(module, AS_FAST)
-    if _would_slow_decoding(hook, x):
-        return _step_aside(module, "it is faster for one token")
-    if internals.is_transformed() or torch.jit.is_tracing():
-        return _step_aside(module, "torch.func or torch.jit is at work")
-    if _is_in_a_mode(module):
-        return _step_aside(module, _IN_A_MODE)
+        last_calls[module] = "its input is not a tensor with values"
+        return None
+    if reason := _reason_to_step_aside(hook, module, x):
+        last_calls[module] = reason
+        return None
     call = describe(name, module, args, kwargs, x.device.type, pointwise=hook.pointwise)
-    plan = _plan_for(call)
-    if isinstance(plan, str):
-        return _step_aside(module, plan)
+    if isinstance(plan := _plan_for(call), str):
+        last_calls[module] = plan
+        return None
     results = plan.formula(hook.operator, module, plan.forms, *args, **kwargs)
     last_calls[module] = "our op does not take these arguments" if results is None else call
     return results
 
 
-def _step_aside(module: nn.Module, reason: str) -> None:
-    last_calls[module] = reason
+def _reason_to_step_aside(hook: Hook, module: nn.Module, x: Tensor) -> str | None:
+    if hook.is_one_kernel and not (x.is_cpu and x.numel() >= FEWEST_ON_HOST):
+        return AS_FAST
+    if _would_slow_decoding(hook, x):
+        return "it is faster for one token"
+    if internals.is_transformed() or torch.jit.is_tracing():
+        return "torch.func or torch.jit is at work"
+    return _IN_A_MODE if _is_in_a_mode(module) else None
 
 
 def _would_slow_decoding(hook: Hook, x: Tensor) -> bool:

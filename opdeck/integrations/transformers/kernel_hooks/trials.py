@@ -186,12 +186,13 @@ def _on_twin(
     twin = object.__new__(call.kind)
     nn.Module.__init__(twin)
     del twin.training
+    named = names_in_methods(call.kind.__mro__, call.forward)
     twin._buffers = unreadable = _Unreadable()
     for name, value in call.attributes:
         is_other_tensor = isinstance(value, TensorSpec) and name != "weight"
         if value is not UNKNOWN and not is_other_tensor:
             vars(twin)[name] = made(value)
-        elif hasattr(call.kind, name) and name in names_in_methods(call.kind, call.forward):
+        elif hasattr(call.kind, name) and name in named:
             raise LookupError(f"a trial would read the class's {name}, and not the module's")
         else:
             unreadable[name] = None
