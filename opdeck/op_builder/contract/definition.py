@@ -18,6 +18,7 @@ from opdeck._utils.torch_internals import (
     FunctionalTensorMode,
     OpOverload,
     is_below_functionalization,
+    parse_schema,
     tree_map_only,
     with_aliasing,
 )
@@ -39,13 +40,14 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
         name = operator.name + suffix
         signature = signature or operator.schema.strip().removeprefix(operator.name)
         library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, *operator.tags))
-        library.impl(name, function, "CompositeExplicitAutograd")
+        library.impl(name, _with_defaults(operator, function), "CompositeExplicitAutograd")
+        fake = _with_defaults(operator, fake)
         torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
         return operator_named(f"{namespace}::{name}")
 
     if isinstance(operator, Composite):  # a kernel's route sees to aliasing, and it has none
         operator.bind(overload := add("", partial(_on_any_device, run), operator.fake))
-        library.impl(operator.name, run, "CPU")
+        library.impl(operator.name, _with_defaults(operator, run), "CPU")
     else:
         operator.bind(overload := add("", run, operator.fake))
     sharded = [overload]
@@ -60,6 +62,15 @@ def define(operator: Operator, namespace: str, run: Function) -> None:
         _add_functional_form(operator, add, library)
     if operator.sharding:  # DTensor takes longer to import than all of opdeck, so rules wait
         when_imported("torch.distributed.tensor", partial(_add_rule, operator.sharding, sharded))
+
+
+def _with_defaults(operator: Operator, function: Function) -> Function:
+    """The dispatcher leaves out the last arguments of a call if they equal their defaults."""
+    arguments = parse_schema(operator.schema).arguments
+    if not any(argument.has_default_value() for argument in arguments):
+        return function
+    defaults = [argument.default_value for argument in arguments]
+    return lambda *args: function(*args, *defaults[len(args) :])
 
 
 def _on_any_device(run: Function, *args: Any) -> Any:

@@ -81,7 +81,8 @@ def add_gradient(operator: Operator, twin: OpOverload, library: Library) -> None
         return output
 
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        flags = dict(zip(arguments, ctx.needs_input_grad, strict=True))
+        # The dispatcher leaves out the last arguments of a call if they equal their defaults.
+        flags = dict(zip(arguments, ctx.needs_input_grad, strict=False))
         needs = {n for n, flag in flags.items() if (any(flag) if type(flag) is list else flag)}
         kept = _regrouped(ctx.saved_tensors, ctx.lengths) if has_lists else ctx.saved_tensors
         given = {n: [None] * len(f) if type(f) is list else None for n, f in flags.items()}
