@@ -3,8 +3,9 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from types import ModuleType
 from typing import ClassVar
 
 import torch
@@ -61,12 +62,18 @@ class Declaration:
     @classmethod
     def samplers(cls) -> list[Sampler]:
         found = [op.samples for op in cls.kernel_operators.values() if op.samples]
-        if importlib.util.find_spec(module := f"{cls.package}.samples"):
-            found.append(importlib.import_module(module).samples)
+        if module := cls._samples_module():
+            found.append(module.samples)
         found = list(dict.fromkeys(found))
         if others := cls.neighbouring_operators():
             return [partial(_without, others, sampler) for sampler in found]
         return found
+
+    @classmethod
+    @cache  # so that a check's thread does not wait for a caller who is importing the package
+    def _samples_module(cls) -> ModuleType | None:
+        name = f"{cls.package}.samples"
+        return importlib.import_module(name) if importlib.util.find_spec(name) else None
 
     @classmethod
     def neighbouring_operators(cls) -> set[str]:

@@ -3,7 +3,8 @@
 from opdeck.op_builder.contract.sample import samples_of
 
 from .arguments import copy_arguments, device_for
-from .gradients import check_before_use, check_gradients
+from .first_use import check_before_use
+from .gradients import check_gradients
 from .refusals import check_refusals, spoiled_calls
 from .results import check_sample
 from .suite import check_samples

@@ -1,8 +1,6 @@
 """Holds an operator's `backward` to autograd's gradient of its reference, in float64."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,27 +9,25 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from opdeck._utils.errors import tolerating
-from opdeck._utils.tensors import HALF_TYPES, has_values, tensors_in
+from opdeck._utils.errors import is_interruption
+from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.gradient import GradientError, gradients_of
 from opdeck.op_builder.contract.kernel import Kernel
 from opdeck.op_builder.contract.operator import Function, Operator
 from opdeck.op_builder.contract.sample import Sample
-from opdeck.op_builder.contract.target import target_for
 
-from .arguments import Arguments, copy_arguments, device_for, named_tensors, numbered_samples
+from .arguments import Arguments, copy_arguments, device_for, named_tensors
 from .comparison import require_close, require_equal
-from .failures import Mismatch, locating, require, showing, type_and_shape
+from .failures import Mismatch, require, showing, type_and_shape
+from .randomness import rng_states
 from .results import check_sample
 from .tolerance import FP32_SHARE, Rule, Tolerance
 
 # A backward is several steps, each of which rounds. The kernels that it calls are held tightly by
 # their own samples.
 _ROUNDINGS = 16
-# A user's process may have asked for fp32 products in TF32 or bf16.
-_FIRST_USE_SHARE = 2.0**-5
 
 
 def check_gradients(
@@ -42,10 +38,10 @@ def check_gradients(
     `in_subsets` also asks for each gradient alone, and from each result alone.
     """
     operator = builder.kernel_operators[sample.operator]
-    check = _Check(builder, kernel, sample, device_for(builder, kernel, sample))
+    check = GradientCheck(builder, kernel, sample, device_for(builder, kernel, sample))
     if operator.forward:
         _check_twin(builder, kernel, sample, operator.forward)
-    names = _differentiable(operator, sample.args)
+    names = differentiable(operator, sample.args)
     compared = check.run(names)
     if in_subsets and len(names) > 1:
         for name in sorted(names):
@@ -54,48 +50,6 @@ def check_gradients(
         for index in range(operator.result_count):
             check.run(names, only_result=index)
     return compared
-
-
-def check_before_use(
-    kind: type[Declaration], operator: Operator, needs: set[str], like: Tensor
-) -> bool:
-    """Raises if the quick samples, on `like`'s device, show these gradients to be wrong.
-
-    False asks for another time. Autograd does not take the place of a wrong `backward`, since the
-    reference may be the one that is wrong.
-    """
-    target = None
-    with tolerating(Exception):  # a fake tensor's device need not be on this machine
-        target = None if like.is_meta else target_for(like.device.type)
-    if target is None or target.is_capturing():
-        return False
-    builder, device, failures = kind(target), str(like.device), []
-
-    def run() -> None:
-        # The waiting caller may be the compiler, or the thread that runs autograd on this device.
-        eager = nullcontext() if has_values(like) else torch.compiler.set_stance("force_eager")
-        with tolerating(Exception), eager, torch.autograd.set_multithreading_enabled(False):
-            own = numbered_samples(builder, operator)
-            # A wrong formula is wrong in fp32 too, where rounding cannot be mistaken for it.
-            for number, sample in [pair for pair in own if not _has_halves(pair[1])] or own:
-                check = _Check(builder, Kernel("", {}), sample, device, _FIRST_USE_SHARE)
-                try:
-                    with locating(builder, number, quick=True):
-                        check.run(needs & _differentiable(operator, sample.args))
-                except Mismatch as error:
-                    failures.append(error)
-                    return
-
-    # A new thread has none of the caller's autocast, dispatch modes or hooks on saved tensors.
-    thread = threading.Thread(target=run, name="opdeck-check")
-    thread.start()
-    thread.join()
-    if failures:
-        raise GradientError(
-            f"{operator.name}'s backward is not the gradient of its reference. {failures[0]}\n"
-            "If the difference is meant, give the reference that gradient too, with `detach`."
-        )
-    return True
 
 
 def _check_twin(builder: Declaration, kernel: Kernel, sample: Sample, twin: Operator) -> None:
@@ -128,7 +82,7 @@ class _Routed(TorchFunctionMode):
         return self._routes.get(func, func)(*args, **(kwargs or {}))
 
 
-class _Check:
+class GradientCheck:
     """One sample's gradients, by `backward` and by autograd."""
 
     def __init__(
@@ -136,6 +90,8 @@ class _Check:
     ) -> None:
         self._operator = builder.kernel_operators[sample.operator]
         self._routed, self._sample, self._device = _Routed(builder, kernel), sample, device
+        self.autograd_error: RuntimeError | None = None
+        self._rng_states = rng_states(torch.device(device))
         with torch.no_grad():
             results, again = (
                 self._operator.reference(*copy_arguments(sample.args)) for _ in range(2)
@@ -155,21 +111,27 @@ class _Check:
             tree_map_only(Tensor, self._cotangent, result) if only_result in (None, index) else None
             for index, result in enumerate(self._results)
         )
-        if not (needs and tensors_in(grads) and self._is_comparable):
+        if not (needs and tensors_in(grads) and self._is_comparable) or self._has_drawn():
             return set()
         with showing(operator, sample):
             actual = self._by_backward(needs, grads)
+        if self._has_drawn():
+            return set()
         reference = partial(_by_autograd, operator, needs)
-        expected = []
-        with tolerating(RuntimeError):  # autograd cannot follow every reference
+        try:
             expected = reference(copy_arguments((sample.args, grads), floats=torch.float64))
+        except RuntimeError as error:  # autograd cannot follow every reference
+            if is_interruption(error):
+                raise
+            self.autograd_error = error
+            return set()
         tolerance = Tolerance(self._rule, reference, (sample.args, grads), expected)
         asked = f"asked for {', '.join(sorted(needs))}"
         if only_result is not None:
             asked += f", from result {only_result} alone"
 
         compared = set()
-        leaves = zip(_leaves(operator, sample.args, needs), expected, strict=False)
+        leaves = zip(_leaves(operator, sample.args, needs), expected, strict=True)
         for index, ((name, label, _), exact) in enumerate(leaves):
             # Where the reference is flat, as rounding is, `backward` is free to give a surrogate.
             if exact.count_nonzero():
@@ -181,6 +143,11 @@ class _Check:
                     require_close(subject, actual[index], value, growth)
                 compared.add(name)
         return compared
+
+    def _has_drawn(self) -> bool:
+        """Whether the reference or `backward` has used random numbers."""
+        now = rng_states(torch.device(self._device))
+        return not all(map(torch.equal, now, self._rng_states))
 
     def _cotangent(self, result: Tensor) -> Tensor | None:
         """It is strided, as autograd's often are."""
@@ -254,12 +221,8 @@ def _leaves(
             yield name, label, tensor
 
 
-def _differentiable(operator: Operator, args: Arguments) -> set[str]:
+def differentiable(operator: Operator, args: Arguments) -> set[str]:
     return {name for name, _, _ in _leaves(operator, args, set(operator.argument_types))}
-
-
-def _has_halves(sample: Sample) -> bool:
-    return any(tensor.dtype in HALF_TYPES for tensor in tensors_in(sample.args))
 
 
 def _each_result(operator: Operator, results: Any) -> Arguments:

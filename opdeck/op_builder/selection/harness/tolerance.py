@@ -31,6 +31,8 @@ _NUDGE = 2.0**-22  # two to four units in fp32's last place
 _NUDGE_MARGIN = 4
 _NEIGHBOURS_SHARE = 1 / 16  # so five units in their last place
 _NEIGHBOURS_LIMIT = 1000  # so a value keeps two digits, whatever stands beside it
+_COTANGENT = 4.0  # about the largest of those that the gradient's check draws
+_GRADIENT_LIMIT = 1 / 8  # of its largest value
 _FP32_TINY = torch.finfo(torch.float32).tiny  # devices may flush smaller values to zero
 
 Reference = Callable[[Arguments], list[Tensor]]
@@ -73,7 +75,11 @@ class Tolerance:
         if index == 0 or not isinstance(rule.atol, Tensor):
             least = least + rule.atol
         usual = self._usual(exact)
-        most = torch.inf if rule.is_gradient else float(exact.max())
+        most = float(exact.max())
+        if rule.is_gradient:
+            # A whole gradient may cancel, so its terms may be as large as the cotangents. Past that
+            # a limit is needed, since shrinking an input makes the gradient of 1 / x far larger.
+            most = max(_COTANGENT, most * _GRADIENT_LIMIT / rule.share)
         movement = torch.zeros_like(exact)
 
         def total() -> Tensor:
