@@ -45,14 +45,16 @@ def _one_token(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> I
         yield sample(case, 0, 2.0)
         yield sample(case, min(case[0], 1), 0.2)
     yield sample((3, 1, 1, 1, 1), 3, 0.2)
+    if dtype is torch.float32:  # a kernel splits so many tokens, and joins the parts
+        yield sample((1, 2, 1, 1100, 16), 1, 0.2)
 
 
 def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
     cases = [(3, 3, 3, 19, 83, 71, 67), (1, 4, 2, 41, 90, 64, 64)]
     if not quick:
-        cases += [(2, 6, 2, 7, 19, 70, 38), (1, 3, 1, 9, 20, 64, 64)]
+        cases += [(2, 6, 2, 7, 19, 70, 38), (1, 3, 1, 9, 20, 64, 64), (1, 1, 1, 131, 259, 8, 8)]
         cases += [(1, 2, 2, 5, 3, 1, 130), (2, 2, 1, 0, 3, 8, 8), (1, 2, 2, 3, 0, 8, 8)]
-    for batch, heads, kv_heads, length, tokens, size, value_size in cases:
+    for number, (batch, heads, kv_heads, length, tokens, size, value_size) in enumerate(cases):
         query = normal(generator, batch, length, heads, size, dtype=dtype).transpose(1, 2)
         key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
         value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
@@ -65,9 +67,14 @@ def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) ->
         bias = normal(generator, *bias_shape, dtype=dtype)
         bias[..., -6:-4] = -torch.inf
         window, softcap = length // 2 + 2, 3.0 if batch > 1 else 5.0
+        limited = [
+            ("causal, windowed", None, None, 0.1, True, window, 0.0),
+            ("causal, masked", mask, None, 0.1, True, 0, 0.0),
+            ("windowed, biased", None, bias, 0.1, False, window, 0.0),
+        ]
         for label, *options in (
             ("masked, biased, capped", mask, bias, 0.2, False, 0, softcap),
-            ("causal, windowed", None, None, 0.1, True, window, 0.0),
+            limited[(number + FLOAT_TYPES.index(dtype)) % 3],  # each dtype meets them in turn
             *([] if quick else [("plain", None, None, 1.0, False, 0, 0.0)]),
         ):
             label = f"{list(query.shape)} {dtype}, {label}"

@@ -94,6 +94,8 @@ def lookup_arguments(
     if "indices" in faults:
         for feature, part in zip(features, parts, strict=True):
             part[:1], part[3:4], part[5:6] = feature.limit, -1, torch.iinfo(index).max
+            if index is torch.int64:
+                part[2:3] += 2**32  # a good index, if it is narrowed to 32 bits
     if "bags" in faults:
         offsets[2], offsets[7] = -4, torch.iinfo(index).max
     indices = torch.cat(parts)

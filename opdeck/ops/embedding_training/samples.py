@@ -100,3 +100,6 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         pooled, stepping = pair(generator, mixed, features, rule=3)
         pooled.args[argument][1] = value  # the two share their request
         yield from (pooled, stepping)
+    pooled, stepping = pair(generator, mixed, features)
+    pooled.args[2][1] += 2**32  # a good index, if it is narrowed to 32 bits
+    yield from (pooled, stepping)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
@@ -54,8 +54,10 @@ def on_planes(sample: Sample) -> Iterator[Sample]:
     twin = replace(sample, operator=name, args=(x, *parts, *rest))
     if x.dtype is not torch.float32 and x.numel():
         # Each weight is rounded to x's type, and its scale may be too. The errors add up as random
-        # ones do, and this is five standard deviations or more.
-        atol = 2 * torch.finfo(x.dtype).eps * _norms_of_terms(sample)
+        # ones do. A result gets five standard deviations of its own, up to a limit for the call.
+        largest = float(tensors_in(twin.args[2])[0].abs().max()) * 2**layout.bits
+        limit = largest * float(x.float().norm(dim=-1).max()) / 4
+        atol = torch.finfo(x.dtype).eps * (2 * _norms_of_terms(sample)).clamp(max=limit)
         twin = replace(twin, oracle=getattr(reference, name), atol=atol)
     yield twin
 

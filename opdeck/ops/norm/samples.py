@@ -36,6 +36,8 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     offset = 40000 + normal(generator, 2, 100, dtype=torch.float32)
     yield Sample("norm", (offset, None, None, _EPS, False), "a large mean")
     yield Sample("norm", (torch.full_like(offset, 0.1), None, offset[0], _EPS, False), "constant")
+    weight, bias = normal(generator, 2, 100, dtype=torch.float32)
+    yield Sample("norm", (offset, weight, bias, _EPS, True), "RMS with a bias")
     offset[0, 5] = torch.nan
     yield Sample("norm", (offset.clone(), None, None, _EPS, True), "a NaN in one row")
 
@@ -43,12 +45,15 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 def _quick(generator: torch.Generator) -> Iterator[Sample]:
     """Few, since a GPU compiles each. Each has a tiny row, in which a wrong eps shows."""
     fp32, bf16, fp16 = FLOAT_TYPES
-    ragged = scaled_rows(generator, 19, 83, dtype=fp32)
-    yield from map(strided, _every_operator(generator, "19x83 fp32", ragged, fp32, (False,)))
+    ragged = scaled_rows(generator, 67, 83, dtype=fp32)
+    yield from map(strided, _every_operator(generator, "67x83 fp32", ragged, fp32, (False,)))
     aligned = scaled_rows(generator, 3, 256, dtype=bf16)
     yield from _every_operator(generator, "3x256 bf16", aligned, bf16, (True,), eps=1e-6)
     bare = scaled_rows(generator, 3, 144, dtype=fp16)
     yield from _every_operator(generator, "3x144 fp16", bare, None, (False,), eps=1e-2)
+    # Rows that take several blocks, and whose variance is lost if it is taken as E[x²] - E[x]².
+    shifted = 300 + normal(generator, 3, 1100, dtype=fp32)
+    yield from _every_operator(generator, "a mean of 300", shifted, fp32, (False,), weighted=False)
 
 
 def _every_operator(
@@ -58,13 +63,14 @@ def _every_operator(
     parameters: torch.dtype | None,
     kinds: tuple[bool, ...] = (False, True),
     eps: float = _EPS,
+    weighted: bool = True,
 ) -> Iterator[Sample]:
     grad = torch.empty_like(x).copy_(normal(generator, *x.shape, dtype=x.dtype))
     residual = torch.empty_like(x).copy_(x.roll(1, -1) / 3)  # so that a tiny row's sum is tiny
     for rms in kinds:
         weight, bias = (
             normal(generator, x.shape[-1], dtype=parameters) if parameters and used else None
-            for used in (True, not rms)
+            for used in (weighted, not rms)
         )
         name = f"{label}, {eps=}, {rms=}"
         rest = (weight, bias, eps, rms)

@@ -15,6 +15,8 @@ from opdeck.op_builder.contract.sample import Sample, samples_of
 
 Arguments = tuple[Any, ...]
 
+_MARGIN_BYTES = 256  # a kernel may keep its fast path for pointers that are aligned to this
+
 
 def device_for(builder: Declaration, kernel: Kernel, sample: Sample) -> str:
     """The type of the device on which the kernel takes this sample."""
@@ -47,6 +49,15 @@ def copy_arguments(value: Any, device: str = "cpu", floats: torch.dtype | None =
     if not has_strided_memory(torch.device(device)):
         return value.to(device, dtype, copy=True)
     return viewed_like(whole_storage(value).to(device, dtype, copy=True), value)
+
+
+def with_margins(tensor: Tensor) -> Tensor:
+    """The same view of a larger storage, as aligned as it was. Floats have NaNs around them."""
+    storage = whole_storage(tensor)
+    count = _MARGIN_BYTES // tensor.element_size()
+    margin = storage.new_full((count,), torch.nan if tensor.is_floating_point() else 1)
+    padded = torch.cat([margin, storage, margin])
+    return padded.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset() + count)
 
 
 def whole_storage(tensor: Tensor) -> Tensor:

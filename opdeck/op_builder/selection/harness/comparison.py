@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .failures import Mismatch
 
+# Unbiased errors miss half of the values at most. They reach this share once in 10**10 times.
+_ENOUGH_VALUES, _TRUNCATED_SHARE = 60, 0.9
+
 
 def require_equal(name: str, actual: Tensor, expected: Tensor) -> None:
     if actual.dtype != expected.dtype or not torch.equal(actual, expected):
@@ -40,6 +43,21 @@ def require_close(
         f"the tolerance is {allowed:.3g} (the worst of {int((~is_right).sum())} wrong values in "
         f"{is_right.numel()})"
     )
+
+
+def require_rounding(name: str, actual: Tensor, expected: Tensor) -> None:
+    """Truncation stays within one unit, but its errors all point to zero, and so add up."""
+    sizes, nearest = expected.double().abs(), expected.to(actual.dtype).double().abs()
+    # A value that fp32 already takes for the nearest has nothing left to cut off.
+    rounds_up = (nearest > sizes * (1 + 2.0**-16)) & nearest.isfinite() & (actual != 0)
+    # Equal values round alike, so they count as one.
+    due = len(sizes[rounds_up].unique())
+    missed = len(sizes[rounds_up & (actual.double().abs() < nearest)].unique())
+    if due >= _ENOUGH_VALUES and missed > _TRUNCATED_SHARE * due:
+        raise Mismatch(
+            f"{name} is truncated, not rounded to the nearest {actual.dtype}: {missed} of the "
+            f"{due} values that should round away from zero do not"
+        )
 
 
 def _number(value: complex) -> str:

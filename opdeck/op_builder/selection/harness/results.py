@@ -8,11 +8,12 @@ from torch import Tensor
 
 from opdeck._utils.devices import has_strided_memory
 from opdeck._utils.schemas import written_tensors
-from opdeck._utils.tensors import tensors_in
+from opdeck._utils.tensors import HALF_TYPES, tensors_in
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import REFERENCE, Kernel
 from opdeck.op_builder.contract.operator import Function, Operator
 from opdeck.op_builder.contract.sample import Sample
+from opdeck.op_builder.selection.technologies import own_technologies
 
 from .arguments import (
     Arguments,
@@ -22,11 +23,9 @@ from .arguments import (
     viewed_like,
     whole_storage,
 )
-from .comparison import require_close, require_equal
+from .comparison import require_close, require_equal, require_rounding
 from .failures import require, showing, type_and_shape
 from .tolerance import FP32_SHARE, Rule, Tolerance
-
-_OWN_KERNELS = ("cpp", "triton", REFERENCE)
 
 
 def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
@@ -41,6 +40,8 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
         expected = results_of(operator, sample.oracle, copy_arguments(sample.args))
     elif not sample.exact:
         expected = reference(copy_arguments(sample.args, floats=torch.float64))
+    # opdeck's technologies round. Only Triton's interpreter truncates, and that must pass.
+    may_truncate = not _has_own_technology(builder, kernel, sample.operator)
 
     with showing(operator, sample):
         for index, output in enumerate(outputs):
@@ -59,15 +60,30 @@ def check_sample(builder: Declaration, kernel: Kernel, sample: Sample) -> None:
                 require_equal(names[index], actual, value)
             else:
                 require_close(names[index], actual, value, tolerance.growth(index, actual.dtype))
+                if actual.dtype in HALF_TYPES and may_truncate:
+                    require_rounding(names[index], actual, value)
         _check_untouched(operator, args, sample.args, device)
         _check_outputs(operator, outputs, args, device)
         if sample.check:
             sample.check(sample.args, results)
 
 
+def is_own(builder: Declaration, kernel: Kernel, operator: str) -> bool:
+    """Whether the operator runs on a kernel that opdeck ships."""
+    return builder.is_built_in() and _has_own_technology(builder, kernel, operator)
+
+
+def _has_own_technology(builder: Declaration, kernel: Kernel, operator: str) -> bool:
+    """Whether the operator runs on the reference, or through one of opdeck's technologies."""
+    name, target = kernel.operators.get(operator, kernel.name), builder.target
+    if name == target.name and builder.NAME in target.kernels:  # named like a technology, perhaps
+        return False
+    return name == REFERENCE or name in own_technologies()
+
+
 def _rule_for(builder: Declaration, kernel: Kernel, sample: Sample) -> Rule:
     """opdeck's own kernels make up for ill-conditioned inputs. Others need only be honest."""
-    if builder.is_built_in() and kernel.operators.get(sample.operator, kernel.name) in _OWN_KERNELS:
+    if is_own(builder, kernel, sample.operator):
         return Rule(FP32_SHARE, sample.atol, is_strict=True)
     return Rule(FP32_SHARE + sample.outside_rtol, sample.atol)
 

@@ -1,19 +1,23 @@
 """Everything that a kernel is checked for, sample by sample."""
 
 import warnings
+from dataclasses import replace
+
+from torch import Tensor
 
 from opdeck._utils.errors import is_interruption
+from opdeck._utils.torch_internals import tree_map_only
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Kernel
 from opdeck.op_builder.contract.operator import Operator
 from opdeck.op_builder.contract.sample import Sample, samples_of
 from opdeck.op_builder.selection.portability import check_portable
 
-from .arguments import numbered_samples
+from .arguments import numbered_samples, with_margins
 from .failures import Mismatch, locating
 from .gradients import check_gradients
 from .refusals import check_refusals
-from .results import check_sample
+from .results import check_sample, is_own
 from .variants import never_varied, variants
 
 
@@ -27,14 +31,29 @@ def check_samples(builder: Declaration, kernel: Kernel, quick: bool) -> int:
                 if not quick and builder.kernel_operators[sample.operator].backward:
                     check_gradients(builder, kernel, sample, in_subsets=False)
             count += 1
+    _check_in_larger_storage(builder, kernel)
     if not quick:
         _check_quick_samples_further(builder, kernel)
-    if not builder.is_built_in():  # whose samples are measured against wrong kernels
+    # The samples of opdeck's own ops are measured against wrong kernels, and vary every scalar.
+    if not builder.is_built_in():
         for name in kernel.functions:
             varied = _check_variants(builder, kernel, builder.kernel_operators[name], quick)
             if not quick:
                 _warn_of_constants(builder, builder.kernel_operators[name], varied)
     return count
+
+
+def _check_in_larger_storage(builder: Declaration, kernel: Kernel) -> None:
+    """Finds a kernel that ignores a storage offset, or reaches past the end of an argument."""
+    # opdeck's own kernels are tested under sanitizers, which spares their first use this.
+    if all(is_own(builder, kernel, name) for name in kernel.functions):
+        return
+    for number, sample in enumerate(samples_of(builder, quick=True)):
+        if sample.operator in kernel.functions and not is_own(builder, kernel, sample.operator):
+            args = tree_map_only(Tensor, with_margins, sample.args)
+            label = f"{sample.label or 'a sample'}, inside a larger storage"
+            with locating(builder, number, quick=True, changed="offsets"):
+                check_sample(builder, kernel, replace(sample, args=args, label=label))
 
 
 def _check_quick_samples_further(builder: Declaration, kernel: Kernel) -> None:
@@ -51,7 +70,10 @@ def _check_quick_samples_further(builder: Declaration, kernel: Kernel) -> None:
             check_portable(sample.operator, operator.reference, sample.args)
     for name, arguments in compared.items():
         if not arguments:
-            _warn(f"{name}'s backward is unchecked: its reference has no gradient on the samples")
+            _warn(
+                f"{name}'s backward is unchecked: on each sample it is random, or its reference "
+                "has no gradient"
+            )
 
 
 def _check_variants(

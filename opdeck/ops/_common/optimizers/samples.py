@@ -286,7 +286,9 @@ class Sampler:
         first = sum(map(len, exact.lists[:-3]))
         for param, rest, expected in zip(results, results[first:], exact.params, strict=False):
             error = (param.double() + rest.double() - expected).abs().max()
-            if not error <= (torch.finfo(param.dtype).eps ** 2 + 2e-6) * expected.abs().max():
+            # The update has fp32's error too, so a small parameter gets a unit normal one's share.
+            size = expected.abs().max()
+            if not error <= torch.finfo(param.dtype).eps ** 2 * size + 2e-6 * size.clamp(min=2):
                 raise AssertionError(f"a parameter plus its compensation is off by {error:.3g}")
 
 
