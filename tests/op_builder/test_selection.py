@@ -18,6 +18,7 @@ def scale(x):
     calls.append(1)
     return x * {factor}
 """
+CALLS_TO_PASS = 2  # on the op's one sample: as it is, and inside a larger storage
 
 
 def python_target(*technologies, **options):
@@ -71,7 +72,8 @@ def test_a_wrong_kernel_is_set_aside_once_and_the_next_one_runs(shop):
     assert len(caught) == 1 and kernel.name == "right"
     assert "wrong: it disagrees with the reference: scale on five values" in kernel.reason
     assert "no such driver" in kernel.reason
-    assert (calls(shop, "wrong"), calls(shop, "right")) == (1, 1)  # both verdicts were remembered
+    # Both verdicts were remembered.
+    assert (calls(shop, "wrong"), calls(shop, "right")) == (1, CALLS_TO_PASS)
     assert "disagrees" in shop.builder(target).is_compatible().reason
 
 
@@ -80,10 +82,10 @@ def test_a_new_driver_or_new_code_is_checked_again(shop):
     shop.write("right_kernel.py", "from . import helpers" + COUNTED.format(factor="helpers.FACTOR"))
     for driver in ("1", "1", "2"):
         shop.builder(python_target("right", fingerprint=lambda d=driver: d)).kernel()
-    assert calls(shop, "right") == 2
+    assert calls(shop, "right") == 2 * CALLS_TO_PASS
     shop.write("helpers.py", "FACTOR = 2.0")
     shop.builder(python_target("right", fingerprint=lambda: "2")).kernel()
-    assert calls(shop, "right") == 3
+    assert calls(shop, "right") == 3 * CALLS_TO_PASS
 
 
 def test_a_backends_own_wrong_kernel(shop):
@@ -120,7 +122,7 @@ def test_a_python_kernel_is_a_file_or_a_folder(shop):
         shop.builder(python_target("headers")).kernel()
     shop.write("folder/launch.py", COUNTED.format(factor=2.0))  # it is checked again
     shop.builder(python_target("folder")).kernel()
-    assert len(importlib.import_module(f"{shop.package}.folder").calls) == 2
+    assert len(importlib.import_module(f"{shop.package}.folder").calls) == 2 * CALLS_TO_PASS
 
 
 def test_a_builder_that_lists_schemas_is_told_how_to_upgrade(shop):
