@@ -2,11 +2,15 @@
 
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
+
+from opdeck.op_builder.selection.harness import first_use
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -129,3 +133,19 @@ def test_a_package_may_call_its_op_while_it_is_imported(tmp_path):
     (tmp_path / "warming" / "__init__.py").write_text(PACKAGE)
     command = [sys.executable, "-c", "import warming"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+
+
+def test_a_device_with_no_random_state_is_checked_on_the_host(outside_op):
+    """As on XLA. A fake tensor stands in for one on such a device."""
+    devices = []
+
+    def backward(call, grad):
+        devices.append(grad.device.type)
+        return {"x": 2 * grad}
+
+    f, builder = outside_op(SCHEMA, lambda x: 2 * x, rows, backward=backward)
+    with FakeTensorMode():
+        like = torch.empty(3, device="lazy")
+    with patch.object(first_use, "target_for", lambda _: builder.target):
+        assert f.check_backward({"x"}, like)
+    assert devices == ["cpu"]

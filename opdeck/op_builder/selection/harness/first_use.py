@@ -25,7 +25,7 @@ from opdeck.op_builder.contract.target import target_for
 from .arguments import copy_arguments, numbered_samples
 from .failures import Mismatch, locating
 from .gradients import GradientCheck, differentiable
-from .randomness import keeping_rng_states
+from .randomness import has_rng_state, keeping_rng_states
 
 # The program may have asked for fp32 products in TF32 or bf16.
 _SHARE = 2.0**-5
@@ -34,7 +34,7 @@ _SHARE = 2.0**-5
 def check_before_use(
     kind: type[Declaration], operator: Operator, needs: set[str], like: Tensor
 ) -> bool:
-    """Raises if the quick samples, on `like`'s device, show these gradients to be wrong.
+    """Raises if the quick samples show these gradients to be wrong. `like` gives the device.
 
     False asks for another time. Autograd does not take the place of a wrong `backward`, since the
     reference may be the one that is wrong.
@@ -44,7 +44,9 @@ def check_before_use(
         target = None if like.is_meta else target_for(like.device.type)
     if target is None or target.is_capturing():
         return False
-    builder, device = kind(target), like.device
+    builder = kind(target)
+    # Where a draw could be neither seen nor taken back, the formula is checked on the host.
+    device = like.device if has_rng_state(like.device) else torch.device("cpu")
     errors: list[BaseException] = []
 
     def run() -> None:
