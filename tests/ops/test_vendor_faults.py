@@ -71,6 +71,14 @@ def test_a_norm_with_a_wrong_statistic_fails(statistic):
     fails("norm", "norm", norm_with(statistic))
 
 
+def test_a_norm_that_takes_its_weights_in_the_inputs_dtype_fails():
+    def norm(x, weight, bias, *rest):
+        weight, bias = (None if each is None else each.to(x.dtype) for each in (weight, bias))
+        return reference_of("norm", "norm")(x, weight, bias, *rest)
+
+    fails("norm", "norm", norm, "bf16 with fp32 weights")
+
+
 def test_tanh_for_erf_fails():
     fails("activation", "gelu", lambda x: F.gelu(x, approximate="tanh").contiguous())
 

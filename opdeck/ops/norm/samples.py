@@ -51,6 +51,8 @@ def _quick(generator: torch.Generator) -> Iterator[Sample]:
     yield from _every_operator(generator, "3x256 bf16", aligned, bf16, (True,), eps=1e-6)
     bare = scaled_rows(generator, 3, 144, dtype=fp16)
     yield from _every_operator(generator, "3x144 fp16", bare, None, (False,), eps=1e-2)
+    mixed = scaled_rows(generator, 3, 83, dtype=bf16)  # as under autocast
+    yield from _every_operator(generator, "bf16 with fp32 weights", mixed, fp32, (False,))
     # Rows that take several blocks, and whose variance is lost if it is taken as E[x²] - E[x]².
     shifted = 300 + normal(generator, 3, 1100, dtype=fp32)
     yield from _every_operator(generator, "a mean of 300", shifted, fp32, (False,), weighted=False)
