@@ -7,9 +7,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
 # The tests start many interpreters, which should not each compile the same modules.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
-# These run a pytest, a pip or a GPU's compiler of their own.
+# These run a pytest, a pip, a compiler or a whole program of their own.
 BACKEND_TESTS := tests/gpu tests/backends/test_sim.py tests/testing/test_conformance.py \
-	tests/cli/test_new.py tests/packaging
+	tests/backends/test_lazy_plugin.py tests/cli/test_new.py tests/packaging tests/port
 
 .PHONY: setup demo test test-parallel test-integrations test-backends test-mutants lint sweep bench
 

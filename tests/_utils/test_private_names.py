@@ -26,6 +26,7 @@ LISTED = {
         "_modules",
         "_parameters",
         "_register_state_dict_hook",
+        "_replicate_for_data_parallel",
         "_save_to_state_dict",
         "_state_dict_hooks",
     },

@@ -46,5 +46,5 @@ def test_a_broken_outside_op_is_reported_and_stops_nothing(tmp_path):
 
 def test_asking_for_the_accelerator_loads_no_toolchain_and_no_harness():
     loaded = run_python("import sys, opdeck; opdeck.get_accelerator(); print(*sys.modules)").stdout
-    assert "opdeck.op_builder.contract.target" in loaded
+    assert "opdeck.accelerator.selection" in loaded
     assert not re.findall(r"opdeck\.(?:ops|op_builder\.(?:build|gpu|selection\.harness))\b", loaded)
