@@ -45,6 +45,8 @@ NEEDS = {
     "opdeck.QuantizationConfig('int8')": "transformers",
     "command('quantize', '.', 'saved')": "transformers",
     "opdeck.save_model(torch.nn.Linear(2, 2), 'saved')": "transformers",
+    "opdeck.kernelize(torch.nn.Linear(2, 2))": "transformers",
+    "command('port', '.', status=2)": "port",
     "opdeck.integrations.deepspeed.install()": "deepspeed",
     "command('run', 'distilbert/distilgpt2', 'Hello')": "transformers",
     "command('build', 'norm', '--target', 'cuda:90', '--out', 'kernels')": "cross-compile",
@@ -54,8 +56,8 @@ ASK = """
 import sys, torch, opdeck, opdeck.cli
 from opdeck import *
 
-def command(*words):
-    assert opdeck.cli.main(words) == 1
+def command(*words, status=1):
+    assert opdeck.cli.main(words) == status
 
 for call in sys.argv[1:]:
     try:
