@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     torch, opdeck, registry, _ = (statistics.median(step) for step in zip(*warms, strict=True))
     steps = {"import torch": torch, "get_accelerator()": opdeck, "finding the ops": registry}
     yield Case("a new process", steps)
-    yield Goal("importing opdeck, share of importing torch", opdeck / torch, 0.05, at_most=True)
+    yield Goal("importing opdeck, share of importing torch", opdeck / torch, 0.02, at_most=True)
     yield Goal("slowest cold op, s", max(colds), 15, at_most=True)
     yield Goal("slowest warm load, ms", 1e3 * max(warm[3] for warm in warms), 50, at_most=True)
 
