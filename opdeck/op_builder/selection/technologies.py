@@ -25,7 +25,8 @@ def own_technologies() -> Mapping[str, type[Technology]]:
     found = {}
     for module in pkgutil.iter_modules(build.__path__, f"{build.__name__}."):
         for value in vars(importlib.import_module(module.name)).values():
-            if isinstance(value, type) and issubclass(value, Technology) and hasattr(value, "name"):
+            # On Python 3.10 a type alias passes for a class, and `issubclass` then raises.
+            if isinstance(value, type) and Technology in value.__mro__ and hasattr(value, "name"):
                 found[value.name] = value
     return found
 
