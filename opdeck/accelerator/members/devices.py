@@ -135,6 +135,8 @@ class DeviceMembers(ABC):
             raise TypeError(
                 f"give device or device_index, not both: got {device!r} and {device_index!r}"
             )
+        if type(device) is int and device >= 0:
+            return device
         if isinstance(device, str) and device.isdecimal():  # LOCAL_RANK, as it is found
             return int(device)
         if isinstance(device, (str, torch.device)):

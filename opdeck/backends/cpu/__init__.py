@@ -27,6 +27,9 @@ if TYPE_CHECKING:  # few programs make a graph, so that code is imported by thos
 
 __all__ = ["CPUAccelerator", "HostEvent"]
 
+_HOST = torch.device("cpu")  # a CPU tensor's device has no index
+_DEVICE_NAMES = (str, torch.device)
+
 
 class CPUAccelerator(SingleQueueAccelerator):
     """Each rank on a host counts as a device, and its memory is the process's resident set."""
@@ -50,9 +53,9 @@ class CPUAccelerator(SingleQueueAccelerator):
         return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
 
     def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
-        if device is not None or isinstance(device_index, (str, torch.device)):
+        if device is not None or isinstance(device_index, _DEVICE_NAMES):
             self._index(device_index, device)
-        return torch.device("cpu")  # a CPU tensor's device has no index
+        return _HOST
 
     def device_count(self) -> int:
         return max(_count("LOCAL_WORLD_SIZE"), _count("LOCAL_RANK") + 1, self.current_device() + 1)
