@@ -41,9 +41,9 @@ HOST_TRAITS = DeviceTraits(eager=True, has_fake_tensors=True, known_to_libraries
 
 driver_packages: set[str] = set()  # of every backend that has started
 on_new_drivers: list[Callable[[], None]] = []
-_resolvers: list[Callable[[str], DeviceTraits]] = []
-# Gives the op builder a device type's `Target`. It is here so that `import opdeck` can set it
-# without importing the op builder.
+# The accelerator's layer puts in what gives a device type's traits, and what gives its `Target`.
+# The second is here so that `import opdeck` can set it without importing the op builder.
+traits_resolvers: list[Callable[[str], DeviceTraits]] = []
 target_resolvers: list[Callable[[str | None], object]] = []
 
 
@@ -54,11 +54,6 @@ def add_drivers(packages: tuple[str, ...]) -> None:
             listener()
 
 
-def set_traits_resolver(resolver: Callable[[str], DeviceTraits]) -> None:
-    """Let the layer above say which backend serves each device type."""
-    _resolvers[:] = [resolver]
-
-
 @internals.constant_when_compiled
 def is_eager(device_type: str) -> bool:
     """For code that torch.compile traces, which could not follow the search for a backend."""
@@ -67,7 +62,7 @@ def is_eager(device_type: str) -> bool:
 
 def traits_of(device_type: str) -> DeviceTraits:
     """Its backend need not be the chosen one, and is started if it has not been."""
-    return HOST_TRAITS if device_type in HOST_TYPES else _resolvers[0](device_type)
+    return HOST_TRAITS if device_type in HOST_TYPES else traits_resolvers[0](device_type)
 
 
 @cache

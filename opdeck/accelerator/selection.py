@@ -1,6 +1,5 @@
 """Which backend serves this process: `set_accelerator()`, DS_ACCELERATOR, or the best probe."""
 
-import difflib
 import os
 import threading
 import warnings
@@ -15,9 +14,10 @@ from opdeck._utils.devices import (
     UNDECLARED_TRAITS,
     DeviceTraits,
     add_drivers,
-    set_traits_resolver,
     target_resolvers,
+    traits_resolvers,
 )
+from opdeck._utils.names import nearest
 from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.settings import clean, setting
 
@@ -159,8 +159,8 @@ def _start_named(wanted: str, source: str) -> Accelerator:
 def _no_such_backend(name: str) -> str:
     if ":" in name:
         return "a backend's name has no device index (set_device() picks the device)"
-    nearest = difflib.get_close_matches(name, find_backends(), n=1, cutoff=0.7)
-    return "there is no such backend" + (f" (did you mean {nearest[0]}?)" if nearest else "")
+    meant = nearest(name, find_backends(), cutoff=0.7)
+    return "there is no such backend" + (f" (did you mean {meant}?)" if meant else "")
 
 
 def _start(load: Loader) -> Accelerator:
@@ -251,4 +251,4 @@ def _after_fork() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 target_resolvers[:] = [_target_for]
-set_traits_resolver(_traits_for)
+traits_resolvers[:] = [_traits_for]

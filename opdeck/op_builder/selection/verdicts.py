@@ -1,7 +1,6 @@
 """Checks a kernel against the reference the first time it is loaded, and remembers the result."""
 
 import json
-import threading
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 from opdeck._utils.errors import tolerating
 from opdeck._utils.files import atomic_write
+from opdeck._utils.threads import run_in_new_thread
 from opdeck.op_builder.build.cache import cache_root
 from opdeck.op_builder.build.digest import digest
 from opdeck.op_builder.build.imports import fingerprint_with_imports
@@ -86,10 +86,7 @@ def _check(builder: Declaration, kernel: Kernel, operators: list[str]) -> Verdic
         for name in operators:
             verdicts[name] = Verdict(name, kernel.name, *judge(name))
 
-    # A new thread has none of the caller's autocast, dispatch modes or default device.
-    thread = threading.Thread(target=run, name="opdeck-check")
-    thread.start()
-    thread.join()
+    run_in_new_thread(run)
     return verdicts
 
 

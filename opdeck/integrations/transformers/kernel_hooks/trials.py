@@ -1,7 +1,6 @@
 """Runs a hooked module's own code beside our formulas, since a hook's name proves nothing."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import NamedTuple, NoReturn
@@ -13,6 +12,7 @@ from opdeck._utils import torch_internals as internals
 from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import tolerating
 from opdeck._utils.tensors import tensors_in
+from opdeck._utils.threads import run_in_new_thread
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_name, trust
 from opdeck.graphs.guards.verdict import Recording, Verdict
@@ -53,10 +53,7 @@ def try_formulas(call: Call) -> tuple[Plan | str, Guard]:
         found.append(_choose(call, contextlib.nullcontext if _invites_kernels(call) else recording))
         return True
 
-    # A new thread has none of the caller's autocast, inference mode or checkpointing hooks.
-    thread = threading.Thread(target=lambda: verdicts.append(Verdict(experiment)))
-    thread.start()
-    thread.join()
+    run_in_new_thread(lambda: verdicts.append(Verdict(experiment)))
     guard = verdicts[0].guard
     if guard.trace.foreign:
         return f"it runs {guard.trace.foreign}, which is not transformers' code", guard

@@ -3,7 +3,6 @@
 The check must leave that process as it was, and must never stop a program whose op is right.
 """
 
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from opdeck._utils.errors import tolerating
 from opdeck._utils.tensors import HALF_TYPES, has_values, tensors_in
+from opdeck._utils.threads import run_in_new_thread
 from opdeck._utils.torch_internals import without_modes
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.gradient import GradientError
@@ -61,10 +61,7 @@ def check_before_use(
     # The caller may be importing the op's package, and another thread would wait for it for ever.
     with without_modes():
         builder.samplers()
-    # A new thread has none of the caller's autocast, dispatch modes or hooks on saved tensors.
-    thread = threading.Thread(target=run, name="opdeck-check")
-    thread.start()
-    thread.join()
+    run_in_new_thread(run)
 
     if wrong := [error for error in errors if isinstance(error, Mismatch)]:
         raise GradientError(
