@@ -99,7 +99,7 @@ void record_and_replay(BoxedKernel kernel, StableIValue* stack, int64_t inputs, 
   for (int64_t i = 0; i < outputs; ++i) {
     aoti_torch_delete_tensor_object(reinterpret_cast<AtenTensorHandle>(stack[i]));
   }
-  throw std::runtime_error("opdeck: the replay stopped at this step");
+  throw TorchError{"opdeck: the replay stopped at this step"};
 }
 
 // The reply is the outcome, the outputs or the error, and then every argument's storage.
@@ -122,9 +122,9 @@ void serve_call() {
       write_bytes(output.data(), output.numel() * output.item());
       aoti_torch_delete_tensor_object(handle);
     }
-  } catch (const std::runtime_error& error) {
+  } catch (const TorchError& error) {
     write_word(kRefused);
-    write_text(error.what());
+    write_text(error.message);
   }
   for (const Shared& array : arrays) {
     fence(*array, false);

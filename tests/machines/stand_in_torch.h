@@ -7,6 +7,7 @@
 #include <torch/headeronly/util/Half.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -42,7 +43,7 @@ struct Array {
   // Exactly this many bytes, all set, so that a value left unwritten is a NaN.
   void allocate(int64_t count) {
     if (!(bytes = count)) return;
-    if (posix_memalign(reinterpret_cast<void**>(&storage), 64, bytes)) throw std::bad_alloc();
+    if (posix_memalign(reinterpret_cast<void**>(&storage), 64, bytes)) std::abort();
     std::memset(storage, 0xff, bytes);
   }
   int64_t item() const { return kDtypeSizes[dtype]; }
@@ -68,6 +69,10 @@ struct Array {
   }
 };
 
+struct TorchError {
+  std::string message;
+};
+
 using Shared = std::shared_ptr<Array>;
 using List = std::vector<StableIValue>;
 using BoxedKernel = void (*)(StableIValue*, uint64_t, uint64_t);
@@ -77,6 +82,12 @@ inline Shared& shared(AtenTensorHandle handle) { return *reinterpret_cast<Shared
 inline List& list(StableListHandle handle) { return *reinterpret_cast<List*>(handle); }
 inline AtenTensorHandle new_handle(Shared array) {
   return reinterpret_cast<AtenTensorHandle>(new Shared(std::move(array)));
+}
+
+// A kernel would catch an exception, and report it as a refusal of its own.
+[[noreturn]] inline void give_up(const std::string& reason) {
+  std::fprintf(stderr, "the stand-in %s\n", reason.c_str());
+  std::abort();
 }
 
 template <class Body>
@@ -89,7 +100,7 @@ void with_value(const Array& array, int64_t position, Body body) {
     case k_float64: return body(*reinterpret_cast<double*>(at));
     case k_int32: return body(*reinterpret_cast<int32_t*>(at));
     case k_int64: return body(*reinterpret_cast<int64_t*>(at));
-    default: throw std::logic_error("the stand-in cannot convert " + kDtypeNames[array.dtype]);
+    default: give_up("cannot convert " + kDtypeNames[array.dtype]);
   }
 }
 
@@ -126,13 +137,16 @@ PROPERTY(aoti_torch_new_tensor_handle, AtenTensorHandle, new_handle(shared(tenso
 PROPERTY(torch_get_const_data_ptr, const void*, array.data())
 PROPERTY(torch_get_mutable_data_ptr, void*, array.data())
 
+static int64_t along(const std::vector<int64_t>& values, int64_t dim) {
+  const size_t index = dim < 0 ? dim + values.size() : dim;
+  if (index >= values.size()) give_up("was asked for a dimension that the tensor lacks");
+  return values[index];
+}
 AOTITorchError aoti_torch_get_size(AtenTensorHandle tensor, int64_t dim, int64_t* result) {
-  const auto& sizes = shared(tensor)->sizes;
-  return answer(result, sizes.at(dim < 0 ? dim + sizes.size() : dim));
+  return answer(result, along(shared(tensor)->sizes, dim));
 }
 AOTITorchError aoti_torch_get_stride(AtenTensorHandle tensor, int64_t dim, int64_t* result) {
-  const auto& strides = shared(tensor)->strides;
-  return answer(result, strides.at(dim < 0 ? dim + strides.size() : dim));
+  return answer(result, along(shared(tensor)->strides, dim));
 }
 AOTITorchError aoti_torch_delete_tensor_object(AtenTensorHandle tensor) {
   delete reinterpret_cast<Shared*>(tensor);
@@ -154,7 +168,7 @@ AOTITorchError aoti_torch_empty_strided(int64_t dims, const int64_t* sizes, cons
 
 AOTITorchError aoti_torch_copy_(AtenTensorHandle target, AtenTensorHandle source, int32_t) {
   const Array &to = *shared(target), &from = *shared(source);
-  if (to.sizes != from.sizes) throw std::logic_error("the stand-in does not broadcast");
+  if (to.sizes != from.sizes) give_up("does not broadcast");
   for (int64_t i = 0, count = to.numel(); i < count; ++i) {
     if (to.dtype == from.dtype) {
       std::memcpy(to.at(i), from.at(i), to.item());
@@ -200,6 +214,11 @@ AOTITorchError torch_parallel_for(int64_t begin, int64_t end, int64_t grain, Par
     threads.emplace_back(body, first, std::min(first + each, end), context);
   }
   return 0;
+}
+
+// As in torch, this throws. No other type of exception may reach the host.
+void aoti_torch_check(bool condition, const char*, const char*, uint32_t, const char* message) {
+  if (!condition) throw TorchError{message};
 }
 
 AOTITorchError aoti_torch_library_init_impl(const char*, const char*, const char*, uint32_t,

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import sys
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,15 @@ _NUMBERED = {"ScalarTypeType": "dtype", "LayoutType": "layout", "MemoryFormatTyp
 
 class _Unboxable(Exception):
     """The dispatcher's stable interface has no such type."""
+
+
+def _number_of(kind: str, member: object, library: ctypes.CDLL) -> int:
+    if sys.platform == "win32":  # there, a library does not answer for those that it links
+        library = ctypes.cdll.torch_cpu
+    function = getattr(library, f"aoti_torch_{kind}_{str(member).removeprefix('torch.')}", None)
+    if function is None:
+        raise _Unboxable
+    return int(function())
 
 
 def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] | None:
@@ -43,9 +53,7 @@ def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] |
         if name == "StringType":
             return [_TEXT, len(value.encode()), *value.encode()]
         if name in _NUMBERED:
-            member = str(value).removeprefix("torch.")
-            if number := getattr(library, f"aoti_torch_{_NUMBERED[name]}_{member}", None):
-                return [_WORD, number()]
+            return [_WORD, _number_of(_NUMBERED[name], value, library)]
         raise _Unboxable
 
     values = [

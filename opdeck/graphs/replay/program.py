@@ -4,7 +4,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_int64, c_void_p
+from ctypes import c_bool, c_char_p, c_int64, c_void_p
 from functools import cache, partial
 
 import torch
@@ -24,14 +24,18 @@ from .boxing import encode
 _MOVED = -1
 # A larger call of torch's may want its threads, so the thread team lets go of them.
 _MOST_VALUES_IN_TEAM = 32768
-_SIGNATURES = {
+# Each function's result and arguments. Those that build give null or false if memory runs out.
+_BUILDING = {
     "new_program": (c_void_p,),
-    "delete_program": (None, c_void_p),
-    "begin_step": (None, c_void_p, c_void_p, c_int64, c_int64),
-    "leave_step": (None, c_void_p),
-    "add_call": (None, c_void_p, c_char_p, c_char_p, *(c_void_p, c_int64) * 2, c_int64),
-    "watch": (None, c_void_p, c_void_p, c_int64),
+    "begin_step": (c_bool, c_void_p, c_void_p, c_int64, c_int64),
+    "leave_step": (c_bool, c_void_p),
+    "add_call": (c_bool, c_void_p, c_char_p, c_char_p, *(c_void_p, c_int64) * 2, c_int64),
+    "watch": (c_bool, c_void_p, c_void_p, c_int64),
+}
+_SIGNATURES = {
+    **_BUILDING,
     "run": (c_int64, c_void_p, c_int64),
+    "delete_program": (None, c_void_p),
 }
 
 
@@ -58,7 +62,15 @@ def _interface(path: str) -> ctypes.CDLL:
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"opdeck_{name}")
         function.restype, function.argtypes = result, arguments
+        if name in _BUILDING:
+            function.errcheck = _require_success
     return library
+
+
+def _require_success(result: int | None, *_call: object) -> int:
+    if not result:
+        raise RuntimeError("opdeck failed: there is not enough memory for a graph")
+    return result
 
 
 class Program:

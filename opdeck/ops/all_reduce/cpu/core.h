@@ -38,6 +38,15 @@ inline void relax() {
 #endif
 }
 
+// How long a rank offers its core to the others before it sleeps. On Windows nothing wakes a
+// sleeper before the clock's next tick, 16 ms on. The others must outwait that, or from then on
+// the ranks would sleep in turns, at every step.
+#if defined(_WIN32)
+constexpr double kYieldSeconds = 50e-3;
+#else
+constexpr double kYieldSeconds = 2e-3;
+#endif
+
 // Sleeps while the header's step is `stale`, for a second at most. It may return early.
 inline void sleep_on(Header& header, uint32_t stale, double seconds) {
 #if defined(__linux__)
@@ -62,7 +71,7 @@ inline void announce(Header& header, uint32_t step) {
 // Whether the header's rank reached `step` within `timeout` seconds of `began`. Waking a sleeper
 // costs more than most waits last, so it spins first, then offers its core to the other ranks.
 inline bool await(Header& header, uint32_t step, Clock::time_point began, double timeout) {
-  constexpr double kSpinSeconds = 5e-6, kYieldSeconds = 2e-3;
+  constexpr double kSpinSeconds = 5e-6;
   const uint32_t stale = step - 1;
   while (header.step.load(std::memory_order_acquire) == stale) {
     const double waited = std::chrono::duration<double>(Clock::now() - began).count();

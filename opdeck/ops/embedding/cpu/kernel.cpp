@@ -89,20 +89,14 @@ Faults share_out(const Lookup& call, int64_t items, const Body& body) {
   const int64_t each = std::clamp<double>(values / kValuesInAPiece / threads, 1, 64);
   const int64_t piece = divide_up(items, threads * each);
   std::atomic<int64_t> next = threads * piece, bad_indices = 0, bad_bags = 0;
-  std::atomic<bool> out_of_memory = false;
   parallel_for(threads, 1, [&](int64_t first, int64_t last) {
-    try {
-      Worker worker(call);
-      body(worker, std::min(first * piece, items), std::min(last * piece, items));
-      for (int64_t begin; piece && (begin = next.fetch_add(piece)) < items;) {
-        body(worker, begin, std::min(begin + piece, items));
-      }
-      bad_indices += worker.faults.indices, bad_bags += worker.faults.bags;
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
+    Worker worker(call);
+    body(worker, std::min(first * piece, items), std::min(last * piece, items));
+    for (int64_t begin; piece && (begin = next.fetch_add(piece)) < items;) {
+      body(worker, begin, std::min(begin + piece, items));
     }
+    bad_indices += worker.faults.indices, bad_bags += worker.faults.bags;
   });
-  OPDECK_ENSURE(!out_of_memory, "there is not enough memory for so long a bag");
   return {bad_indices, bad_bags};
 }
 

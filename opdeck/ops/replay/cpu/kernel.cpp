@@ -72,30 +72,44 @@ void place_(Tensor out, int64_t dim, Tensor index, Tensor x) {
 }  // namespace opdeck::replay
 
 using namespace opdeck::replay;
+using opdeck::succeeds;
 
 OPDECK_KERNELS(m) {
   m.impl("elementwise_", TORCH_BOX(&elementwise_));
   m.impl("place_", TORCH_BOX(&place_));
 }
 
-OPDECK_EXPORT Program* opdeck_new_program() { return new Program; }
-OPDECK_EXPORT void opdeck_delete_program(Program* program) { delete program; }
-OPDECK_EXPORT void opdeck_leave_step(Program* program) { program->leave_step_to_caller(); }
-OPDECK_EXPORT int64_t opdeck_run(Program* program, int64_t step) { return program->run(step); }
+// Those that build a program give null or false when memory runs out.
+OPDECK_EXPORT Program* opdeck_new_program() {
+  Program* program = nullptr;
+  succeeds([&] { program = new Program; });
+  return program;
+}
 
-OPDECK_EXPORT void opdeck_begin_step(Program* program, const AtenTensorHandle* results,
+OPDECK_EXPORT bool opdeck_begin_step(Program* program, const AtenTensorHandle* results,
                                      int64_t count, int64_t alone) {
-  program->begin_step(results, count, alone);
+  return succeeds([&] { program->begin_step(results, count, alone); });
 }
 
-OPDECK_EXPORT void opdeck_watch(Program* program, const AtenTensorHandle* tensors, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) program->watch(shared(tensors[i]));
+OPDECK_EXPORT bool opdeck_leave_step(Program* program) {
+  return succeeds([&] { program->leave_step_to_caller(); });
 }
 
-OPDECK_EXPORT void opdeck_add_call(Program* program, const char* name, const char* overload,
+OPDECK_EXPORT bool opdeck_watch(Program* program, const AtenTensorHandle* tensors, int64_t count) {
+  return succeeds([&] {
+    for (int64_t i = 0; i < count; ++i) program->watch(shared(tensors[i]));
+  });
+}
+
+OPDECK_EXPORT bool opdeck_add_call(Program* program, const char* name, const char* overload,
                                    const int64_t* code, int64_t length,
                                    const AtenTensorHandle* tensors, int64_t inputs,
                                    int64_t results) {
-  const Call call(name, overload, code, length, tensors, inputs, results);
-  program->add(program, opdeck::task_of(1, 1, [call](int64_t, int64_t) { call(); }));
+  return succeeds([&] {
+    const Call call(name, overload, code, length, tensors, inputs, results);
+    opdeck::record(program, 1, 1, [call](int64_t, int64_t) { call(); });
+  });
 }
+
+OPDECK_EXPORT int64_t opdeck_run(Program* program, int64_t step) { return program->run(step); }
+OPDECK_EXPORT void opdeck_delete_program(Program* program) { delete program; }

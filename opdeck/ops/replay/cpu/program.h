@@ -41,7 +41,7 @@ class Program : public Recorder {
   void watch(const Tensor& tensor) { watched_.push_back({tensor, memory_of(tensor)}); }
 
   // Returns the first step that was left to the caller or failed, or else the number of steps.
-  int64_t run(int64_t step) {
+  int64_t run(int64_t step) noexcept {
     for (size_t i = 0; step == 0 && i < watched_.size(); ++i) {
       if (memory_of(watched_[i].first) != watched_[i].second) return kMoved;
     }
@@ -67,35 +67,38 @@ class Program : public Recorder {
 
   static bool is_parallel(const Task& task) { return task.items > task.grain; }
 
-  static Memory memory_of(const Tensor& tensor) {
+  static Memory memory_of(const Tensor& tensor) noexcept {
     int64_t bytes = -1;
     aoti_torch_get_storage_size(tensor.get(), &bytes);
-    return {bytes > 0 ? tensor.const_data_ptr() : nullptr, bytes};
+    const void* data = nullptr;
+    if (bytes > 0) torch_get_const_data_ptr(tensor.get(), &data);
+    return {data, bytes};
   }
 
+  // Stops at a task that fails. The caller repeats its step, and so gets the operator's own error.
   size_t run_tasks(size_t at, size_t end, Team* team) {
-    try {
-      for (; at < end && tasks_[at].run; ++at) {
-        const Task& task = tasks_[at];
-        team && is_parallel(task) ? team->share(task) : task.run(0, task.items, task.body);
-      }
-    } catch (...) {  // the caller repeats the step, and so gets the operator's own error
+    for (; at < end && tasks_[at].run; ++at) {
+      const Task& task = tasks_[at];
+      const bool is_shared = team && is_parallel(task);
+      if (!(is_shared ? team->share(task) : task.run(0, task.items, task.body))) break;
     }
     return at;
   }
 
   size_t run_in_team(size_t at, size_t end, int64_t threads) {
-    Team team(threads);
     const auto leader = std::this_thread::get_id();  // torch's calls need this thread's state
-    parallel_for(threads, 1, [&](int64_t member, int64_t) {
-      if (member == 0) {
-        at = run_tasks(at, end, &team);
-        team.dismiss();
-      } else if (std::this_thread::get_id() != leader) {
-        team.help(member);
-      }
+    const bool has_run = succeeds([&] {
+      Team team(threads);
+      parallel_for(threads, 1, [&](int64_t member, int64_t) {
+        if (member == 0) {
+          at = run_tasks(at, end, &team);
+          team.dismiss();
+        } else if (std::this_thread::get_id() != leader) {
+          team.help(member);
+        }
+      });
     });
-    return at;
+    return has_run ? at : run_tasks(at, end, nullptr);
   }
 
   void drop_tasks_from(size_t first) {
@@ -105,13 +108,15 @@ class Program : public Recorder {
     tasks_.resize(first), places_.resize(first);
   }
 
-  static void add_task(Recorder* recorder, Task task) {
+  static bool add_task(Recorder* recorder, Task task) noexcept {
     auto& self = *static_cast<Program*>(recorder);
-    self.tasks_.push_back(task);
-    self.places_.push_back({static_cast<int64_t>(self.starts_.size()) - 1, self.alone_});
+    return succeeds([&] {
+      self.places_.push_back({static_cast<int64_t>(self.starts_.size()) - 1, self.alone_});
+      self.tasks_.push_back(task);  // last, since the program owns the task from here on
+    });
   }
 
-  static AtenTensorHandle next_result(Recorder* recorder) {
+  static AtenTensorHandle next_result(Recorder* recorder) noexcept {
     auto& results = static_cast<Program*>(recorder)->results_;
     AtenTensorHandle own = nullptr;
     if (!results.empty()) aoti_torch_new_tensor_handle(results.front(), &own), results.pop_front();
@@ -119,15 +124,16 @@ class Program : public Recorder {
   }
 
   // Steps run one after another, so they share their working memory.
-  static char* find_scratch(Recorder* recorder, int64_t bytes) {
+  static char* find_scratch(Recorder* recorder, int64_t bytes) noexcept {
     auto& self = *static_cast<Program*>(recorder);
     size_t i = 0;
     while (i < self.scratch_.size() && (self.scratch_taken_[i] || self.scratch_[i].second < bytes))
       ++i;
-    if (i == self.scratch_.size()) {
-      self.scratch_.emplace_back(new char[bytes], bytes);
-      self.scratch_taken_.push_back(false);
-    }
+    const auto add_scratch = [&] {
+      self.scratch_taken_.resize(i + 1);
+      self.scratch_.emplace_back(std::unique_ptr<char[]>(new char[bytes]), bytes);
+    };
+    if (i == self.scratch_.size() && !succeeds(add_scratch)) return nullptr;
     self.scratch_taken_[i] = true;
     return self.scratch_[i].first.get();
   }

@@ -31,12 +31,14 @@ class Team {
  public:
   explicit Team(int64_t threads) : threads_(threads), claims_(threads * kMostPartsEach) {}
 
-  // Returns when all of it is done. A team's tasks lie in one array, and come in its order.
-  void share(const Task& task) {
+  // Returns when all of it is done, and whether no part failed. A team's tasks lie in one array,
+  // and come in its order.
+  bool share(const Task& task) {
     expected_ += workers_for(task) * parts_each(task);
     current_.store(&task, std::memory_order_release);
     work_on(task, 0);
     spin_until([&] { return done_.load(std::memory_order_acquire) == expected_; });
+    return !has_failed_.load(std::memory_order_relaxed);
   }
 
   void help(int64_t member) {
@@ -75,7 +77,9 @@ class Team {
       const Task* seen = claim.load(std::memory_order_relaxed);
       if (seen >= &task || !claim.compare_exchange_strong(seen, &task)) return false;
       const int64_t part = owner * each + index;
-      task.run(task.items * part / parts, task.items * (part + 1) / parts, task.body);
+      if (!task.run(task.items * part / parts, task.items * (part + 1) / parts, task.body)) {
+        has_failed_.store(true, std::memory_order_relaxed);
+      }
       return ++finished, true;
     };
     for (int64_t index = 0; index < each; ++index) take(member, index);
@@ -89,6 +93,7 @@ class Team {
   std::vector<Claim> claims_;
   alignas(64) std::atomic<const Task*> current_{nullptr};
   alignas(64) std::atomic<int64_t> done_{0};
+  std::atomic<bool> has_failed_{false};
   alignas(64) int64_t expected_ = 0;
 };
 

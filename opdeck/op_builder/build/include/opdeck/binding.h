@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -129,7 +130,7 @@ inline Tensor empty(Shape shape, Dtype dtype) {
 template <class Body>
 void launch(const Body& body) {
   if (!recorder) return body();
-  recorder->add(recorder, task_of(1, 1, [body](int64_t, int64_t) { body(); }));
+  record(recorder, 1, 1, [body](int64_t, int64_t) { body(); });
 }
 
 inline void copy_into(const Tensor& to, const Tensor& from) {
@@ -191,15 +192,27 @@ inline int64_t thread_count() {
   return threads;
 }
 
-// Calls body(begin, end) on torch's threads, with at least `grain` items each. It must not throw.
+// Calls body(begin, end) on torch's threads, with at least `grain` items each. If it throws,
+// the first exception is thrown again here, once every thread has ended.
 template <class Body>
 void parallel_for(int64_t items, int64_t grain, const Body& body) {
   if (items <= 0) return;
   if (items <= grain) return body(int64_t{0}, items);
-  const auto run = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<const Body*>(context))(begin, end);
+  struct Work {
+    const Body& body;
+    std::atomic<bool> has_failed{false};
+    std::exception_ptr error{};
+  } work{body};
+  const auto run = [](int64_t begin, int64_t end, void* context) noexcept {
+    Work& shared = *static_cast<Work*>(context);
+    try {
+      shared.body(begin, end);
+    } catch (...) {
+      if (!shared.has_failed.exchange(true)) shared.error = std::current_exception();
+    }
   };
-  const auto status = torch_parallel_for(0, items, grain, run, const_cast<Body*>(&body));
+  const auto status = torch_parallel_for(0, items, grain, run, &work);
+  if (work.error) std::rethrow_exception(work.error);
   OPDECK_ENSURE(status == 0, "a worker thread failed");
 }
 
@@ -207,7 +220,7 @@ void parallel_for(int64_t items, int64_t grain, const Body& body) {
 template <class Body>
 void launch(int64_t items, int64_t grain, const Body& body) {
   if (!recorder) return parallel_for(items, grain, body);
-  if (items > 0) recorder->add(recorder, task_of(items, grain, body));
+  if (items > 0) record(recorder, items, grain, body);
 }
 
 // As launch, but a thread that ends early takes items from the others, as it does in any graph.
@@ -245,6 +258,7 @@ class Scratch {
     const int64_t bytes = count * sizeof(T) + 64;
     if (!recorder) own_.reset(new char[bytes]);
     start_ = reinterpret_cast<uintptr_t>(own_ ? own_.get() : recorder->scratch(recorder, bytes));
+    if (!start_) throw std::bad_alloc();
   }
   T* get() const { return reinterpret_cast<T*>((start_ + 63) & ~uintptr_t{63}); }
 

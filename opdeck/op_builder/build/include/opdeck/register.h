@@ -1,4 +1,4 @@
-// Names a library's kernels, and reports errors. For C++ and CUDA C++ alike.
+// Names a library's kernels. For C++ and CUDA C++ alike.
 //
 //   OPDECK_KERNELS(m) { m.impl("my_operator", TORCH_BOX(&my_function)); }
 //
@@ -6,75 +6,108 @@
 // can be checked before it takes any call.
 #pragma once
 
+#include <opdeck/errors.h>
+#include <opdeck/recorder.h>
 #include <torch/csrc/stable/library.h>
 
-#include <stdexcept>
-#include <string>
-#include <type_traits>
+#include <memory>
+#include <utility>
+
+#if defined(__MINGW32__) && !defined(_UCRT)
+#error "torch allocates arguments that a kernel frees, so the kernel must use the UCRT, not msvcrt"
+#endif
 
 namespace opdeck {
 
-using Library = torch::stable::detail::StableLibrary;
+using BoxedKernel = void (*)(StableIValue* stack, uint64_t inputs, uint64_t outputs);
 
-// The name that Python has for it.
-inline std::string name_of(torch::headeronly::ScalarType dtype) {
-  constexpr const char* kFirst[] = {"uint8", "int8",    "int16",   "int32",
-                                    "int64", "float16", "float32", "float64"};
-  const auto number = static_cast<size_t>(dtype);
-  std::string name = number < std::size(kFirst) ? kFirst[number] : toString(dtype);
-  for (char& letter : name) letter += 'A' <= letter && letter <= 'Z' ? 'a' - 'A' : 0;
-  return name;
-}
+namespace guard {
 
-template <class Part>
-std::string to_text(const Part& part) {
-  if constexpr (std::is_arithmetic_v<Part>) {
-    return std::to_string(part);
-  } else if constexpr (std::is_same_v<Part, torch::headeronly::ScalarType>) {
-    return name_of(part);
-  } else {
-    return part;
+// torch calls a bare function, with no context, so each kernel has a numbered entry of its own.
+constexpr size_t kMostKernels = 256;
+inline BoxedKernel kernels[kMostKernels];
+
+// Null if the kernel returned.
+__attribute__((noinline)) inline const char* error_of(BoxedKernel kernel, StableIValue* stack,
+                                                      uint64_t inputs, uint64_t outputs) noexcept {
+  try {
+    kernel(stack, inputs, outputs);
+    return nullptr;
+  } catch (...) {
+    return current_message();
   }
 }
 
-template <class... Parts>
-[[noreturn]] __attribute__((noinline, cold)) void throw_error(Parts... parts) {
-  throw std::runtime_error((to_text(parts) + ...));
+// torch throws the error itself. Its exception unwinds this frame and no other of ours, so this one
+// must have no handler and nothing to destroy.
+__attribute__((noinline)) inline void call(StableIValue* stack, uint64_t inputs, uint64_t outputs,
+                                           BoxedKernel kernel) {
+  if (const char* message = error_of(kernel, stack, inputs, outputs)) {
+    aoti_torch_check(false, __func__, __FILE__, __LINE__, message);
+  }
 }
 
-template <class... Parts>
-[[noreturn]] void fail(Parts... parts) {
-  throw_error("opdeck: ", parts...);
+template <size_t kNumber>
+void entry(StableIValue* stack, uint64_t inputs, uint64_t outputs) {
+  call(stack, inputs, outputs, kernels[kNumber]);
+}
+
+template <size_t... kNumbers>
+BoxedKernel entry_for(BoxedKernel kernel, std::index_sequence<kNumbers...>) {
+  static constexpr BoxedKernel kEntries[] = {&entry<kNumbers>...};
+  for (size_t number = 0; number < kMostKernels; ++number) {
+    if (!kernels[number]) kernels[number] = kernel;
+    if (kernels[number] == kernel) return kEntries[number];
+  }
+  throw std::length_error("the library has too many kernels");
+}
+
+}  // namespace guard
+
+// A library's kernels stay registered with torch while this lives.
+class Library {
+ public:
+  Library(const char* space, const char* dispatch_key)
+      : library_(Stable::Kind::IMPL, space, dispatch_key, __FILE__, __LINE__) {}
+
+  Library& impl(const char* name, BoxedKernel kernel) {
+    library_.impl(name, guard::entry_for(kernel, std::make_index_sequence<guard::kMostKernels>{}));
+    return *this;
+  }
+
+ private:
+  using Stable = torch::stable::detail::StableLibrary;
+  Stable library_;
+};
+
+// Null if torch refuses one of the kernels, and then none stays registered.
+inline Library* register_kernels(const char* space, const char* dispatch_key,
+                                 void (*add_kernels)(Library&)) {
+  std::unique_ptr<Library> library;
+  const bool added = succeeds([&] {
+    library = std::make_unique<Library>(space, dispatch_key);
+    add_kernels(*library);
+  });
+  return added ? library.release() : nullptr;
 }
 
 }  // namespace opdeck
 
-// Refuses an argument with the joined parts, unless the condition holds.
-#define OPDECK_CHECK(condition, ...)                                    \
-  do {                                                                  \
-    if (__builtin_expect(!(condition), 0)) ::opdeck::fail(__VA_ARGS__); \
-  } while (false)
-
-// The same for a failure that is no fault of the arguments.
-#define OPDECK_ENSURE(condition, ...) \
-  ((condition) ? void() : ::opdeck::throw_error("opdeck failed: ", __VA_ARGS__))
-
+#if defined(_WIN32)
+#define OPDECK_EXPORT extern "C" __declspec(dllexport)
+#else
 #define OPDECK_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
-#define OPDECK_KERNELS(library)                                                              \
-  static void opdeck_add_kernels(::opdeck::Library&);                                        \
-  OPDECK_EXPORT void opdeck_unregister(void* handle) {                                       \
-    delete static_cast<::opdeck::Library*>(handle);                                          \
-  }                                                                                          \
-  OPDECK_EXPORT void* opdeck_register(const char* space, const char* key) {                  \
-    auto* added = new ::opdeck::Library(::opdeck::Library::Kind::IMPL, space, key, __FILE__, \
-                                        __LINE__);                                           \
-    try {                                                                                    \
-      opdeck_add_kernels(*added);                                                            \
-    } catch (const std::exception&) {                                                        \
-      delete added;                                                                          \
-      return nullptr;                                                                        \
-    }                                                                                        \
-    return added;                                                                            \
-  }                                                                                          \
+#define OPDECK_KERNELS(library)                                             \
+  static void opdeck_add_kernels(::opdeck::Library&);                       \
+  OPDECK_EXPORT void* opdeck_register(const char* space, const char* key) { \
+    return ::opdeck::register_kernels(space, key, opdeck_add_kernels);      \
+  }                                                                         \
+  OPDECK_EXPORT void opdeck_unregister(void* handle) {                      \
+    delete static_cast<::opdeck::Library*>(handle);                         \
+  }                                                                         \
+  OPDECK_EXPORT void opdeck_record_into(::opdeck::Recorder* into) {         \
+    ::opdeck::recorder = into;                                              \
+  }                                                                         \
   static void opdeck_add_kernels(::opdeck::Library& library)
