@@ -31,10 +31,14 @@ class BuildWithKernels(build_py):
 
 class PlatformWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]  # the kernels do not link against Python
+        platform = OTHER_SYSTEM or super().get_tag()[2]
+        return "py3", "none", platform  # the kernels do not link against Python
 
 
+OTHER_SYSTEM = os.environ.get("OPDECK_BUILD_FOR", "").strip()  # a wheel's platform tag
 PREBUILD_REQUIRES = ["torch>=2.10", "filelock", "platformdirs", "psutil"]
+if OTHER_SYSTEM or sys.platform == "win32":
+    PREBUILD_REQUIRES.append("ziglang>=0.17")
 
 prebuild = os.environ.get("OPDECK_BUILD_OPS", "").strip()
 if prebuild == "1":

@@ -4,41 +4,68 @@ setup.py runs this on the copy of the package that becomes the wheel.
 """
 
 import os
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .build import cpp
-from .build.isa import all_levels
+from opdeck._utils.settings import choice, setting
+
+from .build import cache, cpp
+from .build.isa import Level, all_levels
 from .build.recipe import PREBUILT, Recipe
+from .build.systems import WHEEL_SYSTEMS, System
 from .contract.kernel import KernelError
 from .selection.registry import all_ops
 
 
 def prebuild() -> None:
-    cpp.Cpp().probe()
+    technology = _technology()
+    technology.probe()
+    levels = _levels(technology.system)
     # An outside op that happens to be installed is not ours to write into.
     builders = [op for op in all_ops().values() if op.is_built_in()]
     for builder in builders:  # an earlier build's libraries must not reach this wheel
         shutil.rmtree(builder.folder / PREBUILT, ignore_errors=True)
-    recipes = [cpp.recipe(builder, level) for builder in builders for level in all_levels()]
+    recipes = [cpp.recipe(builder, level, technology) for builder in builders for level in levels]
     with ThreadPoolExecutor(_compilers_at_once()) as pool:
         for library in pool.map(_build, [recipe for recipe in recipes if recipe.build.sources]):
             print(f"prebuilt {library.parent.name}", flush=True)
 
 
+def _technology() -> cpp.Cpp:
+    if not (tag := choice("OPDECK_BUILD_FOR", list(WHEEL_SYSTEMS))):
+        return cpp.Cpp()
+    folder = Path(os.environ.get("OPDECK_BUILD_TORCH", ""))
+    if not (folder.is_absolute() and any(folder.glob("lib/*torch_cpu.*"))):
+        raise KernelError(
+            f"OPDECK_BUILD_FOR={tag} needs OPDECK_BUILD_TORCH, the absolute path of the `torch` "
+            f"folder from that system's wheel"
+        )
+    return cpp.CrossCpp(WHEEL_SYSTEMS[tag], folder)
+
+
+def _levels(system: System) -> list[Level]:
+    levels = {level.name: level for level in all_levels(system)}
+    names = re.findall(r"[^,\s]+", setting("OPDECK_BUILD_LEVELS")) or list(levels)
+    for name in names:
+        if name not in levels:
+            raise KernelError(
+                f"OPDECK_BUILD_LEVELS holds {name!r}, not one of: {', '.join(levels)}"
+            )
+    return [level for name, level in levels.items() if name in names]
+
+
 def _build(recipe: Recipe) -> Path:
+    """By way of the cache, so that a second wheel compiles only what has changed."""
     folder = recipe.builder.folder / PREBUILT / recipe.folder_name
     try:
-        library = recipe.build_into(folder.parent)
-    except KernelError as error:
+        library = recipe.build_into(cache.cache_root())
+        folder.mkdir(parents=True)
+        return Path(shutil.copy(library, folder))
+    except (KernelError, OSError) as error:
         raise KernelError(f"{recipe.builder.NAME} for {recipe.variant}: {error}") from error
-    if library.parent != folder:  # the cache falls back on a temporary folder
-        raise KernelError(f"{folder} cannot be written")
-    for other in set(folder.iterdir()) - {library}:
-        other.unlink()
-    return library
 
 
 def _compilers_at_once() -> int:
@@ -49,5 +76,5 @@ def _compilers_at_once() -> int:
 if __name__ == "__main__":
     try:
         prebuild()
-    except KernelError as error:
+    except (KernelError, ValueError) as error:
         sys.exit(f"opdeck: {error}")

@@ -1,19 +1,21 @@
 """The `cpp` technology: an op's C++ sources, built for one instruction-set level."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import KernelError
 from opdeck.op_builder.contract.technology import Build
 
+from .cxx import find_cxx, find_zig
 from .isa import LEVELS, Level, runnable_levels
 from .native import STABLE_ABI_FLAG, Native
 from .recipe import Recipe
-from .toolchain import Compiler, find_cxx
+from .systems import HOST, System
+from .toolchain import Compiler
 
 # Without contraction, only an explicit fma() fuses, so results do not depend on the optimiser.
 CODE_FLAGS = ("-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
-_LIBRARY_FLAGS = ("-shared", "-fPIC", "-fvisibility=hidden", STABLE_ABI_FLAG)
 _LEVEL_FLAGS = {level.name: level.flags for levels in LEVELS.values() for level in levels}
 
 
@@ -24,6 +26,8 @@ class Cpp(Native):
         *(".c", ".i", ".S", ".sx", ".s", ".o", ".a", ".so"),
     )
     dispatch_key = "CPU"
+    system = HOST
+    binary_suffix = HOST.library_suffix
 
     def variants(self) -> Sequence[str]:
         try:
@@ -35,11 +39,26 @@ class Cpp(Native):
         return find_cxx()
 
     def compile_flags(self, build: Build) -> Sequence[str]:
-        return (*CODE_FLAGS, *_LIBRARY_FLAGS, *_LEVEL_FLAGS[build.variant], *build.op.cxx_flags)
+        library_flags = (*self.system.library_flags, STABLE_ABI_FLAG)
+        return (*CODE_FLAGS, *library_flags, *_LEVEL_FLAGS[build.variant], *build.op.cxx_flags)
 
     def link_flags(self, build: Build) -> Sequence[str]:
         return ("-ltorch_cpu", *build.op.link_flags)
 
 
-def recipe(builder: Declaration, level: Level) -> Recipe:
-    return Recipe(Cpp(), builder, level.name)
+class CrossCpp(Cpp):
+    """Builds for any system with zig, against the `torch` folder of that system's wheel."""
+
+    def __init__(self, system: System, torch_folder: Path) -> None:
+        self.system, self.binary_suffix = system, system.library_suffix
+        self._torch_folder = torch_folder
+
+    def find_compiler(self) -> Compiler:
+        # These come first on the command line, so the torch that runs here is never read.
+        folder = self._torch_folder
+        return find_zig(self.system, f"-I{folder / 'include'}", f"-L{folder / 'lib'}")
+
+
+def recipe(builder: Declaration, level: Level, technology: Cpp | None = None) -> Recipe:
+    technology = technology or Cpp()
+    return Recipe(technology, builder, level.name, technology.system)

@@ -16,6 +16,7 @@ from opdeck.op_builder.contract.technology import Build
 
 from .native import STABLE_ABI_FLAG, Native
 from .recipe import Recipe
+from .systems import HOST
 from .toolchain import Compiler, torch_include_dirs
 
 _ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
@@ -46,6 +47,8 @@ class Cuda(Native):
     def probe(self) -> None:
         if torch.version.cuda is None:
             raise KernelError(f"CUDA C++ needs a CUDA build of torch, not {torch.__version__}")
+        if HOST.is_windows:
+            raise KernelError("CUDA C++ cannot be built on Windows: nvcc needs MSVC there")
         if not _wanted_architectures():
             raise KernelError(f"no GPU is visible: name its architecture in {_ARCH_LIST}")
         super().probe()

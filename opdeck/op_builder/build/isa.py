@@ -1,13 +1,16 @@
 """Named instruction-set levels, and which of them this processor runs."""
 
+import ctypes
 import functools
-import platform
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from opdeck._utils.settings import choice
+
+from .systems import HOST, System
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers for Arm
 
 
 @dataclass(frozen=True)
@@ -33,15 +36,19 @@ LEVELS = {
     "x86_64": (_AVX512_BF16, _AVX512_VNNI, _AVX512, _AVX2_VNNI, _AVX2, _BASELINE),
     "aarch64": (_NEON_DOT, _BASELINE),
 }
+# What each level's flags switch on, in LLVM's words.
+LLVM_FEATURES = {
+    **{flag: (f"+{flag[2:]}",) for level in LEVELS["x86_64"] for flag in level.flags},
+    "-march=armv8.2-a+dotprod": ("+v8.2a", "+dotprod"),
+}
 
 
 def architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    return HOST.architecture
 
 
-def all_levels() -> tuple[Level, ...]:
-    return LEVELS.get(architecture(), (_BASELINE,))
+def all_levels(system: System = HOST) -> tuple[Level, ...]:
+    return LEVELS.get(system.architecture, (_BASELINE,))
 
 
 def runnable_levels() -> list[Level]:
@@ -68,5 +75,12 @@ def _extensions_before_get_capabilities() -> set[str]:
     if architecture() == "x86_64":
         probes = {"avx512_vnni": "_is_vnni_supported", "avx512_bf16": "_is_avx512_bf16_supported"}
         return {name for name, probe in probes.items() if getattr(torch.cpu, probe, bool)()}
-    cpuinfo = Path("/proc/cpuinfo")
-    return {"dot"} if cpuinfo.exists() and "asimddp" in cpuinfo.read_text() else set()
+    return {"dot"} if architecture() == "aarch64" and _has_arm_dot_products() else set()
+
+
+def _has_arm_dot_products() -> bool:
+    if HOST.platform != "linux":
+        return HOST.platform == "darwin"  # all of Apple's processors have them
+    getauxval = ctypes.CDLL(None).getauxval
+    getauxval.argtypes, getauxval.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return bool(getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +24,8 @@ from .dependencies import Dependencies, read_with_headers
 from .digest import digest
 from .failures import as_kernel_error, place_of_first_error
 from .imports import file_defining, fingerprint_of_code, fingerprint_with_imports
-from .isa import architecture
+from .systems import HOST, System
+from .toolchain import compiler_key
 
 PREBUILT = "_prebuilt"
 
@@ -59,8 +59,11 @@ def guarded(builder: Declaration, functions: Functions) -> Functions:
 class Recipe:
     """One variant of a technology's kernel for an op."""
 
-    def __init__(self, technology: Technology, builder: Declaration, variant: str) -> None:
+    def __init__(
+        self, technology: Technology, builder: Declaration, variant: str, system: System = HOST
+    ) -> None:
         self.technology, self.builder, self.variant = technology, builder, variant
+        self.system = system
         folders = paths_from_class(technology, "include_dirs", technology.include_dirs)
         folders += [builder.folder / name for name in builder.include_dirs]
         sources = map(Path, technology.sources_for(builder))
@@ -83,13 +86,16 @@ class Recipe:
 
     @functools.cached_property
     def folder_name(self) -> str:
-        """Holds no path and no torch version, so a cache survives a move and an upgrade."""
+        """Holds no path and no torch version, so a cache survives a move and an upgrade.
+
+        Nor does it hold anything of the machine that builds, so a cross-built library is found.
+        """
         files = map(file_defining, self._plugin_classes)
         plugin = [path.read_bytes() if path else self.technology.name for path in files]
         label = re.sub(r"[^\w+]", "_", self.variant or self.technology.name, flags=re.ASCII)[:120]
         whole_variant = [self.variant] if label != self.variant else []
         code = (*self._code.values(), *plugin, *whole_variant)
-        key = digest(sys.platform, architecture(), *self._flags, *code)
+        key = digest(self.system.platform, self.system.architecture, *self._flags, *code)
         return f"{self.builder.NAME}-{label}-{key}"
 
     def build_into(self, root: Path) -> Path:
@@ -164,7 +170,7 @@ class Recipe:
 
     def _compiler(self) -> str:
         with as_kernel_error("its compiler is missing", Exception):
-            return digest(*map(str, self.technology.compiler()))[:12]
+            return compiler_key(self.technology.compiler())
 
     def _dependencies(self) -> Dependencies:
         paths = map(Path, self.technology.dependencies(self.build))

@@ -1,12 +1,11 @@
-"""Finds and runs compilers."""
+"""Runs compilers, and finds torch's headers and libraries for them."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import torch
 
 from opdeck.op_builder.contract.kernel import KernelError
 
+from .digest import digest
 from .failures import MESSAGE_CHARACTERS, as_kernel_error
 
 _COMPILE_SECONDS = 600
@@ -32,6 +32,11 @@ class Compiler:
 
     def run(self, arguments: Sequence[str | Path], progress: str = "") -> str:
         """Run the compiler and return what it printed. `progress` is shown on a terminal."""
+        return self._run(arguments, progress, {})
+
+    def _run(
+        self, arguments: Sequence[str | Path], progress: str, settings: Mapping[str, str]
+    ) -> str:
         command = [*self.command, *map(str, arguments)]
         with as_kernel_error(f"{command[0]} does not start", OSError):
             process = subprocess.Popen(
@@ -39,7 +44,8 @@ class Compiler:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                text=True,
+                env={**os.environ, **settings},
+                encoding="utf-8",
                 errors="replace",
             )
         try:
@@ -53,21 +59,9 @@ class Compiler:
         return output
 
 
-def find_cxx() -> Compiler:
-    if chosen := os.environ.get("CXX", "").strip():
-        try:  # a path with spaces, or a command with arguments such as "ccache g++"
-            words = [chosen] if shutil.which(chosen) else shlex.split(chosen)
-        except ValueError as error:
-            raise KernelError(f"CXX={chosen!r} is not a command: {error}") from None
-        if program := shutil.which(words[0]):
-            return Compiler((program, *words[1:]))
-        raise KernelError(f"no C++ compiler: CXX={chosen!r} was not found")
-    # An environment that is not activated keeps its own compiler beside its Python.
-    path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    for name in ("c++", "g++", "clang++"):
-        if program := shutil.which(name, path=path):
-            return Compiler((program,))
-    raise KernelError("no C++ compiler was found: install g++ or clang++, or set CXX")
+def compiler_key(identity: Iterable[object]) -> str:
+    """What the names of a compiler's binaries begin with."""
+    return digest(*map(str, identity))[:12]
 
 
 def torch_include_dirs() -> list[Path]:
