@@ -31,7 +31,7 @@ class Zig(Compiler):
 
     def run(self, arguments: Sequence[str | Path], progress: str = "") -> str:
         # Without a target, zig builds for this very processor. It also adds debugging information.
-        defaults = ("-target", self.system.zig_target, "-mcpu=baseline", "-g0")
+        defaults = ("-target", self.system.zig_target, "-mcpu=baseline", "-s")
         words = [word for argument in arguments for word in _for_clang(str(argument))]
         # Its own copy of each library would never be used again.
         with tempfile.TemporaryDirectory(prefix="opdeck-", ignore_cleanup_errors=True) as scratch:
