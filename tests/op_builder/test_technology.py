@@ -13,7 +13,7 @@ from opdeck.cli.report import _describe
 from opdeck.op_builder import KernelError, KernelFallbackWarning, Target
 from opdeck.op_builder.build import isa
 from opdeck.op_builder.selection.dispatch import reset_kernels
-from opdeck.op_builder.selection.technologies import weight_packing
+from opdeck.op_builder.selection.packing import weight_packing
 from opdeck.ops import ActivationBuilder, LinearBuilder
 from opdeck.ops.activation.reference import gelu
 

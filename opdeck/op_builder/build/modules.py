@@ -37,9 +37,7 @@ class Triton(PythonModule):
     """Triton compiles each program at its first launch, into a cache of its own."""
 
     name = "triton"
-
-    def __init__(self) -> None:
-        self.weight_packing = "planes" if importlib.util.find_spec("triton") else None
+    weight_packing = "planes"
 
     def probe(self) -> None:
         if importlib.util.find_spec("triton") is None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from itertools import takewhile
 from pathlib import Path
 
-from opdeck._utils.names import unknown
 from opdeck.op_builder import build
 from opdeck.op_builder.build import recipe
 from opdeck.op_builder.build.digest import digest
@@ -15,7 +14,7 @@ from opdeck.op_builder.build.imports import THIS_PROCESS, file_defining, fingerp
 from opdeck.op_builder.build.modules import PythonModule
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import REFERENCE, Candidate, Functions, Kernel
-from opdeck.op_builder.contract.target import WEIGHT_PACKINGS, Target
+from opdeck.op_builder.contract.target import Target
 from opdeck.op_builder.contract.technology import Technology
 
 
@@ -62,20 +61,6 @@ def candidates(builder: Declaration) -> list[Candidate]:
 def reference_kernel(builder: Declaration) -> Kernel:
     references = {name: operator.reference for name, operator in builder.kernel_operators.items()}
     return Kernel(REFERENCE, recipe.guarded(builder, references))
-
-
-def weight_packing(linear: Declaration) -> str:
-    """The target's choice, or else what its kernels for the op that multiplies them read."""
-    target = linear.target
-    if chosen := target.weight_packing:
-        if chosen not in WEIGHT_PACKINGS:
-            problem = unknown(chosen, "packing", WEIGHT_PACKINGS)
-            raise ValueError(f"{target.name}'s weight_packing is {problem}")
-        return chosen
-    read = {each.weight_packing for each in technologies_of(target) if each.sources_for(linear)}
-    if linear.NAME in target.kernels:
-        read.add(Technology.weight_packing)
-    return next((name for name in WEIGHT_PACKINGS if name in read), WEIGHT_PACKINGS[-1])
 
 
 def _backend_candidate(builder: Declaration, functions: Functions) -> Candidate:

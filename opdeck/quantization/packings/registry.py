@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
-from opdeck.op_builder.selection.technologies import weight_packing
+from opdeck.op_builder.selection.packing import weight_packing
 from opdeck.ops.linear import layout as _layout
 from opdeck.ops.linear import operators, planes, rows
 from opdeck.ops.linear.checks import product_of

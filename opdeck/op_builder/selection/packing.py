@@ -1,0 +1,35 @@
+"""Chooses how a target stores quantized weights."""
+
+from opdeck._utils.names import unknown
+from opdeck.op_builder.contract.kernel import NO_KERNEL, REFERENCE
+from opdeck.op_builder.contract.target import WEIGHT_PACKINGS
+from opdeck.op_builder.contract.technology import Technology
+
+from .builder import OpBuilder
+from .technologies import technologies_of
+
+# The operator that multiplies each packing which needs a kernel. Any device can multiply rows.
+_PRODUCTS = {"tiles": "quantized_linear", "planes": "planar_linear"}
+
+
+def weight_packing(linear: OpBuilder) -> str:
+    """The target's choice, or else what its kernels for the op that multiplies them read."""
+    target = linear.target
+    if chosen := target.weight_packing:
+        if chosen not in WEIGHT_PACKINGS:
+            problem = unknown(chosen, "packing", WEIGHT_PACKINGS)
+            raise ValueError(f"{target.name}'s weight_packing is {problem}")
+        return chosen
+    read = {each.weight_packing for each in technologies_of(target) if each.sources_for(linear)}
+    if linear.NAME in target.kernels:
+        read.add(Technology.weight_packing)
+    for packing, product in _PRODUCTS.items():
+        # Files are converted on the host, which must not take a compiler.
+        if packing in read and (target.device_type == "cpu" or _has_kernel(linear, product)):
+            return packing
+    return "rows"
+
+
+def _has_kernel(linear: OpBuilder, operator: str) -> bool:
+    """One that has loaded and passed its check. A compiler may be there, and still not work."""
+    return linear.kernel().operators[operator] not in (REFERENCE, NO_KERNEL)
