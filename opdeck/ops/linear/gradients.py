@@ -11,12 +11,17 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import HALF_TYPES
+
 from . import reference
 from .layout import Layout
 from .routing import by_experts
 
 Function = Callable[..., Tensor]
 Gradients = dict[str, Tensor | None]
+
+# The most weights that are in 16 bits at once. With fewer, adding up costs more than multiplying.
+_PIECE = 1 << 25
 
 
 def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Gradients:
@@ -40,7 +45,39 @@ def through_rows(
     rows: Function, grad: Tensor, weight: Tensor, grid: Tensor, *layout: int
 ) -> Tensor:
     """`transposed` for a packing that reads its rows, by the device's own matrix product."""
-    return reference.transposed_product(grad, partial(rows, weight, grid), Layout(*layout))
+    product = _half_product if _is_half_on_device(grad) else reference.transposed_product
+    return product(grad, partial(rows, weight, grid), Layout(*layout))
+
+
+def through_tiles(
+    transposed: Function, rows: Function, grad: Tensor, weight: Tensor, *layout: int
+) -> Tensor:
+    """The operator `transposed` rounds no weight, so it cannot use a device's 16-bit product."""
+    if _is_half_on_device(grad):
+        return _half_product(grad, partial(rows, weight), Layout(*layout))
+    return transposed(grad, weight, *layout)
+
+
+def _is_half_on_device(grad: Tensor) -> bool:
+    return not grad.is_cpu and grad.dtype in HALF_TYPES
+
+
+def _half_product(grad: Tensor, rows: Function, layout: Layout) -> Tensor:
+    """In the gradient's dtype, as a float layer's is. A large weight's pieces add up in fp32."""
+    every_row = torch.arange(layout.out_features, device=grad.device)
+    step = max(_PIECE // layout.in_features, 1)
+    if layout.out_features <= step:
+        return grad @ rows(every_row, grad.dtype, *layout)
+    unit = None
+    if grad.dtype is torch.float16:  # one piece's share may overflow where the total does not
+        largest = grad.detach().abs().amax(-1, keepdim=True).float().clamp(min=1)
+        unit = largest.log2().floor().clamp(max=15).exp2()
+        grad = grad / unit.half()
+    total = grad.new_zeros(*grad.shape[:-1], layout.in_features, dtype=torch.float32)
+    for first in range(0, layout.out_features, step):
+        piece = slice(first, first + step)
+        total = total + grad[..., piece] @ rows(every_row[piece], grad.dtype, *layout)
+    return (total if unit is None else total * unit).to(grad.dtype)
 
 
 def _parts(call: SimpleNamespace) -> list[Tensor]:

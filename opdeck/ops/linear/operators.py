@@ -24,12 +24,19 @@ transposed_linear = Operator(
     outputs=checks.transposed_linear,
     reference=reference.transposed_linear,
 )
+weight_rows = Operator(
+    f"weight_rows(Tensor weight, Tensor indices, ScalarType dtype, {_LAYOUT}) -> Tensor",
+    outputs=checks.weight_rows,
+    reference=reference.weight_rows,
+    replayable=True,
+)
+_through_tiles = partial(gradients.through_tiles, transposed_linear, weight_rows)
 quantized_linear = Operator(
     f"quantized_linear(Tensor x, Tensor weight, Tensor? bias, {_LAYOUT}) -> Tensor",
     outputs=checks.quantized_linear,
     reference=reference.quantized_linear,
     saves=("weight",),
-    backward=partial(gradients.of_linear, transposed_linear),
+    backward=partial(gradients.of_linear, _through_tiles),
     autocast=_autocast_dtype,
     replayable=True,
 )
@@ -40,17 +47,11 @@ quantized_linears = Operator(
     reference=reference.quantized_linears,
     replayable=True,
 )
-weight_rows = Operator(
-    f"weight_rows(Tensor weight, Tensor indices, ScalarType dtype, {_LAYOUT}) -> Tensor",
-    outputs=checks.weight_rows,
-    reference=reference.weight_rows,
-    replayable=True,
-)
 expert_linear = Operator(
     f"expert_linear(Tensor x, Tensor weight, Tensor choices, {_LAYOUT}) -> Tensor",
     outputs=checks.expert_linear,
     reference=reference.expert_linear,
-    backward=partial(gradients.of_experts, transposed_linear),
+    backward=partial(gradients.of_experts, _through_tiles),
     autocast=_autocast_dtype,
     replayable=True,
 )

@@ -1,0 +1,110 @@
+"""What the ops do on a device that is not the host. Run by test_sim.py."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from models import error
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opdeck.op_builder import KernelFallbackWarning
+from opdeck.op_builder.selection.packing import weight_packing
+from opdeck.ops import LinearBuilder
+from opdeck.ops.linear import gradients, reference
+from opdeck.quantization.products import multiply_by_experts
+from opdeck.quantization.weight import QuantizedWeight, repacked
+
+SIM = "sim:0"
+pytestmark = pytest.mark.usefixtures("accelerator")
+each_packing = pytest.mark.parametrize("packing", ["tiles", "planes", "rows"])
+each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+class ProductTypes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm):
+            self.seen.add(args[-1].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def input_gradient(product, x, grad):
+    """And the dtypes of the matrix products that gave it."""
+    y = product(x := x.to(SIM).requires_grad_())
+    with ProductTypes() as products:
+        y.backward(grad.to(SIM))
+    return x.grad.cpu(), products.seen
+
+
+@each_packing
+@each_half
+@pytest.mark.parametrize("piece", [64 * 40, 64 * 16], ids=["whole", "in pieces"])
+def test_a_layers_backward_pass_is_in_the_gradients_dtype(monkeypatch, packing, dtype, piece):
+    monkeypatch.setattr(gradients, "_PIECE", piece)
+    weight = QuantizedWeight.from_float(torch.randn(40, 64), bits=4)
+    x, grad = torch.randn(2, 3, 64, dtype=dtype), 50 * torch.randn(2, 3, 40, dtype=dtype)
+    actual, seen = input_gradient(repacked(weight, torch.device(SIM), packing).linear, x, grad)
+    assert seen == {dtype} == {actual.dtype}
+    assert error(actual, grad.double() @ weight.dequantize().double()) < torch.finfo(dtype).eps
+
+
+@each_packing
+@each_half
+def test_the_experts_backward_pass_is_in_the_gradients_dtype(packing, dtype):
+    stack = QuantizedWeight.from_float(torch.randn(3, 40, 64), bits=8)
+    moved, choices = repacked(stack, torch.device(SIM), packing), torch.randint(3, (5, 2))
+    x, grad = torch.randn(5, 1, 64, dtype=dtype), torch.randn(5, 2, 40, dtype=dtype)
+    actual, seen = input_gradient(lambda x: multiply_by_experts(x, moved, choices.to(SIM)), x, grad)
+    expected = torch.einsum("tco,tcoi->ti", grad.double(), stack.dequantize().double()[choices])
+    assert seen == {dtype} and error(actual[:, 0], expected) < torch.finfo(dtype).eps
+
+
+def test_pieces_that_cancel_do_not_overflow_in_fp16_and_a_scaler_sees_those_that_do(monkeypatch):
+    monkeypatch.setattr(gradients, "_PIECE", 16 * 32)
+    weight = QuantizedWeight.from_float(torch.ones(32, 32)).to(SIM)
+    grad = torch.full((3, 32), 30000.0, dtype=torch.float16)
+    grad[0, 16:], grad[0, 0] = -30000, 0
+    grad[2], grad[2, 5] = 0, torch.inf
+    actual, _ = input_gradient(weight.linear, torch.ones_like(grad), grad)
+    # Each piece is rounded to fp16, at 16 times the size of the total.
+    torch.testing.assert_close(actual[0], grad[0, 16:].repeat(2), rtol=16 * 2**-10, atol=0)
+    assert not actual[1:].isfinite().any()
+
+
+def packing_on(accelerator, name, **changes):
+    return weight_packing(LinearBuilder(replace(accelerator.op_target(), name=name, **changes)))
+
+
+def test_a_triton_that_cannot_import_the_kernels_gets_no_planes(accelerator, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("opdeck.ops.linear.triton")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton.language.target_info", None)  # as in Triton 3.4
+    with pytest.warns(KernelFallbackWarning, match="it does not import"):
+        assert packing_on(accelerator, "old-triton", technologies=("triton",)) == "rows"
+
+
+def test_a_triton_that_cannot_launch_gets_no_planes(accelerator, monkeypatch):
+    from triton.runtime import driver
+
+    def start_driver(_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(type(driver), "active", property(start_driver))
+    with pytest.warns(KernelFallbackWarning, match="Failed to find C compiler"):
+        assert packing_on(accelerator, "no-compiler", technologies=("triton",)) == "rows"
+
+
+def test_a_backends_own_product_gets_tiles_only_if_it_is_right(accelerator):
+    def wrong(*args):
+        return reference.quantized_linear(*args) + 1
+
+    def packing(name, product):
+        return packing_on(accelerator, name, kernels={"linear": {"quantized_linear": product}})
+
+    assert packing("right", reference.quantized_linear) == "tiles"
+    with pytest.warns(KernelFallbackWarning, match="disagrees"):
+        assert packing("wrong", wrong) == "rows"
