@@ -125,7 +125,7 @@ def linked_by(flags: Sequence[str]) -> set[Path]:
 
 def _prerequisites(rule: str) -> set[Path]:
     """Of a rule for make."""
-    line = rule.replace("\\\n", " ").partition("\n")[0]
+    line = rule.replace("\r\n", "\n").replace("\\\n", " ").partition("\n")[0]
     words = _WORD.findall(line.partition(": ")[2])
     return {Path(re.sub(r"\\([ #])", r"\1", word).replace("$$", "$")) for word in words}
 

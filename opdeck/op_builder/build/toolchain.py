@@ -74,7 +74,8 @@ def torch_include_dirs() -> list[Path]:
 
 
 def torch_library_dirs() -> list[Path]:
-    return [Path(torch.__file__).parent / "lib", Path(sys.prefix) / "lib"]
+    condas = [Path(sys.prefix, "lib"), Path(sys.prefix, "Library", "lib")]
+    return [folder for folder in (Path(torch.__file__).parent / "lib", *condas) if folder.is_dir()]
 
 
 def _wait(process: "subprocess.Popen[str]", progress: str) -> str:
