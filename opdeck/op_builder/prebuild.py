@@ -43,7 +43,7 @@ def _technology() -> cpp.Cpp:
             f"OPDECK_BUILD_FOR={tag} needs OPDECK_BUILD_TORCH, the absolute path of the `torch` "
             f"folder from that system's wheel"
         )
-    return cpp.CrossCpp(WHEEL_SYSTEMS[tag], folder)
+    return cpp.Cpp.cross(WHEEL_SYSTEMS[tag], folder)
 
 
 def _levels(system: System) -> list[Level]:

@@ -116,7 +116,7 @@ def test_zig_names_an_outside_ops_headers_with_no_writable_home(shop, programs, 
 def test_a_cross_build_has_the_key_that_its_system_computes(tmp_path):
     op, level = all_ops()["norm"], isa.all_levels()[-1]
     keys = {
-        system: cpp.recipe(op, level, cpp.CrossCpp(system, tmp_path)).folder_name
+        system: cpp.recipe(op, level, cpp.Cpp.cross(system, tmp_path)).folder_name
         for system in {HOST, *WHEEL_SYSTEMS.values()}
     }
     assert keys[HOST] == cpp.recipe(op, level).folder_name

@@ -28,6 +28,15 @@ class Cpp(Native):
     dispatch_key = "CPU"
     system = HOST
     binary_suffix = HOST.library_suffix
+    _other_torch: Path | None = None
+
+    @classmethod
+    def cross(cls, system: System, torch_folder: Path) -> "Cpp":
+        """Builds for any system with zig, against the `torch` folder of that system's wheel."""
+        technology = cls()
+        technology.system, technology.binary_suffix = system, system.library_suffix
+        technology._other_torch = torch_folder
+        return technology
 
     def variants(self) -> Sequence[str]:
         try:
@@ -36,6 +45,9 @@ class Cpp(Native):
             raise KernelError(str(error)) from None
 
     def find_compiler(self) -> Compiler:
+        if folder := self._other_torch:
+            # These come first on the command line, so the torch that runs here is never read.
+            return find_zig(self.system, f"-I{folder / 'include'}", f"-L{folder / 'lib'}")
         return find_cxx()
 
     def compile_flags(self, build: Build) -> Sequence[str]:
@@ -44,19 +56,6 @@ class Cpp(Native):
 
     def link_flags(self, build: Build) -> Sequence[str]:
         return ("-ltorch_cpu", *build.op.link_flags)
-
-
-class CrossCpp(Cpp):
-    """Builds for any system with zig, against the `torch` folder of that system's wheel."""
-
-    def __init__(self, system: System, torch_folder: Path) -> None:
-        self.system, self.binary_suffix = system, system.library_suffix
-        self._torch_folder = torch_folder
-
-    def find_compiler(self) -> Compiler:
-        # These come first on the command line, so the torch that runs here is never read.
-        folder = self._torch_folder
-        return find_zig(self.system, f"-I{folder / 'include'}", f"-L{folder / 'lib'}")
 
 
 def recipe(builder: Declaration, level: Level, technology: Cpp | None = None) -> Recipe:
