@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.ready
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PINS ?= constraints.txt
+INSTALL := $(BIN)/pip install --quiet --constraint $(PINS)
 
 # The tests start many interpreters, which should not each compile the same modules.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -36,7 +37,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
-test: lint
+# Another torch has other type annotations, so `test-newest` leaves the linters out.
+LINT ?= lint
+test: $(READY) $(LINT)
 	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations --ignore tests/parallel \
 		--ignore tests/ops/mutation
 

@@ -1,20 +1,32 @@
 # Slow checks of the packages and of other machines. docs/portability.md describes them.
 
-# Holds two old versions of torch, and the kernels built for other machines.
+# Holds other versions and builds of torch, and the kernels built for other machines.
 MACHINES ?= build/machines
 MICROMAMBA ?= micromamba
 OLD_TORCHES := $(MACHINES)/torch-2.8/.ready $(MACHINES)/torch-2.10/.ready
 SLOW_PYTEST = OMP_WAIT_POLICY=PASSIVE MACHINES="$(abspath $(MACHINES))" \
 	OPDECK_CACHE_DIR="$(abspath $(MACHINES))/cache" $(BIN)/pytest --timeout 3600
 
-.PHONY: test-packages test-machines machine-tools
+.PHONY: test-packages test-machines test-arm test-newest machine-tools
 
 test-packages: $(READY)
 	$(SLOW_PYTEST) tests/machines/test_installs.py
 
 test-machines: machine-tools $(READY) $(OLD_TORCHES)
 	$(SLOW_PYTEST) tests/machines --ignore tests/machines/test_installs.py \
-		--numprocesses auto --dist loadgroup
+		--ignore tests/machines/test_arm.py --numprocesses auto --dist loadgroup
+
+test-arm: machine-tools $(READY) $(MACHINES)/arm/.ready
+	$(SLOW_PYTEST) tests/machines/test_arm.py --numprocesses 2
+
+# The other targets, with torch and the packages that are built against it at their latest releases.
+NEWEST_TARGETS ?= test test-parallel test-integrations test-backends
+test-newest:
+	rm -rf $(MACHINES)/newest
+	mkdir -p $(MACHINES)/newest
+	grep -vE '^(torch|triton|torchao|fbgemm-gpu-cpu)==' constraints.txt > $(MACHINES)/newest/pins.txt
+	$(MAKE) --keep-going VENV=$(MACHINES)/newest PINS=$(MACHINES)/newest/pins.txt LINT= \
+		$(NEWEST_TARGETS)
 
 machine-tools:
 	@for tool in g++ clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 ip; do \
@@ -33,4 +45,16 @@ $(MACHINES)/torch-%/.ready:
 	$(MICROMAMBA) create --quiet --yes --prefix "$(abspath $(@D))" --override-channels \
 		--channel conda-forge python=$(OLD_PYTHON) pytorch-cpu=$* pip platformdirs psutil pytest
 	$(@D)/bin/python -m pip install --quiet "transformers>=5"
+	touch $@
+
+ARM_INSTALL = $(BIN)/pip install --quiet --upgrade --target $(@D)/lib/python3.11/site-packages \
+	--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --python-version 3.11 \
+	--only-binary :all:
+# PyPI's later torch for Arm needs CUDA's libraries.
+$(MACHINES)/arm/.ready: constraints.txt | $(READY)
+	$(MICROMAMBA) create --quiet --yes --prefix "$(abspath $(@D))" --override-channels \
+		--channel conda-forge --platform linux-aarch64 python=3.11
+	$(ARM_INSTALL) --no-deps torch==2.10.0
+	$(ARM_INSTALL) --constraint constraints.txt filelock fsspec jinja2 networkx sympy \
+		platformdirs psutil pytest transformers
 	touch $@

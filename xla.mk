@@ -8,13 +8,17 @@ XLA_PYTEST = PJRT_DEVICE=$(XLA_DEVICE) TPU_SKIP_MDS_QUERY=1 DS_ACCELERATOR=xla \
 	PYTHONDONTWRITEBYTECODE= "$(abspath $(XLA_ENV))/bin/python" -m pytest -q -p no:cacheprovider \
 	--numprocesses $(if $(filter CPU,$(XLA_DEVICE)),2,0)
 
-.PHONY: test-xla
+.PHONY: test-xla test-xla-short
 
 # With every sample's program kept, a process would run out of memory mappings.
 test-xla: $(XLA_ENV)/.ready
 	cd $(XLA_ENV) && XLA_COMPILATION_CACHE_SIZE=32 $(XLA_PYTEST) -p _opdeck_pytest \
-		--pyargs opdeck.testing.conformance
+		--pyargs opdeck.testing.conformance $(XLA_SELECTION)
 	$(XLA_PYTEST) --noconftest -p models -p opdeck.testing.fixtures tests/backends/xla_checks.py
+
+# Leaves out the ops' samples, for each of which XLA compiles a program.
+test-xla-short: XLA_SELECTION := -k "not test_op["
+test-xla-short: test-xla
 
 $(XLA_ENV)/.ready: constraints.txt
 	@command -v $(MICROMAMBA) >/dev/null || \
