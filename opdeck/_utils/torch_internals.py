@@ -358,3 +358,10 @@ def has_comm_hook(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
 def active_ddp_module() -> torch.nn.parallel.DistributedDataParallel | None:
     """The DistributedDataParallel whose forward pass is running, if any."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def inductor_serves(device_type: str) -> bool:
+    """Whether Inductor has a code generator for the device. Asking imports the compiler."""
+    common = importlib.import_module("torch._inductor.codegen.common")
+    common.init_backend_registration()
+    return common.get_scheduling_for_device(device_type) is not None

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -105,9 +106,31 @@ def _torch_extension() -> list[tuple[str, partial[type[Accelerator]]]]:
     return [(name, partial(_derive, name))] if hasattr(torch, name) else []
 
 
+def import_extension(name: str) -> Loader | None:
+    """Of a device whose package torch does not load by itself: `torch_<name>` or `torch<name>`."""
+    if not name.isidentifier():
+        return None
+    for package in (f"torch_{name}", f"torch{name}"):
+        if importlib.util.find_spec(package):
+            importlib.import_module(package)
+            if internals.added_device_name() == name:
+                break
+    return dict(_torch_extension()).get(name)
+
+
 def _derive(name: str) -> type[Accelerator]:
-    members = {"name": name, "device_type": name, "priority": 10, "__module__": __name__}
+    members = {
+        "name": name,
+        "device_type": name,
+        "priority": 10,
+        "compile_backend": cached_property(lambda self: _compile_backend_for(name)),
+        "__module__": __name__,
+    }
     return type(f"{name.upper()}Accelerator", (TorchAccelerator,), members)
+
+
+def _compile_backend_for(device_type: str) -> str:
+    return "inductor" if internals.inductor_serves(device_type) else "aot_eager"
 
 
 def _refuse(reason: str) -> type[Accelerator]:

@@ -1,6 +1,9 @@
-"""Gives the event class of a device's module the constructor of `torch.cuda.Event`."""
+"""Events with the constructor of `torch.cuda.Event`: the host's, and those of a device's module."""
+
+from __future__ import annotations
 
 import inspect
+import time
 from functools import cache
 from inspect import Parameter
 from typing import Any
@@ -11,6 +14,40 @@ _OPTIONS = ("enable_timing", "blocking", "interprocess", "external")
 _SIGNATURE = inspect.Signature(
     [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=False) for name in _OPTIONS]
 )
+
+
+class HostEvent:
+    """An event on a device whose work is done when the call returns."""
+
+    def __init__(
+        self,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> None:
+        self.enable_timing = enable_timing
+        self._time: float | None = None
+
+    def record(self, stream: object = None) -> None:
+        self._time = time.perf_counter()
+
+    def wait(self, stream: object = None) -> None:
+        """Nothing is pending."""
+
+    def synchronize(self) -> None:
+        """Nothing is pending."""
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: HostEvent) -> float:
+        """Milliseconds from this event to `end_event`."""
+        if not (self.enable_timing and end_event.enable_timing):
+            raise RuntimeError("both events must be made with enable_timing=True")
+        if self._time is None or end_event._time is None:
+            raise RuntimeError("both events must be recorded before elapsed_time()")
+        return (end_event._time - self._time) * 1000
 
 
 @cache

@@ -1,13 +1,17 @@
-"""`torch.accelerator` under `torch.cuda`'s names, for a device whose own module lacks them.
+"""Finds out by trying what a device has, and gives `torch.accelerator` under `torch.cuda`'s names.
 
-The module comes first because its objects have the vendor's further members, such as `cuda_stream`.
+A device's own module comes first, since its objects have further members, such as `cuda_stream`.
+A trial is made once. One that fails for another cause than a refusal raises, and is not remembered.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
+
+from opdeck._utils.torch_internals import without_modes
 
 # For each name: `torch.accelerator`'s function, and a harmless one that fails where that would.
 _FUNCTIONS = {
@@ -20,6 +24,9 @@ _FUNCTIONS = {
     "mem_get_info": ("get_memory_info", "get_memory_info"),
 }
 
+# torch raises a plain RuntimeError for what a device leaves out, so only the words tell.
+_REFUSAL = re.compile(r"support|implement|register|allocator", re.IGNORECASE)
+
 
 def _stream_context(stream: torch.Stream | None) -> AbstractContextManager[object]:
     return nullcontext() if stream is None else stream
@@ -27,7 +34,6 @@ def _stream_context(stream: torch.Stream | None) -> AbstractContextManager[objec
 
 _STREAM_MEMBERS: dict[str, Callable[..., object]] = {
     "Stream": torch.Stream,
-    "Event": torch.Event,
     "stream": _stream_context,
     "current_stream": torch.accelerator.current_stream,
     "set_stream": torch.accelerator.set_stream,
@@ -37,14 +43,43 @@ _STREAM_MEMBERS: dict[str, Callable[..., object]] = {
 def counterpart(device_type: str, name: str) -> Callable[..., object] | None:
     """What does the job of `torch.cuda.<name>` on this device, if anything.
 
-    torch has each function whether or not the device's C++ side implements it, so it is tried once.
+    torch has each function whether or not the device's C++ side implements it.
     """
     if name in _FUNCTIONS and _is_served(device_type):
         function, trial = _FUNCTIONS[name]
         return getattr(torch.accelerator, function) if _works(trial) else None
     if name in _STREAM_MEMBERS and _is_served(device_type) and _has_streams():
         return _STREAM_MEMBERS[name]
+    if name == "Event" and _is_served(device_type) and _has_events():
+        return torch.Event
     return None
+
+
+@cache
+def pins_memory(device_type: str) -> bool:
+    """A device may take `pin_memory=True` and hand back ordinary memory."""
+    return _is_served(device_type) and _holds(
+        lambda: torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+    )
+
+
+@cache
+def computes_in(device: torch.device, dtype: torch.dtype) -> bool:
+    """A device may take a type and keep fewer bits, so the sum needs the last of them."""
+
+    def adds(dtype: torch.dtype) -> bool:
+        step = torch.finfo(dtype).eps
+        total = torch.ones(1, dtype=dtype, device=device) + step
+        return total.dtype == dtype and total.item() == 1 + step
+
+    with without_modes():
+        try:
+            return adds(dtype)
+        except (RuntimeError, TypeError) as error:
+            if _is_fault(error):
+                raise
+        adds(torch.float32)  # vendors word this refusal in many ways, but a fault fails here too
+        return False
 
 
 def _is_served(device_type: str) -> bool:
@@ -55,18 +90,39 @@ def _is_served(device_type: str) -> bool:
 
 @cache
 def _works(function: str) -> bool:
-    if not hasattr(torch.accelerator, function):  # torch 2.8 has none for memory
-        return False
-    try:
+    def call() -> bool:
+        torch.accelerator.current_device_index()  # it starts the device, or the rest do nothing
         getattr(torch.accelerator, function)()
-    except RuntimeError:
-        return False
-    return True
+        return True
+
+    return hasattr(torch.accelerator, function) and _holds(call)  # torch 2.8 has none for memory
 
 
 @cache
 def _has_streams() -> bool:
+    return _holds(lambda: torch.Stream().stream_id != torch.accelerator.current_stream().stream_id)
+
+
+@cache
+def _has_events() -> bool:
+    def record_and_poll() -> bool:
+        torch.accelerator.current_stream().record_event().query()
+        return True
+
+    return _holds(record_and_poll)
+
+
+def _holds(trial: Callable[[], bool]) -> bool:
     try:
-        return torch.Stream().stream_id != torch.accelerator.current_stream().stream_id
-    except RuntimeError:
+        with without_modes():
+            return trial()
+    except NotImplementedError:
         return False
+    except RuntimeError as error:
+        if _is_fault(error) or not _REFUSAL.search(str(error)):
+            raise
+        return False
+
+
+def _is_fault(error: Exception) -> bool:
+    return isinstance(error, (torch.OutOfMemoryError, torch.AcceleratorError))

@@ -22,7 +22,7 @@ from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.settings import clean, setting
 
 from .abstract import Accelerator
-from .discovery import Loader, check_interface, find_backends, own_backends
+from .discovery import Loader, check_interface, find_backends, import_extension, own_backends
 from .errors import BackendUnavailableError, describe
 
 VARIABLE = "DS_ACCELERATOR"
@@ -146,6 +146,7 @@ def _start_named(wanted: str, source: str) -> Accelerator:
     name = clean(wanted)
     load = own_backends().get(name) or find_backends().get(name)
     try:
+        load = load or _guarded(lambda: import_extension(name))
         if load is None:
             raise BackendUnavailableError(_no_such_backend(name))
         return _start(load)

@@ -1,20 +1,39 @@
 """The one implementation over `torch.<device>` that every backend shares."""
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
+from functools import cache, cached_property
 from importlib.util import find_spec
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.types import Device
 
+from opdeck._utils.torch_internals import without_modes
+
 from .abstract import Accelerator, TensorType
 from .errors import BackendUnavailableError, UnsupportedError
 from .events import with_all_options
-from .generic import counterpart
+from .generic import computes_in, counterpart, pins_memory
 from .properties import DeviceProperties
 from .protocols import GraphLike, StreamLike
 from .tensor_type import DeviceTensorType
+
+if TYPE_CHECKING:  # few programs need a stand-in, so those that do import it
+    from .stand_ins.streams import Queues
+
+_NO_MODULE = SimpleNamespace()
+
+_ALLOCATED, _ALLOCATED_PEAK = "allocated_bytes.all.current", "allocated_bytes.all.peak"
+_RESERVED, _RESERVED_PEAK = "reserved_bytes.all.current", "reserved_bytes.all.peak"
+_MEMORY_FUNCTIONS = {
+    _ALLOCATED: "memory_allocated",
+    _ALLOCATED_PEAK: "max_memory_allocated",
+    _RESERVED: "memory_reserved",
+    _RESERVED_PEAK: "max_memory_reserved",
+}
 
 
 def _tensor_type(dtype: torch.dtype) -> TensorType:
@@ -25,7 +44,8 @@ class TorchAccelerator(Accelerator):
     """A device that torch knows, through `torch.<device_type>` and `torch.accelerator`.
 
     The first is shaped like `torch.cuda`, and the second supplies what it lacks. Capabilities are
-    read off the two. A subclass sets `name` and `device_type`, and overrides what differs.
+    found by trying the two, and what neither has gets a stand-in. A subclass sets `name` and
+    `device_type`, and overrides what differs.
     """
 
     capabilities: Mapping[str, bool] = {}
@@ -35,8 +55,8 @@ class TorchAccelerator(Accelerator):
 
     @property
     def module(self) -> Any:
-        """`torch.<device_type>`."""
-        return getattr(torch, self.device_type)
+        """`torch.<device_type>`, or an empty namespace where there is none."""
+        return getattr(torch, self.device_type, _NO_MODULE)
 
     def _member(self, name: str) -> Any:
         """The module's own, or else its counterpart in `torch.accelerator`."""
@@ -54,16 +74,26 @@ class TorchAccelerator(Accelerator):
         """Call a function whose last argument is a device. Not all of them take None."""
         if device_index is None and device is None:
             return self._member(name)(*args)
-        return self._member(name)(*args, self._index(device_index, device))
+        function, index = self._member(name), self._index(device_index, device)
+        if _takes(function, len(args) + 1):
+            return function(*args, index)
+        with self.use_device(index):  # it knows only the current device
+            return function(*args)
 
     # Selection and capabilities
 
     @classmethod
     def probe(cls) -> str:
-        module = getattr(torch, cls.device_type, None)
-        if module is None:
-            raise BackendUnavailableError(f"torch has no {cls.device_type} device module")
-        count = module.device_count()  # is_available() may start the driver, which breaks fork
+        # Not is_available(), which may start the driver, and that breaks fork.
+        counter = getattr(getattr(torch, cls.device_type, None), "device_count", None)
+        if counter is None:
+            try:
+                torch.empty(0, device=cls.device_type)
+            except (RuntimeError, ImportError) as error:
+                raise BackendUnavailableError(
+                    f"torch counts no {cls.device_type} device, and makes no tensor there"
+                ) from error
+        count = counter() if counter else 1
         if count < 1:
             raise BackendUnavailableError(f"torch.{cls.device_type} sees no device")
         return f"{count} device{'s' if count > 1 else ''}"
@@ -75,19 +105,17 @@ class TorchAccelerator(Accelerator):
         questions: dict[str, Callable[[], bool]] = {
             "bf16": self._has_bf16,
             "collectives": lambda: self._collectives() is not None,
-            "concurrent_streams": lambda: all(
-                map(self._has, ("Stream", "stream", "current_stream"))
-            ),
+            "concurrent_streams": lambda: self._has_streams,
             "empty_cache": lambda: self._has("empty_cache"),
-            "fp16": lambda: self._computes_in(torch.float16),
-            "fp64": lambda: self._computes_in(torch.float64),
+            "fp16": lambda: computes_in(self.device(), torch.float16),
+            "fp64": lambda: computes_in(self.device(), torch.float64),
             "graph_pools": lambda: self.supports("graphs") and self._has("graph_pool_handle"),
             "graphs": lambda: self._has(self._graph_class) and self._has("graph"),
-            "memory_stats": lambda: self._has("memory_stats"),
+            "memory_stats": lambda: self._counts(_ALLOCATED),
             "peak_memory": lambda: (
-                self._has("memory_stats") and self._has("reset_peak_memory_stats")
+                self._has("reset_peak_memory_stats") and self._counts(_ALLOCATED_PEAK)
             ),
-            "pinned_memory": lambda: _works(lambda: torch.empty(1, device="cpu", pin_memory=True)),
+            "pinned_memory": lambda: pins_memory(self.device_type),
             "triton": lambda: "triton" in self.technologies and bool(find_spec("triton")),
         }
         return questions[capability]()
@@ -95,15 +123,12 @@ class TorchAccelerator(Accelerator):
     def _has_bf16(self) -> bool:
         if self._has("is_bf16_supported"):
             return bool(self.module.is_bf16_supported())
-        return self._computes_in(torch.bfloat16)
-
-    def _computes_in(self, dtype: torch.dtype) -> bool:
-        return _works(lambda: torch.ones(1, dtype=dtype, device=self.device()) + 1)
+        return computes_in(self.device(), torch.bfloat16)
 
     # Devices
 
     def device_count(self) -> int:
-        return int(self._member("device_count")())
+        return int(self._member("device_count")()) if self._has("device_count") else 1
 
     def current_device(self) -> int:
         return int(self._member("current_device")()) if self._has("current_device") else 0
@@ -120,22 +145,35 @@ class TorchAccelerator(Accelerator):
         return index
 
     def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
-        self._on_device("synchronize", device_index, device)
+        if self._has("synchronize"):
+            self._on_device("synchronize", device_index, device)
+            return
+        index = self._index(device_index, device)
+        if self.supports("concurrent_streams"):
+            self._member("synchronize")  # raises, since no one stream can wait for the rest
+        # On one queue, reading a new result waits for all the work before it.
+        self.mark_step()
+        with without_modes():
+            torch.zeros(1, device=self.device(index)).add(1).cpu()
 
     def device_model(self, device_index: int | None = None) -> str:
         if not self._has("get_device_name"):
             return self.name
-        return str(self.module.get_device_name(self._index(device_index)))
+        return str(self._on_device("get_device_name", self._index(device_index), None))
 
     def get_device_properties(
         self, device_index: Device = None, *, device: Device = None
     ) -> DeviceProperties:
         index = self._index(device_index, device)
-        if self._has("get_device_properties"):
-            found = self.module.get_device_properties(index)
-            if hasattr(found, "total_memory"):  # some vendors give a line of text
-                return DeviceProperties.from_vendor(found, self.name)
+        if (found := self._vendor_properties(index)) is not None:
+            return DeviceProperties.from_vendor(found, self.name)
         return super().get_device_properties(index)
+
+    def _vendor_properties(self, index: int) -> Any:
+        if not self._has("get_device_properties"):
+            return None
+        found = self._on_device("get_device_properties", index, None)
+        return found if hasattr(found, "total_memory") else None  # some give a line of text
 
     def is_initialized(self) -> bool:
         return not self._has("is_initialized") or bool(self.module.is_initialized())
@@ -148,7 +186,19 @@ class TorchAccelerator(Accelerator):
     def default_generator(self, device_index: int | None = None) -> torch.Generator:
         if self._has("init"):
             self.module.init()  # the generators do not exist before
-        return self._member("default_generators")[self._index(device_index)]
+        index = self._index(device_index)
+        if self._has("default_generators"):
+            return self.module.default_generators[index]
+        from .stand_ins.random import ModuleGenerator, draws_on_the_host
+
+        if self._has("get_rng_state") and self._has("set_rng_state"):
+            return cast(torch.Generator, ModuleGenerator(self, index, self._has, self._member))
+        if draws_on_the_host(self.device(index)):
+            return torch.default_generator
+        raise UnsupportedError(
+            f"the {self.name} backend cannot reach its random state: torch.{self.device_type} "
+            "has neither default_generators nor get_rng_state and set_rng_state"
+        )
 
     # The module's own functions come first: they seed without initialising the device.
 
@@ -172,25 +222,48 @@ class TorchAccelerator(Accelerator):
 
     # Streams and events
 
+    @cached_property
+    def _has_streams(self) -> bool:
+        """Streams with no events could not wait for each other."""
+        needed = ("Stream", "stream", "current_stream", "Event")
+        return not self.is_synchronized_device() and all(map(self._has, needed))
+
+    @cached_property
+    def _queues(self) -> "Queues | None":
+        """The stand-ins, or None where the device's own streams serve."""
+        if self.supports("concurrent_streams") and not self.is_synchronized_device():
+            return None
+        from .stand_ins.streams import Queues
+
+        return Queues(self)
+
     @property
     def Stream(self) -> type[Any]:
-        return self._member("Stream")
+        return self._queues.Stream if self._queues else self._member("Stream")
 
     @property
     def Event(self) -> type[Any]:
-        return with_all_options(self._member("Event"))
+        return self._queues.Event if self._queues else with_all_options(self._member("Event"))
 
     def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
-        return self._member("stream")(stream)
+        return self._queues.using(stream) if self._queues else self._member("stream")(stream)
 
     def set_stream(self, stream: StreamLike | None) -> None:
         if stream is not None:
-            self._member("set_stream")(stream)
+            (self._queues.make_current if self._queues else self._member("set_stream"))(stream)
 
     def current_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
-        return self._on_device("current_stream", device_index, device)
+        if (queues := self._queues) is None:
+            return self._on_device("current_stream", device_index, device)
+        if (only := queues.only_device) and device_index is None and device is None:
+            return queues.thread.current.get(only) or queues.defaults[only]
+        return queues.current(device_index, device)
 
     def default_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
+        if queues := self._queues:
+            if queues.only_device and device_index is None and device is None:
+                return queues.defaults[queues.only_device]
+            return queues.defaults[queues.resolve(device_index, device)]
         if self._has("default_stream"):
             return self._on_device("default_stream", device_index, device)
         from concurrent.futures import ThreadPoolExecutor
@@ -203,26 +276,75 @@ class TorchAccelerator(Accelerator):
     # Memory
 
     def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
-        return dict(self._on_device("memory_stats", device_index, device))
+        if self._has("memory_stats") or not self._has("memory_allocated"):
+            stats = dict(self._on_device("memory_stats", device_index, device))
+        else:
+            stats = {
+                key: self._on_device(function, device_index, device)
+                for key, function in _MEMORY_FUNCTIONS.items()
+                if self._has(function)
+            }
+        if _ALLOCATED in stats:
+            stats.setdefault(_RESERVED, stats[_ALLOCATED])
+        if _RESERVED_PEAK not in stats and _ALLOCATED_PEAK in stats and _RESERVED in stats:
+            index = self._index(device_index, device)
+            seen = self._reserved_peaks.get(index, 0)
+            peak = max(seen, stats[_RESERVED], stats[_ALLOCATED_PEAK])
+            stats[_RESERVED_PEAK] = self._reserved_peaks[index] = peak
+        return stats
+
+    @cached_property
+    def _reserved_peaks(self) -> dict[int, int]:
+        """For each device that keeps no such peak, the most that it was seen to reserve."""
+        return {}
+
+    @cached_property
+    def _memory_keys(self) -> set[str]:
+        return set()
+
+    def _counts(self, key: str) -> bool:
+        if not (self._memory_keys or self._has("memory_stats") or self._has("memory_allocated")):
+            return False
+        if not self._memory_keys:
+            self._memory_keys.update(self.memory_stats())
+        # torch's figures are empty until the device is first used.
+        return key in self._memory_keys or not self._memory_keys
 
     def reset_peak_memory_stats(
         self, device_index: Device = None, *, device: Device = None
     ) -> None:
         self.require("peak_memory")
-        self._member("reset_peak_memory_stats")(self._index(device_index, device))
+        index = self._index(device_index, device)
+        self._on_device("reset_peak_memory_stats", index, None)
+        if index in self._reserved_peaks:
+            self._reserved_peaks[index] = 0
 
     def total_memory(self, device_index: int | None = None) -> int:
-        if not self._has("get_device_properties") and self._has("mem_get_info"):
+        if (found := self._vendor_properties(self._index(device_index))) is not None:
+            return int(found.total_memory)
+        if self._has("mem_get_info"):
             return int(self._on_device("mem_get_info", device_index, None)[1])
-        return int(self._member("get_device_properties")(self._index(device_index)).total_memory)
+        import psutil  # slow to import
+
+        return int(psutil.virtual_memory().total)  # a device that names none may share the host's
 
     def available_memory(self, device_index: int | None = None) -> int:
-        if not self._has("mem_get_info"):
+        if self._has("mem_get_info"):
+            return int(self._on_device("mem_get_info", device_index, None)[0])
+        if self.supports("memory_stats"):
             return super().available_memory(device_index)
-        return int(self._on_device("mem_get_info", device_index, None)[0])
+        if self._vendor_properties(self._index(device_index)) is not None:
+            return self.total_memory(device_index)  # nothing says how much is in use
+        import psutil  # slow to import
+
+        return min(self.total_memory(device_index), int(psutil.virtual_memory().available))
 
     def empty_cache(self) -> None:
-        self._member("empty_cache")()
+        release = self._member("empty_cache")
+        if self.supports("peak_memory"):  # which takes the first reading
+            for index in list(self._reserved_peaks):
+                self.memory_stats(index)  # a cache shrinks only here, so this keeps its peak
+        release()
 
     # Graphs
 
@@ -279,9 +401,12 @@ class TorchAccelerator(Accelerator):
     LongTensor = _tensor_type(torch.int64)
 
 
-def _works(attempt: Callable[[], object]) -> bool:
+@cache
+def _takes(function: Callable[..., object], arguments: int) -> bool:
     try:
-        attempt()
-    except (RuntimeError, TypeError):
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError:
         return False
+    except ValueError:  # written in C, with no signature to read
+        return True
     return True

@@ -48,6 +48,11 @@ def modes_are_listed_and_left():
     assert counter.get_total_flops() == 0
 
 
+@check("inductor_serves")
+def inductors_devices():
+    assert internals.inductor_serves("cpu") and not internals.inductor_serves("lazy")
+
+
 @check("active_ddp_module")
 def ddp():
     assert internals.active_ddp_module() is None  # test_training.py sees one that is running

@@ -43,7 +43,7 @@ event = acc.Event(enable_timing=False, external=False)
 event.record(stream=side)
 assert event.query() and type(event) is torch.Event and isinstance(event, acc.Event)
 
-assert not any(map(acc.supports, ("memory_stats", "peak_memory", "empty_cache")))
+assert not any(map(acc.supports, ("memory_stats", "peak_memory", "empty_cache", "pinned_memory")))
 with pytest.raises(UnsupportedError):
     acc.memory_allocated()
 """
@@ -76,5 +76,6 @@ def test_it_has_what_its_native_side_implements(library, checks):
 
 
 def test_a_lone_device_with_no_native_side_can_be_selected():
-    script = REGISTER.replace("lambda: 2", "lambda: 1") + "acc.set_device(0)"
+    script = REGISTER.replace("lambda: 2", "lambda: 1") + "acc.set_device(0)\n"
+    script += "assert not any(map(acc.supports, ('concurrent_streams', 'pinned_memory')))"
     run_python(script, DS_ACCELERATOR="")

@@ -249,9 +249,9 @@ def test_a_device_that_only_torch_knows_is_detected(monkeypatch):
     monkeypatch.setattr(torch, "npu", npu, raising=False)
     found = get_accelerator()
     assert (found.name, found.device_count(), found.current_device()) == ("npu", 4, 2)
-    assert not found.supports("graphs")
-    with pytest.raises(NotImplementedError, match=r"torch\.npu has no Stream"):
-        found.Stream()
+    assert not found.supports("graphs") and not found.supports("concurrent_streams")
+    with pytest.raises(NotImplementedError, match=r"torch\.npu has no empty_cache"):
+        found.empty_cache()
 
 
 def test_selection_is_silent_light_and_survives_fork():

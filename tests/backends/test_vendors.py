@@ -33,7 +33,6 @@ from opdeck.accelerator import (
     ranges,
     selection,
 )
-from opdeck.backends._common import single_queue
 from opdeck.backends.cuda import CUDAAccelerator
 from opdeck.backends.hpu import HPUAccelerator
 from opdeck.backends.mps import MPSAccelerator
@@ -108,7 +107,6 @@ def xpu(monkeypatch):
 @pytest.fixture
 def mps(monkeypatch):
     monkeypatch.setattr(torch.backends, "mps", mock.create_autospec(torch.backends.mps))
-    monkeypatch.setattr(single_queue._current, "stream", None)  # which the CPU's backend shares
     return mock_vendor(monkeypatch, "mps")
 
 

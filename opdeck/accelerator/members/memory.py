@@ -8,6 +8,7 @@ from torch.types import Device
 
 from opdeck._utils.text_table import format_table
 
+from ..errors import UnsupportedError
 from ..protocols import Pinnable
 from .devices import DeviceMembers
 
@@ -90,6 +91,8 @@ class MemoryMembers(DeviceMembers):
         if device is not None:
             device_index = self._index(device_index, device)
         stats = self.memory_stats(device_index)
+        if stats and key not in stats:
+            raise UnsupportedError(f"the {self.name} backend's memory_stats() has no {key}")
         return int(stats[key]) if stats else 0  # torch's are empty until the device is first used
 
     def pin_memory(

@@ -65,7 +65,7 @@ class _Summary:
             "operators": self._rows,
         }
         with atomic_write(self._path) as draft:
-            draft.write_text(json.dumps(document, indent=2) + "\n")
+            draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
     def pytest_terminal_summary(
         self, terminalreporter: "pytest.TerminalReporter", config: pytest.Config

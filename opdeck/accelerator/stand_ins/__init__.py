@@ -1,0 +1,1 @@
+"""What serves where a device has no streams, events or generator of its own."""

@@ -1,0 +1,152 @@
+"""Streams and events for a device that runs everything in one order.
+
+Within a device every wait already holds. For anything else, the host waits.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch.types import Device
+
+from ..abstract import Accelerator
+from ..events import HostEvent
+from ..protocols import EventLike, StreamLike
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.current: dict[torch.device, StreamLike | None] = {}
+        self.open_blocks: list[AbstractContextManager[None]] = []
+
+
+_thread = _ThreadState()
+
+
+class OrderedStream:
+    """A handle on a device's only queue."""
+
+    queues: Queues
+
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
+        accelerator = self.queues.accelerator
+        self.device = accelerator.device(accelerator._index(device))
+        self.priority = priority
+
+    def wait_stream(self, stream: StreamLike) -> None:
+        if not (isinstance(stream, OrderedStream) and stream.device == self.device):
+            stream.synchronize()
+
+    def wait_event(self, event: EventLike) -> None:
+        is_behind = isinstance(event, WaitingEvent) and event.device == self.device
+        if not (is_behind or type(event) is HostEvent):
+            event.synchronize()
+
+    def record_event(self, event: EventLike | None = None) -> EventLike:
+        event = self.queues.accelerator.Event() if event is None else event
+        if isinstance(event, WaitingEvent):
+            event.record(self)
+        else:  # a vendor's event takes no stream of ours
+            event.record()
+        return event
+
+    def query(self) -> bool:
+        self.synchronize()  # the queue cannot be polled, and a polling loop must end
+        return True
+
+    def synchronize(self) -> None:
+        self.queues.accelerator.synchronize(self.device.index)
+
+    def __enter__(self) -> OrderedStream:
+        block = self.queues.using(self)
+        block.__enter__()
+        _thread.open_blocks.append(block)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.open_blocks.pop().__exit__(None, None, None)
+
+
+class WaitingEvent(HostEvent):
+    """It waits for the whole device. One that keeps time does so when it is recorded."""
+
+    queues: Queues
+    device: torch.device | None = None
+    _is_pending = False
+
+    def record(self, stream: object = None) -> None:
+        self.device, self._is_pending = self.queues.resolve(getattr(stream, "device", None)), True
+        if self.enable_timing:
+            self.synchronize()
+        super().record(stream)
+
+    def wait(self, stream: object = None) -> None:
+        stream = self.queues.current() if stream is None else stream
+        if not (isinstance(stream, OrderedStream) and stream.device == self.device):
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        if self.device and self._is_pending:
+            self.queues.accelerator.synchronize(self.device.index)
+            self._is_pending = False
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
+
+class _DefaultStreams(dict[torch.device, OrderedStream]):
+    def __init__(self, stream_type: type[OrderedStream]) -> None:
+        self._stream_type = stream_type
+
+    def __missing__(self, device: torch.device) -> OrderedStream:
+        return self.setdefault(device, self._stream_type(device))
+
+
+class Queues:
+    """An accelerator's stream and event types, and each of its devices' default stream."""
+
+    thread = _thread
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.accelerator = accelerator
+        self.Stream: type[OrderedStream] = type("Stream", (OrderedStream,), {"queues": self})
+        self.Event: type[HostEvent] = HostEvent
+        if not accelerator.is_synchronized_device():
+            self.Event = type("Event", (WaitingEvent,), {"queues": self})
+        self.defaults = _DefaultStreams(self.Stream)
+        # A device that takes no index is the process's only one.
+        self.only_device = first if (first := accelerator.device(0)).index is None else None
+
+    def resolve(self, device_index: Device = None, device: Device = None) -> torch.device:
+        return self.accelerator.device(self.accelerator._index(device_index, device))
+
+    def current(self, device_index: Device = None, device: Device = None) -> StreamLike:
+        device = self.resolve(device_index, device)
+        return _thread.current.get(device) or self.defaults[device]
+
+    def make_current(self, stream: StreamLike) -> None:
+        """As on CUDA, its device becomes the current one."""
+        device = self.only_device or self.resolve(getattr(stream, "device", None))
+        if not self.only_device and device != self.resolve():
+            self.accelerator.set_device(device.index)
+        _thread.current[device] = None if stream is self.defaults.get(device) else stream
+
+    @contextmanager
+    def using(self, stream: StreamLike | None) -> Iterator[None]:
+        if stream is None:
+            yield
+            return
+        device = self.only_device or self.resolve(getattr(stream, "device", None))
+        outer_device = self.only_device or self.resolve()
+        outer = _thread.current.get(device)
+        self.make_current(stream)
+        try:
+            yield
+        finally:
+            _thread.current[device] = outer
+            if device != outer_device:
+                self.accelerator.set_device(outer_device.index)
