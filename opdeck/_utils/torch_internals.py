@@ -55,6 +55,7 @@ has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 is_below_functionalization = partial(
     _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.Functionalize
 )
+is_deterministic = _C._get_deterministic_algorithms
 is_fake = fake_tensor.is_fake
 is_operator = _C._dispatch_has_kernel
 module_call = torch.nn.Module._wrapped_call_impl  # its `__call__`, even if that is patched
@@ -254,6 +255,19 @@ def packed_product(bits: int, *args: Any) -> torch.Tensor:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# `torch.distributed.group.WORLD`, with no call in Python. A build without that package has none.
+default_group: Callable[[], "ProcessGroup | None"] = partial(
+    getattr,
+    getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None),
+    "_default_pg",
+    None,
+)
+
+
+def default_store() -> "torch.distributed.Store":
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def host_timeout(group: "ProcessGroup") -> float:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import warnings
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from opdeck._utils.text_table import format_table
 from opdeck.accelerator import backend_report, get_accelerator
 from opdeck.op_builder import KernelFallbackWarning, OpBuilder, all_ops, check_kernel
 from opdeck.op_builder.build.cache import cache_root
+from opdeck.op_builder.gpu.tuning.records import records_of
 from opdeck.op_builder.selection.registry import broken_ops
 
 
@@ -39,6 +41,11 @@ def run(options: argparse.Namespace) -> int:
             for name, status in backend_report().items()
         },
         "ops": ops,
+        "tuning": [
+            {"op": name, "chosen": record.chosen, **asdict(record)}
+            for name, builder in all_ops().items()
+            for record in records_of(builder)
+        ],
     }
     print(json.dumps(report, indent=2) if options.json else _as_text(report))
     return int(options.verify and not all(op["ok"] for op in ops.values()))
@@ -82,4 +89,13 @@ def _as_text(report: dict[str, Any]) -> str:
     heading = "opdeck {opdeck}, torch {torch}\naccelerator: {accelerator}\ncache: {cache}"
     backend_table = format_table(["backend", "state", "why"], backends)
     op_table = format_table(["op", "kernel", "state", "why"], ops)
+    if report["tuning"]:
+        rows = list(map(_tuning_row, report["tuning"]))
+        details.insert(0, format_table(["tuned operator", "shapes", "chosen", "tried"], rows))
     return "\n\n".join([heading.format(**report), backend_table, op_table, *details])
+
+
+def _tuning_row(record: dict[str, Any]) -> list[str]:
+    tried = [f"{name}: {1e6 * seconds:.1f} us" for name, seconds in record["seconds"].items()]
+    tried += [f"{name}: {why}" for name, why in record["set_aside"].items()]
+    return [record["operator"], record["shapes"], record["chosen"], "; ".join(tried)]

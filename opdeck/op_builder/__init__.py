@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .contract.sample import Sample, samples_of
     from .contract.target import Target
     from .contract.technology import Build, Technology
+    from .gpu.tuning.tuner import Tuner
     from .selection.builder import Compatibility, LoadedOp, OpBuilder, check_kernel
     from .selection.registry import UnknownOpError, all_ops, create_op_builder, get_op_builder
 
@@ -26,6 +27,7 @@ __all__ = [
     "Sample",
     "Target",
     "Technology",
+    "Tuner",
     "UnknownOpError",
     "Verdict",
     "all_ops",
@@ -42,6 +44,7 @@ _NAMES_BY_MODULE = {
     ".contract.sample": ("Sample", "samples_of"),
     ".contract.target": ("Target",),
     ".contract.technology": ("Build", "Technology"),
+    ".gpu.tuning.tuner": ("Tuner",),
     ".selection.builder": ("Compatibility", "LoadedOp", "OpBuilder", "check_kernel"),
     ".selection.registry": ("UnknownOpError", "all_ops", "create_op_builder", "get_op_builder"),
 }

@@ -34,6 +34,27 @@ def operators():
     assert internals.parse_schema("f(Tensor(a!) x) -> ()").is_mutable
 
 
+@check("is_deterministic")
+def the_deterministic_setting():
+    torch.use_deterministic_algorithms(True)
+    was_seen = internals.is_deterministic()
+    torch.use_deterministic_algorithms(False)
+    assert was_seen and not internals.is_deterministic()
+
+
+@check("default_group", "default_store")
+def the_default_group_and_its_store():
+    assert internals.default_group() is None
+    dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
+    try:
+        keys = store.num_keys()
+        internals.default_store().set("a key", "a value")
+        assert internals.default_group() is dist.group.WORLD and store.num_keys() == keys + 1
+    finally:
+        dist.destroy_process_group()
+    assert internals.default_group() is None
+
+
 @check("module_call")
 def a_modules_own_call():
     assert internals.module_call is torch.nn.Linear.__call__

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._utils.torch_internals import default_group, is_deterministic, without_autocast
 from opdeck.op_builder.contract.operator import CheckedOnce, Function
 
 _MOST_PLANS = 1024
@@ -24,7 +25,7 @@ _DESCRIPTIONS = {
 
 
 def planned(function: Function) -> CheckedOnce:
-    """Marks a kernel's function that reads no value, and writes only through `launch`.
+    """Marks a kernel's function that reads no value, and works only by `launch` and `call_torch`.
 
     A call that also uses a tensor from elsewhere than its arguments and `allocate` runs in full.
     """
@@ -39,6 +40,19 @@ def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = Non
     return tensor
 
 
+def call_torch(function: Function, *args: Any) -> Any:
+    """A step that is made of torch's operators, and returns a new tensor or None."""
+
+    def step(*args: Any) -> Any:
+        with without_autocast():
+            return function(*args)
+
+    result = step(*args)
+    if draft := _current.draft:
+        draft.launched(step, args, result)
+    return result
+
+
 def note_launch(again: Callable[[], Function], args: tuple[Any, ...]) -> None:
     """`again()` gives the function that repeats the launch on such arguments."""
     if draft := _current.draft:
@@ -48,7 +62,9 @@ def note_launch(again: Callable[[], Function], args: tuple[Any, ...]) -> None:
 def _with_plans(checked: Function, unchecked: Function, kinds: Iterable[str]) -> Function:
     """`kinds` are the types in the operator's schema."""
     parts = [_DESCRIPTIONS.get(kind, "{0}").format(f"a{n}") for n, kind in enumerate(kinds)]
-    describe = eval(f"lambda {_parameters(len(parts))}: ({', '.join(parts)},)")
+    # A tuner's choice depends on these two as well.
+    source = f"lambda {_parameters(len(parts))}: ({', '.join(parts)}, fixed(), id(group()))"
+    describe = eval(source, {"fixed": is_deterministic, "group": default_group})
     plans: dict[Hashable, Function] = {}
 
     def call(*args: Any) -> Any:
@@ -88,15 +104,17 @@ class _Draft:
         self._is_whole = True
 
     def allocated(self, tensor: Tensor) -> None:
-        self._held.append(tensor)  # so that no other takes its id
-        name = self._names[id(tensor)] = f"t{len(self._held)}"
+        name = self._new_name(tensor)
         dtype, device = self._constant(tensor.dtype), self._constant(tensor.device)
         sizes = ", ".join(map(str, tensor.shape)) or "()"  # torch parses a tuple more slowly
         self._lines.append(f"{name} = empty({sizes}, dtype={dtype}, device={device})")
 
-    def launched(self, again: Function, args: tuple[Any, ...]) -> None:
+    def launched(
+        self, again: Function, args: tuple[Any, ...], result: Tensor | None = None
+    ) -> None:
         self.launches += 1
-        self._lines.append(self._constant(again) + self._source(args))
+        call = self._constant(again) + self._source(args)
+        self._lines.append(call if result is None else f"{self._new_name(result)} = {call}")
 
     def finish(self, results: Any) -> Function | None:
         self._lines.append(f"return {self._source(results)}")
@@ -104,6 +122,11 @@ class _Draft:
             return None
         exec("\n    ".join(self._lines), self._scope)
         return self._scope["plan"]
+
+    def _new_name(self, tensor: Tensor) -> str:
+        self._held.append(tensor)  # so that no other takes its id
+        name = self._names[id(tensor)] = f"t{len(self._held)}"
+        return name
 
     def _source(self, value: Any) -> str:
         if isinstance(value, (tuple, list)):

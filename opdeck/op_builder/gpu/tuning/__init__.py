@@ -1,0 +1,1 @@
+"""Lets the device choose among a kernel's configurations, once for each class of shapes."""
