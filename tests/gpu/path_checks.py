@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
@@ -227,3 +228,23 @@ def test_attention_joins_the_programs_that_share_a_head(rig, generator, masked):
     args = (query, key[:, :1], value.mT.contiguous().mT[:, :1], counted, 1.5)
     rig.check("attention", Sample("decode_attention", args))
     assert not INTERPRETED or rig.interpreter.launches == 2
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreter shows its loads")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("sharers", [1, 3, 20])
+def test_attention_reads_a_shared_head_once(rig, generator, dtype, sharers):
+    query = normal(generator, 1, 2 * sharers, 1, 64, dtype=dtype)
+    cache = normal(generator, 2, 1, 2, 70, 64, dtype=dtype)
+    rig.interpreter.loaded = []
+    rig.kernel("attention").functions["decode_attention"](query, *cache, None, 0.125)
+    addresses, counts = np.unique(np.concatenate(rig.interpreter.loaded), return_counts=True)
+    in_cache = (addresses >= cache.data_ptr()) & (addresses < cache.data_ptr() + cache.nbytes)
+    assert counts[in_cache].tolist() == [1] * cache.numel()
+
+
+@pytest.mark.parametrize(("sharers", "size"), [(71, 64), (20, 256), (3, 2100)])
+def test_attention_with_more_heads_than_a_program_holds(rig, generator, sharers, size):
+    query = normal(generator, 1, 2 * sharers, 1, size, dtype=torch.float16)
+    key, value = normal(generator, 2, 1, 2, 5, size, dtype=torch.float16)
+    rig.check("attention", Sample("decode_attention", (query, key, value, None, size**-0.5)))

@@ -14,6 +14,7 @@ from triton.runtime import interpreter
 class StrictInterpreter:
     def __init__(self, monkeypatch):
         self.launches = 0
+        self.loaded = None  # a list, if it is to take every address that is loaded
         self.only_last_program = False  # for tensors too large to walk through
         self._spans = []  # first byte and end of each tensor
         self._accesses = {"load": [], "store": []}
@@ -103,6 +104,8 @@ class StrictInterpreter:
         # One access may also take many tensors that have a single value each.
         is_inside = is_inside or np.isin(addresses, starts[stops - starts == size]).all()
         assert is_inside, f"a {kind} outside every tensor"
+        if kind == "load" and self.loaded is not None:
+            self.loaded.append(addresses)
         if kind != "atomic" and self._programs > 1:
             self._accesses[kind].append((addresses, self._builder.grid_idx[0]))
 

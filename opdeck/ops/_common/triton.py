@@ -4,6 +4,7 @@ Triton reads a kernel's annotations as its own types, so only `tl.constexpr` sta
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -45,6 +46,11 @@ def divide_up(a: int, b: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def size_class(size: int, classes: tuple[int, ...]) -> int:
+    """The first of these sizes that holds it, or else the last."""
+    return classes[min(bisect_left(classes, size), len(classes) - 1)]
 
 
 def warps_for(tile: int) -> int:
@@ -115,6 +121,15 @@ def narrow(values, dtype: tl.constexpr):
         bits = values.to(tl.uint32, bitcast=True)
         bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(dtype)
+
+
+@triton.jit
+def operand(values, dtype: tl.constexpr):
+    """As `tl.dot` takes values that are rounded to `dtype`."""
+    if INTERPRETED:
+        return widen(narrow(widen(values), dtype))
     else:
         return values.to(dtype)
 

@@ -42,9 +42,8 @@ def tiled_attention(
     ones but so many, its own included. A query that sees no key gives zero.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
-    return operators.attention(
-        query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0
-    )
+    operator = operators.attention if query.is_cpu else operators.attention_on_device
+    return operator(query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)
 
 
 def decode_attention(

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
+from opdeck.op_builder.contract.composite import Composite
+from opdeck.op_builder.selection.dispatch import routed_kernel
 
-from . import reference
+from . import reference, stock
 
 
 def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -49,13 +51,30 @@ def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _
     return Output((batch, 1, heads * size), query.dtype)
 
 
+def _on_device(query: Tensor, *rest: Any) -> Tensor:
+    kernels = routed_kernel(AttentionBuilder, query.device.type).operators
+    is_backends = kernels.get("attention", "reference") != "reference"
+    return (attention.overload if is_backends else stock.attention)(query, *rest)
+
+
+_MANY_TOKENS = (
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, float scale,"
+    " bool causal, int window, float softcap) -> Tensor"
+)
+
 attention = Operator(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, float scale,"
-    " bool causal, int window, float softcap) -> Tensor",
+    f"attention{_MANY_TOKENS}",
     outputs=_many_tokens,
     reference=reference.attention,
     host_only=True,
     replayable=True,
+)
+# Off the CPU, prompts are left to torch, unless a backend brings a kernel for them.
+attention_on_device = Composite(
+    f"attention_on_device{_MANY_TOKENS}",
+    outputs=_many_tokens,
+    reference=reference.attention,
+    function=_on_device,
 )
 decode_attention = Operator(
     "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor",
@@ -68,4 +87,4 @@ decode_attention = Operator(
 class AttentionBuilder(OpBuilder):
     NAME = "attention"
     sources = ("cpu/kernel.cpp",)
-    operators = (attention, decode_attention)
+    operators = (attention, attention_on_device, decode_attention)

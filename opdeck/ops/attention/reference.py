@@ -27,9 +27,7 @@ def attention(
         scores = scores + bias
         limits.append(~(bias <= torch.finfo(bias.dtype).min))
     if causal or window:
-        own = torch.arange(tokens - length, tokens, device=key.device)
-        back = own[:, None] - torch.arange(tokens, device=key.device)
-        limits += [back >= 0] * causal + [back < window] * (window > 0)
+        limits.append(within_reach(length, tokens, causal, window, key.device, slice(None)))
     if limits:
         hidden = ~torch.stack(torch.broadcast_tensors(*limits)).all(0)
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
@@ -37,6 +35,17 @@ def attention(
         weights = scores.softmax(-1)
     mixed = weights.view(batch, kv_heads, rows, tokens) @ value.to(wide)
     return mixed.view(batch, heads, length, value.shape[3]).transpose(1, 2).flatten(2).to(key.dtype)
+
+
+def within_reach(
+    length: int, tokens: int, causal: bool, window: int, device: torch.device, rows: slice
+) -> Tensor:
+    """Which keys those of the queries may see. One of `causal` and `window` is set."""
+    own = torch.arange(tokens - length, tokens, device=device)[rows, None]
+    keys = torch.arange(tokens, device=device)
+    if causal and window:
+        return (keys <= own) & (keys > own - window)
+    return keys <= own if causal else keys > own - window
 
 
 def decode_attention(

@@ -1,59 +1,161 @@
 """Attention for one new token on a GPU. It reads the cache where it lies, with any strides."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opdeck.op_builder import Sample
+from opdeck._utils.tensors import HALF_TYPES
+from opdeck.op_builder import Sample, Tuner
 from opdeck.op_builder.checks import require
-from opdeck.op_builder.gpu.launch_plans import allocate, planned
-from opdeck.ops._common.triton import contiguous, launch, power_of_two, processor_count, warps_for
+from opdeck.op_builder.contract.operator import Function
+from opdeck.op_builder.gpu.launch_plans import allocate, call_torch, planned
+from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.triton import (
+    contiguous,
+    divide_up,
+    launch,
+    power_of_two,
+    processor_count,
+    size_class,
+    warps_for,
+)
+from opdeck.ops.attention import operators, stock
 
 from . import programs
 
-_TILE = 4096
+_TILE = 4096  # values of the cache that a program reads at a time, by default
+_JOINED = 8192  # values that one program joins
 _LARGEST_HEAD = 16384
-_PROGRAMS_A_PROCESSOR = 4
-_FEWEST_TURNS = 4  # of its loop, that make a further program and the join worth their cost
+_LARGEST_DOT = 256  # a larger head's tiles would not fit in shared memory
+_FEWEST_TURNS = 2  # of its loop, that make a further program and the join worth their cost
+_BATCHES, _LENGTHS = (1, 4, 16, 64), (256, 1024, 4096, 16384)
+# In keys' values. With fewer, the launch takes most of the time. More behave like so many.
+_SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**16, 2**25
+
+
+class Shapes(NamedTuple):
+    """A class of calls. `tokens` is 0 for those that are too small to tune."""
+
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    size: int
+    is_masked: bool
+    batch: int
+    tokens: int
+
+    def __str__(self) -> str:
+        heads = f"{self.heads} heads on {self.kv_heads} of {self.size}"
+        masked = ", masked" if self.is_masked else ""
+        return f"{self.dtype}, {heads}, {self.batch} x {self.tokens} tokens{masked}"
+
+
+class _Tile(NamedTuple):
+    heads: int
+    tokens: int
+    tensor_cores: bool
+    warps: int
+    programs_a_processor: int
+
+    def __str__(self) -> str:
+        kind = "dot" if self.tensor_cores else "sum"
+        return f"{kind} {self.heads}x{self.tokens}/{self.programs_a_processor}"
 
 
 @planned
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    device = query.device
-    heads, (batch, kv_heads, tokens, size) = query.shape[1], key.shape
+    heads, (batch, _, tokens, size) = query.shape[1], key.shape
     require(size <= _LARGEST_HEAD, f"a head may have at most {_LARGEST_HEAD} values on a GPU")
     if query.numel() == 0 or tokens == 0:
         return query.new_zeros(batch, 1, heads * size)
+    return tuner.choose(_class_of(query, key, mask), query.device)(query, key, value, mask, scale)
 
-    block, rows = max(power_of_two(size), 32), batch * heads
-    lanes = max(_TILE // block, 1)
+
+def _class_of(query: Tensor, key: Tensor, mask: Tensor | None) -> Shapes:
+    batch, kv_heads, tokens, size = key.shape
+    batch = size_class(batch, _BATCHES)
+    tokens = min(size_class(tokens, _LENGTHS), _LARGEST_EXAMPLE // (batch * kv_heads * size))
+    if key.numel() < _SMALLEST_TUNED:
+        tokens = 0
+    return Shapes(key.dtype, query.shape[1], kv_heads, size, mask is not None, batch, tokens)
+
+
+def _configurations(shapes: Shapes) -> dict[str, Function]:
+    sharers, block = power_of_two(shapes.heads // shapes.kv_heads), _block_for(shapes.size)
+    heads = min(sharers, max(_TILE // block, 1))
+    tokens = max(_TILE // block // heads, 1)
+    tiles = [_Tile(heads, tokens, False, warps_for(heads * tokens * block), n) for n in (4, 16)]
+    if shapes.dtype in HALF_TYPES and block <= _LARGEST_DOT:
+        # Tensor cores take 16 rows at least, and over 64 x 64 scores would not fit in registers.
+        dot = _Tile(min(max(heads, 16), 64), min(_TILE // block, 64), True, 4, 4)
+        dots = [dot, dot._replace(programs_a_processor=16)]
+        if dot.heads * block < _TILE:
+            dots.append(dot._replace(tokens=2 * dot.tokens, programs_a_processor=2))
+        # A head with a key of its own would leave 15 of those rows empty.
+        tiles = [*dots, tiles[0]] if sharers > 1 else [*tiles, dot]
+    if not shapes.tokens:
+        return {str(tiles[0]): partial(_attend, tiles[0])}
+    ours = {str(tile): partial(_attend, tile) for tile in tiles}
+    return {**ours, "torch": partial(call_torch, stock.decode_attention)}
+
+
+def _example(shapes: Shapes, generator: torch.Generator) -> tuple[Any, ...]:
+    dtype, heads, kv_heads, size, is_masked, batch, tokens = shapes
+    query = normal(generator, batch, heads, 1, size, dtype=dtype)
+    key, value = (normal(generator, batch, kv_heads, tokens, size, dtype=dtype) for _ in range(2))
+    # A static cache is half full on average.
+    filled = torch.arange(tokens).repeat(batch, 1, 1, 1) <= tokens // 2
+    return query, key, value, filled if is_masked else None, size**-0.5
+
+
+tuner = Tuner(operators.decode_attention, _configurations, _example)
+
+
+def _block_for(size: int) -> int:
+    return max(power_of_two(size), 32)
+
+
+def _attend(
+    tile: _Tile, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    device, heads, (batch, kv_heads, tokens, size) = query.device, query.shape[1], key.shape
+    sharers, block, rows = heads // kv_heads, _block_for(size), batch * heads
+    tiles, most = batch * kv_heads * divide_up(sharers, tile.heads), max(_JOINED // block, 1)
     # With few heads, several programs share each one's tokens, or most processors would idle.
-    wanted = processor_count(device) * _PROGRAMS_A_PROCESSOR // rows
-    splits = max(min(wanted, lanes, tokens // (_FEWEST_TURNS * lanes)), 1)
+    wanted = processor_count(device) * tile.programs_a_processor // tiles
+    splits = max(min(wanted, most, tokens // (_FEWEST_TURNS * tile.tokens)), 1)
     y = allocate(query, (batch, 1, heads * size))
     parts = [
         allocate(query, (rows, splits, width), torch.float32) if splits > 1 else None
         for width in (size, 2)
     ]
     key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))
-    inputs = (query.contiguous(), key, value, key.stride()[:3], value.stride()[:3])
-    masks = (contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens)
-    sizes = (heads, heads // kv_heads, tokens, size, splits, float(scale), lanes, block)
-    warps = warps_for(lanes * block)
     launch(
-        programs.attend, device, rows * splits, *inputs, *masks, y, *parts, *sizes, num_warps=warps
+        *(programs.attend, device, tiles * splits),
+        *(query.contiguous(), key, value, key.stride()[:3], value.stride()[:3]),
+        *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens, y, *parts),
+        *(kv_heads, sharers, tokens, size, splits, float(scale)),
+        *(tile.heads, tile.tokens, block, tile.tensor_cores),
+        num_warps=tile.warps,
     )
     if splits > 1:
-        args = (y, *parts, size, splits, lanes, block)
-        launch(programs.join_splits, device, rows, *args, num_warps=warps)
+        args = (y, *parts, size, splits, most, block)
+        launch(programs.join_splits, device, rows, *args, num_warps=warps_for(most * block))
     return y
 
 
 def typical_calls() -> Iterator[Sample]:
-    for label, batch, size, dtype in (("bf16", 1, 128, torch.bfloat16), ("fp32", 8, 64, None)):
-        query, cache = (torch.empty(batch, 2, tokens, size, dtype=dtype) for tokens in (1, 4096))
-        mask = None if batch == 1 else torch.ones(batch, 1, 1, 4096, dtype=torch.bool)
+    for label, heads, size, dtype, is_masked in (
+        ("bf16 shared", 4, 128, torch.bfloat16, True),
+        ("fp16", 1, 64, torch.float16, False),
+        ("fp32 shared", 4, 64, torch.float32, True),
+    ):
+        query = torch.empty(1, 2 * heads, 1, size, dtype=dtype)
+        cache = torch.empty(1, 2, 4096, size, dtype=dtype)
+        mask = torch.ones(1, 1, 1, 4096, dtype=torch.bool) if is_masked else None
         yield Sample("decode_attention", (query, cache, cache, mask, 0.1), f"{label} {size}")

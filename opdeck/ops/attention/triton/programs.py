@@ -1,27 +1,40 @@
-"""Attention's programs. Each of LANES lanes keeps a softmax of its own over the tokens that it is
-dealt: its best score, its sum of weights and its weighted values. They are merged at the end.
+"""Attention's programs. One keeps a running softmax for each of its heads: the best score, the sum
+of weights and the weighted values. Where several share the tokens, a further one joins theirs.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl
 
-from opdeck.ops._common.triton import load, program, store
+from opdeck.ops._common.triton import load, operand, program, store, widen
 
 _NO_SCORE = tl.constexpr(-3e38)  # finite, since -inf less -inf is NaN
 
 
 @triton.jit
-def _merge(best, total, sums):
-    overall = tl.max(best, 0, keep_dims=True)
-    shares = tl.exp(best - overall)
-    total = tl.sum(total * shares, 0, keep_dims=True)
-    return overall, total, tl.sum(sums * shares, 0, keep_dims=True)
+def _scores(queries, keys, TENSOR_CORES: tl.constexpr):
+    if TENSOR_CORES:
+        return tl.dot(operand(queries, keys.dtype), tl.trans(operand(keys, keys.dtype)))
+    else:
+        return tl.sum(widen(queries)[:, None, :] * widen(keys)[None, :, :], 2)
 
 
 @triton.jit
-def _finish(y, total, sums, column, size):
-    store(y + column, sums / tl.where(total == 0, 1.0, total), column < size)
+def _add_weighted(sums, weights, values, TENSOR_CORES: tl.constexpr):
+    if TENSOR_CORES:
+        # A second product adds what rounding the weights left out. Memory bounds the time anyway.
+        rounded = operand(weights, values.dtype)
+        rest = operand(weights - widen(rounded), values.dtype)
+        factors = operand(values, values.dtype)
+        return tl.dot(rest, factors, tl.dot(rounded, factors, sums))
+    else:
+        # With the tokens in the middle, Triton would make this a product in TF32.
+        return sums + tl.sum(tl.trans(weights)[:, :, None] * widen(values)[:, None, :], 0)
+
+
+@triton.jit
+def _finish(y, total, sums, mask):
+    store(y, sums / tl.where(total == 0, 1.0, total), mask)
 
 
 @triton.jit(do_not_specialize=["mask_stride", "tokens", "splits"])
@@ -36,58 +49,64 @@ def attend(
     y,
     partials,
     statistics,
-    heads,
-    heads_per_key,
+    kv_heads,
+    sharers,
     tokens,
     size,
     splits,
     scale,
-    LANES: tl.constexpr,
+    HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
+    TENSOR_CORES: tl.constexpr,
 ):
-    """One head's share of the tokens. Heads with one key run side by side and share the cache."""
-    head = program() % heads
-    split = program() // heads % splits
-    sequence = program() // heads // splits
-    row = sequence * heads + head
-    column = tl.arange(0, BLOCK)[None, :]
-    key += sequence * key_strides[0] + head // heads_per_key * key_strides[1]
-    value += sequence * value_strides[0] + head // heads_per_key * value_strides[1]
-    asked = load(query + row * size + column, column < size)
-    best = tl.full((LANES, 1), _NO_SCORE, tl.float32)
-    total = tl.zeros((LANES, 1), tl.float32)
-    sums = tl.zeros((LANES, BLOCK), tl.float32)
-    for first in range(split * LANES, tokens, splits * LANES):
-        token = first + tl.arange(0, LANES).to(tl.int64)[:, None]
+    """A share of one KV head's tokens, read once for up to HEADS of the heads that share it."""
+    head_tiles = (sharers + HEADS - 1) // HEADS
+    sharer = program() % head_tiles * HEADS + tl.arange(0, HEADS)[:, None]
+    split = program() // head_tiles % splits
+    cache = program() // head_tiles // splits
+    sequence, kv_head = cache // kv_heads, cache % kv_heads
+    row, column = cache * sharers + sharer, tl.arange(0, BLOCK)[None, :]
+    is_own = (sharer < sharers) & (column < size)
+    key += sequence * key_strides[0] + kv_head * key_strides[1]
+    value += sequence * value_strides[0] + kv_head * value_strides[1]
+    queries = tl.load(query + row * size + column, is_own, other=0.0)
+    best = tl.full((HEADS, 1), _NO_SCORE, tl.float32)
+    total = tl.zeros((HEADS, 1), tl.float32)
+    sums = tl.zeros((HEADS, BLOCK), tl.float32)
+    for first in range(split * TOKENS, tokens, splits * TOKENS):
+        token = first + tl.arange(0, TOKENS).to(tl.int64)
         counts = token < tokens
         if mask is not None:
             counts &= tl.load(mask + sequence * mask_stride + token, counts, other=0) != 0
-        keys = load(key + token * key_strides[2] + column, counts & (column < size))
-        values = load(value + token * value_strides[2] + column, counts & (column < size))
-        scores = tl.where(counts, tl.sum(keys * asked, 1, keep_dims=True) * scale, -float("inf"))
-        better = tl.maximum(best, scores)
+        is_read = counts[:, None] & (column < size)
+        keys = tl.load(key + token[:, None] * key_strides[2] + column, is_read, other=0.0)
+        values = tl.load(value + token[:, None] * value_strides[2] + column, is_read, other=0.0)
+        scores = _scores(queries, keys, TENSOR_CORES) * scale
+        scores = tl.where(counts[None, :], scores, -float("inf"))
+        better = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
         fading = tl.exp(best - better)
         weights = tl.exp(scores - better)
-        total = total * fading + weights
-        sums = sums * fading + weights * values
+        total = total * fading + tl.sum(weights, 1, keep_dims=True)
+        sums = _add_weighted(sums * fading, weights, values, TENSOR_CORES)
         best = better
-    best, total, sums = _merge(best, total, sums)
     if partials is None:
-        _finish(y + row * size, total, sums, column, size)
+        _finish(y + row * size + column, total, sums, is_own)
     else:
         part = row * splits + split
-        tl.store(partials + part * size + column, sums, column < size)
-        pair = tl.arange(0, 2)[None, :]
-        tl.store(statistics + 2 * part + pair, tl.where(pair == 0, best, total))
+        tl.store(partials + part * size + column, sums, is_own)
+        tl.store(statistics + 2 * part, best, sharer < sharers)
+        tl.store(statistics + 2 * part + 1, total, sharer < sharers)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def join_splits(y, partials, statistics, size, splits, LANES: tl.constexpr, BLOCK: tl.constexpr):
-    split = tl.arange(0, LANES)[:, None]
+def join_splits(y, partials, statistics, size, splits, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+    split = tl.arange(0, SPLITS)[:, None]
     part = program() * splits + split
     column = tl.arange(0, BLOCK)[None, :]
     best = tl.load(statistics + 2 * part, split < splits, other=_NO_SCORE)
-    total = load(statistics + 2 * part + 1, split < splits)
+    shares = tl.exp(best - tl.max(best, 0, keep_dims=True))
+    total = tl.sum(load(statistics + 2 * part + 1, split < splits) * shares, 0, keep_dims=True)
     sums = load(partials + part * size + column, (split < splits) & (column < size))
-    _, total, sums = _merge(best, total, sums)
-    _finish(y + program() * size, total, sums, column, size)
+    sums = tl.sum(sums * shares, 0, keep_dims=True)
+    _finish(y + program() * size + column, total, sums, column < size)

@@ -1,6 +1,7 @@
 """The operators on planes on a GPU: tile sizes around one tensor-core program."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,16 +10,23 @@ from torch import Tensor
 from triton.language.target_info import is_cuda
 
 from opdeck._utils.tensors import HALF_TYPES
-from opdeck.op_builder import Sample
+from opdeck.op_builder import Sample, Tuner
+from opdeck.op_builder.contract.operator import Function
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
-from opdeck.ops._common.triton import as_rows, divide_up, launch, processor_count
-from opdeck.ops.linear import planes
+from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.triton import as_rows, divide_up, launch, processor_count, size_class
+from opdeck.ops.linear import operators, planes
 from opdeck.ops.linear.layout import BLOCK, Layout
 
+from . import dequantized
 from . import planar_programs as programs
 from .inputs import aligned, assert_in_range, in_experts_order, rounded, safe_choices
 
-_READ_ROWS = 32
+_INPUTS = (8, 16, 32, 64, 256, 1024)  # the classes of x's rows
+_MANY_INPUTS = 256  # from this class on, dequantizing may cost less than a better product saves
+# In weights. With fewer, the launch takes most of the time. More behave like so many.
+_SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**18, 2**26
+_MOST_ROWS = 16384  # of an example, whose results would otherwise outgrow its weight
 
 
 class _Tile(NamedTuple):
@@ -27,17 +35,63 @@ class _Tile(NamedTuple):
     splits: int
     warps: int
 
+    def __str__(self) -> str:
+        return f"{self.inputs}x{self.rows}/{self.splits}"
 
-def _tile(x: Tensor, inputs: int, rows: int) -> _Tile:
-    """With few inputs a program's warps share its columns, so that enough loads are in flight."""
-    if inputs <= 8:  # only NVIDIA's tensor cores take so few
-        return _Tile(8 if is_cuda() else 16, 16, 8, 8)
+
+class Shapes(NamedTuple):
+    """A class of calls with a 16-bit x."""
+
+    dtype: torch.dtype
+    inputs: int
+    layout: Layout
+    grid_type: torch.dtype
+    processors: int
+
+    def __str__(self) -> str:
+        rows, width, bits, group_size = self.layout
+        weight = f"int{bits} {rows} x {width}, groups of {group_size}"
+        return f"{self.dtype}, {weight}, {self.inputs} inputs"
+
+
+def _tiles(dtype: torch.dtype, inputs: int, rows: int, processors: int) -> list[_Tile]:
+    """Those worth trying, with the likeliest first.
+
+    With few inputs a program's warps share its columns, so that enough loads are in flight.
+    """
+    if inputs <= 8:
+        least = 8 if is_cuda() else 16  # only NVIDIA's tensor cores take so few
+        return [_Tile(least, 16, 8, 8), _Tile(least, 16, 4, 4), _Tile(least, 32, 4, 4)]
     if inputs <= 32:
-        return _Tile(16, 32, 4, 4)
-    if x.dtype not in HALF_TYPES:  # it keeps each block's product beside the sums
-        return _Tile(32 if is_cuda() else 16, 64, 1, 4)
-    is_large = divide_up(inputs, 128) * divide_up(rows, 128) >= processor_count(x.device)
-    return _Tile(128, 128, 1, 8) if is_large and inputs > 64 else _Tile(64, 64, 1, 4)
+        return [_Tile(16, 32, 4, 4), _Tile(16, 16, 4, 4), _Tile(32, 64, 1, 4)]
+    if dtype not in HALF_TYPES:  # it keeps each block's product beside the sums
+        return [_Tile(32 if is_cuda() else 16, 64, 1, 4)]
+    small, large = _Tile(64, 64, 1, 4), _Tile(128, 128, 1, 8)
+    if inputs <= 64:
+        return [small, _Tile(32, 64, 1, 4), _Tile(16, 32, 4, 4)]
+    is_large = divide_up(inputs, large.inputs) * divide_up(rows, large.rows) >= processors
+    return [*((large, small) if is_large else (small, large)), _Tile(128, 64, 1, 4)]
+
+
+def _configurations(shapes: Shapes) -> dict[str, Function]:
+    tiles = _tiles(shapes.dtype, shapes.inputs, shapes.layout.out_features, shapes.processors)
+    found: dict[str, Function] = {str(tile): partial(_on_tile, tile) for tile in tiles}
+    if shapes.inputs >= _MANY_INPUTS:
+        found["torch"] = dequantized.planar_linears
+    return found
+
+
+def _example(shapes: Shapes, generator: torch.Generator) -> tuple[Any, ...]:
+    rows, width, bits, _ = layout = shapes.layout
+    words, numbers = planes.shapes_of(layout)
+    weight = torch.empty(words, dtype=torch.int16).random_(-(2**15), 2**15, generator=generator)
+    grid = (1 + torch.rand(numbers, generator=generator, dtype=torch.float32)) / 2 ** (bits + 4)
+    grid[..., 1:] *= -8  # int4's offsets
+    x = normal(generator, shapes.inputs, width, dtype=shapes.dtype)
+    return x, [weight], [grid.to(shapes.grid_type)], [], [rows], *layout[1:]
+
+
+tuner = Tuner(operators.planar_linears, _configurations, _example)
 
 
 @planned
@@ -56,7 +110,26 @@ def planar_linears(
     sizes: list[int],
     *format: int,
 ) -> Tensor:
-    tile = _tile(x, x.numel() // format[0], sum(sizes))
+    width, processors = format[0], processor_count(x.device)
+    inputs, rows = x.numel() // width, sum(sizes)
+    if inputs and x.dtype in HALF_TYPES and rows * width >= _SMALLEST_TUNED:
+        layout = Layout(min(rows, _MOST_ROWS, _LARGEST_EXAMPLE // width), *format)
+        shapes = Shapes(x.dtype, size_class(inputs, _INPUTS), layout, grids[0].dtype, processors)
+        multiply = tuner.choose(shapes, x.device)
+    else:
+        multiply = partial(_on_tile, _tiles(x.dtype, inputs, rows, processors)[0])
+    return multiply(x, weights, grids, biases, sizes, *format)
+
+
+def _on_tile(
+    tile: _Tile,
+    x: Tensor,
+    weights: list[Tensor],
+    grids: list[Tensor],
+    biases: list[Tensor],
+    sizes: list[int],
+    *format: int,
+) -> Tensor:
     return _multiply(x, (weights, grids, biases), sizes, format, tile, None)
 
 
@@ -66,7 +139,8 @@ def planar_experts(
     (rows, *format), count, experts = layout, choices.numel(), len(weight)
     if not count:
         return x.new_empty(*choices.shape, rows)
-    safe, tile = safe_choices(choices, experts), _tile(x, count // experts, rows)
+    safe = safe_choices(choices, experts)
+    tile = _tiles(x.dtype, count // experts, rows, processor_count(x.device))[0]
     x = x.expand(*choices.shape, -1).flatten(0, 1)
 
     def product(inputs: Tensor, routes: Tensor) -> Tensor:
@@ -105,31 +179,22 @@ def _multiply(
         *(programs.multiply, x.device, tiles * input_tiles),
         *(*source, *parts, places),
         *(y, sum(sizes), inputs, input_tiles, width, planes.runs_of(layout), layout.groups),
-        *(routes, layout.shape[0], _per_group(layout), layout.bits, *tile[:3]),
+        *(routes, layout.shape[0], dequantized.blocks_per_group(layout), layout.bits, *tile[:3]),
         layout.in_features % (tile.splits * 16 // layout.bits * BLOCK) > 0,
         num_warps=tile.warps,
     )
     return y
 
 
-def _per_group(layout: Layout) -> int:
-    return layout.blocks if layout.groups > 1 else 0
-
-
 def planar_rows(
     weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *format: int
 ) -> Tensor:
-    rows, width, bits, _ = layout = Layout(*format)
-    y, runs = weight.new_empty(*indices.shape, width, dtype=dtype), planes.runs_of(layout)
+    layout = Layout(*format)
+    y = weight.new_empty(*indices.shape, layout.in_features, dtype=dtype)
     if count := indices.numel():
-        in_range = weight.new_ones((), dtype=torch.int32)
-        launch(
-            *(programs.read_runs, weight.device, divide_up(count, _READ_ROWS) * runs),
-            *(aligned(weight, width), aligned(grid, width), indices.contiguous(), y, in_range),
-            *(count, rows, width, runs, layout.groups, _per_group(layout), bits, _READ_ROWS),
-            enable_fp_fusion=False,
-        )
-        assert_in_range(in_range, rows)
+        indices, in_range = indices.contiguous(), weight.new_ones((), dtype=torch.int32)
+        dequantized.read_rows(weight, grid, layout, y, count, indices=indices, in_range=in_range)
+        assert_in_range(in_range, layout.out_features)
     return y
 
 

@@ -8,7 +8,7 @@ go from memory to the product by a mask and a subtraction, and no value changes 
 import triton
 import triton.language as tl
 
-from opdeck.ops._common.triton import INTERPRETED, load, narrow, program, store, widen
+from opdeck.ops._common.triton import INTERPRETED, load, operand, program, store, widen
 
 
 @triton.constexpr_function
@@ -51,14 +51,6 @@ def _scale_and_offset(grid, at, mask, BITS: tl.constexpr):
         return scale, (pair & -0x10000).to(tl.float32, bitcast=True)
     else:
         return load(grid + 2 * at, mask), load(grid + 2 * at + 1, mask)
-
-
-@triton.jit
-def _operand(values, DTYPE: tl.constexpr):
-    if INTERPRETED:
-        return widen(narrow(widen(values), DTYPE))
-    else:
-        return values.to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["inputs", "input_tiles"])
@@ -134,7 +126,7 @@ def multiply(
             present = which < end
             if RAGGED:
                 present &= block * 32 + lane[:, None] < width
-            values = _operand(tl.load(x_at + block * 32, present, other=0), DTYPE)
+            values = operand(tl.load(x_at + block * 32, present, other=0), DTYPE)
             codes = _codes(words, plane, BITS, DTYPE)
             if PER_GROUP or BITS == 4:
                 group = block // PER_GROUP if PER_GROUP else 0
@@ -150,10 +142,10 @@ def multiply(
                     sums += offset * load(at + 1, counts)
             else:
                 if BITS == 4:
-                    codes = codes * _operand(scale, DTYPE) + _operand(offset, DTYPE)
+                    codes = codes * operand(scale, DTYPE) + operand(offset, DTYPE)
                 elif PER_GROUP:
-                    codes *= _operand(scale, DTYPE)
-                sums = tl.dot(_operand(codes, DTYPE), values, sums)
+                    codes *= operand(scale, DTYPE)
+                sums = tl.dot(operand(codes, DTYPE), values, sums)
 
     total = sums if SPLITS == 1 else tl.sum(sums, 0)
     if BITS == 8 and not PER_GROUP:
@@ -163,11 +155,12 @@ def multiply(
     store(y + which * y_stride + column + row, total, (which < end) & (row < rows))
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["first", "count"])
 def read_runs(
     weight,
     grid,
     indices,
+    first,
     y,
     in_range,
     count,
@@ -179,12 +172,18 @@ def read_runs(
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """One run of some rows. An index that is out of range reads nothing, and clears `in_range`."""
+    """One run of some rows. An index that is out of range reads nothing, and clears `in_range`.
+
+    Without `indices`, the rows are those from `first` on.
+    """
     each = program() // runs * ROWS + tl.arange(0, ROWS)[:, None]
     run, lane = program() % runs, tl.arange(0, 32)[None, :]
-    row = tl.load(indices + each, each < count, other=0).to(tl.int64)
-    found = (row >= 0) & (row < rows)
-    tl.atomic_xchg(in_range, 0, tl.min(found.to(tl.int32)) == 0, sem="relaxed")
+    if indices is None:
+        row, found = first + each, each < count
+    else:
+        row = tl.load(indices + each, each < count, other=0).to(tl.int64)
+        found = (row >= 0) & (row < rows)
+        tl.atomic_xchg(in_range, 0, tl.min(found.to(tl.int32)) == 0, sem="relaxed")
     at = ((row // 16 * runs + run) * 16 + row % 16) * 32 + lane
     words = tl.load(weight + at, found, other=0)
     for plane in tl.static_range(16 // BITS):

@@ -1,13 +1,17 @@
 """The norm operators on a GPU: outputs and tile sizes around the Triton programs."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck.op_builder import Sample
-from opdeck.op_builder.gpu.launch_plans import allocate, planned
+from opdeck.op_builder import Sample, Tuner
+from opdeck.op_builder.contract.operator import Function
+from opdeck.op_builder.gpu.launch_plans import allocate, call_torch, planned
+from opdeck.ops._common.sampling import normal
 from opdeck.ops._common.triton import (
     as_rows,
     contiguous,
@@ -15,9 +19,10 @@ from opdeck.ops._common.triton import (
     launch,
     power_of_two,
     processor_count,
+    size_class,
     warps_for,
 )
-from opdeck.ops.norm import reference
+from opdeck.ops.norm import operators, reference
 from opdeck.ops.norm.reference import BIAS_GRAD, INPUT_GRAD, WEIGHT_GRAD
 
 from . import programs
@@ -28,11 +33,69 @@ _WIDEST_FORWARD = 16384
 _WIDEST_UNALIGNED = 8192  # such a row passes through shared memory, on AMD all at once
 _WIDEST_BACKWARD = 8192
 _WARPS_A_PROCESSOR = 16  # what its registers hold of the backward program
+_ROWS = (16, 256, 4096)  # the classes that are tuned
+# In values. With fewer, the launch takes most of the time. More behave like so many.
+_SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**18, 2**24
+
+
+class Shapes(NamedTuple):
+    """A class of calls of `norm`, which is the operator that torch also has in one kernel."""
+
+    dtype: torch.dtype
+    rms: bool
+    parameter_types: tuple[torch.dtype | None, ...]  # the weight's and the bias's
+    width: int
+    rows: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}, {'rms' if self.rms else 'layer'}, {self.rows} x {self.width}"
 
 
 @planned
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool) -> Tensor:
-    return _forward(x, None, weight, bias, eps, rms, statistics=False)[0]
+    width = x.shape[-1]
+    if x.numel() < _SMALLEST_TUNED or width > _LARGEST_EXAMPLE:
+        return _norm(None, x, weight, bias, eps, rms)
+    rows = min(size_class(x.numel() // width, _ROWS), _LARGEST_EXAMPLE // width)
+    types = tuple(None if tensor is None else tensor.dtype for tensor in (weight, bias))
+    return tuner.choose(Shapes(x.dtype, rms, types, width, rows), x.device)(
+        x, weight, bias, eps, rms
+    )
+
+
+def _norm(warps: int | None, x: Tensor, *args: Any) -> Tensor:
+    return _forward(x, None, *args, statistics=False, warps=warps)[0]
+
+
+def _torchs_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> Tensor:
+    shape = x.shape[-1:]
+    y = F.rms_norm(x, shape, weight, eps) if rms else F.layer_norm(x, shape, weight, bias, eps)
+    return y.contiguous()
+
+
+def _configurations(shapes: Shapes) -> dict[str, Function]:
+    usual = _forward_tile(shapes.width)[2]
+    counts = (warps for warps in (usual, usual // 2, usual * 2) if 1 <= warps <= 16)
+    found: dict[str, Function] = {f"{warps} warps": partial(_norm, warps) for warps in counts}
+    # torch's kernels take one dtype, and its RMS norm has no bias.
+    has_bias = shapes.parameter_types[1] is not None
+    if {shapes.dtype, None}.issuperset(shapes.parameter_types) and not (shapes.rms and has_bias):
+        found["torch"] = partial(call_torch, _torchs_norm)
+    return found
+
+
+def _example(shapes: Shapes, generator: torch.Generator) -> tuple[Any, ...]:
+    x = 1 + normal(generator, shapes.rows, shapes.width, dtype=shapes.dtype)
+    parameters = (
+        None if dtype is None else normal(generator, shapes.width, dtype=dtype)
+        for dtype in shapes.parameter_types
+    )
+    return x, *parameters, 1e-5, shapes.rms
+
+
+tuner = Tuner(operators.norm, _configurations, _example)
 
 
 @planned
@@ -65,6 +128,7 @@ def _forward(
     eps: float,
     rms: bool,
     statistics: bool,
+    warps: int | None = None,
 ) -> tuple[Any, ...]:
     """The normalised values, the sum, the mean and the reciprocal deviation; None if not wanted."""
     device, shape = x.device, x.shape
@@ -77,13 +141,14 @@ def _forward(
     args = ((*as_rows(x), *as_rows(residual), contiguous(weight), contiguous(bias)), outputs)
     width = shape[-1]
     rows = x.numel() // width
-    if width <= (_WIDEST_UNALIGNED if width % 16 else _WIDEST_FORWARD):
-        height, block, warps = _tile(width)
+    height, block, usual_warps = _forward_tile(width)
+    warps = warps or usual_warps
+    if width <= block:
         sizes = (rows, width, float(eps), bool(rms), height, block)
         launch(programs.forward, device, divide_up(rows, height), *args, *sizes, num_warps=warps)
     else:
-        row = (width, float(eps), bool(rms), _BLOCK)
-        launch(programs.forward_wide, device, rows, *args, *row, num_warps=warps_for(_BLOCK))
+        row = (width, float(eps), bool(rms), block)
+        launch(programs.forward_wide, device, rows, *args, *row, num_warps=warps)
     return outputs
 
 
@@ -121,6 +186,11 @@ def norm_backward(
     launch(programs.backward, device, parts * blocks, *args, *sizes, num_warps=warps)
     totals = (mean.new_empty(0) if part is None else part.sum(0) for part in sums)
     return x.new_empty(0) if grad_x is None else grad_x, *totals
+
+
+def _forward_tile(width: int) -> tuple[int, int, int]:
+    fits = width <= (_WIDEST_UNALIGNED if width % 16 else _WIDEST_FORWARD)
+    return _tile(width if fits else _BLOCK)
 
 
 def _tile(width: int) -> tuple[int, int, int]:

@@ -1,0 +1,94 @@
+"""Both operators by torch's own attention, whose fused kernels never hold all the scores."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import reference
+
+_MOST_SCORES = 2**26  # at a time, where a mask or the scores themselves have to be written out
+
+
+def decode_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    return _one_token(query, key, value, mask, None, scale)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    if not (query.numel() and value.numel()):
+        return reference.attention(query, key, value, mask, bias, scale, causal, window, softcap)
+    (batch, heads, length, _), (_, kv_heads, tokens, _) = query.shape, key.shape
+    causal, window = causal and length > 1, window if window < tokens else 0
+    if length > 1 and heads > kv_heads:  # few fused kernels take shared heads
+        key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
+    is_plain = mask is None and bias is None and not (window or softcap)
+    if is_plain and length > 1 and (length == tokens or not causal):
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
+        return _side_by_side(mixed)
+
+    def attend(rows: slice) -> Tensor:
+        seen, added = (t if t is None or t.shape[2] == 1 else t[:, :, rows] for t in (mask, bias))
+        if causal or window:
+            near = reference.within_reach(length, tokens, causal, window, key.device, rows)
+            seen = near[None, None] if seen is None else seen & near
+        args = (query[:, :, rows], key, value, seen, added, scale)
+        if softcap:  # which torch's attention lacks
+            return reference.attention(*args, False, 0, softcap)
+        return _one_token(*args) if length == 1 else _side_by_side(_limited(*args))
+
+    step = max(_MOST_SCORES // (batch * heads * tokens), 1)
+    parts = [attend(slice(first, first + step)) for first in range(0, length, step)]
+    return torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
+
+
+def _one_token(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """The heads that share a key pass for one head's queries, so the cache is not repeated."""
+
+    def grouped(tensor: Tensor) -> Tensor:
+        if tensor.shape[1] == 1:
+            return tensor
+        return tensor.reshape(len(tensor), key.shape[1], -1, tensor.shape[3])
+
+    mask, bias = (None if tensor is None else grouped(tensor) for tensor in (mask, bias))
+    mixed = _limited(grouped(query), key, value, mask, bias, scale)
+    return mixed.reshape(len(query), 1, -1).contiguous()
+
+
+def _limited(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+) -> Tensor:
+    limit = mask
+    if bias is not None:
+        counts = ~(bias <= torch.finfo(bias.dtype).min)
+        mask = counts if mask is None else mask & counts
+        limit = torch.where(mask, bias, -torch.inf)
+    mixed = F.scaled_dot_product_attention(query, key, value, limit, scale=scale)
+    # torch's kernels differ on a query that sees no key.
+    return mixed if mask is None else torch.where(mask.any(-1, keepdim=True), mixed, 0)
+
+
+def _side_by_side(heads: Tensor) -> Tensor:
+    return heads.transpose(1, 2).flatten(2).contiguous()

@@ -1,0 +1,52 @@
+"""Attention by torch's own op, which serves prompts off the CPU and races our decoding kernel."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import allocated_bytes, operators
+
+from opdeck.op_builder import Kernel, Sample, create_op_builder, samples_of
+from opdeck.op_builder.selection.harness import check_sample
+from opdeck.ops.attention import operators as attention_operators
+from opdeck.ops.attention import stock
+
+BUILDER = create_op_builder("attention")
+KERNEL = Kernel("torch", {"attention": stock.attention, "decode_attention": stock.decode_attention})
+
+
+def last_query(sample):
+    query, key, value, mask, bias, *options = sample.args
+    query, mask, bias = (t if t is None else t[:, :, -1:] for t in (query, mask, bias))
+    return replace(sample, args=(query, key, value, mask, bias, *options))
+
+
+@pytest.mark.parametrize("most_scores", [2**26, 3000], ids=["whole", "in pieces"])
+def test_it_passes_the_samples(monkeypatch, most_scores):
+    monkeypatch.setattr(stock, "_MOST_SCORES", most_scores)
+    samples = [s for s in samples_of(BUILDER) if s.operator == "attention" or s.args[1].numel()]
+    query, key, value = torch.randn(1, 4, 9, 8), *torch.randn(2, 1, 2, 9, 8)
+    for length in (9, 4):
+        args = (query[:, :, -length:], key, value, None, None, 0.3, True, 0, 0.0)
+        samples.append(Sample("attention", args))
+    for sample in samples:
+        check_sample(BUILDER, KERNEL, sample)
+        if sample.operator == "attention":
+            check_sample(BUILDER, KERNEL, last_query(sample))
+
+
+def test_a_query_that_sees_no_key_gives_zero_whatever_torchs_kernel_gives(monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, *_, scale: q * torch.nan)
+    x, mask = torch.ones(1, 1, 1, 8), torch.zeros(1, 1, 1, 1, dtype=torch.bool)
+    assert not stock.decode_attention(x, x, x, mask, 1.0).any()
+
+
+def test_neither_the_scores_nor_a_repeated_cache_are_held():
+    query, cache = torch.randn(1, 8, 2048, 8), torch.randn(1, 1, 2048, 8)
+    prompt = (query, cache, cache, None, None, 0.3, True, 0, 0.0)
+    on_device = attention_operators.attention_on_device.function
+    assert allocated_bytes(lambda: stock.attention(*prompt)) < 2048 * 2048 * 4
+    token = (query[:, :, :1], cache, cache, torch.ones(1, 1, 1, 2048, dtype=torch.bool), 0.3)
+    assert "aten::repeat_interleave" not in operators(lambda: stock.decode_attention(*token))
+    assert "attention" in operators(lambda: on_device(*prompt))  # the CPU brings a kernel
