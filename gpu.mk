@@ -11,10 +11,12 @@ GPU_RUN := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 
 	OPDECK_CACHE_DIR="$${OPDECK_CACHE_DIR:-$(CURDIR)/build/gpu-cache}" $(GPU_PYTHON)
 GPU_PYTEST = $(GPU_RUN) -m pytest -v --tb=short -p no:cacheprovider --numprocesses $(GPU_WORKERS)
 GPU_CHECKS = $(GPU_PYTEST) --noconftest -p gpu.rig -p models
-GPU_BENCH = $(GPU_RUN) -m opdeck bench --seconds 0.3 --out "$(CURDIR)/build/gpu-bench"
+GPU_BENCH = $(GPU_RUN) -m opdeck bench --seconds 0.3 --out "$(CURDIR)/build/gpu-bench" \
+	$(if $(filter 1,$(TRITON_INTERPRET)),--quick)
 
 # The most telling first.
-GPU_STEPS := models speed kernels paths hardware conformance rows-speed
+GPU_STEPS := models tuning llama-int4 llama-int8 llama-bf16 speed \
+	kernels paths hardware conformance rows-speed
 
 .PHONY: test-gpu compile-gpu $(GPU_STEPS:%=gpu-%)
 
@@ -33,6 +35,14 @@ $(GPU_STEPS:%=gpu-%): gpu-%:
 
 _gpu-models:
 	$(GPU_CHECKS) tests/gpu/model_checks.py
+
+_gpu-tuning:
+	$(GPU_CHECKS) tests/gpu/tuning_checks.py
+
+# One form at a time, since the first run also compiles and tunes.
+_gpu-llama-%:
+	$(GPU_BENCH) llama --only $*
+	$(GPU_RUN) -m opdeck report
 
 _gpu-speed:
 	$(GPU_BENCH) linear
@@ -63,4 +73,5 @@ _gpu-rows-speed:
 compile-gpu:
 	for target in $(GPU_TARGETS); do \
 	$(GPU_RUN) tests/gpu/compile_every_sample.py $$target || exit 1; \
+	$(GPU_RUN) tests/gpu/compile_every_configuration.py $$target || exit 1; \
 	done

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import run
 
+from opdeck import inject_model
 from opdeck.bench import rowwise
 from opdeck.bench.results import Case, Goal
 from opdeck.cli import main
@@ -58,6 +59,22 @@ def test_a_quick_benchmark_writes_json_and_a_chart(suite, tmp_path, capsys, monk
     first = json.loads((tmp_path / f"{suite[0]}.json").read_text())["suites"][suite[0]]["cases"][0]
     assert first["limit"] in first["seconds"] and len(first["seconds"]) >= 4
     assert (tmp_path / f"{suite[0]}.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_llama_benchmark_checks_values_and_then_times_three_kinds_of_work(
+    tmp_path, capsys, monkeypatch
+):
+    command = ["bench", "llama", "--quick", "--only=int4", "--seconds=0.01", f"--out={tmp_path}"]
+    assert main(command) == 0
+    cases = json.loads((tmp_path / "llama.json").read_text())["suites"]["llama"]["cases"]
+    assert [set(case["seconds"]) for case in cases] == [{"opdeck int4", "stock bf16"}] * 3
+
+    def spoiled(model, quantize):
+        model.model.norm.register_forward_hook(lambda module, args, y: y * 1.1)
+        return inject_model(model, quantize=quantize)
+
+    monkeypatch.setattr("opdeck.bench.suites.llama.inject_model", spoiled)
+    assert main(command) == 1 and "the prompt's logits are off" in capsys.readouterr().err
 
 
 def test_a_missed_target_is_shown_and_fails_a_strict_run(tmp_path, capsys, monkeypatch):

@@ -11,6 +11,7 @@ from models import IDS, error
 import opdeck
 from opdeck.accelerator import get_accelerator, set_accelerator
 from opdeck.backends.cpu import CPUAccelerator
+from opdeck.cli import main
 from opdeck.op_builder.selection.dispatch import reset_kernels
 from opdeck.optim import FusedAdamW
 
@@ -59,6 +60,11 @@ def test_decoding_is_one_graph_that_reaches_our_attention(tiny, quantize):
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1 / 127
     assert_ran_on_triton("attention")
+
+
+def test_the_whole_models_benchmark_at_a_tiny_size(tmp_path):
+    assert main(["bench", "llama", "--quick", "--seconds", "0.01", "--out", str(tmp_path)]) == 0
+    assert_ran_on_triton("linear", "norm", "attention")
 
 
 def test_training_follows_torchs_optimizer(tiny):
