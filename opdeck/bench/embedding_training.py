@@ -1,7 +1,6 @@
 """`opdeck bench embedding --train`: whole steps, beside FBGEMM and torch's sparse bags."""
 
 import argparse
-import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -144,8 +143,7 @@ def _scaling(base: Shape, seconds: float) -> Iterator[Case | Goal]:
 def _extra_bytes(step: Callable[[], None]) -> float:
     if not (accelerator := get_accelerator()).supports("peak_memory"):
         return math.nan
-    if accelerator.device_type == "cpu":  # what malloc kept would hide the step's needs
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    accelerator.empty_cache()  # what the allocator kept would hide the step's needs
     accelerator.reset_peak_memory_stats()
     before = accelerator.memory_allocated()
     step()

@@ -54,7 +54,7 @@ class LlamaCpp:
     def _run(self, program: str, *arguments: object) -> str:
         command = [self._programs[program], *map(str, arguments)]
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", check=False
+            command, capture_output=True, encoding="utf-8", errors="replace", check=False
         )
         if done.returncode:
             raise RuntimeError(f"{program} failed: {done.stderr[-500:]}")

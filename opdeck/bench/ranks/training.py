@@ -11,7 +11,6 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -88,10 +87,7 @@ def peak_bytes(folder: str) -> int:
     torch.manual_seed(0)
     for _ in range(3):
         step(_tokens(folder))
-    if device() != "cpu":
-        return get_accelerator().max_memory_allocated()
-    status = Path("/proc/self/status").read_text()  # getrusage would count the parent's peak
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return get_accelerator().max_memory_allocated()
 
 
 def _on_new_tokens(step: Step, folder: str) -> None:

@@ -48,9 +48,9 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
 def _probe(op: str, cache: str) -> tuple[list[float], str]:
     done = subprocess.run(
         [sys.executable, "-c", _PROBE, op],
-        env={**os.environ, "OPDECK_CACHE_DIR": cache},
+        env={**os.environ, "OPDECK_CACHE_DIR": cache, "PYTHONIOENCODING": "utf-8"},
         capture_output=True,
-        text=True,
+        encoding="utf-8",
     )
     if done.returncode:
         raise RuntimeError(f"loading {op} failed: {done.stderr.strip()}")

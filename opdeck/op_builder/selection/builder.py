@@ -127,7 +127,8 @@ def _require_samples(op: type[Declaration]) -> None:
     brought = [f"a backward for {operator.name}" for operator in operators if operator.backward]
     brought += ["sources"] if op.sources else []
     for path in kernel_modules(op):  # which may be for another op of the package
-        if op.kernel_operators.keys() & re.findall(r"\w+", path.read_text(errors="replace")):
+        source = path.read_text(encoding="utf-8", errors="replace")
+        if op.kernel_operators.keys() & re.findall(r"\w+", source):
             brought.append(path.relative_to(op.folder).as_posix())
     if brought:
         raise TypeError(

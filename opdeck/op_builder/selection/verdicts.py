@@ -46,7 +46,8 @@ def load_checked(builder: Declaration, candidate: Candidate) -> tuple[Kernel, Ve
     with tolerating(OSError):  # without a writable cache, each process checks again
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as draft:
-            draft.write_text(json.dumps({n: (v.outcome, v.reason) for n, v in verdicts.items()}))
+            outcomes = {name: (v.outcome, v.reason) for name, v in verdicts.items()}
+            draft.write_text(json.dumps(outcomes), encoding="utf-8")
     return kernel, verdicts
 
 
