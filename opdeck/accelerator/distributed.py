@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -47,15 +48,21 @@ def init_distributed(
     options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
     if timeout is not None:
         options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
-    if init_method or (os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT")):
-        options["init_method"] = init_method or "env://"
-    elif place.world_size == 1:
-        options["store"] = dist.HashStore()
-    else:
+    if not init_method and os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT"):
+        init_method = "env://"
+    if not init_method and place.world_size > 1:
         raise RuntimeError(
             f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
             "set both, or start the program with torchrun"
         )
+    if sys.platform == "win32" and (not init_method or init_method.startswith("file://")):
+        from .windows_store import file_store
+
+        options["store"] = file_store(init_method, place.world_size, options.get("timeout"))
+    elif init_method:
+        options["init_method"] = init_method
+    else:
+        options["store"] = dist.HashStore()
     accelerator.join_process_group(backend, place.local_rank, **options)
     if "gloo" in backend:  # its threads can abort an interpreter that is shutting down
         atexit.register(_leave, os.getpid())

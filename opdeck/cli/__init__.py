@@ -1,6 +1,7 @@
 """The `opdeck` command."""
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -35,6 +36,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _flush() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # Windows' word for a closed pipe
+            raise BrokenPipeError from error
+        raise
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its code
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -44,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             options = _parser().parse_args(arguments)
             return _COMMANDS[options.command].run(options)
         finally:
-            print(end="", flush=True)  # now, while a closed pipe can still be caught
+            _flush()  # now, while a closed pipe can still be caught
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as head, has seen enough

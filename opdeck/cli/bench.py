@@ -85,7 +85,8 @@ def _measure(name: str, options: argparse.Namespace) -> list[Case | Goal]:
 
 def _save(name: str, results: list[Case | Goal], folder: Path) -> None:
     written = [folder / f"{name}.json"]
-    written[0].write_text(json.dumps(report.as_json({name: results}), indent=2) + "\n")
+    document = json.dumps(report.as_json({name: results}), indent=2)
+    written[0].write_text(document + "\n", encoding="utf-8")
     if importlib.util.find_spec("matplotlib"):
         written.append(folder / f"{name}.png")
         report.draw_chart(name, results, written[1])

@@ -4,7 +4,8 @@ import argparse
 import keyword
 import os
 import re
-import tempfile
+import shutil
+import sys
 from pathlib import Path
 from string import Template
 
@@ -50,12 +51,16 @@ def write_package(kind: str, name: str, parent: Path, *, cuda: bool = False) -> 
     folder = parent / name
     if os.path.lexists(folder):
         raise FileExistsError(f"{folder.absolute()} already exists, and was left as it is")
-    with tempfile.TemporaryDirectory(prefix=f".{name}.", dir=parent) as scratch:
-        draft = Path(scratch, name)  # unlike the scratch folder, it gets the usual permissions
+    # Not one of tempfile's folders, whose private permissions Windows would hand on to the files.
+    draft = parent / f".{name}.{os.urandom(4).hex()}"
+    draft.mkdir()
+    try:
         for path, text in _files(kind, name, cuda).items():
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).write_text(text, encoding="utf-8")
         draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     return folder
 
 
@@ -69,6 +74,8 @@ def _problem_with(kind: str, name: str) -> str | None:
         return f"use 2 to {_LONGEST_NAME} characters"
     if keyword.iskeyword(name):
         return "it is a keyword of Python"
+    if sys.platform == "win32" and re.fullmatch(r"aux|con|nul|prn|(com|lpt)\d", name):
+        return "Windows keeps it for a device, and no folder can have it"
     if name == "opdeck" or name in _RESERVED[kind]:
         return "the package needs that name for something else"
     if name in _built_in(kind):

@@ -133,7 +133,8 @@ def _rank_main(job: _Job, rank: int) -> None:
 def _join(job: _Job, rank: int) -> None:
     size = str(job.world_size)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    if sys.platform != "win32":  # where gloo goes by the host's name
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     if job.backend:
         os.environ["DS_ACCELERATOR"] = job.backend
     if "OMP_NUM_THREADS" not in os.environ:

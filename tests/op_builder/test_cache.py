@@ -46,9 +46,11 @@ def test_a_builder_killed_while_compiling_leaves_no_obstacle(shop):
     hang = shop.root / "hang"
     hang.touch()
     shop.set_compiler(f'for o; do :; done; [ -f "{hang}" ] && echo part > "$o" && sleep 600')
-    process = subprocess.Popen(**shop.command(), start_new_session=True)
+    command = shop.command()
+    command["env"] = {**command["env"], "TMPDIR": str(shop.root)}
+    process = subprocess.Popen(**command, start_new_session=True)
     try:
-        while not list(shop.cache.glob("*/*/library.so")):
+        while not list(shop.root.glob("*/library.so")):
             assert process.poll() is None
             time.sleep(0.05)
         process.kill()  # its compiler lives on, and must not hold the lock

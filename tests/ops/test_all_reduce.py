@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ from opdeck.ops.all_reduce import segment as _segment
 from opdeck.ops.all_reduce.channel import SLOT_BYTES, channel_of
 from opdeck.ops.all_reduce.functions import gather_last_dim
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd_create and /proc")
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="its ranks share no memory")
 checks = rank_checks.RankChecks(__name__)
 
 
@@ -62,8 +63,9 @@ def gathers_uneven_widths():
 
 @checks.on(2, 5)
 def many_steps_with_more_ranks_than_cores():
-    ranks, cores = dist.get_world_size(), os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(cores)})
+    ranks, process = dist.get_world_size(), psutil.Process()
+    cores = process.cpu_affinity()
+    process.cpu_affinity(cores[:1])
     try:
         for step in range(500):
             if step % 97 == dist.get_rank():
@@ -71,7 +73,7 @@ def many_steps_with_more_ranks_than_cores():
             total = all_reduce_sum(torch.full((700,), float(step + dist.get_rank())))
             assert (total == ranks * step + sum(range(ranks))).all()
     finally:
-        os.sched_setaffinity(0, cores)
+        process.cpu_affinity(cores)
 
 
 @checks.on(5)
@@ -132,7 +134,6 @@ def one_rank_that_cannot_join_sends_all_to_the_process_group(cause):
     assert torch.equal(all_reduce_sum(parts[dist.get_rank()], group), sum(parts))
 
 
-@checks.on(2)
 def the_memory_is_private_and_has_no_name():
     all_reduce_sum(torch.ones(1), dist.new_group())
     files = [
@@ -142,6 +143,10 @@ def the_memory_is_private_and_has_no_name():
     ]
     assert files
     assert {(stat.S_IMODE(s.st_mode), s.st_nlink) for s in map(os.stat, files)} == {(0o600, 0)}
+
+
+if sys.platform == "linux":
+    checks.on(2)(the_memory_is_private_and_has_no_name)
 
 
 @checks.on(2, each={"shapes": (3, torch.float16), "dtypes": (4, torch.bfloat16)})
@@ -172,7 +177,7 @@ def a_wait_can_be_interrupted_and_a_long_one_still_sums():
     if dist.get_rank() == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.4, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.4, signal.raise_signal, (signal.SIGINT,)).start()
             all_reduce_sum(torch.ones(1), abandoned)
     assert all_reduce_sum(torch.ones(1)) == 2
 

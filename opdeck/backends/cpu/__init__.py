@@ -14,10 +14,10 @@ from torch.types import Device
 from opdeck import op_builder
 from opdeck._utils.devices import HOST_TRAITS
 from opdeck._utils.pickles import pin_module
-from opdeck.accelerator import DeviceProperties
+from opdeck.accelerator import DeviceProperties, TorchAccelerator
+from opdeck.accelerator.events import HostEvent
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.memory_stats import memory_figures
-from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
 from opdeck.graphs.capture_state import is_capturing
 
 from . import limits, usage
@@ -31,7 +31,7 @@ _HOST = torch.device("cpu")  # a CPU tensor's device has no index
 _DEVICE_NAMES = (str, torch.device)
 
 
-class CPUAccelerator(SingleQueueAccelerator):
+class CPUAccelerator(TorchAccelerator):
     """Each rank on a host counts as a device, and its memory is the process's resident set."""
 
     name = "cpu"

@@ -2,10 +2,14 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import torch
+
 PROC = Path("/proc")
+_WINDOWS_GROUP = 64  # an affinity mask describes one group of at most this many processors
 
 # By file system: the limit, the usage, and the part of the usage that the kernel can reclaim.
 _FILES = {
@@ -18,14 +22,20 @@ def processor_name() -> str:
     for line in _lines(PROC / "cpuinfo"):
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
-    return platform.machine()
+    described = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return str(described.get("cpu_name") or platform.machine())
 
 
 def processor_count() -> int:
     """Of the logical processors that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    count = os.cpu_count() or 1
+    if sys.platform == "win32" and count <= _WINDOWS_GROUP:
+        import psutil  # slow to import
+
+        return len(psutil.Process().cpu_affinity())
+    return count
 
 
 def total_and_available() -> tuple[int, int]:
@@ -68,7 +78,9 @@ def _number(path: Path) -> int | None:
 
 
 def _lines(path: Path) -> list[str]:
+    if sys.platform == "win32":  # where /proc would be anybody's folder on the current drive
+        return []
     try:
-        return path.read_text(errors="replace").splitlines()
+        return path.read_text(encoding="utf-8", errors="replace").splitlines()
     except OSError:
         return []

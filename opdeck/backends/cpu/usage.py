@@ -1,5 +1,6 @@
 """This process's resident memory, and its peak since the last reset."""
 
+import contextlib
 import ctypes
 import os
 import sys
@@ -25,10 +26,7 @@ class _Peak:
         return resident, self.seen
 
     def reset(self) -> None:
-        try:
-            with open(PROC / "clear_refs", "wb", buffering=0) as control:
-                control.write(b"5")
-        except OSError:
+        if not _clear_mark():
             self.stale_mark = _resident_and_mark()[1]
             if self.sampler is None:
                 self.sampler = Thread(target=self._sample, name="opdeck-peak", daemon=True)
@@ -54,17 +52,28 @@ def release_free_memory() -> None:
         trim(0)
 
 
+def _clear_mark() -> bool:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), open(PROC / "clear_refs", "wb", buffering=0) as control:
+            control.write(b"5")
+            return True
+    return False
+
+
 def _resident_and_mark() -> tuple[int, int]:
-    try:
-        status = dict(line.split(b":", 1) for line in (PROC / "status").read_bytes().splitlines())
-        return int(status[b"VmRSS"].split()[0]) * 1024, int(status[b"VmHWM"].split()[0]) * 1024
-    except (OSError, KeyError):
-        import psutil  # slow to import
+    if sys.platform == "linux":
+        try:
+            lines = (PROC / "status").read_bytes().splitlines()
+            status = dict(line.split(b":", 1) for line in lines)
+            return int(status[b"VmRSS"].split()[0]) * 1024, int(status[b"VmHWM"].split()[0]) * 1024
+        except (OSError, KeyError):
+            pass
+    import psutil  # slow to import
 
-        info = psutil.Process().memory_info()
-        if sys.platform == "win32":
-            return info.rss, info.peak_wset
-        import resource
+    info = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return info.rss, info.peak_wset
+    import resource
 
-        unit = 1 if sys.platform == "darwin" else 1024
-        return info.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    unit = 1 if sys.platform == "darwin" else 1024
+    return info.rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -10,9 +10,10 @@ import atexit
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from opdeck._utils.errors import tolerating
@@ -21,7 +22,10 @@ from opdeck._utils.files import atomic_write
 from .digest import digest
 
 _LOCK_SECONDS = 60
-_UNUSED_SECONDS = 30 * 24 * 3600
+_DAY_SECONDS = 24 * 3600
+_UNUSED_SECONDS = 30 * _DAY_SECONDS
+_SCRATCH = "opdeck-build-"
+_LONGEST_PLAIN_ROOT = 100  # Windows takes paths of 260 characters, and ours add up to 160
 
 
 Suits = Callable[[Iterator[bytes]], bool]
@@ -30,10 +34,21 @@ Compile = Callable[[Path], bytes | None]  # writes a library there, and may retu
 
 def cache_root() -> Path:
     if chosen := os.environ.get("OPDECK_CACHE_DIR", "").strip():
-        return Path(chosen).expanduser().absolute()
+        return _with_room_below(Path(chosen).expanduser().absolute())
     import platformdirs
 
-    return platformdirs.user_cache_path("opdeck")
+    return _with_room_below(platformdirs.user_cache_path("opdeck", appauthor=False))
+
+
+def _with_room_below(root: Path) -> Path:
+    """Windows lifts its limit on a path's length for one that is spelled in its extended form."""
+    if sys.platform != "win32" or len(str(root)) <= _LONGEST_PLAIN_ROOT:
+        return root
+    whole = os.path.abspath(root)
+    if whole.startswith("\\\\?\\"):
+        return root
+    is_on_network = whole.startswith("\\\\")
+    return Path(rf"\\?\UNC{whole[1:]}" if is_on_network else rf"\\?\{whole}")
 
 
 def find(
@@ -43,7 +58,7 @@ def find(
     with tolerating(OSError):
         for path in sorted(folder.glob(f"{compiler}-*{suffix}")):
             with tolerating(OSError):
-                if suits(_records(path)) and _checksum_in(path) == digest(path.read_bytes()):
+                if suits(_records(path)) and _is_intact(path):
                     return path
     return None
 
@@ -61,15 +76,19 @@ def build(
     suffix: str = ".so",
 ) -> Path:
     """Put `compiler`'s library into `folder`, unless another process does so first."""
-    with tolerating(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with _lock(folder):
-            found = find(folder, compiler, suits, suffix)
-            return found or _publish(folder, compiler, compile_to, suffix)
-    # An unwritable or full cache costs a build in each process, and no more.
-    private = Path(tempfile.mkdtemp(prefix="opdeck-"))
-    atexit.register(shutil.rmtree, private, ignore_errors=True)
-    return _publish(private, compiler, compile_to, suffix)
+    with _lock(folder), contextlib.ExitStack() as cleanup:
+        if found := find(folder, compiler, suits, suffix):
+            return found
+        scratch = _scratch_folder()
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        draft = scratch / f"library{suffix}"
+        record = compile_to(draft)
+        library = draft.rename(scratch / f"{compiler}-{digest(draft.read_bytes())}{suffix}")
+        with tolerating(OSError):
+            return _publish(library, record, folder, compiler)
+        # An unwritable or full cache costs a build in each process, and no more.
+        atexit.register(cleanup.pop_all().close)
+        return library
 
 
 def note_failure(folder: Path, compiler: str, message: str | None) -> None:
@@ -92,29 +111,41 @@ def failure_in(folder: Path, compiler: str) -> str | None:
 
 def prune(op: str) -> None:
     """Drop the op's builds that nothing has loaded for a month."""
-    for folder in cache_root().glob(f"{op}-*-{'[0-9a-f]' * 24}"):
+    _drop_older(cache_root().glob(f"{op}-*-{'[0-9a-f]' * 24}"), _UNUSED_SECONDS)
+
+
+def _scratch_folder() -> Path:
+    """It lies outside the cache, whose path a compiler may find too long."""
+    if sys.platform == "win32":  # where a process cannot delete a library that it has loaded
+        _drop_older(Path(tempfile.gettempdir()).glob(f"{_SCRATCH}*"), _DAY_SECONDS)
+    return Path(tempfile.mkdtemp(prefix=_SCRATCH))
+
+
+def _publish(built: Path, record: bytes | None, folder: Path, compiler: str) -> Path:
+    library = folder / built.name
+    if record:
+        # Each edit of a header adds a library to a folder that stays in use.
+        _drop_older(folder.glob(f"{compiler}-*"), _UNUSED_SECONDS)
+        (folder / f"{_stem(library)}.{digest(record)}.json").write_bytes(record)
+    # The same bytes may be here already, and Windows cannot replace them while they are loaded.
+    if not (library.exists() and _is_intact(library)):
+        draft = folder / f".{os.urandom(4).hex()}.partial"
+        try:
+            shutil.copyfile(built, draft)
+            with tolerating(OSError):  # not every file system has modes
+                shutil.copymode(built, draft)
+            draft.replace(library)
+        finally:
+            draft.unlink(missing_ok=True)
+    return library
+
+
+def _drop_older(paths: Iterable[Path], seconds: float) -> None:
+    for path in paths:
         with tolerating(OSError):
-            if time.time() - folder.stat().st_mtime > _UNUSED_SECONDS:
-                shutil.rmtree(folder)
-
-
-def _publish(folder: Path, compiler: str, compile_to: Compile, suffix: str) -> Path:
-    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-        draft = Path(scratch, f"library{suffix}")
-        record = compile_to(draft)
-        library = folder / f"{compiler}-{digest(draft.read_bytes())}{suffix}"
-        if record:
-            _drop_superseded(folder, compiler)
-            (folder / f"{_stem(library)}.{digest(record)}.json").write_bytes(record)
-        return draft.replace(library)
-
-
-def _drop_superseded(folder: Path, compiler: str) -> None:
-    """Each edit of a header adds a library to a folder that stays in use."""
-    for path in folder.glob(f"{compiler}-*"):
-        with tolerating(OSError):
-            if time.time() - path.stat().st_mtime > _UNUSED_SECONDS:
-                path.unlink()
+            if time.time() - path.stat().st_mtime > seconds:
+                remove = shutil.rmtree if path.is_dir() else os.unlink
+                remove(path)
 
 
 def _records(library: Path) -> Iterator[bytes]:
@@ -124,8 +155,8 @@ def _records(library: Path) -> Iterator[bytes]:
             yield record
 
 
-def _checksum_in(library: Path) -> str:
-    return _stem(library).partition("-")[2]
+def _is_intact(library: Path) -> bool:
+    return _stem(library).partition("-")[2] == digest(library.read_bytes())
 
 
 def _stem(library: Path) -> str:
@@ -140,5 +171,6 @@ def _lock(folder: Path) -> Iterator[None]:
         # A stuck holder, like a file system without locks, only means that this process builds its
         # own copy.
         with tolerating(OSError, NotImplementedError), contextlib.suppress(filelock.Timeout):
+            folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(filelock.FileLock(folder / "lock", timeout=_LOCK_SECONDS))
         yield

@@ -1,7 +1,8 @@
 """Gets a group's ranks to map the same memory, if they are one user's processes on one host.
 
-The memory is a file with no name (`memfd_create`), which the other ranks open through /proc. So
-only its owner can reach it, and the kernel frees it when the last rank ends, however that happens.
+On Linux the memory is a file with no name (`memfd_create`), which the other ranks open through
+/proc. On Windows it is a named mapping. Either way only its owner can reach it, and the system
+frees it when the last rank ends, however that happens.
 """
 
 import contextlib
@@ -22,16 +23,13 @@ def share_memory(size: int, group: dist.ProcessGroup) -> tuple[mmap.mmap, list[i
     """Zeroed memory and each rank's process id; or None, on every rank, if any cannot join."""
     token = secrets.randbits(63)
     with contextlib.ExitStack() as cleanup:
-        pid = descriptor = -1
-        if sys.platform == "linux" and _has_native_kernel():
+        pid = handle = -1
+        if sys.platform in ("linux", "win32") and _has_native_kernel():
             with contextlib.suppress(OSError, AttributeError):  # some builds lack memfd_create
-                pid = int(os.readlink("/proc/self"))
+                pid = _own_pid()
                 if group.rank() == 0:
-                    descriptor = os.memfd_create(_name(token))
-                    cleanup.callback(os.close, descriptor)
-                    os.fchmod(descriptor, 0o600)
-                    os.ftruncate(descriptor, size)
-        offers = _exchange([pid, descriptor, token], group)
+                    handle = _create(token, size, cleanup)
+        offers = _exchange([pid, handle, token], group)
         pids = [offer[0] for offer in offers]
         memory = _map(*offers[0], size=size) if min(pids) > 0 else None
         joined = _exchange([memory is not None], group)
@@ -46,16 +44,46 @@ def _name(token: int) -> str:
     return f"opdeck-{token:x}"
 
 
-def _map(pid: int, descriptor: int, token: int, *, size: int) -> mmap.mmap | None:
-    path = f"/proc/{pid}/fd/{descriptor}"
-    try:
-        # On another host these numbers may lead to some other file, which must not be opened.
-        if not os.readlink(path).startswith(f"/memfd:{_name(token)}"):
+if sys.platform == "win32":
+    from multiprocessing.shared_memory import SharedMemory
+
+    def _own_pid() -> int:
+        return os.getpid()
+
+    def _create(token: int, size: int, cleanup: contextlib.ExitStack) -> int:
+        cleanup.callback(SharedMemory(_name(token), create=True, size=size).close)
+        return 0  # the name alone leads to it
+
+    def _map(pid: int, handle: int, token: int, *, size: int) -> mmap.mmap | None:
+        try:
+            # This fails on another host, where mmap would make new memory of that name.
+            with contextlib.closing(SharedMemory(_name(token))):
+                return mmap.mmap(-1, size, tagname=_name(token))
+        except OSError:
             return None
-        with open(path, "r+b", buffering=0) as file:
-            return mmap.mmap(file.fileno(), size)
-    except (OSError, ValueError):
-        return None
+
+else:
+
+    def _own_pid() -> int:
+        return int(os.readlink("/proc/self"))
+
+    def _create(token: int, size: int, cleanup: contextlib.ExitStack) -> int:
+        descriptor = os.memfd_create(_name(token))
+        cleanup.callback(os.close, descriptor)
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, size)
+        return descriptor
+
+    def _map(pid: int, handle: int, token: int, *, size: int) -> mmap.mmap | None:
+        path = f"/proc/{pid}/fd/{handle}"
+        try:
+            # On another host these numbers may lead to some other file, which must not be opened.
+            if not os.readlink(path).startswith(f"/memfd:{_name(token)}"):
+                return None
+            with open(path, "r+b", buffering=0) as file:
+                return mmap.mmap(file.fileno(), size)
+        except (OSError, ValueError):
+            return None
 
 
 def _exchange(numbers: list[int], group: dist.ProcessGroup) -> list[list[int]]:
