@@ -3,12 +3,16 @@
 import contextlib
 import errno
 import os
+import stat
+import sys
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 _LOCK = ".opdeck-lock"
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)  # in seconds, between attempts on a file that is in use
 
 
 @contextlib.contextmanager
@@ -19,16 +23,60 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
+    require_replaceable(target)
     draft = target.with_name(f".{target.name[:64]}.{os.urandom(4).hex()}.partial")
     draft.touch(0o600 if target.exists() else 0o666, exist_ok=False)
     try:
         mode = (target if target.exists() else draft).stat().st_mode
         yield draft
         sync_file(draft)
-        draft.chmod(mode)  # a library may have put a file of its own in the draft's place
-        draft.replace(target)
+        set_mode(draft, mode)  # a library may have put a file of its own in the draft's place
+        move(draft, target)
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(PermissionError):  # which would hide the first error
+            remove(draft)
+
+
+def require_replaceable(path: Path) -> None:
+    """Raises before any work is spent, if Windows will not let the file go."""
+    with contextlib.suppress(FileNotFoundError):
+        if getattr(path.lstat(), "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_READONLY:
+            raise PermissionError(errno.EACCES, f"cannot replace {path}: it is marked read-only")
+        # This changes nothing, but is refused as any other rename would be.
+        _patiently(lambda: os.rename(path, path), f"replace {path}")
+
+
+def move(source: Path, target: Path) -> None:
+    """One rename, over any file that is there. It raises `PermissionError` if either is in use."""
+    _patiently(lambda: os.replace(source, target), f"rename {source} to {target}")
+
+
+def remove(path: Path) -> None:
+    """It may be missing. It raises `PermissionError` if the file is in use."""
+    _patiently(lambda: path.unlink(missing_ok=True), f"delete {path}")
+
+
+def _patiently(change: Callable[[], None], what: str) -> None:
+    """Readers, virus scanners and indexers hold a file for a moment. SMB reports that as EBUSY."""
+    for pause in (*_PAUSES, None):
+        try:
+            return change()
+        except OSError as error:
+            if not isinstance(error, PermissionError) and error.errno != errno.EBUSY:
+                raise
+            if pause is None:
+                raise PermissionError(
+                    error.errno,
+                    f"cannot {what}: {error.strerror}. Windows and its shares keep a file that is "
+                    "open or mapped, in this program or another: close it, or save elsewhere",
+                ) from None
+            time.sleep(pause)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    """exFAT and SMB give all files one mode, and may refuse even to set that."""
+    if path.stat().st_mode != mode:
+        path.chmod(stat.S_IMODE(mode))
 
 
 def sync_file(path: Path) -> None:
@@ -54,7 +102,7 @@ def locked(folder: Path) -> Iterator[bool]:
     """
     with contextlib.ExitStack() as held:
         is_locked = False
-        with contextlib.suppress(ImportError, OSError):
+        with contextlib.suppress(OSError):
             while not is_locked:
                 is_locked = _wait_for_lock(folder / _LOCK, held)
         yield is_locked
@@ -62,6 +110,12 @@ def locked(folder: Path) -> Iterator[bool]:
 
 def _wait_for_lock(path: Path, held: contextlib.ExitStack) -> bool:
     """Each holder deletes the file as it leaves. This is False if that happened during the wait."""
+    if sys.platform == "win32":
+        import filelock  # which deletes its file only here, where no waiter's can be deleted
+
+        held.enter_context(filelock.FileLock(path))
+        return True
+
     import fcntl
 
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
