@@ -1,17 +1,26 @@
+import contextlib
 import errno
 import gc
 import multiprocessing
 import os
-import resource
-import signal
 import threading
 import time
 import weakref
 
 import pytest
 import torch
+from file_steps import ON_WINDOWS
 
 from opdeck.io import AsyncFiles, locked_empty
+from opdeck.io.system import calls
+
+
+def open_descriptors():
+    count = 0
+    for descriptor in range(1024):
+        with contextlib.suppress(OSError):
+            count += bool(os.fstat(descriptor))
+    return count
 
 
 @pytest.fixture(params=[True, False], ids=["direct", "cached"])
@@ -68,16 +77,18 @@ def test_a_short_or_missing_file_is_named_and_nothing_is_read(files, tmp_path):
     assert x.eq(1).all() and files.wait() == 0
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")
+@pytest.mark.skipif(
+    ON_WINDOWS or not os.path.exists("/dev/full"), reason="needs Linux's full device"
+)
 def test_a_full_disk_is_named_and_the_other_transfers_finish(files, tmp_path):
-    before, x = len(os.listdir("/dev/fd")), torch.randn(10_000)
+    before, x = open_descriptors(), torch.randn(10_000)
     files.write(x, "/dev/full")
     files.write(x, tmp_path / "x")
     with pytest.raises(OSError, match="/dev/full") as caught:
         files.wait()
     assert caught.value.errno == errno.ENOSPC
     assert (tmp_path / "x").read_bytes() == x.numpy().tobytes()
-    assert files.wait() == 0 and len(os.listdir("/dev/fd")) == before
+    assert files.wait() == 0 and open_descriptors() == before
 
 
 def test_refusals(files, tmp_path):
@@ -95,14 +106,14 @@ def test_refusals(files, tmp_path):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """Holds every write back until it is set."""
-    opened, write = threading.Event(), os.pwritev
+    """Holds every transfer back until it is set."""
+    opened, write = threading.Event(), calls.move_some
 
     def held(*args):
         assert opened.wait(30)
         return write(*args)
 
-    monkeypatch.setattr(os, "pwritev", held)
+    monkeypatch.setattr(calls, "move_some", held)
     yield opened
     opened.set()
 
@@ -119,27 +130,96 @@ def test_a_descriptor_may_be_closed_before_the_wait(files, gate, tmp_path):
     assert (tmp_path / "next").read_bytes() == b""
 
 
+def test_a_descriptor_keeps_its_position_and_its_text_mode_changes_no_byte(files, tmp_path):
+    x = torch.tensor(list(b"\n\r\n\x1a" * 5000), dtype=torch.uint8)
+    descriptor = os.open(tmp_path / "x", os.O_RDWR | os.O_CREAT)
+    try:
+        os.write(descriptor, b"abc")
+        files.write(x, descriptor, 4096).wait()
+        files.read(back := torch.empty_like(x), descriptor, 4096).wait()
+        assert back.equal(x) and os.lseek(descriptor, 0, os.SEEK_CUR) == 3
+    finally:
+        os.close(descriptor)
+    assert (tmp_path / "x").read_bytes() == b"abc".ljust(4096, b"\0") + x.numpy().tobytes()
+
+
+def test_a_descriptor_gives_no_more_access_than_it_has(files, tmp_path):
+    (path := tmp_path / "kept").write_bytes(b"abcd")
+    for mode, transfer in (("rb", files.write), ("ab", files.read)):
+        with open(path, mode) as file, pytest.raises(OSError, match="kept") as caught:
+            transfer(torch.zeros(1), file.fileno()).wait()
+        assert caught.value.errno == errno.EBADF
+    assert path.read_bytes() == b"abcd"
+
+
+def test_a_write_larger_than_one_system_call(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(calls, "_LARGEST_CALL", 4096)
+    x = locked_empty(30_001).normal_()
+    files.write(x, tmp_path / "x").wait()
+    files.read(back := torch.empty_like(x), tmp_path / "x").wait()
+    assert back.equal(x) and (tmp_path / "x").read_bytes() == x.numpy().tobytes()
+
+
+def test_an_offset_beyond_32_bits(tmp_path):
+    x, offset = torch.randn(3000), 2**32 + 4096
+    with AsyncFiles() as files:
+        files.write(x, path := tmp_path / "sparse", offset).wait()
+        files.read(back := torch.empty_like(x), path, offset).wait()
+    assert back.equal(x) and path.stat().st_size == offset + x.nbytes
+    path.unlink()
+
+
+def test_a_file_that_shrinks_under_a_read_is_named(files, gate, tmp_path):
+    (path := tmp_path / "shrunk").write_bytes(bytes(8192))
+    transfer = files.read(torch.empty(2048), path)
+    path.write_bytes(b"")
+    gate.set()
+    with pytest.raises(OSError, match=r"ends at byte 0.*shrunk"):
+        transfer.wait()
+
+
+@pytest.mark.skipif(not ON_WINDOWS, reason="other systems ignore the offset")
+def test_windows_writes_at_the_offset_of_a_file_opened_for_appending(files, tmp_path):
+    (path := tmp_path / "log").write_bytes(b"abcd")
+    with open(path, "ab") as log:
+        files.write(torch.zeros(2, dtype=torch.uint8), log.fileno(), 1).wait()
+    assert path.read_bytes() == b"a\0\0d"
+
+
+@pytest.mark.skipif(ON_WINDOWS, reason="Windows keeps the offset")
 def test_a_file_opened_for_appending_is_read_but_not_written(files, tmp_path):
     (path := tmp_path / "log").write_bytes(b"abcd")
     with open(path, "a+b") as log:
-        before = len(os.listdir("/dev/fd"))
+        before = open_descriptors()
         with pytest.raises(OSError, match=r"open for appending.*log"):
             files.write(torch.ones(9000), log.fileno())
         files.read(back := torch.zeros(3, dtype=torch.uint8), log.fileno(), 1).wait()
-        assert len(os.listdir("/dev/fd")) == before
+        assert open_descriptors() == before
     assert bytes(back.tolist()) == b"bcd" and path.read_bytes() == b"abcd"
 
 
-def test_more_transfers_than_the_process_has_descriptors(files, gate, tmp_path):
-    limits, x = resource.getrlimit(resource.RLIMIT_NOFILE), torch.randn(600, 1024)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) * 2 + 64, limits[1]))
-    try:
-        threading.Timer(0.2, gate.set).start()
-        for row, values in enumerate(x):
-            files.write(values, tmp_path / "x", row * 4096)
-        assert files.wait() == 600
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+@pytest.fixture
+def descriptor_limit(monkeypatch):
+    few = open_descriptors() * 2 + 64
+    if ON_WINDOWS:  # its own limit cannot be lowered
+        monkeypatch.setattr(calls, "most_descriptors", lambda: few)
+        yield few
+        return
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (few, limits[1]))
+    yield few
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_more_transfers_than_the_process_has_descriptors(files, gate, tmp_path, descriptor_limit):
+    x = torch.randn(2 * descriptor_limit, 1024)
+    threading.Timer(0.2, gate.set).start()
+    for row, values in enumerate(x):
+        files.write(values, tmp_path / "x", row * 4096)
+        assert row % 16 or open_descriptors() < descriptor_limit
+    assert files.wait() == len(x)
     assert (tmp_path / "x").read_bytes() == x.numpy().tobytes()
 
 
@@ -151,6 +231,7 @@ def exit_code_of_fork(function):
     return process.exitcode
 
 
+@pytest.mark.skipif(ON_WINDOWS, reason="Windows has no fork")
 def test_a_forked_child_finishes_inherited_transfers_and_makes_its_own(files, gate, tmp_path):
     x, back = torch.randn(20_000), torch.zeros(20_000)
 
@@ -168,39 +249,36 @@ def test_a_forked_child_finishes_inherited_transfers_and_makes_its_own(files, ga
 
 @pytest.mark.parametrize("is_direct", [True, False])
 @pytest.mark.parametrize("is_aligned", [True, False])
-def test_a_killed_writer_leaves_only_what_it_wrote(tmp_path, is_direct, is_aligned):
+def test_a_killed_writer_leaves_only_what_it_wrote(tmp_path, monkeypatch, is_direct, is_aligned):
     values = locked_empty(2 * 10_240 + 1).copy_(torch.rand(2 * 10_240 + 1) + 1)
     first, second = (values[:-1] if is_aligned else values[1:]).chunk(2)
-    path, write = tmp_path / "x", os.pwritev
+    path, left, write = tmp_path / "x", tmp_path / "left by a kill", calls.move_some
 
-    def dying(descriptor, buffers, offset):
+    def stalling(descriptor, memory, offset, is_read):
         """Stalls in the first tensor, long enough for every later block to overtake."""
         if offset == 8192:
             time.sleep(0.3)
-            os.kill(os.getpid(), signal.SIGKILL)
-        return write(descriptor, [buffers[0][:8192]], offset)
+            left.write_bytes(path.read_bytes())
+        return write(descriptor, memory[:8192], offset, is_read)
 
-    def writer():
-        os.pwritev = dying
-        with AsyncFiles(threads=3, block_size=8192, direct=is_direct) as files:
-            files.write(first, path)
-            files.write(second, path, first.nbytes)
-
-    assert exit_code_of_fork(writer) == -signal.SIGKILL
-    assert path.read_bytes() == first.numpy().tobytes()[:8192]
+    monkeypatch.setattr(calls, "move_some", stalling)
+    with AsyncFiles(threads=3, block_size=8192, direct=is_direct) as files:
+        files.write(first, path)
+        files.write(second, path, first.nbytes)
+    assert left.read_bytes() == first.numpy().tobytes()[:8192]
     with AsyncFiles() as files, pytest.raises(OSError, match="too short"):
-        files.read(torch.empty_like(first), path)
+        files.read(torch.empty_like(first), left)
 
 
 def test_nothing_is_written_past_a_write_that_failed(files, gate, tmp_path, monkeypatch):
-    write = os.pwritev
+    write = calls.move_some
 
-    def failing(descriptor, buffers, offset):
+    def failing(descriptor, memory, offset, is_read):
         if offset == 0 and gate.wait(30):
             raise OSError(errno.EIO, "the disk failed")
-        return write(descriptor, buffers, offset)
+        return write(descriptor, memory, offset, is_read)
 
-    monkeypatch.setattr(os, "pwritev", failing)
+    monkeypatch.setattr(calls, "move_some", failing)
     transfers = [files.write(torch.ones(4096), tmp_path / "x", at) for at in (0, 16_384)]
     gate.set()
     for transfer in transfers:

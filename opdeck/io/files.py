@@ -20,11 +20,11 @@ from opdeck._utils.tensors import has_values
 
 from . import in_flight
 from .memory import page_aligned
+from .system import calls
 
 File = str | os.PathLike[str] | int
 
 _PAGE = 4096  # what direct I/O needs addresses, offsets and sizes to be multiples of
-_DIRECT = getattr(os, "O_DIRECT", 0)
 # The latest write that lengthens each file, by device and inode.
 _growing: "weakref.WeakValueDictionary[tuple[int, int], Transfer]" = weakref.WeakValueDictionary()
 
@@ -99,23 +99,17 @@ class Transfer:
     def _open(self, is_on_a_page: bool) -> os.stat_result:
         file = self._file
         if isinstance(file, int):
-            import fcntl  # Windows has none, and imports this module
-
             # The caller may close theirs, whose number the next file opened would then take.
-            self._plain = self._closed_at_the_end(os.dup(file))
-            flags = fcntl.fcntl(self._plain, fcntl.F_GETFL)
-            if flags & os.O_APPEND and not self._is_read:
-                raise OSError(errno.EINVAL, "it is open for appending, which ignores the offset")
-            if flags & _DIRECT and is_on_a_page:
+            own, is_direct = calls.duplicate(file, self._is_read)
+            self._plain = self._closed_at_the_end(own)
+            if is_direct and is_on_a_page:
                 self._direct = self._plain
         else:
-            flags = os.O_RDONLY if self._is_read else os.O_WRONLY | os.O_CREAT
-            self._plain = self._closed_at_the_end(os.open(file, flags, 0o600))
-            if self._is_direct and _DIRECT and is_on_a_page and self._host.nbytes >= _PAGE:
+            self._plain = self._closed_at_the_end(calls.open_path(file, self._is_read))
+            if self._is_direct and is_on_a_page and self._host.nbytes >= _PAGE:
                 with contextlib.suppress(OSError):  # tmpfs, for one, may not have it
-                    direct = self._closed_at_the_end(os.open(file, flags | _DIRECT, 0o600))
-                    if os.path.sameopenfile(direct, self._plain):  # or it has just been replaced
-                        self._direct = direct
+                    direct = calls.open_direct(file, self._plain, self._is_read)
+                    self._direct = self._closed_at_the_end(direct)
         return os.fstat(self._plain)
 
     def _closed_at_the_end(self, descriptor: int) -> int:
@@ -168,7 +162,7 @@ class Transfer:
     def _all_of(self, descriptor: int, address: int, size: int, offset: int) -> None:
         rest = memoryview((ctypes.c_char * size).from_address(address))
         while rest.nbytes:
-            count = (os.preadv if self._is_read else os.pwritev)(descriptor, [rest], offset)
+            count = calls.move_some(descriptor, rest, offset, self._is_read)
             if not count:
                 raise OSError(errno.ENODATA, f"it ends at byte {offset}")
             rest, offset = rest[count:], offset + count
@@ -180,7 +174,7 @@ class Transfer:
         except OSError as error:
             name = self._file
             if isinstance(name, int):
-                name = os.path.realpath(f"/dev/fd/{name if self._plain < 0 else self._plain}")
+                name = calls.name_of(name if self._plain < 0 else self._plain)
             raise OSError(error.errno, error.strerror, os.fspath(name)) from None
 
 

@@ -4,6 +4,8 @@ import os
 import threading
 from collections import deque
 
+from .system import calls
+
 # Held while a transfer starts, and across a fork.
 starting = threading.RLock()
 _finished: deque[threading.Event] = deque()  # one for each transfer, oldest first
@@ -11,7 +13,7 @@ _finished: deque[threading.Event] = deque()  # one for each transfer, oldest fir
 
 def admit(finished: threading.Event) -> None:
     """Count a new transfer, after waiting for older ones if they hold too many descriptors."""
-    most = max(os.sysconf("SC_OPEN_MAX") // 4, 1)  # each has up to two
+    most = max(calls.most_descriptors() // 4, 1)  # each has up to two
     while _finished and (_finished[0].is_set() or len(_finished) >= most):
         _finished[0].wait()
         _finished.popleft()

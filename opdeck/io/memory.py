@@ -1,14 +1,14 @@
 """Host memory that a disk can read and write directly."""
 
-import ctypes
 import mmap
-import os
 import warnings
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import on_huge_pages
+
+from .system import calls
 
 
 def page_aligned(nbytes: int) -> Tensor:
@@ -26,8 +26,9 @@ def locked_empty(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
     if min(size, default=0) < 0:
         raise ValueError(f"a size must not be negative: {list(size)}")
     data = page_aligned(torch.Size(size).numel() * dtype.itemsize)
-    library = ctypes.CDLL(None, use_errno=True)
-    if data.numel() and library.mlock(ctypes.c_void_p(data.data_ptr()), ctypes.c_size_t(len(data))):
-        reason = os.strerror(ctypes.get_errno())
-        warnings.warn(f"cannot lock memory ({reason}): raise `ulimit -l`", stacklevel=2)
+    try:
+        if data.numel():
+            calls.lock_memory(data.data_ptr(), len(data))
+    except OSError as error:
+        warnings.warn(f"cannot lock memory: {error.strerror}", stacklevel=2)
     return data.view(dtype).view(size)
