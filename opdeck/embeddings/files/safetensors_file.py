@@ -4,12 +4,13 @@ The safetensors library is not used, because it can neither fill a file in place
 is larger than memory, and it does not align the tables. It reads these files, and they its.
 """
 
+import errno
 import json
 import math
 import mmap
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
 import psutil
@@ -25,6 +26,10 @@ _MAX_HEADER_BYTES = 1 << 20
 _LAST_TENSOR_ALIGNMENT = 128
 # Without it, Linux refuses a private, writable mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_COPY_ON_WRITE = (
+    {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if _NO_RESERVE else {"access": mmap.ACCESS_COPY}
+)
+_ERROR_COMMITMENT_LIMIT = 1455  # Windows' "the paging file is too small"
 
 
 def header_of(tensors: Mapping[str, Tensor]) -> bytes:
@@ -53,25 +58,23 @@ def write(file: BinaryIO, tensors: Mapping[str, Tensor], skip: str = "") -> None
             file.writelines(byte_pieces(tensor))
 
 
-def reserve(file: BinaryIO, tensors: Mapping[str, Tensor]) -> Tensor:
-    """Make room for the tensors, and return the last one's bytes, to be written in place."""
-    sizes = [tensor.nbytes for tensor in tensors.values()]
-    size = len(header_of(tensors)) + sum(sizes)
-    if hasattr(os, "posix_fallocate"):  # a full disk is an OSError here, but a crash in a mapping
-        os.posix_fallocate(file.fileno(), 0, size)
-    file.truncate(size)
-    return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)[-sizes[-1] :]
+def write_last(file: BinaryIO, tensors: Mapping[str, Tensor], pieces: Iterable[Tensor]) -> None:
+    """Puts the last tensor in its place, from pieces that are never in memory together."""
+    *others, last = (tensor.nbytes for tensor in tensors.values())
+    start = len(header_of(tensors)) + sum(others)
+    if hasattr(os, "posix_fallocate"):  # so that a full disk is reported before the work
+        os.posix_fallocate(file.fileno(), 0, start + last)
+    file.seek(start)
+    for piece in pieces:
+        file.writelines(byte_pieces(piece))
 
 
 def read(path: FilePath, mapped: bool) -> dict[str, Tensor]:
     """Raises ValueError unless the file is whole and holds only integer tensors."""
     with open(path, "rb") as file:
         entries = _read_header(file)
-        if mapped:  # copy-on-write: pages are shared until written, and the file never changes
-            mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-            if len(mapping) > psutil.virtual_memory().total // 2:
-                mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out useful rows
-            whole = torch.frombuffer(mapping, dtype=torch.uint8)
+        if mapped:
+            whole = torch.frombuffer(_map_privately(file), dtype=torch.uint8)
         tensors = {}
         for name, (dtype, shape, start, size) in entries.items():
             if mapped and size and start % dtype.itemsize == 0:
@@ -82,6 +85,24 @@ def read(path: FilePath, mapped: bool) -> dict[str, Tensor]:
             for piece in byte_pieces(tensors[name]):
                 file.readinto(piece)
         return tensors
+
+
+def _map_privately(file: BinaryIO) -> mmap.mmap:
+    """Pages are shared until they are written, and the file never changes."""
+    try:
+        mapping = mmap.mmap(file.fileno(), 0, **_COPY_ON_WRITE)
+    except OSError as error:
+        if error.errno != errno.ENOMEM and getattr(error, "winerror", 0) != _ERROR_COMMITMENT_LIMIT:
+            raise
+        raise OSError(
+            errno.ENOMEM,
+            f"cannot map {file.name}: this system counts all of its "
+            f"{os.fstat(file.fileno()).st_size / 1e9:.1f} GB against its limit of memory, as any "
+            "row might be written. Raise that limit; on Windows, enlarge the paging file",
+        ) from None
+    if hasattr(mmap, "MADV_RANDOM") and len(mapping) > psutil.virtual_memory().total // 2:
+        mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out useful rows
+    return mapping
 
 
 def _read_header(file: BinaryIO) -> dict[str, tuple[torch.dtype, list[int], int, int]]:

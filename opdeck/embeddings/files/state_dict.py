@@ -4,7 +4,7 @@ Version 1 fixes the row format and `table_starts` too.
 """
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -45,6 +45,13 @@ def pack(plan: Plan, dtype: torch.dtype, remapping: Tensor, weights: Tensor) -> 
     checksums = [_checksum(state.values()), _checksum([remapping, weights])]
     state["checksums"] = torch.tensor(checksums, device="cpu")
     return {**state, "remapping": remapping, "weights": weights}
+
+
+def adding_to_checksum(state: Mapping[str, Tensor], weights: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Passes on the pieces of the weights, for a state that was packed without their values."""
+    for piece in weights:
+        state["checksums"][1] = _checksum([piece], int(state["checksums"][1]))
+        yield piece
 
 
 def unpack(state: Mapping[str, Tensor], verify: bool = True) -> tuple[Plan, torch.dtype]:
@@ -104,8 +111,7 @@ def _entry(state: Mapping[str, Tensor], name: str) -> Tensor:
     return tensor
 
 
-def _checksum(tensors: Iterable[Tensor]) -> int:
-    checksum = 0
+def _checksum(tensors: Iterable[Tensor], checksum: int = 0) -> int:
     for tensor in filter(has_values, tensors):
         for piece in byte_pieces(tensor):
             checksum = zlib.crc32(piece, checksum)

@@ -1,7 +1,6 @@
 """What a module can be built from: float tables and quantized rows."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -9,19 +8,22 @@ from torch import Tensor, nn
 
 from opdeck.embeddings.plan import naming_table
 from opdeck.ops.embedding.functions import check_table, quantize_into, shape_of
-from opdeck.ops.embedding.layout import HEADER_BYTES, EmbeddingTable
+from opdeck.ops.embedding.layout import HEADER_BYTES, EmbeddingTable, table_starts
 
 T = TypeVar("T")
 FloatTable = Tensor | nn.EmbeddingBag | nn.Embedding
 QuantizedTable = Tensor | tuple[Tensor, Tensor | None]
 
 _FBGEMM_GPU_ALIGNMENT = 16
+_BYTES_AT_A_TIME = 4 << 20
 
 
 class Source(NamedTuple):
     shape: EmbeddingTable
     device: torch.device
-    write: Callable[[Tensor], None]  # fills the rows that it is given
+    write: Callable[
+        [Tensor, int], None
+    ]  # fills the rows that it is given, from this row of its own
 
 
 class _Unset(str):
@@ -45,9 +47,7 @@ def float_sources(tables: Sequence[FloatTable], bits: int | Sequence[int]) -> li
         with naming_table(number):
             if isinstance(table, (nn.EmbeddingBag, nn.Embedding)):
                 table = _weight_of(table)
-            shape = shape_of(table, own_bits)
-        write = partial(quantize_into, table=table, bits=own_bits)
-        sources.append(Source(shape, table.device, write))
+            sources.append(_float_source(table, own_bits))
     return sources
 
 
@@ -76,6 +76,21 @@ def quantized_sources(
     return sources
 
 
+def weights_in_pieces(sources: Sequence[Source]) -> Iterator[Tensor]:
+    """The bytes of a module's one buffer, in order, with the zeros after each table."""
+    starts = table_starts([source.shape for source in sources])
+    for number, (shape, _, write) in enumerate(sources):
+        step = max(1, _BYTES_AT_A_TIME // shape.row_bytes)
+        for first in range(0, shape.rows, step):
+            count = min(step, shape.rows - first)
+            rows = torch.empty(count, shape.row_bytes, dtype=torch.uint8, device="cpu")
+            with naming_table(number):
+                write(rows, first)
+            yield rows
+        gap = starts[number + 1] - starts[number] - shape.rows * shape.row_bytes
+        yield torch.zeros(gap, dtype=torch.uint8, device="cpu")
+
+
 def _each(value: T | Iterable[T], count: int, name: str = "bits") -> list[T]:
     """One value for all tables, or one for each."""
     if isinstance(value, str) or not isinstance(value, Iterable):
@@ -93,6 +108,13 @@ def _weight_of(module: nn.EmbeddingBag | nn.Embedding) -> Tensor:
     if padded and (module.mode != "sum" or module.weight[module.padding_idx].any()):
         raise ValueError("padding_idx is supported only with mode='sum' and a zero row")
     return module.weight
+
+
+def _float_source(table: Tensor, bits: int) -> Source:
+    def write(target: Tensor, first: int) -> None:
+        quantize_into(target, table, bits, first)
+
+    return Source(shape_of(table, bits), table.device, write)
 
 
 def _quantized_source(table: QuantizedTable, bits: int, width: int | None) -> Source:
@@ -117,10 +139,11 @@ def _quantized_source(table: QuantizedTable, bits: int, width: int | None) -> So
     if given != size and (width is None or given != size + -size % _FBGEMM_GPU_ALIGNMENT):
         raise ValueError(f"{shape.width} values in {bits} bits take {size} bytes, not {given}")
 
-    def write(target: Tensor) -> None:
+    def write(target: Tensor, first: int) -> None:
+        own = slice(first, first + len(target))
         if len(parts) == 2:
-            target[:, :header] = parts[0]
+            target[:, :header] = parts[0][own]
             target = target[:, header:]
-        target.copy_(parts[-1][:, : target.shape[1]])
+        target.copy_(parts[-1][own, : target.shape[1]])
 
     return Source(shape, parts[-1].device, write)

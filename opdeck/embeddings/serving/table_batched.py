@@ -10,7 +10,7 @@ from opdeck._utils.files import atomic_write
 from opdeck.embeddings.files import fbgemm, safetensors_file, state_dict
 from opdeck.embeddings.files.memory import allocate
 from opdeck.embeddings.files.safetensors_file import FilePath
-from opdeck.embeddings.plan import Plan, Remappings, make_plan, naming_table
+from opdeck.embeddings.plan import Remappings, make_plan, naming_table
 from opdeck.ops.embedding.operators import lookup, lookup_or_raise
 
 from .sources import (
@@ -22,6 +22,7 @@ from .sources import (
     listed,
     pooling_for,
     quantized_sources,
+    weights_in_pieces,
 )
 from .storage import Tables
 
@@ -156,20 +157,8 @@ class TableBatchedEmbedding(Tables):
             plan, dtype = state_dict.unpack(state, not mmap if verify is None else verify)
         except ValueError as error:
             raise ValueError(f"cannot load {path}: {error}") from None
-        return cls._on_buffers(plan, state["weights"], state["remapping"], dtype, on_bad_index)
-
-    @classmethod
-    def _on_buffers(
-        cls: type[_Self],
-        plan: Plan,
-        weights: Tensor,
-        remapping: Tensor,
-        output_dtype: torch.dtype,
-        on_bad_index: str,
-    ) -> _Self:
-        """A module on buffers that exist already."""
-        module = cls.__new__(cls)
-        Tables.__init__(module, plan, weights, remapping, output_dtype, on_bad_index)
+        module = cls.__new__(cls)  # the constructor would allocate the buffers
+        Tables.__init__(module, plan, state["weights"], state["remapping"], dtype, on_bad_index)
         return module
 
     @classmethod
@@ -184,16 +173,17 @@ class TableBatchedEmbedding(Tables):
             raise ValueError("tables that are mapped from a path are on the CPU")
         meta_copy = cls(shapes, **options, device="meta")
         _, remapping = make_plan(shapes, "sum", None, options.get("index_remapping"))
+        state = state_dict.pack(
+            meta_copy._plan, meta_copy.output_dtype, remapping, meta_copy.weights
+        )
         with atomic_write(path) as partial, partial.open("r+b") as file:
-            weights = safetensors_file.reserve(file, meta_copy._packed())
-            draft = cls._on_buffers(
-                meta_copy._plan, weights, remapping, meta_copy.output_dtype, "raise"
-            )
-            safetensors_file.write(file, draft._filled(sources)._packed(), skip="weights")
+            pieces = state_dict.adding_to_checksum(state, weights_in_pieces(sources))
+            safetensors_file.write_last(file, state, pieces)
+            safetensors_file.write(file, state, skip="weights")
         return cls.load(path, mmap=True, on_bad_index=meta_copy.on_bad_index)
 
     def _filled(self: _Self, sources: list[Source]) -> _Self:
         for number, source in enumerate(sources):
             with naming_table(number):
-                source.write(self.quantized_rows(number))
+                source.write(self.quantized_rows(number), 0)
         return self

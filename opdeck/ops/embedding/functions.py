@@ -75,12 +75,13 @@ def fill_random_embedding_rows(
     return rows
 
 
-def quantize_into(rows: Tensor, table: Tensor, bits: int) -> None:
+def quantize_into(rows: Tensor, table: Tensor, bits: int, first: int = 0) -> None:
+    """Fills `rows` from the table's row `first` on."""
+    table = table.detach()[first : first + len(rows)]
     for piece in _pieces(*table.shape):
-        values = table.detach()[piece]
-        rows[piece], fits = _encode(values, bits)
+        rows[piece], fits = _encode(table[piece], bits)
         if not fits.all():
-            row = piece.start + int((~fits).nonzero()[0])
+            row = first + piece.start + int((~fits).nonzero()[0])
             raise refusal(
                 f"row {row} cannot be stored in {bits} bits: it has a NaN, an infinity or values "
                 f"too large for fp{max(bits, 16)}"

@@ -1,16 +1,21 @@
 """State dicts, files and mapped tables."""
 
+import errno
+import mmap
 import os
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from file_steps import ON_WINDOWS
 from safetensors.torch import load_file, save_file
 from support import run_python
 from torch import nn, tensor
 
 from opdeck.embeddings.files import safetensors_file, state_dict
+from opdeck.embeddings.serving import sources
 from opdeck.nn import TableBatchedEmbedding
 from opdeck.ops import quantize_embedding_rows
 
@@ -136,7 +141,8 @@ def test_no_damage_to_a_file_goes_unnoticed(tmp_path, mapped):
             TableBatchedEmbedding.load(path, mmap=mapped, verify=True)
 
 
-def test_saving_replaces_a_file_atomically(tmp_path, monkeypatch):
+@pytest.mark.skipif(ON_WINDOWS, reason="Windows replaces no file that is mapped")
+def test_saving_replaces_a_mapped_file(tmp_path):
     path = tmp_path / "tables"
     module_with(0).save(path)
     path.chmod(0o640)
@@ -145,6 +151,33 @@ def test_saving_replaces_a_file_atomically(tmp_path, monkeypatch):
     assert_same(mapped, module_with(0))
     mapped.save(path)  # over the very path that it came from
     assert path.stat().st_mode & 0o777 == 0o640
+    assert_same(TableBatchedEmbedding.load(path), module_with(0))
+
+
+@pytest.mark.skipif(not ON_WINDOWS, reason="other systems replace a file that is mapped")
+def test_a_mapped_file_is_kept_until_its_module_is_gone(tmp_path):
+    module_with(0).save(path := tmp_path / "tables")
+    mapped = TableBatchedEmbedding.load(path, mmap=True)
+    with pytest.raises(PermissionError, match=r"tables.*open or mapped"):
+        module_with(1).save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert_same(mapped, module_with(0))
+    del mapped
+    module_with(1).save(path)
+    assert_same(TableBatchedEmbedding.load(path), module_with(1))
+
+
+def test_a_mapping_beyond_the_systems_limit_is_named(monkeypatch):
+    def refuse(*arguments, **options):
+        raise OSError(0, "", None, 1455) if ON_WINDOWS else OSError(errno.ENOMEM, "")
+
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    with pytest.raises(OSError, match=r"cannot map .*tables-v1.*enlarge the paging file"):
+        TableBatchedEmbedding.load(FIXTURE, mmap=True)
+
+
+def test_a_save_that_fails_keeps_the_earlier_file(tmp_path, monkeypatch):
+    module_with(0).save(path := tmp_path / "tables")
 
     def full_disk(_):
         raise OSError("no space left")
@@ -158,7 +191,9 @@ def test_saving_replaces_a_file_atomically(tmp_path, monkeypatch):
     assert_same(TableBatchedEmbedding.load(path), module_with(0))
 
 
-def test_quantizing_straight_into_a_file(tmp_path):
+@pytest.mark.parametrize("piece", [1, 20, 1000])
+def test_quantizing_straight_into_a_file(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(sources, "_BYTES_AT_A_TIME", piece)
     tables = [torch.randn(rows, width) for rows, width, _ in TABLES]
     bits = [table[2] for table in TABLES]
     mapped = TableBatchedEmbedding.from_float(tables, bits, **OPTIONS, path=tmp_path / "direct")
@@ -169,7 +204,17 @@ def test_quantizing_straight_into_a_file(tmp_path):
     mapped.fill_random()  # it stays in this process
     assert (tmp_path / "direct").read_bytes() == (tmp_path / "saved").read_bytes()
 
+    rows = [plain.quantized_rows(number) for number in range(len(TABLES))]
+    rows[2] = rows[2][:, 4:], rows[2][:, :4]
+    TableBatchedEmbedding.from_quantized(rows, bits, 3, **OPTIONS, path=tmp_path / "copied")
+    assert (tmp_path / "copied").read_bytes() == (tmp_path / "saved").read_bytes()
+    tables[1][2, 0] = torch.nan
+    with pytest.raises(ValueError, match=r"table 1.*row 2"):
+        TableBatchedEmbedding.from_float(tables, bits, path=tmp_path / "bad")
+    assert sorted(os.listdir(tmp_path)) == ["copied", "direct", "saved"]
 
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which pages are shared")
 def test_processes_share_mapped_tables(tmp_path):
     path = tmp_path / "tables"
     TableBatchedEmbedding([(100_000, 124, 8)]).fill_random().save(path)
@@ -188,6 +233,7 @@ def test_processes_share_mapped_tables(tmp_path):
     assert value == module(torch.arange(100_000), tensor([0, 100_000]))[0, 0]
 
 
+@pytest.mark.skipif(ON_WINDOWS, reason="Windows maps no more than memory and its paging file")
 def test_a_sparse_table_larger_than_memory_and_than_32_bits(kernel, tmp_path):
     memory = psutil.virtual_memory().total + psutil.swap_memory().total
     rows = max(2**32, memory // 8) + 5
