@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from file_steps import ON_WINDOWS
 from stored.record_tables import (
     SELECTIONS,
     Model,
@@ -18,6 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.testing import assert_close
 
 import opdeck
+from opdeck.parallel.training.checkpoint.reader import PortableReader
 from opdeck.testing import run_on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -36,7 +38,9 @@ def load_state_dicts(selection, model, optimizer):
 
 def load_distributed_checkpoint(selection, model, optimizer):
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
-    dcp.load(state, checkpoint_id=FOLDER / f"{selection}-dcp")
+    # On Windows, torch's own reader opens nothing that was written on Linux.
+    reader = PortableReader if ON_WINDOWS else dcp.FileSystemReader
+    dcp.load(state, storage_reader=reader(FOLDER / f"{selection}-dcp"))
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )

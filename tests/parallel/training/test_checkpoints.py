@@ -4,11 +4,11 @@ import copy
 import io
 import json
 import os
-import signal
 import weakref
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -116,7 +116,7 @@ def save_and_die(folder):
     for step in (1, 2):
         steps(model, optimizer, 1)
         if step == 2 and dist.get_rank() == 1:  # its file is written, and not yet on disk
-            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+            os.fsync = lambda _: psutil.Process().kill()
         save_checkpoint(folder, model, optimizer, {"step": step})
 
 

@@ -1,10 +1,11 @@
 """A checkpoint holds all that a resume needs, refuses damage, and keeps out of other files' way."""
 
 import copy
+import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
+from pathlib import Path, PosixPath, WindowsPath
 from unittest import mock
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from file_steps import before_each_step, distinct, left_by_kills
+from file_steps import before_each_step, distinct, in_use, left_by_kills, symlink_or_skip
 from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_parameters, common_folder
 from parallel.tiny_models import VOCABULARY, build
@@ -233,9 +234,29 @@ def test_a_save_removes_only_the_files_of_earlier_saves(tmp_path):
     assert load_checkpoint(tmp_path, model) == {"step": 2}
 
 
+def test_an_earlier_checkpoint_that_is_open_is_left_to_the_next_save(tmp_path):
+    first = save_checkpoint(tmp_path, model := mixed(0), extra={"step": 1})
+    with in_use(first / "rank-0.bin"):
+        save_checkpoint(tmp_path, model, extra={"step": 2})
+        assert load_checkpoint(tmp_path, model) == {"step": 2}
+    last = save_checkpoint(tmp_path, model)
+    assert list(tmp_path.iterdir()) == [last]
+
+
+def test_a_checkpoint_from_another_operating_system(tmp_path):
+    """torch pickles a path, and neither system can make the other's."""
+    folder = tmp_path / "répertoire 一"
+    foreign = PosixPath if os.name == "nt" else WindowsPath
+    with mock.patch.object(type(folder), "__reduce__", lambda path: (foreign, (str(path),))):
+        path = save_checkpoint(folder, model := mixed(0))
+    assert foreign.__name__.encode() in (path / ".metadata").read_bytes()
+    load_checkpoint(folder, other := mixed(1))
+    exactly(other.state_dict(), model.state_dict())
+
+
 def test_a_run_that_starts_from_a_link_keeps_the_checkpoint_behind_it(tmp_path):
     first = save_checkpoint(tmp_path / "first", model := mixed(0), extra={"step": 1})
-    (tmp_path / first.name).symlink_to(first)
+    symlink_or_skip(first, tmp_path / first.name)
     assert load_checkpoint(tmp_path, model) == {"step": 1}
     save_checkpoint(tmp_path, model, extra={"step": 2})
     assert load_checkpoint(tmp_path, model) == {"step": 2}

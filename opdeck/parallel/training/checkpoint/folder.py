@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from opdeck._utils.files import atomic_write, crc32_of_the_rest, sync_folder
+from opdeck._utils.files import atomic_write, crc32_of_the_rest, move, remove, sync_folder
 
 NOTES, METADATA, CHECKSUMS = "opdeck.pt", ".metadata", "checksums.json"
 _FOLDER = re.compile(r"save-([0-9]+)(\.partial)?")
@@ -41,7 +41,7 @@ def publish(draft: Path, checksums: dict[str, str]) -> Path:
     with atomic_write(draft / CHECKSUMS) as file:
         file.write_text(json.dumps(checksums, indent=2, sort_keys=True), encoding="utf-8")
     sync_folder(draft)
-    path = draft.rename(draft.with_suffix(""))
+    move(draft, path := draft.with_suffix(""))
     sync_folder(path.parent)
     for older in _folders(path.parent, ""):
         if older != path and (older / NOTES).exists():
@@ -84,7 +84,8 @@ def _remove(folder: Path) -> None:
     """Other files stay, and the folder with them. The notes go last, as they mark it as ours."""
     if folder.is_symlink():  # to another run's checkpoint, from which this one was started
         return
-    for path in sorted(_own_files(folder), key=lambda path: path.name == NOTES):
-        path.unlink()
+    with contextlib.suppress(PermissionError):  # a file that is in use is left to the next save
+        for path in sorted(_own_files(folder), key=lambda path: path.name == NOTES):
+            remove(path)
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -34,6 +34,8 @@ from .rng_state import States, replica_of, restore_random_states
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.metadata import STORAGE_TYPES
 
+    from .reader import PortableReader
+
 _Shapes = Mapping[str, tuple[int, ...] | None]  # None where any will do
 
 
@@ -49,7 +51,8 @@ def load_checkpoint(
     path = on_the_first_rank(lambda: folders.newest(Path(folder)))
     if path is None:
         return None
-    notes, stored = locally_on_every_rank(lambda: _open(path))
+    notes, reader = locally_on_every_rank(lambda: _open(path))
+    stored = reader.read_metadata().state_dict_metadata
     modules, entries = modules_by_name(model), unquantized_state(model)
     state = {stored_name(key): value for key, value in entries.items()}
     is_same_mesh = on_every_rank(lambda: replica_of(model)) == notes["replicas"]
@@ -66,7 +69,7 @@ def load_checkpoint(
         tensors.update(optimizers.empty_state(stored, optimizer, names))
     try:
         with on_any_number_of_ranks():
-            dcp.load(tensors, checkpoint_id=path)
+            dcp.load(tensors, storage_reader=reader)
     except dcp.CheckpointException as error:
         raise _damaged(path, next(iter(error.failures.values()))[0]) from None
     loaded = {key: own[key] if key in own else tensors[MODEL_PREFIX + key] for key in state}
@@ -83,9 +86,9 @@ def load_checkpoint(
     return notes["extra"]
 
 
-def _open(path: Path) -> tuple[Notes, Mapping[str, "STORAGE_TYPES"]]:
-    """The notes, and what torch says of each tensor. The ranks share the checksums out."""
-    import torch.distributed.checkpoint as dcp
+def _open(path: Path) -> tuple[Notes, "PortableReader"]:
+    """The ranks share the checksums out."""
+    from .reader import PortableReader  # torch's module is slow to import
 
     with _naming_damage(path):
         notes = torch.load(path / folders.NOTES, map_location="cpu", weights_only=True)
@@ -97,11 +100,11 @@ def _open(path: Path) -> tuple[Notes, Mapping[str, "STORAGE_TYPES"]]:
     with _naming_damage(path):
         if version == VERSION or (path / folders.CHECKSUMS).exists():
             folders.verify(path, own_rank(), world_size())
-        metadata = dcp.FileSystemReader(path).read_metadata()
+        reader = PortableReader(path)
         if version == 1:
-            checkpoint_version_1.verify(path, metadata, own_rank(), world_size())
+            checkpoint_version_1.verify(path, reader.read_metadata(), own_rank(), world_size())
             notes |= checkpoint_version_1.MISSING_NOTES
-    return notes, metadata.state_dict_metadata
+    return notes, reader
 
 
 def _read_own(
