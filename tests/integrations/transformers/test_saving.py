@@ -3,12 +3,13 @@
 import copy
 import json
 import os
-import resource
+import re
 import shutil
 import signal
 
 import pytest
 import torch
+from file_steps import needs_modes
 from models import first_output
 from safetensors.torch import load_file
 from support import ROOT
@@ -158,6 +159,7 @@ def test_the_newer_save_wins(tiny, int8, tmp_path, first, second):
         torch.testing.assert_close(first_output(opened), first_output(model))
 
 
+@needs_modes
 def test_the_files_follow_the_umask(int8, tmp_path):
     before = os.umask(0o022)
     try:
@@ -168,12 +170,13 @@ def test_the_files_follow_the_umask(int8, tmp_path):
 
 
 def test_a_full_disk_names_the_folder_and_keeps_the_earlier_save(int8, tmp_path):
+    resource = pytest.importorskip("resource", reason="Windows cannot limit the size of files")
     (first := int8()).save_pretrained(tmp_path)
     second, before, limits = int8(), names(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
     try:
-        with pytest.raises(OSError, match=f"cannot write {tmp_path}"):
+        with pytest.raises(OSError, match=re.escape(f"cannot write {tmp_path}")):
             second.save_pretrained(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

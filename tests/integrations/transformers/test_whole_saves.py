@@ -2,17 +2,30 @@
 
 import copy
 import errno
+import gc
 import itertools
 import json
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers.modeling_utils
-from file_steps import before_each_step, contents, distinct, interrupt_at, left_by_kills
+from file_steps import (
+    ON_WINDOWS,
+    before_each_step,
+    contents,
+    distinct,
+    in_use,
+    interrupt_at,
+    left_by_kills,
+    needs_modes,
+    symlink_or_skip,
+)
 from models import first_output
 from safetensors.torch import load_file, save_file
 from support import ROOT
@@ -20,6 +33,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from opdeck import inject_model, load_model, load_tokenizer
 from opdeck.cli import main
+from opdeck.integrations.transformers.folders.replacing import complete_interrupted_save
 
 load = AutoModelForCausalLM.from_pretrained
 SHARDS = {"max_shard_size": "30KB"}
@@ -60,6 +74,14 @@ def assert_is_tidy(folder, others=()):
     assert not any(path.is_symlink() for path in folder.iterdir())
 
 
+def ready_to_read(folders):
+    """Windows has no links to switch through, so a kill may leave a save to be completed."""
+    if ON_WINDOWS:
+        for folder in folders:
+            complete_interrupted_save(folder)
+    return distinct(folders)
+
+
 def refuse(*args, **kwargs):
     raise PermissionError("this file system has no such links")
 
@@ -86,7 +108,7 @@ def test_after_a_kill_at_any_step_the_earlier_or_the_newer_model_opens(
         earlier, opening = load_model(folder), load_model
     else:
         save(earlier := build(first), folder, first)
-    left = distinct(left_by_kills(lambda: save(newer, folder, second), folder, tmp_path))
+    left = ready_to_read(left_by_kills(lambda: save(newer, folder, second), folder, tmp_path))
     if first == "version 1":  # its vocabulary is too small for `first_output`
         found = [int(opening(each).config.vocab_size == newer.config.vocab_size) for each in left]
     else:
@@ -145,6 +167,118 @@ def test_a_file_system_on_which_no_link_to_a_folder_replaces_another(build, tmp_
     (model := build("int8", **OTHER)).save_pretrained(tmp_path)
     assert which(load(tmp_path), model) == 0
     assert_is_tidy(tmp_path)
+
+
+REPLACEMENTS = [
+    ("int8", "int8", {}),
+    ("int8", "int4", OTHER),
+    ("int8", "int8 shards", {}),
+    ("int8 shards", "int8", {}),
+    ("int8 shards", "int8 shards", OTHER),
+]
+
+
+@pytest.mark.parametrize(("first", "second", "changes"), REPLACEMENTS)
+def test_a_file_that_is_open_is_named_and_nothing_changes(build, tmp_path, first, second, changes):
+    save(build(first), tmp_path, first)
+    newer, before = build(second, **changes), contents(tmp_path)
+    for name in before:
+        if changes or "config" not in name:
+            with in_use(tmp_path / name), pytest.raises(OSError, match=f"{name}.*open or mapped"):
+                save(newer, tmp_path, second)
+            assert contents(tmp_path) == before and set(os.listdir(tmp_path)) == before.keys()
+
+
+@pytest.mark.parametrize(("first", "second", "changes"), REPLACEMENTS[:3])
+def test_weights_that_are_open_on_a_share_stay_the_model(build, tmp_path, first, second, changes):
+    save(build(first), tmp_path, first)
+    before, weights = contents(tmp_path), tmp_path / "model.safetensors"
+    with in_use(weights, "on a share"), pytest.raises(OSError, match=r"model\.safetensors.*in use"):
+        save(build(second, **changes), tmp_path, second)
+    assert contents(tmp_path) == before and set(os.listdir(tmp_path)) == before.keys()
+
+
+def test_a_save_that_is_refused_halfway_says_how_to_complete_it(build, tmp_path):
+    build("int8").save_pretrained(tmp_path)
+    newer = build("int4", **OTHER)
+    with in_use(tmp_path / "generation_config.json", "on a share"):
+        for action in (newer.save_pretrained, load_model):
+            with pytest.raises(OSError, match=r"generation_config.*load_model of .* completes"):
+                action(tmp_path)
+    assert which(load_model(tmp_path), newer) == 0
+    assert_is_tidy(tmp_path)
+
+
+def test_an_old_shard_that_cannot_go_is_left_to_the_next_save(build, tmp_path):
+    save(build("int8"), tmp_path, "shards")
+    with in_use(min(tmp_path.glob("*.safetensors")), "on a share"):
+        save(newer := build("int8"), tmp_path, "shards")
+        assert which(load(tmp_path), newer) == 0
+    newer.save_pretrained(tmp_path)
+    assert_is_tidy(tmp_path)
+
+
+@pytest.mark.parametrize(("first", "second", "changes"), REPLACEMENTS)
+def test_mapped_weights_are_replaced_with_a_kill_at_any_step(
+    build, tmp_path, first, second, changes
+):
+    folder, newer = tmp_path / "model", build(second, **changes)
+    save(earlier := build(first), folder, first)
+    with in_use(min(folder.glob("*.safetensors")), "mapped"):
+        left = left_by_kills(lambda: save(newer, folder, second), folder, tmp_path)
+        assert which(load(folder), newer) == 0
+    found = [which(load_model(each), earlier, newer) for each in distinct(left)]
+    assert found == sorted(found) and set(found) == {0, 1}
+    save(newer, folder, second)
+    assert_is_tidy(folder)
+
+
+def test_a_model_is_saved_again_while_its_shards_are_open(build, tmp_path):
+    model = build("int8")
+    for _ in range(2):  # the second save's names are those of any later one
+        save(model, tmp_path, "shards")
+    with in_use(min(tmp_path.glob("*.safetensors"))):
+        save(model, tmp_path, "shards")
+    assert which(load(tmp_path), model) == 0
+    assert_is_tidy(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "opening"),
+    [("int8", load), *((kind, load_model) for kind in ("int8", "version 1", "GGUF"))],
+)
+def test_a_loaded_model_holds_none_of_its_files(build, tmp_path, opening, kind):
+    """Not even until the garbage collector runs, or Windows would refuse to delete them."""
+    folder = tmp_path / "mön modèle 模型"
+    if kind == "int8":
+        build(kind).save_pretrained(folder)
+    elif kind == "version 1":
+        shutil.copytree(ROOT / "tests/stored/bcdf629/llama", folder)
+    else:
+        folder.mkdir()
+        shutil.copy(ROOT / "tests/quantization/formats/foreign/llama-Q4_0.gguf", folder)
+    gc.disable()
+    try:
+        model = opening(folder)
+        if sys.platform == "linux":
+            assert not [m for m in psutil.Process().memory_maps() if folder.name in m.path]
+        shutil.rmtree(folder)
+    finally:
+        gc.enable()
+    model.save_pretrained(folder)
+    ids = torch.tensor([[3, 4, 5]])
+    torch.testing.assert_close(load_model(folder)(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(("variant", "spelling"), [(None, "Model"), ("fp16", "model.FP16")])
+def test_weights_under_another_spelling_are_replaced(build, tmp_path, variant, spelling):
+    build("int8").save_pretrained(tmp_path, variant=variant)
+    (path,) = tmp_path.glob("*.safetensors")
+    path.rename(path.with_stem(spelling))
+    if not path.exists():
+        pytest.skip("this file system tells upper case from lower")
+    save(model := build("int4", **OTHER), tmp_path, "shards", variant=variant)
+    assert not path.exists() and which(load(tmp_path, variant=variant), model) == 0
 
 
 @pytest.mark.parametrize("damage", ["written", "removed", "shards", "cut short"])
@@ -306,6 +440,7 @@ def test_a_save_of_no_tensors_replaces_no_model(build, tmp_path):
     assert which(load(tmp_path), model) == 0
 
 
+@needs_modes
 def test_new_weights_are_as_private_as_the_old_and_labels_keep_their_order(build, tmp_path):
     save(model := build("int8", num_labels=12), tmp_path, "shards")
     for path in tmp_path.glob("*.safetensors"):
@@ -399,7 +534,7 @@ def test_quantize_into_a_folder_of_links(build, tmp_path, tokenizer):
     tokenizer.save_pretrained(source)
     shutil.copytree(source, blobs)
     (blobs / "added_tokens.json").write_text("{}")
-    shutil.copytree(blobs, target, copy_function=os.symlink)
+    shutil.copytree(blobs, target, copy_function=symlink_or_skip)
     before = contents(blobs)
     assert main(["quantize", str(source), str(target)]) == 0
     assert contents(blobs) == before and (target / "added_tokens.json").exists()
@@ -407,7 +542,7 @@ def test_quantize_into_a_folder_of_links(build, tmp_path, tokenizer):
     (source / "modules.json").write_text(json.dumps([{"path": "1_Pooling"}]))
     shutil.copytree(blobs, source / "1_Pooling")
     (source / "1_Pooling/config.json").write_text("{}")
-    (target / "1_Pooling").symlink_to(blobs)
+    symlink_or_skip(blobs, target / "1_Pooling")
     assert main(["quantize", str(source), str(target)]) != 0
     assert contents(blobs) == before and not (target / "modules.json").exists()
 
@@ -427,7 +562,7 @@ def test_quantize_neither_mixes_two_tokenizers_nor_loses_a_file(build, tmp_path,
     plain.save_pretrained(source)
     before = contents(target)
     left = left_by_kills(lambda: main(["quantize", str(source), str(target)]), target, tmp_path)
-    assert [contents(each) for each in distinct(left)] == [before, contents(target)]
+    assert [contents(each) for each in ready_to_read(left)] == [before, contents(target)]
     opened = AutoTokenizer.from_pretrained(target)
     assert opened.chat_template is None and len(opened) == len(plain)
     assert (target / "chat_template.jinja.replaced").read_text() == "mine"

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -120,7 +121,7 @@ def test_unsupported_settings_are_refused_by_name(tmp_path, name, change, messag
     path = Path(shutil.copytree(FOLDER / name, tmp_path / "model"), "config.json")
     change((config := json.loads(path.read_text()))["quantization_config"])
     path.write_text(json.dumps(config))
-    with pytest.raises(ValueError, match=f"{tmp_path}.*{message}"):
+    with pytest.raises(ValueError, match=f"{re.escape(str(tmp_path))}.*{message}"):
         load_model(path.parent)
 
 

@@ -42,10 +42,16 @@ def naming_damage(source: str) -> Iterator[None]:
         raise
 
 
+def tensor_names(path: str | Path) -> list[str]:
+    """Opened for torch, the file would be mapped writable, for which Windows sets memory aside."""
+    with require("safetensors", "transformers").safe_open(path, "numpy") as file:
+        return file.keys()
+
+
 def is_damaged(path: Path) -> bool:
     try:
         if path.suffix == ".safetensors":
-            require("safetensors", "transformers").safe_open(path, "pt")
+            tensor_names(path)
         return path.suffix == ".json" and not json.loads(path.read_text(encoding="utf-8"))
     except Exception as error:
         if is_interruption(error):

@@ -9,6 +9,12 @@ A save writes into a hidden work folder:
 
 Each name that changes first becomes a link through `current`, which changes nothing for a reader.
 One rename of `current` then switches them all, and plain files take the links' places.
+
+Without symbolic links, a notice takes the place of `config.json` while the files are renamed one by
+one. No model opens then, and whoever finds the notice after a kill completes the renames.
+
+Windows neither replaces nor deletes a file that is in use. It does rename one that is only mapped,
+or that its reader shares, as safetensors does. Such a file goes into `aside/`.
 """
 
 import contextlib
@@ -22,7 +28,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opdeck._migrations.single_file import FILE_NAME
-from opdeck._utils.files import atomic_write, locked, sync_file, sync_folder
+from opdeck._utils.files import (
+    atomic_write,
+    locked,
+    move,
+    remove,
+    require_replaceable,
+    set_mode,
+    sync_file,
+    sync_folder,
+)
 
 from .notes import is_saved_by_opdeck
 from .weight_files import CONFIG, entry_files, files_in_use
@@ -46,6 +61,10 @@ class _Plan:
     written: list[str]
     removed: list[str]
     shards: list[str]
+
+    @property
+    def changed(self) -> list[str]:
+        return [*self.written, *self.removed]
 
 
 @contextlib.contextmanager
@@ -94,6 +113,8 @@ def _publish(work: Path, draft: Draft) -> None:
     removed = [name for name in sorted(draft.obsolete - set(names)) if (folder / name).is_file()]
     plan = _Plan(written, removed, sorted(draft.shards))
     _require_inside(work, plan)
+    for name in (*plan.changed, *sorted(draft.shards - set(names))):
+        require_replaceable(folder / name)
     with atomic_write(work / _PLAN) as path:
         path.write_text(json.dumps(dataclasses.asdict(plan)), encoding="utf-8")
     earlier = [folder / name for name in sorted({*draft.shards, *draft.obsolete})]
@@ -103,22 +124,17 @@ def _publish(work: Path, draft: Draft) -> None:
         sync_file(new / name)
         # safetensors makes its files private. The plan has the mode that the umask gives.
         templates = [target, *(earlier if name.endswith(".safetensors") else ()), work / _PLAN]
-        shutil.copymode(next(path for path in templates if path.is_file()), new / name)
+        set_mode(new / name, next(path for path in templates if path.is_file()).stat().st_mode)
     for name in sorted(draft.shards.intersection(names)):
-        (new / name).replace(folder / name)
+        _add_shard(new / name, folder / name)
     for each in (new, work, folder):
         sync_folder(each)
 
-    changed = {*written, *removed}
-    is_first_save = not any((folder / name).exists() for name in (CONFIG, *changed))
-    # transformers prefers a single file to an index, so one of their renames is the whole switch.
-    entries = {*entry_files(new), *entry_files(folder)} - {FILE_NAME}
-    if is_first_save or len(changed) <= 1 or changed <= entries:
-        _move_in(work, plan)
-    elif _start_at_old(work):
-        _switch(work, sorted(changed))
-    else:
-        _bar(work)
+    if not (_needs_one_rename(work, plan) and _try_to_move_in(work, plan)):
+        if _start_at_old(work):
+            _switch(work, sorted(plan.changed))
+        else:
+            _move_in_behind_a_notice(work, plan)
     sync_folder(folder)
 
 
@@ -126,16 +142,71 @@ def _is_the_same(new: Path, old: Path) -> bool:
     return old.is_file() and not old.is_symlink() and filecmp.cmp(new, old, shallow=False)
 
 
+def _add_shard(new: Path, target: Path) -> None:
+    """A model that is saved again unchanged has the same names, and those files may be in use."""
+    try:
+        move(new, target)
+    except PermissionError:
+        if not _is_the_same(new, target):
+            raise
+
+
+def _needs_one_rename(work: Path, plan: _Plan) -> bool:
+    """Whether a reader sees just one of `_move_in`'s steps."""
+    folder = work.parent
+    if len(plan.changed) <= 1:
+        return True
+    if any((folder / name).exists() for name in plan.written):
+        return False
+    is_first_save = not plan.removed and not (folder / CONFIG).exists()
+    # transformers prefers a single file to an index, so one of their renames is the whole switch.
+    entries = {*entry_files(work / "new"), *entry_files(folder)} - {FILE_NAME}
+    return is_first_save or entries.issuperset(plan.changed)
+
+
+def _try_to_move_in(work: Path, plan: _Plan) -> bool:
+    """If a file is in use, it takes back those that have arrived, which had replaced none."""
+    try:
+        _move_in(work, plan)
+    except PermissionError:
+        for name in plan.written:
+            if not (work / "new" / name).exists():
+                move(work.parent / name, work / "new" / name)
+        return False
+    return True
+
+
 def _move_in(work: Path, plan: _Plan) -> None:
     """The configuration comes last, since no model opens without it."""
-    folder, new = work.parent, work / "new"
-    for name in plan.written:
-        if name != CONFIG and (new / name).exists():
-            (new / name).replace(folder / name)
-    for name in plan.removed:
-        (folder / name).unlink(missing_ok=True)
-    if CONFIG in plan.written or _is_barred(work):
-        (new / CONFIG).replace(folder / CONFIG)
+    folder, new, is_barred = work.parent, work / "new", _is_barred(work)
+    names = [name for name in plan.changed if name != CONFIG]
+    if is_barred:  # the weights are the likeliest to be in use, and a first step can be given up
+        names.sort(key=lambda name: not name.endswith(".safetensors"))
+    for name in names:
+        if name in plan.removed:
+            _discard(work, name)
+        elif (new / name).exists():
+            try:
+                move(new / name, folder / name)
+            except PermissionError:
+                if not is_barred or not (folder / name).exists():
+                    raise
+                _set_aside(work, name)
+                move(new / name, folder / name)
+    if CONFIG in plan.written or is_barred:
+        move(new / CONFIG, folder / CONFIG)
+
+
+def _discard(work: Path, name: str) -> None:
+    try:
+        remove(work.parent / name)
+    except PermissionError:
+        _set_aside(work, name)
+
+
+def _set_aside(work: Path, name: str) -> None:
+    (aside := work / "aside" / name).parent.mkdir(parents=True, exist_ok=True)
+    move(work.parent / name, aside)
 
 
 def _start_at_old(work: Path) -> bool:
@@ -186,10 +257,27 @@ def _notice(work: Path) -> bytes:
     return f"A save was interrupted. opdeck.load_model completes it from {work.name}.\n".encode()
 
 
-def _bar(work: Path) -> None:
-    """With a notice for a configuration, the folder opens as no model until it has been settled."""
-    (work / "notice").write_bytes(_notice(work))
-    (work / "notice").replace(work.parent / CONFIG)
+def _move_in_behind_a_notice(work: Path, plan: _Plan) -> None:
+    """If its first step is refused, the earlier configuration comes back."""
+    folder, kept, notice = work.parent, work / CONFIG, work / "notice"
+
+    def progress() -> list[bool]:
+        return [(each / name).exists() for each in (folder, work / "new") for name in plan.changed]
+
+    if (folder / CONFIG).exists():
+        shutil.copyfile(folder / CONFIG, kept)
+        sync_file(kept)
+    notice.write_bytes(_notice(work))
+    sync_file(notice)
+    move(notice, folder / CONFIG)
+    sync_folder(folder)
+    at_the_start = progress()
+    try:
+        _move_in(work, plan)
+    except PermissionError:
+        if kept.exists() and progress() == at_the_start:
+            move(kept, folder / CONFIG)
+        raise
 
 
 def _is_barred(work: Path) -> bool:
@@ -210,7 +298,7 @@ def _read_plan(work: Path) -> _Plan:
 def _require_inside(work: Path, plan: _Plan) -> None:
     """A file that is a link is replaced as such, but a linked subfolder may be another model's."""
     folder = work.parent.resolve()
-    for name in (CONFIG, *plan.written, *plan.removed, *plan.shards):
+    for name in (CONFIG, *plan.changed, *plan.shards):
         for start in (work.parent, work / "new", work / "current"):
             if not (start / name).parent.resolve().is_relative_to(folder):
                 raise ValueError(f"{start / name} is outside {folder}, so it is not changed")
@@ -222,8 +310,8 @@ def _settle(work: Path) -> None:
     if (work / _PLAN).exists():
         plan = _read_plan(work)
         if _is_barred(work):
-            _move_in(work, plan)
-        for name in (*plan.written, *plan.removed):
+            _complete(work, plan)
+        for name in plan.changed:
             path, source = folder / name, work / "current" / name
             if not (path.is_symlink() and os.readlink(path) == _through_current(work, name)):
                 continue
@@ -232,6 +320,23 @@ def _settle(work: Path) -> None:
             else:
                 path.unlink()
         sync_folder(folder)
-        for name in sorted(set(plan.shards) - files_in_use(folder)):
-            (folder / name).unlink(missing_ok=True)
+        # On Windows and macOS, two spellings are one file.
+        needed = {name.lower() for name in files_in_use(folder)}
+        try:
+            for name in plan.shards:
+                if name.lower() not in needed:
+                    _discard(work, name)
+        except PermissionError:
+            return  # the model is whole, and the plan stays for the next save to clear up by
     shutil.rmtree(work, ignore_errors=True)
+
+
+def _complete(work: Path, plan: _Plan) -> None:
+    try:
+        _move_in(work, plan)
+    except PermissionError as error:
+        raise PermissionError(
+            error.errno,
+            f"{error.strerror}. The new model is whole, and opdeck.load_model of {work.parent} "
+            "completes its save once that file is free",
+        ) from None

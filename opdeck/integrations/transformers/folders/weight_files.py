@@ -36,10 +36,11 @@ def pickled_entry_files(folder: Path) -> dict[str, str | None]:
 
 def _variants(folder: Path, pattern: re.Pattern[str]) -> dict[str, str | None]:
     found: dict[str, str | None] = {}
-    for path in sorted(folder.glob("*model.*")):
-        match = pattern.fullmatch(path.name)
-        if match and not _SHARD.fullmatch(path.name) and path.is_file():
-            found[path.name] = match[1] or match[2]
+    # Where names ignore case, a reader also finds the usual ones under another spelling.
+    for name in sorted({*entry_names(None), *(path.name for path in folder.glob("*model.*"))}):
+        match = pattern.fullmatch(name)
+        if match and not _SHARD.fullmatch(name) and (folder / name).is_file():
+            found[name] = match[1] or match[2]
     return found
 
 

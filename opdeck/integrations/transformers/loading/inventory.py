@@ -16,6 +16,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from opdeck.integrations.transformers.folders.finding import tensor_names
 from opdeck.integrations.transformers.folders.names import without_prefix
 from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.quantization.formats.format import Format
@@ -34,8 +35,7 @@ class StoredTensors:
         self._files: dict[str, str] = {}
         for file in map(str, files):
             if file.endswith(".safetensors"):
-                with safe_open(file, "pt") as opened:
-                    self._files |= dict.fromkeys(opened.keys(), file)
+                self._files |= dict.fromkeys(tensor_names(file), file)
             else:
                 self._files |= dict.fromkeys(_unpickled(file), file)
         self.names = sorted(self._files, key=dot_natural_key)

@@ -58,6 +58,10 @@ def replacing_model(
         entries, pickled = entry_files(folder), pickled_entry_files(folder)
         earlier = {name for name in entries if entries[name] == (variant or None)}
         others = [name for name, its in (entries | pickled).items() if its != (variant or None)]
+        for name in {single.name, index.name} - entries.keys():
+            if (folder / name).is_file():  # names ignore case here, and it has another spelling
+                earlier.add(name)
+                others = [other for other in others if other.lower() != name.lower()]
         is_shared = bool(others) and (folder / CONFIG).is_file()
         if is_shared:
             _require_the_same_model(folder, draft.path, config, others[0], variant)
