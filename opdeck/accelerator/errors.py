@@ -5,6 +5,10 @@ class BackendUnavailableError(RuntimeError):
     """A backend is unknown, or cannot run on this machine."""
 
 
+class UnusableDeviceError(BackendUnavailableError):
+    """The device is there, and cannot be used. Detection warns before it goes on."""
+
+
 class UnsupportedError(NotImplementedError):
     """The device cannot do this. `Accelerator.supports()` says so beforehand."""
 

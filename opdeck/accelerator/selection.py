@@ -23,7 +23,7 @@ from opdeck._utils.settings import clean, setting
 
 from .abstract import Accelerator
 from .discovery import Loader, check_interface, find_backends, import_extension, own_backends
-from .errors import BackendUnavailableError, describe
+from .errors import BackendUnavailableError, UnusableDeviceError, describe
 
 VARIABLE = "DS_ACCELERATOR"
 
@@ -139,6 +139,9 @@ def _choose() -> _Choice:
             return _Choice(_start(load), "detected as the best available")
         except BackendUnavailableError as error:
             _failures[name] = str(error)
+            if isinstance(error.__cause__, UnusableDeviceError):
+                message = f"opdeck does not use the {name} device: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=4)
     raise BackendUnavailableError(f"no backend is available: {_failures}")
 
 
