@@ -75,4 +75,4 @@ sweep: $(READY)
 bench: $(READY)
 	$(BIN)/opdeck bench
 
-include gpu.mk machines.mk opencl.mk wheels.mk windows.mk xla.mk
+include gpu.mk machines.mk opencl.mk vulkan.mk wheels.mk windows.mk xla.mk
