@@ -3,11 +3,13 @@
 from unittest import mock
 
 import torch
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from opdeck import get_accelerator
 from opdeck.inject import execution_path
 
 GRAPH = "a graph for each step"
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 IDS = torch.tensor([[0, 0, 0, 11, 12, 13], [21, 22, 23, 24, 25, 26]])
 
 

@@ -22,14 +22,15 @@ AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
 _NAME = "opdeck"
 # transformers' own functions ignore these too. Any other number may have a meaning.
 _IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
-_verdicts: dict[tuple[AttentionFunction, bool], Verdict] = {}
+_verdicts: dict[tuple[AttentionFunction, bool, bool], Verdict] = {}
 
 
 class AttentionConfig:
     """The model's configuration as one attention module sees it.
 
-    It names our implementation in the place of `replaced`, for the calls that we take. The model's
-    own keeps its name, since masks, `Trainer` and other models that share it all go by that.
+    It names our implementation in the place of `replaced` and of "sdpa", for the calls that we
+    take. The model's own keeps its name, since masks, `Trainer` and other models that share it all
+    go by that.
     """
 
     config: PreTrainedConfig
@@ -49,7 +50,7 @@ class AttentionConfig:
     @property
     def _attn_implementation(self) -> str:
         name = self.config._attn_implementation
-        if name != self.replaced or not is_plain_inference():
+        if name not in (self.replaced, "sdpa") or not is_plain_inference():
             return name
         # At each use, since a program may put the registry back as it found it.
         AttentionInterface.register(_NAME, _attention_function)
@@ -87,7 +88,8 @@ def _attention_function(
     *more: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    replaced = cast(AttentionConfig, module.config).replaced
+    config = cast(AttentionConfig, module.config)
+    replaced = "sdpa" if config.replaced == "sdpa" else config.config._attn_implementation
     source = sys.modules[type(module).__module__]
     stock = source.ALL_ATTENTION_FUNCTIONS.get(replaced) or source.eager_attention_forward
     options = dict(kwargs)
@@ -99,34 +101,37 @@ def _attention_function(
         or gives_weights
         or options.pop("dropout", 0)
         or options.get("output_attentions")
-        or (cap is not None and not is_eager)  # which transformers refuses
         or has_unknown_options(options)
-        or not _is_unpatched(stock, is_eager)
+        or not _is_unpatched(stock, is_eager, is_eager or cap is not None)
     ):
         causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
+        cap = cap if is_eager else None
         output = attend_on_kernel(query, key, value, mask, scale, bool(causal), bias, cap)
         if output is not None:
             return output.unflatten(2, (query.shape[1], value.shape[3])), None
     return stock(module, query, key, value, mask, *more, **kwargs)
 
 
-def _is_unpatched(function: AttentionFunction, is_eager: bool) -> bool:
+def _is_unpatched(function: AttentionFunction, is_eager: bool, has_cap: bool) -> bool:
     """Whether transformers' attention function is the libraries' code, and agrees with ours."""
     if not is_library_function(function):
         return False
-    verdict = _verdicts.get((function, is_eager))
+    verdict = _verdicts.get(key := (function, is_eager, has_cap))
     if verdict is None or not verdict.guard.holds():
-        verdict = _verdicts[function, is_eager] = Verdict(partial(_agrees, function, is_eager))
+        verdict = _verdicts[key] = Verdict(partial(_agrees, *key))
     return verdict.passed
 
 
-def _agrees(function: AttentionFunction, is_eager: bool, recording: Recording) -> bool:
+def _agrees(
+    function: AttentionFunction, is_eager: bool, has_cap: bool, recording: Recording
+) -> bool:
     module = SimpleNamespace(num_key_value_groups=2, is_causal=True, training=False)
     heads = torch.arange(64, dtype=torch.float64).sin().view(1, 4, 2, 8)
     queries, keys, values = heads.split((2, 1, 1), 1)
     causal = values.new_full((1, 1, 2, 2), -torch.inf).triu(1)
-    # Only eager attention caps its scores, and only the other kind is causal without a mask.
-    options = {"dropout": 0.0, "scaling": 0.5, **({"softcap": 1.0} if is_eager else {})}
+    # Only eager attention caps its scores. The other kind ignores a cap in transformers 5.17, and
+    # refuses one later. Only that kind is causal without a mask.
+    options = {"dropout": 0.0, "scaling": 0.5, **({"softcap": 1.0} if has_cap else {})}
     for length, is_masked in ((2, is_eager), (2, True), (1, True)):
         query, mask = queries[:, :, :length], causal[:, :, :length]
         with recording():

@@ -56,7 +56,7 @@ class Steps:
         restart = getattr(config, decoding.restarts_past or "", None)
         if restart and length <= restart + 1 < max_length:
             return f"the model starts its cache anew after {restart} tokens"
-        if config._attn_implementation != decoding.attention:
+        if config._attn_implementation not in (decoding.attention, "sdpa"):
             return f"its attention is {config._attn_implementation!r}"
         if not is_ordinary(cache := self.inputs.get(self.cache_name)):
             return f"its cache is a {type(cache).__name__} that a graph cannot hold"

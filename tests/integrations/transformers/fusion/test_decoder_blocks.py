@@ -223,7 +223,8 @@ REPLACEMENTS = {
 @torch.no_grad()
 def test_a_function_that_is_replaced_by_other_means(tiny, name):
     family, replacing = REPLACEMENTS[name]
-    fused, plain = pair(tiny(family, initializer_range=0.2, attn_logit_softcapping=0.5))
+    eager = {"attn_implementation": "eager"} if family == "gemma2" else {}  # not so in 5.17
+    fused, plain = pair(tiny(family, initializer_range=0.2, attn_logit_softcapping=0.5, **eager))
     for layer in plain.model.layers:
         layer.self_attn.config = plain.config
     before = fused(IDS).logits

@@ -1,11 +1,13 @@
 """Each family decodes on a graph, to the bits of transformers' loop."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 from decoding import GRAPH, IDS, assert_as_stock_loop, counting_captures, generate
 from support import native_only, operators
+from transformers.modeling_rope_utils import dynamic_rope_update
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
@@ -55,8 +57,10 @@ def test_angles_that_change_with_the_length(tiny, rope):
     stock = tiny("llama", rope_parameters=rope, max_position_embeddings=10, initializer_range=0.2)
     model = inject_model(copy.deepcopy(stock))
     torch.testing.assert_close(generate(model).logits, generate(stock).logits, rtol=1e-4, atol=1e-4)
-    # Dynamic scaling decides on the host, which no graph can.
-    assert (execution_path(model) == GRAPH) == (rope["rope_type"] == "longrope")
+    # Dynamic scaling decides on the host, which no graph can. In transformers 5.17 both do.
+    decides_on_host = "if seq_len > original_max" in inspect.getsource(dynamic_rope_update)
+    is_graphed = rope["rope_type"] == "longrope" and not decides_on_host
+    assert (GRAPH if is_graphed else "values on the host") in execution_path(model)
 
 
 def test_phi3_starts_its_cache_anew(tiny):

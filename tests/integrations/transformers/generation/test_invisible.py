@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers as hf
-from decoding import GRAPH, IDS, assert_as_stock_loop, counting_captures, generate, prompt
+from decoding import CACHE, GRAPH, IDS, assert_as_stock_loop, counting_captures, generate, prompt
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import native_only
@@ -109,12 +109,12 @@ class Run:
 
 
 def read_the_cache(run):
-    layer, run.options["cache"] = run.cache.layers[1], run.cache
+    layer, run.options[CACHE] = run.cache.layers[1], run.cache
     run.at_length(12, lambda: run.log.append((run.cache.get_seq_length(), layer.keys.shape)))
 
 
 def edit_the_cache(run):
-    run.options["cache"] = run.cache
+    run.options[CACHE] = run.cache
     run.at_length(11, lambda: run.cache.layers[0].values.mul_(-3))
 
 
@@ -211,7 +211,7 @@ def test_a_method_that_is_replaced_on_the_model(models):
 def test_a_callback_that_leaves_the_callers_cache_alone_keeps_the_graph(models):
     _, model = models
     cache = hf.DynamicCache(config=model.config)
-    generate(model, cache=cache, stopping_criteria=[lambda ids, scores: ids[:, -1] < 0])
+    generate(model, **{CACHE: cache}, stopping_criteria=[lambda ids, scores: ids[:, -1] < 0])
     assert execution_path(model) == GRAPH
     assert [type(layer) for layer in cache.layers] == [hf.cache_utils.DynamicLayer] * 2
     assert cache.get_seq_length() == 17
@@ -285,7 +285,7 @@ def test_a_signal_during_the_capture_propagates(tiny, kind):
     try:
         with counting_captures() as captures, pytest.raises(kind, match="time is up"):
             captures.side_effect = lambda _: signal.raise_signal(signal.SIGUSR1)
-            generate(model, cache=cache)
+            generate(model, **{CACHE: cache})
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert cache.get_seq_length() == 7

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from decoding import GRAPH, IDS, assert_as_stock_loop, assert_identical, generate, prompt
+from decoding import CACHE, GRAPH, IDS, assert_as_stock_loop, assert_identical, generate, prompt
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
@@ -117,13 +117,13 @@ def test_a_conversation_goes_on_from_the_callers_cache(tiny, family):
     results = []
     for stock_loop in (False, True):
         cache = hf.DynamicCache(config=model.config)
-        options = {"cache": cache, "stock_loop": stock_loop}
+        options = {CACHE: cache, "stock_loop": stock_loop}
         first = generate(model, IDS[1:], return_dict_in_generate=False, **options)
         assert cache.get_seq_length() == 17
         results.append(generate(model, torch.cat([first, IDS[1:]], 1), **options))
         generate(model, IDS[1:].flip(1))  # reuses the graph, whose memory the cache must not share
     assert_identical(*results)
-    for ours, theirs in zip(*(result.cache.layers for result in results), strict=True):
+    for ours, theirs in zip(*(result[CACHE].layers for result in results), strict=True):
         assert torch.equal(ours.keys, theirs.keys) and torch.equal(ours.values, theirs.values)
 
 
