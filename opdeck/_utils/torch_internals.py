@@ -379,3 +379,14 @@ def inductor_serves(device_type: str) -> bool:
     common = importlib.import_module("torch._inductor.codegen.common")
     common.init_backend_registration()
     return common.get_scheduling_for_device(device_type) is not None
+
+
+grouped_product = getattr(torch, "_grouped_mm", None)  # which `F.grouped_mm` calls
+
+
+def abandon_graph_pool(device_type: str, index: int, pool: object) -> None:
+    """After a failed capture. torch before 2.13 takes it to go on, and frees no cached memory."""
+    if end := getattr(_C, f"_{device_type}_endAllocateToPool", None):
+        with contextlib.suppress(RuntimeError):  # torch has done so
+            end(index, pool)
+            getattr(_C, f"_{device_type}_releasePool")(index, pool)

@@ -7,15 +7,21 @@ from typing import TypeVar
 
 import torch
 
+from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, tree_map_only
+from opdeck.accelerator import Accelerator
 from opdeck.accelerator.errors import describe
+from opdeck.accelerator.protocols import GraphLike
 from opdeck.accelerator.selection import accelerator_for
 
+from .capturable import capturable
+from .capture_state import device_capture_lock, this_thread
 from .replay.program import native_library
 
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 # What torch and a model's code raise for code or arguments that a graph cannot take.
 _FAILURES = (RuntimeError, MemoryError, TypeError, ValueError, LookupError, AttributeError)
 
@@ -77,13 +83,39 @@ def capture(
     if accelerator.traits.compiles_steps:
         return _traced_anew(function, accelerator.mark_step)
     graph = accelerator.create_graph()
-    with lasting_tensors():
-        if device.type != "cpu":  # kernels cannot be built in a capture, nor a failed one undone
-            with _Rehearsal():
-                function()
-        with accelerator.capture_to_graph(graph):
+    if device.type == "cpu":
+        with lasting_tensors(), accelerator.capture_to_graph(graph):
             results = function()
-    return partial(accelerator.replay_graph, graph), results
+        return partial(accelerator.replay_graph, graph), results
+
+    function = capturable(function)
+    with lasting_tensors():
+        with _Rehearsal():  # kernels cannot be built in a capture
+            function()
+        with device_capture_lock, _drawing_nothing(), accelerator.capture_to_graph(graph):
+            results = function()
+    return partial(_replay, accelerator, graph, function), results
+
+
+def as_captured(function: Callable[[], _Results], device: torch.device) -> _Results:
+    """Runs eagerly the very operators that `capture` would record."""
+    is_as_it_is = device.type == "cpu" or traits_of(device.type).compiles_steps
+    with lasting_tensors():
+        return function() if is_as_it_is else capturable(function)()
+
+
+def _replay(accelerator: Accelerator, graph: GraphLike, holder_of_constants: object) -> None:
+    accelerator.replay_graph(graph)
+
+
+@contextlib.contextmanager
+def _drawing_nothing() -> Iterator[None]:
+    """A graph must equal its eager run, so it can leave the generator to other threads."""
+    this_thread.may_draw = False
+    try:
+        yield
+    finally:
+        this_thread.may_draw = True
 
 
 def _traced_anew(
@@ -111,4 +143,8 @@ class _Rehearsal(TorchDispatchMode):
         )
         if _HOST_READS.intersection(func.tags) and not is_gather:
             raise RuntimeError(f"{func} needs a tensor's values on the host")
-        return func(*args, **(kwargs or {}))
+        results = func(*args, **(kwargs or {}))
+        # A replay would read the host's memory again, long after it was freed.
+        if func in _COPIES and len({t.device for t in tensors_in((args, results))}) > 1:
+            raise RuntimeError(f"{func} copies between devices")
+        return results

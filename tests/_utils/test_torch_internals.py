@@ -424,6 +424,21 @@ def distributed():
     assert len(inspect.signature(register).parameters) == 3
 
 
+@check("grouped_product")
+def grouped_product():
+    assert "offs=None" in str(aten._grouped_mm.default._schema)
+    assert internals.grouped_product.__name__ == "_grouped_mm"
+
+
+@check("abandon_graph_pool")
+def graph_pools():
+    """torch's build for the CPU only declares these."""
+    stub = (Path(torch.__file__).with_name("_C") / "__init__.pyi").read_text(encoding="utf-8")
+    for name in ("endAllocateToPool", "releasePool"):
+        assert f"def _cuda_{name}(device: _int, mempool_id:" in stub
+    internals.abandon_graph_pool("cpu", 0, (0, 1))
+
+
 @pytest.mark.parametrize("function", dict.fromkeys(CHECKS.values()), ids=lambda f: f.__name__)
 def test_it_does_what_opdeck_takes_it_for(function):
     function()

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import importlib.metadata
 import inspect
+import os
 import re
 import runpy
 import sys
@@ -26,6 +27,7 @@ import opdeck
 from opdeck.accelerator import (
     CAPABILITIES,
     Accelerator,
+    BackendUnavailableError,
     DeviceProperties,
     UnsupportedError,
     backend_report,
@@ -33,6 +35,7 @@ from opdeck.accelerator import (
     ranges,
     selection,
 )
+from opdeck.backends._common import gpu_trial
 from opdeck.backends.cuda import CUDAAccelerator
 from opdeck.backends.hpu import HPUAccelerator
 from opdeck.backends.mps import MPSAccelerator
@@ -50,6 +53,7 @@ STATS = {
 RESULTS = {
     "device_count": 1,
     "current_device": 0,
+    "is_current_stream_capturing": False,
     "get_arch_list": ["sm_75", "sm_90a", "compute_90"],
     "memory_stats": STATS,
     "mem_get_info": (60, 100),
@@ -133,7 +137,7 @@ def refused_members(accelerator):
         "msg": "range",
         "local_rank": 0,
         "tensor": mock.create_autospec(torch.Tensor, instance=True),
-        "graph": mock.MagicMock(spec=["replay"]),
+        "graph": mock.MagicMock(spec=["replay", "capture_begin", "capture_end"]),
     }
     no_vendor = {"build_extension", "create_op_builder", "get_op_builder", "set_compile_backend"}
     no_vendor |= {"set_visible_devices_envs", "supports", "require", "has_capability", "pin_memory"}
@@ -185,8 +189,6 @@ def test_cuda(cuda):
     assert accelerator.op_target().technologies == ("cuda", "triton", "reference")
     assert accelerator.communication_backend_name() == "nccl"
     assert cuda.nvtx.range_push.call_args_list == [mock.call("range")] * 2  # pushed, and as a block
-    accelerator.capture_to_graph("graph", "pool", "stream")
-    cuda.graph.assert_called_with("graph", pool="pool", stream="stream")
     cuda.get_device_capability.return_value = (7, 5)
     assert not accelerator.is_triton_supported()
     with pytest.raises(ValueError, match="no cuda:1: 1 visible"):
@@ -221,7 +223,7 @@ def test_properties_have_cudas_own_names():
     ("fault", "reason"),
     [
         ({"is_available.return_value": False}, "a GPU is counted, but .* cannot use it"),
-        ({"get_device_capability.return_value": (6, 1)}, "needs sm_75, and the GPU is sm_61"),
+        ({"get_device_capability.return_value": (6, 1)}, "cuda:0 is sm_61, .* no code .*sm_75"),
         ({"get_device_capability.side_effect": RuntimeError("driver too old")}, "driver too old"),
     ],
 )
@@ -234,6 +236,95 @@ def test_a_gpu_that_is_counted_but_unusable_gives_way_to_the_cpu(cuda, monkeypat
     with warnings.catch_warnings(record=True):
         assert opdeck.get_accelerator().name == "cpu"
     assert re.search(reason, backend_report()["cuda"].reason)
+
+
+OLD_WHEEL = ["sm_75", "sm_80", "sm_86", "sm_90"]
+AMD_WHEEL = ["gfx90a:xnack-", "gfx942", "gfx1030", "gfx1100"]
+
+
+def install_cards(cuda, monkeypatch, built, *cards):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "6.4" if isinstance(cards[0], str) else None)
+    monkeypatch.setattr(gpu_trial, "_passed", set())
+    cuda.get_arch_list.return_value, cuda.device_count.return_value = built, len(cards)
+    cuda.get_device_capability.side_effect = lambda index=0: cards[index]
+    cuda.get_device_properties.side_effect = lambda i=0: SimpleNamespace(gcnArchName=cards[i])
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "override", "runs"),
+    [
+        (OLD_WHEEL, (12, 0), "", False),
+        (OLD_WHEEL, (8, 9), "", True),
+        (["sm_86", "sm_90"], (8, 0), "", False),
+        ([*OLD_WHEEL, "compute_90"], (12, 0), "", True),
+        (["sm_90a", "compute_90a"], (12, 0), "", False),
+        (["sm_100f", "compute_100f"], (10, 3), "", True),
+        (["sm_100f", "compute_100f"], (12, 0), "", False),
+        (AMD_WHEEL, "gfx90a:sramecc+:xnack-", "", True),
+        (AMD_WHEEL, "gfx1031", "", False),
+        (AMD_WHEEL, "gfx1031", "10.3.0", True),
+        (AMD_WHEEL, "gfx90c", "9.0.10", True),
+        (AMD_WHEEL, "gfx1151", "11.5.1", False),
+        (["gfx11-generic"], "gfx1151", "", True),
+        (["gfx10-3-generic"], "gfx1031", "", True),
+        (["gfx10-3-generic"], "gfx1010", "", False),
+        ([], "gfx1031", "", True),
+    ],
+)
+def test_a_card_needs_code_in_torch(cuda, monkeypatch, built, card, override, runs):
+    install_cards(cuda, monkeypatch, built, card)
+    monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", override)
+    refusal = pytest.raises(BackendUnavailableError, match="has no code")
+    with contextlib.nullcontext() if runs else refusal:
+        assert CUDAAccelerator.probe().startswith("1 device")
+
+
+@pytest.mark.parametrize("has_fork", [True, False])
+def test_a_mixed_set_of_cards(cuda, monkeypatch, has_fork):
+    cuda.is_initialized.return_value = False
+    if not has_fork:
+        monkeypatch.delattr(os, "fork", raising=False)
+    install_cards(cuda, monkeypatch, AMD_WHEEL, "gfx1036", "gfx1100")
+    with pytest.raises(BackendUnavailableError, match=r"run on cuda:1: hide .* HIP_VISIBLE"):
+        CUDAAccelerator.probe()
+    install_cards(cuda, monkeypatch, AMD_WHEEL, "gfx1100", "gfx1036")
+    assert CUDAAccelerator.probe().startswith("2 devices")
+    with pytest.raises(BackendUnavailableError, match="cuda:1 is gfx1036"):
+        CUDAAccelerator().set_device(1)
+    assert not cuda.set_device.called
+
+
+def test_a_capture_ignores_other_threads_and_has_its_own_stream(cuda):
+    accelerator, graph = CUDAAccelerator(), cuda.CUDAGraph()
+    for _ in range(2):
+        with accelerator.capture_to_graph(graph):
+            pass
+    pool = cuda.graph_pool_handle.return_value
+    graph.capture_begin.assert_called_with(pool=pool, capture_error_mode="thread_local")
+    first, second = (call.args[0] for call in cuda.stream.call_args_list)
+    assert first is second is not None
+    with accelerator.capture_to_graph(graph, "pool", "stream"):
+        cuda.stream.assert_called_with("stream")
+    assert graph.capture_begin.call_args.kwargs["pool"] == "pool"
+
+
+@pytest.mark.parametrize("name", ["cuda", "xpu"])
+def test_a_capture_that_cannot_end_gives_back_its_stream_pool_and_generator(monkeypatch, name):
+    module, calls = mock_vendor(monkeypatch, name), mock.Mock()
+    accelerator = {"cuda": CUDAAccelerator, "xpu": XPUAccelerator}[name]()
+    graph, second = accelerator.create_graph(), accelerator.create_graph()
+    monkeypatch.setattr(accelerator, "create_graph", lambda: second)
+    monkeypatch.setattr(accelerator, "device", lambda: "cpu")
+    for function in ("endAllocateToPool", "releasePool"):
+        stand_in = getattr(calls, function)
+        monkeypatch.setattr(torch._C, f"_{name}_{function}", stand_in, raising=False)
+    module.stream.return_value = context = mock.MagicMock(**{"__exit__.return_value": False})
+    graph.capture_end.side_effect = RuntimeError("a previous error during capture")
+    with pytest.raises(RuntimeError, match="the cause"), accelerator.capture_to_graph(graph, "p"):
+        raise RuntimeError("the cause")
+    assert calls.mock_calls == [mock.call.endAllocateToPool(0, "p"), mock.call.releasePool(0, "p")]
+    assert context.__exit__.called and second.capture_end.called and graph.reset.called
 
 
 def test_trying_a_gpu_leaves_its_driver_unstarted(cuda):
@@ -270,6 +361,8 @@ def test_a_range_costs_no_record_unless_a_profiler_is_on(cuda, monkeypatch):
 
 def test_rocm(cuda, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
+    cuda.get_arch_list.return_value = AMD_WHEEL
+    cuda.get_device_properties.return_value = SimpleNamespace(total_memory=1, gcnArchName="gfx942")
     accelerator, env = CUDAAccelerator(), {"ROCR_VISIBLE_DEVICES": "4,5,6,7"}
     assert refused_members(accelerator) == set()
     assert accelerator.op_target().technologies == ("triton", "reference")

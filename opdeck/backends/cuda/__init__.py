@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from torch.types import Device
 
 from opdeck import op_builder
 from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
+from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.gpu_trial import try_device
 
 __all__ = ["CUDAAccelerator"]
@@ -34,6 +35,7 @@ class CUDAAccelerator(TorchAccelerator):
         has_fake_tensors=True,
         known_to_libraries=True,
     )
+    _usable: frozenset[int] = frozenset()  # the devices that torch was found to have code for
 
     def __init__(self) -> None:
         if torch.version.hip:
@@ -66,6 +68,15 @@ class CUDAAccelerator(TorchAccelerator):
             return bool(self.module.is_bf16_supported(including_emulation=True))
         return super().is_bf16_supported()
 
+    def set_device(self, device_index: Device = None, *, device: Device = None) -> None:
+        if (index := self._visible(device_index, device)) not in self._usable:
+            from .architectures import missing_code
+
+            if reason := missing_code(index):
+                raise BackendUnavailableError(reason)
+            self._usable |= {index}
+        self.module.set_device(index)
+
     def get_device_capability(
         self, device_index: Device = None, *, device: Device = None
     ) -> tuple[int, int]:
@@ -76,6 +87,13 @@ class CUDAAccelerator(TorchAccelerator):
     ) -> str:
         return self.module.memory_summary(self._index(device_index, device), abbreviated)
 
+    def capture_to_graph(
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
+    ) -> AbstractContextManager[None]:
+        from opdeck.backends._common.graph_capture import capturing  # detection does not need it
+
+        return capturing(self, graph, pool, stream, capture_error_mode="thread_local")
+
     def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
         self.module.nvtx.range_push(f"{domain}::{msg}" if domain else msg)
         super().range_push(msg, domain, category)
@@ -85,19 +103,23 @@ class CUDAAccelerator(TorchAccelerator):
         self.module.nvtx.range_pop()
 
     def fingerprint(self) -> str:
-        drivers = [f"driver {p.read_text().strip()}" for p in _DRIVER_VERSIONS if p.exists()]
+        versions = [p.read_text(encoding="utf-8").strip() for p in _DRIVER_VERSIONS if p.exists()]
+        drivers = [f"driver {version}" for version in versions]
         return ", ".join([super().fingerprint(), _runtime(), *drivers])
 
 
 def _check_usable() -> None:
+    """Only the current device counts: a processor's own small GPU often stands beside it."""
+    from .architectures import missing_code  # a machine with no GPU does not get here
+
     if not torch.cuda.is_available():
         raise BackendUnavailableError(f"a GPU is counted, but {_runtime()} cannot use it")
-    built = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list() if "_" in name]
-    major, minor = torch.cuda.get_device_capability()
-    if built and 10 * major + minor < min(built):
-        raise BackendUnavailableError(
-            f"torch {torch.__version__} needs sm_{min(built)}, and the GPU is sm_{major}{minor}"
-        )
+    if reason := missing_code(torch.cuda.current_device()):
+        others = [f"cuda:{i}" for i in range(torch.cuda.device_count()) if not missing_code(i)]
+        if others:
+            variable = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
+            reason += f". It can run on {', '.join(others)}: hide the rest with {variable}"
+        raise BackendUnavailableError(reason)
 
 
 def _runtime() -> str:

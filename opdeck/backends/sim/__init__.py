@@ -1,7 +1,7 @@
 """A simulated asynchronous device, to find on a laptop the faults that only a GPU shows."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +14,7 @@ from opdeck.accelerator.protocols import GraphLike, StreamLike
 from .errors import StreamRaceError
 
 if TYPE_CHECKING:  # every detection imports this module, so it leaves the rest for later
-    from opdeck.graphs.recording import RecordedGraph
+    from .graph import Graph
 
 __all__ = ["SimAccelerator", "StreamRaceError"]
 
@@ -54,26 +54,24 @@ class SimAccelerator(TorchAccelerator):
     def select_rank_device(self, local_rank: int | None) -> None:
         super().select_rank_device(local_rank and local_rank % self.device_count())
 
-    def create_graph(self) -> "RecordedGraph":
-        from opdeck.graphs.recording import RecordedGraph
+    def create_graph(self) -> "Graph":
+        from .graph import Graph
 
-        return RecordedGraph()
+        return Graph(self)
 
     def graph_pool_handle(self) -> Hashable:
         return object()  # recorded graphs share no memory
 
-    @contextmanager
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
-    ) -> Iterator[None]:
-        from opdeck.graphs.recording import RecordedGraph
+    ) -> AbstractContextManager[None]:
+        from opdeck.backends._common.graph_capture import capturing
 
-        if not isinstance(graph, RecordedGraph):
+        from .graph import Graph
+
+        if not isinstance(graph, Graph):
             raise TypeError(f"expected a graph from create_graph(), not {graph!r}")
-        self.synchronize()
-        with self.stream(stream), graph.capture(self):
-            yield
-        self.synchronize()  # a capture leaves no work pending
+        return capturing(self, graph, pool, stream, capture_error_mode="thread_local")
 
     def _empty_pinned(self, like: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:
         return torch.empty_like(like, memory_format=layout).pin_memory()

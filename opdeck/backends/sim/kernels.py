@@ -12,7 +12,7 @@ from opdeck._utils.schemas import written_tensors
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, OpOverload
 
-from . import memory, timeline
+from . import captures, memory, timeline
 from .memory import block_of, is_sim, on_device, on_host
 from .races import History
 
@@ -23,8 +23,10 @@ _AS_ON_A_GPU = {torch.ops.aten.histc.default: lambda x, *rest: x.double().histc(
 
 
 @cache
-def generator(index: int) -> torch.Generator:
-    return torch.Generator().manual_seed(torch.initial_seed())
+def generator(index: int) -> captures.Generator:
+    own = captures.Generator()
+    own.manual_seed(torch.initial_seed())
+    return own
 
 
 def run(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -132,9 +134,10 @@ def _device_generator() -> Iterator[None]:
     torch.set_rng_state(lent := own.get_state())
     try:
         yield
-    finally:
         if not torch.equal(state := torch.get_rng_state(), lent):  # else it was passed and used
+            own.check_draw()
             own.set_state(state)
+    finally:
         torch.set_rng_state(host_state)
 
 

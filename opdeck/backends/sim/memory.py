@@ -7,6 +7,7 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.slots import Slot
+from opdeck.graphs.capture_state import is_capturing
 
 from . import timeline
 from .races import History
@@ -68,7 +69,8 @@ class Block:
         if not borrowed:
             self.account()
         # A GPU's allocator hands a freed block straight back to the stream that made it.
-        self.history = self.pool.contested.pop((self.owner, self.size), self.history)
+        if not is_capturing():  # a graph has a pool of its own
+            self.history = self.pool.contested.pop((self.owner, self.size), self.history)
 
     def account(self) -> None:
         size = -(-self.host.nbytes() // _GRANULE) * _GRANULE

@@ -18,7 +18,8 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 from opdeck.backends._common.single_queue import HostEvent
-from opdeck.graphs.capture_state import is_capturing
+
+from . import captures
 
 Clock = dict[int, int]  # how many of each stream's ops come before this point
 Device = int | str | torch.device | None
@@ -117,6 +118,7 @@ class Stream(torch.Stream):
 
     def launch(self) -> int:
         """Count one more op, and return its number."""
+        captures.check_launch(self.stream_id)
         tick = self._clock[self.stream_id] = self._clock.get(self.stream_id, 0) + 1
         _launched[self.device_index][self.stream_id] = tick
         return tick
@@ -174,6 +176,7 @@ def keep_backward_on_this_thread() -> None:
 
 
 def synchronize(device: Device = None) -> None:
+    captures.check_device_wait(index_of(device))
     _finish(_launched[index_of(device)])
 
 
@@ -225,8 +228,7 @@ def _is_done(clock: Clock) -> bool:
 
 
 def _finish(clock: Clock) -> None:
-    if is_capturing():
-        raise RuntimeError("the host cannot wait for the device during a graph capture")
+    captures.check_unsafe_call("the host cannot wait for the device")
     with lock:
         _merge(_finished, clock)
         deliver()

@@ -9,7 +9,7 @@ import torch
 
 from opdeck._utils.torch_internals import OpOverload
 
-from . import kernels, memory, timeline
+from . import captures, kernels, memory, timeline
 from .memory import block_of, is_sim, on_device, on_host
 from .races import History
 
@@ -90,6 +90,7 @@ def can_swap_data(*tensors: torch.Tensor) -> bool:
 
 
 def pin_memory(tensor: torch.Tensor, device: object = None) -> torch.Tensor:
+    captures.check_unsafe_call("memory cannot be pinned")
     return _mark_pinned(tensor.clone())
 
 

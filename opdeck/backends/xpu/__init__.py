@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
 from torch.types import Device
@@ -14,6 +15,7 @@ from opdeck.accelerator import (
     DeviceTraits,
     TorchAccelerator,
 )
+from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.gpu_trial import try_device
 
 from . import ipex
@@ -68,6 +70,13 @@ class XPUAccelerator(TorchAccelerator):
             if hasattr(properties, own_name):
                 setattr(properties, field, getattr(properties, own_name))
         return properties
+
+    def capture_to_graph(
+        self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
+    ) -> AbstractContextManager[None]:
+        from opdeck.backends._common.graph_capture import capturing  # detection does not need it
+
+        return capturing(self, graph, pool, stream)
 
     def range_push(self, msg: str, domain: str | None = None, category: object = None) -> None:
         if torch.profiler.itt.is_available():  # for VTune

@@ -9,7 +9,7 @@ from typing import Generic, Protocol, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.capture import capture, lasting_tensors
+from opdeck.graphs.capture import as_captured, capture, lasting_tensors
 
 
 class Request(Protocol):
@@ -48,8 +48,8 @@ class Decoder(abc.ABC, Generic[_Request]):
 
     def step_eagerly(self, model: nn.Module, request: _Request) -> Tensor:
         """The request's logits from the code that `capture` records. The step is then undone."""
+        logits = as_captured(partial(self._forward, model), self._tokens.device)
         with lasting_tensors():
-            logits = self._forward(model)
             self._rewind(request)
         return logits
 

@@ -5,12 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from opdeck.graphs.capture_state import device_capture_lock
+
 Processor = Callable[[Tensor, Tensor], Tensor]  # from the ids so far and the scores, to scores
 
 
 def choose(scores: Tensor, sample: bool) -> Tensor:
-    if sample:
+    if sample and scores.is_cpu:
         return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+    if sample:
+        with device_capture_lock:  # another thread's capture may hold the generator
+            return torch.multinomial(scores.softmax(-1), 1)[:, 0]
     if _suits_numpy(scores):  # torch's is not vectorized
         return torch.from_numpy(scores.numpy().argmax(-1))
     return scores.argmax(-1)

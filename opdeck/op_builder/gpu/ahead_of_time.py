@@ -91,7 +91,9 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
         stem = path_for(source.name)
         ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
         cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
-        yield Artifact(source.name, "", ptx, nvidia_resources(ptx.read_text(), cubin))
+        yield Artifact(
+            source.name, "", ptx, nvidia_resources(ptx.read_text(encoding="utf-8"), cubin)
+        )
 
 
 def compile_calls(

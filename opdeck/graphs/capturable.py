@@ -1,0 +1,65 @@
+"""Stands in for those of torch's calls that would make the host wait during a device's capture."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, grouped_product
+
+_Results = TypeVar("_Results")
+
+
+def capturable(function: Callable[[], _Results]) -> Callable[[], _Results]:
+    """Call the result once before the capture, and keep it for as long as the graph."""
+    mode = _WithoutWaits()
+
+    def call() -> _Results:
+        with mode:
+            return function()
+
+    return call
+
+
+class _WithoutWaits(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._constants: dict[str, Tensor] = {}
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor) and args and _is_python_data(args[0]):
+            if (key := repr((args, kwargs))) not in self._constants:
+                self._constants[key] = func(*args, **kwargs)
+            return self._constants[key].clone()
+        if func is grouped_product and _has_groups_of_rows(args, kwargs):
+            return _product_by_groups(*args, kwargs["offs"])
+        return func(*args, **kwargs)
+
+
+def _is_python_data(value: object) -> bool:
+    return isinstance(value, (int, float, list, tuple)) and not tensors_in(value)
+
+
+def _has_groups_of_rows(args: Args, kwargs: Kwargs) -> bool:
+    options = {name for name, value in kwargs.items() if value is not None}
+    return options == {"offs"} and [arg.dim() for arg in args] == [2, 3]
+
+
+def _product_by_groups(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """torch's own reads `ends` on the host, but for one dtype on a few cards."""
+    each = torch.arange(len(rows), device=rows.device)
+    groups = (ends[:-1] <= each[:, None]).sum(1)
+    # Copying a matrix for a row moves three times its bytes. The other way reads every matrix once.
+    if 3 * len(rows) < len(matrices):
+        return torch.bmm(matrices.mT[groups], rows[:, :, None])[:, :, 0]
+    return torch.bmm(rows.expand(len(matrices), -1, -1), matrices)[groups, each]
