@@ -14,7 +14,6 @@ import re
 import runpy
 import sys
 import threading
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -233,7 +232,7 @@ def test_a_gpu_that_is_counted_but_unusable_gives_way_to_the_cpu(cuda, monkeypat
     monkeypatch.setattr(selection, "_choice", None)
     monkeypatch.setattr(selection, "_failures", {})
     monkeypatch.delenv("DS_ACCELERATOR", raising=False)
-    with warnings.catch_warnings(record=True):
+    with pytest.warns(RuntimeWarning, match=reason):
         assert opdeck.get_accelerator().name == "cpu"
     assert re.search(reason, backend_report()["cuda"].reason)
 

@@ -8,15 +8,20 @@ import signal
 from collections.abc import Callable
 from types import ModuleType
 
+from opdeck.accelerator.errors import UnusableDeviceError, describe
+
 _SECONDS = 30
 _passed: set[ModuleType] = set()
 
 
 def try_device(module: ModuleType, check: Callable[[], None]) -> None:
-    """Raises what `check` does, which starts the driver of `torch.<device>`."""
+    """Raises if `check` does, which starts the driver of `torch.<device>`."""
     if module.is_initialized() or not (module in _passed or _passes_in_a_child(check)):
         # A child also fails where this process has started the driver, so its no is not final.
-        check()
+        try:
+            check()
+        except RuntimeError as error:
+            raise UnusableDeviceError(describe(error)) from error
     _passed.add(module)
 
 

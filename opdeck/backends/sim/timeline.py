@@ -17,7 +17,7 @@ from contextlib import contextmanager
 import torch
 
 from opdeck._utils import torch_internals as internals
-from opdeck.backends._common.single_queue import HostEvent
+from opdeck.accelerator.events import HostEvent
 
 from . import captures
 

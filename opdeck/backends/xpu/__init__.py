@@ -15,6 +15,7 @@ from opdeck.accelerator import (
     DeviceTraits,
     TorchAccelerator,
 )
+from opdeck.accelerator.errors import UnusableDeviceError
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.backends._common.gpu_trial import try_device
 
@@ -52,6 +53,8 @@ class XPUAccelerator(TorchAccelerator):
             found = super().probe()
             try_device(torch.xpu, _check_usable)
             return "; ".join([found, *ipex.status()])
+        except UnusableDeviceError:
+            raise
         except BackendUnavailableError as error:
             built = torch.version.xpu is not None
             reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
