@@ -13,6 +13,10 @@ wheel-windows: $(READY) $(WHEELS)/win_amd64/.ready
 		OPDECK_BUILD_TORCH="$(abspath $(WHEELS))/win_amd64/torch" \
 		$(BIN)/python -m build --no-isolation --outdir "$(DIST)"
 
+# Its tests link every kernel for Apple silicon.
+test-machines: export APPLES_TORCH := $(abspath $(WHEELS))/macosx_14_0_arm64/torch
+test-machines: $(WHEELS)/macosx_14_0_arm64/.ready
+
 $(WHEELS)/%/.ready: constraints.txt | $(READY)
 	$(INSTALL) --no-deps --no-compile --upgrade --only-binary :all: --platform $* --target "$(@D)" torch
 	touch $@

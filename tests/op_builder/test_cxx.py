@@ -60,12 +60,12 @@ def test_the_warning_and_the_report_name_the_extra(shop, programs, monkeypatch, 
         assert shop.builder().kernel().name == "reference"
 
 
-def test_a_compiler_that_has_built_a_kernel_is_not_tried_again(shop, monkeypatch):
-    monkeypatch.delenv("CXX")
-    assert shop.builder().kernel().name == "cpp"
+def test_a_compiler_that_has_built_a_kernel_is_not_tried_again(shop, programs, monkeypatch):
+    program = programs("c++", 'for output; do :; done; echo a library > "$output"')
+    cpp.recipe(all_ops()["lion"], isa.all_levels()[-1]).build_into(shop.cache)
     cxx._fault_of.cache_clear()
     monkeypatch.delattr(subprocess, "Popen")
-    assert shop.builder().kernel().name == "cpp"
+    assert cxx.find_cxx().command == (program,)
 
 
 @pytest.mark.parametrize("has_tools", [False, True])
