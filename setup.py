@@ -35,7 +35,7 @@ class PlatformWheel(bdist_wheel):
         return "py3", "none", platform  # the kernels do not link against Python
 
 
-OTHER_SYSTEM = os.environ.get("OPDECK_BUILD_FOR", "").strip()  # a wheel's platform tag
+OTHER_SYSTEM = os.environ.get("OPDECK_BUILD_FOR", "").strip().lower()  # a wheel's platform tag
 PREBUILD_REQUIRES = ["torch>=2.10", "filelock", "platformdirs", "psutil"]
 if OTHER_SYSTEM or sys.platform == "win32":
     PREBUILD_REQUIRES.append("ziglang>=0.17")

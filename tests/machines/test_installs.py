@@ -1,5 +1,6 @@
 """Each kind of package, installed by pip in a new environment outside the checkout."""
 
+import os
 import zipfile
 from pathlib import Path
 from venv import create
@@ -16,7 +17,7 @@ from machines.distributions import (
 from support import ROOT, run
 
 from opdeck.op_builder import all_ops
-from opdeck.op_builder.build.isa import all_levels, architecture
+from opdeck.op_builder.build.isa import architecture
 
 OPS = list(all_ops())
 PINS = ROOT / "constraints.txt"
@@ -85,16 +86,24 @@ def test_a_plain_package(user, source, tmp_path, kind):
     user.does_the_main_jobs()
 
 
+def _files_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        files = [file for file in archive.infolist() if not file.is_dir()]
+    return {file.filename: file.CRC for file in files if ".dist-info/" not in file.filename}
+
+
 def test_a_prebuilt_wheel(user, source, tmp_path):
     wheel = build(source, "wheel", tmp_path, OPDECK_BUILD_OPS="1", **PINNED)
     assert wheel.name.endswith(f"-py3-none-linux_{architecture()}.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        folders = [Path(name).parent.name for name in archive.namelist() if "_prebuilt" in name]
-    assert sorted(tuple(name.split("-")[:2]) for name in folders) == sorted(
-        (op, level.name) for op in OPS for level in all_levels()
-    )
-    user.install(wheel, "transformers")
-    for level in ("", "baseline"):
-        ops = verified_ops(user.python, locked_down=True, OPDECK_CPU_ISA=level, **user.options)
-        assert_all(ops, OPS, "cpp", f"prebuilt for {level}")
+    user.pip("install", "-c", PINS, "auditwheel", "patchelf", "pytest")
+    # As the workflow does, which must leave every library as it is.
+    repair = ("repair", "--exclude", "libtorch_cpu.so", "--wheel-dir", tmp_path / "repaired")
+    path = os.pathsep.join([str(user.python.parent), os.environ["PATH"]])
+    run(user.python, "-m", "auditwheel", *repair, wheel, PATH=path)
+    [repaired] = (tmp_path / "repaired").glob("*-manylinux*.whl")
+    assert _files_in(repaired) == _files_in(wheel)
+    user.install(repaired, "transformers")
+    options = user.options | {"PYTHONPATH": ROOT / "tests", "CXX": "no-compiler"}
+    run(user.python, "-m", "machines.installed_wheel", **options)
+    assert_all(verified_ops(user.python, locked_down=True, **user.options), OPS, "cpp", "prebuilt")
     user.does_the_main_jobs(CXX="no-compiler", OPDECK_CACHE_DIR="/dev/null/cache")

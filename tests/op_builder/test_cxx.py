@@ -107,7 +107,7 @@ def test_zig_named_by_cxx_does_not_build_for_this_processor(shop, monkeypatch):
 def test_zig_names_an_outside_ops_headers_with_no_writable_home(shop, programs, monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "OPDECK_CACHE_DIR", "ZIG_GLOBAL_CACHE_DIR"):
         monkeypatch.setenv(name, str(shop.log / "beneath a file"))
-    shop.write("factor.h", '#define HEADER "the é.h"\n#include HEADER')
+    (shop.folder / "factor.h").write_bytes('#define HEADER "the é.h"\r\n#include HEADER'.encode())
     shop.write("the é.h", "constexpr float kFactor = 2;")
     recipe = cpp.recipe(shop.builder(), isa.all_levels()[0])
     assert shop.folder / "the é.h" in recipe.technology.dependencies(recipe.build)

@@ -58,11 +58,17 @@ def test_only_prebuilding_asks_for_torch(small_source):
 
 
 @pytest.mark.parametrize(
-    ("setting", "message"), [("1", "no C++ compiler"), ("yes", "is not one of: 0, 1")]
+    ("settings", "message"),
+    [
+        ({"CXX": "no-compiler"}, "no C++ compiler"),
+        ({"OPDECK_BUILD_OPS": "yes"}, "is not one of: 0, 1"),
+        ({"OPDECK_BUILD_LEVELS": "baseline avx3"}, "holds 'avx3', not one of"),
+        ({"OPDECK_BUILD_FOR": "win_amd64"}, "needs OPDECK_BUILD_TORCH"),
+    ],
 )
-def test_a_prebuild_that_cannot_happen_gives_no_wheel(small_source, tmp_path, setting, message):
+def test_a_prebuild_that_cannot_happen_gives_no_wheel(small_source, tmp_path, settings, message):
     command = (sys.executable, "-m", "build", "--wheel", *OFFLINE, "-o", tmp_path, small_source)
-    done = run(*command, check=False, OPDECK_BUILD_OPS=setting, CXX="no-compiler")
+    done = run(*command, check=False, **{"OPDECK_BUILD_OPS": "1", **settings})
     assert done.returncode and message in done.stdout + done.stderr
     assert not list(tmp_path.glob("*.whl"))
 

@@ -80,7 +80,8 @@ def read_with_headers(sources: Iterable[Path], include_dirs: Sequence[Path]) -> 
             continue
         contents[path] = path.read_bytes()
         for name in _INCLUDE.findall(contents[path]):
-            places = (folder / name.decode() for folder in (path.parent, *include_dirs))
+            header = name.decode(errors="surrogateescape")
+            places = (folder / header for folder in (path.parent, *include_dirs))
             pending += [place for place in places if place.is_file()]
     return contents
 
