@@ -27,7 +27,14 @@ class Zig(Compiler):
 
     @property
     def identity(self) -> tuple[str, ...]:
-        return (*super().identity, self.system.zig_target, *self.options)
+        return (*super().identity, self.system.zig_target, *self._options)
+
+    @property
+    def _options(self) -> tuple[str, ...]:
+        # The library would otherwise call the `new` of a libstdc++ that the process has loaded, and
+        # crash on that runtime's `bad_alloc`.
+        own_symbols = ("-Wl,-Bsymbolic",) if self.system.platform == "linux" else ()
+        return (*own_symbols, *self.options)
 
     def run(self, arguments: Sequence[str | Path], progress: str = "") -> str:
         # Without a target, zig builds for this very processor. It also adds debugging information.
@@ -36,7 +43,7 @@ class Zig(Compiler):
         # Its own copy of each library would never be used again.
         with tempfile.TemporaryDirectory(prefix="opdeck-", ignore_cleanup_errors=True) as scratch:
             caches = {"ZIG_LOCAL_CACHE_DIR": scratch, "ZIG_GLOBAL_CACHE_DIR": _runtime_cache()}
-            return self._run(["c++", *defaults, *self.options, *words], progress, caches)
+            return self._run(["c++", *defaults, *self._options, *words], progress, caches)
 
 
 def installed_zig() -> str | None:
