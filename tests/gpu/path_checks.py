@@ -155,6 +155,20 @@ def test_linear_on_planes_with_every_tile(rig, generator, inputs, dtype, bits, g
     rig.check("linear", *linear.on_planes(next(linear._every_operator(generator, "", x, layout))))
 
 
+@pytest.mark.parametrize(("bits", "group_size"), [(8, 200), (8, 64), (4, 32)])
+@pytest.mark.parametrize(
+    ("inputs", "dtype"),
+    [*((2, dtype) for dtype in FLOAT_TYPES), *((27, t) for t in FLOAT_TYPES[1:])],
+)
+def test_linear_without_tensor_cores(rig, generator, monkeypatch, inputs, dtype, bits, group_size):
+    monkeypatch.setattr("opdeck.ops.linear.triton.planar.has_tensor_cores", lambda: False)
+    x, layout = normal(generator, inputs, 200, dtype=dtype), Layout(20, 200, bits, group_size)
+    x[0] *= 1e6 if dtype is torch.bfloat16 else 1  # beyond fp16
+    for sample in linear._every_operator(generator, "", x, layout):
+        for twin in linear.on_planes(sample):
+            rig.check("linear", twin)
+
+
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_linear_on_planes_reads_every_code_exactly(rig, bits, dtype):

@@ -5,11 +5,16 @@ import re
 import sys
 
 import pytest
+import torch
 from support import run
 
 from opdeck.cli import main
-from opdeck.op_builder import all_ops
-from opdeck.op_builder.gpu.assembly import amd_resources
+from opdeck.op_builder import Sample, all_ops
+from opdeck.op_builder.gpu.ahead_of_time import Architecture, compile_calls, launching_nothing
+from opdeck.op_builder.gpu.assembly import amd_resources, nvidia_resources
+from opdeck.ops._common.tensor_cores import has_tensor_cores
+from opdeck.ops.linear import planes
+from opdeck.ops.linear.layout import Layout
 
 COUNTERS = ("count_steps", "count_coded_step")
 TARGETS = {
@@ -111,6 +116,37 @@ def test_the_product_on_planes_uses_tensor_cores_and_wide_loads(build, target):
             assert "x128" in row["loads (bits)"], row  # beside one narrow factor for each block
         elif row["kernel"] == "multiply":
             assert wide_share(row["loads (bits)"]) >= 0.5, row
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_t4_decodes_without_a_dot_and_leaves_prompts_to_cublas(tmp_path, dtype):
+    layout = Layout(512, 1024, 4, 32)
+    words, numbers = planes.shapes_of(layout)
+    weight, grid = torch.zeros(words, dtype=torch.int16), torch.zeros(numbers, dtype=torch.bfloat16)
+
+    def compiled(inputs):
+        args = (torch.zeros(inputs, 1024, dtype=dtype), weight, grid, None, *layout)
+        calls = [Sample("planar_linear", args)]
+        ((_, kernel),) = compile_calls(OPS["linear"], Architecture.parse("cuda:75"), calls)
+        return kernel
+
+    decoding = compiled(1)
+    assert decoding.name == "multiply" and "tt.dot" not in decoding.asm["ttir"]
+    (cubin := tmp_path / "multiply.cubin").write_bytes(decoding.asm["cubin"])
+    used = nvidia_resources(decoding.asm["ptx"], cubin)
+    assert used.spilled_bytes == 0 and used.loads[128] > used.loads[32]
+    assert decoding.metadata.shared <= 1024  # so no weight passes through it
+    with torch.profiler.profile(record_shapes=True) as profile:
+        assert compiled(17).name == "read_runs"
+    products = [event.input_dtypes for event in profile.events() if event.name == "aten::mm"]
+    assert products == [["c10::Half"] * 3]
+
+
+def test_the_compiler_is_asked_for_tensor_cores():
+    expected = {"cuda:75": False, "cuda:80": True, "hip:gfx1030": False, "hip:gfx1100": True}
+    for target, has_them in expected.items():
+        with launching_nothing(Architecture.parse(target)):
+            assert has_tensor_cores() == has_them, target
 
 
 def test_the_quantizers_arithmetic_is_ieee(build):

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from triton.backends.compiler import GPUTarget
     from triton.compiler import CompiledKernel
 
+_TARGETS = r"cuda:(75|8[0679]|90|10[03]|110|12[01])|hip:gfx(9[\da]{2}|1\d{3})"
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 
 
@@ -40,10 +41,10 @@ class Architecture:
 
     @classmethod
     def parse(cls, text: str) -> "Architecture":
-        if not re.fullmatch(r"cuda:(8[0679]|90|10[03]|110|12[01])|hip:gfx(9[\da]{2}|1\d{3})", text):
+        if not re.fullmatch(_TARGETS, text):
             raise ValueError(
                 f"{text!r} is not a target such as cuda:80, cuda:90 or hip:gfx942 "
-                "(cuda takes a compute capability of 8.0 or later, without its dot)"
+                "(cuda takes a compute capability of 7.5 or later, without its dot)"
             )
         return cls(*text.split(":"))
 
@@ -91,9 +92,8 @@ def build(builder: Declaration, architecture: Architecture, folder: Path) -> Ite
         stem = path_for(source.name)
         ptx, cubin = stem.with_suffix(".ptx"), stem.with_suffix(".cubin")
         cuda.compile_device_code(builder, source, architecture.name, ptx, cubin)
-        yield Artifact(
-            source.name, "", ptx, nvidia_resources(ptx.read_text(encoding="utf-8"), cubin)
-        )
+        resources = nvidia_resources(ptx.read_text(encoding="utf-8"), cubin)
+        yield Artifact(source.name, "", ptx, resources)
 
 
 def compile_calls(

@@ -13,6 +13,7 @@ from opdeck.op_builder.checks import require
 from opdeck.op_builder.contract.operator import Function
 from opdeck.op_builder.gpu.launch_plans import allocate, call_torch, planned
 from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops._common.triton import (
     contiguous,
     divide_up,
@@ -90,7 +91,7 @@ def _configurations(shapes: Shapes) -> dict[str, Function]:
     heads = min(sharers, max(_TILE // block, 1))
     tokens = max(_TILE // block // heads, 1)
     tiles = [_Tile(heads, tokens, False, warps_for(heads * tokens * block), n) for n in (4, 16)]
-    if shapes.dtype in HALF_TYPES and block <= _LARGEST_DOT:
+    if shapes.dtype in HALF_TYPES and block <= _LARGEST_DOT and has_tensor_cores():
         # Tensor cores take 16 rows at least, and over 64 x 64 scores would not fit in registers.
         dot = _Tile(min(max(heads, 16), 64), min(_TILE // block, 64), True, 4, 4)
         dots = [dot, dot._replace(programs_a_processor=16)]

@@ -1,5 +1,7 @@
 """The product on planes by the vendor's own matrix product, which is at its best with many rows."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -50,6 +52,37 @@ def _multiply_into(
         torch.mm(*factors, out=part)
     else:
         torch.addmm(bias.narrow(0, first, count).to(x.dtype), *factors, out=part)
+
+
+def in_fp16(
+    x: Tensor,
+    weights: list[Tensor],
+    grids: list[Tensor],
+    biases: list[Tensor],
+    sizes: list[int],
+    *format: int,
+) -> Tensor:
+    """`planar_linears` for a card whose tensor cores take no bf16. Each row is scaled to fit."""
+    if x.dtype is torch.float16:
+        return planar_linears(x, weights, grids, biases, sizes, *format)
+    units = call_torch(_largest_in_rows, x)
+    y = planar_linears(call_torch(_scaled_down, x, units), weights, grids, [], sizes, *format)
+    return call_torch(_scaled_up, y, units, biases)
+
+
+def _largest_in_rows(x: Tensor) -> Tensor:
+    return x.abs().amax(-1, keepdim=True).float().clamp_(min=torch.finfo(x.dtype).tiny)
+
+
+def _scaled_down(x: Tensor, units: Tensor) -> Tensor:
+    return torch.div(x, units, out=x.new_empty(x.shape, dtype=torch.float16))
+
+
+def _scaled_up(y: Tensor, units: Tensor, biases: Sequence[Tensor]) -> Tensor:
+    result = torch.empty_like(y, dtype=torch.bfloat16)
+    if biases:
+        return torch.addcmul(torch.cat(list(biases)), y, units, out=result)
+    return torch.mul(y, units, out=result)
 
 
 def read_rows(

@@ -1,6 +1,6 @@
 """The operators on planes on a GPU: tile sizes around one tensor-core program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -14,9 +14,11 @@ from opdeck.op_builder import Sample, Tuner
 from opdeck.op_builder.contract.operator import Function
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops._common.triton import as_rows, divide_up, launch, processor_count, size_class
 from opdeck.ops.linear import operators, planes
 from opdeck.ops.linear.layout import BLOCK, Layout
+from opdeck.ops.linear.routing import in_blocks
 
 from . import dequantized
 from . import planar_programs as programs
@@ -24,6 +26,7 @@ from .inputs import aligned, assert_in_range, in_experts_order, rounded, safe_ch
 
 _INPUTS = (8, 16, 32, 64, 256, 1024)  # the classes of x's rows
 _MANY_INPUTS = 256  # from this class on, dequantizing may cost less than a better product saves
+_MOST_SINGLY = 16  # inputs that each read the weight, where a dot would get no tensor cores
 # In weights. With fewer, the launch takes most of the time. More behave like so many.
 _SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**18, 2**26
 _MOST_ROWS = 16384  # of an example, whose results would otherwise outgrow its weight
@@ -59,6 +62,8 @@ def _tiles(dtype: torch.dtype, inputs: int, rows: int, processors: int) -> list[
 
     With few inputs a program's warps share its columns, so that enough loads are in flight.
     """
+    if inputs <= _MOST_SINGLY and not has_tensor_cores():
+        return [_Tile(1, 16, 8, 8), _Tile(1, 16, 4, 4)]
     if inputs <= 8:
         least = 8 if is_cuda() else 16  # only NVIDIA's tensor cores take so few
         return [_Tile(least, 16, 8, 8), _Tile(least, 16, 4, 4), _Tile(least, 32, 4, 4)]
@@ -73,7 +78,13 @@ def _tiles(dtype: torch.dtype, inputs: int, rows: int, processors: int) -> list[
     return [*((large, small) if is_large else (small, large)), _Tile(128, 64, 1, 4)]
 
 
+def _needs_vendors_product(dtype: torch.dtype, inputs: int) -> bool:
+    return inputs > _MOST_SINGLY and dtype in HALF_TYPES and not has_tensor_cores()
+
+
 def _configurations(shapes: Shapes) -> dict[str, Function]:
+    if _needs_vendors_product(shapes.dtype, shapes.inputs):
+        return {"torch": dequantized.in_fp16}
     tiles = _tiles(shapes.dtype, shapes.inputs, shapes.layout.out_features, shapes.processors)
     found: dict[str, Function] = {str(tile): partial(_on_tile, tile) for tile in tiles}
     if shapes.inputs >= _MANY_INPUTS:
@@ -116,6 +127,8 @@ def planar_linears(
         layout = Layout(min(rows, _MOST_ROWS, _LARGEST_EXAMPLE // width), *format)
         shapes = Shapes(x.dtype, size_class(inputs, _INPUTS), layout, grids[0].dtype, processors)
         multiply = tuner.choose(shapes, x.device)
+    elif _needs_vendors_product(x.dtype, inputs):
+        multiply = dequantized.in_fp16
     else:
         multiply = partial(_on_tile, _tiles(x.dtype, inputs, rows, processors)[0])
     return multiply(x, weights, grids, biases, sizes, *format)
@@ -140,13 +153,19 @@ def planar_experts(
     if not count:
         return x.new_empty(*choices.shape, rows)
     safe = safe_choices(choices, experts)
+    if _needs_vendors_product(x.dtype, count // experts):
+
+        def by_vendor(inputs: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+            return dequantized.in_fp16(inputs, [pick(weight)], [pick(grid)], [], [rows], *format)
+
+        return in_blocks(x, safe.view(choices.shape), experts, rows, by_vendor)
     tile = _tiles(x.dtype, count // experts, rows, processor_count(x.device))[0]
     x = x.expand(*choices.shape, -1).flatten(0, 1)
 
     def product(inputs: Tensor, routes: Tensor) -> Tensor:
         return _multiply(inputs, ([weight], [grid], []), [rows], format, tile, routes)
 
-    if count > experts:
+    if count > experts and tile.inputs > 1:
         y = in_experts_order(x, safe, experts, tile.inputs, product)
     else:  # few share an expert, so sorting would not pay
         each = torch.arange(count + 1, device=x.device)

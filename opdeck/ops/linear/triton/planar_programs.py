@@ -85,6 +85,7 @@ def multiply(
     - `routes`, unless None, has each tile of inputs' expert, its first row and its expert's end.
     - A group has PER_GROUP blocks, or 0 if it is the whole row.
     - RAGGED: the last turn of the loop reaches past `width`.
+    - With one input there is no dot: each of a block's 32 columns keeps a sum of its own.
     """
     PLANES: tl.constexpr = 16 // BITS
     DTYPE: tl.constexpr = x.dtype.element_ty if factors is None else tl.float16
@@ -112,12 +113,16 @@ def multiply(
     lane = tl.arange(0, 32)
     words_at = weight + (stored * runs * 16 + row % 16) * 32 + lane[None, :]
     grid_at = stored * groups * 16 + row % 16
-    x_at = x + which * x_stride + lane[:, None]
+    COLUMNS: tl.constexpr = 32 if INPUTS == 1 else INPUTS
+    x_lane = lane[None, :] if INPUTS == 1 else lane[:, None]
+    x_at = x + which * x_stride + x_lane
+    if INPUTS == 1:  # each row loads x for itself, or the weights would have to change threads
+        x_at = tl.broadcast_to(x_at, (ROWS, 32))
     if SPLITS == 1:
-        split, sums = 0, tl.zeros((ROWS, INPUTS), tl.float32)
+        split, sums = 0, tl.zeros((ROWS, COLUMNS), tl.float32)
     else:
         split = tl.arange(0, SPLITS)[:, None, None]
-        sums = tl.zeros((SPLITS, ROWS, INPUTS), tl.float32)
+        sums = tl.zeros((SPLITS, ROWS, COLUMNS), tl.float32)
     for first_run in range(0, runs, SPLITS):
         run = first_run + split
         words = tl.load(words_at + (tl.minimum(run, runs - 1) if RAGGED else run) * 512)
@@ -125,17 +130,30 @@ def multiply(
             block = run * PLANES + plane
             present = which < end
             if RAGGED:
-                present &= block * 32 + lane[:, None] < width
+                present &= block * 32 + x_lane < width
             values = operand(tl.load(x_at + block * 32, present, other=0), DTYPE)
-            codes = _codes(words, plane, BITS, DTYPE)
+            codes = _codes(words, plane, BITS, tl.float16 if INPUTS == 1 else DTYPE)
             if PER_GROUP or BITS == 4:
                 group = block // PER_GROUP if PER_GROUP else 0
                 if RAGGED:
                     group = tl.minimum(group, groups - 1)
-                scale, offset = _scale_and_offset(grid, grid_at + group * 16, row >= 0, BITS)
+                if INPUTS == 1:  # with a last dimension, a thread would load it for each column
+                    own = tl.max(grid_at + group * 16, -1)
+                    scale, offset = _scale_and_offset(grid, own, own >= 0, BITS)
+                    scale = tl.expand_dims(scale, -1)
+                    if BITS == 4:
+                        offset = tl.expand_dims(offset, -1)
+                else:
+                    scale, offset = _scale_and_offset(grid, grid_at + group * 16, row >= 0, BITS)
             if factors is not None:
                 at = factors + 2 * (which * (x_stride // 32) + block)
                 counts = (which < end) & (block * 32 < width)
+            if INPUTS == 1:
+                terms = widen(codes)
+                if PER_GROUP or BITS == 4:
+                    terms = terms * scale + offset
+                sums += terms * (widen(values) if factors is None else values * load(at, counts))
+            elif factors is not None:
                 dots = tl.dot(codes, values) * load(at, counts)
                 sums += dots * scale if PER_GROUP or BITS == 4 else dots
                 if BITS == 4:
@@ -147,6 +165,8 @@ def multiply(
                     codes *= operand(scale, DTYPE)
                 sums = tl.dot(operand(codes, DTYPE), values, sums)
 
+    if INPUTS == 1:
+        sums = tl.sum(sums, -1, keep_dims=True)
     total = sums if SPLITS == 1 else tl.sum(sums, 0)
     if BITS == 8 and not PER_GROUP:
         total *= load(grid + grid_at, row >= 0)

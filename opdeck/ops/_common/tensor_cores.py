@@ -1,0 +1,29 @@
+"""Whether Triton's `dot` reaches the current card's tensor cores, which its compiler is asked.
+
+On a T4 it does not, though the vendor's own product does.
+"""
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+from .triton import INTERPRETED
+
+_answers: dict[str, bool] = {}  # by target
+
+
+def has_tensor_cores() -> bool:
+    if INTERPRETED:
+        return True
+    target = triton.runtime.driver.active.get_current_target()
+    if (key := repr(target)) not in _answers:
+        source = triton.compiler.ASTSource(_square, {"matrix": "*fp16"})
+        # That is its name for every vendor's layout of such a product.
+        _answers[key] = "#mma" in triton.compile(source, target).asm["ttgir"]
+    return _answers[key]
+
+
+@triton.jit
+def _square(matrix):
+    at = matrix + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    tl.store(at, tl.dot(tl.load(at), tl.load(at)).to(tl.float16))
