@@ -109,6 +109,19 @@ def test_a_replay_takes_no_python_and_no_memory_for_each_step():
     assert len({t.untyped_storage().data_ptr() for s in program.steps for t in s.outputs}) <= 6
 
 
+def test_dtypes_optionals_lists_and_texts_reach_torch_without_python():
+    x = torch.randn(6, 6)
+
+    def work():
+        return x.sum([0], dtype=torch.float64), torch.div(x, x.t(), rounding_mode="floor")
+
+    replay, results, graph = captured(work)
+    assert program_of(graph).ways == ["dispatcher"] * 2
+    x.normal_()
+    replay()
+    assert_bits(results, work())
+
+
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_another_thread_count_than_the_captures(threads):
     x, weight = torch.randn(400, 64), ops.pack_weight(torch.randn(64, 64))
