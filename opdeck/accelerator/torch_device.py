@@ -250,14 +250,16 @@ class TorchAccelerator(Accelerator):
 
     def set_stream(self, stream: StreamLike | None) -> None:
         if stream is not None:
-            (self._queues.make_current if self._queues else self._member("set_stream"))(stream)
+            (self._queues.switch if self._queues else self._member("set_stream"))(stream)
 
     def current_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
         if (queues := self._queues) is None:
             return self._on_device("current_stream", device_index, device)
-        if (only := queues.only_device) and device_index is None and device is None:
-            return queues.thread.current.get(only) or queues.defaults[only]
-        return queues.current(device_index, device)
+        place = queues.only_device
+        if place is None or device_index is not None or device is not None:
+            index = self._index(device_index, device)
+            place = place or self.device(index)
+        return queues.thread.current.get(place) or queues.defaults[place]
 
     def default_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
         if queues := self._queues:

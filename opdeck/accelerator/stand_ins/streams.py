@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch.types import Device
@@ -16,11 +16,14 @@ from ..abstract import Accelerator
 from ..events import HostEvent
 from ..protocols import EventLike, StreamLike
 
+# A stream's device, the stream that was current there, and the device that was current.
+_Switch = tuple[torch.device, StreamLike | None, torch.device]
+
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.current: dict[torch.device, StreamLike | None] = {}
-        self.open_blocks: list[AbstractContextManager[None]] = []
+        self.open_blocks: list[_Switch] = []
 
 
 _thread = _ThreadState()
@@ -61,13 +64,11 @@ class OrderedStream:
         self.queues.accelerator.synchronize(self.device.index)
 
     def __enter__(self) -> OrderedStream:
-        block = self.queues.using(self)
-        block.__enter__()
-        _thread.open_blocks.append(block)
+        _thread.open_blocks.append(self.queues.switch(self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _thread.open_blocks.pop().__exit__(None, None, None)
+        self.queues.switch_back(*_thread.open_blocks.pop())
 
 
 class WaitingEvent(HostEvent):
@@ -84,7 +85,7 @@ class WaitingEvent(HostEvent):
         super().record(stream)
 
     def wait(self, stream: object = None) -> None:
-        stream = self.queues.current() if stream is None else stream
+        stream = self.queues.accelerator.current_stream() if stream is None else stream
         if not (isinstance(stream, OrderedStream) and stream.device == self.device):
             self.synchronize()
 
@@ -124,29 +125,32 @@ class Queues:
     def resolve(self, device_index: Device = None, device: Device = None) -> torch.device:
         return self.accelerator.device(self.accelerator._index(device_index, device))
 
-    def current(self, device_index: Device = None, device: Device = None) -> StreamLike:
-        device = self.resolve(device_index, device)
-        return _thread.current.get(device) or self.defaults[device]
-
-    def make_current(self, stream: StreamLike) -> None:
-        """As on CUDA, its device becomes the current one."""
+    def switch(self, stream: StreamLike) -> _Switch:
+        """Makes it current. As on CUDA, its device becomes the current one too."""
         device = self.only_device or self.resolve(getattr(stream, "device", None))
-        if not self.only_device and device != self.resolve():
+        outer_device, outer = self.only_device or self.resolve(), _thread.current.get(device)
+        if device != outer_device:
             self.accelerator.set_device(device.index)
         _thread.current[device] = None if stream is self.defaults.get(device) else stream
+        return device, outer, outer_device
+
+    def switch_back(
+        self, device: torch.device, outer: StreamLike | None, outer_device: torch.device
+    ) -> None:
+        _thread.current[device] = outer
+        if device != outer_device:
+            self.accelerator.set_device(outer_device.index)
+
+    def using(self, stream: StreamLike | None) -> AbstractContextManager[object]:
+        if stream is None:
+            return nullcontext()
+        return stream if isinstance(stream, OrderedStream) else self._using_another(stream)
 
     @contextmanager
-    def using(self, stream: StreamLike | None) -> Iterator[None]:
-        if stream is None:
-            yield
-            return
-        device = self.only_device or self.resolve(getattr(stream, "device", None))
-        outer_device = self.only_device or self.resolve()
-        outer = _thread.current.get(device)
-        self.make_current(stream)
+    def _using_another(self, stream: StreamLike) -> Iterator[None]:
+        """A vendor's stream counts as current, and the work stays on the one queue."""
+        switch = self.switch(stream)
         try:
             yield
         finally:
-            _thread.current[device] = outer
-            if device != outer_device:
-                self.accelerator.set_device(outer_device.index)
+            self.switch_back(*switch)
