@@ -3,9 +3,10 @@
 from opdeck.op_builder import OpBuilder
 from opdeck.ops._common.optimizers.operators import Operators
 
+from . import foreach
 from .reference import RULE
 
-OPERATORS = Operators(RULE)
+OPERATORS = Operators(RULE, foreach.take_step)
 
 
 class AdamBuilder(OpBuilder):

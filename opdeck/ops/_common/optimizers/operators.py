@@ -24,7 +24,9 @@ class Operators:
     costs as much as updating it.
     """
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(
+        self, rule: Rule, take_step: Callable[[Rule, Call], None] = reference.take_step
+    ) -> None:
         self.rule = rule
         settings = (
             f"{_TYPES[kind]} {name}" for name, kind in rule.settings.__annotations__.items()
@@ -46,7 +48,7 @@ class Operators:
                 outputs=partial(
                     self._on_lists, partial(_check, has_offsets=has_offsets), has_offsets
                 ),
-                reference=partial(self._on_lists, reference.take_step, has_offsets),
+                reference=partial(self._on_lists, take_step, has_offsets),
             )
             state = f"Tensor(c!) moments, {'Tensor(e!) offsets, ' * has_offsets}Tensor(d!) steps"
             packed = Operator(

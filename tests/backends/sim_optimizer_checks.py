@@ -1,0 +1,54 @@
+"""The optimizers on a device that has none of our kernels. Run by test_sim.py."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from opdeck.backends.sim import kernels
+from opdeck.optim import FusedAdam, FusedAdamW
+
+SIM = "sim:0"
+pytestmark = pytest.mark.usefixtures("accelerator")
+
+
+def started(kind, device, shapes, **options):
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn(param.shape, generator=generator).to(device)
+    return params, kind(params, **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight_decay": 0.1, "maximize": True, "amsgrad": True},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True, "betas": (0.0, 0.9)},
+    ],
+)
+def test_adam_follows_torchs_when_the_counts_differ(options):
+    results = []
+    for kind, device in ((FusedAdam, SIM), (torch.optim.Adam, "cpu")):
+        params, optimizer = started(kind, device, [(), (0,), (3, 5), (7,)], lr=0.1, **options)
+        for step in range(4):
+            params[-1].grad = params[-1] * 2 if step % 2 else None
+            optimizer.step()
+        results.append(([param.cpu() for param in params], optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*results, check_device=False)
+
+
+def test_adamw_makes_no_more_calls_for_a_tensor_than_torchs():
+    def launches(kind, tensors):
+        _, optimizer = started(kind, SIM, [(3, 5)] * tensors)
+        optimizer.step()
+        with mock.patch.object(kernels, "launch", wraps=kernels.launch) as launch:
+            optimizer.step()
+        return launch.call_count
+
+    ours, torchs = (
+        [launches(kind, tensors) for tensors in (2, 12)] for kind in (FusedAdamW, torch.optim.AdamW)
+    )
+    assert 0 < ours[1] - ours[0] <= torchs[1] - torchs[0]
+    assert ours[0] <= torchs[0] + 12  # for the corrections, which torch works out on the host
