@@ -45,6 +45,7 @@ Kwargs: TypeAlias = Mapping[str, Any]
 _optimizers = importlib.import_module("torch.optim.optimizer")  # torch.optim hides the attribute
 _are_transforms_active = _C._are_functorch_transforms_active
 
+add_to_each = torch._foreach_add_  # in a few launches, however many tensors
 any_requires_grad = _C._any_requires_grad
 assert_async = torch._assert_async
 below_autograd = _C._AutoDispatchBelowAutograd

@@ -21,6 +21,7 @@ from opdeck.accelerator import Accelerator
 from .capture_state import is_capturing, this_thread
 from .step import Step, run_steps
 
+_ASSERTION = torch.ops.aten._assert_async
 _HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
 
@@ -120,7 +121,8 @@ class _Recorder(TorchDispatchMode):
             return result
         if torch.Tag.data_dependent_output in func.tags:
             raise _refuse(f"{func} (item(), bool() or the like)")
-        if written or outputs:
+        is_device_assertion = func.overloadpacket is _ASSERTION and not inputs[0].is_cpu
+        if written or outputs or is_device_assertion:
             # Aliases keep this moment's shapes and strides, whatever happens to the tensors later.
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
             fresh = [None if any(o is t for t in written) else o.detach() for o in outputs]

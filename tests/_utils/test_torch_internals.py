@@ -424,6 +424,13 @@ def distributed():
     assert len(inspect.signature(register).parameters) == 3
 
 
+@check("add_to_each")
+def each_gets_its_own_integer_exactly():
+    tensor = torch.zeros(2, dtype=torch.int64)
+    internals.add_to_each(tensor.split(1), [2**62 + 1, -3])
+    assert tensor.tolist() == [2**62 + 1, -3]
+
+
 @check("grouped_product")
 def grouped_product():
     assert "offs=None" in str(aten._grouped_mm.default._schema)

@@ -1,13 +1,16 @@
 """What the ops do on a device that is not the host. Run by test_sim.py."""
 
+import copy
 import sys
 from dataclasses import replace
 
 import pytest
 import torch
+from gpu import hardware_checks
 from models import error
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opdeck.nn import TrainableEmbeddingBags
 from opdeck.op_builder import KernelFallbackWarning
 from opdeck.op_builder.selection.packing import weight_packing
 from opdeck.ops import LinearBuilder
@@ -35,8 +38,9 @@ class ProductTypes(TorchDispatchMode):
 def input_gradient(product, x, grad):
     """And the dtypes of the matrix products that gave it."""
     y = product(x := x.to(SIM).requires_grad_())
-    with ProductTypes() as products:
-        y.backward(grad.to(SIM))
+    grad = grad.to(SIM)
+    with ProductTypes() as products, hardware_checks.refusing_waits():
+        y.backward(grad)
     return x.grad.cpu(), products.seen
 
 
@@ -108,3 +112,25 @@ def test_a_backends_own_product_gets_tiles_only_if_it_is_right(accelerator):
     assert packing("right", reference.quantized_linear) == "tiles"
     with pytest.warns(KernelFallbackWarning, match="disagrees"):
         assert packing("wrong", wrong) == "rows"
+
+
+def test_embedding_training_neither_waits_nor_breaks_a_capture():
+    hardware_checks.test_a_wait_would_be_noticed()
+    hardware_checks.test_the_host_does_not_wait_for_it("embedding_training")
+    hardware_checks.test_a_graph_replays_it("embedding_training")
+
+
+def test_a_graph_holds_a_whole_step_of_trainable_tables(accelerator):
+    eager = TrainableEmbeddingBags([(9, 8), (5, 4)], optimizer="adam", device=SIM)
+    graphed, graph = copy.deepcopy(eager), accelerator.create_graph()
+    indices, offsets = torch.tensor([8, 1, 1, 4], device=SIM), torch.tensor([0, 3, 4], device=SIM)
+    with accelerator.capture_to_graph(graph):
+        graphed(indices, offsets).square().sum().backward()
+    for _ in range(2):
+        eager(indices, offsets).square().sum().backward()
+        accelerator.replay_graph(graph)
+        indices -= 1
+    assert graphed.steps == 2
+    torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="out of range"):
+        accelerator.replay_graph(graph)

@@ -1,6 +1,8 @@
 """What only a real device shows: streams, graphs, a second device, and moving a module there."""
 
+import contextlib
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -17,14 +19,30 @@ accelerator = opdeck.get_accelerator()
 
 def calls(op):
     """Each operator through the dispatcher, its arguments, and the results of a plain call."""
-    first_samples = {s.operator: s for s in reversed(list(samples_of(OPS[op], quick=True)))}
-    for name, sample in first_samples.items():
-        operator = getattr(torch.ops.opdeck, name).default
+    for sample in samples_of(OPS[op], quick=True):
+        if OPS[op].kernel_operators[sample.operator].host_only:
+            continue
+        operator = getattr(torch.ops.opdeck, sample.operator).default
 
         def call(args, operator=operator):
             return tensors_in([operator(*args), args])
 
         yield call, sample.args, call(copy_arguments(sample.args, DEVICE))
+
+
+@contextlib.contextmanager
+def refusing_waits():
+    if DEVICE == "sim":
+        with mock.patch.object(torch.sim.Stream, "synchronize", side_effect=RuntimeError("a wait")):
+            yield
+    elif DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    else:
+        pytest.skip(f"torch cannot tell when the host waits for {DEVICE}")
 
 
 def assert_same(actual, expected):
@@ -44,6 +62,21 @@ def test_a_graph_replays_it(op):
                 tensor.copy_(value)
             accelerator.replay_graph(graph)
             assert_same(results, expected)
+
+
+def test_a_wait_would_be_noticed():
+    with pytest.raises(RuntimeError), refusing_waits():
+        torch.tensor([1, 2], device=DEVICE)
+
+
+@each_op
+def test_the_host_does_not_wait_for_it(op):
+    for call, args, _ in calls(op):
+        if op == "embedding" and args[6] is None:
+            continue  # with no `status` to count in, it waits in order to name a bad index
+        moved = copy_arguments(args, DEVICE)
+        with refusing_waits():
+            call(moved)
 
 
 @each_op

@@ -10,12 +10,14 @@ from torch.autograd.graph import Node
 
 from opdeck._utils.torch_internals import (
     accumulates,
+    assert_async,
     direct_apply,
     is_full_backward,
     is_transformed,
 )
 from opdeck.embeddings.plan import POOLINGS
 from opdeck.op_builder.checks import refusal
+from opdeck.op_builder.contract.target import target_for
 from opdeck.ops.embedding_training.operators import pool
 
 from .backward_pass import BackwardPass, Tables, current_pass, is_in_backward
@@ -69,7 +71,8 @@ class Lookup(torch.autograd.Function):
         ctx.features = features = list(module.feature_table_map)
         ctx.pooling = pooling = POOLINGS.index(module.pooling)
         result, is_bad = pool(read, features, indices, offsets, scales, pooling)
-        if not (stepping and stepping.is_wrapped) and is_bad:
+        is_checked = stepping and stepping.is_wrapped
+        if not is_checked and (is_bad if is_bad.is_cpu else _is_found_bad(is_bad)):
             check_request(read, features, indices, offsets)
             raise refusal("indices or offsets changed during the lookup")
         # A checkpoint is recomputing. Its nested pass may end on another device's thread, from
@@ -100,6 +103,14 @@ def look_up(
         scales = scales.float()
     apply = Lookup.apply if is_transformed() else _apply
     return apply(module, stepping, indices, offsets, scales, *leaves)
+
+
+def _is_found_bad(is_bad: Tensor) -> bool:
+    """Naming a fault takes a wait, which a graph cannot do. There the device raises it."""
+    if not target_for(is_bad.device.type).is_capturing():
+        return bool(is_bad)
+    assert_async(~is_bad, "opdeck: an embedding index or offset is out of range")
+    return False
 
 
 def _gradients(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:

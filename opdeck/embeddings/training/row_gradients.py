@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck.ops._common.transfers import integers_on
 from opdeck.ops.embedding_training.reference import MEAN, NONE
 
 from .requests import indices_per_feature
@@ -94,9 +95,8 @@ class Gathered:
         for parts in lookups:
             pairs += [(part.indices, part.per_index()) for part in parts if part.table == table]
         indices, grad = (torch.cat(each) for each in zip(*pairs, strict=True))
-        return RowGradient(
-            grad, [table], indices, indices.new_tensor([0, len(indices)]), None, NONE
-        )
+        offsets = integers_on(indices.device, [0, len(indices)])
+        return RowGradient(grad, [table], indices, offsets, None, NONE)
 
 
 def are_the_same(tables: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import from_magnitude, magnitude_of
+from opdeck.ops._common.transfers import integers_on
 from opdeck.ops.adagrad import reference as adagrad
 from opdeck.ops.adam import reference as adam
 from opdeck.ops.quantizer.reference import noise
@@ -39,7 +40,9 @@ def lookups_of(tables: Tensors, features: Sequence[int], *request: Any) -> Looku
     count, offsets, rows = indices.shape[0], offsets.long(), indices.long()
     batch, sizes = (offsets.shape[0] - 1) // len(features), [tables[t].shape for t in features]
     *columns, width = accumulate((size[1] for size in sizes), initial=0)
-    about = torch.tensor([list(features), [size[0] for size in sizes], columns], device=rows.device)
+    about = integers_on(rows.device, [*features, *(size[0] for size in sizes), *columns]).view(
+        3, -1
+    )
     positions, lengths = torch.arange(count, device=rows.device), offsets.diff()
     starts = torch.zeros(count + 1, dtype=torch.int64, device=rows.device)
     inner = offsets[1:-1].clamp(0, count)

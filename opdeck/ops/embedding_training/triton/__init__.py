@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opdeck.op_builder import Sample
 from opdeck.op_builder.checks import require
+from opdeck.ops._common.transfers import integers_on
 from opdeck.ops._common.triton import launch, power_of_two, warps_for
 from opdeck.ops.adagrad import reference as adagrad
 from opdeck.ops.adagrad import triton as adagrad_rule
@@ -23,13 +24,13 @@ from . import programs
 
 
 def _about(tables: Tensors, moments: Tensors) -> Tensor:
-    rows = []
+    numbers = []
     for number, table in enumerate(tables):
         addresses = [t.data_ptr() for t in (table, *moments[number :: len(tables)], table, table)]
         require(all(addresses), "a table or a moment has no memory")
         signed = [a - (a >> 63 << 64) for a in addresses[:3]]  # Intel's have their top bit set
-        rows.append([table.shape[1], *signed])
-    return torch.tensor(rows, device=tables[0].device)
+        numbers += [table.shape[1], *signed]
+    return integers_on(tables[0].device, numbers)
 
 
 def _block(tables: Tensors) -> int:
@@ -58,7 +59,7 @@ def update_rows_(
 ) -> None:
     found, (rule, lr, eps, decay, beta1, beta2) = lookups_of(tables, *rest[:5]), rest[5:]
     about = _about(tables, moments)
-    bases = found.rows.new_tensor(list(accumulate(map(len, tables), initial=0)))
+    bases = integers_on(grad.device, list(accumulate(map(len, tables), initial=0)))
     keys, order = (bases[found.tables] + found.rows).sort(stable=True)
     firsts = torch.searchsorted(keys, torch.stack([keys, keys + 1], 1))
     advance = None
