@@ -69,7 +69,7 @@ def tiles_of(weight: QuantizedWeight) -> Tensor:
 
 
 def _in_tiles(weight: QuantizedWeight) -> QuantizedWeight:
-    is_devices_own = weight.packing in ("rows", "planes")
+    is_devices_own = weight.packing in ("rows", "prepared", "planes")
     return repacked(weight, torch.device("cpu"), "tiles") if is_devices_own else weight
 
 

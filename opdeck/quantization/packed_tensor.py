@@ -15,6 +15,8 @@ PART_NAMES = {
     "planes": ("packed", "grid"),
     "rows": ("packed", "grid"),
     "reordered": ("packed", "order"),
+    "prepared": ("packed", "grid", "numbers"),
+    "prepared, reordered": ("packed", "grid", "numbers", "order"),
     FLOAT: ("packed",),
 }
 
@@ -34,6 +36,7 @@ class PackedTensor(Tensor):
     code_layout: Layout
     packed: Tensor
     grid: Tensor
+    numbers: Tensor
     order: Tensor
     role: Role
 
@@ -54,4 +57,6 @@ def has_codes(tensor: Tensor) -> TypeGuard[PackedTensor]:
 def parts_of(weight: PackedTensor) -> tuple[Tensor, ...]:
     if weight.packing in ("tiles", FLOAT):
         return (weight.packed,)
-    return weight.packed, weight.order if weight.packing == "reordered" else weight.grid
+    if weight.packing in ("planes", "rows"):
+        return weight.packed, weight.grid
+    return tuple(getattr(weight, name) for name in PART_NAMES[weight.packing])

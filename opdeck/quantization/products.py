@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from opdeck._utils.tensors import HALF_TYPES
 from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
 from opdeck.ops.linear.layout import BLOCK
-from opdeck.ops.linear.routing import by_experts
+from opdeck.ops.linear.routing import by_experts, checked_rows
+from opdeck.ops.linear.rows import MOST_UNPACKED, has_product, to_floats
 from opdeck.ops.quantizer import fake_quantize
 
 from .packed_tensor import PackedTensor, has_codes, parts_of
-from .packings.matrix import FLOAT
-from .packings.registry import PACKINGS, READERS
+from .packings.matrix import FLOAT, PREPARED
+from .packings.registry import READERS
 
 # Many rows go in about so many pieces, or two products would triple the memory of the logits.
 _PIECES, _LEAST_ROWS = 64, 24
@@ -31,7 +33,7 @@ def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> 
     A few of GPT-2's last hidden values are hundreds of times the others, which rounding a block to
     int8 would erase. That alone moves its perplexity by up to 8%.
     """
-    if is_any_autocast_enabled():
+    if is_any_autocast_enabled() or not (weight.packing == "tiles" or _rounds(x, weight)):
         return multiply(x, weight, bias)
     rows = x.shape[:-1].numel()
     if torch.compiler.is_compiling() or is_transformed() or rows <= _LEAST_ROWS:
@@ -48,6 +50,13 @@ def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> 
     return y
 
 
+def _rounds(x: Tensor, weight: PackedTensor) -> bool:
+    """Whether their product rounds `x` to int8."""
+    if weight.packing == "planes":
+        return x.dtype not in HALF_TYPES
+    return x.is_cpu if weight.packing == "rows" else weight.packing not in PREPARED
+
+
 def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     """Multiplies the input and what rounding takes from it, in one pass over the weight."""
     wide = x.float()
@@ -62,7 +71,7 @@ def multiply_together(
     """Their products side by side from one call, or None if each needs its own."""
     first = weights[0]
     packing, scheme = first.packing, first.code_layout[1:]
-    if packing not in PACKINGS or not (linears := PACKINGS[packing].linears):
+    if packing == FLOAT or not (linears := READERS[packing].linears):
         return None
     for weight in weights:
         if weight.packing != packing or weight.code_layout[1:] != scheme:
@@ -82,11 +91,32 @@ def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
     reader, parts, layout = READERS[stack.packing], parts_of(stack), stack.code_layout
     if reader.experts:
         return reader.experts(x, *parts, choices, *layout)
+    needs_grad = x.requires_grad and torch.is_grad_enabled()
+    if 0 < choices.numel() <= len(stack.packed) and not (x.is_cpu or needs_grad):
+        return _multiply_by_chosen(x, stack, choices)
 
     def on_codes(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         return reader.linear(rows, *map(pick, parts), None, *layout)
 
     return by_experts(x, choices, len(stack.packed), layout.out_features, on_codes)
+
+
+def _multiply_by_chosen(x: Tensor, stack: PackedTensor, choices: Tensor) -> Tensor:
+    """A few tokens' product. It gathers their experts' codes, since the host knows no choice."""
+    chosen, is_bad = checked_rows(choices, len(stack.packed))
+    layout, parts = stack.code_layout, parts_of(stack)
+    inputs = x.expand(-1, choices.shape[1], -1).reshape(len(chosen), 1, layout.in_features)
+    is_unpacked = stack.packing == "rows" or (
+        stack.packing == "prepared" and not has_product(stack.grid, stack.numbers)
+    )
+    if is_unpacked and len(chosen) * layout.out_features * layout.in_features <= MOST_UNPACKED:
+        codes, grid = (part.index_select(0, chosen) for part in (parts[0], parts[-1]))
+        y = (inputs @ to_floats(codes, grid, x.dtype, layout).mT)[:, 0]
+    else:
+        linear = READERS[stack.packing].linear
+        each = zip(inputs, *(part.index_select(0, chosen) for part in parts), strict=True)
+        y = torch.cat([linear(*operands, None, *layout) for operands in each])
+    return y.masked_fill(is_bad[:, None], torch.nan).unflatten(0, choices.shape)
 
 
 def look_up(weight: PackedTensor, indices: Tensor) -> Tensor:

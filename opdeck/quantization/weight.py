@@ -68,16 +68,19 @@ class QuantizedWeight(PackedTensor):
     leading dimension.
 
     Attributes:
-        packing: "tiles", "planes", "rows" or "reordered"; "float" where codes could not be kept.
+        packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
+            "float" where codes could not be kept.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.
             tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
                 (`ops/linear/layout.py`).
             planes: int16 `[ceil(out / 16), runs, 512]` (`ops/linear/planes.py`).
             rows: uint8 `[out, ceil(in * bits / 8)]`.
+            prepared: as the device's product takes them (`ops/linear/rows.py`).
             float: the values, in the tensor's own shape.
-        grid: For rows, `[out, groups, 1 or 2]`: each group's scale, then its offset if it has one.
+        grid: For rows and prepared, `[out, groups, 1 or 2]`: each group's scale, then any offset.
             For planes, the same values as `[ceil(out / 16), groups, 16, 1 or 2]`.
+        numbers: For prepared, the grid as the device's product takes it, in this tensor's dtype.
         order: For reordered, `[in]`: the matrix's column for each column of the codes.
         role: What a write does.
         keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
@@ -104,10 +107,11 @@ class QuantizedWeight(PackedTensor):
         return nn.Parameter(weight) if state["is_parameter"] else weight
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
+        matrix = self.matrix.unprepared()
         state = _Pickled(
             version=PICKLE_VERSION,
-            parts=parts_of(self),
-            packing=self.packing,
+            parts=tuple(matrix.parts),
+            packing=matrix.packing,
             layout=tuple(self.code_layout),
             dtype=self.dtype,
             role=self.role.value,
@@ -151,7 +155,7 @@ class QuantizedWeight(PackedTensor):
         return self.matrix.dequantize(dtype or self.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x @ self.T + bias` on the codes, with `x` rounded to int8 in blocks of 32."""
+        """`x @ self.T + bias` on the codes. The CPU rounds `x` to int8 in blocks of 32."""
         return multiply(x, self, bias)
 
     def to_local(self) -> "QuantizedWeight":
@@ -288,6 +292,7 @@ class WrappedWeight(QuantizedWeight):
     code_layout = property(attrgetter("local.code_layout"))
     packed = property(attrgetter("local.packed"))
     grid = property(attrgetter("local.grid"))
+    numbers = property(attrgetter("local.numbers"))
     order = property(attrgetter("local.order"))
     role = property(attrgetter("local.role"))
     shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device
@@ -353,8 +358,9 @@ def _blank(
 def from_matrix(
     matrix: PackedMatrix, dtype: torch.dtype, role: Role = Role.WEIGHT
 ) -> QuantizedWeight:
-    """It shares the matrix's parts."""
+    """It shares the matrix's parts, unless they have yet to be prepared for their device."""
     install_patches(Need.QUANTIZED_WEIGHT)
+    matrix = matrix.prepared_for(dtype)
     strides = matrix.parts[0].stride() if matrix.packing == FLOAT else None
     weight = _blank(QuantizedWeight, matrix.shape, strides, dtype, matrix.device)
     for name, part in zip(PART_NAMES[matrix.packing], matrix.parts, strict=True):
@@ -377,8 +383,9 @@ def fit(
     layout = choose_layout(values.shape[-2], values.shape[-1], bits, group_size)
     packing = packing_for(values.device, layout)
     matrix = quantize_matrices(values, layout, packing, moments, zero_points)
+    weight = from_matrix(matrix, values.dtype)
     mark_step(values.device)  # or a lazy device's codes would keep the floats alive
-    return from_matrix(matrix, values.dtype)
+    return weight
 
 
 def from_codes(
@@ -420,7 +427,7 @@ def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
     """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
     swap_implementations(weight, other)
     attributes = vars(weight)  # other libraries' stay
-    for name in ("grid", "order"):
+    for name in ("grid", "numbers", "order"):
         attributes.pop(name, None)
     attributes.update(vars(other))
 

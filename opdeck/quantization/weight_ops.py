@@ -79,7 +79,7 @@ def _copy(
     dtype = dtype or weight.dtype
     if weight.packing == FLOAT or not dtype.is_floating_point:
         return None
-    own = weight.matrix
+    own = weight.matrix.unprepared()
     moved = own if device is None else own.to(device)
     shared = set(map(id, own.parts))
     parts = [part.clone() if id(part) in shared else part for part in moved.parts]
@@ -92,21 +92,23 @@ def _copy_into(
     if weight.role is Role.VIEW or weight.packing == FLOAT:
         return None
     own = weight.matrix
+    packing = "rows" if own.packing == "prepared" else own.packing
 
     def fits(parts: Parts) -> bool:
         return [(p.shape, p.dtype) for p in parts] == [(p.shape, p.dtype) for p in own.parts]
 
     parts: Parts = ()
     if has_codes(values) and values.code_layout == own.layout:
-        parts = values.matrix.to(own.device, own.packing if own.packing in PACKINGS else "").parts
+        moved = values.matrix.to(own.device, packing if packing in PACKINGS else "")
+        parts = moved.prepared_for(weight.dtype).parts
     if not fits(parts):
         if weight.role is Role.COPY:
             return None
         values = torch.empty_like(weight).copy_(values)
         if weight.is_meta or torch.equal(values, weight):  # rounding again might move them
             return weight
-        if own.packing in PACKINGS:
-            parts = quantize_matrices(values, own.layout, own.packing).parts
+        if packing in PACKINGS:
+            parts = quantize_matrices(values, own.layout, packing).prepared_for(weight.dtype).parts
     if not fits(parts):
         raise refusal("given float values in this scheme")
     for target, part in zip(own.parts, parts, strict=True):
@@ -165,7 +167,8 @@ def _slice(
         return None
     if axis == -3:
         return _sharing(weight.matrix.pick(slice(start, end)), weight)
-    piece = (slicing.take_rows if axis == -2 else slicing.take_columns)(weight.matrix, taken)
+    take = slicing.take_rows if axis == -2 else slicing.take_columns
+    piece = take(weight.matrix.unprepared(), taken)
     return None if piece is None else weight.derive(piece, weight.dtype, Role.VIEW)
 
 
@@ -174,7 +177,7 @@ def _join(func: OpOverload, weights: list[PackedTensor], dim: int = 0) -> Tensor
     first, is_cat = weights[0], func.name() == "aten::cat"
     if is_cat and len(weights) == 1:
         return first.clone()
-    matrices = [weight.matrix for weight in weights if has_codes(weight)]
+    matrices = [weight.matrix.unprepared() for weight in weights if has_codes(weight)]
     if len(matrices) < len(weights) or len({(w.dtype, w.dim()) for w in weights}) > 1:
         return None
     if is_cat:

@@ -90,11 +90,11 @@ def model(tiny):
 
 
 def test_a_model_generates_as_on_the_cpu_in_steps_of_one_shape(model):
-    expected = generate(model, tokens=10)
+    expected = generate(opdeck.dequantize_model(copy.deepcopy(model)), tokens=10)
     actual = generate(model.to(LAZY), tokens=10)
     assert execution_path(model) == GRAPH
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
-    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1 / 127
+    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1e-5
 
 
 def test_without_compiles_steps_it_has_no_graphs(model, declare):
@@ -138,13 +138,12 @@ def test_packed_int4_dims_shapes_the_codes(declare, monkeypatch, recwarn, dims, 
 
     declare(packed_int4_dims=dims)
     monkeypatch.setattr(packed_products, "_verdicts", {})
-    for cached in ("_exists", "_int4_dims"):
-        monkeypatch.setattr(packed_products, cached, getattr(packed_products, cached).__wrapped__)
     layer = QuantizedLinear.from_float(torch.nn.Linear(128, 32), bits=4, group_size=32)
-    moved, x = copy.deepcopy(layer).to(LAZY), torch.randn(3, 128)
+    x = torch.randn(3, 128)
     with torch.library._scoped_library("aten", "IMPL") as library, torch.no_grad():
         library.impl("_weight_int4pack_mm", product, "Lazy")
-        assert error(moved(x.to(LAZY)).cpu(), layer(x)) < 1e-5
+        moved = copy.deepcopy(layer).to(LAZY)
+        assert error(moved(x.to(LAZY)).cpu(), x @ layer.dequantize().T + layer.bias) < 1e-5
         assert ("aten::_weight_int4pack_mm" in operators(lambda: moved(x.to(LAZY)))) == is_used
     assert any(note.category is KernelFallbackWarning for note in recwarn) == (dims == 4)
 

@@ -137,12 +137,11 @@ def test_a_bad_index_is_named_though_xla_would_clamp_it():
 )
 def test_a_quantized_model_generates_as_on_the_cpu(tiny, family, quantize):
     model = opdeck.inject_model(tiny(family, initializer_range=0.2), quantize=quantize)
-    expected = generate(model, tokens=10)
+    expected = generate(opdeck.dequantize_model(copy.deepcopy(model)), tokens=10)
     actual = generate(model.to(XLA), tokens=10)
     assert opdeck.inject.execution_path(model) == GRAPH
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
-    # A difference in a last bit can move an activation by 1/127.
-    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1 / 127
+    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1e-5
     (decoder,), tokens = model.generate.graphs._cache._idle, IDS[:, -1:].to(XLA)
     decoder.step(tokens), decoder.step(tokens)
     with counted() as counts:  # at a length that it has not met
@@ -175,7 +174,7 @@ def test_another_projects_checkpoint_loads_there(name):
     for name, value in here.state_dict().items():
         assert torch.equal(theirs[name].cpu(), value)
     ours, cpus = (model.model.layers[0].mlp.up_proj for model in (there, here))
-    torch.testing.assert_close(ours(x.to(XLA)).cpu(), cpus(x))
+    torch.testing.assert_close(ours(x.to(XLA)).cpu(), x @ cpus.dequantize().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -240,7 +239,7 @@ def test_its_compile_backend_takes_our_ops(xla):
         return layer(opdeck.ops.rms_norm(x))
 
     with torch.no_grad():
-        expected = block(x)
+        expected = opdeck.ops.rms_norm(x) @ layer.dequantize().T + layer.bias
         layer.to(XLA)
         compiled = torch.compile(block, backend=xla.get_compile_backend(), fullgraph=True)
         for _ in range(2):

@@ -273,16 +273,18 @@ def test_it_repacks_without_loss_between_devices():
             linear, x = torch.nn.Linear(70, 37), torch.randn(3, 70)
             layer = QuantizedLinear.from_float(linear, bits, group_size)
             state, moved = copy.deepcopy(layer.state_dict()), copy.deepcopy(layer).to("sim")
-            assert (layer.weight.packing, moved.weight.packing) == ("tiles", "rows")
+            packing = "rows" if 70 % layer.group_size or bits == 8 else "prepared"
+            assert (layer.weight.packing, moved.weight.packing) == ("tiles", packing)
             assert torch.equal(moved.dequantize().cpu(), layer.dequantize())
-            torch.testing.assert_close(moved(x.to("sim")).cpu(), layer(x))
+            unrounded = x @ layer.dequantize().T + layer.bias
+            torch.testing.assert_close(moved(x.to("sim")).cpu(), unrounded)
             made_there = QuantizedLinear.from_float(linear.to("sim"), bits, group_size)
             loaded = QuantizedLinear(70, 37, bits=bits, group_size=group_size, device="sim")
             loaded.load_state_dict(state)
             torch.save(layer, file := io.BytesIO())
             mapped = torch.load(io.BytesIO(file.getvalue()), "sim", weights_only=False)
             for other in (moved, made_there, loaded, mapped):
-                assert other.weight.packing == "rows"
+                assert other.weight.packing == packing
                 assert torch.equal(other.state_dict()["packed"].cpu(), state["packed"])
                 assert torch.equal(other.cpu().weight.packed, state["packed"])
         experts = QuantizedWeight.from_float(torch.randn(3, 20, 40), 4)

@@ -141,8 +141,8 @@ def test_on_sim():
         there, x_there, ids = weight.to("sim"), x.to("sim"), torch.tensor([3, 39])
         with Names():
             y = F.linear(x_there, there)
-        assert Names.seen == ["opdeck::linear_on_rows"], Names.seen
-        torch.testing.assert_close(y.cpu(), F.linear(x, weight))
+        assert Names.seen == ["opdeck::prepared_linear"], Names.seen
+        torch.testing.assert_close(y.cpu(), F.linear(x, weight.dequantize()))
         assert torch.equal(F.embedding(ids.to("sim"), there).cpu(), weight.dequantize()[ids])
         """,
         DS_ACCELERATOR="sim",

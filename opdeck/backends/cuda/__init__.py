@@ -29,12 +29,7 @@ class CUDAAccelerator(TorchAccelerator):
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES",)
     env_prefixes: tuple[str, ...] = ("NCCL_", "TORCH_NCCL_")
     capabilities: Mapping[str, bool] = {"fp16": True, "fp64": True, "pinned_memory": True}
-    traits = DeviceTraits(
-        eager=True,
-        packed_int4_dims=None,  # its int4 product shuffles its codes
-        has_fake_tensors=True,
-        known_to_libraries=True,
-    )
+    traits = DeviceTraits(eager=True, has_fake_tensors=True, known_to_libraries=True)
     _usable: frozenset[int] = frozenset()  # the devices that torch was found to have code for
 
     def __init__(self) -> None:

@@ -87,6 +87,14 @@ def planar_experts(
 def linear_on_rows(
     x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
 ) -> Output:
+    _check_bias(bias, Layout(*layout))
+    return product_of(x, *layout[:2])
+
+
+def prepared_linear(
+    x: Tensor, weight: Tensor, grid: Tensor, numbers: Tensor, bias: Tensor | None, *layout: int
+) -> Output:
+    _check_bias(bias, Layout(*layout))
     return product_of(x, *layout[:2])
 
 

@@ -26,7 +26,7 @@ def pack_weight(weight: Tensor, bits: int = 8, group_size: int | None = None) ->
 
 
 def quantized_linear(x: Tensor, weight: "QuantizedWeight", bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, with `x` rounded to int8 in blocks of 32 on the way."""
+    """`x @ weight.T + bias`. The CPU rounds `x` to int8 in blocks of 32 on the way."""
     if not hasattr(weight, "code_layout"):
         raise refusal("weight must come from pack_weight, not be a ", type(weight).__name__)
     return weight.linear(x, bias)

@@ -24,6 +24,8 @@ from opdeck._utils.bits import bit_cast, floats_in
 TILE = 16
 BLOCK = 32
 HEADER = 4 * TILE
+# What tiles hold: the bits of a code, the numbers that a group has, and their dtype.
+TILED_SCHEMES = ((8, 1, torch.float32), (4, 2, torch.bfloat16), (4, 2, torch.float32))
 
 
 class Codes(NamedTuple):
@@ -84,12 +86,7 @@ class Layout(NamedTuple):
 
 
 def fits_tiles(codes: Codes, layout: Layout) -> bool:
-    scheme = (layout.bits, codes.offset is None, codes.scale.dtype)
-    return scheme in (
-        (8, True, torch.float32),
-        (4, False, torch.bfloat16),
-        (4, False, torch.float32),
-    )
+    return (layout.bits, 1 if codes.offset is None else 2, codes.scale.dtype) in TILED_SCHEMES
 
 
 def to_tiles(codes: Codes, layout: Layout) -> Tensor:

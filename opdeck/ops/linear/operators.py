@@ -1,4 +1,4 @@
-"""The linear op's operators, for each packing of a weight: tiles, planes and rows."""
+"""The linear op's operators, for each packing of a weight: tiles, planes and two kinds of rows."""
 
 from functools import partial
 from typing import Any
@@ -94,10 +94,19 @@ planar_experts = Operator(
 linear_on_rows = Composite(
     f"linear_on_rows(Tensor x, Tensor weight, Tensor grid, Tensor? bias, {_LAYOUT}) -> Tensor",
     outputs=checks.linear_on_rows,
-    reference=rows.unpacking_linear,
-    function=rows.linear,
+    reference=rows.linear,
     saves=("weight", "grid"),
     backward=partial(gradients.of_linear, partial(gradients.through_rows, rows.read)),
+    autocast=_autocast_dtype,
+)
+prepared_linear = Composite(
+    "prepared_linear(Tensor x, Tensor weight, Tensor grid, Tensor numbers, Tensor? bias,"
+    f" {_LAYOUT}) -> Tensor",
+    outputs=checks.prepared_linear,
+    reference=rows.unpacking_prepared_linear,
+    function=rows.prepared_linear,
+    saves=("weight", "grid"),
+    backward=partial(gradients.of_linear, partial(gradients.through_rows, rows.read_prepared)),
     autocast=_autocast_dtype,
 )
 
@@ -115,5 +124,6 @@ class LinearBuilder(OpBuilder):
     sources = ("cpu/kernel.cpp",)
     operators = (
         *(quantized_linear, quantized_linears, weight_rows, transposed_linear, expert_linear),
-        *(planar_linear, planar_linears, planar_rows, planar_experts, linear_on_rows),
+        *(planar_linear, planar_linears, planar_rows, planar_experts),
+        *(linear_on_rows, prepared_linear),
     )

@@ -1,13 +1,22 @@
 """torch's packed matrix products, for a device that has them and no kernel of ours.
 
-torch does not document how they lay out int4, so each is tried on a small matrix before its use.
+Each takes `codes` and `numbers`, with the rows padded to a multiple of 32:
+
+- `_weight_int8pack_mm`: int8 `[rows, columns]`, and a scale for each row.
+- `_weight_int4pack_mm`: uint8 pairs of codes, and `[groups, rows * 2]` scales and zeros. A value is
+  `(code - 8) * scale + zero`. The codes are `[rows, bytes]` on Apple's and Intel's GPUs, and
+  `[rows / 8, bytes / 16, 8, 16]` in the order of a tensor core's operand on NVIDIA's.
+
+torch's int8 has no groups, so the halves of such a weight's bytes pass for two columns of int4.
+torch documents none of this, so each product is tried on a small matrix before its use.
 """
 
+import math
 import warnings
-from collections.abc import Callable
-from functools import cache
+from enum import Enum
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
@@ -20,93 +29,149 @@ from opdeck.ops.quantizer import reference as quantizer
 
 from .layout import Codes, Layout
 
-MULTIPLE = 32  # of the rows and the columns that they take
-_INT4_GROUPS = (32, 64, 128, 256)
+_MULTIPLE = 32  # of the rows, the columns and the int4 groups that they take
+_LARGEST_GROUP = 256
+_SIGN_BIT = 128
 
-Product = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]
+
+class Form(Enum):
+    """Which product a weight is packed for."""
+
+    INT8 = "int8"
+    INT4 = "int4"
+    SHUFFLED_INT4 = "shuffled int4"
 
 
-def product_for(x: Tensor, grid: Tensor, layout: Layout) -> Product | None:
-    rows, width, bits, size = layout
-    if rows < MULTIPLE or width % MULTIPLE or not x.numel() or x.dtype not in FLOAT_TYPES:
+_verdicts: dict[tuple[int, torch.device, torch.dtype], Form | None] = {}
+
+
+def form_for(layout: Layout, device: torch.device, dtype: torch.dtype) -> Form | None:
+    """For symmetric int8, or int4 with offsets, in whole groups. None if no product takes it."""
+    if layout.in_features % _MULTIPLE or dtype not in FLOAT_TYPES:
         return None
-    if bits == 8 and grid.shape[1:] == (1, 1):
-        product: Product = _int8
-    elif size * bits // 4 in _INT4_GROUPS and width % size == 0 and grid.shape[2] == 8 // bits:
-        product, bits = _int4 if bits == 4 else _int8_in_groups, 4
+    if layout.bits == 8 and layout.groups == 1 and (form := _checked(8, device, dtype)):
+        return form
+    return _checked(4, device, dtype) if _int4_group(layout) >= _MULTIPLE else None
+
+
+def form_of(codes: Tensor) -> Form:
+    if codes.dtype is torch.int8:
+        return Form.INT8
+    return Form.SHUFFLED_INT4 if codes.dim() == 4 else Form.INT4
+
+
+def pack(
+    weight: Tensor, grid: Tensor, form: Form, dtype: torch.dtype, layout: Layout
+) -> tuple[Tensor, Tensor]:
+    """The codes and the numbers of a matrix that is packed in rows."""
+    grid = grid.cpu().float()  # it is small, and a lazy device lacks some of the views below
+    if spare := -len(weight) % _MULTIPLE:
+        weight, grid = F.pad(weight, (0, 0, 0, spare)), F.pad(grid, (0, 0, 0, 0, 0, spare))
+    scale = grid[..., 0]
+    if form is Form.INT8:
+        return weight.to(torch.int8), scale[:, 0].to(weight.device, dtype, copy=True)
+    if layout.bits == 4:
+        zero = grid[..., 1] + 8 * scale
     else:
+        # With its top bit flipped, a byte is 128 more than its code. torch takes 8 from each half,
+        # and so 136 from the byte. The zero counts 17/16 times, and gives the other 8 back.
+        weight, scale, zero = weight ^ _SIGN_BIT, 16 * scale, scale * (8 * 16 / 17)
+    repeats = layout.group_size * layout.bits // 4 // _int4_group(layout)
+    pairs = torch.stack([scale, zero], -1).repeat_interleave(repeats, 1).to(dtype)
+    numbers = pairs.transpose(0, 1).flatten(1).contiguous().to(weight.device)
+    return _shuffled(weight) if form is Form.SHUFFLED_INT4 else weight, numbers
+
+
+def bytes_of(codes: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
+    """Undoes `pack`, for all rows or those with these numbers."""
+    if (form := form_of(codes)) is not Form.SHUFFLED_INT4:
+        octets = codes[: layout.out_features] if rows is None else codes[rows]
+    elif rows is None:
+        octets = _in_order(codes.transpose(1, 2).flatten(0, 1)[: layout.out_features])
+    else:
+        octets = _in_order(codes[rows >> 3, :, rows & 7])
+    if form is Form.INT8:
+        return octets.to(torch.uint8)
+    return octets ^ _SIGN_BIT if layout.bits == 8 else octets
+
+
+def multiply(x: Tensor, codes: Tensor, numbers: Tensor, layout: Layout) -> Tensor:
+    """For a matrix `x`. The result has a column for each row of the padding too."""
+    if codes.dtype is torch.int8:
+        return internals.packed_product(8, x.contiguous(), codes, numbers).to(x.dtype)
+    if layout.bits == 8:
+        x = torch.stack([x / 16, x], -1).flatten(1)
+    numbers, words = numbers.view(len(numbers), -1, 2), codes.view(torch.int32)
+    if traits_of(x.device.type).packed_int4_dims == 4:
+        words = words.view(numbers.shape[1] // 8, -1, 32, 1)
+    return internals.packed_product(4, x.contiguous(), words, _int4_group(layout), numbers)
+
+
+def nibbles_of(octets: Tensor) -> Tensor:
+    """Each byte's low half, and then its high half."""
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(-2)
+
+
+def _int4_group(layout: Layout) -> int:
+    """The largest that the product takes. A group of ours may be several of those."""
+    return math.gcd(layout.group_size * layout.bits // 4, _LARGEST_GROUP)
+
+
+def _shuffled(weight: Tensor) -> Tensor:
+    """Of 32 columns, word `j` has columns `2j + 8i`, and then `2j + 8i + 1`, for each `i`."""
+    nibbles = nibbles_of(weight).view(len(weight) // 8, 8, -1, 4, 4, 2).permute(0, 2, 1, 4, 5, 3)
+    return quantizer.pack(nibbles.flatten(3), 4).contiguous()
+
+
+def _in_order(blocks: Tensor) -> Tensor:
+    """Undoes that for `[rows, blocks, 16]` bytes."""
+    nibbles = nibbles_of(blocks).unflatten(2, (4, 2, 4)).permute(0, 1, 4, 2, 3)
+    return quantizer.pack(nibbles.flatten(1), 4)
+
+
+def _checked(bits: int, device: torch.device, dtype: torch.dtype) -> Form | None:
+    if (key := (bits, device, dtype)) in _verdicts:
+        return _verdicts[key]
+    # A mere call could succeed through a fallback that copies the weight to the host.
+    name, dims = f"aten::_weight_int{bits}pack_mm", traits_of(device.type).packed_int4_dims
+    exists = internals.has_kernel(name, internals.dispatch_key(device.type))
+    if not exists or (bits == 4 and dims is None) or target_for(device.type).is_capturing():
         return None
-    if not _exists(bits, x.device.type):
-        return None
-    if (bits, x.device, x.dtype) not in _verdicts:
-        if target_for(x.device.type).is_capturing():
-            return None
-        _verdicts[bits, x.device, x.dtype] = _is_right(bits, x.device, x.dtype)
-    return product if _verdicts[bits, x.device, x.dtype] else None
+    forms = [Form.INT8] if bits == 8 else [Form.INT4, Form.SHUFFLED_INT4][: 1 + (dims == 4)]
+    for form in forms:
+        try:
+            _try(form, device, dtype)
+        except RuntimeError as error:
+            if is_interruption(error):
+                raise
+            failure = error
+        else:
+            return _verdicts.setdefault(key, form)
+    warnings.warn(
+        f"opdeck unpacks int{bits} weights for {dtype} on {device}, which is slow. "
+        f"torch's packed product failed: {failure}",
+        KernelFallbackWarning,
+        stacklevel=2,
+    )
+    return _verdicts.setdefault(key, None)
 
 
-def _int8(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
-    scales = grid.flatten().to(x.dtype).contiguous()
-    return internals.packed_product(8, x, weight.view(torch.int8), scales)
-
-
-def _int4(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
-    words = weight.view(torch.int32)
-    if _int4_dims(x.device.type) == 4:
-        words = words.view(len(weight) // 8, -1, 32, 1)
-    numbers = grid.transpose(0, 1).to(x.dtype, memory_format=torch.contiguous_format, copy=True)
-    numbers[..., 1].add_(numbers[..., 0], alpha=8)  # torch counts its codes from -8
-    return internals.packed_product(4, x, words, layout.group_size, numbers)
-
-
-def _int8_in_groups(x: Tensor, weight: Tensor, grid: Tensor, layout: Layout) -> Tensor:
-    """torch's int8 has no groups, so the halves of each byte pass for two columns of int4."""
-    inputs = torch.stack([x / 16, x], -1).flatten(1)
-    # With its top bit flipped, a byte is 128 more than its code. The offset takes that away.
-    grid = torch.cat([grid * 16, grid * (-128 * 16 / 17)], -1)
-    return _int4(inputs, weight ^ 128, grid, layout._replace(group_size=2 * layout.group_size))
-
-
-_verdicts: dict[tuple[int, torch.device, torch.dtype], bool] = {}
-
-
-@cache
-def _int4_dims(device_type: str) -> int | None:
-    """It is kept as long as the verdicts are, so the shape that runs is the one that was tried."""
-    return traits_of(device_type).packed_int4_dims
-
-
-@cache
-def _exists(bits: int, device_type: str) -> bool:
-    if bits == 4 and _int4_dims(device_type) is None:
-        return False
-    name = f"aten::_weight_int{bits}pack_mm"
-    return internals.has_kernel(name, internals.dispatch_key(device_type))
-
-
-def _is_right(bits: int, device: torch.device, dtype: torch.dtype) -> bool:
-    layout = Layout(64, 256, bits, 256 if bits == 8 else 32)
-    with torch.device("cpu"):
+def _try(form: Form, device: torch.device, dtype: torch.dtype) -> None:
+    """Raises `RuntimeError` unless the product is right."""
+    is_int8 = form is Form.INT8
+    layout = Layout(64, 256, 8, 256) if is_int8 else Layout(64, 256, 4, 32)
+    with torch.device("cpu"), internals.without_autocast():
         generator = torch.Generator().manual_seed(0)
-        x, floats = (torch.randn(n, 256, generator=generator).float() for n in (16, 64))
-        scheme = (bits, layout.group_size)
-        weight, scale, offset = quantizer.quantize(floats, None, *scheme, bits == 8)
-        grid = Codes(weight, scale, None if bits == 8 else offset).grid
-        expected = x @ quantizer.fake_quantize(floats, None, *scheme, bits == 8).T
-    try:
+        x, floats = (
+            torch.randn(n, 256, generator=generator, dtype=torch.float32) for n in (16, 64)
+        )
+        scheme = (layout.bits, layout.group_size, is_int8)
+        weight, scale, offset = quantizer.quantize(floats, None, *scheme)
+        grid = Codes(weight, scale, None if is_int8 else offset).grid
+        expected = x @ quantizer.fake_quantize(floats, None, *scheme).T
+        codes, numbers = (part.to(device) for part in pack(weight, grid, form, dtype, layout))
         for count in (1, len(x)):  # a single row has a kernel of its own
-            parts = (x[:count].to(device, dtype), weight.to(device), grid.to(device))
-            error = (_int8 if bits == 8 else _int4)(*parts, layout).cpu() - expected[:count]
+            error = multiply(x[:count].to(device, dtype), codes, numbers, layout).cpu()
+            error = error - expected[:count]
             if not error.norm() <= max(4 * torch.finfo(dtype).eps, 1e-5) * expected[:count].norm():
                 raise RuntimeError("it disagrees with the reference")
-    except RuntimeError as error:
-        if is_interruption(error):
-            raise
-        warnings.warn(
-            f"opdeck unpacks int{bits} weights for {dtype} on {device}, which is slow. "
-            f"torch's packed product failed: {error}",
-            KernelFallbackWarning,
-            stacklevel=2,
-        )
-        return False
-    return True

@@ -1,20 +1,34 @@
 """Rows: the quantizer's own bytes, beside `[rows, groups, 1 or 2]` scales and offsets.
 
-They hold every scheme, and torch's packed matrix products read them as they are.
+They hold every scheme, and need no kernel of ours.
+
+A device prepares them, so that a product has no work to do before its call. A matrix is then
+`codes`, that `grid`, and `numbers`, which are the grid in the dtype of the inputs. For one of
+torch's packed products, `codes` and `numbers` are as packed_products.py describes. Otherwise the
+codes are the rows' own, and `numbers` has the grid's shape. Only products read the numbers, since
+they are rounded. The codes and the grid lose nothing.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck._utils.tensors import HALF_TYPES
+from opdeck._utils.devices import is_eager
 from opdeck.ops.quantizer import operators as quantizer_operators
 from opdeck.ops.quantizer import reference as quantizer_reference
 
 from . import packed_products, reference
 from .layout import Codes, Layout
+from .packed_products import Form
 from .routing import checked_rows
+
+# The most weights that a device has in float form at once. Each piece costs it several calls.
+MOST_UNPACKED = 1 << 26
+# Most packed products read the weight anew for each input row. Past so many, unpacking costs less.
+_MOST_ROWS = 32
 
 
 def pack(codes: Codes, layout: Layout) -> tuple[Tensor, ...]:
@@ -27,32 +41,120 @@ def unpack(weight: Tensor, grid: Tensor, layout: Layout) -> Codes:
 
 
 def read(weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int) -> Tensor:
+    return _read(weight.__getitem__, grid, indices, dtype, Layout(*layout))
+
+
+def _read(
+    bytes_of: Callable[[Tensor], Tensor],
+    grid: Tensor,
+    indices: Tensor,
+    dtype: torch.dtype,
+    layout: Layout,
+) -> Tensor:
+    """The exact values of some rows, given a function from row numbers to their bytes."""
     count, width, bits, group_size = layout
     rows, is_bad = checked_rows(indices, count)
     scale, *offset = grid[rows].float().masked_fill(is_bad[:, None, None], torch.nan).unbind(-1)
-    parts = (weight[rows], scale, offset[0] if offset else None)
+    parts = (bytes_of(rows), scale, offset[0] if offset else None)
     values = quantizer_operators.dequantize(*parts, bits, group_size, width, not offset, dtype)
     return values.view(*indices.shape, width)
 
 
-def unpacking_linear(
-    x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
-) -> Tensor:
+def linear(x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int) -> Tensor:
+    """The CPU rounds `x` as its kernels do, so that its results do not depend on the packing."""
+    if not x.is_cpu:
+        return _unpacking_linear(x, weight, grid.detach(), bias, Layout(*layout))
     rows, rounding = partial(read, weight, grid.detach()), quantizer_operators.fake_quantize
     return reference.product(x, rows, bias, Layout(*layout), rounding)
 
 
-def linear(x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *format: int) -> Tensor:
-    """By torch's packed product, where the device has one for this scheme."""
+def _unpacking_linear(
+    x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, layout: Layout
+) -> Tensor:
+    """By the device's dense product, in the dtype of `x`."""
+    step, pieces = MOST_UNPACKED // layout.in_features or 1, []
+    for first in range(0, layout.out_features, step):
+        rows = slice(first, first + step)
+        added = None if bias is None else bias[rows].to(x.dtype)
+        pieces.append(F.linear(x, to_floats(weight[rows], grid[rows], x.dtype, layout), added))
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
+
+
+def to_floats(weight: Tensor, grid: Tensor, dtype: torch.dtype, layout: Layout) -> Tensor:
+    """All values of a matrix or a stack, to within `dtype`'s rounding, in as few calls as can be.
+
+    `weight` has the bytes of rows, or else int8 codes.
+    """
+    _, width, bits, group_size = layout
+    is_signed = grid.shape[-1] == 1
+    if bits == 8 and is_signed:
+        codes = weight.view(torch.int8) if is_eager(weight.device.type) else weight.to(torch.int8)
+    elif bits == 4 and not is_signed:
+        codes = packed_products.nibbles_of(weight)[..., :width]
+    else:
+        codes = quantizer_reference.unpack(weight, bits, width, is_signed)
+    if padding := -width % group_size:
+        codes = F.pad(codes, (0, padding))
+    codes, grid = codes.unflatten(-1, (-1, group_size)), grid.to(dtype)
+    values = codes * grid if is_signed else torch.addcmul(grid[..., 1:], codes, grid[..., :1])
+    return values.flatten(-2)[..., :width]
+
+
+# Prepared rows.
+
+
+def prepare(
+    weight: Tensor, grid: Tensor, form: Form | None, dtype: torch.dtype, layout: Layout
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From rows of symmetric int8, or of int4 with offsets, in whole groups."""
+    if form is None:
+        codes = weight.to(torch.int8) if layout.bits == 8 else weight
+        return codes, grid, grid.to(dtype, copy=True)
+    codes, numbers = packed_products.pack(weight, grid, form, dtype, layout)
+    return codes, grid, numbers
+
+
+def has_product(grid: Tensor, numbers: Tensor) -> bool:
+    return numbers.dim() != grid.dim()
+
+
+def read_prepared(
+    codes: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *format: int
+) -> Tensor:
     layout = Layout(*format)
-    if not (product := packed_products.product_for(x, grid, layout)):
-        return unpacking_linear(x, weight, grid, bias, *layout).contiguous()
-    rounding = quantizer_operators.fake_quantize
-    inputs = x if x.dtype in HALF_TYPES else reference.rounded(x, layout, rounding)
-    inputs = inputs.reshape(-1, layout.in_features).contiguous()
-    whole = layout.out_features - layout.out_features % packed_products.MULTIPLE
-    y = product(inputs, weight[:whole].contiguous(), grid[:whole], layout)
-    if rest := layout.out_features - whole:
-        last = unpacking_linear(x, weight[whole:], grid[whole:], None, rest, *layout[1:])
-        y = torch.cat([y, last.reshape(-1, rest)], 1)
+    bytes_of = partial(packed_products.bytes_of, codes, layout)
+    return _read(bytes_of, grid, indices, dtype, layout)
+
+
+def prepared_linear(
+    x: Tensor, codes: Tensor, grid: Tensor, numbers: Tensor, bias: Tensor | None, *format: int
+) -> Tensor:
+    layout = Layout(*format)
+    if not (has_product(grid, numbers) and _suits_product(x, codes, numbers, layout)):
+        return unpacking_prepared_linear(x, codes, grid, numbers, bias, *layout).contiguous()
+    inputs = x.reshape(-1, layout.in_features)
+    y = packed_products.multiply(inputs, codes, numbers.to(x.dtype), layout)
+    y = y[:, : layout.out_features].contiguous()
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], layout.out_features)
+
+
+def unpacking_prepared_linear(
+    x: Tensor, codes: Tensor, grid: Tensor, numbers: Tensor, bias: Tensor | None, *format: int
+) -> Tensor:
+    layout = Layout(*format)
+    if codes.dtype is torch.int8:
+        weight = codes[: layout.out_features]
+    else:
+        weight = packed_products.bytes_of(codes, layout)
+    is_ready = numbers.dtype is x.dtype and not has_product(grid, numbers)
+    return _unpacking_linear(x, weight, (numbers if is_ready else grid).detach(), bias, layout)
+
+
+def _suits_product(x: Tensor, codes: Tensor, numbers: Tensor, layout: Layout) -> bool:
+    if not 0 < x.numel() <= _MOST_ROWS * layout.in_features:
+        return False
+    if x.dtype is numbers.dtype:
+        return True
+    if numbers.dtype is not torch.float32:  # they would be rounded twice
+        return False
+    return packed_products.form_for(layout, x.device, x.dtype) is packed_products.form_of(codes)

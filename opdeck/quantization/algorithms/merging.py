@@ -21,7 +21,7 @@ def with_small_changes(old: PackedMatrix, values: Tensor) -> PackedMatrix:
     """
     if not values.isfinite().all():
         raise ValueError("the merged weight holds a NaN or an infinity")
-    keeps_groups = old.layout.bits == 8 and old.packing != "reordered"
+    keeps_groups = old.layout.bits == 8 and not old.packing.endswith("reordered")
     size = old.layout.group_size if keeps_groups else _GROUP_SIZE
     layout = choose_layout(values.shape[-2], values.shape[-1], 8, size)
     # Under one seed, the same places would round up in every merge, and the rest in none.

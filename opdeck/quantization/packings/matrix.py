@@ -6,13 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.layout import Codes, Layout
+from opdeck._utils.tensors import has_values
+from opdeck.ops.linear import packed_products, rows
+from opdeck.ops.linear.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
 
-from .registry import PACKINGS, READERS, REORDERED, pack, packing_for
+from .registry import PACKINGS, READERS, pack, packing_for
 
 Parts = Sequence[Tensor]
 
 FLOAT = "float"  # not a packing of codes: the one part has the values themselves
+PREPARED = ("prepared", "prepared, reordered")
 
 
 class PackedMatrix(NamedTuple):
@@ -29,7 +32,7 @@ class PackedMatrix(NamedTuple):
         """`order` gives the matrix's column for each column of the codes."""
         if order is None:
             return cls(*pack(codes, layout, codes.values.device), layout)
-        return cls([*REORDERED.pack(codes, layout), order], "reordered", layout)
+        return cls([to_tiles(codes, layout), order], "reordered", layout)
 
     @classmethod
     def zeros(cls, layout: Layout, device: torch.device, stack: Sequence[int]) -> "PackedMatrix":
@@ -40,6 +43,8 @@ class PackedMatrix(NamedTuple):
     @property
     def stack(self) -> tuple[int, ...]:
         """`(count,)` for a stack, and empty for one matrix."""
+        if self.packing in PREPARED:
+            return tuple(self.parts[1].shape[:-3])
         return tuple(self.parts[0].shape[: -2 if self.packing in ("rows", FLOAT) else -3])
 
     @property
@@ -54,8 +59,10 @@ class PackedMatrix(NamedTuple):
 
     def codes(self) -> tuple[Codes, Tensor | None]:
         """One matrix's codes, and their order as `from_codes` takes it."""
-        codes = READERS[self.packing].unpack(*self.parts, self.layout)
-        return codes, self.parts[1] if self.packing == "reordered" else None
+        parts, packing, layout = self.unprepared()
+        if packing == "reordered":
+            return from_tiles(parts[0], layout), parts[1]
+        return PACKINGS[packing].unpack(*parts, layout), None
 
     def pick(self, key: int | slice) -> "PackedMatrix":
         """Some of a stack. It shares their memory."""
@@ -77,6 +84,8 @@ class PackedMatrix(NamedTuple):
 
     def to(self, device: torch.device, packing: str = "") -> "PackedMatrix":
         """In that packing, or else the device's own. It shares the parts that need no change."""
+        if self.packing in PREPARED:
+            return self.unprepared().to(device, packing)
         can_repack = self.packing in PACKINGS and "meta" not in (device.type, self.device.type)
         wanted = (packing or packing_for(device, self.layout)) if can_repack else self.packing
         if wanted == self.packing:
@@ -91,6 +100,49 @@ class PackedMatrix(NamedTuple):
 
         parts = self.map(repack)
         return PackedMatrix(parts, chosen, self.layout)
+
+    def prepared_for(self, dtype: torch.dtype) -> "PackedMatrix":
+        """As a device with no kernel of ours best multiplies such inputs by it, or else itself."""
+        if self.packing in PREPARED:
+            return self if self.parts[2].dtype is dtype else self.unprepared().prepared_for(dtype)
+        if not self._can_be_prepared():
+            return self
+        layout, has_order = self.layout, self.packing == "reordered"
+        form = packed_products.form_for(layout, self.device, dtype)
+        is_ready = not has_order and self.parts[1].dtype is dtype
+        if form is None and (is_ready or self.device.type == "cpu"):
+            return self
+
+        def prepare(*parts: Tensor) -> Parts:
+            if not has_order:
+                return rows.prepare(parts[0], parts[1], form, dtype, layout)
+            weight, grid = rows.pack(from_tiles(parts[0], layout), layout)
+            return *rows.prepare(weight, grid, form, dtype, layout), parts[1]
+
+        return PackedMatrix(self.map(prepare), PREPARED[has_order], layout)
+
+    def unprepared(self) -> "PackedMatrix":
+        """Undoes `prepared_for`. Only what this gives is sliced, moved or stored."""
+        if self.packing not in PREPARED:
+            return self
+        layout, has_order = self.layout, self.packing != "prepared"
+
+        def restore(codes: Tensor, grid: Tensor, numbers: Tensor, *order: Tensor) -> Parts:
+            weight = packed_products.bytes_of(codes, layout)
+            if not has_order:
+                return weight, grid
+            return to_tiles(rows.unpack(weight, grid, layout), layout), *order
+
+        return PackedMatrix(self.map(restore), "reordered" if has_order else "rows", layout)
+
+    def _can_be_prepared(self) -> bool:
+        if self.packing not in ("rows", "reordered") or not has_values(self.parts[0]):
+            return False
+        scheme = (self.layout.bits, self.parts[1].shape[-1], self.parts[1].dtype)
+        if self.packing == "rows" and scheme not in TILED_SCHEMES:
+            return False
+        is_whole = self.layout.in_features % self.layout.group_size == 0
+        return is_whole and packing_for(self.device, self.layout) == "rows"
 
 
 def map_matrices(function: Callable[..., Parts], parts: Parts, *, is_stack: bool) -> Parts:

@@ -14,16 +14,21 @@ from opdeck.ops.linear.checks import product_of
 from opdeck.ops.linear.layout import Codes, Layout
 
 
+class Reader(NamedTuple):
+    """What computes with a matrix's parts."""
+
+    linear: Callable[..., Tensor]  # (x, *parts, bias, *layout)
+    rows: Callable[..., Tensor]  # (*parts, indices, dtype, *layout)
+    linears: Callable[..., Tensor] | None = None  # `linear` with lists, up to out_features
+    experts: Callable[..., Tensor] | None = None  # (x, *parts, choices, *layout)
+
+
 class Packing(NamedTuple):
     """A matrix is stored as some tensors, its `parts`. Runs of 16 rows join along dimension 0."""
 
     holds: Callable[[Codes, Layout], bool]  # without loss; it looks at dtypes, not at values
     pack: Callable[[Codes, Layout], tuple[Tensor, ...]]
     unpack: Callable[..., Codes]  # (*parts, layout)
-    linear: Callable[..., Tensor]  # (x, *parts, bias, *layout)
-    rows: Callable[..., Tensor]  # (*parts, indices, dtype, *layout)
-    linears: Callable[..., Tensor] | None = None  # `linear` with lists, up to out_features
-    experts: Callable[..., Tensor] | None = None  # (x, *parts, choices, *layout)
 
 
 def packing_for(device: torch.device, layout: Layout) -> str:
@@ -44,48 +49,51 @@ def pack(
     return PACKINGS[name].pack(codes, layout), name
 
 
-def _multiply_reordered(
-    x: Tensor, weight: Tensor, order: Tensor, bias: Tensor | None, *layout: int
-) -> Tensor:
-    product_of(x, *layout[:2])
-    return operators.quantized_linear(x.index_select(-1, order), weight, bias, *layout)
+def _read_prepared(codes: Tensor, grid: Tensor, numbers: Tensor, *args: Any) -> Tensor:
+    return rows.read_prepared(codes, grid, *args)
 
 
-def _read_reordered(weight: Tensor, order: Tensor, *args: Any) -> Tensor:
-    return operators.weight_rows(weight, *args).index_select(-1, order.argsort())
+def _reordered(reader: Reader) -> Reader:
+    """For a matrix with one more part: its column i is the whole matrix's column `order[i]`."""
+
+    def linear(x: Tensor, *args: Any) -> Tensor:
+        *parts, order, bias = args[:-4]
+        product_of(x, *args[-4:-2])
+        return reader.linear(x.index_select(-1, order), *parts, bias, *args[-4:])
+
+    def read(*args: Any) -> Tensor:
+        *parts, order = args[:-6]
+        return reader.rows(*parts, *args[-6:]).index_select(-1, order.argsort())
+
+    return Reader(linear, read)
 
 
-# Tiles whose column i is the matrix's column `order[i]`, for groups that are not runs of columns
-# (GPTQ's act-order). No device chooses it, and its codes are in the tiles' order.
-REORDERED = Packing(
-    _layout.fits_tiles,
-    lambda codes, layout: (_layout.to_tiles(codes, layout),),
-    lambda weight, order, layout: _layout.from_tiles(weight, layout),
-    _multiply_reordered,
-    _read_reordered,
-)
-
+# Those that a device may choose. The others are made from these, in matrix.py.
 PACKINGS = {
     "tiles": Packing(
         _layout.fits_tiles,
         lambda codes, layout: (_layout.to_tiles(codes, layout),),
         _layout.from_tiles,
+    ),
+    "planes": Packing(_layout.fits_tiles, planes.to_planes, planes.from_planes),
+    "rows": Packing(lambda codes, layout: True, rows.pack, rows.unpack),
+}
+READERS = {
+    "tiles": Reader(
         operators.quantized_linear,
         operators.weight_rows,
         operators.quantized_linears,
         operators.expert_linear,
     ),
-    "planes": Packing(
-        _layout.fits_tiles,
-        planes.to_planes,
-        planes.from_planes,
+    "planes": Reader(
         operators.planar_linear,
         operators.planar_rows,
         operators.planar_linears,
         operators.planar_experts,
     ),
-    "rows": Packing(
-        lambda codes, layout: True, rows.pack, rows.unpack, operators.linear_on_rows, rows.read
-    ),
+    "rows": Reader(operators.linear_on_rows, rows.read),
+    "prepared": Reader(operators.prepared_linear, _read_prepared),
 }
-READERS = {**PACKINGS, "reordered": REORDERED}
+# For groups that are not runs of columns (GPTQ's act-order).
+READERS["reordered"] = _reordered(READERS["tiles"])
+READERS["prepared, reordered"] = _reordered(READERS["prepared"])

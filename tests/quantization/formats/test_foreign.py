@@ -161,7 +161,8 @@ def test_every_kind_of_weight_on_another_device(tiny, tmp_path):
             model = opdeck.load_model(source)
             expected = model(ids).logits
             there = model.to("sim")(ids.to("sim")).logits.cpu()
-            torch.testing.assert_close(there, expected, atol=0.03, rtol=0)
+            floats = opdeck.dequantize_model(opdeck.load_model(source))  # sim rounds no input
+            torch.testing.assert_close(there, floats(ids).logits)
             model.generate(ids.to("sim"), min_new_tokens=10, max_new_tokens=10)
             model.save_pretrained(sys.argv[1])
             assert torch.equal(opdeck.load_model(sys.argv[1])(ids).logits, expected)
