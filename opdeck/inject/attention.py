@@ -69,11 +69,14 @@ def _one_token(
         return None
     if mask is not None and (mask.dtype is not torch.bool or mask.shape[1:3] != (1, 1)):
         return None
-    # With a mask, torch's attention needs a copy of the cache for each head that shares it.
-    would_copy = mask is not None and query.shape[1] != key.shape[1]
-    if would_copy or has_decoding_kernel(query.device.type):
+    if has_decoding_kernel(query.device.type):
         return decode_attention(query, key, value, mask, scale)
-    return None
+    batch, heads, _, size = query.shape
+    if heads == key.shape[1]:
+        return None
+    # The heads that share a key pass for a run of queries, so the cache is not copied for each.
+    run = query.reshape(batch, key.shape[1], -1, size)
+    return F.scaled_dot_product_attention(run, key, value, mask, scale=scale).reshape(batch, 1, -1)
 
 
 def _covers(tensor: object, tokens: int, dtypes: tuple[torch.dtype, ...]) -> bool:

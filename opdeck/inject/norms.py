@@ -14,7 +14,9 @@ from opdeck._utils.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.nn import LayerNorm, RMSNorm
 from opdeck.nn.libraries import set_class
-from opdeck.ops.norm import reference, rms_norm
+from opdeck.op_builder.selection.dispatch import has_kernel
+from opdeck.ops.norm import NormBuilder, reference
+from opdeck.ops.norm.functions import fastest_norm
 
 from .methods import pickled_as
 
@@ -41,18 +43,19 @@ class SwappedRMSNorm(RMSNorm):
         """Under the name that the stock class reads, so that a change to it is obeyed."""
         return self.__dict__.get("variance_epsilon", self.eps)
 
-    def is_patched(self) -> bool:
-        return not (is_compiling() or is_library_function(self.stock_class.forward))
-
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if self.is_patched():
+        if not (is_compiling() or is_library_function(self.stock_class.forward)):
+            return self.stock_class.forward(self, hidden_states)
+        # Without our kernel, no code trains in fewer calls than the module's own.
+        device_type = "cpu" if hidden_states.is_cpu else hidden_states.device.type
+        if torch.is_grad_enabled() and not has_kernel(NormBuilder, "norm_backward", device_type):
             return self.stock_class.forward(self, hidden_states)
         weight = self.weight
         if hidden_states.dtype is weight.dtype:
-            return rms_norm(hidden_states, weight, self.epsilon)
+            return fastest_norm(hidden_states, weight, None, self.epsilon, True)
         wide = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
         result = _RESULT_TYPES[self.result_type](hidden_states.dtype, weight.dtype)
-        return rms_norm(wide, weight, self.epsilon).to(result)
+        return fastest_norm(wide, weight, None, self.epsilon, True).to(result)
 
     def __reduce__(self) -> tuple[object, ...]:
         return *pickled_as("norm", self.stock_class), self.__getstate__()

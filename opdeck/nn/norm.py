@@ -1,9 +1,9 @@
-"""torch's norm modules on opdeck's kernels."""
+"""torch's norm modules on opdeck's kernels. Without those, they run torch's own."""
 
 import torch
 from torch import Tensor
 
-from opdeck.ops.norm import layer_norm, rms_norm
+from opdeck.ops.norm.functions import fastest_norm
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -12,11 +12,11 @@ class LayerNorm(torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return super().forward(input)
-        shape = self.normalized_shape
-        if len(shape) == 1 and self.weight is not None:
-            return layer_norm(input, self.weight, self.bias, self.eps)
+        shape, weight, bias = self.normalized_shape, self.weight, self.bias
+        if len(shape) == 1 and weight is not None:
+            return fastest_norm(input, weight, bias, self.eps, False)
         rows = _as_rows(input, shape)
-        return layer_norm(rows, _flat(self.weight), _flat(self.bias), self.eps).view(input.shape)
+        return fastest_norm(rows, _flat(weight), _flat(bias), self.eps, False).view(input.shape)
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -25,12 +25,12 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         if x.is_nested:
             return super().forward(x)
-        shape, eps = self.normalized_shape, self.eps
+        shape, weight, eps = self.normalized_shape, self.weight, self.eps
         if eps is None:  # torch takes the precision that it computes in
             eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-        if len(shape) == 1 and self.weight is not None:
-            return rms_norm(x, self.weight, eps)
-        return rms_norm(_as_rows(x, shape), _flat(self.weight), eps).view(x.shape)
+        if len(shape) == 1 and weight is not None:
+            return fastest_norm(x, weight, None, eps, True)
+        return fastest_norm(_as_rows(x, shape), _flat(weight), None, eps, True).view(x.shape)
 
 
 def _as_rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from opdeck._utils.devices import is_functionalized
-from opdeck._utils.torch_internals import OpOverload, with_aliasing
+from opdeck._utils.torch_internals import OpOverload, constant_when_compiled, with_aliasing
 from opdeck.op_builder.contract.declaration import Declaration
-from opdeck.op_builder.contract.kernel import Kernel
+from opdeck.op_builder.contract.kernel import REFERENCE, Kernel
 from opdeck.op_builder.contract.target import target_for
 
 from . import choice
@@ -79,6 +79,16 @@ def routed_kernel(builder: type[Declaration], device_type: str) -> Kernel:
     return _routes.get((builder.qualified_name, device_type)) or activate(
         builder(target_for(device_type))
     )
+
+
+@constant_when_compiled
+def has_kernel(builder: type[Declaration], operator: str, device_type: str) -> bool:
+    """Whether the operator is more than its reference there, which is a chain of small calls."""
+    kernel = _routes.get((builder.qualified_name, device_type))
+    if kernel is None and device_type == "meta":  # nothing runs there
+        return True
+    kernel = kernel or routed_kernel(builder, device_type)
+    return kernel.operators.get(operator, REFERENCE) != REFERENCE
 
 
 @cache

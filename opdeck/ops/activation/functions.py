@@ -1,8 +1,10 @@
 """The activations' public functions."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck.op_builder.checks import require
+from opdeck.op_builder.selection.dispatch import has_kernel
 
 from . import operators, reference
 
@@ -19,14 +21,33 @@ def bias_activation(
     require(
         activation in names, "activation must be one of ", ", ".join(names), ", not ", activation
     )
-    return operators.bias_activation(x, bias, names.index(activation), gated)
+    kind = names.index(activation)
+    if (
+        x.is_cpu
+        or _has_kernel("bias_activation", x)
+        or (bias is not None and bias.dtype != x.dtype)
+    ):
+        return operators.bias_activation(x, bias, kind, gated)
+    operators.bias_activation.check(x, bias, kind, gated)
+    return reference.activated(x, bias, kind, gated).contiguous()
 
 
 def gated_silu(x: Tensor) -> Tensor:
     """`silu(gate) * value`, where they are the two halves of the last dimension."""
-    return operators.gated_silu(x)
+    if x.is_cpu or _has_kernel("gated_silu", x):
+        return operators.gated_silu(x)
+    operators.gated_silu.check(x)
+    return reference.silu_of_halves(x).contiguous()
 
 
 def gelu(x: Tensor) -> Tensor:
     """`x` times the normal distribution function of `x`, to within 2e-7 and rounding."""
-    return operators.gelu(x)
+    if x.is_cpu or _has_kernel("gelu", x):
+        return operators.gelu(x)
+    operators.gelu.check(x)
+    return F.gelu(x).contiguous()
+
+
+def _has_kernel(operator: str, x: Tensor) -> bool:
+    """Without one, torch's own functions serve: the reference's trip through fp32 costs calls."""
+    return has_kernel(operators.ActivationBuilder, operator, x.device.type)

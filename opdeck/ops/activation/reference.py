@@ -20,9 +20,13 @@ _FUNCTIONS: tuple[Callable[[Tensor], Tensor], ...] = (
 
 def bias_activation(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    wide, half = wide if bias is None else wide + bias, x.shape[-1] // 2
+    return activated(wide, bias, kind, gated).to(x.dtype)
+
+
+def activated(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Tensor:
+    total, half = x if bias is None else x + bias, x.shape[-1] // 2
     function = _FUNCTIONS[kind]
-    return (wide[..., :half] * function(wide[..., half:]) if gated else function(wide)).to(x.dtype)
+    return total[..., :half] * function(total[..., half:]) if gated else function(total)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -30,6 +34,9 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def gated_silu(x: Tensor) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return silu_of_halves(x.to(torch.promote_types(x.dtype, torch.float32))).to(x.dtype)
+
+
+def silu_of_halves(x: Tensor) -> Tensor:
     half = x.shape[-1] // 2
-    return (silu(wide[..., :half]) * wide[..., half:]).to(x.dtype)
+    return silu(x[..., :half]) * x[..., half:]

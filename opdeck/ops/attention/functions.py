@@ -3,9 +3,11 @@
 from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
-from opdeck.op_builder.selection.dispatch import replayable_library, routed_kernel
+from opdeck.op_builder.selection.dispatch import has_kernel, replayable_library
 
-from . import operators
+from . import operators, stock
+
+_by_torch = operators.decode_attention.guarded(stock.decode_attention)
 
 
 def has_tiled_kernel() -> bool:
@@ -18,8 +20,7 @@ def has_tiled_kernel() -> bool:
 
 
 def has_decoding_kernel(device_type: str) -> bool:
-    kernel = routed_kernel(operators.AttentionBuilder, device_type)
-    return kernel.operators["decode_attention"] != "reference"
+    return has_kernel(operators.AttentionBuilder, "decode_attention", device_type)
 
 
 def tiled_attention(
@@ -60,4 +61,5 @@ def decode_attention(
     the result is zero.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
-    return operators.decode_attention(query, key, value, mask, scale)
+    is_ours = query.is_cpu or not key.numel() or has_decoding_kernel(query.device.type)
+    return (operators.decode_attention if is_ours else _by_torch)(query, key, value, mask, scale)

@@ -8,7 +8,7 @@ from torch import Tensor
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
 from opdeck.op_builder.contract.composite import Composite
-from opdeck.op_builder.selection.dispatch import routed_kernel
+from opdeck.op_builder.selection.dispatch import has_kernel
 
 from . import reference, stock
 
@@ -52,8 +52,7 @@ def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _
 
 
 def _on_device(query: Tensor, *rest: Any) -> Tensor:
-    kernels = routed_kernel(AttentionBuilder, query.device.type).operators
-    is_backends = kernels.get("attention", "reference") != "reference"
+    is_backends = has_kernel(AttentionBuilder, "attention", query.device.type)
     return (attention.overload if is_backends else stock.attention)(query, *rest)
 
 

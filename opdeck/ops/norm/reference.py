@@ -12,12 +12,20 @@ INPUT_GRAD, WEIGHT_GRAD, BIAS_GRAD = 1, 2, 4
 def statistics(x: Tensor, eps: float, rms: bool) -> tuple[Tensor, Tensor, Tensor]:
     """The centred values, the mean and the reciprocal deviation, in fp32 or wider."""
     centred = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = centred.new_zeros(x.shape[:-1])
-    # The second round removes what rounding the mean left behind.
-    for _ in range(0 if rms else 2):
-        shift = centred.mean(-1)
-        centred, mean = centred - shift.unsqueeze(-1), mean + shift
-    return centred, mean, torch.rsqrt(centred.square().mean(-1) + eps)
+    if rms:
+        return centred, centred.new_zeros(x.shape[:-1]), _reciprocal_root(centred, eps)
+    mean = centred.mean(-1)
+    centred = centred - mean.unsqueeze(-1)
+    # A second round removes what rounding the mean left behind. Its own error goes with the
+    # deviation, and adds up where a device sums in long runs, so it helps only a larger mean.
+    shift = centred.mean(-1)
+    centred = centred - shift.unsqueeze(-1)
+    rstd = _reciprocal_root(centred, eps)
+    return centred, torch.where(mean.abs() * rstd > 1, mean + shift, mean), rstd
+
+
+def _reciprocal_root(centred: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(centred.square().mean(-1) + eps)
 
 
 def norm_forward(

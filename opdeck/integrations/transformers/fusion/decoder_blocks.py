@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
+from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.attention import attend
 from opdeck.inject.families.registry import FAMILIES, is_model_class
 from opdeck.inject.norms import SwappedRMSNorm
@@ -109,7 +110,7 @@ class _DecoderLayer(_DecoderBlock):
             or "attention_mask" not in kwargs
             or type(norm) is not SwappedRMSNorm
             or not can_bypass(norm)
-            or norm.is_patched()
+            or not is_library_function(norm.stock_class.forward)
         ):
             return None
         weight = norm._parameters["weight"]

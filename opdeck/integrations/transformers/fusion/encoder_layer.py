@@ -9,8 +9,9 @@ from opdeck.inject.attention import attend
 from opdeck.inject.families.registry import family_of
 from opdeck.inject.padding import Unpadded
 from opdeck.integrations.transformers.obstacles import has_active_hooks
+from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.activation import gelu
-from opdeck.ops.norm import add_layer_norm
+from opdeck.ops.norm import NormBuilder, add_layer_norm
 
 from .attention import uses_sdpa
 from .fused_block import FusedBlock, in_pieces, is_unpatched
@@ -65,7 +66,10 @@ def _can_bypass(modules: list[nn.Module]) -> bool:
 
 
 def _add_and_normalize(x: Tensor, residual: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-    return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
+    if has_kernel(NormBuilder, "add_norm", x.device.type):
+        return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps)
+    total = x + residual
+    return norm(total), total
 
 
 def is_off(value: object) -> bool:

@@ -10,7 +10,7 @@ from opdeck._utils import torch_internals as internals
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_foreign
 from opdeck.op_builder.contract.kernel import REFERENCE
-from opdeck.op_builder.selection.dispatch import routed_kernel
+from opdeck.op_builder.selection.dispatch import has_kernel, routed_kernel
 
 from .calls import UNKNOWN, Call, describe
 from .formulas import Results
@@ -21,6 +21,7 @@ from .trials import Plan, try_formulas
 FEWEST_ON_HOST = 2**15
 _MOST_PLANS = 1024
 _IN_A_MODE = "a TorchFunctionMode is on"
+_NO_KERNEL = "opdeck has no kernel for it on this device"
 
 _plans: dict[Call, tuple[Plan | str, Guard]] = {}
 # For each module, the last call if our op served it, or else the reason why not.
@@ -40,7 +41,9 @@ def on_our_op(
         last_calls[module] = reason
         return None
     call = describe(name, module, args, kwargs, x.device.type, pointwise=hook.pointwise)
-    if isinstance(plan := _plan_for(call), str):
+    needed = hook.for_gradient if call.needs_grad else (hook.operator.name,)
+    is_served = all(has_kernel(hook.builder, operator, call.device_type) for operator in needed)
+    if isinstance(plan := _plan_for(call, x.device) if is_served else _NO_KERNEL, str):
         last_calls[module] = plan
         return None
     results = plan.formula(hook.operator, module, plan.forms, *args, **kwargs)
@@ -51,20 +54,20 @@ def on_our_op(
 def _reason_to_step_aside(hook: Hook, module: nn.Module, x: Tensor) -> str | None:
     if hook.is_one_kernel and not (x.is_cpu and x.numel() >= FEWEST_ON_HOST):
         return AS_FAST
-    if _would_slow_decoding(hook, x):
+    if _would_slow_decoding(x):
         return "it is faster for one token"
+    kernels = routed_kernel(hook.builder, x.device.type)
+    if kernels.name == REFERENCE:  # so the call need not be described
+        return _NO_KERNEL
     if internals.is_transformed() or torch.jit.is_tracing():
         return "torch.func or torch.jit is at work"
     return _IN_A_MODE if _is_in_a_mode(module) else None
 
 
-def _would_slow_decoding(hook: Hook, x: Tensor) -> bool:
+def _would_slow_decoding(x: Tensor) -> bool:
     """Other small calls take our op, so that a small test runs what the real model will."""
-    if torch.is_grad_enabled() or 1 not in x.shape[1:-1]:
-        return False
-    if x.is_cpu:
-        return x.numel() < FEWEST_ON_HOST
-    return routed_kernel(hook.builder, x.device.type).operators[hook.operator.name] == REFERENCE
+    is_one_token = not torch.is_grad_enabled() and 1 in x.shape[1:-1]
+    return is_one_token and x.is_cpu and x.numel() < FEWEST_ON_HOST
 
 
 def _is_in_a_mode(module: nn.Module) -> bool:
@@ -74,7 +77,7 @@ def _is_in_a_mode(module: nn.Module) -> bool:
     return is_repeat or any(map(is_foreign, internals.function_modes()))
 
 
-def _plan_for(call: Call) -> Plan | str:
+def _plan_for(call: Call, device: torch.device) -> Plan | str:
     """How our op gives that call's results, or why it does not."""
     if UNKNOWN in call.arguments:
         return "an argument has an unusual dtype, layout or type"
@@ -82,6 +85,6 @@ def _plan_for(call: Call) -> Plan | str:
     if known is None or not known[1].holds():
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
-        known = _plans[call] = try_formulas(call)
+        known = _plans[call] = try_formulas(call, device)
         known[1].trace.count_as_run()  # a graph that holds our op guards the code that it replaces
     return known[0]

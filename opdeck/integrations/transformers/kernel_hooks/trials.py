@@ -13,6 +13,7 @@ from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import tolerating
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.threads import run_in_new_thread
+from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_name, trust
 from opdeck.graphs.guards.verdict import Recording, Verdict
@@ -44,7 +45,7 @@ class _Outcome(NamedTuple):
     tensors: list[Tensor]  # the results, the gradients, and the inputs as they were left
 
 
-def try_formulas(call: Call) -> tuple[Plan | str, Guard]:
+def try_formulas(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
     """A plan or the reason for none, which stands while the guard on the module's code holds."""
     found: list[Plan | str] = ["its code reads something that a trial cannot have"]
     verdicts: list[Verdict] = []
@@ -53,7 +54,13 @@ def try_formulas(call: Call) -> tuple[Plan | str, Guard]:
         found.append(_choose(call, contextlib.nullcontext if _invites_kernels(call) else recording))
         return True
 
-    run_in_new_thread(lambda: verdicts.append(Verdict(experiment)))
+    def run() -> None:
+        # A new thread starts on the first device, which may be another rank's.
+        accelerator = None if device.index is None else accelerator_for(device.type)
+        with accelerator.use_device(device.index) if accelerator else contextlib.nullcontext():
+            verdicts.append(Verdict(experiment))
+
+    run_in_new_thread(run)
     guard = verdicts[0].guard
     if guard.trace.foreign:
         return f"it runs {guard.trace.foreign}, which is not transformers' code", guard
