@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from opdeck.ops._common.optimizers.rule import Moment, Rate, Rule, Tensors
+from opdeck.ops._common.optimizers.rule import Call, Moment, Rate, Rule, Tensors, TorchStep
 
 
 class Settings(NamedTuple):
@@ -23,4 +23,9 @@ def _advance(
     return value - rate / (1 + (step - 1) * s.lr_decay) * grad / (total.sqrt() + s.eps), total
 
 
-RULE = Rule("adagrad", (Moment("sum", False),), Settings, _advance)
+def _in_torch(call: Call) -> TorchStep:
+    options = {name: value for name, value in call.settings._asdict().items() if name != "lr"}
+    return TorchStep("aten::_fused_adagrad_", options)
+
+
+RULE = Rule("adagrad", (Moment("sum", False),), Settings, _advance, in_torch=_in_torch)

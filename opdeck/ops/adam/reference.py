@@ -5,7 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops._common.optimizers.rule import Moment, Rate, Rule, Tensors, one_minus_power
+from opdeck.ops._common.optimizers.rule import (
+    Call,
+    Moment,
+    Rate,
+    Rule,
+    Tensors,
+    TorchStep,
+    one_minus_power,
+)
 
 
 class Settings(NamedTuple):
@@ -38,9 +46,17 @@ def _advance(
     return value - rate * first / deviation.add_(s.eps), first, *seconds
 
 
+def _in_torch(call: Call) -> TorchStep | None:
+    s, is_amsgrad = call.settings, bool(call.moments[2])
+    options = {"beta1": s.beta1, "beta2": s.beta2, "eps": s.eps, "weight_decay": s.weight_decay}
+    operator = "aten::_fused_adamw_" if s.decoupled else "aten::_fused_adam_"
+    options |= {"amsgrad": is_amsgrad, "maximize": s.maximize}
+    return TorchStep(operator, options) if s.bias_correction else None
+
+
 _MOMENTS = (
     Moment("exp_avg", True),
     Moment("exp_avg_sq", False),
     Moment("max_exp_avg_sq", False, True),
 )
-RULE = Rule("adam", _MOMENTS, Settings, _advance)
+RULE = Rule("adam", _MOMENTS, Settings, _advance, in_torch=_in_torch)

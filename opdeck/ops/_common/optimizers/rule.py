@@ -21,6 +21,13 @@ class Moment(NamedTuple):
     is_optional: bool = False
 
 
+class TorchStep(NamedTuple):
+    """torch's fused operator for a rule, with its options but for `lr`."""
+
+    operator: str
+    options: dict[str, float | bool]
+
+
 @dataclass(frozen=True, eq=False)
 class Rule:
     """`settings` is a NamedTuple of floats and bools, which starts with `lr` and has `maximize`.
@@ -32,6 +39,8 @@ class Rule:
     over the direction's, between the settings' `min_ratio` and `max_ratio`. Its settings end in
     `squares`, fp32 `[tensors, 2]`, and `passes`. The first pass leaves the two squared norms there
     and the second reads them, so a caller can add up the shards' between the two.
+
+    `in_torch(call)` gives torch's own step that does the same, if there is one.
     """
 
     name: str
@@ -39,6 +48,7 @@ class Rule:
     settings: Any
     advance: Callable[..., Tensors]
     direction: Callable[..., Tensor] | None = None
+    in_torch: Callable[["Call"], TorchStep | None] | None = None
 
     @property
     def list_names(self) -> tuple[str, ...]:

@@ -11,10 +11,15 @@ from torch.autograd.graph import increment_version
 
 from opdeck._utils.torch_internals import below_autograd
 from opdeck.op_builder.checks import require
+from opdeck.op_builder.contract.declaration import DEFINED
+from opdeck.op_builder.selection.dispatch import has_kernel
 
+from . import stock
 from .operators import Operators
 from .reference import trust_ratios
 from .rule import FIRST_PASS, SECOND_PASS
+
+_ONE_LAYOUT = "has one layout"  # a key of the operator's notes
 
 
 class Update:
@@ -38,6 +43,7 @@ class Update:
     ) -> None:
         self.lists, self._packed, self._add_shards = lists, packed, add_shards
         params, rule, has_offsets = lists[0], operators.rule, bool(lists[-2])
+        self._rule = rule
         self._on_lists, self._on_pack = operators.lists[has_offsets], operators.packed[has_offsets]
         self._given = lists if has_offsets else (*lists[:-2], lists[-1])
         self.device = device = params[0].device if params else torch.device("cpu")
@@ -92,11 +98,27 @@ class Update:
             with torch.no_grad(), skips():
                 if self._packed:
                     self._on_pack(*self.lists[:2], *self._packed, *rest)
-                elif any(len(tensors) for tensors in self.lists):
+                elif any(len(tensors) for tensors in self.lists) and (
+                    self.device.type == "cpu" or not self._took_torchs_step(rest)
+                ):
                     self._on_lists(*self._given, *rest)
         except NotImplementedError:  # the dispatcher's word for a sparse tensor, among others
             self._on_lists.check(*self._given, *rest)
             raise
+
+    def _took_torchs_step(self, options: tuple[Any, ...]) -> bool:
+        """On a device with no kernel of ours, if torch has one for these tensors and settings."""
+        rule, operator = self._rule, self._on_lists
+        if torch.compiler.is_compiling() or any(scalar is not None for scalar in options[:3]):
+            return False
+        builder = DEFINED[f"{operator.overload.namespace}::{rule.name}"]
+        if rule.in_torch is None or has_kernel(builder, operator.name, self.device.type):
+            return False
+        notes = operator.check_once(*self._given, *options)
+        call = rule.parsed((*self._given, *options), has_offsets=bool(self.lists[-2]))
+        if _ONE_LAYOUT not in notes:
+            notes[_ONE_LAYOUT] = stock.has_one_layout(call)
+        return notes[_ONE_LAYOUT] and stock.take_step(rule, call)
 
 
 def _as_scalar(value: Tensor | None, device: torch.device) -> Tensor | None:
