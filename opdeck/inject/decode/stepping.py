@@ -26,6 +26,10 @@ class OwnSteps(Protocol):
     """How the model's library takes a batch from token to token, once its prompt is in a cache."""
 
     model: nn.Module
+    positions: float  # the most tokens that the model can hold
+
+    def obstacle(self) -> str | None:
+        """Why a step may do more than call torch, as far as its modules show."""
 
     def prepare(self, ids: Tensor) -> None:
         """Makes the arguments of the step for the last of these tokens."""
@@ -38,6 +42,12 @@ class OwnSteps(Protocol):
 
     def skip(self, steps: int) -> None:
         """Catches up with the steps that a graph has taken."""
+
+    def stop_waiting(self) -> bool:
+        """Spares later steps the waits that their own code has. False if one must stay."""
+
+    def checkpoint(self) -> Callable[[], None]:
+        """The result takes the next step's token out of the cache again."""
 
 
 class _Entry(NamedTuple):
@@ -55,6 +65,9 @@ class Stepper:
     Before a first capture, one step of the model's own is traced. That shows whether a graph may
     stand for the step, and what the graph's guard must watch. With `watch`, a caller's code runs
     between the steps, so the guard is asked at each. The ranks of `group` all take the same steps.
+
+    With `runs_ahead`, a step may be launched before the host knows that it is needed. That takes
+    the same proof as a graph does, since nothing must notice a step that is taken back.
     """
 
     def __init__(
@@ -65,6 +78,7 @@ class Stepper:
         max_length: int | None,
         watch: bool,
         group: TensorParallelGroup | None,
+        runs_ahead: bool = False,
     ) -> None:
         self._steps, self._model, self._graphs = steps, steps.model, graphs
         self._max_length = math.inf if max_length is None else max_length
@@ -75,6 +89,8 @@ class Stepper:
         self._may_enter, self._has_traced = True, False
         self._foreign: str | None = None  # what the traced step ran
         self._steps_behind = 0
+        self._runs_ahead = runs_ahead
+        self._ahead_until = 0.0  # the length of the ids up to which a step can be taken back
 
     def __call__(self, ids: Tensor) -> Tensor:
         with self._lock:
@@ -86,24 +102,37 @@ class Stepper:
             self._steps.prepare(ids)
             return self._steps.take()
 
-        self._may_enter = False
+        self._may_enter, self._ahead_until = False, 0
         with (trace := Trace()).recording():
             self._steps.prepare(ids)
         entry = self._find(ids.shape[1])
         if self._group is not None:
             entry = _as_on_every_rank(entry, self._group)
-        if isinstance(entry, str):
-            reason = entry
-        elif entry.needs_trace:
-            return self._traced_step(entry.request, trace)
-        else:
+        if not isinstance(entry, str):
+            if entry.needs_trace:
+                return self._traced_step(entry.request, trace)
             try:
-                return self._enter(entry)
+                logits = self._enter(entry)
             except CaptureError as error:
                 self.leave(keep_cache=True, is_sound=False)
-                self._graph_cache.fail(entry.request.key, reason := str(error))
-        self._graphs.path = f"the model's own steps, since {reason}"
-        return self._steps.take()
+                self._graph_cache.fail(entry.request.key, str(error))
+                self._graphs.path = f"the model's own steps, since {error}"
+                return self._steps.take()
+            self._allow_running_ahead(entry.request, ids.shape[1])
+            return logits
+        self._graphs.path = f"the model's own steps, since {entry}"
+        return self._vetted_step(ids.shape[1], trace) if self._runs_ahead else self._steps.take()
+
+    def can_run_ahead(self, length: int) -> bool:
+        """Whether the step for ids of that length could be taken back."""
+        if self._decoder is not None and self._decoder.length == self._decoder.capacity:
+            return False
+        return self._runs_ahead and length < self._ahead_until
+
+    def run_ahead(self, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
+        """The next logits, and what takes their step back if decoding has ended before it."""
+        take_back = self._steps.checkpoint() if self._decoder is None else self._take_replay_back
+        return self(ids), take_back
 
     def leave(self, *, keep_cache: bool, is_sound: bool = True) -> None:
         """Gives up the graph, if it is on one. A sound one waits for the next call."""
@@ -116,6 +145,33 @@ class Stepper:
                 decoder.give_back(self._request)
             if decoder is not None and is_sound:
                 self._graph_cache.put(decoder)
+
+    def _take_replay_back(self) -> None:
+        with self._lock:
+            if self._decoder is not None:
+                self._decoder.length -= 1
+
+    def _vetted_step(self, length: int, trace: Trace) -> Tensor:
+        """The model's own. It finds out whether those after it could be taken back unnoticed."""
+        is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._foreign is None
+        if not (is_worth_it and may_replay()) or self._steps.obstacle():
+            return self._steps.take()
+        if isinstance(request := self._steps.request(length, self._max_length), str):
+            return self._steps.take()
+        cache = self._graphs.cache(self._model)
+        if cache.is_traced(request.key):
+            logits = self._steps.take()
+        else:
+            with trace.recording():
+                logits = self._steps.take()
+            cache.add_trace(self._model, request.key, trace)
+        if cache.is_traced(request.key) and self._steps.stop_waiting():
+            self._allow_running_ahead(request, length)
+        return logits
+
+    def _allow_running_ahead(self, request: Request, length: int) -> None:
+        """Not past the model's last position, where a step that nobody needed would fail."""
+        self._ahead_until = length + self._steps.positions - request.length
 
     def _traced_step(self, request: Request, trace: Trace) -> Tensor:
         with trace.recording():
@@ -141,6 +197,7 @@ class Stepper:
 
     def _step_aside(self, reason: str) -> None:
         self.leave(keep_cache=True)
+        self._ahead_until = 0
         self._graphs.path = f"the model's own steps, since {reason}"
 
     def _enter(self, entry: _Entry) -> Tensor:

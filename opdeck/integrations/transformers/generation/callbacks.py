@@ -1,5 +1,6 @@
 """transformers' logits processors and stopping criteria, with the same results at less cost."""
 
+import math
 from functools import partial
 
 import torch
@@ -92,6 +93,8 @@ class Stopping:
     ) -> None:
         self.ended = [False] * batch
         self._pad = pad if has_end_token(criteria) else None
+        self._ended_on_device: Tensor | None = None
+        self.limit = math.inf  # the length at which the last step, or a warning, comes
         self._stop_tokens: set[int] = set()
         self._others: list[tuple[int, StoppingCriteria]] = []  # each from that length on
         if may_change:
@@ -102,21 +105,39 @@ class Stopping:
                 self._stop_tokens.update(criterion.eos_token_id.flatten().tolist())
             elif name == "MaxLengthCriteria":
                 limits = (criterion.max_length, criterion.max_position_embeddings)
-                self._others.append((min(n for n in limits if n is not None), criterion))
+                self._others.append((start := min(n for n in limits if n is not None), criterion))
+                self.limit = min(self.limit, start)
             else:
                 self._others.append((0, criterion))
+
+    @property
+    def depends_on_tokens(self) -> bool:
+        """Otherwise only their number ends the sequences."""
+        return bool(self._stop_tokens) or any(start == 0 for start, _ in self._others)
 
     def padded(self, tokens: Tensor) -> Tensor:
         if self._pad is None or not any(self.ended):
             return tokens
-        ended = torch.tensor(self.ended, device=tokens.device)
-        return self._pad.to(tokens.device).where(ended, tokens)
+        if self._ended_on_device is None:  # a copy to the device waits for it, so it is kept
+            self._ended_on_device = torch.tensor(self.ended, device=tokens.device)
+            self._pad = self._pad.to(tokens.device)
+        return self._pad.where(self._ended_on_device, tokens)
 
-    def is_over(self, ids: Tensor, tokens: Tensor, scores: tuple[Tensor, ...] | None) -> bool:
-        verdicts = [self.ended, [token in self._stop_tokens for token in tokens.tolist()]]
+    def ask(self, ids: Tensor, scores: tuple[Tensor, ...] | None) -> list[Tensor]:
+        """The criteria's verdicts, which `is_over` reads."""
+        verdicts = []
         for start, criterion in self._others:
             if ids.shape[1] >= start:
-                verdict = torch.as_tensor(criterion(ids, scores), dtype=torch.bool)
-                verdicts.append(verdict.expand(len(ids)).tolist())
-        self.ended = list(map(any, zip(*verdicts, strict=True)))
-        return all(self.ended)
+                verdicts.append(torch.as_tensor(criterion(ids, scores), dtype=torch.bool))
+        return verdicts
+
+    def is_over(self, tokens: Tensor, *verdicts: Tensor) -> bool:
+        rows = [self.ended]
+        if self._stop_tokens:
+            rows.append([token in self._stop_tokens for token in tokens.tolist()])
+        for verdict in verdicts:
+            rows.append(verdict.expand(len(tokens)).tolist())
+        ended = list(map(any, zip(*rows, strict=True)))
+        if ended != self.ended:
+            self.ended, self._ended_on_device = ended, None
+        return all(ended)

@@ -21,6 +21,7 @@ from opdeck.accelerator.selection import mark_step
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import foreign_callee
 from opdeck.inject.decode.decoder import Decoder
+from opdeck.inject.decode.readback import Readback
 from opdeck.inject.decode.sampling import choose
 from opdeck.inject.decode.stepping import Stepper
 from opdeck.inject.families.family import Decoding
@@ -79,9 +80,6 @@ def decode(
     is_callers = getattr(cache, "_is_user_defined", has_callers_cache)
     steps = Steps(model, decoding, kwargs, is_callers)
     steps.advance(outputs)
-    stepper = Stepper(
-        steps, graphs, max_length=stopping_criteria.max_length, watch=watch, group=group
-    )
     logits, outputs = outputs.logits[:, -1].to(ids.device), None
 
     is_dict = config.return_dict_in_generate
@@ -89,6 +87,20 @@ def decode(
     all_logits: tuple[Tensor, ...] | None = () if is_dict and config.output_logits else None
     process = lean_processors(logits_processor, logits, watch)
     stopping = Stopping(stopping_criteria, len(ids), config._pad_token_tensor, watch)
+    # While the host reads a token, the device takes the next step. A caller's code, another rank,
+    # or a streamer's thread that holds the cache could notice a step that proves one too many.
+    is_seen = watch or group is not None or (is_callers and streamer is not None)
+    runs_ahead = not (ids.is_cpu or is_seen)
+    is_read = streamer is not None or stopping.depends_on_tokens
+    readback = Readback.on(ids.device) if runs_ahead and is_read else None
+    stepper = Stepper(
+        steps,
+        graphs,
+        max_length=stopping_criteria.max_length,
+        watch=watch,
+        group=group,
+        runs_ahead=runs_ahead,
+    )
     is_sound = False
     try:
         while True:
@@ -103,12 +115,20 @@ def decode(
                 tokens = group.exchange_tensor(tokens.cpu())[0].to(tokens.device)
             ids = torch.cat([ids, tokens[:, None]], -1)
             mark_step(ids.device)
-            is_over = stopping.is_over(ids, tokens, all_scores)
+            results, take_back = [tokens, *stopping.ask(ids, all_scores)], None
+            if readback and ids.shape[1] < stopping.limit and stepper.can_run_ahead(ids.shape[1]):
+                arrived = readback.start(results)
+                logits, take_back = stepper.run_ahead(ids)
+                results = arrived()
+            is_over = stopping.is_over(*results)
             if streamer is not None:
-                streamer.put(tokens.cpu())
+                streamer.put(results[0].cpu())
             if is_over:
                 break
-            logits = stepper(ids)
+            if take_back is None:
+                logits = stepper(ids)
+        if take_back is not None:
+            take_back()
         is_sound = True
     finally:
         stepper.leave(keep_cache=is_dict or is_callers, is_sound=is_sound)

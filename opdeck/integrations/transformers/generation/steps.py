@@ -1,5 +1,6 @@
 """transformers' steps from token to token, as the model takes them and as a graph does."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
 from opdeck.graphs.capture import lasting_tensors
 from opdeck.inject.decode.decoder import Decoder, Request
 from opdeck.inject.families.family import Decoding
+from opdeck.integrations.transformers.obstacles import graph_obstacle
 
 from .kv_cache import KVCache, Loan, halves, is_ordinary, joined, unchanging
 
@@ -29,13 +32,29 @@ class Steps:
         self.model, self.decoding, self.kwargs = model, decoding, kwargs
         self.is_cache_shared = is_shared  # with the caller, who may look at it between two tokens
         self.cache_name = "cache" if "cache" in kwargs else "past_key_values"  # the second in 5.17
+        self._idle_masks: dict[str, None] = {}  # they hide nothing, and so are left out
+        self._padded_layers: list[CacheLayerMixin] = []
+
+    @property
+    def positions(self) -> float:
+        config = self.model.config.get_text_config(decoder=True)
+        return getattr(config, "max_position_embeddings", None) or math.inf
+
+    def obstacle(self) -> str | None:
+        return graph_obstacle(self.model)
 
     def prepare(self, ids: Tensor) -> None:
         prepare = self.model.prepare_inputs_for_generation
         self.inputs: dict[str, Any] = prepare(ids, next_sequence_length=1, **self.kwargs)
 
     def take(self) -> Tensor:
-        outputs = self.model(**self.inputs, return_dict=True)
+        for layer in self._padded_layers:  # with such a cache, transformers always makes the mask
+            layer.is_compileable = True
+        try:
+            outputs = self.model(**self.inputs | self._idle_masks, return_dict=True)
+        finally:
+            for layer in self._padded_layers:
+                del layer.is_compileable
         self.advance(outputs)
         return outputs.logits[:, -1]
 
@@ -50,6 +69,36 @@ class Steps:
     def skip(self, steps: int) -> None:
         for _ in range(steps):
             self.kwargs = self._update_kwargs({}, self.kwargs)
+
+    def stop_waiting(self) -> bool:
+        """transformers asks the device at each step whether a mask hides anything. We ask once."""
+        own, cross = halves(self.inputs[self.cache_name])
+        for name in ("attention_mask", "decoder_attention_mask"):
+            if (mask := self.inputs.get(name)) is None:
+                continue
+            if mask.dim() == 2 and mask.all():
+                self._idle_masks[name] = None
+            elif cross is None:
+                self._padded_layers = own.layers
+            else:
+                return False
+        return True
+
+    def checkpoint(self) -> Callable[[], None]:
+        layers = halves(self.kwargs[self.cache_name])[0].layers
+        layers = [layer for layer in layers if layer.is_initialized]
+        # A sliding layer drops its oldest token. To keep the others too would double their memory.
+        kept = [dict(vars(layer)) if layer.is_sliding else None for layer in layers]
+
+        def take_back() -> None:
+            for layer, fields in zip(layers, kept, strict=True):
+                if fields is None:
+                    layer.keys = layer.keys[:, :, :-1].contiguous()
+                    layer.values = layer.values[:, :, :-1].contiguous()
+                else:
+                    vars(layer).update(fields)
+
+        return take_back
 
     def request(self, length: int, max_length: float) -> Request | str:
         config, decoding = self.model.config.get_text_config(decoder=True), self.decoding
