@@ -13,13 +13,20 @@ import torch
 from torch import Tensor
 
 import opdeck
+from opdeck._utils.settings import setting
+from opdeck.accelerator import Accelerator
+from opdeck.accelerator.selection import VARIABLE
 from opdeck.bench.report import duration
 from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
 from opdeck.inject import execution_path
 from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.transformers.pretrained import load_source
-from opdeck.op_builder import all_ops
-from opdeck.op_builder.selection.dispatch import kernels_in_use
+from opdeck.op_builder import OpBuilder, all_ops
+from opdeck.op_builder.contract.kernel import REFERENCE
+from opdeck.op_builder.contract.target import target_for
+from opdeck.op_builder.selection.dispatch import kernels_in_use, routed_kernel
+from opdeck.ops.linear import LinearBuilder
+from opdeck.ops.norm import NormBuilder
 from opdeck.parallel.parallelize import ParallelConfig
 
 from .arguments import model_source, positive_int
@@ -29,6 +36,7 @@ if TYPE_CHECKING:
 
 # A count and no time limit, so that every rank runs the same number.
 _ROUNDS = 3
+_MOST_TRIAL_TOKENS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,23 +53,32 @@ def run(options: argparse.Namespace) -> int:
     ranks = int(os.environ.get("WORLD_SIZE") or 1)
     if ranks > 1:
         opdeck.init_distributed()
-    device = accelerator.current_device_name()
     task = Task(source)
+    has_stock = not (task.opened.file or task.opened.is_quantized())
+    op = NormBuilder if has_stock and not options.quantize else LinearBuilder
+    is_race = ranks == 1 and not setting(VARIABLE) and _only_the_cpu_has_kernel(op, accelerator)
+    device = "cpu" if is_race else accelerator.current_device_name()
     ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
 
-    if task.opened.file or task.opened.is_quantized():  # there is no stock model
+    if not has_stock:
         model = load_source(task.opened, options.quantize, parallel=ParallelConfig(tp_size=ranks))
         models = [model.to(device)]
     else:
         stock = task.load_stock().to(device)
         model = opdeck.inject_model(copy.deepcopy(stock), quantize=options.quantize, tp_size=ranks)
         models = [model, stock]
+    why = ""
+    if is_race:
+        tokens = min(options.max_new_tokens, _MOST_TRIAL_TOKENS)
+        device, why = _race(task, models[0], ids, tokens, accelerator)
+        models, ids = [model.to(device) for model in models], ids.to(device)
     answers = [task.answer(model, ids, options.max_new_tokens) for model in models]
-    kernels = kernels_in_use(all_ops().values())
+    kernels = kernels_in_use(all_ops(target_for(ids.device.type)).values())
 
     lines = {
         "model": f"{source} ({task.kind}, {options.quantize or 'as stored'})",
         "device": f"{device}, {torch.get_num_threads()} threads" + f", {ranks} ranks" * (ranks > 1),
+        **({"choice": why} if why else {}),
         "kernels": ", ".join(f"{op}: {kernel}" for op, kernel in kernels.items()) or "none",
         "path": execution_path(models[0]),
         "output": task.text(ids, answers[0]),
@@ -81,6 +98,28 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _only_the_cpu_has_kernel(op: type[OpBuilder], accelerator: Accelerator) -> bool:
+    if accelerator.device_type == "cpu":
+        return False
+    is_on_reference = routed_kernel(op, accelerator.device_type).name == REFERENCE
+    return is_on_reference and routed_kernel(op, "cpu").name != REFERENCE
+
+
+def _race(
+    task: Task, model: PreTrainedModel, ids: Tensor, tokens: int, accelerator: Accelerator
+) -> tuple[str, str]:
+    """The faster of the CPU and the accelerator's device, and a line that says why."""
+    names = {"cpu": "cpu", accelerator.current_device_name(): accelerator.name}
+    seconds = {}
+    for device in names:
+        model, ids = model.to(device), ids.to(device)
+        task.answer(model, ids, tokens, exactly=True).cpu()  # this builds and captures
+        (seconds[device],) = _seconds(task, [model], ids, tokens)
+    winner, loser = sorted(seconds, key=seconds.__getitem__)
+    rates = " against ".join(f"{_rate(task, seconds[d], tokens)} on {d}" for d in (winner, loser))
+    return winner, f"{rates}; {VARIABLE}={names[loser]} takes the other"
+
+
 def _agreement(
     task: Task, models: list[PreTrainedModel], ids: Tensor, answers: list[Tensor]
 ) -> dict[str, str]:
@@ -95,19 +134,25 @@ def _agreement(
 
 
 def _speed(task: Task, models: list[PreTrainedModel], ids: Tensor, tokens: int) -> str:
+    seconds = _seconds(task, models, ids, tokens)
+    ratio = f" stock ({seconds[1] / seconds[0]:.2f}×)" if len(models) > 1 else ""
+    return " against ".join(_rate(task, each, tokens) for each in seconds) + ratio
+
+
+def _seconds(task: Task, models: list[PreTrainedModel], ids: Tensor, tokens: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in models]
     for _ in range(_ROUNDS):
         for model, times in zip(models, samples, strict=True):
             start = time.perf_counter()
             task.answer(model, ids, tokens, exactly=True).cpu()
             times.append(time.perf_counter() - start)
-    seconds = [statistics.median(times) for times in samples]
-    shown = [
-        f"{duration(s)} a pass" if task.kind == FILL_MASK else f"{tokens / s:.1f} tokens/s"
-        for s in seconds
-    ]
-    ratio = f" stock ({seconds[1] / seconds[0]:.2f}×)" if len(models) > 1 else ""
-    return " against ".join(shown) + ratio
+    return [statistics.median(times) for times in samples]
+
+
+def _rate(task: Task, seconds: float, tokens: int) -> str:
+    if task.kind == FILL_MASK:
+        return f"{duration(seconds)} a pass"
+    return f"{tokens / seconds:.1f} tokens/s"
 
 
 def _printable(text: str) -> str:
