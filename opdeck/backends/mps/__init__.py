@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from opdeck.accelerator import BackendUnavailableError, DeviceProperties, DeviceTraits
-from opdeck.backends._common.single_queue import SingleQueueAccelerator
+from opdeck.accelerator import (
+    BackendUnavailableError,
+    DeviceProperties,
+    DeviceTraits,
+    TorchAccelerator,
+)
 
 __all__ = ["MPSAccelerator"]
 
@@ -41,7 +45,7 @@ class _Event:
         return self._event.elapsed_time(end_event._event)
 
 
-class MPSAccelerator(SingleQueueAccelerator):
+class MPSAccelerator(TorchAccelerator):
     name = "mps"
     device_type = "mps"
     priority: int | None = 20

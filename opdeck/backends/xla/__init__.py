@@ -11,10 +11,15 @@ import torch
 from torch.types import Device
 
 from opdeck._utils.imports import installed_version, release_of
-from opdeck.accelerator import Accelerator, BackendUnavailableError, DeviceTraits, UnsupportedError
+from opdeck.accelerator import (
+    Accelerator,
+    BackendUnavailableError,
+    DeviceTraits,
+    TorchAccelerator,
+    UnsupportedError,
+)
 from opdeck.accelerator.selection import accelerator_for
 from opdeck.backends._common.memory_stats import memory_figures
-from opdeck.backends._common.single_queue import HostEvent, SingleQueueAccelerator
 
 from . import hardware
 from .random import Generator
@@ -22,23 +27,7 @@ from .random import Generator
 __all__ = ["XLAAccelerator"]
 
 
-class _Event(HostEvent):
-    """XLA has no events, so recording one waits for the work before it."""
-
-    def record(self, stream: object = None) -> None:
-        if self.enable_timing:
-            self.synchronize()
-        super().record(stream)
-
-    def synchronize(self) -> None:
-        XLAAccelerator().synchronize()
-
-    def query(self) -> bool:
-        self.synchronize()
-        return True
-
-
-class XLAAccelerator(SingleQueueAccelerator):
+class XLAAccelerator(TorchAccelerator):
     name = "xla"
     device_type = "xla"
     priority: int | None = 35 if hardware.real_device() else None
@@ -106,10 +95,6 @@ class XLAAccelerator(SingleQueueAccelerator):
         with self.use_device(self._index(device_index, device)):
             self.module.sync()
             self._model.wait_device_ops()
-
-    @property
-    def Event(self) -> type[_Event]:
-        return _Event
 
     def default_generator(self, device_index: int | None = None) -> Any:
         return Generator(self._model, self.device_name(self._index(device_index)))

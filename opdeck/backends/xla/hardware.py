@@ -16,7 +16,7 @@ def real_device() -> str | None:
 
 def has_tpu() -> bool:
     return any(
-        vendor.read_text().strip() == _GOOGLE
-        and vendor.with_name("device").read_text().strip() in _TPUS
+        vendor.read_text(encoding="utf-8").strip() == _GOOGLE
+        and vendor.with_name("device").read_text(encoding="utf-8").strip() in _TPUS
         for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
     )

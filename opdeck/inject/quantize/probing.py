@@ -28,6 +28,7 @@ from opdeck._utils.torch_internals import (
     TorchDispatchMode,
     fake_mode,
 )
+from opdeck.accelerator import UnsupportedError
 from opdeck.accelerator.selection import accelerator_for
 from opdeck.nn.layers import matrix_names
 from opdeck.nn.libraries import foreign_layer
@@ -106,8 +107,9 @@ def _experimenting(device: torch.device) -> Iterator[_Fake]:
     ):
         stack.callback(random.setstate, random.getstate())
         if device.type != "cpu" and (accelerator := accelerator_for(device.type)):
-            state = accelerator.get_rng_state(device.index)
-            stack.callback(accelerator.set_rng_state, state, device.index)
+            with contextlib.suppress(UnsupportedError):  # its random state is hidden
+                state = accelerator.get_rng_state(device.index)
+                stack.callback(accelerator.set_rng_state, state, device.index)
         warnings.simplefilter("ignore")
 
         def fake(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
