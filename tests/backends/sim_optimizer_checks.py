@@ -1,4 +1,4 @@
-"""The optimizers on a device that has none of our kernels. Run by test_sim.py."""
+"""Adam on a device that has neither our kernels nor torch's fused step. Run by test_sim.py."""
 
 from unittest import mock
 
@@ -6,10 +6,15 @@ import pytest
 import torch
 
 from opdeck.backends.sim import kernels
+from opdeck.ops._common.optimizers import stock
 from opdeck.optim import FusedAdam, FusedAdamW
 
 SIM = "sim:0"
-pytestmark = pytest.mark.usefixtures("accelerator")
+
+
+@pytest.fixture(autouse=True)
+def no_fused_step(accelerator, monkeypatch):
+    monkeypatch.setattr(stock, "take_step", lambda rule, call: False)
 
 
 def started(kind, device, shapes, **options):
