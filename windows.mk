@@ -10,7 +10,39 @@ INSTALL_FOR_WINDOWS := $(INSTALL) --no-compile --platform win_amd64 --python-ver
 WINDOWS_PACKAGES := filelock typing-extensions setuptools sympy networkx jinja2 fsspec colorama \
 	pip platformdirs psutil transformers safetensors gguf pytest pytest-timeout hypothesis libcst
 
-.PHONY: windows-python windows-tools
+# With a safe path, `import opdeck` finds the installed wheel and not this folder.
+WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 $(WINE_PYTHON) -m pytest -p no:cacheprovider
+WINDOWS_SHORT_TESTS := tests/windows/system_checks.py
+WINDOWS_FURTHER_TESTS := tests/accelerator/test_ranks.py tests/ops/test_all_reduce.py
+HOST_LEVEL = $(shell $(BIN)/python -c \
+	"from opdeck.op_builder.build.isa import runnable_levels; print(runnable_levels()[0].name)")
+
+.PHONY: test-windows test-windows-short bench-windows
+.PHONY: windows-checks windows-opdeck windows-python windows-tools
+
+test-windows: windows-checks
+	$(WINE_PYTEST) $(WINDOWS_FURTHER_TESTS)
+	$(BIN)/mypy --platform win32 --cache-dir "$(WINDOWS)/mypy"
+
+# These build the kernels for this processor alone.
+test-windows-short bench-windows: LEVELS = $(HOST_LEVEL)
+
+test-windows-short: windows-checks
+
+bench-windows: windows-opdeck
+	$(BIN)/python tests/windows/benchmark.py
+
+windows-checks: windows-opdeck
+	$(WINE_PYTEST) --pyargs opdeck.testing.conformance
+	$(WINE_PYTEST) $(WINDOWS_SHORT_TESTS)
+	$(BIN)/pytest tests/windows/model_checks.py
+
+windows-opdeck: $(WINDOWS)/.ready
+	rm -rf "$(WINDOWS)/dist"
+	$(MAKE) wheel-windows DIST="$(WINDOWS)/dist" LEVELS="$(LEVELS)"
+	PYTHONPATH= $(WINE_PYTHON) -m pip --isolated --disable-pip-version-check install --quiet \
+		--no-index --no-deps --force-reinstall --no-compile --no-warn-script-location \
+		"Z:$$(realpath "$(WINDOWS)"/dist/*.whl)"
 
 windows-python: $(WINDOWS)/.ready
 
