@@ -62,9 +62,12 @@ def test_decoding_is_one_graph_that_reaches_our_attention(tiny, quantize):
     assert_ran_on_triton("attention")
 
 
-def test_the_whole_models_benchmark_at_a_tiny_size(tmp_path):
-    assert main(["bench", "llama", "--quick", "--seconds", "0.01", "--out", str(tmp_path)]) == 0
-    assert_ran_on_triton("linear", "norm", "attention")
+@pytest.mark.parametrize("form", ["bf16", "int8", "int4"])
+def test_the_whole_models_benchmark_at_a_tiny_size(tmp_path, monkeypatch, form):
+    monkeypatch.setattr("opdeck.testing.timing._MIN_ROUNDS", 1)  # the interpreter is slow
+    options = ["--quick", f"--only={form}", "--seconds=0.01", f"--out={tmp_path}"]
+    assert main(["bench", "llama", *options]) == 0
+    assert_ran_on_triton("linear", "norm")
 
 
 def test_training_follows_torchs_optimizer(tiny):

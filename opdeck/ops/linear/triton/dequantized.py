@@ -21,7 +21,7 @@ def planar_linears(
     x: Tensor,
     weights: list[Tensor],
     grids: list[Tensor],
-    biases: list[Tensor],
+    biases: Sequence[Tensor | None],
     sizes: list[int],
     *format: int,
 ) -> Tensor:

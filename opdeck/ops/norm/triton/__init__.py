@@ -63,8 +63,10 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms:
     )
 
 
-def _norm(warps: int | None, x: Tensor, *args: Any) -> Tensor:
-    return _forward(x, None, *args, statistics=False, warps=warps)[0]
+def _norm(
+    warps: int | None, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> Tensor:
+    return _forward(x, None, weight, bias, eps, rms, statistics=False, warps=warps)[0]
 
 
 def _torchs_norm(
