@@ -25,7 +25,10 @@ def on_triton(rig, monkeypatch):
     torch.manual_seed(0)
     real = get_accelerator()
     if INTERPRETED:
+        from gpu.strict_interpreter import speed_up
+
         monkeypatch.undo()  # the strict interpreter cannot follow a model's temporaries
+        speed_up(monkeypatch)
         set_accelerator(Interpreting())
     yield
     set_accelerator(real), reset_kernels()

@@ -11,6 +11,31 @@ import torch
 from triton.runtime import interpreter
 
 
+def speed_up(monkeypatch):
+    """The interpreter patches the language again at each nested call, which is most of its time."""
+    patched = set()
+
+    def patch_lang(original, function):
+        languages = frozenset({"tl", "core"} & function.__globals__.keys())
+        if languages in patched:
+            return None
+        patched.add(languages)
+        return original(function)
+
+    def launch(original, *args, **kwargs):
+        patched.clear()
+        return original(*args, **kwargs)
+
+    for owner, name, wrapper in (
+        (interpreter, "_patch_lang", patch_lang),
+        (interpreter.GridExecutor, "__call__", launch),
+    ):
+        monkeypatch.setattr(owner, name, _around(getattr(owner, name), wrapper))
+    # Without debug=True this only computes a condition that nothing looks at.
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+
 class StrictInterpreter:
     def __init__(self, monkeypatch):
         self.launches = 0
@@ -19,13 +44,10 @@ class StrictInterpreter:
         self._spans = []  # first byte and end of each tensor
         self._accesses = {"load": [], "store": []}
         self._builder = builder = interpreter.interpreter_builder
-        self._patched = set()
-        # Without debug=True this only computes a condition that nothing looks at.
-        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        speed_up(monkeypatch)
         for owner, name, wrapper in (
             (torch.Tensor, "data_ptr", self._data_ptr),
             (interpreter.GridExecutor, "__call__", self._launch),
-            (interpreter, "_patch_lang", self._patch_lang),
             (builder, "create_masked_load", self._load),
             (builder, "create_masked_store", self._store),
             (builder, "create_atomic_rmw", self._atomic),
@@ -47,17 +69,8 @@ class StrictInterpreter:
             self._spans.append((start, start + (last + 1) * tensor.element_size()))
         return start
 
-    def _patch_lang(self, original, function):
-        # The interpreter does this again at each nested call, which is most of its time.
-        languages = frozenset({"tl", "core"} & function.__globals__.keys())
-        if languages in self._patched:
-            return None
-        self._patched.add(languages)
-        return original(function)
-
     def _launch(self, original, executor, *args, **kwargs):
         self.launches += 1
-        self._patched.clear()
         self._bounds = None
         (self._programs,) = executor.grid
         assert 0 < self._programs < 2**31

@@ -20,7 +20,6 @@ from opdeck.op_builder.gpu.tuning import clock, records, trial
 from opdeck.op_builder.gpu.tuning import tuner as tuner_module
 
 CPU = torch.device("cpu")
-HAS_CLOCK = clock.has_clock
 GELU = create_op_builder("activation").kernel_operators["gelu"]
 
 
@@ -162,7 +161,7 @@ def test_an_outside_ops_record_lasts_as_long_as_its_kernel_and_device(shop, benc
     assert trials() == 4
 
 
-@pytest.mark.parametrize("when", ["captured", "compiled", "traced", "turned off", "on a CPU"])
+@pytest.mark.parametrize("when", ["captured", "compiled", "traced", "turned off"])
 def test_nothing_is_timed_and_the_default_stays(bench, monkeypatch, when):
     tuner = bench.tuner(a=2, b=1)
     with monkeypatch.context() as patch, fake_mode() as fake:
@@ -172,11 +171,14 @@ def test_nothing_is_timed_and_the_default_stays(bench, monkeypatch, when):
             patch.setattr(torch.compiler, "is_compiling", lambda: True)
         elif when == "turned off":
             patch.setenv("OPDECK_TUNING", "off")
-        elif when == "on a CPU":
-            patch.setattr(clock, "has_clock", HAS_CLOCK)
         with fake if when == "traced" else torch.no_grad():
             assert bench.choice(tuner) == "a"
     assert bench.choice(tuner) == "a" and not bench.ran
+
+
+def test_a_cpu_takes_the_default():
+    bench = Bench()
+    assert bench.choice(a=2, b=1) == "a" and not bench.ran
 
 
 def test_deterministic_algorithms_take_the_default_whatever_was_measured(bench):

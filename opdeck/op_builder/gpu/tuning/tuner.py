@@ -47,22 +47,27 @@ class Tuner(Generic[Shapes]):
         self._trials = 0
 
     def choose(self, shapes: Shapes, device: torch.device) -> Function:
+        """The function to call. The first choice for these shapes may take seconds."""
         key = (shapes, device, internals.is_deterministic(), id(internals.default_group()))
-        if key not in self._functions:
-            with lock_for((self, shapes, device)):  # a configuration may call another tuned op
-                if key not in self._functions:
-                    self._functions[key] = self._decide(shapes, device)
-        return self._functions[key]
-
-    def _decide(self, shapes: Shapes, device: torch.device) -> Function:
+        if function := self._functions.get(key):
+            return function
         functions = self.configurations(shapes)
         if not functions or REFERENCE in functions:
             raise ValueError(
                 f"{self.operator.name} needs configurations for {shapes}, none named {REFERENCE!r}"
             )
+        if not clock.has_clock(device):  # not kept, since a CPU stands in for any GPU
+            return next(iter(functions.values()))
+        with lock_for((self, shapes, device)):  # not one for all: tuned ops may call each other
+            if key not in self._functions:
+                self._functions[key] = self._decide(shapes, device, functions)
+        return self._functions[key]
+
+    def _decide(
+        self, shapes: Shapes, device: torch.device, functions: Mapping[str, Function]
+    ) -> Function:
         default, key = next(iter(functions)), (shapes, device)
-        is_off = choice("OPDECK_TUNING", ("on", "off")) == "off"
-        if is_off or len(functions) == 1 or internals.is_deterministic():
+        if len(functions) == 1 or internals.is_deterministic() or _is_turned_off():
             return functions[default]
         if key not in self._names:
             record = self._record(shapes, device, functions) if _may_measure(device) else None
@@ -123,10 +128,14 @@ class Tuner(Generic[Shapes]):
         warnings.warn(message, KernelFallbackWarning, stacklevel=2)
 
 
+def _is_turned_off() -> bool:
+    return choice("OPDECK_TUNING", ("on", "off")) == "off"
+
+
 def _may_measure(device: torch.device) -> bool:
     if torch.compiler.is_compiling() or internals.is_in_fake_mode():
         return False
-    return clock.has_clock(device) and not target_for(device.type).is_capturing()
+    return not target_for(device.type).is_capturing()
 
 
 def _first_ranks_choice(subject: str, own: str) -> str:
