@@ -8,6 +8,7 @@ from pathlib import Path
 from tuned import TUNERS, example, real_classes
 
 from opdeck.op_builder.gpu import ahead_of_time
+from opdeck.ops._common.tensor_cores import has_tensor_cores
 
 # What a program may have. GeForce cards, which run code like sm_80's, give less than an A100.
 SHARED_KIB = {"cuda:80": 99, "cuda:90": 227}
@@ -23,7 +24,7 @@ def main(target, *ops):
             continue
         args = example(op, shapes).args
         with ahead_of_time._compiling_only(architecture):  # which tiles there are depends on it
-            configurations = TUNERS[op].configurations(shapes)
+            configurations, can_dot = TUNERS[op].configurations(shapes), has_tensor_cores()
         for name, function in configurations.items():
             with ahead_of_time._compiling_only(architecture) as kernels:
                 function(*args)
@@ -31,10 +32,8 @@ def main(target, *ops):
                 with tempfile.TemporaryDirectory() as folder:
                     path, used = ahead_of_time._write(kernel, architecture, Path(folder, "kernel"))
                     has_dot = bool(TENSOR_CORES.search(path.read_text()))
-                wants_dot = kernel.name == "multiply" or (kernel.name, name[:3]) == (
-                    "attend",
-                    "dot",
-                )
+                is_dot = kernel.name == "attend" and name.startswith("dot")
+                wants_dot = can_dot and (is_dot or kernel.name == "multiply")
                 shared = kernel.metadata.shared
                 line = f"{kernel.name}, {name}, {shapes}: {used.registers} registers, "
                 line += f"{used.spilled_bytes} bytes spilled, {shared} shared, dot: {has_dot}"

@@ -13,6 +13,7 @@ from opdeck.op_builder.contract.target import target_for
 from opdeck.op_builder.gpu.tuning import clock, records
 from opdeck.op_builder.selection.harness import copy_arguments
 from opdeck.ops._common.sampling import normal
+from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops.linear import samples as linear
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.triton import dequantized
@@ -24,6 +25,7 @@ SMALL_CLASSES = [
     ("norm", norm.Shapes(FP32, False, (FP32, FP32), 512, 16)),
 ]
 CLASSES = SMALL_CLASSES if INTERPRETED else [*SMALL_CLASSES, *real_classes()]
+pytestmark = pytest.mark.skipif(not has_tensor_cores(), reason="such a card has other tiles")
 
 
 @pytest.fixture
@@ -85,8 +87,8 @@ def test_each_product(rig, generator, monkeypatch, inputs, count, dtype, bits, g
 @pytest.mark.parametrize(("dtype", "sharers", "count"), [(BF16, 3, 4), (FP16, 1, 3), (FP32, 2, 2)])
 def test_each_attention(rig, generator, dtype, sharers, count):
     query = normal(generator, 1, sharers, 1, 72, dtype=dtype)
-    key, value = normal(generator, 2, 1, 1, 270, 72, dtype=dtype)
-    mask = normal(generator, 1, 1, 1, 270, dtype=dtype) > 0
+    key, value = normal(generator, 2, 1, 1, 530, 72, dtype=dtype)
+    mask = normal(generator, 1, 1, 1, 530, dtype=dtype) > 0
     sample = Sample("decode_attention", (query, key, value, mask, 0.2))
     assert len(check_each_configuration(rig, "attention", sample)) == count
 

@@ -31,7 +31,7 @@ _TILE = 4096  # values of the cache that a program reads at a time, by default
 _JOINED = 8192  # values that one program joins
 _LARGEST_HEAD = 16384
 _LARGEST_DOT = 256  # a larger head's tiles would not fit in shared memory
-_FEWEST_TURNS = 2  # of its loop, that make a further program and the join worth their cost
+_FEWEST_TURNS = 4  # of its loop, that make a further program and the join worth their cost
 _BATCHES, _LENGTHS = (1, 4, 16, 64), (256, 1024, 4096, 16384)
 # In keys' values. With fewer, the launch takes most of the time. More behave like so many.
 _SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**16, 2**25
