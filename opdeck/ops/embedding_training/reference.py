@@ -40,9 +40,8 @@ def lookups_of(tables: Tensors, features: Sequence[int], *request: Any) -> Looku
     count, offsets, rows = indices.shape[0], offsets.long(), indices.long()
     batch, sizes = (offsets.shape[0] - 1) // len(features), [tables[t].shape for t in features]
     *columns, width = accumulate((size[1] for size in sizes), initial=0)
-    about = integers_on(rows.device, [*features, *(size[0] for size in sizes), *columns]).view(
-        3, -1
-    )
+    heights = [size[0] for size in sizes]
+    about = integers_on(rows.device, [*features, *heights, *columns]).view(3, len(features))
     positions, lengths = torch.arange(count, device=rows.device), offsets.diff()
     starts = torch.zeros(count + 1, dtype=torch.int64, device=rows.device)
     inner = offsets[1:-1].clamp(0, count)
