@@ -42,7 +42,7 @@ class _WithoutWaits(TorchFunctionMode):
                 self._constants[key] = func(*args, **kwargs)
             return self._constants[key].clone()
         if func is grouped_product and _has_groups_of_rows(args, kwargs):
-            return _product_by_groups(*args, kwargs["offs"])
+            return _product_by_groups(args[0], args[1], kwargs["offs"])
         return func(*args, **kwargs)
 
 

@@ -87,7 +87,8 @@ def test_a_triton_that_cannot_import_the_kernels_gets_no_planes(accelerator, mon
     for name in [name for name in sys.modules if name.startswith("opdeck.ops.linear.triton")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton.language.target_info", None)  # as in Triton 3.4
-    with pytest.warns(KernelFallbackWarning, match="it does not import"):
+    monkeypatch.setattr("triton.__version__", "3.4.0")
+    with pytest.warns(KernelFallbackWarning, match=r"needs Triton 3\.6 or later, not 3\.4"):
         assert packing_on(accelerator, "old-triton", technologies=("triton",)) == "rows"
 
 

@@ -5,11 +5,14 @@ import importlib.util
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from opdeck._utils.imports import release_of
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import Functions, KernelError
 from opdeck.op_builder.contract.technology import Build, Technology
 
 from .failures import as_kernel_error
+
+_OLDEST_TRITON = "3.6"
 
 
 class PythonModule(Technology):
@@ -45,3 +48,13 @@ class Triton(PythonModule):
 
     def compiler(self) -> Iterable[str]:
         return [importlib.import_module("triton").__version__]
+
+    def load(self, build: Build, binary: Path | None) -> Functions:
+        try:
+            return super().load(build, binary)
+        except KernelError as error:
+            (version,) = self.compiler()
+            if build.op.is_built_in() and release_of(version) < release_of(_OLDEST_TRITON):
+                reason = f"it needs Triton {_OLDEST_TRITON} or later, not {version}"
+                raise KernelError(reason) from error.__cause__
+            raise
