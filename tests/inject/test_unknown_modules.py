@@ -97,6 +97,8 @@ class KeyTaken(Doubled):
 
 
 def scripted():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     return torch.jit.script(nn.Linear(64, 64))
 
 

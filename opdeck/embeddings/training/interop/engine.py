@@ -27,9 +27,9 @@ def wrap_engine_entry(owner: ModuleType, name: str) -> None:
 
     def run_backward(*args: Any, **kwargs: Any) -> Gradients:
         if is_compiled_autograd_on() and reaches_tables(args[0]):
-            return _run_eagerly(stock, EngineCall(*args, **kwargs))
+            return _run_eagerly(stock, EngineCall.of(args, kwargs))
         if len(args) > _INPUTS and args[_INPUTS] and names_a_table(args[_INPUTS]):
-            return run_through_lookups(stock, EngineCall(*args, **kwargs))
+            return run_through_lookups(stock, EngineCall.of(args, kwargs))
         return stock(*args, **kwargs)
 
     setattr(owner, name, run_backward)
@@ -50,7 +50,7 @@ def _is_called_as_expected(name: str) -> bool:
     def record(*args: Any, **kwargs: Any) -> Gradients:
         if threading.get_ident() != thread:
             return stock(*args, **kwargs)
-        call = EngineCall(*args, **kwargs)
+        call = EngineCall.of(args, kwargs)
         if len(args) > _INPUTS and call.inputs[0] is probe:
             seen.append((call.allow_unreachable, call.accumulate_grad, call.create_graph))
         return (probe,)

@@ -5,7 +5,7 @@ step itself. So a lookup has one edge, to `updates`, and autograd would not run 
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
@@ -28,9 +28,17 @@ class EngineCall(NamedTuple):
     inputs: Sequence[Tensor | GradientEdge]
     allow_unreachable: bool
     accumulate_grad: bool
+    options: dict[str, object]  # any further keywords, which are passed on
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "EngineCall":
+        known = {name: value for name, value in kwargs.items() if name in cls._fields}
+        options = {name: value for name, value in kwargs.items() if name not in known}
+        return cls(*args, **dict(known, options=options))
 
     def run(self, engine: Engine) -> Gradients:
-        return engine(*self[:-1], accumulate_grad=self.accumulate_grad)
+        *args, accumulate_grad, options = self
+        return engine(*args, accumulate_grad=accumulate_grad, **options)
 
 
 @disable_dynamo
