@@ -11,6 +11,7 @@ import pytest
 import torch
 from file_steps import ON_WINDOWS
 
+from opdeck.integrations.deepspeed.extensions.files import aio_handle
 from opdeck.io import AsyncFiles, locked_empty
 from opdeck.io.system import calls
 
@@ -150,6 +151,15 @@ def test_a_descriptor_gives_no_more_access_than_it_has(files, tmp_path):
             transfer(torch.zeros(1), file.fileno()).wait()
         assert caught.value.errno == errno.EBADF
     assert path.read_bytes() == b"abcd"
+
+
+def test_deepspeeds_handle_takes_paths_and_descriptors(tmp_path):
+    handle, path = aio_handle(), tmp_path / "swap é"
+    x = handle.new_cpu_locked_tensor(3000, torch.empty(0)).normal_()
+    with open(path, "wb") as file:
+        handle.async_pwrite(x, fd=file.fileno(), file_offset=4096)
+    assert handle.wait() == 1
+    assert handle.sync_pread(back := torch.empty_like(x), str(path), 4096) == 1 and back.equal(x)
 
 
 def test_a_write_larger_than_one_system_call(files, tmp_path, monkeypatch):

@@ -202,6 +202,22 @@ def test_a_damaged_folder_is_refused_by_name(int8, tmp_path, name, damage, messa
             opening(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "model.safetensors.index.json"]
+)
+def test_json_files_as_windows_editors_save_them(int8, tmp_path, name):
+    (model := int8()).generation_config.eos_token_id = 7
+    model.save_pretrained(tmp_path, **SHARDS)
+    text = (tmp_path / name).read_text(encoding="utf-8").replace("{", '{"_note": "é",', 1)
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+        (tmp_path / name).write_text(text, encoding=encoding)
+        with pytest.raises((OSError, ValueError), match=rf"{name} is.*(BOM|can't decode)"):
+            load_model(tmp_path)
+    (tmp_path / name).write_text(text, encoding="utf-8", newline="\r\n")
+    assert load_model(tmp_path).generation_config.eos_token_id == 7
+    assert_reopens(tmp_path, model)
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
 def test_the_version_2_fixtures_open_whole(name):
     folder = ROOT / "tests/stored/model-v2"

@@ -8,6 +8,8 @@ from pathlib import Path
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.imports import require
 
+from .weight_files import CONFIG, GENERATION_CONFIG
+
 
 def find_file(source: str, name: str) -> Path | None:
     """A file of a folder or of a hub model; the latter is downloaded if it is not cached."""
@@ -29,17 +31,31 @@ def naming_damage(source: str) -> Iterator[None]:
     safetensors = require("safetensors", "transformers")
     try:
         yield
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
+    except (safetensors.SafetensorError, json.JSONDecodeError, UnicodeError, KeyError) as error:
         damaged = [path for path in sorted(Path(source).glob("*")) if is_damaged(path)]
         if error.args in (("weight_map",), ("metadata",)):
             damaged = [Path(source, "model.safetensors.index.json")]
-        if not damaged and isinstance(error, KeyError):
+        if not damaged and isinstance(error, (KeyError, UnicodeError)):
             raise
         raise ValueError(f"{damaged[0] if damaged else source} is damaged: {error}") from error
     except OSError as error:
         if type(error) is OSError and "file named" in str(error):
             raise FileNotFoundError(str(error)) from None
         raise
+
+
+def require_readable_settings(source: str) -> None:
+    """transformers gives no cause for a bad configuration, and passes over bad generation settings.
+
+    Windows' editors and PowerShell often add a byte-order mark, or write UTF-16.
+    """
+    for path in filter(Path.is_file, (Path(source, CONFIG), Path(source, GENERATION_CONFIG))):
+        try:
+            json.loads(path.read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise OSError(
+                f"{path} is not valid JSON in UTF-8 without a byte-order mark: {error}"
+            ) from None
 
 
 def tensor_names(path: str | Path) -> list[str]:
