@@ -247,7 +247,8 @@ def test_a_model_is_saved_again_while_its_shards_are_open(build, tmp_path):
     model = build("int8")
     for _ in range(2):  # the second save's names are those of any later one
         save(model, tmp_path, "shards")
-    with in_use(min(tmp_path.glob("*.safetensors"))):
+    first, second = sorted(tmp_path.glob("*.safetensors"))
+    with in_use(first), in_use(second):
         save(model, tmp_path, "shards")
     assert which(load(tmp_path), model) == 0
     assert_is_tidy(tmp_path)
@@ -287,7 +288,7 @@ def test_weights_under_another_spelling_are_replaced(build, tmp_path, variant, s
     path.rename(path.with_stem(spelling))
     if not path.exists():
         pytest.skip("this file system tells upper case from lower")
-    save(model := build("int4", **OTHER), tmp_path, "shards", variant=variant)
+    save(model := build("int8", **OTHER), tmp_path, "shards", variant=variant)
     assert not path.exists() and which(load(tmp_path, variant=variant), model) == 0
 
 

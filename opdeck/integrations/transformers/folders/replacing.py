@@ -39,6 +39,7 @@ from opdeck._utils.files import (
     sync_folder,
 )
 
+from . import checksums
 from .notes import is_saved_by_opdeck
 from .weight_files import CONFIG, entry_files, files_in_use
 
@@ -147,8 +148,10 @@ def _add_shard(new: Path, target: Path) -> None:
     try:
         move(new, target)
     except PermissionError:
-        if not _is_the_same(new, target):
+        stamp = checksums.read(new)  # safetensors writes it in any order, so the bytes may differ
+        if not (stamp and target.exists() and checksums.read(target) == stamp):
             raise
+        checksums.verify(target)
 
 
 def _needs_one_rename(work: Path, plan: _Plan) -> bool:
