@@ -147,8 +147,9 @@ def test_the_peak_shows_freed_memory():
     cpu = CPUAccelerator()
     cpu.reset_peak_memory_stats()
     before = cpu.memory_allocated()
-    torch.ones(1024 * MiB, dtype=torch.uint8)
-    assert cpu.max_memory_allocated() - before > 900 * MiB
+    torch.ones(128 * MiB, dtype=torch.uint8)
+    assert cpu.memory_allocated() - before < 16 * MiB
+    assert cpu.max_memory_allocated() - before > 112 * MiB
 
 
 def test_a_piped_report_is_in_the_systems_code_page(tmp_path):

@@ -8,8 +8,15 @@ import time
 from pathlib import Path
 from threading import Thread
 
+import torch
+
 PROC = Path("/proc/self")
 _SAMPLE_SECONDS = 0.002
+# There torch allocates with mimalloc, which keeps even a huge tensor's pages once it is freed.
+_HAS_MIMALLOC = sys.platform == "win32" or (sys.platform == "linux" and os.uname()[4] == "aarch64")
+_TOO_MANY_BYTES = (
+    2**48 - 2**32
+)  # more than an address space has, and few enough for mimalloc to try
 
 
 class _Peak:
@@ -20,12 +27,17 @@ class _Peak:
         self.stale_mark = 0  # a high-water mark that could not be reset tells nothing until passed
         self.sampler: Thread | None = None
 
-    def read(self) -> tuple[int, int]:
+    def read(self, purge: bool = _HAS_MIMALLOC) -> tuple[int, int]:
+        if purge:
+            self.read(purge=False)  # the pages that are about to go count towards the peak
+            _purge_mimalloc()
         resident, mark = _resident_and_mark()
         self.seen = max(self.seen, resident, mark if mark > self.stale_mark else 0)
         return resident, self.seen
 
     def reset(self) -> None:
+        if _HAS_MIMALLOC:
+            _purge_mimalloc()
         if not _clear_mark():
             self.stale_mark = _resident_and_mark()[1]
             if self.sampler is None:
@@ -35,7 +47,7 @@ class _Peak:
 
     def _sample(self) -> None:
         while True:
-            self.read()
+            self.read(purge=False)
             time.sleep(_SAMPLE_SECONDS)
 
 
@@ -47,9 +59,17 @@ if hasattr(os, "register_at_fork"):  # a child has a peak of its own, and no sam
 
 
 def release_free_memory() -> None:
-    """Hand back what malloc holds in reserve. Only glibc needs to be asked."""
+    """Hand back what the allocators hold in reserve. Only mimalloc and glibc need to be asked."""
+    if _HAS_MIMALLOC:
+        _purge_mimalloc()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def _purge_mimalloc() -> None:
+    """torch exports no call for this, but mimalloc does it before it refuses a request."""
+    with contextlib.suppress(RuntimeError):
+        torch.UntypedStorage(_TOO_MANY_BYTES, device="cpu")
 
 
 def _clear_mark() -> bool:
