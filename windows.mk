@@ -6,14 +6,23 @@ WINE_PYTHON := WINDOWS="$(abspath $(WINDOWS))" tests/windows/wine-python
 INSTALL_FOR_WINDOWS := $(INSTALL) --no-compile --platform win_amd64 --python-version 3.11 \
 	--only-binary :all: --upgrade --target "$(WINDOWS_PYTHON_HOME)/Lib/site-packages"
 # pip resolves for the system that it runs on: it would give torch Linux's CUDA libraries, and leave
-# out colorama. So torch comes alone, and its needs are listed.
+# out colorama. So torch and its dependents come alone, and their needs are listed.
 WINDOWS_PACKAGES := filelock typing-extensions setuptools sympy networkx jinja2 fsspec colorama \
 	pip platformdirs psutil transformers safetensors gguf pytest pytest-timeout hypothesis libcst
 
 # With a safe path, `import opdeck` finds the installed wheel and not this folder.
 WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 $(WINE_PYTHON) -m pytest -p no:cacheprovider
-WINDOWS_SHORT_TESTS := tests/windows/system_checks.py
-WINDOWS_FURTHER_TESTS := tests/accelerator/test_ranks.py tests/ops/test_all_reduce.py
+WINDOWS_FILE_TESTS := tests/test_io.py tests/_utils/test_files.py \
+	tests/embeddings/files/test_storage.py tests/integrations/transformers/test_whole_saves.py
+WINDOWS_SHORT_TESTS := tests/windows/system_checks.py tests/graphs/test_replay.py $(WINDOWS_FILE_TESTS)
+WINDOWS_SHORT_CHOICE := system_checks or (test_replay and not any_chain) or test_files or \
+	descriptor or strided or version_1_still or straight_into or mapped_file or holds_none or \
+	second_save or safetensors_has_mapped or another_spelling
+WINDOWS_TESTS := $(WINDOWS_SHORT_TESTS) tests/windows/launch_checks.py tests/ops/test_contract.py \
+	tests/ops/test_all_reduce.py tests/cli/test_quantize.py tests/stored \
+	tests/integrations/transformers/test_saving.py tests/integrations/transformers/test_sources.py \
+	tests/quantization/formats/test_gguf.py tests/quantization/formats/test_foreign.py \
+	tests/parallel/training/test_resuming.py
 HOST_LEVEL = $(shell $(BIN)/python -c \
 	"from opdeck.op_builder.build.isa import runnable_levels; print(runnable_levels()[0].name)")
 
@@ -21,20 +30,20 @@ HOST_LEVEL = $(shell $(BIN)/python -c \
 .PHONY: windows-checks windows-opdeck windows-python windows-tools
 
 test-windows: windows-checks
-	$(WINE_PYTEST) $(WINDOWS_FURTHER_TESTS)
+	$(WINE_PYTEST) $(WINDOWS_TESTS)
 	$(BIN)/mypy --platform win32 --cache-dir "$(WINDOWS)/mypy"
 
 # These build the kernels for this processor alone.
 test-windows-short bench-windows: LEVELS = $(HOST_LEVEL)
 
 test-windows-short: windows-checks
+	$(WINE_PYTEST) $(WINDOWS_SHORT_TESTS) -k "$(WINDOWS_SHORT_CHOICE)"
 
 bench-windows: windows-opdeck
 	$(BIN)/python tests/windows/benchmark.py
 
 windows-checks: windows-opdeck
 	$(WINE_PYTEST) --pyargs opdeck.testing.conformance
-	$(WINE_PYTEST) $(WINDOWS_SHORT_TESTS)
 	$(BIN)/pytest tests/windows/model_checks.py
 
 windows-opdeck: $(WINDOWS)/.ready
@@ -57,7 +66,7 @@ $(WINDOWS)/.ready: | windows-tools $(READY)
 	$(MICROMAMBA) create --quiet --yes --prefix "$(WINDOWS_PYTHON_HOME)" --platform win-64 \
 		--override-channels --channel conda-forge python=3.11
 	rm -rf "$(WINDOWS_PYTHON_HOME)/lib"  # pip in Linux's layout, which would hide Lib from Wine
-	$(INSTALL_FOR_WINDOWS) --no-deps torch
+	$(INSTALL_FOR_WINDOWS) --no-deps torch accelerate peft
 	$(INSTALL_FOR_WINDOWS) $(WINDOWS_PACKAGES)
 	$(BIN)/python -m ziglang cc -target x86_64-windows-gnu -shared -nostdlib -O2 \
 		tests/windows/bcryptprimitives.c -ladvapi32 -o "$(WINDOWS_PYTHON_HOME)/bcryptprimitives.dll"
