@@ -503,7 +503,8 @@ _FUNCTIONS: dict[Callable[..., object], Callable[..., Tensor | None]] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     **dict.fromkeys((Tensor.T.__get__, Tensor.mT.__get__, Tensor.t, torch.t), _transpose),  # type: ignore[attr-defined]
     **dict.fromkeys((Tensor.transpose, torch.transpose), _transpose),
-    # An exported program calls these.
+    # A compiled or exported program calls these.
+    **dict.fromkeys((torch.ops.aten.numpy_T, torch.ops.aten.mT), _transpose),
     torch.ops.aten.linear.default: _linear,
     torch.ops.aten.matmul.default: _matmul,
     **dict.fromkeys((torch.ops.aten.numpy_T.default, torch.ops.aten.mT.default), _transpose),
