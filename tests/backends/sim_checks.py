@@ -4,18 +4,19 @@ import copy
 import io
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from decoding import GRAPH, IDS, assert_as_stock_loop, generate
 from models import error
-from support import operators
 from torch.utils.checkpoint import checkpoint
 
 import opdeck
 from opdeck.accelerator import discovery
 from opdeck.backends.sim import StreamRaceError
+from opdeck.inject import attention
 
 MiB = 2**20
 
@@ -357,9 +358,13 @@ def test_transformers_own_experts_run(tiny):
 
 
 @pytest.mark.parametrize(("family", "quantize"), [("llama", None), ("mixtral", "int4")])
-def test_masked_decoding_of_shared_heads_reaches_our_attention(tiny, family, quantize):
+def test_masked_decoding_of_shared_heads_does_not_repeat_the_cache(tiny, family, quantize):
     model = opdeck.inject_model(tiny(family).to("sim"), quantize=quantize)
-    assert "decode_attention" in operators(lambda: generate(model))
+    generate(model)
+    with mock.patch.object(attention, "F", wraps=attention.F) as functions:
+        generate(model, tokens=2, stock_loop=True)
+    query, key, _, mask = functions.scaled_dot_product_attention.call_args.args
+    assert (query.shape, key.shape[1], mask.dtype) == ((2, 2, 2, 16), 2, torch.bool)
     assert opdeck.inject.execution_path(model) == GRAPH
 
 
@@ -373,7 +378,8 @@ def test_from_pretrained_follows_a_device_map(tiny, tmp_path, quantize, last):
     places = {"model": "sim:0", "lm_head": last} if last != "sim:0" else last
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, device_map=places)
     assert [str(p.device) for p in loaded.parameters()][-2:] == ["sim:0", last]
-    assert error(loaded(IDS.to("sim:0")).logits.cpu(), model(IDS).logits) < 1e-5
+    floats = opdeck.dequantize_model(model) if quantize else model  # sim rounds no input
+    assert error(loaded(IDS.to("sim:0")).logits.cpu(), floats(IDS).logits) < 1e-5
 
 
 def test_trainer_follows_the_chosen_accelerator(tiny, tmp_path, sim, monkeypatch):

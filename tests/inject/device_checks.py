@@ -14,7 +14,7 @@ import int4_products
 import pytest
 import torch
 import transformers
-from decoding import GRAPH, IDS, assert_identical, generate
+from decoding import CACHE, GRAPH, IDS, assert_identical, generate
 from models import error
 
 import opdeck
@@ -255,7 +255,7 @@ def test_a_step_too_many_leaves_no_trace(
             out = run(stock_loop=stock_loop, eos_token_id=ends, streamer=streamer)
         assert len(out.scores) < 12
         assert stock_loop or ahead.call_args.args[1].shape == out.sequences.shape
-        cache = getattr(out.cache, "self_attention_cache", out.cache)
+        cache = getattr(out[CACHE], "self_attention_cache", out[CACHE])
         layers = [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
         text = torch.tensor([int(word) for word in capsys.readouterr().out.split()])
         assert streamer is None or torch.equal(text, out.sequences[0].cpu())
