@@ -26,7 +26,10 @@ class OwnSteps(Protocol):
     """How the model's library takes a batch from token to token, once its prompt is in a cache."""
 
     model: nn.Module
-    positions: float  # the most tokens that the model can hold
+
+    @property
+    def positions(self) -> float:
+        """The most tokens that the model can hold."""
 
     def obstacle(self) -> str | None:
         """Why a step may do more than call torch, as far as its modules show."""
