@@ -62,7 +62,7 @@ class _Tile(NamedTuple):
     programs_a_processor: int
 
     def __str__(self) -> str:
-        kind = "dot" if self.tensor_cores else "sum"
+        kind = "dot" if self.tensor_cores else "lanes"
         return f"{kind} {self.heads}x{self.tokens}/{self.programs_a_processor}"
 
 
