@@ -425,6 +425,9 @@ def test_mps(mps):
     mps.synchronize.reset_mock()
     accelerator.Stream().synchronize()
     mps.synchronize.assert_called_once_with()
+    event = accelerator.Stream().record_event()
+    accelerator.current_stream().wait_event(event)
+    assert not event._event.synchronize.called  # the queue is in order, so the host goes on
 
 
 @pytest.mark.parametrize("lazy", [False, True], ids=["eager", "lazy"])

@@ -44,8 +44,8 @@ class OrderedStream:
             stream.synchronize()
 
     def wait_event(self, event: EventLike) -> None:
-        is_behind = isinstance(event, WaitingEvent) and event.device == self.device
-        if not (is_behind or type(event) is HostEvent):
+        is_own = type(event) is HostEvent or isinstance(event, self.queues.accelerator.Event)
+        if not (is_own and getattr(event, "device", self.device) == self.device):
             event.synchronize()
 
     def record_event(self, event: EventLike | None = None) -> EventLike:
