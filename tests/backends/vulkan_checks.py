@@ -53,11 +53,17 @@ def test_a_quantized_layer_gives_the_cpus_values(bits, group_size):
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_a_model_that_is_injected_there_generates_as_on_the_cpu(tiny, quantize):
-    model = opdeck.inject_model(tiny("llama", initializer_range=0.2).to(VULKAN), quantize=quantize)
-    actual = generate(model, tokens=5)
-    expected = generate(model.cpu(), tokens=5)
+    """The stock model gets the same weights as floats, since the CPU's kernels round inputs."""
+    stock = tiny("llama", initializer_range=0.2)
+    model = opdeck.inject_model(copy.deepcopy(stock).to(VULKAN), quantize=quantize)
+    weights = {name: model.get_parameter(name).cpu() for name, _ in stock.named_parameters()}
+    assert any(isinstance(weight, QuantizedWeight) for weight in weights.values()) == bool(quantize)
+    for name, weight in weights.items():
+        is_quantized = isinstance(weight, QuantizedWeight)
+        stock.get_parameter(name).data = weight.dequantize() if is_quantized else weight.data
+    actual, expected = generate(model, tokens=5), generate(stock, tokens=5)
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
-    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 2 / 127
+    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1e-4
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
@@ -74,7 +80,6 @@ def test_a_pretrained_model_writes_the_cpus_text(quantize):
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
     assert tokenizer.decode(actual.sequences[0].cpu()).startswith(f"{text} States")
     ours, cpus = (torch.cat(each.logits).cpu().log_softmax(-1) for each in (actual, expected))
-    print("KL", F.kl_div(ours, cpus, log_target=True, reduction="batchmean"))
     # The CPU rounds each product's input to 8 bits, and the device does not.
     assert F.kl_div(ours, cpus, log_target=True, reduction="batchmean") < 0.01
 
