@@ -78,7 +78,7 @@ def _fault_of(compiler: Compiler, identity: tuple[str, ...]) -> str | None:
             tempfile.TemporaryDirectory(prefix="opdeck-") as scratch,
         ):
             source = Path(scratch, "trial.cpp")
-            source.write_text(_TRIAL)
+            source.write_text(_TRIAL, encoding="utf-8")
             compiler.run(["-std=c++20", *HOST.library_flags, source, "-o", Path(scratch, "trial")])
     except KernelError as error:
         return str(error).partition("\n")[0]
