@@ -92,15 +92,15 @@ def test_a_task_of_another_library_fails_in_a_graph(size, position):
 
 def test_if_torch_refuses_one_kernel_none_is_registered():
     kernel = FailingBuilder().kernel()
-    space = torch.library.Library("opdeck_refused", "FRAGMENT")
+    space = torch.library.Library("refused", "FRAGMENT")
     space.define(FailingBuilder.schemas[0])
     kernel.library.set_bad_name(1)
     try:
         with pytest.raises(KernelError, match="could not be registered"):
-            kernel.register("opdeck_refused")
+            kernel.register("refused")
     finally:
         kernel.library.set_bad_name(0)
-    assert not has_kernel("opdeck_refused::fail", "CPU")
-    unregister = kernel.register("opdeck_refused")
-    assert has_kernel("opdeck_refused::fail", "CPU")
+    assert not has_kernel("refused::fail", "CPU")
+    unregister = kernel.register("refused")
+    assert has_kernel("refused::fail", "CPU")
     unregister()

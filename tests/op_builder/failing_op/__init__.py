@@ -29,6 +29,6 @@ copy_positive = _copying("copy_positive(Tensor x, int scratch) -> Tensor", 0, re
 
 
 class FailingBuilder(OpBuilder):
-    NAME, namespace = "failing", "opdeck_failing"
+    NAME, namespace = "failing", "failing_op"
     operators = (fail, boxed_by_hand, copy_positive)
     sources = ("kernel.cpp",)
