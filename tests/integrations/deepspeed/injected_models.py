@@ -102,8 +102,10 @@ def check(name):
     for ours, theirs in zip(*states, strict=True):
         assert_close(ours.cpu()[mask], theirs[mask], rtol=1e-4, atol=1e-4)
     ran = {event.name for event in profile.events()}
-    assert "opdeck::bias_activation" in ran
-    assert name == "bloom" or "opdeck::attention" in ran
+    is_on_host = on_device(inputs)["input_ids"].is_cpu  # sim has no kernel, and keeps torch's own
+    assert ("opdeck::bias_activation" in ran) == is_on_host
+    attention = "opdeck::attention" if is_on_host else "opdeck::attention_on_device"
+    assert name == "bloom" or attention in ran
 
     if name != "bert":
         options = {"max_new_tokens": 70, "min_new_tokens": 70, "do_sample": False}
