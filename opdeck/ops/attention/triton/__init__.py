@@ -90,7 +90,9 @@ def _configurations(shapes: Shapes) -> dict[str, Function]:
     sharers, block = power_of_two(shapes.heads // shapes.kv_heads), _block_for(shapes.size)
     heads = min(sharers, max(_TILE // block, 1))
     tokens = max(_TILE // block // heads, 1)
-    tiles = [_Tile(heads, tokens, False, warps_for(heads * tokens * block), n) for n in (4, 16)]
+    # Many heads leave few tokens, over which more warps would only repeat each other's work.
+    warps = 4 if heads > 8 else warps_for(heads * tokens * block)
+    tiles = [_Tile(heads, tokens, False, warps, count) for count in (4, 16)]
     if shapes.dtype in HALF_TYPES and block <= _LARGEST_DOT and has_tensor_cores():
         # Tensor cores take 16 rows at least, and over 64 x 64 scores would not fit in registers.
         dot = _Tile(min(max(heads, 16), 64), min(_TILE // block, 64), True, 4, 4)
