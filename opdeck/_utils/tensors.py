@@ -66,6 +66,8 @@ def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
 
 def on_huge_pages(tensor: Tensor, *, is_empty: bool = True) -> Tensor:
     """Ask Linux for huge pages under a tensor, which spares the TLB. It may say no."""
+    if sys.platform != "linux":
+        return tensor
     if type(tensor) is Tensor and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE

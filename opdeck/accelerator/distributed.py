@@ -55,12 +55,12 @@ def init_distributed(
             f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
             "set both, or start the program with torchrun"
         )
-    if sys.platform == "win32" and (not init_method or init_method.startswith("file://")):
+    if init_method and not (sys.platform == "win32" and init_method.startswith("file://")):
+        options["init_method"] = init_method
+    elif sys.platform == "win32":
         from .windows_store import file_store
 
         options["store"] = file_store(init_method, place.world_size, options.get("timeout"))
-    elif init_method:
-        options["init_method"] = init_method
     else:
         options["store"] = dist.HashStore()
     accelerator.join_process_group(backend, place.local_rank, **options)

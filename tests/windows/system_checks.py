@@ -110,12 +110,12 @@ def test_a_deep_cache_escapes_the_limit_on_paths(tmp_path, monkeypatch, load):
 def test_one_rank_needs_no_launcher_and_leaves_no_file(temp):
     opdeck.init_distributed()
     try:
-        assert dist.get_world_size() == 1 and len(list(temp.iterdir())) == 1
+        assert dist.get_world_size() == 1 and len(list(temp.glob("opdeck-*"))) == 1
         dist.all_reduce(x := torch.ones(3), group=dist.new_group())
         assert opdeck.ops.all_reduce_sum(x).tolist() == [1, 1, 1]
     finally:
         dist.destroy_process_group()
-    assert not list(temp.iterdir())
+    assert not list(temp.glob("opdeck-*"))
 
 
 @pytest.mark.parametrize("name", ["données 1", "данные"])

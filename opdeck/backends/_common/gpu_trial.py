@@ -5,6 +5,7 @@ A process that has started the driver can no longer fork children that use the d
 
 import os
 import signal
+import sys
 from collections.abc import Callable
 from types import ModuleType
 
@@ -26,10 +27,12 @@ def try_device(module: ModuleType, check: Callable[[], None]) -> None:
 
 
 def _passes_in_a_child(check: Callable[[], None]) -> bool:
+    if sys.platform == "win32":
+        return False
     try:
         if child := os.fork():
             return os.waitpid(child, 0)[1] == 0
-    except (AttributeError, OSError):  # Windows, or no room for a process
+    except (AttributeError, OSError):  # no fork, or no room for a process
         return False
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
