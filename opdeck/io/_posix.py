@@ -4,6 +4,9 @@ import ctypes
 import errno
 import fcntl
 import os
+import sys
+
+assert sys.platform != "win32"  # so that type checkers there skip the rest
 
 _DIRECT = getattr(os, "O_DIRECT", 0)
 _LARGEST_CALL = 1 << 30  # macOS refuses 2 GiB

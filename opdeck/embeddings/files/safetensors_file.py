@@ -24,11 +24,11 @@ FilePath = str | os.PathLike[str]
 _DTYPES = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8}
 _MAX_HEADER_BYTES = 1 << 20
 _LAST_TENSOR_ALIGNMENT = 128
-# Without it, Linux refuses a private, writable mapping that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-_COPY_ON_WRITE = (
-    {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if _NO_RESERVE else {"access": mmap.ACCESS_COPY}
-)
+if sys.platform == "linux":
+    # Without MAP_NORESERVE, it refuses a private, writable mapping that is larger than memory.
+    _COPY_ON_WRITE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
+else:
+    _COPY_ON_WRITE = {"access": mmap.ACCESS_COPY}
 _ERROR_COMMITMENT_LIMIT = 1455  # Windows' "the paging file is too small"
 
 
@@ -100,7 +100,7 @@ def _map_privately(file: BinaryIO) -> mmap.mmap:
             f"{os.fstat(file.fileno()).st_size / 1e9:.1f} GB against its limit of memory, as any "
             "row might be written. Raise that limit; on Windows, enlarge the paging file",
         ) from None
-    if hasattr(mmap, "MADV_RANDOM") and len(mapping) > psutil.virtual_memory().total // 2:
+    if sys.platform != "win32" and len(mapping) > psutil.virtual_memory().total // 2:
         mapping.madvise(mmap.MADV_RANDOM)  # reading ahead would only push out useful rows
     return mapping
 
