@@ -34,7 +34,8 @@ class EngineCall(NamedTuple):
     def of(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> "EngineCall":
         known = {name: value for name, value in kwargs.items() if name in cls._fields}
         options = {name: value for name, value in kwargs.items() if name not in known}
-        return cls(*args, **dict(known, options=options))
+        known["options"] = options
+        return cls(*args, **known)
 
     def run(self, engine: Engine) -> Gradients:
         *args, accumulate_grad, options = self
