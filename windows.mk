@@ -11,7 +11,8 @@ WINDOWS_PACKAGES := filelock typing-extensions setuptools sympy networkx jinja2 
 	pip platformdirs psutil transformers safetensors gguf pytest pytest-timeout hypothesis libcst
 
 # With a safe path, `import opdeck` finds the installed wheel and not this folder.
-WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 $(WINE_PYTHON) -m pytest -p no:cacheprovider
+WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE \
+	$(WINE_PYTHON) -m pytest -p no:cacheprovider
 WINDOWS_FILE_TESTS := tests/test_io.py tests/_utils/test_files.py \
 	tests/embeddings/files/test_storage.py tests/integrations/transformers/test_whole_saves.py
 WINDOWS_SHORT_TESTS := tests/windows/system_checks.py tests/graphs/test_replay.py $(WINDOWS_FILE_TESTS)
@@ -26,25 +27,34 @@ WINDOWS_TESTS := $(WINDOWS_SHORT_TESTS) tests/windows/launch_checks.py tests/ops
 HOST_LEVEL = $(shell $(BIN)/python -c \
 	"from opdeck.op_builder.build.isa import runnable_levels; print(runnable_levels()[0].name)")
 
-.PHONY: test-windows test-windows-short bench-windows
-.PHONY: windows-checks windows-opdeck windows-python windows-tools
-
-test-windows: windows-checks
-	$(WINE_PYTEST) $(WINDOWS_TESTS)
-	$(BIN)/mypy --platform win32 --cache-dir "$(WINDOWS)/mypy"
+.PHONY: test-windows test-windows-short bench-windows windows-python
+.PHONY: windows-conformance windows-model windows-tests windows-types windows-opdeck windows-tools
 
 # These build the kernels for this processor alone.
 test-windows-short bench-windows: LEVELS = $(HOST_LEVEL)
 
-test-windows-short: windows-checks
-	$(WINE_PYTEST) $(WINDOWS_SHORT_TESTS) -k "$(WINDOWS_SHORT_CHOICE)"
+# Much of a run under Wine is waiting for its server, so the checks run side by side.
+test-windows: windows-opdeck
+	$(MAKE) --jobs 3 --output-sync windows-tests windows-conformance windows-model windows-types
+
+test-windows-short: windows-opdeck
+	$(MAKE) --jobs 3 --output-sync windows-tests windows-conformance windows-model \
+		WINDOWS_TESTS='$(WINDOWS_SHORT_TESTS) -k "$(WINDOWS_SHORT_CHOICE)"'
 
 bench-windows: windows-opdeck
 	$(BIN)/python tests/windows/benchmark.py
 
-windows-checks: windows-opdeck
+windows-conformance:
 	$(WINE_PYTEST) --pyargs opdeck.testing.conformance
-	$(BIN)/pytest tests/windows/model_checks.py
+
+windows-tests:
+	$(WINE_PYTEST) $(WINDOWS_TESTS)
+
+windows-model:
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest tests/windows/model_checks.py
+
+windows-types:
+	$(BIN)/mypy --platform win32 --cache-dir "$(WINDOWS)/mypy"
 
 windows-opdeck: $(WINDOWS)/.ready
 	rm -rf "$(WINDOWS)/dist"
