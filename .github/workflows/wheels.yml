@@ -62,6 +62,7 @@ jobs:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
     env:
       CXX: python -m ziglang c++  # the runners have compilers of their own
+      DS_ACCELERATOR: cpu  # a Mac would choose MPS, which runs none of the C++ kernels
       OPDECK_KERNELS: native
     steps:
       - uses: actions/checkout@v4

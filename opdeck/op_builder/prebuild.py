@@ -3,10 +3,12 @@
 setup.py runs this on the copy of the package that becomes the wheel.
 """
 
+import functools
 import os
 import re
 import shutil
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -29,8 +31,15 @@ def prebuild() -> None:
     for builder in builders:  # an earlier build's libraries must not reach this wheel
         shutil.rmtree(builder.folder / PREBUILT, ignore_errors=True)
     recipes = [cpp.recipe(builder, level, technology) for builder in builders for level in levels]
-    with ThreadPoolExecutor(_compilers_at_once()) as pool:
-        for library in pool.map(_build, [recipe for recipe in recipes if recipe.build.sources]):
+    with (
+        tempfile.TemporaryDirectory(prefix="opdeck-") as scratch,
+        ThreadPoolExecutor(_compilers_at_once()) as pool,
+    ):
+        # Only a cross-build may reuse a library, since its key names the oldest system to serve.
+        # The system's compiler takes that from settings that no key holds, such as macOS' target.
+        root = cache.cache_root() if setting("OPDECK_BUILD_FOR") else Path(scratch)
+        build = functools.partial(_build, root=root)
+        for library in pool.map(build, [recipe for recipe in recipes if recipe.build.sources]):
             print(f"prebuilt {library.parent.name}", flush=True)
 
 
@@ -57,11 +66,10 @@ def _levels(system: System) -> list[Level]:
     return [level for name, level in levels.items() if name in names]
 
 
-def _build(recipe: Recipe) -> Path:
-    """By way of the cache, so that a second wheel compiles only what has changed."""
+def _build(recipe: Recipe, root: Path) -> Path:
     folder = recipe.builder.folder / PREBUILT / recipe.folder_name
     try:
-        library = recipe.build_into(cache.cache_root())
+        library = recipe.build_into(root)
         folder.mkdir(parents=True)
         return Path(shutil.copy(library, folder))
     except (KernelError, OSError) as error:

@@ -12,6 +12,7 @@ from opdeck.op_builder.build.systems import HOST, WHEEL_SYSTEMS, System
 from opdeck.op_builder.build.zig import Zig
 
 WINDOWS = WHEEL_SYSTEMS["win_amd64"]
+WRITE_A_LIBRARY = 'for output; do :; done; echo a library > "$output"'
 # Each level's macros, besides those of the levels that it extends.
 AVX2 = {"__AVX2__", "__FMA__", "__F16C__"}
 AVX512 = AVX2 | {"__AVX512F__", "__AVX512BW__", "__AVX512DQ__", "__AVX512VL__"}
@@ -46,7 +47,16 @@ def test_the_first_compiler_that_works_is_taken(programs):
     assert isinstance(cxx.find_cxx(), Zig)
     programs("c++", "exit 1")
     assert isinstance(cxx.find_cxx(), Zig)
-    working = programs("clang++", "exit 0")
+    programs("g++", "echo Install a compiler first.")
+    assert isinstance(cxx.find_cxx(), Zig)
+    working = programs("clang++", WRITE_A_LIBRARY)
+    assert cxx.find_cxx().command == (working,)
+
+
+def test_a_cache_that_cannot_be_searched_hides_no_compiler(shop, programs, monkeypatch):
+    # Permissions do not bind root, but the limit on a name's length does.
+    monkeypatch.setenv("OPDECK_CACHE_DIR", str(shop.root / ("x" * 300)))
+    working = programs("c++", WRITE_A_LIBRARY)
     assert cxx.find_cxx().command == (working,)
 
 
@@ -61,7 +71,7 @@ def test_the_warning_and_the_report_name_the_extra(shop, programs, monkeypatch, 
 
 
 def test_a_compiler_that_has_built_a_kernel_is_not_tried_again(shop, programs, monkeypatch):
-    program = programs("c++", 'for output; do :; done; echo a library > "$output"')
+    program = programs("c++", WRITE_A_LIBRARY)
     cpp.recipe(all_ops()["lion"], isa.all_levels()[-1]).build_into(shop.cache)
     cxx._fault_of.cache_clear()
     monkeypatch.delattr(subprocess, "Popen")
@@ -72,14 +82,14 @@ def test_a_compiler_that_has_built_a_kernel_is_not_tried_again(shop, programs, m
 def test_apples_stub_is_not_run_without_the_tools(shop, programs, monkeypatch, has_tools):
     monkeypatch.setattr(cxx, "HOST", System("darwin", "aarch64"))
     programs("xcode-select", f"exit {0 if has_tools else 2}")
-    programs("c++", f'echo run >> "{shop.log}"')
+    programs("c++", f'echo run >> "{shop.log}"; {WRITE_A_LIBRARY}')
     assert isinstance(cxx.find_cxx(), Zig) != has_tools
     assert shop.compilations == has_tools
 
 
 def test_windows_takes_no_other_compiler(programs, monkeypatch):
     monkeypatch.setattr(cxx, "HOST", WINDOWS)
-    monkeypatch.setenv("CXX", programs("g++", "exit 0"))
+    monkeypatch.setenv("CXX", programs("g++", WRITE_A_LIBRARY))
     assert cxx.find_cxx().system == WINDOWS
     monkeypatch.setitem(sys.modules, "ziglang", None)
     with pytest.raises(KernelError, match="'compiler' extra"):

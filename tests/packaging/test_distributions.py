@@ -74,7 +74,9 @@ def test_a_prebuild_that_cannot_happen_gives_no_wheel(small_source, tmp_path, se
 
 
 def test_a_prebuilt_wheel_needs_no_compiler_and_no_writable_folder(small_source, tmp_path):
-    wheel = build(small_source, "wheel", tmp_path / "wheel", *OFFLINE, OPDECK_BUILD_OPS="1")
+    settings = {"OPDECK_BUILD_OPS": "1", "OPDECK_CACHE_DIR": tmp_path / "cache"}
+    wheel = build(small_source, "wheel", tmp_path / "wheel", *OFFLINE, **settings)
+    assert not (tmp_path / "cache").exists()  # so no library of an earlier build is shipped
     assert wheel.name == f"{NAME}-py3-none-linux_{architecture()}.whl"
     site = tmp_path / "site"
     shutil.unpack_archive(wheel, site, "zip")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from opdeck._utils.errors import tolerating
 from opdeck.op_builder.contract.kernel import KernelError
 
 from .cache import cache_root
@@ -18,7 +19,8 @@ from .zig import Zig, installed_zig
 
 _ADVICE = "install opdeck with its 'compiler' extra (pip install ziglang)"
 _ZIG_NAMES = {"zig", "ziglang", "python-zig"}
-_TRIAL = "#include <bit>\nint one() { return std::bit_cast<int>(1u); }\n"
+# The newest of the standard library that the kernels use. More would turn away g++ 10.
+_TRIAL = "#include <bit>\nunsigned four() { return std::bit_ceil(3u); }\n"
 
 
 def find_cxx() -> Compiler:
@@ -70,19 +72,20 @@ def _fault_of(compiler: Compiler, identity: tuple[str, ...]) -> str | None:
     """Why it cannot build a kernel, if so. Once it has built one, it is not tried again."""
     if _is_apples_stub(compiler.command[0]):
         return "Apple's command line tools are not installed"
-    if any(cache_root().glob(f"*/{compiler_key(identity)}-*")):
-        return None
+    with tolerating(OSError):  # such as a cache in another user's home
+        if any(cache_root().glob(f"*/{compiler_key(identity)}-*")):
+            return None
     try:
         with (
             as_kernel_error("it cannot be tried", OSError),
             tempfile.TemporaryDirectory(prefix="opdeck-") as scratch,
         ):
-            source = Path(scratch, "trial.cpp")
+            source, library = Path(scratch, "trial.cpp"), Path(scratch, "trial")
             source.write_text(_TRIAL, encoding="utf-8")
-            compiler.run(["-std=c++20", *HOST.library_flags, source, "-o", Path(scratch, "trial")])
+            compiler.run(["-std=c++20", *HOST.library_flags, source, "-o", library])
+            return None if library.is_file() else f"{compiler.command[0]} writes no library"
     except KernelError as error:
         return str(error).partition("\n")[0]
-    return None
 
 
 def _is_apples_stub(program: str) -> bool:
