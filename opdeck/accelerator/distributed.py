@@ -51,9 +51,11 @@ def init_distributed(
     if not init_method and os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT"):
         init_method = "env://"
     if not init_method and place.world_size > 1:
+        # On Windows torchrun asks for libuv, which torch is built without.
+        other = "give init_method" if sys.platform == "win32" else "start the program with torchrun"
         raise RuntimeError(
             f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
-            "set both, or start the program with torchrun"
+            f"set both, or {other}"
         )
     if init_method and not (sys.platform == "win32" and init_method.startswith("file://")):
         options["init_method"] = init_method

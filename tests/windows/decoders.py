@@ -62,7 +62,8 @@ def check_same_tokens(linux, windows, mode, count):
     for answer in (expected, found):
         assert answer["path"] == "a graph for each step", answer["path"]
         assert {"attention", "linear", "replay"} <= answer["kernels"].keys(), answer["kernels"]
-        assert answer["steps"].get("kernel") and "python" not in answer["steps"], answer["steps"]
+    # As many of the graph's steps run in native code on Windows as on Linux.
+    assert found["steps"] == expected["steps"] and found["steps"]["kernel"], found["steps"]
     for op, kernel in found["kernels"].items():
         assert kernel["names"] == ["cpp"] and "prebuilt" in kernel["reason"], (op, kernel)
     assert len(found["tokens"]) == count and "light" in found["text"], found["text"]
@@ -87,6 +88,7 @@ def serve(folder):
             op: {"names": [*set(k.operators.values())], "level": k.variant, "reason": k.reason}
             for op, k in kernels_in_use(all_ops().values()).items()
         }
+        gc.collect()
         graphs = [each for each in gc.get_objects() if type(each) is Program]
         answer = {
             "system": sys.platform,
