@@ -45,7 +45,7 @@ bench-windows: windows-opdeck
 	$(BIN)/python tests/windows/benchmark.py
 
 windows-conformance:
-	$(WINE_PYTEST) --pyargs opdeck.testing.conformance
+	OPDECK_KERNELS=native $(WINE_PYTEST) --pyargs opdeck.testing.conformance
 
 windows-tests:
 	$(WINE_PYTEST) $(WINDOWS_TESTS)

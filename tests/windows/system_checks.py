@@ -1,5 +1,6 @@
 """What differs on Windows, apart from users' files and native code. Run it with Windows' Python."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -115,6 +116,7 @@ def test_one_rank_needs_no_launcher_and_leaves_no_file(temp):
         assert opdeck.ops.all_reduce_sum(x).tolist() == [1, 1, 1]
     finally:
         dist.destroy_process_group()
+    gc.collect()
     assert not list(temp.glob("opdeck-*"))
 
 
