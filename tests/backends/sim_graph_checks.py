@@ -1,11 +1,13 @@
 """Captures beside other threads, captures that fail, and code that waits. Run by test_sim.py."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import pytest
 import torch
 from decoding import GRAPH, IDS, generate
+from gpu import hardware_checks
 from models import error
 
 import opdeck
@@ -103,6 +105,27 @@ def test_a_failed_capture_leaves_all_as_it_was(sim, fault):
     draw()
     with pytest.raises(RuntimeError, match="no successful capture"):
         sim.replay_graph(graph)
+
+
+def test_no_garbage_is_collected_during_a_capture(sim):
+    class OldGraph:
+        def __del__(self):
+            with suppress(RuntimeError):
+                sim.synchronize()  # as ROCm's does
+
+    with sim.capture_to_graph(sim.create_graph()):
+        garbage = OldGraph()
+        garbage.cycle = garbage
+        del garbage
+        [[] for _ in range(10 * gc.get_threshold()[0])]
+    assert gc.isenabled()
+    gc.collect(1)
+
+
+def test_the_checks_for_a_real_device():
+    hardware_checks.test_a_graph_outlives_another()
+    hardware_checks.test_a_capture_goes_on_beside_another_thread()
+    hardware_checks.test_a_failed_capture_leaves_the_device_usable()
 
 
 def test_a_nested_capture_is_refused_and_spares_the_outer_one(sim):

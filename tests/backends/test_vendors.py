@@ -34,7 +34,7 @@ from opdeck.accelerator import (
     ranges,
     selection,
 )
-from opdeck.backends._common import gpu_trial
+from opdeck.backends._common import gpu_trial, graph_capture
 from opdeck.backends.cuda import CUDAAccelerator
 from opdeck.backends.hpu import HPUAccelerator
 from opdeck.backends.mps import MPSAccelerator
@@ -97,8 +97,18 @@ def mock_vendor(monkeypatch, name):
     return module
 
 
+class HostTorch:
+    """For a capture's scratch tensor."""
+
+    __version__ = torch.__version__
+
+    def empty(self, size, device):
+        return torch.empty(size)
+
+
 @pytest.fixture
 def cuda(monkeypatch):
+    monkeypatch.setattr(graph_capture, "torch", HostTorch())
     return mock_vendor(monkeypatch, "cuda")
 
 
@@ -301,11 +311,34 @@ def test_a_capture_ignores_other_threads_and_has_its_own_stream(cuda):
             pass
     pool = cuda.graph_pool_handle.return_value
     graph.capture_begin.assert_called_with(pool=pool, capture_error_mode="thread_local")
-    first, second = (call.args[0] for call in cuda.stream.call_args_list)
-    assert first is second is not None
+    (stream,) = {call.args[0] for call in cuda.stream.call_args_list}
+    assert stream is not None
     with accelerator.capture_to_graph(graph, "pool", "stream"):
         cuda.stream.assert_called_with("stream")
     assert graph.capture_begin.call_args.kwargs["pool"] == "pool"
+
+
+def test_no_two_graphs_share_a_workspace_that_dies_with_either(cuda, monkeypatch):
+    """As in torch, a stream's first product allocates one, and a graph's `reset` frees it."""
+    accelerator, workspaces, used = CUDAAccelerator(), {}, []
+    graph = mock.Mock(reset=workspaces.clear)
+    monkeypatch.setattr(accelerator, "create_graph", lambda: graph)
+    for _ in range(2):
+        with accelerator.capture_to_graph(graph):
+            used.append(workspaces.setdefault(cuda.stream.call_args.args[0], object()))
+    assert used[0] is not used[1]
+
+
+@pytest.mark.parametrize(("version", "is_copied"), [("2.11.0", True), ("2.13.0+cu130", False)])
+def test_the_generator_is_copied_only_where_a_capture_holds_it(
+    cuda, monkeypatch, version, is_copied
+):
+    accelerator, generator = CUDAAccelerator(), mock.Mock()
+    cuda.default_generators = (generator,)
+    monkeypatch.setattr(HostTorch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(graph_capture.this_thread, "may_draw", False)
+    with accelerator.capture_to_graph(accelerator.create_graph()):
+        assert generator.graphsafe_set_state.called == is_copied
 
 
 @pytest.mark.parametrize("name", ["cuda", "xpu"])
@@ -321,6 +354,7 @@ def test_a_capture_that_cannot_end_gives_back_its_stream_pool_and_generator(monk
     module.stream.return_value = context = mock.MagicMock(**{"__exit__.return_value": False})
     graph.capture_end.side_effect = RuntimeError("a previous error during capture")
     with pytest.raises(RuntimeError, match="the cause"), accelerator.capture_to_graph(graph, "p"):
+        second.capture_end.reset_mock()
         raise RuntimeError("the cause")
     assert calls.mock_calls == [mock.call.endAllocateToPool(0, "p"), mock.call.releasePool(0, "p")]
     assert context.__exit__.called and second.capture_end.called and graph.reset.called

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,10 +12,12 @@ from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
 import opdeck
 from opdeck._utils.tensors import tensors_in
 from opdeck.cli.new import write_package
+from opdeck.graphs.capture import capture
 from opdeck.op_builder import check_kernel
 from opdeck.op_builder.selection.harness import copy_arguments, samples_of
 
 accelerator = opdeck.get_accelerator()
+on_a_device = pytest.mark.skipif(INTERPRETED, reason="needs a device's own graphs")
 
 
 def calls(op):
@@ -62,6 +65,49 @@ def test_a_graph_replays_it(op):
                 tensor.copy_(value)
             accelerator.replay_graph(graph)
             assert_same(results, expected)
+
+
+@on_a_device
+def test_a_graph_outlives_another():
+    x = torch.ones(16, 2**14, device=DEVICE)  # so long a sum is split, in cuBLAS's workspace
+    graphs = [capture(lambda: x @ x.T, x.device) for _ in range(2)]
+    replay, product = graphs.pop()
+    graphs.clear()
+    accelerator.empty_cache()
+    replay()
+    assert (product == 2**14).all()
+
+
+@on_a_device
+def test_a_capture_goes_on_beside_another_thread():
+    x = torch.ones(2, device=DEVICE)
+
+    def work():
+        return torch.ones(2**20).pin_memory().to(x.device).bernoulli_().sum().item()
+
+    def step():
+        if accelerator.is_current_stream_capturing():
+            with ThreadPoolExecutor(1) as other:
+                assert 0 < other.submit(work).result() < 2**20
+        return x + 1
+
+    replay, result = capture(step, x.device)
+    replay()
+    assert result.tolist() == [2, 2]
+
+
+@on_a_device
+def test_a_failed_capture_leaves_the_device_usable():
+    x, stream = torch.ones(2, device=DEVICE), accelerator.current_stream()
+    state = accelerator.get_rng_state()
+    expected = torch.rand_like(x)
+    accelerator.set_rng_state(state)
+    with pytest.raises(RuntimeError), accelerator.capture_to_graph(accelerator.create_graph()):
+        torch.rand_like(x).cpu()
+    assert accelerator.current_stream() == stream and torch.equal(torch.rand_like(x), expected)
+    replay, result = capture(lambda: x + 1, x.device)
+    replay()
+    assert result.tolist() == [2, 2]
 
 
 def test_a_wait_would_be_noticed():

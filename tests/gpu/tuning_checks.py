@@ -93,6 +93,17 @@ def test_each_attention(rig, generator, dtype, sharers, count):
     assert len(check_each_configuration(rig, "attention", sample)) == count
 
 
+def test_no_attention_is_spoiled_by_the_unfilled_part_of_a_cache(rig):
+    op, shapes = SMALL_CLASSES[0]
+    shapes = shapes._replace(tokens=8)
+    query, key, value, mask, scale = args = example(op, shapes).args
+    expected = TUNERS[op].operator.reference(*args)
+    key, value = (cache.masked_fill(~mask.mT, torch.nan) for cache in (key, value))
+    for function in TUNERS[op].configurations(shapes).values():
+        actual = function(*copy_arguments((query, key, value, mask, scale), DEVICE))
+        torch.testing.assert_close(actual.cpu(), expected, rtol=2**-7, atol=2**-7)
+
+
 @pytest.mark.parametrize(("width", "rms"), [(768, False), (16385, True)])
 def test_each_norm(rig, generator, width, rms):
     x, weight = normal(generator, 3, width, dtype=FP32), normal(generator, width, dtype=FP32)

@@ -42,6 +42,23 @@ def test_a_query_that_sees_no_key_gives_zero_whatever_torchs_kernel_gives(monkey
     assert not stock.decode_attention(x, x, x, mask, 1.0).any()
 
 
+def test_torchs_kernels_get_heads_that_lie_on_16_bytes(monkeypatch):
+    fused, seen = F.scaled_dot_product_attention, []
+
+    def noting(*args, **options):
+        seen.extend(args[:3])
+        return fused(*args, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    shifted, spaced = torch.randn(1, 2, 3, 12)[..., 1:9], torch.randn(1, 2, 3, 9)[..., :8]
+    stock.attention(shifted, spaced, shifted, None, None, 0.3, True, 0, 0.0)
+    stock.decode_attention(shifted[:, :, :1], shifted, spaced, None, 0.3)
+    assert len(seen) == 6 and not any(t.data_ptr() % 16 or t.stride(2) % 4 for t in seen)
+    view = torch.randn(1, 2, 9, 8)[:, :, 1:4]
+    stock.decode_attention(view[:, :, :1], view, view, None, 0.3)
+    assert seen[-1] is view
+
+
 def test_neither_the_scores_nor_a_repeated_cache_are_held():
     query, cache = torch.randn(1, 8, 2048, 8), torch.randn(1, 1, 2048, 8)
     prompt = (query, cache, cache, None, None, 0.3, True, 0, 0.0)

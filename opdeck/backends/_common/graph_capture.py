@@ -4,9 +4,10 @@
 and after a failure leaves its stream current and, before torch 2.13, the generator unusable.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+import gc
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Protocol, cast
 
 import torch
@@ -38,61 +39,94 @@ def capturing(
     accelerator.require("graphs")
     if accelerator.is_current_stream_capturing():
         raise RuntimeError("a graph capture is already under way")
-    own = cast(_Graph, graph)
-    if stream is None:
-        stream = _stream_for(accelerator, accelerator.current_device())
     if pool is None:  # a failed graph would not tell its own
         pool = accelerator.graph_pool_handle()
-    with device_capture_lock, accelerator.stream(stream):
-        accelerator.synchronize()
-        accelerator.empty_cache()  # a capture that runs out of memory cannot
-        _begin(accelerator, partial(own.capture_begin, pool=pool, **options))
+    is_own_stream = stream is None
+    if stream is None:
+        stream = _stream_for(accelerator, accelerator.current_device())
+    with device_capture_lock, accelerator.stream(stream), _collecting_no_garbage():
         try:
-            yield
+            if is_own_stream and accelerator.device_type == "cuda":
+                # The graphs of one stream would share cuBLAS's workspace, which torch frees with
+                # any one of them. It is freed now, so that this graph allocates its own.
+                _capture_and_drop(accelerator, options)
+            accelerator.synchronize()
+            accelerator.empty_cache()  # a capture that runs out of memory cannot do so
+            with _capture(accelerator, cast(_Graph, graph), pool, options):
+                yield
         except BaseException:
-            with tolerating(RuntimeError):  # it would only hide the cause
-                _end(accelerator, own, pool, options)
-            own.reset()
+            if this_thread.may_draw:  # only a capture that succeeds gives the generator back
+                with tolerating(RuntimeError):
+                    _capture_and_drop(accelerator, options)
             raise
-        _end(accelerator, own, pool, options)
 
 
 @cache
 def _stream_for(accelerator: Accelerator, device_index: int) -> StreamLike:
-    """torch deals out a few streams in turn, and programs seldom ask for the urgent ones.
-
-    It is kept, since the vendor's matrix library holds a workspace for each stream that it meets.
-    """
+    """torch deals out a few streams in turn, and programs seldom ask for the urgent ones."""
     return accelerator.Stream(device=device_index, priority=-1)
 
 
-def _begin(accelerator: Accelerator, capture_begin: Callable[[], None]) -> None:
-    """A graph takes over the generator's state, so one that draws nothing is handed a copy."""
-    if this_thread.may_draw:
-        return capture_begin()
+@contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """A collection may destroy an old graph, and that ends a capture."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _capture_and_drop(accelerator: Accelerator, options: dict[str, str]) -> None:
+    graph, scratch = accelerator.create_graph(), torch.empty(1, device=accelerator.device())
+    with (
+        accelerator.stream(_stream_for(accelerator, accelerator.current_device())),
+        _capture(accelerator, graph, accelerator.graph_pool_handle(), options),
+    ):
+        scratch.zero_()  # torch warns of an empty graph
+    graph.reset()
+
+
+@contextmanager
+def _capture(
+    accelerator: Accelerator, graph: _Graph, pool: Hashable, options: dict[str, str]
+) -> Iterator[None]:
+    with _sparing_the_generator(accelerator):
+        graph.capture_begin(pool=pool, **options)
+    try:
+        yield
+    except BaseException:
+        with tolerating(RuntimeError):  # it would only hide the cause
+            _end(accelerator, graph, pool)
+        graph.reset()
+        raise
+    _end(accelerator, graph, pool)
+
+
+@contextmanager
+def _sparing_the_generator(accelerator: Accelerator) -> Iterator[None]:
+    """Where a graph takes over the generator's state, one that draws nothing is handed a copy.
+
+    Elsewhere a copy would do harm: what another thread drew from it would be drawn again.
+    """
+    is_shared = accelerator.device_type == "cuda" and torch.__version__ >= "2.13"
+    if is_shared or this_thread.may_draw:
+        yield
+        return
     generator = accelerator.default_generator()
     state = generator.graphsafe_get_state()
     generator.graphsafe_set_state(generator.clone_state())
     try:
-        capture_begin()
+        yield
     finally:
         generator.graphsafe_set_state(state)
 
 
-def _end(accelerator: Accelerator, graph: _Graph, pool: Hashable, options: dict[str, str]) -> None:
+def _end(accelerator: Accelerator, graph: _Graph, pool: Hashable) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
         abandon_graph_pool(accelerator.device_type, accelerator.current_device(), pool)
-        if this_thread.may_draw:
-            with tolerating(RuntimeError):
-                _release_generator(accelerator, options)
         raise
-
-
-def _release_generator(accelerator: Accelerator, options: dict[str, str]) -> None:
-    """Only the end of a successful capture does so."""
-    graph, scratch = accelerator.create_graph(), torch.empty(1, device=accelerator.device())
-    graph.capture_begin(**options)
-    scratch.zero_()  # torch warns of an empty graph
-    graph.capture_end()

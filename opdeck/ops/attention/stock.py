@@ -1,5 +1,7 @@
 """Both operators by torch's own attention, whose fused kernels never hold all the scores."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +14,7 @@ _MOST_SCORES = 2**26  # at a time, where a mask or the scores themselves have to
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    return _one_token(query, key, value, mask, None, scale)
+    return _one_token(_aligned(query), _aligned(key), _aligned(value), mask, None, scale)
 
 
 def attention(
@@ -29,6 +31,7 @@ def attention(
     if not (query.numel() and value.numel()):
         return reference.attention(query, key, value, mask, bias, scale, causal, window, softcap)
     (batch, heads, length, _), (_, kv_heads, tokens, _) = query.shape, key.shape
+    query, key, value = map(_aligned, (query, key, value))
     causal, window = causal and length > 1, window if window < tokens else 0
     if length > 1 and heads > kv_heads:  # few fused kernels take shared heads
         key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
@@ -50,6 +53,14 @@ def attention(
     step = max(_MOST_SCORES // (batch * heads * tokens), 1)
     parts = [attend(slice(first, first + step)) for first in range(0, length, step)]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
+
+
+def _aligned(heads: Tensor) -> Tensor:
+    """A GPU's fused kernels are chosen by a head's size, and fail if it lies off 16 bytes."""
+    unit = math.gcd(16 // heads.element_size(), heads.shape[3])
+    if any(step % unit for step in (heads.storage_offset(), *heads.stride()[:3])):
+        return heads.clone(memory_format=torch.contiguous_format)
+    return heads
 
 
 def _one_token(

@@ -104,7 +104,16 @@ def _configurations(shapes: Shapes) -> dict[str, Function]:
     if not shapes.tokens:
         return {str(tiles[0]): partial(_attend, tiles[0])}
     ours = {str(tile): partial(_attend, tile) for tile in tiles}
-    return {**ours, "torch": partial(call_torch, stock.decode_attention)}
+    return {**ours, "torch": partial(call_torch, _torchs_attention)}
+
+
+def _torchs_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """Our programs never read a hidden token, where a cache that is not full may hold NaN."""
+    if mask is not None:
+        key, value = (torch.where(mask.mT, cache, 0) for cache in (key, value))
+    return stock.decode_attention(query, key, value, mask, scale)
 
 
 def _example(shapes: Shapes, generator: torch.Generator) -> tuple[Any, ...]:
