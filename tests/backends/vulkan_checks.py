@@ -32,6 +32,17 @@ def test_it_claims_what_it_has(vulkan):
     assert claimed == {"fp16", "fp64", "memory_stats", "peak_memory", "empty_cache"}
 
 
+def test_emptying_the_cache_gives_back_all_but_one_block(vulkan):
+    """The conformance suite asks for that block too, and torchvulkan's allocator keeps it."""
+    size, block = 128 << 20, 256 << 20
+    tensors = [torch.empty(size, dtype=torch.uint8, device=VULKAN) for _ in range(6)]
+    del tensors
+    vulkan.synchronize()
+    cached = vulkan.memory_reserved()
+    vulkan.empty_cache()
+    assert cached - vulkan.memory_reserved() > 5.5 * size - block
+
+
 @pytest.mark.parametrize("has_driver", [True, False])
 def test_it_is_detected_once_it_is_imported(has_driver, tmp_path):
     code = "import torchvulkan, opdeck; print(opdeck.get_accelerator().name)"

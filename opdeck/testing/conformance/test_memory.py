@@ -10,8 +10,8 @@ from opdeck.accelerator import Accelerator, UnsupportedError
 _SIZE = 128 << 20
 
 
-def _occupy(accelerator: Accelerator, size: int = _SIZE) -> torch.Tensor:
-    tensor = torch.ones(size, dtype=torch.uint8, device=accelerator.current_device_name())
+def _occupy(accelerator: Accelerator) -> torch.Tensor:
+    tensor = torch.ones(_SIZE, dtype=torch.uint8, device=accelerator.current_device_name())
     accelerator.synchronize()
     return tensor
 
@@ -56,11 +56,12 @@ def test_the_peak_shows_a_freed_tensor_until_a_reset(accelerator: Accelerator, r
 def test_emptying_the_cache_gives_memory_back(accelerator: Accelerator) -> None:
     accelerator.empty_cache()
     before = accelerator.memory_reserved()
-    # More than the other tests take. A block that they left in the cache would otherwise serve it,
-    # and an empty_cache() that does nothing would pass.
-    _occupy(accelerator, 3 * _SIZE)
-    accelerator.empty_cache()
-    assert accelerator.memory_reserved() < before + 0.5 * _SIZE
+    # If empty_cache() is idle, a block that another test left can serve one tensor, not three.
+    for count in (1, 3):
+        tensors = [_occupy(accelerator) for _ in range(count)]
+        del tensors
+        accelerator.empty_cache()
+        assert accelerator.memory_reserved() < before + 0.5 * _SIZE
 
 
 def test_a_figure_that_it_lacks_is_an_error(accelerator: Accelerator) -> None:
