@@ -1,5 +1,7 @@
 """torch's own fused step, for a device where ours would be some twenty calls for each tensor."""
 
+from collections.abc import Hashable
+
 import torch
 
 from opdeck._utils import torch_internals as internals
@@ -11,7 +13,7 @@ from opdeck.op_builder.contract.target import target_for
 from .reference import take_step as take_reference_step
 from .rule import Call, Rule, TorchStep
 
-_verdicts: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+_verdicts: dict[Hashable, bool] = {}
 
 
 def has_one_layout(call: Call) -> bool:
@@ -28,7 +30,10 @@ def take_step(rule: Rule, call: Call) -> bool:
     if rule.in_torch is None or (fused := rule.in_torch(call)) is None:
         return False
     like = call.params[0]
-    if (key := (fused.operator, like.device, like.dtype)) not in _verdicts:
+    # Weight decay or a large eps can hide from one group's trial what would harm another group.
+    in_use = tuple(map(bool, fused.options.values()))
+    key = (fused.operator, like.device, like.dtype, call.settings.eps, in_use)
+    if key not in _verdicts:
         exists = internals.has_kernel(fused.operator, internals.dispatch_key(like.device.type))
         if not exists or target_for(like.device.type).is_capturing():
             return False
