@@ -24,8 +24,9 @@ _FUNCTIONS = {
     "mem_get_info": ("get_memory_info", "get_memory_info"),
 }
 
-# torch raises a plain RuntimeError for what a device leaves out, so only the words tell.
-_REFUSAL = re.compile(r"support|implement|register|allocator", re.IGNORECASE)
+# torch raises a plain RuntimeError for what a device leaves out, so only the words tell. Part of a
+# name does not count: a fault's message may cite CachingHostAllocator.cpp or hostRegister().
+_REFUSAL = re.compile(r"\b(un)?(support|implement|register|allocator)", re.IGNORECASE)
 
 
 def _stream_context(stream: torch.Stream | None) -> AbstractContextManager[object]:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # few programs need a stand-in, so those that do import it
     from .stand_ins.streams import Queues
 
 _NO_MODULE = SimpleNamespace()
+_STREAM_MEMBERS = ("Stream", "stream", "current_stream")
 
 _ALLOCATED, _ALLOCATED_PEAK = "allocated_bytes.all.current", "allocated_bytes.all.peak"
 _RESERVED, _RESERVED_PEAK = "reserved_bytes.all.current", "reserved_bytes.all.peak"
@@ -107,8 +108,8 @@ class TorchAccelerator(Accelerator):
             "collectives": lambda: self._collectives() is not None,
             "concurrent_streams": lambda: self._has_streams,
             "empty_cache": lambda: self._has("empty_cache"),
-            "fp16": lambda: computes_in(self.device(), torch.float16),
-            "fp64": lambda: computes_in(self.device(), torch.float64),
+            "fp16": lambda: self._computes_in(torch.float16),
+            "fp64": lambda: self._computes_in(torch.float64),
             "graph_pools": lambda: self.supports("graphs") and self._has("graph_pool_handle"),
             "graphs": lambda: self._has(self._graph_class) and self._has("graph"),
             "memory_stats": lambda: self._counts(_ALLOCATED),
@@ -123,7 +124,10 @@ class TorchAccelerator(Accelerator):
     def _has_bf16(self) -> bool:
         if self._has("is_bf16_supported"):
             return bool(self.module.is_bf16_supported())
-        return computes_in(self.device(), torch.bfloat16)
+        return self._computes_in(torch.bfloat16)
+
+    def _computes_in(self, dtype: torch.dtype) -> bool:
+        return computes_in(self.device(self.current_device()), dtype)  # cards may differ
 
     # Devices
 
@@ -225,13 +229,24 @@ class TorchAccelerator(Accelerator):
     @cached_property
     def _has_streams(self) -> bool:
         """Streams with no events could not wait for each other."""
-        needed = ("Stream", "stream", "current_stream", "Event")
-        return not self.is_synchronized_device() and all(map(self._has, needed))
+        if self.is_synchronized_device() or not all(map(self._has, _STREAM_MEMBERS)):
+            return False
+        return self._brings("Event") or self._has("Event")
+
+    def _brings(self, name: str) -> bool:
+        """Whether its module has the member or a subclass defines it. This takes no trial."""
+        is_inherited = getattr(type(self), name) is getattr(TorchAccelerator, name)
+        return hasattr(self.module, name) or not is_inherited
 
     @cached_property
     def _queues(self) -> "Queues | None":
-        """The stand-ins, or None where the device's own streams serve."""
-        if self.supports("concurrent_streams") and not self.is_synchronized_device():
+        """The stand-ins, or None where the device's own streams serve.
+
+        A full set of its own serves even if they do not overlap, since its graphs take no others.
+        """
+        is_host = self.is_synchronized_device() or self.module is torch.cpu
+        is_complete = not is_host and all(map(self._brings, (*_STREAM_MEMBERS, "Event")))
+        if is_complete or (not is_host and self.supports("concurrent_streams")):
             return None
         from .stand_ins.streams import Queues
 
@@ -307,7 +322,7 @@ class TorchAccelerator(Accelerator):
     def _counts(self, key: str) -> bool:
         if not (self._memory_keys or self._has("memory_stats") or self._has("memory_allocated")):
             return False
-        if not self._memory_keys:
+        if not self._memory_keys and self.is_initialized():  # a reading could start the driver
             self._memory_keys.update(self.memory_stats())
         # torch's figures are empty until the device is first used.
         return key in self._memory_keys or not self._memory_keys
@@ -366,6 +381,8 @@ class TorchAccelerator(Accelerator):
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
         self.require("graphs")
+        for capability in ("fp16", "bf16", "fp64"):
+            self.supports(capability)  # its trial reads a value, which would spoil the capture
         if pool is None:
             return self._member("graph")(graph, stream=stream)
         self.require("graph_pools")

@@ -108,6 +108,50 @@ def test_a_wait_for_another_device_holds(lacking, wait):
     assert copy.tolist() == [1, 1, 1]
 
 
+def test_a_backend_keeps_a_full_set_of_its_own():
+    serial = young()
+    serial.capabilities = {"concurrent_streams": False}
+    assert serial.Stream is torch.sim.Stream and issubclass(serial.Event, torch.sim.Event)
+
+    class OwnEvents(type(young("Event"))):
+        Event = torch.sim.Event
+
+    assert OwnEvents().supports("concurrent_streams") and OwnEvents().Stream is torch.sim.Stream
+
+    class OwnStreams(type(young(*STREAMS))):
+        Stream = torch.sim.Stream
+        stream, current_stream = map(staticmethod, (torch.sim.stream, torch.sim.current_stream))
+
+    assert issubclass(OwnStreams().Event, torch.sim.Event)
+
+
+def test_a_question_about_types_does_not_spoil_a_capture():
+    sim = get_accelerator()
+    accelerator = young("is_bf16_supported", SIMGraph=sim.create_graph, graph=sim.capture_to_graph)
+    generic.computes_in.cache_clear()
+    count, graph = torch.zeros(1, device="sim"), accelerator.create_graph()
+    with accelerator.capture_to_graph(graph):
+        count += sum(map(accelerator.supports, ("fp16", "bf16", "fp64")))
+    accelerator.replay_graph(graph)
+    assert count.item() == 3
+
+
+def test_a_question_about_memory_does_not_start_the_driver():
+    accelerator = young(is_initialized=lambda: False, memory_stats=lambda: pytest.fail("started"))
+    assert accelerator.supports("memory_stats") and accelerator.supports("peak_memory")
+    accelerator.empty_cache()
+
+
+def test_the_suite_fails_an_empty_cache_that_does_nothing():
+    peak = figure("peak")  # a cache that never shrinks, and has a block from an earlier test
+    figures = {"memory_allocated": figure("current"), "memory_reserved": peak}
+    accelerator = young("memory_stats", empty_cache=lambda: None, **figures)
+    torch.sim.reset_peak_memory_stats()
+    torch.empty(128 * MiB, dtype=torch.uint8, device="sim")
+    with pytest.raises(AssertionError):
+        test_memory.test_emptying_the_cache_gives_memory_back(accelerator)
+
+
 def test_a_function_that_takes_no_device_is_called_with_that_one_current():
     accelerator, copy = young(synchronize=lambda: torch.sim.synchronize()), start_copy("sim:1")
     accelerator.synchronize(1)

@@ -9,6 +9,7 @@ from support import ROOT, run, run_python
 
 from opdeck._utils import torch_internals as internals
 from opdeck.accelerator import BackendUnavailableError, TorchAccelerator, generic
+from opdeck.backends.cpu import CPUAccelerator
 
 CPU = torch.device("cpu")
 
@@ -79,7 +80,12 @@ def test_a_type_that_it_refuses_or_narrows_is_not_claimed(allocate, make):
 
 
 @pytest.mark.parametrize(
-    "fault", [RuntimeError("the device is lost"), torch.OutOfMemoryError("the allocator is full")]
+    "fault",
+    [
+        RuntimeError("the device is lost"),
+        RuntimeError("CachingHostAllocator.cpp:87: hostRegister gave error 507011"),
+        torch.OutOfMemoryError("the allocator is full"),
+    ],
 )
 def test_a_fault_is_raised_and_not_remembered(allocate, fault):
     allocate(failing(fault))
@@ -89,6 +95,11 @@ def test_a_fault_is_raised_and_not_remembered(allocate, fault):
         generic.computes_in(CPU, torch.float64)
     allocate(lambda tensor: tensor)
     assert generic.computes_in(CPU, torch.float64)
+
+
+def test_a_cpu_stream_waits_for_those_of_torch_cpu():
+    ours, torchs = CPUAccelerator().Stream(), torch.cpu.current_stream()
+    assert ours.wait_stream(torchs) is ours.wait_event(torchs.record_event()) is None
 
 
 def test_a_device_that_torch_lacks_is_unavailable():

@@ -29,6 +29,12 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
+def _wait_for(other: StreamLike | EventLike) -> None:
+    """A stream of `torch.cpu` has no `synchronize`, and gives None for an event."""
+    if synchronize := getattr(other, "synchronize", None):
+        synchronize()
+
+
 class OrderedStream:
     """A handle on a device's only queue."""
 
@@ -41,12 +47,12 @@ class OrderedStream:
 
     def wait_stream(self, stream: StreamLike) -> None:
         if not (isinstance(stream, OrderedStream) and stream.device == self.device):
-            stream.synchronize()
+            _wait_for(stream)
 
     def wait_event(self, event: EventLike) -> None:
         is_own = type(event) is HostEvent or isinstance(event, self.queues.accelerator.Event)
         if not (is_own and getattr(event, "device", self.device) == self.device):
-            event.synchronize()
+            _wait_for(event)
 
     def record_event(self, event: EventLike | None = None) -> EventLike:
         event = self.queues.accelerator.Event() if event is None else event
