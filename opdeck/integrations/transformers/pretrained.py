@@ -16,7 +16,7 @@ from opdeck.parallel.parallelize import ParallelConfig
 from opdeck.quantization.weight import QuantizedWeight
 
 from .attachment import attach, forget_quantizer
-from .folders.finding import naming_damage
+from .folders.finding import naming_damage, overlooked_generation_settings
 from .folders.notes import is_saved_by_opdeck
 from .folders.one_save import reading_one_save
 from .folders.weight_files import entry_names
@@ -97,6 +97,8 @@ def load_source(
             from .config import LoadOptions, QuantizationConfig
 
         model_class = _architecture(config, model_class)
+        has_generation_file = not file and model_class.can_generate()
+        generation = overlooked_generation_settings(source.name) if has_generation_file else None
         stored = source.take_settings(config)
         is_ours = file.is_opdecks if file else is_saved_by_opdeck(stored)
         if is_ours and exclude:
@@ -123,6 +125,8 @@ def load_source(
     model.name_or_path = model.config.name_or_path = source.name
     if file:
         file.set_generation_config(model)
+    elif generation is not None:
+        model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
     if is_ours and quantize and MODES[quantize] != (bits := min(_bits_of(model))):
         raise ValueError(
             f"{source.name} is already quantized to int{bits}; "

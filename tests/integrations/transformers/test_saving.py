@@ -202,19 +202,31 @@ def test_a_damaged_folder_is_refused_by_name(int8, tmp_path, name, damage, messa
             opening(tmp_path)
 
 
-@pytest.mark.parametrize(
-    "name", ["config.json", "generation_config.json", "model.safetensors.index.json"]
-)
-def test_json_files_as_windows_editors_save_them(int8, tmp_path, name):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_generation_settings_as_windows_editors_save_them(int8, tmp_path, encoding):
     (model := int8()).generation_config.eos_token_id = 7
-    model.save_pretrained(tmp_path, **SHARDS)
+    model.save_pretrained(tmp_path)
+    clean, path = load_model(tmp_path).generation_config, tmp_path / "generation_config.json"
+    text = path.read_text(encoding="utf-8")
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    assert load_model(tmp_path).generation_config == clean and clean.eos_token_id == 7
+
+    path.write_text(text.replace("}", ",}"), encoding=encoding)
+    with pytest.raises(OSError, match=r"generation_config\.json is not valid JSON"):
+        load_model(tmp_path)
+    with pytest.warns(UserWarning, match="lm_head"):
+        load_model(tmp_path, model_class=AutoModel)  # which does not generate
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors.index.json"])
+def test_json_files_as_windows_editors_save_them(int8, tmp_path, name):
+    (model := int8()).save_pretrained(tmp_path, **SHARDS)
     text = (tmp_path / name).read_text(encoding="utf-8").replace("{", '{"_note": "é",', 1)
     for encoding in ("utf-8-sig", "utf-16", "cp1252"):
         (tmp_path / name).write_text(text, encoding=encoding)
         with pytest.raises((OSError, ValueError), match=rf"{name} is.*(BOM|can't decode)"):
             load_model(tmp_path)
     (tmp_path / name).write_text(text, encoding="utf-8", newline="\r\n")
-    assert load_model(tmp_path).generation_config.eos_token_id == 7
     assert_reopens(tmp_path, model)
 
 

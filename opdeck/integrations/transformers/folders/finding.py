@@ -44,18 +44,30 @@ def naming_damage(source: str) -> Iterator[None]:
         raise
 
 
-def require_readable_settings(source: str) -> None:
-    """transformers gives no cause for a bad configuration, and passes over bad generation settings.
-
-    Windows' editors and PowerShell often add a byte-order mark, or write UTF-16.
-    """
-    for path in filter(Path.is_file, (Path(source, CONFIG), Path(source, GENERATION_CONFIG))):
+def require_readable_config(source: str) -> None:
+    """transformers refuses a byte-order mark or UTF-16 too, but gives no cause."""
+    if (path := Path(source, CONFIG)).is_file():
         try:
             json.loads(path.read_text(encoding="utf-8"))
         except ValueError as error:
             raise OSError(
                 f"{path} is not valid JSON in UTF-8 without a byte-order mark: {error}"
             ) from None
+
+
+def overlooked_generation_settings(source: str) -> dict[str, object] | None:
+    """Those of a folder, if its file is one that transformers would pass over in silence.
+
+    Windows' editors and PowerShell often add a byte-order mark, or write UTF-16.
+    """
+    if not (path := Path(source, GENERATION_CONFIG)).is_file():
+        return None
+    data = path.read_bytes()
+    try:
+        settings = json.loads(data)
+    except ValueError as error:
+        raise OSError(f"{path} is not valid JSON: {error}") from None
+    return None if json.detect_encoding(data) == "utf-8" else settings
 
 
 def tensor_names(path: str | Path) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from opdeck._utils.imports import import_submodules, require
-from opdeck.integrations.transformers.folders.finding import find_file, require_readable_settings
+from opdeck.integrations.transformers.folders.finding import find_file, require_readable_config
 from opdeck.integrations.transformers.folders.limits import check_config_file
 from opdeck.integrations.transformers.folders.quantize_config import with_quantize_config
 from opdeck.integrations.transformers.folders.replacing import complete_interrupted_save
@@ -67,7 +67,7 @@ class Source:
         """A new one each time, as loading changes it."""
         if self.file:
             return self.file.read_config()
-        require_readable_settings(self.name)
+        require_readable_config(self.name)
         check_config_file(self.name)
         return recent_transformers().AutoConfig.from_pretrained(self.name)
 
