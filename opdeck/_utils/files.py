@@ -67,8 +67,8 @@ def _patiently(change: Callable[[], None], what: str) -> None:
             if pause is None:
                 raise PermissionError(
                     error.errno,
-                    f"cannot {what}: {error.strerror}. Windows and its shares keep a file that is "
-                    "open or mapped, in this program or another: close it, or save elsewhere",
+                    f"cannot {what}: {error.strerror}. Check its permissions. On Windows and its "
+                    "shares, check too that no program has it open or mapped, not even this one",
                 ) from None
             time.sleep(pause)
 
@@ -77,6 +77,11 @@ def set_mode(path: Path, mode: int) -> None:
     """exFAT and SMB give all files one mode, and may refuse even to set that."""
     if path.stat().st_mode != mode:
         path.chmod(stat.S_IMODE(mode))
+
+
+def is_link(path: Path) -> bool:
+    """`is_symlink` overlooks a junction, the link to a folder that anyone can make on Windows."""
+    return os.path.realpath(path) != os.path.join(os.path.realpath(path.parent), path.name)
 
 
 def sync_file(path: Path) -> None:

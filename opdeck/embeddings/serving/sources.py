@@ -21,9 +21,8 @@ _BYTES_AT_A_TIME = 4 << 20
 class Source(NamedTuple):
     shape: EmbeddingTable
     device: torch.device
-    write: Callable[
-        [Tensor, int], None
-    ]  # fills the rows that it is given, from this row of its own
+    # It fills the rows that it is given with the table's, from the given row on.
+    write: Callable[[Tensor, int], None]
 
 
 class _Unset(str):

@@ -194,9 +194,12 @@ def test_a_file_that_is_open_is_named_and_nothing_changes(build, tmp_path, first
 def test_weights_that_are_open_on_a_share_stay_the_model(build, tmp_path, first, second, changes):
     save(build(first), tmp_path, first)
     before, weights = contents(tmp_path), tmp_path / "model.safetensors"
+    (config := tmp_path / "config.json").chmod(0o600)
+    mode = config.stat().st_mode
     with in_use(weights, "on a share"), pytest.raises(OSError, match=r"model\.safetensors.*in use"):
         save(build(second, **changes), tmp_path, second)
     assert contents(tmp_path) == before and set(os.listdir(tmp_path)) == before.keys()
+    assert config.stat().st_mode == mode
 
 
 def test_a_save_that_is_refused_halfway_says_how_to_complete_it(build, tmp_path):

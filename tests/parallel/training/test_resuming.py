@@ -254,9 +254,12 @@ def test_a_checkpoint_from_another_operating_system(tmp_path):
     exactly(other.state_dict(), model.state_dict())
 
 
-def test_a_run_that_starts_from_a_link_keeps_the_checkpoint_behind_it(tmp_path):
+@pytest.mark.parametrize("kind", ["symbolic link", "junction"])
+def test_a_run_that_starts_from_a_link_keeps_the_checkpoint_behind_it(tmp_path, monkeypatch, kind):
     first = save_checkpoint(tmp_path / "first", model := mixed(0), extra={"step": 1})
     symlink_or_skip(first, tmp_path / first.name)
+    if kind == "junction":  # which Python follows, but does not call a link
+        monkeypatch.setattr(Path, "is_symlink", lambda path: False)
     assert load_checkpoint(tmp_path, model) == {"step": 1}
     save_checkpoint(tmp_path, model, extra={"step": 2})
     assert load_checkpoint(tmp_path, model) == {"step": 2}

@@ -270,6 +270,7 @@ def _move_in_behind_a_notice(work: Path, plan: _Plan) -> None:
     if (folder / CONFIG).exists():
         shutil.copyfile(folder / CONFIG, kept)
         sync_file(kept)
+        set_mode(kept, (folder / CONFIG).stat().st_mode)
     notice.write_bytes(_notice(work))
     sync_file(notice)
     move(notice, folder / CONFIG)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from opdeck._utils.files import atomic_write, crc32_of_the_rest, move, remove, sync_folder
+from opdeck._utils.files import atomic_write, crc32_of_the_rest, is_link, move, remove, sync_folder
 
 NOTES, METADATA, CHECKSUMS = "opdeck.pt", ".metadata", "checksums.json"
 _FOLDER = re.compile(r"save-([0-9]+)(\.partial)?")
@@ -82,7 +82,7 @@ def _own_files(folder: Path) -> list[Path]:
 
 def _remove(folder: Path) -> None:
     """Other files stay, and the folder with them. The notes go last, as they mark it as ours."""
-    if folder.is_symlink():  # to another run's checkpoint, from which this one was started
+    if is_link(folder):  # to another run's checkpoint, from which this one was started
         return
     with contextlib.suppress(PermissionError):  # a file that is in use is left to the next save
         for path in sorted(_own_files(folder), key=lambda path: path.name == NOTES):
