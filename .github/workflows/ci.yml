@@ -19,15 +19,17 @@ jobs:
   make:
     name: make ${{ matrix.target }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:
         # The slow targets run weekly, and on request.
         target: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
-          && '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl", "test-xla"]'
-          || '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl", "test-xla", "test-packages", "test-machines"]') }}
+          && '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl",
+          "test-xla", "test-vulkan", "test-windows-short"]'
+          || '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl",
+          "test-xla", "test-vulkan", "test-windows", "test-packages", "test-machines", "test-arm", "test-newest"]') }}
     env:
       # Set this repository variable to an index of torch's CPU builds, to skip gigabytes of CUDA.
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_INDEX_URL }}
@@ -45,12 +47,16 @@ jobs:
           path: ~/.cache/huggingface
           key: models-${{ matrix.target }}-${{ hashFiles('constraints.txt') }}
       - name: Install compilers and emulators
-        if: matrix.target == 'test-machines'
+        if: contains(fromJSON('["test-machines", "test-arm"]'), matrix.target)
         run: |
           sudo apt-get update -q
           sudo apt-get install -y -q clang libclang-rt-dev llvm g++-aarch64-linux-gnu qemu-user iproute2
+      - name: Install Wine
+        if: startsWith(matrix.target, 'test-windows')
+        run: |
+          sudo apt-get update -q
+          sudo apt-get install -y -q --no-install-recommends wine wine64
       - uses: mamba-org/setup-micromamba@v2
-        if: contains(fromJSON('["test-machines", "test-opencl", "test-xla"]'), matrix.target)
       - run: make "$TARGET"
         env:
           TARGET: ${{ matrix.target }}
