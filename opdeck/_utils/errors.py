@@ -30,6 +30,8 @@ def tolerating(*kinds: type[Exception]) -> Iterator[None]:
     except kinds as error:
         if is_interruption(error):
             raise
+        # Looking at the frames tied them to the error, in a cycle that keeps the callers' tensors.
+        error.__traceback__ = None
 
 
 def is_signal_handler(frame: FrameType) -> bool:

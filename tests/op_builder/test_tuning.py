@@ -304,7 +304,7 @@ def test_the_clock_leaves_out_the_time_that_the_host_takes(monkeypatch):
 
 def test_a_trial_on_a_second_simulated_device_beside_a_side_stream(tmp_path):
     code = """
-        import torch, opdeck
+        import gc, torch, opdeck
         from opdeck.op_builder import Tuner, create_op_builder
         from opdeck.op_builder.gpu.tuning.records import records_of
 
@@ -314,6 +314,7 @@ def test_a_trial_on_a_second_simulated_device_beside_a_side_stream(tmp_path):
             lambda size: {"wrong": torch.relu, "right": torch.nn.functional.gelu},
             lambda size, generator: (torch.randn(size, generator=generator),),
         )
+        gc.disable()  # a trial's memory must not wait for a collection
         with accelerator.stream(accelerator.Stream()):
             assert tuner.choose(8, torch.device("sim:1")) is torch.nn.functional.gelu
         assert accelerator.max_memory_allocated(1) > accelerator.max_memory_allocated(0) == 0

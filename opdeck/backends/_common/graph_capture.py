@@ -70,13 +70,14 @@ def _stream_for(accelerator: Accelerator, device_index: int) -> StreamLike:
 @contextmanager
 def _collecting_no_garbage() -> Iterator[None]:
     """A collection may destroy an old graph, and that ends a capture."""
-    was_collecting = gc.isenabled()
+    if not gc.isenabled():  # it may be another thread's to turn on again
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_collecting:
-            gc.enable()
+        gc.enable()
 
 
 def _capture_and_drop(accelerator: Accelerator, options: dict[str, str]) -> None:

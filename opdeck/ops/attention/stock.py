@@ -57,6 +57,8 @@ def attention(
 
 def _aligned(heads: Tensor) -> Tensor:
     """A GPU's fused kernels are chosen by a head's size, and fail if it lies off 16 bytes."""
+    if torch.compiler.is_compiling():  # the compiler lays them out itself
+        return heads
     unit = math.gcd(16 // heads.element_size(), heads.shape[3])
     if any(step % unit for step in (heads.storage_offset(), *heads.stride()[:3])):
         return heads.clone(memory_format=torch.contiguous_format)
