@@ -20,7 +20,8 @@ WINDOWS_SHORT_CHOICE := system_checks or (test_replay and not any_chain) or test
 	descriptor or strided or version_1_still or straight_into or mapped_file or holds_none or \
 	second_save or safetensors_has_mapped or another_spelling
 WINDOWS_TESTS := $(WINDOWS_SHORT_TESTS) tests/windows/launch_checks.py tests/ops/test_contract.py \
-	tests/ops/test_all_reduce.py tests/cli/test_quantize.py tests/stored \
+	tests/ops/test_all_reduce.py tests/stored \
+	tests/cli/test_quantize.py tests/cli/test_report_and_bench.py::test_build \
 	tests/integrations/transformers/test_saving.py tests/integrations/transformers/test_sources.py \
 	tests/quantization/formats/test_gguf.py tests/quantization/formats/test_foreign.py \
 	tests/parallel/training/test_resuming.py
