@@ -208,3 +208,9 @@ def test_a_time_limit_propagates_and_the_next_call_chooses_afresh(shop, stage):
         assert builder.kernel().name == technology
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_cache_that_cannot_be_searched_still_builds(shop, monkeypatch):
+    # Permissions do not bind root, but the limit on a name's length does.
+    monkeypatch.setenv("OPDECK_CACHE_DIR", str(shop.root / ("x" * 300)))
+    assert loads_natively(shop)

@@ -111,7 +111,8 @@ def failure_in(folder: Path, compiler: str) -> str | None:
 
 def prune(op: str) -> None:
     """Drop the op's builds that nothing has loaded for a month."""
-    _drop_older(cache_root().glob(f"{op}-*-{'[0-9a-f]' * 24}"), _UNUSED_SECONDS)
+    with tolerating(OSError):  # such as a cache in another user's home
+        _drop_older(cache_root().glob(f"{op}-*-{'[0-9a-f]' * 24}"), _UNUSED_SECONDS)
 
 
 def _scratch_folder() -> Path:
