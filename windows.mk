@@ -24,7 +24,7 @@ WINDOWS_TESTS := $(WINDOWS_SHORT_TESTS) tests/windows/launch_checks.py tests/ops
 	tests/cli/test_quantize.py tests/cli/test_report_and_bench.py::test_build \
 	tests/integrations/transformers/test_saving.py tests/integrations/transformers/test_sources.py \
 	tests/quantization/formats/test_gguf.py tests/quantization/formats/test_foreign.py \
-	tests/parallel/training/test_resuming.py
+	tests/parallel/training/test_checkpoints.py tests/parallel/training/test_resuming.py
 HOST_LEVEL = $(shell $(BIN)/python -c \
 	"from opdeck.op_builder.build.isa import runnable_levels; print(runnable_levels()[0].name)")
 
@@ -72,7 +72,7 @@ windows-tools:
 	@command -v $(MICROMAMBA) >/dev/null || \
 		{ echo "micromamba is missing: it fetches Windows' Python from conda-forge"; exit 1; }
 
-$(WINDOWS)/.ready: | windows-tools $(READY)
+$(WINDOWS)/.ready: constraints.txt | windows-tools $(READY)
 	rm -rf "$(WINDOWS_PYTHON_HOME)"
 	$(MICROMAMBA) create --quiet --yes --prefix "$(WINDOWS_PYTHON_HOME)" --platform win-64 \
 		--override-channels --channel conda-forge python=3.11

@@ -81,7 +81,7 @@ def set_mode(path: Path, mode: int) -> None:
 
 def is_link(path: Path) -> bool:
     """`is_symlink` overlooks a junction, the link to a folder that anyone can make on Windows."""
-    return os.path.realpath(path) != os.path.join(os.path.realpath(path.parent), path.name)
+    return path.is_symlink() or path.resolve() != path.parent.resolve() / path.name
 
 
 def sync_file(path: Path) -> None:

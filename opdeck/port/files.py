@@ -5,12 +5,11 @@ import contextlib
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from opdeck._utils.files import atomic_write
+from opdeck._utils.files import atomic_write, is_link
 
 from .rewriting import Ported, parse, port
 from .source import Project
@@ -38,22 +37,13 @@ def files_in(paths: Sequence[Path]) -> list[Path]:
 def _walk(folder: Path) -> Iterator[Path]:
     """Links are not followed: they may lead out of the project."""
     for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or _is_link(path):
+        if path.name.startswith(".") or is_link(path):
             continue
         if not path.is_dir():
             if path.suffix.lower() in (*_SUFFIXES, NOTEBOOK):
                 yield path
         elif path.name not in _OTHERS_CODE and not _is_environment(path):
             yield from _walk(path)
-
-
-def _is_link(path: Path) -> bool:
-    if path.is_symlink():
-        return True
-    # Python does not count a junction, which is the link to a folder that any user can make.
-    return (
-        sys.platform == "win32" and path.lstat().st_reparse_tag == stat.IO_REPARSE_TAG_MOUNT_POINT
-    )
 
 
 def _is_environment(folder: Path) -> bool:
