@@ -1,6 +1,7 @@
 """The kernels' products on a quantized weight. Our layers and fused blocks call these directly."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +10,9 @@ from torch import Tensor
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
 from opdeck.ops.linear.layout import BLOCK
-from opdeck.ops.linear.routing import by_experts, checked_rows
-from opdeck.ops.linear.rows import MOST_UNPACKED, has_product, to_floats
+from opdeck.ops.linear.packed_products import bytes_of_stack
+from opdeck.ops.linear.routing import by_experts, checked_rows, in_batched_blocks
+from opdeck.ops.linear.rows import MOST_UNPACKED, grid_for, has_product, to_floats
 from opdeck.ops.quantizer import fake_quantize
 
 from .packed_tensor import PackedTensor, has_codes, parts_of
@@ -19,6 +21,8 @@ from .packings.registry import READERS
 
 # Many rows go in about so many pieces, or two products would triple the memory of the logits.
 _PIECES, _LEAST_ROWS = 64, 24
+# A packed product takes one expert at a call. More than so many are unpacked together.
+_MOST_PRODUCTS = 16
 
 
 def multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
@@ -92,8 +96,8 @@ def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
     if reader.experts:
         return reader.experts(x, *parts, choices, *layout)
     needs_grad = x.requires_grad and torch.is_grad_enabled()
-    if 0 < choices.numel() <= len(stack.packed) and not (x.is_cpu or needs_grad):
-        return _multiply_by_chosen(x, stack, choices)
+    if choices.numel() and not (x.is_cpu or needs_grad):
+        return _multiply_on_device(x, stack, choices)
 
     def on_codes(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
         return reader.linear(rows, *map(pick, parts), None, *layout)
@@ -101,22 +105,41 @@ def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:
     return by_experts(x, choices, len(stack.packed), layout.out_features, on_codes)
 
 
-def _multiply_by_chosen(x: Tensor, stack: PackedTensor, choices: Tensor) -> Tensor:
-    """A few tokens' product. It gathers their experts' codes, since the host knows no choice."""
-    chosen, is_bad = checked_rows(choices, len(stack.packed))
-    layout, parts = stack.code_layout, parts_of(stack)
-    inputs = x.expand(-1, choices.shape[1], -1).reshape(len(chosen), 1, layout.in_features)
-    is_unpacked = stack.packing == "rows" or (
-        stack.packing == "prepared" and not has_product(stack.grid, stack.numbers)
-    )
-    if is_unpacked and len(chosen) * layout.out_features * layout.in_features <= MOST_UNPACKED:
-        codes, grid = (part.index_select(0, chosen) for part in (parts[0], parts[-1]))
-        y = (inputs @ to_floats(codes, grid, x.dtype, layout).mT)[:, 0]
-    else:
-        linear = READERS[stack.packing].linear
-        each = zip(inputs, *(part.index_select(0, chosen) for part in parts), strict=True)
-        y = torch.cat([linear(*operands, None, *layout) for operands in each])
+def _multiply_on_device(x: Tensor, stack: PackedTensor, choices: Tensor) -> Tensor:
+    """In a number of calls that does not grow with the tokens."""
+    experts, (height, width, *_) = len(stack.packed), stack.code_layout
+    if choices.numel() > 2 * experts:  # sorting them then reads fewer matrices
+        return in_batched_blocks(x, choices, experts, height, partial(_multiply_blocks, stack))
+    chosen, is_bad = checked_rows(choices, experts)
+    inputs = x.expand(-1, choices.shape[1], -1).reshape(len(chosen), 1, width)
+    y = _multiply_blocks(stack, inputs, chosen)
     return y.masked_fill(is_bad[:, None], torch.nan).unflatten(0, choices.shape)
+
+
+def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Tensor:
+    """It gathers each block's matrix, since the host would have to wait to learn which that is."""
+    layout, linear = stack.code_layout, READERS[stack.packing].linear
+    at_once = max(MOST_UNPACKED // (layout.out_features * layout.in_features), 1)
+    is_batched = at_once > 1 and stack.packing in ("rows", "prepared")
+    if stack.packing == "prepared" and has_product(stack.grid, stack.numbers):
+        is_batched = is_batched and len(blocks) > _MOST_PRODUCTS
+    results = []
+    for inputs, chosen in zip(blocks.split(at_once), experts.split(at_once), strict=True):
+        if is_batched:
+            results.append((inputs @ _unpacked(stack, chosen, inputs.dtype).mT).flatten(0, 1))
+            continue
+        parts = [part.index_select(0, chosen) for part in parts_of(stack)]
+        for operands in zip(inputs, *parts, strict=True):
+            results.append(linear(*operands, None, *layout))
+    return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _unpacked(stack: PackedTensor, chosen: Tensor, dtype: torch.dtype) -> Tensor:
+    codes, grid = stack.packed.index_select(0, chosen), stack.grid
+    if stack.packing == "prepared":
+        codes = bytes_of_stack(codes, stack.code_layout)
+        grid = grid_for(dtype, grid, stack.numbers)
+    return to_floats(codes, grid.index_select(0, chosen), dtype, stack.code_layout)
 
 
 def look_up(weight: PackedTensor, indices: Tensor) -> Tensor:

@@ -24,7 +24,9 @@ from opdeck.graphs.step import Step
 from opdeck.inject import execution_path
 from opdeck.inject.decode.stepping import Stepper
 from opdeck.integrations.transformers import kernel_report
+from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear import packed_products
+from opdeck.quantization import products
 
 aten = torch.ops.aten
 SIM, BF16 = "sim", torch.bfloat16
@@ -78,10 +80,10 @@ def calls_in(function):
     return Counter(launches_in(function))
 
 
-def calls_in_a_step(model, tokens=3):
+def calls_in_a_step(model, tokens=3, ids=IDS):
     """All that `generate` launches from one choice of a token to the next."""
     outputs = dict.fromkeys(("return_dict_in_generate", "output_scores", "output_logits"), False)
-    names = launches_in(lambda: generate(model, tokens=tokens, **outputs))
+    names = launches_in(lambda: generate(model, ids, tokens, **outputs))
     *_, first, last = (at for at, name in enumerate(names) if name == "argmax")
     return Counter(names[first:last])
 
@@ -118,6 +120,31 @@ def test_the_calls_of_a_decoding_step(tiny, without_graphs, family, dtype):
             packed_products._verdicts.clear()
             assert calls.total() <= 2.5 * limit
             assert bool(calls["_weight_int4pack_mm"]) == bool(product) and not calls["round"]
+
+
+@pytest.mark.parametrize("product", [None, int4_products.apple])
+def test_a_batch_does_not_call_each_expert(tiny, without_graphs, product):
+    stock = tiny("mixtral", hidden_size=128, num_local_experts=16, num_hidden_layers=1).to(BF16)
+    with as_a_gpu(product):
+        model = injected(stock, "int8")
+        limit = calls_in_a_step(stock.to(SIM), 2).total()
+        for batch in (8, 16, 24):
+            assert calls_in_a_step(model, 2, IDS[1:, :1].expand(batch, 1)).total() <= 2.5 * limit
+
+
+@pytest.mark.parametrize("product", [None, int4_products.apple, int4_products.nvidia])
+@pytest.mark.parametrize(("bits", "group_size"), [(8, None), (8, 32), (4, 32)])
+def test_experts_in_blocks(monkeypatch, product, bits, group_size):
+    """With room for five unpacked matrices at a time."""
+    monkeypatch.setattr(products, "MOST_UNPACKED", 5 * 40 * 64)
+    stack = QuantizedWeight.from_float(torch.randn(9, 40, 64, dtype=BF16), bits, group_size)
+    with as_a_gpu(product):
+        moved = stack.to(SIM)
+        for tokens in (1, 9, 20):
+            x, choices = torch.randn(tokens, 2, 64, dtype=BF16), torch.randint(9, (tokens, 2))
+            y = products.multiply_by_experts(x.to(SIM), moved, choices.to(SIM))
+            exact = stack.dequantize(torch.float64)[choices] @ x.double()[..., None]
+            assert error(y.cpu(), exact[..., 0]) < 2**-7
 
 
 @pytest.mark.parametrize(("quantize", "share"), [(None, 1), ("int4", 2.5)])
@@ -218,6 +245,11 @@ def waits_in(function):
     with spying(timeline.Stream, "synchronize") as waiting:
         function()
     return waiting.call_count
+
+
+def test_a_slice_of_a_weight_does_not_wait():
+    weight = QuantizedWeight.from_float(torch.randn(64, 64)).to(SIM)
+    assert weight.packing == "prepared" and waits_in(lambda: weight[:32]) == 0
 
 
 @pytest.mark.parametrize("has_graphs", [True, False])

@@ -91,8 +91,10 @@ def test_preparing_loses_nothing(move, product, bits, group_size):
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert loaded.packing == "prepared" and torch.equal(loaded, tiles)
     x = torch.randn(2, 576, dtype=BF16)
+    shallow = copy.copy(weight)
     layer.weight.copy_(other)
     assert_product(layer(x), x, other)
+    assert_product(shallow.linear(x), x, shallow)
 
 
 def test_a_cast_prepares_it_anew_from_the_exact_scales(move):

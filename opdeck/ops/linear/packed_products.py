@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
-from opdeck._utils.devices import traits_of
+from opdeck._utils.devices import is_eager, traits_of
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import KernelFallbackWarning
@@ -64,7 +64,9 @@ def pack(
     weight: Tensor, grid: Tensor, form: Form, dtype: torch.dtype, layout: Layout
 ) -> tuple[Tensor, Tensor]:
     """The codes and the numbers of a matrix that is packed in rows."""
-    grid = grid.cpu().float()  # it is small, and a lazy device lacks some of the views below
+    if not is_eager(grid.device.type):  # a lazy device lacks some of the views below
+        grid = grid.cpu()
+    grid = grid.float()
     if spare := -len(weight) % _MULTIPLE:
         weight, grid = F.pad(weight, (0, 0, 0, spare)), F.pad(grid, (0, 0, 0, 0, 0, spare))
     scale = grid[..., 0]
@@ -93,6 +95,15 @@ def bytes_of(codes: Tensor, layout: Layout, rows: Tensor | None = None) -> Tenso
     if form is Form.INT8:
         return octets.to(torch.uint8)
     return octets ^ _SIGN_BIT if layout.bits == 8 else octets
+
+
+def bytes_of_stack(codes: Tensor, layout: Layout) -> Tensor:
+    """Undoes `pack` for several matrices at once. int8 codes stay as they are."""
+    if codes.dtype is not torch.int8:
+        padded = layout.out_features + -layout.out_features % _MULTIPLE
+        joined = layout._replace(out_features=len(codes) * padded)
+        codes = bytes_of(codes.flatten(0, 1), joined).unflatten(0, (len(codes), -1))
+    return codes[:, : layout.out_features]
 
 
 def multiply(x: Tensor, codes: Tensor, numbers: Tensor, layout: Layout) -> Tensor:

@@ -1,7 +1,7 @@
 """Takes tokens' rows to the experts that they chose, and brings the products back.
 
 `product(rows, pick)` multiplies one expert's rows, and `pick(stack)` is that expert's part of a
-stack.
+stack. `products(blocks, experts)` multiplies each block of rows by the expert of that number.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from opdeck._utils.tensors import has_values
 from opdeck.op_builder.checks import refusal
 
 Product = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+Products = Callable[[Tensor, Tensor], Tensor]
 
 
 def by_experts(x: Tensor, choices: Tensor, experts: int, width: int, product: Product) -> Tensor:
@@ -29,6 +30,12 @@ def by_experts(x: Tensor, choices: Tensor, experts: int, width: int, product: Pr
 
 
 def in_blocks(x: Tensor, choices: Tensor, experts: int, width: int, product: Product) -> Tensor:
+    return in_batched_blocks(x, choices, experts, width, partial(_one_by_one, product))
+
+
+def in_batched_blocks(
+    x: Tensor, choices: Tensor, experts: int, width: int, products: Products
+) -> Tensor:
     """No shape depends on the choices. Padding at most doubles the rows and the weights read."""
     flat, is_bad = checked_rows(choices, experts)
     if not (count := len(flat)):
@@ -39,8 +46,7 @@ def in_blocks(x: Tensor, choices: Tensor, experts: int, width: int, product: Pro
     places = first[:, None] + torch.arange(height, device=x.device)
     is_used = places < end[:, None]
     blocks = _rows_of(x, choices, order[places.clamp(max=count - 1)])
-    pairs = zip(blocks, expert[:, None], strict=True)
-    y = torch.cat([product(rows, partial(_pick, number)) for rows, number in pairs])
+    y = products(blocks, expert)
     used = (~is_used).flatten().int().argsort(stable=True)[:count]
     y = y[used[order.argsort()]].masked_fill(is_bad[:, None], torch.nan)
     return y.view(*choices.shape, width)
@@ -75,6 +81,11 @@ def checked_rows(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _rows_of(x: Tensor, choices: Tensor, places: Tensor) -> Tensor:
     rows = torch.arange(x.shape[0] * x.shape[1], device=x.device)
     return x.flatten(0, 1)[rows.repeat_interleave(choices.shape[1] // x.shape[1])[places]]
+
+
+def _one_by_one(product: Product, blocks: Tensor, experts: Tensor) -> Tensor:
+    pairs = zip(blocks, experts[:, None], strict=True)
+    return torch.cat([product(rows, partial(_pick, number)) for rows, number in pairs])
 
 
 def _pick(number: Tensor, stack: Tensor) -> Tensor:

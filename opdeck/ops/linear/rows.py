@@ -106,16 +106,25 @@ def to_floats(weight: Tensor, grid: Tensor, dtype: torch.dtype, layout: Layout) 
 def prepare(
     weight: Tensor, grid: Tensor, form: Form | None, dtype: torch.dtype, layout: Layout
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From rows of symmetric int8, or of int4 with offsets, in whole groups."""
+    """From rows of symmetric int8, or of int4 with offsets, in whole groups.
+
+    It shares no memory with them, since a write to those would leave the numbers behind.
+    """
     if form is None:
         codes = weight.to(torch.int8) if layout.bits == 8 else weight
-        return codes, grid, grid.to(dtype, copy=True)
-    codes, numbers = packed_products.pack(weight, grid, form, dtype, layout)
-    return codes, grid, numbers
+        numbers = grid.to(dtype, copy=True)
+    else:
+        codes, numbers = packed_products.pack(weight, grid, form, dtype, layout)
+    return codes.clone() if codes is weight else codes, grid.clone(), numbers
 
 
 def has_product(grid: Tensor, numbers: Tensor) -> bool:
     return numbers.dim() != grid.dim()
+
+
+def grid_for(dtype: torch.dtype, grid: Tensor, numbers: Tensor) -> Tensor:
+    """To unpack with. The numbers spare a cast, where they are the grid in that dtype."""
+    return numbers if numbers.dtype is dtype and not has_product(grid, numbers) else grid
 
 
 def read_prepared(
@@ -146,8 +155,7 @@ def unpacking_prepared_linear(
         weight = codes[: layout.out_features]
     else:
         weight = packed_products.bytes_of(codes, layout)
-    is_ready = numbers.dtype is x.dtype and not has_product(grid, numbers)
-    return _unpacking_linear(x, weight, (numbers if is_ready else grid).detach(), bias, layout)
+    return _unpacking_linear(x, weight, grid_for(x.dtype, grid, numbers).detach(), bias, layout)
 
 
 def _suits_product(x: Tensor, codes: Tensor, numbers: Tensor, layout: Layout) -> bool:
