@@ -124,7 +124,8 @@ def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Te
     if stack.packing == "prepared" and has_product(stack.grid, stack.numbers):
         is_batched = is_batched and len(blocks) > _MOST_PRODUCTS
     results = []
-    for inputs, chosen in zip(blocks.split(at_once), experts.split(at_once), strict=True):
+    for first in range(0, len(blocks), at_once):  # a lazy device may abort on indices from `split`
+        inputs, chosen = blocks[first : first + at_once], experts[first : first + at_once]
         if is_batched:
             results.append((inputs @ _unpacked(stack, chosen, inputs.dtype).mT).flatten(0, 1))
             continue
