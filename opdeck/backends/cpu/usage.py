@@ -13,7 +13,7 @@ import torch
 PROC = Path("/proc/self")
 # On these systems torch allocates with mimalloc, which keeps a freed tensor's pages.
 _HAS_MIMALLOC = sys.platform == "win32" or (sys.platform == "linux" and os.uname()[4] == "aarch64")
-_TOO_MANY_BYTES = 2**48 - 2**32  # beyond any address space, but few enough for mimalloc to try
+_TOO_MANY_BYTES = 2**48 - 2**28  # more than is free in 48 bits, but few enough for mimalloc to try
 _SAMPLE_SECONDS = 0.02 if _HAS_MIMALLOC else 0.002  # mimalloc keeps a peak's pages for 0.1 s
 
 
