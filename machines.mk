@@ -19,14 +19,16 @@ test-machines: machine-tools $(READY) $(OLD_TORCHES)
 test-arm: machine-tools $(READY) $(MACHINES)/arm/.ready
 	$(SLOW_PYTEST) tests/machines/test_arm.py --numprocesses 2
 
-# The other targets, with torch and the packages that are built against it at their latest releases.
+# The main targets on the latest torch. FBGEMM's releases trail it, so its tests are skipped.
+NEWEST := VENV=$(MACHINES)/newest PINS=$(MACHINES)/newest/pins.txt LINT=
 NEWEST_TARGETS ?= test test-parallel test-integrations test-backends
 test-newest:
 	rm -rf $(MACHINES)/newest
 	mkdir -p $(MACHINES)/newest
-	grep -vE '^(torch|triton|torchao|fbgemm-gpu-cpu)==' constraints.txt > $(MACHINES)/newest/pins.txt
-	$(MAKE) --keep-going VENV=$(MACHINES)/newest PINS=$(MACHINES)/newest/pins.txt LINT= \
-		$(NEWEST_TARGETS)
+	grep -vE '^(torch|triton|torchao)==' constraints.txt > $(MACHINES)/newest/pins.txt
+	$(MAKE) $(NEWEST) setup
+	$(MACHINES)/newest/bin/pip uninstall --quiet --yes fbgemm-gpu-cpu
+	$(MAKE) $(NEWEST) --keep-going $(NEWEST_TARGETS)
 
 machine-tools:
 	@for tool in g++ clang++ aarch64-linux-gnu-g++ qemu-aarch64 qemu-x86_64 ip; do \

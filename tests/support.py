@@ -81,4 +81,6 @@ def aside(package):
     """A folder for PYTHONPATH with a release of it that the environment cannot hold."""
     if not (folder := ROOT / "build" / "aside" / package).with_suffix(".ready").exists():
         pytest.skip(f"`make test-integrations` installs this {package}")
+    if not hasattr(torch.jit, "script"):
+        pytest.skip(f"this {package} needs TorchScript, which this torch has dropped")
     return folder
