@@ -24,11 +24,8 @@ FilePath = str | os.PathLike[str]
 _DTYPES = {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8}
 _MAX_HEADER_BYTES = 1 << 20
 _LAST_TENSOR_ALIGNMENT = 128
-if sys.platform == "linux":
-    # Without MAP_NORESERVE, it refuses a private, writable mapping that is larger than memory.
-    _COPY_ON_WRITE = {"flags": mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)}
-else:
-    _COPY_ON_WRITE = {"access": mmap.ACCESS_COPY}
+# Without it, Linux refuses a private, writable mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 _ERROR_COMMITMENT_LIMIT = 1455  # Windows' "the paging file is too small"
 
 
@@ -90,7 +87,10 @@ def read(path: FilePath, mapped: bool) -> dict[str, Tensor]:
 def _map_privately(file: BinaryIO) -> mmap.mmap:
     """Pages are shared until they are written, and the file never changes."""
     try:
-        mapping = mmap.mmap(file.fileno(), 0, **_COPY_ON_WRITE)
+        if sys.platform == "linux":
+            mapping = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        else:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except OSError as error:
         if error.errno != errno.ENOMEM and getattr(error, "winerror", 0) != _ERROR_COMMITMENT_LIMIT:
             raise
