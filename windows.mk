@@ -6,9 +6,11 @@ WINE_PYTHON := WINDOWS="$(abspath $(WINDOWS))" tests/windows/wine-python
 INSTALL_FOR_WINDOWS := $(INSTALL) --no-compile --platform win_amd64 --python-version 3.11 \
 	--only-binary :all: --upgrade --target "$(WINDOWS_PYTHON_HOME)/Lib/site-packages"
 # pip resolves for the system that it runs on: it would give torch Linux's CUDA libraries, and leave
-# out colorama. So torch and its dependents come alone, and their needs are listed.
+# out colorama and win32-setctime. So torch and its dependents come alone, and their needs
+# are listed.
 WINDOWS_PACKAGES := filelock typing-extensions setuptools sympy networkx jinja2 fsspec colorama \
-	pip platformdirs psutil transformers safetensors gguf pytest pytest-timeout hypothesis libcst
+	pip platformdirs psutil transformers safetensors gguf pytest pytest-timeout hypothesis libcst \
+	loguru pydantic win32-setctime
 
 # With a safe path, `import opdeck` finds the installed wheel and not this folder.
 WINE_PYTEST := PYTHONPATH= PYTHONSAFEPATH=1 PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE \
@@ -77,7 +79,7 @@ $(WINDOWS)/.ready: constraints.txt | windows-tools $(READY)
 	$(MICROMAMBA) create --quiet --yes --prefix "$(WINDOWS_PYTHON_HOME)" --platform win-64 \
 		--override-channels --channel conda-forge python=3.11
 	rm -rf "$(WINDOWS_PYTHON_HOME)/lib"  # pip in Linux's layout, which would hide Lib from Wine
-	$(INSTALL_FOR_WINDOWS) --no-deps torch accelerate peft
+	$(INSTALL_FOR_WINDOWS) --no-deps torch accelerate compressed-tensors peft
 	$(INSTALL_FOR_WINDOWS) $(WINDOWS_PACKAGES)
 	$(BIN)/python -m ziglang cc -target x86_64-windows-gnu -shared -nostdlib -O2 \
 		tests/windows/bcryptprimitives.c -ladvapi32 -o "$(WINDOWS_PYTHON_HOME)/bcryptprimitives.dll"

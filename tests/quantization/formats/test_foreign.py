@@ -92,7 +92,7 @@ def test_verifying_does_not_unpack_a_compressed_tensors_model():
 
 def test_asymmetric_8_bit_codes_go_to_int8_and_say_so(tmp_path):
     folder = Path(shutil.copytree(FOLDER / "gptq-8", tmp_path / "model"))
-    tensors, key = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
+    tensors, key = load_file(FOLDER / "gptq-8/model.safetensors"), "model.layers.0.mlp.up_proj"
     tensors[f"{key}.qzeros"] = tensors[f"{key}.qzeros"] - 0x20202020
     save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
     with pytest.warns(UserWarning, match="asymmetric 8-bit weights exactly"):
