@@ -41,6 +41,7 @@ class Feature(enum.Enum):
     FSDP1 = "Refusing a tensor-parallel model in FullyShardedDataParallel"
     ASSIGNING_DATA = "Assigning to the data of a tensor-parallel parameter"
     EARLIER_PICKLES = "Opening an earlier release's pickle of a tensor-parallel model"
+    EARLIER_MESHES = "Opening a tensor-parallel model that an earlier torch pickled"
     STEPPING_TABLES = "Training embedding tables with an optimizer of their own"
     TABLES_WITH_SHARDED_SCALER = "Training embedding tables beside ShardedGradScaler"
     DISTRIBUTED_TABLE_STATE = "A distributed state dict of embedding tables"

@@ -68,6 +68,10 @@ _TORCH = [
     # DTensor's own setter takes on the new dtype, and keeps the old values.
     *_rows(Feature.ASSIGNING_DATA, _SHARDED, "2.13", "torch.distributed.tensor:DTensor",
            "parallel.training.dtensor_data", data="install_setter", installs_itself=True),
+    # torch 2.16 compares meshes by a field that its earlier releases did not pickle.
+    *_rows(Feature.EARLIER_MESHES, _SHARDED, "2.13 and 2.16",
+           "torch.distributed.device_mesh:DeviceMesh",
+           "_migrations.pickles.meshes", __eq__="add_default_field", installs_itself=True),
     # Those pickles' hooks do not know their modules, and nothing else runs once one is filled.
     *_rows(Feature.EARLIER_PICKLES, (Need.EARLIER_PICKLE,), "2.13", "torch.nn:Module",
            "_migrations.pickles.models", __setstate__="fill_module"),

@@ -49,8 +49,8 @@ class TensorParallelGroup(TensorParallelPart, kind="group"):
         self.rng = RngStreams(self.rank, self.size)
         self.current = ForwardPass()
         self.has_compiled_parts = False
-        note_in_use(mesh)
         install_patches(Need.TENSOR_PARALLEL_MODEL)
+        note_in_use(mesh)
 
     def _arguments(self) -> tuple[object, ...]:
         return (self.mesh,)
