@@ -9,7 +9,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <exception>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -193,7 +192,7 @@ inline int64_t thread_count() {
 }
 
 // Calls body(begin, end) on torch's threads, with at least `grain` items each. If it throws,
-// the first exception is thrown again here, once every thread has ended.
+// the first error's message is thrown again here, once every thread has ended.
 template <class Body>
 void parallel_for(int64_t items, int64_t grain, const Body& body) {
   if (items <= 0) return;
@@ -201,19 +200,20 @@ void parallel_for(int64_t items, int64_t grain, const Body& body) {
   struct Work {
     const Body& body;
     std::atomic<bool> has_failed{false};
-    std::exception_ptr error{};
+    std::string error{};  // exception_ptr's functions would be linked from torch's own copy
   } work{body};
   const auto run = [](int64_t begin, int64_t end, void* context) noexcept {
     Work& shared = *static_cast<Work*>(context);
     try {
       shared.body(begin, end);
     } catch (...) {
-      if (!shared.has_failed.exchange(true)) shared.error = std::current_exception();
+      const char* message = current_message();
+      if (!shared.has_failed.exchange(true)) succeeds([&] { shared.error = message; });
     }
   };
   const auto status = torch_parallel_for(0, items, grain, run, &work);
-  if (work.error) std::rethrow_exception(work.error);
-  OPDECK_ENSURE(status == 0, "a worker thread failed");
+  if (!work.error.empty()) throw std::runtime_error(work.error);
+  OPDECK_ENSURE(status == 0 && !work.has_failed, "a worker thread failed");
 }
 
 // parallel_for, now or at each replay. So `body` holds copies, and no reference to a variable.
