@@ -97,7 +97,11 @@ def check_norms():
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             actual = op(DeepSpeedInferenceConfig())(*(arg.to(device) for arg in args), 1e-5)
         assert_close(actual, expected, check_device=False)
-        assert any(event.name.startswith("opdeck::") for event in profile.events())
+        ran = {event.name for event in profile.events()}
+        if actual[0].is_cpu:
+            assert any(name.startswith("opdeck::") for name in ran)
+        else:  # a device without our kernel keeps torch's fused norm
+            assert ran & {"aten::layer_norm", "aten::rms_norm"}, ran
 
 
 def check_dequantizer():
