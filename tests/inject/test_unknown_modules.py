@@ -127,6 +127,21 @@ def test_it_keeps_its_class_and_runs_the_kernel(kind, names):
     assert 0 < error(module(x), stock(x)) < 0.02
 
 
+def test_a_module_with_many_matrices_is_quantized():
+    """Its results are made where the float weights were freed, and must not pass for them."""
+
+    class Chain(nn.Module):
+        def forward(self, x):
+            for weight in self.parameters():
+                x = F.linear(x, weight).tanh()
+            return x
+
+    module, names = Chain(), {f"weight{i}" for i in range(32)}
+    for name in names:
+        module.register_parameter(name, nn.Parameter(torch.randn(64, 64)))
+    assert quantized_names(inject_model(module, quantize="int8")) == names
+
+
 @pytest.mark.parametrize(
     "kind",
     [

@@ -193,7 +193,8 @@ class _Watcher(TorchDispatchMode):
     ) -> None:
         super().__init__()
         self._codes = {name: weight.packed for name, weight in weights.items()}  # type: ignore[attr-defined]
-        self._replaced = set(map(id, replaced))  # another attribute may still refer to one
+        # Another attribute may still refer to one. They are kept, or a new tensor could get an id.
+        self._replaced = {id(weight): weight for weight in replaced}
         self._x = x
         self._uses: dict[str, set[Use]] = {name: set() for name in weights}
         self._needs_floats = False
