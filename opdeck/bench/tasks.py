@@ -6,7 +6,7 @@ import contextlib
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -20,7 +20,13 @@ from opdeck.integrations.transformers.folders.finding import is_damaged
 from opdeck.integrations.transformers.sources.source import Source
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from PIL.Image import Image
+    from transformers import (
+        PreTrainedConfig,
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
 
 CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
 PROMPT = "translate English to German: The river {} more than water towards the sea, and"
@@ -51,9 +57,11 @@ class Task:
         with self._reading("*token*", "vocab*", "merges.txt", "*.model"):
             self.tokenizer = self.opened.load_tokenizer()
         self.kind = _kind_of(self.config)
+        self.sees_images = self.kind == CAUSAL and _sees_images(self.config)
 
     def load_stock(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-        auto = getattr(self._transformers, _AUTO_CLASSES[self.kind])
+        name = "AutoModelForImageTextToText" if self.sees_images else _AUTO_CLASSES[self.kind]
+        auto = getattr(self._transformers, name)
         with self._reading("*.safetensors*", "*.bin*", "config.json", "generation_config.json"):
             return auto.from_pretrained(self.source, dtype=dtype).eval()
 
@@ -69,51 +77,83 @@ class Task:
 
     def encode(self, prompt: str, new_tokens: int, chat: bool = False) -> Tensor:
         tokenizer = self.tokenizer
-        if re.search("[\ud800-\udfff]", prompt):  # how Python keeps bytes that it cannot decode
-            raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()} text")
-        if not prompt.strip():
-            raise ValueError("the prompt is empty")
+        _check_text(prompt)
         chat = chat and self.kind == CAUSAL and bool(tokenizer.chat_template)
         if self.kind == FILL_MASK:
             prompt, masks = re.subn(r"<mask>|\[MASK\]", tokenizer.mask_token, prompt)
             if not masks and tokenizer.mask_token not in prompt:
                 raise ValueError(f"a fill-mask model needs {tokenizer.mask_token} in its prompt")
         elif chat:
-            prompt = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
-            )
+            content = [{"type": "text", "text": prompt}] if self.sees_images else prompt
+            prompt = _as_chat(tokenizer, content)
         ids = tokenizer(prompt, return_tensors="pt", add_special_tokens=not chat)["input_ids"]
-        limit = getattr(self.config, "max_position_embeddings", None)
-        needed = ids.shape[1] + (new_tokens if self.kind == CAUSAL else 0)
-        if limit and needed > (limit := min(limit, tokenizer.model_max_length)):
-            raise ValueError(f"this needs {needed} tokens, and the model takes at most {limit}")
+        self._check_length(ids, new_tokens)
         return ids
+
+    def encode_with_images(
+        self, prompt: str, paths: Sequence[Path], new_tokens: int, chat: bool
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The ids, and the model's other arguments that stand for the images."""
+        _check_text(prompt)
+        if not self.sees_images:
+            raise ValueError(f"{self.source} takes no image")
+        images = [_open_image(path) for path in paths]
+        with self._reading("*processor_config.json"):
+            processor = self._transformers.AutoProcessor.from_pretrained(self.opened.home)
+        chat = chat and bool(processor.chat_template)
+        if chat:
+            content = [*({"type": "image"} for _ in images), {"type": "text", "text": prompt}]
+            prompt = _as_chat(processor, content)
+        inputs = processor(
+            text=[prompt], images=[images], return_tensors="pt", add_special_tokens=not chat
+        )
+        ids = inputs.pop("input_ids")
+        inputs.pop("attention_mask", None)
+        self._check_length(ids, new_tokens)
+        return ids, dict(inputs)
+
+    def _check_length(self, ids: Tensor, new_tokens: int) -> None:
+        config = self.config.get_text_config() if self.sees_images else self.config
+        limit = getattr(config, "max_position_embeddings", None)
+        needed = ids.shape[1] + (new_tokens if self.kind == CAUSAL else 0)
+        if limit and needed > (limit := min(limit, self.tokenizer.model_max_length)):
+            raise ValueError(f"this needs {needed} tokens, and the model takes at most {limit}")
 
     @torch.no_grad()
     def answer(
-        self, model: PreTrainedModel, ids: Tensor, new_tokens: int, exactly: bool = False
+        self,
+        model: PreTrainedModel,
+        ids: Tensor,
+        new_tokens: int,
+        exactly: bool = False,
+        **settings: object,
     ) -> Tensor:
-        """The tokens that greedy decoding adds, or those that fill the masks."""
+        """The tokens that fill the masks, or those that decoding adds. By default it is greedy."""
         if self.kind == FILL_MASK:
             return self.logits(model, ids, ids).argmax(-1)
         output = model.generate(
-            ids,
+            input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=new_tokens,
             min_new_tokens=new_tokens if exactly else None,
-            do_sample=False,
-            num_beams=1,
+            **{"do_sample": False, "num_beams": 1, **settings},
         )
         return output[0, 1 if self.kind == SEQ2SEQ else ids.shape[1] :]
 
     @torch.no_grad()
-    def logits(self, model: PreTrainedModel, ids: Tensor, answer: Tensor) -> Tensor:
+    def logits(
+        self, model: PreTrainedModel, ids: Tensor, answer: Tensor, **images: Tensor
+    ) -> Tensor:
         """For each token of `answer`, the scores that the model gives after the ones before it."""
         if self.kind == FILL_MASK:
             return model(ids).logits[ids == self.tokenizer.mask_token_id]
         if self.kind == SEQ2SEQ:
             return model(ids, labels=answer[None]).logits[0]
-        return model(torch.cat([ids, answer[None, :-1]], 1)).logits[0, -len(answer) :]
+        for name, kinds in images.items():
+            if name.endswith("token_type_ids"):  # the answer's tokens are text
+                images[name] = torch.nn.functional.pad(kinds, (0, len(answer) - 1))
+        text = torch.cat([ids, answer[None, :-1]], 1)
+        return model(input_ids=text, **images).logits[0, -len(answer) :]
 
     def check_values(self, model: PreTrainedModel, stock: PreTrainedModel, mode: str) -> None:
         """A quantized model whose logits are far from the stock one's must not be timed."""
@@ -147,6 +187,33 @@ def _plain(value: object) -> Iterator[Tensor]:
         yield from _plain(tuple(getattr(value, name) for name in value.__tensor_flatten__()[0]))
     elif isinstance(value, Tensor):
         yield value
+
+
+def _check_text(prompt: str) -> None:
+    if re.search("[\ud800-\udfff]", prompt):  # how Python keeps bytes that it cannot decode
+        raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()} text")
+    if not prompt.strip():
+        raise ValueError("the prompt is empty")
+
+
+def _as_chat(template: PreTrainedTokenizerBase | ProcessorMixin, content: object) -> str:
+    messages = [{"role": "user", "content": content}]
+    return template.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+
+def _open_image(path: Path) -> Image:
+    """Upright, as a viewer shows it."""
+    try:
+        with require("PIL.Image", "vision").open(path) as image:
+            return require("PIL.ImageOps", "vision").exif_transpose(image)
+    except OSError as error:
+        raise ValueError(f"cannot read the image {path}: {describe(error)}") from error
+
+
+def _sees_images(config: PreTrainedConfig) -> bool:
+    auto = require("transformers.models.auto.modeling_auto", "transformers")
+    name = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    return name in config.architectures
 
 
 def _kind_of(config: PreTrainedConfig) -> str:

@@ -18,6 +18,34 @@ def positive_float(text: str) -> float:
     return value
 
 
+def non_negative_float(text: str) -> float:
+    if not 0 <= (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a finite number of zero or more")
+    return value
+
+
+def probability(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
+    return value
+
+
+def seed(text: str) -> int:
+    if not 0 <= (value := int(text)) < 2**64:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 2**64 - 1")
+    return value
+
+
+def adapter_source(text: str) -> str:
+    source = os.path.expanduser(text)
+    if os.path.exists(source):
+        if not os.path.isfile(os.path.join(source, "adapter_config.json")):
+            raise FileNotFoundError(f"{source!r} is not a folder with an adapter_config.json")
+    elif not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        raise FileNotFoundError(f"{source!r} is neither an adapter's folder nor a hub name")
+    return source
+
+
 def model_source(text: str) -> str:
     source = os.path.expanduser(text)
     is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+(/.+\.gguf)?)?", source)

@@ -7,6 +7,7 @@ import copy
 import os
 import statistics
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,7 @@ from opdeck.bench.report import duration
 from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
 from opdeck.inject import execution_path
 from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.peft.loading import with_adapter
 from opdeck.integrations.transformers.pretrained import load_source
 from opdeck.op_builder import OpBuilder, all_ops
 from opdeck.op_builder.contract.kernel import REFERENCE
@@ -29,7 +31,8 @@ from opdeck.ops.linear import LinearBuilder
 from opdeck.ops.norm import NormBuilder
 from opdeck.parallel.parallelize import ParallelConfig
 
-from .arguments import model_source, positive_int
+from .arguments import adapter_source, model_source, positive_int
+from .prompt import Prompt, add_sampling_arguments
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -45,10 +48,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", choices=MODES)
     parser.add_argument("--max-new-tokens", type=positive_int, default=32, metavar="N")
     parser.add_argument("--raw", action="store_true", help="skip the model's chat template")
+    parser.add_argument("--adapter", metavar="FOLDER", help="a peft adapter, which stays unmerged")
+    parser.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="may be repeated"
+    )
+    add_sampling_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     source = model_source(options.model)
+    adapter = None if options.adapter is None else adapter_source(options.adapter)
     accelerator = opdeck.get_accelerator()
     ranks = int(os.environ.get("WORLD_SIZE") or 1)
     if ranks > 1:
@@ -58,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
     op = NormBuilder if has_stock and not options.quantize else LinearBuilder
     is_race = ranks == 1 and not setting(VARIABLE) and _only_the_cpu_has_kernel(op, accelerator)
     device = "cpu" if is_race else accelerator.current_device_name()
-    ids = task.encode(options.prompt, options.max_new_tokens, chat=not options.raw).to(device)
+    prompt = Prompt.from_options(task, options).to(device)
 
     if not has_stock:
         model = load_source(task.opened, options.quantize, parallel=ParallelConfig(tp_size=ranks))
@@ -67,25 +76,28 @@ def run(options: argparse.Namespace) -> int:
         stock = task.load_stock().to(device)
         model = opdeck.inject_model(copy.deepcopy(stock), quantize=options.quantize, tp_size=ranks)
         models = [model, stock]
+    if adapter is not None:
+        models = [with_adapter(model, adapter) for model in models]
     why = ""
     if is_race:
         tokens = min(options.max_new_tokens, _MOST_TRIAL_TOKENS)
-        device, why = _race(task, models[0], ids, tokens, accelerator)
-        models, ids = [model.to(device) for model in models], ids.to(device)
-    answers = [task.answer(model, ids, options.max_new_tokens) for model in models]
-    kernels = kernels_in_use(all_ops(target_for(ids.device.type)).values())
+        device, why = _race(prompt, models[0], tokens, accelerator)
+        models, prompt = [model.to(device) for model in models], prompt.to(device)
+    answers = [prompt.answer(model, options.max_new_tokens) for model in models]
+    kernels = kernels_in_use(all_ops(target_for(prompt.ids.device.type)).values())
 
     lines = {
         "model": f"{source} ({task.kind}, {options.quantize or 'as stored'})",
+        **({"adapter": adapter} if adapter else {}),
         "device": f"{device}, {torch.get_num_threads()} threads" + f", {ranks} ranks" * (ranks > 1),
         **({"choice": why} if why else {}),
         "kernels": ", ".join(f"{op}: {kernel}" for op, kernel in kernels.items()) or "none",
         "path": execution_path(models[0]),
-        "output": task.text(ids, answers[0]),
+        "output": prompt.text(answers[0]),
     }
     if len(models) > 1:
-        lines |= _agreement(task, models, ids, answers)
-    lines["speed"] = _speed(task, models, ids, len(answers[0]))
+        lines |= _agreement(prompt, models, answers)
+    lines["speed"] = _speed(prompt, models, len(answers[0]))
     sizes = [weight_bytes(model) for model in models]
     lines["size"] = " against ".join(f"{size / 1e6:.1f} MB" for size in sizes)
     if len(models) > 1:
@@ -106,45 +118,47 @@ def _only_the_cpu_has_kernel(op: type[OpBuilder], accelerator: Accelerator) -> b
 
 
 def _race(
-    task: Task, model: PreTrainedModel, ids: Tensor, tokens: int, accelerator: Accelerator
+    prompt: Prompt, model: PreTrainedModel, tokens: int, accelerator: Accelerator
 ) -> tuple[str, str]:
     """The faster of the CPU and the accelerator's device, and a line that says why."""
     names = {"cpu": "cpu", accelerator.current_device_name(): accelerator.name}
     seconds = {}
     for device in names:
-        model, ids = model.to(device), ids.to(device)
-        task.answer(model, ids, tokens, exactly=True).cpu()  # this builds and captures
-        (seconds[device],) = _seconds(task, [model], ids, tokens)
+        model, prompt = model.to(device), prompt.to(device)
+        prompt.answer(model, tokens, exactly=True).cpu()  # this builds and captures
+        (seconds[device],) = _seconds(prompt, [model], tokens)
     winner, loser = sorted(seconds, key=seconds.__getitem__)
-    rates = " against ".join(f"{_rate(task, seconds[d], tokens)} on {d}" for d in (winner, loser))
+    rates = " against ".join(
+        f"{_rate(prompt.task, seconds[d], tokens)} on {d}" for d in (winner, loser)
+    )
     return winner, f"{rates}; {VARIABLE}={names[loser]} takes the other"
 
 
 def _agreement(
-    task: Task, models: list[PreTrainedModel], ids: Tensor, answers: list[Tensor]
+    prompt: Prompt, models: list[PreTrainedModel], answers: list[Tensor]
 ) -> dict[str, str]:
-    ours, stock = (task.logits(model, ids, answers[1]) for model in models)
+    ours, stock = (prompt.logits(model, answers[1]) for model in models)
     same = int((ours.argmax(-1) == stock.argmax(-1)).sum())
     identical = torch.equal(*answers)
     return {
-        "stock": "the same output" if identical else task.text(ids, answers[1]),
+        "stock": "the same output" if identical else prompt.text(answers[1]),
         "agreement": f"the same best token at {same} of {len(stock)} positions; "
         f"logits within {float((ours - stock).abs().max()):.2g}",
     }
 
 
-def _speed(task: Task, models: list[PreTrainedModel], ids: Tensor, tokens: int) -> str:
-    seconds = _seconds(task, models, ids, tokens)
+def _speed(prompt: Prompt, models: list[PreTrainedModel], tokens: int) -> str:
+    seconds = _seconds(prompt, models, tokens)
     ratio = f" stock ({seconds[1] / seconds[0]:.2f}×)" if len(models) > 1 else ""
-    return " against ".join(_rate(task, each, tokens) for each in seconds) + ratio
+    return " against ".join(_rate(prompt.task, each, tokens) for each in seconds) + ratio
 
 
-def _seconds(task: Task, models: list[PreTrainedModel], ids: Tensor, tokens: int) -> list[float]:
+def _seconds(prompt: Prompt, models: list[PreTrainedModel], tokens: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in models]
     for _ in range(_ROUNDS):
         for model, times in zip(models, samples, strict=True):
             start = time.perf_counter()
-            task.answer(model, ids, tokens, exactly=True).cpu()
+            prompt.answer(model, tokens, exactly=True).cpu()
             times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in samples]
 

@@ -5,8 +5,12 @@ import re
 import subprocess
 import sys
 
+import peft
 import pytest
 import support
+import torch
+import transformers
+from PIL import ExifTags, Image
 from support import native_only
 
 import opdeck
@@ -61,6 +65,9 @@ def test_a_saved_quantized_folder(run, tmp_path):
     [
         (["./no/such/folder", "x"], "neither a folder nor a hub name"),
         ([ROBERTA, "no mask here"], "needs <mask> in its prompt"),
+        ([GPT2, "x", "--image", "a.png"], "takes no image"),
+        ([GPT2, "x", "--adapter", "."], "not a folder with an adapter_config.json"),
+        ([ROBERTA, "<mask>", "--top-k", "5"], "does not sample"),
         ([GPT2, " "], "the prompt is empty"),
         ([GPT2, "word " * 1020], "takes at most 1024"),
     ],
@@ -82,8 +89,6 @@ def test_the_path_is_named_with_its_reason(capsys):
 
 
 def test_smollm2_keeps_its_perplexity_and_works_in_a_pipeline():
-    import transformers
-
     task = Task("HuggingFaceTB/SmolLM2-135M-Instruct")
     texts = [
         task.tokenizer(t, return_tensors="pt").input_ids[:, :512] for t in default_texts().values()
@@ -128,6 +133,84 @@ def test_a_damaged_file_is_named(capsys, folder, pattern, damage):
     assert main(["run", str(folder), "x"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert str(path) in line
+
+
+def test_sampling_follows_its_seed(run, folder):
+    def text(*options):
+        shown = run(folder, "A river", *options)
+        assert shown["stock"] == "the same output"
+        return shown["output"]
+
+    greedy, sampled = text(), text("--temperature", 0.8)
+    assert text("--temperature", 0) == text("--top-k", 1) == text("--min-p", 1) == greedy
+    assert text("--temperature", 0.8, "--seed", 0) == sampled != greedy
+    assert text("--temperature", 0.8, "--seed", 1) != sampled
+
+
+def save_adapter(folder, path, **changes):
+    """A trained one, for the model in `folder` or one that differs from it."""
+    config = transformers.AutoConfig.from_pretrained(folder, **changes)
+    lora = peft.LoraConfig(init_lora_weights=False, lora_alpha=512, fan_in_fan_out=True)
+    peft.get_peft_model(transformers.GPT2LMHeadModel(config), lora).save_pretrained(path)
+    return path
+
+
+def test_an_adapter_goes_on_both_models(run, folder):
+    adapter = save_adapter(folder, folder / "adapter")
+    shown = run(folder, "A river", "--adapter", adapter)
+    assert shown["stock"] == "the same output" and shown["adapter"] == str(adapter)
+    assert shown["output"] != run(folder, "A river")["output"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"n_layer": 1}, "it lacks"), ({"n_layer": 3}, "it has"), ({"n_embd": 16}, "size mismatch")],
+)
+def test_another_models_adapter_is_refused(capsys, folder, changes, message):
+    adapter = save_adapter(folder, folder / "adapter", **changes)
+    assert main(["run", str(folder), "x", "--adapter", str(adapter)]) == 1
+    assert re.search(f"{re.escape(str(adapter))}.*{message}", capsys.readouterr().err)
+
+
+@pytest.fixture
+def vision_folder(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes),
+        text_config=transformers.LlamaConfig(vocab_size=50258, initializer_range=0.2, **sizes),
+        image_token_index=50257,
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    tokenizer = Task(GPT2).tokenizer
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size=16, crop_size=16),
+        tokenizer,
+        patch_size=8,
+        chat_template="{% for p in messages[0].content %}{{ p.text or '<image>' }}{% endfor %}",
+    ).save_pretrained(tmp_path)
+    return tmp_path
+
+
+def test_an_image_is_seen_as_a_viewer_shows_it(run, vision_folder):
+    def text(image, **saving):
+        image.save(path := vision_folder / "phötö 1.png", **saving)
+        shown = run(vision_folder, "What is it?", "--image", path)
+        assert shown["stock"] == "the same output"
+        return shown["output"]
+
+    upright = Image.linear_gradient("L")
+    turned, turn_back = upright.rotate(90), Image.Exif()
+    turn_back[ExifTags.Base.Orientation] = 6
+    assert text(upright.convert("RGB")) == text(turned, exif=turn_back) != text(turned)
+
+
+def test_a_bad_image_is_named(capsys, vision_folder):
+    for path in (vision_folder / "config.json", vision_folder / "missing.png"):
+        assert main(["run", str(vision_folder), "x", "--image", str(path)]) == 1
+        assert f"cannot read the image {path}" in capsys.readouterr().err
 
 
 def test_a_prompt_in_another_encoding_is_named(capsys, folder):

@@ -1,0 +1,71 @@
+"""What `opdeck run` asks of a model: a text, its images, and how to choose the tokens."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from opdeck.accelerator import get_accelerator
+from opdeck.bench.tasks import FILL_MASK, Task
+
+from .arguments import non_negative_float, positive_int, probability, seed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "Without these, decoding is greedy.")
+    group.add_argument("--temperature", type=non_negative_float, metavar="T")
+    group.add_argument("--top-k", type=positive_int, metavar="K")
+    group.add_argument("--top-p", type=probability, metavar="P")
+    group.add_argument("--min-p", type=probability, metavar="P")
+    group.add_argument("--seed", type=seed, default=0, metavar="N", help="default: 0")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    task: Task
+    ids: Tensor
+    images: dict[str, Tensor]  # as the model's arguments
+    sampling: dict[str, float]  # as those of `generate`
+    seed: int
+
+    @classmethod
+    def from_options(cls, task: Task, options: argparse.Namespace) -> Prompt:
+        given = {name: getattr(options, name) for name in _SAMPLING}
+        sampling = {name: value for name, value in given.items() if value is not None}
+        if options.temperature == 0:
+            sampling = {}
+        if sampling and task.kind == FILL_MASK:
+            raise ValueError("a fill-mask model does not sample")
+        text, tokens, chat = options.prompt, options.max_new_tokens, not options.raw
+        if options.image:
+            ids, images = task.encode_with_images(text, options.image, tokens, chat)
+        else:
+            ids, images = task.encode(text, tokens, chat), {}
+        return cls(task, ids, images, sampling, options.seed)
+
+    def to(self, device: str) -> Prompt:
+        images = {name: tensor.to(device) for name, tensor in self.images.items()}
+        return replace(self, ids=self.ids.to(device), images=images)
+
+    def answer(self, model: PreTrainedModel, tokens: int, exactly: bool = False) -> Tensor:
+        """Every model and every rank draws the same random numbers."""
+        if self.sampling:
+            torch.manual_seed(self.seed)
+            get_accelerator().manual_seed(self.seed)
+        settings = {"do_sample": bool(self.sampling), **self.sampling, **self.images}
+        return self.task.answer(model, self.ids, tokens, exactly, **settings)
+
+    def logits(self, model: PreTrainedModel, answer: Tensor) -> Tensor:
+        return self.task.logits(model, self.ids, answer, **self.images)
+
+    def text(self, answer: Tensor) -> str:
+        return self.task.text(self.ids, answer)

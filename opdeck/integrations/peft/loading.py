@@ -1,0 +1,27 @@
+"""Opens a saved adapter on a model, and refuses one that was trained for another."""
+
+import warnings
+
+from torch import nn
+
+from opdeck._utils.imports import require
+from opdeck.accelerator.errors import describe
+
+
+def with_adapter(model: nn.Module, source: str) -> nn.Module:
+    """peft's model around `model`. The adapter stays unmerged."""
+    peft = require("peft", "peft")
+    try:
+        config = peft.PeftConfig.from_pretrained(source)
+        adapted = peft.get_peft_model(model, config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*adapter keys")  # they are errors here
+            report = adapted.load_adapter(source, adapted.active_adapter)
+    except Exception as error:  # peft's errors come in any type
+        raise ValueError(f"cannot load the adapter {source}: {describe(error)}") from error
+    # peft itself would go on with untrained layers, or without some of the trained ones.
+    if report.missing_keys:
+        raise ValueError(f"{source} is for another model: it lacks {report.missing_keys[0]}")
+    if report.unexpected_keys:
+        raise ValueError(f"{source} is for another model: it has {report.unexpected_keys[0]}")
+    return adapted.eval()
