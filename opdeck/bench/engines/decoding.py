@@ -5,27 +5,23 @@ from __future__ import annotations
 import argparse
 import copy
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import on_huge_pages
 from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.steps import call_seconds, step_seconds
 from opdeck.bench.tasks import Task, weight_bytes
-from opdeck.inject import execution_path, inject_model
+from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
 from opdeck.testing.timing import race
 
 from .llama_cpp import LlamaCpp
 from .peers import if_installed
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 _LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3
@@ -47,16 +43,18 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
         name = f"{source.rpartition('/')[2]} {mode}"
         model = inject_model(copy.deepcopy(stock), quantize=mode)
         task.check_values(model, stock, mode)
-        first, second = (_generating(model, torch.ones(1, 1).long(), 32) for _ in range(2))
+        first, second = (call_seconds(model, torch.ones(1, 1).long(), 32) for _ in range(2))
         yield Goal(f"{name}: the first call's extra seconds", first - second, 1, at_most=True)
         memory = on_huge_pages(torch.empty(weight_bytes(model) // 4)).fill_(1)
         for work, (batch, prompt, tokens, target) in _WORK.items():
             ids = torch.randint(3, stock.config.vocab_size, (batch, prompt))
-            timers: dict[str, Callable[[], float]] = {OURS: partial(_seconds, model, ids, tokens)}
+            timers: dict[str, Callable[[], float]] = {
+                OURS: partial(step_seconds, model, ids, tokens)
+            }
             if peer:
                 timers[_PEER] = partial(peer.seconds, mode, batch, prompt, tokens)
             timers[_LIMIT] = partial(_reading, memory)
-            _generating(model, ids, tokens + 1)
+            call_seconds(model, ids, tokens + 1)
             rounds = [[timer() for timer in timers.values()] for _ in range(_ROUNDS)]
             seconds = dict(
                 zip(timers, map(statistics.median, zip(*rounds, strict=True)), strict=True)
@@ -72,19 +70,3 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
 
 def _reading(memory: Tensor) -> float:
     return race({_LIMIT: memory.sum}, 0.1)[_LIMIT]
-
-
-def _seconds(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
-    """As `LlamaCpp.seconds`. A step's time is what it adds to a whole call of `generate`."""
-    prompt = _generating(model, ids, 1)
-    return (_generating(model, ids, tokens + 1) - prompt) / tokens if tokens else prompt
-
-
-def _generating(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
-    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    start = time.perf_counter()
-    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
-    seconds = time.perf_counter() - start
-    if tokens > 1 and not (path := execution_path(model)).startswith("a graph"):
-        raise RuntimeError(f"decoding ran on {path}")
-    return seconds

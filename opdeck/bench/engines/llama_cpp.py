@@ -1,10 +1,12 @@
-"""Converts a Llama or a Mixtral for llama.cpp, and runs that project's own benchmarks on it."""
+"""Converts a model for llama.cpp, and runs that project's own benchmarks on it."""
 
 from __future__ import annotations
 
 import json
 import shutil
 import subprocess
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,20 +15,29 @@ import torch
 from opdeck._utils.imports import require
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+Writer = Callable[["PreTrainedModel", Path], None]  # of a GGUF file in fp16
 _PROGRAMS = ("llama-quantize", "llama-bench", "llama-batched-bench")
 
 
 class LlamaCpp:
-    def __init__(self, programs: Path | None, model: PreTrainedModel, folder: Path) -> None:
+    """Any model but a Llama or a Mixtral needs `write`."""
+
+    def __init__(
+        self,
+        programs: Path | None,
+        model: PreTrainedModel,
+        folder: Path,
+        write: Writer | None = None,
+    ) -> None:
         found = {name: shutil.which(name, path=programs) for name in _PROGRAMS}
         if missing := [name for name, path in found.items() if path is None]:
             raise FileNotFoundError(f"{missing[0]} is not in {programs or 'PATH'} (--llama-cpp)")
         self._programs = {name: str(path) for name, path in found.items()}
         self._folder, self._flash = folder, dict[tuple[str, int, int, int], int]()
-        _write_gguf(model, folder / "f16.gguf")
+        (write or _write_gguf)(model, folder / "f16.gguf")
         for kind in TYPES.values():
             self._run("llama-quantize", folder / "f16.gguf", folder / f"{kind}.gguf", kind)
 
@@ -52,13 +63,31 @@ class LlamaCpp:
         return json.loads(output)[0]["avg_ns"] / 1e9 / max(tokens, 1)
 
     def _run(self, program: str, *arguments: object) -> str:
-        command = [self._programs[program], *map(str, arguments)]
-        done = subprocess.run(
-            command, capture_output=True, encoding="utf-8", errors="replace", check=False
-        )
-        if done.returncode:
-            raise RuntimeError(f"{program} failed: {done.stderr[-500:]}")
-        return done.stdout
+        return _output_of(program, self._programs[program], *arguments)
+
+
+def convert_with(converter: Path | None, tokenizer: PreTrainedTokenizerBase, *flags: str) -> Writer:
+    """By llama.cpp's own script."""
+    if converter is None or not converter.is_file():
+        raise FileNotFoundError("--converter must name its convert_hf_to_gguf.py")
+
+    def write(model: PreTrainedModel, path: Path) -> None:
+        model.save_pretrained(saved := path.with_name("saved"))
+        tokenizer.save_pretrained(saved)
+        options = ("--outtype", "f16", "--outfile", path, *flags)
+        _output_of(converter.name, sys.executable, converter, saved, *options)
+        shutil.rmtree(saved)
+
+    return write
+
+
+def _output_of(name: str, *command: object) -> str:
+    done = subprocess.run(
+        [*map(str, command)], capture_output=True, encoding="utf-8", errors="replace", check=False
+    )
+    if done.returncode:
+        raise RuntimeError(f"{name} failed: {done.stderr[-500:]}")
+    return done.stdout
 
 
 def _expert_counts(config: PreTrainedConfig) -> dict[str, int]:

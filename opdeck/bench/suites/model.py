@@ -15,7 +15,7 @@ import torch
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.engines import decoding, encoding, translating
+from opdeck.bench.engines import beams, decoding, encoding, families, translating
 from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
@@ -34,7 +34,13 @@ _LIMIT = "reading int8's bytes"
 _CALIBRATED = "opdeck int4, calibrated"
 _NEW_TOKENS, _PREFILL, _TEXT_TOKENS = 32, 128, 512
 _OURS = {_INT8: "int8", _INT4: "int4"}
-_ENGINES = {"decoding": decoding, "encoding": encoding, "translating": translating}
+_ENGINES = {
+    "decoding": decoding,
+    "encoding": encoding,
+    "translating": translating,
+    "families": families,
+    "beams": beams,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +55,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--llama-cpp", type=Path, metavar="FOLDER", help="where its programs are (default: PATH)"
+    )
+    parser.add_argument(
+        "--converter", type=Path, metavar="FILE", help="llama.cpp's convert_hf_to_gguf.py"
     )
 
 

@@ -1,0 +1,52 @@
+"""Other architectures than Llama in int8, beside llama.cpp."""
+
+import argparse
+import copy
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from opdeck.bench.random_models import LARGE_QWEN, random_model
+from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.steps import check_steps, generate, step_seconds
+from opdeck.bench.tasks import PROMPT, Task
+from opdeck.inject import inject_model
+
+from .llama_cpp import LlamaCpp, convert_with
+from .peers import if_installed
+
+_QWEN = "Qwen3.5-0.8B's shape"
+MODELS = ("ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolVLM-256M-Instruct", _QWEN)
+# The converter wants a tokenizer that it knows, and pads its vocabulary.
+_SOME_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PEER, _ROUNDS = "llama.cpp", 3
+# The prompt's tokens, the new ones, and the target.
+_WORK = {"decoding, a token": (1, 128, 1.15)}
+_QWEN_WORK = {"decoding, a token": (1, 128, 1.1), "512-token prompt": (512, 0, 1.5)}
+
+
+def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case | Goal]:
+    is_random, name = source == _QWEN, source.rpartition("/")[2]
+    task, peer = Task(_SOME_TOKENIZER if is_random else source), None
+    stock = random_model("qwen3_5_text", LARGE_QWEN) if is_random else task.load_stock()
+    with if_installed(_PEER):
+        flags = ["--no-mtp"] if is_random else []  # it has no layer that drafts tokens
+        write = convert_with(options.converter, task.tokenizer, *flags)
+        peer = LlamaCpp(options.llama_cpp, stock, folder, write)
+    model = inject_model(copy.deepcopy(stock), quantize="int8")
+    check_steps(name, model, stock, task.encode(PROMPT.format("carries"), 0))
+    del stock
+    for work, (prompt, tokens, target) in (_QWEN_WORK if is_random else _WORK).items():
+        ids = torch.randint(3, 4096, (1, prompt))
+        generate(model, ids, tokens + 1)
+        rounds: dict[str, list[float]] = {}
+        for _ in range(_ROUNDS):
+            rounds.setdefault(OURS, []).append(step_seconds(model, ids, tokens))
+            if peer:
+                rounds.setdefault(_PEER, []).append(peer.seconds("int8", 1, prompt, tokens))
+        seconds = {key: statistics.median(times) for key, times in rounds.items()}
+        yield (case := Case(f"{name} int8 {work}", seconds))
+        if case.speedup:
+            yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)

@@ -1,0 +1,53 @@
+"""Checks and times the steps of `generate`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from opdeck.inject import execution_path
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_CHECKED_TOKENS, _TOLERANCE = 24, 0.1
+
+
+def generate(model: PreTrainedModel, ids: Tensor, tokens: int, **settings: object) -> Tensor:
+    """Exactly so many tokens, with no sampling."""
+    settings |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
+    return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **settings)
+
+
+def require_graph(model: PreTrainedModel) -> None:
+    if not (path := execution_path(model)).startswith("a graph"):
+        raise RuntimeError(f"decoding ran on {path}")
+
+
+@torch.no_grad()
+def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: Tensor) -> None:
+    """An int8 model's steps must come close to one pass of the stock model over the same text."""
+    output = generate(model, ids, _CHECKED_TOKENS, return_dict_in_generate=True, output_logits=True)
+    require_graph(model)
+    expected = stock(input_ids=output.sequences[:, :-1]).logits[:, -_CHECKED_TOKENS:]  # type: ignore[attr-defined]
+    error = float((torch.stack(output.logits, 1) - expected).norm() / expected.norm())  # type: ignore[attr-defined]
+    if not error <= _TOLERANCE:
+        raise RuntimeError(f"{name}: the steps' logits are off by {error:.2g} of their norm")
+
+
+def step_seconds(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
+    """What a step adds to a whole call of `generate`; or with no `tokens`, the prompt's time."""
+    prompt = call_seconds(model, ids, 1)
+    return (call_seconds(model, ids, tokens + 1) - prompt) / tokens if tokens else prompt
+
+
+def call_seconds(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
+    start = time.perf_counter()
+    generate(model, ids, tokens)
+    seconds = time.perf_counter() - start
+    if tokens > 1:
+        require_graph(model)
+    return seconds
