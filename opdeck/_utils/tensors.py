@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeGuard
 
 import torch
@@ -17,6 +18,7 @@ FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # those that kerne
 HALF_TYPES = FLOAT_TYPES[1:]
 
 _HUGE_PAGE = 2 << 20
+_FP32_TOLERANCE, _UNITS_OF_PRECISION = 1e-5, 4
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -29,6 +31,20 @@ def tensors_in(value: object) -> list[Tensor]:
         elif isinstance(item, (list, tuple, dict)):
             found += tensors_in(item)
     return found
+
+
+def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """Whether each differs from its counterpart only by rounding, in the coarsest of the dtypes."""
+    floats = (tensor.dtype for tensor in expected if tensor.is_floating_point())
+    coarsest = max((torch.finfo(dtype).eps for dtype in floats), default=0.0)
+    tolerance = max(_FP32_TOLERANCE, _UNITS_OF_PRECISION * coarsest)
+    if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
+        return False
+    for ours, theirs in zip(actual, expected, strict=True):
+        ours, theirs = ours.cpu().double(), theirs.cpu().double()
+        if not (ours - theirs).norm() <= tolerance * theirs.norm():
+            return False
+    return True
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -6,6 +6,7 @@ from opdeck._utils.methods import own_method, remove_method
 
 from .methods import EXTENSIONS, FastPath, graphs_of
 from .norms import swap_torch_norms
+from .on_kernels import put_on_kernels
 
 
 def add_fast_paths(model: nn.Module) -> None:
@@ -13,6 +14,7 @@ def add_fast_paths(model: nn.Module) -> None:
     swap_torch_norms(model)
     for extension in EXTENSIONS:
         extension.add(model)
+    put_on_kernels(model)
 
 
 def drop_quantized_paths(model: nn.Module) -> None:

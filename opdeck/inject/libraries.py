@@ -1,7 +1,7 @@
 """What `inject_model` and `dequantize_model` ask of the libraries that a model uses."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 from torch import nn
@@ -39,6 +39,10 @@ class LibraryInjection:
 
     def follow_layers(self, model: nn.Module) -> None:
         """Layers have been quantized or dequantized, which may have transposed their weights."""
+
+    def methods_on_kernels(self, kind: type[nn.Module]) -> Mapping[str, Callable[..., object]]:
+        """By name, methods that compute what the class's do, on our kernels where they can."""
+        return {}
 
     def before_dequantizing(self, model: nn.Module) -> None:
         """Raises if the model would go wrong in float."""

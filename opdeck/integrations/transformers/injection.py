@@ -1,6 +1,7 @@
 """Follows `inject_model` and `dequantize_model`."""
 
 import contextlib
+from collections.abc import Callable, Mapping
 
 from torch import nn
 
@@ -19,6 +20,11 @@ class _Injection(LibraryInjection):
         from .kernel_hooks.layers import without_our_forwards
 
         return without_our_forwards(modules)
+
+    def methods_on_kernels(self, kind: type[nn.Module]) -> Mapping[str, Callable[..., object]]:
+        from .kernel_hooks.hybrids.methods import methods_on_kernels
+
+        return methods_on_kernels(kind)
 
     def after_injection(self, model: nn.Module) -> None:
         attach(model)

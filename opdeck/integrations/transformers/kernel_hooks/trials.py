@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.devices import traits_of
 from opdeck._utils.errors import tolerating
-from opdeck._utils.tensors import tensors_in
+from opdeck._utils.tensors import are_close, tensors_in
 from opdeck._utils.threads import run_in_new_thread
 from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.guards.guard import Guard
@@ -27,7 +27,6 @@ trust("transformers", "kernels")
 # The small ones show where an epsilon stands, and the large ones show clamps.
 _SCALES = (1.0, 1e-3, 1e-6, 30.0, 1e4)
 _LEADING_SIZE = 3
-_FP32_TOLERANCE, _UNITS_OF_PRECISION = 1e-5, 4
 
 
 class Plan(NamedTuple):
@@ -108,13 +107,7 @@ def _agrees(formula: Formula, call: Call, trial: _Trial, own: _Outcome) -> bool:
     ours = _run(our_code, call, trial)
     if type(ours.results) is not type(own.results) or _forms(ours.results) != forms:
         return False
-    coarsest = max(torch.finfo(tensor.dtype).eps for tensor in own.tensors)
-    tolerance = max(_FP32_TOLERANCE, _UNITS_OF_PRECISION * coarsest)
-    for actual, wanted in zip(ours.tensors, own.tensors, strict=True):
-        error, size = (actual.double() - wanted.double()).norm(), wanted.double().norm()
-        if actual.shape != wanted.shape or not error <= tolerance * size:
-            return False
-    return True
+    return are_close(ours.tensors, own.tensors)
 
 
 def _forms(results: Results) -> tuple[Form, ...]:

@@ -1,0 +1,135 @@
+"""Stands in for one function of a modeling file, in the calls for which that is shown right."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from types import FunctionType, SimpleNamespace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.functions import rebuilt
+from opdeck._utils.tensors import are_close, tensors_in
+from opdeck._utils.torch_internals import tree_map_only
+from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder.selection.dispatch import has_kernel
+
+Arguments = Mapping[str, object]
+
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_SILENT = SimpleNamespace(warning_once=lambda *_: None)
+
+
+class Random(Protocol):
+    """Makes normal fp32 values on the device of a trial."""
+
+    def __call__(self, *shape: int) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Substitute:
+    """`function` computes what the modeling files' function of that `name` does, on `operator`.
+
+    It gets by keyword those of the arguments that it names. For a call that it cannot take, it
+    changes nothing and gives None. `trials` yields calls on which the two must agree, in their
+    results and in what they write. Their results' strides may differ.
+    """
+
+    name: str
+    function: Callable[..., object | None]
+    builder: type[OpBuilder]
+    operator: Operator
+    trials: Callable[[Random], Iterable[Arguments]]
+
+
+class CheckedSubstitute:
+    """A substitute for one modeling file's function, which takes that function's calls."""
+
+    def __init__(self, substitute: Substitute, stock: FunctionType) -> None:
+        self._substitute, self._stock = substitute, stock
+        declared = inspect.signature(stock).parameters.values()
+        named = [each for each in declared if each.kind is each.POSITIONAL_OR_KEYWORD]
+        self._positions = [each.name for each in named]
+        self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
+        wanted = inspect.signature(substitute.function).parameters
+        self._taken = {each.name for each in declared if each.name in wanted}
+        self._verdicts: dict[str, tuple[Verdict, set[object]]] = {}  # by device type
+
+    def __call__(self, *args: object, **kwargs: object) -> object | None:
+        """None where the model's own function must run."""
+        arguments = dict(zip(self._positions, args, strict=False), **kwargs)
+        device = _device_of(tensors_in(arguments))
+        if device is None or len(arguments) != len(args) + len(kwargs):
+            return None
+        if not has_kernel(self._substitute.builder, self._substitute.operator.name, device.type):
+            return None
+        verdict, words = self._verdict_for(device)
+        if not verdict.passed:
+            return None
+        for name in words.intersection(arguments) - self._taken:
+            value = arguments[name]
+            if isinstance(value, Tensor) or value != self._defaults.get(name):
+                return None  # such as the bounds of packed sequences
+        return self._run(arguments)
+
+    def _run(self, arguments: Arguments) -> object | None:
+        given = {**self._defaults, **arguments}
+        return self._substitute.function(
+            **{name: given[name] for name in self._taken & given.keys()}
+        )
+
+    def _verdict_for(self, device: torch.device) -> tuple[Verdict, set[object]]:
+        """It comes with the words of the code that ran, which can read no other option."""
+        known = self._verdicts.get(device.type)
+        if known is None or not known[0].guard.holds():
+            verdict = Verdict(lambda recording: self._agrees(device, recording))
+            words: set[object] = set()
+            for code in verdict.guard.trace.code:
+                words.update(code.co_varnames, code.co_cellvars, code.co_consts)
+            known = self._verdicts[device.type] = verdict, words
+        return known
+
+    def _agrees(self, device: torch.device, recording: Recording) -> bool:
+        """Where another package has a kernel for this device, that runs here, and is foreign."""
+        generator = torch.Generator().manual_seed(0)
+
+        def random(*shape: int) -> Tensor:
+            values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+            return values.to(device)
+
+        stock = self._stock
+        if hasattr(stock, "__wrapped__"):  # transformers' wrapper would log that it is slow
+            stock = rebuilt(stock, {"logger": _SILENT})
+        for ours in self._substitute.trials(random):
+            theirs = tree_map_only(Tensor, torch.clone, dict(ours))
+            with recording():
+                expected = stock(**theirs)
+            actual = self._run(ours)
+            if _structure(actual) != _structure(expected):
+                return False
+            if not are_close(tensors_in((actual, ours)), tensors_in((expected, theirs))):
+                return False
+        return True
+
+
+@cache
+def checked(substitute: Substitute, stock: FunctionType) -> CheckedSubstitute:
+    """All the classes of a modeling file share its trials."""
+    return CheckedSubstitute(substitute, stock)
+
+
+def _device_of(tensors: list[Tensor]) -> torch.device | None:
+    """None unless all are on one device, and of a kind that kernels take."""
+    devices = set()
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TENSORS or tensor.dtype is torch.float64 or tensor.is_meta:
+            return None
+        devices.add(tensor.device)
+    return devices.pop() if len(devices) == 1 else None
+
+
+def _structure(results: object) -> object:
+    return tree_map_only(Tensor, lambda tensor: tensor.dtype, results)
