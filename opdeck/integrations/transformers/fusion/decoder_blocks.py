@@ -14,7 +14,6 @@ from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.attention import attend
 from opdeck.inject.families.registry import FAMILIES, is_model_class
 from opdeck.inject.norms import SwappedRMSNorm
-from opdeck.integrations.transformers.generation.kv_cache import KVCache, UnchangingCache
 from opdeck.nn.layers import is_bare_product
 from opdeck.ops.activation import gated_silu
 from opdeck.ops.norm import add_rms_norm
@@ -25,7 +24,7 @@ from .fused_block import FusedBlock, can_bypass, in_pieces
 from .verification import TrialCache
 
 # Their `update` needs only the keys and values.
-_PLAIN_CACHES = (DynamicCache, KVCache, UnchangingCache, TrialCache)
+_PLAIN_CACHES = (DynamicCache, TrialCache)
 _CACHE_NAMES = {"cache", "past_key_values"}  # the second in transformers 5.17
 _ATTENTION_PARAMETERS = frozenset(
     {"hidden_states", "position_embeddings", "attention_mask", "kwargs"}

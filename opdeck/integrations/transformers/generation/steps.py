@@ -17,7 +17,7 @@ from opdeck.inject.decode.decoder import Decoder, Request
 from opdeck.inject.families.family import Decoding
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
-from .kv_cache import KVCache, Loan, halves, is_ordinary, joined, unchanging
+from .kv_cache import KVCache, Loan, cache_obstacle, checkpoint, halves, layout, unchanging
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _MEMORY_BUCKET = 64
@@ -85,20 +85,7 @@ class Steps:
         return True
 
     def checkpoint(self) -> Callable[[], None]:
-        layers = halves(self.kwargs[self.cache_name])[0].layers
-        layers = [layer for layer in layers if layer.is_initialized]
-        # A sliding layer drops its oldest token. To keep the others too would double their memory.
-        kept = [dict(vars(layer)) if layer.is_sliding else None for layer in layers]
-
-        def take_back() -> None:
-            for layer, fields in zip(layers, kept, strict=True):
-                if fields is None:
-                    layer.keys = layer.keys[:, :, :-1].contiguous()
-                    layer.values = layer.values[:, :, :-1].contiguous()
-                else:
-                    vars(layer).update(fields)
-
-        return take_back
+        return checkpoint(self.kwargs[self.cache_name])
 
     def request(self, length: int, max_length: float) -> Request | str:
         config, decoding = self.model.config.get_text_config(decoder=True), self.decoding
@@ -107,8 +94,8 @@ class Steps:
             return f"the model starts its cache anew after {restart} tokens"
         if config._attn_implementation not in (decoding.attention, "sdpa"):
             return f"its attention is {config._attn_implementation!r}"
-        if not is_ordinary(cache := self.inputs.get(self.cache_name)):
-            return f"its cache is a {type(cache).__name__} that a graph cannot hold"
+        if reason := cache_obstacle(self.inputs.get(self.cache_name)):
+            return reason
         request = _Request(self)
         return request.obstacle or request
 
@@ -120,7 +107,8 @@ class _Request:
         self._inputs, self._is_cache_shared = steps.inputs, steps.is_cache_shared
         inputs = {name: value for name, value in steps.inputs.items() if value is not None}
         self.cache_name = steps.cache_name
-        self.cache, self.cross = halves(inputs.pop(self.cache_name))
+        self.cache = inputs.pop(self.cache_name)
+        self.cross = halves(self.cache)[1]
         self.prefix = "" if self.cross is None else "decoder_"
         self.tokens: Tensor = inputs.pop(f"{self.prefix}input_ids")
         self.mask: Tensor | None = inputs.pop(f"{self.prefix}attention_mask", None)
@@ -135,7 +123,7 @@ class _Request:
         size = 0 if self.memory is None else self.memory.shape[1]
         self.memory_size = size + -size % _MEMORY_BUCKET if self.masks_memory else size
         self.key: Hashable = (
-            *(len(self.tokens), self.cache.layers[0].keys.dtype, self.memory_size),
+            *(len(self.tokens), layout(self.cache), self.memory_size),
             *(tuple(self.by_token), tuple(sorted(self.constants.items()))),
         )
 
@@ -171,7 +159,7 @@ class _Decoder(Decoder[_Request]):
         with lasting_tensors():
             self._mask = ones(capacity)
             self._by_token = {name: ones(1, dtype=t.dtype) for name, t in request.by_token.items()}
-            self._cache, self._cross = KVCache(request.cache, capacity, device), None
+            self._cache = KVCache(request.cache, capacity, device, memory_size=request.memory_size)
             self._inputs = {
                 **request.constants,
                 **self._by_token,
@@ -180,17 +168,20 @@ class _Decoder(Decoder[_Request]):
             }
             if request.cross is not None:
                 size, memory = request.memory_size, request.memory
-                self._cross = KVCache(request.cross, size, device)
                 # Its keys and values are in the cache, so only its shape is read.
                 memory = memory.new_zeros(()).expand(batch, size, memory.shape[2])
                 self._inputs["encoder_outputs"] = BaseModelOutput(memory)
                 if request.masks_memory:
                     self._inputs["attention_mask"] = ones(1, 1, size)
-        self._inputs[request.cache_name] = joined(self._cache, self._cross)
+        self._cache_name = request.cache_name
 
     @property
     def nbytes(self) -> int:
-        return self._cache.nbytes + (0 if self._cross is None else self._cross.nbytes)
+        return self._cache.nbytes
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self._cache.make_room(self.length, 1)
+        return super().step(tokens)
 
     def give_back(self, request: _Request) -> None:
         self._cache.give_back(request.cache, self.length)
@@ -199,13 +190,11 @@ class _Decoder(Decoder[_Request]):
         self._mask.fill_(True)
         if request.mask is not None:
             self._mask[:, : self.length + 1] = request.mask
-        if self._cross is not None:
-            self._cross.fill(request.cross, move=False)
         if request.masks_memory:
             mask, size = self._inputs["attention_mask"][:, 0, 0], request.memory.shape[1]
             mask[:, :size] = True if request.memory_mask is None else request.memory_mask
             mask[:, size:] = False
-        self._cache.fill(request.cache, move=True)
+        self._cache.fill(request.cache, self.length)
 
     def _rewind(self, request: _Request) -> None:
         self._cache.length.fill_(request.length)
@@ -214,9 +203,9 @@ class _Decoder(Decoder[_Request]):
             tensor.copy_(request.by_token[name])
 
     def _forward(self, model: nn.Module) -> Tensor:
-        logits = model(**self._inputs, return_dict=True).logits[:, -1]
-        self._cache.length.add_(1)
+        with self._cache.step(1) as cache:
+            logits = model(**self._inputs, **{self._cache_name: cache}, return_dict=True).logits
         for name, tensor in self._by_token.items():
             if name.endswith("position_ids"):
                 tensor.add_(1)
-        return logits
+        return logits[:, -1]

@@ -1,0 +1,131 @@
+"""Where a preallocated layer keeps each token, and how its model is told of that."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_LEAST_SLACK = 16
+
+
+class Places:
+    """Token `t` is at place `t - start`, in each of the `tensors`.
+
+    Under a window there are only a few more places than a step sees. When they are used up, the
+    last tokens move to the front. Writing over the oldest instead would change the order of
+    attention's sums, and with it the last bits.
+    """
+
+    def __init__(
+        self, window: int | None, capacity: int, most_tokens: int, device: torch.device
+    ) -> None:
+        self.window, self.capacity = window, capacity
+        self.tensors: list[Tensor] = []
+        self.size = self._kept = capacity
+        self.start = self.oldest = 0  # the second is the first token that is still there
+        self._end = 0  # later places hold zeros
+        if window is not None:
+            self._kept = window - 1 + most_tokens  # so that the last tokens can be cut back
+            self.size = min(self._kept + most_tokens + max(window // 8, _LEAST_SLACK), capacity)
+            each = torch.arange(self.size, device=device)
+            self._start = torch.zeros(1, dtype=torch.long, device=device)
+            self._last_to_see, self._to_the_end = each + (window - 1), capacity - each
+
+    def allocate(self, like: Tensor) -> Tensor:
+        self.tensors.append(like.new_zeros(*like.shape[:-2], self.size, like.shape[-1]))
+        return self.tensors[-1]
+
+    def part(self, tensor: Tensor, first: int, end: int) -> Tensor:
+        """Those of the tokens from `first` to `end` that are still there."""
+        first = max(first, self.oldest)
+        return tensor.narrow(-2, first - self.start, end - first)
+
+    def begin(self, length: int) -> None:
+        """Readies them to be filled with the last of so many tokens."""
+        self.oldest = 0
+        self._move_start(length)
+        used = length - self.start
+        # torch's attention multiplies masked values, NaN included. A window may not fill its part.
+        for tensor in self.tensors:
+            if self._end and (self.window is not None or not tensor.is_cpu):
+                tensor.zero_()
+            elif self._end > used:
+                tensor[..., used : self._end, :].zero_()
+        self._end = used
+
+    def fill(self, tensor: Tensor, tokens: Tensor, length: int) -> None:
+        count = tokens.shape[-2]
+        self.oldest = max(self.oldest, length - count)
+        part = self.part(tensor, 0, length)
+        part.copy_(tokens[..., count - part.shape[-2] :, :])
+
+    def make_room(self, length: int, tokens: int) -> None:
+        if length + tokens > self.start + self.size:
+            old_start = self.start
+            self._move_start(length)
+            count = length - self.start
+            for tensor in self.tensors:
+                kept = tensor.narrow(-2, self.start - old_start, count).clone()
+                tensor.narrow(-2, 0, count).copy_(kept)
+        self._end = max(self._end, length + tokens - self.start)
+
+    def _move_start(self, length: int) -> None:
+        if self.window is not None:
+            self.start = min(max(length - self._kept, 0), self.capacity - self.size)
+            self.oldest = max(self.oldest, self.start)
+            self._start.fill_(self.start)
+
+    def for_step(self, length: Tensor, tokens: int) -> "StepPlaces":
+        first = length if self.window is None else length - self._start
+        written = first if tokens == 1 else first + torch.arange(tokens, device=length.device)
+        if self.window is None:
+            return StepPlaces(written, self.size, 0)
+        # What transformers' own layer has dropped is hidden even from a mask that has no window.
+        offsets = torch.where(self._last_to_see >= first, self._start, self._to_the_end)
+        return StepPlaces(written, self.size, _Offset(offsets, self.capacity + 1 - self.size))
+
+
+class _Offset:
+    """What turns a place into its token's position, for transformers' masks.
+
+    They add it to the places' numbers. They also add it to their count, to pad the batch's mask
+    for each position, and a tensor would make the host wait there.
+    """
+
+    def __init__(self, by_place: Tensor, at_most: int) -> None:
+        self._by_place, self._at_most = by_place, at_most
+
+    def __radd__(self, places: Tensor | int) -> Tensor | int:
+        return places + (self._by_place if isinstance(places, Tensor) else self._at_most)
+
+
+class StepPlaces(NamedTuple):
+    written: Tensor
+    size: int
+    offset: _Offset | int
+
+
+class PreallocatedLayer:
+    """The methods that a layer has in one step, in the place of those that grow its tensors."""
+
+    is_compileable = True  # so transformers masks the places not yet filled
+    keys: Tensor
+    values: Tensor
+    places: StepPlaces
+    length: Tensor  # before the step
+    updates: int
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        for tensor, states in ((self.keys, key_states), (self.values, value_states)):
+            tensor.index_copy_(tensor.dim() - 2, self.places.written, states)
+        self.updates += 1
+        return self.keys, self.values
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, _Offset | int]:
+        return self.places.size, self.places.offset
+
+    def get_seq_length(self) -> Tensor:
+        """A new tensor, since the model takes it for a number, and may add to it in place."""
+        return self.length[0] + len(self.places.written) if self.updates else self.length[0].clone()

@@ -1,0 +1,191 @@
+"""A cache whose tensors keep their shapes and their memory, as a graph needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from transformers import cache_utils as stock
+
+from opdeck.graphs.capture import CaptureError
+
+from .contents import contents_of, is_shared_by_rows, window_of
+from .places import Places, PreallocatedLayer
+from .tree import Path, leaves, mix_in, name_of, node_at, put, rebuilt
+
+
+class KVCache:
+    """It takes over what a model's own cache holds, and can give that back.
+
+    There is room for `capacity` tokens, and for `memory_size` of an encoder's. A step takes up to
+    `most_tokens`, and as many can be cut back. The host's count of tokens is its owner's, since
+    `length` may be on a device.
+    """
+
+    def __init__(
+        self,
+        source: object,
+        capacity: int,
+        device: torch.device,
+        most_tokens: int = 1,
+        memory_size: int = 0,
+    ) -> None:
+        found = contents_of(source)
+        self.length = torch.zeros(1, dtype=torch.long, device=device)
+        self._capacity, self._most_tokens = capacity, most_tokens
+        self._by_window: dict[int | None, Places] = {}
+        self._places: dict[Path, Places] = {}
+        self._tree = rebuilt(source)  # of which each step gets a copy
+        for path, layer in found.layers.items():
+            window = window_of(layer)
+            window = window if window is not None and window < capacity else None
+            if window not in self._by_window:
+                self._by_window[window] = Places(window, capacity, most_tokens, device)
+            self._places[path] = self._by_window[window]
+            own = node_at(self._tree, path)
+            own.keys = own.values = None  # until `fill`, which frees the source's as it goes
+            vars(own).pop("cumulative_length", None)
+        for path, node in found.objects.items():
+            if isinstance(node, stock.DynamicLayer):  # an idle one would speak for the whole cache
+                node_at(self._tree, path).is_compileable = True
+        self._fixed = {path: torch.empty_like(t, device=device) for path, t in found.fixed.items()}
+        self._memory = {path: _memory_like(t, memory_size) for path, t in found.memory.items()}
+        for path, tensor in self._fixed.items():
+            put(self._tree, path, tensor)
+        for path, tensor in self._memory.items():
+            put(self._tree, path, tensor.expand(len(found.memory[path]), *tensor.shape[1:]))
+        self._as_filled: int | None = None  # the length at which the source's own state is right
+        self._cropped_at = 0
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [*self._growing(), *self._memory.values(), *self._fixed.values()]
+        return sum(tensor.nbytes for tensor in tensors)
+
+    def by_token(self) -> list[tuple[Tensor, int]]:
+        """The tensors that may have empty places, each with the dimension of those."""
+        return [(t, t.dim() - 2) for t in (*self._growing(), *self._memory.values())]
+
+    def _growing(self) -> list[Tensor]:
+        return [tensor for places in self._by_window.values() for tensor in places.tensors]
+
+    def fill(self, source: object, length: int) -> None:
+        """It empties the source's layers as it goes, so that no token is there twice for long."""
+        self._as_filled = self._cropped_at = length
+        self.length.fill_(length)
+        for path, tensor in self._fixed.items():
+            tensor.copy_(node_at(source, path))
+        for path, tensor in self._memory.items():
+            theirs = node_at(source, path)
+            tensor[..., : theirs.shape[-2], :] = theirs[: len(tensor)]
+            tensor[..., theirs.shape[-2] :, :].zero_()
+        for places in self._by_window.values():
+            places.begin(length)
+        for path, places in self._places.items():
+            own, theirs = node_at(self._tree, path), node_at(source, path)
+            if own.keys is None:
+                own.keys, own.values = places.allocate(theirs.keys), places.allocate(theirs.values)
+            places.fill(own.keys, theirs.keys, length)
+            places.fill(own.values, theirs.values, length)
+            if (window := window_of(theirs)) is not None:  # it may hold a draft's tokens too
+                self._cropped_at = length - max(theirs.keys.shape[-2] - window + 1, 0)
+            theirs.keys = theirs.values = None
+            theirs.is_initialized = False
+        self.make_room(length, 1)
+
+    def give_back(self, source: object, length: int) -> None:
+        """It sets the layers' fields, since their `update` may have been replaced meanwhile."""
+        for path, places in self._places.items():
+            own, theirs = node_at(self._tree, path), node_at(source, path)
+            if theirs.is_initialized:  # `fill` failed before it came to this one
+                continue
+            first = 0
+            if (window := window_of(theirs)) is not None:
+                first = (self._cropped_at if theirs.record_past else length) - window + 1
+                theirs.cumulative_length = length
+            theirs.keys = places.part(own.keys, first, length).clone()
+            theirs.values = places.part(own.values, first, length).clone()
+            theirs.is_initialized = True
+        if length != self._as_filled:  # or else ours may be what a failed trial left
+            for path, tensor in self._fixed.items():
+                put(source, path, tensor.to(node_at(source, path).device, copy=True))
+
+    def make_room(self, length: int, tokens: int) -> None:
+        """Comes before each step. It is no part of a graph, since it seldom does anything."""
+        if tokens > self._most_tokens or length + tokens > self._capacity:
+            raise ValueError(f"the cache has no room for {tokens} tokens after {length}")
+        for places in self._by_window.values():
+            places.make_room(length, tokens)
+
+    @contextlib.contextmanager
+    def step(self, tokens: int) -> Iterator[object]:
+        """The cache for the model to take so many tokens on. It has the class of the model's."""
+        cache = rebuilt(self._tree)
+        now = {places: places.for_step(self.length, tokens) for places in self._by_window.values()}
+        layers = [node_at(cache, path) for path in self._places]
+        for layer, places in zip(layers, self._places.values(), strict=True):
+            mix_in(PreallocatedLayer, layer)
+            vars(layer).update(places=now[places], length=self.length, updates=0)
+        yield cache
+        for layer in layers:
+            if layer.updates != 1:
+                raise CaptureError("a layer of its cache is not written once in each step")
+            del layer.places, layer.length, layer.updates
+        self._keep_changes(leaves(cache))
+        self.length.add_(tokens)
+
+    def _keep_changes(self, after: dict[Path, object]) -> None:
+        """A model may replace a tensor of its state, which a graph must then copy back."""
+        before = leaves(self._tree)
+        replaced = []
+        for path in {**before, **after}:
+            old, new = before.get(path), after.get(path)
+            if new is old:
+                continue
+            if path in self._fixed and _are_alike(self._fixed[path], new):
+                replaced.append((self._fixed[path], new.clone()))  # it may be a view of another
+            elif isinstance(old, Tensor) or isinstance(new, Tensor):
+                raise CaptureError(f"its cache's {name_of(path)} changes its size in a step")
+            elif new != old:
+                raise CaptureError(f"its cache's {name_of(path)} changes in Python at each step")
+        for tensor, new in replaced:
+            tensor.copy_(new)
+
+    def snapshot(self) -> Callable[[], None]:
+        """The result takes the next step back. A step overwrites the state that has one size."""
+        kept = [(tensor, tensor.clone()) for tensor in (self.length, *self._fixed.values())]
+
+        def restore() -> None:
+            for tensor, before in kept:
+                tensor.copy_(before)
+
+        return restore
+
+    def crop(self, length: int) -> None:
+        """Keeps so many tokens. Masks hide the places of the others."""
+        for places in self._by_window.values():
+            if places.window is not None and max(length - places.window + 1, 0) < places.oldest:
+                raise ValueError(f"the cache no longer has the window of token {length}")
+        self._cropped_at = length
+        self.length.fill_(length)
+
+    def reorder(self, rows: Tensor, length: int, start: int = 0) -> None:
+        """Row `i` becomes what row `rows[i]` was. Those two have their first `start` tokens in
+        common, and their encoder's output.
+        """
+        self._as_filled = None
+        parts = [tensor for tensor in self._fixed.values() if tensor.numel() > 1]
+        for places in self._by_window.values():
+            parts += [places.part(tensor, start, length) for tensor in places.tensors]
+        for part in parts:
+            part.copy_(part.index_select(0, rows))
+
+
+def _memory_like(tensor: Tensor, size: int) -> Tensor:
+    rows = 1 if is_shared_by_rows(tensor) else len(tensor)
+    size = max(size, tensor.shape[-2])
+    return tensor.new_empty(rows, *tensor.shape[1:-2], size, tensor.shape[-1])
+
+
+def _are_alike(tensor: Tensor, other: object) -> bool:
+    return isinstance(other, Tensor) and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)

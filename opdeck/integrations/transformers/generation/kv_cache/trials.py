@@ -1,0 +1,57 @@
+"""Steps on a model's own cache that leave no mark on it."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor
+
+from .contents import contents_of, length_of, window_of
+from .tree import mix_in, node_at, put, rebuilt
+
+_Cache = TypeVar("_Cache")
+
+
+class _ForgetfulLayer:
+    """It keeps only the shapes of its tensors, or a step would leave every token there twice."""
+
+    def update(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+        results = type(self).__bases__[0].update(self, *args, **kwargs)
+        for name in ("keys", "values"):
+            tensor = vars(self)[name]
+            vars(self)[name] = tensor.new_full((), math.nan).expand_as(tensor)
+        return results
+
+
+def unchanging(cache: _Cache) -> _Cache:
+    """A cache for one step, which gives this one's results and leaves it as it is."""
+    found, twin = contents_of(cache), rebuilt(cache)
+    for path in found.layers:
+        mix_in(_ForgetfulLayer, node_at(twin, path))
+    for path, tensor in found.fixed.items():
+        put(twin, path, tensor.clone())
+    return twin
+
+
+def checkpoint(cache: object) -> Callable[[], None]:
+    """The result takes the next step's tokens out of the cache again."""
+    found, length = contents_of(cache), length_of(cache)
+    fixed = {path: tensor.clone() for path, tensor in found.fixed.items()}
+    # A sliding layer drops its oldest token. To keep the others too would double their memory.
+    windows = {
+        path: (layer.keys, layer.values, layer.cumulative_length)
+        for path, layer in found.layers.items()
+        if window_of(layer) is not None
+    }
+
+    def take_back() -> None:
+        for path, layer in found.layers.items():
+            if path in windows:
+                layer.keys, layer.values, layer.cumulative_length = windows[path]
+            else:
+                layer.keys = layer.keys[..., :length, :].contiguous()
+                layer.values = layer.values[..., :length, :].contiguous()
+        for path, leaf in (found.constants | fixed).items():
+            put(cache, path, leaf)
+
+    return take_back
