@@ -33,8 +33,11 @@ def is_composite(operator: OpOverload) -> bool:
 
 
 def written_tensors(operator: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    values = [args[at] if at < len(args) else kwargs.get(name) for at, name in _writes(operator)]
-    return tensors_in(values)
+    return tensors_in(written_arguments(operator, args, kwargs))
+
+
+def written_arguments(operator: OpOverload, args: Args, kwargs: Kwargs) -> list[object]:
+    return [args[at] if at < len(args) else kwargs.get(name) for at, name in _writes(operator)]
 
 
 @cache

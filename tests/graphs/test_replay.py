@@ -9,31 +9,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from replays import assert_bits, captured, program_of
 from support import allocated_bytes, native_only
 
-import opdeck
 from opdeck import ops
-from opdeck.graphs.replay.program import Program
 
 uses_native_kernels = native_only("activation", "linear", "norm", "replay")
-
-
-def captured(work):
-    cpu = opdeck.get_accelerator()
-    work()
-    graph = cpu.create_graph()
-    with cpu.capture_to_graph(graph):
-        result = work()
-    return lambda: cpu.replay_graph(graph), result, graph
-
-
-def program_of(graph):
-    (program,) = (value for value in vars(graph).values() if isinstance(value, Program))
-    return program
-
-
-def assert_bits(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 LINKS = [
@@ -102,7 +83,7 @@ def test_a_replay_takes_no_python_and_no_memory_for_each_step():
     x, weight = torch.randn(8, 64), ops.pack_weight(torch.randn(64, 64))
     (short, *_), (long, _, graph) = (captured(lambda n=n: chain(x, weight, n)) for n in (1, 100))
     program = program_of(graph)
-    assert program.ways == ["kernel"] * 400  # and no step for a view
+    assert program.ways == ["kernel"] * 301  # each later norm takes its sum, and a view no step
     gc.collect()
     assert python_calls(long) == python_calls(short)
     assert allocated_bytes(long) == 0

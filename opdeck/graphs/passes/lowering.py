@@ -12,7 +12,7 @@ from opdeck.graphs.step import Step
 from opdeck.ops.replay.operators import MOST_DIMS, elementwise_, place_
 from opdeck.ops.replay.reference import ADD, AT_LEAST, COPY, DIVIDE, MULTIPLY, SUBTRACT
 
-from .buffer_planning import is_plain
+from .values import is_plain
 
 # Past so many values, torch walks strides that are not 1 faster.
 _MOST_STRIDED = 512

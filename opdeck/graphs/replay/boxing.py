@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opdeck.graphs.passes.buffer_planning import is_plain
+from opdeck.graphs.passes.values import is_plain
 from opdeck.graphs.step import Step
 
 _WORD, _TENSOR, _PRESENT, _LIST, _TEXT = range(5)

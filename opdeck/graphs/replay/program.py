@@ -13,8 +13,11 @@ from torch import Tensor
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tensor_handles, without_autocast
 from opdeck.accelerator.selection import accelerator_for
-from opdeck.graphs.passes.buffer_planning import assign_buffers, is_plain
+from opdeck.graphs.passes.buffer_planning import assign_buffers
+from opdeck.graphs.passes.dataflow import Dataflow
 from opdeck.graphs.passes.lowering import lower
+from opdeck.graphs.passes.pipeline import optimize
+from opdeck.graphs.passes.values import is_plain
 from opdeck.graphs.step import Step, run_steps
 from opdeck.op_builder.checks import PREFIX, refusal
 from opdeck.op_builder.selection.dispatch import replayable_library
@@ -49,7 +52,10 @@ def plan(recorded: list[Step]) -> Callable[[], None]:
     """A function that replays the steps. It empties the list, to see which tensors die."""
     library = native_library()
     with torch.inference_mode(), without_autocast():
-        steps, outside = assign_buffers(recorded)
+        graph = Dataflow(recorded, torch.device("cpu"))
+        if library is not None:
+            optimize(graph)
+        steps, outside = assign_buffers(graph)
         if library is None:
             return partial(run_steps, steps)
         lowered = [part for step in steps for part in lower(step)]

@@ -1,0 +1,21 @@
+"""The passes, in their order. Each leaves every bit of the results as it was."""
+
+from collections.abc import Callable
+
+from .dataflow import Dataflow
+from .projections import join_projections
+from .redundancy import drop_dead_steps, drop_repeated_steps, update_in_place
+from .residuals import fuse_residual_norms
+
+_PASSES: tuple[Callable[[Dataflow], None], ...] = (
+    drop_dead_steps,
+    drop_repeated_steps,
+    update_in_place,
+    join_projections,
+    fuse_residual_norms,
+)
+
+
+def optimize(graph: Dataflow) -> None:
+    for rewrite in _PASSES:
+        rewrite(graph)

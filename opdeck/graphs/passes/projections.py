@@ -1,0 +1,107 @@
+"""Makes one call of the quantized products that share an input, with their results side by side."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import partial
+
+from opdeck.ops.linear import operators as linear
+
+from .dataflow import Dataflow, Node
+from .values import ALIGNMENT, Value
+
+# Each operator for one weight, with its twin for several.
+JOINED = {
+    linear.quantized_linear.overload: linear.quantized_linears.overload,
+    linear.planar_linear.overload: linear.planar_linears.overload,
+}
+# torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
+_BLIND_TO_STRIDES = {
+    *("add", "sub", "mul", "div", "neg", "relu", "clamp"),
+    *("cat", "stack", "clone", "_to_copy", "copy", "index_copy"),
+}
+
+
+def join_projections(graph: Dataflow) -> None:
+    groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    for node in graph.calls(*JOINED):
+        x, *parts, bias, _, in_features, bits, group_size = node.args
+        if not node.is_pure or not can_be_columns(node.outputs[0]):
+            continue
+        layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
+        runs = groups[node.operator, x, bias is None, in_features, bits, group_size, layouts]
+        if runs and all(graph.is_unchanged(v, runs[-1][0].at, node.at) for v in node.reads):
+            runs[-1].append(node)
+        else:
+            runs.append([node])
+    for runs in groups.values():
+        for run in runs:
+            _join(graph, run)
+
+
+def _join(graph: Dataflow, run: list[Node]) -> None:
+    # An earlier join may have moved their input, but moves it alike for all.
+    members, width = [], 0
+    for node in sorted(run, key=lambda node: _is_ragged(node.outputs[0])):
+        result = node.outputs[0]
+        is_in_one_row = result.numel == result.shape[-1]
+        is_as_it_was = is_in_one_row and width * result.dtype.itemsize % ALIGNMENT == 0
+        if is_as_it_was or takes_any_strides(result):
+            members.append(node)
+            width += result.shape[-1]
+    if len(members) < 2:
+        return
+    results = [node.outputs[0] for node in members]
+    joined = Value.new((*results[0].shape[:-1], width), results[0].dtype)
+    x, *parts, biases, sizes = map(list, zip(*(node.args[:-3] for node in members), strict=True))
+    args = [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[-3:]]
+    operator = JOINED[members[0].operator]
+    graph.replace(members, Node(operator, args, {}, [joined]), min(node.at for node in members))
+    move_into_columns(graph, results, joined)
+
+
+def _is_ragged(result: Value) -> bool:
+    return result.shape[-1] * result.dtype.itemsize % ALIGNMENT != 0
+
+
+def can_be_columns(result: Value) -> bool:
+    """Whether each view of this contiguous result could be one of some columns of a wider one."""
+    buffer, width = result.buffer, result.shape[-1]
+    views = [v for node in buffer.readers for v in node.reads if v.buffer is buffer]
+    if buffer.held is not None or result.offset or not (result.numel and result.is_contiguous):
+        return False
+    return all(view.dtype is result.dtype and _last_column(view, width) < width for view in views)
+
+
+def _last_column(view: Value, width: int) -> int:
+    pairs = zip(view.shape, view.strides, strict=True)
+    return view.offset % width + sum((size - 1) * (stride % width) for size, stride in pairs)
+
+
+def takes_any_strides(result: Value) -> bool:
+    """Whether all that use it would give the same bits if its rows lay further apart."""
+    for node in result.buffer.readers:
+        if node.operator.namespace == "aten":
+            is_blind = node.operator.overloadpacket.__name__.removesuffix("_") in _BLIND_TO_STRIDES
+            if not is_blind or node.kwargs.get("alpha", 1) != 1:
+                return False
+        elif node in result.buffer.writers or node.is_barrier:
+            return False
+    return True
+
+
+def move_into_columns(graph: Dataflow, results: Sequence[Value], joined: Value) -> None:
+    """Has those that use these results use the columns of `joined`, where they lie side by side."""
+    first = 0
+    for result in results:
+        graph.redirect(result.buffer, partial(_in_columns, joined, first, result.shape[-1]))
+        first += result.shape[-1]
+
+
+def _in_columns(joined: Value, first: int, width: int, view: Value) -> Value:
+    def widened(distance: int) -> int:
+        rows, columns = divmod(distance, width)
+        return rows * joined.shape[-1] + columns
+
+    is_in_one_row = joined.numel == joined.shape[-1]
+    strides = view.strides if is_in_one_row else tuple(map(widened, view.strides))
+    return view._replace(buffer=joined.buffer, strides=strides, offset=first + widened(view.offset))

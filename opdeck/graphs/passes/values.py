@@ -1,0 +1,131 @@
+"""A recorded tensor as the passes see it: a place in a buffer, with no memory behind it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+if TYPE_CHECKING:
+    from .dataflow import Node
+
+# Of a new tensor, in bytes. A vendor's library may sum in another order at another alignment.
+ALIGNMENT = 64
+
+_Leaf = TypeVar("_Leaf")
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Buffer:
+    """One storage. Only a buffer that is not `held` may be moved, shared or left unwritten."""
+
+    nbytes: int
+    held: UntypedStorage | None = None  # its memory, if anything outside the graph has it
+    is_older: bool = False  # than the graph, as weights and inputs are
+    maker: Node | None = None
+    readers: list[Node] = field(default_factory=list)
+    writers: list[Node] = field(default_factory=list)  # in place, so the maker is none of them
+
+
+class Value(NamedTuple):
+    buffer: Buffer
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def new(cls, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """A contiguous one in a buffer of its own."""
+        buffer = Buffer(math.prod(shape) * dtype.itemsize)
+        return cls(buffer, dtype, tuple(shape), contiguous_strides(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.is_same(self._replace(strides=contiguous_strides(self.shape)))
+
+    def is_same(self, other: Value) -> bool:
+        """Whether they have the same values in the same order, but for dimensions of size 1."""
+        if self[:2] != other[:2] or self.offset != other.offset:
+            return False
+        return self._steps() == other._steps()
+
+    def is_reshape_of(self, other: Value) -> bool:
+        """As `is_same`, or both are one run of the same values."""
+        if self.is_same(other):
+            return True
+        is_alike = self[:2] == other[:2] and self.offset == other.offset
+        return is_alike and self.numel == other.numel and self.is_contiguous and other.is_contiguous
+
+    def columns(self, first: int, count: int, step: int = 1) -> Value:
+        """So many of the last dimension's values."""
+        *strides, last = self.strides
+        shape, offset = (*self.shape[:-1], count), self.offset + first * last
+        return Value(self.buffer, self.dtype, shape, (*strides, last * step), offset)
+
+    def permuted(self, order: Sequence[int]) -> Value:
+        shape, strides = (tuple(each[dim] for dim in order) for each in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def reshaped(self, shape: Sequence[int]) -> Value:
+        """Of a contiguous one."""
+        return self._replace(shape=tuple(shape), strides=contiguous_strides(shape))
+
+    def expanded(self, shape: Sequence[int]) -> Value:
+        added = len(shape) - len(self.shape)
+        pairs = zip(self.shape, self.strides, strict=True)
+        strides = (0,) * added + tuple(0 if size == 1 else stride for size, stride in pairs)
+        return self._replace(shape=tuple(shape), strides=strides)
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+    def _steps(self) -> list[tuple[int, int]]:
+        return [pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1]
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Whether its storage, shape and strides say all about it."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether native code can read it."""
+    return tensor.is_cpu and has_plain_memory(tensor)
+
+
+def mapped(item: object, kind: type[_Leaf], function: Callable[[_Leaf], object]) -> Any:
+    """torch's tree_map, for arguments only and several times as fast."""
+    if isinstance(item, kind):
+        return function(item)
+    if isinstance(item, (list, tuple)):
+        return [mapped(each, kind, function) for each in item]
+    if isinstance(item, dict):
+        return {name: mapped(each, kind, function) for name, each in item.items()}
+    return item
+
+
+def values_in(item: object) -> list[Value]:
+    found: list[Value] = []
+    mapped(item, Value, found.append)
+    return found

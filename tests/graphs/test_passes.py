@@ -1,0 +1,146 @@
+"""The passes find their patterns, and change no bit whatever is around them."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from replays import assert_bits, captured, steps_of
+from support import native_only
+
+from opdeck import ops
+
+uses_native_kernels = native_only("activation", "linear", "norm", "replay", "rotary")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+WIDTH = 32
+
+
+@pytest.fixture(scope="module")
+def weights():
+    generator = torch.Generator().manual_seed(0)
+    matrices = [torch.randn(rows, WIDTH, generator=generator) / 6 for rows in (32, 32, 40, 64)]
+    return [ops.pack_weight(matrix) for matrix in matrices]
+
+
+def replayed_steps(work, *inputs):
+    """It also checks that replays on new inputs give the bits of `work`, and write what it does."""
+    replay, results, graph = captured(work)
+    for _ in range(2):
+        before = [tensor.normal_().clone() for tensor in inputs]
+        replay()
+        actual = [tensor.clone() for tensor in (*results, *inputs)]
+        for tensor, values in zip(inputs, before, strict=True):
+            tensor.copy_(values)
+        assert_bits(actual, [*work(), *inputs])
+    return steps_of(graph)
+
+
+# Each makes a [batch, tokens, WIDTH] from two earlier ones, and may write into or alias either.
+LINKS = [
+    lambda x, y, w: x + y,
+    lambda x, y, w: x * 0.5,
+    lambda x, y, w: x.tanh(),
+    lambda x, y, w: x.clone(),
+    lambda x, y, w: x.view(-1).view_as(y) if x.is_contiguous() else x,
+    lambda x, y, w: x.mul_(-0.75),
+    lambda x, y, w: (x[:, :1, 3:9].zero_(), x)[1],
+    lambda x, y, w: x.copy_(x.clone().add_(y)),
+    lambda x, y, w: x.copy_(y + 1),
+    lambda x, y, w: w[0].linear(x),
+    lambda x, y, w: w[1].linear(x),
+    lambda x, y, w: w[2].linear(x)[..., 5:37],
+    lambda x, y, w: w[3].linear(x)[..., ::2],
+    lambda x, y, w: w[1].linear(x, y[0, 0]),
+    lambda x, y, w: w[0].linear(x) - w[1].linear(x).flatten().flip(0).view_as(x),
+    lambda x, y, w: ops.rms_norm(x, y[0, 0]),
+    lambda x, y, w: ops.layer_norm(x + y),
+]
+INDEX = st.integers(0, 3)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(st.sampled_from(LINKS), INDEX, INDEX), min_size=2, max_size=14),
+    st.sampled_from(DTYPES),
+    st.sampled_from([(1, 1), (2, 3)]),
+    st.sets(st.integers(0, 15), max_size=3),
+)
+def test_any_chain_with_aliases_and_writes(weights, links, dtype, rows, held):
+    inputs = [torch.randn(*rows, WIDTH).to(dtype) for _ in range(2)]
+
+    def work():
+        values = list(inputs)
+        for link, first, second in links:
+            x, y = (values[-1 - back % len(values)] for back in (first, second))
+            values.append(link(x, y, weights))
+        return [values[-1], *(values[at % len(values)] for at in held)]
+
+    replayed_steps(work, *inputs)
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (2, 3)])
+def test_projections_that_share_an_input(weights, rows):
+    x = torch.randn(*rows, WIDTH)
+
+    def work():
+        query = weights[0].linear(x).unflatten(2, (4, 8)).transpose(1, 2) * 2
+        return query, -weights[2].linear(x), ops.rms_norm(weights[3].linear(x))
+
+    steps = replayed_steps(work, x)
+    assert (steps["quantized_linears"], steps["quantized_linear"]) == (1, 0)
+
+
+def test_a_write_to_the_input_parts_its_projections(weights):
+    x = torch.randn(2, WIDTH)
+
+    def work():
+        first = -weights[0].linear(x)
+        x[1:].neg_()
+        return first, -weights[1].linear(x), -weights[2].linear(x)
+
+    steps = replayed_steps(work, x)
+    assert (steps["quantized_linears"], steps["quantized_linear"]) == (1, 1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_residual_and_its_norm(dtype):
+    x, y, weight = (torch.randn(*shape).to(dtype) for shape in [(2, 3, 40), (2, 3, 40), (40,)])
+
+    def work():
+        total = x + y
+        return ops.rms_norm(total, weight + 1) * total, ops.layer_norm((x + x).view(6, 40))
+
+    steps = replayed_steps(work, x, y, weight)
+    assert (steps["add_norm"], steps["norm"]) == (2, 0)
+
+
+def test_dead_and_repeated_steps():
+    x = torch.randn(5)
+
+    def work():
+        x.exp().sin_()
+        early = x.cos() + x.cos() * torch.tensor(2.0).tan()
+        x.neg_()
+        return early + x.cos(), x * 0.0 + 1 / (x * -0.0)
+
+    steps = replayed_steps(work, x)
+    assert [steps[name] for name in ("exp", "sin_", "tan", "cos")] == [0, 0, 0, 2]
+
+
+def test_two_storages_on_one_memory():
+    array = np.ones(8, dtype=np.float32)
+    x, twin = torch.from_numpy(array), torch.from_numpy(array)
+    assert replayed_steps(lambda: [x.cos() + twin.neg_() + x.cos()], x)["cos"] == 2
+
+
+@pytest.mark.parametrize(("reads_state", "copies"), [(False, 0), (True, 2)])
+def test_a_state_is_updated_where_it_is(reads_state, copies):
+    states, x = torch.randn(2, 16), torch.randn(16)
+
+    def work():
+        state = states[1].clone()
+        y = state.tanh_().atan2(states[1] if reads_state else x)
+        states[1].copy_(state)
+        return [y]
+
+    assert replayed_steps(work, states, x)["elementwise_"] == copies
