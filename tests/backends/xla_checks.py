@@ -142,10 +142,10 @@ def test_a_quantized_model_generates_as_on_the_cpu(tiny, family, quantize):
     assert opdeck.inject.execution_path(model) == GRAPH
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
     assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1e-5
-    (decoder,), tokens = model.generate.graphs._cache._idle, IDS[:, -1:].to(XLA)
-    decoder.step(tokens), decoder.step(tokens)
+    (decoder,) = model.generate.graphs._cache._idle
+    decoder.step(1), decoder.step(1)
     with counted() as counts:  # at a length that it has not met
-        decoder.step(tokens)
+        decoder.step(1)
     assert counts == {"on the host": [], "compiled": 0, "read": 0}
 
 

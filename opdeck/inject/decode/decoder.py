@@ -1,12 +1,11 @@
-"""One decoding step as a graph, with the tensors that it reads."""
+"""Decoding steps as graphs, with the tensors that they read."""
 
 import abc
 import weakref
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Generic, Protocol, TypeVar, cast
+from typing import Generic, NamedTuple, Protocol, TypeVar, cast
 
-import torch
 from torch import Tensor, nn
 
 from opdeck.graphs.capture import as_captured, capture, lasting_tensors
@@ -15,8 +14,8 @@ from opdeck.graphs.capture import as_captured, capture, lasting_tensors
 class Request(Protocol):
     """A step that a graph could take. A subclass of `Decoder` knows what else it holds."""
 
-    key: Hashable  # equal for the requests that one graph serves
-    tokens: Tensor  # [batch, 1]
+    key: Hashable  # equal for the requests that one decoder serves
+    tokens: Tensor  # [batch, count]
     length: int  # of its cache, before the step
 
     def new_decoder(self, capacity: int) -> "Decoder": ...
@@ -31,44 +30,55 @@ class Request(Protocol):
 _Request = TypeVar("_Request", bound=Request)
 
 
+class _Graph(NamedTuple):
+    replay: Callable[[], None]
+    logits: Tensor  # [batch, count, vocabulary]
+
+
 class Decoder(abc.ABC, Generic[_Request]):
-    """It has a cache with room for `capacity` tokens, and serves one request after another."""
+    """It has a cache with room for `capacity` tokens, and serves one request after another.
+
+    Each number of tokens in a step has a graph of its own on that cache.
+    """
 
     def __init__(self, request: _Request, capacity: int) -> None:
         self.key, self.capacity, self.length = request.key, capacity, 0
-        with lasting_tensors():
-            self._tokens = request.tokens.new_ones(len(request.tokens), 1, dtype=torch.long)
+        self._device = request.tokens.device
+        self._graphs: dict[int, _Graph] = {}
 
-    def load(self, request: _Request) -> None:
-        """Takes the tokens out of the request's cache."""
-        self.length = request.length
-        with lasting_tensors():
-            self._load(request)
-            self._rewind(request)
+    def can_take(self, count: int) -> bool:
+        """Whether it has a graph for the step that it was fed."""
+        return count in self._graphs
 
-    def step_eagerly(self, model: nn.Module, request: _Request) -> Tensor:
-        """The request's logits from the code that `capture` records. The step is then undone."""
-        logits = as_captured(partial(self._forward, model), self._tokens.device)
+    def step_eagerly(self, model: nn.Module, count: int) -> Tensor:
+        """The logits from the code that `capture` records. The step is then undone."""
+        self._make_room(count)
         with lasting_tensors():
-            self._rewind(request)
+            undo = self._snapshot(count)
+            logits = as_captured(partial(self._forward, model, count), self._device)
+            undo()
         return logits
 
-    def capture(self, model: nn.Module, request: _Request) -> Tensor:
-        """The request's logits from the new graph. `length` does not count that step yet."""
+    def capture(self, model: nn.Module, count: int) -> Tensor:
+        """The logits from a new graph. `length` does not count that step yet."""
         # The model owns this, and a lazy device keeps the function.
         weak_model = cast(nn.Module, weakref.proxy(model))
-        step = partial(type(self)._forward, weakref.proxy(self), weak_model)
-        self._replay, self._logits = capture(step, self._tokens.device)
-        self._rewind(request)  # a device's rehearsal has taken the step
-        self._replay()
-        return self._logits
+        step = partial(type(self)._forward, weakref.proxy(self), weak_model, count)
+        with lasting_tensors():
+            undo = self._snapshot(count)
+            graph = self._graphs[count] = _Graph(*capture(step, self._device))
+            undo()  # a device's rehearsal has taken the step
+        graph.replay()
+        return graph.logits
 
-    def step(self, tokens: Tensor) -> Tensor:
-        """The next logits, which the step after this one overwrites."""
-        self._tokens.copy_(tokens)
-        self._replay()
-        self.length += 1
-        return self._logits
+    def step(self, count: int) -> Tensor | None:
+        """The logits for what it was fed, until the next step. None if it has no such graph."""
+        if (graph := self._graphs.get(count)) is None:
+            return None
+        self._make_room(count)
+        graph.replay()
+        self.length += count
+        return graph.logits
 
     @property
     @abc.abstractmethod
@@ -76,17 +86,41 @@ class Decoder(abc.ABC, Generic[_Request]):
         """Those of its caches."""
 
     @abc.abstractmethod
+    def feed(self, request: _Request) -> None:
+        """Sets `length`, and takes all of the request but its cache."""
+
+    @abc.abstractmethod
+    def feed_token(self, tokens: Tensor) -> None:
+        """For a step of one token, whose other arguments follow from the last step's."""
+
+    @abc.abstractmethod
+    def load(self, request: _Request) -> None:
+        """Takes the tokens out of the request's cache."""
+
+    @abc.abstractmethod
     def give_back(self, request: _Request) -> None:
         """Puts the `length` tokens that it has into the request's cache."""
 
     @abc.abstractmethod
-    def _load(self, request: _Request) -> None:
-        """Fills the caches and masks."""
+    def reorder(self, rows: Tensor, start: int) -> None:
+        """Row `i` of the cache becomes row `rows[i]`. Their first `start` tokens are equal."""
 
     @abc.abstractmethod
-    def _rewind(self, request: _Request) -> None:
-        """Sets the tensors that a step reads and advances, `_tokens` among them."""
+    def cut_back(self, count: int) -> None:
+        """Drops its last tokens."""
 
     @abc.abstractmethod
-    def _forward(self, model: nn.Module) -> Tensor:
-        """The logits for `_tokens`, from tensors that keep their shapes and places."""
+    def checkpoint(self) -> Callable[[], None]:
+        """The result takes the next step back, as far as `give_back` can tell."""
+
+    @abc.abstractmethod
+    def _make_room(self, count: int) -> None:
+        """The host's part of each step."""
+
+    @abc.abstractmethod
+    def _snapshot(self, count: int) -> Callable[[], None]:
+        """The result lets the next step be taken again."""
+
+    @abc.abstractmethod
+    def _forward(self, model: nn.Module, count: int) -> Tensor:
+        """The logits of a step, from tensors that keep their shapes and places."""

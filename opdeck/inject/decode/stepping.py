@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -18,8 +17,10 @@ from .decoder import Decoder, Request
 
 # A capture costs as much as this many steps of the model's own, or more.
 _FEWEST_STEPS = 8
-# What a rank is about to do. A positive number is the capacity of the graph that it would replay.
-_NO_GRAPH, _TRACE, _CAPTURE = -2, -1, 0
+# A step of several tokens gets a graph when their number has come up so often.
+_FEWEST_SIGHTINGS = 3
+# What a rank is about to do.
+_NO_GRAPH, _TRACE, _CAPTURE, _REPLAY = range(4)
 
 
 class OwnSteps(Protocol):
@@ -34,17 +35,35 @@ class OwnSteps(Protocol):
     def obstacle(self) -> str | None:
         """Why a step may do more than call torch, as far as its modules show."""
 
-    def prepare(self, ids: Tensor) -> None:
-        """Makes the arguments of the step for the last of these tokens."""
+    @property
+    def is_predictable(self) -> bool:
+        """Whether a step's arguments follow from the last one's, by rules that a graph knows."""
+
+    def prepare(self, ids: Tensor, count: int) -> None:
+        """Makes the arguments of the step for the last `count` of these tokens, once."""
 
     def take(self) -> Tensor:
-        """The logits of the prepared step."""
+        """The logits of the prepared step, as [batch, count, vocabulary]."""
 
-    def request(self, length: int, max_length: float) -> Request | str:
+    def request(self, most_tokens: int) -> Request | str:
         """The prepared step as a graph would take it, or why none can."""
 
-    def skip(self, steps: int) -> None:
-        """Catches up with the steps that a graph has taken."""
+    def next_request(
+        self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
+    ) -> Request | None:
+        """Prepares a step while a graph has the cache's `length` tokens. None if it cannot go on.
+
+        `recall` runs if they are needed.
+        """
+
+    def follow(self, logits: Tensor, length: int, recall: Callable[[], None]) -> None:
+        """Notes a step that a graph has taken, and after which it has `length` tokens."""
+
+    def reorder(self, rows: Tensor) -> None:
+        """Row `i` of the cache becomes row `rows[i]`."""
+
+    def cut_back(self, count: int, *, has_cache: bool) -> None:
+        """Drops the last tokens from the arguments, and from the cache unless a graph has that."""
 
     def stop_waiting(self) -> bool:
         """Spares later steps the waits that their own code has. False if one must stay."""
@@ -54,12 +73,12 @@ class OwnSteps(Protocol):
 
 
 class _Entry(NamedTuple):
-    """A way onto a graph: an idle one, or else a new one with room for `capacity` tokens."""
+    """A way onto a graph: in an idle decoder, or else in a new one of that `capacity`."""
 
     request: Request
     decoder: Decoder | None
     capacity: int
-    needs_trace: bool
+    plan: int
 
 
 class Stepper:
@@ -71,6 +90,8 @@ class Stepper:
 
     With `runs_ahead`, a step may be launched before the host knows that it is needed. That takes
     the same proof as a graph does, since nothing must notice a step that is taken back.
+
+    A step takes up to `most_tokens` tokens. If that is more than one, as many can be cut back.
     """
 
     def __init__(
@@ -82,6 +103,7 @@ class Stepper:
         watch: bool,
         group: TensorParallelGroup | None,
         runs_ahead: bool = False,
+        most_tokens: int = 1,
     ) -> None:
         self._steps, self._model, self._graphs = steps, steps.model, graphs
         self._max_length = math.inf if max_length is None else max_length
@@ -90,29 +112,35 @@ class Stepper:
         self._end_loan: Callable[[], None] | None = None
         self._lock = threading.RLock()  # another thread may recall the caller's cache
         self._may_enter, self._has_traced = True, False
+        self._may_wait = False  # for one step that no graph takes, as when a model starts anew
         self._foreign: str | None = None  # what the traced step ran
-        self._steps_behind = 0
-        self._runs_ahead = runs_ahead
+        self._most_tokens = most_tokens
+        self._runs_ahead, self._is_ahead = runs_ahead, False
         self._ahead_until = 0.0  # the length of the ids up to which a step can be taken back
 
     def __call__(self, ids: Tensor) -> Tensor:
+        """The logits after the last of these tokens, which alone is not in the cache yet."""
+        return self.several(ids, 1)[:, 0]
+
+    def several(self, ids: Tensor, count: int) -> Tensor:
+        """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
-            if self._decoder is not None and (logits := self._replay(ids)) is not None:
+            if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
-        self._steps.skip(self._steps_behind)
-        self._steps_behind = 0
-        if not self._may_enter:
-            self._steps.prepare(ids)
+        if not self._may_enter or self._is_ahead or count > self._most_tokens:
+            self._steps.prepare(ids, count)
+            if self._is_ahead:
+                self._take_back = self._steps.checkpoint()
             return self._steps.take()
 
         self._may_enter, self._ahead_until = False, 0
         with (trace := Trace()).recording():
-            self._steps.prepare(ids)
+            self._steps.prepare(ids, count)
         entry = self._find(ids.shape[1])
         if self._group is not None:
             entry = _as_on_every_rank(entry, self._group)
         if not isinstance(entry, str):
-            if entry.needs_trace:
+            if entry.plan == _TRACE:
                 return self._traced_step(entry.request, trace)
             try:
                 logits = self._enter(entry)
@@ -123,8 +151,27 @@ class Stepper:
                 return self._steps.take()
             self._allow_running_ahead(entry.request, ids.shape[1])
             return logits
+        if self._may_enter:  # the reason is this step's alone
+            return self._steps.take()
         self._graphs.path = f"the model's own steps, since {entry}"
         return self._vetted_step(ids.shape[1], trace) if self._runs_ahead else self._steps.take()
+
+    def reorder(self, rows: Tensor, start: int = 0) -> None:
+        """Row `i` of the cache becomes row `rows[i]`. Their first `start` tokens are equal."""
+        with self._lock:
+            if self._decoder is None:
+                self._steps.reorder(rows)
+            else:
+                self._decoder.reorder(rows, start)
+
+    def cut_back(self, count: int) -> None:
+        """Drops the last `count` tokens from the cache."""
+        with self._lock:
+            if self._decoder is not None and count > self._most_tokens:
+                self._leave_for_now()
+            self._steps.cut_back(count, has_cache=self._decoder is None)
+            if self._decoder is not None:
+                self._decoder.cut_back(count)
 
     def can_run_ahead(self, length: int) -> bool:
         """Whether the step for ids of that length could be taken back."""
@@ -134,8 +181,11 @@ class Stepper:
 
     def run_ahead(self, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
         """The next logits, and what takes their step back if decoding has ended before it."""
-        take_back = self._steps.checkpoint() if self._decoder is None else self._take_replay_back
-        return self(ids), take_back
+        self._is_ahead = True
+        try:
+            return self(ids), self._take_back
+        finally:
+            self._is_ahead = False
 
     def leave(self, *, keep_cache: bool, is_sound: bool = True) -> None:
         """Gives up the graph, if it is on one. A sound one waits for the next call."""
@@ -149,17 +199,16 @@ class Stepper:
             if decoder is not None and is_sound:
                 self._graph_cache.put(decoder)
 
-    def _take_replay_back(self) -> None:
-        with self._lock:
-            if self._decoder is not None:
-                self._decoder.length -= 1
+    def _leave_for_now(self) -> None:
+        self.leave(keep_cache=True)
+        self._may_enter, self._has_traced, self._ahead_until = True, False, 0
 
     def _vetted_step(self, length: int, trace: Trace) -> Tensor:
         """The model's own. It finds out whether those after it could be taken back unnoticed."""
         is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._foreign is None
         if not (is_worth_it and may_replay()) or self._steps.obstacle():
             return self._steps.take()
-        if isinstance(request := self._steps.request(length, self._max_length), str):
+        if isinstance(request := self._steps.request(1), str):
             return self._steps.take()
         cache = self._graphs.cache(self._model)
         if cache.is_traced(request.key):
@@ -185,18 +234,37 @@ class Stepper:
         self._graphs.path = "the model's own steps, since it ended before a capture"
         return logits
 
-    def _replay(self, ids: Tensor) -> Tensor | None:
-        """The logits from the graph, or None after leaving it."""
-        assert self._decoder is not None
+    def _replay(self, ids: Tensor, count: int) -> Tensor | None:
+        """The logits from a graph, or None after leaving the decoder."""
+        decoder, steps = self._decoder, self._steps
+        assert decoder is not None
         if self._watch and not (may_replay() and self._graph_cache.holds(self._model)):
             self._step_aside("it changed while decoding")
-        elif self._decoder.length == self._decoder.capacity:
-            self.leave(keep_cache=True)
-            self._may_enter, self._has_traced = True, False
+            return None
+        if decoder.length + count > decoder.capacity or count > self._most_tokens:
+            self._leave_for_now()
+            return None
+        if self._most_tokens == 1 and steps.is_predictable:
+            decoder.feed_token(ids[:, -1:])
         else:
-            self._steps_behind += 1
-            return self._decoder.step(ids[:, -1:])
-        return None
+            request = steps.next_request(ids, count, decoder.length, self._recall)
+            if self._decoder is None:
+                return None
+            if request is None:
+                self._leave_for_now()
+                self._may_wait = True
+                return None
+            decoder.feed(request)
+        if self._is_ahead:
+            self._take_back = decoder.checkpoint()
+        if (logits := decoder.step(count)) is None:
+            self._leave_for_now()
+            return None
+        steps.follow(logits, decoder.length, self._recall)
+        return logits
+
+    def _recall(self) -> None:
+        self._step_aside("its cache was used while decoding")
 
     def _step_aside(self, reason: str) -> None:
         self.leave(keep_cache=True)
@@ -205,51 +273,69 @@ class Stepper:
 
     def _enter(self, entry: _Entry) -> Tensor:
         request = self._request = entry.request
-        if entry.decoder is None:
-            logits = self._capture(request, entry.capacity)
-        else:
+        if entry.decoder is not None and entry.plan == _REPLAY:
             self._decoder = entry.decoder
             entry.decoder.load(request)
-            logits = entry.decoder.step(request.tokens)
-        self._steps_behind = 1
+            logits = entry.decoder.step(request.tokens.shape[1])
+            assert logits is not None
+        else:
+            logits = self._capture(entry)
         self._graphs.path = "a graph for each step"
-        recall = partial(self._step_aside, "its cache was used while decoding")
-        self._end_loan = request.lend_cache(recall)
+        self._end_loan = request.lend_cache(self._recall)
+        self._steps.follow(logits, request.length + request.tokens.shape[1], self._recall)
         return logits
 
-    def _capture(self, request: Request, capacity: int) -> Tensor:
-        model = self._model
-        # Elsewhere, attention over a padded cache sums in another order than the model's own.
-        own_logits = request.peek(model) if request.tokens.is_cpu else None
+    def _capture(self, entry: _Entry) -> Tensor:
+        model, request = self._model, entry.request
+        count = request.tokens.shape[1]
         with capture_errors():
-            decoder = self._decoder = request.new_decoder(capacity)
+            # Elsewhere, attention over a padded cache sums in another order than the model's own.
+            own_logits = request.peek(model) if request.tokens.is_cpu else None
+            decoder = entry.decoder or request.new_decoder(entry.capacity)
+            decoder.feed(request)
+            self._decoder = decoder
             decoder.load(request)
             # On a cache of fixed size it also runs what the model's own steps reach only later.
             with (trace := Trace()).recording():
-                eager_logits = decoder.step_eagerly(model, request)
+                eager_logits = decoder.step_eagerly(model, count)
             self._graph_cache.add_trace(model, request.key, trace)
-            logits = decoder.capture(model, request)
+            logits = decoder.capture(model, count)
         # Only now, since every rank must take all of the steps above.
         if trace.foreign is not None:
             raise CaptureError(f"it runs {trace.foreign}")
         require_same(logits, eager_logits, "the same step's, run eagerly")
         if own_logits is not None:
             require_same(logits, own_logits, "the model's")
-        decoder.length += 1
+        decoder.length += count
         return logits
 
     def _find(self, length: int) -> _Entry | str:
-        """The way onto a graph, or why there is none."""
+        """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""
+        may_wait, self._may_wait = self._may_wait, False
         if not may_replay():
             return "autocast, a mode or a global hook is at work"
-        if isinstance(request := self._steps.request(length, self._max_length), str):
+        if isinstance(request := self._steps.request(self._most_tokens), str):
+            self._may_enter = may_wait
             return request
         cache = self._graph_cache = self._graphs.cache(self._model)
-        key = request.key
+        key, (batch, count) = request.key, request.tokens.shape
         steps = int(min(max(self._max_length - length, 1), 1 << 30))
-        least, usual = _capacities(request.length, steps, len(request.tokens))
-        if decoder := cache.take(key, lambda idle: least <= idle.capacity <= 8 * usual):
-            return _Entry(request, decoder, usual, needs_trace=False)
+        # A capture needs a place to spare, to show that the model ignores the empty ones.
+        least, usual = _capacities(request.length + self._most_tokens, steps, batch)
+        decoder = cache.take(key, lambda idle: least <= idle.capacity <= 8 * usual)
+        if decoder is not None:
+            decoder.feed(request)
+            if decoder.can_take(count):
+                return _Entry(request, decoder, usual, _REPLAY)
+        reason = self._reason_against_capture(request, steps)
+        if decoder is not None and reason is not None:
+            cache.put(decoder)
+        return reason or _Entry(
+            request, decoder, usual, _CAPTURE if cache.is_traced(key) else _TRACE
+        )
+
+    def _reason_against_capture(self, request: Request, steps: int) -> str | None:
+        cache, key, count = self._graph_cache, request.key, request.tokens.shape[1]
         if self._has_traced:
             if self._foreign is not None:
                 return f"it runs {self._foreign}"
@@ -260,23 +346,27 @@ class Stepper:
         elif max(steps, cache.sightings[key]) < _FEWEST_STEPS:
             cache.sightings[key] += steps
             return "too few tokens are left to repay a capture"
-        return _Entry(request, None, usual, needs_trace=not cache.is_traced(key))
+        if count > 1 and cache.is_traced(key):
+            cache.sightings[key, count] += 1
+            if cache.sightings[key, count] < _FEWEST_SIGHTINGS:
+                self._may_enter = True
+                return "its number of tokens is new"
+        return None
 
 
 def _as_on_every_rank(entry: _Entry | str, group: TensorParallelGroup) -> _Entry | str:
     """A capture runs the collectives too, so the ranks make theirs together or not at all."""
     if isinstance(entry, str):
-        own = _NO_GRAPH
-    elif entry.decoder is not None:
-        own = entry.decoder.capacity
+        own = [_NO_GRAPH, 0]
     else:
-        own = _TRACE if entry.needs_trace else _CAPTURE
-    plans = {plan for (plan,) in group.exchange([own])}
-    if isinstance(entry, str) or len(plans) == 1:
+        own = [entry.plan, 0 if entry.decoder is None else entry.decoder.capacity]
+    everyones = group.exchange(own)
+    if isinstance(entry, str) or all(each == own for each in everyones):
         return entry
-    if _NO_GRAPH in plans:
+    plan = min(plan for plan, _ in everyones)
+    if plan == _NO_GRAPH:
         return "another rank's model gets no graph"
-    return entry._replace(decoder=None, needs_trace=_TRACE in plans)
+    return entry._replace(decoder=None, plan=min(plan, _CAPTURE))
 
 
 def _capacities(length: int, steps: int, batch: int) -> tuple[int, int]:

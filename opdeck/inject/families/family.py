@@ -10,15 +10,6 @@ from opdeck.quantization.formats.gguf.architecture import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoding:
-    """What the decoding loop must know."""
-
-    attention: str = "sdpa"  # transformers' implementation, for which our kernel stands in
-    masks_memory: bool = False  # its cross-attention takes a mask for the encoder's output
-    restarts_past: str | None = None  # the setting of the length past which it drops its cache
-
-
-@dataclass(frozen=True, kw_only=True)
 class EncoderLayer:
     """Where an encoder's layer keeps its parts, as dotted paths."""
 
@@ -47,7 +38,7 @@ class Family:
     package: str  # its folder in `transformers.models`
     prefix: str  # of its classes' names
 
-    decoding: Decoding | None = None  # with this, `generate` replays graphs
+    wraps_generate: bool = False  # its own `generate` hands unknown arguments on to transformers'
     fuses_decoder_layers: bool = False  # its blocks are tried against the fused Llama blocks
     encoder_layer: EncoderLayer | None = None  # with this, it gets fused layers and graphs
 

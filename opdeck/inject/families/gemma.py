@@ -2,18 +2,16 @@
 
 from opdeck.quantization.formats.gguf.architecture import Architecture
 
-from .family import Decoding, Family
+from .family import Family
 
 GEMMA = Family(
     package="gemma",
     prefix="Gemma",
-    decoding=Decoding(),
     gguf=Architecture(name="gemma", model_type="gemma", adds_one_to_norms=True),
 )
 GEMMA2 = Family(
     package="gemma2",
     prefix="Gemma2",
-    decoding=Decoding(attention="eager"),  # torch's attention cannot cap scores
     gguf=Architecture(
         name="gemma2",
         model_type="gemma2",
@@ -30,7 +28,6 @@ GEMMA2 = Family(
 GEMMA3 = Family(
     package="gemma3",
     prefix="Gemma3",
-    decoding=Decoding(),
     gguf=Architecture(
         name="gemma3",
         model_type="gemma3_text",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opdeck.parallel import Policy
 
-from .family import Decoding, Family, FeedForward
+from .family import Family, FeedForward
 
 _SELF_ATTENTION = Policy(
     columns="c_attn",
@@ -18,7 +18,6 @@ _CROSS_ATTENTION = replace(_SELF_ATTENTION, columns=("q_attn", "c_attn"), fused=
 GPT2 = Family(
     package="gpt2",
     prefix="GPT2",
-    decoding=Decoding(),
     feed_forward=FeedForward(up=("c_fc",), down="c_proj"),
     policies={
         "Attention": lambda m: _CROSS_ATTENTION if m.is_cross_attention else _SELF_ATTENTION,

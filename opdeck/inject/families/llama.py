@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from opdeck.quantization.formats.gguf.architecture import Architecture
 
-from .family import Decoding, Family, FeedForward
+from .family import Family, FeedForward
 
 _GGUF = Architecture(
     name="llama", model_type="llama", interleaves_rotary=True, has_rope_tensors=True
@@ -13,7 +13,6 @@ _GGUF = Architecture(
 LLAMA = Family(
     package="llama",
     prefix="Llama",
-    decoding=Decoding(),
     fuses_decoder_layers=True,
     feed_forward=FeedForward(
         up=("gate_proj", "up_proj"), down="down_proj", norm="post_attention_layernorm"

@@ -2,12 +2,11 @@
 
 from opdeck.quantization.formats.gguf.architecture import Architecture
 
-from .family import Decoding, Family, FeedForward
+from .family import Family, FeedForward
 
 PHI3 = Family(
     package="phi3",
     prefix="Phi3",
-    decoding=Decoding(restarts_past="original_max_position_embeddings"),
     feed_forward=FeedForward(
         up=("gate_up_proj",), down="down_proj", norm="post_attention_layernorm"
     ),

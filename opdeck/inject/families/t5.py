@@ -2,12 +2,11 @@
 
 from opdeck.parallel import Policy
 
-from .family import Decoding, Family, FeedForward
+from .family import Family, FeedForward
 
 T5 = Family(
     package="t5",
     prefix="T5",
-    decoding=Decoding(masks_memory=True),
     feed_forward=FeedForward(up=("wi", "wi_0", "wi_1"), down="wo"),
     policies={
         "Attention": Policy(

@@ -1,10 +1,10 @@
 """Whisper."""
 
-from .family import Decoding, Family, FeedForward
+from .family import Family, FeedForward
 
 WHISPER = Family(
     package="whisper",
     prefix="Whisper",
-    decoding=Decoding(),
+    wraps_generate=True,
     feed_forward=FeedForward(up=("fc1",), down="fc2"),
 )

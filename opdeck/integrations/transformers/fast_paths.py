@@ -26,8 +26,8 @@ trust("transformers", "kernels", helpers=["huggingface_hub"])
 
 class _FastPaths:
     def add(self, model: nn.Module) -> None:
-        modules = [module for module in model.modules() if is_model_class(type(module))]
-        swap_rms_norms(modules)
+        modules = _parts_of_models(model)
+        swap_rms_norms([module for module in modules if is_model_class(type(module))])
         if not modules or is_too_old():
             return
         from .fusion.attention import swap_attention
@@ -61,17 +61,28 @@ class _FastPaths:
 extension = _FastPaths()
 
 
+def _parts_of_models(model: nn.Module) -> list[nn.Module]:
+    """The modules of transformers' classes, and all within a model, whoever wrote their classes."""
+    within: set[nn.Module] = set()
+    for module in model.modules():
+        bases = (base.__module__ for base in type(module).__mro__)
+        if module not in within and any(name.startswith("transformers.") for name in bases):
+            within.update(module.modules())
+    return [module for module in model.modules() if module in within]
+
+
 def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastPath] | None:
     """It goes by the class alone, since an unpickled module gets its attributes later."""
+    from transformers import GenerationMixin
+
     from .fusion import decoder_blocks, encoder_layer, encoders
     from .generation.generate import Generate
 
     if name == FreeGraphs.name:
         return FreeGraphs
-    family = family_of(kind)
     if name == "generate":
-        generates = hasattr(kind, "prepare_inputs_for_generation")
-        return Generate if family and family.decoding and generates else None
+        return Generate if issubclass(kind, GenerationMixin) else None
+    family = family_of(kind)
     if family is None or family.encoder_layer is None:
         return decoder_blocks.decoder_block_for(kind)
     if kind.__name__.endswith("Layer"):

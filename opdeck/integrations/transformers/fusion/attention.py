@@ -70,12 +70,12 @@ def has_unknown_options(options: Mapping[str, object]) -> bool:
 
 
 def swap_attention(module: nn.Module) -> None:
-    family, config = family_of(type(module)), getattr(module, "config", None)
-    if family is None or not (family.decoding or family.encoder_layer):
+    config = getattr(module, "config", None)
+    if family_of(type(module)) is None:
         return
     is_new = config is not None and not isinstance(config, AttentionConfig)
     if is_new and type(module).__name__.endswith("Attention"):
-        replaced = family.decoding.attention if family.decoding else "sdpa"
+        replaced = "eager" if type(module).__name__ == "Gemma2Attention" else "sdpa"
         module.config = AttentionConfig(config, replaced)  # type: ignore[assignment]
 
 

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
+from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
@@ -29,22 +30,34 @@ class Generate(GraphedMethod[Decoder]):
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(module, graph_obstacle)
 
+    def applies(self) -> bool:
+        """Not where the model's own `generate` may only call that of a part, which has ours."""
+        model, *parts = self.module.modules()
+        return _reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
-        family = family_of(type(model))
-        if family is None or family.decoding is None:
-            self.graphs.path = "transformers' loop, for a replaced class"
-        elif reason := _stock_reason(model, args, kwargs):
+        if reason := _stock_reason(model, args, kwargs):
             self.graphs.path = f"transformers' loop, for {reason}"
         else:
             if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
                 kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
-            has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+            has_cache = any(kwargs.get(name) is not None for name in ALL_CACHE_NAMES)
             # The ranks are in this call together only if tensor parallelism's method made it.
             group = group_of(model) if isinstance(model.generate, WrappingMethod) else None
-            call = Call(family.decoding, self.graphs, group, kwargs.get("streamer"), has_cache)
+            call = Call(self.graphs, group, kwargs.get("streamer"), has_cache)
             kwargs["custom_generate"] = partial(decode, call)
         return type(model).generate(model, *args, **kwargs)
+
+
+def _reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
+    """Whether a custom loop that `generate` is given takes the place of transformers' usual one."""
+    owner = next(base for base in kind.__mro__ if "generate" in vars(base))
+    if owner is not GenerationMixin and not (
+        (family := family_of(owner)) and family.wraps_generate
+    ):
+        return False
+    return kind._sample is GenerationMixin._sample
 
 
 def _stock_reason(
@@ -56,6 +69,8 @@ def _stock_reason(
             return name
     if len(args) > 2:
         return "settings given by position"
+    if not _reaches_the_loop(type(model)):
+        return "a generate of the model's own"
     functions = type(model).generate, GenerationMixin.generate, model._prepare_generation_config
     if not all(map(is_library_function, functions)):
         return "a replaced generate"

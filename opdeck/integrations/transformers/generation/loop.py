@@ -24,7 +24,6 @@ from opdeck.inject.decode.decoder import Decoder
 from opdeck.inject.decode.readback import Readback
 from opdeck.inject.decode.sampling import choose
 from opdeck.inject.decode.stepping import Stepper
-from opdeck.inject.families.family import Decoding
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .callbacks import (
@@ -47,7 +46,6 @@ _STOCK_SETTINGS = (
 class Call(NamedTuple):
     """What the loop needs beyond that which `generate` hands to a custom one."""
 
-    decoding: Decoding
     graphs: Graphs[Decoder]
     group: TensorParallelGroup | None
     streamer: BaseStreamer | None
@@ -63,7 +61,7 @@ def decode(
     generation_config: GenerationConfig,
     **kwargs: Any,
 ) -> Tensor | ModelOutput:
-    decoding, graphs, group, streamer, has_callers_cache = call
+    graphs, group, streamer, has_callers_cache = call
     config, ids = generation_config, input_ids
     if setting := _stock_setting(model, config, stopping_criteria):
         graphs.path = f"transformers' loop, for {setting}"
@@ -78,7 +76,7 @@ def decode(
     outputs = model._prefill(ids, config, kwargs, is_first_iteration=True)
     cache = kwargs.get("cache", kwargs.get("past_key_values"))
     is_callers = getattr(cache, "_is_user_defined", has_callers_cache)
-    steps = Steps(model, decoding, kwargs, is_callers)
+    steps = Steps(model, kwargs, is_callers)
     steps.advance(outputs)
     logits, outputs = outputs.logits[:, -1].to(ids.device), None
 
@@ -139,8 +137,8 @@ def decode(
 
     is_pair = model.config.is_encoder_decoder
     output = GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
-    cache = {steps.cache_name: steps.kwargs.get(steps.cache_name)}
-    return output(sequences=ids, scores=all_scores, logits=all_logits, **cache)
+    field = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"  # in 5.17
+    return output(sequences=ids, scores=all_scores, logits=all_logits, **{field: steps.cache})
 
 
 def _stock_setting(

@@ -1,39 +1,52 @@
-"""transformers' steps from token to token, as the model takes them and as a graph does."""
+"""transformers' steps from token to token, as the model takes them."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
-from transformers.modeling_outputs import BaseModelOutput
+from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
-from opdeck.graphs.capture import lasting_tensors
-from opdeck.inject.decode.decoder import Decoder, Request
-from opdeck.inject.families.family import Decoding
+from opdeck.inject.decode.decoder import Request
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
-from .kv_cache import KVCache, Loan, cache_obstacle, checkpoint, halves, layout, unchanging
+from .kv_cache import cache_obstacle, checkpoint, halves, length_of
+from .requests import StepRequest
 
-_CONSTANTS = (type(None), bool, int, float, str)
-_MEMORY_BUCKET = 64
+# The arguments of `generate` that have a column for each token, beside the decoder's mask.
+_BY_TOKEN = ("position_ids", "decoder_position_ids", "token_type_ids", "mm_token_type_ids")
 
 
 class Steps:
-    """`kwargs` are those of `generate` for the next step. They fall behind while a graph runs."""
+    """`kwargs` are those of `generate` for the next step. They fall behind while a graph runs.
 
-    def __init__(
-        self, model: PreTrainedModel, decoding: Decoding, kwargs: dict[str, Any], is_shared: bool
-    ) -> None:
-        self.model, self.decoding, self.kwargs = model, decoding, kwargs
-        self.is_cache_shared = is_shared  # with the caller, who may look at it between two tokens
-        self.cache_name = "cache" if "cache" in kwargs else "past_key_values"  # the second in 5.17
+    A model may have its own code to make a step's arguments, or to bring `kwargs` up to date. That
+    can do anything at any length, so it runs for each token, beside the graph.
+    """
+
+    def __init__(self, model: PreTrainedModel, kwargs: dict[str, Any], is_shared: bool) -> None:
+        self.model, self.kwargs = model, kwargs
+        self._is_cache_shared = is_shared  # with the caller, who may look at it between two tokens
+        self._has_own_update = _is_overridden(model, "_update_model_kwargs_for_generation")
+        has_own_inputs = _is_overridden(model, "prepare_inputs_for_generation")
+        self.is_predictable = not (self._has_own_update or has_own_inputs)
+        self._is_prepared, self._count, self._steps_behind = False, 1, 0
         self._idle_masks: dict[str, None] = {}  # they hide nothing, and so are left out
         self._padded_layers: list[CacheLayerMixin] = []
+        self._keep_update()
+
+    @property
+    def cache_name(self) -> str:
+        names = (name for name in ALL_CACHE_NAMES if self.kwargs.get(name) is not None)
+        return next(names, ALL_CACHE_NAMES[0])
+
+    @property
+    def cache(self) -> Any:
+        return self.kwargs.get(self.cache_name)
 
     @property
     def positions(self) -> float:
@@ -43,9 +56,15 @@ class Steps:
     def obstacle(self) -> str | None:
         return graph_obstacle(self.model)
 
-    def prepare(self, ids: Tensor) -> None:
+    def prepare(self, ids: Tensor, count: int = 1) -> None:
+        if self._is_prepared:
+            return
+        self._catch_up(self._steps_behind + count - 1)
         prepare = self.model.prepare_inputs_for_generation
-        self.inputs: dict[str, Any] = prepare(ids, next_sequence_length=1, **self.kwargs)
+        self.inputs: dict[str, Any] = prepare(ids, next_sequence_length=count, **self.kwargs)
+        if count > 1 and "logits_to_keep" in self.inputs:
+            self.inputs["logits_to_keep"] = count
+        self._is_prepared, self._count, self._ids_length = True, count, ids.shape[1]
 
     def take(self) -> Tensor:
         for layer in self._padded_layers:  # with such a cache, transformers always makes the mask
@@ -56,156 +75,159 @@ class Steps:
             for layer in self._padded_layers:
                 del layer.is_compileable
         self.advance(outputs)
-        return outputs.logits[:, -1]
+        return outputs.logits[:, -self._count :]
 
     def advance(self, outputs: ModelOutput) -> None:
-        # Kept for the steps that a graph takes: a callback may replace the method meanwhile.
+        self._keep_update()
+        self._output_class = type(outputs)
+        self._cache_fields = [name for name in ALL_CACHE_NAMES if name in outputs]
+        self.kwargs, self._is_prepared = self._update_kwargs(outputs, self.kwargs), False
+
+    def _keep_update(self) -> None:
+        """For the steps that a graph takes: a callback may replace the method meanwhile."""
         self._update_kwargs = partial(
             self.model._update_model_kwargs_for_generation,
             is_encoder_decoder=self.model.config.is_encoder_decoder,
         )
-        self.kwargs = self._update_kwargs(outputs, self.kwargs)
 
-    def skip(self, steps: int) -> None:
+    def _catch_up(self, steps: int) -> None:
         for _ in range(steps):
             self.kwargs = self._update_kwargs({}, self.kwargs)
+        self._steps_behind = 0
+
+    def request(self, most_tokens: int) -> Request | str:
+        cache = self.cache
+        if reason := cache_obstacle(cache, most_tokens):
+            return reason
+        if not any(value is cache for value in self.inputs.values()):
+            return "a step does not take its cache"
+        length = length_of(cache) or self._ids_length - self._count
+        request = self._request = StepRequest(
+            self.model,
+            self.inputs,
+            cache,
+            length,
+            most_tokens=most_tokens,
+            is_cache_shared=self._is_cache_shared,
+            are_outputs_read=self._has_own_update,
+        )
+        self._cache_facts = _facts_of(cache) if most_tokens > 1 or not self.is_predictable else {}
+        return request.obstacle(self._count) or request
+
+    def next_request(
+        self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
+    ) -> Request | None:
+        cache = self.cache
+        absent = self.kwargs[self.cache_name] = _AbsentCache(
+            cache, length, self._cache_facts, recall
+        )
+        try:
+            self.prepare(ids, count)
+        finally:
+            self.kwargs = _replaced(self.kwargs, absent, cache)
+        self.inputs = _replaced(self.inputs, absent, cache)
+        return self._request.followed_by(self.inputs, length, count)
+
+    def follow(self, logits: Tensor, length: int, recall: Callable[[], None]) -> None:
+        self._is_prepared = False
+        if not self._has_own_update:
+            self._steps_behind += 1
+            return
+        cache = self.cache
+        absent = self.kwargs[self.cache_name] = _AbsentCache(
+            cache, length, self._cache_facts, recall
+        )
+        fields = dict.fromkeys(self._cache_fields, absent)
+        try:
+            outputs = self._output_class(logits=logits.clone(), **fields)
+            self.kwargs = self._update_kwargs(outputs, self.kwargs)
+        finally:
+            self.kwargs = _replaced(self.kwargs, absent, cache)
+
+    def reorder(self, rows: Tensor) -> None:
+        halves(self.cache)[0].reorder_cache(rows)
+
+    def cut_back(self, count: int, *, has_cache: bool) -> None:
+        if has_cache:
+            self.cache.crop(-count)
+        if (surplus := count - self._steps_behind) > 0:
+            is_pair = self.model.config.is_encoder_decoder
+            for name in (*_BY_TOKEN, "decoder_attention_mask" if is_pair else "attention_mask"):
+                if self.kwargs.get(name) is not None:
+                    self.kwargs[name] = self.kwargs[name][..., :-surplus]
+        self._steps_behind = max(-surplus, 0)
 
     def stop_waiting(self) -> bool:
         """transformers asks the device at each step whether a mask hides anything. We ask once."""
-        own, cross = halves(self.inputs[self.cache_name])
+        own, cross = halves(self.cache)
+        layers = getattr(own, "layers", [])
         for name in ("attention_mask", "decoder_attention_mask"):
             if (mask := self.inputs.get(name)) is None:
                 continue
+            if not (self.is_predictable and isinstance(mask, Tensor)):
+                return False
             if mask.dim() == 2 and mask.all():
                 self._idle_masks[name] = None
             elif cross is None:
-                self._padded_layers = own.layers
+                self._padded_layers = [layer for layer in layers if not layer.is_compileable]
             else:
                 return False
         return True
 
     def checkpoint(self) -> Callable[[], None]:
-        return checkpoint(self.kwargs[self.cache_name])
-
-    def request(self, length: int, max_length: float) -> Request | str:
-        config, decoding = self.model.config.get_text_config(decoder=True), self.decoding
-        restart = getattr(config, decoding.restarts_past or "", None)
-        if restart and length <= restart + 1 < max_length:
-            return f"the model starts its cache anew after {restart} tokens"
-        if config._attn_implementation not in (decoding.attention, "sdpa"):
-            return f"its attention is {config._attn_implementation!r}"
-        if reason := cache_obstacle(self.inputs.get(self.cache_name)):
-            return reason
-        request = _Request(self)
-        return request.obstacle or request
+        return checkpoint(self.cache)
 
 
-class _Request:
-    """The arguments of a step, sorted by what a graph does with them."""
-
-    def __init__(self, steps: Steps) -> None:
-        self._inputs, self._is_cache_shared = steps.inputs, steps.is_cache_shared
-        inputs = {name: value for name, value in steps.inputs.items() if value is not None}
-        self.cache_name = steps.cache_name
-        self.cache = inputs.pop(self.cache_name)
-        self.cross = halves(self.cache)[1]
-        self.prefix = "" if self.cross is None else "decoder_"
-        self.tokens: Tensor = inputs.pop(f"{self.prefix}input_ids")
-        self.mask: Tensor | None = inputs.pop(f"{self.prefix}attention_mask", None)
-        self.memory = inputs.pop("encoder_outputs", [None])[0]
-        self.memory_mask: Tensor | None = inputs.pop("attention_mask", None)
-        self.masks_memory = steps.decoding.masks_memory and self.memory is not None
-        by_token = (f"{self.prefix}position_ids", "token_type_ids")
-        self.by_token: dict[str, Tensor] = {n: inputs.pop(n) for n in by_token if n in inputs}
-        self.constants = inputs
-        self.length: int = self.cache.get_seq_length()
-        # Where the encoder's output can be masked, one graph serves many of its lengths.
-        size = 0 if self.memory is None else self.memory.shape[1]
-        self.memory_size = size + -size % _MEMORY_BUCKET if self.masks_memory else size
-        self.key: Hashable = (
-            *(len(self.tokens), layout(self.cache), self.memory_size),
-            *(tuple(self.by_token), tuple(sorted(self.constants.items()))),
-        )
-
-    @property
-    def obstacle(self) -> str | None:
-        shapes = [(self.mask, (self.length + 1,)), *((t, (1,)) for t in self.by_token.values())]
-        if self.masks_memory:
-            shapes.append((self.memory_mask, self.memory.shape[1:2]))
-        if any(tensor is not None and tensor.shape[1:] != shape for tensor, shape in shapes):
-            return "a mask or the positions have an unusual shape"
-        odd = [name for name, value in self.constants.items() if not isinstance(value, _CONSTANTS)]
-        return f"each step takes {odd[0]}" if odd else None
-
-    def new_decoder(self, capacity: int) -> Decoder:
-        return _Decoder(self, capacity)
-
-    def peek(self, model: nn.Module) -> Tensor:
-        cache = unchanging(self._inputs[self.cache_name])
-        return model(**self._inputs | {self.cache_name: cache}, return_dict=True).logits[:, -1]
-
-    def lend_cache(self, recall: Callable[[], None]) -> Callable[[], None] | None:
-        return Loan(self._inputs[self.cache_name], recall).end if self._is_cache_shared else None
+def _is_overridden(model: PreTrainedModel, name: str) -> bool:
+    return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
 
 
-class _Decoder(Decoder[_Request]):
-    def __init__(self, request: _Request, capacity: int) -> None:
-        super().__init__(request, capacity)
-        batch, device = len(request.tokens), request.tokens.device
+def _replaced(arguments: dict[str, Any], old: object, new: object) -> dict[str, Any]:
+    return {name: new if value is old else value for name, value in arguments.items()}
 
-        def ones(*shape: int, dtype: torch.dtype = torch.bool) -> Tensor:
-            return torch.ones(batch, *shape, dtype=dtype, device=device)
 
-        with lasting_tensors():
-            self._mask = ones(capacity)
-            self._by_token = {name: ones(1, dtype=t.dtype) for name, t in request.by_token.items()}
-            self._cache = KVCache(request.cache, capacity, device, memory_size=request.memory_size)
-            self._inputs = {
-                **request.constants,
-                **self._by_token,
-                f"{request.prefix}input_ids": self._tokens,
-                f"{request.prefix}attention_mask": self._mask,
-            }
-            if request.cross is not None:
-                size, memory = request.memory_size, request.memory
-                # Its keys and values are in the cache, so only its shape is read.
-                memory = memory.new_zeros(()).expand(batch, size, memory.shape[2])
-                self._inputs["encoder_outputs"] = BaseModelOutput(memory)
-                if request.masks_memory:
-                    self._inputs["attention_mask"] = ones(1, 1, size)
-        self._cache_name = request.cache_name
+def _facts_of(cache: object) -> dict[str, Any]:
+    """What stays true of a cache from step to step, and transformers asks of it."""
+    names = (name for name in ("is_compileable", "is_linear") if hasattr(cache, name))
+    facts = {name: getattr(cache, name) for name in names}
+    return facts | {"is_true": bool(cache)}
 
-    @property
-    def nbytes(self) -> int:
-        return self._cache.nbytes
 
-    def step(self, tokens: Tensor) -> Tensor:
-        self._cache.make_room(self.length, 1)
-        return super().step(tokens)
+class _AbsentCache:
+    """Stands for a cache whose tokens are in a graph's. Few questions leave them there."""
 
-    def give_back(self, request: _Request) -> None:
-        self._cache.give_back(request.cache, self.length)
+    _cache: Any
+    _length: int
+    _recall: Callable[[], None]
+    is_true: bool
 
-    def _load(self, request: _Request) -> None:
-        self._mask.fill_(True)
-        if request.mask is not None:
-            self._mask[:, : self.length + 1] = request.mask
-        if request.masks_memory:
-            mask, size = self._inputs["attention_mask"][:, 0, 0], request.memory.shape[1]
-            mask[:, :size] = True if request.memory_mask is None else request.memory_mask
-            mask[:, size:] = False
-        self._cache.fill(request.cache, self.length)
+    def __init__(
+        self, cache: object, length: int, facts: dict[str, Any], recall: Callable[[], None]
+    ) -> None:
+        vars(self).update(facts, _cache=cache, _length=length, _recall=recall)
 
-    def _rewind(self, request: _Request) -> None:
-        self._cache.length.fill_(request.length)
-        self._tokens.copy_(request.tokens)
-        for name, tensor in self._by_token.items():
-            tensor.copy_(request.by_token[name])
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._cache)
 
-    def _forward(self, model: nn.Module) -> Tensor:
-        with self._cache.step(1) as cache:
-            logits = model(**self._inputs, **{self._cache_name: cache}, return_dict=True).logits
-        for name, tensor in self._by_token.items():
-            if name.endswith("position_ids"):
-                tensor.add_(1)
-        return logits[:, -1]
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._length
+
+    def __bool__(self) -> bool:
+        return self.is_true
+
+    def _recalled(self) -> Any:
+        self._recall()
+        return self._cache
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._recalled(), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._recalled(), name, value)
+
+    def __len__(self) -> int:
+        return len(self._recalled())
+
+    def __getitem__(self, index: int) -> object:
+        return self._recalled()[index]

@@ -199,7 +199,7 @@ def test_graphs_do_not_keep_a_model_alive(tiny):
     gc.disable()
     try:
         watched = [weakref.ref(model), weakref.ref(model.model.norm.weight.untyped_storage())]
-        watched.append(weakref.ref(model.generate.graphs._cache._idle[0]._logits.untyped_storage()))
+        watched.append(weakref.ref(model.generate.graphs._cache._idle[0]))
         del model
         assert [reference() for reference in watched] == [None] * 3
     finally:

@@ -1,0 +1,238 @@
+"""A step of transformers' as a graph takes it: on tensors that keep their shapes and places."""
+
+import copy
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+
+from opdeck.graphs.capture import CaptureError, lasting_tensors
+from opdeck.inject.decode.decoder import Decoder
+
+from .kv_cache import KVCache, Loan, cache_obstacle, halves, layout, unchanging
+
+_CONSTANTS = (type(None), bool, int, float, str)
+_MEMORY_BUCKET = 64
+# transformers' own loop adds one to these at each step, and leaves a step's other tensors alone.
+_POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
+# Their last dimension counts the step's tokens.
+_BY_TOKEN = (*_POSITIONS, "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
+
+
+class StepRequest:
+    """The arguments of a step, sorted by what a graph does with them."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        inputs: dict[str, Any],
+        cache: object,
+        length: int,
+        *,
+        most_tokens: int,
+        is_cache_shared: bool,
+        are_outputs_read: bool,
+    ) -> None:
+        self.cache, self.most_tokens = cache, most_tokens
+        self.cache_name = next(name for name, value in inputs.items() if value is cache)
+        self._is_cache_shared, self.are_outputs_read = is_cache_shared, are_outputs_read
+        is_pair = model.config.is_encoder_decoder
+        self.prefix = "decoder_" if is_pair else ""
+        self.masks_memory = is_pair and _masks_memory(model)
+        self._takes_mask = f"{self.prefix}attention_mask" in _parameters_of(type(model))
+        self._sort(inputs, length)
+        self.key: Hashable = (self._form, layout(cache), most_tokens, are_outputs_read)
+
+    def _sort(self, inputs: dict[str, Any], length: int) -> None:
+        self._inputs, self.length = inputs, length
+        rest = {name: value for name, value in inputs.items() if value is not None}
+        del rest[self.cache_name]
+        self.tokens: Tensor = rest.pop(f"{self.prefix}input_ids", None)
+        self.mask: Tensor | None = rest.pop(f"{self.prefix}attention_mask", None)
+        self.has_mask = self._takes_mask or self.mask is not None
+        self.memory: Tensor | None = None
+        if halves(self.cache)[1] is not None and "encoder_outputs" in rest:
+            self.memory = rest.pop("encoder_outputs")[0]
+        self.memory_size = 0 if self.memory is None else self.memory.shape[1]
+        self.memory_mask: Tensor | None = None
+        if self.masks_memory and self.memory is not None:  # one graph serves many lengths
+            self.memory_mask = rest.pop("attention_mask", None)
+            self.memory_size += _MEMORY_BUCKET - self.memory_size % _MEMORY_BUCKET
+        self.tensors: dict[str, Tensor] = {n: v for n, v in rest.items() if isinstance(v, Tensor)}
+        self.constants = {n: v for n, v in inputs.items() if v is None}
+        self.constants |= {n: v for n, v in rest.items() if n not in self.tensors}
+
+    @property
+    def _form(self) -> Hashable:
+        """All that a graph builds in, but for the cache and the number of tokens."""
+        shapes = [
+            (name, tensor.dtype, tensor.shape[:-1] if name in _BY_TOKEN else tensor.shape)
+            for name, tensor in self.tensors.items()
+        ]
+        constants = [
+            (name, value)
+            for name, value in self.constants.items()
+            if value is not None and (name != "logits_to_keep" or self.most_tokens == 1)
+        ]
+        batch = None if self.tokens is None else len(self.tokens)
+        return (batch, self.has_mask, self.memory_size, tuple(shapes), tuple(constants))
+
+    def obstacle(self, count: int) -> str | None:
+        if self.tokens is None or self.tokens.shape[1:] != (count,):
+            return "a step takes more than its new tokens"
+        batch = len(self.tokens)
+        masks = [(self.mask, self.length + count)]
+        if self.memory is not None:
+            masks.append((self.memory_mask, self.memory.shape[1]))
+        for mask, size in masks:
+            if mask is not None and getattr(mask, "shape", None) != (batch, size):
+                return "its mask has an unusual shape"
+        for name, tensor in self.tensors.items():
+            if name in _BY_TOKEN and tensor.shape[-1:] != (count,):
+                return f"its {name} have an unusual shape"
+        odd = [name for name, value in self.constants.items() if not isinstance(value, _CONSTANTS)]
+        return f"each step takes {odd[0]}" if odd else None
+
+    def followed_by(self, inputs: dict[str, Any], length: int, count: int) -> "StepRequest | None":
+        """The request for a later step, if the same decoder can serve it."""
+        if inputs.get(self.cache_name) is not self.cache:
+            return None
+        later = copy.copy(self)
+        later._sort(inputs, length)
+        is_alike = later.obstacle(count) is None and later._form == self._form
+        return later if is_alike and later.memory is self.memory else None
+
+    def new_decoder(self, capacity: int) -> Decoder:
+        return _Decoder(self, capacity)
+
+    def peek(self, model: nn.Module) -> Tensor:
+        inputs = self._inputs | {self.cache_name: unchanging(self.cache)}
+        return model(**inputs, return_dict=True).logits[:, -self.tokens.shape[1] :]
+
+    def lend_cache(self, recall: Callable[[], None]) -> Callable[[], None] | None:
+        return Loan(self.cache, recall).end if self._is_cache_shared else None
+
+
+@cache
+def _parameters_of(kind: type[nn.Module]) -> frozenset[str]:
+    """Those of its `forward` and its bases', to which a subclass may hand any on."""
+    forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    return frozenset(name for each in forwards for name in inspect.signature(each).parameters)
+
+
+def _masks_memory(model: PreTrainedModel) -> bool:
+    """Whether its cross-attention takes the input's mask. That of sound is scaled down first."""
+    takes_mask = "encoder_attention_mask" in _parameters_of(type(model.get_decoder()))
+    return takes_mask and model.main_input_name == "input_ids"
+
+
+class _Decoder(Decoder[StepRequest]):
+    def __init__(self, request: StepRequest, capacity: int) -> None:
+        super().__init__(request, capacity)
+        batch, device = len(request.tokens), request.tokens.device
+        self._cache_name, self._tokens_name = request.cache_name, f"{request.prefix}input_ids"
+        self._are_outputs_read = request.are_outputs_read
+        self._has_recurrent_state = cache_obstacle(request.cache, 2) is not None
+        self._by_count: dict[int, dict[str, Any]] = {}  # the arguments that differ with it
+        self._shared: dict[str, Any] = {}
+        with lasting_tensors():
+            # The last column is for the places of a window that hold no token.
+            self._mask = torch.ones(batch, capacity + 1, dtype=torch.bool, device=device)
+            if request.has_mask:
+                self._shared[f"{request.prefix}attention_mask"] = self._mask
+            size, self._memory_mask = request.memory_size, None
+            self._cache = KVCache(request.cache, capacity, device, request.most_tokens, size)
+            if (memory := request.memory) is not None:
+                # Its keys and values are in the cache, so only its shape is read.
+                memory = memory.new_zeros(()).expand(batch, size, memory.shape[2])
+                self._shared["encoder_outputs"] = BaseModelOutput(memory)
+                if request.masks_memory:  # transformers asks the host about a mask of two axes
+                    self._memory_mask = self._mask.new_ones(batch, 1, 1, size)
+                    self._shared["attention_mask"] = self._memory_mask
+
+    @property
+    def nbytes(self) -> int:
+        return self._cache.nbytes
+
+    def feed(self, request: StepRequest) -> None:
+        count, self.length = request.tokens.shape[1], request.length
+        tensors = request.tensors | {self._tokens_name: request.tokens}
+        with lasting_tensors():
+            if count not in self._by_count:
+                own = {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items()}
+                own[self._tokens_name] = own[self._tokens_name].long()
+                self._by_count[count] = request.constants | own
+            for name, tensor in tensors.items():
+                self._by_count[count][name].copy_(tensor)
+            self._cache.length.fill_(request.length)
+            self._mask.fill_(True)
+            if request.mask is not None:
+                self._mask[:, : request.length + count] = request.mask
+            if self._memory_mask is not None:
+                mask, size = self._memory_mask[:, 0, 0], request.memory.shape[1]
+                mask[:, :size] = True if request.memory_mask is None else request.memory_mask
+                mask[:, size:] = False
+
+    def feed_token(self, tokens: Tensor) -> None:
+        self._by_count[1][self._tokens_name].copy_(tokens)
+
+    def load(self, request: StepRequest) -> None:
+        with lasting_tensors():
+            self._cache.fill(request.cache, request.length)
+
+    def give_back(self, request: StepRequest) -> None:
+        self._cache.give_back(request.cache, self.length)
+
+    def reorder(self, rows: Tensor, start: int) -> None:
+        self._cache.reorder(rows, self.length, start)
+
+    def cut_back(self, count: int) -> None:
+        self._cache.crop(self.length - count)
+        self.length -= count
+
+    def checkpoint(self) -> Callable[[], None]:
+        length = self.length
+        restore = self._cache.snapshot() if self._has_recurrent_state else None
+
+        def take_back() -> None:
+            self.length = length
+            if restore is not None:
+                restore()
+
+        return take_back
+
+    def _make_room(self, count: int) -> None:
+        self._cache.make_room(self.length, count)
+
+    def _positions(self, count: int) -> list[Tensor]:
+        inputs = self._by_count[count]
+        return [inputs[name] for name in _POSITIONS if inputs.get(name) is not None]
+
+    def _snapshot(self, count: int) -> Callable[[], None]:
+        restore = self._cache.snapshot()
+        kept = [(tensor, tensor.clone()) for tensor in self._positions(count)]
+
+        def undo() -> None:
+            restore()
+            for tensor, before in kept:
+                tensor.copy_(before)
+
+        return undo
+
+    def _forward(self, model: nn.Module, count: int) -> Tensor:
+        with self._cache.step(count) as cache:
+            inputs = self._by_count[count] | self._shared | {self._cache_name: cache}
+            outputs = model(**inputs, return_dict=True)
+        others = {name for name, value in outputs.items() if value is not cache}
+        if len(others) == len(outputs):
+            raise CaptureError("each step makes a new cache")
+        if self._are_outputs_read and (others := others - {"logits", "encoder_last_hidden_state"}):
+            raise CaptureError(f"it may carry its {min(others)} from step to step")
+        for tensor in self._positions(count):
+            tensor.add_(count)
+        return outputs.logits[:, -count:]
