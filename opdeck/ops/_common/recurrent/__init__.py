@@ -1,0 +1,1 @@
+"""What the ops share that carry a state from token to token, and write it in place."""

@@ -1,0 +1,14 @@
+"""The call that is timed: a prompt in a Mamba-2 layer."""
+
+from collections.abc import Iterator
+
+import torch
+
+from opdeck.op_builder import Sample
+
+from .samples import Sizes, call
+
+
+def workload(generator: torch.Generator) -> Iterator[Sample]:
+    sizes = Sizes(batch=1, tokens=64, heads=24, head_channels=64, groups=1, size=128)
+    yield call(generator, sizes, torch.bfloat16)
