@@ -91,6 +91,7 @@ ANY_LENGTH = {
     "fake_quantize_": ["x"],
     "group_range": ["x"],
     "encode": ["x"],
+    "causal_conv_": ["weight", "state"],
     "weight_rows": ["indices"],
     "expert_linear": ["choices"],
     "planar_rows": ["indices"],

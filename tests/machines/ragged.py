@@ -12,6 +12,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
+from opdeck.ops.causal_conv import samples as conv_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
@@ -20,6 +21,7 @@ from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
 from opdeck.ops.replay.reference import AT_LEAST, COPY
+from opdeck.ops.selective_scan import samples as scan_samples
 
 DTYPES = st.sampled_from(FLOAT_TYPES)
 WIDTHS = st.integers(1, 70) | st.integers(71, 700)
@@ -171,10 +173,25 @@ def rotary(draw, generator):
     ]
 
 
+def causal_conv(draw, generator):
+    shape, taps = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS)), draw(st.integers(1, 6))
+    sizes = (shape, taps, taps + draw(st.integers(-1, 2)))
+    return [conv_samples.call(generator, *sizes, draw(DTYPES), is_plain=draw(st.booleans()))]
+
+
+def selective_scan(draw, generator):
+    groups, head_channels = draw(FEW), draw(st.just(1) | st.integers(2, 21))
+    heads = groups * draw(st.integers(1, 21 // head_channels + 1))
+    leading, size = (draw(FEW), draw(st.integers(0, 9))), draw(st.integers(1, 70))
+    sizes = scan_samples.Sizes(*leading, heads, head_channels, groups, size)
+    return [scan_samples.call(generator, sizes, draw(DTYPES), is_plain=draw(st.booleans()))]
+
+
 MAKERS = {
     maker.__name__: maker
     for maker in (
         activation,
+        causal_conv,
         embedding_training,
         float_quantizer,
         all_reduce,
@@ -185,6 +202,7 @@ MAKERS = {
         quantizer,
         replay,
         rotary,
+        selective_scan,
     )
 } | {op: partial(optimizer, op) for op in ("adagrad", "adam", "lamb", "lion")}
 

@@ -136,6 +136,7 @@ BAD_CALLS = {
     "add_layer_norm": lambda f: f(X, X, X),
     "add_rms_norm": lambda f: f(X, X, X),
     "bias_activation": lambda f: f(X, activation="tanh"),
+    "causal_conv": lambda f: f(X, X),
     "decode_attention": lambda f: f(X, X, X),
     "dequantize": lambda f: f(X),
     "dequantize_embedding_rows": lambda f: f(X, 32),
@@ -154,6 +155,7 @@ BAD_CALLS = {
     "quantize_float": lambda f: f(X, "fp5"),
     "quantized_linear": lambda f: f(X[:, 1:], ops.pack_weight(X)),
     "rms_norm": lambda f: f(X, X),
+    "selective_scan": lambda f: f(X, X, X, X, X),
     "split_rotary": lambda f: f(X, X, X, 1, 1),
     "tiled_attention": lambda f: f(X, X, X),
 }

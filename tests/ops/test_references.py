@@ -73,6 +73,38 @@ def split_rotary(qkv, cos, sin, heads, kv_heads):
     return *apply_rotary_pos_emb(q, k, cos.double(), sin.double()), v
 
 
+def causal_conv_(x, weight, bias, silu, state):
+    inputs, tokens = torch.cat([state, x.mT], 2), x.shape[1]
+    state[...] = inputs[..., tokens:]
+    if not x.numel():
+        return x
+    y = F.conv1d(*doubled(inputs, weight[:, None], bias), groups=len(weight))[..., -tokens:].mT
+    return F.silu(y) if silu else y
+
+
+def selective_scan_(x, dt, A, B, C, D, gate, dt_bias, softplus, least, most, state):
+    """As sums over the earlier tokens, and not as a recurrence."""
+    x, dt, A, B, C, D, gate, dt_bias = doubled(x, dt, A, B, C, D, gate, dt_bias)
+
+    def by_channel(tensor, dim):
+        return tensor.repeat_interleave(x.shape[2] // tensor.shape[dim], dim)
+
+    dt = dt if dt_bias is None else dt + dt_bias
+    dt = by_channel((dt.exp().log1p() if softplus else dt).clamp(least, most), 2)[..., None]
+    logs = dt * by_channel(A if A.dim() == 2 else A[:, None], 0)
+    added, y = dt * x[..., None] * by_channel(B, 2), torch.zeros_like(x)
+    current = first = state.double()
+    for end in range(1, x.shape[1] + 1):
+        since = logs[:, :end].flip(1).cumsum(1).flip(1)
+        current = first * since[:, 0].exp() + (added[:, :end] * (since - logs[:, :end]).exp()).sum(
+            1
+        )
+        y[:, end - 1] = (current * by_channel(C[:, end - 1], 1)).sum(-1)
+    state[...] = current
+    y = y if D is None else y + x * by_channel(D, 0)
+    return y if gate is None else y * F.silu(gate)
+
+
 def doubled(*tensors):
     return [t if t is None else t.double() for t in tensors]
 

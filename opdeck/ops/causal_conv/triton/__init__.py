@@ -30,7 +30,7 @@ def causal_conv_(
             *(weight.contiguous(), contiguous(bias), state, *state.stride(), y),
             *(tokens, channels, kept, tiles, blocks, weight.shape[1], silu),
             *(tile, _CHANNELS, min(power_of_two(kept), _TOKENS)),
-            num_warps=4,
+            num_warps=4 if tile == 1 else 8,
         )
     return y
 

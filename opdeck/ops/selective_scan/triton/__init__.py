@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opdeck.op_builder import Sample
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
-from opdeck.ops._common.triton import contiguous, divide_up, launch, power_of_two, warps_for
+from opdeck.ops._common.triton import contiguous, divide_up, launch, power_of_two
 
 from . import programs
 
@@ -43,7 +43,7 @@ def selective_scan_(
             *(contiguous(dt_bias), dt_min, dt_max, state, *state.stride(), y),
             *(tokens, channels, channels // dt.shape[2], groups, size, blocks),
             *(A.dim() == 2, dt_softplus, rows, block),
-            num_warps=warps_for(rows * block),
+            num_warps=4,
         )
     return y
 

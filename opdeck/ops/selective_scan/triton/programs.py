@@ -29,20 +29,24 @@ def scan(
 ):  # fmt: skip
     sequence = program() // blocks // groups
     group = program() // blocks % groups
-    row = program() % blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    row = program() % blocks * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, BLOCK)[None, :].to(tl.int64)
     is_row = row < channels // groups
     is_column = column < size
-    is_value = is_row & is_column
+    is_value = is_row[:, None] & is_column
     channel = group * (channels // groups) + row
     head = channel // head_channels
 
-    rates = load(A + head * size + column, is_value) if IS_MAMBA_1 else load(A + head, is_row)
+    if IS_MAMBA_1:
+        rates = load(A + head[:, None] * size + column, is_value)
+    else:
+        rates = load(A + head, is_row)[:, None]
     if D is not None:
         skip = load(D + head, is_row)
     if dt_bias is not None:
         step_bias = load(dt_bias + head, is_row)
-    places = state + sequence * state_sequence + channel * state_channel + column * state_column
+    rows = state + sequence * state_sequence + channel * state_channel
+    places = rows[:, None] + column * state_column
     values = load(places, is_value)
     xs = x + sequence * x_sequence + channel * x_channel
     dts = dt + sequence * dt_sequence + head * dt_head
@@ -57,10 +61,9 @@ def scan(
             step = _softplus(step)
         step = tl.where(step < dt_min, dt_min, tl.where(step > dt_max, dt_max, step))  # keeps NaN
         given = load(xs + token * x_token, is_row)
-        values = values * tl.exp(step * rates) + step * given * load(
-            bs + token * b_token, is_column
-        )
-        result = tl.sum(values * load(cs + token * c_token, is_column), 1, keep_dims=True)
+        added = (step * given)[:, None] * load(bs + token * b_token, is_column)
+        values = values * tl.exp(step[:, None] * rates) + added
+        result = tl.sum(values * load(cs + token * c_token, is_column), 1)
         if D is not None:
             result += given * skip
         if gate is not None:
