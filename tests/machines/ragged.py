@@ -13,6 +13,7 @@ from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.causal_conv import samples as conv_samples
+from opdeck.ops.delta_rule import samples as delta_rule_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
@@ -39,6 +40,14 @@ def activation(draw, generator):
     bias = normal(generator, x.shape[-1], dtype=x.dtype) if draw(st.booleans()) else None
     biased = Sample("bias_activation", (x, bias, draw(st.integers(0, 4)), draw(st.booleans())))
     return [Sample("gated_silu", (x,)), Sample("gelu", (x,)), biased]
+
+
+def delta_rule(draw, generator):
+    key_heads, tokens = draw(FEW), draw(st.integers(0, 5) | st.integers(63, 66))
+    head = draw(st.integers(1, 40)), draw(st.integers(1, 70))
+    sizes = delta_rule_samples.Sizes(draw(FEW), tokens, key_heads, key_heads * draw(FEW), *head)
+    both = delta_rule_samples.both_operators(generator, sizes, draw(DTYPES), draw(st.booleans()))
+    return list(both)
 
 
 def embedding_training(draw, generator):
@@ -138,7 +147,11 @@ def linear(draw, generator):
 def norm(draw, generator):
     x = normal(generator, *draw(LEADING), draw(WIDTHS), dtype=draw(DTYPES))
     parameters = draw(st.sampled_from([None, x.dtype, torch.float32]))
-    return norm_samples._every_operator(generator, "", x, parameters)
+    weight = normal(generator, x.shape[-1], dtype=parameters) if parameters else None
+    size = draw(st.sampled_from([n for n in range(1, 701) if x.shape[-1] % n == 0]))
+    gating = (x.flip(-1), weight, 1e-5, size, draw(st.booleans()), draw(st.booleans()))
+    plain = norm_samples._every_operator(generator, "", x, parameters)
+    return [*plain, Sample("gated_norm", (x, *gating))]
 
 
 def quantizer(draw, generator):
@@ -192,6 +205,7 @@ MAKERS = {
     for maker in (
         activation,
         causal_conv,
+        delta_rule,
         embedding_training,
         float_quantizer,
         all_reduce,

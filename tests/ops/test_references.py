@@ -116,6 +116,35 @@ def norm(x, weight, bias, eps, rms):
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
+def gated_norm(x, gate, weight, eps, group_size, gate_first, sigmoid):
+    x, gate, weight = doubled(x, gate, weight)
+    share = torch.special.expit(gate) * (1 if sigmoid else gate)
+    groups = (x * share if gate_first else x).split(group_size, -1)
+    y = torch.cat([F.rms_norm(group, [group_size], eps=eps) for group in groups], -1)
+    return y * (1 if gate_first else share) * (1 if weight is None else weight)
+
+
+def gated_delta_rule(query, key, value, log_decay, beta, state, scale, normalize):
+    """As the paper has it: the state is multiplied by a decayed Householder matrix."""
+    query, key, value, log_decay, beta = doubled(query, key, value, log_decay, beta)
+    (batch, tokens, heads, width), size = value.shape, key.shape[3]
+    final = torch.zeros(batch, heads, size, width).double() + (0 if state is None else state)
+    y = torch.zeros_like(value)
+    for b, h, t in np.ndindex(batch, heads, tokens):
+        q, k = (x[b, t, h * key.shape[2] // heads] for x in (query, key))
+        if normalize:
+            q, k = (x / math.hypot(x.norm(), 1e-3) for x in (q, k))
+        kept = log_decay[b, t, h].exp() * (torch.eye(size) - beta[b, t, h] * k.outer(k))
+        final[b, h] = kept @ final[b, h] + beta[b, t, h] * k.outer(value[b, t, h])
+        y[b, t, h] = scale * q @ final[b, h]
+    return y, final
+
+
+def gated_delta_rule_(*args):
+    y, args[5][...] = gated_delta_rule(*args)
+    return y
+
+
 def norm_forward(x, weight, bias, eps, rms):
     mean = x.double().mean(-1) * (not rms)
     spread = ((x.double() - mean[..., None]) ** 2).mean(-1)

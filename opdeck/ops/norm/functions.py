@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.tensors import FLOAT_TYPES, is_autocasting
+from opdeck.op_builder.checks import require
 from opdeck.op_builder.selection.dispatch import has_kernel
 
-from .operators import NormBuilder, add_norm, autocast_widens, norm
+from .operators import NormBuilder, add_norm, autocast_widens, gated_norm, norm
 
 _norm = norm.call  # a tenth faster than calling the object, on one row
 
@@ -40,6 +41,27 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(x + residual), x + residual)` in one pass."""
     return _add_and_normalize(x, residual, weight, None, eps, True)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    group_size: int | None = None,
+    gate_first: bool = False,
+    activation: str = "silu",
+) -> Tensor:
+    """`rms_norm(x) * activation(gate)`, or with `gate_first`, `rms_norm(x * activation(gate))`.
+
+    Each run of `group_size` values has its own mean. The activation is "silu" or "sigmoid".
+    """
+    is_known = activation in ("silu", "sigmoid")
+    require(is_known, 'activation must be "silu" or "sigmoid", not ', repr(activation))
+    if group_size is None:
+        group_size = max(x.shape[-1], 1) if x.dim() else 1
+    return gated_norm(x, gate, weight, eps, group_size, gate_first, activation == "sigmoid")
 
 
 def fastest_norm(

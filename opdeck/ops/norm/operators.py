@@ -18,7 +18,14 @@ from opdeck._utils.torch_internals import (
     without_modes,
 )
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_rows, check_shape
+from opdeck.op_builder.checks import (
+    Output,
+    check_dtype,
+    check_floats,
+    check_rows,
+    check_shape,
+    require,
+)
 from opdeck.op_builder.sharding import Placements, along_rows, leading_shards
 
 from . import reference
@@ -68,6 +75,18 @@ def _forward_outputs(x: Tensor, *args: Any) -> tuple[Any, ...]:
     *residual, weight, bias, _, _ = args
     statistic = _check(x, dict(zip(["residual"], residual, strict=False)), weight=weight, bias=bias)
     return x, *residual, statistic, statistic
+
+
+def _gated_output(
+    x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, group_size: int, *_: bool
+) -> Tensor:
+    _check(x, {"gate": gate}, weight=weight)
+    width = x.shape[-1]
+    divides = group_size > 0 and width % group_size == 0
+    require(
+        divides, "group_size must divide x's width of ", width, ", which ", group_size, " does not"
+    )
+    return x
 
 
 def _backward_outputs(grad: Tensor, grad_sum: Tensor | None, x: Tensor, *args: Any) -> list[Output]:
@@ -145,9 +164,17 @@ add_norm = Operator(
     sharding=along_rows("x", "residual"),
     replayable=True,
 )
+gated_norm = Operator(
+    "gated_norm(Tensor x, Tensor gate, Tensor? weight, float eps, int group_size, bool gate_first,"
+    " bool sigmoid) -> Tensor",
+    outputs=_gated_output,
+    reference=reference.gated_norm,
+    sharding=along_rows("x", "gate"),
+    replayable=True,
+)
 
 
 class NormBuilder(OpBuilder):
     NAME = "norm"
     sources = ("cpu/kernel.cpp",)
-    operators = (norm, add_norm, _norm_forward, _add_norm_forward, _norm_backward)
+    operators = (norm, add_norm, gated_norm, _norm_forward, _add_norm_forward, _norm_backward)

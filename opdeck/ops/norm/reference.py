@@ -1,6 +1,7 @@
 """The norms in plain torch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import force_rounding
@@ -56,6 +57,24 @@ def add_norm(
     x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> tuple[Tensor, Tensor]:
     return add_norm_forward(x, residual, weight, bias, eps, rms)[:2]
+
+
+def gated_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    group_size: int,
+    gate_first: bool,
+    sigmoid: bool,
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    gate = gate.to(wide.dtype)
+    gated = wide * (gate.sigmoid() if sigmoid else F.silu(gate))
+    groups = (x.shape[-1] // group_size, group_size)
+    rstd = _reciprocal_root((gated if gate_first else wide).unflatten(-1, groups), eps)
+    y = (gated.unflatten(-1, groups) * rstd.unsqueeze(-1)).flatten(-2)
+    return (y if weight is None else y * weight).to(x.dtype)
 
 
 def norm_backward(

@@ -17,9 +17,11 @@ _EPS = 1e-5
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    if quick:
-        yield from _quick(generator)
-        return
+    yield from _quick(generator) if quick else _full(generator)
+    yield from _gated(generator, quick)
+
+
+def _full(generator: torch.Generator) -> Iterator[Sample]:
     for dtype in FLOAT_TYPES:
         x = scaled_rows(generator, 3, 83, dtype=dtype)
         yield from _every_operator(generator, f"3x83 {dtype}", x, dtype, eps=1e-6)
@@ -56,6 +58,28 @@ def _quick(generator: torch.Generator) -> Iterator[Sample]:
     # Rows that take several blocks, and whose variance is lost if it is taken as E[x²] - E[x]².
     shifted = 300 + normal(generator, 3, 1100, dtype=fp32)
     yield from _every_operator(generator, "a mean of 300", shifted, fp32, (False,), weighted=False)
+
+
+def _gated(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    fp32, bf16, fp16 = FLOAT_TYPES
+    # The shape, the dtypes of x and of the weight, eps, the group's size, gate_first and sigmoid
+    cases = [
+        ((19, 249), fp32, fp32, 1e-5, 83, False, False),
+        ((3, 512), bf16, bf16, 1e-6, 256, True, False),
+        ((3, 400), fp16, None, 1e-2, 400, False, True),
+    ]
+    if not quick:
+        cases += [
+            ((2, 3, 40), bf16, fp32, 0.1, 1, True, True),
+            ((0, 8), fp32, None, 1.0, 4, True, True),
+        ]
+        cases += [((5, 8200), fp32, fp32, 1e-6, 8200, True, False)]
+    for shape, dtype, parameters, *options in cases:
+        x = scaled_rows(generator, *shape, dtype=dtype)
+        gate = 3 * normal(generator, *shape, dtype=dtype)
+        weight = normal(generator, shape[-1], dtype=parameters) if parameters else None
+        sample = Sample("gated_norm", (x, gate, weight, *options), f"{shape} {dtype}")
+        yield strided(sample) if shape[-1] % 2 else sample
 
 
 def _every_operator(

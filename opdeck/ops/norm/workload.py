@@ -18,6 +18,7 @@ def workload(generator: torch.Generator) -> Iterator[Sample]:
     rest = (weight, None, 1e-6, True)
     yield Sample("norm", (x, *rest), label)
     yield Sample("add_norm", (x, residual, *rest), label, oracle=lambda *a: add_then_norm(*a)[:2])
+    yield Sample("gated_norm", (x, residual, weight, 1e-6, 128, False, False), label)
     yield Sample("norm_forward", (x, *rest), label)
     yield Sample("add_norm_forward", (x, residual, *rest), label, oracle=add_then_norm)
     _, mean, rstd = reference.norm_forward(x, *rest)

@@ -2,6 +2,7 @@
 #include <opdeck/binding.h>
 
 #include "core.h"
+#include "gated.h"
 
 namespace opdeck::norm {
 namespace {
@@ -104,6 +105,44 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> add_norm_forward(Tensor x, Tensor res
   return {y, total, mean, rstd};
 }
 
+template <class T, class P>
+void gated_rows(const Rows& x, const Rows& gate, const P* weight, const Tensor& output, int64_t size,
+                Gating how) {
+  const T *xs = x.data<T>(), *gates = gate.data<T>();
+  T* ys = mutable_data<T>(output);
+  const int64_t groups = x.width / size, items = x.count * groups;
+  const int64_t parts = std::min(thread_count(), divide_up(items, grain_for(2 * size)));
+  const int64_t room = divide_up(size, 16) * 16, x_stride = x.stride, gate_stride = gate.stride;
+  const Scratch<float> scratch(parts * room);
+  launch(parts, 1, [=, memory = scratch.get()](int64_t begin, int64_t end) {
+    for (int64_t item = items * begin / parts; item < items * end / parts; ++item) {
+      const int64_t row = item / groups, first = item % groups * size;
+      gated_group(xs + row * x_stride + first, gates + row * gate_stride + first,
+                  weight ? weight + first : nullptr, ys + item * size, size, how, memory + begin * room);
+    }
+  });
+}
+
+Tensor gated_norm(Tensor input, Tensor gate, OptionalTensor weight, double eps, int64_t group_size,
+                  bool gate_first, bool sigmoid) {
+  check_floats(input, "x");
+  const Rows x(input, "x");
+  check_like(gate, input, "gate");
+  const bool alike = is_ready(weight, x.width, input.scalar_type());
+  if (!alike) weight = as_fp32(weight, x.width, "weight");
+  OPDECK_CHECK(group_size > 0 && x.width % group_size == 0, "group_size must divide x's width of ",
+               x.width, ", which ", group_size, " does not");
+  const Tensor y = empty_like(input);
+  if (input.numel() == 0) return y;
+  const Rows gates(gate, "gate");
+  const Gating how{static_cast<float>(eps), gate_first, sigmoid};
+  with_float_type(input.scalar_type(), [&]<class T>(T) {
+    if (alike) return gated_rows<T>(x, gates, data<T>(weight), y, group_size, how);
+    gated_rows<T>(x, gates, data<float>(weight), y, group_size, how);
+  });
+  return y;
+}
+
 // A parameter's gradient, summed by each thread for itself. A thread adds a few rows at a time to
 // its total, which keeps the rounding error of a tall input small.
 class ColumnSums {
@@ -195,6 +234,7 @@ OPDECK_KERNELS(m) {
   using namespace opdeck::norm;
   m.impl("norm", TORCH_BOX(&norm));
   m.impl("add_norm", TORCH_BOX(&add_norm));
+  m.impl("gated_norm", TORCH_BOX(&gated_norm));
   m.impl("norm_forward", TORCH_BOX(&norm_forward));
   m.impl("add_norm_forward", TORCH_BOX(&add_norm_forward));
   m.impl("norm_backward", TORCH_BOX(&norm_backward));

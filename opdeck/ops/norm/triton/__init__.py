@@ -155,6 +155,24 @@ def _forward(
 
 
 @planned
+def gated_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    group_size: int,
+    gate_first: bool,
+    sigmoid: bool,
+) -> Tensor:
+    y, items = allocate(x, x.shape), x.numel() // group_size
+    height, block, warps = _tile(min(group_size, _BLOCK))
+    args = ((*as_rows(x), *as_rows(gate)), contiguous(weight), y, items, x.shape[-1] // group_size)
+    options = (group_size, float(eps), bool(gate_first), bool(sigmoid), height, block)
+    launch(programs.gated, x.device, divide_up(items, height), *args, *options, num_warps=warps)
+    return y
+
+
+@planned
 def norm_backward(
     grad: Tensor,
     grad_sum: Tensor | None,
@@ -214,6 +232,7 @@ def typical_calls() -> Iterator[Sample]:
         label, parameters = f"{name} {width}", (x[0], None if rms else x[0], 1e-5, rms)
         if width <= 4096:
             yield Sample("norm", (x, *parameters), label)
+            yield Sample("gated_norm", (x, x, x[0], 1e-5, 128, rms, False), label)
         yield Sample("add_norm_forward", (x, x, *parameters), f"add {label}")
         args = (x, x, x, statistic, statistic, x[0], every_gradient, rms)
         yield Sample("norm_backward", args, label)

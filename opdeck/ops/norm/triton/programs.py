@@ -103,6 +103,50 @@ def forward_wide(inputs, outputs, width, eps, RMS: tl.constexpr, BLOCK: tl.const
 
 
 @triton.jit
+def _gated(inputs, row, column, mask, SIGMOID: tl.constexpr):
+    """Some values, and the same times their gates' activation."""
+    x, x_stride, gate, gate_stride = inputs
+    values = load(x + row * x_stride + column, mask)
+    gates = load(gate + row * gate_stride + column, mask)
+    return values, values * ((1.0 if SIGMOID else gates) / (1 + tl.exp(-gates)))
+
+
+@triton.jit(do_not_specialize=["items"])
+def gated(
+    inputs,
+    weight,
+    y,
+    items,
+    groups,
+    size,
+    eps,
+    GATE_FIRST: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Takes ROWS of all the rows' groups: a pass for their means, and one to write them.
+
+    Here `inputs` is (x, its rows' stride, gate, its stride).
+    """
+    item = program() * ROWS + tl.arange(0, ROWS)[:, None]
+    row, first = item // groups, item % groups * size
+    lane = tl.arange(0, BLOCK)[None, :]
+    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, tl.cast(size, tl.int64), BLOCK):
+        mask = (item < items) & (start + lane < size)
+        plain, product = _gated(inputs, row, first + start + lane, mask, SIGMOID)
+        squares += product * product if GATE_FIRST else plain * plain
+    scale = tl.rsqrt(_row_means(squares, size) + eps)
+    for start in range(0, tl.cast(size, tl.int64), BLOCK):
+        mask = (item < items) & (start + lane < size)
+        values = _gated(inputs, row, first + start + lane, mask, SIGMOID)[1] * scale
+        if weight is not None:
+            values *= load(weight + first + start + lane, mask)
+        store(y + item * size + start + lane, values, mask)
+
+
+@triton.jit
 def backward_means(saved, means, width, BLOCK: tl.constexpr):
     """The two means over a row that its input gradient needs, where `backward` sees only a part."""
     grad, grad_stride, x, x_stride, mean, rstd, weight = saved
