@@ -1,8 +1,10 @@
 """Attention on our kernels, wherever they take the arguments."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.ops.attention import decode_attention, tiled_attention
@@ -36,6 +38,7 @@ def attend_on_kernel(
     causal: bool,
     bias: Tensor | None = None,
     cap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """As `attend`, or None if no kernel of ours takes these arguments."""
     dtype, length, tokens = query.dtype, query.shape[2], key.shape[2]
@@ -44,12 +47,14 @@ def attend_on_kernel(
         and dtype in FLOAT_TYPES
         and key.dtype is value.dtype is dtype
         and len(query) == len(key)
+        and key.shape[:3] == value.shape[:3]
         and (mask is None or _covers(mask, tokens, (torch.bool, dtype)))
         and (bias is None or _covers(bias, tokens, (dtype,)))
+        and (sinks is None or _are_sinks(sinks, query))
     ):
         return None
     if not query.is_cpu:
-        return None if bias is not None or cap else _one_token(query, key, value, mask, scale)
+        return None if bias is not None else _one_token(query, key, value, mask, scale, cap, sinks)
     if not has_tiled_kernel():
         return None
     causal = causal and mask is None and length > 1
@@ -59,24 +64,42 @@ def attend_on_kernel(
     if mask is not None and mask.dtype is dtype:
         bias = mask if bias is None else mask + bias
         mask = None
-    return tiled_attention(query, key, value, mask, bias, scale=scale, causal=causal, softcap=cap)
+    attention = partial(tiled_attention, scale=scale, causal=causal, softcap=cap, sinks=sinks)
+    if length == 1 and len(key) > 1 and key.stride(0) == value.stride(0) == 0:
+        # Beams that share their keys pass for a run of queries, so the keys are read once.
+        mask, bias = (None if t is None else t.transpose(0, 2) for t in (mask, bias))
+        return attention(query.transpose(0, 2), key[:1], value[:1], mask, bias).transpose(0, 1)
+    return attention(query, key, value, mask, bias)
 
 
 def _one_token(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    cap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor | None:
-    if query.shape[2] != 1 or value.shape != key.shape or query.is_meta:
+    if query.shape[2] != 1 or query.is_meta or (mask is not None and mask.shape[1:3] != (1, 1)):
         return None
-    if mask is not None and (mask.dtype is not torch.bool or mask.shape[1:3] != (1, 1)):
-        return None
-    if has_decoding_kernel(query.device.type):
-        return decode_attention(query, key, value, mask, scale)
+    is_plain = not cap and sinks is None and (mask is None or mask.dtype is torch.bool)
+    operator = "decode_attention" if is_plain else "adjusted_decode_attention"
+    if has_decoding_kernel(query.device.type, operator):
+        return decode_attention(query, key, value, mask, scale, softcap=cap, sinks=sinks)
     batch, heads, _, size = query.shape
-    if heads == key.shape[1]:
+    if heads == key.shape[1] or not is_plain:
         return None
     # The heads that share a key pass for a run of queries, so the cache is not copied for each.
     run = query.reshape(batch, key.shape[1], -1, size)
     return F.scaled_dot_product_attention(run, key, value, mask, scale=scale).reshape(batch, 1, -1)
+
+
+def _are_sinks(sinks: Tensor, query: Tensor) -> bool:
+    is_plain = type(sinks) in (Tensor, nn.Parameter) and sinks.device == query.device
+    return (
+        is_plain and sinks.shape == query.shape[1:2] and sinks.dtype in (query.dtype, torch.float)
+    )
 
 
 def _covers(tensor: object, tokens: int, dtypes: tuple[torch.dtype, ...]) -> bool:

@@ -32,7 +32,7 @@ def decode_attention(query, key, value, mask, scale):
     return y.transpose(1, 2).flatten(2)
 
 
-def attention(query, key, value, mask, bias, scale, causal, window, softcap):
+def attention(query, key, value, mask, bias, scale, causal, window, softcap, sinks=None):
     (batch, heads, length, _), tokens = query.shape, key.shape[2]
     y = torch.zeros(batch, length, heads, value.shape[3], dtype=torch.float64)
     shape = (batch, heads, length, tokens)
@@ -41,12 +41,23 @@ def attention(query, key, value, mask, bias, scale, causal, window, softcap):
     for b, h, t in np.ndindex(batch, heads, length):
         own, group = tokens - length + t, h * key.shape[1] // heads
         first, end = max(0, own - window + 1) if window else 0, own + 1 if causal else tokens
-        counts = (mask[b, h, t] & (bias[b, h, t] > -math.inf)).tolist()
+        counts = (mask[b, h, t] & (bias[b, h, t] > torch.finfo(bias.dtype).min)).tolist()
         seen = [k for k in range(first, end) if counts[k]]
         scores = key[b, group, seen].double() @ query[b, h, t].double() * scale
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-        y[b, t, h] = (scores + bias[b, h, t, seen]).softmax(0) @ value[b, group, seen].double()
+        weights = (scores := scores + bias[b, h, t, seen]).softmax(0)
+        if sinks is not None:
+            weights *= torch.sigmoid(scores.logsumexp(0) - sinks[h])
+        y[b, t, h] = weights @ value[b, group, seen].double()
     return y.flatten(2)
+
+
+attention_with_sinks = attention
+
+
+def adjusted_decode_attention(query, key, value, mask, scale, softcap, sinks):
+    limits = (None, mask) if mask is not None and mask.is_floating_point() else (mask, None)
+    return attention(query, key, value, *limits, scale, False, 0, softcap, sinks)
 
 
 def gelu(x):

@@ -13,7 +13,8 @@ from opdeck.ops.attention import operators as attention_operators
 from opdeck.ops.attention import stock
 
 BUILDER = create_op_builder("attention")
-KERNEL = Kernel("torch", {"attention": stock.attention, "decode_attention": stock.decode_attention})
+FOR_PROMPTS = dict.fromkeys(("attention", "attention_with_sinks"), stock.attention)
+KERNEL = Kernel("torch", {**FOR_PROMPTS, "decode_attention": stock.decode_attention})
 
 
 def last_query(sample):
@@ -25,14 +26,15 @@ def last_query(sample):
 @pytest.mark.parametrize("most_scores", [2**26, 3000], ids=["whole", "in pieces"])
 def test_it_passes_the_samples(monkeypatch, most_scores):
     monkeypatch.setattr(stock, "_MOST_SCORES", most_scores)
-    samples = [s for s in samples_of(BUILDER) if s.operator == "attention" or s.args[1].numel()]
+    samples = [s for s in samples_of(BUILDER) if s.operator in KERNEL.functions]
+    samples = [s for s in samples if s.operator in FOR_PROMPTS or s.args[1].numel()]
     query, key, value = torch.randn(1, 4, 9, 8), *torch.randn(2, 1, 2, 9, 8)
     for length in (9, 4):
         args = (query[:, :, -length:], key, value, None, None, 0.3, True, 0, 0.0)
         samples.append(Sample("attention", args))
     for sample in samples:
         check_sample(BUILDER, KERNEL, sample)
-        if sample.operator == "attention":
+        if sample.operator in FOR_PROMPTS:
             check_sample(BUILDER, KERNEL, last_query(sample))
 
 

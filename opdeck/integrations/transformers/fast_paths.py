@@ -50,12 +50,12 @@ class _FastPaths:
             return SwappedRMSNorm.__new__(SwappedRMSNorm)
         if role != "config":
             return _rebuild_method(role, *arguments)
-        config, replaced = arguments
+        config = arguments[0]  # earlier pickles also name the implementation that it replaced
         if is_too_old():
             return config
         from .fusion.attention import AttentionConfig
 
-        return AttentionConfig(config, replaced)
+        return AttentionConfig(config)
 
 
 extension = _FastPaths()

@@ -6,8 +6,10 @@ from opdeck.op_builder.contract.target import target_for
 from opdeck.op_builder.selection.dispatch import has_kernel, replayable_library
 
 from . import operators, stock
+from .reference import as_mask_and_bias
 
 _by_torch = operators.decode_attention.guarded(stock.decode_attention)
+_with_sinks_by_torch = operators.attention_with_sinks.guarded(stock.attention)
 
 
 def has_tiled_kernel() -> bool:
@@ -19,8 +21,8 @@ def has_tiled_kernel() -> bool:
     )
 
 
-def has_decoding_kernel(device_type: str) -> bool:
-    return has_kernel(operators.AttentionBuilder, "decode_attention", device_type)
+def has_decoding_kernel(device_type: str, operator: str = "decode_attention") -> bool:
+    return has_kernel(operators.AttentionBuilder, operator, device_type)
 
 
 def tiled_attention(
@@ -34,17 +36,21 @@ def tiled_attention(
     causal: bool = False,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Scaled dot-product attention, as `[batch, length, heads * value's size]`.
 
     `query` is `[batch, heads, length, size]`; `key` and `value` are `[batch, kv_heads, tokens, *]`.
     The bool `mask` and the added `bias` are `[batch or 1, heads or 1, length or 1, tokens]`. The
     queries are the last tokens: `causal` hides each one's later keys, and `window` all earlier
-    ones but so many, its own included. A query that sees no key gives zero.
+    ones but so many, its own included. A query that sees no key gives zero. `sinks` are one more
+    score for each head, whose weight goes to no value.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
-    operator = operators.attention if query.is_cpu else operators.attention_on_device
-    return operator(query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)
+    args = (query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)
+    if sinks is None:
+        return (operators.attention if query.is_cpu else operators.attention_on_device)(*args)
+    return (operators.attention_with_sinks if query.is_cpu else _with_sinks_by_torch)(*args, sinks)
 
 
 def decode_attention(
@@ -53,13 +59,23 @@ def decode_attention(
     value: Tensor,
     mask: Tensor | None = None,
     scale: float | None = None,
+    *,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Scaled dot-product attention of one token, as `[batch, 1, heads * size]`.
+    """Scaled dot-product attention of one token, as `[batch, 1, heads * value's size]`.
 
-    `query` is `[batch, heads, 1, size]`; `key` and `value` are `[batch, kv_heads, tokens, size]`.
-    `mask` is bool `[batch or 1, 1, 1, tokens]`, true where a token counts; with none that does,
-    the result is zero.
+    `query` is `[batch, heads, 1, size]`; `key` and `value` are `[batch, kv_heads, tokens, *]`.
+    `mask` is `[batch or 1, 1, 1, tokens]`: bool and true where a token counts, or else added to
+    the scores. With no token that counts, the result is zero. The rest is as for `tiled_attention`.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
+    if softcap or sinks is not None or (mask is not None and mask.dtype is query.dtype):
+        args = (query, key, value, mask, scale, softcap or 0.0, sinks)
+        if not query.is_cpu and has_decoding_kernel(query.device.type, "adjusted_decode_attention"):
+            return operators.adjusted_decode_attention(*args)
+        operators.adjusted_decode_attention.check(*args)
+        limits = as_mask_and_bias(mask)
+        return tiled_attention(*args[:3], *limits, scale=scale, softcap=softcap, sinks=sinks)
     is_ours = query.is_cpu or not key.numel() or has_decoding_kernel(query.device.type)
     return (operators.decode_attention if is_ours else _by_torch)(query, key, value, mask, scale)

@@ -24,30 +24,53 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
     require(divides, "key's ", kv_heads, " heads must divide query's ", heads)
 
 
+def _value_size(key: Tensor, value: Tensor) -> int:
+    size = value.shape[3] if value.dim() == 4 else key.shape[3]
+    check_shape(value, (*key.shape[:3], size), "value")
+    return size
+
+
+def _check_sinks(query: Tensor, sinks: Tensor | None) -> None:
+    if sinks is not None and sinks.dtype is not torch.float32:
+        check_dtype(sinks, query.dtype, "sinks")
+    check_shape(sinks, query.shape[1:2], "sinks")
+
+
 def _many_tokens(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Output:
-    mask, bias, _, _, window, softcap = rest
+    mask, bias, _, _, window, softcap, *sinks = rest
     _check_heads(query, key, value)
-    (_, heads, length, _), (batch, kv_heads, tokens, size) = query.shape, key.shape
+    (_, heads, length, _), (batch, _, tokens, size) = query.shape, key.shape
     check_shape(query, (batch, heads, length, size), "query")
-    size = value.shape[3] if value.dim() == 4 else size
-    check_shape(value, (batch, kv_heads, tokens, size), "value")
+    size = _value_size(key, value)
     for name, tensor, dtype in (("mask", mask, torch.bool), ("bias", bias, query.dtype)):
         check_dtype(tensor, dtype, name)
         own = tensor.shape if tensor is not None and tensor.dim() == 4 else (0, 0, 0)
         leading = (1 if own[d] == 1 else n for d, n in enumerate((batch, heads, length)))
         check_shape(tensor, (*leading, tokens), name)
     require(window >= 0 and softcap >= 0, "window and softcap must not be negative")
+    if sinks:
+        _check_sinks(query, *sinks)
     return Output((batch, length, heads * size), query.dtype)
 
 
 def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _: float) -> Output:
+    output = _adjusted_token(query, key, value, mask, 1.0, 0.0, None)
+    check_dtype(mask, torch.bool, "mask")
+    return output
+
+
+def _adjusted_token(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Output:
+    mask, _, softcap, sinks = rest
     _check_heads(query, key, value)
     heads, (batch, _, tokens, size) = query.shape[1], key.shape
     check_shape(query, (batch, heads, 1, size), "query")
-    check_shape(value, key.shape, "value")
-    check_dtype(mask, torch.bool, "mask")
+    size = _value_size(key, value)
+    if mask is not None and mask.dtype is not query.dtype:
+        check_dtype(mask, torch.bool, "mask")
     is_shared = mask is not None and mask.shape[:1] == (1,)
     check_shape(mask, (1 if is_shared else batch, 1, 1, tokens), "mask")
+    require(softcap >= 0, "softcap must not be negative")
+    _check_sinks(query, sinks)
     return Output((batch, 1, heads * size), query.dtype)
 
 
@@ -57,12 +80,20 @@ def _on_device(query: Tensor, *rest: Any) -> Tensor:
 
 
 _MANY_TOKENS = (
-    "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, float scale,"
-    " bool causal, int window, float softcap) -> Tensor"
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? bias, float scale,"
+    " bool causal, int window, float softcap"
 )
+_ONE_TOKEN = "Tensor query, Tensor key, Tensor value, Tensor? mask, float scale"
 
 attention = Operator(
-    f"attention{_MANY_TOKENS}",
+    f"attention({_MANY_TOKENS}) -> Tensor",
+    outputs=_many_tokens,
+    reference=reference.attention,
+    host_only=True,
+    replayable=True,
+)
+attention_with_sinks = Operator(
+    f"attention_with_sinks({_MANY_TOKENS}, Tensor sinks) -> Tensor",
     outputs=_many_tokens,
     reference=reference.attention,
     host_only=True,
@@ -70,20 +101,33 @@ attention = Operator(
 )
 # Off the CPU, prompts are left to torch, unless a backend brings a kernel for them.
 attention_on_device = Composite(
-    f"attention_on_device{_MANY_TOKENS}",
+    f"attention_on_device({_MANY_TOKENS}) -> Tensor",
     outputs=_many_tokens,
     reference=reference.attention,
     function=_on_device,
 )
 decode_attention = Operator(
-    "decode_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor",
+    f"decode_attention({_ONE_TOKEN}) -> Tensor",
     outputs=_one_token,
     reference=reference.decode_attention,
     replayable=True,
+)
+# Its mask may also be one that is added to the scores. The CPU has the operators above for this.
+adjusted_decode_attention = Operator(
+    f"adjusted_decode_attention({_ONE_TOKEN}, float softcap, Tensor? sinks) -> Tensor",
+    outputs=_adjusted_token,
+    reference=reference.adjusted_decode_attention,
+    device_only=True,
 )
 
 
 class AttentionBuilder(OpBuilder):
     NAME = "attention"
     sources = ("cpu/kernel.cpp",)
-    operators = (attention, attention_on_device, decode_attention)
+    operators = (
+        attention,
+        attention_with_sinks,
+        attention_on_device,
+        decode_attention,
+        adjusted_decode_attention,
+    )

@@ -14,6 +14,7 @@ def attention(
     causal: bool,
     window: int,
     softcap: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     wide = torch.promote_types(query.dtype, torch.float32)
     (batch, heads, length, size), (_, kv_heads, tokens, _) = query.shape, key.shape
@@ -30,11 +31,18 @@ def attention(
         limits.append(within_reach(length, tokens, causal, window, key.device, slice(None)))
     if limits:
         hidden = ~torch.stack(torch.broadcast_tensors(*limits)).all(0)
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+        weights = _softmax(scores.masked_fill(hidden, -torch.inf), sinks).masked_fill(hidden, 0)
     else:
-        weights = scores.softmax(-1)
-    mixed = weights.view(batch, kv_heads, rows, tokens) @ value.to(wide)
+        weights = _softmax(scores, sinks)
+    mixed = weights.reshape(batch, kv_heads, rows, tokens) @ value.to(wide)
     return mixed.view(batch, heads, length, value.shape[3]).transpose(1, 2).flatten(2).to(key.dtype)
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+    return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
 def within_reach(
@@ -52,3 +60,19 @@ def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
     return attention(query, key, value, mask, None, scale, False, 0, 0.0)
+
+
+def adjusted_decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    return attention(query, key, value, *as_mask_and_bias(mask), scale, False, 0, softcap, sinks)
+
+
+def as_mask_and_bias(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return (mask, None) if mask is None or mask.dtype is torch.bool else (None, mask)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -12,14 +13,12 @@ from opdeck.ops._common.sampling import normal, scaled_rows, strided
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    for dtype in FLOAT_TYPES:
-        # Flash attention, like torch's own, rounds the softmax's weights to a 16-bit dtype.
-        allowed = torch.finfo(dtype).eps if dtype in HALF_TYPES else 0.0
-        for sample in (
-            *_one_token(generator, dtype, quick),
-            *_many_tokens(generator, dtype, quick),
-        ):
-            yield replace(sample, outside_rtol=allowed)
+    for kinds in ((_one_token, _many_tokens), (_with_sinks,)):
+        for dtype, kind in product(FLOAT_TYPES, kinds):
+            # Flash attention, like torch's own, rounds the softmax's weights to a 16-bit dtype.
+            allowed = torch.finfo(dtype).eps if dtype in HALF_TYPES else 0.0
+            for sample in kind(generator, dtype, quick):
+                yield replace(sample, outside_rtol=allowed)
 
 
 def _one_token(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
@@ -80,6 +79,36 @@ def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) ->
             label = f"{list(query.shape)} {dtype}, {label}"
             sample = Sample("attention", (query, key, value, *options), label)
             yield strided(sample) if (batch, dtype) == (3, torch.float16) else sample
+
+
+def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
+    """Also with values of another size than the keys', a cap, and a mask that is added."""
+    cases = [(2, 6, 2, 70, 19, 37) if dtype is torch.float32 else (2, 4, 2, 70, 40, 24)]
+    if not quick and dtype is torch.float32:  # a kernel splits so many tokens
+        cases += [(1, 2, 1, 1100, 16, 8), (1, 2, 2, 0, 8, 8)]
+    for batch, heads, kv_heads, tokens, size, value_size in cases:
+        query = normal(generator, batch, heads, 3, size, dtype=dtype)
+        key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
+        value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
+        sinks = 3 * normal(generator, heads, dtype=dtype)
+        sinks[-1] = 100  # it overflows exp unless it counts towards the greatest score
+        added = normal(generator, batch, 1, 1, tokens, dtype=dtype)
+        added[..., :33] = added[1:, ..., -17:] = torch.finfo(dtype).min
+        mask, label = added > -0.5, f"{list(value.shape)} {dtype}"
+        token = (query[:, :, -1:], key, value)
+        if dtype is torch.float16:
+            limits, adjustments = (mask, None), (mask, 0.3, 0.0, sinks.float())
+        else:
+            limits, adjustments = (None, added), (added, 0.3, 4.0, sinks)
+        args = (query, key, value, *limits, 0.3, True, 0, *adjustments[2:])
+        for sample in (
+            Sample("attention_with_sinks", args, label),
+            Sample("adjusted_decode_attention", (*token, *adjustments), label),
+        ):
+            yield strided(sample) if dtype is torch.bfloat16 else sample
+        if not quick:
+            yield Sample("decode_attention", (*token, mask, 0.3), label)
+            yield Sample("adjusted_decode_attention", (*token, None, 0.3, 2.0, None), label)
 
 
 def _values(

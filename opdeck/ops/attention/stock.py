@@ -1,4 +1,4 @@
-"""Both operators by torch's own attention, whose fused kernels never hold all the scores."""
+"""The operators by torch's own attention, whose fused kernels never hold all the scores."""
 
 import math
 
@@ -27,6 +27,7 @@ def attention(
     causal: bool,
     window: int,
     softcap: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     if not (query.numel() and value.numel()):
         return reference.attention(query, key, value, mask, bias, scale, causal, window, softcap)
@@ -35,7 +36,7 @@ def attention(
     causal, window = causal and length > 1, window if window < tokens else 0
     if length > 1 and heads > kv_heads:  # few fused kernels take shared heads
         key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
-    is_plain = mask is None and bias is None and not (window or softcap)
+    is_plain = mask is None and bias is None and sinks is None and not (window or softcap)
     if is_plain and length > 1 and (length == tokens or not causal):
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
         return _side_by_side(mixed)
@@ -46,8 +47,8 @@ def attention(
             near = reference.within_reach(length, tokens, causal, window, key.device, rows)
             seen = near[None, None] if seen is None else seen & near
         args = (query[:, :, rows], key, value, seen, added, scale)
-        if softcap:  # which torch's attention lacks
-            return reference.attention(*args, False, 0, softcap)
+        if softcap or sinks is not None:  # which torch's attention lacks
+            return reference.attention(*args, False, 0, softcap, sinks)
         return _one_token(*args) if length == 1 else _side_by_side(_limited(*args))
 
     step = max(_MOST_SCORES // (batch * heads * tokens), 1)

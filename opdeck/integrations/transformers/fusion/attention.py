@@ -1,43 +1,74 @@
 """Serves transformers' attention with our kernels, through its `AttentionInterface`."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, cast
+from functools import cache, cached_property, partial
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from opdeck.graphs.guards.trace import is_library_function
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.attention import attend_on_kernel
-from opdeck.inject.families.registry import family_of
 from opdeck.inject.methods import pickled_as
+from opdeck.integrations.transformers.obstacles import has_active_hooks
 
-AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
+from .attention_trial import AttentionFunction, Call, computes_attention
 
 _NAME = "opdeck"
 # transformers' own functions ignore these too. Any other number may have a meaning.
 _IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
-_verdicts: dict[tuple[AttentionFunction, bool, bool], Verdict] = {}
+
+
+class _Lookup(NamedTuple):
+    """Code that looks its attention function up by the configuration's name."""
+
+    code: CodeType
+    namespace: dict[str, Any]
+    interface: str
+    eager: str | None  # the name of the function that it falls back on
+    replaceable: frozenset[str]
+
+    def function(self, implementation: str) -> AttentionFunction:
+        found = self.namespace[self.interface].get(implementation)
+        return found or self.namespace[cast(str, self.eager)]
+
+
+def _lookup_in(code: CodeType, namespace: dict[str, Any]) -> _Lookup | None:
+    named = {name: namespace.get(name) for name in code.co_names}
+    interfaces = [name for name, value in named.items() if isinstance(value, AttentionInterface)]
+    if len(interfaces) != 1:
+        return None
+    functions = [name for name, value in named.items() if "eager" in name and callable(value)]
+    eager = functions[0] if len(functions) == 1 else None
+    # Code that spells a name out does something else for it too, which ours would turn off.
+    replaceable = frozenset(("sdpa", "eager") if eager else ("sdpa",)) - _strings(code.co_consts)
+    return _Lookup(code, namespace, interfaces[0], eager, replaceable)
+
+
+def _strings(constant: object) -> set[str]:
+    if isinstance(constant, (tuple, frozenset)):
+        return set().union(*map(_strings, constant))
+    return {constant} if isinstance(constant, str) else set()
 
 
 class AttentionConfig:
     """The model's configuration as one attention module sees it.
 
-    It names our implementation in the place of `replaced` and of "sdpa", for the calls that we
-    take. The model's own keeps its name, since masks, `Trainer` and other models that share it all
-    go by that.
+    It names our implementation in the place of "sdpa" or "eager", and only to the code that looks
+    the function up. Masks, `Trainer` and other models that share the configuration all go by the
+    model's own name.
     """
 
     config: PreTrainedConfig
-    replaced: str
+    _lookup: _Lookup | None = None
 
-    def __init__(self, config: PreTrainedConfig, replaced: str) -> None:
-        vars(self).update(config=config, replaced=replaced)
+    def __init__(self, config: PreTrainedConfig) -> None:
+        vars(self)["config"] = config
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "config":  # as when it is copied or unpickled
@@ -50,14 +81,21 @@ class AttentionConfig:
     @property
     def _attn_implementation(self) -> str:
         name = self.config._attn_implementation
-        if name not in (self.replaced, "sdpa") or not is_plain_inference():
+        if not is_plain_inference():
+            return name
+        reader, lookup = sys._getframe(1), self._lookup
+        if lookup is None or lookup.code is not reader.f_code:
+            if (lookup := _lookup_in(reader.f_code, reader.f_globals)) is None:
+                return name
+            vars(self)["_lookup"] = lookup
+        if name not in lookup.replaceable:
             return name
         # At each use, since a program may put the registry back as it found it.
         AttentionInterface.register(_NAME, _attention_function)
         return _NAME
 
     def __reduce__(self) -> tuple[object, ...]:
-        return pickled_as("config", self.config, self.replaced)
+        return pickled_as("config", self.config)
 
 
 def uses_sdpa(config: PreTrainedConfig | AttentionConfig) -> bool:
@@ -70,13 +108,18 @@ def has_unknown_options(options: Mapping[str, object]) -> bool:
 
 
 def swap_attention(module: nn.Module) -> None:
-    config = getattr(module, "config", None)
-    if family_of(type(module)) is None:
-        return
-    is_new = config is not None and not isinstance(config, AttentionConfig)
-    if is_new and type(module).__name__.endswith("Attention"):
-        replaced = "eager" if type(module).__name__ == "Gemma2Attention" else "sdpa"
-        module.config = AttentionConfig(config, replaced)  # type: ignore[assignment]
+    config = vars(module).get("config")
+    is_part = isinstance(config, PreTrainedConfig) and not isinstance(module, PreTrainedModel)
+    if is_part and any(map(_looks_attention_up, type(module).__mro__)):
+        module.config = AttentionConfig(config)  # type: ignore[assignment]
+
+
+@cache
+def _looks_attention_up(kind: type) -> bool:
+    methods = (inspect.unwrap(v) for v in vars(kind).values() if isinstance(v, FunctionType))
+    return any(
+        isinstance(m, FunctionType) and _lookup_in(m.__code__, m.__globals__) for m in methods
+    )
 
 
 def _attention_function(
@@ -84,61 +127,84 @@ def _attention_function(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    attention_mask: Tensor | None,
     *more: Any,
-    **kwargs: Any,
+    **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     config = cast(AttentionConfig, module.config)
-    replaced = "sdpa" if config.replaced == "sdpa" else config.config._attn_implementation
-    source = sys.modules[type(module).__module__]
-    stock = source.ALL_ATTENTION_FUNCTIONS.get(replaced) or source.eager_attention_forward
-    options = dict(kwargs)
-    scale, cap, bias = (options.pop(n, None) for n in ("scaling", "softcap", "position_bias"))
-    is_eager = replaced == "eager"
-    gives_weights = is_eager and (module._forward_hooks or mask is None)
-    if not (
-        more
-        or gives_weights
-        or options.pop("dropout", 0)
-        or options.get("output_attentions")
-        or has_unknown_options(options)
-        or not _is_unpatched(stock, is_eager, is_eager or cap is not None)
+    implementation = config.config._attn_implementation
+    stock = cast(_Lookup, config._lookup).function(implementation)
+    stock_call = partial(stock, module, query, key, value, attention_mask, *more, **options)
+    is_eager = implementation == "eager"
+    gives_weights = options.get("output_attentions") or (
+        is_eager and (has_active_hooks(module) or config.config.output_attentions)
+    )
+    if more or gives_weights or options.get("dropout"):
+        return stock_call()
+    output = _on_kernel(stock, is_eager, module, query, key, value, attention_mask, options)
+    if output is None:
+        return stock_call()
+    weights = _LazyWeights.of(stock_call, output) if is_eager else None
+    return output.unflatten(2, (query.shape[1], value.shape[3])), weights
+
+
+def _on_kernel(
+    stock: AttentionFunction,
+    is_eager: bool,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: Mapping[str, Any],
+) -> Tensor | None:
+    if not query.dim() == key.dim() == value.dim() == 4:
+        return None
+    scale, bias = options.get("scaling"), options.get("position_bias")
+    if scale is None and getattr(module, "head_dim", query.shape[3]) != query.shape[3]:
+        return None
+    if is_eager:
+        cap, sinks, causal = options.get("softcap"), options.get("s_aux"), False
+        # It would add a bool mask as it does any other, and it may take the module's own sinks.
+        if (
+            getattr(mask, "dtype", None) is torch.bool
+            or getattr(module, "sinks", sinks) is not sinks
+        ):
+            return None
+    else:
+        cap, sinks, causal = None, None, options.get("is_causal")
+        causal = getattr(module, "is_causal", True) if causal is None else causal
+    is_grouped = query.shape[1] != key.shape[1]
+    if isinstance(scale, Tensor) or not computes_attention(
+        Call.of(stock, is_eager, is_grouped, options)
     ):
-        causal = module.is_causal if options.get("is_causal") is None else options["is_causal"]
-        cap = cap if is_eager else None
-        output = attend_on_kernel(query, key, value, mask, scale, bool(causal), bias, cap)
-        if output is not None:
-            return output.unflatten(2, (query.shape[1], value.shape[3])), None
-    return stock(module, query, key, value, mask, *more, **kwargs)
+        return None
+    return attend_on_kernel(query, key, value, mask, scale, bool(causal), bias, cap, sinks)
 
 
-def _is_unpatched(function: AttentionFunction, is_eager: bool, has_cap: bool) -> bool:
-    """Whether transformers' attention function is the libraries' code, and agrees with ours."""
-    if not is_library_function(function):
-        return False
-    verdict = _verdicts.get(key := (function, is_eager, has_cap))
-    if verdict is None or not verdict.guard.holds():
-        verdict = _verdicts[key] = Verdict(partial(_agrees, *key))
-    return verdict.passed
+class _LazyWeights(Tensor):
+    """Eager attention's second result. The stock function runs if anybody uses it, as few do."""
 
+    _attend: Callable[[], tuple[Tensor, Tensor | None]]
 
-def _agrees(
-    function: AttentionFunction, is_eager: bool, has_cap: bool, recording: Recording
-) -> bool:
-    module = SimpleNamespace(num_key_value_groups=2, is_causal=True, training=False)
-    heads = torch.arange(64, dtype=torch.float64).sin().view(1, 4, 2, 8)
-    queries, keys, values = heads.split((2, 1, 1), 1)
-    causal = values.new_full((1, 1, 2, 2), -torch.inf).triu(1)
-    # Only eager attention caps its scores. The other kind ignores a cap in transformers 5.17, and
-    # refuses one later. Only that kind is causal without a mask.
-    options = {"dropout": 0.0, "scaling": 0.5, **({"softcap": 1.0} if has_cap else {})}
-    for length, is_masked in ((2, is_eager), (2, True), (1, True)):
-        query, mask = queries[:, :, :length], causal[:, :, :length]
-        with recording():
-            actual, _ = function(
-                module, query, keys, values, mask if is_masked else None, **options
-            )
-        scores = query @ keys.mT * 0.5
-        expected = ((scores.tanh() if is_eager else scores) + mask).softmax(-1) @ values
-        torch.testing.assert_close(actual, expected.transpose(1, 2), rtol=1e-5, atol=1e-5)
-    return True
+    @classmethod
+    def of(cls, attend: Callable[[], tuple[Tensor, Tensor | None]], like: Tensor) -> Tensor:
+        lazy = like.as_subclass(cls)
+        lazy._attend = attend
+        return lazy
+
+    @cached_property
+    def _weights(self) -> Tensor | None:
+        with torch.no_grad():
+            return self._attend()[1]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy._weights, (args, kwargs or {}))
+        return func(*args, **kwargs)

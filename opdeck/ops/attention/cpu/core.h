@@ -23,7 +23,8 @@ struct Range {
   int64_t begin, end;
 };
 
-// `mask` and `bias` may be null. They have an entry for each key.
+// `mask` and `bias` may be null. They have an entry for each key. `sink` is one more score, whose
+// weight goes to no value.
 template <class T>
 struct Query {
   const T* values;
@@ -31,7 +32,10 @@ struct Query {
   const T* bias;
   T* output;
   Range keys;
+  float sink;
 };
+
+constexpr float kNoSink = -std::numeric_limits<float>::infinity();
 
 template <class T>
 struct Memory {
@@ -60,6 +64,13 @@ Range counted_keys(const uint8_t* mask, const T* bias, Range keys) {
   if (mask) {
     while (end - begin >= 8 && !read<uint64_t>(mask + end - 8)) end -= 8;
     while (end - begin >= 8 && !read<uint64_t>(mask + begin)) begin += 8;
+  }
+  if (bias) {
+    const auto are_masked = [&](int64_t t) {
+      return max_of_lanes(load(bias + t) <= kMasked<T> ? Floats{} : splat(1))[0] == 0;
+    };
+    while (end - begin >= kLanes && are_masked(end - kLanes)) end -= kLanes;
+    while (end - begin >= kLanes && are_masked(begin)) begin += kLanes;
   }
   const auto is_masked = [&](int64_t t) {
     return (mask && !mask[t]) || (bias && load(bias + t, 1)[0] <= kMasked<T>);
@@ -148,7 +159,7 @@ float exponentiate(const Query<T>& query, const Sizes& sizes, float* scores) {
     store(scores + t, score, count);
     top = max(keep_first(score, count, top), top);
   });
-  top = max_of_lanes(top);
+  top = max(splat(query.sink), max_of_lanes(top));
   for_several_vectors(tokens, [&](int64_t t, auto weights, auto count) OPDECK_LAMBDA {
     OPDECK_EACH(v, int(weights.size())) weights[v] = load(scores + t + v * kLanes, count) - top;
     weights = exp(weights);
@@ -157,7 +168,7 @@ float exponentiate(const Query<T>& query, const Sizes& sizes, float* scores) {
       total += keep_first(weights[v], count);
     }
   });
-  return sum(total);
+  return query.sink == kNoSink ? sum(total) : sum(total) + exp(query.sink - top)[0];
 }
 
 // `scratch` has room for sizes.scratch(count) values.

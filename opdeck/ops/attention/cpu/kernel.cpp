@@ -34,10 +34,11 @@ struct Options {
   float scale, cap = 0;
   bool causal = false;
   int64_t window = 0;
+  OptionalTensor sinks = std::nullopt;
 };
 
 Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-           const OptionalTensor& bias, const Options options) {
+           const OptionalTensor& bias, const Options& options) {
   const int64_t batch = query.size(0), heads = query.size(1), length = query.size(2);
   const int64_t kv_heads = key.size(1), group = heads / kv_heads, rows = length * group;
   const Sizes sizes{key.size(3), value.size(3), key.size(2), options.scale, options.cap};
@@ -53,9 +54,18 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
   const int64_t parts = std::min(thread_count(), divide_up(items, grain_for(work)));
   const Scratch<float> memory(parts * sizes.scratch(panel));
   const Strided q(query), k(key), v(value), masks(mask), biases(bias);
+  OptionalTensor sinks = options.sinks;
+  if (sinks) sinks = contiguous(*sinks);
+  const bool has_wide_sinks = sinks && sinks->scalar_type() == Dtype::Float;
 
   with_float_type(query.scalar_type(), [&]<class T>(T) {
-    const auto attend_to = [=, outputs = mutable_data<T>(output), queries = q.rows<T>(),
+    const auto sink_of = [has_wide_sinks, each = data<char>(sinks)](int64_t head) {
+      if (!each) return kNoSink;
+      return has_wide_sinks ? reinterpret_cast<const float*>(each)[head]
+                            : float(load(reinterpret_cast<const T*>(each) + head, 1)[0]);
+    };
+    const auto attend_to = [=, causal = options.causal, window = options.window,
+                            outputs = mutable_data<T>(output), queries = q.rows<T>(),
                             keys = k.rows<T>(), values = v.rows<T>(), mask = masks.rows<uint8_t>(),
                             bias = biases.rows<T>(), key_stride = k.strides[2],
                             value_stride = v.strides[2]](int64_t item, float* scratch) {
@@ -65,11 +75,11 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
       for (int64_t r = 0; r < count; ++r) {
         const int64_t t = (first + r) / group, h = kv_head * group + (first + r) % group;
         const int64_t after = std::max<int64_t>(0, sizes.tokens - (length - 1 - t));
-        const Range seen{options.window ? std::max<int64_t>(0, after - options.window) : 0,
-                         options.causal ? after : sizes.tokens};
+        const Range seen{window ? std::max<int64_t>(0, after - window) : 0,
+                         causal ? after : sizes.tokens};
         panel_queries[r] = {queries(b, h, t), mask(b, h, t), bias(b, h, t),
                             outputs + ((b * length + t) * heads + h) * sizes.value,
-                            counted_keys(mask(b, h, t), bias(b, h, t), seen)};
+                            counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(h)};
       }
       const Memory<T> seen{keys(b, kv_head, 0), values(b, kv_head, 0), key_stride, value_stride};
       if (count > 0) attend(panel_queries, count, seen, sizes, scratch);
@@ -106,24 +116,45 @@ void check_by_score(const OptionalTensor& tensor, Dtype dtype, const char* name,
   check_shape(*tensor, scores, name);
 }
 
-Tensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, OptionalTensor bias,
-                 double scale, bool causal, int64_t window, double cap) {
+void check_values(const Tensor& key, const Tensor& value) {
+  const int64_t size = value.dim() == 4 ? value.size(3) : key.size(3);
+  check_shape(value, {key.size(0), key.size(1), key.size(2), size}, "value");
+}
+
+Tensor checked_run(const Tensor& query, const Tensor& key, const Tensor& value,
+                   const OptionalTensor& mask, const OptionalTensor& bias, const Options& options) {
   check_heads(query, key, value);
   const int64_t batch = key.size(0), tokens = key.size(2);
   check_shape(query, {batch, query.size(1), query.size(2), key.size(3)}, "query");
-  const int64_t value_size = value.dim() == 4 ? value.size(3) : key.size(3);
-  check_shape(value, {batch, key.size(1), tokens, value_size}, "value");
+  check_values(key, value);
   const std::vector<int64_t> scores{batch, query.size(1), query.size(2), tokens};
   check_by_score(mask, Dtype::Bool, "mask", scores);
   check_by_score(bias, query.scalar_type(), "bias", scores);
-  OPDECK_CHECK(window >= 0 && cap >= 0, "window and softcap must not be negative");
-  return run(query, key, value, mask, bias, {float(scale), float(cap), causal, window});
+  OPDECK_CHECK(options.window >= 0 && options.cap >= 0, "window and softcap must not be negative");
+  if (const OptionalTensor& sinks = options.sinks) {
+    const bool is_wide = sinks->scalar_type() == Dtype::Float;
+    check_dtype(*sinks, is_wide ? Dtype::Float : query.scalar_type(), "sinks");
+    check_shape(*sinks, {query.size(1)}, "sinks");
+  }
+  return run(query, key, value, mask, bias, options);
+}
+
+Tensor attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, OptionalTensor bias,
+                 double scale, bool causal, int64_t window, double cap) {
+  return checked_run(query, key, value, mask, bias, {float(scale), float(cap), causal, window});
+}
+
+Tensor attention_with_sinks(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
+                            OptionalTensor bias, double scale, bool causal, int64_t window,
+                            double cap, Tensor sinks) {
+  const Options options{float(scale), float(cap), causal, window, sinks};
+  return checked_run(query, key, value, mask, bias, options);
 }
 
 Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
   check_heads(query, key, value);
   check_shape(query, {key.size(0), query.size(1), 1, key.size(3)}, "query");
-  check_shape(value, key.sizes(), "value");
+  check_values(key, value);
   if (mask) {
     const bool is_shared = mask->dim() > 0 && mask->size(0) == 1;
     check_dtype(*mask, Dtype::Bool, "mask");
@@ -137,5 +168,6 @@ Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor m
 
 OPDECK_KERNELS(m) {
   m.impl("attention", TORCH_BOX(&opdeck::attention::attention));
+  m.impl("attention_with_sinks", TORCH_BOX(&opdeck::attention::attention_with_sinks));
   m.impl("decode_attention", TORCH_BOX(&opdeck::attention::decode_attention));
 }

@@ -70,11 +70,43 @@ class _Tile(NamedTuple):
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    heads, (batch, _, tokens, size) = query.shape[1], key.shape
+    if (nothing := _if_empty(query, key, value)) is not None:
+        return nothing
+    if value.shape == key.shape:
+        attend = tuner.choose(_class_of(query, key, mask), query.device)
+    else:
+        attend = _untuned(query, key, value, mask)
+    return attend(query, key, value, mask, scale)
+
+
+@planned
+def adjusted_decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    if (nothing := _if_empty(query, key, value)) is not None:
+        return nothing
+    return _untuned(query, key, value, mask)(query, key, value, mask, scale, softcap, sinks)
+
+
+def _if_empty(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
+    size = max(key.shape[3], value.shape[3])
     require(size <= _LARGEST_HEAD, f"a head may have at most {_LARGEST_HEAD} values on a GPU")
-    if query.numel() == 0 or tokens == 0:
-        return query.new_zeros(batch, 1, heads * size)
-    return tuner.choose(_class_of(query, key, mask), query.device)(query, key, value, mask, scale)
+    if query.shape[1] and value.numel():
+        return None
+    return query.new_zeros(len(query), 1, query.shape[1] * value.shape[3])
+
+
+def _untuned(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Function:
+    """The first tile for the wider of the keys and the values."""
+    wider = value if value.shape[3] > key.shape[3] else key
+    (function,) = _configurations(_class_of(query, wider, mask)._replace(tokens=0)).values()
+    return function
 
 
 def _class_of(query: Tensor, key: Tensor, mask: Tensor | None) -> Shapes:
@@ -133,30 +165,39 @@ def _block_for(size: int) -> int:
 
 
 def _attend(
-    tile: _Tile, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+    tile: _Tile,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     device, heads, (batch, kv_heads, tokens, size) = query.device, query.shape[1], key.shape
-    sharers, block, rows = heads // kv_heads, _block_for(size), batch * heads
+    value_size = value.shape[3]
+    sharers, block, rows = heads // kv_heads, _block_for(value_size), batch * heads
     tiles, most = batch * kv_heads * divide_up(sharers, tile.heads), max(_JOINED // block, 1)
     # With few heads, several programs share each one's tokens, or most processors would idle.
     wanted = processor_count(device) * tile.programs_a_processor // tiles
     splits = max(min(wanted, most, tokens // (_FEWEST_TURNS * tile.tokens)), 1)
-    y = allocate(query, (batch, 1, heads * size))
+    y = allocate(query, (batch, 1, heads * value_size))
     parts = [
         allocate(query, (rows, splits, width), torch.float32) if splits > 1 else None
-        for width in (size, 2)
+        for width in (value_size, 2)
     ]
     key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))
     launch(
         *(programs.attend, device, tiles * splits),
         *(query.contiguous(), key, value, key.stride()[:3], value.stride()[:3]),
-        *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens, y, *parts),
-        *(kv_heads, sharers, tokens, size, splits, float(scale)),
-        *(tile.heads, tile.tokens, block, tile.tensor_cores),
+        *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens, contiguous(sinks)),
+        *(y, *parts, kv_heads, sharers, tokens, size, value_size, splits),
+        *(float(scale), float(softcap) or None),
+        *(tile.heads, tile.tokens, _block_for(size), block, tile.tensor_cores),
         num_warps=tile.warps,
     )
     if splits > 1:
-        args = (y, *parts, size, splits, most, block)
+        args = (y, *parts, value_size, splits, most, block)
         launch(programs.join_splits, device, rows, *args, num_warps=warps_for(most * block))
     return y
 
@@ -171,3 +212,7 @@ def typical_calls() -> Iterator[Sample]:
         cache = torch.empty(1, 2, 4096, size, dtype=dtype)
         mask = torch.ones(1, 1, 1, 4096, dtype=torch.bool) if is_masked else None
         yield Sample("decode_attention", (query, cache, cache, mask, 0.1), f"{label} {size}")
+    query, cache = (torch.empty(1, n, t, 64, dtype=torch.bfloat16) for n, t in ((8, 1), (2, 4096)))
+    added, sinks = query.new_empty(1, 1, 1, 4096), query.new_empty(8)
+    args = (query, cache, cache[..., :32], added, 0.1, 50.0, sinks)
+    yield Sample("adjusted_decode_attention", args, "bf16 shared 64, capped, with sinks")

@@ -9,23 +9,40 @@ import triton.language as tl
 from opdeck.ops._common.triton import load, operand, program, store, widen
 
 _NO_SCORE = tl.constexpr(-3e38)  # finite, since -inf less -inf is NaN
+_MASKED = tl.constexpr(-3.38e38)  # a mask that is added holds its type's lowest value
 
 
 @triton.jit
 def _counts(cache, token):
-    _, _, _, _, mask, tokens, _ = cache
-    counts = token < tokens
+    """Which tokens count, and what a mask that is no bool adds to their scores."""
+    _, _, _, _, mask, tokens, _, _ = cache
+    counts, added = token < tokens, 0.0
     if mask is not None:
-        counts &= tl.load(mask + token, counts, other=0) != 0
-    return counts
+        entries = tl.load(mask + token, counts, other=0)
+        if entries.dtype.is_floating():
+            added = widen(entries)
+            counts &= ~(added <= (-65504.0 if entries.dtype == tl.float16 else _MASKED))
+        else:
+            counts &= entries != 0
+    return counts, added
 
 
 @triton.jit
-def _read(cache, token, counts, column):
+def _read(cache, token, counts, column, value_column):
     """The keys and values of those tokens that count, and zeros for the others."""
-    key, key_stride, value, value_stride, _, _, size = cache
+    key, key_stride, value, value_stride, _, _, size, value_size = cache
     keys = tl.load(key + token * key_stride + column, counts & (column < size), other=0.0)
-    return keys, tl.load(value + token * value_stride + column, counts & (column < size), other=0.0)
+    is_value = counts & (value_column < value_size)
+    return keys, tl.load(value + token * value_stride + value_column, is_value, other=0.0)
+
+
+@triton.jit
+def _scored(products, scale, cap, counts, added):
+    scores = products * scale
+    if cap is not None:
+        fading = tl.exp(-2 * tl.abs(scores) / cap)
+        scores = tl.where(scores < 0, -cap, cap) * (1 - fading) / (1 + fading)
+    return tl.where(counts, scores + added, -float("inf"))
 
 
 @triton.jit
@@ -37,19 +54,21 @@ def _merge(best, total, sums):
 
 
 @triton.jit
-def _by_dots(queries, cache, start, stop, step, scale, TOKENS: tl.constexpr):
+def _by_dots(
+    queries, cache, start, stop, step, scale, cap, TOKENS: tl.constexpr, WIDTH: tl.constexpr
+):
     HEADS: tl.constexpr = queries.shape[0]
     DTYPE: tl.constexpr = queries.dtype
-    column = tl.arange(0, queries.shape[1])[None, :]
+    column, value_column = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, WIDTH)[None, :]
     best = tl.full((HEADS, 1), _NO_SCORE, tl.float32)
     total = tl.zeros((HEADS, 1), tl.float32)
-    sums = tl.zeros(queries.shape, tl.float32)
+    sums = tl.zeros((HEADS, WIDTH), tl.float32)
     for first in range(start, stop, step):
         token = first + tl.arange(0, TOKENS).to(tl.int64)
-        counts = _counts(cache, token)
-        keys, values = _read(cache, token[:, None], counts[:, None], column)
-        scores = tl.dot(operand(queries, DTYPE), tl.trans(operand(keys, DTYPE))) * scale
-        scores = tl.where(counts[None, :], scores, -float("inf"))
+        counts, added = _counts(cache, token)
+        keys, values = _read(cache, token[:, None], counts[:, None], column, value_column)
+        products = tl.dot(operand(queries, DTYPE), tl.trans(operand(keys, DTYPE)))
+        scores = _scored(products, scale, cap, counts[None, :], added)
         better = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
         fading = tl.exp(best - better)
         weights = tl.exp(scores - better)
@@ -63,20 +82,22 @@ def _by_dots(queries, cache, start, stop, step, scale, TOKENS: tl.constexpr):
 
 
 @triton.jit
-def _by_lanes(queries, cache, start, stop, step, scale, TOKENS: tl.constexpr):
+def _by_lanes(
+    queries, cache, start, stop, step, scale, cap, TOKENS: tl.constexpr, WIDTH: tl.constexpr
+):
     """Each of TOKENS lanes keeps softmaxes of its own, so that no warp waits for another."""
     HEADS: tl.constexpr = queries.shape[0]
     BLOCK: tl.constexpr = queries.shape[1]
     asked, column = widen(queries)[None, :, :], tl.arange(0, BLOCK)[None, None, :]
+    value_column = tl.arange(0, WIDTH)[None, None, :]
     best = tl.full((TOKENS, HEADS, 1), _NO_SCORE, tl.float32)
     total = tl.zeros((TOKENS, HEADS, 1), tl.float32)
-    sums = tl.zeros((TOKENS, HEADS, BLOCK), tl.float32)
+    sums = tl.zeros((TOKENS, HEADS, WIDTH), tl.float32)
     for first in range(start, stop, step):
         token = first + tl.arange(0, TOKENS).to(tl.int64)[:, None, None]
-        counts = _counts(cache, token)
-        keys, values = _read(cache, token, counts, column)
-        scores = tl.sum(widen(keys) * asked, 2, keep_dims=True) * scale
-        scores = tl.where(counts, scores, -float("inf"))
+        counts, added = _counts(cache, token)
+        keys, values = _read(cache, token, counts, column, value_column)
+        scores = _scored(tl.sum(widen(keys) * asked, 2, keep_dims=True), scale, cap, counts, added)
         better = tl.maximum(best, scores)
         fading = tl.exp(best - better)
         weights = tl.exp(scores - better)
@@ -100,6 +121,7 @@ def attend(
     value_strides,
     mask,
     mask_stride,
+    sinks,
     y,
     partials,
     statistics,
@@ -107,11 +129,14 @@ def attend(
     sharers,
     tokens,
     size,
+    value_size,
     splits,
     scale,
+    cap,
     HEADS: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
     TENSOR_CORES: tl.constexpr,
 ):
     """A share of one KV head's tokens, read once for up to HEADS of the heads that share it."""
@@ -127,17 +152,29 @@ def attend(
     if mask is not None:
         mask += sequence * mask_stride
     queries = tl.load(query + row * size + column, is_own, other=0.0)
-    source = (key, key_strides[2], value, value_strides[2], mask, tokens, size)
+    source = (key, key_strides[2], value, value_strides[2], mask, tokens, size, value_size)
     start, step = split * TOKENS, splits * TOKENS
     if TENSOR_CORES:
-        best, total, sums = _by_dots(queries, source, start, tokens, step, scale, TOKENS)
+        best, total, sums = _by_dots(
+            queries, source, start, tokens, step, scale, cap, TOKENS, WIDTH
+        )
     else:
-        best, total, sums = _by_lanes(queries, source, start, tokens, step, scale, TOKENS)
+        best, total, sums = _by_lanes(
+            queries, source, start, tokens, step, scale, cap, TOKENS, WIDTH
+        )
+    if sinks is not None:  # one more score, which the first of the splits takes
+        sink = load(sinks + kv_head * sharers + sharer, sharer < sharers)
+        sink = tl.where(split == 0, sink, -float("inf"))
+        better = tl.maximum(best, sink)
+        fading = tl.exp(best - better)
+        best, total, sums = better, total * fading + tl.exp(sink - better), sums * fading
+    value_column = tl.arange(0, WIDTH)[None, :]
+    is_value = (sharer < sharers) & (value_column < value_size)
     if partials is None:
-        _finish(y + row * size + column, total, sums, is_own)
+        _finish(y + row * value_size + value_column, total, sums, is_value)
     else:
         part = row * splits + split
-        tl.store(partials + part * size + column, sums, is_own)
+        tl.store(partials + part * value_size + value_column, sums, is_value)
         tl.store(statistics + 2 * part, best, sharer < sharers)
         tl.store(statistics + 2 * part + 1, total, sharer < sharers)
 

@@ -99,6 +99,20 @@ class _Offset:
         return places + (self._by_place if isinstance(places, Tensor) else self._at_most)
 
 
+class QueryOffset:
+    """The position of a step's first token, for transformers' masks.
+
+    For several tokens they ask whether it is zero, which it never is. A tensor would make the host
+    wait for that answer.
+    """
+
+    def __init__(self, position: Tensor) -> None:
+        self._position = position
+
+    def __radd__(self, other: Tensor | int) -> Tensor:
+        return other + self._position
+
+
 class StepPlaces(NamedTuple):
     written: Tensor
     size: int

@@ -10,7 +10,7 @@ from transformers import cache_utils as stock
 from opdeck.graphs.capture import CaptureError
 
 from .contents import contents_of, is_shared_by_rows, window_of
-from .places import Places, PreallocatedLayer
+from .places import Places, PreallocatedLayer, QueryOffset
 from .tree import Path, leaves, mix_in, name_of, node_at, put, rebuilt
 
 
@@ -126,7 +126,12 @@ class KVCache:
         for layer, places in zip(layers, self._places.values(), strict=True):
             mix_in(PreallocatedLayer, layer)
             vars(layer).update(places=now[places], length=self.length, updates=0)
+        if tokens > 1:
+            offset = type(cache).get_query_offset
+            cache.get_query_offset = lambda layer_idx=0: QueryOffset(offset(cache, layer_idx))
         yield cache
+        if tokens > 1:
+            del cache.get_query_offset
         for layer in layers:
             if layer.updates != 1:
                 raise CaptureError("a layer of its cache is not written once in each step")

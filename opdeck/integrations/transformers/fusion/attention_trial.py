@@ -1,0 +1,106 @@
+"""Finds out whether one of transformers' attention functions computes what our kernels do."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck.graphs.guards.trace import is_library_function
+from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.ops.attention import reference
+
+AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
+
+_KEY_SIZE, _VALUE_SIZE, _TOKENS = 8, 6, 3
+
+
+class Call(NamedTuple):
+    """A kind of call. Of its options it has the names, with each value that is None or a bool."""
+
+    function: AttentionFunction
+    is_eager: bool
+    is_grouped: bool
+    options: tuple[tuple[str, object], ...]
+
+    @classmethod
+    def of(
+        cls,
+        function: AttentionFunction,
+        is_eager: bool,
+        is_grouped: bool,
+        options: Mapping[str, object],
+    ) -> "Call":
+        described = ((n, v if v is None or type(v) is bool else ...) for n, v in options.items())
+        return cls(function, is_eager, is_grouped, tuple(described))
+
+
+_verdicts: dict[Call, Verdict] = {}
+
+
+def computes_attention(call: Call) -> bool:
+    """Whether it is the libraries' code, and gives our results for such a call."""
+    if not is_library_function(call.function):
+        return False
+    verdict = _verdicts.get(call)
+    if verdict is None or not verdict.guard.holds():
+        verdict = _verdicts[call] = Verdict(partial(_agrees, call))
+    return verdict.passed
+
+
+class _Unread:
+    """The value of an option that our kernels do not take. A function that uses it fails."""
+
+    def __bool__(self) -> bool:
+        raise TypeError("the option was read")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self)
+
+    __hash__ = object.__hash__
+
+
+class _Module:
+    """All that a function may know of its module. Even `hasattr` fails for anything else."""
+
+    training, is_causal, head_dim = False, True, _KEY_SIZE
+
+    def __init__(self, groups: int, sinks: Tensor | None) -> None:
+        self.num_key_value_groups, self.sinks = groups, sinks
+
+    def __getattr__(self, name: str) -> object:
+        raise LookupError(name)
+
+
+def _agrees(call: Call, recording: Recording) -> bool:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    heads, groups = 4, 2 if call.is_grouped else 1
+    key, value = (random(1, heads // groups, _TOKENS, size) for size in (_KEY_SIZE, _VALUE_SIZE))
+    # Only "sdpa" is causal without a mask. The large queries would show a clamp.
+    for length, is_masked, size in ((_TOKENS, False, 1), (_TOKENS, True, 30), (1, True, 1)):
+        query, mask = size * random(1, heads, length, _KEY_SIZE), None
+        if is_masked:
+            mask = random(1, 1, length, _TOKENS)
+            mask[..., 1] = -torch.inf
+        known = {"dropout": 0.0, "scaling": 0.5, "position_bias": random(1, heads, length, _TOKENS)}
+        if call.is_eager:  # the other kind ignores these, or refuses them
+            known |= {"softcap": 2.0, "s_aux": random(heads)}
+        options = {n: known.get(n, _Unread()) if v is ... else v for n, v in call.options}
+        ours = {name: options.get(name) for name in known}
+        with recording():
+            module = _Module(groups, ours.get("s_aux"))
+            actual, _ = call.function(module, query, key, value, mask, **options)
+        added = [tensor for tensor in (mask, ours["position_bias"]) if tensor is not None]
+        is_causal = not (call.is_eager or is_masked or options.get("is_causal") is False)
+        expected = reference.attention(
+            *(query, key, value, None, sum(added) if added else None),
+            *(ours["scaling"] or _KEY_SIZE**-0.5, is_causal, 0),
+            *(ours.get("softcap") or 0.0, ours.get("s_aux")),
+        )
+        torch.testing.assert_close(actual, expected.unflatten(2, (heads, -1)), rtol=1e-4, atol=1e-4)
+    return True
