@@ -92,6 +92,8 @@ ANY_LENGTH = {
     "group_range": ["x"],
     "encode": ["x"],
     "causal_conv_": ["weight", "state"],
+    "decode_attention": ["value"],
+    "adjusted_decode_attention": ["value"],
     "weight_rows": ["indices"],
     "expert_linear": ["choices"],
     "planar_rows": ["indices"],

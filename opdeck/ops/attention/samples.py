@@ -95,20 +95,20 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
         added = normal(generator, batch, 1, 1, tokens, dtype=dtype)
         added[..., :33] = added[1:, ..., -17:] = torch.finfo(dtype).min
         mask, label = added > -0.5, f"{list(value.shape)} {dtype}"
-        token = (query[:, :, -1:], key, value)
-        if dtype is torch.float16:
-            limits, adjustments = (mask, None), (mask, 0.3, 0.0, sinks.float())
-        else:
-            limits, adjustments = (None, added), (added, 0.3, 4.0, sinks)
-        args = (query, key, value, *limits, 0.3, True, 0, *adjustments[2:])
+        token, wide = (query[:, :, -1:], key, value), sinks.float()
+        options, adjustments = {
+            torch.float32: ((None, added, 0.3, True, 0, 4.0, sinks), (added, 0.3, 4.0, sinks)),
+            torch.bfloat16: ((None, added, 0.2, False, 9, 3.0, sinks), (None, 0.2, 3.0, None)),
+            torch.float16: ((mask, None, 0.3, True, 0, 0.0, wide), (mask, 0.3, 0.0, wide)),
+        }[dtype]
         for sample in (
-            Sample("attention_with_sinks", args, label),
+            Sample("attention_with_sinks", (query, key, value, *options), label),
             Sample("adjusted_decode_attention", (*token, *adjustments), label),
         ):
             yield strided(sample) if dtype is torch.bfloat16 else sample
         if not quick:
             yield Sample("decode_attention", (*token, mask, 0.3), label)
-            yield Sample("adjusted_decode_attention", (*token, None, 0.3, 2.0, None), label)
+            yield Sample("adjusted_decode_attention", (*token, added, 0.3, 0.0, sinks), label)
 
 
 def _values(

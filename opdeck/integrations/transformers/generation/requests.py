@@ -141,12 +141,11 @@ class _Decoder(Decoder[StepRequest]):
         self._by_count: dict[int, dict[str, Any]] = {}  # the arguments that differ with it
         self._shared: dict[str, Any] = {}
         with lasting_tensors():
-            # The last column is for the places of a window that hold no token.
-            self._mask = torch.ones(batch, capacity + 1, dtype=torch.bool, device=device)
-            if request.has_mask:
-                self._shared[f"{request.prefix}attention_mask"] = self._mask
             size, self._memory_mask = request.memory_size, None
             self._cache = KVCache(request.cache, capacity, device, request.most_tokens, size)
+            self._mask = torch.ones(batch, self._cache.mask_size, dtype=torch.bool, device=device)
+            if request.has_mask:
+                self._shared[f"{request.prefix}attention_mask"] = self._mask
             if (memory := request.memory) is not None:
                 # Its keys and values are in the cache, so only its shape is read.
                 memory = memory.new_zeros(()).expand(batch, size, memory.shape[2])

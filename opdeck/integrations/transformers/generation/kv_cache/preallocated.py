@@ -62,6 +62,11 @@ class KVCache:
         tensors = [*self._growing(), *self._memory.values(), *self._fixed.values()]
         return sum(tensor.nbytes for tensor in tensors)
 
+    @property
+    def mask_size(self) -> int:
+        """The columns of the batch's mask. One more is for a window's places that hold no token."""
+        return self._capacity + any(window is not None for window in self._by_window)
+
     def by_token(self) -> list[tuple[Tensor, int]]:
         """The tensors that may have empty places, each with the dimension of those."""
         return [(t, t.dim() - 2) for t in (*self._growing(), *self._memory.values())]
