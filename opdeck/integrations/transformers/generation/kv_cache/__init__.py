@@ -1,6 +1,6 @@
 """Whatever a model keeps from step to step: preallocated for a graph, or in its own cache."""
 
-from .contents import cache_obstacle, halves, layout, length_of
+from .contents import cache_obstacle, halves, keeps_each_token, layout, length_of
 from .loan import Loan
 from .preallocated import KVCache
 from .trials import checkpoint, unchanging
@@ -11,6 +11,7 @@ __all__ = [
     "cache_obstacle",
     "checkpoint",
     "halves",
+    "keeps_each_token",
     "layout",
     "length_of",
     "unchanging",

@@ -74,6 +74,11 @@ def length_of(cache: object) -> int | None:
     return next(filter(None, counts), None)
 
 
+def keeps_each_token(cache: object) -> bool:
+    """Whether it has keys and values, and not only state of one size."""
+    return any(map(_has_tokens, getattr(halves(cache)[0], "layers", ())))
+
+
 def window_of(layer: stock.DynamicLayer) -> int | None:
     """How many tokens a step sees at most, its own included."""
     return layer.sliding_window if isinstance(layer, stock.DynamicSlidingWindowLayer) else None
