@@ -119,7 +119,7 @@ def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
             return "its cache records its past"
     for path, value in found.constants.items():
         if not isinstance(value, _CONSTANTS):
-            return f"its cache's {name_of(path)} is a {type(value).__name__}"
+            return f"its cache's {name_of(path)} is of the unknown type {type(value).__name__}"
     if not (found.layers or found.fixed):
         return "its cache is empty"
     if found.fixed and most_tokens > 1:
