@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from transformers import cache_utils as stock
 
 from opdeck.graphs.capture import CaptureError
 
-from .contents import contents_of, is_shared_by_rows, window_of
+from .contents import contents_of, halves, is_shared_by_rows, window_of
 from .places import Places, PreallocatedLayer, QueryOffset
 from .tree import Path, leaves, mix_in, name_of, node_at, put, rebuilt
 
@@ -131,12 +132,12 @@ class KVCache:
         for layer, places in zip(layers, self._places.values(), strict=True):
             mix_in(PreallocatedLayer, layer)
             vars(layer).update(places=now[places], length=self.length, updates=0)
-        if tokens > 1:
-            offset = type(cache).get_query_offset
-            cache.get_query_offset = lambda layer_idx=0: QueryOffset(offset(cache, layer_idx))
+        asked = {cache, halves(cache)[0]} if tokens > 1 else set()  # T5's mask is given a half
+        for each in asked:
+            each.get_query_offset = partial(_query_offset, each)
         yield cache
-        if tokens > 1:
-            del cache.get_query_offset
+        for each in asked:
+            del each.get_query_offset
         for layer in layers:
             if layer.updates != 1:
                 raise CaptureError("a layer of its cache is not written once in each step")
@@ -189,6 +190,10 @@ class KVCache:
             parts += [places.part(tensor, start, length) for tensor in places.tensors]
         for part in parts:
             part.copy_(part.index_select(0, rows))
+
+
+def _query_offset(cache: stock.Cache, layer_idx: int = 0) -> QueryOffset:
+    return QueryOffset(type(cache).get_query_offset(cache, layer_idx))
 
 
 def _memory_like(tensor: Tensor, size: int) -> Tensor:
