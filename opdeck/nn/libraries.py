@@ -28,6 +28,10 @@ class LibraryLayers:
     def describe(self, module: nn.Module) -> ForeignLayer | None:
         return None
 
+    def token_tables(self, module: nn.Module) -> list[nn.Module]:
+        """The embeddings in `module` that are looked up by tokens, besides its input embeddings."""
+        return []
+
     def base_layer(self, module: nn.Module) -> nn.Module | None:
         """The layer that `module` wraps, if it is an adapter."""
         return None

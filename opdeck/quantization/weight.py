@@ -463,7 +463,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: An
 
 
 def _matmul(input: Tensor, other: Tensor, **out: Any) -> Tensor | None:
-    return _linear(input, other.source, **out) if type(other) is _Transposed else None
+    if type(other) is _Transposed:
+        return _linear(input, other.source, **out)
+    # A batch has a token in each column, as in Mamba. One matrix may be a weight: it stays exact.
+    if _is_plain_matrix(input) and other.dim() > 2 and not other.is_nested:
+        product = _linear(other.mT, input, **out)
+        return None if product is None else product.mT.contiguous()
+    return None
 
 
 def _transpose(input: Tensor, dim0: int = 0, dim1: int = 1) -> Tensor | None:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from opdeck.inject.families.registry import SENSITIVE_LAYERS
 from opdeck.inject.libraries import LIBRARIES
-from opdeck.nn import QuantizedWeight
+from opdeck.nn import QuantizedWeight, libraries
 from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
 from opdeck.nn.libraries import foreign_layer
 from opdeck.ops.linear.layout import BLOCK
@@ -56,6 +56,8 @@ def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module])
         for module, name in names.items()
         if name.rpartition(".")[2] in SENSITIVE_LAYERS
     }
+    sensitive |= _linear_routers(model)
+    tables = tokens | _token_tables(model)
     unwanted = excluded | _routers(model) | _adapters(model)
     linears, others = {}, {}
     for holders in _tied_modules(model):
@@ -72,7 +74,7 @@ def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module])
             if head in holders or first in sensitive or tokens.intersection(holders):
                 bits = 8
             linears[names[first]] = Scheme(bits, _GROUP_SIZES[bits])
-        elif tokens.intersection(holders):
+        elif tables.intersection(holders):
             others[names[first]] = Scheme(8, _dividing_group(first, 8))
     if quantize == "int4":
         return {**_with_bytes_moved(model, linears, names), **others}
@@ -99,6 +101,11 @@ def token_embeddings(model: nn.Module) -> set[nn.Module]:
             with contextlib.suppress(AttributeError, NotImplementedError):
                 found.update(getter().modules())
     return found
+
+
+def _token_tables(model: nn.Module) -> set[nn.Module]:
+    found = (each.token_tables(m) for each in libraries.LIBRARIES for m in model.modules())
+    return {module for tables in found for table in tables for module in table.modules()}
 
 
 def saves_itself(model: nn.Module) -> bool:
@@ -132,13 +139,29 @@ def _tied_modules(model: nn.Module) -> Iterable[list[nn.Module]]:
             yield holders
 
 
-def _routers(model: nn.Module) -> set[nn.Module]:
-    """Beside experts, whatever is neither a plain linear layer nor more experts."""
-    routers = set()
+def _beside_experts(model: nn.Module) -> Iterator[tuple[nn.Module, int]]:
+    """Each sibling of experts that is no foreign layer itself, with the number of those experts."""
     for parent in model.modules():
         layers = {child: foreign_layer(base_layer(child)) for child in parent.children()}
-        if any(layer is not None and layer.is_experts for layer in layers.values()):
-            routers |= {m for m, layer in layers.items() if not layer and type(m) is not nn.Linear}
+        for child, layer in layers.items():
+            if layer is not None and layer.is_experts:
+                count = len(getattr(base_layer(child), layer.matrices[0]))
+                yield from ((other, count) for other in layers if layers[other] is None)
+
+
+def _routers(model: nn.Module) -> set[nn.Module]:
+    """Beside experts, whatever is not a plain linear layer."""
+    return {module for module, _ in _beside_experts(model) if type(module) is not nn.Linear}
+
+
+def _linear_routers(model: nn.Module) -> set[nn.Module]:
+    """The plain linear layers that score experts, whose picks int4's errors would change."""
+    routers = set()
+    for module, count in _beside_experts(model):
+        linears = [part for part in module.modules() if type(part) is nn.Linear]
+        # A router may also score as many experts again that have no weights.
+        if len(linears) == 1 and count <= linears[0].out_features <= 2 * count:
+            routers.add(linears[0])
     return routers
 
 

@@ -5,14 +5,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from opdeck._utils.module_copies import shallow_copy
 from opdeck.nn.layer_state import require_quantized
-from opdeck.nn.layers import float_class, matrix_names, quantized_weights
+from opdeck.nn.layers import float_class, matrix_names, quantized_weights, was_transposed
 from opdeck.ops.activation import gated_silu
 from opdeck.quantization.products import multiply_by_experts
 
+_TRIAL_WIDTH = 2
+
 
 class QuantizedExperts(nn.Module):
-    """What injection turns a module that uses transformers' `ExpertsInterface` into.
+    """What injection turns a module that uses transformers' `ExpertsInterface` into, or Llama 4's.
 
     It keeps that one's attributes. Its stacks are `[experts, out_features, in_features]`, and each
     takes one grouped kernel call.
@@ -20,41 +23,84 @@ class QuantizedExperts(nn.Module):
 
     __module__ = "opdeck.integrations.transformers"  # its name in pickles
 
-    has_gate: bool
-    has_bias: bool
+    # For a module that does not say.
+    has_gate = True
+    has_bias = False
+    has_post_expert_norm = False
     act_fn: Callable[[Tensor], Tensor]
 
     @property
     def is_transposed(self) -> bool:
-        """peft asks. This hides the float class's attribute for as long as the class is ours."""
-        return False
+        """peft asks. Its adapters keep their shapes if the answer turns whenever the stacks do."""
+        return bool(vars(self).get("is_transposed")) != was_transposed(self)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         require_quantized(self, name, param)
         super().register_parameter(name, param)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        up, down = matrix_names(self)
-        inner = self._activate(self._project(hidden_states.unsqueeze(1), up, top_k_index))
-        each = self._project(inner, down, top_k_index)
-        return (each * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
-
-    def _project(self, x: Tensor, name: str, choices: Tensor) -> Tensor:
-        y = multiply_by_experts(x, getattr(self, name), choices)
-        return y + getattr(self, f"{name}_bias")[choices] if self.has_bias else y
-
-    def _activate(self, x: Tensor) -> Tensor:
-        if not self.has_gate:
-            return self.act_fn(x)
-        kind = float_class(self)
-        gate = kind._apply_gate  # type: ignore[attr-defined]
-        is_usual = gate.__name__ == "_default_apply_gate" and not torch.is_grad_enabled()
-        if is_usual and type(self.act_fn).__name__ in ("SiLU", "SiLUActivation"):
-            return gated_silu(x)
-        as_it_was = object.__new__(kind)  # the gate may call other methods of its class
-        as_it_was.__dict__ = self.__dict__
-        return gate(as_it_was, x.flatten(0, 1)).unflatten(0, x.shape[:2])
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor | None = None,
+        top_k_weights: Tensor | None = None,
+    ) -> Tensor:
+        """With no choices, each expert in turn takes an equal run of the rows, as in Llama 4."""
+        if top_k_index is not None and top_k_weights is not None:
+            each = expert_outputs(self, hidden_states.unsqueeze(1), top_k_index)
+            return (each * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+        if top_k_index is not None or top_k_weights is not None:
+            raise TypeError("give both top_k_index and top_k_weights, or neither")
+        count = getattr(self, matrix_names(self)[0]).shape[0]
+        runs = hidden_states.reshape(count, -1, hidden_states.shape[-1])
+        choices = torch.arange(count, device=runs.device)[:, None].expand(runs.shape[:2])
+        return expert_outputs(self, runs, choices).flatten(0, 1)
 
     def extra_repr(self) -> str:
         weights = quantized_weights(self).items()
         return ", ".join(f"{name}={list(w.shape)} int{w.bits}" for name, w in weights)
+
+
+def expert_outputs(experts: nn.Module, x: Tensor, choices: Tensor) -> Tensor:
+    """`[tokens, choices, width]`, for an `x` with a row for each token or for each choice."""
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        y = multiply_by_experts(rows, getattr(experts, name), choices)
+        return y + getattr(experts, f"{name}_bias")[choices] if experts.has_bias else y
+
+    up, down = matrix_names(experts)
+    y = project(_activate(experts, project(x, up)), down)
+    if experts.has_post_expert_norm:
+        return _by_float_class(experts, "_apply_post_expert_norm", y, choices.flatten())
+    return y
+
+
+def _activate(experts: nn.Module, x: Tensor) -> Tensor:
+    activation: Callable[[Tensor], Tensor] = getattr(experts, "act_fn", None)  # type: ignore[assignment]
+    if not experts.has_gate:
+        return activation(x)
+    own_gate = getattr(float_class(experts), "_apply_gate", None)
+    if own_gate is not None and own_gate.__name__ != "_default_apply_gate":
+        return _by_float_class(experts, "_apply_gate", x)
+    if type(activation).__name__ in ("SiLU", "SiLUActivation") and not torch.is_grad_enabled():
+        return gated_silu(x)
+    gate, up = x.chunk(2, -1)
+    return activation(gate) * up
+
+
+def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor) -> Tensor:
+    as_it_was = object.__new__(float_class(experts))  # the method may call others of its class
+    as_it_was.__dict__ = experts.__dict__
+    rows = getattr(type(as_it_was), method)(as_it_was, x.flatten(0, 1), *others)
+    return rows.unflatten(0, x.shape[:2])
+
+
+def with_small_stacks(
+    experts: nn.Module, random: Callable[..., Tensor], count: int, width: int
+) -> nn.Module:
+    """For a trial: a copy with narrow gated experts in float, which have a row for each output."""
+    twin = shallow_copy(experts)
+    twin._parameters = {
+        "gate_up_proj": nn.Parameter(random(count, 2 * _TRIAL_WIDTH, width) / width**0.5),
+        "down_proj": nn.Parameter(random(count, width, _TRIAL_WIDTH)),
+    }
+    return twin

@@ -22,9 +22,10 @@ class _Injection(LibraryInjection):
         return without_our_forwards(modules)
 
     def methods_on_kernels(self, kind: type[nn.Module]) -> Mapping[str, Callable[..., object]]:
+        from .dense_mixtures import on_chosen_experts
         from .kernel_hooks.hybrids.methods import methods_on_kernels
 
-        return methods_on_kernels(kind)
+        return {**methods_on_kernels(kind), **on_chosen_experts(kind)}
 
     def after_injection(self, model: nn.Module) -> None:
         attach(model)

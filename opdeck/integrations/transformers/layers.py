@@ -1,36 +1,90 @@
-"""transformers' layers whose weights do not go through `F.linear`: `Conv1D`, and experts."""
+"""transformers' layers whose weights do not go through `F.linear`: `Conv1D`, experts and tables."""
 
+import contextlib
+from functools import partial
+
+import torch
 from torch import nn
 
+from opdeck._utils.tensors import are_close
+from opdeck.graphs.guards.trace import is_library_function, trust
+from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.nn.libraries import ForeignLayer, LibraryLayers
 
-from .experts import QuantizedExperts
+from .experts import QuantizedExperts, with_small_stacks
+
+trust("transformers")
 
 _CONV1D = ForeignLayer(("weight",), is_transposed=True)
+_BATCHED_EXPERTS = ForeignLayer(("gate_up_proj", "down_proj"), True, QuantizedExperts)
 # `ExpertsInterface` sets these, and with them says what the module computes.
 _EXPERTS_SETTINGS = {"has_gate", "has_bias", "is_transposed"}
-_UNUSUAL_EXPERTS = ("has_post_expert_norm", "_is_expert_parallel")
+# A table with so many rows is for tokens or their n-grams, and not for positions or types.
+_ROWS_FOR_TOKENS = 2**16
+
+_batched_verdicts: dict[object, bool] = {}  # by the class's `forward`
 
 
 class _Layers(LibraryLayers):
     def describe(self, module: nn.Module) -> ForeignLayer | None:
-        kind = type(module)
-        if not kind.__module__.startswith("transformers."):
+        if not _is_transformers(module):
             return None
-        if kind.__name__ == "Conv1D":
+        if type(module).__name__ == "Conv1D":
             return _CONV1D
-        if _is_plain_experts(module):
+        if _has_experts_interface(module):
             up = "gate_up_proj" if module.has_gate else "up_proj"
             return ForeignLayer((up, "down_proj"), bool(module.is_transposed), QuantizedExperts)
-        return None
+        return _BATCHED_EXPERTS if _is_batched_experts(module) else None
+
+    def token_tables(self, module: nn.Module) -> list[nn.Module]:
+        if not _is_transformers(module):
+            return per_layer_embeddings(module)
+        tables = (child for child in module.children() if isinstance(child, nn.Embedding))
+        large = [table for table in tables if table.num_embeddings >= _ROWS_FOR_TOKENS]
+        return large + per_layer_embeddings(module)
 
 
-def _is_plain_experts(module: nn.Module) -> bool:
+def per_layer_embeddings(model: nn.Module) -> list[nn.Module]:
+    """Gemma 3n's and Gemma 4's, which may hold half of the weights."""
+    with contextlib.suppress(AttributeError):
+        return [model.get_per_layer_input_embeddings()]  # type: ignore[operator]
+    return []
+
+
+def _is_transformers(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
+def _has_experts_interface(module: nn.Module) -> bool:
     return (
         all(hasattr(module, name) for name in _EXPERTS_SETTINGS)
         and hasattr(type(module).forward, "__wrapped__")
-        and not any(getattr(module, name, False) for name in _UNUSUAL_EXPERTS)
+        and not getattr(module, "_is_expert_parallel", False)
     )
+
+
+def _is_batched_experts(module: nn.Module) -> bool:
+    """Whether each of its gated experts takes an equal run of the rows, as Llama 4's do."""
+    forward = type(module).forward
+    if tuple(module._parameters) != _BATCHED_EXPERTS.matrices or not is_library_function(forward):
+        return False
+    if forward not in _batched_verdicts:
+        _batched_verdicts[forward] = Verdict(partial(_computes_batched_experts, module)).passed
+    return _batched_verdicts[forward]
+
+
+def _computes_batched_experts(module: nn.Module, _: Recording) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    random = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    count, width = len(module.get_parameter("down_proj")), getattr(module, "hidden_size", 0)
+    twin = with_small_stacks(module, random, count, width)
+    stacks = {name: nn.Parameter(stack.mT) for name, stack in twin.named_parameters(recurse=False)}
+    twin._parameters.update(stacks)
+    twin.act_fn = activation = nn.Tanh()
+    x = random(count, 3, width) * torch.tensor([[1e-2], [1.0], [30.0]], device="cpu")
+    gate, value = (x @ stacks["gate_up_proj"]).chunk(2, -1)
+    expected = (activation(gate) * value) @ stacks["down_proj"]
+    return are_close([type(twin).forward(twin, x.flatten(0, 1))], [expected.flatten(0, 1)])
 
 
 extension = _Layers()

@@ -58,13 +58,16 @@ def resize_token_embeddings(
     from opdeck.inject.quantize.dequantizing import dequantize_modules
     from opdeck.inject.rollback import all_or_nothing
 
+    from .layers import per_layer_embeddings
+
     sizes = inspect.signature(stock).bind(model, *args, **kwargs).arguments
-    table = model.get_input_embeddings()
-    has_that_size = sizes.get("new_num_tokens") in (None, len(table.weight))
+    table, others = model.get_input_embeddings(), per_layer_embeddings(model)
+    wanted = sizes.get("new_num_tokens")
+    has_that_size = all(wanted in (None, len(each.weight)) for each in (table, *others))
     if has_that_size and not sizes.get("pad_to_multiple_of"):
         return table
     with all_or_nothing(model):
-        dequantize_modules(_holders_of_the_vocabulary(model), trainable=True)
+        dequantize_modules([*_holders_of_the_vocabulary(model), *others], trainable=True)
         return stock(model, *args, **kwargs)
 
 

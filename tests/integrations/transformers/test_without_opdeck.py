@@ -59,7 +59,7 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
         "transposed layers": quantized("gpt2", "int8"),
         "some experts in float": quantized("mixtral", "int8", "layers.0.mlp"),
         "converted tensors": quantized("gpt_oss", "int8"),
-        "Llama4TextExperts": quantized("llama4", "int8"),
+        "Llama4TextExperts": quantized("llama4", "int8", "experts"),
         "free offsets": load_model(ROOT / "tests/stored/bcdf629/llama"),
         "act-order groups": foreign("gptq-4-act-order"),
     }

@@ -1,0 +1,83 @@
+"""Spares a mixture such as Llama 4's the experts that a token did not choose.
+
+Its own code hands every token to every expert, scaled by a score that is zero for all but a few.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.methods import has_own_forward
+from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.tensors import are_close, tensors_in
+from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.modes import is_plain_inference
+
+from .experts import QuantizedExperts, expert_outputs, with_small_stacks
+from .obstacles import has_active_hooks
+
+_NAMES = {"router", "experts", "shared_expert", "repeat"}  # only what its code mentions is tried
+_TOKENS = 5
+
+
+def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]:
+    """A `forward` for a class whose own may be such a mixture's."""
+    code = getattr(kind.forward, "__code__", None)
+    if code is None or not _NAMES.issubset(code.co_names):
+        return {}
+    verdicts: dict[type[nn.Module], Verdict] = {}  # by the router's class
+
+    def forward(self: nn.Module, hidden_states: Tensor) -> object:
+        if is_plain_inference() and _may_leave_experts_out(self):
+            verdict = verdicts.get(router := type(self._modules["router"]))
+            if verdict is None or not verdict.guard.holds():
+                verdict = verdicts[router] = Verdict(partial(_agrees, kind, self))
+            if verdict.passed:
+                return _on_chosen(self, hidden_states)
+        return kind.forward(self, hidden_states)
+
+    is_same = list(inspect.signature(kind.forward).parameters) == ["self", "hidden_states"]
+    return {"forward": forward} if is_same else {}
+
+
+def _may_leave_experts_out(mixture: nn.Module) -> bool:
+    """A hook on the experts would miss their call, and one on the router may choose more."""
+    experts, router = (mixture._modules.get(name) for name in ("experts", "router"))
+    if type(experts) is not QuantizedExperts or not isinstance(router, nn.Linear):
+        return False
+    return not any(
+        has_own_forward(part) or part._forward_pre_hooks or has_active_hooks(part)
+        for part in (experts, router)
+    )
+
+
+def _on_chosen(mixture: nn.Module, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    router, shared = mixture.get_submodule("router"), mixture.get_submodule("shared_expert")
+    rows = hidden_states.reshape(-1, hidden_states.shape[-1])
+    scores, logits = router(rows)
+    shares, choices = scores.topk(router.top_k)
+    inputs = rows.unsqueeze(1) * shares.unsqueeze(2)
+    routed = expert_outputs(mixture.get_submodule("experts"), inputs, choices)
+    return shared(rows) + routed.sum(1), logits
+
+
+def _agrees(kind: type[nn.Module], mixture: nn.Module, recording: Recording) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    random = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    twin = shallow_copy(mixture)
+    router = twin.get_submodule("router")
+    count, width = router.get_parameter("weight").shape
+    router._parameters = {"weight": nn.Parameter(random(count, width) / width**0.5), "bias": None}
+    twin.experts = with_small_stacks(twin.get_submodule("experts"), random, count, width)
+    twin.shared_expert = nn.Tanh()
+    x = random(2, _TOKENS, width)
+    with recording():
+        expected = _own_code(kind, twin, x)
+    return are_close(_on_chosen(twin, x), tensors_in(expected))
+
+
+def _own_code(kind: type[nn.Module], mixture: nn.Module, x: Tensor) -> object:
+    return kind.forward(mixture, x)  # looked up in the recording, so that it is guarded
