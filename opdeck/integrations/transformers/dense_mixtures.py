@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor, nn
 
 from opdeck._utils.methods import has_own_forward
@@ -16,7 +15,7 @@ from opdeck._utils.tensors import are_close, tensors_in
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
 
-from .experts import QuantizedExperts, expert_outputs, with_small_stacks
+from .experts import QuantizedExperts, expert_outputs, seeded_random, with_small_stacks
 from .obstacles import has_active_hooks
 
 _NAMES = {"router", "experts", "shared_expert", "repeat"}  # only what its code mentions is tried
@@ -65,9 +64,7 @@ def _on_chosen(mixture: nn.Module, hidden_states: Tensor) -> tuple[Tensor, Tenso
 
 
 def _agrees(kind: type[nn.Module], mixture: nn.Module, recording: Recording) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    random = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
-    twin = shallow_copy(mixture)
+    random, twin = seeded_random(), shallow_copy(mixture)
     router = twin.get_submodule("router")
     count, width = router.get_parameter("weight").shape
     router._parameters = {"weight": nn.Parameter(random(count, width) / width**0.5), "bias": None}

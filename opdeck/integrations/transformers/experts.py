@@ -1,6 +1,7 @@
 """transformers' experts, on stacks of quantized matrices."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from opdeck.ops.activation import gated_silu
 from opdeck.quantization.products import multiply_by_experts
 
 _TRIAL_WIDTH = 2
+
+Random = Callable[..., Tensor]
 
 
 class QuantizedExperts(nn.Module):
@@ -94,9 +97,12 @@ def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor)
     return rows.unflatten(0, x.shape[:2])
 
 
-def with_small_stacks(
-    experts: nn.Module, random: Callable[..., Tensor], count: int, width: int
-) -> nn.Module:
+def seeded_random() -> Random:
+    generator = torch.Generator().manual_seed(0)
+    return partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+
+
+def with_small_stacks(experts: nn.Module, random: Random, count: int, width: int) -> nn.Module:
     """For a trial: a copy with narrow gated experts in float, which have a row for each output."""
     twin = shallow_copy(experts)
     twin._parameters = {

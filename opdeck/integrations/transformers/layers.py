@@ -1,17 +1,18 @@
 """transformers' layers whose weights do not go through `F.linear`: `Conv1D`, experts and tables."""
 
 import contextlib
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import nn
 
+from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close
 from opdeck.graphs.guards.trace import is_library_function, trust
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.verdict import Verdict
 from opdeck.nn.libraries import ForeignLayer, LibraryLayers
 
-from .experts import QuantizedExperts, with_small_stacks
+from .experts import QuantizedExperts, Random, seeded_random, with_small_stacks
 
 trust("transformers")
 
@@ -22,7 +23,8 @@ _EXPERTS_SETTINGS = {"has_gate", "has_bias", "is_transposed"}
 # A table with so many rows is for tokens or their n-grams, and not for positions or types.
 _ROWS_FOR_TOKENS = 2**16
 
-_batched_verdicts: dict[object, bool] = {}  # by the class's `forward`
+_Trial = Callable[[nn.Module, Random], bool]
+_verdicts: dict[object, bool] = {}  # by the class's `forward`
 
 
 class _Layers(LibraryLayers):
@@ -34,7 +36,12 @@ class _Layers(LibraryLayers):
         if _has_experts_interface(module):
             up = "gate_up_proj" if module.has_gate else "up_proj"
             return ForeignLayer((up, "down_proj"), bool(module.is_transposed), QuantizedExperts)
-        return _BATCHED_EXPERTS if _is_batched_experts(module) else None
+        stacks = tuple(n for n, p in module._parameters.items() if p is not None and p.dim() == 3)
+        if stacks == _BATCHED_EXPERTS.matrices and _passes(_is_batched_experts, module):
+            return _BATCHED_EXPERTS
+        if stacks == ("weight",) and _passes(_is_counted_experts, module):
+            return ForeignLayer(stacks, False, type(module))  # its own code reaches our kernels
+        return None
 
     def token_tables(self, module: nn.Module) -> list[nn.Module]:
         if not _is_transformers(module):
@@ -63,28 +70,36 @@ def _has_experts_interface(module: nn.Module) -> bool:
     )
 
 
-def _is_batched_experts(module: nn.Module) -> bool:
-    """Whether each of its gated experts takes an equal run of the rows, as Llama 4's do."""
+def _passes(trial: _Trial, module: nn.Module) -> bool:
+    """Whether its class's own code does. All the modules of a class share the answer."""
     forward = type(module).forward
-    if tuple(module._parameters) != _BATCHED_EXPERTS.matrices or not is_library_function(forward):
+    if not is_library_function(forward):
         return False
-    if forward not in _batched_verdicts:
-        _batched_verdicts[forward] = Verdict(partial(_computes_batched_experts, module)).passed
-    return _batched_verdicts[forward]
+    if forward not in _verdicts:
+        _verdicts[forward] = Verdict(lambda _: trial(module, seeded_random())).passed
+    return _verdicts[forward]
 
 
-def _computes_batched_experts(module: nn.Module, _: Recording) -> bool:
-    generator = torch.Generator().manual_seed(0)
-    random = partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+def _is_batched_experts(module: nn.Module, random: Random) -> bool:
+    """Whether each of its gated experts takes an equal run of the rows, as Llama 4's do."""
     count, width = len(module.get_parameter("down_proj")), getattr(module, "hidden_size", 0)
     twin = with_small_stacks(module, random, count, width)
     stacks = {name: nn.Parameter(stack.mT) for name, stack in twin.named_parameters(recurse=False)}
     twin._parameters.update(stacks)
     twin.act_fn = activation = nn.Tanh()
-    x = random(count, 3, width) * torch.tensor([[1e-2], [1.0], [30.0]], device="cpu")
+    x = torch.stack([scale * random(count, width) for scale in (0.01, 1, 30)], 1)
     gate, value = (x @ stacks["gate_up_proj"]).chunk(2, -1)
     expected = (activation(gate) * value) @ stacks["down_proj"]
     return are_close([type(twin).forward(twin, x.flatten(0, 1))], [expected.flatten(0, 1)])
+
+
+def _is_counted_experts(module: nn.Module, random: Random) -> bool:
+    """Whether it takes sorted rows and each matrix's count of them, as JetMoE's layers do."""
+    twin, count = shallow_copy(module), len(module.get_parameter("weight"))
+    twin._parameters["weight"] = stack = nn.Parameter(random(count, 3, 5))
+    x = random(count, 2, 5)
+    actual = type(twin).forward(twin, x.flatten(0, 1), [2] * count)
+    return are_close([actual], [(x @ stack.mT).flatten(0, 1)])
 
 
 extension = _Layers()

@@ -124,6 +124,17 @@ def test_experts_with_a_norm_after_each():
     assert error(ours(x, choices, shares), stock(x, choices, shares)) < 0.03
 
 
+def test_jetmoes_stacks_keep_their_class(tmp_path):
+    stock = build("jetmoe", num_local_experts=4, kv_channels=16, initializer_range=0.1)
+    model, x = inject_model(copy.deepcopy(stock), quantize="int8"), torch.randn(5, 64)
+    ours, theirs = (m.model.layers[0].mlp.input_linear for m in (model, stock))
+    assert type(ours) is type(theirs) and ours.weight.bits == 8
+    assert "quantized_linear" in operators(lambda: ours(x, [2, 0, 0, 3]))
+    assert error(ours(x, [2, 0, 0, 3]), theirs(x, [2, 0, 0, 3])) < 0.02
+    model.save_pretrained(tmp_path)
+    assert first_output(load_model(tmp_path)).equal(first_output(model))
+
+
 def test_gemma_4s_per_layer_embeddings_and_router_are_int8(tmp_path):
     model = inject_model(gemma4(), quantize="int4")
     layer = model.model.layers[0]
