@@ -4,6 +4,8 @@ Unlike a method that is set on the module, a class goes with every kind of copy,
 or a twin for an experiment.
 """
 
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import ClassVar
 
 from torch import nn
@@ -12,6 +14,7 @@ from opdeck._utils.methods import has_own_forward
 from opdeck.nn.libraries import set_class
 
 from .libraries import LIBRARIES
+from .norm_trials import is_norm, norm_forward
 
 _PICKLE_VERSION = 1
 
@@ -30,34 +33,48 @@ class OnKernels:
         """For pickles only."""
         if version > _PICKLE_VERSION:
             raise ValueError("this model was pickled by a later release of opdeck: upgrade it")
-        kind = _subclass_of(stock_class) or stock_class
+        kind = _with_kernels(stock_class) or _as_norm(stock_class)
         return kind.__new__(kind)
 
 
-_subclasses: dict[type[nn.Module], type[nn.Module]] = {}
+_with_library_kernels: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 def put_on_kernels(model: nn.Module) -> None:
+    """It serves the norms of any class, and whichever other classes a library has methods for."""
     modules = [module for module in model.modules() if _may_change_class(module)]
-    subclasses = {kind: _subclass_of(kind) for kind in set(map(type, modules))}
+    subclasses = {kind: _with_kernels(kind) for kind in set(map(type, modules))}
     for module in modules:
         if subclass := subclasses[type(module)]:
             set_class(module, subclass)
+        elif is_norm(module):
+            set_class(module, _as_norm(type(module)))
 
 
 def _may_change_class(module: nn.Module) -> bool:
     return not (isinstance(module, OnKernels) or has_own_forward(module))
 
 
-def _subclass_of(kind: type[nn.Module]) -> type[nn.Module] | None:
-    if kind not in _subclasses:
-        methods = {}
+def _with_kernels(kind: type[nn.Module]) -> type[nn.Module] | None:
+    """A class that has no such methods is asked again, since a patch to it may be undone."""
+    if kind not in _with_library_kernels:
+        methods: dict[str, Callable[..., object]] = {}
         for library in LIBRARIES:
             methods.update(library.methods_on_kernels(kind))
         if not methods:
             return None
-        # Libraries find a class's file, and choose what to wrap or initialize, by these names.
-        names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-        members = {**methods, **names, "stock_class": kind}
-        _subclasses[kind] = type(kind.__name__, (kind, OnKernels), members)
-    return _subclasses[kind]
+        _with_library_kernels[kind] = _subclass(kind, methods)
+    return _with_library_kernels[kind]
+
+
+@cache
+def _as_norm(kind: type[nn.Module]) -> type[nn.Module]:
+    return _subclass(kind, {"forward": norm_forward(kind)})
+
+
+def _subclass(
+    kind: type[nn.Module], methods: Mapping[str, Callable[..., object]]
+) -> type[nn.Module]:
+    # Libraries find a class's file, and choose what to wrap or initialize, by these names.
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind, OnKernels), {**methods, **names, "stock_class": kind})

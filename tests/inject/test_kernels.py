@@ -36,15 +36,6 @@ def test_norms_are_swapped_and_nothing_else_changes(tiny, logits, family):
     assert_close(logits(model), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gemma", "cohere"])
-def test_look_alike_norms_are_left_alone(tiny, logits, family):
-    model = tiny(family, attn_implementation="eager")  # which keeps its last bits
-    expected = logits(model)
-    inject_model(model)
-    assert norms(model) and not any(isinstance(norm, OURS) for norm in norms(model))
-    assert torch.equal(logits(model), expected)
-
-
 @pytest.mark.parametrize("family", ["llama", "olmo2", "t5"])
 @pytest.mark.parametrize("types", [(torch.float16, torch.float32), (torch.float32, torch.float16)])
 def test_each_family_keeps_its_rule_for_mixed_dtypes(tiny, family, types):

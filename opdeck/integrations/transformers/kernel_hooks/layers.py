@@ -123,5 +123,7 @@ def without_our_forwards(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for module, kind, attributes in taken:
-            if type(module) is kind:
+            # A subclass of ours serves only inference, so a hook's layer still has work to do.
+            is_kernel = is_our_forward(attributes.get("forward"))
+            if type(module) is kind or (is_kernel and isinstance(module, kind)):
                 vars(module).update(attributes)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from opdeck._utils import torch_internals as internals
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_foreign
+from opdeck.inject.calls import UNKNOWN, Call, describe
 from opdeck.op_builder.contract.kernel import REFERENCE
 from opdeck.op_builder.selection.dispatch import has_kernel, routed_kernel
 
-from .calls import UNKNOWN, Call, describe
 from .formulas import Results
 from .hooks import AS_FAST, HOOKS, Hook
 from .trials import Plan, try_formulas

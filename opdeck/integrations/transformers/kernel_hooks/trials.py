@@ -1,9 +1,9 @@
 """Runs a hooked module's own code beside our formulas, since a hook's name proves nothing."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_name, trust
 from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.inject.calls import Call, TensorSpec, is_transposed, on_twin
 
-from .calls import UNKNOWN, Call, TensorSpec, is_transposed, names_in_methods
 from .formulas import Form, Formula, Results
 from .hooks import HOOKS
 
@@ -26,7 +26,6 @@ trust("transformers", "kernels")
 
 # The small ones show where an epsilon stands, and the large ones show clamps.
 _SCALES = (1.0, 1e-3, 1e-6, 30.0, 1e4)
-_LEADING_SIZE = 3
 
 
 class Plan(NamedTuple):
@@ -127,12 +126,12 @@ def _run(code: Callable[..., Results], call: Call, trial: _Trial) -> _Outcome:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(dtype)
 
     def make(spec: TensorSpec) -> Tensor:
-        values = trial.scale * (random(_shape(spec), trial.dtype or spec.dtype) + 0.5)
-        inputs.append(_laid_out(values, spec).requires_grad_(spec.needs_grad))
+        values = trial.scale * (random(spec.trial_shape, trial.dtype or spec.dtype) + 0.5)
+        inputs.append(spec.laid_out(values).requires_grad_(spec.needs_grad))
         return inputs[-1]
 
     with torch.enable_grad():
-        results = _on_twin(code, call, make)
+        results = on_twin(code, call, make)
         outputs = [result for result in tensors_in(results) if result.requires_grad]
         leaves = [tensor for tensor in inputs if tensor.requires_grad]
         upstream = [random(tuple(output.shape), output.dtype) for output in outputs]
@@ -144,8 +143,8 @@ def _autocast_results(call: Call) -> Results:
     """Each device casts other operators. Fake tensors tell which without disturbing a capture."""
 
     def make(spec: TensorSpec) -> Tensor:
-        values = torch.empty(_shape(spec), dtype=spec.dtype, device=call.device_type)
-        return _laid_out(values, spec)
+        values = torch.empty(spec.trial_shape, dtype=spec.dtype, device=call.device_type)
+        return spec.laid_out(values)
 
     can_fake = traits_of(call.device_type).has_fake_tensors
     with (
@@ -153,44 +152,4 @@ def _autocast_results(call: Call) -> Results:
         fake if can_fake else contextlib.nullcontext(),
         torch.autocast(call.device_type, call.autocast),
     ):
-        return _on_twin(_forward, call, make)
-
-
-def _shape(spec: TensorSpec) -> tuple[int, ...]:
-    """The leading sizes are equal, so that the tensors broadcast as those of the real call do."""
-    return (*[_LEADING_SIZE] * (spec.dimensions - 1), spec.width)
-
-
-def _laid_out(values: Tensor, spec: TensorSpec) -> Tensor:
-    return values.transpose(1, 2) if spec.transposed else values
-
-
-class _Unreadable(dict[str, Tensor | None]):
-    """A twin's buffers. To read one fails the trial, even through `getattr` with a default."""
-
-    def __getitem__(self, name: str) -> NoReturn:
-        raise LookupError(f"a trial cannot have {name}")
-
-
-def _on_twin(
-    code: Callable[..., Results], call: Call, make: Callable[[TensorSpec], Tensor]
-) -> Results:
-    """Calls `code` with a module and arguments that fit the description."""
-
-    def made(value: Hashable) -> object:
-        return make(value) if isinstance(value, TensorSpec) else value
-
-    twin = object.__new__(call.kind)
-    nn.Module.__init__(twin)
-    del twin.training
-    named = names_in_methods(call.kind.__mro__, call.forward)
-    twin._buffers = unreadable = _Unreadable()
-    for name, value in call.attributes:
-        is_other_tensor = isinstance(value, TensorSpec) and name != "weight"
-        if value is not UNKNOWN and not is_other_tensor:
-            vars(twin)[name] = made(value)
-        elif hasattr(call.kind, name) and name in named:
-            raise LookupError(f"a trial would read the class's {name}, and not the module's")
-        else:
-            unreadable[name] = None
-    return code(twin, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})
+        return on_twin(_forward, call, make)

@@ -1,27 +1,30 @@
-"""Describes a call of a hooked module by values that can be a cache's key.
+"""Describes a call of a module by values that can be a cache's key.
 
 A trial is built from the description alone. So its verdict holds for every call that has the same
 one, and code that reads anything else fails the trial.
 """
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck._utils.torch_internals import is_any_autocast_enabled
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, partial)
 # Every module has these. Accelerate's hooks keep a module's forward as `_old_forward`.
 _NOT_SETTINGS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "_old_forward"}
-_POINTWISE_WIDTH = 256
+_POINTWISE_WIDTH, _LEADING_SIZE = 256, 3
 # In the place of a value that a trial cannot have.
 UNKNOWN = ...
+
+_Results = TypeVar("_Results")
 
 
 class TensorSpec(NamedTuple):
@@ -30,6 +33,14 @@ class TensorSpec(NamedTuple):
     width: int
     transposed: bool
     needs_grad: bool
+
+    @property
+    def trial_shape(self) -> tuple[int, ...]:
+        """The leading sizes are equal, so that tensors broadcast as those of the real call do."""
+        return (*[_LEADING_SIZE] * (self.dimensions - 1), self.width)
+
+    def laid_out(self, values: Tensor) -> Tensor:
+        return values.transpose(1, 2) if self.transposed else values
 
 
 Named = tuple[tuple[str, Hashable], ...]
@@ -64,9 +75,11 @@ def describe(
     kwargs: Mapping[str, object],
     device_type: str,
     *,
-    pointwise: bool,
+    pointwise: bool = False,
+    kind: type[nn.Module] | None = None,
 ) -> Call:
-    kind = type(module)
+    """`kind` is the class whose code the call is about, if that is a base of the module's."""
+    kind = kind or type(module)
     # Other libraries keep counters and closures on a module. In a key, the first would bring a
     # trial at each call, and the second would keep the model alive.
     named = names_in_methods(kind.__mro__, kind.forward)
@@ -76,7 +89,7 @@ def describe(
         for name, value in table.items()
         if name not in _NOT_SETTINGS
     ]
-    is_autocasting = torch.is_autocast_enabled(device_type)
+    is_autocasting = is_any_autocast_enabled() and torch.is_autocast_enabled(device_type)
     return Call(
         hook,
         kind,
@@ -103,7 +116,8 @@ def names_in_methods(classes: tuple[type, ...], forward: Hashable) -> frozenset[
 
 def _described(value: object, pointwise: bool = False) -> Hashable:
     if not isinstance(value, Tensor):
-        return value if isinstance(value, _CONSTANTS + _FUNCTIONS) else UNKNOWN
+        is_shape = isinstance(value, tuple) and all(type(size) is int for size in value)
+        return value if is_shape or isinstance(value, _CONSTANTS + _FUNCTIONS) else UNKNOWN
     # A subclass, such as a DTensor, has its own idea of each operator.
     is_plain = type(value) in (Tensor, nn.Parameter) and not value.is_nested
     if not is_plain or value.layout is not torch.strided or value.dtype not in FLOAT_TYPES:
@@ -124,3 +138,40 @@ def is_transposed(tensor: Tensor) -> bool | None:
     if transposed:
         strides[1], strides[2] = strides[2], strides[1]
     return transposed if strides == sorted(strides, reverse=True) else None
+
+
+class _Unreadable(dict[str, Tensor | None]):
+    """A twin's buffers. To read one fails the trial, even through `getattr` with a default."""
+
+    def __getitem__(self, name: str) -> NoReturn:
+        raise LookupError(f"a trial cannot have {name}")
+
+
+def on_twin(
+    code: Callable[..., _Results],
+    call: Call,
+    make: Callable[[TensorSpec], Tensor],
+    tensors: Collection[str] = ("weight",),
+) -> _Results:
+    """Calls `code` with a module and arguments that fit the description.
+
+    Of the module's tensors, it can read only those named in `tensors`.
+    """
+
+    def made(value: Hashable) -> object:
+        return make(value) if isinstance(value, TensorSpec) else value
+
+    twin = object.__new__(call.kind)
+    nn.Module.__init__(twin)
+    del twin.training
+    named = names_in_methods(call.kind.__mro__, call.forward)
+    twin._buffers = unreadable = _Unreadable()
+    for name, value in call.attributes:
+        is_other_tensor = isinstance(value, TensorSpec) and name not in tensors
+        if value is not UNKNOWN and not is_other_tensor:
+            vars(twin)[name] = made(value)
+        elif hasattr(call.kind, name) and name in named:
+            raise LookupError(f"a trial would read the class's {name}, and not the module's")
+        else:
+            unreadable[name] = None
+    return code(twin, *map(made, call.args), **{name: made(value) for name, value in call.kwargs})
