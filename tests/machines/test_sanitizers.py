@@ -15,7 +15,7 @@ from opdeck._utils.tensors import tensors_in
 from opdeck.op_builder import all_ops, check_kernel
 from opdeck.op_builder.build.isa import runnable_levels
 from opdeck.op_builder.selection.harness import check_sample, copy_arguments, samples_of
-from opdeck.ops.replay.reference import ADD
+from opdeck.ops.replay.reference import Function
 
 OPS = all_ops()
 # clang, unlike g++, checks the lanes of AVX-512's masked loads and stores.
@@ -81,7 +81,7 @@ def test_a_race_is_caught():
     out = torch.ones(1000).expand_as(x)
     caught = pytest.raises(Crashed, match="ThreadSanitizer")
     with caught, THREAD_SANITIZED.kernel(OPS["replay"], LEVELS["baseline"]) as kernel:
-        kernel.functions["elementwise_"](out, x, x, ADD)
+        kernel.functions["elementwise_"](out, x, x, int(Function.ADD))
 
 
 @each_op

@@ -10,6 +10,8 @@ from opdeck.graphs.step import Step
 from .dataflow import Dataflow, Node
 from .values import Buffer, Value, mapped, values_in
 
+_LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+
 
 def assign_buffers(graph: Dataflow) -> tuple[list[Step], list[Tensor]]:
     """The steps on their final memory, less the constant ones, and the tensors that others hold."""
@@ -62,4 +64,5 @@ def _is_constant(node: Node, constants: set[Buffer]) -> bool:
         # Python's numbers, unless the memory is a NumPy array's, which cannot be resized.
         source = node.args[0].buffer.held
         return source is not None and source.resizable()
-    return all(value.buffer in constants for value in node.reads)
+    reads_only_shape = node.operator.overloadpacket.__name__ in _LIKE
+    return reads_only_shape or all(value.buffer in constants for value in node.reads)

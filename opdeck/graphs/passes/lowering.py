@@ -1,109 +1,180 @@
-"""Rewrites a step of torch's as cheaper ones that give the same bits."""
+"""Rewrites a step of torch's as cheaper ones that give the same bits.
+
+The replay op's own operators are cheapest. Next comes any call without a `Scalar` argument, which
+native code can hand to the dispatcher. A rule takes the tensor to write and the call's arguments.
+"""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
+from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import OpOverload, has_kernel
 from opdeck.graphs.step import Step
-from opdeck.ops.replay.operators import MOST_DIMS, elementwise_, place_
-from opdeck.ops.replay.reference import ADD, AT_LEAST, COPY, DIVIDE, MULTIPLY, SUBTRACT
+from opdeck.ops.replay.operators import MOST_DIMS, place_
+from opdeck.ops.replay.reference import Function
 
+from .arithmetic import Lowered, Operand, chosen, computed, copied, in_turn
 from .values import is_plain
 
-# Past so many values, torch walks strides that are not 1 faster.
-_MOST_STRIDED = 512
-Operand = Tensor | float
-Terms = list[tuple[Tensor, Operand, Operand, int]]  # the arguments of `elementwise_`
+_MOST_PLACED = 32
 
 
 def lower(step: Step) -> list[Step]:
     if step.operator.namespace != "aten" or not all(map(is_plain, tensors_in(step[1:]))):
         return [step]
-    name = step.operator.name().removeprefix("aten::")
-    if name in ("empty.memory_format", "empty_like", "empty_strided", "new_empty"):
+    name, dot, overload = step.operator.name().removeprefix("aten::").partition(".")
+    if name in ("empty", "empty_like", "empty_strided", "new_empty") and overload != "out":
         return []
-    if name == "index_copy_" and step.args[2].shape == (1,) and 0 < step.args[0].dim() <= MOST_DIMS:
-        out, dim, index, x = step.args
-        if x.dim() == out.dim():
-            return [Step(place_.overload, (out, dim % out.dim(), index, x), {}, [])]
-    base, dot, overload = name.partition(".")
-    if rule := _RULES.get(base.removesuffix("_") + dot + overload):
-        out = step.args[0] if base.endswith("_") else step.outputs[0]
-        terms = rule(out, *step.args, **step.kwargs)
-        lowered = [part for term in terms if (part := _elementwise(*term)) is not None]
-        if terms and len(lowered) == len(terms):
+    if rule := _RULES.get(name.removesuffix("_") + dot + overload):
+        out = step.args[0] if name.endswith("_") else step.outputs[0]
+        if (lowered := rule(out, *step.args, **step.kwargs)) is not None:
             return lowered
     return [_writing_in_place(step)]
 
 
-def _elementwise(out: Tensor, x: Operand, y: Operand, function: int) -> Step | None:
-    inputs = []
-    for value in (x, y):
-        if not isinstance(value, Tensor):
-            # Narrower types keep a number in fp32 in some of torch's kernels, and not in others.
-            is_exact = value in (0, 1, -1) or (out.dtype is torch.float32 and abs(value) < 1e38)
-            if isinstance(value, complex) or not is_exact or not out.is_floating_point():
-                return None
-            value = torch.tensor(value, dtype=out.dtype, device="cpu")
-        if value.dim() > out.dim():
-            return None
-        inputs.append(value.expand_as(out))
-    dtypes = {tensor.dtype for tensor in (out, *inputs)}
-    are_floats = dtypes.issubset(FLOAT_TYPES)
-    is_known = (
-        len(dtypes) == 1 or are_floats if function == COPY else len(dtypes) == 1 and are_floats
-    )
-    is_dense = out.numel() <= _MOST_STRIDED or (
-        out.stride(-1) == 1 and out.shape[-1] >= 8 and all(t.stride(-1) <= 1 for t in inputs)
-    )
-    if is_known and is_dense and out.dim() <= MOST_DIMS:
-        return Step(elementwise_.overload, (out, *inputs, function), {}, [])
-    return None
+def _binary(function: Function, out: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Lowered:
+    return computed(function, out, x, y) if alpha == 1 else None
 
 
-def _copy(out: Tensor, x: Operand, *_: object, **__: object) -> Terms:
-    return [(out, x, x, COPY)]
+def _swapped(function: Function, out: Tensor, x: Operand, y: Operand, alpha: float = 1) -> Lowered:
+    return _binary(function, out, y, x, alpha)
 
 
-def _binary(function: int) -> Callable[..., Terms]:
-    return lambda out, x, y, alpha=1: [(out, x, y, function)] if alpha == 1 else []
+def _by_positive(function: Function, out: Tensor, x: Tensor, y: Operand) -> Lowered:
+    return computed(function, out, x, y) if isinstance(y, int) and y > 0 else None
 
 
-def _power(out: Tensor, x: Tensor, exponent: float) -> Terms:
-    if exponent == 3 and out is not x and out.dtype is torch.float32:
-        return [(out, x, x, MULTIPLY), (out, out, x, MULTIPLY)]
-    return [(out, x, x, MULTIPLY)] if exponent == 2 else []
+def _divided(out: Tensor, x: Tensor, y: Operand, *, rounding_mode: str | None) -> Lowered:
+    return _by_positive(Function.FLOOR_DIVIDE, out, x, y) if rounding_mode == "floor" else None
 
 
-def _joined(out: Tensor, parts: list[Tensor], dim: int = 0) -> Terms:
+def _extreme(function: Function, out: Tensor, x: Tensor, y: Tensor) -> Lowered:
+    """Not of floats, where either may be a NaN."""
+    return None if out.is_floating_point() else computed(function, out, x, y)
+
+
+def _clamped(
+    out: Tensor, x: Tensor, low: float | None = None, high: float | None = None
+) -> Lowered:
+    if x.dtype is not out.dtype:
+        return None
+    if low is None or high is None:
+        function, bound = (Function.AT_MOST, high) if low is None else (Function.AT_LEAST, low)
+        return None if bound is None else computed(function, out, x, bound)
+    return in_turn(_clamped(out, x, low), _clamped(out, out, None, high))
+
+
+def _power(out: Tensor, x: Tensor, exponent: float) -> Lowered:
+    if x.dtype is not out.dtype:
+        return None
+    if exponent == 2:
+        return computed(Function.MULTIPLY, out, x, x)
+    if out.dtype is not torch.float32:  # torch may round a half between two operations
+        return None
+    if exponent == 3 and out is not x:
+        return in_turn(_power(out, x, 2), computed(Function.MULTIPLY, out, out, x))
+    if exponent == -1:
+        return computed(Function.DIVIDE, out, 1.0, x)
+    return computed(Function.RECIPROCAL_ROOT, out, x, x) if exponent == -0.5 else None
+
+
+def _inverted(out: Tensor, x: Tensor) -> Lowered:
+    return computed(Function.EQUAL, out, x, False) if x.dtype is torch.bool else None
+
+
+def _logical(function: Function, out: Tensor, x: Tensor, y: Tensor) -> Lowered:
+    return computed(function, out, x, y) if x.dtype is y.dtype is torch.bool else None
+
+
+def _joined(out: Tensor, parts: list[Tensor], dim: int = 0) -> Lowered:
     parts = [part for part in parts if part.numel()]
     places = out.split([part.shape[dim] for part in parts], dim) if parts else ()
-    return [(place, part, part, COPY) for place, part in zip(places, parts, strict=True)]
+    return in_turn(*map(copied, places, parts))
 
 
-def _stacked(out: Tensor, parts: list[Tensor], dim: int = 0) -> Terms:
-    return [(place, part, part, COPY) for place, part in zip(out.unbind(dim), parts, strict=True)]
+def _stacked(out: Tensor, parts: list[Tensor], dim: int = 0) -> Lowered:
+    return in_turn(*map(copied, out.unbind(dim), parts))
 
 
-_RULES: dict[str, Callable[..., Terms]] = {
-    **{
-        f"{name}.{overload}": _binary(function)
-        for name, function in (("add", ADD), ("sub", SUBTRACT), ("mul", MULTIPLY), ("div", DIVIDE))
+def _padded(out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> Lowered:
+    if any(pad < 0 for pad in pads):
+        return None
+    inside = out
+    for back, before in enumerate(pads[::2], 1):
+        inside = inside.narrow(-back, before, x.shape[-back])
+    return in_turn(copied(out, value), copied(inside, x))
+
+
+def _placed(out: Tensor, into: Tensor, dim: int, index: Tensor, x: Tensor) -> Lowered:
+    """A cache takes a few tokens at a time."""
+    is_usual = out is into and index.dim() == 1 and 0 < x.dim() == out.dim() <= MOST_DIMS
+    if not is_usual or len(index) > _MOST_PLACED:
+        return None
+    if len(index) == 1:
+        return [Step(place_.overload, (out, dim % out.dim(), index, x), {}, [])]
+    pairs = zip(index.split(1), x.split(1, dim), strict=True) if len(index) else ()
+    return in_turn(*(_placed(out, into, dim, *pair) for pair in pairs))
+
+
+def _scattered(out: Tensor, x: Tensor, dim: int, index: Tensor, value: float) -> Lowered:
+    values = torch.full(index.shape, value, dtype=out.dtype, device="cpu")
+    scatter = Step(torch.ops.aten.scatter_.src, (out, dim, index, values), {}, [None])
+    return in_turn([] if out is x else copied(out, x), [scatter])
+
+
+def _overloads(
+    rule: Callable[..., Lowered], **functions: Function
+) -> dict[str, Callable[..., Lowered]]:
+    return {
+        f"{name}.{overload}": partial(rule, function)
+        for name, function in functions.items()
         for overload in ("Tensor", "Scalar")
-    },
-    **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), _copy),
-    **dict.fromkeys(("copy", "fill.Scalar"), lambda out, _, x, *rest: _copy(out, x)),
-    **dict.fromkeys(("zero", "zeros", "zeros_like"), lambda out, *_, **__: _copy(out, 0)),
-    "rsub.Scalar": lambda out, x, y, alpha=1: _binary(SUBTRACT)(out, y, x, alpha),
-    "neg": lambda out, x: [(out, x, -1, MULTIPLY)],
-    "relu": lambda out, x: [(out, x, 0, AT_LEAST)],
+    }
+
+
+_RULES: dict[str, Callable[..., Lowered]] = {
+    **_overloads(_binary, add=Function.ADD, sub=Function.SUBTRACT),
+    **_overloads(_binary, mul=Function.MULTIPLY, div=Function.DIVIDE),
+    **_overloads(_binary, lt=Function.LESS, le=Function.LESS_EQUAL),
+    **_overloads(_binary, eq=Function.EQUAL, ne=Function.NOT_EQUAL),
+    **_overloads(_binary, bitwise_and=Function.AND, bitwise_or=Function.OR),
+    **_overloads(_swapped, rsub=Function.SUBTRACT, gt=Function.LESS, ge=Function.LESS_EQUAL),
+    **_overloads(_by_positive, remainder=Function.REMAINDER),
+    "floor_divide": partial(_by_positive, Function.FLOOR_DIVIDE),
+    "div.Tensor_mode": _divided,
+    "maximum": partial(_extreme, Function.AT_LEAST),
+    "minimum": partial(_extreme, Function.AT_MOST),
+    "logical_and": partial(_logical, Function.AND),
+    "logical_or": partial(_logical, Function.OR),
+    **dict.fromkeys(("bitwise_not", "logical_not"), _inverted),
+    "neg": lambda out, x: computed(Function.MULTIPLY, out, x, -1),
+    "floor": lambda out, x: computed(Function.FLOOR, out, x, x),
     "pow.Tensor_Scalar": _power,
+    "rsqrt": lambda out, x: _power(out, x, -0.5),
+    "reciprocal": lambda out, x: _power(out, x, -1),
+    **dict.fromkeys(("clamp", "clamp_min"), _clamped),
+    "clamp_max": lambda out, x, high: _clamped(out, x, None, high),
+    "relu": lambda out, x: _clamped(out, x, 0),
+    "where.self": chosen,
+    "masked_fill.Scalar": lambda out, x, mask, value: chosen(out, mask, value, x),
+    **dict.fromkeys(("clone", "_to_copy", "lift_fresh_copy"), lambda out, x, **_: copied(out, x)),
+    **dict.fromkeys(
+        ("copy", "fill.Scalar", "fill.Tensor", "full", "full_like"),
+        lambda out, _, x, *__, **___: copied(out, x),
+    ),
+    "new_full": lambda out, _, size, value, **__: copied(out, value),
+    **dict.fromkeys(
+        ("zero", "zeros", "zeros_like", "new_zeros"), lambda out, *_, **__: copied(out, 0)
+    ),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda out, *_, **__: copied(out, 1)),
     "cat": _joined,
     "stack": _stacked,
+    "constant_pad_nd": _padded,
+    "index_copy": _placed,
+    "scatter.value": _scattered,
 }
 
 

@@ -29,6 +29,10 @@ def _number_of(kind: str, member: object, library: ctypes.CDLL) -> int:
     return int(function())
 
 
+def _bits_of(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
 def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] | None:
     """The code and the tensors that it counts, or None if Python must make the call."""
     schema = step.operator._schema
@@ -49,7 +53,7 @@ def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] |
         if name in ("IntType", "SymIntType", "BoolType") and isinstance(value, int):
             return [_WORD, int(value)]
         if name == "FloatType":
-            return [_WORD, *struct.unpack("q", struct.pack("d", value))]
+            return [_WORD, _bits_of(value)]
         if name == "StringType":
             return [_TEXT, len(value.encode()), *value.encode()]
         if name in _NUMBERED:
@@ -65,9 +69,10 @@ def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] |
         return None
     if not all(output is None or is_plain(output) for output in step.outputs):
         return None
-    if schema.name == "aten::addmm":  # call.h has its own way to this one
-        is_usual = schema.overload_name == "out" and values[3:5] == [1, 1]
-        return ([], [*values[:3], values[5]]) if is_usual else None
+    if schema.name in ("aten::addmm", "aten::baddbmm"):  # call.h has its own way to these
+        if schema.overload_name != "out" or not values[0].is_floating_point():
+            return None
+        return [_bits_of(scale) for scale in values[3:5]], [*values[:3], values[5]]
     try:
         pairs = zip(schema.arguments, values, strict=True)
         return [word for a, value in pairs for word in code(a.real_type, value)], tensors

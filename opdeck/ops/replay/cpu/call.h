@@ -18,15 +18,18 @@ class Call {
     for (int64_t i = 0; i < inputs + results; ++i) {
       tensors_.push_back(tensors[i] ? OptionalTensor(shared(tensors[i])) : std::nullopt);
     }
-    // The dispatcher's stable interface takes no Scalar, and this operator is in every layer.
-    is_addmm_ = name_ == "aten::addmm";
+    // The dispatcher's stable interface takes no Scalar, and these operators are in every layer.
+    if (name_ == "aten::addmm") product_ = aoti_torch_cpu_addmm_out;
+    if (name_ == "aten::baddbmm") product_ = aoti_torch_cpu_baddbmm_out;
   }
 
   void operator()() const {
     using torch::stable::detail::to;
-    if (is_addmm_) {
+    if (product_) {
       const auto at = [&](int i) { return tensors_[i]->get(); };
-      OPDECK_ENSURE(aoti_torch_cpu_addmm_out(at(3), at(0), at(1), at(2), 1, 1) == 0, "addmm");
+      double scales[2];
+      std::memcpy(scales, code_.data(), sizeof scales);
+      OPDECK_ENSURE(product_(at(3), at(0), at(1), at(2), scales[0], scales[1]) == 0, name_);
       return;
     }
     StableIValue stack[kMostValues], *top = stack;
@@ -65,7 +68,7 @@ class Call {
   std::vector<int64_t> code_;
   std::vector<OptionalTensor> tensors_;  // the arguments', and then where each result goes
   int64_t inputs_;
-  bool is_addmm_;
+  decltype(&aoti_torch_cpu_addmm_out) product_ = nullptr;
 };
 
 }  // namespace opdeck::replay

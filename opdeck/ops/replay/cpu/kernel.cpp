@@ -5,48 +5,62 @@
 namespace opdeck::replay {
 namespace {
 
-enum Function { kCopy, kAdd, kSubtract, kMultiply, kDivide, kAtLeast };
-
 void check_out(const Tensor& out) {
-  OPDECK_CHECK(out.dim() <= Walk::kMostDims, "out may have at most 8 dimensions");
+  OPDECK_CHECK(out.dim() <= Walk<1>::kMostDims, "out may have at most 8 dimensions");
 }
 
-void copy(const Tensor& out, const Tensor& x, const int64_t* index, int64_t index_step) {
-  const Walk walk(x.sizes(), out.strides(), x.strides(), x.strides());
-  const auto as = [&]<class T>(T) {
-    launch_copy(walk, mutable_data<T>(out), data<T>(x), index, index_step);
-  };
-  switch (x.element_size()) {
-    case 1: return as(uint8_t{});
-    case 2: return as(uint16_t{});
-    case 4: return as(uint32_t{});
-    case 8: return as(uint64_t{});
-    default: return as(std::array<uint64_t, 2>{});
+// Calls body(T{}) with a type as large as one of the tensor's values.
+template <class Body>
+void with_bits_of(const Tensor& tensor, const Body& body) {
+  switch (tensor.element_size()) {
+    case 1: return body(uint8_t{});
+    case 2: return body(uint16_t{});
+    case 4: return body(uint32_t{});
+    case 8: return body(uint64_t{});
+    default: return body(std::array<uint64_t, 2>{});
   }
 }
 
+void copy(const Tensor& out, const Tensor& x, const int64_t* index, int64_t index_step) {
+  const Walk<2> walk(x.sizes(), {out.strides(), x.strides()});
+  with_bits_of(x, [&]<class T>(T) {
+    launch_copy(walk, mutable_data<T>(out), data<T>(x), index, index_step);
+  });
+}
+
+void check_numbers(const Tensor& tensor, const char* name) {
+  check_dtype(tensor, tensor.scalar_type(), name);  // for its device
+  OPDECK_CHECK(is_number(tensor.scalar_type()), name,
+               " must be float32, bfloat16, float16, int64, int32 or bool, not ",
+               tensor.scalar_type());
+}
+
 void elementwise_(Tensor out, Tensor x, Tensor y, int64_t function) {
-  OPDECK_CHECK(kCopy <= function && function <= kAtLeast, "there is no function ", function);
+  OPDECK_CHECK(kCopy <= function && function < kFunctions, "there is no function ", function);
   check_out(out);
   check_shape(x, out.sizes(), "x"), check_shape(y, out.sizes(), "y");
-  check_dtype(y, x.scalar_type(), "y");
-  if (function == kCopy && x.scalar_type() == out.scalar_type()) return copy(out, x, nullptr, 0);
-  check_floats(out, "out"), check_floats(x, "x");
-  if (function != kCopy) check_dtype(x, out.scalar_type(), "x");
-  const Walk walk(out.sizes(), out.strides(), x.strides(), y.strides());
-  with_float_type(x.scalar_type(), [&]<class T>(T) {
-    const auto map = [&]<class Out>(Out, auto formula) {
-      launch_map(walk, mutable_data<Out>(out), data<T>(x), data<T>(y), formula);
-    };
-    switch (function) {
-      case kAdd: return map(T{}, [](Floats a, Floats b) { return a + b; });
-      case kSubtract: return map(T{}, [](Floats a, Floats b) { return a - b; });
-      case kMultiply: return map(T{}, [](Floats a, Floats b) { return a * b; });
-      case kDivide: return map(T{}, [](Floats a, Floats b) { return a / b; });
-      case kAtLeast: return map(T{}, [](Floats a, Floats b) { return max(b, a); });
-    }
-    with_float_type(out.scalar_type(),
-                    [&](auto to) { map(to, [](Floats a, Floats) { return a; }); });
+  if (function == kCopy) check_dtype(y, x.scalar_type(), "y");
+  if (function == kCopy && x.scalar_type() == out.scalar_type()) {
+    check_dtype(x, x.scalar_type(), "x");
+    return copy(out, x, nullptr, 0);
+  }
+  check_numbers(out, "out"), check_numbers(x, "x"), check_numbers(y, "y");
+  const bool floats = is_float(x.scalar_type()) || is_float(y.scalar_type());
+  OPDECK_CHECK(function < kDivide || floats == (function < kAnd), "function ", function,
+               " does not take x and y of these dtypes");
+  OPDECK_CHECK(!floats || is_float(out.scalar_type()) || out.scalar_type() == Dtype::Bool,
+               "out must be a float or a bool, since an input is a float");
+  (floats ? launch_map<float> : launch_map<int64_t>)(Function(function), out, x, y);
+}
+
+void choose_(Tensor out, Tensor condition, Tensor x, Tensor y) {
+  check_out(out);
+  check_dtype(condition, Dtype::Bool, "condition"), check_shape(condition, out.sizes(), "condition");
+  check_dtype(x, out.scalar_type(), "x"), check_shape(x, out.sizes(), "x");
+  check_dtype(y, out.scalar_type(), "y"), check_shape(y, out.sizes(), "y");
+  const Walk<4> walk(out.sizes(), {out.strides(), condition.strides(), x.strides(), y.strides()});
+  with_bits_of(out, [&]<class T>(T) {
+    launch_choice(walk, mutable_data<T>(out), data<uint8_t>(condition), data<T>(x), data<T>(y));
   });
 }
 
@@ -76,6 +90,7 @@ using opdeck::succeeds;
 
 OPDECK_KERNELS(m) {
   m.impl("elementwise_", TORCH_BOX(&elementwise_));
+  m.impl("choose_", TORCH_BOX(&choose_));
   m.impl("place_", TORCH_BOX(&place_));
 }
 
