@@ -35,6 +35,35 @@ def replayed_steps(work, *inputs):
     return steps_of(graph)
 
 
+def halves(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def neighbours(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+def by_pairs(first, second, cos, sin):
+    cos, sin = cos[..., : first.shape[-1]], sin[..., : first.shape[-1]]
+    return [first * cos - second * sin, second * cos + first * sin]
+
+
+def partly(x, cos, sin):
+    turning, cos, sin = x[..., :6], cos[..., :6], sin[..., :6]
+    return torch.cat([turning * cos + halves(turning) * sin, x[..., 6:]], -1)
+
+
+ROTATIONS = {
+    "halves": lambda x, cos, sin: x * cos + halves(x) * sin,
+    "neighbours": lambda x, cos, sin: sin * neighbours(x) + cos * x,
+    "by pairs": lambda x, *tables: torch.cat(by_pairs(*x.chunk(2, -1), *tables), -1),
+    "regrouped": lambda x, *tables: torch.cat(by_pairs(x[..., ::2], x[..., 1::2], *tables), -1),
+    "stacked": lambda x, *tables: torch.stack(by_pairs(x[..., ::2], x[..., 1::2], *tables), -1),
+    "partly": partly,
+    "after a norm": lambda x, cos, sin: partly(ops.rms_norm(x), cos, sin),
+}
+
 # Each makes a [batch, tokens, WIDTH] from two earlier ones, and may write into or alias either.
 LINKS = [
     lambda x, y, w: x + y,
@@ -54,6 +83,10 @@ LINKS = [
     lambda x, y, w: w[0].linear(x) - w[1].linear(x).flatten().flip(0).view_as(x),
     lambda x, y, w: ops.rms_norm(x, y[0, 0]),
     lambda x, y, w: ops.layer_norm(x + y),
+    lambda x, y, w: ops.bias_activation(x, None, "silu"),
+    lambda x, y, w: x * y,
+    lambda x, y, w: halves(x),
+    lambda x, y, w: x * y[0] + halves(x) * y[:, :1],
 ]
 INDEX = st.integers(0, 3)
 
@@ -112,6 +145,52 @@ def test_a_residual_and_its_norm(dtype):
 
     steps = replayed_steps(work, x, y, weight)
     assert (steps["add_norm"], steps["norm"]) == (2, 0)
+
+
+@pytest.mark.parametrize("form", ROTATIONS)
+@pytest.mark.parametrize(("dtype", "rows"), [*zip(DTYPES, [(1, 1), (2, 3), (1, 5)], strict=True)])
+def test_rotations(weights, form, dtype, rows):
+    x, cos, sin = (torch.randn(*rows, width).to(dtype) for width in (WIDTH, 16, 16))
+
+    def work():
+        heads = (w.linear(x).unflatten(2, (-1, 16)).transpose(1, 2) for w in weights[::3])
+        return [ROTATIONS[form](each, cos[:, None], sin[:, None]) for each in heads]
+
+    steps = replayed_steps(work, x, cos, sin)
+    assert (steps["quantized_linears"], steps["rotate_pairs"], steps["elementwise_"]) == (1, 2, 0)
+
+
+@pytest.mark.parametrize(
+    "almost",
+    [
+        lambda x, y, cos, sin: x * cos + halves(y) * sin,
+        lambda x, y, cos, sin: x * cos - halves(x) * sin,
+        lambda x, y, cos, sin: x * cos[..., :1] + halves(x) * sin,
+        lambda x, y, cos, sin: x.mT * cos + halves(x) * sin,
+        lambda x, y, cos, sin: x * cos + halves(x).mT * sin,
+        lambda x, y, cos, sin: x * cos + halves(x) * sin.float(),
+        lambda x, y, cos, sin: x * cos + halves(x.neg_()) * sin,
+        lambda x, y, cos, sin: torch.cat(by_pairs(*x.chunk(2, -1), cos, sin), 0),
+        lambda x, y, cos, sin: torch.cat(by_pairs(x[:, :4], y[:, 4:], cos, sin), -1),
+    ],
+)
+def test_what_only_looks_like_a_rotation(almost):
+    inputs = torch.randn(4, 8, 8).bfloat16().unbind()
+    assert not replayed_steps(lambda: [almost(*inputs)], *inputs)["rotate_pairs"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh"])
+def test_gates_from_two_projections_and_from_one(weights, dtype, name):
+    x = torch.randn(2, 3, WIDTH).to(dtype)
+
+    def work():
+        gate, value = weights[2].linear(-x).chunk(2, -1)
+        first = ops.bias_activation(weights[0].linear(x), None, name) * weights[1].linear(x)
+        return first, value * ops.bias_activation(gate, None, name)
+
+    steps = replayed_steps(work, x)
+    assert (steps["gated_activation"], steps["bias_activation"]) == (2, 0)
 
 
 def test_dead_and_repeated_steps():

@@ -21,7 +21,7 @@ from opdeck.ops.float_quantizer.functions import FORMATS
 from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
-from opdeck.ops.replay.reference import AT_LEAST, COPY
+from opdeck.ops.replay.reference import Function
 from opdeck.ops.selective_scan import samples as scan_samples
 
 DTYPES = st.sampled_from(FLOAT_TYPES)
@@ -39,7 +39,8 @@ def activation(draw, generator):
     x = normal(generator, *draw(LEADING), 2 * draw(WIDTHS), dtype=draw(DTYPES))
     bias = normal(generator, x.shape[-1], dtype=x.dtype) if draw(st.booleans()) else None
     biased = Sample("bias_activation", (x, bias, draw(st.integers(0, 4)), draw(st.booleans())))
-    return [Sample("gated_silu", (x,)), Sample("gelu", (x,)), biased]
+    gated = Sample("gated_activation", (*x.chunk(2, -1), draw(st.integers(0, 4))))
+    return [Sample("gated_silu", (x,)), Sample("gelu", (x,)), biased, gated]
 
 
 def delta_rule(draw, generator):
@@ -168,8 +169,10 @@ def replay(draw, generator):
     dim = draw(st.integers(0, len(shape) - 1))
     index = torch.tensor([draw(st.integers(0, shape[dim] - 1))])
     return [
-        Sample("elementwise_", (out, x, y, draw(st.integers(COPY, AT_LEAST))), exact=True),
-        Sample("elementwise_", (out.to(draw(DTYPES)), y, y, COPY), exact=True),
+        Sample("elementwise_", (out, x, y, draw(st.integers(0, Function.FLOOR))), exact=True),
+        Sample("elementwise_", (out.to(draw(DTYPES)), y, y, 0), exact=True),
+        Sample("elementwise_", (out > 0, x.int(), y.long(), draw(st.integers(0, 9))), exact=True),
+        Sample("choose_", (out, x > y, x, y), exact=True),
         Sample("place_", (out, dim, index, x.narrow(dim, 0, 1)), exact=True),
     ]
 
@@ -180,7 +183,11 @@ def rotary(draw, generator):
     qkv = normal(generator, batch, tokens, (heads + 2 * kv_heads) * size, dtype=dtype)
     cos, sin = normal(generator, 2, draw(st.sampled_from([1, batch])), tokens, size, dtype=dtype)
     by_head = qkv.unflatten(2, (heads + 2 * kv_heads, size))
+    width, orders = 2 * draw(st.integers(1, size // 2)), (draw(st.booleans()), draw(st.booleans()))
+    columns = width // draw(st.integers(1, 2))
+    tables = (t[:, :, None, :columns].expand(*by_head.shape[:3], -1) for t in (cos, sin))
     return [
+        Sample("rotate_pairs", (by_head, *tables, width, *orders), exact=True),
         Sample("split_rotary", (qkv, cos, sin, heads, kv_heads)),
         Sample("rotate", (by_head, cos.unsqueeze(2), sin.unsqueeze(2))),
     ]

@@ -65,8 +65,19 @@ def gelu(x):
 
 
 def elementwise_(out, x, y, function):
-    formula = (lambda x, y: x, np.add, np.subtract, np.multiply, np.divide, np.maximum)[function]
-    out[...] = torch.tensor(formula(x.float().numpy(), y.float().numpy())) if function else x
+    formulas = (
+        *(None, np.add, np.subtract, np.multiply, np.maximum, np.minimum),
+        *(np.less, np.less_equal, np.equal, np.not_equal),
+        *(np.divide, lambda x, _: 1 / np.sqrt(x), lambda x, _: np.floor(x)),
+        *(np.bitwise_and, np.bitwise_or, np.floor_divide, np.mod),
+    )
+    arrays = (t.float().numpy() if t.is_floating_point() else t.long().numpy() for t in (x, y))
+    out[...] = torch.tensor(formulas[function](*arrays)) if function else x
+
+
+def choose_(out, condition, x, y):
+    out[...] = y
+    out[condition] = x[condition]
 
 
 def place_(out, dim, index, x):
@@ -76,6 +87,17 @@ def place_(out, dim, index, x):
 def rotate(x, cos, sin):
     heads = x.double()[None]
     return apply_rotary_pos_emb(heads, heads, cos.double(), sin.double(), 0)[0][0]
+
+
+def rotate_pairs(x, cos, sin, width, reads_neighbours, writes_neighbours):
+    y, half = x.clone(), width // 2
+    for pair in range(half):
+        places = (pair, pair + half), (2 * pair, 2 * pair + 1)
+        (a, b), (i, j) = places[reads_neighbours], places[writes_neighbours]
+        m, n = (pair, pair) if cos.shape[3] == half else (i, j)
+        y[..., i] = x[..., a] * cos[..., m] - x[..., b] * sin[..., m]
+        y[..., j] = x[..., b] * cos[..., n] + x[..., a] * sin[..., n]
+    return y
 
 
 def split_rotary(qkv, cos, sin, heads, kv_heads):
@@ -194,6 +216,10 @@ def bias_activation(x, bias, kind, gated):
     cubic = (2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)
     shares = 1, x > 0, torch.special.ndtr(x), (2 * cubic).sigmoid(), x.sigmoid()
     return factor * (x.clamp(min=0) if kind == 1 else x * shares[kind])
+
+
+def gated_activation(gate, value, kind):
+    return bias_activation(gate, None, kind, False) * value.double()
 
 
 def float_table(exponent_bits, digits, largest):

@@ -91,7 +91,7 @@ class Dataflow:
             return None
         result = node.outputs[0]
         is_whole = value.is_reshape_of(result) if reshaped else value.is_same(result)
-        return node if is_whole and (reshaped or value.shape == result.shape) else None
+        return node if is_whole else None
 
     def is_unchanged(self, value: Value, first: int, second: int) -> bool:
         """Whether a step at either of these places would read the same in it."""

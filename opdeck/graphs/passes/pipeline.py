@@ -3,15 +3,19 @@
 from collections.abc import Callable
 
 from .dataflow import Dataflow
+from .gates import fuse_gates
 from .projections import join_projections
 from .redundancy import drop_dead_steps, drop_repeated_steps, update_in_place
 from .residuals import fuse_residual_norms
+from .rotations import fuse_rotations
 
 _PASSES: tuple[Callable[[Dataflow], None], ...] = (
     drop_dead_steps,
     drop_repeated_steps,
     update_in_place,
     join_projections,
+    fuse_rotations,
+    fuse_gates,
     fuse_residual_norms,
 )
 

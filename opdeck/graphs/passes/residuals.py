@@ -16,7 +16,7 @@ def fuse_residual_norms(graph: Dataflow) -> None:
         if add is None or add.kwargs.get("alpha", 1) != 1:
             continue
         total = add.outputs[0]
-        is_alike = all(isinstance(v, Value) and v[1:3] == total[1:3] for v in add.args)
+        is_alike = all(isinstance(v, Value) and v.is_like(total) for v in add.args)
         if not (is_alike and total.is_contiguous and total.shape[-1:] == x.shape[-1:]):
             continue
         if has_kernel(NormBuilder, "add_norm", graph.device.type):

@@ -52,11 +52,17 @@ class Value(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.is_same(self._replace(strides=contiguous_strides(self.shape)))
 
+    def is_like(self, other: Value) -> bool:
+        return self.dtype is other.dtype and self.shape == other.shape
+
     def is_same(self, other: Value) -> bool:
-        """Whether they have the same values in the same order, but for dimensions of size 1."""
-        if self[:2] != other[:2] or self.offset != other.offset:
+        """Whether they are one view. The stride of a dimension of size 1 does not count."""
+        if not (
+            self.buffer is other.buffer and self.offset == other.offset and self.is_like(other)
+        ):
             return False
-        return self._steps() == other._steps()
+        triples = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(size == 1 or own == others for size, own, others in triples)
 
     def is_reshape_of(self, other: Value) -> bool:
         """As `is_same`, or both are one run of the same values."""
@@ -88,9 +94,6 @@ class Value(NamedTuple):
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.strides)
-
-    def _steps(self) -> list[tuple[int, int]]:
-        return [pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1]
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -3,7 +3,14 @@
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import Output, check_floats, check_rows, check_shape, require
+from opdeck.op_builder.checks import (
+    Output,
+    check_dtype,
+    check_floats,
+    check_rows,
+    check_shape,
+    require,
+)
 from opdeck.op_builder.sharding import along_rows
 
 from . import reference
@@ -28,10 +35,25 @@ def _activated(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Output
     return _halved(x) if gated else _alike(x)
 
 
+def _gated(gate: Tensor, value: Tensor, kind: int) -> Output:
+    check_rows(gate, "gate")
+    check_dtype(value, gate.dtype, "value")
+    check_shape(value, gate.shape, "value")
+    return _activated(gate, None, kind, False)
+
+
 bias_activation = Operator(
     "bias_activation(Tensor x, Tensor? bias, int kind, bool gated) -> Tensor",
     outputs=_activated,
     reference=reference.bias_activation,
+    replayable=True,
+)
+# The very bits of `bias_activation(gate, None, kind, False) * value`, so it rounds twice.
+gated_activation = Operator(
+    "gated_activation(Tensor gate, Tensor value, int kind) -> Tensor",
+    outputs=_gated,
+    reference=reference.gated_activation,
+    replayable=True,
 )
 gelu = Operator(
     "gelu(Tensor x) -> Tensor",
@@ -53,4 +75,4 @@ gated_silu = Operator(
 class ActivationBuilder(OpBuilder):
     NAME = "activation"
     sources = ("cpu/kernel.cpp",)
-    operators = (bias_activation, gated_silu, gelu)
+    operators = (bias_activation, gated_activation, gated_silu, gelu)

@@ -23,6 +23,10 @@ def bias_activation(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> T
     return activated(wide, bias, kind, gated).to(x.dtype)
 
 
+def gated_activation(gate: Tensor, value: Tensor, kind: int) -> Tensor:
+    return bias_activation(gate, None, kind, False) * value
+
+
 def activated(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Tensor:
     total, half = x if bias is None else x + bias, x.shape[-1] // 2
     function = _FUNCTIONS[kind]

@@ -29,6 +29,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for label, x in layouts(generator, 40, torch.float32):
         yield Sample("gated_silu", (x,), label)
         yield Sample("gelu", (x,), label)
+        yield Sample("gated_activation", (x, x.flip(0), KINDS.index("silu")), label)
         yield Sample("bias_activation", (x, None, KINDS.index("gelu_tanh"), True), label)
     gates = torch.tensor([-1e38, -200, -88.5, -20, 0, 20, 200, torch.nan], dtype=torch.float32)
     yield Sample("gated_silu", (torch.cat([gates, torch.ones_like(gates)]),), "extreme gates")
@@ -52,3 +53,9 @@ def _every_operator(
         turn = kind + FLOAT_TYPES.index(dtype)
         args = (x, None if turn % 3 == 2 else bias, kind, turn % 2 == 0)
         yield Sample("bias_activation", args, f"{name}, {label}")
+        gate, value = x.unflatten(-1, (2, shape[-1] // 2)).unbind(-2)
+        # The activation is rounded first. fp16 holds a small one only to within 2^-25.
+        slack = (2.0**-24 * gate.float().abs() + 2.0**-25) * value.float().abs()
+        yield Sample(
+            "gated_activation", (gate, value / 8, kind), f"{name}, {label}", atol=slack / 8
+        )

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import Output, check_floats, check_shape, require
+from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
 
 from . import reference
 
@@ -35,6 +35,29 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Output:
     return Output(x.shape, x.dtype)
 
 
+def _in_pairs(x: Tensor, cos: Tensor, sin: Tensor, width: int, *_: bool) -> Output:
+    check_floats(x, "x")
+    check_dtype(cos, x.dtype, "cos")
+    check_dtype(sin, x.dtype, "sin")
+    shapes = (x.shape, " and ", cos.shape)
+    require(x.dim() == cos.dim() == 4, "x and cos must have four dimensions, not ", *shapes)
+    fits = 0 < width <= x.shape[3] and width % 2 == 0
+    require(fits, "width must be even, and from 2 to ", x.shape[3], ", not ", width)
+    check_shape(cos, (*x.shape[:3], width // 2 if cos.shape[3] == width // 2 else width), "cos")
+    check_shape(sin, cos.shape, "sin")
+    return Output(x.shape, x.dtype)
+
+
+# What a graph runs in the place of a model's own arithmetic, whose bits it gives: each product is
+# rounded. It turns the first `width` values of a head, in pairs of neighbours or of the two halves.
+# A table has an entry for each of those results, or one for each pair.
+rotate_pairs = Operator(
+    "rotate_pairs(Tensor x, Tensor cos, Tensor sin, int width, bool reads_neighbours,"
+    " bool writes_neighbours) -> Tensor",
+    outputs=_in_pairs,
+    reference=reference.rotate_pairs,
+    replayable=True,
+)
 # For heads that are already split. The tables broadcast over any of the first three dimensions.
 rotate = Operator(
     "rotate(Tensor x, Tensor cos, Tensor sin) -> Tensor",
@@ -54,4 +77,4 @@ split_rotary = Operator(
 class RotaryBuilder(OpBuilder):
     NAME = "rotary"
     sources = ("cpu/kernel.cpp",)
-    operators = (split_rotary, rotate)
+    operators = (split_rotary, rotate, rotate_pairs)

@@ -19,3 +19,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     turned = torch.cat([-wide[..., half:], wide[..., :half]], -1)
     return (wide * cos + turned * sin).to(x.dtype)
+
+
+def rotate_pairs(
+    x: Tensor, cos: Tensor, sin: Tensor, width: int, reads_neighbours: bool, writes_neighbours: bool
+) -> Tensor:
+    def pair(values: Tensor, are_neighbours: bool) -> tuple[Tensor, Tensor]:
+        if values.shape[3] < width:
+            return values, values
+        if are_neighbours:
+            return values[..., 0:width:2], values[..., 1:width:2]
+        return values[..., : width // 2], values[..., width // 2 : width]
+
+    first, second = pair(x, reads_neighbours)
+    cosines, sines = pair(cos, writes_neighbours), pair(sin, writes_neighbours)
+    turned = [first * cosines[0] - second * sines[0], second * cosines[1] + first * sines[1]]
+    joined = torch.stack(turned, 4 if writes_neighbours else 3).flatten(3)
+    return torch.cat([joined, x[..., width:]], 3)

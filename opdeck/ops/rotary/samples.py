@@ -11,6 +11,7 @@ from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield from _rotations(generator, quick)
+    yield from _pairs(generator, quick)
     cases = [(3, 3, 19, 70, 5, 3), (2, 1, 1, 64, 2, 1)]
     if not quick:
         cases += [(3, 1, 5, 2, 3, 1), (0, 1, 3, 8, 3, 1), (2, 2, 0, 8, 1, 1), (2, 1, 40, 128, 3, 1)]
@@ -45,3 +46,20 @@ def _rotations(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for label, x in layouts(generator, 48, torch.bfloat16):
         cos, sin = normal(generator, 2, 3, 1, 8, 2, dtype=torch.float32).unbind(-1)
         yield Sample("rotate", (x.unflatten(2, (6, 8)), cos, sin), label)
+
+
+def _pairs(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    """Over the three dtypes, each order of the pairs meets both kinds of table."""
+    cases = [((3, 3, 19, 70), 70), ((2, 1, 2, 83), 38)]
+    if not quick:
+        cases += [((0, 2, 3, 8), 8), ((1, 2, 3, 3), 2)]
+    for turn, dtype in enumerate(FLOAT_TYPES):
+        for number, (shape, width) in enumerate(cases):
+            for reads in (False, True):
+                x = scaled_rows(generator, *shape, dtype=dtype)
+                columns = width // 2 if (turn + number + reads) % 3 == 2 else width
+                tables = normal(generator, 2, *shape[:3], columns, dtype=dtype)
+                cos, sin = tables[:, :, :1].expand_as(tables) if turn == 1 else tables
+                args = (x, cos, sin, width, reads, (turn + number) % 2 == 1)
+                sample = Sample("rotate_pairs", args, f"{list(shape)} {dtype}", exact=True)
+                yield strided(sample) if dtype is torch.float16 and reads else sample

@@ -17,3 +17,5 @@ def workload(generator: torch.Generator) -> Iterator[Sample]:
     yield Sample("split_rotary", args, label)
     query = normal(generator, 1, heads, 128, size, dtype=torch.bfloat16)
     yield Sample("rotate", (query, angles.cos()[None], angles.sin()[None]), label)
+    tables = (table.expand_as(query) for table in (angles.cos(), angles.sin()))
+    yield Sample("rotate_pairs", (query, *tables, size, False, False), label, exact=True)

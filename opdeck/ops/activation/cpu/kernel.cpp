@@ -79,6 +79,48 @@ Tensor gelu(Tensor input) {
 
 enum Kind { kIdentity, kRelu, kGelu, kGeluTanh, kSilu, kKinds };
 
+template <class Values>
+OPDECK_INLINE void activate(int64_t kind, Values& values) {
+  if (kind == kRelu) OPDECK_EACH(v, int(values.size())) values[v] = max(Floats{}, values[v]);
+  if (kind == kGelu) apply_gelu(values);
+  if (kind == kSilu) apply_silu(values);
+  if (kind == kGeluTanh) {  // (1 + tanh(u)) / 2 is the logistic function of 2u
+    times_sigmoid(values, [](Floats x) OPDECK_LAMBDA { return x * (1.59576912f + 0.0713548163f * x * x); });
+  }
+}
+
+void check_kind(int64_t kind) {
+  OPDECK_CHECK(0 <= kind && kind < kKinds, "there is no activation number ", kind);
+}
+
+Tensor gated_activation(Tensor gate, Tensor value, int64_t kind) {
+  check_floats(gate, "gate");
+  const Rows gates(gate, "gate");
+  check_dtype(value, gate.scalar_type(), "value"), check_shape(value, gate.sizes(), "value");
+  check_kind(kind);
+  const Rows factors(value, "value");
+  Tensor output = empty(gate.sizes(), gate.scalar_type());
+  with_float_type(gate.scalar_type(), [&]<class T>(T) {
+    const T *gs = gates.data<T>(), *fs = factors.data<T>();
+    T* ys = mutable_data<T>(output);
+    const int64_t n = gates.width, gate_stride = gates.stride, factor_stride = factors.stride;
+    launch(gates.count, grain_for(2 * n), [=](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const T *g = gs + row * gate_stride, *f = fs + row * factor_stride;
+        for_several_vectors(n, [&](int64_t i, auto values, auto count) OPDECK_LAMBDA {
+          OPDECK_EACH(v, int(values.size())) values[v] = load(g + i + v * kLanes, count);
+          activate(kind, values);
+          OPDECK_EACH(v, int(values.size())) {
+            const int64_t at = i + v * kLanes;
+            store(ys + row * n + at, round_to<T>(values[v]) * load(f + at, count), count);
+          }
+        });
+      }
+    });
+  });
+  return output;
+}
+
 Tensor bias_activation(Tensor input, OptionalTensor bias, int64_t kind, bool gated) {
   check_floats(input, "x");
   const Rows x(input, "x");
@@ -86,17 +128,12 @@ Tensor bias_activation(Tensor input, OptionalTensor bias, int64_t kind, bool gat
     check_floats(*bias, "bias");
     check_shape(*bias, Shape(x.width), "bias");
   }
-  OPDECK_CHECK(0 <= kind && kind < kKinds, "there is no activation number ", kind);
+  check_kind(kind);
   OPDECK_CHECK(!gated || x.width % 2 == 0, "x must end in an even size, not ", describe(input.sizes()));
   if (bias) bias = contiguous(*bias, Dtype::Float);
   const int64_t n = gated ? x.width / 2 : x.width;
   const auto formula = [kind, gated](auto& values, auto at) OPDECK_LAMBDA {
-    if (kind == kRelu) OPDECK_EACH(v, int(values.size())) values[v] = max(Floats{}, values[v]);
-    if (kind == kGelu) apply_gelu(values);
-    if (kind == kSilu) apply_silu(values);
-    if (kind == kGeluTanh) {  // (1 + tanh(u)) / 2 is the logistic function of 2u
-      times_sigmoid(values, [](Floats x) OPDECK_LAMBDA { return x * (1.59576912f + 0.0713548163f * x * x); });
-    }
+    activate(kind, values);
     if (gated) OPDECK_EACH(v, int(values.size())) values[v] *= at(v, 0);
   };
   return map_rows(input, x, n, formula, data<float>(bias), x.width - n);
@@ -107,6 +144,7 @@ Tensor bias_activation(Tensor input, OptionalTensor bias, int64_t kind, bool gat
 
 OPDECK_KERNELS(m) {
   m.impl("bias_activation", TORCH_BOX(&opdeck::activation::bias_activation));
+  m.impl("gated_activation", TORCH_BOX(&opdeck::activation::gated_activation));
   m.impl("gated_silu", TORCH_BOX(&opdeck::activation::gated_silu));
   m.impl("gelu", TORCH_BOX(&opdeck::activation::gelu));
 }

@@ -1,4 +1,4 @@
-"""The program of every activation."""
+"""The programs of every activation."""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
@@ -6,8 +6,10 @@ import triton.language as tl
 
 from opdeck.ops._common.triton import (
     load,
+    narrow,
     program,
     store,
+    widen,
 )
 
 
@@ -33,15 +35,34 @@ def _biased(x, bias, row_start, column, rows_mask, columns_mask):
     return values
 
 
+@triton.jit
+def _tile(width, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    blocks = (width - 1) // BLOCK + 1
+    row = program() // blocks * ROWS + tl.arange(0, ROWS)[:, None]
+    return row, program() % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gate(
+    gates, gate_stride, values, value_stride, y, rows, width,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr,
+):  # fmt: skip
+    row, column = _tile(width, ROWS, BLOCK)
+    mask = (row < rows) & (column < width)
+    activated = _apply(load(gates + row * gate_stride + column, mask), KIND)
+    rounded = widen(narrow(activated, y.dtype.element_ty))
+    store(
+        y + row * width + column, rounded * load(values + row * value_stride + column, mask), mask
+    )
+
+
 @triton.jit(do_not_specialize=["rows"])
 def activate(
     x, x_stride, bias, y, rows, width,
-    KIND: tl.constexpr, GATE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, KIND: tl.constexpr, GATE: tl.constexpr,
 ):  # fmt: skip
     """GATE is the half of a row that is activated and multiplies the other, or None."""
-    blocks = (width - 1) // BLOCK + 1
-    row = program() // blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    column = program() % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row, column = _tile(width, ROWS, BLOCK)
     masks = (row < rows, column < width)
     if GATE is None:
         result = _apply(_biased(x, bias, row * x_stride, column, masks[0], masks[1]), KIND)

@@ -53,9 +53,29 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return y
 
 
+@planned
+def rotate_pairs(
+    x: Tensor, cos: Tensor, sin: Tensor, width: int, reads_neighbours: bool, writes_neighbours: bool
+) -> Tensor:
+    y = allocate(x, x.shape)
+    if x.numel():
+        rows, block = x.numel() // x.shape[3], min(power_of_two(width // 2), _TILE)
+        launch(
+            *(programs.rotate_pairs, x.device, divide_up(rows, _TILE // block)),
+            *(x, *x.stride(), cos, *cos.stride(), sin, *sin.stride(), y, rows, *x.shape[1:]),
+            *(width // 2, reads_neighbours, writes_neighbours, cos.shape[3] < width),
+            *(_TILE // block, block),
+            num_warps=warps_for(_TILE),
+            enable_fp_fusion=False,  # each product is rounded
+        )
+    return y
+
+
 def typical_calls() -> Iterator[Sample]:
     for name, dtype, size in (("fp32", torch.float32, 64), ("bf16", torch.bfloat16, 128)):
         qkv, angles = torch.empty(2, 16, 48 * size, dtype=dtype), torch.empty(1, 16, size).to(dtype)
         yield Sample("split_rotary", (qkv, angles, angles, 32, 8), f"{name} {size}")
         heads, angles = torch.empty(2, 16, 32, size, dtype=dtype), angles.unsqueeze(2)
         yield Sample("rotate", (heads, angles, angles), f"{name} {size}")
+        table = angles.expand_as(heads)
+        yield Sample("rotate_pairs", (heads, table, table, size, False, False), f"{name} {size}")

@@ -6,8 +6,10 @@ import triton.language as tl
 
 from opdeck.ops._common.triton import (
     load,
+    narrow,
     program,
     store,
+    widen,
 )
 
 
@@ -85,3 +87,49 @@ def rotate(
     run = row // inner
     angles = run // middle * outer_step + run % middle * middle_step + row % inner * inner_step
     _turn(x, y, cos, sin, row * x_stride, row * 2 * half, angles, row < rows, half, BLOCK)
+
+
+@triton.jit
+def _places(pair, half, NEIGHBOURS: tl.constexpr):
+    if NEIGHBOURS:
+        return 2 * pair, 2 * pair + 1
+    else:
+        return pair, pair + half
+
+
+@triton.jit
+def _times(values, table, mask):
+    return widen(narrow(values * load(table, mask), table.dtype.element_ty))
+
+
+@triton.jit(do_not_specialize=["rows", "middle", "inner"])
+def rotate_pairs(
+    x, x0, x1, x2, x3, cos, cos0, cos1, cos2, cos3, sin, sin0, sin1, sin2, sin3,
+    y, rows, middle, inner, size, half,
+    READS_NEIGHBOURS: tl.constexpr, WRITES_NEIGHBOURS: tl.constexpr, BY_PAIR: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each input is followed by its four strides."""
+    row = program() * HEADS + tl.arange(0, HEADS)[:, None]
+    a, b, c = row // inner // middle, row // inner % middle, row % inner
+    heads, results = x + a * x0 + b * x1 + c * x2, y + row * size
+    cosines, sines = cos + a * cos0 + b * cos1 + c * cos2, sin + a * sin0 + b * sin1 + c * sin2
+    columns = tl.arange(0, BLOCK)[None, :].to(tl.int64)
+    for start in range(0, half, BLOCK):
+        pair = start + columns
+        mask = (row < rows) & (pair < half)
+        i, j = _places(pair, half, READS_NEIGHBOURS)
+        first, second = load(heads + i * x3, mask), load(heads + j * x3, mask)
+        i, j = _places(pair, half, WRITES_NEIGHBOURS)
+        if BY_PAIR:
+            m, n = pair, pair
+        else:
+            m, n = i, j
+        turned = _times(first, cosines + m * cos3, mask) - _times(second, sines + m * sin3, mask)
+        store(results + i, turned, mask)
+        turned = _times(second, cosines + n * cos3, mask) + _times(first, sines + n * sin3, mask)
+        store(results + j, turned, mask)
+    for start in range(2 * half, size, BLOCK):
+        rest = start + columns
+        is_there = (row < rows) & (rest < size)
+        tl.store(results + rest, tl.load(heads + rest * x3, is_there), is_there)
