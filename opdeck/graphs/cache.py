@@ -1,16 +1,20 @@
 """The graphs of one model, which last from call to call."""
 
+import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import nn
 
+from opdeck.accelerator.selection import accelerator_for
+
 from .capture import device_obstacle
 from .guards.guard import Guard
+from .guards.reach import places_of
 from .guards.trace import Trace
 
 _MOST_IDLE = 32
@@ -46,26 +50,43 @@ class GraphCache(Generic[_Graph]):
         self.sightings: Counter[Hashable] = Counter()
         self.captured = 0
         self._traced: set[Hashable] = set()
+        self._vetted: set[Hashable] = set()
         self._failures: dict[Hashable, _Failure] = {}
         self._guard: Guard | None = None
         self._settings = _torch_settings()
+        self._places: set[int] = set()  # of the model's tensors
         self._budget = _LEAST_BUDGET
+        self._left_to_others = (0, 0)  # the graphs and bytes that earlier states hold
         self._idle: list[_Graph] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a finalizer may give a graph back
 
     def holds(self, model: nn.Module) -> bool:
-        guard = self._guard
-        return self._settings == _torch_settings() and (guard is None or guard.holds(model))
+        return self._settings == _torch_settings() and self._difference(model) is None
+
+    def _difference(self, model: nn.Module) -> str | None:
+        if (guard := self._guard) is None or guard.holds(model):
+            return None
+        with self._lock:
+            if (difference := self._guard.difference(model)) is None:
+                self._guard = Guard(self._guard.trace, model, tensors=True)
+        return difference
 
     def add_trace(self, model: nn.Module, key: Hashable, trace: Trace) -> None:
-        """Guards what a pass ran too. One that ran foreign code counts as a failure."""
+        """Guards what a pass ran too. One that ran foreign code counts as a failure.
+
+        Only this settles `trace.foreign`, since the guard must answer for the outside code.
+        """
         with self._lock:
             whole = Trace()
             whole.include(trace)
+            if trace.foreign is not None:  # to watch its counters would only end this cache
+                whole.outside, whole.arguments = {}, {}
             if self._guard is not None:
                 whole.include(self._guard.trace)
             if self._guard is None or whole.size > self._guard.trace.size:
                 self._guard = Guard(whole, model, tensors=True)
+                self._places = places_of(model)
+            trace.foreign = trace.foreign or self._guard.objection
         self._budget = max(_LEAST_BUDGET, sum(p.nbytes for p in model.parameters()) // 4)
         if trace.foreign is None:
             self._traced.add(key)
@@ -74,6 +95,39 @@ class GraphCache(Generic[_Graph]):
 
     def is_traced(self, key: Hashable) -> bool:
         return key in self._traced
+
+    @contextlib.contextmanager
+    def vetting(self, model: nn.Module, key: Hashable) -> Iterator[None]:
+        """Goes around a real pass that has been traced, which must leave all that is guarded alone.
+
+        Then so will every later one, since it starts from the same state.
+        """
+        assert self._guard is not None
+        guard = self._guard
+        # Only outside code is asked, since another thread's draws look the same.
+        devices = {"cpu", next(model.parameters()).device.type} if guard.trace.outside else set()
+        has_written, generators = guard.watch_writes(), _generator_states(devices)
+        yield
+        if difference := self._difference(model):
+            self.fail(key, f"each step changes {difference}")
+        elif has_written():
+            self.fail(key, "each step changes one of its tensors")
+        elif generators != _generator_states(devices):
+            self.fail(key, "each step draws random numbers")
+        else:
+            self._vetted.add(key)
+
+    def is_vetted(self, key: Hashable) -> bool:
+        return key in self._vetted
+
+    def forget(self, key: Hashable) -> None:
+        """Has the pass traced and vetted again, since it now takes another way through its code."""
+        self._traced.discard(key)
+        self._vetted.discard(key)
+
+    def reason(self, key: Hashable) -> str | None:
+        """Why the latest try failed."""
+        return failure.reason if (failure := self._failures.get(key)) else None
 
     def fail(self, key: Hashable, reason: str) -> None:
         """The cause may pass, so the next call tries again. Later tries come ever more rarely."""
@@ -101,8 +155,33 @@ class GraphCache(Generic[_Graph]):
         with self._lock:
             self._failures.pop(graph.key, None)
             self._idle.append(graph)
-            while len(self._idle) > _MOST_IDLE or sum(g.nbytes for g in self._idle) > self._budget:
-                del self._idle[0 if graph.nbytes <= self._budget else -1]
+            most, budget = _MOST_IDLE - self._left_to_others[0], self._budget
+            budget -= self._left_to_others[1]
+            while len(self._idle) > most or sum(g.nbytes for g in self._idle) > budget:
+                del self._idle[0 if graph.nbytes <= budget else -1]
+
+    def share_with(
+        self, earlier: "list[GraphCache[_Graph]]", model: nn.Module
+    ) -> "list[GraphCache[_Graph]]":
+        """Those of the earlier states, latest first, that may keep their graphs beside its own.
+
+        Together they get half of the limits. One whose weights the model has let go gets nothing.
+        """
+        kept, count, nbytes, places = [], 0, 0, places_of(model)
+        for cache in earlier:
+            idle = list(cache._idle)
+            more, larger = count + len(idle), nbytes + sum(graph.nbytes for graph in idle)
+            fits = 2 * more <= _MOST_IDLE and 2 * larger <= cache._budget
+            if idle and fits and cache._places <= places:
+                kept.append(cache)
+                count, nbytes = more, larger
+        self._left_to_others = count, nbytes
+        return kept
+
+
+def _generator_states(device_types: set[str]) -> list[list[int]]:
+    accelerators = filter(None, map(accelerator_for, sorted(device_types)))
+    return [accelerator.get_rng_state().tolist() for accelerator in accelerators]
 
 
 def _torch_settings() -> tuple[object, ...]:
@@ -125,13 +204,18 @@ class Graphs(Generic[_Graph]):
         self._obstacle = obstacle
         self.path = "not called yet"
         self._cache: GraphCache[_Graph] | None = None
+        self._earlier: list[GraphCache[_Graph]] = []
 
     def cache(self, model: nn.Module) -> GraphCache[_Graph]:
-        """The one for the model as it is now."""
-        cache = self._cache
-        if cache is None or not cache.holds(model):
-            cache = self._cache = GraphCache(self._obstacle)
+        """The one for the model as it is now, which may be as it was before: on another adapter."""
+        latest, earlier = self._cache, self._earlier
+        if latest is not None and latest.holds(model):
+            return latest
+        found = (cache for cache in earlier if cache.holds(model))
+        cache = next(found, None) or GraphCache(self._obstacle)
+        others = [each for each in (latest, *earlier) if each is not None and each is not cache]
+        self._cache, self._earlier = cache, cache.share_with(others, model) if others else []
         return cache
 
     def clear(self) -> None:
-        self._cache = None
+        self._cache, self._earlier = None, []

@@ -5,22 +5,21 @@ Python decided from does: the globals that the code names, the methods of the cl
 and the attributes of the objects that it was given.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import chain
 from operator import getitem, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.devices import has_strided_memory
 from opdeck._utils.methods import Method
 
-from .trace import Trace, is_library_name, is_own_name
+from .reach import Reach, Watched
+from .trace import Trace
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
-_TENSOR_TABLES = ("_parameters", "_buffers")
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_MISSING = object()
+_MOST_COPIED = 1024  # values; enough for a counter, or for rotary frequencies
 
 
 class Guard:
@@ -28,42 +27,96 @@ class Guard:
 
     With `tensors`, that includes where the tensors are in memory. The root owns the guard, so the
     guard does not refer to it. `holds` runs on every call, and so leaves its loops to C.
+
+    `objection` names an outside function of the trace that it cannot answer for, and says why.
     """
 
     def __init__(self, trace: Trace, root: nn.Module | None = None, *, tensors: bool) -> None:
         self.trace = trace
-        self._reach = _Reach(trace, root, tensors)
+        self._reach = reach = Reach(trace, root, tensors)
+        self.objection = reach.objection
+        self._empty = [watched.items for watched in reach.empty]
+        self._collections = [_items_of(watched) for watched in reach.collections]
+        self._lengths = list(map(len, self._collections))
         self._values = list(self._current_values())
-        self._numbers = self._current_numbers(root)
-        self._class_sizes = list(map(len, self._reach.classes))
+        self._root = self._current_root(root)
+        self._memory = self._current_memory()
+        self._scope_sizes = list(map(len, reach.scopes))
         self._members = self._current_members()
         # Held, so that no other object can take one's id.
-        attributes = () if root is None else vars(root).values()
-        self._held = [value for value in attributes if not isinstance(value, Method)]
+        self._root_attributes = [] if root is None else _attributes_of(root)
 
     def holds(self, root: nn.Module | None = None) -> bool:
         """A fast path asks before it runs, so a recording around it takes this trace in."""
         self.trace.count_as_run()
-        if any(self._reach.empty) or self._numbers != self._current_numbers(root):
+        if any(self._empty) or self._lengths != list(map(len, self._collections)):
             return False
-        if self._has_new_member():
+        if self._root != self._current_root(root) or self._memory != self._current_memory():
             return False
         try:
-            return all(map(is_, self._values, self._current_values()))
-        except KeyError:  # a name was deleted
+            return not self._new_members() and all(map(is_, self._values, self._current_values()))
+        except (KeyError, ValueError):  # a name was deleted
             return False
 
-    def _has_new_member(self) -> bool:
+    def difference(self, root: nn.Module) -> str | None:
+        """The name of something that has changed.
+
+        It is slower than `holds`, and takes an equal value for the old one. A new guard must then
+        watch that value.
+        """
+        reach, before = self._reach, iter(self._values)
+        for namespace, key in zip(reach.namespaces, reach.keys, strict=True):
+            if not _are_equal(next(before), namespace.get(key, _MISSING)):
+                return key
+        for owner, name in zip(reach.owners, reach.attributes, strict=True):
+            if next(before) is not _attribute(owner, name):
+                return "a closure" if name == "cell_contents" else name
+        for instance in reach.objects:
+            if (kind := next(before)) is not type(instance):
+                return f"the class of a {getattr(kind, '__name__', kind)}"
+        for watched, length in zip(reach.collections, self._lengths, strict=True):
+            if name := _changed(watched, [next(before) for _ in range(length)]):
+                return name
+        for watched in reach.empty:
+            if watched.items and (name := _changed(watched, [])):
+                return name
+        attributes = dict(zip(vars(root), _attributes_of(root), strict=True))
+        if name := _changed(Watched(attributes, "", type(root)), self._root_attributes):
+            return name
+        if self._root[0] is not type(root):
+            return "the model's class"
+        if self._memory != self._current_memory():
+            return "a tensor's memory"
+        return min(self._new_members(), default=None)
+
+    def watch_writes(self) -> Callable[[], bool]:
+        """The result says whether any of its tensors has been changed in place since.
+
+        Only small ones are copied. Any write to another counts, if it has a version to show that.
+        """
+        tensors = self._reach.tensors
+        versions = list(map(_version_of, tensors))
+        copies = [t.detach().clone() if t.numel() <= _MOST_COPIED else None for t in tensors]
+
+        def is_changed(tensor: Tensor, version: int | None, copy: Tensor | None) -> bool:
+            is_written = _version_of(tensor) != version
+            if copy is None or not (is_written or version is None):
+                return is_written
+            return not torch.equal(tensor, copy)
+
+        return lambda: any(map(is_changed, tensors, versions, copies))
+
+    def _new_members(self) -> set[str]:
         """One may hide a base's. Python adds others of its own, as when an object is copied."""
-        sizes = list(map(len, self._reach.classes))
-        if sizes != self._class_sizes:
-            if self._current_members() != self._members:
-                return True
-            self._class_sizes = sizes
-        return False
+        sizes, new = list(map(len, self._reach.scopes)), set[str]()
+        if sizes != self._scope_sizes:
+            new = new.union(*map(set.symmetric_difference, self._current_members(), self._members))
+            if not new:
+                self._scope_sizes = sizes
+        return new
 
     def _current_members(self) -> list[set[str]]:
-        return [self._reach.names.intersection(members) for members in self._reach.classes]
+        return [self._reach.names.intersection(members) for members in self._reach.scopes]
 
     def _current_values(self) -> Iterable[object]:
         reach = self._reach
@@ -71,161 +124,65 @@ class Guard:
             map(getitem, reach.namespaces, reach.keys),
             map(getattr, reach.owners, reach.attributes),
             map(type, reach.objects),
-            chain.from_iterable(reach.collections),
+            chain.from_iterable(self._collections),
         )
 
-    def _current_numbers(self, root: nn.Module | None) -> list[object]:
-        reach = self._reach
-        numbers: list[object] = [*map(len, reach.collections)]
-        if root is not None:
-            numbers += (type(root), *map(id, root.__dict__.values()))
-        if reach.tensors:
+    def _current_root(self, root: nn.Module | None) -> list[object]:
+        return [] if root is None else [type(root), *map(id, root.__dict__.values())]
+
+    def _current_memory(self) -> list[object]:
+        numbers: list[object] = []
+        if tensors := self._reach.tensors:
             for read in (Tensor.data_ptr, Tensor.stride, Tensor.numel):
-                numbers += map(read, reach.tensors)
+                numbers += map(read, tensors)
         return numbers
 
 
-class _Reach:
-    """The places that traced code can read, found by following the names that it mentions."""
-
-    def __init__(self, trace: Trace, root: nn.Module | None, follows_tensors: bool) -> None:
-        self.namespaces: list[Mapping[str, object]] = []  # each with one of `keys`
-        self.keys: list[str] = []
-        self.owners: list[object] = []  # each with one of `attributes`
-        self.attributes: list[str] = []
-        self.objects: list[object] = []  # whose classes count
-        self.classes: list[Mapping[str, object]] = []  # their members
-        self.empty: list[object] = []  # collections, most of them tables of hooks
-        self.collections: list[Collection[object]] = []  # whose items count
-        self.tensors: list[Tensor] = []
-
-        self._trace, self._follows_tensors = trace, follows_tensors
-        self.names: set[str] = set().union(*map(_names_in, trace.code))
-        if not follows_tensors:
-            self.names.difference_update(_TENSOR_TABLES)
-        self._seen: set[object] = {id(root)}
-        for code, namespace in trace.code.items():
-            if not is_own_name(str(namespace["__name__"])):  # its globals are caches
-                self._add_globals(namespace, code.co_names)
-        for kind in trace.types:
-            self._add_class(kind)
-        if root is not None:
-            self._add_class(type(root))
-            self._follow_attributes(root)
-
-    def _is_new(self, key: object) -> bool:
-        is_new = key not in self._seen
-        self._seen.add(key)
-        return is_new
-
-    def _add_entry(self, owner: object, namespace: Mapping[str, object], name: str) -> None:
-        if self._is_new((id(owner), name)):
-            self.namespaces.append(namespace)
-            self.keys.append(name)
-            self._follow(namespace[name])
-
-    def _add_globals(self, namespace: dict[str, object], names: tuple[str, ...]) -> None:
-        """A function's names also lead through modules, as in `nn.functional.silu`."""
-        namespaces, modules = [namespace], set[object]()
-        for namespace in namespaces:
-            for name in namespace.keys() & names:
-                self._add_entry(namespace, namespace, name)
-                value = namespace[name]
-                is_module = isinstance(value, ModuleType) and is_library_name(value.__name__)
-                if is_module and value not in modules:
-                    modules.add(value)
-                    namespaces.append(vars(value))
-
-    def _add_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if _may_be_patched(base) and self._is_new((id(base), None)):
-                self.classes.append(namespace := vars(base))
-                for name, value in list(namespace.items()):
-                    if name in self.names or self._has_run(value):
-                        self.names.add(name)  # `__call__`, for one, is used and never named
-                        self._add_entry(base, namespace, name)
-
-    def _has_run(self, value: object) -> bool:
-        return isinstance(value, FunctionType) and value.__code__ in self._trace.code
-
-    def _follow(self, value: object) -> None:
-        if not self._is_new(id(value)):
-            return
-        if isinstance(value, (dict, list, set)):
-            self._follow_each(self._add_collection(value))
-        elif isinstance(value, tuple):
-            self._follow_each(value)
-        elif isinstance(value, Tensor):
-            if self._follows_tensors:
-                self._add_tensor(value)
-        elif isinstance(value, (MethodType, staticmethod, classmethod)):
-            self._follow(value.__func__)
-        elif self._has_run(value):
-            self._add_attribute(value, "__code__")
-            self._follow(getattr(value, "__wrapped__", None))
-        elif isinstance(value, type):
-            if value in self._trace.types or issubclass(value, nn.Module):
-                self._add_class(value)
-        elif self._was_read(value):
-            self.objects.append(value)
-            self._add_collection(vars(value))
-            self._follow_attributes(value)
-
-    def _was_read(self, value: object) -> bool:
-        kind = type(value)
-        if kind not in self._trace.types or isinstance(value, ModuleType):
-            return False
-        if isinstance(value, nn.Module):
-            return True
-        # opdeck's other objects keep their own books, which change from call to call.
-        is_theirs = is_library_name(kind.__module__) and not is_own_name(kind.__module__)
-        return is_theirs and hasattr(value, "__dict__")
-
-    def _follow_attributes(self, owner: object) -> None:
-        attributes = vars(owner)
-        self._follow_each([attributes[name] for name in attributes.keys() & self.names])
-
-    def _follow_each(self, values: Iterable[object]) -> None:
-        for value in list(values):
-            self._follow(value)
-
-    def _add_collection(self, collection: Collection[object]) -> Collection[object]:
-        """Returns its items, or a dict's values."""
-        items = collection.values() if isinstance(collection, dict) else collection
-        if items:
-            self.collections.append(items)
-        else:
-            self.empty.append(collection)
-        return items
-
-    def _add_attribute(self, owner: object, name: str) -> None:
-        self.owners.append(owner)
-        self.attributes.append(name)
-
-    def _add_tensor(self, tensor: Tensor) -> None:
-        if not has_strided_memory(tensor.device):
-            return
-        if hasattr(tensor, "to_local"):  # it may stand for a whole, of which this rank has a shard
-            tensor = tensor.to_local()
-        if type(tensor) in _PLAIN_TENSORS:
-            if tensor.layout is torch.strided:
-                self.tensors.append(tensor)
-        elif hasattr(tensor, "__tensor_flatten__"):  # a wrapper, such as a quantized weight
-            for name in tensor.__tensor_flatten__()[0]:
-                self._add_attribute(tensor, name)
-                self._add_tensor(getattr(tensor, name))
+def _items_of(watched: Watched) -> Collection[object]:
+    return watched.items.values() if isinstance(watched.items, dict) else watched.items
 
 
-def _may_be_patched(kind: type) -> bool:
-    """Of opdeck's own classes, a program meets only the modules and the tensors."""
-    if is_own_name(kind.__module__) and not issubclass(kind, (nn.Module, Tensor)):
-        return False
-    is_mutable = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
-    return is_mutable and is_library_name(kind.__module__)
+def _version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
-def _names_in(code: CodeType) -> set[str]:
-    """Strings count too, as in `getattr(self, "name")`. A constructor's name what it sets."""
-    if code.co_name == "__init__":
-        return set(code.co_names)
-    return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
+def _attributes_of(root: nn.Module) -> list[object]:
+    """The method that owns the guard is among them, so only the ids of methods are kept."""
+    return [id(value) if isinstance(value, Method) else value for value in vars(root).values()]
+
+
+def _attribute(owner: object, name: str) -> object:
+    try:
+        return getattr(owner, name, _MISSING)
+    except ValueError:  # an emptied cell
+        return _MISSING
+
+
+def _changed(watched: Watched, before: list[object]) -> str | None:
+    now = _items_of(watched)
+    if len(now) == len(before) and all(map(is_, before, now)):
+        return None
+    if watched.owner is None:
+        is_equal = len(now) == len(before) and all(map(_are_equal, before, now))
+        return None if is_equal else watched.name
+    if len(now) < len(before):
+        return f"the attributes of a {watched.owner.__name__}"
+    for at, (name, value) in enumerate(zip(watched.items, now, strict=True)):
+        # A new attribute changes nothing if it only repeats the class's.
+        old = before[at] if at < len(before) else getattr(watched.owner, str(name), _MISSING)
+        if not _are_equal(old, value):
+            return f"{watched.owner.__name__}.{name}"
+    return None
+
+
+def _are_equal(old: object, new: object) -> bool:
+    """For plain data. The guard watches the old value's items, so they are as they were."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) in (int, float, str):
+        return repr(old) == repr(new)  # which tells 0.0 from -0.0
+    if isinstance(old, (list, tuple)) and isinstance(new, (list, tuple)):
+        return len(old) == len(new) and all(map(_are_equal, old, new))
+    if isinstance(old, partial) and isinstance(new, partial):
+        return _are_equal(*([each.func, each.args, *each.keywords.items()] for each in (old, new)))
+    return False

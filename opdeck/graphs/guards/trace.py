@@ -1,7 +1,8 @@
 """Records the Python that a pass runs, and tells the libraries' code from anybody else's.
 
-A fast path skips Python, so it may stand only for code that is known to do nothing but call torch.
-Any other code is foreign: it may count, log or read state that no guard can see.
+A fast path skips Python, so it may stand only for code that does nothing but call torch. Code from
+outside the libraries may count, log or read state that no guard can see. Until that is ruled out,
+it is foreign.
 """
 
 import enum
@@ -12,10 +13,14 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from typing import NamedTuple
 
 from opdeck._utils.devices import driver_packages, on_new_drivers
 from opdeck._utils.errors import is_signal_handler
+from opdeck._utils.torch_internals import module_call
 from opdeck.accelerator import get_accelerator
+
+from .bytecode import Mentions, mentions_by_line
 
 Namespace = dict[str, object]
 _TraceFunction = Callable[[FrameType, str, object], "_TraceFunction | None"]
@@ -73,8 +78,12 @@ def is_library_name(module_name: str) -> bool:
     return _origin(module_name) is _Origin.LIBRARY
 
 
+def is_outside_name(module_name: str) -> bool:
+    return _origin(module_name) is _Origin.FOREIGN
+
+
 def is_foreign(instance: object) -> bool:
-    return _origin(type(instance).__module__) is _Origin.FOREIGN
+    return is_outside_name(type(instance).__module__)
 
 
 def is_library_function(function: object) -> bool:
@@ -129,41 +138,71 @@ def is_recording() -> bool:
     return _recording.trace is not None
 
 
+class OutsideLine(NamedTuple):
+    code: CodeType
+    namespace: Namespace
+    mentions: Mentions
+
+    @property
+    def function(self) -> str:
+        return _name_of(self.code, self.namespace)
+
+
+def _name_of(code: CodeType, namespace: Namespace) -> str:
+    return f"{namespace.get('__name__', '')}.{getattr(code, 'co_qualname', code.co_name)}"
+
+
 class Trace:
     """The libraries' code that ran, with its globals, and the classes of the objects it was given.
 
-    `foreign` names the first foreign function that ran.
+    `foreign` names the first foreign function that ran, and says why it is that. With
+    `takes_outside_code`, the lines that a module's call runs are kept in `outside` instead, unless
+    their bytecode speaks against them. Whether what they use is harmless is for a guard to say.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, takes_outside_code: bool = False) -> None:
+        self.takes_outside_code = takes_outside_code
         self.code: dict[CodeType, Namespace] = {}
         self.types: set[type] = set()
+        self.outside: dict[tuple[int, int, int], OutsideLine] = {}
+        # The ids of the lasting outside objects that outside code was given, with its name.
+        self.arguments: dict[int, str] = {}
         self.foreign: str | None = None
 
     @property
     def size(self) -> int:
-        return len(self.code) + len(self.types)
+        return len(self.code) + len(self.types) + len(self.outside) + len(self.arguments)
 
     def include(self, other: "Trace") -> None:
         self.code.update(other.code)
         self.types.update(other.types)
+        self.outside.update(other.outside)
+        self.arguments.update(other.arguments)
 
     def count_as_run(self) -> None:
         """For a fast path that takes this code's place within another recording."""
         if (outer := _recording.trace) is not None:
             outer.include(self)
 
-    def recording(self, *, strict: bool = False) -> AbstractContextManager[None]:
-        """If `strict`, foreign code does not run: `ForeignCode` is raised in its place."""
-        return _Tracer(self, strict)
+    def recording(
+        self, *, strict: bool = False, admits: Callable[[FrameType], bool] | None = None
+    ) -> AbstractContextManager[None]:
+        """If `strict`, foreign code does not run: `ForeignCode` is raised in its place.
+
+        `admits` vouches for all of an outside function as it is entered.
+        """
+        return _Tracer(self, strict, admits)
 
 
 class _Tracer:
     """It is no generator, since a coverage tool would see that return once more than it began."""
 
-    def __init__(self, trace: Trace, strict: bool) -> None:
-        self._trace, self._strict = trace, strict
-        self._is_skipping = False
+    def __init__(
+        self, trace: Trace, strict: bool, admits: Callable[[FrameType], bool] | None
+    ) -> None:
+        self._trace, self._strict, self._admits = trace, strict, admits
+        self._is_skipping = self._is_in_module = False
+        self._made: set[int] = set()  # the ids of the objects that the pass has constructed
         # A plugin's device may have kernels in Python, which torch calls from anywhere.
         self._backend = type(get_accelerator()).__module__.partition(".")[0]
 
@@ -186,21 +225,74 @@ class _Tracer:
             return None
         code, module_name = frame.f_code, frame.f_globals.get("__name__", "")
         origin = _origin(module_name)
+        if code.co_name == "__init__" and code.co_argcount:
+            self._made.add(id(frame.f_locals.get(code.co_varnames[0])))
         if origin is _Origin.LIBRARY and code.co_name != "__torch_dispatch__":
             self._trace.code[code] = frame.f_globals
             self._trace.types.update(map(type, frame.f_locals.values()))
-            return None
+            if self._is_in_module or code is not module_call.__code__:
+                return None
+            self._is_in_module, frame.f_trace_lines = True, False
+            return self._until_module_returns
         if origin is _Origin.HELPER:
             return None
         is_backend = module_name.partition(".")[0] == self._backend
         if origin is _Origin.FOREIGN and not (is_backend or is_signal_handler(frame)):
-            self._trace.foreign = self._trace.foreign or f"{module_name}.{code.co_name}"
-            if self._strict:
-                raise ForeignCode(self._trace.foreign)
+            if self._admits is not None and self._admits(frame):
+                self._enter_outside(frame, mentions_by_line(code))
+                return None
+            if self._trace.takes_outside_code and self._is_in_module and not self._trace.foreign:
+                self._enter_outside(frame, [code.co_firstlineno])
+                self._note_arguments(frame)
+                return self._on_line
+            is_apart = self._trace.takes_outside_code and not self._is_in_module
+            self._refuse(frame, "is no part of a module's call" if is_apart else None)
         self._is_skipping, frame.f_trace_lines = True, False
         return self._until_return
+
+    def _enter_outside(self, frame: FrameType, lines: Iterable[int]) -> None:
+        self._trace.types.update(map(type, frame.f_locals.values()))
+        for line in lines:
+            self._take_line(frame, line)
+
+    def _note_arguments(self, frame: FrameType) -> None:
+        code, variables = frame.f_code, frame.f_locals
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            value = variables.get(name)
+            if is_foreign(value) and id(value) not in self._made and not isinstance(value, tuple):
+                self._trace.arguments[id(value)] = _name_of(code, frame.f_globals)
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> _TraceFunction:
+        if event == "line":
+            for variable, attribute in self._take_line(frame, frame.f_lineno).stores:
+                if id(frame.f_locals.get(variable)) not in self._made:
+                    self._refuse(frame, f"sets {attribute}")
+        return self._on_line
+
+    def _take_line(self, frame: FrameType, line: int) -> Mentions:
+        # By ids, since a copy of a file has code that equals the original's.
+        key = (id(frame.f_code), id(frame.f_globals), line)
+        if key not in self._trace.outside:
+            mentions = mentions_by_line(frame.f_code).get(line, Mentions())
+            self._trace.outside[key] = OutsideLine(frame.f_code, frame.f_globals, mentions)
+        mentions = self._trace.outside[key].mentions
+        if mentions.objection:
+            self._refuse(frame, mentions.objection)
+        return mentions
+
+    def _refuse(self, frame: FrameType, reason: str | None) -> None:
+        if self._trace.foreign is None:
+            name = _name_of(frame.f_code, frame.f_globals)
+            self._trace.foreign = name if reason is None else f"{name}, which {reason}"
+        if self._strict:
+            raise ForeignCode(self._trace.foreign)
 
     def _until_return(self, frame: FrameType, event: str, argument: object) -> _TraceFunction:
         if event == "return":
             self._is_skipping = False
         return self._until_return
+
+    def _until_module_returns(self, frame: FrameType, event: str, _: object) -> _TraceFunction:
+        if event == "return":
+            self._is_in_module = False
+        return self._until_module_returns

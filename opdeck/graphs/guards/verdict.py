@@ -10,6 +10,7 @@ from torch import nn
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.errors import is_interruption
 
+from .formula import is_formula
 from .guard import Guard
 from .trace import ForeignCode, Trace
 
@@ -19,16 +20,21 @@ Recording = Callable[[], AbstractContextManager[None]]
 class Verdict:
     """`experiment(recording)` runs the code under test within `with recording():`.
 
-    It runs outside the caller's modes, and fails where it would have run foreign code.
+    It runs outside the caller's modes, and fails where it would have run outside code. With
+    `admits_formulas`, that may run if it is a formula.
     """
 
     def __init__(
-        self, experiment: Callable[[Recording], bool], root: nn.Module | None = None
+        self,
+        experiment: Callable[[Recording], bool],
+        root: nn.Module | None = None,
+        *,
+        admits_formulas: bool = False,
     ) -> None:
-        trace = Trace()
+        trace, admits = Trace(), is_formula if admits_formulas else None
         try:
             with internals.without_modes(), torch.no_grad():
-                self.passed = experiment(partial(trace.recording, strict=True))
+                self.passed = experiment(partial(trace.recording, strict=True, admits=admits))
         except ForeignCode:
             self.passed = False
         except Exception as error:
@@ -36,4 +42,6 @@ class Verdict:
                 raise
             self.passed = False  # whatever the code computes, it is not what was expected
         self.guard = Guard(trace, root, tensors=False)
+        if self.guard.objection is not None:
+            self.passed = False
         trace.count_as_run()

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from opdeck.graphs.cache import Graphs
+from opdeck.graphs.cache import GraphCache, Graphs
 from opdeck.graphs.capture import CaptureError, capture_errors, require_same
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
@@ -84,8 +84,8 @@ class _Entry(NamedTuple):
 class Stepper:
     """Serves one batch, from its first generated token to its last.
 
-    Before a first capture, one step of the model's own is traced. That shows whether a graph may
-    stand for the step, and what the graph's guard must watch. With `watch`, a caller's code runs
+    Before a first capture, one step of the model's own is traced, which shows what the graph's
+    guard must watch. The next must leave all that as it is. With `watch`, a caller's code runs
     between the steps, so the guard is asked at each. The ranks of `group` all take the same steps.
 
     With `runs_ahead`, a step may be launched before the host knows that it is needed. That takes
@@ -113,7 +113,7 @@ class Stepper:
         self._lock = threading.RLock()  # another thread may recall the caller's cache
         self._may_enter, self._has_traced = True, False
         self._may_wait = False  # for one step that no graph takes, as when a model starts anew
-        self._foreign: str | None = None  # what the traced step ran
+        self._refusal: str | None = None  # what a traced or vetted step showed
         self._most_tokens = most_tokens
         self._runs_ahead, self._is_ahead = runs_ahead, False
         self._ahead_until = 0.0  # the length of the ids up to which a step can be taken back
@@ -134,14 +134,17 @@ class Stepper:
             return self._steps.take()
 
         self._may_enter, self._ahead_until = False, 0
-        with (trace := Trace()).recording():
-            self._steps.prepare(ids, count)
+        trace = self._prepare_traced(ids, count)
         entry = self._find(ids.shape[1])
         if self._group is not None:
             entry = _as_on_every_rank(entry, self._group)
         if not isinstance(entry, str):
             if entry.plan == _TRACE:
-                return self._traced_step(entry.request, trace)
+                logits = self._examined_step(self._graph_cache, entry.request, trace)
+                self._may_enter = self._has_traced = True
+                reason = self._refusal or "it ended before a capture"
+                self._graphs.path = f"the model's own steps, since {reason}"
+                return logits
             try:
                 logits = self._enter(entry)
             except CaptureError as error:
@@ -205,19 +208,18 @@ class Stepper:
 
     def _vetted_step(self, length: int, trace: Trace) -> Tensor:
         """The model's own. It finds out whether those after it could be taken back unnoticed."""
-        is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._foreign is None
+        is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._refusal is None
         if not (is_worth_it and may_replay()) or self._steps.obstacle():
             return self._steps.take()
         if isinstance(request := self._steps.request(1), str):
             return self._steps.take()
         cache = self._graphs.cache(self._model)
-        if cache.is_traced(request.key):
+        if cache.is_vetted(request.key):
             logits = self._steps.take()
         else:
-            with trace.recording():
-                logits = self._steps.take()
-            cache.add_trace(self._model, request.key, trace)
-        if cache.is_traced(request.key) and self._steps.stop_waiting():
+            logits = self._examined_step(cache, request, trace)
+            self._may_enter = self._refusal is None and not cache.is_vetted(request.key)
+        if cache.is_vetted(request.key) and self._steps.stop_waiting():
             self._allow_running_ahead(request, length)
         return logits
 
@@ -225,13 +227,27 @@ class Stepper:
         """Not past the model's last position, where a step that nobody needed would fail."""
         self._ahead_until = length + self._steps.positions - request.length
 
-    def _traced_step(self, request: Request, trace: Trace) -> Tensor:
+    def _prepare_traced(self, ids: Tensor, count: int) -> Trace:
+        """The trace, so far, of what a graph would leave out."""
+        with (trace := Trace(takes_outside_code=True)).recording():
+            self._steps.prepare(ids, count)
+        if trace.foreign is None or self._steps.is_predictable:
+            return trace
+        self._runs_ahead = False  # that code runs beside the graph, and would see a step too many
+        return Trace(takes_outside_code=True)
+
+    def _examined_step(self, cache: GraphCache[Decoder], request: Request, trace: Trace) -> Tensor:
+        """The model's own, which is traced, or else vetted. An extra run could be counted."""
+        model, key = self._model, request.key
+        if cache.is_traced(key):
+            with cache.vetting(model, key):
+                logits = self._steps.take()
+            self._refusal = None if cache.is_vetted(key) else cache.reason(key)
+            return logits
         with trace.recording():
             logits = self._steps.take()
-        self._graphs.cache(self._model).add_trace(self._model, request.key, trace)
-        self._may_enter = self._has_traced = True
-        self._foreign = trace.foreign
-        self._graphs.path = "the model's own steps, since it ended before a capture"
+        self._graphs.cache(model).add_trace(model, key, trace)
+        self._refusal = trace.foreign and f"it runs {trace.foreign}"
         return logits
 
     def _replay(self, ids: Tensor, count: int) -> Tensor | None:
@@ -296,13 +312,15 @@ class Stepper:
             self._decoder = decoder
             decoder.load(request)
             # On a cache of fixed size it also runs what the model's own steps reach only later.
-            with (trace := Trace()).recording():
+            with (trace := Trace(takes_outside_code=True)).recording():
                 eager_logits = decoder.step_eagerly(model, count)
             self._graph_cache.add_trace(model, request.key, trace)
             logits = decoder.capture(model, count)
         # Only now, since every rank must take all of the steps above.
         if trace.foreign is not None:
             raise CaptureError(f"it runs {trace.foreign}")
+        if not self._graph_cache.holds(model):
+            raise CaptureError("a step on a cache of fixed size changes it")
         require_same(logits, eager_logits, "the same step's, run eagerly")
         if own_logits is not None:
             require_same(logits, own_logits, "the model's")
@@ -331,14 +349,14 @@ class Stepper:
         if decoder is not None and reason is not None:
             cache.put(decoder)
         return reason or _Entry(
-            request, decoder, usual, _CAPTURE if cache.is_traced(key) else _TRACE
+            request, decoder, usual, _CAPTURE if cache.is_vetted(key) else _TRACE
         )
 
     def _reason_against_capture(self, request: Request, steps: int) -> str | None:
         cache, key, count = self._graph_cache, request.key, request.tokens.shape[1]
         if self._has_traced:
-            if self._foreign is not None:
-                return f"it runs {self._foreign}"
+            if self._refusal is not None:
+                return self._refusal
             if not cache.is_traced(key):
                 return "it changed while decoding"
         elif reason := cache.obstacle(self._model, key):
@@ -346,7 +364,7 @@ class Stepper:
         elif max(steps, cache.sightings[key]) < _FEWEST_STEPS:
             cache.sightings[key] += steps
             return "too few tokens are left to repay a capture"
-        if count > 1 and cache.is_traced(key):
+        if count > 1 and cache.is_vetted(key):
             cache.sightings[key, count] += 1
             if cache.sightings[key, count] < _FEWEST_SIGHTINGS:
                 self._may_enter = True

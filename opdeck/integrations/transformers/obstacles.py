@@ -1,17 +1,11 @@
-"""What rules a fast path out before anything is run: hooks and unusual modules."""
-
-from types import MethodType
+"""What rules a fast path out before anything is run: hooks and unusual tensors."""
 
 from torch import Tensor, nn
 
-from opdeck._utils.methods import Method, is_class_forward, own_method
-from opdeck.graphs.guards.trace import is_own_name
 from opdeck.parallel.hooks import is_parallel_hook, is_replayable
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.parallel.shards.state import group_of
 from opdeck.quantization.weight import QuantizedWeight
-
-_KNOWN_PACKAGES = ("torch.nn.", "opdeck.", "transformers.")
 
 
 def has_active_hooks(module: nn.Module) -> bool:
@@ -24,7 +18,7 @@ def _only_captures(hook: object) -> bool:
 
 
 def graph_obstacle(model: nn.Module) -> str | None:
-    """Why no graph may stand for it: Python that we do not know may do more than call torch."""
+    """Why no graph may stand for it, as far as that shows without a trace of its code."""
     for name, module in model.named_modules():
         if reason := _module_obstacle(name or "the model", module):
             return reason
@@ -45,12 +39,4 @@ def _module_obstacle(name: str, module: nn.Module) -> str | None:
         return f"{name} has a hook"
     if not all(map(is_replayable, hooks)):
         return f"{name} is sharded by experts"
-    kind = type(module)
-    if not f"{kind.__module__}.".startswith(_KNOWN_PACKAGES):
-        return f"{name} is a {kind.__module__}.{kind.__name__}"
-    forward = own_method(module, "forward")
-    is_kernel = isinstance(forward, MethodType) and is_own_name(forward.__module__ or "")
-    is_known = forward is None or isinstance(forward, Method) or is_kernel
-    if module._compiled_call_impl or not (is_known or is_class_forward(forward, module)):
-        return f"{name}'s forward was replaced"
-    return None
+    return f"{name} is compiled" if module._compiled_call_impl else None

@@ -1,0 +1,126 @@
+"""What each line of a function names and stores, read from its bytecode.
+
+It goes by the kinds of instruction that Python 3.10 to 3.14 have in common, and follows no values.
+"""
+
+import dis
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain
+from types import CodeType
+
+_NEWEST_PYTHON = (3, 14)
+_FILLERS = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
+_ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
+_OBJECTIONS = {
+    "STORE_GLOBAL": "sets {}",
+    "DELETE_GLOBAL": "deletes {}",
+    "DELETE_ATTR": "deletes {}",
+    "IMPORT_NAME": "imports {}",
+    "LOAD_BUILD_CLASS": "defines a class",
+    "LOAD_NAME": "is no function",
+    "STORE_NAME": "is no function",
+    "MATCH_CLASS": "matches a class pattern",
+}
+# An object, a literal name and perhaps a default, in the letters of `_letters`.
+_LITERAL_LOOKUP = re.compile(r"VA*(S)(?:2|[VSK]A*3)")
+
+
+@dataclass
+class Mentions:
+    """`stores` pairs a variable with the attribute that is set on it."""
+
+    globals: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)
+    stores: list[tuple[str, str]] = field(default_factory=list)
+    sets_items: bool = False
+    branches: bool = False
+    objection: str | None = None  # what it does that no guard can follow
+
+
+@lru_cache(maxsize=1024)
+def mentions_by_line(code: CodeType) -> dict[int, Mentions]:
+    lines: dict[int, Mentions] = defaultdict(Mentions)
+    if sys.version_info[:2] > _NEWEST_PYTHON:
+        lines[code.co_firstlineno].objection = "cannot be read on this release of Python"
+    numbers = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+    line = code.co_firstlineno
+    for at, instruction in enumerate(instructions):
+        line = numbers.get(instruction.offset) or line
+        if objection := _note(code, instructions, at, lines[line]):
+            lines[line].objection = lines[line].objection or objection
+    return dict(lines)
+
+
+def joined(parts: Iterable[Mentions]) -> Mentions:
+    whole = Mentions()
+    for part in parts:
+        whole.globals |= part.globals
+        whole.attributes |= part.attributes
+        whole.stores += part.stores
+        whole.sets_items |= part.sets_items
+        whole.branches |= part.branches
+        whole.objection = whole.objection or part.objection
+    return whole
+
+
+def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Mentions) -> str:
+    """Returns an objection to that instruction, if there is one."""
+    instruction = instructions[at]
+    kind, name = instruction.opname, instruction.argval
+    if kind in _OBJECTIONS:
+        return _OBJECTIONS[kind].format(name)
+    if kind == "LOAD_GLOBAL" and name in ("getattr", "hasattr"):
+        if (attribute := _literal_name(instructions[at + 1 : at + 16])) is None:
+            return f"calls {name} with a computed name"
+        into.attributes.add(attribute)
+    elif kind == "LOAD_GLOBAL":
+        into.globals.add(name)
+    elif kind in _ATTRIBUTE_LOADS:
+        into.attributes.add(name)
+    elif kind == "STORE_ATTR":
+        if not (variables := _variables(instructions[at - 1])):
+            return f"sets {name}"
+        into.stores.append((variables[-1], name))
+    elif kind in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
+        return f"sets {name}"
+    into.sets_items |= kind in _ITEM_STORES
+    into.branches |= instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
+    return ""
+
+
+def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
+    """Those that it loads. Since Python 3.13, one instruction may take two."""
+    kind, names = instruction.opname, instruction.argval
+    if kind == "STORE_FAST_LOAD_FAST":
+        return (names[1],)
+    if kind.startswith("LOAD_FAST") or kind == "LOAD_DEREF":
+        return names if isinstance(names, tuple) else (names,)
+    return ()
+
+
+def _literal_name(arguments: list[dis.Instruction]) -> str | None:
+    """The second argument of the call that these instructions lead to, if it is a literal."""
+    letters = list(chain.from_iterable(map(_letters, arguments)))
+    found = _LITERAL_LOOKUP.match("".join(letter for letter, _ in letters))
+    return None if found is None else str(letters[found.start(1)][1])
+
+
+def _letters(instruction: dis.Instruction) -> list[tuple[str, object]]:
+    """Variables, Attributes, Strings, other constants (K), and a call's number of arguments."""
+    kind, value = instruction.opname, instruction.argval
+    if variables := _variables(instruction):
+        return [("V", name) for name in variables]
+    if kind in ("CALL", "CALL_FUNCTION") and value in (2, 3):
+        return [(str(value), None)]
+    if kind == "LOAD_CONST" and isinstance(value, str):
+        return [("S", value)]
+    if kind in ("LOAD_CONST", "LOAD_SMALL_INT") or (kind.startswith("BUILD_") and value == 0):
+        return [("K", value)]
+    return [({"LOAD_GLOBAL": "V", "LOAD_ATTR": "A"}.get(kind, "?"), value)]

@@ -1,0 +1,394 @@
+"""Finds the places that traced code can read, by following the names that it mentions.
+
+The libraries' code is trusted, so what it reaches only has to be watched. What outside code can
+name is *exposed*: it must be harmless too, or else the reach has an objection.
+"""
+
+import builtins
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.devices import has_strided_memory
+
+from . import harmless
+from .bytecode import joined
+from .trace import OutsideLine, Trace, is_library_name, is_outside_name, is_own_name
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
+_TENSOR_TABLES = ("_parameters", "_buffers")
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+_MOST_EXPOSED_ITEMS = 10_000  # a guard looks at each whenever it is asked
+
+
+class Watched(NamedTuple):
+    """A collection with the name that led to it, or an object's `__dict__` with its class."""
+
+    items: Collection[object]
+    name: str
+    owner: type | None = None
+
+
+class Reach:
+    def __init__(self, trace: Trace, root: nn.Module | None, follows_tensors: bool) -> None:
+        self.namespaces: list[Mapping[str, object]] = []  # each with one of `keys`
+        self.keys: list[str] = []
+        self.owners: list[object] = []  # each with one of `attributes`
+        self.attributes: list[str] = []
+        self.objects: list[object] = []  # whose classes count
+        self.scopes: list[Mapping[str, object]] = []  # where a new name may hide another
+        self.empty: list[Watched] = []  # most of them are tables of hooks
+        self.collections: list[Watched] = []  # whose items count, or a dict's values
+        self.tensors: list[Tensor] = []
+        self.objection: str | None = None  # an outside function, and what speaks against it
+
+        self._trace, self._follows_tensors = trace, follows_tensors
+        self._seen: set[object] = {id(root)}
+        self._exposed: set[object] = {id(root)}
+        outside = _by_function(trace.outside.values())
+        self._outside: dict[CodeType, OutsideLine] = {each.code: each for each in outside}
+        self._found: set[CodeType] = set()  # the outside code whose function was reached
+        # Each attribute that outside code names, with a function that does so.
+        self._users = {name: each.function for each in outside for name in each.mentions.attributes}
+        self.names: set[str] = set().union(*map(_names_in, [*trace.code, *self._outside]))
+        if not follows_tensors:
+            self.names.difference_update(_TENSOR_TABLES)
+
+        for code, namespace in trace.code.items():
+            if not is_own_name(str(namespace["__name__"])):  # its globals are caches
+                self._add_globals(namespace, code.co_names)
+        for function in outside:
+            self._expose_globals(function)
+        for kind in trace.types:
+            self._add_class(kind)
+        if root is not None:
+            self._add_class(type(root))
+            self._follow_attributes(root)
+        self._require_all_found()
+        if outside and any(each["__name__"] == "torch.random" for each in trace.code.values()):
+            self._object_to(outside[0].function, "may seed torch's generator")
+
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+    def _object_to(self, function: str, reason: str) -> None:
+        self.objection = self.objection or f"{function}, which {reason}"
+
+    def _add_entry(self, owner: object, namespace: Mapping[str, object], name: str) -> None:
+        if self._is_new((id(owner), name)):
+            self.namespaces.append(namespace)
+            self.keys.append(name)
+            self._follow(namespace[name], name)
+
+    def _add_scope(self, owner: object, namespace: Mapping[str, object]) -> bool:
+        if is_new := self._is_new((id(owner), None)):
+            self.scopes.append(namespace)
+        return is_new
+
+    def _add_globals(self, namespace: dict[str, object], names: tuple[str, ...]) -> None:
+        """A function's names also lead through modules, as in `nn.functional.silu`."""
+        namespaces, modules = [namespace], set[object]()
+        for namespace in namespaces:
+            for name in namespace.keys() & names:
+                self._add_entry(namespace, namespace, name)
+                value = namespace[name]
+                is_module = isinstance(value, ModuleType) and is_library_name(value.__name__)
+                if is_module and value not in modules:
+                    modules.add(value)
+                    namespaces.append(vars(value))
+
+    def _add_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if not (_may_be_patched(base) and self._add_scope(base, namespace := vars(base))):
+                continue
+            for name, value in list(namespace.items()):
+                if name in self.names or self._has_run(value):
+                    self.names.add(name)  # `__call__`, for one, is used and never named
+                    self._add_entry(base, namespace, name)
+                    if name in self._users and not _is_method(value):
+                        self._expose(value, name, self._users[name])
+
+    def _has_run(self, value: object) -> bool:
+        if isinstance(value, (staticmethod, classmethod)):
+            value = value.__func__
+        if not isinstance(value, FunctionType):
+            return False
+        return value.__code__ in self._trace.code or value.__code__ in self._outside
+
+    def _follow(self, value: object, name: str) -> None:
+        if not self._is_new(id(value)):
+            return
+        if isinstance(value, (dict, list, set)):
+            self._add_collection(Watched(value, name))
+            self._follow_each(value.values() if isinstance(value, dict) else value, name)
+            if self._outside and isinstance(value, dict):  # as a module keeps its children
+                self._expose_named(value)
+        elif isinstance(value, tuple):
+            self._follow_each(value, name)
+        elif isinstance(value, Tensor):
+            self._follow_tensor(value)
+        elif isinstance(value, MethodType):
+            self._follow_each([value.__func__, *[value.__self__] * bool(self._outside)], name)
+        elif isinstance(value, (staticmethod, classmethod)):
+            self._follow(value.__func__, name)
+        elif isinstance(value, property):
+            self._follow(value.fget, name)
+        elif isinstance(value, partial):
+            self._follow_partial(value, name)
+        elif isinstance(value, FunctionType):
+            self._follow_function(value, name)
+        elif isinstance(value, type):
+            if value in self._trace.types or issubclass(value, nn.Module):
+                self._add_class(value)
+        elif self._may_be_read(value):
+            self._add_object(value)
+
+    def _follow_each(self, values: Iterable[object], name: str) -> None:
+        for value in list(values):
+            self._follow(value, name)
+
+    def _may_be_read(self, value: object) -> bool:
+        """The libraries' code gets an object as an argument. Outside code may only pass by."""
+        kind = type(value)
+        if not (self._outside or kind in self._trace.types) or isinstance(value, ModuleType):
+            return False
+        # opdeck's other objects keep their own books, which change from call to call.
+        return isinstance(value, nn.Module) or (_is_theirs(kind) and hasattr(value, "__dict__"))
+
+    def _add_object(self, value: object) -> None:
+        if self._is_new((id(value), "__dict__")):
+            self.objects.append(value)
+            self._add_collection(Watched(vars(value), "", type(value)))
+            if self._outside:
+                self._add_class(type(value))
+            self._follow_attributes(value)
+
+    def _follow_attributes(self, owner: object) -> None:
+        attributes = vars(owner)
+        for name in attributes.keys() & self.names:
+            self._follow(attributes[name], name)
+        if self._outside:
+            self._expose_named(attributes)
+
+    def _follow_tensor(self, tensor: Tensor) -> None:
+        if self._follows_tensors:
+            for owner, name, part in parts_of(tensor):
+                if owner is not None:
+                    self._add_attribute(owner, name)
+                if _has_address(part):
+                    self.tensors.append(part)
+        if self._outside:
+            self._add_object(tensor)
+
+    def _follow_function(self, function: FunctionType, name: str) -> None:
+        outside = self._outside.get(function.__code__)
+        if self._has_run(function):
+            self._add_attribute(function, "__code__")
+            self._follow(getattr(function, "__wrapped__", None), name)
+        cells = _cells_of(function) if self._outside else {}
+        if outside is None or not is_outside_name(harmless.home_of(function)):
+            # A library's decorator may be all that leads to an outside function.
+            inner = (cell.cell_contents for cell in cells.values())
+            self._follow_each((each for each in inner if isinstance(each, FunctionType)), name)
+            return
+        self._found.add(function.__code__)
+        self._add_object(function)
+        for variable, cell in cells.items():
+            self._add_attribute(cell, "cell_contents")
+            self._expose(cell.cell_contents, variable, outside.function)
+        for defaults in ("__defaults__", "__kwdefaults__"):
+            self._add_attribute(function, defaults)
+            self._expose(getattr(function, defaults), "a default argument", outside.function)
+
+    def _follow_partial(self, value: partial[object], name: str) -> None:
+        self._follow(value.func, name)
+        if outside := self._outside.get(getattr(value.func, "__code__", None)):  # type: ignore[arg-type]
+            for argument in (value.args, value.keywords):
+                self._expose(argument, "a bound argument", outside.function)
+
+    def _add_collection(self, collection: Watched) -> None:
+        (self.collections if collection.items else self.empty).append(collection)
+
+    def _add_attribute(self, owner: object, name: str) -> None:
+        self.owners.append(owner)
+        self.attributes.append(name)
+
+    def _expose_globals(self, outside: OutsideLine) -> None:
+        namespace, mentions = outside.namespace, outside.mentions
+        for name in sorted(mentions.attributes):
+            if not harmless.is_harmless_attribute(name):
+                self._object_to(outside.function, f"uses {name}")
+        self._add_scope(namespace, namespace)
+        for name in sorted(mentions.globals):
+            scope = namespace if name in namespace else vars(builtins)
+            if name in scope:
+                self._add_entry(scope, scope, name)
+                self._expose(scope[name], name, outside.function, mentions.attributes)
+
+    def _expose_named(self, namespace: Mapping[str, object]) -> None:
+        for name in self._users.keys() & namespace.keys():
+            self._expose(namespace[name], name, self._users[name])
+
+    def _expose(
+        self, value: object, name: str, user: str, members: Collection[str] | None = None
+    ) -> None:
+        """`user` can get at it by that name. Of a module, it can name only those `members`."""
+        key = (id(value), id(members)) if isinstance(value, ModuleType) else id(value)
+        if isinstance(value, harmless.CONSTANTS) or key in self._exposed:
+            return
+        self._exposed.add(key)
+        if isinstance(value, ModuleType):
+            is_harmless = self._expose_module(value, name, user, members)
+        elif isinstance(value, (tuple, frozenset, list, set, dict)):
+            is_harmless = self._expose_items(value, name, user)
+        else:
+            self._follow(value, name)
+            is_harmless = self._expose_object(value, name, user)
+        if not is_harmless:
+            self._object_to(user, f"uses {name}")
+
+    def _expose_module(
+        self, module: ModuleType, name: str, user: str, members: Collection[str] | None
+    ) -> bool:
+        if not harmless.is_harmless_module(module):
+            return False
+        self._add_scope(namespace := vars(module), namespace)
+        for member in sorted(namespace.keys() & (self._users if members is None else members)):
+            self._add_entry(namespace, namespace, member)
+            self._expose(namespace[member], f"{name}.{member}", user, members)
+        return True
+
+    def _expose_items(self, collection: Collection[object], name: str, user: str) -> bool:
+        if len(collection) > _MOST_EXPOSED_ITEMS:
+            return False
+        self._follow(collection, name)
+        items = list(collection)
+        if isinstance(collection, dict):
+            if items:
+                self._add_collection(Watched(collection.keys(), name))
+            items += [*collection.values(), getattr(collection, "default_factory", None)]
+        if hasattr(collection, "__dict__"):
+            self._add_object(collection)
+        for item in items:
+            self._expose(item, name, user)
+        return True
+
+    def _expose_object(self, value: object, name: str, user: str) -> bool:
+        if isinstance(value, (MethodType, partial)):
+            for part in _parts_of_callable(value):
+                self._expose(part, name, user)
+            return True
+        if isinstance(value, Tensor) or is_own_name(type(value).__module__):
+            return True
+        if isinstance(value, type):
+            self._add_class(value)
+        elif isinstance(value, FunctionType):
+            self._add_object(value)
+        elif harmless.is_plain_object(value):
+            self._add_object(value)
+            return True
+        return harmless.is_harmless_callable(value)
+
+    def _require_all_found(self) -> None:
+        """What no watched place leads to could be replaced or changed unnoticed."""
+        inner = {each for code in self._outside for each in _code_within(code)}
+        for code, outside in self._outside.items():
+            if code not in self._found and code not in inner:
+                self._object_to(outside.function, "is kept where no guard can watch it")
+        for argument, function in self._trace.arguments.items():
+            if argument not in self._seen:
+                self._object_to(function, "is given an object that no guard can watch")
+
+
+def parts_of(
+    tensor: Tensor, owner: Tensor | None = None, name: str = ""
+) -> Iterator[tuple[Tensor | None, str, Tensor]]:
+    """It, and those inside a wrapper such as a quantized weight, each with its owner and name."""
+    if hasattr(tensor, "to_local"):  # it may stand for a whole, of which this rank has a shard
+        tensor = tensor.to_local()
+    yield owner, name, tensor
+    if type(tensor) not in _PLAIN_TENSORS and hasattr(tensor, "__tensor_flatten__"):
+        for part in tensor.__tensor_flatten__()[0]:
+            yield from parts_of(getattr(tensor, part), tensor, part)
+
+
+def places_of(model: nn.Module) -> set[int]:
+    """Where its tensors are: their addresses, or on a device that has none, their ids."""
+    tensors = (*model.parameters(), *model.buffers())
+    parts = (part for tensor in tensors for _, _, part in parts_of(tensor))
+    plain = (part for part in parts if type(part) in _PLAIN_TENSORS)
+    return {part.data_ptr() if _has_address(part) else id(part) for part in plain}
+
+
+def _has_address(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
+    return is_plain and has_strided_memory(tensor.device)
+
+
+def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
+    """One for each function, with all that its lines mention."""
+    groups = defaultdict(list)
+    for line in lines:
+        groups[id(line.code), id(line.namespace)].append(line)
+    return [
+        group[0]._replace(mentions=joined(line.mentions for line in group))
+        for group in groups.values()
+    ]
+
+
+def _cells_of(function: FunctionType) -> dict[str, CellType]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell for name, cell in cells if _is_filled(cell)}
+
+
+def _is_filled(cell: CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def _parts_of_callable(value: MethodType | partial[object]) -> tuple[object, ...]:
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    return value.func, value.args, value.keywords
+
+
+def _code_within(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _code_within(constant)
+
+
+def _is_method(member: object) -> bool:
+    """Such a member of a class has no state. If it is outside code, the trace has judged it."""
+    is_python = isinstance(member, (FunctionType, staticmethod, classmethod, property))
+    return is_python or hasattr(member, "__objclass__") or type(member).__name__ == "_tuplegetter"
+
+
+def _is_theirs(kind: type) -> bool:
+    name = kind.__module__
+    return is_outside_name(name) or (is_library_name(name) and not is_own_name(name))
+
+
+def _may_be_patched(kind: type) -> bool:
+    """Of opdeck's own classes, a program meets only the modules and the tensors."""
+    is_mutable = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    is_met = issubclass(kind, (nn.Module, Tensor)) and is_library_name(kind.__module__)
+    return is_mutable and (is_met or _is_theirs(kind))
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Strings count too, as in `getattr(self, "name")`. A constructor's name what it sets."""
+    if code.co_name == "__init__":
+        return set(code.co_names)
+    return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}
