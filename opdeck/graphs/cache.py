@@ -61,9 +61,10 @@ class GraphCache(Generic[_Graph]):
         self._lock = threading.RLock()  # a finalizer may give a graph back
 
     def holds(self, model: nn.Module) -> bool:
-        return self._settings == _torch_settings() and self._difference(model) is None
+        return self._settings == _torch_settings() and self.difference(model) is None
 
-    def _difference(self, model: nn.Module) -> str | None:
+    def difference(self, model: nn.Module) -> str | None:
+        """The name of something guarded that has changed."""
         if (guard := self._guard) is None or guard.holds(model):
             return None
         with self._lock:
@@ -108,7 +109,7 @@ class GraphCache(Generic[_Graph]):
         devices = {"cpu", next(model.parameters()).device.type} if guard.trace.outside else set()
         has_written, generators = guard.watch_writes(), _generator_states(devices)
         yield
-        if difference := self._difference(model):
+        if difference := self.difference(model):
             self.fail(key, f"each step changes {difference}")
         elif has_written():
             self.fail(key, "each step changes one of its tensors")

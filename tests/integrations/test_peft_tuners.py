@@ -196,7 +196,7 @@ def test_a_merge_that_fails_leaves_the_bias_too():
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("initialization", [True, "pissa", "pissa_niter_4"])
+@pytest.mark.parametrize("initialization", [True, "pissa", "pissa_niter_4", "olora"])
 def test_an_initialization_keeps_the_layers_function(initialization):
     model = inject_model(nn.Sequential(nn.Linear(128, 128)), quantize="int4")
     before, weight = model[0].dequantize(), model[0].weight

@@ -4,17 +4,16 @@ It goes by the kinds of instruction that Python 3.10 to 3.14 have in common, and
 """
 
 import dis
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain
 from types import CodeType
 
 _NEWEST_PYTHON = (3, 14)
-_FILLERS = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
+_FILLERS = {"EXTENDED_ARG", "NOP"}
+_CALLS = {"CALL", "PRECALL", "CALL_FUNCTION"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
 _OBJECTIONS = {
@@ -27,8 +26,6 @@ _OBJECTIONS = {
     "STORE_NAME": "is no function",
     "MATCH_CLASS": "matches a class pattern",
 }
-# An object, a literal name and perhaps a default, in the letters of `_letters`.
-_LITERAL_LOOKUP = re.compile(r"VA*(S)(?:2|[VSK]A*3)")
 
 
 @dataclass
@@ -77,7 +74,7 @@ def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Me
     if kind in _OBJECTIONS:
         return _OBJECTIONS[kind].format(name)
     if kind == "LOAD_GLOBAL" and name in ("getattr", "hasattr"):
-        if (attribute := _literal_name(instructions[at + 1 : at + 16])) is None:
+        if (attribute := _literal_name(instructions[at + 1 :])) is None:
             return f"calls {name} with a computed name"
         into.attributes.add(attribute)
     elif kind == "LOAD_GLOBAL":
@@ -85,42 +82,38 @@ def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Me
     elif kind in _ATTRIBUTE_LOADS:
         into.attributes.add(name)
     elif kind == "STORE_ATTR":
-        if not (variables := _variables(instructions[at - 1])):
+        if (variable := _last_variable(instructions[at - 1])) is None:
             return f"sets {name}"
-        into.stores.append((variables[-1], name))
+        into.stores.append((variable, name))
     elif kind in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
         return f"sets {name}"
     into.sets_items |= kind in _ITEM_STORES
-    into.branches |= instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
+    into.branches |= _is_jump(instruction)
     return ""
 
 
-def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
-    """Those that it loads. Since Python 3.13, one instruction may take two."""
+def _last_variable(instruction: dis.Instruction) -> str | None:
+    """The one that it loads, if any. Since Python 3.13, one instruction may name two."""
     kind, names = instruction.opname, instruction.argval
-    if kind == "STORE_FAST_LOAD_FAST":
-        return (names[1],)
-    if kind.startswith("LOAD_FAST") or kind == "LOAD_DEREF":
-        return names if isinstance(names, tuple) else (names,)
-    return ()
+    if "LOAD_FAST" not in kind and kind != "LOAD_DEREF":
+        return None
+    return names[-1] if isinstance(names, tuple) else names
 
 
-def _literal_name(arguments: list[dis.Instruction]) -> str | None:
+def _literal_name(arguments: Iterable[dis.Instruction]) -> str | None:
     """The second argument of the call that these instructions lead to, if it is a literal."""
-    letters = list(chain.from_iterable(map(_letters, arguments)))
-    found = _LITERAL_LOOKUP.match("".join(letter for letter, _ in letters))
-    return None if found is None else str(letters[found.start(1)][1])
+    depth, second = 0, None  # of the stack above the function, and what last filled that place
+    for instruction in arguments:
+        if _is_jump(instruction):
+            return None
+        depth += dis.stack_effect(instruction.opcode, instruction.arg)
+        if depth <= 0:
+            is_call = instruction.opname in _CALLS and instruction.arg in (2, 3)
+            return second if is_call and isinstance(second, str) else None
+        if depth <= 2:
+            second = instruction.argval if instruction.opname == "LOAD_CONST" else None
+    return None
 
 
-def _letters(instruction: dis.Instruction) -> list[tuple[str, object]]:
-    """Variables, Attributes, Strings, other constants (K), and a call's number of arguments."""
-    kind, value = instruction.opname, instruction.argval
-    if variables := _variables(instruction):
-        return [("V", name) for name in variables]
-    if kind in ("CALL", "CALL_FUNCTION") and value in (2, 3):
-        return [(str(value), None)]
-    if kind == "LOAD_CONST" and isinstance(value, str):
-        return [("S", value)]
-    if kind in ("LOAD_CONST", "LOAD_SMALL_INT") or (kind.startswith("BUILD_") and value == 0):
-        return [("K", value)]
-    return [({"LOAD_GLOBAL": "V", "LOAD_ATTR": "A"}.get(kind, "?"), value)]
+def _is_jump(instruction: dis.Instruction) -> bool:
+    return instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs

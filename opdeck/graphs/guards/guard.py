@@ -181,8 +181,10 @@ def _are_equal(old: object, new: object) -> bool:
         return old is new
     if type(old) in (int, float, str):
         return repr(old) == repr(new)  # which tells 0.0 from -0.0
-    if isinstance(old, (list, tuple)) and isinstance(new, (list, tuple)):
+    if (type(old) is list or type(old) is tuple) and isinstance(new, (list, tuple)):
         return len(old) == len(new) and all(map(_are_equal, old, new))
+    if type(old) is dict and isinstance(new, dict):
+        return _are_equal(list(old.items()), list(new.items()))
     if isinstance(old, partial) and isinstance(new, partial):
-        return _are_equal(*([each.func, each.args, *each.keywords.items()] for each in (old, new)))
+        return _are_equal(*([each.func, each.args, each.keywords] for each in (old, new)))
     return False

@@ -48,7 +48,7 @@ _UNWATCHED_ATTRIBUTES = {
     *("data_ptr", "storage", "untyped_storage", "is_pinned", "is_shared", "share_memory_"),
 }
 _PLAIN_SPECIAL_NAMES = {
-    *("__class__", "__name__", "__init__", "__post_init__", "__call__"),
+    *("__class__", "__name__", "__module__", "__init__", "__post_init__", "__call__"),
     *("__getattr__", "__getitem__", "__contains__", "__iter__", "__len__"),
 }
 

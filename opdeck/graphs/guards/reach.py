@@ -128,8 +128,6 @@ class Reach:
         if isinstance(value, (dict, list, set)):
             self._add_collection(Watched(value, name))
             self._follow_each(value.values() if isinstance(value, dict) else value, name)
-            if self._outside and isinstance(value, dict):  # as a module keeps its children
-                self._expose_named(value)
         elif isinstance(value, tuple):
             self._follow_each(value, name)
         elif isinstance(value, Tensor):
@@ -174,8 +172,8 @@ class Reach:
         attributes = vars(owner)
         for name in attributes.keys() & self.names:
             self._follow(attributes[name], name)
-        if self._outside:
-            self._expose_named(attributes)
+        for name in attributes.keys() & self._users.keys():
+            self._expose(attributes[name], name, self._users[name])
 
     def _follow_tensor(self, tensor: Tensor) -> None:
         if self._follows_tensors:
@@ -231,10 +229,6 @@ class Reach:
             if name in scope:
                 self._add_entry(scope, scope, name)
                 self._expose(scope[name], name, outside.function, mentions.attributes)
-
-    def _expose_named(self, namespace: Mapping[str, object]) -> None:
-        for name in self._users.keys() & namespace.keys():
-            self._expose(namespace[name], name, self._users[name])
 
     def _expose(
         self, value: object, name: str, user: str, members: Collection[str] | None = None

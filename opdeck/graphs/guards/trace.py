@@ -9,8 +9,8 @@ import enum
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import NamedTuple
@@ -35,6 +35,7 @@ _OPAQUE = (
     *("opdeck.quantization.packings", "opdeck.quantization.algorithms"),
     *("opdeck.graphs.recording", "opdeck.graphs.replay", "opdeck.graphs.passes"),
     *("torch._ops", "torch._native", "triton", "importlib", "logging", "warnings"),
+    "torch._library.simple_registry",
 )
 
 
@@ -96,16 +97,18 @@ def is_library_function(function: object) -> bool:
     return isinstance(function, BuiltinFunctionType)
 
 
-def foreign_callee(function: FunctionType, owner: object) -> str | None:
+def foreign_callee(function: FunctionType, owner: object, *, besides: str = "") -> str | None:
     """The foreign code that a method of `owner` is, or names. It is for one that is never run."""
     if not is_library_function(function):
         return getattr(function, "__name__", "method")
-    names = set(function.__code__.co_names)
+    names = set(function.__code__.co_names) - {besides}
     namespaces = [function.__globals__, vars(owner), *map(vars, type(owner).__mro__)]
     seen = set()
     for namespace in namespaces:
         for name in names.intersection(namespace):
             value = namespace[name]
+            if isinstance(value, staticmethod):
+                value = value.__func__
             if isinstance(value, ModuleType):
                 if is_library_name(value.__name__) and value not in seen:
                     seen.add(value)
@@ -136,6 +139,21 @@ _recording = _Recording()
 
 def is_recording() -> bool:
     return _recording.trace is not None
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that is done once within a pass, and that no later pass repeats."""
+    trace, tracer = _recording.trace, sys.gettrace()
+    if trace is not None:
+        sys.settrace(None)
+    _recording.trace = None
+    try:
+        yield
+    finally:
+        _recording.trace = trace
+        if trace is not None:
+            sys.settrace(tracer)
 
 
 class OutsideLine(NamedTuple):

@@ -12,7 +12,7 @@ from opdeck._utils.errors import is_interruption
 
 from .formula import is_formula
 from .guard import Guard
-from .trace import ForeignCode, Trace
+from .trace import ForeignCode, Trace, unrecorded
 
 Recording = Callable[[], AbstractContextManager[None]]
 
@@ -33,7 +33,7 @@ class Verdict:
     ) -> None:
         trace, admits = Trace(), is_formula if admits_formulas else None
         try:
-            with internals.without_modes(), torch.no_grad():
+            with unrecorded(), internals.without_modes(), torch.no_grad():
                 self.passed = experiment(partial(trace.recording, strict=True, admits=admits))
         except ForeignCode:
             self.passed = False
@@ -41,7 +41,8 @@ class Verdict:
             if is_interruption(error):
                 raise
             self.passed = False  # whatever the code computes, it is not what was expected
-        self.guard = Guard(trace, root, tensors=False)
+        with unrecorded():
+            self.guard = Guard(trace, root, tensors=False)
         if self.guard.objection is not None:
             self.passed = False
         trace.count_as_run()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from .dataflow import Dataflow
 from .gates import fuse_gates
+from .low_rank import fuse_adapters
 from .projections import join_projections
 from .redundancy import drop_dead_steps, drop_repeated_steps, update_in_place
 from .residuals import fuse_residual_norms
@@ -14,6 +15,7 @@ _PASSES: tuple[Callable[[Dataflow], None], ...] = (
     drop_repeated_steps,
     update_in_place,
     join_projections,
+    fuse_adapters,
     fuse_rotations,
     fuse_gates,
     fuse_residual_norms,

@@ -319,8 +319,8 @@ class Stepper:
         # Only now, since every rank must take all of the steps above.
         if trace.foreign is not None:
             raise CaptureError(f"it runs {trace.foreign}")
-        if not self._graph_cache.holds(model):
-            raise CaptureError("a step on a cache of fixed size changes it")
+        if difference := self._graph_cache.difference(model):
+            raise CaptureError(f"its capture changed {difference}")
         require_same(logits, eager_logits, "the same step's, run eagerly")
         if own_logits is not None:
             require_same(logits, own_logits, "the model's")

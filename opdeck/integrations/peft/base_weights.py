@@ -18,6 +18,8 @@ from opdeck.quantization.algorithms.merging import checksum, with_small_changes
 from opdeck.quantization.packed_tensor import Role, has_codes
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
+from .factors import follow_base_layer
+
 if TYPE_CHECKING:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -33,8 +35,16 @@ class _Unmerged(TypedDict):
     adapters: int  # how many are merged into it
 
 
+_WRITING_INITIALIZATIONS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _UNMERGED: Slot[_Unmerged] = Slot("_opdeck_before_merging")  # on a merged tuner
 _by_weight = WeakIdKeyDictionary()  # the same, for a tied layer's first merge
+
+
+def initializes_from_weight(config: object) -> bool:
+    """Whether it is LoRA's configuration, and moves a part of the base weight into the adapter."""
+    return (
+        str(getattr(config, "init_lora_weights", "")).lower().startswith(_WRITING_INITIALIZATIONS)
+    )
 
 
 def initialize(
@@ -47,16 +57,23 @@ def initialize(
     parameters, weight = layer._parameters, quantized_weights(layer)[name]
     if type(weight) is not QuantizedWeight or weight.role is Role.COPY or weight.is_meta:
         return stock(tuner, *args, **kwargs)
-    parameters[name] = draft = nn.Parameter(from_matrix(weight.matrix, weight.dtype))
-    draft.role = Role.COPY  # type: ignore[attr-defined]
+    if any(map(initializes_from_weight, (*args, *kwargs.values()))):
+        # OLoRA writes through `.data`, a view by which a draft cannot turn into floats.
+        parameters[name] = nn.Parameter(weight.dequantize(), requires_grad=False)
+    else:
+        parameters[name] = draft = nn.Parameter(from_matrix(weight.matrix, weight.dtype))
+        draft.role = Role.COPY  # type: ignore[attr-defined]
     try:
         result = stock(tuner, *args, **kwargs)
     finally:
         written, parameters[name] = getattr(layer, name), weight  # type: ignore[assignment]
     if not has_codes(written):
-        _write(weight, torch.empty_like(written).copy_(written.detach()))
+        values = torch.empty_like(written).copy_(written.detach())
+        if not torch.equal(values, weight.dequantize()):
+            _write(weight, values)
     elif written.packed is not weight.packed:
         weight.data = written
+    follow_base_layer(tuner)
     return result
 
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from opdeck.inject.libraries import LibraryInjection
 
+from .factors import follow_base_layer
 from .transposed_adapters import orient_adapters, require_transposable_adapters
 
 
@@ -21,6 +22,8 @@ class _Injection(LibraryInjection):
 
     def follow_layers(self, model: nn.Module) -> None:
         orient_adapters(model)
+        for module in model.modules():
+            follow_base_layer(module)
 
     def before_dequantizing(self, model: nn.Module) -> None:
         require_transposable_adapters(model)

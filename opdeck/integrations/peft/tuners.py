@@ -23,7 +23,6 @@ _REPLACEMENTS = {
     "unmerge": base_weights.merge,
     "update_layer": base_weights.initialize,
 }
-_WRITING_INITIALIZATIONS = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 _names: set[str] = set()  # of the methods whose patches are installed
 _wrappers: "weakref.WeakSet[Callable[..., object]]" = weakref.WeakSet()
@@ -93,10 +92,6 @@ def check_adapter(
         config = tuner.peft_config[adapter_name]
         if getattr(config, "modules_to_save", None):
             require_feature(Feature.MODULES_TO_SAVE)
-        if (
-            str(getattr(config, "init_lora_weights", ""))
-            .lower()
-            .startswith(_WRITING_INITIALIZATIONS)
-        ):
+        if base_weights.initializes_from_weight(config):
             require_feature(Feature.INITIALIZING_ADAPTERS)
     return inject(tuner, model, adapter_name, *args, **kwargs)

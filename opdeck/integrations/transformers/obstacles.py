@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from opdeck.integrations.peft.hooks import passes_adapter_names
 from opdeck.parallel.hooks import is_parallel_hook, is_replayable
 from opdeck.parallel.shards.quantized import local_shard
 from opdeck.parallel.shards.state import group_of
@@ -34,7 +35,9 @@ def _module_obstacle(name: str, module: nn.Module) -> str | None:
     if module.training:
         return f"{name} is in training mode"
     every_hook = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    hooks = [hook for hook in every_hook if not _only_captures(hook)]
+    hooks = [
+        hook for hook in every_hook if not (_only_captures(hook) or passes_adapter_names(hook))
+    ]
     if not all(map(is_parallel_hook, hooks)):
         return f"{name} has a hook"
     if not all(map(is_replayable, hooks)):

@@ -288,7 +288,7 @@ def test_a_signal_during_the_capture_propagates(tiny, kind):
             generate(model, **{CACHE: cache})
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert cache.get_seq_length() == 7
+    assert cache.get_seq_length() == 8
     assert_as_stock_loop(model)
 
 

@@ -74,7 +74,7 @@ CHANGES = {
         lambda m: m.lm_head.register_forward_pre_hook(lambda _, args: args[0] * 2),
         "lm_head has a hook",
     ),
-    "a forward": (put("mlp.forward", lambda old: lambda x: old(x) * 2), "forward was replaced"),
+    "a forward": (put("mlp.forward", lambda old: lambda x: old(x) * 2), GRAPH),
 }
 
 

@@ -1,0 +1,87 @@
+"""Makes one call of a low-rank adapter's steps, and one of all the adapters that share an input."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import torch
+
+from opdeck.op_builder.selection.dispatch import has_kernel
+from opdeck.ops.low_rank.operators import LowRankBuilder, add_low_rank, thin_linear
+
+from .dataflow import Dataflow, Node
+from .projections import can_be_columns, move_into_columns, takes_any_strides
+from .values import ALIGNMENT, Value
+
+aten = torch.ops.aten
+
+
+def fuse_adapters(graph: Dataflow) -> None:
+    if graph.device.type != "cpu" or not any(graph.calls(thin_linear.overload)):
+        return
+    if has_kernel(LowRankBuilder, "add_low_rank", "cpu"):
+        for add in graph.calls(aten.add.Tensor):
+            _fuse(graph, add)
+        _join_all(graph)
+
+
+def _fuse(graph: Dataflow, add: Node) -> None:
+    """If it is the end of `y + up(down(x)) * scale`."""
+    y, change = add.args
+    scaled = graph.source(change, aten.mul.Tensor, aten.mul.Scalar)
+    up = scaled and graph.source(scaled.args[0], thin_linear.overload)
+    down = up and graph.source(up.args[0], thin_linear.overload)
+    if not (scaled and up and down and isinstance(y, Value)) or add.kwargs.get("alpha", 1) != 1:
+        return
+    parts, scale, result = [down, up, scaled, add], scaled.args[1], add.outputs[0]
+    if result.dtype is not y.dtype:  # an fp32 adapter on a narrower layer
+        cast = next(iter(result.buffer.readers), None)
+        if cast is None or cast.operator is not aten._to_copy.default:
+            return
+        if graph.source(cast.args[0], aten.add.Tensor) is not add:
+            return
+        parts, result = [*parts, cast], cast.outputs[0]
+    is_alike = result.dtype is y.dtype and result.shape == y.shape == change.shape
+    is_float = y.dtype.is_floating_point and max(y.dtype.itemsize, change.dtype.itemsize) <= 4
+    if is_alike and is_float and result.is_contiguous and _is_exact(scale, change.dtype):
+        args = [[y], down.args[0], [down.args[1]], [up.args[1]], [float(scale)]]
+        graph.fuse(parts, add_low_rank.overload, args, result)
+
+
+def _is_exact(scale: object, dtype: torch.dtype) -> bool:
+    """For a narrower type, some of torch's kernels round a number to it and some do not."""
+    if not isinstance(scale, (int, float)):
+        return False
+    return dtype is torch.float32 or torch.tensor(scale, dtype=dtype, device="cpu").item() == scale
+
+
+def _join_all(graph: Dataflow) -> None:
+    groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    for node in graph.calls(add_low_rank.overload):
+        result = node.outputs[0]
+        is_whole_lines = result.shape[-1] * result.dtype.itemsize % ALIGNMENT == 0
+        is_as_it_was = result.numel == result.shape[-1] and is_whole_lines
+        if len(node.args[0]) > 1 or not can_be_columns(result):
+            continue
+        is_blind = takes_any_strides(result)
+        if not (is_as_it_was or is_blind):
+            continue
+        # A blind one may be ragged, and would then move those after it off their alignment.
+        runs = groups[node.args[1], result.dtype, is_blind]
+        if runs and all(graph.is_unchanged(v, runs[-1][0].at, node.at) for v in node.reads):
+            runs[-1].append(node)
+        else:
+            runs.append([node])
+    for runs in groups.values():
+        for run in runs:
+            if len(run) > 1:
+                _join(graph, run)
+
+
+def _join(graph: Dataflow, run: list[Node]) -> None:
+    results = [node.outputs[0] for node in run]
+    width = sum(result.shape[-1] for result in results)
+    joined = Value.new((*results[0].shape[:-1], width), results[0].dtype)
+    ys, downs, ups, scales = ([node.args[at][0] for node in run] for at in (0, 2, 3, 4))
+    args = [ys, run[0].args[1], downs, ups, scales]
+    graph.replace(run, Node(add_low_rank.overload, args, {}, [joined]), run[0].at)
+    move_into_columns(graph, results, joined)

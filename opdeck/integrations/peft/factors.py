@@ -1,0 +1,47 @@
+"""LoRA's two factors beside a quantized layer, on opdeck's kernel.
+
+A graph must give the bits of the model's own step, so both run the same products. peft's own code
+still chooses the adapters and scales them.
+"""
+
+from torch import Tensor, nn
+
+from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck.graphs.modes import is_plain_inference
+from opdeck.nn.layers import base_layer, is_quantized
+from opdeck.nn.libraries import set_class
+from opdeck.op_builder.selection.dispatch import has_kernel
+from opdeck.ops.low_rank.operators import LowRankBuilder, thin_linear
+
+# Off the CPU, torch's product has matrix units for more.
+_MOST_INPUTS_ON_DEVICE = 16
+_PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+
+class LoraFactor(nn.Linear):
+    """An `nn.Linear` in `lora_A` or `lora_B`. In training it is just that."""
+
+    __module__ = "opdeck.integrations.peft"  # its name in pickles
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if self.bias is None and is_plain_inference() and _suits_kernel(input, weight):
+            return thin_linear(input, weight)
+        return super().forward(input)
+
+
+def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
+    if type(x) not in _PLAIN_TENSORS or type(weight) not in _PLAIN_TENSORS or x.is_nested:
+        return False
+    if x.dtype is not weight.dtype or x.dtype not in FLOAT_TYPES or x.device != weight.device:
+        return False
+    is_few = x.is_cpu or x.shape[:-1].numel() <= _MOST_INPUTS_ON_DEVICE
+    return is_few and has_kernel(LowRankBuilder, "thin_linear", x.device.type)
+
+
+def follow_base_layer(tuner: nn.Module) -> None:
+    """Its factors are ours while the layer that it wraps is quantized."""
+    holders = filter(None, map(tuner._modules.get, ("lora_A", "lora_B")))
+    for factor in (factor for holder in holders for factor in holder.children()):
+        if type(factor) in (nn.Linear, LoraFactor):
+            set_class(factor, LoraFactor if is_quantized(base_layer(tuner)) else nn.Linear)

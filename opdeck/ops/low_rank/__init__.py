@@ -1,0 +1,5 @@
+"""The products of low-rank adapters."""
+
+from .operators import LowRankBuilder
+
+__all__ = ["LowRankBuilder"]
