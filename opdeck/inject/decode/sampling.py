@@ -26,9 +26,32 @@ def banning(tokens: Tensor, like: Tensor, lengths: range) -> Processor:
     tokens = tokens[(tokens >= 0) & (tokens < like.shape[-1])].to(like.device, torch.long)
 
     def ban(ids: Tensor, scores: Tensor) -> Tensor:
-        return scores.index_fill(1, tokens, -torch.inf) if ids.shape[1] in lengths else scores
+        if ids.shape[1] in lengths:
+            return scores.index_fill(1, tokens, -torch.inf)
+        return scores.clone()  # the next processor may write to it
 
     return ban
+
+
+def ban_repeats(ids: Tensor, scores: Tensor, size: int) -> Tensor | None:
+    """Rules out each token that would end a run of `size` tokens for a second time.
+
+    It makes no mask over the vocabulary. It gives None for what it leaves to the usual code.
+    """
+    runs = ids.shape[1] - size + 1
+    if runs < 1 or not (_suits_numpy(scores) and ids.is_cpu and len(ids) == len(scores)):
+        return None
+    tokens = ids.numpy()
+    starts_alike = ids.new_ones(len(ids), runs, dtype=torch.bool).numpy()
+    for offset in range(size - 1):
+        starts_alike &= tokens[:, offset : offset + runs] == tokens[:, runs + offset, None]
+    rows, starts = starts_alike.nonzero()
+    banned = tokens[rows, starts + size - 1]
+    if ((banned < 0) | (banned >= scores.shape[1])).any():
+        return None
+    allowed = scores.clone()
+    allowed.numpy()[rows, banned] = -torch.inf
+    return allowed
 
 
 def keep_top_p(scores: Tensor, top_p: float, fewest: int) -> Tensor | None:

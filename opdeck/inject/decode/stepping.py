@@ -20,7 +20,7 @@ _FEWEST_STEPS = 8
 # A step of several tokens gets a graph when their number has come up so often.
 _FEWEST_SIGHTINGS = 3
 # What a rank is about to do.
-_NO_GRAPH, _TRACE, _CAPTURE, _REPLAY = range(4)
+_NO_GRAPH, _LATER, _TRACE, _CAPTURE, _REPLAY = range(5)
 
 
 class OwnSteps(Protocol):
@@ -62,8 +62,8 @@ class OwnSteps(Protocol):
     def reorder(self, rows: Tensor) -> None:
         """Row `i` of the cache becomes row `rows[i]`."""
 
-    def cut_back(self, count: int, *, has_cache: bool) -> None:
-        """Drops the last tokens from the arguments, and from the cache unless a graph has that."""
+    def cut_back(self, count: int) -> None:
+        """Drops the last tokens from the cache."""
 
     def stop_waiting(self) -> bool:
         """Spares later steps the waits that their own code has. False if one must stay."""
@@ -125,6 +125,8 @@ class Stepper:
     def several(self, ids: Tensor, count: int) -> Tensor:
         """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
+            if self._watch:
+                self.ask_guard()
             if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
         if not self._may_enter or self._is_ahead or count > self._most_tokens:
@@ -137,7 +139,7 @@ class Stepper:
         trace = self._prepare_traced(ids, count)
         entry = self._find(ids.shape[1])
         if self._group is not None:
-            entry = _as_on_every_rank(entry, self._group)
+            entry, self._may_enter = _as_on_every_rank(entry, self._may_enter, self._group)
         if not isinstance(entry, str):
             if entry.plan == _TRACE:
                 logits = self._examined_step(self._graph_cache, entry.request, trace)
@@ -168,13 +170,25 @@ class Stepper:
                 self._decoder.reorder(rows, start)
 
     def cut_back(self, count: int) -> None:
-        """Drops the last `count` tokens from the cache."""
+        """Drops the last `count` tokens from the cache. The next step needs new arguments."""
         with self._lock:
             if self._decoder is not None and count > self._most_tokens:
                 self._leave_for_now()
-            self._steps.cut_back(count, has_cache=self._decoder is None)
-            if self._decoder is not None:
+            if self._decoder is None:
+                self._steps.cut_back(count)
+            else:
                 self._decoder.cut_back(count)
+
+    @property
+    def length(self) -> int | None:
+        """How many tokens its graph's cache holds, or None if it is on no graph."""
+        return None if self._decoder is None else self._decoder.length
+
+    def ask_guard(self) -> None:
+        """Leaves the graph if the model has changed."""
+        with self._lock:
+            if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
+                self._step_aside("it changed while decoding")
 
     def can_run_ahead(self, length: int) -> bool:
         """Whether the step for ids of that length could be taken back."""
@@ -254,9 +268,6 @@ class Stepper:
         """The logits from a graph, or None after leaving the decoder."""
         decoder, steps = self._decoder, self._steps
         assert decoder is not None
-        if self._watch and not (may_replay() and self._graph_cache.holds(self._model)):
-            self._step_aside("it changed while decoding")
-            return None
         if decoder.length + count > decoder.capacity or count > self._most_tokens:
             self._leave_for_now()
             return None
@@ -372,19 +383,23 @@ class Stepper:
         return None
 
 
-def _as_on_every_rank(entry: _Entry | str, group: TensorParallelGroup) -> _Entry | str:
+def _as_on_every_rank(
+    entry: _Entry | str, may_enter_later: bool, group: TensorParallelGroup
+) -> tuple[_Entry | str, bool]:
     """A capture runs the collectives too, so the ranks make theirs together or not at all."""
     if isinstance(entry, str):
-        own = [_NO_GRAPH, 0]
+        own = [_LATER if may_enter_later else _NO_GRAPH, 0]
     else:
         own = [entry.plan, 0 if entry.decoder is None else entry.decoder.capacity]
     everyones = group.exchange(own)
-    if isinstance(entry, str) or all(each == own for each in everyones):
-        return entry
+    if all(each == own for each in everyones):
+        return entry, may_enter_later
     plan = min(plan for plan, _ in everyones)
-    if plan == _NO_GRAPH:
-        return "another rank's model gets no graph"
-    return entry._replace(decoder=None, plan=min(plan, _CAPTURE))
+    if isinstance(entry, str):
+        return entry, plan == _LATER
+    if plan <= _LATER:
+        return "another rank's model gets no graph", plan == _LATER
+    return entry._replace(decoder=None, plan=min(plan, _CAPTURE)), False
 
 
 def _capacities(length: int, steps: int, batch: int) -> tuple[int, int]:

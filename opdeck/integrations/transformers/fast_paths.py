@@ -6,6 +6,7 @@ imports transformers' own modules waits until a model needs it.
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -76,10 +77,12 @@ def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastP
     from transformers import GenerationMixin
 
     from .fusion import decoder_blocks, encoder_layer, encoders
-    from .generation.generate import Generate
+    from .generation.generate import Batching, Generate
 
     if name == FreeGraphs.name:
         return FreeGraphs
+    if name in Batching.NAMES:
+        return partial(Batching, name=name)
     if name == "generate":
         return Generate if issubclass(kind, GenerationMixin) else None
     family = family_of(kind)
@@ -115,8 +118,7 @@ def _install_patches(method: FastPath) -> None:
 def set_state(stock: Callable[..., None], model: nn.Module, state: dict[str, object]) -> None:
     """`copy.copy` hands the copy its original's very methods, which would run the original."""
     stock(model, state)
-    for name in ("forward", "generate", FreeGraphs.name):
-        method = getattr(model, name, None)
+    for name, method in list(vars(model).items()):
         if not isinstance(method, FastPath) or method.module is model:
             continue
         if getattr(method.module, "_modules", None) is model._modules:

@@ -1,6 +1,7 @@
 """transformers' logits processors and stopping criteria, with the same results at less cost."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 from transformers import (
     LogitsProcessor,
     LogitsProcessorList,
+    NoRepeatNGramLogitsProcessor,
     StoppingCriteria,
     StoppingCriteriaList,
+    SuppressTokensAtBeginLogitsProcessor,
     TopPLogitsWarper,
 )
 
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.inject.decode.sampling import Processor, banning, keep_top_p
+from opdeck.inject.decode.sampling import Processor, ban_repeats, banning, keep_top_p
 
 
 def _stock_name(callback: object) -> str:
@@ -35,13 +38,15 @@ def is_stock_streamer(streamer: object) -> bool:
     return all(map(is_library_function, methods))
 
 
-def lean_processors(processors: LogitsProcessorList, scores: Tensor, may_change: bool) -> Processor:
+def lean_processors(processors: LogitsProcessorList, may_change: bool) -> Processor:
     """transformers' list as one function. If it `may_change`, it is read anew at each token."""
     if may_change:
         return partial(_process_anew, processors)
-    lean = [lean_processor(processor, scores) for processor in processors]
+    lean: list[Processor] = []
 
     def process(ids: Tensor, scores: Tensor) -> Tensor:
+        if not lean:
+            lean.extend(lean_processor(processor, scores) for processor in processors)
         for processor in lean:
             scores = processor(ids, scores)
         return scores
@@ -65,20 +70,39 @@ def lean_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
             return banning(stock.eos_token_id, scores, range(end))
         case "SuppressTokensLogitsProcessor":
             return banning(stock.suppress_tokens, scores, range(2**62))
+        case "SuppressTokensAtBeginLogitsProcessor":
+            return _with_shortcut(stock, _unless_at_the_beginning)
+        case "NoRepeatNGramLogitsProcessor":
+            return _with_shortcut(stock, _no_repeats)
         case "TopPLogitsWarper":
-            return _TopP(stock)
+            return _with_shortcut(stock, _top_p)
     return stock
 
 
-class _TopP:
-    def __init__(self, stock: TopPLogitsWarper) -> None:
-        self._stock = stock
+def _with_shortcut(stock: LogitsProcessor, shortcut: Callable[..., Tensor | None]) -> Processor:
+    """Where the shortcut gives None, the stock processor runs."""
 
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        stock, kept = self._stock, None
-        if stock.filter_value == -torch.inf:
-            kept = keep_top_p(scores, stock.top_p, stock.min_tokens_to_keep)
-        return stock(ids, scores) if kept is None else kept
+    def process(ids: Tensor, scores: Tensor) -> Tensor:
+        processed = shortcut(stock, ids, scores)
+        return stock(ids, scores) if processed is None else processed
+
+    return process
+
+
+def _unless_at_the_beginning(
+    stock: SuppressTokensAtBeginLogitsProcessor, ids: Tensor, scores: Tensor
+) -> Tensor | None:
+    return None if ids.shape[1] == stock.begin_index else scores
+
+
+def _no_repeats(stock: NoRepeatNGramLogitsProcessor, ids: Tensor, scores: Tensor) -> Tensor | None:
+    return ban_repeats(ids, scores, stock.ngram_size)
+
+
+def _top_p(stock: TopPLogitsWarper, ids: Tensor, scores: Tensor) -> Tensor | None:
+    if stock.filter_value != -torch.inf:
+        return None
+    return keep_top_p(scores, stock.top_p, stock.min_tokens_to_keep)
 
 
 def has_end_token(criteria: StoppingCriteriaList) -> bool:

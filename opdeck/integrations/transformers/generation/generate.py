@@ -5,23 +5,37 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from transformers import GenerationMixin, PreTrainedModel, StoppingCriteriaList, StopStringCriteria
-from transformers.generation.utils import ALL_CACHE_NAMES
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from opdeck._utils.methods import WrappingMethod
+from opdeck._utils.methods import WrappingMethod, has_own_method
+from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.decoder import Decoder
 from opdeck.inject.families.registry import family_of
-from opdeck.inject.methods import GraphedMethod
+from opdeck.inject.methods import GraphedMethod, PassThrough, graphs_of
 from opdeck.integrations.transformers.obstacles import graph_obstacle
+from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.shards.state import group_of
 
-from .loop import Call, decode
+from .assisted import HELPERS, decode_assisted
+from .beams import search_beams
+from .call import Call, Result
+from .loop import decode
 
 # Arguments of `generate` that only transformers' own loops take.
-_STOCK_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
+_STOCK_ARGUMENTS = ("custom_generate", "synced_gpus")
+_BEAM_MODES = ("beam_search", "beam_sample")
+_MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
 
 
 class Generate(GraphedMethod[Decoder]):
@@ -35,19 +49,58 @@ class Generate(GraphedMethod[Decoder]):
         model, *parts = self.module.modules()
         return _reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
+    def install(self) -> None:
+        super().install()
+        for name in Batching.NAMES:
+            if hasattr(self.module, name) and not has_own_method(self.module, name):
+                Batching(self.module, name).install()
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
+        self.graphs.path = "no step, since the call ended before decoding"
         if reason := _stock_reason(model, args, kwargs):
-            self.graphs.path = f"transformers' loop, for {reason}"
-        else:
-            if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
-                kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
-            has_cache = any(kwargs.get(name) is not None for name in ALL_CACHE_NAMES)
-            # The ranks are in this call together only if tensor parallelism's method made it.
-            group = group_of(model) if isinstance(model.generate, WrappingMethod) else None
-            call = Call(self.graphs, group, kwargs.get("streamer"), has_cache)
-            kwargs["custom_generate"] = partial(decode, call)
-        return type(model).generate(model, *args, **kwargs)
+            try:
+                return type(model).generate(model, *args, **kwargs)
+            finally:  # only now, since that may have made calls of its own
+                self.graphs.path = f"transformers' loop, for {reason}"
+        if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
+            kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
+        # The ranks are in this call together only if tensor parallelism's method made it.
+        group = group_of(model) if isinstance(model.generate, WrappingMethod) else None
+        loop = partial(_decode, self.graphs, group, kwargs)
+        return type(model).generate(model, *args, **kwargs | {"custom_generate": loop})
+
+
+class Batching(PassThrough):
+    """A method of transformers' continuous batching, which only notes that it was called."""
+
+    NAMES = ("generate_batch", "init_continuous_batching")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for graphs in graphs_of(self.module):
+            graphs.path = "transformers' loop, for continuous batching"
+        return super().__call__(*args, **kwargs)
+
+
+def _decode(
+    graphs: Graphs[Decoder],
+    group: TensorParallelGroup | None,
+    given: dict[str, Any],
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
+    inputs_tensor: Tensor,
+    **kwargs: Any,
+) -> Result:
+    """The loop is chosen only now, since Whisper drops its beams when it falls back to sampling."""
+    callbacks = logits_processor, stopping_criteria
+    call = Call(graphs, group, given, model, input_ids, *callbacks, generation_config, kwargs)
+    mode = generation_config.get_generation_mode(given.get("assistant_model")).value
+    if mode == "assisted_generation":
+        return decode_assisted(call, inputs_tensor)
+    return search_beams(call) if mode in _BEAM_MODES else decode(call)
 
 
 def _reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
@@ -81,8 +134,8 @@ def _stock_reason(
     arguments = _parameters_of(type(model).generate)
     overrides = {name: value for name, value in kwargs.items() if name not in arguments}
     settings, _ = model._prepare_generation_config(given, **overrides)
-    if (mode := settings.get_generation_mode().value) not in ("greedy_search", "sample"):
-        return mode.replace("_", " ")
+    if reason := _mode_reason(model, settings, kwargs):
+        return reason
     if settings.cache_implementation not in (None, "dynamic"):
         return "cache_implementation"
     if settings.token_healing:
@@ -90,6 +143,25 @@ def _stock_reason(
     if settings.stop_strings is not None and not _can_be_criterion(kwargs):
         return "stop_strings"
     return None
+
+
+def _mode_reason(
+    model: PreTrainedModel, settings: GenerationConfig, kwargs: dict[str, Any]
+) -> str | None:
+    """`generate` shows its checks none of these arguments if it is given a custom loop."""
+    given = {n: kwargs[n] for n in (*HELPERS, "streamer") if kwargs.get(n) is not None}
+    mode = settings.get_generation_mode(given.get("assistant_model"))
+    if mode.value not in _MODES:
+        return mode.value.replace("_", " ")
+    if mode.value in _BEAM_MODES and given.keys() - {"tokenizer"}:
+        return "beams with a streamer or an assistant"
+    if "assistant_model" not in given:
+        return None
+    try:
+        model._validate_generation_mode(mode, settings, given)
+    except ValueError:
+        return "an assistant that it refuses"
+    return None if settings.stop_strings is None else "stop_strings with an assistant"
 
 
 @cache

@@ -17,9 +17,6 @@ from opdeck.integrations.transformers.obstacles import graph_obstacle
 from .kv_cache import cache_obstacle, checkpoint, halves, length_of
 from .requests import StepRequest
 
-# The arguments of `generate` that have a column for each token, beside the decoder's mask.
-_BY_TOKEN = ("position_ids", "decoder_position_ids", "token_type_ids", "mm_token_type_ids")
-
 
 class Steps:
     """`kwargs` are those of `generate` for the next step. They fall behind while a graph runs.
@@ -31,8 +28,8 @@ class Steps:
     def __init__(self, model: PreTrainedModel, kwargs: dict[str, Any], is_shared: bool) -> None:
         self.model, self.kwargs = model, kwargs
         self._is_cache_shared = is_shared  # with the caller, who may look at it between two tokens
-        self._has_own_update = _is_overridden(model, "_update_model_kwargs_for_generation")
-        has_own_inputs = _is_overridden(model, "prepare_inputs_for_generation")
+        self._has_own_update = is_overridden(model, "_update_model_kwargs_for_generation")
+        has_own_inputs = is_overridden(model, "prepare_inputs_for_generation")
         self.is_predictable = not (self._has_own_update or has_own_inputs)
         self._is_prepared, self._count, self._steps_behind = False, 1, 0
         self._idle_masks: dict[str, None] = {}  # they hide nothing, and so are left out
@@ -55,6 +52,10 @@ class Steps:
 
     def obstacle(self) -> str | None:
         return graph_obstacle(self.model)
+
+    def adopt(self, kwargs: dict[str, Any], count: int) -> None:
+        """Takes those of a loop that keeps its own, which cover its next step's `count` tokens."""
+        self.kwargs, self._steps_behind = dict(kwargs), 1 - count
 
     def prepare(self, ids: Tensor, count: int = 1) -> None:
         if self._is_prepared:
@@ -147,15 +148,8 @@ class Steps:
     def reorder(self, rows: Tensor) -> None:
         halves(self.cache)[0].reorder_cache(rows)
 
-    def cut_back(self, count: int, *, has_cache: bool) -> None:
-        if has_cache:
-            self.cache.crop(-count)
-        if (surplus := count - self._steps_behind) > 0:
-            is_pair = self.model.config.is_encoder_decoder
-            for name in (*_BY_TOKEN, "decoder_attention_mask" if is_pair else "attention_mask"):
-                if self.kwargs.get(name) is not None:
-                    self.kwargs[name] = self.kwargs[name][..., :-surplus]
-        self._steps_behind = max(-surplus, 0)
+    def cut_back(self, count: int) -> None:
+        self.cache.crop(-count)
 
     def stop_waiting(self) -> bool:
         """transformers asks the device at each step whether a mask hides anything. We ask once."""
@@ -178,7 +172,7 @@ class Steps:
         return checkpoint(self.cache)
 
 
-def _is_overridden(model: PreTrainedModel, name: str) -> bool:
+def is_overridden(model: PreTrainedModel, name: str) -> bool:
     return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
 
 

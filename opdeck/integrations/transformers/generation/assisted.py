@@ -1,0 +1,102 @@
+"""Assisted decoding: transformers' own loop, on a stand-in for the model, verifying on graphs."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.generation import CandidateGenerator
+from transformers.utils import ModelOutput
+
+from opdeck.accelerator.selection import mark_step
+from opdeck.inject.decode.stepping import Stepper
+
+from .call import Call, Result, StandIn
+from .drafts import MOST_TOKENS
+from .kv_cache import halves
+from .steps import Steps, is_overridden
+
+HELPERS = ("assistant_model", "tokenizer", "assistant_tokenizer")
+_LOOP = "_assisted_decoding"
+
+
+def decode_assisted(call: Call, inputs_tensor: Tensor) -> Result:
+    options = {name: call.given.get(name) for name in (*HELPERS, "streamer")}
+    options["inputs_tensor"] = inputs_tensor
+    if reason := call.stock_reason(_LOOP) or _stock_reason(call):
+        return call.run_stock(_LOOP, reason, **options)
+    stand_in, is_sound = _Verifier(call), False
+    try:
+        result = call.run_on(stand_in, _LOOP, **options)
+        is_sound = True
+    finally:
+        stand_in.leave(is_sound)
+    return result
+
+
+def _stock_reason(call: Call) -> str | None:
+    if call.config.assistant_early_exit is not None:  # it changes the model at each round
+        return "assistant_early_exit"
+    if not isinstance(halves(call.cache)[0], DynamicCache):
+        return "assisted decoding without a DynamicCache"
+    if is_overridden(call.model, "_update_model_kwargs_for_generation"):
+        return "assisted decoding with arguments of the model's own"
+    return None
+
+
+class _Verifier(StandIn):
+    """The first round is the model's own pass over the prompt and the first candidates."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self._stepper: Stepper | None = None
+
+    def leave(self, is_sound: bool) -> None:
+        if self._stepper is not None:
+            self._stepper.leave(keep_cache=self._call.keeps_cache, is_sound=is_sound)
+
+    def _get_candidate_generator(self, **arguments: Any) -> CandidateGenerator:
+        self._candidates = self._model._get_candidate_generator(**arguments)
+        self._call.graphs.path = "one pass, for the first candidates"
+        return self._candidates
+
+    def prepare_inputs_for_generation(self, ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        if self._stepper is None:
+            return self._model.prepare_inputs_for_generation(ids, **kwargs)
+        count = kwargs.pop("next_sequence_length")
+        del kwargs["is_first_iteration"]
+        self._steps.adopt(kwargs, count)
+        return {"ids": ids, "count": count}
+
+    def __call__(self, **inputs: Any) -> ModelOutput | SimpleNamespace:
+        if self._stepper is None:
+            return self._model(**inputs)
+        mark_step(inputs["ids"].device)
+        logits = self._stepper.several(**inputs).clone()  # the loop writes to them, and keeps them
+        return SimpleNamespace(logits=logits, **{self._call.cache_name: self})
+
+    def crop(self, count: int | Tensor) -> None:
+        """The loop takes the stand-in for the cache too."""
+        assert self._stepper is not None
+        self._stepper.cut_back(-int(count))
+
+    def _update_model_kwargs_for_generation(
+        self, outputs: ModelOutput, kwargs: dict[str, Any], **options: Any
+    ) -> dict[str, Any]:
+        call, update = self._call, self._model._update_model_kwargs_for_generation
+        if self._stepper is not None:
+            return update({}, kwargs, **options)
+        if self._candidates.requires_model_outputs:
+            call.note_stock("candidates that are made from the model's hidden states")
+            return update(outputs, kwargs, **options)
+        self._steps = Steps(self._model, dict(kwargs), call.has_callers_cache)
+        self._steps.advance(outputs)
+        self._stepper = Stepper(
+            self._steps,
+            call.graphs,
+            max_length=call.config.max_length,
+            watch=True,  # whatever makes the candidates runs between two steps
+            group=call.group,
+            most_tokens=MOST_TOKENS,
+        )
+        return update(outputs, kwargs, **options)

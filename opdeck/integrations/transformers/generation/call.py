@@ -1,0 +1,111 @@
+"""One call of `generate`, as it reaches a decoding loop."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation import BaseStreamer
+from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.utils import ModelOutput
+
+from opdeck.graphs.cache import Graphs
+from opdeck.graphs.guards.trace import foreign_callee
+from opdeck.inject.decode.decoder import Decoder
+from opdeck.parallel.ranks.group import TensorParallelGroup
+
+from .callbacks import is_self_contained, is_stock_streamer
+
+Result = Tensor | ModelOutput
+
+_STOCK_SETTINGS = ("output_attentions", "output_hidden_states", "cache_implementation")
+
+
+@dataclass
+class Call:
+    graphs: Graphs[Decoder]
+    group: TensorParallelGroup | None
+    given: dict[str, Any]  # the caller's keywords, some of which `generate` hands to no custom loop
+    model: PreTrainedModel
+    ids: Tensor
+    processors: LogitsProcessorList
+    criteria: StoppingCriteriaList
+    config: GenerationConfig
+    kwargs: dict[str, Any]  # the model's
+
+    @property
+    def streamer(self) -> BaseStreamer | None:
+        return self.given.get("streamer")
+
+    @property
+    def cache_name(self) -> str:
+        return next((name for name in ALL_CACHE_NAMES if name in self.kwargs), ALL_CACHE_NAMES[0])
+
+    @property
+    def cache(self) -> Any:
+        return self.kwargs.get(self.cache_name)
+
+    @property
+    def has_callers_cache(self) -> bool:
+        is_given = any(self.given.get(name) is not None for name in ALL_CACHE_NAMES)
+        return getattr(self.cache, "_is_user_defined", is_given)
+
+    @property
+    def keeps_cache(self) -> bool:
+        return self.config.return_dict_in_generate or self.has_callers_cache
+
+    @property
+    def runs_callers_code(self) -> bool:
+        """That may change the model, or the other callbacks, between two tokens."""
+        if self.streamer is not None and not is_stock_streamer(self.streamer):
+            return True
+        callbacks = [self.processors, self.criteria, *self.processors, *self.criteria]
+        return not all(map(is_self_contained, callbacks))
+
+    def stock_reason(self, loop: str) -> str | None:
+        """What transformers' loop of that name honours, or reports, only on the model itself."""
+        for name in _STOCK_SETTINGS:
+            if getattr(self.config, name, None) not in (None, False, "dynamic"):
+                return name
+        if not self.config.use_cache:
+            return "use_cache=False"
+        function = getattr(type(self.model), loop)
+        if function is not getattr(GenerationMixin, loop):
+            return f"a {loop} of the model's own"
+        replaced = foreign_callee(function, self.model)
+        return None if replaced is None else f"a replaced {replaced}"
+
+    def note_stock(self, reason: str) -> None:
+        self.graphs.path = f"transformers' loop, for {reason}"
+
+    def run_stock(self, loop: str, reason: str, **options: object) -> Result:
+        try:
+            return self.run_on(self.model, loop, **options)
+        finally:  # only now, since the model may have been its own assistant
+            self.note_stock(reason)
+
+    def run_on(self, model: object, loop: str, **options: object) -> Result:
+        """transformers' loop of that name, on the model or on what stands in for it."""
+        arguments = {
+            "logits_processor": self.processors,
+            "stopping_criteria": self.criteria,
+            "generation_config": self.config,
+        }
+        function = getattr(type(self.model), loop)
+        return function(model, self.ids, **arguments | options, **self.kwargs)
+
+
+class StandIn:
+    """Takes the model's place in one of transformers' loops. What it lacks is the model's."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._model = call, call.model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
