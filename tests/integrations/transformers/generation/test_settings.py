@@ -1,5 +1,7 @@
 """The lean loop and transformers' own give the same tokens, whatever `generate` is asked."""
 
+import copy
+
 import pytest
 import torch
 import transformers as hf
@@ -43,10 +45,9 @@ def test_common_settings(model, options):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"num_beams": 2}, "beam search"),
         ({"use_cache": False}, "use_cache=False"),
         ({"cache_implementation": "static", "disable_compile": True}, "cache_implementation"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted generation"),
+        ({"num_beams": 2, "use_cache": False}, "use_cache=False"),
         ({"output_hidden_states": True}, "output_hidden_states"),
     ],
     ids=str,
@@ -145,8 +146,18 @@ def test_inference_mode_and_then_none(model):
 
 
 def test_a_misspelt_argument_is_refused(model):
+    generate(model)
     with pytest.raises(ValueError, match="max_new_token"):
         model.generate(**prompt(model), max_new_token=3)
+    assert execution_path(model) == "no step, since the call ended before decoding"
+
+
+def test_continuous_batching_is_the_latest_call(model):
+    twin = copy.copy(model)
+    generate(model), generate(twin)
+    assert twin.generate_batch([]) == {}
+    assert execution_path(twin) == "transformers' loop, for continuous batching"
+    assert execution_path(model) == GRAPH
 
 
 @given(

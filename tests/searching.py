@@ -1,0 +1,33 @@
+"""Compares all that a search gives, on graphs and in transformers' loop on the same model."""
+
+from unittest import mock
+
+import torch
+from decoding import CACHE, GRAPH, generate
+
+from opdeck import get_accelerator
+from opdeck.inject import execution_path
+from opdeck.integrations.transformers.generation.kv_cache.tree import leaves
+
+
+def counting_replays():
+    kind = type(get_accelerator())
+    return mock.patch.object(kind, "replay_graph", autospec=True, side_effect=kind.replay_graph)
+
+
+def state_of(cache):
+    found = leaves(cache).items()
+    return {path: leaf for path, leaf in found if isinstance(leaf, (torch.Tensor, int))}
+
+
+def outcome(model, *args, **options):
+    output = dict(generate(model, *args, **options))
+    return output | {CACHE: state_of(output.get(CACHE)), "generator": torch.get_rng_state()}
+
+
+def assert_same_search(model, *args, path=GRAPH, stock_options=None, **options):
+    actual = outcome(model, *args, **options)
+    assert path in execution_path(model), execution_path(model)
+    expected = outcome(model, *args, stock_loop=True, **options | (stock_options or {}))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    return actual
