@@ -5,14 +5,13 @@ from unittest import mock
 import torch
 from decoding import CACHE, GRAPH, generate
 
-from opdeck import get_accelerator
 from opdeck.inject import execution_path
 from opdeck.integrations.transformers.generation.kv_cache.tree import leaves
+from opdeck.integrations.transformers.generation.steps import Steps
 
 
 def counting_replays():
-    kind = type(get_accelerator())
-    return mock.patch.object(kind, "replay_graph", autospec=True, side_effect=kind.replay_graph)
+    return mock.patch.object(Steps, "follow", autospec=True, side_effect=Steps.follow)
 
 
 def state_of(cache):

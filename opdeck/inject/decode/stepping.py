@@ -19,6 +19,7 @@ from .decoder import Decoder, Request
 _FEWEST_STEPS = 8
 # A step of several tokens gets a graph when their number has come up so often.
 _FEWEST_SIGHTINGS = 3
+_ON_GRAPHS = "a graph for each step"
 # What a rank is about to do.
 _NO_GRAPH, _LATER, _TRACE, _CAPTURE, _REPLAY = range(5)
 
@@ -111,7 +112,7 @@ class Stepper:
         self._decoder: Decoder | None = None
         self._end_loan: Callable[[], None] | None = None
         self._lock = threading.RLock()  # another thread may recall the caller's cache
-        self._may_enter, self._has_traced = True, False
+        self._may_enter, self._has_traced, self._has_entered = True, False, False
         self._may_wait = False  # for one step that no graph takes, as when a model starts anew
         self._refusal: str | None = None  # what a traced or vetted step showed
         self._most_tokens = most_tokens
@@ -126,7 +127,7 @@ class Stepper:
         """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
             if self._watch:
-                self.ask_guard()
+                self._ask_guard()
             if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
         if not self._may_enter or self._is_ahead or count > self._most_tokens:
@@ -156,9 +157,10 @@ class Stepper:
                 return self._steps.take()
             self._allow_running_ahead(entry.request, ids.shape[1])
             return logits
-        if self._may_enter:  # the reason is this step's alone
+        if not (self._may_enter and self._has_entered):  # or else it is this step's reason alone
+            self._graphs.path = f"the model's own steps, since {entry}"
+        if self._may_enter:
             return self._steps.take()
-        self._graphs.path = f"the model's own steps, since {entry}"
         return self._vetted_step(ids.shape[1], trace) if self._runs_ahead else self._steps.take()
 
     def reorder(self, rows: Tensor, start: int = 0) -> None:
@@ -184,11 +186,12 @@ class Stepper:
         """How many tokens its graph's cache holds, or None if it is on no graph."""
         return None if self._decoder is None else self._decoder.length
 
-    def ask_guard(self) -> None:
-        """Leaves the graph if the model has changed."""
+    def resume(self) -> None:
+        """Goes on in a later call, if the model is as it was."""
         with self._lock:
-            if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
-                self._step_aside("it changed while decoding")
+            if self._decoder is not None:
+                self._graphs.path = _ON_GRAPHS
+            self._ask_guard()
 
     def can_run_ahead(self, length: int) -> bool:
         """Whether the step for ids of that length could be taken back."""
@@ -215,6 +218,10 @@ class Stepper:
                 decoder.give_back(self._request)
             if decoder is not None and is_sound:
                 self._graph_cache.put(decoder)
+
+    def _ask_guard(self) -> None:
+        if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
+            self._step_aside("it changed while decoding")
 
     def _leave_for_now(self) -> None:
         self.leave(keep_cache=True)
@@ -307,7 +314,7 @@ class Stepper:
             assert logits is not None
         else:
             logits = self._capture(entry)
-        self._graphs.path = "a graph for each step"
+        self._graphs.path, self._has_entered = _ON_GRAPHS, True
         self._end_loan = request.lend_cache(self._recall)
         self._steps.follow(logits, request.length + request.tokens.shape[1], self._recall)
         return logits
@@ -374,6 +381,7 @@ class Stepper:
             return reason
         elif max(steps, cache.sightings[key]) < _FEWEST_STEPS:
             cache.sightings[key] += steps
+            self._may_enter = self._most_tokens > 1  # another number of tokens may have a graph
             return "too few tokens are left to repay a capture"
         if count > 1 and cache.is_vetted(key):
             cache.sightings[key, count] += 1

@@ -76,5 +76,5 @@ class Draft:
             return None
         count = ids.shape[1] - length
         self.steps.adopt(call.kwargs, count)
-        self.stepper.ask_guard()
+        self.stepper.resume()
         return self.stepper.several(ids, count)[:, -1]
