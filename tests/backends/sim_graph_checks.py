@@ -197,3 +197,21 @@ def test_a_model_whose_code_waits_is_captured(tiny, family, options):
     expected = generate(model, IDS, 9, stock_loop=True)
     assert torch.equal(actual.sequences, expected.sequences)
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("t5", {"num_beams": 2}),
+        ("mistral", {"prompt_lookup_num_tokens": 2, "suppress_tokens": list(range(98))}),
+    ],
+    ids=["beams", "prompt lookup"],
+)
+def test_other_searches_are_captured(tiny, family, options):
+    model = opdeck.inject_model(tiny(family, num_hidden_layers=1).to(SIM))
+    tokens = 9 if "num_beams" in options else 24
+    actual = generate(model, IDS[1:], tokens, **options)
+    assert opdeck.inject.execution_path(model) == GRAPH
+    expected = generate(model, IDS[1:], tokens, stock_loop=True, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-5

@@ -123,6 +123,27 @@ def the_ranks_capture_together_or_not_at_all():
 
 
 @checks.on(2)
+def beams_and_candidates_stay_in_step():
+    stock = build(TIED_LLAMA)
+    ours, few = split(stock), {"suppress_tokens": list(range(7, VOCABULARY))}
+    lookup = {"prompt_lookup_num_tokens": 2, "max_new_tokens": 40, "min_new_tokens": 40, **few}
+    for options in ({"num_beams": 3, **LONG}, lookup):
+        expected = stock.generate(IDS, **options)
+        for _ in range(2):
+            assert torch.equal(ours.generate(IDS, **options), expected)
+            assert execution_path(ours) == "a graph for each step"
+            if dist.get_rank():  # so that the ranks differ in what they have captured and seen
+                ours.generate.inner.graphs.clear()
+
+    def draw_on_one_rank(ids, scores):
+        torch.rand(dist.get_rank())
+        return scores
+
+    sampled = {"num_beams": 3, "do_sample": True, "logits_processor": [draw_on_one_rank]}
+    assert_same_everywhere(ours.generate(IDS, **sampled, **LONG))
+
+
+@checks.on(2)
 def quantized_layers_stay_fused():
     ours = split(build(TIED_LLAMA), quantize="int8")
     with torch.no_grad():

@@ -1,5 +1,6 @@
 """Beam search on graphs gives what transformers' loop gives on the same model."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -63,15 +64,12 @@ def test_an_encoders_keys_are_computed_once_for_each_input(tiny, rows):
     attention = model.decoder.block[0].layer[1].EncDecAttention
     options = {"num_beams": 3, "forced_bos_token_id": 4}
     assert_same_search(model, LONG[:rows], **options)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        output = generate(model, LONG[:rows], 1, **options)
-    shapes = {tuple(shape) for event in profile.events() for shape in event.input_shapes}
-    assert (rows, 4, 150, 16) in shapes
-    assert not any(
-        "linear" in event.name and event.input_shapes[0][:2] in ([3 * rows, 150], [450 * rows, 64])
-        for event in profile.events()
-    )
-    assert output[CACHE].cross_attention_cache.layers[0].keys.is_contiguous()
+    for stock_loop, most in ((True, 3 * rows * 150), (False, rows * 150)):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            output = generate(model, LONG[:rows], 1, stock_loop=stock_loop, **options)
+        products = [event for event in profile.events() if event.name.startswith("opdeck::linear")]
+        assert max(math.prod(event.input_shapes[0][:-1]) for event in products) == most
+        assert output[CACHE].cross_attention_cache.layers[0].keys.is_contiguous()
 
     seen = []
     attention.k.register_forward_hook(lambda module, inputs, output: seen.append(len(output)))
