@@ -58,15 +58,12 @@ def _join_all(graph: Dataflow) -> None:
     groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
     for node in graph.calls(add_low_rank.overload):
         result = node.outputs[0]
-        is_whole_lines = result.shape[-1] * result.dtype.itemsize % ALIGNMENT == 0
-        is_as_it_was = result.numel == result.shape[-1] and is_whole_lines
+        is_as_it_was = result.numel == result.shape[-1] and not _overhang(result)
         if len(node.args[0]) > 1 or not can_be_columns(result):
             continue
-        is_blind = takes_any_strides(result)
-        if not (is_as_it_was or is_blind):
+        if not (is_as_it_was or takes_any_strides(result)):
             continue
-        # A blind one may be ragged, and would then move those after it off their alignment.
-        runs = groups[node.args[1], result.dtype, is_blind]
+        runs = groups[node.args[1], result.dtype]
         if runs and all(graph.is_unchanged(v, runs[-1][0].at, node.at) for v in node.reads):
             runs[-1].append(node)
         else:
@@ -77,11 +74,18 @@ def _join_all(graph: Dataflow) -> None:
                 _join(graph, run)
 
 
+def _overhang(result: Value) -> int:
+    """The bytes by which a row would move the columns after it off their alignment."""
+    return result.shape[-1] * result.dtype.itemsize % ALIGNMENT
+
+
 def _join(graph: Dataflow, run: list[Node]) -> None:
+    first = run[0].at
+    run = sorted(run, key=lambda node: _overhang(node.outputs[0]))
     results = [node.outputs[0] for node in run]
     width = sum(result.shape[-1] for result in results)
     joined = Value.new((*results[0].shape[:-1], width), results[0].dtype)
     ys, downs, ups, scales = ([node.args[at][0] for node in run] for at in (0, 2, 3, 4))
     args = [ys, run[0].args[1], downs, ups, scales]
-    graph.replace(run, Node(add_low_rank.overload, args, {}, [joined]), run[0].at)
+    graph.replace(run, Node(add_low_rank.overload, args, {}, [joined]), first)
     move_into_columns(graph, results, joined)
