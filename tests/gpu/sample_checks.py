@@ -94,7 +94,6 @@ ANY_LENGTH = {
     "causal_conv_": ["weight", "state"],
     "decode_attention": ["value"],
     "adjusted_decode_attention": ["value"],
-    "gated_delta_rule": ["value"],
     "weight_rows": ["indices"],
     "expert_linear": ["choices"],
     "planar_rows": ["indices"],

@@ -47,8 +47,7 @@ def delta_rule(draw, generator):
     key_heads, tokens = draw(FEW), draw(st.integers(0, 5) | st.integers(63, 66))
     head = draw(st.integers(1, 40)), draw(st.integers(1, 70))
     sizes = delta_rule_samples.Sizes(draw(FEW), tokens, key_heads, key_heads * draw(FEW), *head)
-    both = delta_rule_samples.both_operators(generator, sizes, draw(DTYPES), draw(st.booleans()))
-    return list(both)
+    return [delta_rule_samples.sample(generator, sizes, draw(DTYPES), draw(st.booleans()))]
 
 
 def embedding_training(draw, generator):

@@ -145,7 +145,6 @@ BAD_CALLS = {
     "fake_quantize_": lambda f: f(X, group_size=0),
     "fill_random_embedding_rows": lambda f: f(X, 3.5),
     "gated_delta_rule": lambda f: f(X, X, X, X, X),
-    "gated_delta_rule_": lambda f: f(X, X, X, X, X, None),
     "gated_rms_norm": lambda f: f(X, X, group_size=5),
     "gated_silu": lambda f: f(X[:, 1:]),
     "gelu": lambda f: f(X.long()),

@@ -6,52 +6,56 @@ from support import native_only
 
 import opdeck
 from opdeck.op_builder.checks import ArgumentError
-from opdeck.ops import gated_delta_rule, gated_delta_rule_
-from opdeck.ops.delta_rule.samples import Sizes, both_operators
+from opdeck.ops import gated_delta_rule
+from opdeck.ops.delta_rule.samples import Sizes, sample
 
 uses_native_kernels = native_only("delta_rule", "replay")
 
 
-def arguments(sizes, dtype=torch.float32):
-    *tokens, state = next(both_operators(torch.Generator().manual_seed(0), sizes, dtype)).args[:6]
+def arguments(sizes, dtype=torch.float32, normalize=True):
+    *tokens, _, _, state = sample(torch.Generator().manual_seed(0), sizes, dtype, normalize).args
     return tokens, state
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_token_gets_the_same_bits_in_a_prompt_and_alone(dtype):
     tokens, state = arguments(Sizes(2, 70, 1, 3, 24, 50), dtype)
-    outputs, final = gated_delta_rule(*tokens, state, normalize=True)
     own = state[1:].clone()
+    outputs = gated_delta_rule(*tokens, state=state, normalize=True)
     for run in (slice(0, 1), slice(1, 4), slice(4, 69), slice(69, 70)):
-        output = gated_delta_rule_(*(x[1:, run] for x in tokens), own, normalize=True)
+        output = gated_delta_rule(*(x[1:, run] for x in tokens), state=own, normalize=True)
         assert torch.equal(output, outputs[1:, run])
-    assert torch.equal(own, final[1:])
+    assert torch.equal(own, state[1:])
 
 
 def test_padding_leaves_the_state_as_it_is():
     (query, key, value, log_decay, beta), state = arguments(Sizes(1, 3, 1, 2, 8, 8))
-    _, final = gated_delta_rule(query, key, value, log_decay * 0, beta * 0, state)
-    assert torch.equal(final, state)
+    before = state.clone()
+    gated_delta_rule(query, key, value, log_decay * 0, beta * 0, state=state)
+    assert torch.equal(state, before)
 
 
-def test_no_tokens_and_no_state_give_zeros():
-    tokens, state = arguments(Sizes(1, 0, 1, 2, 8, 8))
-    assert torch.equal(gated_delta_rule(*tokens)[1], torch.zeros_like(state))
+def test_the_defaults_are_a_state_of_zeros_and_attentions_scale():
+    tokens, state = arguments(Sizes(1, 2, 1, 2, 16, 8))
+    expected = gated_delta_rule(*tokens, state=torch.zeros_like(state), scale=0.25)
+    assert torch.equal(gated_delta_rule(*tokens), expected)
 
 
-def test_only_the_form_that_writes_nothing_has_a_gradient():
-    tokens, state = arguments(Sizes(1, 2, 1, 2, 3, 2))
+def test_gradients_reach_every_tensor_and_pass_through_the_state():
+    def rule(*tensors):
+        state = tensors[-1].clone()
+        return gated_delta_rule(*tensors[:-1], state=state), state
+
+    tokens, state = arguments(Sizes(1, 2, 1, 2, 3, 2), normalize=False)
     leaves = [tensor.double().requires_grad_() for tensor in (*tokens, state)]
-    assert torch.autograd.gradcheck(gated_delta_rule, leaves, fast_mode=True)
-    with pytest.raises(ArgumentError, match="has no gradient"):
-        gated_delta_rule_(*leaves)
+    assert torch.autograd.gradcheck(rule, leaves, fast_mode=True)
 
 
 def test_an_expanded_state_is_not_written():
     tokens, state = arguments(Sizes(2, 1, 1, 1, 4, 4))
     before = state.clone()
     with pytest.raises(ArgumentError, match="state is expanded"):
-        gated_delta_rule_(*tokens, state[:1].expand_as(state))
+        gated_delta_rule(*tokens, state=state[:1].expand_as(state))
     assert torch.equal(state, before)
 
 
@@ -62,9 +66,9 @@ def test_each_replay_advances_the_state(is_dense):
     cpu = opdeck.get_accelerator()
     gated_delta_rule(*tokens)  # a kernel is not loaded in a capture
     with torch.no_grad(), cpu.capture_to_graph(graph := cpu.create_graph()):
-        output = gated_delta_rule_(*tokens, state, normalize=True)
+        output = gated_delta_rule(*tokens, state=state, normalize=True)
     for _ in range(2):
         tokens[2].normal_()
         cpu.replay_graph(graph)
-        expected = gated_delta_rule_(*tokens, expected_state, normalize=True)
+        expected = gated_delta_rule(*tokens, state=expected_state, normalize=True)
         assert torch.equal(output, expected) and torch.equal(state, expected_state)

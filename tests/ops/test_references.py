@@ -157,12 +157,11 @@ def gated_norm(x, gate, weight, eps, group_size, gate_first, sigmoid):
     return y * (1 if gate_first else share) * (1 if weight is None else weight)
 
 
-def gated_delta_rule(query, key, value, log_decay, beta, state, scale, normalize):
+def gated_delta_rule_(query, key, value, log_decay, beta, scale, normalize, state):
     """As the paper has it: the state is multiplied by a decayed Householder matrix."""
     query, key, value, log_decay, beta = doubled(query, key, value, log_decay, beta)
-    (batch, tokens, heads, width), size = value.shape, key.shape[3]
-    final = torch.zeros(batch, heads, size, width).double() + (0 if state is None else state)
-    y = torch.zeros_like(value)
+    (batch, tokens, heads, _), size = value.shape, key.shape[3]
+    final, y = state.to(torch.float64, copy=True), torch.zeros_like(value)
     for b, h, t in np.ndindex(batch, heads, tokens):
         q, k = (x[b, t, h * key.shape[2] // heads] for x in (query, key))
         if normalize:
@@ -170,11 +169,7 @@ def gated_delta_rule(query, key, value, log_decay, beta, state, scale, normalize
         kept = log_decay[b, t, h].exp() * (torch.eye(size) - beta[b, t, h] * k.outer(k))
         final[b, h] = kept @ final[b, h] + beta[b, t, h] * k.outer(value[b, t, h])
         y[b, t, h] = scale * q @ final[b, h]
-    return y, final
-
-
-def gated_delta_rule_(*args):
-    y, args[5][...] = gated_delta_rule(*args)
+    state.copy_(final)
     return y
 
 

@@ -1,11 +1,10 @@
-"""The gated delta rule's public functions."""
+"""The gated delta rule's public function."""
 
-import torch
 from torch import Tensor
 
-from opdeck.op_builder.checks import require
+from opdeck.ops._common.recurrent.state import advance
 
-from .operators import delta_rule, delta_rule_in_place
+from .operators import gated_delta_rule_, state_for
 
 
 def gated_delta_rule(
@@ -14,12 +13,12 @@ def gated_delta_rule(
     value: Tensor,
     log_decay: Tensor,
     beta: Tensor,
-    state: Tensor | None = None,
     *,
+    state: Tensor | None = None,
     scale: float | None = None,
     normalize: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Each token's output, and the state after the last. Without a `state`, it starts at zero.
+) -> Tensor:
+    """Each token's output. `state` is updated in place; without it, the rule starts from zeros.
 
     For each token and head, the state `S` is multiplied by `exp(log_decay)` and then gains
     `outer(key, beta * (value - key @ S))`. The output is `scale * query @ S`.
@@ -30,29 +29,9 @@ def gated_delta_rule(
     - `log_decay` and `beta` are `[batch, tokens, heads]`.
     - `state` is `[batch, heads, key_size, value_size]`, in fp32.
     """
-    return delta_rule(query, key, value, log_decay, beta, state, _scale(query, scale), normalize)
-
-
-def gated_delta_rule_(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    state: Tensor,
-    *,
-    scale: float | None = None,
-    normalize: bool = False,
-) -> Tensor:
-    """As `gated_delta_rule`, but it updates `state` in place, and gives only the outputs."""
-    tensors = (query, key, value, log_decay, beta, state)
-    require(state is not None, "state must be a tensor, since it is written in place")
-    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    require(not needs_grad, "gated_delta_rule_ has no gradient: call gated_delta_rule")
-    return delta_rule_in_place(*tensors, _scale(query, scale), normalize)
-
-
-def _scale(query: Tensor, given: float | None) -> float:
-    if given is not None:
-        return given
-    return max(query.shape[-1], 1) ** -0.5 if query.dim() else 1.0
+    shape, dtype = state_for(query, value)
+    if state is None:
+        state = query.new_zeros(shape, dtype=dtype)
+    if scale is None:
+        scale = max(query.shape[3], 1) ** -0.5
+    return advance(gated_delta_rule_, state, query, key, value, log_decay, beta, scale, normalize)

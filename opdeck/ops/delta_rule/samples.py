@@ -22,11 +22,9 @@ class Sizes(NamedTuple):
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
-    yield from map(strided, both_operators(generator, Sizes(3, 3, 3, 3, 19, 83), fp32))
-    yield from both_operators(generator, Sizes(1, 1, 1, 2, 67, 64), bf16)
-    yield from both_operators(generator, Sizes(1, 5, 2, 4, 16, 8), fp16, normalize=False)
-    functional, _ = both_operators(generator, Sizes(1, 2, 1, 1, 8, 8), fp32)
-    yield Sample(functional.operator, (*functional.args[:5], None, 1.0, True), "no state")
+    yield strided(sample(generator, Sizes(3, 3, 3, 3, 19, 83), fp32))
+    yield sample(generator, Sizes(1, 1, 1, 2, 67, 64), bf16)
+    yield sample(generator, Sizes(1, 19, 2, 4, 16, 8), fp16, normalize=False)
     if quick:
         return
     for sizes in (
@@ -37,12 +35,12 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         Sizes(2, 0, 1, 2, 4, 4),
         Sizes(1, 2, 1, 1, 0, 4),
     ):
-        yield from both_operators(generator, sizes, fp32)
+        yield sample(generator, sizes, fp32)
 
 
-def both_operators(
+def sample(
     generator: torch.Generator, sizes: Sizes, dtype: torch.dtype, normalize: bool = True
-) -> Iterator[Sample]:
+) -> Sample:
     """Queries, keys and values are parts of one projection, as in a model."""
     batch, tokens, key_heads, heads, key_size, value_size = sizes
     if normalize:  # the epsilon shows in a tiny row
@@ -60,6 +58,5 @@ def both_operators(
     log_decay, beta = -F.softplus(3 * gates[0] - 2), gates[1].sigmoid().to(dtype)
     state = normal(generator, batch, heads, key_size, value_size, dtype=torch.float32)
     label, scale = f"{tuple(sizes)} {dtype}", 0.3 if normalize else 1.5
-    for name in ("gated_delta_rule", "gated_delta_rule_"):
-        args = (query, key, value, log_decay, beta, state.clone(), scale, normalize)
-        yield Sample(name, args, label)
+    args = (query, key, value, log_decay, beta, scale, normalize, state)
+    return Sample("gated_delta_rule_", args, label)

@@ -1,4 +1,4 @@
-"""The calls that are timed: a short prompt, and one token."""
+"""The call that is timed: a short prompt."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,11 +7,9 @@ import torch
 
 from opdeck.op_builder import Sample
 
-from .samples import Sizes, both_operators
+from .samples import Sizes, sample
 
 
 def workload(generator: torch.Generator) -> Iterator[Sample]:
-    prompt, _ = both_operators(generator, Sizes(1, 32, 16, 16, 128, 128), torch.bfloat16)
-    yield replace(prompt, label="32 tokens, 16 heads of 128, bf16")
-    _, step = both_operators(generator, Sizes(1, 1, 16, 16, 128, 128), torch.bfloat16)
-    yield replace(step, label="1 token, 16 heads of 128, bf16")
+    prompt = sample(generator, Sizes(1, 16, 16, 16, 128, 128), torch.bfloat16)
+    yield replace(prompt, label="16 tokens, 16 heads of 128, bf16")

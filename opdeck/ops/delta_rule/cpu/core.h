@@ -36,14 +36,14 @@ OPDECK_INLINE void for_tile(int64_t rows, int64_t pitch, int64_t columns, Body&&
 }
 
 // Takes `columns` columns of a state whose rows are `pitch` apart through at least one token.
-// `before` is null for zeros, and may be `after`. As much as a tile is prefetched at `upcoming`.
-inline void advance(const Tokens& tokens, float* values, const float* before, float* after,
-                    int64_t pitch, int64_t columns, Floats* __restrict tile, const void* upcoming) {
+// As much as a tile is prefetched at `upcoming`.
+inline void advance(const Tokens& tokens, float* values, float* stored, int64_t pitch,
+                    int64_t columns, Floats* __restrict tile, const void* upcoming) {
   const int64_t rows = tokens.key_size;
   Floats recalled[kVectors] = {};  // the coming token's key times the state
   for_tile(rows, pitch, columns, [&](int64_t row, int64_t at, int v, auto count) OPDECK_LAMBDA {
     if (v * kLanes % 16 == 0) prefetch(upcoming, (row * kVectors + v) * sizeof(Floats));
-    const Floats state = before ? load(before + at, count) : Floats{};
+    const Floats state = load(stored + at, count);
     tile[row * kVectors + v] = state;
     recalled[v] = fma(splat(tokens.keys[row]), state, recalled[v]);
   });
@@ -70,7 +70,7 @@ inline void advance(const Tokens& tokens, float* values, const float* before, fl
   }
 
   for_tile(rows, pitch, columns, [&](int64_t row, int64_t at, int v, auto count) OPDECK_LAMBDA {
-    store(after + at, tile[row * kVectors + v], count);
+    store(stored + at, tile[row * kVectors + v], count);
   });
 }
 

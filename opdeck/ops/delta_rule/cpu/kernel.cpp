@@ -2,6 +2,7 @@
 #include <opdeck/binding.h>
 #include <opdeck/exp.h>
 
+#include "../../_common/recurrent/state.h"
 #include "core.h"
 
 namespace opdeck::delta_rule {
@@ -39,36 +40,27 @@ class ByHead {
 
 struct Sizes {
   int64_t batch, tokens, key_heads, heads, key_size, value_size;
-
-  std::array<int64_t, 4> of_state() const { return {batch, heads, key_size, value_size}; }
 };
 
-struct Arguments {
-  const Tensor &query, &key, &value, &log_decay, &beta;
-  double scale;
-  bool normalize;
-};
-
-Sizes checked_sizes(const Arguments& given, const OptionalTensor& state) {
-  const Tensor &query = given.query, &value = given.value;
+Sizes checked_sizes(const Tensor& query, const Tensor& key, const Tensor& value,
+                    const Tensor& log_decay, const Tensor& beta, const Tensor& state) {
   check_floats(query, "query");
-  check_dtype(given.key, query.scalar_type(), "key");
+  check_dtype(key, query.scalar_type(), "key");
   check_dtype(value, query.scalar_type(), "value");
-  check_floats(given.log_decay, "log_decay");
-  check_floats(given.beta, "beta");
+  check_floats(log_decay, "log_decay");
+  check_floats(beta, "beta");
   OPDECK_CHECK(query.dim() == 4 && value.dim() == 4, "query and value must have four dimensions, not ",
                describe(query.sizes()), " and ", describe(value.sizes()));
   const Sizes n{query.size(0), query.size(1), query.size(2), value.size(2), query.size(3), value.size(3)};
   OPDECK_CHECK(n.key_heads > 0 && n.heads % n.key_heads == 0, "value's ", n.heads,
                " heads must be a multiple of query's ", n.key_heads);
-  check_shape(given.key, query.sizes(), "key");
+  check_shape(key, query.sizes(), "key");
   check_shape(value, {n.batch, n.tokens, n.heads, n.value_size}, "value");
-  check_shape(given.log_decay, {n.batch, n.tokens, n.heads}, "log_decay");
-  check_shape(given.beta, {n.batch, n.tokens, n.heads}, "beta");
-  if (state) {
-    check_dtype(*state, Dtype::Float, "state");
-    check_shape(*state, n.of_state(), "state");
-  }
+  check_shape(log_decay, {n.batch, n.tokens, n.heads}, "log_decay");
+  check_shape(beta, {n.batch, n.tokens, n.heads}, "beta");
+  check_dtype(state, Dtype::Float, "state");
+  check_shape(state, {n.batch, n.heads, n.key_size, n.value_size}, "state");
+  recurrent::check_writable(state);
   return n;
 }
 
@@ -78,8 +70,7 @@ struct Job {
   ByHead query, key, value, log_decay, beta;
   float scale;
   bool normalize;
-  const float* initial;  // null for zeros
-  float* last;  // the state after the last token
+  float* state;
   void* output;
   Dtype dtype;
 
@@ -126,15 +117,14 @@ struct Job {
         tokens.decays[t] = exp(splat(tokens.decays[t]))[0];
       }
 
-      const float* state = start == 0 ? initial : last;
       for (int64_t column = first_column; column < end_column; column += kColumns) {
         // An empty state has no address to add to.
         const int64_t at = rows ? index * rows * n.value_size + column : 0;
         // The next head's state is read in order, which memory serves sooner than a tile's strides.
         const uintptr_t upcoming =
             reinterpret_cast<uintptr_t>(state) + ((index + 1) * n.value_size + column) * rows * sizeof(float);
-        advance(tokens, tokens.values + (column - first_column), state ? state + at : nullptr, last + at,
-                n.value_size, std::min(kColumns, end_column - column), reinterpret_cast<Floats*>(memory),
+        advance(tokens, tokens.values + (column - first_column), state + at, n.value_size,
+                std::min(kColumns, end_column - column), reinterpret_cast<Floats*>(memory),
                 reinterpret_cast<const void*>(upcoming));
       }
 
@@ -148,12 +138,8 @@ struct Job {
   }
 };
 
-// The states are contiguous, and may be the same. There is at least one token.
-void run(const Arguments& given, const Sizes& n, const float* initial, const Tensor& last,
-         const Tensor& output) {
-  const Job job{n, ByHead(given.query), ByHead(given.key), ByHead(given.value), ByHead(given.log_decay),
-                ByHead(given.beta), static_cast<float>(given.scale), given.normalize, initial,
-                mutable_data<float>(last), output.mutable_data_ptr(), output.scalar_type()};
+void run(const Job& job) {
+  const Sizes& n = job.n;
   const int64_t items = n.batch * n.heads * job.tiles();
   const int64_t grain = grain_for(n.tokens * n.key_size * kColumns);
   const int64_t parts = std::min(thread_count(), divide_up(items, grain)), room = job.room();
@@ -165,43 +151,20 @@ void run(const Arguments& given, const Sizes& n, const float* initial, const Ten
   });
 }
 
-std::tuple<Tensor, Tensor> gated_delta_rule(Tensor query, Tensor key, Tensor value, Tensor log_decay,
-                                            Tensor beta, OptionalTensor state, double scale,
-                                            bool normalize) {
-  const Arguments given{query, key, value, log_decay, beta, scale, normalize};
-  const Sizes n = checked_sizes(given, state);
-  const Tensor output = empty(value.sizes(), value.scalar_type());
-  const Tensor last = empty(n.of_state(), Dtype::Float);
-  const bool is_read_in_place = state && state->is_contiguous() && n.tokens > 0;
-  if (state && !is_read_in_place) copy_into(last, *state);
-  if (n.tokens > 0) {
-    run(given, n, state ? data<float>(is_read_in_place ? *state : last) : nullptr, last, output);
-  } else if (!state) {
-    launch([to = mutable_data<float>(last), count = last.numel()] { std::fill_n(to, count, 0.0f); });
-  }
-  return {output, last};
-}
-
 Tensor gated_delta_rule_(Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor beta,
-                         Tensor state, double scale, bool normalize) {
-  const Arguments given{query, key, value, log_decay, beta, scale, normalize};
-  const Sizes n = checked_sizes(given, state);
-  for (int64_t dim = 0; dim < 4; ++dim) {
-    OPDECK_CHECK(state.size(dim) <= 1 || state.stride(dim) != 0,
-                 "state is expanded, so it cannot be written in place");
-  }
+                         double scale, bool normalize, Tensor state) {
+  const Sizes n = checked_sizes(query, key, value, log_decay, beta, state);
   const Tensor output = empty(value.sizes(), value.scalar_type());
-  if (n.tokens == 0) return output;
-  const Tensor dense = contiguous(state);
-  run(given, n, data<float>(dense), dense, output);
-  if (!state.is_contiguous()) copy_into(state, dense);
+  if (output.numel() == 0) return output;
+  recurrent::update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
+    run({n, ByHead(query), ByHead(key), ByHead(value), ByHead(log_decay), ByHead(beta),
+         static_cast<float>(scale), normalize, mutable_data<float>(dense), output.mutable_data_ptr(),
+         output.scalar_type()});
+  });
   return output;
 }
 
 }  // namespace
 }  // namespace opdeck::delta_rule
 
-OPDECK_KERNELS(m) {
-  m.impl("gated_delta_rule", TORCH_BOX(&opdeck::delta_rule::gated_delta_rule));
-  m.impl("gated_delta_rule_", TORCH_BOX(&opdeck::delta_rule::gated_delta_rule_));
-}
+OPDECK_KERNELS(m) { m.impl("gated_delta_rule_", TORCH_BOX(&opdeck::delta_rule::gated_delta_rule_)); }

@@ -1,6 +1,6 @@
 """The gated delta rule on a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -16,43 +16,19 @@ _TILE = 1024  # small, since tokens are taken in turn and only the tiles run sid
 
 
 @planned
-def gated_delta_rule(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    log_decay: Tensor,
-    beta: Tensor,
-    state: Tensor | None,
-    scale: float,
-    normalize: bool,
-) -> tuple[Tensor, Tensor]:
-    batch, _, heads, value_size = value.shape
-    final = allocate(value, (batch, heads, key.shape[3], value_size), torch.float32)
-    return _advance((query, key, value, log_decay, beta), state, final, scale, normalize), final
-
-
-@planned
 def gated_delta_rule_(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     log_decay: Tensor,
     beta: Tensor,
-    state: Tensor,
     scale: float,
     normalize: bool,
+    state: Tensor,
 ) -> Tensor:
-    return _advance((query, key, value, log_decay, beta), state, state, scale, normalize)
-
-
-def _advance(
-    inputs: Sequence[Tensor], initial: Tensor | None, final: Tensor, scale: float, normalize: bool
-) -> Tensor:
-    _, key, value, _, _ = inputs
     (batch, tokens, heads, value_size), (key_heads, key_size) = value.shape, key.shape[2:]
     output = allocate(value, value.shape)
     if tokens == 0:
-        final[...] = 0 if initial is None else initial
         return output
     rows = power_of_two(key_size)
     columns = min(power_of_two(value_size), max(_TILE // rows, 1))
@@ -60,9 +36,8 @@ def _advance(
         programs.advance,
         value.device,
         batch * heads * divide_up(value_size, columns),
-        tuple((tensor, tensor.stride()) for tensor in inputs),
-        None if initial is None else (initial, initial.stride()),
-        (final, final.stride()),
+        tuple((tensor, tensor.stride()) for tensor in (query, key, value, log_decay, beta)),
+        (state, state.stride()),
         output,
         tokens,
         (heads, heads // key_heads, key_size, value_size),
@@ -80,4 +55,4 @@ def typical_calls() -> Iterator[Sample]:
         key, value = (torch.empty(1, 16, heads, 128, dtype=dtype) for heads in (16, 32))
         gates = torch.empty(1, 16, 32), torch.empty(1, 16, 32, dtype=dtype)
         state = torch.empty(1, 32, 128, 128)
-        yield Sample("gated_delta_rule_", (key, key, value, *gates, state, 0.1, True), name)
+        yield Sample("gated_delta_rule_", (key, key, value, *gates, 0.1, True, state), name)

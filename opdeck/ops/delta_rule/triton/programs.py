@@ -28,8 +28,7 @@ def _in_state(tensor, sequence, head, row, column):
 @triton.jit(do_not_specialize=["tokens"])
 def advance(
     inputs,
-    initial,
-    final,
+    states,
     output,
     tokens,
     sizes,
@@ -40,7 +39,7 @@ def advance(
 ):
     """Keeps some columns of one head's state in registers, and takes them through every token.
 
-    `initial` is None for zeros. Without an `EPSILON`, queries and keys are used as they are.
+    Without an `EPSILON`, queries and keys are used as they are.
     """
     query, key, value, log_decay, beta = inputs
     heads, sharers, key_size, value_size = sizes
@@ -49,10 +48,8 @@ def advance(
     row = tl.arange(0, ROWS).to(tl.int64)
     column = program() % tiles * COLUMNS + tl.arange(0, COLUMNS)
     mask = (row[:, None] < key_size) & (column[None, :] < value_size)
-    if initial is None:
-        state = tl.zeros((ROWS, COLUMNS), tl.float32)
-    else:
-        state = load(_in_state(initial, sequence, head, row, column), mask)
+    in_memory = _in_state(states, sequence, head, row, column)
+    state = load(in_memory, mask)
     for token in range(tl.cast(tokens, tl.int64)):
         q = _row(query, sequence, token, head // sharers, row, key_size)
         k = _row(key, sequence, token, head // sharers, row, key_size)
@@ -66,4 +63,4 @@ def advance(
         state = tl.where(row[:, None] < key_size, state + k[:, None] * change[None, :], 0.0)
         at = ((sequence * tokens + token) * heads + head) * value_size + column
         store(output + at, tl.sum(q[:, None] * state, 0) * scale, column < value_size)
-    tl.store(_in_state(final, sequence, head, row, column), state, mask)
+    tl.store(in_memory, state, mask)

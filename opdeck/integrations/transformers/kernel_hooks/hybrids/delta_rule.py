@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck.op_builder.checks import ArgumentError
-from opdeck.ops.delta_rule import DeltaRuleBuilder, gated_delta_rule, gated_delta_rule_
-from opdeck.ops.delta_rule.operators import delta_rule_in_place
+from opdeck.ops.delta_rule import DeltaRuleBuilder, gated_delta_rule
+from opdeck.ops.delta_rule.operators import gated_delta_rule_, state_for
 
 from .substitute import Arguments, Random, Substitute
 
@@ -23,15 +23,13 @@ def _delta_rule(
     output_final_state: bool,
     use_qk_l2norm_in_kernel: bool,
 ) -> tuple[Tensor, Tensor | None] | None:
-    tokens, normalize = (query, key, value, g, beta), bool(use_qk_l2norm_in_kernel)
     try:
         if initial_state is None:
-            output, state = gated_delta_rule(*tokens, normalize=normalize)
-        else:
-            # The cache may keep the old state. Where it only copies ours back, a graph drops both
-            # copies.
+            state = query.new_zeros(state_for(query, value).shape, dtype=torch.float32)
+        else:  # a graph drops this copy, where the cache only copies the new state back
             state = initial_state.clone()
-            output = gated_delta_rule_(*tokens, state, normalize=normalize)
+        normalize = bool(use_qk_l2norm_in_kernel)
+        output = gated_delta_rule(query, key, value, g, beta, state=state, normalize=normalize)
     except ArgumentError:  # the model's own function takes more mixes of dtypes
         return None
     return output, state if output_final_state else None
@@ -58,6 +56,6 @@ def _trials(random: Random) -> Iterator[Arguments]:
 
 
 SUBSTITUTES = tuple(
-    Substitute(name, _delta_rule, DeltaRuleBuilder, delta_rule_in_place, _trials)
+    Substitute(name, _delta_rule, DeltaRuleBuilder, gated_delta_rule_, _trials)
     for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
 )

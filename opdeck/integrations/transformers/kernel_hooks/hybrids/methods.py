@@ -9,9 +9,11 @@ import inspect
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 
-from torch import nn
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from opdeck._utils.functions import code_in, rebuilt
 from opdeck._utils.methods import is_class_forward
@@ -95,11 +97,17 @@ class _Rebinding:
         if inner := getattr(function, "__wrapped__", None):
             copy = self._rebound(inner)
             return copy and rebuilt(function, cells={inner: copy})
-        replaced = {}
-        for name in {name for code in codes for name in code.co_names} & namespace.keys():
+        names = {name for code in codes for name in code.co_names}
+        replaced: dict[str, object] = {}
+        for name in names & namespace.keys():
             if replacement := self._replacement(name, namespace):
                 replaced[name] = replacement
-        return rebuilt(function, replaced) if replaced else None
+        if not replaced:
+            return None
+        if "softplus" in names and namespace.get("F") is F and _is_torchs(F.softplus):
+            used = {name: vars(F)[name] for name in names & vars(F).keys()}
+            replaced["F"] = SimpleNamespace(**{**used, "softplus": _softplus})
+        return rebuilt(function, replaced)
 
     def _replacement(self, name: str, namespace: dict[str, object]) -> Function | None:
         value = function = namespace[name]
@@ -120,6 +128,17 @@ class _Rebinding:
             return stock(*args, **kwargs) if results is None else results
 
         return substituted
+
+
+def _is_torchs(function: object) -> bool:
+    return isinstance(function, BuiltinFunctionType) and function.__name__ == "softplus"
+
+
+def _softplus(input: Tensor, *args: float, **kwargs: float) -> Tensor:
+    """A CPU graph could call torch's own only from Python, because of its `Scalar` arguments."""
+    if args or kwargs or not input.is_cpu:
+        return F.softplus(input, *args, **kwargs)
+    return torch.logaddexp(input, input.new_zeros(()))
 
 
 def _is_hook(value: object) -> bool:

@@ -32,7 +32,7 @@ SIZES = {
     "initializer_range": 0.1,
 }
 MODELS = {"qwen3_5_text": {}, "qwen3_next": {"mlp_only_layers": [0, 1]}}
-PROMPT, STEP = "gated_delta_rule", "gated_delta_rule_"
+RULE = "gated_delta_rule_"
 CHUNKED = "torch_chunk_gated_delta_rule"
 MASK = torch.arange(IDS.shape[1]) >= torch.tensor([[0], [2]])
 
@@ -53,14 +53,17 @@ def decode(model, tokens=3):
 
 @torch.no_grad()
 def is_served(model):
-    return PROMPT in operators(lambda: model(IDS))
+    model(IDS)  # a trial runs the op too
+    return RULE in operators(lambda: model(IDS))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_prompts_and_steps_run_on_our_ops_in_the_injected_model_alone(name):
     stock, model = pair(name)
     assert error(decode(model), decode(stock)) < 1e-5
-    assert {PROMPT, STEP, "gated_norm", "norm"} <= operators(lambda: decode(model))
+    ran = operators(lambda: decode(model))
+    assert {RULE, "gated_norm", "norm"} <= ran
+    assert not ran & {"aten::rsqrt", "aten::softplus"}  # of the model's own functions
     assert not is_served(stock)
 
 
@@ -91,7 +94,7 @@ def test_a_patched_function_is_called_as_often_as_in_the_stock_model(monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(modeling, CHUNKED, counted)
         model = model or pair()[1]
-        assert not is_served(model) and len(calls) == 1
+        assert not is_served(model) and len(calls) == 2
     assert is_served(model)
 
 
