@@ -28,7 +28,7 @@ class LibraryLayers:
     def describe(self, module: nn.Module) -> ForeignLayer | None:
         return None
 
-    def token_tables(self, module: nn.Module) -> list[nn.Module]:
+    def token_tables(self, module: nn.Module) -> list[nn.Embedding]:
         """The embeddings in `module` that are looked up by tokens, besides its input embeddings."""
         return []
 

@@ -156,12 +156,12 @@ def _routers(model: nn.Module) -> set[nn.Module]:
 
 def _linear_routers(model: nn.Module) -> set[nn.Module]:
     """The plain linear layers that score experts, whose picks int4's errors would change."""
-    routers = set()
+    routers: set[nn.Module] = set()
     for module, count in _beside_experts(model):
         linears = [part for part in module.modules() if type(part) is nn.Linear]
         # A router may also score as many experts again that have no weights.
-        if len(linears) == 1 and count <= linears[0].out_features <= 2 * count:
-            routers.add(linears[0])
+        if linears and count <= linears[-1].out_features <= 2 * count:
+            routers.update(linears)
     return routers
 
 

@@ -31,7 +31,7 @@ def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]
 
     def forward(self: nn.Module, hidden_states: Tensor) -> object:
         if is_plain_inference() and _may_leave_experts_out(self):
-            verdict = verdicts.get(router := type(self._modules["router"]))
+            verdict = verdicts.get(router := type(self.get_submodule("router")))
             if verdict is None or not verdict.guard.holds():
                 verdict = verdicts[router] = Verdict(partial(_agrees, kind, self))
             if verdict.passed:

@@ -43,7 +43,7 @@ class _Layers(LibraryLayers):
             return ForeignLayer(stacks, False, type(module))  # its own code reaches our kernels
         return None
 
-    def token_tables(self, module: nn.Module) -> list[nn.Module]:
+    def token_tables(self, module: nn.Module) -> list[nn.Embedding]:
         if not _is_transformers(module):
             return per_layer_embeddings(module)
         tables = (child for child in module.children() if isinstance(child, nn.Embedding))
@@ -51,7 +51,7 @@ class _Layers(LibraryLayers):
         return large + per_layer_embeddings(module)
 
 
-def per_layer_embeddings(model: nn.Module) -> list[nn.Module]:
+def per_layer_embeddings(model: nn.Module) -> list[nn.Embedding]:
     """Gemma 3n's and Gemma 4's, which may hold half of the weights."""
     with contextlib.suppress(AttributeError):
         return [model.get_per_layer_input_embeddings()]  # type: ignore[operator]

@@ -40,6 +40,7 @@ def call(
     A = -random(*((heads, size) if head_channels == 1 else (heads,))).float().exp()
     B, C = random(2, batch, tokens, groups, size)
     state = random(batch, channels, size)
+    args: tuple[object, ...]
     if is_plain:
         args = (x, dt.abs() / 4 - 0.05, A, B, C, None, None, None, False, *limits, state)
     else:

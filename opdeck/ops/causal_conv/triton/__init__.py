@@ -26,8 +26,8 @@ def causal_conv_(
         tile, kept = 1 if tokens == 1 else _TOKENS, state.shape[2]
         tiles, blocks = divide_up(tokens, tile), divide_up(channels, _CHANNELS)
         launch(
-            *(programs.convolve, x.device, batch * tiles * blocks, x, *x.stride()),
-            *(weight.contiguous(), contiguous(bias), state, *state.stride(), y),
+            *(programs.convolve, x.device, batch * tiles * blocks),
+            *(x, *x.stride(), weight.contiguous(), contiguous(bias), state, *state.stride(), y),
             *(tokens, channels, kept, tiles, blocks, weight.shape[1], silu),
             *(tile, _CHANNELS, min(power_of_two(kept), _TOKENS)),
             num_warps=4 if tile == 1 else 8,

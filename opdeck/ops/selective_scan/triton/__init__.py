@@ -38,7 +38,8 @@ def selective_scan_(
         blocks = divide_up(channels // groups, rows)
         gate_strides = (0, 0, 0) if gate is None else gate.stride()
         launch(
-            *(programs.scan, x.device, batch * groups * blocks, x, *x.stride(), dt, *dt.stride()),
+            *(programs.scan, x.device, batch * groups * blocks),
+            *(x, *x.stride(), dt, *dt.stride()),
             *(A.contiguous(), B, *B.stride(), C, *C.stride(), contiguous(D), gate, *gate_strides),
             *(contiguous(dt_bias), dt_min, dt_max, state, *state.stride(), y),
             *(tokens, channels, channels // dt.shape[2], groups, size, blocks),
