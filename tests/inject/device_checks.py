@@ -322,9 +322,9 @@ def test_run_takes_the_faster_device(tiny, tmp_path, monkeypatch, capsys, variab
     words.save_pretrained(tmp_path)
     monkeypatch.setenv("DS_ACCELERATOR", variable)
 
-    def seconds(task, models, ids, tokens):
-        assert all(model.device == ids.device for model in models)
-        return [1 + (ids.device.type == slower)] * len(models)
+    def seconds(prompt, models, tokens):
+        assert all(model.device == prompt.ids.device for model in models)
+        return [1 + (prompt.ids.device.type == slower)] * len(models)
 
     monkeypatch.setattr(run, "_seconds", seconds)
     arguments = [str(tmp_path), "river", "--quantize", "int8", "--max-new-tokens", "2"]
