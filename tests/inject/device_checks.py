@@ -24,6 +24,7 @@ from opdeck.graphs.step import Step
 from opdeck.inject import execution_path
 from opdeck.inject.decode.stepping import Stepper
 from opdeck.integrations.transformers import kernel_report
+from opdeck.integrations.transformers.generation.kv_cache.tree import leaves
 from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear import packed_products
 from opdeck.quantization import products
@@ -271,7 +272,9 @@ class Printing(transformers.TextStreamer):
 
 
 @pytest.mark.parametrize("has_graphs", [True, False])
-@pytest.mark.parametrize(("family", "ids"), [("llama", IDS), ("mistral", IDS[1:]), ("t5", IDS[1:])])
+@pytest.mark.parametrize(
+    ("family", "ids"), [("llama", IDS), ("mistral", IDS[1:]), ("t5", IDS[1:]), ("mamba2", IDS[1:])]
+)
 def test_a_step_too_many_leaves_no_trace(
     request, tiny, accelerator, capsys, has_graphs, family, ids
 ):
@@ -287,11 +290,10 @@ def test_a_step_too_many_leaves_no_trace(
             out = run(stock_loop=stock_loop, eos_token_id=ends, streamer=streamer)
         assert len(out.scores) < 12
         assert stock_loop or ahead.call_args.args[1].shape == out.sequences.shape
-        cache = getattr(out[CACHE], "self_attention_cache", out[CACHE])
-        layers = [(layer.keys, layer.values, layer.get_seq_length()) for layer in cache.layers]
+        state = [x for x in leaves(out[CACHE]).values() if isinstance(x, (int, torch.Tensor))]
         text = torch.tensor([int(word) for word in capsys.readouterr().out.split()])
         assert streamer is None or torch.equal(text, out.sequences[0].cpu())
-        results.append((out.sequences, out.scores, layers, accelerator.get_rng_state()))
+        results.append((out.sequences, out.scores, state, accelerator.get_rng_state()))
     torch.testing.assert_close(*results)
 
 

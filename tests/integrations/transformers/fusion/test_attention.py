@@ -1,7 +1,6 @@
 """Our attention in the place of transformers' "sdpa" and "eager"."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -40,7 +39,7 @@ def without_gradients():
 def test_any_model_gets_the_kernel(tiny, family, implementation, operator):
     model = tiny(family, initializer_range=0.2, attn_implementation=implementation)
     expected = model(IDS).logits
-    model = pickle.loads(pickle.dumps(inject_model(model)))
+    model = copy.deepcopy(inject_model(model))
     assert operator in operators(lambda: model(IDS))
     torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-4, atol=1e-4)
     assert model.config._attn_implementation == implementation
@@ -92,6 +91,7 @@ def test_eager_attention_still_gives_its_weights(tiny):
     actual = model(IDS, output_attentions=True).attentions
     assert {type(weights) for weights in actual} == {torch.Tensor}
     torch.testing.assert_close(actual, expected)
+    model(IDS)  # the trial of the stock function comes first
     assert "aten::softmax" not in operators(lambda: model(IDS))
 
     x = torch.randn(1, 3, 64)
