@@ -144,8 +144,20 @@ def _attention_function(
     output = _on_kernel(stock, is_eager, module, query, key, value, attention_mask, options)
     if output is None:
         return stock_call()
-    weights = _LazyWeights.of(stock_call, output) if is_eager else None
-    return output.unflatten(2, (query.shape[1], value.shape[3])), weights
+    output = output.unflatten(2, (query.shape[1], value.shape[3]))
+    if not is_eager:
+        return output, None
+    is_prompt = query.shape[2] == key.shape[2] > 1
+    if is_prompt and attention_mask is not None and options.get("s_aux") is None:
+        output = _with_padding_as_eager(output, value, attention_mask)
+    return output, _LazyWeights.of(stock_call, output)
+
+
+def _with_padding_as_eager(output: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """A query that sees no key gets zeros from our kernels. Eager attention weighs all alike."""
+    sees_nothing = mask.amax(-1, keepdim=True) <= torch.finfo(mask.dtype).min
+    average = value.mean(2).repeat_interleave(output.shape[2] // value.shape[1], 1)
+    return torch.where(sees_nothing.transpose(1, 2), average[:, None], output).contiguous()
 
 
 def _on_kernel(

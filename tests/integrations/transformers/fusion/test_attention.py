@@ -38,10 +38,11 @@ def without_gradients():
 )
 def test_any_model_gets_the_kernel(tiny, family, implementation, operator):
     model = tiny(family, initializer_range=0.2, attn_implementation=implementation)
-    expected = model(IDS).logits
+    padded = {"attention_mask": (torch.arange(9) >= torch.tensor([[0], [3]])).long()}
+    expected = model(IDS, **padded).logits
     model = copy.deepcopy(inject_model(model))
     assert operator in operators(lambda: model(IDS))
-    torch.testing.assert_close(model(IDS).logits, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(model(IDS, **padded).logits, expected, rtol=1e-4, atol=1e-4)
     assert model.config._attn_implementation == implementation
     with torch.enable_grad():
         assert operator not in operators(lambda: model(IDS))
