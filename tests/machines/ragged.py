@@ -111,7 +111,9 @@ def attention(draw, generator):
     causal = draw(st.booleans())
     window = draw(st.integers(0, 80)) if causal else 0
     options = (None if mask is None else mask > 0, bias, 0.2, causal, window, draw(CAPS))
-    return [one_token, Sample("attention", (query, key, value, *options))]
+    sinks = normal(generator, heads, dtype=dtype)
+    with_sinks = Sample("attention_with_sinks", (query, key, value, *options, sinks))
+    return [one_token, Sample("attention", (query, key, value, *options)), with_sinks]
 
 
 def embedding(draw, generator):

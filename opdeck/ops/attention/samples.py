@@ -91,7 +91,7 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
         key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
         value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
         sinks = 3 * normal(generator, heads, dtype=dtype)
-        sinks[-1] = 100  # it overflows exp unless it counts towards the greatest score
+        sinks[0] = 100  # it overflows exp unless it counts towards the greatest score
         added = normal(generator, batch, 1, 1, tokens, dtype=dtype)
         added[..., :33] = added[1:, ..., -17:] = torch.finfo(dtype).min
         mask, label = added > -0.5, f"{list(value.shape)} {dtype}"
@@ -105,7 +105,7 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
             Sample("attention_with_sinks", (query, key, value, *options), label),
             Sample("adjusted_decode_attention", (*token, *adjustments), label),
         ):
-            yield strided(sample) if dtype is torch.bfloat16 else sample
+            yield sample if dtype is torch.float32 else strided(sample)
         if not quick:
             yield Sample("decode_attention", (*token, mask, 0.3), label)
             yield Sample("adjusted_decode_attention", (*token, added, 0.3, 0.0, sinks), label)
