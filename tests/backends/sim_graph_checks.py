@@ -208,7 +208,7 @@ def test_a_model_whose_code_waits_is_captured(tiny, family, options):
     ids=["beams", "prompt lookup"],
 )
 def test_other_searches_are_captured(tiny, family, options):
-    model = opdeck.inject_model(tiny(family, num_hidden_layers=1).to(SIM))
+    model = opdeck.inject_model(tiny(family).to(SIM))
     tokens = 9 if "num_beams" in options else 24
     actual = generate(model, IDS[1:], tokens, **options)
     assert opdeck.inject.execution_path(model) == GRAPH

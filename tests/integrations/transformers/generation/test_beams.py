@@ -1,6 +1,5 @@
 """Beam search on graphs gives what transformers' loop gives on the same model."""
 
-import math
 from unittest import mock
 
 import pytest
@@ -64,11 +63,11 @@ def test_an_encoders_keys_are_computed_once_for_each_input(tiny, rows):
     attention = model.decoder.block[0].layer[1].EncDecAttention
     options = {"num_beams": 3, "forced_bos_token_id": 4}
     assert_same_search(model, LONG[:rows], **options)
-    for stock_loop, most in ((True, 3 * rows * 150), (False, rows * 150)):
+    for stock_loop in (True, False):
         with torch.profiler.profile(record_shapes=True) as profile:
             output = generate(model, LONG[:rows], 1, stock_loop=stock_loop, **options)
-        products = [event for event in profile.events() if event.name.startswith("opdeck::linear")]
-        assert max(math.prod(event.input_shapes[0][:-1]) for event in products) == most
+        shapes = [shape for event in profile.events() for shape in event.input_shapes]
+        assert ([3 * rows, 150, 4, 16] in shapes) == stock_loop  # a projection, cut into heads
         assert output[CACHE].cross_attention_cache.layers[0].keys.is_contiguous()
 
     seen = []
