@@ -19,7 +19,6 @@ from .decoder import Decoder, Request
 _FEWEST_STEPS = 8
 # A step of several tokens gets a graph when their number has come up so often.
 _FEWEST_SIGHTINGS = 3
-_ON_GRAPHS = "a graph for each step"
 # What a rank is about to do.
 _NO_GRAPH, _LATER, _TRACE, _CAPTURE, _REPLAY = range(5)
 
@@ -127,7 +126,7 @@ class Stepper:
         """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
             if self._watch:
-                self._ask_guard()
+                self.ask_guard()
             if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
         if not self._may_enter or self._is_ahead or count > self._most_tokens:
@@ -186,12 +185,11 @@ class Stepper:
         """How many tokens its graph's cache holds, or None if it is on no graph."""
         return None if self._decoder is None else self._decoder.length
 
-    def resume(self) -> None:
-        """Goes on in a later call, if the model is as it was."""
+    def ask_guard(self) -> None:
+        """Leaves the graph if the model has changed."""
         with self._lock:
-            if self._decoder is not None:
-                self._graphs.path = _ON_GRAPHS
-            self._ask_guard()
+            if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
+                self._step_aside("it changed while decoding")
 
     def can_run_ahead(self, length: int) -> bool:
         """Whether the step for ids of that length could be taken back."""
@@ -218,10 +216,6 @@ class Stepper:
                 decoder.give_back(self._request)
             if decoder is not None and is_sound:
                 self._graph_cache.put(decoder)
-
-    def _ask_guard(self) -> None:
-        if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
-            self._step_aside("it changed while decoding")
 
     def _leave_for_now(self) -> None:
         self.leave(keep_cache=True)
@@ -314,7 +308,7 @@ class Stepper:
             assert logits is not None
         else:
             logits = self._capture(entry)
-        self._graphs.path, self._has_entered = _ON_GRAPHS, True
+        self._graphs.path, self._has_entered = "a graph for each step", True
         self._end_loan = request.lend_cache(self._recall)
         self._steps.follow(logits, request.length + request.tokens.shape[1], self._recall)
         return logits

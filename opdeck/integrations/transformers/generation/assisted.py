@@ -4,15 +4,17 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from transformers import DynamicCache
-from transformers.generation import CandidateGenerator
+from transformers import DynamicCache, LogitsProcessorList
+from transformers.generation import CandidateGenerator, PromptLookupCandidateGenerator
 from transformers.utils import ModelOutput
 
 from opdeck.accelerator.selection import mark_step
+from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.stepping import Stepper
 
 from .call import Call, Result, StandIn
-from .drafts import MOST_TOKENS
+from .callbacks import lean_processors
+from .drafts import MOST_DRAFTED
 from .kv_cache import halves
 from .steps import Steps, is_overridden
 
@@ -27,7 +29,7 @@ def decode_assisted(call: Call, inputs_tensor: Tensor) -> Result:
         return call.run_stock(_LOOP, reason, **options)
     stand_in, is_sound = _Verifier(call), False
     try:
-        result = call.run_on(stand_in, _LOOP, **options)
+        result = call.run_on(stand_in, _LOOP, logits_processor=_lean(call), **options)
         is_sound = True
     finally:
         stand_in.leave(is_sound)
@@ -44,6 +46,19 @@ def _stock_reason(call: Call) -> str | None:
     return None
 
 
+def _is_plain_lookup(candidates: CandidateGenerator) -> bool:
+    """Any other source of candidates runs code between two steps that might change the model."""
+    is_lookup = type(candidates) is PromptLookupCandidateGenerator
+    return is_lookup and is_library_function(candidates.get_candidates)
+
+
+def _lean(call: Call) -> LogitsProcessorList:
+    """They run for each candidate, and prompt lookup runs them once more."""
+    if call.runs_callers_code or not call.processors:
+        return call.processors
+    return LogitsProcessorList([lean_processors(call.processors, may_change=False)])
+
+
 class _Verifier(StandIn):
     """The first round is the model's own pass over the prompt and the first candidates."""
 
@@ -56,8 +71,12 @@ class _Verifier(StandIn):
             self._stepper.leave(keep_cache=self._call.keeps_cache, is_sound=is_sound)
 
     def _get_candidate_generator(self, **arguments: Any) -> CandidateGenerator:
+        call = self._call
+        # An assistant picks among the processors by their classes.
+        is_lookup = call.config.prompt_lookup_num_tokens is not None
+        arguments["logits_processor"] = _lean(call) if is_lookup else call.processors
         self._candidates = self._model._get_candidate_generator(**arguments)
-        self._call.graphs.path = "one pass, for the first candidates"
+        call.graphs.path = "one pass, for the first candidates"
         return self._candidates
 
     def prepare_inputs_for_generation(self, ids: Tensor, **kwargs: Any) -> dict[str, Any]:
@@ -65,6 +84,8 @@ class _Verifier(StandIn):
             return self._model.prepare_inputs_for_generation(ids, **kwargs)
         count = kwargs.pop("next_sequence_length")
         del kwargs["is_first_iteration"]
+        if "logits_to_keep" in kwargs:
+            kwargs["logits_to_keep"] = count
         self._steps.adopt(kwargs, count)
         return {"ids": ids, "count": count}
 
@@ -95,8 +116,9 @@ class _Verifier(StandIn):
             self._steps,
             call.graphs,
             max_length=call.config.max_length,
-            watch=True,  # whatever makes the candidates runs between two steps
+            watch=call.runs_callers_code or not _is_plain_lookup(self._candidates),
             group=call.group,
-            most_tokens=MOST_TOKENS,
+            # Unlike a drafter's, or it would share those graphs, which give only the last logits.
+            most_tokens=MOST_DRAFTED + 1,
         )
         return update(outputs, kwargs, **options)

@@ -13,11 +13,11 @@ from transformers import DynamicCache, GenerationMixin
 from opdeck.inject.decode.stepping import Stepper
 
 from .call import Call
-from .kv_cache import halves
+from .kv_cache import halves, length_of
 from .steps import Steps, is_overridden
 
-# The most tokens that a graph verifies at once, and that can be cut back from its cache.
-MOST_TOKENS = 32
+# The most tokens that can be cut back from a graph's cache.
+MOST_DRAFTED = 31
 
 
 def can_stay(call: Call) -> bool:
@@ -26,7 +26,7 @@ def can_stay(call: Call) -> bool:
     return bool(
         config.is_assistant
         and config.return_dict_in_generate
-        and config.max_length - call.ids.shape[1] < MOST_TOKENS
+        and config.max_length - call.ids.shape[1] <= MOST_DRAFTED
         and isinstance(halves(call.cache)[0], DynamicCache)
         and type(model).generate is GenerationMixin.generate
         and not is_overridden(model, "_update_model_kwargs_for_generation")
@@ -42,6 +42,7 @@ class Draft:
     def __init__(self, steps: Steps, stepper: Stepper) -> None:
         self.steps, self.stepper = steps, stepper
         self._cache = steps.cache
+        self.path = ""  # how the last round ended
 
     def new_twin(self) -> DynamicCache:
         twin = copy.copy(self._cache)
@@ -63,7 +64,7 @@ class Draft:
     def resume(self, call: Call) -> Tensor | None:
         """The next logits. None if the call needs an ordinary first pass, on the cache itself."""
         call.kwargs[call.cache_name] = self._cache
-        ids, length = call.ids, self.stepper.length
+        ids, length = call.ids, self.stepper.length or length_of(self._cache)
         mask = call.kwargs.get(
             "decoder_attention_mask" if call.model.config.is_encoder_decoder else "attention_mask"
         )
@@ -76,5 +77,6 @@ class Draft:
             return None
         count = ids.shape[1] - length
         self.steps.adopt(call.kwargs, count)
-        self.stepper.resume()
+        call.graphs.path = self.path
+        self.stepper.ask_guard()
         return self.stepper.several(ids, count)[:, -1]

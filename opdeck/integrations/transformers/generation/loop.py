@@ -11,7 +11,7 @@ from opdeck.inject.decode.stepping import Stepper
 
 from .call import Call, Result
 from .callbacks import Stopping, has_end_token, lean_processors
-from .drafts import MOST_TOKENS, Draft, can_stay
+from .drafts import MOST_DRAFTED, Draft, can_stay
 from .steps import Steps
 
 _LOOP = "_sample"
@@ -40,7 +40,7 @@ def decode(call: Call) -> Result:
             watch=watch,
             group=group,
             runs_ahead=runs_ahead,
-            most_tokens=MOST_TOKENS if stays else 1,
+            most_tokens=MOST_DRAFTED if stays else 1,
         )
 
     is_dict = config.return_dict_in_generate
@@ -82,8 +82,13 @@ def decode(call: Call) -> Result:
     finally:
         if not (stays and is_sound):
             stepper.leave(keep_cache=call.keeps_cache, is_sound=is_sound)
-    if draft is None:
-        cache = Draft(steps, stepper).new_twin() if stays else steps.cache
+    if not stays:
+        cache = steps.cache
+    else:
+        if draft is None:
+            draft = Draft(steps, stepper)
+            cache = draft.new_twin()
+        draft.path = call.graphs.path
     if streamer is not None:
         streamer.end()
     if not is_dict:

@@ -63,8 +63,6 @@ class Steps:
         self._catch_up(self._steps_behind + count - 1)
         prepare = self.model.prepare_inputs_for_generation
         self.inputs: dict[str, Any] = prepare(ids, next_sequence_length=count, **self.kwargs)
-        if count > 1 and "logits_to_keep" in self.inputs:
-            self.inputs["logits_to_keep"] = count
         self._is_prepared, self._count, self._ids_length = True, count, ids.shape[1]
 
     def take(self) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from decoding import GRAPH, counting_captures, generate
 from searching import assert_same_search, counting_replays
 from support import native_only
+from transformers.generation import AssistedCandidateGenerator
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
@@ -75,15 +76,29 @@ def test_drafts_that_vary_in_length(tiny):
 
 
 def test_an_assistants_cache_stays_in_its_graph_beside_a_stock_model(tiny):
-    _, assistant = pair(tiny, "llama")
-    stock = tiny("llama")
-    generate(stock, IDS, 20, assistant_model=assistant)
+    stock = tiny("llama", initializer_range=0.2)
+    assistant = inject_model(copy.deepcopy(stock))  # its drafts are right, so it resumes with two
+    assistant.generation_config.update(num_assistant_tokens=2, assistant_confidence_threshold=0.0)
+
+    def drafts_of(assistant_model):
+        drafts, draw = [], AssistedCandidateGenerator.get_candidates
+
+        def noting(*args):
+            drafts.append(draw(*args))
+            return drafts[-1]
+
+        with mock.patch.object(AssistedCandidateGenerator, "get_candidates", noting):
+            generate(stock, IDS, 20, assistant_model=assistant_model)
+        return drafts
+
+    drafts_of(assistant)
     with (
         mock.patch.object(KVCache, "fill", autospec=True, side_effect=KVCache.fill) as fills,
         counting_captures() as captures,
     ):
-        generate(stock, IDS, 20, assistant_model=assistant)
+        drafts = drafts_of(assistant)
     assert (fills.call_count, captures.call_count) == (1, 0)
+    torch.testing.assert_close(drafts, drafts_of(**on_its_own_steps(assistant)), rtol=0, atol=0)
 
 
 def test_an_assistant_that_changes_between_rounds(tiny):
