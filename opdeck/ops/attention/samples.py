@@ -83,31 +83,36 @@ def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) ->
 
 def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
     """Also with values of another size than the keys', a cap, and a mask that is added."""
-    cases = [(2, 6, 2, 70, 19, 37) if dtype is torch.float32 else (2, 4, 2, 70, 40, 24)]
-    if not quick and dtype is torch.float32:  # a kernel splits so many tokens
-        cases += [(1, 2, 1, 1100, 16, 8), (1, 2, 2, 0, 8, 8)]
-    for batch, heads, kv_heads, tokens, size, value_size in cases:
-        query = normal(generator, batch, heads, 3, size, dtype=dtype)
+    is_wide = dtype is torch.float32
+    cases = [(3, 3, 3, 19, 83, 71, 67) if is_wide else (2, 4, 2, 3, 70, 24, 40)]
+    if is_wide and not quick:  # a kernel splits so many tokens
+        cases += [(1, 2, 1, 1, 1100, 16, 8), (1, 2, 2, 3, 0, 8, 8)]
+    for batch, heads, kv_heads, length, tokens, size, value_size in cases:
+        query = normal(generator, batch, heads, length, size, dtype=dtype)
         key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
         value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
-        sinks = 3 * normal(generator, heads, dtype=dtype)
+        sinks = 2 + normal(generator, heads, dtype=dtype)
         sinks[0] = 100  # it overflows exp unless it counts towards the greatest score
-        added = normal(generator, batch, 1, 1, tokens, dtype=dtype)
-        added[..., :33] = added[1:, ..., -17:] = torch.finfo(dtype).min
-        mask, label = added > -0.5, f"{list(value.shape)} {dtype}"
-        token, wide = (query[:, :, -1:], key, value), sinks.float()
+        bias = normal(generator, batch, 1, length, tokens, dtype=dtype)
+        bias[..., :33] = bias[1:2, ..., -17:] = torch.finfo(dtype).min
+        mask = normal(generator, batch, 1, length, tokens, dtype=dtype) > -0.5
+        token, added, seen = (query[:, :, -1:], key, value), bias[:, :, -1:], mask[:, :, -1:]
         options, adjustments = {
-            torch.float32: ((None, added, 0.3, True, 0, 4.0, sinks), (added, 0.3, 4.0, sinks)),
-            torch.bfloat16: ((None, added, 0.2, False, 9, 3.0, sinks), (None, 0.2, 3.0, None)),
-            torch.float16: ((mask, None, 0.3, True, 0, 0.0, wide), (mask, 0.3, 0.0, wide)),
+            torch.float32: ((mask, bias, 0.3, False, 0, 4.0, sinks), (added, 0.3, 4.0, sinks)),
+            torch.bfloat16: ((None, bias, 0.2, True, 9, 3.0, sinks), (None, 0.2, 3.0, None)),
+            torch.float16: (
+                (mask, None, 0.3, True, 0, 0.0, sinks.float()),
+                (seen, 0.3, 0.0, sinks.float()),
+            ),
         }[dtype]
+        label = f"{list(value.shape)} {dtype}"
         for sample in (
             Sample("attention_with_sinks", (query, key, value, *options), label),
             Sample("adjusted_decode_attention", (*token, *adjustments), label),
         ):
-            yield sample if dtype is torch.float32 else strided(sample)
+            yield sample if is_wide else strided(sample)
         if not quick:
-            yield Sample("decode_attention", (*token, mask, 0.3), label)
+            yield Sample("decode_attention", (*token, seen, 0.3), label)
             yield Sample("adjusted_decode_attention", (*token, added, 0.3, 0.0, sinks), label)
 
 

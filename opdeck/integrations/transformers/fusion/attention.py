@@ -184,14 +184,14 @@ def _on_kernel(
         ):
             return None
     else:
-        cap, sinks, causal = None, None, options.get("is_causal")
-        causal = getattr(module, "is_causal", True) if causal is None else causal
+        cap, sinks, asked = None, None, options.get("is_causal")
+        causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
     is_grouped = query.shape[1] != key.shape[1]
     if isinstance(scale, Tensor) or not computes_attention(
         Call.of(stock, is_eager, is_grouped, options)
     ):
         return None
-    return attend_on_kernel(query, key, value, mask, scale, bool(causal), bias, cap, sinks)
+    return attend_on_kernel(query, key, value, mask, scale, causal, bias, cap, sinks)
 
 
 class _LazyWeights(Tensor):

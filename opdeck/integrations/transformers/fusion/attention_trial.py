@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -91,14 +91,16 @@ def _agrees(call: Call, recording: Recording) -> bool:
         if call.is_eager:  # the other kind ignores these, or refuses them
             known |= {"softcap": 2.0, "s_aux": random(heads)}
         options = {n: known.get(n, _Unread()) if v is ... else v for n, v in call.options}
-        ours = {name: options.get(name) for name in known}
+        ours: dict[str, Any] = {name: options.get(name) for name in known}
         with recording():
             module = _Module(groups, ours.get("s_aux"))
             actual, _ = call.function(module, query, key, value, mask, **options)
-        added = [tensor for tensor in (mask, ours["position_bias"]) if tensor is not None]
+        added = torch.zeros_like(query[..., :_TOKENS])
+        for tensor in (mask, ours["position_bias"]):
+            added += 0 if tensor is None else tensor
         is_causal = not (call.is_eager or is_masked or options.get("is_causal") is False)
         expected = reference.attention(
-            *(query, key, value, None, sum(added) if added else None),
+            *(query, key, value, None, added),
             *(ours["scaling"] or _KEY_SIZE**-0.5, is_causal, 0),
             *(ours.get("softcap") or 0.0, ours.get("s_aux")),
         )

@@ -6,7 +6,7 @@ are. Any other tensor is taken to keep its size, as a convolution's or a recurre
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ def contents_of(cache: object) -> Contents:
     return found
 
 
-def _has_tokens(layer: object) -> bool:
+def _has_tokens(layer: object) -> TypeGuard[stock.DynamicLayer]:
     return isinstance(layer, stock.DynamicLayer) and layer.get_seq_length() > 0
 
 
@@ -129,11 +129,11 @@ def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
 
 def _is_understood(node: object) -> bool:
     """Other code may do anything, and another `update` may keep its tokens in any way."""
-    kind = type(node)
-    if not kind.__module__.startswith("transformers.") or getattr(node, "offloading", False):
+    if not type(node).__module__.startswith("transformers.") or getattr(node, "offloading", False):
         return False
     if not isinstance(node, stock.CacheLayerMixin):
         return True
+    kind = type(node)
     return any(
         kind.update is known.update and kind.get_mask_sizes is known.get_mask_sizes
         for known in (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)

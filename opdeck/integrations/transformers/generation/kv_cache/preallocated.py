@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -36,7 +37,7 @@ class KVCache:
         self._capacity, self._most_tokens = capacity, most_tokens
         self._by_window: dict[int | None, Places] = {}
         self._places: dict[Path, Places] = {}
-        self._tree = rebuilt(source)  # of which each step gets a copy
+        self._tree: Any = rebuilt(source)  # of which each step gets a copy
         for path, layer in found.layers.items():
             window = window_of(layer)
             window = window if window is not None and window < capacity else None
@@ -126,7 +127,7 @@ class KVCache:
     @contextlib.contextmanager
     def step(self, tokens: int) -> Iterator[object]:
         """The cache for the model to take so many tokens on. It has the class of the model's."""
-        cache = rebuilt(self._tree)
+        cache: stock.Cache = rebuilt(self._tree)
         now = {places: places.for_step(self.length, tokens) for places in self._by_window.values()}
         layers = [node_at(cache, path) for path in self._places]
         for layer, places in zip(layers, self._places.values(), strict=True):
@@ -202,5 +203,5 @@ def _memory_like(tensor: Tensor, size: int) -> Tensor:
     return tensor.new_empty(rows, *tensor.shape[1:-2], size, tensor.shape[-1])
 
 
-def _are_alike(tensor: Tensor, other: object) -> bool:
+def _are_alike(tensor: Tensor, other: object) -> TypeGuard[Tensor]:
     return isinstance(other, Tensor) and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)

@@ -1,16 +1,17 @@
 """A cache as a tree of objects, dicts and lists, whose leaves are tensors and Python's values."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, TypeVar
 
 from transformers import cache_utils as stock
 
-Path = tuple[Hashable, ...]
+Path = tuple[Any, ...]  # of attributes' names, keys and indices
 _Node = TypeVar("_Node")
 
 _OBJECTS = (stock.Cache, stock.CacheLayerMixin, stock.LinearAttentionCacheLayerMixin)
+_OF_ANY_CLASS = ("__dict__", "__weakref__")
 
 
 def is_object(node: object, path: Path) -> bool:
@@ -72,14 +73,12 @@ def name_of(path: Path) -> str:
 
 def mix_in(mixin: type, node: object) -> None:
     """Puts the mixin's methods before the node's own. It stays an instance of its class."""
-    object.__setattr__(node, "__class__", _mixed(mixin, type(node)))
+    kind: type = type(node)
+    object.__setattr__(node, "__class__", _mixed(mixin, kind))
 
 
 @cache
-def _mixed(mixin: type, kind: type) -> Callable[..., object]:
+def _mixed(mixin: type, kind: type) -> type:
     methods = {name: value for name, value in vars(mixin).items() if name not in _OF_ANY_CLASS}
     # transformers would register a class that has a layer's type, in the place of its own.
     return type(kind.__name__, (kind,), {**methods, "_layer_type": None})
-
-
-_OF_ANY_CLASS = ("__dict__", "__weakref__")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from torch import Tensor
+from transformers import cache_utils as stock
 
 from .contents import contents_of, length_of, window_of
 from .tree import mix_in, node_at, put, rebuilt
@@ -16,7 +17,8 @@ class _ForgetfulLayer:
     """It keeps only the shapes of its tensors, or a step would leave every token there twice."""
 
     def update(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
-        results = type(self).__bases__[0].update(self, *args, **kwargs)
+        own_class: type[stock.DynamicLayer] = type(self).__bases__[0]
+        results = own_class.update(self, *args, **kwargs)
         for name in ("keys", "values"):
             tensor = vars(self)[name]
             vars(self)[name] = tensor.new_full((), math.nan).expand_as(tensor)
