@@ -167,9 +167,10 @@ def on_twin(
     named = names_in_methods(call.kind.__mro__, call.forward)
     twin._buffers = unreadable = _Unreadable()
     for name, value in call.attributes:
-        is_other_tensor = isinstance(value, TensorSpec) and name not in tensors
-        if value is not UNKNOWN and not is_other_tensor:
-            vars(twin)[name] = made(value)
+        if isinstance(value, TensorSpec) and name in tensors and not hasattr(call.kind, name):
+            vars(twin)["_parameters"][name] = make(value)
+        elif value is not UNKNOWN and not isinstance(value, TensorSpec):
+            vars(twin)[name] = value
         elif hasattr(call.kind, name) and name in named:
             raise LookupError(f"a trial would read the class's {name}, and not the module's")
         else:

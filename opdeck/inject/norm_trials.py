@@ -12,7 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close
 from opdeck._utils.torch_internals import without_autocast
 from opdeck.graphs.guards.guard import Guard
@@ -64,7 +63,9 @@ def is_norm(module: nn.Module) -> bool:
     if is_ours or module._modules or kind.__module__.startswith("torch."):
         return False
     with torch.no_grad(), without_autocast():
-        return _has_plan(describe("norm", shallow_copy(module), (), {}, _ELSEWHERE))
+        bare = describe("norm", module, (), {}, _ELSEWHERE)
+        evaluating = {**dict(bare.attributes), "training": False}
+        return _has_plan(bare._replace(attributes=tuple(evaluating.items())))
 
 
 def _has_plan(bare: Call) -> bool:
@@ -126,7 +127,7 @@ def _plan_for(call: Call) -> _Plan | None:
             found.append(_choose(call, recording))
             return True
 
-        verdict = Verdict(experiment)
+        verdict = Verdict(experiment, admits_formulas=True)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         known = _plans[call] = found[0] if verdict.passed else None, verdict.guard

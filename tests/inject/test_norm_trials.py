@@ -143,7 +143,8 @@ class EpsilonOutsideTheRoot(Outside):
 
 class Clamps(Outside):
     def forward(self, x):
-        return Outside.forward(self, x).clamp(-65504, 65504)
+        normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.tiny)
+        return (self.gain * normed + self.shift).clamp(-65504, 65504)
 
 
 class OverTokens(Outside):
@@ -157,7 +158,7 @@ class Counts(Outside):
         return self.gain * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.tiny)
 
 
-@pytest.mark.parametrize("kind", [Inherits])
+@pytest.mark.parametrize("kind", [Outside, Inherits])
 def test_a_class_from_outside_runs_on_the_kernel(kind):
     (stock, ours), x = pair(kind), torch.randn(3, WIDTH) + 2
     actual, ran = run(ours, x)
@@ -169,3 +170,17 @@ def test_a_class_from_outside_runs_on_the_kernel(kind):
 def test_a_look_alike_is_left_alone(kind):
     _, ours = pair(kind)
     assert not isinstance(ours, OnKernels) and ours.calls == 0
+
+
+def test_a_formula_that_is_patched_in_later_is_obeyed(monkeypatch):
+    (stock, ours), x = pair(Outside), torch.randn(3, WIDTH)
+    assert run(ours, x)[1] == {"norm"}
+    monkeypatch.setattr(Outside, "forward", OverTokens.forward)
+    actual, ran = run(ours, x)
+    assert not ran and torch.equal(actual, stock(x))
+
+
+def test_the_compiler_sees_the_modules_own_code():
+    (stock, ours), x = pair(Outside), torch.randn(3, WIDTH)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(ours, fullgraph=True, backend="eager")(x), stock(x))

@@ -7,6 +7,7 @@ from torch import nn
 from opdeck._utils.methods import is_class_forward
 from opdeck._utils.text_table import format_table
 from opdeck.inject.norms import SwappedRMSNorm
+from opdeck.inject.on_kernels import OnKernels
 from opdeck.op_builder.selection.dispatch import routed_kernel
 
 from .hooks import AS_FAST, HOOKS, NO_FASTER, ROTARY
@@ -21,7 +22,7 @@ def kernel_report(model: nn.Module) -> str:
     rows: Counter[tuple[str, str, str]] = Counter()
     for module, owner in hooked_modules(model):
         name = str(module.kernel_layer_name)
-        rows[name, type(owner).__name__, _what_ran(name, module)] += 1
+        rows[name, type(owner).__name__, _what_ran(name, module, owner)] += 1
     for module in model.modules():
         if isinstance(module, SwappedRMSNorm) and hasattr(module.stock_class, "kernel_layer_name"):
             rows["RMSNorm", module.stock_class.__name__, "inject_model's norm"] += 1
@@ -31,12 +32,14 @@ def kernel_report(model: nn.Module) -> str:
     return format_table(("hook", "module", "count", "ran"), cells)
 
 
-def _what_ran(name: str, module: nn.Module) -> str:
+def _what_ran(name: str, module: nn.Module, owner: nn.Module) -> str:
     if has_foreign_forward(module):
         return "a forward that was set on the module"
     if not is_our_forward(method := instance_forward(module)):
         if method is not None and not is_class_forward(method, module):
             return f"the kernel {vars(module)['_kernel_repo']}"
+        if isinstance(owner, OnKernels) and name != ROTARY:
+            return "inject_model's kernel, where one takes the call"
         return f"its own code: {_why_not_kernelized(name)}"
     call = last_calls.get(module)
     if call is None:

@@ -43,7 +43,8 @@ SUBSTITUTES = _discover()  # by the name that modeling files give the function
 def methods_on_kernels(kind: type[nn.Module]) -> dict[str, Function]:
     """A replacement for each of the class's methods that leads to a function which we serve."""
     methods = {}
-    for name in {name for base in kind.__mro__[: -len(nn.Module.__mro__)] for name in vars(base)}:
+    bases = set(kind.__mro__) - set(nn.Module.__mro__)
+    for name in {name for base in bases for name in vars(base)}:
         member = inspect.getattr_static(kind, name)
         if isinstance(member, FunctionType) and not name.startswith("__"):
             namespace = getattr(inspect.unwrap(member), "__globals__", {})

@@ -11,8 +11,9 @@ from models import IDS, error
 from support import native_only, operators
 from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
-from opdeck import inject_model
+from opdeck import inject_model, kernelize
 from opdeck.inject import execution_path
+from opdeck.integrations.transformers import kernel_report
 
 uses_native_kernels = native_only("causal_conv", "delta_rule", "norm")
 
@@ -140,3 +141,15 @@ def test_copies_and_pickles_keep_the_ops():
     _, model = pair()
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert is_served(twin) and torch.equal(decode(twin), decode(model))
+
+
+@pytest.mark.parametrize("is_kernelized_first", [False, True])
+def test_kernelize_serves_training_and_leaves_inference_its_ops(is_kernelized_first):
+    pytest.importorskip("kernels")
+    stock, model = pair()
+    model = (
+        inject_model(kernelize(copy.deepcopy(stock))) if is_kernelized_first else kernelize(model)
+    )
+    assert is_served(model) and error(decode(model), decode(stock)) < 1e-5
+    assert "inject_model's kernel" in kernel_report(model)
+    assert "norm_forward" in operators(lambda: model.train()(IDS))
