@@ -65,7 +65,7 @@ def attend_on_kernel(
         bias = mask if bias is None else mask + bias
         mask = None
     attention = partial(tiled_attention, scale=scale, causal=causal, softcap=cap, sinks=sinks)
-    if length == 1 and len(key) > 1 and key.stride(0) == value.stride(0) == 0:
+    if length == 1 and len(key) > 1 and key.stride(0) == value.stride(0) == 0 and sinks is None:
         # Beams that share their keys pass for a run of queries, so the keys are read once.
         mask, bias = (None if t is None else t.transpose(0, 2) for t in (mask, bias))
         return attention(query.transpose(0, 2), key[:1], value[:1], mask, bias).transpose(0, 1)
@@ -97,9 +97,8 @@ def _one_token(
 
 def _are_sinks(sinks: Tensor, query: Tensor) -> bool:
     is_plain = type(sinks) in (Tensor, nn.Parameter) and sinks.device == query.device
-    return (
-        is_plain and sinks.shape == query.shape[1:2] and sinks.dtype in (query.dtype, torch.float)
-    )
+    fits = sinks.shape in (query.shape[1:2], query.shape[:3])
+    return is_plain and fits and sinks.dtype in (query.dtype, torch.float32)
 
 
 def _covers(tensor: object, tokens: int, dtypes: tuple[torch.dtype, ...]) -> bool:

@@ -47,7 +47,9 @@ def attention(query, key, value, mask, bias, scale, causal, window, softcap, sin
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
         weights = (scores := scores + bias[b, h, t, seen]).softmax(0)
         if sinks is not None:
-            weights *= torch.sigmoid(scores.logsumexp(0) - sinks[h])
+            weights *= torch.sigmoid(
+                scores.logsumexp(0) - sinks[(b, h, t) if sinks.dim() == 3 else h]
+            )
         y[b, t, h] = weights @ value[b, group, seen].double()
     return y.flatten(2)
 

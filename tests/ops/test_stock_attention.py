@@ -20,6 +20,7 @@ KERNEL = Kernel("torch", {**FOR_PROMPTS, "decode_attention": stock.decode_attent
 def last_query(sample):
     query, key, value, mask, bias, *options = sample.args
     query, mask, bias = (t if t is None else t[:, :, -1:] for t in (query, mask, bias))
+    options = [x[:, :, -1:] if torch.is_tensor(x) and x.dim() == 3 else x for x in options]
     return replace(sample, args=(query, key, value, mask, bias, *options))
 
 

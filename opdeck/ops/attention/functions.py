@@ -44,7 +44,7 @@ def tiled_attention(
     The bool `mask` and the added `bias` are `[batch or 1, heads or 1, length or 1, tokens]`. The
     queries are the last tokens: `causal` hides each one's later keys, and `window` all earlier
     ones but so many, its own included. A query that sees no key gives zero. `sinks` are one more
-    score for each head, whose weight goes to no value.
+    score, whose weight goes to no value: `[heads]`, or `[batch, heads, length]`.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
     args = (query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)

@@ -31,9 +31,11 @@ def _value_size(key: Tensor, value: Tensor) -> int:
 
 
 def _check_sinks(query: Tensor, sinks: Tensor | None) -> None:
-    if sinks is not None and sinks.dtype is not torch.float32:
+    if sinks is None:
+        return
+    if sinks.dtype is not torch.float32:
         check_dtype(sinks, query.dtype, "sinks")
-    check_shape(sinks, query.shape[1:2], "sinks")
+    check_shape(sinks, query.shape[:3] if sinks.dim() == 3 else query.shape[1:2], "sinks")
 
 
 def _many_tokens(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Output:

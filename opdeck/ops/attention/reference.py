@@ -41,7 +41,8 @@ def attention(
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     if sinks is None:
         return scores.softmax(-1)
-    column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+    by_query = sinks if sinks.dim() == 3 else sinks[:, None]
+    column = by_query.to(scores.dtype)[..., None].expand(*scores.shape[:3], 1)
     return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 

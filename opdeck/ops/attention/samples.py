@@ -91,19 +91,17 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
         query = normal(generator, batch, heads, length, size, dtype=dtype)
         key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
         value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
-        sinks = 2 + normal(generator, heads, dtype=dtype)
-        sinks[0] = 100  # it overflows exp unless it counts towards the greatest score
+        sinks = 2 + normal(generator, batch, heads, length, dtype=dtype)
+        sinks[0, 0] = 100  # it overflows exp unless it counts towards the greatest score
+        last, by_head = sinks[:, :, -1:], sinks[0, :, 0].float()
         bias = normal(generator, batch, 1, length, tokens, dtype=dtype)
         bias[..., :33] = bias[1:2, ..., -17:] = torch.finfo(dtype).min
         mask = normal(generator, batch, 1, length, tokens, dtype=dtype) > -0.5
         token, added, seen = (query[:, :, -1:], key, value), bias[:, :, -1:], mask[:, :, -1:]
         options, adjustments = {
-            torch.float32: ((mask, bias, 0.3, False, 0, 4.0, sinks), (added, 0.3, 4.0, sinks)),
+            torch.float32: ((mask, bias, 0.3, False, 0, 4.0, sinks), (added, 0.3, 4.0, last)),
             torch.bfloat16: ((None, bias, 0.2, True, 9, 3.0, sinks), (None, 0.2, 3.0, None)),
-            torch.float16: (
-                (mask, None, 0.3, True, 0, 0.0, sinks.float()),
-                (seen, 0.3, 0.0, sinks.float()),
-            ),
+            torch.float16: ((mask, None, 0.3, True, 0, 0.0, by_head), (seen, 0.3, 0.0, by_head)),
         }[dtype]
         label = f"{list(value.shape)} {dtype}"
         for sample in (
@@ -113,7 +111,7 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
             yield sample if is_wide else strided(sample)
         if not quick:
             yield Sample("decode_attention", (*token, seen, 0.3), label)
-            yield Sample("adjusted_decode_attention", (*token, added, 0.3, 0.0, sinks), label)
+            yield Sample("adjusted_decode_attention", (*token, added, 0.3, 0.0, last), label)
 
 
 def _values(

@@ -48,7 +48,8 @@ def attention(
             seen = near[None, None] if seen is None else seen & near
         args = (query[:, :, rows], key, value, seen, added, scale)
         if softcap or sinks is not None:  # which torch's attention lacks
-            return reference.attention(*args, False, 0, softcap, sinks)
+            own_sinks = sinks if sinks is None or sinks.dim() == 1 else sinks[:, :, rows]
+            return reference.attention(*args, False, 0, softcap, own_sinks)
         return _one_token(*args) if length == 1 else _side_by_side(_limited(*args))
 
     step = max(_MOST_SCORES // (batch * heads * tokens), 1)

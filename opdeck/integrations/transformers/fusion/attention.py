@@ -148,7 +148,8 @@ def _attention_function(
     if not is_eager:
         return output, None
     is_prompt = query.shape[2] == key.shape[2] > 1
-    if is_prompt and attention_mask is not None and options.get("s_aux") is None:
+    has_sinks = options.get("s_aux") is not None or options.get("sinks") is not None
+    if is_prompt and attention_mask is not None and not has_sinks:
         output = _with_padding_as_eager(output, value, attention_mask)
     return output, _LazyWeights.of(stock_call, output)
 
@@ -183,6 +184,10 @@ def _on_kernel(
             or getattr(module, "sinks", sinks) is not sinks
         ):
             return None
+        if (by_query := options.get("sinks")) is not None:
+            if sinks is not None or getattr(by_query, "shape", None) != (*query.shape[:3], 1):
+                return None
+            sinks = by_query[..., 0]
     else:
         cap, sinks, asked = None, None, options.get("is_causal")
         causal = bool(getattr(module, "is_causal", True) if asked is None else asked)

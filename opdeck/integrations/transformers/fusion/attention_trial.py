@@ -89,7 +89,7 @@ def _agrees(call: Call, recording: Recording) -> bool:
             mask[..., 1] = -torch.inf
         known = {"dropout": 0.0, "scaling": 0.5, "position_bias": random(1, heads, length, _TOKENS)}
         if call.is_eager:  # the other kind ignores these, or refuses them
-            known |= {"softcap": 2.0, "s_aux": random(heads)}
+            known |= {"softcap": 2.0, "s_aux": random(heads), "sinks": random(1, heads, length, 1)}
         options = {n: known.get(n, _Unread()) if v is ... else v for n, v in call.options}
         ours: dict[str, Any] = {name: options.get(name) for name in known}
         with recording():
@@ -98,11 +98,12 @@ def _agrees(call: Call, recording: Recording) -> bool:
         added = torch.zeros_like(query[..., :_TOKENS])
         for tensor in (mask, ours["position_bias"]):
             added += 0 if tensor is None else tensor
+        sinks = ours.get("s_aux") if ours.get("sinks") is None else ours["sinks"][..., 0]
         is_causal = not (call.is_eager or is_masked or options.get("is_causal") is False)
         expected = reference.attention(
             *(query, key, value, None, added),
             *(ours["scaling"] or _KEY_SIZE**-0.5, is_causal, 0),
-            *(ours.get("softcap") or 0.0, ours.get("s_aux")),
+            *(ours.get("softcap") or 0.0, sinks),
         )
         torch.testing.assert_close(actual, expected.unflatten(2, (heads, -1)), rtol=1e-4, atol=1e-4)
     return True

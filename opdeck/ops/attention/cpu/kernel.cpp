@@ -56,13 +56,15 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
   const Strided q(query), k(key), v(value), masks(mask), biases(bias);
   OptionalTensor sinks = options.sinks;
   if (sinks) sinks = contiguous(*sinks);
+  const bool is_sink_by_query = sinks && sinks->dim() == 3;
   const bool has_wide_sinks = sinks && sinks->scalar_type() == Dtype::Float;
 
   with_float_type(query.scalar_type(), [&]<class T>(T) {
-    const auto sink_of = [has_wide_sinks, each = data<char>(sinks)](int64_t head) {
+    const auto sink_of = [=, each = data<char>(sinks)](int64_t b, int64_t h, int64_t t) {
       if (!each) return kNoSink;
-      return has_wide_sinks ? reinterpret_cast<const float*>(each)[head]
-                            : float(load(reinterpret_cast<const T*>(each) + head, 1)[0]);
+      const int64_t at = is_sink_by_query ? (b * heads + h) * length + t : h;
+      return has_wide_sinks ? reinterpret_cast<const float*>(each)[at]
+                            : float(load(reinterpret_cast<const T*>(each) + at, 1)[0]);
     };
     const auto attend_to = [=, causal = options.causal, window = options.window,
                             outputs = mutable_data<T>(output), queries = q.rows<T>(),
@@ -79,7 +81,7 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                          causal ? after : sizes.tokens};
         panel_queries[r] = {queries(b, h, t), mask(b, h, t), bias(b, h, t),
                             outputs + ((b * length + t) * heads + h) * sizes.value,
-                            counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(h)};
+                            counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
       }
       const Memory<T> seen{keys(b, kv_head, 0), values(b, kv_head, 0), key_stride, value_stride};
       if (count > 0) attend(panel_queries, count, seen, sizes, scratch);
@@ -134,7 +136,8 @@ Tensor checked_run(const Tensor& query, const Tensor& key, const Tensor& value,
   if (const OptionalTensor& sinks = options.sinks) {
     const bool is_wide = sinks->scalar_type() == Dtype::Float;
     check_dtype(*sinks, is_wide ? Dtype::Float : query.scalar_type(), "sinks");
-    check_shape(*sinks, {query.size(1)}, "sinks");
+    const std::vector<int64_t> by_head{query.size(1)};
+    check_shape(*sinks, sinks->dim() == 3 ? leading(query.sizes()) : Shape(by_head), "sinks");
   }
   return run(query, key, value, mask, bias, options);
 }

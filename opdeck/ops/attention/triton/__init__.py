@@ -190,7 +190,8 @@ def _attend(
     launch(
         *(programs.attend, device, tiles * splits),
         *(query.contiguous(), key, value, key.stride()[:3], value.stride()[:3]),
-        *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens, contiguous(sinks)),
+        *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens),
+        *(contiguous(sinks), 0 if sinks is None else sinks.numel()),
         *(y, *parts, kv_heads, sharers, tokens, size, value_size, splits),
         *(float(scale), float(softcap) or None),
         *(tile.heads, tile.tokens, _block_for(size), block, tile.tensor_cores),

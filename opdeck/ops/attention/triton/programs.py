@@ -112,7 +112,7 @@ def _finish(y, total, sums, mask):
     store(y, sums / tl.where(total == 0, 1.0, total), mask)
 
 
-@triton.jit(do_not_specialize=["mask_stride", "tokens", "splits"])
+@triton.jit(do_not_specialize=["mask_stride", "sink_count", "tokens", "splits"])
 def attend(
     query,
     key,
@@ -122,6 +122,7 @@ def attend(
     mask,
     mask_stride,
     sinks,
+    sink_count,
     y,
     partials,
     statistics,
@@ -163,7 +164,7 @@ def attend(
             queries, source, start, tokens, step, scale, cap, TOKENS, WIDTH
         )
     if sinks is not None:  # one more score, which the first of the splits takes
-        sink = load(sinks + kv_head * sharers + sharer, sharer < sharers)
+        sink = load(sinks + row % sink_count, sharer < sharers)
         sink = tl.where(split == 0, sink, -float("inf"))
         better = tl.maximum(best, sink)
         fading = tl.exp(best - better)

@@ -105,8 +105,9 @@ def test_eager_attention_still_gives_its_weights(tiny):
     ("function", "options", "agrees"),
     [
         (capped, {"softcap": 9.0, "position_ids": IDS}, True),
-        (llama.eager_attention_forward, {"softcap": 9.0}, False),  # it ignores both of these
+        (llama.eager_attention_forward, {"softcap": 9.0}, False),  # it ignores each of these
         (llama.eager_attention_forward, {"s_aux": torch.ones(4)}, False),
+        (llama.eager_attention_forward, {"sinks": torch.ones(1, 4, 1, 1)}, False),
     ],
 )
 def test_a_function_is_tried_with_the_options_of_its_call(function, options, agrees):
