@@ -2,11 +2,13 @@
 
 import importlib.util
 
+import pytest
 import torch
 from torch import nn
 
 from opdeck.graphs.guards import trace as tracing
 from opdeck.graphs.guards.guard import Guard
+from opdeck.graphs.guards.verdict import Verdict
 from opdeck.nn import QuantizedLinear
 
 
@@ -44,3 +46,48 @@ def test_a_patch_to_a_public_module_class_is_noticed(monkeypatch):
     guard = Guard(trace, layer, tensors=True)
     monkeypatch.setattr(QuantizedLinear, "forward", nn.Linear.forward)
     assert not guard.holds(layer)
+
+
+CALLS = []
+
+
+class Formulas(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps, self.log = nn.Parameter(torch.ones(2)), 1e-6, CALLS
+        self.register_buffer("count", torch.zeros(()))
+
+    def plain(self, x):
+        return self.scaled(x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps))
+
+    def scaled(self, x):
+        return nn.functional.relu(x) * self.weight
+
+    def branch(self, x):
+        return x if len(x) < 100 else -x
+
+    def global_list(self, x):
+        CALLS.append(x)
+
+    def own_list(self, x):
+        self.log.append(x)
+
+    def buffer(self, x):
+        torch.add(self.count, 1, out=self.count)
+
+    def draw(self, x):
+        return torch.randn_like(x)
+
+
+@pytest.mark.parametrize("name", ["plain", "branch", "global_list", "own_list", "buffer", "draw"])
+def test_an_experiment_runs_only_formulas(name):
+    module, state = Formulas(), torch.get_rng_state()
+
+    def experiment(recording):
+        with recording():
+            getattr(module, name)(torch.ones(2))
+        return True
+
+    assert not Verdict(experiment).passed
+    assert Verdict(experiment, admits_formulas=True).passed == (name == "plain")
+    assert not CALLS and module.count == 0 and torch.equal(state, torch.get_rng_state())

@@ -19,6 +19,7 @@ from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
 from opdeck.ops.float_quantizer.functions import FORMATS
 from opdeck.ops.linear import samples as linear_samples
+from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
 from opdeck.ops.replay.reference import Function
@@ -194,6 +195,15 @@ def rotary(draw, generator):
     ]
 
 
+def low_rank(draw, generator):
+    rows, width, dtype = (draw(st.integers(0, 19)),), draw(WIDTHS), draw(DTYPES)
+    shapes = draw(st.lists(st.tuples(st.integers(1, 70), WIDTHS), min_size=1, max_size=2))
+    return [
+        low_rank_samples.product(generator, rows, shapes[0][0], width, dtype),
+        low_rank_samples.sums(generator, rows, width, shapes, dtype, draw(DTYPES)),
+    ]
+
+
 def causal_conv(draw, generator):
     shape, taps = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS)), draw(st.integers(1, 6))
     sizes = (shape, taps, taps + draw(st.integers(-1, 2)))
@@ -220,6 +230,7 @@ MAKERS = {
         attention,
         embedding,
         linear,
+        low_rank,
         norm,
         quantizer,
         replay,

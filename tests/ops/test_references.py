@@ -108,6 +108,19 @@ def split_rotary(qkv, cos, sin, heads, kv_heads):
     return *apply_rotary_pos_emb(q, k, cos.double(), sin.double()), v
 
 
+def thin_linear(x, weight):
+    return (x.double()[..., None, :] * weight.double()).sum(-1)
+
+
+def add_low_rank(ys, x, downs, ups, scales):
+    """As peft's layer has it, where each call gives the dtype of the adapter."""
+    sums = []
+    for y, down, up, scale in zip(ys, downs, ups, scales, strict=True):
+        hidden = thin_linear(x, down).to(x.dtype)
+        sums.append((y + thin_linear(hidden, up).to(x.dtype) * scale).to(y.dtype))
+    return torch.cat(sums, -1)
+
+
 def causal_conv_(x, weight, bias, silu, state):
     inputs, tokens = torch.cat([state, x.mT], 2), x.shape[1]
     state[...] = inputs[..., tokens:]

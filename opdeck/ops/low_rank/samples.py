@@ -12,30 +12,33 @@ _SCALES = (1.0, 1e-3, 30.0)
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    def product(rows: Sequence[int], height: int, width: int, dtype: torch.dtype) -> Sample:
-        x = scaled_rows(generator, *rows, width, dtype=dtype, scales=_SCALES)
-        weight = normal(generator, height, width, dtype=dtype)
-        return Sample("thin_linear", (x, weight), f"{list(rows)} by {height} x {width} {dtype}")
-
     for dtype in FLOAT_TYPES:
         # Long rows and short ones have a loop each.
-        calls = [product((3,), 7, 595, dtype), product((2, 5), 83, 19, dtype)]
-        calls.append(_sums(generator, (9,), 83, [(3, 83), (19, 5)], dtype, dtype))
+        calls = [product(generator, (3,), 7, 595, dtype), product(generator, (2, 5), 83, 19, dtype)]
+        calls.append(sums(generator, (9,), 83, [(3, 83), (19, 5)], dtype, dtype))
         yield from map(strided, calls) if dtype is torch.float16 else calls
-    yield _sums(generator, (1, 1), 64, [(8, 64)], torch.float32, torch.bfloat16)
+    yield sums(generator, (1, 1), 64, [(8, 64)], torch.float32, torch.bfloat16)
     if quick:
         return
     for shape in (((), 4, 8), ((0,), 4, 8), ((2,), 0, 8), ((2,), 4, 0), ((19,), 130, 70)):
-        yield product(*shape, torch.float32)
-    yield _sums(generator, (2, 0), 8, [(2, 8)], torch.float32, torch.float32)
-    yield _sums(generator, (33,), 130, [(70, 300), (0, 4)], torch.bfloat16, torch.float32)
+        yield product(generator, *shape, torch.float32)
+    yield sums(generator, (2, 0), 8, [(2, 8)], torch.float32, torch.float32)
+    yield sums(generator, (33,), 130, [(70, 300), (0, 4)], torch.bfloat16, torch.float32)
     for label, x in layouts(generator, 40, torch.float32):
         down, up = normal(generator, 2, 4, 40, dtype=x.dtype)
         yield Sample("thin_linear", (x, down), label)
         yield Sample("add_low_rank", ([x], x, [down], [up.T], [0.3]), label)
 
 
-def _sums(
+def product(
+    generator: torch.Generator, rows: Sequence[int], height: int, width: int, dtype: torch.dtype
+) -> Sample:
+    x = scaled_rows(generator, *rows, width, dtype=dtype, scales=_SCALES)
+    weight = normal(generator, height, width, dtype=dtype)
+    return Sample("thin_linear", (x, weight), f"{list(rows)} by {height} x {width} {dtype}")
+
+
+def sums(
     generator: torch.Generator,
     rows: Sequence[int],
     width: int,

@@ -1,5 +1,6 @@
 """Subclasses, patches and remote code get graphs, if they do nothing but compute."""
 
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -17,6 +18,7 @@ import torch.nn.functional as F
 from decoding import GRAPH, assert_as_stock_loop, assert_identical, counting_captures, generate
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, dynamic_module_utils
+from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama import modeling_llama
 
 from opdeck import inject_model
@@ -41,6 +43,11 @@ def with_activation(model, function, **attributes):
     return module
 
 
+@dataclasses.dataclass
+class CappedOutput(CausalLMOutputWithPast):
+    cap: float | None = None
+
+
 class Capped(LlamaForCausalLM):
     cap = 3.0
 
@@ -50,7 +57,7 @@ class Capped(LlamaForCausalLM):
         if self.cap < 0:
             logger.warning("a line that does not run does not count")
         outputs.logits = self.cap * torch.tanh(outputs.logits / self.cap)
-        return outputs
+        return CappedOutput(**outputs, cap=self.cap)
 
 
 def test_a_subclass(tiny, monkeypatch):
@@ -72,7 +79,9 @@ def test_remote_code(tiny, tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     assert type(model).__module__.startswith("transformers_modules.")
     inject_model(model, quantize="int8")
-    assert_as_stock_loop(model)
+    actual = assert_as_stock_loop(model)
+    # Any norm or attention left on torch's kernels would give other bits.
+    assert_identical(actual, generate(inject_model(stock, quantize="int8")))
 
 
 def helper(x, scale=2.0):
