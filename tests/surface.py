@@ -24,6 +24,7 @@ PUBLIC_MODULES = [
     ),
     "opdeck.inject",
     "opdeck.integrations.deepspeed",
+    "opdeck.integrations.peft",
     "opdeck.integrations.transformers",
     "opdeck.io",
     "opdeck.nn",

@@ -3,18 +3,18 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from opdeck.accelerator.selection import accelerator_for
 
 from .capture import device_obstacle
-from .guards.guard import Guard
-from .guards.reach import places_of
+from .guards.guard import Attribute, Guard
+from .guards.reach import places_of, storage_of
 from .guards.trace import Trace
 
 _MOST_IDLE = 32
@@ -54,6 +54,7 @@ class GraphCache(Generic[_Graph]):
         self._failures: dict[Hashable, _Failure] = {}
         self._guard: Guard | None = None
         self._settings = _torch_settings()
+        self._unread: set[Attribute] | None = None
         self._places: set[int] = set()  # of the model's tensors
         self._budget = _LEAST_BUDGET
         self._left_to_others = (0, 0)  # the graphs and bytes that earlier states hold
@@ -61,14 +62,26 @@ class GraphCache(Generic[_Graph]):
         self._lock = threading.RLock()  # a finalizer may give a graph back
 
     def holds(self, model: nn.Module) -> bool:
-        return self._settings == _torch_settings() and self.difference(model) is None
+        is_set_alike = self._settings == _torch_settings()
+        return is_set_alike and self.difference(model, self._unread or ()) is None
 
-    def difference(self, model: nn.Module) -> str | None:
+    def note_read(self, model: nn.Module, tensors: Iterable[Tensor]) -> None:
+        """Takes every tensor that the operators of a pass were given, once its trace is added.
+
+        A tensor that no pass reads may be replaced between them, as by each prompt.
+        """
+        assert self._guard is not None
+        read, attributes = set(map(storage_of, tensors)), self._guard.tensor_attributes(model)
+        unread = {name for name, tensor in attributes.items() if storage_of(tensor) not in read}
+        with self._lock:
+            self._unread = unread if self._unread is None else self._unread & unread
+
+    def difference(self, model: nn.Module, unread: Collection[Attribute] = ()) -> str | None:
         """The name of something guarded that has changed."""
         if (guard := self._guard) is None or guard.holds(model):
             return None
         with self._lock:
-            if (difference := self._guard.difference(model)) is None:
+            if (difference := self._guard.difference(model, unread)) is None:
                 self._guard = Guard(self._guard.trace, model, tensors=True)
         return difference
 

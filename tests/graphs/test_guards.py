@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from opdeck.graphs.cache import GraphCache
 from opdeck.graphs.guards import trace as tracing
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.verdict import Verdict
@@ -46,6 +47,20 @@ def test_a_patch_to_a_public_module_class_is_noticed(monkeypatch):
     guard = Guard(trace, layer, tensors=True)
     monkeypatch.setattr(QuantizedLinear, "forward", nn.Linear.forward)
     assert not guard.holds(layer)
+
+
+def test_only_a_tensor_that_no_operator_reads_may_be_replaced():
+    layer, trace = traced_layer()
+    layer.read, layer.unread = torch.ones(2), torch.ones(2)
+    cache = GraphCache(lambda model: None)
+    cache.add_trace(layer, "key", trace)
+    cache.note_read(layer, [layer.read[1:]])
+    layer.unread = torch.zeros(2)
+    assert cache.difference(layer) == "QuantizedLinear.unread" and cache.holds(layer)
+    kept, layer.unread = layer.unread, torch.zeros(3)
+    assert not cache.holds(layer)
+    layer.read, layer.unread = torch.ones(2), kept
+    assert not cache.holds(layer)
 
 
 CALLS = []

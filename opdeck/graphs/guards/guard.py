@@ -18,6 +18,8 @@ from opdeck._utils.methods import Method
 from .reach import Reach, Watched
 from .trace import Trace
 
+Attribute = tuple[int, str]  # the id of its owner, and its name
+
 _MISSING = object()
 _MOST_COPIED = 1024  # values; enough for a counter, or for rotary frequencies
 
@@ -58,11 +60,20 @@ class Guard:
         except (KeyError, ValueError):  # a name was deleted
             return False
 
-    def difference(self, root: nn.Module) -> str | None:
+    def tensor_attributes(self, root: nn.Module) -> dict[Attribute, Tensor]:
+        """The plain tensors that its objects hold, other than as parameters and buffers."""
+        return {
+            (id(owner), name): value
+            for owner in (root, *self._reach.objects)
+            for name, value in vars(owner).items()
+            if type(value) is Tensor
+        }
+
+    def difference(self, root: nn.Module, unread: Collection[Attribute] = ()) -> str | None:
         """The name of something that has changed.
 
         It is slower than `holds`, and takes an equal value for the old one. A new guard must then
-        watch that value.
+        watch that value. In an `unread` attribute, any tensor of the same kind is equal.
         """
         reach, before = self._reach, iter(self._values)
         for namespace, key in zip(reach.namespaces, reach.keys, strict=True):
@@ -75,13 +86,13 @@ class Guard:
             if (kind := next(before)) is not type(instance):
                 return f"the class of a {getattr(kind, '__name__', kind)}"
         for watched, length in zip(reach.collections, self._lengths, strict=True):
-            if name := _changed(watched, [next(before) for _ in range(length)]):
+            if name := _changed(watched, [next(before) for _ in range(length)], unread):
                 return name
         for watched in reach.empty:
-            if watched.items and (name := _changed(watched, [])):
+            if watched.items and (name := _changed(watched, [], unread)):
                 return name
         attributes = dict(zip(vars(root), _attributes_of(root), strict=True))
-        if name := _changed(Watched(attributes, "", type(root)), self._root_attributes):
+        if name := _changed(Watched(attributes, "", root), self._root_attributes, unread):
             return name
         if self._root[0] is not type(root):
             return "the model's class"
@@ -158,21 +169,29 @@ def _attribute(owner: object, name: str) -> object:
         return _MISSING
 
 
-def _changed(watched: Watched, before: list[object]) -> str | None:
+def _changed(watched: Watched, before: list[object], unread: Collection[Attribute]) -> str | None:
     now = _items_of(watched)
     if len(now) == len(before) and all(map(is_, before, now)):
         return None
     if watched.owner is None:
-        is_equal = len(now) == len(before) and all(map(_are_equal, before, now))
-        return None if is_equal else watched.name
+        is_same = len(now) == len(before) and all(map(_are_equal, before, now))
+        return None if is_same else watched.name
+    kind = type(watched.owner)
     if len(now) < len(before):
-        return f"the attributes of a {watched.owner.__name__}"
+        return f"the attributes of a {kind.__name__}"
     for at, (name, value) in enumerate(zip(watched.items, now, strict=True)):
         # A new attribute changes nothing if it only repeats the class's.
-        old = before[at] if at < len(before) else getattr(watched.owner, str(name), _MISSING)
-        if not _are_equal(old, value):
-            return f"{watched.owner.__name__}.{name}"
+        old = before[at] if at < len(before) else getattr(kind, str(name), _MISSING)
+        is_equal = _are_equal(old, value)
+        if not (is_equal or ((id(watched.owner), name) in unread and _are_alike(old, value))):
+            return f"{kind.__name__}.{name}"
     return None
+
+
+def _are_alike(old: object, new: object) -> bool:
+    if type(old) is not Tensor or type(new) is not Tensor:
+        return False
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)
 
 
 def _are_equal(old: object, new: object) -> bool:

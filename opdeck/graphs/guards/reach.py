@@ -27,11 +27,11 @@ _MOST_EXPOSED_ITEMS = 10_000  # a guard looks at each whenever it is asked
 
 
 class Watched(NamedTuple):
-    """A collection with the name that led to it, or an object's `__dict__` with its class."""
+    """A collection with the name that led to it, or an object's `__dict__` with that object."""
 
     items: Collection[object]
     name: str
-    owner: type | None = None
+    owner: object = None
 
 
 class Reach:
@@ -163,7 +163,7 @@ class Reach:
     def _add_object(self, value: object) -> None:
         if self._is_new((id(value), "__dict__")):
             self.objects.append(value)
-            self._add_collection(Watched(vars(value), "", type(value)))
+            self._add_collection(Watched(vars(value), "", value))
             if self._outside:
                 self._add_class(type(value))
             self._follow_attributes(value)
@@ -319,6 +319,11 @@ def places_of(model: nn.Module) -> set[int]:
     parts = (part for tensor in tensors for _, _, part in parts_of(tensor))
     plain = (part for part in parts if type(part) in _PLAIN_TENSORS)
     return {part.data_ptr() if _has_address(part) else id(part) for part in plain}
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for all its views, on a device that has addresses."""
+    return tensor.untyped_storage().data_ptr() if _has_address(tensor) else id(tensor)
 
 
 def _has_address(tensor: Tensor) -> bool:

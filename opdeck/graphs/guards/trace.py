@@ -9,7 +9,7 @@ import enum
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -97,11 +97,13 @@ def is_library_function(function: object) -> bool:
     return isinstance(function, BuiltinFunctionType)
 
 
-def foreign_callee(function: FunctionType, owner: object, *, besides: str = "") -> str | None:
+def foreign_callee(
+    function: FunctionType, owner: object, *, besides: Collection[str] = ()
+) -> str | None:
     """The foreign code that a method of `owner` is, or names. It is for one that is never run."""
     if not is_library_function(function):
         return getattr(function, "__name__", "method")
-    names = set(function.__code__.co_names) - {besides}
+    names = set(function.__code__.co_names).difference(besides)
     namespaces = [function.__globals__, vars(owner), *map(vars, type(owner).__mro__)]
     seen = set()
     for namespace in namespaces:
