@@ -68,9 +68,11 @@ test-backends: $(READY)
 test-mutants: $(READY)
 	$(PYTEST) tests/ops/mutation
 
-# Every causal architecture in transformers, split over two ranks.
+# Every causal architecture in transformers, or those in NAMES: decoded, and split over two ranks.
+SWEEP = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python
 sweep: $(READY)
-	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python tests/parallel/sweep.py
+	$(SWEEP) tests/integrations/transformers/generation/sweep.py $(NAMES)
+	$(SWEEP) tests/parallel/sweep.py $(NAMES)
 
 bench: $(READY)
 	$(BIN)/opdeck bench
