@@ -42,6 +42,6 @@ def assert_identical(actual, expected):
 
 def assert_as_stock_loop(model, *args, path=GRAPH, **options):
     actual = generate(model, *args, **options)
-    assert path in execution_path(model)
+    assert path in execution_path(model), execution_path(model)
     assert_identical(actual, generate(model, *args, stock_loop=True, **options))
     return actual

@@ -23,7 +23,10 @@ from .replay.program import native_library
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
 # What torch and a model's code raise for code or arguments that a graph cannot take.
-_FAILURES = (RuntimeError, MemoryError, TypeError, ValueError, LookupError, AttributeError)
+_FAILURES = (
+    *(RuntimeError, MemoryError, TypeError, ValueError, LookupError, AttributeError),
+    *(AssertionError, ArithmeticError),
+)
 
 _Results = TypeVar("_Results")
 
@@ -46,6 +49,13 @@ def require_same(replayed: object, expected: object, what: str) -> None:
     """A graph runs the same kernels on the same values, so even the last bit must agree."""
     ours, theirs = tensors_in(replayed), tensors_in(expected)
     if len(ours) != len(theirs) or not all(map(_are_same, ours, theirs)):
+        raise CaptureError(f"its capture failed: its results differ from {what}")
+
+
+def require_close(replayed: torch.Tensor, expected: torch.Tensor, what: str) -> None:
+    """For results of other kernels, which even half precision keeps much closer than this."""
+    ours, theirs = (tensor.float().nan_to_num(0, 0, 0) for tensor in (replayed, expected))
+    if ours.shape != theirs.shape or bool((ours - theirs).norm() > 0.1 * theirs.norm()):
         raise CaptureError(f"its capture failed: its results differ from {what}")
 
 
@@ -134,14 +144,18 @@ def _traced_anew(
     return replay, results
 
 
+def needs_host(operator: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+    """Whether Python gets a tensor's value from it, or a shape that depends on one."""
+    if operator is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype is torch.bool for index in args[1])
+    return not _HOST_READS.isdisjoint(operator.tags) and kwargs.get("output_size") is None
+
+
 class _Rehearsal(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        is_gather = func is torch.ops.aten.index.Tensor and not any(
-            index is not None and index.dtype is torch.bool for index in args[1]
-        )
-        if _HOST_READS.intersection(func.tags) and not is_gather:
+        if needs_host(func, args, kwargs or {}):
             raise RuntimeError(f"{func} needs a tensor's values on the host")
         results = func(*args, **(kwargs or {}))
         # A replay would read the host's memory again, long after it was freed.

@@ -1,14 +1,34 @@
 """Decoding steps as graphs, with the tensors that they read."""
 
 import abc
+import enum
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
-from typing import Generic, NamedTuple, Protocol, TypeVar, cast
+from typing import Generic, Protocol, TypeVar, cast
 
 from torch import Tensor, nn
 
-from opdeck.graphs.capture import as_captured, capture, lasting_tensors
+from opdeck.graphs.capture import (
+    CaptureError,
+    as_captured,
+    capture,
+    capture_errors,
+    lasting_tensors,
+)
+from opdeck.graphs.position.conditions import Condition
+from opdeck.graphs.position.watch import Watch
+
+_MOST_GRAPHS = 4  # for one number of tokens
+
+
+class RoomCost(enum.Enum):
+    """What room for more tokens costs."""
+
+    NONE = enum.auto()  # all its state has one size
+    MEMORY = enum.auto()
+    TIME = enum.auto()  # a step computes on the empty places too
 
 
 class Request(Protocol):
@@ -17,6 +37,7 @@ class Request(Protocol):
     key: Hashable  # equal for the requests that one decoder serves
     tokens: Tensor  # [batch, count]
     length: int  # of its cache, before the step
+    room: RoomCost
 
     def new_decoder(self, capacity: int) -> "Decoder": ...
 
@@ -30,55 +51,81 @@ class Request(Protocol):
 _Request = TypeVar("_Request", bound=Request)
 
 
-class _Graph(NamedTuple):
+@dataclass
+class _Graph:
     replay: Callable[[], None]
     logits: Tensor  # [batch, count, vocabulary]
+    conditions: list[Condition]
+    was_reused: bool = False
 
 
 class Decoder(abc.ABC, Generic[_Request]):
     """It has a cache with room for `capacity` tokens, and serves one request after another.
 
-    Each number of tokens in a step has a graph of its own on that cache.
+    Each number of tokens in a step has its own graphs on that cache: one, or one for each way that
+    the model's Python has gone with the position.
     """
 
     def __init__(self, request: _Request, capacity: int) -> None:
         self.key, self.capacity, self.length = request.key, capacity, 0
         self._device = request.tokens.device
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[int, list[_Graph]] = {}
 
-    def can_take(self, count: int) -> bool:
-        """Whether it has a graph for the step that it was fed."""
+    def has_graph(self, count: int) -> bool:
         return count in self._graphs
 
-    def step_eagerly(self, model: nn.Module, count: int) -> Tensor:
+    def step_eagerly(self, model: nn.Module, count: int, watch: Watch) -> Tensor:
         """The logits from the code that `capture` records. The step is then undone."""
         self._make_room(count)
-        with lasting_tensors():
-            undo = self._snapshot(count)
-            logits = as_captured(partial(self._forward, model, count), self._device)
-            undo()
+        try:
+            with capture_errors(), lasting_tensors():
+                undo = self._snapshot(count)
+                logits = as_captured(partial(self._watched, watch, model, count), self._device)
+                undo()
+        except CaptureError:
+            if watch.objection is None:  # which is likely the cause, and says more
+                raise
+        if watch.objection is not None:
+            raise CaptureError(watch.objection)
         return logits
 
-    def capture(self, model: nn.Module, count: int) -> Tensor:
+    def capture(self, model: nn.Module, count: int, conditions: list[Condition]) -> Tensor:
         """The logits from a new graph. `length` does not count that step yet."""
         # The model owns this, and a lazy device keeps the function.
-        weak_model = cast(nn.Module, weakref.proxy(model))
-        step = partial(type(self)._forward, weakref.proxy(self), weak_model, count)
+        weak_model, decoder = cast(nn.Module, weakref.proxy(model)), weakref.proxy(self)
+
+        def step() -> Tensor:
+            if conditions:  # the code must be given the same answers
+                return decoder._watched(decoder.new_watch(count), weak_model, count)
+            return decoder._forward(weak_model, count)
+
         with lasting_tensors():
             undo = self._snapshot(count)
-            graph = self._graphs[count] = _Graph(*capture(step, self._device))
+            graph = _Graph(*capture(step, self._device), conditions)
             undo()  # a device's rehearsal has taken the step
+        graphs = self._graphs.setdefault(count, [])
+        graphs[:] = [graph, *graphs[: _MOST_GRAPHS - 1]]
         graph.replay()
         return graph.logits
 
+    def captures_in_vain(self, count: int) -> bool:
+        """Whether its last graphs each served only the step that they were captured from."""
+        return [graph.was_reused for graph in self._graphs.get(count, [])[:2]] == [False, False]
+
     def step(self, count: int) -> Tensor | None:
-        """The logits for what it was fed, until the next step. None if it has no such graph."""
-        if (graph := self._graphs.get(count)) is None:
-            return None
+        """The logits for what it was fed, until the next step. None if no graph is for that."""
         self._make_room(count)
-        graph.replay()
-        self.length += count
-        return graph.logits
+        for graph in self._graphs.get(count, ()):
+            if all(map(Condition.holds, graph.conditions)):
+                graph.replay()
+                graph.was_reused = True
+                self.length += count
+                return graph.logits
+        return None
+
+    def _watched(self, watch: Watch, model: nn.Module, count: int) -> Tensor:
+        with watch.watching():
+            return self._forward(model, count)
 
     @property
     @abc.abstractmethod
@@ -112,6 +159,10 @@ class Decoder(abc.ABC, Generic[_Request]):
     @abc.abstractmethod
     def checkpoint(self) -> Callable[[], None]:
         """The result takes the next step back, as far as `give_back` can tell."""
+
+    @abc.abstractmethod
+    def new_watch(self, count: int) -> Watch:
+        """One that knows which of its tensors have empty places."""
 
     @abc.abstractmethod
     def _make_room(self, count: int) -> None:

@@ -3,20 +3,28 @@
 import math
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
+from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.cache import GraphCache, Graphs
-from opdeck.graphs.capture import CaptureError, capture_errors, require_same
+from opdeck.graphs.capture import CaptureError, capture_errors, require_close, require_same
+from opdeck.graphs.capture_state import device_capture_lock
 from opdeck.graphs.guards.trace import Trace
+from opdeck.graphs.guards.verdict import Recording
 from opdeck.graphs.modes import may_replay
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .decoder import Decoder, Request
+from .decoder import Decoder, Request, RoomCost
 
+_ANY_LENGTH = 1 << 30
 # A capture costs as much as this many steps of the model's own, or more.
 _FEWEST_STEPS = 8
+_TOO_FEW = "too few tokens are left to repay a capture"
 # A step of several tokens gets a graph when their number has come up so often.
 _FEWEST_SIGHTINGS = 3
 # What a rank is about to do.
@@ -27,6 +35,9 @@ class OwnSteps(Protocol):
     """How the model's library takes a batch from token to token, once its prompt is in a cache."""
 
     model: nn.Module
+    # Whether a step's arguments follow from the last one's, by rules that a graph knows.
+    is_predictable: bool
+    runs_outside_code: bool  # to make them, which may also change the model
 
     @property
     def positions(self) -> float:
@@ -35,15 +46,14 @@ class OwnSteps(Protocol):
     def obstacle(self) -> str | None:
         """Why a step may do more than call torch, as far as its modules show."""
 
-    @property
-    def is_predictable(self) -> bool:
-        """Whether a step's arguments follow from the last one's, by rules that a graph knows."""
-
     def prepare(self, ids: Tensor, count: int) -> None:
         """Makes the arguments of the step for the last `count` of these tokens, once."""
 
-    def take(self) -> Tensor:
-        """The logits of the prepared step, as [batch, count, vocabulary]."""
+    def take(self, recording: Recording = nullcontext) -> Tensor:
+        """The logits of the prepared step, as [batch, count, vocabulary].
+
+        What a graph would leave out runs within `recording()`.
+        """
 
     def request(self, most_tokens: int) -> Request | str:
         """The prepared step as a graph would take it, or why none can."""
@@ -114,8 +124,10 @@ class Stepper:
         self._may_enter, self._has_traced, self._has_entered = True, False, False
         self._may_wait = False  # for one step that no graph takes, as when a model starts anew
         self._refusal: str | None = None  # what a traced or vetted step showed
+        self._has_missed = False  # the conditions of the graphs fail at this step
+        self._misses = 0  # such steps in a row
         self._most_tokens = most_tokens
-        self._runs_ahead, self._is_ahead = runs_ahead, False
+        self._runs_ahead, self._is_ahead = runs_ahead and not steps.runs_outside_code, False
         self._ahead_until = 0.0  # the length of the ids up to which a step can be taken back
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -154,6 +166,8 @@ class Stepper:
                 self._graph_cache.fail(entry.request.key, str(error))
                 self._graphs.path = f"the model's own steps, since {error}"
                 return self._steps.take()
+            if logits is None:
+                return self.several(ids, count)
             self._allow_running_ahead(entry.request, ids.shape[1])
             return logits
         if not (self._may_enter and self._has_entered):  # or else it is this step's reason alone
@@ -254,13 +268,13 @@ class Stepper:
     def _examined_step(self, cache: GraphCache[Decoder], request: Request, trace: Trace) -> Tensor:
         """The model's own, which is traced, or else vetted. An extra run could be counted."""
         model, key = self._model, request.key
+        self._examined_key = key
         if cache.is_traced(key):
             with cache.vetting(model, key):
                 logits = self._steps.take()
             self._refusal = None if cache.is_vetted(key) else cache.reason(key)
             return logits
-        with trace.recording():
-            logits = self._steps.take()
+        logits = self._steps.take(trace.recording)
         self._graphs.cache(model).add_trace(model, key, trace)
         self._refusal = trace.foreign and f"it runs {trace.foreign}"
         return logits
@@ -276,6 +290,8 @@ class Stepper:
             decoder.feed_token(ids[:, -1:])
         else:
             request = steps.next_request(ids, count, decoder.length, self._recall)
+            if steps.runs_outside_code:
+                self.ask_guard()
             if self._decoder is None:
                 return None
             if request is None:
@@ -285,11 +301,25 @@ class Stepper:
             decoder.feed(request)
         if self._is_ahead:
             self._take_back = decoder.checkpoint()
-        if (logits := decoder.step(count)) is None:
-            self._leave_for_now()
-            return None
-        steps.follow(logits, decoder.length, self._recall)
+        if (logits := self._step(decoder, count)) is not None:
+            steps.follow(logits, decoder.length, self._recall)
         return logits
+
+    def _step(self, decoder: Decoder, count: int) -> Tensor | None:
+        """It leaves a decoder that has no graph for the step.
+
+        If the model's Python goes a new way, its own steps are examined again. So a way that lasts
+        for only a step or two, as at the end of a chunk, costs no capture.
+        """
+        if (logits := decoder.step(count)) is not None:
+            self._misses = 0
+            return logits
+        if decoder.has_graph(count):
+            if self._misses == 0:
+                self._graph_cache.forget(decoder.key)
+            self._has_missed, self._misses = True, self._misses + 1
+        self._leave_for_now()
+        return None
 
     def _recall(self) -> None:
         self._step_aside("its cache was used while decoding")
@@ -299,15 +329,16 @@ class Stepper:
         self._ahead_until = 0
         self._graphs.path = f"the model's own steps, since {reason}"
 
-    def _enter(self, entry: _Entry) -> Tensor:
+    def _enter(self, entry: _Entry) -> Tensor | None:
+        """The logits, or None if the decoder's graphs prove to be for other positions."""
         request = self._request = entry.request
         if entry.decoder is not None and entry.plan == _REPLAY:
             self._decoder = entry.decoder
             entry.decoder.load(request)
-            logits = entry.decoder.step(request.tokens.shape[1])
-            assert logits is not None
+            if (logits := self._step(entry.decoder, request.tokens.shape[1])) is None:
+                return None
         else:
-            logits = self._capture(entry)
+            logits, self._misses = self._capture(entry), 0
         self._graphs.path, self._has_entered = "a graph for each step", True
         self._end_loan = request.lend_cache(self._recall)
         self._steps.follow(logits, request.length + request.tokens.shape[1], self._recall)
@@ -317,52 +348,60 @@ class Stepper:
         model, request = self._model, entry.request
         count = request.tokens.shape[1]
         with capture_errors():
-            # Elsewhere, attention over a padded cache sums in another order than the model's own.
-            own_logits = request.peek(model) if request.tokens.is_cpu else None
+            put_generator_back = _generator_checkpoint(request.tokens.device)
+            own_logits = request.peek(model)
             decoder = entry.decoder or request.new_decoder(entry.capacity)
             decoder.feed(request)
             self._decoder = decoder
             decoder.load(request)
-            # On a cache of fixed size it also runs what the model's own steps reach only later.
-            with (trace := Trace(takes_outside_code=True)).recording():
-                eager_logits = decoder.step_eagerly(model, count)
+            watch = decoder.new_watch(count)
+            try:
+                # On a cache of fixed size it also runs what the model's own steps reach only later.
+                with (trace := Trace(takes_outside_code=True)).recording():
+                    eager_logits = decoder.step_eagerly(model, count, watch)
+            finally:
+                if watch.has_drawn:
+                    put_generator_back()
             self._graph_cache.add_trace(model, request.key, trace)
-            logits = decoder.capture(model, count)
+            logits = decoder.capture(model, count, watch.conditions)
         # Only now, since every rank must take all of the steps above.
         if trace.foreign is not None:
             raise CaptureError(f"it runs {trace.foreign}")
         if difference := self._graph_cache.difference(model):
             raise CaptureError(f"its capture changed {difference}")
         require_same(logits, eager_logits, "the same step's, run eagerly")
-        if own_logits is not None:
-            require_same(logits, own_logits, "the model's")
+        # Off the CPU, attention over a padded cache sums in another order than the model's own.
+        (require_same if logits.is_cpu else require_close)(logits, own_logits, "the model's")
         decoder.length += count
         return logits
 
     def _find(self, length: int) -> _Entry | str:
         """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""
         may_wait, self._may_wait = self._may_wait, False
+        has_missed, self._has_missed = self._has_missed, False
         if not may_replay():
             return "autocast, a mode or a global hook is at work"
         if isinstance(request := self._steps.request(self._most_tokens), str):
             self._may_enter = may_wait
             return request
         cache = self._graph_cache = self._graphs.cache(self._model)
-        key, (batch, count) = request.key, request.tokens.shape
-        steps = int(min(max(self._max_length - length, 1), 1 << 30))
-        # A capture needs a place to spare, to show that the model ignores the empty ones.
-        least, usual = _capacities(request.length + self._most_tokens, steps, batch)
-        decoder = cache.take(key, lambda idle: least <= idle.capacity <= 8 * usual)
-        if decoder is not None:
+        key, count = request.key, request.tokens.shape[1]
+        steps = int(min(max(self._max_length - length, 1), _ANY_LENGTH))
+        least, usual, most = _capacities(request, self._most_tokens, steps)
+        decoder = cache.take(key, lambda idle: least <= idle.capacity <= most)
+        if decoder is not None and decoder.has_graph(count) and not has_missed:
             decoder.feed(request)
-            if decoder.can_take(count):
-                return _Entry(request, decoder, usual, _REPLAY)
-        reason = self._reason_against_capture(request, steps)
-        if decoder is not None and reason is not None:
+            return _Entry(request, decoder, usual, _REPLAY)
+        if decoder is not None and decoder.captures_in_vain(count):
+            reason: str | None = "its Python takes a new value from the position at each step"
+        else:
+            reason = self._reason_against_capture(request, steps)
+            self._may_enter |= has_missed and reason == _TOO_FEW  # the next may have its graph
+        if reason is None and cache.is_vetted(key):
+            return _Entry(request, decoder, usual, _CAPTURE)
+        if decoder is not None:
             cache.put(decoder)
-        return reason or _Entry(
-            request, decoder, usual, _CAPTURE if cache.is_vetted(key) else _TRACE
-        )
+        return reason or _Entry(request, None, usual, _TRACE)
 
     def _reason_against_capture(self, request: Request, steps: int) -> str | None:
         cache, key, count = self._graph_cache, request.key, request.tokens.shape[1]
@@ -370,13 +409,16 @@ class Stepper:
             if self._refusal is not None:
                 return self._refusal
             if not cache.is_traced(key):
-                return "it changed while decoding"
+                is_same = key == self._examined_key
+                return (
+                    "it changed while decoding" if is_same else "its state's shapes keep changing"
+                )
         elif reason := cache.obstacle(self._model, key):
             return reason
         elif max(steps, cache.sightings[key]) < _FEWEST_STEPS:
             cache.sightings[key] += steps
             self._may_enter = self._most_tokens > 1  # another number of tokens may have a graph
-            return "too few tokens are left to repay a capture"
+            return _TOO_FEW
         if count > 1 and cache.is_vetted(key):
             cache.sightings[key, count] += 1
             if cache.sightings[key, count] < _FEWEST_SIGHTINGS:
@@ -404,8 +446,28 @@ def _as_on_every_rank(
     return entry._replace(decoder=None, plan=min(plan, _CAPTURE)), False
 
 
-def _capacities(length: int, steps: int, batch: int) -> tuple[int, int]:
-    """The least room worth entering, and what a new cache gets: more for more, as a list does."""
-    granule = max(32, 256 // batch)
-    usual = length + min(steps, max(2 * granule, min(length, 1024), length // 4))
-    return length + min(steps, granule), usual + -usual % granule
+def _generator_checkpoint(device: torch.device) -> Callable[[], None]:
+    """The result takes back the random numbers that were drawn since."""
+    accelerator = accelerator_for(device.type)
+    assert accelerator is not None
+    with device_capture_lock:
+        return partial(accelerator.set_rng_state, accelerator.get_rng_state())
+
+
+def _capacities(request: Request, most_tokens: int, steps: int) -> tuple[int, int, int]:
+    """The least room worth entering, what a new cache gets, and the most worth entering.
+
+    A new one gets more for more, as a list does. A capture needs a place to spare, to show that the
+    model ignores the empty ones.
+    """
+    length = request.length + most_tokens
+    if request.room is RoomCost.NONE:
+        return 0, _ANY_LENGTH, _ANY_LENGTH
+    if request.room is RoomCost.TIME:
+        granule, extra, excess = 32, max(64, length // 4), 1.5
+    else:
+        granule, excess = max(32, 256 // len(request.tokens)), 8
+        extra = max(2 * granule, min(length, 1024), length // 4)
+    usual = length + min(steps, extra)
+    usual += -usual % granule
+    return length + min(steps, granule), usual, int(excess * usual)

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from opdeck.graphs.capture import CaptureError, lasting_tensors
-from opdeck.inject.decode.decoder import Decoder
+from opdeck.graphs.position.rooms import Room, Rooms
+from opdeck.graphs.position.watch import Watch
+from opdeck.inject.decode.decoder import Decoder, RoomCost
 
-from .kv_cache import KVCache, Loan, cache_obstacle, halves, layout, unchanging
+from .kv_cache import KVCache, Loan, cache_obstacle, halves, keeps_each_token, layout, unchanging
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _MEMORY_BUCKET = 64
@@ -22,6 +25,11 @@ _MEMORY_BUCKET = 64
 _POSITIONS = ("position_ids", "decoder_position_ids", "cache_position")
 # Their last dimension counts the step's tokens.
 _BY_TOKEN = (*_POSITIONS, "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
+# transformers' own preallocated caches go through these too.
+_TRUSTED = (
+    *("transformers.cache_utils", "transformers.masking_utils"),
+    "transformers.integrations.sdpa_attention",
+)
 
 
 class StepRequest:
@@ -44,8 +52,13 @@ class StepRequest:
         is_pair = model.config.is_encoder_decoder
         self.prefix = "decoder_" if is_pair else ""
         self.masks_memory = is_pair and _masks_memory(model)
-        self._takes_mask = f"{self.prefix}attention_mask" in _parameters_of(type(model))
+        takes_mask = f"{self.prefix}attention_mask" in _parameters_of(type(model))
+        self._needs_mask = takes_mask and keeps_each_token(cache)  # even if it hides nothing
+        # That kind of attention adds its mask to the scores.
+        config = getattr(model.get_decoder() if is_pair else model, "config", model.config)
+        self.adds_masks = config._attn_implementation == "eager"
         self._sort(inputs, length)
+        self.room = _room_cost(cache) if self.has_mask or keeps_each_token(cache) else RoomCost.NONE
         self.key: Hashable = (self._form, layout(cache), most_tokens, are_outputs_read)
 
     def _sort(self, inputs: dict[str, Any], length: int) -> None:
@@ -54,7 +67,7 @@ class StepRequest:
         del rest[self.cache_name]
         self.tokens: Tensor = rest.pop(f"{self.prefix}input_ids", None)
         self.mask: Tensor | None = rest.pop(f"{self.prefix}attention_mask", None)
-        self.has_mask = self._takes_mask or self.mask is not None
+        self.has_mask = self._needs_mask or self.mask is not None
         self.memory: Tensor | None = None
         if halves(self.cache)[1] is not None and "encoder_outputs" in rest:
             self.memory = rest.pop("encoder_outputs")[0]
@@ -125,6 +138,15 @@ def _parameters_of(kind: type[nn.Module]) -> frozenset[str]:
     return frozenset(name for each in forwards for name in inspect.signature(each).parameters)
 
 
+def _room_cost(cache: object) -> RoomCost:
+    """Latent attention keeps one head of two sizes, and makes keys of every place at each step."""
+    for layer in getattr(halves(cache)[0], "layers", ()):
+        keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
+        if keys is not None and keys.shape[1:2] == (1,) and keys.shape != values.shape:
+            return RoomCost.TIME
+    return RoomCost.MEMORY
+
+
 def _masks_memory(model: PreTrainedModel) -> bool:
     """Whether its cross-attention takes the input's mask. That of sound is scaled down first."""
     takes_mask = "encoder_attention_mask" in _parameters_of(type(model.get_decoder()))
@@ -143,7 +165,8 @@ class _Decoder(Decoder[StepRequest]):
         with lasting_tensors():
             size, self._memory_mask = request.memory_size, None
             self._cache = KVCache(request.cache, capacity, device, request.most_tokens, size)
-            self._mask = torch.ones(batch, self._cache.mask_size, dtype=torch.bool, device=device)
+            columns = self._cache.mask_size if request.has_mask else 1
+            self._mask = torch.ones(batch, columns, dtype=torch.bool, device=device)
             if request.has_mask:
                 self._shared[f"{request.prefix}attention_mask"] = self._mask
             if (memory := request.memory) is not None:
@@ -151,7 +174,8 @@ class _Decoder(Decoder[StepRequest]):
                 memory = memory.new_zeros(()).expand(batch, size, memory.shape[2])
                 self._shared["encoder_outputs"] = BaseModelOutput(memory)
                 if request.masks_memory:  # transformers asks the host about a mask of two axes
-                    self._memory_mask = self._mask.new_ones(batch, 1, 1, size)
+                    dtype = memory.dtype if request.adds_masks else torch.bool
+                    self._memory_mask = self._mask.new_empty(batch, 1, 1, size, dtype=dtype)
                     self._shared["attention_mask"] = self._memory_mask
 
     @property
@@ -173,9 +197,17 @@ class _Decoder(Decoder[StepRequest]):
             if request.mask is not None:
                 self._mask[:, : request.length + count] = request.mask
             if self._memory_mask is not None:
-                mask, size = self._memory_mask[:, 0, 0], request.memory.shape[1]
-                mask[:, :size] = True if request.memory_mask is None else request.memory_mask
-                mask[:, size:] = False
+                self._feed_memory_mask(self._memory_mask[:, 0, 0], request)
+
+    def _feed_memory_mask(self, mask: Tensor, request: StepRequest) -> None:
+        self._memory_length = request.memory.shape[1]
+        is_seen = torch.zeros_like(mask, dtype=torch.bool)
+        given = request.memory_mask
+        is_seen[:, : self._memory_length] = True if given is None else given
+        if request.adds_masks:
+            mask.fill_(torch.finfo(mask.dtype).min).masked_fill_(is_seen, 0)
+        else:
+            mask.copy_(is_seen)
 
     def feed_token(self, tokens: Tensor) -> None:
         self._by_count[1][self._tokens_name].copy_(tokens)
@@ -222,6 +254,23 @@ class _Decoder(Decoder[StepRequest]):
                 tensor.copy_(before)
 
         return undo
+
+    def new_watch(self, count: int) -> Watch:
+        decoder = weakref.proxy(self)  # its graphs keep the conditions, which ask it
+
+        def tokens(window: int | None, new: int) -> int:
+            return new + (decoder.length if window is None else min(decoder.length, window - 1))
+
+        roomy = [(self._mask, 1, Room(self._mask.shape[1], partial(tokens, None, count)))]
+        for tensor, window in self._cache.by_token():
+            filled, before = partial(tokens, window, count), partial(tokens, window, 0)
+            room = Room(tensor.shape[-2], filled, window is None, before)
+            roomy.append((tensor, tensor.dim() - 2, room))
+        if self._memory_mask is not None:
+            room = Room(self._memory_mask.shape[3], lambda: decoder._memory_length)
+            roomy += [(self._memory_mask, 3, room), (self._shared["encoder_outputs"][0], 1, room)]
+            roomy += [(tensor, tensor.dim() - 2, room) for tensor in self._cache.memory()]
+        return Watch(Rooms(roomy, self._mask), _TRUSTED)
 
     def _forward(self, model: nn.Module, count: int) -> Tensor:
         with self._cache.step(count) as cache:

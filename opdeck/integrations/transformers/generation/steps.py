@@ -1,7 +1,8 @@
 """transformers' steps from token to token, as the model takes them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,15 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
+from opdeck.graphs.guards.trace import is_library_function
+from opdeck.graphs.guards.verdict import Recording
 from opdeck.inject.decode.decoder import Request
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
 from .kv_cache import cache_obstacle, checkpoint, halves, length_of
 from .requests import StepRequest
+
+BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 class Steps:
@@ -28,9 +33,9 @@ class Steps:
     def __init__(self, model: PreTrainedModel, kwargs: dict[str, Any], is_shared: bool) -> None:
         self.model, self.kwargs = model, kwargs
         self._is_cache_shared = is_shared  # with the caller, who may look at it between two tokens
-        self._has_own_update = is_overridden(model, "_update_model_kwargs_for_generation")
-        has_own_inputs = is_overridden(model, "prepare_inputs_for_generation")
-        self.is_predictable = not (self._has_own_update or has_own_inputs)
+        own = [name for name in BETWEEN_STEPS if is_overridden(model, name)]
+        self._has_own_update, self.is_predictable = BETWEEN_STEPS[1] in own, not own
+        self.runs_outside_code = not all(is_library_function(getattr(model, name)) for name in own)
         self._is_prepared, self._count, self._steps_behind = False, 1, 0
         self._idle_masks: dict[str, None] = {}  # they hide nothing, and so are left out
         self._padded_layers: list[CacheLayerMixin] = []
@@ -65,15 +70,17 @@ class Steps:
         self.inputs: dict[str, Any] = prepare(ids, next_sequence_length=count, **self.kwargs)
         self._is_prepared, self._count, self._ids_length = True, count, ids.shape[1]
 
-    def take(self) -> Tensor:
+    def take(self, recording: Recording = nullcontext) -> Tensor:
         for layer in self._padded_layers:  # with such a cache, transformers always makes the mask
             layer.is_compileable = True
         try:
-            outputs = self.model(**self.inputs | self._idle_masks, return_dict=True)
+            with recording():
+                outputs = self.model(**self.inputs | self._idle_masks, return_dict=True)
         finally:
             for layer in self._padded_layers:
                 del layer.is_compileable
-        self.advance(outputs)
+        with nullcontext() if self._has_own_update else recording():
+            self.advance(outputs)
         return outputs.logits[:, -self._count :]
 
     def advance(self, outputs: ModelOutput) -> None:
@@ -98,6 +105,8 @@ class Steps:
         cache = self.cache
         if reason := cache_obstacle(cache, most_tokens):
             return reason
+        if self._is_cache_shared and isinstance(cache, list):
+            return "its caller holds its cache, a list whose use cannot be seen"
         if not any(value is cache for value in self.inputs.values()):
             return "a step does not take its cache"
         length = length_of(cache) or self._ids_length - self._count
@@ -117,13 +126,8 @@ class Steps:
         self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
     ) -> Request | None:
         cache = self.cache
-        absent = self.kwargs[self.cache_name] = _AbsentCache(
-            cache, length, self._cache_facts, recall
-        )
-        try:
+        with self._cache_absent(length, recall) as absent:
             self.prepare(ids, count)
-        finally:
-            self.kwargs = _replaced(self.kwargs, absent, cache)
         self.inputs = _replaced(self.inputs, absent, cache)
         return self._request.followed_by(self.inputs, length, count)
 
@@ -132,14 +136,18 @@ class Steps:
         if not self._has_own_update:
             self._steps_behind += 1
             return
-        cache = self.cache
-        absent = self.kwargs[self.cache_name] = _AbsentCache(
-            cache, length, self._cache_facts, recall
-        )
-        fields = dict.fromkeys(self._cache_fields, absent)
-        try:
+        with self._cache_absent(length, recall) as absent:
+            fields = dict.fromkeys(self._cache_fields, absent)
             outputs = self._output_class(logits=logits.clone(), **fields)
             self.kwargs = self._update_kwargs(outputs, self.kwargs)
+
+    @contextmanager
+    def _cache_absent(self, length: int, recall: Callable[[], None]) -> Iterator["_AbsentCache"]:
+        cache = self.cache
+        absent = _AbsentCache(cache, length, self._cache_facts, recall)
+        self.kwargs = _replaced(self.kwargs, cache, absent)
+        try:
+            yield absent
         finally:
             self.kwargs = _replaced(self.kwargs, absent, cache)
 

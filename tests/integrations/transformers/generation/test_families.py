@@ -1,13 +1,11 @@
 """Each family decodes on a graph, to the bits of transformers' loop."""
 
 import copy
-import inspect
 
 import pytest
 import torch
 from decoding import GRAPH, IDS, assert_as_stock_loop, counting_captures, generate
 from support import native_only, operators
-from transformers.modeling_rope_utils import dynamic_rope_update
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
@@ -59,16 +57,17 @@ def test_angles_that_change_with_the_length(tiny, rope):
     rope = {**rope, "rope_theta": 100.0, "original_max_position_embeddings": 10}
     stock = tiny("llama", rope_parameters=rope, max_position_embeddings=10, initializer_range=0.2)
     model = inject_model(copy.deepcopy(stock))
-    torch.testing.assert_close(generate(model).logits, generate(stock).logits, rtol=1e-4, atol=1e-4)
-    # Dynamic scaling decides on the host, which no graph can. In transformers 5.17 both do.
-    decides_on_host = "if seq_len > original_max" in inspect.getsource(dynamic_rope_update)
-    is_graphed = rope["rope_type"] == "longrope" and not decides_on_host
-    assert (GRAPH if is_graphed else "values on the host") in execution_path(model)
+    actual, expected = (generate(each, tokens=18).logits for each in (model, stock))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    # Past its limit, dynamic scaling makes new angles on the host for each token.
+    assert (execution_path(model) == GRAPH) == (rope["rope_type"] == "longrope")
 
 
 def test_phi3_starts_its_cache_anew(tiny):
     model = inject_model(tiny("phi3", original_max_position_embeddings=10), quantize="int8")
     assert_as_stock_loop(model, tokens=20)
+    model.generate(IDS[1:].repeat(1, 2), min_new_tokens=12, max_new_tokens=12)
+    assert execution_path(model) == GRAPH
 
 
 def test_positions_past_the_models_last_raise(tiny):

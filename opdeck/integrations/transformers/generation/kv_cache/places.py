@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck.graphs.capture import CaptureError
+from opdeck.graphs.position.watch import size_in_step
+
 _LEAST_SLACK = 16
 
 
@@ -135,10 +138,12 @@ class PreallocatedLayer:
         for tensor, states in ((self.keys, key_states), (self.values, value_states)):
             tensor.index_copy_(tensor.dim() - 2, self.places.written, states)
         self.updates += 1
-        return self.keys, self.values
+        return self.keys[:], self.values[:]  # views, since a layer may keep fewer than it gives
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, _Offset | int]:
-        return self.places.size, self.places.offset
+        if self.updates or query_length != len(self.places.written):
+            raise CaptureError("it asks for the size of a mask for tokens other than its step's")
+        return size_in_step(self.keys, -2), self.places.offset
 
     def get_seq_length(self) -> Tensor:
         """A new tensor, since the model takes it for a number, and may add to it in place."""

@@ -69,9 +69,13 @@ class KVCache:
         """The columns of the batch's mask. One more is for a window's places that hold no token."""
         return self._capacity + any(window is not None for window in self._by_window)
 
-    def by_token(self) -> list[tuple[Tensor, int]]:
-        """The tensors that may have empty places, each with the dimension of those."""
-        return [(t, t.dim() - 2) for t in (*self._growing(), *self._memory.values())]
+    def by_token(self) -> list[tuple[Tensor, int | None]]:
+        """The keys and values of the tokens, each with the window that it may outgrow."""
+        return [(t, window) for window, places in self._by_window.items() for t in places.tensors]
+
+    def memory(self) -> list[Tensor]:
+        """The keys and values of an encoder's output, as a step gets them."""
+        return [node_at(self._tree, path) for path in self._memory]
 
     def _growing(self) -> list[Tensor]:
         return [tensor for places in self._by_window.values() for tensor in places.tensors]

@@ -1,0 +1,129 @@
+"""Follows the dimensions that have empty places, as a preallocated cache does, through a step.
+
+A model's own tensors end at the last token. A graph's have room for more, so an operator gives the
+same only if it treats each place on its own, or is an attention that a mask keeps from the rest.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.devices import has_strided_memory
+from opdeck._utils.schemas import is_view
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import Args, OpOverload
+
+# Beside the pointwise operators, these leave the places apart wherever they keep their number.
+_BY_PLACE = {
+    *("clone", "_to_copy", "copy", "fill", "cat", "stack", "repeat", "masked_fill", "embedding"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
+}
+_UNRELATED = {"new_empty", "new_zeros", "new_ones", "new_full"}  # they take only a dtype and device
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_SOFTMAXES = {"_softmax", "_safe_softmax"}
+
+
+class Room(NamedTuple):
+    size: int
+    filled: Callable[[], int]  # the size in the model's own step, for the step that is to come
+    starts_at_zero: bool = True  # the model's own tensor has the same first place
+    before: Callable[[], int] | None = None  # its size until the step writes to it, if it does
+
+
+_Dims = dict[int, Room]
+
+
+class Rooms:
+    """`mask` is true in its empty places."""
+
+    def __init__(self, roomy: Iterable[tuple[Tensor, int, Room]], mask: Tensor) -> None:
+        self._mask = mask
+        self._dims: dict[int, _Dims] = {}  # by the tensor's id
+        self._held: list[Tensor] = []
+        self._numberings: set[int] = set()
+        self._is_written: dict[int, bool] = {}  # for a cache's own tensors
+        for tensor, dim, room in roomy:
+            self.add(tensor, dim, room)
+            if room.before is not None:
+                self._is_written[id(tensor)] = False
+
+    def is_written(self, tensor: Tensor) -> bool | None:
+        """None unless it is one of those that the cache keeps, and each step writes to."""
+        return self._is_written.get(id(tensor))
+
+    def of(self, tensor: object) -> _Dims:
+        return self._dims.get(id(tensor), {})
+
+    def add(self, tensor: Tensor, dim: int, room: Room) -> None:
+        self._dims.setdefault(id(tensor), {})[dim] = room
+        self._held.append(tensor)
+
+    def add_numbering(self, tensor: Tensor) -> None:
+        """It counts places from one that is not the model's first, until trusted code adds that."""
+        self._numberings.add(id(tensor))
+
+    def follow(
+        self, operator: OpOverload, args: Args, roomy: list[Tensor], result: object, trusted: bool
+    ) -> bool:
+        """Notes the result's rooms. False if the empty places may have changed it.
+
+        `trusted` code is written for such tensors. Even so, torch sums more places in another
+        order, which changes the last bits that the CPU must keep.
+        """
+        name, outputs = operator.overloadpacket.__name__.removesuffix("_"), tensors_in(result)
+        if name in _UNRELATED:
+            return True
+        if operator._schema.is_mutable and id(args[0]) in self._is_written:
+            self._is_written[id(args[0])] = True
+        is_ours = operator.namespace == "opdeck"
+        if "attention" in name or (is_ours and not self.of(tensors_in(args)[0])):
+            has_mask = len(roomy) > 2  # beside the keys and the values
+            return has_mask and (is_ours or not roomy[0].is_cpu)
+        if name in _PRODUCTS:
+            left, right = args[-2:]
+            for operand, summed in ((left, left.dim() - 1), (right, right.dim() - 2)):
+                for dim in self.of(operand).keys() - {summed}:
+                    self.add(outputs[0], dim, self.of(operand)[dim])
+            return not left.is_cpu
+        are_kept = [self._pass_on(operator, x, output) for x in roomy for output in outputs]
+        if name in _SOFTMAXES:
+            return not roomy[0].is_cpu
+        if trusted or is_ours:
+            return True
+        if not self._numberings.isdisjoint(map(id, roomy)):
+            return False
+        if name == "all" and args[0] is self._mask:
+            return True
+        is_lookup = name in ("index", "gather") and not self.of(args[0])
+        is_by_place = is_lookup or name in _BY_PLACE or torch.Tag.pointwise in operator.tags
+        return (is_by_place or is_view(operator)) and bool(outputs) and all(are_kept)
+
+    def _pass_on(self, operator: OpOverload, source: Tensor, output: Tensor) -> bool:
+        """Whether each of the source's rooms is a dimension of the output, and that alone."""
+        is_kept = True
+        for dim, room in list(self.of(source).items()):
+            if is_view(operator):
+                found = _dims_in_view(source, dim, output, room.size)
+            else:
+                likely = (dim + output.dim() - source.dim(), dim)  # as in broadcasting, or not
+                alike = [at for at, size in enumerate(output.shape) if size == source.shape[dim]]
+                found = [at for at in likely if at in alike][:1]
+            is_kept &= bool(found) and output.shape[found[0]] == room.size
+            for at in found:
+                self.add(output, at, room)
+        return is_kept
+
+
+def _dims_in_view(source: Tensor, dim: int, view: Tensor, places: int) -> list[int]:
+    """Those that walk the places. One may walk the batch too, as a linear layer's rows do."""
+    found = [at for at, size in enumerate(view.shape) if size and size % places == 0]
+    if has_strided_memory(source.device):
+        step, end = source.stride(dim), source.stride(dim) * source.shape[dim]
+        spans = {at: (view.stride(at), view.stride(at) * view.shape[at]) for at in found}
+        found = [
+            at for at, (low, high) in spans.items() if low == step or (low < end and step < high)
+        ]
+    exact = [at for at in found if view.shape[at] == places]
+    return (exact or found)[-1:]

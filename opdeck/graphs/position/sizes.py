@@ -1,0 +1,90 @@
+"""The size of a dimension with empty places, which a model's code takes for its length."""
+
+import operator
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+
+from .rooms import Room
+
+
+class Observer(Protocol):
+    def is_trusted(self, frame: FrameType) -> bool: ...
+
+    def require(self, find: Callable[[], Any]) -> Any:
+        """What it finds now, which becomes a condition of the graph."""
+
+
+class Size(torch.SymInt):
+    """A number that follows from a room's size. Trusted code gets the tensor's real one.
+
+    Any other code gets the model's own, and each answer that it takes becomes a condition. An `int`
+    would not do, since `range` and `math` read one unseen, and torch's functions take no stranger.
+    """
+
+    def __init__(
+        self, observer: Observer, find: Callable[[], int], room: Room | None = None
+    ) -> None:
+        self._observer, self._find = observer, find
+        self.room = room  # None after any arithmetic
+
+    def real(self) -> int:
+        return self.own() if self.room is None else self.room.size
+
+    def own(self) -> int:
+        return self._observer.require(self._find)
+
+    def __repr__(self) -> str:
+        return repr(self._find())
+
+    __str__ = __repr__
+
+    def __format__(self, form: str) -> str:
+        return format(self._find(), form)
+
+    def _convert(self, function: Callable[[int], Any]) -> Any:
+        if self._observer.is_trusted(sys._getframe(2)):
+            return function(self.real())
+        find = self._find
+        return self._observer.require(lambda: function(find()))
+
+    def _combine(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
+        is_size = isinstance(other, Size)
+        if self._observer.is_trusted(sys._getframe(2)):
+            return function(self.real(), other.real() if is_size else other)
+        if not (is_size or isinstance(other, (int, float))):
+            return function(self.own(), other)
+        mine, theirs = self._find, other._find if is_size else lambda: other
+
+        def find() -> Any:
+            return function(mine(), theirs())
+
+        if type(find()) is not int:
+            return self._observer.require(find)
+        return Size(self._observer, find)
+
+
+def _define_operators() -> None:
+    def converting(function: Callable[[int], Any]) -> Callable[[Size], Any]:
+        return lambda size: size._convert(function)
+
+    def combining(function: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
+        return lambda size, other: size._combine(function, other)
+
+    def reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return lambda mine, theirs: function(theirs, mine)
+
+    conversions = (bool, int, float, hash, abs, operator.index, operator.neg)
+    for function in conversions:
+        setattr(Size, f"__{function.__name__}__", converting(function))
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        setattr(Size, f"__{name}__", combining(getattr(operator, name)))
+    for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
+        setattr(Size, f"__{name}__", combining(getattr(operator, name)))
+        setattr(Size, f"__r{name}__", combining(reflected(getattr(operator, name))))
+
+
+_define_operators()

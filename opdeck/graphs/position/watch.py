@@ -1,0 +1,280 @@
+"""Runs a step, and sees each way in which its Python could learn the position."""
+
+import contextlib
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.schemas import is_composite
+from opdeck._utils.tensors import tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, without_modes
+from opdeck.graphs.capture import needs_host
+
+from .conditions import Condition, History
+from .rooms import Room, Rooms
+from .sizes import Size
+
+_SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
+_COUNTS = {Tensor.numel, torch.numel, Tensor.nelement}
+_UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # by the dispatcher
+# Given a room's size, these make a tensor with that room.
+_SHAPING = {
+    *("view", "reshape", "expand", "broadcast_to", "zeros", "ones", "full", "empty"),
+    *("new_zeros", "new_ones", "new_full", "new_empty"),
+}
+_PASSING_ON = ("torch.", "opdeck.graphs.")  # modules between a model's code and the watch
+
+
+class _Current(threading.local):
+    watch: "Watch | None" = None
+
+
+_current = _Current()
+
+
+def size_in_step(tensor: Tensor, dim: int) -> int:
+    """For trusted code that tells a model's how large a cache's tensor is with the new tokens."""
+    watch = _current.watch
+    return tensor.shape[dim] if watch is None else watch.size_in_step(tensor, dim)
+
+
+class Watch:
+    """opdeck's code is written for tensors with `rooms`, and so is that of the `trusted` modules.
+
+    A graph of the step is right while the `conditions` hold, unless there is an `objection`. With
+    conditions, the capture must run under a watch too, which gives the code the same answers.
+    """
+
+    def __init__(self, rooms: Rooms, trusted: tuple[str, ...]) -> None:
+        self.conditions: list[Condition] = []
+        self.objection: str | None = None
+        self.has_drawn = False  # random numbers
+        self._rooms, self._history = rooms, History()
+        self._trusted = ("opdeck.", *trusted)
+        self._is_shaping = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """An objection does not end the step, which other ranks may be taking too."""
+        _current.watch = self
+        try:
+            with _Functions(self), _Operators(self):
+                yield
+        finally:
+            _current.watch = None
+            del self._rooms, self._history  # a size may outlive the step, and must not hold these
+
+    def is_trusted(self, frame: FrameType) -> bool:
+        return _module_of(_caller(frame)).startswith(self._trusted)
+
+    def require(self, find: Callable[[], Any]) -> Any:
+        self.conditions.append(condition := Condition(find, find()))
+        return condition.value
+
+    def size_in_step(self, tensor: Tensor, dim: int) -> Any:
+        room, size = self._rooms.of(tensor).get(dim % tensor.dim()), tensor.shape[dim]
+        return Size(self, room.filled, room) if room and room.size == size else size
+
+    def _shape_of(self, tensor: Tensor) -> torch.Size:
+        sizes: list[Any] = list(tensor.shape)
+        is_written = self._rooms.is_written(tensor)
+        for dim, room in self._rooms.of(tensor).items():
+            sizes[dim] = self.size_in_step(tensor, dim)
+            if is_written is False and room.before is not None:
+                sizes[dim] = Size(self, room.before)
+            elif is_written and not room.starts_at_zero:
+                self._object("counts the tokens that a window keeps")
+        return torch.Size(sizes)
+
+    def _object(self, deed: str) -> None:
+        if self.objection is None:
+            frame = _caller(sys._getframe())
+            owner = frame.f_locals.get("self")
+            where = _module_of(frame).rpartition(".")[2] if owner is None else type(owner).__name__
+            self.objection = f"{where}.{frame.f_code.co_name} {deed}"
+
+    def call_function(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if function in _UNSEEN_READS:
+            self._object(f"reads a tensor's values on the host, with {function.__name__}()")
+        if args and self._rooms.of(args[0]):
+            is_size = function == _SHAPE or function is Tensor.size or function is Tensor.__len__
+            if (is_size or function in _COUNTS) and not self.is_trusted(sys._getframe()):
+                return _measure(function, self._shape_of(args[0]), *args[1:], **kwargs)
+        if function is torch.arange and len(args) == 2 and all(map(_is_position, args)):
+            return self._positions_between(*args, **kwargs)
+        if sizes := _sizes_in((args, kwargs)):
+            return self._call_with_sizes(function, args, kwargs, sizes)
+        return function(*args, **kwargs)
+
+    def _positions_between(self, start: Tensor, end: Tensor, **options: Any) -> Tensor:
+        """`arange(past, past + count)`, of which only the count is then read."""
+        positions = torch.arange(int(end - start), **options)
+        return positions + start.to(positions)
+
+    def _call_with_sizes(
+        self, function: Callable[..., Any], args: Args, kwargs: Kwargs, sizes: list[Size]
+    ) -> Any:
+        places = _places_of_rooms(function, args, kwargs)
+        is_whole = len(places) == len(sizes) and all(
+            size.room and _fits(size.room, function, self._rooms.of(args[0] if args else None))
+            for size in sizes
+        )
+        if not (is_whole or self.is_trusted(sys._getframe())):
+            args, kwargs = _with_numbers((args, kwargs), Size.own)
+            return function(*args, **kwargs)
+        args, kwargs = _with_numbers((args, kwargs), Size.real)
+        self._is_shaping = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._is_shaping = False
+        for dim, size in places.items():
+            if size.room is not None:
+                dim %= result.dim()
+                self._rooms.add(result, dim, size.room)
+                if function is torch.arange and not size.room.starts_at_zero:
+                    self._rooms.add_numbering(result)
+                if result.shape[dim] != size.room.size:
+                    self._object("slices a tensor that is shorter than its cache")
+        return result
+
+    def call_operator(self, operator: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if operator is torch.ops.aten.lift_fresh.default:  # so that a condition can make it again
+            operator = torch.ops.aten.lift_fresh_copy.default
+        tensors = tensors_in((args, kwargs))
+        is_read = needs_host(operator, args, kwargs)
+        is_number = is_read and torch.Tag.data_dependent_output in operator.tags
+        with without_modes() if is_number else contextlib.nullcontext():  # a capture would refuse
+            result = operator(*args, **kwargs)
+        name = operator.overloadpacket.__name__
+        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+            self.has_drawn = True
+            self._object("draws random numbers")
+        if roomy := [tensor for tensor in tensors if self._rooms.of(tensor)]:
+            is_trusted = self._is_shaping or self.is_trusted(sys._getframe())
+            if not self._rooms.follow(operator, args, roomy, result, is_trusted):
+                self._object(f"applies {name} to its whole cache or mask")
+        if is_read and self.objection is None:
+            can_ask = all(tensor.is_cpu for tensor in tensors)  # elsewhere, asking would wait
+            if can_ask and (condition := self._history.condition(operator, args, kwargs, result)):
+                self.conditions.append(condition)
+            else:
+                self._object("needs a tensor's values on the host")
+        self._history.add(operator, args, kwargs, result)
+        return result
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self._watch.call_function(func, args, kwargs or {})
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        if is_composite(func):  # whole only in inference mode
+            with self:
+                return func.decompose(*args, **kwargs or {})
+        return self._watch.call_operator(func, args, kwargs or {})
+
+
+def _module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
+
+
+def _caller(frame: FrameType) -> FrameType:
+    while frame.f_back is not None and _module_of(frame).startswith(_PASSING_ON):
+        frame = frame.f_back
+    return frame
+
+
+def _measure(function: Callable[..., Any], shape: torch.Size, dim: int | None = None) -> object:
+    if function in _COUNTS:
+        return math.prod(shape)
+    if function is Tensor.__len__:
+        return int(shape[0])
+    return shape if dim is None else shape[dim]
+
+
+def _places_of_rooms(function: Callable[..., Any], args: Args, kwargs: Kwargs) -> dict[int, Size]:
+    """The result's dimensions that take a size as it is, and so can have empty places instead."""
+    if getattr(function, "__name__", "") in _SHAPING:
+        given = (value for value in (*args, kwargs.get("size")) if isinstance(value, (tuple, list)))
+        shape = next(given, [value for value in args if not isinstance(value, Tensor)])
+        return {at - len(shape): size for at, size in enumerate(shape) if type(size) is Size}
+    if function is torch.arange and (len(args) == 1 or (len(args) == 2 and _is_zero(args[0]))):
+        return {0: args[-1]} if type(args[-1]) is Size else {}
+    if function is not Tensor.__getitem__:
+        return {}
+    indices, places = args[1] if isinstance(args[1], tuple) else (args[1],), {}
+    if all(index is None or index is ... or isinstance(index, slice) for index in indices):
+        for at, index in enumerate(indices):
+            is_prefix = isinstance(index, slice) and _is_zero(index.start) and index.step is None
+            if is_prefix and type(end := index.stop) is Size:
+                is_from_the_end = any(earlier is ... for earlier in indices[:at])
+                places[at - len(indices) if is_from_the_end else at] = end
+    return places
+
+
+def _fits(room: Room, function: Callable[..., Any], sources: dict[int, Room]) -> bool:
+    """A slice from the front has the model's tokens if both start at the first, or it cuts none."""
+    if function is not Tensor.__getitem__:
+        return True
+    rooms = [room, *sources.values()]
+    is_uncut = len(rooms) == 2 and rooms[0].size == rooms[1].size
+    return is_uncut or all(each.starts_at_zero for each in rooms)
+
+
+def _is_position(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype is torch.long
+
+
+def _is_zero(start: object) -> bool:
+    return start is None or (type(start) is int and start == 0)
+
+
+def _sizes_in(value: object) -> list[Size]:
+    """It runs for each call of torch's, mostly under a trace, and so calls no Python itself."""
+    sizes, pending = [], [value]
+    while pending:
+        kind = type(item := pending.pop())
+        if kind is Size:
+            sizes.append(item)
+        elif kind in (tuple, list, torch.Size):
+            pending += item
+        elif kind is dict:
+            pending += item.values()
+        elif kind is slice:
+            pending += item.start, item.stop, item.step
+    return sizes
+
+
+def _with_numbers(value: Any, number: Callable[[Size], int]) -> Any:
+    kind = type(value)
+    if kind is Size:
+        return number(value)
+    if kind in (tuple, list, torch.Size):
+        return kind([_with_numbers(item, number) for item in value])
+    if kind is dict:
+        return {name: _with_numbers(item, number) for name, item in value.items()}
+    if kind is slice:
+        return slice(*_with_numbers([value.start, value.stop, value.step], number))
+    return value

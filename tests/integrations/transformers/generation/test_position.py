@@ -1,0 +1,112 @@
+"""However a model's Python learns its position, no graph replays what it decided at another."""
+
+import functools
+import math
+
+import pytest
+import torch
+import transformers as hf
+from decoding import CACHE, GRAPH, IDS, assert_as_stock_loop, counting_captures
+from support import native_only
+
+from opdeck import inject_model
+
+uses_native_kernels = native_only("attention", "linear", "replay")
+OWN = "the model's own steps"
+
+
+def injected(tiny, kind, family="llama"):
+    config = tiny(family, num_hidden_layers=1, initializer_range=0.2).config
+    return inject_model(kind(config).eval(), quantize="int8")
+
+
+def scaled(before=None, after=None, base=hf.LlamaForCausalLM):
+    """A class whose logits are multiplied by what one of these makes of the step's arguments."""
+
+    class Scaled(base):
+        @functools.wraps(base.forward)
+        def forward(self, **inputs):
+            is_step = inputs["input_ids"].shape[1] == 1
+            factor = before(inputs) if before and is_step else 1.0
+            outputs = super().forward(**inputs)
+            factor = after(inputs, outputs) if after and is_step else factor
+            outputs.logits = outputs.logits * factor
+            return outputs
+
+    return Scaled
+
+
+# Each gives the number of tokens with the step's own, as a number or as a tensor.
+CHANNELS = {
+    "a tensor": lambda inputs: inputs["position_ids"].max() + 1,
+    "the cache's length": lambda inputs: inputs[CACHE].get_seq_length() + 1,
+    "the mask's shape": lambda inputs: inputs["attention_mask"].size(1),
+    "the keys' shape": lambda inputs: inputs[CACHE].layers[0].keys.shape[-2] + 1,
+    "the sizes for a mask": lambda inputs: inputs[CACHE].get_mask_sizes(1, 0)[0],
+}
+# What each makes of that number, the path at the end of 20 tokens, and how many captures it takes.
+RULES = {
+    "a window": (lambda length: 2.0 if length > 14 else 1.0, GRAPH, 2),
+    "a chunk": (lambda length: 2.0 if length % 7 == 0 else 1.0, GRAPH, 1),
+    "a scale": (lambda length: math.log(length), "a new value from the position at each step", 2),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_a_decision_by_the_position(tiny, channel, rule):
+    find, (decide, path, count) = CHANNELS[channel], RULES[rule]
+    model = injected(tiny, scaled(lambda inputs: decide(find(inputs))))
+    with counting_captures() as captures:
+        assert_as_stock_loop(model, tokens=20, path=path)
+    assert captures.call_count == count
+
+
+def test_a_later_call_finds_the_graph_for_each_side_of_a_switch(tiny):
+    model = injected(
+        tiny, scaled(lambda inputs: RULES["a window"][0](CHANNELS["a tensor"](inputs)))
+    )
+    assert_as_stock_loop(model, tokens=20)
+    with counting_captures() as captures:
+        assert_as_stock_loop(model, tokens=20)
+        assert_as_stock_loop(model, IDS.repeat(1, 3))
+    assert captures.call_count == 0
+
+
+def keys(inputs):
+    return inputs[CACHE].layers[0].keys
+
+
+@pytest.mark.parametrize(
+    ("factor", "path"),
+    [
+        (lambda i, o: 2.0 if keys(i).shape[2] % 7 == 0 else 1.0, GRAPH),
+        (lambda i, o: 1.0 if i["attention_mask"].all() else 2.0, GRAPH),
+        (lambda i, o: 2.0 if (i["input_ids"] % 7 == 0).any() else 1.0, ""),
+        (lambda i, o: torch.arange(n := i[CACHE].get_seq_length(), n + 1), GRAPH),
+        (lambda i, o: i["attention_mask"].long().cumsum(1)[:, -1:, None], "applies cumsum"),
+        (lambda i, o: sum(1 for _ in range(keys(i).shape[2] // 9)), GRAPH),
+        (lambda i, o: 2.0 if i["position_ids"].max().item() > 13 else 1.0, "a new value from"),
+        (lambda i, o: 1.0 + (keys(i).sum() > 99), "applies sum to its whole cache or mask"),
+        (lambda i, o: 1.0 + keys(i)[:, :1, -1:, 0].sign() / 9, "to its whole cache or mask"),
+        (lambda i, o: 1.0 + (i["attention_mask"].sum() > 999), "to its whole cache or mask"),
+        (lambda i, o: 2.0 if o.logits[0, 0, 5] > 0 else 1.0, "a tensor's values on the host"),
+        (lambda i, o: i["position_ids"].tolist()[0][0] // 9 + 1, "with tolist()"),
+    ],
+)
+def test_other_ways_to_depend_on_it(tiny, factor, path):
+    assert_as_stock_loop(injected(tiny, scaled(after=factor)), tokens=18, path=path)
+
+
+def test_the_size_of_a_window_stops_growing(tiny):
+    kind = scaled(lambda inputs: keys(inputs).shape[2], base=hf.MistralForCausalLM)
+    assert_as_stock_loop(injected(tiny, kind, "mistral"), tokens=30)
+
+
+def test_a_counter_on_the_cache(tiny):
+    def count(inputs):
+        cache = inputs[CACHE]
+        cache.steps = getattr(cache, "steps", 0) + 1
+        return 2.0 if cache.steps > 7 else 1.0
+
+    assert_as_stock_loop(injected(tiny, scaled(count)), path=OWN)
