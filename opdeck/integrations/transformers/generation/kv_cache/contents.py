@@ -69,7 +69,7 @@ def length_of(cache: object) -> int | None:
     layers = getattr(halves(cache)[0], "layers", ())
     for layer in layers:
         if _has_tokens(layer):
-            return layer.get_seq_length()
+            return int(layer.get_seq_length())
     counts = (int(layer.get_seq_length()) for layer in layers if hasattr(layer, "get_seq_length"))
     return next(filter(None, counts), None)
 

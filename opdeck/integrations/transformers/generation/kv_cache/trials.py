@@ -28,7 +28,10 @@ class _ForgetfulLayer:
 def unchanging(cache: _Cache) -> _Cache:
     """A cache for one step, which gives this one's results and leaves it as it is."""
     found, twin = contents_of(cache), rebuilt(cache)
-    for path in found.layers:
+    for path, layer in found.layers.items():
+        # Assisted decoding in transformers 5.17 leaves a tensor here, which a step adds to.
+        if window_of(layer) is not None:
+            node_at(twin, path).cumulative_length = int(layer.cumulative_length)
         mix_in(_ForgetfulLayer, node_at(twin, path))
     for path, tensor in found.fixed.items():
         put(twin, path, tensor.clone())
@@ -41,7 +44,7 @@ def checkpoint(cache: object) -> Callable[[], None]:
     fixed = {path: tensor.clone() for path, tensor in found.fixed.items()}
     # A sliding layer drops its oldest token. To keep the others too would double their memory.
     windows = {
-        path: (layer.keys, layer.values, layer.cumulative_length)
+        path: (layer.keys, layer.values, int(layer.cumulative_length))
         for path, layer in found.layers.items()
         if window_of(layer) is not None
     }
