@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .calls import Call, TensorSpec, names_in_methods
@@ -87,6 +86,6 @@ def epsilons_in(call: Call) -> list[float]:
 
 def sizes_in(call: Call) -> list[int]:
     """The module's attributes that may be a width, a group's size or a count of groups."""
-    values = [value for _, value in call.attributes]
-    values += [value[-1] for value in values if type(value) in (tuple, torch.Size) and value]
+    values = [value for _, value in call.attributes if not isinstance(value, TensorSpec)]
+    values += [value[-1] for value in values if isinstance(value, tuple) and value]
     return [value for value in values if type(value) is int and value > 1]

@@ -5,8 +5,7 @@ or a twin for an experiment.
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from torch import nn
 
@@ -26,7 +25,8 @@ class OnKernels:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle names only the stock class, and loading builds what this release would."""
-        return OnKernels.rebuild, (_PICKLE_VERSION, self.stock_class), self.__getstate__()
+        state = cast(nn.Module, self).__getstate__()
+        return OnKernels.rebuild, (_PICKLE_VERSION, self.stock_class), state
 
     @classmethod
     def rebuild(cls, version: int, stock_class: type[nn.Module]) -> nn.Module:
@@ -38,6 +38,7 @@ class OnKernels:
 
 
 _with_library_kernels: dict[type[nn.Module], type[nn.Module]] = {}
+_as_norms: dict[type[nn.Module], type[nn.Module]] = {}
 
 
 def put_on_kernels(model: nn.Module) -> None:
@@ -67,9 +68,10 @@ def _with_kernels(kind: type[nn.Module]) -> type[nn.Module] | None:
     return _with_library_kernels[kind]
 
 
-@cache
 def _as_norm(kind: type[nn.Module]) -> type[nn.Module]:
-    return _subclass(kind, {"forward": norm_forward(kind)})
+    if kind not in _as_norms:
+        _as_norms[kind] = _subclass(kind, {"forward": norm_forward(kind)})
+    return _as_norms[kind]
 
 
 def _subclass(

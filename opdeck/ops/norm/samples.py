@@ -63,7 +63,7 @@ def _quick(generator: torch.Generator) -> Iterator[Sample]:
 def _gated(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
     # The shape, the dtypes of x and of the weight, eps, the group's size, gate_first and sigmoid
-    cases = [
+    cases: list[tuple[Any, ...]] = [
         ((19, 249), fp32, fp32, 1e-5, 83, False, False),
         ((3, 512), bf16, bf16, 1e-6, 256, True, False),
         ((3, 400), fp16, None, 1e-2, 400, False, True),

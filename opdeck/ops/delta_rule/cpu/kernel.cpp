@@ -131,7 +131,8 @@ struct Job {
       with_float_type(dtype, [&]<class T>(T) {
         for (int64_t t = 0; t < count; ++t) {
           const int64_t row = (sequence * n.tokens + start + t) * n.heads + head;
-          convert(tokens.values + t * pitch, static_cast<T*>(output) + row * n.value_size + first_column, columns);
+          T* to = static_cast<T*>(output) + row * n.value_size + first_column;
+          convert(tokens.values + t * pitch, to, columns);
         }
       });
     }

@@ -10,6 +10,7 @@ import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -142,7 +143,7 @@ def _softplus(input: Tensor, *args: float, **kwargs: float) -> Tensor:
     return torch.logaddexp(input, input.new_zeros(()))
 
 
-def _is_hook(value: object) -> bool:
+def _is_hook(value: object) -> TypeGuard[nn.Module]:
     """With the `kernels` package installed, a hooked function is a module around it."""
     return isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name")
 

@@ -69,8 +69,9 @@ class CheckedSubstitute:
         verdict, words = self._verdict_for(device)
         if not verdict.passed:
             return None
-        for name in words.intersection(arguments) - self._taken:
-            value = arguments[name]
+        for name, value in arguments.items():
+            if name in self._taken or name not in words:
+                continue
             if isinstance(value, Tensor) or value != self._defaults.get(name):
                 return None  # such as the bounds of packed sequences
         return self._run(arguments)
