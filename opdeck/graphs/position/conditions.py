@@ -42,6 +42,14 @@ class History:
     def add(self, operator: OpOverload, args: Args, kwargs: Kwargs, result: object) -> None:
         self._calls.append(_Call(operator, args, kwargs, result))
 
+    def inputs(self) -> list[Tensor]:
+        """The tensors that they were given, and none of them made."""
+        made = {id(tensor) for call in self._calls for tensor in tensors_in(call.result)}
+        written = (written_tensors(*call[:3]) for call in self._calls)
+        made -= {id(tensor) for tensors in written for tensor in tensors}
+        given = {id(t): t for call in self._calls for t in tensors_in(call[1:3])}
+        return [tensor for key, tensor in given.items() if key not in made]
+
     def condition(
         self, operator: OpOverload, args: Args, kwargs: Kwargs, result: object
     ) -> Condition | None:

@@ -55,6 +55,7 @@ class Watch:
     def __init__(self, rooms: Rooms, trusted: tuple[str, ...]) -> None:
         self.conditions: list[Condition] = []
         self.objection: str | None = None
+        self.inputs: list[Tensor] = []  # of the step's operators, once it has ended
         self.has_drawn = False  # random numbers
         self._rooms, self._history = rooms, History()
         self._trusted = ("opdeck.", *trusted)
@@ -68,7 +69,7 @@ class Watch:
             with _Functions(self), _Operators(self):
                 yield
         finally:
-            _current.watch = None
+            _current.watch, self.inputs = None, self._history.inputs()
             del self._rooms, self._history  # a size may outlive the step, and must not hold these
 
     def is_trusted(self, frame: FrameType) -> bool:

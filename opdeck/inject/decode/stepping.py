@@ -363,6 +363,7 @@ class Stepper:
                 if watch.has_drawn:
                     put_generator_back()
             self._graph_cache.add_trace(model, request.key, trace)
+            self._graph_cache.note_read(model, watch.inputs)
             logits = decoder.capture(model, count, watch.conditions)
         # Only now, since every rank must take all of the steps above.
         if trace.foreign is not None:

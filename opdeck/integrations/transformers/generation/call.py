@@ -21,6 +21,7 @@ from opdeck.inject.decode.decoder import Decoder
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .callbacks import is_self_contained, is_stock_streamer
+from .steps import BETWEEN_STEPS, is_overridden
 
 Result = Tensor | ModelOutput
 
@@ -78,7 +79,9 @@ class Call:
         function = getattr(type(self.model), loop)
         if function is not getattr(GenerationMixin, loop):
             return f"a {loop} of the model's own"
-        replaced = foreign_callee(function, self.model)
+        # Our loops call a model's own for each token, as transformers' do.
+        called = [name for name in BETWEEN_STEPS if is_overridden(self.model, name)]
+        replaced = foreign_callee(function, self.model, besides=called)
         return None if replaced is None else f"a replaced {replaced}"
 
     def note_stock(self, reason: str) -> None:

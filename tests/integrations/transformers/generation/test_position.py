@@ -110,3 +110,42 @@ def test_a_counter_on_the_cache(tiny):
         return 2.0 if cache.steps > 7 else 1.0
 
     assert_as_stock_loop(injected(tiny, scaled(count)), path=OWN)
+
+
+class Restarting(hf.LlamaForCausalLM):
+    """It counts positions from each chunk's start, and takes one more argument for a while."""
+
+    def prepare_inputs_for_generation(self, input_ids, **kwargs):
+        inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
+        inputs["position_ids"] = inputs["position_ids"] % 5 + inputs[CACHE].get_seq_length() // 9
+        if input_ids.shape[1] == 12:
+            inputs["inputs_embeds"] = -self.model.embed_tokens(inputs.pop("input_ids"))
+        return inputs
+
+
+class Striding(hf.LlamaForCausalLM):
+    """It moves on by a number of positions that it takes from the logits."""
+
+    def _update_model_kwargs_for_generation(self, outputs, kwargs, **more):
+        kwargs = super()._update_model_kwargs_for_generation(outputs, kwargs, **more)
+        kwargs["position_ids"] = kwargs["position_ids"] + outputs.logits[:, -1:].argmax(-1) % 3
+        return kwargs
+
+
+class Switching(hf.LlamaForCausalLM):
+    """It changes a setting of its own on the way."""
+
+    def prepare_inputs_for_generation(self, input_ids, **kwargs):
+        self.model.layers[0].self_attn.scaling = 9.0 if input_ids.shape[1] > 13 else 0.25
+        return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+
+def test_code_between_the_steps_that_changes_the_model(tiny):
+    assert_as_stock_loop(injected(tiny, Switching), tokens=14, path="it changed while decoding")
+
+
+@pytest.mark.parametrize("kind", [Restarting, Striding])
+def test_a_models_own_code_between_the_steps(tiny, kind):
+    with counting_captures() as captures:
+        assert_as_stock_loop(injected(tiny, kind), tokens=16)
+    assert captures.call_count == 1
