@@ -16,7 +16,7 @@ def counting_replays():
 
 def state_of(cache):
     found = leaves(cache).items()
-    return {path: leaf for path, leaf in found if isinstance(leaf, (torch.Tensor, int))}
+    return {p: torch.as_tensor(leaf) for p, leaf in found if isinstance(leaf, (torch.Tensor, int))}
 
 
 def outcome(model, *args, **options):

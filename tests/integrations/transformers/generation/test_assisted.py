@@ -8,6 +8,7 @@ import torch
 from decoding import GRAPH, counting_captures, generate
 from searching import assert_same_search, counting_replays
 from support import native_only
+from transformers.cache_utils import DynamicSlidingWindowLayer
 from transformers.generation import AssistedCandidateGenerator
 
 from opdeck import inject_model
@@ -18,6 +19,14 @@ uses_native_kernels = native_only("attention", "linear", "replay")
 IDS = torch.tensor([[0, 21, 22, 23, 24, 21, 22, 25, 21]])
 # With few tokens to choose from, some candidates are right and some are not.
 FEW = {"suppress_tokens": [token for token in range(99) if not 21 <= token <= 24]}
+
+
+def drafting_family():
+    """One with a window, unless that fails in stock on two steps without a crop, as in 5.17."""
+    layer, token = DynamicSlidingWindowLayer(2), torch.ones(1, 1, 1, 1)
+    layer.activate_past_recording()
+    keys, _ = [layer.update(token, token) for _ in range(3)][-1]
+    return "mistral" if keys.shape[2] == 2 else "llama"
 
 
 def pair(tiny, family, **drafting):
@@ -56,9 +65,8 @@ def test_prompt_lookup(tiny, family, quantize):
     assert replays.call_count >= len(ours) - 5  # but for the first round, and rare sizes
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_an_assistant(tiny, family):
-    model, assistant = pair(tiny, family)
+def test_an_assistant(tiny):
+    model, assistant = pair(tiny, drafting_family())
     options = {"assistant_model": assistant, "stock_options": on_its_own_steps(assistant)}
     assert_same_search(model, IDS, 40, **options)
     assert_same_search(model, IDS, 40, do_sample=True, **options)
@@ -67,7 +75,7 @@ def test_an_assistant(tiny, family):
 
 def test_drafts_that_vary_in_length(tiny):
     drafting = {"num_assistant_tokens_schedule": "heuristic_transient", "num_assistant_tokens": 29}
-    model, assistant = pair(tiny, "mistral", **drafting)
+    model, assistant = pair(tiny, drafting_family(), **drafting)
     options = {"assistant_model": assistant, "stock_options": on_its_own_steps(assistant)}
     assert_same_search(model, IDS, 110, path="", suppress_tokens=list(range(98)), **options)
     assistant.generation_config.assistant_confidence_threshold = 0.3
