@@ -1,7 +1,7 @@
 """One call of `generate`, as it reaches a decoding loop."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 from transformers import (
@@ -23,7 +23,7 @@ from opdeck.parallel.ranks.group import TensorParallelGroup
 from .callbacks import is_self_contained, is_stock_streamer
 from .steps import BETWEEN_STEPS, is_overridden
 
-Result = Tensor | ModelOutput
+Result: TypeAlias = Tensor | ModelOutput
 
 _STOCK_SETTINGS = ("output_attentions", "output_hidden_states", "cache_implementation")
 

@@ -64,13 +64,13 @@ class Draft:
     def resume(self, call: Call) -> Tensor | None:
         """The next logits. None if the call needs an ordinary first pass, on the cache itself."""
         call.kwargs[call.cache_name] = self._cache
-        ids, length = call.ids, self.stepper.length or length_of(self._cache)
+        ids, length = call.ids, self.stepper.length or length_of(self._cache) or 0
         mask = call.kwargs.get(
             "decoder_attention_mask" if call.model.config.is_encoder_decoder else "attention_mask"
         )
         # Only by a mask's length does transformers know that the ids include those in the cache.
         masked = getattr(call.config, "_mask_length", None) if mask is None else mask.shape[1]
-        is_sequel = length is not None and length < ids.shape[1] == masked
+        is_sequel = 0 < length < ids.shape[1] == masked
         is_same_model = call.model is self.steps.model
         if not (is_sequel and is_same_model and can_stay(call)) or call.config.prefill_chunk_size:
             self.stepper.leave(keep_cache=True)
