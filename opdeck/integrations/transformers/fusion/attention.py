@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from functools import cache, cached_property, partial
 from types import CodeType, FunctionType
@@ -56,6 +57,16 @@ def _strings(constant: object) -> set[str]:
     return {constant} if isinstance(constant, str) else set()
 
 
+class _Latest(threading.local):
+    """What this thread last gave our name to, for code that does not pass its own module on."""
+
+    lookup: _Lookup
+    implementation: str
+
+
+_latest = _Latest()
+
+
 class AttentionConfig:
     """The model's configuration as one attention module sees it.
 
@@ -90,6 +101,7 @@ class AttentionConfig:
             vars(self)["_lookup"] = lookup
         if name not in lookup.replaceable:
             return name
+        _latest.lookup, _latest.implementation = lookup, name
         # At each use, since a program may put the registry back as it found it.
         AttentionInterface.register(_NAME, _attention_function)
         return _NAME
@@ -131,9 +143,12 @@ def _attention_function(
     *more: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    config = cast(AttentionConfig, module.config)
+    config = getattr(module, "config", None)
+    if not isinstance(config, AttentionConfig) or config._lookup is None:
+        stock = _latest.lookup.function(_latest.implementation)
+        return stock(module, query, key, value, attention_mask, *more, **options)
     implementation = config.config._attn_implementation
-    stock = cast(_Lookup, config._lookup).function(implementation)
+    stock = config._lookup.function(implementation)
     stock_call = partial(stock, module, query, key, value, attention_mask, *more, **options)
     is_eager = implementation == "eager"
     gives_weights = options.get("output_attentions") or (
@@ -179,10 +194,8 @@ def _on_kernel(
     if is_eager:
         cap, sinks, causal = options.get("softcap"), options.get("s_aux"), False
         # It would add a bool mask as it does any other, and it may take the module's own sinks.
-        if (
-            getattr(mask, "dtype", None) is torch.bool
-            or getattr(module, "sinks", sinks) is not sinks
-        ):
+        is_bool = getattr(mask, "dtype", None) is torch.bool
+        if is_bool or getattr(module, "sinks", sinks) is not sinks:
             return None
         if (by_query := options.get("sinks")) is not None:
             if sinks is not None or getattr(by_query, "shape", None) != (*query.shape[:3], 1):
@@ -191,10 +204,8 @@ def _on_kernel(
     else:
         cap, sinks, asked = None, None, options.get("is_causal")
         causal = bool(getattr(module, "is_causal", True) if asked is None else asked)
-    is_grouped = query.shape[1] != key.shape[1]
-    if isinstance(scale, Tensor) or not computes_attention(
-        Call.of(stock, is_eager, is_grouped, options)
-    ):
+    call = Call.of(stock, is_eager, query.shape[1] != key.shape[1], options)
+    if isinstance(scale, Tensor) or not computes_attention(call):
         return None
     return attend_on_kernel(query, key, value, mask, scale, causal, bias, cap, sinks)
 

@@ -75,8 +75,15 @@ class Comparing(Outside):
         return ALL_ATTENTION_FUNCTIONS[name](self, x, x, x, None)[0] * (name == "sdpa")
 
 
-@pytest.mark.parametrize(("kind", "is_served"), [(Outside, True), (Comparing, False)])
-def test_outside_code_gets_it_unless_it_goes_by_the_name(kind, is_served):
+class Anonymous(Outside):
+    def forward(self, x):
+        return ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation](None, x, x, x, None)[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_served"), [(Outside, True), (Comparing, False), (Anonymous, False)]
+)
+def test_outside_code_gets_it_where_that_changes_nothing(kind, is_served):
     module, x = kind(), torch.randn(1, 2, 3, 8)
     expected = module(x)
     swap_attention(module)

@@ -158,7 +158,7 @@ class KVCache:
             old, new = before.get(path), after.get(path)
             if new is old:
                 continue
-            if path in self._fixed and _are_alike(self._fixed[path], new):
+            if path in self._fixed and _is_like(new, self._fixed[path]):
                 replaced.append((self._fixed[path], new.clone()))  # it may be a view of another
             elif isinstance(old, Tensor) or isinstance(new, Tensor):
                 raise CaptureError(f"its cache's {name_of(path)} changes its size in a step")
@@ -207,5 +207,5 @@ def _memory_like(tensor: Tensor, size: int) -> Tensor:
     return tensor.new_empty(rows, *tensor.shape[1:-2], size, tensor.shape[-1])
 
 
-def _are_alike(tensor: Tensor, other: object) -> TypeGuard[Tensor]:
+def _is_like(other: object, tensor: Tensor) -> TypeGuard[Tensor]:
     return isinstance(other, Tensor) and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)
