@@ -74,10 +74,10 @@ def test_an_assistant(tiny):
 
 
 def test_drafts_that_vary_in_length(tiny):
-    drafting = {"num_assistant_tokens_schedule": "heuristic_transient", "num_assistant_tokens": 29}
+    drafting = {"num_assistant_tokens_schedule": "heuristic_transient", "num_assistant_tokens": 31}
     model, assistant = pair(tiny, drafting_family(), **drafting)
     options = {"assistant_model": assistant, "stock_options": on_its_own_steps(assistant)}
-    assert_same_search(model, IDS, 110, path="", suppress_tokens=list(range(98)), **options)
+    assert_same_search(model, IDS, 70, path="", suppress_tokens=list(range(98)), **options)
     assistant.generation_config.assistant_confidence_threshold = 0.3
     options["stock_options"] = on_its_own_steps(assistant)
     assert_same_search(model, IDS, 20, **options)

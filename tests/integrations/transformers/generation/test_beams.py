@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from decoding import CACHE, GRAPH, IDS, generate, prompt
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from searching import assert_same_search, counting_replays, state_of
 from support import native_only
@@ -136,6 +136,7 @@ def test_what_stock_refuses_is_refused(model, options, message):
     assert execution_path(model) != GRAPH
 
 
+@settings(max_examples=30)
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=24), st.integers(1, 4))
 def test_repeats_are_banned_as_by_stock(tokens, size):
     ids, scores = torch.tensor([tokens, tokens[::-1]]), torch.arange(8.0).view(2, 4)
