@@ -8,20 +8,21 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import TypeGuard
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from opdeck._utils.functions import code_in, rebuilt
 from opdeck._utils.methods import is_class_forward
+from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, is_library_function, trust
 from opdeck.graphs.modes import is_plain_inference
 
+from .gates import GATES, EvenGates, without_even_gates
 from .substitute import Substitute, checked
 
 trust("transformers", "kernels")
@@ -64,7 +65,9 @@ def _method(kind: type[nn.Module], name: str) -> Function:
                 latest = _Rebinding(kind, name)
                 latest.guard.trace.count_as_run()
             if latest.function and not _has_other_kernel(self):
-                return latest.function(self, *args, **kwargs)
+                has_host_gates = latest.has_gates and _is_on_host(args, kwargs)
+                with EvenGates() if has_host_gates else nullcontext():
+                    return latest.function(self, *args, **kwargs)
         return getattr(kind, name)(self, *args, **kwargs)
 
     method.__signature__ = inspect.signature(getattr(kind, name))  # type: ignore[attr-defined]
@@ -78,6 +81,7 @@ class _Rebinding:
     """
 
     def __init__(self, kind: type[nn.Module], name: str) -> None:
+        self.has_gates = False
         self._trace = Trace()
         self._trace.types.add(kind)
         self._seen: dict[object, Function | None] = {}
@@ -104,12 +108,8 @@ class _Rebinding:
         for name in names & namespace.keys():
             if replacement := self._replacement(name, namespace):
                 replaced[name] = replacement
-        if not replaced:
-            return None
-        if "softplus" in names and namespace.get("F") is F and _is_torchs(F.softplus):
-            used = {name: vars(F)[name] for name in names & vars(F).keys()}
-            replaced["F"] = SimpleNamespace(**{**used, "softplus": _softplus})
-        return rebuilt(function, replaced)
+        self.has_gates |= bool(replaced) and not GATES.isdisjoint(names)
+        return rebuilt(function, replaced) if replaced else None
 
     def _replacement(self, name: str, namespace: dict[str, object]) -> Function | None:
         value = function = namespace[name]
@@ -126,21 +126,15 @@ class _Rebinding:
         ours, stock = checked(SUBSTITUTES[name], function), self._rebound(function) or function
 
         def substituted(*args: object, **kwargs: object) -> object:
-            results = ours(*args, **kwargs)
+            with without_even_gates():
+                results = ours(*args, **kwargs)
             return stock(*args, **kwargs) if results is None else results
 
         return substituted
 
 
-def _is_torchs(function: object) -> bool:
-    return isinstance(function, BuiltinFunctionType) and function.__name__ == "softplus"
-
-
-def _softplus(input: Tensor, *args: float, **kwargs: float) -> Tensor:
-    """A CPU graph could call torch's own only from Python, because of its `Scalar` arguments."""
-    if args or kwargs or not input.is_cpu:
-        return F.softplus(input, *args, **kwargs)
-    return torch.logaddexp(input, input.new_zeros(()))
+def _is_on_host(*arguments: object) -> bool:
+    return any(tensor.is_cpu for tensor in tensors_in(arguments)[:1])
 
 
 def _is_hook(value: object) -> TypeGuard[nn.Module]:

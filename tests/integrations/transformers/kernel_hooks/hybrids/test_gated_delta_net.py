@@ -14,6 +14,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 from opdeck import inject_model, kernelize
 from opdeck.inject import execution_path
 from opdeck.integrations.transformers import kernel_report
+from opdeck.integrations.transformers.kernel_hooks.hybrids.gates import EvenGates
 
 uses_native_kernels = native_only("causal_conv", "delta_rule", "norm")
 
@@ -153,3 +154,21 @@ def test_kernelize_serves_training_and_leaves_inference_its_ops(is_kernelized_fi
     assert is_served(model) and error(decode(model), decode(stock)) < 1e-5
     assert "inject_model's kernel" in kernel_report(model)
     assert "norm_forward" in operators(lambda: model.train()(IDS))
+
+
+def test_a_quantized_model_gives_a_token_the_same_logits_in_a_prompt_and_in_a_step():
+    model = inject_model(pair()[0], quantize="int8")
+    wanted = {"output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(IDS[:1], min_new_tokens=20, max_new_tokens=20, **wanted)
+    with torch.no_grad():
+        in_a_prompt = model(output.sequences[:, :-1]).logits[:, -20:]
+    assert torch.equal(in_a_prompt, torch.stack(output.logits, 1))
+
+
+def test_the_gates_are_torchs_within_rounding_and_do_not_depend_on_their_place():
+    x = torch.cat([torch.linspace(-80, 100, 997), torch.tensor([-torch.inf, torch.inf, torch.nan])])
+    for gate in (torch.Tensor.sigmoid, torch.nn.functional.softplus):
+        with EvenGates():
+            whole, in_parts = gate(x), torch.cat([gate(part) for part in x.split(3)])
+        torch.testing.assert_close(whole, gate(x), rtol=1e-6, atol=0, equal_nan=True)
+        torch.testing.assert_close(whole, in_parts, rtol=0, atol=0, equal_nan=True)
