@@ -1,7 +1,7 @@
 """Outside functions that an experiment may run, and that a kernel may then stand for.
 
 A formula has no branch, so a few inputs show what it computes. It changes nothing, so nobody can
-tell that it was tried, as long as the experiment gives it tensors of its own.
+tell that it was tried, as long as the experiment gives it parameters of its own.
 """
 
 import inspect
@@ -48,7 +48,7 @@ def _is_operand(value: object, names: set[str]) -> bool:
         return False
     # A name that the module lacks is that of a parameter, or of another object's attribute.
     attributes = (inspect.getattr_static(value, name, None) for name in names)
-    return all(isinstance(each, Tensor) or _is_fixed(each, names, set()) for each in attributes)
+    return all(_is_fixed(attribute, names, set()) for attribute in attributes)
 
 
 def _is_fixed(value: object, names: set[str], modules: set[ModuleType]) -> bool:
