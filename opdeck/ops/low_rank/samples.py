@@ -15,7 +15,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for dtype in FLOAT_TYPES:
         # Long rows and short ones have a loop each.
         calls = [product(generator, (3,), 7, 595, dtype), product(generator, (2, 5), 83, 19, dtype)]
-        calls.append(sums(generator, (9,), 83, [(3, 83), (19, 5)], dtype, dtype))
+        calls.append(sums(generator, (9,), 83, [(3, 83), (19, 6)], dtype, dtype))
         yield from map(strided, calls) if dtype is torch.float16 else calls
     yield sums(generator, (1, 1), 64, [(8, 64)], torch.float32, torch.bfloat16)
     if quick:

@@ -10,7 +10,9 @@ import os
 import random
 import re
 import time
+from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama import modeling_llama
 
 from opdeck import inject_model
+from opdeck.graphs.replay.program import Program
 from opdeck.inject import execution_path
 
 SCALE, CALLS = 2.0, 0
@@ -79,9 +82,13 @@ def test_remote_code(tiny, tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
     assert type(model).__module__.startswith("transformers_modules.")
     inject_model(model, quantize="int8")
-    actual = assert_as_stock_loop(model)
-    # Any norm or attention left on torch's kernels would give other bits.
-    assert_identical(actual, generate(inject_model(stock, quantize="int8")))
+    with mock.patch.object(
+        Program, "__init__", autospec=True, side_effect=Program.__init__
+    ) as made:
+        assert_as_stock_loop(model)
+    steps = Counter(step.operator.overloadpacket.__name__ for step in made.call_args.args[1])
+    assert steps["norm"] + steps["add_norm"] == 5 and steps["attention"] == 2
+    assert steps["quantized_linears"] == 4
 
 
 def helper(x, scale=2.0):
