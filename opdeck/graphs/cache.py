@@ -21,6 +21,8 @@ _MOST_IDLE = 32
 # Idle graphs may hold so many bytes, or a quarter of the weights' if that is more.
 _LEAST_BUDGET = 512 << 20
 _LONGEST_WAIT = 1024
+# A guard is slow to answer once a value has been replaced by its equal. A new one costs this many.
+_SLOW_ANSWERS_IN_GUARD = 4
 
 
 class Graph(Protocol):
@@ -53,6 +55,7 @@ class GraphCache(Generic[_Graph]):
         self._vetted: set[Hashable] = set()
         self._failures: dict[Hashable, _Failure] = {}
         self._guard: Guard | None = None
+        self._slow_answers = 0  # in a row
         self._settings = _torch_settings()
         self._unread: set[Attribute] | None = None
         self._places: set[int] = set()  # of the model's tensors
@@ -81,8 +84,10 @@ class GraphCache(Generic[_Graph]):
         if (guard := self._guard) is None or guard.holds(model):
             return None
         with self._lock:
-            if (difference := self._guard.difference(model, unread)) is None:
-                self._guard = Guard(self._guard.trace, model, tensors=True)
+            difference = self._guard.difference(model, unread)
+            self._slow_answers = 0 if difference else self._slow_answers + 1
+            if self._slow_answers == _SLOW_ANSWERS_IN_GUARD:
+                self._guard, self._slow_answers = Guard(self._guard.trace, model, tensors=True), 0
         return difference
 
     def add_trace(self, model: nn.Module, key: Hashable, trace: Trace) -> None:

@@ -7,7 +7,7 @@ and the attributes of the objects that it was given.
 
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from operator import getitem, is_
 
 import torch
@@ -37,8 +37,7 @@ class Guard:
         self.trace = trace
         self._reach = reach = Reach(trace, root, tensors)
         self.objection = reach.objection
-        self._empty = [watched.items for watched in reach.empty]
-        self._collections = [_items_of(watched) for watched in reach.collections]
+        self._collections = list(map(_items_of, reach.collections.items))
         self._lengths = list(map(len, self._collections))
         self._values = list(self._current_values())
         self._root = self._current_root(root)
@@ -51,7 +50,7 @@ class Guard:
     def holds(self, root: nn.Module | None = None) -> bool:
         """A fast path asks before it runs, so a recording around it takes this trace in."""
         self.trace.count_as_run()
-        if any(self._empty) or self._lengths != list(map(len, self._collections)):
+        if any(self._reach.empty.items) or self._lengths != list(map(len, self._collections)):
             return False
         if self._root != self._current_root(root) or self._memory != self._current_memory():
             return False
@@ -72,8 +71,8 @@ class Guard:
     def difference(self, root: nn.Module, unread: Collection[Attribute] = ()) -> str | None:
         """The name of something that has changed.
 
-        It is slower than `holds`, and takes an equal value for the old one. A new guard must then
-        watch that value. In an `unread` attribute, any tensor of the same kind is equal.
+        It is slower than `holds`, and takes an equal value for the old one. In an `unread`
+        attribute, any tensor of the same kind is equal.
         """
         reach, before = self._reach, iter(self._values)
         for namespace, key in zip(reach.namespaces, reach.keys, strict=True):
@@ -86,7 +85,7 @@ class Guard:
             if (kind := next(before)) is not type(instance):
                 return f"the class of a {getattr(kind, '__name__', kind)}"
         for watched, length in zip(reach.collections, self._lengths, strict=True):
-            if name := _changed(watched, [next(before) for _ in range(length)], unread):
+            if name := _changed(watched, list(islice(before, length)), unread):
                 return name
         for watched in reach.empty:
             if watched.items and (name := _changed(watched, [], unread)):
@@ -149,8 +148,8 @@ class Guard:
         return numbers
 
 
-def _items_of(watched: Watched) -> Collection[object]:
-    return watched.items.values() if isinstance(watched.items, dict) else watched.items
+def _items_of(collection: Collection[object]) -> Collection[object]:
+    return collection.values() if isinstance(collection, dict) else collection
 
 
 def _version_of(tensor: Tensor) -> int | None:
@@ -170,7 +169,7 @@ def _attribute(owner: object, name: str) -> object:
 
 
 def _changed(watched: Watched, before: list[object], unread: Collection[Attribute]) -> str | None:
-    now = _items_of(watched)
+    now = _items_of(watched.items)
     if len(now) == len(before) and all(map(is_, before, now)):
         return None
     if watched.owner is None:

@@ -23,6 +23,7 @@ from .trace import OutsideLine, Trace, is_library_name, is_outside_name, is_own_
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
+_SCALARS = {type(None), bool, int, float, str}
 _MOST_EXPOSED_ITEMS = 10_000  # a guard looks at each whenever it is asked
 
 
@@ -34,6 +35,23 @@ class Watched(NamedTuple):
     owner: object = None
 
 
+class Collections:
+    """Three lists and not one of tuples, since so many new objects would start the collector."""
+
+    def __init__(self) -> None:
+        self.items: list[Collection[object]] = []
+        self._names: list[str] = []
+        self._owners: list[object] = []
+
+    def add(self, items: Collection[object], name: str, owner: object) -> None:
+        self.items.append(items)
+        self._names.append(name)
+        self._owners.append(owner)
+
+    def __iter__(self) -> Iterator[Watched]:
+        return map(Watched, self.items, self._names, self._owners)
+
+
 class Reach:
     def __init__(self, trace: Trace, root: nn.Module | None, follows_tensors: bool) -> None:
         self.namespaces: list[Mapping[str, object]] = []  # each with one of `keys`
@@ -42,13 +60,14 @@ class Reach:
         self.attributes: list[str] = []
         self.objects: list[object] = []  # whose classes count
         self.scopes: list[Mapping[str, object]] = []  # where a new name may hide another
-        self.empty: list[Watched] = []  # most of them are tables of hooks
-        self.collections: list[Watched] = []  # whose items count, or a dict's values
+        self.empty = Collections()  # most of them are tables of hooks
+        self.collections = Collections()  # whose items count, or a dict's values
         self.tensors: list[Tensor] = []
         self.objection: str | None = None  # an outside function, and what speaks against it
 
         self._trace, self._follows_tensors = trace, follows_tensors
         self._seen: set[object] = {id(root)}
+        self._added: set[int] = set()  # the ids of `objects`
         self._exposed: set[object] = {id(root)}
         outside = _by_function(trace.outside.values())
         self._outside: dict[CodeType, OutsideLine] = {each.code: each for each in outside}
@@ -105,6 +124,8 @@ class Reach:
                     namespaces.append(vars(value))
 
     def _add_class(self, kind: type) -> None:
+        if not self._is_new(kind):
+            return
         for base in kind.__mro__:
             if not (_may_be_patched(base) and self._add_scope(base, namespace := vars(base))):
                 continue
@@ -123,11 +144,15 @@ class Reach:
         return value.__code__ in self._trace.code or value.__code__ in self._outside
 
     def _follow(self, value: object, name: str) -> None:
-        if not self._is_new(id(value)):
+        if type(value) in _SCALARS or not self._is_new(id(value)):
             return
         if isinstance(value, (dict, list, set)):
-            self._add_collection(Watched(value, name))
-            self._follow_each(value.values() if isinstance(value, dict) else value, name)
+            self._add_collection(value, name)
+            if value:
+                self._follow_each(value.values() if isinstance(value, dict) else value, name)
+        elif isinstance(value, nn.Module):
+            if self._may_be_read(value):
+                self._add_object(value)
         elif isinstance(value, tuple):
             self._follow_each(value, name)
         elif isinstance(value, Tensor):
@@ -161,18 +186,19 @@ class Reach:
         return isinstance(value, nn.Module) or (_is_theirs(kind) and hasattr(value, "__dict__"))
 
     def _add_object(self, value: object) -> None:
-        if self._is_new((id(value), "__dict__")):
+        if id(value) not in self._added:
+            self._added.add(id(value))
             self.objects.append(value)
-            self._add_collection(Watched(vars(value), "", value))
+            self._add_collection(vars(value), "", value)
             if self._outside:
                 self._add_class(type(value))
             self._follow_attributes(value)
 
     def _follow_attributes(self, owner: object) -> None:
         attributes = vars(owner)
-        for name in attributes.keys() & self.names:
+        for name in self.names.intersection(attributes):
             self._follow(attributes[name], name)
-        for name in attributes.keys() & self._users.keys():
+        for name in filter(self._users.__contains__, attributes):
             self._expose(attributes[name], name, self._users[name])
 
     def _follow_tensor(self, tensor: Tensor) -> None:
@@ -211,8 +237,8 @@ class Reach:
             for argument in (value.args, value.keywords):
                 self._expose(argument, "a bound argument", outside.function)
 
-    def _add_collection(self, collection: Watched) -> None:
-        (self.collections if collection.items else self.empty).append(collection)
+    def _add_collection(self, items: Collection[object], name: str, owner: object = None) -> None:
+        (self.collections if items else self.empty).add(items, name, owner)
 
     def _add_attribute(self, owner: object, name: str) -> None:
         self.owners.append(owner)
@@ -266,7 +292,7 @@ class Reach:
         items = list(collection)
         if isinstance(collection, dict):
             if items:
-                self._add_collection(Watched(collection.keys(), name))
+                self._add_collection(collection.keys(), name)
             items += [*collection.values(), getattr(collection, "default_factory", None)]
         if hasattr(collection, "__dict__"):
             self._add_object(collection)
