@@ -85,7 +85,7 @@ def test_remote_code(tiny, tmp_path, monkeypatch):
     with mock.patch.object(
         Program, "__init__", autospec=True, side_effect=Program.__init__
     ) as made:
-        assert_as_stock_loop(model)
+        assert_as_stock_loop(model, torch.tensor([[21, 22, 23]]))
     steps = Counter(step.operator.overloadpacket.__name__ for step in made.call_args.args[1])
     assert steps["norm"] + steps["add_norm"] == 5 and steps["attention"] == 2
     assert steps["quantized_linears"] == 4
@@ -258,3 +258,15 @@ def test_a_librarys_own_step_that_changes_state_is_not_replayed(model):
 
     assert_identical(run(False), run(True))
     assert execution_path(model).endswith("each step changes Outside.count")
+
+
+def test_a_subclass_may_make_its_own_inputs(tiny):
+    lengths = []
+
+    class Logging(LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            lengths.append(input_ids.shape[1])
+            return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+    assert_as_stock_loop(inject_model(Logging(tiny("llama").config).eval(), quantize="int8"))
+    assert lengths == [*range(6, 18)] * 2
