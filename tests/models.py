@@ -1,5 +1,7 @@
 """Fixtures for small random transformers models."""
 
+import copy
+
 import pytest
 import torch
 
@@ -129,3 +131,12 @@ def error(actual, expected):
 @pytest.fixture
 def logits():
     return first_output
+
+
+def without_fused_blocks(model):
+    """A copy whose layers run their own code, on the same kernels."""
+    plain = copy.deepcopy(model)
+    for module in plain.modules():
+        if module._modules:
+            vars(module).pop("forward", None)
+    return plain

@@ -130,6 +130,18 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Sets the caller's aside, and lets subclasses and new modes work even in `without_modes`."""
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    try:
+        with _C._EnableTorchFunction():
+            yield
+    finally:
+        for mode in reversed(modes):
+            _C._push_on_torch_function_stack(mode)
+
+
 class TensorGuards(Protocol):
     def check(self, *tensors: torch.Tensor) -> bool: ...
 

@@ -6,27 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
+from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.ops.attention import decode_attention, tiled_attention
 from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel
-
-
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
-) -> Tensor:
-    """Scaled dot-product attention on any device, as `[batch, length, heads * size]`."""
-    if (output := attend_on_kernel(query, key, value, mask, scale, causal)) is not None:
-        return output
-    causal = causal and mask is None and query.shape[2] > 1
-    sharers = query.shape[1] // key.shape[1]
-    # Of a GPU's fused kernels, the one for shared heads takes no mask and no fp32.
-    if sharers > 1 and not query.is_cpu and (mask is not None or query.dtype not in HALF_TYPES):
-        key, value = (tensor.repeat_interleave(sharers, 1) for tensor in (key, value))
-    is_grouped = query.shape[1] != key.shape[1]
-    output = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=is_grouped
-    )
-    return output.transpose(1, 2).flatten(2)
 
 
 def attend_on_kernel(
@@ -40,7 +22,7 @@ def attend_on_kernel(
     cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor | None:
-    """As `attend`, or None if no kernel of ours takes these arguments."""
+    """As `[batch, length, heads * size]`, or None if no kernel of ours takes these arguments."""
     dtype, length, tokens = query.dtype, query.shape[2], key.shape[2]
     if not (
         type(query) is Tensor

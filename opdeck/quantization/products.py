@@ -1,6 +1,6 @@
-"""The kernels' products on a quantized weight. Our layers and fused blocks call these directly."""
+"""The kernels' products on a quantized weight. Our layers call these directly."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -67,21 +67,6 @@ def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Ten
     coarse, fine = multiply(torch.stack([wide, wide - fake_quantize(wide, 8, BLOCK)]), weight, None)
     y = coarse + fine
     return (y if bias is None else y.add_(bias)).to(x.dtype)
-
-
-def multiply_together(
-    x: Tensor, weights: Sequence[PackedTensor], biases: Sequence[Tensor]
-) -> Tensor | None:
-    """Their products side by side from one call, or None if each needs its own."""
-    first = weights[0]
-    packing, scheme = first.packing, first.code_layout[1:]
-    if packing == FLOAT or not (linears := READERS[packing].linears):
-        return None
-    for weight in weights:
-        if weight.packing != packing or weight.code_layout[1:] != scheme:
-            return None
-    parts = map(list, zip(*map(parts_of, weights), strict=True))
-    return linears(x, *parts, biases, [weight.code_layout[0] for weight in weights], *scheme)
 
 
 def multiply_by_experts(x: Tensor, stack: Tensor, choices: Tensor) -> Tensor:

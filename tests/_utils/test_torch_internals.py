@@ -69,6 +69,16 @@ def modes_are_listed_and_left():
     assert counter.get_total_flops() == 0
 
 
+@check("without_function_modes")
+def other_modes_work_while_the_callers_are_aside():
+    with torch.device("meta"):
+        with internals.without_modes(), internals.without_function_modes():
+            assert torch.ones(1).is_cpu
+            with torch.device("meta"):
+                assert torch.ones(1).is_meta
+        assert torch.ones(1).is_meta
+
+
 @check("inductor_serves")
 def inductors_devices():
     assert internals.inductor_serves("cpu") and not internals.inductor_serves("lazy")

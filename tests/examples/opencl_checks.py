@@ -49,6 +49,7 @@ if op == "activation":
 print(json.dumps(found))
 """
 ON_OPENCL = dict.fromkeys(("bias_activation", "gated_silu", "gelu"), "opencl")
+ON_OPENCL["gated_activation"] = "reference"  # a backend need not have every operator
 
 OUTSIDE_OP = {
     "__init__.py": """

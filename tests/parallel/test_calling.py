@@ -145,14 +145,18 @@ def beams_and_candidates_stay_in_step():
 
 @checks.on(2)
 def quantized_layers_stay_fused():
-    ours = split(build(TIED_LLAMA), quantize="int8")
+    from opdeck.integrations.transformers.fusion.fused_block import FusedBlock
+
+    ours = split(build(TIED_LLAMA, attention_bias=True), quantize="int8")
     with torch.no_grad():
-        ours(IDS)  # the first call also tries the fused blocks on copies
+        fused = ours(IDS).logits  # the first call also tries the fused blocks on copies
+        with mock.patch.object(FusedBlock, "_fused", return_value=None):
+            assert torch.equal(fused, ours(IDS).logits)
         with torch.profiler.profile() as profile:
             ours(IDS)
     names = [event.name for event in profile.events()]
-    assert sum("split_rotary" in name for name in names) == 2
-    assert sum("gated_silu" in name for name in names) == 2
+    assert sum("rotate_pairs" in name for name in names) == 4
+    assert sum("gated_activation" in name for name in names) == 2
 
 
 @checks.on(2, each={"before": True, "after": False})

@@ -14,12 +14,12 @@ from support import native_only, operators
 
 from opdeck import inject_model
 from opdeck.inject import execution_path, methods
-from opdeck.integrations.transformers.fusion import decoder_blocks, verification
+from opdeck.integrations.transformers import fast_paths
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay", "rotary")
 pytestmark = pytest.mark.filterwarnings("ignore:.*stay in float")
 STORED = Path(__file__).parent
-FUSED = {"quantized_linears", "split_rotary", "attention", "gated_silu", "add_norm"}
+FUSED = {"quantized_linears", "rotate_pairs", "attention", "add_norm"}
 OURS = re.compile(r"opdeck\..*\b(FastPath|fuse|methods|graphs|generation|encoders|fast_paths)\b")
 IDS = torch.tensor([[3, 4, 5]])
 
@@ -50,10 +50,8 @@ def reloaded(model):
 def test_a_decoder_is_fused_and_captured_again(tiny):
     model = inject_model(tiny("llama"), quantize="int8")
     assert_as_stock_loop(model)
-    with mock.patch.object(verification, "Verdict", wraps=verification.Verdict) as trials:
-        copy = reloaded(model)
-        assert_fused(copy, {*FUSED, "norm"})
-    assert trials.call_count == 3  # the layers share them
+    copy = reloaded(model)
+    assert_fused(copy, {*FUSED, "norm", "gated_activation"})
     assert_as_stock_loop(copy)
 
 
@@ -69,7 +67,7 @@ def test_an_encoder_is_fused_captured_and_unpadded_again(tiny):
 
 @torch.no_grad()
 def assert_encoder_is_fast(model):
-    assert_fused(model, {"quantized_linears", "gelu", "add_norm"})
+    assert_fused(model, {"quantized_linears", "add_norm"})
     for _ in range(3):
         model(IDS)
     assert execution_path(model) == "one graph"
@@ -77,10 +75,10 @@ def assert_encoder_is_fast(model):
 
 def test_a_block_that_is_fused_no_longer_runs_its_own_code(tiny, logits):
     model = inject_model(tiny("llama"), quantize="int8")
-    with mock.patch.dict(decoder_blocks._BY_NAME, clear=True):
+    with mock.patch.object(fast_paths, "is_model_class", return_value=False):
         copy = reloaded(model)
-    assert not operators(lambda: logits(copy)) & {"gated_silu", "split_rotary"}
-    torch.testing.assert_close(logits(copy), logits(model), rtol=0, atol=3e-3)
+    assert not operators(lambda: logits(copy)) & {"gated_activation", "rotate_pairs"}
+    torch.testing.assert_close(logits(copy), logits(model), rtol=0, atol=0)
     assert_as_stock_loop(copy)
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, UntypedStorage
 
 from opdeck.graphs.step import Step
 
-from .dataflow import Dataflow, Node
-from .values import Buffer, Value, mapped, values_in
+from .dataflow import Dataflow
+from .values import Buffer, Node, Value, mapped, values_in
 
 _LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import bisect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
@@ -20,33 +19,10 @@ from opdeck._utils.schemas import written_arguments
 from opdeck._utils.torch_internals import OpOverload
 from opdeck.graphs.step import Step
 
-from .values import Buffer, Value, has_plain_memory, mapped, values_in
+from .values import Buffer, Node, PythonCall, Value, has_plain_memory, mapped, values_in
 
 # Their operators touch no tensor but as their schemas say.
 _KNOWN_NAMESPACES = ("aten", "opdeck")
-
-
-@dataclass(eq=False, repr=False, slots=True)
-class Node:
-    """A `Step` with a `Value` in the place of each plain tensor."""
-
-    operator: OpOverload
-    args: list[Any]
-    kwargs: dict[str, Any]
-    outputs: list[Any]  # None where a result was written in place
-    at: int = -1  # its place in the graph
-    is_barrier: bool = False  # it may touch any memory that is held, so nothing moves past it
-    reads: list[Value] = field(default_factory=list)  # all its arguments, written ones included
-    writes: list[Value] = field(default_factory=list)  # in place
-
-    @property
-    def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.operator.tags
-
-    @property
-    def is_pure(self) -> bool:
-        """Whether it does nothing but make its results from its arguments."""
-        return bool(self.outputs) and not (self.is_barrier or self.writes or self.is_random)
 
 
 class Dataflow:
@@ -71,6 +47,11 @@ class Dataflow:
                 for node in buffer.readers:
                     node.is_barrier = True
         self._barriers = [node.at for node in self if node.is_barrier]
+
+    def __del__(self) -> None:
+        """Nodes and buffers refer to each other, and would keep the weights until a collection."""
+        for node in self:
+            node.args, node.kwargs, node.outputs, node.reads, node.writes = [], {}, [], [], []
 
     def __iter__(self) -> Iterator[Node]:
         """A pass may edit the graph meanwhile."""
@@ -167,7 +148,9 @@ class Dataflow:
     def _put(self, node: Node, at: int) -> None:
         node.at, self._places[at] = at, node
         node.reads = values_in((node.args, node.kwargs))
-        node.writes = values_in(written_arguments(node.operator, node.args, node.kwargs))
+        node.writes = []
+        if not isinstance(node.operator, PythonCall):
+            node.writes = values_in(written_arguments(node.operator, node.args, node.kwargs))
         for value in values_in(node.outputs):
             buffer = value.buffer
             if buffer.is_older or buffer.maker not in (None, node):  # an undeclared view

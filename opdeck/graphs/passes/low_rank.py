@@ -8,9 +8,9 @@ import torch
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.low_rank.operators import LowRankBuilder, add_low_rank, thin_linear
 
-from .dataflow import Dataflow, Node
+from .dataflow import Dataflow
 from .projections import can_be_columns, move_into_columns, takes_any_strides
-from .values import ALIGNMENT, Value
+from .values import ALIGNMENT, Node, Value
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from functools import partial
 
 from opdeck.ops.linear import operators as linear
 
-from .dataflow import Dataflow, Node
-from .values import ALIGNMENT, Value
+from .dataflow import Dataflow
+from .values import ALIGNMENT, Node, PythonCall, Value
 
 # Each operator for one weight, with its twin for several.
 JOINED = {
@@ -80,7 +80,10 @@ def _last_column(view: Value, width: int) -> int:
 def takes_any_strides(result: Value) -> bool:
     """Whether all that use it would give the same bits if its rows lay further apart."""
     for node in result.buffer.readers:
-        if node.operator.namespace == "aten":
+        if isinstance(node.operator, PythonCall):
+            if not node.operator.takes_any_strides:
+                return False
+        elif node.operator.namespace == "aten":
             is_blind = node.operator.overloadpacket.__name__.removesuffix("_") in _BLIND_TO_STRIDES
             if not is_blind or node.kwargs.get("alpha", 1) != 1:
                 return False

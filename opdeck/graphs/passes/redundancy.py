@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from .dataflow import Dataflow, Node
-from .values import ALIGNMENT, Buffer, Value, values_in
+from .dataflow import Dataflow
+from .values import ALIGNMENT, Buffer, Node, Value, values_in
 
 aten = torch.ops.aten
 

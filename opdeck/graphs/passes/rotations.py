@@ -9,8 +9,8 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.rotary.operators import RotaryBuilder, rotate_pairs
 
-from .dataflow import Dataflow, Node
-from .values import Value
+from .dataflow import Dataflow
+from .values import Node, Value
 
 aten = torch.ops.aten
 _ADD, _SUB, _MUL, _NEG = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.neg.default

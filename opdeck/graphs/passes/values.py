@@ -1,17 +1,16 @@
-"""A recorded tensor as the passes see it: a place in a buffer, with no memory behind it."""
+"""Recorded steps as the passes see them: a tensor is a place in a buffer, and has no memory."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
 
-if TYPE_CHECKING:
-    from .dataflow import Node
+from opdeck._utils.torch_internals import OpOverload
 
 # Of a new tensor, in bytes. A vendor's library may sum in another order at another alignment.
 ALIGNMENT = 64
@@ -94,6 +93,39 @@ class Value(NamedTuple):
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+@dataclass(frozen=True)
+class PythonCall:
+    """Takes an operator's place in a block's steps. `source` has `{}` for each of its tensors."""
+
+    source: str
+    takes_any_strides: bool = False
+    namespace: ClassVar[str] = "python"
+    tags: ClassVar[tuple[()]] = ()
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    """A `Step` with a `Value` in the place of each plain tensor."""
+
+    operator: OpOverload
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outputs: list[Any]  # None where a result was written in place
+    at: int = -1  # its place in the graph
+    is_barrier: bool = False  # it may touch any memory that is held, so nothing moves past it
+    reads: list[Value] = field(default_factory=list)  # all its arguments, written ones included
+    writes: list[Value] = field(default_factory=list)  # in place
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it does nothing but make its results from its arguments."""
+        return bool(self.outputs) and not (self.is_barrier or self.writes or self.is_random)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -4,21 +4,12 @@ from dataclasses import replace
 
 from opdeck.parallel import Policy
 
-from .family import EncoderLayer, Family
+from .family import Family
 
 BERT = Family(
     package="bert",
     prefix="Bert",
-    encoder_layer=EncoderLayer(
-        attention="attention.self",
-        projections=("query", "key", "value"),
-        head_size="attention_head_size",
-        output="attention.output.dense",
-        up="intermediate.dense",
-        activation="intermediate.intermediate_act_fn",
-        down="output.dense",
-        norms=("attention.output.LayerNorm", "output.LayerNorm"),
-    ),
+    is_encoder=True,
     policies={
         "Attention": Policy(
             columns=("self.query", "self.key", "self.value"),

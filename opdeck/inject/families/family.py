@@ -10,21 +10,6 @@ from opdeck.quantization.formats.gguf.architecture import Architecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderLayer:
-    """Where an encoder's layer keeps its parts, as dotted paths."""
-
-    attention: str
-    projections: tuple[str, str, str]  # in the attention module
-    head_size: str  # its attribute
-    output: str
-    up: str
-    activation: str
-    down: str
-    norms: tuple[str, str]
-    norms_first: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
 class FeedForward:
     """The children of a feed-forward block. A block of any model with such children counts."""
 
@@ -39,8 +24,7 @@ class Family:
     prefix: str  # of its classes' names
 
     wraps_generate: bool = False  # its own `generate` hands unknown arguments on to transformers'
-    fuses_decoder_layers: bool = False  # its blocks are tried against the fused Llama blocks
-    encoder_layer: EncoderLayer | None = None  # with this, it gets fused layers and graphs
+    is_encoder: bool = False  # with this, a pass can skip its padding or become one graph
 
     feed_forward: FeedForward | None = None
     sensitive_layers: tuple[str, ...] = ()  # layers of these names stay int8, in any model

@@ -13,7 +13,6 @@ _GGUF = Architecture(
 LLAMA = Family(
     package="llama",
     prefix="Llama",
-    fuses_decoder_layers=True,
     feed_forward=FeedForward(
         up=("gate_proj", "up_proj"), down="down_proj", norm="post_attention_layernorm"
     ),

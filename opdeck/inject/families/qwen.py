@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3, whose attention has norms that the fused block lacks."""
+"""Qwen2 and Qwen3."""
 
 from opdeck.quantization.formats.gguf.architecture import Architecture
 
@@ -8,11 +8,9 @@ from .llama import LLAMA
 QWEN2 = Family(
     package="qwen2",
     prefix="Qwen2",
-    fuses_decoder_layers=True,
     feed_forward=LLAMA.feed_forward,
     gguf=Architecture(name="qwen2", model_type="qwen2", has_fixed_tokenizer=True),
 )
-QWEN2_MOE = Family(package="qwen2_moe", prefix="Qwen2Moe", fuses_decoder_layers=True)
 QWEN3 = Family(
     package="qwen3",
     prefix="Qwen3",

@@ -14,12 +14,15 @@ from torch import nn
 from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
+from opdeck.inject.activations import KernelActivation
 from opdeck.inject.families.registry import family_of, is_model_class
 from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough
 from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
+from opdeck.nn.layers import is_quantized
 
 from .release import is_too_old
 
+_ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations")
 _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
 
 trust("transformers", "kernels", helpers=["huggingface_hub"])
@@ -33,14 +36,14 @@ class _FastPaths:
             return
         from .fusion.attention import swap_attention
 
-        tried = []  # with their verdicts, so that a block which fails is not tried in each layer
+        # In float, products take so much of the time that fusion is not worth another rounding.
+        names = ("forward", "generate") if any(map(is_quantized, modules)) else ("generate",)
         for module in modules:
-            for name in ("forward", "generate"):
+            for name in names:
                 kind = _method_for(type(module), name)
                 if kind is None or has_own_method(module, name):
                     continue
-                tried.append(method := kind(module))
-                if method.applies():
+                if (method := kind(module)).applies():
                     method.install()
                     _install_patches(method)
         for module in modules:
@@ -74,9 +77,10 @@ def _parts_of_models(model: nn.Module) -> list[nn.Module]:
 
 def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastPath] | None:
     """It goes by the class alone, since an unpickled module gets its attributes later."""
-    from transformers import GenerationMixin
+    from transformers import GenerationMixin, PreTrainedModel
 
-    from .fusion import decoder_blocks, encoder_layer, encoders
+    from .fusion import encoders
+    from .fusion.fused_block import FusedBlock
     from .generation.generate import Batching, Generate
 
     if name == FreeGraphs.name:
@@ -85,11 +89,12 @@ def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastP
         return partial(Batching, name=name)
     if name == "generate":
         return Generate if issubclass(kind, GenerationMixin) else None
-    family = family_of(kind)
-    if family is None or family.encoder_layer is None:
-        return decoder_blocks.decoder_block_for(kind)
-    if kind.__name__.endswith("Layer"):
-        return encoder_layer.FusedEncoderLayer
+    if kind.__module__ in _ACTIVATION_MODULES:
+        return KernelActivation
+    if not issubclass(kind, PreTrainedModel):
+        return FusedBlock if is_model_class(kind) else None
+    if (family := family_of(kind)) is None or not family.is_encoder:
+        return None
     if kind.__name__.endswith("Model"):
         return encoders.Encode
     return encoders.Classify if kind.__name__.endswith(_CLASSIFIERS) else None

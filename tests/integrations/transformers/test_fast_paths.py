@@ -19,8 +19,6 @@ def test_a_family_names_classes_that_exist(package):
     family = FAMILIES[package]
     source = importlib.import_module(f"transformers.models.{package}.modeling_{package}")
     suffixes = ["Model", *family.policies]
-    if family.fuses_decoder_layers:
-        suffixes += ["Attention", "DecoderLayer"]
     assert [s for s in suffixes if not hasattr(source, family.prefix + s)] == []
 
 

@@ -65,7 +65,7 @@ def sharded_load(folder):
     ids = torch.tensor([[5, 6, 7, 8]])
     with torch.no_grad(), torch.profiler.profile() as profile:
         ours, same, original = (model(ids).logits for model in (loaded, injected, stock))
-    assert "opdeck::split_rotary" in {event.name for event in profile.events()}
+    assert "opdeck::rotate_pairs" in {event.name for event in profile.events()}
     assert torch.equal(ours, same) and (ours - original).norm() < 0.03 * original.norm()
     assert save_model(loaded, folder / "whole").name == "model.safetensors"
     assert loaded.num_parameters() == stock.num_parameters()

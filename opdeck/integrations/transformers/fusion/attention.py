@@ -21,8 +21,6 @@ from opdeck.integrations.transformers.obstacles import has_active_hooks
 from .attention_trial import AttentionFunction, Call, computes_attention
 
 _NAME = "opdeck"
-# transformers' own functions ignore these too. Any other number may have a meaning.
-_IGNORED = {"position_ids", "cache_position", "encoder_hidden_states", "token_type_ids"}
 
 
 class _Lookup(NamedTuple):
@@ -76,6 +74,7 @@ class AttentionConfig:
     """
 
     config: PreTrainedConfig
+    stand_in: AttentionFunction | None = None  # for `attend_as`, while a block is traced
     _lookup: _Lookup | None = None
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -110,15 +109,6 @@ class AttentionConfig:
         return pickled_as("config", self.config)
 
 
-def uses_sdpa(config: PreTrainedConfig | AttentionConfig) -> bool:
-    own = config.config if type(config) is AttentionConfig else config
-    return own._attn_implementation == "sdpa"
-
-
-def has_unknown_options(options: Mapping[str, object]) -> bool:
-    return any(isinstance(v, (Tensor, float)) and n not in _IGNORED for n, v in options.items())
-
-
 def swap_attention(module: nn.Module) -> None:
     config = vars(module).get("config")
     is_part = isinstance(config, PreTrainedConfig) and not isinstance(module, PreTrainedModel)
@@ -147,8 +137,24 @@ def _attention_function(
     if not isinstance(config, AttentionConfig) or config._lookup is None:
         stock = _latest.lookup.function(_latest.implementation)
         return stock(module, query, key, value, attention_mask, *more, **options)
+    attend = config.stand_in or attend_as
+    return attend(config._lookup, module, query, key, value, attention_mask, *more, **options)
+
+
+def attend_as(
+    lookup: _Lookup,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *more: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """What the function gives that `lookup` would find under the model's own name."""
+    config = cast(AttentionConfig, module.config)
     implementation = config.config._attn_implementation
-    stock = config._lookup.function(implementation)
+    stock = lookup.function(implementation)
     stock_call = partial(stock, module, query, key, value, attention_mask, *more, **options)
     is_eager = implementation == "eager"
     gives_weights = options.get("output_attentions") or (

@@ -15,8 +15,6 @@ from opdeck.inject.padding import PaddingCheck, Reader, reading, skipping
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.nn.layers import is_quantized
 
-from .encoder_layer import is_off
-
 # Past so many tokens, Python's share of a pass is too small to spend memory on.
 _MOST_IN_A_GRAPH = 256
 _GRAPH_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values"}
@@ -67,7 +65,8 @@ def _usual_inputs(
     inputs = dict(zip(names, args, strict=False)) | kwargs
     for name, value in inputs.items():
         is_input = name in _GRAPH_INPUTS and _is_on_cpu(value)
-        if not (is_input or is_off(value) or (name == "return_dict" and value is True)):
+        is_off = value is None or value is False
+        if not (is_input or is_off or (name == "return_dict" and value is True)):
             return None
     if not _is_on_cpu(inputs.get(model.main_input_name)):
         return None

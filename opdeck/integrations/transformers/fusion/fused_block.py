@@ -1,102 +1,122 @@
-"""The base of the fused blocks.
+"""Runs a quantized layer, or its attention or feed-forward block, as a fused program.
 
-Each checks on every call that the code it stands for is unchanged and that nothing would notice the
-difference, and otherwise runs the module's own code. The modules keep their classes, children and
-state dicts.
+Each call checks that the code which the program stands for is unchanged and that nothing would
+notice the difference, and otherwise runs the module's own code. The modules keep their classes,
+children and state dicts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor, nn
 
-from opdeck._utils.methods import own_method
-from opdeck._utils.torch_internals import module_call
+from opdeck._utils.torch_internals import Args, Kwargs
+from opdeck.graphs.blocks.arguments import Signature, first_of, signature_of
+from opdeck.graphs.blocks.program import BlockProgram
 from opdeck.graphs.guards.guard import Guard
-from opdeck.graphs.guards.trace import is_library_function
+from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.methods import FastPath
-from opdeck.integrations.transformers.obstacles import has_active_hooks
-from opdeck.nn.layers import is_bare_product, is_quantized
-from opdeck.parallel.hooks import is_backward_only
-from opdeck.quantization.products import multiply_together
+from opdeck.inject.padding import Unpadded
+from opdeck.nn.layers import is_quantized
+from opdeck.op_builder.contract.target import target_for
 
-from .verification import verdict_on
+from .attention import attend_as
+from .block_parts import Parts
+from .block_twin import BlockTwin
 
-_ROWS_IN_PIECE = 128
+_MOST_PROGRAMS = 16  # of one block
+
+# Most of a model's layers differ only in weights, and share each while any of them holds it.
+_programs: WeakValueDictionary[Hashable, BlockProgram] = WeakValueDictionary()
+
+
+class _Programs:
+    """Those of a block, while it stays as it is."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self.parts = Parts(block)
+        self._by_call: dict[Hashable, BlockProgram] = {}
+        self._guard: Guard | None = None
+
+    def holds(self, block: nn.Module) -> bool:
+        guard = self._guard
+        return guard is not None and guard.holds(block) and not self.parts.has_new_settings()
+
+    def find(
+        self, block: nn.Module, signature: Signature, tensors: list[Tensor], forms: Hashable
+    ) -> BlockProgram | None:
+        if (program := self._by_call.get((signature, forms))) is None:
+            # A trial waits for the device. A graph's own passes fuse what it captures.
+            is_capturing = target_for(signature.device.type).is_capturing()
+            if is_capturing or len(self._by_call) >= _MOST_PROGRAMS:
+                return None
+            program = _programs.get(key := (self.parts.structure(block), signature, forms))
+            if program is None or not program.verdict.guard.holds():
+                new_twin = partial(BlockTwin, block, self.parts)
+                program = _programs[key] = BlockProgram(new_twin, signature, tensors)
+            self._watch(block, program.verdict.guard.trace)
+            self._by_call[signature, forms] = program
+        return program if program.verdict.passed else None
+
+    def _watch(self, block: nn.Module, trace: Trace) -> None:
+        whole, guard = Trace(), self._guard
+        whole.include(trace)
+        if guard is not None:
+            whole.include(guard.trace)
+        if guard is None or whole.size > guard.trace.size:
+            self._guard = Guard(whole, block, tensors=False)
 
 
 class FusedBlock(FastPath):
-    """`fused` gives None where the module's own code must run."""
-
     name = "forward"
-    fused: Callable[..., Any]
-
-    def __init__(self, module: nn.Module, *, is_trial: bool = False) -> None:
-        super().__init__(module)
-        self.project = _project_one_by_one if is_trial else _project_together
-        self._guard: Guard | None = None  # the verdict's, and on this module too
+    _programs: _Programs | None = None
 
     def applies(self) -> bool:
-        return any(map(is_quantized, self.module.modules())) and self._verify()
+        """To a module of linear layers, norms and activations, but not to a stack of layers."""
+        layers = 0
+        for part in self.module.modules():
+            if isinstance(part, nn.Linear):
+                layers += is_quantized(part)
+            elif isinstance(part, nn.ModuleList) or any(
+                p.dim() > 1 for p in part.parameters(False)
+            ):
+                return False
+        return layers > 1
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, output = self.module, None
-        if is_plain_inference():
-            if self._guard is None or not self._guard.holds(module):
-                self._verify()
-                self._guard = Guard(self._verdict.guard.trace, module, tensors=False)
-            if self._verdict.passed:
-                output = self.fused(*args, **kwargs)
-        return type(module).forward(module, *args, **kwargs) if output is None else output
+    def __call__(self, *args: Any, opdeck_unpadded: Unpadded | None = None, **kwargs: Any) -> Any:
+        block = self.module
+        result = self._fused(block, args, kwargs, opdeck_unpadded) if is_plain_inference() else None
+        return type(block).forward(block, *args, **kwargs) if result is None else result
 
-    def _verify(self) -> bool:
-        self._verdict = verdict_on(self.module, lambda twin: type(self)(twin, is_trial=True).fused)
-        return self._verdict.passed
-
-
-def is_unpatched(kind: type[nn.Module]) -> bool:
-    return kind.__call__ is module_call and is_library_function(kind.forward)
-
-
-def can_bypass(module: nn.Module) -> bool:
-    """Whether a call of it would run its class's own code and nothing else."""
-    if module._forward_hooks and has_active_hooks(module):
-        return False
-    hooks = module._forward_pre_hooks
-    if hooks and not all(map(is_backward_only, hooks.values())):
-        return False
-    if "forward" in module.__dict__ and own_method(module, "forward") is not None:
-        return False  # the first test saves a call, for each layer at each token
-    return is_unpatched(type(module))
-
-
-def _project_together(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:
-    """The layers' outputs side by side from one call, or None if each needs its own."""
-    weights, biases = [], []
-    for layer in layers:
-        if not (is_bare_product(layer) and can_bypass(layer)):
+    def _fused(
+        self, block: nn.Module, args: Args, kwargs: Kwargs, unpadded: Unpadded | None
+    ) -> object:
+        if (signature := signature_of(args, kwargs)) is None:
             return None
-        parameters: dict[str, Any] = layer._parameters  # ten times as fast as attributes
-        weights.append(parameters["weight"])
-        if (bias := parameters["bias"]) is not None:
-            biases.append(bias)
-    return multiply_together(x, weights, biases) if len(biases) in (0, len(layers)) else None
-
-
-def _project_one_by_one(x: Tensor, layers: Sequence[nn.Module]) -> Tensor | None:
-    return torch.cat([layer(x) for layer in layers], -1)
-
-
-def in_pieces(block: Callable[[Tensor], Tensor | None], x: Tensor) -> Tensor | None:
-    """Runs a feed-forward block on so few rows at a time that its wide values stay in the cache."""
-    pieces = x.shape[:-1].numel() // (_ROWS_IN_PIECE * torch.get_num_threads())
-    if pieces < 2 or not x.is_cpu:
-        return block(x)
-    results = []
-    for rows in x.flatten(0, -2).tensor_split(pieces):
-        if (result := block(rows)) is None:
+        if (programs := self._programs) is None or not programs.holds(block):
+            programs = self._programs = _Programs(block)
+        parts = programs.parts
+        if not parts.can_be_left_out or parts.is_observed() or (found := parts.tensors()) is None:
             return None
-        results.append(result)
-    return torch.cat(results).unflatten(0, x.shape[:-1])
+        if (program := programs.find(block, signature, *found)) is None:
+            return None
+        given = (kwargs, [block, *parts.modules], found[0])
+        if unpadded is not None and program.is_row_wise:
+            rows = unpadded.pack(args[0])
+            attend = partial(_attend_unpadded, unpadded)
+            result = program.run([rows[None], *args[1:]], *given, attend, 1, len(rows))
+            return unpadded.unpack(result[0])
+        shape = first_of(args, kwargs).shape
+        return program.run(args, *given, attend_as, shape[0], shape[-2])
+
+
+def _attend_unpadded(
+    unpadded: Unpadded, lookup: object, module: nn.Module, *args: Any, **options: object
+) -> tuple[Tensor, Tensor | None]:
+    """Only attention needs the tokens in their places."""
+    heads = [unpadded.unpack(each[0].transpose(0, 1)).transpose(1, 2) for each in args[:3]]
+    output, weights = attend_as(lookup, module, *heads, unpadded.mask, *args[4:], **options)
+    return unpadded.pack(output), weights

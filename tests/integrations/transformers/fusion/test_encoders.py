@@ -1,11 +1,11 @@
 """Fused encoder layers and whole-pass graphs, against the layers' own code."""
 
 import copy
-import functools
 
 import pytest
 import torch
 import transformers as hf
+from models import without_fused_blocks
 from support import native_only, operators
 from torch.testing import assert_close
 
@@ -13,7 +13,8 @@ from opdeck import inject_model
 from opdeck.inject import execution_path
 from opdeck.inject.families.registry import FAMILIES
 
-ENCODERS = [name for name, family in FAMILIES.items() if family.encoder_layer]
+ENCODERS = [name for name, family in FAMILIES.items() if family.is_encoder]
+FUSED = {"quantized_linears", "bias_activation", "add_norm"}
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "replay")
 
 
@@ -25,10 +26,7 @@ def no_grad():
 
 def pair(model):
     fused = inject_model(model, quantize="int8")
-    plain = copy.deepcopy(fused)
-    for module in plain.modules():
-        vars(module).pop("forward", None)
-    return fused, plain
+    return fused, without_fused_blocks(fused)
 
 
 def sample(family="bert", lengths=(9, 7)):
@@ -39,14 +37,13 @@ def sample(family="bert", lengths=(9, 7)):
 
 
 def assert_same(actual, expected):
-    # A last-bit difference can move one activation code, which is 1/127 of its block's largest.
-    assert_close(actual, expected, rtol=0, atol=3e-3)
+    assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ENCODERS)
 def test_each_family_is_fused_and_then_captured(tiny, family):
     fused, plain = pair(tiny(family).base_model)
-    assert operators(lambda: fused(**sample(family))) >= {"quantized_linears", "gelu", "add_norm"}
+    assert operators(lambda: fused(**sample(family))) >= FUSED
     samples = [sample(family, (9, 9 - i)) for i in range(5)]
     results = [fused(**inputs) for inputs in samples]
     assert execution_path(fused) == "one graph"
@@ -176,17 +173,11 @@ def test_gradients_and_compile_take_the_layers_own_code(tiny):
             model(**inputs)[0][:, 0, 0].sum().backward()
     assert_close(*(model.embeddings.LayerNorm.weight.grad for model in (fused, plain)))
     compiled = torch.compile(fused, fullgraph=True, backend="eager")
-    assert_same(compiled(**inputs)[0], plain(**inputs)[0])
+    # It runs torch's GELU. A last bit can move a code, which is 1/127 of its block's largest.
+    assert_close(compiled(**inputs)[0], plain(**inputs)[0], rtol=0, atol=3e-3)
 
 
 def test_bert_as_a_decoder(tiny):
     fused, plain = pair(tiny("bert", is_decoder=True))
     inputs = sample(lengths=(9, 9))
     assert_same(fused(**inputs)[0], plain(**inputs)[0])
-
-
-def test_a_layer_that_computes_something_else_is_left(tiny, monkeypatch):
-    kind = hf.models.bert.modeling_bert.BertOutput
-    original = kind.forward
-    monkeypatch.setattr(kind, "forward", functools.wraps(original)(lambda *a: original(*a) * 1.001))
-    assert "forward" not in vars(inject_model(tiny("bert"), quantize="int8").encoder.layer[0])

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
+from models import without_fused_blocks
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from support import native_only
 from torch import nn
@@ -30,10 +31,7 @@ def pair(tiny, name):
     family = "xlm_roberta" if name.startswith("XLM") else "bert"
     config = tiny(family, initializer_range=0.2).config
     fused = inject_model(getattr(hf, name)(config).eval(), quantize="int8")
-    plain = copy.deepcopy(fused)
-    for module in plain.modules():
-        vars(module).pop("forward", None)
-    return fused, plain
+    return fused, without_fused_blocks(fused)
 
 
 def batch(side="right"):
@@ -117,7 +115,7 @@ def test_whatever_comes_to_read_the_padding_gets_it(tiny, monkeypatch, name):
 def test_verify_runs_the_path_that_skips(tiny, monkeypatch):
     model = hf.BertForSequenceClassification(tiny("bert", initializer_range=0.2).config).eval()
     inject_model(copy.deepcopy(model), quantize="int8", verify=batch())
-    monkeypatch.setattr(padding.Unpadded, "unpack", lambda self, x: x.new_zeros(4, 40, x.shape[1]))
+    monkeypatch.setattr(padding.Unpadded, "unpack", lambda _, x: x.new_zeros(4, 40, *x.shape[1:]))
     with pytest.raises(VerificationError):
         inject_model(model, quantize="int8", verify=batch())
 

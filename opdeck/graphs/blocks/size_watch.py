@@ -1,0 +1,105 @@
+"""Notes each size that a block's Python uses for more than the shape of a view.
+
+Two runs on different shapes note the same only if no branch, loop or slice depended on those.
+"""
+
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.torch_internals import Args, Kwargs
+from opdeck.graphs.guards.trace import is_own_name
+
+from .stand_ins import Untraceable
+
+_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
+_SIZES = {Tensor.shape.__get__, Tensor.size}  # type: ignore[attr-defined]
+
+
+class _Size(torch.SymInt):
+    """An `int` would not do, since `range` reads one unseen, and torch takes no stranger."""
+
+    def __init__(self, value: int, uses: list[object]) -> None:
+        self.value, self._uses = value, uses
+
+    def used(self) -> int:
+        self._uses.append(self.value)
+        return self.value
+
+    @property
+    def node(self) -> object:  # every method of torch's that is not replaced below reads it
+        raise Untraceable("it computes with a size")
+
+
+def _define(name: str, function: Callable[..., object], *, is_reflected: bool = False) -> None:
+    def method(size: _Size, *others: object) -> object:
+        return function(*others, size.used()) if is_reflected else function(size.used(), *others)
+
+    setattr(_Size, f"__{name}__", method)
+
+
+for _name in ("index", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
+    _define(_name, getattr(operator, _name))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    _define(_name, getattr(operator, _name))
+    _define(f"r{_name}", getattr(operator, _name), is_reflected=True)
+for _conversion in (int, float, bool, hash, repr):
+    _define(_conversion.__name__, _conversion)
+
+
+def plain(item: Any, number: Callable[[_Size], int] = _Size.used) -> Any:
+    """With a number in the place of each watched size."""
+    kind = type(item)
+    if kind is _Size:
+        return number(item)
+    if kind in (tuple, list, torch.Size):
+        return kind([plain(each, number) for each in item])
+    if kind is dict:
+        return {name: plain(each, number) for name, each in item.items()}
+    return slice(*plain([item.start, item.stop, item.step])) if kind is slice else item
+
+
+class SizeWatch(TorchFunctionMode):
+    def __init__(self, uses: list[object]) -> None:
+        super().__init__()
+        self._uses = uses
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        args, kwargs = plain((args, kwargs or {}), operator.attrgetter("value"))
+        result = func(*args, **kwargs)
+        # Where opdeck's own code asks, it only chooses among ways to compute one thing.
+        if is_own_name(sys._getframe(1).f_globals.get("__name__", "")):
+            return result
+        if func in _HOST_READS:
+            raise Untraceable("it reads a tensor's values")
+        if func in _INDEXING:
+            self._note_bounds(args[0].shape, args[1])
+        if func in _SIZES:
+            if isinstance(result, int):
+                return _Size(result, self._uses)
+            return torch.Size([_Size(size, self._uses) for size in result])
+        if not _has_tensors(result):  # such as a count or a stride
+            self._uses.append(result)
+        return result
+
+    def _note_bounds(self, shape: torch.Size, index: object) -> None:
+        """torch makes no view for `x[:, :4096]` until `x` is longer than that."""
+        items = [item for item in (index if type(index) is tuple else (index,)) if item is not None]
+        dim = 0
+        for item in items:
+            if type(item) is slice and item != slice(None):
+                self._uses.append(shape[dim])
+            dim += len(shape) - len(items) + 1 if item is Ellipsis else 1
+
+
+def _has_tensors(result: object) -> bool:
+    parts = result if isinstance(result, (tuple, list)) else (result,)
+    return any(isinstance(part, Tensor) for part in parts)

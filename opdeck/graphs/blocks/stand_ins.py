@@ -1,0 +1,61 @@
+"""What a block is given in the place of the arguments that its program only passes on."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from opdeck.graphs.guards.trace import ForeignCode
+
+
+class Untraceable(ForeignCode):
+    """The code did something that a program could not repeat for other arguments."""
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise Untraceable("it uses an argument that a program can only pass on")
+
+
+class StandIn:
+    """Any use of it ends the trace, but for calls of its `methods`.
+
+    `source` is the program's expression for the real object. `isinstance` takes it for a `kind`,
+    and without one that question is a use too. `values` are for the trial's own arithmetic.
+    """
+
+    __bool__ = __len__ = __iter__ = __getitem__ = __hash__ = __repr__ = _refuse  # type: ignore[assignment]
+    __eq__ = __ne__ = __index__ = _refuse  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        kind: type | None = None,
+        values: Tensor | None = None,
+        **methods: Callable[..., object],
+    ) -> None:
+        self.source, self.values, self._kind, self._methods = source, values, kind, methods
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind or _refuse()
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        return self._methods.get(name) or _refuse()
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.__getattr__("forward")(*args, **kwargs)
+
+
+class TensorStandIn(Tensor):
+    """It is a real tensor, since torch's native code trusts `isinstance`."""
+
+    source: str
+    __torch_function__ = classmethod(_refuse)  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, source: str) -> "TensorStandIn":
+        stand_in = torch.empty(0, device="cpu").as_subclass(cls)
+        stand_in.source = source
+        return stand_in

@@ -1,0 +1,152 @@
+"""The modules and tensors of a block, as its program is given them."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from operator import is_
+from types import MethodType
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from opdeck._utils.methods import Method, own_method
+from opdeck._utils.torch_internals import without_subclass_functions
+from opdeck.graphs.guards.trace import is_own_name
+from opdeck.integrations.transformers.obstacles import has_active_hooks
+from opdeck.integrations.transformers.position_attributes import extension as position_attributes
+from opdeck.nn.layers import base_layer, is_quantized
+from opdeck.parallel.hooks import is_backward_only
+from opdeck.parallel.shards.quantized import local_shard
+from opdeck.quantization.packed_tensor import parts_of
+from opdeck.quantization.packings.registry import READERS
+from opdeck.quantization.weight import QuantizedWeight
+
+from .attention import AttentionConfig
+
+PLAIN_DATA = (type(None), bool, int, float, str)
+_OWN_TYPES = (Tensor, nn.Parameter, QuantizedWeight)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl", "forward"}
+
+
+class Parts:
+    """A block's descendants. It does not refer to the block, which owns it.
+
+    A program leaves out the calls of all but the `called` ones: linear layers with a hook, an
+    adapter or a float weight. It can call those only for the block's own result.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self.modules: list[nn.Module] = []
+        self.called: set[nn.Module] = set()
+        self._collected: list[Callable[[], bool]] = []
+        self._tables: list[tuple[Mapping[str, Tensor | None], bool]] = []  # and if a layer's
+        self._settings: list[tuple[Mapping[str, object], list[object]]] = []
+        self.can_be_left_out = self._add(block)
+
+    def _add(self, module: nn.Module) -> bool:
+        is_layer = isinstance(module, nn.Linear)
+        self._tables += (module._parameters, is_layer), (module._buffers, False)
+        if type(config := vars(module).get("config")) is AttentionConfig:  # a guard stops at it
+            self._settings.append((settings := vars(config.config), list(settings.values())))
+        for child in filter(lambda child: child is not None, module._modules.values()):
+            self.modules.append(child)
+            is_silent = _is_silent(child)
+            if isinstance(base_layer(child), nn.Linear) and not (is_silent and is_quantized(child)):
+                self.called.add(child)
+            elif is_silent and self._add(child):
+                self._collected += map(_collection_test, child._forward_hooks.values())
+            else:
+                return False
+        return not module.training
+
+    def has_new_settings(self) -> bool:
+        return not all(
+            len(settings) == len(values) and all(map(is_, settings.values(), values))
+            for settings, values in self._settings
+        )
+
+    def is_observed(self) -> bool:
+        """Whether this call of the model collects a part's outputs."""
+        return any(is_collected() for is_collected in self._collected)
+
+    def tensors(self) -> tuple[list[Tensor], Hashable] | None:
+        """The parameters' memory now, and what a program assumes of it. None if none can."""
+        found: list[Tensor] = []
+        forms: list[Hashable] = []
+        with without_subclass_functions():
+            for table, is_layer in self._tables:
+                for name, tensor in table.items():
+                    forms += name, type(tensor)
+                    if is_layer and tensor is not None and type(tensor) not in _OWN_TYPES:
+                        tensor = local_shard(tensor)
+                    if type(tensor) is QuantizedWeight:
+                        if not getattr(READERS.get(tensor.packing), "linears", None):
+                            return None  # the device has no kernel of ours
+                        forms += tensor.packing, tensor.code_layout, tensor.dtype
+                        parts = parts_of(tensor)
+                    else:
+                        parts = () if tensor is None else (tensor,)
+                    for part in parts:
+                        if type(part) not in (Tensor, nn.Parameter) or not part.is_contiguous():
+                            return None
+                        forms += part.dtype, part.shape, part.device
+                    found += parts
+        return found, tuple(forms)
+
+    def structure(self, block: nn.Module) -> Hashable:
+        """Equal for blocks whose code can tell them apart only by their tensors and positions."""
+        described = [_module(block, is_block=True)]
+        for module in self.modules:
+            described.append(type(module) if module in self.called else _module(module))
+        return tuple(described)
+
+
+def _is_silent(module: nn.Module) -> bool:
+    """Whether a call of it runs only its `forward`, and a copy's would call the copy's children."""
+    if has_active_hooks(module) or not all(
+        map(is_backward_only, module._forward_pre_hooks.values())
+    ):
+        return False
+    forward = own_method(module, "forward")
+    is_copied = forward is None or isinstance(forward, Method) or not module._modules
+    return is_copied and not module._compiled_call_impl
+
+
+def _collection_test(hook: Callable[..., object]) -> Callable[[], bool]:
+    """For one of transformers' own hooks, which acts only if its kind of output was asked for."""
+    variables = inspect.getclosurevars(hook)
+    key, collector = variables.nonlocals.get("key"), variables.globals.get("_active_collector")
+    if key is None or collector is None:
+        return lambda: True
+    return lambda: key in (collector.get() or ())
+
+
+def _module(module: nn.Module, *, is_block: bool = False) -> Hashable:
+    attributes = [
+        (name, value is None if name in position_attributes else _described(value))
+        for name, value in vars(module).items()
+        if name not in _OF_EVERY_MODULE
+    ]
+    forward = None if is_block else own_method(module, "forward")
+    children = tuple((name, child is None) for name, child in module._modules.items())
+    return type(module), tuple(attributes), _described(forward), children
+
+
+def _described(value: object) -> Hashable:
+    """Whoever keeps a description keeps the value too, in a guard. So an id stays its own."""
+    if type(value) in PLAIN_DATA:
+        return repr(value)
+    if isinstance(value, (tuple, list)):
+        return type(value), *map(_described, value)
+    if isinstance(value, dict):
+        return dict, *map(_described, value.items())
+    if isinstance(value, (AttentionConfig, PreTrainedConfig)):
+        config = value.config if isinstance(value, AttentionConfig) else value
+        return type(value), type(config), repr(vars(config))
+    if isinstance(value, nn.Module):
+        return _module(value)
+    if isinstance(value, partial):
+        return partial, *map(_described, (value.func, value.args, value.keywords))
+    if isinstance(value, MethodType):
+        return value.__func__
+    return type(value) if is_own_name(type(value).__module__) else id(value)

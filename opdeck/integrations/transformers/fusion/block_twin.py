@@ -1,0 +1,112 @@
+"""A copy of a block whose cache, attention and called layers are stand-ins."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from opdeck._utils.methods import own_method
+from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.torch_internals import Args, Kwargs
+from opdeck.graphs.blocks.recording import Recording
+from opdeck.graphs.blocks.stand_ins import StandIn, Untraceable
+from opdeck.integrations.transformers.position_attributes import extension as position_attributes
+from opdeck.parallel.shards.quantized import local_shard
+
+from .attention import AttentionConfig
+from .block_parts import PLAIN_DATA, Parts
+
+
+class BlockTwin:
+    """`modules` are the copies of the block and its parts, in their order."""
+
+    def __init__(self, block: nn.Module, parts: Parts, recording: Recording) -> None:
+        self._parts, self._recording = parts, recording
+        self.attend = partial(_attend, recording)
+        self.modules: list[Any] = []
+        self._copy(block)
+
+    def forward(self, args: Args, kwargs: Kwargs) -> object:
+        before = self._attributes()
+        result = self.modules[0].forward(*args, **kwargs)
+        if self._attributes() != before:
+            raise Untraceable("it sets an attribute")
+        return result
+
+    def _attributes(self) -> list[list[int]]:
+        tables = (t for m in self.modules if type(m) is not StandIn for t in (vars(m), m._buffers))
+        return [list(map(id, table.values())) for table in tables]
+
+    def _copy(self, module: nn.Module) -> object:
+        source = f"modules[{len(self.modules)}]"
+        if module in self._parts.called:
+            call = partial(_call_layer, self._recording, source)
+            self.modules.append(StandIn(source, forward=call))
+            return self.modules[-1]
+        self.modules.append(twin := object.__new__(type(module)))
+        self._recording.names[id(twin)] = source
+        attributes = vars(twin)
+        attributes.update(vars(module), **vars(nn.Module().eval()))  # which has no hooks
+        attributes.update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+        attributes.pop("forward", None)
+        # One on a module with children is a fused block's, or wraps the block that is copied.
+        if not module._modules and (forward := own_method(module, "forward")) is not None:
+            attributes["forward"] = forward
+        elif isinstance(module, nn.Linear):  # a sharded layer's own code alone sees its shards
+            layer = shallow_copy(twin)
+            for name, parameter in module.named_parameters(recurse=False):
+                layer._parameters[name] = local_shard(parameter)
+            attributes["forward"] = layer.forward
+        for name in position_attributes:
+            if attributes.get(name) is not None:
+                attributes[name] = StandIn(f"{source}.{name}")
+        if type(config := attributes.get("config")) is AttentionConfig:
+            attributes["config"] = _TwinConfig(config.config)
+            vars(twin.config)["stand_in"] = self.attend
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else self._copy(child)
+        return twin
+
+    def stand_in(self, source: str, kind: type) -> object:
+        if issubclass(kind, Cache):
+            return StandIn(source, kind=kind, update=partial(_update, self._recording, source))
+        return StandIn(source)
+
+
+def _call_layer(recording: Recording, source: str, x: Tensor) -> StandIn:
+    return StandIn(recording.add_call(source, [x], {}), values=x)
+
+
+def _update(recording: Recording, cache: str, /, *args: Any, **kwargs: object) -> Sequence[StandIn]:
+    name = recording.add_call(f"{cache}.update", args, kwargs, takes_any_strides=True)
+    return tuple(StandIn(f"{name}[{at}]", values=args[at]) for at in range(2))
+
+
+def _attend(
+    recording: Recording, lookup: object, module: nn.Module, /, *args: Any, **options: object
+) -> tuple[Tensor, StandIn]:
+    recording.names[id(lookup)] = recording.constant(lookup)
+    name = recording.add_call("attend", [lookup, module, *args], options, takes_any_strides=True)
+    with recording.paused():
+        query, key, value = (each.values if type(each) is StandIn else each for each in args[:3])
+        heads = _digest(query) + _digest(key).sum(2, True) + _digest(value).sum(2, True)
+        output = (heads + value.transpose(1, 2)[:, :, :1]).to(query.dtype).contiguous()
+    recording.add_tensor(f"{name}[0]", output)
+    return output, StandIn(f"{name}[1]")
+
+
+def _digest(heads: Tensor) -> Tensor:
+    """`[batch, tokens, heads, 1]`. A wrong value or a wrong order changes it."""
+    _, count, _, size = heads.shape
+    weights = torch.arange(count * size, device=heads.device).view(count, size).float().sin() / size
+    return (heads.transpose(1, 2).float().contiguous() * weights).sum(3, True)
+
+
+class _TwinConfig(AttentionConfig):
+    def __getattr__(self, name: str) -> object:
+        if type(value := super().__getattr__(name)) not in PLAIN_DATA:
+            raise Untraceable("it reads a setting that could change unseen")
+        return value
