@@ -60,6 +60,7 @@ class Watch:
         self._rooms, self._history = rooms, History()
         self._trusted = ("opdeck.", *trusted)
         self._is_shaping = False
+        self._copies: list[Tensor] = []  # which the code takes for views
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,6 +69,8 @@ class Watch:
         try:
             with _Functions(self), _Operators(self):
                 yield
+            if self.objection is None and any(copy._version for copy in self._copies):
+                self.objection = "it writes to a slice that moves with the position"
         finally:
             _current.watch, self.inputs = None, self._history.inputs()
             del self._rooms, self._history  # a size may outlive the step, and must not hold these
@@ -110,6 +113,8 @@ class Watch:
                 return _measure(function, self._shape_of(args[0]), *args[1:], **kwargs)
         if function is torch.arange and len(args) == 2 and all(map(_is_position, args)):
             return self._positions_between(*args, **kwargs)
+        if function is Tensor.__getitem__ and (rows := self._rows_between(*args)) is not None:
+            return rows
         if sizes := _sizes_in((args, kwargs)):
             return self._call_with_sizes(function, args, kwargs, sizes)
         return function(*args, **kwargs)
@@ -118,6 +123,20 @@ class Watch:
         """`arange(past, past + count)`, of which only the count is then read."""
         positions = torch.arange(int(end - start), **options)
         return positions + start.to(positions)
+
+    def _rows_between(self, table: Tensor, index: object) -> Tensor | None:
+        """`table[:, past : past + count]` in the same way, or None for any other index."""
+        parts = _slices_in(index)
+        moving = [dim for dim, part in parts.items() if _is_position(part.start)]
+        if len(moving) != 1 or not _is_position((part := parts[moving[0]]).stop) or part.step:
+            return None
+        indices = index if isinstance(index, tuple) else (index,)
+        table = table[tuple(slice(None) if each is part else each for each in indices)]
+        if not (part.start >= 0) & (part.stop <= table.shape[moving[0]]):
+            return None
+        positions = self._positions_between(part.start, part.stop, device=table.device)
+        self._copies.append(rows := table.index_select(moving[0], positions))
+        return rows
 
     def _call_with_sizes(
         self, function: Callable[..., Any], args: Args, kwargs: Kwargs, sizes: list[Size]
@@ -223,16 +242,27 @@ def _places_of_rooms(function: Callable[..., Any], args: Args, kwargs: Kwargs) -
         return {at - len(shape): size for at, size in enumerate(shape) if type(size) is Size}
     if function is torch.arange and (len(args) == 1 or (len(args) == 2 and _is_zero(args[0]))):
         return {0: args[-1]} if type(args[-1]) is Size else {}
-    if function is not Tensor.__getitem__:
-        return {}
-    indices, places = args[1] if isinstance(args[1], tuple) else (args[1],), {}
-    if all(index is None or index is ... or isinstance(index, slice) for index in indices):
-        for at, index in enumerate(indices):
-            is_prefix = isinstance(index, slice) and _is_zero(index.start) and index.step is None
-            if is_prefix and type(end := index.stop) is Size:
-                is_from_the_end = any(earlier is ... for earlier in indices[:at])
-                places[at - len(indices) if is_from_the_end else at] = end
-    return places
+    parts = _slices_in(args[1]) if function is Tensor.__getitem__ else {}
+    return {
+        dim: part.stop
+        for dim, part in parts.items()
+        if _is_zero(part.start) and type(part.stop) is Size and part.step is None
+    }
+
+
+def _slices_in(index: object) -> dict[int, slice]:
+    """By the result's dimension, for an index that has only slices and new axes."""
+    slices, dim = {}, 0
+    indices = index if isinstance(index, tuple) else (index,)
+    for at, each in enumerate(indices):
+        if each is ...:
+            dim = at - len(indices)
+        elif isinstance(each, slice):
+            slices[dim] = each
+        elif each is not None:
+            return {}
+        dim += 1
+    return slices
 
 
 def _fits(room: Room, function: Callable[..., Any], sources: dict[int, Room]) -> bool:

@@ -124,7 +124,8 @@ class StepRequest:
         return _Decoder(self, capacity)
 
     def peek(self, model: nn.Module) -> Tensor:
-        inputs = self._inputs | {self.cache_name: unchanging(self.cache)}
+        tensors = {n: v.clone() for n, v in self._inputs.items() if isinstance(v, Tensor)}
+        inputs = self._inputs | tensors | {self.cache_name: unchanging(self.cache)}
         return model(**inputs, return_dict=True).logits[:, -self.tokens.shape[1] :]
 
     def lend_cache(self, recall: Callable[[], None]) -> Callable[[], None] | None:
@@ -275,7 +276,11 @@ class _Decoder(Decoder[StepRequest]):
     def _forward(self, model: nn.Module, count: int) -> Tensor:
         with self._cache.step(count) as cache:
             inputs = self._by_count[count] | self._shared | {self._cache_name: cache}
+            versions = {n: v._version for n, v in inputs.items() if isinstance(v, Tensor)}
             outputs = model(**inputs, return_dict=True)
+        for name, version in versions.items():
+            if inputs[name]._version != version:  # the next step would start from that
+                raise CaptureError(f"each step changes its {name} in place")
         others = {name for name, value in outputs.items() if value is not cache}
         if len(others) == len(outputs):
             raise CaptureError("each step makes a new cache")

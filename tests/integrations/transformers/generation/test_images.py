@@ -17,13 +17,23 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*of the weights stay in float")
 IMAGE, START, END = 90, 91, 92
 IDS = torch.tensor([[0, 0, START, *[IMAGE] * 4, END, 13], [21, START, *[IMAGE] * 4, END, 25, 26]])
 TEXT = {
-    **{"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0},
+    "vocab_size": 99,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
     "initializer_range": 0.2,
 }
 VISION = {
-    **{"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
-    **{"num_attention_heads": 2, "image_size": 8, "patch_size": 4},
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
 }
 SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
 QWEN_VISION = {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
@@ -40,7 +50,8 @@ MODELS = {
     "gemma3": (
         {
             "text_config": TEXT | {"sliding_window": 6, "sliding_window_pattern": 2},
-            **{"image_token_index": IMAGE, "mm_tokens_per_image": 4},
+            "image_token_index": IMAGE,
+            "mm_tokens_per_image": 4,
         },
         (2, 3, 8, 8),
         {"token_type_ids": IS_IMAGE},
@@ -52,8 +63,11 @@ MODELS = {
     ),
     "qwen2_vl": (
         {
-            **{"text_config": TEXT | {"rope_parameters": SECTIONS}, "vision_config": QWEN_VISION},
-            **{"image_token_id": IMAGE, "vision_start_token_id": START, "vision_end_token_id": END},
+            "text_config": TEXT | {"rope_parameters": SECTIONS},
+            "vision_config": QWEN_VISION,
+            "image_token_id": IMAGE,
+            "vision_start_token_id": START,
+            "vision_end_token_id": END,
         },
         (32, 24),
         {"image_grid_thw": torch.tensor([[1, 4, 4]] * 2), "mm_token_type_ids": IS_IMAGE},

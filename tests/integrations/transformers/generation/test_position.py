@@ -13,6 +13,7 @@ from opdeck import inject_model
 
 uses_native_kernels = native_only("attention", "linear", "replay")
 OWN = "the model's own steps"
+TABLE = torch.linspace(1, 2, 30)[None]
 
 
 def injected(tiny, kind, family="llama"):
@@ -84,6 +85,8 @@ def keys(inputs):
         (lambda i, o: 1.0 if i["attention_mask"].all() else 2.0, GRAPH),
         (lambda i, o: 2.0 if (i["input_ids"] % 7 == 0).any() else 1.0, ""),
         (lambda i, o: torch.arange(n := i[CACHE].get_seq_length(), n + 1), GRAPH),
+        (lambda i, o: TABLE[..., (n := i[CACHE].get_seq_length()) : n + 1], GRAPH),
+        (lambda i, o: i["position_ids"].add_(1)[..., None], "changes its position_ids in place"),
         (lambda i, o: i["attention_mask"].long().cumsum(1)[:, -1:, None], "applies cumsum"),
         (lambda i, o: sum(1 for _ in range(keys(i).shape[2] // 9)), GRAPH),
         (lambda i, o: 2.0 if i["position_ids"].max().item() > 13 else 1.0, "a new value from"),
@@ -96,6 +99,15 @@ def keys(inputs):
 )
 def test_other_ways_to_depend_on_it(tiny, factor, path):
     assert_as_stock_loop(injected(tiny, scaled(after=factor)), tokens=18, path=path)
+
+
+def test_a_write_to_a_slice_at_the_position(tiny):
+    def factor(inputs):
+        table, past = torch.ones(30), inputs[CACHE].get_seq_length()
+        table[past : past + 1].mul_(2)
+        return table[15]
+
+    assert_as_stock_loop(injected(tiny, scaled(factor)), path="writes to a slice that moves")
 
 
 def test_the_size_of_a_window_stops_growing(tiny):
