@@ -1,7 +1,7 @@
 """Describes a block's arguments, so that one program serves all calls of one description."""
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +26,10 @@ class Signature(NamedTuple):
     device: torch.device
     has_batch: bool
     names: tuple[str, ...]  # of the last arguments
-    forms: tuple[Hashable, ...]  # None, a bool, `_Rows`, a tuple of forms, or else only a class
+    forms: tuple[object, ...]  # None, a bool, `_Rows`, a tuple of forms, or else only a class
 
 
-def first_of(args: Args, kwargs: Kwargs) -> object:
+def first_of(args: Args, kwargs: Kwargs) -> Any:
     return args[0] if args else next(iter(kwargs.values()), None)
 
 
@@ -43,11 +43,11 @@ def signature_of(args: Args, kwargs: Kwargs) -> Signature | None:
     return Signature(device, len(leading) == 2, tuple(kwargs), forms) if x.numel() else None
 
 
-def _forms_of(values: Args, device: torch.device, leading: torch.Size) -> list[Hashable]:
-    forms: list[Hashable] = []
+def _forms_of(values: Args, device: torch.device, leading: torch.Size) -> list[object]:
+    forms: list[object] = []
     shared = (1, leading[1]) if len(leading) == 2 else None
     for value in values:
-        form: Hashable = type(value)
+        form: object = type(value)
         if value is None or form is bool:
             form = value
         elif form is tuple:
@@ -81,7 +81,7 @@ class TrialArguments:
             for name, form in zip(signature.names, named, strict=True)
         }
 
-    def _made(self, source: str, form: Hashable) -> object:
+    def _made(self, source: str, form: object) -> object:
         if isinstance(form, _Rows):
             batch = [1 if form.is_shared else self._batch] if self._signature.has_batch else []
             shape, generator = (*batch, self._tokens, form.width), self._generator

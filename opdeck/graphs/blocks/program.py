@@ -1,8 +1,8 @@
 """Builds a block's program from two recordings, and tries it beside the block's own code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -27,15 +27,13 @@ _TOLERANCE = 0.03
 class Twin(Protocol):
     """A copy of a block. What must stay Python's call is a stand-in that tells the recording."""
 
-    modules: Sequence[object]
+    modules: list[Any]
+    attend: Callable[..., object]  # for the program; a token's result depends on that token alone
 
     def forward(self, args: Args, kwargs: Kwargs) -> object: ...
 
     def stand_in(self, source: str, kind: type) -> object:
         """For an argument of that class."""
-
-    def attend(self, *args: object, **kwargs: object) -> object:
-        """What the program calls by that name. Each token's result depends on that token alone."""
 
 
 class BlockProgram:
@@ -46,7 +44,7 @@ class BlockProgram:
     only `attend` lets their rows meet.
     """
 
-    run: Callable[..., object]
+    run: Callable[..., Any]
     is_row_wise = False
 
     def __init__(

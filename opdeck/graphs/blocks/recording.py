@@ -135,7 +135,8 @@ class Recording(TorchDispatchMode):
         result = func(*args, **kwargs)
         if not isinstance(result, Tensor):
             raise Untraceable(f"it calls {func}")
-        self.steps.append(Step(func, *_as_plain((args, kwargs)), [None if written else result]))
+        outputs = [None if written else result]
+        self.steps.append(Step(func, _as_plain(args), _as_plain(kwargs), outputs))
         return result
 
     def _storages(self) -> list[torch.UntypedStorage]:

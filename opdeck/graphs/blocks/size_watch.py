@@ -85,7 +85,8 @@ class SizeWatch(TorchFunctionMode):
         if func in _SIZES:
             if isinstance(result, int):
                 return _Size(result, self._uses)
-            return torch.Size([_Size(size, self._uses) for size in result])
+            sizes: list[Any] = [_Size(size, self._uses) for size in result]
+            return torch.Size(sizes)
         if not _has_tensors(result):  # such as a count or a stride
             self._uses.append(result)
         return result

@@ -77,7 +77,8 @@ class Source:
             views.append(self._view(value))
             return torch.empty(0, device="cpu")  # for the recording to leave a blank
 
-        arguments = self._recording.arguments(*mapped((node.args, node.kwargs), Value, note), [])
+        args, kwargs = mapped((node.args, node.kwargs), Value, note)
+        arguments = self._recording.arguments(args, kwargs, [])
         return f"{self._recording.constant(node.operator)}({arguments.format(*views)})"
 
     def _view(self, value: Value | Tensor) -> str:

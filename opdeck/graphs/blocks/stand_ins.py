@@ -24,8 +24,8 @@ class StandIn:
     and without one that question is a use too. `values` are for the trial's own arithmetic.
     """
 
-    __bool__ = __len__ = __iter__ = __getitem__ = __hash__ = __repr__ = _refuse  # type: ignore[assignment]
-    __eq__ = __ne__ = __index__ = _refuse  # type: ignore[assignment]
+    __bool__ = __len__ = __iter__ = __getitem__ = __hash__ = __repr__ = _refuse
+    __eq__ = __ne__ = __index__ = _refuse
 
     def __init__(
         self,
@@ -52,7 +52,10 @@ class TensorStandIn(Tensor):
     """It is a real tensor, since torch's native code trusts `isinstance`."""
 
     source: str
-    __torch_function__ = classmethod(_refuse)  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        _refuse()
 
     @classmethod
     def of(cls, source: str) -> "TensorStandIn":

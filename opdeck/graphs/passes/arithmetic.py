@@ -4,6 +4,7 @@ Each function gives the steps that write the result into `out`, or None.
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -19,7 +20,7 @@ Lowered = list[Step] | None
 
 # Past so many values, torch walks strides that are not 1 faster.
 _MOST_STRIDED = 512
-_ARITHMETIC = {
+_ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
     Function.ADD: torch.add,
     Function.SUBTRACT: torch.sub,
     Function.MULTIPLY: torch.mul,

@@ -140,7 +140,7 @@ def _multiplies(product: Node, x: Value, table: Value) -> bool:
 
 def _joined_pair(join: Node) -> tuple[Value, Value] | None:
     """The two parts, if it joins them along its last dimension."""
-    parts, dim = (*join.args, 0)[:2]
+    parts, dim = join.args[0], join.args[1] if join.args[1:] else 0
     rank = len(join.outputs[0].shape)
     is_pair = len(parts) == 2 and len(parts[0].shape) == len(parts[1].shape) > 0
     return (parts[0], parts[1]) if is_pair and dim % rank == rank - 1 else None

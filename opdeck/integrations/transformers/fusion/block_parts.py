@@ -48,7 +48,9 @@ class Parts:
         self._tables += (module._parameters, is_layer), (module._buffers, False)
         if type(config := vars(module).get("config")) is AttentionConfig:  # a guard stops at it
             self._settings.append((settings := vars(config.config), list(settings.values())))
-        for child in filter(lambda child: child is not None, module._modules.values()):
+        for child in module._modules.values():
+            if child is None:
+                continue
             self.modules.append(child)
             is_silent = _is_silent(child)
             if isinstance(base_layer(child), nn.Linear) and not (is_silent and is_quantized(child)):
@@ -58,6 +60,13 @@ class Parts:
             else:
                 return False
         return not module.training
+
+    def is_same(self, other: "Parts") -> bool:
+        ours, theirs = (
+            (each.modules, each.called, len(each._collected), each.can_be_left_out)
+            for each in (self, other)
+        )
+        return ours == theirs
 
     def has_new_settings(self) -> bool:
         return not all(
@@ -72,7 +81,7 @@ class Parts:
     def tensors(self) -> tuple[list[Tensor], Hashable] | None:
         """The parameters' memory now, and what a program assumes of it. None if none can."""
         found: list[Tensor] = []
-        forms: list[Hashable] = []
+        forms: list[object] = []
         with without_subclass_functions():
             for table, is_layer in self._tables:
                 for name, tensor in table.items():
@@ -121,7 +130,7 @@ def _collection_test(hook: Callable[..., object]) -> Callable[[], bool]:
     return lambda: key in (collector.get() or ())
 
 
-def _module(module: nn.Module, *, is_block: bool = False) -> Hashable:
+def _module(module: nn.Module, *, is_block: bool = False) -> object:
     attributes = [
         (name, value is None if name in position_attributes else _described(value))
         for name, value in vars(module).items()
@@ -132,7 +141,7 @@ def _module(module: nn.Module, *, is_block: bool = False) -> Hashable:
     return type(module), tuple(attributes), _described(forward), children
 
 
-def _described(value: object) -> Hashable:
+def _described(value: object) -> object:
     """Whoever keeps a description keeps the value too, in a guard. So an id stays its own."""
     if type(value) in PLAIN_DATA:
         return repr(value)

@@ -1,6 +1,6 @@
 """A copy of a block whose cache, attention and called layers are stand-ins."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ class BlockTwin:
 
     def __init__(self, block: nn.Module, parts: Parts, recording: Recording) -> None:
         self._parts, self._recording = parts, recording
-        self.attend = partial(_attend, recording)
+        self.attend: Callable[..., object] = partial(_attend, recording)
         self.modules: list[Any] = []
         self._copy(block)
 
@@ -40,7 +40,7 @@ class BlockTwin:
         tables = (t for m in self.modules if type(m) is not StandIn for t in (vars(m), m._buffers))
         return [list(map(id, table.values())) for table in tables]
 
-    def _copy(self, module: nn.Module) -> object:
+    def _copy(self, module: nn.Module) -> Any:
         source = f"modules[{len(self.modules)}]"
         if module in self._parts.called:
             call = partial(_call_layer, self._recording, source)
@@ -57,8 +57,8 @@ class BlockTwin:
             attributes["forward"] = forward
         elif isinstance(module, nn.Linear):  # a sharded layer's own code alone sees its shards
             layer = shallow_copy(twin)
-            for name, parameter in module.named_parameters(recurse=False):
-                layer._parameters[name] = local_shard(parameter)
+            shards = {name: local_shard(p) for name, p in module.named_parameters(recurse=False)}
+            vars(layer)["_parameters"].update(shards)
             attributes["forward"] = layer.forward
         for name in position_attributes:
             if attributes.get(name) is not None:
@@ -91,7 +91,8 @@ def _attend(
     recording.names[id(lookup)] = recording.constant(lookup)
     name = recording.add_call("attend", [lookup, module, *args], options, takes_any_strides=True)
     with recording.paused():
-        query, key, value = (each.values if type(each) is StandIn else each for each in args[:3])
+        given: list[Any] = [each.values if type(each) is StandIn else each for each in args[:3]]
+        query, key, value = given
         heads = _digest(query) + _digest(key).sum(2, True) + _digest(value).sum(2, True)
         output = (heads + value.transpose(1, 2)[:, :, :1]).to(query.dtype).contiguous()
     recording.add_tensor(f"{name}[0]", output)

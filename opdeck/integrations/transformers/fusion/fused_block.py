@@ -16,7 +16,7 @@ from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.blocks.arguments import Signature, first_of, signature_of
 from opdeck.graphs.blocks.program import BlockProgram
 from opdeck.graphs.guards.guard import Guard
-from opdeck.graphs.guards.trace import Trace
+from opdeck.graphs.guards.trace import Trace, unrecorded
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.methods import FastPath
 from opdeck.inject.padding import Unpadded
@@ -53,10 +53,15 @@ class _Programs:
             is_capturing = target_for(signature.device.type).is_capturing()
             if is_capturing or len(self._by_call) >= _MOST_PROGRAMS:
                 return None
+            if not self.parts.is_same(Parts(block)):  # in a part that no earlier trial came to
+                self._guard = None
+                return None
             program = _programs.get(key := (self.parts.structure(block), signature, forms))
             if program is None or not program.verdict.guard.holds():
                 new_twin = partial(BlockTwin, block, self.parts)
-                program = _programs[key] = BlockProgram(new_twin, signature, tensors)
+                with unrecorded():
+                    program = _programs[key] = BlockProgram(new_twin, signature, tensors)
+            program.verdict.guard.trace.count_as_run()
             self._watch(block, program.verdict.guard.trace)
             self._by_call[signature, forms] = program
         return program if program.verdict.passed else None
@@ -114,9 +119,10 @@ class FusedBlock(FastPath):
 
 
 def _attend_unpadded(
-    unpadded: Unpadded, lookup: object, module: nn.Module, *args: Any, **options: object
+    unpadded: Unpadded, /, *args: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Only attention needs the tokens in their places."""
-    heads = [unpadded.unpack(each[0].transpose(0, 1)).transpose(1, 2) for each in args[:3]]
-    output, weights = attend_as(lookup, module, *heads, unpadded.mask, *args[4:], **options)
+    heads = [unpadded.unpack(each[0].transpose(0, 1)).transpose(1, 2) for each in args[2:5]]
+    given: list[Any] = [*args[:2], *heads, unpadded.mask, *args[6:]]
+    output, weights = attend_as(*given, **options)
     return unpadded.pack(output), weights

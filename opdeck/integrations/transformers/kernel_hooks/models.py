@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from opdeck._utils.methods import is_class_forward
+from opdeck.inject.activations import KernelActivation
 
 from .hooks import HOOKS
 from .layers import (
@@ -131,6 +132,8 @@ def has_foreign_forward(module: nn.Module) -> bool:
     """Whether one is set on the module that is neither its class's nor a kernel's."""
     method = instance_forward(module)
     if method is None or is_our_forward(method) or is_class_forward(method, module):
+        return False
+    if isinstance(method, KernelActivation):  # a hook serves training too
         return False
     repository = vars(module).get("_kernel_repo")
     return repository is None or isinstance(repository, KernelRepository)

@@ -6,6 +6,7 @@ from torch import nn
 
 from opdeck._utils.methods import is_class_forward
 from opdeck._utils.text_table import format_table
+from opdeck.inject.activations import KernelActivation
 from opdeck.inject.norms import SwappedRMSNorm
 from opdeck.inject.on_kernels import OnKernels
 from opdeck.op_builder.selection.dispatch import routed_kernel
@@ -35,7 +36,9 @@ def kernel_report(model: nn.Module) -> str:
 def _what_ran(name: str, module: nn.Module, owner: nn.Module) -> str:
     if has_foreign_forward(module):
         return "a forward that was set on the module"
-    if not is_our_forward(method := instance_forward(module)):
+    if isinstance(method := instance_forward(module), KernelActivation):
+        return "inject_model's activation"
+    if not is_our_forward(method):
         if method is not None and not is_class_forward(method, module):
             return f"the kernel {vars(module)['_kernel_repo']}"
         if isinstance(owner, OnKernels) and name != ROTARY:

@@ -194,6 +194,7 @@ def test_an_injected_model_keeps_its_fused_blocks_and_graphs(folder, first):
         opdeck.kernelize(ours)
     with torch.no_grad():
         assert {"add_norm", "rotate", "gated_activation"} <= operators(lambda: ours.eval()(IDS))
+    assert "inject_model's activation" in kernel_report(ours)
     tokens = [model.generate(IDS[:1, :4], max_new_tokens=8) for model in (ours, stock)]
     assert torch.equal(*tokens) and execution_path(ours) == execution_path(stock)
     assert step(ours.train())[0] >= TRAINING
