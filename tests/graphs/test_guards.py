@@ -106,3 +106,28 @@ def test_an_experiment_runs_only_formulas(name):
     assert not Verdict(experiment).passed
     assert Verdict(experiment, admits_formulas=True).passed == (name == "plain")
     assert not CALLS and module.count == 0 and torch.equal(state, torch.get_rng_state())
+
+
+def test_only_the_lines_of_outside_code_that_run_count():
+    scales = [2.0]
+
+    class Outside(nn.Module):
+        is_loud = False
+
+        def forward(self, x):
+            if self.is_loud:
+                print(end="")
+            return [x * scale for scale in scales]
+
+    def guard_on(module):
+        with (trace := tracing.Trace(takes_outside_code=True)).recording():
+            module(torch.ones(1))
+        assert trace.foreign is None
+        return Guard(trace, module, tensors=True)
+
+    guard = guard_on(module := Outside())
+    assert guard.objection is None and guard.holds(module)
+    scales[0] = 3.0
+    assert guard.difference(module) == "scales"
+    module.is_loud = True
+    assert guard_on(module).objection.endswith("forward, which uses print")
