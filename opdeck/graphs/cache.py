@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from opdeck.accelerator.selection import accelerator_for
 
-from .capture import device_obstacle
+from .capture import CaptureError, device_obstacle
 from .guards.guard import Attribute, Guard
 from .guards.reach import places_of, storage_of
-from .guards.trace import Trace
+from .guards.trace import ForeignCode, Trace
 
 _MOST_IDLE = 32
 # Idle graphs may hold so many bytes, or a quarter of the weights' if that is more.
@@ -84,10 +84,11 @@ class GraphCache(Generic[_Graph]):
         if (guard := self._guard) is None or guard.holds(model):
             return None
         with self._lock:
-            difference = self._guard.difference(model, unread)
+            guard = self._guard or guard  # another thread may have widened it
+            difference = guard.difference(model, unread)
             self._slow_answers = 0 if difference else self._slow_answers + 1
             if self._slow_answers == _SLOW_ANSWERS_IN_GUARD:
-                self._guard, self._slow_answers = Guard(self._guard.trace, model, tensors=True), 0
+                self._guard, self._slow_answers = Guard(guard.trace, model, tensors=True), 0
         return difference
 
     def add_trace(self, model: nn.Module, key: Hashable, trace: Trace) -> None:
@@ -135,6 +136,18 @@ class GraphCache(Generic[_Graph]):
             self.fail(key, "each step draws random numbers")
         else:
             self._vetted.add(key)
+
+    @contextlib.contextmanager
+    def on_traced_lines(self) -> Iterator[None]:
+        """Goes around an extra pass, and ends it before a line of outside code that is new."""
+        assert self._guard is not None
+        known = self._guard.trace.outside
+        trace = Trace(takes_outside_code=True)
+        try:
+            with trace.recording(strict=True, lines=known) if known else contextlib.nullcontext():
+                yield
+        except ForeignCode as stop:
+            raise CaptureError(f"it runs {stop}") from None
 
     def is_vetted(self, key: Hashable) -> bool:
         return key in self._vetted

@@ -85,14 +85,14 @@ class Guard:
             if (kind := next(before)) is not type(instance):
                 return f"the class of a {getattr(kind, '__name__', kind)}"
         for watched, length in zip(reach.collections, self._lengths, strict=True):
-            if name := _changed(watched, list(islice(before, length)), unread):
-                return name
+            if place := _changed(watched, list(islice(before, length)), unread):
+                return place
         for watched in reach.empty:
-            if watched.items and (name := _changed(watched, [], unread)):
-                return name
+            if watched.items and (place := _changed(watched, [], unread)):
+                return place
         attributes = dict(zip(vars(root), _attributes_of(root), strict=True))
-        if name := _changed(Watched(attributes, "", root), self._root_attributes, unread):
-            return name
+        if place := _changed(Watched(attributes, "", root), self._root_attributes, unread):
+            return place
         if self._root[0] is not type(root):
             return "the model's class"
         if self._memory != self._current_memory():

@@ -23,6 +23,8 @@ from opdeck.accelerator import get_accelerator
 from .bytecode import Mentions, mentions_by_line
 
 Namespace = dict[str, object]
+# The ids of code and of its globals, and a line. A copy of a file has code equal to the original's.
+LineKey = tuple[int, int, int]
 _TraceFunction = Callable[[FrameType, str, object], "_TraceFunction | None"]
 
 # Their code is traced, and a guard watches what it reads.
@@ -184,7 +186,7 @@ class Trace:
         self.takes_outside_code = takes_outside_code
         self.code: dict[CodeType, Namespace] = {}
         self.types: set[type] = set()
-        self.outside: dict[tuple[int, int, int], OutsideLine] = {}
+        self.outside: dict[LineKey, OutsideLine] = {}
         # The ids of the lasting outside objects that outside code was given, with its name.
         self.arguments: dict[int, str] = {}
         self.foreign: str | None = None
@@ -205,22 +207,31 @@ class Trace:
             outer.include(self)
 
     def recording(
-        self, *, strict: bool = False, admits: Callable[[FrameType], bool] | None = None
+        self,
+        *,
+        strict: bool = False,
+        admits: Callable[[FrameType], bool] | None = None,
+        lines: Collection[LineKey] | None = None,
     ) -> AbstractContextManager[None]:
         """If `strict`, foreign code does not run: `ForeignCode` is raised in its place.
 
-        `admits` vouches for all of an outside function as it is entered.
+        `admits` vouches for all of an outside function as it is entered. With `lines`, any other
+        line of outside code is foreign.
         """
-        return _Tracer(self, strict, admits)
+        return _Tracer(self, strict, admits, lines)
 
 
 class _Tracer:
     """It is no generator, since a coverage tool would see that return once more than it began."""
 
     def __init__(
-        self, trace: Trace, strict: bool, admits: Callable[[FrameType], bool] | None
+        self,
+        trace: Trace,
+        strict: bool,
+        admits: Callable[[FrameType], bool] | None,
+        lines: Collection[LineKey] | None,
     ) -> None:
-        self._trace, self._strict, self._admits = trace, strict, admits
+        self._trace, self._strict, self._admits, self._lines = trace, strict, admits, lines
         self._is_skipping = self._is_in_module = False
         self._made: set[int] = set()  # the ids of the objects that the pass has constructed
         # A plugin's device may have kernels in Python, which torch calls from anywhere.
@@ -290,8 +301,9 @@ class _Tracer:
         return self._on_line
 
     def _take_line(self, frame: FrameType, line: int) -> Mentions:
-        # By ids, since a copy of a file has code that equals the original's.
         key = (id(frame.f_code), id(frame.f_globals), line)
+        if self._lines is not None and key not in self._lines:
+            self._refuse(frame, f"reaches line {line} in some steps only")
         if key not in self._trace.outside:
             mentions = mentions_by_line(frame.f_code).get(line, Mentions())
             self._trace.outside[key] = OutsideLine(frame.f_code, frame.f_globals, mentions)

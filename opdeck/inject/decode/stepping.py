@@ -349,7 +349,9 @@ class Stepper:
         count = request.tokens.shape[1]
         with capture_errors():
             put_generator_back = _generator_checkpoint(request.tokens.device)
-            own_logits = request.peek(model)
+            # One rank cannot stop alone, since the others would wait for it.
+            with self._graph_cache.on_traced_lines() if self._group is None else nullcontext():
+                own_logits = request.peek(model)
             decoder = entry.decoder or request.new_decoder(entry.capacity)
             decoder.feed(request)
             self._decoder = decoder

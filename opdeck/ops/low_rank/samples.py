@@ -20,8 +20,8 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield sums(generator, (1, 1), 64, [(8, 64)], torch.float32, torch.bfloat16)
     if quick:
         return
-    for shape in (((), 4, 8), ((0,), 4, 8), ((2,), 0, 8), ((2,), 4, 0), ((19,), 130, 70)):
-        yield product(generator, *shape, torch.float32)
+    for rows, height, width in ([], 4, 8), ([0], 4, 8), ([2], 0, 8), ([2], 4, 0), ([19], 130, 70):
+        yield product(generator, rows, height, width, torch.float32)
     yield sums(generator, (2, 0), 8, [(2, 8)], torch.float32, torch.float32)
     yield sums(generator, (33,), 130, [(70, 300), (0, 4)], torch.bfloat16, torch.float32)
     for label, x in layouts(generator, 40, torch.float32):

@@ -17,7 +17,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from decoding import GRAPH, assert_as_stock_loop, assert_identical, counting_captures, generate
+from decoding import (
+    CACHE,
+    GRAPH,
+    assert_as_stock_loop,
+    assert_identical,
+    counting_captures,
+    generate,
+)
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, dynamic_module_utils
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -246,6 +253,22 @@ def test_a_patch_that_counts_sees_every_call(model, patch, monkeypatch):
     for call in (1, 2):
         generate(model, tokens=9)
         assert len(counting.calls) == call * 2 * 9  # the queries and the keys
+
+
+@pytest.mark.parametrize("length", [7, 8, 9, 10])
+def test_code_that_acts_in_one_step_only_does_so_once(tiny, length):
+    class Watching(LlamaForCausalLM):
+        seen = 0
+
+        @functools.wraps(LlamaForCausalLM.forward)
+        def forward(self, *args, **kwargs):
+            if kwargs[CACHE].get_seq_length() == length:
+                self.seen += 1
+            return super().forward(*args, **kwargs)
+
+    model = inject_model(Watching(tiny("llama", num_hidden_layers=1).config).eval())
+    generate(model)
+    assert model.seen == 1
 
 
 def test_a_librarys_own_step_that_changes_state_is_not_replayed(model):
