@@ -204,3 +204,14 @@ def test_an_initialization_keeps_the_layers_function(initialization):
     layer = peft.get_peft_model(model, config).base_model.model[0]
     assert layer.weight is weight and weight.bits == (4 if initialization is True else 8)
     assert (weight + layer.get_delta_weight("default") - before).norm() < 0.01 * before.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_olora_on_a_llama(tiny, dtype):
+    model, ids = inject_model(tiny("llama").to(dtype), quantize="int8"), torch.tensor([[3, 9, 27]])
+    before, weight = model(ids).logits.float(), model.model.layers[0].self_attn.q_proj.dequantize()
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights="olora")
+    after = peft.get_peft_model(model, config)(ids).logits.float()
+    rest = model.model.layers[0].self_attn.q_proj.weight
+    assert isinstance(rest, QuantizedWeight) and (rest - weight).norm() > 0.2 * weight.norm()
+    assert (after - before).norm() < 0.03 * before.norm()

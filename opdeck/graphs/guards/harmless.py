@@ -38,7 +38,7 @@ _TORCH_MODULES = (
     *("torch.autograd.grad_mode.", "torch.autograd.function."),
 )
 _TORCH_QUERIES = {
-    *(torch.is_tensor, torch.get_default_dtype, torch.get_autocast_dtype, torch.cuda.is_available),
+    *(torch.is_tensor, torch.get_default_dtype, torch.get_autocast_dtype),
     *(torch.compiler.is_compiling, torch.jit.is_tracing, torch.jit.is_scripting),
 }
 _OPERATORS_WITH_EFFECTS = {"_print", "from_file"}
