@@ -64,7 +64,7 @@ class History:
                 continue
             if len(steps) == _MOST_STEPS or not _is_repeatable(call.operator):
                 return None
-            steps.append(Step(*call[:3], outputs))
+            steps.append(Step(call.operator, call.args, call.kwargs, outputs))
             needed |= _storages(call[1:3])
             changed = (changed | _storages(written)) - _storages(outputs)
         if changed:

@@ -180,7 +180,7 @@ class Watch:
         if roomy := [tensor for tensor in tensors if self._rooms.of(tensor)]:
             is_trusted = self._is_shaping or self.is_trusted(sys._getframe())
             if not self._rooms.follow(operator, args, roomy, result, is_trusted):
-                self._object(f"applies {name} to its whole cache or mask")
+                self._object(f"applies {name} to its whole cache or mask, empty places included")
         if is_read and self.objection is None:
             can_ask = all(tensor.is_cpu for tensor in tensors)  # elsewhere, asking would wait
             if can_ask and (condition := self._history.condition(operator, args, kwargs, result)):
@@ -284,7 +284,8 @@ def _is_zero(start: object) -> bool:
 
 def _sizes_in(value: object) -> list[Size]:
     """It runs for each call of torch's, mostly under a trace, and so calls no Python itself."""
-    sizes, pending = [], [value]
+    sizes: list[Size] = []
+    pending: list[Any] = [value]
     while pending:
         kind = type(item := pending.pop())
         if kind is Size:

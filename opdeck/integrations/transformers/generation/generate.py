@@ -1,8 +1,6 @@
 """A `generate` that decodes on graphs, through transformers' `custom_generate`."""
 
-import inspect
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +29,7 @@ from .assisted import HELPERS, decode_assisted
 from .beams import search_beams
 from .call import Call, Result
 from .loop import decode
+from .requests import parameters_of
 
 # Arguments of `generate` that only transformers' own loops take.
 _STOCK_ARGUMENTS = ("custom_generate", "synced_gpus")
@@ -131,7 +130,7 @@ def _stock_reason(
         return "sharded parameters"
 
     given = args[1] if args[1:] else kwargs.get("generation_config")
-    arguments = _parameters_of(type(model).generate)
+    arguments = parameters_of(type(model).generate)
     overrides = {name: value for name, value in kwargs.items() if name not in arguments}
     settings, _ = model._prepare_generation_config(given, **overrides)
     if reason := _mode_reason(model, settings, kwargs):
@@ -162,11 +161,6 @@ def _mode_reason(
     except ValueError:
         return "an assistant that it refuses"
     return None if settings.stop_strings is None else "stop_strings with an assistant"
-
-
-@cache
-def _parameters_of(function: Callable[..., object]) -> frozenset[str]:
-    return frozenset(inspect.signature(function).parameters)
 
 
 def _can_be_criterion(kwargs: dict[str, Any]) -> bool:

@@ -52,7 +52,7 @@ class StepRequest:
         is_pair = model.config.is_encoder_decoder
         self.prefix = "decoder_" if is_pair else ""
         self.masks_memory = is_pair and _masks_memory(model)
-        takes_mask = f"{self.prefix}attention_mask" in _parameters_of(type(model))
+        takes_mask = _takes(model, f"{self.prefix}attention_mask")
         self._needs_mask = takes_mask and keeps_each_token(cache)  # even if it hides nothing
         # That kind of attention adds its mask to the scores.
         config = getattr(model.get_decoder() if is_pair else model, "config", model.config)
@@ -133,24 +133,30 @@ class StepRequest:
 
 
 @cache
-def _parameters_of(kind: type[nn.Module]) -> frozenset[str]:
-    """Those of its `forward` and its bases', to which a subclass may hand any on."""
-    forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
-    return frozenset(name for each in forwards for name in inspect.signature(each).parameters)
+def parameters_of(function: Callable[..., object]) -> frozenset[str]:
+    return frozenset(inspect.signature(function).parameters)
+
+
+def _takes(module: nn.Module, name: str) -> bool:
+    """Whether its `forward` has that parameter, or a base's, to which a subclass may hand it."""
+    forwards = (vars(base)["forward"] for base in type(module).__mro__ if "forward" in vars(base))
+    return any(name in parameters_of(forward) for forward in forwards)
 
 
 def _room_cost(cache: object) -> RoomCost:
     """Latent attention keeps one head of two sizes, and makes keys of every place at each step."""
     for layer in getattr(halves(cache)[0], "layers", ()):
         keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
-        if keys is not None and keys.shape[1:2] == (1,) and keys.shape != values.shape:
+        if keys is None or values is None:
+            continue
+        if keys.shape[1:2] == (1,) and keys.shape != values.shape:
             return RoomCost.TIME
     return RoomCost.MEMORY
 
 
 def _masks_memory(model: PreTrainedModel) -> bool:
     """Whether its cross-attention takes the input's mask. That of sound is scaled down first."""
-    takes_mask = "encoder_attention_mask" in _parameters_of(type(model.get_decoder()))
+    takes_mask = _takes(model.get_decoder(), "encoder_attention_mask")
     return takes_mask and model.main_input_name == "input_ids"
 
 
@@ -201,6 +207,7 @@ class _Decoder(Decoder[StepRequest]):
                 self._feed_memory_mask(self._memory_mask[:, 0, 0], request)
 
     def _feed_memory_mask(self, mask: Tensor, request: StepRequest) -> None:
+        assert request.memory is not None
         self._memory_length = request.memory.shape[1]
         is_seen = torch.zeros_like(mask, dtype=torch.bool)
         given = request.memory_mask
@@ -276,10 +283,10 @@ class _Decoder(Decoder[StepRequest]):
     def _forward(self, model: nn.Module, count: int) -> Tensor:
         with self._cache.step(count) as cache:
             inputs = self._by_count[count] | self._shared | {self._cache_name: cache}
-            versions = {n: v._version for n, v in inputs.items() if isinstance(v, Tensor)}
+            versions = [(n, v, v._version) for n, v in inputs.items() if isinstance(v, Tensor)]
             outputs = model(**inputs, return_dict=True)
-        for name, version in versions.items():
-            if inputs[name]._version != version:  # the next step would start from that
+        for name, tensor, version in versions:
+            if tensor._version != version:  # the next step would start from that
                 raise CaptureError(f"each step changes its {name} in place")
         others = {name for name, value in outputs.items() if value is not cache}
         if len(others) == len(outputs):
