@@ -65,6 +65,7 @@ parse_schema = _C.parse_schema
 swap_implementations = _C._swap_tensor_impl
 tree_map_only = _pytree.tree_map_only
 without_autocast = _C._DisableAutocast
+without_function_overrides = _C.DisableTorchFunction  # of modes and of subclasses
 without_subclass_functions = _C.DisableTorchFunctionSubclass
 
 # What a device written in Python needs.

@@ -69,6 +69,12 @@ def modes_are_listed_and_left():
     assert counter.get_total_flops() == 0
 
 
+@check("without_function_overrides")
+def a_mode_sees_nothing():
+    with torch.device("meta"), internals.without_function_overrides():
+        assert torch.ones(1).is_cpu
+
+
 @check("without_function_modes")
 def other_modes_work_while_the_callers_are_aside():
     with torch.device("meta"):

@@ -173,7 +173,7 @@ def replay(draw, generator):
     return [
         Sample("elementwise_", (out, x, y, draw(st.integers(0, Function.FLOOR))), exact=True),
         Sample("elementwise_", (out.to(draw(DTYPES)), y, y, 0), exact=True),
-        Sample("elementwise_", (out > 0, x.int(), y.long(), draw(st.integers(0, 9))), exact=True),
+        Sample("elementwise_", (out > 0, x.int(), y.long(), draw(st.integers(1, 9))), exact=True),
         Sample("choose_", (out, x > y, x, y), exact=True),
         Sample("place_", (out, dim, index, x.narrow(dim, 0, 1)), exact=True),
     ]

@@ -1,6 +1,5 @@
 """Makes one call of a low-rank adapter's steps, and one of all the adapters that share an input."""
 
-from collections import defaultdict
 from collections.abc import Hashable
 
 import torch
@@ -9,7 +8,7 @@ from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.low_rank.operators import LowRankBuilder, add_low_rank, thin_linear
 
 from .dataflow import Dataflow
-from .projections import can_be_columns, move_into_columns, takes_any_strides
+from .projections import can_be_columns, joinable_runs, move_into_columns, takes_any_strides
 from .values import ALIGNMENT, Node, Value
 
 aten = torch.ops.aten
@@ -55,23 +54,16 @@ def _is_exact(scale: object, dtype: torch.dtype) -> bool:
 
 
 def _join_all(graph: Dataflow) -> None:
-    groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    keys: dict[Node, Hashable] = {}
     for node in graph.calls(add_low_rank.overload):
         result = node.outputs[0]
         is_as_it_was = result.numel == result.shape[-1] and not _overhang(result)
         if len(node.args[0]) > 1 or not can_be_columns(result):
             continue
-        if not (is_as_it_was or takes_any_strides(result)):
-            continue
-        runs = groups[node.args[1], result.dtype]
-        if runs and all(graph.is_unchanged(v, runs[-1][0].at, node.at) for v in node.reads):
-            runs[-1].append(node)
-        else:
-            runs.append([node])
-    for runs in groups.values():
-        for run in runs:
-            if len(run) > 1:
-                _join(graph, run)
+        if is_as_it_was or takes_any_strides(result):
+            keys[node] = node.args[1], result.dtype
+    for run in joinable_runs(graph, keys):
+        _join(graph, run)
 
 
 def _overhang(result: Value) -> int:

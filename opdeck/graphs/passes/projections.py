@@ -1,7 +1,7 @@
 """Makes one call of the quantized products that share an input, with their results side by side."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 from opdeck.ops.linear import operators as linear
@@ -22,20 +22,26 @@ _BLIND_TO_STRIDES = {
 
 
 def join_projections(graph: Dataflow) -> None:
-    groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    keys: dict[Node, Hashable] = {}
     for node in graph.calls(*JOINED):
         x, *parts, bias, _, in_features, bits, group_size = node.args
-        if not node.is_pure or not can_be_columns(node.outputs[0]):
-            continue
-        layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
-        runs = groups[node.operator, x, bias is None, in_features, bits, group_size, layouts]
+        if node.is_pure and can_be_columns(node.outputs[0]):
+            layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
+            keys[node] = node.operator, x, bias is None, in_features, bits, group_size, layouts
+    for run in joinable_runs(graph, keys):
+        _join(graph, run)
+
+
+def joinable_runs(graph: Dataflow, keys: Mapping[Node, Hashable]) -> list[list[Node]]:
+    """Groups of several nodes with one key, each of which could run in the place of the first."""
+    groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
+    for node, key in keys.items():
+        runs = groups[key]
         if runs and all(graph.is_unchanged(v, runs[-1][0].at, node.at) for v in node.reads):
             runs[-1].append(node)
         else:
             runs.append([node])
-    for runs in groups.values():
-        for run in runs:
-            _join(graph, run)
+    return [run for runs in groups.values() for run in runs if len(run) > 1]
 
 
 def _join(graph: Dataflow, run: list[Node]) -> None:

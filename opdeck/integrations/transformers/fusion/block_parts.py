@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from opdeck._utils.methods import Method, own_method
-from opdeck._utils.torch_internals import without_subclass_functions
 from opdeck.graphs.guards.trace import is_own_name
 from opdeck.integrations.transformers.obstacles import has_active_hooks
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes
@@ -82,24 +81,23 @@ class Parts:
         """The parameters' memory now, and what a program assumes of it. None if none can."""
         found: list[Tensor] = []
         forms: list[object] = []
-        with without_subclass_functions():
-            for table, is_layer in self._tables:
-                for name, tensor in table.items():
-                    forms += name, type(tensor)
-                    if is_layer and tensor is not None and type(tensor) not in _OWN_TYPES:
-                        tensor = local_shard(tensor)
-                    if type(tensor) is QuantizedWeight:
-                        if not getattr(READERS.get(tensor.packing), "linears", None):
-                            return None  # the device has no kernel of ours
-                        forms += tensor.packing, tensor.code_layout, tensor.dtype
-                        parts = parts_of(tensor)
-                    else:
-                        parts = () if tensor is None else (tensor,)
-                    for part in parts:
-                        if type(part) not in (Tensor, nn.Parameter) or not part.is_contiguous():
-                            return None
-                        forms += part.dtype, part.shape, part.device
-                    found += parts
+        for table, is_layer in self._tables:
+            for name, tensor in table.items():
+                forms += name, type(tensor)
+                if is_layer and tensor is not None and type(tensor) not in _OWN_TYPES:
+                    tensor = local_shard(tensor)
+                if type(tensor) is QuantizedWeight:
+                    if not getattr(READERS.get(tensor.packing), "linears", None):
+                        return None  # the device has no kernel of ours
+                    forms += tensor.packing, tensor.code_layout, tensor.dtype
+                    parts = parts_of(tensor)
+                else:
+                    parts = () if tensor is None else (tensor,)
+                for part in parts:
+                    if type(part) not in (Tensor, nn.Parameter) or not part.is_contiguous():
+                        return None
+                    forms += part.dtype, part.shape, part.device
+                found += parts
         return found, tuple(forms)
 
     def structure(self, block: nn.Module) -> Hashable:

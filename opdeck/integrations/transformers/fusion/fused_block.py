@@ -12,9 +12,10 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from opdeck._utils.torch_internals import Args, Kwargs
+from opdeck._utils.torch_internals import Args, Kwargs, without_function_overrides
 from opdeck.graphs.blocks.arguments import Signature, first_of, signature_of
 from opdeck.graphs.blocks.program import BlockProgram
+from opdeck.graphs.blocks.stand_ins import StandIn, TensorStandIn
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, unrecorded
 from opdeck.graphs.modes import is_plain_inference
@@ -28,6 +29,7 @@ from .block_parts import Parts
 from .block_twin import BlockTwin
 
 _MOST_PROGRAMS = 16  # of one block
+_CLASSES_OF_ARGUMENTS = {type(None), bool, tuple, StandIn, TensorStandIn}
 
 # Most of a model's layers differ only in weights, and share each while any of them holds it.
 _programs: WeakValueDictionary[Hashable, BlockProgram] = WeakValueDictionary()
@@ -53,26 +55,34 @@ class _Programs:
             is_capturing = target_for(signature.device.type).is_capturing()
             if is_capturing or len(self._by_call) >= _MOST_PROGRAMS:
                 return None
-            if not self.parts.is_same(Parts(block)):  # in a part that no earlier trial came to
-                self._guard = None
-                return None
-            program = _programs.get(key := (self.parts.structure(block), signature, forms))
-            if program is None or not program.verdict.guard.holds():
-                new_twin = partial(BlockTwin, block, self.parts)
-                with unrecorded():
-                    program = _programs[key] = BlockProgram(new_twin, signature, tensors)
+            with unrecorded():
+                if not self.parts.is_same(Parts(block)):  # in a part that no trial has come to
+                    self._guard = None
+                    return None
+                program = _shared_program(block, self.parts, signature, tensors, forms)
+                self._watch(block, program.verdict.guard.trace)
             program.verdict.guard.trace.count_as_run()
-            self._watch(block, program.verdict.guard.trace)
             self._by_call[signature, forms] = program
         return program if program.verdict.passed else None
 
     def _watch(self, block: nn.Module, trace: Trace) -> None:
-        whole, guard = Trace(), self._guard
+        whole = Trace()
+        whole.types |= _CLASSES_OF_ARGUMENTS  # so that other arguments alone need no new guard
         whole.include(trace)
-        if guard is not None:
+        if (guard := self._guard) is not None:
             whole.include(guard.trace)
         if guard is None or whole.size > guard.trace.size:
             self._guard = Guard(whole, block, tensors=False)
+
+
+def _shared_program(
+    block: nn.Module, parts: Parts, signature: Signature, tensors: list[Tensor], forms: Hashable
+) -> BlockProgram:
+    program = _programs.get(key := (parts.structure(block), signature, forms))
+    if program is None or not program.verdict.guard.holds():
+        program = BlockProgram(partial(BlockTwin, block, parts), signature, tensors)
+        _programs[key] = program
+    return program
 
 
 class FusedBlock(FastPath):
@@ -99,12 +109,14 @@ class FusedBlock(FastPath):
     def _fused(
         self, block: nn.Module, args: Args, kwargs: Kwargs, unpadded: Unpadded | None
     ) -> object:
-        if (signature := signature_of(args, kwargs)) is None:
-            return None
         if (programs := self._programs) is None or not programs.holds(block):
             programs = self._programs = _Programs(block)
         parts = programs.parts
-        if not parts.can_be_left_out or parts.is_observed() or (found := parts.tensors()) is None:
+        if not parts.can_be_left_out or parts.is_observed():
+            return None
+        with without_function_overrides():  # each would be asked for every shape and dtype
+            signature, found = signature_of(args, kwargs), parts.tensors()
+        if signature is None or found is None:
             return None
         if (program := programs.find(block, signature, *found)) is None:
             return None
