@@ -201,6 +201,10 @@ AOTITorchError aoti_torch_cpu_addmm_out(AtenTensorHandle, AtenTensorHandle, Aten
                                         AtenTensorHandle, double, double) {
   return 1;
 }
+AOTITorchError aoti_torch_cpu_baddbmm_out(AtenTensorHandle, AtenTensorHandle, AtenTensorHandle,
+                                          AtenTensorHandle, double, double) {
+  return 1;
+}
 
 AOTITorchError torch_get_num_threads(uint32_t* count) { return answer(count, kThreads); }
 AOTITorchError torch_parallel_for(int64_t begin, int64_t end, int64_t grain, ParallelFunc body,
