@@ -109,10 +109,7 @@ def tiny_model(name, task="CausalLM", **changes):
             with torch.no_grad():
                 for parameter in model.parameters():
                     parameter.add_(torch.randn_like(parameter), alpha=0.05)
-                inputs = padded_batch()
-                if config.is_encoder_decoder and task != "CausalLM":
-                    inputs["decoder_input_ids"] = inputs["input_ids"]
-                if model(**inputs).logits.isfinite().all():
+                if padded_logits(model).isfinite().all():
                     return model
     return None
 
@@ -126,6 +123,14 @@ def padded_batch():
     inputs = batch()
     inputs["input_ids"][0, :3], inputs["attention_mask"][0, :3] = 1, 0
     return inputs
+
+
+@torch.no_grad()
+def padded_logits(model):
+    inputs = padded_batch()
+    if model.config.is_encoder_decoder and "ForCausalLM" not in type(model).__name__:
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    return model(**inputs).logits
 
 
 def every_name(task="CausalLM"):

@@ -13,8 +13,9 @@ from unittest import mock
 
 import torch
 import transformers
-from architectures import every_name, padded_batch, tiny_model
+from architectures import every_name, padded_batch, padded_logits, tiny_model
 from decoding import GRAPH, counting_captures
+from models import without_fused_blocks
 
 import opdeck
 from opdeck.inject import execution_path
@@ -61,6 +62,8 @@ def outcome(name, task):
         return "WRONG", f"in float, its logits are off by {error:.2g}"
 
     model = opdeck.inject_model(stock, quantize="int8")
+    if not torch.equal(padded_logits(model), padded_logits(without_fused_blocks(model))):
+        return "WRONG", "a fused layer differs from its own code"
     with mock.patch.object(stepping, "_capacities", small_capacities), counting_captures() as made:
         actual = decoded(model, TOKENS)
     path = execution_path(model)
