@@ -451,9 +451,7 @@ def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor | None:
-    if out or not _is_plain_matrix(weight) or isinstance(input, QuantizedWeight):
-        return None
-    if input.dtype not in _INPUT_TYPES or input.is_nested or input.layout is not torch.strided:
+    if out or not (_is_plain_matrix(weight) and _is_plain_input(input)):
         return None
     product = multiply_precisely if weight.keeps_input_precision else multiply
     if bias is None or bias.shape == weight.code_layout[:1]:
@@ -466,9 +464,8 @@ def _matmul(input: Tensor, other: Tensor, **out: Any) -> Tensor | None:
     if type(other) is _Transposed:
         return _linear(input, other.source, **out)
     # A batch has a token in each column, as in Mamba. One matrix may be a weight: it stays exact.
-    if _is_plain_matrix(input) and other.dim() > 2 and not other.is_nested:
-        product = _linear(other.mT, input, **out)
-        return None if product is None else product.mT.contiguous()
+    if not out and _is_plain_matrix(input) and other.dim() > 2 and _is_plain_input(other):
+        return multiply_precisely(other.mT, input, None).mT.contiguous()
     return None
 
 
@@ -526,6 +523,12 @@ def _announce(view: QuantizedWeight) -> None:
 def _is_plain_matrix(tensor: Tensor) -> TypeGuard[QuantizedWeight]:
     """Whether it is one matrix of codes, and no wrapper."""
     return type(tensor) is QuantizedWeight and tensor.packing != FLOAT and len(tensor._shape) == 2
+
+
+def _is_plain_input(x: Tensor) -> bool:
+    if isinstance(x, QuantizedWeight) or x.is_nested:
+        return False
+    return x.dtype in _INPUT_TYPES and x.layout is torch.strided
 
 
 def _check_shape(shape: Sequence[int], dtype: torch.dtype, ranks: Sequence[int] = (2, 3)) -> None:
