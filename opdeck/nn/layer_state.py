@@ -12,7 +12,7 @@ from opdeck._utils.slots import Slot
 from opdeck.quantization.weight import QuantizedWeight, zeros
 
 from .libraries import set_class
-from .state_dict import state_keys, stored_entries, stored_weight
+from .state_dict import is_other_scheme, state_keys, stored_entries, stored_weight
 
 _PICKLE_VERSION = 1
 
@@ -185,6 +185,8 @@ def _given_weights(
 ) -> dict[str, QuantizedWeight]:
     """Takes each pair of `packed` and `format` out. It raises `ValueError` if one does not fit."""
     weights = _weights_of(module)
+    if state.takes_other_scheme:
+        _store_other_schemes(weights, entries, prefix)
     pairs = {n: [entries.pop(key, None) for key in state_keys(prefix + n)] for n in weights}
     given = {}
     for name, (packed, format) in pairs.items():
@@ -202,6 +204,17 @@ def _given_weights(
         except ValueError as error:
             raise ValueError(f"{state_keys(prefix + name)[0]}: {error}") from None
     return given
+
+
+def _store_other_schemes(
+    weights: dict[str, QuantizedWeight], entries: dict[str, Tensor], prefix: str
+) -> None:
+    """A file's weight comes whole, and to copy that into another scheme would round it again."""
+    for name, own in weights.items():
+        given, layout = entries.get(key := prefix + name), own.to_local().code_layout
+        if type(given) is QuantizedWeight and is_other_scheme(given.code_layout, layout):
+            del entries[key]
+            entries.update(stored_entries(key, given))
 
 
 def _is_plain_float(value: Tensor | None) -> bool:

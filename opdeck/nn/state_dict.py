@@ -4,6 +4,8 @@
 cannot hold is there as it is.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -53,7 +55,7 @@ def stored_weight(
     (version, *stored), layout = format.tolist(), own.code_layout
     if version != FORMAT_VERSION:
         raise ValueError(f"it has format version {version}, and this opdeck reads {FORMAT_VERSION}")
-    if takes_other_scheme and stored[2:] in ([4, 32], [8, 64], [8, layout.in_features]):
+    if takes_other_scheme and is_other_scheme(stored, layout):
         layout = layout._replace(bits=stored[2], group_size=stored[3])
     if stored != list(layout):
         raise ValueError(f"it was stored as {stored}, but the module has {layout}")
@@ -61,6 +63,12 @@ def stored_weight(
     if (packed.dtype, list(packed.shape)) != (torch.uint8, shape):
         raise ValueError(f"packed is {packed.dtype} {list(packed.shape)}, not torch.uint8 {shape}")
     return from_tiles(packed.detach(), layout, own.dtype)
+
+
+def is_other_scheme(stored: Sequence[int], own: Layout) -> bool:
+    """Whether it is another layout that some release has chosen for such a matrix."""
+    schemes = ((4, 32), (8, 64), (8, own.in_features))
+    return tuple(stored) != own and tuple(stored) in [(*own[:2], *scheme) for scheme in schemes]
 
 
 def tiles_of(weight: QuantizedWeight) -> Tensor:
