@@ -104,8 +104,12 @@ def token_embeddings(model: nn.Module) -> set[nn.Module]:
 
 
 def _token_tables(model: nn.Module) -> set[nn.Module]:
-    found = (each.token_tables(m) for each in libraries.LIBRARIES for m in model.modules())
-    return {module for tables in found for table in tables for module in table.modules()}
+    found: set[nn.Module] = set()
+    for library in libraries.LIBRARIES:
+        for module in model.modules():
+            for table in library.token_tables(module):
+                found.update(table.modules())  # it may be an adapter around the table
+    return found
 
 
 def saves_itself(model: nn.Module) -> bool:
@@ -155,11 +159,11 @@ def _routers(model: nn.Module) -> set[nn.Module]:
 
 
 def _linear_routers(model: nn.Module) -> set[nn.Module]:
-    """The plain linear layers that score experts, whose picks int4's errors would change."""
+    """The linear layers that score experts, whose picks int4's errors would change."""
     routers: set[nn.Module] = set()
     for module, count in _beside_experts(model):
-        linears = [part for part in module.modules() if type(part) is nn.Linear]
-        # A router may also score as many experts again that have no weights.
+        linears = [part for part in module.modules() if isinstance(part, nn.Linear)]
+        # LongCat's router also scores experts that have no weights, at most as many again.
         if linears and count <= linears[-1].out_features <= 2 * count:
             routers.update(linears)
     return routers

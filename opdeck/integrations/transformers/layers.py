@@ -20,8 +20,6 @@ _CONV1D = ForeignLayer(("weight",), is_transposed=True)
 _BATCHED_EXPERTS = ForeignLayer(("gate_up_proj", "down_proj"), True, QuantizedExperts)
 # `ExpertsInterface` sets these, and with them says what the module computes.
 _EXPERTS_SETTINGS = {"has_gate", "has_bias", "is_transposed"}
-# A table with so many rows is for tokens or their n-grams, and not for positions or types.
-_ROWS_FOR_TOKENS = 2**16
 
 _Trial = Callable[[nn.Module, Random], bool]
 _verdicts: dict[object, bool] = {}  # by the class's `forward`
@@ -29,7 +27,7 @@ _verdicts: dict[object, bool] = {}  # by the class's `forward`
 
 class _Layers(LibraryLayers):
     def describe(self, module: nn.Module) -> ForeignLayer | None:
-        if not _is_transformers(module):
+        if not type(module).__module__.startswith("transformers."):
             return None
         if type(module).__name__ == "Conv1D":
             return _CONV1D
@@ -44,11 +42,7 @@ class _Layers(LibraryLayers):
         return None
 
     def token_tables(self, module: nn.Module) -> list[nn.Embedding]:
-        if not _is_transformers(module):
-            return per_layer_embeddings(module)
-        tables = (child for child in module.children() if isinstance(child, nn.Embedding))
-        large = [table for table in tables if table.num_embeddings >= _ROWS_FOR_TOKENS]
-        return large + per_layer_embeddings(module)
+        return per_layer_embeddings(module)
 
 
 def per_layer_embeddings(model: nn.Module) -> list[nn.Embedding]:
@@ -56,10 +50,6 @@ def per_layer_embeddings(model: nn.Module) -> list[nn.Embedding]:
     with contextlib.suppress(AttributeError):
         return [model.get_per_layer_input_embeddings()]  # type: ignore[operator]
     return []
-
-
-def _is_transformers(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.")
 
 
 def _has_experts_interface(module: nn.Module) -> bool:

@@ -8,10 +8,12 @@ import torch
 import transformers as hf
 from models import IDS, error, first_output
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from support import native_only, operators
 from torch import nn
 
 from opdeck import dequantize_model, inject_model, load_model
+from opdeck.inject.quantize import planning
 from opdeck.integrations.transformers import QuantizedExperts
 from opdeck.nn import QuantizedWeight
 
@@ -122,6 +124,8 @@ def test_experts_with_a_norm_after_each():
     x, (shares, choices) = torch.randn(9, 64), torch.rand(9, 4).topk(2)
     assert type(ours) is QuantizedExperts
     assert error(ours(x, choices, shares), stock(x, choices, shares)) < 0.03
+    mixture = inject_model(model, quantize="int4").model.layers[-1].mlp
+    assert mixture.gate.linear.weight.bits == 8  # a router of a subclass of nn.Linear
 
 
 def test_jetmoes_stacks_keep_their_class(tmp_path):
@@ -146,18 +150,30 @@ def test_gemma_4s_per_layer_embeddings_and_router_are_int8(tmp_path):
     assert model(IDS + 20).logits.shape[-1] == len(model.model.embed_tokens_per_layer.weight) == 120
 
 
-def test_a_large_table_is_quantized_only_in_one_of_transformers_own_modules():
-    inner = build("llama")
-    model = nn.ModuleList([inner, nn.Embedding(2**16, 1)])
-    inner.model.large, inner.model.small = nn.Embedding(2**16, 1), nn.Embedding(512, 8)
+def test_a_table_that_was_added_to_a_model_can_still_be_trained():
+    model = build("llama")
+    model.model.users = nn.Embedding(2**16, 1)
     with pytest.warns(UserWarning, match="in Embedding"):
         inject_model(model, quantize="int8")
-    tables = (inner.model.large, inner.model.small, model[1])
-    assert [isinstance(t.weight, QuantizedWeight) for t in tables] == [True, False, False]
+    assert model.model.users.weight.requires_grad
+
+
+def test_a_file_with_routers_at_int4_loads_as_it_was_stored(tmp_path, monkeypatch):
+    stock = build("jetmoe", num_local_experts=4, kv_channels=16)
+    with monkeypatch.context() as as_the_release:
+        as_the_release.setattr(planning, "_linear_routers", lambda _: set())
+        stored = inject_model(copy.deepcopy(stock), quantize="int4")
+    stored.save_pretrained(tmp_path)
+    for tensors in (stored.state_dict(), load_file(tmp_path / "model.safetensors")):
+        model = inject_model(copy.deepcopy(stock), quantize="int4")
+        router = model.model.layers[0].mlp.router.layer
+        assert router.weight.bits == 8
+        model.load_state_dict(tensors)
+        assert router.weight.bits == 4 and first_output(model).equal(first_output(stored))
 
 
 def test_mambas_time_steps_are_multiplied_on_the_codes():
     weight, x = QuantizedWeight.from_float(torch.randn(48, 8)), torch.randn(2, 8, 5)
     assert "quantized_linear" in operators(lambda: weight @ x)
-    assert (weight @ x).is_contiguous() and error(weight @ x, weight.dequantize() @ x) < 0.01
+    assert (weight @ x).is_contiguous() and error(weight @ x, weight.dequantize() @ x) < 1e-4
     assert (weight @ x[0]).equal(weight.dequantize() @ x[0])
