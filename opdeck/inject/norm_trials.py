@@ -160,6 +160,8 @@ def _choose(call: Call, recording: Recording) -> _Plan | None:
             forms = list(filter(partial(run(scale, torch.float32).agrees_with, operators), forms))
     if not forms or not (own := run(1.0, None)).agrees_with(operators, forms[0]):
         return None
+    if not run(torch.nan, torch.float32).result.isnan().all():  # it mends what ours would pass on
+        return None
     transposed = is_transposed(own.result)
     return None if transposed is None else _Plan(forms[0], own.result.dtype, transposed)
 
@@ -183,8 +185,12 @@ def _run_twin(call: Call, recording: Recording, scale: float, dtype: torch.dtype
         before = [tensor.clone() for tensor in made]
         with recording():
             result = twin.forward(*args, **kwargs)
-        if type(result) is not Tensor or not all(map(torch.equal, made, before)):
+        if type(result) is not Tensor or not all(map(_are_same, made, before)):
             raise ValueError("a norm gives one tensor, and writes to none")
         return _Run(twin, inputs, result)
 
     return on_twin(own_code, call, make, tensors_of(call))
+
+
+def _are_same(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

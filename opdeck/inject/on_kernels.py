@@ -4,6 +4,7 @@ Unlike a method that is set on the module, a class goes with every kind of copy,
 or a twin for an experiment.
 """
 
+import copyreg
 from collections.abc import Callable, Mapping
 from typing import ClassVar, cast
 
@@ -26,6 +27,8 @@ class OnKernels:
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle names only the stock class, and loading builds what this release would."""
         state = cast(nn.Module, self).__getstate__()
+        if "stock_class" not in vars(type(self)):  # somebody has made a subclass of ours
+            return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
         return OnKernels.rebuild, (_PICKLE_VERSION, self.stock_class), state
 
     @classmethod
@@ -77,6 +80,8 @@ def _as_norm(kind: type[nn.Module]) -> type[nn.Module]:
 def _subclass(
     kind: type[nn.Module], methods: Mapping[str, Callable[..., object]]
 ) -> type[nn.Module]:
+    for name, method in methods.items():
+        method.__name__ = name  # a bound method is pickled by it
     # Libraries find a class's file, and choose what to wrap or initialize, by these names.
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     return type(kind.__name__, (kind, OnKernels), {**methods, **names, "stock_class": kind})

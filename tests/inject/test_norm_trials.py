@@ -111,6 +111,12 @@ def test_copies_and_pickles_keep_the_kernel_and_have_their_own_weights():
         assert ran == {"norm"} and not actual.any()
 
 
+def test_a_copy_keeps_a_class_that_was_derived_from_ours():
+    ours = pair(gemma)[1]
+    ours.__class__ = type("Derived", (type(ours),), {})
+    assert type(copy.deepcopy(ours)) is type(ours)
+
+
 def test_a_model_keeps_its_logits_and_the_random_state(tiny):
     model = tiny("gemma3")
     expected, state = run(model, IDS)[0].logits, torch.get_rng_state()
@@ -147,6 +153,13 @@ class Clamps(Outside):
         return (self.gain * normed + self.shift).clamp(-65504, 65504)
 
 
+class MendsNaN(Outside):
+    def forward(self, x):
+        centred = x - x.mean(-1, keepdim=True)
+        normed = centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + self.tiny)
+        return self.gain * normed.nan_to_num() + self.shift
+
+
 class OverTokens(Outside):
     def forward(self, x):
         return self.gain * x * torch.rsqrt(x.square().mean(-2, keepdim=True) + self.tiny)
@@ -166,7 +179,7 @@ def test_a_class_from_outside_runs_on_the_kernel(kind):
     assert_close(actual, stock(x))
 
 
-@pytest.mark.parametrize("kind", [EpsilonOutsideTheRoot, Clamps, OverTokens, Counts])
+@pytest.mark.parametrize("kind", [EpsilonOutsideTheRoot, Clamps, MendsNaN, OverTokens, Counts])
 def test_a_look_alike_is_left_alone(kind):
     _, ours = pair(kind)
     assert not isinstance(ours, OnKernels) and ours.calls == 0

@@ -140,6 +140,8 @@ def test_training_gives_the_stock_gradients():
 
 def test_copies_and_pickles_keep_the_ops():
     _, model = pair()
+    mixer = model.model.layers[0].linear_attn
+    mixer._old_forward = mixer.forward  # as Accelerate's hooks keep it
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert is_served(twin) and torch.equal(decode(twin), decode(model))
 
