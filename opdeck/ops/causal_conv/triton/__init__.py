@@ -8,13 +8,12 @@ from torch import Tensor
 from opdeck.op_builder import Sample
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._common.triton import contiguous, divide_up, launch, power_of_two
+from opdeck.ops.causal_conv.operators import MOST_TAPS
 
 from . import programs
 
-_CHANNELS, _TOKENS = (
-    128,
-    16,
-)  # a tile is never shorter than the taps, so only the first sees the past
+_CHANNELS = 128
+_TOKENS = MOST_TAPS  # so that only the first tile of tokens sees the state
 
 
 @planned
