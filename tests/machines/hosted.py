@@ -21,7 +21,9 @@ from opdeck.op_builder.build.toolchain import Compiler, torch_include_dirs
 HERE = Path(__file__).parent
 _WORD, _TENSOR, _LIST, _OPTIONAL, _DTYPE = range(5)
 _SANITIZER_OPTIONS = {
-    "ASAN_OPTIONS": "detect_stack_use_after_return=1",  # a graph's task outlives its call
+    # A graph's task outlives its call. And clang 14 guesses the bounds of a library's thread-local
+    # memory from its address, which now and then crashes the search for leaks.
+    "ASAN_OPTIONS": "detect_stack_use_after_return=1:intercept_tls_get_addr=0",
     "TSAN_OPTIONS": "halt_on_error=1",
     "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
 }

@@ -13,6 +13,7 @@ from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.causal_conv import samples as conv_samples
+from opdeck.ops.causal_conv.operators import MOST_TAPS
 from opdeck.ops.delta_rule import samples as delta_rule_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
@@ -205,7 +206,8 @@ def low_rank(draw, generator):
 
 
 def causal_conv(draw, generator):
-    shape, taps = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS)), draw(st.integers(1, 6))
+    shape = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS))
+    taps = draw(st.integers(1, 5) | st.integers(6, MOST_TAPS))
     sizes = (shape, taps, taps + draw(st.integers(-1, 2)))
     return [conv_samples.call(generator, *sizes, draw(DTYPES), is_plain=draw(st.booleans()))]
 
@@ -213,8 +215,8 @@ def causal_conv(draw, generator):
 def selective_scan(draw, generator):
     groups, head_channels = draw(FEW), draw(st.just(1) | st.integers(2, 21))
     heads = groups * draw(st.integers(1, 21 // head_channels + 1))
-    leading, size = (draw(FEW), draw(st.integers(0, 9))), draw(st.integers(1, 70))
-    sizes = scan_samples.Sizes(*leading, heads, head_channels, groups, size)
+    tokens, size = draw(st.integers(0, 9) | st.integers(63, 69)), draw(st.integers(1, 70))
+    sizes = scan_samples.Sizes(draw(FEW), tokens, heads, head_channels, groups, size)
     return [scan_samples.call(generator, sizes, draw(DTYPES), is_plain=draw(st.booleans()))]
 
 
