@@ -3,6 +3,7 @@
 from unittest import mock
 
 import torch
+import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from opdeck import get_accelerator
@@ -10,6 +11,7 @@ from opdeck.inject import execution_path
 
 GRAPH = "a graph for each step"
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+IS_OLDEST = transformers.__version__.startswith("5.17.")
 IDS = torch.tensor([[0, 0, 0, 11, 12, 13], [21, 22, 23, 24, 25, 26]])
 
 

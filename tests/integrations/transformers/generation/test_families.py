@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from decoding import GRAPH, IDS, assert_as_stock_loop, counting_captures, generate
+from decoding import GRAPH, IDS, IS_OLDEST, assert_as_stock_loop, counting_captures, generate
 from support import native_only, operators
 
 from opdeck import inject_model
@@ -59,10 +59,12 @@ def test_angles_that_change_with_the_length(tiny, rope):
     model = inject_model(copy.deepcopy(stock))
     actual, expected = (generate(each, tokens=18).logits for each in (model, stock))
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
-    # Past its limit, dynamic scaling makes new angles on the host for each token.
-    assert (execution_path(model) == GRAPH) == (rope["rope_type"] == "longrope")
+    # Past its limit, dynamic scaling makes new angles on the host for each token. In 5.17 both do.
+    is_graphed = rope["rope_type"] == "longrope" and not IS_OLDEST
+    assert (execution_path(model) == GRAPH) == is_graphed
 
 
+@pytest.mark.skipif(IS_OLDEST, reason="there it starts anew at every later step too")
 def test_phi3_starts_its_cache_anew(tiny):
     model = inject_model(tiny("phi3", original_max_position_embeddings=10), quantize="int8")
     assert_as_stock_loop(model, tokens=20)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from decoding import GRAPH, assert_as_stock_loop, counting_captures, generate
+from decoding import GRAPH, IS_OLDEST, assert_as_stock_loop, counting_captures, generate
 from support import native_only
 
 from opdeck import inject_model
@@ -78,6 +78,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_the_text_after_an_image(name):
     settings, shape, inputs = MODELS[name]
+    if IS_OLDEST and "mm_token_type_ids" in inputs:
+        pytest.skip("there each step takes the types of all the tokens")
     settings = copy.deepcopy({"text_config": TEXT, "vision_config": VISION} | settings)
     stock = hf.AutoModelForImageTextToText.from_config(hf.AutoConfig.for_model(name, **settings))
     for parameter in stock.eval().parameters():  # Gemma's projection starts at zero
