@@ -74,7 +74,7 @@ windows-tools:
 	@command -v $(MICROMAMBA) >/dev/null || \
 		{ echo "micromamba is missing: it fetches Windows' Python from conda-forge"; exit 1; }
 
-$(WINDOWS)/.ready: constraints.txt | windows-tools $(READY)
+$(WINDOWS)/.ready: constraints.txt windows.mk | windows-tools $(READY)
 	rm -rf "$(WINDOWS_PYTHON_HOME)"
 	$(MICROMAMBA) create --quiet --yes --prefix "$(WINDOWS_PYTHON_HOME)" --platform win-64 \
 		--override-channels --channel conda-forge python=3.11
