@@ -29,11 +29,21 @@ def require_graph(model: PreTrainedModel) -> None:
 
 @torch.no_grad()
 def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: Tensor) -> None:
-    """An int8 model's steps must come close to one pass of the stock model over the same text."""
-    output = generate(model, ids, _CHECKED_TOKENS, return_dict_in_generate=True, output_logits=True)
+    """An int8 model's graph must equal its own steps, and come close to the stock model.
+
+    Rounding makes a router pick another expert at a few tokens, so the median token counts.
+    """
+    settings = {"min_new_tokens": _CHECKED_TOKENS, "max_new_tokens": _CHECKED_TOKENS}
+    settings |= {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    output = model.generate(input_ids=ids, **settings)
     require_graph(model)
-    expected = stock(input_ids=output.sequences[:, :-1]).logits[:, -_CHECKED_TOKENS:]  # type: ignore[attr-defined]
-    error = float((torch.stack(output.logits, 1) - expected).norm() / expected.norm())  # type: ignore[attr-defined]
+    logits = torch.cat(output.logits)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    own_steps = type(base).generate(base, input_ids=ids, **settings)  # transformers' loop
+    if ids.is_cpu and not torch.equal(logits, torch.cat(own_steps.logits)):
+        raise RuntimeError(f"{name}: the graph's logits differ from the model's own")
+    expected = stock(input_ids=output.sequences[:, :-1]).logits[0, -_CHECKED_TOKENS:]
+    error = float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).median())
     if not error <= _TOLERANCE:
         raise RuntimeError(f"{name}: the steps' logits are off by {error:.2g} of their norm")
 
