@@ -45,9 +45,8 @@ def test_the_cpu_backend_conforms_on_native_kernels(python, options, tmp_path):
     assert {(row["kernel"], row["verdict"]) for row in rows} == {("cpp", "passed")}
 
 
-@pytest.mark.parametrize(
-    ("cpu", "level"), [("cortex-a53", "baseline"), ("neoverse-n1", "neon_dot")]
-)
+# The A64FX has no dot product. Nor has a Cortex-A53, but there torch itself does not import.
+@pytest.mark.parametrize(("cpu", "level"), [("a64fx", "baseline"), ("neoverse-n1", "neon_dot")])
 def test_python_picks_the_level_of_the_processor(python, options, cpu, level):
     code = "import opdeck; print(opdeck.op_builder.all_ops()['activation'].kernel())"
     done = run(python, "-c", code, **options | {"QEMU_CPU": cpu})
