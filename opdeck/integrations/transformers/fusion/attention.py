@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from opdeck._utils.torch_internals import Args, Kwargs, tree_map_only
-from opdeck.graphs.modes import is_plain_inference
+from opdeck._utils.torch_internals import Args, Kwargs, make_wrapper, tree_map_only
+from opdeck.graphs.modes import is_plain_inference, may_replay
 from opdeck.inject.attention import attend_on_kernel
 from opdeck.inject.methods import pickled_as
 from opdeck.integrations.transformers.obstacles import has_active_hooks
@@ -168,16 +168,20 @@ def attend_as(
     output = output.unflatten(2, (query.shape[1], value.shape[3]))
     if not is_eager:
         return output, None
-    is_prompt = query.shape[2] == key.shape[2] > 1
     has_sinks = options.get("s_aux") is not None or options.get("sinks") is not None
-    if is_prompt and attention_mask is not None and not has_sinks:
+    if attention_mask is not None and not has_sinks:
         output = _with_padding_as_eager(output, value, attention_mask)
-    return output, _LazyWeights.of(stock_call, output)
+    return output, _LazyWeights.of(stock_call, query, key)
 
 
 def _with_padding_as_eager(output: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     """A query that sees no key gets zeros from our kernels. Eager attention weighs all alike."""
+    may_read = mask.is_cpu and may_replay()
+    if not (may_read or output.shape[1] == value.shape[2] > 1):
+        return output  # for a step of a graph or on a device, whose tokens see themselves
     sees_nothing = mask.amax(-1, keepdim=True) <= torch.finfo(mask.dtype).min
+    if may_read and not sees_nothing.any():
+        return output
     average = value.mean(2).repeat_interleave(output.shape[2] // value.shape[1], 1)
     return torch.where(sees_nothing.transpose(1, 2), average[:, None], output).contiguous()
 
@@ -222,8 +226,11 @@ class _LazyWeights(Tensor):
     _attend: Callable[[], tuple[Tensor, Tensor | None]]
 
     @classmethod
-    def of(cls, attend: Callable[[], tuple[Tensor, Tensor | None]], like: Tensor) -> Tensor:
-        lazy = like.as_subclass(cls)
+    def of(
+        cls, attend: Callable[[], tuple[Tensor, Tensor | None]], query: Tensor, key: Tensor
+    ) -> Tensor:
+        shape = (*query.shape[:3], key.shape[2])
+        lazy = make_wrapper(cls, shape, dtype=query.dtype, device=query.device)
         lazy._attend = attend
         return lazy
 
@@ -242,3 +249,6 @@ class _LazyWeights(Tensor):
     ) -> object:
         args, kwargs = tree_map_only(cls, lambda lazy: lazy._weights, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    # For the functions that ask no `__torch_function__`, such as `torch.tensor`.
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]

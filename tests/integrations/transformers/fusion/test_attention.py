@@ -1,12 +1,15 @@
 """Our attention in the place of transformers' "sdpa" and "eager"."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from decoding import CACHE
 from models import IDS
 from support import operators
 from torch import nn
+from transformers import DynamicCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as capped
 from transformers.models.llama import modeling_llama as llama
@@ -104,8 +107,29 @@ def test_eager_attention_still_gives_its_weights(tiny):
 
     x = torch.randn(1, 3, 64)
     inputs = (x, stock.model.rotary_emb(x, torch.arange(3)[None]), None)
-    results = [each.model.layers[0].self_attn(*inputs)[1] for each in (model, stock)]
-    torch.testing.assert_close(results[0].clone(), results[1])
+    for use in (
+        torch.clone,
+        partial(torch.asarray, copy=True),
+        partial(torch.as_tensor, dtype=torch.half),
+    ):
+        results = [use(each.model.layers[0].self_attn(*inputs)[1]) for each in (model, stock)]
+        torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("chunk", [1, 2])
+def test_padding_in_a_later_chunk_is_as_in_eager_attention(tiny, chunk):
+    stock = tiny("olmo2", initializer_range=0.2, attn_implementation="eager")
+    mask = (torch.arange(9) >= torch.tensor([[0], [5]])).long()
+
+    def logits(model):
+        cache = {CACHE: DynamicCache()}
+        return [
+            model(IDS[:, end - chunk : end], attention_mask=mask[:, :end], **cache).logits
+            for end in range(chunk, 9, chunk)
+        ]
+
+    expected = logits(stock)
+    torch.testing.assert_close(logits(inject_model(stock)), expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
