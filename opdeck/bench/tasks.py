@@ -16,7 +16,7 @@ from torch import Tensor
 
 from opdeck._utils.imports import require
 from opdeck.accelerator.errors import describe
-from opdeck.integrations.transformers.folders.finding import is_damaged
+from opdeck.integrations.transformers.folders.finding import find_file, is_damaged
 from opdeck.integrations.transformers.sources.source import Source
 
 if TYPE_CHECKING:
@@ -59,6 +59,18 @@ class Task:
         self.kind = _kind_of(self.config)
         self.sees_images = self.kind == CAUSAL and _sees_images(self.config)
 
+    def take_tokenizer(self, adapter: str) -> bool:
+        """If an adapter has one, that has the tokens and the chat template of its training."""
+        if not find_file(adapter, "tokenizer_config.json"):
+            return False
+        try:
+            self.tokenizer = Source(adapter).load_tokenizer()
+        except Exception as error:  # transformers' errors come in any type
+            raise ValueError(
+                f"cannot load the tokenizer in {adapter}: {describe(error)}"
+            ) from error
+        return True
+
     def load_stock(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         name = "AutoModelForImageTextToText" if self.sees_images else _AUTO_CLASSES[self.kind]
         auto = getattr(self._transformers, name)
@@ -84,7 +96,8 @@ class Task:
             if not masks and tokenizer.mask_token not in prompt:
                 raise ValueError(f"a fill-mask model needs {tokenizer.mask_token} in its prompt")
         elif chat:
-            content = [{"type": "text", "text": prompt}] if self.sees_images else prompt
+            is_in_parts = self.sees_images and not _takes_plain_text(tokenizer)
+            content = [{"type": "text", "text": prompt}] if is_in_parts else prompt
             prompt = _as_chat(tokenizer, content)
         ids = tokenizer(prompt, return_tensors="pt", add_special_tokens=not chat)["input_ids"]
         self._check_length(ids, new_tokens)
@@ -201,13 +214,27 @@ def _as_chat(template: PreTrainedTokenizerBase | ProcessorMixin, content: object
     return template.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 
-def _open_image(path: Path) -> Image:
-    """Upright, as a viewer shows it."""
+def _takes_plain_text(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """A vision model's chat template may take only a text, or only a list of parts."""
+    probe = "a probe"
     try:
-        with require("PIL.Image", "vision").open(path) as image:
-            return require("PIL.ImageOps", "vision").exif_transpose(image)
-    except OSError as error:
+        return probe in _as_chat(tokenizer, probe)
+    except Exception:  # a template can raise anything
+        return False
+
+
+def _open_image(path: Path) -> Image:
+    """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
+    images = require("PIL.Image", "vision")
+    try:
+        with images.open(path) as stored:
+            image = require("PIL.ImageOps", "vision").exif_transpose(stored)
+    except (OSError, images.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {describe(error)}") from error
+    if image.mode.startswith("I;16"):  # a conversion would clip nearly all of it to white
+        image = image.convert("I").point(lambda value: value / 256)
+    white = images.new("RGBA", image.size, "white")
+    return images.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
 def _sees_images(config: PreTrainedConfig) -> bool:

@@ -63,6 +63,7 @@ def run(options: argparse.Namespace) -> int:
     if ranks > 1:
         opdeck.init_distributed()
     task = Task(source)
+    has_own_tokenizer = adapter is not None and task.take_tokenizer(adapter)
     has_stock = not (task.opened.file or task.opened.is_quantized())
     op = NormBuilder if has_stock and not options.quantize else LinearBuilder
     is_race = ranks == 1 and not setting(VARIABLE) and _only_the_cpu_has_kernel(op, accelerator)
@@ -71,13 +72,15 @@ def run(options: argparse.Namespace) -> int:
 
     if not has_stock:
         model = load_source(task.opened, options.quantize, parallel=ParallelConfig(tp_size=ranks))
-        models = [model.to(device)]
+        models = [(with_adapter(model, adapter) if adapter else model).to(device)]
     else:
-        stock = task.load_stock().to(device)
+        stock = task.load_stock()
+        if has_own_tokenizer and len(task.tokenizer) > stock.get_input_embeddings().num_embeddings:
+            stock.resize_token_embeddings(len(task.tokenizer), mean_resizing=False)
+        # Before quantizing, since an adapter may bring its own embeddings.
+        stock = (with_adapter(stock, adapter) if adapter else stock).to(device)
         model = opdeck.inject_model(copy.deepcopy(stock), quantize=options.quantize, tp_size=ranks)
         models = [model, stock]
-    if adapter is not None:
-        models = [with_adapter(model, adapter) for model in models]
     why = ""
     if is_race:
         tokens = min(options.max_new_tokens, _MOST_TRIAL_TOKENS)
@@ -155,7 +158,7 @@ def _speed(prompt: Prompt, models: list[PreTrainedModel], tokens: int) -> str:
 
 def _seconds(prompt: Prompt, models: list[PreTrainedModel], tokens: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in models]
-    for _ in range(_ROUNDS):
+    for _ in range(1 if prompt.images else _ROUNDS):  # a CPU may take many seconds for an image
         for model, times in zip(models, samples, strict=True):
             start = time.perf_counter()
             prompt.answer(model, tokens, exactly=True).cpu()

@@ -10,12 +10,12 @@ import pytest
 import support
 import torch
 import transformers
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from support import native_only
 
 import opdeck
 from opdeck.bench.perplexity import default_texts, perplexity
-from opdeck.bench.tasks import Task, weight_bytes
+from opdeck.bench.tasks import Task, _open_image, weight_bytes
 from opdeck.cli import main
 from opdeck.cli.run import _printable
 from opdeck.op_builder.selection.dispatch import reset_kernels
@@ -162,6 +162,25 @@ def test_an_adapter_goes_on_both_models(run, folder):
     assert shown["output"] != run(folder, "A river")["output"]
 
 
+def test_an_adapter_brings_its_tokens_template_and_embeddings(run, capsys, folder):
+    tokenizer, adapter = Task(GPT2).tokenizer, folder / "adapter"
+    tokenizer.add_tokens(["<turn>"])
+    tokenizer.chat_template = "{{ messages[0].content }}<turn>"
+    model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.lm_head.weight.data[-1] *= 1000  # so that the new token follows itself
+    tuned = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True))
+    tuned.save_pretrained(adapter, save_embedding_layers=True)
+    tokenizer.save_pretrained(adapter)
+    shown = run(folder, "A river", "--adapter", adapter, "--quantize", "int8")
+    assert shown["output"] == "<turn>" * 8 and shown["stock"] == "the same output"
+
+    opdeck.load_model(folder, quantize="int8").save_pretrained(folder / "int8")
+    tokenizer.save_pretrained(folder / "int8")
+    assert main(["run", str(folder / "int8"), "x", "--adapter", str(adapter)]) == 1
+    assert "needs the float model" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [({"n_layer": 1}, "it lacks"), ({"n_layer": 3}, "it has"), ({"n_embd": 16}, "size mismatch")],
@@ -205,6 +224,25 @@ def test_an_image_is_seen_as_a_viewer_shows_it(run, vision_folder):
     turned, turn_back = upright.rotate(90), Image.Exif()
     turn_back[ExifTags.Base.Orientation] = 6
     assert text(upright.convert("RGB")) == text(turned, exif=turn_back) != text(turned)
+
+
+def test_an_image_may_be_transparent_or_have_16_bits(tmp_path):
+    gray = Image.linear_gradient("L")
+    deep = gray.convert("I").point(lambda value: value * 257).convert("I;16")
+    ink = Image.merge("LA", [Image.new("L", gray.size), ImageOps.invert(gray)])
+    for image in (deep, ink):
+        image.save(path := tmp_path / "image.png")
+        assert _open_image(path).tobytes() == gray.convert("RGB").tobytes()
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["{{ messages[0].content }}", "{% for p in messages[0].content %}{{ p.text }}{% endfor %}"],
+)
+def test_a_vision_models_template_may_take_a_text_or_parts(vision_folder, template):
+    task = Task(str(vision_folder))
+    task.tokenizer.chat_template = template
+    assert task.tokenizer.decode(task.encode("A river", 1, chat=True)[0]) == "A river"
 
 
 def test_a_bad_image_is_named(capsys, vision_folder):

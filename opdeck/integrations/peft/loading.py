@@ -13,6 +13,7 @@ def with_adapter(model: nn.Module, source: str) -> nn.Module:
     peft = require("peft", "peft")
     try:
         config = peft.PeftConfig.from_pretrained(source)
+        config.base_model_name_or_path = None  # or peft warns of a model that has only moved
         adapted = peft.get_peft_model(model, config)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*adapter keys")  # they are errors here
@@ -23,5 +24,8 @@ def with_adapter(model: nn.Module, source: str) -> nn.Module:
     if report.missing_keys:
         raise ValueError(f"{source} is for another model: it lacks {report.missing_keys[0]}")
     if report.unexpected_keys:
-        raise ValueError(f"{source} is for another model: it has {report.unexpected_keys[0]}")
+        key = report.unexpected_keys[0]
+        if key in dict(adapted.named_parameters(remove_duplicate=False)):
+            raise ValueError(f"{source} needs the float model, since it replaces {key}")
+        raise ValueError(f"{source} is for another model: it has {key}")
     return adapted.eval()
