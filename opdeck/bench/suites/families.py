@@ -58,7 +58,7 @@ def _against_stock(
 ) -> Iterator[Case | Goal]:
     model = inject_model(copy.deepcopy(stock), quantize="int8")
     check_steps(name, model, stock, ids)
-    if beams > 1:
+    if beams > 1 and ids.is_cpu:  # elsewhere the last bits differ, and so may the search
         _check_beams(model, ids, beams)
     seconds = _race({OURS: model, "stock fp32": stock}, ids, options, num_beams=beams)
     require_graph(model)
@@ -69,7 +69,7 @@ def _against_stock(
 def _check_beams(model: PreTrainedModel, ids: Tensor, beams: int) -> None:
     settings = {"num_beams": beams, "max_new_tokens": _TOKENS}
     expected = type(model).generate(model, ids, **settings)  # transformers' own loop
-    if ids.is_cpu and not torch.equal(model.generate(ids, **settings), expected):
+    if not torch.equal(model.generate(ids, **settings), expected):
         raise RuntimeError("beam search finds other tokens than transformers' loop")
 
 
@@ -80,6 +80,8 @@ def _with_adapter(
     model = _adapted(copy.deepcopy(plain))
     check_steps(f"{name} with an adapter", model, _adapted(stock), ids)
     seconds = _race({OURS: model, _PLAIN: plain}, ids, options)
+    require_graph(model)
+    require_graph(plain)
     yield Case(f"{name}, LoRA on every projection: a token", seconds, _PLAIN)
     yield Goal(f"{name}: share of the speed {_PLAIN}", seconds[_PLAIN] / seconds[OURS], share)
 
