@@ -149,6 +149,18 @@ class GraphCache(Generic[_Graph]):
         except ForeignCode as stop:
             raise CaptureError(f"it runs {stop}") from None
 
+    @contextlib.contextmanager
+    def undoing_changes(self) -> Iterator[None]:
+        """Goes around extra passes, in which a line that has run before may now fill a list."""
+        assert self._guard is not None
+        undo = self._guard.checkpoint()
+        try:
+            yield
+        finally:
+            changed = undo()
+        if changed is not None:
+            raise CaptureError(f"its capture changed {changed}")
+
     def is_vetted(self, key: Hashable) -> bool:
         return key in self._vetted
 

@@ -49,7 +49,7 @@ def test_an_opened_pickle_is_written_again_under_public_names(path):
 
 def test_models_that_were_just_made_and_have_run(tmp_path):
     models = {}
-    runpy.run_path(STORED / "record_training.py")["record_models"](tmp_path, models, {})
+    runpy.run_path(str(STORED / "record_training.py"))["record_models"](tmp_path, models, {})
     for name in ("mixtral", "loaded", "lora"):
         models[name].generate(torch.tensor([[3, 9]]), max_new_tokens=3)
     assert private_names_in(models) == set()

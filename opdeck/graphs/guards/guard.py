@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from opdeck._utils.methods import Method
 
-from .reach import Reach, Watched
+from .reach import Reach, Watched, Writable
 from .trace import Trace
 
 Attribute = tuple[int, str]  # the id of its owner, and its name
@@ -102,19 +102,36 @@ class Guard:
     def watch_writes(self) -> Callable[[], bool]:
         """The result says whether any of its tensors has been changed in place since.
 
-        Only small ones are copied. Any write to another counts, if it has a version to show that.
+        A library may write a small one's values again. Any other write counts, since outside code
+        may add zero in this step and one in the next.
         """
-        tensors = self._reach.tensors
+        tensors, named = self._reach.tensors, self._reach.named_tensors
         versions = list(map(_version_of, tensors))
         copies = [t.detach().clone() if t.numel() <= _MOST_COPIED else None for t in tensors]
 
         def is_changed(tensor: Tensor, version: int | None, copy: Tensor | None) -> bool:
             is_written = _version_of(tensor) != version
-            if copy is None or not (is_written or version is None):
+            if copy is None or (is_written and id(tensor) in named):
                 return is_written
-            return not torch.equal(tensor, copy)
+            may_differ = is_written or version is None or id(tensor) in named
+            return may_differ and not torch.equal(tensor, copy)
 
         return lambda: any(map(is_changed, tensors, versions, copies))
+
+    def checkpoint(self) -> Callable[[], str | None]:
+        """The result refills the collections that outside code has changed since, and names one."""
+        kept = [(items, name, _entries(items)) for items, name in self._reach.writable]
+
+        def undo() -> str | None:
+            changed = None
+            for items, name, before in kept:
+                now = _entries(items)
+                if len(now) != len(before) or not all(map(is_, before, now)):
+                    _refill(items, before)
+                    changed = name
+            return changed
+
+        return undo
 
     def _new_members(self) -> set[str]:
         """One may hide a base's. Python adds others of its own, as when an object is copied."""
@@ -150,6 +167,22 @@ class Guard:
 
 def _items_of(collection: Collection[object]) -> Collection[object]:
     return collection.values() if isinstance(collection, dict) else collection
+
+
+def _entries(items: Writable) -> list[object]:
+    """A dict gives each key, and then its value."""
+    return list(chain.from_iterable(items.items()) if isinstance(items, dict) else items)
+
+
+def _refill(items: Writable, entries: list[object]) -> None:
+    items.clear()
+    if isinstance(items, dict):
+        for key, value in zip(entries[::2], entries[1::2], strict=True):
+            items[key] = value
+    elif isinstance(items, list):
+        items.extend(entries)
+    else:
+        items.update(entries)
 
 
 def _version_of(tensor: Tensor) -> int | None:

@@ -46,6 +46,7 @@ _OPERATORS_WITH_EFFECTS = {"_print", "from_file"}
 _UNWATCHED_ATTRIBUTES = {
     *("requires_grad", "requires_grad_", "grad", "backward", "register_hook", "_version"),
     *("data_ptr", "storage", "untyped_storage", "is_pinned", "is_shared", "share_memory_"),
+    "data",  # a write through it leaves the tensor's version as it was
 }
 _PLAIN_SPECIAL_NAMES = {
     *("__class__", "__name__", "__module__", "__init__", "__post_init__", "__call__"),

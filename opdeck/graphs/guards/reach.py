@@ -25,6 +25,9 @@ _TENSOR_TABLES = ("_parameters", "_buffers")
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
 _SCALARS = {type(None), bool, int, float, str}
 _MOST_EXPOSED_ITEMS = 10_000  # a guard looks at each whenever it is asked
+_ADDING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault"}
+
+Writable = list[object] | dict[object, object] | set[object]
 
 
 class Watched(NamedTuple):
@@ -63,16 +66,19 @@ class Reach:
         self.empty = Collections()  # most of them are tables of hooks
         self.collections = Collections()  # whose items count, or a dict's values
         self.tensors: list[Tensor] = []
+        self.named_tensors: set[int] = set()  # the ids of those that outside code can get at
+        self.writable: list[tuple[Writable, str]] = []  # which it may fill, each with its name
         self.objection: str | None = None  # an outside function, and what speaks against it
 
         self._trace, self._follows_tensors = trace, follows_tensors
         self._seen: set[object] = {id(root)}
         self._added: set[int] = set()  # the ids of `objects`
         self._exposed: set[object] = {id(root)}
-        outside = _by_function(trace.outside.values())
+        outside = sorted(_by_function(trace.outside.values()), key=_may_write)
+        self._writers = {each.function for each in outside if _may_write(each)}
         self._outside: dict[CodeType, OutsideLine] = {each.code: each for each in outside}
         self._found: set[CodeType] = set()  # the outside code whose function was reached
-        # Each attribute that outside code names, with a function that does so.
+        # Each attribute that outside code names, with a function that does so: a writer, if any.
         self._users = {name: each.function for each in outside for name in each.mentions.attributes}
         self.names: set[str] = set().union(*map(_names_in, [*trace.code, *self._outside]))
         if not follows_tensors:
@@ -200,6 +206,9 @@ class Reach:
             self._follow(attributes[name], name)
         for name in filter(self._users.__contains__, attributes):
             self._expose(attributes[name], name, self._users[name])
+        if self._outside and isinstance(owner, nn.Module):
+            for table in (owner._parameters, owner._buffers):
+                self.named_tensors.update(id(table[name]) for name in self._users.keys() & table)
 
     def _follow_tensor(self, tensor: Tensor) -> None:
         if self._follows_tensors:
@@ -260,7 +269,9 @@ class Reach:
         self, value: object, name: str, user: str, members: Collection[str] | None = None
     ) -> None:
         """`user` can get at it by that name. Of a module, it can name only those `members`."""
-        key = (id(value), id(members)) if isinstance(value, ModuleType) else id(value)
+        key: object = (id(value), id(members)) if isinstance(value, ModuleType) else id(value)
+        if user in self._writers and isinstance(value, (list, dict, set)):
+            key = (key, user)  # a function that only reads it may have come first
         if isinstance(value, harmless.CONSTANTS) or key in self._exposed:
             return
         self._exposed.add(key)
@@ -279,6 +290,8 @@ class Reach:
     ) -> bool:
         if not harmless.is_harmless_module(module):
             return False
+        if is_outside_name(module.__name__):  # one of settings may be handed to another function
+            members = None
         self._add_scope(namespace := vars(module), namespace)
         for member in sorted(namespace.keys() & (self._users if members is None else members)):
             self._add_entry(namespace, namespace, member)
@@ -289,6 +302,8 @@ class Reach:
         if len(collection) > _MOST_EXPOSED_ITEMS:
             return False
         self._follow(collection, name)
+        if user in self._writers and isinstance(collection, (list, dict, set)):
+            self.writable.append((collection, name))
         items = list(collection)
         if isinstance(collection, dict):
             if items:
@@ -305,7 +320,10 @@ class Reach:
             for part in _parts_of_callable(value):
                 self._expose(part, name, user)
             return True
-        if isinstance(value, Tensor) or is_own_name(type(value).__module__):
+        if isinstance(value, Tensor):
+            self.named_tensors.add(id(value))
+            return True
+        if is_own_name(type(value).__module__):
             return True
         if isinstance(value, type):
             self._add_class(value)
@@ -366,6 +384,11 @@ def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
         group[0]._replace(mentions=joined(line.mentions for line in group))
         for group in groups.values()
     ]
+
+
+def _may_write(function: OutsideLine) -> bool:
+    mentions = function.mentions
+    return mentions.sets_items or not _ADDING_METHODS.isdisjoint(mentions.attributes)
 
 
 def _cells_of(function: FunctionType) -> dict[str, CellType]:

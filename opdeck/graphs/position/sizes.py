@@ -7,12 +7,17 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from .rooms import Room
+
+_SHIFTS = (operator.add, operator.sub)
 
 
 class Observer(Protocol):
     def is_trusted(self, frame: FrameType) -> bool: ...
+
+    def is_outside(self, frame: FrameType) -> bool: ...
 
     def require(self, find: Callable[[], Any]) -> Any:
         """What it finds now, which becomes a condition of the graph."""
@@ -30,6 +35,13 @@ class Size(torch.SymInt):
     ) -> None:
         self._observer, self._find = observer, find
         self.room = room  # None after any arithmetic
+        # For a cache's length, plus or minus a number: what makes the same value as a tensor.
+        self.as_tensor: Callable[[], Tensor] | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(size, int)` holds, as in the model's own step."""
+        return int
 
     def real(self) -> int:
         return self.own() if self.room is None else self.room.size
@@ -38,12 +50,17 @@ class Size(torch.SymInt):
         return self._observer.require(self._find)
 
     def __repr__(self) -> str:
-        return repr(self._find())
+        return self._text("")
 
     __str__ = __repr__
 
     def __format__(self, form: str) -> str:
-        return format(self._find(), form)
+        return self._text(form)
+
+    def _text(self, form: str) -> str:
+        """The libraries write sizes only into the messages of checks, even those that pass."""
+        is_outside = self._observer.is_outside(sys._getframe(2))
+        return format(self.own() if is_outside else self._find(), form)
 
     def _convert(self, function: Callable[[int], Any]) -> Any:
         if self._observer.is_trusted(sys._getframe(2)):
@@ -55,6 +72,9 @@ class Size(torch.SymInt):
         is_size = isinstance(other, Size)
         if self._observer.is_trusted(sys._getframe(2)):
             return function(self.real(), other.real() if is_size else other)
+        as_tensor = self.as_tensor if function in _SHIFTS else None
+        if as_tensor is not None and is_long_tensor(other):
+            return function(as_tensor(), other)
         if not (is_size or isinstance(other, (int, float))):
             return function(self.own(), other)
         mine, theirs = self._find, other._find if is_size else lambda: other
@@ -64,7 +84,14 @@ class Size(torch.SymInt):
 
         if type(find()) is not int:
             return self._observer.require(find)
-        return Size(self._observer, find)
+        result = Size(self._observer, find)
+        if as_tensor is not None and not is_size:
+            result.as_tensor = lambda: function(as_tensor(), other)
+        return result
+
+
+def is_long_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.long
 
 
 def _define_operators() -> None:
@@ -85,6 +112,7 @@ def _define_operators() -> None:
     for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
         setattr(Size, f"__{name}__", combining(getattr(operator, name)))
         setattr(Size, f"__r{name}__", combining(reflected(getattr(operator, name))))
+    Size.__radd__ = Size.__add__  # type: ignore[method-assign]
 
 
 _define_operators()

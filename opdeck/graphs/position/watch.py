@@ -16,14 +16,22 @@ from opdeck._utils.schemas import is_composite
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, without_modes
 from opdeck.graphs.capture import needs_host
+from opdeck.graphs.guards.trace import is_outside_name
 
 from .conditions import Condition, History
 from .rooms import Room, Rooms
-from .sizes import Size
+from .sizes import Size, is_long_tensor
 
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 _COUNTS = {Tensor.numel, torch.numel, Tensor.nelement}
 _UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # by the dispatcher
+_TEXTS = {Tensor.__repr__, Tensor.__format__}
+# These learn a tensor's size without asking for its shape.
+_BY_LAYOUT = {
+    *(Tensor.nbytes.__get__, Tensor.stride),  # type: ignore[attr-defined]
+    *(Tensor.expand_as, Tensor.view_as, Tensor.reshape_as, torch.broadcast_tensors),
+}
+_SHIFTS = {Tensor.add, Tensor.sub, torch.add, torch.sub}
 # Given a room's size, these make a tensor with that room.
 _SHAPING = {
     *("view", "reshape", "expand", "broadcast_to", "zeros", "ones", "full", "empty"),
@@ -45,21 +53,34 @@ def size_in_step(tensor: Tensor, dim: int) -> int:
     return tensor.shape[dim] if watch is None else watch.size_in_step(tensor, dim)
 
 
+def length_in_step(length: Tensor, new: int, asker: FrameType) -> Tensor | int:
+    """What the code of `asker` is told that a cache holds, with `new` tokens beside its `length`.
+
+    The libraries' code takes a tensor for that. Other code may take it for a number, and look it up
+    in a dict or scale it in double precision.
+    """
+    watch = _current.watch
+    if watch is not None and watch.is_outside(asker):
+        return watch.length_in_step(length, new)
+    return length + new  # a new tensor, since the model may add to it in place
+
+
 class Watch:
     """opdeck's code is written for tensors with `rooms`, and so is that of the `trusted` modules.
 
-    A graph of the step is right while the `conditions` hold, unless there is an `objection`. With
-    conditions, the capture must run under a watch too, which gives the code the same answers.
+    A graph of the step is right while the `conditions` hold, unless there is an `objection`.
+    `length` gives the number of tokens before the step that is to come.
     """
 
-    def __init__(self, rooms: Rooms, trusted: tuple[str, ...]) -> None:
+    def __init__(self, rooms: Rooms, trusted: tuple[str, ...], length: Callable[[], int]) -> None:
         self.conditions: list[Condition] = []
         self.objection: str | None = None
         self.inputs: list[Tensor] = []  # of the step's operators, once it has ended
         self.has_drawn = False  # random numbers
         self._rooms, self._history = rooms, History()
         self._trusted = ("opdeck.", *trusted)
-        self._is_shaping = False
+        self._length = length
+        self._is_shaping = self._has_told_outside_code = False
         self._copies: list[Tensor] = []  # which the code takes for views
 
     @contextlib.contextmanager
@@ -75,6 +96,14 @@ class Watch:
             _current.watch, self.inputs = None, self._history.inputs()
             del self._rooms, self._history  # a size may outlive the step, and must not hold these
 
+    @property
+    def has_answered(self) -> bool:
+        """If so, the capture must run under a watch too, which gives the code the same answers."""
+        return bool(self.conditions) or self._has_told_outside_code
+
+    def is_outside(self, frame: FrameType) -> bool:
+        return is_outside_name(_module_of(_caller(frame)))
+
     def is_trusted(self, frame: FrameType) -> bool:
         return _module_of(_caller(frame)).startswith(self._trusted)
 
@@ -86,7 +115,14 @@ class Watch:
         room, size = self._rooms.of(tensor).get(dim % tensor.dim()), tensor.shape[dim]
         return Size(self, room.filled, room) if room and room.size == size else size
 
+    def length_in_step(self, length: Tensor, new: int) -> Any:
+        self._has_told_outside_code, before = True, self._length
+        size = Size(self, lambda: before() + new)
+        size.as_tensor = lambda: length + new
+        return size
+
     def _shape_of(self, tensor: Tensor) -> torch.Size:
+        self._has_told_outside_code |= self.is_outside(sys._getframe())
         sizes: list[Any] = list(tensor.shape)
         is_written = self._rooms.is_written(tensor)
         for dim, room in self._rooms.of(tensor).items():
@@ -107,12 +143,19 @@ class Watch:
     def call_function(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if function in _UNSEEN_READS:
             self._object(f"reads a tensor's values on the host, with {function.__name__}()")
+        if function in _TEXTS and self.is_outside(sys._getframe()):
+            self._object("reads a tensor's values on the host, as text")
+        is_by_layout = function in _BY_LAYOUT and any(map(self._rooms.of, args))
+        if is_by_layout and self.is_outside(sys._getframe()):
+            self._object("uses the layout of its whole cache or mask, empty places included")
         if args and self._rooms.of(args[0]):
             is_size = function == _SHAPE or function is Tensor.size or function is Tensor.__len__
             if (is_size or function in _COUNTS) and not self.is_trusted(sys._getframe()):
                 return _measure(function, self._shape_of(args[0]), *args[1:], **kwargs)
         if function is torch.arange and len(args) == 2 and all(map(_is_position, args)):
-            return self._positions_between(*args, **kwargs)
+            return self._positions_between(*map(_as_tensor, args), **kwargs)
+        if function in _SHIFTS and args and is_long_tensor(args[0]):
+            args = tuple(map(_as_tensor, args))
         if function is Tensor.__getitem__ and (rows := self._rows_between(*args)) is not None:
             return rows
         if sizes := _sizes_in((args, kwargs)):
@@ -132,9 +175,10 @@ class Watch:
             return None
         indices = index if isinstance(index, tuple) else (index,)
         table = table[tuple(slice(None) if each is part else each for each in indices)]
-        if not (part.start >= 0) & (part.stop <= table.shape[moving[0]]):
+        start, stop = _as_tensor(part.start), _as_tensor(part.stop)
+        if not (start >= 0) & (stop <= table.shape[moving[0]]):
             return None
-        positions = self._positions_between(part.start, part.stop, device=table.device)
+        positions = self._positions_between(start, stop, device=table.device)
         self._copies.append(rows := table.index_select(moving[0], positions))
         return rows
 
@@ -275,7 +319,13 @@ def _fits(room: Room, function: Callable[..., Any], sources: dict[int, Room]) ->
 
 
 def _is_position(value: object) -> bool:
+    if type(value) is Size:
+        return value.as_tensor is not None
     return isinstance(value, Tensor) and value.dim() == 0 and value.dtype is torch.long
+
+
+def _as_tensor(value: Any) -> Any:
+    return value.as_tensor() if type(value) is Size and value.as_tensor else value
 
 
 def _is_zero(start: object) -> bool:

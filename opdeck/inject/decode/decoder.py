@@ -89,19 +89,20 @@ class Decoder(abc.ABC, Generic[_Request]):
             raise CaptureError(watch.objection)
         return logits
 
-    def capture(self, model: nn.Module, count: int, conditions: list[Condition]) -> Tensor:
+    def capture(self, model: nn.Module, count: int, watch: Watch) -> Tensor:
         """The logits from a new graph. `length` does not count that step yet."""
         # The model owns this, and a lazy device keeps the function.
         weak_model, decoder = cast(nn.Module, weakref.proxy(model)), weakref.proxy(self)
+        needs_watch = watch.has_answered
 
         def step() -> Tensor:
-            if conditions:  # the code must be given the same answers
+            if needs_watch:
                 return decoder._watched(decoder.new_watch(count), weak_model, count)
             return decoder._forward(weak_model, count)
 
         with lasting_tensors():
             undo = self._snapshot(count)
-            graph = _Graph(*capture(step, self._device), conditions)
+            graph = _Graph(*capture(step, self._device), watch.conditions)
             undo()  # a device's rehearsal has taken the step
         graphs = self._graphs.setdefault(count, [])
         graphs[:] = [graph, *graphs[: _MOST_GRAPHS - 1]]

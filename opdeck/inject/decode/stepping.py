@@ -347,7 +347,7 @@ class Stepper:
     def _capture(self, entry: _Entry) -> Tensor:
         model, request = self._model, entry.request
         count = request.tokens.shape[1]
-        with capture_errors():
+        with self._graph_cache.undoing_changes(), capture_errors():
             put_generator_back = _generator_checkpoint(request.tokens.device)
             # One rank cannot stop alone, since the others would wait for it.
             with self._graph_cache.on_traced_lines() if self._group is None else nullcontext():
@@ -366,7 +366,7 @@ class Stepper:
                     put_generator_back()
             self._graph_cache.add_trace(model, request.key, trace)
             self._graph_cache.note_read(model, watch.inputs)
-            logits = decoder.capture(model, count, watch.conditions)
+            logits = decoder.capture(model, count, watch)
         # Only now, since every rank must take all of the steps above.
         if trace.foreign is not None:
             raise CaptureError(f"it runs {trace.foreign}")

@@ -278,7 +278,7 @@ class _Decoder(Decoder[StepRequest]):
             room = Room(self._memory_mask.shape[3], lambda: decoder._memory_length)
             roomy += [(self._memory_mask, 3, room), (self._shared["encoder_outputs"][0], 1, room)]
             roomy += [(tensor, tensor.dim() - 2, room) for tensor in self._cache.memory()]
-        return Watch(Rooms(roomy, self._mask), _TRUSTED)
+        return Watch(Rooms(roomy, self._mask), _TRUSTED, partial(tokens, None, 0))
 
     def _forward(self, model: nn.Module, count: int) -> Tensor:
         with self._cache.step(count) as cache:

@@ -11,7 +11,7 @@ import random
 import re
 import time
 from collections import Counter
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -36,6 +36,8 @@ from opdeck.inject import execution_path
 
 SCALE, CALLS = 2.0, 0
 SETTINGS = {"scales": [2.0]}
+OPTIONS = ModuleType("options")
+OPTIONS.strength = 2.0
 logger = logging.getLogger(__name__)
 
 
@@ -102,6 +104,10 @@ def helper(x, scale=2.0):
     return x * scale
 
 
+def strength_in(options):
+    return options.strength
+
+
 def closure():
     scale = 2.0
 
@@ -133,6 +139,10 @@ READS = {
     "a member of a module": (
         lambda self, x: F.gelu(x) * math.tau,
         lambda patch, _: patch.setattr(math, "tau", 3.0),
+    ),
+    "a module that is handed on": (
+        lambda self, x: x * strength_in(OPTIONS),
+        lambda patch, _: patch.setattr(OPTIONS, "strength", 3.0),
     ),
     "an object's attribute": (
         lambda self, x: x * self.options.scale,
@@ -198,6 +208,7 @@ REFUSED = {
     sets_global: "which sets CALLS",
     imports: "which imports math",
     lambda self, x: x * self.tally.add_(1): "each step changes one of its tensors",
+    lambda self, x: x * self.tally.data.add_(1): "which uses data",
     lambda self, x: x * next(self.counter): "which uses counter",
     lambda self, x: x + torch.randn_like(x): "each step draws random numbers",
     lambda self, x: print(end="") or x: "which uses print",
@@ -269,6 +280,33 @@ def test_code_that_acts_in_one_step_only_does_so_once(tiny, length):
     model = inject_model(Watching(tiny("llama", num_hidden_layers=1).config).eval())
     generate(model)
     assert model.seen == 1
+
+
+def counts_in_a_dict(model, is_due):
+    model.counts["steps"] += 1 if is_due else 0
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        counts_in_a_dict,
+        lambda model, is_due: is_due and model.log.append(1),
+        lambda model, is_due: model.tally.add_(is_due),
+    ],
+)
+def test_a_line_that_always_runs_and_acts_only_at_the_capture_does_so_once(tiny, count):
+    class Watching(LlamaForCausalLM):
+        @functools.wraps(LlamaForCausalLM.forward)
+        def forward(self, *args, **kwargs):
+            count(self, kwargs["position_ids"].max() == 8)
+            return super().forward(*args, **kwargs)
+
+    model = inject_model(Watching(tiny("llama", num_hidden_layers=1).config).eval())
+    model.counts, model.log = {"steps": 0}, []
+    model.register_buffer("tally", torch.zeros(()))
+    generate(model)
+    assert "changed" in execution_path(model) or "changes" in execution_path(model)
+    assert model.counts["steps"] + len(model.log) + model.tally == 1
 
 
 def test_a_librarys_own_step_that_changes_state_is_not_replayed(model):

@@ -101,6 +101,27 @@ def test_other_ways_to_depend_on_it(tiny, factor, path):
     assert_as_stock_loop(injected(tiny, scaled(after=factor)), tokens=18, path=path)
 
 
+def past(inputs):
+    return inputs[CACHE].get_seq_length()
+
+
+@pytest.mark.parametrize(
+    ("factor", "path"),
+    [
+        (lambda i: {13: 2.0}.get(past(i), 1.0), "a new value from"),
+        (lambda i: 3 / past(i), "a new value from"),
+        (lambda i: len(str(past(i))), "a new value from"),
+        (lambda i: 2.0 if isinstance(past(i), int) and past(i) > 9 else 1.0, GRAPH),
+        (lambda i: (1 + past(i) + torch.arange(1)) * (torch.arange(1) - past(i)), GRAPH),
+        (lambda i: len(str(i["position_ids"])), "on the host, as text"),
+        (lambda i: 2.0 if 1 < keys(i).nbytes % 7 < 5 else 1.0, "uses the layout"),
+        (lambda i: torch.ones(1).expand_as(i["attention_mask"]).sum(), "uses the layout"),
+    ],
+)
+def test_what_a_number_does_and_a_tensor_does_not(tiny, factor, path):
+    assert_as_stock_loop(injected(tiny, scaled(factor)), tokens=16, path=path)
+
+
 def test_a_write_to_a_slice_at_the_position(tiny):
     def factor(inputs):
         table, past = torch.ones(30), inputs[CACHE].get_seq_length()

@@ -1,14 +1,16 @@
 """Where a preallocated layer keeps each token, and how its model is told of that."""
 
+import sys
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opdeck.graphs.capture import CaptureError
-from opdeck.graphs.position.watch import size_in_step
+from opdeck.graphs.position.watch import length_in_step, size_in_step
 
 _LEAST_SLACK = 16
+_PASSING_ON = ("get_seq_length", "get_query_offset")  # a cache's methods, which ask a layer
 
 
 class Places:
@@ -145,6 +147,9 @@ class PreallocatedLayer:
             raise CaptureError("it asks for the size of a mask for tokens other than its step's")
         return size_in_step(self.keys, -2), self.places.offset
 
-    def get_seq_length(self) -> Tensor:
-        """A new tensor, since the model takes it for a number, and may add to it in place."""
-        return self.length[0] + len(self.places.written) if self.updates else self.length[0].clone()
+    def get_seq_length(self) -> Tensor | int:
+        asker = sys._getframe()
+        while asker.f_code.co_name in _PASSING_ON and asker.f_back is not None:
+            asker = asker.f_back
+        new = len(self.places.written) if self.updates else 0
+        return length_in_step(self.length[0], new, asker)
