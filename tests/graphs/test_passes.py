@@ -1,5 +1,7 @@
 """The passes find their patterns, and change no bit whatever is around them."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,8 @@ from replays import assert_bits, captured, steps_of
 from support import native_only
 
 from opdeck import ops
+from opdeck.ops.all_reduce.by_name import register_ranks
+from opdeck.ops.all_reduce.operators import all_reduce
 
 uses_native_kernels = native_only("activation", "linear", "norm", "replay", "rotary")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -165,6 +169,7 @@ def test_rotations(weights, form, dtype, rows):
     [
         lambda x, y, cos, sin: x * cos + halves(y) * sin,
         lambda x, y, cos, sin: x * cos - halves(x) * sin,
+        lambda x, y, cos, sin: x * cos + (turned := halves(x)) * turned,
         lambda x, y, cos, sin: x * cos[..., :1] + halves(x) * sin,
         lambda x, y, cos, sin: x.mT * cos + halves(x) * sin,
         lambda x, y, cos, sin: x * cos + halves(x).mT * sin,
@@ -204,6 +209,15 @@ def test_dead_and_repeated_steps():
 
     steps = replayed_steps(work, x)
     assert [steps[name] for name in ("exp", "sin_", "tan", "cos")] == [0, 0, 0, 2]
+
+
+def test_a_collective_stays_though_nothing_reads_its_result():
+    ranks, x = mock.Mock(sum=mock.Mock(side_effect=torch.clone)), torch.randn(5)
+    name = register_ranks(ranks)
+    replay, *_ = captured(lambda: all_reduce(x * 2, name).shape)
+    ranks.sum.reset_mock()
+    replay()
+    assert_bits(ranks.sum.call_args.args, [x * 2])
 
 
 def test_two_storages_on_one_memory():

@@ -156,7 +156,7 @@ def _feed_forward_length(nodes: Sequence[Node]) -> int:
     are_rows = all(
         v.buffer.maker in (up, activation) and v.shape[:-1] == x.shape[:-1] for v in views
     )
-    return 3 if is_chain and are_rows and x.shape[:-1] in _LEADING else 0
+    return 3 if is_chain and are_rows and x.is_contiguous and x.shape[:-1] in _LEADING else 0
 
 
 def _in_pieces(block: Callable[[Tensor, int, int], Tensor], x: Tensor) -> Tensor:

@@ -94,6 +94,8 @@ class Dataflow:
 
         The call reads only what the parts read, and its outputs lie in buffers that they made.
         """
+        if any(value.buffer.maker in parts for value in values_in(args)):
+            return False
         kept = {output.buffer for output in outputs}
         first, last = min(part.at for part in parts), max(part.at for part in parts)
         users: list[int] = []

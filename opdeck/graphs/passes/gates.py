@@ -21,7 +21,7 @@ def fuse_gates(graph: Dataflow) -> None:
                 continue
             gate, bias, kind, is_gated = activation.args
             is_alike = gate.is_like(result) and factor.is_like(result)
-            if bias or is_gated or not is_alike or factor.buffer is activated.buffer:
+            if bias or is_gated or not is_alike:
                 continue
             if has_kernel(ActivationBuilder, gated_activation.name, graph.device.type):
                 parts = [activation, product]

@@ -5,10 +5,14 @@ from functools import partial
 
 import torch
 
+from opdeck.ops.all_reduce.operators import all_gather, all_reduce, compare_gradient
+
 from .dataflow import Dataflow
 from .values import ALIGNMENT, Buffer, Node, Value, values_in
 
 aten = torch.ops.aten
+# The other ranks wait for these, even if this one has no use for the result.
+_COLLECTIVES = {each.overload for each in (all_reduce, all_gather, compare_gradient)}
 
 
 def drop_dead_steps(graph: Dataflow) -> None:
@@ -16,7 +20,8 @@ def drop_dead_steps(graph: Dataflow) -> None:
         results = [value.buffer for value in (*values_in(node.outputs), *node.writes)]
         # Python may have read a shape that depends on the data, which a replay then checks.
         is_check = torch.Tag.dynamic_output_shape in node.operator.tags
-        may_go = results and not (node.is_barrier or node.is_random or is_check)
+        has_effect = node.is_barrier or node.is_random or node.operator in _COLLECTIVES
+        may_go = results and not (has_effect or is_check)
         if may_go and not any(_is_seen_after(node, buffer) for buffer in results):
             graph.remove(node)
 
