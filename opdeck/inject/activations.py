@@ -4,6 +4,7 @@ No kernel could give the bits of torch's, which even differ between the body of 
 tail. So a pass can fuse an activation only if the model's own steps run ours too.
 """
 
+import sys
 from functools import partial
 
 import torch
@@ -28,7 +29,9 @@ class KernelActivation(FastPath):
 
     def applies(self) -> bool:
         module = self.module
-        return not (module._parameters or module._modules) and self._kind() is not None
+        if module._parameters or module._modules or _is_global(module):
+            return False
+        return self._kind() is not None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         is_served = is_plain_inference() and len(args) == 1 and not kwargs and _is_served(args[0])
@@ -43,6 +46,12 @@ class KernelActivation(FastPath):
             found: list[int] = []
             trial = self._trial = Verdict(partial(_find_kind, module, found), module), found
         return trial[1][0] if trial[0].passed else None
+
+
+def _is_global(module: torch.nn.Module) -> bool:
+    """A library may keep one instance for all its models, which are not all ours to change."""
+    home = vars(sys.modules[type(module).__module__])
+    return any(value is module for value in home.values())
 
 
 def _is_served(x: object) -> bool:

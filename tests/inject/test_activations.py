@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import operators
 from torch import nn
-from transformers.activations import ACT2FN
+from transformers.activations import ACT2FN, gelu
 
 from opdeck.inject.activations import KernelActivation
 
@@ -27,6 +27,10 @@ def test_each_spelling_of_ours(name):
 def test_others_are_left():
     others = [ACT2FN[name] for name in ("gelu_10", "quick_gelu", "mish", "relu2", "prelu")]
     assert not any(KernelActivation(m).applies() for m in (*others, nn.SiLU(inplace=True)))
+
+
+def test_one_that_all_of_a_librarys_models_share_is_left():
+    assert KernelActivation(type(gelu)()).applies() and not KernelActivation(gelu).applies()
 
 
 @torch.no_grad()
