@@ -93,7 +93,7 @@ def test_a_later_releases_pickle_is_refused(tiny):
 def test_version_1():
     model = load("fast-paths-v1.pt")
     assert_as_stock_loop(model, IDS)
-    assert_fused(inject_model(model, quantize="int8"))
+    assert_fused(inject_model(model, quantize="int8"), {*FUSED, "gated_activation"})
 
 
 def test_release_47f9230():
@@ -101,6 +101,7 @@ def test_release_47f9230():
     assert_fused(model)
     assert_as_stock_loop(model, IDS)
     assert_as_stock_loop(reloaded(model), IDS)
+    assert_fused(inject_model(model), {*FUSED, "gated_activation"})
     assert_encoder_is_fast(load("47f9230/modules.pt")["bert"])
 
 

@@ -128,32 +128,37 @@ def _collection_test(hook: Callable[..., object]) -> Callable[[], bool]:
     return lambda: key in (collector.get() or ())
 
 
-def _module(module: nn.Module, *, is_block: bool = False) -> object:
+def _module(module: nn.Module, *owners: nn.Module, is_block: bool = False) -> object:
+    """`owners` are the modules whose attributes led to this one."""
+    described = partial(_described, (module, *owners))
     attributes = [
-        (name, value is None if name in position_attributes else _described(value))
+        (name, value is None if name in position_attributes else described(value))
         for name, value in vars(module).items()
         if name not in _OF_EVERY_MODULE
     ]
     forward = None if is_block else own_method(module, "forward")
     children = tuple((name, child is None) for name, child in module._modules.items())
-    return type(module), tuple(attributes), _described(forward), children
+    return type(module), tuple(attributes), described(forward), children
 
 
-def _described(value: object) -> object:
+def _described(owners: tuple[nn.Module, ...], value: object) -> object:
     """Whoever keeps a description keeps the value too, in a guard. So an id stays its own."""
     if type(value) in PLAIN_DATA:
         return repr(value)
+    described = partial(_described, owners)
     if isinstance(value, (tuple, list)):
-        return type(value), *map(_described, value)
+        return type(value), *map(described, value)
     if isinstance(value, dict):
-        return dict, *map(_described, value.items())
+        return dict, *map(described, value.items())
     if isinstance(value, (AttentionConfig, PreTrainedConfig)):
         config = value.config if isinstance(value, AttentionConfig) else value
         return type(value), type(config), repr(vars(config))
     if isinstance(value, nn.Module):
-        return _module(value)
+        if value in owners:  # as in a `forward` that is bound to its module
+            return "owner", owners.index(value)
+        return id(value) if value._modules else _module(value, *owners)
     if isinstance(value, partial):
-        return partial, *map(_described, (value.func, value.args, value.keywords))
+        return partial, *map(described, (value.func, value.args, value.keywords))
     if isinstance(value, MethodType):
-        return value.__func__
+        return value.__func__, described(value.__self__)
     return type(value) if is_own_name(type(value).__module__) else id(value)

@@ -29,6 +29,9 @@ from .block_parts import Parts
 from .block_twin import BlockTwin
 
 _MOST_PROGRAMS = 16  # of one block
+# A block may change at each call, as when a hook keeps its output on it, and a program costs as
+# much as many calls. So after a few changes in a row, only one call in so many tries again.
+_MOST_CHANGES_IN_A_ROW, _CALLS_BETWEEN_TRIES = 2, 100
 _CLASSES_OF_ARGUMENTS = {type(None), bool, tuple, StandIn, TensorStandIn}
 
 # Most of a model's layers differ only in weights, and share each while any of them holds it.
@@ -42,6 +45,11 @@ class _Programs:
         self.parts = Parts(block)
         self._by_call: dict[Hashable, BlockProgram] = {}
         self._guard: Guard | None = None
+
+    @property
+    def has_guard(self) -> bool:
+        """It has none before its first program is tried."""
+        return self._guard is not None
 
     def holds(self, block: nn.Module) -> bool:
         guard = self._guard
@@ -88,6 +96,7 @@ def _shared_program(
 class FusedBlock(FastPath):
     name = "forward"
     _programs: _Programs | None = None
+    _changes_in_a_row = 0
 
     def applies(self) -> bool:
         """To a module of linear layers, norms and activations, but not to a stack of layers."""
@@ -106,11 +115,23 @@ class FusedBlock(FastPath):
         result = self._fused(block, args, kwargs, opdeck_unpadded) if is_plain_inference() else None
         return type(block).forward(block, *args, **kwargs) if result is None else result
 
+    def _current_programs(self, block: nn.Module) -> _Programs | None:
+        programs = self._programs
+        if programs is not None and programs.has_guard:
+            if programs.holds(block):
+                self._changes_in_a_row = 0
+                return programs
+            changes = self._changes_in_a_row = self._changes_in_a_row + 1
+            if changes > _MOST_CHANGES_IN_A_ROW and changes % _CALLS_BETWEEN_TRIES:
+                return None
+        programs = self._programs = _Programs(block)
+        return programs
+
     def _fused(
         self, block: nn.Module, args: Args, kwargs: Kwargs, unpadded: Unpadded | None
     ) -> object:
-        if (programs := self._programs) is None or not programs.holds(block):
-            programs = self._programs = _Programs(block)
+        if (programs := self._current_programs(block)) is None:
+            return None
         parts = programs.parts
         if not parts.can_be_left_out or parts.is_observed():
             return None

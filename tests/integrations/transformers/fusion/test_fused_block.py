@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate.hooks import ModelHook, add_hook_to_module
 from models import without_fused_blocks
 from support import native_only, operators
 from torch.testing import assert_close
@@ -347,6 +348,41 @@ def test_layers_that_are_alike_share_a_program_for_all_shapes(tiny, family, prog
         for shape in ((1, 5), (2, 9), (3, 40)):
             model(torch.ones(shape, dtype=torch.long))
     assert built.call_count == programs
+
+
+def test_layers_whose_methods_are_other_objects_share_no_program(tiny, logits):
+    models = pair(tiny("llama"))
+    for model in models:
+        for layer, slope in zip(model.model.layers, (0.1, 0.9), strict=True):
+            layer.mlp.act_fn.forward = torch.nn.LeakyReLU(slope).forward
+    assert_same(*map(logits, models))
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "mlp.up_proj"])
+def test_a_part_that_accelerate_has_wrapped(tiny, logits, name):
+    class Negating(ModelHook):
+        def post_forward(self, module, output):
+            return -output
+
+    models = pair(tiny("llama", num_hidden_layers=1))
+    for model in models:
+        add_hook_to_module(model.model.layers[0].get_submodule(name), Negating())
+    assert_same(*map(logits, models))
+
+
+@torch.no_grad()
+def test_a_layer_that_changes_at_each_call_is_not_traced_at_each(tiny):
+    model = inject_model(tiny("llama", num_hidden_layers=1), quantize="int8")
+    mlp, x = model.model.layers[0].mlp, torch.randn(1, 2, model.config.hidden_size)
+    hook = mlp.register_forward_hook(lambda module, _, y: setattr(module, "kept", y))
+    with mock.patch.object(fused_block, "BlockProgram", wraps=fused_block.BlockProgram) as built:
+        results = [mlp(x) for _ in range(20)]
+    assert built.call_count <= 3
+    assert_same(results[-1], results[0])
+    hook.remove()
+    for _ in range(100):
+        mlp(x)
+    assert "gated_activation" in operators(lambda: mlp(x))
 
 
 def test_the_trials_call_no_hook_and_draw_no_random_number(tiny):
