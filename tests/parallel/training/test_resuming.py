@@ -13,7 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from file_steps import before_each_step, distinct, in_use, left_by_kills, symlink_or_skip
+from file_steps import (
+    ON_WINDOWS,
+    before_each_step,
+    distinct,
+    in_use,
+    left_by_kills,
+    symlink_or_skip,
+)
 from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_parameters, common_folder
 from parallel.tiny_models import VOCABULARY, build
@@ -23,7 +30,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from opdeck import dequantize_model, inject_model
+from opdeck import dequantize_model, inject_model, load_model
 from opdeck.nn import (
     QuantizedLinear,
     ShardedTableBatchedEmbedding,
@@ -440,6 +447,8 @@ def after_a_kill_at_any_step_a_tensor_parallel_save_opens():
             return
         found, left = [], left_by_kills(save, folder, Path(root))
         for each in distinct(left):
+            if ON_WINDOWS:  # with no links to switch through, this may have to complete the save
+                load_model(each)
             opened = type(models[0]).from_pretrained(each)
             found.append(int(opened.config.rms_norm_eps == 0.1))
             assert_same_parameters(opened, models[found[-1]], rtol=0, atol=0)
