@@ -14,7 +14,7 @@ from opdeck.accelerator.selection import accelerator_for
 
 from .capture import CaptureError, device_obstacle
 from .guards.guard import Attribute, Guard
-from .guards.reach import places_of, storage_of
+from .guards.tensors import places_of, storage_of
 from .guards.trace import ForeignCode, Trace
 
 _MOST_IDLE = 32

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.guards.trace import is_own_name
+from opdeck.graphs.size_arguments import with_numbers
 
 from .stand_ins import Untraceable
 
@@ -53,16 +54,9 @@ for _conversion in (int, float, bool, hash, repr):
     _define(_conversion.__name__, _conversion)
 
 
-def plain(item: Any, number: Callable[[_Size], int] = _Size.used) -> Any:
-    """With a number in the place of each watched size."""
-    kind = type(item)
-    if kind is _Size:
-        return number(item)
-    if kind in (tuple, list, torch.Size):
-        return kind([plain(each, number) for each in item])
-    if kind is dict:
-        return {name: plain(each, number) for name, each in item.items()}
-    return slice(*plain([item.start, item.stop, item.step])) if kind is slice else item
+def plain(item: object) -> Any:
+    """With a number in the place of each watched size, which counts as a use of it."""
+    return with_numbers(item, _Size, _Size.used)
 
 
 class SizeWatch(TorchFunctionMode):
@@ -73,7 +67,7 @@ class SizeWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        args, kwargs = plain((args, kwargs or {}), operator.attrgetter("value"))
+        args, kwargs = with_numbers((args, kwargs or {}), _Size, operator.attrgetter("value"))
         result = func(*args, **kwargs)
         # Where opdeck's own code asks, it only chooses among ways to compute one thing.
         if is_own_name(sys._getframe(1).f_globals.get("__name__", "")):

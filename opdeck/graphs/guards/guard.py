@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from opdeck._utils.methods import Method
 
-from .reach import Reach, Watched, Writable
+from .reach import Reach, Writable
 from .trace import Trace
+from .watched import Watched
 
 Attribute = tuple[int, str]  # the id of its owner, and its name
 

@@ -6,53 +6,26 @@ name is *exposed*: it must be harmless too, or else the reach has an objection.
 
 import builtins
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import NamedTuple
+from types import CodeType, FunctionType, MethodType, ModuleType
 
-import torch
 from torch import Tensor, nn
-
-from opdeck._utils.devices import has_strided_memory
 
 from . import harmless
 from .bytecode import joined
+from .callables import cells_of, code_within, is_method, parts_of_callable
+from .tensors import has_address, parts_of
 from .trace import OutsideLine, Trace, is_library_name, is_outside_name, is_own_name
+from .watched import Collections
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
 _TENSOR_TABLES = ("_parameters", "_buffers")
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
 _SCALARS = {type(None), bool, int, float, str}
 _MOST_EXPOSED_ITEMS = 10_000  # a guard looks at each whenever it is asked
 _ADDING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault"}
 
 Writable = list[object] | dict[object, object] | set[object]
-
-
-class Watched(NamedTuple):
-    """A collection with the name that led to it, or an object's `__dict__` with that object."""
-
-    items: Collection[object]
-    name: str
-    owner: object = None
-
-
-class Collections:
-    """Three lists and not one of tuples, since so many new objects would start the collector."""
-
-    def __init__(self) -> None:
-        self.items: list[Collection[object]] = []
-        self._names: list[str] = []
-        self._owners: list[object] = []
-
-    def add(self, items: Collection[object], name: str, owner: object) -> None:
-        self.items.append(items)
-        self._names.append(name)
-        self._owners.append(owner)
-
-    def __iter__(self) -> Iterator[Watched]:
-        return map(Watched, self.items, self._names, self._owners)
 
 
 class Reach:
@@ -139,7 +112,7 @@ class Reach:
                 if name in self.names or self._has_run(value):
                     self.names.add(name)  # `__call__`, for one, is used and never named
                     self._add_entry(base, namespace, name)
-                    if name in self._users and not _is_method(value):
+                    if name in self._users and not is_method(value):
                         self._expose(value, name, self._users[name])
 
     def _has_run(self, value: object) -> bool:
@@ -215,7 +188,7 @@ class Reach:
             for owner, name, part in parts_of(tensor):
                 if owner is not None:
                     self._add_attribute(owner, name)
-                if _has_address(part):
+                if has_address(part):
                     self.tensors.append(part)
         if self._outside:
             self._add_object(tensor)
@@ -225,7 +198,7 @@ class Reach:
         if self._has_run(function):
             self._add_attribute(function, "__code__")
             self._follow(getattr(function, "__wrapped__", None), name)
-        cells = _cells_of(function) if self._outside else {}
+        cells = cells_of(function) if self._outside else {}
         if outside is None or not is_outside_name(harmless.home_of(function)):
             # A library's decorator may be all that leads to an outside function.
             inner = (cell.cell_contents for cell in cells.values())
@@ -317,7 +290,7 @@ class Reach:
 
     def _expose_object(self, value: object, name: str, user: str) -> bool:
         if isinstance(value, (MethodType, partial)):
-            for part in _parts_of_callable(value):
+            for part in parts_of_callable(value):
                 self._expose(part, name, user)
             return True
         if isinstance(value, Tensor):
@@ -336,43 +309,13 @@ class Reach:
 
     def _require_all_found(self) -> None:
         """What no watched place leads to could be replaced or changed unnoticed."""
-        inner = {each for code in self._outside for each in _code_within(code)}
+        inner = {each for code in self._outside for each in code_within(code)}
         for code, outside in self._outside.items():
             if code not in self._found and code not in inner:
                 self._object_to(outside.function, "is kept where no guard can watch it")
         for argument, function in self._trace.arguments.items():
             if argument not in self._seen:
                 self._object_to(function, "is given an object that no guard can watch")
-
-
-def parts_of(
-    tensor: Tensor, owner: Tensor | None = None, name: str = ""
-) -> Iterator[tuple[Tensor | None, str, Tensor]]:
-    """It, and those inside a wrapper such as a quantized weight, each with its owner and name."""
-    if hasattr(tensor, "to_local"):  # it may stand for a whole, of which this rank has a shard
-        tensor = tensor.to_local()
-    yield owner, name, tensor
-    if type(tensor) not in _PLAIN_TENSORS and hasattr(tensor, "__tensor_flatten__"):
-        for part in tensor.__tensor_flatten__()[0]:
-            yield from parts_of(getattr(tensor, part), tensor, part)
-
-
-def places_of(model: nn.Module) -> set[int]:
-    """Where its tensors are: their addresses, or on a device that has none, their ids."""
-    tensors = (*model.parameters(), *model.buffers())
-    parts = (part for tensor in tensors for _, _, part in parts_of(tensor))
-    plain = (part for part in parts if type(part) in _PLAIN_TENSORS)
-    return {part.data_ptr() if _has_address(part) else id(part) for part in plain}
-
-
-def storage_of(tensor: Tensor) -> int:
-    """The same for all its views, on a device that has addresses."""
-    return tensor.untyped_storage().data_ptr() if _has_address(tensor) else id(tensor)
-
-
-def _has_address(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
-    return is_plain and has_strided_memory(tensor.device)
 
 
 def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
@@ -389,38 +332,6 @@ def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
 def _may_write(function: OutsideLine) -> bool:
     mentions = function.mentions
     return mentions.sets_items or not _ADDING_METHODS.isdisjoint(mentions.attributes)
-
-
-def _cells_of(function: FunctionType) -> dict[str, CellType]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell for name, cell in cells if _is_filled(cell)}
-
-
-def _is_filled(cell: CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
-
-
-def _parts_of_callable(value: MethodType | partial[object]) -> tuple[object, ...]:
-    if isinstance(value, MethodType):
-        return value.__self__, value.__func__
-    return value.func, value.args, value.keywords
-
-
-def _code_within(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _code_within(constant)
-
-
-def _is_method(member: object) -> bool:
-    """Such a member of a class has no state. If it is outside code, the trace has judged it."""
-    is_python = isinstance(member, (FunctionType, staticmethod, classmethod, property))
-    return is_python or hasattr(member, "__objclass__") or type(member).__name__ == "_tuplegetter"
 
 
 def _is_theirs(kind: type) -> bool:

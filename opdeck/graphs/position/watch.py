@@ -17,6 +17,7 @@ from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, without_modes
 from opdeck.graphs.capture import needs_host
 from opdeck.graphs.guards.trace import is_outside_name
+from opdeck.graphs.size_arguments import with_numbers
 
 from .conditions import Condition, History
 from .rooms import Room, Rooms
@@ -191,9 +192,9 @@ class Watch:
             for size in sizes
         )
         if not (is_whole or self.is_trusted(sys._getframe())):
-            args, kwargs = _with_numbers((args, kwargs), Size.own)
+            args, kwargs = with_numbers((args, kwargs), Size, Size.own)
             return function(*args, **kwargs)
-        args, kwargs = _with_numbers((args, kwargs), Size.real)
+        args, kwargs = with_numbers((args, kwargs), Size, Size.real)
         self._is_shaping = True
         try:
             result = function(*args, **kwargs)
@@ -347,16 +348,3 @@ def _sizes_in(value: object) -> list[Size]:
         elif kind is slice:
             pending += item.start, item.stop, item.step
     return sizes
-
-
-def _with_numbers(value: Any, number: Callable[[Size], int]) -> Any:
-    kind = type(value)
-    if kind is Size:
-        return number(value)
-    if kind in (tuple, list, torch.Size):
-        return kind([_with_numbers(item, number) for item in value])
-    if kind is dict:
-        return {name: _with_numbers(item, number) for name, item in value.items()}
-    if kind is slice:
-        return slice(*_with_numbers([value.start, value.stop, value.step], number))
-    return value

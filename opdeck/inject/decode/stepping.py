@@ -3,92 +3,25 @@
 import math
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
-from typing import NamedTuple, Protocol
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.cache import GraphCache, Graphs
-from opdeck.graphs.capture import CaptureError, capture_errors, require_close, require_same
-from opdeck.graphs.capture_state import device_capture_lock
+from opdeck.graphs.capture import CaptureError
 from opdeck.graphs.guards.trace import Trace
-from opdeck.graphs.guards.verdict import Recording
 from opdeck.graphs.modes import may_replay
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .decoder import Decoder, Request, RoomCost
+from .capturing import capture_step
+from .decoder import Decoder, Request
+from .entries import ANY_LENGTH, Entry, Plan, as_on_every_rank, capacities
+from .own_steps import OwnSteps
 
-_ANY_LENGTH = 1 << 30
 # A capture costs as much as this many steps of the model's own, or more.
 _FEWEST_STEPS = 8
 _TOO_FEW = "too few tokens are left to repay a capture"
 # A step of several tokens gets a graph when their number has come up so often.
 _FEWEST_SIGHTINGS = 3
-# What a rank is about to do.
-_NO_GRAPH, _LATER, _TRACE, _CAPTURE, _REPLAY = range(5)
-
-
-class OwnSteps(Protocol):
-    """How the model's library takes a batch from token to token, once its prompt is in a cache."""
-
-    model: nn.Module
-    # Whether a step's arguments follow from the last one's, by rules that a graph knows.
-    is_predictable: bool
-    runs_outside_code: bool  # to make them, which may also change the model
-
-    @property
-    def positions(self) -> float:
-        """The most tokens that the model can hold."""
-
-    def obstacle(self) -> str | None:
-        """Why a step may do more than call torch, as far as its modules show."""
-
-    def prepare(self, ids: Tensor, count: int) -> None:
-        """Makes the arguments of the step for the last `count` of these tokens, once."""
-
-    def take(self, recording: Recording = nullcontext) -> Tensor:
-        """The logits of the prepared step, as [batch, count, vocabulary].
-
-        What a graph would leave out runs within `recording()`.
-        """
-
-    def request(self, most_tokens: int) -> Request | str:
-        """The prepared step as a graph would take it, or why none can."""
-
-    def next_request(
-        self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
-    ) -> Request | None:
-        """Prepares a step while a graph has the cache's `length` tokens. None if it cannot go on.
-
-        `recall` runs if they are needed.
-        """
-
-    def follow(self, logits: Tensor, length: int, recall: Callable[[], None]) -> None:
-        """Notes a step that a graph has taken, and after which it has `length` tokens."""
-
-    def reorder(self, rows: Tensor) -> None:
-        """Row `i` of the cache becomes row `rows[i]`."""
-
-    def cut_back(self, count: int) -> None:
-        """Drops the last tokens from the cache."""
-
-    def stop_waiting(self) -> bool:
-        """Spares later steps the waits that their own code has. False if one must stay."""
-
-    def checkpoint(self) -> Callable[[], None]:
-        """The result takes the next step's token out of the cache again."""
-
-
-class _Entry(NamedTuple):
-    """A way onto a graph: in an idle decoder, or else in a new one of that `capacity`."""
-
-    request: Request
-    decoder: Decoder | None
-    capacity: int
-    plan: int
 
 
 class Stepper:
@@ -151,9 +84,9 @@ class Stepper:
         trace = self._prepare_traced(ids, count)
         entry = self._find(ids.shape[1])
         if self._group is not None:
-            entry, self._may_enter = _as_on_every_rank(entry, self._may_enter, self._group)
+            entry, self._may_enter = as_on_every_rank(entry, self._may_enter, self._group)
         if not isinstance(entry, str):
-            if entry.plan == _TRACE:
+            if entry.plan == Plan.TRACE:
                 logits = self._examined_step(self._graph_cache, entry.request, trace)
                 self._may_enter = self._has_traced = True
                 reason = self._refusal or "it ended before a capture"
@@ -329,10 +262,10 @@ class Stepper:
         self._ahead_until = 0
         self._graphs.path = f"the model's own steps, since {reason}"
 
-    def _enter(self, entry: _Entry) -> Tensor | None:
+    def _enter(self, entry: Entry) -> Tensor | None:
         """The logits, or None if the decoder's graphs prove to be for other positions."""
         request = self._request = entry.request
-        if entry.decoder is not None and entry.plan == _REPLAY:
+        if entry.decoder is not None and entry.plan == Plan.REPLAY:
             self._decoder = entry.decoder
             entry.decoder.load(request)
             if (logits := self._step(entry.decoder, request.tokens.shape[1])) is None:
@@ -344,41 +277,19 @@ class Stepper:
         self._steps.follow(logits, request.length + request.tokens.shape[1], self._recall)
         return logits
 
-    def _capture(self, entry: _Entry) -> Tensor:
-        model, request = self._model, entry.request
-        count = request.tokens.shape[1]
-        with self._graph_cache.undoing_changes(), capture_errors():
-            put_generator_back = _generator_checkpoint(request.tokens.device)
-            # One rank cannot stop alone, since the others would wait for it.
-            with self._graph_cache.on_traced_lines() if self._group is None else nullcontext():
-                own_logits = request.peek(model)
-            decoder = entry.decoder or request.new_decoder(entry.capacity)
-            decoder.feed(request)
-            self._decoder = decoder
-            decoder.load(request)
-            watch = decoder.new_watch(count)
-            try:
-                # On a cache of fixed size it also runs what the model's own steps reach only later.
-                with (trace := Trace(takes_outside_code=True)).recording():
-                    eager_logits = decoder.step_eagerly(model, count, watch)
-            finally:
-                if watch.has_drawn:
-                    put_generator_back()
-            self._graph_cache.add_trace(model, request.key, trace)
-            self._graph_cache.note_read(model, watch.inputs)
-            logits = decoder.capture(model, count, watch)
-        # Only now, since every rank must take all of the steps above.
-        if trace.foreign is not None:
-            raise CaptureError(f"it runs {trace.foreign}")
-        if difference := self._graph_cache.difference(model):
-            raise CaptureError(f"its capture changed {difference}")
-        require_same(logits, eager_logits, "the same step's, run eagerly")
-        # Off the CPU, attention over a padded cache sums in another order than the model's own.
-        (require_same if logits.is_cpu else require_close)(logits, own_logits, "the model's")
-        decoder.length += count
-        return logits
+    def _capture(self, entry: Entry) -> Tensor:
+        def load_decoder() -> Decoder:
+            decoder = entry.decoder or entry.request.new_decoder(entry.capacity)
+            decoder.feed(entry.request)
+            self._decoder = decoder  # which has the cache's tokens if the capture fails
+            decoder.load(entry.request)
+            return decoder
 
-    def _find(self, length: int) -> _Entry | str:
+        return capture_step(
+            self._model, entry.request, load_decoder, self._graph_cache, self._group is not None
+        )
+
+    def _find(self, length: int) -> Entry | str:
         """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""
         may_wait, self._may_wait = self._may_wait, False
         has_missed, self._has_missed = self._has_missed, False
@@ -389,22 +300,22 @@ class Stepper:
             return request
         cache = self._graph_cache = self._graphs.cache(self._model)
         key, count = request.key, request.tokens.shape[1]
-        steps = int(min(max(self._max_length - length, 1), _ANY_LENGTH))
-        least, usual, most = _capacities(request, self._most_tokens, steps)
+        steps = int(min(max(self._max_length - length, 1), ANY_LENGTH))
+        least, usual, most = capacities(request, self._most_tokens, steps)
         decoder = cache.take(key, lambda idle: least <= idle.capacity <= most)
         if decoder is not None and decoder.has_graph(count) and not has_missed:
             decoder.feed(request)
-            return _Entry(request, decoder, usual, _REPLAY)
+            return Entry(request, decoder, usual, Plan.REPLAY)
         if decoder is not None and decoder.captures_in_vain(count):
             reason: str | None = "its Python takes a new value from the position at each step"
         else:
             reason = self._reason_against_capture(request, steps)
             self._may_enter |= has_missed and reason == _TOO_FEW  # the next may have its graph
         if reason is None and cache.is_vetted(key):
-            return _Entry(request, decoder, usual, _CAPTURE)
+            return Entry(request, decoder, usual, Plan.CAPTURE)
         if decoder is not None:
             cache.put(decoder)
-        return reason or _Entry(request, None, usual, _TRACE)
+        return reason or Entry(request, None, usual, Plan.TRACE)
 
     def _reason_against_capture(self, request: Request, steps: int) -> str | None:
         cache, key, count = self._graph_cache, request.key, request.tokens.shape[1]
@@ -428,49 +339,3 @@ class Stepper:
                 self._may_enter = True
                 return "its number of tokens is new"
         return None
-
-
-def _as_on_every_rank(
-    entry: _Entry | str, may_enter_later: bool, group: TensorParallelGroup
-) -> tuple[_Entry | str, bool]:
-    """A capture runs the collectives too, so the ranks make theirs together or not at all."""
-    if isinstance(entry, str):
-        own = [_LATER if may_enter_later else _NO_GRAPH, 0]
-    else:
-        own = [entry.plan, 0 if entry.decoder is None else entry.decoder.capacity]
-    everyones = group.exchange(own)
-    if all(each == own for each in everyones):
-        return entry, may_enter_later
-    plan = min(plan for plan, _ in everyones)
-    if isinstance(entry, str):
-        return entry, plan == _LATER
-    if plan <= _LATER:
-        return "another rank's model gets no graph", plan == _LATER
-    return entry._replace(decoder=None, plan=min(plan, _CAPTURE)), False
-
-
-def _generator_checkpoint(device: torch.device) -> Callable[[], None]:
-    """The result takes back the random numbers that were drawn since."""
-    accelerator = accelerator_for(device.type)
-    assert accelerator is not None
-    with device_capture_lock:
-        return partial(accelerator.set_rng_state, accelerator.get_rng_state())
-
-
-def _capacities(request: Request, most_tokens: int, steps: int) -> tuple[int, int, int]:
-    """The least room worth entering, what a new cache gets, and the most worth entering.
-
-    A new one gets more for more, as a list does. A capture needs a place to spare, to show that the
-    model ignores the empty ones.
-    """
-    length = request.length + most_tokens
-    if request.room is RoomCost.NONE:
-        return 0, _ANY_LENGTH, _ANY_LENGTH
-    if request.room is RoomCost.TIME:
-        granule, extra, excess = 32, max(64, length // 4), 1.5
-    else:
-        granule, excess = max(32, 256 // len(request.tokens)), 8
-        extra = max(2 * granule, min(length, 1024), length // 4)
-    usual = length + min(steps, extra)
-    usual += -usual % granule
-    return length + min(steps, granule), usual, int(excess * usual)

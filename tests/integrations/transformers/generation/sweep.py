@@ -64,7 +64,7 @@ def outcome(name, task):
     model = opdeck.inject_model(stock, quantize="int8")
     if not torch.equal(padded_logits(model), padded_logits(without_fused_blocks(model))):
         return "WRONG", "a fused layer differs from its own code"
-    with mock.patch.object(stepping, "_capacities", small_capacities), counting_captures() as made:
+    with mock.patch.object(stepping, "capacities", small_capacities), counting_captures() as made:
         actual = decoded(model, TOKENS)
     path = execution_path(model)
     differences = (actual != decoded(model, TOKENS, stock_loop=True)).flatten(1).any(1)

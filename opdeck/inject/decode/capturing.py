@@ -1,0 +1,62 @@
+"""Captures one decoding step, and keeps it only if it gives what the model's own step gives."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from opdeck.accelerator.selection import accelerator_for
+from opdeck.graphs.cache import GraphCache
+from opdeck.graphs.capture import CaptureError, capture_errors, require_close, require_same
+from opdeck.graphs.capture_state import device_capture_lock
+from opdeck.graphs.guards.trace import Trace
+
+from .decoder import Decoder, Request
+
+
+def capture_step(
+    model: nn.Module,
+    request: Request,
+    load_decoder: Callable[[], Decoder],
+    cache: GraphCache[Decoder],
+    is_sharded: bool,
+) -> Tensor:
+    """The step's logits, from a new graph. `load_decoder` gives one that has taken the request."""
+    count = request.tokens.shape[1]
+    with cache.undoing_changes(), capture_errors():
+        put_generator_back = _generator_checkpoint(request.tokens.device)
+        # One rank cannot stop alone, since the others would wait for it.
+        with nullcontext() if is_sharded else cache.on_traced_lines():
+            own_logits = request.peek(model)
+        decoder = load_decoder()
+        watch = decoder.new_watch(count)
+        try:
+            # On a cache of fixed size it also runs what the model's own steps reach only later.
+            with (trace := Trace(takes_outside_code=True)).recording():
+                eager_logits = decoder.step_eagerly(model, count, watch)
+        finally:
+            if watch.has_drawn:
+                put_generator_back()
+        cache.add_trace(model, request.key, trace)
+        cache.note_read(model, watch.inputs)
+        logits = decoder.capture(model, count, watch)
+    # Only now, since every rank must take all of the steps above.
+    if trace.foreign is not None:
+        raise CaptureError(f"it runs {trace.foreign}")
+    if difference := cache.difference(model):
+        raise CaptureError(f"its capture changed {difference}")
+    require_same(logits, eager_logits, "the same step's, run eagerly")
+    # Off the CPU, attention over a padded cache sums in another order than the model's own.
+    (require_same if logits.is_cpu else require_close)(logits, own_logits, "the model's")
+    decoder.length += count
+    return logits
+
+
+def _generator_checkpoint(device: torch.device) -> Callable[[], None]:
+    """The result takes back the random numbers that were drawn since."""
+    accelerator = accelerator_for(device.type)
+    assert accelerator is not None
+    with device_capture_lock:
+        return partial(accelerator.set_rng_state, accelerator.get_rng_state())
