@@ -92,7 +92,7 @@ def model(tiny):
 def test_a_model_generates_as_on_the_cpu_in_steps_of_one_shape(model):
     expected = generate(opdeck.dequantize_model(copy.deepcopy(model)), tokens=10)
     actual = generate(model.to(LAZY), tokens=10)
-    assert execution_path(model) == GRAPH
+    assert execution_path(model) == GRAPH, execution_path(model)
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
     assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1e-5
 

@@ -130,6 +130,13 @@ def test_loaded_and_swapped_adapters(base, tmp_path):
     assert_identical(assert_as_stock_loop(base, tokens=9), expected[0])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_the_search_for_adapters_passes_over_a_scripted_module():
+    model = nn.Sequential(torch.jit.script(nn.Linear(64, 64)), nn.Linear(64, 8))
+    model.get_output_embeddings = lambda: model[0]
+    assert isinstance(inject_model(model, quantize="int8")[1], QuantizedLinear)
+
+
 def test_a_deleted_adapter_is_freed(model):
     generate(model)
     model.set_adapter("second")

@@ -41,7 +41,7 @@ def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
 
 def follow_base_layer(tuner: nn.Module) -> None:
     """Its factors are ours while the layer that it wraps is quantized."""
-    holders = filter(None, map(tuner._modules.get, ("lora_A", "lora_B")))
+    holders = [child for name, child in tuner.named_children() if name in ("lora_A", "lora_B")]
     for factor in (factor for holder in holders for factor in holder.children()):
         if type(factor) in (nn.Linear, LoraFactor):
             set_class(factor, LoraFactor if is_quantized(base_layer(tuner)) else nn.Linear)

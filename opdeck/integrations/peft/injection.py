@@ -18,7 +18,7 @@ class _Injection(LibraryInjection):
                     yield from adapters.modules()
 
     def frozen_original(self, module: nn.Module) -> nn.Module | None:
-        return module._modules.get("original_module")
+        return dict(module.named_children()).get("original_module")
 
     def follow_layers(self, model: nn.Module) -> None:
         orient_adapters(model)

@@ -25,7 +25,8 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def has_plain_weight(module: nn.Module) -> bool:
-    return type(module._parameters.get("weight")) is nn.Parameter
+    parameters = module._parameters  # a scripted module's are no dict
+    return "weight" in parameters and type(parameters["weight"]) is nn.Parameter
 
 
 def output_dim(linear: nn.Module) -> int:
