@@ -1,5 +1,6 @@
 """Runs `generate` on an injected model, through its own loop and through transformers'."""
 
+import functools
 from unittest import mock
 
 import torch
@@ -47,3 +48,19 @@ def assert_as_stock_loop(model, *args, path=GRAPH, **options):
     assert path in execution_path(model), execution_path(model)
     assert_identical(actual, generate(model, *args, stock_loop=True, **options))
     return actual
+
+
+def scaled(before=None, after=None, base=transformers.LlamaForCausalLM):
+    """A class whose logits are multiplied by what one of these makes of the step's arguments."""
+
+    class Scaled(base):
+        @functools.wraps(base.forward)
+        def forward(self, **inputs):
+            is_step = inputs["input_ids"].shape[1] == 1
+            factor = before(inputs) if before and is_step else 1.0
+            outputs = super().forward(**inputs)
+            factor = after(inputs, outputs) if after and is_step else factor
+            outputs.logits = outputs.logits * factor
+            return outputs
+
+    return Scaled

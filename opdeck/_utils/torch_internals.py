@@ -190,6 +190,19 @@ def makes_functional_tensors(device: torch.device) -> bool:
         return torch._is_functional_tensor(torch.empty(0, device=device))
 
 
+def as_dispatched(tensor: torch.Tensor) -> torch.Tensor:
+    """What a dispatch mode gets for it. A functional tensor has another inside after each write."""
+    if not torch._is_functional_tensor(tensor):
+        return tensor
+    if not is_below_functionalization():
+        torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def as_functional(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if torch._is_functional_tensor(tensor) else torch._to_functional_tensor(tensor)
+
+
 def with_aliasing(function: Callable[..., _Result], *args: Any) -> _Result:
     """Runs a kernel on a functionalized device's bare tensors, with views and writes that work."""
     if not is_below_functionalization():

@@ -368,6 +368,16 @@ def lasting_modes():
     assert (halved, torch.ones(())) == (0.5, 1)
 
 
+@check("as_dispatched", "as_functional")
+def functional_wrappers():
+    bare = torch.zeros(2)
+    wrapper = internals.as_functional(bare)
+    assert wrapper is not bare and internals.as_functional(wrapper) is wrapper
+    assert internals.as_dispatched(wrapper) is bare is internals.as_dispatched(bare)
+    wrapper[1:].add_(1)
+    assert internals.as_dispatched(wrapper).tolist() == [0, 1]
+
+
 @check("with_aliasing", "aliasing_restored", "is_below_functionalization")
 @check("makes_functional_tensors")
 def aliasing():

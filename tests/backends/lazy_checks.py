@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from backends import empty_places
 from backends.moved_layers import assert_as_on_the_cpu
 from decoding import GRAPH, generate
 from models import error
@@ -95,6 +96,11 @@ def test_a_model_generates_as_on_the_cpu_in_steps_of_one_shape(model):
     assert execution_path(model) == GRAPH, execution_path(model)
     assert torch.equal(actual.sequences.cpu(), expected.sequences)
     assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1e-5
+
+
+@pytest.mark.parametrize("name", empty_places.FACTORS)
+def test_a_model_never_sees_its_caches_empty_places(tiny, name):
+    empty_places.assert_unseen(tiny, LAZY, name)
 
 
 def test_without_compiles_steps_it_has_no_graphs(model, declare):

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_xla
+from backends import empty_places
 from backends.moved_layers import assert_as_on_the_cpu
 from decoding import GRAPH, IDS, generate
 from models import error
@@ -147,6 +148,11 @@ def test_a_quantized_model_generates_as_on_the_cpu(tiny, family, quantize):
     with counted() as counts:  # at a length that it has not met
         decoder.step(1)
     assert counts == {"on the host": [], "compiled": 0, "read": 0}
+
+
+@pytest.mark.parametrize("name", empty_places.FACTORS)
+def test_a_model_never_sees_its_caches_empty_places(tiny, name):
+    empty_places.assert_unseen(tiny, XLA, name)
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

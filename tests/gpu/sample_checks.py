@@ -92,6 +92,7 @@ ANY_LENGTH = {
     "group_range": ["x"],
     "encode": ["x"],
     "causal_conv_": ["weight", "state"],
+    "rotate_pairs": ["x"],
     "decode_attention": ["value"],
     "adjusted_decode_attention": ["value"],
     "weight_rows": ["indices"],

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._utils.devices import has_strided_memory
+from opdeck._utils.devices import has_strided_memory, is_functionalized
 from opdeck._utils.schemas import is_view
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import Args, OpOverload
+from opdeck._utils.torch_internals import Args, OpOverload, as_dispatched
 
 # Beside the pointwise operators, these leave the places apart wherever they keep their number.
 _BY_PLACE = {
@@ -36,10 +36,15 @@ _Dims = dict[int, Room]
 
 
 class Rooms:
-    """`mask` is true in its empty places."""
+    """`mask` is true in its empty places.
+
+    On a functionalized device the operators get other tensors than the model's code holds, with
+    copies for views and for writes. Those tensors are the ones that are followed.
+    """
 
     def __init__(self, roomy: Iterable[tuple[Tensor, int, Room]], mask: Tensor) -> None:
-        self._mask = mask
+        self._mask, self.is_functionalized = mask, is_functionalized(mask.device)
+        self._id: Callable[[object], int] = _dispatched_id if self.is_functionalized else id
         self._dims: dict[int, _Dims] = {}  # by the tensor's id
         self._held: list[Tensor] = []
         self._numberings: set[int] = set()
@@ -47,22 +52,22 @@ class Rooms:
         for tensor, dim, room in roomy:
             self.add(tensor, dim, room)
             if room.before is not None:
-                self._is_written[id(tensor)] = False
+                self._is_written[self._id(tensor)] = False
 
     def is_written(self, tensor: Tensor) -> bool | None:
         """None unless it is one of those that the cache keeps, and each step writes to."""
-        return self._is_written.get(id(tensor))
+        return self._is_written.get(self._id(tensor))
 
     def of(self, tensor: object) -> _Dims:
-        return self._dims.get(id(tensor), {})
+        return self._dims.get(self._id(tensor), {})
 
     def add(self, tensor: Tensor, dim: int, room: Room) -> None:
-        self._dims.setdefault(id(tensor), {})[dim] = room
-        self._held.append(tensor)
+        self._dims.setdefault(self._id(tensor), {})[dim] = room
+        self._held.append(as_dispatched(tensor))
 
     def add_numbering(self, tensor: Tensor) -> None:
         """It counts places from one that is not the model's first, until trusted code adds that."""
-        self._numberings.add(id(tensor))
+        self._numberings.add(self._id(tensor))
 
     def follow(
         self, operator: OpOverload, args: Args, roomy: list[Tensor], result: object, trusted: bool
@@ -75,8 +80,9 @@ class Rooms:
         name, outputs = operator.overloadpacket.__name__.removesuffix("_"), tensors_in(result)
         if name in _UNRELATED:
             return True
-        if operator._schema.is_mutable and id(args[0]) in self._is_written:
-            self._is_written[id(args[0])] = True
+        is_write = operator._schema.is_mutable or name == "index_copy"
+        if is_write and id(args[0]) in self._is_written:
+            self._is_written.update(dict.fromkeys(map(id, (args[0], *outputs)), True))
         is_ours = operator.namespace == "opdeck"
         if "attention" in name or (is_ours and not self.of(tensors_in(args)[0])):
             has_mask = len(roomy) > 2  # beside the keys and the values
@@ -94,17 +100,17 @@ class Rooms:
             return True
         if not self._numberings.isdisjoint(map(id, roomy)):
             return False
-        if name == "all" and args[0] is self._mask:
+        if name == "all" and id(args[0]) == self._id(self._mask):
             return True
         is_lookup = name in ("index", "gather") and not self.of(args[0])
         is_by_place = is_lookup or name in _BY_PLACE or torch.Tag.pointwise in operator.tags
-        return (is_by_place or is_view(operator)) and bool(outputs) and all(are_kept)
+        return (is_by_place or _is_view(operator)) and bool(outputs) and all(are_kept)
 
     def _pass_on(self, operator: OpOverload, source: Tensor, output: Tensor) -> bool:
         """Whether each of the source's rooms is a dimension of the output, and that alone."""
         is_kept = True
         for dim, room in list(self.of(source).items()):
-            if is_view(operator):
+            if _is_view(operator):
                 found = _dims_in_view(source, dim, output, room.size)
             else:
                 likely = (dim + output.dim() - source.dim(), dim)  # as in broadcasting, or not
@@ -114,6 +120,14 @@ class Rooms:
             for at in found:
                 self.add(output, at, room)
         return is_kept
+
+
+def _dispatched_id(value: object) -> int:
+    return id(as_dispatched(value) if isinstance(value, Tensor) else value)
+
+
+def _is_view(operator: OpOverload) -> bool:
+    return is_view(operator) or torch.Tag.view_copy in operator.tags
 
 
 def _dims_in_view(source: Tensor, dim: int, view: Tensor, places: int) -> list[int]:

@@ -12,9 +12,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from opdeck._utils.devices import is_functionalized
 from opdeck._utils.schemas import is_composite
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, without_modes
+from opdeck._utils.torch_internals import (
+    Args,
+    Kwargs,
+    OpOverload,
+    TorchDispatchMode,
+    as_functional,
+    without_modes,
+)
 from opdeck.graphs.capture import needs_host
 from opdeck.graphs.guards.trace import is_outside_name
 from opdeck.graphs.size_arguments import with_numbers
@@ -89,7 +97,7 @@ class Watch:
         """An objection does not end the step, which other ranks may be taking too."""
         _current.watch = self
         try:
-            with _Functions(self), _Operators(self):
+            with _Functions(self, self._rooms.is_functionalized), _Operators(self):
                 yield
             if self.objection is None and any(copy._version for copy in self._copies):
                 self.objection = "it writes to a slice that moves with the position"
@@ -237,14 +245,18 @@ class Watch:
 
 
 class _Functions(TorchFunctionMode):
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, is_functionalized: bool) -> None:
         super().__init__()
-        self._watch = watch
+        self._watch, self._is_functionalized = watch, is_functionalized
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        return self._watch.call_function(func, args, kwargs or {})
+        result = self._watch.call_function(func, args, kwargs or {})
+        # Under a dispatch mode, a lazy device's factories may leave out the functional wrapper.
+        if self._is_functionalized and type(result) is Tensor and is_functionalized(result.device):
+            return as_functional(result)
+        return result
 
 
 class _Operators(TorchDispatchMode):

@@ -1,12 +1,11 @@
 """However a model's Python learns its position, no graph replays what it decided at another."""
 
-import functools
 import math
 
 import pytest
 import torch
 import transformers as hf
-from decoding import CACHE, GRAPH, IDS, assert_as_stock_loop, counting_captures
+from decoding import CACHE, GRAPH, IDS, assert_as_stock_loop, counting_captures, scaled
 from support import native_only
 
 from opdeck import inject_model
@@ -19,22 +18,6 @@ TABLE = torch.linspace(1, 2, 30)[None]
 def injected(tiny, kind, family="llama"):
     config = tiny(family, num_hidden_layers=1, initializer_range=0.2).config
     return inject_model(kind(config).eval(), quantize="int8")
-
-
-def scaled(before=None, after=None, base=hf.LlamaForCausalLM):
-    """A class whose logits are multiplied by what one of these makes of the step's arguments."""
-
-    class Scaled(base):
-        @functools.wraps(base.forward)
-        def forward(self, **inputs):
-            is_step = inputs["input_ids"].shape[1] == 1
-            factor = before(inputs) if before and is_step else 1.0
-            outputs = super().forward(**inputs)
-            factor = after(inputs, outputs) if after and is_step else factor
-            outputs.logits = outputs.logits * factor
-            return outputs
-
-    return Scaled
 
 
 # Each gives the number of tokens with the step's own, as a number or as a tensor.
