@@ -94,10 +94,12 @@ def test_remote_code(tiny, tmp_path, monkeypatch):
     with mock.patch.object(
         Program, "__init__", autospec=True, side_effect=Program.__init__
     ) as made:
-        assert_as_stock_loop(model, torch.tensor([[21, 22, 23]]))
+        actual = assert_as_stock_loop(model)
     steps = Counter(step.operator.overloadpacket.__name__ for step in made.call_args.args[1])
     assert steps["norm"] + steps["add_norm"] == 5 and steps["attention"] == 2
-    assert steps["quantized_linears"] == 4
+    assert steps["quantized_linears"] == 4 and steps["gated_activation"] == 2
+    # A norm, an activation or attention that is left on torch's kernel gives other bits.
+    assert_identical(actual, generate(inject_model(stock, quantize="int8")))
 
 
 def helper(x, scale=2.0):
