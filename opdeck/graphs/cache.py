@@ -103,11 +103,12 @@ class GraphCache(Generic[_Graph]):
                 whole.outside, whole.arguments = {}, {}
             if self._guard is not None:
                 whole.include(self._guard.trace)
+            else:
+                self._places = places_of(model)
+                self._budget = max(_LEAST_BUDGET, sum(p.nbytes for p in model.parameters()) // 4)
             if self._guard is None or whole.size > self._guard.trace.size:
                 self._guard = Guard(whole, model, tensors=True)
-                self._places = places_of(model)
             trace.foreign = trace.foreign or self._guard.objection
-        self._budget = max(_LEAST_BUDGET, sum(p.nbytes for p in model.parameters()) // 4)
         if trace.foreign is None:
             self._traced.add(key)
         else:

@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.schemas import is_composite, is_view, written_tensors
 from opdeck._utils.tensors import tensors_in
-from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, tree_map_only
+from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode
 from opdeck.accelerator import Accelerator
 
 from .capture_state import is_capturing, this_thread
+from .passes.values import mapped
 from .step import Step, run_steps
 
 _ASSERTION = torch.ops.aten._assert_async
@@ -124,7 +125,7 @@ class _Recorder(TorchDispatchMode):
         is_device_assertion = func.overloadpacket is _ASSERTION and not inputs[0].is_cpu
         if written or outputs or is_device_assertion:
             # Aliases keep this moment's shapes and strides, whatever happens to the tensors later.
-            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+            args, kwargs = mapped((args, kwargs), torch.Tensor, torch.Tensor.detach)
             fresh = [None if any(o is t for t in written) else o.detach() for o in outputs]
             self.steps.append(Step(func, args, kwargs, fresh))
         return result

@@ -1,12 +1,15 @@
 """A guard watches what the traced Python can read, and not the kernels below it."""
 
+import gc
 import importlib.util
+import threading
 
 import pytest
 import torch
 from torch import nn
 
 from opdeck.graphs.cache import GraphCache
+from opdeck.graphs.garbage import collecting_no_garbage
 from opdeck.graphs.guards import trace as tracing
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.verdict import Verdict
@@ -30,6 +33,37 @@ def test_a_trace_stops_at_the_kernels():
     modules = {namespace["__name__"] for namespace in trace.code.values()}
     assert trace.foreign is None and "torch.nn.modules.module" in modules
     assert not any(m.startswith(("opdeck.ops", "opdeck.quantization.packings")) for m in modules)
+
+
+def test_a_trace_has_the_classes_that_a_function_was_given_in_each_call():
+    kinds = [type(name, (), {}) for name in ("First", "Second")]
+    layer = nn.Identity()
+    with (trace := tracing.Trace()).recording():
+        layer(kinds[0]())
+        layer(kinds[1]())
+    assert set(kinds) <= trace.types
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_the_collector_stays_off_until_the_last_thread_has_done(is_on):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def pause():
+        with collecting_no_garbage:
+            has_begun.set()
+            may_end.wait()
+
+    (gc.enable if is_on else gc.disable)()
+    try:
+        with collecting_no_garbage:
+            (thread := threading.Thread(target=pause)).start()
+            has_begun.wait()
+        between = gc.isenabled()
+        may_end.set()
+        thread.join()
+        assert (between, gc.isenabled()) == (False, is_on)
+    finally:
+        gc.enable()
 
 
 def test_the_memory_inside_a_quantized_weight_is_watched():

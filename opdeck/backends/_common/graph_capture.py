@@ -4,7 +4,6 @@
 and after a failure leaves its stream current and, before torch 2.13, the generator unusable.
 """
 
-import gc
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -17,6 +16,7 @@ from opdeck._utils.torch_internals import abandon_graph_pool
 from opdeck.accelerator import Accelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
 from opdeck.graphs.capture_state import device_capture_lock, this_thread
+from opdeck.graphs.garbage import collecting_no_garbage
 
 
 class _Graph(Protocol):
@@ -44,7 +44,8 @@ def capturing(
     is_own_stream = stream is None
     if stream is None:
         stream = _stream_for(accelerator, accelerator.current_device())
-    with device_capture_lock, accelerator.stream(stream), _collecting_no_garbage():
+    # A collection may destroy an old graph, and that ends a capture.
+    with device_capture_lock, accelerator.stream(stream), collecting_no_garbage:
         try:
             if is_own_stream and accelerator.device_type == "cuda":
                 # The graphs of one stream would share cuBLAS's workspace, which torch frees with
@@ -65,19 +66,6 @@ def capturing(
 def _stream_for(accelerator: Accelerator, device_index: int) -> StreamLike:
     """torch deals out a few streams in turn, and programs seldom ask for the urgent ones."""
     return accelerator.Stream(device=device_index, priority=-1)
-
-
-@contextmanager
-def _collecting_no_garbage() -> Iterator[None]:
-    """A collection may destroy an old graph, and that ends a capture."""
-    if not gc.isenabled():  # it may be another thread's to turn on again
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _capture_and_drop(accelerator: Accelerator, options: dict[str, str]) -> None:

@@ -50,6 +50,7 @@ class Reach:
         outside = sorted(_by_function(trace.outside.values()), key=_may_write)
         self._writers = {each.function for each in outside if _may_write(each)}
         self._outside: dict[CodeType, OutsideLine] = {each.code: each for each in outside}
+        self._called = {code.co_name for code in (*trace.code, *self._outside)}
         self._found: set[CodeType] = set()  # the outside code whose function was reached
         # Each attribute that outside code names, with a function that does so: a writer, if any.
         self._users = {name: each.function for each in outside for name in each.mentions.attributes}
@@ -120,7 +121,8 @@ class Reach:
             value = value.__func__
         if not isinstance(value, FunctionType):
             return False
-        return value.__code__ in self._trace.code or value.__code__ in self._outside
+        code = value.__code__  # which is slow to hash
+        return code.co_name in self._called and (code in self._trace.code or code in self._outside)
 
     def _follow(self, value: object, name: str) -> None:
         if type(value) in _SCALARS or not self._is_new(id(value)):

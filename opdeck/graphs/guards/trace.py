@@ -6,7 +6,6 @@ it is foreign.
 """
 
 import enum
-import gc
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -19,6 +18,7 @@ from opdeck._utils.devices import driver_packages, on_new_drivers
 from opdeck._utils.errors import is_signal_handler
 from opdeck._utils.torch_internals import module_call
 from opdeck.accelerator import get_accelerator
+from opdeck.graphs.garbage import collecting_no_garbage
 
 from .bytecode import Mentions, mentions_by_line
 
@@ -234,26 +234,31 @@ class _Tracer:
         self._trace, self._strict, self._admits, self._lines = trace, strict, admits, lines
         self._is_skipping = self._is_in_module = False
         self._made: set[int] = set()  # the ids of the objects that the pass has constructed
+        # The code of which only the arguments can be new. It is slow to hash, so its id is the key.
+        self._known: dict[int, tuple[CodeType, Namespace]] = {}
         # A plugin's device may have kernels in Python, which torch calls from anywhere.
         self._backend = type(get_accelerator()).__module__.partition(".")[0]
 
     def __enter__(self) -> None:
         self._outer_trace, self._outer_tracer = _recording.trace, sys.gettrace()
-        self._was_collecting = gc.isenabled()
-        if self._was_collecting:  # or else it may be another thread's to turn on again
-            gc.disable()  # a collection would run other objects' finalizers
+        collecting_no_garbage.__enter__()  # a collection would run other objects' finalizers
         _recording.trace = self._trace
         sys.settrace(self._on_call)
 
     def __exit__(self, *_: object) -> None:
         sys.settrace(self._outer_tracer)
         _recording.trace = self._outer_trace
-        if self._was_collecting:
-            gc.enable()
+        collecting_no_garbage.__exit__()
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> _TraceFunction | None:
         if self._is_skipping:
             return None
+        if (known := self._known.get(id(frame.f_code))) and known[1] is frame.f_globals:
+            self._trace.types.update(map(type, frame.f_locals.values()))
+            return None
+        return self._judge_call(frame)
+
+    def _judge_call(self, frame: FrameType) -> _TraceFunction | None:
         code, module_name = frame.f_code, frame.f_globals.get("__name__", "")
         origin = _origin(module_name)
         if code.co_name == "__init__" and code.co_argcount:
@@ -261,10 +266,11 @@ class _Tracer:
         if origin is _Origin.LIBRARY and code.co_name != "__torch_dispatch__":
             self._trace.code[code] = frame.f_globals
             self._trace.types.update(map(type, frame.f_locals.values()))
-            if self._is_in_module or code is not module_call.__code__:
-                return None
-            self._is_in_module, frame.f_trace_lines = True, False
-            return self._until_module_returns
+            if code is module_call.__code__:
+                return None if self._is_in_module else self._enter_module(frame)
+            if code.co_name != "__init__":
+                self._known[id(code)] = code, frame.f_globals
+            return None
         if origin is _Origin.HELPER:
             return None
         is_backend = module_name.partition(".")[0] == self._backend
@@ -280,6 +286,10 @@ class _Tracer:
             self._refuse(frame, "is no part of a module's call" if is_apart else None)
         self._is_skipping, frame.f_trace_lines = True, False
         return self._until_return
+
+    def _enter_module(self, frame: FrameType) -> _TraceFunction:
+        self._is_in_module, frame.f_trace_lines = True, False
+        return self._until_module_returns
 
     def _enter_outside(self, frame: FrameType, lines: Iterable[int]) -> None:
         self._trace.types.update(map(type, frame.f_locals.values()))

@@ -56,6 +56,10 @@ class Rooms:
     def of(self, tensor: object) -> _Dims:
         return self._dims.get(id(tensor), {})
 
+    def among(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that have a room."""
+        return [tensor for tensor in tensors if id(tensor) in self._dims]
+
     def add(self, tensor: Tensor, dim: int, room: Room) -> None:
         self._dims.setdefault(id(tensor), {})[dim] = room
         self._held.append(tensor)

@@ -16,7 +16,7 @@ from opdeck._utils.schemas import is_composite
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode, without_modes
 from opdeck.graphs.capture import needs_host
-from opdeck.graphs.guards.trace import is_outside_name
+from opdeck.graphs.guards.trace import is_outside_name, unrecorded
 from opdeck.graphs.size_arguments import with_numbers
 
 from .conditions import Condition, History
@@ -38,6 +38,7 @@ _SHAPING = {
     *("view", "reshape", "expand", "broadcast_to", "zeros", "ones", "full", "empty"),
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
+_SIZES_AND_HOLDERS = {Size, tuple, list, torch.Size, dict, slice}
 _PASSING_ON = ("torch.", "opdeck.graphs.")  # modules between a model's code and the watch
 
 
@@ -94,7 +95,9 @@ class Watch:
             if self.objection is None and any(copy._version for copy in self._copies):
                 self.objection = "it writes to a slice that moves with the position"
         finally:
-            _current.watch, self.inputs = None, self._history.inputs()
+            _current.watch = None
+            with unrecorded():
+                self.inputs = self._history.inputs()
             del self._rooms, self._history  # a size may outlive the step, and must not hold these
 
     @property
@@ -159,7 +162,8 @@ class Watch:
             args = tuple(map(_as_tensor, args))
         if function is Tensor.__getitem__ and (rows := self._rows_between(*args)) is not None:
             return rows
-        if sizes := _sizes_in((args, kwargs)):
+        may_have_sizes = kwargs or not _SIZES_AND_HOLDERS.isdisjoint(map(type, args))
+        if may_have_sizes and (sizes := _sizes_in((args, kwargs))):
             return self._call_with_sizes(function, args, kwargs, sizes)
         return function(*args, **kwargs)
 
@@ -215,14 +219,16 @@ class Watch:
             operator = torch.ops.aten.lift_fresh_copy.default
         tensors = tensors_in((args, kwargs))
         is_read = needs_host(operator, args, kwargs)
-        is_number = is_read and torch.Tag.data_dependent_output in operator.tags
-        with without_modes() if is_number else contextlib.nullcontext():  # a capture would refuse
+        name, tags = operator.overloadpacket.__name__, operator.tags
+        if is_read and torch.Tag.data_dependent_output in tags:
+            with without_modes():  # a capture would refuse
+                result = operator(*args, **kwargs)
+        else:
             result = operator(*args, **kwargs)
-        name = operator.overloadpacket.__name__
-        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+        if torch.Tag.nondeterministic_seeded in tags and "attention" not in name:
             self.has_drawn = True
             self._object("draws random numbers")
-        if roomy := [tensor for tensor in tensors if self._rooms.of(tensor)]:
+        if roomy := self._rooms.among(tensors):
             is_trusted = self._is_shaping or self.is_trusted(sys._getframe())
             if not self._rooms.follow(operator, args, roomy, result, is_trusted):
                 self._object(f"applies {name} to its whole cache or mask, empty places included")
@@ -334,7 +340,7 @@ def _is_zero(start: object) -> bool:
 
 
 def _sizes_in(value: object) -> list[Size]:
-    """It runs for each call of torch's, mostly under a trace, and so calls no Python itself."""
+    """It runs for many calls of torch's, mostly under a trace, and so calls no Python itself."""
     sizes: list[Size] = []
     pending: list[Any] = [value]
     while pending:

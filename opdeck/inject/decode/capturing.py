@@ -11,6 +11,7 @@ from opdeck.accelerator.selection import accelerator_for
 from opdeck.graphs.cache import GraphCache
 from opdeck.graphs.capture import CaptureError, capture_errors, require_close, require_same
 from opdeck.graphs.capture_state import device_capture_lock
+from opdeck.graphs.garbage import collecting_no_garbage
 from opdeck.graphs.guards.trace import Trace
 
 from .decoder import Decoder, Request
@@ -25,7 +26,8 @@ def capture_step(
 ) -> Tensor:
     """The step's logits, from a new graph. `load_decoder` gives one that has taken the request."""
     count = request.tokens.shape[1]
-    with cache.undoing_changes(), capture_errors():
+    # So many objects last until it ends that the collector would walk the whole process for them.
+    with collecting_no_garbage, cache.undoing_changes(), capture_errors():
         put_generator_back = _generator_checkpoint(request.tokens.device)
         # One rank cannot stop alone, since the others would wait for it.
         with nullcontext() if is_sharded else cache.on_traced_lines():
