@@ -15,7 +15,7 @@ from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.random_models import SMALL, random_model
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.steps import check_steps, generate, require_graph
+from opdeck.bench.steps import call_seconds, check_steps, generate, require_graph
 from opdeck.bench.tasks import Task
 from opdeck.graphs.capture import device_obstacle
 from opdeck.inject import inject_model
@@ -77,13 +77,15 @@ def _with_adapter(
     name: str, stock: PreTrainedModel, ids: Tensor, options: argparse.Namespace, share: float
 ) -> Iterator[Case | Goal]:
     plain = inject_model(copy.deepcopy(stock), quantize="int8")
-    model = _adapted(copy.deepcopy(plain))
+    model, unused = (_adapted(copy.deepcopy(plain)) for _ in range(2))
     check_steps(f"{name} with an adapter", model, _adapted(stock), ids)
     seconds = _race({OURS: model, _PLAIN: plain}, ids, options)
     require_graph(model)
     require_graph(plain)
     yield Case(f"{name}, LoRA on every projection: a token", seconds, _PLAIN)
     yield Goal(f"{name}: share of the speed {_PLAIN}", seconds[_PLAIN] / seconds[OURS], share)
+    first, second = (call_seconds(unused, ids, 32) for _ in range(2))  # its kernels are built now
+    yield Goal(f"{name}, LoRA: the first call's extra seconds", first - second, 1, at_most=True)
 
 
 def _adapted(model: PreTrainedModel) -> PreTrainedModel:
