@@ -125,8 +125,9 @@ class Reach:
         return code.co_name in self._called and (code in self._trace.code or code in self._outside)
 
     def _follow(self, value: object, name: str) -> None:
-        if type(value) in _SCALARS or not self._is_new(id(value)):
+        if type(value) in _SCALARS or id(value) in self._seen:
             return
+        self._seen.add(id(value))
         if isinstance(value, (dict, list, set)):
             self._add_collection(value, name)
             if value:

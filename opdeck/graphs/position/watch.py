@@ -24,6 +24,8 @@ from .rooms import Room, Rooms
 from .sizes import Size, is_long_tensor
 
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
+# Most calls ask for one of these, which say nothing of a tensor's sizes or values.
+_KINDS = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "is_cpu", "is_nested")}
 _COUNTS = {Tensor.numel, torch.numel, Tensor.nelement}
 _UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # by the dispatcher
 _TEXTS = {Tensor.__repr__, Tensor.__format__}
@@ -250,6 +252,8 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if func in _KINDS:
+            return func(*args)
         return self._watch.call_function(func, args, kwargs or {})
 
 
