@@ -61,6 +61,10 @@ class Rooms:
     def of(self, tensor: object) -> _Dims:
         return self._dims.get(self._id(tensor), {})
 
+    def among(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that have a room."""
+        return [tensor for tensor in tensors if id(tensor) in self._dims]
+
     def add(self, tensor: Tensor, dim: int, room: Room) -> None:
         self._dims.setdefault(self._id(tensor), {})[dim] = room
         self._held.append(as_dispatched(tensor))

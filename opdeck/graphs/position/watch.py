@@ -24,7 +24,7 @@ from opdeck._utils.torch_internals import (
     without_modes,
 )
 from opdeck.graphs.capture import needs_host
-from opdeck.graphs.guards.trace import is_outside_name
+from opdeck.graphs.guards.trace import is_outside_name, unrecorded
 from opdeck.graphs.size_arguments import with_numbers
 
 from .conditions import Condition, History
@@ -32,6 +32,8 @@ from .rooms import Room, Rooms
 from .sizes import Size, is_long_tensor
 
 _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
+# Most calls ask for one of these, which say nothing of a tensor's sizes or values.
+_KINDS = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "is_cpu", "is_nested")}
 _COUNTS = {Tensor.numel, torch.numel, Tensor.nelement}
 _UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # by the dispatcher
 _TEXTS = {Tensor.__repr__, Tensor.__format__}
@@ -46,6 +48,7 @@ _SHAPING = {
     *("view", "reshape", "expand", "broadcast_to", "zeros", "ones", "full", "empty"),
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
+_SIZES_AND_HOLDERS = {Size, tuple, list, torch.Size, dict, slice}
 _PASSING_ON = ("torch.", "opdeck.graphs.")  # modules between a model's code and the watch
 
 
@@ -102,7 +105,9 @@ class Watch:
             if self.objection is None and any(copy._version for copy in self._copies):
                 self.objection = "it writes to a slice that moves with the position"
         finally:
-            _current.watch, self.inputs = None, self._history.inputs()
+            _current.watch = None
+            with unrecorded():
+                self.inputs = self._history.inputs()
             del self._rooms, self._history  # a size may outlive the step, and must not hold these
 
     @property
@@ -167,7 +172,8 @@ class Watch:
             args = tuple(map(_as_tensor, args))
         if function is Tensor.__getitem__ and (rows := self._rows_between(*args)) is not None:
             return rows
-        if sizes := _sizes_in((args, kwargs)):
+        may_have_sizes = kwargs or not _SIZES_AND_HOLDERS.isdisjoint(map(type, args))
+        if may_have_sizes and (sizes := _sizes_in((args, kwargs))):
             return self._call_with_sizes(function, args, kwargs, sizes)
         return function(*args, **kwargs)
 
@@ -223,14 +229,16 @@ class Watch:
             operator = torch.ops.aten.lift_fresh_copy.default
         tensors = tensors_in((args, kwargs))
         is_read = needs_host(operator, args, kwargs)
-        is_number = is_read and torch.Tag.data_dependent_output in operator.tags
-        with without_modes() if is_number else contextlib.nullcontext():  # a capture would refuse
+        name, tags = operator.overloadpacket.__name__, operator.tags
+        if is_read and torch.Tag.data_dependent_output in tags:
+            with without_modes():  # a capture would refuse
+                result = operator(*args, **kwargs)
+        else:
             result = operator(*args, **kwargs)
-        name = operator.overloadpacket.__name__
-        if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
+        if torch.Tag.nondeterministic_seeded in tags and "attention" not in name:
             self.has_drawn = True
             self._object("draws random numbers")
-        if roomy := [tensor for tensor in tensors if self._rooms.of(tensor)]:
+        if roomy := self._rooms.among(tensors):
             is_trusted = self._is_shaping or self.is_trusted(sys._getframe())
             if not self._rooms.follow(operator, args, roomy, result, is_trusted):
                 self._object(f"applies {name} to its whole cache or mask, empty places included")
@@ -252,6 +260,8 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
+        if func in _KINDS:
+            return func(*args)
         result = self._watch.call_function(func, args, kwargs or {})
         # Under a dispatch mode, a lazy device's factories may leave out the functional wrapper.
         if self._is_functionalized and type(result) is Tensor and is_functionalized(result.device):
@@ -346,7 +356,7 @@ def _is_zero(start: object) -> bool:
 
 
 def _sizes_in(value: object) -> list[Size]:
-    """It runs for each call of torch's, mostly under a trace, and so calls no Python itself."""
+    """It runs for many calls of torch's, mostly under a trace, and so calls no Python itself."""
     sizes: list[Size] = []
     pending: list[Any] = [value]
     while pending:
