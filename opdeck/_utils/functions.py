@@ -21,13 +21,12 @@ def rebuilt(
 
     With any `names`, it no longer sees a change to the other globals.
     """
-    code, namespace = function.__code__, function.__globals__
-    if names:
-        # Equal code objects are one key to a tracer, which must tell the two namespaces apart.
-        code, namespace = code.replace(co_name=f"{code.co_name}_copy"), {**namespace, **names}
+    namespace = {**function.__globals__, **names} if names else function.__globals__
     closure = list(function.__closure__ or ())
     for old, new in (cells or {}).items():
         closure = [CellType(new) if cell.cell_contents is old else cell for cell in closure]
-    copy = FunctionType(code, namespace, function.__name__, function.__defaults__, tuple(closure))
+    copy = FunctionType(
+        function.__code__, namespace, function.__name__, function.__defaults__, tuple(closure)
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy

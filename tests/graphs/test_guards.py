@@ -30,7 +30,7 @@ def test_the_opaque_modules_exist():
 
 def test_a_trace_stops_at_the_kernels():
     _, trace = traced_layer()
-    modules = {namespace["__name__"] for namespace in trace.code.values()}
+    modules = {namespace["__name__"] for namespace in trace.functions.values()}
     assert trace.foreign is None and "torch.nn.modules.module" in modules
     assert not any(m.startswith(("opdeck.ops", "opdeck.quantization.packings")) for m in modules)
 
@@ -64,6 +64,18 @@ def test_the_collector_stays_off_until_the_last_thread_has_done(is_on):
         assert (between, gc.isenabled()) == (False, is_on)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("changed", [0, 1])
+def test_equal_code_in_two_files_is_guarded_in_both(changed):
+    files = [{"__name__": f"torch.file_{number}", "SCALE": 2} for number in range(2)]
+    functions = [eval("lambda: SCALE", namespace) for namespace in files]
+    with (trace := tracing.Trace()).recording():
+        functions[0](), functions[1]()
+    guard = Guard(trace, tensors=False)
+    assert guard.holds()
+    files[changed]["SCALE"] = 3
+    assert not guard.holds()
 
 
 def test_the_memory_inside_a_quantized_weight_is_watched():

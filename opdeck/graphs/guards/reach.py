@@ -50,15 +50,16 @@ class Reach:
         outside = sorted(_by_function(trace.outside.values()), key=_may_write)
         self._writers = {each.function for each in outside if _may_write(each)}
         self._outside: dict[CodeType, OutsideLine] = {each.code: each for each in outside}
-        self._called = {code.co_name for code in (*trace.code, *self._outside)}
+        self._code = trace.code.union(self._outside)
+        self._called = {code.co_name for code in self._code}
         self._found: set[CodeType] = set()  # the outside code whose function was reached
         # Each attribute that outside code names, with a function that does so: a writer, if any.
         self._users = {name: each.function for each in outside for name in each.mentions.attributes}
-        self.names: set[str] = set().union(*map(_names_in, [*trace.code, *self._outside]))
+        self.names: set[str] = set().union(*map(_names_in, self._code))
         if not follows_tensors:
             self.names.difference_update(_TENSOR_TABLES)
 
-        for code, namespace in trace.code.items():
+        for (code, _), namespace in trace.functions.items():
             if not is_own_name(str(namespace["__name__"])):  # its globals are caches
                 self._add_globals(namespace, code.co_names)
         for function in outside:
@@ -69,7 +70,8 @@ class Reach:
             self._add_class(type(root))
             self._follow_attributes(root)
         self._require_all_found()
-        if outside and any(each["__name__"] == "torch.random" for each in trace.code.values()):
+        modules = {namespace["__name__"] for namespace in trace.functions.values()}
+        if outside and "torch.random" in modules:
             self._object_to(outside[0].function, "may seed torch's generator")
 
     def _is_new(self, key: object) -> bool:
@@ -122,7 +124,7 @@ class Reach:
         if not isinstance(value, FunctionType):
             return False
         code = value.__code__  # which is slow to hash
-        return code.co_name in self._called and (code in self._trace.code or code in self._outside)
+        return code.co_name in self._called and code in self._code
 
     def _follow(self, value: object, name: str) -> None:
         if type(value) in _SCALARS or id(value) in self._seen:

@@ -184,7 +184,8 @@ class Trace:
 
     def __init__(self, *, takes_outside_code: bool = False) -> None:
         self.takes_outside_code = takes_outside_code
-        self.code: dict[CodeType, Namespace] = {}
+        # By code and the id of its globals, since two files may hold equal code.
+        self.functions: dict[tuple[CodeType, int], Namespace] = {}
         self.types: set[type] = set()
         self.outside: dict[LineKey, OutsideLine] = {}
         # The ids of the lasting outside objects that outside code was given, with its name.
@@ -193,10 +194,17 @@ class Trace:
 
     @property
     def size(self) -> int:
-        return len(self.code) + len(self.types) + len(self.outside) + len(self.arguments)
+        return len(self.functions) + len(self.types) + len(self.outside) + len(self.arguments)
+
+    @property
+    def code(self) -> set[CodeType]:
+        return {code for code, _ in self.functions}
+
+    def add_code(self, code: CodeType, namespace: Namespace) -> None:
+        self.functions[code, id(namespace)] = namespace
 
     def include(self, other: "Trace") -> None:
-        self.code.update(other.code)
+        self.functions.update(other.functions)
         self.types.update(other.types)
         self.outside.update(other.outside)
         self.arguments.update(other.arguments)
@@ -264,7 +272,7 @@ class _Tracer:
         if code.co_name == "__init__" and code.co_argcount:
             self._made.add(id(frame.f_locals.get(code.co_varnames[0])))
         if origin is _Origin.LIBRARY and code.co_name != "__torch_dispatch__":
-            self._trace.code[code] = frame.f_globals
+            self._trace.add_code(code, frame.f_globals)
             self._trace.types.update(map(type, frame.f_locals.values()))
             if code is module_call.__code__:
                 return None if self._is_in_module else self._enter_module(frame)

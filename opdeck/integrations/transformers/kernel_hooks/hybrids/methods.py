@@ -99,7 +99,8 @@ class _Rebinding:
 
     def _copy_of(self, function: FunctionType) -> Function | None:
         namespace, codes = function.__globals__, list(code_in(function.__code__))
-        self._trace.code.update(dict.fromkeys(codes, namespace))
+        for code in codes:
+            self._trace.add_code(code, namespace)
         if inner := getattr(function, "__wrapped__", None):
             copy = self._rebound(inner)
             return copy and rebuilt(function, cells={inner: copy})
