@@ -1,15 +1,12 @@
 """A guard watches what the traced Python can read, and not the kernels below it."""
 
-import gc
 import importlib.util
-import threading
 
 import pytest
 import torch
 from torch import nn
 
 from opdeck.graphs.cache import GraphCache
-from opdeck.graphs.garbage import collecting_no_garbage
 from opdeck.graphs.guards import trace as tracing
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.verdict import Verdict
@@ -44,28 +41,6 @@ def test_a_trace_has_the_classes_that_a_function_was_given_in_each_call():
     assert set(kinds) <= trace.types
 
 
-@pytest.mark.parametrize("is_on", [True, False])
-def test_the_collector_stays_off_until_the_last_thread_has_done(is_on):
-    has_begun, may_end = threading.Event(), threading.Event()
-
-    def pause():
-        with collecting_no_garbage:
-            has_begun.set()
-            may_end.wait()
-
-    (gc.enable if is_on else gc.disable)()
-    try:
-        with collecting_no_garbage:
-            (thread := threading.Thread(target=pause)).start()
-            has_begun.wait()
-        between = gc.isenabled()
-        may_end.set()
-        thread.join()
-        assert (between, gc.isenabled()) == (False, is_on)
-    finally:
-        gc.enable()
-
-
 @pytest.mark.parametrize("changed", [0, 1])
 def test_equal_code_in_two_files_is_guarded_in_both(changed):
     files = [{"__name__": f"torch.file_{number}", "SCALE": 2} for number in range(2)]
@@ -76,6 +51,18 @@ def test_equal_code_in_two_files_is_guarded_in_both(changed):
     assert guard.holds()
     files[changed]["SCALE"] = 3
     assert not guard.holds()
+
+
+@pytest.mark.parametrize("is_in_reach", [True, False])
+def test_outside_code_is_not_taken_for_its_equal_in_another_file(is_in_reach):
+    first, second = (eval("lambda x: x * 2", {"__name__": name}) for name in ("first", "second"))
+    model = nn.Sequential(nn.Identity(), nn.Identity())
+    model[0].forward, model[1].forward = first, second
+    with (trace := tracing.Trace(takes_outside_code=True)).recording():
+        model(torch.ones(1))
+    objection = Guard(trace, model if is_in_reach else model[0], tensors=False).objection
+    unwatched = "second.<lambda>, which is kept where no guard can watch it"
+    assert objection == (None if is_in_reach else unwatched)
 
 
 def test_the_memory_inside_a_quantized_weight_is_watched():

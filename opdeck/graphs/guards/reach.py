@@ -26,6 +26,7 @@ _MOST_EXPOSED_ITEMS = 10_000  # a guard looks at each whenever it is asked
 _ADDING_METHODS = {"append", "extend", "insert", "add", "update", "setdefault"}
 
 Writable = list[object] | dict[object, object] | set[object]
+_Function = tuple[CodeType, int]  # with the id of its globals, since two files may hold equal code
 
 
 class Reach:
@@ -49,10 +50,10 @@ class Reach:
         self._exposed: set[object] = {id(root)}
         outside = sorted(_by_function(trace.outside.values()), key=_may_write)
         self._writers = {each.function for each in outside if _may_write(each)}
-        self._outside: dict[CodeType, OutsideLine] = {each.code: each for each in outside}
-        self._code = trace.code.union(self._outside)
+        self._outside = {(each.code, id(each.namespace)): each for each in outside}
+        self._code = trace.code.union(each.code for each in outside)
         self._called = {code.co_name for code in self._code}
-        self._found: set[CodeType] = set()  # the outside code whose function was reached
+        self._found: set[_Function] = set()  # the outside functions that were reached
         # Each attribute that outside code names, with a function that does so: a writer, if any.
         self._users = {name: each.function for each in outside for name in each.mentions.attributes}
         self.names: set[str] = set().union(*map(_names_in, self._code))
@@ -199,7 +200,7 @@ class Reach:
             self._add_object(tensor)
 
     def _follow_function(self, function: FunctionType, name: str) -> None:
-        outside = self._outside.get(function.__code__)
+        outside = self._outside.get(_key_of(function))
         if self._has_run(function):
             self._add_attribute(function, "__code__")
             self._follow(getattr(function, "__wrapped__", None), name)
@@ -209,7 +210,7 @@ class Reach:
             inner = (cell.cell_contents for cell in cells.values())
             self._follow_each((each for each in inner if isinstance(each, FunctionType)), name)
             return
-        self._found.add(function.__code__)
+        self._found.add(_key_of(function))
         self._add_object(function)
         for variable, cell in cells.items():
             self._add_attribute(cell, "cell_contents")
@@ -220,7 +221,8 @@ class Reach:
 
     def _follow_partial(self, value: partial[object], name: str) -> None:
         self._follow(value.func, name)
-        if outside := self._outside.get(getattr(value.func, "__code__", None)):  # type: ignore[arg-type]
+        function = getattr(value.func, "__func__", value.func)
+        if isinstance(function, FunctionType) and (outside := self._outside.get(_key_of(function))):
             for argument in (value.args, value.keywords):
                 self._expose(argument, "a bound argument", outside.function)
 
@@ -314,13 +316,17 @@ class Reach:
 
     def _require_all_found(self) -> None:
         """What no watched place leads to could be replaced or changed unnoticed."""
-        inner = {each for code in self._outside for each in code_within(code)}
-        for code, outside in self._outside.items():
-            if code not in self._found and code not in inner:
+        inner = {(each, home) for code, home in self._outside for each in code_within(code)}
+        for key, outside in self._outside.items():
+            if key not in self._found and key not in inner:
                 self._object_to(outside.function, "is kept where no guard can watch it")
         for argument, function in self._trace.arguments.items():
             if argument not in self._seen:
                 self._object_to(function, "is given an object that no guard can watch")
+
+
+def _key_of(function: FunctionType) -> _Function:
+    return function.__code__, id(function.__globals__)
 
 
 def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
