@@ -127,7 +127,7 @@ class _Recorder(TorchDispatchMode):
             # Aliases keep this moment's shapes and strides, whatever happens to the tensors later.
             args, kwargs = mapped((args, kwargs), torch.Tensor, torch.Tensor.detach)
             fresh = [None if any(o is t for t in written) else o.detach() for o in outputs]
-            self.steps.append(Step(func, args, kwargs, fresh))
+            self.steps.append(Step(func, tuple(args), kwargs, fresh))
         return result
 
     def _remember(self, tensor: torch.Tensor) -> None:
