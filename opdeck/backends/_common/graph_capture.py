@@ -45,7 +45,7 @@ def capturing(
     if stream is None:
         stream = _stream_for(accelerator, accelerator.current_device())
     # A collection may destroy an old graph, and that ends a capture.
-    with device_capture_lock, accelerator.stream(stream), collecting_no_garbage:
+    with device_capture_lock, accelerator.stream(stream), collecting_no_garbage():
         try:
             if is_own_stream and accelerator.device_type == "cuda":
                 # The graphs of one stream would share cuBLAS's workspace, which torch frees with

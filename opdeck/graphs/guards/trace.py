@@ -249,14 +249,15 @@ class _Tracer:
 
     def __enter__(self) -> None:
         self._outer_trace, self._outer_tracer = _recording.trace, sys.gettrace()
-        collecting_no_garbage.__enter__()  # a collection would run other objects' finalizers
+        self._pause = collecting_no_garbage()  # a collection would run other objects' finalizers
+        self._pause.__enter__()
         _recording.trace = self._trace
         sys.settrace(self._on_call)
 
     def __exit__(self, *_: object) -> None:
         sys.settrace(self._outer_tracer)
         _recording.trace = self._outer_trace
-        collecting_no_garbage.__exit__()
+        self._pause.__exit__(None, None, None)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> _TraceFunction | None:
         if self._is_skipping:

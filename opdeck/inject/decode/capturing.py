@@ -27,7 +27,7 @@ def capture_step(
     """The step's logits, from a new graph. `load_decoder` gives one that has taken the request."""
     count = request.tokens.shape[1]
     # So many objects last until it ends that the collector would walk the whole process for them.
-    with collecting_no_garbage, cache.undoing_changes(), capture_errors():
+    with collecting_no_garbage(), cache.undoing_changes(), capture_errors():
         put_generator_back = _generator_checkpoint(request.tokens.device)
         # One rank cannot stop alone, since the others would wait for it.
         with nullcontext() if is_sharded else cache.on_traced_lines():
