@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,9 @@ from opdeck.inject import execution_path
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_CHECKED_TOKENS, _TOLERANCE = 24, 0.1
+_CHECKED_TOKENS = 24
+# As a multiple of what rounding the weights alone does. That differs widely by architecture.
+_MOST_ERROR, _GROUP = 3, 32
 
 
 def generate(model: PreTrainedModel, ids: Tensor, tokens: int, **settings: object) -> Tensor:
@@ -29,10 +32,7 @@ def require_graph(model: PreTrainedModel) -> None:
 
 @torch.no_grad()
 def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: Tensor) -> None:
-    """An int8 model's graph must equal its own steps, and come close to the stock model.
-
-    Rounding makes a router pick another expert at a few tokens, so the median token counts.
-    """
+    """An int8 model's graph must equal its own steps, and come close to the stock model."""
     settings = {"min_new_tokens": _CHECKED_TOKENS, "max_new_tokens": _CHECKED_TOKENS}
     settings |= {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
     output = model.generate(input_ids=ids, **settings)
@@ -42,10 +42,36 @@ def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: 
     own_steps = type(base).generate(base, input_ids=ids, **settings)  # transformers' loop
     if ids.is_cpu and not torch.equal(logits, torch.cat(own_steps.logits)):
         raise RuntimeError(f"{name}: the graph's logits differ from the model's own")
-    expected = stock(input_ids=output.sequences[:, :-1]).logits[0, -_CHECKED_TOKENS:]
-    error = float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).median())
-    if not error <= _TOLERANCE:
-        raise RuntimeError(f"{name}: the steps' logits are off by {error:.2g} of their norm")
+    expected, rounded = (
+        each(input_ids=output.sequences[:, :-1]).logits[0, -_CHECKED_TOKENS:]
+        for each in (stock, _with_rounded_weights(stock))
+    )
+    error, usual = _median_error(logits, expected), _median_error(rounded, expected)
+    if not error <= _MOST_ERROR * usual:
+        raise RuntimeError(
+            f"{name}: the steps' logits are off by {error:.2g} of their norm, and the stock "
+            f"model's by {usual:.2g} on rounded weights"
+        )
+
+
+def _with_rounded_weights(stock: PreTrainedModel) -> PreTrainedModel:
+    """In 8 bits, with none of opdeck's code."""
+    rounded = copy.deepcopy(stock)
+    for weight in rounded.parameters():
+        if weight.dim() > 1 and weight.shape[-1] % _GROUP == 0:
+            groups = weight.view(-1, _GROUP)
+            steps = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
+            groups.div_(steps).round_().mul_(steps)
+    return rounded
+
+
+def _median_error(logits: Tensor, expected: Tensor) -> float:
+    """Rounding makes a router pick another expert at a few tokens, so the median token counts.
+
+    A softmax ignores the logits' mean, which would only hide an error here.
+    """
+    logits, expected = (each - each.mean(1, keepdim=True) for each in (logits, expected))
+    return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).median())
 
 
 def step_seconds(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:
