@@ -4,10 +4,13 @@ import argparse
 import copy
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
+from opdeck._utils.imports import require
 from opdeck.bench.random_models import LARGE_QWEN, random_model
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.steps import check_steps, generate, step_seconds
@@ -16,6 +19,9 @@ from opdeck.inject import inject_model
 
 from .llama_cpp import LlamaCpp, convert_with
 from .peers import if_installed
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _QWEN = "Qwen3.5-0.8B's shape"
 MODELS = ("ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolVLM-256M-Instruct", _QWEN)
@@ -32,12 +38,13 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
     task, peer = Task(_SOME_TOKENIZER if is_random else source), None
     stock = random_model("qwen3_5_text", LARGE_QWEN) if is_random else task.load_stock()
     with if_installed(_PEER):
-        flags = ["--no-mtp"] if is_random else []  # it has no layer that drafts tokens
-        write = convert_with(options.converter, task.tokenizer, *flags)
+        if is_random:  # it has no layer that drafts tokens
+            write = convert_with(options.converter, partial(_save, stock, task, folder), "--no-mtp")
+        else:
+            write = convert_with(options.converter, partial(_as_published, source))
         peer = LlamaCpp(options.llama_cpp, stock, folder, write)
     model = inject_model(copy.deepcopy(stock), quantize="int8")
     check_steps(name, model, stock, task.encode(PROMPT.format("carries"), 0))
-    del stock
     for work, (prompt, tokens, target) in (_QWEN_WORK if is_random else _WORK).items():
         ids = torch.randint(3, 4096, (1, prompt))
         generate(model, ids, tokens + 1)
@@ -50,3 +57,17 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
         yield (case := Case(f"{name} int8 {work}", seconds))
         if case.speedup:
             yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)
+
+
+def _save(model: "PreTrainedModel", task: Task, folder: Path) -> Path:
+    model.save_pretrained(saved := folder / "saved")
+    task.tokenizer.save_pretrained(saved)
+    return saved
+
+
+def _as_published(source: str) -> Path:
+    """transformers saves the layers' types under new names, which the converter misreads."""
+    if Path(source).is_dir():
+        return Path(source)
+    download = require("huggingface_hub", "bench").snapshot_download
+    return Path(download(source, allow_patterns=["*.json", "*.txt", "*.safetensors"]))

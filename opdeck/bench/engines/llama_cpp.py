@@ -15,7 +15,7 @@ import torch
 from opdeck._utils.imports import require
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
 Writer = Callable[["PreTrainedModel", Path], None]  # of a GGUF file in fp16
@@ -66,17 +66,14 @@ class LlamaCpp:
         return _output_of(program, self._programs[program], *arguments)
 
 
-def convert_with(converter: Path | None, tokenizer: PreTrainedTokenizerBase, *flags: str) -> Writer:
-    """By llama.cpp's own script."""
+def convert_with(converter: Path | None, saved: Callable[[], Path], *flags: str) -> Writer:
+    """By llama.cpp's own script, from the model's folder that `saved` gives."""
     if converter is None or not converter.is_file():
         raise FileNotFoundError("--converter must name its convert_hf_to_gguf.py")
 
-    def write(model: PreTrainedModel, path: Path) -> None:
-        model.save_pretrained(saved := path.with_name("saved"))
-        tokenizer.save_pretrained(saved)
+    def write(_: PreTrainedModel, path: Path) -> None:
         options = ("--outtype", "f16", "--outfile", path, *flags)
-        _output_of(converter.name, sys.executable, converter, saved, *options)
-        shutil.rmtree(saved)
+        _output_of(converter.name, sys.executable, converter, saved(), *options)
 
     return write
 
