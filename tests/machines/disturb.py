@@ -49,6 +49,8 @@ def _damage(draw, value):
         return not value
     if isinstance(value, int):
         return draw(st.sampled_from([value - 1, value + 1, value // 2]) | _INTEGERS)
+    if isinstance(value, float):  # in a list
+        return value
     if isinstance(value, torch.dtype):
         return draw(_DTYPES)
     if isinstance(value, torch.Tensor):

@@ -230,8 +230,8 @@ Tensor expert_linear(Tensor input, Tensor weight, Tensor choices, int64_t out_fe
   const uint8_t* packed = data<uint8_t>(weight);
   const int64_t *chosen = data<int64_t>(choices), repeats = count / x.count, stride = x.stride;
   const int64_t pitch = format.blocks_in_row(), longest = rows_in_cache(format);
-  // A replayed graph has other choices, so the work is laid out for any.
-  const int64_t most_runs = std::min(experts, count) + count / longest;
+  // A replayed graph has other choices, so the work is laid out for any. They are checked later.
+  const int64_t most_runs = std::clamp<int64_t>(experts, 1, count) + count / longest;
   const int64_t panels = divide_up(out_features, kMaxColumns);
   const int64_t run_bytes = most_runs * sizeof(Run), order_bytes = count * sizeof(int64_t);
   const Scratch<char> scratch(run_bytes + order_bytes + count * pitch * sizeof(InputBlock));
