@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from opdeck._utils.bits import force_rounding
+
 
 def split_rotary(
     qkv: Tensor, cos: Tensor, sin: Tensor, heads: int, kv_heads: int
@@ -33,6 +35,9 @@ def rotate_pairs(
 
     first, second = pair(x, reads_neighbours)
     cosines, sines = pair(cos, writes_neighbours), pair(sin, writes_neighbours)
-    turned = [first * cosines[0] - second * sines[0], second * cosines[1] + first * sines[1]]
+    turned = [
+        force_rounding(first * cosines[0]) - force_rounding(second * sines[0]),
+        force_rounding(second * cosines[1]) + force_rounding(first * sines[1]),
+    ]
     joined = torch.stack(turned, 4 if writes_neighbours else 3).flatten(3)
     return torch.cat([joined, x[..., width:]], 3)
