@@ -80,8 +80,9 @@ def test_a_plain_package(user, source, tmp_path, kind):
         package = build(source, kind, tmp_path)
     user.install(package, "transformers")
     [record] = user.home.glob("venv/lib/*/site-packages/opdeck-*.dist-info/RECORD")
-    top = {line.partition("/")[0] for line in record.read_text().splitlines()}
-    assert top == {"opdeck", record.parent.name, ".."}  # the last is the command
+    top = {line.partition(",")[0].partition("/")[0] for line in record.read_text().splitlines()}
+    top.discard("__pycache__")
+    assert top == {"opdeck", "_opdeck_pytest.py", record.parent.name, ".."}  # and the command
     assert_all(verified_ops(user.python, **user.options), OPS, "cpp", "built for")
     user.does_the_main_jobs()
 
