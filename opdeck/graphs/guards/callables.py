@@ -1,8 +1,7 @@
 """The parts of Python's functions and methods."""
 
-from collections.abc import Iterator
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 
 
 def cells_of(function: FunctionType) -> dict[str, CellType]:
@@ -22,13 +21,6 @@ def parts_of_callable(value: MethodType | partial[object]) -> tuple[object, ...]
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     return value.func, value.args, value.keywords
-
-
-def code_within(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from code_within(constant)
 
 
 def is_method(member: object) -> bool:

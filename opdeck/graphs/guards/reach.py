@@ -12,9 +12,11 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 from torch import Tensor, nn
 
+from opdeck._utils.functions import code_in
+
 from . import harmless
 from .bytecode import joined
-from .callables import cells_of, code_within, is_method, parts_of_callable
+from .callables import cells_of, is_method, parts_of_callable
 from .tensors import has_address, parts_of
 from .trace import OutsideLine, Trace, is_library_name, is_outside_name, is_own_name
 from .watched import Collections
@@ -316,7 +318,12 @@ class Reach:
 
     def _require_all_found(self) -> None:
         """What no watched place leads to could be replaced or changed unnoticed."""
-        inner = {(each, home) for code, home in self._outside for each in code_within(code)}
+        inner = {
+            (each, home)
+            for code, home in self._outside
+            for each in code_in(code)
+            if each is not code
+        }
         for key, outside in self._outside.items():
             if key not in self._found and key not in inner:
                 self._object_to(outside.function, "is kept where no guard can watch it")

@@ -161,13 +161,6 @@ def mapped(item: object, kind: type[_Leaf], function: Callable[[_Leaf], object])
 
 
 def values_in(item: object) -> list[Value]:
-    if isinstance(item, Value):
-        return [item]
     found: list[Value] = []
-    if isinstance(item, (list, tuple, dict)):
-        for each in item.values() if isinstance(item, dict) else item:
-            if isinstance(each, Value):
-                found.append(each)
-            elif isinstance(each, (list, tuple, dict)):
-                found += values_in(each)
+    mapped(item, Value, found.append)
     return found
