@@ -39,12 +39,13 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
     stock = random_model("qwen3_5_text", LARGE_QWEN) if is_random else task.load_stock()
     with if_installed(_PEER):
         if is_random:  # it has no layer that drafts tokens
-            write = convert_with(options.converter, partial(_save, stock, task, folder), "--no-mtp")
+            write = convert_with(options.converter, partial(_save, task, folder), "--no-mtp")
         else:
-            write = convert_with(options.converter, partial(_as_published, source))
+            write = convert_with(options.converter, lambda _: _as_published(source))
         peer = LlamaCpp(options.llama_cpp, stock, folder, write)
     model = inject_model(copy.deepcopy(stock), quantize="int8")
     check_steps(name, model, stock, task.encode(PROMPT.format("carries"), 0))
+    del stock
     for work, (prompt, tokens, target) in (_QWEN_WORK if is_random else _WORK).items():
         ids = torch.randint(3, 4096, (1, prompt))
         generate(model, ids, tokens + 1)
@@ -59,7 +60,7 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
             yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)
 
 
-def _save(model: "PreTrainedModel", task: Task, folder: Path) -> Path:
+def _save(task: Task, folder: Path, model: "PreTrainedModel") -> Path:
     model.save_pretrained(saved := folder / "saved")
     task.tokenizer.save_pretrained(saved)
     return saved

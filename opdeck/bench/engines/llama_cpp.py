@@ -66,14 +66,16 @@ class LlamaCpp:
         return _output_of(program, self._programs[program], *arguments)
 
 
-def convert_with(converter: Path | None, saved: Callable[[], Path], *flags: str) -> Writer:
+def convert_with(
+    converter: Path | None, saved: Callable[[PreTrainedModel], Path], *flags: str
+) -> Writer:
     """By llama.cpp's own script, from the model's folder that `saved` gives."""
     if converter is None or not converter.is_file():
         raise FileNotFoundError("--converter must name its convert_hf_to_gguf.py")
 
-    def write(_: PreTrainedModel, path: Path) -> None:
+    def write(model: PreTrainedModel, path: Path) -> None:
         options = ("--outtype", "f16", "--outfile", path, *flags)
-        _output_of(converter.name, sys.executable, converter, saved(), *options)
+        _output_of(converter.name, sys.executable, converter, saved(model), *options)
 
     return write
 
