@@ -9,7 +9,7 @@ from models import error
 import opdeck
 from opdeck.inject import execution_path
 
-# Each changes the logits too little for a comparison with the model's own step to show it.
+# The sum changes the logits too little for a comparison with the model's own step to show it.
 FACTORS = {
     "the mask's sum": (lambda i, _: 1 + i["attention_mask"].sum() / 9999, "applies sum"),
     "a view's mean": (lambda i, _: 1 + i[CACHE].layers[0].keys[0, 1].mean() / 9, "applies mean"),
