@@ -1,0 +1,1 @@
+"""Turns weights and tokenizers into the contents of a GGUF file."""

@@ -1,0 +1,116 @@
+"""Chooses the type in which a tensor is written, and gives its bytes."""
+
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck.ops.linear.layout import BLOCK, TILE
+from opdeck.quantization.packed_tensor import has_codes
+from opdeck.quantization.weight import QuantizedWeight, codes_of
+
+from .blocks import BLOCK_TYPES, Groups, as_bytes
+
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_PIECE = 1 << 21  # values at a time, so that no large weight is ever unpacked whole
+# Scales in fp16 serve a weight whose largest value is between these.
+_LEAST_PEAK, _MOST_PEAK = 2.0**-10, 2.0**15
+
+
+class Rounding(enum.Enum):
+    NONE = enum.auto()
+    SCALES = enum.auto()  # the codes stay, and their scales and offsets become fp16
+    VALUES = enum.auto()  # the values are fitted anew
+
+
+class Encoding(NamedTuple):
+    kind: str  # ggml's name for the type
+    rounding: Rounding = Rounding.NONE
+
+
+def choose_encoding(tensor: Tensor) -> Encoding:
+    """The smallest type that is exact. Codes that none holds stay blocks, and lose the least."""
+    if has_codes(tensor) and tensor.shape[-1] % BLOCK == 0:
+        if kind := _smallest_block_type(tensor, Rounding.NONE):
+            return Encoding(kind)
+        peak = max(float(_floats(piece).abs().max()) for piece in _pieces(tensor))
+        if _LEAST_PEAK <= peak <= _MOST_PEAK:
+            if kind := _smallest_block_type(tensor, Rounding.SCALES):
+                return Encoding(kind, Rounding.SCALES)
+            return Encoding("Q8_0", Rounding.VALUES)
+    # A type of 16 bits makes llama.cpp round the inputs to it too, so the model's own comes first.
+    for kind in sorted(("BF16", "F16"), key=lambda kind: FLOATS[kind] != tensor.dtype):
+        pieces = map(_floats, _pieces(tensor))
+        if all(torch.equal(piece.to(FLOATS[kind]).float(), piece) for piece in pieces):
+            return Encoding(kind)
+    return Encoding("F32")
+
+
+def encode(tensor: Tensor, encoding: Encoding) -> Tensor:
+    """uint8 `[rows, bytes]` on the CPU, with the rows of all of a stack's matrices."""
+    encoded, done = None, 0
+    for piece in _pieces(tensor):
+        rows = _encode_rows(piece, encoding)
+        if encoded is None:
+            encoded = rows.new_empty(tensor.shape[:-1].numel(), rows.shape[1])
+        encoded[done : done + len(rows)] = rows
+        done += len(rows)
+    assert encoded is not None
+    return encoded
+
+
+def _encode_rows(rows: Tensor, encoding: Encoding) -> Tensor:
+    if encoding.kind in FLOATS:
+        values = _floats(rows)
+        if not values.isfinite().all():
+            raise ValueError("it holds a NaN or an infinity")
+        return values.to(FLOATS[encoding.kind]).contiguous().view(torch.uint8)
+    groups = _groups(rows, encoding.rounding)
+    packer = groups and BLOCK_TYPES[encoding.kind].packer(groups)
+    if packer is None:
+        raise ValueError("it changed while it was being saved")
+    return as_bytes(packer)
+
+
+def _smallest_block_type(weight: Tensor, rounding: Rounding) -> str | None:
+    kinds = list(BLOCK_TYPES)
+    for piece in _pieces(weight):
+        if (groups := _groups(piece, rounding)) is None:
+            return None
+        if not (kinds := [kind for kind in kinds if BLOCK_TYPES[kind].packer(groups)]):
+            return None
+    return kinds[0]
+
+
+def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
+    if rounding is Rounding.VALUES:
+        blocks = _floats(rows).unflatten(1, (-1, BLOCK))
+        scale = (blocks.abs().amax(-1) / 127).half().float()
+        levels = (blocks / scale[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
+        return Groups(levels.to(torch.int8), scale, None)
+    if not (isinstance(rows, QuantizedWeight) and has_codes(rows)):
+        return None
+    codes, order = codes_of(rows)
+    groups = Groups.of(codes, rows.code_layout) if order is None else None
+    return groups.rounded() if groups and rounding is Rounding.SCALES else groups
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Runs of rows, on the CPU."""
+    tensor, width = tensor.detach(), tensor.shape[-1]
+    step = max(_PIECE // (TILE * width), 1) * TILE
+    if has_codes(tensor):
+        matrices = tensor.unbind() if tensor.dim() == 3 else [tensor]
+    else:
+        matrices = [tensor.reshape(-1, width)]
+    for matrix in matrices:
+        for piece in matrix.split(step):
+            yield piece.cpu()
+
+
+def _floats(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, QuantizedWeight):
+        return tensor.dequantize(torch.float32)
+    return tensor.float()
