@@ -1,0 +1,120 @@
+"""The part of a model that a GGUF file holds: a causal language model of a known architecture."""
+
+import copy
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from opdeck._utils.tensors import FLOAT_TYPES, is_dtensor
+from opdeck.inject.families.registry import GGUF_ARCHITECTURES
+from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.nn import QuantizedWeight
+from opdeck.nn.layers import base_layer, was_transposed
+from opdeck.parallel.shards.state import group_of
+from opdeck.quantization.formats.gguf.architecture import Architecture
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# GGUF has no architecture of their own for these, and stores them as the other type.
+_STORED_AS = {"mistral": "llama"}
+
+
+class Decoder(NamedTuple):
+    architecture: Architecture
+    empty: "PreTrainedModel"  # as its configuration builds it, on the meta device
+    parameters: dict[str, Tensor]  # by their names in `empty`; a tied head is left out
+    transposed: set[str]  # the quantized ones that are the transposes of those in `empty`
+
+    @property
+    def config(self) -> "PreTrainedConfig":
+        return self.empty.config
+
+
+def decoder_of(model: "PreTrainedModel") -> Decoder:
+    """It raises `ValueError` unless the model is whole, and as transformers builds it."""
+    _check_is_whole(model)
+    config = model.config.get_text_config(decoder=True)
+    architecture = _architecture(model.config, config)
+    empty = empty_model(config)
+    if config is model.config:
+        if not isinstance(model, type(empty)):
+            raise ValueError(f"it is a {type(model).__name__}, and not a {type(empty).__name__}")
+        modules = dict(model.named_modules(remove_duplicate=False))
+    else:
+        modules = _text_modules(model)
+    parameters, transposed = {}, set()
+    for path, module in modules.items():
+        for name, parameter in module.named_parameters(path, False, remove_duplicate=False):
+            parameters[name] = parameter
+            if was_transposed(module) and isinstance(parameter, QuantizedWeight):
+                transposed.add(name)
+        for name, buffer in module.named_buffers(path, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                parameters[name] = buffer
+    _check_parameters(parameters, transposed, empty)
+    if parameters[HEAD] is parameters[EMBEDDING]:
+        del parameters[HEAD]
+    return Decoder(architecture, empty, parameters, transposed)
+
+
+def empty_model(config: "PreTrainedConfig") -> "PreTrainedModel":
+    kind = recent_transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with torch.device("meta"):
+        return kind._from_config(copy.deepcopy(config), attn_implementation="eager")
+
+
+def _architecture(outer: "PreTrainedConfig", text: "PreTrainedConfig") -> Architecture:
+    known = {each.model_type: each for each in GGUF_ARCHITECTURES}
+    known |= {own: known[other] for own, other in _STORED_AS.items() if own not in known}
+    # Other vision-language models treat text in ways of their own.
+    is_plain = text is outer or text.model_type == f"{outer.model_type}_text"
+    if text.model_type not in known or not (is_plain or outer.model_type == "mistral3"):
+        raise ValueError(
+            f"its type is {outer.model_type!r}, and opdeck writes {', '.join(sorted(known))}"
+        )
+    if not type(text).__module__.startswith("transformers."):
+        raise ValueError(f"its code, in {type(text).__module__}, is not transformers' own")
+    return known[text.model_type]
+
+
+def _check_is_whole(model: "PreTrainedModel") -> None:
+    if group_of(model) or any(map(is_dtensor, model.parameters())):
+        raise ValueError(
+            "it is sharded; gather it into a folder with save_pretrained, and open that whole"
+        )
+    for name, module in model.named_modules():
+        if base_layer(module) is not module:
+            raise ValueError(f"{name} has an adapter; merge it with merge_and_unload() first")
+
+
+def _text_modules(model: "PreTrainedModel") -> dict[str, nn.Module]:
+    if (head := model.get_output_embeddings()) is None:
+        raise ValueError(f"it is a {type(model).__name__}, which has no language model's head")
+    warnings.warn(
+        f"a GGUF file holds only the language model of a {type(model).__name__}", stacklevel=1
+    )
+    body = model.get_decoder().named_modules(prefix="model", remove_duplicate=False)
+    return {**dict(body), "lm_head": head}
+
+
+def _check_parameters(
+    parameters: dict[str, Tensor], transposed: set[str], empty: "PreTrainedModel"
+) -> None:
+    expected = empty.state_dict()
+    if extra := parameters.keys() - expected.keys():
+        raise ValueError(f"it has {min(extra)}, for which its configuration has no place")
+    for name, blank in expected.items():
+        if (parameter := parameters.get(name)) is None:
+            raise ValueError(f"it lacks {name}, which its configuration calls for")
+        shape = blank.mT.shape if name in transposed else blank.shape
+        if parameter.shape != shape:
+            raise ValueError(
+                f"{name} has shape {list(parameter.shape)}, and its configuration says {list(shape)}"
+            )
+        is_known = type(parameter) in (Tensor, nn.Parameter, QuantizedWeight)
+        if not is_known or parameter.dtype not in (*FLOAT_TYPES, torch.float64):
+            raise ValueError(f"{name} is a {type(parameter).__name__} of {parameter.dtype}")
