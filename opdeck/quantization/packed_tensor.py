@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.schemes import SCHEMES
 
 from .packings.matrix import FLOAT, PackedMatrix
 
@@ -18,6 +19,7 @@ PART_NAMES = {
     "prepared": ("packed", "grid", "numbers"),
     "prepared, reordered": ("packed", "grid", "numbers", "order"),
     FLOAT: ("packed",),
+    **dict.fromkeys(SCHEMES, ("packed",)),
 }
 
 
@@ -55,7 +57,7 @@ def has_codes(tensor: Tensor) -> TypeGuard[PackedTensor]:
 
 
 def parts_of(weight: PackedTensor) -> tuple[Tensor, ...]:
-    if weight.packing in ("tiles", FLOAT):
+    if weight.packing in ("tiles", FLOAT) or weight.packing in SCHEMES:
         return (weight.packed,)
     if weight.packing in ("planes", "rows"):
         return weight.packed, weight.grid

@@ -22,6 +22,7 @@ from opdeck._utils.torch_internals import (
 )
 from opdeck.accelerator.selection import mark_step
 from opdeck.ops.linear.layout import Codes, Layout
+from opdeck.ops.linear.schemes import SCHEMES, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
 from .algorithms.fitting import choose_layout, quantize_matrices
@@ -69,11 +70,13 @@ class QuantizedWeight(PackedTensor):
 
     Attributes:
         packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
-            "float" where codes could not be kept.
+            a compact scheme's name (`ops/linear/schemes.py`); "float" where codes could not be
+            kept.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.
             tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
                 (`ops/linear/layout.py`).
+            compact: uint8 `[ceil(out / 16), bytes]`, likewise (`ops/linear/compact.py`).
             planes: int16 `[ceil(out / 16), runs, 512]` (`ops/linear/planes.py`).
             rows: uint8 `[out, ceil(in * bits / 8)]`.
             prepared: as the device's product takes them (`ops/linear/rows.py`).
@@ -148,6 +151,8 @@ class QuantizedWeight(PackedTensor):
 
     @property
     def symmetric(self) -> bool:
+        if self.packing in SCHEMES:
+            return not SCHEMES[self.packing].has_offset
         return self.grid.shape[-1] == 1 if self.packing == "rows" else self.bits == 8
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -393,6 +398,11 @@ def from_codes(
 ) -> QuantizedWeight:
     """`order` gives the matrix's column for each column of the codes."""
     return from_matrix(PackedMatrix.from_codes(codes, layout, order), dtype)
+
+
+def in_scheme(codes: Codes, layout: Layout, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
+    """The codes must be exact in that scheme."""
+    return from_matrix(PackedMatrix.in_scheme(codes, layout, scheme), dtype)
 
 
 def from_tiles(packed: Tensor, layout: Layout, dtype: torch.dtype) -> QuantizedWeight:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from opdeck.ops.linear import operators as linear
 
@@ -12,6 +13,7 @@ from .values import ALIGNMENT, Node, PythonCall, Value
 # Each operator for one weight, with its twin for several.
 JOINED = {
     linear.quantized_linear.overload: linear.quantized_linears.overload,
+    linear.compact_linear.overload: linear.compact_linears.overload,
     linear.planar_linear.overload: linear.planar_linears.overload,
 }
 # torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
@@ -24,12 +26,20 @@ _BLIND_TO_STRIDES = {
 def join_projections(graph: Dataflow) -> None:
     keys: dict[Node, Hashable] = {}
     for node in graph.calls(*JOINED):
-        x, *parts, bias, _, in_features, bits, group_size = node.args
         if node.is_pure and can_be_columns(node.outputs[0]):
-            layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
-            keys[node] = node.operator, x, bias is None, in_features, bits, group_size, layouts
+            keys[node] = _key_of(node)
     for run in joinable_runs(graph, keys):
         _join(graph, run)
+
+
+def _key_of(node: Node) -> Hashable:
+    """Equal for the products that one call can take."""
+    if node.operator is linear.compact_linear.overload:  # each may have its own scheme
+        x, _, bias, *_ = node.args
+        return node.operator, x, bias is None
+    x, *parts, bias, _, in_features, bits, group_size = node.args
+    layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
+    return node.operator, x, bias is None, in_features, bits, group_size, layouts
 
 
 def joinable_runs(graph: Dataflow, keys: Mapping[Node, Hashable]) -> list[list[Node]]:
@@ -58,11 +68,18 @@ def _join(graph: Dataflow, run: list[Node]) -> None:
         return
     results = [node.outputs[0] for node in members]
     joined = Value.new((*results[0].shape[:-1], width), results[0].dtype)
-    x, *parts, biases, sizes = map(list, zip(*(node.args[:-3] for node in members), strict=True))
-    args = [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[-3:]]
-    operator = JOINED[members[0].operator]
+    operator, args = JOINED[members[0].operator], _joined_arguments(members)
     graph.replace(members, Node(operator, args, {}, [joined]), min(node.at for node in members))
     move_into_columns(graph, results, joined)
+
+
+def _joined_arguments(members: list[Node]) -> list[Any]:
+    x, *lists = map(list, zip(*(node.args for node in members), strict=True))
+    if members[0].operator is linear.compact_linear.overload:
+        weights, biases, sizes, widths, *formats = lists
+        return [x[0], weights, list(filter(None, biases)), sizes, widths[0], *formats]
+    *parts, biases, sizes = lists[:-3]
+    return [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[-3:]]
 
 
 def _is_ragged(result: Value) -> bool:

@@ -15,8 +15,9 @@ from opdeck.op_builder.checks import (
     require,
 )
 
-from . import planes
+from . import compact, planes
 from .layout import Layout
+from .schemes import NUMBERED
 
 Tensors = Sequence[Tensor]
 
@@ -84,6 +85,38 @@ def planar_experts(
     return _routed_product_of(x, choices, *layout[:2])
 
 
+def compact_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *format: int) -> Output:
+    _check_compact(weight, bias, format)
+    return product_of(x, *format[:2])
+
+
+def compact_linears(
+    x: Tensor, weights: Tensors, biases: Tensors, sizes: list[int], width: int, *formats: list[int]
+) -> Output:
+    _check_counts(weights, biases, sizes)
+    counted = all(len(each) == len(sizes) for each in formats)
+    require(counted, "each weight needs its bits, group size, levels and scales")
+    for number, (size, *format) in enumerate(zip(sizes, *formats, strict=True)):
+        bias = biases[number] if biases else None
+        _check_compact(weights[number], bias, (size, width, *format))
+    return product_of(x, sum(sizes), width)
+
+
+def compact_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Output:
+    _check_compact(weight, None, format)
+    return _rows_of(indices, dtype, format[1])
+
+
+def compact_transposed(grad: Tensor, weight: Tensor, *format: int) -> Output:
+    _check_compact(weight, None, format)
+    return product_of(grad, format[1], format[0], name="grad")
+
+
+def compact_experts(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> Output:
+    _check_compact(weight, None, format, stack=weight.shape[:1] or (0,))
+    return _routed_product_of(x, choices, *format[:2])
+
+
 def linear_on_rows(
     x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int
 ) -> Output:
@@ -144,14 +177,32 @@ def _check_planes(
     _check_bias(bias, layout)
 
 
+def _check_compact(
+    weight: Tensor, bias: Tensor | None, format: Sequence[int], stack: Sequence[int] = ()
+) -> None:
+    layout, (levels, scales) = Layout(*format[:4]), format[4:]
+    require((levels, scales) in NUMBERED, "no scheme has levels ", levels, " and scales ", scales)
+    scheme = NUMBERED[levels, scales]
+    _check_sizes(layout)
+    obstacle = compact.obstacle(layout, scheme)
+    require(obstacle is None, obstacle)
+    check_dtype(weight, torch.uint8, "weight")
+    check_shape(weight, (*stack, *compact.shape_of(layout, scheme)), "weight")
+    _check_bias(bias, layout)
+
+
 def _check_bias(bias: Tensor | None, layout: Layout) -> None:
     check_floats(bias, "bias")
     check_shape(bias, (layout.out_features,), "bias")
 
 
 def _check_layout(layout: Layout) -> None:
-    rows, width, bits, size = layout
-    require(bits in (4, 8), "bits must be 4 or 8, not ", bits)
+    require(layout.bits in (4, 8), "bits must be 4 or 8, not ", layout.bits)
+    _check_sizes(layout)
+
+
+def _check_sizes(layout: Layout) -> None:
+    rows, width, _, size = layout
     fits = 0 < size <= width < 2**40
     require(fits, "group_size must be from 1 to in_features (", width, "), not ", size)
     require(rows > 0, "out_features must be positive, not ", rows)

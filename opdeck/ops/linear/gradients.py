@@ -27,7 +27,7 @@ _PIECE = 1 << 25
 def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Gradients:
     grads: Gradients = {"grid": None}
     if "x" in call.needs:
-        grads["x"] = transposed(grad, *_parts(call), *_layout(call))
+        grads["x"] = transposed(grad, *_parts(call), *_format(call))
     if "bias" in call.needs:
         grads["bias"] = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32)
     return grads
@@ -35,7 +35,7 @@ def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Grad
 
 def of_experts(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Gradients:
     def product(rows: Tensor, pick: Function) -> Tensor:
-        return transposed(rows, *map(pick, _parts(call)), *_layout(call))
+        return transposed(rows, *map(pick, _parts(call)), *_format(call))
 
     each = by_experts(grad, call.choices, len(call.weight), call.in_features, product)
     return {"x": each.sum_to_size(call.x.shape), "grid": None}
@@ -56,6 +56,15 @@ def through_tiles(
     if _is_half_on_device(grad):
         return _half_product(grad, partial(rows, weight), Layout(*layout))
     return transposed(grad, weight, *layout)
+
+
+def through_compact(
+    transposed: Function, rows: Function, grad: Tensor, weight: Tensor, *format: int
+) -> Tensor:
+    if _is_half_on_device(grad):
+        read = reference.rows_in(rows, weight, *format[4:])
+        return _half_product(grad, read, Layout(*format[:4]))
+    return transposed(grad, weight, *format)
 
 
 def _is_half_on_device(grad: Tensor) -> bool:
@@ -84,5 +93,6 @@ def _parts(call: SimpleNamespace) -> list[Tensor]:
     return [call.weight, call.grid] if hasattr(call, "grid") else [call.weight]
 
 
-def _layout(call: SimpleNamespace) -> Layout:
-    return Layout(call.out_features, call.in_features, call.bits, call.group_size)
+def _format(call: SimpleNamespace) -> tuple[int, ...]:
+    scheme = (call.levels, call.scales) if hasattr(call, "levels") else ()
+    return call.out_features, call.in_features, call.bits, call.group_size, *scheme

@@ -34,11 +34,13 @@ class Codes(NamedTuple):
     values: Tensor  # int8 without an offset, and uint8 with one
     scale: Tensor
     offset: Tensor | None
+    # Where those are small multiples (schemes.py): fp16 `[rows, runs of 256 columns, 1 or 2]`.
+    units: Tensor | None = None
 
     @property
     def grid(self) -> Tensor:
         """`[rows, groups, 1 or 2]`."""
-        return torch.stack([part for part in self[1:] if part is not None], -1)
+        return torch.stack([part for part in (self.scale, self.offset) if part is not None], -1)
 
     @classmethod
     def on_grid(cls, values: Tensor, grid: Tensor) -> "Codes":

@@ -1,4 +1,4 @@
-"""The linear op's operators, for each packing of a weight: tiles, planes and two kinds of rows."""
+"""The linear op's operators, for each packing: tiles, compact tiles, planes and rows."""
 
 from functools import partial
 from typing import Any
@@ -52,6 +52,45 @@ expert_linear = Operator(
     outputs=checks.expert_linear,
     reference=reference.expert_linear,
     backward=partial(gradients.of_experts, _through_tiles),
+    autocast=_autocast_dtype,
+    replayable=True,
+)
+
+# On compact tiles, in the scheme that has these numbers. Each does what its twin on tiles does.
+_COMPACT = f"{_LAYOUT}, int levels, int scales"
+compact_transposed = Operator(
+    f"compact_transposed(Tensor grad, Tensor weight, {_COMPACT}) -> Tensor",
+    outputs=checks.compact_transposed,
+    reference=reference.compact_transposed,
+)
+compact_rows = Operator(
+    f"compact_rows(Tensor weight, Tensor indices, ScalarType dtype, {_COMPACT}) -> Tensor",
+    outputs=checks.compact_rows,
+    reference=reference.compact_rows,
+    replayable=True,
+)
+_through_compact = partial(gradients.through_compact, compact_transposed, compact_rows)
+compact_linear = Operator(
+    f"compact_linear(Tensor x, Tensor weight, Tensor? bias, {_COMPACT}) -> Tensor",
+    outputs=checks.compact_linear,
+    reference=reference.compact_linear,
+    saves=("weight",),
+    backward=partial(gradients.of_linear, _through_compact),
+    autocast=_autocast_dtype,
+    replayable=True,
+)
+compact_linears = Operator(
+    "compact_linears(Tensor x, Tensor[] weights, Tensor[] biases, int[] out_features,"
+    " int in_features, int[] bits, int[] group_sizes, int[] levels, int[] scales) -> Tensor",
+    outputs=checks.compact_linears,
+    reference=reference.compact_linears,
+    replayable=True,
+)
+compact_experts = Operator(
+    f"compact_experts(Tensor x, Tensor weight, Tensor choices, {_COMPACT}) -> Tensor",
+    outputs=checks.compact_experts,
+    reference=reference.compact_experts,
+    backward=partial(gradients.of_experts, _through_compact),
     autocast=_autocast_dtype,
     replayable=True,
 )
@@ -112,7 +151,7 @@ prepared_linear = Composite(
 
 
 class LinearBuilder(OpBuilder):
-    """Products with int8 or int4 weights, packed as layout.py, planes.py or rows.py describes.
+    """Products with integer weights, packed as layout.py, compact.py, planes.py or rows.py says.
 
     `quantized_linears` applies several weights to one input and joins the results along the last
     dimension; its `biases` are all there or all absent. `weight_rows` dequantizes chosen rows.
@@ -124,6 +163,7 @@ class LinearBuilder(OpBuilder):
     sources = ("cpu/kernel.cpp",)
     operators = (
         *(quantized_linear, quantized_linears, weight_rows, transposed_linear, expert_linear),
+        *(compact_linear, compact_linears, compact_rows, compact_transposed, compact_experts),
         *(planar_linear, planar_linears, planar_rows, planar_experts),
         *(linear_on_rows, prepared_linear),
     )

@@ -16,9 +16,11 @@ from torch import Tensor
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck.ops.quantizer import reference as quantizer
 
+from .compact import from_compact
 from .layout import BLOCK, Codes, Layout, from_tiles
 from .planes import from_planes
 from .routing import checked_rows, in_blocks
+from .schemes import NUMBERED
 
 Biases = Sequence[Tensor | None]
 Rounding = Callable[..., Tensor]  # the quantizer's `fake_quantize`, or its reference
@@ -92,7 +94,7 @@ def _read(
     unpack: Callable[..., Codes], indices: Tensor, dtype: torch.dtype, layout: Layout
 ) -> Tensor:
     rows, is_bad = checked_rows(indices, layout.out_features)
-    codes, scale, offset = unpack(layout, rows)
+    codes, scale, offset, _ = unpack(layout, rows)
     scale = scale.masked_fill(is_bad[:, None], torch.nan)
     values = quantizer.to_values(codes.float(), scale, offset, layout.group_size, dtype)
     return values.reshape(*indices.shape, layout.in_features)
@@ -131,3 +133,49 @@ def planar_rows(
     weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int
 ) -> Tensor:
     return _read(partial(from_planes, weight, grid), indices, dtype, Layout(*layout))
+
+
+# On compact tiles. `format` is a layout and then a scheme's two numbers.
+
+
+def compact_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *format: int) -> Tensor:
+    # The input's blocks do not start anew with each group, as they do for the other tiles.
+    inputs = x.to(torch.promote_types(x.dtype, torch.float32))
+    inputs = quantizer.fake_quantize(inputs, None, 8, BLOCK, True)
+    rows = rows_in(compact_rows, weight, *format[4:])
+    return product(inputs, rows, bias, Layout(*format[:4]), None).to(x.dtype)
+
+
+def compact_linears(
+    x: Tensor,
+    weights: list[Tensor],
+    biases: Biases,
+    out_features: list[int],
+    in_features: int,
+    *formats: list[int],
+) -> Tensor:
+    layers = zip(weights, biases or [None] * len(weights), out_features, *formats, strict=True)
+    results = [compact_linear(x, *layer[:3], in_features, *layer[3:]) for layer in layers]
+    return torch.cat(results, -1)
+
+
+def compact_transposed(grad: Tensor, weight: Tensor, *format: int) -> Tensor:
+    rows = rows_in(compact_rows, weight, *format[4:])
+    return transposed_product(grad, rows, Layout(*format[:4]))
+
+
+def compact_experts(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> Tensor:
+    def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+        return compact_linear(rows, pick(weight), None, *format)
+
+    return in_blocks(x, choices, len(weight), format[0], product)
+
+
+def compact_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Tensor:
+    unpack = partial(from_compact, weight, scheme=NUMBERED[format[4], format[5]])
+    return _read(unpack, indices, dtype, Layout(*format[:4]))
+
+
+def rows_in(read: Callable[..., Tensor], weight: Tensor, *scheme: int) -> Callable[..., Tensor]:
+    """`compact_rows` of one weight, as a function of `(indices, dtype, *layout)`."""
+    return lambda *args: read(weight, *args, *scheme)

@@ -11,8 +11,8 @@ from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
+from . import compact_samples, reference
 from . import planes as _planes
-from . import reference
 from .layout import Codes, Layout, from_tiles, to_tiles
 
 _SCALES = (1.0, 1e-3, 30.0)  # of the rows of x, whose products must fit in fp16
@@ -25,6 +25,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     x = normal(generator, 3, 70, dtype=torch.float32)
     for sample in _every_operator(generator, "wide", x, Layout(20, 70, 4, 64), torch.float32):
         yield from map(strided, (sample, *on_planes(sample)))
+    yield from compact_samples.samples(generator, quick)
 
 
 def on_planes(sample: Sample) -> Iterator[Sample]:

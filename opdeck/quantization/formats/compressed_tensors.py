@@ -253,7 +253,7 @@ def write(weight: QuantizedWeight, is_packed: bool) -> tuple[Parts, Scheme]:
 
 
 def _write(weight: QuantizedWeight, is_packed: bool, with_offsets: bool) -> tuple[Parts, Scheme]:
-    (codes, scale, offset), order = codes_of(weight)
+    (codes, scale, offset, _), order = codes_of(weight)
     width, bits, middle = weight.shape[1], weight.bits, 2 ** (weight.bits - 1)
     size = weight.group_size if order is not None else math.gcd(width, weight.group_size)
     codes, zero = codes.cpu().view(torch.uint8), None

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import has_values
-from opdeck.ops.linear import packed_products, rows
+from opdeck.ops.linear import compact, packed_products, rows
 from opdeck.ops.linear.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
+from opdeck.ops.linear.schemes import SCHEMES, Scheme
 
 from .registry import PACKINGS, READERS, pack, packing_for
 
@@ -35,6 +36,14 @@ class PackedMatrix(NamedTuple):
         return cls([to_tiles(codes, layout), order], "reordered", layout)
 
     @classmethod
+    def in_scheme(cls, codes: Codes, layout: Layout, scheme: Scheme) -> "PackedMatrix":
+        """In that scheme's compact packing, in which the codes must be exact."""
+        if not PACKINGS[scheme.packing].holds(codes, layout):
+            cause = compact.obstacle(layout, scheme) or "they differ in their offsets or units"
+            raise ValueError(f"the packing {scheme.packing!r} cannot hold these codes: {cause}")
+        return cls([compact.to_compact(codes, layout, scheme)], scheme.packing, layout)
+
+    @classmethod
     def zeros(cls, layout: Layout, device: torch.device, stack: Sequence[int]) -> "PackedMatrix":
         made_on = device if device.type == "meta" else "cpu"
         tiles = torch.zeros(*stack, *layout.shape, dtype=torch.uint8, device=made_on)
@@ -45,7 +54,8 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
-        return tuple(self.parts[0].shape[: -2 if self.packing in ("rows", FLOAT) else -3])
+        is_flat = self.packing in ("rows", FLOAT) or self.packing in SCHEMES
+        return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -86,7 +96,8 @@ class PackedMatrix(NamedTuple):
         """In that packing, or else the device's own. It shares the parts that need no change."""
         if self.packing in PREPARED:
             return self.unprepared().to(device, packing)
-        can_repack = self.packing in PACKINGS and "meta" not in (device.type, self.device.type)
+        is_devices_choice = self.packing in PACKINGS and self.packing not in SCHEMES
+        can_repack = is_devices_choice and "meta" not in (device.type, self.device.type)
         wanted = (packing or packing_for(device, self.layout)) if can_repack else self.packing
         if wanted == self.packing:
             return self._replace(parts=[part.to(device) for part in self.parts])

@@ -1,6 +1,7 @@
 """The ways to store a quantized matrix, and which of them a device takes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
 from opdeck.op_builder.selection.packing import weight_packing
-from opdeck.ops.linear import layout as _layout
-from opdeck.ops.linear import operators, planes, rows
+from opdeck.ops.linear import compact, operators, planes, rows
 from opdeck.ops.linear.checks import product_of
-from opdeck.ops.linear.layout import Codes, Layout
+from opdeck.ops.linear.layout import Codes, Layout, fits_tiles, from_tiles, to_tiles
+from opdeck.ops.linear.schemes import SCHEMES, Scheme
 
 
 class Reader(NamedTuple):
@@ -68,15 +69,43 @@ def _reordered(reader: Reader) -> Reader:
     return Reader(linear, read)
 
 
-# Those that a device may choose. The others are made from these, in matrix.py.
+def _compact_packing(scheme: Scheme) -> Packing:
+    def holds(codes: Codes, layout: Layout) -> bool:
+        has_units = not scheme.units or codes.units is not None
+        is_alike = has_units and scheme.has_offset == (codes.offset is not None)
+        return is_alike and not compact.obstacle(layout, scheme)
+
+    def pack(codes: Codes, layout: Layout) -> tuple[Tensor, ...]:
+        return (compact.to_compact(codes, layout, scheme),)
+
+    return Packing(holds, pack, partial(compact.from_compact, scheme=scheme))
+
+
+def _compact_reader(scheme: Scheme) -> Reader:
+    levels, scales = map(int, scheme)
+
+    def in_scheme(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda *args: operator(*args, levels, scales)
+
+    def linears(x: Tensor, weights: list[Tensor], *args: Any) -> Tensor:
+        formats = ([each] * len(weights) for each in (*args[-2:], levels, scales))
+        return operators.compact_linears(x, weights, *args[:-2], *formats)
+
+    linear, read = in_scheme(operators.compact_linear), in_scheme(operators.compact_rows)
+    return Reader(linear, read, linears, in_scheme(operators.compact_experts))
+
+
+# A device chooses among the first three, and a weight keeps a compact one wherever it goes. The
+# others are made from these, in matrix.py.
 PACKINGS = {
     "tiles": Packing(
-        _layout.fits_tiles,
-        lambda codes, layout: (_layout.to_tiles(codes, layout),),
-        _layout.from_tiles,
+        fits_tiles,
+        lambda codes, layout: (to_tiles(codes, layout),),
+        from_tiles,
     ),
-    "planes": Packing(_layout.fits_tiles, planes.to_planes, planes.from_planes),
+    "planes": Packing(fits_tiles, planes.to_planes, planes.from_planes),
     "rows": Packing(lambda codes, layout: True, rows.pack, rows.unpack),
+    **{name: _compact_packing(scheme) for name, scheme in SCHEMES.items()},
 }
 READERS = {
     "tiles": Reader(
@@ -93,6 +122,7 @@ READERS = {
     ),
     "rows": Reader(operators.linear_on_rows, rows.read),
     "prepared": Reader(operators.prepared_linear, _read_prepared),
+    **{name: _compact_reader(scheme) for name, scheme in SCHEMES.items()},
 }
 # For groups that are not runs of columns (GPTQ's act-order).
 READERS["reordered"] = _reordered(READERS["tiles"])

@@ -36,7 +36,7 @@ def _take(
         return None
 
     def take(*parts: Tensor) -> Parts:
-        values, scale, offset = packing.unpack(*parts, matrix.layout)
+        values, scale, offset, _ = packing.unpack(*parts, matrix.layout)
         offset = None if offset is None else offset[rows][:, groups]
         return packing.pack(Codes(values[rows, columns], scale[rows][:, groups], offset), layout)
 
@@ -90,7 +90,7 @@ def _join_columns(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
         return None
     pieces, kinds = [], set()
     for matrix, layout in zip(matrices, layouts, strict=True):
-        (values, scale, offset), _ = matrix.codes()
+        (values, scale, offset, _), _ = matrix.codes()
         groups = [column // layout.group_size for column in range(0, layout.in_features, size)]
         pieces.append(
             Codes(values, scale[:, groups], None if offset is None else offset[:, groups])
@@ -104,7 +104,7 @@ def _join_columns(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
 
 
 def _concatenated(pieces: Sequence[Codes], dim: int) -> Codes:
-    values, scales, offsets = zip(*pieces, strict=True)
+    values, scales, offsets, _ = zip(*pieces, strict=True)
     offset = None if offsets[0] is None else torch.cat(offsets, dim)
     return Codes(torch.cat(values, dim), torch.cat(scales, dim), offset)
 

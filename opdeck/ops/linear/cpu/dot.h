@@ -1,4 +1,8 @@
 // Four-column integer dot products, one for each 32-bit lane, with the host's best instruction.
+//
+// A weight's operand is a byte. A wide one takes any int8 level. A narrow one, where the host has
+// no dot product, is a level plus half of its few bits' range, and takes half the instructions.
+// The sums begin with `start_of` the inputs, which takes such a bias out again.
 #pragma once
 
 #include <opdeck/simd.h>
@@ -8,12 +12,39 @@ namespace opdeck::linear {
 typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * kLanes)));
 
+// The sums of some inputs: of each quad's first two, and of its last two.
+struct PairSums {
+  int32_t first, second;
+};
+
+// So wide, the products of half a block or of a whole one just fit in two 16-bit sums.
+constexpr int narrow_bits(bool is_half) { return is_half ? 6 : 5; }
+
+// Each byte, which must be under 16, becomes that entry of the table.
+OPDECK_INLINE Ints look_up(const void* table, Ints bytes) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), (__m512i)bytes);
+#elif defined(__AVX2__)
+  const __m256i entries = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return (Ints)_mm256_shuffle_epi8(entries, (__m256i)bytes);
+#elif defined(__aarch64__)
+  return (Ints)vqtbl1q_u8(read<uint8x16_t>(table), (uint8x16_t)bytes);
+#else
+  uint8_t each[sizeof bytes];
+  write(each, bytes);
+  for (uint8_t& byte : each) byte = static_cast<const uint8_t*>(table)[byte];
+  return read<Ints>(each);
+#endif
+}
+
+OPDECK_INLINE Ints flip_top_bits(Ints bytes) { return (Ints)((Uints)bytes ^ 0x80808080u); }
+
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
-// VNNI wants unsigned weights. Adding this to each is undone through the inputs' sum.
-constexpr int kInt8Bias = 128;
-OPDECK_INLINE Ints prepare_int8(Ints weights) { return (Ints)((Uints)weights ^ 0x80808080u); }
-OPDECK_INLINE Ints dot_int8(Ints sums, Ints weights, Ints inputs) {
+// VNNI wants unsigned weights, so a wide operand has a bias too.
+constexpr bool kHasNarrow = false, kWideHasBias = true;
+constexpr int32_t start_of(PairSums sums, bool) { return -128 * (sums.first + sums.second); }
+OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
   // As an intrinsic, g++ 12 copies the sums to another register and back at every step.
 #if defined(__AVX512VNNI__)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
@@ -22,23 +53,22 @@ OPDECK_INLINE Ints dot_int8(Ints sums, Ints weights, Ints inputs) {
 #endif
   return sums;
 }
-OPDECK_INLINE Ints dot_int4(Ints sums, Ints w, Ints x) { return dot_int8(sums, w, x); }
-OPDECK_INLINE Ints finish_int4(Ints sums) { return sums; }
+Ints dot_narrow(Ints sums, Ints weights, Ints inputs);  // named only in discarded branches
+Ints finish_narrow(Ints sums);
 
 #elif defined(__ARM_FEATURE_DOTPROD)
 
-constexpr int kInt8Bias = 0;
-OPDECK_INLINE Ints prepare_int8(Ints weights) { return weights; }
-OPDECK_INLINE Ints dot_int8(Ints sums, Ints weights, Ints inputs) {
+constexpr bool kHasNarrow = false, kWideHasBias = false;
+constexpr int32_t start_of(PairSums, bool) { return 0; }
+OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
   return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
 }
-OPDECK_INLINE Ints dot_int4(Ints sums, Ints w, Ints x) { return dot_int8(sums, w, x); }
-OPDECK_INLINE Ints finish_int4(Ints sums) { return sums; }
+Ints dot_narrow(Ints sums, Ints weights, Ints inputs);
+Ints finish_narrow(Ints sums);
 
 #else
 
-// Without a dot-product instruction, products are summed in 16-bit pairs first. That cannot
-// overflow: two int8 products reach 32258, and the sixteen int4 products of a block 30480.
+// Products are summed in 16-bit pairs first. Two of int8 reach 32,512, which cannot overflow.
 #if defined(__AVX512F__)
 OPDECK_INLINE Pairs pair_products(Ints small, Ints inputs) {
   return (Pairs)_mm512_maddubs_epi16((__m512i)small, (__m512i)inputs);
@@ -81,15 +111,20 @@ OPDECK_INLINE Ints in_order(Ints v) {
   return v;
 }
 
-constexpr int kInt8Bias = 0;
-OPDECK_INLINE Ints prepare_int8(Ints weights) { return weights; }
-OPDECK_INLINE Ints dot_int8(Ints sums, Ints weights, Ints inputs) {
+constexpr bool kHasNarrow = true, kWideHasBias = false;
+constexpr int32_t start_of(PairSums sums, bool is_half) {
+  const int32_t bias = 1 << (narrow_bits(is_half) - 1);
+  return static_cast<uint16_t>(-bias * sums.first) | static_cast<uint32_t>(-bias * sums.second)
+                                                         << 16;
+}
+OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
   return in_order(sums + add_pairs(signed_pair_products(weights, inputs)));
 }
-OPDECK_INLINE Ints dot_int4(Ints sums, Ints weights, Ints inputs) {
-  return in_order((Ints)((Pairs)sums + pair_products(weights, inputs)));
+// The 16-bit sums may wrap around on the way. Where they end, the bias is gone and they fit.
+OPDECK_INLINE Ints dot_narrow(Ints sums, Ints weights, Ints inputs) {
+  return in_order((Ints)((UnsignedPairs)sums + (UnsignedPairs)pair_products(weights, inputs)));
 }
-OPDECK_INLINE Ints finish_int4(Ints sums) { return add_pairs((Pairs)sums); }
+OPDECK_INLINE Ints finish_narrow(Ints sums) { return add_pairs((Pairs)sums); }
 
 #endif
 

@@ -2,7 +2,7 @@
 // cache is dequantized at a time, and serves many rows.
 #pragma once
 
-#include "core.h"
+#include "dequantize.h"
 
 namespace opdeck::linear {
 
@@ -15,8 +15,8 @@ constexpr int kSumRows = 6, kSumVectors = kLanes == 16 ? 4 : 2;
 using StripRow = Floats[kStripVectors];
 
 template <int kRows>
-OPDECK_INLINE void add_products(const float* grad, int64_t stride, const StripRow* patch, int depth,
-                                StripRow* totals) {
+OPDECK_INLINE void add_patch(const float* grad, int64_t stride, const StripRow* patch, int depth,
+                             StripRow* totals) {
   for (int first = 0; first < kStripVectors; first += kSumVectors) {
     Floats sums[kRows][kSumVectors] = {};
     for (int d = 0; d < depth; ++d) {
@@ -25,23 +25,30 @@ OPDECK_INLINE void add_products(const float* grad, int64_t stride, const StripRo
         OPDECK_EACH(v, kSumVectors) sums[r][v] = fma(patch[d][first + v], g, sums[r][v]);
       }
     }
-    OPDECK_EACH(r, kRows) OPDECK_EACH(v, kSumVectors) totals[r][first + v] += sums[r][v];
+    OPDECK_EACH(r, kRows)
+      OPDECK_EACH(v, kSumVectors) totals[r][first + v] += sums[r][v];
   }
 }
 
 // The sums of up to kStripRows rows, for the strip that starts at a row's block number `first`.
 inline void sum_strip(const float* grad, int64_t stride, int rows, const uint8_t* weights,
-                      int64_t out_features, int64_t first, const Format& format, StripRow* totals) {
+                      int64_t out_features, int64_t first, const Format format, StripRow* totals) {
+  static_assert(kDepth % kTile == 0);
+  const int64_t tile_bytes = format.tile_bytes();
   StripRow patch[kDepth] = {};
   std::memset(totals, 0, rows * sizeof(StripRow));
-  const int blocks = std::min<int64_t>(kStripBlocks, format.blocks_in_row() - first);
+  const int blocks = std::min<int64_t>(kStripBlocks, format.blocks_in_row - first);
   for (int64_t start = 0; start < out_features; start += kDepth) {
     const int depth = std::min<int64_t>(kDepth, out_features - start);
     for (int b = 0; b < blocks; ++b) {
-      const int64_t group = (first + b) / format.blocks, block = (first + b) % format.blocks;
-      for (int d = 0; d < depth; ++d) {
-        dequantize_block(header_of(weights, start + d, group, format), block, format,
-                         patch[d] + b * kVectorsInBlock);
+      const Place place = format.place_of(first + b);
+      for (int top = 0; top < depth; top += kTile) {
+        const uint8_t* tile = weights + (start + top) / kTile * tile_bytes;
+        const BlockGrid grid = grid_of(tile, place, format);
+        for (int row = 0; row < std::min(kTile, depth - top); ++row) {
+          Floats* values = patch[top + row] + b * kVectorsInBlock;
+          dequantize_block(tile + place.codes, grid, row, format, values);
+        }
       }
     }
     const float* g = grad + start;
@@ -50,10 +57,10 @@ inline void sum_strip(const float* grad, int64_t stride, int rows, const uint8_t
       for (int next = r + kSumRows; next < std::min(rows, r + 2 * kSumRows); ++next) {
         for (int d = 0; d < depth; d += 16) __builtin_prefetch(g + next * stride + d);
       }
-      add_products<kSumRows>(g + r * stride, stride, patch, depth, totals + r);
+      add_patch<kSumRows>(g + r * stride, stride, patch, depth, totals + r);
     }
-    for (; r + 2 <= rows; r += 2) add_products<2>(g + r * stride, stride, patch, depth, totals + r);
-    if (r < rows) add_products<1>(g + r * stride, stride, patch, depth, totals + r);
+    for (; r + 2 <= rows; r += 2) add_patch<2>(g + r * stride, stride, patch, depth, totals + r);
+    if (r < rows) add_patch<1>(g + r * stride, stride, patch, depth, totals + r);
   }
 }
 
@@ -62,11 +69,10 @@ void multiply_strip(const float* grad, int64_t stride, int rows, const uint8_t* 
                     int64_t out_features, int64_t first, const Format& format, T* y) {
   StripRow totals[kStripRows];
   sum_strip(grad, stride, rows, weights, out_features, first, format, totals);
-  for (int64_t b = first; b < std::min(first + kStripBlocks, format.blocks_in_row()); ++b) {
-    const int64_t group = b / format.blocks, block = b % format.blocks;
+  for (int64_t b = first; b < std::min(first + kStripBlocks, format.blocks_in_row); ++b) {
+    const Columns columns = format.columns_of(b);
     for (int r = 0; r < rows; ++r) {
-      store_block(totals[r] + (b - first) * kVectorsInBlock, group, block, format,
-                  y + r * format.in_features);
+      store_block(totals[r] + (b - first) * kVectorsInBlock, columns, y + r * format.in_features);
     }
   }
 }
