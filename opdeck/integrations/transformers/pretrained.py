@@ -33,16 +33,39 @@ if TYPE_CHECKING:
     from .config import Observer
 
 
-def save_model(model: nn.Module, folder: str | os.PathLike[str]) -> Path:
-    """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index."""
+def save_model(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: "PreTrainedTokenizerBase | str | os.PathLike[str] | None" = None,
+) -> Path:
+    """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index.
+
+    A name that ends in `.gguf` gives a GGUF file instead, which may hold a float model too.
+    `tokenizer` is the one for that file, or where to find it: by default, where the model came from.
+    """
     if not isinstance(model, recent_transformers().PreTrainedModel):
+        if hasattr(model, "merge_and_unload"):
+            raise TypeError("save_model takes a model with no adapter: call merge_and_unload() first")
         raise TypeError("save_model takes a transformers model; save any other's state_dict()")
+    if is_gguf_name(folder):
+        from .saving.gguf import save_gguf
+
+        save_gguf(model, Path(folder), tokenizer)
+        return Path(folder)
+    if tokenizer is not None:
+        raise ValueError("tokenizer is for a GGUF file; for a folder, call its save_pretrained")
     if not _bits_of(model):
         raise ValueError("the model has no quantized layer; save it with save_pretrained")
     require_feature(Feature.SAVING)
     type(model).save_pretrained(model, folder)
     single, index = (Path(folder, name) for name in entry_names(None))
     return index if index.exists() else single
+
+
+def is_gguf_name(path: str | os.PathLike[str]) -> bool:
+    """A folder that exists is one, whatever its name."""
+    return Path(path).suffix.lower() == ".gguf" and not os.path.isdir(path)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
