@@ -10,6 +10,7 @@
 
 #include "inputs.h"
 #include "operands.h"
+#include "prefetcher.h"
 
 namespace opdeck::linear {
 
@@ -17,7 +18,8 @@ namespace opdeck::linear {
 constexpr int kMaxRows = kLanes == 16 ? 6 : 4, kMaxTiles = kLanes == 16 ? 2 : 1;
 constexpr int kMaxColumns = kMaxTiles * kTile;
 constexpr int kPanelRows = 192;  // the most that one call takes
-constexpr int kLeastUnpackingRows = 2 * kMaxRows + 1;
+constexpr int kLeastUnpackingRows = kHasNarrow ? 2 * kMaxRows + 1 : 4 * kMaxRows + 1;
+constexpr int kLeadBytes = 12 << 10;  // more than a run, whose scales are read first
 // One tile at a time is one stream through memory, which suits rows too few to share much.
 constexpr int tiles_for(int rows) { return rows <= 2 ? 1 : kMaxTiles; }
 
@@ -33,17 +35,6 @@ struct alignas(64) WeightRun {
   int blocks;
   uint32_t group_ends;  // a bit for each block
   bool has_offsets;
-};
-
-// Asks for weights that come later, a little with each block, so that memory is never idle.
-struct Prefetcher {
-  uintptr_t next;
-  int64_t step;
-
-  OPDECK_INLINE void advance() {
-    for (int64_t at = 0; at < step; at += 64) prefetch(reinterpret_cast<const void*>(next), at);
-    next += step;
-  }
 };
 
 template <class Kind, int kRows>
@@ -185,6 +176,7 @@ struct Plan {
 
 // Goes through a tile's blocks in order, with none of the divisions of `place_of`.
 struct Cursor {
+  Prefetcher prefetcher;
   const uint8_t *next, *units = next, *header = next;
   int64_t left_in_group = 0;
 };
@@ -201,6 +193,7 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   uint32_t group_ends = 1u << (blocks - 1);
   with_grid_type(format, [&]<Scales kScales, Levels kLevels>() OPDECK_LAMBDA {
     for (int b = 0; b < blocks; ++b) {
+      cursor.prefetcher.advance();
       if (kScales == Scales::kMultiples && b % kUnitBlocks == 0) {
         cursor.units = cursor.next, cursor.next += unit_bytes;
       }
@@ -236,18 +229,19 @@ inline void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights
   const Kernels& kernels = *plan.kernels;
   const bool unpacks = kernels.unpack && (rows >= kLeastUnpackingRows || !kernels.in_place[0]);
   const Kernels::ByRows& by_rows = unpacks ? kernels.on_unpacked : kernels.in_place;
-  const int tiles = tiles_for(rows), passes = divide_up(rows, kMaxRows);
+  const int tiles = tiles_for(rows), passes = 1 + divide_up(rows, kMaxRows);  // with read_run's
 
   // Two tiles are read side by side, so the next two are fetched meanwhile.
-  const int64_t lead = tiles == 1 ? 12288 : 2 * plan.tile_bytes;
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead,
-                        divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes)};
+  const int64_t lead = tiles == 1 ? kLeadBytes : 2 * plan.tile_bytes;
+  const int32_t step = divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes);
+  const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead, step,
+                              rows < kLeastUnpackingRows && streams_into_first_cache()};
   WeightRun run;
   run.has_offsets = format.has_offsets();
   if (const int8_t* levels = format.table())
     std::transform(levels, levels + 16, run.table, kernels.of_level);
 
-  Cursor cursor{weights};
+  Cursor cursor{prefetcher, weights};
   for (int64_t first = 0; first < format.blocks_in_row; first += kRun) {
     run.blocks = std::min<int64_t>(kRun, format.blocks_in_row - first), run.next_tile = next_tile;
     (tiles == 1 ? read_run<1> : read_run<kMaxTiles>)(cursor, plan, run);
@@ -256,7 +250,7 @@ inline void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights
       // The last rows go in two equal parts, since very few cannot keep the processor busy.
       const int left = rows - row;
       const int some = left <= kMaxRows ? left : left < 2 * kMaxRows ? (left + 1) / 2 : kMaxRows;
-      by_rows[some - 1](inputs.run(first / kRun) + row, run, prefetcher, products + row);
+      by_rows[some - 1](inputs.run(first / kRun) + row, run, cursor.prefetcher, products + row);
       row += some;
     }
   }
