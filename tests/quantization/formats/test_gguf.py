@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import warnings
 
 import gguf
 import pytest
@@ -18,7 +17,6 @@ FOLDER = ROOT / "tests/quantization/formats/foreign"
 FLOAT_LOGITS = load_file(FOLDER / "logits.safetensors")
 IDS = FLOAT_LOGITS.pop("ids")
 uses_native_kernels = native_only("linear")
-pytestmark = pytest.mark.filterwarnings("ignore:opdeck cannot hold")
 
 
 @pytest.mark.parametrize("name", FLOAT_LOGITS)
@@ -28,7 +26,7 @@ def test_it_is_the_model_that_was_converted(name, tmp_path):
     logits, limit = model(IDS).logits, {"F1": 0.002, "Q8": 0.06, "Q5": 0.15, "Q4": 0.25}
     assert error(logits[0, :, :32], FLOAT_LOGITS[name]) < limit[name.partition("-")[2][:2]]
     if "F16" not in name:
-        assert "quantized_linear" in operators(lambda: model(IDS))
+        assert "compact_linear" in operators(lambda: model(IDS))
         assert torch.equal(load_model(save_model(model, tmp_path).parent)(IDS).logits, logits)
 
 
@@ -36,9 +34,7 @@ def test_it_is_the_model_that_was_converted(name, tmp_path):
 def test_the_values_are_those_of_ggufs_dequantizer(kind):
     path, names = FOLDER / f"llama-{kind}.gguf", gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        model = load_model(path)
+    model = load_model(path)
     for name, weight in model.named_parameters():
         tensor = tensors.pop(names.get_name(name, try_suffixes=(".weight",)))
         expected = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
@@ -46,13 +42,9 @@ def test_the_values_are_those_of_ggufs_dequantizer(kind):
             heads = expected.unflatten(0, (-1, model.config.head_dim))
             expected = torch.cat([heads[:, 0::2], heads[:, 1::2]], 1).flatten(0, 1)
         if weight.dim() == 2:
-            assert weight.bits == (4 if tensor.tensor_type.name.startswith("Q4") else 8)
-        if tensor.tensor_type.name == "Q6_K":
-            assert 0 < error(weight, expected) < 0.006
-        else:
-            assert torch.equal(weight, expected)
+            assert weight.bits == int(tensor.tensor_type.name[1])
+        assert torch.equal(weight, expected)
     assert tensors.keys() <= {"rope_freqs.weight"}
-    assert any("Q6_K weights exactly" in str(w.message) for w in said) == (kind == "Q4_K_M")
 
 
 def test_rotary_scaling_is_kept():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,13 +10,18 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.imports import require
-from opdeck.quantization.formats.codes import as_int8
+from opdeck.ops.linear.compact import shape_of
+from opdeck.ops.linear.layout import Layout
+from opdeck.ops.repack.reference import repack_blocks
+from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.weight import from_matrix
 
 from .architecture import Architecture
-from .blocks import READERS
+from .blocks import BLOCK_TYPES, repacking_of
 from .header import Header
 from .keys import Keys
 from .vocabulary import Vocabulary
+from .widening import NOT_FINITE, WIDENINGS, widen
 
 # The tensors that are settings. Each divides the rotary embedding's frequencies.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
@@ -76,11 +82,23 @@ class GgufFile:
             return values if order is None else values[order]
         if len(shape) == 1:
             raise ValueError(f"its tensor {name} is a vector of {kind}, and not of floats")
-        rows = stored.view(*shape[:-1], -1)
+        rows = torch.arange(math.prod(shape[:-1]), device="cpu").view(shape[:-1])
         rows = rows if order is None else rows[order]
-        if rows.dim() == 3:
-            return torch.stack([self._matrix(matrix, kind) for matrix in rows])
-        return self._matrix(rows, kind)
+        source = stored.view(math.prod(shape[:-1]), -1)
+        if kind not in BLOCK_TYPES and kind not in WIDENINGS:
+            raise ValueError(f"its tensor {name} has the type {kind}, which opdeck does not read")
+        scheme, bits, group_size, *plan = WIDENINGS.get(kind) or repacking_of(kind)
+        layout = Layout(rows.shape[-1], shape[-1], bits, group_size)
+        packed = torch.empty(*rows.shape[:-1], *shape_of(layout, scheme), dtype=torch.uint8)
+        for numbers, tiles in zip(
+            rows.view(-1, rows.shape[-1]), packed.view(-1, *packed.shape[-2:]), strict=True
+        ):
+            for some, out in zip(numbers.split(2048), tiles.split(128), strict=True):
+                if not plan:
+                    out.copy_(widen(source[some], kind))
+                elif repack_blocks(source, some, out, *plan[0]):
+                    raise ValueError(NOT_FINITE)
+        return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -90,10 +108,3 @@ class GgufFile:
         except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError) as error:
             cause = error if type(error) is ValueError else repr(error)
             raise ValueError(f"{self.path} is damaged or unsupported: {cause}") from error
-
-    def _matrix(self, rows: Tensor, kind: str) -> Tensor:
-        number = self._gguf.GGMLQuantizationType[kind]
-        if kind in READERS:
-            return READERS[kind](rows.unflatten(1, (-1, self._gguf.GGML_QUANT_SIZES[number][1])))
-        pieces = (self._gguf.dequantize(piece.numpy(), number) for piece in rows.split(4096))
-        return torch.cat([as_int8(torch.from_numpy(piece), f"GGUF's {kind}") for piece in pieces])

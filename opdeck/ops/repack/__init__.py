@@ -1,0 +1,1 @@
+"""Rows of bit-packed blocks, as a file has them, repacked into tiles."""
