@@ -63,11 +63,11 @@ Tensor multiply(const Tensor& input, const Layers& layers) {
           int64_t own = p;
           for (; own >= layer->panels(); own -= layer++->panels()) y += layer->out_features;
           const int64_t column = own * kMaxColumns;
+          const int columns = std::min<int64_t>(kMaxColumns, layer->out_features - column);
+          const float* bias = layer->bias ? layer->bias + column : nullptr;
           multiply_panel(inputs.from_row(row), std::min(each, rows - row),
-                         layer->packed + own * kMaxTiles * layer->plan.tile_bytes,
-                         layer->bias ? layer->bias + column : nullptr,
-                         std::min<int64_t>(kMaxColumns, layer->out_features - column), layer->plan,
-                         y + column, width);
+                         layer->packed + own * kMaxTiles * layer->plan.tile_bytes, layer->plan,
+                         Results<T>{y + column, width, nullptr, bias, columns});
           if (++p == panels) p = 0, row += each;
         }
       });
@@ -200,10 +200,11 @@ Tensor by_experts(const Tensor& input, const Weight& stack, Tensor choices) {
       for (; at < end; ++at) {
         const Batch batch = batches[at / panels];
         const int64_t column = at % panels * kMaxColumns;
-        multiply_panel(inputs.from_row(batch.first), batch.rows,
-                       packed + (batch.expert * tiles + column / kTile) * plan.tile_bytes, nullptr,
-                       std::min<int64_t>(kMaxColumns, out_features - column), plan, ys + column,
-                       out_features, order + batch.first);
+        const int columns = std::min<int64_t>(kMaxColumns, out_features - column);
+        multiply_panel(
+            inputs.from_row(batch.first), batch.rows,
+            packed + (batch.expert * tiles + column / kTile) * plan.tile_bytes, plan,
+            Results<T>{ys + column, out_features, order + batch.first, nullptr, columns});
       }
     });
   });

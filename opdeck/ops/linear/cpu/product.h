@@ -221,13 +221,43 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   run.group_ends = group_ends, shared = cursor;
 }
 
-// Adds to products[r][c] for `rows` input rows, and the tiles that `tiles_for` gives. A second tile
-// starts `next_tile` bytes after the first.
-inline void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, int64_t next_tile,
-                           const Plan& plan, Totals* products) {
+// Where a panel's results go. `bias` may be null. `places`, unless null, has each input row's row.
+template <class T>
+struct Results {
+  T* first;
+  int64_t stride;
+  const int64_t* places;
+  const float* bias;
+  int columns;
+
+  T* row(int r) const { return first + (places ? places[r] : r) * stride; }
+
+  Results some_columns(int from, int most) const {
+    return {first + from, stride, places, bias ? bias + from : nullptr,
+            std::min(most, columns - from)};
+  }
+
+  OPDECK_INLINE void ask_for(int r) const {
+    for (int c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row(r) + c, 1);
+  }
+
+  OPDECK_INLINE void write(int r, const Totals& products) const {
+    T* to = row(r);
+    for_each_vector(columns, [&](int64_t c, auto count) OPDECK_LAMBDA {
+      const Floats v = load(products + c);
+      store(to + c, bias ? v + load(bias + c, count) : v, count);
+    });
+  }
+};
+
+// For as many tiles as `tiles_for` gives.
+template <class T>
+void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, const Plan& plan,
+                    const Results<T> results) {
   const Format& format = plan.format;
   const Kernels& kernels = *plan.kernels;
-  const bool unpacks = kernels.unpack && (rows >= kLeastUnpackingRows || !kernels.in_place[0]);
+  const bool has_many_rows = rows >= kLeastUnpackingRows;
+  const bool unpacks = kernels.unpack && (has_many_rows || !kernels.in_place[0]);
   const Kernels::ByRows& by_rows = unpacks ? kernels.on_unpacked : kernels.in_place;
   const int tiles = tiles_for(rows), passes = 1 + divide_up(rows, kMaxRows);  // with read_run's
 
@@ -235,52 +265,44 @@ inline void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights
   const int64_t lead = tiles == 1 ? kLeadBytes : 2 * plan.tile_bytes;
   const int32_t step = divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes);
   const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead, step,
-                              rows < kLeastUnpackingRows && streams_into_first_cache()};
+                              !has_many_rows && streams_into_first_cache()};
+  Cursor cursor{prefetcher, weights};
   WeightRun run;
   run.has_offsets = format.has_offsets();
-  if (const int8_t* levels = format.table())
+  if (const int8_t* levels = format.table()) {
     std::transform(levels, levels + 16, run.table, kernels.of_level);
+  }
 
-  Cursor cursor{prefetcher, weights};
+  alignas(64) Totals products[kPanelRows];
+  for (int r = 0; r < rows; ++r) {
+    OPDECK_EACH(v, kMaxColumns / kLanes) store(products[r] + v * kLanes, Floats{});
+  }
   for (int64_t first = 0; first < format.blocks_in_row; first += kRun) {
-    run.blocks = std::min<int64_t>(kRun, format.blocks_in_row - first), run.next_tile = next_tile;
+    const bool is_last = first + kRun >= format.blocks_in_row;
+    run.blocks = is_last ? format.blocks_in_row - first : kRun;
+    run.next_tile = results.columns > kTile ? plan.tile_bytes : 0;
     (tiles == 1 ? read_run<1> : read_run<kMaxTiles>)(cursor, plan, run);
     if (unpacks) kernels.unpack(run, tiles);
-    for (int row = 0; row < rows;) {
+    for (int row = 0, some; row < rows; row += some) {
       // The last rows go in two equal parts, since very few cannot keep the processor busy.
       const int left = rows - row;
-      const int some = left <= kMaxRows ? left : left < 2 * kMaxRows ? (left + 1) / 2 : kMaxRows;
+      some = left <= kMaxRows ? left : left < 2 * kMaxRows ? (left + 1) / 2 : kMaxRows;
+      // Each result's line comes from memory while its last products are made.
+      for (int r = row; is_last && r < row + some; ++r) results.ask_for(r);
       by_rows[some - 1](inputs.run(first / kRun) + row, run, cursor.prefetcher, products + row);
-      row += some;
+      for (int r = row; is_last && r < row + some; ++r) results.write(r, products[r]);
     }
   }
 }
 
-// y[r][c] for up to kPanelRows input rows and kMaxColumns weight rows. `bias` may be null.
-// `places`, unless null, has each input row's r.
+// Up to kPanelRows input rows times up to kMaxColumns weight rows.
 template <class T>
-void multiply_panel(const Inputs inputs, int rows, const uint8_t* weights, const float* bias,
-                    int columns, const Plan& plan, T* y, int64_t y_stride,
-                    const int64_t* places = nullptr) {
-  const auto row_of = [=](int r) { return y + (places ? places[r] : r) * y_stride; };
+void multiply_panel(const Inputs inputs, int rows, const uint8_t* weights, const Plan& plan,
+                    const Results<T> results) {
   const int at_once = tiles_for(rows) * kTile;
-  for (int first = 0; rows && first < columns; first += at_once) {
-    alignas(64) Totals products[kPanelRows];
-    const int width = std::min(at_once, columns - first);
-    for (int r = 0; r < rows; ++r) {
-      OPDECK_EACH(v, kMaxColumns / kLanes) store(products[r] + v * kLanes, Floats{});
-      for (int c = 0; c < width; c += 64 / sizeof(T))
-        __builtin_prefetch(row_of(r) + first + c, 1, 2);
-    }
-    multiply_tiles(inputs, rows, weights + first / kTile * plan.tile_bytes,
-                   width > kTile ? plan.tile_bytes : 0, plan, products);
-    for (int r = 0; r < rows; ++r) {
-      T* to = row_of(r) + first;
-      for_each_vector(width, [&](int64_t c, auto count) OPDECK_LAMBDA {
-        const Floats v = load(products[r] + c);
-        store(to + c, bias ? v + load(bias + first + c, count) : v, count);
-      });
-    }
+  for (int first = 0; rows && first < results.columns; first += at_once) {
+    multiply_tiles(inputs, rows, weights + first / kTile * plan.tile_bytes, plan,
+                   results.some_columns(first, at_once));
   }
 }
 
