@@ -2,6 +2,7 @@
 #pragma once
 
 #include <opdeck/floats.h>
+#include <opdeck/pages.h>
 #include <opdeck/recorder.h>
 #include <opdeck/register.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -15,10 +16,6 @@
 #include <string>
 #include <tuple>
 #include <vector>
-
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
 
 namespace opdeck {
 
@@ -86,6 +83,37 @@ void with_float_type(Dtype dtype, Body&& body) {
   body(Half{});
 }
 
+inline int64_t thread_count() {
+  uint32_t threads = 1;
+  torch_get_num_threads(&threads);
+  return threads;
+}
+
+// Calls body(begin, end) on torch's threads, with at least `grain` items each. If it throws,
+// the first error's message is thrown again here, once every thread has ended.
+template <class Body>
+void parallel_for(int64_t items, int64_t grain, const Body& body) {
+  if (items <= 0) return;
+  if (items <= grain) return body(int64_t{0}, items);
+  struct Work {
+    const Body& body;
+    std::atomic<bool> has_failed{false};
+    std::string error{};  // exception_ptr's functions would be linked from torch's own copy
+  } work{body};
+  const auto run = [](int64_t begin, int64_t end, void* context) noexcept {
+    Work& shared = *static_cast<Work*>(context);
+    try {
+      shared.body(begin, end);
+    } catch (...) {
+      const char* message = current_message();
+      if (!shared.has_failed.exchange(true)) succeeds([&] { shared.error = message; });
+    }
+  };
+  const auto status = torch_parallel_for(0, items, grain, run, &work);
+  if (!work.error.empty()) throw std::runtime_error(work.error);
+  OPDECK_ENSURE(status == 0 && !work.has_failed, "a worker thread failed");
+}
+
 inline Tensor allocate(Shape shape, Dtype dtype) {
   constexpr size_t kMaxDims = 64;
   OPDECK_CHECK(shape.size() <= kMaxDims, "a tensor may have at most 64 dimensions");
@@ -102,16 +130,10 @@ inline Tensor allocate(Shape shape, Dtype dtype) {
                                                aoti_torch_device_type_cpu(), 0, &handle);
   OPDECK_ENSURE(status == 0, "cannot allocate a tensor of shape ", describe(shape));
   Tensor tensor(handle);
-#if defined(MADV_HUGEPAGE)
-  // Page faults, not arithmetic, bound a large fresh output; a huge page takes 512 at once.
-  constexpr uintptr_t kHuge = 2 << 20;
   if (span >= int64_t{1} << 20) {
-    const auto start = reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr());
-    const uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1);
-    const uintptr_t last = (start + tensor.numel() * tensor.element_size()) & ~(kHuge - 1);
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+    pages::prepare(tensor.mutable_data_ptr(), tensor.numel() * tensor.element_size(),
+                   [](int64_t items, const auto& body) { parallel_for(items, 4, body); });
   }
-#endif
   return tensor;
 }
 
@@ -184,37 +206,6 @@ struct Rows {
     return opdeck::data<T>(tensor);
   }
 };
-
-inline int64_t thread_count() {
-  uint32_t threads = 1;
-  torch_get_num_threads(&threads);
-  return threads;
-}
-
-// Calls body(begin, end) on torch's threads, with at least `grain` items each. If it throws,
-// the first error's message is thrown again here, once every thread has ended.
-template <class Body>
-void parallel_for(int64_t items, int64_t grain, const Body& body) {
-  if (items <= 0) return;
-  if (items <= grain) return body(int64_t{0}, items);
-  struct Work {
-    const Body& body;
-    std::atomic<bool> has_failed{false};
-    std::string error{};  // exception_ptr's functions would be linked from torch's own copy
-  } work{body};
-  const auto run = [](int64_t begin, int64_t end, void* context) noexcept {
-    Work& shared = *static_cast<Work*>(context);
-    try {
-      shared.body(begin, end);
-    } catch (...) {
-      const char* message = current_message();
-      if (!shared.has_failed.exchange(true)) succeeds([&] { shared.error = message; });
-    }
-  };
-  const auto status = torch_parallel_for(0, items, grain, run, &work);
-  if (!work.error.empty()) throw std::runtime_error(work.error);
-  OPDECK_ENSURE(status == 0 && !work.has_failed, "a worker thread failed");
-}
 
 // parallel_for, now or at each replay. So `body` holds copies, and no reference to a variable.
 template <class Body>

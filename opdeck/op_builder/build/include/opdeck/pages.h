@@ -1,0 +1,63 @@
+// Gives large fresh memory its pages. Page faults, not arithmetic, bound a kernel that fills it.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace opdeck::pages {
+
+#if defined(MADV_HUGEPAGE)
+
+constexpr uintptr_t kHuge = 2 << 20;
+constexpr int kPopulate = 23;  // MADV_POPULATE_WRITE, which old headers lack and old kernels refuse
+
+inline void advise(uintptr_t first, uintptr_t end, int advice) {
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, advice);
+}
+
+// Makes it a huge page, and says whether that was quicker than 512 small ones. It mostly is, by
+// ten times. But Linux may first have to compact its memory, and a virtual machine may have given
+// its free huge pages back to its host.
+inline bool take_huge_page(uintptr_t page) {
+  using Clock = std::chrono::steady_clock;
+  advise(page, page + kHuge, MADV_HUGEPAGE);
+  const auto start = Clock::now();
+  *reinterpret_cast<volatile char*>(page) = 0;
+  return Clock::now() - start < std::chrono::milliseconds(1);
+}
+
+// The memory's values are lost. share(items, body) calls body(begin, end) on several threads.
+template <class Share>
+void prepare(void* memory, uintptr_t bytes, const Share& share) {
+  static std::atomic<bool> has_met_slow_page;
+  const auto start = reinterpret_cast<uintptr_t>(memory);
+  const uintptr_t first = (start + kHuge - 1) & ~(kHuge - 1), end = (start + bytes) & ~(kHuge - 1);
+  if (first >= end) return;
+  if (!has_met_slow_page && take_huge_page(first)) return advise(first, end, MADV_HUGEPAGE);
+  has_met_slow_page = true;
+  // Linux hands out the pages that were freed last, so the quick ones come first.
+  share((end - first) / kHuge, [=](int64_t begin, int64_t stop) {
+    bool are_quick = true;
+    for (uintptr_t page = first + begin * kHuge; page < first + stop * kHuge; page += kHuge) {
+      if (are_quick) {
+        are_quick = take_huge_page(page);
+      } else {
+        advise(page, page + kHuge, kPopulate);
+      }
+    }
+  });
+}
+
+#else
+
+template <class Share>
+void prepare(void*, uintptr_t, const Share&) {}
+
+#endif
+
+}  // namespace opdeck::pages
