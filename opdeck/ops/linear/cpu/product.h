@@ -10,6 +10,7 @@
 
 #include "inputs.h"
 #include "operands.h"
+#include "prefetcher.h"
 
 namespace opdeck::linear {
 
@@ -17,7 +18,8 @@ namespace opdeck::linear {
 constexpr int kMaxRows = kLanes == 16 ? 6 : 4, kMaxTiles = kLanes == 16 ? 2 : 1;
 constexpr int kMaxColumns = kMaxTiles * kTile;
 constexpr int kPanelRows = 192;  // the most that one call takes
-constexpr int kLeastUnpackingRows = 2 * kMaxRows + 1;
+constexpr int kLeastUnpackingRows = kHasNarrow ? 2 * kMaxRows + 1 : 4 * kMaxRows + 1;
+constexpr int kLeadBytes = 12 << 10;  // more than a run, whose scales are read first
 // One tile at a time is one stream through memory, which suits rows too few to share much.
 constexpr int tiles_for(int rows) { return rows <= 2 ? 1 : kMaxTiles; }
 
@@ -33,17 +35,6 @@ struct alignas(64) WeightRun {
   int blocks;
   uint32_t group_ends;  // a bit for each block
   bool has_offsets;
-};
-
-// Asks for weights that come later, a little with each block, so that memory is never idle.
-struct Prefetcher {
-  uintptr_t next;
-  int64_t step;
-
-  OPDECK_INLINE void advance() {
-    for (int64_t at = 0; at < step; at += 64) prefetch(reinterpret_cast<const void*>(next), at);
-    next += step;
-  }
 };
 
 template <class Kind, int kRows>
@@ -185,6 +176,7 @@ struct Plan {
 
 // Goes through a tile's blocks in order, with none of the divisions of `place_of`.
 struct Cursor {
+  Prefetcher prefetcher;
   const uint8_t *next, *units = next, *header = next;
   int64_t left_in_group = 0;
 };
@@ -201,6 +193,7 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   uint32_t group_ends = 1u << (blocks - 1);
   with_grid_type(format, [&]<Scales kScales, Levels kLevels>() OPDECK_LAMBDA {
     for (int b = 0; b < blocks; ++b) {
+      cursor.prefetcher.advance();
       if (kScales == Scales::kMultiples && b % kUnitBlocks == 0) {
         cursor.units = cursor.next, cursor.next += unit_bytes;
       }
@@ -228,65 +221,88 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   run.group_ends = group_ends, shared = cursor;
 }
 
-// Adds to products[r][c] for `rows` input rows, and the tiles that `tiles_for` gives. A second tile
-// starts `next_tile` bytes after the first.
-inline void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, int64_t next_tile,
-                           const Plan& plan, Totals* products) {
+// Where a panel's results go. `bias` may be null. `places`, unless null, has each input row's row.
+template <class T>
+struct Results {
+  T* first;
+  int64_t stride;
+  const int64_t* places;
+  const float* bias;
+  int columns;
+
+  T* row(int r) const { return first + (places ? places[r] : r) * stride; }
+
+  Results some_columns(int from, int most) const {
+    return {first + from, stride, places, bias ? bias + from : nullptr,
+            std::min(most, columns - from)};
+  }
+
+  OPDECK_INLINE void ask_for(int r) const {
+    for (int c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row(r) + c, 1);
+  }
+
+  OPDECK_INLINE void write(int r, const Totals& products) const {
+    T* to = row(r);
+    for_each_vector(columns, [&](int64_t c, auto count) OPDECK_LAMBDA {
+      const Floats v = load(products + c);
+      store(to + c, bias ? v + load(bias + c, count) : v, count);
+    });
+  }
+};
+
+// For as many tiles as `tiles_for` gives.
+template <class T>
+void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, const Plan& plan,
+                    const Results<T> results) {
   const Format& format = plan.format;
   const Kernels& kernels = *plan.kernels;
-  const bool unpacks = kernels.unpack && (rows >= kLeastUnpackingRows || !kernels.in_place[0]);
+  const bool has_many_rows = rows >= kLeastUnpackingRows;
+  const bool unpacks = kernels.unpack && (has_many_rows || !kernels.in_place[0]);
   const Kernels::ByRows& by_rows = unpacks ? kernels.on_unpacked : kernels.in_place;
-  const int tiles = tiles_for(rows), passes = divide_up(rows, kMaxRows);
+  const int tiles = tiles_for(rows), passes = 1 + divide_up(rows, kMaxRows);  // with read_run's
 
   // Two tiles are read side by side, so the next two are fetched meanwhile.
-  const int64_t lead = tiles == 1 ? 12288 : 2 * plan.tile_bytes;
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead,
-                        divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes)};
+  const int64_t lead = tiles == 1 ? kLeadBytes : 2 * plan.tile_bytes;
+  const int32_t step = divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes);
+  const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead, step,
+                              !has_many_rows && streams_into_first_cache()};
+  Cursor cursor{prefetcher, weights};
   WeightRun run;
   run.has_offsets = format.has_offsets();
-  if (const int8_t* levels = format.table())
+  if (const int8_t* levels = format.table()) {
     std::transform(levels, levels + 16, run.table, kernels.of_level);
+  }
 
-  Cursor cursor{weights};
+  alignas(64) Totals products[kPanelRows];
+  for (int r = 0; r < rows; ++r) {
+    OPDECK_EACH(v, kMaxColumns / kLanes) store(products[r] + v * kLanes, Floats{});
+  }
   for (int64_t first = 0; first < format.blocks_in_row; first += kRun) {
-    run.blocks = std::min<int64_t>(kRun, format.blocks_in_row - first), run.next_tile = next_tile;
+    const bool is_last = first + kRun >= format.blocks_in_row;
+    run.blocks = is_last ? format.blocks_in_row - first : kRun;
+    run.next_tile = results.columns > kTile ? plan.tile_bytes : 0;
     (tiles == 1 ? read_run<1> : read_run<kMaxTiles>)(cursor, plan, run);
     if (unpacks) kernels.unpack(run, tiles);
-    for (int row = 0; row < rows;) {
+    for (int row = 0, some; row < rows; row += some) {
       // The last rows go in two equal parts, since very few cannot keep the processor busy.
       const int left = rows - row;
-      const int some = left <= kMaxRows ? left : left < 2 * kMaxRows ? (left + 1) / 2 : kMaxRows;
-      by_rows[some - 1](inputs.run(first / kRun) + row, run, prefetcher, products + row);
-      row += some;
+      some = left <= kMaxRows ? left : left < 2 * kMaxRows ? (left + 1) / 2 : kMaxRows;
+      // Each result's line comes from memory while its last products are made.
+      for (int r = row; is_last && r < row + some; ++r) results.ask_for(r);
+      by_rows[some - 1](inputs.run(first / kRun) + row, run, cursor.prefetcher, products + row);
+      for (int r = row; is_last && r < row + some; ++r) results.write(r, products[r]);
     }
   }
 }
 
-// y[r][c] for up to kPanelRows input rows and kMaxColumns weight rows. `bias` may be null.
-// `places`, unless null, has each input row's r.
+// Up to kPanelRows input rows times up to kMaxColumns weight rows.
 template <class T>
-void multiply_panel(const Inputs inputs, int rows, const uint8_t* weights, const float* bias,
-                    int columns, const Plan& plan, T* y, int64_t y_stride,
-                    const int64_t* places = nullptr) {
-  const auto row_of = [=](int r) { return y + (places ? places[r] : r) * y_stride; };
+void multiply_panel(const Inputs inputs, int rows, const uint8_t* weights, const Plan& plan,
+                    const Results<T> results) {
   const int at_once = tiles_for(rows) * kTile;
-  for (int first = 0; rows && first < columns; first += at_once) {
-    alignas(64) Totals products[kPanelRows];
-    const int width = std::min(at_once, columns - first);
-    for (int r = 0; r < rows; ++r) {
-      OPDECK_EACH(v, kMaxColumns / kLanes) store(products[r] + v * kLanes, Floats{});
-      for (int c = 0; c < width; c += 64 / sizeof(T))
-        __builtin_prefetch(row_of(r) + first + c, 1, 2);
-    }
-    multiply_tiles(inputs, rows, weights + first / kTile * plan.tile_bytes,
-                   width > kTile ? plan.tile_bytes : 0, plan, products);
-    for (int r = 0; r < rows; ++r) {
-      T* to = row_of(r) + first;
-      for_each_vector(width, [&](int64_t c, auto count) OPDECK_LAMBDA {
-        const Floats v = load(products[r] + c);
-        store(to + c, bias ? v + load(bias + first + c, count) : v, count);
-      });
-    }
+  for (int first = 0; rows && first < results.columns; first += at_once) {
+    multiply_tiles(inputs, rows, weights + first / kTile * plan.tile_bytes, plan,
+                   results.some_columns(first, at_once));
   }
 }
 
