@@ -1,6 +1,9 @@
 """Phi-3."""
 
 from opdeck.quantization.formats.gguf.architecture import Architecture
+from opdeck.quantization.formats.gguf.settings.attention import Heads, OneWindow
+from opdeck.quantization.formats.gguf.settings.model import EPSILON, FEED_FORWARD
+from opdeck.quantization.formats.gguf.settings.rope import Phi3Rope
 
 from .family import Family, FeedForward
 
@@ -13,9 +16,7 @@ PHI3 = Family(
     gguf=Architecture(
         name="phi3",
         model_type="phi3",
-        has_rope_tensors=True,
-        only_long_rope=True,
-        partial_rotary=True,
-        sliding_layers="all",  # as it was trained; llama.cpp warns that it turns the window off
+        # It has its window as it was trained; llama.cpp warns that it turns that off.
+        settings=(EPSILON, Heads(), Phi3Rope(), FEED_FORWARD, OneWindow()),
     ),
 )

@@ -1,34 +1,25 @@
-"""What sets one of GGUF's architectures apart from a plain Llama-style decoder."""
+"""One of GGUF's architectures, declared so that it can be both read and written."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .keys import Keys
+from .settings.part import Config, Part
+from .stored import Stored
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     name: str  # as `general.architecture` gives it
     model_type: str  # as a `config.json` gives it
-    has_experts: bool = False  # two may share a name, and then `expert_count` tells them apart
-    # The experts' width is a setting of its own, beside that of a dense block, as in Qwen's models.
-    has_own_expert_size: bool = False
+
+    # Read in order, after the sizes that every model has. A key that none of them reads is refused.
+    settings: tuple[Part, ...]
+    # How parameters are stored, by patterns for their names within a layer. The first match counts.
+    # With none, a parameter is stored as it is, under the name that the `gguf` package gives it.
+    tensors: Callable[[Config], Mapping[str, Stored]] = lambda config: {}
+
+    # Several may share a name. One that passes this test comes before the one that has no test.
+    applies: Callable[[Keys], bool] | None = None
     # A model of this type gets its family's tokenizer, unless the saved one names no class.
     has_fixed_tokenizer: bool = False
-
-    interleaves_rotary: bool = False  # the rows of queries and keys pair neighbours, not halves
-    has_rope_tensors: bool = False  # factors for each frequency may come as tensors
-    only_long_rope: bool = False  # it takes no other scaling, and keeps its original length
-    partial_rotary: bool = False  # only some of a head's columns may rotate
-    # The angles of sliding-window layers: the other layers', or unscaled ones with their own base.
-    local_rope: Literal["shared", "own"] | None = None
-
-    adds_one_to_norms: bool = False  # the file holds `1 + weight`
-    has_post_attention_norm: bool = False  # apart from the norm before the feed-forward block
-
-    sliding_layers: Literal["all", "by_pattern"] | None = None
-    default_window: int = 0
-    default_window_period: int = 0  # each so many layers, one sees every token
-
-    softcaps: Mapping[str, float] = field(default_factory=dict)  # the default of each key
-    # A model of this depth scales its scores by the width over the heads. No key tells.
-    depth_scaled_by_width: int | None = None

@@ -17,8 +17,6 @@ from .header import Header
 from .keys import Keys
 from .vocabulary import Vocabulary
 
-# The tensors that are settings. Each divides the rotary embedding's frequencies.
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The other keys that change what llama.cpp computes. Publishers add harmless ones of any name.
 _FOREIGN_PREFIXES = ("adapter.", "prism.", "xielu.")
@@ -50,18 +48,13 @@ class GgufFile:
             raise ValueError("it is one of several parts; join them with llama-gguf-split --merge")
         for prefix in _FOREIGN_PREFIXES:
             Keys(self.metadata, prefix).refuse_unread()
-        has_experts = Keys(self.metadata, f"{name}.").size("expert_count", 0, least=0) > 0
-        return next((each for each in named if each.has_experts == has_experts), named[0])
+        keys = Keys(self.metadata, f"{name}.")
+        passing = [each for each in named if each.applies and each.applies(keys)]
+        return (passing or [each for each in named if not each.applies])[0]
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.metadata)
-
-    @property
-    def rope_tensors(self) -> list[str]:
-        if not self.architecture.has_rope_tensors:
-            return []
-        return [name for name in ROPE_TENSORS if name in self.tensors]
 
     @property
     def is_quantized(self) -> bool:

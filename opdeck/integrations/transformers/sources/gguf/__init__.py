@@ -16,8 +16,9 @@ from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.integrations.transformers.sources.model_file import SelfContainedFile
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import has_magic_bytes
+from opdeck.quantization.formats.gguf.settings.part import Reading
 
-from .settings import Settings, settings_of
+from .settings import read_file
 from .tensors import read_tensors
 
 if TYPE_CHECKING:
@@ -54,12 +55,12 @@ class GgufModel(SelfContainedFile):
         return files[0] if files else None
 
     @functools.cached_property
-    def _settings(self) -> Settings:
+    def _reading(self) -> Reading:
         with self._file.naming_errors():
-            return settings_of(self._file)
+            return read_file(self._file)
 
     def read_config(self) -> "PreTrainedConfig":
-        settings = self._settings  # a bad file is refused before transformers is imported
+        settings = self._reading.settings  # a bad file is refused before transformers is imported
         transformers = recent_transformers()
         config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
         config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
@@ -67,7 +68,7 @@ class GgufModel(SelfContainedFile):
 
     def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
         with self._file.naming_errors():
-            return read_tensors(self._file, model)
+            return read_tensors(self._file, model, self._reading.spent)
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
         return Notes() if self._file.is_quantized else None

@@ -1,0 +1,116 @@
+"""How a parameter is stored in a file's tensors. Each rule is data, and works in both directions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .rearranging import floats, join_rows, take_columns, take_rows
+from .settings.attention import head_size
+from .settings.part import Config, Shape
+
+# Reads a tensor, with its first dimension in the order that is given.
+Read = Callable[[str, Tensor | None], Tensor]
+
+
+class Values(NamedTuple):
+    to_file: Callable[[Tensor], Tensor]
+    from_file: Callable[[Tensor], Tensor]
+
+
+ONE_ADDED = Values(lambda weight: weight + 1, lambda stored: stored - 1)
+DECAY = Values(lambda logarithm: -logarithm.exp(), lambda stored: (-stored).log())
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A stack of matrices has a row for each output here, whichever way its module holds it."""
+
+    # Its tensors, without `blk.N.`. Several have equal shares of its rows. With none, the `gguf`
+    # package names it.
+    names: tuple[str, ...] = ()
+    rows: Tensor | None = None  # for each of its rows, the one among those of its tensors
+    columns: Tensor | None = None  # likewise
+    values: Values | None = None
+    shape: Shape | None = None  # in the file, if that differs. One length may be -1.
+    default: float | None = None  # the value of each element, if a file may leave it out
+    otherwise: "Stored | None" = None  # for a file that holds its tensors, and not the usual ones
+
+    def shapes(self, own: Shape) -> list[Shape]:
+        """Of its tensors, from the parameter's."""
+        shape = list(torch.empty(own, device="meta").view(self.shape or own).shape)
+        shape[self._row_axis(shape)] //= len(self.names)
+        return [tuple(shape)] * len(self.names)
+
+    def read(self, read: Read, own: Shape) -> Tensor:
+        """A quantized matrix keeps its codes."""
+        if self.names[1:]:
+            values = join_rows([read(name, None) for name in self.names], self._row_axis(own))
+            values = take_rows(values, self.rows, self._row_axis(own))
+        else:
+            values = read(self.names[0], self.rows)
+        values = take_columns(values, self.columns)
+        if self.values or values.shape != own:
+            values = floats(values).reshape(own)
+        return self.values.from_file(values) if self.values else values
+
+    def write(self, parameter: Tensor) -> list[Tensor]:
+        """Its tensors. A quantized matrix keeps its codes."""
+        values = self.values.to_file(floats(parameter)) if self.values else parameter
+        values = floats(values).reshape(self.shape) if self.shape else values
+        axis = self._row_axis(values.shape)
+        values = take_columns(values, _inverse(self.columns))
+        values = take_rows(values, _inverse(self.rows), axis)
+        return list(values.chunk(len(self.names), axis)) if self.names[1:] else [values]
+
+    def _row_axis(self, shape: Shape | list[int]) -> int:
+        """A stack has its experts first, and so has a bias with a row for each of them."""
+        return int(len(shape) == 3 or (len(shape) == 2 and self.names[0].endswith("_exps.bias")))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KeysAndValues(Stored):
+    """DeepSeek's matrix that expands both, as two stacks with a matrix for each head.
+
+    The keys' are transposed, so their blocks run along our columns. It is therefore held in float.
+    """
+
+    heads: int
+    key_size: int
+
+    def shapes(self, own: Shape) -> list[Shape]:
+        value_size = own[0] // self.heads - self.key_size
+        return [(self.heads, own[1], self.key_size), (self.heads, value_size, own[1])]
+
+    def read(self, read: Read, own: Shape) -> Tensor:
+        keys, values = (floats(read(name, None)) for name in self.names)
+        return torch.cat([keys.mT, values], 1).view(own)
+
+    def write(self, parameter: Tensor) -> list[Tensor]:
+        by_head = floats(parameter).unflatten(0, (self.heads, -1))
+        keys, values = by_head[:, : self.key_size].mT, by_head[:, self.key_size :]
+        return [keys.contiguous(), values.contiguous()]
+
+
+def named(*names: str) -> Stored:
+    return Stored(names)
+
+
+def transposed_order(*shape: int) -> Tensor:
+    """Positions in an array of that shape, in the order that swaps its second and third axes."""
+    return torch.arange(torch.Size(shape).numel(), device="cpu").view(shape).transpose(1, 2).ravel()
+
+
+def interleaved_rotary(config: Config) -> dict[str, Stored]:
+    """For the architectures where llama.cpp rotates neighbours, and transformers a head's halves."""
+    rules = {}
+    for name, heads in {"q": config.num_attention_heads, "k": config.num_key_value_heads}.items():
+        rows = transposed_order(heads, head_size(config) // 2, 2)
+        rules[f"self_attn.{name}_proj.*"] = Stored(rows=rows)
+    return rules
+
+
+def _inverse(order: Tensor | None) -> Tensor | None:
+    return None if order is None else order.argsort()
