@@ -13,7 +13,7 @@ IDS = list(range(5, 245, 5))
 
 
 def write(path, keys, tensors=None):
-    """A value of None leaves its key or tensor out."""
+    """A value of None leaves its key or tensor out. A tuple has a tensor's blocks and type."""
     keys = {key: value for key, value in keys.items() if value is not None}
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
     for key, value in keys.items():
@@ -21,7 +21,9 @@ def write(path, keys, tensors=None):
         is_size = kind == gguf.GGUFValueType.INT32 and value >= 0
         writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_size else kind)
     for name, values in (tensors or {}).items():
-        if values is not None:
+        if isinstance(values, tuple):
+            writer.add_tensor(name, values[0], raw_dtype=values[1])
+        elif values is not None:
             writer.add_tensor(name, np.asarray(values, np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

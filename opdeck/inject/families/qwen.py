@@ -34,7 +34,6 @@ def _hybrid_tensors(config: Config) -> dict[str, Stored]:
         "linear_attn.dt_bias": Stored(("ssm_dt.bias",), rows=heads),
         "linear_attn.out_proj.weight": Stored(columns=values if turns > 1 else None),
         "linear_attn.norm.weight": Stored(),
-        "mlp.shared_expert_gate.weight": Stored(shape=(-1,)),
         "*norm.weight": Stored(values=ONE_ADDED),
     }
 

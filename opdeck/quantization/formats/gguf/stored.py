@@ -1,4 +1,4 @@
-"""How a parameter is stored in a file's tensors. Each rule is data, and works in both directions."""
+"""How a parameter is stored in a file. Each rule is data, and works in both directions."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -104,7 +104,7 @@ def transposed_order(*shape: int) -> Tensor:
 
 
 def interleaved_rotary(config: Config) -> dict[str, Stored]:
-    """For the architectures where llama.cpp rotates neighbours, and transformers a head's halves."""
+    """Where llama.cpp rotates neighbours, and transformers a head's halves."""
     rules = {}
     for name, heads in {"q": config.num_attention_heads, "k": config.num_key_value_heads}.items():
         rows = transposed_order(heads, head_size(config) // 2, 2)

@@ -45,13 +45,14 @@ class StoredTokenizer(NamedTuple):
 def read_tokenizer(metadata: Mapping[str, Value]) -> StoredTokenizer:
     vocabulary = Vocabulary(metadata)
     keys = vocabulary.keys
-    if vocabulary.model not in ("llama", "gpt2"):
-        raise keys.refusal("model", "opdeck reads the tokenizers 'llama' and 'gpt2'")
+    builders = {"llama": _sentencepiece, "gpt2": _byte_level, "gemma4": _gemma4}
+    if vocabulary.model not in builders:
+        raise keys.refusal("model", f"opdeck reads the tokenizers {', '.join(builders)}")
     _check_tokens(vocabulary)
-    build = _sentencepiece if vocabulary.model == "llama" else _byte_level
-    tokenizer, adds_bos = build(vocabulary)
+    tokenizer, adds_bos = builders[vocabulary.model](vocabulary)
     _add_whole_tokens(tokenizer, vocabulary, Keys(metadata, "general.").get("name", str, ""))
-    adds = {"bos": keys.get("add_bos_token", bool, adds_bos)}
+    # Early Gemma 4 files deny it by mistake, and llama.cpp overrules them.
+    adds = {"bos": keys.get("add_bos_token", bool, adds_bos) or vocabulary.model == "gemma4"}
     adds["eos"] = keys.get("add_eos_token", bool, False)
     keys.skip(*_WITHOUT_EFFECT, *filter(_OTHER_ROLES.fullmatch, keys.unread))
     keys.refuse_unread()
@@ -78,7 +79,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     merges = _merges_by_score(vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
     escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
-    decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    decode = _unescaping()
 
     if vocabulary.keys.get("add_space_prefix", bool, True):  # also after each whole token
         escape.append(normalizers.Prepend(_SPACE))
@@ -124,12 +125,7 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     if (pre := PRE_TOKENIZERS.get(name or "default")) is None:
         raise keys.refusal("pre", "opdeck does not know that pre-tokenizer")
     keys.only("metaspace.prepend_scheme", "never")
-    merges = []
-    for merge in dict.fromkeys(keys.array("merges", str)):  # the first of two alike counts
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise ValueError(f"tokenizer.ggml.merges has {merge!r}, which is not among its tokens")
-        merges.append((left, right))
+    merges = _listed_merges(vocabulary)
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=pre.takes_whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -143,6 +139,32 @@ def _byte_level(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
             respellings.append(decoders.Replace(Regex(rf"\A{re.escape(text)}\z"), spelled))
     tokenizer.decoder = decoders.Sequence([*respellings, decoders.ByteLevel()])
     return tokenizer, pre.adds_bos
+
+
+def _gemma4(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
+    """SentencePiece's spelling with listed merges, which never reach past a line's end."""
+    ids = vocabulary.ids
+    vocabulary.keys.only("add_space_prefix", False)
+    vocabulary.keys.only("metaspace.prepend_scheme", "never")
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(vocabulary), byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", _SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    tokenizer.decoder = decoders.Sequence(_unescaping())
+    return tokenizer, True
+
+
+def _unescaping() -> list[decoders.Decoder]:
+    return [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    merges, ids = [], vocabulary.ids
+    for merge in dict.fromkeys(vocabulary.keys.array("merges", str)):  # the first of two counts
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise ValueError(f"tokenizer.ggml.merges has {merge!r}, which is not among its tokens")
+        merges.append((left, right))
+    return merges
 
 
 def _whole_tokens(vocabulary: Vocabulary) -> list[tuple[int, str]]:

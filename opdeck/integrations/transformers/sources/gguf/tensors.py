@@ -153,5 +153,7 @@ def _check_fit(
 
 
 def _check_shape(file: GgufFile, name: str, shape: Shape) -> None:
-    if (found := file.tensors[name].shape) != shape:
+    """llama.cpp's tools drop leading dimensions of one."""
+    found = file.tensors[name].shape
+    if (1,) * (len(shape) - len(found)) + found != shape:
         raise ValueError(f"its tensor {name} has shape {list(found)}, and not {list(shape)}")
