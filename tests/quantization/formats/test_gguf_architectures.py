@@ -6,6 +6,7 @@ import gguf_architectures as files
 import gguf_files
 import pytest
 import torch
+from decoding import GRAPH
 from models import error
 from safetensors.torch import load_file
 from support import native_only, operators
@@ -78,10 +79,10 @@ def test_a_quantized_file_keeps_its_codes_and_decodes_on_a_graph(name, kind_of, 
         is_turned = name == "gpt-oss" and weight.dim() == 3
         assert torch.equal(weight, expected.mT if is_turned else expected), key
     assert any(re.search("quantized|compact", each) for each in operators(lambda: model(IDS)))
-    options = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True}
+    options = {"max_new_tokens": 12, "do_sample": False, "return_dict_in_generate": True}
     out = model.generate(IDS[:, :12], output_logits=True, **options)
-    assert str(execution_path(model)) == "a graph for each step"
-    expected = floats(out.sequences[:, :-1]).logits[0, -6:]
+    assert execution_path(model) == GRAPH
+    expected = floats(out.sequences[:, :-1]).logits[0, -12:]
     assert error(torch.cat(out.logits), expected) < 0.1  # inputs are rounded to int8
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(load_model(tmp_path / "saved")(IDS).logits, model(IDS).logits)
@@ -141,7 +142,7 @@ def test_a_key_that_is_not_honoured_is_refused_by_name(tmp_path, name, key, valu
     ("name", "tensor", "shape"),
     [
         ("qwen35", "blk.0.attn_qkv_gate.weight", [32, 64]),
-        ("qwen35", "blk.0.attn_gate.weight", [192, 64]),
+        ("qwen35", "blk.1.attn_qkv.weight", [384, 64]),
         (GEMMA, "blk.1.attn_k.weight", None),
         ("gpt-oss", "blk.1.attn_sinks.weight", None),
         (HYBRID, "blk.0.ssm_d", [4, 2]),
@@ -167,6 +168,8 @@ def test_every_absurd_size_is_refused_before_a_model_is_built(tmp_path, name):
     is_free = re.compile("context_length|sliding_window|interval|shared_kv").search
     for key, value in metadata.items():
         if key.startswith(prefix) and type(value) is int and not is_free(key):
+            if key == "qwen35moe.feed_forward_length":  # it has no dense block
+                continue
             file.metadata = metadata | {key: 2**31 - 2}
             with pytest.raises(ValueError, match=key.rpartition(".")[2]):
                 read_file(file)

@@ -71,7 +71,8 @@ class GgufModel(SelfContainedFile):
             return read_tensors(self._file, model, self._reading.spent)
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
-        return Notes() if self._file.is_quantized else None
+        parameters = ["weight", "gate_up_proj", "down_proj"]  # the last two are stacks of experts
+        return Notes(parameters=parameters) if self._file.is_quantized else None
 
     def set_generation_config(self, model: "PreTrainedModel") -> None:
         if (suppressed := self._file.vocabulary.suppressed_ids) and model.can_generate():

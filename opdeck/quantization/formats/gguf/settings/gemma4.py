@@ -41,11 +41,11 @@ class Gemma4Heads:
         sizes, counts = {}, {}
         for kind, suffix in _SUFFIXES.items():
             size = sizes[kind] = keys.size(f"attention.key_length{suffix}")
-            keys.only(f"attention.value_length{suffix}", size)
             columns = file.shape(f"blk.{kinds.index(kind)}.attn_output.weight", 2)[1]
             file.check_product(
                 f"attention.head_count and key_length{suffix}", heads * size, columns
             )
+            keys.only(f"attention.value_length{suffix}", size)
             counts[kind] = shared_heads(
                 file, {by_layer[i] for i in file.layers if kinds[i] == kind}
             )
