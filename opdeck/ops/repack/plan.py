@@ -46,8 +46,3 @@ class Plan(NamedTuple):
             for move, mask in masks.items():
                 plan.moves.extend((*move, mask))
         return plan
-
-    @property
-    def repacked_bytes(self) -> int:
-        """What one row's block becomes."""
-        return sum(self.items[::4])

@@ -3,39 +3,38 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.imports import require
-from opdeck.ops.linear.compact import shape_of
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.repack.reference import repack_blocks
-from opdeck.quantization.packings.matrix import PackedMatrix
-from opdeck.quantization.weight import from_matrix
+from opdeck.ops.linear.layout import TILE
 
 from .architecture import Architecture
-from .blocks import BLOCK_TYPES, repacking_of
-from .header import Header
 from .keys import Keys
+from .parts import read_parts
+from .reading import FLOATS, Reader, Rows
 from .vocabulary import Vocabulary
-from .widening import NOT_FINITE, WIDENINGS, widen
 
 # The tensors that are settings. Each divides the rotary embedding's frequencies.
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The other keys that change what llama.cpp computes. Publishers add harmless ones of any name.
 _FOREIGN_PREFIXES = ("adapter.", "prism.", "xielu.")
 
 
 class GgufFile:
+    """One file, or all the parts of a split one."""
+
     def __init__(self, path: Path, architectures: Sequence[Architecture]) -> None:
-        self.path, self._gguf, self._architectures = path, require("gguf", "gguf"), architectures
+        require("gguf", "gguf")
+        self.path, self._architectures, self._reader = path, architectures, Reader()
         with self.naming_errors():
-            self._header = Header(path)
-        self.metadata, self.tensors = self._header.metadata, self._header.tensors
+            parts = read_parts(path)
+        self.metadata = parts[0].metadata
+        self._headers = {name: part for part in parts for name in part.tensors}
+        self.tensors = {name: part.tensors[name] for name, part in self._headers.items()}
 
     @property
     def named_architectures(self) -> list[Architecture]:
@@ -52,8 +51,6 @@ class GgufFile:
             known = ", ".join(sorted({each.name for each in self._architectures}))
             raise ValueError(f"its architecture is {name!r}, and opdeck reads {known}")
         general.only("type", "model")
-        if Keys(self.metadata, "split.").get("count", int, 1) > 1:
-            raise ValueError("it is one of several parts; join them with llama-gguf-split --merge")
         for prefix in _FOREIGN_PREFIXES:
             Keys(self.metadata, prefix).refuse_unread()
         has_experts = Keys(self.metadata, f"{name}.").size("expert_count", 0, least=0) > 0
@@ -71,34 +68,34 @@ class GgufFile:
 
     @property
     def is_quantized(self) -> bool:
-        return any(tensor.kind not in _FLOATS for tensor in self.tensors.values())
+        return any(tensor.kind not in FLOATS for tensor in self.tensors.values())
 
     def read(self, name: str, order: Tensor | None = None) -> Tensor:
         """Floats, or a `QuantizedWeight`. `order` rearranges the first dimension."""
-        shape, kind, *_ = self.tensors[name]
-        stored = self._header.read(name)
-        if kind in _FLOATS:
-            values = stored.view(_FLOATS[kind]).view(shape)
-            return values if order is None else values[order]
-        if len(shape) == 1:
-            raise ValueError(f"its tensor {name} is a vector of {kind}, and not of floats")
-        rows = torch.arange(math.prod(shape[:-1]), device="cpu").view(shape[:-1])
-        rows = rows if order is None else rows[order]
-        source = stored.view(math.prod(shape[:-1]), -1)
-        if kind not in BLOCK_TYPES and kind not in WIDENINGS:
-            raise ValueError(f"its tensor {name} has the type {kind}, which opdeck does not read")
-        scheme, bits, group_size, *plan = WIDENINGS.get(kind) or repacking_of(kind)
-        layout = Layout(rows.shape[-1], shape[-1], bits, group_size)
-        packed = torch.empty(*rows.shape[:-1], *shape_of(layout, scheme), dtype=torch.uint8)
-        for numbers, tiles in zip(
-            rows.view(-1, rows.shape[-1]), packed.view(-1, *packed.shape[-2:]), strict=True
-        ):
-            for some, out in zip(numbers.split(2048), tiles.split(128), strict=True):
-                if not plan:
-                    out.copy_(widen(source[some], kind))
-                elif repack_blocks(source, some, out, *plan[0]):
-                    raise ValueError(NOT_FINITE)
-        return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
+        rows, (shape, kind, *_) = self._rows(name, order), self.tensors[name]
+        if kind not in FLOATS:
+            return self._reader.quantized([rows])
+        values = self._reader.floats(rows).view(*rows.numbers.shape, shape[-1])
+        return values if order is None or len(shape) > 1 else values[order]
+
+    def read_joined(self, names: Sequence[str]) -> Tensor | None:
+        """Matrices, or stacks of them, with their rows joined, if that takes no further copy."""
+        infos = [self.tensors[name] for name in names]
+        (kind, *other_kinds), shape = {info.kind for info in infos}, infos[0].shape
+        if other_kinds or kind in FLOATS or len(shape) < 2:
+            return None
+        if shape[-2] % TILE or any(info.shape != shape for info in infos):
+            return None
+        return self._reader.quantized([self._rows(name, None) for name in names])
+
+    @contextlib.contextmanager
+    def reporting_to(self, on_progress: Callable[[int], object]) -> Iterator[None]:
+        """Within the block, it is called with the bytes of each piece that has been read."""
+        before, self._reader.on_progress = self._reader.on_progress, on_progress
+        try:
+            yield
+        finally:
+            self._reader.on_progress = before
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -108,3 +105,10 @@ class GgufFile:
         except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError) as error:
             cause = error if type(error) is ValueError else repr(error)
             raise ValueError(f"{self.path} is damaged or unsupported: {cause}") from error
+
+    def _rows(self, name: str, order: Tensor | None) -> Rows:
+        shape = self.tensors[name].shape[:-1]
+        numbers = torch.arange(math.prod(shape), device="cpu").view(shape)
+        if order is not None and shape:
+            numbers = numbers[order]
+        return Rows(self._headers[name], name, numbers)

@@ -5,9 +5,10 @@
 
 import math
 import mmap
+import os
 import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,12 +37,37 @@ def has_magic_bytes(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
+def _identity(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Header:
+    """It keeps the file neither open nor mapped."""
+
     def __init__(self, path: Path) -> None:
         if not has_magic_bytes(path):
             raise ValueError("it does not begin with GGUF's magic bytes")
         with path.open("rb") as file:
+            self._path, self._identity = path.absolute(), _identity(file)
             self._map, self._at = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 4
+        with self._map:
+            self._parse()
+
+    def mapped(self, name: str, start: int, end: int) -> Tensor:
+        """Some of a tensor's bytes, to copy from. Their pages are let go of with the result."""
+        first = self._start + self.tensors[name].offset + start
+        before = first % mmap.ALLOCATIONGRANULARITY
+        with self._path.open("rb") as file:
+            if _identity(file) != self._identity:
+                raise ValueError(f"{self._path.name} has changed since its header was read")
+            # torch warns of a buffer that cannot be written to.
+            window = mmap.mmap(
+                file.fileno(), before + end - start, access=mmap.ACCESS_COPY, offset=first - before
+            )
+        return torch.frombuffer(window, dtype=torch.uint8, offset=before)
+
+    def _parse(self) -> None:
         (version,) = self._unpack("I", "its version")
         if version not in (2, 3):
             is_swapped = version in (2 << 24, 3 << 24)
@@ -61,13 +87,6 @@ class Header:
                 raise ValueError(f"it has the tensor {name!r} twice")
             self.tensors[name] = self._tensor(name)
         self._start = self._check_layout()
-
-    def read(self, name: str) -> Tensor:
-        """A copy of a tensor's bytes, so that the model outlives the file."""
-        _, _, offset, nbytes = self.tensors[name]
-        copy = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        copy.numpy().data[:] = memoryview(self._map)[self._start + offset :][:nbytes]
-        return copy
 
     def _check_layout(self) -> int:
         """Where the tensors start. Each must follow the one before it, as llama.cpp requires."""

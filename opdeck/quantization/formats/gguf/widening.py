@@ -13,7 +13,6 @@ from opdeck.ops.linear.compact import to_compact
 from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.schemes import Levels, Scales, Scheme
 
-NOT_FINITE = "a scale is a NaN or an infinity"
 # Every value is a whole number of these, and less than 2 ** 63 of them.
 _GRAIN = 2.0**-30
 
@@ -40,20 +39,20 @@ WIDENINGS = {
 }
 
 
-def widen(rows: Tensor, kind: str) -> Tensor:
-    """Rows of that type's blocks as compact tiles."""
+def widen(out: Tensor, rows: Tensor, kind: str) -> bool:
+    """Fills compact tiles from rows of blocks. It gives True if a scale is not finite."""
     gguf, numpy = require("gguf", "gguf"), require("numpy", "gguf")
     scheme, bits, group_size = WIDENINGS[kind]
     with numpy.errstate(invalid="ignore"):
         values = torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind]))
     if not values.isfinite().all():
-        raise ValueError(NOT_FINITE)
+        return True
     groups = values.unflatten(1, (-1, group_size))
     divisors = (groups / _GRAIN).long()
     while divisors.shape[-1] > 1:
         divisors = torch.gcd(*divisors.chunk(2, -1))
     scale = divisors.float() * _GRAIN
     levels = (groups / scale.clamp(min=_GRAIN)).flatten(1).to(torch.int8)
-    return to_compact(
-        Codes(levels, scale[..., 0], None), Layout(*values.shape, bits, group_size), scheme
-    )
+    layout = Layout(*values.shape, bits, group_size)
+    out.copy_(to_compact(Codes(levels, scale[..., 0], None), layout, scheme))
+    return False

@@ -16,12 +16,15 @@ from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.integrations.transformers.sources.model_file import SelfContainedFile
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import has_magic_bytes
+from opdeck.quantization.formats.gguf.parts import part_names
 
 from .settings import Settings, settings_of
 from .tensors import read_tensors
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+_PROGRESS_DELAY = 0.5  # seconds
 
 
 class GgufModel(SelfContainedFile):
@@ -42,6 +45,9 @@ class GgufModel(SelfContainedFile):
             return None
         on_hub = not path.parent.exists() and re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", source)
         if on_hub and (found := find_file(*on_hub.groups())):
+            for name in part_names(on_hub[2]):
+                if name != on_hub[2] and not find_file(on_hub[1], name):
+                    break  # opening it names the part that is missing
             return found
         raise FileNotFoundError(f"there is no file {source}")
 
@@ -49,8 +55,10 @@ class GgufModel(SelfContainedFile):
     def find_inside(cls, source: str) -> Path | None:
         folder = Path(source)
         files = [] if (folder / "config.json").exists() else sorted(folder.glob("*.gguf"))
-        if files[1:]:
-            raise ValueError(f"{source} holds {', '.join(file.name for file in files)}: name one")
+        models = {part_names(file.name)[0]: file for file in reversed(files)}
+        if len(models) > 1:
+            names = sorted(file.name for file in models.values())
+            raise ValueError(f"{source} holds {', '.join(names)}: name one")
         return files[0] if files else None
 
     @functools.cached_property
@@ -66,7 +74,16 @@ class GgufModel(SelfContainedFile):
         return config
 
     def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
-        with self._file.naming_errors():
+        bar = recent_transformers().logging.tqdm(
+            desc=f"Reading {self.path.name}",
+            total=sum(tensor.nbytes for tensor in self._file.tensors.values()),
+            unit="B",
+            unit_scale=True,
+            delay=_PROGRESS_DELAY,
+            disable=None,  # unless stderr is a terminal
+            leave=False,
+        )
+        with bar, self._file.reporting_to(bar.update), self._file.naming_errors():
             return read_tensors(self._file, model)
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes | None:

@@ -1,0 +1,100 @@
+"""Copies a tensor's rows from its file into their final memory, a few megabytes at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.huge_pages import HugePages
+from opdeck.ops.linear.compact import shape_of
+from opdeck.ops.linear.layout import TILE, Layout
+from opdeck.ops.repack.operators import repack_blocks
+from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.weight import QuantizedWeight, from_matrix
+
+from .blocks import BLOCK_TYPES, repacking_of
+from .header import Header, TensorInfo
+from .widening import WIDENINGS, widen
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# How much of a file is mapped at once. Widening takes about a hundred times its piece's bytes.
+_PIECE_BYTES, _WIDENED_PIECE_BYTES = 32 << 20, 256 << 10
+
+
+class Rows(NamedTuple):
+    """Some rows of a stored tensor."""
+
+    header: Header
+    name: str
+    numbers: Tensor  # `[rows]`, or `[matrices, rows]` in a stack, whose rows are counted through
+
+    @property
+    def info(self) -> TensorInfo:
+        return self.header.tensors[self.name]
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._memory = HugePages()
+        self.on_progress: Callable[[int], object] = lambda nbytes: None
+
+    def floats(self, rows: Rows) -> Tensor:
+        """As `[rows, columns]`."""
+        numbers, dtype = rows.numbers.flatten(), FLOATS[rows.info.kind]
+        out = self._memory.empty(len(numbers), rows.info.shape[-1] * dtype.itemsize)
+        for run, source, within in self._pieces(rows, numbers, _PIECE_BYTES):
+            torch.index_select(source, 0, within, out=out[run])
+        return out.view(dtype)
+
+    def quantized(self, parts: Sequence[Rows]) -> QuantizedWeight:
+        """Each matrix has the rows of every part in turn. All but the last fill whole tiles."""
+        name, (shape, kind, *_) = parts[0].name, parts[0].info
+        if len(shape) not in (2, 3):
+            what = "a vector" if len(shape) == 1 else "more than a stack of matrices"
+            raise ValueError(f"its tensor {name} is {what} of {kind}, and not of floats")
+        if kind not in BLOCK_TYPES and kind not in WIDENINGS:
+            raise ValueError(f"its tensor {name} has the type {kind}, which opdeck does not read")
+        scheme, bits, group_size, *_ = WIDENINGS.get(kind) or repacking_of(kind)
+        heights = [part.numbers.shape[-1] for part in parts]
+        layout = Layout(sum(heights), shape[-1], bits, group_size)
+        packed = self._memory.empty(*parts[0].numbers.shape[:-1], *shape_of(layout, scheme))
+        shares = packed.split([-(-height // TILE) for height in heights], -2)
+        for part, share in zip(parts, shares, strict=True):
+            if share.is_contiguous() and part.numbers.shape[-1] % TILE == 0:
+                self._repack(part, part.numbers.flatten(), share.flatten(0, -2))
+            elif share.dim() == 2:
+                self._repack(part, part.numbers, share)
+            else:
+                for numbers, tiles in zip(part.numbers, share, strict=True):
+                    self._repack(part, numbers, tiles)
+        return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
+
+    def _repack(self, rows: Rows, numbers: Tensor, tiles: Tensor) -> None:
+        kind = rows.info.kind
+        size = _WIDENED_PIECE_BYTES if kind in WIDENINGS else _PIECE_BYTES
+        for run, source, within in self._pieces(rows, numbers, size):
+            out = tiles[run.start // TILE : run.stop // TILE]
+            if kind in WIDENINGS:
+                is_damaged = widen(out, source[within], kind)
+            else:
+                is_damaged = repack_blocks(out, source, within, *repacking_of(kind).plan)
+            if is_damaged:
+                raise ValueError(f"in its tensor {rows.name}, a scale is a NaN or an infinity")
+
+    def _pieces(
+        self, rows: Rows, numbers: Tensor, size: int
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each run of `numbers`, with the mapped rows that it needs and its numbers among those."""
+        height = math.prod(rows.info.shape[:-1])
+        width = rows.info.nbytes // height
+        step = max(size // width // TILE, 1) * TILE
+        for start in range(0, len(numbers), step):
+            some = numbers[start : start + step]
+            first, last = map(int, some.aminmax())
+            if first < 0 or last >= height:
+                raise IndexError(f"{rows.name} has {height} rows, and not rows {first} to {last}")
+            source = rows.header.mapped(rows.name, first * width, (last + 1) * width)
+            yield slice(start, start + step), source.view(-1, width), some - first
+            self.on_progress(len(some) * width)
