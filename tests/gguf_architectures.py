@@ -18,8 +18,8 @@ _DRAFTING |= {"attn_k": [64, 64], "attn_v": [64, 64], "attn_output": [64, 128]}
 _DRAFTING |= {f"ffn_{name}": [64, 64] for name in ("gate", "up", "down")}
 _DRAFTING |= {name: [64] for name in ("attn_q_norm", "attn_k_norm", "nextn.enorm", "nextn.hnorm")}
 _DRAFTING |= {"nextn.eh_proj": [64, 128]}
-# Files as other models and earlier converters have them. By name: an outline, and the changes to its
-# keys and its shapes. None leaves one out.
+# Files as other models and earlier converters have them. By name: an outline, and the changes to
+# its keys and its shapes. None leaves one out.
 VARIANTS = {
     "qwen35 with a drafting layer": (
         "qwen35",
@@ -92,7 +92,7 @@ def write(path, name, keys=None, shapes=None):
 
 
 def write_quantized(folder, name, kind_of):
-    """Two files: one with each matrix in the block type `kind_of(name)`, and one with its values."""
+    """A file with each matrix in the block type `kind_of(name)`, and one with their values."""
     keys, tensors = contents(name)
     blocks, values = {}, {}
     for each, matrix in tensors.items():

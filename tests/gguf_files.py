@@ -157,6 +157,18 @@ def byte_level(pre, marks=None, **keys):
     return _vocabulary("gpt2", entries | (marks or {}), **keys)
 
 
+def gemma4(**keys):
+    """Any two neighbours in `TEXTS` that are ASCII can merge, even across a line's end."""
+    text = "".join(TEXTS[:6]).encode("ascii", "ignore").decode().replace(" ", "▁")
+    pairs = sorted({text[at : at + 2] for at in range(len(text) - 1)}, reverse=True)
+    entries = dict.fromkeys(("<pad>", "<eos>", "<bos>", "<turn|>"), CONTROL)
+    entries |= {"<|tool_response>": USER_DEFINED, "<think>": USER_DEFINED, "</s>": NORMAL}
+    entries |= {f"<0x{byte:02X}>": BYTE for byte in range(256)}
+    entries |= dict.fromkeys([*sorted(set(text)), "ü", *pairs], NORMAL)
+    keys = {"merges": [" ".join(pair) for pair in pairs], "add_space_prefix": False, **keys}
+    return _vocabulary("gemma4", entries, bos_token_id=2, eos_token_id=1, **keys)
+
+
 PHI3_MARKS = {"<|endoftext|>": CONTROL, "<|user|>": CONTROL, "<|end|>": USER_DEFINED}
 _PRE_TOKENIZERS = (
     "default falcon gpt-2 smollm llama-bpe smaug-bpe qwen2 qwen35 seed-coder tekken gpt-4o "
@@ -179,6 +191,7 @@ def vocabularies():
         "SentencePiece": sentencepiece(),
         "no space prefix": sentencepiece({"  ": USER_DEFINED}, add_space_prefix=False),
         "no BOS": sentencepiece(add_bos_token=False, bos_token_id=9999),
+        "Gemma 4": gemma4(add_bos_token=False),
         "Phi-3": sentencepiece(PHI3_MARKS) | {"general.name": "Phi3"},
         "Phi-3 by another name": sentencepiece(PHI3_MARKS) | {"general.name": "Phi 3.5"},
     }

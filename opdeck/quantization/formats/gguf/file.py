@@ -71,15 +71,18 @@ class GgufFile:
         values = self._reader.floats(rows).view(*rows.numbers.shape, shape[-1])
         return values if order is None or len(shape) > 1 else values[order]
 
-    def read_joined(self, names: Sequence[str]) -> Tensor | None:
-        """Matrices, or stacks of them, with their rows joined, if that takes no further copy."""
+    def read_joined(self, names: Sequence[str], order: Tensor | None = None) -> Tensor | None:
+        """Matrices, or stacks of them, with their rows joined, if they have one block type.
+
+        `order` rearranges each matrix's rows.
+        """
         infos = [self.tensors[name] for name in names]
         (kind, *other_kinds), shape = {info.kind for info in infos}, infos[0].shape
         if other_kinds or kind in FLOATS or len(shape) < 2:
             return None
         if shape[-2] % TILE or any(info.shape != shape for info in infos):
             return None
-        return self._reader.quantized([self._rows(name, None) for name in names])
+        return self._reader.quantized([self._rows(name, None) for name in names], order)
 
     @contextlib.contextmanager
     def reporting_to(self, on_progress: Callable[[int], object]) -> Iterator[None]:

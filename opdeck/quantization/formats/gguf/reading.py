@@ -48,8 +48,11 @@ class Reader:
             torch.index_select(source, 0, within, out=out[run])
         return out.view(dtype)
 
-    def quantized(self, parts: Sequence[Rows]) -> QuantizedWeight:
-        """Each matrix has the rows of every part in turn. All but the last fill whole tiles."""
+    def quantized(self, parts: Sequence[Rows], order: Tensor | None = None) -> QuantizedWeight:
+        """Each matrix has the rows of every part in turn, or those rearranged by `order`.
+
+        All parts but the last fill whole tiles.
+        """
         name, (shape, kind, *_) = parts[0].name, parts[0].info
         if len(shape) not in (2, 3):
             what = "a vector" if len(shape) == 1 else "more than a stack of matrices"
@@ -60,6 +63,9 @@ class Reader:
         heights = [part.numbers.shape[-1] for part in parts]
         layout = Layout(sum(heights), shape[-1], bits, group_size)
         packed = self._memory.empty(*parts[0].numbers.shape[:-1], *shape_of(layout, scheme))
+        if order is not None:
+            self._mingle(parts, order, packed)
+            return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
         shares = packed.split([-(-height // TILE) for height in heights], -2)
         for part, share in zip(parts, shares, strict=True):
             if share.is_contiguous() and part.numbers.shape[-1] % TILE == 0:
@@ -72,16 +78,21 @@ class Reader:
         return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
 
     def _repack(self, rows: Rows, numbers: Tensor, tiles: Tensor) -> None:
-        kind = rows.info.kind
-        size = _WIDENED_PIECE_BYTES if kind in WIDENINGS else _PIECE_BYTES
+        size = _WIDENED_PIECE_BYTES if rows.info.kind in WIDENINGS else _PIECE_BYTES
         for run, source, within in self._pieces(rows, numbers, size):
-            out = tiles[run.start // TILE : run.stop // TILE]
-            if kind in WIDENINGS:
-                is_damaged = widen(out, source[within], kind)
-            else:
-                is_damaged = repack_blocks(out, source, within, *repacking_of(kind).plan)
-            if is_damaged:
-                raise ValueError(f"in its tensor {rows.name}, a scale is a NaN or an infinity")
+            _convert(tiles[run.start // TILE : run.stop // TILE], source, within, [rows])
+
+    def _mingle(self, parts: Sequence[Rows], order: Tensor, packed: Tensor) -> None:
+        """A tile has rows of several parts, so each matrix's blocks are first copied together."""
+        for index, tiles in enumerate(packed.view(-1, *packed.shape[-2:])):
+            blocks = [
+                source.index_select(0, within)
+                for part in parts
+                for _, source, within in self._pieces(
+                    part, torch.atleast_2d(part.numbers)[index], _PIECE_BYTES
+                )
+            ]
+            _convert(tiles, torch.cat(blocks), order, parts)
 
     def _pieces(
         self, rows: Rows, numbers: Tensor, size: int
@@ -98,3 +109,14 @@ class Reader:
             source = rows.header.mapped(rows.name, first * width, (last + 1) * width)
             yield slice(start, start + step), source.view(-1, width), some - first
             self.on_progress(len(some) * width)
+
+
+def _convert(tiles: Tensor, source: Tensor, numbers: Tensor, parts: Sequence[Rows]) -> None:
+    """Fills the tiles with those rows of `source`, which has blocks from the parts."""
+    if (kind := parts[0].info.kind) in WIDENINGS:
+        is_damaged = widen(tiles, source[numbers], kind)
+    else:
+        is_damaged = repack_blocks(tiles, source, numbers, *repacking_of(kind).plan)
+    if is_damaged:
+        names = " or ".join(part.name for part in parts)
+        raise ValueError(f"in its tensor {names}, a scale is a NaN or an infinity")

@@ -1,8 +1,8 @@
 """How a parameter is stored in a file. Each rule is data, and works in both directions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,8 +11,13 @@ from .rearranging import floats, join_rows, take_columns, take_rows
 from .settings.attention import head_size
 from .settings.part import Config, Shape
 
-# Reads a tensor, with its first dimension in the order that is given.
-Read = Callable[[str, Tensor | None], Tensor]
+
+class Tensors(Protocol):
+    """A file's, as `GgufFile` reads them."""
+
+    def read(self, name: str, order: Tensor | None = None) -> Tensor: ...
+
+    def read_joined(self, names: Sequence[str], order: Tensor | None = None) -> Tensor | None: ...
 
 
 class Values(NamedTuple):
@@ -44,13 +49,15 @@ class Stored:
         shape[self._row_axis(shape)] //= len(self.names)
         return [tuple(shape)] * len(self.names)
 
-    def read(self, read: Read, own: Shape) -> Tensor:
+    def read(self, file: Tensors, own: Shape) -> Tensor:
         """A quantized matrix keeps its codes."""
-        if self.names[1:]:
-            values = join_rows([read(name, None) for name in self.names], self._row_axis(own))
-            values = take_rows(values, self.rows, self._row_axis(own))
+        if not self.names[1:]:
+            values = file.read(self.names[0], self.rows)
+        elif (joined := file.read_joined(self.names, self.rows)) is not None:
+            values = joined
         else:
-            values = read(self.names[0], self.rows)
+            axis = self._row_axis(own)
+            values = take_rows(join_rows([*map(file.read, self.names)], axis), self.rows, axis)
         values = take_columns(values, self.columns)
         if self.values or values.shape != own:
             values = floats(values).reshape(own)
@@ -84,8 +91,8 @@ class KeysAndValues(Stored):
         value_size = own[0] // self.heads - self.key_size
         return [(self.heads, own[1], self.key_size), (self.heads, value_size, own[1])]
 
-    def read(self, read: Read, own: Shape) -> Tensor:
-        keys, values = (floats(read(name, None)) for name in self.names)
+    def read(self, file: Tensors, own: Shape) -> Tensor:
+        keys, values = (floats(file.read(name)) for name in self.names)
         return torch.cat([keys.mT, values], 1).view(own)
 
     def write(self, parameter: Tensor) -> list[Tensor]:

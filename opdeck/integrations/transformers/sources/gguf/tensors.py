@@ -97,63 +97,56 @@ def read_tensors(file: GgufFile, model: "PreTrainedModel", spent: set[str]) -> d
         if (other := place.stored.otherwise) and other.names[0] in file.tensors:
             places[name] = place._replace(stored=other)
         wanted |= places[name].tensors
-    runs = _find_fused(file, wanted)
-    _check_fit(file, places, wanted, runs, spent)
-
-    def read(name: str, order: Tensor | None) -> Tensor:
-        if name not in runs:
-            return file.read(name, order)
-        fused, start = runs[name]
-        rows = torch.arange(wanted[name][0], device="cpu") if order is None else order
-        return file.read(fused, start + rows)
-
-    state = {}
-    for name, (stored, shape, turned) in places.items():
-        if stored.default is not None and stored.names[0] not in file.tensors.keys() | runs.keys():
-            state[name] = torch.full(shape, stored.default)
-            continue
-        values = stored.read(read, shape)
-        if stored.values and values.isnan().any():
-            raise ValueError(f"its tensor {stored.names[0]} has values that the model cannot hold")
-        needs_turning = turned and not isinstance(values, QuantizedWeight)
-        state[name] = values.mT.contiguous() if needs_turning else values
-    return state
-
-
-def _find_fused(file: GgufFile, wanted: Mapping[str, Shape]) -> dict[str, tuple[str, int]]:
-    """For each tensor that is part of another: that one, and its first row there."""
-    runs = {}
-    for name in sorted(file.tensors.keys() - wanted.keys()):
-        stem = name.rpartition(".")[0].rpartition(".")[2]
-        parts = [name.replace(stem, part) for part in _FUSED.get(stem, ())]
-        if parts and all(part in wanted and part not in file.tensors for part in parts):
-            rows = 0
-            for part in parts:
-                runs[part] = name, rows
-                rows += wanted[part][0]
-            _check_shape(file, name, (rows, *wanted[parts[0]][1:]))
-    return runs
-
-
-def _check_fit(
-    file: GgufFile,
-    places: Mapping[str, Placement],
-    wanted: Mapping[str, Shape],
-    runs: Mapping[str, tuple[str, int]],
-    spent: set[str],
-) -> None:
-    if unplaced := file.tensors.keys() - {*wanted, *spent, *(name for name, _ in runs.values())}:
-        raise ValueError(f"the model has no place for its tensor {min(unplaced)}")
+    tensors = _WantedTensors(file, wanted, spent)
     for place in places.values():
         for name in place.stored.names:
-            if name in file.tensors:
-                _check_shape(file, name, wanted[name])
-            elif name not in runs and place.stored.default is None:
+            if name not in tensors and place.stored.default is None:
                 raise ValueError(f"it holds no tensor {name}")
+    return {name: _read(tensors, place) for name, place in places.items()}
 
 
-def _check_shape(file: GgufFile, name: str, shape: Shape) -> None:
-    """llama.cpp's tools drop leading dimensions of one."""
-    found = file.tensors[name].shape
-    if (1,) * (len(shape) - len(found)) + found != shape:
-        raise ValueError(f"its tensor {name} has shape {list(found)}, and not {list(shape)}")
+class _WantedTensors:
+    """A file's tensors in the shapes that are wanted, with the fused ones taken apart."""
+
+    def __init__(self, file: GgufFile, wanted: Mapping[str, Shape], spent: set[str]) -> None:
+        self._file, self.read_joined = file, file.read_joined
+        self._runs: dict[str, tuple[str, range]] = {}  # for a part: the whole, and its rows there
+        for name in sorted(file.tensors.keys() - wanted.keys() - spent):
+            stem = name.rpartition(".")[0].rpartition(".")[2]
+            parts = [name.replace(stem, part) for part in _FUSED.get(stem, ())]
+            if not parts or any(part not in wanted or part in self for part in parts):
+                raise ValueError(f"the model has no place for its tensor {name}")
+            rows = range(0)
+            for part in parts:
+                rows = range(rows.stop, rows.stop + wanted[part][0])
+                self._runs[part] = name, rows
+            self._check_shape(name, (rows.stop, *wanted[parts[0]][1:]))
+        for name in sorted(wanted.keys() & file.tensors.keys()):
+            self._check_shape(name, wanted[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file.tensors or name in self._runs
+
+    def read(self, name: str, order: Tensor | None = None) -> Tensor:
+        if name not in self._runs:
+            return self._file.read(name, order)
+        whole, run = self._runs[name]
+        rows = torch.arange(run.start, run.stop, device="cpu")
+        return self._file.read(whole, rows if order is None else rows[order])
+
+    def _check_shape(self, name: str, shape: Shape) -> None:
+        """llama.cpp's tools drop leading dimensions of one."""
+        found = self._file.tensors[name].shape
+        if (1,) * (len(shape) - len(found)) + found != shape:
+            raise ValueError(f"its tensor {name} has shape {list(found)}, and not {list(shape)}")
+
+
+def _read(tensors: _WantedTensors, place: Placement) -> Tensor:
+    stored = place.stored
+    if stored.default is not None and stored.names[0] not in tensors:
+        return torch.full(place.shape, stored.default)
+    values = stored.read(tensors, place.shape)
+    if stored.values and values.isnan().any():
+        raise ValueError(f"its tensor {stored.names[0]} has values that the model cannot hold")
+    needs_turning = place.is_transposed and not isinstance(values, QuantizedWeight)
+    return values.mT.contiguous() if needs_turning else values
