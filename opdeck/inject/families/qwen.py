@@ -92,5 +92,6 @@ QWEN3_5_MOE = Family(
             Unused("feed_forward_length"),
         ),
         tensors=_hybrid_tensors,
+        has_fixed_tokenizer=True,
     ),
 )
