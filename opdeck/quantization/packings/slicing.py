@@ -1,4 +1,7 @@
-"""Slices and joins packed matrices without rounding. None means that the codes cannot stay."""
+"""Slices and joins packed matrices without rounding. None means that the codes cannot stay.
+
+Compact matrices are widened where their scheme cannot hold the result.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,41 +9,70 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.layout import BLOCK, Codes, Layout
+from opdeck.ops.linear import compact
+from opdeck.ops.linear.layout import BLOCK, TILE, Codes, Layout
+from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Scales, Scheme
 
+from .conversion import packed_alike, regrouped, with_common_levels
 from .matrix import PackedMatrix, Parts
 from .registry import PACKINGS
 
 
 def take_rows(matrix: PackedMatrix, rows: range) -> PackedMatrix | None:
+    if (packing := PACKINGS.get(matrix.packing)) is None:
+        return None
+    run = _rows_together(matrix)
+    first, end = rows.start // run, -(-rows.stop // run)
+    around = range(first * run, min(end * run, matrix.layout.out_features))
+    parts = [part.narrow(len(matrix.stack), first, end - first) for part in matrix.parts]
     layout = matrix.layout._replace(out_features=len(rows))
-    return _take(matrix, layout, slice(rows.start, rows.stop), slice(None), slice(None))
+    if around == rows:
+        return PackedMatrix(list(map(_copied, parts)), matrix.packing, layout)
+
+    def take(*parts: Tensor) -> Parts:
+        codes = packing.unpack(*parts, layout._replace(out_features=len(around)))
+        own = slice(rows.start - around.start, rows.stop - around.start)
+        return packing.pack(Codes(*(p if p is None else p[own] for p in codes)), layout)  # type: ignore[arg-type]
+
+    return PackedMatrix(matrix._replace(parts=parts).map(take), matrix.packing, layout)
 
 
 def take_columns(matrix: PackedMatrix, columns: range) -> PackedMatrix | None:
-    """A slice that starts inside a group has smaller groups, which repeat that one's scale."""
-    group_size = matrix.layout.group_size
-    is_within_one = columns[0] // group_size == columns[-1] // group_size
-    size = len(columns) if is_within_one else math.gcd(group_size, columns[0])
-    if size % BLOCK and size != group_size and not is_within_one:
-        return None
-    layout = matrix.layout._replace(in_features=len(columns), group_size=min(size, len(columns)))
-    groups = [column // group_size for column in columns[::size]]
-    return _take(matrix, layout, slice(None), slice(columns.start, columns.stop), groups)
+    """A slice that starts inside a group has smaller groups, which repeat that one's scale.
 
-
-def _take(
-    matrix: PackedMatrix, layout: Layout, rows: slice, columns: slice, groups: slice | list[int]
-) -> PackedMatrix | None:
+    One that starts inside a span of units and goes on beyond it has fp32 scales.
+    """
     if (packing := PACKINGS.get(matrix.packing)) is None:
         return None
+    scheme, group_size = SCHEMES.get(matrix.packing), matrix.layout.group_size
+    size = len(columns)
+    if columns[0] // group_size != columns[-1] // group_size:
+        size = math.gcd(group_size, columns[0])
+        if size % BLOCK and size != group_size:
+            if scheme is None or size % compact.HALF_BLOCK:
+                return None
+            size = compact.HALF_BLOCK
+    layout = matrix.layout._replace(in_features=len(columns), group_size=size)
+    spans = slice(columns[0] // UNIT_COLUMNS, columns[-1] // UNIT_COLUMNS + 1)
+    if scheme is not None and scheme.units:
+        if columns[0] % UNIT_COLUMNS and spans.stop - spans.start > 1:
+            scheme = scheme._replace(scales=Scales.FLOAT32)
+        elif compact.obstacle(layout, scheme):  # one group, of a width that units do not take
+            layout = layout._replace(group_size=BLOCK)
+    name = matrix.packing if scheme is None else scheme.packing
+    if scheme is not None and (name, layout.group_size) == (matrix.packing, group_size):
+        start = _start_of(columns.start, matrix.layout, scheme)
+        if start is not None and (columns.stop % BLOCK == 0 or columns.stop == matrix.shape[-1]):
+            own = matrix.parts[0].narrow(-1, start, compact.shape_of(layout, scheme)[1])
+            return PackedMatrix([_copied(own)], name, layout)
 
     def take(*parts: Tensor) -> Parts:
-        values, scale, offset, _ = packing.unpack(*parts, matrix.layout)
-        offset = None if offset is None else offset[rows][:, groups]
-        return packing.pack(Codes(values[rows, columns], scale[rows][:, groups], offset), layout)
+        codes = packing.unpack(*parts, matrix.layout)
+        units = None if codes.units is None else codes.units[:, spans]
+        own = regrouped(codes, matrix.layout, columns, layout.group_size)
+        return PACKINGS[name].pack(own._replace(units=units), layout)
 
-    return PackedMatrix(matrix.map(take), matrix.packing, layout)
+    return PackedMatrix(matrix.map(take), name, layout)
 
 
 def join(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
@@ -53,10 +85,10 @@ def join(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
 
 
 def try_stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
-    first = matrices[0]
-    if first.stack or not _are_alike(matrices) or any(m.layout != first.layout for m in matrices):
+    if matrices[0].stack or len({matrix.shape for matrix in matrices}) > 1:
         return None
-    return stack(matrices)
+    alike = _made_alike(matrices)
+    return None if alike is None else stack(alike)
 
 
 def stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
@@ -65,54 +97,126 @@ def stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
     return matrices[0]._replace(parts=[torch.stack(each) for each in parts])
 
 
-def _join_rows(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
-    if not _are_alike(matrices):
+def _join_rows(given: Sequence[PackedMatrix]) -> PackedMatrix | None:
+    if (matrices := _made_alike(given)) is None:
         return None
     first = matrices[0]
+    layout = first.layout._replace(out_features=sum(m.layout.out_features for m in matrices))
+    run = _rows_together(first)
+    if first.packing in PACKINGS and not any(m.layout.out_features % run for m in matrices[:-1]):
+        parts = zip(*(matrix.parts for matrix in matrices), strict=True)
+        whole = [torch.cat(each, len(first.stack)) for each in parts]
+        return PackedMatrix(whole, first.packing, layout)
     if first.stack:
         joined = [_join_rows([m.pick(index) for m in matrices]) for index in range(*first.stack)]
         return stack(list(filter(None, joined))) if all(joined) else None
     pieces, (order, *others) = zip(*(matrix.codes() for matrix in matrices), strict=True)
     if order is not None and not all(map(order.equal, others)):
         return None
-    layout = first.layout._replace(out_features=sum(m.layout.out_features for m in matrices))
+    if first.packing in SCHEMES:
+        return PackedMatrix.in_scheme(_concatenated(pieces, 0), layout, SCHEMES[first.packing])
     return PackedMatrix.from_codes(_concatenated(pieces, 0), layout, order)
 
 
 def _join_columns(matrices: Sequence[PackedMatrix]) -> PackedMatrix | None:
     """In groups so small that each has the scale of one piece."""
     *others, last = layouts = [matrix.layout for matrix in matrices]
+    if len({layout.out_features for layout in layouts}) > 1:
+        return None
     boundaries = [size for layout in others for size in (layout.group_size, layout.in_features)]
     if last.groups > 1:
         boundaries.append(last.group_size)
-    size = math.gcd(*boundaries)
-    if size % BLOCK or any(matrix.packing == "reordered" for matrix in matrices):
-        return None
-    pieces, kinds = [], set()
-    for matrix, layout in zip(matrices, layouts, strict=True):
-        (values, scale, offset, _), _ = matrix.codes()
-        groups = [column // layout.group_size for column in range(0, layout.in_features, size)]
-        pieces.append(
-            Codes(values, scale[:, groups], None if offset is None else offset[:, groups])
-        )
-        kinds.add((layout.bits, layout.out_features, offset is None))
-    if len(kinds) > 1:
-        return None
     width = sum(layout.in_features for layout in layouts)
-    layout = last._replace(in_features=width, group_size=size)
+    layout = last._replace(in_features=width, group_size=math.gcd(*boundaries))
+    if any(matrix.packing in SCHEMES for matrix in matrices):
+        return _join_compact_columns(matrices, layout)
+    if layout.group_size % BLOCK or any(matrix.packing == "reordered" for matrix in matrices):
+        return None
+    pieces = [
+        _in_groups(matrix.codes()[0], matrix.layout, layout.group_size) for matrix in matrices
+    ]
+    if len({(own.bits, p.offset is None) for own, p in zip(layouts, pieces, strict=True)}) > 1:
+        return None
     return PackedMatrix.from_codes(_concatenated(pieces, 1), layout)
 
 
+def _join_compact_columns(matrices: Sequence[PackedMatrix], layout: Layout) -> PackedMatrix | None:
+    if (size := _compact_size(layout.group_size)) is None:
+        return None
+    name = matrices[0].packing
+    if all((m.packing, *m.layout[2:]) == (name, layout.bits, size) for m in matrices):
+        ends = (_start_of(m.layout.in_features, layout, SCHEMES[name]) for m in matrices[:-1])
+        if None not in ends:
+            return PackedMatrix([torch.cat([m.parts[0] for m in matrices], -1)], name, layout)
+    if (common := with_common_levels(matrices)) is None:
+        return None
+    codes, levels, bits = common
+    pieces = [_in_groups(own, m.layout, size) for own, m in zip(codes, matrices, strict=True)]
+    whole = _concatenated(pieces, 1), layout._replace(bits=bits, group_size=size)
+    joined = packed_alike([whole], levels, _kinds_of_scales(matrices))
+    return None if joined is None else joined[0]
+
+
+def _made_alike(matrices: Sequence[PackedMatrix]) -> Sequence[PackedMatrix] | None:
+    """So that they differ at most in their number of rows. Only compact ones are widened for it."""
+    forms = {(m.packing, m.layout[2:], m.parts[-1].dtype, m.parts[-1].shape[-1]) for m in matrices}
+    if len({(m.stack, m.layout.in_features) for m in matrices}) > 1:
+        return None
+    if len(forms) == 1:
+        return matrices
+    if not any(matrix.packing in SCHEMES for matrix in matrices):
+        return None
+    sizes = [m.layout.group_size for m in matrices if m.layout.groups > 1]
+    size = _compact_size(math.gcd(*sizes)) if sizes else matrices[0].layout.in_features
+    (count,) = (is_stack := matrices[0].stack) or (1,)
+    singles = [m.pick(index) if is_stack else m for m in matrices for index in range(count)]
+    if size is None or (common := with_common_levels(singles)) is None:
+        return None
+    codes, levels, bits = common
+    pieces = [
+        (_in_groups(own, m.layout, size), m.layout._replace(bits=bits, group_size=size))
+        for own, m in zip(codes, singles, strict=True)
+    ]
+    alike = packed_alike(pieces, levels, _kinds_of_scales(matrices))
+    if alike is None or not is_stack:
+        return alike
+    return [stack(alike[first : first + count]) for first in range(0, len(alike), count)]
+
+
+def _kinds_of_scales(matrices: Sequence[PackedMatrix]) -> set[Scales]:
+    return {Scales.FLOAT16, *(SCHEMES[m.packing].scales for m in matrices if m.packing in SCHEMES)}
+
+
+def _compact_size(size: int) -> int | None:
+    """The largest size of a compact matrix's groups that divides this one."""
+    if size % BLOCK == 0:
+        return size
+    return None if size % compact.HALF_BLOCK else compact.HALF_BLOCK
+
+
+def _start_of(column: int, layout: Layout, scheme: Scheme) -> int | None:
+    """The byte of a tile from which on it is a tile of its own, of that column and the rest."""
+    span = UNIT_COLUMNS if scheme.units else layout.blocks * BLOCK
+    spans, rest = divmod(column, span)
+    return None if rest else spans * compact.geometry_of(layout, scheme).span_bytes
+
+
+def _rows_together(matrix: PackedMatrix) -> int:
+    return 1 if matrix.packing == "rows" else TILE
+
+
+def _copied(part: Tensor) -> Tensor:
+    return part.clone(memory_format=torch.contiguous_format)
+
+
+def _in_groups(codes: Codes, layout: Layout, size: int) -> Codes:
+    return regrouped(codes, layout, range(layout.in_features), size)._replace(units=codes.units)
+
+
 def _concatenated(pieces: Sequence[Codes], dim: int) -> Codes:
-    values, scales, offsets, _ = zip(*pieces, strict=True)
+    """It has units only if all pieces have as many kinds of them."""
+    values, scales, offsets, units = zip(*pieces, strict=True)
     offset = None if offsets[0] is None else torch.cat(offsets, dim)
-    return Codes(torch.cat(values, dim), torch.cat(scales, dim), offset)
-
-
-def _are_alike(matrices: Sequence[PackedMatrix]) -> bool:
-    """Whether they differ at most in their number of rows."""
-    schemes = {
-        (m.packing, m.layout[1:], m.stack, m.parts[-1].dtype, m.parts[-1].shape[-1])
-        for m in matrices
-    }
-    return len(schemes) == 1
+    has_units = units[0] is not None and len({u if u is None else u.shape[-1] for u in units}) == 1
+    joined = torch.cat(units, dim) if has_units else None
+    return Codes(torch.cat(values, dim), torch.cat(scales, dim), offset, joined)
