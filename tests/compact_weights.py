@@ -7,6 +7,13 @@ from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.quantization.weight import in_scheme
 
+# A packing, bits and group size: those of GGUF's types, and two of opdeck's own.
+Q4_0, Q8_0 = ("signed, float16", 4, 32), ("signed, float16", 8, 32)
+Q4_K, Q5_K = ("offsets, multiples", 4, 32), ("offsets, multiples", 5, 32)
+Q6_K, MXFP4 = ("signed, multiples", 6, 16), ("fp4, powers", 4, 32)
+IQ4_NL = ("iq4, float16", 4, 32)
+ZEROS, ZEROS_5 = ("zero points, multiples", 4, 32), ("zero points, multiples", 5, 16)
+
 
 def compact_weight(packing, bits=4, group_size=32, shape=(40, 600), seed=0):
     """A matrix, or a stack of them."""

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from opdeck._utils.slots import Slot
-from opdeck.quantization.weight import QuantizedWeight, zeros
+from opdeck.quantization.packed_tensor import has_codes
+from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
 from .libraries import set_class
-from .state_dict import is_other_scheme, state_keys, stored_entries, stored_weight
+from .state_dict import form_of, may_become, state_keys, stored_entries, stored_weight
 
 _PICKLE_VERSION = 1
 
@@ -84,8 +85,10 @@ class QuantizedLayerState:
         for name, own in _weights_of(module).items():
             key = prefix + name
             if (weight := given.get(name)) is not None:
-                if weight.code_layout != own.code_layout:
-                    own.data = zeros(weight.code_layout, own.device, own.dtype, own.shape[:-2])
+                if (form := form_of(own.to_local())) != form_of(weight):
+                    own.data = weight.to(own.device, copy=True)
+                    if form[1] is not None:  # so that it can become compact again
+                        STATE.set(module, dataclasses.replace(state, takes_other_scheme=True))
                 weight.keeps_input_precision = own.to_local().keeps_input_precision
                 entries[key] = own.with_local(weight)
             elif not isinstance(entries.get(key), QuantizedWeight):
@@ -185,19 +188,18 @@ def _given_weights(
 ) -> dict[str, QuantizedWeight]:
     """Takes each pair of `packed` and `format` out. It raises `ValueError` if one does not fit."""
     weights = _weights_of(module)
-    if state.takes_other_scheme:
-        _store_other_schemes(weights, entries, prefix)
     pairs = {n: [entries.pop(key, None) for key in state_keys(prefix + n)] for n in weights}
-    given = {}
+    given = _in_other_schemes(weights, state, entries, prefix)
     for name, (packed, format) in pairs.items():
-        if packed is None:
+        if packed is None and name not in given:
             continue
         own, bias = weights[name].to_local(), entries.get(f"{prefix}bias")
         try:
-            if prefix + name in entries:
-                raise ValueError(f"{prefix}{name} is there too: remove one")
-            other = state.takes_other_scheme
-            given[name] = stored_weight(packed, format, own, takes_other_scheme=other)
+            if packed is not None:
+                if prefix + name in entries:
+                    raise ValueError(f"{prefix}{name} is there too: remove one")
+                other = state.takes_other_scheme
+                given[name] = stored_weight(packed, format, own, takes_other_scheme=other)
             own_bias = module._parameters.get("bias")
             if bias is not None and own_bias is not None and bias.shape != own_bias.shape:
                 raise ValueError(f"bias is of shape {list(bias.shape)}, not {list(own_bias.shape)}")
@@ -206,15 +208,23 @@ def _given_weights(
     return given
 
 
-def _store_other_schemes(
-    weights: dict[str, QuantizedWeight], entries: dict[str, Tensor], prefix: str
-) -> None:
+def _in_other_schemes(
+    weights: dict[str, QuantizedWeight],
+    state: QuantizedLayerState,
+    entries: dict[str, Tensor],
+    prefix: str,
+) -> dict[str, QuantizedWeight]:
     """A file's weight comes whole, and to copy that into another scheme would round it again."""
-    for name, own in weights.items():
-        given, layout = entries.get(key := prefix + name), own.to_local().code_layout
-        if type(given) is QuantizedWeight and is_other_scheme(given.code_layout, layout):
-            del entries[key]
-            entries.update(stored_entries(key, given))
+    taken = {}
+    for name, weight in weights.items():
+        if not isinstance(entry := entries.get(prefix + name), QuantizedWeight):
+            continue
+        own, given = weight.to_local(), entry.to_local()
+        if has_codes(given) and given.shape == own.shape:
+            other = state.takes_other_scheme
+            if may_become(form_of(own), form_of(given), takes_other_scheme=other):
+                taken[name] = from_matrix(given.matrix, own.dtype)
+    return taken
 
 
 def _is_plain_float(value: Tensor | None) -> bool:

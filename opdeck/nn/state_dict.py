@@ -1,19 +1,22 @@
 """A quantized weight's entries in a state dict: plain tensors, the same on every device.
 
-`packed` has its tiles, and `format` the version and then the layout. A weight that such tiles
-cannot hold is there as it is.
+`packed` has its tiles, and `format` the version and then the layout. Version 2 is for compact
+tiles, and goes on with their scheme. A weight that neither can hold is there as it is.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from opdeck.ops.linear.layout import Layout
-from opdeck.quantization.linked_copy import LinkedCopy
-from opdeck.quantization.weight import QuantizedWeight, from_matrix, from_tiles, repacked
+from opdeck.ops.linear.schemes import SCHEMES, Scales, Scheme
+from opdeck.quantization.linked_copy import LinkedCopy, unlinked
+from opdeck.quantization.packings import stored
+from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.weight import QuantizedWeight, from_matrix, from_tiles
 
-FORMAT_VERSION = 1
+_TILES_VERSION, _COMPACT_VERSION = 1, 2
+
+Form = tuple[Layout, Scheme | None]  # a weight has a scheme if it is compact
 
 
 def state_keys(key: str) -> tuple[str, str]:
@@ -24,13 +27,26 @@ def state_keys(key: str) -> tuple[str, str]:
 
 def stored_entries(key: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     tiles = _in_tiles(weight)
-    if tiles.packing != "tiles" or weight.code_layout.is_wide(tiles.packed):
+    if tiles.packing in SCHEMES:
+        numbers = [_COMPACT_VERSION, *stored.numbers_of(tiles), *_padding(tiles)]
+    elif tiles.packing == "tiles" and not tiles.layout.is_wide(tiles.parts[0]):
+        numbers = [_TILES_VERSION, *tiles.layout]
+    else:
         return {key: weight}
     packed = _linked(tiles, weight)
     if not isinstance(weight, nn.Parameter):  # a parameter comes only under `keep_vars`
         packed = packed.detach()
-    format = torch.tensor([FORMAT_VERSION, *weight.code_layout], device="cpu")
-    return dict(zip(state_keys(key), (packed, format), strict=True))
+    return dict(zip(state_keys(key), (packed, torch.tensor(numbers, device="cpu")), strict=True))
+
+
+def _padding(tiles: PackedMatrix) -> list[int]:
+    """It gives `format` another length for each scheme and width of codes.
+
+    torch.distributed.checkpoint writes straight into `packed` once the shapes agree, and the tiles
+    of two schemes may have one shape.
+    """
+    levels, scales = SCHEMES[tiles.packing]
+    return [0] * ((levels * len(Scales) + scales) * 5 + tiles.layout.bits - 4)
 
 
 def with_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -40,8 +56,7 @@ def with_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
         stem = key.removesuffix("format")
         if stem != key and f"{stem}packed" in state:
             name = stem[:-1] if stem.endswith("_") else f"{stem}weight"
-            layout = Layout(*format[1:].tolist())
-            joined[name] = from_tiles(joined.pop(f"{stem}packed"), layout, torch.float32)
+            joined[name] = _weight(joined.pop(f"{stem}packed"), _form_in(format), torch.float32)
             del joined[key]
     return joined
 
@@ -50,25 +65,33 @@ def stored_weight(
     packed: Tensor, format: Tensor | None, own: QuantizedWeight, *, takes_other_scheme: bool
 ) -> QuantizedWeight:
     """The weight that those entries stand for. It raises `ValueError` if `own` cannot take it."""
-    if format is None or format.dim() != 1 or not len(format):
-        raise ValueError("its 'format' tensor is missing or damaged")
-    (version, *stored), layout = format.tolist(), own.code_layout
-    if version != FORMAT_VERSION:
-        raise ValueError(f"it has format version {version}, and this opdeck reads {FORMAT_VERSION}")
-    if takes_other_scheme and is_other_scheme(stored, layout):
-        layout = layout._replace(bits=stored[2], group_size=stored[3])
-    if stored != list(layout):
-        raise ValueError(f"it was stored as {stored}, but the module has {layout}")
-    shape = [*own.shape[:-2], *layout.shape]
-    if (packed.dtype, list(packed.shape)) != (torch.uint8, shape):
-        raise ValueError(f"packed is {packed.dtype} {list(packed.shape)}, not torch.uint8 {shape}")
-    return from_tiles(packed.detach(), layout, own.dtype)
+    form, own_form = _form_in(format), form_of(own)
+    if form != own_form and not may_become(own_form, form, takes_other_scheme=takes_other_scheme):
+        raise ValueError(f"it was stored as {list(form[0])}, but the module has {own.code_layout}")
+    weight = _weight(packed.detach(), form, own.dtype)
+    if weight.shape != own.shape:
+        raise ValueError(f"packed holds {list(weight.shape)} values, not {list(own.shape)}")
+    return weight
 
 
-def is_other_scheme(stored: Sequence[int], own: Layout) -> bool:
-    """Whether it is another layout that some release has chosen for such a matrix."""
-    schemes = ((4, 32), (8, 64), (8, own.in_features))
-    return tuple(stored) != own and tuple(stored) in [(*own[:2], *scheme) for scheme in schemes]
+def form_of(weight: QuantizedWeight) -> Form:
+    return weight.code_layout, SCHEMES.get(weight.matrix.unprepared().packing)
+
+
+def may_become(own: Form, given: Form, *, takes_other_scheme: bool) -> bool:
+    """Whether a module takes that other form as it is, instead of refusing or rounding it.
+
+    No constructor makes a compact weight, and earlier releases held such a weight in any other way.
+    """
+    (own_layout, own_scheme), (layout, scheme) = own, given
+    if given == own or layout[:2] != own_layout[:2]:
+        return False
+    if own_scheme is not None:
+        return True
+    if scheme is not None:
+        return takes_other_scheme or own_layout.bits < 8 or layout.bits == 8
+    chosen_by_releases = ((4, 32), (8, 64), (8, layout.in_features))
+    return takes_other_scheme and layout[2:] in chosen_by_releases
 
 
 def tiles_of(weight: QuantizedWeight) -> Tensor:
@@ -76,17 +99,41 @@ def tiles_of(weight: QuantizedWeight) -> Tensor:
     return _linked(_in_tiles(weight), weight)
 
 
-def _in_tiles(weight: QuantizedWeight) -> QuantizedWeight:
-    is_devices_own = weight.packing in ("rows", "prepared", "planes")
-    return repacked(weight, torch.device("cpu"), "tiles") if is_devices_own else weight
-
-
-def _linked(tiles: QuantizedWeight, weight: QuantizedWeight) -> Tensor:
-    if tiles is weight or weight.is_meta:
-        return tiles.packed
-    alias = from_matrix(weight.matrix, weight.dtype)
-    return LinkedCopy.of(
-        tiles.packed,
-        read=lambda: _in_tiles(alias).packed,
-        write=lambda packed, _: alias.copy_(from_tiles(packed, alias.code_layout, alias.dtype)),
+def _form_in(format: Tensor | None) -> Form:
+    if format is None or format.dim() != 1 or not len(format):
+        raise ValueError("its 'format' tensor is missing or damaged")
+    version, *numbers = format.tolist()
+    if version == _TILES_VERSION:
+        return stored.checked_layout(numbers), None
+    if version == _COMPACT_VERSION:
+        return stored.described_by(numbers[:6])
+    raise ValueError(
+        f"it has format version {version}, and this opdeck reads up to {_COMPACT_VERSION}"
     )
+
+
+def _weight(packed: Tensor, form: Form, dtype: torch.dtype) -> QuantizedWeight:
+    layout, scheme = form
+    if scheme is not None:
+        return from_matrix(stored.compact_matrix(unlinked(packed), layout, scheme), dtype)
+    if layout.bits not in (4, 8):
+        raise ValueError(f"its format is damaged: version 1 has no codes of {layout.bits} bits")
+    stored.check_tiles(packed, (*packed.shape[:-3][:1], *layout.shape))
+    return from_tiles(packed, layout, dtype)
+
+
+def _in_tiles(weight: QuantizedWeight) -> PackedMatrix:
+    matrix = weight.matrix.unprepared()
+    is_devices_own = matrix.packing in ("rows", "planes")
+    return matrix.to(torch.device("cpu"), "tiles") if is_devices_own else matrix
+
+
+def _linked(tiles: PackedMatrix, weight: QuantizedWeight) -> Tensor:
+    if tiles.parts[0] is weight.packed or weight.is_meta:
+        return tiles.parts[0]
+    alias = from_matrix(weight.matrix, weight.dtype)
+
+    def write(packed: Tensor, _: bool) -> None:
+        alias.copy_(from_matrix(tiles._replace(parts=[packed, *tiles.parts[1:]]), alias.dtype))
+
+    return LinkedCopy.of(tiles.parts[0], read=lambda: _in_tiles(alias).parts[0], write=write)

@@ -37,7 +37,8 @@ from .writes import refusal
 if TYPE_CHECKING:
     import numpy
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
+_VERSION_UNLESS_COMPACT = 2  # which earlier releases open
 
 _INPUT_TYPES = (*FLOAT_TYPES, torch.float64)
 
@@ -99,9 +100,10 @@ class QuantizedWeight(PackedTensor):
     @staticmethod
     def __new__(cls, state: _Pickled) -> Tensor:  # type: ignore[misc]
         """Opens a pickle."""
-        if (version := state["version"]) != PICKLE_VERSION:
+        if (version := state["version"]) not in (_VERSION_UNLESS_COMPACT, PICKLE_VERSION):
             raise ValueError(
-                f"a QuantizedWeight has version {version}, and this opdeck reads {PICKLE_VERSION}"
+                f"a QuantizedWeight has version {version}, "
+                f"and this opdeck reads up to {PICKLE_VERSION}"
             )
         matrix = PackedMatrix(state["parts"], state["packing"], Layout(*state["layout"]))
         matrix = matrix.to(matrix.device)  # map_location may have moved it to another packing's
@@ -112,7 +114,7 @@ class QuantizedWeight(PackedTensor):
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
         matrix = self.matrix.unprepared()
         state = _Pickled(
-            version=PICKLE_VERSION,
+            version=PICKLE_VERSION if matrix.packing in SCHEMES else _VERSION_UNLESS_COMPACT,
             parts=tuple(matrix.parts),
             packing=matrix.packing,
             layout=tuple(self.code_layout),
@@ -505,7 +507,11 @@ def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
     if not (is_moved and isinstance(input, QuantizedWeight) and input.packing != FLOAT):
         return None
     device = input.device if options["device"] is None else torch.device(options["device"])
-    empty = PackedMatrix.zeros(input.code_layout, device, input.matrix.stack)
+    matrix = input.matrix.unprepared()
+    if matrix.packing in SCHEMES:
+        empty = matrix._replace(parts=[torch.zeros_like(matrix.parts[0], device=device)])
+    else:
+        empty = PackedMatrix.zeros(matrix.layout, device, matrix.stack)
     return input.with_local(input.to_local().derive(empty, input.dtype, Role.COPY))
 
 

@@ -23,12 +23,15 @@ from opdeck._utils.torch_internals import (
     is_fake,
     tree_map_only,
 )
+from opdeck.ops.linear import compact
+from opdeck.ops.linear.schemes import SCHEMES
 
 from .algorithms.fitting import quantize_matrices
 from .packed_tensor import PackedTensor, Role, has_codes
 from .packings import slicing
 from .packings.matrix import FLOAT, PackedMatrix, Parts
 from .packings.registry import PACKINGS
+from .packings.stored import described_by, numbers_of
 from .writes import gives_views, refusal, written_by
 
 _UNCHANGED = contextlib.nullcontext()
@@ -92,15 +95,18 @@ def _copy_into(
     if weight.role is Role.VIEW or weight.packing == FLOAT:
         return None
     own = weight.matrix
-    packing = "rows" if own.packing == "prepared" else own.packing
+    packing = own.unprepared().packing
 
     def fits(parts: Parts) -> bool:
         return [(p.shape, p.dtype) for p in parts] == [(p.shape, p.dtype) for p in own.parts]
 
     parts: Parts = ()
     if has_codes(values) and values.code_layout == own.layout:
-        moved = values.matrix.to(own.device, packing if packing in PACKINGS else "")
-        parts = moved.prepared_for(weight.dtype).parts
+        given = values.matrix.unprepared()
+        # The tiles of two compact schemes may have one shape.
+        if given.packing == packing or not SCHEMES.keys() & {given.packing, packing}:
+            moved = given.to(own.device, packing if packing in PACKINGS else "")
+            parts = moved.prepared_for(weight.dtype).parts
     if not fits(parts):
         if weight.role is Role.COPY:
             return None
@@ -120,9 +126,27 @@ def _broadcast(func: OpOverload, weights: list[PackedTensor], *rest: Any) -> obj
     # A view of floats is DDP's flat bucket, which may be written.
     if weights[0].role is Role.VIEW and weights[0].packing != FLOAT:
         raise refusal()
-    for part in weights[0].matrix.parts:
+    matrix = weights[0].matrix
+    other = _senders_if_other(matrix, weights[0].dtype, lambda t: func([t], *rest)[1].wait())
+    for part in (other or matrix).parts:  # the other ranks go on, whatever this one makes of it
         (work := func([part], *rest)[1]).wait()
+    if other is not None:
+        raise refusal(f"sent codes of another scheme ({other.packing}; {other.layout})")
     return weights, work
+
+
+def _senders_if_other(
+    matrix: PackedMatrix, dtype: torch.dtype, broadcast: Callable[[Tensor], object]
+) -> PackedMatrix | None:
+    """Room for the sender's compact matrix, unless that is like this. Shapes alone do not tell."""
+    if (own := matrix.unprepared()).packing not in SCHEMES:
+        return None
+    broadcast(numbers := torch.tensor(numbers_of(own), device=own.device))
+    if (sent := numbers.tolist()) == numbers_of(own):
+        return None
+    layout, scheme = described_by(sent)
+    tiles = own.parts[0].new_zeros(*own.stack, *compact.shape_of(layout, scheme))
+    return PackedMatrix([tiles], scheme.packing, layout).prepared_for(dtype)
 
 
 def _rows(func: OpOverload, weight: PackedTensor, indices: Tensor, *_: Any) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compact_weights import assert_same, compact_weight, form_of
+from compact_weights import IQ4_NL, MXFP4, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, ZEROS, assert_same, compact_weight, form_of
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -11,11 +11,6 @@ from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.parallel.shards.spec import join, take_shard
-
-Q4_0, Q8_0 = ("signed, float16", 4, 32), ("signed, float16", 8, 32)
-Q4_K, Q5_K = ("offsets, multiples", 4, 32), ("offsets, multiples", 5, 32)
-Q6_K, MXFP4 = ("signed, multiples", 6, 16), ("fp4, powers", 4, 32)
-IQ4_NL, ZEROS = ("iq4, float16", 4, 32), ("zero points, multiples", 4, 32)
 
 forms = st.tuples(
     st.sampled_from(list(SCHEMES)),

@@ -118,7 +118,7 @@ def test_a_version_1_state_dict_loads(bits):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s["format"][0].fill_(2), "format version 2"),
+        (lambda s: s["format"][0].fill_(3), "format version 3"),
         (lambda s: s["format"][2].fill_(63), "stored as"),
         (lambda s: s.pop("format"), "'format' tensor is missing"),
         (lambda s: s.update(packed=s["packed"].float()), "packed is torch.float32"),

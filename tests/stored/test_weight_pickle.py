@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from compact_weights import compact_weight
 from support import run_python
 from torch import nn
 
 from opdeck.nn import QuantizedWeight
-from opdeck.ops import quantize
+from opdeck.ops.linear.schemes import SCHEMES, TABLES
 from opdeck.quantization.weight import PICKLE_VERSION
 
 CURRENT = Path(__file__).with_name(f"quantized-weight-v{PICKLE_VERSION}.pt")
@@ -25,7 +26,8 @@ def describe(weight):
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
 def test_it_opens_whole(path):
     stored = torch.load(path, weights_only=True)
-    assert {description[3] for _, description, _ in stored} == {"tiles", "rows", "float"}
+    packings = set(SCHEMES) if path.stem.endswith("v3") else {"tiles", "rows", "float"}
+    assert {description[3] for _, description, _ in stored} == packings
     for weight, description, values in stored:
         assert type(weight) is QuantizedWeight and describe(weight) == description
         assert torch.equal(weight.dequantize(), values)
@@ -35,6 +37,11 @@ def test_a_later_version_is_refused():
     rebuild, (state,) = torch.load(CURRENT)[0][0].__reduce_ex__(2)
     with pytest.raises(ValueError, match=f"has version {PICKLE_VERSION + 1}"):
         rebuild({**state, "version": PICKLE_VERSION + 1})
+
+
+def test_only_a_compact_weight_needs_version_3():
+    weights = (QuantizedWeight.from_float(torch.ones(2, 32), 4), compact_weight("signed, float16"))
+    assert [weight.__reduce_ex__(2)[1][0]["version"] for weight in weights] == [2, 3]
 
 
 def test_it_names_only_its_public_class():
@@ -49,14 +56,11 @@ def test_importing_opdeck_nn_is_enough_for_weights_only():
 
 
 def record():
-    torch.manual_seed(0)
-    x = torch.randn(2, 3, 40)
-    weights = [
-        nn.Parameter(QuantizedWeight.from_float(x[0], 8)),
-        QuantizedWeight.from_float(x.bfloat16(), 4),
-        QuantizedWeight.from_quantized(quantize(x[0], 2, 8, symmetric=False)),
-        QuantizedWeight.from_float(x[1], 8).t(),
-    ]
+    weights = []
+    for at, (packing, scheme) in enumerate(SCHEMES.items()):
+        bits = 4 if scheme.levels in TABLES else (4, 5, 6, 8)[at % 4]
+        weights.append(compact_weight(packing, bits, (16, 32, 64)[at % 3], (2, 40)))
+    weights[0] = nn.Parameter(weights[0].bfloat16())
     with CURRENT.open("xb") as file:  # a stored file is never written again
         torch.save([(weight, describe(weight), weight.dequantize()) for weight in weights], file)
 

@@ -106,7 +106,10 @@ def _take_quantized(
     rank: int,
 ) -> None:
     keys = (key, *state_keys(key))
-    given = with_weights({each: tensors[each] for each in keys if each in tensors}).get(key)
+    try:
+        given = with_weights({each: tensors[each] for each in keys if each in tensors}).get(key)
+    except ValueError:  # the layer's own hook reports it
+        return
     if given is None or given.dim() != own.dim():
         return
     if type(given) in (Tensor, nn.Parameter):

@@ -1,0 +1,180 @@
+"""Compact weights in state dicts, copies, writes and broadcasts."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from compact_weights import (
+    IQ4_NL,
+    MXFP4,
+    Q4_0,
+    Q4_K,
+    Q6_K,
+    Q8_0,
+    ZEROS,
+    assert_same,
+    compact_weight,
+    form_of,
+)
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load, load_file, save
+from support import ROOT
+from torch import nn
+
+from opdeck import dequantize_model
+from opdeck.nn import QuantizedLinear, QuantizedWeight
+from opdeck.ops import quantize
+from opdeck.testing import run_on_ranks
+
+STORED = ROOT / "tests/stored/compact-layers-v2.safetensors"
+FORMS = [Q4_0, Q4_K, Q6_K, Q8_0, IQ4_NL, MXFP4, ZEROS]
+each_form = pytest.mark.parametrize("form", FORMS, ids=str)
+
+
+def layer_of(weight):
+    layer = QuantizedLinear(weight.shape[1], weight.shape[0], bias=False, bits=4)
+    layer.weight.data = weight
+    return layer
+
+
+def compact_layer(form, seed=0):
+    return layer_of(compact_weight(*form, seed=seed))
+
+
+@each_form
+def test_a_state_dict_has_plain_tensors_that_any_int4_layer_takes(form):
+    layer = compact_layer(form)
+    state = layer.state_dict()
+    assert state.keys() == {"packed", "format"} and {*map(type, state.values())} == {torch.Tensor}
+    assert state["format"][:5].tolist() == [2, *layer.weight.code_layout]
+    emptied = compact_layer(form, 1).to("meta").to_empty(device="cpu")
+    assert form_of(emptied.weight) == form
+    for other in (QuantizedLinear(600, 40, False, bits=4), compact_layer(Q4_0, 1), emptied):
+        weight = other.weight
+        other.load_state_dict(load(save(state)))
+        assert other.weight is weight and weight.packed.data_ptr() != state["packed"].data_ptr()
+        assert_same(weight, layer.weight)
+    assigned = QuantizedLinear(600, 40, False, bits=4, device="meta")
+    assigned.load_state_dict(state, assign=True)
+    assert assigned.weight.packed.data_ptr() == state["packed"].data_ptr()
+    for twin in (assigned, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert_same(twin.weight, layer.weight)
+    assert torch.equal(dequantize_model(assigned).weight, layer.dequantize())
+
+
+def test_the_version_2_fixture_loads():
+    stored, layer = load_file(STORED), QuantizedLinear(40, 2, False, bits=4)
+    for at, form in enumerate(FORMS):
+        layer.load_state_dict({key: stored[f"{at}.{key}"] for key in ("packed", "format")})
+        assert form_of(layer.weight) == form
+        assert torch.equal(layer.dequantize(), stored[f"{at}.values"])
+
+
+def test_what_earlier_releases_held_loads_as_it_was_and_back_again():
+    floats, layer = torch.randn(40, 600), compact_layer(Q6_K)
+    today = copy.deepcopy(layer.state_dict())
+    wide = QuantizedWeight.from_quantized(quantize(floats, 4, 32, symmetric=False))
+    for old in (wide, *(QuantizedWeight.from_float(floats, bits, 32) for bits in (4, 8))):
+        layer.load_state_dict(layer_of(old).state_dict())
+        assert_same(layer.weight, old)
+        layer.load_state_dict(today)
+        assert_same(layer.weight, compact_weight(*Q6_K))
+    layer.load_state_dict({"weight": compact_weight(*IQ4_NL)})
+    assert_same(layer.weight, compact_weight(*IQ4_NL))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s["format"][0].fill_(3), "format version 3"),
+        (lambda s: s["format"][1].fill_(41), "stored as"),
+        (lambda s: s["format"][3].fill_(7), "bits must be"),
+        (lambda s: s["format"][4].fill_(0), "damaged"),
+        (lambda s: s["format"][5].fill_(9), "names no scheme"),
+        (lambda s: s.update(format=s["format"][:5]), "names no scheme"),
+        (lambda s: s.update(packed=s["packed"][:, 1:]), "packed is"),
+        (lambda s: s.update(packed=s["packed"][None]), "packed holds"),
+    ],
+)
+def test_a_damaged_state_dict_changes_nothing(change, message):
+    layer, state = compact_layer(Q4_0), compact_layer(Q4_K).state_dict()
+    change(state)
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state)
+    assert_same(layer.weight, compact_weight(*Q4_0))
+
+
+def test_an_int8_layer_refuses_fewer_bits():
+    layer = QuantizedLinear(600, 40, False)
+    with pytest.raises(RuntimeError, match="stored as"):
+        layer.load_state_dict(compact_layer(Q4_K).state_dict())
+    layer.load_state_dict(compact_layer(Q8_0).state_dict())
+    assert_same(layer.weight, compact_weight(*Q8_0))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_in_place_only_into_its_own_scheme(tmp_path):
+    dcp.save(compact_layer(Q4_0).state_dict(), checkpoint_id=tmp_path)
+    dcp.load((layer := compact_layer(Q4_0, 1)).state_dict(), checkpoint_id=tmp_path)
+    assert_same(layer.weight, compact_weight(*Q4_0))
+    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
+        dcp.load((other := compact_layer(IQ4_NL)).state_dict(), checkpoint_id=tmp_path)
+    assert other.packed.shape == layer.packed.shape
+    assert_same(other.weight, compact_weight(*IQ4_NL))
+
+
+@each_form
+def test_whole_values_are_quantized_in_its_scheme(form):
+    stack, floats = compact_weight(*form, (2, 40, 600)), torch.randn(40, 600)
+    other = compact_weight(*(Q4_0 if form == IQ4_NL else IQ4_NL))  # those two have one shape
+    for values in (floats, other, QuantizedWeight.from_float(floats, 4)):
+        weight = compact_weight(*form).copy_(values)
+        assert form_of(weight) == form and (weight - values).norm() < 0.15 * values.norm()
+        stack[1].copy_(values)
+        assert_same(stack[1], weight)
+    weight.data = floats
+    assert_same(weight, compact_weight(*form).copy_(floats))
+    assert_same(weight.copy_(stack[0]), compact_weight(*form))
+    with pytest.raises(ValueError, match="NaN"):
+        weight.copy_(floats / 0)
+    assert_same(weight, compact_weight(*form))
+    tiles = QuantizedWeight.from_float(floats, *form[1:]) if form[1] in (4, 8) else weight
+    assert (tiles.copy_(weight) - weight).norm() < 0.15 * weight.norm()
+
+
+@pytest.mark.parametrize("form", [Q4_K, Q6_K, ("signed, float16", 8, 16)], ids=str)
+def test_an_adapter_merges_into_int8_and_gives_the_codes_back(form):
+    config = LoraConfig(target_modules=["0"], init_lora_weights=False)
+    model = inject_adapter_in_model(config, nn.Sequential(layer := compact_layer(form)))
+    assert isinstance(tuner := model[0], LoraLayer)
+    expected = layer.dequantize() + tuner.get_delta_weight("default")
+    tuner.merge()
+    assert layer.bits == 8 and layer.weight.nbytes <= 9 / 8 * 48 * 640
+    assert (layer.dequantize() - expected).norm() < 0.02 * expected.norm()
+    tuner.unmerge()
+    assert_same(layer.weight, compact_weight(*form))
+
+
+def check_broadcast():
+    rank = dist.get_rank()
+    dist.broadcast(weight := compact_weight(*Q6_K, seed=rank), 0)
+    assert_same(weight, compact_weight(*Q6_K))
+    for form in (IQ4_NL, Q6_K):
+        weight = compact_weight(*(form if rank else Q4_0))
+        if rank:
+            with pytest.raises(RuntimeError, match="another scheme"):
+                dist.broadcast(weight, 0)
+            assert_same(weight, compact_weight(*form))
+        else:
+            dist.broadcast(weight, 0)
+    model = nn.Sequential(compact_layer(Q4_K), nn.Linear(40, 2))
+    nn.parallel.DistributedDataParallel(model)
+    assert_same(model[0].weight, compact_weight(*Q4_K))
+
+
+def test_a_broadcast_sends_the_codes_and_refuses_another_scheme():
+    run_on_ranks(check_broadcast, 2)
