@@ -25,7 +25,8 @@ from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.schemes import SCHEMES, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
-from .algorithms.fitting import choose_layout, quantize_matrices
+from .algorithms.compact_fitting import INT8_MULTIPLES
+from .algorithms.fitting import choose_layout, quantize_matrices, wide_enough
 from .linked_copy import unlinked
 from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
 from .packings.matrix import FLOAT, PackedMatrix
@@ -381,13 +382,20 @@ def fit(
     bits: int,
     group_size: int | None,
     moments: Tensor | None = None,
-    zero_points: bool = False,
+    scheme: Scheme | None = None,
+    multiples: range = INT8_MULTIPLES,
 ) -> QuantizedWeight:
-    """`from_float`, with the options of `quantize_matrices`."""
+    """`from_float`, with the options of `quantize_matrices`.
+
+    A compact `scheme` gets fp32 scales if the values are beyond the range of its own.
+    """
     _check_shape(values.shape, values.dtype)
-    layout = choose_layout(values.shape[-2], values.shape[-1], bits, group_size)
-    packing = packing_for(values.device, layout)
-    matrix = quantize_matrices(values, layout, packing, moments, zero_points)
+    layout = choose_layout(values.shape[-2], values.shape[-1], bits, group_size, scheme)
+    if scheme is None:
+        packing = packing_for(values.device, layout)
+    else:
+        packing = wide_enough(scheme, values, bits).packing
+    matrix = quantize_matrices(values, layout, packing, moments, multiples)
     weight = from_matrix(matrix, values.dtype)
     mark_step(values.device)  # or a lazy device's codes would keep the floats alive
     return weight

@@ -11,6 +11,7 @@ from opdeck.nn.layers import (
     matrix_names,
     quantized_weights,
 )
+from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.quantization.weight import fit
 
 from .importance import Importance
@@ -55,7 +56,8 @@ class Quantizer:
         estimated = None if self._importance is None else self._importance.estimate(layer)
         moments = estimated if moments is None else moments
         # Free offsets are a little better, but only zero points open without opdeck.
-        zero_points = self._saves_itself and not is_transposed_linear(layer)
+        zero_points = self._saves_itself and not is_transposed_linear(layer) and bits == 4
+        scheme = SCHEMES["zero points, float16"] if zero_points else None
         weights = []
         try:
             for values in matrices(layer).values():
@@ -63,7 +65,7 @@ class Quantizer:
                     raise TypeError(
                         f"the weight must be float32, bfloat16 or float16, not {values.dtype}"
                     )
-                weights.append(nn.Parameter(fit(values, bits, group_size, moments, zero_points)))
+                weights.append(nn.Parameter(fit(values, bits, group_size, moments, scheme)))
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot quantize {name or 'the layer'}: {error}") from None
         holders = self._holders[layer]

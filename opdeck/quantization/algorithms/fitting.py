@@ -1,26 +1,35 @@
 """Chooses the codes and scales that stand for a float weight."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from opdeck.ops import quantizer
+from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import BLOCK, TILE, Codes, Layout
+from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import operators
 from opdeck.quantization.packings.matrix import PackedMatrix, Parts, map_matrices
 from opdeck.quantization.packings.registry import PACKINGS
 
+from .compact_fitting import INT8_MULTIPLES, fit_compact, range_obstacle
 from .gptq import compensated, plan_compensation
-from .scale_search import TOP, with_offsets, with_zero_points
+from .levels import LevelSet
+from .scale_search import importance_of, with_offsets
 
 # Weights are taken this many at a time: the work stays in cache, and needs no second float copy.
 _CHUNK = 1 << 17
 _COMPENSATED_ROWS = 256 * TILE
 
 
-def choose_layout(out_features: int, in_features: int, bits: int, group_size: int | None) -> Layout:
-    if bits not in (4, 8):
+def choose_layout(
+    out_features: int,
+    in_features: int,
+    bits: int,
+    group_size: int | None,
+    scheme: Scheme | None = None,
+) -> Layout:
+    """For a compact scheme, or else for tiles."""
+    if scheme is None and bits not in (4, 8):
         raise ValueError(f"bits must be 4 or 8, not {bits!r}")
     if out_features < 1 or in_features < 1:
         raise ValueError(f"a weight of shape {[out_features, in_features]} has nothing to quantize")
@@ -28,7 +37,17 @@ def choose_layout(out_features: int, in_features: int, bits: int, group_size: in
         group_size = in_features if bits == 8 else BLOCK
     if not isinstance(group_size, int) or group_size < 1:
         raise ValueError(f"group_size must be a positive integer or None, not {group_size!r}")
-    return Layout(out_features, in_features, bits, min(group_size, in_features))
+    layout = Layout(out_features, in_features, bits, min(group_size, in_features))
+    if scheme is not None and (obstacle := compact.obstacle(layout, scheme)):
+        raise ValueError(obstacle)
+    return layout
+
+
+def wide_enough(scheme: Scheme, values: Tensor, bits: int) -> Scheme:
+    """With fp32 scales, if the values are too small or too large for its own."""
+    if values.is_meta or not range_obstacle(_row_peaks(values), bits, scheme):
+        return scheme
+    return scheme._replace(scales=Scales.FLOAT32)
 
 
 def quantize_matrices(
@@ -36,28 +55,35 @@ def quantize_matrices(
     layout: Layout,
     packing: str,
     moments: Tensor | None = None,
-    zero_points: bool = False,
+    multiples: range = INT8_MULTIPLES,
 ) -> PackedMatrix:
     """A float matrix, or a stack of them, in that packing.
 
-    `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`. With
-    `zero_points`, one of each int4 group's codes stands for exactly zero.
+    `moments` tell of the layer's inputs: their mean squares, or the whole of `x.T @ x`. Where
+    scales are multiples of a unit, GGUF's block types hold fewer `multiples` than the packing.
     """
+    scheme = SCHEMES.get(packing)
+    if values.is_meta:
+        shape = layout.shape if scheme is None else compact.shape_of(layout, scheme)
+        tiles = values.new_empty(*values.shape[:-2], *shape, dtype=torch.uint8)
+        return PackedMatrix([tiles], packing, layout)
+    if scheme is not None and (obstacle := range_obstacle(_row_peaks(values), layout.bits, scheme)):
+        raise ValueError(f"fp16 scales cannot hold this weight: {obstacle}")
 
     def quantize(matrix: Tensor) -> Parts:
-        return _quantize(matrix, layout, packing, moments, zero_points)
+        return _quantize(matrix, layout, packing, moments, multiples)
 
     parts = map_matrices(quantize, [values], is_stack=values.dim() == 3)
     return PackedMatrix(parts, packing, layout)
 
 
 def _quantize(
-    weight: Tensor, layout: Layout, packing: str, moments: Tensor | None, zero_points: bool
+    weight: Tensor, layout: Layout, packing: str, moments: Tensor | None, multiples: range
 ) -> Parts:
-    if weight.is_meta:
-        return (weight.new_empty(layout.shape, dtype=torch.uint8),)
     plan = plan_compensation(moments) if moments is not None and moments.dim() == 2 else None
-    importance = _importance(moments, weight)
+    importance, scheme = _importance(moments, weight), SCHEMES.get(packing)
+    tiled = Levels.SIGNED if layout.bits == 8 else Levels.OFFSETS
+    levels = LevelSet.of(tiled if scheme is None else scheme.levels, layout.bits)
     budget = _CHUNK if weight.is_cpu else 256 * _CHUNK
     step, pieces = max(1, budget // (TILE * layout.in_features)) * TILE, []
     # Compensating takes a few calls for each column, however many rows they serve.
@@ -65,14 +91,27 @@ def _quantize(
         rows = rows.float().contiguous()
         if not torch.stack(rows.aminmax()).isfinite().all():
             raise ValueError("the weight holds a NaN or an infinity")
-        if layout.bits == 8:
+        if scheme is not None:
+            runs = [fit_compact(x, layout, scheme, importance, multiples) for x in rows.split(step)]
+            codes = _joined(runs)
+        elif layout.bits == 8:
             codes = _fit_int8(rows, layout.group_size)
         else:
-            search = with_zero_points if zero_points else with_offsets
-            codes = _fit_int4(rows, layout.group_size, importance, step, search)
-        codes = compensated(rows, codes, layout.group_size, plan) if plan else codes
+            codes = _fit_int4(rows, layout.group_size, importance, step, levels.most)
+        codes = compensated(rows, codes, layout.group_size, levels, plan) if plan else codes
         pieces.append(PACKINGS[packing].pack(codes, layout))
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
+
+
+def _row_peaks(values: Tensor) -> Tensor:
+    """A row that is not finite counts as empty here, and is refused when it is fitted."""
+    values = values.detach()
+    return torch.maximum(values.amax(-1), -values.amin(-1)).float().nan_to_num(0, 0, 0)
+
+
+def _joined(runs: list[Codes]) -> Codes:
+    fields = zip(*runs, strict=True)
+    return Codes(*(None if each[0] is None else torch.cat(each) for each in fields))  # type: ignore[arg-type]
 
 
 def _importance(moments: Tensor | None, weight: Tensor) -> Tensor:
@@ -88,21 +127,18 @@ def _fit_int8(rows: Tensor, group_size: int) -> Codes:
     return Codes(codes.to(torch.int8), scale, None)
 
 
-def _fit_int4(
-    rows: Tensor,
-    group_size: int,
-    importance: Tensor,
-    step: int,
-    search: Callable[[Tensor, Tensor], Tensor],
-) -> Codes:
+def _fit_int4(rows: Tensor, group_size: int, importance: Tensor, step: int, top: int) -> Codes:
     def in_groups(x: Tensor) -> list[Tensor]:
         whole = x.shape[1] - x.shape[1] % group_size
         parts = (x[:, :whole].unflatten(1, (-1, group_size)), x[:, None, whole:])
-        return [part for part in parts if part.numel()]
+        return [part.movedim(-1, 0).contiguous() for part in parts if part.numel()]
+
+    def search(values: Tensor, weights: Tensor) -> Tensor:
+        return torch.stack(with_offsets(values, importance_of(values, weights), top), -1)
 
     weights = in_groups(importance[None])
     grids = [torch.cat([*map(search, in_groups(x), weights)], 1) for x in rows.split(step)]
     # Codes are rounded against the scale and offset as they will be stored.
     scale, offset = torch.cat(grids).bfloat16().unbind(-1)
-    codes = quantizer.reference.round_to_codes(rows, scale, offset, None, group_size, 0, TOP)
+    codes = quantizer.reference.round_to_codes(rows, scale, offset, None, group_size, 0, top)
     return Codes(codes.to(torch.uint8), scale, offset)

@@ -8,18 +8,21 @@ from torch import Tensor
 
 from opdeck.ops.linear.layout import Codes
 
+from .levels import LevelSet
+
 # Few samples show correlations that are not there, so each input's own energy is raised by a share.
 _DAMPING = 0.4
 _PANEL = 64
 
 
-def compensated(rows: Tensor, grid: Codes, group_size: int, plan: tuple[Tensor, Tensor]) -> Codes:
+def compensated(
+    rows: Tensor, grid: Codes, group_size: int, levels: LevelSet, plan: tuple[Tensor, Tensor]
+) -> Codes:
     """New codes for `grid`'s scales and offsets."""
     order, carry = plan
-    low, high = (-127, 127) if grid.offset is None else (0, 15)
     scale = grid.scale.float().T.contiguous()
     offset = torch.zeros_like(scale) if grid.offset is None else grid.offset.float().T.contiguous()
-    inverse = scale.reciprocal().where(scale != 0, 0.0)
+    inverse = scale.reciprocal().nan_to_num_(0, 0, 0)
     columns, groups = rows.T[order].contiguous(), (order // group_size).tolist()
     codes = torch.empty_like(columns)
     for start in range(0, len(columns), _PANEL):
@@ -27,7 +30,7 @@ def compensated(rows: Tensor, grid: Codes, group_size: int, plan: tuple[Tensor, 
         for at in range(start, end):  # each column ends as its own error
             group, error = groups[at], columns[at]
             error -= offset[group]
-            code = torch.mul(error, inverse[group], out=codes[at]).round_().clamp_(low, high)
+            code = levels.nearest(torch.mul(error, inverse[group], out=codes[at]))
             error.addcmul_(code, scale[group], value=-1)
             columns[at + 1 : end].addr_(carry[at, at + 1 : end], error, alpha=-1)
         columns[end:].addmm_(carry[start:end, end:].T, columns[start:end], alpha=-1)

@@ -1,26 +1,44 @@
-"""Searches each int4 group's scale and offset, and gives them as [..., 2].
+"""Searches each group's scale, and its offset or zero point.
 
-The group becomes the first dimension, so that sums run across vectors and not within them.
+A trial rounds to a slightly different range, and then fits the best line through those levels by
+weighted least squares. A group is the first dimension of `values`, so that sums run across vectors
+and not within them.
 """
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-TOP = 15
+from .levels import LevelSet
+
 # How far a trial moves each end of a group's range inwards, in steps.
 _TRIMS = ((0.0, 0.0), (0.4, 0.0), (0.0, 0.4), (0.4, 0.4), (-0.3, 0.2), (0.2, -0.3), (0.8, 0.8))
-# A trial's scale, over the one that just spans the group.
-_STRETCHES = tuple(0.85 + 0.03 * trial for trial in range(9))
+# How many steps a trial puts a group's largest value beyond the last level.
+_OVERSHOOTS = {
+    4: (0.0, -1.0, -0.65, -0.3, 0.35, 0.7),
+    5: (0.0, -1.8, -1.35, -0.9, -0.45, 0.45, 0.9),
+    6: (0.0, -3.0, -2.4, -1.8, -1.2, -0.6, 0.6),
+    8: (0.0,),
+}
+_ZERO_POINT_OVERSHOOTS = (0.0, -0.35, 0.35, 0.7)
+# Where a trial puts that value, as a share of a table's first level. A negative one is at the end.
+_TABLE_REACHES = (1.0, 0.92, 1.08, -0.86, -0.96)
 
 
-def with_offsets(groups: Tensor, weights: Tensor) -> Tensor:
-    """Each trial rounds to a slightly different range, then fits the best line through those codes
-    by weighted least squares."""
-    values = groups.movedim(-1, 0).contiguous()
+def importance_of(values: Tensor, weights: Tensor) -> Tensor:
+    """Large weights count for more, as they do in the model's output. A group's sum is 1."""
+    importance = values.abs()
+    importance += importance.mean(0) + torch.finfo(torch.float32).tiny
+    importance *= weights
+    return importance.div_(importance.sum(0))
+
+
+def with_offsets(values: Tensor, importance: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """The scales and offsets, for levels from 0 to `top`."""
     least = values.amin(0)
-    step = (values.amax(0) - least) / TOP
+    step = (values.amax(0) - least) / top
     in_steps = (values - least) / step.where(step > 0, 1.0)
-    importance = _importance(values, weights)
     mean = (importance * in_steps).sum(0)
     weighted = importance * (in_steps - mean)
 
@@ -29,8 +47,8 @@ def with_offsets(groups: Tensor, weights: Tensor) -> Tensor:
         if trim is None:  # a last round, from the best line so far
             codes = (in_steps - best_shift).div_(best_slope)
         else:
-            codes = (in_steps - trim[0]).mul_(TOP / (TOP - sum(trim)))
-        codes.round_().clamp_(0, TOP)
+            codes = (in_steps - trim[0]).mul_(top / (top - sum(trim)))
+        codes.round_().clamp_(0, top)
         scratch = importance * codes
         code_mean = scratch.sum(0)
         variance = scratch.mul_(codes).sum(0) - code_mean.square()
@@ -41,42 +59,58 @@ def with_offsets(groups: Tensor, weights: Tensor) -> Tensor:
         best_gain = gain.where(better, best_gain)
         best_slope = slope.where(better, best_slope)
         best_shift = (mean - slope * code_mean).where(better, best_shift)
-    return torch.stack([best_slope * step, least + best_shift * step], -1)
+    return best_slope * step, least + best_shift * step
 
 
-def with_zero_points(groups: Tensor, weights: Tensor) -> Tensor:
-    """Each offset is a whole number of steps, as other projects' formats need."""
-    values = groups.movedim(-1, 0).contiguous()
-    least = values.amin(0).clamp_(max=0)
-    step = (values.amax(0).clamp_(min=0) - least) / TOP
-    is_zero, step = step == 0, step.clamp(min=2.0**-100)
-    importance = _importance(values, weights)
-    below = (-least / step).floor_().clamp_(max=TOP - 1)
-    best_error, best_scale, best_zero = torch.full_like(step, torch.inf), step, below
-    for zero in (below, below + 1):
-        for stretch in _STRETCHES:
-            scale = _with_exact_multiple(step * stretch, zero)
-            in_steps = values / scale
-            error = in_steps.round().clamp_(-zero, TOP - zero).sub_(in_steps).square_()
-            error = error.mul_(importance).sum(0) * (scale / step).square_()
-            better = error < best_error
-            best_error = error.where(better, best_error)
-            best_scale, best_zero = scale.where(better, best_scale), zero.where(better, best_zero)
-    best_scale = best_scale.masked_fill(is_zero, 0)
-    return torch.stack([best_scale, -best_zero * best_scale], -1)
+def with_zero_points(
+    values: Tensor, importance: Tensor, top: int, *, is_thorough: bool
+) -> tuple[Tensor, Tensor]:
+    """The scales, and the levels that stand for zero. Each group's largest magnitude is 1 or 0."""
+    below, above = values.amin(0).neg_().clamp_(min=0), values.amax(0).clamp_(min=0)
+    first = (below * top / (below + above)).nan_to_num_().floor_().clamp_(max=top - 1)
+    overshoots = _ZERO_POINT_OVERSHOOTS if is_thorough else (0.0,)
+
+    def trials() -> Iterable[Tensor]:
+        for zero in (first, first + 1):
+            low, high = -zero, top - zero
+            for over in overshoots:
+                ends = ((side + over).clamp_(min=0.25) for side in (zero, high))
+                reach = torch.minimum(next(ends) / below, next(ends) / above).clamp_(max=2 * top)
+                yield (values * reach).round_().clamp_(low, high)
+
+    scale, trial = _best_line(values, importance, trials())
+    return scale, first + (trial >= len(overshoots))
 
 
-def _with_exact_multiple(scale: Tensor, factor: Tensor) -> Tensor:
-    """The nearest scale whose product with `factor` fits the 8 significant bits of a bf16."""
-    whole = factor.int().clamp_(min=1)
-    odd = (whole // (whole & -whole)).float()
-    unit = (scale * odd).log2_().floor_().sub_(7).exp2_().bfloat16().float()
-    return (scale / unit).round_().minimum((256 / odd).floor_()) * unit
+def without_offsets(
+    values: Tensor, importance: Tensor, levels: LevelSet, bits: int, *, is_thorough: bool
+) -> Tensor:
+    """The scales. Each group's largest magnitude is 1 or 0.
+
+    There are more levels below zero, so a thorough search turns that value to their side by the
+    scale's sign.
+    """
+    if not is_thorough:
+        return _best_line(values, importance, [levels.nearest(values * levels.most)])[0]
+    sign = (values.amax(0) + values.amin(0)).sign_().add_(0.5).sign_()
+    turned = values * sign
+    if levels.table is None:
+        reaches = [levels.least - over for over in _OVERSHOOTS[bits]]
+    else:
+        reaches = [levels.least * share for share in _TABLE_REACHES]
+    trials = (levels.nearest(turned * reach) for reach in reaches)
+    return _best_line(turned, importance, trials)[0].mul_(sign)
 
 
-def _importance(values: Tensor, weights: Tensor) -> Tensor:
-    """Large weights count for more, as they do in the model's output."""
-    importance = values.abs()
-    importance += importance.mean(0) + torch.finfo(torch.float32).tiny
-    importance *= weights.movedim(-1, 0)
-    return importance.div_(importance.sum(0))
+def _best_line(
+    values: Tensor, importance: Tensor, trials: Iterable[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The scale that fits some trial's levels best, and that trial's number."""
+    weighted, scratch, products, squares = importance * values, torch.empty_like(values), [], []
+    for levels in trials:
+        products.append(torch.mul(levels, weighted, out=scratch).sum(0))
+        squares.append(levels.mul_(levels).mul_(importance).sum(0))
+    product = torch.stack(products, -1)
+    scale = (product / torch.stack(squares, -1)).nan_to_num_()
+    trial = product.mul_(scale).argmax(-1)  # by the error that the line removes
+    return scale.gather(-1, trial[..., None])[..., 0], trial
