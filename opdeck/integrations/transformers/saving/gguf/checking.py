@@ -1,62 +1,119 @@
 """Holds the model that a file's settings describe against the one that is being written."""
 
+import copy
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import warnings
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
+from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.integrations.transformers.sources.gguf.settings import read_file
+from opdeck.integrations.transformers.sources.gguf.tensors import Placement, placements
+from opdeck.quantization.formats.gguf.file import GgufFile
+from opdeck.quantization.formats.gguf.header import TensorInfo, Value
+from opdeck.quantization.formats.gguf.settings.part import Shape
 
-from .rope import parameters_by_layer_type, rotation_of
+from .decoder import empty_model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
+Difference = tuple[str, object, object]  # a setting, the model's value and the file's
+
 # Settings are compared by their values, but for these.
-_FOR_TRAINING = {
+_WITHOUT_EFFECT = {
     *("initializer_range", "pretraining_tp", "use_cache", "output_router_logits"),
-    *("attention_dropout", "resid_pdrop", "embd_pdrop"),
-    *("router_aux_loss_coef", "router_jitter_noise"),
+    *("attention_dropout", "resid_pdrop", "embd_pdrop", "router_aux_loss_coef"),
+    *("router_jitter_noise", "num_mtp_layers", "mamba_chunk_size"),
 }
 _IN_THE_VOCABULARY = {"bos_token_id", "eos_token_id", "pad_token_id"}
+_IN_THE_SHAPES = {
+    *("tie_word_embeddings", "attention_bias", "mlp_bias", "mamba_conv_bias", "head_dim"),
+    *("intermediate_size", "moe_intermediate_size", "num_experts", "use_double_wide_mlp"),
+    *("block_multiple_of", "block_ffn_dim_multiplier", "block_auto_adjust_ff_dim"),
+    "vocab_size_per_layer_input",
+}
 _COMPARED_BY_EFFECT = {
-    *("tie_word_embeddings", "attention_bias", "mlp_bias", "head_dim"),  # on the tensors
-    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers"),
-    *("rope_parameters", "original_max_position_embeddings"),
+    *("layer_types", "sliding_window", "use_sliding_window", "max_window_layers", "full_attn_idxs"),
+    *("rope_parameters", "original_max_position_embeddings", "position_embedding_type"),
+    "no_rope_layer_interval",
 }
 _ACTIVATIONS = ("hidden_act", "hidden_activation")
 
 
-def require_same_model(own: "PreTrainedModel", stored: "PreTrainedModel") -> None:
-    """Both may be empty. It raises `ValueError`, which names the first setting that differs."""
-    differences = (*_values(own.config, stored.config), *_windows(own.config, stored.config))
-    for name, wanted, found in (*differences, *_rotations(own, stored)):
+class _Unwritten(GgufFile):
+    """What the reader of settings will find in the file."""
+
+    def __init__(
+        self, keys: dict[str, Value], shapes: Mapping[str, Shape], factors: Mapping[str, Tensor]
+    ) -> None:
+        self._architectures, self._factors, self.metadata = GGUF_ARCHITECTURES, factors, keys
+        self.tensors = {name: TensorInfo(shape, "F32", 0, 0) for name, shape in shapes.items()}
+
+    def read(self, name: str, order: Tensor | None = None) -> Tensor:
+        return self._factors[name]
+
+
+def require_same_model(
+    own: "PreTrainedModel",
+    keys: dict[str, Value],
+    shapes: Mapping[str, Shape],
+    factors: Mapping[str, Tensor],
+) -> None:
+    """`factors` are the tensors that are settings. The error names the first that differs."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are for those who open a file
+        file = _Unwritten(keys, shapes, factors)
+        settings = read_file(file).settings
+    stored = empty_model(recent_transformers().AutoConfig.for_model(**settings))
+    differences = chain(
+        _values(own.config, stored.config),
+        _windows(own.config, stored.config),
+        _rotations(own, stored),
+        _shapes(shapes, factors, placements(file.architecture, stored)),
+    )
+    for name, wanted, found in differences:
         raise ValueError(f"its {name} is {wanted!r:.200}, and the file's would be {found!r:.200}")
-
-
-Difference = tuple[str, object, object]
 
 
 def _values(own: "PreTrainedConfig", stored: "PreTrainedConfig") -> Iterator[Difference]:
     """A setting that a later transformers adds is refused, unless it has its default."""
-    common = {field.name for field in dataclasses.fields(recent_transformers().PreTrainedConfig)}
-    skipped = common | _FOR_TRAINING | _IN_THE_VOCABULARY | _COMPARED_BY_EFFECT
-    for field in dataclasses.fields(own):
-        if (name := field.name) in skipped:
-            continue
-        wanted, found = getattr(own, name, None), getattr(stored, name, field.default)
+    wanted, found = _settings(own), _settings(stored)
+    for name in sorted(wanted.keys() & found.keys()):  # the file's may be of a plainer type
         is_same = _is_same_activation if name in _ACTIVATIONS else _is_same
-        if not is_same(wanted, found):
-            yield name, wanted, found
-    if not getattr(own, "is_causal", True):
-        yield "is_causal", False, True
+        if not is_same(wanted[name], found[name]):
+            yield name, wanted[name], found[name]
+
+
+def _settings(config: "PreTrainedConfig") -> dict[str, Any]:
+    """With one spelling for the values that mean the same."""
+    common = dataclasses.fields(recent_transformers().PreTrainedConfig)
+    names = {field.name for field in dataclasses.fields(config)} - {field.name for field in common}
+    names -= _WITHOUT_EFFECT | _IN_THE_VOCABULARY | _IN_THE_SHAPES | _COMPARED_BY_EFFECT
+    values = vars(config)  # as attributes, those that vary by layer raise
+    settings = {name: values.get(config.attribute_map.get(name, name)) for name in names}
+    settings["is_causal"] = values.get("is_causal", True)
+    if settings.get("use_bidirectional_attention") == "vision":
+        settings["use_bidirectional_attention"] = None
+    if settings.get("enable_moe_block") is False:
+        settings["top_k_experts"] = None
+    if "no_rope_layers" in settings:
+        settings["no_rope_layers"] = config.no_rope_layers[: config.num_hidden_layers]
+    if "n_group" in settings:
+        if values.get("topk_method") == "greedy" or config.topk_group == config.n_group:
+            settings |= {"n_group": 1, "topk_group": 1, "topk_method": "greedy"}
+    return settings
 
 
 def _is_same(wanted: object, found: object) -> bool:
     if isinstance(wanted, int | float) and isinstance(found, int | float):
-        return math.isclose(wanted, found, rel_tol=1e-6)  # a file's floats have 32 bits
+        return math.isclose(wanted, found, rel_tol=1e-5)  # a file's floats have 32 bits
     if isinstance(wanted, list | tuple) and isinstance(found, list | tuple):
         return len(wanted) == len(found) and all(map(_is_same, wanted, found))
     return wanted == found or not (wanted or found)
@@ -87,16 +144,41 @@ def _layers(config: "PreTrainedConfig") -> list[int | str | None]:
 
 
 def _rotations(own: "PreTrainedModel", stored: "PreTrainedModel") -> Iterator[Difference]:
-    wanted, found = (parameters_by_layer_type(model.config) for model in (own, stored))
-    longest = own.config.max_position_embeddings
-    for layer_type, parameters in wanted.items():
-        if layer_type is not None and layer_type not in own.config.layer_types:
+    config, rope = own.config, own.config.rope_parameters or {}
+    by_layer_type = {None: rope} if "rope_type" in rope else rope
+    for layer_type, parameters in by_layer_type.items():
+        if layer_type is not None and layer_type not in config.layer_types:
             continue
-        switch = parameters.get("original_max_position_embeddings") or longest
-        for length in (1, switch, switch + 1, 4 * longest):
-            a, b = (rotation_of(model, layer_type, length) for model in (own, stored))
-            is_same = a.frequencies.shape == b.frequencies.shape and (
-                torch.allclose(a.frequencies, b.frequencies, rtol=1e-5, atol=0)
-            )
-            if not (is_same and _is_same(a.magnitude, b.magnitude)):
-                yield "rope_parameters", parameters, found[layer_type]
+        switch = (
+            parameters.get("original_max_position_embeddings") or config.max_position_embeddings
+        )
+        for length in (1, switch, switch + 1, 4 * config.max_position_embeddings):
+            if not _is_same(*(_rotation(model, layer_type, length) for model in (own, stored))):
+                yield "rope_parameters", rope, stored.config.rope_parameters
+
+
+def _rotation(model: "PreTrainedModel", layer_type: str | None, length: int) -> list[float]:
+    """The cosines and sines that transformers gives position 1 in a sequence of that length."""
+    if (blank := getattr(model.base_model, "rotary_emb", None)) is None:
+        return []
+    config = copy.deepcopy(model.config)
+    config.rope_parameters.pop("truncate", None)  # `check_limits` warns of it
+    with torch.device("cpu"):
+        arguments = [torch.zeros(1), torch.tensor([[1, length - 1]])]
+        results = type(blank)(config)(*arguments, *([layer_type] if layer_type else []))
+    stacked = torch.view_as_real(results) if torch.is_tensor(results) else torch.stack(results, -1)
+    return stacked[0, 0].flatten().tolist()
+
+
+def _shapes(
+    shapes: Mapping[str, Shape], factors: Mapping[str, Tensor], places: Mapping[str, Placement]
+) -> Iterator[Difference]:
+    """Against the tensors that the reader will look for."""
+    unplaced = {name: shape for name, shape in shapes.items() if name not in factors}
+    for place in places.values():
+        for name, shape in place.tensors.items():
+            own = unplaced.pop(name, None)
+            if own != shape and (own is not None or place.stored.default is None):
+                yield f"tensor {name}", own, shape
+    for name, shape in unplaced.items():
+        yield f"tensor {name}", shape, None

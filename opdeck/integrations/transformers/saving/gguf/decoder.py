@@ -1,6 +1,7 @@
 """The part of a model that a GGUF file holds: a causal language model of a known architecture."""
 
 import copy
+import dataclasses
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,24 +15,20 @@ from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import base_layer, was_transposed
 from opdeck.parallel.shards.state import group_of
 from opdeck.quantization.formats.gguf.architecture import Architecture
+from opdeck.quantization.formats.gguf.settings.attention import FULL
+from opdeck.quantization.formats.gguf.writing.limits import NEVER_TIED
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-# GGUF has no architecture of their own for these, and stores them as the other type.
-_STORED_AS = {"mistral": "llama"}
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class Decoder(NamedTuple):
     architecture: Architecture
     empty: "PreTrainedModel"  # as its configuration builds it, on the meta device
-    parameters: dict[str, Tensor]  # by their names in `empty`; a tied head is left out
+    parameters: dict[str, Tensor]  # by their names in `empty`
     transposed: set[str]  # the quantized ones that are the transposes of those in `empty`
-
-    @property
-    def config(self) -> "PreTrainedConfig":
-        return self.empty.config
 
 
 def decoder_of(model: "PreTrainedModel") -> Decoder:
@@ -56,8 +53,8 @@ def decoder_of(model: "PreTrainedModel") -> Decoder:
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                 parameters[name] = buffer
     _check_parameters(parameters, transposed, empty)
-    if parameters[HEAD] is parameters[EMBEDDING]:
-        del parameters[HEAD]
+    is_tied = parameters[_HEAD] is parameters[_EMBEDDING]  # whatever the configuration says
+    empty.config.tie_word_embeddings = is_tied and architecture.name not in NEVER_TIED
     return Decoder(architecture, empty, parameters, transposed)
 
 
@@ -69,7 +66,6 @@ def empty_model(config: "PreTrainedConfig") -> "PreTrainedModel":
 
 def _architecture(outer: "PreTrainedConfig", text: "PreTrainedConfig") -> Architecture:
     known = {each.model_type: each for each in GGUF_ARCHITECTURES}
-    known |= {own: known[other] for own, other in _STORED_AS.items() if own not in known}
     # Other vision-language models treat text in ways of their own.
     is_plain = text is outer or text.model_type == f"{outer.model_type}_text"
     if text.model_type not in known or not (is_plain or outer.model_type == "mistral3"):
@@ -78,6 +74,12 @@ def _architecture(outer: "PreTrainedConfig", text: "PreTrainedConfig") -> Archit
         )
     if not type(text).__module__.startswith("transformers."):
         raise ValueError(f"its code, in {type(text).__module__}, is not transformers' own")
+    if text.model_type == "mistral" and text.rope_parameters["rope_type"] != "yarn":
+        return known["llama"]  # which more programs read
+    if text.model_type == "granitemoehybrid" and set(text.layer_types) == {FULL}:
+        # llama.cpp cannot run a hybrid that has no recurrent layer.
+        name = "granitemoe" if text.num_local_experts else "granite"
+        return dataclasses.replace(known[text.model_type], name=name)
     return known[text.model_type]
 
 

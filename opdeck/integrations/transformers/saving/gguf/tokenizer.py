@@ -2,7 +2,7 @@
 
 import os
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from opdeck._utils.imports import require
 from opdeck.integrations.transformers.sources.source import Source
@@ -11,15 +11,16 @@ from opdeck.quantization.formats.gguf.header import Value
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+# A tokenizer, where to find one, or None for where the model came from.
+TokenizerSource: TypeAlias = "PreTrainedTokenizerBase | str | os.PathLike[str] | None"
+
 # transformers' name for each role.
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # llama.cpp's name for each of the sampling settings, which it takes as its defaults.
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p"}
 
 
-def find_tokenizer(
-    model: "PreTrainedModel", given: "PreTrainedTokenizerBase | str | os.PathLike[str] | None"
-) -> "PreTrainedTokenizerBase":
+def find_tokenizer(model: "PreTrainedModel", given: TokenizerSource) -> "PreTrainedTokenizerBase":
     if isinstance(given, str | os.PathLike):
         return Source(given).load_tokenizer()
     if given is not None:
@@ -66,6 +67,7 @@ def tokenizer_keys(
         stop_ids=[id for id in ([stops] if isinstance(stops, int) else stops) if 0 <= id < rows],
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
         model_name=PurePath(model.name_or_path).name.removesuffix(".gguf"),
+        is_gemma4=config.model_type == "gemma4_text",
     )
     return vocabulary_keys(facts) | _generation_keys(generation)
 

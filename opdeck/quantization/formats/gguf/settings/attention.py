@@ -125,7 +125,10 @@ class Windows:
 
     def write(self, model: Writing) -> None:
         slides = [kind == SLIDING for kind in model.config.layer_types]
-        model.keys |= {_WINDOW: model.config.sliding_window or 0, _PATTERN: slides}
+        window = (model.config.sliding_window or 0) if any(slides) else 0
+        if not window and self.window != 0:  # llama.cpp then needs a layer that slides
+            raise unwritable("layer_types", model.config.layer_types)
+        model.keys |= {_WINDOW: window, _PATTERN: slides}
 
 
 class LatentHeads:

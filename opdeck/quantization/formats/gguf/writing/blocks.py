@@ -11,6 +11,7 @@ from opdeck.ops.linear.layout import BLOCK, Codes, Layout
 from opdeck.ops.linear.schemes import TABLES, UNIT_COLUMNS, Levels
 
 _HALF_BLOCK = BLOCK // 2
+_LEAST_HALF = 2.0**-24  # every fp16 is a multiple of it
 
 
 class Groups:
@@ -37,8 +38,7 @@ class Groups:
             return numbers.float().repeat_interleave(repeats, 1)[:, : width // size]
 
         offset = None if codes.offset is None else spread(codes.offset)
-        units = codes.units if width % UNIT_COLUMNS == 0 else None
-        return cls(codes.values.unflatten(1, (-1, size)), spread(codes.scale), offset, units)
+        return cls(codes.values.unflatten(1, (-1, size)), spread(codes.scale), offset, codes.units)
 
     @functools.cached_property
     def span(self) -> tuple[int, int]:
@@ -57,6 +57,20 @@ class Groups:
         if not torch.equal(narrow := levels.to(torch.int8), levels):
             return None
         return Groups(narrow, self.scale, None, self.units)
+
+    def in_groups_of(self, size: int) -> "Groups | None":
+        """None if two groups that would join differ in their numbers."""
+        if size == self.size:
+            return self
+        numbers = [each for each in (self.scale, self.offset) if each is not None]
+        if size < self.size:
+            numbers = [each.repeat_interleave(2, 1) for each in numbers]
+        elif all(torch.equal(each[:, 0::2], each[:, 1::2]) for each in numbers):
+            numbers = [each[:, 0::2] for each in numbers]
+        else:
+            return None
+        levels = self.levels.reshape(len(self.levels), -1, size)
+        return Groups(levels, numbers[0], numbers[1] if numbers[1:] else None, self.units)
 
     def within(self, least: int, most: int) -> bool:
         return least <= self.span[0] and self.span[1] <= most
@@ -79,9 +93,10 @@ class BlockType(NamedTuple):
     def packer(self, groups: Groups) -> Packer | None:
         """None if this type cannot hold those values."""
         source = groups if self.has_offset else groups.signed
-        if source is None or source.size != self.group_size:
+        if source is None or self.has_offset != (source.offset is not None):
             return None
-        return self.try_packing(source) if self.has_offset == (source.offset is not None) else None
+        source = source.in_groups_of(self.group_size)
+        return source and self.try_packing(source)
 
 
 def as_bytes(packer: Packer) -> Tensor:
@@ -104,15 +119,43 @@ def _halves(*numbers: Tensor | None) -> Tensor | None:
     return halves if torch.equal(halves.float(), stacked) and halves.isfinite().all() else None
 
 
-def _multiples(groups: Groups, which: int, least: int, most: int) -> Tensor | None:
-    """The scales or the offsets in their units, as `[rows, blocks, groups in a block]`."""
+def _multiples(groups: Groups, which: int, least: int, most: int) -> tuple[Tensor, Tensor] | None:
+    """The scales or the offsets as fp16 units `[rows, blocks, 1]`, and int8 multiples of them."""
     numbers = (groups.scale, groups.offset)[which]
-    if groups.units is None or numbers is None or groups.units.shape[-1] <= which:
+    if numbers is None or numbers.shape[1] * groups.size % UNIT_COLUMNS:
         return None
-    units = groups.units[..., which, None].float()
-    numbers = numbers.view(*units.shape[:2], -1)
-    multiples = (numbers / units).nan_to_num(0, 0, 0).round().clamp(least, most)
-    return multiples.to(torch.int8) if torch.equal(multiples * units, numbers) else None
+    numbers = numbers.unflatten(1, (-1, UNIT_COLUMNS // groups.size))
+    if groups.units is not None and which < groups.units.shape[-1]:
+        units = groups.units[..., which, None].float()
+    elif (found := _common_units(numbers)) is not None:
+        units = found
+    else:
+        return None
+    multiples = (numbers / units).nan_to_num(0, 0, 0).round()
+    is_opposite = ((multiples < least) | (multiples > most)).any(-1, keepdim=True)
+    units = units.where(~is_opposite, -units).half()
+    multiples = multiples.where(~is_opposite, -multiples).clamp(least, most)
+    return (units, multiples.to(torch.int8)) if torch.equal(multiples * units, numbers) else None
+
+
+def _common_units(numbers: Tensor) -> Tensor | None:
+    """The largest fp16 that divides each run. Joining or reordering a weight loses its own."""
+    steps = (numbers / _LEAST_HALF).long()
+    if not torch.equal(steps * _LEAST_HALF, numbers):
+        return None
+    common = steps
+    while common.shape[-1] > 1:
+        common = torch.gcd(*common.chunk(2, -1))
+    if (steps.abs() > 128 * common).any():
+        return None
+    units = common * _LEAST_HALF
+    for factor in range(2, 129):  # which all the multiples of a run may share
+        if not (is_too_precise := units.half() != units).any():
+            break
+        units = (common // factor * _LEAST_HALF).where(
+            is_too_precise & (common % factor == 0), units
+        )
+    return units
 
 
 def _positions(groups: Groups, levels: Levels) -> Tensor | None:
@@ -167,30 +210,27 @@ def _mxfp4(groups: Groups) -> Packer | None:
 
 
 def _iq4_xs(groups: Groups) -> Packer | None:
-    if (units := groups.units) is None or (scales := _multiples(groups, 0, -32, 31)) is None:
-        return None
     if (codes := _positions(groups, Levels.IQ4)) is None:
         return None
+    if (numbers := _multiples(groups, 0, -32, 31)) is None:
+        return None
+    unit, scales = numbers[0], numbers[1] + 32
     return lambda: [
-        units[..., :1],
-        _bit_fields((scales + 32) >> 4, 2, 1),
-        _bit_fields(scales + 32, 4, 1),
+        unit,
+        _bit_fields(scales >> 4, 2, 1),
+        _bit_fields(scales, 4, 1),
         _bit_fields(_in_runs(codes), 4, _HALF_BLOCK),
     ]
 
 
 def _with_minima(groups: Groups, most: int) -> tuple[Tensor, Tensor, Tensor] | None:
-    """A K type's units, scales and minima. It subtracts its minima, which have no sign."""
-    if groups.units is None or (scales := _multiples(groups, 0, 0, most)) is None:
+    """A K type's two units, its scales and its minima, which it subtracts."""
+    if (scales := _multiples(groups, 0, 0, most)) is None:
         return None
-    if (offsets := _multiples(groups, 1, -most, most)) is None:
+    if (offsets := _multiples(groups, 1, 0, most)) is None:
         return None
-    is_negative = (offsets < 0).any(-1)
-    if (is_negative & (offsets > 0).any(-1)).any():
-        return None
-    scale_unit, offset_unit = groups.units.unbind(-1)
-    units = torch.stack([scale_unit, offset_unit.where(is_negative, 0 - offset_unit)], -1)
-    return units, scales.to(torch.uint8), offsets.abs().to(torch.uint8)
+    units = torch.cat([scales[0], -offsets[0]], -1)
+    return units, scales[1].to(torch.uint8), offsets[1].to(torch.uint8)
 
 
 def _q2_k(groups: Groups) -> Packer | None:
@@ -201,15 +241,14 @@ def _q2_k(groups: Groups) -> Packer | None:
 
 
 def _q3_k(groups: Groups) -> Packer | None:
-    if (units := groups.units) is None or not groups.within(-4, 3):
+    if not groups.within(-4, 3) or (numbers := _multiples(groups, 0, -32, 31)) is None:
         return None
-    if (scales := _multiples(groups, 0, -32, 31)) is None:
-        return None
+    unit, scales = numbers[0], numbers[1] + 32
 
     def pack() -> list[Tensor]:
-        codes, stored = _in_runs(groups.levels + 4), scales + 32
+        codes = _in_runs(groups.levels + 4)
         planes = [_bit_fields(codes >> 2, 1, BLOCK), _bit_fields(codes, 2, BLOCK)]
-        return [*planes, _bit_fields(stored, 4, 8), _bit_fields(stored >> 4, 2, 4), units[..., :1]]
+        return [*planes, _bit_fields(scales, 4, 8), _bit_fields(scales >> 4, 2, 4), unit]
 
     return pack
 
@@ -231,15 +270,14 @@ def _q4_k_or_q5_k(bits: int, groups: Groups) -> Packer | None:
 
 
 def _q6_k(groups: Groups) -> Packer | None:
-    if (units := groups.units) is None or not groups.within(-32, 31):
+    if not groups.within(-32, 31) or (numbers := _multiples(groups, 0, -128, 127)) is None:
         return None
-    if (scales := _multiples(groups, 0, -128, 127)) is None:
-        return None
+    unit, scales = numbers
 
     def pack() -> list[Tensor]:
         codes = _in_runs(groups.levels + 32)
         planes = [_bit_fields(codes, 4, 2 * BLOCK), _bit_fields(codes >> 4, 2, BLOCK)]
-        return [*planes, scales, units[..., :1]]
+        return [*planes, scales, unit]
 
     return pack
 

@@ -1,7 +1,7 @@
 """Writes a GGUF file with the `gguf` package's writer, a tensor at a time."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,8 +33,9 @@ def write_file(
     path: Path,
     metadata: Mapping[str, Value],
     entries: Mapping[str, Entry],
-    bytes_of: Callable[[str], Tensor],
+    contents: Iterable[Tensor],
 ) -> None:
+    """`contents` gives the bytes of each entry in turn."""
     gguf = require("gguf", "gguf")
     keys = dict(metadata)
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
@@ -51,7 +52,7 @@ def write_file(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name in entries:
-            writer.write_tensor_data(bytes_of(name).numpy())
+        for each in contents:
+            writer.write_tensor_data(each.numpy())
     finally:
         writer.close()

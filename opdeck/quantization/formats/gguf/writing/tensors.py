@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from opdeck.ops.linear.layout import BLOCK, TILE
+from opdeck.quantization.formats.gguf.reading import FLOATS
+from opdeck.quantization.formats.gguf.rearranging import floats
 from opdeck.quantization.packed_tensor import has_codes
 from opdeck.quantization.weight import QuantizedWeight, codes_of
 
 from .blocks import BLOCK_TYPES, Groups, as_bytes
 
-FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _PIECE = 1 << 21  # values at a time, so that no large weight is ever unpacked whole
 # Scales in fp16 serve a weight whose largest value is between these.
 _LEAST_PEAK, _MOST_PEAK = 2.0**-10, 2.0**15
@@ -35,14 +36,14 @@ def choose_encoding(tensor: Tensor) -> Encoding:
     if has_codes(tensor) and tensor.shape[-1] % BLOCK == 0:
         if kind := _smallest_block_type(tensor, Rounding.NONE):
             return Encoding(kind)
-        peak = max(float(_floats(piece).abs().max()) for piece in _pieces(tensor))
+        peak = max(float(floats(piece).abs().max()) for piece in _pieces(tensor))
         if _LEAST_PEAK <= peak <= _MOST_PEAK:
             if kind := _smallest_block_type(tensor, Rounding.SCALES):
                 return Encoding(kind, Rounding.SCALES)
             return Encoding("Q8_0", Rounding.VALUES)
     # A type of 16 bits makes llama.cpp round the inputs to it too, so the model's own comes first.
     for kind in sorted(("BF16", "F16"), key=lambda kind: FLOATS[kind] != tensor.dtype):
-        pieces = map(_floats, _pieces(tensor))
+        pieces = map(floats, _pieces(tensor))
         if all(torch.equal(piece.to(FLOATS[kind]).float(), piece) for piece in pieces):
             return Encoding(kind)
     return Encoding("F32")
@@ -63,14 +64,14 @@ def encode(tensor: Tensor, encoding: Encoding) -> Tensor:
 
 def _encode_rows(rows: Tensor, encoding: Encoding) -> Tensor:
     if encoding.kind in FLOATS:
-        values = _floats(rows)
+        values = floats(rows)
         if not values.isfinite().all():
-            raise ValueError("it holds a NaN or an infinity")
+            raise ValueError("holds a NaN or an infinity")
         return values.to(FLOATS[encoding.kind]).contiguous().view(torch.uint8)
     groups = _groups(rows, encoding.rounding)
     packer = groups and BLOCK_TYPES[encoding.kind].packer(groups)
     if packer is None:
-        raise ValueError("it changed while it was being saved")
+        raise ValueError("changed while it was being saved")
     return as_bytes(packer)
 
 
@@ -86,7 +87,7 @@ def _smallest_block_type(weight: Tensor, rounding: Rounding) -> str | None:
 
 def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
     if rounding is Rounding.VALUES:
-        blocks = _floats(rows).unflatten(1, (-1, BLOCK))
+        blocks = floats(rows).unflatten(1, (-1, BLOCK))
         scale = (blocks.abs().amax(-1) / 127).half().float()
         levels = (blocks / scale[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
         return Groups(levels.to(torch.int8), scale, None)
@@ -108,9 +109,3 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     for matrix in matrices:
         for piece in matrix.split(step):
             yield piece.cpu()
-
-
-def _floats(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, QuantizedWeight):
-        return tensor.dequantize(torch.float32)
-    return tensor.float()

@@ -8,7 +8,8 @@ import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from tokenizers import Regex, Tokenizer, pre_tokenizers
@@ -46,6 +47,7 @@ class TokenizerFacts(NamedTuple):
     stop_ids: Sequence[int]
     chat_templates: Mapping[str, str]  # by name; the usual one is "default"
     model_name: str
+    is_gemma4: bool = False  # llama.cpp has a kind of tokenizer for that model
 
 
 def vocabulary_keys(facts: TokenizerFacts) -> Metadata:
@@ -60,7 +62,10 @@ def vocabulary_keys(facts: TokenizerFacts) -> Metadata:
     tokens, types = _tokens(original, facts, model["vocab"] if is_sentencepiece else {})
     common = {"tokens": tokens, "token_type": types, **_roles(original, facts)}
     merges = [(left, right) for left, right in model["merges"]]
-    if is_sentencepiece:
+    if is_sentencepiece and facts.is_gemma4:
+        listed: Metadata = {"model": "gemma4", "merges": _joined(merges), "add_space_prefix": False}
+        kinds: Iterable[Metadata] = chain([listed], _sentencepiece(original, tokens, merges))
+    elif is_sentencepiece:
         kinds = _sentencepiece(original, tokens, merges)
     else:
         kinds = _byte_level(original, merges, bool(model.get("ignore_merges")))
@@ -147,9 +152,12 @@ def _byte_level(
     names: dict[PreTokenizer, str] = {}
     for name in (*_USUAL_NAMES, *PRE_TOKENIZERS):
         names.setdefault(PRE_TOKENIZERS[name], name)
-    joined = [f"{left} {right}" for left, right in merges]
     for rule in sorted(names, key=distance)[:_MOST_RULES_TRIED]:
-        yield {"model": "gpt2", "pre": names[rule], "merges": joined}
+        yield {"model": "gpt2", "pre": names[rule], "merges": _joined(merges)}
+
+
+def _joined(merges: list[tuple[str, str]]) -> list[str]:
+    return [f"{left} {right}" for left, right in merges]
 
 
 def _words(splitter: pre_tokenizers.PreTokenizer) -> set[tuple[int, int]]:
