@@ -2,7 +2,19 @@
 
 import pytest
 import torch
-from compact_weights import IQ4_NL, MXFP4, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0, ZEROS, assert_same, compact_weight, form_of
+from compact_weights import (
+    IQ4_NL,
+    MXFP4,
+    Q4_0,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    ZEROS,
+    assert_same,
+    compact_weight,
+    form_of,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
 

@@ -19,8 +19,6 @@ from compact_weights import (
     compact_weight,
     form_of,
 )
-from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import load, load_file, save
 from support import ROOT
 from torch import nn
@@ -148,9 +146,10 @@ def test_whole_values_are_quantized_in_its_scheme(form):
 
 @pytest.mark.parametrize("form", [Q4_K, Q6_K, ("signed, float16", 8, 16)], ids=str)
 def test_an_adapter_merges_into_int8_and_gives_the_codes_back(form):
-    config = LoraConfig(target_modules=["0"], init_lora_weights=False)
-    model = inject_adapter_in_model(config, nn.Sequential(layer := compact_layer(form)))
-    assert isinstance(tuner := model[0], LoraLayer)
+    import peft  # not at the top of the file, which each rank imports
+
+    config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    (tuner,) = peft.inject_adapter_in_model(config, nn.Sequential(layer := compact_layer(form)))
     expected = layer.dequantize() + tuner.get_delta_weight("default")
     tuner.merge()
     assert layer.bits == 8 and layer.weight.nbytes <= 9 / 8 * 48 * 640
