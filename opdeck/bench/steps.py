@@ -31,8 +31,8 @@ def require_graph(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: Tensor) -> None:
-    """An int8 model's graph must equal its own steps, and come close to the stock model."""
+def check_graph(name: str, model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Its graph must equal its own steps. It gives the sequences and the new tokens' logits."""
     settings = {"min_new_tokens": _CHECKED_TOKENS, "max_new_tokens": _CHECKED_TOKENS}
     settings |= {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
     output = model.generate(input_ids=ids, **settings)
@@ -42,8 +42,15 @@ def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: 
     own_steps = type(base).generate(base, input_ids=ids, **settings)  # transformers' loop
     if ids.is_cpu and not torch.equal(logits, torch.cat(own_steps.logits)):
         raise RuntimeError(f"{name}: the graph's logits differ from the model's own")
+    return output.sequences, logits
+
+
+@torch.no_grad()
+def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: Tensor) -> None:
+    """An int8 model's graph must also come close to the stock model."""
+    sequences, logits = check_graph(name, model, ids)
     expected, rounded = (
-        each(input_ids=output.sequences[:, :-1]).logits[0, -_CHECKED_TOKENS:]
+        each(input_ids=sequences[:, :-1]).logits[0, -_CHECKED_TOKENS:]
         for each in (stock, _with_rounded_weights(stock))
     )
     error, usual = _median_error(logits, expected), _median_error(rounded, expected)

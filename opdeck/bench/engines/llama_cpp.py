@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,8 +23,64 @@ Writer = Callable[["PreTrainedModel", Path], None]  # of a GGUF file in fp16
 _PROGRAMS = ("llama-quantize", "llama-bench", "llama-batched-bench")
 
 
+class Programs:
+    """llama.cpp's own, on torch's number of threads."""
+
+    def __init__(self, folder: Path | None) -> None:
+        found = {name: shutil.which(name, path=folder) for name in _PROGRAMS}
+        if missing := [name for name, path in found.items() if path is None]:
+            raise FileNotFoundError(f"{missing[0]} is not in {folder or 'PATH'} (--llama-cpp)")
+        self._paths = {name: str(path) for name, path in found.items()}
+        self._flash: dict[tuple[Path, int, int, int], int] = {}
+
+    def seconds(self, file: Path, batch: int, prompt: int, tokens: int) -> float:
+        """For each step after the prompt; or with no `tokens`, for the prompt.
+
+        The first call tries with and without flash attention, and later ones take the better.
+        """
+        work = (file, batch, prompt, tokens)
+        choices = [self._flash[work]] if work in self._flash else [0, 1]
+        seconds, self._flash[work] = min((self._time(*work, flash), flash) for flash in choices)
+        return seconds
+
+    def prompt_and_step_seconds(self, file: Path, prompt: int, tokens: int) -> tuple[float, float]:
+        """Each with or without flash attention, whichever is faster for it."""
+        prompts, steps = zip(
+            *(self._batched(file, 1, prompt, tokens, f) for f in (0, 1)), strict=True
+        )
+        return min(prompts), min(steps)
+
+    def opening_seconds(self, file: Path) -> float:
+        """A whole process that opens the file and computes one token."""
+        start = time.perf_counter()
+        self._bench(file, "-p", 0, "-n", 1, "--no-warmup")
+        return time.perf_counter() - start
+
+    def run(self, program: str, *arguments: object) -> str:
+        return _output_of(program, self._paths[program], *arguments)
+
+    def _time(self, file: Path, batch: int, prompt: int, tokens: int, flash: int) -> float:
+        if batch > 1:
+            return self._batched(file, batch, prompt, tokens, flash)[1]
+        sizes = ("-p", 0, "-d", prompt, "-n", tokens) if tokens else ("-p", prompt, "-n", 0)
+        return self._bench(file, *sizes, "-fa", flash) / max(tokens, 1)
+
+    def _bench(self, file: Path, *options: object) -> float:
+        shared = ("-m", file, "-t", torch.get_num_threads(), "-r", 1, "-o", "json")
+        return json.loads(self.run("llama-bench", *shared, *options))[0]["avg_ns"] / 1e9
+
+    def _batched(
+        self, file: Path, batch: int, prompt: int, tokens: int, flash: int
+    ) -> tuple[float, float]:
+        shared = ("-m", file, "-t", torch.get_num_threads(), "--output-format", "jsonl")
+        sizes = ("-npp", prompt, "-ntg", tokens, "-npl", batch, "-c", batch * (prompt + tokens))
+        output = self.run("llama-batched-bench", *shared, *sizes, "-fa", ("off", "on")[flash])
+        figures = json.loads(next(line for line in output.splitlines() if '"t_tg"' in line))
+        return figures["t_pp"], figures["t_tg"] / tokens
+
+
 class LlamaCpp:
-    """Any model but a Llama or a Mixtral needs `write`."""
+    """A model in each of `TYPES`. Any but a Llama or a Mixtral needs `write`."""
 
     def __init__(
         self,
@@ -32,38 +89,13 @@ class LlamaCpp:
         folder: Path,
         write: Writer | None = None,
     ) -> None:
-        found = {name: shutil.which(name, path=programs) for name in _PROGRAMS}
-        if missing := [name for name, path in found.items() if path is None]:
-            raise FileNotFoundError(f"{missing[0]} is not in {programs or 'PATH'} (--llama-cpp)")
-        self._programs = {name: str(path) for name, path in found.items()}
-        self._folder, self._flash = folder, dict[tuple[str, int, int, int], int]()
+        self._programs, self._folder = Programs(programs), folder
         (write or _write_gguf)(model, folder / "f16.gguf")
         for kind in TYPES.values():
-            self._run("llama-quantize", folder / "f16.gguf", folder / f"{kind}.gguf", kind)
+            self._programs.run("llama-quantize", folder / "f16.gguf", folder / f"{kind}.gguf", kind)
 
     def seconds(self, mode: str, batch: int, prompt: int, tokens: int) -> float:
-        """For each step after the prompt; or with no `tokens`, for the prompt.
-
-        The first call tries with and without flash attention, and later ones take the better.
-        """
-        work = (mode, batch, prompt, tokens)
-        choices = [self._flash[work]] if work in self._flash else [0, 1]
-        seconds, self._flash[work] = min((self._time(*work, flash), flash) for flash in choices)
-        return seconds
-
-    def _time(self, mode: str, batch: int, prompt: int, tokens: int, flash: int) -> float:
-        shared = ("-m", self._folder / f"{TYPES[mode]}.gguf", "-t", torch.get_num_threads())
-        if batch > 1:
-            sizes = ("-npp", prompt, "-ntg", tokens, "-npl", batch, "-c", batch * (prompt + tokens))
-            options = ("-fa", ("off", "on")[flash], "--output-format", "jsonl")
-            lines = self._run("llama-batched-bench", *shared, *sizes, *options).splitlines()
-            return json.loads(next(line for line in lines if '"t_tg"' in line))["t_tg"] / tokens
-        sizes = ("-p", 0, "-d", prompt, "-n", tokens) if tokens else ("-p", prompt, "-n", 0)  # type: ignore[assignment]
-        output = self._run("llama-bench", *shared, *sizes, "-fa", flash, "-r", 1, "-o", "json")
-        return json.loads(output)[0]["avg_ns"] / 1e9 / max(tokens, 1)
-
-    def _run(self, program: str, *arguments: object) -> str:
-        return _output_of(program, self._programs[program], *arguments)
+        return self._programs.seconds(self._folder / f"{TYPES[mode]}.gguf", batch, prompt, tokens)
 
 
 def convert_with(

@@ -15,7 +15,7 @@ import torch
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.engines import beams, decoding, encoding, families, translating
+from opdeck.bench.engines import beams, decoding, encoding, families, real_sizes, translating
 from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
@@ -36,6 +36,7 @@ _NEW_TOKENS, _PREFILL, _TEXT_TOKENS = 32, 128, 512
 _OURS = {_INT8: "int8", _INT4: "int4"}
 _ENGINES = {
     "decoding": decoding,
+    "sizes": real_sizes,
     "encoding": encoding,
     "translating": translating,
     "families": families,
