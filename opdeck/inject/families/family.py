@@ -27,7 +27,7 @@ class Family:
     is_encoder: bool = False  # with this, a pass can skip its padding or become one graph
 
     feed_forward: FeedForward | None = None
-    sensitive_layers: tuple[str, ...] = ()  # layers of these names stay int8, in any model
+    sensitive_layers: tuple[str, ...] = ()  # int4 has int8's bytes for these, in any model
 
     # For classes that bring no plan of their own or an ambiguous one, by the rest of their names.
     policies: Mapping[str, Policy | Callable[[nn.Module], Policy]] = field(default_factory=dict)

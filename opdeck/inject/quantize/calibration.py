@@ -37,15 +37,16 @@ def check_samples(calibration: Sample | Iterable[Sample], quantize: str | None) 
 
 
 def in_passes(model: nn.Module, plan: Plan) -> list[list[str]]:
-    """The names of the layers with the fewest bits, in runs that one pass measures together.
+    """The names of the layers under 8 bits, or of all in int8, in runs that one pass measures.
 
     Ranks must agree on them, so this sees the model before it is sharded.
     """
-    least, head = min(bits for bits, _ in plan.values()), output_head(model)
+    head = output_head(model)
+    coarse = [name for name, precisions in plan.items() if precisions[0].bits < 8]
     prober, weights = Prober(), {}
-    for name, scheme in plan.items():
+    for name in coarse or plan:
         layer = model.get_submodule(name)
-        if scheme.bits == least and prober.use_of(layer) is Use.LINEAR:
+        if prober.use_of(layer) is Use.LINEAR:
             weights[name] = matrices(layer)["weight"]
     budget = max(_LEAST_BUDGET, sum(weight.nbytes for weight in weights.values()) // 4)
     passes: list[list[str]] = [[]]

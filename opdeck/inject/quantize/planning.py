@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -17,21 +16,18 @@ from opdeck.nn import QuantizedWeight, libraries
 from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
 from opdeck.nn.libraries import foreign_layer
 from opdeck.ops.linear.layout import BLOCK
-from opdeck.quantization.algorithms.fitting import choose_layout
 
-from .importance import feed_forward_blocks
+from . import roles
+from .mixing import Layer, Matrix, mixed, q4_k_m_bytes
+from .precisions import Q8_0, Precision
 from .probing import Prober, Use
 
 MODES = {"int8": 8, "int4": 4}
 _GROUP_SIZES = {8: 64, 4: 32}
+# A head's harm differs a hundredfold among models, and its shape does not tell.
+_LEAST_HEAD_BITS = 6
 
-
-class Scheme(NamedTuple):
-    bits: int
-    group_size: int | None  # None gives each row one scale
-
-
-Plan = Mapping[str, Scheme]  # by module name
+Plan = Mapping[str, tuple[Precision, ...]]  # by module name, for each of its matrices
 
 
 def check_mode(quantize: object) -> None:
@@ -47,8 +43,13 @@ def left_out(model: nn.Module, exclude: str | Iterable[str]) -> set[nn.Module]:
     return chosen
 
 
-def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module]) -> Plan:
-    """Names one module for each weight that can be quantized."""
+def plan_quantization(
+    model: nn.Module, quantize: str, excluded: set[nn.Module], *, for_gguf: bool = False
+) -> Plan:
+    """Names one module for each weight that can be quantized.
+
+    A plan `for_gguf` has only that format's block types, and leaves out the widths that none takes.
+    """
     head, tokens, prober = output_head(model), token_embeddings(model), Prober()
     names = {module: name for name, module in model.named_modules()}
     sensitive = {
@@ -56,10 +57,11 @@ def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module])
         for module, name in names.items()
         if name.rpartition(".")[2] in SENSITIVE_LAYERS
     }
-    sensitive |= _linear_routers(model)
+    routers = _linear_routers(model)
     tables = tokens | _token_tables(model)
     unwanted = excluded | _routers(model) | _adapters(model)
-    linears, others = {}, {}
+    uniform: dict[nn.Module, Precision] = {}
+    ends: dict[nn.Module, roles.Role] = {}
     for holders in _tied_modules(model):
         # A tied weight is quantized for all who hold it, or for none.
         if unwanted.intersection(holders):
@@ -68,17 +70,84 @@ def plan_quantization(model: nn.Module, quantize: str, excluded: set[nn.Module])
         if None in uses.values() or len(set(map(is_transposed, holders))) > 1:
             continue
         first, bits = min(holders, key=lambda m: uses[m] is Use.EMBEDDING), MODES[quantize]
+        if for_gguf and any(matrix.shape[-1] % BLOCK for matrix in matrices(first).values()):
+            continue
         if uses[first] is Use.EXPERTS:
-            others[names[first]] = Scheme(bits, _dividing_group(first, bits))
+            uniform[first] = Precision(bits, _dividing_group(first, bits))
         elif uses[first] is not Use.EMBEDDING:
-            if head in holders or first in sensitive or tokens.intersection(holders):
+            if head in holders or tokens.intersection(holders):
+                ends[first] = roles.HEAD
+            if first in ends or first in sensitive or first in routers:
                 bits = 8
-            linears[names[first]] = Scheme(bits, _GROUP_SIZES[bits])
+            uniform[first] = Precision(bits, _GROUP_SIZES[bits])
         elif tables.intersection(holders):
-            others[names[first]] = Scheme(8, _dividing_group(first, 8))
-    if quantize == "int4":
-        return {**_with_bytes_moved(model, linears, names), **others}
-    return linears | others
+            uniform[first], ends[first] = Precision(8, _dividing_group(first, 8)), roles.TABLE
+    # Other models keep free offsets, which no folder of theirs has to hold.
+    if quantize == "int4" and (for_gguf or saves_itself(model)):
+        return _mixed_plan(model, uniform, ends, routers, for_gguf)
+    return {
+        names[module]: (Q8_0 if for_gguf else precision,) * len(matrix_names(module))
+        for module, precision in uniform.items()
+    }
+
+
+def _mixed_plan(
+    model: nn.Module,
+    uniform: dict[nn.Module, Precision],
+    ends: dict[nn.Module, roles.Role],
+    routers: set[nn.Module],
+    for_gguf: bool,
+) -> Plan:
+    """In no more bytes than `uniform` takes, and for a decoder in no more than Q4_K_M does."""
+    names = {module: name for name, module in model.named_modules()}
+    is_decoder = _is_rms_decoder(model)
+    # An adapter's layer stands for the one inside it.
+    known_as = {base_layer(module): name for module, name in reversed(names.items())}
+    shapes = {
+        module: {
+            f"{known_as.get(module, names[module])}.{name}".removesuffix(".weight"): matrix.shape
+            for name, matrix in matrices(module).items()
+        }
+        for module in uniform
+    }
+    inner = {n: s for module in uniform if module not in ends for n, s in shapes[module].items()}
+    role_of = roles.roles_of(inner, feeds_a_head=is_decoder)
+    layers, ceiling = {}, 0
+    for module, precision in uniform.items():
+        if module in routers or (module in ends and not (is_decoder or for_gguf)):
+            least_bits = 8
+        else:
+            least_bits = _LEAST_HEAD_BITS if ends.get(module) is roles.HEAD else 4
+        own = [Matrix(shape, ends.get(module) or role_of[n]) for n, shape in shapes[module].items()]
+        layers[names[module]] = Layer(own, least_bits)
+        for (*stack, rows, width), _ in own:
+            # A decoder's int8 layers would do with one scale a row.
+            by_rows = precision._replace(group_size=width)
+            kept = by_rows if is_decoder and precision.bits == 8 else precision
+            ceiling += math.prod(stack) * min(
+                each.bytes_of(rows, width) for each in (kept, precision)
+            )
+    budgets = [] if for_gguf else [float(ceiling)]
+    if is_decoder or for_gguf:
+        budgets.append(q4_k_m_bytes(layers))
+    return mixed(layers, min(budgets), for_gguf=for_gguf)
+
+
+def _is_rms_decoder(model: nn.Module) -> bool:
+    """Whether it is a language model of today's kind, whose head follows a norm with no bias.
+
+    After a layer norm, as in GPT-2 and BERT, a few of the head's inputs are always huge.
+    """
+    head, config = output_head(model), getattr(model, "config", None)
+    if head is None or getattr(config, "is_encoder_decoder", False):
+        return False
+    widths = {matrix.shape[-1:] for matrix in matrices(head).values()}
+    norms = [
+        m for m in model.modules() if getattr(m._parameters.get("weight"), "shape", 0) in widths
+    ]
+    return not any(
+        isinstance(m, nn.LayerNorm) or "bias" in dict(m.named_parameters()) for m in norms[-1:]
+    )
 
 
 # A model of any library may have these methods, which are transformers' convention.
@@ -187,33 +256,6 @@ def _dividing_group(module: nn.Module, bits: int) -> int:
     """A last group that is partly empty takes the bytes of a full one."""
     widths, usual = [matrix.shape[-1] for matrix in matrices(module).values()], _GROUP_SIZES[bits]
     return BLOCK if math.gcd(usual, *widths) == BLOCK else usual
-
-
-def _with_bytes_moved(model: nn.Module, plan: Plan, names: dict[nn.Module, str]) -> Plan:
-    """Trades int8's groups for int8 in the last feed-forward blocks, whose errors reach the logits.
-
-    Only in Llama-style models: GPT-2's head, for one, needs its groups.
-    """
-    modules = {name: module for module, name in names.items()}
-
-    def size(schemes: Plan) -> int:
-        return sum(
-            math.prod(choose_layout(matrix.shape[0], matrix.shape[1], *scheme).shape)
-            for name, scheme in schemes.items()
-            for matrix in matrices(modules[name]).values()
-        )
-
-    by_rows = {name: Scheme(8, None) for name, scheme in plan.items() if scheme.bits == 8}
-    spare = size({name: plan[name] for name in by_rows}) - size(by_rows)
-    moved: dict[str, Scheme] = {}
-    for block in reversed(feed_forward_blocks(model)):
-        now = {names[m]: plan[names[m]] for m in (*block.feeders, block.last) if names[m] in plan}
-        # The last layer keeps its groups, so that sharding along its input changes no code.
-        wider = {name: Scheme(8, 64 if name == names[block.last] else None) for name in now}
-        if block.norm is None or (spare := spare + size(now) - size(wider)) < 0:
-            break
-        moved |= wider
-    return {**plan, **by_rows, **moved} if moved else plan
 
 
 def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:

@@ -11,11 +11,10 @@ from opdeck.nn.layers import (
     matrix_names,
     quantized_weights,
 )
-from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.quantization.weight import fit
 
 from .importance import Importance
-from .planning import Plan, holders_of_weights, matrix_ids, saves_itself
+from .planning import Plan, holders_of_weights, matrix_ids
 
 
 class Quantizer:
@@ -23,9 +22,8 @@ class Quantizer:
 
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model = model
-        self._is_mixed = any(bits == 4 for bits, _ in plan.values())
+        self._is_mixed = any(each.bits < 8 for layer in plan.values() for each in layer)
         self._importance = Importance(model) if self._is_mixed else None
-        self._saves_itself = saves_itself(model)
         self._names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             self._names.setdefault(module, []).append(name)
@@ -52,20 +50,19 @@ class Quantizer:
 
     def quantize(self, name: str, moments: Tensor | None = None) -> None:
         """`moments` is the layer's `x.T @ x`. Without it, the inputs are estimated."""
-        layer, (bits, group_size) = self._model.get_submodule(name), self._plan[name]
+        layer, precisions = self._model.get_submodule(name), self._plan[name]
         estimated = None if self._importance is None else self._importance.estimate(layer)
         moments = estimated if moments is None else moments
-        # Free offsets are a little better, but only zero points open without opdeck.
-        zero_points = self._saves_itself and not is_transposed_linear(layer) and bits == 4
-        scheme = SCHEMES["zero points, float16"] if zero_points else None
         weights = []
         try:
-            for values in matrices(layer).values():
+            for values, precision in zip(matrices(layer).values(), precisions, strict=True):
                 if values.dtype not in FLOAT_TYPES:
                     raise TypeError(
                         f"the weight must be float32, bfloat16 or float16, not {values.dtype}"
                     )
-                weights.append(nn.Parameter(fit(values, bits, group_size, moments, scheme)))
+                bits, group_size, scheme, multiples = precision
+                weight = fit(values, bits, group_size, moments, scheme, multiples)
+                weights.append(nn.Parameter(weight))
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot quantize {name or 'the layer'}: {error}") from None
         holders = self._holders[layer]
@@ -75,7 +72,7 @@ class Quantizer:
                 module,
                 dict(zip(matrix_names(module), weights, strict=True)),
                 takes_floats=takes_floats,
-                takes_other_scheme=self._is_mixed and bits == 8,
+                takes_other_scheme=self._is_mixed and precisions[0].bits == 8,
             )
 
 

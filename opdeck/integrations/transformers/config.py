@@ -30,6 +30,7 @@ class LoadOptions:
 
     parallel: "ParallelConfig | None" = None
     observer: Observer | None = None
+    for_gguf: bool = False  # it quantizes to that format's block types
 
 
 class QuantizationConfig(QuantizationConfigMixin):

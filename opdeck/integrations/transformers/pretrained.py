@@ -87,6 +87,7 @@ def load_source(
     dtype: torch.dtype | None = None,
     model_class: type | None = None,
     observer: "Observer | None" = None,
+    for_gguf: bool = False,
 ) -> "PreTrainedModel":
     """`load_model`, for a caller that has opened the source already."""
     check_mode(quantize)
@@ -109,7 +110,7 @@ def load_source(
             wanted = QuantizationConfig(quantize, exclude)
         else:
             wanted = QuantizationConfig.of_checkpoint(stored)
-        wanted.load_options = LoadOptions(parallel, observer)
+        wanted.load_options = LoadOptions(parallel, observer, for_gguf)
         from_file = {"state_dict": file.read_tensors(_empty(config, model_class))} if file else {}
         with naming_damage(source.name), torch.random.fork_rng(devices=[]):
             model, report = model_class.from_pretrained(

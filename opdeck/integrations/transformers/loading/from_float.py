@@ -37,7 +37,8 @@ class FromFloat(Loader, ConversionOps):
         kept = self._excluded | {
             m for name, m in model.named_modules() if is_kept(f"{name}.weight")
         }
-        self._plan = plan_quantization(model, config.quantize, kept) if config.quantize else {}
+        mode, for_gguf = config.quantize, config.load_options.for_gguf
+        self._plan = plan_quantization(model, mode, kept, for_gguf=for_gguf) if mode else {}
         if config.quantize and not self._plan:
             raise ValueError("the model has no linear layer left to quantize")
         self._shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
@@ -74,8 +75,8 @@ class FromFloat(Loader, ConversionOps):
     def element_size(self, name: str, parameter: Tensor) -> float:
         if name not in self._planned_as:
             return parameter.element_size()
-        bits, group_size = self._plan[self._planned_as[name]]
-        return bits / 8 + (4 / group_size if group_size else 0)
+        precisions = self._plan[self._planned_as[name]]
+        return max(precision.element_size for precision in precisions)
 
     def convert(
         self, input_dict: dict[str, Tensor | list[Tensor]], **kwargs: Any

@@ -1,0 +1,73 @@
+"""Shares int4's bytes out among a model's matrices, so that their noise does the least harm.
+
+It looks at names and shapes only. So a model that is not loaded yet, and each rank of a sharded one,
+get the same plan.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from .precisions import Choice, Precision, gguf_choices, own_choices, q4_k_m_bits
+from .roles import Role
+
+
+class Matrix(NamedTuple):
+    shape: Sequence[int]  # of a matrix or a stack
+    role: Role
+
+
+class Layer(NamedTuple):
+    """Its matrices get the same bits, since a saved folder has one setting for them."""
+
+    matrices: Sequence[Matrix]
+    least_bits: int
+
+
+class _Step(NamedTuple):
+    precisions: tuple[Precision, ...]
+    harm: float
+    bytes: int
+
+
+def q4_k_m_bytes(layers: Mapping[str, Layer]) -> float:
+    return sum(
+        math.prod(shape) * q4_k_m_bits(shape[-1], is_favoured=role.is_favoured) / 8
+        for layer in layers.values()
+        for shape, role in layer.matrices
+    )
+
+
+def mixed(
+    layers: Mapping[str, Layer], budget: float, *, for_gguf: bool
+) -> dict[str, tuple[Precision, ...]]:
+    """Each layer starts with its least bits. Then the steps that gain most for a byte come first."""
+    ladders = {name: _ladder(layer, for_gguf) for name, layer in layers.items()}
+    taken = {name: ladder[0] for name, ladder in ladders.items()}
+    spare = budget - sum(step.bytes for step in taken.values())
+    rises = [(name, *pair) for name, ladder in ladders.items() for pair in pairwise(ladder)]
+    rises.sort(key=lambda rise: (rise[2].harm - rise[1].harm) / (rise[2].bytes - rise[1].bytes))
+    for name, low, high in rises:
+        if taken[name] is low and (cost := high.bytes - low.bytes) <= spare:
+            taken[name], spare = high, spare - cost
+    return {name: step.precisions for name, step in taken.items()}
+
+
+def _ladder(layer: Layer, for_gguf: bool) -> list[_Step]:
+    def choices(matrix: Matrix) -> dict[int, Choice]:
+        rows, width = matrix.shape[-2:]
+        if for_gguf:
+            found = gguf_choices(rows, width)
+        else:
+            found = own_choices(rows, width, keeps_whole_rows=matrix.role.keeps_whole_rows)
+        return {choice.precision.bits: choice for choice in found}
+
+    by_bits, steps = [choices(matrix) for matrix in layer.matrices], []
+    for bits in by_bits[0]:
+        if bits >= layer.least_bits and all(bits in each for each in by_bits):
+            pairs = [(m, each[bits]) for m, each in zip(layer.matrices, by_bits, strict=True)]
+            harm = sum(matrix.role.harm * choice.noise for matrix, choice in pairs)
+            size = sum(math.prod(matrix.shape[:-2]) * choice.bytes for matrix, choice in pairs)
+            steps.append(_Step(tuple(choice.precision for _, choice in pairs), harm, size))
+    return steps
