@@ -16,9 +16,9 @@ _PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)  # in seconds, between attempts on a file 
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str], *, follows_link: bool = True) -> Iterator[Path]:
     """An empty draft that takes the place of `path` once the block ends well."""
-    target = Path(path).resolve()
+    target = Path(path).resolve() if follows_link else Path(path).absolute()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():

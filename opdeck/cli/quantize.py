@@ -1,4 +1,4 @@
-"""Quantize a model into a folder that transformers opens."""
+"""Quantize a model into a folder that transformers opens, or a GGUF file."""
 
 import argparse
 import os
@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opdeck._utils.text_table import format_table
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.inject.quantize.planning import MODES
-from opdeck.integrations.transformers.pretrained import load_source
+from opdeck.integrations.transformers.pretrained import is_gguf_name, load_source
 from opdeck.integrations.transformers.saving.companions import save_with_companions
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.nn import QuantizedWeight
@@ -23,7 +23,7 @@ _ROWS = 4096  # at a time, so that no weight is there twice
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a GGUF file")
-    parser.add_argument("folder", help="where to save it")
+    parser.add_argument("folder", help="where to save it: a folder, or a name that ends in .gguf")
     parser.add_argument("--quantize", choices=MODES, help="default: int8, for a float model")
     parser.add_argument(
         "--exclude", action="append", default=[], metavar="NAME", help="layers to leave in float"
@@ -32,38 +32,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     source = Source(model_source(options.model))
-    folder = Path(os.path.expanduser(options.folder))
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder")
-    if folder.exists() and os.path.exists(source.home) and folder.samefile(source.home):
-        raise ValueError(f"{folder} is the model's own folder, whose weights would be lost")
+    target = Path(os.path.expanduser(options.folder))
     quiet_transformers()
     mode = options.quantize or (None if source.is_quantized() else "int8")
+    _check_target(target, source, mode)
     errors: dict[str, float] = {}
 
     def observe(name: str, floats: Tensor, weight: QuantizedWeight, total: int) -> None:
         errors[name] = _error(floats, weight)
         print(f"[{len(errors)}/{total}] {name}", file=sys.stderr)
 
-    model = load_source(source, mode, options.exclude, observer=observe)
-    save_with_companions(model, source, folder)
+    if is_gguf_name(target):
+        from opdeck.integrations.transformers.saving.gguf.converting import convert_to_gguf
 
-    rows, shown = [], set()
-    named = [
-        (n.removesuffix(".weight"), p) for n, p in model.named_parameters(remove_duplicate=False)
-    ]
-    by_weight = {id(weight): errors[name] for name, weight in named if name in errors}
-    for name, weight in named:
-        if weight.dim() > 1 and id(weight) not in shown:
-            shown.add(id(weight))
-            kind = f"int{weight.bits}" if isinstance(weight, QuantizedWeight) else "float"
-            error = f"{by_weight[id(weight)]:.2%}" if id(weight) in by_weight else "-"
-            shape = " × ".join(map(str, weight.shape))
-            rows.append((name, shape, kind, f"{weight.nbytes / 1e6:.2f}", error))
-    print(format_table(("layer", "shape", "type", "MB", "error"), rows))
-    size, whole = weight_bytes(model), 4 * model.num_parameters()
-    print(f"\nsaved {folder}: {size / 1e6:.1f} MB in memory, {size / whole:.0%} of fp32's")
+        model, written = convert_to_gguf(source, target, mode, options.exclude, observe)
+        stored = {
+            name: ("+".join(dict.fromkeys(e.kind for e in entries)), sum(e.nbytes for e in entries))
+            for name, entries in written.items()
+        }
+        size, where = target.stat().st_size, ""
+    else:
+        model = load_source(source, mode, options.exclude, observer=observe)
+        save_with_companions(model, source, target)
+        stored = {
+            name: (f"int{p.bits}" if isinstance(p, QuantizedWeight) else "float", p.nbytes)
+            for name, p in model.named_parameters()
+        }
+        size, where = weight_bytes(model), " in memory"
+    print(_table(model, stored, errors))
+    whole = 4 * sum(p.numel() for name, p in model.named_parameters() if name in stored)
+    print(f"\nsaved {target}: {size / 1e6:.1f} MB{where}, {size / whole:.0%} of fp32's")
     return 0
+
+
+def _check_target(target: Path, source: Source, mode: str | None) -> None:
+    if not target.exists():
+        return
+    if is_gguf_name(target):
+        if target.is_dir():
+            raise IsADirectoryError(f"{target} is a folder")
+        if mode and source.file and target.samefile(source.file.path):
+            raise ValueError(f"{target} is the model's own file, whose weights would be lost")
+    elif not target.is_dir():
+        raise NotADirectoryError(f"{target} is not a folder")
+    elif os.path.exists(source.home) and target.samefile(source.home):
+        raise ValueError(f"{target} is the model's own folder, whose weights would be lost")
+
+
+def _table(model: nn.Module, stored: dict[str, tuple[str, int]], errors: dict[str, float]) -> str:
+    """`stored` has each parameter's type and bytes, and `errors` those of the layers."""
+    by_weight = {
+        id(weight): f"{errors[layer]:.2%}"
+        for name, weight in model.named_parameters(remove_duplicate=False)
+        if (layer := name.removesuffix(".weight")) in errors
+    }
+    rows = []
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and name in stored:
+            shape, (kind, size) = " × ".join(map(str, weight.shape)), stored[name]
+            error = by_weight.get(id(weight), "-")
+            rows.append((name.removesuffix(".weight"), shape, kind, f"{size / 1e6:.2f}", error))
+    return format_table(("layer", "shape", "type", "MB", "error"), rows)
 
 
 def _error(floats: Tensor, weight: QuantizedWeight) -> float:

@@ -96,10 +96,13 @@ def inject_model(
     return model
 
 
-def quantize_the_rest(model: nn.Module, quantize: str, exclude: str | Iterable[str]) -> None:
+def quantize_the_rest(
+    model: nn.Module, quantize: str, exclude: str | Iterable[str], *, for_gguf: bool = False
+) -> None:
     """The layers that another project's checkpoint has in float."""
     with as_local_shards(model):
-        plan = plan_quantization(model, quantize, excluded := left_out(model, exclude))
+        excluded = left_out(model, exclude)
+        plan = plan_quantization(model, quantize, excluded, for_gguf=for_gguf)
         quantizer = Quantizer(model, plan)
         for name in plan:
             quantizer.quantize(name)

@@ -42,7 +42,7 @@ def save_model(
     """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index.
 
     A name that ends in `.gguf` gives a GGUF file instead, which may hold a float model too.
-    `tokenizer` is the one for that file, or where to find it: by default, where the model came from.
+    `tokenizer` is the file's, or says where to find it. By default that is the model's source.
     """
     if not isinstance(model, recent_transformers().PreTrainedModel):
         if hasattr(model, "merge_and_unload"):
@@ -66,8 +66,7 @@ def save_model(
 
 
 def is_gguf_name(path: str | os.PathLike[str]) -> bool:
-    """A folder that exists is one, whatever its name."""
-    return Path(path).suffix.lower() == ".gguf" and not os.path.isdir(path)
+    return Path(path).suffix.lower() == ".gguf"
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
@@ -159,10 +158,16 @@ def load_source(
             f"{quantize} needs the float checkpoint"
         )
     if stored is not None and quantize and not is_ours:
-        quantize_the_rest(model, quantize, exclude)
+        quantize_the_rest(model, quantize, exclude, for_gguf=for_gguf)
     forget_quantizer(model)  # so that it is like an injected model, which `half()` works on
     attach(model)
     return model
+
+
+def empty_model_of(source: Source) -> "PreTrainedModel":
+    """On the meta device, and in float."""
+    source.take_settings(config := source.read_config())
+    return _empty(config, _architecture(config, None))
 
 
 def _architecture(config: "PreTrainedConfig", chosen: type | None) -> "type[PreTrainedModel]":

@@ -9,28 +9,30 @@ from typing import TYPE_CHECKING
 import torch
 
 from opdeck._utils.files import atomic_write
-from opdeck.quantization.formats.gguf.writing.container import Entry
 
-from .contents import Contents
+from .contents import Contents, Fitter, Written
 from .tokenizer import TokenizerSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def save_gguf(model: "PreTrainedModel", path: Path, tokenizer: TokenizerSource) -> dict[str, Entry]:
-    """It gives the shape and the type of each tensor that it wrote."""
+def save_gguf(
+    model: "PreTrainedModel", path: Path, tokenizer: TokenizerSource, fit: Fitter | None = None
+) -> Written:
     with _refusing(model), torch.no_grad():
         contents = Contents(model, tokenizer)
-        with atomic_write(path) as draft:
-            return contents.write(draft)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A link, as in the hub's cache, is replaced, and the file that it names stays.
+        with atomic_write(path, follows_link=False) as draft:
+            return contents.write(draft, fit)
 
 
-def require_writable(model: "PreTrainedModel", tokenizer: TokenizerSource) -> None:
+def inspect_gguf(model: "PreTrainedModel", tokenizer: TokenizerSource) -> Contents:
     """Raises as `save_gguf` would for anything but a weight's values. The model may be empty."""
     with _refusing(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the save will give them
-        Contents(model, tokenizer)
+        return Contents(model, tokenizer)
 
 
 @contextlib.contextmanager

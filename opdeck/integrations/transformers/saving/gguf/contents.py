@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from opdeck.integrations.transformers.sources.gguf.tensors import placements
 from opdeck.quantization.formats.gguf.header import Header, Value
 from opdeck.quantization.formats.gguf.settings.model import write_settings
 from opdeck.quantization.formats.gguf.settings.part import Writing
+from opdeck.quantization.formats.gguf.stored import Stored
 from opdeck.quantization.formats.gguf.writing.container import Entry, as_stored, write_file
 from opdeck.quantization.formats.gguf.writing.limits import check_limits, is_block_matrix
 from opdeck.quantization.formats.gguf.writing.tensors import (
@@ -32,6 +33,12 @@ if TYPE_CHECKING:
 
 # llama.cpp's name for a file in which most weights have that type, where it is not the type's.
 _FILE_TYPES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M", "MXFP4": "MXFP4_MOE"}
+
+
+# The tensors that each parameter became, by its name in the model.
+Written = dict[str, list[Entry]]
+# It may quantize a matrix in the file's layout, and gets the name of the parameter that has it.
+Fitter = Callable[[str, Tensor], Tensor]
 
 
 class Contents:
@@ -54,17 +61,29 @@ class Contents:
         vocabulary = tokenizer_keys(model, find_tokenizer(model, tokenizer))
         self._metadata = keys | {key: as_stored(value) for key, value in vocabulary.items()}
 
-    def write(self, path: Path) -> dict[str, Entry]:
-        """The types come before the data in a file, so it goes through the weights twice."""
-        encodings = {
-            name: choose_encoding(values)
-            if is_block_matrix(name, values.shape)
-            else Encoding("F32")
-            for name, values in self._tensors()
+    def keeps_codes(self) -> set[str]:
+        """The parameters whose blocks, if they had any, would reach the file as they are."""
+        return {
+            self._decoder.own_names[name]
+            for name, place in self._places.items()
+            if type(place.stored) is Stored
+            and place.stored.columns is None
+            and all(is_block_matrix(*each) for each in place.tensors.items())
         }
+
+    def write(self, path: Path, fit: Fitter | None) -> Written:
+        """The types come before the data in a file, so it goes through the weights twice."""
+        encodings, fitted = {}, {}
+        for name, values, parameter in self._tensors():
+            if not is_block_matrix(name, values.shape):
+                encodings[name] = Encoding("F32")
+                continue
+            if fit and (weight := fit(parameter, values)) is not values:
+                values = fitted[name] = weight
+            encodings[name] = choose_encoding(values)
         entries = {name: Entry(self._shapes[name], each.kind) for name, each in encodings.items()}
         metadata = self._metadata | _summary(entries)
-        write_file(path, metadata, entries, self._encoded(encodings))
+        write_file(path, metadata, entries, self._encoded(encodings, fitted))
         written = Header(path)
         found = {name: Entry(each.shape, each.kind) for name, each in written.tensors.items()}
         if (written.metadata, found) != (metadata, entries):
@@ -75,22 +94,30 @@ class Contents:
                 "they are rounded again, to Q8_0",
                 stacklevel=1,
             )
-        return entries
+        return {
+            self._decoder.own_names[name]: [entries[each] for each in place.stored.names]
+            for name, place in self._places.items()
+        }
 
-    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from self._factors.items()
+    def _tensors(self) -> Iterator[tuple[str, Tensor, str]]:
+        """Each with the name of its parameter."""
+        for name, factors in self._factors.items():
+            yield name, factors, ""
         for name, place in self._places.items():
             values = self._decoder.parameters[name].detach()
             if values.is_meta:
                 raise ValueError(f"{name} is offloaded or empty")
             if place.is_transposed and name not in self._decoder.transposed:
                 values = values.mT
-            yield from zip(place.stored.names, place.stored.write(values), strict=True)
+            for stored, tensor in zip(place.stored.names, place.stored.write(values), strict=True):
+                yield stored, tensor, self._decoder.own_names[name]
 
-    def _encoded(self, encodings: Mapping[str, Encoding]) -> Iterator[Tensor]:
-        for name, values in self._tensors():
+    def _encoded(
+        self, encodings: Mapping[str, Encoding], fitted: Mapping[str, Tensor]
+    ) -> Iterator[Tensor]:
+        for name, values, _ in self._tensors():
             try:
-                yield encode(values, encodings[name])
+                yield encode(fitted.get(name, values), encodings[name])
             except ValueError as error:
                 raise ValueError(f"its tensor {name} {error}") from None
 

@@ -28,6 +28,7 @@ class Decoder(NamedTuple):
     architecture: Architecture
     empty: "PreTrainedModel"  # as its configuration builds it, on the meta device
     parameters: dict[str, Tensor]  # by their names in `empty`
+    own_names: dict[str, str]  # the model's first name for each
     transposed: set[str]  # the quantized ones that are the transposes of those in `empty`
 
 
@@ -55,7 +56,11 @@ def decoder_of(model: "PreTrainedModel") -> Decoder:
     _check_parameters(parameters, transposed, empty)
     is_tied = parameters[_HEAD] is parameters[_EMBEDDING]  # whatever the configuration says
     empty.config.tie_word_embeddings = is_tied and architecture.name not in NEVER_TIED
-    return Decoder(architecture, empty, parameters, transposed)
+    names = {
+        id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }
+    own_names = {name: names[id(tensor)] for name, tensor in parameters.items()}
+    return Decoder(architecture, empty, parameters, own_names, transposed)
 
 
 def empty_model(config: "PreTrainedConfig") -> "PreTrainedModel":

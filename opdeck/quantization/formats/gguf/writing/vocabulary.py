@@ -58,7 +58,7 @@ def vocabulary_keys(facts: TokenizerFacts) -> Metadata:
     model = json.loads(description)["model"]
     if model["type"] != "BPE":
         raise ValueError(f"its tokenizer is {model['type']}, and opdeck writes only BPE")
-    is_sentencepiece = bool(model.get("byte_fallback")) and _BYTE_TOKENS <= model["vocab"].keys()
+    is_sentencepiece = bool(model.get("byte_fallback")) and model["vocab"].keys() >= _BYTE_TOKENS
     tokens, types = _tokens(original, facts, model["vocab"] if is_sentencepiece else {})
     common = {"tokens": tokens, "token_type": types, **_roles(original, facts)}
     merges = [(left, right) for left, right in model["merges"]]
