@@ -9,19 +9,21 @@ namespace opdeck::linear {
 enum class Source { kCodes, kTable, kUnpacked };
 
 // What a product must know of a format when it is compiled. Everything else is data.
-// A level takes kBits with its sign, and a block has kParts with a scale each.
-template <Source kSource, int kBits, int kParts_>
+// A level takes kBits with its sign, and a block has kParts with a scale each. A level counts from
+// the middle code, unless kFromZero: narrow sums hold a block of 4-bit codes as they are.
+template <Source kSource, int kBits, int kParts_, bool kFromZero = false>
 struct Operands {
   static constexpr int kParts = kParts_;
   static constexpr bool kIsNarrow = kHasNarrow && kBits < 8;
-  static constexpr bool kHasBias = kIsNarrow || kWideHasBias;
+  static constexpr bool kHasBias = (kIsNarrow && !kFromZero) || kWideHasBias;
+  static constexpr int kMiddle = kFromZero ? 0 : 1 << (kBits - 1);
   // An operand is its level shifted up by so many bits, so that all kinds have the same bias.
-  static constexpr int kShift = (kIsNarrow ? narrow_bits(kParts == 2) : 8) - kBits;
+  static constexpr int kShift = kFromZero ? 0 : (kIsNarrow ? narrow_bits(kParts == 2) : 8) - kBits;
   // Whole blocks of int8 are most often in larger groups, whose scale is applied once.
   static constexpr bool kScalesLast = kSource == Source::kCodes && kBits == 8 && kParts == 1;
   static_assert(kShift >= 0);
 
-  using Unpacked = Operands<Source::kUnpacked, kBits + kShift, kParts>;
+  using Unpacked = Operands<Source::kUnpacked, kBits + kShift, kParts, kFromZero>;
 
   // The order in which a part's quads are taken. Two that share a line come together.
   static constexpr int quad_at(int part, int turn) {
@@ -53,7 +55,7 @@ struct Operands {
       if constexpr (constexpr int kHighBits = kBits - 4; kHighBits > 0) {
         codes |= field(4 + quad * kHighBits / 8, quad * kHighBits % 8, kHighBits, kShift + 4);
       }
-      return kHasBias ? codes : flip_top_bits(codes);
+      return kHasBias || kFromZero ? codes : flip_top_bits(codes);
     }
   }
 

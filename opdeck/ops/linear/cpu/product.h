@@ -130,7 +130,7 @@ struct Kernels {
   ByRows in_place{}, on_unpacked{};
   void (*unpack)(WeightRun&, int) = nullptr;
   uint8_t (*of_level)(int);
-  int parts, shift;
+  int parts, shift, middle;
 };
 
 template <class Kind>
@@ -139,10 +139,12 @@ constexpr Kernels::ByRows kByRows = []<int... kRows>(std::integer_sequence<int, 
 }(std::make_integer_sequence<int, kMaxRows>{});
 
 // A rare kind is always unpacked, which keeps the build short.
-template <Source kSource, int kBits, int kParts, bool kIsRare = false>
+template <class Kind, bool kIsRare = false>
 constexpr Kernels kKernels = [] {
-  using Kind = Operands<kSource, kBits, kParts>;
-  Kernels kernels{.of_level = Kind::of_level, .parts = kParts, .shift = Kind::kShift};
+  Kernels kernels{.of_level = Kind::of_level,
+                  .parts = Kind::kParts,
+                  .shift = Kind::kShift,
+                  .middle = Kind::kMiddle};
   if constexpr (!kIsRare) kernels.in_place = kByRows<Kind>;
   if constexpr (!Kind::kScalesLast) {
     kernels.on_unpacked = kByRows<typename Kind::Unpacked>;
@@ -153,15 +155,19 @@ constexpr Kernels kKernels = [] {
 
 inline const Kernels& kernels_for(const Format& format) {
   using enum Source;
-  const bool halves = format.has_halves;
-  if (kHasNarrow && format.levels == Levels::kFp4 && !halves) {
-    return kKernels < kTable, kHasNarrow ? 5 : 8, 1 > ;
+  if (format.bits == 6) return kKernels<Operands<kCodes, 6, 2>>;  // too wide for a block's sums
+  if (format.has_halves) {
+    if (format.table()) return kKernels<Operands<kTable, 8, 2>, true>;
+    if (format.bits == 4) return kKernels<Operands<kCodes, 4, 2>, true>;
+    if (format.bits == 5) return kKernels<Operands<kCodes, 5, 2>, true>;
+    return kKernels<Operands<kCodes, 8, 2>, true>;
   }
-  if (format.table()) return halves ? kKernels<kTable, 8, 2, true> : kKernels<kTable, 8, 1>;
-  if (format.bits == 4) return halves ? kKernels<kCodes, 4, 2, true> : kKernels<kCodes, 4, 1>;
-  if (format.bits == 5) return halves ? kKernels<kCodes, 5, 2, true> : kKernels<kCodes, 5, 1>;
-  if (format.bits == 6) return kKernels<kCodes, 6, 2>;  // too wide for a block's narrow sums
-  return halves ? kKernels<kCodes, 8, 2, true> : kKernels<kCodes, 8, 1>;
+  if (format.levels == Levels::kIq4) return kKernels<Operands<kTable, 8, 1>>;
+  if (format.levels == Levels::kFp4) return kKernels<Operands<kTable, kHasNarrow ? 5 : 8, 1>>;
+  if (format.bits == 8) return kKernels<Operands<kCodes, 8, 1>>;
+  if (format.bits == 5) return kKernels<Operands<kCodes, 5, 1>>;
+  if (format.has_offsets()) return kKernels<Operands<kCodes, 4, 1, kHasNarrow>>;
+  return kKernels<Operands<kCodes, 4, 1>>;
 }
 
 // A format with what each panel needs of it, worked out once for a call.
@@ -188,7 +194,7 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   const int64_t unit_bytes = format.unit_bytes(), header_bytes = format.header_bytes();
   const int64_t scale_bytes = format.scale_bytes(), next_tile = run.next_tile;
   const int parts = plan.kernels->parts, blocks = run.blocks;
-  const float unit = 1.0f / (1 << plan.kernels->shift), middle = 1 << (format.bits - 1);
+  const float unit = 1.0f / (1 << plan.kernels->shift), middle = plan.kernels->middle;
   Cursor cursor = shared;
   uint32_t group_ends = 1u << (blocks - 1);
   with_grid_type(format, [&]<Scales kScales, Levels kLevels>() OPDECK_LAMBDA {
@@ -210,7 +216,7 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
               read_grid<kScales, kLevels>(cursor.units + tile, cursor.header + tile, scale_bytes,
                                           part & format.has_halves, v % kVectorsInTile * kLanes);
           store(run.scales[b * parts + part] + v * kLanes, grid.scale * unit);
-          if constexpr (kLevels != Levels::kSigned) {  // an operand counts from the middle code
+          if constexpr (kLevels != Levels::kSigned) {
             store(run.offsets[b * parts + part] + v * kLanes,
                   fma(grid.scale, splat(middle), grid.offset));
           }
