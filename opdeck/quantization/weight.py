@@ -25,7 +25,8 @@ from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.schemes import SCHEMES, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
-from .algorithms.fitting import choose_layout, quantize_matrices
+from .algorithms.compact_fitting import INT8_MULTIPLES
+from .algorithms.fitting import choose_layout, quantize_matrices, wide_enough
 from .linked_copy import unlinked
 from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
 from .packings.matrix import FLOAT, PackedMatrix
@@ -37,7 +38,8 @@ from .writes import refusal
 if TYPE_CHECKING:
     import numpy
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
+_VERSION_UNLESS_COMPACT = 2  # which earlier releases open
 
 _INPUT_TYPES = (*FLOAT_TYPES, torch.float64)
 
@@ -99,9 +101,10 @@ class QuantizedWeight(PackedTensor):
     @staticmethod
     def __new__(cls, state: _Pickled) -> Tensor:  # type: ignore[misc]
         """Opens a pickle."""
-        if (version := state["version"]) != PICKLE_VERSION:
+        if (version := state["version"]) not in (_VERSION_UNLESS_COMPACT, PICKLE_VERSION):
             raise ValueError(
-                f"a QuantizedWeight has version {version}, and this opdeck reads {PICKLE_VERSION}"
+                f"a QuantizedWeight has version {version}, "
+                f"and this opdeck reads up to {PICKLE_VERSION}"
             )
         matrix = PackedMatrix(state["parts"], state["packing"], Layout(*state["layout"]))
         matrix = matrix.to(matrix.device)  # map_location may have moved it to another packing's
@@ -112,7 +115,7 @@ class QuantizedWeight(PackedTensor):
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
         matrix = self.matrix.unprepared()
         state = _Pickled(
-            version=PICKLE_VERSION,
+            version=PICKLE_VERSION if matrix.packing in SCHEMES else _VERSION_UNLESS_COMPACT,
             parts=tuple(matrix.parts),
             packing=matrix.packing,
             layout=tuple(self.code_layout),
@@ -381,13 +384,20 @@ def fit(
     bits: int,
     group_size: int | None,
     moments: Tensor | None = None,
-    zero_points: bool = False,
+    scheme: Scheme | None = None,
+    multiples: range = INT8_MULTIPLES,
 ) -> QuantizedWeight:
-    """`from_float`, with the options of `quantize_matrices`."""
+    """`from_float`, with the options of `quantize_matrices`.
+
+    A compact `scheme` gets fp32 scales if the values are beyond the range of its own.
+    """
     _check_shape(values.shape, values.dtype)
-    layout = choose_layout(values.shape[-2], values.shape[-1], bits, group_size)
-    packing = packing_for(values.device, layout)
-    matrix = quantize_matrices(values, layout, packing, moments, zero_points)
+    layout = choose_layout(values.shape[-2], values.shape[-1], bits, group_size, scheme)
+    if scheme is None:
+        packing = packing_for(values.device, layout)
+    else:
+        packing = wide_enough(scheme, values, bits).packing
+    matrix = quantize_matrices(values, layout, packing, moments, multiples)
     weight = from_matrix(matrix, values.dtype)
     mark_step(values.device)  # or a lazy device's codes would keep the floats alive
     return weight
@@ -505,7 +515,11 @@ def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
     if not (is_moved and isinstance(input, QuantizedWeight) and input.packing != FLOAT):
         return None
     device = input.device if options["device"] is None else torch.device(options["device"])
-    empty = PackedMatrix.zeros(input.code_layout, device, input.matrix.stack)
+    matrix = input.matrix.unprepared()
+    if matrix.packing in SCHEMES:
+        empty = matrix._replace(parts=[torch.zeros_like(matrix.parts[0], device=device)])
+    else:
+        empty = PackedMatrix.zeros(matrix.layout, device, matrix.stack)
     return input.with_local(input.to_local().derive(empty, input.dtype, Role.COPY))
 
 
