@@ -98,9 +98,8 @@ def test_blocks_with_shared_units_are_rearranged_exactly():
         for result, expected in [
             (rearranging.take_rows(weight, rows, 0), weight.dequantize()[rows]),
             (rearranging.take_columns(weight, columns), weight.dequantize()[:, columns]),
-            (rearranging.join_rows([q4, weight], 0), torch.cat([q4.dequantize(), weight + 0])),
         ]:
-            assert result.bits <= q6.bits and result.packing != "float"
+            assert result.bits == weight.bits and result.packing != "float"
             assert torch.equal(result, expected)
 
 

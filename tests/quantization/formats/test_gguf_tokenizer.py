@@ -10,6 +10,7 @@ from support import ROOT
 from transformers import AutoConfig, AutoTokenizer
 
 from opdeck import load_tokenizer
+from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 
 VOCABULARIES, RECORDED = gguf_files.vocabularies(), gguf_files.recorded_tokens()
 PUBLISHED = ROOT.parent / "shared" / "gguf-vocab"
@@ -35,11 +36,13 @@ def test_the_ids_and_texts_are_llama_cpps(name, tmp_path):
         assert len(each) == len(keys["tokenizer.ggml.tokens"])
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_moe", "phi3", "mixtral", "gemma3_text"])
-def test_a_saved_folder_of_any_architecture_keeps_the_ids(model_type, tmp_path):
+@pytest.mark.parametrize("architecture", GGUF_ARCHITECTURES, ids=lambda each: each.model_type)
+def test_a_saved_folder_of_any_architecture_keeps_the_ids(architecture, tmp_path):
     for name in ("llama-bpe", "Phi-3"):
-        tokenizer = load_tokenizer(write(tmp_path / "tokens.gguf", VOCABULARIES[name]))
-        assert reopened(tokenizer, tmp_path, model_type)(TEXTS).input_ids == RECORDED[name]["ids"]
+        keys = VOCABULARIES[name] | {"general.architecture": architecture.name}
+        tokenizer = load_tokenizer(write(tmp_path / "tokens.gguf", keys))
+        again = reopened(tokenizer, tmp_path, architecture.model_type)
+        assert again(TEXTS).input_ids == RECORDED[name]["ids"]
         (tmp_path / "config.json").unlink()
 
 
@@ -97,6 +100,7 @@ def test_a_vocabulary_without_scores_follows_the_order_of_its_tokens(tmp_path):
         (byte_level("gpt-2", merges=None), "lacks tokenizer.ggml.merges"),
         (byte_level("gpt-2", merges=["a zz"]), "merges has 'a zz'"),
         (byte_level("gpt-2", **{"metaspace.prepend_scheme": "first"}), "prepend_scheme"),
+        (gguf_files.gemma4(add_space_prefix=True), "tokenizer.ggml.add_space_prefix"),
         (sentencepiece(fold_case=True), "tokenizer.ggml.fold_case"),
         (sentencepiece(scores=[0.0]), "tokenizer.ggml.scores"),
         (sentencepiece() | {"tokenizer.ggml.model": "t5"}, "tokenizer.ggml.model is 't5'"),

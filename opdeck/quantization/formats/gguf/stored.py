@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .rearranging import floats, join_rows, take_columns, take_rows
+from .rearranging import floats, take_columns, take_rows
 from .settings.attention import head_size
 from .settings.part import Config, Shape
 
@@ -55,9 +55,9 @@ class Stored:
             values = file.read(self.names[0], self.rows)
         elif (joined := file.read_joined(self.names, self.rows)) is not None:
             values = joined
-        else:
+        else:  # floats, or block types that are widened to one
             axis = self._row_axis(own)
-            values = take_rows(join_rows([*map(file.read, self.names)], axis), self.rows, axis)
+            values = take_rows(torch.cat([*map(file.read, self.names)], axis), self.rows, axis)
         values = take_columns(values, self.columns)
         if self.values or values.shape != own:
             values = floats(values).reshape(own)

@@ -3,7 +3,7 @@
     python record_llama_cpp.py PREFIX
 
 PREFIX has `include/llama.h` and `lib/libllama.so`, as conda-forge's package does. This folder's
-records are from its build 9222.
+records are from its build 9222, and Gemma 4's from the llama.cpp of llama-cpp-python 0.3.38.
 """
 
 import ctypes
