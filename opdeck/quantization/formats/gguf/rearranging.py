@@ -28,7 +28,7 @@ def take_rows(tensor: Tensor, order: Tensor | None, axis: int) -> Tensor:
         return tensor.index_select(axis, order.to(tensor.device))
 
     def take(matrix: PackedMatrix) -> PackedMatrix:
-        codes = Codes(*(None if part is None else part[order] for part in matrix.codes()[0]))
+        codes = Codes._make(None if part is None else part[order] for part in matrix.codes()[0])
         layout = matrix.layout._replace(out_features=len(order))
         return _pack(codes, layout, SCHEMES.get(matrix.packing))
 

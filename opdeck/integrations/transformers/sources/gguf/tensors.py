@@ -92,7 +92,8 @@ def _with_prefix(stored: Stored, prefix: str) -> Stored:
 
 def read_tensors(file: GgufFile, model: "PreTrainedModel", spent: set[str]) -> dict[str, Tensor]:
     """`spent` has the tensors that are no parameters. All must fit before any is read."""
-    places, wanted = placements(file.architecture, model), {}
+    places = placements(file.architecture, model)
+    wanted: dict[str, Shape] = {}
     for name, place in places.items():
         if (other := place.stored.otherwise) and other.names[0] in file.tensors:
             places[name] = place._replace(stored=other)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -198,7 +198,7 @@ class OwnLocalRope:
         local = model.config.rope_parameters[SLIDING]
         divisors = {*local.get("short_factor", ()), *local.get("long_factor", ())}
         is_unscaled = local["rope_type"] == "default" or divisors == {1}
-        magnitude = model.keys.get(_MAGNITUDE, 1.0)
+        magnitude = cast(float, model.keys.get(_MAGNITUDE, 1.0))
         if not is_unscaled or not math.isclose(local.get("attention_factor", 1), magnitude):
             raise unwritable("rope_parameters", model.config.rope_parameters)
         model.keys["rope.freq_base_swa"] = float(local["rope_theta"])
