@@ -66,7 +66,7 @@ def load_state_dict_hook(
     """
     is_foreign = getattr(model, "hf_quantizer", None) is not None and not has_our_quantizer(model)
     own = (key for key in state_dict if key.startswith(prefix))
-    scaled = [key.removesuffix("_scale") for key in own if key.endswith("_scale")]
+    scaled = [key.rpartition("_")[0] for key in own if key.endswith(("_scale", "_scheme"))]
     if is_foreign or not (names := [name for name in scaled if _has_codes(name, state_dict)]):
         return
     with using_internals("loading of a quantized file's tensors"):
@@ -126,4 +126,5 @@ def _attach_quantizer(model: "PreTrainedModel") -> None:
 
 
 def _has_codes(name: str, tensors: dict[str, Tensor]) -> bool:
-    return f"{name}_packed" in tensors or getattr(tensors.get(name), "dtype", None) is torch.int8
+    is_packed = f"{name}_packed" in tensors or f"{name}_tiles" in tensors
+    return is_packed or getattr(tensors.get(name), "dtype", None) is torch.int8

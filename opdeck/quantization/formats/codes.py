@@ -1,15 +1,19 @@
 """What the formats share: codes in 32-bit words, and groups with a zero point."""
 
-import warnings
+import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck.ops.linear.layout import BLOCK, Codes, Layout
+from opdeck.ops.linear import compact
+from opdeck.ops.linear.layout import Codes, Layout
+from opdeck.ops.linear.schemes import Levels, Scales, Scheme
 from opdeck.ops.quantizer.reference import spread
-from opdeck.quantization.weight import QuantizedWeight, from_codes
+from opdeck.quantization.packings.conversion import exact_in
+from opdeck.quantization.weight import QuantizedWeight, from_codes, in_scheme
 
 from .format import Parts
 
@@ -21,35 +25,94 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
             f"{words.dtype} {list(words.shape)} is not rows of {count} {bits}-bit codes"
         )
     octets = bit_cast(words.flatten().contiguous(), torch.uint8).view(len(words), -1)
-    fields = [octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
+    run_bytes, run = _run_of(bits)
+    octets = F.pad(octets, (0, -octets.shape[1] % run_bytes)).unflatten(1, (-1, run_bytes))
+    fields = []
+    for index in range(run):
+        at, shift = divmod(index * bits, 8)
+        field = octets[..., at] >> shift
+        if shift + bits > 8:
+            field |= octets[..., at + 1] << 8 - shift
+        fields.append(field & 2**bits - 1)
     return torch.stack(fields, -1).flatten(1)[:, :count]
 
 
 def pack_words(fields: Tensor, bits: int) -> Tensor:
-    fields = F.pad(fields, (0, -fields.shape[1] % (32 // bits))).unflatten(1, (-1, 8 // bits))
-    octets = fields[..., 0].clone(memory_format=torch.contiguous_format)
-    for index in range(1, 8 // bits):
-        octets |= fields[..., index] << index * bits
-    return bit_cast(octets, torch.int32)
+    (run_bytes, run), words = _run_of(bits), -(-fields.shape[1] * bits // 32)
+    fields = F.pad(fields, (0, -fields.shape[1] % 32)).unflatten(1, (-1, run))
+    octets = fields.new_zeros(*fields.shape[:2], run_bytes)
+    for index in range(run):
+        at, shift = divmod(index * bits, 8)
+        octets[..., at] |= fields[..., index] << shift
+        if shift + bits > 8:
+            octets[..., at + 1] |= fields[..., index] >> 8 - shift
+    return bit_cast(octets.flatten(1), torch.int32)[:, :words]
+
+
+def _run_of(bits: int) -> tuple[int, int]:
+    """The fewest bytes that hold only whole fields, and how many fields that is."""
+    common = math.gcd(bits, 8)
+    return bits // common, 8 // common
 
 
 def from_zero_points(
-    codes: Tensor, scale: Tensor, zero: Tensor, layout: Layout, order: Tensor | None = None
+    codes: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    layout: Layout,
+    order: Tensor | None = None,
+    *,
+    prefers_tiles: bool = False,
 ) -> QuantizedWeight:
-    """The weight `(codes - zero) * scale`, from unsigned codes."""
+    """The weight `(codes - zero) * scale`, from unsigned codes, in the smallest exact packing."""
     check_grid(scale, layout)
     check_grid(zero, layout)
     if not scale.is_floating_point():
         raise ValueError(f"its scales are {scale.dtype}, not floats")
-    scale = scale.float()
-    if layout.bits <= 4:
+    scale, bits = scale.float(), layout.bits
+    levels = Levels.SIGNED if (zero == 2 ** (bits - 1)).all() else Levels.ZERO_POINTS
+
+    def compact_with(*kinds: Scales) -> QuantizedWeight | None:
+        schemes = [Scheme(levels, scales) for scales in kinds if order is None]
+        return in_first_exact(schemes, codes, scale, zero, layout)
+
+    # A scale for each row is too small to matter, and more devices have kernels for tiles.
+    if bits in (5, 6) or (layout.groups > 1 and not prefers_tiles):
+        wider = () if bits == 8 else (Scales.FLOAT32,)
+        if (weight := compact_with(Scales.FLOAT16, *wider)) is not None:
+            return weight
+    if bits <= 4:
         return from_offsets(codes, scale, -zero.float() * scale, layout._replace(bits=4), order)
     signed = codes.short() - spread(zero.short(), layout.group_size, layout.in_features)
-    layout = layout._replace(bits=8)
     if signed.min() >= -128 and signed.max() <= 127:
-        return from_codes(Codes(signed.to(torch.int8), scale, None), layout, torch.float32, order)
-    values = signed * spread(scale, layout.group_size, layout.in_features)
-    return as_int8(values if order is None else values[:, order.argsort()], "asymmetric 8-bit")
+        int8 = Codes(signed.to(torch.int8), scale, None)
+        return from_codes(int8, layout._replace(bits=8), torch.float32, order)
+    if (weight := compact_with(Scales.FLOAT16, Scales.FLOAT32)) is not None:
+        return weight
+    return from_offsets(codes, scale, -zero.float() * scale, layout, order)
+
+
+def in_first_exact(
+    schemes: Sequence[Scheme],
+    codes: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    layout: Layout,
+    units: Tensor | None = None,
+) -> QuantizedWeight | None:
+    """`(codes - zero) * scale` in one of those schemes, if any holds it."""
+    middle, scale = 2 ** (layout.bits - 1), scale.float()
+    layout = layout._replace(bits=max(layout.bits, compact.BITS[0]))
+    for scheme in schemes:
+        if scheme.levels is Levels.ZERO_POINTS:
+            own = Codes(codes, scale, -zero.float() * scale, units)
+        elif scheme.levels is Levels.SIGNED and (zero == middle).all():
+            own = Codes(bit_cast(codes - middle, torch.int8), scale, None, units)
+        else:
+            continue
+        if (exact := exact_in(scheme, own, layout)) is not None:
+            return in_scheme(exact, layout, scheme, torch.float32)
+    return None
 
 
 def from_offsets(
@@ -61,13 +124,6 @@ def from_offsets(
     is_short = layout.bits == 4 and all(torch.equal(t.bfloat16(), t) for t in (scale, offset))
     grid = (part.to(torch.bfloat16 if is_short else torch.float32) for part in (scale, offset))
     return from_codes(Codes(codes, *grid), layout, torch.float32, order)
-
-
-def as_int8(values: Tensor, kind: str) -> QuantizedWeight:
-    warnings.warn(
-        f"opdeck cannot hold {kind} weights exactly, and rounds them to int8", stacklevel=1
-    )
-    return QuantizedWeight.from_float(values, 8, BLOCK)
 
 
 def column_order(groups: Tensor, count: int, width: int) -> tuple[int, Tensor | None]:

@@ -1,7 +1,8 @@
 """compressed-tensors' integer layouts, which are also what opdeck saves.
 
 A weight is `(code - zero_point) * scale`. Its codes are packed into int32 words, or are one int8
-each under the parameter's own name. `{}_offset`, in place of the zero point, is opdeck's addition.
+each under the parameter's own name. `{}_offset`, in place of the zero point, is opdeck's addition,
+as are the parts of compact_parts.py.
 """
 
 import math
@@ -13,21 +14,29 @@ from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
 from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Scales
 from opdeck.quantization.weight import QuantizedWeight, codes_of
 
+from . import compact_parts
 from .codes import (
+    check_grid,
     column_order,
     from_offsets,
     from_zero_points,
+    in_first_exact,
     pack_words,
     require_parts,
     unpack_words,
 )
+from .compact_parts import Form
 from .format import Parts, Settings
 from .settings import refuse_unknown
 
 METHOD = "compressed-tensors"
-PARTS = ("{}", "{}_packed", "{}_scale", "{}_zero_point", "{}_shape", "{}_g_idx", "{}_offset")
+_OUR_PARTS = ("{}_offset", *compact_parts.PARTS)
+PARTS = ("{}", "{}_packed", "{}_scale", "{}_zero_point", "{}_shape", "{}_g_idx", *_OUR_PARTS)
+_BITS = (2, 4, 5, 6, 8)
+_FORM = "opdeck_form"  # in the settings of one weight, and never in a file
 _PACKED, _UNPACKED = "pack-quantized", "naive-quantized"
 # The settings that are read, and those that leave the weights' values as they are.
 _SETTINGS = {"quant_method", "config_groups", "format", "sparsity_config", "opdeck", "opdeck_id"}
@@ -65,11 +74,12 @@ def _check_weights(weights: Settings, format: str) -> None:
     kind, strategy = _text(weights.get("type", "int")), _text(weights.get("strategy"))
     if (
         format not in (_PACKED, _UNPACKED, "int-quantized")
-        or (kind, weights.get("num_bits")) not in (("int", 2), ("int", 4), ("int", 8))
+        or kind != "int"
+        or weights.get("num_bits") not in _BITS
         or strategy not in ("group", "channel", "tensor")
     ):
         raise ValueError(
-            "opdeck reads compressed-tensors' 2, 4 and 8-bit integers by group, channel or "
+            "opdeck reads compressed-tensors' 2, 4, 5, 6 and 8-bit integers by group, channel or "
             f"tensor, not {format} {kind}{weights.get('num_bits')} by {strategy}"
         )
     refuse_unknown(weights, _OF_WEIGHTS, "the weights'")
@@ -87,6 +97,11 @@ def settings_of(module: str, settings: Settings) -> Settings:
     return settings | {"config_groups": own} if own else settings
 
 
+def with_form(settings: Settings, form: Form | None) -> Settings:
+    """For reading one weight, which was compact or is to go into one that is."""
+    return {**settings, _FORM: form}
+
+
 def _names(group: Settings, module: str) -> bool:
     return any(
         re.match(target.removeprefix("re:"), module)
@@ -98,17 +113,25 @@ def _names(group: Settings, module: str) -> bool:
 
 def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     """The shapes say which of the settings' schemes a weight has. opdeck's own need no settings."""
+    if "opdeck" not in settings and (ours := [name for name in _OUR_PARTS if name in parts]):
+        raise ValueError(
+            f"it has a {ours[0].format('weight')}, which is no part of compressed-tensors"
+        )
+    if parts.keys() & {"{}_tiles", "{}_scheme"}:
+        return compact_parts.read_tiles(parts)
     require_parts(parts, "{}_scale")
     if parts["{}_scale"].dim() == 3:
         matrices = (
             {n: part[at] for n, part in parts.items()} for at in range(len(parts["{}_scale"]))
         )
         return torch.stack([read(matrix, settings) for matrix in matrices])  # type: ignore[return-value]
-    schemes = _schemes(settings)
+    schemes, form = _schemes(settings), settings.get(_FORM)
     if "{}_g_idx" in parts and parts["{}_g_idx"].max() < 0:  # it is -1 until it is used
         parts = {name: part for name, part in parts.items() if name != "{}_g_idx"}
-    _check_parts(parts, schemes, is_ours="opdeck" in settings)
-    codes, zero, bits = _unpacked(parts) if "{}" in parts else _packed(parts, schemes)
+    _check_parts(parts, schemes)
+    if form and (parts["{}_scale"].dtype != compact_parts.scale_dtype(form) or "{}_g_idx" in parts):
+        form = None  # they are not the parts of such a weight
+    codes, zero, bits = _unpacked(parts, form) if "{}" in parts else _packed(parts, schemes, form)
     rows, width = codes.shape
     scale = parts["{}_scale"]
     # Our settings have one scheme for a module, even if it has two stacks with different groups.
@@ -129,12 +152,24 @@ def read(parts: Parts, settings: Settings) -> QuantizedWeight:
     if (shift := parts.get("{}_offset")) is None:
         shift = torch.tensor(2 ** (bits - 1), device=codes.device) if zero is None else zero
         shift = shift.reshape(1, 1).expand(scale.shape) if shift.numel() == 1 else shift
-    for whole in sorted(settings.get("opdeck", {}).get("ragged_group_sizes", ()), reverse=True):
+    ragged = sorted(settings.get("opdeck", {}).get("ragged_group_sizes", ()), reverse=True)
+    for whole in [form.group_size] if form else ragged:
         if (joined := _joined((scale, shift), width, size, whole)) is not None:
             (scale, shift), size = joined, whole
             break
-    make = from_offsets if "{}_offset" in parts else from_zero_points
-    return make(codes, scale, shift, Layout(rows, width, bits, size), order)
+    layout = Layout(rows, width, bits, size)
+    if "{}_offset" in parts:
+        return from_offsets(codes, scale, shift, layout, order)
+    if form:
+        check_grid(scale, layout)
+        check_grid(shift, layout)
+        own, units = SCHEMES[form.packing], parts.get("{}_units")
+        wanted = [own, own._replace(scales=Scales.FLOAT32)]  # a shard may start between units
+        if (weight := in_first_exact(wanted, codes, scale, shift, layout, units)) is not None:
+            return weight
+    # Tiles are saved with bf16 or fp32 scales, and come back as they were.
+    were_tiles = "opdeck" in settings and scale.dtype != torch.float16
+    return from_zero_points(codes, scale, shift, layout, order, prefers_tiles=were_tiles)
 
 
 def _schemes(settings: Settings) -> list[Settings]:
@@ -142,10 +177,8 @@ def _schemes(settings: Settings) -> list[Settings]:
     return [group["weights"] for group in groups if group.get("weights")]
 
 
-def _check_parts(parts: Parts, schemes: list[Settings], *, is_ours: bool) -> None:
+def _check_parts(parts: Parts, schemes: list[Settings]) -> None:
     """That each part has a use, and that none is missing which all of the schemes need."""
-    if "{}_offset" in parts and not is_ours:
-        raise ValueError("it has a weight_offset, which is no part of compressed-tensors")
     for one, other in (("{}", "{}_packed"), ("{}_zero_point", "{}_offset")):
         if one in parts and other in parts:
             raise ValueError(f"it has both a {one} and a {other}".replace("{}", "weight"))
@@ -166,11 +199,15 @@ def _fits(scheme: Settings, scale: Tensor, rows: int, width: int) -> bool:
 
 
 def shape_of(parts: Parts) -> tuple[int, ...]:
+    if "{}_tiles" in parts:
+        return compact_parts.matrix_in(parts).shape
     return tuple(parts["{}"].shape if "{}" in parts else parts["{}_shape"].tolist())
 
 
 def narrowed(parts: Parts, settings: Settings, dim: int, start: int, stop: int) -> Parts | None:
     """Views of the parts of some of a matrix's rows or columns, if they have parts of their own."""
+    if "{}_tiles" in parts:
+        return compact_parts.narrowed_tiles(parts, dim, start, stop)
     if "{}_g_idx" in parts or "{}_scale" not in parts or parts["{}_scale"].dim() != 2:
         return None
     if "{}" not in parts and not parts.keys() >= {"{}_packed", "{}_shape"}:
@@ -180,30 +217,47 @@ def narrowed(parts: Parts, settings: Settings, dim: int, start: int, stop: int) 
         shape[1], parts["{}_scale"].shape[1], _schemes(settings)
     ):
         return None  # the last group is short
+    if (
+        dim == 1
+        and (form := settings.get(_FORM))
+        and any(edge % form.group_size for edge in (shape[1], start, stop))
+    ):
+        return None
     for name, part in parts.items():
         if name == "{}_shape":
             own[name] = part.new_tensor(
                 [stop - start if n == dim else s for n, s in enumerate(shape)]
             )
-        elif part.dim() != 2 or shape[dim] % (count := part.shape[dim]):
+        elif name == "{}_units" and dim == 1:  # `read` uses them only if they still fit
+            own[name] = part[:, start // UNIT_COLUMNS : -(-stop // UNIT_COLUMNS)]
+        elif part.dtype == torch.int32 and part.dim() == 2 and dim == (name == "{}_packed"):
+            # With fewer codes, or a last word that is not full, the words do not show their bits.
+            bits, spare = divmod(32 * part.shape[dim], shape[dim])
+            if shape[dim] < 32 or spare or start * bits % 32 or stop * bits % 32:
+                return None
+            own[name] = part.narrow(dim, start * bits // 32, (stop - start) * bits // 32)
+        elif part.dim() < 2 or shape[dim] % (count := part.shape[dim]):
             return None
-        elif count == 1 and (dim == 1 or part.dtype != torch.int32):  # one for all
+        elif count == 1:  # one for all
             own[name] = part
-        elif start % (unit := shape[dim] // count) or stop % unit:  # a word, or a group
+        elif start % (unit := shape[dim] // count) or stop % unit:  # inside a group
             return None
         else:
             own[name] = part.narrow(dim, start // unit, (stop - start) // unit)
     return own if dim == 0 or (start % 32, stop % 32) == (0, 0) else None
 
 
-def _packed(parts: Parts, schemes: list[Settings]) -> tuple[Tensor, Tensor | None, int]:
+def _packed(
+    parts: Parts, schemes: list[Settings], form: Form | None
+) -> tuple[Tensor, Tensor | None, int]:
     require_parts(parts, "{}_packed", "{}_shape")
     words, (rows, width) = parts["{}_packed"], parts["{}_shape"].tolist()
     zero, is_symmetric = parts.get("{}_zero_point"), not {"{}_zero_point", "{}_offset"} & {*parts}
     if zero is not None and zero.dtype == torch.int8 and not zero.any():  # early releases kept them
         is_symmetric = any(scheme.get("symmetric", True) for scheme in schemes)
     known = [s["num_bits"] for s in schemes if s.get("symmetric", True) == is_symmetric]
-    widths = known if schemes else [8, 4, 2] if is_symmetric else [4, 8, 2]
+    widths = known if schemes else [8, 4, 2, 5, 6] if is_symmetric else [4, 8, 2, 5, 6]
+    widths = [form.bits, *widths] if form else widths
     fitting = [bits for bits in widths if words.shape == (rows, -(-width * bits // 32))]
     if not fitting:
         lack = ", with no zero point," * is_symmetric
@@ -216,14 +270,16 @@ def _packed(parts: Parts, schemes: list[Settings]) -> tuple[Tensor, Tensor | Non
     return unpack_words(words, bits, width), zero, bits
 
 
-def _unpacked(parts: Parts) -> tuple[Tensor, Tensor | None, int]:
+def _unpacked(parts: Parts, form: Form | None) -> tuple[Tensor, Tensor | None, int]:
     codes, zero = parts["{}"], parts.get("{}_zero_point")
     if codes.dtype != torch.int8 or codes.dim() != 2:
         raise ValueError(f"its codes are {codes.dtype} {list(codes.shape)}, not a matrix of int8")
-    is_short = zero is not None and all(t.min() >= -8 and t.max() < 8 for t in (codes, zero))
-    middle = 8 if is_short else 128
+    bits = form.bits if form else 8 if zero is None else 4
+    middle, held = 2 ** (bits - 1), [codes] if zero is None else [codes, zero]
+    if bits < 8 and not all(t.min() >= -middle and t.max() < middle for t in held):
+        bits, middle = 8, 128
     zero = zero if zero is None else zero.short() + middle
-    return bit_cast(codes, torch.uint8) + middle, zero, 4 if is_short else 8
+    return bit_cast(codes, torch.uint8) + middle, zero, bits
 
 
 def _group_size(width: int, groups: int, schemes: list[Settings]) -> int:
@@ -242,31 +298,47 @@ def _joined(grids: tuple[Tensor, ...], width: int, size: int, whole: int) -> lis
     return joined if all(map(torch.equal, again, grids)) else None
 
 
-def write(weight: QuantizedWeight, is_packed: bool) -> tuple[Parts, Scheme]:
-    """Its parts, on the CPU. A weight that has an offset or a g_idx is always packed."""
+def write(
+    weight: QuantizedWeight, is_packed: bool, *, as_tiles: bool = False, is_expert: bool = False
+) -> tuple[Parts, Scheme]:
+    """Its parts, on the CPU. A weight that has an offset or a g_idx is always packed.
+
+    `as_tiles` is for a folder that only opdeck can open. All experts must have the same parts.
+    """
+    form = compact_parts.form_of(weight)
+    if form and (as_tiles or compact_parts.obstacle_of(form)):
+        scheme = Scheme(weight.bits, weight.group_size, weight.symmetric, True, False)
+        return compact_parts.write_tiles(weight), scheme
     if weight.dim() == 3:
-        each = [write(matrix, True) for matrix in weight]
+        each = [write(matrix, True, is_expert=True) for matrix in weight]
         if len({(scheme, *parts) for parts, scheme in each}) > 1:
             each = [_write(matrix, True, with_offsets=True) for matrix in weight]
         return {n: torch.stack([parts[n] for parts, _ in each]) for n in each[0][0]}, each[0][1]
-    return _write(weight, is_packed, with_offsets=False)
+    return _write(weight, is_packed, with_units=is_expert)
 
 
-def _write(weight: QuantizedWeight, is_packed: bool, with_offsets: bool) -> tuple[Parts, Scheme]:
-    (codes, scale, offset, _), order = codes_of(weight)
+def _write(
+    weight: QuantizedWeight, is_packed: bool, with_offsets: bool = False, with_units: bool = False
+) -> tuple[Parts, Scheme]:
+    (own, order), form = codes_of(weight), compact_parts.form_of(weight)
     width, bits, middle = weight.shape[1], weight.bits, 2 ** (weight.bits - 1)
     size = weight.group_size if order is not None else math.gcd(width, weight.group_size)
-    codes, zero = codes.cpu().view(torch.uint8), None
+    codes, zero = own.values.cpu().view(torch.uint8), None
     groups = torch.arange(0, width, size) // weight.group_size
-    parts = {"{}_scale": (scale := scale.cpu()[:, groups])}
-    if offset is None:
+    scale = own.scale.cpu()[:, groups]
+    parts = {"{}_scale": scale.to(compact_parts.scale_dtype(form)) if form else scale}
+    if own.offset is None:
         codes = codes + middle
     else:
-        offset = offset.cpu()[:, groups]
-        zero = (-offset.float() / scale).nan_to_num_(middle).round_().clamp_(0, 2**bits - 1)
+        offset = own.offset.cpu()[:, groups]
+        # A compact group whose scale is zero has the zero point 0.
+        zero = (-offset.float() / scale).nan_to_num_(0 if form else middle)
+        zero = zero.round_().clamp_(0, 2**bits - 1)
         if with_offsets or not torch.equal(-zero * scale, offset):
+            if form:
+                raise ValueError(f"a zero point of {weight} lies beyond its codes")
             parts["{}_offset"], zero = offset, None
-        elif is_packed and (zero == middle).all():
+        elif is_packed and not form and (zero == middle).all():
             zero = None
     if order is not None:
         places = order.cpu().argsort()
@@ -280,6 +352,10 @@ def _write(weight: QuantizedWeight, is_packed: bool, with_offsets: bool) -> tupl
         parts["{}"] = bit_cast(codes - middle, torch.int8)
         if zero is not None:
             parts["{}_zero_point"] = (zero - middle).to(torch.int8)
+    if own.units is not None and (
+        with_units or not compact_parts.can_find_units(own, weight.code_layout)
+    ):
+        parts["{}_units"] = own.units.cpu()
     is_whole_row = size == width and size not in (32, 64, 128)  # so that layers share a scheme
     scheme = Scheme(
         bits, None if is_whole_row else size, is_symmetric, is_packed, order is not None

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from compact_weights import MXFP4, PORTABLE, with_compact_weights
 from models import first_output
 from support import ROOT, run_python
 
@@ -50,6 +51,9 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
     }
     held |= {
         "falcon": falcon("int8"),
+        "compact": with_compact_weights(tiny("llama", intermediate_size=320), PORTABLE),
+        "compact, untied": with_compact_weights(tiny("qwen2"), PORTABLE[2:]),
+        "compact experts": with_compact_weights(tiny("mixtral"), PORTABLE[9:10]),
         "bare": quantized("llama", "int4"),
         "excluded": quantized("llama", "int8", ["layers.0.mlp", "lm_head"]),
         "ragged": quantized("llama", "int4", hidden_size=72, intermediate_size=101),
@@ -61,6 +65,7 @@ def test_it_opens_to_the_same_values_or_raises(tiny, tmp_path):
         "converted tensors": quantized("gpt_oss", "int8"),
         "Llama4TextExperts": quantized("llama4", "int8", "experts"),
         "free offsets": load_model(ROOT / "tests/stored/bcdf629/llama"),
+        "tables of levels": with_compact_weights(tiny("llama"), [MXFP4]),
         "act-order groups": foreign("gptq-4-act-order"),
     }
     beyond_transformers = {"t5": quantized("t5", "int8"), "zeros": quantized("mixtral", "int4")}

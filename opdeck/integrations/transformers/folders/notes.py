@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from opdeck.quantization.formats.format import Settings
 
-VERSION = 2  # version 1 is the single file of release bcdf629
+# Version 1 is the single file of release bcdf629. Only a folder with compact weights needs 3.
+VERSION, COMPACT_VERSION = 2, 3
 _KEY = "opdeck"
 ID_KEY = "opdeck_id"  # beside the notes, where release 47f9230 ignores it
 
@@ -24,16 +25,19 @@ class Notes:
     dtype: str | None = None
     buffer_dtypes: dict[str, str] = field(default_factory=dict)  # which `.to(dtype)` has rounded
     hidden: Settings = field(default_factory=dict)  # the settings, if only opdeck can load
+    compact: list[Settings] = field(default_factory=list)  # the weights to make compact again
 
     @classmethod
     def of(cls, settings: Settings) -> "Notes":
         stored = settings.get(_KEY, {})
-        return (
-            cls(**stored) if stored.get("version", VERSION) == VERSION else cls(stored["version"])
-        )
+        version = stored.get("version", VERSION)
+        return cls(**stored) if version in (VERSION, COMPACT_VERSION) else cls(version)
 
     def added_to(self, settings: Settings) -> Settings:
-        return {**settings, _KEY: dataclasses.asdict(self)}
+        stored = dataclasses.asdict(self)
+        if self.version == VERSION:
+            del stored["compact"]  # earlier releases refuse a key that they do not know
+        return {**settings, _KEY: stored}
 
 
 def is_saved_by_opdeck(settings: Settings | None) -> bool:

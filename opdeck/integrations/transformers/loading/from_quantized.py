@@ -14,10 +14,16 @@ from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.checksums import verify
 from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_empty_model
 from opdeck.integrations.transformers.folders.names import without_prefix
-from opdeck.integrations.transformers.folders.notes import VERSION, Notes, is_saved_by_opdeck
+from opdeck.integrations.transformers.folders.notes import (
+    COMPACT_VERSION,
+    VERSION,
+    Notes,
+    is_saved_by_opdeck,
+)
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import is_transposed
 from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats.compact_parts import forms_in
 from opdeck.quantization.formats.format import Parts, formats
 from opdeck.quantization.weight import as_weight
 
@@ -34,10 +40,12 @@ class FromQuantized(Loader):
         self._source = files[0] if len(files) == 1 else model.config.name_or_path
         try:
             self._notes = Notes.of(self._settings)
-            if self._notes.version != VERSION:
+            if self._notes.version not in (VERSION, COMPACT_VERSION):
                 raise ValueError(
-                    f"it has format version {self._notes.version}, and this opdeck reads {VERSION}"
+                    f"it has format version {self._notes.version}, "
+                    f"and this opdeck reads {VERSION} and {COMPACT_VERSION}"
                 )
+            self._forms = forms_in(self._notes.compact)
             self._settings = {**self._settings, **self._notes.hidden}
             if (method := self._settings.get("quant_method")) not in formats():
                 raise ValueError(
@@ -165,6 +173,8 @@ class FromQuantized(Loader):
         ):
             return given
         settings = self._settings
+        if form := self._forms.get(without_prefix(self.model, name)):
+            settings = compressed_tensors.with_form(settings, form)
         if is_own and self.format is compressed_tensors:
             if name.endswith(".weight"):
                 settings = compressed_tensors.settings_of(name.removesuffix(".weight"), settings)

@@ -23,7 +23,9 @@ from opdeck.quantization.formats.format import Format
 
 from .report import is_harmless
 
-_CODES = re.compile(r"\.(qweight|weight_packed|weight_scale|weight_scale_inv|SCB|absmax)$")
+_CODES = re.compile(
+    r"\.(qweight|weight_packed|weight_tiles|weight_scale|weight_scale_inv|SCB|absmax)$"
+)
 _SCALES = ("_scale", "_zero_point")
 _IN_A_BLOCK = re.compile(r"(^|\.)\d+(\.|$)")
 

@@ -13,7 +13,7 @@ from transformers.core_model_loading import (
 from opdeck.integrations.transformers.folders.names import conversions_of
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import is_transposed
-from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats import compact_parts, compressed_tensors
 from opdeck.quantization.weight import as_weight
 
 
@@ -35,8 +35,11 @@ def join_saved_weights(
     for name in names:
         keys = {part: part.format(name) for part in compressed_tensors.PARTS}
         parts = {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
+        held = own.get(name, own.get(f"{model.base_model_prefix}.{name}"))
+        form = compact_parts.form_of(held.to_local()) if isinstance(held, QuantizedWeight) else None
         try:
-            tensors[name] = compressed_tensors.read(parts, settings)
+            with_form = compressed_tensors.with_form(settings, form)
+            tensors[name] = compressed_tensors.read(parts, with_form)
         except ValueError as error:
             raise ValueError(f"cannot load {name}: {error}") from None
     for target in model.all_tied_weights_keys:  # a tied head has only these

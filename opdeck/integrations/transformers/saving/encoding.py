@@ -19,10 +19,11 @@ from opdeck.inject.quantize.head import has_precise_head
 from opdeck.integrations.overrides import overriding
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.names import conversions_of, without_prefix
-from opdeck.integrations.transformers.folders.notes import Notes
+from opdeck.integrations.transformers.folders.notes import COMPACT_VERSION, Notes
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import float_class, is_adopted, is_transposed, was_transposed
-from opdeck.quantization.formats import compressed_tensors
+from opdeck.quantization.formats import compact_parts, compressed_tensors
+from opdeck.quantization.formats.compact_parts import Form
 from opdeck.quantization.formats.compressed_tensors import Scheme
 from opdeck.quantization.weight import as_weight
 
@@ -50,6 +51,10 @@ class Encoder:
         if self._obstacle:
             self.leave_unconverted()
         self._schemes: dict[str, Scheme] = {}
+        self._forms: dict[Form, list[str]] = {}
+        # Known from the start, so that a folder which only opdeck opens has every weight as tiles.
+        for form in filter(None, map(compact_parts.form_of, weights.values())):
+            self._obstacle = self._obstacle or compact_parts.obstacle_of(form)
 
     def leave_unconverted(self) -> None:
         self._notes.has_original_format = False
@@ -63,6 +68,8 @@ class Encoder:
         with overriding(model, _weight_conversions=self._conversions):
             tensors = revert_weight_conversion(model, floats)
             stored = revert_weight_conversion(model, dict(weights))
+        for name, weight in weights.items():
+            self._note_form(name, weight)
         own_names = {id(weight): name for name, weight in weights.items()}
         renamings = [
             c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)
@@ -75,9 +82,12 @@ class Encoder:
                 continue
             self._note_groups(weight)
             is_packed = tied_to.get(name, name) not in self._unpacked
-            parts, scheme = compressed_tensors.write(weight, is_packed)
+            parts, scheme = compressed_tensors.write(
+                weight, is_packed, as_tiles=bool(self._obstacle), is_expert=is_expert(key)
+            )
             if name in tied_to:
-                parts = {p: t for p, t in parts.items() if "{}" in parts and p != "{}"}
+                scales = ("{}_scale", "{}_zero_point") if "{}" in parts else ()
+                parts = {part: tensor for part, tensor in parts.items() if part in scales}
             module, _, parameter = key.rpartition(".")
             tensors |= {f"{module}.{part.format(parameter)}": t for part, t in parts.items()}
             self._schemes[module] = self._schemes[name.rpartition(".")[0]] = scheme
@@ -92,8 +102,16 @@ class Encoder:
             return None
         if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
             obstacle = obstacle or "experts of several schemes"
+        self._notes.compact = compact_parts.listed(self._forms)
         settings = describe(self._model, schemes, self._notes, obstacle)
         return QuantizationConfig.of_checkpoint(settings)
+
+    def _note_form(self, name: str, weight: QuantizedWeight) -> None:
+        if form := compact_parts.form_of(weight):
+            self._notes.version = COMPACT_VERSION
+            self._obstacle = self._obstacle or compact_parts.obstacle_of(form)
+            if not self._obstacle:
+                self._forms.setdefault(form, []).append(without_prefix(self._model, name))
 
     def _note_groups(self, weight: QuantizedWeight) -> None:
         if weight.shape[-1] % weight.group_size:

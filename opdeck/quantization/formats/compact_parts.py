@@ -1,0 +1,105 @@
+"""Compact weights in a saved folder.
+
+Where other tools may open the folder, a weight has compressed-tensors' parts, and the folder's
+notes give its `Form`. Otherwise `{}_tiles` has its very bytes, and `{}_scheme` their format.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from opdeck.ops.linear import compact
+from opdeck.ops.linear.layout import Codes, Layout
+from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales
+from opdeck.quantization.packings import slicing, stored
+from opdeck.quantization.packings.conversion import find_units
+from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.weight import QuantizedWeight, from_matrix
+
+from .codes import require_parts
+from .format import Parts, Settings
+
+PARTS = ("{}_tiles", "{}_scheme", "{}_units")
+
+
+class Form(NamedTuple):
+    """What a weight is to be held as, if its stored values are exact in that."""
+
+    packing: str
+    bits: int
+    group_size: int
+
+
+def form_of(weight: QuantizedWeight) -> Form | None:
+    """None unless it is compact."""
+    packing = weight.matrix.unprepared().packing
+    return Form(packing, weight.bits, weight.group_size) if packing in SCHEMES else None
+
+
+def listed(names: dict[Form, list[str]]) -> list[Settings]:
+    """As JSON, from the names of the weights that have each form."""
+    return [{**form._asdict(), "weights": each} for form, each in names.items()]
+
+
+def forms_in(entries: list[Settings]) -> dict[str, Form]:
+    """By the weights' names, from what `listed` gave."""
+    forms = {}
+    for entry in entries:
+        form = Form(*map(entry.get, Form._fields))  # type: ignore[arg-type]
+        is_sized = type(form.bits) is type(form.group_size) is int and form.group_size > 0
+        if form.packing not in SCHEMES or not is_sized or form.bits not in compact.BITS:
+            raise ValueError(f"its notes name weights of an unknown kind: {tuple(form)}")
+        forms |= dict.fromkeys(entry.get("weights", ()), form)
+    return forms
+
+
+def obstacle_of(form: Form) -> str | None:
+    """Why compressed-tensors' layout cannot hold such a weight."""
+    levels = SCHEMES[form.packing].levels
+    if levels in (Levels.SIGNED, Levels.ZERO_POINTS):
+        return None
+    return "free offsets" if levels is Levels.OFFSETS else "tables of levels"
+
+
+def scale_dtype(form: Form) -> torch.dtype:
+    return torch.float16 if SCHEMES[form.packing].scales is Scales.FLOAT16 else torch.float32
+
+
+def can_find_units(codes: Codes, layout: Layout) -> bool:
+    """If so, they need no part, which other tools would report or refuse."""
+    found = find_units(codes.scale[..., None], layout)
+    return found is not None and codes.units is not None and torch.equal(found, codes.units)
+
+
+def write_tiles(weight: QuantizedWeight) -> Parts:
+    matrix = weight.matrix.unprepared()
+    # A copy, since safetensors refuses tensors that share memory, as a stack's matrices do.
+    return _parts_of(matrix._replace(parts=[matrix.parts[0].to("cpu", copy=True)]))
+
+
+def read_tiles(parts: Parts) -> QuantizedWeight:
+    matrix = matrix_in(parts)
+    tiles = matrix.parts[0].clone()  # or the model would hold the file
+    return from_matrix(matrix._replace(parts=[tiles]), torch.float32)
+
+
+def narrowed_tiles(parts: Parts, dim: int, start: int, stop: int) -> Parts | None:
+    """The parts of some of a matrix's rows or columns, if they have codes of their own."""
+    matrix, take = matrix_in(parts), slicing.take_columns if dim else slicing.take_rows
+    if matrix.stack or stop > matrix.shape[dim] or not (own := take(matrix, range(start, stop))):
+        return None
+    return _parts_of(own)
+
+
+def matrix_in(parts: Parts) -> PackedMatrix:
+    """It shares their memory."""
+    require_parts(parts, "{}_tiles", "{}_scheme")
+    if others := parts.keys() - {"{}_tiles", "{}_scheme"}:
+        raise ValueError(f"it has both a weight_tiles and a {min(others).format('weight')}")
+    layout, scheme = stored.described_by(parts["{}_scheme"].flatten().tolist())
+    return stored.compact_matrix(parts["{}_tiles"], layout, scheme)
+
+
+def _parts_of(matrix: PackedMatrix) -> Parts:
+    numbers = torch.tensor(stored.numbers_of(matrix), device="cpu")
+    return {"{}_tiles": matrix.parts[0], "{}_scheme": numbers}
