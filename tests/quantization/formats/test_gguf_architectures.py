@@ -87,6 +87,8 @@ def test_a_quantized_file_keeps_its_codes_and_decodes_on_a_graph(name, kind_of, 
     assert execution_path(model) == GRAPH
     expected = floats(out.sequences[:, :-1]).logits[0, -12:]
     assert error(torch.cat(out.logits), expected) < 0.1  # inputs are rounded to int8
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(load_model(tmp_path / "saved")(IDS).logits, model(IDS).logits)
 
 
 def test_blocks_with_shared_units_are_rearranged_exactly():
