@@ -46,9 +46,7 @@ def save_model(
     """
     if not isinstance(model, recent_transformers().PreTrainedModel):
         if hasattr(model, "merge_and_unload"):
-            raise TypeError(
-                "save_model takes a model with no adapter: call merge_and_unload() first"
-            )
+            raise TypeError("save_model takes a model with no adapter: call merge_and_unload() first")
         raise TypeError("save_model takes a transformers model; save any other's state_dict()")
     if is_gguf_name(folder):
         from .saving.gguf import save_gguf

@@ -103,9 +103,7 @@ class Contents:
         written = GgufFile(path, GGUF_ARCHITECTURES)
         found = {name: Entry(info.shape, info.kind) for name, info in written.tensors.items()}
         if (written.metadata, found) != (metadata, entries):
-            raise ValueError(
-                "the gguf package did not write the keys and tensors that it was given"
-            )
+            raise ValueError("the gguf package did not write the keys and tensors that it was given")
         del written
         if again := [name for name, e in encodings.items() if e.rounding is Rounding.VALUES]:
             warnings.warn(
