@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
+import fractions
 import heapq
 import inspect
 import math
 import random
+import shlex
+import statistics
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +40,17 @@ def calibration_texts() -> list[str]:
     pages = ("execmodel", "exceptions", "debugger", "formatstrings", "import", "comparisons")
     sources = (inspect.getsource(module) for module in (heapq, random))
     return [*(topics[page] for page in pages), *sources, heapq.__about__]
+
+
+def unseen_texts() -> list[str]:
+    """Essays, the manual and sources. Nothing in opdeck is tuned to them, and nothing should be."""
+    from pydoc_data.topics import topics
+
+    essays = (
+        inspect.getdoc(x) or "" for x in (difflib.SequenceMatcher, difflib.Differ, statistics)
+    )
+    pages = (topics[page] for page in ("assignment", "customization", "typesmapping"))
+    return [*essays, *pages, *map(inspect.getsource, (fractions, shlex))]
 
 
 @torch.no_grad()

@@ -41,7 +41,7 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
         if is_random:  # it has no layer that drafts tokens
             write = convert_with(options.converter, partial(_save, task, folder), "--no-mtp")
         else:
-            write = convert_with(options.converter, lambda _: _as_published(source))
+            write = convert_with(options.converter, lambda _: as_published(source))
         peer = LlamaCpp(options.llama_cpp, stock, folder, write)
     model = inject_model(copy.deepcopy(stock), quantize="int8")
     check_steps(name, model, stock, task.encode(PROMPT.format("carries"), 0))
@@ -66,7 +66,7 @@ def _save(task: Task, folder: Path, model: "PreTrainedModel") -> Path:
     return saved
 
 
-def _as_published(source: str) -> Path:
+def as_published(source: str) -> Path:
     """transformers saves the layers' types under new names, which the converter misreads."""
     if Path(source).is_dir():
         return Path(source)

@@ -112,6 +112,15 @@ def convert_with(
     return write
 
 
+def requantize(programs: Path | None, file: Path, kind: str) -> Path:
+    """By llama-quantize, into a file beside that one."""
+    if (program := shutil.which("llama-quantize", path=programs)) is None:
+        raise FileNotFoundError(f"llama-quantize is not in {programs or 'PATH'} (--llama-cpp)")
+    path = file.with_stem(kind)
+    _output_of("llama-quantize", program, file, path, kind, torch.get_num_threads())
+    return path
+
+
 def _output_of(name: str, *command: object) -> str:
     done = subprocess.run(
         [*map(str, command)], capture_output=True, encoding="utf-8", errors="replace", check=False

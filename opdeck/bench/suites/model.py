@@ -15,7 +15,15 @@ import torch
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.engines import beams, decoding, encoding, families, real_sizes, translating
+from opdeck.bench.engines import (
+    beams,
+    decoding,
+    encoding,
+    families,
+    quality,
+    real_sizes,
+    translating,
+)
 from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
@@ -41,6 +49,7 @@ _ENGINES = {
     "translating": translating,
     "families": families,
     "beams": beams,
+    "quality": quality,
 }
 
 

@@ -1,7 +1,7 @@
 """Shares int4's bytes out among a model's matrices, so that their noise does the least harm.
 
-It looks at names and shapes only. So a model that is not loaded yet, and each rank of a sharded one,
-get the same plan.
+It looks at names and shapes only. So a model that is not loaded yet, and each rank of a sharded
+one, get the same plan.
 """
 
 import math
@@ -42,7 +42,7 @@ def q4_k_m_bytes(layers: Mapping[str, Layer]) -> float:
 def mixed(
     layers: Mapping[str, Layer], budget: float, *, for_gguf: bool
 ) -> dict[str, tuple[Precision, ...]]:
-    """Each layer starts with its least bits. Then the steps that gain most for a byte come first."""
+    """Each layer starts with its least bits. The steps that gain most for a byte come first."""
     ladders = {name: _ladder(layer, for_gguf) for name, layer in layers.items()}
     taken = {name: ladder[0] for name, ladder in ladders.items()}
     spare = budget - sum(step.bytes for step in taken.values())

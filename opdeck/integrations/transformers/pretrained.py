@@ -11,7 +11,7 @@ from torch import nn
 
 from opdeck._utils.patching import Feature, require_feature
 from opdeck.inject.injection import quantize_the_rest
-from opdeck.inject.quantize.planning import MODES, check_mode
+from opdeck.inject.quantize.planning import check_mode
 from opdeck.parallel.parallelize import ParallelConfig
 from opdeck.quantization.weight import QuantizedWeight
 
@@ -151,10 +151,9 @@ def load_source(
         file.set_generation_config(model)
     elif generation is not None:
         model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
-    if is_ours and quantize and MODES[quantize] != (bits := min(_bits_of(model))):
+    if is_ours and quantize and quantize != (mode := "int8" if _bits_of(model) == {8} else "int4"):
         raise ValueError(
-            f"{source.name} is already quantized to int{bits}; "
-            f"{quantize} needs the float checkpoint"
+            f"{source.name} is already quantized to {mode}; {quantize} needs the float checkpoint"
         )
     if stored is not None and quantize and not is_ours:
         quantize_the_rest(model, quantize, exclude)
