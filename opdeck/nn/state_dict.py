@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES, Scales, Scheme
+from opdeck.ops.linear.schemes import SCHEMES, Scales
 from opdeck.quantization.linked_copy import LinkedCopy, unlinked
 from opdeck.quantization.packings import stored
 from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.packings.registry import COMPACT
 from opdeck.quantization.weight import QuantizedWeight, from_matrix, from_tiles
 
 _TILES_VERSION, _COMPACT_VERSION = 1, 2
 
-Form = tuple[Layout, Scheme | None]  # a weight has a scheme if it is compact
+Form = tuple[Layout, str | None]  # with the packing, if that is compact
 
 
 def state_keys(key: str) -> tuple[str, str]:
@@ -75,7 +76,8 @@ def stored_weight(
 
 
 def form_of(weight: QuantizedWeight) -> Form:
-    return weight.code_layout, SCHEMES.get(weight.matrix.unprepared().packing)
+    packing = weight.matrix.unprepared().packing
+    return weight.code_layout, packing if packing in COMPACT else None
 
 
 def may_become(own: Form, given: Form, *, takes_other_scheme: bool) -> bool:
@@ -83,12 +85,12 @@ def may_become(own: Form, given: Form, *, takes_other_scheme: bool) -> bool:
 
     No constructor makes a compact weight, and earlier releases held such a weight in any other way.
     """
-    (own_layout, own_scheme), (layout, scheme) = own, given
+    (own_layout, own_packing), (layout, packing) = own, given
     if given == own or layout[:2] != own_layout[:2]:
         return False
-    if own_scheme is not None:
+    if own_packing is not None:
         return True
-    if scheme is not None:
+    if packing is not None:
         return takes_other_scheme or own_layout.bits < 8 or layout.bits == 8
     chosen_by_releases = ((4, 32), (8, 64), (8, layout.in_features))
     return takes_other_scheme and layout[2:] in chosen_by_releases
@@ -106,16 +108,17 @@ def _form_in(format: Tensor | None) -> Form:
     if version == _TILES_VERSION:
         return stored.checked_layout(numbers), None
     if version == _COMPACT_VERSION:
-        return stored.described_by(numbers[:6])
+        layout, scheme = stored.described_by(numbers[:6])
+        return layout, scheme.packing
     raise ValueError(
         f"it has format version {version}, and this opdeck reads up to {_COMPACT_VERSION}"
     )
 
 
 def _weight(packed: Tensor, form: Form, dtype: torch.dtype) -> QuantizedWeight:
-    layout, scheme = form
-    if scheme is not None:
-        return from_matrix(stored.compact_matrix(unlinked(packed), layout, scheme), dtype)
+    layout, packing = form
+    if packing is not None:
+        return from_matrix(stored.compact_matrix(unlinked(packed), layout, SCHEMES[packing]), dtype)
     if layout.bits not in (4, 8):
         raise ValueError(f"its format is damaged: version 1 has no codes of {layout.bits} bits")
     stored.check_tiles(packed, (*packed.shape[:-3][:1], *layout.shape))

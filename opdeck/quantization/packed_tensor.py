@@ -10,6 +10,7 @@ from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
 
 from .packings.matrix import FLOAT, PackedMatrix
+from .packings.registry import WITH_COLUMNS
 
 PART_NAMES = {
     "tiles": ("packed",),
@@ -20,6 +21,7 @@ PART_NAMES = {
     "prepared, reordered": ("packed", "grid", "numbers", "order"),
     FLOAT: ("packed",),
     **dict.fromkeys(SCHEMES, ("packed",)),
+    **{name: ("packed", part) for name, (_, part) in WITH_COLUMNS.items()},
 }
 
 
@@ -40,6 +42,7 @@ class PackedTensor(Tensor):
     grid: Tensor
     numbers: Tensor
     order: Tensor
+    divisor: Tensor
     role: Role
 
     @property

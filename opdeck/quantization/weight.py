@@ -21,8 +21,9 @@ from opdeck._utils.torch_internals import (
     without_subclass_functions,
 )
 from opdeck.accelerator.selection import mark_step
+from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, Scheme
+from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
 from .algorithms.compact_fitting import INT8_MULTIPLES
@@ -30,7 +31,7 @@ from .algorithms.fitting import choose_layout, quantize_matrices, wide_enough
 from .linked_copy import unlinked
 from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
 from .packings.matrix import FLOAT, PackedMatrix
-from .packings.registry import packing_for
+from .packings.registry import COMPACT, packing_for
 from .products import look_up, multiply, multiply_precisely
 from .weight_ops import run_operator, writable
 from .writes import refusal
@@ -72,8 +73,8 @@ class QuantizedWeight(PackedTensor):
 
     Attributes:
         packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
-            a compact scheme's name (`ops/linear/schemes.py`); "float" where codes could not be
-            kept.
+            a compact scheme's name (`ops/linear/schemes.py`), which may go on with ", reordered"
+            or ", divided"; "float" where codes could not be kept.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.
             tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
@@ -87,6 +88,7 @@ class QuantizedWeight(PackedTensor):
             For planes, the same values as `[ceil(out / 16), groups, 16, 1 or 2]`.
         numbers: For prepared, the grid as the device's product takes it, in this tensor's dtype.
         order: For reordered, `[in]`: the matrix's column for each column of the codes.
+        divisor: For divided, fp32 `[in]`: what each column's values are divided by.
         role: What a write does.
         keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
     """
@@ -115,7 +117,7 @@ class QuantizedWeight(PackedTensor):
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
         matrix = self.matrix.unprepared()
         state = _Pickled(
-            version=PICKLE_VERSION if matrix.packing in SCHEMES else _VERSION_UNLESS_COMPACT,
+            version=PICKLE_VERSION if matrix.packing in COMPACT else _VERSION_UNLESS_COMPACT,
             parts=tuple(matrix.parts),
             packing=matrix.packing,
             layout=tuple(self.code_layout),
@@ -154,8 +156,8 @@ class QuantizedWeight(PackedTensor):
 
     @property
     def symmetric(self) -> bool:
-        if self.packing in SCHEMES:
-            return not SCHEMES[self.packing].has_offset
+        if self.packing in COMPACT:
+            return not SCHEMES[self.matrix.without_columns().packing].has_offset
         return self.grid.shape[-1] == 1 if self.packing == "rows" else self.bits == 8
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -302,6 +304,7 @@ class WrappedWeight(QuantizedWeight):
     grid = property(attrgetter("local.grid"))
     numbers = property(attrgetter("local.numbers"))
     order = property(attrgetter("local.order"))
+    divisor = property(attrgetter("local.divisor"))
     role = property(attrgetter("local.role"))
     shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device
 
@@ -407,12 +410,23 @@ def from_codes(
     codes: Codes, layout: Layout, dtype: torch.dtype, order: Tensor | None = None
 ) -> QuantizedWeight:
     """`order` gives the matrix's column for each column of the codes."""
+    if layout.bits == 8 and codes.offset is not None:  # which tiles do not hold
+        scheme = Scheme(Levels.OFFSETS, Scales.FLOAT32)
+        if not compact.obstacle(layout, scheme):
+            return in_scheme(codes, layout, scheme, dtype, order)
+        if order is not None:
+            raise ValueError(
+                f"its reordered groups of 8-bit codes have {layout.group_size} columns"
+            )
     return from_matrix(PackedMatrix.from_codes(codes, layout, order), dtype)
 
 
-def in_scheme(codes: Codes, layout: Layout, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
-    """The codes must be exact in that scheme."""
-    return from_matrix(PackedMatrix.in_scheme(codes, layout, scheme), dtype)
+def in_scheme(
+    codes: Codes, layout: Layout, scheme: Scheme, dtype: torch.dtype, order: Tensor | None = None
+) -> QuantizedWeight:
+    """The codes must be exact in that scheme. `order` is as for `from_codes`."""
+    matrix = PackedMatrix.in_scheme(codes, layout, scheme)
+    return from_matrix(matrix if order is None else matrix.with_columns("order", order), dtype)
 
 
 def from_tiles(packed: Tensor, layout: Layout, dtype: torch.dtype) -> QuantizedWeight:
@@ -447,7 +461,7 @@ def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
     """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
     swap_implementations(weight, other)
     attributes = vars(weight)  # other libraries' stay
-    for name in ("grid", "numbers", "order"):
+    for name in ("grid", "numbers", "order", "divisor"):
         attributes.pop(name, None)
     attributes.update(vars(other))
 
@@ -516,8 +530,8 @@ def _empty_like(input: Tensor, **options: Any) -> Tensor | None:
         return None
     device = input.device if options["device"] is None else torch.device(options["device"])
     matrix = input.matrix.unprepared()
-    if matrix.packing in SCHEMES:
-        empty = matrix._replace(parts=[torch.zeros_like(matrix.parts[0], device=device)])
+    if matrix.packing in COMPACT:
+        empty = matrix._replace(parts=[torch.zeros_like(p, device=device) for p in matrix.parts])
     else:
         empty = PackedMatrix.zeros(matrix.layout, device, matrix.stack)
     return input.with_local(input.to_local().derive(empty, input.dtype, Role.COPY))

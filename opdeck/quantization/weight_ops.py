@@ -30,7 +30,7 @@ from .algorithms.fitting import quantize_matrices
 from .packed_tensor import PackedTensor, Role, has_codes
 from .packings import slicing
 from .packings.matrix import FLOAT, PackedMatrix, Parts
-from .packings.registry import PACKINGS
+from .packings.registry import COMPACT, PACKINGS
 from .packings.stored import described_by, numbers_of
 from .writes import gives_views, refusal, written_by
 
@@ -104,7 +104,7 @@ def _copy_into(
     if has_codes(values) and values.code_layout == own.layout:
         given = values.matrix.unprepared()
         # The tiles of two compact schemes may have one shape.
-        if given.packing == packing or not SCHEMES.keys() & {given.packing, packing}:
+        if given.packing == packing or not COMPACT & {given.packing, packing}:
             moved = given.to(own.device, packing if packing in PACKINGS else "")
             parts = moved.prepared_for(weight.dtype).parts
     if not fits(parts):

@@ -25,7 +25,8 @@ from torch import nn
 
 from opdeck import dequantize_model
 from opdeck.nn import QuantizedLinear, QuantizedWeight
-from opdeck.ops import quantize
+from opdeck.ops import dequantize, quantize
+from opdeck.quantization.weight import from_matrix
 from opdeck.testing import run_on_ranks
 
 STORED = ROOT / "tests/stored/compact-layers-v2.safetensors"
@@ -177,3 +178,37 @@ def check_broadcast():
 
 def test_a_broadcast_sends_the_codes_and_refuses_another_scheme():
     run_on_ranks(check_broadcast, 2)
+
+
+def test_asymmetric_int8_from_the_quantizer_is_on_the_kernel():
+    q = quantize(torch.randn(40, 600) + 1, 8, 64, symmetric=False)
+    weight = QuantizedWeight.from_quantized(q)
+    assert form_of(weight) == ("offsets, float32", 8, 64) and torch.equal(weight, dequantize(q))
+
+
+@pytest.mark.parametrize("part", ["order", "divisor"])
+def test_a_weight_with_a_number_for_each_column(part):
+    plain = compact_weight(*ZEROS)
+    numbers = torch.randperm(600) if part == "order" else torch.rand(600) + 0.5
+    weight = from_matrix(plain.matrix.with_columns(part, numbers), torch.float32)
+    values = plain.dequantize()[:, numbers.argsort()] if part == "order" else plain / numbers
+    x = torch.randn(3, 600)
+    assert torch.equal(weight, values) and not weight.symmetric
+    assert (weight.linear(x) - x @ values.T).norm() < 0.02 * (x @ values.T).norm()
+    for dim in (0, 1) if part == "divisor" else (0,):
+        pieces = weight.split([20, weight.shape[dim] - 20] if dim == 0 else [128, 472], dim)
+        assert all(map(torch.equal, pieces, values.split([p.shape[dim] for p in pieces], dim)))
+        joined = torch.cat(pieces, dim)
+        assert form_of(joined) == form_of(weight) and torch.equal(joined, values)
+    for join in (torch.cat, torch.stack):
+        assert torch.equal(join([weight, plain]), join([values, plain.dequantize()]))
+    assert torch.equal(torch.stack([weight, weight])[1], values)
+    assert not torch.equal(plain.clone().detach().copy_(weight), plain)
+
+    layer = layer_of(weight).to("meta").to_empty(device="cpu")
+    for state in (
+        layer_of(plain).state_dict(),
+        pickle.loads(pickle.dumps(layer_of(weight).state_dict())),
+    ):
+        layer.load_state_dict(state)
+    assert form_of(layer.weight) == form_of(weight) and torch.equal(layer.weight, values)

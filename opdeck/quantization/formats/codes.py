@@ -73,11 +73,12 @@ def from_zero_points(
     levels = Levels.SIGNED if (zero == 2 ** (bits - 1)).all() else Levels.ZERO_POINTS
 
     def compact_with(*kinds: Scales) -> QuantizedWeight | None:
-        schemes = [Scheme(levels, scales) for scales in kinds if order is None]
-        return in_first_exact(schemes, codes, scale, zero, layout)
+        schemes = [Scheme(levels, scales) for scales in kinds]
+        return in_first_exact(schemes, codes, scale, zero, layout, order=order)
 
-    # A scale for each row is too small to matter, and more devices have kernels for tiles.
-    if bits in (5, 6) or (layout.groups > 1 and not prefers_tiles):
+    # More devices have kernels for tiles, and int8 with a scale for each row is no larger in them.
+    keeps_tiles = prefers_tiles or order is not None or (bits == 8 and layout.groups == 1)
+    if bits in (5, 6) or not keeps_tiles:
         wider = () if bits == 8 else (Scales.FLOAT32,)
         if (weight := compact_with(Scales.FLOAT16, *wider)) is not None:
             return weight
@@ -99,6 +100,7 @@ def in_first_exact(
     zero: Tensor,
     layout: Layout,
     units: Tensor | None = None,
+    order: Tensor | None = None,
 ) -> QuantizedWeight | None:
     """`(codes - zero) * scale` in one of those schemes, if any holds it."""
     middle, scale = 2 ** (layout.bits - 1), scale.float()
@@ -111,7 +113,7 @@ def in_first_exact(
         else:
             continue
         if (exact := exact_in(scheme, own, layout)) is not None:
-            return in_scheme(exact, layout, scheme, torch.float32)
+            return in_scheme(exact, layout, scheme, torch.float32, order)
     return None
 
 

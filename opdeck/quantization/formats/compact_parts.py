@@ -7,6 +7,7 @@ notes give its `Form`. Otherwise `{}_tiles` has its very bytes, and `{}_scheme` 
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import Codes, Layout
@@ -14,12 +15,13 @@ from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales
 from opdeck.quantization.packings import slicing, stored
 from opdeck.quantization.packings.conversion import find_units
 from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.packings.registry import COMPACT, WITH_COLUMNS
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
 from .codes import require_parts
 from .format import Parts, Settings
 
-PARTS = ("{}_tiles", "{}_scheme", "{}_units")
+PARTS = ("{}_tiles", "{}_scheme", "{}_order", "{}_divisor", "{}_units")
 
 
 class Form(NamedTuple):
@@ -33,7 +35,7 @@ class Form(NamedTuple):
 def form_of(weight: QuantizedWeight) -> Form | None:
     """None unless it is compact."""
     packing = weight.matrix.unprepared().packing
-    return Form(packing, weight.bits, weight.group_size) if packing in SCHEMES else None
+    return Form(packing, weight.bits, weight.group_size) if packing in COMPACT else None
 
 
 def listed(names: dict[Form, list[str]]) -> list[Settings]:
@@ -55,6 +57,8 @@ def forms_in(entries: list[Settings]) -> dict[str, Form]:
 
 def obstacle_of(form: Form) -> str | None:
     """Why compressed-tensors' layout cannot hold such a weight."""
+    if form.packing in WITH_COLUMNS:
+        return "act-order groups" if form.packing.endswith("reordered") else "activation scales"
     levels = SCHEMES[form.packing].levels
     if levels in (Levels.SIGNED, Levels.ZERO_POINTS):
         return None
@@ -74,13 +78,13 @@ def can_find_units(codes: Codes, layout: Layout) -> bool:
 def write_tiles(weight: QuantizedWeight) -> Parts:
     matrix = weight.matrix.unprepared()
     # A copy, since safetensors refuses tensors that share memory, as a stack's matrices do.
-    return _parts_of(matrix._replace(parts=[matrix.parts[0].to("cpu", copy=True)]))
+    return _parts_of(matrix._replace(parts=[part.to("cpu", copy=True) for part in matrix.parts]))
 
 
 def read_tiles(parts: Parts) -> QuantizedWeight:
     matrix = matrix_in(parts)
-    tiles = matrix.parts[0].clone()  # or the model would hold the file
-    return from_matrix(matrix._replace(parts=[tiles]), torch.float32)
+    copies = [part.clone() for part in matrix.parts]  # or the model would hold the file
+    return from_matrix(matrix._replace(parts=copies), torch.float32)
 
 
 def narrowed_tiles(parts: Parts, dim: int, start: int, stop: int) -> Parts | None:
@@ -94,12 +98,29 @@ def narrowed_tiles(parts: Parts, dim: int, start: int, stop: int) -> Parts | Non
 def matrix_in(parts: Parts) -> PackedMatrix:
     """It shares their memory."""
     require_parts(parts, "{}_tiles", "{}_scheme")
-    if others := parts.keys() - {"{}_tiles", "{}_scheme"}:
-        raise ValueError(f"it has both a weight_tiles and a {min(others).format('weight')}")
     layout, scheme = stored.described_by(parts["{}_scheme"].flatten().tolist())
-    return stored.compact_matrix(parts["{}_tiles"], layout, scheme)
+    matrix = stored.compact_matrix(parts["{}_tiles"], layout, scheme)
+    for name in sorted(parts.keys() - {"{}_tiles", "{}_scheme"}):
+        if name not in ("{}_order", "{}_divisor") or matrix.packing in WITH_COLUMNS:
+            raise ValueError(f"it has both a weight_tiles and a {name.format('weight')}")
+        part = name.removeprefix("{}_")
+        if not _suits_columns(part, parts[name], (*matrix.stack, layout.in_features)):
+            raise ValueError(f"its weight_{part} does not fit its {layout.in_features} columns")
+        matrix = matrix.with_columns(part, parts[name])
+    return matrix
+
+
+def _suits_columns(part: str, numbers: Tensor, shape: tuple[int, ...]) -> bool:
+    if (numbers.shape, numbers.dtype) != (shape, torch.int64 if part == "order" else torch.float32):
+        return False
+    if part == "order":
+        return bool((numbers.sort().values == torch.arange(shape[-1], device=numbers.device)).all())
+    return bool((numbers.isfinite() & (numbers != 0)).all())
 
 
 def _parts_of(matrix: PackedMatrix) -> Parts:
-    numbers = torch.tensor(stored.numbers_of(matrix), device="cpu")
-    return {"{}_tiles": matrix.parts[0], "{}_scheme": numbers}
+    numbers = torch.tensor(stored.numbers_of(matrix.without_columns()), device="cpu")
+    parts = {"{}_tiles": matrix.parts[0], "{}_scheme": numbers}
+    if matrix.packing in WITH_COLUMNS:
+        parts["{}_" + WITH_COLUMNS[matrix.packing][1]] = matrix.parts[-1]
+    return parts

@@ -99,7 +99,7 @@ def settings_of(module: str, settings: Settings) -> Settings:
 
 def with_form(settings: Settings, form: Form | None) -> Settings:
     """For reading one weight, which was compact or is to go into one that is."""
-    return {**settings, _FORM: form}
+    return {**settings, _FORM: None if form is None or compact_parts.obstacle_of(form) else form}
 
 
 def _names(group: Settings, module: str) -> bool:

@@ -14,6 +14,7 @@ from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Levels, Scales, Scheme
 
 from .matrix import PackedMatrix
+from .registry import PACKINGS
 
 _SIGNED_BITS = {Levels.IQ4: 8, Levels.FP4: 5}  # that a table's levels need
 _HALF_STEP = 2.0**-24  # every fp16 number is a multiple of it
@@ -29,10 +30,9 @@ def regrouped(codes: Codes, layout: Layout, columns: range, size: int) -> Codes:
 
 def with_common_levels(matrices: Sequence[PackedMatrix]) -> tuple[list[Codes], Levels, int] | None:
     """Each one's codes, in the narrowest levels and bits that all of them fit."""
-    unpacked = [matrix.codes() for matrix in matrices]
-    if any(order is not None for _, order in unpacked):
+    if not all(matrix.packing in PACKINGS for matrix in matrices):
         return None
-    pieces = [codes for codes, _ in unpacked]
+    pieces = [matrix.codes()[0] for matrix in matrices]
     kinds = list(map(_levels_of, matrices, pieces))
     widths = [matrix.layout.bits for matrix in matrices]
     levels = kinds[0]

@@ -11,7 +11,7 @@ from opdeck.ops.linear import compact, packed_products, rows
 from opdeck.ops.linear.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
 from opdeck.ops.linear.schemes import SCHEMES, Scheme
 
-from .registry import PACKINGS, READERS, pack, packing_for
+from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, pack, packing_for
 
 Parts = Sequence[Tensor]
 
@@ -54,7 +54,7 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
-        is_flat = self.packing in ("rows", FLOAT) or self.packing in SCHEMES
+        is_flat = self.packing in ("rows", FLOAT) or self.packing in COMPACT
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
     @property
@@ -72,7 +72,22 @@ class PackedMatrix(NamedTuple):
         parts, packing, layout = self.unprepared()
         if packing == "reordered":
             return from_tiles(parts[0], layout), parts[1]
+        if packing.endswith("divided"):
+            raise ValueError("the codes of a divided matrix do not give its values")
+        if packing in WITH_COLUMNS:
+            return self.without_columns().codes()[0], parts[1]
         return PACKINGS[packing].unpack(*parts, layout), None
+
+    def with_columns(self, part: str, numbers: Tensor) -> "PackedMatrix":
+        """A compact one, with an "order" or a "divisor" for its columns."""
+        name = next(name for name, made in WITH_COLUMNS.items() if made == (self.packing, part))
+        return PackedMatrix([*self.parts, numbers], name, self.layout)
+
+    def without_columns(self) -> "PackedMatrix":
+        """Undoes `with_columns`, if it has been done."""
+        if self.packing not in WITH_COLUMNS:
+            return self
+        return PackedMatrix(self.parts[:-1], WITH_COLUMNS[self.packing][0], self.layout)
 
     def pick(self, key: int | slice) -> "PackedMatrix":
         """Some of a stack. It shares their memory."""

@@ -69,6 +69,21 @@ def _reordered(reader: Reader) -> Reader:
     return Reader(linear, read)
 
 
+def _divided(reader: Reader) -> Reader:
+    """For a matrix with one more part, by which each of its columns is divided."""
+
+    def linear(x: Tensor, *args: Any) -> Tensor:
+        *parts, divisor, bias = args[:-4]
+        product_of(x, *args[-4:-2])
+        return reader.linear((x / divisor).to(x.dtype), *parts, bias, *args[-4:])
+
+    def read(*args: Any) -> Tensor:
+        *parts, divisor, indices, dtype = args[:-4]
+        return (reader.rows(*parts, indices, torch.float32, *args[-4:]) / divisor).to(dtype)
+
+    return Reader(linear, read)
+
+
 def _compact_packing(scheme: Scheme) -> Packing:
     def holds(codes: Codes, layout: Layout) -> bool:
         has_units = not scheme.units or codes.units is not None
@@ -127,3 +142,16 @@ READERS = {
 # For groups that are not runs of columns (GPTQ's act-order).
 READERS["reordered"] = _reordered(READERS["tiles"])
 READERS["prepared, reordered"] = _reordered(READERS["prepared"])
+
+# A compact matrix may have a number for each column too. These give its packing and that part's
+# name. The divisors are AWQ's `act.scales`.
+WITH_COLUMNS = {
+    f"{name}, {kind}": (name, part)
+    for name in SCHEMES
+    for kind, part in (("reordered", "order"), ("divided", "divisor"))
+}
+READERS |= {
+    name: (_reordered if part == "order" else _divided)(READERS[inner])
+    for name, (inner, part) in WITH_COLUMNS.items()
+}
+COMPACT = frozenset({*SCHEMES, *WITH_COLUMNS})

@@ -15,10 +15,13 @@ from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Scales, Scheme
 
 from .conversion import packed_alike, regrouped, with_common_levels
 from .matrix import PackedMatrix, Parts
-from .registry import PACKINGS
+from .registry import PACKINGS, WITH_COLUMNS
 
 
 def take_rows(matrix: PackedMatrix, rows: range) -> PackedMatrix | None:
+    if matrix.packing in WITH_COLUMNS:
+        own = take_rows(matrix.without_columns(), rows)
+        return own and own.with_columns(WITH_COLUMNS[matrix.packing][1], _copied(matrix.parts[-1]))
     if (packing := PACKINGS.get(matrix.packing)) is None:
         return None
     run = _rows_together(matrix)
@@ -42,6 +45,10 @@ def take_columns(matrix: PackedMatrix, columns: range) -> PackedMatrix | None:
 
     One that starts inside a span of units and goes on beyond it has fp32 scales.
     """
+    if matrix.packing.endswith("divided"):
+        divisor = _copied(matrix.parts[-1][..., columns.start : columns.stop])
+        own = take_columns(matrix.without_columns(), columns)
+        return own and own.with_columns("divisor", divisor)
     if (packing := PACKINGS.get(matrix.packing)) is None:
         return None
     scheme, group_size = SCHEMES.get(matrix.packing), matrix.layout.group_size
@@ -79,6 +86,8 @@ def join(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
     """As `torch.cat`, with `dim` counted from the end."""
     if dim == -3:
         return try_stack([each.pick(index) for each in matrices for index in range(*each.stack)])
+    if any(each.packing in WITH_COLUMNS for each in matrices):
+        return _join_with_columns(matrices, dim)
     if dim == -2:
         return _join_rows(matrices)
     return None if any(each.stack for each in matrices) else _join_columns(matrices)
@@ -95,6 +104,17 @@ def stack(matrices: Sequence[PackedMatrix]) -> PackedMatrix:
     """Of matrices in one layout and packing."""
     parts = zip(*(matrix.parts for matrix in matrices), strict=True)
     return matrices[0]._replace(parts=[torch.stack(each) for each in parts])
+
+
+def _join_with_columns(matrices: Sequence[PackedMatrix], dim: int) -> PackedMatrix | None:
+    part, *others = {WITH_COLUMNS.get(each.packing, ("", ""))[1] for each in matrices}
+    first, *rest = numbers = [each.parts[-1] for each in matrices]
+    if others or not (all(map(first.equal, rest)) if dim == -2 else part == "divisor"):
+        return None
+    joined = join([each.without_columns() for each in matrices], dim)
+    return joined and joined.with_columns(
+        part, first.clone() if dim == -2 else torch.cat(numbers, -1)
+    )
 
 
 def _join_rows(given: Sequence[PackedMatrix]) -> PackedMatrix | None:

@@ -56,7 +56,8 @@ def test_it_runs_trains_and_saves_on_our_kernels(name, tmp_path):
     model = load_model(FOLDER / name)
     plain, logits = dequantize_model(copy.deepcopy(model)), first_output(model)
     assert 0 < error(logits, first_output(plain)) < 0.03
-    assert "quantized_linear" in operators(lambda: first_output(model))
+    kernel = "quantized_linear" if name in ("gptq-4-act-order", "w8a8") else "compact_linear"
+    assert kernel in operators(lambda: first_output(model))
     model.save_pretrained(tmp_path)
     for twin in (load_model(tmp_path), pickle.loads(pickle.dumps(model))):
         assert torch.equal(first_output(twin), logits)
@@ -90,15 +91,33 @@ def test_verifying_does_not_unpack_a_compressed_tensors_model():
     assert torch.equal(first_output(model), first_output(load_model(FOLDER / "w4a16")))
 
 
-def test_asymmetric_8_bit_codes_go_to_int8_and_say_so(tmp_path):
+@pytest.mark.parametrize("is_reordered", [False, True])
+def test_asymmetric_8_bit_codes_are_held_exactly(tmp_path, is_reordered):
     folder = Path(shutil.copytree(FOLDER / "gptq-8", tmp_path / "model"))
     tensors, key = load_file(FOLDER / "gptq-8/model.safetensors"), "model.layers.0.mlp.up_proj"
     tensors[f"{key}.qzeros"] = tensors[f"{key}.qzeros"] - 0x20202020
+    groups = tensors[f"{key}.g_idx"]
+    if is_reordered:
+        groups = tensors[f"{key}.g_idx"] = groups[torch.randperm(len(groups))]
     save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
-    with pytest.warns(UserWarning, match="asymmetric 8-bit weights exactly"):
-        layer = load_model(folder).get_submodule(key)
-    shift = 32 * tensors[f"{key}.scales"].T.repeat_interleave(32, 1)
-    assert error(layer.weight, load_file(folder / "expected.safetensors")[key] + shift) < 0.01
+    layer = (model := load_model(folder)).get_submodule(key)
+    assert layer.weight.packing == "zero points, float16" + ", reordered" * is_reordered
+    codes = tensors[f"{key}.qweight"].T.contiguous().view(torch.uint8)
+    values = (codes - 96.0) * tensors[f"{key}.scales"].T[:, groups].float()
+    assert torch.equal(layer.dequantize(), values)
+    x = torch.randn(3, layer.in_features)
+    assert "compact_linear" in operators(lambda: layer(x)) and error(layer(x), x @ values.T) < 0.01
+    model.save_pretrained(tmp_path / "saved")
+    for twin in (load_model(tmp_path / "saved"), pickle.loads(pickle.dumps(model))):
+        assert twin.get_submodule(key).weight.packing == layer.weight.packing
+        assert torch.equal(first_output(twin), first_output(model))
+
+
+@pytest.mark.parametrize(("name", "bits"), [("awq", 4.75), ("gptq-4", 4.75), ("gptq-8", 8.5)])
+def test_fp16_scales_stay_fp16(name, bits):
+    for layer in layers_of(load_model(FOLDER / name)).values():
+        assert layer.weight.packing.endswith("float16") and layer.group_size == 32
+        assert 8 * layer.weight.element_size() <= bits
 
 
 def first_group(settings):

@@ -252,8 +252,11 @@ def test_awq_activation_scales_are_applied(tmp_path, family):
     settings = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}
     rewrite(tmp_path, config={"quantization_config": settings}, tensors=tensors)
 
-    with pytest.warns(UserWarning, match="act.scales are rounded to int8"):
-        model = load_model(tmp_path)
+    model = load_model(tmp_path)
+    down = next(name for name, m in mlp.named_children() if getattr(m, "in_features", 0) == 256)
+    weight = model.get_submodule(f"{path}.{down}").weight
+    assert (weight.packing, weight.bits) == ("signed, float16, divided", 4)
+    assert torch.equal(weight, mlp.get_submodule(down).weight / scales)
     assert error(first_output(model), first_output(stock)) < 0.02
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(first_output(load_model(tmp_path / "saved")), first_output(model))

@@ -1,12 +1,11 @@
 """AWQ divides the activation of an MLP with no gate by a vector, stored as `act.scales`."""
 
-import warnings
-
 from torch import Tensor, nn
 
 from opdeck.inject.families.registry import DOWN_PROJECTIONS
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.quantization.weight import from_matrix
 
 from .inventory import Inventory
 
@@ -36,7 +35,7 @@ def take_divisors(inventory: Inventory) -> dict[str, Tensor]:
 
 
 def divided(weight: Tensor, divisor: Tensor) -> Tensor:
-    """The columns of a group no longer share a scale, so the weight needs new codes."""
+    """Compact codes stay as they are, and the divisor beside them. Any others become floats."""
     if len(divisor) != weight.shape[1]:
         raise ValueError(
             f"it has {weight.shape[1]} inputs, and their activation has {len(divisor)} scales"
@@ -44,5 +43,6 @@ def divided(weight: Tensor, divisor: Tensor) -> Tensor:
     divisor = divisor.to(weight.device)
     if not isinstance(weight, QuantizedWeight):
         return weight / divisor
-    warnings.warn("the layers that take in AWQ's act.scales are rounded to int8", stacklevel=1)
-    return QuantizedWeight.from_float(weight.dequantize() / divisor, 8, BLOCK)
+    if (matrix := weight.matrix.unprepared()).packing not in SCHEMES:
+        return weight.dequantize() / divisor
+    return from_matrix(matrix.with_columns("divisor", divisor), weight.dtype)
