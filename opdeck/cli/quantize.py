@@ -14,7 +14,7 @@ from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.transformers.pretrained import is_gguf_name, load_source
 from opdeck.integrations.transformers.saving.companions import save_with_companions
 from opdeck.integrations.transformers.sources.source import Source
-from opdeck.nn import QuantizedWeight
+from opdeck.quantization.weight import QuantizedWeight, type_name
 
 from .arguments import model_source
 
@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         model = load_source(source, mode, options.exclude, observer=observe)
         save_with_companions(model, source, target)
         stored = {
-            name: (f"int{p.bits}" if isinstance(p, QuantizedWeight) else "float", p.nbytes)
+            name: (type_name(p) if isinstance(p, QuantizedWeight) else "float", p.nbytes)
             for name, p in model.named_parameters()
         }
         size, where = weight_bytes(model), " in memory"

@@ -23,7 +23,7 @@ from opdeck._utils.torch_internals import (
 from opdeck.accelerator.selection import mark_step
 from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales, Scheme
+from opdeck.ops.linear.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
 from .algorithms.compact_fitting import INT8_MULTIPLES
@@ -455,6 +455,12 @@ def as_weight(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
     """A matrix's codes, and their order as `from_codes` takes it."""
     return weight.matrix.codes()
+
+
+def type_name(weight: QuantizedWeight) -> str:
+    """For people, such as "int4". Codes that stand for a table's entries have that one's name."""
+    scheme = SCHEMES.get(weight.matrix.unprepared().packing)
+    return scheme.levels.name.lower() if scheme and scheme.levels in TABLES else f"int{weight.bits}"
 
 
 def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:

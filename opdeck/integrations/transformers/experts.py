@@ -11,6 +11,7 @@ from opdeck.nn.layer_state import require_quantized
 from opdeck.nn.layers import float_class, matrix_names, quantized_weights, was_transposed
 from opdeck.ops.activation import gated_silu
 from opdeck.quantization.products import multiply_by_experts
+from opdeck.quantization.weight import type_name
 
 _TRIAL_WIDTH = 2
 
@@ -60,7 +61,7 @@ class QuantizedExperts(nn.Module):
 
     def extra_repr(self) -> str:
         weights = quantized_weights(self).items()
-        return ", ".join(f"{name}={list(w.shape)} int{w.bits}" for name, w in weights)
+        return ", ".join(f"{name}={list(w.shape)} {type_name(w)}" for name, w in weights)
 
 
 def expert_outputs(experts: nn.Module, x: Tensor, choices: Tensor) -> Tensor:

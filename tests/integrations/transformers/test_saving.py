@@ -191,7 +191,7 @@ def test_a_full_disk_names_the_folder_and_keeps_the_earlier_save(int8, tmp_path)
         ("model.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
         ("model.safetensors", lambda data: data[:-100], "damaged"),
         ("model.safetensors", lambda data: b"", "damaged"),
-        ("config.json", lambda data: data.replace(b'"version": 2', b'"version": 3'), "version 3"),
+        ("config.json", lambda data: data.replace(b'"version": 2', b'"version": 4'), "version 4"),
     ],
 )
 def test_a_damaged_folder_is_refused_by_name(int8, tmp_path, name, damage, message):
@@ -273,7 +273,7 @@ def test_any_rank_may_save_even_into_one_folder(int8, tmp_path):
 def test_a_float_model_takes_a_saved_files_values_and_not_its_codes(tiny, tmp_path, family):
     (model := inject_model(tiny(family), quantize="int4")).save_pretrained(tmp_path)
     tensors, expected = load_file(tmp_path / "model.safetensors"), dequantize_model(model)
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*_scale"):
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*_(scale|tiles)"):
         (plain := tiny(family)).load_state_dict(tensors)
     plain.register_load_state_dict_pre_hook(load_state_dict_hook)
     for other in (plain, dequantize_model(inject_model(tiny(family), quantize="int8"))):
