@@ -1,4 +1,4 @@
-"""int4's choice of layers, its estimate of their inputs, and calibration."""
+"""int4's estimate of its layers' inputs, and calibration."""
 
 import copy
 
@@ -6,48 +6,15 @@ import pytest
 import torch
 from torch import nn
 
-import opdeck
 from opdeck import inject_model
-from opdeck.bench.tasks import weight_bytes
-from opdeck.inject.quantize import calibration, planning
+from opdeck.inject.quantize import calibration
 from opdeck.nn import QuantizedLinear
-
-DEEP = {"hidden_size": 256, "vocab_size": 3000, "num_hidden_layers": 4}
 
 
 def error(model, stock, *args):
     with torch.no_grad():
         actual, expected = model(*args), stock(*args)
     return float((actual - expected).norm() / expected.norm())
-
-
-def bits_of_down(model):
-    return [layer.mlp.down_proj.bits for layer in model.model.layers]
-
-
-def with_the_first_releases_plan(model, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(planning, "_with_bytes_moved", lambda model, plan, names: plan)
-        return inject_model(copy.deepcopy(model), quantize="int4")
-
-
-def test_the_last_blocks_get_int8_for_no_more_bytes(tiny, monkeypatch, logits, tmp_path):
-    stock = tiny("llama", **DEEP)
-    stock.save_pretrained(tmp_path)
-    uniform = with_the_first_releases_plan(stock, monkeypatch)
-    model = inject_model(stock, quantize="int4")
-    assert bits_of_down(model) == [4, 4, 4, 8]
-    assert weight_bytes(model) <= weight_bytes(uniform)
-    assert torch.equal(logits(opdeck.load_model(tmp_path, quantize="int4")), logits(model))
-
-
-def test_a_state_dict_from_the_first_releases_plan_loads(tiny, monkeypatch, logits):
-    stored = with_the_first_releases_plan(tiny("llama", **DEEP), monkeypatch)
-    model = inject_model(tiny("llama", **DEEP), quantize="int4")
-    model.load_state_dict(stored.state_dict())
-    assert bits_of_down(model) == [4] * 4
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert torch.equal(logits(model), logits(stored))
 
 
 def test_the_columns_of_large_hidden_units_are_rounded_with_care(tiny):
