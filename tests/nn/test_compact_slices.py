@@ -23,6 +23,7 @@ from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.parallel.shards.spec import join, take_shard
+from opdeck.quantization.packings.conversion import find_units
 
 forms = st.tuples(
     st.sampled_from(list(SCHEMES)),
@@ -130,3 +131,15 @@ def test_gathered_shards_have_the_values_and_the_size_of_the_whole(form, dim):
     shares = (((0, 96),), ((96, 416),), ((416, 600),))
     whole = join([take_shard(weight, dim, ranges) for ranges in shares], dim, shares)
     assert form_of(whole) == form and torch.equal(whole.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_units_are_found_for_any_multiples(groups):
+    finite = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
+    units = torch.cat([finite, -finite])[:, None]
+    factors = torch.randint(1, 9, units.shape)  # which all of a span's multiples have
+    scales = units * (torch.randint(-128, 128, (len(units), groups)) / factors).trunc() * factors
+    found = find_units(scales[..., None], Layout(len(units), 32 * groups, 4, 32))
+    multiples = (scales / found[:, 0]).nan_to_num()
+    assert torch.equal(multiples.to(torch.int8) * found[:, 0].float(), scales)
+    assert find_units(torch.rand(4, groups, 1), Layout(4, 32 * groups, 4, 32)) is None

@@ -8,6 +8,7 @@ from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import BLOCK, TILE, Codes, Layout
 from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import operators
+from opdeck.quantization.packings.conversion import find_units
 from opdeck.quantization.packings.matrix import PackedMatrix, Parts, map_matrices
 from opdeck.quantization.packings.registry import PACKINGS
 
@@ -99,6 +100,9 @@ def _quantize(
         else:
             codes = _fit_int4(rows, layout.group_size, importance, step, levels.most)
         codes = compensated(rows, codes, layout.group_size, levels, plan) if plan else codes
+        if scheme is not None and scheme.units == 1 and multiples == INT8_MULTIPLES:
+            # The same scales, in the units that a saved folder need not store.
+            codes = codes._replace(units=find_units(codes.scale[..., None], layout))
         pieces.append(PACKINGS[packing].pack(codes, layout))
     return tuple(map(torch.cat, zip(*pieces, strict=True)))
 

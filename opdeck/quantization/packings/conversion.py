@@ -122,23 +122,25 @@ def find_units(numbers: Tensor, layout: Layout) -> Tensor | None:
     """The finest units of which these `[rows, groups, 1 or 2]` are multiples.
 
     Quantizers give a span's largest scale about the largest multiple, so these are mostly theirs.
+    Numbers that are multiples of any fp16 units have these too.
     """
     steps = (_in_spans(numbers.cpu(), layout) / _HALF_STEP).long()
     common = functools.reduce(torch.gcd, steps.unbind(-1)).abs()
     multiples = steps // common.clamp(min=1)[..., None]
-    largest = multiples.abs().amax(-1)
-    if (largest > _LARGEST_MULTIPLE + 1).any():
+    lowest, highest = multiples.aminmax(dim=-1)
+    largest = torch.maximum(highest, -lowest)
+    # int8 has -128 and not 128, so a unit's sign makes room for one of them.
+    room = (_LARGEST_MULTIPLE + (highest != -lowest)) // largest.clamp(min=1)
+    if not room.all():
         return None
     # The common divisor may be several units. That leaves the multiples small, which is rare.
-    units = common.float() * _HALF_STEP
-    is_coarse = (largest > 0) & (2 * largest <= _LARGEST_MULTIPLE)
-    coarse, room = common[is_coarse], _LARGEST_MULTIPLE // largest[is_coarse]
-    finest = units[is_coarse]
+    units, is_coarse = common.float() * _HALF_STEP, (room > 1) & (largest > 0)
+    coarse, room, finest = common[is_coarse], room[is_coarse], units[is_coarse]
     for divisor in range(2, int(room.max()) + 1 if len(room) else 0):
         finer = (coarse // divisor).float() * _HALF_STEP
         fits = (divisor <= room) & (coarse % divisor == 0) & (finer.half() == finer)
         finest = finer.where(fits, finest)
     units[is_coarse] = finest
-    units = units.where(multiples.amax(-1) <= _LARGEST_MULTIPLE, -units)  # int8 has only -128
+    units = units.where(highest * common * _HALF_STEP <= _LARGEST_MULTIPLE * units, -units)
     units = units.half().to(numbers.device)
     return units if _are_multiples(numbers, units, layout) else None

@@ -70,6 +70,10 @@ def test_the_file_is_about_as_large_as_the_weights(tiny, tmp_path, forms, most):
     assert size < most * sum(parameter.nbytes for parameter in model.parameters())
 
 
+def test_experts_show_their_kind_of_codes(tiny):
+    assert "down_proj=[4, 64, 96] fp4" in repr(with_compact_weights(tiny("mixtral"), [MXFP4]))
+
+
 def test_a_folder_of_tiles_keeps_version_2(tiny, tmp_path):
     inject_model(tiny("llama"), quantize="int8").save_pretrained(tmp_path)
     assert notes_of(tmp_path)["version"] == 2 and "compact" not in notes_of(tmp_path)
@@ -109,8 +113,9 @@ def test_a_shard_never_starts_inside_a_word_of_zero_points(bits, rows):
     assert compressed_tensors.narrowed(parts, OURS, 0, rows // 2, rows) is None
 
 
-def test_fitted_units_need_no_part_that_other_tools_lack():
-    weight = compact_weight(*ZEROS, (64, 1024)).copy_(torch.randn(64, 1024) / 50)
+@pytest.mark.parametrize("form", [ZEROS, ("signed, multiples", 8, 32)], ids=str)
+def test_fitted_units_need_no_part_that_other_tools_lack(form):
+    weight = compact_weight(*form, (512, 576)).copy_(torch.randn(512, 576) / 50)
     assert "{}_units" not in compressed_tensors.write(weight, True)[0]
 
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from compact_weights import MXFP4, Q4_K, Q6_K, ZEROS, with_compact_weights
 from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_parameters, common_folder, split
 from parallel.tiny_models import VOCABULARY, build
@@ -275,6 +276,25 @@ def each_rank_unpacks_only_its_shards(mode):
     assert sum(unpacked) == own < 0.51 * whole.num_parameters()
     assert_same_parameters(floats_of(ours), floats_of(whole), rtol=0, atol=0)
     assert_close(ours(IDS).logits, whole(IDS).logits, rtol=0.02, atol=0.05)
+
+
+@checks.on(2, each={"tiles": [Q4_K, Q6_K, MXFP4], "compressed-tensors": [ZEROS, Q6_K]})
+def compact_shards_that_end_between_units(forms):
+    sizes = {**GROUPED, "intermediate_size": 768}
+    whole = with_compact_weights(build(TIED_LLAMA, **sizes), forms)
+    with common_folder() as folder:
+        source = saved_alone(whole, f"{folder}/{dist.get_rank()}")
+        ours = load_model(source, tp_size=2)
+        ours.save_pretrained(f"{folder}/gathered")
+        gathered = load_model(f"{folder}/gathered")
+        resumed, given = (split(build(TIED_LLAMA, **sizes), quantize="int4") for _ in range(2))
+        save_checkpoint(f"{folder}/checkpoint", ours)
+        load_checkpoint(f"{folder}/checkpoint", resumed)
+    given.load_state_dict(whole.state_dict())
+    for model in (ours, gathered, resumed, given):
+        assert_same_parameters(floats_of(model), floats_of(whole), rtol=0, atol=0)
+    assert [p.nbytes for p in gathered.parameters()] == [p.nbytes for p in whole.parameters()]
+    assert torch.equal(resumed(IDS).logits, ours(IDS).logits)
 
 
 @checks.on(2, each=[TIED_LLAMA, "mixtral"])
