@@ -24,8 +24,9 @@ def test_it_shows_progress_and_each_layers_size_and_error(tiny, tmp_path, capsys
     model, said = load_model(tmp_path / "out"), capsys.readouterr()
     expected = inject_model(stock, quantize="int4", exclude="o_proj")
     assert torch.equal(first_output(model), first_output(expected))
-    moved = error(model.model.layers[0].mlp.up_proj.weight, weight)
-    assert re.search(rf"layers\.0\.mlp\.up_proj +96 × 64 +int4 +0\.00 +{moved:.2%}", said.out)
+    moved = error(rounded := model.model.layers[0].mlp.up_proj.weight, weight)
+    row = rf"layers\.0\.mlp\.up_proj +96 × 64 +int{rounded.bits} +0\.00 +{moved:.2%}"
+    assert re.search(row, said.out)
     assert re.search(r"o_proj +64 × 64 +float", said.out) and "[13/13]" in said.err
 
 

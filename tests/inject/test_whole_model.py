@@ -44,7 +44,8 @@ def test_experts_compute_what_their_float_values_do(tiny, family, mode):
         results.append((y, *torch.autograd.grad(y, (x, shares), grad)))
     assert all(error(*pair) < 0.03 for pair in zip(*results, strict=True))
     with torch.no_grad():
-        assert "expert_linear" in operators(lambda: ours(x, choices, shares))
+        kernel = "expert_linear" if mode == "int8" else "compact_experts"
+        assert kernel in operators(lambda: ours(x, choices, shares))
         assert error(ours(x[:1], choices[:1], shares[:1]), results[0][0][:1]) < 0.005
         with pytest.raises(IndexError, match="out of range for 4"):
             ours(x, choices + 1, shares)

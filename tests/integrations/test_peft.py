@@ -74,7 +74,7 @@ def test_trainer_resumes_with_checkpointed_activations(tiny, tmp_path):
 def test_the_backward_pass_has_no_float_weights(tiny):
     loss = adapted(tiny("llama"), "int4")(IDS, labels=IDS).loss
     used = operators(loss.backward)
-    assert "transposed_linear" in used and "weight_rows" not in used
+    assert "compact_transposed" in used and not used & {"compact_rows", "weight_rows"}
 
 
 @each_order

@@ -44,7 +44,8 @@ def rows_multiplied(function):
     """By each grouped product of a call."""
     with torch.profiler.profile(record_shapes=True) as profile, torch.no_grad():
         function()
-    events = (event for event in profile.events() if event.name == "opdeck::expert_linear")
+    products = ("opdeck::expert_linear", "opdeck::compact_experts")
+    events = (event for event in profile.events() if event.name in products)
     return [torch.Size(event.input_shapes[2]).numel() for event in events]
 
 
@@ -139,11 +140,12 @@ def test_jetmoes_stacks_keep_their_class(tmp_path):
     assert first_output(load_model(tmp_path)).equal(first_output(model))
 
 
-def test_gemma_4s_per_layer_embeddings_and_router_are_int8(tmp_path):
+def test_gemma_4s_per_layer_embeddings_are_quantized_and_its_router_is_int8(tmp_path):
     model = inject_model(gemma4(), quantize="int4")
     layer = model.model.layers[0]
-    assert model.model.embed_tokens_per_layer.weight.bits == layer.router.proj.weight.bits == 8
-    assert layer.experts.down_proj.bits == layer.per_layer_input_gate.weight.bits == 4
+    assert (model.model.embed_tokens_per_layer.weight.bits, layer.router.proj.weight.bits) == (6, 8)
+    assert layer.experts.down_proj.bits == layer.experts.gate_up_proj.bits < 8
+    assert isinstance(layer.per_layer_input_gate.weight, QuantizedWeight)
     model.save_pretrained(tmp_path)
     assert first_output(load_model(tmp_path)).equal(first_output(model))
     model.resize_token_embeddings(120, mean_resizing=False)
@@ -162,6 +164,7 @@ def test_a_file_with_routers_at_int4_loads_as_it_was_stored(tmp_path, monkeypatc
     stock = build("jetmoe", num_local_experts=4, kv_channels=16)
     with monkeypatch.context() as as_the_release:
         as_the_release.setattr(planning, "_linear_routers", lambda _: set())
+        as_the_release.setattr(planning, "saves_itself", lambda _: False)
         stored = inject_model(copy.deepcopy(stock), quantize="int4")
     stored.save_pretrained(tmp_path)
     for tensors in (stored.state_dict(), load_file(tmp_path / "model.safetensors")):
