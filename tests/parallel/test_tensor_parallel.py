@@ -163,6 +163,17 @@ def quantized_after_the_split_and_back(name):
 
 
 @checks.on(2)
+def int4_has_the_same_values_sharded_and_whole():
+    """Each shard ends in the middle of 256 columns, and one has all the large hidden units."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
+    stock = build(TIED_LLAMA, **sizes, head_dim=64, num_key_value_heads=2)
+    stock.model.layers[0].mlp.up_proj.weight.data[:400] *= 30
+    ours = dequantize_model(split(stock, quantize="int4"))
+    expected = dequantize_model(inject_model(stock, quantize="int4")).state_dict()
+    assert_close({k: whole(t) for k, t in ours.state_dict().items()}, expected, rtol=0, atol=0)
+
+
+@checks.on(2)
 def injecting_again_keeps_the_parameters():
     ours = split(build("t5"))
     before = list(ours.parameters())

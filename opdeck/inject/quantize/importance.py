@@ -4,6 +4,7 @@ A few of a block's hidden units are thousands of times the others, and multiply 
 columns as much. They show in the rows that feed them.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -63,7 +64,7 @@ class Importance:
             energies = [self._energies.pop(m) for m in block.feeders if m in self._energies]
             if len(energies) < len(block.feeders) or any(len(e) % width for e in energies):
                 return None
-            gates = [(e / e.mean()).to(weight.device).view(-1, width) for e in energies]
+            gates = [_about_one(e).to(weight.device).view(-1, width) for e in energies]
             return torch.cat(gates).prod(0)
         gain = getattr(block.norm, "weight", None)
         if gain is not None and gain.shape == (width,):
@@ -74,3 +75,8 @@ class Importance:
         sums = [(rows if inputs is None else rows.mul_(inputs)).sum(1) for rows in squares]
         self._energies[layer] = torch.cat(sums)
         return inputs
+
+
+def _about_one(energies: Tensor) -> Tensor:
+    """Keeps their products in range. A power of two rounds nothing, whichever rows a shard has."""
+    return energies / 2.0 ** math.frexp(float(energies.mean()))[1]

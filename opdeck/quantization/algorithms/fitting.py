@@ -82,7 +82,7 @@ def _quantize(
     weight: Tensor, layout: Layout, packing: str, moments: Tensor | None, multiples: range
 ) -> Parts:
     plan = plan_compensation(moments) if moments is not None and moments.dim() == 2 else None
-    importance, scheme = _importance(moments, weight), SCHEMES.get(packing)
+    importance, scheme = _importance(moments, weight, layout), SCHEMES.get(packing)
     tiled = Levels.SIGNED if layout.bits == 8 else Levels.OFFSETS
     levels = LevelSet.of(tiled if scheme is None else scheme.levels, layout.bits)
     budget = _CHUNK if weight.is_cpu else 256 * _CHUNK
@@ -118,12 +118,18 @@ def _joined(runs: list[Codes]) -> Codes:
     return Codes(*(None if each[0] is None else torch.cat(each) for each in fields))  # type: ignore[arg-type]
 
 
-def _importance(moments: Tensor | None, weight: Tensor) -> Tensor:
-    """A weight for each column. None is zero, since an estimate may be wrong."""
+def _importance(moments: Tensor | None, weight: Tensor, layout: Layout) -> Tensor:
+    """A weight for each column. None is zero, since an estimate may be wrong.
+
+    Each is relative to its own group's, so that a shard of whole groups gets the same.
+    """
     if moments is None:
         return weight.new_ones(weight.shape[1], dtype=torch.float32)
     energy = moments.diagonal() if moments.dim() == 2 else moments
-    return (energy / energy.median()).nan_to_num(1.0).clamp(0.05, 1e6)
+    missing = layout.groups * layout.group_size - layout.in_features
+    groups = torch.cat([energy, energy[-1:].expand(missing)]).view(layout.groups, -1)
+    middle = groups.sort().values[:, layout.group_size // 2, None]
+    return (groups / middle).flatten()[: layout.in_features].nan_to_num(1.0).clamp(0.05, 1e6)
 
 
 def _fit_int8(rows: Tensor, group_size: int) -> Codes:
