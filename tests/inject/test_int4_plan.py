@@ -86,7 +86,9 @@ def test_no_model_is_larger_than_with_uniform_bits(tiny, monkeypatch, family):
 
 def test_a_model_of_no_library_keeps_its_free_offsets():
     stock = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 16))
-    for layer, floats in zip(inject_model(copy.deepcopy(stock), quantize="int4"), stock, strict=True):
+    for layer, floats in zip(
+        inject_model(copy.deepcopy(stock), quantize="int4"), stock, strict=True
+    ):
         expected = opdeck.nn.QuantizedWeight.from_float(floats.weight, bits=4)
         assert torch.equal(layer.weight.packed, expected.packed)
 

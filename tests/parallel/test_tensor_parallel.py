@@ -168,9 +168,10 @@ def int4_has_the_same_values_sharded_and_whole():
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
     stock = build(TIED_LLAMA, **sizes, head_dim=64, num_key_value_heads=2)
     stock.model.layers[0].mlp.up_proj.weight.data[:400] *= 30
-    ours = dequantize_model(split(stock, quantize="int4"))
+    models = (split(stock, quantize="int4"), inject_model(split(stock), quantize="int4"))
     expected = dequantize_model(inject_model(stock, quantize="int4")).state_dict()
-    assert_close({k: whole(t) for k, t in ours.state_dict().items()}, expected, rtol=0, atol=0)
+    for ours in map(dequantize_model, models):
+        assert_close({k: whole(t) for k, t in ours.state_dict().items()}, expected, rtol=0, atol=0)
 
 
 @checks.on(2)

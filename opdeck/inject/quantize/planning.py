@@ -4,7 +4,7 @@ import contextlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
@@ -16,6 +16,7 @@ from opdeck.nn import QuantizedWeight, libraries
 from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
 from opdeck.nn.libraries import foreign_layer
 from opdeck.ops.linear.layout import BLOCK
+from opdeck.parallel.shards.state import shard_specs_of
 
 from . import roles
 from .mixing import Layer, Matrix, mixed, q4_k_m_bytes
@@ -103,13 +104,7 @@ def _mixed_plan(
     is_decoder = _is_rms_decoder(model)
     # An adapter's layer stands for the one inside it.
     known_as = {base_layer(module): name for module, name in reversed(names.items())}
-    shapes = {
-        module: {
-            f"{known_as.get(module, names[module])}.{name}".removesuffix(".weight"): matrix.shape
-            for name, matrix in matrices(module).items()
-        }
-        for module in uniform
-    }
+    shapes = {m: _whole_shapes(m, known_as.get(m, names[m])) for m in uniform}
     inner = {n: s for module in uniform if module not in ends for n, s in shapes[module].items()}
     role_of = roles.roles_of(inner, feeds_a_head=is_decoder)
     layers, ceiling = {}, 0
@@ -120,17 +115,32 @@ def _mixed_plan(
             least_bits = _LEAST_HEAD_BITS if ends.get(module) is roles.HEAD else 4
         own = [Matrix(shape, ends.get(module) or role_of[n]) for n, shape in shapes[module].items()]
         layers[names[module]] = Layer(own, least_bits)
-        for (*stack, rows, width), _ in own:
-            # A decoder's int8 layers would do with one scale a row.
-            by_rows = precision._replace(group_size=width)
-            kept = by_rows if is_decoder and precision.bits == 8 else precision
-            ceiling += math.prod(stack) * min(
-                each.bytes_of(rows, width) for each in (kept, precision)
-            )
+        ceiling += sum(_uniform_bytes(shape, precision, is_decoder) for shape, _ in own)
     budgets = [] if for_gguf else [float(ceiling)]
     if is_decoder or for_gguf:
         budgets.append(q4_k_m_bytes(layers))
     return mixed(layers, min(budgets), for_gguf=for_gguf)
+
+
+def _whole_shapes(module: nn.Module, module_name: str) -> dict[str, list[int]]:
+    """With a row for each output, and as before any sharding, so that ranks agree on a plan."""
+    shapes, specs = {}, shard_specs_of(module)
+    for name in matrix_names(module):
+        shape = list(getattr(module, name).shape)
+        if name in specs:
+            shape[specs[name].dim] = specs[name].size
+        if is_transposed(module):
+            shape[-2:] = shape[-1], shape[-2]
+        shapes[f"{module_name}.{name}".removesuffix(".weight")] = shape
+    return shapes
+
+
+def _uniform_bytes(shape: Sequence[int], precision: Precision, is_decoder: bool) -> int:
+    *stack, rows, width = shape
+    size = precision.bytes_of(rows, width)
+    if is_decoder and precision.bits == 8:  # which would do with one scale a row
+        size = min(size, Precision(8, width).bytes_of(rows, width))
+    return math.prod(stack) * size
 
 
 def _is_rms_decoder(model: nn.Module) -> bool:
@@ -141,13 +151,12 @@ def _is_rms_decoder(model: nn.Module) -> bool:
     head, config = output_head(model), getattr(model, "config", None)
     if head is None or getattr(config, "is_encoder_decoder", False):
         return False
-    widths = {matrix.shape[-1:] for matrix in matrices(head).values()}
-    norms = [
-        m for m in model.modules() if getattr(m._parameters.get("weight"), "shape", 0) in widths
-    ]
-    return not any(
-        isinstance(m, nn.LayerNorm) or "bias" in dict(m.named_parameters()) for m in norms[-1:]
-    )
+    widths = {parameter.shape[-1:] for parameter in head.parameters() if parameter.dim() == 2}
+    for module in reversed(list(model.modules())):
+        own = dict(module.named_parameters(recurse=False))
+        if "weight" in own and own["weight"].shape in widths:
+            return "bias" not in own and not isinstance(module, nn.LayerNorm)
+    return True
 
 
 # A model of any library may have these methods, which are transformers' convention.
