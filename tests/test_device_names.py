@@ -16,8 +16,9 @@ EXCEPTIONS = {
     # CUDA is also a language, and with HIP a target of Triton's.
     "op_builder/build/cuda.py": {"cuda"},
     "op_builder/gpu/ahead_of_time.py": {"cuda", "hip"},
-    "ops/linear/triton/planar.py": {"cuda"},
     "ops/linear/triton/planar_programs.py": {"cuda"},
+    "ops/linear/triton/products.py": {"cuda"},
+    "ops/linear/triton/programs.py": {"cuda"},
     "bench/suites/launch.py": {"cuda"},
     "cli/build.py": {"cuda", "hip"},
     "cli/new.py": {"cuda"},

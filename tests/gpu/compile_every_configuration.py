@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tuned import TUNERS, example, real_classes
+from tuned import TUNERS, example, op_of, real_classes
 
 from opdeck.op_builder.gpu import ahead_of_time
 from opdeck.ops._common.tensor_cores import has_tensor_cores
@@ -20,7 +20,7 @@ def main(target, *ops):
     architecture, faults = ahead_of_time.Architecture.parse(target), []
     limit = 1024 * SHARED_KIB.get(target, LEAST_SHARED_KIB)
     for op, shapes in real_classes():
-        if ops and op not in ops:
+        if ops and op_of(op) not in ops:
             continue
         args = example(op, shapes).args
         with ahead_of_time._compiling_only(architecture):  # which tiles there are depends on it
@@ -33,7 +33,7 @@ def main(target, *ops):
                     path, used = ahead_of_time._write(kernel, architecture, Path(folder, "kernel"))
                     has_dot = bool(TENSOR_CORES.search(path.read_text()))
                 is_dot = kernel.name == "attend" and name.startswith("dot")
-                wants_dot = can_dot and (is_dot or kernel.name == "multiply")
+                wants_dot = can_dot and (is_dot or kernel.name.startswith("multiply"))
                 shared = kernel.metadata.shared
                 line = f"{kernel.name}, {name}, {shapes}: {used.registers} registers, "
                 line += f"{used.spilled_bytes} bytes spilled, {shared} shared, dot: {has_dot}"

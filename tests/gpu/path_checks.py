@@ -161,7 +161,7 @@ def test_linear_on_planes_with_every_tile(rig, generator, inputs, dtype, bits, g
     [*((2, dtype) for dtype in FLOAT_TYPES), *((27, t) for t in FLOAT_TYPES[1:])],
 )
 def test_linear_without_tensor_cores(rig, generator, monkeypatch, inputs, dtype, bits, group_size):
-    monkeypatch.setattr("opdeck.ops.linear.triton.planar.has_tensor_cores", lambda: False)
+    monkeypatch.setattr("opdeck.ops.linear.triton.products.has_tensor_cores", lambda: False)
     x, layout = normal(generator, inputs, 200, dtype=dtype), Layout(20, 200, bits, group_size)
     x[0] *= 1e6 if dtype is torch.bfloat16 else 1  # beyond fp16
     for sample in linear._every_operator(generator, "", x, layout):

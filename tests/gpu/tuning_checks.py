@@ -6,7 +6,23 @@ from unittest import mock
 import pytest
 import torch
 from gpu.rig import DEVICE, INTERPRETED, OPS
-from gpu.tuned import BF16, FP16, FP32, TUNERS, attention, example, norm, planar, real_classes
+from gpu.tuned import (
+    BF16,
+    FP16,
+    FP32,
+    OWNERS,
+    Q4_K,
+    Q6_K,
+    TUNERS,
+    attention,
+    example,
+    norm,
+    op_of,
+    planar,
+    products,
+    real_classes,
+    tiled,
+)
 
 from opdeck.op_builder import Sample, Tuner
 from opdeck.op_builder.contract.target import target_for
@@ -14,14 +30,16 @@ from opdeck.op_builder.gpu.tuning import clock, records
 from opdeck.op_builder.selection.harness import copy_arguments
 from opdeck.ops._common.sampling import normal
 from opdeck.ops._common.tensor_cores import has_tensor_cores
+from opdeck.ops.linear import compact_samples
 from opdeck.ops.linear import samples as linear
 from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.ops.linear.triton import dequantized
 
-MODULES = {"attention": attention, "linear": planar, "norm": norm}
 SMALL_CLASSES = [
     ("attention", attention.Shapes(BF16, 4, 1, 64, True, 1, 256)),
-    ("linear", planar.Shapes(FP16, 256, Layout(32, 128, 4, 32), BF16, 2)),
+    ("planes", products.Shapes(FP16, 256, 32, 128, (4, 32, BF16), 2)),
+    ("compact", products.Shapes(FP16, 256, 32, 64, (Q4_K, Q6_K), 2)),
     ("norm", norm.Shapes(FP32, False, (FP32, FP32), 512, 16)),
 ]
 CLASSES = SMALL_CLASSES if INTERPRETED else [*SMALL_CLASSES, *real_classes()]
@@ -38,12 +56,11 @@ def tuners(monkeypatch, tmp_path):
     """New ones with an empty cache, for calls of any size."""
     monkeypatch.setenv("OPDECK_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("OPDECK_TUNING", raising=False)
-    for op, module in MODULES.items():
-        usual = TUNERS[op]
+    for module in (attention, products, norm):
         monkeypatch.setattr(module, "_SMALLEST_TUNED", 1)
-        monkeypatch.setattr(
-            module, "tuner", Tuner(usual.operator, usual.configurations, usual.example)
-        )
+    for op, usual in TUNERS.items():
+        anew = Tuner(usual.operator, usual.configurations, usual.example)
+        monkeypatch.setattr(OWNERS[op], "tuner", anew)
 
 
 def check_each_configuration(rig, op, sample):
@@ -57,10 +74,10 @@ def check_each_configuration(rig, op, sample):
         ran.append(names[len(ran)])
         return functions[ran[-1]]
 
-    with mock.patch.object(MODULES[op].tuner, "choose", choose):
+    with mock.patch.object(OWNERS[op].tuner, "choose", choose):
         while ran != names:
             count = len(ran)
-            rig.check(op, sample)
+            rig.check(op_of(op), sample)
             assert len(ran) == count + 1
     return ran
 
@@ -78,10 +95,24 @@ def test_each_product(rig, generator, monkeypatch, inputs, count, dtype, bits, g
     monkeypatch.setattr(planar, "launch", launch)
     x, layout = normal(generator, inputs, 288, dtype=dtype), Layout(130, 288, bits, group_size)
     _, fused, *_ = linear._every_operator(generator, "", x, layout)
-    ran = check_each_configuration(rig, "linear", *linear.on_planes(fused))
+    ran = check_each_configuration(rig, "planes", *linear.on_planes(fused))
     launched = ["{}x{}/{}".format(*call.args[-4:-1]) for call in launch.call_args_list]
     assert len(ran) == count and launched == [name for name in ran if name != "torch"]
     assert inputs < 130 or {"128x128/1", "torch"} < set(ran)
+
+
+@pytest.mark.parametrize(("inputs", "count"), [(3, 3), (17, 3), (33, 3), (130, 4)])
+def test_each_product_on_compact_tiles(rig, generator, monkeypatch, inputs, count):
+    monkeypatch.setattr(dequantized, "_MOST_WEIGHTS", 32 * 288)  # so in two pieces
+    monkeypatch.setattr(tiled, "launch", launch := mock.Mock(side_effect=tiled.launch))
+    x, layout = normal(generator, inputs, 288, dtype=BF16), Layout(40, 288, 5, 32)
+    first, *_ = compact_samples.every_operator(
+        generator, "", x, layout, SCHEMES["offsets, multiples"]
+    )
+    ran = check_each_configuration(rig, "compact", *compact_samples.on_device(first))
+    calls = [call.args for call in launch.call_args_list if "num_warps" in call.kwargs]
+    launched = ["{}x{}/{}".format(*args[-4:-1]) for args in calls]
+    assert len(ran) == count and launched == [name for name in ran if name != "torch"]
 
 
 @pytest.mark.parametrize(("dtype", "sharers", "count"), [(BF16, 3, 4), (FP16, 1, 3), (FP32, 2, 2)])
@@ -116,21 +147,21 @@ def prefer_torch(monkeypatch):
 
     def seconds(call):
         function = getattr(call.func, "func", call.func)
-        return 1.0 if function.__name__ in ("call_torch", "planar_linears") else 2.0
+        return 1.0 if function.__name__ in ("call_torch", "_by_vendor") else 2.0
 
     monkeypatch.setattr(clock, "has_clock", lambda device: True)
     monkeypatch.setattr(clock, "DeviceClock", lambda device: seconds)
 
 
 def records_of(op):
-    return records.records_of(type(OPS[op])(target_for(DEVICE)))
+    return records.records_of(type(OPS[op_of(op)])(target_for(DEVICE)))
 
 
 @pytest.mark.parametrize(("op", "shapes"), CLASSES, ids=str)
 def test_a_trial_passes_and_times_every_configuration(rig, monkeypatch, op, shapes):
     if INTERPRETED:
         prefer_torch(monkeypatch)
-    MODULES[op].tuner.choose(shapes, torch.empty(0, device=DEVICE).device)
+    OWNERS[op].tuner.choose(shapes, torch.empty(0, device=DEVICE).device)
     (record,) = records_of(op)
     print(record)
     assert record.set_aside == {}
@@ -158,7 +189,10 @@ def python_calls(function, *args):
 def test_a_plan_holds_torchs_op_until_results_must_be_deterministic(rig, monkeypatch, op, shapes):
     prefer_torch(monkeypatch)
     sample = example(op, shapes)
-    function, args = rig.kernel(op).functions[sample.operator], copy_arguments(sample.args, DEVICE)
+    function, args = (
+        rig.kernel(op_of(op)).functions[sample.operator],
+        copy_arguments(sample.args, DEVICE),
+    )
     first = function(*args)
     assert [record.chosen for record in records_of(op)] == ["torch"]
     again = python_calls(function, *copy_arguments(sample.args, DEVICE))

@@ -1,6 +1,7 @@
 """The inputs on which the kernels for compact tiles are checked."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
+from . import reference
 from .compact import to_compact
 from .layout import Codes, Layout
 from .schemes import SCHEMES, TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
@@ -39,20 +41,56 @@ _OTHERS = (
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    for sample in _rounding_samples(generator, quick):
+        yield sample
+        yield from on_device(sample)
+
+
+def on_device(sample: Sample) -> Iterator[Sample]:
+    """The same call of the operator's twin, if it has one."""
+    if sample.operator in ("compact_rows", "compact_transposed"):
+        return
+    twin = replace(sample, operator=sample.operator.replace("_", "_device_"))
+    if (x := sample.args[0]).dtype is not torch.float32 and x.numel():
+        # Each weight is rounded to x's type, and so are its scale and offset. The errors add up as
+        # random ones do, and a result gets five standard deviations of its own.
+        atol = 2 * torch.finfo(x.dtype).eps * _norms_of_terms(sample)
+        twin = replace(twin, oracle=getattr(reference, twin.operator), atol=atol)
+    yield twin
+
+
+def _norms_of_terms(sample: Sample) -> Tensor:
+    """For each result of a product, the root of the sum of its terms' squares."""
+    x, weight, choices, *format = sample.args
+
+    def norms(tiles: Tensor, *format: int) -> Tensor:
+        matrix = reference.compact_rows(tiles, torch.arange(format[0]), torch.float32, *format)
+        return (x.float().square() @ matrix.square().T).sqrt()
+
+    if sample.operator == "compact_linears":
+        format[1] = [format[1]] * len(weight)
+        return torch.cat(list(map(norms, weight, *format)), -1)
+    if sample.operator == "compact_experts":
+        every = torch.stack([norms(tiles, *format) for tiles in weight], 2)
+        return every.take_along_dim(choices[..., None, None], 2)[:, :, 0]
+    return norms(weight, *format)
+
+
+def _rounding_samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for number, (leading, width, packing, *sizes) in enumerate(_QUICK + (() if quick else _OTHERS)):
         dtype = FLOAT_TYPES[number % len(FLOAT_TYPES)]
         x = scaled_rows(generator, *leading, width, dtype=dtype, scales=_SCALES)
         layout, label = Layout(37, width, *sizes), f"{list(x.shape)} {dtype}"
-        calls = _every_operator(generator, label, x, layout, SCHEMES[packing])
+        calls = every_operator(generator, label, x, layout, SCHEMES[packing])
         yield from map(strided, calls) if number == 3 else calls
     if quick:
         return
     scheme = Scheme(Levels.SIGNED, Scales.FLOAT16)
     for label, x in layouts(generator, 40, torch.float32):
-        yield from _every_operator(generator, label, x, Layout(18, 40, 5, 32), scheme)
+        yield from every_operator(generator, label, x, Layout(18, 40, 5, 32), scheme)
     for dtype in FLOAT_TYPES[1:]:  # terms of one sign, whose total soon dwarfs each of them
         x, scheme = normal(generator, 5, 256, dtype=dtype).abs(), SCHEMES["offsets, float16"]
-        yield from _every_operator(
+        yield from every_operator(
             generator, f"long sums, {dtype}", x, Layout(19, 256, 4, 256), scheme
         )
     yield from _largest_sums()
@@ -97,7 +135,7 @@ def random_weight(generator: torch.Generator, layout: Layout, scheme: Scheme) ->
     return to_compact(random_codes(generator, layout, scheme), layout, scheme)
 
 
-def _every_operator(
+def every_operator(
     generator: torch.Generator, label: str, x: Tensor, layout: Layout, scheme: Scheme
 ) -> Iterator[Sample]:
     label, format = f"{label}, {layout}, {scheme.packing}", (*layout, *map(int, scheme))

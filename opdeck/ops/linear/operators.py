@@ -79,9 +79,12 @@ compact_linear = Operator(
     autocast=_autocast_dtype,
     replayable=True,
 )
+_SEVERAL_COMPACT = (
+    "Tensor x, Tensor[] weights, Tensor[] biases, int[] out_features, int in_features,"
+    " int[] bits, int[] group_sizes, int[] levels, int[] scales"
+)
 compact_linears = Operator(
-    "compact_linears(Tensor x, Tensor[] weights, Tensor[] biases, int[] out_features,"
-    " int in_features, int[] bits, int[] group_sizes, int[] levels, int[] scales) -> Tensor",
+    f"compact_linears({_SEVERAL_COMPACT}) -> Tensor",
     outputs=checks.compact_linears,
     reference=reference.compact_linears,
     replayable=True,
@@ -93,6 +96,31 @@ compact_experts = Operator(
     backward=partial(gradients.of_experts, _through_compact),
     autocast=_autocast_dtype,
     replayable=True,
+)
+
+# The same for a GPU. Like those on planes, they take a 16-bit input as it is.
+compact_device_linear = Operator(
+    f"compact_device_linear(Tensor x, Tensor weight, Tensor? bias, {_COMPACT}) -> Tensor",
+    outputs=checks.compact_linear,
+    reference=reference.compact_device_linear,
+    saves=("weight",),
+    backward=partial(gradients.of_linear, _through_compact),
+    autocast=_autocast_dtype,
+    device_only=True,
+)
+compact_device_linears = Operator(
+    f"compact_device_linears({_SEVERAL_COMPACT}) -> Tensor",
+    outputs=checks.compact_linears,
+    reference=reference.compact_device_linears,
+    device_only=True,
+)
+compact_device_experts = Operator(
+    f"compact_device_experts(Tensor x, Tensor weight, Tensor choices, {_COMPACT}) -> Tensor",
+    outputs=checks.compact_experts,
+    reference=reference.compact_device_experts,
+    backward=partial(gradients.of_experts, _through_compact),
+    autocast=_autocast_dtype,
+    device_only=True,
 )
 
 # On planes. Each does what its twin on tiles does.
@@ -164,6 +192,7 @@ class LinearBuilder(OpBuilder):
     operators = (
         *(quantized_linear, quantized_linears, weight_rows, transposed_linear, expert_linear),
         *(compact_linear, compact_linears, compact_rows, compact_transposed, compact_experts),
+        *(compact_device_linear, compact_device_linears, compact_device_experts),
         *(planar_linear, planar_linears, planar_rows, planar_experts),
         *(linear_on_rows, prepared_linear),
     )

@@ -1,8 +1,8 @@
 """The quantized products in plain torch.
 
 The input is rounded to int8 too, with a step for each block of 32 values, so that kernels can use
-integer dot products. That rounding is part of the operator. Only those on planes take a 16-bit
-input as it is, since tensor cores multiply it so.
+integer dot products. That rounding is part of the operator. Only those on planes and the
+`compact_device` ones take a 16-bit input as it is, since tensor cores multiply it so.
 """
 
 from collections.abc import Callable, Sequence
@@ -146,7 +146,14 @@ def compact_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *format: int)
     return product(inputs, rows, bias, Layout(*format[:4]), None).to(x.dtype)
 
 
-def compact_linears(
+def compact_device_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *format: int) -> Tensor:
+    if x.dtype not in HALF_TYPES:
+        return compact_linear(x, weight, bias, *format)
+    return product(x, rows_in(compact_rows, weight, *format[4:]), bias, Layout(*format[:4]), None)
+
+
+def _compact_linears(
+    linear: Callable[..., Tensor],
     x: Tensor,
     weights: list[Tensor],
     biases: Biases,
@@ -155,7 +162,7 @@ def compact_linears(
     *formats: list[int],
 ) -> Tensor:
     layers = zip(weights, biases or [None] * len(weights), out_features, *formats, strict=True)
-    results = [compact_linear(x, *layer[:3], in_features, *layer[3:]) for layer in layers]
+    results = [linear(x, *layer[:3], in_features, *layer[3:]) for layer in layers]
     return torch.cat(results, -1)
 
 
@@ -164,11 +171,19 @@ def compact_transposed(grad: Tensor, weight: Tensor, *format: int) -> Tensor:
     return transposed_product(grad, rows, Layout(*format[:4]))
 
 
-def compact_experts(x: Tensor, weight: Tensor, choices: Tensor, *format: int) -> Tensor:
+def _compact_experts(
+    linear: Callable[..., Tensor], x: Tensor, weight: Tensor, choices: Tensor, *format: int
+) -> Tensor:
     def product(rows: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
-        return compact_linear(rows, pick(weight), None, *format)
+        return linear(rows, pick(weight), None, *format)
 
     return in_blocks(x, choices, len(weight), format[0], product)
+
+
+compact_linears = partial(_compact_linears, compact_linear)
+compact_experts = partial(_compact_experts, compact_linear)
+compact_device_linears = partial(_compact_linears, compact_device_linear)
+compact_device_experts = partial(_compact_experts, compact_device_linear)
 
 
 def compact_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Tensor:

@@ -17,7 +17,9 @@ def workload(generator: torch.Generator) -> Iterator[Sample]:
     for sample in _on_tiles(generator):
         yield sample
         yield from on_planes(sample)
-    yield from _on_compact(generator)
+    for sample in _on_compact(generator):
+        yield sample
+        yield from compact_samples.on_device(sample)
 
 
 def _on_tiles(generator: torch.Generator) -> Iterator[Sample]:

@@ -1,43 +1,34 @@
-"""The product on planes by the vendor's own matrix product, which is at its best with many rows."""
+"""A product by the vendor's own matrix product, which is at its best with many rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from opdeck.op_builder.gpu.launch_plans import allocate, call_torch
-from opdeck.ops._common.triton import divide_up, launch
-from opdeck.ops.linear import planes
-from opdeck.ops.linear.layout import Layout
 
-from . import planar_programs as programs
-from .inputs import aligned
+from .inputs import assert_in_range
 
+# `read(y, count, first, indices, in_range)` fills so many of y's rows with a weight's: those with
+# these indices, or else those from `first` on, which is a multiple of `READ_ROWS`.
+Reader = Callable[[Tensor, int, int, Tensor | None, Tensor | None], None]
+
+READ_ROWS = 32
 _MOST_WEIGHTS = 2**25  # that are in float form at once
-_READ_ROWS = 32
 
 
-def planar_linears(
-    x: Tensor,
-    weights: list[Tensor],
-    grids: list[Tensor],
-    biases: Sequence[Tensor | None],
-    sizes: list[int],
-    *format: int,
+def linears(
+    x: Tensor, readers: list[Reader], biases: Sequence[Tensor | None], sizes: list[int]
 ) -> Tensor:
     """For a 16-bit x, which the operator takes as it is."""
-    width, column = format[0], 0
-    step = max(_MOST_WEIGHTS // width // _READ_ROWS, 1) * _READ_ROWS
-    y, floats = (
-        allocate(x, (*x.shape[:-1], sum(sizes))),
-        allocate(x, (min(step, max(sizes)), width)),
-    )
-    for weight, grid, bias, rows in zip(
-        weights, grids, biases or [None] * len(sizes), sizes, strict=True
-    ):
+    width, column = x.shape[-1], 0
+    step = max(_MOST_WEIGHTS // width // READ_ROWS, 1) * READ_ROWS
+    y = allocate(x, (*x.shape[:-1], sum(sizes)))
+    floats = allocate(x, (min(step, max(sizes)), width))
+    for read, bias, rows in zip(readers, biases or [None] * len(sizes), sizes, strict=True):
         for first in range(0, rows, step):
             count = min(step, rows - first)
-            read_rows(weight, grid, Layout(rows, *format), floats, count, first=first)
+            read(floats, count, first, None, None)
             call_torch(_multiply_into, y, column + first, x, floats, count, bias, first)
         column += rows
     return y
@@ -54,19 +45,12 @@ def _multiply_into(
         torch.addmm(bias.narrow(0, first, count).to(x.dtype), *factors, out=part)
 
 
-def in_fp16(
-    x: Tensor,
-    weights: list[Tensor],
-    grids: list[Tensor],
-    biases: list[Tensor],
-    sizes: list[int],
-    *format: int,
-) -> Tensor:
-    """`planar_linears` for a card whose tensor cores take no bf16. Each row is scaled to fit."""
+def in_fp16(x: Tensor, readers: list[Reader], biases: list[Tensor], sizes: list[int]) -> Tensor:
+    """`linears` for a card whose tensor cores take no bf16. Each row is scaled to fit."""
     if x.dtype is torch.float16:
-        return planar_linears(x, weights, grids, biases, sizes, *format)
+        return linears(x, readers, biases, sizes)
     units = call_torch(_largest_in_rows, x)
-    y = planar_linears(call_torch(_scaled_down, x, units), weights, grids, [], sizes, *format)
+    y = linears(call_torch(_scaled_down, x, units), readers, [], sizes)
     return call_torch(_scaled_up, y, units, biases)
 
 
@@ -85,27 +69,10 @@ def _scaled_up(y: Tensor, units: Tensor, biases: Sequence[Tensor]) -> Tensor:
     return torch.mul(y, units, out=result)
 
 
-def read_rows(
-    weight: Tensor,
-    grid: Tensor,
-    layout: Layout,
-    y: Tensor,
-    count: int,
-    *,
-    first: int = 0,
-    indices: Tensor | None = None,
-    in_range: Tensor | None = None,
-) -> None:
-    """Fills so many of y's rows: those from `first` on, or those with these `indices`."""
-    (rows, width, bits, _), runs = layout, planes.runs_of(layout)
-    launch(
-        *(programs.read_runs, weight.device, divide_up(count, _READ_ROWS) * runs),
-        *(aligned(weight, width), aligned(grid, width), indices, first, y, in_range),
-        *(count, rows, width, runs, layout.groups, blocks_per_group(layout), bits, _READ_ROWS),
-        enable_fp_fusion=False,
-    )
-
-
-def blocks_per_group(layout: Layout) -> int:
-    """As the programs take it: 0 if a group is the whole row."""
-    return layout.blocks if layout.groups > 1 else 0
+def chosen_rows(read: Reader, indices: Tensor, dtype: torch.dtype, rows: int, width: int) -> Tensor:
+    y = indices.new_empty(*indices.shape, width, dtype=dtype)
+    if count := indices.numel():
+        in_range = indices.new_ones((), dtype=torch.int32)
+        read(y, count, 0, indices.contiguous(), in_range)
+        assert_in_range(in_range, rows)
+    return y

@@ -10,6 +10,8 @@ import triton.language as tl
 
 from opdeck.ops._common.triton import INTERPRETED, load, operand, program, store, widen
 
+from .layer_programs import inputs_of, layer_of, place_of, store_results
+
 
 @triton.constexpr_function
 def _ptx(shift, mask, base):
@@ -81,8 +83,6 @@ def multiply(
     """ROWS of one layer's rows times INPUTS of x's, with the runs dealt to SPLITS warps.
 
     - With `factors`, x is int8 codes as `round_input` gives them.
-    - `places` has each layer's first tile of ROWS, its first column of y and its rows.
-    - `routes`, unless None, has each tile of inputs' expert, its first row and its expert's end.
     - A group has PER_GROUP blocks, or 0 if it is the whole row.
     - RAGGED: the last turn of the loop reaches past `width`.
     - With one input there is no dot: each of a block's 32 columns keeps a sum of its own.
@@ -90,24 +90,13 @@ def multiply(
     PLANES: tl.constexpr = 16 // BITS
     DTYPE: tl.constexpr = x.dtype.element_ty if factors is None else tl.float16
     tile, part = program() // input_tiles, program() % input_tiles  # neighbours share a weight
-    weight, grid = weights[0], grids[0]
-    first, column, rows = places[0]
-    for i in tl.static_range(1, len(weights)):
-        is_later = tile >= places[i][0]
-        weight, grid = tl.where(is_later, weights[i], weight), tl.where(is_later, grids[i], grid)
-        first = tl.where(is_later, places[i][0], first)
-        column, rows = (
-            tl.where(is_later, places[i][1], column),
-            tl.where(is_later, places[i][2], rows),
-        )
-    row = (tile - first) * ROWS + tl.arange(0, ROWS)[:, None]
-    stored = tl.minimum(row // 16, (rows - 1) // 16)
-    start, end = part * INPUTS, inputs
-    if routes is not None:
-        stored += tl.load(routes + 3 * part) * expert_tiles
-        start, end = tl.load(routes + 3 * part + 1), tl.load(routes + 3 * part + 2)
+    weight, grid = layer_of(tile, weights, places), layer_of(tile, grids, places)
+    first, column, rows = place_of(tile, places)
+    expert, start, end = inputs_of(part, inputs, routes, INPUTS)
     if start >= end:
         return
+    row = (tile - first) * ROWS + tl.arange(0, ROWS)[:, None]
+    stored = tl.minimum(row // 16, (rows - 1) // 16) + expert * expert_tiles
     which = start + tl.arange(0, INPUTS)[None, :]
 
     lane = tl.arange(0, 32)
@@ -170,9 +159,8 @@ def multiply(
     total = sums if SPLITS == 1 else tl.sum(sums, 0)
     if BITS == 8 and not PER_GROUP:
         total *= load(grid + grid_at, row >= 0)
-    for i in tl.static_range(len(biases)):
-        total += load(biases[i] + row, (row < rows) & (first == places[i][0]))
-    store(y + which * y_stride + column + row, total, (which < end) & (row < rows))
+    y += which * y_stride + column
+    store_results(y, total, biases, places, first, row, rows, which < end)
 
 
 @triton.jit(do_not_specialize=["first", "count"])
