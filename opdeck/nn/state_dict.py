@@ -75,7 +75,7 @@ def stored_weight(
 
 
 def form_of(weight: QuantizedWeight) -> Form:
-    return weight.code_layout, SCHEMES.get(weight.matrix.unprepared().packing)
+    return weight.code_layout, weight.matrix.scheme
 
 
 def may_become(own: Form, given: Form, *, takes_other_scheme: bool) -> bool:

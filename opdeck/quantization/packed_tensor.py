@@ -9,6 +9,7 @@ from torch import Tensor
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
 
+from .packings.holders import HELD
 from .packings.matrix import FLOAT, PackedMatrix
 
 PART_NAMES = {
@@ -20,6 +21,10 @@ PART_NAMES = {
     "prepared, reordered": ("packed", "grid", "numbers", "order"),
     FLOAT: ("packed",),
     **dict.fromkeys(SCHEMES, ("packed",)),
+}
+_HOLDERS_PARTS = {**PART_NAMES, "prepared": ("packed", "numbers")}
+PART_NAMES |= {
+    name: (*_HOLDERS_PARTS[held.holder], "scales", "units") for name, held in HELD.items()
 }
 
 
@@ -40,6 +45,8 @@ class PackedTensor(Tensor):
     grid: Tensor
     numbers: Tensor
     order: Tensor
+    scales: Tensor
+    units: Tensor
     role: Role
 
     @property

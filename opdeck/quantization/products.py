@@ -9,13 +9,16 @@ from torch import Tensor
 
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
+from opdeck.ops.linear import widened
 from opdeck.ops.linear.layout import BLOCK
 from opdeck.ops.linear.packed_products import bytes_of_stack
 from opdeck.ops.linear.routing import by_experts, checked_rows, in_batched_blocks
-from opdeck.ops.linear.rows import MOST_UNPACKED, grid_for, has_product, to_floats
+from opdeck.ops.linear.rows import MOST_UNPACKED, grid_for, to_floats
+from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.ops.quantizer import fake_quantize
 
 from .packed_tensor import PackedTensor, has_codes, parts_of
+from .packings.holders import HELD
 from .packings.matrix import FLOAT, PREPARED
 from .packings.registry import READERS
 
@@ -56,9 +59,14 @@ def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> 
 
 def _rounds(x: Tensor, weight: PackedTensor) -> bool:
     """Whether their product rounds `x` to int8."""
-    if weight.packing == "planes":
+    packing = _holder_of(weight)
+    if packing == "planes" or (packing in SCHEMES and not x.is_cpu):
         return x.dtype not in HALF_TYPES
-    return x.is_cpu if weight.packing == "rows" else weight.packing not in PREPARED
+    return x.is_cpu if packing == "rows" else packing not in PREPARED
+
+
+def _holder_of(weight: PackedTensor) -> str:
+    return HELD[weight.packing].holder if weight.packing in HELD else weight.packing
 
 
 def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
@@ -105,8 +113,8 @@ def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Te
     """It gathers each block's matrix, since the host would have to wait to learn which that is."""
     layout, linear = stack.code_layout, READERS[stack.packing].linear
     at_once = max(MOST_UNPACKED // (layout.out_features * layout.in_features), 1)
-    is_batched = at_once > 1 and stack.packing in ("rows", "prepared")
-    if stack.packing == "prepared" and has_product(stack.grid, stack.numbers):
+    is_batched = at_once > 1 and _holder_of(stack) in ("rows", "prepared")
+    if _holder_of(stack) == "prepared" and stack.numbers.dim() < 4:  # for a packed product
         is_batched = is_batched and len(blocks) > _MOST_PRODUCTS
     results = []
     for first in range(0, len(blocks), at_once):  # a lazy device may abort on indices from `split`
@@ -121,6 +129,9 @@ def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Te
 
 
 def _unpacked(stack: PackedTensor, chosen: Tensor, dtype: torch.dtype) -> Tensor:
+    if held := HELD.get(stack.packing):
+        parts = (stack.packed, stack.numbers, stack.scales, stack.units)
+        return widened.floats_of_experts(*parts, chosen, dtype, stack.code_layout, held.scheme)
     codes, grid = stack.packed.index_select(0, chosen), stack.grid
     if stack.packing == "prepared":
         codes = bytes_of_stack(codes, stack.code_layout)

@@ -29,7 +29,7 @@ from .algorithms.compact_fitting import INT8_MULTIPLES
 from .algorithms.fitting import choose_layout, quantize_matrices, wide_enough
 from .linked_copy import unlinked
 from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
-from .packings.matrix import FLOAT, PackedMatrix
+from .packings.matrix import FLOAT, PackedMatrix, scheme_of
 from .packings.registry import packing_for
 from .products import look_up, multiply, multiply_precisely
 from .weight_ops import run_operator, writable
@@ -72,8 +72,9 @@ class QuantizedWeight(PackedTensor):
 
     Attributes:
         packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
-            a compact scheme's name (`ops/linear/schemes.py`); "float" where codes could not be
-            kept.
+            a compact scheme's name (`ops/linear/schemes.py`), which ends in " as tiles",
+            " as planes" or " as prepared" on a device with no kernel for it; "float" where codes
+            could not be kept.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.
             tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
@@ -87,6 +88,7 @@ class QuantizedWeight(PackedTensor):
             For planes, the same values as `[ceil(out / 16), groups, 16, 1 or 2]`.
         numbers: For prepared, the grid as the device's product takes it, in this tensor's dtype.
         order: For reordered, `[in]`: the matrix's column for each column of the codes.
+        scales, units: For a compact scheme in another packing (`ops/linear/widened.py`).
         role: What a write does.
         keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
     """
@@ -154,8 +156,8 @@ class QuantizedWeight(PackedTensor):
 
     @property
     def symmetric(self) -> bool:
-        if self.packing in SCHEMES:
-            return not SCHEMES[self.packing].has_offset
+        if scheme := scheme_of(self.packing):
+            return not scheme.has_offset
         return self.grid.shape[-1] == 1 if self.packing == "rows" else self.bits == 8
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -302,6 +304,8 @@ class WrappedWeight(QuantizedWeight):
     grid = property(attrgetter("local.grid"))
     numbers = property(attrgetter("local.numbers"))
     order = property(attrgetter("local.order"))
+    scales = property(attrgetter("local.scales"))
+    units = property(attrgetter("local.units"))
     role = property(attrgetter("local.role"))
     shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device
 
@@ -447,7 +451,7 @@ def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
     """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
     swap_implementations(weight, other)
     attributes = vars(weight)  # other libraries' stay
-    for name in ("grid", "numbers", "order"):
+    for name in ("grid", "numbers", "order", "scales", "units"):
         attributes.pop(name, None)
     attributes.update(vars(other))
 

@@ -6,16 +6,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from compact_weights import KINDS, compact_weight
 from gpu import hardware_checks
 from models import error
+from support import operators
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opdeck.nn import TrainableEmbeddingBags
+from opdeck.nn import QuantizedLinear, TrainableEmbeddingBags
 from opdeck.op_builder import KernelFallbackWarning
+from opdeck.op_builder.selection.choice import choose_unchecked
+from opdeck.op_builder.selection.dispatch import reset_kernels
 from opdeck.op_builder.selection.packing import weight_packing
 from opdeck.ops import LinearBuilder
 from opdeck.ops.linear import gradients, reference
-from opdeck.quantization.products import multiply_by_experts
+from opdeck.quantization.products import multiply_by_experts, multiply_precisely
 from opdeck.quantization.weight import QuantizedWeight, repacked
 
 SIM = "sim:0"
@@ -113,6 +118,82 @@ def test_a_backends_own_product_gets_tiles_only_if_it_is_right(accelerator):
     assert packing("right", reference.quantized_linear) == "tiles"
     with pytest.warns(KernelFallbackWarning, match="disagrees"):
         assert packing("wrong", wrong) == "rows"
+
+
+VENDORS = {
+    "prepared": (),
+    "tiles": ("quantized_linear", "expert_linear", "weight_rows"),
+    "planes": ("planar_linear", "planar_experts", "planar_rows"),
+    "compact": ("quantized_linear", "compact_device_linear", "compact_device_experts"),
+}
+
+
+@pytest.fixture(params=VENDORS)
+def holder(request, accelerator, monkeypatch):
+    """The device has a vendor's kernels for these operators, and no others."""
+    if names := VENDORS[request.param]:
+        own = {name: getattr(reference, name) for name in names}
+        monkeypatch.setattr(accelerator, "kernels", {"linear": own})
+        monkeypatch.setattr(accelerator, "weight_packing", {"planes": "planes"}.get(request.param))
+        # Checking those against themselves would take most of the time.
+        reset_kernels(), choose_unchecked(LinearBuilder(accelerator.op_target()))
+    yield request.param
+    monkeypatch.undo(), reset_kernels()
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "ragged"])
+def test_a_compact_weight_runs_on_what_the_device_has_and_comes_back(holder, kind):
+    weight = compact_weight(kind)
+    moved, exact, width = weight.to(SIM), weight.dequantize(), weight.shape[1]
+    holder = "prepared" if holder == "planes" and weight.group_size == 16 else holder
+    assert moved.packing == weight.packing + f" as {holder}" * (holder != "compact")
+    assert moved.cpu().packing == weight.packing and torch.equal(moved.cpu().packed, weight.packed)
+    assert torch.equal(moved.dequantize().cpu(), exact)
+
+    x, bias = torch.randn(3, width), torch.randn(37)
+    on_device = (x.to(SIM).requires_grad_(), moved, bias.to(SIM))
+    with hardware_checks.refusing_waits():
+        (y := F.linear(*on_device)).sum().backward()
+    product = {"prepared": "widened_linear", "compact": "compact_device_linear"}.get(holder)
+    used = " ".join(operators(lambda: F.linear(*on_device)))
+    assert (product or VENDORS[holder][0]) in used
+    expected = x.double() @ exact.double().T + bias
+    assert error(y.cpu(), expected) < (1e-6 if holder == "prepared" else 1 / 127)
+    assert error(on_device[0].grad.cpu(), exact.sum(0).expand_as(x)) < 1e-6
+    assert error(multiply_precisely(*on_device).cpu(), expected) < 1 / 127**2
+    if holder != "tiles":  # a 16-bit input is not rounded to int8
+        halves = x.half()
+        y = multiply_precisely(halves.to(SIM), moved, None)
+        assert error(y.cpu(), halves.double() @ exact.double().T) < 2**-10
+
+
+@pytest.mark.parametrize("kind", ["Q5_K", "IQ4_XS"])
+def test_compact_experts_run_there_too(holder, kind):
+    stack = torch.stack([compact_weight(kind, seed) for seed in range(3)])
+    moved = stack.to(SIM)
+    assert torch.equal(moved.cpu().packed, stack.packed) and torch.equal(moved[1].cpu(), stack[1])
+    for tokens in (1, 5):
+        x, choices = torch.randn(tokens, 1, 320), torch.randint(3, (tokens, 2))
+        y = multiply_by_experts(x.to(SIM), moved, choices.to(SIM))
+        expected = (stack.dequantize()[choices] @ x[..., None])[..., 0]
+        assert error(y.cpu(), expected) < (1e-6 if holder == "prepared" else 1 / 127)
+
+
+def test_a_compact_weight_there_is_sliced_stored_and_written(holder):
+    weight, other = compact_weight("Q5_K"), compact_weight("Q5_K", seed=1)
+    layer, x = QuantizedLinear(320, 37, bias=False, device=SIM), torch.randn(2, 320).to(SIM)
+    layer.weight = torch.nn.Parameter(weight.to(SIM))
+    assert torch.equal(layer.weight[16:32].cpu(), weight[16:32])
+    assert torch.equal(layer.state_dict()["packed"].cpu(), weight.packed)
+    layer.weight.copy_(other)
+    assert torch.equal(copy.deepcopy(layer).cpu().weight.packed, other.packed)
+    assert torch.equal(layer(x), F.linear(x, other.to(SIM)))
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K", "IQ4_XS", "MXFP4"])
+def test_4_bit_codes_stay_in_4_bits_where_nothing_needs_more(kind):
+    moved = compact_weight(kind, dtype=torch.bfloat16).to(SIM)
+    assert moved.nbytes * 8 <= 5.75 * moved.numel()
 
 
 def test_embedding_training_neither_waits_nor_breaks_a_capture():

@@ -10,6 +10,7 @@ import int4_products
 import pytest
 import torch
 import torch.nn.functional as F
+from compact_weights import KINDS, compact_weight
 from models import error
 from support import operators
 
@@ -144,3 +145,36 @@ def test_a_product_that_reads_its_codes_otherwise_is_set_aside(move):
     with pytest.warns(KernelFallbackWarning, match="disagrees with the reference"):
         weight = move(tiles, swapped)
     assert weight.packing == "rows" and error(weight.linear(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("product", "dtype"), [(int4_products.apple, torch.float32), (int4_products.nvidia, BF16)]
+)
+def test_a_compact_weight_takes_the_product_and_keeps_its_bytes(move, product, dtype, kind):
+    compact, bias = compact_weight(kind, dtype=dtype), torch.randn(37, dtype=dtype)
+    weight = move(compact, product)
+    assert weight.packing == f"{compact.packing} as prepared"
+    assert weight.symmetric == compact.symmetric
+    assert torch.equal(weight.matrix.unprepared().parts[0], compact.packed)
+    assert torch.equal(weight.dequantize(torch.float32), compact.dequantize(torch.float32))
+    for rows, is_packed in ((2, True), (33, False)):
+        x = torch.randn(rows, 320, dtype=dtype)
+        assert_product(weight.linear(x, bias), x, compact, bias)
+        used = operators(lambda x=x: weight.linear(x))
+        assert any(name.endswith("pack_mm") for name in used) == is_packed
+    assert_product(weight.linear(x.float()), x.float(), compact)
+
+
+def test_a_compact_weight_under_autocast_gradients_compiling_and_export(move):
+    compact, x = compact_weight("Q5_K"), torch.randn(2, 320, requires_grad=True)
+    layer = torch.nn.Linear(320, 37, bias=False)
+    layer.weight = torch.nn.Parameter(move(compact))
+    with torch.autocast("cpu", BF16):
+        assert_product(layer(x), x.to(BF16), compact)
+        assert "aten::_weight_int4pack_mm" in operators(lambda: layer(x))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for linear in (layer, compiled, torch.export.export(layer, (x,)).module()):
+        assert_product(y := linear(x), x, compact)
+        (grad,) = torch.autograd.grad(y.sum(), x)
+        torch.testing.assert_close(grad, compact.dequantize().sum(0).expand_as(x))

@@ -24,7 +24,7 @@ _REGULAR_VIEWS = {
 # With torch's pointwise operators, these are the steps whose results' shapes are such products too.
 _STEPS = {
     *("cat", "stack", "clone", "_to_copy", "copy_"),
-    *("quantized_linear", "compact_linear", "planar_linear"),
+    *("quantized_linear", "compact_linear", "compact_device_linear", "planar_linear"),
     *("norm", "gated_norm", "bias_activation", "rotate"),
 }
 _LITERALS = (type(None), bool, int)

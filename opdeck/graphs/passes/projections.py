@@ -14,8 +14,10 @@ from .values import ALIGNMENT, Node, PythonCall, Value
 JOINED = {
     linear.quantized_linear.overload: linear.quantized_linears.overload,
     linear.compact_linear.overload: linear.compact_linears.overload,
+    linear.compact_device_linear.overload: linear.compact_device_linears.overload,
     linear.planar_linear.overload: linear.planar_linears.overload,
 }
+_COMPACT = (linear.compact_linear.overload, linear.compact_device_linear.overload)
 # torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
 _BLIND_TO_STRIDES = {
     *("add", "sub", "mul", "div", "neg", "relu", "clamp"),
@@ -34,7 +36,7 @@ def join_projections(graph: Dataflow) -> None:
 
 def _key_of(node: Node) -> Hashable:
     """Equal for the products that one call can take."""
-    if node.operator is linear.compact_linear.overload:  # each may have its own scheme
+    if node.operator in _COMPACT:  # each may have its own scheme
         x, _, bias, *_ = node.args
         return node.operator, x, bias is None
     x, *parts, bias, _, in_features, bits, group_size = node.args
@@ -75,7 +77,7 @@ def _join(graph: Dataflow, run: list[Node]) -> None:
 
 def _joined_arguments(members: list[Node]) -> list[Any]:
     x, *lists = map(list, zip(*(node.args for node in members), strict=True))
-    if members[0].operator is linear.compact_linear.overload:
+    if members[0].operator in _COMPACT:
         weights, biases, sizes, widths, *formats = lists
         return [x[0], weights, list(filter(None, biases)), sizes, widths[0], *formats]
     *parts, biases, sizes = lists[:-3]

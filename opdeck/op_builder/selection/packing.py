@@ -6,7 +6,7 @@ from opdeck.op_builder.contract.target import WEIGHT_PACKINGS
 from opdeck.op_builder.contract.technology import Technology
 
 from .builder import OpBuilder
-from .technologies import technologies_of
+from .technologies import own_technologies, technologies_of
 
 # The operator that multiplies each packing which needs a kernel. Any device can multiply rows.
 _PRODUCTS = {"tiles": "quantized_linear", "planes": "planar_linear"}
@@ -28,6 +28,20 @@ def weight_packing(linear: OpBuilder) -> str:
         if packing in read and (target.device_type == "cpu" or _has_kernel(linear, product)):
             return packing
     return "rows"
+
+
+def reads_compact(linear: OpBuilder) -> bool:
+    """Whether the kernel that multiplies the target's packing multiplies compact tiles too."""
+    target, released = linear.target, _PRODUCTS.get(weight_packing(linear))
+    if released is None:
+        return False
+    if target.device_type == "cpu" and linear.NAME not in target.kernels:
+        serving = (each for each in technologies_of(target) if each.sources_for(linear))
+        if all(each.name in own_technologies() for each in serving):  # so nothing is compiled
+            return True
+    kernels = linear.kernel().operators
+    product = "compact_linear" if target.device_type == "cpu" else "compact_device_linear"
+    return kernels[product] == kernels.get(released, kernels[product])
 
 
 def _has_kernel(linear: OpBuilder, operator: str) -> bool:

@@ -17,7 +17,7 @@ from opdeck.op_builder.checks import (
 
 from . import compact, planes
 from .layout import Layout
-from .schemes import NUMBERED
+from .schemes import NUMBERED, Scheme
 
 Tensors = Sequence[Tensor]
 
@@ -131,6 +131,20 @@ def prepared_linear(
     return product_of(x, *layout[:2])
 
 
+def widened_linear(
+    x: Tensor,
+    weight: Tensor,
+    numbers: Tensor,
+    grid: Tensor,
+    units: Tensor,
+    bias: Tensor | None,
+    *format: int,
+) -> Output:
+    _check_scheme(format)
+    _check_bias(bias, Layout(*format[:4]))
+    return product_of(x, *format[:2])
+
+
 def product_of(x: Tensor, out_features: int, in_features: int, *, name: str = "x") -> Output:
     check_rows(x, name)
     fits = x.shape[-1] == in_features
@@ -180,15 +194,20 @@ def _check_planes(
 def _check_compact(
     weight: Tensor, bias: Tensor | None, format: Sequence[int], stack: Sequence[int] = ()
 ) -> None:
+    layout, scheme = _check_scheme(format)
+    check_dtype(weight, torch.uint8, "weight")
+    check_shape(weight, (*stack, *compact.shape_of(layout, scheme)), "weight")
+    _check_bias(bias, layout)
+
+
+def _check_scheme(format: Sequence[int]) -> tuple[Layout, Scheme]:
     layout, (levels, scales) = Layout(*format[:4]), format[4:]
     require((levels, scales) in NUMBERED, "no scheme has levels ", levels, " and scales ", scales)
     scheme = NUMBERED[levels, scales]
     _check_sizes(layout)
     obstacle = compact.obstacle(layout, scheme)
     require(obstacle is None, obstacle)
-    check_dtype(weight, torch.uint8, "weight")
-    check_shape(weight, (*stack, *compact.shape_of(layout, scheme)), "weight")
-    _check_bias(bias, layout)
+    return layout, scheme
 
 
 def _check_bias(bias: Tensor | None, layout: Layout) -> None:

@@ -14,6 +14,7 @@ columns in order. Each number below is there once for each of the 16 rows.
 As `Codes`, a scheme with no offset has its levels as int8, and its scales and offsets are fp32.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast, floats_in, times_power_of_two
+from opdeck._utils.tensors import has_values
 
 from .layout import BLOCK, TILE, Codes, Layout, place_of
 from .schemes import TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
@@ -28,7 +30,7 @@ from .schemes import TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
 BITS = (4, 5, 6, 8)
 HALF_BLOCK = BLOCK // 2
 UNIT_BLOCKS = UNIT_COLUMNS // BLOCK
-_FLOAT_TYPES = {Scales.FLOAT32: torch.float32, Scales.FLOAT16: torch.float16}
+FLOAT_TYPES = {Scales.FLOAT32: torch.float32, Scales.FLOAT16: torch.float16}
 
 
 class Geometry(NamedTuple):
@@ -89,6 +91,15 @@ def obstacle(layout: Layout, scheme: Scheme) -> str | None:
 
 def to_compact(codes: Codes, layout: Layout, scheme: Scheme) -> Tensor:
     """The codes must be exact in that scheme: nothing is searched here, and nothing checked."""
+    units = bytes_of(codes.units.flatten(1)) if codes.units is not None and scheme.units else None
+    fields = fields_of(codes.values, layout.bits, scheme)
+    return join_sections(fields, _stored_numbers(codes, layout, scheme), units, layout, scheme)
+
+
+def join_sections(
+    fields: Tensor, numbers: Sequence[Tensor], units: Tensor | None, layout: Layout, scheme: Scheme
+) -> Tensor:
+    """Undoes `sections_of`."""
     geometry = geometry_of(layout, scheme)
     headers = geometry.spans * geometry.headers_in_span
 
@@ -98,14 +109,12 @@ def to_compact(codes: Codes, layout: Layout, scheme: Scheme) -> Tensor:
         tiles = F.pad(rows, padding).view(-1, TILE, *shape, rows.shape[-1])
         return tiles.permute(0, 2, 3, 1, 4).flatten(2)
 
-    numbers = _stored_numbers(codes, layout, scheme)
     parts = [in_tiles(each, headers, geometry.groups_in_header) for each in numbers]
-    lines = _to_lines(_fields_of(codes.values, layout.bits, scheme), layout.bits)
+    lines = _to_lines(fields, layout.bits)
     parts.append(in_tiles(lines, headers, geometry.blocks_in_header * layout.bits))
     spans = torch.cat(parts, -1).view(len(parts[0]), geometry.spans, -1)
-    if codes.units is not None and scheme.units:
-        units = in_tiles(_bytes_of(codes.units.flatten(1)), geometry.spans, scheme.units)
-        spans = torch.cat([units, spans], -1)
+    if units is not None:
+        spans = torch.cat([in_tiles(units, geometry.spans, scheme.units), spans], -1)
     return spans.flatten(1)[:, : geometry.tile_bytes].contiguous()
 
 
@@ -113,37 +122,61 @@ def from_compact(
     weight: Tensor, layout: Layout, rows: Tensor | None = None, *, scheme: Scheme
 ) -> Codes:
     """All rows, or those with these numbers."""
+    fields, stored, halves = sections_of(weight, layout, rows, scheme)
+    units = None
+    if halves is not None:
+        units = _floats_in(halves, torch.float16).unflatten(1, (-1, scheme.units))
+
+    def numbers(which: int) -> Tensor:
+        floats = _to_floats(stored[which], scheme.scales)
+        return floats if units is None else floats * for_groups(units[..., which], layout)
+
+    scale, offset = numbers(0), None
+    if scheme.levels is Levels.OFFSETS:
+        offset = numbers(1)
+    elif scheme.levels is Levels.ZERO_POINTS:
+        offset = -stored[1][..., 0].float() * scale
+    values = values_of(fields, layout.bits, scheme)
+    return Codes(values, scale, offset, None if units is None else units.half())
+
+
+def sections_of(
+    weight: Tensor, layout: Layout, rows: Tensor | None, scheme: Scheme
+) -> tuple[Tensor, list[Tensor], Tensor | None]:
+    """The rows' unsigned codes, their numbers as `_stored_numbers` gives them, and any units.
+
+    Those are `[rows, units, 2]` bytes.
+    """
     geometry = geometry_of(layout, scheme)
     rows = torch.arange(layout.out_features, device=weight.device) if rows is None else rows
     tile, line = place_of(rows)
 
-    def own(part: Tensor, size: int) -> Tensor:
-        """The rows' items of `size` bytes each, from `[tiles, spans, headers, bytes]`."""
-        return part.unflatten(-1, (-1, TILE, size))[tile, :, :, :, line].flatten(1, 3)
+    def own(parts: list[Tensor], first: int, end: int | None, size: int) -> Tensor:
+        """The rows' items of `size` bytes each, from parts of `[tiles, spans, headers, bytes]`."""
+        items = (part[..., first:end].unflatten(-1, (-1, TILE, size)) for part in parts)
+        found = [each[tile, :, :, :, line].flatten(1, 3) for each in items]
+        return found[0] if len(found) == 1 else torch.cat(found, 1)
 
-    if missing := geometry.spans * geometry.span_bytes - geometry.tile_bytes:
-        weight = F.pad(weight, (0, missing))
-    spans = weight.unflatten(-1, (geometry.spans, -1))
-    groups = spans[..., geometry.unit_bytes :].unflatten(-1, (geometry.headers_in_span, -1))
+    spans, header_end = list(_runs(weight, geometry.span_bytes)), geometry.header_bytes
+    group_bytes = header_end + geometry.blocks_in_header * geometry.block_bytes
+    groups = [run for span in spans for run in _runs(span[..., geometry.unit_bytes :], group_bytes)]
+    scales_end = TILE * geometry.groups_in_header * scheme.scale_bytes
+    numbers = [own(groups, 0, scales_end, scheme.scale_bytes)]
+    if scheme.has_offset:
+        numbers.append(own(groups, scales_end, header_end, scheme.offset_bytes))
     units = None
     if scheme.units:
-        halves = own(spans[:, :, None, : geometry.unit_bytes], 2)
-        units = floats_in(halves, torch.float16).unflatten(1, (-1, scheme.units))
+        units = own([span[:, :, None] for span in spans], 0, geometry.unit_bytes, 2)
+    fields = _from_lines(own(groups, header_end, None, 4), layout.bits)
+    return fields[:, : layout.in_features], [each[:, : layout.groups] for each in numbers], units
 
-    def numbers(stored: Tensor, which: int) -> Tensor:
-        floats = _to_floats(own(stored, scheme.scale_bytes)[:, : layout.groups], scheme.scales)
-        return floats if units is None else floats * _for_groups(units[..., which], layout)
 
-    scales_end = TILE * geometry.groups_in_header * scheme.scale_bytes
-    scale, offset = numbers(groups[..., :scales_end], 0), None
-    if scheme.levels is Levels.OFFSETS:
-        offset = numbers(groups[..., scales_end : geometry.header_bytes], 1)
-    elif scheme.levels is Levels.ZERO_POINTS:
-        zero = own(groups[..., scales_end : geometry.header_bytes], 1)[:, : layout.groups, 0]
-        offset = -zero.float() * scale
-    fields = _from_lines(own(groups[..., geometry.header_bytes :], 4), layout.bits)
-    values = _values_of(fields[:, : layout.in_features], layout.bits, scheme)
-    return Codes(values, scale, offset, None if units is None else units.half())
+def _runs(data: Tensor, size: int) -> Iterator[Tensor]:
+    """Views of the last dimension: as `[runs, size]`, and then any rest as one shorter run."""
+    if end := data.shape[-1] // size * size:
+        yield data[..., :end].unflatten(-1, (-1, size))
+    if end < data.shape[-1]:
+        yield data[..., None, end:]
 
 
 def _stored_numbers(codes: Codes, layout: Layout, scheme: Scheme) -> list[Tensor]:
@@ -153,11 +186,11 @@ def _stored_numbers(codes: Codes, layout: Layout, scheme: Scheme) -> list[Tensor
         if scheme.scales is Scales.POWERS:
             return (floats.frexp().exponent + 127).to(torch.uint8)[..., None]
         if scheme.scales is not Scales.MULTIPLES:
-            return _bytes_of(floats.to(_FLOAT_TYPES[scheme.scales]))
+            return bytes_of(floats.to(FLOAT_TYPES[scheme.scales]))
         if codes.units is None:
             raise ValueError("scales that are multiples need their units")
-        multiples = floats / _for_groups(codes.units[..., which].float(), layout)
-        return _bytes_of(multiples.nan_to_num().round().to(torch.int8))
+        multiples = floats / for_groups(codes.units[..., which].float(), layout)
+        return bytes_of(multiples.nan_to_num().round().to(torch.int8))
 
     scale = codes.scale.float()
     if codes.offset is None:
@@ -169,38 +202,76 @@ def _stored_numbers(codes: Codes, layout: Layout, scheme: Scheme) -> list[Tensor
 
 
 def _to_floats(stored: Tensor, scales: Scales) -> Tensor:
-    if scales in _FLOAT_TYPES:
-        return floats_in(stored, _FLOAT_TYPES[scales])
+    if scales in FLOAT_TYPES:
+        return _floats_in(stored, FLOAT_TYPES[scales])
     byte = stored[..., 0].int()
-    if scales is Scales.MULTIPLES:
-        return ((byte ^ 128) - 128).float()
-    power = byte - 128
+    return ((byte ^ 128) - 128).float() if scales is Scales.MULTIPLES else power_of_two(byte - 128)
+
+
+def _floats_in(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    if not stored.is_cpu:
+        return floats_in(stored, dtype)
+    return stored.flatten().clone().view(dtype).view(stored.shape[:-1]).float()
+
+
+def power_of_two(power: Tensor) -> Tensor:
+    """For int32 powers from -128 to 127."""
     ones = torch.ones_like(power, dtype=torch.float32)
-    return times_power_of_two(ones - 0.5 * (byte == 0), power.clamp(min=-127))
+    return times_power_of_two(ones - 0.5 * (power == -128), power.clamp(min=-127))
 
 
-def _for_groups(units: Tensor, layout: Layout) -> Tensor:
+def for_groups(units: Tensor, layout: Layout) -> Tensor:
     groups_in_span = UNIT_COLUMNS // layout.group_size
-    return units.repeat_interleave(groups_in_span, 1)[:, : layout.groups]
+    return units.repeat_interleave(groups_in_span, -1)[..., : layout.groups]
 
 
-def _bytes_of(numbers: Tensor) -> Tensor:
+class Lookups(NamedTuple):
+    """A table of levels, as tensors."""
+
+    levels: Tensor  # by code
+    pairs: Tensor  # by a byte of two codes
+    codes: Tensor  # by level, from -128 on
+
+
+_lookups: dict[tuple[Levels, torch.device], Lookups] = {}
+
+
+def lookups_for(levels: Levels, like: Tensor) -> Lookups:
+    """On that tensor's device. They are kept, since a copy to a device makes the host wait."""
+    key, table = (levels, like.device), TABLES[levels]
+    if has_values(like) and key in _lookups:
+        return _lookups[key]
+    pairs = [(low, high) for high in table for low in table]
+    codes = [table.index(level) if level in table else 0 for level in range(-128, 128)]
+    with torch.inference_mode(False):
+        made = Lookups(
+            *(torch.tensor(each, dtype=torch.int8, device=like.device) for each in (table, pairs)),
+            torch.tensor(codes, dtype=torch.uint8, device=like.device),
+        )
+    return _lookups.setdefault(key, made) if has_values(made.codes) and has_values(like) else made
+
+
+def look_up(entries: Tensor, numbers: Tensor) -> Tensor:
+    found = entries.index_select(0, numbers.flatten().int())
+    return found.view(*numbers.shape, *entries.shape[1:])
+
+
+def bytes_of(numbers: Tensor) -> Tensor:
     flat = bit_cast(numbers.flatten().clone(memory_format=torch.contiguous_format), torch.uint8)
     return flat.view(*numbers.shape, -1)
 
 
-def _fields_of(values: Tensor, bits: int, scheme: Scheme) -> Tensor:
+def fields_of(values: Tensor, bits: int, scheme: Scheme) -> Tensor:
     """The unsigned codes."""
-    if (table := TABLES.get(scheme.levels)) is not None:
-        codes = [table.index(level) if level in table else 0 for level in range(-128, 128)]
-        return torch.tensor(codes, dtype=torch.uint8, device=values.device)[values.int() + 128]
+    if scheme.levels in TABLES:
+        return look_up(lookups_for(scheme.levels, values).codes, values.int() + 128)
     fields = values.to(torch.uint8)
     return fields if scheme.has_offset else fields + 2 ** (bits - 1)
 
 
-def _values_of(fields: Tensor, bits: int, scheme: Scheme) -> Tensor:
-    if (table := TABLES.get(scheme.levels)) is not None:
-        return torch.tensor(table, dtype=torch.int8, device=fields.device)[fields.long()]
+def values_of(fields: Tensor, bits: int, scheme: Scheme) -> Tensor:
+    if scheme.levels in TABLES:
+        return look_up(lookups_for(scheme.levels, fields).levels, fields)
     return fields if scheme.has_offset else (fields.short() - 2 ** (bits - 1)).to(torch.int8)
 
 

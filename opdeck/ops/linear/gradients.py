@@ -1,7 +1,7 @@
 """The products' gradients. A weight is frozen, and the input's rounding lets them straight through.
 
 `transposed(grad, *parts, *layout)` is `grad @ weight`. A call's parts are its `weight`, and its
-`grid` if it has one.
+`grid` and `units` if it has them.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _PIECE = 1 << 25
 
 
 def of_linear(transposed: Function, call: SimpleNamespace, grad: Tensor) -> Gradients:
-    grads: Gradients = {"grid": None}
+    grads: Gradients = {"grid": None, "units": None}
     if "x" in call.needs:
         grads["x"] = transposed(grad, *_parts(call), *_format(call))
     if "bias" in call.needs:
@@ -67,6 +67,15 @@ def through_compact(
     return transposed(grad, weight, *format)
 
 
+def through_widened(
+    rows: Function, grad: Tensor, weight: Tensor, grid: Tensor, units: Tensor, *format: int
+) -> Tensor:
+    def read(weight: Tensor, grid: Tensor, *args: object) -> Tensor:
+        return rows(weight, grid, units, *args, *format[4:])
+
+    return through_rows(read, grad, weight, grid, *format[:4])
+
+
 def _is_half_on_device(grad: Tensor) -> bool:
     return not grad.is_cpu and grad.dtype in HALF_TYPES
 
@@ -90,7 +99,7 @@ def _half_product(grad: Tensor, rows: Function, layout: Layout) -> Tensor:
 
 
 def _parts(call: SimpleNamespace) -> list[Tensor]:
-    return [call.weight, call.grid] if hasattr(call, "grid") else [call.weight]
+    return [getattr(call, name) for name in ("weight", "grid", "units") if hasattr(call, name)]
 
 
 def _format(call: SimpleNamespace) -> tuple[int, ...]:

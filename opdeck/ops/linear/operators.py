@@ -8,7 +8,7 @@ import torch
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.contract.composite import Composite
 
-from . import checks, gradients, reference, rows
+from . import checks, gradients, reference, rows, widened
 
 _FORMAT = "int in_features, int bits, int group_size"
 _LAYOUT = f"int out_features, {_FORMAT}"
@@ -176,6 +176,18 @@ prepared_linear = Composite(
     backward=partial(gradients.of_linear, partial(gradients.through_rows, rows.read_prepared)),
     autocast=_autocast_dtype,
 )
+widened_linear = Composite(
+    "widened_linear(Tensor x, Tensor weight, Tensor numbers, Tensor grid, Tensor units,"
+    f" Tensor? bias, {_COMPACT}) -> Tensor",
+    outputs=checks.widened_linear,
+    reference=widened.unpacking_linear,
+    function=widened.linear,
+    saves=("weight", "grid", "units"),
+    backward=partial(
+        gradients.of_linear, partial(gradients.through_widened, widened.read_prepared)
+    ),
+    autocast=_autocast_dtype,
+)
 
 
 class LinearBuilder(OpBuilder):
@@ -194,5 +206,5 @@ class LinearBuilder(OpBuilder):
         *(compact_linear, compact_linears, compact_rows, compact_transposed, compact_experts),
         *(compact_device_linear, compact_device_linears, compact_device_experts),
         *(planar_linear, planar_linears, planar_rows, planar_experts),
-        *(linear_on_rows, prepared_linear),
+        *(linear_on_rows, prepared_linear, widened_linear),
     )

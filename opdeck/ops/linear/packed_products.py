@@ -45,11 +45,14 @@ class Form(Enum):
 _verdicts: dict[tuple[int, torch.device, torch.dtype], Form | None] = {}
 
 
-def form_for(layout: Layout, device: torch.device, dtype: torch.dtype) -> Form | None:
-    """For symmetric int8, or int4 with offsets, in whole groups. None if no product takes it."""
+def form_for(
+    layout: Layout, device: torch.device, dtype: torch.dtype, *, has_offset: bool = False
+) -> Form | None:
+    """For int8, or int4 with offsets, in whole groups. None if no product takes it."""
     if layout.in_features % _MULTIPLE or dtype not in FLOAT_TYPES:
         return None
-    if layout.bits == 8 and layout.groups == 1 and (form := _checked(8, device, dtype)):
+    is_plain_int8 = layout.bits == 8 and layout.groups == 1 and not has_offset
+    if is_plain_int8 and (form := _checked(8, device, dtype)):
         return form
     return _checked(4, device, dtype) if _int4_group(layout) >= _MULTIPLE else None
 
@@ -78,6 +81,8 @@ def pack(
         # With its top bit flipped, a byte is 128 more than its code. torch takes 8 from each half,
         # and so 136 from the byte. The zero counts 17/16 times, and gives the other 8 back.
         weight, scale, zero = weight ^ _SIGN_BIT, 16 * scale, scale * (8 * 16 / 17)
+        if grid.shape[-1] == 2:
+            zero = zero + grid[..., 1] * (16 / 17)
     repeats = layout.group_size * layout.bits // 4 // _int4_group(layout)
     pairs = torch.stack([scale, zero], -1).repeat_interleave(repeats, 1).to(dtype)
     numbers = pairs.transpose(0, 1).flatten(1).contiguous().to(weight.device)
@@ -95,6 +100,11 @@ def bytes_of(codes: Tensor, layout: Layout, rows: Tensor | None = None) -> Tenso
     if form is Form.INT8:
         return octets.to(torch.uint8)
     return octets ^ _SIGN_BIT if layout.bits == 8 else octets
+
+
+def unpacked_bytes(codes: Tensor, layout: Layout) -> Tensor:
+    """`bytes_of`, except that int8 codes stay as they are."""
+    return codes[: layout.out_features] if codes.dtype is torch.int8 else bytes_of(codes, layout)
 
 
 def bytes_of_stack(codes: Tensor, layout: Layout) -> Tensor:

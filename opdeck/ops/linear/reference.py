@@ -87,10 +87,10 @@ def expert_linear(x: Tensor, weight: Tensor, choices: Tensor, *layout: int) -> T
 
 
 def weight_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int) -> Tensor:
-    return _read(partial(from_tiles, weight), indices, dtype, Layout(*layout))
+    return read(partial(from_tiles, weight), indices, dtype, Layout(*layout))
 
 
-def _read(
+def read(
     unpack: Callable[..., Codes], indices: Tensor, dtype: torch.dtype, layout: Layout
 ) -> Tensor:
     rows, is_bad = checked_rows(indices, layout.out_features)
@@ -132,7 +132,7 @@ def planar_experts(
 def planar_rows(
     weight: Tensor, grid: Tensor, indices: Tensor, dtype: torch.dtype, *layout: int
 ) -> Tensor:
-    return _read(partial(from_planes, weight, grid), indices, dtype, Layout(*layout))
+    return read(partial(from_planes, weight, grid), indices, dtype, Layout(*layout))
 
 
 # On compact tiles. `format` is a layout and then a scheme's two numbers.
@@ -188,9 +188,9 @@ compact_device_experts = partial(_compact_experts, compact_device_linear)
 
 def compact_rows(weight: Tensor, indices: Tensor, dtype: torch.dtype, *format: int) -> Tensor:
     unpack = partial(from_compact, weight, scheme=NUMBERED[format[4], format[5]])
-    return _read(unpack, indices, dtype, Layout(*format[:4]))
+    return read(unpack, indices, dtype, Layout(*format[:4]))
 
 
-def rows_in(read: Callable[..., Tensor], weight: Tensor, *scheme: int) -> Callable[..., Tensor]:
+def rows_in(reader: Callable[..., Tensor], weight: Tensor, *scheme: int) -> Callable[..., Tensor]:
     """`compact_rows` of one weight, as a function of `(indices, dtype, *layout)`."""
-    return lambda *args: read(weight, *args, *scheme)
+    return lambda *args: reader(weight, *args, *scheme)

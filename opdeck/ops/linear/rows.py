@@ -63,20 +63,25 @@ def _read(
 def linear(x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, *layout: int) -> Tensor:
     """The CPU rounds `x` as its kernels do, so that its results do not depend on the packing."""
     if not x.is_cpu:
-        return _unpacking_linear(x, weight, grid.detach(), bias, Layout(*layout))
+        return unpacking_linear(x, weight, grid.detach(), bias, Layout(*layout), to_floats)
     rows, rounding = partial(read, weight, grid.detach()), quantizer_operators.fake_quantize
     return reference.product(x, rows, bias, Layout(*layout), rounding)
 
 
-def _unpacking_linear(
-    x: Tensor, weight: Tensor, grid: Tensor, bias: Tensor | None, layout: Layout
+def unpacking_linear(
+    x: Tensor,
+    weight: Tensor,
+    grid: Tensor,
+    bias: Tensor | None,
+    layout: Layout,
+    floats: Callable[..., Tensor],
 ) -> Tensor:
-    """By the device's dense product, in the dtype of `x`."""
+    """By the device's dense product, in the dtype of `x`. `floats` is like `to_floats`."""
     step, pieces = MOST_UNPACKED // layout.in_features or 1, []
     for first in range(0, layout.out_features, step):
         rows = slice(first, first + step)
         added = None if bias is None else bias[rows].to(x.dtype)
-        pieces.append(F.linear(x, to_floats(weight[rows], grid[rows], x.dtype, layout), added))
+        pieces.append(F.linear(x, floats(weight[rows], grid[rows], x.dtype, layout), added))
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)
 
 
@@ -85,14 +90,23 @@ def to_floats(weight: Tensor, grid: Tensor, dtype: torch.dtype, layout: Layout) 
 
     `weight` has the bytes of rows, or else int8 codes.
     """
-    _, width, bits, group_size = layout
+    _, width, bits, _ = layout
     is_signed = grid.shape[-1] == 1
     if bits == 8 and is_signed:
-        codes = weight.view(torch.int8) if is_eager(weight.device.type) else weight.to(torch.int8)
+        codes = signed(weight)
     elif bits == 4 and not is_signed:
         codes = packed_products.nibbles_of(weight)[..., :width]
     else:
         codes = quantizer_reference.unpack(weight, bits, width, is_signed)
+    return on_grid(codes, grid, dtype, layout)
+
+
+def signed(octets: Tensor) -> Tensor:
+    return octets.view(torch.int8) if is_eager(octets.device.type) else octets.to(torch.int8)
+
+
+def on_grid(codes: Tensor, grid: Tensor, dtype: torch.dtype, layout: Layout) -> Tensor:
+    (_, width, _, group_size), is_signed = layout, grid.shape[-1] == 1
     if padding := -width % group_size:
         codes = F.pad(codes, (0, padding))
     codes, grid = codes.unflatten(-1, (-1, group_size)), grid.to(dtype)
@@ -139,8 +153,15 @@ def prepared_linear(
     x: Tensor, codes: Tensor, grid: Tensor, numbers: Tensor, bias: Tensor | None, *format: int
 ) -> Tensor:
     layout = Layout(*format)
-    if not (has_product(grid, numbers) and _suits_product(x, codes, numbers, layout)):
-        return unpacking_prepared_linear(x, codes, grid, numbers, bias, *layout).contiguous()
+    form_for = partial(packed_products.form_for, layout)
+    if has_product(grid, numbers) and suits_product(x, codes, numbers, layout, form_for):
+        return by_product(x, codes, numbers, bias, layout)
+    return unpacking_prepared_linear(x, codes, grid, numbers, bias, *layout).contiguous()
+
+
+def by_product(
+    x: Tensor, codes: Tensor, numbers: Tensor, bias: Tensor | None, layout: Layout
+) -> Tensor:
     inputs = x.reshape(-1, layout.in_features)
     y = packed_products.multiply(inputs, codes, numbers.to(x.dtype), layout)
     y = y[:, : layout.out_features].contiguous()
@@ -151,18 +172,21 @@ def unpacking_prepared_linear(
     x: Tensor, codes: Tensor, grid: Tensor, numbers: Tensor, bias: Tensor | None, *format: int
 ) -> Tensor:
     layout = Layout(*format)
-    if codes.dtype is torch.int8:
-        weight = codes[: layout.out_features]
-    else:
-        weight = packed_products.bytes_of(codes, layout)
-    return _unpacking_linear(x, weight, grid_for(x.dtype, grid, numbers).detach(), bias, layout)
+    weight, grid = packed_products.unpacked_bytes(codes, layout), grid_for(x.dtype, grid, numbers)
+    return unpacking_linear(x, weight, grid.detach(), bias, layout, to_floats)
 
 
-def _suits_product(x: Tensor, codes: Tensor, numbers: Tensor, layout: Layout) -> bool:
+def suits_product(
+    x: Tensor,
+    codes: Tensor,
+    numbers: Tensor,
+    layout: Layout,
+    form_for: Callable[[torch.device, torch.dtype], Form | None],
+) -> bool:
     if not 0 < x.numel() <= _MOST_ROWS * layout.in_features:
         return False
     if x.dtype is numbers.dtype:
         return True
     if numbers.dtype is not torch.float32:  # they would be rounded twice
         return False
-    return packed_products.form_for(layout, x.device, x.dtype) is packed_products.form_of(codes)
+    return form_for(x.device, x.dtype) is packed_products.form_of(codes)

@@ -6,7 +6,6 @@ from torch import Tensor
 from opdeck._utils.bits import bit_cast
 from opdeck.ops.linear.compact import HALF_BLOCK
 from opdeck.ops.linear.layout import BLOCK, Codes
-from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.quantization.packings.matrix import PackedMatrix
 from opdeck.quantization.packings.slicing import stack
 
@@ -25,7 +24,7 @@ def with_small_changes(old: PackedMatrix, values: Tensor) -> PackedMatrix:
         raise ValueError("the merged weight holds a NaN or an infinity")
     keeps_groups = old.layout.bits == 8 and not old.packing.endswith("reordered")
     size = old.layout.group_size if keeps_groups else _GROUP_SIZE
-    if size == HALF_BLOCK and old.unprepared().packing in SCHEMES:  # tiles would pad each group
+    if size == HALF_BLOCK and old.scheme:  # tiles would pad each group
         size = BLOCK
     layout = choose_layout(values.shape[-2], values.shape[-1], 8, size)
     # Under one seed, the same places would round up in every merge, and the rest in none.

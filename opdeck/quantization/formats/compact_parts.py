@@ -32,8 +32,8 @@ class Form(NamedTuple):
 
 def form_of(weight: QuantizedWeight) -> Form | None:
     """None unless it is compact."""
-    packing = weight.matrix.unprepared().packing
-    return Form(packing, weight.bits, weight.group_size) if packing in SCHEMES else None
+    scheme = weight.matrix.scheme
+    return Form(scheme.packing, weight.bits, weight.group_size) if scheme else None
 
 
 def listed(names: dict[Form, list[str]]) -> list[Settings]:

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import has_values
-from opdeck.ops.linear import compact, packed_products, rows
+from opdeck.ops.linear import compact, packed_products, rows, widened
 from opdeck.ops.linear.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
 from opdeck.ops.linear.schemes import SCHEMES, Scheme
 
+from .holders import HELD, held_on
 from .registry import PACKINGS, READERS, pack, packing_for
 
 Parts = Sequence[Tensor]
@@ -54,6 +55,8 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
+        if self.packing in HELD:
+            return tuple(self.parts[-1].shape[:-3])
         is_flat = self.packing in ("rows", FLOAT) or self.packing in SCHEMES
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
@@ -66,6 +69,11 @@ class PackedMatrix(NamedTuple):
     @property
     def device(self) -> torch.device:
         return self.parts[0].device
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """If it is compact, however its device holds it."""
+        return scheme_of(self.packing)
 
     def codes(self) -> tuple[Codes, Tensor | None]:
         """One matrix's codes, and their order as `from_codes` takes it."""
@@ -94,7 +102,7 @@ class PackedMatrix(NamedTuple):
 
     def to(self, device: torch.device, packing: str = "") -> "PackedMatrix":
         """In that packing, or else the device's own. It shares the parts that need no change."""
-        if self.packing in PREPARED:
+        if self.packing in PREPARED or self.packing in HELD:
             return self.unprepared().to(device, packing)
         is_devices_choice = self.packing in PACKINGS and self.packing not in SCHEMES
         can_repack = is_devices_choice and "meta" not in (device.type, self.device.type)
@@ -116,6 +124,11 @@ class PackedMatrix(NamedTuple):
         """As a device with no kernel of ours best multiplies such inputs by it, or else itself."""
         if self.packing in PREPARED:
             return self if self.parts[2].dtype is dtype else self.unprepared().prepared_for(dtype)
+        if held := HELD.get(self.packing):
+            is_ready = held.holder != "prepared" or self.parts[1].dtype is dtype
+            return self if is_ready else self.unprepared().prepared_for(dtype)
+        if scheme := SCHEMES.get(self.packing):
+            return self._held(scheme, dtype)
         if not self._can_be_prepared():
             return self
         layout, has_order = self.layout, self.packing == "reordered"
@@ -134,6 +147,9 @@ class PackedMatrix(NamedTuple):
 
     def unprepared(self) -> "PackedMatrix":
         """Undoes `prepared_for`. Only what this gives is sliced, moved or stored."""
+        if held := HELD.get(self.packing):
+            tiles = self.map(lambda *parts: held.unpack(parts, self.layout))
+            return PackedMatrix(tiles, held.scheme.packing, self.layout)
         if self.packing not in PREPARED:
             return self
         layout, has_order = self.layout, self.packing != "prepared"
@@ -146,6 +162,17 @@ class PackedMatrix(NamedTuple):
 
         return PackedMatrix(self.map(restore), "reordered" if has_order else "rows", layout)
 
+    def _held(self, scheme: Scheme, dtype: torch.dtype) -> "PackedMatrix":
+        layout, form = self.layout, None
+        if not has_values(self.parts[0]) or not (held := held_on(self.device, layout, scheme)):
+            return self
+        if held.holder == "prepared":
+            form = widened.form_for(layout, scheme, self.device, dtype)
+            if form is None and self.device.type == "cpu":
+                return self
+        parts = self.map(lambda tiles: held.pack(tiles, form, dtype, layout))
+        return PackedMatrix(parts, held.packing, layout)
+
     def _can_be_prepared(self) -> bool:
         if self.packing not in ("rows", "reordered") or not has_values(self.parts[0]):
             return False
@@ -154,6 +181,10 @@ class PackedMatrix(NamedTuple):
             return False
         is_whole = self.layout.in_features % self.layout.group_size == 0
         return is_whole and packing_for(self.device, self.layout) == "rows"
+
+
+def scheme_of(packing: str) -> Scheme | None:
+    return HELD[packing].scheme if packing in HELD else SCHEMES.get(packing)
 
 
 def map_matrices(function: Callable[..., Parts], parts: Parts, *, is_stack: bool) -> Parts:

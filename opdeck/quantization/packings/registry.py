@@ -84,19 +84,26 @@ def _compact_packing(scheme: Scheme) -> Packing:
 def _compact_reader(scheme: Scheme) -> Reader:
     levels, scales = map(int, scheme)
 
-    def in_scheme(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda *args: operator(*args, levels, scales)
+    def linear(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
+        product = operators.compact_linear if weight.is_cpu else operators.compact_device_linear
+        return product(x, weight, *args, levels, scales)
 
     def linears(x: Tensor, weights: list[Tensor], *args: Any) -> Tensor:
+        product = operators.compact_linears if x.is_cpu else operators.compact_device_linears
         formats = ([each] * len(weights) for each in (*args[-2:], levels, scales))
-        return operators.compact_linears(x, weights, *args[:-2], *formats)
+        return product(x, weights, *args[:-2], *formats)
 
-    linear, read = in_scheme(operators.compact_linear), in_scheme(operators.compact_rows)
-    return Reader(linear, read, linears, in_scheme(operators.compact_experts))
+    def experts(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
+        product = operators.compact_experts if weight.is_cpu else operators.compact_device_experts
+        return product(x, weight, *args, levels, scales)
+
+    return Reader(
+        linear, lambda *args: operators.compact_rows(*args, levels, scales), linears, experts
+    )
 
 
 # A device chooses among the first three, and a weight keeps a compact one wherever it goes. The
-# others are made from these, in matrix.py.
+# others are made from these, in matrix.py and holders.py.
 PACKINGS = {
     "tiles": Packing(
         fits_tiles,

@@ -9,6 +9,10 @@ from opdeck._utils.names import unknown
 from opdeck.accelerator import Accelerator, get_accelerator
 from opdeck.nn import QuantizedWeight
 from opdeck.op_builder import Technology, all_ops
+from opdeck.ops.linear.compact_samples import random_codes
+from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.quantization.weight import in_scheme
 
 from .assessment import assess
 from .summary import record
@@ -40,6 +44,25 @@ def test_a_quantized_weight_is_repacked_without_loss(accelerator: Accelerator) -
     assert isinstance(moved, QuantizedWeight)
     assert accelerator.weight_packing in (None, moved.packing)
     assert torch.equal(moved.cpu().dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("packing", "bits", "group_size"),
+    [("iq4, multiples", 4, 32), ("offsets, multiples", 5, 32), ("signed, multiples", 6, 16)],
+)
+def test_a_compact_weight_multiplies_and_comes_back_unchanged(
+    accelerator: Accelerator, packing: str, bits: int, group_size: int
+) -> None:
+    layout, scheme = Layout(20, 288, bits, group_size), SCHEMES[packing]
+    codes = random_codes(torch.Generator().manual_seed(0), layout, scheme)
+    weight, x = in_scheme(codes, layout, scheme, torch.float32), torch.randn(3, 288)
+    moved = weight.to(accelerator.current_device_name())
+    assert isinstance(moved, QuantizedWeight)
+    assert torch.equal(moved.dequantize().cpu(), weight.dequantize())
+    exact = x @ weight.dequantize().T
+    assert (moved.linear(x.to(moved.device)).cpu() - exact).norm() < exact.norm() / 127
+    (back,) = moved.matrix.to(torch.device("cpu")).parts
+    assert torch.equal(back, weight.matrix.unprepared().parts[0])
 
 
 @pytest.mark.parametrize("op", _OPS)

@@ -167,7 +167,7 @@ def _multiply(
     input_tiles = divide_up(inputs, tile.inputs) if routes is None else len(routes)
     # A rounded input has a step for each block, and so a dot for each. Four blocks of many
     # inputs would not fit in the registers.
-    at_once = 1 if rounds else 2 if tile.inputs > 64 else 4
+    at_once = 1 if rounds else 2 if tile.inputs >= 64 else 4
     splits = 2 * tile.splits if rounds and tile.splits > 1 else tile.splits
     column = 0
     for (format, tile_bytes), run in groupby(layers, attrgetter("format", "tile_bytes")):

@@ -1,0 +1,154 @@
+"""The packings that hold a compact matrix for a device with no kernel for it.
+
+Each is named for its scheme and its holder, as in "signed, float16 as tiles". Its parts are the
+holder's, and then the `scales` and `units` that ops/linear/widened.py describes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from opdeck._utils.devices import is_eager
+from opdeck.op_builder.contract.target import target_for
+from opdeck.op_builder.selection.packing import reads_compact, weight_packing
+from opdeck.ops.linear import operators, planes, widened
+from opdeck.ops.linear.checks import product_of
+from opdeck.ops.linear.compact import lookups_for
+from opdeck.ops.linear.layout import Codes, Layout
+from opdeck.ops.linear.packed_products import Form
+from opdeck.ops.linear.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
+
+from .registry import PACKINGS, READERS, Reader
+
+Parts = Sequence[Tensor]
+
+
+class Held(NamedTuple):
+    scheme: Scheme
+    holder: str  # "tiles" or "planes" for a backend's kernels, and "prepared" for torch's own
+
+    @property
+    def packing(self) -> str:
+        return f"{self.scheme.packing} as {self.holder}"
+
+    def pack(self, tiles: Tensor, form: Form | None, dtype: torch.dtype, layout: Layout) -> Parts:
+        def pack(weight: Tensor) -> Parts:
+            if self.holder == "prepared":
+                return widened.prepare(weight, form, dtype, layout, self.scheme)
+            fields, *numbers = widened.split(weight, layout, self.scheme)
+            codes, wide = self._codes(fields, numbers, layout), self.holders_layout(layout)
+            return *PACKINGS[self.holder].pack(codes, wide), *numbers
+
+        if self.scheme.levels in TABLES:  # now, since the first product may be in a graph's capture
+            lookups_for(self.scheme.levels, tiles)
+        return _eagerly(pack, [tiles])
+
+    def unpack(self, parts: Parts, layout: Layout) -> Parts:
+        """The compact tiles."""
+
+        def unpack(*parts: Tensor) -> Parts:
+            fields = self._fields_in(parts, layout, None)
+            return [widened.join(fields, parts[-2], parts[-1], layout, self.scheme)]
+
+        return _eagerly(unpack, parts)
+
+    def reader(self) -> Reader:
+        levels, scales = map(int, self.scheme)
+
+        def read_exactly(*args: Any) -> Tensor:
+            parts, (indices, dtype), layout = args[:-6], args[-6:-4], Layout(*args[-4:])
+
+            def fields(rows: Tensor) -> Tensor:
+                return self._fields_in(parts, layout, rows)
+
+            return widened.read(fields, parts[-2], parts[-1], indices, dtype, layout, self.scheme)
+
+        if self.holder == "prepared":
+            return Reader(
+                lambda *args: operators.widened_linear(*args, levels, scales), read_exactly
+            )
+        own = READERS[self.holder]
+
+        def through(operator: Any) -> Callable[..., Tensor]:
+            def product(x: Tensor, *args: Any) -> Tensor:
+                layout = Layout(*args[-4:])
+                if self._is_doubled(layout):
+                    product_of(x, *layout[:2])
+                    x = torch.cat([_whole_groups(x, layout)] * 2, -1)
+                return operator(x, *args[:-7], args[-5], *self.holders_layout(layout))
+
+            return product
+
+        def read(*args: Any) -> Tensor:
+            if self._is_doubled(layout := Layout(*args[-4:])):
+                return read_exactly(*args)
+            return own.rows(*args[:-8], *args[-6:-4], *self.holders_layout(layout))
+
+        # A graph joins the holder's own calls.
+        return Reader(through(own.linear), read, own.linears, through(own.experts))
+
+    def _is_doubled(self, layout: Layout) -> bool:
+        """Only int4 has offsets in the holder. So wider codes go as two matrices, side by side."""
+        return self.scheme.has_offset and layout.bits > 4
+
+    def holders_layout(self, layout: Layout) -> Layout:
+        """Signed codes with fp32 scales become int8, since an offset would round their values."""
+        if self._is_doubled(layout):
+            return layout._replace(in_features=2 * layout.groups * layout.group_size, bits=4)
+        is_signed = self.scheme.levels is Levels.SIGNED and self.scheme.scales is not Scales.FLOAT32
+        is_int4 = layout.bits == 4 and (is_signed or self.scheme.has_offset)
+        return layout if is_int4 else layout._replace(bits=8)
+
+    def _codes(self, fields: Tensor, numbers: Parts, layout: Layout) -> Codes:
+        bits = self.holders_layout(layout).bits
+        grid = widened.wide_grid(numbers[0], numbers[1], layout, self.scheme, bits)
+        if bits == 8:
+            return Codes.on_grid(widened.to_int8(fields, layout, self.scheme), grid)
+        if not self._is_doubled(layout):
+            return Codes.on_grid(fields, grid)
+        fields, (scale, offset) = _whole_groups(fields, layout), grid.unbind(-1)
+        halves = ((fields & 15, fields >> 4), (scale, 16 * scale), (offset, offset * 0))
+        values, scale, offset = (torch.cat(pair, 1) for pair in halves)
+        return Codes(values, scale, offset)
+
+    def _fields_in(self, parts: Parts, layout: Layout, rows: Tensor | None) -> Tensor:
+        if self.holder == "prepared":
+            return widened.prepared_fields(parts[0], layout, self.scheme, rows)
+        wide = self.holders_layout(layout)
+        values = PACKINGS[self.holder].unpack(*parts[:-2], wide, rows).values
+        if wide.bits == 8:
+            return widened.from_int8(values, layout, self.scheme)
+        if not self._is_doubled(layout):
+            return values
+        low, high = values.unflatten(1, (2, -1)).unbind(1)
+        return (low | high << 4)[:, : layout.in_features]
+
+
+_EVERY = [Held(s, holder) for s in SCHEMES.values() for holder in ("tiles", "planes", "prepared")]
+HELD = {held.packing: held for held in _EVERY}
+READERS.update({held.packing: held.reader() for held in _EVERY})
+
+
+def held_on(device: torch.device, layout: Layout, scheme: Scheme) -> Held | None:
+    """How that device holds such a matrix. None: as it is."""
+    if reads_compact(linear := operators.LinearBuilder(target_for(device.type))):
+        return None
+    held = Held(scheme, weight_packing(linear))
+    lacks_planes = held.holder == "planes" and not planes.takes(held.holders_layout(layout))
+    return Held(scheme, "prepared") if held.holder == "rows" or lacks_planes else held
+
+
+def _whole_groups(rows: Tensor, layout: Layout) -> Tensor:
+    spare = -layout.in_features % layout.group_size
+    return F.pad(rows, (0, spare)) if spare else rows
+
+
+def _eagerly(function: Callable[..., Parts], parts: Parts) -> Parts:
+    """A lazy device would compile a program for each shape, and cannot view bytes as floats."""
+    device = parts[0].device
+    if device.type == "cpu" or is_eager(device.type):
+        return function(*parts)
+    return [part.to(device) for part in function(*(part.cpu() for part in parts))]
