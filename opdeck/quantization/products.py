@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
-from opdeck.ops.linear import widened
+from opdeck.ops.linear import planes, widened
 from opdeck.ops.linear.layout import BLOCK
 from opdeck.ops.linear.packed_products import bytes_of_stack
 from opdeck.ops.linear.routing import by_experts, checked_rows, in_batched_blocks
@@ -71,8 +71,12 @@ def _holder_of(weight: PackedTensor) -> str:
 
 def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     """Multiplies the input and what rounding takes from it, in one pass over the weight."""
-    wide = x.float()
-    coarse, fine = multiply(torch.stack([wide, wide - fake_quantize(wide, 8, BLOCK)]), weight, None)
+    wide, layout = x.float(), weight.code_layout
+    if weight.packing in SCHEMES or planes.takes(layout):
+        rounded = fake_quantize(wide, 8, BLOCK)
+    else:  # the blocks start anew with each group
+        rounded = layout.from_groups(fake_quantize(layout.to_groups(wide), 8, BLOCK))
+    coarse, fine = multiply(torch.stack([wide, wide - rounded]), weight, None)
     y = coarse + fine
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
