@@ -26,6 +26,7 @@ WINDOWS_TESTS := $(WINDOWS_SHORT_TESTS) tests/windows/launch_checks.py tests/ops
 	tests/cli/test_quantize.py tests/cli/test_report_and_bench.py::test_build \
 	tests/integrations/transformers/test_saving.py tests/integrations/transformers/test_sources.py \
 	tests/quantization/formats/test_gguf.py tests/quantization/formats/test_foreign.py \
+	tests/quantization/formats/test_gguf_reading.py \
 	tests/parallel/training/test_checkpoints.py tests/parallel/training/test_resuming.py
 HOST_LEVEL = $(shell $(BIN)/python -c \
 	"from opdeck.op_builder.build.isa import runnable_levels; print(runnable_levels()[0].name)")

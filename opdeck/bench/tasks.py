@@ -48,6 +48,19 @@ def quiet_transformers() -> ModuleType:
     return transformers
 
 
+@contextlib.contextmanager
+def progress_on_a_terminal() -> Iterator[None]:
+    """Brings transformers' bars back for a long load, unless the user has turned them off."""
+    switches = require("transformers", "transformers").logging
+    hub = require("huggingface_hub.constants", "transformers")
+    if sys.stderr.isatty() and not hub.HF_HUB_DISABLE_PROGRESS_BARS:
+        switches.enable_progress_bar()
+    try:
+        yield
+    finally:
+        switches.disable_progress_bar()
+
+
 class Task:
     def __init__(self, source: str) -> None:
         self._transformers = quiet_transformers()

@@ -18,7 +18,7 @@ from opdeck._utils.settings import setting
 from opdeck.accelerator import Accelerator
 from opdeck.accelerator.selection import VARIABLE
 from opdeck.bench.report import duration
-from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
+from opdeck.bench.tasks import FILL_MASK, Task, progress_on_a_terminal, weight_bytes
 from opdeck.inject import execution_path
 from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.peft.loading import with_adapter
@@ -71,7 +71,9 @@ def run(options: argparse.Namespace) -> int:
     prompt = Prompt.from_options(task, options).to(device)
 
     if not has_stock:
-        model = load_source(task.opened, options.quantize, parallel=ParallelConfig(tp_size=ranks))
+        with progress_on_a_terminal():
+            parallel = ParallelConfig(tp_size=ranks)
+            model = load_source(task.opened, options.quantize, parallel=parallel)
         models = [(with_adapter(model, adapter) if adapter else model).to(device)]
     else:
         stock = task.load_stock()

@@ -11,7 +11,7 @@ from support import ROOT
 from opdeck import inject_model, load_model
 from opdeck.bench.tasks import Task
 from opdeck.cli import main
-from opdeck.quantization.formats.gguf import file
+from opdeck.quantization.formats.gguf import parts
 
 FOREIGN = ROOT / "tests/quantization/formats/foreign"
 
@@ -46,9 +46,9 @@ def test_each_command_reads_a_gguf_header_once_and_takes_llama_cpps_ids(tmp_path
     rows = {"token_embd.weight": torch.randn(len(keys["tokenizer.ggml.tokens"]), 64)}
     source = gguf_files.rewrite(tmp_path / "a.gguf", "llama-Q4_0", keys | unset, rows)
     expected = gguf_files.recorded_tokens()["llama-bpe"]["ids"]
-    header, answer = mock.Mock(wraps=file.Header), mock.create_autospec(Task.answer)
+    header, answer = mock.Mock(wraps=parts.Header), mock.create_autospec(Task.answer)
     answer.side_effect = Task.answer
-    monkeypatch.setattr(file, "Header", header)
+    monkeypatch.setattr(parts, "Header", header)
     monkeypatch.setattr(Task, "answer", answer)
     assert main(["quantize", str(source), str(tmp_path / "out")]) == 0 and header.call_count == 1
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")

@@ -23,6 +23,7 @@ from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
+from opdeck.ops.repack import samples as repack_samples
 from opdeck.ops.replay.reference import Function
 from opdeck.ops.selective_scan import samples as scan_samples
 
@@ -205,6 +206,12 @@ def low_rank(draw, generator):
     ]
 
 
+def repack(draw, generator):
+    sizes = draw(st.integers(0, 40)), draw(st.integers(0, 9)), draw(st.integers(1, 220))
+    flag_mask = draw(st.sampled_from([0, 0xFF, 0x7C00]))
+    return [repack_samples.call(generator, *sizes, flag_mask, has_gaps=draw(st.booleans()))]
+
+
 def causal_conv(draw, generator):
     shape = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS))
     taps = draw(st.integers(1, 5) | st.integers(6, MOST_TAPS))
@@ -235,6 +242,7 @@ MAKERS = {
         low_rank,
         norm,
         quantizer,
+        repack,
         replay,
         rotary,
         selective_scan,

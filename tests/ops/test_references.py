@@ -86,6 +86,26 @@ def place_(out, dim, index, x):
     out.select(dim, int(index))[...] = x.squeeze(dim)
 
 
+def repack_blocks(out, source, rows, block_bytes, items, moves):
+    """A block at a time, as one Python integer."""
+    is_flagged, stored = False, bytearray()
+    for tile, start in np.ndindex(len(out), source.shape[1] // block_bytes):
+        own = source[rows[16 * tile :][:16], start * block_bytes :][:, :block_bytes].tolist()
+        blocks, left = [int.from_bytes(block, "little") for block in own], moves
+        for size, count, inverted, flag_mask in np.reshape(items, (-1, 4)).tolist():
+            steps, left = np.reshape(left[: 3 * count], (-1, 3)).tolist(), left[3 * count :]
+            for block in blocks:
+                item = 0
+                for word, rotation, mask in steps:
+                    item |= (block >> 32 * word) % 2**32 * (2**32 + 1) >> 32 - rotation & mask
+                item ^= inverted
+                is_flagged |= 0 < flag_mask == item & flag_mask
+                stored += item.to_bytes(size, "little")
+            stored += bytes(size * (16 - len(blocks)))
+    out[...] = torch.tensor(stored, dtype=torch.uint8).view(out.shape)
+    return torch.tensor(is_flagged)
+
+
 def rotate(x, cos, sin):
     heads = x.double()[None]
     return apply_rotary_pos_emb(heads, heads, cos.double(), sin.double(), 0)[0][0]

@@ -19,8 +19,8 @@ from .header import Header, TensorInfo
 from .widening import WIDENINGS, widen
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-# How much of a file is mapped at once. Widening takes about a hundred times its piece's bytes.
-_PIECE_BYTES, _WIDENED_PIECE_BYTES = 32 << 20, 256 << 10
+_PIECE_BYTES = 32 << 20  # how much of a file is mapped at once
+_WIDENED_BYTES = 64 << 10  # for each thread, which needs a hundred times as much memory
 
 
 class Rows(NamedTuple):
@@ -78,7 +78,8 @@ class Reader:
         return from_matrix(PackedMatrix([packed], scheme.packing, layout), torch.float32)
 
     def _repack(self, rows: Rows, numbers: Tensor, tiles: Tensor) -> None:
-        size = _WIDENED_PIECE_BYTES if rows.info.kind in WIDENINGS else _PIECE_BYTES
+        is_widened = rows.info.kind in WIDENINGS
+        size = _WIDENED_BYTES * torch.get_num_threads() if is_widened else _PIECE_BYTES
         for run, source, within in self._pieces(rows, numbers, size):
             _convert(tiles[run.start // TILE : run.stop // TILE], source, within, [rows])
 

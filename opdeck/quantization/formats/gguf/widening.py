@@ -3,6 +3,8 @@
 In each of them, the values of a group are small whole multiples of one number.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -41,18 +43,27 @@ WIDENINGS = {
 
 def widen(out: Tensor, rows: Tensor, kind: str) -> bool:
     """Fills compact tiles from rows of blocks. It gives True if a scale is not finite."""
-    gguf, numpy = require("gguf", "gguf"), require("numpy", "gguf")
     scheme, bits, group_size = WIDENINGS[kind]
-    with numpy.errstate(invalid="ignore"):
-        values = torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind]))
-    if not values.isfinite().all():
+    shares = rows.chunk(torch.get_num_threads())
+    with ThreadPoolExecutor(len(shares)) as pool:  # numpy itself uses one thread
+        found = [each for each in pool.map(partial(_codes, kind), shares) if each is not None]
+    if len(found) < len(shares):
         return True
-    groups = values.unflatten(1, (-1, group_size))
-    divisors = (groups / _GRAIN).long()
-    while divisors.shape[-1] > 1:
-        divisors = torch.gcd(*divisors.chunk(2, -1))
-    scale = divisors.float() * _GRAIN
-    levels = (groups / scale.clamp(min=_GRAIN)).flatten(1).to(torch.int8)
-    layout = Layout(*values.shape, bits, group_size)
-    out.copy_(to_compact(Codes(levels, scale[..., 0], None), layout, scheme))
+    levels, scale = map(torch.cat, zip(*found, strict=True))
+    layout = Layout(len(levels), levels.shape[1], bits, group_size)
+    out.copy_(to_compact(Codes(levels, scale, None), layout, scheme))
     return False
+
+
+def _codes(kind: str, rows: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The levels and the scales. A group's scale is the greatest common divisor of its values."""
+    gguf, numpy = require("gguf", "gguf"), require("numpy", "gguf")
+    with numpy.errstate(invalid="ignore"):
+        values = gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[kind])
+    if not numpy.isfinite(values).all():
+        return None
+    groups = values.reshape(len(values), -1, WIDENINGS[kind].group_size)
+    divisors = numpy.gcd.reduce((groups / _GRAIN).astype(numpy.int64), -1)
+    scale = divisors.astype(numpy.float32) * _GRAIN
+    levels = (groups / numpy.maximum(scale, _GRAIN)[..., None]).astype(numpy.int8)
+    return torch.from_numpy(levels.reshape(values.shape)), torch.from_numpy(scale)
