@@ -38,8 +38,7 @@ class HugePages:
         share = memoryview(self._region)[start : start + size]
         freeing = weakref.finalize(share, _give_back, self._region, start, span)
         freeing.atexit = False
-        storage = torch.frombuffer(share, dtype=torch.uint8).untyped_storage()
-        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage, 0, shape)
+        return torch.frombuffer(share, dtype=torch.uint8).resize_(shape)  # unlike a view: no base
 
 
 def _give_back(region: mmap.mmap, start: int, size: int) -> None:

@@ -30,7 +30,8 @@ def read_parts(path: Path) -> list[Header]:
     for name in names:
         if not path.with_name(name).is_file():
             raise FileNotFoundError(f"{path} is one of {count} parts, and {name} is missing")
-    headers, homes, total = [], {}, keys.get("tensors.count", int)
+    headers, total = [], keys.get("tensors.count", int)
+    homes: dict[str, str] = {}  # the part that has each tensor
     for number, name in enumerate(names):
         try:
             header = named if name == path.name else Header(path.with_name(name))
