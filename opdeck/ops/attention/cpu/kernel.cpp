@@ -6,8 +6,9 @@
 namespace opdeck::attention {
 namespace {
 
-// A panel's scores should stay in the second-level cache.
-constexpr int64_t kScoresInPanel = 96 << 10;
+// Each panel reads and transposes all its keys, so a large one pays even where its scores outgrow
+// the second-level cache. They should stay within a core's share of the third.
+constexpr int64_t kScoresInPanel = 400 << 10;
 
 // A tensor of four dimensions as rows. One of size 1 serves every index.
 struct Strided {
@@ -45,8 +46,9 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
   const Tensor output = empty({batch, length, heads * sizes.value}, query.scalar_type());
   if (!output.numel()) return output;
 
-  const int64_t fitting = kScoresInPanel / sizes.pitch() / kRows * kRows;
-  const int64_t most = std::clamp<int64_t>(fitting, 4 * kRows, kMostQueries);
+  const int64_t fitting = std::max<int64_t>(kScoresInPanel / pitch_for(sizes.tokens), 8 * kRows);
+  const int64_t share = std::max<int64_t>(batch * kv_heads * rows / thread_count(), 4 * kRows);
+  const int64_t most = std::min({fitting, share, kMostQueries}) / kRows * kRows;
   const int64_t panels = divide_up(rows, most);
   const int64_t panel = std::min(rows, divide_up(divide_up(rows, panels), kRows) * kRows);
   const int64_t items = batch * kv_heads * panels;
@@ -83,7 +85,8 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                             outputs + ((b * length + t) * heads + h) * sizes.value,
                             counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
       }
-      const Memory<T> seen{keys(b, kv_head, 0), values(b, kv_head, 0), key_stride, value_stride};
+      const Memory<T> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
+                           {values(b, kv_head, 0), value_stride, sizes.value}};
       if (count > 0) attend(panel_queries, count, seen, sizes, scratch);
     };
     // In turns, since later panels of a causal call have more keys.
