@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -65,7 +65,12 @@ class Prompt:
         return self.task.answer(model, self.ids, tokens, exactly, **settings)
 
     def logits(self, model: PreTrainedModel, answer: Tensor) -> Tensor:
-        return self.task.logits(model, self.ids, answer, **self.images)
+        cache: dict[str, Any] = {}
+        if dtype := getattr(getattr(model, "generation_config", None), "kv_cache_dtype", None):
+            from opdeck.integrations.transformers.generation.cache_dtype import cache_arguments
+
+            cache = cache_arguments(model, dtype)
+        return self.task.logits(model, self.ids, answer, **self.images, **cache)
 
     def text(self, answer: Tensor) -> str:
         return self.task.text(self.ids, answer)

@@ -20,6 +20,7 @@ from opdeck.accelerator.selection import VARIABLE
 from opdeck.bench.report import duration
 from opdeck.bench.tasks import FILL_MASK, Task, weight_bytes
 from opdeck.inject import execution_path
+from opdeck.inject.methods import graphs_of
 from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.peft.loading import with_adapter
 from opdeck.integrations.transformers.pretrained import load_source
@@ -27,6 +28,7 @@ from opdeck.op_builder import OpBuilder, all_ops
 from opdeck.op_builder.contract.kernel import REFERENCE
 from opdeck.op_builder.contract.target import target_for
 from opdeck.op_builder.selection.dispatch import kernels_in_use, routed_kernel
+from opdeck.ops.attention.functions import CACHE_TYPES
 from opdeck.ops.linear import LinearBuilder
 from opdeck.ops.norm import NormBuilder
 from opdeck.parallel.parallelize import ParallelConfig
@@ -46,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a GGUF file")
     parser.add_argument("prompt", help="for a fill-mask model, with <mask> or [MASK] in it")
     parser.add_argument("--quantize", choices=MODES)
+    parser.add_argument("--kv-cache-dtype", choices=CACHE_TYPES, help="default: the model's dtype")
     parser.add_argument("--max-new-tokens", type=positive_int, default=32, metavar="N")
     parser.add_argument("--raw", action="store_true", help="skip the model's chat template")
     parser.add_argument("--adapter", metavar="FOLDER", help="a peft adapter, which stays unmerged")
@@ -81,6 +84,8 @@ def run(options: argparse.Namespace) -> int:
         stock = (with_adapter(stock, adapter) if adapter else stock).to(device)
         model = opdeck.inject_model(copy.deepcopy(stock), quantize=options.quantize, tp_size=ranks)
         models = [model, stock]
+    if options.kv_cache_dtype:
+        _choose_cache(models[0], options.kv_cache_dtype)
     why = ""
     if is_race:
         tokens = min(options.max_new_tokens, _MOST_TRIAL_TOKENS)
@@ -92,6 +97,7 @@ def run(options: argparse.Namespace) -> int:
     lines = {
         "model": f"{source} ({task.kind}, {options.quantize or 'as stored'})",
         **({"adapter": adapter} if adapter else {}),
+        **({"cache": options.kv_cache_dtype} if options.kv_cache_dtype else {}),
         "device": f"{device}, {torch.get_num_threads()} threads" + f", {ranks} ranks" * (ranks > 1),
         **({"choice": why} if why else {}),
         "kernels": ", ".join(f"{op}: {kernel}" for op, kernel in kernels.items()) or "none",
@@ -111,6 +117,15 @@ def run(options: argparse.Namespace) -> int:
     if ranks > 1:
         torch.distributed.destroy_process_group()
     return 0
+
+
+def _choose_cache(model: PreTrainedModel, dtype: str) -> None:
+    """For the parts that have opdeck's `generate`, since no other reads the setting."""
+    parts = [part for part in model.modules() if graphs_of(part) and hasattr(part, "generate")]
+    if not parts:
+        raise ValueError("--kv-cache-dtype needs a model that generates")
+    for part in parts:
+        vars(part.generation_config)["kv_cache_dtype"] = dtype
 
 
 def _only_the_cpu_has_kernel(op: type[OpBuilder], accelerator: Accelerator) -> bool:

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opdeck._utils.tensors import FLOAT_TYPES
-from opdeck.ops.attention import decode_attention, tiled_attention
-from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel
+from opdeck.graphs.narrow_heads import as_plain, as_stored
+from opdeck.ops.attention import decode_attention, operators, tiled_attention
+from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel, narrow_attention
 
 
 def attend_on_kernel(
@@ -35,10 +36,13 @@ def attend_on_kernel(
         and (sinks is None or _are_sinks(sinks, query))
     ):
         return None
+    scale = max(1, query.shape[3]) ** -0.5 if scale is None else scale
     if not query.is_cpu:
         return None if bias is not None else _one_token(query, key, value, mask, scale, cap, sinks)
     if not has_tiled_kernel():
         return None
+    stored = as_stored(key, value)
+    key, value = stored or (as_plain(key), as_plain(value))
     causal = causal and mask is None and length > 1
     if causal and tokens != length:  # a prompt in a static cache, whose later places are empty
         key, value = key[:, :, :length], value[:, :, :length]
@@ -46,7 +50,8 @@ def attend_on_kernel(
     if mask is not None and mask.dtype is dtype:
         bias = mask if bias is None else mask + bias
         mask = None
-    attention = partial(tiled_attention, scale=scale, causal=causal, softcap=cap, sinks=sinks)
+    function = narrow_attention if stored else tiled_attention
+    attention = partial(function, scale=scale, causal=causal, softcap=cap, sinks=sinks)
     if length == 1 and len(key) > 1 and key.stride(0) == value.stride(0) == 0 and sinks is None:
         # Beams that share their keys pass for a run of queries, so the keys are read once.
         mask, bias = (None if t is None else t.transpose(0, 2) for t in (mask, bias))
@@ -59,12 +64,16 @@ def _one_token(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    scale: float | None,
+    scale: float,
     cap: float | None,
     sinks: Tensor | None,
 ) -> Tensor | None:
     if query.shape[2] != 1 or query.is_meta or (mask is not None and mask.shape[1:3] != (1, 1)):
         return None
+    stored = as_stored(key, value)
+    if stored and has_decoding_kernel(query.device.type, "narrow_decode_attention"):
+        return operators.narrow_decode_attention(query, *stored, mask, scale, cap or 0.0, sinks)
+    key, value = as_plain(key), as_plain(value)
     is_plain = not cap and sinks is None and (mask is None or mask.dtype is torch.bool)
     operator = "decode_attention" if is_plain else "adjusted_decode_attention"
     if has_decoding_kernel(query.device.type, operator):

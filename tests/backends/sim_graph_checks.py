@@ -199,6 +199,15 @@ def test_a_model_whose_code_waits_is_captured(tiny, family, options):
     assert error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-5
 
 
+def test_a_narrow_cache_is_captured(tiny):
+    model = opdeck.inject_model(tiny("gemma3", initializer_range=0.2))
+    expected = generate(model, IDS, 9, kv_cache_dtype="int8")
+    actual = generate(model.to(SIM), IDS, 9, kv_cache_dtype="int8")
+    assert opdeck.inject.execution_path(model) == GRAPH
+    assert torch.equal(actual.sequences.cpu(), expected.sequences)
+    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1 / 255
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [

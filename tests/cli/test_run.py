@@ -147,6 +147,12 @@ def test_sampling_follows_its_seed(run, folder):
     assert text("--temperature", 0.8, "--seed", 1) != sampled
 
 
+def test_the_cache_may_be_narrow(run, folder):
+    shown = run(folder, "A river", "--kv-cache-dtype", "int8")
+    assert shown["cache"] == "int8" and "attention: cpp" in shown["kernels"]
+    assert float(shown["agreement"].split()[-1]) > 1e-5  # the full cache gives under 1e-6
+
+
 def save_adapter(folder, path, **changes):
     """A trained one, for the model in `folder` or one that differs from it."""
     config = transformers.AutoConfig.from_pretrained(folder, **changes)

@@ -65,6 +65,17 @@ def test_decoding_is_one_graph_that_reaches_our_attention(tiny, quantize):
     assert_ran_on_triton("attention")
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter has no graphs")
+@pytest.mark.parametrize("kind", ["float16", "int8"])
+def test_a_narrow_cache_gives_what_it_does_on_the_cpu(tiny, kind):
+    model = opdeck.inject_model(tiny("llama", initializer_range=0.2))
+    expected = generate(model, kv_cache_dtype=kind)
+    actual = generate(model.to(DEVICE), kv_cache_dtype=kind)
+    assert opdeck.inject.execution_path(model) == GRAPH
+    assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1 / 127
+    assert_ran_on_triton("attention")
+
+
 @pytest.mark.parametrize("form", ["bf16", "int8", "int4"])
 def test_the_whole_models_benchmark_at_a_tiny_size(tmp_path, monkeypatch, form):
     monkeypatch.setattr("opdeck.testing.timing._MIN_ROUNDS", 1)  # the interpreter is slow

@@ -95,6 +95,8 @@ ANY_LENGTH = {
     "rotate_pairs": ["x"],
     "decode_attention": ["value"],
     "adjusted_decode_attention": ["value"],
+    "narrow_decode_attention": ["value"],
+    "pack_heads": ["x"],
     "weight_rows": ["indices"],
     "expert_linear": ["choices"],
     "planar_rows": ["indices"],

@@ -12,6 +12,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
+from opdeck.ops.attention import narrow
 from opdeck.ops.causal_conv import samples as conv_samples
 from opdeck.ops.causal_conv.operators import MOST_TAPS
 from opdeck.ops.delta_rule import samples as delta_rule_samples
@@ -115,7 +116,13 @@ def attention(draw, generator):
     options = (None if mask is None else mask > 0, bias, 0.2, causal, window, draw(CAPS))
     sinks = normal(generator, heads, dtype=dtype)
     with_sinks = Sample("attention_with_sinks", (query, key, value, *options, sinks))
-    return [one_token, Sample("attention", (query, key, value, *options)), with_sinks]
+    stored = draw(st.sampled_from(narrow.STORED_TYPES))
+    cache = (narrow.pack_heads(t) if stored is torch.uint8 else t.to(stored) for t in (key, value))
+    return [
+        *(one_token, Sample("attention", (query, key, value, *options)), with_sinks),
+        Sample("narrow_attention", (query, *cache, *options, sinks)),
+        Sample("pack_heads", (value,), exact=True),
+    ]
 
 
 def embedding(draw, generator):

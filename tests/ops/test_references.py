@@ -62,6 +62,51 @@ def adjusted_decode_attention(query, key, value, mask, scale, softcap, sinks):
     return attention(query, key, value, *limits, scale, False, 0, softcap, sinks)
 
 
+def stored_values(heads):
+    if heads.dtype is not torch.uint8:
+        return heads
+    size = next(n for n in range(999) if n + 4 * math.ceil(n / 32) == heads.shape[-1])
+    grids = torch.zeros(*heads.shape[:-1], (heads.shape[-1] - size) // 2, dtype=torch.bfloat16)
+    grids.view(torch.uint8).copy_(heads[..., size:])
+    group = torch.arange(size) // 32
+    return heads[..., :size] * grids[..., 2 * group].float() + grids[..., 2 * group + 1].float()
+
+
+def narrow_attention(query, key, value, *options):
+    return attention(query, stored_values(key), stored_values(value), *options)
+
+
+def narrow_decode_attention(query, key, value, *options):
+    return adjusted_decode_attention(query, stored_values(key), stored_values(value), *options)
+
+
+def pack_heads(x):
+    def rounded_up(value):
+        """To eight significant bits."""
+        unit = 2.0 ** (math.frexp(value)[1] - 8)
+        return f32(math.ceil(float(value) / unit) * unit)
+
+    rows = []
+    for head in x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1]).numpy():
+        codes, grids = [], b""
+        for group in (head[first : first + 32] for first in range(0, len(head), 32)):
+            span = np.inf
+            if np.isfinite(group).all():
+                with np.errstate(over="ignore"):
+                    depth = rounded_up(abs(min(group.min(), 0)))
+                    span = max(group.max(), f32(0)) + depth
+            if np.isfinite(span):
+                step = rounded_up(max(span * f32(1 / 255), 2.0**-100))
+                codes += np.rint((group + depth) / step).astype(int).tolist()
+            else:
+                step, depth = math.nan, 0.0
+                codes += [0] * len(group)
+            grids += struct.pack("<f", step)[2:] + struct.pack("<f", -depth)[2:]
+        rows.append([*codes, *grids])
+    width = x.shape[-1] + 4 * math.ceil(x.shape[-1] / 32)
+    return torch.tensor(rows, dtype=torch.uint8).view(*x.shape[:-1], width)
+
+
 def gelu(x):
     return x.double() * torch.special.ndtr(x.double())
 

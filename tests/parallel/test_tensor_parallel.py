@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from decoding import CACHE, GRAPH
 from parallel import rank_checks
 from parallel.comparing import (
     TIED_LLAMA,
@@ -22,7 +23,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from opdeck import dequantize_model, inject_model, load_model
-from opdeck.inject import VerificationError
+from opdeck.inject import VerificationError, execution_path
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.all_reduce import functions
 from opdeck.parallel import Policy, register_policy
@@ -106,6 +107,17 @@ def beam_search_and_a_static_cache():
         assert torch.equal(
             *(m.generate(prompt, max_new_tokens=5, **options) for m in (stock, ours))
         )
+
+
+@checks.on(2)
+def a_narrow_cache_holds_each_ranks_heads():
+    stock, prompt = build(TIED_LLAMA), torch.tensor([[5, 6, 7]])
+    ours, stock = split(stock), inject_model(stock)
+    options = {"min_new_tokens": 12, "max_new_tokens": 12, "return_dict_in_generate": True}
+    actual, expected = (m.generate(prompt, kv_cache_dtype="int8", **options) for m in (ours, stock))
+    assert execution_path(ours) == GRAPH and torch.equal(actual.sequences, expected.sequences)
+    own, every = (result[CACHE].layers[0].keys for result in (actual, expected))
+    assert own.dtype is torch.uint8 and own.shape[1] < every.shape[1]
 
 
 @checks.on(2)

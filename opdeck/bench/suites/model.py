@@ -15,7 +15,7 @@ import torch
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.engines import beams, decoding, encoding, families, translating
+from opdeck.bench.engines import beams, cache_dtypes, decoding, encoding, families, translating
 from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
@@ -40,6 +40,7 @@ _ENGINES = {
     "translating": translating,
     "families": families,
     "beams": beams,
+    "cache": cache_dtypes,
 }
 
 

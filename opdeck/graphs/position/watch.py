@@ -65,6 +65,13 @@ def size_in_step(tensor: Tensor, dim: int) -> int:
     return tensor.shape[dim] if watch is None else watch.size_in_step(tensor, dim)
 
 
+def with_rooms_of(source: Tensor, twin: Tensor) -> Tensor:
+    """For trusted code that gives a model's another form of a cache's tensor, place for place."""
+    if (watch := _current.watch) is not None:
+        watch.share_rooms(source, twin)
+    return twin
+
+
 def length_in_step(length: Tensor, new: int, asker: FrameType) -> Tensor | int:
     """What the code of `asker` is told that a cache holds, with `new` tokens beside its `length`.
 
@@ -128,6 +135,10 @@ class Watch:
     def size_in_step(self, tensor: Tensor, dim: int) -> Any:
         room, size = self._rooms.of(tensor).get(dim % tensor.dim()), tensor.shape[dim]
         return Size(self, room.filled, room) if room and room.size == size else size
+
+    def share_rooms(self, source: Tensor, twin: Tensor) -> None:
+        for dim, room in self._rooms.of(source).items():
+            self._rooms.add(twin, dim, room)
 
     def length_in_step(self, length: Tensor, new: int) -> Any:
         self._has_told_outside_code, before = True, self._length

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .attachment import load_state_dict_hook
     from .config import QuantizationConfig
     from .experts import QuantizedExperts
+    from .generation.kv_cache.narrow import NarrowCache
     from .kernel_hooks.layers import KernelRepository, kernel_mapping
     from .kernel_hooks.models import KernelConfig, kernelize
     from .kernel_hooks.report import kernel_report
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "KernelConfig",
     "KernelRepository",
+    "NarrowCache",
     "QuantizationConfig",
     "QuantizedExperts",
     "UnnamedTokenizer",
@@ -34,6 +36,7 @@ __all__ = [
 _HOMES = {
     "KernelConfig": "kernel_hooks.models",
     "KernelRepository": "kernel_hooks.layers",
+    "NarrowCache": "generation.kv_cache.narrow",
     "QuantizationConfig": "config",
     "QuantizedExperts": "experts",
     "UnnamedTokenizer": "unnamed_tokenizer",

@@ -1,5 +1,6 @@
 """Attention's public functions."""
 
+import torch
 from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
@@ -10,6 +11,8 @@ from .reference import as_mask_and_bias
 
 _by_torch = operators.decode_attention.guarded(stock.decode_attention)
 _with_sinks_by_torch = operators.attention_with_sinks.guarded(stock.attention)
+
+CACHE_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "int8": torch.int8}
 
 
 def has_tiled_kernel() -> bool:
@@ -23,6 +26,28 @@ def has_tiled_kernel() -> bool:
 
 def has_decoding_kernel(device_type: str, operator: str = "decode_attention") -> bool:
     return has_kernel(operators.AttentionBuilder, operator, device_type)
+
+
+def store_heads(heads: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values as a cache of one of the `CACHE_TYPES` holds them."""
+    return operators.pack_heads(heads) if dtype is torch.int8 else heads.to(dtype)
+
+
+def narrow_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    scale: float,
+    causal: bool,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """The CPU's `tiled_attention`, on keys and values from `store_heads`."""
+    options = (scale, causal, 0, softcap or 0.0, sinks)
+    return operators.narrow_attention(query, key, value, mask, bias, *options)
 
 
 def tiled_attention(

@@ -1,22 +1,33 @@
 """Attention's operators and their checks."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
-from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
+from opdeck.op_builder.checks import (
+    Output,
+    check_dtype,
+    check_floats,
+    check_rows,
+    check_shape,
+    require,
+)
 from opdeck.op_builder.contract.composite import Composite
 from opdeck.op_builder.selection.dispatch import has_kernel
 
-from . import reference, stock
+from . import narrow, reference, stock
 
 
-def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+def _check_heads(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool) -> None:
     check_floats(query, "query")
-    check_dtype(key, query.dtype, "key")
-    check_dtype(value, query.dtype, "value")
+    stored = key.dtype if is_narrow else query.dtype
+    is_known = not is_narrow or stored in (*narrow.STORED_TYPES, torch.float64)
+    require(is_known, "key must be float16, bfloat16 or uint8, not ", stored)
+    check_dtype(key, stored, "key")
+    check_dtype(value, stored, "value")
     shapes = (query.shape, " and ", key.shape)
     require(query.dim() == key.dim() == 4, "query and key must have four dimensions, not ", *shapes)
     heads, kv_heads = query.shape[1], key.shape[1]
@@ -27,7 +38,11 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
 def _value_size(key: Tensor, value: Tensor) -> int:
     size = value.shape[3] if value.dim() == 4 else key.shape[3]
     check_shape(value, (*key.shape[:3], size), "value")
-    return size
+    if key.dtype is torch.uint8:
+        for heads in (key, value):
+            is_whole = narrow.row_bytes(narrow.head_size(heads)) == heads.shape[3]
+            require(is_whole, "no head packs into ", heads.shape[3], " bytes")
+    return narrow.head_size(value)
 
 
 def _check_sinks(query: Tensor, sinks: Tensor | None) -> None:
@@ -38,11 +53,13 @@ def _check_sinks(query: Tensor, sinks: Tensor | None) -> None:
     check_shape(sinks, query.shape[:3] if sinks.dim() == 3 else query.shape[1:2], "sinks")
 
 
-def _many_tokens(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Output:
+def _many_tokens(
+    query: Tensor, key: Tensor, value: Tensor, *rest: Any, is_narrow: bool = False
+) -> Output:
     mask, bias, _, _, window, softcap, *sinks = rest
-    _check_heads(query, key, value)
-    (_, heads, length, _), (batch, _, tokens, size) = query.shape, key.shape
-    check_shape(query, (batch, heads, length, size), "query")
+    _check_heads(query, key, value, is_narrow)
+    (_, heads, length, _), (batch, _, tokens, _) = query.shape, key.shape
+    check_shape(query, (batch, heads, length, narrow.head_size(key)), "query")
     size = _value_size(key, value)
     for name, tensor, dtype in (("mask", mask, torch.bool), ("bias", bias, query.dtype)):
         check_dtype(tensor, dtype, name)
@@ -61,11 +78,13 @@ def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _
     return output
 
 
-def _adjusted_token(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Output:
+def _adjusted_token(
+    query: Tensor, key: Tensor, value: Tensor, *rest: Any, is_narrow: bool = False
+) -> Output:
     mask, _, softcap, sinks = rest
-    _check_heads(query, key, value)
-    heads, (batch, _, tokens, size) = query.shape[1], key.shape
-    check_shape(query, (batch, heads, 1, size), "query")
+    _check_heads(query, key, value, is_narrow)
+    heads, (batch, _, tokens, _) = query.shape[1], key.shape
+    check_shape(query, (batch, heads, 1, narrow.head_size(key)), "query")
     size = _value_size(key, value)
     if mask is not None and mask.dtype is not query.dtype:
         check_dtype(mask, torch.bool, "mask")
@@ -74,6 +93,11 @@ def _adjusted_token(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Ou
     require(softcap >= 0, "softcap must not be negative")
     _check_sinks(query, sinks)
     return Output((batch, 1, heads * size), query.dtype)
+
+
+def _packed(x: Tensor) -> Output:
+    check_rows(x, "x")
+    return Output((*x.shape[:-1], narrow.row_bytes(x.shape[-1])), torch.uint8)
 
 
 def _on_device(query: Tensor, *rest: Any) -> Tensor:
@@ -121,6 +145,23 @@ adjusted_decode_attention = Operator(
     reference=reference.adjusted_decode_attention,
     device_only=True,
 )
+# These two read keys and values as narrow.py stores them, whatever the queries' dtype.
+narrow_attention = Operator(
+    f"narrow_attention({_MANY_TOKENS}, Tensor? sinks) -> Tensor",
+    outputs=partial(_many_tokens, is_narrow=True),
+    reference=reference.attention,
+    host_only=True,
+    replayable=True,
+)
+narrow_decode_attention = Operator(
+    f"narrow_decode_attention({_ONE_TOKEN}, float softcap, Tensor? sinks) -> Tensor",
+    outputs=partial(_adjusted_token, is_narrow=True),
+    reference=reference.adjusted_decode_attention,
+    device_only=True,
+)
+pack_heads = Operator(
+    "pack_heads(Tensor x) -> Tensor", outputs=_packed, reference=narrow.pack_heads, replayable=True
+)
 
 
 class AttentionBuilder(OpBuilder):
@@ -132,4 +173,7 @@ class AttentionBuilder(OpBuilder):
         attention_on_device,
         decode_attention,
         adjusted_decode_attention,
+        narrow_attention,
+        narrow_decode_attention,
+        pack_heads,
     )

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .narrow import widen
+
 
 def attention(
     query: Tensor,
@@ -17,9 +19,10 @@ def attention(
     sinks: Tensor | None = None,
 ) -> Tensor:
     wide = torch.promote_types(query.dtype, torch.float32)
+    key, value = widen(key, wide), widen(value, wide)
     (batch, heads, length, size), (_, kv_heads, tokens, _) = query.shape, key.shape
     rows = heads // kv_heads * length
-    scores = query.reshape(batch, kv_heads, rows, size).to(wide) @ key.to(wide).mT * scale
+    scores = query.reshape(batch, kv_heads, rows, size).to(wide) @ key.mT * scale
     scores = scores.view(batch, heads, length, tokens)
     if softcap:
         scores = (scores / softcap).tanh() * softcap
@@ -34,8 +37,9 @@ def attention(
         weights = _softmax(scores.masked_fill(hidden, -torch.inf), sinks).masked_fill(hidden, 0)
     else:
         weights = _softmax(scores, sinks)
-    mixed = weights.reshape(batch, kv_heads, rows, tokens) @ value.to(wide)
-    return mixed.view(batch, heads, length, value.shape[3]).transpose(1, 2).flatten(2).to(key.dtype)
+    mixed = weights.reshape(batch, kv_heads, rows, tokens) @ value
+    mixed = mixed.view(batch, heads, length, value.shape[3])
+    return mixed.transpose(1, 2).flatten(2).to(query.dtype)
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:

@@ -11,14 +11,18 @@ from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal, scaled_rows, strided
 
+from .narrow import STORED_TYPES, pack_heads
+
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    for kinds in ((_one_token, _many_tokens), (_with_sinks,)):
+    for kinds in ((_one_token, _many_tokens), (_with_sinks,), (_narrow,)):
         for dtype, kind in product(FLOAT_TYPES, kinds):
             # Flash attention, like torch's own, rounds the softmax's weights to a 16-bit dtype.
             allowed = torch.finfo(dtype).eps if dtype in HALF_TYPES else 0.0
             for sample in kind(generator, dtype, quick):
                 yield replace(sample, outside_rtol=allowed)
+    for dtype in FLOAT_TYPES:
+        yield from _packing(generator, dtype, quick)
 
 
 def _one_token(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
@@ -112,6 +116,50 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
         if not quick:
             yield Sample("decode_attention", (*token, seen, 0.3), label)
             yield Sample("adjusted_decode_attention", (*token, added, 0.3, 0.0, last), label)
+
+
+def _narrow(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
+    """The quick ones are 8 bits under each dtype, and both 16-bit types under fp32."""
+    is_wide = dtype is torch.float32
+    for stored in STORED_TYPES if is_wide or not quick else (torch.uint8,):
+        is_main = is_wide and stored is torch.uint8
+        cases = [(3, 3, 3, 19, 83, 71, 67) if is_main else (1, 4, 2, 3, 70, 64, 96)]
+        if is_wide and not quick:  # a kernel splits so many tokens
+            cases += [(1, 2, 1, 1, 1100, 16, 8), (1, 2, 2, 3, 0, 8, 8), (2, 2, 1, 9, 5, 33, 1)]
+        for batch, heads, kv_heads, length, tokens, size, value_size in cases:
+            query = normal(generator, batch, heads, length, size, dtype=dtype)
+            key = normal(generator, batch, kv_heads, tokens, size, dtype=torch.float32)
+            value = _values(generator, batch, kv_heads, tokens, value_size, torch.float32)
+            cache = [pack_heads(t) if stored is torch.uint8 else t.to(stored) for t in (key, value)]
+            mask = normal(generator, batch, heads, length, tokens, dtype=dtype) > -0.5
+            bias = normal(generator, batch, heads, length, tokens, dtype=dtype)
+            sinks = 2 + normal(generator, batch, heads, length, dtype=dtype)
+            mask[..., -1:] = True  # or a kernel could skip the last token
+            seen, added, last = mask[:, :1, -1:], bias[:, :1, -1:], sinks[:, :, -1:]
+            if is_main:
+                options = (mask, bias, 0.3, False, 0, 4.0, sinks), (added, 0.3, 4.0, last)
+            elif is_wide:
+                options = (None, None, 0.2, True, 9, 0.0, None), (seen, 0.2, 0.0, None)
+            else:
+                options = (mask, None, 0.1, True, 0, 3.0, None), (None, 0.1, 3.0, None)
+            label = f"{list(value.shape)} {dtype} on {stored}"
+            for sample in (
+                Sample("narrow_attention", (query, *cache, *options[0]), label),
+                Sample("narrow_decode_attention", (query[:, :, -1:], *cache, *options[1]), label),
+            ):
+                yield strided(sample) if is_main else sample
+
+
+def _packing(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
+    shapes = [(3, 3, 19, 71), (67, 64)]
+    for shape in shapes if quick else [*shapes, (1,), (3, 0), (0, 8), (2, 300)]:
+        x = scaled_rows(generator, *shape, dtype=dtype)
+        if shape == (67, 64):
+            x[0], x[1], x[2] = 0, x[1].abs(), -x[2].abs()
+            x[3, 5], x[4, 40], x[5, 31] = torch.nan, torch.inf, -torch.inf
+            x[6, :2] = torch.tensor([1, -1]) * torch.finfo(dtype).max
+        sample = Sample("pack_heads", (x,), f"{list(shape)} {dtype}", exact=True)
+        yield strided(sample) if dtype is torch.float16 else sample
 
 
 def _values(

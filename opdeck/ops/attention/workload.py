@@ -7,6 +7,8 @@ import torch
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
 
+from .narrow import pack_heads
+
 
 def workload(generator: torch.Generator) -> Iterator[Sample]:
     query, key, value = normal(generator, 3, 1, 12, 256, 64, dtype=torch.bfloat16)
@@ -22,3 +24,8 @@ def workload(generator: torch.Generator) -> Iterator[Sample]:
     yield Sample("decode_attention", args, "1024 tokens, 32 heads of 128, bf16")
     adjusted = (*args, 30.0, normal(generator, 32, dtype=torch.bfloat16))
     yield Sample("adjusted_decode_attention", adjusted, "1024 tokens, 32 heads of 128, bf16")
+    packed = (query, pack_heads(key), pack_heads(value), None)
+    label = "1024 tokens, 32 heads of 128, bf16 on 8 bits"
+    yield Sample("narrow_attention", (*packed, None, 128**-0.5, False, 0, 0.0, None), label)
+    yield Sample("narrow_decode_attention", (*packed, 128**-0.5, 0.0, None), label)
+    yield Sample("pack_heads", (key,), "1024 tokens, 8 heads of 128, bf16")

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -27,7 +28,9 @@ from opdeck.parallel.shards.state import group_of
 
 from .assisted import HELPERS, decode_assisted
 from .beams import search_beams
+from .cache_dtype import apply_cache_dtype, take_cache_dtype
 from .call import Call, Result
+from .kv_cache.narrow import refusal
 from .loop import decode
 from .requests import parameters_of
 
@@ -57,7 +60,10 @@ class Generate(GraphedMethod[Decoder]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
         self.graphs.path = "no step, since the call ended before decoding"
+        cache_dtype = take_cache_dtype(model, _given_config(args, kwargs), kwargs)
         if reason := _stock_reason(model, args, kwargs):
+            if cache_dtype is not None:
+                raise refusal(reason)
             try:
                 return type(model).generate(model, *args, **kwargs)
             finally:  # only now, since that may have made calls of its own
@@ -66,7 +72,7 @@ class Generate(GraphedMethod[Decoder]):
             kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
         # The ranks are in this call together only if tensor parallelism's method made it.
         group = group_of(model) if isinstance(model.generate, WrappingMethod) else None
-        loop = partial(_decode, self.graphs, group, kwargs)
+        loop = partial(_decode, self.graphs, group, kwargs, cache_dtype)
         return type(model).generate(model, *args, **kwargs | {"custom_generate": loop})
 
 
@@ -76,6 +82,9 @@ class Batching(PassThrough):
     NAMES = ("generate_batch", "init_continuous_batching")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        configs = (each for each in (*args, *kwargs.values()) if isinstance(each, GenerationConfig))
+        if take_cache_dtype(self.module, next(configs, None), kwargs) is not None:
+            raise refusal("continuous batching")
         for graphs in graphs_of(self.module):
             graphs.path = "transformers' loop, for continuous batching"
         return super().__call__(*args, **kwargs)
@@ -85,6 +94,7 @@ def _decode(
     graphs: Graphs[Decoder],
     group: TensorParallelGroup | None,
     given: dict[str, Any],
+    cache_dtype: torch.dtype | None,
     model: PreTrainedModel,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
@@ -96,6 +106,7 @@ def _decode(
     """The loop is chosen only now, since Whisper drops its beams when it falls back to sampling."""
     callbacks = logits_processor, stopping_criteria
     call = Call(graphs, group, given, model, input_ids, *callbacks, generation_config, kwargs)
+    apply_cache_dtype(call, cache_dtype)
     mode = generation_config.get_generation_mode(given.get("assistant_model")).value
     if mode == "assisted_generation":
         return decode_assisted(call, inputs_tensor)
@@ -110,6 +121,10 @@ def _reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
     ):
         return False
     return kind._sample is GenerationMixin._sample
+
+
+def _given_config(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerationConfig | None:
+    return args[1] if args[1:] else kwargs.get("generation_config")
 
 
 def _stock_reason(
@@ -129,10 +144,9 @@ def _stock_reason(
     if is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):
         return "sharded parameters"
 
-    given = args[1] if args[1:] else kwargs.get("generation_config")
     arguments = parameters_of(type(model).generate)
     overrides = {name: value for name, value in kwargs.items() if name not in arguments}
-    settings, _ = model._prepare_generation_config(given, **overrides)
+    settings, _ = model._prepare_generation_config(_given_config(args, kwargs), **overrides)
     if reason := _mode_reason(model, settings, kwargs):
         return reason
     if settings.cache_implementation not in (None, "dynamic"):

@@ -18,6 +18,7 @@ from opdeck.inject.decode.decoder import Request
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
 from .kv_cache import cache_obstacle, checkpoint, halves, length_of
+from .kv_cache.narrow import NarrowCache, refusal
 from .requests import StepRequest
 
 BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -87,7 +88,10 @@ class Steps:
         self._keep_update()
         self._output_class = type(outputs)
         self._cache_fields = [name for name in ALL_CACHE_NAMES if name in outputs]
+        was_narrow = isinstance(self.cache, NarrowCache)
         self.kwargs, self._is_prepared = self._update_kwargs(outputs, self.kwargs), False
+        if was_narrow and not isinstance(self.cache, NarrowCache):
+            raise refusal("a model that replaces its cache")
 
     def _keep_update(self) -> None:
         """For the steps that a graph takes: a callback may replace the method meanwhile."""

@@ -2,6 +2,7 @@
 #include <opdeck/binding.h>
 
 #include "core.h"
+#include "pack.h"
 
 namespace opdeck::attention {
 namespace {
@@ -38,11 +39,27 @@ struct Options {
   OptionalTensor sinks = std::nullopt;
 };
 
+bool is_packed(const Tensor& heads) { return heads.scalar_type() == Dtype::Byte; }
+int64_t head_size(const Tensor& heads) {
+  return is_packed(heads) ? codes_in(heads.size(3)) : heads.size(3);
+}
+
+// Calls body(T{}, Stored{}) with the types of the queries, and of the keys and values.
+template <class Body>
+void with_types(const Tensor& query, const Tensor& key, Body&& body) {
+  with_float_type(query.scalar_type(), [&]<class T>(T) {
+    if (key.scalar_type() == query.scalar_type()) return body(T{}, T{});
+    if (key.scalar_type() == Dtype::BFloat16) return body(T{}, BFloat16{});
+    if (key.scalar_type() == Dtype::Half) return body(T{}, Half{});
+    body(T{}, uint8_t{});
+  });
+}
+
 Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
            const OptionalTensor& bias, const Options& options) {
   const int64_t batch = query.size(0), heads = query.size(1), length = query.size(2);
   const int64_t kv_heads = key.size(1), group = heads / kv_heads, rows = length * group;
-  const Sizes sizes{key.size(3), value.size(3), key.size(2), options.scale, options.cap};
+  const Sizes sizes{head_size(key), head_size(value), key.size(2), options.scale, options.cap};
   const Tensor output = empty({batch, length, heads * sizes.value}, query.scalar_type());
   if (!output.numel()) return output;
 
@@ -61,7 +78,7 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
   const bool is_sink_by_query = sinks && sinks->dim() == 3;
   const bool has_wide_sinks = sinks && sinks->scalar_type() == Dtype::Float;
 
-  with_float_type(query.scalar_type(), [&]<class T>(T) {
+  with_types(query, key, [&]<class T, class Stored>(T, Stored) {
     const auto sink_of = [=, each = data<char>(sinks)](int64_t b, int64_t h, int64_t t) {
       if (!each) return kNoSink;
       const int64_t at = is_sink_by_query ? (b * heads + h) * length + t : h;
@@ -70,8 +87,9 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
     };
     const auto attend_to = [=, causal = options.causal, window = options.window,
                             outputs = mutable_data<T>(output), queries = q.rows<T>(),
-                            keys = k.rows<T>(), values = v.rows<T>(), mask = masks.rows<uint8_t>(),
-                            bias = biases.rows<T>(), key_stride = k.strides[2],
+                            keys = k.rows<Stored>(), values = v.rows<Stored>(),
+                            mask = masks.rows<uint8_t>(), bias = biases.rows<T>(),
+                            key_stride = k.strides[2],
                             value_stride = v.strides[2]](int64_t item, float* scratch) {
       const int64_t b = item / panels / kv_heads, kv_head = item / panels % kv_heads;
       const int64_t first = item % panels * panel, count = std::min(panel, rows - first);
@@ -85,8 +103,8 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                             outputs + ((b * length + t) * heads + h) * sizes.value,
                             counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
       }
-      const Memory<T> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
-                           {values(b, kv_head, 0), value_stride, sizes.value}};
+      const Memory<Stored> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
+                                {values(b, kv_head, 0), value_stride, sizes.value}};
       if (count > 0) attend(panel_queries, count, seen, sizes, scratch);
     };
     // In turns, since later panels of a causal call have more keys.
@@ -101,9 +119,12 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
   return output;
 }
 
-void check_heads(const Tensor& query, const Tensor& key, const Tensor& value) {
+void check_heads(const Tensor& query, const Tensor& key, const Tensor& value, bool is_narrow) {
   check_floats(query, "query");
-  check_dtype(key, query.scalar_type(), "key"), check_dtype(value, query.scalar_type(), "value");
+  const Dtype stored = is_narrow ? key.scalar_type() : query.scalar_type();
+  OPDECK_CHECK(!is_narrow || stored == Dtype::Half || stored == Dtype::BFloat16 || is_packed(key),
+               "key must be float16, bfloat16 or uint8, not ", stored);
+  check_dtype(key, stored, "key"), check_dtype(value, stored, "value");
   OPDECK_CHECK(query.dim() == 4 && key.dim() == 4, "query and key must have four dimensions, not ",
                describe(query.sizes()), " and ", describe(key.sizes()));
   OPDECK_CHECK(key.size(1) > 0 && query.size(1) % key.size(1) == 0, "key's ", key.size(1),
@@ -124,13 +145,19 @@ void check_by_score(const OptionalTensor& tensor, Dtype dtype, const char* name,
 void check_values(const Tensor& key, const Tensor& value) {
   const int64_t size = value.dim() == 4 ? value.size(3) : key.size(3);
   check_shape(value, {key.size(0), key.size(1), key.size(2), size}, "value");
+  for (const Tensor* heads : {&key, &value}) {
+    const int64_t width = heads->size(3);
+    OPDECK_CHECK(!is_packed(*heads) || row_bytes(codes_in(width)) == width, "no head packs into ",
+                 width, " bytes");
+  }
 }
 
 Tensor checked_run(const Tensor& query, const Tensor& key, const Tensor& value,
-                   const OptionalTensor& mask, const OptionalTensor& bias, const Options& options) {
-  check_heads(query, key, value);
+                   const OptionalTensor& mask, const OptionalTensor& bias, const Options& options,
+                   bool is_narrow = false) {
+  check_heads(query, key, value, is_narrow);
   const int64_t batch = key.size(0), tokens = key.size(2);
-  check_shape(query, {batch, query.size(1), query.size(2), key.size(3)}, "query");
+  check_shape(query, {batch, query.size(1), query.size(2), head_size(key)}, "query");
   check_values(key, value);
   const std::vector<int64_t> scores{batch, query.size(1), query.size(2), tokens};
   check_by_score(mask, Dtype::Bool, "mask", scores);
@@ -157,8 +184,15 @@ Tensor attention_with_sinks(Tensor query, Tensor key, Tensor value, OptionalTens
   return checked_run(query, key, value, mask, bias, options);
 }
 
+Tensor narrow_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
+                        OptionalTensor bias, double scale, bool causal, int64_t window, double cap,
+                        OptionalTensor sinks) {
+  const Options options{float(scale), float(cap), causal, window, sinks};
+  return checked_run(query, key, value, mask, bias, options, true);
+}
+
 Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask, double scale) {
-  check_heads(query, key, value);
+  check_heads(query, key, value, false);
   check_shape(query, {key.size(0), query.size(1), 1, key.size(3)}, "query");
   check_values(key, value);
   if (mask) {
@@ -169,6 +203,21 @@ Tensor decode_attention(Tensor query, Tensor key, Tensor value, OptionalTensor m
   return run(query, key, value, mask, std::nullopt, {float(scale)});
 }
 
+Tensor pack_heads(Tensor input) {
+  check_floats(input, "x");
+  const Rows x(input, "x");
+  const int64_t size = x.width, width = row_bytes(size), stride = x.stride;
+  const Tensor output = empty(with_last(input.sizes(), width), Dtype::Byte);
+  with_float_type(input.scalar_type(), [&]<class T>(T) {
+    const T* heads = x.data<T>();
+    uint8_t* rows = mutable_data<uint8_t>(output);
+    launch(size ? x.count : 0, grain_for(size), [=](int64_t begin, int64_t end) {
+      for (int64_t r = begin; r < end; ++r) pack_head(heads + r * stride, size, rows + r * width);
+    });
+  });
+  return output;
+}
+
 }  // namespace
 }  // namespace opdeck::attention
 
@@ -176,4 +225,6 @@ OPDECK_KERNELS(m) {
   m.impl("attention", TORCH_BOX(&opdeck::attention::attention));
   m.impl("attention_with_sinks", TORCH_BOX(&opdeck::attention::attention_with_sinks));
   m.impl("decode_attention", TORCH_BOX(&opdeck::attention::decode_attention));
+  m.impl("narrow_attention", TORCH_BOX(&opdeck::attention::narrow_attention));
+  m.impl("pack_heads", TORCH_BOX(&opdeck::attention::pack_heads));
 }

@@ -50,7 +50,7 @@ __attribute__((noinline)) void multiply_blocks(const Product<Stored>& product, i
       Floats line[kWide];
       OPDECK_EACH(v, kWide) {
         if (kFetches && v * kLanes * sizeof(Stored) % 64 == 0) b.fetch_ahead(column + v * kLanes);
-        line[v] = b.get(column + v * kLanes, lanes);
+        line[v] = b.get(column, v * kLanes, lanes);
       }
       OPDECK_EACH(r, kCount) {
         const Floats factor = splat(a[r][k]);
@@ -97,7 +97,7 @@ __attribute__((noinline)) void copy_to_tile(Tokens<Stored> tokens, int64_t count
   for (; count > 0; --count, tokens = tokens.from(1), tile += kTile) {
     for_each_vector(width, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
       tokens.fetch_ahead(column + i);
-      store(tile + i, tokens.get(column + i, lanes));
+      store(tile + i, tokens.get(column + i, 0, lanes));
     });
   }
 }
@@ -112,7 +112,7 @@ __attribute__((noinline)) void transpose_to_tile(Tokens<Stored> tokens, int64_t 
       Tokens<Stored> token = tokens.from(first);
       OPDECK_EACH(t, kLanes) {
         token.fetch_ahead(i);
-        square[t] = token.get(i, lanes);
+        square[t] = token.get(i, 0, lanes);
         token = token.from(t + 1 < taken);
       }
       transpose(square);

@@ -3,10 +3,17 @@
 
 #include <opdeck/floats.h>
 
+#include <algorithm>
+
 namespace opdeck::attention {
 
-// So many tokens ahead, memory has the time to answer and the first-level cache has the room.
-constexpr int64_t kTokensAhead = 24;
+// A row of uint8 has a head's codes, and then a step and an offset for each group. See narrow.py.
+constexpr int64_t kGroup = 32, kGridBytes = 4;
+
+constexpr int64_t row_bytes(int64_t size) { return size + kGridBytes * divide_up(size, kGroup); }
+constexpr int64_t codes_in(int64_t bytes) {
+  return std::max<int64_t>(bytes - kGridBytes * divide_up(bytes, kGroup + kGridBytes), 0);
+}
 
 template <class Stored>
 struct Tokens {
@@ -15,15 +22,25 @@ struct Tokens {
 
   Tokens from(int64_t token) const { return {at + token * stride, stride, size}; }
 
-  // The first token's values from `i` on, which is a multiple of kLanes.
+  // A vector of the first token's, `within` a run of columns that starts at `column`. A run is a
+  // power of two long and starts at a multiple of that, so the compiler sees which share a group.
   template <class Count>
-  OPDECK_INLINE Floats get(int64_t i, Count count) const {
-    return load(at + i, count);
+  OPDECK_INLINE Floats get(size_t column, size_t within, Count count) const {
+    if constexpr (std::is_same_v<Stored, uint8_t>) {
+      const size_t group = column / kGroup + within / kGroup;
+      const Uints grid = Uints{} + read<uint32_t>(at + size + group * kGridBytes);
+      const Floats codes = to_floats((Ints)widen(read<Bytes>(at + column + within, count)));
+      return fma(codes, (Floats)(grid << 16), (Floats)(grid & 0xffff0000u));
+    } else {
+      return load(at + column + within, count);
+    }
   }
 
-  // Asks for the same values of a later token.
-  OPDECK_INLINE void fetch_ahead(int64_t i) const {
-    const uintptr_t later = reinterpret_cast<uintptr_t>(at + i) + kTokensAhead * stride * sizeof *at;
+  // Asks for that column of a later token: late enough for memory to answer, and soon enough for
+  // the first-level cache to hold all between.
+  OPDECK_INLINE void fetch_ahead(int64_t column) const {
+    constexpr int64_t kTokens = sizeof(Stored) == 4 ? 24 : 48;
+    const uintptr_t later = reinterpret_cast<uintptr_t>(at + column) + kTokens * stride * sizeof *at;
     __builtin_prefetch(reinterpret_cast<const void*>(later));
   }
 };

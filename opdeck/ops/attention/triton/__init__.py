@@ -15,6 +15,7 @@ from opdeck.op_builder.gpu.launch_plans import allocate, call_torch, planned
 from opdeck.ops._common.sampling import normal
 from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops._common.triton import (
+    as_rows,
     contiguous,
     divide_up,
     launch,
@@ -23,12 +24,13 @@ from opdeck.ops._common.triton import (
     size_class,
     warps_for,
 )
-from opdeck.ops.attention import operators, stock
+from opdeck.ops.attention import narrow, operators, stock
 
 from . import programs
 
 _TILE = 4096  # values of the cache that a program reads at a time, by default
 _JOINED = 8192  # values that one program joins
+_PACKED_GROUPS = 32  # by one program
 _LARGEST_HEAD = 16384
 _LARGEST_DOT = 256  # a larger head's tiles would not fit in shared memory
 _FEWEST_TURNS = 4  # of its loop, that make a further program and the join worth their cost
@@ -94,12 +96,43 @@ def adjusted_decode_attention(
     return _untuned(query, key, value, mask)(query, key, value, mask, scale, softcap, sinks)
 
 
+@planned
+def narrow_decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    """It takes fp32's tile, since tensor cores would round the cache to the queries' dtype."""
+    if (nothing := _if_empty(query, key, value)) is not None:
+        return nothing
+    size = max(narrow.head_size(key), narrow.head_size(value))
+    shapes = Shapes(torch.float32, query.shape[1], key.shape[1], size, mask is not None, 1, 0)
+    (attend,) = _configurations(shapes).values()
+    return attend(query, key, value, mask, scale, softcap, sinks)
+
+
+@planned
+def pack_heads(x: Tensor) -> Tensor:
+    size = x.shape[-1]
+    y = allocate(x, (*x.shape[:-1], narrow.row_bytes(size)), torch.uint8)
+    if x.numel():
+        groups = divide_up(size, narrow.GROUP)
+        count = x.numel() // size * groups
+        args = (*as_rows(x), y, count, groups, size, _PACKED_GROUPS)
+        launch(programs.pack_heads, x.device, divide_up(count, _PACKED_GROUPS), *args, num_warps=2)
+    return y
+
+
 def _if_empty(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
-    size = max(key.shape[3], value.shape[3])
+    size = max(narrow.head_size(key), narrow.head_size(value))
     require(size <= _LARGEST_HEAD, f"a head may have at most {_LARGEST_HEAD} values on a GPU")
     if query.shape[1] and value.numel():
         return None
-    return query.new_zeros(len(query), 1, query.shape[1] * value.shape[3])
+    return query.new_zeros(len(query), 1, query.shape[1] * narrow.head_size(value))
 
 
 def _untuned(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Function:
@@ -174,8 +207,8 @@ def _attend(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    device, heads, (batch, kv_heads, tokens, size) = query.device, query.shape[1], key.shape
-    value_size = value.shape[3]
+    device, heads, (batch, kv_heads, tokens, _) = query.device, query.shape[1], key.shape
+    size, value_size = narrow.head_size(key), narrow.head_size(value)
     sharers, block, rows = heads // kv_heads, _block_for(value_size), batch * heads
     tiles, most = batch * kv_heads * divide_up(sharers, tile.heads), max(_JOINED // block, 1)
     # With few heads, several programs share each one's tokens, or most processors would idle.
@@ -217,3 +250,11 @@ def typical_calls() -> Iterator[Sample]:
     added, sinks = query.new_empty(1, 1, 1, 4096), query.new_empty(8)
     args = (query, cache, cache[..., :32], added, 0.1, 50.0, sinks)
     yield Sample("adjusted_decode_attention", args, "bf16 shared 64, capped, with sinks")
+    yield Sample("pack_heads", (cache[:, :, :1],), "bf16 64")
+    packed = cache.new_empty(1, 2, 4096, narrow.row_bytes(64), dtype=torch.uint8)
+    for label, asked, stored in (
+        ("bf16 on 8 bits", query, packed),
+        ("fp32 on bf16", query.float(), cache),
+    ):
+        args = (asked, stored, stored, added.bool(), 0.1, 0.0, None)
+        yield Sample("narrow_decode_attention", args, f"{label}, shared 64")

@@ -7,9 +7,13 @@ import triton
 import triton.language as tl
 
 from opdeck.ops._common.triton import load, operand, program, store, widen
+from opdeck.ops.attention import narrow
 
 _NO_SCORE = tl.constexpr(-3e38)  # finite, since -inf less -inf is NaN
 _MASKED = tl.constexpr(-3.38e38)  # a mask that is added holds its type's lowest value
+_GROUP, _GRID_BYTES = tl.constexpr(narrow.GROUP), tl.constexpr(narrow.GRID_BYTES)
+_LEAST_STEP, _INFINITY = tl.constexpr(narrow.LEAST_STEP), tl.constexpr(float("inf"))
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits below one
 
 
 @triton.jit
@@ -28,12 +32,35 @@ def _counts(cache, token):
 
 
 @triton.jit
+def _bfloat16_at(pointers, mask):
+    """From two bytes, since a row may start anywhere."""
+    low, high = tl.load(pointers, mask, other=0), tl.load(pointers + 1, mask, other=0)
+    return (high.to(tl.uint32) << 24 | low.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _unpacked(rows, counts, size, BLOCK: tl.constexpr):
+    """8-bit heads as fp32. All of `rows`, `counts` and the result are [tokens, 1, *]."""
+    group = tl.arange(0, BLOCK // _GROUP)[None, :, None]
+    column = group * _GROUP + tl.arange(0, _GROUP)[None, None, :]
+    grid, has_grid = rows + size + group * _GRID_BYTES, counts & (group * _GROUP < size)
+    codes = tl.load(rows + column, counts & (column < size), other=0).to(tl.float32)
+    values = codes * _bfloat16_at(grid, has_grid) + _bfloat16_at(grid + 2, has_grid)
+    return tl.reshape(tl.where(column < size, values, 0.0), (rows.shape[0], 1, BLOCK))
+
+
+@triton.jit
 def _read(cache, token, counts, column, value_column):
     """The keys and values of those tokens that count, and zeros for the others."""
     key, key_stride, value, value_stride, _, _, size, value_size = cache
-    keys = tl.load(key + token * key_stride + column, counts & (column < size), other=0.0)
-    is_value = counts & (value_column < value_size)
-    return keys, tl.load(value + token * value_stride + value_column, is_value, other=0.0)
+    key, value = key + token * key_stride, value + token * value_stride
+    if key.dtype.element_ty == tl.uint8:
+        keys = _unpacked(key, counts, size, column.shape[2])
+        values = _unpacked(value, counts, value_size, value_column.shape[2])
+    else:
+        keys = tl.load(key + column, counts & (column < size), other=0.0)
+        values = tl.load(value + value_column, counts & (value_column < value_size), other=0.0)
+    return keys, values
 
 
 @triton.jit
@@ -190,3 +217,34 @@ def join_splits(y, partials, statistics, size, splits, SPLITS: tl.constexpr, BLO
     sums = load(partials + part * size + column, (split < splits) & (column < size))
     _, total, sums = _merge(best, total, sums)
     _finish(y + program() * size + column, total, sums, column < size)
+
+
+@triton.jit
+def _rounded_up(values):
+    """The bits of the next bf16 that is no smaller in magnitude, as those of an fp32."""
+    return ((values.to(tl.int32, bitcast=True) & 0x7FFFFFFF) + 0xFFFF) >> 16 << 16
+
+
+@triton.jit(do_not_specialize=["count"])
+def pack_heads(x, x_stride, y, count, groups, size, TILE: tl.constexpr):
+    """TILE of the `count` groups, step for step as in narrow.py."""
+    number = program() * TILE + tl.arange(0, TILE)[:, None]
+    row, group = number // groups, number % groups
+    column = group * _GROUP + tl.arange(0, _GROUP)[None, :]
+    exists = (number < count) & (column < size)
+    values = load(x + row * x_stride + column, exists)
+    # A GPU's minimum and maximum pass over a NaN, so it goes in as an infinity.
+    values = tl.where(tl.abs(values) < _INFINITY, values, _INFINITY)
+    depth = _rounded_up(tl.minimum(tl.min(values, 1, keep_dims=True), 0.0))
+    shifted = values + depth.to(tl.float32, bitcast=True)
+    span = tl.maximum(tl.max(shifted, 1, keep_dims=True), depth.to(tl.float32, bitcast=True))
+    step = _rounded_up(tl.maximum(span * (1 / 255), _LEAST_STEP))
+    is_sound = span < _INFINITY
+    codes = tl.minimum(tl.div_rn(shifted, step.to(tl.float32, bitcast=True)), 255.0)
+    codes = (tl.where(is_sound, codes, 0.0) + _ROUNDER).to(tl.int32, bitcast=True)
+    y += row * (size + groups * _GRID_BYTES)
+    tl.store(y + column, codes.to(tl.uint8), exists)
+    byte = tl.arange(0, _GRID_BYTES)[None, :]
+    grid = tl.where(is_sound, depth | step >> 16, 0x7FC0) >> 8 * byte
+    grid = tl.where(byte == 3, grid | 128, grid)  # the offset's sign
+    tl.store(y + size + group * _GRID_BYTES + byte, grid.to(tl.uint8), number < count)

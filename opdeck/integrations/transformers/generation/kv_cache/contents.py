@@ -13,6 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers import cache_utils as stock
 
+from .layers import has_stock_update
+from .narrow import NarrowCache
 from .tree import Path, is_object, name_of, walk
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, type, PreTrainedConfig)
@@ -128,13 +130,8 @@ def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
 
 
 def _is_understood(node: object) -> bool:
-    """Other code may do anything, and another `update` may keep its tokens in any way."""
-    if not type(node).__module__.startswith("transformers.") or getattr(node, "offloading", False):
+    """Other code may do anything."""
+    is_known = type(node) is NarrowCache or type(node).__module__.startswith("transformers.")
+    if not is_known or getattr(node, "offloading", False):
         return False
-    if not isinstance(node, stock.CacheLayerMixin):
-        return True
-    kind = type(node)
-    return any(
-        kind.update is known.update and kind.get_mask_sizes is known.get_mask_sizes
-        for known in (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
-    )
+    return not isinstance(node, stock.CacheLayerMixin) or has_stock_update(node)

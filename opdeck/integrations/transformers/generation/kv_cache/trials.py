@@ -21,7 +21,8 @@ class _ForgetfulLayer:
         results = own_class.update(self, *args, **kwargs)
         for name in ("keys", "values"):
             tensor = vars(self)[name]
-            vars(self)[name] = tensor.new_full((), math.nan).expand_as(tensor)
+            nothing = math.nan if tensor.is_floating_point() else 255  # which unpacks as NaN
+            vars(self)[name] = tensor.new_full((), nothing).expand_as(tensor)
         return results
 
 

@@ -1,0 +1,92 @@
+"""A narrow cache's keys or values, as the model's code sees them.
+
+It is in this package so that a watch takes each use of them for the model's own.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.devices import is_eager
+from opdeck._utils.torch_internals import (
+    Args,
+    Kwargs,
+    make_wrapper,
+    tree_map_only,
+    without_subclass_functions,
+)
+from opdeck.ops.attention import narrow
+
+from .position.watch import with_rooms_of
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cpu", "is_nested")
+_WITHOUT_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.__len__),
+}
+
+
+def heads_of(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    """A tensor of that dtype, with the values that are stored."""
+    if stored.dtype is dtype:
+        return stored
+    if torch.compiler.is_compiling() or not is_eager(stored.device.type):
+        return _widened(stored, dtype)  # their compilers fuse that into its readers
+    shape = (*stored.shape[:-1], narrow.head_size(stored))
+    heads = make_wrapper(NarrowHeads, shape, dtype=dtype, device=stored.device)
+    heads._stored, heads._wide = stored, None
+    return with_rooms_of(stored, heads)
+
+
+def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
+    """What a kernel can read in their place. Once they are widened, they may have been changed."""
+    if not (type(key) is NarrowHeads and type(value) is NarrowHeads):
+        return None
+    is_unused = key._wide is None and value._wide is None
+    is_alike = key._stored.dtype is value._stored.dtype
+    return (key._stored, value._stored) if is_unused and is_alike else None
+
+
+def as_plain(heads: Tensor) -> Tensor:
+    if type(heads) is not NarrowHeads:
+        return heads
+    if heads._wide is None:
+        heads._wide = _widened(heads._stored, heads.dtype)
+    return heads._wide
+
+
+def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
+    return with_rooms_of(stored, narrow.widen(stored, dtype).contiguous())
+
+
+class NarrowHeads(Tensor):
+    """Our attention reads them as they are stored. Any other use of their values widens them."""
+
+    _stored: Tensor
+    _wide: Tensor | None
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        if func in _WITHOUT_VALUES:
+            with without_subclass_functions():
+                return func(*args, **kwargs or {})
+        if not kwargs and _changes_nothing(func, args):
+            return args[0]
+        args, kwargs = tree_map_only(cls, as_plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    # For the functions that ask no `__torch_function__`, such as `torch.tensor`.
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def _changes_nothing(func: Callable[..., object], args: Args) -> bool:
+    if func is Tensor.to and len(args) == 2 and isinstance(args[1], (torch.device, torch.dtype)):
+        return args[1] in (args[0].device, args[0].dtype)
+    return func is Tensor.contiguous

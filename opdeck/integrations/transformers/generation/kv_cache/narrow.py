@@ -1,0 +1,82 @@
+"""A cache that keeps its keys and values in 16 or 8 bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import CacheLayerMixin
+
+from opdeck.graphs.narrow_heads import heads_of
+from opdeck.ops.attention.functions import CACHE_TYPES, store_heads
+
+from .layers import has_stock_update
+
+
+def cache_type(dtype: object) -> torch.dtype:
+    found = CACHE_TYPES.get(dtype) if isinstance(dtype, str) else dtype
+    if not (isinstance(found, torch.dtype) and found in CACHE_TYPES.values()):
+        raise ValueError(f"kv_cache_dtype must be one of {', '.join(CACHE_TYPES)}, not {dtype!r}")
+    return found
+
+
+class NarrowCache(DynamicCache):
+    """A `DynamicCache` whose layers hold their keys and values as "float16", "bfloat16" or "int8".
+
+    A token is rounded before anything attends to it, itself included. So a result does not depend
+    on how the tokens were split between calls.
+    """
+
+    __module__ = "opdeck.integrations.transformers"  # for pickles
+
+    def __init__(self, config: PreTrainedConfig, kv_cache_dtype: str | torch.dtype) -> None:
+        super().__init__(config=config)
+        self.kv_cache_dtype = cache_type(kv_cache_dtype)
+        _check(self, config)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
+            raise RuntimeError("a NarrowCache passes no gradient: use it under torch.no_grad()")
+        new = (store_heads(states, self.kv_cache_dtype) for states in (key_states, value_states))
+        keys, values = super().update(*new, *args, **kwargs)
+        return heads_of(keys, key_states.dtype), heads_of(values, value_states.dtype)
+
+
+def make_narrow(cache: object, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+    """In place, since the caller of `generate` may hold it."""
+    if isinstance(cache, NarrowCache):
+        if cache.kv_cache_dtype is not dtype:
+            raise refusal(f"a cache that holds {cache.kv_cache_dtype}")
+        return
+    _check(cache, config)
+    assert isinstance(cache, DynamicCache)
+    if any(getattr(layer, "keys", None) is not None for layer in cache.layers):
+        raise refusal("a cache that already holds tokens at full precision")
+    cache.__class__ = NarrowCache
+    cache.kv_cache_dtype = dtype
+
+
+def refusal(cause: str) -> ValueError:
+    return ValueError(f"kv_cache_dtype cannot be used with {cause}")
+
+
+def _check(cache: object, config: PreTrainedConfig) -> None:
+    # Cross-attention reads a layer's tensors itself, and not through `update`.
+    text_config = config.get_text_config(decoder=True)
+    if config.is_encoder_decoder or getattr(text_config, "cross_attention_layers", None):
+        raise refusal("a model that has cross-attention")
+    if cache is None:
+        raise refusal("a model that makes its own cache, or keeps none")
+    if type(cache) not in (DynamicCache, NarrowCache):
+        raise refusal(f"a {type(cache).__name__}")
+    assert isinstance(cache, DynamicCache)
+    if cache.offloading:
+        raise refusal("a cache that is offloaded")
+    layers = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
+    if cache.layers and not layers:
+        raise refusal("a model that keeps no keys and values")
+    for layer in layers:
+        if not has_stock_update(layer):
+            raise refusal(f"a cache that has a {type(layer).__name__}")
