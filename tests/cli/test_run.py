@@ -148,9 +148,9 @@ def test_sampling_follows_its_seed(run, folder):
 
 
 def test_the_cache_may_be_narrow(run, folder):
-    shown = run(folder, "A river", "--kv-cache-dtype", "int8")
-    assert shown["cache"] == "int8" and "attention: cpp" in shown["kernels"]
-    assert float(shown["agreement"].split()[-1]) > 1e-5  # the full cache gives under 1e-6
+    full, narrow = (run(folder, "A river", *flag) for flag in ((), ("--kv-cache-dtype", "int8")))
+    assert narrow["cache"] == "int8" and "attention: cpp" in narrow["kernels"]
+    assert float(narrow["agreement"].split()[-1]) > 10 * float(full["agreement"].split()[-1])
 
 
 def save_adapter(folder, path, **changes):

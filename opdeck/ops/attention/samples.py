@@ -98,10 +98,11 @@ def _with_sinks(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> 
         sinks = 2 + normal(generator, batch, heads, length, dtype=dtype)
         sinks[0, 0] = 100  # it overflows exp unless it counts towards the greatest score
         last, by_head = sinks[:, :, -1:], sinks[0, :, 0].float()
-        bias = normal(generator, batch, 1, length, tokens, dtype=dtype)
+        by_score = (batch, heads if is_wide else 1, length, tokens)
+        bias = normal(generator, *by_score, dtype=dtype)
         bias[..., :33] = bias[1:2, ..., -17:] = torch.finfo(dtype).min
-        mask = normal(generator, batch, 1, length, tokens, dtype=dtype) > -0.5
-        token, added, seen = (query[:, :, -1:], key, value), bias[:, :, -1:], mask[:, :, -1:]
+        mask = normal(generator, *by_score, dtype=dtype) > -0.5
+        token, added, seen = (query[:, :, -1:], key, value), bias[:, :1, -1:], mask[:, :1, -1:]
         options, adjustments = {
             torch.float32: ((mask, bias, 0.3, False, 0, 4.0, sinks), (added, 0.3, 4.0, last)),
             torch.bfloat16: ((None, bias, 0.2, True, 9, 3.0, sinks), (None, 0.2, 3.0, None)),
