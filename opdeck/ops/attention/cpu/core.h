@@ -53,8 +53,8 @@ void score(const Panel& panel, Matrix inputs, Tokens<Stored> keys, float* tile, 
     const auto [first, end] = panel.rows_for(t, t + taken);
     transpose_to_tile(keys.from(t), taken, tile);
     const Tokens<float> columns{tile, kTile, divide_up(taken, kLanes) * kLanes};
-    multiply<false, float>({inputs.from(first, 0), columns, scores.from(first, t), keys.size, false},
-                           end - first);
+    const Matrix asking = inputs.from(first, 0);
+    multiply<false, float>({asking, columns, scores.from(first, t), keys.size, false}, end - first);
   }
 }
 
@@ -67,15 +67,15 @@ void mix(const Panel& panel, Matrix weights, Tokens<Stored> values, float* tile,
   for (int64_t t = 0; t < panel.tokens; t += run) {
     const int64_t depth = std::min(run, panel.tokens - t);
     const auto [first, end] = t == 0 ? Range{0, panel.count} : panel.rows_for(t, t + depth);
-    const Matrix part = weights.from(first, t);
+    const Matrix part = weights.from(first, t), into = sums.from(first, 0);
     if (are_few || is_dense) {
-      multiply<true, Stored>({part, values.from(t), sums.from(first, 0), depth, t > 0}, end - first);
+      multiply<true, Stored>({part, values.from(t), into, depth, t > 0}, end - first);
       continue;
     }
     for (int64_t i = 0; i < values.size; i += kTile) {
       const Tokens<float> copy{tile, kTile, std::min<int64_t>(kTile, values.size - i)};
       copy_to_tile(values.from(t), depth, i, copy.size, tile);
-      multiply<false, float>({part, copy, sums.from(first, i), depth, t > 0}, end - first);
+      multiply<false, float>({part, copy, into.from(0, i), depth, t > 0}, end - first);
     }
   }
 }

@@ -102,20 +102,71 @@ __attribute__((noinline)) void copy_to_tile(Tokens<Stored> tokens, int64_t count
   }
 }
 
-// tile[i][t] = value i of token t, for `count` tokens at most kTile. The last fills its vector.
+// Lanes from a and from b in turn: the first two of each four, and then the last two.
+template <int... kLane>
+OPDECK_INLINE void zip(Floats& a, Floats& b, std::integer_sequence<int, kLane...>) {
+  const Floats first = pick<(kLane / 4 * 4 + kLane / 2 % 2 + kLane % 2 * kLanes)...>(a, b);
+  b = pick<(kLane / 4 * 4 + kLane / 2 % 2 + kLane % 2 * kLanes + 2)...>(a, b);
+  a = first;
+}
+
+// Transposes what `get` reads of kLanes tokens. The last of `count` fills the rest. Unlike
+// transpose.h's, each of its shuffles is one instruction of AVX2.
+template <class Stored, class Count, class Get>
+OPDECK_INLINE void read_square(Tokens<Stored> token, Count count, Floats (&square)[kLanes],
+                               Get get) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  OPDECK_EACH(t, kLanes) square[t] = get(token), token = token.from(t + 1 < count);
+  OPDECK_EACH(t, kLanes) if (!(t & 2)) zip(square[t], square[t | 2], lanes);
+  OPDECK_EACH(t, kLanes) if (!(t & 1)) zip(square[t], square[t | 1], lanes);
+  if constexpr (kLanes > 4) {
+    OPDECK_EACH(t, kLanes) if (!(t & 4)) exchange<4>(square[t], square[t | 4], lanes);
+  }
+  if constexpr (kLanes > 8) {
+    OPDECK_EACH(t, kLanes) if (!(t & 8)) exchange<8>(square[t], square[t | 8], lanes);
+  }
+}
+
+// Codes are transposed four to a lane, before they are widened. Returns how many it has done.
+template <class Count>
+OPDECK_INLINE int64_t transpose_codes(Tokens<uint8_t> tokens, Count count, float* tile) {
+  constexpr int kRun = 4 * kLanes, kGroups = divide_up(kRun, kGroup);
+  int64_t i = 0;
+  for (; i + kRun <= tokens.size; i += kRun) {
+    Floats square[kLanes];
+    uint32_t grids[kGroups][kLanes];
+    int t = 0;
+    read_square(tokens, count, square, [&](Tokens<uint8_t> token) OPDECK_LAMBDA {
+      token.fetch_ahead(i);
+      OPDECK_EACH(g, kGroups) grids[g][t] = token.grid(i / kGroup + g);
+      return ++t, read<Floats>(token.at + i);
+    });
+    OPDECK_EACH(word, kLanes) {
+      const Uints grid = read<Uints>(grids[4 * word / kGroup]);
+      OPDECK_EACH(byte, 4) {
+        const Uints codes = (Uints)square[word] >> 8 * byte & 255u;
+        store(tile + (i + 4 * word + byte) * kTile, decode(codes, grid));
+      }
+    }
+  }
+  return i;
+}
+
+// tile[i][t] = value i of token t, for `count` tokens at most kTile.
 template <class Stored>
 __attribute__((noinline)) void transpose_to_tile(Tokens<Stored> tokens, int64_t count,
                                                  float* tile) {
   for_each_vector(count, [&](int64_t first, auto taken) OPDECK_LAMBDA {
-    for_each_vector(tokens.size, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
+    int64_t done = 0;
+    if constexpr (std::is_same_v<Stored, uint8_t>) {
+      done = transpose_codes(tokens.from(first), taken, tile + first);
+    }
+    for_each_vector(tokens.size - done, [&](int64_t rest, auto lanes) OPDECK_LAMBDA {
+      const int64_t i = done + rest;
       Floats square[kLanes];
-      Tokens<Stored> token = tokens.from(first);
-      OPDECK_EACH(t, kLanes) {
-        token.fetch_ahead(i);
-        square[t] = token.get(i, 0, lanes);
-        token = token.from(t + 1 < taken);
-      }
-      transpose(square);
+      read_square(tokens.from(first), taken, square, [&](Tokens<Stored> token) OPDECK_LAMBDA {
+        return token.fetch_ahead(i), token.get(i, 0, lanes);
+      });
       OPDECK_EACH(t, kLanes) store(tile + (i + t) * kTile + first, square[t]);
     });
   });

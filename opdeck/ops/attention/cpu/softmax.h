@@ -61,7 +61,8 @@ OPDECK_INLINE Several<kCount> weights_of(const Several<kCount>& x) {
   Several<kCount> exponent, r;
   OPDECK_EACH(v, int{kCount}) exponent[v] = fma(x[v], log2e, rounder);
   OPDECK_EACH(v, int{kCount}) r[v] = fma(x[v], log2e, rounder - exponent[v]);
-  auto y = polynomial(r, 0.00132647355f, {0.00967151765f, 0.0555073395f, 0.240222424f, 0.693147004f, 1.0f});
+  auto y = polynomial(r, 0.00132647355f,
+                      {0.00967151765f, 0.0555073395f, 0.240222424f, 0.693147004f, 1.0f});
   OPDECK_EACH(v, int{kCount}) {
     y[v] = x[v] < -87 ? Floats{} : y[v] * (Floats)((Uints)exponent[v] << 23);
   }

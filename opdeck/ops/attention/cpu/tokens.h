@@ -15,6 +15,10 @@ constexpr int64_t codes_in(int64_t bytes) {
   return std::max<int64_t>(bytes - kGridBytes * divide_up(bytes, kGroup + kGridBytes), 0);
 }
 
+OPDECK_INLINE Floats decode(Uints codes, Uints grids) {
+  return fma(to_floats((Ints)codes), (Floats)(grids << 16), (Floats)(grids & 0xffff0000u));
+}
+
 template <class Stored>
 struct Tokens {
   const Stored* at;
@@ -22,15 +26,15 @@ struct Tokens {
 
   Tokens from(int64_t token) const { return {at + token * stride, stride, size}; }
 
+  uint32_t grid(size_t group) const { return read<uint32_t>(at + size + group * kGridBytes); }
+
   // A vector of the first token's, `within` a run of columns that starts at `column`. A run is a
   // power of two long and starts at a multiple of that, so the compiler sees which share a group.
   template <class Count>
   OPDECK_INLINE Floats get(size_t column, size_t within, Count count) const {
     if constexpr (std::is_same_v<Stored, uint8_t>) {
-      const size_t group = column / kGroup + within / kGroup;
-      const Uints grid = Uints{} + read<uint32_t>(at + size + group * kGridBytes);
-      const Floats codes = to_floats((Ints)widen(read<Bytes>(at + column + within, count)));
-      return fma(codes, (Floats)(grid << 16), (Floats)(grid & 0xffff0000u));
+      const Uints codes = widen(read<Bytes>(at + column + within, count));
+      return decode(codes, Uints{} + grid(column / kGroup + within / kGroup));
     } else {
       return load(at + column + within, count);
     }
@@ -40,8 +44,8 @@ struct Tokens {
   // the first-level cache to hold all between.
   OPDECK_INLINE void fetch_ahead(int64_t column) const {
     constexpr int64_t kTokens = sizeof(Stored) == 4 ? 24 : 48;
-    const uintptr_t later = reinterpret_cast<uintptr_t>(at + column) + kTokens * stride * sizeof *at;
-    __builtin_prefetch(reinterpret_cast<const void*>(later));
+    const uintptr_t here = reinterpret_cast<uintptr_t>(at + column);
+    __builtin_prefetch(reinterpret_cast<const void*>(here + kTokens * stride * sizeof *at));
   }
 };
 
