@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 
 #include "tokens.h"
@@ -13,8 +12,8 @@ constexpr float kLeastStep = 0x1p-100f;
 
 // The next bf16 that is no smaller in magnitude, without the sign.
 inline float rounded_up(float value) {
-  const uint32_t magnitude = std::bit_cast<uint32_t>(value) & 0x7fffffffu;
-  return std::bit_cast<float>((magnitude + 0xffffu) & 0xffff0000u);
+  const uint32_t bits = ((read<uint32_t>(&value) & 0x7fffffffu) + 0xffffu) & 0xffff0000u;
+  return read<float>(&bits);
 }
 
 template <class T>
@@ -33,7 +32,7 @@ void pack_head(const T* x, int64_t size, uint8_t* row) {
     uint32_t both = 0x80007fc0u;  // the step is NaN
     if (sum(spoiled) == 0 && span <= std::numeric_limits<float>::max()) {
       const float step = rounded_up(std::max(span * float(1.0 / 255), kLeastStep));
-      both = std::bit_cast<uint32_t>(-depth) | std::bit_cast<uint32_t>(step) >> 16;
+      both = 0x80000000u | read<uint32_t>(&depth) | read<uint32_t>(&step) >> 16;
       for_each_vector(count, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
         const Floats codes = min((load(x + first + i, lanes) + depth) / step, splat(255));
         write(row + first + i, low_bytes((Uints)round_to_ints(codes)), lanes);
