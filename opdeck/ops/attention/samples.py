@@ -137,6 +137,7 @@ def _narrow(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iter
             sinks = 2 + normal(generator, batch, heads, length, dtype=dtype)
             mask[..., -1:] = True  # or a kernel could skip the last token
             seen, added, last = mask[:, :1, -1:], bias[:, :1, -1:], sinks[:, :, -1:]
+            options: tuple[tuple[object, ...], ...]
             if is_main:
                 options = (mask, bias, 0.3, False, 0, 4.0, sinks), (added, 0.3, 4.0, last)
             elif is_wide:

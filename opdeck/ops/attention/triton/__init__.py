@@ -256,5 +256,5 @@ def typical_calls() -> Iterator[Sample]:
         ("bf16 on 8 bits", query, packed),
         ("fp32 on bf16", query.float(), cache),
     ):
-        args = (asked, stored, stored, added.bool(), 0.1, 0.0, None)
-        yield Sample("narrow_decode_attention", args, f"{label}, shared 64")
+        call = (asked, stored, stored, added.bool(), 0.1, 0.0, None)
+        yield Sample("narrow_decode_attention", call, f"{label}, shared 64")
