@@ -2,34 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.imports import require
-from opdeck.quantization.formats.codes import as_int8
+from opdeck.ops.linear.layout import TILE
 
 from .architecture import Architecture
-from .blocks import READERS
-from .header import Header
 from .keys import Keys
+from .parts import read_parts
+from .reading import FLOATS, Reader, Rows
 from .vocabulary import Vocabulary
 
-# The tensors that are settings. Each divides the rotary embedding's frequencies.
-ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The other keys that change what llama.cpp computes. Publishers add harmless ones of any name.
 _FOREIGN_PREFIXES = ("adapter.", "prism.", "xielu.")
 
 
 class GgufFile:
+    """One file, or all the parts of a split one."""
+
     def __init__(self, path: Path, architectures: Sequence[Architecture]) -> None:
-        self.path, self._gguf, self._architectures = path, require("gguf", "gguf"), architectures
+        require("gguf", "gguf")
+        self.path, self._architectures, self._reader = path, architectures, Reader()
         with self.naming_errors():
-            self._header = Header(path)
-        self.metadata, self.tensors = self._header.metadata, self._header.tensors
+            parts = read_parts(path)
+        self.metadata = parts[0].metadata
+        self._headers = {name: part for part in parts for name in part.tensors}
+        self.tensors = {name: part.tensors[name] for name, part in self._headers.items()}
 
     @property
     def named_architectures(self) -> list[Architecture]:
@@ -46,41 +49,49 @@ class GgufFile:
             known = ", ".join(sorted({each.name for each in self._architectures}))
             raise ValueError(f"its architecture is {name!r}, and opdeck reads {known}")
         general.only("type", "model")
-        if Keys(self.metadata, "split.").get("count", int, 1) > 1:
-            raise ValueError("it is one of several parts; join them with llama-gguf-split --merge")
         for prefix in _FOREIGN_PREFIXES:
             Keys(self.metadata, prefix).refuse_unread()
-        has_experts = Keys(self.metadata, f"{name}.").size("expert_count", 0, least=0) > 0
-        return next((each for each in named if each.has_experts == has_experts), named[0])
+        keys = Keys(self.metadata, f"{name}.")
+        passing = [each for each in named if each.applies and each.applies(keys)]
+        return (passing or [each for each in named if not each.applies])[0]
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.metadata)
 
     @property
-    def rope_tensors(self) -> list[str]:
-        if not self.architecture.has_rope_tensors:
-            return []
-        return [name for name in ROPE_TENSORS if name in self.tensors]
-
-    @property
     def is_quantized(self) -> bool:
-        return any(tensor.kind not in _FLOATS for tensor in self.tensors.values())
+        return any(tensor.kind not in FLOATS for tensor in self.tensors.values())
 
     def read(self, name: str, order: Tensor | None = None) -> Tensor:
         """Floats, or a `QuantizedWeight`. `order` rearranges the first dimension."""
-        shape, kind, *_ = self.tensors[name]
-        stored = self._header.read(name)
-        if kind in _FLOATS:
-            values = stored.view(_FLOATS[kind]).view(shape)
-            return values if order is None else values[order]
-        if len(shape) == 1:
-            raise ValueError(f"its tensor {name} is a vector of {kind}, and not of floats")
-        rows = stored.view(*shape[:-1], -1)
-        rows = rows if order is None else rows[order]
-        if rows.dim() == 3:
-            return torch.stack([self._matrix(matrix, kind) for matrix in rows])
-        return self._matrix(rows, kind)
+        rows, (shape, kind, *_) = self._rows(name, order), self.tensors[name]
+        if kind not in FLOATS:
+            return self._reader.quantized([rows])
+        values = self._reader.floats(rows).view(*rows.numbers.shape, shape[-1])
+        return values if order is None or len(shape) > 1 else values[order]
+
+    def read_joined(self, names: Sequence[str], order: Tensor | None = None) -> Tensor | None:
+        """Matrices, or stacks of them, with their rows joined, if they have one block type.
+
+        `order` rearranges each matrix's rows.
+        """
+        infos = [self.tensors[name] for name in names]
+        (kind, *other_kinds), shape = {info.kind for info in infos}, infos[0].shape
+        if other_kinds or kind in FLOATS or len(shape) < 2:
+            return None
+        if shape[-2] % TILE or any(info.shape != shape for info in infos):
+            return None
+        return self._reader.quantized([self._rows(name, None) for name in names], order)
+
+    @contextlib.contextmanager
+    def reporting_to(self, on_progress: Callable[[int], object]) -> Iterator[None]:
+        """Within the block, it is called with the bytes of each piece that has been read."""
+        before, self._reader.on_progress = self._reader.on_progress, on_progress
+        try:
+            yield
+        finally:
+            self._reader.on_progress = before
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -91,9 +102,9 @@ class GgufFile:
             cause = error if type(error) is ValueError else repr(error)
             raise ValueError(f"{self.path} is damaged or unsupported: {cause}") from error
 
-    def _matrix(self, rows: Tensor, kind: str) -> Tensor:
-        number = self._gguf.GGMLQuantizationType[kind]
-        if kind in READERS:
-            return READERS[kind](rows.unflatten(1, (-1, self._gguf.GGML_QUANT_SIZES[number][1])))
-        pieces = (self._gguf.dequantize(piece.numpy(), number) for piece in rows.split(4096))
-        return torch.cat([as_int8(torch.from_numpy(piece), f"GGUF's {kind}") for piece in pieces])
+    def _rows(self, name: str, order: Tensor | None) -> Rows:
+        shape = self.tensors[name].shape[:-1]
+        numbers = torch.arange(math.prod(shape), device="cpu").view(shape)
+        if order is not None and shape:
+            numbers = numbers[order]
+        return Rows(self._headers[name], name, numbers)

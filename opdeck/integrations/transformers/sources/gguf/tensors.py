@@ -1,79 +1,152 @@
 """A GGUF file's tensors as the parameters of a causal language model."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.imports import require
+from opdeck.nn.layers import is_transposed, matrix_names
+from opdeck.quantization.formats.gguf.architecture import Architecture
 from opdeck.quantization.formats.gguf.file import GgufFile
+from opdeck.quantization.formats.gguf.settings.part import Shape
+from opdeck.quantization.formats.gguf.stored import Stored, named
+from opdeck.quantization.weight import QuantizedWeight
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_EXPERTS = {"gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"), "down_proj": ("ffn_down_exps",)}
+# The `gguf` package lacks these for some architectures.
+_IN_ANY_MODEL = {
+    "lm_head.weight": named("output.weight"),
+    "*experts.down_proj": named("ffn_down_exps.weight"),
+    "*experts.gate_up_proj": Stored(
+        ("ffn_gate_exps.weight", "ffn_up_exps.weight"), otherwise=named("ffn_gate_up_exps.weight")
+    ),
+}
+# A file may have one tensor with the rows of several.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
-def read_tensors(file: GgufFile, model: "PreTrainedModel") -> dict[str, Tensor]:
-    shapes = {name: p.shape for name, p in model.named_parameters(remove_duplicate=False)}
-    wanted = _stored_names(file, shapes, model.config.num_hidden_layers)
-    state = {}
-    for parameter, names in _check_fit(file, wanted, shapes).items():
-        pieces = [_read(file, name, model.config.head_dim) for name in names]
-        if not pieces:  # llama.cpp's biases are optional one by one
-            pieces = [torch.zeros(shapes[parameter])]
-        state[parameter] = torch.cat(pieces, 1) if pieces[1:] else pieces[0]
-    return state
+class Placement(NamedTuple):
+    """Where a parameter or a buffer is in a file."""
+
+    stored: Stored  # with the full names of its tensors
+    shape: Shape  # with a row for each output
+    is_transposed: bool  # in float, its module holds it with a row for each input
+
+    @property
+    def tensors(self) -> dict[str, Shape]:
+        return dict(zip(self.stored.names, self.stored.shapes(self.shape), strict=True))
 
 
-def _stored_names(file: GgufFile, parameters: Iterable[str], layers: int) -> dict[str, list[str]]:
-    gguf, architecture = require("gguf", "gguf"), file.architecture
-    known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-    table, names = gguf.get_tensor_name_map(known[architecture.name], layers), {}
-    for parameter in parameters:
-        if ".experts." in parameter:
-            _, _, layer, *_, stack = parameter.split(".")
-            names[parameter] = [f"blk.{layer}.{part}.weight" for part in _EXPERTS[stack]]
-        elif architecture.has_post_attention_norm and "post_attention" in parameter:
-            # The package has one name for this norm and Llama's before its feed-forward block.
-            names[parameter] = [f"blk.{parameter.split('.')[2]}.post_attention_norm.weight"]
-        elif parameter == "lm_head.weight":  # which the package lacks for the tied families
-            names[parameter] = ["output.weight"]
-        else:
-            names[parameter] = [table.get_name(parameter, try_suffixes=(".weight", ".bias"))]
-    return names
+def placements(architecture: Architecture, model: "PreTrainedModel") -> dict[str, Placement]:
+    """By the names in the model's state dict. A tied head has none."""
+    gguf = require("gguf", "gguf")
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    table = gguf.get_tensor_name_map(numbers[architecture.name], 1)
+    rules = [*architecture.tensors(model.config).items(), *_IN_ANY_MODEL.items()]
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    for path, module in model.named_modules():
+        for key, buffer in module.named_buffers(recurse=False):
+            if key not in module._non_persistent_buffers_set:
+                tensors[f"{path}.{key}"] = buffer
+    if model.config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+
+    found = {}
+    for name, tensor in tensors.items():
+        in_layer = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+        prefix, short = (f"blk.{in_layer[1]}.", in_layer[2]) if in_layer else ("", name)
+        stored = next((rule for key, rule in rules if fnmatch.fnmatchcase(short, key)), Stored())
+        if not stored.names:
+            known = table.get_name(
+                f"model.layers.0.{short}" if prefix else name, (".weight", ".bias")
+            )
+            if known is None:
+                raise ValueError(f"GGUF's {architecture.name} has no tensor for {name}")
+            stored = dataclasses.replace(stored, names=(known.removeprefix("blk.0."),))
+        if name.endswith(".bias"):  # llama.cpp's biases are optional one by one
+            stored = dataclasses.replace(stored, default=0.0)
+        path, _, key = name.rpartition(".")
+        module = model.get_submodule(path)
+        turned = tensor.dim() == 3 and is_transposed(module) and key in matrix_names(module)
+        shape = tuple(tensor.mT.shape if turned else tensor.shape)
+        found[name] = Placement(_with_prefix(stored, prefix), shape, turned)
+    return found
 
 
-def _check_fit(
-    file: GgufFile, wanted: dict[str, list[str]], shapes: Mapping[str, torch.Size]
-) -> dict[str, list[str]]:
-    """The tensors that the file has of those wanted. All must fit before any is read."""
-    if unplaced := file.tensors.keys() - set(file.rope_tensors).union(*wanted.values()):
-        raise ValueError(f"the model has no place for its tensor {min(unplaced)}")
-    placed = {}
-    for parameter, names in wanted.items():
-        absent = [name for name in names if name not in file.tensors]
-        if absent == ["output.weight"]:  # it is tied
-            continue
-        if absent and not parameter.endswith(".bias"):
-            raise ValueError(f"it holds no tensor {absent[0]}")
-        placed[parameter] = [] if absent else names
-        shape = list(shapes[parameter])
-        if names[1:]:
-            shape[1] //= len(names)
-        for name in placed[parameter]:
-            if (found := list(file.tensors[name].shape)) != shape:
-                raise ValueError(f"its tensor {name} has shape {found}, and not {shape}")
-    return placed
+def _with_prefix(stored: Stored, prefix: str) -> Stored:
+    otherwise = stored.otherwise and _with_prefix(stored.otherwise, prefix)
+    names = tuple(prefix + name for name in stored.names)
+    return dataclasses.replace(stored, names=names, otherwise=otherwise)
 
 
-def _read(file: GgufFile, name: str, head_size: int) -> Tensor:
-    order = None
-    if file.architecture.interleaves_rotary and (".attn_q." in name or ".attn_k." in name):
-        # llama.cpp rotates neighbours, and transformers a head's two halves.
-        rows = torch.arange(file.tensors[name].shape[0], device="cpu")
-        order = rows.view(-1, head_size // 2, 2).mT.flatten()
-    values = file.read(name, order)
-    has_one_added = file.architecture.adds_one_to_norms and name.endswith("norm.weight")
-    return values.float() - 1 if has_one_added else values
+def read_tensors(file: GgufFile, model: "PreTrainedModel", spent: set[str]) -> dict[str, Tensor]:
+    """`spent` has the tensors that are no parameters. All must fit before any is read."""
+    places, wanted = placements(file.architecture, model), {}
+    for name, place in places.items():
+        if (other := place.stored.otherwise) and other.names[0] in file.tensors:
+            places[name] = place._replace(stored=other)
+        wanted |= places[name].tensors
+    tensors = _WantedTensors(file, wanted, spent)
+    for place in places.values():
+        for name in place.stored.names:
+            if name not in tensors and place.stored.default is None:
+                raise ValueError(f"it holds no tensor {name}")
+    return {name: _read(tensors, place) for name, place in places.items()}
+
+
+class _WantedTensors:
+    """A file's tensors in the shapes that are wanted, with the fused ones taken apart."""
+
+    def __init__(self, file: GgufFile, wanted: Mapping[str, Shape], spent: set[str]) -> None:
+        self._file, self.read_joined = file, file.read_joined
+        self._runs: dict[str, tuple[str, range]] = {}  # for a part: the whole, and its rows there
+        for name in sorted(file.tensors.keys() - wanted.keys() - spent):
+            stem = name.rpartition(".")[0].rpartition(".")[2]
+            parts = [name.replace(stem, part) for part in _FUSED.get(stem, ())]
+            if not parts or any(part not in wanted or part in self for part in parts):
+                raise ValueError(f"the model has no place for its tensor {name}")
+            rows = range(0)
+            for part in parts:
+                rows = range(rows.stop, rows.stop + wanted[part][0])
+                self._runs[part] = name, rows
+            self._check_shape(name, (rows.stop, *wanted[parts[0]][1:]))
+        for name in sorted(wanted.keys() & file.tensors.keys()):
+            self._check_shape(name, wanted[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file.tensors or name in self._runs
+
+    def read(self, name: str, order: Tensor | None = None) -> Tensor:
+        if name not in self._runs:
+            return self._file.read(name, order)
+        whole, run = self._runs[name]
+        rows = torch.arange(run.start, run.stop, device="cpu")
+        return self._file.read(whole, rows if order is None else rows[order])
+
+    def _check_shape(self, name: str, shape: Shape) -> None:
+        """llama.cpp's tools drop leading dimensions of one."""
+        found = self._file.tensors[name].shape
+        if (1,) * (len(shape) - len(found)) + found != shape:
+            raise ValueError(f"its tensor {name} has shape {list(found)}, and not {list(shape)}")
+
+
+def _read(tensors: _WantedTensors, place: Placement) -> Tensor:
+    stored = place.stored
+    if stored.default is not None and stored.names[0] not in tensors:
+        return torch.full(place.shape, stored.default)
+    values = stored.read(tensors, place.shape)
+    if stored.values and values.isnan().any():
+        raise ValueError(f"its tensor {stored.names[0]} has values that the model cannot hold")
+    needs_turning = place.is_transposed and not isinstance(values, QuantizedWeight)
+    return values.mT.contiguous() if needs_turning else values
