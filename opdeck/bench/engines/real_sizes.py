@@ -16,7 +16,7 @@ from torch import Tensor
 import opdeck
 from opdeck._utils.imports import require
 from opdeck._utils.tensors import on_huge_pages
-from opdeck.bench.opening import measure_opening
+from opdeck.bench.opening import measure_opening, touch_memory
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.bench.steps import check_graph, generate, require_graph, step_seconds
 from opdeck.bench.tasks import weight_bytes
@@ -58,12 +58,20 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
 
 
 def _opening(name: str, file: Path, peer: Programs | None) -> Iterator[Case | Goal]:
-    ours, size = measure_opening(file), file.stat().st_size
-    seconds = {OURS: ours.seconds} | _medians(_peers(peer, Programs.opening_seconds, file))
-    figures = {"imports, s": ours.import_seconds, "resident / file": ours.held_bytes / size}
-    yield (case := Case(f"{name} from opening to the first token", seconds, figures=figures))
-    if case.speedup:
-        yield Goal(f"{case.name}, over {_PEER}'s", 1 / case.speedup, 2, at_most=True)
+    size = file.stat().st_size
+
+    def time_peer(programs: Programs, touched: int) -> float:
+        touch_memory(touched, on_huge_pages=False)
+        return programs.opening_seconds(file)
+
+    for memory, is_touched in (("as found", False), ("just touched", True)):
+        ours = measure_opening(file, touches_memory=is_touched)
+        seconds = {OURS: ours.seconds} | _medians(_peers(peer, time_peer, size * is_touched))
+        figures = {"imports, s": ours.import_seconds, "resident / file": ours.held_bytes / size}
+        case = Case(f"{name} opening to the first token, memory {memory}", seconds, figures=figures)
+        yield case
+        if case.speedup:
+            yield Goal(f"{case.name}, over {_PEER}'s", 1 / case.speedup, 2, at_most=True)
     yield Goal(f"{name} weights, over the file", ours.weight_bytes / size, 1.05, at_most=True)
     yield Goal(f"{name} peak memory, over the file", ours.peak_bytes / size, 1.25, at_most=True)
 

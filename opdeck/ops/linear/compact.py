@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast, floats_in, times_power_of_two
+from opdeck.op_builder.checks import refusal
 
 from .layout import BLOCK, TILE, Codes, Layout, place_of
 from .schemes import TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
@@ -155,7 +156,7 @@ def _stored_numbers(codes: Codes, layout: Layout, scheme: Scheme) -> list[Tensor
         if scheme.scales is not Scales.MULTIPLES:
             return _bytes_of(floats.to(_FLOAT_TYPES[scheme.scales]))
         if codes.units is None:
-            raise ValueError("scales that are multiples need their units")
+            raise refusal("scales that are multiples need their units")
         multiples = floats / _for_groups(codes.units[..., which].float(), layout)
         return _bytes_of(multiples.nan_to_num().round().to(torch.int8))
 
