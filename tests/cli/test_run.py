@@ -147,6 +147,12 @@ def test_sampling_follows_its_seed(run, folder):
     assert text("--temperature", 0.8, "--seed", 1) != sampled
 
 
+def test_the_cache_may_be_narrow(run, folder):
+    full, narrow = (run(folder, "A river", *flag) for flag in ((), ("--kv-cache-dtype", "int8")))
+    assert narrow["cache"] == "int8" and "attention: cpp" in narrow["kernels"]
+    assert float(narrow["agreement"].split()[-1]) > 10 * float(full["agreement"].split()[-1])
+
+
 def save_adapter(folder, path, **changes):
     """A trained one, for the model in `folder` or one that differs from it."""
     config = transformers.AutoConfig.from_pretrained(folder, **changes)
