@@ -12,7 +12,6 @@ from opdeck.ops.linear.schemes import SCHEMES, Scales
 from opdeck.quantization.linked_copy import LinkedCopy, unlinked
 from opdeck.quantization.packings import stored
 from opdeck.quantization.packings.matrix import PackedMatrix
-from opdeck.quantization.packings.registry import COMPACT
 from opdeck.quantization.weight import QuantizedWeight, from_matrix, from_tiles
 
 _TILES_VERSION, _COMPACT_VERSION = 1, 2
@@ -76,8 +75,7 @@ def stored_weight(
 
 
 def form_of(weight: QuantizedWeight) -> Form:
-    packing = weight.matrix.unprepared().packing
-    return weight.code_layout, packing if packing in COMPACT else None
+    return weight.code_layout, weight.matrix.compact_packing
 
 
 def may_become(own: Form, given: Form, *, takes_other_scheme: bool) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
 
+from .packings.holders import HELD
 from .packings.matrix import FLOAT, PackedMatrix
 from .packings.registry import WITH_COLUMNS
 
@@ -22,6 +23,10 @@ PART_NAMES = {
     FLOAT: ("packed",),
     **dict.fromkeys(SCHEMES, ("packed",)),
     **{name: ("packed", part) for name, (_, part) in WITH_COLUMNS.items()},
+}
+_HOLDERS_PARTS = {**PART_NAMES, "prepared": ("packed", "numbers")}
+PART_NAMES |= {
+    name: (*_HOLDERS_PARTS[held.holder], "scales", "units") for name, held in HELD.items()
 }
 
 
@@ -43,6 +48,8 @@ class PackedTensor(Tensor):
     numbers: Tensor
     order: Tensor
     divisor: Tensor
+    scales: Tensor
+    units: Tensor
     role: Role
 
     @property

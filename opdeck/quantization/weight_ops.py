@@ -95,7 +95,7 @@ def _copy_into(
     if weight.role is Role.VIEW or weight.packing == FLOAT:
         return None
     own = weight.matrix
-    packing = own.unprepared().packing
+    packing = own.compact_packing or own.unprepared().packing
 
     def fits(parts: Parts) -> bool:
         return [(p.shape, p.dtype) for p in parts] == [(p.shape, p.dtype) for p in own.parts]

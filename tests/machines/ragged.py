@@ -3,6 +3,7 @@
 An op that is not named here is driven from its own samples alone.
 """
 
+import itertools
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
+from opdeck.ops.attention import narrow
 from opdeck.ops.causal_conv import samples as conv_samples
 from opdeck.ops.causal_conv.operators import MOST_TAPS
 from opdeck.ops.delta_rule import samples as delta_rule_samples
@@ -19,10 +21,13 @@ from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
 from opdeck.ops.float_quantizer.functions import FORMATS
+from opdeck.ops.linear import compact, compact_samples
 from opdeck.ops.linear import samples as linear_samples
+from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
+from opdeck.ops.repack import samples as repack_samples
 from opdeck.ops.replay.reference import Function
 from opdeck.ops.selective_scan import samples as scan_samples
 
@@ -115,7 +120,13 @@ def attention(draw, generator):
     options = (None if mask is None else mask > 0, bias, 0.2, causal, window, draw(CAPS))
     sinks = normal(generator, heads, dtype=dtype)
     with_sinks = Sample("attention_with_sinks", (query, key, value, *options, sinks))
-    return [one_token, Sample("attention", (query, key, value, *options)), with_sinks]
+    stored = draw(st.sampled_from(narrow.STORED_TYPES))
+    cache = (narrow.pack_heads(t) if stored is torch.uint8 else t.to(stored) for t in (key, value))
+    return [
+        *(one_token, Sample("attention", (query, key, value, *options)), with_sinks),
+        Sample("narrow_attention", (query, *cache, *options, sinks)),
+        Sample("pack_heads", (value,), exact=True),
+    ]
 
 
 def embedding(draw, generator):
@@ -145,7 +156,17 @@ def linear(draw, generator):
     layout = linear_samples.Layout(draw(WIDTHS), width, draw(st.sampled_from([4, 8])), group_size)
     x = normal(generator, *draw(LEADING), width, dtype=draw(DTYPES))
     on_tiles = list(linear_samples._every_operator(generator, "", x, layout))
-    return [*on_tiles, *(twin for each in on_tiles for twin in linear_samples.on_planes(each))]
+    on_planes = [twin for each in on_tiles for twin in linear_samples.on_planes(each)]
+    return [*on_tiles, *on_planes, *_on_compact(draw, generator, x, layout)]
+
+
+def _on_compact(draw, generator, x, layout):
+    scheme, width = draw(st.sampled_from(list(SCHEMES.values()))), layout.in_features
+    sizes = itertools.product(compact.BITS, (16, 32, 64, 96, 256, width))
+    layouts = [layout._replace(bits=bits, group_size=min(size, width)) for bits, size in sizes]
+    layout = draw(st.sampled_from([each for each in layouts if not compact.obstacle(each, scheme)]))
+    calls = list(compact_samples.every_operator(generator, "", x, layout, scheme))
+    return [*calls, *(twin for each in calls for twin in compact_samples.on_device(each))]
 
 
 def norm(draw, generator):
@@ -205,6 +226,12 @@ def low_rank(draw, generator):
     ]
 
 
+def repack(draw, generator):
+    sizes = draw(st.integers(0, 40)), draw(st.integers(0, 9)), draw(st.integers(1, 220))
+    flag_mask = draw(st.sampled_from([0, 0xFF, 0x7C00]))
+    return [repack_samples.call(generator, *sizes, flag_mask, has_gaps=draw(st.booleans()))]
+
+
 def causal_conv(draw, generator):
     shape = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS))
     taps = draw(st.integers(1, 5) | st.integers(6, MOST_TAPS))
@@ -235,6 +262,7 @@ MAKERS = {
         low_rank,
         norm,
         quantizer,
+        repack,
         replay,
         rotary,
         selective_scan,

@@ -15,7 +15,7 @@ from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales
 from opdeck.quantization.packings import slicing, stored
 from opdeck.quantization.packings.conversion import find_units
 from opdeck.quantization.packings.matrix import PackedMatrix
-from opdeck.quantization.packings.registry import COMPACT, WITH_COLUMNS
+from opdeck.quantization.packings.registry import WITH_COLUMNS
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
 from .codes import require_parts
@@ -34,8 +34,8 @@ class Form(NamedTuple):
 
 def form_of(weight: QuantizedWeight) -> Form | None:
     """None unless it is compact."""
-    packing = weight.matrix.unprepared().packing
-    return Form(packing, weight.bits, weight.group_size) if packing in COMPACT else None
+    packing = weight.matrix.compact_packing
+    return Form(packing, weight.bits, weight.group_size) if packing else None
 
 
 def listed(names: dict[Form, list[str]]) -> list[Settings]:

@@ -286,4 +286,8 @@ def test_every_built_in_gradient_is_compared():
         "planar_linear": {"x", "bias"},
         "expert_linear": {"x"},
         "planar_experts": {"x"},
+        "compact_linear": {"x", "bias"},
+        "compact_device_linear": {"x", "bias"},
+        "compact_experts": {"x"},
+        "compact_device_experts": {"x"},
     }
