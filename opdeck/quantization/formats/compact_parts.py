@@ -45,7 +45,7 @@ def listed(names: dict[Form, list[str]]) -> list[Settings]:
 
 def forms_in(entries: list[Settings]) -> dict[str, Form]:
     """By the weights' names, from what `listed` gave."""
-    forms = {}
+    forms: dict[str, Form] = {}
     for entry in entries:
         form = Form(*map(entry.get, Form._fields))  # type: ignore[arg-type]
         is_sized = type(form.bits) is type(form.group_size) is int and form.group_size > 0

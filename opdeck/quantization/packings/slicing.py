@@ -70,8 +70,8 @@ def take_columns(matrix: PackedMatrix, columns: range) -> PackedMatrix | None:
     if scheme is not None and (name, layout.group_size) == (matrix.packing, group_size):
         start = _start_of(columns.start, matrix.layout, scheme)
         if start is not None and (columns.stop % BLOCK == 0 or columns.stop == matrix.shape[-1]):
-            own = matrix.parts[0].narrow(-1, start, compact.shape_of(layout, scheme)[1])
-            return PackedMatrix([_copied(own)], name, layout)
+            tiles = matrix.parts[0].narrow(-1, start, compact.shape_of(layout, scheme)[1])
+            return PackedMatrix([_copied(tiles)], name, layout)
 
     def take(*parts: Tensor) -> Parts:
         codes = packing.unpack(*parts, matrix.layout)

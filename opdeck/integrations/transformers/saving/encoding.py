@@ -68,8 +68,8 @@ class Encoder:
         with overriding(model, _weight_conversions=self._conversions):
             tensors = revert_weight_conversion(model, floats)
             stored = revert_weight_conversion(model, dict(weights))
-        for name, weight in weights.items():
-            self._note_form(name, weight)
+        for name in weights:
+            self._note_form(name, weights[name])
         own_names = {id(weight): name for name, weight in weights.items()}
         renamings = [
             c for c in get_model_conversion_mapping(model) if isinstance(c, WeightRenaming)
