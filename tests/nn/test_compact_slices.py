@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compact_weights import (
+from compact_forms import (
     IQ4_NL,
     MXFP4,
     Q4_0,

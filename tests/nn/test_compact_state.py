@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from compact_weights import (
+from compact_forms import (
     IQ4_NL,
     MXFP4,
     Q4_0,

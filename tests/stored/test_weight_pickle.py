@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from compact_weights import compact_weight
+from compact_forms import compact_weight
 from support import run_python
 from torch import nn
 

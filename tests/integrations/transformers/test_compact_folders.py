@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from compact_weights import (
+from compact_forms import (
     MXFP4,
     PORTABLE,
     Q4_0,

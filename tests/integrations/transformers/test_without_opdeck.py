@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from compact_weights import MXFP4, PORTABLE, with_compact_weights
+from compact_forms import MXFP4, PORTABLE, with_compact_weights
 from models import first_output
 from support import ROOT, run_python
 

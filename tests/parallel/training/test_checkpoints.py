@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from compact_weights import MXFP4, Q4_K, Q6_K, ZEROS, with_compact_weights
+from compact_forms import MXFP4, Q4_K, Q6_K, ZEROS, with_compact_weights
 from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_parameters, common_folder, split
 from parallel.tiny_models import VOCABULARY, build
