@@ -14,6 +14,7 @@ from .fast_paths import add_fast_paths
 from .libraries import LIBRARIES
 from .quantize.bags import quantize_bags
 from .quantize.calibration import check_samples, in_passes, measure
+from .quantize.encoders import round_per_token
 from .quantize.head import refine_head
 from .quantize.planning import check_mode, left_out, plan_quantization, warn_of_floats
 from .quantize.quantizing import Quantizer
@@ -83,7 +84,7 @@ def inject_model(
                 del rest[name]
             for name in rest:
                 quantizer.quantize(name)
-            finish(model)
+            finish(model, per_token=bool(quantize))
         if verify is not None and before is not None:
             mode = quantize or ("int8" if takeovers else None)  # inputs are rounded from now on
             require_agreement(before, output_on(model, verify), mode, tolerance)
@@ -107,10 +108,12 @@ def quantize_the_rest(model: nn.Module, quantize: str, exclude: str | Iterable[s
     warn_of_floats(model, excluded)
 
 
-def finish(model: nn.Module, *, precise_head: bool = True) -> None:
+def finish(model: nn.Module, *, precise_head: bool = True, per_token: bool = True) -> None:
     """The steps that need no weights, and follow sharding and quantizing."""
     for library in LIBRARIES:
         library.follow_layers(model)
     if precise_head:
         refine_head(model)
+    if per_token:
+        round_per_token(model)
     add_fast_paths(model)

@@ -37,6 +37,10 @@ class LibraryInjection:
         """If `module` holds trained copies of a layer, that layer."""
         return None
 
+    def encoders(self, model: nn.Module) -> Iterable[nn.Module]:
+        """The models that take all their tokens at once, and are no part of one that decodes."""
+        return ()
+
     def follow_layers(self, model: nn.Module) -> None:
         """Layers have been quantized or dequantized, which may have transposed their weights."""
 

@@ -161,6 +161,7 @@ def _become_float(module: nn.Module, floats: FloatWeights, *, trainable: bool) -
             _discard(module, key)
     if state.float_class is not None:
         _discard(module, "keeps_input_precision")
+        _discard(module, "rounds_per_token")
         set_class(module, state.float_class)
 
 

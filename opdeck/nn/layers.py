@@ -36,7 +36,7 @@ def is_adopted(module: nn.Module) -> bool:
 
 
 def is_bare_product(module: nn.Module) -> bool:
-    """Whether its class computes just `weight.linear(x, bias)`."""
+    """Whether its class computes just `x @ weight.T + bias`, and it is no output head."""
     return type(module) is QuantizedLinear and not module.keeps_input_precision
 
 

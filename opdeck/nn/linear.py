@@ -7,7 +7,7 @@ from torch.types import Device
 from opdeck._migrations.layer_pickles import fill_layer
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.quantization.algorithms.fitting import choose_layout
-from opdeck.quantization.products import multiply, multiply_precisely
+from opdeck.quantization.products import multiply, multiply_per_token, multiply_precisely
 from opdeck.quantization.weight import QuantizedWeight, zeros
 
 from .layer_state import STATE, QuantizedLayerState, attach_state, require_quantized
@@ -24,6 +24,7 @@ class QuantizedLinear(nn.Linear):
     weight: QuantizedWeight
     bias: nn.Parameter | None  # type: ignore[assignment]
     keeps_input_precision = False  # an output head does, whatever weight it is given
+    rounds_per_token = False  # an encoder's layer does, on the CPU
 
     def __init__(
         self,
@@ -99,6 +100,8 @@ class QuantizedLinear(nn.Linear):
             return nn.functional.linear(input, self.dequantize(), self.bias)
         if self.keeps_input_precision:
             return multiply_precisely(input, self.weight, self.bias)
+        if self.rounds_per_token:
+            return multiply_per_token(input, self.weight, self.bias)
         return multiply(input, self.weight, self.bias)  # as `F.linear` would, but sooner
 
     def extra_repr(self) -> str:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
-from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.linear.layout import BLOCK, Layout
 from opdeck.ops.linear.packed_products import bytes_of_stack
 from opdeck.ops.linear.routing import by_experts, checked_rows, in_batched_blocks
 from opdeck.ops.linear.rows import MOST_UNPACKED, grid_for, has_product, to_floats
+from opdeck.ops.per_token_linear.operators import per_token_linear, takes
 from opdeck.ops.quantizer import fake_quantize
 
 from .packed_tensor import PackedTensor, has_codes, parts_of
@@ -23,12 +24,25 @@ from .packings.registry import READERS
 _PIECES, _LEAST_ROWS = 64, 24
 # A packed product takes one expert at a call. More than so many are unpacked together.
 _MOST_PRODUCTS = 16
+# A narrower row has too few values to find its bulk among, and too many become outliers.
+_NARROWEST_PER_TOKEN = 256
 
 
 def multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     if weight.packing == FLOAT:
         return F.linear(x, weight, bias)
     return READERS[weight.packing].linear(x, *parts_of(weight), bias, *weight.code_layout)
+
+
+def suits_per_token(layout: Layout) -> bool:
+    return layout.in_features >= _NARROWEST_PER_TOKEN and takes(*layout[1:])
+
+
+def multiply_per_token(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
+    """An encoder's product. The CPU rounds `x` with one step for each row, which is faster."""
+    if weight.packing == "tiles" and x.is_cpu and suits_per_token(layout := weight.code_layout):
+        return per_token_linear(x, weight.packed, bias, *layout)
+    return multiply(x, weight, bias)
 
 
 def multiply_precisely(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:

@@ -50,7 +50,7 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
             yield Goal(f"{name} against the fastest engine", case.speedup, 1.1)
         if theirs := [error for engine, error in errors.items() if engine.endswith("int8")]:
             ratio = errors[OURS] / min(theirs)
-            yield Goal(f"{name}: error against the best int8 engine's", ratio, 1, at_most=True)
+            yield Goal(f"{name}: error against the best int8 engine's", ratio, 0.5, at_most=True)
 
 
 @torch.no_grad()

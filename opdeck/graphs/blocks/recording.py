@@ -24,7 +24,8 @@ _REGULAR_VIEWS = {
 # With torch's pointwise operators, these are the steps whose results' shapes are such products too.
 _STEPS = {
     *("cat", "stack", "clone", "_to_copy", "copy_"),
-    *("quantized_linear", "planar_linear", "norm", "gated_norm", "bias_activation", "rotate"),
+    *("quantized_linear", "planar_linear", "per_token_linear"),
+    *("norm", "gated_norm", "bias_activation", "rotate"),
 }
 _LITERALS = (type(None), bool, int)
 _CONSTANTS = (float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 from opdeck.ops.linear import operators as linear
+from opdeck.ops.per_token_linear import operators as per_token
 
 from .dataflow import Dataflow
 from .values import ALIGNMENT, Node, PythonCall, Value
@@ -13,6 +14,7 @@ from .values import ALIGNMENT, Node, PythonCall, Value
 JOINED = {
     linear.quantized_linear.overload: linear.quantized_linears.overload,
     linear.planar_linear.overload: linear.planar_linears.overload,
+    per_token.per_token_linear.overload: per_token.per_token_linears.overload,
 }
 # torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
 _BLIND_TO_STRIDES = {

@@ -23,7 +23,7 @@ def attach(model: nn.Module) -> None:
     refuse things that work, such as `half()`, or a compiled model in `Trainer`.
     """
     covered: set[nn.Module] = set()
-    for part in _pretrained_models(model):
+    for part in pretrained_models(model):
         if _key_of_our_hook(part) is None:
             part.register_load_state_dict_pre_hook(load_state_dict_hook)
         if part not in covered and getattr(part, "hf_quantizer", None) is None:
@@ -42,7 +42,7 @@ def rebind_hook(model: "PreTrainedModel") -> None:
 
 def detach(model: nn.Module) -> None:
     """For a model that is float again. It keeps the hook, and so still reads quantized files."""
-    for part in _pretrained_models(model):
+    for part in pretrained_models(model):
         if has_our_quantizer(part) or has_our_config(part):
             forget_quantizer(part)
 
@@ -103,7 +103,7 @@ def _is_ours(quantization_config: object) -> bool:
     return getattr(quantization_config, "quant_method", None) == "opdeck"
 
 
-def _pretrained_models(model: nn.Module) -> "list[PreTrainedModel]":
+def pretrained_models(model: nn.Module) -> "list[PreTrainedModel]":
     """The outer ones come first. Importing their base class takes seconds, and may be needless."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return [module for module in model.modules() if isinstance(module, base)]

@@ -7,7 +7,9 @@ from opdeck.quantization.formats.format import Settings
 
 VERSION = 2  # version 1 is the single file of release bcdf629
 _KEY = "opdeck"
-ID_KEY = "opdeck_id"  # beside the notes, where release 47f9230 ignores it
+# These are beside the notes, where release 47f9230 ignores them.
+ID_KEY = "opdeck_id"
+PER_TOKEN_KEY = "opdeck_rounds_per_token"  # true, or absent
 
 
 @dataclass

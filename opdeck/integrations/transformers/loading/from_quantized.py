@@ -14,7 +14,12 @@ from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.checksums import verify
 from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_empty_model
 from opdeck.integrations.transformers.folders.names import without_prefix
-from opdeck.integrations.transformers.folders.notes import VERSION, Notes, is_saved_by_opdeck
+from opdeck.integrations.transformers.folders.notes import (
+    PER_TOKEN_KEY,
+    VERSION,
+    Notes,
+    is_saved_by_opdeck,
+)
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import is_transposed
 from opdeck.quantization.formats import compressed_tensors
@@ -213,7 +218,9 @@ class FromQuantized(Loader):
                     buffer.data = buffer.to(getattr(torch, kind))
         adopt_weights(model, self._unchanged)
         self.expected.check_shapes(self._source)
-        finish(model, precise_head=notes.has_precise_head)
+        # A model that opdeck saved computes as it did then.
+        per_token = self._settings.get(PER_TOKEN_KEY, not is_saved_by_opdeck(self._settings))
+        finish(model, precise_head=notes.has_precise_head, per_token=per_token)
 
 
 class _Join(ConversionOps):

@@ -15,11 +15,12 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.quantizers import base
 
 from opdeck._utils.tensors import is_dtensor
+from opdeck.inject.quantize.encoders import rounds_per_token
 from opdeck.inject.quantize.head import has_precise_head
 from opdeck.integrations.overrides import overriding
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.names import conversions_of, without_prefix
-from opdeck.integrations.transformers.folders.notes import Notes
+from opdeck.integrations.transformers.folders.notes import PER_TOKEN_KEY, Notes
 from opdeck.nn import QuantizedWeight
 from opdeck.nn.layers import float_class, is_adopted, is_transposed, was_transposed
 from opdeck.quantization.formats import compressed_tensors
@@ -93,6 +94,8 @@ class Encoder:
         if len({scheme for name, scheme in schemes.items() if is_expert(name)}) > 1:
             obstacle = obstacle or "experts of several schemes"
         settings = describe(self._model, schemes, self._notes, obstacle)
+        if rounds_per_token(self._model):
+            settings[PER_TOKEN_KEY] = True
         return QuantizationConfig.of_checkpoint(settings)
 
     def _note_groups(self, weight: QuantizedWeight) -> None:

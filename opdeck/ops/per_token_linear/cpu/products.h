@@ -1,0 +1,173 @@
+// Products of bands of codes and int8 tiles, on raw pointers.
+#pragma once
+
+#include <opdeck/floats.h>
+
+#include <algorithm>
+
+#include "format.h"
+
+namespace opdeck::per_token {
+
+// A panel is the tiles that the bands take in turn, while those are in the cache.
+constexpr int kColumns = kVectors * kLanes, kTilesInPanel = divide_up(kColumns, kTile);
+constexpr int kColumnsInPanel = kTilesInPanel * kTile;
+
+// Adds to each lane the products of four weights and four codes. Without such an instruction it
+// takes twice as many, which are two sets of drop_outliers and so cannot overflow 16 bits.
+constexpr int kQuads = kHasDot ? 1 : 2;
+OPDECK_INLINE Ints add_products(Ints sums, const Ints (&w)[kQuads], const Ints (&x)[kQuads]) {
+  typedef int16_t Pairs [[maybe_unused]] __attribute__((vector_size(4 * kLanes)));
+  // The `asm` keeps g++ 12 from copying the sums between registers, or regrouping the additions.
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w[0]), "v"(x[0]));
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w[0]), "x"(x[0]));
+#elif defined(__AVX512F__)
+  const auto pairs = [&](int q) { return (Pairs)_mm512_maddubs_epi16((__m512i)w[q], (__m512i)x[q]); };
+  sums += (Ints)_mm512_madd_epi16((__m512i)(pairs(0) + pairs(1)), _mm512_set1_epi16(1));
+  asm("" : "+v"(sums));
+#elif defined(__AVX2__)
+  const auto pairs = [&](int q) { return (Pairs)_mm256_maddubs_epi16((__m256i)w[q], (__m256i)x[q]); };
+  sums += (Ints)_mm256_madd_epi16((__m256i)(pairs(0) + pairs(1)), _mm256_set1_epi16(1));
+  asm("" : "+x"(sums));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  sums = (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)w[0], (int8x16_t)x[0]);
+#else
+  typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * kLanes)));
+  const auto even = [](Ints v) { return (Pairs)((UnsignedPairs)v << 8) >> 8; };
+  const auto odd = [](Ints v) { return (Pairs)v >> 8; };
+  Pairs both{};
+  OPDECK_EACH(q, kQuads) both += even(w[q]) * even(x[q]) + odd(w[q]) * odd(x[q]);
+  sums += ((Ints)((Uints)both << 16) >> 16) + ((Ints)both >> 16);
+#endif
+  return sums;
+}
+
+using Totals = Floats[kMaxRows][kVectors];
+
+// kVectors vectors of a weight's rows.
+struct Columns {
+  const uint8_t* first;
+  int64_t next_tile[kVectors];  // from the first's tile to each vector's
+
+  OPDECK_INLINE Ints line(int v, int64_t at) const {
+    constexpr int kInTile = kTile / kLanes;
+    return read<Ints>(first + at + (v < kInTile ? 0 : next_tile[v]) + v % kInTile * 4 * kLanes);
+  }
+};
+
+// The weights that are wanted next, and how many of their lines each block asks for.
+struct Lookahead {
+  uintptr_t next;
+  int lines;
+};
+
+OPDECK_INLINE void add_outliers(const Band& band, const Columns weights, Totals& totals) {
+  for (const Outlier *at = band.outliers, *end = band.outliers_end; at < end; ++at) {
+    const Outlier each = *at;
+    const uint32_t row = each.scale_and_row % kLine, scale = each.scale_and_row - row;
+    const Floats code = splat(each.code);
+    const Uints to_top = Uints{} + (3 - each.weight % 4) * 8;
+    OPDECK_EACH(v, kVectors) {
+      const Ints column = (Ints)((Uints)weights.line(v, each.weight / 4 * 4) << to_top) >> 24;
+      const Floats weight = to_floats(column) * (Floats)weights.line(v, scale);
+      totals[row][v] = fma(weight, code, totals[row][v]);
+    }
+  }
+}
+
+// The products of the codes that are no outliers, in units of each row's step.
+template <int kRows>
+__attribute__((noinline)) void multiply_blocks(const Block* block, const Columns& columns,
+                                          const Format format, Lookahead& ahead, Totals& results) {
+  Floats totals[kRows][kVectors] = {};
+  Columns weights = columns;
+  uintptr_t next = ahead.next;
+  const int64_t bytes_ahead = ahead.lines * kLine;
+  for (int64_t group = 0; group < format.groups; ++group) {
+    const Columns scales = weights;
+    weights.first += kLine;
+    Ints sums[kRows][kVectors];
+    OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) {
+      sums[r][v] = Ints{} + (kWeightBias ? block->starts[r] : 0);
+    }
+    const Block* end = block + format.blocks;
+    do {
+      for (const uintptr_t last = next + bytes_ahead; next < last; next += kLine) {
+        prefetch(reinterpret_cast<const void*>(next));
+      }
+      OPDECK_EACH(quad, 8 / kQuads) {
+        Ints w[kVectors][kQuads];
+        OPDECK_EACH(v, kVectors) OPDECK_EACH(q, kQuads) {
+          const Uints line = (Uints)weights.line(v, (quad + 4 * q) * kLine);
+          w[v][q] = (Ints)(line ^ kWeightBias * 0x01010101u);
+        }
+        OPDECK_EACH(r, kRows) {
+          Ints x[kQuads];
+          OPDECK_EACH(q, kQuads) x[q] = Ints{} + block->quads[r][quad + 4 * q];
+          OPDECK_EACH(v, kVectors) sums[r][v] = add_products(sums[r][v], w[v], x);
+        }
+      }
+      weights.first += kBlock * kTile;
+    } while (++block < end);
+    OPDECK_EACH(v, kVectors) {
+      const Floats scale = (Floats)scales.line(v, 0);
+      OPDECK_EACH(r, kRows) totals[r][v] = fma(to_floats(sums[r][v]), scale, totals[r][v]);
+    }
+  }
+  ahead.next = next;
+  OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) results[r][v] = totals[r][v];
+}
+
+template <int kRows = kMaxRows>
+OPDECK_INLINE void multiply_band(const Band& band, const Columns& weights, const Format format,
+                            Lookahead& ahead, Totals& totals) {
+  if constexpr (kRows > 1) {
+    if (band.rows < kRows) return multiply_band<kRows - 1>(band, weights, format, ahead, totals);
+  }
+  multiply_blocks<kRows>(band.blocks, weights, format, ahead, totals);
+}
+
+// y[r][c] for the bands' rows and `columns` (at most kColumnsInPanel) rows of a weight, which start
+// at `tiles`. `bias` may be null. Meanwhile it fetches the panel that follows.
+template <class T>
+void multiply_panel(const Band* bands, int64_t count, const uint8_t* tiles, const float* bias,
+                    int columns, const Format format, T* y, int64_t y_stride) {
+  const int64_t tile_bytes = format.tile_bytes(), panel_bytes = kTilesInPanel * tile_bytes;
+  const uintptr_t next_panel = reinterpret_cast<uintptr_t>(tiles) + panel_bytes;
+  const int64_t calls = count * divide_up(columns, kColumns);
+  Lookahead ahead{next_panel, int(divide_up(panel_bytes / kLine, calls * format.blocks_in_row()))};
+  for (int first = 0; first < columns; first += kColumns) {
+    const int own = std::min(kColumns, columns - first);
+    Columns weights{tiles + 4 * first, {}};
+    // Past the weight's last tile, that one is multiplied again and the results are dropped.
+    OPDECK_EACH(v, kVectors) {
+      weights.next_tile[v] = std::min(v * kLanes, own - 1) / kTile * tile_bytes;
+    }
+    T* to = y + first;
+    for (const Band* band = bands; band < bands + count; ++band) {
+      for (int r = 0; r < band->rows; ++r) {
+        for (int c = 0; c < own; c += 64 / sizeof(T)) __builtin_prefetch(to + r * y_stride + c, 1);
+      }
+      if (ahead.next >= next_panel + panel_bytes) ahead.lines = 0;
+      Totals totals;
+      multiply_band(*band, weights, format, ahead, totals);
+      add_outliers(*band, weights, totals);
+      for (int r = 0; r < band->rows; ++r, to += y_stride) {
+        const Floats step = splat(band->steps[r]);
+        const auto finish = [&](int c, auto lanes) OPDECK_LAMBDA {
+          const Floats total = totals[r][c / kLanes];
+          store(to + c, bias ? fma(total, step, load(bias + first + c, lanes)) : total * step, lanes);
+        };
+        if (own == kColumns) {
+          OPDECK_EACH(v, kVectors) finish(v * kLanes, Whole{});
+        } else {
+          for_each_vector(own, finish);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace opdeck::per_token

@@ -1,0 +1,74 @@
+"""The per-token products' operators, and their checks."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from opdeck.op_builder import OpBuilder, Operator
+from opdeck.op_builder.checks import Output, require
+from opdeck.ops.linear import checks
+from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.linear.operators import quantized_linear
+
+from . import reference
+
+_FORMAT = "int in_features, int bits, int group_size"
+_WIDEST = 1 << 16  # a group's sums then fit 32 bits
+
+
+def takes(in_features: int, bits: int, group_size: int) -> bool:
+    """Whether the operators take tiles of this format."""
+    is_in_blocks = group_size > 0 and group_size % BLOCK == 0 and in_features % group_size == 0
+    return bits == 8 and is_in_blocks and 0 < in_features <= _WIDEST
+
+
+def _check_format(in_features: int, bits: int, group_size: int) -> None:
+    require(
+        takes(in_features, bits, group_size),
+        f"the weight must be int8, with at most {_WIDEST} columns in whole groups of a multiple of",
+        *(" 32, not int", bits, " with ", in_features, " in groups of ", group_size),
+    )
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, size: int, *format: int) -> Output:
+    _check_format(*format)
+    return checks.quantized_linear(x, weight, bias, size, *format)
+
+
+def _products(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], sizes: list[int], *format: int
+) -> Output:
+    _check_format(*format)
+    return checks.quantized_linears(x, weights, biases, sizes, *format)
+
+
+per_token_linear = Operator(
+    "per_token_linear(Tensor x, Tensor weight, Tensor? bias, int out_features,"
+    f" {_FORMAT}) -> Tensor",
+    outputs=_product,
+    reference=reference.per_token_linear,
+    saves=quantized_linear.saves,
+    backward=quantized_linear.backward,  # which lets any rounding straight through
+    autocast=quantized_linear.autocast,
+    host_only=True,
+    replayable=True,
+)
+per_token_linears = Operator(
+    "per_token_linears(Tensor x, Tensor[] weights, Tensor[] biases, int[] out_features,"
+    f" {_FORMAT}) -> Tensor",
+    outputs=_products,
+    reference=reference.per_token_linears,
+    host_only=True,
+    replayable=True,
+)
+
+
+class PerTokenLinearBuilder(OpBuilder):
+    """The `linear` op's `quantized_linear` and `quantized_linears`, with another rounding of `x`.
+
+    One step serves a whole row, as reference.py defines, so a group's integer sums run unbroken.
+    """
+
+    NAME = "per_token_linear"
+    sources = ("cpu/kernel.cpp",)
+    operators = (per_token_linear, per_token_linears)

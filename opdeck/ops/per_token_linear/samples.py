@@ -1,0 +1,63 @@
+"""The inputs on which every per-token kernel is checked."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.tensors import FLOAT_TYPES
+from opdeck.op_builder import Sample
+from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
+from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.samples import random_weight
+
+_SCALES = (1.0, 1e-3, 3.0)  # of the rows of x, whose products must fit in fp16
+
+
+def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    fp32, bf16, fp16 = FLOAT_TYPES
+    cases = [((19,), 37, 384, 64, fp32), ((3, 5), 67, 96, 32, bf16), ((1,), 20, 192, 96, fp16)]
+    if not quick:
+        cases += [((rows,), 50, 128, 128, fp32) for rows in (0, 2, 3, 6)]
+        cases += [((), 1, 32, 32, fp32), ((200,), 9, 64, 64, fp32), ((101,), 3, 8256, 64, fp32)]
+    for leading, out_features, in_features, group_size, dtype in cases:
+        x = scaled_rows(generator, *leading, in_features, dtype=dtype, scales=_SCALES)
+        x[..., 5::61] *= 12  # as some channels of a model are
+        layout = Layout(out_features, in_features, 8, group_size)
+        yield from _both_operators(generator, f"{list(x.shape)} {dtype}", x, layout)
+    for code in (-128,) if quick else (-128, 127):
+        layout = Layout(16, 256, 8, 64)
+        args = (unusual_rows(generator, 256), random_weight(generator, layout, code, code), None)
+        yield Sample("per_token_linear", (*args, *layout), f"unusual rows, every code {code}")
+    x = unusual_rows(generator, 256 if quick else 4224)
+    yield from _both_operators(generator, "unusual rows", x, Layout(19, x.shape[1], 8, 64))
+    if quick:
+        return
+    for label, x in layouts(generator, 64, fp32):
+        yield from _both_operators(generator, label, x, Layout(18, 64, 8, 64))
+    yield from map(strided, _both_operators(generator, "gaps", x, Layout(18, 64, 8, 32)))
+
+
+def unusual_rows(generator: torch.Generator, width: int) -> Tensor:
+    x = normal(generator, 11, width, dtype=torch.float32)
+    x[0], x[1], x[2] = 0, 1, -1  # the last two fill every 16-bit sum to the brim
+    x[3] = x[3].abs()
+    x[4, 7] = 1e9
+    x[5, torch.arange(width) % 16 < 10] *= 1e3  # most values are outliers
+    x[6] *= x[6] > 2.5  # and here all that are not zero
+    x[7] *= 1e30
+    x[8] *= 1e-30
+    x[9, -1], x[10, 40] = torch.nan, -torch.inf
+    return x
+
+
+def _both_operators(
+    generator: torch.Generator, label: str, x: Tensor, layout: Layout
+) -> Iterator[Sample]:
+    label, sizes = f"{label}, {layout}", [layout.out_features, 5, 33]
+    weights = [random_weight(generator, layout._replace(out_features=n), -128, 127) for n in sizes]
+    biases = [normal(generator, n, dtype=x.dtype) for n in sizes]
+    bias = None if x.dtype is torch.float16 else biases[0]
+    yield Sample("per_token_linear", (x, weights[0], bias, *layout), label)
+    used = [] if x.dtype is torch.bfloat16 else biases
+    yield Sample("per_token_linears", (x, weights, used, sizes, *layout[1:]), label)

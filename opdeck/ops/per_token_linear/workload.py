@@ -1,0 +1,19 @@
+"""The calls that are timed: a sequence's attention projections in an encoder of BERT's width."""
+
+from collections.abc import Iterator
+
+import torch
+
+from opdeck.op_builder import Sample
+from opdeck.ops._common.sampling import normal
+from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.samples import random_weight
+
+
+def workload(generator: torch.Generator) -> Iterator[Sample]:
+    layout, label = Layout(768, 768, 8, 64), "128 tokens fp32, 768x768 int8"
+    x = normal(generator, 128, 768, dtype=torch.float32)
+    weights = [random_weight(generator, layout, -127, 127) for _ in range(3)]
+    yield Sample("per_token_linear", (x, weights[0], None, *layout), label)
+    sizes = [layout.out_features] * 3
+    yield Sample("per_token_linears", (x, weights, [], sizes, *layout[1:]), f"{label} x 3")
