@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from .dataflow import Dataflow
+from .feed_forward import fuse_feed_forward
 from .gates import fuse_gates
 from .low_rank import fuse_adapters
 from .projections import join_projections
@@ -18,6 +19,7 @@ _PASSES: tuple[Callable[[Dataflow], None], ...] = (
     fuse_adapters,
     fuse_rotations,
     fuse_gates,
+    fuse_feed_forward,
     fuse_residual_norms,
 )
 

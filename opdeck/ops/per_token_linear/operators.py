@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, require
+from opdeck.ops.activation.reference import KINDS
 from opdeck.ops.linear import checks
 from opdeck.ops.linear.layout import BLOCK
 from opdeck.ops.linear.operators import quantized_linear
@@ -42,6 +44,25 @@ def _products(
     return checks.quantized_linears(x, weights, biases, sizes, *format)
 
 
+def _block(
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    kind: int,
+    down: Tensor,
+    down_bias: Tensor | None,
+    out_features: int,
+    hidden_features: int,
+    in_features: int,
+    group_size: int,
+) -> Output:
+    _product(x, up, up_bias, hidden_features, in_features, 8, group_size)
+    hidden = torch.empty(0, max(hidden_features, 0), dtype=x.dtype, device="meta")
+    _product(hidden, down, down_bias, out_features, hidden_features, 8, group_size)
+    require(0 <= kind < len(KINDS), "there is no activation number ", kind)
+    return checks.product_of(x, out_features, in_features)
+
+
 per_token_linear = Operator(
     "per_token_linear(Tensor x, Tensor weight, Tensor? bias, int out_features,"
     f" {_FORMAT}) -> Tensor",
@@ -61,6 +82,16 @@ per_token_linears = Operator(
     host_only=True,
     replayable=True,
 )
+# The very bits of a product, `bias_activation` with no bias, and another product.
+per_token_feed_forward = Operator(
+    "per_token_feed_forward(Tensor x, Tensor up, Tensor? up_bias, int kind, Tensor down,"
+    " Tensor? down_bias, int out_features, int hidden_features, int in_features, int group_size)"
+    " -> Tensor",
+    outputs=_block,
+    reference=reference.per_token_feed_forward,
+    host_only=True,
+    replayable=True,
+)
 
 
 class PerTokenLinearBuilder(OpBuilder):
@@ -71,4 +102,4 @@ class PerTokenLinearBuilder(OpBuilder):
 
     NAME = "per_token_linear"
     sources = ("cpu/kernel.cpp",)
-    operators = (per_token_linear, per_token_linears)
+    operators = (per_token_linear, per_token_linears, per_token_feed_forward)

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import force_rounding
+from opdeck.ops.activation.reference import bias_activation
 from opdeck.ops.linear import reference as linear
 from opdeck.ops.linear.layout import BLOCK, Layout
 
@@ -33,6 +34,23 @@ def per_token_linears(
 ) -> Tensor:
     layers = zip(weights, biases or [None] * len(weights), sizes, strict=True)
     return torch.cat([per_token_linear(x, *layer, *format) for layer in layers], -1)
+
+
+def per_token_feed_forward(
+    x: Tensor,
+    up: Tensor,
+    up_bias: Tensor | None,
+    kind: int,
+    down: Tensor,
+    down_bias: Tensor | None,
+    out_features: int,
+    hidden_features: int,
+    in_features: int,
+    group_size: int,
+) -> Tensor:
+    hidden = per_token_linear(x, up, up_bias, hidden_features, in_features, 8, group_size)
+    hidden = bias_activation(hidden, None, kind, False)
+    return per_token_linear(hidden, down, down_bias, out_features, hidden_features, 8, group_size)
 
 
 def rounded(x: Tensor) -> Tensor:

@@ -8,18 +8,72 @@ from torch import Tensor
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
-from opdeck.ops.linear.layout import Layout
+from opdeck.ops.activation.reference import KINDS, bias_activation
+from opdeck.ops.linear.layout import Codes, Layout, to_tiles
+from opdeck.ops.linear.reference import weight_rows
 from opdeck.ops.linear.samples import random_weight
+
+from . import reference
 
 _SCALES = (1.0, 1e-3, 3.0)  # of the rows of x, whose products must fit in fp16
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+    yield from _products(generator, quick)
+    fp32, bf16, fp16 = FLOAT_TYPES
+    yield feed_forward(generator, (19,), (37, 192, 64), "gelu", fp32)
+    yield feed_forward(generator, (3, 5), (67, 64, 96), "relu", bf16)
+    yield feed_forward(generator, (1,), (20, 96, 64), "identity", fp16)
+    if not quick:
+        for kind in KINDS:
+            yield strided(feed_forward(generator, (2, 3), (18, 128, 64), kind, fp32))
+        for rows in (0, 401):
+            yield feed_forward(generator, (rows,), (5, 64, 64), "relu", fp32)
+
+
+def feed_forward(
+    generator: torch.Generator,
+    leading: tuple[int, ...],
+    sizes: tuple[int, int, int],
+    activation: str,
+    dtype: torch.dtype,
+) -> Sample:
+    """Its first product is exact, since the least error could change a code of the second's."""
+    out_features, hidden_features, in_features = sizes
+    first = Layout(hidden_features, in_features, 8, 32)
+    second = Layout(out_features, hidden_features, 8, 32)
+
+    def integers(limit: int, *shape: int) -> Tensor:
+        return torch.randint(-limit, limit + 1, shape, generator=generator)
+
+    x = (integers(1, *leading, in_features) * 2.0 ** integers(1, *leading, 1)).to(dtype)
+    x[..., 16:32] = x[..., :16] = x.abs().amax(-1, keepdim=True)  # so the step is a power of two
+    x[..., 32:64] = -x[..., :1]
+    scales = 2.0 ** (integers(1, hidden_features, first.groups) - 9)
+    up = to_tiles(Codes(integers(127, *first[:2]).to(torch.int8), scales.float(), None), first)
+    up_bias = None if dtype is torch.float16 else (integers(8, hidden_features) / 8).to(dtype)
+    down = random_weight(generator, second, -128, 127)
+    down_bias = None if dtype is torch.bfloat16 else normal(generator, out_features, dtype=dtype)
+    kind, atol = KINDS.index(activation), torch.zeros((), dtype=torch.float32)
+    if activation not in ("identity", "relu"):  # these are not exact: two codes may be one off
+        hidden = reference.per_token_linear(x, up, up_bias, *first)
+        steps = reference.step_of(bias_activation(hidden, None, kind, False).float())
+        atol = (
+            2 * steps * weight_rows(down, torch.arange(out_features), dtype, *second).abs().amax(1)
+        )
+    args = (x, up, up_bias, kind, down, down_bias, *sizes, 32)
+    label = f"{list(x.shape)} {dtype}, {activation}, {sizes}"
+    return Sample(
+        "per_token_feed_forward", args, label, reference.per_token_feed_forward, atol=atol
+    )
+
+
+def _products(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
     cases = [((19,), 37, 384, 64, fp32), ((3, 5), 67, 96, 32, bf16), ((1,), 20, 192, 96, fp16)]
     if not quick:
         cases += [((rows,), 50, 128, 128, fp32) for rows in (0, 2, 3, 6)]
-        cases += [((), 1, 32, 32, fp32), ((200,), 9, 64, 64, fp32), ((101,), 3, 8256, 64, fp32)]
+        cases += [((), 1, 32, 32, fp32), ((401,), 9, 64, 64, fp32), ((101,), 3, 8256, 64, fp32)]
     for leading, out_features, in_features, group_size, dtype in cases:
         x = scaled_rows(generator, *leading, in_features, dtype=dtype, scales=_SCALES)
         x[..., 5::61] *= 12  # as some channels of a model are

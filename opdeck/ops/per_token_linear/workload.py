@@ -1,4 +1,4 @@
-"""The calls that are timed: a sequence's attention projections in an encoder of BERT's width."""
+"""The calls that are timed: a sequence in the layers of an encoder of BERT's width."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
+from opdeck.ops.activation.reference import KINDS
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.samples import random_weight
 
@@ -17,3 +18,5 @@ def workload(generator: torch.Generator) -> Iterator[Sample]:
     yield Sample("per_token_linear", (x, weights[0], None, *layout), label)
     sizes = [layout.out_features] * 3
     yield Sample("per_token_linears", (x, weights, [], sizes, *layout[1:]), f"{label} x 3")
+    args = (x, weights[0], None, KINDS.index("gelu"), weights[1], None, *sizes, layout.group_size)
+    yield Sample("per_token_feed_forward", args, f"{label} twice")
