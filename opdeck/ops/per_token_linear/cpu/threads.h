@@ -166,7 +166,8 @@ void share_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> x, 
 }
 
 // For many: each thread claims some rows and takes them through every step, so none waits for
-// another. The claims shrink towards the end, and the threads end together whatever their paces.
+// another. It starts on the share that other operators give it too, which is in its cache, and then
+// helps the others. Claims shrink towards a share's end, so that the threads end together.
 template <class T>
 void share_rows(const std::shared_ptr<const Chain>& chain, Strided<const T> x, int64_t rows,
                 Strided<T> y) {
@@ -174,17 +175,28 @@ void share_rows(const std::shared_ptr<const Chain>& chain, Strided<const T> x, i
   const int64_t bytes = Room<T>::bytes(*chain, most);
   const Scratch<char> scratch(threads * bytes);
   char* memory = scratch.get();
-  const auto next = std::make_shared<std::atomic<int64_t>>();
-  launch([next] { *next = 0; });
+  struct alignas(64) Progress {
+    std::atomic<int64_t> taken;
+  };
+  const auto shares = std::make_shared<std::vector<Progress>>(threads);
+  launch([shares] {
+    for (Progress& share : *shares) share.taken = 0;
+  });
   launch(threads, 1, [=](int64_t own, int64_t) {
     const Room<T> room(memory + own * bytes, *chain, most);
     const auto run = [](int64_t items, int64_t, const auto& body) { body(0, items); };
-    while (true) {
-      const int64_t share = threads == 1 ? most : (rows - *next) / (2 * threads);
-      const int64_t count = in_whole_bands(std::clamp(share, kLeastInClaim, most));
-      const int64_t first = next->fetch_add(count);
-      if (first >= rows) return;
-      apply_in_steps(chain, x.from(first), std::min(count, rows - first), y.from(first), room, 1, run);
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t share = (own + turn) % threads;
+      const int64_t start = rows * share / threads, end = rows * (share + 1) / threads;
+      std::atomic<int64_t>& taken = (*shares)[share].taken;
+      while (true) {
+        const int64_t wanted = threads == 1 ? most : (end - start - taken) / 2;
+        const int64_t count = in_whole_bands(std::clamp(wanted, kLeastInClaim, most));
+        const int64_t first = start + taken.fetch_add(count);
+        if (first >= end) break;
+        const int64_t claimed = std::min(count, end - first);
+        apply_in_steps(chain, x.from(first), claimed, y.from(first), room, 1, run);
+      }
     }
   });
 }
