@@ -63,26 +63,26 @@ struct Lookahead {
   int lines;
 };
 
-OPDECK_INLINE void add_outliers(const Band& band, const Columns weights, Totals& totals) {
-  for (const Outlier *at = band.outliers, *end = band.outliers_end; at < end; ++at) {
-    const Outlier each = *at;
-    const uint32_t row = each.scale_and_row % kLine, scale = each.scale_and_row - row;
-    const Floats code = splat(each.code);
-    const Uints to_top = Uints{} + (3 - each.weight % 4) * 8;
-    OPDECK_EACH(v, kVectors) {
-      const Ints column = (Ints)((Uints)weights.line(v, each.weight / 4 * 4) << to_top) >> 24;
-      const Floats weight = to_floats(column) * (Floats)weights.line(v, scale);
-      totals[row][v] = fma(weight, code, totals[row][v]);
-    }
+OPDECK_INLINE void add_outlier(const Outlier each, const Columns weights, Totals& totals) {
+  const uint32_t row = each.scale_and_row % kLine, scale = each.scale_and_row - row;
+  const Uints to_top = Uints{} + (3 - each.weight % 4) * 8;
+  OPDECK_EACH(v, kVectors) {
+    const Ints column = (Ints)((Uints)weights.line(v, each.weight / 4 * 4) << to_top) >> 24;
+    const Floats weight = to_floats(column) * (Floats)weights.line(v, scale);
+    totals[row][v] = fma(weight, splat(each.code), totals[row][v]);
   }
 }
 
-// The products of the codes that are no outliers, in units of each row's step.
+// The band's products, in units of each row's step.
 template <int kRows>
-__attribute__((noinline)) void multiply_blocks(const Block* block, const Columns& columns,
-                                          const Format format, Lookahead& ahead, Totals& results) {
+__attribute__((noinline)) void multiply_rows(const Band& band, const Columns& columns,
+                                             const Format format, Lookahead& ahead, Totals& results) {
   Floats totals[kRows][kVectors] = {};
-  Columns weights = columns;
+  OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) results[r][v] = Floats{};
+  const Block* block = band.blocks;
+  const Outlier *outlier = band.outliers, *last_outlier = band.outliers_end;
+  const Columns whole = columns;
+  Columns weights = whole;
   uintptr_t next = ahead.next;
   const int64_t bytes_ahead = ahead.lines * kLine;
   for (int64_t group = 0; group < format.groups; ++group) {
@@ -97,6 +97,8 @@ __attribute__((noinline)) void multiply_blocks(const Block* block, const Columns
       for (const uintptr_t last = next + bytes_ahead; next < last; next += kLine) {
         prefetch(reinterpret_cast<const void*>(next));
       }
+      // An outlier's chain of small steps hides among a block's products.
+      if (outlier < last_outlier) add_outlier(*outlier++, whole, results);
       OPDECK_EACH(quad, 8 / kQuads) {
         Ints w[kVectors][kQuads];
         OPDECK_EACH(v, kVectors) OPDECK_EACH(q, kQuads) {
@@ -117,7 +119,8 @@ __attribute__((noinline)) void multiply_blocks(const Block* block, const Columns
     }
   }
   ahead.next = next;
-  OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) results[r][v] = totals[r][v];
+  while (outlier < last_outlier) add_outlier(*outlier++, whole, results);
+  OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) results[r][v] += totals[r][v];
 }
 
 template <int kRows = kMaxRows>
@@ -126,7 +129,7 @@ OPDECK_INLINE void multiply_band(const Band& band, const Columns& weights, const
   if constexpr (kRows > 1) {
     if (band.rows < kRows) return multiply_band<kRows - 1>(band, weights, format, ahead, totals);
   }
-  multiply_blocks<kRows>(band.blocks, weights, format, ahead, totals);
+  multiply_rows<kRows>(band, weights, format, ahead, totals);
 }
 
 // y[r][c] for the bands' rows and `columns` (at most kColumnsInPanel) rows of a weight, which start
@@ -153,7 +156,6 @@ void multiply_panel(const Band* bands, int64_t count, const uint8_t* tiles, cons
       if (ahead.next >= next_panel + panel_bytes) ahead.lines = 0;
       Totals totals;
       multiply_band(*band, weights, format, ahead, totals);
-      add_outliers(*band, weights, totals);
       for (int r = 0; r < band->rows; ++r, to += y_stride) {
         const Floats step = splat(band->steps[r]);
         const auto finish = [&](int c, auto lanes) OPDECK_LAMBDA {

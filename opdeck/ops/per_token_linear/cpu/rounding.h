@@ -4,6 +4,7 @@
 #include <opdeck/floats.h>
 
 #include <algorithm>
+#include <iterator>
 #include <limits>
 
 #include "format.h"
@@ -35,10 +36,14 @@ OPDECK_INLINE uint32_t signs(Ints v) {
 #endif
 }
 
+OPDECK_INLINE Floats magnitude(Floats v) { return abs(v); }
+OPDECK_INLINE Ints magnitude(Ints v) { return v < 0 ? -v : v; }
+
 // `low` and `high` are the same columns of a block's halves. Both lanes of a set get its size.
-OPDECK_INLINE Floats sizes_of_sets(Floats low, Floats high) {
-  const Floats magnitudes = abs(low) + abs(high), values = low + high;
-  return (magnitudes + neighbours(magnitudes)) + abs(values + neighbours(values));
+template <class Vector>
+OPDECK_INLINE Vector sizes_of_sets(Vector low, Vector high) {
+  const Vector magnitudes = magnitude(low) + magnitude(high), values = low + high;
+  return (magnitudes + neighbours(magnitudes)) + magnitude(values + neighbours(values));
 }
 
 // Sizes are compared by their bits, among which a NaN is the largest.
@@ -59,6 +64,7 @@ OPDECK_INLINE float step_of(const T* x, int64_t width) {
   OPDECK_EACH(v, kVectorsInHalf) classes[v] = lane_numbers() & 1 ? odd[v] : even[v];
   int32_t each[kClasses];
   std::memcpy(each, classes, sizeof each);
+  asm("" : "+m"(each));  // lanes are cheaper to load than to extract
   OPDECK_EACH(c, kClasses) OPDECK_EACH(v, kVectorsInHalf) larger[v] -= each[c] > classes[v];
   const auto ranked = [&](int rank) OPDECK_LAMBDA {
     const Ints none = Ints{} + std::numeric_limits<int32_t>::max();
@@ -73,86 +79,99 @@ OPDECK_INLINE float step_of(const T* x, int64_t width) {
   return std::max({span * 0x1p-8f, largest * 0x1p-22f, Limits::min()});
 }
 
+// A bit for each lane that is over its limit, which then becomes zero.
+OPDECK_INLINE uint32_t drop_over(Ints& codes, Ints limits) {
+#if defined(__AVX512F__)
+  const __mmask16 over = _mm512_cmpgt_epi32_mask((__m512i)magnitude(codes), (__m512i)limits);
+  codes = (Ints)_mm512_mask_mov_epi32((__m512i)codes, over, _mm512_setzero_si512());
+  return over;
+#else
+  const Ints over = magnitude(codes) > limits;
+  codes &= ~over;
+  return signs(over);
+#endif
+}
+
 // Zeroes the outliers among a block's codes, and gives a bit for each.
-OPDECK_INLINE uint32_t drop_outliers(Floats* low, Floats* high) {
+OPDECK_INLINE uint32_t drop_outliers(Ints* low, Ints* high) {
   uint32_t dropped = 0;
-  const auto drop_over = [&](int v, Floats limit) OPDECK_LAMBDA {
-    const Floats low_room = limit - abs(low[v]), high_room = limit - abs(high[v]);
-    dropped |= (signs((Ints)low_room) | signs((Ints)high_room) << kHalfBlock) << v * kLanes;
-    low[v] = low_room < 0 ? Floats{} : low[v], high[v] = high_room < 0 ? Floats{} : high[v];
-  };
+  const Ints most = Ints{} + 127;
   OPDECK_EACH(v, kVectorsInHalf) {
+    const auto drop = [&](Ints limits) OPDECK_LAMBDA {
+      dropped |= (drop_over(low[v], limits) | drop_over(high[v], limits) << kHalfBlock) << v * kLanes;
+    };
     if constexpr (kHasDot) {
-      drop_over(v, splat(127));
+      drop(most);
     } else {
       // A set's products share 16 bits. They fit if neither its positive codes nor its negative
       // ones add up to more than 127. Until they do, the set loses its largest.
-      Floats sizes = sizes_of_sets(low[v], high[v]);
+      Ints is_over = sizes_of_sets(low[v], high[v]) > 2 * most;
       do {
-        const Floats largest = max(abs(low[v]), abs(high[v]));
-        drop_over(v, sizes > 254 ? max(largest, neighbours(largest)) - 1 : splat(127));
-        sizes = sizes_of_sets(low[v], high[v]);
-      } while (signs(sizes > 254));
+        const Ints largest = max(magnitude(low[v]), magnitude(high[v]));
+        drop(is_over ? max(largest, neighbours(largest)) - 1 : most);
+        is_over = sizes_of_sets(low[v], high[v]) > 2 * most;
+      } while (signs(is_over));
     }
   }
   return dropped;
 }
 
-// The blocks that have outliers. They are listed and read with no branch that could be mispredicted.
-struct Pending {
-  static constexpr int kCapacity = 128;
-  struct Entry {
-    uint32_t bits, column, block_at, group_at;
-  } entries[kCapacity];
-  int count = 0;
+// Stores a block's codes, which fit a byte each.
+OPDECK_INLINE void store_codes(int32_t* quads, const Ints* codes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto pack = [&](int v) { return _mm256_packs_epi32((__m256i)codes[v], (__m256i)codes[v + 1]); };
+  const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  write(quads, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(pack(0), pack(2)), order));
+#else
+  OPDECK_EACH(v, kBlock / kLanes) write(quads + v * kLanes / 4, low_bytes((Uints)codes[v]));
+#endif
+}
 
-  OPDECK_INLINE void add(Entry entry) { entries[count] = entry, count += entry.bits != 0; }
-
-  template <class T>
-  OPDECK_INLINE Outlier* flush(const T* x, int row, Floats inverse, Outlier* to) {
-    for (Entry *entry = entries, *end = entry + count; entry < end; entry += entry->bits == 0) {
-      const uint32_t at = __builtin_ctz(entry->bits);
-      const Floats code = round_even(load(x + entry->column + at, 1) * inverse);
-      *to++ = {entry->block_at + at / 4 * kLine + at % 4, entry->group_at + row, code[0]};
-      entry->bits &= entry->bits - 1;
-    }
-    count = 0;
-    return to;
-  }
+// A block that has outliers. These are listed and read with no branch that could be mispredicted.
+struct Marked {
+  uint32_t bits, column, block_at, group_at;
 };
+
+template <class T>
+OPDECK_INLINE Outlier* list_outliers(Marked* block, const Marked* end, const T* x, int row,
+                                     Floats inverse, Outlier* to) {
+  for (; block < end; block += block->bits == 0) {
+    const uint32_t at = __builtin_ctz(block->bits);
+    const Floats code = round_even(load(x + block->column + at, 1) * inverse);
+    *to++ = {block->block_at + at / 4 * kLine + at % 4, block->group_at + row, code[0]};
+    block->bits &= block->bits - 1;
+  }
+  return to;
+}
 
 // Adds a row to the band, whose step for it is known.
 template <class T>
 OPDECK_INLINE void round_row(const T* x, int row, const Format format, Band& band) {
   const Floats inverse = splat(1 / band.steps[row]);
-  const bool is_finite = inverse[0] == inverse[0];
-  Pending pending;
+  const Ints kept = inverse == inverse;  // a row whose step is NaN gets codes of zero
+  Marked marked[128], *next = marked;
   Block* block = band.blocks;
   uint32_t column = 0;
   for (uint32_t group_at = 0; group_at < format.tile_bytes(); group_at += format.group_bytes()) {
     int32_t& start = block->starts[row];
     Ints total{};
     for (uint32_t b = 0; b < format.blocks; ++b, ++block, column += kBlock) {
-      Floats codes[2 * kVectorsInHalf] = {};
-      if (is_finite) {
-        OPDECK_EACH(v, 2 * kVectorsInHalf) {
-          codes[v] = round_even(load(x + column + v * kLanes) * inverse);
-        }
+      Ints codes[kBlock / kLanes];
+      OPDECK_EACH(v, kBlock / kLanes) {
+        codes[v] = round_to_ints(load(x + column + v * kLanes) * inverse) & kept;
       }
       const uint32_t bits = drop_outliers(codes, codes + kVectorsInHalf);
-      pending.add({bits, column, group_at + kLine + b * kBlock * kTile, group_at});
-      if (pending.count == Pending::kCapacity) {
-        band.outliers_end = pending.flush(x, row, inverse, band.outliers_end);
-      }
-      OPDECK_EACH(v, 2 * kVectorsInHalf) {
-        const Ints own = __builtin_convertvector(codes[v], Ints);
-        write(block->quads[row] + v * kLanes / 4, low_bytes((Uints)own));
-        total += own;
+      store_codes(block->quads[row], codes);
+      OPDECK_EACH(v, kBlock / kLanes) total += codes[v];
+      *next = {bits, column, group_at + kLine + b * kBlock * kTile, group_at};
+      if ((next += bits != 0) == std::end(marked)) {
+        band.outliers_end = list_outliers(marked, next, x, row, inverse, band.outliers_end);
+        next = marked;
       }
     }
     start = -kWeightBias * reduce(total, [](Ints a, Ints b) { return a + b; })[0];
   }
-  band.outliers_end = pending.flush(x, row, inverse, band.outliers_end);
+  band.outliers_end = list_outliers(marked, next, x, row, inverse, band.outliers_end);
 }
 
 // `blocks` and `outliers` have room for kMaxRows rows.
