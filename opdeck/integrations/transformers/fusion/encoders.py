@@ -15,8 +15,9 @@ from opdeck.inject.padding import PaddingCheck, Reader, reading, skipping
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.nn.layers import is_quantized
 
-# Past so many tokens, Python's share of a pass is too small to spend memory on.
-_MOST_IN_A_GRAPH = 256
+# Past so many tokens, Python's share of a pass is too small to spend memory on. A narrow model
+# does as little work on four times as many.
+_MOST_IN_A_GRAPH, _MOST_IN_A_NARROW_GRAPH, _WIDEST_NARROW = 256, 1024, 384
 _GRAPH_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "pixel_values"}
 
 
@@ -49,7 +50,9 @@ class Encode(GraphedMethod[PassGraph]):
                 return own_pass(opdeck_unpadded=unpadded)
             # transformers would read the values of a mask with two dimensions.
             inputs["attention_mask"] = is_real[:, None, None, :]
-        if not 0 < _count_tokens(model, inputs) <= _MOST_IN_A_GRAPH:
+        is_narrow = model.config.hidden_size <= _WIDEST_NARROW
+        most = _MOST_IN_A_NARROW_GRAPH if is_narrow else _MOST_IN_A_GRAPH
+        if not 0 < _count_tokens(model, inputs) <= most:
             self.graphs.path = "the model's own pass, for so many tokens"
             return own_pass()
         return run_pass(self.graphs, model, own_pass, inputs)
