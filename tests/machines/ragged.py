@@ -22,6 +22,7 @@ from opdeck.ops.float_quantizer.functions import FORMATS
 from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
+from opdeck.ops.per_token_linear import samples as per_token_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
 from opdeck.ops.replay.reference import Function
 from opdeck.ops.selective_scan import samples as scan_samples
@@ -148,6 +149,15 @@ def linear(draw, generator):
     return [*on_tiles, *(twin for each in on_tiles for twin in linear_samples.on_planes(each))]
 
 
+def per_token_linear(draw, generator):
+    group_size, leading, dtype = 32 * draw(FEW), tuple(draw(LEADING)), draw(DTYPES)
+    layout = linear_samples.Layout(draw(WIDTHS), group_size * draw(FEW), 8, group_size)
+    x = normal(generator, *leading, layout.in_features, dtype=dtype)
+    sizes = (layout.out_features, 32 * draw(FEW), 32 + 32 * draw(FEW))
+    block = per_token_samples.feed_forward(generator, leading, sizes, "relu", dtype)
+    return [*per_token_samples.products(generator, "", x, layout), block]
+
+
 def norm(draw, generator):
     x = normal(generator, *draw(LEADING), draw(WIDTHS), dtype=draw(DTYPES))
     parameters = draw(st.sampled_from([None, x.dtype, torch.float32]))
@@ -234,6 +244,7 @@ MAKERS = {
         linear,
         low_rank,
         norm,
+        per_token_linear,
         quantizer,
         replay,
         rotary,

@@ -398,6 +398,38 @@ def quantized_linears(x, weights, biases, sizes, *format):
     return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
 
 
+def in_steps_of_rows(x):
+    """Gathers each class's sets by their columns, as the description says."""
+    rows, width = rows_of(x), x.shape[-1]
+    firsts = np.array([column for column in range(0, width, 2) if column % 32 < 16])
+    classes, rounded = firsts // 32 % 2 * 8 + firsts % 16 // 2, []
+    for row in rows:
+        a, b, c, d = (row[firsts + by] for by in (0, 16, 1, 17))
+        sizes = (abs(a) + abs(b)) + (abs(c) + abs(d)) + abs((a + b) + (c + d))
+        ranked = sorted((sizes[classes == k].max(initial=0) for k in range(16)), reverse=True)
+        span = min(ranked[16 * width // (width + 1536)], f32(1.5) * ranked[12])
+        step = max(span / f32(256), ranked[0] / f32(2**22), f32(2**-126))
+        step = step if np.isfinite(row).all() else f32("nan")
+        rounded.append(np.rint(row * (f32(1) / step)).astype(float) * step)
+    return torch.tensor(np.array(rounded, dtype=float)).view(x.shape)
+
+
+def per_token_linear(x, weight, bias, *layout):
+    matrix = weight_rows(weight, torch.arange(layout[0]), torch.float64, *layout)
+    return F.linear(in_steps_of_rows(x), matrix, *doubled(bias))
+
+
+def per_token_linears(x, weights, biases, sizes, *format):
+    layers = zip(weights, biases or [None] * len(sizes), sizes, strict=True)
+    return torch.cat([per_token_linear(x, *layer, *format) for layer in layers], -1)
+
+
+def per_token_feed_forward(x, up, up_bias, kind, down, down_bias, size, hidden, width, group):
+    wide = per_token_linear(x, up, up_bias, hidden, width, 8, group).to(x.dtype)
+    activated = bias_activation(wide, None, kind, False).to(x.dtype)
+    return per_token_linear(activated, down, down_bias, size, hidden, 8, group)
+
+
 def planar_rows(weight, grid, indices, dtype, out_features, in_features, bits, group_size):
     """Reads the words one at a time, as the planes' description says."""
     words, numbers, values = weight.tolist(), grid.float().tolist(), []

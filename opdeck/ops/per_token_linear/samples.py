@@ -19,7 +19,7 @@ _SCALES = (1.0, 1e-3, 3.0)  # of the rows of x, whose products must fit in fp16
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    yield from _products(generator, quick)
+    yield from _on_one_product(generator, quick)
     fp32, bf16, fp16 = FLOAT_TYPES
     yield feed_forward(generator, (19,), (37, 192, 64), "gelu", fp32)
     yield feed_forward(generator, (3, 5), (67, 64, 96), "relu", bf16)
@@ -68,7 +68,7 @@ def feed_forward(
     )
 
 
-def _products(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
+def _on_one_product(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
     cases = [((19,), 37, 384, 64, fp32), ((3, 5), 67, 96, 32, bf16), ((1,), 20, 192, 96, fp16)]
     if not quick:
@@ -78,18 +78,18 @@ def _products(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         x = scaled_rows(generator, *leading, in_features, dtype=dtype, scales=_SCALES)
         x[..., 5::61] *= 12  # as some channels of a model are
         layout = Layout(out_features, in_features, 8, group_size)
-        yield from _both_operators(generator, f"{list(x.shape)} {dtype}", x, layout)
+        yield from products(generator, f"{list(x.shape)} {dtype}", x, layout)
     for code in (-128,) if quick else (-128, 127):
         layout = Layout(16, 256, 8, 64)
         args = (unusual_rows(generator, 256), random_weight(generator, layout, code, code), None)
         yield Sample("per_token_linear", (*args, *layout), f"unusual rows, every code {code}")
     x = unusual_rows(generator, 256 if quick else 4224)
-    yield from _both_operators(generator, "unusual rows", x, Layout(19, x.shape[1], 8, 64))
+    yield from products(generator, "unusual rows", x, Layout(19, x.shape[1], 8, 64))
     if quick:
         return
     for label, x in layouts(generator, 64, fp32):
-        yield from _both_operators(generator, label, x, Layout(18, 64, 8, 64))
-    yield from map(strided, _both_operators(generator, "gaps", x, Layout(18, 64, 8, 32)))
+        yield from products(generator, label, x, Layout(18, 64, 8, 64))
+    yield from map(strided, products(generator, "gaps", x, Layout(18, 64, 8, 32)))
 
 
 def unusual_rows(generator: torch.Generator, width: int) -> Tensor:
@@ -105,9 +105,7 @@ def unusual_rows(generator: torch.Generator, width: int) -> Tensor:
     return x
 
 
-def _both_operators(
-    generator: torch.Generator, label: str, x: Tensor, layout: Layout
-) -> Iterator[Sample]:
+def products(generator: torch.Generator, label: str, x: Tensor, layout: Layout) -> Iterator[Sample]:
     label, sizes = f"{label}, {layout}", [layout.out_features, 5, 33]
     weights = [random_weight(generator, layout._replace(out_features=n), -128, 127) for n in sizes]
     biases = [normal(generator, n, dtype=x.dtype) for n in sizes]

@@ -30,7 +30,8 @@ METHOD = "compressed-tensors"
 PARTS = ("{}", "{}_packed", "{}_scale", "{}_zero_point", "{}_shape", "{}_g_idx", "{}_offset")
 _PACKED, _UNPACKED = "pack-quantized", "naive-quantized"
 # The settings that are read, and those that leave the weights' values as they are.
-_SETTINGS = {"quant_method", "config_groups", "format", "sparsity_config", "opdeck", "opdeck_id"}
+_SETTINGS = {"quant_method", "config_groups", "format", "sparsity_config"}
+_SETTINGS |= {"opdeck", "opdeck_id", "opdeck_rounds_per_token"}
 _SETTINGS |= {"ignore", "quantization_status", "version", "global_compression_ratio", "provider"}
 _SETTINGS |= {"kv_cache_scheme", "run_compressed", "dequantize", "use_optimized_inference"}
 _OF_A_GROUP = {"targets", "weights", "format", "input_activations", "output_activations"}
