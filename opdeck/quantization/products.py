@@ -35,13 +35,14 @@ def multiply(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
 
 
 def suits_per_token(layout: Layout) -> bool:
-    return layout.in_features >= _NARROWEST_PER_TOKEN and takes(*layout[1:])
+    _, width, bits, group_size = layout
+    return bits == 8 and width >= _NARROWEST_PER_TOKEN and takes(width, group_size)
 
 
 def multiply_per_token(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     """An encoder's product. The CPU rounds `x` with one step for each row, which is faster."""
     if weight.packing == "tiles" and x.is_cpu and suits_per_token(layout := weight.code_layout):
-        return per_token_linear(x, weight.packed, bias, *layout)
+        return per_token_linear(x, weight.packed, bias, *layout[:2], layout.group_size)
     return multiply(x, weight, bias)
 
 

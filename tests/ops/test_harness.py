@@ -91,7 +91,7 @@ def test_float64_runs_on_the_reference(builder):
 
 
 PRODUCTS = {"quantized_linear", "expert_linear", "planar_linear", "planar_experts"}
-PRODUCTS |= {"compact_linear", "compact_experts"}
+PRODUCTS |= {"compact_linear", "compact_experts", "per_token_linear"}
 
 
 def dtype_under_autocast(sample):

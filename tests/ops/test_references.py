@@ -414,8 +414,8 @@ def in_steps_of_rows(x):
     return torch.tensor(np.array(rounded, dtype=float)).view(x.shape)
 
 
-def per_token_linear(x, weight, bias, *layout):
-    matrix = weight_rows(weight, torch.arange(layout[0]), torch.float64, *layout)
+def per_token_linear(x, weight, bias, size, width, group):
+    matrix = weight_rows(weight, torch.arange(size), torch.float64, size, width, 8, group)
     return F.linear(in_steps_of_rows(x), matrix, *doubled(bias))
 
 
@@ -425,9 +425,9 @@ def per_token_linears(x, weights, biases, sizes, *format):
 
 
 def per_token_feed_forward(x, up, up_bias, kind, down, down_bias, size, hidden, width, group):
-    wide = per_token_linear(x, up, up_bias, hidden, width, 8, group).to(x.dtype)
+    wide = per_token_linear(x, up, up_bias, hidden, width, group).to(x.dtype)
     activated = bias_activation(wide, None, kind, False).to(x.dtype)
-    return per_token_linear(activated, down, down_bias, size, hidden, 8, group)
+    return per_token_linear(activated, down, down_bias, size, hidden, group)
 
 
 def planar_rows(weight, grid, indices, dtype, out_features, in_features, bits, group_size):

@@ -17,8 +17,8 @@ def fuse_feed_forward(graph: Dataflow) -> None:
         up = activation and graph.source(activation.args[0], per_token_linear.overload)
         if not (activation and up):
             continue
-        x, up_weight, up_bias, hidden_features, in_features, _, group_size = up.args
-        _, down_weight, down_bias, out_features, _, _, down_group_size = down.args
+        x, up_weight, up_bias, hidden_features, in_features, group_size = up.args
+        _, down_weight, down_bias, out_features, _, down_group_size = down.args
         _, bias, kind, is_gated = activation.args
         if bias or is_gated or group_size != down_group_size:
             continue

@@ -39,9 +39,15 @@ def _key_of(node: Node) -> Hashable:
     if node.operator is linear.compact_linear.overload:  # each may have its own scheme
         x, _, bias, *_ = node.args
         return node.operator, x, bias is None
-    x, *parts, bias, _, in_features, bits, group_size = node.args
+    start = _start_of_format(node)
+    x, *parts, bias, _ = node.args[:start]
     layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
-    return node.operator, x, bias is None, in_features, bits, group_size, layouts
+    return node.operator, x, bias is None, *node.args[start:], layouts
+
+
+def _start_of_format(node: Node) -> int:
+    """Among its arguments: the width, the bits unless they are always 8, and the group size."""
+    return -2 if node.operator is per_token.per_token_linear.overload else -3
 
 
 def joinable_runs(graph: Dataflow, keys: Mapping[Node, Hashable]) -> list[list[Node]]:
@@ -80,8 +86,9 @@ def _joined_arguments(members: list[Node]) -> list[Any]:
     if members[0].operator is linear.compact_linear.overload:
         weights, biases, sizes, widths, *formats = lists
         return [x[0], weights, list(filter(None, biases)), sizes, widths[0], *formats]
-    *parts, biases, sizes = lists[:-3]
-    return [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[-3:]]
+    start = _start_of_format(members[0])
+    *parts, biases, sizes = lists[:start]
+    return [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[start:]]
 
 
 def _is_ragged(result: Value) -> bool:

@@ -1,6 +1,7 @@
 """The per-token products' operators, and their checks."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -8,40 +9,37 @@ from torch import Tensor
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, require
 from opdeck.ops.activation.reference import KINDS
-from opdeck.ops.linear import checks
+from opdeck.ops.linear import checks, gradients
 from opdeck.ops.linear.layout import BLOCK
-from opdeck.ops.linear.operators import quantized_linear
+from opdeck.ops.linear.operators import quantized_linear, transposed_linear
 
 from . import reference
 
-_FORMAT = "int in_features, int bits, int group_size"
+_FORMAT = "int in_features, int group_size"
 _WIDEST = 1 << 16  # a group's sums then fit 32 bits
 
 
-def takes(in_features: int, bits: int, group_size: int) -> bool:
-    """Whether the operators take tiles of this format."""
+def takes(in_features: int, group_size: int) -> bool:
+    """Whether the operators take int8 tiles of this format."""
     is_in_blocks = group_size > 0 and group_size % BLOCK == 0 and in_features % group_size == 0
-    return bits == 8 and is_in_blocks and 0 < in_features <= _WIDEST
+    return is_in_blocks and 0 < in_features <= _WIDEST
 
 
-def _check_format(in_features: int, bits: int, group_size: int) -> None:
-    require(
-        takes(in_features, bits, group_size),
-        f"the weight must be int8, with at most {_WIDEST} columns in whole groups of a multiple of",
-        *(" 32, not int", bits, " with ", in_features, " in groups of ", group_size),
-    )
+def _checked_format(in_features: int, group_size: int) -> tuple[int, int, int]:
+    """As the `linear` op's checks take it."""
+    rule = f"a weight needs 1 to {_WIDEST} columns in whole groups of a multiple of 32, not "
+    require(takes(in_features, group_size), rule, in_features, " in groups of ", group_size)
+    return in_features, 8, group_size
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, size: int, *format: int) -> Output:
-    _check_format(*format)
-    return checks.quantized_linear(x, weight, bias, size, *format)
+    return checks.quantized_linear(x, weight, bias, size, *_checked_format(*format))
 
 
 def _products(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], sizes: list[int], *format: int
 ) -> Output:
-    _check_format(*format)
-    return checks.quantized_linears(x, weights, biases, sizes, *format)
+    return checks.quantized_linears(x, weights, biases, sizes, *_checked_format(*format))
 
 
 def _block(
@@ -56,11 +54,14 @@ def _block(
     in_features: int,
     group_size: int,
 ) -> Output:
-    _product(x, up, up_bias, hidden_features, in_features, 8, group_size)
-    hidden = torch.empty(0, max(hidden_features, 0), dtype=x.dtype, device="meta")
-    _product(hidden, down, down_bias, out_features, hidden_features, 8, group_size)
     require(0 <= kind < len(KINDS), "there is no activation number ", kind)
-    return checks.product_of(x, out_features, in_features)
+    shape, dtype = _product(x, up, up_bias, hidden_features, in_features, group_size)
+    hidden = torch.empty(shape, dtype=dtype, device="meta")
+    return _product(hidden, down, down_bias, out_features, hidden_features, group_size)
+
+
+def _backward(call: SimpleNamespace, grad: Tensor) -> gradients.Gradients:
+    return gradients.of_linear(transposed_linear, SimpleNamespace(**vars(call), bits=8), grad)
 
 
 per_token_linear = Operator(
@@ -68,8 +69,8 @@ per_token_linear = Operator(
     f" {_FORMAT}) -> Tensor",
     outputs=_product,
     reference=reference.per_token_linear,
-    saves=quantized_linear.saves,
-    backward=quantized_linear.backward,  # which lets any rounding straight through
+    saves=("weight",),
+    backward=_backward,
     autocast=quantized_linear.autocast,
     host_only=True,
     replayable=True,
@@ -85,8 +86,7 @@ per_token_linears = Operator(
 # The very bits of a product, `bias_activation` with no bias, and another product.
 per_token_feed_forward = Operator(
     "per_token_feed_forward(Tensor x, Tensor up, Tensor? up_bias, int kind, Tensor down,"
-    " Tensor? down_bias, int out_features, int hidden_features, int in_features, int group_size)"
-    " -> Tensor",
+    f" Tensor? down_bias, int out_features, int hidden_features, {_FORMAT}) -> Tensor",
     outputs=_block,
     reference=reference.per_token_feed_forward,
     host_only=True,
@@ -95,7 +95,7 @@ per_token_feed_forward = Operator(
 
 
 class PerTokenLinearBuilder(OpBuilder):
-    """The `linear` op's `quantized_linear` and `quantized_linears`, with another rounding of `x`.
+    """`quantized_linear` and `quantized_linears` on int8 tiles, with another rounding of `x`.
 
     One step serves a whole row, as reference.py defines, so a group's integer sums run unbroken.
     """

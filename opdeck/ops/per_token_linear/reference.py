@@ -24,9 +24,11 @@ from opdeck.ops.linear.layout import BLOCK, Layout
 _CLASSES = 16
 
 
-def per_token_linear(x: Tensor, weight: Tensor, bias: Tensor | None, *layout: int) -> Tensor:
-    rows = partial(linear.weight_rows, weight)
-    return linear.product(rounded(x), rows, bias, Layout(*layout), None).to(x.dtype)
+def per_token_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, size: int, width: int, group_size: int
+) -> Tensor:
+    rows, layout = partial(linear.weight_rows, weight), Layout(size, width, 8, group_size)
+    return linear.product(rounded(x), rows, bias, layout, None).to(x.dtype)
 
 
 def per_token_linears(
@@ -48,9 +50,9 @@ def per_token_feed_forward(
     in_features: int,
     group_size: int,
 ) -> Tensor:
-    hidden = per_token_linear(x, up, up_bias, hidden_features, in_features, 8, group_size)
+    hidden = per_token_linear(x, up, up_bias, hidden_features, in_features, group_size)
     hidden = bias_activation(hidden, None, kind, False)
-    return per_token_linear(hidden, down, down_bias, out_features, hidden_features, 8, group_size)
+    return per_token_linear(hidden, down, down_bias, out_features, hidden_features, group_size)
 
 
 def rounded(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The inputs on which every per-token kernel is checked."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -40,8 +41,9 @@ def feed_forward(
 ) -> Sample:
     """Its first product is exact, since the least error could change a code of the second's."""
     out_features, hidden_features, in_features = sizes
-    first = Layout(hidden_features, in_features, 8, 32)
-    second = Layout(out_features, hidden_features, 8, 32)
+    group_size = math.gcd(hidden_features, in_features)
+    first = Layout(hidden_features, in_features, 8, group_size)
+    second = Layout(out_features, hidden_features, 8, group_size)
 
     def integers(limit: int, *shape: int) -> Tensor:
         return torch.randint(-limit, limit + 1, shape, generator=generator)
@@ -56,12 +58,12 @@ def feed_forward(
     down_bias = None if dtype is torch.bfloat16 else normal(generator, out_features, dtype=dtype)
     kind, atol = KINDS.index(activation), torch.zeros((), dtype=torch.float32)
     if activation not in ("identity", "relu"):  # these are not exact: two codes may be one off
-        hidden = reference.per_token_linear(x, up, up_bias, *first)
+        hidden = reference.per_token_linear(x, up, up_bias, *sizes_of(first))
         steps = reference.step_of(bias_activation(hidden, None, kind, False).float())
         atol = (
             2 * steps * weight_rows(down, torch.arange(out_features), dtype, *second).abs().amax(1)
         )
-    args = (x, up, up_bias, kind, down, down_bias, *sizes, 32)
+    args = (x, up, up_bias, kind, down, down_bias, *sizes, group_size)
     label = f"{list(x.shape)} {dtype}, {activation}, {sizes}"
     return Sample(
         "per_token_feed_forward", args, label, reference.per_token_feed_forward, atol=atol
@@ -73,7 +75,7 @@ def _on_one_product(generator: torch.Generator, quick: bool) -> Iterator[Sample]
     cases = [((19,), 37, 384, 64, fp32), ((3, 5), 67, 96, 32, bf16), ((1,), 20, 192, 96, fp16)]
     if not quick:
         cases += [((rows,), 50, 128, 128, fp32) for rows in (0, 2, 3, 6)]
-        cases += [((), 1, 32, 32, fp32), ((401,), 9, 64, 64, fp32), ((101,), 3, 8256, 64, fp32)]
+        cases += [((), 1, 32, 32, fp32), ((401,), 9, 64, 64, fp32), ((7,), 3, 1568, 32, fp32)]
     for leading, out_features, in_features, group_size, dtype in cases:
         x = scaled_rows(generator, *leading, in_features, dtype=dtype, scales=_SCALES)
         x[..., 5::61] *= 12  # as some channels of a model are
@@ -82,14 +84,24 @@ def _on_one_product(generator: torch.Generator, quick: bool) -> Iterator[Sample]
     for code in (-128,) if quick else (-128, 127):
         layout = Layout(16, 256, 8, 64)
         args = (unusual_rows(generator, 256), random_weight(generator, layout, code, code), None)
-        yield Sample("per_token_linear", (*args, *layout), f"unusual rows, every code {code}")
-    x = unusual_rows(generator, 256 if quick else 4224)
+        yield Sample(
+            "per_token_linear", (*args, *sizes_of(layout)), f"unusual rows, every code {code}"
+        )
+    x = unusual_rows(generator, 256)
     yield from products(generator, "unusual rows", x, Layout(19, x.shape[1], 8, 64))
     if quick:
         return
+    layout = Layout(3, 4224, 8, 64)  # more blocks with outliers than a kernel lists at once
+    args = (unusual_rows(generator, 4224), random_weight(generator, layout, -128, 127), None)
+    yield Sample("per_token_linear", (*args, *sizes_of(layout)), "long unusual rows")
     for label, x in layouts(generator, 64, fp32):
         yield from products(generator, label, x, Layout(18, 64, 8, 64))
     yield from map(strided, products(generator, "gaps", x, Layout(18, 64, 8, 32)))
+
+
+def sizes_of(layout: Layout) -> tuple[int, int, int]:
+    """A product's last arguments."""
+    return layout.out_features, layout.in_features, layout.group_size
 
 
 def unusual_rows(generator: torch.Generator, width: int) -> Tensor:
@@ -110,6 +122,6 @@ def products(generator: torch.Generator, label: str, x: Tensor, layout: Layout) 
     weights = [random_weight(generator, layout._replace(out_features=n), -128, 127) for n in sizes]
     biases = [normal(generator, n, dtype=x.dtype) for n in sizes]
     bias = None if x.dtype is torch.float16 else biases[0]
-    yield Sample("per_token_linear", (x, weights[0], bias, *layout), label)
+    yield Sample("per_token_linear", (x, weights[0], bias, *sizes_of(layout)), label)
     used = [] if x.dtype is torch.bfloat16 else biases
-    yield Sample("per_token_linears", (x, weights, used, sizes, *layout[1:]), label)
+    yield Sample("per_token_linears", (x, weights, used, sizes, *sizes_of(layout)[1:]), label)

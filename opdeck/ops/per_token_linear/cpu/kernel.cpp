@@ -8,11 +8,10 @@ namespace {
 
 constexpr int64_t kWidest = 1 << 16;  // a group's sums then fit 32 bits
 
-Format checked_format(int64_t in_features, int64_t bits, int64_t group_size) {
-  OPDECK_CHECK(bits == 8 && 0 < group_size && group_size % kBlock == 0 && 0 < in_features &&
-                   in_features <= kWidest && in_features % group_size == 0,
-               "the weight must be int8, with at most ", kWidest,
-               " columns in whole groups of a multiple of 32, not int", bits, " with ", in_features,
+Format checked_format(int64_t in_features, int64_t group_size) {
+  const bool is_in_blocks = group_size > 0 && group_size % kBlock == 0 && in_features % group_size == 0;
+  OPDECK_CHECK(is_in_blocks && 0 < in_features && in_features <= kWidest, "a weight needs 1 to ",
+               kWidest, " columns in whole groups of a multiple of 32, not ", in_features,
                " in groups of ", group_size);
   return {in_features / group_size, group_size / kBlock};
 }
@@ -48,16 +47,15 @@ Tensor result_of(Chain chain, const Tensor& input) {
 }
 
 Tensor per_token_linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t out_features,
-                        int64_t in_features, int64_t bits, int64_t group_size) {
-  Product product{checked_format(in_features, bits, group_size)};
+                        int64_t in_features, int64_t group_size) {
+  Product product{checked_format(in_features, group_size)};
   product.add(checked_layer(weight, bias, out_features, product.format));
   return result_of({std::move(product)}, x);
 }
 
 Tensor per_token_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tensor> biases,
-                         std::vector<int64_t> out_features, int64_t in_features, int64_t bits,
-                         int64_t group_size) {
-  Product product{checked_format(in_features, bits, group_size)};
+                         std::vector<int64_t> out_features, int64_t in_features, int64_t group_size) {
+  Product product{checked_format(in_features, group_size)};
   const size_t count = weights.size();
   OPDECK_CHECK(
       count > 0 && out_features.size() == count && (biases.empty() || biases.size() == count),
@@ -73,9 +71,9 @@ Tensor per_token_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tens
 Tensor per_token_feed_forward(Tensor x, Tensor up, OptionalTensor up_bias, int64_t kind,
                               Tensor down, OptionalTensor down_bias, int64_t out_features,
                               int64_t hidden_features, int64_t in_features, int64_t group_size) {
-  Product first{checked_format(in_features, 8, group_size)};
-  Product second{checked_format(hidden_features, 8, group_size)};
+  Product first{checked_format(in_features, group_size)};
   first.add(checked_layer(up, up_bias, hidden_features, first.format));
+  Product second{checked_format(hidden_features, group_size)};
   second.add(checked_layer(down, down_bias, out_features, second.format));
   activation::check_kind(kind);
   return result_of({std::move(first), std::move(second), kind}, x);
