@@ -22,8 +22,8 @@ _SCALES = (1.0, 1e-3, 3.0)  # of the rows of x, whose products must fit in fp16
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     yield from _on_one_product(generator, quick)
     fp32, bf16, fp16 = FLOAT_TYPES
-    yield feed_forward(generator, (19,), (37, 192, 64), "gelu", fp32)
-    yield feed_forward(generator, (3, 5), (67, 64, 96), "relu", bf16)
+    yield feed_forward(generator, (19,), (67, 192, 64), "gelu", fp32)
+    yield feed_forward(generator, (3, 5), (37, 160, 96), "relu", bf16)
     yield feed_forward(generator, (1,), (20, 96, 64), "identity", fp16)
     if not quick:
         for kind in KINDS:
@@ -72,7 +72,7 @@ def feed_forward(
 
 def _on_one_product(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     fp32, bf16, fp16 = FLOAT_TYPES
-    cases = [((19,), 37, 384, 64, fp32), ((3, 5), 67, 96, 32, bf16), ((1,), 20, 192, 96, fp16)]
+    cases = [((19,), 67, 384, 64, fp32), ((3, 5), 37, 96, 32, bf16), ((1,), 20, 192, 96, fp16)]
     if not quick:
         cases += [((rows,), 50, 128, 128, fp32) for rows in (0, 2, 3, 6)]
         cases += [((), 1, 32, 32, fp32), ((401,), 9, 64, 64, fp32), ((7,), 3, 1568, 32, fp32)]
