@@ -12,6 +12,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample, all_ops
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
+from opdeck.ops.attention import narrow
 from opdeck.ops.causal_conv import samples as conv_samples
 from opdeck.ops.causal_conv.operators import MOST_TAPS
 from opdeck.ops.delta_rule import samples as delta_rule_samples
@@ -24,6 +25,7 @@ from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.per_token_linear import samples as per_token_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
+from opdeck.ops.repack import samples as repack_samples
 from opdeck.ops.replay.reference import Function
 from opdeck.ops.selective_scan import samples as scan_samples
 
@@ -116,7 +118,13 @@ def attention(draw, generator):
     options = (None if mask is None else mask > 0, bias, 0.2, causal, window, draw(CAPS))
     sinks = normal(generator, heads, dtype=dtype)
     with_sinks = Sample("attention_with_sinks", (query, key, value, *options, sinks))
-    return [one_token, Sample("attention", (query, key, value, *options)), with_sinks]
+    stored = draw(st.sampled_from(narrow.STORED_TYPES))
+    cache = (narrow.pack_heads(t) if stored is torch.uint8 else t.to(stored) for t in (key, value))
+    return [
+        *(one_token, Sample("attention", (query, key, value, *options)), with_sinks),
+        Sample("narrow_attention", (query, *cache, *options, sinks)),
+        Sample("pack_heads", (value,), exact=True),
+    ]
 
 
 def embedding(draw, generator):
@@ -215,6 +223,12 @@ def low_rank(draw, generator):
     ]
 
 
+def repack(draw, generator):
+    sizes = draw(st.integers(0, 40)), draw(st.integers(0, 9)), draw(st.integers(1, 220))
+    flag_mask = draw(st.sampled_from([0, 0xFF, 0x7C00]))
+    return [repack_samples.call(generator, *sizes, flag_mask, has_gaps=draw(st.booleans()))]
+
+
 def causal_conv(draw, generator):
     shape = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS))
     taps = draw(st.integers(1, 5) | st.integers(6, MOST_TAPS))
@@ -246,6 +260,7 @@ MAKERS = {
         norm,
         per_token_linear,
         quantizer,
+        repack,
         replay,
         rotary,
         selective_scan,

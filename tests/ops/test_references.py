@@ -62,6 +62,51 @@ def adjusted_decode_attention(query, key, value, mask, scale, softcap, sinks):
     return attention(query, key, value, *limits, scale, False, 0, softcap, sinks)
 
 
+def stored_values(heads):
+    if heads.dtype is not torch.uint8:
+        return heads
+    size = next(n for n in range(999) if n + 4 * math.ceil(n / 32) == heads.shape[-1])
+    grids = torch.zeros(*heads.shape[:-1], (heads.shape[-1] - size) // 2, dtype=torch.bfloat16)
+    grids.view(torch.uint8).copy_(heads[..., size:])
+    group = torch.arange(size) // 32
+    return heads[..., :size] * grids[..., 2 * group].float() + grids[..., 2 * group + 1].float()
+
+
+def narrow_attention(query, key, value, *options):
+    return attention(query, stored_values(key), stored_values(value), *options)
+
+
+def narrow_decode_attention(query, key, value, *options):
+    return adjusted_decode_attention(query, stored_values(key), stored_values(value), *options)
+
+
+def pack_heads(x):
+    def rounded_up(value):
+        """To eight significant bits."""
+        unit = 2.0 ** (math.frexp(value)[1] - 8)
+        return f32(math.ceil(float(value) / unit) * unit)
+
+    rows = []
+    for head in x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1]).numpy():
+        codes, grids = [], b""
+        for group in (head[first : first + 32] for first in range(0, len(head), 32)):
+            span = np.inf
+            if np.isfinite(group).all():
+                with np.errstate(over="ignore"):
+                    depth = rounded_up(abs(min(group.min(), 0)))
+                    span = max(group.max(), f32(0)) + depth
+            if np.isfinite(span):
+                step = rounded_up(max(span * f32(1 / 255), 2.0**-100))
+                codes += np.rint((group + depth) / step).astype(int).tolist()
+            else:
+                step, depth = math.nan, 0.0
+                codes += [0] * len(group)
+            grids += struct.pack("<f", step)[2:] + struct.pack("<f", -depth)[2:]
+        rows.append([*codes, *grids])
+    width = x.shape[-1] + 4 * math.ceil(x.shape[-1] / 32)
+    return torch.tensor(rows, dtype=torch.uint8).view(*x.shape[:-1], width)
+
+
 def gelu(x):
     return x.double() * torch.special.ndtr(x.double())
 
@@ -84,6 +129,26 @@ def choose_(out, condition, x, y):
 
 def place_(out, dim, index, x):
     out.select(dim, int(index))[...] = x.squeeze(dim)
+
+
+def repack_blocks(out, source, rows, block_bytes, items, moves):
+    """A block at a time, as one Python integer."""
+    is_flagged, stored = False, bytearray()
+    for tile, start in np.ndindex(len(out), source.shape[1] // block_bytes):
+        own = source[rows[16 * tile :][:16], start * block_bytes :][:, :block_bytes].tolist()
+        blocks, left = [int.from_bytes(block, "little") for block in own], moves
+        for size, count, inverted, flag_mask in np.reshape(items, (-1, 4)).tolist():
+            steps, left = np.reshape(left[: 3 * count], (-1, 3)).tolist(), left[3 * count :]
+            for block in blocks:
+                item = 0
+                for word, rotation, mask in steps:
+                    item |= (block >> 32 * word) % 2**32 * (2**32 + 1) >> 32 - rotation & mask
+                item ^= inverted
+                is_flagged |= 0 < flag_mask == item & flag_mask
+                stored += item.to_bytes(size, "little")
+            stored += bytes(size * (16 - len(blocks)))
+    out[...] = torch.tensor(stored, dtype=torch.uint8).view(out.shape)
+    return torch.tensor(is_flagged)
 
 
 def rotate(x, cos, sin):
