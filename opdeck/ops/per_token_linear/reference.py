@@ -9,7 +9,6 @@ total 128. The sets fall into 16 classes, and the step comes from ranking each c
 is exact, so every kernel finds the same codes, and it takes one pass over the row.
 """
 
-from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -32,7 +31,7 @@ def per_token_linear(
 
 
 def per_token_linears(
-    x: Tensor, weights: list[Tensor], biases: Sequence[Tensor], sizes: list[int], *format: int
+    x: Tensor, weights: list[Tensor], biases: linear.Biases, sizes: list[int], *format: int
 ) -> Tensor:
     layers = zip(weights, biases or [None] * len(weights), sizes, strict=True)
     return torch.cat([per_token_linear(x, *layer, *format) for layer in layers], -1)

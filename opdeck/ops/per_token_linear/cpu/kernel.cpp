@@ -9,7 +9,8 @@ namespace {
 constexpr int64_t kWidest = 1 << 16;  // a group's sums then fit 32 bits
 
 Format checked_format(int64_t in_features, int64_t group_size) {
-  const bool is_in_blocks = group_size > 0 && group_size % kBlock == 0 && in_features % group_size == 0;
+  const bool is_in_blocks =
+      group_size > 0 && group_size % kBlock == 0 && in_features % group_size == 0;
   OPDECK_CHECK(is_in_blocks && 0 < in_features && in_features <= kWidest, "a weight needs 1 to ",
                kWidest, " columns in whole groups of a multiple of 32, not ", in_features,
                " in groups of ", group_size);
@@ -54,7 +55,8 @@ Tensor per_token_linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t ou
 }
 
 Tensor per_token_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tensor> biases,
-                         std::vector<int64_t> out_features, int64_t in_features, int64_t group_size) {
+                         std::vector<int64_t> out_features, int64_t in_features,
+                         int64_t group_size) {
   Product product{checked_format(in_features, group_size)};
   const size_t count = weights.size();
   OPDECK_CHECK(

@@ -24,11 +24,15 @@ OPDECK_INLINE Ints add_products(Ints sums, const Ints (&w)[kQuads], const Ints (
 #elif defined(__AVXVNNI__)
   asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w[0]), "x"(x[0]));
 #elif defined(__AVX512F__)
-  const auto pairs = [&](int q) { return (Pairs)_mm512_maddubs_epi16((__m512i)w[q], (__m512i)x[q]); };
+  const auto pairs = [&](int q) OPDECK_LAMBDA {
+    return (Pairs)_mm512_maddubs_epi16((__m512i)w[q], (__m512i)x[q]);
+  };
   sums += (Ints)_mm512_madd_epi16((__m512i)(pairs(0) + pairs(1)), _mm512_set1_epi16(1));
   asm("" : "+v"(sums));
 #elif defined(__AVX2__)
-  const auto pairs = [&](int q) { return (Pairs)_mm256_maddubs_epi16((__m256i)w[q], (__m256i)x[q]); };
+  const auto pairs = [&](int q) OPDECK_LAMBDA {
+    return (Pairs)_mm256_maddubs_epi16((__m256i)w[q], (__m256i)x[q]);
+  };
   sums += (Ints)_mm256_madd_epi16((__m256i)(pairs(0) + pairs(1)), _mm256_set1_epi16(1));
   asm("" : "+x"(sums));
 #elif defined(__ARM_FEATURE_DOTPROD)
@@ -76,7 +80,8 @@ OPDECK_INLINE void add_outlier(const Outlier each, const Columns weights, Totals
 // The band's products, in units of each row's step.
 template <int kRows>
 __attribute__((noinline)) void multiply_rows(const Band& band, const Columns& columns,
-                                             const Format format, Lookahead& ahead, Totals& results) {
+                                             const Format format, Lookahead& ahead,
+                                             Totals& results) {
   Floats totals[kRows][kVectors] = {};
   OPDECK_EACH(r, kRows) OPDECK_EACH(v, kVectors) results[r][v] = Floats{};
   const Block* block = band.blocks;
@@ -160,7 +165,8 @@ void multiply_panel(const Band* bands, int64_t count, const uint8_t* tiles, cons
         const Floats step = splat(band->steps[r]);
         const auto finish = [&](int c, auto lanes) OPDECK_LAMBDA {
           const Floats total = totals[r][c / kLanes];
-          store(to + c, bias ? fma(total, step, load(bias + first + c, lanes)) : total * step, lanes);
+          if (!bias) return store(to + c, total * step, lanes);
+          store(to + c, fma(total, step, load(bias + first + c, lanes)), lanes);
         };
         if (own == kColumns) {
           OPDECK_EACH(v, kVectors) finish(v * kLanes, Whole{});

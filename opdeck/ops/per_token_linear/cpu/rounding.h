@@ -98,7 +98,8 @@ OPDECK_INLINE uint32_t drop_outliers(Ints* low, Ints* high) {
   const Ints most = Ints{} + 127;
   OPDECK_EACH(v, kVectorsInHalf) {
     const auto drop = [&](Ints limits) OPDECK_LAMBDA {
-      dropped |= (drop_over(low[v], limits) | drop_over(high[v], limits) << kHalfBlock) << v * kLanes;
+      dropped |= drop_over(low[v], limits) << v * kLanes;
+      dropped |= drop_over(high[v], limits) << (v * kLanes + kHalfBlock);
     };
     if constexpr (kHasDot) {
       drop(most);
@@ -119,7 +120,9 @@ OPDECK_INLINE uint32_t drop_outliers(Ints* low, Ints* high) {
 // Stores a block's codes, which fit a byte each.
 OPDECK_INLINE void store_codes(int32_t* quads, const Ints* codes) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  const auto pack = [&](int v) { return _mm256_packs_epi32((__m256i)codes[v], (__m256i)codes[v + 1]); };
+  const auto pack = [&](int v) OPDECK_LAMBDA {
+    return _mm256_packs_epi32((__m256i)codes[v], (__m256i)codes[v + 1]);
+  };
   const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
   write(quads, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(pack(0), pack(2)), order));
 #else

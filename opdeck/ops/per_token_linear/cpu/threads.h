@@ -9,7 +9,7 @@
 
 namespace opdeck::per_token {
 
-// A thread with fewer rows than this shares them with others, and takes a part of the weights.
+// The fewest rows that repay a thread for reading all the weights. With fewer, threads share them.
 constexpr int64_t kLeastOwnRows = 96;
 // So many bytes of a thread's rows stay in the second-level cache while the weights stream past.
 constexpr int64_t kBytesInCache = 600 << 10;
@@ -66,7 +66,8 @@ struct Room {
       : hidden(reinterpret_cast<T*>(memory)),
         bands(reinterpret_cast<Band*>(hidden + rows * chain.hidden_stride())),
         blocks(reinterpret_cast<Block*>(bands + rows / kMaxRows)),
-        outliers(reinterpret_cast<Outlier*>(blocks + rows / kMaxRows * chain.widest_input() / kBlock)) {}
+        outliers(reinterpret_cast<Outlier*>(blocks +
+                                            rows / kMaxRows * chain.widest_input() / kBlock)) {}
 };
 
 // `rows` rows in bands whose sizes differ by at most one, since a very short band is slow.
@@ -94,8 +95,9 @@ void activate_in_place(int64_t kind, T* row, int64_t width) {
   });
 }
 
-// Applies the chain to the rows, in steps. run(items, grain, body) must have called body(begin, end)
-// on all of a step's items before the next starts. A product's items go through `parts` runs of rows.
+// Applies the chain to the rows, in steps. run(items, grain, body) calls body(begin, end) on all of
+// a step's items before the next starts. A product's items are its panels, for each of `parts` runs
+// of rows in turn.
 template <class T, class Run>
 void apply_in_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> x, int64_t rows,
                     Strided<T> y, const Room<T> room, int64_t parts, Run run) {
@@ -153,16 +155,12 @@ template <class T>
 void share_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> x, int64_t rows,
                  Strided<T> y) {
   const int64_t parts = std::clamp<int64_t>(rows / kLeastOwnRows, 1, thread_count());
-  const int64_t most = parts * std::max(rows_in_cache<T>(*chain), 2 * kLeastOwnRows);
-  const int64_t in_turn = in_whole_bands(divide_up(rows, divide_up(rows, most)));
-  const Scratch<char> scratch(Room<T>::bytes(*chain, in_turn));
-  const Room<T> room(scratch.get(), *chain, in_turn);
+  const Scratch<char> scratch(Room<T>::bytes(*chain, in_whole_bands(rows)));
+  const Room<T> room(scratch.get(), *chain, in_whole_bands(rows));
   const auto run = [](int64_t items, int64_t grain, const auto& body) {
     launch_balanced(items, grain, body);
   };
-  for (int64_t first = 0; first < rows; first += in_turn) {
-    apply_in_steps(chain, x.from(first), std::min(in_turn, rows - first), y.from(first), room, parts, run);
-  }
+  apply_in_steps(chain, x, rows, y, room, parts, run);
 }
 
 // For many: each thread claims some rows and takes them through every step, so none waits for
