@@ -26,6 +26,7 @@ from opdeck.ops.linear import samples as linear_samples
 from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
+from opdeck.ops.per_token_linear import samples as per_token_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
 from opdeck.ops.repack import samples as repack_samples
 from opdeck.ops.replay.reference import Function
@@ -169,6 +170,15 @@ def _on_compact(draw, generator, x, layout):
     return [*calls, *(twin for each in calls for twin in compact_samples.on_device(each))]
 
 
+def per_token_linear(draw, generator):
+    group_size, leading, dtype = 32 * draw(FEW), tuple(draw(LEADING)), draw(DTYPES)
+    layout = linear_samples.Layout(draw(WIDTHS), group_size * draw(FEW), 8, group_size)
+    x = normal(generator, *leading, layout.in_features, dtype=dtype)
+    sizes = (layout.out_features, 32 * draw(FEW), 32 + 32 * draw(FEW))
+    block = per_token_samples.feed_forward(generator, leading, sizes, "relu", dtype)
+    return [*per_token_samples.products(generator, "", x, layout), block]
+
+
 def norm(draw, generator):
     x = normal(generator, *draw(LEADING), draw(WIDTHS), dtype=draw(DTYPES))
     parameters = draw(st.sampled_from([None, x.dtype, torch.float32]))
@@ -261,6 +271,7 @@ MAKERS = {
         linear,
         low_rank,
         norm,
+        per_token_linear,
         quantizer,
         repack,
         replay,

@@ -25,6 +25,7 @@ _REGULAR_VIEWS = {
 _STEPS = {
     *("cat", "stack", "clone", "_to_copy", "copy_"),
     *("quantized_linear", "compact_linear", "compact_device_linear", "planar_linear"),
+    "per_token_linear",
     *("norm", "gated_norm", "bias_activation", "rotate"),
 }
 _LITERALS = (type(None), bool, int)

@@ -16,6 +16,7 @@ from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_
 from opdeck.integrations.transformers.folders.names import without_prefix
 from opdeck.integrations.transformers.folders.notes import (
     COMPACT_VERSION,
+    PER_TOKEN_KEY,
     VERSION,
     Notes,
     is_saved_by_opdeck,
@@ -223,7 +224,9 @@ class FromQuantized(Loader):
                     buffer.data = buffer.to(getattr(torch, kind))
         adopt_weights(model, self._unchanged)
         self.expected.check_shapes(self._source)
-        finish(model, precise_head=notes.has_precise_head)
+        # A model that opdeck saved computes as it did then.
+        per_token = self._settings.get(PER_TOKEN_KEY, not is_saved_by_opdeck(self._settings))
+        finish(model, precise_head=notes.has_precise_head, per_token=per_token)
 
 
 class _Join(ConversionOps):
