@@ -23,14 +23,14 @@ from opdeck._utils.torch_internals import (
 from opdeck.accelerator.selection import mark_step
 from opdeck.ops.linear import compact
 from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
+from opdeck.ops.linear.schemes import TABLES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
 from .algorithms.compact_fitting import INT8_MULTIPLES
 from .algorithms.fitting import choose_layout, quantize_matrices, wide_enough
 from .linked_copy import unlinked
 from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
-from .packings.matrix import FLOAT, PackedMatrix
+from .packings.matrix import FLOAT, PackedMatrix, scheme_of
 from .packings.registry import COMPACT, packing_for
 from .products import look_up, multiply, multiply_precisely
 from .weight_ops import run_operator, writable
@@ -74,7 +74,8 @@ class QuantizedWeight(PackedTensor):
     Attributes:
         packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
             a compact scheme's name (`ops/linear/schemes.py`), which may go on with ", reordered"
-            or ", divided"; "float" where codes could not be kept.
+            or ", divided", or else ends in " as tiles", " as planes" or " as prepared" on a device
+            with no kernel for it; "float" where codes could not be kept.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.
             tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
@@ -89,6 +90,7 @@ class QuantizedWeight(PackedTensor):
         numbers: For prepared, the grid as the device's product takes it, in this tensor's dtype.
         order: For reordered, `[in]`: the matrix's column for each column of the codes.
         divisor: For divided, fp32 `[in]`: what each column's values are divided by.
+        scales, units: For a compact scheme in another packing (`ops/linear/widened.py`).
         role: What a write does.
         keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
     """
@@ -156,8 +158,8 @@ class QuantizedWeight(PackedTensor):
 
     @property
     def symmetric(self) -> bool:
-        if self.packing in COMPACT:
-            return not SCHEMES[self.matrix.without_columns().packing].has_offset
+        if scheme := scheme_of(self.packing):
+            return not scheme.has_offset
         return self.grid.shape[-1] == 1 if self.packing == "rows" else self.bits == 8
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -305,6 +307,8 @@ class WrappedWeight(QuantizedWeight):
     numbers = property(attrgetter("local.numbers"))
     order = property(attrgetter("local.order"))
     divisor = property(attrgetter("local.divisor"))
+    scales = property(attrgetter("local.scales"))
+    units = property(attrgetter("local.units"))
     role = property(attrgetter("local.role"))
     shape, dtype, device = Tensor.shape, Tensor.dtype, Tensor.device
 
@@ -459,7 +463,7 @@ def codes_of(weight: QuantizedWeight) -> tuple[Codes, Tensor | None]:
 
 def type_name(weight: QuantizedWeight) -> str:
     """For people, such as "int4". Codes that stand for a table's entries have that one's name."""
-    scheme = SCHEMES.get(weight.matrix.unprepared().packing)
+    scheme = scheme_of(weight.packing)
     return scheme.levels.name.lower() if scheme and scheme.levels in TABLES else f"int{weight.bits}"
 
 
@@ -467,7 +471,7 @@ def become(weight: QuantizedWeight, other: QuantizedWeight) -> None:
     """Keeps the identity of `weight`, and so every tie. `other` is unusable afterwards."""
     swap_implementations(weight, other)
     attributes = vars(weight)  # other libraries' stay
-    for name in ("grid", "numbers", "order", "divisor"):
+    for name in ("grid", "numbers", "order", "divisor", "scales", "units"):
         attributes.pop(name, None)
     attributes.update(vars(other))
 

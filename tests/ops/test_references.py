@@ -3,9 +3,11 @@
 The formulas are torch's or transformers' own functions, or loops over single values.
 """
 
+import io
 import math
 import struct
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -62,6 +64,51 @@ def adjusted_decode_attention(query, key, value, mask, scale, softcap, sinks):
     return attention(query, key, value, *limits, scale, False, 0, softcap, sinks)
 
 
+def stored_values(heads):
+    if heads.dtype is not torch.uint8:
+        return heads
+    size = next(n for n in range(999) if n + 4 * math.ceil(n / 32) == heads.shape[-1])
+    grids = torch.zeros(*heads.shape[:-1], (heads.shape[-1] - size) // 2, dtype=torch.bfloat16)
+    grids.view(torch.uint8).copy_(heads[..., size:])
+    group = torch.arange(size) // 32
+    return heads[..., :size] * grids[..., 2 * group].float() + grids[..., 2 * group + 1].float()
+
+
+def narrow_attention(query, key, value, *options):
+    return attention(query, stored_values(key), stored_values(value), *options)
+
+
+def narrow_decode_attention(query, key, value, *options):
+    return adjusted_decode_attention(query, stored_values(key), stored_values(value), *options)
+
+
+def pack_heads(x):
+    def rounded_up(value):
+        """To eight significant bits."""
+        unit = 2.0 ** (math.frexp(value)[1] - 8)
+        return f32(math.ceil(float(value) / unit) * unit)
+
+    rows = []
+    for head in x.float().reshape(math.prod(x.shape[:-1]), x.shape[-1]).numpy():
+        codes, grids = [], b""
+        for group in (head[first : first + 32] for first in range(0, len(head), 32)):
+            span = np.inf
+            if np.isfinite(group).all():
+                with np.errstate(over="ignore"):
+                    depth = rounded_up(abs(min(group.min(), 0)))
+                    span = max(group.max(), f32(0)) + depth
+            if np.isfinite(span):
+                step = rounded_up(max(span * f32(1 / 255), 2.0**-100))
+                codes += np.rint((group + depth) / step).astype(int).tolist()
+            else:
+                step, depth = math.nan, 0.0
+                codes += [0] * len(group)
+            grids += struct.pack("<f", step)[2:] + struct.pack("<f", -depth)[2:]
+        rows.append([*codes, *grids])
+    width = x.shape[-1] + 4 * math.ceil(x.shape[-1] / 32)
+    return torch.tensor(rows, dtype=torch.uint8).view(*x.shape[:-1], width)
+
+
 def gelu(x):
     return x.double() * torch.special.ndtr(x.double())
 
@@ -84,6 +131,26 @@ def choose_(out, condition, x, y):
 
 def place_(out, dim, index, x):
     out.select(dim, int(index))[...] = x.squeeze(dim)
+
+
+def repack_blocks(out, source, rows, block_bytes, items, moves):
+    """A block at a time, as one Python integer."""
+    is_flagged, stored = False, bytearray()
+    for tile, start in np.ndindex(len(out), source.shape[1] // block_bytes):
+        own = source[rows[16 * tile :][:16], start * block_bytes :][:, :block_bytes].tolist()
+        blocks, left = [int.from_bytes(block, "little") for block in own], moves
+        for size, count, inverted, flag_mask in np.reshape(items, (-1, 4)).tolist():
+            steps, left = np.reshape(left[: 3 * count], (-1, 3)).tolist(), left[3 * count :]
+            for block in blocks:
+                item = 0
+                for word, rotation, mask in steps:
+                    item |= (block >> 32 * word) % 2**32 * (2**32 + 1) >> 32 - rotation & mask
+                item ^= inverted
+                is_flagged |= 0 < flag_mask == item & flag_mask
+                stored += item.to_bytes(size, "little")
+            stored += bytes(size * (16 - len(blocks)))
+    out[...] = torch.tensor(stored, dtype=torch.uint8).view(out.shape)
+    return torch.tensor(is_flagged)
 
 
 def rotate(x, cos, sin):
@@ -398,6 +465,38 @@ def quantized_linears(x, weights, biases, sizes, *format):
     return torch.cat([quantized_linear(x, *layer, *format) for layer in layers], -1)
 
 
+def in_steps_of_rows(x):
+    """Gathers each class's sets by their columns, as the description says."""
+    rows, width = rows_of(x), x.shape[-1]
+    firsts = np.array([column for column in range(0, width, 2) if column % 32 < 16])
+    classes, rounded = firsts // 32 % 2 * 8 + firsts % 16 // 2, []
+    for row in rows:
+        a, b, c, d = (row[firsts + by] for by in (0, 16, 1, 17))
+        sizes = (abs(a) + abs(b)) + (abs(c) + abs(d)) + abs((a + b) + (c + d))
+        ranked = sorted((sizes[classes == k].max(initial=0) for k in range(16)), reverse=True)
+        span = min(ranked[16 * width // (width + 1536)], f32(1.5) * ranked[12])
+        step = max(span / f32(256), ranked[0] / f32(2**22), f32(2**-126))
+        step = step if np.isfinite(row).all() else f32("nan")
+        rounded.append(np.rint(row * (f32(1) / step)).astype(float) * step)
+    return torch.tensor(np.array(rounded, dtype=float)).view(x.shape)
+
+
+def per_token_linear(x, weight, bias, size, width, group):
+    matrix = weight_rows(weight, torch.arange(size), torch.float64, size, width, 8, group)
+    return F.linear(in_steps_of_rows(x), matrix, *doubled(bias))
+
+
+def per_token_linears(x, weights, biases, sizes, *format):
+    layers = zip(weights, biases or [None] * len(sizes), sizes, strict=True)
+    return torch.cat([per_token_linear(x, *layer, *format) for layer in layers], -1)
+
+
+def per_token_feed_forward(x, up, up_bias, kind, down, down_bias, size, hidden, width, group):
+    wide = per_token_linear(x, up, up_bias, hidden, width, group).to(x.dtype)
+    activated = bias_activation(wide, None, kind, False).to(x.dtype)
+    return per_token_linear(activated, down, down_bias, size, hidden, group)
+
+
 def planar_rows(weight, grid, indices, dtype, out_features, in_features, bits, group_size):
     """Reads the words one at a time, as the planes' description says."""
     words, numbers, values = weight.tolist(), grid.float().tolist(), []
@@ -424,6 +523,77 @@ def planar_linears(x, weights, grids, biases, sizes, *format):
 def planar_experts(x, weight, grid, choices, *layout):
     every = [planar_linear(x, *expert, None, *layout) for expert in zip(weight, grid, strict=True)]
     return (torch.stack(every, -1) * F.one_hot(choices, len(weight)).unsqueeze(2)).sum(-1)
+
+
+IQ4_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+FP4_LEVELS = [sign * 2 * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+
+
+def compact_tile(stored, width, bits, group_size, levels, scales):
+    """Walks through one tile's bytes, as the description of compact tiles says."""
+    stream, blocks = io.BytesIO(stored.numpy().tobytes()), []
+
+    def take(kind, *shape):
+        size = math.prod(shape) * np.dtype(kind).itemsize
+        return np.frombuffer(stream.read(size), kind).reshape(shape)
+
+    halves, kind = 1 + (group_size == 16), ("<f4", "<f2", "u1", "i1")[scales]
+    for block in range(math.ceil(width / 32)):
+        if scales == 3 and block % 8 == 0:
+            units = take("<f2", 1 + (levels == 1), 16).astype(f32)
+        if block % math.ceil(group_size / 32) == 0:
+            numbers = take(kind, 1 + (levels == 1), halves, 16).astype(f32)
+            if scales == 2:
+                numbers = (2 ** (numbers.astype(float) - 128)).astype(f32)
+            scale, *offset = numbers * units[:, None] if scales == 3 else numbers
+            if levels == 2:
+                offset = [-take("u1", halves, 16).astype(f32) * scale]
+        lines = take("u1", bits, 16, 4).astype(int)
+        for quad in range(8):
+            code = lines[quad] ^ 128 if bits == 8 else lines[quad % 4] >> quad // 4 * 4 & 15
+            if bits in (5, 6):
+                line, shift = divmod(quad * (bits - 4), 8)
+                code |= (lines[4 + line] >> shift) % 2 ** (bits - 4) << 4
+            if levels >= 3:
+                code = np.array(IQ4_LEVELS if levels == 3 else FP4_LEVELS)[code]
+            level, half = f32(code - 2 ** (bits - 1) * (levels == 0)), quad * halves // 8
+            blocks.append(
+                level * scale[half, :, None] + (offset[0][half, :, None] if offset else 0)
+            )
+    assert not stream.read()
+    return torch.tensor(np.hstack(blocks)[:, :width])
+
+
+def compact_rows(weight, indices, dtype, out_features, *format):
+    return torch.cat([compact_tile(tile, *format) for tile in weight])[indices].to(dtype)
+
+
+def compact_transposed(grad, weight, *format):
+    return grad.double() @ compact_rows(weight, torch.arange(format[0]), torch.float64, *format)
+
+
+def compact_product(rounds_halves, x, weight, bias, *format):
+    matrix = compact_rows(weight, torch.arange(format[0]), torch.float64, *format)
+    x = in_int8(x, format[1]) if rounds_halves or x.dtype == torch.float32 else x
+    return F.linear(x.double(), matrix, *doubled(bias))
+
+
+def compact_products(linear, x, weights, biases, sizes, width, *formats):
+    layers = zip(weights, biases or [None] * len(sizes), sizes, *formats, strict=True)
+    return torch.cat([linear(x, *layer[:3], width, *layer[3:]) for layer in layers], -1)
+
+
+def compact_routed(linear, x, weight, choices, *format):
+    every = torch.stack([linear(x, matrix, None, *format) for matrix in weight], -1)
+    return (every * F.one_hot(choices, len(weight)).unsqueeze(2)).sum(-1)
+
+
+compact_linear = partial(compact_product, True)
+compact_linears = partial(compact_products, compact_linear)
+compact_experts = partial(compact_routed, compact_linear)
+compact_device_linear = partial(compact_product, False)
+compact_device_linears = partial(compact_products, compact_device_linear)
+compact_device_experts = partial(compact_routed, compact_device_linear)
 
 
 def table_row(stored, start, row, width, bits):

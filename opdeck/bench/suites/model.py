@@ -17,6 +17,7 @@ from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.engines import (
     beams,
+    cache_dtypes,
     decoding,
     encoding,
     families,
@@ -50,6 +51,7 @@ _ENGINES = {
     "families": families,
     "beams": beams,
     "quality": quality,
+    "cache": cache_dtypes,
 }
 
 

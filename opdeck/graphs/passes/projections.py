@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from opdeck.ops.linear import operators as linear
+from opdeck.ops.per_token_linear import operators as per_token
 
 from .dataflow import Dataflow
 from .values import ALIGNMENT, Node, PythonCall, Value
@@ -14,8 +15,11 @@ from .values import ALIGNMENT, Node, PythonCall, Value
 JOINED = {
     linear.quantized_linear.overload: linear.quantized_linears.overload,
     linear.compact_linear.overload: linear.compact_linears.overload,
+    linear.compact_device_linear.overload: linear.compact_device_linears.overload,
     linear.planar_linear.overload: linear.planar_linears.overload,
+    per_token.per_token_linear.overload: per_token.per_token_linears.overload,
 }
+_COMPACT = (linear.compact_linear.overload, linear.compact_device_linear.overload)
 # torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
 _BLIND_TO_STRIDES = {
     *("add", "sub", "mul", "div", "neg", "relu", "clamp"),
@@ -34,12 +38,18 @@ def join_projections(graph: Dataflow) -> None:
 
 def _key_of(node: Node) -> Hashable:
     """Equal for the products that one call can take."""
-    if node.operator is linear.compact_linear.overload:  # each may have its own scheme
+    if node.operator in _COMPACT:  # each may have its own scheme
         x, _, bias, *_ = node.args
         return node.operator, x, bias is None
-    x, *parts, bias, _, in_features, bits, group_size = node.args
+    start = _start_of_format(node)
+    x, *parts, bias, _ = node.args[:start]
     layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
-    return node.operator, x, bias is None, in_features, bits, group_size, layouts
+    return node.operator, x, bias is None, *node.args[start:], layouts
+
+
+def _start_of_format(node: Node) -> int:
+    """Among its arguments: the width, the bits unless they are always 8, and the group size."""
+    return -2 if node.operator is per_token.per_token_linear.overload else -3
 
 
 def joinable_runs(graph: Dataflow, keys: Mapping[Node, Hashable]) -> list[list[Node]]:
@@ -75,11 +85,12 @@ def _join(graph: Dataflow, run: list[Node]) -> None:
 
 def _joined_arguments(members: list[Node]) -> list[Any]:
     x, *lists = map(list, zip(*(node.args for node in members), strict=True))
-    if members[0].operator is linear.compact_linear.overload:
+    if members[0].operator in _COMPACT:
         weights, biases, sizes, widths, *formats = lists
         return [x[0], weights, list(filter(None, biases)), sizes, widths[0], *formats]
-    *parts, biases, sizes = lists[:-3]
-    return [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[-3:]]
+    start = _start_of_format(members[0])
+    *parts, biases, sizes = lists[:start]
+    return [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[start:]]
 
 
 def _is_ragged(result: Value) -> bool:

@@ -8,7 +8,9 @@ from opdeck.quantization.formats.format import Settings
 # Version 1 is the single file of release bcdf629. Only a folder with compact weights needs 3.
 VERSION, COMPACT_VERSION = 2, 3
 _KEY = "opdeck"
-ID_KEY = "opdeck_id"  # beside the notes, where release 47f9230 ignores it
+# These are beside the notes, where release 47f9230 ignores them.
+ID_KEY = "opdeck_id"
+PER_TOKEN_KEY = "opdeck_rounds_per_token"  # true, or absent
 
 
 @dataclass
