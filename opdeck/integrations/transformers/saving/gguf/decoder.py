@@ -120,7 +120,7 @@ def _check_parameters(
         shape = blank.mT.shape if name in transposed else blank.shape
         if parameter.shape != shape:
             raise ValueError(
-                f"{name} has shape {list(parameter.shape)}, and its configuration says {list(shape)}"
+                f"{name} has shape {list(parameter.shape)}, and should have {list(shape)}"
             )
         is_known = type(parameter) in (Tensor, nn.Parameter, QuantizedWeight)
         if not is_known or parameter.dtype not in (*FLOAT_TYPES, torch.float64):

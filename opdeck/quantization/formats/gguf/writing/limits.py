@@ -55,6 +55,6 @@ def _warn_of_differences(name: str, keys: Mapping[str, Value]) -> None:
     window, context = (keys.get(key, 0) for key in ("attention.sliding_window", "context_length"))
     if name == "phi3" and 0 < cast(int, window) < cast(int, context):
         warnings.warn(
-            f"llama.cpp does not apply Phi-3's sliding window, so it differs beyond {window} tokens",
+            f"llama.cpp does not apply Phi-3's sliding window, and differs after {window} tokens",
             stacklevel=1,
         )
