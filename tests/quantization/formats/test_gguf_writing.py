@@ -31,6 +31,9 @@ IDS = torch.tensor([gguf_files.IDS])
 SOURCE = FOREIGN / "llama-Q4_0.gguf"
 SIZES = {"vocab_size": 288, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 64}
+DELTA |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp does not apply")
 
 
@@ -159,6 +162,16 @@ def test_rearranged_blocks_come_back(name, path, tokenizer):
 
     original, _ = gguf_architectures.write_quantized(path.parent, name, kind_of)
     assert_same_tensors(save_model(load_model(original), path, tokenizer=tokenizer), original)
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q4_K", "Q6_K"])
+def test_reordered_columns_find_their_units_again(kind, path, tokenizer):
+    """In memory this Q2_K weight takes exactly a byte for each value, and is no fp8 for that."""
+    save_model(make("qwen3_5_text", **DELTA), path, tokenizer=tokenizer)
+    tensors = {name: values for name, (_, values) in tensors_of(path).items()}
+    tensors["blk.0.ssm_out.weight"] = random_blocks(kind, 64, 256)
+    original = gguf_files.write(path.with_name("original.gguf"), Header(path).metadata, tensors)
+    assert_same_tensors(save_model(load_model(original), path), original)
 
 
 @pytest.mark.parametrize(
@@ -383,9 +396,6 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, path):
 
 # The command
 
-DELTA = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
-DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "head_dim": 64}
-DELTA |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16}
 LATENT |= {"v_head_dim": 32, "num_key_value_heads": 4, "first_k_dense_replace": 0}
 LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -160,7 +160,7 @@ class FromQuantized(Loader):
         If these are the parts of that very parameter, it may read only this rank's shard.
         """
         given = parts.get("{}")
-        if given is not None and given.is_floating_point() and given.element_size() != 1:
+        if given is not None and given.is_floating_point() and given.dtype.itemsize != 1:
             if others := sorted(part.format("weight") for part in parts if part != "{}"):
                 raise ValueError(f"it is in float, and also has a {others[0]}")
             return given
