@@ -28,7 +28,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
-from opdeck import dequantize_model, inject_model, load_model
+from opdeck import dequantize_model, inject_model, load_model, save_model
 from opdeck.nn import QuantizedWeight
 from opdeck.optim import FusedAdamW
 from opdeck.parallel import load_checkpoint, save_checkpoint
@@ -233,6 +233,8 @@ def no_rank_holds_the_whole_model_while_it_saves():
 @checks.on(2)
 def every_rank_learns_that_a_save_failed():
     ours = split(build(TIED_LLAMA))
+    with common_folder() as folder, pytest.raises(ValueError, match="as GGUF: it is sharded"):
+        save_model(ours, f"{folder}/model.gguf")
     with common_folder() as folder:
         Path(folder, "taken").touch()
         with pytest.raises(OSError, match="taken"):

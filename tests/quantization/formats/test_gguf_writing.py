@@ -357,6 +357,16 @@ def test_the_vocabulary_gives_llama_cpps_ids_and_stops(name, path):
     assert sorted(GgufFile(path, ()).vocabulary.stop_ids) == recorded["stops"]
 
 
+def test_gemma_4_has_its_own_kind_of_vocabulary(path):
+    source = gguf_files.write(path.with_name("source.gguf"), gguf_files.vocabularies()["Gemma 4"])
+    own, layers = load_tokenizer(source), ["sliding_attention", "full_attention"]
+    settings = {"layer_types": layers, "num_hidden_layers": 2, "hidden_size_per_layer_input": 0}
+    save_model(make("gemma4_text", vocab_size=len(own), **settings), path, tokenizer=own)
+    assert Header(path).metadata["tokenizer.ggml.model"] == "gemma4"
+    expected = gguf_files.recorded_tokens()["Gemma 4"]["ids"]
+    assert load_tokenizer(path)(gguf_files.TEXTS).input_ids == expected
+
+
 def test_a_real_tokenizer_keeps_its_ids_and_its_chat(path):
     own = load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     read, chat = load_tokenizer(with_tokenizer(path, own)), [{"role": "user", "content": "Hi 12"}]

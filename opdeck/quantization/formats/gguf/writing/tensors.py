@@ -15,7 +15,7 @@ from opdeck.quantization.weight import QuantizedWeight, codes_of
 
 from .blocks import BLOCK_TYPES, Groups, as_bytes
 
-_PIECE = 1 << 21  # values at a time, so that no large weight is ever unpacked whole
+_PIECE = 1 << 19  # values at a time, so that no large weight is ever unpacked whole
 # Scales in fp16 serve a weight whose largest value is between these.
 _LEAST_PEAK, _MOST_PEAK = 2.0**-10, 2.0**15
 
@@ -109,5 +109,5 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     else:
         matrices = [tensor.reshape(-1, width)]
     for matrix in matrices:
-        for piece in matrix.split(step):
-            yield piece.cpu()
+        for start in range(0, len(matrix), step):
+            yield matrix[start : start + step].cpu()
