@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from opdeck._utils.text_table import format_table
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.inject.quantize.planning import MODES
-from opdeck.integrations.transformers.pretrained import is_gguf_name, load_source
+from opdeck.integrations.transformers.pretrained import load_source
+from opdeck.integrations.transformers.saving.by_name import is_gguf_name
 from opdeck.integrations.transformers.saving.companions import save_with_companions
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.quantization.weight import QuantizedWeight, type_name

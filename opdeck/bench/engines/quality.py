@@ -16,7 +16,8 @@ from opdeck._utils.imports import require
 from opdeck.bench.perplexity import unseen_texts
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.tasks import Task
-from opdeck.integrations.transformers.pretrained import load_model, load_source, save_model
+from opdeck.integrations.transformers.pretrained import load_model, load_source
+from opdeck.integrations.transformers.saving.by_name import save_model
 
 from .families import as_published
 from .llama_cpp import convert_with, requantize

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from .kernel_hooks.layers import KernelRepository, kernel_mapping
     from .kernel_hooks.models import KernelConfig, kernelize
     from .kernel_hooks.report import kernel_report
-    from .pretrained import load_model, load_tokenizer, save_model
+    from .pretrained import load_model, load_tokenizer
+    from .saving.by_name import save_model
     from .unnamed_tokenizer import UnnamedTokenizer
 
 __all__ = [
@@ -43,7 +44,7 @@ _HOMES = {
     "load_model": "pretrained",
     "load_state_dict_hook": "attachment",
     "load_tokenizer": "pretrained",
-    "save_model": "pretrained",
+    "save_model": "saving.by_name",
 }
 
 

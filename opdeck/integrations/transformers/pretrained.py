@@ -1,15 +1,13 @@
-"""`load_model` and `save_model`: transformers' own loading and saving, for more kinds of file."""
+"""`load_model` and `load_tokenizer`: transformers' own loading, for more kinds of file."""
 
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from opdeck._utils.patching import Feature, require_feature
 from opdeck.inject.injection import quantize_the_rest
 from opdeck.inject.quantize.planning import check_mode
 from opdeck.parallel.parallelize import ParallelConfig
@@ -19,7 +17,6 @@ from .attachment import attach, forget_quantizer
 from .folders.finding import naming_damage, overlooked_generation_settings
 from .folders.notes import is_saved_by_opdeck
 from .folders.one_save import reading_one_save
-from .folders.weight_files import entry_names
 from .loading.report import check_report
 from .release import recent_transformers, require_registration, using_internals
 from .sources.source import Source
@@ -31,42 +28,6 @@ if TYPE_CHECKING:
     from opdeck.parallel import Policy
 
     from .config import Observer
-
-
-def save_model(
-    model: nn.Module,
-    folder: str | os.PathLike[str],
-    *,
-    tokenizer: "PreTrainedTokenizerBase | str | os.PathLike[str] | None" = None,
-) -> Path:
-    """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index.
-
-    A name that ends in `.gguf` gives a GGUF file instead, which may hold a float model too.
-    `tokenizer` is the file's, or says where to find it. By default that is the model's source.
-    """
-    if not isinstance(model, recent_transformers().PreTrainedModel):
-        if hasattr(model, "merge_and_unload"):
-            raise TypeError(
-                "save_model takes a model with no adapter: call merge_and_unload() first"
-            )
-        raise TypeError("save_model takes a transformers model; save any other's state_dict()")
-    if is_gguf_name(folder):
-        from .saving.gguf import save_gguf
-
-        save_gguf(model, Path(folder), tokenizer)
-        return Path(folder)
-    if tokenizer is not None:
-        raise ValueError("tokenizer is for a GGUF file; for a folder, call its save_pretrained")
-    if not _bits_of(model):
-        raise ValueError("the model has no quantized layer; save it with save_pretrained")
-    require_feature(Feature.SAVING)
-    type(model).save_pretrained(model, folder)
-    single, index = (Path(folder, name) for name in entry_names(None))
-    return index if index.exists() else single
-
-
-def is_gguf_name(path: str | os.PathLike[str]) -> bool:
-    return Path(path).suffix.lower() == ".gguf"
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from opdeck.integrations.transformers.folders.finding import find_file, naming_damage
 from opdeck.integrations.transformers.folders.replacing import Draft
-from opdeck.integrations.transformers.pretrained import save_model
 from opdeck.integrations.transformers.sources.source import Source
 
+from .by_name import save_model
 from .draft import replacing_model
 
 if TYPE_CHECKING:

@@ -96,7 +96,7 @@ class BlockType(NamedTuple):
         if source is None or self.has_offset != (source.offset is not None):
             return None
         source = source.in_groups_of(self.group_size)
-        return source and self.try_packing(source)
+        return None if source is None else self.try_packing(source)
 
 
 def as_bytes(packer: Packer) -> Tensor:

@@ -1,7 +1,7 @@
 """Chooses the type in which a tensor is written, and gives its bytes."""
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from opdeck.ops.linear.layout import BLOCK, TILE
 from opdeck.quantization.formats.gguf.reading import FLOATS
 from opdeck.quantization.formats.gguf.rearranging import floats
 from opdeck.quantization.packed_tensor import has_codes
+from opdeck.quantization.packings.matrix import FLOAT
 from opdeck.quantization.weight import QuantizedWeight, codes_of
 
 from .blocks import BLOCK_TYPES, Groups, as_bytes
@@ -69,7 +70,7 @@ def _encode_rows(rows: Tensor, encoding: Encoding) -> Tensor:
             raise ValueError("holds a NaN or an infinity")
         return values.to(FLOATS[encoding.kind]).contiguous().view(torch.uint8)
     groups = _groups(rows, encoding.rounding)
-    packer = groups and BLOCK_TYPES[encoding.kind].packer(groups)
+    packer = None if groups is None else BLOCK_TYPES[encoding.kind].packer(groups)
     if packer is None:
         raise ValueError("changed while it was being saved")
     return as_bytes(packer)
@@ -91,7 +92,7 @@ def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
         scale = (blocks.abs().amax(-1) / 127).half().float()
         levels = (blocks / scale[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
         return Groups(levels.to(torch.int8), scale, None)
-    if not (isinstance(rows, QuantizedWeight) and has_codes(rows)):
+    if not isinstance(rows, QuantizedWeight) or rows.packing == FLOAT:
         return None
     if rows.packing.endswith("divided"):  # its codes alone do not give its values
         return None
@@ -104,6 +105,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Runs of rows, on the CPU."""
     tensor, width = tensor.detach(), tensor.shape[-1]
     step = max(_PIECE // (TILE * width), 1) * TILE
+    matrices: Sequence[Tensor]
     if has_codes(tensor):
         matrices = tensor.unbind() if tensor.dim() == 3 else [tensor]
     else:
