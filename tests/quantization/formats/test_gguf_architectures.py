@@ -11,16 +11,13 @@ from models import error
 from safetensors.torch import load_file
 from support import native_only, operators
 
-from opdeck import load_model
+from opdeck import load_model, load_tokenizer, save_model
 from opdeck.inject import execution_path
 from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 from opdeck.integrations.transformers.sources.gguf.settings import read_file
-from opdeck.integrations.transformers.sources.gguf.tensors import placements
 from opdeck.nn import QuantizedWeight
 from opdeck.quantization.formats.gguf import rearranging
 from opdeck.quantization.formats.gguf.file import GgufFile
-from opdeck.quantization.formats.gguf.settings.model import write_settings
-from opdeck.quantization.formats.gguf.settings.part import Writing
 
 LOGITS = load_file(files.LOGITS)
 IDS = torch.tensor([gguf_files.IDS])
@@ -31,20 +28,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp does not apply")
 
 
 def written_again(path, model):
-    """By the declarations' other direction."""
-    architecture = GgufFile(path, GGUF_ARCHITECTURES).architecture
-    state, tensors = model.state_dict(), {}
-    for name, (stored, _, is_transposed) in placements(architecture, model).items():
-        values = state[name].mT if is_transposed else state[name]
-        tensors |= zip(stored.names, stored.write(values), strict=True)
-    writing = Writing(model.config, {name: tuple(each.shape) for name, each in tensors.items()})
-    write_settings(architecture.settings, writing)
-    keys = {f"{architecture.name}.{key}": value for key, value in writing.keys.items()}
-    keys |= {"general.architecture": architecture.name, "tokenizer.ggml.model": "none"}
-    tensors = {
-        name: each.contiguous().numpy() for name, each in (tensors | writing.tensors).items()
-    }
-    return gguf_files.write(path.with_name("again.gguf"), keys, tensors)
+    tokenizer = load_tokenizer(gguf_files.FOREIGN / "llama-Q4_0.gguf")
+    return save_model(model, path.with_name("again.gguf"), tokenizer=tokenizer)
 
 
 @pytest.mark.parametrize("name", [*files.outlines(), *files.VARIANTS])

@@ -105,9 +105,9 @@ def _settings(config: "PreTrainedConfig") -> dict[str, Any]:
         settings["top_k_experts"] = None
     if "no_rope_layers" in settings:
         settings["no_rope_layers"] = config.no_rope_layers[: config.num_hidden_layers]
-    if "n_group" in settings:
-        if values.get("topk_method") == "greedy" or config.topk_group == config.n_group:
-            settings |= {"n_group": 1, "topk_group": 1, "topk_method": "greedy"}
+    is_greedy = values.get("topk_method") == "greedy"
+    if "n_group" in settings and (is_greedy or config.topk_group == config.n_group):
+        settings |= {"n_group": 1, "topk_group": 1, "topk_method": "greedy"}
     return settings
 
 

@@ -96,7 +96,7 @@ class BlockType(NamedTuple):
         if source is None or self.has_offset != (source.offset is not None):
             return None
         source = source.in_groups_of(self.group_size)
-        return source and self.try_packing(source)
+        return None if source is None else self.try_packing(source)
 
 
 def as_bytes(packer: Packer) -> Tensor:
@@ -106,7 +106,7 @@ def as_bytes(packer: Packer) -> Tensor:
 
 
 def _bit_fields(values: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes take the low bits of `run` values, then those of the next `run`, and so on."""
+    """Each `run` bytes take the low bits of `run` values, then of the next `run`, and so on."""
     runs = (values & 2**bits - 1).to(torch.uint8).unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
     shifted = (each << at * bits for at, each in enumerate(runs))
     return functools.reduce(torch.bitwise_or, shifted).flatten(-2)
