@@ -10,6 +10,7 @@ from torch import nn
 
 import opdeck
 from opdeck import inject_model
+from opdeck.bench.engines.quality import divergences
 from opdeck.inject.quantize import planning
 from opdeck.nn.layers import matrices
 
@@ -120,3 +121,14 @@ def test_a_folder_with_no_layer_of_4_bits_is_still_int4(tiny, tmp_path):
     opdeck.load_model(tmp_path, quantize="int4")
     with pytest.raises(ValueError, match="already quantized to int4"):
         opdeck.load_model(tmp_path, quantize="int8")
+
+
+def test_the_benchmarks_divergence_is_from_the_float_model(tiny):
+    stock, ids = tiny("llama", initializer_range=0.3), torch.randint(99, (1, 7))
+    model = inject_model(copy.deepcopy(stock), quantize="int4")
+    floats, codes = (
+        torch.distributions.Categorical(logits=m(ids).logits[0]) for m in (stock, model)
+    )
+    expected = torch.distributions.kl_divergence(floats, codes).detach()
+    actual = divergences({"int4": model}, stock, ids)["int4"]
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5)

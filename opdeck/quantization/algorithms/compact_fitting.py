@@ -22,6 +22,12 @@ class _Grid(NamedTuple):
     scale: Tensor
     offset: Tensor | None
 
+    def where(self, is_kept: Tensor, other: "_Grid") -> "_Grid":
+        scale = self.scale.where(is_kept, other.scale)
+        if self.offset is None or other.offset is None:
+            return _Grid(scale, None)
+        return _Grid(scale, self.offset.where(is_kept, other.offset))
+
 
 def range_obstacle(peaks: Tensor, bits: int, scheme: Scheme) -> str | None:
     """Why fp16 would lose a weight whose rows have these largest magnitudes.
@@ -87,12 +93,9 @@ def fit_compact(
         wrong = wrong if grid.offset is None else wrong.add_(grid.offset / size)
         return wrong.mul_(wrong).mul_(importance).sum(0)
 
-    best = grids[0]
-    if len(grids) == 2:
-        is_first = error(grids[0]) <= error(grids[1])
-        best = _Grid(
-            *(a if a is None else a.where(is_first, b) for a, b in zip(*grids, strict=True))
-        )
+    best, last = grids[0], grids[-1]
+    if last is not best:
+        best = best.where(error(best) <= error(last), last)
     chosen = levels.nearest(in_steps(best)).to(torch.uint8 if scheme.has_offset else torch.int8)
     return Codes(chosen.movedim(0, -1).flatten(1)[:, : layout.in_features], *best, units)
 
