@@ -2,6 +2,7 @@
 
 import torch
 
+from opdeck.nn import QuantizedLinear
 from opdeck.ops.linear.compact_samples import random_codes
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
@@ -28,3 +29,9 @@ def compact_weight(kind, seed=0, dtype=torch.float32):
     layout, scheme = Layout(37, 75 if kind == "ragged" else 320, *sizes), SCHEMES[packing]
     codes = random_codes(torch.Generator().manual_seed(seed), layout, scheme)
     return in_scheme(codes, layout, scheme, dtype)
+
+
+def compact_layer(kind):
+    layer = QuantizedLinear.from_float(torch.nn.Linear(320, 37))
+    layer.weight = torch.nn.Parameter(compact_weight(kind))
+    return layer

@@ -7,6 +7,7 @@ import pytest
 import torch
 from backends import empty_places
 from backends.moved_layers import assert_as_on_the_cpu
+from compact_weights import compact_layer
 from decoding import GRAPH, generate
 from models import error
 from support import operators
@@ -74,6 +75,11 @@ def test_training_follows_the_cpu_with_no_new_program(accelerator):
 def test_a_quantized_layer_gives_the_cpus_values(bits, group_size):
     layer = QuantizedLinear.from_float(torch.nn.Linear(96, 40), bits=bits, group_size=group_size)
     assert_as_on_the_cpu(layer, torch.randn(3, 96), LAZY)
+
+
+@pytest.mark.parametrize("kind", ["IQ4_XS", "Q5_K"])
+def test_a_compact_layer_gives_the_cpus_values(kind):
+    assert_as_on_the_cpu(compact_layer(kind), torch.randn(3, 320), LAZY)
 
 
 def test_autocast_on_the_host_leaves_a_device_that_has_none_alone():

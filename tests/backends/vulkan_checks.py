@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends.moved_layers import assert_as_on_the_cpu
+from compact_weights import compact_layer
 from decoding import IDS, generate
 from models import error
 from support import run, run_python
@@ -60,6 +61,11 @@ def test_the_report_finds_it_by_its_name_alone():
 def test_a_quantized_layer_gives_the_cpus_values(bits, group_size):
     layer = QuantizedLinear.from_float(torch.nn.Linear(96, 40), bits=bits, group_size=group_size)
     assert_as_on_the_cpu(layer, torch.randn(3, 96), VULKAN)
+
+
+@pytest.mark.parametrize("kind", ["IQ4_XS", "Q4_K", "Q6_K", "8-bit zero points"])
+def test_a_compact_layer_gives_the_cpus_values(kind):
+    assert_as_on_the_cpu(compact_layer(kind), torch.randn(3, 320), VULKAN)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

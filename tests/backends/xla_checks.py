@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch_xla
 from backends import empty_places
 from backends.moved_layers import assert_as_on_the_cpu
+from compact_weights import compact_layer
 from decoding import GRAPH, IDS, generate
 from models import error
 from support import ROOT, run_python
@@ -56,6 +57,16 @@ def test_a_quantized_layer_gives_the_cpus_values(bits, group_size, dtype):
     floats = torch.nn.Linear(96, 40, dtype=dtype)
     layer = QuantizedLinear.from_float(floats, bits=bits, group_size=group_size)
     assert_as_on_the_cpu(layer, torch.randn(3, 96, dtype=dtype), XLA)
+
+
+@pytest.mark.parametrize("kind", ["IQ4_XS", "Q4_K", "Q6_K", "8-bit zero points"])
+def test_a_compact_layer_gives_the_cpus_values_with_no_op_on_the_host(kind):
+    layer, x = compact_layer(kind), torch.randn(3, 320)
+    assert_as_on_the_cpu(layer, x, XLA)
+    layer, x, indices = layer.to(XLA), x.to(XLA), torch.tensor([3, 36]).to(XLA)
+    with counted() as counts:
+        results = layer(x), torch.nn.functional.embedding(indices, layer.weight)
+    assert results and not counts["on the host"]
 
 
 @pytest.mark.parametrize("bits", [8, 4])

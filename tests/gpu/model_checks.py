@@ -13,6 +13,7 @@ from opdeck.accelerator import get_accelerator, set_accelerator
 from opdeck.backends.cpu import CPUAccelerator
 from opdeck.cli import main
 from opdeck.op_builder.selection.dispatch import reset_kernels
+from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.optim import FusedAdamW
 
 
@@ -45,7 +46,8 @@ def assert_ran_on_triton(*ops):
 )
 def test_a_quantized_model_has_its_float_twins_logits(tiny, family, dtype, quantize):
     model = opdeck.inject_model(tiny(family).to(DEVICE, dtype), quantize=quantize)
-    assert model.model.layers[0].self_attn.q_proj.weight.packing == "planes"
+    packing = model.model.layers[0].self_attn.q_proj.weight.packing
+    assert packing == "planes" if quantize == "int8" else packing in SCHEMES
     twin = opdeck.dequantize_model(copy.deepcopy(model)).float()
     with torch.no_grad():
         # fp32 inputs are rounded to 1/127 of their block, and bf16 has steps of 1/128.

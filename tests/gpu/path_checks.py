@@ -16,9 +16,12 @@ from opdeck.op_builder.selection.harness import check_sample, copy_arguments, sa
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.adam.samples import samples as adam
 from opdeck.ops.embedding.layout import Feature
+from opdeck.ops.linear import compact_samples
 from opdeck.ops.linear import samples as linear
+from opdeck.ops.linear.compact import shape_of
 from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.planes import to_planes
+from opdeck.ops.linear.schemes import SCHEMES, TABLES
 from opdeck.ops.norm import reference as norm_reference
 from opdeck.ops.norm import samples as norm
 from opdeck.ops.quantizer import samples as quantizer
@@ -178,6 +181,35 @@ def test_linear_on_planes_reads_every_code_exactly(rig, bits, dtype):
     x = torch.eye(256, dtype=dtype) * 127  # which rounding to int8 leaves as it is
     y = rig.call("linear", "planar_linear", x, *parts, None, *layout)
     assert torch.equal(y.cpu(), (codes.T * 127).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("packing", "sizes", "inputs", "dtype"),
+    [
+        ("offsets, multiples", (5, 16), 2, torch.float32),
+        ("iq4, multiples", (4, 32), 2, torch.bfloat16),
+        ("zero points, float16", (8, 64), 2, torch.float16),
+        ("signed, multiples", (6, 16), 27, torch.bfloat16),
+    ],
+)
+def test_compact_tiles_without_tensor_cores(
+    rig, generator, monkeypatch, packing, sizes, inputs, dtype
+):
+    monkeypatch.setattr("opdeck.ops.linear.triton.products.has_tensor_cores", lambda: False)
+    x, layout = normal(generator, inputs, 300, dtype=dtype), Layout(20, 300, *sizes)
+    for sample in compact_samples.every_operator(generator, "", x, layout, SCHEMES[packing]):
+        for twin in compact_samples.on_device(sample):
+            rig.check("linear", twin)
+
+
+@pytest.mark.parametrize("packing", SCHEMES)
+def test_compact_rows_of_any_bytes_are_the_references(rig, generator, packing):
+    """So with every code, and with scales that are subnormal, infinite or NaN."""
+    scheme = SCHEMES[packing]
+    layout = Layout(32, 288, 4 if scheme.levels in TABLES else 6, 16)
+    weight = torch.randint(256, shape_of(layout, scheme), generator=generator, dtype=torch.uint8)
+    args = (weight, torch.arange(32), torch.float32, *layout, *map(int, scheme))
+    rig.check("linear", Sample("compact_rows", args, exact=True))
 
 
 @pytest.mark.parametrize("op", ["norm", "activation", "rotary", "attention", "linear"])

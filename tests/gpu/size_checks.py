@@ -10,8 +10,10 @@ from gpu.rig import DEVICE, INTERPRETED, OPS
 from opdeck import get_accelerator
 from opdeck._utils.tensors import tensors_in
 from opdeck.ops.embedding.layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
+from opdeck.ops.linear.compact_samples import random_weight
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.planes import shapes_of
+from opdeck.ops.linear.schemes import SCHEMES
 
 WIDTH = 2048
 ROWS = 2**31 // WIDTH + 1
@@ -118,3 +120,14 @@ def test_linear_on_planes(rig):
     reference = OPS["linear"].kernel_operators["planar_linear"].reference
     expected = reference(x.cpu(), *last_rows([words, grid]), None, 16, *layout[1:])
     torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)
+
+
+def test_compact_rows(rig):
+    scheme, layout = SCHEMES["signed, float16"], Layout(16, 128, 8, 32)
+    last = random_weight(torch.Generator().manual_seed(0), layout, scheme)
+    weight = tall(last.shape[1], torch.uint8, tiles := 2**22)  # over 2**31 words
+    weight[-1:], format = last, (*layout[1:], *map(int, scheme))
+    indices = torch.tensor([16 * tiles - 1], device=DEVICE)
+    y = rig.kernel("linear").functions["compact_rows"](weight, indices, HALF, 16 * tiles, *format)
+    reference = OPS["linear"].kernel_operators["compact_rows"].reference
+    assert torch.equal(y.cpu(), reference(last, torch.tensor([15]), HALF, 16, *format))

@@ -15,6 +15,7 @@ from opdeck.op_builder.gpu.assembly import amd_resources, nvidia_resources
 from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops.linear import planes
 from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.triton import typical_calls
 
 COUNTERS = ("count_steps", "count_coded_step")
 TARGETS = {
@@ -116,6 +117,22 @@ def test_the_product_on_planes_uses_tensor_cores_and_wide_loads(build, target):
             assert "x128" in row["loads (bits)"], row  # beside one narrow factor for each block
         elif row["kernel"] == "multiply":
             assert wide_share(row["loads (bits)"]) >= 0.5, row
+
+
+@each_target
+def test_the_product_on_tiles_uses_tensor_cores(build, target):
+    files = list(build(target)[0].glob(f"linear/linear-multiply_tiles-*{TARGETS[target][1]}"))
+    assert len(files) >= 12
+    for file in files:
+        assert re.search(r"\b(mma\.sync|wgmma\.mma_async|v_mfma_)", file.read_text()), file
+
+
+@pytest.mark.parametrize("kind", ["Q5_K", "IQ4_XS"])
+def test_decoding_keeps_compact_weights_in_registers_once_they_are_floats(kind):
+    calls = [call for call in typical_calls() if call.label == f"{kind} x 1"]
+    ((_, kernel),) = compile_calls(OPS["linear"], Architecture.parse("cuda:90"), calls)
+    assert "local_alloc %" not in kernel.asm["ttgir"]  # with an operand, it is a store
+    assert re.search(r"async_copy.*x4x4x!tt.ptr<i32>", kernel.asm["ttgir"])  # the codes
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -82,6 +82,11 @@ def check_each_configuration(rig, op, sample):
     return ran
 
 
+def tiles_in(launch):
+    products = [call.args for call in launch.call_args_list if "num_warps" in call.kwargs]
+    return ["{}x{}/{}".format(*args[-4:-1]) for args in products]
+
+
 @pytest.mark.parametrize(("inputs", "count"), [(3, 3), (17, 3), (33, 3), (130, 4)])
 @pytest.mark.parametrize(
     ("dtype", "bits", "group_size"),
@@ -96,8 +101,7 @@ def test_each_product(rig, generator, monkeypatch, inputs, count, dtype, bits, g
     x, layout = normal(generator, inputs, 288, dtype=dtype), Layout(130, 288, bits, group_size)
     _, fused, *_ = linear._every_operator(generator, "", x, layout)
     ran = check_each_configuration(rig, "planes", *linear.on_planes(fused))
-    launched = ["{}x{}/{}".format(*call.args[-4:-1]) for call in launch.call_args_list]
-    assert len(ran) == count and launched == [name for name in ran if name != "torch"]
+    assert len(ran) == count and tiles_in(launch) == [name for name in ran if name != "torch"]
     assert inputs < 130 or {"128x128/1", "torch"} < set(ran)
 
 
@@ -110,9 +114,7 @@ def test_each_product_on_compact_tiles(rig, generator, monkeypatch, inputs, coun
         generator, "", x, layout, SCHEMES["offsets, multiples"]
     )
     ran = check_each_configuration(rig, "compact", *compact_samples.on_device(first))
-    calls = [call.args for call in launch.call_args_list if "num_warps" in call.kwargs]
-    launched = ["{}x{}/{}".format(*args[-4:-1]) for args in calls]
-    assert len(ran) == count and launched == [name for name in ran if name != "torch"]
+    assert len(ran) == count and tiles_in(launch) == [name for name in ran if name != "torch"]
 
 
 @pytest.mark.parametrize(("dtype", "sharers", "count"), [(BF16, 3, 4), (FP16, 1, 3), (FP32, 2, 2)])

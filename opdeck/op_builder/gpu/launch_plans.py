@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import default_group, is_deterministic, without_autocast
 from opdeck.op_builder.contract.operator import CheckedOnce, Function
 
@@ -129,7 +130,8 @@ class _Draft:
         return name
 
     def _source(self, value: Any) -> str:
-        if isinstance(value, (tuple, list)):
+        is_record = hasattr(value, "_fields") and not tensors_in(value)  # it keeps its type
+        if isinstance(value, (tuple, list)) and not is_record:
             return f"({''.join(f'{self._source(item)}, ' for item in value)})"
         if not isinstance(value, Tensor):
             return self._constant(value)

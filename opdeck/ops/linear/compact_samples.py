@@ -16,27 +16,27 @@ from .layout import Codes, Layout
 from .schemes import SCHEMES, TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
 
 _SCALES = (1.0, 1e-3, 30.0)  # of the rows of x, whose products must fit in fp16
-# The input's leading sizes, its width, and the weight's packing, bits and group size. Together they
-# have each kind of levels and of scales, and each width of codes in both sizes of groups.
+# The input's leading sizes, and the weight's rows, width, packing, bits and group size. Together
+# they have each kind of levels and of scales, and each width of codes in both sizes of groups.
 _QUICK = (
-    ((19,), 288, "offsets, multiples", 4, 32),
-    ((1,), 72, "signed, multiples", 6, 16),
-    ((3, 2), 96, "zero points, float16", 5, 64),
-    ((2,), 64, "fp4, powers", 4, 32),
+    ((19,), 37, 288, "offsets, multiples", 4, 32),
+    ((1,), 67, 71, "signed, multiples", 6, 16),
+    ((2, 3), 20, 96, "zero points, float16", 5, 64),
+    ((2,), 20, 64, "fp4, powers", 4, 32),
 )
 _OTHERS = (
-    ((1,), 1089, "offsets, multiples", 5, 32),  # more blocks than a run holds
-    ((13,), 544, "signed, multiples", 6, 16),
-    ((5,), 288, "iq4, multiples", 4, 32),
-    ((14,), 40, "iq4, float16", 4, 16),
-    ((3, 67), 64, "signed, float16", 8, 32),  # more choices than a vector holds
-    ((70,), 160, "zero points, float32", 8, 128),
-    ((3,), 50, "signed, float32", 8, 16),
-    ((2,), 272, "offsets, multiples", 4, 16),
-    ((4,), 100, "offsets, float16", 6, 100),
-    ((7,), 320, "zero points, multiples", 5, 16),
-    ((), 1, "signed, powers", 4, 1),
-    ((0,), 32, "signed, float16", 4, 32),
+    ((1,), 37, 1089, "offsets, multiples", 5, 32),  # more blocks than a run holds
+    ((13,), 37, 544, "signed, multiples", 6, 16),
+    ((5,), 37, 288, "iq4, multiples", 4, 32),
+    ((14,), 37, 40, "iq4, float16", 4, 16),
+    ((3, 67), 37, 64, "signed, float16", 8, 32),  # more choices than a vector holds
+    ((70,), 37, 160, "zero points, float32", 8, 128),
+    ((3,), 275, 50, "signed, float32", 8, 16),  # more tiles than a vector holds
+    ((2,), 37, 272, "offsets, multiples", 4, 16),
+    ((4,), 37, 100, "offsets, float16", 6, 100),
+    ((7,), 37, 320, "zero points, multiples", 5, 16),
+    ((), 37, 1, "signed, powers", 4, 1),
+    ((0,), 37, 32, "signed, float16", 4, 32),
 )
 
 
@@ -77,12 +77,13 @@ def _norms_of_terms(sample: Sample) -> Tensor:
 
 
 def _rounding_samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
-    for number, (leading, width, packing, *sizes) in enumerate(_QUICK + (() if quick else _OTHERS)):
+    cases = _QUICK + (() if quick else _OTHERS)
+    for number, (leading, rows, width, packing, *sizes) in enumerate(cases):
         dtype = FLOAT_TYPES[number % len(FLOAT_TYPES)]
         x = scaled_rows(generator, *leading, width, dtype=dtype, scales=_SCALES)
-        layout, label = Layout(37, width, *sizes), f"{list(x.shape)} {dtype}"
+        layout, label = Layout(rows, width, *sizes), f"{list(x.shape)} {dtype}"
         calls = every_operator(generator, label, x, layout, SCHEMES[packing])
-        yield from map(strided, calls) if number == 3 else calls
+        yield from map(strided, calls) if number == 2 else calls
     if quick:
         return
     scheme = Scheme(Levels.SIGNED, Scales.FLOAT16)
@@ -146,9 +147,9 @@ def every_operator(
     yield Sample("compact_linear", (x, weight, added, *format), label)
 
     other, in_scheme = Layout(5, width, 8, min(width, 32)), Scheme(Levels.SIGNED, Scales.FLOAT16)
-    weights = [weight, random_weight(generator, other, in_scheme), stack[1]]
-    biases = [bias, bias[:5].flip(0), bias.flip(0)] if scheme.has_offset else []
-    sizes, _, *formats = map(list, zip(format, (*other, *map(int, in_scheme)), format, strict=True))
+    weights = [weight, stack[1], random_weight(generator, other, in_scheme)]
+    biases = [bias, bias.flip(0), normal(generator, 5, dtype=x.dtype)] if scheme.has_offset else []
+    sizes, _, *formats = map(list, zip(format, format, (*other, *map(int, in_scheme)), strict=True))
     yield Sample("compact_linears", (x, weights, biases, sizes, width, *formats), label)
 
     grad = scaled_rows(generator, *x.shape[:-1], rows, dtype=x.dtype, scales=_SCALES)

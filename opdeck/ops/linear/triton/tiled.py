@@ -244,10 +244,10 @@ def typical_calls() -> Iterator[Sample]:
         yield Sample("weight_rows", (weight, indices, x.dtype, *layout), f"int{bits}")
     for name, packing, bits, group_size, counts in (
         ("Q4_K", "offsets, multiples", 4, 32, (1, 16, 64, 512)),
+        ("Q5_K", "offsets, multiples", 5, 32, (1,)),
         ("Q6_K", "signed, multiples", 6, 16, (1, 512)),
         ("Q8_0", "signed, float16", 8, 32, (1,)),
-        ("MXFP4", "fp4, powers", 4, 32, (1,)),
-        ("int5", "zero points, multiples", 5, 32, (1,)),
+        ("IQ4_XS", "iq4, multiples", 4, 32, (1,)),
     ):
         layout, scheme = Layout(4096, 4096, bits, group_size), SCHEMES[packing]
         weight = torch.empty(compact.shape_of(layout, scheme), dtype=torch.uint8)
