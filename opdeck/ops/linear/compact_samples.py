@@ -31,9 +31,9 @@ _OTHERS = (
     ((14,), 37, 40, "iq4, float16", 4, 16),
     ((3, 67), 37, 64, "signed, float16", 8, 32),  # more choices than a vector holds
     ((70,), 37, 160, "zero points, float32", 8, 128),
-    ((3,), 275, 50, "signed, float32", 8, 16),  # more tiles than a vector holds
+    ((3,), 37, 50, "signed, float32", 8, 16),
     ((2,), 37, 272, "offsets, multiples", 4, 16),
-    ((4,), 37, 100, "offsets, float16", 6, 100),
+    ((4,), 275, 100, "offsets, float16", 6, 100),  # more tiles than a vector holds
     ((7,), 37, 320, "zero points, multiples", 5, 16),
     ((), 37, 1, "signed, powers", 4, 1),
     ((0,), 37, 32, "signed, float16", 4, 32),
@@ -83,7 +83,7 @@ def _rounding_samples(generator: torch.Generator, quick: bool) -> Iterator[Sampl
         x = scaled_rows(generator, *leading, width, dtype=dtype, scales=_SCALES)
         layout, label = Layout(rows, width, *sizes), f"{list(x.shape)} {dtype}"
         calls = every_operator(generator, label, x, layout, SCHEMES[packing])
-        yield from map(strided, calls) if number == 2 else calls
+        yield from map(strided, calls) if leading in ((2, 3), (4,)) else calls
     if quick:
         return
     scheme = Scheme(Levels.SIGNED, Scales.FLOAT16)

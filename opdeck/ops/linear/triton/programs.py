@@ -15,10 +15,15 @@ from opdeck.ops.quantizer.triton.programs import find_grid, round_to_codes
 
 from .layer_programs import inputs_of, layer_of, place_of, store_results
 
-# Four bytes of `$1` and `$2`, by the bytes of `$3`. `prmt` takes those as four nibbles.
-_PICK = tl.constexpr(
-    "{ .reg .b32 t; shr.u32 t, $3, 4; or.b32 t, t, $3; prmt.b32 t, t, 0, 0x20;"
-    " prmt.b32 $0, $1, $2, t; }"
+# Looks the eight codes of `$1` up in the bytes of `$2` to `$5`. `$6` chooses four of the results.
+_LOOK_UP = tl.constexpr(
+    "{ .reg .b32 at, later, a, b, first, second;"
+    " and.b32 at, $1, 0x77777777; shr.u32 later, $1, 1;"
+    " and.b32 later, later, 0x44444444; or.b32 later, later, 0x32103210;"
+    " prmt.b32 a, $2, $3, at; prmt.b32 b, $4, $5, at; prmt.b32 first, a, b, later;"
+    " shr.u32 at, at, 16; shr.u32 later, later, 16;"
+    " prmt.b32 a, $2, $3, at; prmt.b32 b, $4, $5, at; prmt.b32 second, a, b, later;"
+    " prmt.b32 $0, first, second, $6; }"
 )
 # Each byte of `$4` below the first byte of `$5`.
 _SPREAD = tl.constexpr(
@@ -28,17 +33,21 @@ _SPREAD = tl.constexpr(
 
 
 @triton.jit
-def _picked(LOW: tl.constexpr, HIGH: tl.constexpr, numbers):
-    """For each byte of `numbers`, that one of the eight bytes of two words."""
-    low, high = tl.full(numbers.shape, LOW, tl.int32), tl.full(numbers.shape, HIGH, tl.int32)
+def _looked_up(words, HALF: tl.constexpr, F: tl.constexpr):
+    """The table's levels for the low or the high half of each byte."""
+    zeros = tl.zeros_like(words)
+    a, b, c, d = zeros + F.table_0, zeros + F.table_1, zeros + F.table_2, zeros + F.table_3
     if not INTERPRETED and tl.target_info.is_cuda():
-        return tl.inline_asm_elementwise(_PICK, "=r,r,r,r", [low, high, numbers], tl.int32, True, 1)
+        operands = [words, a, b, c, d, zeros + (0x7531 if HALF else 0x6420)]
+        return tl.inline_asm_elementwise(_LOOK_UP, "=r,r,r,r,r,r,r", operands, tl.int32, True, 1)
     else:
-        picked = tl.zeros_like(numbers)
+        levels = zeros
         for shift in tl.static_range(0, 32, 8):
-            word = tl.where(numbers >> shift & 4 == 0, low, high)
-            picked |= (word >> (numbers >> shift & 3) * 8 & 255) << shift
-        return picked
+            code = words >> shift + 4 * HALF
+            is_first = code & 4 == 0
+            word = tl.where(code & 8 == 0, tl.where(is_first, a, b), tl.where(is_first, c, d))
+            levels |= (word >> (code & 3) * 8 & 255) << shift
+        return levels
 
 
 @triton.jit
@@ -92,16 +101,14 @@ def _levels(at, quads_in_line, HALF: tl.constexpr, F: tl.constexpr, DTYPE: tl.co
     quad, own_quad = quads_in_line
     if F.bits == 8:
         quads = tl.load(at + (HALF * 4 + quad) * 16)
+    elif F.has_table:
+        quads = _looked_up(tl.load(at + quad * 16), HALF, F)
     else:
         quads = tl.load(at + quad * 16) >> HALF * 4 & 0x0F0F0F0F
     if F.bits == 5:
         quads |= (tl.load(at + 4 * 16) >> (HALF * 4 + own_quad) & 0x01010101) << 4
     if F.bits == 6:
         quads |= (tl.load(at + (4 + HALF) * 16) >> own_quad * 2 & 0x03030303) << 4
-    if F.has_table:
-        numbers, is_later = quads & 0x07070707, (quads >> 3 & 0x01010101) * 255
-        quads = _picked(F.table_0, F.table_1, numbers) & ~is_later
-        quads |= _picked(F.table_2, F.table_3, numbers) & is_later
     if F.bits == 8 or F.has_table:  # the top bit counts against the others
         return _spliced(quads & 0x7F7F7F7F, DTYPE) - _spliced(quads & ~0x7F7F7F7F, DTYPE)
     else:

@@ -165,9 +165,9 @@ def _multiply(
     else:
         source = (*as_rows(x), None)
     input_tiles = divide_up(inputs, tile.inputs) if routes is None else len(routes)
-    # A rounded input has a step for each block, and so a dot for each. Four blocks of many
-    # inputs would not fit in the registers.
-    at_once = 1 if rounds else 2 if tile.inputs >= 64 else 4
+    # A rounded input has a step for each block, and so a dot for each. With many inputs,
+    # or with no dot, four blocks would not fit in the registers.
+    at_once = 1 if rounds else 4 if 1 < tile.inputs < 64 else 2
     splits = 2 * tile.splits if rounds and tile.splits > 1 else tile.splits
     column = 0
     for (format, tile_bytes), run in groupby(layers, attrgetter("format", "tile_bytes")):
