@@ -11,6 +11,7 @@ from opdeck.ops.linear.schemes import SCHEMES
 
 from .packings.holders import HELD
 from .packings.matrix import FLOAT, PackedMatrix
+from .packings.registry import WITH_COLUMNS
 
 PART_NAMES = {
     "tiles": ("packed",),
@@ -21,6 +22,7 @@ PART_NAMES = {
     "prepared, reordered": ("packed", "grid", "numbers", "order"),
     FLOAT: ("packed",),
     **dict.fromkeys(SCHEMES, ("packed",)),
+    **{name: ("packed", part) for name, (_, part) in WITH_COLUMNS.items()},
 }
 _HOLDERS_PARTS = {**PART_NAMES, "prepared": ("packed", "numbers")}
 PART_NAMES |= {
@@ -45,6 +47,7 @@ class PackedTensor(Tensor):
     grid: Tensor
     numbers: Tensor
     order: Tensor
+    divisor: Tensor
     scales: Tensor
     units: Tensor
     role: Role

@@ -21,6 +21,7 @@ from opdeck.bench.engines import (
     decoding,
     encoding,
     families,
+    quality,
     real_sizes,
     translating,
 )
@@ -49,6 +50,7 @@ _ENGINES = {
     "translating": translating,
     "families": families,
     "beams": beams,
+    "quality": quality,
     "cache": cache_dtypes,
 }
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from opdeck._utils.patching import Feature, require_feature
 from opdeck.inject.injection import quantize_the_rest
-from opdeck.inject.quantize.planning import MODES, check_mode
+from opdeck.inject.quantize.planning import check_mode
 from opdeck.parallel.parallelize import ParallelConfig
 from opdeck.quantization.weight import QuantizedWeight
 
@@ -42,11 +42,13 @@ def save_model(
     """`model.save_pretrained(folder)`. It returns the path of the weights, or of their index.
 
     A name that ends in `.gguf` gives a GGUF file instead, which may hold a float model too.
-    `tokenizer` is the one for that file, or where to find it: by default, where the model came from.
+    `tokenizer` is the file's, or says where to find it. By default that is the model's source.
     """
     if not isinstance(model, recent_transformers().PreTrainedModel):
         if hasattr(model, "merge_and_unload"):
-            raise TypeError("save_model takes a model with no adapter: call merge_and_unload() first")
+            raise TypeError(
+                "save_model takes a model with no adapter: call merge_and_unload() first"
+            )
         raise TypeError("save_model takes a transformers model; save any other's state_dict()")
     if is_gguf_name(folder):
         from .saving.gguf import save_gguf
@@ -64,8 +66,7 @@ def save_model(
 
 
 def is_gguf_name(path: str | os.PathLike[str]) -> bool:
-    """A folder that exists is one, whatever its name."""
-    return Path(path).suffix.lower() == ".gguf" and not os.path.isdir(path)
+    return Path(path).suffix.lower() == ".gguf"
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> "PreTrainedTokenizerBase":
@@ -151,16 +152,21 @@ def load_source(
         file.set_generation_config(model)
     elif generation is not None:
         model.generation_config = recent_transformers().GenerationConfig.from_dict(generation)
-    if is_ours and quantize and MODES[quantize] != (bits := min(_bits_of(model))):
+    if is_ours and quantize and quantize != (mode := "int8" if _bits_of(model) == {8} else "int4"):
         raise ValueError(
-            f"{source.name} is already quantized to int{bits}; "
-            f"{quantize} needs the float checkpoint"
+            f"{source.name} is already quantized to {mode}; {quantize} needs the float checkpoint"
         )
     if stored is not None and quantize and not is_ours:
-        quantize_the_rest(model, quantize, exclude)
+        quantize_the_rest(model, quantize, exclude, for_gguf=for_gguf)
     forget_quantizer(model)  # so that it is like an injected model, which `half()` works on
     attach(model)
     return model
+
+
+def empty_model_of(source: Source) -> "PreTrainedModel":
+    """On the meta device, and in float."""
+    source.take_settings(config := source.read_config())
+    return _empty(config, _architecture(config, None))
 
 
 def _architecture(config: "PreTrainedConfig", chosen: type | None) -> "type[PreTrainedModel]":

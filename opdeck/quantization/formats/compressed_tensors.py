@@ -39,7 +39,8 @@ _BITS = (2, 4, 5, 6, 8)
 _FORM = "opdeck_form"  # in the settings of one weight, and never in a file
 _PACKED, _UNPACKED = "pack-quantized", "naive-quantized"
 # The settings that are read, and those that leave the weights' values as they are.
-_SETTINGS = {"quant_method", "config_groups", "format", "sparsity_config", "opdeck", "opdeck_id"}
+_SETTINGS = {"quant_method", "config_groups", "format", "sparsity_config"}
+_SETTINGS |= {"opdeck", "opdeck_id", "opdeck_rounds_per_token"}
 _SETTINGS |= {"ignore", "quantization_status", "version", "global_compression_ratio", "provider"}
 _SETTINGS |= {"kv_cache_scheme", "run_compressed", "dequantize", "use_optimized_inference"}
 _OF_A_GROUP = {"targets", "weights", "format", "input_activations", "output_activations"}
@@ -99,7 +100,7 @@ def settings_of(module: str, settings: Settings) -> Settings:
 
 def with_form(settings: Settings, form: Form | None) -> Settings:
     """For reading one weight, which was compact or is to go into one that is."""
-    return {**settings, _FORM: form}
+    return {**settings, _FORM: None if form is None or compact_parts.obstacle_of(form) else form}
 
 
 def _names(group: Settings, module: str) -> bool:

@@ -12,7 +12,7 @@ from opdeck.ops.linear.layout import TILED_SCHEMES, Codes, Layout, from_tiles, t
 from opdeck.ops.linear.schemes import SCHEMES, Scheme
 
 from .holders import HELD, held_on
-from .registry import PACKINGS, READERS, pack, packing_for
+from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, pack, packing_for
 
 Parts = Sequence[Tensor]
 
@@ -57,7 +57,7 @@ class PackedMatrix(NamedTuple):
             return tuple(self.parts[1].shape[:-3])
         if self.packing in HELD:
             return tuple(self.parts[-1].shape[:-3])
-        is_flat = self.packing in ("rows", FLOAT) or self.packing in SCHEMES
+        is_flat = self.packing in ("rows", FLOAT) or self.packing in COMPACT
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
     @property
@@ -71,16 +71,33 @@ class PackedMatrix(NamedTuple):
         return self.parts[0].device
 
     @property
-    def scheme(self) -> Scheme | None:
-        """If it is compact, however its device holds it."""
-        return scheme_of(self.packing)
+    def compact_packing(self) -> str | None:
+        """If it is compact, the packing that `unprepared` gives."""
+        if self.packing in HELD:
+            return HELD[self.packing].scheme.packing
+        return self.packing if self.packing in COMPACT else None
 
     def codes(self) -> tuple[Codes, Tensor | None]:
         """One matrix's codes, and their order as `from_codes` takes it."""
         parts, packing, layout = self.unprepared()
         if packing == "reordered":
             return from_tiles(parts[0], layout), parts[1]
+        if packing.endswith("divided"):
+            raise ValueError("the codes of a divided matrix do not give its values")
+        if packing in WITH_COLUMNS:
+            return self.without_columns().codes()[0], parts[1]
         return PACKINGS[packing].unpack(*parts, layout), None
+
+    def with_columns(self, part: str, numbers: Tensor) -> "PackedMatrix":
+        """A compact one, with an "order" or a "divisor" for its columns."""
+        name = next(name for name, made in WITH_COLUMNS.items() if made == (self.packing, part))
+        return PackedMatrix([*self.parts, numbers], name, self.layout)
+
+    def without_columns(self) -> "PackedMatrix":
+        """Undoes `with_columns`, if it has been done."""
+        if self.packing not in WITH_COLUMNS:
+            return self
+        return PackedMatrix(self.parts[:-1], WITH_COLUMNS[self.packing][0], self.layout)
 
     def pick(self, key: int | slice) -> "PackedMatrix":
         """Some of a stack. It shares their memory."""
@@ -184,6 +201,9 @@ class PackedMatrix(NamedTuple):
 
 
 def scheme_of(packing: str) -> Scheme | None:
+    """That of a compact matrix's codes, however it is held."""
+    if packing in WITH_COLUMNS:
+        return SCHEMES[WITH_COLUMNS[packing][0]]
     return HELD[packing].scheme if packing in HELD else SCHEMES.get(packing)
 
 
