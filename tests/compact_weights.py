@@ -24,9 +24,10 @@ KINDS = {
 
 
 def compact_weight(kind, seed=0, dtype=torch.float32):
-    """Of 37 rows and 320 columns. "ragged" has fewer, which end inside a group."""
-    packing, *sizes = ("offsets, float16", 6, 64) if kind == "ragged" else KINDS[kind]
-    layout, scheme = Layout(37, 75 if kind == "ragged" else 320, *sizes), SCHEMES[packing]
+    """Of 37 rows. "ragged" has a width of its own, which ends inside a group."""
+    packing, bits, group_size = ("offsets, float16", 6, 64) if kind == "ragged" else KINDS[kind]
+    width = 75 if kind == "ragged" else 320
+    layout, scheme = Layout(37, width, bits, group_size), SCHEMES[packing]
     codes = random_codes(torch.Generator().manual_seed(seed), layout, scheme)
     return in_scheme(codes, layout, scheme, dtype)
 

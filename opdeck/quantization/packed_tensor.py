@@ -26,7 +26,8 @@ PART_NAMES = {
 }
 _HOLDERS_PARTS = {**PART_NAMES, "prepared": ("packed", "numbers")}
 PART_NAMES |= {
-    name: (*_HOLDERS_PARTS[held.holder], "scales", "units") for name, held in HELD.items()
+    name: (*_HOLDERS_PARTS[held.holder], "scales", "units", *held.column_parts)
+    for name, held in HELD.items()
 }
 
 

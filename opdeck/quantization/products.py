@@ -14,7 +14,6 @@ from opdeck.ops.linear.layout import BLOCK, Layout
 from opdeck.ops.linear.packed_products import bytes_of_stack
 from opdeck.ops.linear.routing import by_experts, checked_rows, in_batched_blocks
 from opdeck.ops.linear.rows import MOST_UNPACKED, grid_for, to_floats
-from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.ops.per_token_linear.operators import per_token_linear, takes
 from opdeck.ops.quantizer import fake_quantize
 
@@ -87,7 +86,7 @@ def _holder_of(weight: PackedTensor) -> str:
 def _with_remainder(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> Tensor:
     """Multiplies the input and what rounding takes from it, in one pass over the weight."""
     wide, layout = x.float(), weight.code_layout
-    if weight.packing in SCHEMES or planes.takes(layout):
+    if weight.packing in COMPACT or planes.takes(layout):
         rounded = fake_quantize(wide, 8, BLOCK)
     else:  # the blocks start anew with each group
         rounded = layout.from_groups(fake_quantize(layout.to_groups(wide), 8, BLOCK))
@@ -132,7 +131,8 @@ def _multiply_blocks(stack: PackedTensor, blocks: Tensor, experts: Tensor) -> Te
     """It gathers each block's matrix, since the host would have to wait to learn which that is."""
     layout, linear = stack.code_layout, READERS[stack.packing].linear
     at_once = max(MOST_UNPACKED // (layout.out_features * layout.in_features), 1)
-    is_batched = at_once > 1 and _holder_of(stack) in ("rows", "prepared")
+    has_columns = stack.packing in HELD and HELD[stack.packing].column_parts
+    is_batched = at_once > 1 and _holder_of(stack) in ("rows", "prepared") and not has_columns
     if _holder_of(stack) == "prepared" and stack.numbers.dim() < 4:  # for a packed product
         is_batched = is_batched and len(blocks) > _MOST_PRODUCTS
     results = []

@@ -74,7 +74,7 @@ class QuantizedWeight(PackedTensor):
     Attributes:
         packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
             a compact scheme's name (`ops/linear/schemes.py`), which may go on with ", reordered"
-            or ", divided", or else ends in " as tiles", " as planes" or " as prepared" on a device
+            or ", divided", and ends in " as tiles", " as planes" or " as prepared" on a device
             with no kernel for it; "float" where codes could not be kept.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from backends import empty_places
-from backends.moved_layers import assert_as_on_the_cpu
+from backends.moved_layers import assert_as_its_float_twin, assert_as_on_the_cpu
 from compact_weights import compact_layer
 from decoding import GRAPH, generate
 from models import error
@@ -78,8 +78,8 @@ def test_a_quantized_layer_gives_the_cpus_values(bits, group_size):
 
 
 @pytest.mark.parametrize("kind", ["IQ4_XS", "Q5_K"])
-def test_a_compact_layer_gives_the_cpus_values(kind):
-    assert_as_on_the_cpu(compact_layer(kind), torch.randn(3, 320), LAZY)
+def test_a_compact_layer_acts_as_its_float_twin(kind):
+    assert_as_its_float_twin(compact_layer(kind), torch.randn(3, 320), LAZY)
 
 
 def test_autocast_on_the_host_leaves_a_device_that_has_none_alone():

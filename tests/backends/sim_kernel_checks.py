@@ -21,7 +21,7 @@ from opdeck.op_builder.selection.packing import weight_packing
 from opdeck.ops import LinearBuilder
 from opdeck.ops.linear import gradients, reference
 from opdeck.quantization.products import multiply_by_experts, multiply_precisely
-from opdeck.quantization.weight import QuantizedWeight, repacked
+from opdeck.quantization.weight import QuantizedWeight, from_matrix, repacked
 
 SIM = "sim:0"
 pytestmark = pytest.mark.usefixtures("accelerator")
@@ -177,6 +177,17 @@ def test_compact_experts_run_there_too(holder, kind):
         y = multiply_by_experts(x.to(SIM), moved, choices.to(SIM))
         expected = (stack.dequantize()[choices] @ x[..., None])[..., 0]
         assert error(y.cpu(), expected) < (1e-6 if holder == "prepared" else 1 / 127)
+
+
+@pytest.mark.parametrize("part", ["order", "divisor"])
+def test_a_compact_weight_with_a_number_for_each_column_is_held_too(holder, part):
+    numbers = torch.randperm(320) if part == "order" else 0.5 + torch.rand(320)
+    weight = from_matrix(compact_weight("Q4_K").matrix.with_columns(part, numbers), torch.float32)
+    moved, x = weight.to(SIM), torch.randn(3, 320)
+    assert moved.packing == weight.packing + f" as {holder}" * (holder != "compact")
+    assert moved.shape == weight.shape and torch.equal(moved.dequantize().cpu(), weight)
+    assert error(moved.linear(x.to(SIM)).cpu(), x @ weight.dequantize().T) < 1 / 127
+    assert moved.cpu().packing == weight.packing and torch.equal(moved.cpu().packed, weight.packed)
 
 
 def test_a_compact_weight_there_is_sliced_stored_and_written(holder):

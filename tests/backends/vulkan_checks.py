@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from backends.moved_layers import assert_as_on_the_cpu
+from backends.moved_layers import assert_as_its_float_twin, assert_as_on_the_cpu
 from compact_weights import compact_layer
 from decoding import IDS, generate
 from models import error
@@ -64,8 +64,8 @@ def test_a_quantized_layer_gives_the_cpus_values(bits, group_size):
 
 
 @pytest.mark.parametrize("kind", ["IQ4_XS", "Q4_K", "Q6_K", "8-bit zero points"])
-def test_a_compact_layer_gives_the_cpus_values(kind):
-    assert_as_on_the_cpu(compact_layer(kind), torch.randn(3, 320), VULKAN)
+def test_a_compact_layer_acts_as_its_float_twin(kind):
+    assert_as_its_float_twin(compact_layer(kind), torch.randn(3, 320), VULKAN)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])

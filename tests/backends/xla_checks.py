@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch_xla
 from backends import empty_places
-from backends.moved_layers import assert_as_on_the_cpu
+from backends.moved_layers import assert_as_its_float_twin, assert_as_on_the_cpu
 from compact_weights import compact_layer
 from decoding import GRAPH, IDS, generate
 from models import error
@@ -60,9 +60,9 @@ def test_a_quantized_layer_gives_the_cpus_values(bits, group_size, dtype):
 
 
 @pytest.mark.parametrize("kind", ["IQ4_XS", "Q4_K", "Q6_K", "8-bit zero points"])
-def test_a_compact_layer_gives_the_cpus_values_with_no_op_on_the_host(kind):
+def test_a_compact_layer_acts_as_its_float_twin_with_no_op_on_the_host(kind):
     layer, x = compact_layer(kind), torch.randn(3, 320)
-    assert_as_on_the_cpu(layer, x, XLA)
+    assert_as_its_float_twin(layer, x, XLA)
     layer, x, indices = layer.to(XLA), x.to(XLA), torch.tensor([3, 36]).to(XLA)
     with counted() as counts:
         results = layer(x), torch.nn.functional.embedding(indices, layer.weight)

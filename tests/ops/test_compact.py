@@ -3,17 +3,23 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compact_weights import compact_layer
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import native_only
 from torch.testing import assert_close
 
-from opdeck.ops import fake_quantize
+import opdeck
+from opdeck.nn import QuantizedWeight
+from opdeck.op_builder.selection.choice import choose_unchecked
+from opdeck.ops import LinearBuilder, fake_quantize
+from opdeck.ops.linear import reference
 from opdeck.ops.linear.compact import BITS, obstacle, to_compact
 from opdeck.ops.linear.compact_samples import random_codes
 from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.schemes import SCHEMES
 from opdeck.ops.quantizer.reference import to_values
+from opdeck.quantization.products import multiply_precisely
 from opdeck.quantization.weight import codes_of, in_scheme
 
 uses_native_kernel = native_only("linear")
@@ -115,3 +121,26 @@ def test_bad_formats_name_the_cause(format, message, device):
     packed = random_weight(Layout(16, 256, 4, 32), "signed, float16")[0].packed.to(device)
     with pytest.raises(RuntimeError, match=message):
         torch.ops.opdeck.compact_linear(torch.ones(256, device=device), packed, None, *format)
+
+
+@pytest.mark.parametrize("kind", ["Q5_K", "IQ4_XS"])
+def test_a_backend_with_the_older_operators_alone_compiles_and_exports_it(monkeypatch, kind):
+    layer, x = compact_layer(kind), torch.randn(3, 320)
+    expected, accelerator = layer(x), opdeck.get_accelerator()
+    own = {"quantized_linear": reference.quantized_linear}
+    with monkeypatch.context() as patch:
+        patch.setattr(accelerator, "name", "older")
+        patch.setattr(accelerator, "kernels", {"linear": own})
+        choose_unchecked(LinearBuilder(accelerator.op_target()))
+        layer.weight = torch.nn.Parameter(layer.weight.clone())
+    assert layer.weight.packing.endswith(" as tiles")
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for each in (layer, compiled, torch.export.export(layer, (x,)).module()):
+        assert_close(each(x), expected)
+
+
+@pytest.mark.parametrize("group_size", [16, 48])
+def test_a_head_on_tiles_keeps_its_precision_in_groups_of_any_size(group_size):
+    weight, x = QuantizedWeight.from_float(torch.randn(20, 96), 8, group_size), torch.randn(3, 96)
+    exact = x @ weight.dequantize().T
+    assert (multiply_precisely(x, weight, None) - exact).norm() < exact.norm() / 127**2

@@ -22,7 +22,7 @@ def with_small_changes(old: PackedMatrix, values: Tensor) -> PackedMatrix:
     """
     if not values.isfinite().all():
         raise ValueError("the merged weight holds a NaN or an infinity")
-    keeps_groups = old.layout.bits == 8 and not old.packing.endswith("reordered")
+    keeps_groups = old.layout.bits == 8 and "reordered" not in old.packing
     size = old.layout.group_size if keeps_groups else _GROUP_SIZE
     if size == HALF_BLOCK and old.compact_packing:  # tiles would pad each group
         size = BLOCK

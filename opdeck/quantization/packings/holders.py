@@ -1,7 +1,7 @@
 """The packings that hold a compact matrix for a device with no kernel for it.
 
 Each is named for its scheme and its holder, as in "signed, float16 as tiles". Its parts are the
-holder's, and then the `scales` and `units` that ops/linear/widened.py describes.
+holder's, the `scales` and `units` that ops/linear/widened.py describes, and any for its columns.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,20 +21,28 @@ from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.packed_products import Form
 from opdeck.ops.linear.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
 
-from .registry import PACKINGS, READERS, Reader
+from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Reader, with_column_part
 
 Parts = Sequence[Tensor]
 
 
 class Held(NamedTuple):
-    scheme: Scheme
+    compact: str  # the packing that it stands for
     holder: str  # "tiles" or "planes" for a backend's kernels, and "prepared" for torch's own
 
     @property
     def packing(self) -> str:
-        return f"{self.scheme.packing} as {self.holder}"
+        return f"{self.compact} as {self.holder}"
 
-    def pack(self, tiles: Tensor, form: Form | None, dtype: torch.dtype, layout: Layout) -> Parts:
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[WITH_COLUMNS[self.compact][0] if self.column_parts else self.compact]
+
+    @property
+    def column_parts(self) -> tuple[str, ...]:
+        return WITH_COLUMNS[self.compact][1:] if self.compact in WITH_COLUMNS else ()
+
+    def pack(self, parts: Parts, form: Form | None, dtype: torch.dtype, layout: Layout) -> Parts:
         def pack(weight: Tensor) -> Parts:
             if self.holder == "prepared":
                 return widened.prepare(weight, form, dtype, layout, self.scheme)
@@ -43,19 +51,23 @@ class Held(NamedTuple):
             return *PACKINGS[self.holder].pack(codes, wide), *numbers
 
         if self.scheme.levels in TABLES:  # now, since the first product may be in a graph's capture
-            lookups_for(self.scheme.levels, tiles)
-        return _eagerly(pack, [tiles])
+            lookups_for(self.scheme.levels, parts[0])
+        return *_eagerly(pack, parts[:1]), *parts[1:]
 
     def unpack(self, parts: Parts, layout: Layout) -> Parts:
-        """The compact tiles."""
+        """Undoes `pack`."""
 
         def unpack(*parts: Tensor) -> Parts:
             fields = self._fields_in(parts, layout, None)
             return [widened.join(fields, parts[-2], parts[-1], layout, self.scheme)]
 
-        return _eagerly(unpack, parts)
+        count = len(parts) - len(self.column_parts)
+        return *_eagerly(unpack, parts[:count]), *parts[count:]
 
     def reader(self) -> Reader:
+        if self.column_parts:
+            inner = Held(self.scheme.packing, self.holder).reader()
+            return with_column_part(inner, *self.column_parts)
         levels, scales = map(int, self.scheme)
 
         def read_exactly(*args: Any) -> Tensor:
@@ -127,18 +139,18 @@ class Held(NamedTuple):
         return (low | high << 4)[:, : layout.in_features]
 
 
-_EVERY = [Held(s, holder) for s in SCHEMES.values() for holder in ("tiles", "planes", "prepared")]
+_EVERY = [Held(name, holder) for name in COMPACT for holder in ("tiles", "planes", "prepared")]
 HELD = {held.packing: held for held in _EVERY}
 READERS.update({held.packing: held.reader() for held in _EVERY})
 
 
-def held_on(device: torch.device, layout: Layout, scheme: Scheme) -> Held | None:
-    """How that device holds such a matrix. None: as it is."""
+def held_on(device: torch.device, layout: Layout, compact: str) -> Held | None:
+    """How that device holds a matrix of that compact packing. None: as it is."""
     if reads_compact(linear := operators.LinearBuilder(target_for(device.type))):
         return None
-    held = Held(scheme, weight_packing(linear))
+    held = Held(compact, weight_packing(linear))
     lacks_planes = held.holder == "planes" and not planes.takes(held.holders_layout(layout))
-    return Held(scheme, "prepared") if held.holder == "rows" or lacks_planes else held
+    return Held(compact, "prepared") if held.holder == "rows" or lacks_planes else held
 
 
 def _whole_groups(rows: Tensor, layout: Layout) -> Tensor:

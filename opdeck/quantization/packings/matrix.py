@@ -55,8 +55,8 @@ class PackedMatrix(NamedTuple):
         """`(count,)` for a stack, and empty for one matrix."""
         if self.packing in PREPARED:
             return tuple(self.parts[1].shape[:-3])
-        if self.packing in HELD:
-            return tuple(self.parts[-1].shape[:-3])
+        if held := HELD.get(self.packing):  # by its units
+            return tuple(self.parts[-1 - len(held.column_parts)].shape[:-3])
         is_flat = self.packing in ("rows", FLOAT) or self.packing in COMPACT
         return tuple(self.parts[0].shape[: -2 if is_flat else -3])
 
@@ -74,7 +74,7 @@ class PackedMatrix(NamedTuple):
     def compact_packing(self) -> str | None:
         """If it is compact, the packing that `unprepared` gives."""
         if self.packing in HELD:
-            return HELD[self.packing].scheme.packing
+            return HELD[self.packing].compact
         return self.packing if self.packing in COMPACT else None
 
     def codes(self) -> tuple[Codes, Tensor | None]:
@@ -144,8 +144,8 @@ class PackedMatrix(NamedTuple):
         if held := HELD.get(self.packing):
             is_ready = held.holder != "prepared" or self.parts[1].dtype is dtype
             return self if is_ready else self.unprepared().prepared_for(dtype)
-        if scheme := SCHEMES.get(self.packing):
-            return self._held(scheme, dtype)
+        if self.packing in COMPACT:
+            return self._held(dtype)
         if not self._can_be_prepared():
             return self
         layout, has_order = self.layout, self.packing == "reordered"
@@ -166,7 +166,7 @@ class PackedMatrix(NamedTuple):
         """Undoes `prepared_for`. Only what this gives is sliced, moved or stored."""
         if held := HELD.get(self.packing):
             tiles = self.map(lambda *parts: held.unpack(parts, self.layout))
-            return PackedMatrix(tiles, held.scheme.packing, self.layout)
+            return PackedMatrix(tiles, held.compact, self.layout)
         if self.packing not in PREPARED:
             return self
         layout, has_order = self.layout, self.packing != "prepared"
@@ -179,15 +179,16 @@ class PackedMatrix(NamedTuple):
 
         return PackedMatrix(self.map(restore), "reordered" if has_order else "rows", layout)
 
-    def _held(self, scheme: Scheme, dtype: torch.dtype) -> "PackedMatrix":
+    def _held(self, dtype: torch.dtype) -> "PackedMatrix":
         layout, form = self.layout, None
-        if not has_values(self.parts[0]) or not (held := held_on(self.device, layout, scheme)):
+        held = held_on(self.device, layout, self.packing) if has_values(self.parts[0]) else None
+        if held is None:
             return self
         if held.holder == "prepared":
-            form = widened.form_for(layout, scheme, self.device, dtype)
+            form = widened.form_for(layout, held.scheme, self.device, dtype)
             if form is None and self.device.type == "cpu":
                 return self
-        parts = self.map(lambda tiles: held.pack(tiles, form, dtype, layout))
+        parts = self.map(lambda *parts: held.pack(parts, form, dtype, layout))
         return PackedMatrix(parts, held.packing, layout)
 
     def _can_be_prepared(self) -> bool:

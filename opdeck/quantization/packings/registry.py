@@ -157,8 +157,13 @@ WITH_COLUMNS = {
     for name in SCHEMES
     for kind, part in (("reordered", "order"), ("divided", "divisor"))
 }
+
+
+def with_column_part(reader: Reader, part: str) -> Reader:
+    return (_reordered if part == "order" else _divided)(reader)
+
+
 READERS |= {
-    name: (_reordered if part == "order" else _divided)(READERS[inner])
-    for name, (inner, part) in WITH_COLUMNS.items()
+    name: with_column_part(READERS[inner], part) for name, (inner, part) in WITH_COLUMNS.items()
 }
 COMPACT = frozenset({*SCHEMES, *WITH_COLUMNS})

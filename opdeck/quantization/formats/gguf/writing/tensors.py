@@ -93,7 +93,7 @@ def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
         return Groups(levels.to(torch.int8), scale, None)
     if not (isinstance(rows, QuantizedWeight) and has_codes(rows)):
         return None
-    if rows.packing.endswith("divided"):  # its codes alone do not give its values
+    if "divided" in rows.packing:  # its codes alone do not give its values
         return None
     codes, order = codes_of(rows)
     groups = Groups.of(codes, rows.code_layout) if order is None else None
