@@ -2,6 +2,7 @@
 
 import torch
 
+from opdeck.nn import QuantizedLinear
 from opdeck.ops.linear.compact_samples import random_codes
 from opdeck.ops.linear.layout import Layout
 from opdeck.ops.linear.schemes import SCHEMES
@@ -23,8 +24,15 @@ KINDS = {
 
 
 def compact_weight(kind, seed=0, dtype=torch.float32):
-    """Of 37 rows and 320 columns. "ragged" has fewer, which end inside a group."""
-    packing, *sizes = ("offsets, float16", 6, 64) if kind == "ragged" else KINDS[kind]
-    layout, scheme = Layout(37, 75 if kind == "ragged" else 320, *sizes), SCHEMES[packing]
+    """Of 37 rows. "ragged" has a width of its own, which ends inside a group."""
+    packing, bits, group_size = ("offsets, float16", 6, 64) if kind == "ragged" else KINDS[kind]
+    width = 75 if kind == "ragged" else 320
+    layout, scheme = Layout(37, width, bits, group_size), SCHEMES[packing]
     codes = random_codes(torch.Generator().manual_seed(seed), layout, scheme)
     return in_scheme(codes, layout, scheme, dtype)
+
+
+def compact_layer(kind):
+    layer = QuantizedLinear.from_float(torch.nn.Linear(320, 37))
+    layer.weight = torch.nn.Parameter(compact_weight(kind))
+    return layer

@@ -165,9 +165,9 @@ def _multiply(
     else:
         source = (*as_rows(x), None)
     input_tiles = divide_up(inputs, tile.inputs) if routes is None else len(routes)
-    # A rounded input has a step for each block, and so a dot for each. Four blocks of many
-    # inputs would not fit in the registers.
-    at_once = 1 if rounds else 2 if tile.inputs >= 64 else 4
+    # A rounded input has a step for each block, and so a dot for each. With many inputs,
+    # or with no dot, four blocks would not fit in the registers.
+    at_once = 1 if rounds else 4 if 1 < tile.inputs < 64 else 2
     splits = 2 * tile.splits if rounds and tile.splits > 1 else tile.splits
     column = 0
     for (format, tile_bytes), run in groupby(layers, attrgetter("format", "tile_bytes")):
@@ -244,10 +244,10 @@ def typical_calls() -> Iterator[Sample]:
         yield Sample("weight_rows", (weight, indices, x.dtype, *layout), f"int{bits}")
     for name, packing, bits, group_size, counts in (
         ("Q4_K", "offsets, multiples", 4, 32, (1, 16, 64, 512)),
+        ("Q5_K", "offsets, multiples", 5, 32, (1,)),
         ("Q6_K", "signed, multiples", 6, 16, (1, 512)),
         ("Q8_0", "signed, float16", 8, 32, (1,)),
-        ("MXFP4", "fp4, powers", 4, 32, (1,)),
-        ("int5", "zero points, multiples", 5, 32, (1,)),
+        ("IQ4_XS", "iq4, multiples", 4, 32, (1,)),
     ):
         layout, scheme = Layout(4096, 4096, bits, group_size), SCHEMES[packing]
         weight = torch.empty(compact.shape_of(layout, scheme), dtype=torch.uint8)

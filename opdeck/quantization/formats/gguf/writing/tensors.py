@@ -94,7 +94,7 @@ def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
         return Groups(levels.to(torch.int8), scale, None)
     if not isinstance(rows, QuantizedWeight) or rows.packing == FLOAT:
         return None
-    if rows.packing.endswith("divided"):  # its codes alone do not give its values
+    if "divided" in rows.packing:  # its codes alone do not give its values
         return None
     codes, order = codes_of(rows)
     groups = Groups.of(codes, rows.code_layout) if order is None else None
