@@ -246,7 +246,8 @@ def lookups_for(levels: Levels, like: Tensor) -> Lookups:
     codes = [table.index(level) if level in table else 0 for level in range(-128, 128)]
     with torch.inference_mode(False):
         made = Lookups(
-            *(torch.tensor(each, dtype=torch.int8, device=like.device) for each in (table, pairs)),
+            torch.tensor(table, dtype=torch.int8, device=like.device),
+            torch.tensor(pairs, dtype=torch.int8, device=like.device),
             torch.tensor(codes, dtype=torch.uint8, device=like.device),
         )
     return _lookups.setdefault(key, made) if has_values(made.codes) and has_values(like) else made

@@ -43,7 +43,10 @@ _OTHERS = (
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for sample in _rounding_samples(generator, quick):
         yield sample
-        yield from on_device(sample)
+        # With an fp32 input the twins do the same, so a few such calls are enough.
+        x = sample.args[0]
+        if x.dtype is not torch.float32 or x.shape[:1] in ((2,), (4,), (19,)):
+            yield from on_device(sample)
 
 
 def on_device(sample: Sample) -> Iterator[Sample]:

@@ -5,7 +5,7 @@
 
 Words are `[splits, rows, 4 quads, blocks]`, and their values have a last dimension of 4 columns.
 """
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="annotation-unchecked"
 
 import triton
 import triton.language as tl

@@ -233,6 +233,7 @@ product = Product(operators.compact_device_linears, _on_tile, _by_vendor, _examp
 
 
 def typical_calls() -> Iterator[Sample]:
+    args: tuple[Any, ...]
     x = torch.empty(512, 4096, dtype=torch.bfloat16)
     indices, choices = torch.zeros(4, dtype=torch.int64), torch.zeros(1, 2, dtype=torch.int64)
     for bits, group_size in ((8, 4096), (4, 32)):
