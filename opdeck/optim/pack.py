@@ -59,7 +59,7 @@ class Pack:
     def _signature_of(
         self, states: Mapping[Tensor, State], group: Group
     ) -> tuple[list[int | None], list[int]] | None:
-        # To hash a tensor is a call of Python, which a state with no other keys can do without.
+        # Looking a tensor up calls its `__hash__` in Python, so skip that if the keys are these.
         rows = states.values() if self.is_for(list(states)) else map(states.get, self._params)
         # Addresses, unlike identities, also show a tensor redirected through `.data` or `set_`.
         values = chain.from_iterable(map(dict.values, rows))  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from compact_weights import KINDS, compact_weight
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from replays import assert_bits, captured, steps_of
@@ -125,6 +126,20 @@ def test_projections_that_share_an_input(weights, rows):
 
     steps = replayed_steps(work, x)
     assert (steps["quantized_linears"], steps["quantized_linear"]) == (1, 0)
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (2, 3), (1, 30)])
+def test_compact_projections_join_whatever_their_schemes(rows):
+    """Those with a bias make one call, and those with none another."""
+    weights = [compact_weight(kind, seed) for seed, kind in enumerate(KINDS)]
+    biases = [torch.randn(37) if number % 2 else None for number in range(len(KINDS))]
+    x = torch.randn(*rows, 320)
+
+    def work():
+        return [-weight.linear(x, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+    steps = replayed_steps(work, x)
+    assert (steps["compact_linears"], steps["compact_linear"]) == (2, 0)
 
 
 def test_a_write_to_the_input_parts_its_projections(weights):

@@ -27,10 +27,7 @@ class Programs:
     """llama.cpp's own, on torch's number of threads."""
 
     def __init__(self, folder: Path | None) -> None:
-        found = {name: shutil.which(name, path=folder) for name in _PROGRAMS}
-        if missing := [name for name, path in found.items() if path is None]:
-            raise FileNotFoundError(f"{missing[0]} is not in {folder or 'PATH'} (--llama-cpp)")
-        self._paths = {name: str(path) for name, path in found.items()}
+        self._paths = {name: _find(name, folder) for name in _PROGRAMS}
         self._flash: dict[tuple[Path, int, int, int], int] = {}
 
     def seconds(self, file: Path, batch: int, prompt: int, tokens: int) -> float:
@@ -114,11 +111,15 @@ def convert_with(
 
 def requantize(programs: Path | None, file: Path, kind: str) -> Path:
     """By llama-quantize, into a file beside that one."""
-    if (program := shutil.which("llama-quantize", path=programs)) is None:
-        raise FileNotFoundError(f"llama-quantize is not in {programs or 'PATH'} (--llama-cpp)")
-    path = file.with_stem(kind)
+    program, path = _find("llama-quantize", programs), file.with_stem(kind)
     _output_of("llama-quantize", program, file, path, kind, torch.get_num_threads())
     return path
+
+
+def _find(name: str, folder: Path | None) -> str:
+    if (program := shutil.which(name, path=folder)) is None:
+        raise FileNotFoundError(f"{name} is not in {folder or 'PATH'} (--llama-cpp)")
+    return program
 
 
 def _output_of(name: str, *command: object) -> str:

@@ -1,9 +1,9 @@
-// Each packing's arguments, checked, as the plan of a product.
+// The checks of a product's arguments, for each packing.
 #pragma once
 
 #include <opdeck/binding.h>
 
-#include "product.h"
+#include "format.h"
 
 namespace opdeck::linear {
 
@@ -11,7 +11,7 @@ namespace opdeck::linear {
 struct Weight {
   Tensor tensor;  // contiguous
   int64_t out_features;
-  Plan plan;
+  Format format;
 
   int64_t tiles() const { return divide_up(out_features, kTile); }
 };
@@ -32,7 +32,7 @@ inline Weight checked_weight(const Tensor& weight, int64_t out_features, const F
   shape[rank++] = divide_up(out_features, kTile);
   for (int64_t size : tile) shape[rank++] = size;
   check_shape(weight, Shape(shape, rank), "weight");
-  return {contiguous(weight), out_features, Plan(format)};
+  return {contiguous(weight), out_features, format};
 }
 
 // In layout.py's tiles. The shape of `like` says whether their headers are wide.

@@ -39,36 +39,7 @@ OPDECK_INLINE Ints look_up(const void* table, Ints bytes) {
 
 OPDECK_INLINE Ints flip_top_bits(Ints bytes) { return (Ints)((Uints)bytes ^ 0x80808080u); }
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-
-// VNNI wants unsigned weights, so a wide operand has a bias too.
-constexpr bool kHasNarrow = false, kWideHasBias = true;
-constexpr int32_t start_of(PairSums sums, bool) { return -128 * (sums.first + sums.second); }
-OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
-  // As an intrinsic, g++ 12 copies the sums to another register and back at every step.
-#if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
-#else
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
-#endif
-  return sums;
-}
-Ints dot_narrow(Ints sums, Ints weights, Ints inputs);  // named only in discarded branches
-Ints finish_narrow(Ints sums);
-
-#elif defined(__ARM_FEATURE_DOTPROD)
-
-constexpr bool kHasNarrow = false, kWideHasBias = false;
-constexpr int32_t start_of(PairSums, bool) { return 0; }
-OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
-  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
-}
-Ints dot_narrow(Ints sums, Ints weights, Ints inputs);
-Ints finish_narrow(Ints sums);
-
-#else
-
-// Products are summed in 16-bit pairs first. Two of int8 reach 32,512, which cannot overflow.
+// With no dot product, products are summed in 16-bit pairs first. Two of int8 reach 32,512.
 #if defined(__AVX512F__)
 OPDECK_INLINE Pairs pair_products(Ints small, Ints inputs) {
   return (Pairs)_mm512_maddubs_epi16((__m512i)small, (__m512i)inputs);
@@ -111,6 +82,37 @@ OPDECK_INLINE Ints in_order(Ints v) {
   return v;
 }
 
+// The 16-bit sums may wrap around on the way. Where they end, the bias is gone and they fit.
+OPDECK_INLINE Ints dot_narrow(Ints sums, Ints weights, Ints inputs) {
+  return in_order((Ints)((UnsignedPairs)sums + (UnsignedPairs)pair_products(weights, inputs)));
+}
+OPDECK_INLINE Ints finish_narrow(Ints sums) { return add_pairs((Pairs)sums); }
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
+// VNNI wants unsigned weights, so a wide operand has a bias too.
+constexpr bool kHasNarrow = false, kWideHasBias = true;
+constexpr int32_t start_of(PairSums sums, bool) { return -128 * (sums.first + sums.second); }
+OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
+  // As an intrinsic, g++ 12 copies the sums to another register and back at every step.
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));
+#endif
+  return sums;
+}
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+constexpr bool kHasNarrow = false, kWideHasBias = false;
+constexpr int32_t start_of(PairSums, bool) { return 0; }
+OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
+  return (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)inputs);
+}
+
+#else
+
 constexpr bool kHasNarrow = true, kWideHasBias = false;
 constexpr int32_t start_of(PairSums sums, bool is_half) {
   const int32_t bias = 1 << (narrow_bits(is_half) - 1);
@@ -120,11 +122,6 @@ constexpr int32_t start_of(PairSums sums, bool is_half) {
 OPDECK_INLINE Ints dot_wide(Ints sums, Ints weights, Ints inputs) {
   return in_order(sums + add_pairs(signed_pair_products(weights, inputs)));
 }
-// The 16-bit sums may wrap around on the way. Where they end, the bias is gone and they fit.
-OPDECK_INLINE Ints dot_narrow(Ints sums, Ints weights, Ints inputs) {
-  return in_order((Ints)((UnsignedPairs)sums + (UnsignedPairs)pair_products(weights, inputs)));
-}
-OPDECK_INLINE Ints finish_narrow(Ints sums) { return add_pairs((Pairs)sums); }
 
 #endif
 

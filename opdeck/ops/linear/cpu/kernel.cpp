@@ -1,5 +1,6 @@
 // The linear operators on the CPU: outputs and threads around product.h.
 #include "checks.h"
+#include "product.h"
 #include "transposed.h"
 
 namespace opdeck::linear {
@@ -23,7 +24,7 @@ struct Layer {
       : packed(data<uint8_t>(weight.tensor)),
         bias(data<float>(added)),
         out_features(weight.out_features),
-        plan(weight.plan) {}
+        plan(weight.format) {}
 
   int64_t panels() const { return divide_up(out_features, kMaxColumns); }
 };
@@ -96,7 +97,7 @@ Tensor linears(const Tensor& x, const std::vector<Weight>& weights,
 Tensor rows_of(const Weight& weight, Tensor indices, Dtype dtype) {
   check_indices(indices, "indices"), check_floats(dtype, "dtype");
   indices = contiguous(indices, Dtype::Long);
-  const Format format = weight.plan.format;
+  const Format format = weight.format;
   const uint8_t* packed = data<uint8_t>(weight.tensor);
   const int64_t *rows = data<int64_t>(indices), count = indices.numel();
   launch([rows, count, end = weight.out_features] { check_range(rows, count, end); });
@@ -115,7 +116,7 @@ Tensor rows_of(const Weight& weight, Tensor indices, Dtype dtype) {
 }
 
 Tensor transposed(const Tensor& grad, const Weight& weight) {
-  const Format format = weight.plan.format;
+  const Format format = weight.format;
   const Rows given = checked_input(grad, weight.out_features, "grad");
   Tensor output = empty(with_last(grad.sizes(), format.in_features), grad.scalar_type());
   if (!given.count) return output;
@@ -161,7 +162,7 @@ void sort_choices(const int64_t* chosen, int64_t count, int64_t experts, int64_t
 }
 
 Tensor by_experts(const Tensor& input, const Weight& stack, Tensor choices) {
-  const Plan plan = stack.plan;
+  const Plan plan(stack.format);
   const int64_t in_features = plan.format.in_features, out_features = stack.out_features;
   const Rows x = checked_input(input, in_features, "x");
   check_indices(choices, "choices");

@@ -154,7 +154,7 @@ constexpr Kernels kKernels = [] {
 }();
 
 inline const Kernels& kernels_for(const Format& format) {
-  using enum Source;
+  constexpr Source kCodes = Source::kCodes, kTable = Source::kTable;
   if (format.bits == 6) return kKernels<Operands<kCodes, 6, 2>>;  // too wide for a block's sums
   if (format.has_halves) {
     if (format.table()) return kKernels<Operands<kTable, 8, 2>, true>;

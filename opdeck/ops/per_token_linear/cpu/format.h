@@ -1,11 +1,12 @@
 // The operands of a product: int8 tiles (ops/linear/layout.py), and the input's codes.
 #pragma once
 
-#include <opdeck/simd.h>
+#include "../../linear/cpu/dot.h"
+#include "../../linear/cpu/format.h"
 
 namespace opdeck::per_token {
 
-constexpr int kTile = 16, kLine = 4 * kTile, kBlock = 32;
+using linear::kBlock, linear::kLine, linear::kTile;
 
 // The largest product that fits the registers: so many input rows by so many vectors of outputs.
 #if defined(__AVX512F__) || defined(__AVXVNNI__)
@@ -16,11 +17,7 @@ constexpr int kMaxRows = 4, kVectors = 4;
 constexpr int kMaxRows = 4, kVectors = 2;
 #endif
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
-constexpr bool kHasDot = true;
-#else
-constexpr bool kHasDot = false;
-#endif
+constexpr bool kHasDot = !linear::kHasNarrow;
 
 // x86 multiplies unsigned bytes by signed ones. Adding this to each weight is undone through the
 // sum of the input's codes.
@@ -30,6 +27,7 @@ constexpr int kWeightBias = 128;
 constexpr int kWeightBias = 0;
 #endif
 
+// All that varies among the formats taken here, small enough to pass in registers.
 struct Format {
   int64_t groups, blocks;  // blocks in each group
 

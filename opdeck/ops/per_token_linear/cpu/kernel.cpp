@@ -1,6 +1,5 @@
 // The per-token products on the CPU: their checks and outputs.
-#include <opdeck/binding.h>
-
+#include "../../linear/cpu/checks.h"
 #include "threads.h"
 
 namespace opdeck::per_token {
@@ -20,25 +19,15 @@ Format checked_format(int64_t in_features, int64_t group_size) {
 // The layer points into `weight` and `bias`, which are replaced by copies if need be.
 Layer checked_layer(Tensor& weight, OptionalTensor& bias, int64_t out_features,
                     const Format format) {
-  OPDECK_CHECK(out_features > 0, "out_features must be positive, not ", out_features);
-  check_dtype(weight, Dtype::Byte, "weight");
-  check_shape(weight, {divide_up(out_features, kTile), format.groups, format.group_bytes()},
-              "weight");
-  weight = contiguous(weight);
-  if (bias) {
-    check_floats(*bias, "bias");
-    check_shape(*bias, {out_features}, "bias");
-    bias = contiguous(*bias, Dtype::Float);
-  }
+  const int64_t group_size = format.blocks * kBlock;
+  weight = linear::in_tiles(weight, weight, out_features, format.width(), 8, group_size).tensor;
+  bias = linear::checked_bias(bias, out_features);
   return {data<uint8_t>(weight), data<float>(bias), out_features};
 }
 
 Tensor result_of(Chain chain, const Tensor& input) {
-  check_floats(input, "x");
-  const Rows x(input, "x");
-  const int64_t in_features = chain.first.format.width(), width = chain.width();
-  OPDECK_CHECK(x.width == in_features, "x must end in ", in_features, " features, not ",
-               describe(input.sizes()));
+  const Rows x = linear::checked_input(input, chain.first.format.width(), "x");
+  const int64_t width = chain.width();
   Tensor output = empty(with_last(input.sizes(), width), input.scalar_type());
   if (!x.count) return output;
   with_float_type(input.scalar_type(), [&]<class T>(T) {
@@ -59,9 +48,7 @@ Tensor per_token_linears(Tensor x, std::vector<Tensor> weights, std::vector<Tens
                          int64_t group_size) {
   Product product{checked_format(in_features, group_size)};
   const size_t count = weights.size();
-  OPDECK_CHECK(
-      count > 0 && out_features.size() == count && (biases.empty() || biases.size() == count),
-      "each of one or more weights needs its out_features, and a bias if any has one");
+  linear::check_counts(count, biases.size(), out_features.size());
   std::vector<OptionalTensor> added(biases.begin(), biases.end());
   added.resize(count);
   for (size_t i = 0; i < count; ++i) {

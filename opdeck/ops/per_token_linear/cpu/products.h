@@ -17,35 +17,10 @@ constexpr int kColumnsInPanel = kTilesInPanel * kTile;
 // takes twice as many, which are two sets of drop_outliers and so cannot overflow 16 bits.
 constexpr int kQuads = kHasDot ? 1 : 2;
 OPDECK_INLINE Ints add_products(Ints sums, const Ints (&w)[kQuads], const Ints (&x)[kQuads]) {
-  typedef int16_t Pairs [[maybe_unused]] __attribute__((vector_size(4 * kLanes)));
-  // The `asm` keeps g++ 12 from copying the sums between registers, or regrouping the additions.
-#if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w[0]), "v"(x[0]));
-#elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(w[0]), "x"(x[0]));
-#elif defined(__AVX512F__)
-  const auto pairs = [&](int q) OPDECK_LAMBDA {
-    return (Pairs)_mm512_maddubs_epi16((__m512i)w[q], (__m512i)x[q]);
-  };
-  sums += (Ints)_mm512_madd_epi16((__m512i)(pairs(0) + pairs(1)), _mm512_set1_epi16(1));
-  asm("" : "+v"(sums));
-#elif defined(__AVX2__)
-  const auto pairs = [&](int q) OPDECK_LAMBDA {
-    return (Pairs)_mm256_maddubs_epi16((__m256i)w[q], (__m256i)x[q]);
-  };
-  sums += (Ints)_mm256_madd_epi16((__m256i)(pairs(0) + pairs(1)), _mm256_set1_epi16(1));
-  asm("" : "+x"(sums));
-#elif defined(__ARM_FEATURE_DOTPROD)
-  sums = (Ints)vdotq_s32((int32x4_t)sums, (int8x16_t)w[0], (int8x16_t)x[0]);
-#else
-  typedef uint16_t UnsignedPairs __attribute__((vector_size(4 * kLanes)));
-  const auto even = [](Ints v) { return (Pairs)((UnsignedPairs)v << 8) >> 8; };
-  const auto odd = [](Ints v) { return (Pairs)v >> 8; };
-  Pairs both{};
-  OPDECK_EACH(q, kQuads) both += even(w[q]) * even(x[q]) + odd(w[q]) * odd(x[q]);
-  sums += ((Ints)((Uints)both << 16) >> 16) + ((Ints)both >> 16);
-#endif
-  return sums;
+  if constexpr (kHasDot) return linear::dot_wide(sums, w[0], x[0]);
+  linear::Pairs pairs{};
+  OPDECK_EACH(q, kQuads) pairs += linear::pair_products(w[q], x[q]);
+  return linear::in_order(sums + linear::add_pairs(pairs));
 }
 
 using Totals = Floats[kMaxRows][kVectors];
@@ -130,7 +105,7 @@ __attribute__((noinline)) void multiply_rows(const Band& band, const Columns& co
 
 template <int kRows = kMaxRows>
 OPDECK_INLINE void multiply_band(const Band& band, const Columns& weights, const Format format,
-                            Lookahead& ahead, Totals& totals) {
+                                 Lookahead& ahead, Totals& totals) {
   if constexpr (kRows > 1) {
     if (band.rows < kRows) return multiply_band<kRows - 1>(band, weights, format, ahead, totals);
   }

@@ -2,11 +2,14 @@
 #include <opdeck/binding.h>
 #include <opdeck/transpose.h>
 
+#include "../../linear/cpu/checks.h"
+
 namespace {
 
 using namespace opdeck;
+using linear::kTile, linear::kVectorsInTile;
 
-constexpr int kTile = 16, kVectorsInTile = kTile / kLanes, kMostBlockBytes = 1024;
+constexpr int kMostBlockBytes = 1024;
 // So many vectors, of one block or of several, share each reading of the plan.
 constexpr int kBatch = 4, kBlocksInBatch = kBatch / kVectorsInTile;
 constexpr int kVectorBytes = sizeof(Uints), kCacheLine = 64;
@@ -171,10 +174,7 @@ Tensor repack_blocks(Tensor out, Tensor source, Tensor rows, int64_t block_bytes
   OPDECK_CHECK(out.is_contiguous(), "out must be contiguous");
   source = contiguous(source), rows = contiguous(rows);
   const Source from{data<uint8_t>(source), data<int64_t>(rows), count, width, source.numel()};
-  for (int64_t i = 0; i < count; ++i) {
-    OPDECK_CHECK(0 <= from.order[i] && from.order[i] < height, "index ", from.order[i],
-                 " at position ", i, " is out of range for ", height, " rows");
-  }
+  linear::check_range(from.order, count, height);
 
   std::atomic<bool> is_flagged{false};
   uint8_t* tiles = mutable_data<uint8_t>(out);
