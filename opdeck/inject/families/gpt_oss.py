@@ -5,7 +5,7 @@ from opdeck.quantization.formats.gguf.settings.attention import Heads, Windows
 from opdeck.quantization.formats.gguf.settings.experts import Experts
 from opdeck.quantization.formats.gguf.settings.model import EPSILON
 from opdeck.quantization.formats.gguf.settings.part import Config
-from opdeck.quantization.formats.gguf.settings.rope import Rope, SameLocalRope
+from opdeck.quantization.formats.gguf.settings.rope import GptOssRope, SameLocalRope
 from opdeck.quantization.formats.gguf.stored import Stored, named, transposed_order
 
 from .family import Family
@@ -27,7 +27,7 @@ GPT_OSS = Family(
     gguf=Architecture(
         name="gpt-oss",
         model_type="gpt_oss",
-        settings=(EPSILON, Heads(), Rope(), Windows(period=2), SameLocalRope(), Experts()),
+        settings=(EPSILON, Heads(), GptOssRope(), Windows(period=2), SameLocalRope(), Experts()),
         tensors=_tensors,
     ),
 )

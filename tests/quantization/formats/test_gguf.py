@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import weakref
 
 import gguf
 import pytest
@@ -12,6 +13,7 @@ from support import ROOT, native_only, operators
 
 from opdeck import load_model, load_tokenizer, save_model
 from opdeck.nn import QuantizedWeight
+from opdeck.quantization.formats.gguf.file import GgufFile
 
 FOLDER = ROOT / "tests/quantization/formats/foreign"
 FLOAT_LOGITS = load_file(FOLDER / "logits.safetensors")
@@ -52,8 +54,17 @@ def test_rotary_scaling_is_kept():
     assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("llama3", 32, 5e5)
 
 
-def test_a_float_file_can_be_quantized():
+def test_a_float_file_is_quantized_as_it_is_read(monkeypatch):
+    stock, held, most = GgufFile.read, [], []
+
+    def read(*args):
+        held.append(weakref.ref(tensor := stock(*args)))
+        most.append(sum(each() is not None and each().dim() == 2 for each in held))
+        return tensor
+
+    monkeypatch.setattr(GgufFile, "read", read)
     model = load_model(FOLDER / "llama-F16.gguf", quantize="int8")
+    assert len(held) > 9 and max(most) == 1
     assert all(isinstance(p, QuantizedWeight) == (p.dim() == 2) for p in model.parameters())
     assert error(model(IDS).logits[0, :, :32], FLOAT_LOGITS["llama-F16"]) < 0.06
 

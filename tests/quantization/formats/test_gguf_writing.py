@@ -21,9 +21,9 @@ from opdeck.cli import main
 from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.layout import Codes, Layout
 from opdeck.ops.linear.schemes import SCHEMES, Scales
+from opdeck.quantization.formats.gguf.blocks import BLOCK_TYPES
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import Header
-from opdeck.quantization.formats.gguf.writing.blocks import BLOCK_TYPES
 from opdeck.quantization.formats.gguf.writing.tensors import Rounding, choose_encoding, encode
 from opdeck.quantization.weight import codes_of, from_codes, in_scheme
 
@@ -104,9 +104,7 @@ def test_any_blocks_are_written_in_their_own_type(kind, path):
     blocks = random_blocks(kind, 40, 512)
     file = GgufFile(gguf_files.write(path, {"general.architecture": "llama"}, {"w": blocks}), ())
     weights = [weight := file.read("w")]
-    if (
-        scheme := SCHEMES.get(weight.packing)
-    ) and scheme.units:  # as a join or a reordering leaves it
+    if (scheme := SCHEMES[weight.packing]).units:  # as a reordering of columns leaves it
         codes, scheme = codes_of(weight)[0], scheme._replace(scales=Scales.FLOAT32)
         weights.append(in_scheme(Codes(*codes[:3]), weight.code_layout, scheme, torch.float32))
     for each in weights:
@@ -187,6 +185,7 @@ def test_act_order_codes_warn_as_they_are_rounded_again(path, tokenizer):
     model = load_model(FOREIGN / "gptq-4-act-order")
     with pytest.warns(UserWarning, match="rounded again, to Q8_0"):
         save_model(model, path, tokenizer=tokenizer)
+    assert {t.kind for name, t in Header(path).tensors.items() if "attn_q" in name} == {"Q8_0"}
     pairs = zip(load_model(path).parameters(), model.parameters(), strict=True)
     assert 0 < max(error(*pair) for pair in pairs) < 7e-3
 
@@ -270,7 +269,20 @@ def rope(kind, **parameters):
 
 
 PARTLY = rope("linear", factor=2.0, partial_rotary_factor=0.5)
+UNTRUNCATED = rope("yarn", factor=4.0, original_max_position_embeddings=32, truncate=False)
 UNBIASED = {"attention_bias": False, "num_local_experts": 4, "head_dim": 16}
+
+
+def test_gpt_oss_keeps_its_frequencies(path, tokenizer):
+    model = make("gpt_oss", num_local_experts=4, head_dim=64, num_hidden_layers=2)
+    with pytest.warns(UserWarning, match="truncate = False"):
+        save_model(model, path, tokenizer=tokenizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*truncate")
+        opened = load_model(path)
+    torch.testing.assert_close(
+        *(m.model.rotary_emb.inv_freq for m in (opened, model)), atol=0, rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -280,6 +292,7 @@ UNBIASED = {"attention_bias": False, "num_local_experts": 4, "head_dim": 16}
         ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("llama", rope("dynamic", factor=2.0), "dynamic"),
         ("llama", PARTLY, "rope_parameters"),
+        ("llama", UNTRUNCATED, "truncate"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"vocab_size": 200}, "288 tokens, and it embeds only 200"),
         ("llama", {"eos_token_id": [10, 11, 12]}, r"cannot stop at the tokens \[12\]"),

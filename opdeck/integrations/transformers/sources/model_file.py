@@ -1,7 +1,9 @@
 """What a file format must say of itself for `load_model` to open it."""
 
 import abc
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import EllipsisType
 from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
@@ -10,6 +12,16 @@ from opdeck.integrations.transformers.folders.notes import Notes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+
+class Deferred:
+    """A tensor that is read when `from_pretrained` comes to it, as one of safetensors' is."""
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, whole: EllipsisType) -> Tensor:
+        return self._read()
 
 
 class ModelFile(abc.ABC):
@@ -36,8 +48,11 @@ class ModelFile(abc.ABC):
         """A new one each time, with its `architectures`."""
 
     @abc.abstractmethod
-    def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
-        """Plain tensors and `QuantizedWeight`s, named as in that model, which is empty."""
+    def read_tensors(self, model: "PreTrainedModel") -> Mapping[str, Tensor | Deferred]:
+        """Plain tensors and `QuantizedWeight`s, named as in that model, which is empty.
+
+        Only a file with no notes may defer them.
+        """
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
         """None if all its tensors are floats."""

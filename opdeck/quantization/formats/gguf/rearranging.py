@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from opdeck.ops.linear.compact import HALF_BLOCK
-from opdeck.ops.linear.layout import BLOCK, Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, Scales, Scheme
+from opdeck.ops.linear.layout import BLOCK, Codes
+from opdeck.ops.linear.schemes import SCHEMES, Scales
 from opdeck.quantization.packed_tensor import has_codes
 from opdeck.quantization.packings import slicing
 from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.packings.registry import WITH_COLUMNS
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
 
@@ -24,13 +25,19 @@ def floats(tensor: Tensor) -> Tensor:
 def take_rows(tensor: Tensor, order: Tensor | None, axis: int) -> Tensor:
     if order is None:
         return tensor
-    if not _has_plain_codes(tensor):
+    if not has_codes(tensor):
         return tensor.index_select(axis, order.to(tensor.device))
 
     def take(matrix: PackedMatrix) -> PackedMatrix:
-        codes = Codes._make(None if part is None else part[order] for part in matrix.codes()[0])
+        if matrix.packing in WITH_COLUMNS:
+            part = WITH_COLUMNS[matrix.packing][1]
+            return take(matrix.without_columns()).with_columns(part, matrix.parts[-1])
+        whole, columns = matrix.codes()
+        codes = Codes._make(None if part is None else part[order] for part in whole)
         layout = matrix.layout._replace(out_features=len(order))
-        return _pack(codes, layout, SCHEMES.get(matrix.packing))
+        if scheme := SCHEMES.get(matrix.packing):
+            return PackedMatrix.in_scheme(codes, layout, scheme)
+        return PackedMatrix.from_codes(codes, layout, columns)
 
     return _for_each_matrix(take, tensor)
 
@@ -46,10 +53,12 @@ def take_columns(tensor: Tensor, order: Tensor | None) -> Tensor:
         (values, scale, offset, _), scheme = matrix.codes()[0], SCHEMES.get(matrix.packing)
         groups = order[::size] // matrix.layout.group_size
         offset = None if offset is None else offset[:, groups]
-        if scheme and scheme.units:
-            scheme = scheme._replace(scales=Scales.FLOAT32)
+        codes = Codes(values[:, order], scale[:, groups], offset)
         layout = matrix.layout._replace(group_size=size)
-        return _pack(Codes(values[:, order], scale[:, groups], offset), layout, scheme)
+        if scheme is None:
+            return PackedMatrix.from_codes(codes, layout)
+        scales = Scales.FLOAT32 if scheme.units else scheme.scales
+        return PackedMatrix.in_scheme(codes, layout, scheme._replace(scales=scales))
 
     return _for_each_matrix(take, tensor)
 
@@ -57,7 +66,7 @@ def take_columns(tensor: Tensor, order: Tensor | None) -> Tensor:
 def _longest_run(order: Tensor, weight: QuantizedWeight) -> int:
     """The size of the groups that such an order keeps whole, or 0 if there is none."""
     for size in (weight.group_size, BLOCK, HALF_BLOCK):
-        is_possible = size != HALF_BLOCK or weight.packing in SCHEMES
+        is_possible = size != HALF_BLOCK or weight.matrix.compact_packing is not None
         if is_possible and len(order) % size == 0:
             groups = (order // weight.group_size).view(-1, size)
             if (groups == groups[:, :1]).all():
@@ -66,13 +75,9 @@ def _longest_run(order: Tensor, weight: QuantizedWeight) -> int:
 
 
 def _has_plain_codes(tensor: Tensor) -> TypeGuard[QuantizedWeight]:
-    return has_codes(tensor) and "reordered" not in tensor.packing
-
-
-def _pack(codes: Codes, layout: Layout, scheme: Scheme | None) -> PackedMatrix:
-    if scheme is None:
-        return PackedMatrix.from_codes(codes, layout)
-    return PackedMatrix.in_scheme(codes, layout, scheme)
+    return has_codes(tensor) and not any(
+        kind in tensor.packing for kind in ("reordered", "divided")
+    )
 
 
 def _for_each_matrix(

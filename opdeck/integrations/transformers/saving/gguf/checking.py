@@ -162,7 +162,6 @@ def _rotation(model: "PreTrainedModel", layer_type: str | None, length: int) -> 
     if (blank := getattr(model.base_model, "rotary_emb", None)) is None:
         return []
     config = copy.deepcopy(model.config)
-    config.rope_parameters.pop("truncate", None)  # `check_limits` warns of it
     with torch.device("cpu"):
         arguments = [torch.zeros(1), torch.tensor([[1, length - 1]])]
         results = type(blank)(config)(*arguments, *([layer_type] if layer_type else []))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,14 +14,14 @@ from opdeck.inject.families.registry import GGUF_ARCHITECTURES
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.notes import Notes
 from opdeck.integrations.transformers.release import recent_transformers
-from opdeck.integrations.transformers.sources.model_file import SelfContainedFile
+from opdeck.integrations.transformers.sources.model_file import Deferred, SelfContainedFile
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import has_magic_bytes
 from opdeck.quantization.formats.gguf.parts import part_names
 from opdeck.quantization.formats.gguf.settings.part import Reading
 
 from .settings import read_file
-from .tensors import read_tensors
+from .tensors import tensor_readers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -74,7 +75,13 @@ class GgufModel(SelfContainedFile):
         config.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
         return config
 
-    def read_tensors(self, model: "PreTrainedModel") -> dict[str, Tensor]:
+    def read_tensors(self, model: "PreTrainedModel") -> Mapping[str, Tensor | Deferred]:
+        """Floats wait for their turn, so that each is quantized, sharded or cast as it comes."""
+        naming_errors = self._file.naming_errors
+        with naming_errors():
+            readers = tensor_readers(self._file, model, self._reading.spent)
+        if not self._file.is_quantized:
+            return {name: Deferred(naming_errors()(read)) for name, read in readers.items()}
         bar = recent_transformers().logging.tqdm(
             desc=f"Reading {self.path.name}",
             total=sum(tensor.nbytes for tensor in self._file.tensors.values()),
@@ -84,8 +91,8 @@ class GgufModel(SelfContainedFile):
             disable=None,  # unless stderr is a terminal
             leave=False,
         )
-        with bar, self._file.reporting_to(bar.update), self._file.naming_errors():
-            return read_tensors(self._file, model, self._reading.spent)
+        with bar, self._file.reporting_to(bar.update), naming_errors():
+            return {name: read() for name, read in readers.items()}
 
     def read_notes(self, config: "PreTrainedConfig") -> Notes | None:
         parameters = ["weight", "gate_up_proj", "down_proj"]  # the last two are stacks of experts

@@ -2,8 +2,9 @@
 
 import dataclasses
 import fnmatch
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -90,8 +91,10 @@ def _with_prefix(stored: Stored, prefix: str) -> Stored:
     return dataclasses.replace(stored, names=names, otherwise=otherwise)
 
 
-def read_tensors(file: GgufFile, model: "PreTrainedModel", spent: set[str]) -> dict[str, Tensor]:
-    """`spent` has the tensors that are no parameters. All must fit before any is read."""
+def tensor_readers(
+    file: GgufFile, model: "PreTrainedModel", spent: set[str]
+) -> dict[str, Callable[[], Tensor]]:
+    """One for each parameter, if all tensors fit. `spent` has those that are no parameters."""
     places = placements(file.architecture, model)
     wanted: dict[str, Shape] = {}
     for name, place in places.items():
@@ -103,7 +106,7 @@ def read_tensors(file: GgufFile, model: "PreTrainedModel", spent: set[str]) -> d
         for name in place.stored.names:
             if name not in tensors and place.stored.default is None:
                 raise ValueError(f"it holds no tensor {name}")
-    return {name: _read(tensors, place) for name, place in places.items()}
+    return {name: functools.partial(_read, tensors, place) for name, place in places.items()}
 
 
 class _WantedTensors:

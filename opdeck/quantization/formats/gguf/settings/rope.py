@@ -19,7 +19,7 @@ FREQUENCIES = "rope_freqs.weight"
 _SHORT, _LONG = "rope_factors_short.weight", "rope_factors_long.weight"
 _TYPE, _FACTOR = "rope.scaling.type", "rope.scaling.factor"
 _MAGNITUDE, _ORIGINAL = "rope.scaling.attn_factor", "rope.scaling.original_context_length"
-_LOG_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+_LOG_MULTIPLIER, _TRUNCATE = "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_truncate"
 # For most architectures, llama.cpp runs YaRN with these values, whatever the file says.
 _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 _FIXED_IN_YARN = {"attn_factor": 1.0, **_BETAS, "ext_factor": 1.0, "log_multiplier": 0.0}
@@ -171,6 +171,20 @@ class DeepseekRope(Rope):
                 raise unwritable("rope_parameters", rope)
             model.keys.pop(_MAGNITUDE, None)
             model.keys[_LOG_MULTIPLIER] = rope["mscale_all_dim"] / 10
+
+
+class GptOssRope(Rope):
+    """It was trained with YaRN's bounds unrounded. llama.cpp rounds them whatever a file says."""
+
+    def parameters(self, keys: Keys, tensors: dict[str, Tensor], rotated: int) -> Parameters:
+        truncates = keys.get(_TRUNCATE, bool, True)
+        rope = super().parameters(keys, tensors, rotated)
+        return rope | {"truncate": truncates} if rope["rope_type"] == "yarn" else rope
+
+    def write_parameters(self, model: Writing, rope: Parameters) -> None:
+        super().write_parameters(model, rope | {"truncate": True})
+        if rope["rope_type"] == "yarn" and not rope.get("truncate", True):
+            model.keys[_TRUNCATE] = False
 
 
 class SameLocalRope:
@@ -331,7 +345,7 @@ def _write_yarn(model: Writing, rope: Parameters) -> None:
     if magnitude != 1:
         model.keys[_MAGNITUDE] = magnitude
     if not rope.get("truncate", True):
-        model.keys["rope.scaling.yarn_truncate"] = False
+        raise unwritable("truncate", rope["truncate"])
 
 
 def _write_longrope(model: Writing, rope: Parameters) -> None:

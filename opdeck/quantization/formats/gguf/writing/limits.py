@@ -49,7 +49,7 @@ def _warn_of_differences(name: str, keys: Mapping[str, Value]) -> None:
     """The file says these, and llama.cpp runs the publishers' own models without them."""
     if keys.get("rope.scaling.yarn_truncate") is False:
         warnings.warn(
-            "llama.cpp does not apply YaRN's truncate = False, so some frequencies differ a little",
+            "llama.cpp does not apply YaRN's truncate = False, and differs on long texts",
             stacklevel=1,
         )
     window, context = (keys.get(key, 0) for key in ("attention.sliding_window", "context_length"))

@@ -11,10 +11,10 @@ from opdeck.ops.linear.layout import BLOCK, TILE
 from opdeck.quantization.formats.gguf.reading import FLOATS
 from opdeck.quantization.formats.gguf.rearranging import floats
 from opdeck.quantization.packed_tensor import has_codes
-from opdeck.quantization.packings.matrix import FLOAT
-from opdeck.quantization.weight import QuantizedWeight, codes_of
+from opdeck.quantization.weight import codes_of
 
-from .blocks import BLOCK_TYPES, Groups, as_bytes
+from .groups import Groups
+from .packing import packers
 
 _PIECE = 1 << 19  # values at a time, so that no large weight is ever unpacked whole
 # Scales in fp16 serve a weight whose largest value is between these.
@@ -69,19 +69,18 @@ def _encode_rows(rows: Tensor, encoding: Encoding) -> Tensor:
         if not values.isfinite().all():
             raise ValueError("holds a NaN or an infinity")
         return values.to(FLOATS[encoding.kind]).contiguous().view(torch.uint8)
-    groups = _groups(rows, encoding.rounding)
-    packer = None if groups is None else BLOCK_TYPES[encoding.kind].packer(groups)
-    if packer is None:
+    packer, groups = packers()[encoding.kind], _groups(rows, encoding.rounding)
+    if groups is None or (numbers := packer.numbers(groups)) is None:
         raise ValueError("changed while it was being saved")
-    return as_bytes(packer)
+    return packer.pack(numbers)
 
 
 def _smallest_block_type(weight: Tensor, rounding: Rounding) -> str | None:
-    kinds = list(BLOCK_TYPES)
+    kinds = list(packers())
     for piece in _pieces(weight):
         if (groups := _groups(piece, rounding)) is None:
             return None
-        if not (kinds := [kind for kind in kinds if BLOCK_TYPES[kind].packer(groups)]):
+        if not (kinds := [kind for kind in kinds if packers()[kind].numbers(groups)]):
             return None
     return kinds[0]
 
@@ -92,9 +91,7 @@ def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
         scale = (blocks.abs().amax(-1) / 127).half().float()
         levels = (blocks / scale[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
         return Groups(levels.to(torch.int8), scale, None)
-    if not isinstance(rows, QuantizedWeight) or rows.packing == FLOAT:
-        return None
-    if "divided" in rows.packing:  # its codes alone do not give its values
+    if not has_codes(rows) or "divided" in rows.packing:  # the codes alone must give its values
         return None
     codes, order = codes_of(rows)
     groups = Groups.of(codes, rows.code_layout) if order is None else None

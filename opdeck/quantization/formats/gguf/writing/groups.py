@@ -1,0 +1,119 @@
+"""A weight's codes in the small groups that GGUF's block types have."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from opdeck.ops.linear.compact import HALF_BLOCK
+from opdeck.ops.linear.layout import BLOCK, Codes, Layout
+from opdeck.ops.linear.schemes import UNIT_COLUMNS
+
+_LEAST_HALF = 2.0**-24  # every fp16 is a multiple of it
+
+
+class Groups:
+    """Rows of `levels * scale + offset`, in groups of 16 or 32 columns."""
+
+    def __init__(
+        self, levels: Tensor, scale: Tensor, offset: Tensor | None, units: Tensor | None = None
+    ) -> None:
+        self.levels = levels  # int8 or uint8 `[rows, groups, size]`
+        self.scale, self.offset = scale, offset  # fp32 `[rows, groups]`
+        self.units = units  # as in `Codes`
+        self.size = levels.shape[-1]
+
+    @classmethod
+    def of(cls, codes: Codes, layout: Layout) -> "Groups | None":
+        """None if a group of the codes ends inside half a block."""
+        width = layout.in_features
+        sizes = (n for n in (BLOCK, HALF_BLOCK) if layout.group_size % n == 0 == width % n)
+        if (size := next(sizes, None)) is None:
+            return None
+        repeats = layout.group_size // size
+
+        def spread(numbers: Tensor) -> Tensor:
+            return numbers.float().repeat_interleave(repeats, 1)[:, : width // size]
+
+        offset = None if codes.offset is None else spread(codes.offset)
+        return cls(codes.values.unflatten(1, (-1, size)), spread(codes.scale), offset, codes.units)
+
+    @functools.cached_property
+    def span(self) -> tuple[int, int]:
+        least, most = self.levels.aminmax()
+        return int(least), int(most)
+
+    @functools.cached_property
+    def signed(self) -> "Groups | None":
+        """The same values with no offset, if each offset is a whole number of steps."""
+        if self.offset is None:
+            return self
+        steps = (self.offset / self.scale).nan_to_num(0, 0, 0).round().clamp(-256, 256)
+        if not torch.equal(steps * self.scale, self.offset):
+            return None
+        levels = self.levels.short() + steps.short()[..., None]
+        if not torch.equal(narrow := levels.to(torch.int8), levels):
+            return None
+        return Groups(narrow, self.scale, None, self.units)
+
+    def in_groups_of(self, size: int) -> "Groups | None":
+        """None if two groups that would join differ in their numbers."""
+        if size == self.size:
+            return self
+        numbers = [each for each in (self.scale, self.offset) if each is not None]
+        if size < self.size:
+            numbers = [each.repeat_interleave(2, 1) for each in numbers]
+        elif all(torch.equal(each[:, 0::2], each[:, 1::2]) for each in numbers):
+            numbers = [each[:, 0::2] for each in numbers]
+        else:
+            return None
+        levels = self.levels.reshape(len(self.levels), -1, size)
+        return Groups(levels, numbers[0], numbers[1] if numbers[1:] else None, self.units)
+
+    def within(self, least: int, most: int) -> bool:
+        return least <= self.span[0] and self.span[1] <= most
+
+    def rounded(self) -> "Groups":
+        """With scales and offsets that fp16 holds."""
+        offset = None if self.offset is None else self.offset.half().float()
+        return Groups(self.levels, self.scale.half().float(), offset)
+
+    def as_multiples(self, which: int, least: int, most: int) -> tuple[Tensor, Tensor] | None:
+        """The scales (0) or offsets (1) as fp16 units `[rows, blocks, 1]` and int8 multiples."""
+        numbers = (self.scale, self.offset)[which]
+        if numbers is None or numbers.shape[1] * self.size % UNIT_COLUMNS:
+            return None
+        numbers = numbers.unflatten(1, (-1, UNIT_COLUMNS // self.size))
+        if self.units is not None and which < self.units.shape[-1]:
+            units = self.units[..., which, None].float()
+        elif (found := _common_units(numbers)) is not None:
+            units = found
+        else:
+            return None
+        multiples = (numbers / units).nan_to_num(0, 0, 0).round()
+        is_opposite = ((multiples < least) | (multiples > most)).any(-1, keepdim=True)
+        units = units.where(~is_opposite, -units).half()
+        multiples = multiples.where(~is_opposite, -multiples).clamp(least, most)
+        return (
+            (units, multiples.to(torch.int8)) if torch.equal(multiples * units, numbers) else None
+        )
+
+
+def _common_units(numbers: Tensor) -> Tensor | None:
+    """The largest fp16 that divides each run. Joining or reordering a weight loses its own."""
+    steps = (numbers / _LEAST_HALF).long()
+    if not torch.equal(steps * _LEAST_HALF, numbers):
+        return None
+    common = steps
+    while common.shape[-1] > 1:
+        common = torch.gcd(*common.chunk(2, -1))
+    if (steps.abs() > 128 * common).any():
+        return None
+    units = common * _LEAST_HALF
+    for factor in range(2, 129):  # which all the multiples of a run may share
+        if not (is_too_precise := units.half() != units).any():
+            break
+        units = (common // factor * _LEAST_HALF).where(
+            is_too_precise & (common % factor == 0), units
+        )
+    return units
