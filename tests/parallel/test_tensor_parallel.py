@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from decoding import CACHE, GRAPH
+from gguf_files import FOREIGN
 from parallel import rank_checks
 from parallel.comparing import (
     TIED_LLAMA,
@@ -264,6 +265,16 @@ def loading_only_the_shards(name):
         for quantize in (None, "int8"):
             loaded = load_model(folder, tp_size=2, quantize=quantize)
             assert_close(loaded(**inputs).logits, split(stock, quantize=quantize)(**inputs).logits)
+
+
+@checks.on(2, each=["llama-Q4_K_M", "llama-F16", "mixtral-Q8_0"])
+def a_gguf_file_is_sharded_exactly(name):
+    alone, ours = (load_model(FOREIGN / f"{name}.gguf", tp_size=size) for size in (1, 2))
+    assert local_shard_ranges(ours)
+    ids = torch.tensor([[5, 6, 7]])
+    for each in (alone, ours):  # a narrower shard would round its inputs in other blocks
+        dequantize_model(each)
+    assert_close(ours(ids).logits, alone(ids).logits, atol=1e-4, rtol=1e-4)
 
 
 @checks.on(2)

@@ -469,3 +469,17 @@ def test_the_command_keeps_codes_and_the_only_copy_of_floats(path, capsys):
     before = shutil.copy(FOREIGN / "llama-F16.gguf", path).read_bytes()
     assert main(["quantize", str(path), str(path)]) == 1
     assert "own file" in capsys.readouterr().err and path.read_bytes() == before
+
+
+def test_the_command_does_not_pass_int8_off_as_int4(path, capsys):
+    assert main(["quantize", str(FOREIGN / "llama-Q8_0.gguf"), str(path), "--quantize=int4"]) == 1
+    assert "needs the float checkpoint" in capsys.readouterr().err and not path.exists()
+
+
+def test_a_part_of_a_split_model_is_not_replaced(tmp_path, capsys):
+    first, second, _ = sorted(shutil.copytree(FOREIGN / "split", tmp_path / "split").iterdir())
+    before = second.read_bytes()
+    assert main(["quantize", str(first), str(second)]) == 1
+    with pytest.raises(ValueError, match="named as a part"):
+        save_model(load_model(second), second)
+    assert "named as a part" in capsys.readouterr().err and second.read_bytes() == before

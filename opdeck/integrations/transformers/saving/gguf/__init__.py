@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from opdeck._utils.files import atomic_write
+from opdeck.quantization.formats.gguf.parts import part_names
 
 from .contents import Contents, Fitter, Written
 from .tokenizer import TokenizerSource
@@ -20,12 +21,19 @@ if TYPE_CHECKING:
 def save_gguf(
     model: "PreTrainedModel", path: Path, tokenizer: TokenizerSource, fit: Fitter | None = None
 ) -> Written:
+    check_name(path)
     with _refusing(model), torch.no_grad():
         contents = Contents(model, tokenizer)
         path.parent.mkdir(parents=True, exist_ok=True)
         # A link, as in the hub's cache, is replaced, and the file that it names stays.
         with atomic_write(path, follows_link=False) as draft:
             return contents.write(draft, fit)
+
+
+def check_name(path: Path) -> None:
+    """A whole file in the place of a part would leave the other parts of no use."""
+    if len(part_names(path.name)) > 1:
+        raise ValueError(f"{path} is named as a part of a split model, and opdeck writes one file")
 
 
 def inspect_gguf(model: "PreTrainedModel", tokenizer: TokenizerSource) -> Contents:

@@ -11,9 +11,9 @@ from opdeck.inject.quantize.precisions import Q8_0, gguf_choices, q4_k_m_bits
 from opdeck.integrations.transformers.pretrained import empty_model_of, load_source
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.ops.linear.layout import BLOCK
-from opdeck.quantization.weight import fit
+from opdeck.quantization.weight import QuantizedWeight, fit
 
-from . import inspect_gguf, save_gguf
+from . import check_name, inspect_gguf, save_gguf
 from .contents import Written
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def convert_to_gguf(
     source: Source, path: Path, mode: str | None, exclude: Iterable[str], observer: "Observer"
 ) -> tuple["PreTrainedModel", Written]:
     """What the file cannot hold is refused before a weight is read."""
+    check_name(path)
     empty, tokenizer = empty_model_of(source), source.load_tokenizer()
     keeps_codes = inspect_gguf(empty, tokenizer).keeps_codes()
     by_choice, exclude, late = left_out(empty, exclude), list(exclude), set()
@@ -39,6 +40,11 @@ def convert_to_gguf(
                 exclude.append(owner)
                 late.add(name)
     model = load_source(source, mode, exclude, observer=observer, for_gguf=True)
+    bits = {each.bits for each in model.parameters() if isinstance(each, QuantizedWeight)}
+    if source.is_quantized() and mode == "int4" and bits == {8}:
+        raise ValueError(
+            f"{source.name} is already quantized to int8; int4 needs the float checkpoint"
+        )
 
     def fit_late(name: str, values: Tensor) -> Tensor:
         rows, width = values.shape[-2:]
