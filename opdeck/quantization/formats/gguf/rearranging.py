@@ -25,7 +25,7 @@ def floats(tensor: Tensor) -> Tensor:
 def take_rows(tensor: Tensor, order: Tensor | None, axis: int) -> Tensor:
     if order is None:
         return tensor
-    if not has_codes(tensor):
+    if not (has_codes(tensor) and isinstance(tensor, QuantizedWeight)):
         return tensor.index_select(axis, order.to(tensor.device))
 
     def take(matrix: PackedMatrix) -> PackedMatrix:

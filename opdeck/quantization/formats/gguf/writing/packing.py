@@ -68,8 +68,7 @@ class Packer(NamedTuple):
         if scheme.scales is Scales.FLOAT16:
             floats = [each for each in (groups.scale, groups.offset) if each is not None]
             halves = [each.half() for each in floats]
-            is_exact = all(map(torch.equal, floats, map(Tensor.float, halves)))
-            return halves if is_exact else None
+            return halves if all(map(torch.equal, floats, map(Tensor.float, halves))) else None
         units, multiples = [], []
         for which in range(scheme.units):
             if (found := groups.as_multiples(which, self.multiples[0], self.multiples[-1])) is None:

@@ -11,7 +11,7 @@ from opdeck.ops.linear.layout import BLOCK, TILE
 from opdeck.quantization.formats.gguf.reading import FLOATS
 from opdeck.quantization.formats.gguf.rearranging import floats
 from opdeck.quantization.packed_tensor import has_codes
-from opdeck.quantization.weight import codes_of
+from opdeck.quantization.weight import QuantizedWeight, codes_of
 
 from .groups import Groups
 from .packing import packers
@@ -91,7 +91,9 @@ def _groups(rows: Tensor, rounding: Rounding) -> Groups | None:
         scale = (blocks.abs().amax(-1) / 127).half().float()
         levels = (blocks / scale[..., None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
         return Groups(levels.to(torch.int8), scale, None)
-    if not has_codes(rows) or "divided" in rows.packing:  # the codes alone must give its values
+    if not (has_codes(rows) and isinstance(rows, QuantizedWeight)):
+        return None
+    if "divided" in rows.packing:  # its codes alone do not give its values
         return None
     codes, order = codes_of(rows)
     groups = Groups.of(codes, rows.code_layout) if order is None else None
