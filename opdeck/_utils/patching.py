@@ -36,6 +36,7 @@ class Feature(enum.Enum):
     """What a user loses if a patch's target has moved."""
 
     MOVING_WEIGHTS = "Moving a compiled model's quantized weights"
+    OTHER_SCHEMES = "Loading a distributed checkpoint whose weights have other schemes"
     DDP = "DistributedDataParallel over a tensor-parallel model"
     FSDP = "FSDP over a tensor-parallel model"
     FSDP1 = "Refusing a tensor-parallel model in FullyShardedDataParallel"

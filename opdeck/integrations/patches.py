@@ -55,6 +55,9 @@ _TORCH = [
     # `Module.to` moves a tensor subclass with this, which refuses one that a compiled model holds.
     *_rows(Feature.MOVING_WEIGHTS, _WEIGHT, "2.13", "torch.utils",
            "quantization.weight", swap_tensors="swap_weights"),
+    # It reads in place, and no hook sees that a weight was stored in another scheme.
+    *_rows(Feature.OTHER_SCHEMES, _WEIGHT, "2.13", "torch.distributed.checkpoint.state_dict_loader",
+           "nn.distributed_checkpoint", _load_state_dict="load_state_dict"),
     # DDP's reducer takes no DTensor.
     *_rows(Feature.DDP, _SHARDED, "2.13", _DDP,
            "parallel.training.ddp", __init__="init_ddp"),

@@ -12,6 +12,7 @@ from opdeck._utils.slots import Slot
 from opdeck.quantization.packed_tensor import has_codes
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
+from .distributed_checkpoint import note_owner
 from .libraries import set_class
 from .state_dict import form_of, may_become, state_keys, stored_entries, stored_weight
 
@@ -51,12 +52,15 @@ class QuantizedLayerState:
     def after_saving(
         cls, module: nn.Module, entries: dict[str, Tensor], prefix: str, metadata: object
     ) -> None:
+        if (state := STATE.get(module)) is None:
+            return
         for name in _weights_of(module):
             if isinstance(weight := entries.get(prefix + name), QuantizedWeight):
                 stored = stored_entries(prefix + name, weight.to_local())
                 if prefix + name not in stored:
                     del entries[prefix + name]
                 entries.update(stored)
+                note_owner(stored, module, name, state.takes_other_scheme)
                 for key in _placeholders(module, name):
                     setattr(module, key, None)
 

@@ -1,0 +1,174 @@
+"""Lets `torch.distributed.checkpoint` load a weight that was stored in another scheme.
+
+torch reads into a state dict's own tensors, and so refuses entries of other shapes or keys. These
+are read apart, and their layer takes them as in `load_state_dict`.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from opdeck.ops.linear import compact
+from opdeck.ops.linear.schemes import Levels, Scales, Scheme
+from opdeck.quantization.packings import slicing
+from opdeck.quantization.packings.matrix import PackedMatrix
+from opdeck.quantization.weight import QuantizedWeight, from_matrix
+
+from .state_dict import form_of, may_become, state_keys, stored_entries, with_weights
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import StorageReader
+
+Entries = dict[str, Tensor]
+
+
+class _Owner(NamedTuple):
+    module: weakref.ref[nn.Module]
+    name: str
+    takes_other_scheme: bool
+
+
+# By a weight's last entry. An attribute would go into the state dict's pickle.
+_OWNERS = WeakTensorKeyDictionary()
+
+
+def note_owner(entries: Entries, module: nn.Module, name: str, takes_other_scheme: bool) -> None:
+    """`entries` are what `stored_entries` gave for that parameter."""
+    if not isinstance(last := list(entries.values())[-1], nn.Parameter):
+        _OWNERS[last] = _Owner(weakref.ref(module), name, takes_other_scheme)
+
+
+class _Place(NamedTuple):
+    """Where a state dict has a weight."""
+
+    holder: MutableMapping[str, Any]  # the innermost dict
+    path: str  # what the checkpoint puts before that dict's keys
+    keys: dict[str, str]  # those that the weight may have there, by their names in its module
+    module: nn.Module
+    owner: _Owner
+
+
+class _Receiver(Tensor):
+    """It keeps what is copied into it, since a weight that is stored whole has a float's shape."""
+
+    received: Tensor
+
+    def detach(self) -> "_Receiver":
+        return self
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> "_Receiver":
+        self.received = other
+        return self
+
+
+def load_state_dict(
+    stock: Callable[..., None],
+    state_dict: dict[str, Any],
+    storage_reader: "StorageReader",
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """If a layer cannot take its weight, torch refuses the checkpoint and nothing is changed."""
+
+    def read(entries: Entries) -> None:
+        stock(entries, storage_reader, no_dist=True)
+
+    places, taken = list(_places(state_dict, "")), []
+    stored = _stored_tensors(storage_reader) if places else {}
+    for place in places:
+        if blanks := _blanks_if_unlike(place, stored):
+            if (entries := _read(place, blanks, read)) is None:
+                return stock(state_dict, storage_reader, *args, **kwargs)
+            taken.append((place, entries))
+    set_aside = [
+        (place.holder, place.keys[name], place.holder.pop(place.keys[name]))
+        for place, entries in taken
+        for name in entries
+    ]
+    try:
+        stock(state_dict, storage_reader, *args, **kwargs)
+    finally:
+        for holder, key, tensor in set_aside:
+            holder[key] = tensor
+    for place, entries in taken:
+        place.holder.update({place.keys[name]: tensor for name, tensor in entries.items()})
+        if not place.module.get_parameter(place.owner.name).is_meta:
+            place.module.load_state_dict(entries, strict=False)
+
+
+def _places(holder: object, path: str) -> Iterator[_Place]:
+    if isinstance(holder, list):
+        for index, value in enumerate(holder):
+            yield from _places(value, f"{path}{index}.")
+    if not isinstance(holder, MutableMapping):
+        return
+    for key, value in holder.items():
+        if not isinstance(value, Tensor):
+            yield from _places(value, f"{path}{key}.")
+        elif (owner := _OWNERS.get(value)) and (module := owner.module()) is not None:
+            names = (owner.name, *state_keys(owner.name))
+            # A shard's keys go on after the name.
+            start, _, end = key.rpartition(names[0 if isinstance(value, QuantizedWeight) else -1])
+            yield _Place(holder, path, {n: start + n + end for n in names}, module, owner)
+
+
+def _stored_tensors(reader: "StorageReader") -> Mapping[str, Any]:
+    """The metadata of those that are stored in one piece, as a quantized weight's entries are."""
+    try:
+        stored = reader.read_metadata().state_dict_metadata
+    except Exception:  # torch looks for each rank's own next, or says what is wrong
+        return {}
+    return {key: about for key, about in stored.items() if len(getattr(about, "chunks", ())) == 1}
+
+
+def _blanks_if_unlike(place: _Place, stored: Mapping[str, Any]) -> Entries:
+    """Tensors to read the weight into, unless its own entries will do or it is not there."""
+    own = {n: place.holder[key].shape for n, key in place.keys.items() if key in place.holder}
+    found = {n: stored[place.path + k] for n, k in place.keys.items() if place.path + k in stored}
+    whole, pair = {place.owner.name}, set(state_keys(place.owner.name))
+    if own == {n: about.size for n, about in found.items()} or own.keys() not in (whole, pair):
+        return {}
+    if found.keys() == whole:
+        blank = torch.empty((), device="cpu").expand(found[place.owner.name].size)
+        return {place.owner.name: blank.as_subclass(_Receiver)}
+    if found.keys() == pair:
+        return {
+            n: torch.empty(about.size, dtype=about.properties.dtype, device="cpu")
+            for n, about in found.items()
+        }
+    return {}
+
+
+def _read(place: _Place, blanks: Entries, read: Callable[[Entries], None]) -> Entries | None:
+    """Under the keys that the state dict has, since torch looks those up again afterwards."""
+    read({place.path + place.keys[n]: blank for n, blank in blanks.items()})
+    name = place.owner.name
+    own = place.module.get_parameter(name)
+    weight = blank.received if isinstance(blank := blanks.get(name), _Receiver) else None
+    weight = with_weights(blanks)[name] if weight is None else weight
+    if not (isinstance(weight, QuantizedWeight) and isinstance(own, QuantizedWeight)):
+        return None
+    own, other = own.to_local(), place.owner.takes_other_scheme
+    weight = from_matrix(weight.matrix, own.dtype)
+    if place.keys[name] in place.holder:
+        entries: Entries = {name: weight}
+    elif name in (entries := stored_entries(name, weight := _in_a_pair(weight))):
+        return None
+    may_load = may_become(form_of(own), form_of(weight), takes_other_scheme=other)
+    return entries if may_load and weight.shape == own.shape else None
+
+
+def _in_a_pair(weight: QuantizedWeight) -> QuantizedWeight:
+    """Tiles with fp32 offsets are stored whole. The same codes in a compact scheme are not."""
+    matrix, scheme = weight.matrix, Scheme(Levels.OFFSETS, Scales.FLOAT32)
+    if matrix.packing != "tiles" or not matrix.layout.is_wide(matrix.parts[0]):
+        return weight
+    if compact.obstacle(matrix.layout, scheme):
+        return weight
+    each = map(matrix.pick, range(*matrix.stack)) if matrix.stack else [matrix]
+    made = [PackedMatrix.in_scheme(one.codes()[0], matrix.layout, scheme) for one in each]
+    return from_matrix(slicing.stack(made) if matrix.stack else made[0], weight.dtype)
