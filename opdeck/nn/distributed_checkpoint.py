@@ -72,7 +72,7 @@ def load_state_dict(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """If a layer cannot take its weight, torch refuses the checkpoint and nothing is changed."""
+    """A weight that its layer cannot take is left to torch, which raises before any change."""
 
     def read(entries: Entries) -> None:
         stock(entries, storage_reader, no_dist=True)
@@ -80,9 +80,8 @@ def load_state_dict(
     places, taken = list(_places(state_dict, "")), []
     stored = _stored_tensors(storage_reader) if places else {}
     for place in places:
-        if blanks := _blanks_if_unlike(place, stored):
-            if (entries := _read(place, blanks, read)) is None:
-                return stock(state_dict, storage_reader, *args, **kwargs)
+        blanks = _blanks_if_unlike(place, stored)
+        if blanks and (entries := _read(place, blanks, read)):
             taken.append((place, entries))
     set_aside = [
         (place.holder, place.keys[name], place.holder.pop(place.keys[name]))
@@ -144,31 +143,32 @@ def _blanks_if_unlike(place: _Place, stored: Mapping[str, Any]) -> Entries:
 
 
 def _read(place: _Place, blanks: Entries, read: Callable[[Entries], None]) -> Entries | None:
-    """Under the keys that the state dict has, since torch looks those up again afterwards."""
+    """The stored weight, if its layer takes it.
+
+    It is under the keys that the state dict has, since torch looks those up again afterwards.
+    """
     read({place.path + place.keys[n]: blank for n, blank in blanks.items()})
     name = place.owner.name
-    own = place.module.get_parameter(name)
-    weight = blank.received if isinstance(blank := blanks.get(name), _Receiver) else None
-    weight = with_weights(blanks)[name] if weight is None else weight
-    if not (isinstance(weight, QuantizedWeight) and isinstance(own, QuantizedWeight)):
+    own, stored = place.module.get_parameter(name), with_weights(blanks)[name]
+    if isinstance(stored, _Receiver):
+        stored = stored.received
+    if not (isinstance(stored, QuantizedWeight) and isinstance(own, QuantizedWeight)):
         return None
-    own, other = own.to_local(), place.owner.takes_other_scheme
-    weight = from_matrix(weight.matrix, own.dtype)
-    if place.keys[name] in place.holder:
-        entries: Entries = {name: weight}
-    elif name in (entries := stored_entries(name, weight := _in_a_pair(weight))):
+    own, is_whole = own.to_local(), place.keys[name] in place.holder
+    weight = from_matrix(stored.matrix if is_whole else _storable_as_pair(stored.matrix), own.dtype)
+    entries: Entries = {name: weight} if is_whole else stored_entries(name, weight)
+    if weight.shape != own.shape or (name in entries) != is_whole:
         return None
-    may_load = may_become(form_of(own), form_of(weight), takes_other_scheme=other)
-    return entries if may_load and weight.shape == own.shape else None
+    other = place.owner.takes_other_scheme
+    return entries if may_become(form_of(own), form_of(weight), takes_other_scheme=other) else None
 
 
-def _in_a_pair(weight: QuantizedWeight) -> QuantizedWeight:
+def _storable_as_pair(matrix: PackedMatrix) -> PackedMatrix:
     """Tiles with fp32 offsets are stored whole. The same codes in a compact scheme are not."""
-    matrix, scheme = weight.matrix, Scheme(Levels.OFFSETS, Scales.FLOAT32)
-    if matrix.packing != "tiles" or not matrix.layout.is_wide(matrix.parts[0]):
-        return weight
-    if compact.obstacle(matrix.layout, scheme):
-        return weight
-    each = map(matrix.pick, range(*matrix.stack)) if matrix.stack else [matrix]
-    made = [PackedMatrix.in_scheme(one.codes()[0], matrix.layout, scheme) for one in each]
-    return from_matrix(slicing.stack(made) if matrix.stack else made[0], weight.dtype)
+    layout, scheme = matrix.layout, Scheme(Levels.OFFSETS, Scales.FLOAT32)
+    is_wide = matrix.packing == "tiles" and layout.is_wide(matrix.parts[0])
+    if not is_wide or compact.obstacle(layout, scheme):
+        return matrix
+    if matrix.stack:
+        return slicing.stack([_storable_as_pair(matrix.pick(at)) for at in range(*matrix.stack)])
+    return PackedMatrix.in_scheme(matrix.codes()[0], layout, scheme)

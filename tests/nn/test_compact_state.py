@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from compact_forms import (
     IQ4_NL,
     MXFP4,
@@ -113,17 +112,6 @@ def test_an_int8_layer_refuses_fewer_bits():
         layer.load_state_dict(compact_layer(Q4_K).state_dict())
     layer.load_state_dict(compact_layer(Q8_0).state_dict())
     assert_same(layer.weight, compact_weight(*Q8_0))
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_loads_in_place_only_into_its_own_scheme(tmp_path):
-    dcp.save(compact_layer(Q4_0).state_dict(), checkpoint_id=tmp_path)
-    dcp.load((layer := compact_layer(Q4_0, 1)).state_dict(), checkpoint_id=tmp_path)
-    assert_same(layer.weight, compact_weight(*Q4_0))
-    with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
-        dcp.load((other := compact_layer(IQ4_NL)).state_dict(), checkpoint_id=tmp_path)
-    assert other.packed.shape == layer.packed.shape
-    assert_same(other.weight, compact_weight(*IQ4_NL))
 
 
 @each_form

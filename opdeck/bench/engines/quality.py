@@ -2,6 +2,9 @@
 
 Every model runs on opdeck's kernels, which hold that file's values exactly. llama.cpp's own round
 their inputs more coarsely, and would only add to its divergence.
+
+The texts are unseen, but int4's rules were chosen on `MODELS`. Only the second tries the K types
+throughout: 256 does not divide the first's width, so its Q4_K_M file is mostly Q5_0 and Q8_0.
 """
 
 import argparse

@@ -53,7 +53,7 @@ _FOR_OTHER_WIDTHS = (
 
 
 def own_choices(rows: int, width: int, *, keeps_whole_rows: bool) -> list[Choice]:
-    """Signed levels, which other loaders read, and which have the least noise for their bytes.
+    """Signed levels, since other loaders read no table or free offset from a saved folder.
 
     Scales share a unit only where tensor parallelism `keeps_whole_rows`. A shard that ended inside
     a unit's columns would be rounded differently.

@@ -45,6 +45,7 @@ def notes_of(folder):
         ("mixtral", [Q4_K], {}),
         ("gpt_oss", [MXFP4], {}),
         ("gpt2", [ZEROS], {}),
+        ("gpt_neox", [ZEROS], {}),  # whose head has another name in the file
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -58,6 +59,7 @@ def test_it_opens_to_the_same_bytes_and_outputs(tiny, tmp_path, family, forms, c
 
     resumed = with_compact_weights(tiny(family, **changes).to(dtype), forms)
     resumed.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert_same_weights(resumed, model)
     assert torch.equal(first_output(resumed), first_output(model))
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import (
     WeightConverter,
+    WeightTransform,
     dot_natural_key,
     rename_source_key,
 )
@@ -32,10 +33,11 @@ def join_saved_weights(
         return
     sizes = {weight.group_size for weight in own.values() if isinstance(weight, QuantizedWeight)}
     settings = {"opdeck": {"ragged_group_sizes": sorted(sizes)}}
+    conversions = conversions_of(model)
     for name in names:
         keys = {part: part.format(name) for part in compressed_tensors.PARTS}
         parts = {part: tensors.pop(key) for part, key in keys.items() if key in tensors}
-        held = own.get(name, own.get(f"{model.base_model_prefix}.{name}"))
+        held = own.get(_own_name(model, name, conversions, own)[0])
         form = compact_parts.form_of(held.to_local()) if isinstance(held, QuantizedWeight) else None
         try:
             with_form = compressed_tensors.with_form(settings, form)
@@ -45,7 +47,7 @@ def join_saved_weights(
     for target in model.all_tied_weights_keys:  # a tied head has only these
         for part in ("scale", "zero_point"):
             tensors.pop(f"{target}_{part}", None)
-    tensors = _under_own_names(model, tensors, own)
+    tensors = _under_own_names(model, tensors, conversions, own)
     for target, source in model.all_tied_weights_keys.items():
         if source in tensors and own.get(target) is own.get(source):
             tensors.setdefault(target, tensors[source])
@@ -60,20 +62,31 @@ def join_saved_weights(
         state[prefix + name] = tensor
 
 
-def _under_own_names(
-    model: PreTrainedModel, tensors: dict[str, Tensor], own: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    conversions = conversions_of(model)
+def _own_name(
+    model: PreTrainedModel, key: str, conversions: list[WeightTransform], own: dict[str, Tensor]
+) -> tuple[str, str | None]:
+    """The parameter that a file's tensor goes into, and the pattern of any converter on its way."""
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     renamings = [each for each in conversions if each not in converters]
+    name, pattern = key, None
+    for applying in ([], converters):  # a folder may have been saved without the converters
+        if name not in own:
+            name, pattern = rename_source_key(
+                key, renamings, applying, model.base_model_prefix, own
+            )
+    return name, pattern
+
+
+def _under_own_names(
+    model: PreTrainedModel,
+    tensors: dict[str, Tensor],
+    conversions: list[WeightTransform],
+    own: dict[str, Tensor],
+) -> dict[str, Tensor]:
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
     renamed, collecting = {}, {}
     for key in sorted(tensors, key=dot_natural_key):
-        name, pattern = key, None
-        for applying in ([], converters):  # a folder may have been saved without the converters
-            if name not in own:
-                name, pattern = rename_source_key(
-                    key, renamings, applying, model.base_model_prefix, own
-                )
+        name, pattern = _own_name(model, key, conversions, own)
         if pattern is None:
             renamed[name] = tensors[key]
             continue
