@@ -149,12 +149,12 @@ def _read(place: _Place, blanks: Entries, read: Callable[[Entries], None]) -> En
     """
     read({place.path + place.keys[n]: blank for n, blank in blanks.items()})
     name = place.owner.name
-    own, stored = place.module.get_parameter(name), with_weights(blanks)[name]
+    parameter, stored = place.module.get_parameter(name), with_weights(blanks)[name]
     if isinstance(stored, _Receiver):
         stored = stored.received
-    if not (isinstance(stored, QuantizedWeight) and isinstance(own, QuantizedWeight)):
+    if not (isinstance(stored, QuantizedWeight) and isinstance(parameter, QuantizedWeight)):
         return None
-    own, is_whole = own.to_local(), place.keys[name] in place.holder
+    own, is_whole = parameter.to_local(), place.keys[name] in place.holder
     weight = from_matrix(stored.matrix if is_whole else _storable_as_pair(stored.matrix), own.dtype)
     entries: Entries = {name: weight} if is_whole else stored_entries(name, weight)
     if weight.shape != own.shape or (name in entries) != is_whole:

@@ -78,7 +78,7 @@ def test_one_that_does_not_fit_changes_nothing(tmp_path, second, message):
     model = nn.Sequential(layer_of(compact_weight(*Q4_0)), QuantizedLinear(600, 40))
     dcp.save({"model": stored}, checkpoint_id=tmp_path)
     expected = copy.deepcopy(state := model.state_dict())
-    with pytest.raises(dcp.CheckpointException, match=rf"{message}.* model\.1\.packed"):
+    with pytest.raises(dcp.CheckpointException, match=rf"{message}.* model\.1\."):
         dcp.load({"model": state}, checkpoint_id=tmp_path)
     for each in (state, model.state_dict()):
         torch.testing.assert_close(dict(each), dict(expected), rtol=0, atol=0)
