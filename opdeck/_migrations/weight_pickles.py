@@ -25,6 +25,7 @@ def open_version_1(
             "role": role,
             "is_parameter": is_parameter,
             "keeps_input_precision": False,
+            "rounds_per_token": False,
         }
     )
 

@@ -48,6 +48,7 @@ class Feature(enum.Enum):
     SIM_STORAGE = "Copying and loading the simulated device's tensors"
     SIM_ACCELERATOR = "torch.accelerator on the simulated device"
     SAVING = "save_pretrained"
+    SAVING_CACHE_DTYPE = "Saving generation_config.kv_cache_dtype"
     RESIZING = "resize_token_embeddings"
     LOADING_ON_ADDED_DEVICE = "from_pretrained on an added device"
     SHALLOW_COPIES = "copy.copy of an injected model"

@@ -113,6 +113,10 @@ _TRANSFORMERS = [
     # No hook makes a save atomic, or serves a submodule or a weight that was placed by hand.
     *_rows(Feature.SAVING, (*_WEIGHT, *_SHARDED, Need.LOADED_MODEL), "5.17 and 5.27", _MODEL,
            _METHODS, save_pretrained="save_pretrained"),
+    # Loading drops a setting that transformers does not know, if the file has a certain mark.
+    *_rows(Feature.SAVING_CACHE_DTYPE, (Need.FAST_PATH,), "5.17 and 5.27",
+           "transformers.generation.configuration_utils:GenerationConfig", _METHODS,
+           to_dict="generation_settings"),
     # It would write the old rows into a quantized weight, or take a shard for the whole.
     *_rows(Feature.RESIZING, (*_WEIGHT, *_SHARDED), "5.17 and 5.27", _MODEL,
            _METHODS, resize_token_embeddings="resize_token_embeddings"),

@@ -89,7 +89,7 @@ class QuantizedLayerState:
                     own.data = weight.to(own.device, copy=True)
                     if form[1] is not None:  # so that it can become compact again
                         STATE.set(module, dataclasses.replace(state, takes_other_scheme=True))
-                weight.keeps_input_precision = own.to_local().keeps_input_precision
+                weight.round_like(own.to_local())
                 entries[key] = own.with_local(weight)
             elif not isinstance(entries.get(key), QuantizedWeight):
                 if key in entries:

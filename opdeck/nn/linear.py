@@ -24,7 +24,7 @@ class QuantizedLinear(nn.Linear):
     weight: QuantizedWeight
     bias: nn.Parameter | None  # type: ignore[assignment]
     keeps_input_precision = False  # an output head does, whatever weight it is given
-    rounds_per_token = False  # an encoder's layer does, on the CPU
+    rounds_per_token = False  # an encoder's layer does on the CPU, likewise
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ from .linked_copy import unlinked
 from .packed_tensor import PART_NAMES, PackedTensor, Role, has_codes, parts_of
 from .packings.matrix import FLOAT, PackedMatrix, scheme_of
 from .packings.registry import COMPACT, packing_for
-from .products import look_up, multiply, multiply_precisely
+from .products import look_up, multiply, multiply_per_token, multiply_precisely
 from .weight_ops import run_operator, writable
 from .writes import refusal
 
@@ -60,6 +60,7 @@ class _Pickled(TypedDict):
     role: str
     is_parameter: bool
     keeps_input_precision: bool
+    rounds_per_token: bool
 
 
 class QuantizedWeight(PackedTensor):
@@ -93,11 +94,12 @@ class QuantizedWeight(PackedTensor):
         scales, units: For a compact scheme in another packing (`ops/linear/widened.py`).
         role: What a write does.
         keeps_input_precision: Whether `F.linear` and `x @ w.T` compute as an output head does.
+        rounds_per_token: Whether they, and `linear`, compute as an encoder's layer does.
     """
 
     __module__ = "opdeck.nn"  # its name in pickles
 
-    keeps_input_precision = False
+    keeps_input_precision = rounds_per_token = False
     _shape: torch.Size
     _dtype: torch.dtype
     _device: torch.device
@@ -114,6 +116,7 @@ class QuantizedWeight(PackedTensor):
         matrix = matrix.to(matrix.device)  # map_location may have moved it to another packing's
         weight = from_matrix(matrix, state["dtype"], Role(state["role"]))
         weight.keeps_input_precision = state.get("keeps_input_precision", False)
+        weight.rounds_per_token = state.get("rounds_per_token", False)
         return nn.Parameter(weight) if state["is_parameter"] else weight
 
     def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[object, ...]]:
@@ -127,6 +130,7 @@ class QuantizedWeight(PackedTensor):
             role=self.role.value,
             is_parameter=isinstance(self, nn.Parameter),
             keeps_input_precision=self.keeps_input_precision,
+            rounds_per_token=self.rounds_per_token,
         )
         return QuantizedWeight, (state,)
 
@@ -167,8 +171,8 @@ class QuantizedWeight(PackedTensor):
         return self.matrix.dequantize(dtype or self.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x @ self.T + bias` on the codes. The CPU rounds `x` to int8 in blocks of 32."""
-        return multiply(x, self, bias)
+        """`x @ self.T + bias` on the codes. The CPU rounds `x` to int8."""
+        return (multiply_per_token if self.rounds_per_token else multiply)(x, self, bias)
 
     def to_local(self) -> "QuantizedWeight":
         """The weight that holds the codes: this one, unless it stands for a sharded one."""
@@ -180,8 +184,13 @@ class QuantizedWeight(PackedTensor):
 
     def derive(self, matrix: PackedMatrix, dtype: torch.dtype, role: Role) -> "QuantizedWeight":
         derived = from_matrix(matrix, dtype, role)
-        derived.keeps_input_precision = self.keeps_input_precision
+        derived.round_like(self)
         return derived
+
+    def round_like(self, other: "QuantizedWeight") -> None:
+        """Has its products round their input as those of `other` do."""
+        self.keeps_input_precision = other.keeps_input_precision
+        self.rounds_per_token = other.rounds_per_token
 
     # Models read these at every call, and torch's own would go through `__torch_function__`.
 
@@ -247,18 +256,19 @@ class QuantizedWeight(PackedTensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[object, ...] | None]:
         about = (self.packing, tuple(self.code_layout), self.dtype, self.role.value)
-        return list(PART_NAMES[self.packing]), (*about, self.keeps_input_precision)
+        rounding = self.keeps_input_precision, self.rounds_per_token
+        return list(PART_NAMES[self.packing]), (*about, *rounding)
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor],
-        about: tuple[str, tuple[int, ...], torch.dtype, str, bool],
+        about: tuple[str, tuple[int, ...], torch.dtype, str, bool, bool],
         *_: object,
     ) -> "QuantizedWeight":
-        packing, layout, dtype, role, keeps_input_precision = about
+        packing, layout, dtype, role, *rounding = about
         matrix = PackedMatrix([parts[n] for n in PART_NAMES[packing]], packing, Layout(*layout))
         weight = from_matrix(matrix, dtype, Role(role))
-        weight.keeps_input_precision = keeps_input_precision
+        weight.keeps_input_precision, weight.rounds_per_token = rounding
         return weight
 
     @classmethod
@@ -497,7 +507,9 @@ def swap_weights(stock: Callable[[Tensor, Tensor], None], t1: Tensor, t2: Tensor
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Any) -> Tensor | None:
     if out or not (_is_plain_matrix(weight) and _is_plain_input(input)):
         return None
-    product = multiply_precisely if weight.keeps_input_precision else multiply
+    product = multiply_per_token if weight.rounds_per_token else multiply
+    if weight.keeps_input_precision:
+        product = multiply_precisely
     if bias is None or bias.shape == weight.code_layout[:1]:
         return product(input, weight, bias)
     y = product(input, weight, None)

@@ -1,4 +1,4 @@
-"""What takes the place of `PreTrainedModel`'s methods. Other models pass straight through.
+"""What takes the place of methods of a model and its settings. Other models pass straight through.
 
 It is imported in the middle of other imports, and under any release, so its own imports are late.
 """
@@ -15,10 +15,11 @@ from torch import nn
 from opdeck.integrations.overrides import overriding
 
 from .attachment import has_our_config, has_our_quantizer, has_quantized_weights, rebind_hook
+from .folders.generation_settings import keeping_cache_dtype
 from .release import using_internals
 
 if TYPE_CHECKING:
-    from transformers import KernelConfig, PreTrainedModel
+    from transformers import GenerationConfig, KernelConfig, PreTrainedModel
 
 
 def save_pretrained(
@@ -41,6 +42,12 @@ def save_pretrained(
 
     names = list(inspect.signature(stock).parameters)[2:]
     return save(stock, model, folder, {**dict(zip(names, args, strict=False)), **kwargs})
+
+
+def generation_settings(
+    stock: Callable[..., dict[str, object]], config: "GenerationConfig", *args: Any, **kwargs: Any
+) -> dict[str, object]:
+    return keeping_cache_dtype(stock(config, *args, **kwargs))
 
 
 def resize_token_embeddings(

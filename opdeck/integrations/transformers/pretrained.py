@@ -14,7 +14,8 @@ from opdeck.parallel.parallelize import ParallelConfig
 from opdeck.quantization.weight import QuantizedWeight
 
 from .attachment import attach, forget_quantizer
-from .folders.finding import naming_damage, overlooked_generation_settings
+from .folders.finding import naming_damage
+from .folders.generation_settings import overlooked_generation_settings
 from .folders.notes import is_saved_by_opdeck
 from .folders.one_save import reading_one_save
 from .loading.report import check_report

@@ -8,7 +8,7 @@ from pathlib import Path
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.imports import require
 
-from .weight_files import CONFIG, GENERATION_CONFIG
+from .weight_files import CONFIG
 
 
 def find_file(source: str, name: str) -> Path | None:
@@ -53,21 +53,6 @@ def require_readable_config(source: str) -> None:
             raise OSError(
                 f"{path} is not valid JSON in UTF-8 without a byte-order mark: {error}"
             ) from None
-
-
-def overlooked_generation_settings(source: str) -> dict[str, object] | None:
-    """Those of a folder, if its file is one that transformers would pass over in silence.
-
-    Windows' editors and PowerShell often add a byte-order mark, or write UTF-16.
-    """
-    if not (path := Path(source, GENERATION_CONFIG)).is_file():
-        return None
-    data = path.read_bytes()
-    try:
-        settings = json.loads(data)
-    except ValueError as error:
-        raise OSError(f"{path} is not valid JSON: {error}") from None
-    return None if json.detect_encoding(data) == "utf-8" else settings
 
 
 def tensor_names(path: str | Path) -> list[str]:

@@ -6,26 +6,27 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
+
 from .call import Call
 from .kv_cache.narrow import NarrowCache, cache_type, make_narrow, refusal
-
-_NAME = "kv_cache_dtype"
 
 
 def take_cache_dtype(
     model: PreTrainedModel, config: GenerationConfig | None, kwargs: dict[str, Any]
 ) -> torch.dtype | None:
     """As for any setting, a keyword comes first, then the call's `config`, then the model's."""
-    if _NAME in kwargs:
-        chosen = kwargs.pop(_NAME)
+    if CACHE_DTYPE in kwargs:
+        chosen = kwargs.pop(CACHE_DTYPE)
     else:
-        own = getattr(model, "generation_config", None)
-        chosen = getattr(config, _NAME, None) or getattr(own, _NAME, None)
+        chosen = getattr(config, CACHE_DTYPE, None)
+        if chosen is None:
+            chosen = getattr(getattr(model, "generation_config", None), CACHE_DTYPE, None)
     return None if chosen is None else cache_type(chosen)
 
 
 def apply_cache_dtype(call: Call, dtype: torch.dtype | None) -> None:
-    vars(call.config).pop(_NAME, None)  # an assistant gets a copy of these, and has its own
+    vars(call.config).pop(CACHE_DTYPE, None)  # an assistant gets a copy of these, and has its own
     if dtype is None:
         return
     if not call.config.use_cache:

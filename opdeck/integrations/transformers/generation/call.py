@@ -21,6 +21,7 @@ from opdeck.inject.decode.decoder import Decoder
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .callbacks import is_self_contained, is_stock_streamer
+from .kv_cache.narrow import REPLACED, is_unused_narrow, refusal
 from .steps import BETWEEN_STEPS, is_overridden
 
 Result: TypeAlias = Tensor | ModelOutput
@@ -89,9 +90,12 @@ class Call:
 
     def run_stock(self, loop: str, reason: str, **options: object) -> Result:
         try:
-            return self.run_on(self.model, loop, **options)
+            result = self.run_on(self.model, loop, **options)
         finally:  # only now, since the model may have been its own assistant
             self.note_stock(reason)
+        if self.config.use_cache and is_unused_narrow(self.cache):
+            raise refusal(REPLACED)
+        return result
 
     def run_on(self, model: object, loop: str, **options: object) -> Result:
         """transformers' loop of that name, on the model or on what stands in for it."""

@@ -18,7 +18,7 @@ from opdeck.inject.decode.decoder import Request
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
 from .kv_cache import cache_obstacle, checkpoint, halves, length_of
-from .kv_cache.narrow import NarrowCache, refusal
+from .kv_cache.narrow import REPLACED, NarrowCache, refusal
 from .requests import StepRequest
 
 BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -91,7 +91,7 @@ class Steps:
         was_narrow = isinstance(self.cache, NarrowCache)
         self.kwargs, self._is_prepared = self._update_kwargs(outputs, self.kwargs), False
         if was_narrow and not isinstance(self.cache, NarrowCache):
-            raise refusal("a model that replaces its cache")
+            raise refusal(REPLACED)
 
     def _keep_update(self) -> None:
         """For the steps that a graph takes: a callback may replace the method meanwhile."""

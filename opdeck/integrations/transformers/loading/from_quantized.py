@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
 from opdeck.inject.injection import finish
+from opdeck.inject.quantize.encoders import round_per_token
 from opdeck.inject.quantize.quantizing import adopt_weights
+from opdeck.integrations.transformers.attachment import pretrained_models
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.checksums import verify
 from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_empty_model
@@ -225,8 +227,11 @@ class FromQuantized(Loader):
         adopt_weights(model, self._unchanged)
         self.expected.check_shapes(self._source)
         # A model that opdeck saved computes as it did then.
-        per_token = self._settings.get(PER_TOKEN_KEY, not is_saved_by_opdeck(self._settings))
-        finish(model, precise_head=notes.has_precise_head, per_token=per_token)
+        is_foreign = not is_saved_by_opdeck(self._settings)
+        finish(model, precise_head=notes.has_precise_head, per_token=is_foreign)
+        if self._settings.get(PER_TOKEN_KEY):
+            for part in pretrained_models(model):  # an encoder may have been quantized on its own
+                round_per_token(part)
 
 
 class _Join(ConversionOps):

@@ -1,6 +1,7 @@
 """`save_model`, which writes a folder or a GGUF file as the name says."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from opdeck._utils.patching import Feature, require_feature
 from opdeck.integrations.transformers.attachment import has_quantized_weights
+from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
 from opdeck.integrations.transformers.folders.weight_files import entry_names
 from opdeck.integrations.transformers.release import recent_transformers
 
@@ -36,6 +38,9 @@ def save_model(
         from .gguf import save_gguf
 
         save_gguf(model, Path(folder), tokenizer)
+        if getattr(model.generation_config, CACHE_DTYPE, None) is not None:
+            message = f"a GGUF file has no place for {CACHE_DTYPE}: set it again after opening"
+            warnings.warn(message, stacklevel=2)
         return Path(folder)
     if tokenizer is not None:
         raise ValueError("tokenizer is for a GGUF file; for a folder, call its save_pretrained")

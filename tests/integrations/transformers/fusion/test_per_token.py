@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from models import without_fused_blocks
 from support import native_only, operators
@@ -37,6 +38,12 @@ def chosen(model):
 
 def linears(model):
     return {name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+
+
+def assert_weight_computes_as(layer):
+    x, weight, bias = torch.randn(3, layer.in_features), layer.weight, layer.bias
+    assert torch.equal(F.linear(x, weight, bias), layer(x))
+    assert torch.equal(weight.linear(x, bias), layer(x))
 
 
 def test_every_layer_of_an_encoder_but_its_head(tiny):
@@ -99,6 +106,29 @@ def test_copies_pickles_folders_and_other_ways_to_quantize_agree(tiny, tmp_path)
     ):
         assert chosen(other) == linears(model)
         assert torch.equal(other(IDS)[0], model(IDS)[0])
+        assert_weight_computes_as(other.pooler.dense)
+
+
+def test_a_weight_computes_as_its_layer_wherever_it_goes(bert):
+    layer, x = bert.pooler.dense, torch.randn(3, 256)
+    layer.load_state_dict(copy.deepcopy(layer.state_dict()), assign=True)
+    assert_weight_computes_as(layer)
+    layer.weight.data = torch.randn(256, 256)
+    assert_weight_computes_as(layer.bfloat16().float())
+    product = torch.compile(lambda x, w: x @ w.T, fullgraph=True, backend="aot_eager")
+    layer.bias = None
+    assert torch.equal(product(x, layer.weight), layer(x))
+    assert torch.equal(F.linear(x, layer.weight[:32]), layer(x)[:, :32])
+
+
+def test_an_encoder_that_was_quantized_alone_stays_so_in_its_models_folder(tiny, tmp_path):
+    decoder = hf.BertLMHeadModel(tiny("bert", is_decoder=True, add_cross_attention=True).config)
+    model = hf.EncoderDecoderModel(encoder=tiny("bert", **WIDE), decoder=decoder).eval()
+    inject_model(model.encoder, quantize="int8")
+    opdeck.save_model(model, tmp_path)
+    opened = opdeck.load_model(tmp_path)
+    assert chosen(opened) == chosen(model) != set()
+    assert torch.equal(opened.encoder(IDS)[0], model.encoder(IDS)[0])
 
 
 def test_a_folder_of_an_earlier_release_computes_as_it_did(bert, tmp_path):
@@ -137,3 +167,4 @@ def test_an_adapter_trains_and_merges(bert):
         sum(part.flatten()[0] for part in model(IDS).values()).backward()
     assert all(p.grad.any() for name, p in model.named_parameters() if "lora_B" in name)
     assert chosen(model.merge_and_unload()) == layers
+    assert_weight_computes_as(bert.pooler.dense)

@@ -1,6 +1,7 @@
 """`kv_cache_dtype`, against transformers' own loop on a full cache whose values are rounded."""
 
 import copy
+import json
 import pickle
 
 import pytest
@@ -9,7 +10,7 @@ import transformers as hf
 from decoding import CACHE, GRAPH, IDS, assert_identical, generate
 from support import native_only
 
-from opdeck import inject_model
+from opdeck import inject_model, load_model
 from opdeck.inject import execution_path
 from opdeck.inject.methods import graphs_of
 from opdeck.integrations.transformers import NarrowCache
@@ -152,16 +153,44 @@ def test_what_cannot_be_honoured_is_refused(tiny):
     for family, cause in (("t5", "cross-attention"), ("mamba2", "keeps no")):
         with pytest.raises(ValueError, match=cause):
             generate(inject_model(tiny(family)), kv_cache_dtype="int8")
+    with pytest.raises(ValueError, match="cross-attention"):
+        generate(inject_model(tiny("gpt2", add_cross_attention=True)), kv_cache_dtype="int8")
+    with pytest.raises(ValueError, match=r"one of .* not ''"):
+        generate(model, generation_config=hf.GenerationConfig(kv_cache_dtype=""))
     with pytest.raises(ValueError, match="continuous batching"):
         model.generate_batch([[3, 4]], hf.GenerationConfig(kv_cache_dtype="int8"))
     with pytest.raises(RuntimeError, match="no gradient"):
         model(IDS, **{CACHE: NarrowCache(model.config, "int8")})
 
 
-def test_a_model_that_drops_the_cache_is_refused(tiny):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"output_hidden_states": True}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 2}],
+    ids=str,
+)
+def test_a_model_that_drops_the_cache_is_refused(tiny, options):
     class Forgetful(hf.LlamaForCausalLM):
         def prepare_inputs_for_generation(self, *args, **kwargs):
             return super().prepare_inputs_for_generation(*args, **kwargs) | {CACHE: None}
 
+    model = inject_model(Forgetful(tiny("llama").config).eval())
     with pytest.raises(ValueError, match="replaces its cache"):
-        generate(inject_model(Forgetful(tiny("llama").config).eval()), kv_cache_dtype="int8")
+        generate(model, IDS[1:], 3, kv_cache_dtype="int8", **options)
+
+
+@pytest.mark.parametrize(("quantize", "kind"), [("int8", "float16"), (None, torch.float16)])
+def test_a_saved_model_keeps_the_setting(tiny, tmp_path, quantize, kind):
+    model = inject_model(tiny("llama"), quantize=quantize)
+    model.generation_config.kv_cache_dtype = kind
+    model.save_pretrained(tmp_path)
+    opened = inject_model(hf.AutoModelForCausalLM.from_pretrained(tmp_path))
+    for other in (opened, load_model(tmp_path)):
+        assert generate(other, tokens=1)[CACHE].layers[0].keys.dtype is torch.float16
+
+
+def test_load_model_reads_the_setting_from_an_edited_file(tiny, tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    path = tmp_path / "generation_config.json"
+    added = {"kv_cache_dtype": "int8", "_from_model_config": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | added))
+    assert generate(load_model(tmp_path), tokens=1)[CACHE].layers[0].keys.dtype is torch.uint8

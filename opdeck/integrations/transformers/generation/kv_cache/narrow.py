@@ -12,6 +12,8 @@ from opdeck.ops.attention.functions import CACHE_TYPES, store_heads
 
 from .layers import has_stock_update
 
+REPLACED = "a model that replaces its cache, as one with prefix tuning does"
+
 
 def cache_type(dtype: object) -> torch.dtype:
     found = CACHE_TYPES.get(dtype) if isinstance(dtype, str) else dtype
@@ -52,10 +54,18 @@ def make_narrow(cache: object, config: PreTrainedConfig, dtype: torch.dtype) -> 
         return
     _check(cache, config)
     assert isinstance(cache, DynamicCache)
-    if any(getattr(layer, "keys", None) is not None for layer in cache.layers):
+    if _holds_tokens(cache):
         raise refusal("a cache that already holds tokens at full precision")
     cache.__class__ = NarrowCache
     cache.kv_cache_dtype = dtype
+
+
+def is_unused_narrow(cache: object) -> bool:
+    return isinstance(cache, NarrowCache) and not _holds_tokens(cache)
+
+
+def _holds_tokens(cache: DynamicCache) -> bool:
+    return any(getattr(layer, "keys", None) is not None for layer in cache.layers)
 
 
 def refusal(cause: str) -> ValueError:
@@ -65,7 +75,8 @@ def refusal(cause: str) -> ValueError:
 def _check(cache: object, config: PreTrainedConfig) -> None:
     # Cross-attention reads a layer's tensors itself, and not through `update`.
     text_config = config.get_text_config(decoder=True)
-    if config.is_encoder_decoder or getattr(text_config, "cross_attention_layers", None):
+    names = ("cross_attention_layers", "add_cross_attention")
+    if config.is_encoder_decoder or any(getattr(text_config, name, None) for name in names):
         raise refusal("a model that has cross-attention")
     if cache is None:
         raise refusal("a model that makes its own cache, or keeps none")

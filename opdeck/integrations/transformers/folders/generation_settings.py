@@ -1,0 +1,35 @@
+"""What transformers would lose of a folder's `generation_config.json`."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from .weight_files import GENERATION_CONFIG
+
+CACHE_DTYPE = "kv_cache_dtype"
+
+
+def overlooked_generation_settings(source: str) -> dict[str, object] | None:
+    """Those of a folder, if transformers would pass over its file, or our setting, in silence.
+
+    Windows' editors and PowerShell often add a byte-order mark, or write UTF-16.
+    """
+    if not (path := Path(source, GENERATION_CONFIG)).is_file():
+        return None
+    data = path.read_bytes()
+    try:
+        settings = json.loads(data)
+    except ValueError as error:
+        raise OSError(f"{path} is not valid JSON: {error}") from None
+    kept = keeping_cache_dtype(settings) if isinstance(settings, dict) else settings
+    return None if json.detect_encoding(data) == "utf-8" and kept == settings else kept
+
+
+def keeping_cache_dtype(settings: dict[str, object]) -> dict[str, object]:
+    """Of settings that are marked `_from_model_config`, transformers reads only those it knows."""
+    if (dtype := settings.get(CACHE_DTYPE)) is None:
+        return settings
+    if isinstance(dtype, torch.dtype):
+        dtype = str(dtype).removeprefix("torch.")
+    return {**settings, CACHE_DTYPE: dtype, "_from_model_config": False}
