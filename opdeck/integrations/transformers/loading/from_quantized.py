@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
 from opdeck.inject.injection import finish
 from opdeck.inject.quantize.encoders import round_per_token
 from opdeck.inject.quantize.quantizing import adopt_weights
-from opdeck.integrations.transformers.attachment import pretrained_models
 from opdeck.integrations.transformers.config import QuantizationConfig
 from opdeck.integrations.transformers.folders.checksums import verify
 from opdeck.integrations.transformers.folders.limits import MOST_MADE_UP, check_empty_model
@@ -230,8 +230,9 @@ class FromQuantized(Loader):
         is_foreign = not is_saved_by_opdeck(self._settings)
         finish(model, precise_head=notes.has_precise_head, per_token=is_foreign)
         if self._settings.get(PER_TOKEN_KEY):
-            for part in pretrained_models(model):  # an encoder may have been quantized on its own
-                round_per_token(part)
+            for part in model.modules():  # an encoder may have been quantized on its own
+                if isinstance(part, PreTrainedModel):
+                    round_per_token(part)
 
 
 class _Join(ConversionOps):
