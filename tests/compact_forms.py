@@ -7,8 +7,8 @@ import torch
 from opdeck import inject_model
 from opdeck.nn import QuantizedWeight
 from opdeck.ops.linear.compact_samples import random_codes
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.quantization.weight import in_scheme
 
 # A packing, bits and group size: those of GGUF's types, and one of opdeck's own.

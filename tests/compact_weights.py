@@ -4,8 +4,8 @@ import torch
 
 from opdeck.nn import QuantizedLinear
 from opdeck.ops.linear.compact_samples import random_codes
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.quantization.weight import in_scheme
 
 # Their packing, bits and group size.

@@ -127,7 +127,7 @@ _BY_OLD_MODULE = {
         "pack_weight": "opdeck.ops",
         "quantized_linear": "opdeck.ops",
     },
-    "ops.linear._layout": {"Layout": "opdeck.ops.linear.layout"},
+    "ops.linear._layout": {"Layout": "opdeck.ops.linear.packings.layout"},
     "ops.norm._functions": {
         "add_layer_norm": "opdeck.ops",
         "add_rms_norm": "opdeck.ops",

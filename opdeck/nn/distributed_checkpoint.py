@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.schemes import Levels, Scales, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.schemes import Levels, Scales, Scheme
 from opdeck.quantization.packings import slicing
 from opdeck.quantization.packings.matrix import PackedMatrix
 from opdeck.quantization.weight import QuantizedWeight, from_matrix

@@ -7,8 +7,8 @@ tiles, and goes on with their scheme. A weight that neither can hold is there as
 import torch
 from torch import Tensor, nn
 
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES, Scales
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, Scales
 from opdeck.quantization.linked_copy import LinkedCopy, unlinked
 from opdeck.quantization.packings import stored
 from opdeck.quantization.packings.matrix import PackedMatrix

@@ -6,8 +6,8 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 
 from .packings.holders import HELD
 from .packings.matrix import FLOAT, PackedMatrix

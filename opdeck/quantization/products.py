@@ -9,9 +9,10 @@ from torch import Tensor
 
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck._utils.torch_internals import is_any_autocast_enabled, is_transformed
-from opdeck.ops.linear import planes, widened
-from opdeck.ops.linear.layout import BLOCK, Layout
-from opdeck.ops.linear.packed_products import bytes_of_stack
+from opdeck.ops.linear import widened
+from opdeck.ops.linear.packings import planes
+from opdeck.ops.linear.packings.layout import BLOCK, Layout
+from opdeck.ops.linear.packings.packed_products import bytes_of_stack
 from opdeck.ops.linear.routing import by_experts, checked_rows, in_batched_blocks
 from opdeck.ops.linear.rows import MOST_UNPACKED, grid_for, to_floats
 from opdeck.ops.per_token_linear.operators import per_token_linear, takes

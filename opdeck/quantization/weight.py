@@ -21,9 +21,9 @@ from opdeck._utils.torch_internals import (
     without_subclass_functions,
 )
 from opdeck.accelerator.selection import mark_step
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import TABLES, Levels, Scales, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import TABLES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import QuantizedTensor
 
 from .algorithms.compact_fitting import INT8_MULTIPLES
@@ -74,15 +74,15 @@ class QuantizedWeight(PackedTensor):
 
     Attributes:
         packing: "tiles", "planes", "rows", "prepared", "reordered" or "prepared, reordered";
-            a compact scheme's name (`ops/linear/schemes.py`), which may go on with ", reordered"
-            or ", divided", and ends in " as tiles", " as planes" or " as prepared" on a device
-            with no kernel for it; "float" where codes could not be kept.
+            a compact scheme's name, which may go on with ", reordered" or ", divided", and ends in
+            " as tiles", " as planes" or " as prepared" on a device with no kernel for it; "float"
+            where codes could not be kept. `ops/linear/packings/` describes them.
         code_layout: `(out_features, in_features, bits, group_size)`.
         packed: The codes.
             tiles, reordered: uint8 `[ceil(out / 16), groups, bytes]`, with the scales inside
-                (`ops/linear/layout.py`).
-            compact: uint8 `[ceil(out / 16), bytes]`, likewise (`ops/linear/compact.py`).
-            planes: int16 `[ceil(out / 16), runs, 512]` (`ops/linear/planes.py`).
+                (`ops/linear/packings/layout.py`).
+            compact: uint8 `[ceil(out / 16), bytes]`, likewise (`ops/linear/packings/compact.py`).
+            planes: int16 `[ceil(out / 16), runs, 512]` (`ops/linear/packings/planes.py`).
             rows: uint8 `[out, ceil(in * bits / 8)]`.
             prepared: as the device's product takes them (`ops/linear/rows.py`).
             float: the values, in the tensor's own shape.

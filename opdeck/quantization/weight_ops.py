@@ -23,8 +23,8 @@ from opdeck._utils.torch_internals import (
     is_fake,
     tree_map_only,
 )
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.schemes import SCHEMES
 
 from .algorithms.fitting import quantize_matrices
 from .packed_tensor import PackedTensor, Role, has_codes

@@ -21,7 +21,7 @@ from opdeck.inject import execution_path
 from opdeck.inject.quantize.probing import Prober
 from opdeck.nn import QuantizedLinear
 from opdeck.op_builder import KernelFallbackWarning, all_ops, check_kernel
-from opdeck.ops.linear import packed_products
+from opdeck.ops.linear.packings import packed_products
 from opdeck.optim import FusedAdamW
 
 LAZY = "lazy:0"

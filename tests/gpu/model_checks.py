@@ -13,7 +13,7 @@ from opdeck.accelerator import get_accelerator, set_accelerator
 from opdeck.backends.cpu import CPUAccelerator
 from opdeck.cli import main
 from opdeck.op_builder.selection.dispatch import reset_kernels
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.optim import FusedAdamW
 
 

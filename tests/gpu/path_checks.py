@@ -18,10 +18,10 @@ from opdeck.ops.adam.samples import samples as adam
 from opdeck.ops.embedding.layout import Feature
 from opdeck.ops.linear import compact_samples
 from opdeck.ops.linear import samples as linear
-from opdeck.ops.linear.compact import shape_of
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.planes import to_planes
-from opdeck.ops.linear.schemes import SCHEMES, TABLES
+from opdeck.ops.linear.packings.compact import shape_of
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.planes import to_planes
+from opdeck.ops.linear.packings.schemes import SCHEMES, TABLES
 from opdeck.ops.norm import reference as norm_reference
 from opdeck.ops.norm import samples as norm
 from opdeck.ops.quantizer import samples as quantizer

@@ -11,9 +11,9 @@ from opdeck import get_accelerator
 from opdeck._utils.tensors import tensors_in
 from opdeck.ops.embedding.layout import NO_REMAPPING, EmbeddingTable, lay_out, table_starts
 from opdeck.ops.linear.compact_samples import random_weight
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.planes import shapes_of
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.planes import shapes_of
+from opdeck.ops.linear.packings.schemes import SCHEMES
 
 WIDTH = 2048
 ROWS = 2**31 // WIDTH + 1

@@ -13,8 +13,8 @@ from opdeck.op_builder import Sample, all_ops
 from opdeck.op_builder.gpu.ahead_of_time import Architecture, compile_calls, launching_nothing
 from opdeck.op_builder.gpu.assembly import amd_resources, nvidia_resources
 from opdeck.ops._common.tensor_cores import has_tensor_cores
-from opdeck.ops.linear import planes
-from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.packings import planes
+from opdeck.ops.linear.packings.layout import Layout
 from opdeck.ops.linear.triton import typical_calls
 
 COUNTERS = ("count_steps", "count_coded_step")

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from opdeck.ops.linear.schemes import TABLES
+from opdeck.ops.linear.packings.schemes import TABLES
 from opdeck.ops.linear.triton import programs
 
 

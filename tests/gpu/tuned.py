@@ -4,7 +4,7 @@ import torch
 
 from opdeck.op_builder import Sample
 from opdeck.ops.attention import triton as attention
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.ops.linear.triton import planar, products, tiled
 from opdeck.ops.norm import triton as norm
 

@@ -32,8 +32,8 @@ from opdeck.ops._common.sampling import normal
 from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops.linear import compact_samples
 from opdeck.ops.linear import samples as linear
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.ops.linear.triton import dequantized
 
 SMALL_CLASSES = [

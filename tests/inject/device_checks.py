@@ -26,7 +26,7 @@ from opdeck.inject.decode.stepping import Stepper
 from opdeck.integrations.transformers import kernel_report
 from opdeck.integrations.transformers.generation.kv_cache.tree import leaves
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear import packed_products
+from opdeck.ops.linear.packings import packed_products
 from opdeck.quantization import products
 
 aten = torch.ops.aten

@@ -21,9 +21,10 @@ from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
 from opdeck.ops.float_quantizer import reference as floats
 from opdeck.ops.float_quantizer.functions import FORMATS
-from opdeck.ops.linear import compact, compact_samples
+from opdeck.ops.linear import compact_samples
 from opdeck.ops.linear import samples as linear_samples
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
 from opdeck.ops.per_token_linear import samples as per_token_samples

@@ -19,9 +19,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.parallel.shards.spec import join, take_shard
 from opdeck.quantization.packings.conversion import find_units
 

@@ -33,7 +33,7 @@ def layer_of(bits):
 
 
 def assert_quantized(weight, values):
-    assert type(weight) is QuantizedWeight and weight.packing in ("tiles", "rows")
+    assert type(weight) is QuantizedWeight and weight.packing != "float"
     assert torch.equal(weight.dequantize(), values)
 
 

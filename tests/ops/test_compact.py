@@ -14,10 +14,10 @@ from opdeck.nn import QuantizedWeight
 from opdeck.op_builder.selection.choice import choose_unchecked
 from opdeck.ops import LinearBuilder, fake_quantize
 from opdeck.ops.linear import reference
-from opdeck.ops.linear.compact import BITS, obstacle, to_compact
 from opdeck.ops.linear.compact_samples import random_codes
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.compact import BITS, obstacle, to_compact
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.ops.quantizer.reference import to_values
 from opdeck.quantization.products import multiply_precisely
 from opdeck.quantization.weight import codes_of, in_scheme

@@ -41,7 +41,9 @@ def test_an_op_has_the_usual_files(builder):
         expected |= {"triton/__init__.py", "triton/programs.py"}
     files = names_in(builder.folder, "**/*.py", "**/*.cpp", "**/*.h")
     assert files >= expected and builder.sources == ("cpu/kernel.cpp",)
-    assert all(re.fullmatch(r"(triton/)?\w+\.py|cpu/\w+\.h", name) for name in files - expected)
+    assert all(
+        re.fullmatch(r"(triton/|packings/)?\w+\.py|cpu/\w+\.h", name) for name in files - expected
+    )
     assert len(names_in(builder.folder, "*.py")) <= 13
 
 

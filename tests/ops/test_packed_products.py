@@ -18,7 +18,7 @@ import opdeck
 from opdeck.nn import QuantizedLinear, QuantizedWeight
 from opdeck.op_builder import KernelFallbackWarning
 from opdeck.op_builder.checks import ArgumentError
-from opdeck.ops.linear import packed_products
+from opdeck.ops.linear.packings import packed_products
 from opdeck.quantization.weight import codes_of, from_codes, repacked
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16

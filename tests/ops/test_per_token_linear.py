@@ -8,7 +8,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.ops import fake_quantize
 from opdeck.ops.activation.operators import bias_activation
 from opdeck.ops.activation.reference import KINDS
-from opdeck.ops.linear.layout import Codes, Layout, to_tiles
+from opdeck.ops.linear.packings.layout import Codes, Layout, to_tiles
 from opdeck.ops.linear.samples import random_weight
 from opdeck.ops.per_token_linear.operators import per_token_feed_forward, per_token_linear
 from opdeck.ops.per_token_linear.samples import sizes_of, unusual_rows

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES, TABLES, Levels, Scales
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, TABLES, Levels, Scales
 from opdeck.quantization.algorithms.fitting import quantize_matrices
 from opdeck.quantization.weight import codes_of, fit
 

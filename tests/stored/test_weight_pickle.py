@@ -11,7 +11,7 @@ from support import run_python
 from torch import nn
 
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear.schemes import SCHEMES, TABLES
+from opdeck.ops.linear.packings.schemes import SCHEMES, TABLES
 from opdeck.quantization.weight import PICKLE_VERSION
 
 CURRENT = Path(__file__).with_name(f"quantized-weight-v{PICKLE_VERSION}.pt")

@@ -15,7 +15,7 @@ from opdeck.inject.libraries import LIBRARIES
 from opdeck.nn import QuantizedWeight, libraries
 from opdeck.nn.layers import base_layer, is_transposed, is_transposed_linear, matrices, matrix_names
 from opdeck.nn.libraries import foreign_layer
-from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.linear.packings.layout import BLOCK
 from opdeck.parallel.shards.state import shard_specs_of
 
 from . import roles

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import BLOCK, TILE
-from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import BLOCK, TILE
+from opdeck.ops.linear.packings.schemes import SCHEMES, UNIT_COLUMNS, Scheme
 from opdeck.quantization.algorithms.compact_fitting import INT8_MULTIPLES
 from opdeck.quantization.algorithms.fitting import choose_layout
 

@@ -15,9 +15,9 @@ from opdeck.op_builder.checks import (
     require,
 )
 
-from . import compact, planes
-from .layout import Layout
-from .schemes import NUMBERED, Scheme
+from .packings import compact, planes
+from .packings.layout import Layout
+from .packings.schemes import NUMBERED, Scheme
 
 Tensors = Sequence[Tensor]
 

@@ -11,9 +11,9 @@ from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 from . import reference
-from .compact import to_compact
-from .layout import Codes, Layout
-from .schemes import SCHEMES, TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
+from .packings.compact import to_compact
+from .packings.layout import Codes, Layout
+from .packings.schemes import SCHEMES, TABLES, UNIT_COLUMNS, Levels, Scales, Scheme
 
 _SCALES = (1.0, 1e-3, 30.0)  # of the rows of x, whose products must fit in fp16
 # The input's leading sizes, and the weight's rows, width, packing, bits and group size. Together

@@ -14,7 +14,7 @@ from torch import Tensor
 from opdeck._utils.tensors import HALF_TYPES
 
 from . import reference
-from .layout import Layout
+from .packings.layout import Layout
 from .routing import by_experts
 
 Function = Callable[..., Tensor]

@@ -191,7 +191,7 @@ widened_linear = Composite(
 
 
 class LinearBuilder(OpBuilder):
-    """Products with integer weights, packed as layout.py, compact.py, planes.py or rows.py says.
+    """Products with integer weights, in the packings of `packings/` and of rows.py.
 
     `quantized_linears` applies several weights to one input and joins the results along the last
     dimension; its `biases` are all there or all absent. `weight_rows` dequantizes chosen rows.

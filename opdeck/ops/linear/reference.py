@@ -16,11 +16,11 @@ from torch import Tensor
 from opdeck._utils.tensors import HALF_TYPES
 from opdeck.ops.quantizer import reference as quantizer
 
-from .compact import from_compact
-from .layout import BLOCK, Codes, Layout, from_tiles
-from .planes import from_planes
+from .packings.compact import from_compact
+from .packings.layout import BLOCK, Codes, Layout, from_tiles
+from .packings.planes import from_planes
+from .packings.schemes import NUMBERED
 from .routing import checked_rows, in_blocks
-from .schemes import NUMBERED
 
 Biases = Sequence[Tensor | None]
 Rounding = Callable[..., Tensor]  # the quantizer's `fake_quantize`, or its reference

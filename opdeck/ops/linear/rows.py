@@ -20,9 +20,10 @@ from opdeck._utils.devices import is_eager
 from opdeck.ops.quantizer import operators as quantizer_operators
 from opdeck.ops.quantizer import reference as quantizer_reference
 
-from . import packed_products, reference
-from .layout import Codes, Layout
-from .packed_products import Form
+from . import reference
+from .packings import packed_products
+from .packings.layout import Codes, Layout
+from .packings.packed_products import Form
 from .routing import checked_rows
 
 # The most weights that a device has in float form at once. Each piece costs it several calls.

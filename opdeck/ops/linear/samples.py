@@ -12,8 +12,8 @@ from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 
 from . import compact_samples, reference
-from . import planes as _planes
-from .layout import Codes, Layout, from_tiles, to_tiles
+from .packings import planes as _planes
+from .packings.layout import Codes, Layout, from_tiles, to_tiles
 
 _SCALES = (1.0, 1e-3, 30.0)  # of the rows of x, whose products must fit in fp16
 

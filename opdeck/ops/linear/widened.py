@@ -21,10 +21,11 @@ from torch import Tensor
 from opdeck._utils.bits import bit_cast
 from opdeck.ops.quantizer import reference as quantizer
 
-from . import compact, packed_products, reference, rows
-from .layout import Codes, Layout
-from .packed_products import Form
-from .schemes import NUMBERED, TABLES, Levels, Scales, Scheme
+from . import reference, rows
+from .packings import compact, packed_products
+from .packings.layout import Codes, Layout
+from .packings.packed_products import Form
+from .packings.schemes import NUMBERED, TABLES, Levels, Scales, Scheme
 
 _BYTE_MIDDLE = 128
 

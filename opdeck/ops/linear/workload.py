@@ -8,9 +8,9 @@ from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
 
 from . import compact_samples
-from .layout import Layout
+from .packings.layout import Layout
+from .packings.schemes import Levels, Scales, Scheme
 from .samples import on_planes, random_weight
-from .schemes import Levels, Scales, Scheme
 
 
 def workload(generator: torch.Generator) -> Iterator[Sample]:

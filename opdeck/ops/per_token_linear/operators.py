@@ -10,8 +10,8 @@ from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, require
 from opdeck.ops.activation.reference import KINDS
 from opdeck.ops.linear import checks, gradients
-from opdeck.ops.linear.layout import BLOCK
 from opdeck.ops.linear.operators import quantized_linear, transposed_linear
+from opdeck.ops.linear.packings.layout import BLOCK
 
 from . import reference
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from opdeck._utils.bits import force_rounding
 from opdeck.ops.activation.reference import bias_activation
 from opdeck.ops.linear import reference as linear
-from opdeck.ops.linear.layout import BLOCK, Layout
+from opdeck.ops.linear.packings.layout import BLOCK, Layout
 
 _CLASSES = 16
 

@@ -10,7 +10,7 @@ from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import layouts, normal, scaled_rows, strided
 from opdeck.ops.activation.reference import KINDS, bias_activation
-from opdeck.ops.linear.layout import Codes, Layout, to_tiles
+from opdeck.ops.linear.packings.layout import Codes, Layout, to_tiles
 from opdeck.ops.linear.reference import weight_rows
 from opdeck.ops.linear.samples import random_weight
 

@@ -7,7 +7,7 @@ import torch
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import normal
 from opdeck.ops.activation.reference import KINDS
-from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.packings.layout import Layout
 from opdeck.ops.linear.samples import random_weight
 
 from .samples import sizes_of

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_shape, require
-from opdeck.ops.linear.layout import TILE
+from opdeck.ops.linear.packings.layout import TILE
 
 from . import reference
 

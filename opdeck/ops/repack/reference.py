@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck.ops.linear.layout import TILE
+from opdeck.ops.linear.packings.layout import TILE
 from opdeck.ops.linear.routing import checked_rows
 
 

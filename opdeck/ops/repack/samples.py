@@ -6,7 +6,7 @@ import torch
 
 from opdeck.op_builder import Sample
 from opdeck.ops._common.sampling import with_gaps
-from opdeck.ops.linear.layout import TILE
+from opdeck.ops.linear.packings.layout import TILE
 
 
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from opdeck.op_builder import Sample
-from opdeck.ops.linear.layout import TILE
+from opdeck.ops.linear.packings.layout import TILE
 
 from .plan import Bit, Item, Plan
 

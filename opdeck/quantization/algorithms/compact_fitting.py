@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import UNIT_COLUMNS, Levels, Scales, Scheme
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import UNIT_COLUMNS, Levels, Scales, Scheme
 
 from . import scale_search
 from .levels import LevelSet

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from opdeck.ops import quantizer
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import BLOCK, TILE, Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import BLOCK, TILE, Codes, Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, Levels, Scales, Scheme
 from opdeck.ops.quantizer import operators
 from opdeck.quantization.packings.conversion import find_units
 from opdeck.quantization.packings.matrix import PackedMatrix, Parts, map_matrices

@@ -6,7 +6,7 @@ Columns are rounded in turn, and those still to come make up for the error in th
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.layout import Codes
+from opdeck.ops.linear.packings.layout import Codes
 
 from .levels import LevelSet
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.schemes import TABLES, Levels
+from opdeck.ops.linear.packings.schemes import TABLES, Levels
 
 
 class LevelSet(NamedTuple):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck.ops.linear.compact import HALF_BLOCK
-from opdeck.ops.linear.layout import BLOCK, Codes
+from opdeck.ops.linear.packings.compact import HALF_BLOCK
+from opdeck.ops.linear.packings.layout import BLOCK, Codes
 from opdeck.quantization.packings.matrix import PackedMatrix
 from opdeck.quantization.packings.slicing import stack
 

@@ -1,6 +1,6 @@
 """AWQ checkpoints, as AutoAWQ and GPTQModel write them. Codes are packed along the outputs."""
 
-from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.packings.layout import Layout
 from opdeck.quantization.weight import QuantizedWeight
 
 from .codes import from_zero_points, require_matrices, unpack_words

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import Levels, Scales, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import Levels, Scales, Scheme
 from opdeck.ops.quantizer.reference import spread
 from opdeck.quantization.packings.conversion import exact_in
 from opdeck.quantization.weight import QuantizedWeight, from_codes, in_scheme

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, Levels, Scales
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, Levels, Scales
 from opdeck.quantization.packings import slicing, stored
 from opdeck.quantization.packings.conversion import find_units
 from opdeck.quantization.packings.matrix import PackedMatrix

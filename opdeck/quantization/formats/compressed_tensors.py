@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Scales
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, UNIT_COLUMNS, Scales
 from opdeck.quantization.weight import QuantizedWeight, codes_of
 
 from . import compact_parts

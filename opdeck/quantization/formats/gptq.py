@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.layout import Layout
+from opdeck.ops.linear.packings.layout import Layout
 from opdeck.quantization.weight import QuantizedWeight
 
 from .codes import column_order, from_zero_points, require_matrices, unpack_words

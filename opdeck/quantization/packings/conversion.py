@@ -9,9 +9,9 @@ from torch import Tensor
 
 from opdeck._utils.bits import bit_cast
 from opdeck._utils.tensors import has_values
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Levels, Scales, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, UNIT_COLUMNS, Levels, Scales, Scheme
 
 from .matrix import PackedMatrix
 from .registry import PACKINGS

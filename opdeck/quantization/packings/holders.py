@@ -14,12 +14,13 @@ from torch import Tensor
 from opdeck._utils.devices import is_eager
 from opdeck.op_builder.contract.target import target_for
 from opdeck.op_builder.selection.packing import reads_compact, weight_packing
-from opdeck.ops.linear import operators, planes, widened
+from opdeck.ops.linear import operators, widened
 from opdeck.ops.linear.checks import product_of
-from opdeck.ops.linear.compact import lookups_for
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.packed_products import Form
-from opdeck.ops.linear.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
+from opdeck.ops.linear.packings import planes
+from opdeck.ops.linear.packings.compact import lookups_for
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.packed_products import Form
+from opdeck.ops.linear.packings.schemes import SCHEMES, TABLES, Levels, Scales, Scheme
 
 from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, Reader, with_column_part
 

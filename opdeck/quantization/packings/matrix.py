@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import has_values
-from opdeck.ops.linear import compact, packed_products, rows, widened
-from opdeck.ops.linear.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
-from opdeck.ops.linear.schemes import SCHEMES, Scheme
+from opdeck.ops.linear import rows, widened
+from opdeck.ops.linear.packings import compact, packed_products
+from opdeck.ops.linear.packings.layout import TILED_SCHEMES, Codes, Layout, from_tiles, to_tiles
+from opdeck.ops.linear.packings.schemes import SCHEMES, Scheme
 
 from .holders import HELD, held_on
 from .registry import COMPACT, PACKINGS, READERS, WITH_COLUMNS, pack, packing_for

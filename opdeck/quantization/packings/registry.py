@@ -9,10 +9,11 @@ from torch import Tensor
 
 from opdeck.op_builder.contract.target import target_for
 from opdeck.op_builder.selection.packing import weight_packing
-from opdeck.ops.linear import compact, operators, planes, rows
+from opdeck.ops.linear import operators, rows
 from opdeck.ops.linear.checks import product_of
-from opdeck.ops.linear.layout import Codes, Layout, fits_tiles, from_tiles, to_tiles
-from opdeck.ops.linear.schemes import SCHEMES, Scheme
+from opdeck.ops.linear.packings import compact, planes
+from opdeck.ops.linear.packings.layout import Codes, Layout, fits_tiles, from_tiles, to_tiles
+from opdeck.ops.linear.packings.schemes import SCHEMES, Scheme
 
 
 class Reader(NamedTuple):

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import BLOCK, TILE, Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, UNIT_COLUMNS, Scales, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import BLOCK, TILE, Codes, Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, UNIT_COLUMNS, Scales, Scheme
 
 from .conversion import packed_alike, regrouped, with_common_levels
 from .matrix import PackedMatrix, Parts

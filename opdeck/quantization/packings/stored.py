@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear import compact
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import NUMBERED, SCHEMES, Scheme
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import NUMBERED, SCHEMES, Scheme
 
 from .matrix import PackedMatrix
 

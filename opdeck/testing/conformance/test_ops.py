@@ -10,8 +10,8 @@ from opdeck.accelerator import Accelerator, get_accelerator
 from opdeck.nn import QuantizedWeight
 from opdeck.op_builder import Technology, all_ops
 from opdeck.ops.linear.compact_samples import random_codes
-from opdeck.ops.linear.layout import Layout
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.layout import Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.quantization.weight import in_scheme
 
 from .assessment import assess

@@ -22,7 +22,7 @@ from support import ROOT
 
 from opdeck import inject_model, load_model
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.quantization.formats import compact_parts, compressed_tensors
 
 STORED = ROOT / "tests/stored/model-v3"

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from opdeck.op_builder import Kernel, Operator, all_ops, check_kernel, create_op_builder
 from opdeck.op_builder.checks import Output
 from opdeck.op_builder.selection.harness import check_gradients, samples_of
+from opdeck.op_builder.selection.technologies import reference_kernel
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -276,7 +277,7 @@ def test_every_built_in_gradient_is_compared():
         with_backward = [name for name, op in builder.kernel_operators.items() if op.backward]
         for sample in samples_of(builder, quick=True) if with_backward else ():
             if sample.operator in with_backward:
-                names = check_gradients(builder, Kernel("reference", {}), sample)
+                names = check_gradients(builder, reference_kernel(builder), sample)
                 compared.setdefault(sample.operator, set()).update(names)
     assert compared == {
         "norm": {"x", "weight", "bias"},
@@ -288,6 +289,7 @@ def test_every_built_in_gradient_is_compared():
         "planar_experts": {"x"},
         "compact_linear": {"x", "bias"},
         "compact_device_linear": {"x", "bias"},
+        "per_token_linear": {"x", "bias"},
         "compact_experts": {"x"},
         "compact_device_experts": {"x"},
     }

@@ -19,8 +19,8 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from opdeck import inject_model, load_model, load_tokenizer, save_model
 from opdeck.cli import main
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import SCHEMES, Scales
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import SCHEMES, Scales
 from opdeck.quantization.formats.gguf.blocks import BLOCK_TYPES
 from opdeck.quantization.formats.gguf.file import GgufFile
 from opdeck.quantization.formats.gguf.header import Header

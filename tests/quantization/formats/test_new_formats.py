@@ -15,7 +15,7 @@ from opdeck.integrations.transformers.sources.source import file_formats
 from opdeck.quantization.formats.format import formats
 
 LAYOUT = """
-    from opdeck.ops.linear.layout import Codes, Layout
+    from opdeck.ops.linear.packings.layout import Codes, Layout
     from opdeck.quantization.weight import from_codes
 
     from .codes import require_matrices

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from opdeck.inject.families.registry import DOWN_PROJECTIONS
 from opdeck.nn import QuantizedWeight
-from opdeck.ops.linear.schemes import SCHEMES
+from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.quantization.weight import from_matrix
 
 from .inventory import Inventory

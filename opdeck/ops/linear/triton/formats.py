@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from opdeck.op_builder.checks import require
-from opdeck.ops.linear.compact import geometry_of
-from opdeck.ops.linear.layout import BLOCK, Layout
-from opdeck.ops.linear.schemes import NUMBERED, TABLES, Levels, Scales, Scheme
+from opdeck.ops.linear.packings.compact import geometry_of
+from opdeck.ops.linear.packings.layout import BLOCK, Layout
+from opdeck.ops.linear.packings.schemes import NUMBERED, TABLES, Levels, Scales, Scheme
 
 from .inputs import aligned
 

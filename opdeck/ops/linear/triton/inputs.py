@@ -9,7 +9,7 @@ from opdeck._utils.torch_internals import assert_async
 from opdeck.op_builder.checks import require
 from opdeck.op_builder.gpu.launch_plans import allocate
 from opdeck.ops._common.triton import as_rows, divide_up, launch
-from opdeck.ops.linear.layout import BLOCK, Layout
+from opdeck.ops.linear.packings.layout import BLOCK, Layout
 from opdeck.ops.linear.routing import blocks_of
 
 from . import programs

@@ -13,8 +13,9 @@ from opdeck.op_builder.contract.operator import Function
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._common.sampling import normal
 from opdeck.ops._common.triton import as_rows, divide_up, launch
-from opdeck.ops.linear import operators, planes
-from opdeck.ops.linear.layout import BLOCK, Layout
+from opdeck.ops.linear import operators
+from opdeck.ops.linear.packings import planes
+from opdeck.ops.linear.packings.layout import BLOCK, Layout
 
 from . import planar_programs as programs
 from .dequantized import READ_ROWS, Reader, chosen_rows

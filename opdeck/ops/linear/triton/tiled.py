@@ -15,10 +15,11 @@ from opdeck.op_builder.contract.operator import Function
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._common.sampling import normal
 from opdeck.ops._common.triton import as_rows, divide_up, launch, processor_count
-from opdeck.ops.linear import compact, operators, reference
+from opdeck.ops.linear import operators, reference
 from opdeck.ops.linear.compact_samples import random_weight
-from opdeck.ops.linear.layout import BLOCK, TILE, Layout
-from opdeck.ops.linear.schemes import NUMBERED, SCHEMES
+from opdeck.ops.linear.packings import compact
+from opdeck.ops.linear.packings.layout import BLOCK, TILE, Layout
+from opdeck.ops.linear.packings.schemes import NUMBERED, SCHEMES
 
 from . import programs
 from .dequantized import READ_ROWS, Reader, chosen_rows

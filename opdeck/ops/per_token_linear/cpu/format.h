@@ -1,4 +1,4 @@
-// The operands of a product: int8 tiles (ops/linear/layout.py), and the input's codes.
+// The operands of a product: int8 tiles (ops/linear/packings/layout.py), and the input's codes.
 #pragma once
 
 #include "../../linear/cpu/dot.h"

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from opdeck.ops.linear.layout import BLOCK
-from opdeck.ops.linear.schemes import Levels, Scales, Scheme
+from opdeck.ops.linear.packings.layout import BLOCK
+from opdeck.ops.linear.packings.schemes import Levels, Scales, Scheme
 from opdeck.ops.repack.plan import Bit, Item, Plan
 
 Number = list[Bit]  # from the lowest bit up
@@ -155,7 +155,7 @@ class Repacking(NamedTuple):
 
 @functools.cache
 def repacking_of(kind: str) -> Repacking:
-    """The items are in the order of ops/linear/compact.py."""
+    """The items are in the order of ops/linear/packings/compact.py."""
     block = BLOCK_TYPES[kind]()
     items = [Item(unit, _NOT_FINITE[len(unit)]) for unit in block.units]
     for first in range(0, len(block.codes), BLOCK):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.imports import require
-from opdeck.ops.linear.layout import TILE
+from opdeck.ops.linear.packings.layout import TILE
 
 from .architecture import Architecture
 from .keys import Keys

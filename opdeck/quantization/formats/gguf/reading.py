@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.huge_pages import HugePages
-from opdeck.ops.linear.compact import shape_of
-from opdeck.ops.linear.layout import TILE, Layout
+from opdeck.ops.linear.packings.compact import shape_of
+from opdeck.ops.linear.packings.layout import TILE, Layout
 from opdeck.ops.repack.operators import repack_blocks
 from opdeck.quantization.packings.matrix import PackedMatrix
 from opdeck.quantization.weight import QuantizedWeight, from_matrix

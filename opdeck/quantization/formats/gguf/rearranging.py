@@ -6,9 +6,9 @@ from typing import TypeGuard
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.compact import HALF_BLOCK
-from opdeck.ops.linear.layout import BLOCK, Codes
-from opdeck.ops.linear.schemes import SCHEMES, Scales
+from opdeck.ops.linear.packings.compact import HALF_BLOCK
+from opdeck.ops.linear.packings.layout import BLOCK, Codes
+from opdeck.ops.linear.packings.schemes import SCHEMES, Scales
 from opdeck.quantization.packed_tensor import has_codes
 from opdeck.quantization.packings import slicing
 from opdeck.quantization.packings.matrix import PackedMatrix

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.imports import require
-from opdeck.ops.linear.compact import to_compact
-from opdeck.ops.linear.layout import Codes, Layout
-from opdeck.ops.linear.schemes import Levels, Scales, Scheme
+from opdeck.ops.linear.packings.compact import to_compact
+from opdeck.ops.linear.packings.layout import Codes, Layout
+from opdeck.ops.linear.packings.schemes import Levels, Scales, Scheme
 
 # Every value is a whole number of these, and less than 2 ** 63 of them.
 _GRAIN = 2.0**-30

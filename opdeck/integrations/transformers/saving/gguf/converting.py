@@ -10,7 +10,7 @@ from opdeck.inject.quantize.planning import left_out
 from opdeck.inject.quantize.precisions import Q8_0, gguf_choices, q4_k_m_bits
 from opdeck.integrations.transformers.pretrained import empty_model_of, load_source
 from opdeck.integrations.transformers.sources.source import Source
-from opdeck.ops.linear.layout import BLOCK
+from opdeck.ops.linear.packings.layout import BLOCK
 from opdeck.quantization.weight import QuantizedWeight, fit
 
 from . import check_name, inspect_gguf, save_gguf

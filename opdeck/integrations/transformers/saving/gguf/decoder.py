@@ -45,13 +45,14 @@ def decoder_of(model: "PreTrainedModel") -> Decoder:
     else:
         modules = _text_modules(model)
     parameters, transposed = {}, set()
+    computed = {id(buffer) for _, buffer in model.named_non_persistent_buffers()}
     for path, module in modules.items():
         for name, parameter in module.named_parameters(path, False, remove_duplicate=False):
             parameters[name] = parameter
             if was_transposed(module) and isinstance(parameter, QuantizedWeight):
                 transposed.add(name)
         for name, buffer in module.named_buffers(path, recurse=False):
-            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+            if id(buffer) not in computed:
                 parameters[name] = buffer
     _check_parameters(parameters, transposed, empty)
     is_tied = parameters[_HEAD] is parameters[_EMBEDDING]  # whatever the configuration says

@@ -56,10 +56,9 @@ def placements(architecture: Architecture, model: "PreTrainedModel") -> dict[str
     table = gguf.get_tensor_name_map(numbers[architecture.name], 1)
     rules = [*architecture.tensors(model.config).items(), *_IN_ANY_MODEL.items()]
     tensors = dict(model.named_parameters(remove_duplicate=False))
-    for path, module in model.named_modules():
-        for key, buffer in module.named_buffers(recurse=False):
-            if key not in module._non_persistent_buffers_set:
-                tensors[f"{path}.{key}"] = buffer
+    computed = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    buffers = model.named_buffers(remove_duplicate=False)
+    tensors |= {name: buffer for name, buffer in buffers if name not in computed}
     if model.config.tie_word_embeddings:
         del tensors["lm_head.weight"]
 

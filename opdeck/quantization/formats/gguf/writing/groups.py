@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.compact import HALF_BLOCK
-from opdeck.ops.linear.layout import BLOCK, Codes, Layout
-from opdeck.ops.linear.schemes import UNIT_COLUMNS
+from opdeck.ops.linear.packings.compact import HALF_BLOCK
+from opdeck.ops.linear.packings.layout import BLOCK, Codes, Layout
+from opdeck.ops.linear.packings.schemes import UNIT_COLUMNS
 
 _LEAST_HALF = 2.0**-24  # every fp16 is a multiple of it
 

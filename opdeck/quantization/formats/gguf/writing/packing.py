@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.compact import bytes_of
-from opdeck.ops.linear.layout import TILE
-from opdeck.ops.linear.schemes import TABLES, Levels, Scales
+from opdeck.ops.linear.packings.compact import bytes_of
+from opdeck.ops.linear.packings.layout import TILE
+from opdeck.ops.linear.packings.schemes import TABLES, Levels, Scales
 from opdeck.ops.repack.operators import repack_blocks
 from opdeck.ops.repack.plan import Bit, Item, Plan
 from opdeck.quantization.formats.gguf.blocks import BLOCK_TYPES, BlockType, Number

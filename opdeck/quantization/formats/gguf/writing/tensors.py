@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.ops.linear.layout import BLOCK, TILE
+from opdeck.ops.linear.packings.layout import BLOCK, TILE
 from opdeck.quantization.formats.gguf.reading import FLOATS
 from opdeck.quantization.formats.gguf.rearranging import floats
 from opdeck.quantization.packed_tensor import has_codes

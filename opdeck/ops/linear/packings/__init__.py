@@ -1,0 +1,1 @@
+"""How a matrix's codes and scales lie in memory, for each kind of kernel."""
