@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from opdeck.op_builder import Kernel, Operator, all_ops, check_kernel, create_op_builder
+from opdeck.op_builder import Operator, all_ops, check_kernel, create_op_builder
 from opdeck.op_builder.checks import Output
 from opdeck.op_builder.selection.harness import check_gradients, samples_of
 from opdeck.op_builder.selection.technologies import reference_kernel
