@@ -61,13 +61,15 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
 def _opening(name: str, file: Path, peer: Programs | None) -> Iterator[Case | Goal]:
     size = file.stat().st_size
 
-    def time_peer(programs: Programs, touched: int) -> float:
+    def time_peer(programs: Programs, touched: int, pause: float) -> float:
+        time.sleep(pause)  # memory lies free for as long as during opdeck's imports
         touch_memory(touched, on_huge_pages=False)
         return programs.opening_seconds(file)
 
     for memory, is_touched in (("as found", False), ("just touched", True)):
         ours = measure_opening(file, touches_memory=is_touched)
-        seconds = {OURS: ours.seconds} | _medians(_peers(peer, time_peer, size * is_touched))
+        theirs = _peers(peer, time_peer, size * is_touched, ours.import_seconds)
+        seconds = {OURS: ours.seconds} | _medians(theirs)
         figures = {"imports, s": ours.import_seconds, "resident / file": ours.held_bytes / size}
         case = Case(f"{name} opening to the first token, memory {memory}", seconds, figures=figures)
         yield case
