@@ -10,7 +10,8 @@
 namespace opdeck::linear {
 
 // Intel's first-level cache can wait for few lines at once, so its second is filled. AMD's can wait
-// for many, and reads memory a tenth faster than through the second.
+// for many. Lines that pass through it alone come faster, and leave the rest of a step's data in
+// the outer caches.
 inline bool streams_into_first_cache() {
 #if defined(__x86_64__)
   static const bool is_amd = [] {
@@ -32,7 +33,7 @@ struct Prefetcher {
     const auto line = [&](int at)
                           OPDECK_LAMBDA { return reinterpret_cast<const void*>(next + at); };
     if (fills_first_cache) {
-      for (int at = 0; at < step; at += 64) __builtin_prefetch(line(at));
+      for (int at = 0; at < step; at += 64) prefetch<Cache::kOnce>(line(at));
     } else {
       for (int at = 0; at < step; at += 64) prefetch(line(at));
     }

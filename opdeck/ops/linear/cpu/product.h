@@ -19,7 +19,7 @@ constexpr int kMaxRows = kLanes == 16 ? 6 : 4, kMaxTiles = kLanes == 16 ? 2 : 1;
 constexpr int kMaxColumns = kMaxTiles * kTile;
 constexpr int kPanelRows = 192;  // the most that one call takes
 constexpr int kLeastUnpackingRows = kHasNarrow ? 2 * kMaxRows + 1 : 4 * kMaxRows + 1;
-constexpr int kLeadBytes = 12 << 10;  // more than a run, whose scales are read first
+constexpr int kLeadBytes = 4096;  // beyond a run's codes, since its scales are read first
 // One tile at a time is one stream through memory, which suits rows too few to share much.
 constexpr int tiles_for(int rows) { return rows <= 2 ? 1 : kMaxTiles; }
 
@@ -268,10 +268,10 @@ void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, const
   const int tiles = tiles_for(rows), passes = 1 + divide_up(rows, kMaxRows);  // with read_run's
 
   // Two tiles are read side by side, so the next two are fetched meanwhile.
-  const int64_t lead = tiles == 1 ? kLeadBytes : 2 * plan.tile_bytes;
+  const int64_t lead = tiles == 1 ? kRun * format.block_bytes() + kLeadBytes : 2 * plan.tile_bytes;
   const int32_t step = divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes);
   const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead, step,
-                              !has_many_rows && streams_into_first_cache()};
+                              tiles == 1 && !has_many_rows && streams_into_first_cache()};
   Cursor cursor{prefetcher, weights};
   WeightRun run;
   run.has_offsets = format.has_offsets();
