@@ -33,6 +33,7 @@ MODELS = ("1B", "3B")
 _LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3
 _TOKENS, _PROMPT, _LONG_PROMPT = 32, 512, 4000
 _NEAR_LIMIT = 0.9
+_MOST_LIMIT_BYTES = 1 << 30  # far beyond any cache, and it leaves room for both engines' models
 _MOST_ERROR = 0.01  # rounding a normal input to int8 costs 0.6%
 
 
@@ -84,9 +85,10 @@ def _decoding(
 ) -> Iterator[Case | Goal]:
     head = model.get_output_embeddings().weight
     unread = sum(p.nbytes for p in model.get_input_embeddings().parameters() if p is not head)
-    memory = on_huge_pages(torch.empty((weight_bytes(model) - unread) // 4)).fill_(1)
+    read = weight_bytes(model) - unread
+    memory = on_huge_pages(torch.empty(min(read, _MOST_LIMIT_BYTES) // 4)).fill_(1)
     timers = {OURS: partial(step_seconds, model, _ids(1), _TOKENS)}
-    reading = {_LIMIT: lambda: race({_LIMIT: memory.sum}, 0.1)[_LIMIT]}
+    reading = {_LIMIT: lambda: race({_LIMIT: memory.sum}, 0.1)[_LIMIT] * read / memory.nbytes}
     seconds = _medians(timers | _peers(peer, Programs.seconds, file, 1, 1, _TOKENS) | reading)
     share, is_q8 = seconds[_LIMIT] / seconds[OURS], file.stem == "Q8_0"
     case = Case(f"{name} decoding, a token", seconds, _LIMIT, {"share of the limit": share})
