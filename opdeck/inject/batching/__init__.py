@@ -1,0 +1,1 @@
+"""Continuous batching: requests join and leave between a model's steps."""

@@ -1,0 +1,6 @@
+"""Attention over keys and values that lie in pages, which sequences may share."""
+
+from .functions import paged_attention, write_pages
+from .operators import PagedAttentionBuilder
+
+__all__ = ["PagedAttentionBuilder", "paged_attention", "write_pages"]

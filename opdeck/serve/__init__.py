@@ -1,0 +1,1 @@
+"""`opdeck serve`: a model behind the OpenAI API."""
