@@ -49,22 +49,18 @@ def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def as_plain(heads: Tensor) -> Tensor:
-    if type(heads) is not NarrowHeads:
-        return heads
-    if heads._wide is None:
-        heads._wide = _widened(heads._stored, heads.dtype)
-    return heads._wide
+    return heads.plain() if type(heads) is NarrowHeads else heads
 
 
 def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
     return with_rooms_of(stored, narrow.widen(stored, dtype).contiguous())
 
 
-class NarrowHeads(Tensor):
-    """Our attention reads them as they are stored. Any other use of their values widens them."""
+class CachedHeads(Tensor):
+    """They have a shape, a dtype and a device. A subclass says what gives their values."""
 
-    _stored: Tensor
-    _wide: Tensor | None
+    def plain(self) -> Tensor:
+        raise NotImplementedError
 
     @classmethod
     def __torch_function__(
@@ -79,11 +75,23 @@ class NarrowHeads(Tensor):
                 return func(*args, **kwargs or {})
         if not kwargs and _changes_nothing(func, args):
             return args[0]
-        args, kwargs = tree_map_only(cls, as_plain, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     # For the functions that ask no `__torch_function__`, such as `torch.tensor`.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+class NarrowHeads(CachedHeads):
+    """Our attention reads them as they are stored. Any other use of their values widens them."""
+
+    _stored: Tensor
+    _wide: Tensor | None
+
+    def plain(self) -> Tensor:
+        if self._wide is None:
+            self._wide = _widened(self._stored, self.dtype)
+        return self._wide
 
 
 def _changes_nothing(func: Callable[..., object], args: Args) -> bool:

@@ -11,6 +11,8 @@ from opdeck.graphs.narrow_heads import as_plain, as_stored
 from opdeck.ops.attention import decode_attention, operators, tiled_attention
 from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel, narrow_attention
 
+from .batching.heads import PagedHeads
+
 
 def attend_on_kernel(
     query: Tensor,
@@ -37,6 +39,10 @@ def attend_on_kernel(
     ):
         return None
     scale = max(1, query.shape[3]) ** -0.5 if scale is None else scale
+    if type(key) is PagedHeads:
+        return (
+            None if bias is not None else key.attend(query, value, mask, causal, scale, cap, sinks)
+        )
     if not query.is_cpu:
         return None if bias is not None else _one_token(query, key, value, mask, scale, cap, sinks)
     if not has_tiled_kernel():

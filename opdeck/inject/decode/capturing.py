@@ -1,8 +1,9 @@
 """Captures one decoding step, and keeps it only if it gives what the model's own step gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from functools import partial
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,18 +15,26 @@ from opdeck.graphs.capture_state import device_capture_lock
 from opdeck.graphs.garbage import collecting_no_garbage
 from opdeck.graphs.guards.trace import Trace
 
-from .decoder import Decoder, Request
+from .step_graphs import StepGraphs
+
+
+class Step(Protocol):
+    key: Hashable
+    tokens: Tensor
+
+    def peek(self, model: nn.Module) -> Tensor:
+        """The logits of the model's own step, which leaves its state as it is."""
 
 
 def capture_step(
     model: nn.Module,
-    request: Request,
-    load_decoder: Callable[[], Decoder],
-    cache: GraphCache[Decoder],
+    request: Step,
+    count: int,
+    load_decoder: Callable[[], StepGraphs],
+    cache: GraphCache[Any],
     is_sharded: bool,
 ) -> Tensor:
     """The step's logits, from a new graph. `load_decoder` gives one that has taken the request."""
-    count = request.tokens.shape[1]
     # So many objects last until it ends that the collector would walk the whole process for them.
     with collecting_no_garbage(), cache.undoing_changes(), capture_errors():
         put_generator_back = _generator_checkpoint(request.tokens.device)
@@ -52,7 +61,6 @@ def capture_step(
     require_same(logits, eager_logits, "the same step's, run eagerly")
     # Off the CPU, attention over a padded cache sums in another order than the model's own.
     (require_same if logits.is_cpu else require_close)(logits, own_logits, "the model's")
-    decoder.length += count
     return logits
 
 

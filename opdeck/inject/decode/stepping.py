@@ -285,9 +285,12 @@ class Stepper:
             decoder.load(entry.request)
             return decoder
 
-        return capture_step(
-            self._model, entry.request, load_decoder, self._graph_cache, self._group is not None
-        )
+        count, is_sharded = entry.request.tokens.shape[1], self._group is not None
+        cache = self._graph_cache
+        logits = capture_step(self._model, entry.request, count, load_decoder, cache, is_sharded)
+        assert self._decoder is not None
+        self._decoder.length += count
+        return logits
 
     def _find(self, length: int) -> Entry | str:
         """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""

@@ -20,7 +20,6 @@ from opdeck._utils.methods import WrappingMethod, has_own_method
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.decoder import Decoder
-from opdeck.inject.families.registry import family_of
 from opdeck.inject.methods import GraphedMethod, PassThrough, graphs_of
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.parallel.ranks.group import TensorParallelGroup
@@ -31,7 +30,7 @@ from .beams import search_beams
 from .cache_dtype import apply_cache_dtype, take_cache_dtype
 from .call import Call, Result
 from .kv_cache.narrow import refusal
-from .loop import decode
+from .loop import decode, reaches_the_loop
 from .requests import parameters_of
 
 # Arguments of `generate` that only transformers' own loops take.
@@ -49,7 +48,7 @@ class Generate(GraphedMethod[Decoder]):
     def applies(self) -> bool:
         """Not where the model's own `generate` may only call that of a part, which has ours."""
         model, *parts = self.module.modules()
-        return _reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
+        return reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
     def install(self) -> None:
         super().install()
@@ -113,16 +112,6 @@ def _decode(
     return search_beams(call) if mode in _BEAM_MODES else decode(call)
 
 
-def _reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
-    """Whether a custom loop that `generate` is given takes the place of transformers' usual one."""
-    owner = next(base for base in kind.__mro__ if "generate" in vars(base))
-    if owner is not GenerationMixin and not (
-        (family := family_of(owner)) and family.wraps_generate
-    ):
-        return False
-    return kind._sample is GenerationMixin._sample
-
-
 def _given_config(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerationConfig | None:
     return args[1] if args[1:] else kwargs.get("generation_config")
 
@@ -136,7 +125,7 @@ def _stock_reason(
             return name
     if len(args) > 2:
         return "settings given by position"
-    if not _reaches_the_loop(type(model)):
+    if not reaches_the_loop(type(model)):
         return "a generate of the model's own"
     functions = type(model).generate, GenerationMixin.generate, model._prepare_generation_config
     if not all(map(is_library_function, functions)):

@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from opdeck.accelerator.selection import mark_step
 from opdeck.inject.decode.readback import Readback
 from opdeck.inject.decode.sampling import choose
 from opdeck.inject.decode.stepping import Stepper
+from opdeck.inject.families.registry import family_of
 
 from .call import Call, Result
 from .callbacks import Stopping, has_end_token, lean_processors
@@ -15,6 +17,16 @@ from .drafts import MOST_DRAFTED, Draft, can_stay
 from .steps import Steps
 
 _LOOP = "_sample"
+
+
+def reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
+    """Whether a custom loop that `generate` is given takes the place of transformers' usual one."""
+    owner = next(base for base in kind.__mro__ if "generate" in vars(base))
+    if owner is not GenerationMixin and not (
+        (family := family_of(owner)) and family.wraps_generate
+    ):
+        return False
+    return kind._sample is GenerationMixin._sample
 
 
 def decode(call: Call) -> Result:
@@ -32,7 +44,7 @@ def decode(call: Call) -> Result:
         steps, stepper = draft.steps, draft.stepper
     else:
         draft = None
-        steps, logits = _first_pass(call, is_cache_shared=stays or call.has_callers_cache)
+        steps, logits = first_pass(call, is_cache_shared=stays or call.has_callers_cache)
         stepper = Stepper(
             steps,
             call.graphs,
@@ -100,7 +112,7 @@ def decode(call: Call) -> Result:
     return output(sequences=ids, scores=all_scores, logits=all_logits, **{field: cache})
 
 
-def _first_pass(call: Call, *, is_cache_shared: bool) -> tuple[Steps, Tensor]:
+def first_pass(call: Call, *, is_cache_shared: bool) -> tuple[Steps, Tensor]:
     call.graphs.path = "one pass, for one token"
     is_first = not call.config.is_assistant
     outputs = call.model._prefill(call.ids, call.config, call.kwargs, is_first_iteration=is_first)

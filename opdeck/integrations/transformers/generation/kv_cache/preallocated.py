@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from opdeck.graphs.capture import CaptureError
 
 from .contents import contents_of, halves, is_shared_by_rows, window_of
 from .places import Places, PreallocatedLayer, QueryOffset
-from .tree import Path, leaves, mix_in, name_of, node_at, put, rebuilt
+from .tree import Path, keep_changes, mix_in, node_at, put, rebuilt
 
 
 class KVCache:
@@ -147,25 +147,8 @@ class KVCache:
             if layer.updates != 1:
                 raise CaptureError("a layer of its cache is not written once in each step")
             del layer.places, layer.length, layer.updates
-        self._keep_changes(leaves(cache))
+        keep_changes(self._tree, cache, self._fixed)
         self.length.add_(tokens)
-
-    def _keep_changes(self, after: dict[Path, object]) -> None:
-        """A model may replace a tensor of its state, which a graph must then copy back."""
-        before = leaves(self._tree)
-        replaced = []
-        for path in {**before, **after}:
-            old, new = before.get(path), after.get(path)
-            if new is old:
-                continue
-            if path in self._fixed and _is_like(new, self._fixed[path]):
-                replaced.append((self._fixed[path], new.clone()))  # it may be a view of another
-            elif isinstance(old, Tensor) or isinstance(new, Tensor):
-                raise CaptureError(f"its cache's {name_of(path)} changes its size in a step")
-            elif new != old:
-                raise CaptureError(f"its cache's {name_of(path)} changes in Python at each step")
-        for tensor, new in replaced:
-            tensor.copy_(new)
 
     def snapshot(self) -> Callable[[], None]:
         """The result takes the next step back. A step overwrites the state that has one size."""
@@ -205,7 +188,3 @@ def _memory_like(tensor: Tensor, size: int) -> Tensor:
     rows = 1 if is_shared_by_rows(tensor) else len(tensor)
     size = max(size, tensor.shape[-2])
     return tensor.new_empty(rows, *tensor.shape[1:-2], size, tensor.shape[-1])
-
-
-def _is_like(other: object, tensor: Tensor) -> TypeGuard[Tensor]:
-    return isinstance(other, Tensor) and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)

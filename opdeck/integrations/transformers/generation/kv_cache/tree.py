@@ -3,9 +3,12 @@
 import copy
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
+from torch import Tensor
 from transformers import cache_utils as stock
+
+from opdeck.graphs.capture import CaptureError
 
 Path = tuple[Any, ...]  # of attributes' names, keys and indices
 _Node = TypeVar("_Node")
@@ -69,6 +72,28 @@ def put(root: object, path: Path, leaf: object) -> None:
 def name_of(path: Path) -> str:
     """The attribute in which a leaf lies."""
     return next((key for key in reversed(path) if isinstance(key, str)), "state")
+
+
+def keep_changes(before: object, after: object, fixed: dict[Path, Tensor]) -> None:
+    """A step may replace a `fixed` tensor of its state, which is then copied back."""
+    old_leaves, new_leaves = leaves(before), leaves(after)
+    replaced = []
+    for path in {**old_leaves, **new_leaves}:
+        old, new = old_leaves.get(path), new_leaves.get(path)
+        if new is old:
+            continue
+        if path in fixed and _is_like(new, fixed[path]):
+            replaced.append((fixed[path], new.clone()))  # it may be a view of another
+        elif isinstance(old, Tensor) or isinstance(new, Tensor):
+            raise CaptureError(f"its cache's {name_of(path)} changes its size in a step")
+        elif new != old:
+            raise CaptureError(f"its cache's {name_of(path)} changes in Python at each step")
+    for tensor, new in replaced:
+        tensor.copy_(new)
+
+
+def _is_like(other: object, tensor: Tensor) -> TypeGuard[Tensor]:
+    return isinstance(other, Tensor) and (other.shape, other.dtype) == (tensor.shape, tensor.dtype)
 
 
 def mix_in(mixin: type, node: object) -> None:

@@ -1,0 +1,281 @@
+"""Decides which requests run, and whose tokens each pass computes."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from opdeck._utils.errors import is_interruption
+from opdeck.accelerator.selection import mark_step
+
+from .pages import PagePool, PageTable
+from .passes import PagedPasses
+from .prefixes import Prefixes
+from .requests import ContextError, Finish, Load, Request, Token, Update
+from .sampling import NO_TOKEN, Sampler, choose_tokens, with_logprobs
+from .sequences import Sequence
+from .served import Served
+from .sizing import Sizes
+
+_FINISHES: tuple[Finish | None, ...] = (None, *get_args(Finish))
+
+
+class Batcher:
+    """Requests start in their order, once the batch and the pages have room for them. If the pages
+    run out, the latest one waits again, and later computes what was not kept.
+
+    `passes` may be the reason why the model has none. Then each request has a cache of its own, as
+    does one that grows too long for them, and they take turns.
+
+    One thread makes all calls but `check`. The ranks of a tensor-parallel model all make the same.
+    """
+
+    def __init__(self, served: Served, sizes: Sizes, passes: PagedPasses | str) -> None:
+        self.limits, self.adapters = sizes.limits, served.adapters
+        self._served, self._sizes, self._passes = served, sizes, passes
+        self._pool = PagePool(
+            *(sizes.padding_pages, sizes.all_pages, sizes.page_tokens),
+            *(sizes.most_idle_pages, sizes.most_states),
+        )
+        self._prefixes = None if isinstance(passes, str) else Prefixes(passes, self._pool)
+        self._longest_paged = 0 if isinstance(passes, str) else passes.layout.longest
+        self._tickets = itertools.count()
+        self._sequences: dict[int, Sequence] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # the earliest first
+        self._prompts: list[Sequence] = []  # those of them that are not decoding yet
+        self._is_earliests_turn = False
+        self._prompt_tokens = 0  # since the last step of the others
+        self._updates: list[Update] = []
+
+    @property
+    def path(self) -> str:
+        if isinstance(self._passes, str):
+            return f"requests in turn, each on its own cache, since {self._passes}"
+        return f"continuous batching, with {self._passes.path}"
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._sequences
+
+    def load(self) -> Load:
+        pool = self._pool
+        pages = (pool.total - pool.available, pool.idle, pool.total)
+        return Load(len(self._running), len(self._waiting), *(n * pool.size for n in pages))
+
+    def check(self, request: Request) -> None:
+        prompt, context, vocabulary = request.prompt, self._sizes.context, self._served.vocabulary
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        new = 1 if request.max_new_tokens is None else request.max_new_tokens
+        if new < 1:
+            raise ValueError(f"the number of new tokens must be at least 1, not {new}")
+        if len(prompt) + new > context:
+            raise ContextError(
+                f"the prompt's {len(prompt)} tokens and {new} new ones "
+                f"are more than the context of {context}"
+            )
+        if set(map(type, prompt)) != {int} or min(prompt) < 0 or max(prompt) >= vocabulary:
+            raise ValueError(
+                f"the prompt's tokens must be whole numbers from 0 to {vocabulary - 1}"
+            )
+        if request.adapter is not None and request.adapter not in self.adapters:
+            raise ValueError(f"the model has no adapter {request.adapter!r}")
+        if request.seed is not None and not -(2**63) <= request.seed < 2**64:
+            raise ValueError("the seed must fit in 64 bits")
+        if request.top_logprobs is not None and request.top_logprobs < 0:
+            raise ValueError("top_logprobs must not be negative")
+
+    def add(self, request: Request) -> int:
+        """The ticket that its updates will have."""
+        self.check(request)
+        tokens, new, seed = list(request.prompt), request.max_new_tokens, request.seed
+        most = self._sizes.context if new is None else len(tokens) + new
+        seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
+        table = PageTable(self._pool, request.adapter)
+        sequence = Sequence(next(self._tickets), request, tokens, most, seed, table)
+        self._sequences[sequence.ticket] = sequence
+        self._waiting.append(sequence)
+        return sequence.ticket
+
+    def cancel(self, ticket: int) -> None:
+        if (sequence := self._sequences.pop(ticket, None)) is None:
+            return
+        if sequence in self._running:
+            self._stop(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Captures the graphs that the first requests would otherwise wait for."""
+        if not isinstance(self._passes, str):
+            self._passes.warm_up(self._served)
+
+    @torch.no_grad()
+    def step(self) -> list[Update]:
+        """Computes a chunk of one prompt, or else a token for each request that is decoding."""
+        self._admit()
+        is_any_decoding = len(self._running) > len(self._prompts)
+        has_turn = self._prompt_tokens < self._sizes.chunk_tokens or not is_any_decoding
+        if self._prompts and has_turn:
+            sequence = self._next_prompt()
+            with self._failing([sequence]):
+                self._take_prompt(sequence)
+        else:
+            self._prompt_tokens = 0
+            self._decode()
+        mark_step(self._served.device)
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _is_paged(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) < self._longest_paged
+
+    def _lacking(self, sequence: Sequence) -> int:
+        """A cache of its own cannot wait again, so it counts at its full length from the start."""
+        is_paged = self._is_paged(sequence)
+        return sequence.table.lacking(len(sequence.tokens) if is_paged else sequence.most_tokens)
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._sizes.max_batch:
+            # Each that runs may soon need one more.
+            promised = sum(map(self._lacking, self._prompts)) + len(self._running)
+            if self._lacking(self._waiting[0]) + promised > self._pool.available:
+                return
+            self._running.append(sequence := self._waiting.popleft())
+            self._prompts.append(sequence)
+            if not self._is_paged(sequence):
+                sequence.table.grow(sequence.most_tokens)
+
+    def _next_prompt(self) -> Sequence:
+        """The shortest, so that it waits for no long one's end, and the earliest in between."""
+        shortest = min(self._prompts, key=lambda each: len(each.tokens) - each.computed)
+        chosen = self._prompts[0] if self._is_earliests_turn else shortest
+        self._is_earliests_turn = chosen is not self._prompts[0]
+        return chosen
+
+    def _take_prompt(self, sequence: Sequence) -> None:
+        served, request, length = self._served, sequence.request, len(sequence.tokens)
+        served.activate(request.adapter)
+        new_tokens = sequence.most_tokens - length
+        if sequence.sampler is None:
+            sequence.sampler = Sampler(served.rules(request, new_tokens), new_tokens, sequence.seed)
+        if self._is_paged(sequence):
+            assert self._prefixes is not None and not isinstance(self._passes, str)
+            end = self._prefixes.next_chunk(sequence)
+            if not self._find_pages(sequence, end):
+                return
+            logits = self._passes.prompt(served, sequence, end)
+            self._prompt_tokens += end - sequence.computed
+            sequence.computed = end
+            self._prefixes.add(sequence)
+            if end < length:
+                return
+        else:
+            sequence.own_cache = served.own_cache(request, sequence.tokens, new_tokens)
+            logits = sequence.own_cache.next_logits(sequence.sampler.ids)
+            self._prompt_tokens += length
+        self._prompts.remove(sequence)
+        sequence.is_decoding = True
+        self._choose([sequence], logits)
+
+    def _decode(self) -> None:
+        for sequence in list(self._running):
+            if sequence.is_decoding and sequence.own_cache is None:
+                if self._is_paged(sequence):
+                    self._find_pages(sequence, len(sequence.tokens))
+                else:
+                    self._wait_again(sequence)
+        by_adapter: dict[str | None, list[Sequence]] = {}
+        for sequence in [each for each in self._running if each.is_decoding]:
+            if sequence.own_cache is None:
+                by_adapter.setdefault(sequence.request.adapter, []).append(sequence)
+                continue
+            with self._failing([sequence]):
+                assert sequence.sampler is not None
+                self._served.activate(sequence.request.adapter)
+                self._choose([sequence], sequence.own_cache.next_logits(sequence.sampler.ids))
+        for sequences in by_adapter.values():
+            with self._failing(sequences):
+                self._step_together(sequences)
+
+    def _step_together(self, sequences: list[Sequence]) -> None:
+        assert self._prefixes is not None and not isinstance(self._passes, str)
+        sequences, logits = self._passes.step(self._served, sequences)
+        for sequence in sequences:
+            sequence.computed += 1
+            self._prefixes.add(sequence)
+        self._choose(sequences, logits)
+
+    def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
+        """False if the sequence itself had to make room."""
+        while sequence.table.lacking(tokens) > self._pool.available:
+            latest = next(each for each in reversed(self._running) if each.own_cache is None)
+            self._wait_again(latest)
+            if latest is sequence:
+                return False
+        sequence.table.grow(tokens)
+        return True
+
+    def _wait_again(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self._waiting.appendleft(sequence)
+
+    def _stop(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        if not sequence.is_decoding:
+            self._prompts.remove(sequence)
+        if sequence.own_cache is not None:
+            sequence.own_cache.close()
+        elif self._prefixes is not None:
+            self._prefixes.add_rest(sequence)
+        sequence.table.release()
+        sequence.computed, sequence.is_decoding = 0, False
+        sequence.state = sequence.own_cache = None
+
+    def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
+        samplers = [sequence.sampler for sequence in sequences if sequence.sampler is not None]
+        chosen = choose_tokens(samplers, logits)
+        tokens = self._as_on_first_rank([t if isinstance(t, int) else NO_TOKEN for t in chosen])
+        finishes = [
+            0 if token == NO_TOKEN else _FINISHES.index(sampler.accept(token))
+            for sampler, token in zip(samplers, tokens, strict=True)
+        ]
+        for row, finish in enumerate(self._as_on_first_rank(finishes)):
+            sequence, token, error = sequences[row], tokens[row], chosen[row]
+            if token == NO_TOKEN:
+                is_own = isinstance(error, Exception)
+                self._fail(sequence, error if is_own else RuntimeError("the first rank failed"))
+                continue
+            sequence.tokens.append(token)
+            wanted = sequence.request.top_logprobs
+            result = Token(token) if wanted is None else with_logprobs(token, logits[row], wanted)
+            update = Update(sequence.ticket, result, _FINISHES[finish], None, sequence.cached)
+            self._updates.append(update)
+            if finish:
+                self.cancel(sequence.ticket)
+
+    def _as_on_first_rank(self, numbers: list[int]) -> list[int]:
+        group = self._served.group
+        return numbers if group is None else group.exchange(numbers)[0]
+
+    @contextlib.contextmanager
+    def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
+        """An error ends these requests, and no others."""
+        try:
+            yield
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            for sequence in sequences:
+                self._fail(sequence, error)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if sequence.ticket in self._sequences:
+            self.cancel(sequence.ticket)
+            self._updates.append(Update(sequence.ticket, None, error=error))

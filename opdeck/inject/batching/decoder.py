@@ -1,0 +1,181 @@
+"""A step of one token for each of many sequences, as a graph for each number of them."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from opdeck.graphs.capture import CaptureError, capture_errors, lasting_tensors
+from opdeck.graphs.guards.trace import Trace
+from opdeck.graphs.modes import may_replay
+from opdeck.graphs.position.rooms import Rooms
+from opdeck.graphs.position.watch import Watch
+from opdeck.inject.decode.capturing import capture_step
+from opdeck.inject.decode.step_graphs import StepGraphs
+
+from .heads import Inputs
+from .sequences import Sequence
+from .served import Served
+
+_KEY = "a batch on pages"
+# A size gets a graph after so many steps without one, or after so many on a larger size's.
+_FEWEST_EAGER_STEPS, _FEWEST_PADDED_STEPS = 8, 256
+
+Forward = Callable[[nn.Module, Inputs, int], Tensor]  # the last is the number of rows
+
+
+def batch_sizes(most: int) -> list[int]:
+    """Those that get graphs: 1, 2, 3, 4, 6, 8, 12 and so on. Other batches are padded."""
+    sizes = {factor << shift for factor in (1, 3) for shift in range(most.bit_length())}
+    return sorted({size for size in sizes if size < most} | {most})
+
+
+@dataclass
+class _PaddingStep:
+    key: Hashable
+    tokens: Tensor
+    peek: Callable[[nn.Module], Tensor]
+
+
+class BatchDecoder(StepGraphs):
+    """Its graphs take up to `most_rows` sequences, each in up to `width` pages.
+
+    Row `i`, when it is padding, is the token at slot `i` of pages that no sequence has. A graph is
+    captured on padding alone, so it needs no request, and can harm none.
+    """
+
+    def __init__(
+        self,
+        served: Served,
+        forward: Forward,
+        state: Callable[[int], list[Tensor]],  # a hybrid's, for so many rows
+        most_rows: int,
+        width: int,
+        page_tokens: int,
+    ) -> None:
+        super().__init__(served.device)
+        self.sizes = batch_sizes(most_rows)
+        self.refusal: str | None = None  # why the latest capture failed
+        self._run, self._state, self._page_tokens = forward, state, page_tokens
+        self._vocabulary = served.vocabulary
+        self._refused: set[int] = set()
+        self._sightings: Counter[int] = Counter()
+        with lasting_tensors():
+            self._numbers = torch.zeros(3, most_rows, 1, dtype=torch.long, device=self.device)
+            self._table = self._numbers.new_zeros(most_rows, width)
+
+    def step(self, served: Served, adapter: str | None, sequences: list[Sequence]) -> Tensor:
+        """`[sequences, vocabulary]`, until the next step."""
+        count = len(sequences)
+        if (rows := self._graph_for(served, adapter, count)) is not None:
+            self._feed(sequences, rows)
+            if (logits := self.replay(rows)) is not None:
+                return logits[:count]
+        served.activate(adapter)
+        self._feed(sequences, count)
+        return self._forward(served.model, count)
+
+    def _graph_for(self, served: Served, adapter: str | None, count: int) -> int | None:
+        size = next(size for size in self.sizes if size >= count)
+        if self.has_graph(size):
+            return size
+        larger = next((n for n in self.sizes if size < n <= 2 * size and self.has_graph(n)), None)
+        self._sightings[size] += 1
+        if self._sightings[size] > (_FEWEST_PADDED_STEPS if larger else _FEWEST_EAGER_STEPS):
+            self.add_graph(served, adapter, size)
+        return size if self.has_graph(size) else larger
+
+    def add_graph(self, served: Served, adapter: str | None, rows: int) -> None:
+        """A size whose capture fails is not tried again. The ranks keep a graph all or none."""
+        if self.has_graph(rows) or rows in self._refused:
+            return
+        served.activate(adapter)
+        self._feed([], rows)
+        with lasting_tensors():
+            undo = self._snapshot(rows)
+        refusal = self._on_every_rank(served, partial(self._examine, served, rows))
+        refusal = refusal or self._on_every_rank(served, partial(self._capture, served, rows))
+        undo()
+        if refusal is not None:
+            self.refusal = refusal
+            self._refused.add(rows)
+            self._graphs.pop(rows, None)
+
+    @staticmethod
+    def _on_every_rank(served: Served, attempt: Callable[[], None]) -> str | None:
+        try:
+            attempt()
+            refusal = None
+        except CaptureError as error:
+            refusal = str(error)
+        if served.group is not None and [1] in served.group.exchange([refusal is not None]):
+            return refusal or "another rank's model gets no graph"
+        return refusal
+
+    def _examine(self, served: Served, rows: int) -> None:
+        """One step shows what the guard must watch, and the next must leave all that as it is."""
+        model, cache = served.model, served.graph_cache()
+        if not may_replay():
+            raise CaptureError("autocast, a mode or a global hook is at work")
+        if reason := cache.obstacle(model, _KEY):
+            raise CaptureError(reason)
+        if cache.is_vetted(_KEY):
+            return
+        with capture_errors():
+            with (trace := Trace(takes_outside_code=True)).recording():
+                self._forward(model, rows)
+            cache = served.graph_cache()
+            cache.add_trace(model, _KEY, trace)
+            if trace.foreign is None:
+                with cache.vetting(model, _KEY):
+                    self._forward(model, rows)
+        if not cache.is_vetted(_KEY):
+            raise CaptureError(cache.reason(_KEY))
+
+    def _capture(self, served: Served, rows: int) -> None:
+        def peek(model: nn.Module) -> Tensor:
+            undo = self._snapshot(rows)
+            logits = self._forward(model, rows)
+            undo()
+            return logits
+
+        step = _PaddingStep(_KEY, self._numbers[0, :rows], peek)
+        cache, is_sharded = served.graph_cache(), served.group is not None
+        if not cache.is_vetted(_KEY):
+            raise CaptureError("it changed while decoding")
+        capture_step(served.model, step, rows, lambda: self, cache, is_sharded)
+
+    def _feed(self, sequences: list[Sequence], rows: int) -> None:
+        size = self._page_tokens
+        numbers, tables = [], []
+        for sequence in sequences:
+            place, pages = sequence.computed, sequence.page_indices
+            numbers.append((sequence.tokens[place], place, pages[-1] * size + place % size))
+            tables.append(pages)
+        for row in range(len(sequences), rows):
+            numbers.append((row % self._vocabulary, row % size, row))
+            tables.append([row // size])
+        width = max(map(len, tables))
+        table = [pages + [0] * (width - len(pages)) for pages in tables]
+        self._numbers[:, :rows, 0].copy_(torch.tensor(numbers, device="cpu").T)
+        self._table[:rows, :width].copy_(torch.tensor(table, device="cpu"))
+
+    def new_watch(self, count: int) -> Watch:
+        """The model's code meets no tensor with empty places, and no length."""
+        return Watch(Rooms([], self._table), (), lambda: 0)
+
+    def _snapshot(self, count: int) -> Callable[[], None]:
+        kept = [(tensor, tensor.clone()) for tensor in self._state(count)]
+
+        def undo() -> None:
+            for tensor, before in kept:
+                tensor.copy_(before)
+
+        return undo
+
+    def _forward(self, model: nn.Module, count: int) -> Tensor:
+        tokens, places, slots = self._numbers[:, :count]
+        return self._run(model, Inputs(tokens, places, places, slots, self._table[:count]), count)

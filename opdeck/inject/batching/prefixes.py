@@ -1,0 +1,74 @@
+"""Spares a prompt the tokens that were computed before, and cuts the rest into chunks."""
+
+from typing import cast
+
+from torch import Tensor
+
+from .pages import PagePool
+from .passes import PagedPasses
+from .sequences import Sequence
+
+
+class Prefixes:
+    """Keys and values serve any prefix of their tokens. A hybrid's state is that after one token
+    alone, so it is kept where a later prompt is likely to part from this one.
+    """
+
+    def __init__(self, passes: PagedPasses, pool: PagePool) -> None:
+        self._passes, self._pool, self._size = passes, pool, pool.size
+        self._has_state = bool(passes.layout.fresh_state)
+        self._can_resume = passes.layout.can_resume
+
+    def next_chunk(self, sequence: Sequence) -> int:
+        """Skips what is known, and gives the end of the next tokens to compute.
+
+        It is asked before each chunk, so prompts that come at once compute a shared prefix once.
+        """
+        length, size = len(sequence.tokens), self._size
+        if not self._can_resume:
+            return length
+        before, parting = sequence.computed, 0
+        if len(sequence.table.pages) == sequence.table.published:
+            parting = self._skip(sequence, sequence.tokens[:-1])  # the last one gives the logits
+        if length == len(sequence.request.prompt):
+            sequence.cached += sequence.computed - before
+        ends = [length, sequence.computed + self._passes.sizes.chunk_tokens]
+        ends.append(ends[1] // size * size)
+        if self._has_state:
+            ends += parting, (length - 1) // size * size
+        return min(end for end in ends if end > sequence.computed)
+
+    def _skip(self, sequence: Sequence, tokens: list[int]) -> int:
+        """It gives the length at which the tokens part from all known pages."""
+        table = sequence.table
+        known = table.known_pages(tokens)
+        parting = (table.published + len(known)) * self._size
+        while self._has_state and known and known[-1].state is None:
+            known.pop()
+        table.adopt(known)
+        sequence.computed = table.published * self._size
+        if self._has_state and known:
+            self._pool.keep_state(known[-1], known[-1].state)
+            sequence.state = [tensor.clone() for tensor in cast(list[Tensor], known[-1].state)]
+        if not self._has_state and self._pool.available:
+            closest, count = table.closest_page(tokens)
+            if closest is not None and count:
+                table.grow(sequence.computed + count)
+                self._passes.copy_page(closest.index, table.pages[-1].index)
+                sequence.computed += count
+        return parting
+
+    def add(self, sequence: Sequence) -> None:
+        """Lets others find the full pages that it has computed."""
+        if not self._can_resume:
+            return
+        sequence.table.publish(sequence.tokens, sequence.computed)
+        is_at_page_end = sequence.computed % self._size == 0
+        if self._has_state and is_at_page_end and not sequence.is_decoding:
+            state = [tensor.clone() for tensor in sequence.state or ()]
+            self._pool.keep_state(sequence.table.last_published, state)
+
+    def add_rest(self, sequence: Sequence) -> None:
+        """For one that is about to let go of its pages."""
+        if self._can_resume and not self._has_state:
+            sequence.table.publish(sequence.tokens, sequence.computed, partly_filled=True)

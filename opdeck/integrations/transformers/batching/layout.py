@@ -1,0 +1,168 @@
+"""Runs a model on a cache of its own class, whose layers keep their tokens in pages."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from opdeck.inject.batching.heads import Inputs, LayerPages, PagedPass, PagingError, Reach
+from opdeck.integrations.transformers.generation.kv_cache import cache_obstacle
+from opdeck.integrations.transformers.generation.kv_cache.contents import contents_of, window_of
+from opdeck.integrations.transformers.generation.kv_cache.narrow import NarrowCache
+from opdeck.integrations.transformers.generation.kv_cache.tree import (
+    keep_changes,
+    mix_in,
+    name_of,
+    node_at,
+    put,
+    rebuilt,
+)
+from opdeck.integrations.transformers.generation.steps import Steps
+from opdeck.ops.attention.functions import store_heads
+
+_COUNTER = "cumulative_length_linear"  # only `get_seq_length` reads it
+_CONSTANTS = (bool, int, float, str)
+
+
+class CacheLayout:
+    """It is made from the model's own steps for one sequence. A trial then fills in the rest."""
+
+    longest, can_resume = 0, True
+
+    def __init__(self, steps: Steps) -> None:
+        cache = steps.cache
+        if reason := cache_obstacle(cache):
+            raise PagingError(reason)
+        found = contents_of(cache)
+        if found.memory:
+            raise PagingError("it attends to an encoder's output")
+        self._tree: Any = rebuilt(cache)
+        self._cache_dtype = getattr(cache, "kv_cache_dtype", None)
+        if type(cache) is NarrowCache:  # a paged layer narrows its own tokens
+            self._tree.__class__ = DynamicCache
+        self._layer_paths = list(found.layers)
+        layers = found.layers.values()
+        self._empty = [(_no_tokens(layer.keys), _no_tokens(layer.values)) for layer in layers]
+        self.windows = [window_of(layer) for layer in layers]
+        self.reaches = [Reach()] * len(layers)
+        for path in found.layers:
+            layer = node_at(self._tree, path)
+            layer.keys = layer.values = None
+            vars(layer).pop("cumulative_length", None)
+        state = {path: tensor for path, tensor in found.fixed.items() if path[-1] != _COUNTER}
+        for path, tensor in state.items():
+            if tensor.shape[:1] != (1,):
+                raise PagingError(f"its cache's {name_of(path)} has no row for each sequence")
+            put(self._tree, path, None)
+        self._counters = {path: found.fixed[path] for path in found.fixed.keys() - state.keys()}
+        self._state_paths = list(state)
+        self.state_names = list(map(name_of, state))
+        self.fresh_state = [torch.zeros_like(tensor) for tensor in state.values()]
+        self._cache_name = steps.cache_name
+        self._takes_positions = steps.inputs.get("position_ids") is not None
+        self._constants = {n: v for n, v in steps.inputs.items() if isinstance(v, _CONSTANTS)}
+
+    def new_pages(self, pages: int, page_tokens: int) -> list[LayerPages]:
+        def empty(like: Tensor) -> Tensor:
+            return like.new_empty(pages, like.shape[1], page_tokens, like.shape[3])
+
+        each = zip(self._empty, self.reaches, strict=True)
+        return [LayerPages(empty(keys), empty(values), reach) for (keys, values), reach in each]
+
+    def forward(
+        self, model: nn.Module, inputs: Inputs, layers: list[LayerPages], state: list[Tensor]
+    ) -> Tensor:
+        return self.run(model, PagedPass(inputs), layers, state)
+
+    def run(
+        self,
+        model: nn.Module,
+        current: PagedPass,
+        layers: list[LayerPages],
+        state: list[Tensor],
+        masked_past: int = 0,
+    ) -> Tensor:
+        """The model's masks are as if `masked_past` tokens came before these."""
+        before = rebuilt(self._tree)
+        fixed = dict(zip(self._state_paths, state, strict=True))
+        for path, tensor in fixed.items():
+            put(before, path, tensor)
+        cache = rebuilt(before)
+        paged = [node_at(cache, path) for path in self._layer_paths]
+        for layer, pages in zip(paged, layers, strict=True):
+            mix_in(_PagedLayer, layer)
+            layer.part = _Part(current, pages, masked_past, self._cache_dtype)
+        cache.get_query_offset = lambda layer_idx=0: masked_past
+        cache.get_seq_length = lambda layer_idx=0: _NoLength()
+        arguments = {**self._constants, "input_ids": current.inputs.tokens, self._cache_name: cache}
+        if self._takes_positions:
+            arguments["position_ids"] = current.inputs.positions
+        outputs = model(**arguments, return_dict=True)
+        if not any(value is cache for value in outputs.values()):
+            raise PagingError("each step makes a new cache")
+        del cache.get_query_offset, cache.get_seq_length
+        for layer in paged:
+            if layer.part.updates != 1:
+                raise PagingError("a layer of its cache is not written once in each step")
+            del layer.part
+        keep_changes(before, cache, fixed | self._counters)
+        return outputs.logits[:, -1]
+
+
+def _no_tokens(heads: Tensor) -> Tensor:
+    if heads.dim() != 4:
+        raise PagingError("its keys are not divided into heads")
+    return heads[:, :, :0].clone()
+
+
+class _Part:
+    """One layer's part in one pass."""
+
+    def __init__(
+        self, current: PagedPass, pages: LayerPages, masked_past: int, dtype: torch.dtype | None
+    ) -> None:
+        self.masked_past, self.updates = masked_past, 0
+        self._current, self._pages, self._dtype = current, pages, dtype
+
+    def update(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        current, pages, dtype = self._current, self._pages, self._dtype
+        self.updates += 1
+        if dtype is None:
+            current.write(pages, keys, values)
+        else:
+            current.write(pages, store_heads(keys, dtype), store_heads(values, dtype))
+        tokens = self.masked_past + keys.shape[2]
+        all_keys = current.heads(pages, pages.keys, keys, tokens)
+        return all_keys, current.heads(pages, pages.values, values, tokens)
+
+
+class _PagedLayer:
+    """The methods that a layer has in the place of those that grow its tensors."""
+
+    part: _Part
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        return self.part.update(key_states, value_states)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.part.masked_past + query_length, 0
+
+    def get_seq_length(self) -> "_NoLength":
+        return _NoLength()
+
+
+class _NoLength:
+    """A batch has no one length. Many models ask for it, and then go by their position_ids."""
+
+    def _same(self, other: object) -> "_NoLength":
+        return self
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise PagingError("it takes one length for all the sequences in its cache")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = _same
+    __bool__ = __index__ = __int__ = __float__ = __getattr__ = __getitem__ = _refuse
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse

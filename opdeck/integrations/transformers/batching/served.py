@@ -1,0 +1,149 @@
+"""A model of transformers' as a batcher serves it. Each request is prepared by `generate` itself."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    LogitsProcessorList,
+    MaxLengthCriteria,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+
+from opdeck.graphs.cache import GraphCache
+from opdeck.inject.batching.requests import Request
+from opdeck.inject.batching.sampling import Rules
+from opdeck.inject.decode.sampling import Processor
+from opdeck.inject.decode.stepping import Stepper
+from opdeck.inject.methods import graphs_of
+from opdeck.integrations.transformers.generation.cache_dtype import (
+    apply_cache_dtype,
+    take_cache_dtype,
+)
+from opdeck.integrations.transformers.generation.call import Call
+from opdeck.integrations.transformers.generation.callbacks import lean_processors
+from opdeck.integrations.transformers.generation.loop import first_pass, reaches_the_loop
+from opdeck.parallel.shards.state import group_of
+
+# A batch has one sequence for a request, whatever the model's generation_config says.
+_ONE_SEQUENCE = {
+    "num_beams": 1, "num_return_sequences": 1, "use_cache": True,
+    **dict.fromkeys(("cache_implementation", "prompt_lookup_num_tokens", "max_length")),
+    **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
+}
+
+
+class ServedModel:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        cache_dtype: torch.dtype | None = None,
+        adapters: tuple[str, ...] = (),
+        activate: Callable[[str | None], None] = lambda _: None,
+    ) -> None:
+        name = type(model).__name__
+        if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+            raise ValueError(f"a {name} does not generate text")
+        if model.main_input_name != "input_ids" or not reaches_the_loop(type(model)):
+            raise ValueError(
+                f"a {name} does not generate from token ids by transformers' usual loop"
+            )
+        if not graphs_of(model):
+            raise ValueError(f"this {name} has no generate of opdeck's: call inject_model first")
+        self.model, self.adapters, self.activate = model, adapters, activate
+        self.device, self.group, self.graphs = model.device, group_of(model), graphs_of(model)[-1]
+        self.vocabulary: int = model.config.get_text_config().vocab_size
+        self.cache_dtype = cache_dtype or take_cache_dtype(model, None, {})
+
+    def graph_cache(self) -> GraphCache[Any]:
+        return self.graphs.cache(self.model)
+
+    def prepare(
+        self,
+        tokens: Sequence[int],
+        new_tokens: int,
+        settings: Mapping[str, object],
+        processors: Sequence[Processor] = (),
+    ) -> Call:
+        """The call as it would reach a decoding loop."""
+        ids = torch.tensor([list(tokens)], device=self.device)
+        call: Call = type(self.model).generate(
+            self.model,
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            logits_processor=LogitsProcessorList(processors),
+            custom_generate=partial(_as_call, self),
+            **{**settings, **_ONE_SEQUENCE, "max_new_tokens": new_tokens},
+        )
+        apply_cache_dtype(call, self.cache_dtype)
+        return call
+
+    def rules(self, request: Request, new_tokens: int) -> Rules:
+        # transformers takes two processors of one class for the same, and refuses them.
+        own = [_InTurn(request.processors)] if request.processors else []
+        call = self.prepare(request.prompt, new_tokens, request.settings, own)
+        ends = [each.eos_token_id for each in call.criteria if type(each) is EosTokenCriteria]
+        known = (EosTokenCriteria, MaxLengthCriteria)
+        others = StoppingCriteriaList(each for each in call.criteria if type(each) not in known)
+        return Rules(
+            call.ids,
+            lean_processors(call.processors, may_change=False) if call.processors else None,
+            bool(call.config.do_sample),
+            frozenset(token for tokens in ends for token in tokens.flatten().tolist()),
+            (lambda ids: bool(others(ids, None))) if others else None,
+        )
+
+    def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> "_OwnCache":
+        return _OwnCache(self.prepare(tokens, new_tokens, request.settings))
+
+
+def _as_call(
+    served: ServedModel,
+    model: PreTrainedModel,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: Any,
+    **kwargs: Any,
+) -> Call:
+    graphs: Any = served.graphs
+    callbacks = logits_processor, stopping_criteria
+    return Call(graphs, served.group, {}, model, input_ids, *callbacks, generation_config, kwargs)
+
+
+class _InTurn:
+    def __init__(self, processors: Sequence[Processor]) -> None:
+        self._processors = processors
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        for processor in self._processors:
+            scores = processor(ids, scores)
+        return scores
+
+
+class _OwnCache:
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._stepper: Stepper | None = None
+        self._is_sound = True
+
+    def next_logits(self, ids: Tensor) -> Tensor:
+        call, self._is_sound = self._call, False
+        if self._stepper is None:
+            steps, logits = first_pass(call, is_cache_shared=False)
+            length = call.criteria.max_length
+            self._stepper = Stepper(
+                steps, call.graphs, max_length=length, watch=False, group=call.group
+            )
+        else:
+            logits = self._stepper(ids)
+        self._is_sound = True
+        return logits
+
+    def close(self) -> None:
+        if self._stepper is not None:
+            self._stepper.leave(keep_cache=False, is_sound=self._is_sound)
