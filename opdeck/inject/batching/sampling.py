@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck.inject.decode.sampling import Processor, choose
+from opdeck.inject.decode.sampling import Processor, choose, draw
 
 from .requests import Finish, Token
 
@@ -47,7 +47,7 @@ class Sampler:
             return choose(scores, sample=False)
         weights = scores.softmax(-1)
         if weights.is_cpu:
-            return torch.multinomial(weights, 1, generator=self._generator)[:, 0]
+            return draw(weights, self._generator)
         # A device may have no generators, and its `multinomial` ends the process over a NaN.
         sums = weights.cumsum(-1)
         drawn = float(torch.rand((), generator=self._generator, device="cpu"))

@@ -1,24 +1,51 @@
 """Chooses each token as torch's usual code does, to the bit, in fewer passes over the scores."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from opdeck.graphs.capture_state import device_capture_lock
+from opdeck.graphs.modes import may_replay
 
 Processor = Callable[[Tensor, Tensor], Tensor]  # from the ids so far and the scores, to scores
 
 
 def choose(scores: Tensor, sample: bool) -> Tensor:
     if sample and scores.is_cpu:
-        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        return draw(scores.softmax(-1))
     if sample:
         with device_capture_lock:  # another thread's capture may hold the generator
             return torch.multinomial(scores.softmax(-1), 1)[:, 0]
     if _suits_numpy(scores):  # torch's is not vectorized
         return torch.from_numpy(scores.numpy().argmax(-1))
     return scores.argmax(-1)
+
+
+def draw(weights: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """The CPU's `multinomial` for one token a row, which leaves the generator as that does."""
+    is_plain = _suits_numpy(weights) and may_replay() and _is_multinomial()
+    if is_plain and not weights.sum().isnan():  # for which torch has the error
+        return _first_to_arrive(weights, generator)
+    return torch.multinomial(weights, 1, generator=generator)[:, 0]
+
+
+def _first_to_arrive(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Each token waits for an exponential time. torch takes the logarithms one at a time."""
+    uniform = weights.new_empty(weights.shape, dtype=torch.float64).uniform_(generator=generator)
+    waits = uniform.neg_().log1p_().neg_().float()
+    return torch.from_numpy(torch.div(weights, waits, out=waits).numpy().argmax(-1))
+
+
+@cache
+def _is_multinomial() -> bool:
+    """Some builds of torch draw those times in another way."""
+    ours, theirs = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
+    weights = torch.ones(8, 300, dtype=torch.float32, device="cpu")
+    expected = torch.multinomial(weights, 1, generator=theirs)[:, 0]
+    is_same = torch.equal(_first_to_arrive(weights, ours), expected)
+    return is_same and torch.equal(ours.get_state(), theirs.get_state())
 
 
 def banning(tokens: Tensor, like: Tensor, lengths: range) -> Processor:

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
+from opdeck.inject.decode.sampling import draw
 from opdeck.integrations.transformers.generation.callbacks import lean_processor
 
 
@@ -169,3 +170,16 @@ def test_top_p_with_ties(values, top_p, kept):
     scores = torch.tensor([[*values, 1.0]])
     stock = hf.TopPLogitsWarper(top_p, min_tokens_to_keep=kept)
     assert torch.equal(lean_processor(stock, scores)(IDS, scores.clone()), stock(IDS, scores))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 49152), (5, 1001)])
+@torch.no_grad()
+def test_drawing_gives_torchs_tokens_and_leaves_its_generator_alike(shape):
+    ours, theirs, source = (torch.Generator().manual_seed(3) for _ in range(3))
+    for spread in (0.0, 1.0, 40.0) * 5:
+        weights = (torch.randn(shape, generator=source) * spread).softmax(-1)
+        expected = torch.multinomial(weights, 1, generator=theirs)[:, 0]
+        assert torch.equal(draw(weights, ours), expected)
+    assert torch.equal(ours.get_state(), theirs.get_state())
+    with pytest.raises(RuntimeError, match="probability"):
+        draw(torch.full(shape, -torch.inf).softmax(-1))
