@@ -17,6 +17,7 @@ from opdeck._utils.schemas import is_composite, is_view, written_tensors
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode
 from opdeck.accelerator import Accelerator
+from opdeck.ops.paged_attention.operators import write_pages_
 
 from .capture_state import is_capturing, this_thread
 from .passes.values import mapped
@@ -96,7 +97,8 @@ class _Recorder(TorchDispatchMode):
         self.device_type = device_type
         self.steps: list[Step] = []
         self.is_random = False
-        self._overwritten: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._remembered: set[object] = set()
+        self._undos: list[Callable[[], object]] = []
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -113,8 +115,11 @@ class _Recorder(TorchDispatchMode):
         if is_view(func):
             return func(*args, **kwargs)
         written = written_tensors(func, args, kwargs)
-        for tensor in written:
-            self._remember(_part_written(func, tensor, args))
+        if func is write_pages_.overload:
+            self._remember_slots(*args)
+        else:
+            for tensor in written:
+                self._remember(_part_written(func, tensor, args))
         self.is_random |= torch.Tag.nondeterministic_seeded in func.tags
         result = func(*args, **kwargs)
         outputs = tensors_in(result)
@@ -139,14 +144,27 @@ class _Recorder(TorchDispatchMode):
                 tensor.stride(),
                 tensor.dtype,
             )
-            if key not in self._overwritten:
-                self._overwritten[key] = (tensor.detach(), tensor.detach().clone())
+            if key not in self._remembered:
+                self._remembered.add(key)
+                self._undos.append(partial(tensor.detach().copy_, tensor.detach().clone()))
+
+    def _remember_slots(self, *args: torch.Tensor) -> None:
+        """Pages are most of the memory there is, and much of it has never been touched."""
+        write_pages_.check(*args)
+        keys, values, _, _, slots = args
+        if keys.device.type != self.device_type:
+            return
+        count, _, size, _ = keys.shape
+        slots = slots.clamp(0, count * size - 1)  # the operator refuses any other
+        where = (slots // size, slice(None), slots % size)
+        for pages in (keys.detach(), values.detach()):
+            self._undos.append(partial(pages.__setitem__, where, pages[where]))
 
     def undo_writes(self) -> None:
         with torch.inference_mode():
-            for tensor, before in reversed(self._overwritten.values()):
-                tensor.copy_(before)
-        self._overwritten.clear()
+            while self._undos:
+                self._undos.pop()()
+        self._remembered.clear()
 
 
 def _part_written(func: OpOverload, tensor: torch.Tensor, args: Args) -> torch.Tensor:

@@ -154,6 +154,7 @@ BAD_CALLS = {
     "layer_norm": lambda f: f(X, X),
     "lion_": lambda f: f([X], [X.to_sparse()], [X], STEP),
     "pack_weight": lambda f: f(X, bits=3),
+    "paged_attention": lambda f: f(X, X, X, X, X, X),
     "quantize": lambda f: f(X.long()),
     "quantize_embedding_rows": lambda f: f(X * torch.inf),
     "quantize_float": lambda f: f(X, "fp5"),
@@ -162,6 +163,7 @@ BAD_CALLS = {
     "selective_scan": lambda f: f(X, X, X, X, X),
     "split_rotary": lambda f: f(X, X, X, 1, 1),
     "tiled_attention": lambda f: f(X, X, X),
+    "write_pages": lambda f: f(X, X, X, X, X),
 }
 # The sum takes any tensor. Its only error is the lack of a process group.
 FUNCTIONS = [n for n in ops.__all__ if n.islower() and n != "all_reduce_sum"]

@@ -82,6 +82,26 @@ def narrow_decode_attention(query, key, value, *options):
     return adjusted_decode_attention(query, stored_values(key), stored_values(value), *options)
 
 
+def paged_attention(query, keys, values, table, starts, ends, scale, softcap, sinks):
+    keys, values = stored_values(keys), stored_values(values)
+    (batch, heads, length, _), size = query.shape, keys.shape[2]
+    y = torch.zeros(batch, length, heads * values.shape[3], dtype=torch.float64)
+    for b, t in np.ndindex(batch, length):
+        if seen := range(max(int(starts[b, t]), 0), int(ends[b, t])):
+            pages, places = table[b, [k // size for k in seen]], [k % size for k in seen]
+            cache = (part[pages, :, places].transpose(0, 1)[None] for part in (keys, values))
+            own = sinks if sinks is None or sinks.dim() == 1 else sinks[b, :, t]
+            options = (None, None, scale, False, 0, softcap, own)
+            y[b, t] = attention(query[b, None, :, t, None], *cache, *options)
+    return y
+
+
+def write_pages_(keys, values, new_keys, new_values, slots):
+    for b, t in np.ndindex(*slots.shape):
+        page, place = divmod(int(slots[b, t]), keys.shape[2])
+        keys[page, :, place], values[page, :, place] = new_keys[b, :, t], new_values[b, :, t]
+
+
 def pack_heads(x):
     def rounded_up(value):
         """To eight significant bits."""

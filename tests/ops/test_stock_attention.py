@@ -10,7 +10,7 @@ from support import allocated_bytes, operators
 from opdeck.op_builder import Kernel, Sample, create_op_builder, samples_of
 from opdeck.op_builder.selection.harness import check_sample
 from opdeck.ops.attention import operators as attention_operators
-from opdeck.ops.attention import stock
+from opdeck.ops.attention import reference, stock
 
 BUILDER = create_op_builder("attention")
 FOR_PROMPTS = dict.fromkeys(("attention", "attention_with_sinks"), stock.attention)
@@ -26,7 +26,7 @@ def last_query(sample):
 
 @pytest.mark.parametrize("most_scores", [2**26, 3000], ids=["whole", "in pieces"])
 def test_it_passes_the_samples(monkeypatch, most_scores):
-    monkeypatch.setattr(stock, "_MOST_SCORES", most_scores)
+    monkeypatch.setattr(reference, "MOST_SCORES", most_scores)
     samples = [s for s in samples_of(BUILDER) if s.operator in KERNEL.functions]
     samples = [s for s in samples if s.operator in FOR_PROMPTS or s.args[1].numel()]
     query, key, value = torch.randn(1, 4, 9, 8), *torch.randn(2, 1, 2, 9, 8)

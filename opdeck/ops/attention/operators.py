@@ -35,17 +35,21 @@ def _check_heads(query: Tensor, key: Tensor, value: Tensor, is_narrow: bool) -> 
     require(divides, "key's ", kv_heads, " heads must divide query's ", heads)
 
 
+def check_packing(heads: Tensor) -> None:
+    if heads.dtype is torch.uint8:
+        is_whole = narrow.row_bytes(narrow.head_size(heads)) == heads.shape[3]
+        require(is_whole, "no head packs into ", heads.shape[3], " bytes")
+
+
 def _value_size(key: Tensor, value: Tensor) -> int:
     size = value.shape[3] if value.dim() == 4 else key.shape[3]
     check_shape(value, (*key.shape[:3], size), "value")
-    if key.dtype is torch.uint8:
-        for heads in (key, value):
-            is_whole = narrow.row_bytes(narrow.head_size(heads)) == heads.shape[3]
-            require(is_whole, "no head packs into ", heads.shape[3], " bytes")
+    check_packing(key)
+    check_packing(value)
     return narrow.head_size(value)
 
 
-def _check_sinks(query: Tensor, sinks: Tensor | None) -> None:
+def check_sinks(query: Tensor, sinks: Tensor | None) -> None:
     if sinks is None:
         return
     if sinks.dtype is not torch.float32:
@@ -68,7 +72,7 @@ def _many_tokens(
         check_shape(tensor, (*leading, tokens), name)
     require(window >= 0 and softcap >= 0, "window and softcap must not be negative")
     if sinks:
-        _check_sinks(query, *sinks)
+        check_sinks(query, *sinks)
     return Output((batch, length, heads * size), query.dtype)
 
 
@@ -91,7 +95,7 @@ def _adjusted_token(
     is_shared = mask is not None and mask.shape[:1] == (1,)
     check_shape(mask, (1 if is_shared else batch, 1, 1, tokens), "mask")
     require(softcap >= 0, "softcap must not be negative")
-    _check_sinks(query, sinks)
+    check_sinks(query, sinks)
     return Output((batch, 1, heads * size), query.dtype)
 
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from .narrow import widen
 
+MOST_SCORES = 2**26  # at a time, where a mask or the scores themselves have to be written out
+
 
 def attention(
     query: Tensor,

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from . import reference
 
-_MOST_SCORES = 2**26  # at a time, where a mask or the scores themselves have to be written out
-
 
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
@@ -52,7 +50,7 @@ def attention(
             return reference.attention(*args, False, 0, softcap, own_sinks)
         return _one_token(*args) if length == 1 else _side_by_side(_limited(*args))
 
-    step = max(_MOST_SCORES // (batch * heads * tokens), 1)
+    step = max(reference.MOST_SCORES // (batch * heads * tokens), 1)
     parts = [attend(slice(first, first + step)) for first in range(0, length, step)]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
 

@@ -13,9 +13,10 @@ constexpr int64_t kMostQueries = 24 * kRows;
 // Values that are multiplied at a time. Few queries take fewer, to read them in memory's order.
 constexpr int64_t kLongRun = 64, kShortRun = 16;
 
-template <class Stored>
+// `Head::stretch(first, end)` gives the tokens from `first` on, as far as they are evenly spaced.
+template <class Head>
 struct Memory {
-  Tokens<Stored> keys, values;
+  Head keys, values;
 };
 
 // Rows a power of two apart would all fall in a few of the cache's sets.
@@ -46,49 +47,54 @@ struct Panel {
   }
 };
 
+// The stretch starts at the panel's token `start`. The scores past its end are left undefined.
 template <class Stored>
-void score(const Panel& panel, Matrix inputs, Tokens<Stored> keys, float* tile, Matrix scores) {
-  for (int64_t t = 0; t < panel.tokens; t += kTile) {
-    const int64_t taken = std::min<int64_t>(kTile, panel.tokens - t);
+void score(const Panel& panel, Matrix inputs, const Stretch<Stored>& keys, int64_t start,
+           float* tile, Matrix scores) {
+  for (int64_t done = 0; done < keys.count; done += kTile) {
+    const int64_t t = start + done, taken = std::min<int64_t>(kTile, keys.count - done);
     const auto [first, end] = panel.rows_for(t, t + taken);
-    transpose_to_tile(keys.from(t), taken, tile);
+    transpose_to_tile(keys, done, taken, tile);
     const Tokens<float> columns{tile, kTile, divide_up(taken, kLanes) * kLanes};
-    const Matrix asking = inputs.from(first, 0);
-    multiply<false, float>({asking, columns, scores.from(first, t), keys.size, false}, end - first);
+    const Matrix asking = inputs.from(first, 0), into = scores.from(first, t);
+    multiply<false, float>({asking, columns, into, keys.tokens.size, false}, end - first);
   }
 }
 
 template <class Stored>
-void mix(const Panel& panel, Matrix weights, Tokens<Stored> values, float* tile, Matrix sums) {
+void mix(const Panel& panel, Matrix weights, const Stretch<Stored>& stretch, int64_t start,
+         float* tile, Matrix sums) {
   // Many queries repay a copy of values that need converting, or that share the cache's sets.
-  const bool is_dense = std::is_same_v<Stored, float> && values.stride <= 128;
+  const bool is_dense = std::is_same_v<Stored, float> && stretch.tokens.stride <= 128;
   const bool are_few = panel.count <= kRows;
   const int64_t run = are_few ? kShortRun : kLongRun;
-  for (int64_t t = 0; t < panel.tokens; t += run) {
-    const int64_t depth = std::min(run, panel.tokens - t);
+  for (int64_t done = 0; done < stretch.count; done += run) {
+    const int64_t t = start + done, depth = std::min(run, stretch.count - done);
     const auto [first, end] = t == 0 ? Range{0, panel.count} : panel.rows_for(t, t + depth);
     const Matrix part = weights.from(first, t), into = sums.from(first, 0);
+    const Tokens<Stored> values = stretch.from(done);
     if (are_few || is_dense) {
-      multiply<true, Stored>({part, values.from(t), into, depth, t > 0}, end - first);
+      multiply<true, Stored>({part, values, into, depth, t > 0}, end - first);
       continue;
     }
     for (int64_t i = 0; i < values.size; i += kTile) {
       const Tokens<float> copy{tile, kTile, std::min<int64_t>(kTile, values.size - i)};
-      copy_to_tile(values.from(t), depth, i, copy.size, tile);
+      copy_to_tile(values, depth, i, copy.size, tile);
       multiply<false, float>({part, copy, into.from(0, i), depth, t > 0}, end - first);
     }
   }
 }
 
+// It reads all tokens from the first that a query sees to the last, which are at most sizes.tokens.
 // `scratch` has room for sizes.scratch(count) values.
-template <class T, class Stored>
-void attend(const Query<T>* queries, int64_t count, const Memory<Stored>& memory,
+template <class T, class Head>
+void attend(const Query<T>* queries, int64_t count, const Memory<Head>& memory,
             const Sizes& sizes, float* scratch) {
   for (; count > 0 && queries[count - 1].keys.begin >= queries[count - 1].keys.end; --count) {
     std::fill_n(queries[count - 1].output, sizes.value, T{});  // padding
   }
   if (count == 0) return;
-  int64_t begin = sizes.tokens, end = 0;
+  int64_t begin = std::numeric_limits<int64_t>::max(), end = 0;
   for (int64_t r = 0; r < count; ++r) {
     if (const Range keys = queries[r].keys; keys.begin < keys.end) {
       begin = std::min(begin, keys.begin), end = std::max(end, keys.end);
@@ -109,7 +115,11 @@ void attend(const Query<T>* queries, int64_t count, const Memory<Stored>& memory
     });
   }
 
-  score(panel, inputs, memory.keys.from(begin), tile, scores);
+  for (int64_t t = begin; t < end;) {
+    const auto keys = memory.keys.stretch(t, end);
+    score(panel, inputs, keys, t - begin, tile, scores);
+    t += keys.count;
+  }
   float totals[kMostQueries];
   for (int64_t r = 0; r < count; ++r) {
     const auto [first, last] = panel.seen[r];
@@ -118,7 +128,11 @@ void attend(const Query<T>* queries, int64_t count, const Memory<Stored>& memory
     std::fill(scores[r], scores[r] + first, 0.0f);
     std::fill(scores[r] + last, scores[r] + panel.tokens, 0.0f);
   }
-  mix(panel, scores, memory.values.from(begin), tile, sums);
+  for (int64_t t = begin; t < end;) {
+    const auto values = memory.values.stretch(t, end);
+    mix(panel, scores, values, t - begin, tile, sums);
+    t += values.count;
+  }
 
   for (int64_t r = 0; r < count; ++r) {
     const bool sees_nothing = totals[r] == 0;

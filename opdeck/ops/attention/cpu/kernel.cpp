@@ -3,34 +3,10 @@
 
 #include "core.h"
 #include "pack.h"
+#include "tensors.h"
 
 namespace opdeck::attention {
 namespace {
-
-// Each panel reads and transposes all its keys, so a large one pays even where its scores outgrow
-// the second-level cache. They should stay within a core's share of the third.
-constexpr int64_t kScoresInPanel = 400 << 10;
-
-// A tensor of four dimensions as rows. One of size 1 serves every index.
-struct Strided {
-  OptionalTensor tensor;
-  int64_t strides[3] = {};
-
-  explicit Strided(const OptionalTensor& source) : tensor(source) {
-    if (!tensor) return;
-    if (tensor->size(3) > 1 && tensor->stride(3) != 1) tensor = contiguous(*tensor);
-    for (int d = 0; d < 3; ++d) {
-      strides[d] = tensor->size(d) > 1 && tensor->numel() ? tensor->stride(d) : 0;
-    }
-  }
-
-  template <class T>
-  auto rows() const {
-    return
-        [start = data<T>(tensor), batch = strides[0], head = strides[1], token = strides[2]](
-            int64_t b, int64_t h, int64_t t) { return start + b * batch + h * head + t * token; };
-  }
-};
 
 struct Options {
   float scale, cap = 0;
@@ -38,22 +14,6 @@ struct Options {
   int64_t window = 0;
   OptionalTensor sinks = std::nullopt;
 };
-
-bool is_packed(const Tensor& heads) { return heads.scalar_type() == Dtype::Byte; }
-int64_t head_size(const Tensor& heads) {
-  return is_packed(heads) ? codes_in(heads.size(3)) : heads.size(3);
-}
-
-// Calls body(T{}, Stored{}) with the types of the queries, and of the keys and values.
-template <class Body>
-void with_types(const Tensor& query, const Tensor& key, Body&& body) {
-  with_float_type(query.scalar_type(), [&]<class T>(T) {
-    if (key.scalar_type() == query.scalar_type()) return body(T{}, T{});
-    if (key.scalar_type() == Dtype::BFloat16) return body(T{}, BFloat16{});
-    if (key.scalar_type() == Dtype::Half) return body(T{}, Half{});
-    body(T{}, uint8_t{});
-  });
-}
 
 Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
            const OptionalTensor& bias, const Options& options) {
@@ -63,28 +23,16 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
   const Tensor output = empty({batch, length, heads * sizes.value}, query.scalar_type());
   if (!output.numel()) return output;
 
-  const int64_t fitting = std::max<int64_t>(kScoresInPanel / pitch_for(sizes.tokens), 8 * kRows);
-  const int64_t share = std::max<int64_t>(batch * kv_heads * rows / thread_count(), 4 * kRows);
-  const int64_t most = std::min({fitting, share, kMostQueries}) / kRows * kRows;
-  const int64_t panels = divide_up(rows, most);
-  const int64_t panel = std::min(rows, divide_up(divide_up(rows, panels), kRows) * kRows);
-  const int64_t items = batch * kv_heads * panels;
+  const int64_t panel = panel_for(batch * kv_heads, rows, sizes.tokens, thread_count());
+  const int64_t panels = divide_up(rows, panel), items = batch * kv_heads * panels;
   const int64_t work = panel * sizes.tokens * (sizes.key + sizes.value);
   const int64_t parts = std::min(thread_count(), divide_up(items, grain_for(work)));
   const Scratch<float> memory(parts * sizes.scratch(panel));
   const Strided q(query), k(key), v(value), masks(mask), biases(bias);
-  OptionalTensor sinks = options.sinks;
-  if (sinks) sinks = contiguous(*sinks);
-  const bool is_sink_by_query = sinks && sinks->dim() == 3;
-  const bool has_wide_sinks = sinks && sinks->scalar_type() == Dtype::Float;
+  const Sinks sinks(options.sinks);
 
   with_types(query, key, [&]<class T, class Stored>(T, Stored) {
-    const auto sink_of = [=, each = data<char>(sinks)](int64_t b, int64_t h, int64_t t) {
-      if (!each) return kNoSink;
-      const int64_t at = is_sink_by_query ? (b * heads + h) * length + t : h;
-      return has_wide_sinks ? reinterpret_cast<const float*>(each)[at]
-                            : float(load(reinterpret_cast<const T*>(each) + at, 1)[0]);
-    };
+    const auto sink_of = sinks.of_queries<T>(heads, length);
     const auto attend_to = [=, causal = options.causal, window = options.window,
                             outputs = mutable_data<T>(output), queries = q.rows<T>(),
                             keys = k.rows<Stored>(), values = v.rows<Stored>(),
@@ -103,9 +51,9 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                             outputs + ((b * length + t) * heads + h) * sizes.value,
                             counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
       }
-      const Memory<Stored> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
-                                {values(b, kv_head, 0), value_stride, sizes.value}};
-      if (count > 0) attend(panel_queries, count, seen, sizes, scratch);
+      const Unbroken<Stored> own_keys{{keys(b, kv_head, 0), key_stride, sizes.key}};
+      const Unbroken<Stored> own_values{{values(b, kv_head, 0), value_stride, sizes.value}};
+      attend(panel_queries, count, Memory<Unbroken<Stored>>{own_keys, own_values}, sizes, scratch);
     };
     // In turns, since later panels of a causal call have more keys.
     launch(parts, 1, [=, scratch = memory.get()](int64_t begin, int64_t end) {
@@ -145,11 +93,7 @@ void check_by_score(const OptionalTensor& tensor, Dtype dtype, const char* name,
 void check_values(const Tensor& key, const Tensor& value) {
   const int64_t size = value.dim() == 4 ? value.size(3) : key.size(3);
   check_shape(value, {key.size(0), key.size(1), key.size(2), size}, "value");
-  for (const Tensor* heads : {&key, &value}) {
-    const int64_t width = heads->size(3);
-    OPDECK_CHECK(!is_packed(*heads) || row_bytes(codes_in(width)) == width, "no head packs into ",
-                 width, " bytes");
-  }
+  check_packing(key), check_packing(value);
 }
 
 Tensor checked_run(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -163,12 +107,7 @@ Tensor checked_run(const Tensor& query, const Tensor& key, const Tensor& value,
   check_by_score(mask, Dtype::Bool, "mask", scores);
   check_by_score(bias, query.scalar_type(), "bias", scores);
   OPDECK_CHECK(options.window >= 0 && options.cap >= 0, "window and softcap must not be negative");
-  if (const OptionalTensor& sinks = options.sinks) {
-    const bool is_wide = sinks->scalar_type() == Dtype::Float;
-    check_dtype(*sinks, is_wide ? Dtype::Float : query.scalar_type(), "sinks");
-    const std::vector<int64_t> by_head{query.size(1)};
-    check_shape(*sinks, sinks->dim() == 3 ? leading(query.sizes()) : Shape(by_head), "sinks");
-  }
+  check_sinks(query, options.sinks);
   return run(query, key, value, mask, bias, options);
 }
 

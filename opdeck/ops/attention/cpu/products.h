@@ -152,19 +152,20 @@ OPDECK_INLINE int64_t transpose_codes(Tokens<uint8_t> tokens, Count count, float
   return i;
 }
 
-// tile[i][t] = value i of token t, for `count` tokens at most kTile.
+// tile[i][t] = value i of token `start + t`, for `count` tokens at most kTile.
 template <class Stored>
-__attribute__((noinline)) void transpose_to_tile(Tokens<Stored> tokens, int64_t count,
-                                                 float* tile) {
+__attribute__((noinline)) void transpose_to_tile(const Stretch<Stored>& stretch, int64_t start,
+                                                 int64_t count, float* tile) {
   for_each_vector(count, [&](int64_t first, auto taken) OPDECK_LAMBDA {
+    const Tokens<Stored> tokens = stretch.from(start + first);
     int64_t done = 0;
     if constexpr (std::is_same_v<Stored, uint8_t>) {
-      done = transpose_codes(tokens.from(first), taken, tile + first);
+      done = transpose_codes(tokens, taken, tile + first);
     }
     for_each_vector(tokens.size - done, [&](int64_t rest, auto lanes) OPDECK_LAMBDA {
       const int64_t i = done + rest;
       Floats square[kLanes];
-      read_square(tokens.from(first), taken, square, [&](Tokens<Stored> token) OPDECK_LAMBDA {
+      read_square(tokens, taken, square, [&](Tokens<Stored> token) OPDECK_LAMBDA {
         return token.fetch_ahead(i), token.get(i, 0, lanes);
       });
       OPDECK_EACH(t, kLanes) store(tile + (i + t) * kTile + first, square[t]);

@@ -23,8 +23,9 @@ template <class Stored>
 struct Tokens {
   const Stored* at;
   int64_t stride, size;
+  uintptr_t ahead = 0;  // bytes from a token to the one that is fetched while it is read
 
-  Tokens from(int64_t token) const { return {at + token * stride, stride, size}; }
+  Tokens from(int64_t token) const { return {at + token * stride, stride, size, ahead}; }
 
   uint32_t grid(size_t group) const { return read<uint32_t>(at + size + group * kGridBytes); }
 
@@ -40,12 +41,43 @@ struct Tokens {
     }
   }
 
-  // Asks for that column of a later token: late enough for memory to answer, and soon enough for
-  // the first-level cache to hold all between.
   OPDECK_INLINE void fetch_ahead(int64_t column) const {
-    constexpr int64_t kTokens = sizeof(Stored) == 4 ? 24 : 48;
     const uintptr_t here = reinterpret_cast<uintptr_t>(at + column);
-    __builtin_prefetch(reinterpret_cast<const void*>(here + kTokens * stride * sizeof *at));
+    __builtin_prefetch(reinterpret_cast<const void*>(here + ahead));
+  }
+};
+
+// How many tokens ahead to fetch: enough for memory to answer, and few enough for the first-level
+// cache to hold all between.
+template <class Stored>
+constexpr int64_t kLead = sizeof(Stored) == 4 ? 24 : 48;
+
+// Evenly spaced tokens: all of a head's, or those in one page. Those that follow start at `next`.
+template <class Stored>
+struct Stretch {
+  Tokens<Stored> tokens;
+  int64_t count, lead;
+  const Stored* next = nullptr;
+
+  Tokens<Stored> from(int64_t token) const {
+    Tokens<Stored> rest = tokens.from(token);
+    const int64_t step = rest.stride * sizeof(Stored);
+    rest.ahead = lead * step;
+    if (next && token + lead >= count) {
+      const uintptr_t here = reinterpret_cast<uintptr_t>(rest.at);
+      rest.ahead = reinterpret_cast<uintptr_t>(next) + (token + lead - count) * step - here;
+    }
+    return rest;
+  }
+};
+
+// A head whose tokens are one stretch.
+template <class Stored>
+struct Unbroken {
+  Tokens<Stored> tokens;
+
+  Stretch<Stored> stretch(int64_t first, int64_t end) const {
+    return {tokens.from(first), end - first, kLead<Stored>};
   }
 };
 

@@ -1,0 +1,241 @@
+// Paged attention on the CPU: checks, outputs and threads around attention's own arithmetic.
+#include <opdeck/binding.h>
+
+#include <cstring>
+
+#include "../../attention/cpu/tensors.h"
+#include "pages.h"
+
+namespace opdeck::attention {
+namespace {
+
+Indices indices_of(const Tensor& matrix) {
+  return {data<int64_t>(matrix), matrix.stride(0), matrix.stride(1)};
+}
+
+struct Sequence {
+  int64_t number, scores;
+};
+
+// How the threads share one call. Each replay makes it anew, since the lengths change.
+struct Schedule {
+  int64_t widest, scores, panel;
+  std::atomic<int64_t> taken{0};
+};
+
+// The sequences with the most scores come first, so that short ones even out the threads' ends.
+void make_schedule(const Sight& sight, int64_t kv_heads, int64_t rows, int64_t threads,
+                   Schedule* schedule, Sequence* order) {
+  int64_t widest = 0, all_scores = 0;
+  for (int64_t b = 0; b < sight.batch; ++b) {
+    int64_t scores = 0, first = std::numeric_limits<int64_t>::max(), end = 0;
+    for (int64_t t = 0; t < sight.length; ++t) {
+      const Range seen = sight.of(b, t);
+      if (seen.end == 0) continue;
+      scores += seen.end - seen.begin;
+      first = std::min(first, seen.begin), end = std::max(end, seen.end);
+    }
+    order[b] = {b, scores};
+    widest = std::max(widest, end - first), all_scores += scores;
+  }
+  if (threads > 1) {
+    std::sort(order, order + sight.batch, [](auto a, auto b) { return a.scores > b.scores; });
+  }
+  const int64_t panel = panel_for(sight.batch * kv_heads, rows, widest, threads);
+  new (schedule) Schedule{widest, all_scores, panel};
+}
+
+Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const Sight& sight,
+           float scale, float cap, const OptionalTensor& given_sinks) {
+  const int64_t batch = query.size(0), heads = query.size(1), length = query.size(2);
+  const int64_t kv_heads = keys.size(1), group = heads / kv_heads, rows = length * group;
+  const int64_t key_size = head_size(keys), value_size = head_size(values);
+  const Tensor output = empty({batch, length, heads * value_size}, query.scalar_type());
+  if (!output.numel()) {
+    launch([sight] { sight.check(); });
+    return output;
+  }
+
+  const Scratch<Schedule> own_schedule(1);
+  const Scratch<Sequence> own_order(batch);
+  Schedule* schedule = own_schedule.get();
+  Sequence* order = own_order.get();
+  const int64_t threads = thread_count();
+  launch([=] { sight.check(), make_schedule(sight, kv_heads, rows, threads, schedule, order); });
+  // A graph's threads are awake, and its lengths are not known yet.
+  int64_t parts = std::min(threads, batch * kv_heads * divide_up(rows, kRows));
+  if (!recorder) {
+    const int64_t worthwhile = schedule->scores / grain_for(heads * (key_size + value_size));
+    parts = std::min(parts, worthwhile + 1);
+  }
+  const Strided q(query), k(keys), v(values);
+  const Sinks sinks(given_sinks);
+
+  with_types(query, keys, [&]<class T, class Stored>(T, Stored) {
+    const auto head_in = [](const Strided& pages, int64_t size) {
+      return [size, rows = pages.rows<Stored>(), page_stride = pages.strides[0],
+              stride = pages.strides[2]](const Sight& sight, int64_t b, int64_t h, int64_t lead) {
+        return Paged<Stored>{{rows(0, h, 0), stride, size}, page_stride, lead, sight, b};
+      };
+    };
+    const auto attend_to = [=, outputs = mutable_data<T>(output), queries = q.rows<T>(),
+                            sink_of = sinks.of_queries<T>(heads, length),
+                            keys_of = head_in(k, key_size), values_of = head_in(v, value_size)](
+                               int64_t b, int64_t kv_head, int64_t first, int64_t count,
+                               const Sizes& sizes, float* scratch) {
+      Query<T> panel[kMostQueries];
+      for (int64_t r = 0; r < count; ++r) {
+        const int64_t t = (first + r) / group, h = kv_head * group + (first + r) % group;
+        const Range seen = sight.of(b, t);
+        T* into = outputs + ((b * length + t) * heads + h) * value_size;
+        const float sink = seen.end ? sink_of(b, h, t) : kNoSink;
+        panel[r] = {queries(b, h, t), nullptr, nullptr, into, seen, sink};
+      }
+      const int64_t lead = lead_for<Stored>(count, sight.page_size);
+      const Memory<Paged<Stored>> memory{keys_of(sight, b, kv_head, lead),
+                                         values_of(sight, b, kv_head, lead)};
+      attend_around_gaps(panel, count, memory, sizes, scratch);
+    };
+    launch(parts, 1, [=](int64_t, int64_t) {
+      const int64_t panel = schedule->panel, panels = divide_up(rows, panel);
+      const int64_t items = batch * kv_heads * panels;
+      int64_t item = schedule->taken.fetch_add(1, std::memory_order_relaxed);
+      if (item >= items) return;
+      // Taken here, where it can follow the tokens that are seen and not the table's width.
+      const Sizes sizes{key_size, value_size, schedule->widest, scale, cap};
+      const Scratch<float> scratch(sizes.scratch(panel));
+      for (; item < items; item = schedule->taken.fetch_add(1, std::memory_order_relaxed)) {
+        const int64_t b = order[item / panels / kv_heads].number;
+        const int64_t first = (panels - 1 - item % panels) * panel;  // later queries see more
+        const int64_t count = std::min(panel, rows - first);
+        attend_to(b, item / panels % kv_heads, first, count, sizes, scratch.get());
+      }
+    });
+  });
+  return output;
+}
+
+void check_pages(const Tensor& keys, const Tensor& values) {
+  const Dtype stored = keys.scalar_type();
+  OPDECK_CHECK(is_float(stored) || is_packed(keys),
+               "keys must be float32, bfloat16, float16 or uint8, not ", stored);
+  check_dtype(keys, stored, "keys"), check_dtype(values, stored, "values");
+  OPDECK_CHECK(keys.dim() == 4 && keys.size(0) > 0 && keys.size(1) > 0 && keys.size(2) > 0,
+               "keys must be [pages, kv_heads, page_size, size], with at least one token, not ",
+               describe(keys.sizes()));
+  const int64_t size = values.dim() == 4 ? values.size(3) : keys.size(3);
+  check_shape(values, {keys.size(0), keys.size(1), keys.size(2), size}, "values");
+  check_packing(keys), check_packing(values);
+}
+
+void check_matrix(const Tensor& indices, const char* name) {
+  check_dtype(indices, Dtype::Long, name);
+  OPDECK_CHECK(indices.dim() == 2, name, " must have two dimensions, not ",
+               describe(indices.sizes()));
+}
+
+Tensor paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, Tensor starts,
+                       Tensor ends, double scale, double cap, OptionalTensor sinks) {
+  check_floats(query, "query");
+  check_pages(keys, values);
+  OPDECK_CHECK(keys.scalar_type() != Dtype::Float || query.scalar_type() == Dtype::Float,
+               "float32 keys need a query in float32, not in ", query.scalar_type());
+  OPDECK_CHECK(query.dim() == 4, "query must have four dimensions, not ", describe(query.sizes()));
+  const int64_t batch = query.size(0), heads = query.size(1), length = query.size(2);
+  OPDECK_CHECK(heads % keys.size(1) == 0, "the keys' ", keys.size(1),
+               " heads must divide query's ", heads);
+  check_shape(query, {batch, heads, length, head_size(keys)}, "query");
+  check_matrix(table, "table"), check_shape(table, {batch, table.size(1)}, "table");
+  check_dtype(starts, Dtype::Long, "starts"), check_shape(starts, {batch, length}, "starts");
+  check_dtype(ends, Dtype::Long, "ends"), check_shape(ends, {batch, length}, "ends");
+  OPDECK_CHECK(cap >= 0, "softcap must not be negative");
+  check_sinks(query, sinks);
+  const Sight sight{indices_of(table), indices_of(starts), indices_of(ends), batch,
+                    length,            table.size(1),      keys.size(0),     keys.size(2)};
+  return run(query, keys, values, sight, float(scale), float(cap), sinks);
+}
+
+struct Slot {
+  int64_t page, place;
+};
+
+// Copies new tokens into pages, with strides in bytes.
+struct Writer {
+  char* pages;
+  const char* tokens;
+  int64_t to[4], from[4], width, unit;
+
+  Writer(const Tensor& into, const Tensor& source)
+      : pages(mutable_data<char>(into)), tokens(data<char>(source)) {
+    width = into.size(3), unit = into.element_size();
+    for (int d = 0; d < 4; ++d) to[d] = into.stride(d) * unit, from[d] = source.stride(d) * unit;
+  }
+
+  void write_head(int64_t head, const Slot* slots, int64_t batch, int64_t length) const {
+    if (width == 0) return;
+    const bool is_dense = to[3] == unit && from[3] == unit;
+    for (int64_t b = 0; b < batch; ++b) {
+      for (int64_t t = 0; t < length; ++t, ++slots) {
+        char* row = pages + slots->page * to[0] + head * to[1] + slots->place * to[2];
+        const char* token = tokens + b * from[0] + head * from[1] + t * from[2];
+        if (is_dense) {
+          std::memmove(row, token, width * unit);
+          continue;
+        }
+        for (int64_t i = 0; i < width; ++i) {
+          std::memmove(row + i * to[3], token + i * from[3], unit);
+        }
+      }
+    }
+  }
+};
+
+void check_writable(const Tensor& pages, const char* name) {
+  for (int d = 0; d < 4 && pages.numel(); ++d) {
+    OPDECK_CHECK(pages.size(d) == 1 || pages.stride(d) != 0, name,
+                 " is expanded, so it cannot be written in place");
+  }
+}
+
+void write_pages_(Tensor keys, Tensor values, Tensor new_keys, Tensor new_values, Tensor slots) {
+  check_pages(keys, values);
+  check_writable(keys, "keys"), check_writable(values, "values");
+  check_matrix(slots, "slots");
+  const int64_t batch = slots.size(0), length = slots.size(1), heads = keys.size(1);
+  check_dtype(new_keys, keys.scalar_type(), "new_keys");
+  check_shape(new_keys, {batch, heads, length, keys.size(3)}, "new_keys");
+  check_dtype(new_values, keys.scalar_type(), "new_values");
+  check_shape(new_values, {batch, heads, length, values.size(3)}, "new_values");
+
+  // All slots are checked before any is written, and what is used is the copy that was checked.
+  const Scratch<Slot> memory(batch * length);
+  Slot* checked = memory.get();
+  const int64_t page_size = keys.size(2), places = keys.size(0) * page_size;
+  launch([=, given = indices_of(slots)] {
+    for (int64_t b = 0; b < batch; ++b) {
+      for (int64_t t = 0; t < length; ++t) {
+        const int64_t slot = given(b, t);
+        OPDECK_CHECK(0 <= slot && slot < places, "index ", slot, " is out of range for ", places,
+                     " slots");
+        checked[b * length + t] = {slot / page_size, slot % page_size};
+      }
+    }
+  });
+  // A head is one thread's, so two tokens with one slot do not race.
+  const Writer key_writer(keys, new_keys), value_writer(values, new_values);
+  const int64_t grain = grain_for(batch * length * (keys.size(3) + values.size(3)));
+  launch(heads, grain, [=](int64_t begin, int64_t end) {
+    for (int64_t head = begin; head < end; ++head) {
+      key_writer.write_head(head, checked, batch, length);
+      value_writer.write_head(head, checked, batch, length);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace opdeck::attention
+
+OPDECK_KERNELS(m) {
+  m.impl("paged_attention", TORCH_BOX(&opdeck::attention::paged_attention));
+  m.impl("write_pages_", TORCH_BOX(&opdeck::attention::write_pages_));
+}
