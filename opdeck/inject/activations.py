@@ -34,8 +34,8 @@ class KernelActivation(FastPath):
         return self._kind() is not None
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        is_served = is_plain_inference() and len(args) == 1 and not kwargs and _is_served(args[0])
-        if is_served and (kind := self._kind()) is not None:
+        is_plain = is_plain_inference() and len(args) == 1 and not kwargs
+        if is_plain and suits_activation_kernel(args[0]) and (kind := self._kind()) is not None:
             return bias_activation(args[0], None, kind, False)
         module = self.module
         return type(module).forward(module, *args, **kwargs)
@@ -54,7 +54,7 @@ def _is_global(module: torch.nn.Module) -> bool:
     return any(value is module for value in home.values())
 
 
-def _is_served(x: object) -> bool:
+def suits_activation_kernel(x: object) -> bool:
     """The kernel's result is contiguous, as torch's is for such an input."""
     if type(x) is not Tensor or x.dtype not in FLOAT_TYPES or not x.dim() or x.is_meta:
         return False

@@ -15,6 +15,8 @@ def add_fast_paths(model: nn.Module) -> None:
     for extension in EXTENSIONS:
         extension.add(model)
     put_on_kernels(model)
+    for extension in EXTENSIONS:
+        extension.complete(model)
 
 
 def drop_quantized_paths(model: nn.Module) -> None:

@@ -18,6 +18,9 @@ class FastPathExtension(Protocol):
 
     def add(self, model: nn.Module) -> None: ...
 
+    def complete(self, model: nn.Module) -> None:
+        """Adds those that go around a module's class, once that no longer changes."""
+
     def rebuild(self, role: str, *arguments: Any) -> object:
         """What it would put in that place today. A module among the arguments may be empty yet."""
 
@@ -31,6 +34,8 @@ class FastPath(Method):
     It is the one class that a pickle names for fused blocks, graphs, attention and norms. A pickle
     says only where each was, and loading builds what this release would put there.
     """
+
+    is_even = False  # whether the class's code runs under `even_arithmetic`
 
     def applies(self) -> bool:
         """Whether the module, as it is now, should get it."""

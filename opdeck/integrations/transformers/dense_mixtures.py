@@ -9,11 +9,11 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from opdeck._utils.methods import has_own_forward
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close, tensors_in
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
+from opdeck.inject.even.forward import has_other_forward
 
 from .experts import QuantizedExperts, expert_outputs, seeded_random, with_small_stacks
 from .obstacles import has_active_hooks
@@ -48,7 +48,7 @@ def _may_leave_experts_out(mixture: nn.Module) -> bool:
     if type(experts) is not QuantizedExperts or not isinstance(router, nn.Linear):
         return False
     return not any(
-        has_own_forward(part) or part._forward_pre_hooks or has_active_hooks(part)
+        has_other_forward(part) or part._forward_pre_hooks or has_active_hooks(part)
         for part in (experts, router)
     )
 
@@ -67,6 +67,7 @@ def _agrees(kind: type[nn.Module], mixture: nn.Module, recording: Recording) -> 
     random, twin = seeded_random(), shallow_copy(mixture)
     router = twin.get_submodule("router")
     count, width = router.get_parameter("weight").shape
+    vars(router).pop("forward", None)  # which would run the original
     router._parameters = {"weight": nn.Parameter(random(count, width) / width**0.5), "bias": None}
     twin.experts = with_small_stacks(twin.get_submodule("experts"), random, count, width)
     twin.shared_expert = nn.Tanh()

@@ -1,12 +1,14 @@
 """transformers' experts, on stacks of quantized matrices."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy
+from opdeck.inject.even.products import even_arithmetic
 from opdeck.nn.layer_state import require_quantized
 from opdeck.nn.layers import float_class, matrix_names, quantized_weights, was_transposed
 from opdeck.ops.activation import gated_silu
@@ -94,7 +96,8 @@ def _activate(experts: nn.Module, x: Tensor) -> Tensor:
 def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor) -> Tensor:
     as_it_was = object.__new__(float_class(experts))  # the method may call others of its class
     as_it_was.__dict__ = experts.__dict__
-    rows = getattr(type(as_it_was), method)(as_it_was, x.flatten(0, 1), *others)
+    with even_arithmetic() if x.is_cpu else nullcontext():
+        rows = getattr(type(as_it_was), method)(as_it_was, x.flatten(0, 1), *others)
     return rows.unflatten(0, x.shape[:2])
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from opdeck.inject.batching.heads import Inputs, LayerPages, PagedPass, PagingError, Reach
+from opdeck.inject.even.products import arithmetic_for
 from opdeck.integrations.transformers.generation.kv_cache import cache_obstacle
 from opdeck.integrations.transformers.generation.kv_cache.contents import contents_of, window_of
 from opdeck.integrations.transformers.generation.kv_cache.narrow import NarrowCache
@@ -59,6 +60,7 @@ class CacheLayout:
         self._state_paths = list(state)
         self.state_names = list(map(name_of, state))
         self.fresh_state = [torch.zeros_like(tensor) for tensor in state.values()]
+        self._arithmetic = arithmetic_for(steps.model)
         self._cache_name = steps.cache_name
         self._takes_positions = steps.inputs.get("position_ids") is not None
         self._constants = {n: v for n, v in steps.inputs.items() if isinstance(v, _CONSTANTS)}
@@ -98,7 +100,8 @@ class CacheLayout:
         arguments = {**self._constants, "input_ids": current.inputs.tokens, self._cache_name: cache}
         if self._takes_positions:
             arguments["position_ids"] = current.inputs.positions
-        outputs = model(**arguments, return_dict=True)
+        with self._arithmetic():
+            outputs = model(**arguments, return_dict=True)
         if not any(value is cache for value in outputs.values()):
             raise PagingError("each step makes a new cache")
         del cache.get_query_offset, cache.get_seq_length

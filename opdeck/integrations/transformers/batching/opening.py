@@ -11,6 +11,7 @@ from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.batching.sizing import Sizes, choose_sizes, memory_budget
+from opdeck.inject.even.products import arithmetic_for
 from opdeck.integrations.peft.switching import AdapterSwitch
 
 from .served import ServedModel
@@ -64,7 +65,8 @@ def _plan(served: ServedModel, limits: Limits) -> tuple[Sizes, PagedPasses | str
     has_limit = isinstance(stated, int) and stated > 0
     positions = stated if has_limit else limits.context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
-    found = examine(served, max(positions, 16))
+    with arithmetic_for(served.model)():  # so that the model's own steps can equal those on pages
+        found = examine(served, max(positions, 16))
     if not found.can_take_turns:
         limits = replace(limits, max_batch=1)
     sizes = choose_sizes(

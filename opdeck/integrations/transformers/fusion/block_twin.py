@@ -13,6 +13,8 @@ from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.blocks.recording import Recording
 from opdeck.graphs.blocks.stand_ins import StandIn, Untraceable
+from opdeck.inject.even.forward import EvenForward
+from opdeck.inject.methods import FastPath
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes
 from opdeck.parallel.shards.quantized import local_shard
 
@@ -53,7 +55,10 @@ class BlockTwin:
         attributes.update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
         attributes.pop("forward", None)
         # One on a module with children is a fused block's, or wraps the block that is copied.
-        if not module._modules and (forward := own_method(module, "forward")) is not None:
+        forward = own_method(module, "forward")
+        if isinstance(forward, FastPath) and forward.is_even:
+            attributes["forward"] = EvenForward(twin)
+        elif forward is not None and not module._modules:
             attributes["forward"] = forward
         elif isinstance(module, nn.Linear):  # a sharded layer's own code alone sees its shards
             layer = shallow_copy(twin)

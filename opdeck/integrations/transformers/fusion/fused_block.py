@@ -19,6 +19,7 @@ from opdeck.graphs.blocks.stand_ins import StandIn, TensorStandIn
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, unrecorded
 from opdeck.graphs.modes import is_plain_inference
+from opdeck.inject.even.forward import forward_evenly, names_gates
 from opdeck.inject.methods import FastPath
 from opdeck.inject.padding import Unpadded
 from opdeck.nn.layers import is_quantized
@@ -98,6 +99,10 @@ class FusedBlock(FastPath):
     _programs: _Programs | None = None
     _changes_in_a_row = 0
 
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.is_even = names_gates(type(module))
+
     def applies(self) -> bool:
         """To a module of linear layers, norms and activations, but not to a stack of layers."""
         layers = 0
@@ -113,7 +118,9 @@ class FusedBlock(FastPath):
     def __call__(self, *args: Any, opdeck_unpadded: Unpadded | None = None, **kwargs: Any) -> Any:
         block = self.module
         result = self._fused(block, args, kwargs, opdeck_unpadded) if is_plain_inference() else None
-        return type(block).forward(block, *args, **kwargs) if result is None else result
+        if result is not None:
+            return result
+        return (forward_evenly if self.is_even else type(block).forward)(block, *args, **kwargs)
 
     def _current_programs(self, block: nn.Module) -> _Programs | None:
         programs = self._programs

@@ -21,8 +21,8 @@ from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, is_library_function, trust
 from opdeck.graphs.modes import is_plain_inference
+from opdeck.inject.even.gates import GATES, EvenGates, without_even_gates
 
-from .gates import GATES, EvenGates, without_even_gates
 from .substitute import Substitute, checked
 
 trust("transformers", "kernels")

@@ -14,7 +14,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 from opdeck import inject_model, kernelize
 from opdeck.inject import execution_path
 from opdeck.integrations.transformers import kernel_report
-from opdeck.integrations.transformers.kernel_hooks.hybrids.gates import EvenGates
+from opdeck.inject.even.gates import EvenGates
 
 uses_native_kernels = native_only("causal_conv", "delta_rule", "norm")
 

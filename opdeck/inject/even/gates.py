@@ -1,0 +1,127 @@
+"""Elementwise functions that give a value the same bits at any place in a tensor.
+
+On the CPU, some of torch's own compute the values past a thread's last whole vector in another
+way, and a quantized layer magnifies that. Its `exp`, `log1p` and `tanh` treat all values alike. A
+graph could also call torch's softplus only from Python, because of its `Scalar` arguments.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
+from opdeck._utils.torch_internals import Args, Kwargs, function_modes
+from opdeck.inject.activations import suits_activation_kernel
+from opdeck.ops.activation.operators import bias_activation
+from opdeck.ops.activation.reference import KINDS
+
+# Code that names none of these calls nothing that is replaced here.
+GATES = frozenset({"sigmoid", "softplus", "silu", "gelu", "rsqrt", "view_as_complex"})
+
+# It takes the arguments of torch's function, and gives None to leave the call to that.
+Substitute = Callable[..., Tensor | None]
+
+_GELUS: dict[object, str] = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def is_plain_float(x: object) -> TypeGuard[Tensor]:
+    if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter):
+        return False
+    return x.is_cpu and x.dtype in FLOAT_TYPES and x.layout is torch.strided and not x.is_nested
+
+
+def _sigmoid(x: object = None, /, **others: object) -> Tensor | None:
+    if others or not is_plain_float(x):
+        return None
+    return (x.float().neg().exp() + 1).reciprocal().to(x.dtype)
+
+
+def _softplus(
+    x: object = None, /, beta: object = 1, threshold: object = 20, **others: object
+) -> Tensor | None:
+    if others or (beta, threshold) != (1, 20) or not is_plain_float(x):
+        return None
+    wide = x.float()
+    return (wide.relu() + wide.abs().neg().exp().log1p()).to(x.dtype)
+
+
+def _rsqrt(x: object = None, /, **others: object) -> Tensor | None:
+    if others or not is_plain_float(x) or x.dtype not in HALF_TYPES:
+        return None
+    return x.float().rsqrt().to(x.dtype)
+
+
+def _silu(x: object, /, inplace: bool = False) -> Tensor | None:
+    return None if inplace else _activated(x, "silu")
+
+
+def _gelu(x: object = None, /, approximate: object = "none", **others: object) -> Tensor | None:
+    return None if others or approximate not in _GELUS else _activated(x, _GELUS[approximate])
+
+
+def _activated(x: object, kind: str) -> Tensor | None:
+    if not is_plain_float(x):
+        return None
+    if suits_activation_kernel(x):
+        return bias_activation(x, None, KINDS.index(kind), False)
+    if x.dim() and suits_activation_kernel(rows := x.contiguous()):  # the layout must be torch's
+        return torch.empty_like(x).copy_(bias_activation(rows, None, KINDS.index(kind), False))
+    return None
+
+
+def _complex_product(x: object = None, y: object = None, /, **others: object) -> Tensor | None:
+    """Some rotary embeddings are one. Each of these two products has a single term to round."""
+    if others or type(x) is not Tensor or type(y) is not Tensor:
+        return None
+    if not (x.dtype is y.dtype is torch.complex64 and x.is_cpu):
+        return None
+    zeros = torch.zeros_like(y.real)
+    return x * torch.complex(y.real, zeros) + x * torch.complex(zeros, y.imag)
+
+
+class EvenGates(TorchFunctionMode):
+    """It takes a mode, since a model calls `sigmoid` as a method of the tensor.
+
+    It is for inference: the substitutes have no gradients.
+    """
+
+    substitutes: ClassVar[Mapping[object, Substitute]] = {
+        **dict.fromkeys((torch.sigmoid, Tensor.sigmoid), _sigmoid),
+        **dict.fromkeys((torch.rsqrt, Tensor.rsqrt), _rsqrt),
+        **dict.fromkeys((torch.mul, Tensor.mul), _complex_product),
+        F.softplus: _softplus,
+        F.silu: _silu,
+        F.gelu: _gelu,
+    }
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        substitute = self.substitutes.get(func)
+        if substitute is not None and (result := substitute(*args, **kwargs)) is not None:
+            return result
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_even_gates() -> Iterator[None]:
+    """For code that has no gate. A mode costs each look at a tensor's shape a call of Python."""
+    modes = function_modes()
+    if not (modes and isinstance(mode := modes[-1], EvenGates)):
+        yield
+        return
+    mode.__exit__(None, None, None)
+    try:
+        yield
+    finally:
+        mode.__enter__()
