@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck._utils.torch_internals import Args, Kwargs, function_modes
+from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.activations import suits_activation_kernel
 from opdeck.ops.activation.operators import bias_activation
 from opdeck.ops.activation.reference import KINDS
@@ -85,10 +86,7 @@ def _complex_product(x: object = None, y: object = None, /, **others: object) ->
 
 
 class EvenGates(TorchFunctionMode):
-    """It takes a mode, since a model calls `sigmoid` as a method of the tensor.
-
-    It is for inference: the substitutes have no gradients.
-    """
+    """It takes a mode, since a model calls `sigmoid` as a method of the tensor."""
 
     substitutes: ClassVar[Mapping[object, Substitute]] = {
         **dict.fromkeys((torch.sigmoid, Tensor.sigmoid), _sigmoid),
@@ -108,9 +106,9 @@ class EvenGates(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         substitute = self.substitutes.get(func)
-        if substitute is not None and (result := substitute(*args, **kwargs)) is not None:
-            return result
-        return func(*args, **kwargs)
+        # The model's code may turn gradients or autocast on.
+        result = substitute(*args, **kwargs) if substitute and is_plain_inference() else None
+        return func(*args, **kwargs) if result is None else result
 
 
 @contextlib.contextmanager

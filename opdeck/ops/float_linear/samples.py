@@ -17,6 +17,9 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         for transposed in (False, True):
             yield product(generator, (2,), 83, 695, dtype, transposed)
             yield product(generator, (2, 11), 19, 147, dtype, transposed, has_bias=False)
+    # Rows of bf16 with an even width may be multiplied in pairs.
+    yield product(generator, (17,), 19, 1430, torch.bfloat16, False)
+    yield strided(product(generator, (5,), 9, 38, torch.bfloat16, False, ends=[1, 5]))
     yield strided(product(generator, (4,), 9, 21, torch.float16, False))
     yield product(generator, (21,), 11, 37, torch.float32, False, ends=[2, 2, 19, 20])
     yield product(generator, (2, 3), 11, 37, torch.bfloat16, True, ends=[1, 6], has_bias=False)

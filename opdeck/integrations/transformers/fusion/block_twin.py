@@ -1,5 +1,6 @@
 """A copy of a block whose cache, attention and called layers are stand-ins."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.blocks.recording import Recording
 from opdeck.graphs.blocks.stand_ins import StandIn, Untraceable
-from opdeck.inject.even.forward import EvenForward
+from opdeck.inject.even.forward import forward_evenly
 from opdeck.inject.methods import FastPath
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes
 from opdeck.parallel.shards.quantized import local_shard
@@ -57,7 +58,7 @@ class BlockTwin:
         # One on a module with children is a fused block's, or wraps the block that is copied.
         forward = own_method(module, "forward")
         if isinstance(forward, FastPath) and forward.is_even:
-            attributes["forward"] = EvenForward(twin)
+            attributes["forward"] = partial(_forward_evenly, weakref.ref(twin))
         elif forward is not None and not module._modules:
             attributes["forward"] = forward
         elif isinstance(module, nn.Linear):  # a sharded layer's own code alone sees its shards
@@ -79,6 +80,11 @@ class BlockTwin:
         if issubclass(kind, Cache):
             return StandIn(source, kind=kind, update=partial(_update, self._recording, source))
         return StandIn(source)
+
+
+def _forward_evenly(twin: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
+    """`twin` is a weak reference, since a cycle would keep the weights."""
+    return forward_evenly(twin(), *args, **kwargs)
 
 
 def _call_layer(recording: Recording, source: str, x: Tensor) -> StandIn:

@@ -7,11 +7,38 @@
 
 namespace opdeck::float_linear {
 
+// Two bf16 values in one lane, where an instruction multiplies and adds both.
+struct Pair {
+  BFloat16 values[2];
+};
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+using opdeck::load;
+template <class Count = Whole>
+OPDECK_INLINE Floats load(const Pair* from, Count count = {}) {
+  return read<Floats>(from, count);
+}
+
+// For vectors that were loaded from `Unit`.
+template <class Unit>
+OPDECK_INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
+#if defined(__AVX512BF16__)
+  if constexpr (std::is_same_v<Unit, Pair>) return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+#endif
+  return fma(a, b, sums);
+}
+
 // Some inputs by some of a matrix's outputs. Inputs are padded with zeros to whole vectors.
-template <class T>
+// The width and the weight's strides count units, each of which fills a lane.
+template <class T, class Unit>
 struct Block {
   const float* x;
-  const T *weight, *bias;
+  const Unit* weight;
+  const T* bias;
   T* y;
   int64_t inputs, outputs, width;
   int64_t x_stride, weight_stride, y_stride;

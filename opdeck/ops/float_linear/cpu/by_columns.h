@@ -31,7 +31,7 @@ struct ByColumns {
   }
 
   template <class T>
-  static void multiply(const Block<T> block) {
+  static void multiply(const Block<T, T> block) {
     Floats totals[kMostSums / kLanes], copy[kCopiedRows][kVectors];
     const int64_t strips = divide_up(block.outputs, kStrip), stride = block.weight_stride;
     const bool is_few = block.inputs <= kMostInputsWithoutCopy;

@@ -35,7 +35,7 @@ struct ByRows {
   }
 
   // Adds a span of kCount inputs by weights(r, column, count) to `totals`.
-  template <int kCount, class Weights, class Ahead>
+  template <class Unit, int kCount, class Weights, class Ahead>
   static OPDECK_INLINE void add_span(const float* x, int64_t stride, int64_t length, Weights weights,
                                      Ahead ahead, Floats* totals) {
     Floats sums[kCount][kRows] = {};
@@ -45,40 +45,40 @@ struct ByRows {
       OPDECK_EACH(i, kCount) inputs[i] = load(x + i * stride + at);
       OPDECK_EACH(r, kRows) {
         const Floats values = in_register(weights(r, at, count));
-        OPDECK_EACH(i, kCount) sums[i][r] = fma(inputs[i], values, sums[i][r]);
+        OPDECK_EACH(i, kCount) sums[i][r] = multiply_add<Unit>(inputs[i], values, sums[i][r]);
       }
     });
     OPDECK_EACH(i, kCount) totals[i] += fold(sums[i]);
   }
 
   // For all the inputs. Each few of them fetch their share of the next rows from memory.
-  template <class T, class Weights>
-  static OPDECK_INLINE void add_spans(const Block<T>& block, int64_t column, int64_t length,
-                                      Weights weights, const T* next, Floats* totals) {
-    const int64_t stride = block.weight_stride * sizeof(T);
+  template <class T, class Unit, class Weights>
+  static OPDECK_INLINE void add_spans(const Block<T, Unit>& block, int64_t column, int64_t length,
+                                      Weights weights, const Unit* next, Floats* totals) {
+    const int64_t stride = block.weight_stride * sizeof(Unit);
     const int64_t share = divide_up(kRows, divide_up(block.inputs, kInputs));
     for (int64_t input = 0, first = 0; input < block.inputs; input += kInputs, first += share) {
       const int64_t end = std::min<int64_t>(first + share, kRows);
       const auto ahead = [&](int64_t at) OPDECK_LAMBDA {
-        if (at * sizeof(T) % 64) return;
+        if (at * sizeof(Unit) % 64) return;
         for (int64_t r = first; r < end; ++r) prefetch(next + at, (kRows + r) * stride);
       };
       const float* x = block.x + input * block.x_stride + column;
       with_constant<kInputs>(block.inputs - input, [&](auto count) OPDECK_LAMBDA {
-        add_span<count()>(x, block.x_stride, length, weights, ahead, totals + input);
+        add_span<Unit, count()>(x, block.x_stride, length, weights, ahead, totals + input);
       });
     }
   }
 
-  template <class T>
-  static void multiply(const Block<T> block) {
+  template <class T, class Unit>
+  static void multiply(const Block<T, Unit> block) {
     Floats totals[kMostOutputs / kRows][kMostInputs], copy[kLongestSpan / kLanes][kRows];
     const int64_t tiles = divide_up(block.outputs, kRows);
     const int64_t spans = std::max<int64_t>(divide_up(block.width, kLongestSpan), 1);
     const int64_t span = divide_up(block.width, spans * 32) * 32;
     const auto add = [&](int64_t tile, int64_t column) OPDECK_LAMBDA {
       const int64_t length = std::min(span, block.width - column);
-      const T* rows[kRows];
+      const Unit* rows[kRows];
       OPDECK_EACH(r, kRows) {  // past the end, the last row is taken again
         rows[r] = block.weight + std::min(tile * kRows + r, block.outputs - 1) * block.weight_stride + column;
       }

@@ -8,8 +8,8 @@ namespace opdeck::float_linear {
 namespace {
 
 // Matrix m takes the rows from starts[m] to starts[m + 1]. Those that are left give zeros.
-template <class T>
-void find_starts(const int32_t* ends, int64_t matrices, const Block<T>& all, int64_t* starts) {
+template <class T, class Unit>
+void find_starts(const int32_t* ends, int64_t matrices, const Block<T, Unit>& all, int64_t* starts) {
   launch([=] {
     starts[0] = 0;
     for (int64_t m = 0; m < matrices; ++m) starts[m + 1] = std::clamp<int64_t>(ends[m], starts[m], all.inputs);
@@ -18,8 +18,8 @@ void find_starts(const int32_t* ends, int64_t matrices, const Block<T>& all, int
 }
 
 // `starts` is null for one matrix, whose inputs the threads then share out too.
-template <class Order, class T>
-void multiply(const Block<T>& all, int64_t matrices, int64_t matrix_stride, const int64_t* starts) {
+template <class Order, class T, class Unit>
+void multiply(const Block<T, Unit>& all, int64_t matrices, int64_t matrix_stride, const int64_t* starts) {
   const int64_t outputs = Order::outputs_in_block(all.inputs), columns = divide_up(all.outputs, outputs);
   const int64_t parts = starts ? matrices : divide_up(all.inputs, Order::kMostInputs);
   const int64_t values = std::min(outputs, all.outputs) * all.width;
@@ -29,7 +29,7 @@ void multiply(const Block<T>& all, int64_t matrices, int64_t matrix_stride, cons
       const int64_t part = item % parts, output = item / parts * outputs, matrix = starts ? part : 0;
       const int64_t first = starts ? starts[part] : all.inputs * part / parts;
       const int64_t last = starts ? starts[part + 1] : all.inputs * (part + 1) / parts;
-      Block<T> block = all;
+      Block<T, Unit> block = all;
       block.outputs = std::min(outputs, all.outputs - output);
       block.weight += matrix * matrix_stride + output * (std::is_same_v<Order, ByRows> ? all.weight_stride : 1);
       if (all.bias) block.bias += matrix * all.outputs + output;
@@ -42,16 +42,42 @@ void multiply(const Block<T>& all, int64_t matrices, int64_t matrix_stride, cons
   });
 }
 
-template <class T>
-void widen_inputs(const Rows& x, float* wide, int64_t wide_stride) {
+template <class T, class Unit>
+void widen_inputs(const Rows& x, int64_t width, float* wide, int64_t wide_stride) {
   const T* values = x.data<T>();
-  launch(x.count, grain_for(x.width), [=, width = x.width, stride = x.stride](int64_t begin, int64_t end) {
+  launch(x.count, grain_for(width), [=, stride = x.stride](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
+      const Unit* units = reinterpret_cast<const Unit*>(values + row * stride);
       for_each_vector(width, [&](int64_t at, auto count) OPDECK_LAMBDA {
-        store(wide + row * wide_stride + at, load(values + row * stride + at, count));
+        store(wide + row * wide_stride + at, load(units + at, count));
       });
     }
   });
+}
+
+template <class Order, class T, class Unit>
+void compute(const Rows& x, const Tensor& weight, const OptionalTensor& bias, const OptionalTensor& ends,
+             const Tensor& result) {
+  constexpr int64_t kValues = sizeof(Unit) / sizeof(T);
+  const int64_t dims = weight.dim(), width = x.width / kValues, outputs = weight.size(dims - 2);
+  const int64_t matrices = ends ? weight.size(0) : 1;
+  const bool has_values = weight.numel() > 0;  // or its data is null, and adding to that is undefined
+  const int64_t stride = has_values * weight.stride(dims - (std::is_same_v<Order, ByRows> ? 2 : 1)) / kValues;
+  // An odd number of cache lines apart, so that the rows fall into different sets of a cache.
+  const int64_t wide_stride = (divide_up(width, 16) | 1) * 16;
+  const Scratch<float> wide(x.count * wide_stride);
+  const Scratch<int64_t> starts(matrices + 1);
+  const Block<T, Unit> all{wide.get(), data<Unit>(weight), data<T>(bias), mutable_data<T>(result),
+                           x.count, outputs, width, wide_stride, stride, outputs};
+  widen_inputs<T, Unit>(x, width, wide.get(), wide_stride);
+  if (ends) find_starts(data<int32_t>(ends), matrices, all, starts.get());
+  multiply<Order>(all, matrices, has_values * weight.stride(0) / kValues, ends ? starts.get() : nullptr);
+}
+
+// For an even width. Each row must start a whole number of pairs after the first.
+[[maybe_unused]] Tensor in_pairs(const Tensor& weight) {
+  const bool is_whole = weight.stride(0) % 2 == 0 && weight.stride(weight.dim() - 2) % 2 == 0;
+  return is_whole ? weight : contiguous(weight);
 }
 
 Tensor float_linear(Tensor input, Tensor weight, OptionalTensor bias, OptionalTensor ends) {
@@ -72,21 +98,12 @@ Tensor float_linear(Tensor input, Tensor weight, OptionalTensor bias, OptionalTe
   if (!has_columns && weight.stride(dims - 1) != 1) weight = contiguous(weight);
   if (bias) bias = contiguous(*bias);
   if (ends) ends = contiguous(*ends);
-  // An odd number of cache lines apart, so that the rows fall into different sets of a cache.
-  const int64_t wide_stride = (divide_up(x.width, 16) | 1) * 16;
-  const Scratch<float> wide(x.count * wide_stride);
-  const Scratch<int64_t> starts(matrices + 1);
   with_float_type(dtype, [&]<class T>(T) {
-    const bool has_values = weight.numel() > 0;  // or its data is null, and adding to that is undefined
-    const int64_t stride = has_values * weight.stride(dims - (has_columns ? 1 : 2));
-    const int64_t matrix_stride = has_values * weight.stride(0);
-    const Block<T> all{wide.get(), data<T>(weight), data<T>(bias), mutable_data<T>(result),
-                       x.count,    outputs,         x.width,       wide_stride, stride, outputs};
-    widen_inputs<T>(x, wide.get(), wide_stride);
-    if (ends) find_starts(data<int32_t>(ends), matrices, all, starts.get());
-    const int64_t* bounds = ends ? starts.get() : nullptr;
-    if (has_columns && has_values) multiply<ByColumns>(all, matrices, matrix_stride, bounds);
-    else multiply<ByRows>(all, matrices, matrix_stride, bounds);
+    if (has_columns && x.width > 0) return compute<ByColumns, T, T>(x, weight, bias, ends, result);
+    if constexpr (kHasPairs && std::is_same_v<T, BFloat16>) {
+      if (x.width % 2 == 0) return compute<ByRows, T, Pair>(x, in_pairs(weight), bias, ends, result);
+    }
+    compute<ByRows, T, T>(x, weight, bias, ends, result);
   });
   return result;
 }
