@@ -4,6 +4,7 @@ The others are left out, since a mode slows every call of torch's.
 """
 
 import inspect
+from collections.abc import Iterable
 from functools import lru_cache
 from types import FunctionType
 
@@ -31,9 +32,12 @@ class EvenForward(FastPath):
 
     def applies(self) -> bool:
         module = self.module
-        if isinstance(module, OnKernels) or is_own_name(type(module).__module__):
+        kind = type(module)
+        if isinstance(module, OnKernels):  # its own methods see to its gates
+            return _reads_float_layer(module, module.stock_class)
+        if is_own_name(kind.__module__):
             return False
-        return _has_float_matrix(module) or names_gates(type(module))
+        return _has_float_matrix(module) or names_gates(kind) or _reads_float_layer(module, kind)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return forward_evenly(self.module, *args, **kwargs)
@@ -49,14 +53,24 @@ def forward_evenly(module: nn.Module, /, *args: object, **kwargs: object) -> obj
     return type(module).forward(module, *args, **kwargs)
 
 
+def add_even_forwards(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if not has_own_forward(module) and (method := EvenForward(module)).applies():
+            method.install()
+
+
+def has_even_forward(module: nn.Module) -> bool:
+    return isinstance(own_method(module, "forward"), EvenForward)
+
+
 def has_other_forward(module: nn.Module) -> bool:
-    return has_own_forward(module) and not isinstance(module.forward, EvenForward)
+    return has_own_forward(module) and not has_even_forward(module)
 
 
 def remove_even_forwards(model: nn.Module) -> None:
     """Experiments pass over a module with a forward of its own."""
     for module in model.modules():
-        if isinstance(own_method(module, "forward"), EvenForward):
+        if has_even_forward(module):
             remove_method(module, "forward")
 
 
@@ -70,23 +84,35 @@ def _has_float_matrix(module: nn.Module) -> bool:
     return any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
 
 
-@lru_cache(1024)
+def _reads_float_layer(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether it may multiply by a child's weight itself."""
+    names = _names_in_forward(kind)
+    layers = [child for name, child in module.named_children() if name in names]
+    return "weight" in names and any(type(layer) is nn.Linear for layer in layers)
+
+
 def names_gates(kind: type[nn.Module]) -> bool:
-    """Whether its `forward` does, or a method or a function of the same file that this leads to."""
+    return not GATES.isdisjoint(_names_in_forward(kind))
+
+
+@lru_cache(1024)
+def _names_in_forward(kind: type[nn.Module]) -> frozenset[str]:
+    """With those in the methods, and in the functions of the same file, that it leads to."""
     waiting: list[object] = [kind.forward]
     seen = set()
+    names: set[str] = set()
     while waiting:
         function = waiting.pop()
-        function = inspect.unwrap(function) if callable(function) else function
+        if isinstance(function, FunctionType):
+            function = inspect.unwrap(function)
         if not isinstance(function, FunctionType) or function in seen:
             continue
         seen.add(function)
-        namespace = function.__globals__
         for name in {name for code in code_in(function.__code__) for name in code.co_names}:
-            if name in GATES:
-                return True
+            names.add(name)
             if not hasattr(nn.Module, name):
                 waiting.append(inspect.getattr_static(kind, name, None))
-            if getattr(namespace.get(name), "__module__", None) == function.__module__:
-                waiting.append(namespace[name])
-    return False
+            helper = function.__globals__.get(name)
+            if isinstance(helper, FunctionType) and helper.__module__ == function.__module__:
+                waiting.append(helper)
+    return frozenset(names)

@@ -1,7 +1,7 @@
 """transformers' experts, on stacks of quantized matrices."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from opdeck.inject.even.products import even_arithmetic
 from opdeck.nn.layer_state import require_quantized
 from opdeck.nn.layers import float_class, matrix_names, quantized_weights, was_transposed
 from opdeck.ops.activation import gated_silu
+from opdeck.quantization.packed_tensor import has_codes
 from opdeck.quantization.products import multiply_by_experts
 from opdeck.quantization.weight import type_name
 
@@ -70,7 +71,9 @@ def expert_outputs(experts: nn.Module, x: Tensor, choices: Tensor) -> Tensor:
     """`[tokens, choices, width]`, for an `x` with a row for each token or for each choice."""
 
     def project(rows: Tensor, name: str) -> Tensor:
-        y = multiply_by_experts(rows, getattr(experts, name), choices)
+        stack = getattr(experts, name)
+        with nullcontext() if has_codes(stack) else _evenly(rows):
+            y = multiply_by_experts(rows, stack, choices)
         return y + getattr(experts, f"{name}_bias")[choices] if experts.has_bias else y
 
     up, down = matrix_names(experts)
@@ -96,9 +99,13 @@ def _activate(experts: nn.Module, x: Tensor) -> Tensor:
 def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor) -> Tensor:
     as_it_was = object.__new__(float_class(experts))  # the method may call others of its class
     as_it_was.__dict__ = experts.__dict__
-    with even_arithmetic() if x.is_cpu else nullcontext():
+    with _evenly(x):
         rows = getattr(type(as_it_was), method)(as_it_was, x.flatten(0, 1), *others)
     return rows.unflatten(0, x.shape[:2])
+
+
+def _evenly(x: Tensor) -> AbstractContextManager[object]:
+    return even_arithmetic() if x.is_cpu else nullcontext()
 
 
 def seeded_random() -> Random:

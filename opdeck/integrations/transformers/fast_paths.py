@@ -11,11 +11,11 @@ from typing import Any
 
 from torch import nn
 
-from opdeck._utils.methods import has_own_forward, has_own_method, set_method
+from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.activations import KernelActivation
-from opdeck.inject.even.forward import EvenForward
+from opdeck.inject.even.forward import EvenForward, add_even_forwards
 from opdeck.inject.families.registry import family_of, is_model_class
 from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough
 from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
@@ -55,9 +55,7 @@ class _FastPaths:
         if not any(map(is_quantized, modules)) or is_too_old():
             return
         for decoder in filter(_is_decoder, modules):
-            for module in _text_parts(decoder):
-                if not has_own_forward(module) and (method := EvenForward(module)).applies():
-                    method.install()
+            add_even_forwards(_text_parts(decoder))
 
     def rebuild(self, role: str, *arguments: Any) -> object:
         if role == "norm":

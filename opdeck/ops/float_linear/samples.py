@@ -32,7 +32,9 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         for ends in ([], [-3, 150, 7, 900], [0, 0]):
             yield product(generator, (160,), 5, 9, torch.float16, transposed, ends=ends)
     for label, x in layouts(generator, 40, torch.float32):
-        yield Sample("float_linear", (x, normal(generator, 4, 40, dtype=x.dtype), None, None), label)
+        yield Sample(
+            "float_linear", (x, normal(generator, 4, 40, dtype=x.dtype), None, None), label
+        )
 
 
 def product(

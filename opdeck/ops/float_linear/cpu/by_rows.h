@@ -56,7 +56,9 @@ struct ByRows {
   static OPDECK_INLINE void add_spans(const Block<T, Unit>& block, int64_t column, int64_t length,
                                       Weights weights, const Unit* next, Floats* totals) {
     const int64_t stride = block.weight_stride * sizeof(Unit);
-    const int64_t share = divide_up(kRows, divide_up(block.inputs, kInputs));
+    // One input never pauses, and along rows of a page or more the processor fetches better itself.
+    const bool is_stream = block.inputs == 1 && block.width * sizeof(Unit) >= 4096;
+    const int64_t share = is_stream ? 0 : divide_up(kRows, divide_up(block.inputs, kInputs));
     for (int64_t input = 0, first = 0; input < block.inputs; input += kInputs, first += share) {
       const int64_t end = std::min<int64_t>(first + share, kRows);
       const auto ahead = [&](int64_t at) OPDECK_LAMBDA {

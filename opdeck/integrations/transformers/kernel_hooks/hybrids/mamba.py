@@ -35,13 +35,14 @@ def _mamba2_prompt(
     dt_limit: tuple[float, float],
     return_final_states: bool,
 ) -> Scanned:
+    """Stock's result is float32, but a step's has the input's dtype, and a token must get one."""
     batch, _, *by_head = hidden_states.shape
     state = hidden_states.new_zeros(batch, *by_head, B.shape[-1], dtype=torch.float32)
     if initial_states is not None:
         state.copy_(initial_states)
     try:
         y = selective_scan(
-            *(hidden_states.flatten(2).float(), dt, A, B, C, D),
+            *(hidden_states.flatten(2), dt, A, B, C, D),
             state=state.flatten(1, 2),
             dt_bias=dt_bias,
             dt_softplus=dt_softplus,
@@ -202,7 +203,9 @@ def _mamba_steps(random: Random) -> Iterator[Arguments]:
 
 
 SUBSTITUTES = tuple(
-    Substitute(name, function, SelectiveScanBuilder, selective_scan_, trials)
+    Substitute(
+        name, function, SelectiveScanBuilder, selective_scan_, trials, function is _mamba2_prompt
+    )
     for name, function, trials in (
         ("mamba2_chunk_scan", _mamba2_prompt, _mamba2_prompts),
         ("mamba2_selective_state_update", _mamba2_step, _mamba2_steps),

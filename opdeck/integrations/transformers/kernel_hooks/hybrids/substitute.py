@@ -35,7 +35,8 @@ class Substitute:
 
     It gets by keyword those of the arguments that it names. For a call that it cannot take, it
     changes nothing and gives None. `trials` yields calls on which the two must agree, in their
-    results and in what they write. Their results' strides may differ.
+    results and in what they write. Their results' strides may differ. With `narrows_result`, the
+    first result has the dtype of `hidden_states`, as it has from the model's own GPU kernel.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Substitute:
     builder: type[OpBuilder]
     operator: Operator
     trials: Callable[[Random], Iterable[Arguments]]
+    narrows_result: bool = False
 
 
 class CheckedSubstitute:
@@ -109,6 +111,8 @@ class CheckedSubstitute:
             with recording():
                 expected = stock(**theirs)
             actual = self._run(ours)
+            if self._substitute.narrows_result:
+                expected = _narrowed(expected, tensors_in(ours["hidden_states"])[0].dtype)
             if _structure(actual) != _structure(expected):
                 return False
             if not are_close(tensors_in((actual, ours)), tensors_in((expected, theirs))):
@@ -130,6 +134,12 @@ def _device_of(tensors: list[Tensor]) -> torch.device | None:
             return None
         devices.add(tensor.device)
     return devices.pop() if len(devices) == 1 else None
+
+
+def _narrowed(results: Tensor | tuple[Tensor, ...], dtype: torch.dtype) -> object:
+    return (
+        results.to(dtype) if isinstance(results, Tensor) else (results[0].to(dtype), *results[1:])
+    )
 
 
 def _structure(results: object) -> object:
