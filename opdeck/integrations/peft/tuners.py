@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from opdeck._utils.patching import Feature, require_feature, wrap
+from opdeck.inject.even.forward import add_even_forwards
 from opdeck.nn.layers import is_quantized
 
 from . import base_weights
@@ -68,8 +69,10 @@ def with_float_copy(
 
     update(wrapper, adapter_name, *args, **kwargs)
     copy = wrapper.modules_to_save[adapter_name]
+    layers = list(filter(is_quantized, copy.modules()))
     with as_local_shards(copy):
         dequantize_modules(list(copy.modules()), trainable=adapter_name in wrapper.active_adapters)
+        add_even_forwards(layers)
 
 
 def check_merging(

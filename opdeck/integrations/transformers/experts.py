@@ -77,7 +77,11 @@ def expert_outputs(experts: nn.Module, x: Tensor, choices: Tensor) -> Tensor:
         return y + getattr(experts, f"{name}_bias")[choices] if experts.has_bias else y
 
     up, down = matrix_names(experts)
-    y = project(_activate(experts, project(x, up)), down)
+    y = project(x, up)
+    is_module = isinstance(getattr(experts, "act_fn", None), nn.Module)  # which sees to itself
+    with nullcontext() if is_module else _evenly(y):
+        y = _activate(experts, y)
+    y = project(y, down)
     if experts.has_post_expert_norm:
         return _by_float_class(experts, "_apply_post_expert_norm", y, choices.flatten())
     return y

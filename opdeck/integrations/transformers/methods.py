@@ -62,6 +62,7 @@ def resize_token_embeddings(
         )
     if not has_quantized_weights(model):
         return stock(model, *args, **kwargs)
+    from opdeck.inject.even.forward import add_even_forwards
     from opdeck.inject.quantize.dequantizing import dequantize_modules
     from opdeck.inject.rollback import all_or_nothing
 
@@ -75,7 +76,9 @@ def resize_token_embeddings(
         return table
     with all_or_nothing(model):
         dequantize_modules([*_holders_of_the_vocabulary(model), *others], trainable=True)
-        return stock(model, *args, **kwargs)
+        table = stock(model, *args, **kwargs)
+        add_even_forwards(_holders_of_the_vocabulary(model))
+        return table
 
 
 def _holders_of_the_vocabulary(model: "PreTrainedModel") -> list[nn.Module]:

@@ -31,9 +31,7 @@ from opdeck.parallel.shards.state import group_of
 
 # A batch has one sequence for a request, whatever the model's generation_config says.
 _ONE_SEQUENCE = {
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "use_cache": True,
+    "num_beams": 1, "num_return_sequences": 1, "use_cache": True,
     **dict.fromkeys(("cache_implementation", "prompt_lookup_num_tokens", "max_length")),
     **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
 }
