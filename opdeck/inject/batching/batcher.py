@@ -22,6 +22,7 @@ from .served import Served
 from .sizing import Sizes
 
 _FINISHES: tuple[Finish | None, ...] = (None, *get_args(Finish))
+_FAILED = -1  # in the place of an index into those
 
 
 class Batcher:
@@ -90,17 +91,17 @@ class Batcher:
         if request.top_logprobs is not None and request.top_logprobs < 0:
             raise ValueError("top_logprobs must not be negative")
 
-    def add(self, request: Request) -> int:
+    def add(self, request: Request, *, shares_prefixes: bool = True) -> int:
         """The ticket that its updates will have."""
         self.check(request)
         tokens, new, seed = list(request.prompt), request.max_new_tokens, request.seed
         most = self._sizes.context if new is None else len(tokens) + new
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        table = PageTable(self._pool, request.adapter)
-        sequence = Sequence(next(self._tickets), request, tokens, most, seed, table)
-        self._sequences[sequence.ticket] = sequence
+        ticket = next(self._tickets)
+        table = PageTable(self._pool, request.adapter if shares_prefixes else ticket)
+        sequence = self._sequences[ticket] = Sequence(ticket, request, tokens, most, seed, table)
         self._waiting.append(sequence)
-        return sequence.ticket
+        return ticket
 
     def cancel(self, ticket: int) -> None:
         if (sequence := self._sequences.pop(ticket, None)) is None:
@@ -111,10 +112,10 @@ class Batcher:
             self._waiting.remove(sequence)
 
     @torch.no_grad()
-    def warm_up(self) -> None:
-        """Captures the graphs that the first requests would otherwise wait for."""
+    def warm_up(self, batch: int | None = None) -> None:
+        """Captures the graphs that requests would otherwise wait for, or that for one `batch`."""
         if not isinstance(self._passes, str):
-            self._passes.warm_up(self._served)
+            self._passes.warm_up(self._served, batch)
 
     @torch.no_grad()
     def step(self) -> list[Update]:
@@ -242,19 +243,23 @@ class Batcher:
         samplers = [sequence.sampler for sequence in sequences if sequence.sampler is not None]
         chosen = choose_tokens(samplers, logits)
         tokens = self._as_on_first_rank([t if isinstance(t, int) else NO_TOKEN for t in chosen])
-        finishes = [
-            0 if token == NO_TOKEN else _FINISHES.index(sampler.accept(token))
-            for sampler, token in zip(samplers, tokens, strict=True)
-        ]
+        finishes = [_FAILED] * len(tokens)
+        for row, token in enumerate(tokens):
+            try:
+                if token != NO_TOKEN:
+                    finishes[row] = _FINISHES.index(samplers[row].accept(token))
+            except Exception as failure:  # of a stopping criterion
+                if is_interruption(failure):
+                    raise
+                chosen[row] = failure
         for row, finish in enumerate(self._as_on_first_rank(finishes)):
             sequence, token, error = sequences[row], tokens[row], chosen[row]
-            if token == NO_TOKEN:
+            if finish == _FAILED:
                 is_own = isinstance(error, Exception)
                 self._fail(sequence, error if is_own else RuntimeError("the first rank failed"))
                 continue
             sequence.tokens.append(token)
-            wanted = sequence.request.top_logprobs
-            result = Token(token) if wanted is None else with_logprobs(token, logits[row], wanted)
+            result = _scored(sequence.request, token, logits[row], samplers[row].processed)
             update = Update(sequence.ticket, result, _FINISHES[finish], None, sequence.cached)
             self._updates.append(update)
             if finish:
@@ -279,3 +284,11 @@ class Batcher:
         if sequence.ticket in self._sequences:
             self.cancel(sequence.ticket)
             self._updates.append(Update(sequence.ticket, None, error=error))
+
+
+def _scored(request: Request, token: int, logits: Tensor, processed: Tensor | None) -> Token:
+    if request.top_logprobs is None:
+        return Token(token)
+    if request.logprobs_follow_processors and processed is not None:
+        logits = processed[0]
+    return with_logprobs(token, logits, request.top_logprobs)

@@ -23,6 +23,7 @@ from .served import Served
 _KEY = "a batch on pages"
 # A size gets a graph after so many steps without one, or after so many on a larger size's.
 _FEWEST_EAGER_STEPS, _FEWEST_PADDED_STEPS = 8, 256
+_PADDING_POSITIONS = 8  # a trial has shown that so few disturb no other row
 
 Forward = Callable[[nn.Module, Inputs, int], Tensor]  # the last is the number of rows
 
@@ -78,8 +79,11 @@ class BatchDecoder(StepGraphs):
         self._feed(sequences, count)
         return self._forward(served.model, count)
 
+    def size_for(self, count: int) -> int:
+        return next((size for size in self.sizes if size >= count), self.sizes[-1])
+
     def _graph_for(self, served: Served, adapter: str | None, count: int) -> int | None:
-        size = next(size for size in self.sizes if size >= count)
+        size = self.size_for(count)
         if self.has_graph(size):
             return size
         larger = next((n for n in self.sizes if size < n <= 2 * size and self.has_graph(n)), None)
@@ -156,7 +160,7 @@ class BatchDecoder(StepGraphs):
             numbers.append((sequence.tokens[place], place, pages[-1] * size + place % size))
             tables.append(pages)
         for row in range(len(sequences), rows):
-            numbers.append((row % self._vocabulary, row % size, row))
+            numbers.append((row % self._vocabulary, row % size % _PADDING_POSITIONS, row))
             tables.append([row // size])
         width = max(map(len, tables))
         table = [pages + [0] * (width - len(pages)) for pages in tables]

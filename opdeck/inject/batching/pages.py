@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from os.path import commonprefix
 
 Tokens = tuple[int, ...]
 
@@ -17,7 +16,6 @@ class Page:
     tokens: Tokens = ()
     parent: "Page | None" = None
     children: dict[Tokens, "Page"] = field(default_factory=dict)
-    state: object = None  # a hybrid's, after the page's last token
 
 
 class PagePool:
@@ -34,7 +32,8 @@ class PagePool:
         self._most_idle, self._most_states = most_idle, most_states
         self._free: list[int] = []
         self._idle: OrderedDict[Page, None] = OrderedDict()
-        self._with_state: OrderedDict[Page, None] = OrderedDict()
+        # A hybrid's, after a page's last token. In the tree's cycles it would outlast the pool.
+        self.states: OrderedDict[Page, object] = OrderedDict()
         self._roots: dict[Hashable, Page] = {}
 
     @property
@@ -60,7 +59,7 @@ class PagePool:
         oldest, _ = self._idle.popitem(last=False)
         assert oldest.parent is not None
         del oldest.parent.children[oldest.tokens]
-        self._with_state.pop(oldest, None)
+        self.states.pop(oldest, None)
         return Page(oldest.index)
 
     def share(self, page: Page) -> Page:
@@ -84,11 +83,10 @@ class PagePool:
         return page
 
     def keep_state(self, page: Page, state: object) -> None:
-        page.state = state
-        self._with_state[page] = None
-        self._with_state.move_to_end(page)
-        if len(self._with_state) > self._most_states:
-            self._with_state.popitem(last=False)[0].state = None
+        self.states[page] = state
+        self.states.move_to_end(page)
+        if len(self.states) > self._most_states:
+            self.states.popitem(last=False)
 
 
 class PageTable:
@@ -131,8 +129,8 @@ class PageTable:
         wanted = tuple(tokens[start : start + self._pool.size])
         best, most = None, 0
         for page in self.last_published.children.values():
-            if page.tokens[: most + 1] == wanted[: most + 1]:
-                best, most = page, len(commonprefix([page.tokens, wanted]))
+            while most < len(wanted) and page.tokens[: most + 1] == wanted[: most + 1]:
+                best, most = page, most + 1
         return best, most
 
     def publish(self, tokens: list[int], computed: int, *, partly_filled: bool = False) -> None:

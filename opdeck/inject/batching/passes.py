@@ -73,9 +73,9 @@ class PagedPasses:
         sequences = self._states[adapter].arrange(sequences)
         return sequences, decoder.step(served, adapter, sequences)
 
-    def warm_up(self, served: Served) -> None:
+    def warm_up(self, served: Served, batch: int | None) -> None:
         decoder = self._decoder(served, None, 1)
-        for size in decoder.sizes:
+        for size in decoder.sizes if batch is None else [decoder.size_for(batch)]:
             decoder.add_graph(served, None, size)
 
     def _decoder(self, served: Served, adapter: str | None, pages: int) -> BatchDecoder:

@@ -31,7 +31,8 @@ class Prefixes:
         if len(sequence.table.pages) == sequence.table.published:
             parting = self._skip(sequence, sequence.tokens[:-1])  # the last one gives the logits
         if length == len(sequence.request.prompt):
-            sequence.cached += sequence.computed - before
+            earlier = sequence.cached if before else 0  # it may have waited again since
+            sequence.cached = earlier + sequence.computed - before
         ends = [length, sequence.computed + self._passes.sizes.chunk_tokens]
         ends.append(ends[1] // size * size)
         if self._has_state:
@@ -43,13 +44,13 @@ class Prefixes:
         table = sequence.table
         known = table.known_pages(tokens)
         parting = (table.published + len(known)) * self._size
-        while self._has_state and known and known[-1].state is None:
+        while self._has_state and known and known[-1] not in self._pool.states:
             known.pop()
         table.adopt(known)
         sequence.computed = table.published * self._size
         if self._has_state and known:
-            self._pool.keep_state(known[-1], known[-1].state)
-            sequence.state = [tensor.clone() for tensor in cast(list[Tensor], known[-1].state)]
+            self._pool.keep_state(known[-1], state := self._pool.states[known[-1]])
+            sequence.state = [tensor.clone() for tensor in cast(list[Tensor], state)]
         if not self._has_state and self._pool.available:
             closest, count = table.closest_page(tokens)
             if closest is not None and count:

@@ -26,10 +26,11 @@ class Request:
     # Each runs once for each token, on `[1, length]` ids and `[1, vocabulary]` scores, before the
     # temperature and the filters of sampling.
     processors: Sequence[Processor] = ()
+    logprobs_follow_processors: bool = False  # and so are those that its tokens are drawn with
 
 
 class Token(NamedTuple):
-    """Log-probabilities are the model's own, before any processor."""
+    """By default, log-probabilities are the model's own, before any processor."""
 
     id: int
     logprob: float | None = None

@@ -30,6 +30,7 @@ class Sampler:
         self._later: list[int] = []  # which few requests ever need as a tensor
         self._generator = torch.Generator("cpu").manual_seed(seed)
         self.takes_likeliest = rules.process is None and not rules.samples
+        self.processed: Tensor | None = None  # the latest scores, if it has processors
 
     @property
     def ids(self) -> Tensor:
@@ -42,7 +43,7 @@ class Sampler:
         """From `[1, vocabulary]`. It does not wait for a device, and may give `NO_TOKEN` there."""
         scores = logits.to(torch.float32, copy=True)
         if self._rules.process is not None:
-            scores = self._rules.process(self.ids, scores)
+            scores = self.processed = self._rules.process(self.ids, scores)
         if not self._rules.samples:
             return choose(scores, sample=False)
         weights = scores.softmax(-1)

@@ -13,6 +13,7 @@ from .requests import Limits
 _BATCH_ON_CPU, _BATCH_ON_DEVICE = 32, 128
 _CHUNK_ON_CPU, _CHUNK_ON_DEVICE = 256, 2048
 _MOST_STATES = 256
+USUAL_SHARE = 0.5  # of the free memory
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,13 @@ def usual_batch(device: torch.device) -> int:
     return _BATCH_ON_CPU if device.type == "cpu" else _BATCH_ON_DEVICE
 
 
-def memory_budget(device: torch.device, group: TensorParallelGroup | None) -> int:
-    """Half of what is free. The ranks of a CPU share theirs, and all go by the least."""
+def memory_budget(
+    device: torch.device, group: TensorParallelGroup | None, share: float = USUAL_SHARE
+) -> int:
+    """That share of what is free. The ranks of a CPU share theirs, and all go by the least."""
     accelerator = accelerator_for(device.type)
     assert accelerator is not None
-    budget = accelerator.available_memory(device.index) // 2
+    budget = int(accelerator.available_memory(device.index) * share)
     if group is None:
         return budget
     return min(group.exchange([budget]))[0] // (group.size if device.type == "cpu" else 1)

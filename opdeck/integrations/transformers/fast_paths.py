@@ -6,7 +6,6 @@ imports transformers' own modules waits until a model needs it.
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -24,6 +23,7 @@ from .release import is_too_old
 
 _ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations")
 _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice", "ForNextSentencePrediction")
+_BATCHING = ("generate_batch", "init_continuous_batching")
 
 trust("transformers", "kernels", helpers=["huggingface_hub"])
 
@@ -39,7 +39,7 @@ class _FastPaths:
         # In float, products take so much of the time that fusion is not worth another rounding.
         names = ("forward", "generate") if any(map(is_quantized, modules)) else ("generate",)
         for module in modules:
-            for name in names:
+            for name in (*names, *_BATCHING):
                 kind = _method_for(type(module), name)
                 if kind is None or has_own_method(module, name):
                     continue
@@ -79,14 +79,16 @@ def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastP
     """It goes by the class alone, since an unpickled module gets its attributes later."""
     from transformers import GenerationMixin, PreTrainedModel
 
+    from .batching.methods import GenerateBatch, InitBatching
     from .fusion import encoders
     from .fusion.fused_block import FusedBlock
-    from .generation.generate import Batching, Generate
+    from .generation.generate import Generate
 
     if name == FreeGraphs.name:
         return FreeGraphs
-    if name in Batching.NAMES:
-        return partial(Batching, name=name)
+    if name in _BATCHING:
+        method = GenerateBatch if name == GenerateBatch.name else InitBatching
+        return method if hasattr(kind, name) else None
     if name == "generate":
         return Generate if issubclass(kind, GenerationMixin) else None
     if kind.__module__ in _ACTIVATION_MODULES:

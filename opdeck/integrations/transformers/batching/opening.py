@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
+from opdeck.graphs.modes import may_replay
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
-from opdeck.inject.batching.sizing import Sizes, choose_sizes, memory_budget
+from opdeck.inject.batching.sizing import USUAL_SHARE, Sizes, choose_sizes, memory_budget
 from opdeck.integrations.peft.switching import AdapterSwitch
+from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 
 from .served import ServedModel
 from .trial import examine
@@ -23,7 +25,8 @@ _MOST_POSITIONS = 1 << 20  # a trial makes a mask of this width
 def open_batcher(model: nn.Module, limits: Limits | None = None) -> Batcher:
     """For an injected model, or peft's around one. Nothing may change it while this serves it."""
     switch = AdapterSwitch(model)
-    served = ServedModel(switch.model, None, switch.names, switch.activate)
+    cache_dtype = take_cache_dtype(switch.model, None, {})
+    served = ServedModel(switch.model, cache_dtype, switch.names, switch.activate)
     served.activate(None)
     return Batcher(served, *_plan(served, limits or Limits()))
 
@@ -41,14 +44,19 @@ class _Kept:
 
 
 @contextlib.contextmanager
-def borrowed_batcher(served: ServedModel, limits: Limits) -> Iterator[Batcher]:
-    """For one call. A later one finds its graphs again, but none of its prefixes."""
-    cache, key = served.graph_cache(), (limits, served.cache_dtype)
-    kept = cache.take(key)
+def borrowed_batcher(
+    served: ServedModel, limits: Limits, needed: int, memory_share: float
+) -> Iterator[Batcher]:
+    """For one call. A later one finds its graphs again, but none of its prefixes.
+
+    Its context is `needed` tokens, or the model's own for 0, or what the memory has room for.
+    """
+    cache, key = served.graph_cache(), (limits, needed, memory_share, served.cache_dtype)
+    kept = cache.take(key) if may_replay() else None
     if served.group is not None and [0] in served.group.exchange([kept is not None]):
         kept = None
-    sizes, passes = (kept.passes.sizes, kept.passes) if kept else _plan(served, limits)
-    batcher = Batcher(served, sizes, passes)
+    plan = (kept.passes.sizes, kept.passes) if kept else _plan(served, limits, needed, memory_share)
+    batcher, passes = Batcher(served, *plan), plan[1]
     try:
         yield batcher
     finally:
@@ -57,21 +65,34 @@ def borrowed_batcher(served: ServedModel, limits: Limits) -> Iterator[Batcher]:
         cache.put(_Kept(key, passes))
 
 
+def stated_positions(model: nn.Module) -> int | None:
+    stated = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return stated if isinstance(stated, int) and stated > 0 else None
+
+
+def _has_dynamic_rotation(model: nn.Module) -> bool:
+    """No trial can show it: on a GPU, a position that a table lacks ends the process."""
+    return any("dynamic" in str(getattr(part, "rope_type", "")) for part in model.modules())
+
+
 @torch.no_grad()
-def _plan(served: ServedModel, limits: Limits) -> tuple[Sizes, PagedPasses | str]:
-    config = served.model.config.get_text_config(decoder=True)
-    stated = getattr(config, "max_position_embeddings", None)
-    has_limit = isinstance(stated, int) and stated > 0
-    positions = stated if has_limit else limits.context or _USUAL_POSITIONS
+def _plan(
+    served: ServedModel, limits: Limits, needed: int = 0, memory_share: float = USUAL_SHARE
+) -> tuple[Sizes, PagedPasses | str]:
+    context = limits.context or needed
+    positions = stated_positions(served.model) or context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
     found = examine(served, max(positions, 16))
+    if context > positions and _has_dynamic_rotation(served.model):
+        reason = "past its last position, its rotary scaling lasts from one step to the next"
+        found = found._replace(layout=reason, can_take_turns=False)
     if not found.can_take_turns:
         limits = replace(limits, max_batch=1)
     sizes = choose_sizes(
         limits,
         served.device,
-        memory_budget(served.device, served.group),
-        positions=positions,
+        memory_budget(served.device, served.group, memory_share),
+        positions=needed or positions,
         token_bytes=found.token_bytes,
         state_bytes=found.state_bytes,
     )

@@ -1,4 +1,4 @@
-"""A model of transformers' as a batcher serves it. Each request is prepared by `generate` itself."""
+"""A model of transformers' as a batcher serves it. `generate` itself prepares each request."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -20,21 +20,32 @@ from opdeck.inject.batching.sampling import Rules
 from opdeck.inject.decode.sampling import Processor
 from opdeck.inject.decode.stepping import Stepper
 from opdeck.inject.methods import graphs_of
-from opdeck.integrations.transformers.generation.cache_dtype import (
-    apply_cache_dtype,
-    take_cache_dtype,
-)
+from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
+from opdeck.integrations.transformers.generation.cache_dtype import apply_cache_dtype
 from opdeck.integrations.transformers.generation.call import Call
 from opdeck.integrations.transformers.generation.callbacks import lean_processors
 from opdeck.integrations.transformers.generation.loop import first_pass, reaches_the_loop
 from opdeck.parallel.shards.state import group_of
 
 # A batch has one sequence for a request, whatever the model's generation_config says.
-_ONE_SEQUENCE = {
-    "num_beams": 1, "num_return_sequences": 1, "use_cache": True,
+ONE_SEQUENCE = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "use_cache": True,
     **dict.fromkeys(("cache_implementation", "prompt_lookup_num_tokens", "max_length")),
     **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
 }
+
+
+def batching_obstacle(model: object) -> str | None:
+    name = type(model).__name__
+    if not (isinstance(model, PreTrainedModel) and model.can_generate()):
+        return f"a {name} does not generate text"
+    if model.main_input_name != "input_ids" or not reaches_the_loop(type(model)):
+        return f"a {name} does not generate from token ids by transformers' usual loop"
+    if not graphs_of(model):
+        return f"this {name} has no generate of opdeck's: call inject_model first"
+    return None
 
 
 class ServedModel:
@@ -45,19 +56,12 @@ class ServedModel:
         adapters: tuple[str, ...] = (),
         activate: Callable[[str | None], None] = lambda _: None,
     ) -> None:
-        name = type(model).__name__
-        if not (isinstance(model, PreTrainedModel) and model.can_generate()):
-            raise ValueError(f"a {name} does not generate text")
-        if model.main_input_name != "input_ids" or not reaches_the_loop(type(model)):
-            raise ValueError(
-                f"a {name} does not generate from token ids by transformers' usual loop"
-            )
-        if not graphs_of(model):
-            raise ValueError(f"this {name} has no generate of opdeck's: call inject_model first")
+        if reason := batching_obstacle(model):
+            raise ValueError(reason)
         self.model, self.adapters, self.activate = model, adapters, activate
         self.device, self.group, self.graphs = model.device, group_of(model), graphs_of(model)[-1]
         self.vocabulary: int = model.config.get_text_config().vocab_size
-        self.cache_dtype = cache_dtype or take_cache_dtype(model, None, {})
+        self.cache_dtype = cache_dtype
 
     def graph_cache(self) -> GraphCache[Any]:
         return self.graphs.cache(self.model)
@@ -77,12 +81,16 @@ class ServedModel:
             attention_mask=torch.ones_like(ids),
             logits_processor=LogitsProcessorList(processors),
             custom_generate=partial(_as_call, self),
-            **{**settings, **_ONE_SEQUENCE, "max_new_tokens": new_tokens},
+            **{**settings, **ONE_SEQUENCE, "max_new_tokens": new_tokens},
         )
         apply_cache_dtype(call, self.cache_dtype)
         return call
 
     def rules(self, request: Request, new_tokens: int) -> Rules:
+        for name, value in request.settings.items():
+            is_fixed = name in ONE_SEQUENCE and value not in (None, ONE_SEQUENCE[name])
+            if is_fixed or name == CACHE_DTYPE:
+                raise ValueError(f"a request in a batch cannot set {name} to {value!r}")
         # transformers takes two processors of one class for the same, and refuses them.
         own = [_InTurn(request.processors)] if request.processors else []
         call = self.prepare(request.prompt, new_tokens, request.settings, own)

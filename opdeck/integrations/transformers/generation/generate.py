@@ -16,11 +16,11 @@ from transformers import (
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from opdeck._utils.methods import WrappingMethod, has_own_method
+from opdeck._utils.methods import WrappingMethod
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.decoder import Decoder
-from opdeck.inject.methods import GraphedMethod, PassThrough, graphs_of
+from opdeck.inject.methods import GraphedMethod
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.parallel.ranks.group import TensorParallelGroup
 from opdeck.parallel.shards.state import group_of
@@ -50,15 +50,11 @@ class Generate(GraphedMethod[Decoder]):
         model, *parts = self.module.modules()
         return reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
-    def install(self) -> None:
-        super().install()
-        for name in Batching.NAMES:
-            if hasattr(self.module, name) and not has_own_method(self.module, name):
-                Batching(self.module, name).install()
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.module
         self.graphs.path = "no step, since the call ended before decoding"
+        if kwargs.get("cache_implementation") == "paged" and not kwargs.get("custom_generate"):
+            return type(model).generate(model, *args, **kwargs)  # which calls `generate_batch`
         cache_dtype = take_cache_dtype(model, _given_config(args, kwargs), kwargs)
         if reason := _stock_reason(model, args, kwargs):
             if cache_dtype is not None:
@@ -73,20 +69,6 @@ class Generate(GraphedMethod[Decoder]):
         group = group_of(model) if isinstance(model.generate, WrappingMethod) else None
         loop = partial(_decode, self.graphs, group, kwargs, cache_dtype)
         return type(model).generate(model, *args, **kwargs | {"custom_generate": loop})
-
-
-class Batching(PassThrough):
-    """A method of transformers' continuous batching, which only notes that it was called."""
-
-    NAMES = ("generate_batch", "init_continuous_batching")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        configs = (each for each in (*args, *kwargs.values()) if isinstance(each, GenerationConfig))
-        if take_cache_dtype(self.module, next(configs, None), kwargs) is not None:
-            raise refusal("continuous batching")
-        for graphs in graphs_of(self.module):
-            graphs.path = "transformers' loop, for continuous batching"
-        return super().__call__(*args, **kwargs)
 
 
 def _decode(
@@ -125,13 +107,8 @@ def _stock_reason(
             return name
     if len(args) > 2:
         return "settings given by position"
-    if not reaches_the_loop(type(model)):
-        return "a generate of the model's own"
-    functions = type(model).generate, GenerationMixin.generate, model._prepare_generation_config
-    if not all(map(is_library_function, functions)):
-        return "a replaced generate"
-    if is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):
-        return "sharded parameters"
+    if reason := stock_model_reason(model):
+        return reason
 
     arguments = parameters_of(type(model).generate)
     overrides = {name: value for name, value in kwargs.items() if name not in arguments}
@@ -144,6 +121,18 @@ def _stock_reason(
         return "token_healing"
     if settings.stop_strings is not None and not _can_be_criterion(kwargs):
         return "stop_strings"
+    return None
+
+
+def stock_model_reason(model: PreTrainedModel) -> str | None:
+    """Why all its calls need transformers' own loops."""
+    if not reaches_the_loop(type(model)):
+        return "a generate of the model's own"
+    functions = type(model).generate, GenerationMixin.generate, model._prepare_generation_config
+    if not all(map(is_library_function, functions)):
+        return "a replaced generate"
+    if is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):
+        return "sharded parameters"
     return None
 
 

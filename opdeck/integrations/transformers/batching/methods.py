@@ -1,0 +1,146 @@
+"""transformers' methods for continuous batching, as an injected model has them."""
+
+from dataclasses import fields
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousMixin
+from transformers.generation.continuous_batching.requests import GenerationOutput
+
+from opdeck._utils.methods import own_method
+from opdeck.graphs.guards.trace import is_library_function
+from opdeck.inject.methods import FastPath, graphs_of
+from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
+from opdeck.integrations.transformers.generation.generate import Generate, stock_model_reason
+from opdeck.integrations.transformers.generation.kv_cache.narrow import refusal
+
+from .offline import BatchCall
+from .served import ServedModel, batching_obstacle
+
+_HONOURED = (
+    *("page_size", "block_size", "num_blocks", "max_batch_tokens", "max_requests_per_batch"),
+    *("max_memory_percent", "allow_block_sharing", "return_logprobs", "seed"),
+)
+# They tune parts of transformers' loop that ours does not have, and change no result.
+_IDLE = (
+    *("q_padding_interval_size", "kv_padding_interval_size", "max_blocks_per_request"),
+    *("use_async_batching", "safety_margin", "auto_switch_to_flash", "max_queue_size"),
+    *("per_request_processors", "drop_unsupported_processors", "max_cached_graphs"),
+    *("disable_nccl_graph_mixing", "cpu_group_timeout", "cpu_offload_space_safety_threshold"),
+)
+# `generate` hands these on, beside the settings.
+_FROM_GENERATE = ("input_ids", "attention_mask", "tokenizer")
+
+
+class _Batching(FastPath):
+    def applies(self) -> bool:
+        return isinstance(own_method(self.module, Generate.name), Generate)
+
+    def _note(self, path: str) -> None:
+        for graphs in graphs_of(self.module):
+            graphs.path = path
+
+
+class InitBatching(_Batching):
+    """The manager stays transformers'. This only notes that it was asked for."""
+
+    name = "init_continuous_batching"
+
+    def __call__(self, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if take_cache_dtype(self.module, generation_config, kwargs) is not None:
+            raise refusal("transformers' manager of continuous batching")
+        self._note("transformers' loop, for its manager of continuous batching")
+        return self._stock()(generation_config, *args, **kwargs)
+
+
+class GenerateBatch(_Batching):
+    name = "generate_batch"
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        inputs: list[list[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: ContinuousBatchingConfig | None = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **kwargs: Any,
+    ) -> dict[str, GenerationOutput]:
+        model = self.module
+        self._note("no step, since the call ended before decoding")
+        cache_dtype = take_cache_dtype(model, generation_config, kwargs)
+        if len(inputs) == 0:
+            return {}
+        config = generation_config or model.generation_config
+        batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
+        if not isinstance(batching, ContinuousBatchingConfig):
+            batching = ContinuousBatchingConfig()
+        settings = _settings(model, config, kwargs)
+        reason = "persistent_manager" if persistent_manager else _stock_reason(model)
+        reason = reason or _settings_reason(settings, kwargs) or _batching_reason(model, batching)
+        if reason is None:
+            served = ServedModel(model.eval(), cache_dtype)  # transformers' own leaves it so too
+            call = BatchCall(inputs, kwargs.get("attention_mask"), settings, batching)
+            return call.run(served, record_timestamps, progress_bar, warmup)
+        if cache_dtype is not None:
+            raise refusal(reason)
+        options = (record_timestamps, progress_bar, persistent_manager, warmup)
+        try:
+            return self._stock()(
+                inputs, generation_config, continuous_batching_config, *options, **kwargs
+            )
+        finally:
+            self._note(f"transformers' loop, for {reason}")
+
+
+def _settings(
+    model: PreTrainedModel, config: GenerationConfig, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """What `config` leaves unset is off: transformers' batching fills in no default, not even 50
+    for `top_k`. But an encoder-decoder cannot do without its first token.
+    """
+    own, settings = model.generation_config, {"top_k": None}
+    for name in vars(GenerationConfig()):
+        value = kwargs[name] if name in kwargs else getattr(config, name, None)
+        is_set = value is not None or getattr(own, name, None) is not None
+        is_metadata = name.startswith("_") or name == "transformers_version"
+        if is_set and not is_metadata:
+            settings[name] = value
+    for name in ("decoder_start_token_id", "bos_token_id", "continuous_batching_config"):
+        if settings.get(name) is None:
+            settings.pop(name, None)
+    if settings.get("eos_token_id") == -1:  # transformers' own loop writes that for none
+        settings["eos_token_id"] = None
+    return settings
+
+
+def _stock_reason(model: PreTrainedModel) -> str | None:
+    function = type(model).generate_batch
+    if function is not ContinuousMixin.generate_batch or not is_library_function(function):
+        return "a generate_batch of the model's own"
+    if reason := stock_model_reason(model):
+        return reason
+    return "a model that opdeck cannot batch" if batching_obstacle(model) else None
+
+
+def _settings_reason(settings: dict[str, Any], kwargs: dict[str, Any]) -> str | None:
+    if unknown := kwargs.keys() - vars(GenerationConfig()).keys() - set(_FROM_GENERATE):
+        return min(unknown)
+    for name in ("stop_strings", "token_healing", "compile_config", "penalty_alpha", "dola_layers"):
+        if settings.get(name):
+            return name
+    return "num_beams" if (settings.get("num_beams") or 1) > 1 else None
+
+
+def _batching_reason(model: PreTrainedModel, batching: ContinuousBatchingConfig) -> str | None:
+    """A field that we do not know, as of a later release, is transformers' too."""
+    for field in fields(batching):
+        name, value = field.name, getattr(batching, field.name)
+        if name == "use_cuda_graph" and (value is True or model.device.type != "cuda"):
+            continue
+        if value != field.default and name not in (*_HONOURED, *_IDLE):
+            return name
+    return None

@@ -1,0 +1,138 @@
+"""One call of `generate_batch`, whose prompts are all there from the start."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import ContinuousBatchingConfig, logging
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from opdeck.inject.batching.batcher import Batcher
+from opdeck.inject.batching.requests import Limits, Request, Update
+from opdeck.inject.batching.sizing import USUAL_SHARE, usual_batch
+
+from .opening import borrowed_batcher, stated_positions
+from .served import ONE_SEQUENCE, ServedModel
+
+# Limits are rounded up to these, or to a power of two, so that like calls share their graphs.
+_LEAST_BATCH, _LEAST_CONTEXT = 8, 256
+
+
+class BatchCall:
+    """`outputs` has transformers' keys, in its order: a prompt's other sequences come first."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Sequence[int]],
+        mask: Tensor | None,
+        settings: dict[str, Any],
+        batching: ContinuousBatchingConfig,
+    ) -> None:
+        self._batching, self._new_tokens = batching, settings.get("max_new_tokens")
+        own = {name: value for name, value in settings.items() if name not in ONE_SEQUENCE}
+        wanted = 0 if batching.return_logprobs else None
+        self._template = Request(
+            [0], self._new_tokens, own, top_logprobs=wanted, logprobs_follow_processors=True
+        )
+        generator = None
+        if batching.seed is not None:
+            generator = torch.Generator("cpu").manual_seed(batching.seed)
+        children = [f"__child#{n}" for n in range((settings.get("num_return_sequences") or 1) - 1)]
+        self.outputs: dict[str, GenerationOutput] = {}
+        self._requests: dict[str, Request] = {}
+        for at, given in enumerate(inputs):
+            prompt = tokens = torch.as_tensor(given, device="cpu").tolist()
+            if mask is not None:
+                is_seen = torch.atleast_2d(mask)[at].tolist()
+                tokens = [token for token, counts in zip(prompt, is_seen, strict=True) if counts]
+            for name in (f"req_{at}{suffix}" for suffix in (*children, "")):
+                seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+                self._requests[name] = replace(self._template, prompt=tokens, seed=seed)
+                self.outputs[name] = GenerationOutput(name, list(prompt))
+
+    def run(
+        self, served: ServedModel, has_timestamps: bool, has_bar: bool, warms_up: bool
+    ) -> dict[str, GenerationOutput]:
+        served.rules(self._template, self._new_tokens or 1 << 20)  # bad settings end the call
+        count, share = len(self.outputs), self._batching.max_memory_percent or USUAL_SHARE
+        for output in self.outputs.values():
+            output.timestamps = [] if has_timestamps else None
+        with (
+            borrowed_batcher(served, self._limits(served), self._context(served), share) as batcher,
+            logging.tqdm(
+                total=count, disable=not has_bar, desc=f"Solving {count} requests", unit="request"
+            ) as bar,
+        ):
+            waiting = self._add_all(batcher)
+            bar.update(count - len(waiting))
+            if warms_up and waiting and self._new_tokens != 1:
+                batcher.warm_up(len(waiting))
+            while not batcher.is_idle:
+                started = time.perf_counter()
+                for update in batcher.step():
+                    _record(output := waiting[update.ticket], update, started)
+                    bar.update(output.is_finished())
+        if failed := [output for output in self.outputs.values() if output.error is not None]:
+            first = f"{failed[0].request_id}: {failed[0].error}"
+            warnings.warn(f"{len(failed)} of {count} requests failed, as did {first}", stacklevel=4)
+        return self.outputs
+
+    def _limits(self, served: ServedModel) -> Limits:
+        batching = self._batching
+        batch = min(
+            _rounded(len(self.outputs), _LEAST_BATCH),
+            batching.max_requests_per_batch or usual_batch(served.device),
+        )
+        if chunk := batching.max_batch_tokens:
+            batch = min(batch, chunk)
+        name = "page_size" if hasattr(batching, "page_size") else "block_size"  # in 5.17
+        size = getattr(batching, name)
+        tokens = batching.num_blocks and batching.num_blocks * size
+        if size == getattr(ContinuousBatchingConfig, name):  # which suits another kernel
+            size = Limits.page_tokens
+        return Limits(batch, cache_tokens=tokens, chunk_tokens=chunk, page_tokens=size)
+
+    def _context(self, served: ServedModel) -> int:
+        """Rounding never takes it past the model's own."""
+        longest = max(len(request.prompt) for request in self._requests.values())
+        stated = stated_positions(served.model)
+        if self._new_tokens is None:
+            return 0
+        needed = longest + self._new_tokens
+        rounded = _rounded(needed, _LEAST_CONTEXT)
+        return min(rounded, stated) if stated is not None and needed <= stated else rounded
+
+    def _add_all(self, batcher: Batcher) -> dict[int, GenerationOutput]:
+        by_ticket, shares = {}, self._batching.allow_block_sharing
+        for name, request in self._requests.items():
+            try:
+                by_ticket[batcher.add(request, shares_prefixes=shares)] = self.outputs[name]
+            except ValueError as error:
+                _record(self.outputs[name], Update(-1, None, error=error), time.perf_counter())
+        return by_ticket
+
+
+def _rounded(number: int, least: int) -> int:
+    return max(1 << (number - 1).bit_length(), least)
+
+
+def _record(output: GenerationOutput, update: Update, step_start: float) -> None:
+    now = time.perf_counter()
+    if output.status == RequestStatus.PENDING:
+        output.status, output.lifespan = RequestStatus.DECODING, (step_start, -1)
+    if update.token is None:
+        output.status, output.error = RequestStatus.FAILED, str(update.error)
+    else:
+        output.generated_tokens.append(update.token.id)
+        if update.token.logprob is not None:
+            output.logprobs.append(update.token.logprob)
+        if output.timestamps is not None:
+            output.timestamps.append(now)
+        if update.finish is not None:
+            output.status = RequestStatus.FINISHED
+    if output.is_finished():
+        output.lifespan = (output.lifespan[0], now)
