@@ -106,7 +106,7 @@ def test_the_likeliest_tokens_are_the_models_own(llama):
 def test_a_prefix_is_found_to_the_token(llama):
     first = request(tokens(14), 3)
     answer = [token for token, _ in alone(llama, first)]
-    prompts = [tokens(14), tokens(6) + [1, 1], tokens(14) + answer + [1], [1, *tokens(14)]]
+    prompts = [tokens(14), [*tokens(6), 1, 1], tokens(14) + answer + [1], [1, *tokens(14)]]
     requests = [first, *(request(prompt, 3) for prompt in prompts)]
     results = assert_as_generate(llama, requests, path=PAGED, max_batch=1, cache_tokens=128)
     # A prompt's last token gives the logits, and an answer's last was never computed.
@@ -192,9 +192,9 @@ def test_a_request_that_fails_harms_no_other(llama):
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_nan_in_a_neighbour_or_left_in_a_page_is_never_read(name):
-    model = tiny_model(name, num_hidden_layers=2, tie_word_embeddings=False)
-    model.get_input_embeddings().weight.data[95] = torch.nan
-    model = inject_model(model, quantize="int8")
+    model = quantized(name)
+    floats = model.model.embed_tokens = torch.nn.Embedding(131, 64).eval()
+    floats.weight.data[95] = torch.nan
     poison = request([95] * 11, 9, do_sample=False)
     good = [request(tokens(n), 9, suppress_tokens=[95]) for n in (2, 5)]
     batcher = small_batcher(model, context=None, cache_tokens=36)
@@ -216,7 +216,8 @@ def test_any_adds_and_cancels_leave_no_page_in_use(model):
     asked, cancelled, updates = {}, set(), defaultdict(list)
     for _ in range(400):
         if (luck := chance.random()) < 0.2:
-            asked[batcher.add(requests[at := chance.randrange(8)])] = at
+            at = chance.randrange(8)
+            asked[batcher.add(requests[at])] = at
         elif luck < 0.28 and asked:
             cancelled.add(ticket := chance.choice(list(asked)[-6:]))
             batcher.cancel(ticket)

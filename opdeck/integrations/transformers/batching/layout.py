@@ -1,12 +1,13 @@
 """Runs a model on a cache of its own class, whose layers keep their tokens in pages."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from opdeck.inject.batching.heads import Inputs, LayerPages, PagedPass, PagingError, Reach
+from opdeck.inject.even.products import arithmetic_for
 from opdeck.integrations.transformers.generation.kv_cache import cache_obstacle
 from opdeck.integrations.transformers.generation.kv_cache.contents import contents_of, window_of
 from opdeck.integrations.transformers.generation.kv_cache.narrow import NarrowCache
@@ -34,6 +35,8 @@ class CacheLayout:
         cache = steps.cache
         if reason := cache_obstacle(cache):
             raise PagingError(reason)
+        if not isinstance(cache, Cache):
+            raise PagingError(f"its cache is a {type(cache).__name__} of its own")
         found = contents_of(cache)
         if found.memory:
             raise PagingError("it attends to an encoder's output")
@@ -59,6 +62,7 @@ class CacheLayout:
         self._state_paths = list(state)
         self.state_names = list(map(name_of, state))
         self.fresh_state = [torch.zeros_like(tensor) for tensor in state.values()]
+        self._arithmetic = arithmetic_for(steps.model)
         self._cache_name = steps.cache_name
         self._takes_positions = steps.inputs.get("position_ids") is not None
         self._constants = {n: v for n, v in steps.inputs.items() if isinstance(v, _CONSTANTS)}
@@ -83,7 +87,10 @@ class CacheLayout:
         state: list[Tensor],
         masked_past: int = 0,
     ) -> Tensor:
-        """The model's masks are as if `masked_past` tokens came before these."""
+        """The cache's length and the model's masks are as if `masked_past` tokens came before.
+
+        A batch has no one length. The trial shows how far that makes no difference to the logits.
+        """
         before = rebuilt(self._tree)
         fixed = dict(zip(self._state_paths, state, strict=True))
         for path, tensor in fixed.items():
@@ -93,12 +100,12 @@ class CacheLayout:
         for layer, pages in zip(paged, layers, strict=True):
             mix_in(_PagedLayer, layer)
             layer.part = _Part(current, pages, masked_past, self._cache_dtype)
-        cache.get_query_offset = lambda layer_idx=0: masked_past
-        cache.get_seq_length = lambda layer_idx=0: _NoLength()
+        cache.get_query_offset = cache.get_seq_length = lambda layer_idx=0: masked_past
         arguments = {**self._constants, "input_ids": current.inputs.tokens, self._cache_name: cache}
         if self._takes_positions:
             arguments["position_ids"] = current.inputs.positions
-        outputs = model(**arguments, return_dict=True)
+        with self._arithmetic():
+            outputs = model(**arguments, return_dict=True)
         if not any(value is cache for value in outputs.values()):
             raise PagingError("each step makes a new cache")
         del cache.get_query_offset, cache.get_seq_length
@@ -150,19 +157,5 @@ class _PagedLayer:
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.part.masked_past + query_length, 0
 
-    def get_seq_length(self) -> "_NoLength":
-        return _NoLength()
-
-
-class _NoLength:
-    """A batch has no one length. Many models ask for it, and then go by their position_ids."""
-
-    def _same(self, other: object) -> "_NoLength":
-        return self
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise PagingError("it takes one length for all the sequences in its cache")
-
-    __add__ = __radd__ = __sub__ = __rsub__ = _same
-    __bool__ = __index__ = __int__ = __float__ = __getattr__ = __getitem__ = _refuse
-    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = _refuse
+    def get_seq_length(self) -> int:
+        return self.part.masked_past

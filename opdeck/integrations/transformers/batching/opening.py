@@ -12,6 +12,7 @@ from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.batching.sizing import USUAL_SHARE, Sizes, choose_sizes, memory_budget
+from opdeck.inject.even.products import arithmetic_for
 from opdeck.integrations.peft.switching import AdapterSwitch
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 
@@ -82,7 +83,8 @@ def _plan(
     context = limits.context or needed
     positions = stated_positions(served.model) or context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
-    found = examine(served, max(positions, 16))
+    with arithmetic_for(served.model)():  # so that the model's own steps can equal those on pages
+        found = examine(served, max(positions, 16))
     if context > positions and _has_dynamic_rotation(served.model):
         reason = "past its last position, its rotary scaling lasts from one step to the next"
         found = found._replace(layout=reason, can_take_turns=False)

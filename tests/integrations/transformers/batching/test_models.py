@@ -5,7 +5,7 @@ import copy
 import peft
 import pytest
 import torch
-from architectures import tiny_model
+from architectures import SIZES, tiny_model
 from batches import (
     IN_TURN,
     ON_GRAPHS,
@@ -48,10 +48,16 @@ def test_kinds_of_attention(tiny, family, changes):
 
 
 def test_layers_that_share_their_keys():
-    layers = {"num_kv_shared_layers": 2, "sliding_window": 6}
-    config = tiny_model("gemma4_text", sliding_window=6).config.to_dict() | layers
-    config["layer_types"] = ["sliding_attention", "full_attention"] * 2
-    model = int8(Gemma4ForCausalLM(Gemma4TextConfig(**config)).eval())
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "head_dim", "global_head_dim")
+    sizes += ("vocab_size_per_layer_input", "hidden_size_per_layer_input", "num_hidden_layers")
+    config = Gemma4TextConfig(
+        **{name: SIZES[name] for name in sizes},
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_kv_shared_layers=2,
+        sliding_window=6,
+    )
+    model = int8(Gemma4ForCausalLM(config).eval())
+    assert len(small_batcher(model)._passes._layers) == 2
     assert_as_generate(model, mixed_requests())
 
 

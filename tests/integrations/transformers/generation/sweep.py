@@ -1,9 +1,9 @@
 """Decodes a tiny model of each of transformers' architectures for text: `make sweep`.
 
 In int8, with padding, past a window and a growth of the cache, each logit must have the bits of the
-model's own steps. In float, the injected model must agree with the stock one. Requests that join and
-leave a batch must get what `generate` gives each alone. A wrong result, or a crash where the stock
-model runs, fails the sweep; a model that gets no graph, or no pages, does not.
+model's own steps. In float, the injected model must agree with the stock one. Requests that join
+and leave a batch must get what `generate` gives each alone. A wrong result, or a crash where the
+stock model runs, fails the sweep; a model that gets no graph, or no pages, does not.
 """
 
 import copy

@@ -157,7 +157,7 @@ def test_continuous_batching_is_the_latest_call(model):
     twin = copy.copy(model)
     generate(model), generate(twin)
     assert twin.generate_batch([]) == {}
-    assert execution_path(twin) == "transformers' loop, for continuous batching"
+    assert execution_path(twin) == "no step, since the call ended before decoding"
     assert execution_path(model) == GRAPH
 
 
