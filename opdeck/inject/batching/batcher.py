@@ -2,21 +2,23 @@
 
 import contextlib
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Iterator
-from typing import get_args
+from typing import cast, get_args
 
 import torch
 from torch import Tensor
 
 from opdeck._utils.errors import is_interruption
 from opdeck.accelerator.selection import mark_step
+from opdeck.parallel.agreement.failures import RanksPartedError
 
 from .pages import PagePool, PageTable
 from .passes import PagedPasses
 from .prefixes import Prefixes
 from .requests import ContextError, Finish, Load, Request, Token, Update
-from .sampling import NO_TOKEN, Sampler, choose_tokens, with_logprobs
+from .sampling import Sampler, choose_tokens, with_logprobs
 from .sequences import Sequence
 from .served import Served
 from .sizing import Sizes
@@ -51,6 +53,7 @@ class Batcher:
         self._is_earliests_turn = False
         self._prompt_tokens = 0  # since the last step of the others
         self._updates: list[Update] = []
+        self._history = 0  # a checksum of all that was added and cancelled, which ranks compare
 
     @property
     def path(self) -> str:
@@ -100,11 +103,13 @@ class Batcher:
         sequence = Sequence(next(self._tickets), request, tokens, most, seed, table)
         self._sequences[sequence.ticket] = sequence
         self._waiting.append(sequence)
+        self._note(tokens, most, request.adapter)
         return sequence.ticket
 
     def cancel(self, ticket: int) -> None:
         if (sequence := self._sequences.pop(ticket, None)) is None:
             return
+        self._note(ticket)
         if sequence in self._running:
             self._stop(sequence)
         else:
@@ -114,11 +119,27 @@ class Batcher:
     def warm_up(self) -> None:
         """Captures the graphs that the first requests would otherwise wait for."""
         if not isinstance(self._passes, str):
-            self._passes.warm_up(self._served)
+            with self._in_call("warm_up"):
+                self._passes.warm_up(self._served)
 
     @torch.no_grad()
     def step(self) -> list[Update]:
         """Computes a chunk of one prompt, or else a token for each request that is decoding."""
+        with self._in_call("step"):
+            self._take_round()
+        mark_step(self._served.device)
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _note(self, *change: object) -> None:
+        if self._served.group is not None:
+            self._history = zlib.crc32(repr(change).encode(), self._history)
+
+    def _in_call(self, method: str) -> contextlib.AbstractContextManager[None]:
+        compared = {"the method": method, "the checksum of a batcher's requests": self._history}
+        return self._served.ranks.in_call(compared)
+
+    def _take_round(self) -> None:
         self._admit()
         is_any_decoding = len(self._running) > len(self._prompts)
         has_turn = self._prompt_tokens < self._sizes.chunk_tokens or not is_any_decoding
@@ -129,9 +150,6 @@ class Batcher:
         else:
             self._prompt_tokens = 0
             self._decode()
-        mark_step(self._served.device)
-        updates, self._updates = self._updates, []
-        return updates
 
     def _is_paged(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) < self._longest_paged
@@ -161,7 +179,6 @@ class Batcher:
 
     def _take_prompt(self, sequence: Sequence) -> None:
         served, request, length = self._served, sequence.request, len(sequence.tokens)
-        served.activate(request.adapter)
         new_tokens = sequence.most_tokens - length
         if sequence.sampler is None:
             sequence.sampler = Sampler(served.rules(request, new_tokens), new_tokens, sequence.seed)
@@ -177,8 +194,10 @@ class Batcher:
             if end < length:
                 return
         else:
-            sequence.own_cache = served.own_cache(request, sequence.tokens, new_tokens)
-            logits = sequence.own_cache.next_logits(sequence.sampler.ids)
+            with served.running(request.adapter):
+                own_cache = served.own_cache(request, sequence.tokens, new_tokens)
+                logits = own_cache.next_logits(sequence.sampler.ids)
+            sequence.own_cache = own_cache
             self._prompt_tokens += length
         self._prompts.remove(sequence)
         sequence.is_decoding = True
@@ -198,8 +217,9 @@ class Batcher:
                 continue
             with self._failing([sequence]):
                 assert sequence.sampler is not None
-                self._served.activate(sequence.request.adapter)
-                self._choose([sequence], sequence.own_cache.next_logits(sequence.sampler.ids))
+                with self._served.running(sequence.request.adapter):
+                    logits = sequence.own_cache.next_logits(sequence.sampler.ids)
+                self._choose([sequence], logits)
         for sequences in by_adapter.values():
             with self._failing(sequences):
                 self._step_together(sequences)
@@ -240,17 +260,13 @@ class Batcher:
 
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
         samplers = [sequence.sampler for sequence in sequences if sequence.sampler is not None]
-        chosen = choose_tokens(samplers, logits)
-        tokens = self._as_on_first_rank([t if isinstance(t, int) else NO_TOKEN for t in chosen])
-        finishes = [
-            0 if token == NO_TOKEN else _FINISHES.index(sampler.accept(token))
-            for sampler, token in zip(samplers, tokens, strict=True)
-        ]
-        for row, finish in enumerate(self._as_on_first_rank(finishes)):
-            sequence, token, error = sequences[row], tokens[row], chosen[row]
-            if token == NO_TOKEN:
-                is_own = isinstance(error, Exception)
-                self._fail(sequence, error if is_own else RuntimeError("the first rank failed"))
+        ranks = self._served.ranks
+        tokens = ranks.as_on_first(choose_tokens(samplers, logits))
+        finishes = ranks.as_on_first(list(map(_accept, samplers, tokens)))
+        for row, finish in enumerate(finishes):
+            sequence, token = sequences[row], cast(int, tokens[row])
+            if isinstance(finish, Exception):
+                self._fail(sequence, finish)
                 continue
             sequence.tokens.append(token)
             wanted = sequence.request.top_logprobs
@@ -260,17 +276,14 @@ class Batcher:
             if finish:
                 self.cancel(sequence.ticket)
 
-    def _as_on_first_rank(self, numbers: list[int]) -> list[int]:
-        group = self._served.group
-        return numbers if group is None else group.exchange(numbers)[0]
-
     @contextlib.contextmanager
     def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
         """An error ends these requests, and no others."""
         try:
-            yield
+            with self._served.ranks.together():
+                yield
         except Exception as error:
-            if is_interruption(error):
+            if is_interruption(error) or isinstance(error, RanksPartedError):
                 raise
             for sequence in sequences:
                 self._fail(sequence, error)
@@ -279,3 +292,15 @@ class Batcher:
         if sequence.ticket in self._sequences:
             self.cancel(sequence.ticket)
             self._updates.append(Update(sequence.ticket, None, error=error))
+
+
+def _accept(sampler: Sampler, token: int | Exception) -> int | Exception:
+    """The index of the finish that the token brings."""
+    if isinstance(token, Exception):
+        return token
+    try:
+        return _FINISHES.index(sampler.accept(token))
+    except Exception as error:  # of the request's own stopping criteria
+        if is_interruption(error):
+            raise
+        return error

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -72,11 +71,11 @@ class BatchDecoder(StepGraphs):
         count = len(sequences)
         if (rows := self._graph_for(served, adapter, count)) is not None:
             self._feed(sequences, rows)
-            if (logits := self.replay(rows)) is not None:
+            if (logits := self.replay(rows, served.ranks.all)) is not None:
                 return logits[:count]
-        served.activate(adapter)
-        self._feed(sequences, count)
-        return self._forward(served.model, count)
+        with served.running(adapter):
+            self._feed(sequences, count)
+            return self._forward(served.model, count)
 
     def _graph_for(self, served: Served, adapter: str | None, count: int) -> int | None:
         size = next(size for size in self.sizes if size >= count)
@@ -92,48 +91,40 @@ class BatchDecoder(StepGraphs):
         """A size whose capture fails is not tried again. The ranks keep a graph all or none."""
         if self.has_graph(rows) or rows in self._refused:
             return
-        served.activate(adapter)
-        self._feed([], rows)
-        with lasting_tensors():
-            undo = self._snapshot(rows)
-        refusal = self._on_every_rank(served, partial(self._examine, served, rows))
-        refusal = refusal or self._on_every_rank(served, partial(self._capture, served, rows))
-        undo()
-        if refusal is not None:
-            self.refusal = refusal
-            self._refused.add(rows)
-            self._graphs.pop(rows, None)
-
-    @staticmethod
-    def _on_every_rank(served: Served, attempt: Callable[[], None]) -> str | None:
-        try:
-            attempt()
-            refusal = None
-        except CaptureError as error:
-            refusal = str(error)
-        if served.group is not None and [1] in served.group.exchange([refusal is not None]):
-            return refusal or "another rank's model gets no graph"
-        return refusal
+        with served.running(adapter):
+            self._feed([], rows)
+            with lasting_tensors():
+                undo = self._snapshot(rows)
+            try:
+                for attempt in (self._examine, self._capture):
+                    with served.ranks.together(has_collectives=False):
+                        attempt(served, rows)
+            except CaptureError as error:
+                self.refusal = str(error)
+                self._refused.add(rows)
+                self._graphs.pop(rows, None)
+            undo()
 
     def _examine(self, served: Served, rows: int) -> None:
         """One step shows what the guard must watch, and the next must leave all that as it is."""
-        model, cache = served.model, served.graph_cache()
-        if not may_replay():
-            raise CaptureError("autocast, a mode or a global hook is at work")
-        if reason := cache.obstacle(model, _KEY):
-            raise CaptureError(reason)
-        if cache.is_vetted(_KEY):
+        model, cache, ranks = served.model, served.graph_cache(), served.ranks
+        with ranks.together(has_collectives=False):
+            if not may_replay():
+                raise CaptureError("autocast, a mode or a global hook is at work")
+            if reason := cache.obstacle(model, _KEY):
+                raise CaptureError(reason)
+        if ranks.all(cache.is_vetted(_KEY)):
             return
         with capture_errors():
-            with (trace := Trace(takes_outside_code=True)).recording():
+            with ranks.together(), (trace := Trace(takes_outside_code=True)).recording():
                 self._forward(model, rows)
             cache = served.graph_cache()
             cache.add_trace(model, _KEY, trace)
-            if trace.foreign is None:
-                with cache.vetting(model, _KEY):
+            if ranks.all(trace.foreign is None):
+                with ranks.together(), cache.vetting(model, _KEY):
                     self._forward(model, rows)
         if not cache.is_vetted(_KEY):
-            raise CaptureError(cache.reason(_KEY))
+            raise CaptureError(cache.reason(_KEY) or "another rank's model gets no graph")
 
     def _capture(self, served: Served, rows: int) -> None:
         def peek(model: nn.Module) -> Tensor:
@@ -144,9 +135,11 @@ class BatchDecoder(StepGraphs):
 
         step = _PaddingStep(_KEY, self._numbers[0, :rows], peek)
         cache, is_sharded = served.graph_cache(), served.group is not None
-        if not cache.is_vetted(_KEY):
+        if not served.ranks.all(cache.is_vetted(_KEY)):
             raise CaptureError("it changed while decoding")
-        capture_step(served.model, step, rows, lambda: self, cache, is_sharded)
+        capture_step(
+            served.model, step, rows, lambda: self, cache, is_sharded, served.ranks.together
+        )
 
     def _feed(self, sequences: list[Sequence], rows: int) -> None:
         size = self._page_tokens

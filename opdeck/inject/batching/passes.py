@@ -10,6 +10,7 @@ from opdeck.ops.paged_attention.functions import has_paged_kernel
 
 from .decoder import BatchDecoder
 from .heads import Inputs, LayerPages
+from .ranks import Ranks
 from .sequences import Sequence
 from .served import Layout, Served
 from .sizing import Sizes
@@ -19,14 +20,15 @@ from .state_rows import StateRows
 class PagedPasses:
     """It owns the pages' memory and the graphs, and holds no model, which may keep it for later."""
 
-    def __init__(self, layout: Layout, sizes: Sizes, device: torch.device) -> None:
+    def __init__(self, layout: Layout, sizes: Sizes, device: torch.device, ranks: Ranks) -> None:
         self.layout, self.sizes, self._device = layout, sizes, device
+        has_kernel = ranks.all(has_paged_kernel(device.type))
         with lasting_tensors():
             self._layers = layout.new_pages(sizes.all_pages, sizes.page_tokens)
         self._tensors = [pages for layer in self._layers for pages in (layer.keys, layer.values)]
         for pages in self._tensors:
             pages[: sizes.padding_pages].zero_()
-        self._has_kernel = not self._layers or has_paged_kernel(device.type)
+        self._has_kernel = not self._layers or has_kernel
         self._states: dict[str | None, StateRows] = {}  # by adapter
         self._decoders: dict[tuple[str | None, int], BatchDecoder] = {}  # and by width
 
@@ -62,9 +64,9 @@ class PagedPasses:
         tokens, table = on_device([sequence.tokens[start:end]]), on_device([pages])
         places = torch.arange(start, end, device=self._device)[None]
         slots = on_device([[pages[at // size] * size + at % size for at in range(start, end)]])
-        served.activate(sequence.request.adapter)
         inputs = Inputs(tokens, places, places, slots, table)
-        return self.layout.forward(served.model, inputs, self._layers, sequence.state)
+        with served.running(sequence.request.adapter):
+            return self.layout.forward(served.model, inputs, self._layers, sequence.state)
 
     def step(self, served: Served, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor]:
         """For all that are decoding with one adapter. It gives them in the order of the logits."""

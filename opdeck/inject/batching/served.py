@@ -1,6 +1,6 @@
 """What a batcher needs from a model's library."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +10,7 @@ from opdeck.graphs.cache import GraphCache
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .heads import Inputs, LayerPages
+from .ranks import Ranks
 from .requests import Request
 from .sampling import Rules
 from .sequences import OwnCache
@@ -38,7 +39,10 @@ class Served(Protocol):
     vocabulary: int
     adapters: tuple[str, ...]
     group: TensorParallelGroup | None
-    activate: Callable[[str | None], None]  # the adapter for the calls that follow
+    ranks: Ranks
+
+    def running(self, adapter: str | None) -> AbstractContextManager[None]:
+        """Goes around the model's code, which then has that adapter."""
 
     def graph_cache(self) -> GraphCache[Any]:
         """That of the model as it is now."""

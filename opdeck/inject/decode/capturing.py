@@ -15,7 +15,7 @@ from opdeck.graphs.capture_state import device_capture_lock
 from opdeck.graphs.garbage import collecting_no_garbage
 from opdeck.graphs.guards.trace import Trace
 
-from .step_graphs import StepGraphs
+from .step_graphs import StepGraphs, Together
 
 
 class Step(Protocol):
@@ -33,26 +33,30 @@ def capture_step(
     load_decoder: Callable[[], StepGraphs],
     cache: GraphCache[Any],
     is_sharded: bool,
+    together: Together = nullcontext,
 ) -> Tensor:
-    """The step's logits, from a new graph. `load_decoder` gives one that has taken the request."""
+    """The step's logits, from a new graph. `load_decoder` gives one that has taken the request.
+
+    `together` goes around each pass, which one rank must not begin if another has failed before.
+    """
     # So many objects last until it ends that the collector would walk the whole process for them.
     with collecting_no_garbage(), cache.undoing_changes(), capture_errors():
         put_generator_back = _generator_checkpoint(request.tokens.device)
         # One rank cannot stop alone, since the others would wait for it.
-        with nullcontext() if is_sharded else cache.on_traced_lines():
+        with together(), nullcontext() if is_sharded else cache.on_traced_lines():
             own_logits = request.peek(model)
         decoder = load_decoder()
         watch = decoder.new_watch(count)
         try:
             # On a cache of fixed size it also runs what the model's own steps reach only later.
-            with (trace := Trace(takes_outside_code=True)).recording():
+            with together(), (trace := Trace(takes_outside_code=True)).recording():
                 eager_logits = decoder.step_eagerly(model, count, watch)
         finally:
             if watch.has_drawn:
                 put_generator_back()
         cache.add_trace(model, request.key, trace)
         cache.note_read(model, watch.inputs)
-        logits = decoder.capture(model, count, watch)
+        logits = decoder.capture(model, count, watch, together)
     # Only now, since every rank must take all of the steps above.
     if trace.foreign is not None:
         raise CaptureError(f"it runs {trace.foreign}")

@@ -3,6 +3,7 @@
 import abc
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -21,6 +22,8 @@ from opdeck.graphs.position.conditions import Condition
 from opdeck.graphs.position.watch import Watch
 
 _MOST_GRAPHS = 4  # for one number of tokens
+
+Together = Callable[[], AbstractContextManager[None]]  # if one rank raises in it, all do
 
 
 @dataclass
@@ -57,7 +60,7 @@ class StepGraphs(abc.ABC):
             raise CaptureError(watch.objection)
         return logits
 
-    def capture(self, model: nn.Module, count: int, watch: Watch) -> Tensor:
+    def capture(self, model: nn.Module, count: int, watch: Watch, together: Together) -> Tensor:
         """The logits from a new graph."""
         # The model owns this, and a lazy device keeps the function.
         weak_model, graphs = cast(nn.Module, weakref.proxy(model)), weakref.proxy(self)
@@ -68,7 +71,7 @@ class StepGraphs(abc.ABC):
                 return graphs._watched(graphs.new_watch(count), weak_model, count)
             return graphs._forward(weak_model, count)
 
-        with lasting_tensors():
+        with together(), lasting_tensors():
             undo = self._snapshot(count)
             graph = _Graph(*capture(step, self.device), watch.conditions)
             undo()  # a device's rehearsal has taken the step
@@ -80,10 +83,10 @@ class StepGraphs(abc.ABC):
         """Whether its last graphs each served only the step that they were captured from."""
         return [graph.was_reused for graph in self._graphs.get(count, [])[:2]] == [False, False]
 
-    def replay(self, count: int) -> Tensor | None:
+    def replay(self, count: int, on_all_ranks: Callable[[bool], bool] = bool) -> Tensor | None:
         """The logits for what it was fed, until the next step. None if no graph is for that."""
         for graph in self._graphs.get(count, ()):
-            if all(map(Condition.holds, graph.conditions)):
+            if on_all_ranks(all(map(Condition.holds, graph.conditions))):
                 graph.replay()
                 graph.was_reused = True
                 return graph.logits

@@ -32,7 +32,8 @@ class _Conventions(CallConventions):
 
     def compared_parts(self, name: str, value: object) -> Mapping[str, object] | None:
         if hasattr(value, "get_seq_length"):  # a cache, which holds this rank's heads
-            return {f"the length of {name}": value.get_seq_length()}
+            length = value.get_seq_length()  # a batch on pages has none
+            return {f"the length of {name}": length} if isinstance(length, int | Tensor) else {}
         if hasattr(value, "get_generation_mode"):  # a GenerationConfig
             return {f"{name}.{key}": setting for key, setting in vars(value).items()}
         return None

@@ -1,8 +1,9 @@
 """The `forward` or `generate` of a whole model, where the ranks agree on the call."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from threading import get_ident
 from typing import Any
 
@@ -63,9 +64,7 @@ class ModelScope(Scope, kind="model scope"):
         with holding_lock(group, call):
             group.end_pass()
             if not outer:
-                _refuse_unchecked_fsdp(module)
-                for prepare in self._preparations:
-                    prepare()
+                self._prepare()
             lock.method = self.name
             try:
                 if call is None:
@@ -74,6 +73,33 @@ class ModelScope(Scope, kind="model scope"):
             finally:
                 lock.method = outer
                 group.end_pass()
+
+    def agreeing_on(self, values: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
+        """For other code that calls the model many times: it holds the lock, as the method does."""
+        label = getattr(self.module, STATE.attribute).model.label
+        return holding_lock(self.group, Call({"the model": label, **values}))
+
+    @contextlib.contextmanager
+    def as_in_its_method(self) -> Iterator[None]:
+        """Shows such code the model as the method sees it, so that one guard serves both."""
+        group, lock = self.group, self.group.lock
+        if lock.holder == get_ident() and lock.method:
+            yield
+            return
+        with holding_lock(group):
+            self._prepare()
+            lock.method = self.name
+            try:
+                with self._on_shards():
+                    yield
+            finally:
+                lock.method = ""
+                group.end_pass()
+
+    def _prepare(self) -> None:
+        _refuse_unchecked_fsdp(self.module)
+        for prepare in self._preparations:
+            prepare()
 
     def _run_pass(self, info: ModelInfo, args: Args, kwargs: Kwargs) -> Any:
         if self.name != "forward":

@@ -24,8 +24,9 @@ def open_batcher(model: nn.Module, limits: Limits | None = None) -> Batcher:
     """For an injected model, or peft's around one. Nothing may change it while this serves it."""
     switch = AdapterSwitch(model)
     served = ServedModel(switch.model, None, switch.names, switch.activate)
-    served.activate(None)
-    return Batcher(served, *_plan(served, limits or Limits()))
+    limits = limits or Limits()
+    with served.ranks.in_call({"the method": "open_batcher", **vars(limits)}):
+        return Batcher(served, *_plan(served, limits))
 
 
 @dataclass
@@ -45,7 +46,7 @@ def borrowed_batcher(served: ServedModel, limits: Limits) -> Iterator[Batcher]:
     """For one call. A later one finds its graphs again, but none of its prefixes."""
     cache, key = served.graph_cache(), (limits, served.cache_dtype)
     kept = cache.take(key)
-    if served.group is not None and [0] in served.group.exchange([kept is not None]):
+    if not served.ranks.all(kept is not None):
         kept = None
     sizes, passes = (kept.passes.sizes, kept.passes) if kept else _plan(served, limits)
     batcher = Batcher(served, sizes, passes)
@@ -64,7 +65,8 @@ def _plan(served: ServedModel, limits: Limits) -> tuple[Sizes, PagedPasses | str
     has_limit = isinstance(stated, int) and stated > 0
     positions = stated if has_limit else limits.context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
-    found = examine(served, max(positions, 16))
+    with served.running(None):
+        found = examine(served, max(positions, 16))
     if not found.can_take_turns:
         limits = replace(limits, max_batch=1)
     sizes = choose_sizes(
@@ -77,4 +79,4 @@ def _plan(served: ServedModel, limits: Limits) -> tuple[Sizes, PagedPasses | str
     )
     if isinstance(found.layout, str):
         return sizes, found.layout
-    return sizes, PagedPasses(found.layout, sizes, served.device)
+    return sizes, PagedPasses(found.layout, sizes, served.device, served.ranks)

@@ -1,6 +1,7 @@
 """A model of transformers' as a batcher serves it. Each request is prepared by `generate` itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import (
 )
 
 from opdeck.graphs.cache import GraphCache
+from opdeck.inject.batching.ranks import ranks_of
 from opdeck.inject.batching.requests import Request
 from opdeck.inject.batching.sampling import Rules
 from opdeck.inject.decode.sampling import Processor
@@ -31,7 +33,9 @@ from opdeck.parallel.shards.state import group_of
 
 # A batch has one sequence for a request, whatever the model's generation_config says.
 _ONE_SEQUENCE = {
-    "num_beams": 1, "num_return_sequences": 1, "use_cache": True,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "use_cache": True,
     **dict.fromkeys(("cache_implementation", "prompt_lookup_num_tokens", "max_length")),
     **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
 }
@@ -58,9 +62,18 @@ class ServedModel:
         self.device, self.group, self.graphs = model.device, group_of(model), graphs_of(model)[-1]
         self.vocabulary: int = model.config.get_text_config().vocab_size
         self.cache_dtype = cache_dtype or take_cache_dtype(model, None, {})
+        self.ranks = ranks_of(model, self.device)
+
+    @contextlib.contextmanager
+    def running(self, adapter: str | None) -> Iterator[None]:
+        with self.ranks.together():
+            self.activate(adapter)  # peft must find the parameters themselves, not their shards
+            with self.ranks.on_shards():
+                yield
 
     def graph_cache(self) -> GraphCache[Any]:
-        return self.graphs.cache(self.model)
+        with self.ranks.on_shards():
+            return self.graphs.cache(self.model)
 
     def prepare(
         self,
@@ -83,6 +96,13 @@ class ServedModel:
         return call
 
     def rules(self, request: Request, new_tokens: int) -> Rules:
+        if self.model.config.is_encoder_decoder:  # `generate` runs the encoder as it prepares
+            with self.running(request.adapter):
+                return self._rules(request, new_tokens)
+        with self.ranks.together(has_collectives=False):
+            return self._rules(request, new_tokens)
+
+    def _rules(self, request: Request, new_tokens: int) -> Rules:
         # transformers takes two processors of one class for the same, and refuses them.
         own = [_InTurn(request.processors)] if request.processors else []
         call = self.prepare(request.prompt, new_tokens, request.settings, own)

@@ -55,11 +55,13 @@ def examine(served: ServedModel, positions: int) -> Findings:
     """For sequences of up to so many tokens."""
     first = _OwnRun(served, _FIRST_PROMPT).step().step()
     second = _OwnRun(served, _SECOND_PROMPT).step()
-    token_bytes, state_bytes = _cache_bytes(first.steps)
+    token_bytes, state_bytes = served.ranks.most(*_cache_bytes(first.steps))  # by their heads
     try:
         if not is_eager(served.device.type):
             raise PagingError(f"{served.device.type} compiles a program for each set of shapes")
-        layout = _PagedTrial(served, first, second, positions).run()
+        with served.ranks.together(has_collectives=False):
+            trial = _PagedTrial(served, first, second, positions)
+        layout = trial.run()
         return Findings(layout, token_bytes, state_bytes, can_take_turns=True)
     except (PagingError, CaptureError) as error:
         reason = str(error)
@@ -69,7 +71,7 @@ def examine(served: ServedModel, positions: int) -> Findings:
         reason = f"its code fails on pages: {describe(error)}"
     again = _OwnRun(served, _FIRST_PROMPT)
     _OwnRun(served, _SECOND_PROMPT).step()
-    can_take_turns = torch.equal(again.step().logits[1], first.logits[1])
+    can_take_turns = served.ranks.all(torch.equal(again.step().logits[1], first.logits[1]))
     return Findings(reason, token_bytes, state_bytes, can_take_turns)
 
 
@@ -100,9 +102,12 @@ class _PagedTrial:
         self._same = _SAME if has_same_kernels else _CLOSE
 
     def run(self) -> CacheLayout:
-        layout = self._layout
-        self._find_reaches()
-        state = self._compare_steps()
+        """The ranks come to each verdict together, since it decides which passes follow."""
+        layout, ranks = self._layout, self._served.ranks
+        with ranks.together():
+            self._find_reaches()
+        with ranks.together(has_collectives=False):
+            state = self._compare_steps()
         layout.longest = self._find_longest(state)
         layout.can_resume = self._can_resume()
         return layout
@@ -122,7 +127,8 @@ class _PagedTrial:
         return Inputs(tokens, positions, places, table * _PAGE_TOKENS + places, table)
 
     def _logits(self, rows: list[_Row], state: list[Tensor]) -> Tensor:
-        return self._layout.forward(self._served.model, self._inputs(rows), self._layers, state)
+        with self._served.ranks.together():
+            return self._layout.forward(self._served.model, self._inputs(rows), self._layers, state)
 
     def _find_reaches(self) -> None:
         """From the masks that the model makes for the last three positions."""
@@ -170,7 +176,7 @@ class _PagedTrial:
         near = beside(0)
 
         def disturbs(position: int) -> bool:
-            return not torch.equal(beside(position), near)
+            return not self._served.ranks.all(torch.equal(beside(position), near))
 
         if not disturbs(self._positions - 1):
             return self._positions
@@ -189,9 +195,9 @@ class _PagedTrial:
             changed = [
                 t + 100 if n == name else t.clone() for n, t in zip(names, state, strict=True)
             ]
-            if torch.equal(self._logits(rest, changed), logits):
+            if not self._served.ranks.all(not torch.equal(self._logits(rest, changed), logits)):
                 return False
-        return _is_within(logits, self._first.logits[0], _CLOSE)
+        return self._served.ranks.all(_is_within(logits, self._first.logits[0], _CLOSE))
 
 
 def _step_of(run: _OwnRun, place: int, page: int) -> _Row:

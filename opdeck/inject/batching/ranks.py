@@ -1,0 +1,80 @@
+"""What keeps the batchers of a tensor-parallel model's ranks in step. One rank needs none of it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from opdeck.parallel.agreement.failures import Lockstep
+from opdeck.parallel.ranks.group import TensorParallelGroup
+from opdeck.parallel.runtime.model_scope import ModelScope
+from opdeck.parallel.shards.state import group_of
+
+_FAILED = -1
+
+
+class Ranks:
+    """Every rank makes the same calls of these, but for `on_shards`. This class is for one rank."""
+
+    def in_call(self, values: Mapping[str, object]) -> AbstractContextManager[None]:
+        """Goes around all the rest, and keeps other threads out. The ranks compare `values`."""
+        return nullcontext()
+
+    def on_shards(self) -> AbstractContextManager[None]:
+        """Goes around the model's code and its graphs' guard, which see it as in `generate`."""
+        return nullcontext()
+
+    def together(self, *, has_collectives: bool = True) -> AbstractContextManager[None]:
+        """If one rank raises in this block, all do."""
+        return nullcontext()
+
+    def all(self, is_so: bool) -> bool:
+        return is_so
+
+    def most(self, *numbers: int) -> Sequence[int]:
+        return numbers
+
+    def as_on_first(self, results: list[int | Exception]) -> list[int | Exception]:
+        """The first rank's numbers, none of them negative, but for those where any has an error."""
+        return results
+
+
+class _SeveralRanks(Ranks):
+    def __init__(self, model: nn.Module, group: TensorParallelGroup, device: torch.device) -> None:
+        self._group, self._scope = group, ModelScope(model, "generate", None, group)
+        self._lockstep = Lockstep(group.process_group, device)
+
+    @contextlib.contextmanager
+    def in_call(self, values: Mapping[str, object]) -> Iterator[None]:
+        with self._scope.agreeing_on(values), self.together(has_collectives=False):
+            yield
+
+    def on_shards(self) -> AbstractContextManager[None]:
+        return self._scope.as_in_its_method()
+
+    def together(self, *, has_collectives: bool = True) -> AbstractContextManager[None]:
+        return self._lockstep.together(has_collectives=has_collectives)
+
+    def all(self, is_so: bool) -> bool:
+        return [0] not in self._group.exchange([is_so])
+
+    def most(self, *numbers: int) -> Sequence[int]:
+        return [max(each) for each in zip(*self._group.exchange(numbers), strict=True)]
+
+    def as_on_first(self, results: list[int | Exception]) -> list[int | Exception]:
+        own = [_FAILED if isinstance(result, Exception) else result for result in results]
+        agreed: list[int | Exception] = []
+        for result, *numbers in zip(results, *self._group.exchange(own), strict=True):
+            if _FAILED in numbers:
+                error = result if isinstance(result, Exception) else None
+                agreed.append(next(filter(None, self._lockstep.errors_of_all(error))))
+            else:
+                agreed.append(numbers[0])
+        return agreed
+
+
+def ranks_of(model: nn.Module, device: torch.device) -> Ranks:
+    group = group_of(model)
+    return Ranks() if group is None else _SeveralRanks(model, group, device)
