@@ -1,0 +1,25 @@
+"""Everything between a client's text and the model's tokens.
+
+Bad input raises ValueError. `Prompts`, `Grammars` and `Tools` serve any number of threads. A
+detokenizer, a parser or a processor belongs to one sequence.
+"""
+
+from .calls import ToolCall
+from .detokenizer import Detokenizer
+from .grammars import Constraint, Grammars
+from .penalties import logit_bias, penalties
+from .prompts import Prompts
+from .tools import ToolParser, Tools, ToolUse
+
+__all__ = [
+    "Constraint",
+    "Detokenizer",
+    "Grammars",
+    "Prompts",
+    "ToolCall",
+    "ToolParser",
+    "ToolUse",
+    "Tools",
+    "logit_bias",
+    "penalties",
+]

@@ -1,0 +1,184 @@
+"""How a model writes tool calls. Its template's rendering of an example shows that."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from .messages import Json
+from .template import CLOSING, EXAMPLE, EXAMPLE_TOOLS, OPENING, Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_GAP = re.compile(r"[\s;,]*")
+
+
+class ToolCall(NamedTuple):
+    index: int  # type: ignore[assignment]
+    id: str
+    name: str
+    arguments: str  # a JSON object
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class JsonFormat:
+    """A JSON object for each call, or one list of them. With no opening, it begins the reply."""
+
+    opening: str = ""
+    closing: str = ""
+    padding: str = ""  # between those and the JSON
+    is_list: bool = False
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+
+    @property
+    def marks(self) -> str:
+        return f"{self.opening} {self.closing}"
+
+    def read(self, text: str, tools: list[Json]) -> Iterator[str | Call]:
+        """The calls in a text that starts with one, and all else in it."""
+        names = {tool["function"]["name"] for tool in tools}
+        start = 0
+        while start < len(text):
+            calls, end = self._read_one(text, start, names)
+            if calls:
+                yield from calls
+            else:
+                end = text.find(self.opening, start + 1) if self.opening else -1
+                end = len(text) if end < 0 else end
+                yield text[start:end]
+            start = end
+
+    def _read_one(self, text: str, start: int, names: Collection[str]) -> tuple[list[Call], int]:
+        start = _skip_gap(text, start)
+        if not text.startswith(self.opening, start):
+            return [], start
+        try:
+            value, end = json.JSONDecoder().raw_decode(
+                text, _skip_gap(text, start + len(self.opening))
+            )
+            calls = [
+                _call(each[self.name_key], self._arguments_of(each), names)
+                for each in (value if isinstance(value, list) else [value])
+            ]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return [], start
+        end = _skip_gap(text, end)
+        if text.startswith(self.closing, end):
+            return calls, _skip_gap(text, end + len(self.closing))
+        return calls, len(text) if self.closing.startswith(text[end:]) else end
+
+    def _arguments_of(self, call: Json) -> object:
+        for key in (self.arguments_key, "arguments", "parameters"):
+            if key in call:
+                return call[key]
+        return {} if len(call) == 1 else None
+
+
+@dataclass(frozen=True)
+class DescribedFormat:
+    """One that a response template of transformers describes."""
+
+    opening: str
+    marks: str  # a text with every token that marks a part of a call
+    field: Json
+
+    def read(self, text: str, tools: list[Json]) -> Iterator[str | Call]:
+        names = {tool["function"]["name"] for tool in tools}
+        for part in re.split(f"(?={re.escape(self.opening)})", text):
+            try:
+                yield from self._read_one(part, tools, names)
+            except (ValueError, KeyError, TypeError, RecursionError):
+                yield part
+
+    def _read_one(self, text: str, tools: list[Json], names: Collection[str]) -> list[str | Call]:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        fields = {"tool_calls": self.field, "content": {"content": "text"}}
+        parser = ResponseParser({"start_anchor": "\0", "fields": fields}, prefix="", tools=tools)
+        # What only the end of the text would close has been cut off.
+        closed = [
+            event["value"]
+            for event in parser.feed(text + "\n\n")
+            if event["type"] == "region_close" and event["field"] == "tool_calls"
+        ]
+        (value,) = closed
+        functions = [each["function"] for each in (value if isinstance(value, list) else [value])]
+        calls = [_call(each["name"], each["arguments"], names) for each in functions]
+        return [*calls, parser.finalize()[0].get("content", "")]
+
+
+Format = JsonFormat | DescribedFormat
+
+
+def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
+    """The first that reads the template's example rightly."""
+    template = Template(tokenizer)
+    if not template.knows_tools:
+        return JsonFormat(OPENING, CLOSING, "\n")
+    example = template.example_call()
+    expected = [Call(EXAMPLE["name"], EXAMPLE["arguments"])]
+    for candidate in _candidates(example, tokenizer):
+        parts = candidate.read(example, EXAMPLE_TOOLS)
+        calls = [(each[0], json.loads(each[1])) for each in parts if isinstance(each, Call)]
+        if calls == expected:
+            return candidate
+    return None
+
+
+def new_id() -> str:
+    """Nine letters and digits, since Mistral's templates take no other id back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def _candidates(example: str, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Format]:
+    for bracket in re.finditer(r"[\[{]", example):
+        try:
+            value, end = json.JSONDecoder().raw_decode(example, bracket.start())
+        except ValueError:
+            continue
+        call = value[0] if value and isinstance(value, list) else value
+        if not isinstance(call, dict):
+            continue
+        keys = [key for part in EXAMPLE.values() for key in call if call[key] == part]
+        if len(keys) == 2:
+            before, is_list = example[: bracket.start()], isinstance(value, list)
+            opening = before.rstrip()
+            yield JsonFormat(opening, example[end:].strip(), before[len(opening) :], is_list, *keys)
+    if tag := re.match(r"<[^<>]+>|\[[^\[\]]+\]", example):
+        for described in _response_templates(tokenizer):
+            if field := described.get("fields", {}).get("tool_calls"):
+                yield DescribedFormat(tag[0], example, field)
+
+
+def _response_templates(tokenizer: "PreTrainedTokenizerBase") -> Iterator[Json]:
+    """The tokenizer's own, and then those that transformers keeps for models without one."""
+    yield getattr(tokenizer, "response_template", None) or {}
+    try:
+        from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
+    except ImportError:  # its name is private; without it, these formats are refused
+        return
+    yield from _RESPONSE_TEMPLATE_FALLBACKS.values()
+
+
+def _call(name: str, arguments: object, names: Collection[str]) -> Call:
+    if isinstance(arguments, str):  # some models quote them
+        arguments = json.loads(arguments)
+    if name not in names or not isinstance(arguments, dict):
+        raise ValueError("it is not a call of a known tool")
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    return Call(name, text.encode(errors="backslashreplace").decode())  # a lone surrogate's escape
+
+
+def _skip_gap(text: str, start: int) -> int:
+    match = _GAP.match(text, start)
+    return match.end() if match else start

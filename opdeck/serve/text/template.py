@@ -1,0 +1,143 @@
+"""A model's chat template. What it can show is found by rendering examples.
+
+Where it does not show tools, calls and results, they are written into the messages: the tools
+into the system message, with the request to call them as JSON between <tool_call> tags.
+"""
+
+import inspect
+import json
+import re
+import secrets
+from typing import TYPE_CHECKING
+
+from .messages import Json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+EXAMPLE: Json = {"name": "example_tool", "arguments": {"place": "example place", "count": 3}}
+
+_PROPERTIES = {
+    "place": {"type": "string", "description": "Where."},
+    "count": {"type": "integer", "description": "How many."},
+}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
+_FUNCTION = {"name": EXAMPLE["name"], "description": "example purpose", "parameters": _PARAMETERS}
+EXAMPLE_TOOLS: list[Json] = [{"type": "function", "function": _FUNCTION}]
+
+_ID = "a1b2c3d4e"  # Mistral's templates take only nine letters and digits
+_SYSTEM = {"role": "system", "content": "example rule"}
+_QUESTION = {"role": "user", "content": "example question"}
+_ANSWER = {"role": "assistant", "content": "example answer"}
+_CALLS = [{"id": _ID, "type": "function", "function": EXAMPLE}]
+_CALL: Json = {"role": "assistant", "content": "", "tool_calls": _CALLS}
+_RESULT = {"role": "tool", "content": "example result", "tool_call_id": _ID}
+_INSTRUCTIONS = """You can call these functions:
+{tools}
+
+To call one, answer in this form, and its result will be sent to you:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>"""
+
+
+class Template:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        sources = tokenizer.chat_template or ""
+        self.source = "\n".join(sources.values()) if isinstance(sources, dict) else sources
+        self._takes_parts = False
+        self._takes_parts = _QUESTION["content"] not in self._try([_QUESTION])
+        self._shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _QUESTION])
+        used = self._try([_QUESTION, _CALL, _RESULT], EXAMPLE_TOOLS)
+        self.knows_tools = all(f"example {word}" in used for word in ("purpose", "place", "result"))
+        # With its own words, and those that it puts together from pieces.
+        self.wording = self.source + used + self._try([_QUESTION, _ANSWER, _QUESTION])
+
+    def example_call(self) -> str:
+        """What the model writes to make the example's call, or "" if that cannot be told."""
+        answered = self._try([_QUESTION, _ANSWER], EXAMPLE_TOOLS, add_generation_prompt=False)
+        called = self._try([_QUESTION, _CALL], EXAMPLE_TOOLS, add_generation_prompt=False)
+        before, found, after = (each.strip() for each in answered.partition(_ANSWER["content"]))
+        if not found or not called.strip().startswith(before):
+            return ""
+        return called.strip().removeprefix(before).removesuffix(after).strip()
+
+    def check_options(self, options: Json) -> None:
+        taken = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        words = set(re.findall(r"\w+", self.source))
+        for name in options:
+            if name in taken or name in self._tokenizer.special_tokens_map or name not in words:
+                raise ValueError(f"the model's chat template has no option {name!a}")
+
+    def adapt(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
+        """The messages and tools to render, in which the template finds all that they say."""
+        if self.knows_tools:
+            return messages, tools
+        adapted: list[Json] = []
+        for index, message in enumerate(messages):
+            lines = [message["content"]] if message["content"] else []
+            for call in message.get("tool_calls", ()):
+                lines += [OPENING, _to_json(call["function"]), CLOSING]
+            role = message["role"]
+            if role == "tool":
+                role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
+            if role == "user" and index and messages[index - 1]["role"] == "tool":
+                lines.insert(0, adapted.pop()["content"])  # many templates demand turns
+            adapted.append({**message, "role": role, "content": "\n".join(lines)})
+            adapted[-1].pop("tool_calls", None)
+        if tools:
+            listed = "\n".join(_to_json(tool["function"]) for tool in tools)
+            instructions = _INSTRUCTIONS.format(tools=listed)
+            if self._shows_system and adapted[0]["role"] != "system":
+                adapted.insert(0, {"role": "system", "content": instructions})
+            else:
+                adapted[0]["content"] += f"\n\n{instructions}"
+        return adapted, []
+
+    def render(self, messages: list[Json], tools: list[Json], options: Json) -> str:
+        if not self.source:
+            raise ValueError("this model has no chat template: ask it for a plain completion")
+        if self._takes_parts:
+            messages = [
+                each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages
+            ]
+        options = {"add_generation_prompt": True, **options}
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tools=tools or None, tokenize=False, **options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"the model's chat template refuses this chat: {error}") from error
+        return str(text)
+
+    def check_shown(self, messages: list[Json], tools: list[Json], options: Json) -> None:
+        """Refuses a chat of which the template leaves out a message."""
+        spoken = [
+            index
+            for index, message in enumerate(messages)
+            if message["content"].strip() and "tool_calls" not in message
+        ]
+        # The template may move or reword one, so each gets a label that can be found.
+        label, labelled = str(secrets.randbits(64)), list(messages)
+        for index in spoken:
+            content = f"{messages[index]['content']}{label}x{index}x"
+            labelled[index] = messages[index] | {"content": content}
+        shown = set(re.findall(rf"{label}x(\d+)x", self.render(labelled, tools, options)))
+        for index in spoken:
+            if str(index) not in shown:
+                role, content = messages[index]["role"], messages[index]["content"]
+                raise ValueError(
+                    f"the model's chat template leaves out the {role} message {content[:40]!r}"
+                )
+
+    def _try(self, messages: list[Json], tools: list[Json] | None = None, **options: bool) -> str:
+        try:
+            return self.render(messages, tools or [], options)
+        except ValueError:
+            return ""
+
+
+def _to_json(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False)
