@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import opdeck
 
-from . import bench, build, deepspeed, new, port, quantize, report, run
+from . import bench, build, deepspeed, new, port, quantize, report, run, serve
 
 __all__ = ["main"]
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "port": port,
     "new": new,
     "run": run,
+    "serve": serve,
     "quantize": quantize,
     "bench": bench,
     "deepspeed": deepspeed,

@@ -8,16 +8,20 @@ from opdeck._utils.imports import require
 from opdeck.accelerator.errors import describe
 
 
-def with_adapter(model: nn.Module, source: str) -> nn.Module:
-    """peft's model around `model`. The adapter stays unmerged."""
+def with_adapter(model: nn.Module, source: str, name: str = "default") -> nn.Module:
+    """peft's model around `model`, or `model` if it is one already. The adapter stays unmerged."""
     peft = require("peft", "peft")
     try:
         config = peft.PeftConfig.from_pretrained(source)
         config.base_model_name_or_path = None  # or peft warns of a model that has only moved
-        adapted = peft.get_peft_model(model, config)
+        if isinstance(model, peft.PeftModel):
+            adapted = model
+            adapted.add_adapter(name, config)
+        else:
+            adapted = peft.get_peft_model(model, config, name)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*adapter keys")  # they are errors here
-            report = adapted.load_adapter(source, adapted.active_adapter)
+            report = adapted.load_adapter(source, name)
     except Exception as error:  # peft's errors come in any type
         raise ValueError(f"cannot load the adapter {source}: {describe(error)}") from error
     # peft itself would go on with untrained layers, or without some of the trained ones.

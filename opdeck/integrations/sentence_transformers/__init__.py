@@ -1,1 +1,1 @@
-"""Lets the encoder of a `SentenceTransformer` skip padding that its pooling ignores."""
+"""Lets a `SentenceTransformer` skip its padding, and reads the files of one for the server."""

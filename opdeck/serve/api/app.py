@@ -1,0 +1,83 @@
+"""The routes."""
+
+import functools
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from opdeck.serve.loading import Encoder, Generator
+
+from .bodies import Body, ChatBody, CompletionBody, EmbeddingBody
+from .completions import complete
+from .embeddings import embed
+from .errors import ApiError
+from .exchange import Answer, read_body
+from .guard import Guard
+from .state import State
+
+B = TypeVar("B", bound=Body)
+
+
+def create_app(state: State) -> FastAPI:
+    # No schema and so no documentation pages, which would load other sites' scripts.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Guard, options=state.options)
+
+    async def accept(request: Request, kind: type[B]) -> B:
+        state.require_room(1)
+        body = kind.parse(await read_body(request, state.options.max_body_bytes))
+        state.require_name(body.model)
+        return body
+
+    def generator() -> Generator:
+        if not isinstance(state.model, Generator):
+            raise ApiError(400, "this model embeds, and does not generate", "model")
+        return state.model
+
+    def card(name: str) -> dict[str, object]:
+        own = {"id": name, "object": "model", "created": state.created, "owned_by": "opdeck"}
+        return {**own, "max_model_len": state.model.context}
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        body = await accept(request, ChatBody)
+        return Answer(functools.partial(complete, state, generator(), body))
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body = await accept(request, CompletionBody)
+        return Answer(functools.partial(complete, state, generator(), body))
+
+    @app.post("/v1/embeddings")
+    async def embeddings(request: Request) -> Response:
+        body = await accept(request, EmbeddingBody)
+        if not isinstance(state.model, Encoder):
+            raise ApiError(400, "this model generates, and does not embed", "model")
+        return Answer(functools.partial(embed, state, state.model, body))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        state.require_ready()
+        return JSONResponse({"object": "list", "data": [card(name) for name in state.model.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        state.require_ready()
+        state.require_name(name)
+        return JSONResponse(card(name))
+
+    @app.get("/health")
+    async def health() -> Response:
+        status = state.status
+        load = state.thread.load._asdict() if state.has_loaded else {}
+        report = {"status": status, "sequences": state.places_taken, **load}
+        return JSONResponse(report, 200 if status == "ok" else 503)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.scope['path']}: {error.detail}"
+        return ApiError(error.status_code, message, headers=error.headers).response()
+
+    return app

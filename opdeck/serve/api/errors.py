@@ -1,0 +1,73 @@
+"""OpenAI's error body, and a log that holds no client's text as it came."""
+
+import contextlib
+import json
+import logging
+import traceback
+from collections.abc import Iterator, Mapping
+
+from fastapi import Response
+
+from opdeck.inject.batching.requests import ContextError
+from opdeck.serve.model_thread import ModelFailure
+
+_LONGEST_MESSAGE = 1000  # a message may quote what the client sent
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def body(self) -> str:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {
+            "message": str(self)[:_LONGEST_MESSAGE],
+            "type": _TYPES.get(self.status, kind),
+            "param": self.param and self.param[:_LONGEST_MESSAGE],
+            "code": self.code,
+        }
+        return json.dumps({"error": error})
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status, self.headers, "application/json")
+
+
+def unsupported(param: str, message: str | None = None) -> ApiError:
+    message = message or f"this server does not honour {param}"
+    return ApiError(400, message, param, "unsupported_parameter")
+
+
+@contextlib.contextmanager
+def blaming(param: str | None) -> Iterator[None]:
+    """A `ValueError` in this block is the fault of that parameter."""
+    try:
+        yield
+    except ValueError as error:
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
+        raise ApiError(400, str(error), param, code) from error
+
+
+def for_the_client(error: Exception) -> ApiError:
+    """An error that nobody expected goes to the log, since its text may tell of other requests."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ModelFailure):
+        return ApiError(503, "the model has failed; the server's log says why", code="failed")
+    log_error("a request has failed", error)
+    return ApiError(500, "the request has failed; the server's log says why")
+
+
+def log_error(what: str, error: Exception) -> None:
+    """The error's text is escaped, so that it cannot drive a terminal or pass for other lines."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    text = ascii(str(error)[:_LONGEST_MESSAGE])
+    logging.getLogger("opdeck").error("%s\n%s%s: %s", what, frames, type(error).__name__, text)

@@ -1,0 +1,26 @@
+"""Checks of a client's texts and token ids that completions and embeddings share."""
+
+from collections.abc import Sequence
+
+from opdeck.inject.batching.requests import ContextError
+from opdeck.serve.text import Prompts
+
+_CHARACTERS_A_TOKEN = 16  # four times what is usual, so that a text which fits is not cut twice
+_SPARE_TOKENS = 128  # a word that is cut off may have more tokens than the whole one
+
+
+def refuse_if_far_too_long(prompts: Prompts, text: str, context: int) -> None:
+    """Tokenizes ever longer beginnings of it, so that the cost follows the context."""
+    most = 2 * context + _SPARE_TOKENS
+    length = most * _CHARACTERS_A_TOKEN // 2
+    while length < len(text):
+        if len(prompts.completion(text[:length])) > most:
+            raise ContextError(
+                f"a text of {len(text)} characters has more tokens than the context of {context}"
+            )
+        length *= 4
+
+
+def check_tokens(ids: Sequence[int], vocabulary: int) -> None:
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        raise ValueError(f"token ids must be from 0 to {vocabulary - 1}")

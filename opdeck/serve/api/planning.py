@@ -1,0 +1,169 @@
+"""Turns a body into the batcher's requests. `plan` is slow, so it runs off the event loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opdeck.inject.batching.requests import Request
+from opdeck.inject.decode.sampling import Processor
+from opdeck.serve.loading import Generator, Language
+from opdeck.serve.text import Constraint, Detokenizer, ToolUse, logit_bias, penalties
+
+from .bodies import ChatBody, CompletionBody, GenerationBody
+from .choices import ChatChoice, Choice, TextChoice
+from .errors import ApiError, blaming, unsupported
+from .inputs import refuse_if_far_too_long
+
+_OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": None}
+_COLDEST = 1e-5  # below this, dividing by it could overflow, and sampling is greedy in effect
+
+
+def check_combination(body: ChatBody | CompletionBody) -> None:
+    if body.stream_options.include_usage and not body.stream:
+        raise ApiError(400, "stream_options needs stream", "stream_options")
+    if (body.response_format.type == "json_schema") != bool(body.response_format.json_schema):
+        message = "response_format has a json_schema if that is its type, and only then"
+        raise ApiError(400, message, "response_format")
+    if body.min_tokens > (_max_tokens(body) or body.min_tokens):
+        raise ApiError(400, "min_tokens is more than max_tokens", "min_tokens")
+    if isinstance(body, ChatBody):
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs", "top_logprobs")
+        if body.max_tokens not in (None, _max_tokens(body)):
+            raise ApiError(400, "max_tokens and max_completion_tokens differ", "max_tokens")
+
+
+def plan(model: Generator, body: ChatBody | CompletionBody) -> list[Choice]:
+    if isinstance(body, ChatBody):
+        return _plan_chat(model, body)
+    return _plan_completion(model, body)
+
+
+def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
+    language = model.variants[body.model].language
+    with blaming("tools"):
+        use = language.tools.prepare(body.tools, body.tool_choice, body.parallel_tool_calls)
+    constraint = _constraint(language, body, use)
+    with blaming("messages"):
+        said = "\n".join(_strings([body.messages, use.tools, body.chat_template_kwargs]))
+        refuse_if_far_too_long(language.prompts, said, model.context)
+        prompt = language.prompts.chat(body.messages, use.tools, body.chat_template_kwargs)
+    alternatives = body.top_logprobs if body.logprobs else None
+    choices: list[Choice] = []
+    for request in _requests(model, body, prompt, "messages", alternatives, constraint):
+        text = Detokenizer(language.tokenizer, (), body.stop, use.shown)
+        parser = use.parser() if use.format else None
+        choices.append(ChatChoice(len(choices), request, text, language.end_tokens, parser))
+    return choices
+
+
+def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
+    language = model.variants[body.model].language
+    constraint = _constraint(language, body, ToolUse())
+    choices: list[Choice] = []
+    for prompt in body.prompt:
+        if isinstance(prompt, str):
+            with blaming("prompt"):
+                refuse_if_far_too_long(language.prompts, prompt, model.context)
+                prompt = language.prompts.completion(prompt)
+        for request in _requests(model, body, prompt, "prompt", body.logprobs, constraint):
+            before = () if model.is_encoder_decoder else prompt
+            text = Detokenizer(language.tokenizer, before, body.stop)
+            choices.append(TextChoice(len(choices), request, text, language.end_tokens))
+    return choices
+
+
+def _requests(
+    model: Generator,
+    body: ChatBody | CompletionBody,
+    prompt: Sequence[int],
+    prompt_param: str,
+    alternatives: int | None,
+    constraint: Constraint | None,
+) -> list[Request]:
+    """One for each of a prompt's `n` choices. Each has the seed after that of the one before."""
+    variant = model.variants[body.model]
+    settings = _settings(model, variant.language, body)
+    first = Request(prompt, _max_tokens(body), settings, None, variant.adapter, alternatives)
+    with blaming(prompt_param):
+        model.engine.check(first)
+        if body.min_tokens:
+            model.engine.check(replace(first, max_new_tokens=body.min_tokens))
+    shared: list[Processor] = []
+    if body.logit_bias:
+        with blaming("logit_bias"):
+            shared.append(logit_bias(body.logit_bias, model.vocabulary))
+
+    requests = []
+    for number in range(body.n):
+        processors = list(shared)
+        if body.presence_penalty or body.frequency_penalty:
+            given = (
+                1 if model.is_encoder_decoder else len(prompt)
+            )  # a decoder starts from one token
+            processors.append(penalties(given, body.presence_penalty, body.frequency_penalty))
+        if constraint is not None:
+            processors.append(constraint())
+        seed = None if body.seed is None else (body.seed + number) % 2**64
+        requests.append(replace(first, seed=seed, processors=processors))
+    return requests
+
+
+def _max_tokens(body: ChatBody | CompletionBody) -> int | None:
+    if isinstance(body, ChatBody) and body.max_completion_tokens is not None:
+        return body.max_completion_tokens
+    return body.max_tokens
+
+
+def _settings(model: Generator, language: Language, body: GenerationBody) -> dict[str, object]:
+    """The request's, then the model's, then OpenAI's. transformers' own would add a top_k of 50."""
+    asked = {name: getattr(body, name) for name in _OPENAI_SAMPLING}
+    sampling = dict(_OPENAI_SAMPLING)
+    for name in sampling:
+        for value in (getattr(model.defaults, name, None), asked[name]):
+            if value is not None:
+                sampling[name] = value
+    is_left_to_model = all(value is None for value in asked.values())
+    is_greedy = is_left_to_model and model.defaults.do_sample is False
+
+    settings: dict[str, object] = {"do_sample": False}
+    if not is_greedy and (temperature := sampling["temperature"] or 0) >= _COLDEST:
+        top_k = max(sampling["top_k"] or 0, 0)
+        settings = {
+            **sampling,
+            "do_sample": True,
+            "temperature": float(temperature),
+            "top_k": top_k,
+        }
+    settings["eos_token_id"] = None if body.ignore_eos else language.end_tokens or None
+    if body.repetition_penalty is not None:
+        settings["repetition_penalty"] = body.repetition_penalty
+    if "min_tokens" in body.model_fields_set:
+        settings |= {"min_new_tokens": body.min_tokens, "min_length": 0}
+    return settings
+
+
+def _constraint(language: Language, body: GenerationBody, use: ToolUse) -> Constraint | None:
+    """A call that is demanded has no content for `response_format` to shape."""
+    constraint, wanted = use.constraint, body.response_format
+    if constraint is None and wanted.type != "text":
+        if use.tools:
+            message = "response_format would leave no way to call a tool: set tool_choice too"
+            raise unsupported("response_format", message)
+        with blaming("response_format"):
+            schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+            constraint = language.grammars.json_schema(schema)
+    for name in ("min_tokens", "ignore_eos"):
+        if constraint is not None and getattr(body, name):
+            raise unsupported(name, f"{name} cannot be honoured where a schema ends the answer")
+    return constraint
+
+
+def _strings(value: object) -> list[str]:
+    """The values that a template may show."""
+    strings, pending = [], [value]
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            strings.append(item)
+        elif isinstance(item, dict | list):
+            pending.extend(item.values() if isinstance(item, dict) else item)
+    return strings

@@ -1,0 +1,200 @@
+"""Opens a model as one that generates or one that embeds, on the calling thread."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from opdeck._utils.imports import require
+from opdeck.accelerator import get_accelerator
+from opdeck.accelerator.errors import describe
+from opdeck.inject import execution_path
+from opdeck.integrations.peft.loading import with_adapter
+from opdeck.integrations.sentence_transformers.recipe import Recipe, read_recipe
+from opdeck.integrations.transformers.batching import open_batcher
+from opdeck.integrations.transformers.folders.finding import find_file
+from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
+from opdeck.integrations.transformers.pretrained import load_source
+from opdeck.integrations.transformers.release import recent_transformers
+from opdeck.integrations.transformers.sources.source import Source
+
+from .embedder import Embedder
+from .options import COMPLETION_QUEUE, EMBEDDING_QUEUE, Options
+from .text import Grammars, Prompts, Tools
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+    from opdeck.inject.batching.batcher import Batcher
+
+_EMBEDDING_BATCH = 32
+_EMBEDDING_CONTEXT = 8192  # of an encoder that states no limit
+
+
+@dataclass(frozen=True)
+class Language:
+    """A tokenizer and what is made of it. An adapter may bring its own."""
+
+    tokenizer: PreTrainedTokenizerBase
+    prompts: Prompts
+    grammars: Grammars
+    tools: Tools
+    end_tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The base model, or the model with one of its adapters."""
+
+    adapter: str | None  # as the batcher names it
+    language: Language
+
+
+@dataclass(frozen=True)
+class Served:
+    names: list[str]
+    path: str
+    context: int
+    max_batch: int
+    max_queue: int
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class Generator(Served):
+    engine: Batcher
+    variants: dict[str, Variant]
+    defaults: GenerationConfig
+    is_encoder_decoder: bool
+
+
+@dataclass(frozen=True)
+class Encoder(Served):
+    engine: Embedder
+    prompts: Prompts
+    recipe: Recipe
+    dimensions: int
+
+
+def open_model(options: Options) -> Generator | Encoder:
+    """What can be refused without the weights is refused before they are read."""
+    source = Source(options.source)
+    config = source.read_config()
+    recipe = None if source.self_contained_file else read_recipe(source.home)
+    if recipe is None and _generates_from_text(config):
+        return _open_generator(source, options)
+    if recipe is None and not _is_text_encoder(config):
+        kind = ", ".join(config.architectures or [config.model_type])
+        raise ValueError(f"{source.name} is a {kind}, which neither generates from text nor embeds")
+    return _open_encoder(source, recipe or Recipe(), options)
+
+
+def _generates_from_text(config: PreTrainedConfig) -> bool:
+    kind = getattr(recent_transformers(), (config.architectures or [""])[0], None)
+    return kind is not None and kind.can_generate() and kind.main_input_name == "input_ids"
+
+
+def _is_text_encoder(config: PreTrainedConfig) -> bool:
+    """A bare one, or one with only the head of its pretraining. A classifier's is not meant."""
+    auto = require("transformers.models.auto.modeling_auto", "transformers")
+    masked = auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.get(config.model_type)
+    tables = (auto.MODEL_MAPPING_NAMES, auto.MODEL_FOR_PRETRAINING_MAPPING_NAMES)
+    plain = [masked, *(table.get(config.model_type) for table in tables)]
+    is_plain = any(name in plain for name in config.architectures or ())
+    return masked is not None and is_plain and not config.is_encoder_decoder
+
+
+def _open_generator(source: Source, options: Options) -> Generator:
+    tokenizer = source.load_tokenizer()
+    base = load_source(source, options.quantize)
+    if options.kv_cache_dtype:
+        vars(base.generation_config)[CACHE_DTYPE] = options.kv_cache_dtype
+    vocabulary = base.config.get_text_config(decoder=True).vocab_size
+    language = _language(tokenizer, base.generation_config, vocabulary)
+
+    model: nn.Module = base
+    variants = {options.name: Variant(None, language)}
+    for number, (name, folder) in enumerate(options.adapters.items()):
+        adapter = f"adapter{number}"  # peft's names are keys of modules, which take no dot
+        model = with_adapter(model, folder, adapter)
+        variants[name] = Variant(adapter, language)
+        if find_file(folder, "tokenizer_config.json"):  # it has the chat template of its training
+            own = _language(Source(folder).load_tokenizer(), base.generation_config, vocabulary)
+            variants[name] = Variant(adapter, own)
+
+    batcher = open_batcher(model.to(get_accelerator().current_device_name()), options.limits)
+    batcher.warm_up()
+    assert batcher.limits.context and batcher.limits.max_batch
+    return Generator(
+        names=list(variants),
+        path=batcher.path,
+        context=batcher.limits.context,
+        max_batch=batcher.limits.max_batch,
+        max_queue=COMPLETION_QUEUE if options.max_queue is None else options.max_queue,
+        vocabulary=vocabulary,
+        engine=batcher,
+        variants=variants,
+        defaults=base.generation_config,
+        is_encoder_decoder=base.config.is_encoder_decoder,
+    )
+
+
+def _language(
+    tokenizer: PreTrainedTokenizerBase, defaults: GenerationConfig, vocabulary: int
+) -> Language:
+    """A chat model's turn may end with a token that only its tokenizer names."""
+    stated = defaults.eos_token_id
+    ends = {*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id}
+    end_tokens = sorted(token for token in ends if token is not None and token < vocabulary)
+    grammars = Grammars(tokenizer, vocabulary, end_tokens)
+    with contextlib.suppress(ValueError):  # a request that needs a grammar is told why it has none
+        grammars.json_object()  # the first one builds tables, which would pause every client
+    return Language(tokenizer, Prompts(tokenizer), grammars, Tools(tokenizer, grammars), end_tokens)
+
+
+def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
+    for flag, value in {
+        "--adapter": options.adapters,
+        "--kv-cache-dtype": options.kv_cache_dtype,
+        "--cache-tokens": options.limits.cache_tokens,
+    }.items():
+        if value:
+            raise ValueError(f"{flag} needs a model that generates, and {source.name} embeds")
+    tokenizer = source.load_tokenizer()
+    context = _encoder_context(source.read_config(), tokenizer, recipe, options.limits.context)
+    max_batch = options.limits.max_batch or _EMBEDDING_BATCH
+    prompts = Prompts(tokenizer)
+    model = load_source(source, options.quantize).to(get_accelerator().current_device_name())
+    model.config.use_cache = False  # some embedding models are decoders
+    embedder = Embedder(model.base_model, recipe, context, max_batch)
+    try:
+        (vector,) = embedder.embed(prompts.ordinary(["A first text builds the kernels."]))
+    except Exception as error:  # transformers' errors come in any type
+        raise ValueError(f"{source.name} does not embed a text: {describe(error)}") from error
+    return Encoder(
+        names=[options.name],
+        path=execution_path(model),
+        context=context,
+        max_batch=max_batch,
+        max_queue=EMBEDDING_QUEUE if options.max_queue is None else options.max_queue,
+        vocabulary=model.get_input_embeddings().num_embeddings,
+        engine=embedder,
+        prompts=prompts,
+        recipe=recipe,
+        dimensions=len(vector),
+    )
+
+
+def _encoder_context(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, chosen: int | None
+) -> int:
+    positions = max(getattr(config, "max_position_embeddings", 0), 0)
+    if chosen is None:
+        stated = recipe.max_tokens or tokenizer.model_max_length
+        return min(stated, positions or _EMBEDDING_CONTEXT)
+    if positions and chosen > positions:
+        raise ValueError(f"--context is {chosen}, and the model has {positions} positions")
+    return chosen

@@ -1,0 +1,122 @@
+"""Runs the model on the calling thread, and HTTP on another.
+
+The command calls this from the main thread. So the model shares the team of OpenMP threads that
+importing and loading have started, and Ctrl-C ends a long load.
+"""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+import threading
+from collections.abc import Callable
+
+import torch
+import uvicorn
+
+from .api.app import create_app
+from .api.errors import log_error
+from .api.state import State
+from .loading import Served, open_model
+from .model_thread import ModelThread
+from .options import KEY_VARIABLE, Options
+
+# Longer than clients and proxies keep a connection, so that none uses one that is just closing.
+_KEEP_ALIVE_SECONDS = 75
+_LAST_WRITES_SECONDS = 3
+_BACKLOG = 2048
+
+
+class Server:
+    """It takes its port when it is made, so that a busy one fails before the model is loaded."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._listener = _listen(options)
+        host, port = self._listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._state = State(options)
+        self._loop = asyncio.new_event_loop()
+        self._stop_is_asked = asyncio.Event()
+        config = uvicorn.Config(
+            create_app(self._state),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+        )
+        self._http = uvicorn.Server(config)
+
+    def run(self, when_ready: Callable[[Served], object]) -> None:
+        """Loads the model, and serves it until `stop` has been called and all answers are sent."""
+        http = threading.Thread(target=self._run_http, name="opdeck-http", daemon=True)
+        http.start()
+        try:
+            with torch.no_grad():
+                model = open_model(self._options)
+                thread: ModelThread = ModelThread(model.engine, self._loop)
+                self._state.start(model, thread)
+                when_ready(model)
+                try:
+                    thread.run()
+                except Exception as error:
+                    log_error("the model has failed, and takes no more requests", error)
+                    while http.is_alive():  # /health says so, until the server is stopped
+                        http.join(0.5)
+                    raise RuntimeError("the model had failed while it was served") from error
+        finally:
+            self.stop()
+            self._http.should_exit = True
+            http.join()
+
+    def stop(self) -> None:
+        """Any thread may call it, and so may a signal's handler."""
+        self._state.is_stopping = True
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._stop_is_asked.set)
+
+    def _run_http(self) -> None:
+        with self._listener, contextlib.closing(self._loop):
+            try:
+                self._loop.run_until_complete(self._serve())
+            finally:
+                self._state.close()
+
+    async def _serve(self) -> None:
+        draining = asyncio.create_task(self._drain())
+        try:
+            await self._http.serve([self._listener])
+        finally:
+            draining.cancel()
+            await asyncio.wait([draining])
+
+    async def _drain(self) -> None:
+        """The port stays open meanwhile, so that new requests and health checks are told why."""
+        await self._stop_is_asked.wait()
+        while self._state.places_taken:
+            await asyncio.sleep(0.05)
+        self._http.should_exit = True
+
+
+def _listen(options: Options) -> socket.socket:
+    place = f"{options.host}:{options.port}"
+    try:
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if options.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
+            raise ValueError(
+                f"other machines can reach {options.host}, so it needs an API key: "
+                f"set {KEY_VARIABLE}, or give --api-key"
+            )
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise OSError(f"cannot listen on {place}: {reason}") from error
+    # Connections inherit this. Without it, a token may wait 40 ms for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
