@@ -41,6 +41,10 @@ class JsonFormat:
     arguments_key: str = "arguments"
 
     @property
+    def bracket(self) -> str:
+        return "[" if self.is_list else "{"
+
+    @property
     def marks(self) -> str:
         return f"{self.opening} {self.closing}"
 

@@ -6,6 +6,7 @@ come in the schema's order.
 """
 
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from torch import Tensor
 from opdeck.inject.decode.sampling import Processor
 
 from .messages import Json, check_text
-from .vocabulary import vocabulary_of
+from .vocabulary import Vocabulary, vocabulary_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +28,7 @@ Constraint = Callable[[], Processor]  # makes the processor of one sequence
 
 WHITESPACE = r"[ \n\t]{1,40}"
 _LONGEST_GRAMMAR = 200_000  # characters
+_LONGEST_TRIGGER = 256  # bytes
 # The library's own limits hold a compilation, and each mask, to some tens of milliseconds.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -36,7 +38,7 @@ class Grammars:
         self, tokenizer: "PreTrainedTokenizerBase", vocabulary_size: int, end_ids: Iterable[int]
     ) -> None:
         self._vocabulary = vocabulary_of(tokenizer)
-        self._size, self._end_ids = vocabulary_size, list(end_ids)
+        self._size, self.end_ids = vocabulary_size, list(end_ids)
         self._tables: LLTokenizer | None = None
         self._lock = threading.Lock()
 
@@ -65,29 +67,33 @@ class Grammars:
                 rules.append(json.dumps(piece, ensure_ascii=False))
         return " ".join(rules)
 
-    def lark(self, grammar: str) -> Constraint:
+    def lark(self, grammar: str, trigger: re.Pattern[bytes] | None = None) -> Constraint:
+        """With a `trigger`, a reply is free until it has written that, and the grammar follows."""
         if len(grammar) > _LONGEST_GRAMMAR:
             raise ValueError(f"the schemas are longer than {_LONGEST_GRAMMAR} characters")
-        matcher = LLMatcher(self._load_tables(), grammar, log_level=0, limits=_LIMITS)
+        tables = self._load_tables()
+        matcher = LLMatcher(tables, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # it finds a grammar that nothing fits
-        if matcher.is_error():
-            raise ValueError(f"the schema cannot be enforced: {_reason(matcher)}")
+        _check(matcher)
 
         def start() -> Processor:
             with self._lock:
-                return _Guide(matcher.deep_copy())
+                own = matcher.deep_copy()
+            if trigger is None:
+                return _Guide(own)
+            return _WaitingGuide(own, trigger, tables, self._vocabulary)
 
         return start
 
     def _load_tables(self) -> LLTokenizer:
         with self._lock:
             if self._tables is None:
-                if not self._end_ids:
+                if not self.end_ids:
                     raise ValueError("this model has no end token, which a schema needs")
                 sealed = self._vocabulary.sealed
                 size = max(self._size, max(sealed.get_vocab().values()) + 1)
                 try:
-                    self._tables = LLTokenizer(sealed.to_str(), size, self._end_ids)
+                    self._tables = LLTokenizer(sealed.to_str(), size, self.end_ids)
                 except ValueError as error:
                     message = "this model's tokenizer cannot write every byte, which a schema needs"
                     raise ValueError(message) from error
@@ -100,15 +106,47 @@ class _Guide:
         self._seen: int | None = None
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        if self._seen is not None:
-            self._matcher.consume_tokens(ids[0, self._seen :].tolist())
-        self._seen = ids.shape[1]
+        for token in self._new_tokens(ids):
+            if not self._matcher.consume_token(token):
+                raise ValueError("the schema cannot be enforced: no token that fits was left")
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise ValueError(f"the schema cannot be enforced: {_reason(self._matcher)}")
+        _check(self._matcher)
         allowed = np.unpackbits(bits, count=scores.shape[-1], bitorder="little").view(np.bool_)
         return torch.where(torch.from_numpy(allowed).to(scores.device), scores, -torch.inf)
 
+    def _new_tokens(self, ids: Tensor) -> list[int]:
+        seen, self._seen = self._seen, ids.shape[1]
+        return [] if seen is None else ids[0, seen:].tolist()
 
-def _reason(matcher: LLMatcher) -> str:
-    return matcher.get_error()[:300]
+
+class _WaitingGuide(_Guide):
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        trigger: re.Pattern[bytes],
+        tables: LLTokenizer,
+        vocabulary: Vocabulary,
+    ) -> None:
+        super().__init__(matcher)
+        self._trigger, self._tables, self._vocabulary = trigger, tables, vocabulary
+        self._text = bytearray()
+        self._searched = 0
+        self._is_waiting = True
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if self._is_waiting:
+            self._text += b"".join(map(self._vocabulary.token_bytes, self._new_tokens(ids)))
+            if match := self._trigger.search(self._text, self._searched):
+                # The last token may reach into the grammar's part. If that does not fit, the
+                # trigger was only mentioned.
+                ahead = self._tables.tokenize_bytes(bytes(self._text[match.end() :]))
+                if not ahead or self._matcher.validate_tokens(ahead) == len(ahead):
+                    self._is_waiting = not self._matcher.consume_tokens(ahead)
+                self._searched = match.start() + 1
+            self._searched = max(self._searched, len(self._text) - _LONGEST_TRIGGER)
+        return scores.clone() if self._is_waiting else super().__call__(ids, scores)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise ValueError(f"the schema cannot be enforced: {matcher.get_error()[:300]}")

@@ -39,9 +39,8 @@ class Prompts:
         brackets = {letter for letter in ends if not re.match(r"""[\w\s"'\\]""", letter)}
         bare = [token for token in vocabulary.controls if token[0] not in brackets]
         self._risky = re.compile("|".join(map(re.escape, [*bare, *brackets])) or "(?!)")
-        literals = re.findall(r"""["'](\w+)["']""", self._template.source)
         self._names = set(map(_name_in, vocabulary.controls)) - _KEYWORDS - {""}
-        self._literals = set(literals)
+        self._literals = set(re.findall(r"""["'](\w+)["']""", self._template.source))
 
     def chat(
         self,

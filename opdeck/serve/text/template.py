@@ -113,7 +113,7 @@ class Template:
         return str(text)
 
     def check_shown(self, messages: list[Json], tools: list[Json], options: Json) -> None:
-        """Refuses a chat of which the template leaves out a message."""
+        """Refuses a chat of which the template leaves out a message, or the tools."""
         spoken = [
             index
             for index, message in enumerate(messages)
@@ -124,7 +124,12 @@ class Template:
         for index in spoken:
             content = f"{messages[index]['content']}{label}x{index}x"
             labelled[index] = messages[index] | {"content": content}
-        shown = set(re.findall(rf"{label}x(\d+)x", self.render(labelled, tools, options)))
+        if tools:
+            function = tools[-1]["function"] | {"description": f"{label}xtoolsx"}
+            tools = [*tools[:-1], tools[-1] | {"function": function}]
+        shown = set(re.findall(rf"{label}x(\d+|tools)x", self.render(labelled, tools, options)))
+        if tools and "tools" not in shown:
+            raise ValueError("the model's chat template leaves the tools out of this chat")
         for index in spoken:
             if str(index) not in shown:
                 role, content = messages[index]["role"], messages[index]["content"]

@@ -5,7 +5,7 @@ model writes freely, in its own format. Content is sent as it comes, and calls w
 What is malformed, cut off or names no tool comes back as content.
 """
 
-import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ from .vocabulary import vocabulary_of
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_OBJECT = {"type": "object"}
 
 
 class ToolParser:
@@ -37,14 +37,14 @@ class ToolParser:
             self._held.append(text)
             return []
         text, opening = self._pending + text, self._format.opening
-        if opening:
-            is_open = opening in text
-            start = text.find(opening) if is_open else unfinished_start(text, opening)
-        else:
-            start, is_open = 0, text.lstrip().startswith(("{", "["))
+        if isinstance(self._format, JsonFormat) and not opening:
+            start, is_open = 0, text.lstrip().startswith(self._format.bracket)
             if text.strip() and not is_open:
                 self._format, self._pending = None, ""
                 return [text]
+        else:
+            is_open = opening in text
+            start = text.find(opening) if is_open else unfinished_start(text, opening)
         content = text[:start].rstrip()
         self._pending = text[len(content) :]
         if is_open:
@@ -99,11 +99,14 @@ class Tools:
         is_parallel = parallel_tool_calls is not False
         format, constraint = self._format, None
         if tool_choice in (None, "auto"):
-            if format is None:
+            is_strict = any(function.get("strict") for function in functions.values())
+            if format is None or (is_strict and not isinstance(format, JsonFormat)):
                 raise ValueError(
-                    "this model writes tool calls in a format that opdeck cannot read: set "
-                    "tool_choice to 'required' or 'none', or name a function"
+                    f"opdeck cannot {'keep strict' if format else 'read'} the tool calls that this "
+                    "model writes by itself: set tool_choice to 'required', or name a function"
                 )
+            if is_strict and isinstance(format, JsonFormat):
+                constraint = self._constrain(format, functions, is_parallel, is_forced=False)
         else:
             if tool_choice != "required":
                 name = _chosen_name(tool_choice, functions)
@@ -111,31 +114,44 @@ class Tools:
             elif not functions:
                 raise ValueError("tool_choice is 'required', but there are no tools")
             format = format if isinstance(format, JsonFormat) else JsonFormat()
-            constraint = self._grammars.lark(self._grammar(format, functions, is_parallel))
+            constraint = self._constrain(format, functions, is_parallel, is_forced=True)
         marks = self._vocabulary.control_pattern.findall(format.marks)
-        shown = frozenset(self._vocabulary.controls[mark] for mark in marks)
-        return ToolUse(list(tools or ()), constraint, shown, format, is_parallel)
+        shown = {self._vocabulary.controls[mark] for mark in marks} - set(self._grammars.end_ids)
+        return ToolUse(list(tools or ()), constraint, frozenset(shown), format, is_parallel)
 
-    def _grammar(self, format: JsonFormat, functions: dict[str, Json], is_parallel: bool) -> str:
+    def _constrain(
+        self, format: JsonFormat, functions: dict[str, Json], is_parallel: bool, is_forced: bool
+    ) -> Constraint:
         text = self._grammars.text_rule
         opening = text(format.opening + format.padding)
         closing = text(format.padding + format.closing) if format.closing else ""
+        rules = [f"SPACE: /{WHITESPACE}/"]
+        first = opening if is_forced else "SPACE?"
         if format.is_list:
             more = '(", " call)*' if is_parallel else ""
-            rules = [f'start: {opening} "[" call {more} "]" {closing}']
+            rules.append(f'start: {first} "[" SPACE? call {more} "]" {closing}')
         else:
-            more = r'("\n" block)*' if is_parallel and format.opening else ""
-            rules = [f"start: block {more}", f"block: {opening} call {closing}"]
+            more = rf'("\n"? {opening} call {closing})*' if is_parallel and opening else ""
+            rules.append(f"start: {first} call {closing} {more}")
+
         choices = []
         for index, (name, function) in enumerate(functions.items()):
-            head = json.dumps({format.name_key: name, format.arguments_key: None})
-            choices.append(f'{json.dumps(head.removesuffix("null}"))} arguments{index} "}}"')
-            schema = function.get("parameters") or _NO_PARAMETERS
-            if schema.get("type", "object") != "object":
-                raise ValueError(f"the parameters of {name} must have the type 'object'")
-            rule = self._grammars.schema_rule(schema | {"type": "object"})
-            rules.append(f"arguments{index}: {rule}")
-        return "\n".join([*rules, f"call: {' | '.join(choices)}"])
+            head = text(f'"{format.name_key}": "{name}", "{format.arguments_key}":')
+            choices.append(f'{head} " "? arguments{index}')
+            schema = _parameters_of(function) if is_forced or function.get("strict") else {}
+            rules.append(f"arguments{index}: {self._grammars.schema_rule(schema | _OBJECT)}")
+        rules.append(f'call: "{{" {"" if is_forced else "SPACE?"} ({" | ".join(choices)}) "}}"')
+
+        trigger = re.escape(format.opening) or rf"\A\s*(?={re.escape(format.bracket)})"
+        waited = None if is_forced else re.compile(trigger.encode())
+        return self._grammars.lark("\n".join(rules), waited)
+
+
+def _parameters_of(function: Json) -> Json:
+    schema = function.get("parameters") or {"additionalProperties": False}
+    if schema.get("type", "object") != "object":
+        raise ValueError(f"the parameters of {function['name']} must have the type 'object'")
+    return schema
 
 
 def _chosen_name(tool_choice: object, functions: dict[str, Json]) -> str:

@@ -101,7 +101,8 @@ class Vocabulary:
         state = json.loads(self.whole.to_str())
         for token in state["added_tokens"]:
             if token["content"] in names:
-                token.update(content=names[token["content"]], normalized=False, single_word=False)
+                name = names[token["content"]]
+                token.update(content=name, special=True, normalized=False, single_word=False)
         # Pieces and merges can spell a control token too, as T5's do.
         model = state["model"]
         if isinstance(model["vocab"], dict):
