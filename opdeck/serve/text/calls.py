@@ -1,24 +1,28 @@
 """How a model writes tool calls. Its template's rendering of an example shows that."""
 
+import contextlib
 import json
 import re
 import secrets
 import string
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from .messages import Json
-from .template import CLOSING, EXAMPLE, EXAMPLE_TOOLS, OPENING, Template
+from .template import CLOSING, EXAMPLE, EXAMPLE_ID, EXAMPLE_TOOLS, OPENING, Template
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _GAP = re.compile(r"[\s;,]*")
+_MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
+_decode = json.JSONDecoder().raw_decode
 
 
-class ToolCall(NamedTuple):
-    index: int  # type: ignore[assignment]
+@dataclass(frozen=True)
+class ToolCall:
+    index: int  # among the reply's calls
     id: str
     name: str
     arguments: str  # a JSON object
@@ -39,6 +43,7 @@ class JsonFormat:
     is_list: bool = False
     name_key: str = "name"
     arguments_key: str = "arguments"
+    divider: str = ""  # if there is one, a call is the name, this, and the arguments' object
 
     @property
     def bracket(self) -> str:
@@ -46,7 +51,7 @@ class JsonFormat:
 
     @property
     def marks(self) -> str:
-        return f"{self.opening} {self.closing}"
+        return f"{self.opening} {self.divider} {self.closing}"
 
     def read(self, text: str, tools: list[Json]) -> Iterator[str | Call]:
         """The calls in a text that starts with one, and all else in it."""
@@ -63,23 +68,27 @@ class JsonFormat:
             start = end
 
     def _read_one(self, text: str, start: int, names: Collection[str]) -> tuple[list[Call], int]:
-        start = _skip_gap(text, start)
         if not text.startswith(self.opening, start):
             return [], start
-        try:
-            value, end = json.JSONDecoder().raw_decode(
-                text, _skip_gap(text, start + len(self.opening))
-            )
-            calls = [
-                _call(each[self.name_key], self._arguments_of(each), names)
-                for each in (value if isinstance(value, list) else [value])
-            ]
-        except (ValueError, KeyError, TypeError, RecursionError):
-            return [], start
-        end = _skip_gap(text, end)
+        calls: list[Call] = []
+        end = _skip_gap(text, start + len(self.opening))
+        with contextlib.suppress(*_MALFORMED):
+            while not calls or text.startswith("{", end):  # one opening may serve several
+                found, end = self._read_value(text, end, names)
+                calls += found
+                end = _skip_gap(text, end)
         if text.startswith(self.closing, end):
             return calls, _skip_gap(text, end + len(self.closing))
         return calls, len(text) if self.closing.startswith(text[end:]) else end
+
+    def _read_value(self, text: str, start: int, names: Collection[str]) -> tuple[list[Call], int]:
+        if self.divider:
+            middle = text.index(self.divider, start)
+            value, end = _decode(text, _skip_gap(text, middle + len(self.divider)))
+            return [_call(text[start:middle].strip(), value, names)], end
+        value, end = _decode(text, start)
+        listed = value if isinstance(value, list) else [value]
+        return [_call(each[self.name_key], self._arguments_of(each), names) for each in listed], end
 
     def _arguments_of(self, call: Json) -> object:
         for key in (self.arguments_key, "arguments", "parameters"):
@@ -101,7 +110,7 @@ class DescribedFormat:
         for part in re.split(f"(?={re.escape(self.opening)})", text):
             try:
                 yield from self._read_one(part, tools, names)
-            except (ValueError, KeyError, TypeError, RecursionError):
+            except _MALFORMED:
                 yield part
 
     def _read_one(self, text: str, tools: list[Json], names: Collection[str]) -> list[str | Call]:
@@ -147,17 +156,23 @@ def new_id() -> str:
 def _candidates(example: str, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Format]:
     for bracket in re.finditer(r"[\[{]", example):
         try:
-            value, end = json.JSONDecoder().raw_decode(example, bracket.start())
+            value, end = _decode(example, bracket.start())
         except ValueError:
             continue
+        before, named, divider = example[: bracket.start()].partition(EXAMPLE["name"])
+        opening, closing, divider = before.rstrip(), example[end:].strip(), divider.strip()
+        if re.search(rf"\s|{EXAMPLE['name']}|{EXAMPLE_ID}", opening + divider + closing):
+            continue  # these would not be the same marks in every call
+        format = JsonFormat(opening, closing, before[len(opening) :])
         call = value[0] if value and isinstance(value, list) else value
-        if not isinstance(call, dict):
-            continue
-        keys = [key for part in EXAMPLE.values() for key in call if call[key] == part]
-        if len(keys) == 2:
-            before, is_list = example[: bracket.start()], isinstance(value, list)
-            opening = before.rstrip()
-            yield JsonFormat(opening, example[end:].strip(), before[len(opening) :], is_list, *keys)
+        if named and opening and divider:
+            yield replace(format, divider=divider)
+        elif not named and isinstance(call, dict):
+            keys = [key for part in EXAMPLE.values() for key in call if call[key] == part]
+            if len(keys) == 2:
+                yield replace(
+                    format, is_list=call is not value, name_key=keys[0], arguments_key=keys[1]
+                )
     if tag := re.match(r"<[^<>]+>|\[[^\[\]]+\]", example):
         for described in _response_templates(tokenizer):
             if field := described.get("fields", {}).get("tool_calls"):

@@ -54,8 +54,6 @@ class Prompts:
         self._template.check_options(options)
         read_tools(tools)
         chat, listed = self._template.adapt(read_messages(messages), list(tools or ()))
-        text = self._template.render(chat, listed, options)
-        self._template.check_shown(chat, listed, options)
 
         # With the client's part masked, every control token in the text is the template's own.
         mask = _Mask(self._risky, self._names)
@@ -67,13 +65,18 @@ class Prompts:
             name: value if isinstance(value, str) and value in self._literals else mask.hide(value)
             for name, value in options.items()
         }
-        masked = self._template.render(masked_chat, mask.hide(listed), masked_options)
-        pieces = self._vocabulary.control_pattern.split(masked)
+        masked = masked_chat, mask.hide(listed), masked_options
+        pieces = self._vocabulary.control_pattern.split(self._template.render(*masked))
 
-        (ids,) = _encode(self._vocabulary.whole, [text], add_special_tokens=False)
-        own = [self._vocabulary.controls[control] for control in pieces[1::2]]
-        if [id for id in ids if id in self._control_ids] == own:
-            return ids
+        # If the chat as it stands makes no others, it gets the ids of `apply_chat_template`.
+        if not self._template.left_out(chat, listed, options):
+            text = self._template.render(chat, listed, options)
+            (ids,) = _encode(self._vocabulary.whole, [text], add_special_tokens=False)
+            own = [self._vocabulary.controls[control] for control in pieces[1::2]]
+            if [id for id in ids if id in self._control_ids] == own:
+                return ids
+        elif missing := self._template.left_out(*masked):
+            raise ValueError(f"the model's chat template leaves {missing} out of this chat")
         pieces[0::2] = map(mask.reveal, pieces[0::2])
         pieces[1::2] = map(self._vocabulary.secret_name, pieces[1::2])
         return _encode(self._vocabulary.sealed, ["".join(pieces)], add_special_tokens=False)[0]

@@ -26,13 +26,13 @@ _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PR
 _FUNCTION = {"name": EXAMPLE["name"], "description": "example purpose", "parameters": _PARAMETERS}
 EXAMPLE_TOOLS: list[Json] = [{"type": "function", "function": _FUNCTION}]
 
-_ID = "a1b2c3d4e"  # Mistral's templates take only nine letters and digits
+EXAMPLE_ID = "a1b2c3d4e"  # Mistral's templates take only nine letters and digits
 _SYSTEM = {"role": "system", "content": "example rule"}
 _QUESTION = {"role": "user", "content": "example question"}
 _ANSWER = {"role": "assistant", "content": "example answer"}
-_CALLS = [{"id": _ID, "type": "function", "function": EXAMPLE}]
+_CALLS = [{"id": EXAMPLE_ID, "type": "function", "function": EXAMPLE}]
 _CALL: Json = {"role": "assistant", "content": "", "tool_calls": _CALLS}
-_RESULT = {"role": "tool", "content": "example result", "tool_call_id": _ID}
+_RESULT = {"role": "tool", "content": "example result", "tool_call_id": EXAMPLE_ID}
 _INSTRUCTIONS = """You can call these functions:
 {tools}
 
@@ -48,7 +48,9 @@ class Template:
         sources = tokenizer.chat_template or ""
         self.source = "\n".join(sources.values()) if isinstance(sources, dict) else sources
         self._takes_parts = False
-        self._takes_parts = _QUESTION["content"] not in self._try([_QUESTION])
+        if _QUESTION["content"] not in self._try([_QUESTION]):
+            self._takes_parts = True  # to try them
+            self._takes_parts = _QUESTION["content"] in self._try([_QUESTION])
         self._shows_system = _SYSTEM["content"] in self._try([_SYSTEM, _QUESTION])
         used = self._try([_QUESTION, _CALL, _RESULT], EXAMPLE_TOOLS)
         self.knows_tools = all(f"example {word}" in used for word in ("purpose", "place", "result"))
@@ -112,8 +114,8 @@ class Template:
             raise ValueError(f"the model's chat template refuses this chat: {error}") from error
         return str(text)
 
-    def check_shown(self, messages: list[Json], tools: list[Json], options: Json) -> None:
-        """Refuses a chat of which the template leaves out a message, or the tools."""
+    def left_out(self, messages: list[Json], tools: list[Json], options: Json) -> str:
+        """Names a message that the template does not show, or the tools, or nothing."""
         spoken = [
             index
             for index, message in enumerate(messages)
@@ -129,13 +131,11 @@ class Template:
             tools = [*tools[:-1], tools[-1] | {"function": function}]
         shown = set(re.findall(rf"{label}x(\d+|tools)x", self.render(labelled, tools, options)))
         if tools and "tools" not in shown:
-            raise ValueError("the model's chat template leaves the tools out of this chat")
+            return "the tools"
         for index in spoken:
             if str(index) not in shown:
-                role, content = messages[index]["role"], messages[index]["content"]
-                raise ValueError(
-                    f"the model's chat template leaves out the {role} message {content[:40]!r}"
-                )
+                return f"a message with the role {messages[index]['role']!r}"
+        return ""
 
     def _try(self, messages: list[Json], tools: list[Json] | None = None, **options: bool) -> str:
         try:

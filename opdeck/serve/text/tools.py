@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from .calls import Format, JsonFormat, ToolCall, find_format, new_id
 from .detokenizer import unfinished_start
-from .grammars import Constraint, Grammars
+from .grammars import WHITESPACE, Constraint, Grammars
 from .messages import Json, read_tools
 from .vocabulary import vocabulary_of
 
@@ -136,11 +136,14 @@ class Tools:
 
         choices = []
         for index, (name, function) in enumerate(functions.items()):
-            head = text(f'"{format.name_key}": "{name}", "{format.arguments_key}":')
-            choices.append(f'{head} " "? arguments{index}')
+            head = f'"{format.name_key}": "{name}", "{format.arguments_key}":'
+            head = name + format.divider if format.divider else head
+            choices.append(f'{text(head)} " "? arguments{index}')
             schema = _parameters_of(function) if is_forced or function.get("strict") else {}
             rules.append(f"arguments{index}: {self._grammars.schema_rule(schema | _OBJECT)}")
-        rules.append(f'call: "{{" {"" if is_forced else "SPACE?"} ({" | ".join(choices)}) "}}"')
+        choice = f"({' | '.join(choices)})"
+        space = "" if is_forced else "SPACE?"
+        rules.append(f"call: {choice}" if format.divider else f'call: "{{" {space} {choice} "}}"')
 
         trigger = re.escape(format.opening) or rf"\A\s*(?={re.escape(format.bracket)})"
         waited = None if is_forced else re.compile(trigger.encode())
