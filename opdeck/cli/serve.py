@@ -7,6 +7,7 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,6 +18,7 @@ from opdeck.bench.tasks import progress_on_a_terminal, quiet_transformers
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.quantize.planning import MODES
 from opdeck.ops.attention.functions import CACHE_TYPES
+from opdeck.parallel.agreement.failures import RanksPartedError
 from opdeck.serve.options import (
     COMPLETION_QUEUE,
     EMBEDDING_QUEUE,
@@ -24,6 +26,7 @@ from opdeck.serve.options import (
     MAX_BODY_BYTES,
     Options,
 )
+from opdeck.serve.ranks import World
 
 from .arguments import adapter_source, model_source, non_negative_int, port, positive_int
 
@@ -77,16 +80,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if _ranks() > 1:
+        return _run_on_ranks(arguments)
     options = options_from(arguments)
+    server = _server_class()(options)
+    with progress_on_a_terminal():
+        server.run(lambda model: _begin(server, model))
+    return 0
+
+
+def _ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
+
+
+def _server_class() -> type[Server]:
     for package in _PACKAGES:
         if package == "transformers":
             quiet_transformers()
         require(package, "serve")
     from opdeck.serve.server import Server
 
-    server = Server(options)
-    with progress_on_a_terminal():
-        server.run(lambda model: _begin(server, model))
+    return Server
+
+
+def _run_on_ranks(arguments: argparse.Namespace) -> int:
+    """An error that keeps the server from starting reaches all ranks, and the first reports it."""
+    world = World()
+    try:
+        with world.together():
+            server_class = _server_class()
+        with world.together():
+            options = options_from(arguments)
+            server = server_class(options) if world.is_first else None
+        if server is not None:
+            with progress_on_a_terminal():
+                server.run(lambda model: _begin(server, model), world)
+            return 0
+        from opdeck.serve.loading import Generator, open_model
+
+        with world.together(), torch.no_grad():
+            model = open_model(options)
+            _settle_in(lambda: setattr(world, "is_told_to_stop", True))
+    except Exception as error:
+        # The launcher stops all ranks once one has ended, and this one has yet to say why.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if world.is_first or isinstance(error, RanksPartedError):
+            raise
+        return 1
+    assert isinstance(model, Generator)
+    world.follow(model.engine)
     return 0
 
 
@@ -109,6 +151,7 @@ def options_from(arguments: argparse.Namespace) -> Options:
         limits=Limits(arguments.max_batch, arguments.context, arguments.cache_tokens),
         max_queue=arguments.max_queue,
         max_body_bytes=arguments.max_body_bytes,
+        ranks=_ranks(),
     )
 
 
@@ -119,23 +162,32 @@ def _named_adapter(text: str) -> tuple[str, str]:
     return name, folder
 
 
-def _begin(server: Server, model: Served) -> None:
+def _settle_in(stop: Callable[[], object]) -> None:
+    """For a process that has loaded its model. The first signal calls `stop`."""
     # A full collection over torch's and transformers' objects would pause every client.
     gc.collect()
     gc.freeze()
 
-    def stop(*_: object) -> None:
+    def handle(*_: object) -> None:
         for number in _SIGNALS:  # the next one ends the process, even inside a kernel
             signal.signal(number, signal.SIG_DFL)
+        stop()
+
+    for number in _SIGNALS:
+        signal.signal(number, handle)
+
+
+def _begin(server: Server, model: Served) -> None:
+    def stop() -> None:
         server.stop()
         os.write(sys.stderr.fileno(), b"Finishing open requests. A second signal ends them.\n")
 
-    for number in _SIGNALS:
-        signal.signal(number, stop)
+    _settle_in(stop)
     device = opdeck.get_accelerator().current_device_name()
     lines = {
         "models": ", ".join(model.names),
-        "device": f"{device}, {torch.get_num_threads()} threads",
+        "device": f"{device}, {torch.get_num_threads()} threads"
+        + f", {_ranks()} ranks" * (_ranks() > 1),
         "path": model.path,
         "limits": f"a context of {model.context} tokens, a batch of {model.max_batch}, "
         f"a queue of {model.max_queue}",

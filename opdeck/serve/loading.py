@@ -20,6 +20,7 @@ from opdeck.integrations.transformers.folders.generation_settings import CACHE_D
 from opdeck.integrations.transformers.pretrained import load_source
 from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.integrations.transformers.sources.source import Source
+from opdeck.parallel.parallelize import ParallelConfig
 
 from .embedder import Embedder
 from .options import COMPLETION_QUEUE, EMBEDDING_QUEUE, Options
@@ -109,7 +110,7 @@ def _is_text_encoder(config: PreTrainedConfig) -> bool:
 
 def _open_generator(source: Source, options: Options) -> Generator:
     tokenizer = source.load_tokenizer()
-    base = load_source(source, options.quantize)
+    base = load_source(source, options.quantize, parallel=ParallelConfig(tp_size=options.ranks))
     if options.kv_cache_dtype:
         vars(base.generation_config)[CACHE_DTYPE] = options.kv_cache_dtype
     vocabulary = base.config.get_text_config(decoder=True).vocab_size
@@ -160,6 +161,7 @@ def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
         "--adapter": options.adapters,
         "--kv-cache-dtype": options.kv_cache_dtype,
         "--cache-tokens": options.limits.cache_tokens,
+        "a server on several ranks": options.ranks > 1,
     }.items():
         if value:
             raise ValueError(f"{flag} needs a model that generates, and {source.name} embeds")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from opdeck.inject.batching.requests import Load
@@ -109,11 +109,13 @@ class ModelThread(Generic[Asked, Answered]):
     def stop(self) -> None:
         self._orders.put(None)
 
-    def run(self) -> None:
+    def run(self, when_idle: Callable[[], None] = lambda: None) -> None:
         """Until `stop`. If the engine raises, every open job fails, and so does this."""
         try:
             while self._obey(self._take_orders()):
-                if not self._engine.is_idle:
+                if self._engine.is_idle:
+                    when_idle()
+                else:
                     self._step()
         except Exception as error:
             self.failure = error

@@ -24,6 +24,7 @@ class Options:
     limits: Limits = field(default_factory=Limits)
     max_queue: int | None = None
     max_body_bytes: int = MAX_BODY_BYTES
+    ranks: int = 1
 
     def __post_init__(self) -> None:
         if not self.name:

@@ -17,9 +17,10 @@ import uvicorn
 from .api.app import create_app
 from .api.errors import log_error
 from .api.state import State
-from .loading import Served, open_model
+from .loading import Generator, Served, open_model
 from .model_thread import ModelThread
 from .options import KEY_VARIABLE, Options
+from .ranks import Leader, World
 
 # Longer than clients and proxies keep a connection, so that none uses one that is just closing.
 _KEEP_ALIVE_SECONDS = 75
@@ -52,12 +53,14 @@ class Server:
         )
         self._http = uvicorn.Server(config)
 
-    def run(self, when_ready: Callable[[Served], object]) -> None:
+    def run(self, when_ready: Callable[[Served], object], world: World | None = None) -> None:
         """Loads the model, and serves it until `stop` has been called and all answers are sent."""
         http = threading.Thread(target=self._run_http, name="opdeck-http", daemon=True)
         http.start()
         try:
             with torch.no_grad():
+                if world is not None:
+                    return self._lead(world, when_ready, http)
                 model = open_model(self._options)
                 thread: ModelThread = ModelThread(model.engine, self._loop)
                 self._state.start(model, thread)
@@ -73,6 +76,25 @@ class Server:
             self.stop()
             self._http.should_exit = True
             http.join()
+
+    def _lead(
+        self, world: World, when_ready: Callable[[Served], object], http: threading.Thread
+    ) -> None:
+        """A failure ends the process, since a launcher starts all ranks anew or none."""
+        with world.together():
+            model = open_model(self._options)
+        assert isinstance(model, Generator)
+        leader = Leader(world, model.engine, self.stop)
+        thread: ModelThread = ModelThread(leader, self._loop)
+        self._state.start(model, thread)
+        when_ready(model)
+        try:
+            thread.run(leader.rest)
+        except Exception:
+            self.stop()
+            http.join(_LAST_WRITES_SECONDS)  # the open requests are being told
+            raise
+        leader.end()
 
     def stop(self) -> None:
         """Any thread may call it, and so may a signal's handler."""

@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import io
+import os
+import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -11,11 +15,12 @@ import torch
 import torch.distributed as dist
 from architectures import tiny_model
 from parallel import rank_checks
-from parallel.comparing import TIED_LLAMA, assert_same_everywhere, split
+from parallel.comparing import TIED_LLAMA, assert_same_everywhere, common_folder, split
 from parallel.tiny_models import build
 from torch.distributed.device_mesh import DeviceMesh
 
 from opdeck import get_accelerator
+from opdeck.cli import main
 from opdeck.inject.batching import passes
 from opdeck.inject.batching.requests import Limits, Request
 from opdeck.inject.decode import step_graphs
@@ -126,10 +131,11 @@ ON_ONE_RANK = {
 def all_take_the_way_that_one_rank_must(case):
     obstacle, path = case
     model = llama()
+    expected = generated(model, REQUESTS[1])
     with obstacle(model) if dist.get_rank() else contextlib.nullcontext():
         batcher = open_batcher(model, replace(LIMITS, max_batch=1))
         batcher.warm_up()
-        assert_as_generate(batcher, model, REQUESTS[1:2])
+        assert answers(batcher, REQUESTS[1:2]) == [expected]
     assert path in batcher.path
 
 
@@ -205,6 +211,27 @@ def an_error_in_one_ranks_pass_ends_all_with_its_cause(has_shared_memory):
         for _ in range(2):
             with pytest.raises(RanksPartedError, match="rank 1 failed: MemoryError: no room"):
                 answers(batcher, SHORT)
+
+
+@checks.on(2, each=["a busy port", "no key", "an encoder"])
+def only_the_first_rank_says_why_a_server_cannot_start(case):
+    with common_folder() as folder, socket.create_server(("127.0.0.1", 0)) as taken:
+        if not dist.get_rank():
+            build("bert").save_pretrained(folder)
+        dist.barrier()
+        flags, message = {
+            "a busy port": (["--port", str(taken.getsockname()[1])], "cannot listen on"),
+            "no key": (["--host", "0.0.0.0", "--port", "0"], "needs an API key"),
+            "an encoder": (["--port", "0"], "several ranks needs a model that generates"),
+        }[case]
+        with (
+            mock.patch.object(signal, "signal"),
+            mock.patch.dict(os.environ, OPDECK_API_KEY=""),
+            contextlib.redirect_stderr(io.StringIO()) as shown,
+        ):
+            assert main(["serve", folder, *flags]) == 1
+    lines = shown.getvalue().splitlines()
+    assert [message in line for line in lines] == [True] * (dist.get_rank() == 0)
 
 
 test_on_ranks = checks.as_test()

@@ -48,6 +48,7 @@ class _SeveralRanks(Ranks):
 
     @contextlib.contextmanager
     def in_call(self, values: Mapping[str, object]) -> Iterator[None]:
+        self._lockstep.refuse_if_parted()
         with self._scope.agreeing_on(values), self.together(has_collectives=False):
             yield
 

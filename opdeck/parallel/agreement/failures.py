@@ -45,8 +45,7 @@ class Lockstep:
 
         That is `RanksPartedError` if a rank has left out a collective that another has entered.
         """
-        if self._parted is not None:
-            raise RanksPartedError(self._parted)
+        self.refuse_if_parted()
         self._depth += 1
         try:
             yield
@@ -57,6 +56,10 @@ class Lockstep:
             self._settle(None, has_collectives)
         finally:
             self._depth -= 1
+
+    def refuse_if_parted(self) -> None:
+        if self._parted is not None:
+            raise RanksPartedError(self._parted)
 
     def errors_of_all(self, own: Exception | None) -> list[Exception | None]:
         """Each rank's, or a copy of it."""
