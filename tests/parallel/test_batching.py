@@ -226,6 +226,8 @@ def only_the_first_rank_says_why_a_server_cannot_start(case):
         }[case]
         with (
             mock.patch.object(signal, "signal"),
+            # So that nothing listens beyond loopback, even if the check of the key were lost.
+            mock.patch("socket.create_server") if case == "no key" else contextlib.nullcontext(),
             mock.patch.dict(os.environ, OPDECK_API_KEY=""),
             contextlib.redirect_stderr(io.StringIO()) as shown,
         ):
