@@ -18,10 +18,12 @@ from parallel import rank_checks
 from parallel.comparing import TIED_LLAMA, assert_same_everywhere, common_folder, split
 from parallel.tiny_models import build
 from torch.distributed.device_mesh import DeviceMesh
+from transformers import GenerationConfig
 
 from opdeck import get_accelerator
 from opdeck.cli import main
-from opdeck.inject.batching import passes
+from opdeck.inject import execution_path
+from opdeck.inject.batching import decoder, passes
 from opdeck.inject.batching.requests import Limits, Request
 from opdeck.inject.decode import step_graphs
 from opdeck.integrations.transformers.batching import open_batcher, trial
@@ -105,6 +107,20 @@ def each_request_has_its_adapter():
 
 
 @checks.on(2)
+def generate_batch_gives_the_same_and_keeps_its_graphs():
+    model, prompts = llama(), [list(request.prompt) for request in REQUESTS]
+    expected = [generated(model, Request(prompt, 9)) for prompt in prompts]
+    config = GenerationConfig(max_new_tokens=9, eos_token_id=2)
+    for captures, forgets in ((1, False), (0, True), (1, False)):
+        with mock.patch.object(decoder, "capture_step", wraps=decoder.capture_step) as capture:
+            outputs = model.generate_batch(prompts, config).values()
+        assert [output.generated_tokens for output in outputs] == expected
+        assert execution_path(model) == ON_GRAPHS and capture.call_count == captures
+        if forgets and dist.get_rank():
+            model.generate.inner.graphs.clear()
+
+
+@checks.on(2)
 def the_limits_follow_the_rank_with_least_room():
     free = (1 << 20, 1 << 30)[dist.get_rank()]
     with mock.patch.object(type(get_accelerator()), "available_memory", return_value=free):
@@ -181,6 +197,10 @@ def ranks_with_other_requests_or_limits_are_told():
             open_batcher(model, Limits(max_batch=1 + rank))
         with pytest.raises(ValueError, match="disagree on the checksum of a batcher's requests"):
             answers(open_batcher(model, LIMITS), [SHORT[rank]])
+        with pytest.raises(ValueError, match="disagree on the checksum of the inputs"):
+            model.generate_batch([[5 + rank]], max_new_tokens=2)
+        with pytest.raises(ValueError, match="max_new_tokens: rank 0 has 2, and rank 1 has 3"):
+            model.generate_batch([[5]], max_new_tokens=2 + rank)
 
 
 @checks.on(2)

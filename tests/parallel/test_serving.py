@@ -92,7 +92,10 @@ def test_it_serves_under_torchrun_and_finishes_what_it_has_begun(saved, port):
             assert ask(max_tokens=12, temperature=0).choices[0].text == expected
             schema = {"name": "answer", "schema": {"enum": ["yes", "no"]}}
             wanted = {"response_format": {"type": "json_schema", "json_schema": schema}}
-            assert json.loads(ask(max_tokens=99, extra_body=wanted).choices[0].text) in ("yes", "no")
+            assert json.loads(ask(max_tokens=99, extra_body=wanted).choices[0].text) in (
+                "yes",
+                "no",
+            )
 
         begun = ask(max_tokens=400, stream_options={"include_usage": True}, **ENDLESS)
         next(begun)

@@ -93,18 +93,18 @@ class Batcher:
         if request.top_logprobs is not None and request.top_logprobs < 0:
             raise ValueError("top_logprobs must not be negative")
 
-    def add(self, request: Request) -> int:
+    def add(self, request: Request, *, shares_prefixes: bool = True) -> int:
         """The ticket that its updates will have."""
         self.check(request)
         tokens, new, seed = list(request.prompt), request.max_new_tokens, request.seed
         most = self._sizes.context if new is None else len(tokens) + new
         seed = int(torch.randint(2**62, (), device="cpu")) if seed is None else seed
-        table = PageTable(self._pool, request.adapter)
-        sequence = Sequence(next(self._tickets), request, tokens, most, seed, table)
-        self._sequences[sequence.ticket] = sequence
+        ticket = next(self._tickets)
+        table = PageTable(self._pool, request.adapter if shares_prefixes else ticket)
+        sequence = self._sequences[ticket] = Sequence(ticket, request, tokens, most, seed, table)
         self._waiting.append(sequence)
-        self._note(tokens, most, request.adapter)
-        return sequence.ticket
+        self._note(tokens, most, request.adapter, shares_prefixes)
+        return ticket
 
     def cancel(self, ticket: int) -> None:
         if (sequence := self._sequences.pop(ticket, None)) is None:
@@ -116,11 +116,11 @@ class Batcher:
             self._waiting.remove(sequence)
 
     @torch.no_grad()
-    def warm_up(self) -> None:
-        """Captures the graphs that the first requests would otherwise wait for."""
+    def warm_up(self, batch: int | None = None) -> None:
+        """Captures the graphs that requests would otherwise wait for, or that for one `batch`."""
         if not isinstance(self._passes, str):
-            with self._in_call("warm_up"):
-                self._passes.warm_up(self._served)
+            with self._in_call(f"warm_up({batch})"):
+                self._passes.warm_up(self._served, batch)
 
     @torch.no_grad()
     def step(self) -> list[Update]:
@@ -269,8 +269,7 @@ class Batcher:
                 self._fail(sequence, finish)
                 continue
             sequence.tokens.append(token)
-            wanted = sequence.request.top_logprobs
-            result = Token(token) if wanted is None else with_logprobs(token, logits[row], wanted)
+            result = _scored(sequence.request, token, logits[row], samplers[row].processed)
             update = Update(sequence.ticket, result, _FINISHES[finish], None, sequence.cached)
             self._updates.append(update)
             if finish:
@@ -304,3 +303,11 @@ def _accept(sampler: Sampler, token: int | Exception) -> int | Exception:
         if is_interruption(error):
             raise
         return error
+
+
+def _scored(request: Request, token: int, logits: Tensor, processed: Tensor | None) -> Token:
+    if request.top_logprobs is None:
+        return Token(token)
+    if request.logprobs_follow_processors and processed is not None:
+        logits = processed[0]
+    return with_logprobs(token, logits, request.top_logprobs)
