@@ -84,7 +84,8 @@ class GenerateBatch(_Batching):
         if reason is None:
             served = ServedModel(model.eval(), cache_dtype)  # transformers' own leaves it so too
             call = BatchCall(inputs, kwargs.get("attention_mask"), settings, batching)
-            return call.run(served, record_timestamps, progress_bar, warmup)
+            with served.ranks.in_call({**call.compared, "the method": self.name, "warmup": warmup}):
+                return call.run(served, record_timestamps, progress_bar, warmup)
         if cache_dtype is not None:
             raise refusal(reason)
         options = (record_timestamps, progress_bar, persistent_manager, warmup)

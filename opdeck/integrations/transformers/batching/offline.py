@@ -2,6 +2,7 @@
 
 import time
 import warnings
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,8 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.requests import Limits, Request, Update
 from opdeck.inject.batching.sizing import USUAL_SHARE, usual_batch
+from opdeck.parallel.agreement.calls import leaves_of
+from opdeck.parallel.extension import CallConventions
 
 from .opening import borrowed_batcher, stated_positions
 from .served import ONE_SEQUENCE, ServedModel
@@ -53,6 +56,13 @@ class BatchCall:
                 seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
                 self._requests[name] = replace(self._template, prompt=tokens, seed=seed)
                 self.outputs[name] = GenerationOutput(name, list(prompt))
+
+    @property
+    def compared(self) -> dict[str, object]:
+        """What the ranks of a tensor-parallel model must have alike."""
+        prompts = repr([request.prompt for request in self._requests.values()]).encode()
+        settings = leaves_of({**self._template.settings, **vars(self._batching)}, CallConventions())
+        return {"the checksum of the inputs": zlib.crc32(prompts), **settings}
 
     def run(
         self, served: ServedModel, has_timestamps: bool, has_bar: bool, warms_up: bool

@@ -28,8 +28,9 @@ def open_batcher(model: nn.Module, limits: Limits | None = None) -> Batcher:
     switch = AdapterSwitch(model)
     cache_dtype = take_cache_dtype(switch.model, None, {})
     served = ServedModel(switch.model, cache_dtype, switch.names, switch.activate)
-    served.activate(None)
-    return Batcher(served, *_plan(served, limits or Limits()))
+    limits = limits or Limits()
+    with served.ranks.in_call({"the method": "open_batcher", **vars(limits)}):
+        return Batcher(served, *_plan(served, limits))
 
 
 @dataclass
@@ -54,7 +55,7 @@ def borrowed_batcher(
     """
     cache, key = served.graph_cache(), (limits, needed, memory_share, served.cache_dtype)
     kept = cache.take(key) if may_replay() else None
-    if served.group is not None and [0] in served.group.exchange([kept is not None]):
+    if not served.ranks.all(kept is not None):
         kept = None
     plan = (kept.passes.sizes, kept.passes) if kept else _plan(served, limits, needed, memory_share)
     batcher, passes = Batcher(served, *plan), plan[1]
@@ -83,7 +84,8 @@ def _plan(
     context = limits.context or needed
     positions = stated_positions(served.model) or context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
-    with arithmetic_for(served.model)():  # so that the model's own steps can equal those on pages
+    # The model's own steps take the arithmetic of those on pages, so that they can be equal.
+    with served.running(None), arithmetic_for(served.model)():
         found = examine(served, max(positions, 16))
     if context > positions and _has_dynamic_rotation(served.model):
         reason = "past its last position, its rotary scaling lasts from one step to the next"
@@ -100,4 +102,4 @@ def _plan(
     )
     if isinstance(found.layout, str):
         return sizes, found.layout
-    return sizes, PagedPasses(found.layout, sizes, served.device)
+    return sizes, PagedPasses(found.layout, sizes, served.device, served.ranks)
