@@ -35,7 +35,7 @@ class _Binding:
     def _rebound(self, attributes: dict[str, Any], twins: dict[int, "Method"]) -> dict[str, Any]:
         """The attributes, with a twin that has this binding in the place of each method."""
         for value in attributes.values():
-            if isinstance(value, Method) and id(value) not in twins:
+            if issubclass(type(value), Method) and id(value) not in twins:
                 twin = twins[id(value)] = object.__new__(type(value))
                 vars(twin).update(self._rebound(vars(value), twins), _binding=self)
         return {name: twins.get(id(value), value) for name, value in attributes.items()}

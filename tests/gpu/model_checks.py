@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from batches import ON_GRAPHS, PAGED, alone, request, scored, serve, small_batcher, tokens
 from decoding import GRAPH, generate
 from gpu.rig import DEVICE, INTERPRETED
 from models import IDS, error
@@ -76,6 +77,19 @@ def test_a_narrow_cache_gives_what_it_does_on_the_cpu(tiny, kind):
     assert opdeck.inject.execution_path(model) == GRAPH
     assert error(torch.stack(actual.logits).cpu(), torch.stack(expected.logits)) < 1 / 127
     assert_ran_on_triton("attention")
+
+
+def test_continuous_batching_reaches_paged_attention(tiny):
+    model = opdeck.inject_model(tiny("gemma3", initializer_range=0.2).to(DEVICE))
+    new = 2 if INTERPRETED else 20  # too few for a capture, since the interpreter has no graphs
+    requests = [request(tokens(length), new, do_sample=False) for length in (11, 6)]
+    results = serve(batcher := small_batcher(model, page_tokens=16), requests)
+    assert batcher.path.startswith(PAGED if INTERPRETED else ON_GRAPHS)
+    for each, updates in zip(requests, results, strict=True):
+        actual, expected = map(torch.tensor, (scored(updates), alone(model, each)))
+        assert torch.equal(actual[:, 0], expected[:, 0])
+        assert error(actual[:, 1], expected[:, 1]) < 1 / 127
+    assert_ran_on_triton("paged_attention")
 
 
 @pytest.mark.parametrize("form", ["bf16", "int8", "int4"])

@@ -14,6 +14,8 @@ import int4_products
 import pytest
 import torch
 import transformers
+from batches import ON_GRAPHS, alone, mixed_requests, scored, serve, small_batcher
+from batches import request as new_request
 from decoding import CACHE, GRAPH, IDS, assert_identical, generate
 from models import error
 
@@ -338,3 +340,18 @@ def test_run_takes_the_faster_device(tiny, tmp_path, monkeypatch, capsys, variab
         assert "choice" not in shown
     else:
         assert re.match(f"2.0 tokens/s on {taken}.* DS_ACCELERATOR={slower} ", shown["choice"])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mamba2"])
+def test_continuous_batching_is_on_graphs_and_a_nan_ends_one_request(tiny, family):
+    model = injected(tiny(family, initializer_range=0.2))
+    greedy = [new_request(each.prompt, 9, do_sample=False) for each in mixed_requests()[:3]]
+    drawn = new_request([5, 6], 4, top_k=2)
+    poisoned = new_request([5, 6], processors=[lambda ids, scores: scores * torch.nan])
+    batcher = small_batcher(model)
+    batcher.warm_up()
+    *results, first, failed, second = serve(batcher, [*greedy, drawn, poisoned, drawn])
+    assert batcher.path == ON_GRAPHS and "probability" in str(failed[-1].error)
+    assert [u.token.id for u in first] == [u.token.id for u in second]
+    for each, updates in zip(greedy, results, strict=True):
+        torch.testing.assert_close(*map(torch.tensor, (scored(updates), alone(model, each))))

@@ -99,5 +99,8 @@ class PagedHeads(CachedHeads):
             if mask is None and not causal:
                 raise PagingError("its attention is not causal")
             current.masks.append((layer, mask))
-        tensors = (self._pages, value._pages, current.inputs.table, *current.ranges(layer.reach))
+        starts, ends = current.ranges(layer.reach)
+        if (count := query.shape[2]) < ends.shape[1]:  # Gemma 4's last layers skip the others
+            starts, ends = starts[:, -count:], ends[:, -count:]
+        tensors = (self._pages, value._pages, current.inputs.table, starts, ends)
         return paged_attention(query, *tensors, scale=scale, softcap=cap, sinks=sinks)

@@ -64,7 +64,7 @@ class CacheLayout:
         self.fresh_state = [torch.zeros_like(tensor) for tensor in state.values()]
         self._arithmetic = arithmetic_for(steps.model)
         self._cache_name = steps.cache_name
-        self._takes_positions = steps.inputs.get("position_ids") is not None
+        self._takes_positions = "position_ids" in steps.inputs  # None, if the model makes its own
         self._constants = {n: v for n, v in steps.inputs.items() if isinstance(v, _CONSTANTS)}
 
     def new_pages(self, pages: int, page_tokens: int) -> list[LayerPages]:

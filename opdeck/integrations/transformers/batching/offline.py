@@ -85,6 +85,10 @@ class BatchCall:
                 started = time.perf_counter()
                 for update in batcher.step():
                     _record(output := waiting[update.ticket], update, started)
+                    count_so_far = len(output.generated_tokens)
+                    if update.finish == "length" and count_so_far < (self._new_tokens or 0):
+                        output.status = RequestStatus.FAILED
+                        output.error = f"the cache was full after {count_so_far} new tokens"
                     bar.update(output.is_finished())
         if failed := [output for output in self.outputs.values() if output.error is not None]:
             first = f"{failed[0].request_id}: {failed[0].error}"
@@ -119,6 +123,8 @@ class BatchCall:
     def _add_all(self, batcher: Batcher) -> dict[int, GenerationOutput]:
         by_ticket, shares = {}, self._batching.allow_block_sharing
         for name, request in self._requests.items():
+            if len(request.prompt) + (self._new_tokens or 0) > (batcher.limits.context or 0):
+                request = replace(request, max_new_tokens=None)  # it may well end before that
             try:
                 by_ticket[batcher.add(request, shares_prefixes=shares)] = self.outputs[name]
             except ValueError as error:

@@ -224,7 +224,8 @@ def _is_within(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def _reach_of(mask: Tensor | None, kept: int | None, tokens: int) -> Reach:
     """For the mask of the last three tokens, in a layer whose own cache has `kept` of them."""
-    queries, keys = torch.arange(tokens - 3, tokens)[:, None], torch.arange(tokens)
+    count = 3 if mask is None else mask.shape[-2]  # a layer may attend for the last alone
+    queries, keys = torch.arange(tokens - count, tokens)[:, None], torch.arange(tokens)
     if mask is None:
         is_seen = keys <= queries
     elif mask.dtype is torch.bool:

@@ -124,6 +124,14 @@ def test_a_bad_prompt_fails_alone(model):
     assert texts(outputs) == [[], by_generate(model)[0], []]
 
 
+def test_a_request_fails_only_once_it_has_filled_the_cache(model):
+    batching = ContinuousBatchingConfig(block_size=4, num_blocks=4)
+    settings = {"max_new_tokens": 99, "eos_token_id": by_generate(model)[0][2]}
+    with pytest.warns(UserWarning, match="req_1: the cache was full after 2 new tokens"):
+        outputs = model.generate_batch([PROMPTS[0], tokens(14, 5)], None, batching, **settings)
+    assert outputs["req_0"].error is None and texts(outputs)[0] == by_generate(model)[0][:3]
+
+
 def test_the_limits_follow_its_configuration(model):
     def run(**fields):
         batching = ContinuousBatchingConfig(**fields)

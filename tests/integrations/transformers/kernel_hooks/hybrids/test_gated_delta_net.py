@@ -13,8 +13,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 from opdeck import inject_model, kernelize
 from opdeck.inject import execution_path
-from opdeck.integrations.transformers import kernel_report
 from opdeck.inject.even.gates import EvenGates
+from opdeck.integrations.transformers import kernel_report
 
 uses_native_kernels = native_only("causal_conv", "delta_rule", "norm")
 
