@@ -13,10 +13,9 @@ constexpr int64_t kMostQueries = 24 * kRows;
 // Values that are multiplied at a time. Few queries take fewer, to read them in memory's order.
 constexpr int64_t kLongRun = 64, kShortRun = 16;
 
-// `Head::stretch(first, end)` gives the tokens from `first` on, as far as they are evenly spaced.
-template <class Head>
+template <class Stored>
 struct Memory {
-  Head keys, values;
+  Tokens<Stored> keys, values;
 };
 
 // Rows a power of two apart would all fall in a few of the cache's sets.
@@ -26,10 +25,11 @@ struct Sizes {
   int64_t key, value, tokens;
   float scale, cap;  // a cap of zero is none
 
-  int64_t scratch(int64_t queries) const {
-    const int64_t tile = std::max(padded(key), kLongRun) * kTile;
-    return queries * (padded(key) + pitch_for(tokens) + padded(value)) + tile;
+  int64_t tile() const { return std::max(padded(key), kLongRun) * kTile; }
+  int64_t rows(int64_t queries) const {
+    return queries * (padded(key) + pitch_for(tokens) + padded(value));
   }
+  int64_t scratch(int64_t queries) const { return tile() + rows(queries); }
 };
 
 // The queries' keys, counted from the first that any of them sees.
@@ -85,63 +85,95 @@ void mix(const Panel& panel, Matrix weights, const Stretch<Stored>& stretch, int
   }
 }
 
-// It reads all tokens from the first that a query sees to the last, which are at most sizes.tokens.
-// `scratch` has room for sizes.scratch(count) values.
-template <class T, class Head>
-void attend(const Query<T>* queries, int64_t count, const Memory<Head>& memory,
-            const Sizes& sizes, float* scratch) {
-  for (; count > 0 && queries[count - 1].keys.begin >= queries[count - 1].keys.end; --count) {
-    std::fill_n(queries[count - 1].output, sizes.value, T{});  // padding
+// The steps of one panel, in their order. `score` and `mix` take all of `tokens`, in stretches.
+template <class T>
+class Steps {
+ public:
+  Range tokens;  // from the first that a query sees to the last, and at most sizes.tokens
+
+  // `rows` has room for sizes.rows(count) values, and `tile` for sizes.tile(). If no query sees
+  // anything, it gives false, and they have their zeros.
+  bool start(const Query<T>* queries, int64_t count, const Sizes& sizes, float* tile, float* rows) {
+    for (; count > 0 && queries[count - 1].keys.begin >= queries[count - 1].keys.end; --count) {
+      std::fill_n(queries[count - 1].output, sizes.value, T{});  // padding
+    }
+    if (count == 0) return false;
+    int64_t begin = std::numeric_limits<int64_t>::max(), end = 0;
+    for (int64_t r = 0; r < count; ++r) {
+      if (const Range keys = queries[r].keys; keys.begin < keys.end) {
+        begin = std::min(begin, keys.begin), end = std::max(end, keys.end);
+      }
+    }
+    tokens = {begin, end}, queries_ = queries, sizes_ = sizes, tile_ = tile;
+    panel_.count = count, panel_.tokens = end - begin;
+    inputs_ = {rows, padded(sizes.key)}, sums_ = {inputs_[count], padded(sizes.value)};
+    scores_ = {sums_[count], pitch_for(panel_.tokens)};
+    const float scale = sizes.scale;
+    for (int64_t r = 0; r < count; ++r) {
+      const int64_t first = std::clamp(queries[r].keys.begin, begin, end);
+      panel_.seen[r] = {first - begin, std::clamp(queries[r].keys.end, first, end) - begin};
+      const T* query = queries[r].values;
+      float* input = inputs_[r];
+      for_each_vector(sizes.key, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
+        store(input + i, load(query + i, lanes) * scale);
+      });
+    }
+    return true;
   }
-  if (count == 0) return;
-  int64_t begin = std::numeric_limits<int64_t>::max(), end = 0;
-  for (int64_t r = 0; r < count; ++r) {
-    if (const Range keys = queries[r].keys; keys.begin < keys.end) {
-      begin = std::min(begin, keys.begin), end = std::max(end, keys.end);
+
+  template <class Stored>
+  void score(const Stretch<Stored>& keys, int64_t first) {
+    attention::score(panel_, inputs_, keys, first - tokens.begin, tile_, scores_);
+  }
+
+  void weigh() {
+    for (int64_t r = 0; r < panel_.count; ++r) {
+      const auto [first, last] = panel_.seen[r];
+      const Query<T>& query = queries_[r];
+      for (size_t at = 0; at < sizes_.value * sizeof(T); at += 64) prefetch(query.output, at);
+      totals_[r] = exponentiate(query, sizes_.cap, scores_[r] + first);
+      std::fill(scores_[r], scores_[r] + first, 0.0f);
+      std::fill(scores_[r] + last, scores_[r] + panel_.tokens, 0.0f);
     }
   }
-  Panel panel;
-  panel.count = count, panel.tokens = end - begin;
-  const Matrix inputs{scratch, padded(sizes.key)}, sums{inputs[count], padded(sizes.value)};
-  const Matrix scores{sums[count], pitch_for(panel.tokens)};
-  float* tile = scores[count];
-  const float scale = sizes.scale;
-  for (int64_t r = 0; r < count; ++r) {
-    const int64_t first = std::clamp(queries[r].keys.begin, begin, end);
-    panel.seen[r] = {first - begin, std::clamp(queries[r].keys.end, first, end) - begin};
-    const T* query = queries[r].values;
-    for_each_vector(sizes.key, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
-      store(inputs[r] + i, load(query + i, lanes) * scale);
-    });
+
+  template <class Stored>
+  void mix(const Stretch<Stored>& values, int64_t first) {
+    attention::mix(panel_, scores_, values, first - tokens.begin, tile_, sums_);
   }
 
-  for (int64_t t = begin; t < end;) {
-    const auto keys = memory.keys.stretch(t, end);
-    score(panel, inputs, keys, t - begin, tile, scores);
-    t += keys.count;
-  }
-  float totals[kMostQueries];
-  for (int64_t r = 0; r < count; ++r) {
-    const auto [first, last] = panel.seen[r];
-    for (size_t at = 0; at < sizes.value * sizeof(T); at += 64) prefetch(queries[r].output, at);
-    totals[r] = exponentiate(queries[r], sizes.cap, scores[r] + first);
-    std::fill(scores[r], scores[r] + first, 0.0f);
-    std::fill(scores[r] + last, scores[r] + panel.tokens, 0.0f);
-  }
-  for (int64_t t = begin; t < end;) {
-    const auto values = memory.values.stretch(t, end);
-    mix(panel, scores, values, t - begin, tile, sums);
-    t += values.count;
+  void finish() const {
+    for (int64_t r = 0; r < panel_.count; ++r) {
+      const bool sees_nothing = totals_[r] == 0;
+      const float share = sees_nothing ? 0 : 1 / totals_[r];
+      const float* sums = sums_[r];
+      T* output = queries_[r].output;
+      for_each_vector(sizes_.value, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
+        store(output + i, sees_nothing ? Floats{} : load(sums + i) * share, lanes);
+      });
+    }
   }
 
-  for (int64_t r = 0; r < count; ++r) {
-    const bool sees_nothing = totals[r] == 0;
-    const float share = sees_nothing ? 0 : 1 / totals[r];
-    T* output = queries[r].output;
-    for_each_vector(sizes.value, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
-      store(output + i, sees_nothing ? Floats{} : load(sums[r] + i) * share, lanes);
-    });
-  }
+ private:
+  const Query<T>* queries_;
+  Sizes sizes_;
+  Matrix inputs_, scores_, sums_;
+  float* tile_;
+  Panel panel_;
+  float totals_[kMostQueries];
+};
+
+// `scratch` has room for sizes.scratch(count) values.
+template <class T, class Stored>
+void attend(const Query<T>* queries, int64_t count, const Memory<Stored>& memory,
+            const Sizes& sizes, float* scratch) {
+  Steps<T> steps;
+  if (!steps.start(queries, count, sizes, scratch, scratch + sizes.tile())) return;
+  const auto [begin, end] = steps.tokens;
+  steps.score(Stretch<Stored>{memory.keys.from(begin), end - begin, kLead<Stored>}, begin);
+  steps.weigh();
+  steps.mix(Stretch<Stored>{memory.values.from(begin), end - begin, kLead<Stored>}, begin);
+  steps.finish();
 }
 
 }  // namespace opdeck::attention

@@ -51,9 +51,9 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                             outputs + ((b * length + t) * heads + h) * sizes.value,
                             counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
       }
-      const Unbroken<Stored> own_keys{{keys(b, kv_head, 0), key_stride, sizes.key}};
-      const Unbroken<Stored> own_values{{values(b, kv_head, 0), value_stride, sizes.value}};
-      attend(panel_queries, count, Memory<Unbroken<Stored>>{own_keys, own_values}, sizes, scratch);
+      const Memory<Stored> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
+                                {values(b, kv_head, 0), value_stride, sizes.value}};
+      attend(panel_queries, count, seen, sizes, scratch);
     };
     // In turns, since later panels of a causal call have more keys.
     launch(parts, 1, [=, scratch = memory.get()](int64_t begin, int64_t end) {

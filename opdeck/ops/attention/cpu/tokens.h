@@ -71,14 +71,4 @@ struct Stretch {
   }
 };
 
-// A head whose tokens are one stretch.
-template <class Stored>
-struct Unbroken {
-  Tokens<Stored> tokens;
-
-  Stretch<Stored> stretch(int64_t first, int64_t end) const {
-    return {tokens.from(first), end - first, kLead<Stored>};
-  }
-};
-
 }  // namespace opdeck::attention

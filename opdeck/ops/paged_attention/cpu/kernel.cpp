@@ -5,6 +5,7 @@
 
 #include "../../attention/cpu/tensors.h"
 #include "pages.h"
+#include "schedule.h"
 
 namespace opdeck::attention {
 namespace {
@@ -13,36 +14,9 @@ Indices indices_of(const Tensor& matrix) {
   return {data<int64_t>(matrix), matrix.stride(0), matrix.stride(1)};
 }
 
-struct Sequence {
-  int64_t number, scores;
-};
-
-// How the threads share one call. Each replay makes it anew, since the lengths change.
-struct Schedule {
-  int64_t widest, scores, panel;
-  std::atomic<int64_t> taken{0};
-};
-
-// The sequences with the most scores come first, so that short ones even out the threads' ends.
-void make_schedule(const Sight& sight, int64_t kv_heads, int64_t rows, int64_t threads,
-                   Schedule* schedule, Sequence* order) {
-  int64_t widest = 0, all_scores = 0;
-  for (int64_t b = 0; b < sight.batch; ++b) {
-    int64_t scores = 0, first = std::numeric_limits<int64_t>::max(), end = 0;
-    for (int64_t t = 0; t < sight.length; ++t) {
-      const Range seen = sight.of(b, t);
-      if (seen.end == 0) continue;
-      scores += seen.end - seen.begin;
-      first = std::min(first, seen.begin), end = std::max(end, seen.end);
-    }
-    order[b] = {b, scores};
-    widest = std::max(widest, end - first), all_scores += scores;
-  }
-  if (threads > 1) {
-    std::sort(order, order + sight.batch, [](auto a, auto b) { return a.scores > b.scores; });
-  }
-  const int64_t panel = panel_for(sight.batch * kv_heads, rows, widest, threads);
-  new (schedule) Schedule{widest, all_scores, panel};
+template <class Stored>
+Pages<Stored> pages_of(const Strided& pages, int64_t size) {
+  return {{data<Stored>(pages.tensor), pages.strides[2], size}, pages.strides[0], pages.strides[1]};
 }
 
 Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const Sight& sight,
@@ -58,10 +32,14 @@ Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const 
 
   const Scratch<Schedule> own_schedule(1);
   const Scratch<Sequence> own_order(batch);
+  const Scratch<Piece> own_pieces(batch * kv_heads);
   Schedule* schedule = own_schedule.get();
-  Sequence* order = own_order.get();
+  Piece* pieces = own_pieces.get();
   const int64_t threads = thread_count();
-  launch([=] { sight.check(), make_schedule(sight, kv_heads, rows, threads, schedule, order); });
+  launch([=, order = own_order.get()] {
+    sight.check();
+    new (schedule) Schedule(sight, kv_heads, rows, threads, order, pieces);
+  });
   // A graph's threads are awake, and its lengths are not known yet.
   int64_t parts = std::min(threads, batch * kv_heads * divide_up(rows, kRows));
   if (!recorder) {
@@ -72,43 +50,36 @@ Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const 
   const Sinks sinks(given_sinks);
 
   with_types(query, keys, [&]<class T, class Stored>(T, Stored) {
-    const auto head_in = [](const Strided& pages, int64_t size) {
-      return [size, rows = pages.rows<Stored>(), page_stride = pages.strides[0],
-              stride = pages.strides[2]](const Sight& sight, int64_t b, int64_t h, int64_t lead) {
-        return Paged<Stored>{{rows(0, h, 0), stride, size}, page_stride, lead, sight, b};
-      };
+    const auto query_at = [=, outputs = mutable_data<T>(output), queries = q.rows<T>(),
+                           sink_of = sinks.of_queries<T>(heads, length)](int64_t b, int64_t h,
+                                                                         int64_t t) -> Query<T> {
+      const Range seen = sight.of(b, t);
+      T* into = outputs + ((b * length + t) * heads + h) * value_size;
+      const float sink = seen.end ? sink_of(b, h, t) : kNoSink;
+      return {queries(b, h, t), nullptr, nullptr, into, seen, sink};
     };
-    const auto attend_to = [=, outputs = mutable_data<T>(output), queries = q.rows<T>(),
-                            sink_of = sinks.of_queries<T>(heads, length),
-                            keys_of = head_in(k, key_size), values_of = head_in(v, value_size)](
-                               int64_t b, int64_t kv_head, int64_t first, int64_t count,
-                               const Sizes& sizes, float* scratch) {
-      Query<T> panel[kMostQueries];
-      for (int64_t r = 0; r < count; ++r) {
-        const int64_t t = (first + r) / group, h = kv_head * group + (first + r) % group;
-        const Range seen = sight.of(b, t);
-        T* into = outputs + ((b * length + t) * heads + h) * value_size;
-        const float sink = seen.end ? sink_of(b, h, t) : kNoSink;
-        panel[r] = {queries(b, h, t), nullptr, nullptr, into, seen, sink};
-      }
-      const int64_t lead = lead_for<Stored>(count, sight.page_size);
-      const Memory<Paged<Stored>> memory{keys_of(sight, b, kv_head, lead),
-                                         values_of(sight, b, kv_head, lead)};
-      attend_around_gaps(panel, count, memory, sizes, scratch);
-    };
+    const auto all_keys = pages_of<Stored>(k, key_size);
+    const auto all_values = pages_of<Stored>(v, value_size);
     launch(parts, 1, [=](int64_t, int64_t) {
       const int64_t panel = schedule->panel, panels = divide_up(rows, panel);
-      const int64_t items = batch * kv_heads * panels;
-      int64_t item = schedule->taken.fetch_add(1, std::memory_order_relaxed);
+      const int64_t items = schedule->pieces * panels;
+      int64_t item = schedule->take();
       if (item >= items) return;
       // Taken here, where it can follow the tokens that are seen and not the table's width.
       const Sizes sizes{key_size, value_size, schedule->widest, scale, cap};
-      const Scratch<float> scratch(sizes.scratch(panel));
-      for (; item < items; item = schedule->taken.fetch_add(1, std::memory_order_relaxed)) {
-        const int64_t b = order[item / panels / kv_heads].number;
+      const Scratch<float> scratch(sizes.scratch(schedule->most_heads * panel));
+      for (; item < items; item = schedule->take()) {
+        const auto [b, first_head, head_count] = pieces[item / panels];
         const int64_t first = (panels - 1 - item % panels) * panel;  // later queries see more
         const int64_t count = std::min(panel, rows - first);
-        attend_to(b, item / panels % kv_heads, first, count, sizes, scratch.get());
+        Query<T> queries[kMostQueries], *next = queries;
+        for (int64_t kv_head = first_head; kv_head < first_head + head_count; ++kv_head) {
+          for (int64_t r = first; r < first + count; ++r) {
+            *next++ = query_at(b, kv_head * group + r % group, r / group);
+          }
+        }
+        const PagedHeads<Stored> own{sight, all_keys, all_values, b, first_head, head_count};
+        attend(queries, count, own, sizes, scratch.get());
       }
     });
   });

@@ -1,102 +1,87 @@
-// Follows a table through pages, on raw pointers.
+// Attention's steps for some heads of one sequence, page by page.
+//
+// The processor's own prefetcher reads some way past the end of what it follows. So heads that lie
+// side by side take turns on each page, and most of what it reads is used.
 #pragma once
 
-#include <opdeck/errors.h>
-
 #include "../../attention/cpu/core.h"
+#include "sight.h"
 
 namespace opdeck::attention {
 
-// A matrix of int64, with any strides.
-struct Indices {
-  const int64_t* at;
-  int64_t row_stride, column_stride;
+constexpr int64_t kMostHeads = 8;
 
-  int64_t operator()(int64_t row, int64_t column) const {
-    return at[row * row_stride + column * column_stride];
-  }
-};
-
-// Which tokens each query sees, and where they lie.
-struct Sight {
-  Indices table, starts, ends;
-  int64_t batch, length, columns, pages, page_size;
-
-  Range of(int64_t b, int64_t t) const {
-    const Range seen{std::max<int64_t>(starts(b, t), 0), ends(b, t)};
-    return seen.begin < seen.end ? seen : Range{0, 0};
-  }
-
-  // Nothing is asked of the entries that no query needs.
-  void check() const {
-    for (int64_t b = 0; b < batch; ++b) {
-      for (int64_t t = 0; t < length; ++t) {
-        const int64_t last = of(b, t).end - 1;
-        OPDECK_CHECK(last < 0 || last / page_size < columns, "index ", last,
-                     " is out of range for ", columns * page_size, " tokens in a row of table");
-      }
-    }
-    for (int64_t b = 0; b < batch; ++b) {
-      const int64_t column = first_bad_column(b);
-      OPDECK_CHECK(column == columns, "index ", table(b, column), " is out of range for ", pages,
-                   " pages");
-    }
-  }
-
- private:
-  int64_t first_bad_column(int64_t b) const {
-    int64_t bad = columns;
-    Range known{0, 0};  // the columns of the query before, which are mostly this one's too
-    for (int64_t t = 0; t < length; ++t) {
-      const Range seen = of(b, t);
-      if (seen.end == 0) continue;
-      const Range needed{seen.begin / page_size, (seen.end - 1) / page_size + 1};
-      const bool starts_in_known = known.begin <= needed.begin && needed.begin < known.end;
-      for (int64_t c = starts_in_known ? known.end : needed.begin; c < needed.end; ++c) {
-        if (const int64_t page = table(b, c); page < 0 || page >= pages) bad = std::min(bad, c);
-      }
-      known = needed;
-    }
-    return bad;
-  }
-};
-
-// One head of one sequence, as core.h's Memory takes it.
+// The keys or the values of all pages.
 template <class Stored>
-struct Paged {
-  Tokens<Stored> in_first_page;
-  int64_t page_stride, lead;
+struct Pages {
+  Tokens<Stored> first;
+  int64_t page_stride, head_stride;
+
+  const Stored* at(int64_t page, int64_t head, int64_t place) const {
+    return first.at + page * page_stride + head * head_stride + place * first.stride;
+  }
+};
+
+template <class Stored>
+struct PagedHeads {
   const Sight& sight;
-  int64_t sequence;
+  Pages<Stored> keys, values;
+  int64_t sequence, first, count;
 
-  Stretch<Stored> stretch(int64_t first, int64_t end) const {
-    const int64_t column = first / sight.page_size, place = first % sight.page_size;
-    const int64_t count = std::min(sight.page_size - place, end - first);
-    // After the last page it fetches what it has just read, which costs nothing.
-    const Tokens<Stored> page = page_at(column);
-    const Stored* next = first + count < end ? page_at(column + 1).at : page.at;
-    return {page.from(place), count, lead, next};
+  const Stored* start_of(const Pages<Stored>& pages, int64_t token) const {
+    const int64_t page = sight.table(sequence, token / sight.page_size);
+    return pages.at(page, first, token % sight.page_size);
   }
 
- private:
-  Tokens<Stored> page_at(int64_t column) const {
-    Tokens<Stored> page = in_first_page;
-    page.at += sight.table(sequence, column) * page_stride;
-    return page;
+  // Calls body(head, stretch, its first token). `after` is what will be read after the last one.
+  template <class Body>
+  void each_stretch(const Pages<Stored>& pages, Range tokens, int64_t lead, const Stored* after,
+                    Body body) const {
+    Tokens<Stored> page = pages.first;
+    page.at = start_of(pages, tokens.begin);
+    int64_t column = tokens.begin / sight.page_size;
+    for (int64_t t = tokens.begin, end; t < tokens.end; t = end) {
+      end = std::min(++column * sight.page_size, tokens.end);
+      const Stored* next_page =
+          end < tokens.end ? pages.at(sight.table(sequence, column), first, 0) : after;
+      for (int64_t head = 0; head < count; ++head) {
+        const Stored* next = head + 1 < count ? page.at + pages.head_stride : next_page;
+        body(head, Stretch<Stored>{page, end - t, std::min(lead, end - t), next}, t);
+        page.at = next;
+      }
+    }
   }
 };
 
-// A run of tokens fetches from one place, so the lead is whole runs, and reaches one page on.
-template <class Stored>
-int64_t lead_for(int64_t queries, int64_t page_size) {
-  const int64_t run = queries <= kRows ? kShortRun : kLongRun;
-  return std::min(divide_up(kLead<Stored>, run) * run, page_size);
+// Each head has `count` queries, `pitch` after those of the head before, which see the same tokens.
+template <class T, class Stored>
+void attend_in_turns(const Query<T>* queries, int64_t count, int64_t pitch,
+                     const PagedHeads<Stored>& heads, const Sizes& sizes, float* scratch) {
+  Steps<T> steps[kMostHeads];
+  bool sees_any = false;
+  for (int64_t h = 0; h < heads.count; ++h) {
+    float* rows = scratch + sizes.scratch(h * count);
+    sees_any = steps[h].start(queries + h * pitch, count, sizes, scratch, rows);
+  }
+  if (!sees_any) return;
+  // A run of tokens fetches from one place, so the lead is whole runs.
+  const int64_t run = count <= kRows ? kShortRun : kLongRun;
+  const int64_t lead = divide_up(kLead<Stored>, run) * run;
+  const Range tokens = steps[0].tokens;
+  const Stored* first_values = heads.start_of(heads.values, tokens.begin);
+  heads.each_stretch(heads.keys, tokens, lead, first_values,
+                     [&](int64_t h, const auto& keys, int64_t t) { steps[h].score(keys, t); });
+  for (int64_t h = 0; h < heads.count; ++h) steps[h].weigh();
+  heads.each_stretch(heads.values, tokens, lead, first_values,
+                     [&](int64_t h, const auto& values, int64_t t) { steps[h].mix(values, t); });
+  for (int64_t h = 0; h < heads.count; ++h) steps[h].finish();
 }
 
-// As `attend`, but it reads no token that lies between two queries' and that neither sees.
-template <class T, class Head>
-void attend_around_gaps(const Query<T>* queries, int64_t count, const Memory<Head>& memory,
-                        const Sizes& sizes, float* scratch) {
+// It reads no token that lies between two queries' and that neither sees. `scratch` has room for
+// sizes.scratch(heads.count * count) values.
+template <class T, class Stored>
+void attend(const Query<T>* queries, int64_t count, const PagedHeads<Stored>& heads,
+            const Sizes& sizes, float* scratch) {
   int64_t first = 0;
   Range joined{0, 0};
   for (int64_t r = 0; r < count; ++r) {
@@ -106,10 +91,10 @@ void attend_around_gaps(const Query<T>* queries, int64_t count, const Memory<Hea
       joined = {std::min(joined.begin, seen.begin), std::max(joined.end, seen.end)};
       continue;
     }
-    attend(queries + first, r - first, memory, sizes, scratch);
+    attend_in_turns(queries + first, r - first, count, heads, sizes, scratch);
     first = r, joined = seen;
   }
-  attend(queries + first, count - first, memory, sizes, scratch);
+  attend_in_turns(queries + first, count - first, count, heads, sizes, scratch);
 }
 
 }  // namespace opdeck::attention
