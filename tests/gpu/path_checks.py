@@ -212,7 +212,9 @@ def test_compact_rows_of_any_bytes_are_the_references(rig, generator, packing):
     rig.check("linear", Sample("compact_rows", args, exact=True))
 
 
-@pytest.mark.parametrize("op", ["norm", "activation", "rotary", "attention", "linear"])
+@pytest.mark.parametrize(
+    "op", ["norm", "activation", "rotary", "attention", "paged_attention", "linear"]
+)
 def test_a_planned_call_serves_other_tensors_of_that_description(rig, op, monkeypatch):
     functions, planned = rig.kernel(op).functions, 0
     for sample in samples_of(OPS[op], quick=True):
@@ -294,3 +296,36 @@ def test_attention_with_more_heads_than_a_program_holds(rig, generator, sharers,
     query = normal(generator, 1, 2 * sharers, 1, size, dtype=torch.float16)
     key, value = normal(generator, 2, 1, 2, 5, size, dtype=torch.float16)
     rig.check("attention", Sample("decode_attention", (query, key, value, None, size**-0.5)))
+
+
+def paged_call(generator, length, sharers, size, dtype):
+    """Two sequences in pages of 8 tokens, with 37 and 24 of them."""
+    query = normal(generator, 2, sharers, length, size, dtype=dtype)
+    keys, values = normal(generator, 2, 10, 1, 8, size, dtype=dtype)
+    table = torch.randperm(10, generator=generator).view(2, 5)
+    ends = torch.tensor([[37], [24]]) - torch.arange(length).flip(0)
+    return [query, keys, values, table, ends - 30, ends, size**-0.5, 0.0, None]
+
+
+@pytest.mark.parametrize(("length", "sharers", "size"), [(1, 71, 64), (3, 71, 64), (2, 3, 300)])
+def test_paged_attention_with_more_than_a_program_holds(rig, generator, length, sharers, size):
+    args = paged_call(generator, length, sharers, size, torch.float16)
+    rig.check("paged_attention", Sample("paged_attention", tuple(args)))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a failed assertion on a GPU ends its context")
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize(("argument", "index"), [(3, -1), (3, 10), (5, 41), (5, 2**62)])
+def test_paged_attention_reports_a_bad_index(rig, generator, length, argument, index):
+    args = paged_call(generator, length, 2, 16, torch.float32)
+    args[argument][1, 0] = index
+    with pytest.raises(RuntimeError, match="out of range for the table or its pages"):
+        rig.call("paged_attention", "paged_attention", *args)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a failed assertion on a GPU ends its context")
+@pytest.mark.parametrize("slot", [-1, 80, 2**62])
+def test_a_bad_slot_is_reported_and_not_written(rig, slot):
+    pages, new = torch.zeros(10, 1, 8, 16), torch.ones(1, 1, 1, 16)
+    with pytest.raises(RuntimeError, match="out of range for 80 slots"):
+        rig.call("paged_attention", "write_pages_", pages, pages, new, new, torch.tensor([[slot]]))

@@ -97,6 +97,7 @@ ANY_LENGTH = {
     "adjusted_decode_attention": ["value"],
     "narrow_decode_attention": ["value"],
     "pack_heads": ["x"],
+    "paged_attention": ["values", "table"],
     "weight_rows": ["indices"],
     "expert_linear": ["choices"],
     "compact_rows": ["indices"],

@@ -86,6 +86,16 @@ def test_attention(rig):
     compare(rig, "attention", "decode_attention", cache[:, :, :1], cache, cache, None, 0.1)
 
 
+def test_paged_attention(rig):
+    pages = tall(4096, rows=2**19 + 1).view(-1, 1, 32, 128)
+    new = torch.rand(1, 1, 1, 128, device=DEVICE).to(HALF)
+    table, start, slot = torch.tensor([2**19, 31, 2**24 + 31], device=DEVICE).view(3, 1, 1)
+    functions = rig.kernel("paged_attention").functions
+    functions["write_pages_"](pages, pages, new, new, slot)
+    y = functions["paged_attention"](new, pages, pages, table, start, start + 1, 0.1, 0.0, None)
+    assert torch.equal(pages[-1, 0, -1], new[0, 0, 0]) and torch.equal(y, new[0])
+
+
 def test_embedding(rig):
     table = EmbeddingTable(2**25 + 1, 64, 16)
     weights = torch.empty(table_starts([table])[-1], dtype=torch.uint8, device=DEVICE)

@@ -28,11 +28,11 @@ from opdeck.ops.attention import narrow, operators, stock
 
 from . import programs
 
-_TILE = 4096  # values of the cache that a program reads at a time, by default
+TILE = 4096  # values of the cache that a program reads at a time, by default
 _JOINED = 8192  # values that one program joins
 _PACKED_GROUPS = 32  # by one program
-_LARGEST_HEAD = 16384
-_LARGEST_DOT = 256  # a larger head's tiles would not fit in shared memory
+LARGEST_HEAD = 16384
+LARGEST_DOT = 256  # a larger head's tiles would not fit in shared memory
 _FEWEST_TURNS = 4  # of its loop, that make a further program and the join worth their cost
 _BATCHES, _LENGTHS = (1, 4, 16, 64), (256, 1024, 4096, 16384)
 # In keys' values. With fewer, the launch takes most of the time. More behave like so many.
@@ -129,7 +129,7 @@ def pack_heads(x: Tensor) -> Tensor:
 
 def _if_empty(query: Tensor, key: Tensor, value: Tensor) -> Tensor | None:
     size = max(narrow.head_size(key), narrow.head_size(value))
-    require(size <= _LARGEST_HEAD, f"a head may have at most {_LARGEST_HEAD} values on a GPU")
+    require(size <= LARGEST_HEAD, f"a head may have at most {LARGEST_HEAD} values on a GPU")
     if query.shape[1] and value.numel():
         return None
     return query.new_zeros(len(query), 1, query.shape[1] * narrow.head_size(value))
@@ -152,17 +152,17 @@ def _class_of(query: Tensor, key: Tensor, mask: Tensor | None) -> Shapes:
 
 
 def _configurations(shapes: Shapes) -> dict[str, Function]:
-    sharers, block = power_of_two(shapes.heads // shapes.kv_heads), _block_for(shapes.size)
-    heads = min(sharers, max(_TILE // block, 1))
-    tokens = max(_TILE // block // heads, 1)
+    sharers, block = power_of_two(shapes.heads // shapes.kv_heads), block_for(shapes.size)
+    heads = min(sharers, max(TILE // block, 1))
+    tokens = max(TILE // block // heads, 1)
     # Many heads leave few tokens, over which more warps would only repeat each other's work.
     warps = 4 if heads > 8 else warps_for(heads * tokens * block)
     tiles = [_Tile(heads, tokens, False, warps, count) for count in (4, 16)]
-    if shapes.dtype in HALF_TYPES and block <= _LARGEST_DOT and has_tensor_cores():
+    if shapes.dtype in HALF_TYPES and block <= LARGEST_DOT and has_tensor_cores():
         # Tensor cores take 16 rows at least, and over 64 x 64 scores would not fit in registers.
-        dot = _Tile(min(max(heads, 16), 64), min(_TILE // block, 64), True, 4, 4)
+        dot = _Tile(min(max(heads, 16), 64), min(TILE // block, 64), True, 4, 4)
         dots = [dot, dot._replace(programs_a_processor=16)]
-        if dot.heads * block < _TILE:
+        if dot.heads * block < TILE:
             dots.append(dot._replace(tokens=2 * dot.tokens, programs_a_processor=2))
         # A head with a key of its own would leave 15 of those rows empty.
         tiles = [*dots, tiles[0]] if sharers > 1 else [*tiles, dot]
@@ -193,7 +193,7 @@ def _example(shapes: Shapes, generator: torch.Generator) -> tuple[Any, ...]:
 tuner = Tuner(operators.decode_attention, _configurations, _example)
 
 
-def _block_for(size: int) -> int:
+def block_for(size: int) -> int:
     return max(power_of_two(size), 32)
 
 
@@ -209,16 +209,11 @@ def _attend(
 ) -> Tensor:
     device, heads, (batch, kv_heads, tokens, _) = query.device, query.shape[1], key.shape
     size, value_size = narrow.head_size(key), narrow.head_size(value)
-    sharers, block, rows = heads // kv_heads, _block_for(value_size), batch * heads
-    tiles, most = batch * kv_heads * divide_up(sharers, tile.heads), max(_JOINED // block, 1)
-    # With few heads, several programs share each one's tokens, or most processors would idle.
-    wanted = processor_count(device) * tile.programs_a_processor // tiles
-    splits = max(min(wanted, most, tokens // (_FEWEST_TURNS * tile.tokens)), 1)
+    sharers, block, rows = heads // kv_heads, block_for(value_size), batch * heads
+    tiles = batch * kv_heads * divide_up(sharers, tile.heads)
+    splits = splits_for(device, tiles, tile.programs_a_processor, tokens // tile.tokens, block)
     y = allocate(query, (batch, 1, heads * value_size))
-    parts = [
-        allocate(query, (rows, splits, width), torch.float32) if splits > 1 else None
-        for width in (value_size, 2)
-    ]
+    parts = allocate_parts(query, rows, splits, value_size)
     key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))
     launch(
         *(programs.attend, device, tiles * splits),
@@ -227,13 +222,34 @@ def _attend(
         *(contiguous(sinks), 0 if sinks is None else sinks.numel()),
         *(y, *parts, kv_heads, sharers, tokens, size, value_size, splits),
         *(float(scale), float(softcap) or None),
-        *(tile.heads, tile.tokens, _block_for(size), block, tile.tensor_cores),
+        *(tile.heads, tile.tokens, block_for(size), block, tile.tensor_cores),
         num_warps=tile.warps,
     )
-    if splits > 1:
-        args = (y, *parts, value_size, splits, most, block)
-        launch(programs.join_splits, device, rows, *args, num_warps=warps_for(most * block))
+    join_parts(y, *parts)
     return y
+
+
+def splits_for(device: torch.device, tiles: int, a_processor: int, turns: int, block: int) -> int:
+    """With few heads, several programs share each one's tokens, or most processors would idle."""
+    wanted = processor_count(device) * a_processor // tiles
+    return max(min(wanted, _JOINED // block, turns // _FEWEST_TURNS), 1)
+
+
+def allocate_parts(like: Tensor, rows: int, splits: int, size: int) -> list[Tensor | None]:
+    """For each split's sums, and for its best score and total weight."""
+    return [
+        allocate(like, (rows, splits, width), torch.float32) if splits > 1 else None
+        for width in (size, 2)
+    ]
+
+
+def join_parts(y: Tensor, partials: Tensor | None, statistics: Tensor | None) -> None:
+    if partials is not None:
+        rows, splits, size = partials.shape
+        block = block_for(size)
+        most = max(_JOINED // block, 1)
+        args = (y, partials, statistics, size, splits, most, block)
+        launch(programs.join_splits, y.device, rows, *args, num_warps=warps_for(most * block))
 
 
 def typical_calls() -> Iterator[Sample]:

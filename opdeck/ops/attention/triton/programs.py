@@ -40,13 +40,20 @@ def _bfloat16_at(pointers, mask):
 
 @triton.jit
 def _unpacked(rows, counts, size, BLOCK: tl.constexpr):
-    """8-bit heads as fp32. All of `rows`, `counts` and the result are [tokens, 1, *]."""
+    """8-bit heads as fp32. `rows`, `counts` and the result are [tokens, *] or [tokens, 1, *]."""
+    IS_MATRIX: tl.constexpr = len(rows.shape) == 2
+    if IS_MATRIX:
+        rows, counts = rows[:, :, None], counts[:, :, None]
     group = tl.arange(0, BLOCK // _GROUP)[None, :, None]
     column = group * _GROUP + tl.arange(0, _GROUP)[None, None, :]
     grid, has_grid = rows + size + group * _GRID_BYTES, counts & (group * _GROUP < size)
     codes = tl.load(rows + column, counts & (column < size), other=0).to(tl.float32)
     values = codes * _bfloat16_at(grid, has_grid) + _bfloat16_at(grid + 2, has_grid)
-    return tl.reshape(tl.where(column < size, values, 0.0), (rows.shape[0], 1, BLOCK))
+    values = tl.where(column < size, values, 0.0)
+    if IS_MATRIX:
+        return tl.reshape(values, (rows.shape[0], BLOCK))
+    else:
+        return tl.reshape(values, (rows.shape[0], 1, BLOCK))
 
 
 @triton.jit
@@ -54,9 +61,15 @@ def _read(cache, token, counts, column, value_column):
     """The keys and values of those tokens that count, and zeros for the others."""
     key, key_stride, value, value_stride, _, _, size, value_size = cache
     key, value = key + token * key_stride, value + token * value_stride
+    return read_heads(key, value, counts, column, value_column, size, value_size)
+
+
+@triton.jit
+def read_heads(key, value, counts, column, value_column, size, value_size):
+    """`key` and `value` point at each token's row."""
     if key.dtype.element_ty == tl.uint8:
-        keys = _unpacked(key, counts, size, column.shape[2])
-        values = _unpacked(value, counts, value_size, value_column.shape[2])
+        keys = _unpacked(key, counts, size, column.numel)
+        values = _unpacked(value, counts, value_size, value_column.numel)
     else:
         keys = tl.load(key + column, counts & (column < size), other=0.0)
         values = tl.load(value + value_column, counts & (value_column < value_size), other=0.0)
@@ -73,7 +86,7 @@ def _scored(products, scale, cap, counts, added):
 
 
 @triton.jit
-def _merge(best, total, sums):
+def merge(best, total, sums):
     """Several softmaxes, along the first dimension, as one."""
     overall = tl.max(best, 0)
     shares = tl.exp(best - tl.expand_dims(overall, 0))
@@ -81,30 +94,61 @@ def _merge(best, total, sums):
 
 
 @triton.jit
+def no_softmax(SHAPE: tl.constexpr, SUMS: tl.constexpr):
+    best = tl.full(SHAPE, _NO_SCORE, tl.float32)
+    return best, tl.zeros(SHAPE, tl.float32), tl.zeros(SUMS, tl.float32)
+
+
+@triton.jit
+def add_by_dots(best, total, sums, queries, keys, values, counts, added, scale, cap):
+    """The softmax with some more tokens. The products are in the queries' dtype."""
+    DTYPE: tl.constexpr = queries.dtype
+    asked, known = operand(queries, DTYPE), tl.trans(operand(keys, DTYPE))
+    scores = _scored(tl.dot(asked, known, input_precision="ieee"), scale, cap, counts, added)
+    better = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+    fading = tl.exp(best - better)
+    weights = tl.exp(scores - better)
+    total = total * fading + tl.sum(weights, 1, keep_dims=True)
+    rounded, factors = operand(weights, DTYPE), operand(values, DTYPE)
+    sums = tl.dot(rounded, factors, sums * fading, input_precision="ieee")
+    if tl.float32 != DTYPE:  # a second product adds what rounding the weights left out
+        sums = tl.dot(operand(weights - widen(rounded), DTYPE), factors, sums)
+    return better, total, sums
+
+
+@triton.jit
+def add_by_lanes(best, total, sums, asked, keys, values, counts, added, scale, cap):
+    """Each token's lane keeps softmaxes of its own, so that no warp waits for another."""
+    scores = _scored(tl.sum(widen(keys) * asked, 2, keep_dims=True), scale, cap, counts, added)
+    better = tl.maximum(best, scores)
+    fading = tl.exp(best - better)
+    weights = tl.exp(scores - better)
+    return better, total * fading + weights, sums * fading + weights * widen(values)
+
+
+@triton.jit
+def add_sink(best, total, sums, sink, split):
+    """One more score, which the first of the splits takes."""
+    sink = tl.where(split == 0, sink, -float("inf"))
+    better = tl.maximum(best, sink)
+    fading = tl.exp(best - better)
+    return better, total * fading + tl.exp(sink - better), sums * fading
+
+
+@triton.jit
 def _by_dots(
     queries, cache, start, stop, step, scale, cap, TOKENS: tl.constexpr, WIDTH: tl.constexpr
 ):
     HEADS: tl.constexpr = queries.shape[0]
-    DTYPE: tl.constexpr = queries.dtype
     column, value_column = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, WIDTH)[None, :]
-    best = tl.full((HEADS, 1), _NO_SCORE, tl.float32)
-    total = tl.zeros((HEADS, 1), tl.float32)
-    sums = tl.zeros((HEADS, WIDTH), tl.float32)
+    best, total, sums = no_softmax((HEADS, 1), (HEADS, WIDTH))
     for first in range(start, stop, step):
         token = first + tl.arange(0, TOKENS).to(tl.int64)
         counts, added = _counts(cache, token)
         keys, values = _read(cache, token[:, None], counts[:, None], column, value_column)
-        products = tl.dot(operand(queries, DTYPE), tl.trans(operand(keys, DTYPE)))
-        scores = _scored(products, scale, cap, counts[None, :], added)
-        better = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
-        fading = tl.exp(best - better)
-        weights = tl.exp(scores - better)
-        total = total * fading + tl.sum(weights, 1, keep_dims=True)
-        # A second product adds what rounding the weights left out. Memory bounds the time anyway.
-        rounded, factors = operand(weights, DTYPE), operand(values, DTYPE)
-        sums = tl.dot(rounded, factors, sums * fading)
-        sums = tl.dot(operand(weights - widen(rounded), DTYPE), factors, sums)
-        best = better
+        best, total, sums = add_by_dots(
+            best, total, sums, queries, keys, values, counts[None, :], added, scale, cap
+        )
     return best, total, sums
 
 
@@ -112,31 +156,37 @@ def _by_dots(
 def _by_lanes(
     queries, cache, start, stop, step, scale, cap, TOKENS: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """Each of TOKENS lanes keeps softmaxes of its own, so that no warp waits for another."""
     HEADS: tl.constexpr = queries.shape[0]
     BLOCK: tl.constexpr = queries.shape[1]
     asked, column = widen(queries)[None, :, :], tl.arange(0, BLOCK)[None, None, :]
     value_column = tl.arange(0, WIDTH)[None, None, :]
-    best = tl.full((TOKENS, HEADS, 1), _NO_SCORE, tl.float32)
-    total = tl.zeros((TOKENS, HEADS, 1), tl.float32)
-    sums = tl.zeros((TOKENS, HEADS, WIDTH), tl.float32)
+    best, total, sums = no_softmax((TOKENS, HEADS, 1), (TOKENS, HEADS, WIDTH))
     for first in range(start, stop, step):
         token = first + tl.arange(0, TOKENS).to(tl.int64)[:, None, None]
         counts, added = _counts(cache, token)
         keys, values = _read(cache, token, counts, column, value_column)
-        scores = _scored(tl.sum(widen(keys) * asked, 2, keep_dims=True), scale, cap, counts, added)
-        better = tl.maximum(best, scores)
-        fading = tl.exp(best - better)
-        weights = tl.exp(scores - better)
-        total = total * fading + weights
-        sums = sums * fading + weights * widen(values)
-        best = better
-    return _merge(best, total, sums)
+        best, total, sums = add_by_lanes(
+            best, total, sums, asked, keys, values, counts, added, scale, cap
+        )
+    return merge(best, total, sums)
 
 
 @triton.jit
 def _finish(y, total, sums, mask):
     store(y, sums / tl.where(total == 0, 1.0, total), mask)
+
+
+@triton.jit
+def hand_in(best, total, sums, y, partials, statistics, row, exists, size, split, splits):
+    """Writes these rows of the result, or one split's part of them for `join_splits`."""
+    column = tl.arange(0, sums.shape[1])[None, :]
+    if partials is None:
+        _finish(y + row * size + column, total, sums, exists & (column < size))
+    else:
+        part = row * splits + split
+        tl.store(partials + part * size + column, sums, exists & (column < size))
+        tl.store(statistics + 2 * part, best, exists)
+        tl.store(statistics + 2 * part + 1, total, exists)
 
 
 @triton.jit(do_not_specialize=["mask_stride", "sink_count", "tokens", "splits"])
@@ -190,21 +240,11 @@ def attend(
         best, total, sums = _by_lanes(
             queries, source, start, tokens, step, scale, cap, TOKENS, WIDTH
         )
-    if sinks is not None:  # one more score, which the first of the splits takes
+    if sinks is not None:
         sink = load(sinks + row % sink_count, sharer < sharers)
-        sink = tl.where(split == 0, sink, -float("inf"))
-        better = tl.maximum(best, sink)
-        fading = tl.exp(best - better)
-        best, total, sums = better, total * fading + tl.exp(sink - better), sums * fading
-    value_column = tl.arange(0, WIDTH)[None, :]
-    is_value = (sharer < sharers) & (value_column < value_size)
-    if partials is None:
-        _finish(y + row * value_size + value_column, total, sums, is_value)
-    else:
-        part = row * splits + split
-        tl.store(partials + part * value_size + value_column, sums, is_value)
-        tl.store(statistics + 2 * part, best, sharer < sharers)
-        tl.store(statistics + 2 * part + 1, total, sharer < sharers)
+        best, total, sums = add_sink(best, total, sums, sink, split)
+    exists = sharer < sharers
+    hand_in(best, total, sums, y, partials, statistics, row, exists, value_size, split, splits)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -215,7 +255,7 @@ def join_splits(y, partials, statistics, size, splits, SPLITS: tl.constexpr, BLO
     best = tl.load(statistics + 2 * part, split < splits, other=_NO_SCORE)
     total = load(statistics + 2 * part + 1, split < splits)
     sums = load(partials + part * size + column, (split < splits) & (column < size))
-    _, total, sums = _merge(best, total, sums)
+    _, total, sums = merge(best, total, sums)
     _finish(y + program() * size + column, total, sums, column < size)
 
 
