@@ -55,11 +55,13 @@ def examine(served: ServedModel, positions: int) -> Findings:
     """For sequences of up to so many tokens."""
     first = _OwnRun(served, _FIRST_PROMPT).step().step()
     second = _OwnRun(served, _SECOND_PROMPT).step()
-    token_bytes, state_bytes = _cache_bytes(first.steps)
+    token_bytes, state_bytes = served.ranks.most(*_cache_bytes(first.steps))  # by their heads
     try:
         if not is_eager(served.device.type):
             raise PagingError(f"{served.device.type} compiles a program for each set of shapes")
-        layout = _PagedTrial(served, first, second, positions).run()
+        with served.ranks.together(has_collectives=False):
+            trial = _PagedTrial(served, first, second, positions)
+        layout = trial.run()
         return Findings(layout, token_bytes, state_bytes, can_take_turns=True)
     except (PagingError, CaptureError) as error:
         reason = str(error)
@@ -69,7 +71,7 @@ def examine(served: ServedModel, positions: int) -> Findings:
         reason = f"its code fails on pages: {describe(error)}"
     again = _OwnRun(served, _FIRST_PROMPT)
     _OwnRun(served, _SECOND_PROMPT).step()
-    can_take_turns = torch.equal(again.step().logits[1], first.logits[1])
+    can_take_turns = served.ranks.all(torch.equal(again.step().logits[1], first.logits[1]))
     return Findings(reason, token_bytes, state_bytes, can_take_turns)
 
 
@@ -100,9 +102,13 @@ class _PagedTrial:
         self._same = _SAME if has_same_kernels else _CLOSE
 
     def run(self) -> CacheLayout:
-        layout = self._layout
-        self._find_reaches()
-        state = self._compare_steps()
+        """The ranks come to each verdict together, since it decides which passes follow."""
+        layout, ranks = self._layout, self._served.ranks
+        self._refuse_one_length()
+        with ranks.together():
+            self._find_reaches()
+        with ranks.together(has_collectives=False):
+            state = self._compare_steps()
         layout.longest = self._find_longest(state)
         layout.can_resume = self._can_resume()
         return layout
@@ -121,8 +127,18 @@ class _PagedTrial:
         table = column([row.page for row in rows])
         return Inputs(tokens, positions, places, table * _PAGE_TOKENS + places, table)
 
-    def _logits(self, rows: list[_Row], state: list[Tensor]) -> Tensor:
-        return self._layout.forward(self._served.model, self._inputs(rows), self._layers, state)
+    def _logits(self, rows: list[_Row], state: list[Tensor], length: int = 0) -> Tensor:
+        """`length` is what the cache tells the model's code."""
+        with self._served.ranks.together():
+            current = PagedPass(self._inputs(rows))
+            return self._layout.run(self._served.model, current, self._layers, state, length)
+
+    def _refuse_one_length(self) -> None:
+        """It comes first, since a far length could be past such a model's table of positions."""
+        rows = [_Row(self._first.tokens[:3], 0, 0)]
+        logits = (self._logits(rows, self._fresh(), length) for length in (0, 1))
+        if not self._served.ranks.all(torch.equal(*logits)):
+            raise PagingError("it takes one length for all the sequences in its cache")
 
     def _find_reaches(self) -> None:
         """From the masks that the model makes for the last three positions."""
@@ -157,7 +173,8 @@ class _PagedTrial:
         return both
 
     def _find_longest(self, state: list[Tensor]) -> int:
-        """Rotary scaling may switch for a whole batch, by the furthest position in it.
+        """Rotary scaling may switch for a whole batch, by the furthest position in it. Llama 4
+        scales its queries by the cache's length, from some length on.
 
         The other sequence sees only its own token, and so computes the same at any position.
         """
@@ -165,12 +182,12 @@ class _PagedTrial:
         def beside(position: int) -> Tensor:
             own = _step_of(self._first, _FIRST_PROMPT + 1, 0)
             rows = [own, _Row(own.tokens, 0, 2, position)]
-            return self._logits(rows, [tensor.clone() for tensor in state])[0]
+            return self._logits(rows, [tensor.clone() for tensor in state], position)[0]
 
         near = beside(0)
 
         def disturbs(position: int) -> bool:
-            return not torch.equal(beside(position), near)
+            return not self._served.ranks.all(torch.equal(beside(position), near))
 
         if not disturbs(self._positions - 1):
             return self._positions
@@ -189,9 +206,9 @@ class _PagedTrial:
             changed = [
                 t + 100 if n == name else t.clone() for n, t in zip(names, state, strict=True)
             ]
-            if torch.equal(self._logits(rest, changed), logits):
+            if not self._served.ranks.all(not torch.equal(self._logits(rest, changed), logits)):
                 return False
-        return _is_within(logits, self._first.logits[0], _CLOSE)
+        return self._served.ranks.all(_is_within(logits, self._first.logits[0], _CLOSE))
 
 
 def _step_of(run: _OwnRun, place: int, page: int) -> _Row:
@@ -207,7 +224,8 @@ def _is_within(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 def _reach_of(mask: Tensor | None, kept: int | None, tokens: int) -> Reach:
     """For the mask of the last three tokens, in a layer whose own cache has `kept` of them."""
-    queries, keys = torch.arange(tokens - 3, tokens)[:, None], torch.arange(tokens)
+    count = 3 if mask is None else mask.shape[-2]  # a layer may attend for the last alone
+    queries, keys = torch.arange(tokens - count, tokens)[:, None], torch.arange(tokens)
     if mask is None:
         is_seen = keys <= queries
     elif mask.dtype is torch.bool:
