@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import torch
+from decoding import stock_generate
 
 from opdeck.inject.batching.requests import Limits, Request
 from opdeck.integrations.transformers.batching import open_batcher
@@ -71,8 +72,7 @@ def alone(model, request, **options):
     """The same from `generate`."""
     ids = torch.tensor([request.prompt], device=model.device)
     torch.manual_seed(request.seed)
-    outputs = type(model).generate(
-        model,
+    outputs = stock_generate(model)(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=request.max_new_tokens,

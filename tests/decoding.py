@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from opdeck import get_accelerator
 from opdeck.inject import execution_path
+from opdeck.integrations.transformers.generation.loop import generating_arithmetic
 
 GRAPH = "a graph for each step"
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -25,9 +26,19 @@ def prompt(model, ids=IDS):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), **start}
 
 
+def stock_generate(model):
+    """transformers' own loop, on the arithmetic that the model's `generate` gives it."""
+
+    def method(*args, **options):
+        with generating_arithmetic(model)():
+            return type(model).generate(model, *args, **options)
+
+    return method
+
+
 def generate(model, ids=IDS, tokens=12, *, stock_loop=False, **options):
     torch.manual_seed(1)
-    method = type(model).generate.__get__(model) if stock_loop else model.generate
+    method = stock_generate(model) if stock_loop else model.generate
     outputs = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
     return method(**prompt(model, ids) | outputs | lengths | options)

@@ -120,6 +120,11 @@ def set_lasting_mode(kind: type[TorchFunctionMode], *, is_on: bool) -> None:
         _C._push_on_torch_function_stack(mode)
 
 
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` returned it."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
 def function_modes() -> list[TorchFunctionMode]:
     return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 

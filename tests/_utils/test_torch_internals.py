@@ -427,6 +427,12 @@ def test_autocast_is_seen_on_the_device_that_torch_is_built_for(monkeypatch, dev
         torch.set_autocast_enabled(device_type, False)
 
 
+@check("is_compiled")
+def compiled_functions():
+    assert internals.is_compiled(torch.compile(torch.relu, backend="eager"))
+    assert not internals.is_compiled(torch.relu)
+
+
 @check("tensor_handles")
 def handles():
     library = ctypes.CDLL(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")))

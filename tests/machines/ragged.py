@@ -19,6 +19,7 @@ from opdeck.ops.causal_conv.operators import MOST_TAPS
 from opdeck.ops.delta_rule import samples as delta_rule_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
+from opdeck.ops.float_linear import samples as float_samples
 from opdeck.ops.float_quantizer import reference as floats
 from opdeck.ops.float_quantizer.functions import FORMATS
 from opdeck.ops.linear import compact_samples
@@ -237,6 +238,13 @@ def low_rank(draw, generator):
     ]
 
 
+def float_linear(draw, generator):
+    rows, height, width = draw(LEADING), draw(WIDTHS), draw(WIDTHS)
+    ends = draw(st.none() | st.lists(st.integers(-1, 130), max_size=3))
+    layout = draw(DTYPES), draw(st.booleans())
+    return [float_samples.product(generator, rows, height, width, *layout, ends=ends)]
+
+
 def repack(draw, generator):
     sizes = draw(st.integers(0, 40)), draw(st.integers(0, 9)), draw(st.integers(1, 220))
     flag_mask = draw(st.sampled_from([0, 0xFF, 0x7C00]))
@@ -265,6 +273,7 @@ MAKERS = {
         causal_conv,
         delta_rule,
         embedding_training,
+        float_linear,
         float_quantizer,
         all_reduce,
         attention,

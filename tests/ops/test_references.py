@@ -199,6 +199,18 @@ def thin_linear(x, weight):
     return (x.double()[..., None, :] * weight.double()).sum(-1)
 
 
+def float_linear(x, weight, bias, ends):
+    if ends is None:
+        return thin_linear(x, weight) + (0 if bias is None else bias.double())
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    y = torch.zeros(len(rows), weight.shape[1], dtype=torch.float64)
+    for row in range(len(rows)):
+        if later := [index for index, end in enumerate(ends.tolist()) if end > row]:
+            own_bias = None if bias is None else bias[later[0]]
+            y[row] = float_linear(rows[row], weight[later[0]], own_bias, None)
+    return y.view(*x.shape[:-1], weight.shape[1])
+
+
 def add_low_rank(ys, x, downs, ups, scales):
     """As peft's layer has it, where each call gives the dtype of the adapter."""
     sums = []

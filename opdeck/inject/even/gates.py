@@ -6,16 +6,19 @@ graph could also call torch's softplus only from Python, because of its `Scalar`
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, FunctionType
 from typing import ClassVar, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
 from opdeck._utils.torch_internals import Args, Kwargs, function_modes
+from opdeck.graphs.guards.trace import is_foreign, is_library_function
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.activations import suits_activation_kernel
 from opdeck.ops.activation.operators import bias_activation
@@ -85,6 +88,18 @@ def _complex_product(x: object = None, y: object = None, /, **others: object) ->
     return x * torch.complex(y.real, zeros) + x * torch.complex(zeros, y.imag)
 
 
+def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Callable[..., object]:
+    """A Python function of torch's hands a mode whatever has its name, which may be a patch.
+
+    That has run already, and must not run twice. So this gives the function that it called.
+    """
+    is_patch = is_foreign(func) or (type(func) is FunctionType and not is_library_function(func))
+    if not is_patch or caller is None or caller.f_code.co_freevars:
+        return func
+    own = FunctionType(caller.f_code, caller.f_globals)  # torch passes every argument
+    return own if is_library_function(own) else func
+
+
 class EvenGates(TorchFunctionMode):
     """It takes a mode, since a model calls `sigmoid` as a method of the tensor."""
 
@@ -105,6 +120,8 @@ class EvenGates(TorchFunctionMode):
         kwargs: Kwargs | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if (frame := sys._getframe(1)).f_code is handle_torch_function.__code__:
+            func = _within_patch(func, frame.f_back)
         substitute = self.substitutes.get(func)
         # The model's code may turn gradients or autocast on.
         result = substitute(*args, **kwargs) if substitute and is_plain_inference() else None

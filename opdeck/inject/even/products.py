@@ -3,17 +3,16 @@
 torch's own sum in another order for another number of rows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from opdeck._utils.torch_internals import function_modes, grouped_product
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.nn.layers import is_quantized
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.float_linear.operators import FloatLinearBuilder, float_linear
 
@@ -84,13 +83,10 @@ class EvenArithmetic(EvenGates):
 
 def even_arithmetic() -> AbstractContextManager[object]:
     """The mode, unless it is on already, or the call is no plain inference."""
-    if not is_plain_inference() or EvenArithmetic in map(type, function_modes()):
+    if not is_plain_inference() or is_arithmetic_even():
         return nullcontext()
     return EvenArithmetic()
 
 
-def arithmetic_for(model: nn.Module) -> Callable[[], AbstractContextManager[object]]:
-    """What must go around its passes in a batch. A quantized model's modules bring their own."""
-    is_on_host = all(parameter.is_cpu for parameter in model.parameters())
-    is_float = not any(map(is_quantized, model.modules()))
-    return even_arithmetic if is_on_host and is_float else nullcontext
+def is_arithmetic_even() -> bool:
+    return EvenArithmetic in map(type, function_modes())

@@ -51,6 +51,11 @@ def all_levels(system: System = HOST) -> tuple[Level, ...]:
     return LEVELS.get(system.architecture, (_BASELINE,))
 
 
+def has_bfloat16_tiles() -> bool:
+    """Intel's AMX, which torch uses and no level of ours does."""
+    return "amx_bf16" in _host_features()
+
+
 def runnable_levels() -> list[Level]:
     """The levels that this processor runs, best first, from `OPDECK_CPU_ISA` down if it is set."""
     levels = [level for level in all_levels() if level.features <= _host_features()]

@@ -27,7 +27,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         return
     for transposed in (False, True):
         shapes = [([], 4, 8), ([0], 4, 8), ([2], 0, 8), ([2], 4, 0), ([1], 530, 70)]
-        for rows, height, width in (*shapes, ([269], 270, 1300)):
+        for rows, height, width in (*shapes, ([139], 135, 730)):
             yield product(generator, rows, height, width, torch.float32, transposed)
         for ends in ([], [-3, 150, 7, 900], [0, 0]):
             yield product(generator, (160,), 5, 9, torch.float16, transposed, ends=ends)

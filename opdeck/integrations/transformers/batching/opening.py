@@ -12,7 +12,7 @@ from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.batching.sizing import USUAL_SHARE, Sizes, choose_sizes, memory_budget
-from opdeck.inject.even.products import arithmetic_for
+from opdeck.inject.even.float_models import arithmetic_for
 from opdeck.integrations.peft.switching import AdapterSwitch
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 

@@ -26,7 +26,11 @@ from opdeck.integrations.transformers.folders.generation_settings import CACHE_D
 from opdeck.integrations.transformers.generation.cache_dtype import apply_cache_dtype
 from opdeck.integrations.transformers.generation.call import Call
 from opdeck.integrations.transformers.generation.callbacks import lean_processors
-from opdeck.integrations.transformers.generation.loop import first_pass, reaches_the_loop
+from opdeck.integrations.transformers.generation.loop import (
+    first_pass,
+    generating_arithmetic,
+    reaches_the_loop,
+)
 from opdeck.parallel.shards.state import group_of
 
 # A batch has one sequence for a request, whatever the model's generation_config says.
@@ -156,8 +160,13 @@ class _OwnCache:
         self._call = call
         self._stepper: Stepper | None = None
         self._is_sound = True
+        self._arithmetic = generating_arithmetic(call.model)  # it shares graphs with `generate`
 
     def next_logits(self, ids: Tensor) -> Tensor:
+        with self._arithmetic():
+            return self._next_logits(ids)
+
+    def _next_logits(self, ids: Tensor) -> Tensor:
         call, self._is_sound = self._call, False
         if self._stepper is None:
             steps, logits = first_pass(call, is_cache_shared=False)

@@ -30,7 +30,7 @@ from .beams import search_beams
 from .cache_dtype import apply_cache_dtype, take_cache_dtype
 from .call import Call, Result
 from .kv_cache.narrow import refusal
-from .loop import decode, reaches_the_loop
+from .loop import decode, generating_arithmetic, reaches_the_loop
 from .requests import parameters_of
 
 # Arguments of `generate` that only transformers' own loops take.
@@ -51,6 +51,10 @@ class Generate(GraphedMethod[Decoder]):
         return reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with generating_arithmetic(self.module)():
+            return self._generate(args, kwargs)
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self.module
         self.graphs.path = "no step, since the call ended before decoding"
         if kwargs.get("cache_implementation") == "paged" and not kwargs.get("custom_generate"):

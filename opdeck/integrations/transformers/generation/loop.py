@@ -1,5 +1,7 @@
 """The loop of greedy decoding and sampling."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
@@ -9,6 +11,7 @@ from opdeck.accelerator.selection import mark_step
 from opdeck.inject.decode.readback import Readback
 from opdeck.inject.decode.sampling import choose
 from opdeck.inject.decode.stepping import Stepper
+from opdeck.inject.even.float_models import Arithmetic, arithmetic_alone
 from opdeck.inject.families.registry import family_of
 
 from .call import Call, Result
@@ -27,6 +30,11 @@ def reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
     ):
         return False
     return kind._sample is GenerationMixin._sample
+
+
+def generating_arithmetic(model: PreTrainedModel) -> Arithmetic:
+    """That of a batch, for a model that may be in one."""
+    return nullcontext if model.config.is_encoder_decoder else arithmetic_alone(model)
 
 
 def decode(call: Call) -> Result:

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from decoding import GRAPH, counting_captures, generate
+from decoding import GRAPH, counting_captures, generate, stock_generate
 from searching import assert_same_search, counting_replays
 from support import native_only
 from transformers.cache_utils import DynamicSlidingWindowLayer
@@ -40,7 +40,7 @@ def pair(tiny, family, **drafting):
 
 def on_its_own_steps(assistant):
     twin = copy.copy(assistant)
-    del twin.generate
+    twin.generate = stock_generate(twin)
     return {"assistant_model": twin}
 
 

@@ -1,0 +1,43 @@
+"""The even arithmetic that goes around a float model's passes, in a batch and in `generate`.
+
+A quantized model's modules bring their own. A float model's are left as they are, since it may
+also be trained, exported or replicated.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from opdeck._utils.torch_internals import is_compiled
+from opdeck.op_builder.build.isa import has_bfloat16_tiles
+from opdeck.quantization.weight import QuantizedWeight
+
+from .products import EvenArithmetic, is_arithmetic_even
+
+Arithmetic = Callable[[], AbstractContextManager[object]]
+
+
+def arithmetic_for(model: nn.Module) -> Arithmetic:
+    """For its passes in a batch."""
+    is_float = all(p.is_cpu and not isinstance(p, QuantizedWeight) for p in model.parameters())
+    return _even if is_float and not any(map(_is_compiled, model.modules())) else nullcontext
+
+
+def arithmetic_alone(model: nn.Module) -> Arithmetic:
+    """For `generate`. Matrix units, which our kernel lacks, make torch's prompts much faster."""
+    dtypes = (parameter.dtype for parameter in model.parameters())
+    if sys.platform == "darwin" or (has_bfloat16_tiles() and torch.bfloat16 in dtypes):
+        return nullcontext
+    return arithmetic_for(model)
+
+
+def _even() -> AbstractContextManager[object]:
+    return nullcontext() if is_arithmetic_even() else EvenArithmetic()
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """The compiler would trace the mode, and compile again for it."""
+    return bool(module._compiled_call_impl) or is_compiled(vars(module).get("forward"))
