@@ -5,7 +5,7 @@ imports transformers' own modules waits until a model needs it.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -14,12 +14,13 @@ from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.activations import KernelActivation
-from opdeck.inject.even.forward import EvenForward, add_even_forwards
+from opdeck.inject.even.forward import EvenForward
 from opdeck.inject.families.registry import family_of, is_model_class
 from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough
 from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
 from opdeck.nn.layers import is_quantized
 
+from .even_decoders import AfterLoading, make_decoders_even
 from .release import is_too_old
 
 _ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations")
@@ -51,17 +52,16 @@ class _FastPaths:
             swap_attention(module)
 
     def complete(self, model: nn.Module) -> None:
-        modules = _parts_of_models(model)
-        if not any(map(is_quantized, modules)) or is_too_old():
-            return
-        for decoder in filter(_is_decoder, modules):
-            add_even_forwards(_text_parts(decoder))
+        if not is_too_old():
+            make_decoders_even(model)
 
     def rebuild(self, role: str, *arguments: Any) -> object:
         if role == "norm":
             return SwappedRMSNorm.__new__(SwappedRMSNorm)
         if role == EvenForward.ROLE:
             return EvenForward(*arguments)
+        if role == AfterLoading.ROLE:
+            return AfterLoading()
         if role != "config":
             return _rebuild_method(role, *arguments)
         config = arguments[0]  # earlier pickles also name the implementation that it replaced
@@ -83,21 +83,6 @@ def _parts_of_models(model: nn.Module) -> list[nn.Module]:
         if module not in within and any(name.startswith("transformers.") for name in bases):
             within.update(module.modules())
     return [module for module in model.modules() if module in within]
-
-
-def _is_decoder(module: nn.Module) -> bool:
-    from transformers import PreTrainedModel
-
-    generates = isinstance(module, PreTrainedModel) and module.can_generate()
-    return generates and not module.config.is_encoder_decoder
-
-
-def _text_parts(module: nn.Module) -> Iterator[nn.Module]:
-    """Without the towers for images and sound, which no batch of text runs."""
-    for child in module.children():
-        if getattr(child, "main_input_name", "input_ids") == "input_ids":
-            yield child
-            yield from _text_parts(child)
 
 
 def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastPath] | None:

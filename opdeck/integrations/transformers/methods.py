@@ -62,10 +62,10 @@ def resize_token_embeddings(
         )
     if not has_quantized_weights(model):
         return stock(model, *args, **kwargs)
-    from opdeck.inject.even.forward import add_even_forwards
     from opdeck.inject.quantize.dequantizing import dequantize_modules
     from opdeck.inject.rollback import all_or_nothing
 
+    from .even_decoders import make_decoders_even
     from .layers import per_layer_embeddings
 
     sizes = inspect.signature(stock).bind(model, *args, **kwargs).arguments
@@ -77,7 +77,7 @@ def resize_token_embeddings(
     with all_or_nothing(model):
         dequantize_modules([*_holders_of_the_vocabulary(model), *others], trainable=True)
         table = stock(model, *args, **kwargs)
-        add_even_forwards(_holders_of_the_vocabulary(model))
+        make_decoders_even(model)
         return table
 
 

@@ -1,0 +1,40 @@
+"""Has each quantized decoder in a model give a token the same bits in any batch."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+from opdeck.inject.even.forward import add_even_forwards
+from opdeck.inject.methods import pickled_as
+
+from .attachment import has_quantized_weights, pretrained_models
+
+
+def make_decoders_even(model: nn.Module) -> None:
+    """It may be called again, once layers have become float."""
+    for part in pretrained_models(model):
+        is_decoder = part.can_generate() and not part.config.is_encoder_decoder
+        if is_decoder and has_quantized_weights(part):
+            add_even_forwards(_text_parts(part))
+            if AfterLoading not in map(type, part._load_state_dict_post_hooks.values()):
+                part.register_load_state_dict_post_hook(AfterLoading())
+
+
+class AfterLoading:
+    """A state dict turns the layers that it has in float into float ones."""
+
+    ROLE = "after_loading"  # in pickles
+
+    def __call__(self, model: nn.Module, incompatible_keys: object) -> None:
+        make_decoders_even(model)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickled_as(self.ROLE)
+
+
+def _text_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Without the towers for images and sound, which no batch of text runs."""
+    for child in module.children():
+        if getattr(child, "main_input_name", "input_ids") == "input_ids":
+            yield child
+            yield from _text_parts(child)
