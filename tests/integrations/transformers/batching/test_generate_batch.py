@@ -63,10 +63,11 @@ def test_it_returns_what_transformers_own_does(tiny, capsys, settings):
     for each in (stock, ours):
         batching = ContinuousBatchingConfig(return_logprobs=True, **LITTLE)
         outputs = each.generate_batch(PROMPTS, GenerationConfig(**settings), batching, True, True)
-        assert f"{len(outputs)}/{len(outputs)}" in capsys.readouterr().err
+        count = len(PROMPTS) * settings.get("num_return_sequences", 1)
+        assert f"{count}/{count}" in capsys.readouterr().err
         results.append(outputs)
     assert execution_path(ours).startswith(PAGED)
-    if len(results[0]) == len(results[1]) or not IS_OLDEST:  # that drops the further sequences
+    if not IS_OLDEST:  # which drops a prompt's other sequences
         assert list(results[0]) == list(results[1])
     for key, expected in results[0].items():
         theirs, own = asdict(expected), asdict(results[1][key])
