@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import os
 import signal
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from opdeck.serve.loading import Served
     from opdeck.serve.server import Server
 
-_PACKAGES = ("fastapi", "uvicorn", "jinja2", "llguidance", "transformers")
+_PACKAGES = ("fastapi", "uvicorn", "jinja2", "llguidance")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -79,12 +80,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     options = options_from(arguments)
     for package in _PACKAGES:
-        if package == "transformers":
-            quiet_transformers()
         require(package, "serve")
+    quiet_transformers()
     from opdeck.serve.server import Server
 
     server = Server(options)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # no request has begun yet
     with progress_on_a_terminal():
         server.run(lambda model: _begin(server, model))
     return 0
@@ -123,12 +124,16 @@ def _begin(server: Server, model: Served) -> None:
     # A full collection over torch's and transformers' objects would pause every client.
     gc.collect()
     gc.freeze()
+    # A step takes the GIL many times, and would wait 5 ms for each while a long chat is rendered.
+    sys.setswitchinterval(0.0005)
 
     def stop(*_: object) -> None:
-        for number in _SIGNALS:  # the next one ends the process, even inside a kernel
-            signal.signal(number, signal.SIG_DFL)
+        # Not the default action, which the first process of a container does not have.
+        for number in _SIGNALS:
+            signal.signal(number, lambda received, _: os._exit(128 + received))
         server.stop()
-        os.write(sys.stderr.fileno(), b"Finishing open requests. A second signal ends them.\n")
+        with contextlib.suppress(OSError):  # unbuffered, since a handler may interrupt a print
+            os.write(sys.stderr.fileno(), b"Finishing open requests. A second signal ends them.\n")
 
     for number in _SIGNALS:
         signal.signal(number, stop)

@@ -6,13 +6,11 @@ import contextlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.accelerator.errors import describe
 from opdeck.inject import execution_path
-from opdeck.integrations.peft.loading import with_adapter
+from opdeck.integrations.peft.loading import with_independent_adapters
 from opdeck.integrations.sentence_transformers.recipe import Recipe, read_recipe
 from opdeck.integrations.transformers.batching import open_batcher
 from opdeck.integrations.transformers.folders.finding import find_file
@@ -115,16 +113,17 @@ def _open_generator(source: Source, options: Options) -> Generator:
     vocabulary = base.config.get_text_config(decoder=True).vocab_size
     language = _language(tokenizer, base.generation_config, vocabulary)
 
-    model: nn.Module = base
     variants = {options.name: Variant(None, language)}
+    folders = {}
     for number, (name, folder) in enumerate(options.adapters.items()):
         adapter = f"adapter{number}"  # peft's names are keys of modules, which take no dot
-        model = with_adapter(model, folder, adapter)
+        folders[adapter] = folder
         variants[name] = Variant(adapter, language)
         if find_file(folder, "tokenizer_config.json"):  # it has the chat template of its training
             own = _language(Source(folder).load_tokenizer(), base.generation_config, vocabulary)
             variants[name] = Variant(adapter, own)
 
+    model = with_independent_adapters(base, folders)
     batcher = open_batcher(model.to(get_accelerator().current_device_name()), options.limits)
     batcher.warm_up()
     assert batcher.limits.context and batcher.limits.max_batch

@@ -69,10 +69,12 @@ class Server:
                     while http.is_alive():  # /health says so, until the server is stopped
                         http.join(0.5)
                     raise RuntimeError("the model had failed while it was served") from error
+            if not self._state.is_stopping:
+                raise RuntimeError("the HTTP server has failed")
         finally:
-            self.stop()
             self._http.should_exit = True
             http.join()
+            self._loop.close()
 
     def stop(self) -> None:
         """Any thread may call it, and so may a signal's handler."""
@@ -81,7 +83,7 @@ class Server:
             self._loop.call_soon_threadsafe(self._stop_is_asked.set)
 
     def _run_http(self) -> None:
-        with self._listener, contextlib.closing(self._loop):
+        with self._listener:
             try:
                 self._loop.run_until_complete(self._serve())
             finally:

@@ -1,11 +1,15 @@
 """Opens a saved adapter on a model, and refuses one that was trained for another."""
 
 import warnings
+from collections.abc import Mapping
 
 from torch import nn
 
 from opdeck._utils.imports import require
 from opdeck.accelerator.errors import describe
+from opdeck.quantization.weight import QuantizedWeight
+
+from .base_weights import initializes_from_weight
 
 
 def with_adapter(model: nn.Module, source: str, name: str = "default") -> nn.Module:
@@ -33,3 +37,22 @@ def with_adapter(model: nn.Module, source: str, name: str = "default") -> nn.Mod
             raise ValueError(f"{source} needs the float model, since it replaces {key}")
         raise ValueError(f"{source} is for another model: it has {key}")
     return adapted.eval()
+
+
+def with_independent_adapters(model: nn.Module, sources: Mapping[str, str]) -> nn.Module:
+    """By their names. One that changes the base model is refused, since the others share that."""
+    floats = [weight for weight in model.parameters() if not isinstance(weight, QuantizedWeight)]
+
+    def sums() -> list[float]:
+        return [float(weight.detach().float().sum()) for weight in floats]
+
+    before = sums() if sources else []
+    for name, source in sources.items():
+        model = with_adapter(model, source, name)
+        config = model.peft_config[name]  # type: ignore[index]
+        adds_layers = getattr(config, "layer_replication", None)
+        if initializes_from_weight(config) or adds_layers or sums() != before:
+            raise ValueError(
+                f"the adapter {source} changes the base model itself: merge the two, and serve that"
+            )
+    return model

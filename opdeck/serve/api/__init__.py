@@ -1,1 +1,1 @@
-"""The OpenAI API over HTTP. It runs on the event loop, and never calls torch."""
+"""The OpenAI API over HTTP. It leaves all work on tensors to the model's thread."""

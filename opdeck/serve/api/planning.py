@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from opdeck.inject.batching.requests import Request
 from opdeck.inject.decode.sampling import Processor
@@ -14,6 +17,7 @@ from .errors import ApiError, blaming, unsupported
 from .inputs import refuse_if_far_too_long
 
 _OPENAI_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": None}
+_PLAIN_CHAT = [{"role": "user", "content": "Hello."}]
 _COLDEST = 1e-5  # below this, dividing by it could overflow, and sampling is greedy in effect
 
 
@@ -46,6 +50,10 @@ def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
     with blaming("messages"):
         said = "\n".join(_strings([body.messages, use.tools, body.chat_template_kwargs]))
         refuse_if_far_too_long(language.prompts, said, model.context)
+    if body.chat_template_kwargs:
+        with blaming("chat_template_kwargs"):
+            language.prompts.chat(_PLAIN_CHAT, None, body.chat_template_kwargs)
+    with blaming("messages"):
         prompt = language.prompts.chat(body.messages, use.tools, body.chat_template_kwargs)
     alternatives = body.top_logprobs if body.logprobs else None
     choices: list[Choice] = []
@@ -144,18 +152,27 @@ def _settings(model: Generator, language: Language, body: GenerationBody) -> dic
 
 def _constraint(language: Language, body: GenerationBody, use: ToolUse) -> Constraint | None:
     """A call that is demanded has no content for `response_format` to shape."""
-    constraint, wanted = use.constraint, body.response_format
-    if constraint is None and wanted.type != "text":
-        if use.tools:
-            message = "response_format would leave no way to call a tool: set tool_choice too"
-            raise unsupported("response_format", message)
-        with blaming("response_format"):
+    constraint, param, wanted = use.constraint, "tools", body.response_format
+    may_call = isinstance(body, ChatBody) and use.tools and body.tool_choice in (None, "auto")
+    if wanted.type != "text" and may_call:
+        message = "response_format would leave no way to call a tool: set tool_choice too"
+        raise unsupported("response_format", message)
+    if wanted.type != "text" and not use.tools:
+        with blaming(param := "response_format"):
             schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
             constraint = language.grammars.json_schema(schema)
+    if constraint is None:
+        return None
     for name in ("min_tokens", "ignore_eos"):
-        if constraint is not None and getattr(body, name):
+        if getattr(body, name):
             raise unsupported(name, f"{name} cannot be honoured where a schema ends the answer")
-    return constraint
+    return lambda: partial(_guide, constraint(), param)
+
+
+def _guide(processor: Processor, param: str, ids: Tensor, scores: Tensor) -> Tensor:
+    """A schema may prove too complex only in the middle of an answer."""
+    with blaming(param):
+        return processor(ids, scores)
 
 
 def _strings(value: object) -> list[str]:

@@ -33,14 +33,19 @@ class State:
         self.created = int(time.time())
         self.has_loaded = False
         self.is_stopping = False
+        self._is_closed = False
         self.places_taken = 0  # one for each sequence, until its answer is sent
         self._workers = ThreadPoolExecutor(_WORKERS, "opdeck-text")
 
     def start(self, model: Generator | Encoder, thread: ModelThread) -> None:
         self.model, self.thread = model, thread
         self.has_loaded = True
+        if self._is_closed:
+            thread.stop()
 
     def close(self) -> None:
+        """HTTP has ended, so the model's thread ends too."""
+        self._is_closed = True
         self._workers.shutdown(wait=False, cancel_futures=True)
         if self.has_loaded:
             self.thread.stop()
@@ -74,7 +79,6 @@ class State:
 
     @contextlib.contextmanager
     def places(self, sequences: int) -> Iterator[None]:
-        # `stop` comes from another thread, but the loop counts the places only after this returns.
         self.require_room(sequences)
         self.places_taken += sequences
         try:
