@@ -1,7 +1,14 @@
+import warnings
+
 import pytest
 from serving import save_tiny, serving
 
 from opdeck.inject.batching.requests import Limits
+
+
+@pytest.fixture(autouse=True)
+def plain_completions_do_not_warn():
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)  # by OpenAI, not by us
 
 
 @pytest.fixture(scope="session")

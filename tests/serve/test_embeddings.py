@@ -70,10 +70,14 @@ def test_the_files_are_followed(architecture, recipe, tmp_path):
     save_tiny(tmp_path, architecture)
     if recipe:
         write_recipe(tmp_path, **recipe)
+    (tmp_path / "chat_template.jinja").unlink()  # an encoder has none
     stock = SentenceTransformer(str(tmp_path), device="cpu")
     with serving(tmp_path) as server:
         assert server.model.context == stock.max_seq_length
         torch.testing.assert_close(vectors(server), stock.encode(TEXTS, convert_to_tensor=True))
+    # The installed release writes its files in another form.
+    stock.save(str(tmp_path / "again"), create_model_card=False)
+    assert read_recipe(str(tmp_path / "again")).poolings == server.model.recipe.poolings
 
 
 @pytest.mark.parametrize(

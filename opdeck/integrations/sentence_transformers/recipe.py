@@ -91,6 +91,10 @@ def read_recipe(source: str) -> Recipe | None:
             raise _refusal(source, f"the setting {key}={value!r}")
     if not (pooling := _read(source, f"{modules[1]['path']}/config.json")):
         raise FileNotFoundError(f"{source} lacks {modules[1]['path']}/config.json")
+    for module in modules[2:]:
+        keys = _read(source, f"{module['path']}/config.json").values()
+        if any(key not in (None, "sentence_embedding") for key in keys):
+            raise _refusal(source, "a Normalize of something other than the pooled vector")
     general = _read(source, "config_sentence_transformers.json")
     prefix = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
     if prefix and not pooling.get("include_prompt", True):
