@@ -134,16 +134,13 @@ Format = JsonFormat | DescribedFormat
 
 
 def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
-    """The first that reads the template's example rightly."""
+    """The first that reads the template's examples rightly."""
     template = Template(tokenizer)
     if not template.knows_tools:
         return JsonFormat(OPENING, CLOSING, "\n")
-    example = template.example_call()
-    expected = [Call(EXAMPLE["name"], EXAMPLE["arguments"])]
-    for candidate in _candidates(example, tokenizer):
-        parts = candidate.read(example, EXAMPLE_TOOLS)
-        calls = [(each[0], json.loads(each[1])) for each in parts if isinstance(each, Call)]
-        if calls == expected:
+    one, two = template.example_calls(1), template.example_calls(2)  # some take only one
+    for candidate in _candidates(one, tokenizer):
+        if _count_calls(candidate, one) == 1 and (not two or _count_calls(candidate, two) == 2):
             return candidate
     return None
 
@@ -151,6 +148,11 @@ def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
 def new_id() -> str:
     """Nine letters and digits, since Mistral's templates take no other id back."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def _count_calls(format: Format, example: str) -> int:
+    calls = [part for part in format.read(example, EXAMPLE_TOOLS) if isinstance(part, Call)]
+    return sum(json.loads(call.arguments) == EXAMPLE["arguments"] for call in calls)
 
 
 def _candidates(example: str, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Format]:

@@ -90,10 +90,15 @@ class Grammars:
             if self._tables is None:
                 if not self.end_ids:
                     raise ValueError("this model has no end token, which a schema needs")
-                sealed = self._vocabulary.sealed
-                size = max(self._size, max(sealed.get_vocab().values()) + 1)
+                # llguidance takes any added <tag> for a special token, and would fail where a
+                # schema's own text spells one.
+                whole = self._vocabulary.whole
+                added = [token.content for token in whole.get_added_tokens_decoder().values()]
+                tags = [token for token in added if token[0] + token[-1] == "<>"]
+                renamed = self._vocabulary.renamed([*self._vocabulary.controls, *tags])
+                size = max(self._size, max(whole.get_vocab().values()) + 1)
                 try:
-                    self._tables = LLTokenizer(sealed.to_str(), size, self.end_ids)
+                    self._tables = LLTokenizer(renamed, size, self.end_ids)
                 except ValueError as error:
                     message = "this model's tokenizer cannot write every byte, which a schema needs"
                     raise ValueError(message) from error

@@ -57,10 +57,11 @@ class Template:
         # With its own words, and those that it puts together from pieces.
         self.wording = self.source + used + self._try([_QUESTION, _ANSWER, _QUESTION])
 
-    def example_call(self) -> str:
-        """What the model writes to make the example's call, or "" if that cannot be told."""
+    def example_calls(self, count: int) -> str:
+        """What the model writes to make the example's call so often, or "" if that is unknown."""
+        calling = _CALL | {"tool_calls": _CALLS * count}
         answered = self._try([_QUESTION, _ANSWER], EXAMPLE_TOOLS, add_generation_prompt=False)
-        called = self._try([_QUESTION, _CALL], EXAMPLE_TOOLS, add_generation_prompt=False)
+        called = self._try([_QUESTION, calling], EXAMPLE_TOOLS, add_generation_prompt=False)
         before, found, after = (each.strip() for each in answered.partition(_ANSWER["content"]))
         if not found or not called.strip().startswith(before):
             return ""

@@ -5,6 +5,7 @@ import re
 import secrets
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer, pre_tokenizers
@@ -66,11 +67,11 @@ class Vocabulary:
     def sealed(self) -> Tokenizer:
         with self._sealing:
             if self._sealed is None:
-                self._sealed = self._seal()
+                self._sealed = Tokenizer.from_str(self.renamed(self.controls))
             return self._sealed
 
-    def secret_name(self, control: str) -> str:
-        return f"<{self._secret}{self.controls[control]}>"
+    def secret_name(self, token: str) -> str:
+        return f"<{self._secret}{self.whole.token_to_id(token)}>"
 
     def token_bytes(self, id: int) -> bytes:
         """What the token adds in the middle of a text. An id that has no token adds nothing."""
@@ -83,21 +84,9 @@ class Vocabulary:
         text = self.whole.decode([id], skip_special_tokens=False)
         return self.token_bytes(id) if "\ufffd" in text else text.encode()
 
-    def _spell(self, id: int) -> bytes:
-        if (token := self.whole.id_to_token(id)) is None:
-            return b""
-        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(match[1])
-        if (decoder := self.whole.decoder) is None:
-            return f" {token}".encode()
-        # Between two neighbours, a decoder treats it as neither the first nor the last.
-        text = decoder.decode(["a", token, "a"])[1:].removesuffix(decoder.decode(["a", "a"])[1:])
-        if "\ufffd" in text and all(letter in self._byte_of for letter in token):
-            return bytes(self._byte_of[letter] for letter in token)
-        return text.encode()
-
-    def _seal(self) -> Tokenizer:
-        names = {control: self.secret_name(control) for control in self.controls}
+    def renamed(self, tokens: Iterable[str]) -> str:
+        """The tokenizer as JSON, with these added tokens under their secret names."""
+        names = {token: self.secret_name(token) for token in tokens}
         state = json.loads(self.whole.to_str())
         for token in state["added_tokens"]:
             if token["content"] in names:
@@ -117,7 +106,20 @@ class Vocabulary:
                 for left, right in model["merges"]
                 if left not in names and right not in names and left + right not in names
             ]
-        return Tokenizer.from_str(json.dumps(state))
+        return json.dumps(state)
+
+    def _spell(self, id: int) -> bytes:
+        if (token := self.whole.id_to_token(id)) is None:
+            return b""
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        if (decoder := self.whole.decoder) is None:
+            return f" {token}".encode()
+        # Between two neighbours, a decoder treats it as neither the first nor the last.
+        text = decoder.decode(["a", token, "a"])[1:].removesuffix(decoder.decode(["a", "a"])[1:])
+        if "\ufffd" in text and all(letter in self._byte_of for letter in token):
+            return bytes(self._byte_of[letter] for letter in token)
+        return text.encode()
 
 
 def _is_control(token: str, is_special: bool, wording: str) -> bool:

@@ -1,0 +1,118 @@
+import json
+import re
+
+import pytest
+import torch
+
+from opdeck.serve.text import Detokenizer, Grammars
+
+TEXTS = ["<|end|>", "<b> <s>", " 日本🙂", "<tool_call>"]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 5},
+        "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}, "minItems": 1, "maxItems": 3},
+        "text": {"enum": TEXTS},
+    },
+    "required": ["name", "sizes", "text"],
+    "additionalProperties": False,
+    "$defs": {"size": {"type": "integer", "minimum": 3, "maximum": 12}},
+}
+
+
+def grammars_for(tokenizer, size=None):
+    return Grammars(tokenizer, size or len(tokenizer) + 40, [tokenizer.eos_token_id])
+
+
+def text_of(tokenizer, ids):
+    return "".join(map(Detokenizer(tokenizer).push, ids))
+
+
+def test_random_scores_give_what_the_schema_asks(make_tokenizer, generate, kind):
+    tokenizer = make_tokenizer(kind)
+    if kind in ("unigram", "wordpiece"):
+        with pytest.raises(ValueError, match="cannot write every byte"):
+            grammars_for(tokenizer).json_schema(SCHEMA)
+        return
+    constraint = grammars_for(tokenizer).json_schema(SCHEMA)
+    for seed in range(8):
+        ids = generate(tokenizer, constraint, seed=seed)
+        value = json.loads(text_of(tokenizer, ids))
+        assert max(ids) < len(tokenizer) and list(value) == SCHEMA["required"]
+        assert len(value["name"]) <= 5 and value["text"] in TEXTS
+        assert 1 <= len(value["sizes"]) <= 3 and set(value["sizes"]) <= set(range(3, 13))
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "llama-Q8_0.gguf"])
+@pytest.mark.parametrize("text", TEXTS)
+def test_a_constant_may_spell_a_token(make_tokenizer, generate, kind, text):
+    tokenizer = make_tokenizer(kind)
+    ids = generate(tokenizer, grammars_for(tokenizer).json_schema({"const": text}))
+    assert json.loads(text_of(tokenizer, ids)) == text
+
+
+def test_any_object_may_be_written_and_nothing_else(make_tokenizer, generate):
+    tokenizer = make_tokenizer()
+    constraint = grammars_for(tokenizer).json_object()
+    wish = json.dumps({"a": [1.5, None, {"b": "日本\n"}]}, indent=2, ensure_ascii=False)
+    assert text_of(tokenizer, generate(tokenizer, constraint, wish)) == wish
+    closing = tokenizer.convert_tokens_to_ids(["{", "}"])
+    assert text_of(tokenizer, generate(tokenizer, constraint, "[1]", favoured=closing)) == "{}"
+
+
+def test_white_space_cannot_run_on(make_tokenizer, generate):
+    tokenizer = make_tokenizer()
+    spaces = tokenizer.convert_tokens_to_ids(["Ġ", "Ċ", "ĉ", "č"])
+    ids = generate(tokenizer, grammars_for(tokenizer).json_schema(SCHEMA), favoured=spaces)
+    assert max(map(len, re.findall(r"\s+", text_of(tokenizer, ids)))) == 40
+
+
+def test_every_end_token_ends_it_and_scores_may_be_fewer_than_tokens(make_tokenizer):
+    tokenizer = make_tokenizer()
+    ends, size = tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"]), len(tokenizer) - 2
+    processor = Grammars(tokenizer, size, ends).json_schema({"const": 7})()
+    ids, scores = tokenizer.encode("7"), torch.ones(1, size, dtype=torch.bfloat16)
+    for length, allowed in ((1, ids[1:]), (2, ends)):
+        masked = processor(torch.tensor([ids[:length]]), scores)
+        assert masked[0].isfinite().nonzero()[:, 0].tolist() == allowed
+        assert masked.dtype == scores.dtype and scores.eq(1).all()
+
+
+def test_a_token_that_breaks_the_schema_is_an_error(make_tokenizer):
+    tokenizer = make_tokenizer()
+    processor, ids = grammars_for(tokenizer).json_object()(), torch.tensor([tokenizer.encode("7")])
+    processor(ids[:, :1], torch.ones(1, len(tokenizer)))
+    with pytest.raises(ValueError, match="cannot be enforced"):
+        processor(ids, torch.ones(1, len(tokenizer)))
+
+
+def choices(count):
+    return {"anyOf": [{"required": [f"key{count}_{index}"]} for index in range(6)]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "error"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"properties": {"a": {"not": {"const": 1}}}}, '"not"'),
+        ({"type": "string", "format": "colour"}, "colour"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
+        ({"not": {}, "x-guidance": {"lenient": True}}, "x-guidance"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"$ref": "#"}, "cannot be enforced"),
+        ({"const": "\ud800"}, "lone surrogate"),
+        ({"enum": list(range(50_000))}, "longer than"),
+        ({"allOf": [choices(count) for count in range(12)]}, "too large"),
+        ([], "must be an object"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(make_tokenizer, schema, error):
+    with pytest.raises(ValueError, match=error):
+        grammars_for(make_tokenizer()).json_schema(schema)
+
+
+def test_a_reference_reads_no_file(make_tokenizer, tmp_path):
+    path = tmp_path / "schema.json"
+    path.write_text('{"type": "integer"}')
+    with pytest.raises(ValueError, match="does not fetch"):
+        grammars_for(make_tokenizer()).json_schema({"$ref": path.as_uri()})
