@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 Constraint = Callable[[], Processor]  # makes the processor of one sequence
 
 WHITESPACE = r"[ \n\t]{1,40}"
+# Otherwise fixed text must be split as the tokenizer splits it, which may change it: ▁ to a space.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LONGEST_GRAMMAR = 200_000  # characters
 _LONGEST_TRIGGER = 256  # bytes
 # The library's own limits hold a compilation, and each mask, to some tens of milliseconds.
@@ -72,7 +74,7 @@ class Grammars:
         if len(grammar) > _LONGEST_GRAMMAR:
             raise ValueError(f"the schemas are longer than {_LONGEST_GRAMMAR} characters")
         tables = self._load_tables()
-        matcher = LLMatcher(tables, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(tables, _OPTIONS + grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # it finds a grammar that nothing fits
         _check(matcher)
 
@@ -90,15 +92,10 @@ class Grammars:
             if self._tables is None:
                 if not self.end_ids:
                     raise ValueError("this model has no end token, which a schema needs")
-                # llguidance takes any added <tag> for a special token, and would fail where a
-                # schema's own text spells one.
-                whole = self._vocabulary.whole
-                added = [token.content for token in whole.get_added_tokens_decoder().values()]
-                tags = [token for token in added if token[0] + token[-1] == "<>"]
-                renamed = self._vocabulary.renamed([*self._vocabulary.controls, *tags])
-                size = max(self._size, max(whole.get_vocab().values()) + 1)
+                sealed = self._vocabulary.sealed
+                size = max(self._size, max(sealed.get_vocab().values()) + 1)
                 try:
-                    self._tables = LLTokenizer(renamed, size, self.end_ids)
+                    self._tables = LLTokenizer(sealed.to_str(), size, self.end_ids)
                 except ValueError as error:
                     message = "this model's tokenizer cannot write every byte, which a schema needs"
                     raise ValueError(message) from error

@@ -5,7 +5,6 @@ import re
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer, pre_tokenizers
@@ -67,11 +66,11 @@ class Vocabulary:
     def sealed(self) -> Tokenizer:
         with self._sealing:
             if self._sealed is None:
-                self._sealed = Tokenizer.from_str(self.renamed(self.controls))
+                self._sealed = self._seal()
             return self._sealed
 
-    def secret_name(self, token: str) -> str:
-        return f"<{self._secret}{self.whole.token_to_id(token)}>"
+    def secret_name(self, control: str) -> str:
+        return f"<{self._secret}{self.controls[control]}>"
 
     def token_bytes(self, id: int) -> bytes:
         """What the token adds in the middle of a text. An id that has no token adds nothing."""
@@ -84,9 +83,8 @@ class Vocabulary:
         text = self.whole.decode([id], skip_special_tokens=False)
         return self.token_bytes(id) if "\ufffd" in text else text.encode()
 
-    def renamed(self, tokens: Iterable[str]) -> str:
-        """The tokenizer as JSON, with these added tokens under their secret names."""
-        names = {token: self.secret_name(token) for token in tokens}
+    def _seal(self) -> Tokenizer:
+        names = {control: self.secret_name(control) for control in self.controls}
         state = json.loads(self.whole.to_str())
         for token in state["added_tokens"]:
             if token["content"] in names:
@@ -106,7 +104,7 @@ class Vocabulary:
                 for left, right in model["merges"]
                 if left not in names and right not in names and left + right not in names
             ]
-        return json.dumps(state)
+        return Tokenizer.from_str(json.dumps(state))
 
     def _spell(self, id: int) -> bytes:
         if (token := self.whole.id_to_token(id)) is None:

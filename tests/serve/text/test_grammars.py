@@ -6,7 +6,7 @@ import torch
 
 from opdeck.serve.text import Detokenizer, Grammars
 
-TEXTS = ["<|end|>", "<b> <s>", " 日本🙂", "<tool_call>"]
+TEXTS = ["<|end|>", "<b> <s>", " 日本🙂▁", "<tool_call>"]
 SCHEMA = {
     "type": "object",
     "properties": {
