@@ -86,6 +86,10 @@ def test_a_token_that_breaks_the_schema_is_an_error(make_tokenizer):
         processor(ids, torch.ones(1, len(tokenizer)))
 
 
+CHAIN = {str(index): {"items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(3000)}
+RELATIVE_CHAIN = {str(index): {"$id": f"{index}/", "$ref": "next"} for index in range(3000)}
+
+
 def choices(count):
     return {"anyOf": [{"required": [f"key{count}_{index}"]} for index in range(6)]}
 
@@ -103,6 +107,11 @@ def choices(count):
         ({"const": "\ud800"}, "lone surrogate"),
         ({"enum": list(range(50_000))}, "longer than"),
         ({"allOf": [choices(count) for count in range(12)]}, "too large"),
+        ({"$defs": CHAIN, "$ref": "#/$defs/0"}, "too many definitions"),
+        ({"$defs": RELATIVE_CHAIN}, "too many definitions"),
+        ({"required": list(map(str, range(20_000)))}, "1000 different entries in required"),
+        ({"properties": dict.fromkeys(map(str, range(9000)), True)}, "entries in properties"),
+        ({"patternProperties": {f"^{key}$": {} for key in range(99)}}, "patternProperties"),
         ([], "must be an object"),
     ],
 )
