@@ -83,19 +83,6 @@ class Vocabulary:
         text = self.whole.decode([id], skip_special_tokens=False)
         return self.token_bytes(id) if "\ufffd" in text else text.encode()
 
-    def _spell(self, id: int) -> bytes:
-        if (token := self.whole.id_to_token(id)) is None:
-            return b""
-        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
-            return bytes.fromhex(match[1])
-        if (decoder := self.whole.decoder) is None:
-            return f" {token}".encode()
-        # Between two neighbours, a decoder treats it as neither the first nor the last.
-        text = decoder.decode(["a", token, "a"])[1:].removesuffix(decoder.decode(["a", "a"])[1:])
-        if "\ufffd" in text and all(letter in self._byte_of for letter in token):
-            return bytes(self._byte_of[letter] for letter in token)
-        return text.encode()
-
     def _seal(self) -> Tokenizer:
         names = {control: self.secret_name(control) for control in self.controls}
         state = json.loads(self.whole.to_str())
@@ -118,6 +105,19 @@ class Vocabulary:
                 if left not in names and right not in names and left + right not in names
             ]
         return Tokenizer.from_str(json.dumps(state))
+
+    def _spell(self, id: int) -> bytes:
+        if (token := self.whole.id_to_token(id)) is None:
+            return b""
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        if (decoder := self.whole.decoder) is None:
+            return f" {token}".encode()
+        # Between two neighbours, a decoder treats it as neither the first nor the last.
+        text = decoder.decode(["a", token, "a"])[1:].removesuffix(decoder.decode(["a", "a"])[1:])
+        if "\ufffd" in text and all(letter in self._byte_of for letter in token):
+            return bytes(self._byte_of[letter] for letter in token)
+        return text.encode()
 
 
 def _is_control(token: str, is_special: bool, wording: str) -> bool:
