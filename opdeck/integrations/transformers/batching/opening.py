@@ -12,6 +12,7 @@ from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.batching.sizing import USUAL_SHARE, Sizes, choose_sizes, memory_budget
+from opdeck.inject.even.products import arithmetic_for
 from opdeck.integrations.peft.switching import AdapterSwitch
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 
@@ -83,7 +84,8 @@ def _plan(
     context = limits.context or needed
     positions = stated_positions(served.model) or context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
-    with served.running(None):
+    # The model's own steps take the arithmetic of those on pages, so that they can be equal.
+    with served.running(None), arithmetic_for(served.model)():
         found = examine(served, max(positions, 16))
     if context > positions and _has_dynamic_rotation(served.model):
         reason = "past its last position, its rotary scaling lasts from one step to the next"

@@ -104,6 +104,7 @@ class _PagedTrial:
     def run(self) -> CacheLayout:
         """The ranks come to each verdict together, since it decides which passes follow."""
         layout, ranks = self._layout, self._served.ranks
+        self._refuse_one_length()
         with ranks.together():
             self._find_reaches()
         with ranks.together(has_collectives=False):
@@ -126,9 +127,18 @@ class _PagedTrial:
         table = column([row.page for row in rows])
         return Inputs(tokens, positions, places, table * _PAGE_TOKENS + places, table)
 
-    def _logits(self, rows: list[_Row], state: list[Tensor]) -> Tensor:
+    def _logits(self, rows: list[_Row], state: list[Tensor], length: int = 0) -> Tensor:
+        """`length` is what the cache tells the model's code."""
         with self._served.ranks.together():
-            return self._layout.forward(self._served.model, self._inputs(rows), self._layers, state)
+            current = PagedPass(self._inputs(rows))
+            return self._layout.run(self._served.model, current, self._layers, state, length)
+
+    def _refuse_one_length(self) -> None:
+        """It comes first, since a far length could be past such a model's table of positions."""
+        rows = [_Row(self._first.tokens[:3], 0, 0)]
+        logits = (self._logits(rows, self._fresh(), length) for length in (0, 1))
+        if not self._served.ranks.all(torch.equal(*logits)):
+            raise PagingError("it takes one length for all the sequences in its cache")
 
     def _find_reaches(self) -> None:
         """From the masks that the model makes for the last three positions."""
@@ -163,7 +173,8 @@ class _PagedTrial:
         return both
 
     def _find_longest(self, state: list[Tensor]) -> int:
-        """Rotary scaling may switch for a whole batch, by the furthest position in it.
+        """Rotary scaling may switch for a whole batch, by the furthest position in it. Llama 4
+        scales its queries by the cache's length, from some length on.
 
         The other sequence sees only its own token, and so computes the same at any position.
         """
@@ -171,7 +182,7 @@ class _PagedTrial:
         def beside(position: int) -> Tensor:
             own = _step_of(self._first, _FIRST_PROMPT + 1, 0)
             rows = [own, _Row(own.tokens, 0, 2, position)]
-            return self._logits(rows, [tensor.clone() for tensor in state])[0]
+            return self._logits(rows, [tensor.clone() for tensor in state], position)[0]
 
         near = beside(0)
 

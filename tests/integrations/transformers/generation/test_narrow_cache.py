@@ -158,7 +158,7 @@ def test_what_cannot_be_honoured_is_refused(tiny):
     with pytest.raises(ValueError, match=r"one of .* not ''"):
         generate(model, generation_config=hf.GenerationConfig(kv_cache_dtype=""))
     with pytest.raises(ValueError, match="continuous batching"):
-        model.generate_batch([[3, 4]], hf.GenerationConfig(kv_cache_dtype="int8"))
+        model.init_continuous_batching(hf.GenerationConfig(kv_cache_dtype="int8"))
     with pytest.raises(RuntimeError, match="no gradient"):
         model(IDS, **{CACHE: NarrowCache(model.config, "int8")})
 
