@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from opdeck.accelerator import init_distributed
 from opdeck.inject.batching.requests import Load, Request, Update
+from opdeck.ops.all_reduce.channel import channel_of
 from opdeck.ops.all_reduce.functions import gather_last_dim
 from opdeck.parallel.agreement.failures import Lockstep
 
@@ -30,6 +31,7 @@ class World:
         self._group = dist.new_group(backend="gloo")
         self.is_first = self._group.rank() == 0
         self.together = Lockstep(self._group, None).together
+        channel_of(self._group)  # now, so that the first round is like any other
         self.is_told_to_stop = False  # this rank, or on the first one, any
 
     def round(self, changes: list[Change], action: int) -> tuple[list[Change], int]:

@@ -97,6 +97,8 @@ class Server:
             http.join(_LAST_WRITES_SECONDS)  # the open requests are being told
             raise
         leader.end()
+        if not self._state.is_stopping:
+            raise RuntimeError("the HTTP server has failed")
 
     def stop(self) -> None:
         """Any thread may call it, and so may a signal's handler."""

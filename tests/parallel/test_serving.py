@@ -40,6 +40,11 @@ def saved(tmp_path_factory):
     return folder, tokenizer.decode(new)
 
 
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
 @pytest.fixture
 def port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -51,7 +56,9 @@ def started(folder, *launcher, **variables):
     serve = ("-m", "opdeck", "serve", folder, "--port", "0", "--served-name", "m")
     process = subprocess.Popen(
         [sys.executable, *launcher, *serve, "--max-batch", "2"],
-        env=environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, **variables),
+        env=environment(
+            GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1, OPDECK_API_KEY=None, **variables
+        ),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
