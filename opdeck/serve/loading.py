@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.accelerator.errors import describe
-from opdeck.inject import execution_path
 from opdeck.integrations.peft.loading import with_independent_adapters
 from opdeck.integrations.sentence_transformers.recipe import Recipe, read_recipe
 from opdeck.integrations.transformers.batching import open_batcher
@@ -175,7 +174,7 @@ def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
         raise ValueError(f"{source.name} does not embed a text: {describe(error)}") from error
     return Encoder(
         names=[options.name],
-        path=execution_path(model),
+        path="padded batches of the texts that are waiting",
         context=context,
         max_batch=max_batch,
         max_queue=EMBEDDING_QUEUE if options.max_queue is None else options.max_queue,

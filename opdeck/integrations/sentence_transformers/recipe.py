@@ -85,7 +85,7 @@ def read_recipe(source: str) -> Recipe | None:
         raise _refusal(source, f"its encoder in the subfolder {modules[0]['path']}")
 
     names = (f"sentence_{family}_config.json" for family in _FAMILIES)
-    encoder = next(filter(None, (_read(source, name) for name in names)), {})
+    encoder: dict[str, Any] = next(filter(None, (_read(source, name) for name in names)), {})
     for key, value in encoder.items():
         if value and key not in _FOLLOWED and value != _PLAIN_ENCODER.get(key):
             raise _refusal(source, f"the setting {key}={value!r}")

@@ -7,6 +7,8 @@ import pydantic
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 from pydantic_core import from_json
 
+from opdeck.graphs.garbage import collecting_no_garbage
+
 from .errors import ApiError, unsupported
 
 T = TypeVar("T")
@@ -54,8 +56,6 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
-TokenText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
-Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class Part(pydantic.BaseModel):
@@ -86,6 +86,7 @@ class Body(Part):
     user: str = ""  # a label, which does not change an answer at OpenAI either
 
     @classmethod
+    @collecting_no_garbage()  # it would walk a million new lists again and again
     def parse(cls: type[B], data: bytearray) -> B:
         try:
             given = from_json(data, allow_inf_nan=False)
@@ -97,7 +98,7 @@ class Body(Part):
             return cls.model_validate(given)
         except pydantic.ValidationError as errors:
             first = errors.errors(include_url=False, include_input=False)[0]
-        place = [step for step in first["loc"] if step not in ("str", "list", "dict", "[key]")]
+        place = [step for step in first["loc"] if step not in ("str", "list", "dict")]
         if isinstance(cause := first.get("ctx", {}).get("error"), _Unsupported):
             raise unsupported(_param([*place, cause.args[0]]))
         raise ApiError(400, f"{_param(place)}: {first['msg']}", _param(place))
@@ -145,7 +146,8 @@ class GenerationBody(Body):
     top_p: Share | None = None
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[TokenText, Bias], Field(max_length=_MOST_ITEMS)] = Field({})
+    # Its entries are checked later: pydantic would make an error for every one that is wrong.
+    logit_bias: Annotated[dict[str, Any], Field(max_length=_MOST_ITEMS)] = Field({})
     response_format: ResponseFormat = ResponseFormat(type="text")
     # These are not OpenAI's, but most servers take them.
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None

@@ -11,7 +11,7 @@ import openai
 import pytest
 import torch
 from serving import save_tiny
-from support import ROOT, environment
+from support import ROOT, environment, run_python
 
 PAGE = (ROOT / "docs/serving.md").read_text()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -67,6 +67,15 @@ def test_the_manuals_examples(capsys):
     torch.testing.assert_close(torch.tensor([item.embedding for item in answer.data]), expected)
 
 
+def test_other_commands_import_none_of_it():
+    run_python("""
+        import sys
+        import opdeck.cli
+        assert not {"fastapi", "uvicorn", "llguidance", "opdeck.serve.text"} & set(sys.modules)
+    """)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # plain completions, by OpenAI
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send these signals")
 @pytest.mark.parametrize("is_repeated", [False, True], ids=["one SIGTERM", "SIGINT, then SIGTERM"])
 def test_signals(is_repeated, tmp_path):
