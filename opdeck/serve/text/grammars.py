@@ -35,7 +35,7 @@ _MOST_ENTRIES = {"properties": 1000, "required": 1000, "patternProperties": 16, 
 _DEEPEST_REFERENCES = 500  # levels of nesting, if each reference led on to the next
 _LONGEST_TRIGGER = 256  # bytes
 # The library's own limits bound the grammar that a schema grows into, and each mask's work.
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(max_grammar_size=60_000, verbose_errors=False)
 
 
 class Grammars:

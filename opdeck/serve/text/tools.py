@@ -2,7 +2,8 @@
 
 A grammar enforces `required`, a named function, and the schemas of `strict` tools. Otherwise the
 model writes freely, in its own format. Content is sent as it comes, and calls whole, at the end.
-What is malformed, cut off or names no tool comes back as content.
+What is malformed, cut off or names no tool comes back as content. A model whose format cannot be
+read is refused for `auto`; a call that it is required to make is plain JSON.
 """
 
 import re

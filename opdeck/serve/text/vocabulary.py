@@ -75,7 +75,9 @@ class Vocabulary:
     def token_bytes(self, id: int) -> bytes:
         """What the token adds in the middle of a text. An id that has no token adds nothing."""
         if (found := self._bytes.get(id)) is None:
-            found = self._bytes[id] = self._spell(id)
+            if not 0 <= id < 2**32 or (token := self.whole.id_to_token(id)) is None:
+                return b""
+            found = self._bytes[id] = self._spell(token)
         return found
 
     def first_bytes(self, id: int) -> bytes:
@@ -106,9 +108,7 @@ class Vocabulary:
             ]
         return Tokenizer.from_str(json.dumps(state))
 
-    def _spell(self, id: int) -> bytes:
-        if (token := self.whole.id_to_token(id)) is None:
-            return b""
+    def _spell(self, token: str) -> bytes:
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         if (decoder := self.whole.decoder) is None:
