@@ -85,12 +85,16 @@ def read_recipe(source: str) -> Recipe | None:
         raise _refusal(source, f"its encoder in the subfolder {modules[0]['path']}")
 
     names = (f"sentence_{family}_config.json" for family in _FAMILIES)
-    encoder = next(filter(None, (_read(source, name) for name in names)), {})
+    encoder: dict[str, Any] = next(filter(None, (_read(source, name) for name in names)), {})
     for key, value in encoder.items():
         if value and key not in _FOLLOWED and value != _PLAIN_ENCODER.get(key):
             raise _refusal(source, f"the setting {key}={value!r}")
     if not (pooling := _read(source, f"{modules[1]['path']}/config.json")):
         raise FileNotFoundError(f"{source} lacks {modules[1]['path']}/config.json")
+    for module in modules[2:]:
+        keys = _read(source, f"{module['path']}/config.json").values()
+        if any(key not in (None, "sentence_embedding") for key in keys):
+            raise _refusal(source, "a Normalize of something other than the pooled vector")
     general = _read(source, "config_sentence_transformers.json")
     prefix = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
     if prefix and not pooling.get("include_prompt", True):
