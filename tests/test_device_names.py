@@ -28,6 +28,7 @@ EXCEPTIONS = {
     "graphs/cache.py": {"cuda"},  # torch.backends.cuda has every device's attention flags
     "integrations/deepspeed/rebinding.py": {"cuda"},  # attributes of its modules
     "integrations/deepspeed/unserved.py": {"cuda", "nccl"},  # why some of its ops are not served
+    "integrations/transformers/batching/methods.py": {"cuda", "nccl"},  # fields of its settings
     "integrations/transformers/kernel_hooks/layers.py": {
         *("cuda", "mps", "neuron", "npu", "rocm", "xpu")  # the device types that `kernels` takes
     },

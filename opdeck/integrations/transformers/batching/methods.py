@@ -140,7 +140,7 @@ def _batching_reason(model: PreTrainedModel, batching: ContinuousBatchingConfig)
     """A field that we do not know, as of a later release, is transformers' too."""
     for field in fields(batching):
         name, value = field.name, getattr(batching, field.name)
-        if name == "use_cuda_graph" and (value is True or model.device.type != "cuda"):
+        if name == "use_cuda_graph" and (value is True or model.device.type == "cpu"):
             continue
         if value != field.default and name not in (*_HONOURED, *_IDLE):
             return name

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from opdeck.graphs.modes import may_replay
 from opdeck.inject.batching.batcher import Batcher
@@ -67,7 +68,7 @@ def borrowed_batcher(
         cache.put(_Kept(key, passes))
 
 
-def stated_positions(model: nn.Module) -> int | None:
+def stated_positions(model: PreTrainedModel) -> int | None:
     stated = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
     return stated if isinstance(stated, int) and stated > 0 else None
 

@@ -22,10 +22,11 @@ from models import without_fused_blocks
 import opdeck
 from opdeck.inject import execution_path
 from opdeck.inject.decode import stepping
+from opdeck.integrations.transformers.batching.served import batching_obstacle
 
 TASKS = ("CausalLM", "Seq2SeqLM", "ImageTextToText")  # the last with no image
 LEAST = 160  # causal architectures that must decode on graphs
-LEAST_PAGED = 120  # and that must share their steps in a batch
+LEAST_PAGED = 133  # and that must share their steps in a batch
 TOKENS = 30  # after a prompt of 7; a window of 8 has moved to the front of its cache by then
 WINDOWS = {
     "sliding_window": 8,
@@ -86,7 +87,10 @@ def batching_outcome(stock):
     """In int8 a last bit can move a code, so the float model shows whether that is all."""
     if stock.config.is_encoder_decoder:
         stock.generation_config.decoder_start_token_id = 1
-    path, error = batched(opdeck.inject_model(copy.deepcopy(stock), quantize="int8"))
+    model = opdeck.inject_model(copy.deepcopy(stock), quantize="int8")
+    if reason := batching_obstacle(model):
+        return "no batch", reason
+    path, error = batched(model)
     if error != 0 and not (in_float := batched(opdeck.inject_model(stock))[1]) < 1e-4:
         return "WRONG", f"in float, its log-probabilities are off by {in_float:.2g}, in {path}"
     notes = [] if path == ON_GRAPHS else [path.removeprefix(IN_TURN).removeprefix(PAGED)]
