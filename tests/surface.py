@@ -93,6 +93,7 @@ def flags_of(parser):
 def surface():
     """Each name, with the signature of a function or constructor."""
     words = set(re.findall(r"--[\w-]+|\w+", code_in_the_manual()))
+    words.discard("role")  # the manual shows a chat message's, and not QuantizedWeight's
     found = {}
     for name, value in exported():
         if not inspect.isclass(value):

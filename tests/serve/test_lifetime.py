@@ -59,12 +59,13 @@ def test_a_choice_that_has_met_its_stop_string_leaves_the_batch(server, monkeypa
 
 
 def test_one_that_stops_reading_is_dropped(server, monkeypatch):
-    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0.5)
     # Or the system would buffer megabytes.
     server.server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     connection = server.begin(n=4, max_tokens=200, logprobs=20, stream=True)
     response = connection.getresponse()
     server.wait_for(sequences=0, running=0)
+    monkeypatch.undo()
     assert server.complete().choices
     assert b"[DONE]" not in response.fp.read()
     connection.close()
