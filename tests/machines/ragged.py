@@ -27,6 +27,7 @@ from opdeck.ops.linear.packings import compact
 from opdeck.ops.linear.packings.schemes import SCHEMES
 from opdeck.ops.low_rank import samples as low_rank_samples
 from opdeck.ops.norm import samples as norm_samples
+from opdeck.ops.paged_attention import samples as paged_samples
 from opdeck.ops.per_token_linear import samples as per_token_samples
 from opdeck.ops.quantizer import samples as quantizer_samples
 from opdeck.ops.repack import samples as repack_samples
@@ -128,6 +129,21 @@ def attention(draw, generator):
         *(one_token, Sample("attention", (query, key, value, *options)), with_sinks),
         Sample("narrow_attention", (query, *cache, *options, sinks)),
         Sample("pack_heads", (value,), exact=True),
+    ]
+
+
+def paged_attention(draw, generator):
+    kv_heads, length = draw(FEW | st.just(9)), draw(FEW | st.integers(0, 50))
+    heads, dtype = kv_heads * draw(FEW), draw(DTYPES)
+    widths = [draw(st.integers(1, most)) for most in (6, 70, 130, 130)]
+    sizes = paged_samples.Sizes(draw(FEW), heads, kv_heads, length, *widths)
+    stored = draw(st.sampled_from((dtype, *narrow.STORED_TYPES)))
+    query = normal(generator, sizes.batch, heads, length, sizes.size, dtype=dtype)
+    cache = paged_samples.cache_for(generator, sizes, stored)
+    sinks = normal(generator, heads, dtype=dtype) if draw(st.booleans()) else None
+    return [
+        Sample("paged_attention", (query, *cache, 0.2, draw(CAPS), sinks)),
+        paged_samples.write_sample(generator, sizes, stored),
     ]
 
 
@@ -272,6 +288,7 @@ MAKERS = {
         linear,
         low_rank,
         norm,
+        paged_attention,
         per_token_linear,
         quantizer,
         repack,

@@ -29,6 +29,7 @@ def paged_attention(
     `query` is `[batch, heads, length, size]`, and `keys` and `values` are
     `[pages, kv_heads, page_size, *]`. Token `t` of sequence `b` is at place `t % page_size` of page
     `table[b, t // page_size]`. Query `i` sees the tokens from `starts[b, i]` up to `ends[b, i]`.
+    What no query sees may hold anything. The rest is as for `tiled_attention`.
     """
     scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
     tensors = (query, keys, values, table, starts, ends)

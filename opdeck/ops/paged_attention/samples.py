@@ -13,7 +13,7 @@ from opdeck.ops._common.sampling import normal, scaled_rows, strided
 from opdeck.ops.attention.narrow import STORED_TYPES, pack_heads
 
 
-class _Case(NamedTuple):
+class Sizes(NamedTuple):
     batch: int
     heads: int
     kv_heads: int
@@ -24,16 +24,16 @@ class _Case(NamedTuple):
     value_size: int
 
 
-_RAGGED = _Case(3, 3, 3, 19, 5, 19, 71, 67)
-_TOKEN = _Case(3, 4, 2, 1, 3, 64, 64, 64)
-_CHUNK = _Case(1, 4, 2, 21, 7, 16, 24, 40)
-_SPLIT = _Case(1, 2, 1, 1, 70, 16, 16, 8)  # a kernel splits so many tokens, and joins the parts
+_RAGGED = Sizes(3, 3, 3, 19, 19, 5, 71, 67)
+_TOKEN = Sizes(3, 4, 2, 1, 3, 64, 64, 64)
+_CHUNK = Sizes(1, 4, 2, 21, 7, 16, 24, 40)
+_SPLIT = Sizes(1, 2, 1, 1, 70, 16, 16, 8)  # a kernel splits so many tokens, and joins the parts
 _ODD = (
-    _Case(2, 6, 2, 3, 67, 1, 33, 1),
-    _Case(1, 1, 1, 131, 2, 130, 8, 8),
-    _Case(0, 2, 1, 3, 2, 4, 8, 8),
-    _Case(2, 2, 1, 0, 2, 4, 8, 8),
-    _Case(2, 2, 1, 3, 0, 4, 8, 8),
+    Sizes(2, 6, 2, 3, 67, 1, 33, 1),
+    Sizes(1, 2, 1, 131, 2, 130, 8, 8),
+    Sizes(0, 2, 1, 3, 2, 4, 8, 8),
+    Sizes(2, 2, 1, 0, 2, 4, 8, 8),
+    Sizes(2, 2, 1, 3, 0, 4, 8, 8),
 )
 
 
@@ -44,15 +44,15 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
         for sample in _attending(generator, dtype, quick):
             yield replace(sample, outside_rtol=allowed)
     for stored in (*FLOAT_TYPES, torch.uint8):
-        cases = [_RAGGED if stored is torch.float32 else _TOKEN]
+        cases = [_RAGGED._replace(columns=1, page_size=19) if stored is torch.float32 else _TOKEN]
         for case in cases if quick else [*cases, _CHUNK, *_ODD]:
-            sample = _writing(generator, case, stored)
+            sample = write_sample(generator, case, stored)
             yield strided(sample) if stored is torch.float16 else sample
 
 
 def _attending(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> Iterator[Sample]:
     def sample(
-        case: _Case,
+        case: Sizes,
         stored: torch.dtype = dtype,
         scale: float = 0.2,
         softcap: float = 0.0,
@@ -60,11 +60,11 @@ def _attending(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> I
     ) -> Sample:
         shape = (case.batch, case.length, case.heads, case.size)
         query = normal(generator, *shape, dtype=dtype).transpose(1, 2)
-        args = (query, *_cache(generator, case, stored), scale, softcap, sinks)
+        args = (query, *cache_for(generator, case, stored), scale, softcap, sinks)
         label = f"{list(query.shape)} {dtype} on pages of {case.page_size} {stored}"
         return Sample("paged_attention", args, label)
 
-    def sinks_for(case: _Case) -> Tensor:
+    def sinks_for(case: Sizes) -> Tensor:
         sinks = 2 + normal(generator, case.batch, case.heads, case.length, dtype=dtype)
         sinks[0, 0] = 100  # it overflows exp unless it counts towards the greatest score
         return sinks
@@ -86,14 +86,15 @@ def _attending(generator: torch.Generator, dtype: torch.dtype, quick: bool) -> I
     for stored in STORED_TYPES:
         yield sample(_CHUNK, stored)
     for case in _ODD if dtype is torch.float32 else _ODD[:2]:
-        yield sample(case)
+        yield sample(case, sinks=sinks_for(case) if case.length > 64 else None)
 
 
-def _limits(case: _Case) -> tuple[Tensor, Tensor]:
-    """The last sequence is causal and full. Those before it are shorter, and have a window."""
+def _limits(case: Sizes) -> tuple[Tensor, Tensor]:
+    """The last sequence fills its row. Those before it are shorter, and have a window."""
     count, behind = case.columns * case.page_size, torch.arange(case.batch).flip(0)[:, None]
     ends = count - behind * (count // 3) - torch.arange(case.length).flip(0)
-    starts = torch.where(behind > 0, ends - count // 4, 0)  # some are negative
+    late = (case.batch - 1 + torch.arange(case.length)) % 3
+    starts = torch.where(behind > 0, ends - count // 4, late)  # some are negative
     if case.batch > 1 and case.length > 2:
         starts[-2, 1], ends[-2, 1] = 1, min(3, count)  # a gap lies between this and the others
         starts[-2, 2], ends[-2, 2] = 2**40, 2**20
@@ -102,7 +103,7 @@ def _limits(case: _Case) -> tuple[Tensor, Tensor]:
     return starts, ends
 
 
-def _cache(generator: torch.Generator, case: _Case, stored: torch.dtype) -> tuple[Tensor, ...]:
+def cache_for(generator: torch.Generator, case: Sizes, stored: torch.dtype) -> tuple[Tensor, ...]:
     """Keys, values, table, starts and ends. Whatever no query sees would spoil a result."""
     starts, ends = _limits(case)
     tokens = torch.arange(case.columns * case.page_size)
@@ -123,7 +124,7 @@ def _cache(generator: torch.Generator, case: _Case, stored: torch.dtype) -> tupl
     return *pages, torch.where(is_seen.any(2), table, rubbish), starts, ends
 
 
-def _writing(generator: torch.Generator, case: _Case, stored: torch.dtype) -> Sample:
+def write_sample(generator: torch.Generator, case: Sizes, stored: torch.dtype) -> Sample:
     count = _page_count(case) + case.batch * case.length // case.page_size
     pages = (_stored(part, stored) for part in _pages(generator, case, count, case.page_size))
     # As a projection leaves them.
@@ -138,12 +139,12 @@ def _writing(generator: torch.Generator, case: _Case, stored: torch.dtype) -> Sa
     return Sample("write_pages_", (*pages, *new, slots), label, exact=True)
 
 
-def _page_count(case: _Case) -> int:
+def _page_count(case: Sizes) -> int:
     return case.batch * case.columns + 2
 
 
 def _pages(
-    generator: torch.Generator, case: _Case, count: int, tokens: int
+    generator: torch.Generator, case: Sizes, count: int, tokens: int
 ) -> tuple[Tensor, Tensor]:
     """Keys, and values whose heads are ordinary, tiny and large."""
     keys = normal(generator, count, case.kv_heads, tokens, case.size, dtype=torch.float32)
