@@ -102,17 +102,16 @@ def no_softmax(SHAPE: tl.constexpr, SUMS: tl.constexpr):
 @triton.jit
 def add_by_dots(best, total, sums, queries, keys, values, counts, added, scale, cap):
     """The softmax with some more tokens. The products are in the queries' dtype."""
-    DTYPE: tl.constexpr = queries.dtype
-    asked, known = operand(queries, DTYPE), tl.trans(operand(keys, DTYPE))
+    asked, known = operand(queries, queries.dtype), tl.trans(operand(keys, queries.dtype))
     scores = _scored(tl.dot(asked, known, input_precision="ieee"), scale, cap, counts, added)
     better = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
     fading = tl.exp(best - better)
     weights = tl.exp(scores - better)
     total = total * fading + tl.sum(weights, 1, keep_dims=True)
-    rounded, factors = operand(weights, DTYPE), operand(values, DTYPE)
+    rounded, factors = operand(weights, queries.dtype), operand(values, queries.dtype)
     sums = tl.dot(rounded, factors, sums * fading, input_precision="ieee")
-    if tl.float32 != DTYPE:  # a second product adds what rounding the weights left out
-        sums = tl.dot(operand(weights - widen(rounded), DTYPE), factors, sums)
+    if queries.dtype != tl.float32:  # a second product adds what rounding the weights left out
+        sums = tl.dot(operand(weights - widen(rounded), queries.dtype), factors, sums)
     return better, total, sums
 
 
