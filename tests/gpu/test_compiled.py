@@ -65,6 +65,8 @@ def test_every_program_of_every_op_is_compiled(build, target):
         jitted = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
         programs |= {(name, f) for f in jitted if len(re.findall(rf"(?<![\w.]){f}\(", source)) <= 1}
         programs |= {(name, f) for f in re.findall(r"programs\.([a-z]\w+)", source)}
+        if "join_parts(" in source:  # which paged attention borrows
+            programs.add((name, "join_splits"))
         if "kernels_for" in source:  # an optimizer's functions are parts of the shared programs
             shared = (*COUNTERS, "one_tensor", "many_tensors", "add_squares")
             programs -= {(name, f) for f in jitted}
