@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_shared_arguments(parser)
     parser.set_defaults(seconds=1.0, out=Path("bench-results"), quick=False, json=False)
     parser.set_defaults(strict=False)
-    suites = parser.add_subparsers(dest="suite", title="suites (default: all)")
+    suites = parser.add_subparsers(dest="suite", title="suites (default: all but serve)")
     for name, suite in all_suites().items():
         summary = (suite.__doc__ or "").partition("\n")[0]
         child = suites.add_parser(name, help=summary, description=suite.__doc__)
@@ -48,7 +48,8 @@ def run(options: argparse.Namespace) -> int:
         print(", ".join(f"{name} {value}" for name, value in report.environment().items()))
     results: dict[str, list[Case | Goal]] = {}
     failed = False
-    for name in [options.suite] if options.suite else suites:
+    usual = [name for name, suite in suites.items() if not getattr(suite, "ONLY_BY_NAME", False)]
+    for name in [options.suite] if options.suite else usual:
         try:
             results[name] = _measure(name, options)
         except (ImportError, OSError, RuntimeError) as error:

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opdeck._utils.imports import require
+from opdeck.integrations.transformers.saving.by_name import save_model
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers import PreTrainedModel
 
 TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
-Writer = Callable[["PreTrainedModel", Path], None]  # of a GGUF file in fp16
+Writer = Callable[["PreTrainedModel", Path], object]  # of a GGUF file of floats
 _PROGRAMS = ("llama-quantize", "llama-bench", "llama-batched-bench")
 
 
@@ -27,7 +27,7 @@ class Programs:
     """llama.cpp's own, on torch's number of threads."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._paths = {name: _find(name, folder) for name in _PROGRAMS}
+        self._paths = {name: find_program(name, folder) for name in _PROGRAMS}
         self._flash: dict[tuple[Path, int, int, int], int] = {}
 
     def seconds(self, file: Path, batch: int, prompt: int, tokens: int) -> float:
@@ -77,19 +77,19 @@ class Programs:
 
 
 class LlamaCpp:
-    """A model in each of `TYPES`. Any but a Llama or a Mixtral needs `write`."""
+    """A model in each of `TYPES`. llama-quantize makes them of the file that `write` gives."""
 
     def __init__(
         self,
         programs: Path | None,
         model: PreTrainedModel,
         folder: Path,
-        write: Writer | None = None,
+        write: Writer = save_model,
     ) -> None:
         self._programs, self._folder = Programs(programs), folder
-        (write or _write_gguf)(model, folder / "f16.gguf")
+        write(model, floats := folder / "floats.gguf")
         for kind in TYPES.values():
-            self._programs.run("llama-quantize", folder / "f16.gguf", folder / f"{kind}.gguf", kind)
+            self._programs.run("llama-quantize", floats, folder / f"{kind}.gguf", kind)
 
     def seconds(self, mode: str, batch: int, prompt: int, tokens: int) -> float:
         return self._programs.seconds(self._folder / f"{TYPES[mode]}.gguf", batch, prompt, tokens)
@@ -111,12 +111,12 @@ def convert_with(
 
 def requantize(programs: Path | None, file: Path, kind: str) -> Path:
     """By llama-quantize, into a file beside that one."""
-    program, path = _find("llama-quantize", programs), file.with_stem(kind)
+    program, path = find_program("llama-quantize", programs), file.with_stem(kind)
     _output_of("llama-quantize", program, file, path, kind, torch.get_num_threads())
     return path
 
 
-def _find(name: str, folder: Path | None) -> str:
+def find_program(name: str, folder: Path | None) -> str:
     if (program := shutil.which(name, path=folder)) is None:
         raise FileNotFoundError(f"{name} is not in {folder or 'PATH'} (--llama-cpp)")
     return program
@@ -129,48 +129,3 @@ def _output_of(name: str, *command: object) -> str:
     if done.returncode:
         raise RuntimeError(f"{name} failed: {done.stderr[-500:]}")
     return done.stdout
-
-
-def _expert_counts(config: PreTrainedConfig) -> dict[str, int]:
-    return {
-        "expert_count": config.num_local_experts,
-        "expert_used_count": config.num_experts_per_tok,
-    }
-
-
-def _write_gguf(model: PreTrainedModel, path: Path) -> None:
-    gguf, config = require("gguf", "engines"), model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    for name, value in {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "head_count": heads["q_proj"],
-        "head_count_kv": heads["k_proj"],
-        "layer_norm_rms_eps": config.rms_norm_eps,
-        "rope_dimension_count": config.head_dim or config.hidden_size // heads["q_proj"],
-        "rope_freq_base": float(config.rope_parameters["rope_theta"]),
-        "vocab_size": config.vocab_size,
-        "tokenizer_model": "none",
-        **(_expert_counts(config) if config.model_type == "mixtral" else {}),
-    }.items():
-        getattr(writer, f"add_{name}")(value)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        if count := heads.get(name.split(".")[-2]):  # its rotary pairs are neighbours
-            weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        is_half = weight.dim() > 1 and not name.endswith(".gate.weight")
-        values = weight.detach().to(torch.float16 if is_half else torch.float32)
-        if values.dim() == 3:
-            parts = ("gate", "up") if name.endswith("gate_up_proj") else ("down",)
-            for part, stack in zip(parts, values.chunk(len(parts), 1), strict=True):
-                key = f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"
-                writer.add_tensor(key, stack.contiguous().numpy())
-        else:
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -8,6 +8,8 @@ import torch
 
 from opdeck._utils.imports import require
 
+from .vocabulary import CHAT_TEMPLATE, MARKS, tokens_and_merges
+
 _VOCABULARY, _KEY_HEADS = 128256, 8
 # Where a block of each type has its fp16 numbers, and values that make a weight about 0.02.
 _NUMBERS = {"Q4_K": (0, (7e-5, 5.25e-4)), "Q6_K": (208, (1.5e-5,)), "Q8_0": (0, (2.7e-4,))}
@@ -30,7 +32,7 @@ SHAPES = {
 }
 
 
-def write_random_llama(path: Path, shape: Shape, mix: str) -> None:
+def write_random_llama(path: Path, shape: Shape, mix: str, *, has_tokenizer: bool = False) -> None:
     gguf, (usual, precise) = require("gguf", "engines"), _MIXES[mix]
     writer, blocks = gguf.GGUFWriter(path, "llama"), functools.cache(_random_blocks)
     layers, width, inner_width, heads, _ = shape
@@ -44,7 +46,7 @@ def write_random_llama(path: Path, shape: Shape, mix: str) -> None:
         "layer_norm_rms_eps": 1e-5,
         "rope_freq_base": 5e5,
         "vocab_size": _VOCABULARY,
-        "tokenizer_model": "none",
+        **(_tokenizer_keys() if has_tokenizer else {"tokenizer_model": "none"}),
     }.items():
         getattr(writer, f"add_{key}")(value)
 
@@ -73,6 +75,21 @@ def write_random_llama(path: Path, shape: Shape, mix: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _tokenizer_keys() -> dict[str, object]:
+    kinds, (tokens, merges) = require("gguf", "engines").TokenType, tokens_and_merges(_VOCABULARY)
+    return {
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "gpt-2",
+        "token_list": tokens,
+        "token_types": [kinds.CONTROL if token in MARKS else kinds.NORMAL for token in tokens],
+        "token_merges": [" ".join(pair) for pair in merges],
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "add_bos_token": False,
+        "chat_template": CHAT_TEMPLATE,
+    }
 
 
 def _random_blocks(rows: int, columns: int, kind: str) -> Any:

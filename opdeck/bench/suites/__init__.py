@@ -1,7 +1,8 @@
 """One module a suite, found by name.
 
 A suite's docstring is its help. `run(options)` yields a `Case` for each measurement and a `Goal`
-for each target; `add_arguments(parser)` is optional. Peers are imported inside `run`.
+for each target; `add_arguments(parser)` is optional. Peers are imported inside `run`. A suite that
+sets `ONLY_BY_NAME` is no part of a plain `opdeck bench`.
 """
 
 import importlib

@@ -15,11 +15,13 @@ import torch
 
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.engines.llama_cpp import LlamaCpp
+from opdeck.bench.engines.vocabulary import made_up_tokenizer
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.rowwise import kernel_of
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.transformers.saving.by_name import save_model
 from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
@@ -61,7 +63,8 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
 
     if options.llama_cpp:
         with tempfile.TemporaryDirectory() as folder:
-            peer = LlamaCpp(options.llama_cpp, stock, Path(folder))
+            write = partial(save_model, tokenizer=made_up_tokenizer(stock.vocab_size))
+            peer = LlamaCpp(options.llama_cpp, stock, Path(folder), write)
             for mode, (name, model) in zip(MODES, ours.items(), strict=True):
                 rounds = [
                     (timed(1, _TOKENS, {name: model})[name], peer.seconds(mode, 1, 0, _TOKENS))

@@ -1,0 +1,1 @@
+"""Loads `opdeck serve` and llama-server through their HTTP API, on loopback."""

@@ -1,0 +1,48 @@
+"""Chats of given lengths in tokens, which begin alike only where they are meant to."""
+
+from __future__ import annotations
+
+import random
+from typing import TYPE_CHECKING
+
+from opdeck.bench.perplexity import default_texts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Chat = list[dict[str, str]]
+GREEDY = {"temperature": 0}
+# Each server has defaults of its own for the last two, so they are given: llama-server's top-k.
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0}
+
+
+class Prompts:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        texts = default_texts()
+        prose = " ".join(texts[name] for name in ("story", "science", "manual"))
+        words = filter(str.isascii, prose.split())
+        self._ids = tokenizer.encode(" ".join(words), add_special_tokens=False)
+        self._tokenizer, self._random = tokenizer, random.Random(0)
+        self._numbers = iter(self._random.sample(range(10_000, 100_000), 10_000))
+
+    def passage(self, tokens: int) -> str:
+        """It begins with a number that no other has."""
+        number = f"{next(self._numbers)}:"
+        rest = tokens - len(self._tokenizer.encode(number, add_special_tokens=False))
+        start = self._random.randrange(len(self._ids) - rest)
+        return number + str(self._tokenizer.decode(self._ids[start : start + rest]))
+
+    def chat(self, tokens: int, system: str | None = None) -> Chat:
+        """A question of that length. Unless it is given, the system prompt is its own and short."""
+        system = system or f"{next(self._numbers)}: Go on with the text."
+        return [
+            {"role": "system", "content": system},
+            {"role": "user", "content": self.passage(tokens)},
+        ]
+
+    def encode(self, chat: Chat) -> list[int]:
+        encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        return list(encoded["input_ids"])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
