@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 Chat = list[dict[str, str]]
 GREEDY = {"temperature": 0}
-# Each server has defaults of its own for the last two, so they are given: llama-server's top-k.
-SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0}
+# The servers' defaults for top-k differ, so both get llama-server's.
+SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40}
 
 
 class Prompts:

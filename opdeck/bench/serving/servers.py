@@ -51,7 +51,7 @@ def llama_server(
         *(program, "--model", file, "--threads", torch.get_num_threads()),
         *("--parallel", slots, "--ctx-size", slots * context, "--cont-batching", "--cache-prompt"),
         *("--cache-ram", 0),  # each slot keeps its prompt, and none is copied aside at a cost
-        *("--samplers", "top_k;temperature;top_p"),  # which filter as transformers' do
+        *("--samplers", "top_k;temperature;top_p"),  # as transformers filters, with no min-p
         *("--spec-type", "none", "--no-webui", "--log-verbosity", 1, "--offline"),
     ]
     return running("llama-server", [*command, *options])

@@ -73,7 +73,7 @@ def results(
     for fault in [*wrong[:3], *outcome.errors[:3]]:
         print(f"serve: {fault}", file=sys.stderr)
     cached = sum(r.cached_tokens for r in replies) / sum(r.prompt_tokens for r in replies)
-    counts = {
+    counts: dict[str, float | str] = {
         "answers": str(len(replies)),
         **{f"left {when}": outcome.left[when] for when in (WAITING, IN_PROMPT, MID_STREAM)},
         "tokens/s": 1 / seconds_a_token(replies),
