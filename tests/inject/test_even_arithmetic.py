@@ -101,7 +101,7 @@ def test_adapters_on_float_layers_and_a_trained_head(tiny):
 
 
 def test_graphs_copies_and_going_back_to_float():
-    model = inject_model(tiny_model("qwen3_moe", **AWKWARD), quantize="int8", exclude=["lm_head"])
+    model = inject_model(tiny_model("qwen3_5_text"), quantize="int8", exclude=["lm_head"])
     generate(model)
     assert execution_path(model) == GRAPH
     assert_steps_as_prompt(pickle.loads(pickle.dumps(model)))

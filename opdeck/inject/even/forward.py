@@ -22,6 +22,8 @@ from opdeck.nn.layers import is_quantized
 from .gates import GATES
 from .products import even_arithmetic
 
+EVEN_BLOCK = "even_block"  # the role in pickles of a fused block that has even arithmetic
+
 _WITHOUT_PRODUCTS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -29,15 +31,6 @@ class EvenForward(FastPath):
     name = "forward"
     is_even = True
     ROLE = "even_forward"  # in pickles
-
-    def applies(self) -> bool:
-        module = self.module
-        kind = type(module)
-        if isinstance(module, OnKernels):  # its own methods see to its gates
-            return _reads_float_layer(module, module.stock_class)
-        if is_own_name(kind.__module__):
-            return False
-        return _has_float_matrix(module) or names_gates(kind) or _reads_float_layer(module, kind)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return forward_evenly(self.module, *args, **kwargs)
@@ -53,10 +46,20 @@ def forward_evenly(module: nn.Module, /, *args: object, **kwargs: object) -> obj
     return type(module).forward(module, *args, **kwargs)
 
 
+def needs_even_arithmetic(module: nn.Module) -> bool:
+    kind = type(module)
+    if isinstance(module, OnKernels):  # its own methods see to its gates
+        return _reads_float_layer(module, module.stock_class)
+    if is_own_name(kind.__module__):
+        return False
+    names_gates = not GATES.isdisjoint(_names_in_forward(kind))
+    return names_gates or _has_float_matrix(module) or _reads_float_layer(module, kind)
+
+
 def add_even_forwards(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if not has_own_forward(module) and (method := EvenForward(module)).applies():
-            method.install()
+        if not has_own_forward(module) and needs_even_arithmetic(module):
+            EvenForward(module).install()
 
 
 def has_even_forward(module: nn.Module) -> bool:
@@ -89,10 +92,6 @@ def _reads_float_layer(module: nn.Module, kind: type[nn.Module]) -> bool:
     names = _names_in_forward(kind)
     layers = [child for name, child in module.named_children() if name in names]
     return "weight" in names and any(type(layer) is nn.Linear for layer in layers)
-
-
-def names_gates(kind: type[nn.Module]) -> bool:
-    return not GATES.isdisjoint(_names_in_forward(kind))
 
 
 @lru_cache(1024)

@@ -14,7 +14,7 @@ from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.activations import KernelActivation
-from opdeck.inject.even.forward import EvenForward
+from opdeck.inject.even.forward import EVEN_BLOCK, EvenForward
 from opdeck.inject.families.registry import family_of, is_model_class
 from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough
 from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
@@ -52,13 +52,12 @@ class _FastPaths:
             swap_attention(module)
 
     def complete(self, model: nn.Module) -> None:
-        if not is_too_old():
-            make_decoders_even(model)
+        make_decoders_even(model)
 
     def rebuild(self, role: str, *arguments: Any) -> object:
         if role == "norm":
             return SwappedRMSNorm.__new__(SwappedRMSNorm)
-        if role == EvenForward.ROLE:
+        if role == EvenForward.ROLE or (role == EVEN_BLOCK and is_too_old()):
             return EvenForward(*arguments)
         if role == AfterLoading.ROLE:
             return AfterLoading()
@@ -91,9 +90,11 @@ def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastP
 
     from .batching.methods import GenerateBatch, InitBatching
     from .fusion import encoders
-    from .fusion.fused_block import FusedBlock
+    from .fusion.fused_block import EvenBlock, FusedBlock
     from .generation.generate import Generate
 
+    if name == EVEN_BLOCK:
+        return EvenBlock
     if name == FreeGraphs.name:
         return FreeGraphs
     if name in _BATCHING:

@@ -19,8 +19,8 @@ from opdeck.graphs.blocks.stand_ins import StandIn, TensorStandIn
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, unrecorded
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.even.forward import forward_evenly, names_gates
-from opdeck.inject.methods import FastPath
+from opdeck.inject.even.forward import EVEN_BLOCK, forward_evenly
+from opdeck.inject.methods import FastPath, pickled_as
 from opdeck.inject.padding import Unpadded
 from opdeck.nn.layers import is_quantized
 from opdeck.op_builder.contract.target import target_for
@@ -99,10 +99,6 @@ class FusedBlock(FastPath):
     _programs: _Programs | None = None
     _changes_in_a_row = 0
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.is_even = names_gates(type(module))
-
     def applies(self) -> bool:
         """To a module of linear layers, norms and activations, but not to a stack of layers."""
         layers = 0
@@ -156,6 +152,15 @@ class FusedBlock(FastPath):
             return unpadded.unpack(result[0])
         shape = first_of(args, kwargs).shape
         return program.run(args, *given, attend_as, shape[0], shape[-2])
+
+
+class EvenBlock(FusedBlock):
+    """For a decoder's block that has a gate of its own."""
+
+    is_even = True
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickled_as(EVEN_BLOCK, self.module)
 
 
 def _attend_unpadded(
