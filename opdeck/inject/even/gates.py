@@ -42,7 +42,7 @@ def is_plain_float(x: object) -> TypeGuard[Tensor]:
 def _sigmoid(x: object = None, /, **others: object) -> Tensor | None:
     if others or not is_plain_float(x):
         return None
-    return (x.float().neg().exp() + 1).reciprocal().to(x.dtype)
+    return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
 
 
 def _softplus(
