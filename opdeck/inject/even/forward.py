@@ -47,13 +47,15 @@ def forward_evenly(module: nn.Module, /, *args: object, **kwargs: object) -> obj
 
 
 def needs_even_arithmetic(module: nn.Module) -> bool:
-    kind = type(module)
-    if isinstance(module, OnKernels):  # its own methods see to its gates
-        return _reads_float_layer(module, module.stock_class)
+    kind: type = module.stock_class if isinstance(module, OnKernels) else type(module)
     if is_own_name(kind.__module__):
         return False
-    names_gates = not GATES.isdisjoint(_names_in_forward(kind))
-    return names_gates or _has_float_matrix(module) or _reads_float_layer(module, kind)
+    names = _names_in_forward(kind)
+    if _reads_float_layer(module, names):
+        return True
+    if isinstance(module, OnKernels):  # its own methods see to its gates
+        return False
+    return _has_float_matrix(module) or not GATES.isdisjoint(names)
 
 
 def add_even_forwards(modules: Iterable[nn.Module]) -> None:
@@ -87,9 +89,8 @@ def _has_float_matrix(module: nn.Module) -> bool:
     return any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
 
 
-def _reads_float_layer(module: nn.Module, kind: type[nn.Module]) -> bool:
+def _reads_float_layer(module: nn.Module, names: frozenset[str]) -> bool:
     """Whether it may multiply by a child's weight itself."""
-    names = _names_in_forward(kind)
     layers = [child for name, child in module.named_children() if name in names]
     return "weight" in names and any(type(layer) is nn.Linear for layer in layers)
 

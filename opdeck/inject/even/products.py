@@ -74,7 +74,9 @@ def _grouped(*args: object, offs: object = None, **others: object) -> Tensor | N
 class EvenArithmetic(EvenGates):
     substitutes: ClassVar[Mapping[object, Substitute]] = {
         **EvenGates.substitutes,
-        **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
+        torch.matmul: _matmul,
+        Tensor.matmul: _matmul,
+        Tensor.__matmul__: _matmul,
         F.linear: _linear,
         torch.addmm: _addmm,
         grouped_product: _grouped,
