@@ -34,6 +34,18 @@ def tolerating(*kinds: type[Exception]) -> Iterator[None]:
         error.__traceback__ = None
 
 
+def without_frames(error: Exception) -> Exception:
+    """For an error that is kept, whose frames would keep their tensors. They become a note."""
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (each := pending.pop()) is not None and each.__traceback__ is not None:
+            where = "".join(traceback.format_tb(each.__traceback__))
+            vars(each).setdefault("__notes__", []).append(where)  # as `add_note` of Python 3.11
+            each.__traceback__ = None
+            pending += each.__cause__, each.__context__
+    return error
+
+
 def is_signal_handler(frame: FrameType) -> bool:
     """Python calls a handler with the frame that it interrupts, which is also its caller."""
     if frame.f_back is None:

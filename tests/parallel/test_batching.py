@@ -107,6 +107,12 @@ def each_request_has_its_adapter():
 
 
 @checks.on(2)
+def guidance_calls_the_model_on_every_rank():
+    guided = replace(SHORT[0], settings={"guidance_scale": 3.0})
+    assert_as_generate(open_batcher(llama(), LIMITS), llama(), [guided, SHORT[1]])
+
+
+@checks.on(2)
 def generate_batch_gives_the_same_and_keeps_its_graphs():
     model, prompts = llama(), [list(request.prompt) for request in REQUESTS]
     expected = [generated(model, Request(prompt, 9)) for prompt in prompts]

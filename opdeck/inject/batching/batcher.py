@@ -10,7 +10,7 @@ from typing import cast, get_args
 import torch
 from torch import Tensor
 
-from opdeck._utils.errors import is_interruption
+from opdeck._utils.errors import is_interruption, without_frames
 from opdeck.accelerator.selection import mark_step
 from opdeck.parallel.agreement.failures import RanksPartedError
 
@@ -188,7 +188,7 @@ class Batcher:
             if not self._find_pages(sequence, end):
                 return
             logits = self._passes.prompt(served, sequence, end)
-            self._prompt_tokens += end - sequence.computed
+            self._count_pass(end - sequence.computed)
             sequence.computed = end
             self._prefixes.add(sequence)
             if end < length:
@@ -198,10 +198,14 @@ class Batcher:
                 own_cache = served.own_cache(request, sequence.tokens, new_tokens)
                 logits = own_cache.next_logits(sequence.sampler.ids)
             sequence.own_cache = own_cache
-            self._prompt_tokens += length
+            self._count_pass(length)
         self._prompts.remove(sequence)
         sequence.is_decoding = True
         self._choose([sequence], logits)
+
+    def _count_pass(self, tokens: int) -> None:
+        """A short pass costs as much as a step, so the others wait for at most a batch of them."""
+        self._prompt_tokens += max(tokens, self._sizes.chunk_tokens // self._sizes.max_batch)
 
     def _decode(self) -> None:
         for sequence in list(self._running):
@@ -290,7 +294,7 @@ class Batcher:
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if sequence.ticket in self._sequences:
             self.cancel(sequence.ticket)
-            self._updates.append(Update(sequence.ticket, None, error=error))
+            self._updates.append(Update(sequence.ticket, None, error=without_frames(error)))
 
 
 def _accept(sampler: Sampler, token: int | Exception) -> int | Exception:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck._utils.errors import is_interruption
 from opdeck.inject.decode.sampling import Processor, choose, draw
 
 from .requests import Finish, Token
@@ -74,6 +75,8 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int | Exc
         try:
             tokens[row : row + 1] = sampler.choose(logits[row : row + 1])
         except Exception as error:
+            if is_interruption(error):
+                raise
             errors[row] = error
     chosen: list[int | Exception] = []
     for row, token in enumerate(tokens.tolist()):

@@ -74,6 +74,8 @@ def choose_sizes(
     size, context = limits.page_tokens, limits.context or positions
     states = max(budget // 4 // max(state_bytes, 1), 1)
     max_batch = limits.max_batch or min(usual_batch(device), states)
+    most_states = min(states, _MOST_STATES)
+    budget = max(budget - (min(max_batch, states) + most_states) * state_bytes, 0)
     page_bytes = max(token_bytes * size, 1)
     if limits.cache_tokens is not None:
         pages = most_idle = -(-limits.cache_tokens // size)
@@ -85,4 +87,4 @@ def choose_sizes(
         raise ValueError(f"a context of {context} tokens is more than {holder}: {pages * size}")
     chunk = limits.chunk_tokens or (_CHUNK_ON_CPU if device.type == "cpu" else _CHUNK_ON_DEVICE)
     context = min(context, pages * size)
-    return Sizes(max_batch, context, chunk, size, pages, most_idle, min(states, _MOST_STATES))
+    return Sizes(max_batch, context, chunk, size, pages, most_idle, most_states)

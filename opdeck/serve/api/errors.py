@@ -68,6 +68,7 @@ def for_the_client(error: Exception) -> ApiError:
 
 def log_error(what: str, error: Exception) -> None:
     """The error's text is escaped, so that it cannot drive a terminal or pass for other lines."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
+    # A batcher's error has its own frames as a note.
+    frames = "".join([*traceback.format_tb(error.__traceback__), *getattr(error, "__notes__", ())])
     text = ascii(str(error)[:_LONGEST_MESSAGE])
     logging.getLogger("opdeck").error("%s\n%s%s: %s", what, frames, type(error).__name__, text)

@@ -1,6 +1,8 @@
 """Who runs when, on which pages, and that no request can harm another."""
 
+import gc
 import random
+import weakref
 from collections import defaultdict
 from dataclasses import replace
 
@@ -27,6 +29,7 @@ from support import native_only, operators
 
 from opdeck import inject_model
 from opdeck.inject.batching.requests import ContextError, Limits, Request
+from opdeck.inject.batching.sizing import choose_sizes
 
 kernels = native_only("paged_attention", "attention", "linear")
 
@@ -135,6 +138,22 @@ def test_others_decode_between_a_long_prompts_chunks(llama):
     assert order == [[], [short]] * 4 + [[long]]
 
 
+def test_others_decode_between_many_short_prompts(llama):
+    batcher = small_batcher(llama, max_batch=2, chunk_tokens=64)
+    decoding = batcher.add(request(tokens(2), 20))
+    advance(batcher, defaultdict(list), 2)
+    for _ in range(6):
+        batcher.add(request([5], 1))
+    assert [batcher.step()[0].ticket == decoding for _ in range(9)] == [False, False, True] * 3
+
+
+def test_a_hybrids_states_count_against_its_memory():
+    bytes_of = {"token_bytes": 100, "state_bytes": 50_000}
+    sizes = choose_sizes(Limits(), torch.device("cpu"), 10**6, positions=4096, **bytes_of)
+    pages, states = sizes.pages * sizes.page_tokens, sizes.max_batch + sizes.most_states
+    assert 0.99 * 10**6 < pages * 100 + states * 50_000 <= 10**6
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one(llama):
     batcher = small_batcher(llama)
     long, short = (batcher.add(request(tokens(length, length), 1)) for length in (40, 3))
@@ -188,6 +207,36 @@ def test_a_request_that_fails_harms_no_other(llama):
     for updates, cause in zip(failed, [*causes, "num_beams", "kv_cache_dtype"], strict=True):
         assert updates[-1].token is None and cause in str(updates[-1].error)
     assert batcher.load().tokens_in_use == 0
+
+
+def test_an_error_keeps_no_tensor_but_says_where_it_was(llama):
+    held = []
+
+    def failing(_, values):
+        held.append(weakref.ref(values := torch.ones(3)))
+        try:
+            return values[9]
+        except IndexError as error:
+            raise MemoryError("no room") from error
+
+    batcher = small_batcher(llama)
+    gc.disable()
+    try:
+        results = serve(batcher, [request([5], processors=[failing])])
+        with llama.lm_head.register_forward_pre_hook(failing):
+            results += serve(batcher, [request([5])])
+        assert [each() is None for each in held] == [True, True]
+    finally:
+        gc.enable()
+    assert all("in failing" in update.error.__notes__[0] for (update,) in results)
+
+
+def test_a_time_limit_is_no_error_of_a_request(llama):
+    def late(ids, scores):
+        raise TimeoutError
+
+    with pytest.raises(TimeoutError):
+        serve(small_batcher(llama), [request([5], processors=[late])])
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])

@@ -77,6 +77,8 @@ class GenerateBatch(_Batching):
         config = generation_config or model.generation_config
         batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
         if not isinstance(batching, ContinuousBatchingConfig):
+            if continuous_batching_config:
+                raise TypeError("continuous_batching_config must be a ContinuousBatchingConfig")
             batching = ContinuousBatchingConfig()
         settings = _settings(model, config, kwargs)
         reason = "persistent_manager" if persistent_manager else _stock_reason(model)
@@ -110,6 +112,8 @@ def _settings(
         is_metadata = name.startswith("_") or name == "transformers_version"
         if is_set and not is_metadata:
             settings[name] = value
+    if kwargs.get("max_new_tokens") is None:  # as in transformers, None leaves the config's
+        settings["max_new_tokens"] = config.max_new_tokens
     for name in ("decoder_start_token_id", "bos_token_id", "continuous_batching_config"):
         if settings.get(name) is None:
             settings.pop(name, None)

@@ -31,11 +31,12 @@ class BatchCall:
     def __init__(
         self,
         inputs: Sequence[Sequence[int]],
-        mask: Tensor | None,
+        mask: Tensor | Sequence[Sequence[int]] | None,
         settings: dict[str, Any],
         batching: ContinuousBatchingConfig,
     ) -> None:
-        self._batching, self._new_tokens = batching, settings.get("max_new_tokens")
+        new = settings.get("max_new_tokens")
+        self._batching, self._new_tokens = batching, None if new is None else int(new)
         own = {name: value for name, value in settings.items() if name not in ONE_SEQUENCE}
         wanted = 0 if batching.return_logprobs else None
         self._template = Request(
@@ -48,9 +49,9 @@ class BatchCall:
         self.outputs: dict[str, GenerationOutput] = {}
         self._requests: dict[str, Request] = {}
         for at, given in enumerate(inputs):
-            prompt = tokens = torch.as_tensor(given, device="cpu").tolist()
+            prompt = tokens = _as_list(given)
             if mask is not None:
-                is_seen = torch.atleast_2d(mask)[at].tolist()
+                is_seen = _as_list((torch.atleast_2d(mask) if torch.is_tensor(mask) else mask)[at])
                 tokens = [token for token, counts in zip(prompt, is_seen, strict=True) if counts]
             for name in (f"req_{at}{suffix}" for suffix in (*children, "")):
                 seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
@@ -67,7 +68,8 @@ class BatchCall:
     def run(
         self, served: ServedModel, has_timestamps: bool, has_bar: bool, warms_up: bool
     ) -> dict[str, GenerationOutput]:
-        served.rules(self._template, self._new_tokens or 1 << 20)  # bad settings end the call
+        # Bad settings end the call.
+        served.rules(self._template, 1 << 20 if self._new_tokens is None else self._new_tokens)
         count, share = len(self.outputs), self._batching.max_memory_percent or USUAL_SHARE
         for output in self.outputs.values():
             output.timestamps = [] if has_timestamps else None
@@ -79,7 +81,7 @@ class BatchCall:
         ):
             waiting = self._add_all(batcher)
             bar.update(count - len(waiting))
-            if warms_up and waiting and self._new_tokens != 1:
+            if warms_up and waiting:  # even for one token, since only a graph spares the next trial
                 batcher.warm_up(len(waiting))
             while not batcher.is_idle:
                 started = time.perf_counter()
@@ -130,6 +132,12 @@ class BatchCall:
             except ValueError as error:
                 _record(self.outputs[name], Update(-1, None, error=error), time.perf_counter())
         return by_ticket
+
+
+def _as_list(row: Sequence[int] | Tensor) -> list[int]:
+    if not isinstance(row, str) and (numbers := torch.as_tensor(row, device="cpu")).dim():
+        return numbers.tolist()
+    raise TypeError(f"generate_batch takes a list of token ids for each prompt, not {row!r:.40}")
 
 
 def _rounded(number: int, least: int) -> int:

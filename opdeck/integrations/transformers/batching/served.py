@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedModel,
     StoppingCriteriaList,
 )
+from transformers.modeling_outputs import BaseModelOutput
 
 from opdeck.graphs.cache import GraphCache
 from opdeck.inject.batching.ranks import ranks_of
@@ -40,7 +41,10 @@ ONE_SEQUENCE = {
     "use_cache": True,
     **dict.fromkeys(("cache_implementation", "prompt_lookup_num_tokens", "max_length")),
     **dict.fromkeys(("output_attentions", "output_hidden_states"), False),
+    **dict.fromkeys(("stop_strings", "token_healing")),  # which need a tokenizer
 }
+# For a call that only gives logits. It may be shorter than these, and `generate` would warn.
+NO_MINIMUM = dict.fromkeys(("min_length", "min_new_tokens"))
 
 
 def batching_obstacle(model: object) -> str | None:
@@ -102,9 +106,6 @@ class ServedModel:
         return call
 
     def rules(self, request: Request, new_tokens: int) -> Rules:
-        if self.model.config.is_encoder_decoder:  # `generate` runs the encoder as it prepares
-            with self.running(request.adapter):
-                return self._rules(request, new_tokens)
         with self.ranks.together(has_collectives=False):
             return self._rules(request, new_tokens)
 
@@ -115,20 +116,34 @@ class ServedModel:
                 raise ValueError(f"a request in a batch cannot set {name} to {value!r}")
         # transformers takes two processors of one class for the same, and refuses them.
         own = [_InTurn(request.processors)] if request.processors else []
-        call = self.prepare(request.prompt, new_tokens, request.settings, own)
+        settings = dict(request.settings)
+        if self.model.config.is_encoder_decoder:  # the encoder runs once, for the own cache
+            unread = torch.empty(1, len(request.prompt), 0, device=self.device)
+            settings["encoder_outputs"] = BaseModelOutput(unread)
+        call = self.prepare(request.prompt, new_tokens, settings, own)
+        process = lean_processors(call.processors, may_change=False) if call.processors else None
+        if process is not None and call.config.guidance_scale not in (None, 1):
+            process = partial(self._process_on_model, request.adapter, process)
         ends = [each.eos_token_id for each in call.criteria if type(each) is EosTokenCriteria]
         known = (EosTokenCriteria, MaxLengthCriteria)
         others = StoppingCriteriaList(each for each in call.criteria if type(each) not in known)
         return Rules(
             call.ids,
-            lean_processors(call.processors, may_change=False) if call.processors else None,
+            process,
             bool(call.config.do_sample),
             frozenset(token for tokens in ends for token in tokens.flatten().tolist()),
             (lambda ids: bool(others(ids, None))) if others else None,
         )
 
+    def _process_on_model(
+        self, adapter: str | None, process: Processor, ids: Tensor, scores: Tensor
+    ) -> Tensor:
+        """For processors that call the model. A graph's replay leaves any adapter active."""
+        with self.running(adapter), generating_arithmetic(self.model)():
+            return process(ids, scores)
+
     def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> "_OwnCache":
-        return _OwnCache(self.prepare(tokens, new_tokens, request.settings))
+        return _OwnCache(self.prepare(tokens, new_tokens, {**request.settings, **NO_MINIMUM}))
 
 
 def _as_call(

@@ -17,7 +17,7 @@ from opdeck.integrations.transformers.generation.steps import Steps
 from opdeck.ops.paged_attention.functions import has_paged_kernel
 
 from .layout import CacheLayout
-from .served import ServedModel
+from .served import NO_MINIMUM, ServedModel
 
 _PAGE_TOKENS = 16  # each of the trial's sequences has one page
 _FIRST_PROMPT, _SECOND_PROMPT, _STEPS = 7, 4, 2
@@ -39,7 +39,7 @@ class _OwnRun:
         # From the middle of the vocabulary, where few tokens are special.
         first = served.vocabulary // 3 + length
         self.tokens = [(first + 3 * at) % served.vocabulary for at in range(length + _STEPS)]
-        call = served.prepare(self.tokens[:length], _STEPS + 1, {"do_sample": False})
+        call = served.prepare(self.tokens[:length], _STEPS + 1, {"do_sample": False, **NO_MINIMUM})
         self.steps, logits = first_pass(call, is_cache_shared=False)
         self.logits, self._ids, self._later = [logits], call.ids, self.tokens[length:]
 

@@ -7,6 +7,7 @@ import weakref
 from dataclasses import asdict
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -20,6 +21,7 @@ from opdeck import inject_model
 from opdeck.inject import execution_path
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
+from opdeck.integrations.transformers.batching import opening
 
 PROMPTS = [tokens(9), tokens(2, 1), tokens(6) + tokens(5, 2)]
 # transformers' own loop would otherwise take most of the free memory.
@@ -109,6 +111,34 @@ def test_keywords_are_settings_too(model):
     assert outputs["req_0"].timestamps is None and outputs["req_0"].logprobs == []
     with pytest.raises(ValueError, match="temperature"):
         model.generate_batch(PROMPTS, do_sample=True, temperature=-1.0)
+
+
+def test_other_forms_of_the_arguments(model):
+    expected, config = by_generate(model, 3), GenerationConfig(max_new_tokens=3)
+    assert texts(model.generate_batch(PROMPTS, config, max_new_tokens=None)) == expected
+    assert texts(model.generate_batch(PROMPTS, max_new_tokens=np.int64(3))) == expected
+    padded, mask = [[0, *p] for p in PROMPTS], [[0] + [1] * len(p) for p in PROMPTS]
+    assert texts(model.generate_batch(padded, config, attention_mask=mask)) == expected
+    for inputs in (PROMPTS[0], ["A river"], {"input_ids": PROMPTS}):
+        with pytest.raises(TypeError, match="a list of token ids for each prompt"):
+            model.generate_batch(inputs, config)
+    with pytest.raises(TypeError, match="must be a ContinuousBatchingConfig"):
+        model.generate_batch(PROMPTS, config, {"return_logprobs": True})
+    with pytest.raises(ValueError, match="max_new_tokens"):
+        model.generate_batch(PROMPTS, max_new_tokens=0)
+
+
+@pytest.mark.filterwarnings("error:Unfeasible length")
+def test_the_models_own_settings_do_not_disturb_the_trial(model):
+    expected = by_generate(model, 3)
+    vars(model.generation_config).update(stop_strings=["."], token_healing=True, min_length=56)
+    assert texts(model.generate_batch(PROMPTS, GenerationConfig(max_new_tokens=3))) == expected
+
+
+def test_calls_for_one_token_share_a_trial(model):
+    with mock.patch.object(opening, "examine", wraps=opening.examine) as examine:
+        outputs = [texts(model.generate_batch(PROMPTS, max_new_tokens=1)) for _ in range(2)]
+    assert outputs == [by_generate(model, 1)] * 2 and examine.call_count == 1
 
 
 def test_with_no_length_it_fills_the_context(tiny):
@@ -237,7 +267,10 @@ def test_the_active_adapter_counts(model):
 
 def test_an_encoder_decoder_takes_turns(tiny):
     model = inject_model(tiny("t5", decoder_start_token_id=0), quantize="int8")
-    outputs = model.generate_batch(PROMPTS, GenerationConfig(max_new_tokens=4))
+    encoded = []
+    with model.encoder.register_forward_hook(lambda *call: encoded.append(call[2][0].shape[1])):
+        outputs = model.generate_batch(PROMPTS, GenerationConfig(max_new_tokens=4))
+    assert [encoded.count(len(prompt)) for prompt in PROMPTS] == [1, 1, 1]
     assert execution_path(model).startswith(IN_TURN)
     greedy = (request(prompt, 4, do_sample=False, min_new_tokens=0) for prompt in PROMPTS)
     assert texts(outputs) == [[token for token, _ in alone(model, each)] for each in greedy]

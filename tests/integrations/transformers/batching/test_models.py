@@ -136,6 +136,17 @@ def test_adapters_at_once_share_no_prefix(tiny):
     assert [updates[0].cached_tokens for updates in results] == [0, 0, 0, 12, 12, 12]
 
 
+def test_guidance_calls_the_model_with_the_requests_adapter(tiny):
+    config = peft.LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(int8(tiny("llama", initializer_range=0.2)), config).eval()
+    guided = request(tokens(5), adapter=None, guidance_scale=4.0)
+    with model.disable_adapter():
+        expected = alone(model.get_base_model(), guided)
+    (batcher := small_batcher(model)).warm_up()
+    results = serve(batcher, [guided, request(tokens(5), adapter="default")])
+    assert scored(results[0]) == expected
+
+
 def test_what_cannot_be_served(tiny):
     prompt_tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     for model, cause in (
