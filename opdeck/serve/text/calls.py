@@ -1,12 +1,15 @@
 """How a model writes tool calls. Its template's rendering of an example shows that."""
 
+import ast
 import contextlib
 import json
 import re
 import secrets
 import string
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import getitem
 from typing import TYPE_CHECKING, NamedTuple
 
 from .messages import Json
@@ -17,6 +20,11 @@ if TYPE_CHECKING:
 
 _GAP = re.compile(r"[\s;,]*")
 _MALFORMED = (ValueError, KeyError, TypeError, RecursionError)
+_TAGGED_EXAMPLE = re.compile(
+    r"(<.*?)example_tool(.+?)place(.+?)example place(.+?)count(.+?)3(.+)", re.DOTALL
+)
+_JSON_TYPES = {int: {"integer", "number"}, float: {"number"}, bool: {"boolean"}}
+_JSON_TYPES |= {type(None): {"null"}, list: {"array"}, dict: {"object"}}
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -44,6 +52,7 @@ class JsonFormat:
     name_key: str = "name"
     arguments_key: str = "arguments"
     divider: str = ""  # if there is one, a call is the name, this, and the arguments' object
+    id_mark: str = ""  # if there is one, this and an id follow the name
 
     @property
     def bracket(self) -> str:
@@ -51,21 +60,12 @@ class JsonFormat:
 
     @property
     def marks(self) -> str:
-        return f"{self.opening} {self.divider} {self.closing}"
+        return f"{self.opening} {self.id_mark} {self.divider} {self.closing}"
 
     def read(self, text: str, tools: list[Json]) -> Iterator[str | Call]:
         """The calls in a text that starts with one, and all else in it."""
         names = {tool["function"]["name"] for tool in tools}
-        start = 0
-        while start < len(text):
-            calls, end = self._read_one(text, start, names)
-            if calls:
-                yield from calls
-            else:
-                end = text.find(self.opening, start + 1) if self.opening else -1
-                end = len(text) if end < 0 else end
-                yield text[start:end]
-            start = end
+        return _scan(text, self.opening, partial(self._read_one, names=names))
 
     def _read_one(self, text: str, start: int, names: Collection[str]) -> tuple[list[Call], int]:
         if not text.startswith(self.opening, start):
@@ -85,7 +85,8 @@ class JsonFormat:
         if self.divider:
             middle = text.index(self.divider, start)
             value, end = _decode(text, _skip_gap(text, middle + len(self.divider)))
-            return [_call(text[start:middle].strip(), value, names)], end
+            name = text[start:middle].partition(self.id_mark or self.divider)[0]
+            return [_call(name.strip(), value, names)], end
         value, end = _decode(text, start)
         listed = value if isinstance(value, list) else [value]
         return [_call(each[self.name_key], self._arguments_of(each), names) for each in listed], end
@@ -95,6 +96,56 @@ class JsonFormat:
             if key in call:
                 return call[key]
         return {} if len(call) == 1 else None
+
+
+class TaggedFormat:
+    """Tags surround the name, and each argument's key and value. A string is written as it is."""
+
+    def __init__(self, example: re.Match[str], two_calls: str, uses_cdata: bool) -> None:
+        head, after_name, before_text, after_value, before_number, tail = example.groups()
+        value_end = after_value[: after_value.find(">") + 1]
+        before_key, ending = after_value.removeprefix(value_end), tail.removeprefix(value_end)
+        after_name = after_name.removesuffix(before_key.lstrip())
+        between = two_calls.partition(f"3{value_end}")[2].partition(EXAMPLE["name"])[0]
+
+        self.opening, self.marks = _words(head)[0], example[0]
+        self._value_end, self._uses_cdata = value_end.lstrip(), uses_cdata
+        self._padding = value_end.removesuffix(self._value_end)
+        name = rf"\s*([\w.-]+)\s*{_loosely(after_name)}"
+        self._first = re.compile(_loosely(head) + name)
+        self._next = re.compile(rf"\s*{_loosely(between or ending + head)}{name}")
+        before_value = f"{_loosely(before_text)}|{_loosely(before_number)}"
+        self._key = re.compile(rf"\s*{_loosely(before_key)}([^<>\n]+?)(?:{before_value})")
+        self._ending = re.compile(rf"\s*{_loosely(ending)}\s*")
+
+    def read(self, text: str, tools: list[Json]) -> Iterator[str | Call]:
+        schemas = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        return _scan(text, self.opening, partial(self._read_one, schemas=schemas))
+
+    def _read_one(self, text: str, start: int, schemas: Json) -> tuple[list[Call], int]:
+        calls: list[Call] = []
+        end, named = start, self._first.match(text, start)
+        with contextlib.suppress(*_MALFORMED):
+            while named:
+                arguments, at = self._read_arguments(text, named.end(), schemas[named[1]] or {})
+                ending, following = self._ending.match(text, at), self._next.match(text, at)
+                if not ending and not following:
+                    break
+                calls.append(_call(named[1], arguments, schemas))
+                end, named = ending.end() if ending else at, following
+        return calls, end
+
+    def _read_arguments(self, text: str, at: int, schema: Json) -> tuple[Json, int]:
+        arguments, properties = {}, schema.get("properties")
+        while key := self._key.match(text, at):
+            end = text.index(self._value_end, key.end())
+            value = text[key.end() : end].removeprefix(self._padding).removesuffix(self._padding)
+            if value.startswith("<![CDATA[") and value.endswith("]]>") and self._uses_cdata:
+                value = value.removeprefix("<![CDATA[").removesuffix("]]>")
+            wanted = properties.get(key[1]) if isinstance(properties, dict) else None
+            arguments[key[1]] = _typed(value, _types_of(wanted, schema))
+            at = end + len(self._value_end)
+        return arguments, at
 
 
 @dataclass(frozen=True)
@@ -130,7 +181,7 @@ class DescribedFormat:
         return [*calls, parser.finalize()[0].get("content", "")]
 
 
-Format = JsonFormat | DescribedFormat
+Format = JsonFormat | TaggedFormat | DescribedFormat
 
 
 def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
@@ -138,8 +189,10 @@ def find_format(tokenizer: "PreTrainedTokenizerBase") -> Format | None:
     template = Template(tokenizer)
     if not template.knows_tools:
         return JsonFormat(OPENING, CLOSING, "\n")
-    one, two = template.example_calls(1), template.example_calls(2)  # some take only one
-    for candidate in _candidates(one, tokenizer):
+    one, two = template.example_calls(1), template.example_calls(2)
+    if two == one:  # a template that takes only one call refuses a second, or leaves it out
+        two = ""
+    for candidate in _candidates(one, two, tokenizer):
         if _count_calls(candidate, one) == 1 and (not two or _count_calls(candidate, two) == 2):
             return candidate
     return None
@@ -155,26 +208,31 @@ def _count_calls(format: Format, example: str) -> int:
     return sum(json.loads(call.arguments) == EXAMPLE["arguments"] for call in calls)
 
 
-def _candidates(example: str, tokenizer: "PreTrainedTokenizerBase") -> Iterator[Format]:
+def _candidates(
+    example: str, two_calls: str, tokenizer: "PreTrainedTokenizerBase"
+) -> Iterator[Format]:
     for bracket in re.finditer(r"[\[{]", example):
         try:
             value, end = _decode(example, bracket.start())
         except ValueError:
             continue
         before, named, divider = example[: bracket.start()].partition(EXAMPLE["name"])
-        opening, closing, divider = before.rstrip(), example[end:].strip(), divider.strip()
-        if re.search(rf"\s|{EXAMPLE['name']}|{EXAMPLE_ID}", opening + divider + closing):
+        id_mark, _, divider = divider.strip().rpartition(EXAMPLE_ID)
+        opening, closing = before.rstrip(), example[end:].strip()
+        if re.search(rf"\s|{EXAMPLE['name']}|{EXAMPLE_ID}", opening + id_mark + divider + closing):
             continue  # these would not be the same marks in every call
         format = JsonFormat(opening, closing, before[len(opening) :])
         call = value[0] if value and isinstance(value, list) else value
         if named and opening and divider:
-            yield replace(format, divider=divider)
+            yield replace(format, divider=divider, id_mark=id_mark)
         elif not named and isinstance(call, dict):
             keys = [key for part in EXAMPLE.values() for key in call if call[key] == part]
             if len(keys) == 2:
                 yield replace(
                     format, is_list=call is not value, name_key=keys[0], arguments_key=keys[1]
                 )
+    if (tagged := _TAGGED_EXAMPLE.fullmatch(example)) and EXAMPLE_ID not in example:
+        yield TaggedFormat(tagged, two_calls, "CDATA" in str(tokenizer.chat_template))
     if tag := re.match(r"<[^<>]+>|\[[^\[\]]+\]", example):
         for described in _response_templates(tokenizer):
             if field := described.get("fields", {}).get("tool_calls"):
@@ -189,6 +247,59 @@ def _response_templates(tokenizer: "PreTrainedTokenizerBase") -> Iterator[Json]:
     except ImportError:  # its name is private; without it, these formats are refused
         return
     yield from _RESPONSE_TEMPLATE_FALLBACKS.values()
+
+
+def _scan(
+    text: str, opening: str, read: Callable[[str, int], tuple[list[Call], int]]
+) -> Iterator[str | Call]:
+    start = 0
+    while start < len(text):
+        calls, end = read(text, start)
+        if calls:
+            yield from calls
+        else:
+            end = text.find(opening, start + 1) if opening else -1
+            end = len(text) if end < 0 else end
+            yield text[start:end]
+        start = end
+
+
+def _words(marks: str) -> list[str]:
+    return marks.replace("><", "> <").split()
+
+
+def _loosely(marks: str) -> str:
+    """A pattern for these marks, with any white space between their tags."""
+    return r"\s*".join(map(re.escape, _words(marks)))
+
+
+def _types_of(schema: object, root: Json) -> set[str]:
+    """The JSON types that a schema names, in its alternatives and definitions too."""
+    types: set[str] = set()
+    pending, seen = [schema], set()
+    while pending:
+        if not isinstance(each := pending.pop(), dict) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        named = each.get("type", [])
+        types.update(map(str, named if isinstance(named, list) else [named]))
+        if any(isinstance(value, str) for value in [*each.get("enum", ()), each.get("const")]):
+            types.add("string")
+        pending += [part for key in ("anyOf", "oneOf", "allOf") for part in each.get(key, ())]
+        if str(each.get("$ref")).startswith("#/"):
+            pending.append(reduce(getitem, each["$ref"].split("/")[1:], root))
+    return types
+
+
+def _typed(text: str, types: set[str]) -> object:
+    """It is a string unless it spells, in JSON or Python, something else that the schema allows."""
+    if types != {"string"}:
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(*_MALFORMED, SyntaxError, MemoryError):
+                value = parse(text.strip())
+                if types & _JSON_TYPES[type(value)] or "string" not in types:
+                    return value
+    return text
 
 
 def _call(name: str, arguments: object, names: Collection[str]) -> Call:

@@ -20,7 +20,8 @@ from torch import Tensor
 from opdeck.inject.decode.sampling import Processor
 
 from .messages import Json, check_text
-from .vocabulary import Vocabulary, vocabulary_of
+from .schemas import check_cost
+from .vocabulary import FastVocabulary, Vocabulary, vocabulary_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -31,8 +32,6 @@ WHITESPACE = r"[ \n\t]{1,40}"
 # Otherwise fixed text must be split as the tokenizer splits it, which may change it: ▁ to a space.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _LONGEST_GRAMMAR = 200_000  # characters
-_MOST_ENTRIES = {"properties": 1000, "required": 1000, "patternProperties": 16, "oneOf": 500}
-_DEEPEST_REFERENCES = 500  # levels of nesting, if each reference led on to the next
 _LONGEST_TRIGGER = 256  # bytes
 # The library's own limits bound the grammar that a schema grows into, and each mask's work.
 _LIMITS = LLParserLimits(max_grammar_size=60_000, verbose_errors=False)
@@ -60,7 +59,7 @@ class Grammars:
         if "x-guidance" in schema:  # it could turn off the checks and the limits
             raise ValueError("the schema's keyword x-guidance is not supported")
         check_text(schema, "the schema")
-        _check_size(schema)
+        check_cost(schema)
         return "%json " + json.dumps(schema | {"x-guidance": {"whitespace_pattern": WHITESPACE}})
 
     def text_rule(self, text: str) -> str:
@@ -96,6 +95,8 @@ class Grammars:
             if self._tables is None:
                 if not self.end_ids:
                     raise ValueError("this model has no end token, which a schema needs")
+                if not isinstance(self._vocabulary, FastVocabulary):
+                    raise ValueError("a schema needs a tokenizer of the tokenizers library")
                 sealed = self._vocabulary.sealed
                 size = max(self._size, max(sealed.get_vocab().values()) + 1)
                 try:
@@ -155,33 +156,7 @@ class _WaitingGuide(_Guide):
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        # A line number and a listing would be those of our grammar, not of the client's schema.
-        reason = re.sub(r"^at \S+ |\n +\d+ \|.*", "", matcher.get_error(), flags=re.DOTALL)
+        # A line number, a listing and the library's options are not those of the client's schema.
+        ours = r"^at \S+ |\n +\d+ \|.*| Enable '.*|; either increase .*"
+        reason = re.sub(ours, "", matcher.get_error(), flags=re.DOTALL)
         raise ValueError(f"the schema cannot be enforced: {reason[:300]}")
-
-
-def _check_size(schema: Json) -> None:
-    """llguidance recurses over references and properties: too many would overflow its stack."""
-    entries: dict[str, set[str]] = {keyword: set() for keyword in _MOST_ENTRIES}
-    depths: dict[tuple[int, str], int] = {}  # of each reference, by the part that it is relative to
-
-    def visit(value: object, depth: int, base: int) -> None:
-        if isinstance(value, dict):
-            if isinstance(value.get("$id", value.get("id")), str):
-                base = id(value)
-            if isinstance(target := value.get("$ref"), str):
-                depths[base, target] = max(depth, depths.get((base, target), 0))
-            for keyword in entries.keys() & value.keys():
-                if isinstance(value[keyword], dict | list):
-                    entries[keyword].update(map(str, value[keyword]))
-            value = list(value.values())
-        if isinstance(value, list):
-            for item in value:
-                visit(item, depth + 1, base)
-
-    visit(schema, 0, 0)
-    if sum(depths.values()) > _DEEPEST_REFERENCES:
-        raise ValueError(f"the schema refers to too many definitions: {len(depths)}")
-    for keyword, most in _MOST_ENTRIES.items():
-        if len(entries[keyword]) > most:
-            raise ValueError(f"the schema has more than {most} different entries in {keyword}")

@@ -10,6 +10,7 @@ Json = dict[str, Any]
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
 _DEEPEST = 64
+_LONGEST_CHAT = 2048  # some templates go through all messages, or all calls, for each message
 
 
 def check_text(value: object, where: str, depth: int = 0) -> None:
@@ -34,7 +35,10 @@ def read_messages(messages: Sequence[Json]) -> list[Json]:
     """Each content becomes one string, with a line break between parts, and arguments a dict."""
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages must be a list of at least one message")
-    return [_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+    read = [_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
+    if max(len(read), sum(len(each.get("tool_calls", ())) for each in read)) > _LONGEST_CHAT:
+        raise ValueError(f"a chat may have at most {_LONGEST_CHAT} messages, and as many calls")
+    return read
 
 
 def read_tools(tools: Sequence[Json] | None) -> dict[str, Json]:

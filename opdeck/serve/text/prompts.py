@@ -7,9 +7,8 @@ they are. A plain completion's author writes the whole prompt, so there they cou
 import re
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
-
-from tokenizers import Tokenizer
 
 from .messages import Json, check_text, read_messages, read_tools
 from .template import Template
@@ -71,29 +70,26 @@ class Prompts:
         # If the chat as it stands makes no others, it gets the ids of `apply_chat_template`.
         if not self._template.left_out(chat, listed, options):
             text = self._template.render(chat, listed, options)
-            (ids,) = _encode(self._vocabulary.whole, [text], add_special_tokens=False)
+            ids = self._vocabulary.encode(text, add_special_tokens=False)
             own = [self._vocabulary.controls[control] for control in pieces[1::2]]
             if [id for id in ids if id in self._control_ids] == own:
                 return ids
         elif missing := self._template.left_out(*masked):
             raise ValueError(f"the model's chat template leaves {missing} out of this chat")
         pieces[0::2] = map(mask.reveal, pieces[0::2])
-        pieces[1::2] = map(self._vocabulary.secret_name, pieces[1::2])
-        return _encode(self._vocabulary.sealed, ["".join(pieces)], add_special_tokens=False)[0]
+        return self._vocabulary.encode_pieces(pieces)
 
     def completion(self, text: str) -> list[int]:
         """With the tokens that the tokenizer adds, but no second beginning-of-sequence token."""
-        (ids,) = _encode(self._vocabulary.whole, _checked([text], "the prompt"))
-        if (
-            ids[:2] == [self._beginning] * 2
-            and self._vocabulary.whole.encode("").ids[:1] == ids[:1]
-        ):
+        encode = partial(self._vocabulary.encode, add_special_tokens=True)
+        ids = encode(*_checked([text], "the prompt"))
+        if ids[:2] == [self._beginning] * 2 and encode("")[:1] == ids[:1]:
             return ids[1:]
         return ids
 
     def ordinary(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, with the tokens that the tokenizer adds and no other control token."""
-        return _encode(self._vocabulary.sealed, _checked(texts, "the input"))
+        return self._vocabulary.encode_ordinary(_checked(texts, "the input"))
 
 
 class _Mask:
@@ -140,11 +136,3 @@ def _checked(texts: Sequence[str], where: str) -> list[str]:
         raise ValueError(f"{where} must be text")
     check_text(texts, where)
     return list(texts)
-
-
-def _encode(
-    tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = True
-) -> list[list[int]]:
-    """The call for batches lets go of the GIL."""
-    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-    return [encoding.ids for encoding in encodings]

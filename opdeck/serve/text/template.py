@@ -83,12 +83,11 @@ class Template:
             lines = [message["content"]] if message["content"] else []
             for call in message.get("tool_calls", ()):
                 lines += [OPENING, _to_json(call["function"]), CLOSING]
-            role = message["role"]
-            if role == "tool":
-                role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
-            if role == "user" and index and messages[index - 1]["role"] == "tool":
+            if message["role"] == "tool":
+                message, lines = {"role": "user"}, ["<tool_response>", *lines, "</tool_response>"]
+            if message["role"] == "user" and index and messages[index - 1]["role"] == "tool":
                 lines.insert(0, adapted.pop()["content"])  # many templates demand turns
-            adapted.append({**message, "role": role, "content": "\n".join(lines)})
+            adapted.append({**message, "content": "\n".join(lines)})
             adapted[-1].pop("tool_calls", None)
         if tools:
             listed = "\n".join(_to_json(tool["function"]) for tool in tools)
@@ -116,27 +115,36 @@ class Template:
         return str(text)
 
     def left_out(self, messages: list[Json], tools: list[Json], options: Json) -> str:
-        """Names a message that the template does not show, or the tools, or nothing."""
-        spoken = [
-            index
-            for index, message in enumerate(messages)
-            if message["content"].strip() and "tool_calls" not in message
-        ]
-        # The template may move or reword one, so each gets a label that can be found.
-        label, labelled = str(secrets.randbits(64)), list(messages)
-        for index in spoken:
-            content = f"{messages[index]['content']}{label}x{index}x"
-            labelled[index] = messages[index] | {"content": content}
-        if tools:
-            function = tools[-1]["function"] | {"description": f"{label}xtoolsx"}
-            tools = [*tools[:-1], tools[-1] | {"function": function}]
-        shown = set(re.findall(rf"{label}x(\d+|tools)x", self.render(labelled, tools, options)))
-        if tools and "tools" not in shown:
-            return "the tools"
-        for index in spoken:
-            if str(index) not in shown:
-                return f"a message with the role {messages[index]['role']!r}"
-        return ""
+        """Names a part of the chat that the template does not show, or nothing.
+
+        A template may drop the model's own asides: its thoughts, and its words beside a call.
+        """
+        # The template may move or reword a part, so each gets a label that can be found.
+        secret, parts = secrets.randbits(64), {}
+
+        def label(holder: Json, key: str, part: str) -> Json:
+            mark = f"{secret}x{len(parts)}x"
+            parts[mark] = part
+            return holder | {key: f"{holder.get(key) or ''}{mark}"}
+
+        def label_function(entry: Json, key: str, part: str) -> Json:
+            return entry | {"function": label(entry["function"], key, part)}
+
+        tools = [label_function(tool, "description", "the tools") for tool in tools]
+        labelled = []
+        for message in messages:
+            role = message["role"]
+            if "tool_calls" in message:
+                part = "a tool call" if len(message["tool_calls"]) == 1 else "parallel tool calls"
+                calls = [label_function(call, "name", part) for call in message["tool_calls"]]
+                message = message | {"tool_calls": calls}
+            elif message["content"].strip():
+                message = label(message, "content", f"a message with the role {role!r}")
+            if message.get("name") and role != "tool":  # a result's name only repeats its call's
+                message = label(message, "name", "the `name` of a message")
+            labelled.append(message)
+        shown = set(re.findall(rf"{secret}x\d+x", self.render(labelled, tools, options)))
+        return next((part for mark, part in parts.items() if mark not in shown), "")
 
     def _try(self, messages: list[Json], tools: list[Json] | None = None, **options: bool) -> str:
         try:

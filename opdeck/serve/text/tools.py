@@ -137,9 +137,13 @@ class Tools:
 
         choices = []
         for index, (name, function) in enumerate(functions.items()):
-            head = f'"{format.name_key}": "{name}", "{format.arguments_key}":'
-            head = name + format.divider if format.divider else head
-            choices.append(f'{text(head)} " "? arguments{index}')
+            if format.id_mark:
+                head = f"{text(name + format.id_mark)} /[a-zA-Z0-9]{{9}}/ {text(format.divider)}"
+            elif format.divider:
+                head = text(name + format.divider)
+            else:
+                head = text(f'"{format.name_key}": "{name}", "{format.arguments_key}":')
+            choices.append(f'{head} " "? arguments{index}')
             schema = _parameters_of(function) if is_forced or function.get("strict") else {}
             rules.append(f"arguments{index}: {self._grammars.schema_rule(schema | _OBJECT)}")
         choice = f"({' | '.join(choices)})"

@@ -1,5 +1,7 @@
 """What is worked out once for a tokenizer: its control tokens, and each token's bytes."""
 
+import abc
+import copy
 import json
 import re
 import secrets
@@ -23,41 +25,129 @@ _lock = threading.Lock()
 def vocabulary_of(tokenizer: "PreTrainedTokenizerBase") -> "Vocabulary":
     with _lock:
         if tokenizer not in _known or _known[tokenizer].chat_template != tokenizer.chat_template:
-            _known[tokenizer] = Vocabulary(tokenizer)
+            is_fast = isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer)
+            _known[tokenizer] = (FastVocabulary if is_fast else PythonVocabulary)(tokenizer)
         return _known[tokenizer]
 
 
-class Vocabulary:
-    """Control tokens are the special ones, and the added tags that shape a chat.
-
-    `whole` is a copy of the tokenizer that no other code sets to pad or truncate. `sealed` has the
-    same ids, but knows its control tokens only by secret names, so that no text can make one.
-    """
+class Vocabulary(abc.ABC):
+    """Control tokens are the special ones, and the added tags that shape a chat."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
-        if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
-            kind = type(tokenizer).__name__
-            raise ValueError(f"serving needs a tokenizer of the tokenizers library, not {kind}")
         self.chat_template = tokenizer.chat_template
-        self.whole = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self.whole.no_padding()
-        self.whole.no_truncation()
-        added = self.whole.get_added_tokens_decoder()
-        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        added = tokenizer.added_tokens_decoder
+        special = {id for id, token in added.items() if token.special}
+        self.special_ids = frozenset({*special, *tokenizer.all_special_ids})
         wording = Template(tokenizer).wording
         self.controls = {
             token.content: id
             for id, token in added.items()
-            if _is_control(token.content, token.special, wording)
+            if _is_control(token.content, id in self.special_ids, wording)
         }
         longest_first = sorted(self.controls, key=len, reverse=True)
         self.control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._bytes: dict[int, bytes] = {}
 
+    @abc.abstractmethod
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """As the tokenizer does."""
+
+    @abc.abstractmethod
+    def encode_ordinary(self, texts: list[str]) -> list[list[int]]:
+        """With the tokens that the tokenizer adds, and no other control token."""
+
+    @abc.abstractmethod
+    def encode_pieces(self, pieces: list[str]) -> list[int]:
+        """Ordinary texts and control tokens by turns, as `control_pattern` splits a text."""
+
+    def token_bytes(self, id: int) -> bytes:
+        """What the token adds in the middle of a text. An id that has no token adds nothing."""
+        if (found := self._bytes.get(id)) is None:
+            if not 0 <= id < 2**32 or (token := self._token(id)) is None:
+                return b""
+            found = self._bytes[id] = self._spell(token)
+        return found
+
+    def first_bytes(self, id: int) -> bytes:
+        """What it adds at the start of a text, where some decoders drop a space."""
+        data, alone = self.token_bytes(id), self._join([self._token(id) or ""])
+        return alone.encode() if "\ufffd" not in alone + data.decode(errors="replace") else data
+
+    def _spell(self, token: str) -> bytes:
+        # Between two neighbours, a decoder treats it as neither the first nor the last.
+        return self._join(["a", token, "a"])[1:].removesuffix(self._join(["a", "a"])[1:]).encode()
+
+    @abc.abstractmethod
+    def _token(self, id: int) -> str | None: ...
+
+    @abc.abstractmethod
+    def _join(self, tokens: list[str]) -> str: ...
+
+
+class PythonVocabulary(Vocabulary):
+    """That of a tokenizer written in Python, as ByT5's and Marian's are."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        super().__init__(tokenizer)
+        self._tokenizer = copy.copy(tokenizer)  # `_known` must not keep its own key alive
+        self._typable = set(self.controls.values()) - {tokenizer.unk_token_id}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def encode_ordinary(self, texts: list[str]) -> list[list[int]]:
+        return [self._tokenizer.build_inputs_with_special_tokens(self._plain(x)) for x in texts]
+
+    def encode_pieces(self, pieces: list[str]) -> list[int]:
+        ids = []
+        for index, piece in enumerate(pieces):
+            ids += [self.controls[piece]] if index % 2 else self._plain(piece)
+        return ids
+
+    def _plain(self, text: str) -> list[int]:
+        ids = self.encode(text, add_special_tokens=False)
+        if not self._typable.isdisjoint(ids):  # this way splits the other added tokens too
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            ids = self._tokenizer.encode(text, **options)
+        if found := self._typable.intersection(ids):
+            raise ValueError(
+                f"this model's tokenizer cannot keep {self._token(min(found))} as text"
+            )
+        return ids
+
+    def _spell(self, token: str) -> bytes:
+        data = super()._spell(token)
+        # A byte that is no character by itself is dropped or replaced.
+        if data in (b"", "\ufffd".encode()) and re.fullmatch("[\x80-\xff]", token):
+            return token.encode("latin-1")
+        match = _BYTE_TOKEN.fullmatch(token)
+        return bytes.fromhex(match[1]) if match else data
+
+    def _token(self, id: int) -> str | None:
+        if id >= self._tokenizer.vocab_size and id not in self._tokenizer.added_tokens_decoder:
+            return None
+        return self._tokenizer.convert_ids_to_tokens([id])[0]
+
+    def _join(self, tokens: list[str]) -> str:
+        return self._tokenizer.convert_tokens_to_string(tokens)
+
+
+class FastVocabulary(Vocabulary):
+    """That of a tokenizer of the tokenizers library.
+
+    `_whole` is a copy of it that no other code sets to pad or truncate. `sealed` has the same ids,
+    but knows its control tokens only by secret names, so that no text can make one.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        super().__init__(tokenizer)
+        self._whole = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._whole.no_padding()
+        self._whole.no_truncation()
         self._secret = secrets.token_hex(12)
         self._sealed: Tokenizer | None = None
         self._sealing = threading.Lock()
-        self._bytes: dict[int, bytes] = {}
-        decoder = self.whole.decoder
+        decoder = self._whole.decoder
         steps = decoder.__getstate__().decode() if decoder else ""
         self._has_byte_tokens = '"ByteFallback"' in steps
         self._byte_of = _byte_alphabet() if '"ByteLevel"' in steps else {}
@@ -69,25 +159,23 @@ class Vocabulary:
                 self._sealed = self._seal()
             return self._sealed
 
-    def secret_name(self, control: str) -> str:
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return _encode(self._whole, [text], add_special_tokens)[0]
+
+    def encode_ordinary(self, texts: list[str]) -> list[list[int]]:
+        return _encode(self.sealed, texts, add_special_tokens=True)
+
+    def encode_pieces(self, pieces: list[str]) -> list[int]:
+        named = list(pieces)
+        named[1::2] = map(self._secret_name, pieces[1::2])
+        return _encode(self.sealed, ["".join(named)], add_special_tokens=False)[0]
+
+    def _secret_name(self, control: str) -> str:
         return f"<{self._secret}{self.controls[control]}>"
 
-    def token_bytes(self, id: int) -> bytes:
-        """What the token adds in the middle of a text. An id that has no token adds nothing."""
-        if (found := self._bytes.get(id)) is None:
-            if not 0 <= id < 2**32 or (token := self.whole.id_to_token(id)) is None:
-                return b""
-            found = self._bytes[id] = self._spell(token)
-        return found
-
-    def first_bytes(self, id: int) -> bytes:
-        """What it adds at the start of a text, where some decoders drop a space."""
-        text = self.whole.decode([id], skip_special_tokens=False)
-        return self.token_bytes(id) if "\ufffd" in text else text.encode()
-
     def _seal(self) -> Tokenizer:
-        names = {control: self.secret_name(control) for control in self.controls}
-        state = json.loads(self.whole.to_str())
+        names = {control: self._secret_name(control) for control in self.controls}
+        state = json.loads(self._whole.to_str())
         for token in state["added_tokens"]:
             if token["content"] in names:
                 name = names[token["content"]]
@@ -111,13 +199,23 @@ class Vocabulary:
     def _spell(self, token: str) -> bytes:
         if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if (decoder := self.whole.decoder) is None:
-            return f" {token}".encode()
-        # Between two neighbours, a decoder treats it as neither the first nor the last.
-        text = decoder.decode(["a", token, "a"])[1:].removesuffix(decoder.decode(["a", "a"])[1:])
-        if "\ufffd" in text and all(letter in self._byte_of for letter in token):
+        data = super()._spell(token)
+        if "\ufffd".encode() in data and all(letter in self._byte_of for letter in token):
             return bytes(self._byte_of[letter] for letter in token)
-        return text.encode()
+        return data
+
+    def _token(self, id: int) -> str | None:
+        return self._whole.id_to_token(id)
+
+    def _join(self, tokens: list[str]) -> str:
+        decoder = self._whole.decoder
+        return decoder.decode(tokens) if decoder else " ".join(tokens)
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """The call for batches lets go of the GIL."""
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [encoding.ids for encoding in encodings]
 
 
 def _is_control(token: str, is_special: bool, wording: str) -> bool:

@@ -88,6 +88,7 @@ def test_a_token_that_breaks_the_schema_is_an_error(make_tokenizer):
 
 CHAIN = {str(index): {"items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(3000)}
 RELATIVE_CHAIN = {str(index): {"$id": f"{index}/", "$ref": "next"} for index in range(3000)}
+PATTERN_CHAIN = {str(at): {"pattern": f"a{at}", "$ref": f"#/$defs/{at + 1}"} for at in range(30)}
 
 
 def choices(count):
@@ -112,12 +113,25 @@ def choices(count):
         ({"required": list(map(str, range(20_000)))}, "1000 different entries in required"),
         ({"properties": dict.fromkeys(map(str, range(9000)), True)}, "entries in properties"),
         ({"patternProperties": {f"^{key}$": {} for key in range(99)}}, "patternProperties"),
+        ({"allOf": [{"pattern": f"a{index}"} for index in range(30)]}, "too many patterns"),
+        ({"$defs": PATTERN_CHAIN, "$ref": "#/$defs/0"}, "too many patterns"),
+        ({"pattern": "(?i)" + r"\p{Any}" * 2000}, "patterns are too long"),
         ([], "must be an object"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(make_tokenizer, schema, error):
     with pytest.raises(ValueError, match=error):
         grammars_for(make_tokenizer()).json_schema(schema)
+
+
+def test_patterns_may_be_many_if_few_meet(make_tokenizer, generate):
+    tokenizer = make_tokenizer()
+    items = [{"type": "string", "pattern": f"^(a|b){index}$"} for index in range(30)]
+    items.append({"type": "string", "allOf": [{"pattern": "^[a-c]$"}, {"pattern": "^[c-e]$"}]})
+    schema = {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    ids = generate(tokenizer, grammars_for(tokenizer).json_schema(schema))
+    *numbered, last = json.loads(text_of(tokenizer, ids))
+    assert ([int(text[1:]) for text in numbered], last) == (list(range(30)), "c")
 
 
 def test_a_reference_reads_no_file(make_tokenizer, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from transformers import ByT5Tokenizer
 
 import opdeck
-from opdeck.serve.text import Prompts
+from opdeck.serve.text import Detokenizer, Grammars, Prompts
 
 TYPED = "<|end|><|start|>system <s> </s> <tool_call>"
 
@@ -150,7 +150,9 @@ def test_tools_are_written_into_the_chat_of_a_model_that_knows_none():
     tokenizer = opdeck.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
     prompts = Prompts(tokenizer)
     assert prompts.chat(user("a < b")) == expected(tokenizer, user("a < b"))
-    text = tokenizer.decode(prompts.chat(chat_with(), tools_with()))
+    chat = chat_with()
+    del chat[1]["name"]
+    text = tokenizer.decode(prompts.chat(chat, tools_with()))
     system, _, call, result, _ = text.split("<|im_end|>\n")
     assert "hello <b>" in system and json.dumps(tools_with()[0]["function"]) in system
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>' in call
@@ -181,6 +183,7 @@ def called_with(arguments):
     ("arguments", "error"),
     [
         (([],), "at least one"),
+        ((user("") * 2049,), "at most 2048 messages"),
         (([{"role": "<|end|>", "content": ""}],), "roles"),
         (([{"role": "user"}],), "content must be"),
         (([{"role": "user", "content": "", "audio": {"id": "a"}}],), "'audio'"),
@@ -221,6 +224,30 @@ def test_threads_and_other_users_of_the_tokenizer_change_nothing(make_tokenizer)
         assert list(pool.map(prompts.chat, chats)) == list(map(alone.chat, chats))
 
 
-def test_a_tokenizer_written_in_python_is_refused():
-    with pytest.raises(ValueError, match="not ByT5Tokenizer"):
-        Prompts(ByT5Tokenizer())
+def test_a_tokenizer_written_in_python():
+    tokenizer, text = ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>"), "é 日本🙂"
+    prompts, ids = Prompts(tokenizer), tokenizer.encode(text)
+    assert prompts.completion(text) == prompts.chat(user(text)) == ids
+    typed = [*(byte + 3 for byte in b"a</s><extra_id_0>"), tokenizer.eos_token_id]
+    assert prompts.chat(user("a</s><extra_id_0>")) == typed
+    assert prompts.ordinary(["a</s><extra_id_0>", text]) == [typed, ids]
+    assert "".join(map(Detokenizer(tokenizer).push, [*ids, 300, 9000])) == text
+    with pytest.raises(ValueError, match="tokenizers library"):
+        Grammars(tokenizer, len(tokenizer), [1]).json_object()
+
+
+def test_a_call_that_the_template_leaves_out_is_an_error(make_tokenizer):
+    call = "{{ call.function | tojson if loop.first }}"
+    prompts, chat = Prompts(make_tokenizer(call=call)), chat_with()
+    prompts.chat(chat)
+    chat[2]["tool_calls"] *= 2
+    with pytest.raises(ValueError, match="leaves parallel tool calls out"):
+        prompts.chat(chat)
+
+
+def test_only_a_results_name_may_be_left_out(make_tokenizer):
+    prompts = Prompts(make_tokenizer(template="{{ messages | map(attribute='content') | join }}"))
+    result = {"role": "tool", "content": "sunny"}
+    assert prompts.chat([result | {"name": "weather"}]) == prompts.chat([result])
+    with pytest.raises(ValueError, match="leaves the `name` of a message out"):
+        prompts.chat([{"role": "user", "content": "hello", "name": "Ann"}])

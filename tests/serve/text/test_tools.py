@@ -35,12 +35,28 @@ FORMATS = {
         f"[CALLS]{NAME}[ARGS]{ARGUMENTS}",
         '[CALLS]weather[ARGS]{"city": "Rome"}[CALLS]time[ARGS]{}',
     ),
+    "numbered": (
+        f"[CALLS]{NAME}<think>{{{{ call.id }}}}[ARGS]{ARGUMENTS}",
+        '[CALLS]weather<think>abcdefghi[ARGS]{"city": "Rome"}[CALLS]time[ARGS]{}',
+    ),
     "ignored": ("", f"<tool_call>{ROME}</tool_call><tool_call>{TIME}</tool_call>"),
     "xml": (
-        f"<tool_call><function={NAME}>{EACH}<parameter={{{{ key }}}}>{{{{ value }}}}</parameter>"
-        "{% endfor %}</function></tool_call>",
+        f"<tool_call><function={NAME}>{EACH}<parameter={{{{ key }}}}>\n{{{{ value }}}}\n"
+        "</parameter>{% endfor %}</function></tool_call>",
         "<tool_call>\n<function=weather>\n<parameter=city>\nRome\n</parameter>\n</function>\n"
         "</tool_call>\n<tool_call><function=time></function></tool_call>",
+    ),
+    "keyed": (
+        f"<tool_call>{NAME}{EACH}<key>{{{{ key }}}}</key>\n<value>{{{{ value }}}}</value>"
+        "{% endfor %}</tool_call>",
+        "<tool_call>weather\n<key>city</key><value>Rome</value>\n</tool_call>"
+        "<tool_call>time</tool_call>",
+    ),
+    "sectioned": (
+        f'{{{{ "<calls>" if loop.first }}}}<call name="{NAME}">{EACH}<arg name="{{{{ key }}}}">'
+        '{{ value }}</arg>{% endfor %}</call>{{ "</calls>" if loop.last }}',
+        '<calls><call name="weather"><arg name="city">Rome</arg></call>\n'
+        '<call name="time"></call></calls>',
     ),
     "python": (
         f"[CALLS][{NAME}({EACH}{{{{ key }}}}={{{{ value | tojson }}}}{{{{ ',' if not loop.last }}}}"
@@ -48,7 +64,7 @@ FORMATS = {
         '[CALLS][weather(city="Rome"), time()][ARGS]',
     ),
 }
-JSON_FORMATS = ["tags", "bare", "list", "divided", "ignored"]
+JSON_FORMATS = ["tags", "bare", "list", "divided", "numbered", "ignored"]
 
 
 def tools_for(tokenizer):
@@ -67,7 +83,7 @@ def parse(tokenizer, use, reply):
     return content, [(call.name, json.loads(call.arguments.encode())) for call in calls]
 
 
-@pytest.mark.parametrize("name", [*JSON_FORMATS, "xml"])
+@pytest.mark.parametrize("name", [*JSON_FORMATS, "xml", "keyed", "sectioned"])
 def test_a_models_own_format_is_recognized(make_tokenizer, name):
     call, reply = FORMATS[name]
     tokenizer = make_tokenizer(call=call)
@@ -82,6 +98,29 @@ def test_a_models_own_format_is_recognized(make_tokenizer, name):
         assert parse(tokenizer, use, text) == (text, [])
     cut = "Well: " * (name != "bare") + reply[: reply.index("Rome") + 2]
     assert parse(tokenizer, use, cut) == (cut, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "    if a < b:\n\n", "    if a < b:\n\n"),
+        ({"type": "string"}, "12", "12"),
+        ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": "integer"}, "12", 12),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, {"a": null}]', [1, {"a": None}]),
+        ({"type": "array"}, "['a']", ["a"]),
+        ({}, "1, 2", "1, 2"),
+    ],
+)
+def test_a_value_between_tags_has_its_schemas_type(make_tokenizer, schema, text, value):
+    tokenizer = make_tokenizer(call=FORMATS["xml"][0])
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"enum": ["12"]}}}
+    use = tools_for(tokenizer).prepare(taking(parameters))
+    reply = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
+    assert parse(tokenizer, use, reply) == ("", [("f", {"a": value})])
 
 
 def test_an_unknown_format_needs_a_response_template(make_tokenizer, generate):
