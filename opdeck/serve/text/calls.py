@@ -236,6 +236,9 @@ def _candidates(
     if tag := re.match(r"<[^<>]+>|\[[^\[\]]+\]", example):
         for described in _response_templates(tokenizer):
             if field := described.get("fields", {}).get("tool_calls"):
+                if "open_pattern" in field:  # Gemma 4's would end a tool's name at a hyphen
+                    pattern = field["open_pattern"].replace(r"<name>\w+", r"<name>[\w.-]+")
+                    field = field | {"open_pattern": pattern}
                 yield DescribedFormat(tag[0], example, field)
 
 

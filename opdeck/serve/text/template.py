@@ -120,7 +120,8 @@ class Template:
         A template may drop the model's own asides: its thoughts, and its words beside a call.
         """
         # The template may move or reword a part, so each gets a label that can be found.
-        secret, parts = secrets.randbits(64), {}
+        secret = secrets.randbits(64)
+        parts: dict[str, str] = {}
 
         def label(holder: Json, key: str, part: str) -> Json:
             mark = f"{secret}x{len(parts)}x"

@@ -99,7 +99,7 @@ class PythonVocabulary(Vocabulary):
         return [self._tokenizer.build_inputs_with_special_tokens(self._plain(x)) for x in texts]
 
     def encode_pieces(self, pieces: list[str]) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for index, piece in enumerate(pieces):
             ids += [self.controls[piece]] if index % 2 else self._plain(piece)
         return ids

@@ -141,6 +141,14 @@ def test_an_unknown_format_needs_a_response_template(make_tokenizer, generate):
         tools_for(tokenizer).prepare(STRICT, "auto")
 
 
+def test_a_response_template_reads_a_name_with_a_hyphen(make_tokenizer):
+    call = f"<|tool_call>call:{NAME}{{{{ '{{' }}}}{EACH}{{{{ key }}}}:{{{{ value | tojson }}}}"
+    tokenizer = make_tokenizer(call=call + "{{ ',' if not loop.last }}{% endfor %}}<tool_call|>")
+    use = tools_for(tokenizer).prepare([{"function": {"name": "get-time"}}])
+    reply = "<|tool_call>call:get-time{zone:1}<tool_call|>"
+    assert parse(tokenizer, use, reply) == ("", [("get-time", {"zone": 1})])
+
+
 def test_a_format_must_serve_for_several_calls(make_tokenizer):
     tokenizer = make_tokenizer(call=f"[CALLS]{NAME}:{{{{ loop.index }}}}[ARGS]{ARGUMENTS}")
     with pytest.raises(ValueError, match="cannot read the tool calls"):
