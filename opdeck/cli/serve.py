@@ -138,8 +138,10 @@ def options_from(arguments: argparse.Namespace) -> Options:
     if len(adapters) < len(arguments.adapter):
         raise ValueError("two adapters have the same name")
     key = arguments.api_key
-    if key is None:
-        key = os.environ.get(KEY_VARIABLE, "").strip() or None
+    if key is None and KEY_VARIABLE in os.environ:
+        key = os.environ[KEY_VARIABLE].strip()
+        if not key:  # a secret that has failed to arrive would leave it open behind a proxy
+            raise ValueError(f"{KEY_VARIABLE} is empty: set it to a key, or unset it")
     return Options(
         model_source(arguments.model),
         arguments.model if arguments.served_name is None else arguments.served_name,

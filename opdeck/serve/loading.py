@@ -14,7 +14,7 @@ from opdeck.integrations.sentence_transformers.recipe import Recipe, read_recipe
 from opdeck.integrations.transformers.batching import open_batcher
 from opdeck.integrations.transformers.folders.finding import find_file
 from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
-from opdeck.integrations.transformers.pretrained import load_source
+from opdeck.integrations.transformers.pretrained import empty_model_of, load_source
 from opdeck.integrations.transformers.release import recent_transformers
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.parallel.parallelize import ParallelConfig
@@ -164,7 +164,7 @@ def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
         if value:
             raise ValueError(f"{flag} needs a model that generates, and {source.name} embeds")
     tokenizer = source.load_tokenizer()
-    context = _encoder_context(source.read_config(), tokenizer, recipe, options.limits.context)
+    context = _encoder_context(_positions(source), tokenizer, recipe, options.limits.context)
     max_batch = options.limits.max_batch or _EMBEDDING_BATCH
     prompts = Prompts(tokenizer)
     model = load_source(source, options.quantize).to(get_accelerator().current_device_name())
@@ -188,10 +188,18 @@ def _open_encoder(source: Source, recipe: Recipe, options: Options) -> Encoder:
     )
 
 
+def _positions(source: Source) -> int:
+    """Or 0, if it states no limit. RoBERTa's first position is the one after its padding's."""
+    model = empty_model_of(source)
+    stated = max(getattr(model.config, "max_position_embeddings", 0), 0)
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return stated if padding is None else stated - padding - 1
+
+
 def _encoder_context(
-    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, chosen: int | None
+    positions: int, tokenizer: PreTrainedTokenizerBase, recipe: Recipe, chosen: int | None
 ) -> int:
-    positions = max(getattr(config, "max_position_embeddings", 0), 0)
     if chosen is None:
         stated = recipe.max_tokens or tokenizer.model_max_length
         return min(stated, positions or _EMBEDDING_CONTEXT)

@@ -7,6 +7,7 @@ import queue
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from opdeck.accelerator import get_accelerator
 from opdeck.inject.batching.requests import Load
 
 # Windows runs a signal's handler only when a wait ends.
@@ -84,14 +85,14 @@ class ModelThread(Generic[Asked, Answered]):
 
     def __init__(self, engine: Engine[Asked, Answered], loop: asyncio.AbstractEventLoop) -> None:
         self.load = engine.load()  # as of the latest round
-        self.failure: Exception | None = None
+        self._has_failed = False
         self._engine, self._loop = engine, loop
         self._orders: queue.SimpleQueue[Job | _Cancel | None] = queue.SimpleQueue()
         self._open_jobs: set[Job] = set()  # the event loop's
         self._owners: dict[int, tuple[Job, int]] = {}  # the model thread's, by ticket
 
     def open(self, requests: Sequence[Asked]) -> Job[Asked, Answered]:
-        if self.failure is not None:
+        if self._has_failed:
             raise ModelFailure
         job: Job[Asked, Answered] = Job(requests)
         self._open_jobs.add(job)
@@ -109,7 +110,7 @@ class ModelThread(Generic[Asked, Answered]):
     def stop(self) -> None:
         self._orders.put(None)
 
-    def run(self, when_idle: Callable[[], None] = lambda: None) -> None:
+    def run(self, when_idle: Callable[[], None]) -> None:
         """Until `stop`. If the engine raises, every open job fails, and so does this."""
         try:
             while self._obey(self._take_orders()):
@@ -117,8 +118,8 @@ class ModelThread(Generic[Asked, Answered]):
                     when_idle()
                 else:
                     self._step()
-        except Exception as error:
-            self.failure = error
+        except Exception:
+            self._has_failed = True
             self._loop.call_soon_threadsafe(self._fail_open_jobs)
             raise
 
@@ -159,7 +160,11 @@ class ModelThread(Generic[Asked, Answered]):
 
     def _step(self) -> None:
         deliveries = []
-        for result in self._engine.step():
+        results = self._engine.step()
+        if any(result.error is not None for result in results):
+            # After some errors a GPU fails every later call, this one too.
+            get_accelerator().synchronize()
+        for result in results:
             deliveries.append((self._owners[result.ticket], result))
             if result.finish is not None or result.error is not None:
                 del self._owners[result.ticket]

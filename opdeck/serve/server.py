@@ -58,47 +58,34 @@ class Server:
         http = threading.Thread(target=self._run_http, name="opdeck-http", daemon=True)
         http.start()
         try:
-            with torch.no_grad():
-                if world is not None:
-                    return self._lead(world, when_ready, http)
-                model = open_model(self._options)
-                thread: ModelThread = ModelThread(model.engine, self._loop)
-                self._state.start(model, thread)
-                when_ready(model)
-                try:
-                    thread.run()
-                except Exception as error:
-                    log_error("the model has failed, and takes no more requests", error)
-                    while http.is_alive():  # /health says so, until the server is stopped
-                        http.join(0.5)
-                    raise RuntimeError("the model had failed while it was served") from error
-            if not self._state.is_stopping:
-                raise RuntimeError("the HTTP server has failed")
+            self._run_model(when_ready, world)
         finally:
             self._http.should_exit = True
             http.join()
             self._loop.close()
+        if not self._state.is_stopping:
+            raise RuntimeError("the HTTP server has failed")
 
-    def _lead(
-        self, world: World, when_ready: Callable[[Served], object], http: threading.Thread
-    ) -> None:
-        """A failure ends the process, since a launcher starts all ranks anew or none."""
-        with world.together():
+    @torch.no_grad()
+    def _run_model(self, when_ready: Callable[[Served], object], world: World | None) -> None:
+        """A failure ends the server, so that a supervisor can start a sound one."""
+        with world.together() if world else contextlib.nullcontext():
             model = open_model(self._options)
-        assert isinstance(model, Generator)
-        leader = Leader(world, model.engine, self.stop)
-        thread: ModelThread = ModelThread(leader, self._loop)
+        leader = None
+        if world is not None:
+            assert isinstance(model, Generator)
+            leader = Leader(world, model.engine, self.stop)
+        thread: ModelThread = ModelThread(leader or model.engine, self._loop)
         self._state.start(model, thread)
         when_ready(model)
         try:
-            thread.run(leader.rest)
-        except Exception:
+            thread.run(leader.rest if leader else lambda: None)
+        except Exception as error:
             self.stop()
-            http.join(_LAST_WRITES_SECONDS)  # the open requests are being told
-            raise
-        leader.end()
-        if not self._state.is_stopping:
-            raise RuntimeError("the HTTP server has failed")
+            log_error("the model has failed", error)
+            raise RuntimeError("the server has ended, since its model has failed") from error
+        if leader is not None:
+            leader.end()
 
     def stop(self) -> None:
         """Any thread may call it, and so may a signal's handler."""

@@ -248,9 +248,10 @@ def only_the_first_rank_says_why_a_server_cannot_start(case):
             mock.patch.object(signal, "signal"),
             # So that nothing listens beyond loopback, even if the check of the key were lost.
             mock.patch("socket.create_server") if case == "no key" else contextlib.nullcontext(),
-            mock.patch.dict(os.environ, OPDECK_API_KEY=""),
+            mock.patch.dict(os.environ),
             contextlib.redirect_stderr(io.StringIO()) as shown,
         ):
+            os.environ.pop("OPDECK_API_KEY", None)
             assert main(["serve", folder, *flags]) == 1
     lines = shown.getvalue().splitlines()
     assert [message in line for line in lines] == [True] * (dist.get_rank() == 0)

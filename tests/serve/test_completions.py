@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
 import torch
 import transformers
@@ -132,6 +133,9 @@ def test_unset_settings_come_from_the_model(tmp_path):
         assert server.complete(temperature=None).choices[0].text == greedy
         # Only the tokenizer names the end token.
         assert server.complete(logit_bias={str(END): 100}).choices[0].finish_reason == "stop"
+        server.model.defaults.forced_eos_token_id = END  # as BART's has
+        (cut_off,) = server.complete().choices
+        assert (cut_off.text, cut_off.finish_reason) == (greedy, "length")
 
 
 def test_clients_at_once_get_what_each_gets_alone(server, model):
@@ -216,8 +220,17 @@ def test_log_probabilities(server, model):
     plain = server.complete(prompt, logprobs=0).choices[0].logprobs
     assert plain.token_logprobs == tops[:, 0].tolist()
     assert plain.top_logprobs == [{entry.token: entry.logprob} for entry in entries]
-    forced = server.complete(logprobs=1, logit_bias=favouring("a"), max_tokens=3).choices[0]
-    assert (forced.logprobs.tokens, forced.logprobs.text_offset) == (["a"] * 3, [0, 1, 2])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("form", [str, ids_of])
+def test_offsets_count_characters_from_the_start_of_the_prompt(server, form, stream):
+    """The stop string holds each token's text back for a step."""
+    asked = {"logprobs": 1, "logit_bias": favouring("a"), "max_tokens": 3, "stop": "ab"}
+    answer = server.complete(form("Café"), stream=stream, **asked)
+    parts = [chunk.choices[0].logprobs for chunk in (answer if stream else [answer])]
+    pairs = [pair for part in parts for pair in zip(part.tokens, part.text_offset, strict=True)]
+    assert pairs == [("a", 4), ("a", 5), ("a", 6)]
 
 
 def test_template_options(server, model):
@@ -240,6 +253,22 @@ def test_every_choice_follows_the_schema(server):
         assert choice.finish_reason == "stop"
     brief = server.chat(response_format={"type": "json_object"}, logit_bias=favouring("}"))
     assert json.loads(brief.choices[0].message.content) == {}
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the client's, about its own message
+def test_a_parsed_answer_can_be_sent_back(server):
+    class Shade(pydantic.BaseModel):
+        is_dark: bool
+
+    answer = server.client.chat.completions.parse(
+        model="tiny", messages=CHAT, temperature=0, response_format=Shade
+    )
+    message = answer.choices[0].message
+    assert isinstance(message.parsed, Shade)
+    plain = {"role": "assistant", "content": message.content}
+    assert (
+        server.chat([*CHAT, message, *CHAT]).choices == server.chat([*CHAT, plain, *CHAT]).choices
+    )
 
 
 def test_a_tool_call_whole_streamed_and_answered(server):

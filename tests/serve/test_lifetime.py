@@ -10,6 +10,7 @@ import openai
 import pytest
 from serving import Running, save_tiny, serving, wait_until
 
+from opdeck import get_accelerator
 from opdeck.cli import _parser, main
 from opdeck.cli.serve import options_from
 from opdeck.inject.batching.requests import Limits
@@ -133,17 +134,23 @@ def test_stopping_finishes_what_has_begun(llama):
         connection.close()
 
 
-def test_a_model_that_fails_says_so_to_everyone(llama, caplog):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_model_that_fails_tells_its_clients_and_ends_the_server(llama, caplog, stream):
     with serving(llama, limits=SMALL) as server:
         server.model.engine.step = lambda: 1 / 0
         with pytest.raises(openai.APIError, match="the model has failed"):
-            list(server.complete(stream=True))
-        with pytest.raises(openai.InternalServerError, match="the model has failed"):
-            server.complete()
-        status, health, _ = server.ask("GET", "/health")
-        assert (status, health["status"], health["sequences"]) == (503, "failed", 0)
-    assert isinstance(server.ended.get().__cause__, ZeroDivisionError)
+            list(server.complete(stream=stream))
+        assert isinstance(server.ended.get(timeout=60).__cause__, ZeroDivisionError)
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_so_does_a_device_that_a_request_has_left_broken(llama, monkeypatch):
+    with serving(llama, limits=SMALL) as server:
+        monkeypatch.setattr(planning, "penalties", lambda *_: lambda ids, scores: 1 / 0)
+        monkeypatch.setattr(get_accelerator(), "synchronize", lambda: [].pop())
+        with pytest.raises(openai.InternalServerError, match="the model has failed"):
+            server.complete(presence_penalty=1)
+        assert isinstance(server.ended.get(timeout=60).__cause__, IndexError)
 
 
 def test_it_answers_while_it_loads_and_frees_its_port_if_that_fails(monkeypatch):
@@ -173,6 +180,7 @@ def test_tokens_are_not_held_back_for_a_fuller_packet(server):
         ("LlamaModel", {}, "neither generates from text nor embeds"),
         ("BertModel", {"kv_cache_dtype": "int8"}, "--kv-cache-dtype needs a model that generates"),
         ("BertModel", {"limits": Limits(context=513)}, "the model has 512 positions"),
+        ("RobertaModel", {"limits": Limits(context=512)}, "the model has 511 positions"),
     ],
 )
 def test_what_is_refused_before_the_weights_are_read(architecture, options, message, tmp_path):
@@ -203,9 +211,13 @@ def test_a_busy_port_fails_before_the_model_is_opened(refusal, server):
 def test_other_addresses_need_a_key(refusal, host, monkeypatch):
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it would listen"))
     assert "needs an API key" in refusal("--host", host)
-    monkeypatch.setenv("OPDECK_API_KEY", " ")
-    assert "needs an API key" in refusal("--host", host)
-    assert "an API key is one or more" in refusal("--host", host, "--api-key", "")
+
+
+@pytest.mark.parametrize("key", ["", " "])
+def test_an_empty_key_is_refused_on_loopback_too(refusal, key, monkeypatch):
+    assert "an API key is one or more" in refusal("--port", 0, "--api-key", key)
+    monkeypatch.setenv("OPDECK_API_KEY", key)
+    assert "OPDECK_API_KEY is empty" in refusal("--port", 0)
 
 
 def test_names_must_differ(refusal, tmp_path):

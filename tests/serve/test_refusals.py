@@ -92,7 +92,8 @@ def test_so_does_a_plain_completion(server, given, param):
 
 def test_values_that_ask_for_nothing_are_taken(server):
     neutral = {"store": False, "modalities": ["text"], "audio": None, "top_k": -1, "user": "me"}
-    assert server.chat(extra_body=neutral).choices == server.chat().choices
+    labels = {"prompt_cache_key": "mine", "safety_identifier": "me"}
+    assert server.chat(extra_body=neutral | labels).choices == server.chat().choices
     assert server.complete(echo=False, best_of=1, stop=None).choices == server.complete().choices
 
 

@@ -191,5 +191,6 @@ class ChatBody(GenerationBody):
         | None
     ) = None
     parallel_tool_calls: bool = True
-    safety_identifier: str = ""  # the new name of `user`
+    safety_identifier: str = ""  # this and the next are the new names of `user`
+    prompt_cache_key: str = ""
     chat_template_kwargs: dict[str, Any] = Field({})

@@ -25,8 +25,7 @@ class Choice(abc.ABC):
         self.finish: str | None = None
         self._text, self._end_tokens = text, end_tokens
         self._pieces: list[str] = []
-        self._scored: list[tuple[Token, int]] = []  # each with where its text begins
-        self._offset = 0
+        self._scored: list[Token] = []
 
     def take(self, update: Update) -> None:
         token = update.token
@@ -37,12 +36,14 @@ class Choice(abc.ABC):
         if update.finish != "stop" or token.id not in self._end_tokens:
             text = self._text.push(token.id)
             if token.logprob is not None:
-                self._scored.append((token, self._offset))
+                self._score(token)
         if update.finish is not None:
             text += self._text.finish()
         self.finish = "stop" if self._text.is_stopped else update.finish
-        self._offset += len(text)
         self._add(text)
+
+    def _score(self, token: Token) -> None:
+        self._scored.append(token)
 
     def _add(self, text: str) -> None:
         if text:
@@ -57,6 +58,27 @@ class Choice(abc.ABC):
 
 
 class TextChoice(Choice):
+    """Its text begins at the offset `start`, since OpenAI counts from the start of the prompt."""
+
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        text: Detokenizer,
+        end_tokens: Collection[int],
+        uncut_text: Detokenizer,
+        start: int,
+    ) -> None:
+        super().__init__(index, request, text, end_tokens)
+        self._uncut_text = uncut_text  # it holds nothing back for a stop string
+        self._offsets: list[int] = []
+        self._end = start
+
+    def _score(self, token: Token) -> None:
+        super()._score(token)
+        self._offsets.append(self._end)
+        self._end += len(self._uncut_text.push(token.id))
+
     def chunks(self) -> Iterable[str]:
         if self._scored or self.finish is not None:
             chunk = _json(self.whole())
@@ -67,6 +89,7 @@ class TextChoice(Choice):
             return ()
         self._pieces.clear()
         self._scored.clear()
+        self._offsets.clear()
         return (chunk,)
 
     def whole(self) -> Json:
@@ -75,7 +98,7 @@ class TextChoice(Choice):
         return {**content, "finish_reason": self.finish}
 
     def _logprobs(self) -> Json:
-        name, tokens = self._text.token_text, [token for token, _ in self._scored]
+        name, tokens = self._text.token_text, self._scored
         return {
             "tokens": [name(token.id) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],
@@ -84,7 +107,7 @@ class TextChoice(Choice):
                 {name(id): _finite(value) for id, value in (*token.top, token[:2])}
                 for token in tokens
             ],
-            "text_offset": [offset for _, offset in self._scored],
+            "text_offset": self._offsets,
         }
 
 
@@ -156,7 +179,7 @@ class ChatChoice(Choice):
                 **self._entry(token.id, token.logprob),
                 "top_logprobs": [self._entry(*each) for each in token.top],
             }
-            for token, _ in self._scored
+            for token in self._scored
         ]
         return {"content": content, "refusal": None}
 

@@ -68,16 +68,32 @@ def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
     language = model.variants[body.model].language
     constraint = _constraint(language, body, ToolUse())
     choices: list[Choice] = []
-    for prompt in body.prompt:
-        if isinstance(prompt, str):
-            with blaming("prompt"):
-                refuse_if_far_too_long(language.prompts, prompt, model.context)
-                prompt = language.prompts.completion(prompt)
-        for request in _requests(model, body, prompt, "prompt", body.logprobs, constraint):
-            before = () if model.is_encoder_decoder else prompt
+    for given in body.prompt:
+        prompt = _tokens(model, language, given) if isinstance(given, str) else given
+        requests = _requests(model, body, prompt, "prompt", body.logprobs, constraint)
+        before, start = prompt, 0
+        if model.is_encoder_decoder:  # its answer is a text of its own
+            before = []
+        elif body.logprobs is not None:
+            start = _characters(language, given)
+        for request in requests:
             text = Detokenizer(language.tokenizer, before, body.stop)
-            choices.append(TextChoice(len(choices), request, text, language.end_tokens))
+            uncut = Detokenizer(language.tokenizer, before)
+            ends = language.end_tokens
+            choices.append(TextChoice(len(choices), request, text, ends, uncut, start))
     return choices
+
+
+def _tokens(model: Generator, language: Language, prompt: str) -> list[int]:
+    with blaming("prompt"):
+        refuse_if_far_too_long(language.prompts, prompt, model.context)
+        return language.prompts.completion(prompt)
+
+
+def _characters(language: Language, prompt: str | list[int]) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    return sum(map(len, map(Detokenizer(language.tokenizer).push, prompt)))
 
 
 def _requests(
@@ -101,13 +117,11 @@ def _requests(
         with blaming("logit_bias"):
             shared.append(logit_bias(body.logit_bias, model.vocabulary))
 
+    given = 1 if model.is_encoder_decoder else len(prompt)  # a decoder starts from one token
     requests = []
     for number in range(body.n):
         processors = list(shared)
         if body.presence_penalty or body.frequency_penalty:
-            given = (
-                1 if model.is_encoder_decoder else len(prompt)
-            )  # a decoder starts from one token
             processors.append(penalties(given, body.presence_penalty, body.frequency_penalty))
         if constraint is not None:
             processors.append(constraint())
@@ -143,6 +157,7 @@ def _settings(model: Generator, language: Language, body: GenerationBody) -> dic
             "top_k": top_k,
         }
     settings["eos_token_id"] = None if body.ignore_eos else language.end_tokens or None
+    settings["forced_eos_token_id"] = None  # or an answer that is cut off would seem complete
     if body.repetition_penalty is not None:
         settings["repetition_penalty"] = body.repetition_penalty
     if "min_tokens" in body.model_fields_set:

@@ -16,11 +16,7 @@ from .errors import ApiError
 T = TypeVar("T")
 
 _WORKERS = 4  # so that a slow grammar does not hold up the next prompt
-_REASONS = {
-    "loading": "the model is still loading",
-    "stopping": "the server is stopping",
-    "failed": "the model has failed; the server's log says why",
-}
+_REASONS = {"loading": "the model is still loading", "stopping": "the server is stopping"}
 
 
 class State:
@@ -52,8 +48,6 @@ class State:
 
     @property
     def status(self) -> str:
-        if self.has_loaded and self.thread.failure is not None:
-            return "failed"
         if self.is_stopping:
             return "stopping"
         return "ok" if self.has_loaded else "loading"

@@ -61,6 +61,7 @@ def _read_message(message: object, where: str) -> Json:
         raise ValueError(f"{where} must have one of the roles {', '.join(_ROLES)}")
     role = "system" if message["role"] == "developer" else message["role"]
     fields = {key: value for key, value in message.items() if value not in (None, [])}
+    fields.pop("parsed", None)  # the copy of the content that the openai client's `parse` adds
     if unknown := fields.keys() - {"role", "content", "refusal", "tool_calls", *_TEXT_FIELDS}:
         raise ValueError(f"{where} has the field {min(unknown)!a}, which is not supported")
     if role == "assistant":
