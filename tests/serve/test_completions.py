@@ -295,6 +295,31 @@ def test_a_tool_call_whole_streamed_and_answered(server):
         assert answer.choices[0].message.tool_calls is None
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_beside_tools_a_reply_is_a_call_or_follows_the_format(server, stream):
+    def reply(first):
+        # The answer spells a call's opening, which must stay a part of it.
+        schema = {"const": {"text": "a <tool_call> b"}}
+        asked = {
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+            "logit_bias": {str(id): -100 for id in ids_of(" \n\t")} | favouring(first),
+            "messages": [{"role": "user", "content": "Paint."}],
+            "model": "tiny",
+            "tools": [PAINT],
+            "parallel_tool_calls": False,
+            "temperature": 0,
+        }
+        if not stream:
+            return server.client.chat.completions.create(**asked).choices[0]
+        with server.client.chat.completions.stream(**asked) as events:
+            return events.get_final_completion().choices[0]
+
+    calling, answering = reply("<"), reply("{")
+    assert (calling.finish_reason, answering.finish_reason) == ("tool_calls", "stop")
+    assert json.loads(calling.message.tool_calls[0].function.arguments) == {"in": "red"}
+    assert json.loads(answering.message.content) == {"text": "a <tool_call> b"}
+
+
 def test_an_encoder_decoder(tmp_path):
     sizes = {"d_kv": 16, "d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0}
     save_tiny(tmp_path, "T5ForConditionalGeneration", **sizes)

@@ -57,7 +57,7 @@ def schema(definition):
         ({"tool_choice": "any"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         (schema({"$ref": "other.json"}), "response_format"),
-        ({"response_format": JSON, "tools": [TOOL]}, "response_format"),
+        ({**schema({"$ref": "other.json"}), "tools": [TOOL]}, "response_format"),
         ({"response_format": JSON, "ignore_eos": True}, "ignore_eos"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

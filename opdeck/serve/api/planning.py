@@ -9,10 +9,10 @@ from torch import Tensor
 from opdeck.inject.batching.requests import Request
 from opdeck.inject.decode.sampling import Processor
 from opdeck.serve.loading import Generator, Language
-from opdeck.serve.text import Constraint, Detokenizer, ToolUse, logit_bias, penalties
+from opdeck.serve.text import Constraint, Detokenizer, logit_bias, penalties
 
 from .bodies import ChatBody, CompletionBody, GenerationBody
-from .choices import ChatChoice, Choice, TextChoice
+from .choices import ChatChoice, Choice, Json, TextChoice
 from .errors import ApiError, blaming, unsupported
 from .inputs import refuse_if_far_too_long
 
@@ -44,9 +44,13 @@ def plan(model: Generator, body: ChatBody | CompletionBody) -> list[Choice]:
 
 def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
     language = model.variants[body.model].language
+    constraint = _format_constraint(language, body)
     with blaming("tools"):
-        use = language.tools.prepare(body.tools, body.tool_choice, body.parallel_tool_calls)
-    constraint = _constraint(language, body, use)
+        use = language.tools.prepare(
+            body.tools, body.tool_choice, body.parallel_tool_calls, _answer_schema(body)
+        )
+    if use.constraint is not None:  # it has taken in the answer's schema, if that can apply
+        constraint = _checked(body, use.constraint, "tools")
     with blaming("messages"):
         said = "\n".join(_strings([body.messages, use.tools, body.chat_template_kwargs]))
         refuse_if_far_too_long(language.prompts, said, model.context)
@@ -66,7 +70,7 @@ def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
 
 def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
     language = model.variants[body.model].language
-    constraint = _constraint(language, body, ToolUse())
+    constraint = _format_constraint(language, body)
     choices: list[Choice] = []
     for given in body.prompt:
         prompt = _tokens(model, language, given) if isinstance(given, str) else given
@@ -165,19 +169,21 @@ def _settings(model: Generator, language: Language, body: GenerationBody) -> dic
     return settings
 
 
-def _constraint(language: Language, body: GenerationBody, use: ToolUse) -> Constraint | None:
-    """A call that is demanded has no content for `response_format` to shape."""
-    constraint, param, wanted = use.constraint, "tools", body.response_format
-    may_call = isinstance(body, ChatBody) and use.tools and body.tool_choice in (None, "auto")
-    if wanted.type != "text" and may_call:
-        message = "response_format would leave no way to call a tool: set tool_choice too"
-        raise unsupported("response_format", message)
-    if wanted.type != "text" and not use.tools:
-        with blaming(param := "response_format"):
-            schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-            constraint = language.grammars.json_schema(schema)
-    if constraint is None:
+def _answer_schema(body: GenerationBody) -> Json | None:
+    wanted = body.response_format
+    if wanted.type == "text":
         return None
+    return wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+
+
+def _format_constraint(language: Language, body: GenerationBody) -> Constraint | None:
+    if (schema := _answer_schema(body)) is None:
+        return None
+    with blaming("response_format"):
+        return _checked(body, language.grammars.json_schema(schema), "response_format")
+
+
+def _checked(body: GenerationBody, constraint: Constraint, param: str) -> Constraint:
     for name in ("min_tokens", "ignore_eos"):
         if getattr(body, name):
             raise unsupported(name, f"{name} cannot be honoured where a schema ends the answer")

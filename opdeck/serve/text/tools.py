@@ -93,13 +93,22 @@ class Tools:
         tools: Sequence[Json] | None,
         tool_choice: str | Json | None = None,
         parallel_tool_calls: bool | None = None,
+        answer: Json | None = None,
     ) -> ToolUse:
+        """`answer` is the schema of the reply, if the model may choose to call nothing."""
         functions = read_tools(tools)
         if tool_choice == "none" or (not functions and tool_choice in (None, "auto")):
             return ToolUse()
         is_parallel = parallel_tool_calls is not False
         format, constraint = self._format, None
-        if tool_choice in (None, "auto"):
+        if tool_choice in (None, "auto") and answer is not None:
+            if not (isinstance(format, JsonFormat) and format.opening):
+                raise ValueError(
+                    "opdeck cannot hold this model to either a call or the response_format: "
+                    "set tool_choice to 'none' or 'required', or name a function"
+                )
+            constraint = self._constrain(format, functions, is_parallel, True, answer)
+        elif tool_choice in (None, "auto"):
             is_strict = any(function.get("strict") for function in functions.values())
             if format is None or (is_strict and not isinstance(format, JsonFormat)):
                 raise ValueError(
@@ -121,7 +130,12 @@ class Tools:
         return ToolUse(list(tools or ()), constraint, frozenset(shown), format, is_parallel)
 
     def _constrain(
-        self, format: JsonFormat, functions: dict[str, Json], is_parallel: bool, is_forced: bool
+        self,
+        format: JsonFormat,
+        functions: dict[str, Json],
+        is_parallel: bool,
+        is_forced: bool,
+        answer: Json | None = None,
     ) -> Constraint:
         text = self._grammars.text_rule
         opening = text(format.opening + format.padding)
@@ -134,6 +148,8 @@ class Tools:
         else:
             more = rf'("\n"? {opening} call {closing})*' if is_parallel and opening else ""
             rules.append(f"start: {first} call {closing} {more}")
+        if answer is not None:
+            rules[-1] += f" | answer\nanswer: {self._grammars.schema_rule(answer)}"
 
         choices = []
         for index, (name, function) in enumerate(functions.items()):
