@@ -57,7 +57,7 @@ def schema(definition):
         ({"tool_choice": "any"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         (schema({"$ref": "other.json"}), "response_format"),
-        ({"response_format": JSON, "tools": [TOOL]}, "response_format"),
+        ({**schema({"$ref": "other.json"}), "tools": [TOOL]}, "response_format"),
         ({"response_format": JSON, "ignore_eos": True}, "ignore_eos"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -92,7 +92,8 @@ def test_so_does_a_plain_completion(server, given, param):
 
 def test_values_that_ask_for_nothing_are_taken(server):
     neutral = {"store": False, "modalities": ["text"], "audio": None, "top_k": -1, "user": "me"}
-    assert server.chat(extra_body=neutral).choices == server.chat().choices
+    labels = {"prompt_cache_key": "mine", "safety_identifier": "me"}
+    assert server.chat(extra_body=neutral | labels).choices == server.chat().choices
     assert server.complete(echo=False, best_of=1, stop=None).choices == server.complete().choices
 
 

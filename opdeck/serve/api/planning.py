@@ -9,10 +9,10 @@ from torch import Tensor
 from opdeck.inject.batching.requests import Request
 from opdeck.inject.decode.sampling import Processor
 from opdeck.serve.loading import Generator, Language
-from opdeck.serve.text import Constraint, Detokenizer, ToolUse, logit_bias, penalties
+from opdeck.serve.text import Constraint, Detokenizer, logit_bias, penalties
 
 from .bodies import ChatBody, CompletionBody, GenerationBody
-from .choices import ChatChoice, Choice, TextChoice
+from .choices import ChatChoice, Choice, Json, TextChoice
 from .errors import ApiError, blaming, unsupported
 from .inputs import refuse_if_far_too_long
 
@@ -44,9 +44,13 @@ def plan(model: Generator, body: ChatBody | CompletionBody) -> list[Choice]:
 
 def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
     language = model.variants[body.model].language
+    constraint = _format_constraint(language, body)
     with blaming("tools"):
-        use = language.tools.prepare(body.tools, body.tool_choice, body.parallel_tool_calls)
-    constraint = _constraint(language, body, use)
+        use = language.tools.prepare(
+            body.tools, body.tool_choice, body.parallel_tool_calls, _answer_schema(body)
+        )
+    if use.constraint is not None:  # it has taken in the answer's schema, if that can apply
+        constraint = _checked(body, use.constraint, "tools")
     with blaming("messages"):
         said = "\n".join(_strings([body.messages, use.tools, body.chat_template_kwargs]))
         refuse_if_far_too_long(language.prompts, said, model.context)
@@ -66,18 +70,34 @@ def _plan_chat(model: Generator, body: ChatBody) -> list[Choice]:
 
 def _plan_completion(model: Generator, body: CompletionBody) -> list[Choice]:
     language = model.variants[body.model].language
-    constraint = _constraint(language, body, ToolUse())
+    constraint = _format_constraint(language, body)
     choices: list[Choice] = []
-    for prompt in body.prompt:
-        if isinstance(prompt, str):
-            with blaming("prompt"):
-                refuse_if_far_too_long(language.prompts, prompt, model.context)
-                prompt = language.prompts.completion(prompt)
-        for request in _requests(model, body, prompt, "prompt", body.logprobs, constraint):
-            before = () if model.is_encoder_decoder else prompt
+    for given in body.prompt:
+        prompt = _tokens(model, language, given) if isinstance(given, str) else given
+        requests = _requests(model, body, prompt, "prompt", body.logprobs, constraint)
+        before, start = prompt, 0
+        if model.is_encoder_decoder:  # its answer is a text of its own
+            before = []
+        elif body.logprobs is not None:
+            start = _characters(language, given)
+        for request in requests:
             text = Detokenizer(language.tokenizer, before, body.stop)
-            choices.append(TextChoice(len(choices), request, text, language.end_tokens))
+            uncut = Detokenizer(language.tokenizer, before)
+            ends = language.end_tokens
+            choices.append(TextChoice(len(choices), request, text, ends, uncut, start))
     return choices
+
+
+def _tokens(model: Generator, language: Language, prompt: str) -> list[int]:
+    with blaming("prompt"):
+        refuse_if_far_too_long(language.prompts, prompt, model.context)
+        return language.prompts.completion(prompt)
+
+
+def _characters(language: Language, prompt: str | list[int]) -> int:
+    if isinstance(prompt, str):
+        return len(prompt)
+    return sum(map(len, map(Detokenizer(language.tokenizer).push, prompt)))
 
 
 def _requests(
@@ -101,13 +121,11 @@ def _requests(
         with blaming("logit_bias"):
             shared.append(logit_bias(body.logit_bias, model.vocabulary))
 
+    given = 1 if model.is_encoder_decoder else len(prompt)  # a decoder starts from one token
     requests = []
     for number in range(body.n):
         processors = list(shared)
         if body.presence_penalty or body.frequency_penalty:
-            given = (
-                1 if model.is_encoder_decoder else len(prompt)
-            )  # a decoder starts from one token
             processors.append(penalties(given, body.presence_penalty, body.frequency_penalty))
         if constraint is not None:
             processors.append(constraint())
@@ -143,6 +161,7 @@ def _settings(model: Generator, language: Language, body: GenerationBody) -> dic
             "top_k": top_k,
         }
     settings["eos_token_id"] = None if body.ignore_eos else language.end_tokens or None
+    settings["forced_eos_token_id"] = None  # or an answer that is cut off would seem complete
     if body.repetition_penalty is not None:
         settings["repetition_penalty"] = body.repetition_penalty
     if "min_tokens" in body.model_fields_set:
@@ -150,19 +169,21 @@ def _settings(model: Generator, language: Language, body: GenerationBody) -> dic
     return settings
 
 
-def _constraint(language: Language, body: GenerationBody, use: ToolUse) -> Constraint | None:
-    """A call that is demanded has no content for `response_format` to shape."""
-    constraint, param, wanted = use.constraint, "tools", body.response_format
-    may_call = isinstance(body, ChatBody) and use.tools and body.tool_choice in (None, "auto")
-    if wanted.type != "text" and may_call:
-        message = "response_format would leave no way to call a tool: set tool_choice too"
-        raise unsupported("response_format", message)
-    if wanted.type != "text" and not use.tools:
-        with blaming(param := "response_format"):
-            schema = wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
-            constraint = language.grammars.json_schema(schema)
-    if constraint is None:
+def _answer_schema(body: GenerationBody) -> Json | None:
+    wanted = body.response_format
+    if wanted.type == "text":
         return None
+    return wanted.json_schema.definition if wanted.json_schema else {"type": "object"}
+
+
+def _format_constraint(language: Language, body: GenerationBody) -> Constraint | None:
+    if (schema := _answer_schema(body)) is None:
+        return None
+    with blaming("response_format"):
+        return _checked(body, language.grammars.json_schema(schema), "response_format")
+
+
+def _checked(body: GenerationBody, constraint: Constraint, param: str) -> Constraint:
     for name in ("min_tokens", "ignore_eos"):
         if getattr(body, name):
             raise unsupported(name, f"{name} cannot be honoured where a schema ends the answer")
