@@ -144,6 +144,23 @@ def test_expanded_pages_are_not_written():
             write(*args)
 
 
+@pytest.mark.parametrize("write", [write_pages, operators.write_pages_.on_reference])
+def test_a_page_is_copied_within_its_pool(write):
+    keys, values = pool = torch.randn(2, 4, 2, 4, 8)
+    expected = pool[:, [0, 1, 1, 3]]
+    write(keys, values, keys[1:2], values[1:2], torch.arange(8, 12)[None])
+    assert torch.equal(pool, expected)
+
+
+def test_more_tokens_than_any_memory_holds():
+    query, zero = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, dtype=torch.int64)
+    cache = query.expand(1, 1, 2**62, 1)
+    with pytest.raises(RuntimeError, match="not enough memory"):
+        paged_attention(query, cache, cache, zero, zero, zero + 2**62)
+    with pytest.raises(RuntimeError, match="not enough memory"):
+        unpaged.decode_attention(query, cache, cache, None, 1.0)
+
+
 def test_a_capture_copies_no_pages_and_leaves_them_as_they_were():
     step, cpu = Step(pages=1000), opdeck.get_accelerator()
     step()

@@ -54,7 +54,7 @@ def write_pages_(
     page = _looked_up(page_of_slot, slots, "slots")
     place = slots - page * page_size
     for pages, new in ((keys, new_keys), (values, new_values)):
-        pages[page, :, place] = new.transpose(1, 2)
+        pages[page, :, place] = new.transpose(1, 2).clone()  # it may be a view of other slots
 
 
 def _slices(count: int, step: int) -> list[slice]:

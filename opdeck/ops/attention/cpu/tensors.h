@@ -10,9 +10,12 @@ namespace opdeck::attention {
 // Each panel reads and transposes all its keys, so a large one pays even where its scores outgrow
 // the second-level cache. They should stay within a core's share of the third.
 constexpr int64_t kScoresInPanel = 400 << 10;
+// Only an expanded tensor has more, and the size of their scores would overflow.
+constexpr int64_t kMostTokens = int64_t{1} << 40;
 
 // How many of a head's `rows` queries make a panel, in a call with `heads` such heads.
 inline int64_t panel_for(int64_t heads, int64_t rows, int64_t tokens, int64_t threads) {
+  OPDECK_ENSURE(tokens <= kMostTokens, "there is not enough memory for ", tokens, " tokens");
   const int64_t fitting = std::max<int64_t>(kScoresInPanel / pitch_for(tokens), 8 * kRows);
   const int64_t share = std::max<int64_t>(heads * rows / threads, 4 * kRows);
   const int64_t most = std::min({fitting, share, kMostQueries}) / kRows * kRows;
