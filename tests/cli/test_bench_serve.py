@@ -83,7 +83,8 @@ def test_a_stream_that_is_not_whole_is_an_error(data, message):
 def test_latencies_are_of_each_stream_alone():
     steady = reply(sent=1, arrivals=[3 + at / 100 for at in range(198)])
     halting = reply(sent=1, arrivals=[5, 5.5, 6.25, 7.25])
-    assert list(latencies([steady, halting]).values()) == pytest.approx([3000, 4000, 10, 500])
+    figures = latencies([steady, halting])
+    assert list(figures.values()) == pytest.approx([2, 3000, 4000, 200, 10, 500])
 
 
 def test_the_speed_is_of_all_clients_with_their_prompts_and_of_the_median_round():
@@ -201,7 +202,9 @@ def test_a_soak_reports_wrong_answers_errors_and_leaks(capsys):
     answers = [(0, reply(" 0")), (3, reply(" 4")), (1, reply(" 1 b"))]  # the last lacks a token
     memory = [50, 90, 100, 100, 101, 101, 102, 102, 103, 103]
     outcome = crowd.Outcome(answers, ["status 500"], resident_bytes=memory)
-    found = goals(soak.results("m", outcome, ECHOES, {**IDLE, "running": 1, "tokens_in_use": 64}))
+    counts, *rest = soak.results("m", outcome, ECHOES, {**IDLE, "running": 1, "tokens_in_use": 64})
+    assert (counts.figures["wrong"], counts.figures["errors"]) == (2, 1)
+    found = goals(rest)
     assert [goal.measured for goal in found.values()] == [2, 1, 1, 64, 1.03]
     assert not any(goal.met for goal in found.values())
     assert "question 3 got (' 4', 1)" in capsys.readouterr().err

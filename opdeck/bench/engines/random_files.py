@@ -33,7 +33,7 @@ SHAPES = {
 
 
 def write_random_llama(path: Path, shape: Shape, mix: str, *, has_tokenizer: bool = False) -> None:
-    gguf, (usual, precise) = require("gguf", "engines"), _MIXES[mix]
+    gguf, (usual, precise) = require("gguf", "gguf"), _MIXES[mix]
     writer, blocks = gguf.GGUFWriter(path, "llama"), functools.cache(_random_blocks)
     layers, width, inner_width, heads, _ = shape
     for key, value in {
@@ -78,7 +78,7 @@ def write_random_llama(path: Path, shape: Shape, mix: str, *, has_tokenizer: boo
 
 
 def _tokenizer_keys() -> dict[str, object]:
-    kinds, (tokens, merges) = require("gguf", "engines").TokenType, tokens_and_merges(_VOCABULARY)
+    kinds, (tokens, merges) = require("gguf", "gguf").TokenType, tokens_and_merges(_VOCABULARY)
     return {
         "tokenizer_model": "gpt2",
         "tokenizer_pre": "gpt-2",
@@ -93,7 +93,7 @@ def _tokenizer_keys() -> dict[str, object]:
 
 
 def _random_blocks(rows: int, columns: int, kind: str) -> Any:
-    gguf, (start, numbers) = require("gguf", "engines"), _NUMBERS[kind]
+    gguf, (start, numbers) = require("gguf", "gguf"), _NUMBERS[kind]
     values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     words = torch.empty(rows * columns // values * size // 8, dtype=torch.int64)
     blocks = words.random_(-(2**63), None).view(torch.uint8).view(-1, size)

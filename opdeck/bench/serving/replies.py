@@ -106,6 +106,7 @@ def latencies(replies: Sequence[Reply]) -> dict[str, float]:
     figures = {}
     for name, seconds in (("first token", first_token_seconds(replies)), ("between", gaps)):
         if seconds:
+            figures[f"{name}: samples"] = len(seconds)
             figures[f"{name}: median, ms"] = 1e3 * statistics.median(seconds)
             rank = math.ceil(99 * len(seconds) / 100)
             figures[f"{name}: 99%, ms"] = 1e3 * sorted(seconds)[rank - 1]

@@ -74,7 +74,9 @@ def results(
         print(f"serve: {fault}", file=sys.stderr)
     cached = sum(r.cached_tokens for r in replies) / sum(r.prompt_tokens for r in replies)
     counts: dict[str, float | str] = {
-        "answers": str(len(replies)),
+        "answers": len(replies),
+        "wrong": len(wrong),  # as a target too, but --quick shows none
+        "errors": len(outcome.errors),
         **{f"left {when}": outcome.left[when] for when in (WAITING, IN_PROMPT, MID_STREAM)},
         "tokens/s": 1 / seconds_a_token(replies),
         "prompts cached, %": 100 * cached,
