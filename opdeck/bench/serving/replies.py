@@ -103,7 +103,7 @@ def first_token_seconds(replies: Sequence[Reply]) -> list[float]:
 def latencies(replies: Sequence[Reply]) -> dict[str, float]:
     """A 99th percentile is a time that was measured: of fewer than 100, the longest."""
     gaps = [b - a for reply in replies for a, b in itertools.pairwise(reply.arrivals)]
-    figures = {}
+    figures: dict[str, float] = {}
     for name, seconds in (("first token", first_token_seconds(replies)), ("between", gaps)):
         if seconds:
             figures[f"{name}: samples"] = len(seconds)
