@@ -10,7 +10,7 @@ from opdeck.nn.layers import is_adopted
 from opdeck.parallel.parallelize import ParallelConfig, shard_model
 from opdeck.parallel.runtime.placement import as_local_shards
 
-from .even.forward import remove_even_forwards
+from .batch_invariant.forward import remove_invariant_forwards
 from .fast_paths import add_fast_paths
 from .libraries import LIBRARIES
 from .quantize.bags import quantize_bags
@@ -70,7 +70,7 @@ def inject_model(
         for library in LIBRARIES:
             stack.enter_context(library.while_injecting(model))
         stack.enter_context(all_or_nothing(model))
-        remove_even_forwards(model)
+        remove_invariant_forwards(model)
         with as_local_shards(model):
             for takeover in takeovers:
                 takeover.run()
@@ -103,7 +103,7 @@ def quantize_the_rest(
     model: nn.Module, quantize: str, exclude: str | Iterable[str], *, for_gguf: bool = False
 ) -> None:
     """The layers that another project's checkpoint has in float."""
-    remove_even_forwards(model)
+    remove_invariant_forwards(model)
     with as_local_shards(model):
         excluded = left_out(model, exclude)
         plan = plan_quantization(model, quantize, excluded, for_gguf=for_gguf)

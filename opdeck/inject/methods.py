@@ -35,7 +35,7 @@ class FastPath(Method):
     says only where each was, and loading builds what this release would put there.
     """
 
-    is_even = False  # whether the class's code runs under `even_arithmetic`
+    is_batch_invariant = False  # whether the class's code runs under `batch_invariant_mode`
 
     def applies(self) -> bool:
         """Whether the module, as it is now, should get it."""

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opdeck._migrations.merged_adapters import pop_unmerged_codes
 from opdeck._utils.slots import Slot
-from opdeck.inject.even.forward import add_even_forwards, has_even_forward
+from opdeck.inject.batch_invariant.forward import add_invariant_forwards, has_invariant_forward
 from opdeck.integrations.overrides import overriding
 from opdeck.nn.layers import quantized_weights
 from opdeck.quantization.algorithms.merging import checksum, with_small_changes
@@ -54,8 +54,8 @@ def initialize(
     """The tuner sees a draft of the weight, which costs nothing unless it is written to."""
     if (place := _quantized_place(tuner)) is None:
         result = stock(tuner, *args, **kwargs)
-        if has_even_forward(tuner.get_base_layer()):  # a float layer of a quantized model
-            add_even_forwards(part for part in tuner.modules() if type(part) is nn.Linear)
+        if has_invariant_forward(tuner.get_base_layer()):  # a float layer of a quantized model
+            add_invariant_forwards(part for part in tuner.modules() if type(part) is nn.Linear)
         return result
     layer, name = place
     parameters, weight = layer._parameters, quantized_weights(layer)[name]

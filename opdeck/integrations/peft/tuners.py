@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from opdeck._utils.patching import Feature, require_feature, wrap
-from opdeck.inject.even.forward import add_even_forwards
+from opdeck.inject.batch_invariant.forward import add_invariant_forwards
 from opdeck.nn.layers import is_quantized
 
 from . import base_weights
@@ -72,7 +72,7 @@ def with_float_copy(
     layers = list(filter(is_quantized, copy.modules()))
     with as_local_shards(copy):
         dequantize_modules(list(copy.modules()), trainable=adapter_name in wrapper.active_adapters)
-        add_even_forwards(layers)
+        add_invariant_forwards(layers)
 
 
 def check_merging(

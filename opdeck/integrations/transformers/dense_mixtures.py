@@ -13,7 +13,7 @@ from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close, tensors_in
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.even.forward import has_other_forward
+from opdeck.inject.batch_invariant.forward import has_other_forward
 
 from .experts import QuantizedExperts, expert_outputs, seeded_random, with_small_stacks
 from .obstacles import has_active_hooks

@@ -14,13 +14,13 @@ from opdeck._utils.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.activations import KernelActivation
-from opdeck.inject.even.forward import EVEN_BLOCK, EvenForward
+from opdeck.inject.batch_invariant.forward import INVARIANT_BLOCK, BatchInvariantForward
 from opdeck.inject.families.registry import family_of, is_model_class
 from opdeck.inject.methods import FastPath, FreeGraphs, PassThrough
 from opdeck.inject.norms import SwappedRMSNorm, swap_rms_norms
 from opdeck.nn.layers import is_quantized
 
-from .even_decoders import AfterLoading, make_decoders_even
+from .batch_invariance import AfterLoading, make_batch_invariant
 from .release import is_too_old
 
 _ACTIVATION_MODULES = ("torch.nn.modules.activation", "transformers.activations")
@@ -52,13 +52,13 @@ class _FastPaths:
             swap_attention(module)
 
     def complete(self, model: nn.Module) -> None:
-        make_decoders_even(model)
+        make_batch_invariant(model)
 
     def rebuild(self, role: str, *arguments: Any) -> object:
         if role == "norm":
             return SwappedRMSNorm.__new__(SwappedRMSNorm)
-        if role == EvenForward.ROLE or (role == EVEN_BLOCK and is_too_old()):
-            return EvenForward(*arguments)
+        if role == BatchInvariantForward.ROLE or (role == INVARIANT_BLOCK and is_too_old()):
+            return BatchInvariantForward(*arguments)
         if role == AfterLoading.ROLE:
             return AfterLoading()
         if role != "config":
@@ -90,11 +90,11 @@ def _method_for(kind: type[nn.Module], name: str) -> Callable[[nn.Module], FastP
 
     from .batching.methods import GenerateBatch, InitBatching
     from .fusion import encoders
-    from .fusion.fused_block import EvenBlock, FusedBlock
+    from .fusion.fused_block import BatchInvariantBlock, FusedBlock
     from .generation.generate import Generate
 
-    if name == EVEN_BLOCK:
-        return EvenBlock
+    if name == INVARIANT_BLOCK:
+        return BatchInvariantBlock
     if name == FreeGraphs.name:
         return FreeGraphs
     if name in _BATCHING:

@@ -65,7 +65,7 @@ def resize_token_embeddings(
     from opdeck.inject.quantize.dequantizing import dequantize_modules
     from opdeck.inject.rollback import all_or_nothing
 
-    from .even_decoders import make_decoders_even
+    from .batch_invariance import make_batch_invariant
     from .layers import per_layer_embeddings
 
     sizes = inspect.signature(stock).bind(model, *args, **kwargs).arguments
@@ -77,7 +77,7 @@ def resize_token_embeddings(
     with all_or_nothing(model):
         dequantize_modules([*_holders_of_the_vocabulary(model), *others], trainable=True)
         table = stock(model, *args, **kwargs)
-        make_decoders_even(model)
+        make_batch_invariant(model)
         return table
 
 

@@ -13,7 +13,7 @@ from support import native_only, operators
 from torch import nn
 
 from opdeck import dequantize_model, inject_model, load_model
-from opdeck.inject.even.products import EvenArithmetic
+from opdeck.inject.batch_invariant.products import BatchInvariantMode
 from opdeck.inject.quantize import planning
 from opdeck.integrations.transformers import QuantizedExperts
 from opdeck.nn import QuantizedWeight
@@ -58,7 +58,7 @@ def test_llama_4_multiplies_only_by_the_chosen_experts(choices):
     assert rows_multiplied(lambda: ours(x)) == [10 * choices] * 2
     with torch.no_grad():
         actual = ours(x)
-        with EvenArithmetic():  # for the router's very bits
+        with BatchInvariantMode():  # for the router's very bits
             expected = stock.model.layers[0].feed_forward(x)
     assert error(actual[0], expected[0]) < 0.03 and actual[1].equal(expected[1])
     torch.testing.assert_close(actual, ours(x))  # with gradients on, its own code runs

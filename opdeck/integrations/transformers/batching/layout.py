@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
+from opdeck.inject.batch_invariant.float_models import arithmetic_for
 from opdeck.inject.batching.heads import Inputs, LayerPages, PagedPass, PagingError, Reach
-from opdeck.inject.even.float_models import arithmetic_for
 from opdeck.integrations.transformers.generation.kv_cache import cache_obstacle
 from opdeck.integrations.transformers.generation.kv_cache.contents import contents_of, window_of
 from opdeck.integrations.transformers.generation.kv_cache.narrow import NarrowCache

@@ -9,11 +9,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from opdeck.graphs.modes import may_replay
+from opdeck.inject.batch_invariant.float_models import arithmetic_for
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.batching.sizing import USUAL_SHARE, Sizes, choose_sizes, memory_budget
-from opdeck.inject.even.float_models import arithmetic_for
 from opdeck.integrations.peft.switching import AdapterSwitch
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 

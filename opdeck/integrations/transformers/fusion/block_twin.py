@@ -14,7 +14,7 @@ from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.blocks.recording import Recording
 from opdeck.graphs.blocks.stand_ins import StandIn, Untraceable
-from opdeck.inject.even.forward import forward_evenly
+from opdeck.inject.batch_invariant.forward import invariant_forward
 from opdeck.inject.methods import FastPath
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes
 from opdeck.parallel.shards.quantized import local_shard
@@ -57,8 +57,8 @@ class BlockTwin:
         attributes.pop("forward", None)
         # One on a module with children is a fused block's, or wraps the block that is copied.
         forward = own_method(module, "forward")
-        if isinstance(forward, FastPath) and forward.is_even:
-            attributes["forward"] = partial(_forward_evenly, weakref.ref(twin))
+        if isinstance(forward, FastPath) and forward.is_batch_invariant:
+            attributes["forward"] = partial(_invariant_forward, weakref.ref(twin))
         elif forward is not None and not module._modules:
             attributes["forward"] = forward
         elif isinstance(module, nn.Linear):  # a sharded layer's own code alone sees its shards
@@ -82,9 +82,9 @@ class BlockTwin:
         return StandIn(source)
 
 
-def _forward_evenly(twin: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
+def _invariant_forward(twin: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
     """`twin` is a weak reference, since a cycle would keep the weights."""
-    return forward_evenly(twin(), *args, **kwargs)
+    return invariant_forward(twin(), *args, **kwargs)
 
 
 def _call_layer(recording: Recording, source: str, x: Tensor) -> StandIn:

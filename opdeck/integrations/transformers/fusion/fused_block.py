@@ -19,7 +19,7 @@ from opdeck.graphs.blocks.stand_ins import StandIn, TensorStandIn
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, unrecorded
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.even.forward import EVEN_BLOCK, forward_evenly
+from opdeck.inject.batch_invariant.forward import INVARIANT_BLOCK, invariant_forward
 from opdeck.inject.methods import FastPath, pickled_as
 from opdeck.inject.padding import Unpadded
 from opdeck.nn.layers import is_quantized
@@ -116,7 +116,9 @@ class FusedBlock(FastPath):
         result = self._fused(block, args, kwargs, opdeck_unpadded) if is_plain_inference() else None
         if result is not None:
             return result
-        return (forward_evenly if self.is_even else type(block).forward)(block, *args, **kwargs)
+        return (invariant_forward if self.is_batch_invariant else type(block).forward)(
+            block, *args, **kwargs
+        )
 
     def _current_programs(self, block: nn.Module) -> _Programs | None:
         programs = self._programs
@@ -154,13 +156,13 @@ class FusedBlock(FastPath):
         return program.run(args, *given, attend_as, shape[0], shape[-2])
 
 
-class EvenBlock(FusedBlock):
+class BatchInvariantBlock(FusedBlock):
     """For a decoder's block that has a gate of its own."""
 
-    is_even = True
+    is_batch_invariant = True
 
     def __reduce__(self) -> tuple[object, ...]:
-        return pickled_as(EVEN_BLOCK, self.module)
+        return pickled_as(INVARIANT_BLOCK, self.module)
 
 
 def _attend_unpadded(

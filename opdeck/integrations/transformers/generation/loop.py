@@ -8,10 +8,10 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from opdeck.accelerator.selection import mark_step
+from opdeck.inject.batch_invariant.float_models import Arithmetic, arithmetic_alone
 from opdeck.inject.decode.readback import Readback
 from opdeck.inject.decode.sampling import choose
 from opdeck.inject.decode.stepping import Stepper
-from opdeck.inject.even.float_models import Arithmetic, arithmetic_alone
 from opdeck.inject.families.registry import family_of
 
 from .call import Call, Result

@@ -21,8 +21,8 @@ from models import without_fused_blocks
 
 import opdeck
 from opdeck.inject import execution_path
+from opdeck.inject.batch_invariant.forward import add_invariant_forwards, has_invariant_forward
 from opdeck.inject.decode import stepping
-from opdeck.inject.even.forward import add_even_forwards, has_even_forward
 from opdeck.integrations.transformers.batching.served import batching_obstacle
 
 TASKS = ("CausalLM", "Seq2SeqLM", "ImageTextToText")  # the last with no image
@@ -63,8 +63,8 @@ def decoding_outcome(stock):
 
     model = opdeck.inject_model(copy.deepcopy(stock), quantize="int8")
     plain = without_fused_blocks(model)
-    if any(map(has_even_forward, model.modules())):  # which went with the fused ones
-        add_even_forwards(plain.modules())
+    if any(map(has_invariant_forward, model.modules())):  # which went with the fused ones
+        add_invariant_forwards(plain.modules())
     if not torch.equal(padded_logits(model), padded_logits(plain)):
         return "WRONG", "a fused layer differs from its own code"
     with mock.patch.object(stepping, "capacities", small_capacities), counting_captures() as made:

@@ -21,7 +21,7 @@ from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, is_library_function, trust
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.even.gates import GATES, EvenGates, without_even_gates
+from opdeck.inject.batch_invariant.gates import GATES, BatchInvariantGates, without_invariant_gates
 
 from .substitute import Substitute, checked
 
@@ -66,7 +66,7 @@ def _method(kind: type[nn.Module], name: str) -> Function:
                 latest.guard.trace.count_as_run()
             if latest.function and not _has_other_kernel(self):
                 has_host_gates = latest.has_gates and _is_on_host(args, kwargs)
-                with EvenGates() if has_host_gates else nullcontext():
+                with BatchInvariantGates() if has_host_gates else nullcontext():
                     return latest.function(self, *args, **kwargs)
         return getattr(kind, name)(self, *args, **kwargs)
 
@@ -127,7 +127,7 @@ class _Rebinding:
         ours, stock = checked(SUBSTITUTES[name], function), self._rebound(function) or function
 
         def substituted(*args: object, **kwargs: object) -> object:
-            with without_even_gates():
+            with without_invariant_gates():
                 results = ours(*args, **kwargs)
             return stock(*args, **kwargs) if results is None else results
 

@@ -13,7 +13,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as modeling
 
 from opdeck import inject_model, kernelize
 from opdeck.inject import execution_path
-from opdeck.inject.even.gates import EvenGates
+from opdeck.inject.batch_invariant.gates import BatchInvariantGates
 from opdeck.integrations.transformers import kernel_report
 
 uses_native_kernels = native_only("causal_conv", "delta_rule", "norm")
@@ -170,7 +170,7 @@ def test_a_quantized_model_gives_a_token_the_same_logits_in_a_prompt_and_in_a_st
 def test_the_gates_are_torchs_within_rounding_and_do_not_depend_on_their_place():
     x = torch.cat([torch.linspace(-80, 100, 997), torch.tensor([-torch.inf, torch.inf, torch.nan])])
     for gate in (torch.Tensor.sigmoid, torch.nn.functional.softplus):
-        with torch.no_grad(), EvenGates():
+        with torch.no_grad(), BatchInvariantGates():
             whole, in_parts = gate(x), torch.cat([gate(part) for part in x.split(3)])
         torch.testing.assert_close(whole, gate(x), rtol=1e-6, atol=0, equal_nan=True)
         torch.testing.assert_close(whole, in_parts, rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-"""The even arithmetic that goes around a float model's passes, in a batch and in `generate`.
+"""The batch-invariant mode that goes around a float model's passes, in a batch and in `generate`.
 
 A quantized model's modules bring their own. A float model's are left as they are, since it may
 also be trained, exported or replicated.
@@ -15,7 +15,7 @@ from opdeck._utils.torch_internals import is_compiled
 from opdeck.op_builder.build.isa import has_bfloat16_tiles
 from opdeck.quantization.weight import QuantizedWeight
 
-from .products import EvenArithmetic, is_arithmetic_even
+from .products import BatchInvariantMode, is_invariant_mode_on
 
 Arithmetic = Callable[[], AbstractContextManager[object]]
 
@@ -23,7 +23,7 @@ Arithmetic = Callable[[], AbstractContextManager[object]]
 def arithmetic_for(model: nn.Module) -> Arithmetic:
     """For its passes in a batch."""
     is_float = all(p.is_cpu and not isinstance(p, QuantizedWeight) for p in model.parameters())
-    return _even if is_float and not any(map(_is_compiled, model.modules())) else nullcontext
+    return _mode if is_float and not any(map(_is_compiled, model.modules())) else nullcontext
 
 
 def arithmetic_alone(model: nn.Module) -> Arithmetic:
@@ -34,8 +34,8 @@ def arithmetic_alone(model: nn.Module) -> Arithmetic:
     return arithmetic_for(model)
 
 
-def _even() -> AbstractContextManager[object]:
-    return nullcontext() if is_arithmetic_even() else EvenArithmetic()
+def _mode() -> AbstractContextManager[object]:
+    return nullcontext() if is_invariant_mode_on() else BatchInvariantMode()
 
 
 def _is_compiled(module: nn.Module) -> bool:

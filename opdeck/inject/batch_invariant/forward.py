@@ -1,4 +1,4 @@
-"""Finds the modules of a quantized decoder that need even arithmetic, and runs them under it.
+"""Finds the modules of a quantized decoder that need the batch-invariant mode, and gives it them.
 
 The others are left out, since a mode slows every call of torch's.
 """
@@ -20,33 +20,33 @@ from opdeck.inject.on_kernels import OnKernels
 from opdeck.nn.layers import is_quantized
 
 from .gates import GATES
-from .products import even_arithmetic
+from .products import batch_invariant_mode
 
-EVEN_BLOCK = "even_block"  # the role in pickles of a fused block that has even arithmetic
+INVARIANT_BLOCK = "batch_invariant_block"  # the role in pickles of a fused block under the mode
 
 _WITHOUT_PRODUCTS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-class EvenForward(FastPath):
+class BatchInvariantForward(FastPath):
     name = "forward"
-    is_even = True
-    ROLE = "even_forward"  # in pickles
+    is_batch_invariant = True
+    ROLE = "batch_invariant_forward"  # in pickles
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        return forward_evenly(self.module, *args, **kwargs)
+        return invariant_forward(self.module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
         return pickled_as(self.ROLE, self.module)
 
 
-def forward_evenly(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+def invariant_forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     if is_plain_inference() and _is_on_host(tensors_in((args, kwargs))):
-        with even_arithmetic():
+        with batch_invariant_mode():
             return type(module).forward(module, *args, **kwargs)
     return type(module).forward(module, *args, **kwargs)
 
 
-def needs_even_arithmetic(module: nn.Module) -> bool:
+def needs_invariant_mode(module: nn.Module) -> bool:
     kind: type = module.stock_class if isinstance(module, OnKernels) else type(module)
     if is_own_name(kind.__module__):
         return False
@@ -58,24 +58,24 @@ def needs_even_arithmetic(module: nn.Module) -> bool:
     return _has_float_matrix(module) or not GATES.isdisjoint(names)
 
 
-def add_even_forwards(modules: Iterable[nn.Module]) -> None:
+def add_invariant_forwards(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if not has_own_forward(module) and needs_even_arithmetic(module):
-            EvenForward(module).install()
+        if not has_own_forward(module) and needs_invariant_mode(module):
+            BatchInvariantForward(module).install()
 
 
-def has_even_forward(module: nn.Module) -> bool:
-    return isinstance(own_method(module, "forward"), EvenForward)
+def has_invariant_forward(module: nn.Module) -> bool:
+    return isinstance(own_method(module, "forward"), BatchInvariantForward)
 
 
 def has_other_forward(module: nn.Module) -> bool:
-    return has_own_forward(module) and not has_even_forward(module)
+    return has_own_forward(module) and not has_invariant_forward(module)
 
 
-def remove_even_forwards(model: nn.Module) -> None:
+def remove_invariant_forwards(model: nn.Module) -> None:
     """Experiments pass over a module with a forward of its own."""
     for module in model.modules():
-        if has_even_forward(module):
+        if has_invariant_forward(module):
             remove_method(module, "forward")
 
 

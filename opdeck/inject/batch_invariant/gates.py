@@ -100,7 +100,7 @@ def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Call
     return own if is_library_function(own) else func
 
 
-class EvenGates(TorchFunctionMode):
+class BatchInvariantGates(TorchFunctionMode):
     """It takes a mode, since a model calls `sigmoid` as a method of the tensor."""
 
     substitutes: ClassVar[Mapping[object, Substitute]] = {
@@ -129,10 +129,10 @@ class EvenGates(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def without_even_gates() -> Iterator[None]:
+def without_invariant_gates() -> Iterator[None]:
     """For code that has no gate. A mode costs each look at a tensor's shape a call of Python."""
     modes = function_modes()
-    if not (modes and isinstance(mode := modes[-1], EvenGates)):
+    if not (modes and isinstance(mode := modes[-1], BatchInvariantGates)):
         yield
         return
     mode.__exit__(None, None, None)

@@ -16,7 +16,7 @@ from opdeck.graphs.modes import is_plain_inference
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.float_linear.operators import FloatLinearBuilder, float_linear
 
-from .gates import EvenGates, Substitute, is_plain_float
+from .gates import BatchInvariantGates, Substitute, is_plain_float
 
 
 def _product(x: object, weight: Tensor, bias: object, ends: Tensor | None = None) -> Tensor | None:
@@ -71,9 +71,9 @@ def _grouped(*args: object, offs: object = None, **others: object) -> Tensor | N
     return _product(x, stack.mT, None, offs)
 
 
-class EvenArithmetic(EvenGates):
+class BatchInvariantMode(BatchInvariantGates):
     substitutes: ClassVar[Mapping[object, Substitute]] = {
-        **EvenGates.substitutes,
+        **BatchInvariantGates.substitutes,
         torch.matmul: _matmul,
         Tensor.matmul: _matmul,
         Tensor.__matmul__: _matmul,
@@ -83,12 +83,12 @@ class EvenArithmetic(EvenGates):
     }
 
 
-def even_arithmetic() -> AbstractContextManager[object]:
+def batch_invariant_mode() -> AbstractContextManager[object]:
     """The mode, unless it is on already, or the call is no plain inference."""
-    if not is_plain_inference() or is_arithmetic_even():
+    if not is_plain_inference() or is_invariant_mode_on():
         return nullcontext()
-    return EvenArithmetic()
+    return BatchInvariantMode()
 
 
-def is_arithmetic_even() -> bool:
-    return EvenArithmetic in map(type, function_modes())
+def is_invariant_mode_on() -> bool:
+    return BatchInvariantMode in map(type, function_modes())

@@ -16,15 +16,17 @@ from support import native_only, operators
 
 from opdeck import dequantize_model, inject_model
 from opdeck.inject import execution_path
-from opdeck.inject.even import float_models
-from opdeck.inject.even.products import EvenArithmetic
+from opdeck.inject.batch_invariant import float_models
+from opdeck.inject.batch_invariant.products import BatchInvariantMode
 
 uses_native_kernels = native_only("activation", "float_linear", "linear", "paged_attention")
 pytestmark = pytest.mark.filterwarnings("ignore:.*of the weights stay in float")
 
 IDS = torch.randint(3, 90, (3, 9), generator=torch.Generator().manual_seed(0))
 AWKWARD = {"num_experts": 5, "num_local_experts": 5, "moe_intermediate_size": 40}
-UNEVEN = {f"aten::{name}" for name in ("mm", "addmm", "_grouped_mm", "sigmoid", "silu", "softplus")}
+BATCH_DEPENDENT = {
+    f"aten::{name}" for name in ("mm", "addmm", "_grouped_mm", "sigmoid", "silu", "softplus")
+}
 
 
 @torch.no_grad()
@@ -34,7 +36,7 @@ def assert_steps_as_prompt(model):
     own = model.generate(IDS[:1, :6], **lengths, output_logits=True, return_dict_in_generate=True)
     ids = torch.cat([IDS[1:], own.sequences[:, :-1]])
     assert model(ids).logits[2, -4:].float().equal(torch.cat(own.logits))
-    assert not operators(lambda: model(ids)) & UNEVEN
+    assert not operators(lambda: model(ids)) & BATCH_DEPENDENT
 
 
 def _turn(x):
@@ -54,7 +56,7 @@ def _turn(x):
 @torch.no_grad()
 def test_a_value_does_not_depend_on_its_place(function, dtype):
     x = torch.randn(300, 5, generator=torch.Generator().manual_seed(0)).to(dtype)
-    with EvenArithmetic():
+    with BatchInvariantMode():
         whole, by_rows = function(x), torch.cat([function(row) for row in x.split(1)])
     assert whole.equal(by_rows) and whole.stride() == function(x).stride()
     torch.testing.assert_close(whole, function(x))
@@ -62,7 +64,7 @@ def test_a_value_does_not_depend_on_its_place(function, dtype):
 
 def test_gradients_and_errors_are_torchs():
     x, weight = torch.randn(3, 8), torch.randn(4, 8, requires_grad=True)
-    with EvenArithmetic():
+    with BatchInvariantMode():
         y = F.silu(F.linear(x, weight))
         with torch.no_grad(), pytest.raises(RuntimeError, match="cannot be multiplied"):
             F.linear(x[:, :7], weight)
@@ -72,7 +74,7 @@ def test_gradients_and_errors_are_torchs():
 @torch.no_grad()
 def test_a_patch_to_torch_runs_once():
     x, stock = torch.randn(3, 8), F.softmax
-    with mock.patch.object(F, "softmax", lambda *a, **k: stock(*a, **k) + 1), EvenArithmetic():
+    with mock.patch.object(F, "softmax", lambda *a, **k: stock(*a, **k) + 1), BatchInvariantMode():
         y = F.softmax(x, -1)
     assert y.equal(stock(x, -1) + 1)
 
@@ -123,7 +125,7 @@ def test_a_float_model_in_a_batch_and_in_generate(name, dtype, monkeypatch):
     assert batcher.path.startswith(PAGED) and any(each[0].cached_tokens for each in results)
     assert list(map(scored, results)) == [alone(model, each) for each in requests]
     ran = operators(lambda: generate(model, tokens=2))
-    assert "float_linear" in ran and not ran & UNEVEN
+    assert "float_linear" in ran and not ran & BATCH_DEPENDENT
     with torch.no_grad():
         assert "float_linear" not in operators(lambda: model(IDS))
 
@@ -134,4 +136,4 @@ def test_generate_keeps_torchs_product_for_matrix_units_and_the_compiler(tiny, m
     assert "float_linear" not in operators(lambda: generate(model, tokens=2))
     assert "float_linear" in operators(lambda: serve(small_batcher(model), mixed_requests()[4:]))
     model.float().forward = torch.compile(model.forward, backend="eager")
-    assert not isinstance(float_models.arithmetic_for(model)(), EvenArithmetic)
+    assert not isinstance(float_models.arithmetic_for(model)(), BatchInvariantMode)

@@ -4,31 +4,31 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from opdeck.inject.even.forward import add_even_forwards, needs_even_arithmetic
+from opdeck.inject.batch_invariant.forward import add_invariant_forwards, needs_invariant_mode
 from opdeck.inject.methods import pickled_as
 
 from .attachment import has_quantized_weights, pretrained_models
 from .release import is_too_old
 
 
-def make_decoders_even(model: nn.Module) -> None:
+def make_batch_invariant(model: nn.Module) -> None:
     """It may be called again, once layers have become float."""
     if is_too_old():
         return
     for part in pretrained_models(model):
         is_decoder = part.can_generate() and not part.config.is_encoder_decoder
         if is_decoder and has_quantized_weights(part):
-            _make_even(part)
+            _make_invariant(part)
 
 
-def _make_even(decoder: nn.Module) -> None:
-    from .fusion.fused_block import EvenBlock, FusedBlock  # which imports transformers
+def _make_invariant(decoder: nn.Module) -> None:
+    from .fusion.fused_block import BatchInvariantBlock, FusedBlock  # which imports transformers
 
     modules = list(_text_parts(decoder))
-    add_even_forwards(modules)
+    add_invariant_forwards(modules)
     for module in modules:
-        if type(vars(module).get("forward")) is FusedBlock and needs_even_arithmetic(module):
-            EvenBlock(module).install()
+        if type(vars(module).get("forward")) is FusedBlock and needs_invariant_mode(module):
+            BatchInvariantBlock(module).install()
     if AfterLoading not in map(type, decoder._load_state_dict_post_hooks.values()):
         decoder.register_load_state_dict_post_hook(AfterLoading())
 
@@ -39,7 +39,7 @@ class AfterLoading:
     ROLE = "after_loading"  # in pickles
 
     def __call__(self, model: nn.Module, incompatible_keys: object) -> None:
-        make_decoders_even(model)
+        make_batch_invariant(model)
 
     def __reduce__(self) -> tuple[object, ...]:
         return pickled_as(self.ROLE)
