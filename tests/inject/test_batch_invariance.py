@@ -15,9 +15,11 @@ from decoding import GRAPH, generate
 from support import native_only, operators
 
 from opdeck import dequantize_model, inject_model
+from opdeck._utils.torch_internals import grouped_product
 from opdeck.inject import execution_path
 from opdeck.inject.batch_invariant import float_models
 from opdeck.inject.batch_invariant.products import BatchInvariantMode
+from opdeck.op_builder.build import isa
 
 uses_native_kernels = native_only("activation", "float_linear", "linear", "paged_attention")
 pytestmark = pytest.mark.filterwarnings("ignore:.*of the weights stay in float")
@@ -60,6 +62,35 @@ def test_a_value_does_not_depend_on_its_place(function, dtype):
         whole, by_rows = function(x), torch.cat([function(row) for row in x.split(1)])
     assert whole.equal(by_rows) and whole.stride() == function(x).stride()
     torch.testing.assert_close(whole, function(x))
+
+
+@torch.no_grad()
+def test_products_have_torchs_values_and_layouts():
+    x, weight, bias = torch.randn(2, 8, 8), torch.nn.Parameter(torch.randn(8, 8)), torch.randn(8)
+    ends = torch.tensor([3, 8], dtype=torch.int32)
+    for product in (
+        lambda: F.linear(x.mT, weight, bias),
+        lambda: F.linear(x[:0], weight),
+        lambda: F.linear(bias.expand(3, 8), bias.expand(5, 8)),
+        lambda: x @ weight,
+        lambda: weight @ x,
+        lambda: weight @ x[0],
+        lambda: bias @ weight.T,
+        lambda: torch.addmm(bias, x[0], weight),
+        lambda: grouped_product(weight, x, offs=ends),
+    ):
+        with BatchInvariantMode():
+            actual = product()
+            assert "float_linear" in operators(product)
+        torch.testing.assert_close(actual, product(), check_stride=True)
+
+
+@torch.no_grad()
+def test_complex_products_that_overflow_or_are_sparse_are_torchs():
+    x, y = torch.tensor([complex(torch.inf, 0), 3e38 + 1j]), torch.full((2,), 1 + 2j)
+    with BatchInvariantMode():
+        actual = x * y, y * x, y * y.to_sparse()
+    torch.testing.assert_close(actual, (x * y, y * x, y * y.to_sparse()))
 
 
 def test_gradients_and_errors_are_torchs():
@@ -119,7 +150,7 @@ def test_graphs_copies_and_going_back_to_float():
     [("llama", torch.float32), ("gpt2", torch.float16), ("qwen3_moe", torch.bfloat16)],
 )
 def test_a_float_model_in_a_batch_and_in_generate(name, dtype, monkeypatch):
-    monkeypatch.setattr(float_models, "has_bfloat16_tiles", lambda: False)
+    monkeypatch.setattr(float_models, "matrix_unit_dtypes", set)
     model, requests = inject_model(tiny_model(name, **AWKWARD).to(dtype)), mixed_requests()
     results = serve(batcher := small_batcher(model), requests, 2)
     assert batcher.path.startswith(PAGED) and any(each[0].cached_tokens for each in results)
@@ -130,9 +161,27 @@ def test_a_float_model_in_a_batch_and_in_generate(name, dtype, monkeypatch):
         assert "float_linear" not in operators(lambda: model(IDS))
 
 
-def test_generate_keeps_torchs_product_for_matrix_units_and_the_compiler(tiny, monkeypatch):
-    monkeypatch.setattr(float_models, "has_bfloat16_tiles", lambda: True)
-    model = inject_model(tiny("llama").bfloat16())
+def test_generate_takes_a_compiled_callback(tiny):
+    def process(ids, scores):
+        return scores - scores.sigmoid()
+
+    model, compiled = (
+        inject_model(tiny("llama")),
+        torch.compile(process, backend="eager", fullgraph=True),
+    )
+    actual, expected = (
+        generate(model, tokens=2, logits_processor=[p]) for p in (compiled, process)
+    )
+    torch.testing.assert_close(actual.scores, expected.scores)
+
+
+@pytest.mark.parametrize(("feature", "dtype"), [("bf16", torch.bfloat16), ("amx_fp16", torch.half)])
+def test_generate_keeps_torchs_product_for_matrix_units_and_the_compiler(
+    feature, dtype, tiny, monkeypatch
+):
+    features = isa._host_features() | {feature}
+    monkeypatch.setattr(isa, "_host_features", lambda: features)
+    model = inject_model(tiny("llama").to(dtype))
     assert "float_linear" not in operators(lambda: generate(model, tokens=2))
     assert "float_linear" in operators(lambda: serve(small_batcher(model), mixed_requests()[4:]))
     model.float().forward = torch.compile(model.forward, backend="eager")

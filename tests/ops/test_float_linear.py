@@ -22,8 +22,9 @@ def set_threads():
 def test_a_row_does_not_depend_on_its_batch(dtype, width, transposed, set_threads):
     x, weight = torch.randn(150, width, dtype=dtype), torch.randn(531, width, dtype=dtype)
     weight, bias = weight.T.contiguous().T if transposed else weight, torch.randn(531, dtype=dtype)
-    set_threads(2)
+    set_threads(5)
     whole = float_linear(x, weight, bias, None)
+    assert float_linear(x[:1], weight, bias, None).equal(whole[:1])
     set_threads(1)
     for count in (1, 2, 3, 5, 7, 13, 40):
         assert float_linear(x[9 : 9 + count], weight, bias, None).equal(whole[9 : 9 + count])

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-import torch
 from torch import nn
 
 from opdeck._utils.torch_internals import is_compiled
-from opdeck.op_builder.build.isa import has_bfloat16_tiles
+from opdeck.op_builder.build.isa import matrix_unit_dtypes
 from opdeck.quantization.weight import QuantizedWeight
 
 from .products import BatchInvariantMode, is_invariant_mode_on
@@ -28,8 +27,8 @@ def arithmetic_for(model: nn.Module) -> Arithmetic:
 
 def arithmetic_alone(model: nn.Module) -> Arithmetic:
     """For `generate`. Matrix units, which our kernel lacks, make torch's prompts much faster."""
-    dtypes = (parameter.dtype for parameter in model.parameters())
-    if sys.platform == "darwin" or (has_bfloat16_tiles() and torch.bfloat16 in dtypes):
+    dtypes = matrix_unit_dtypes()
+    if sys.platform == "darwin" or (dtypes and any(p.dtype in dtypes for p in model.parameters())):
         return nullcontext
     return arithmetic_for(model)
 

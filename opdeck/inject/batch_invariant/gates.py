@@ -79,13 +79,14 @@ def _activated(x: object, kind: str) -> Tensor | None:
 
 
 def _complex_product(x: object = None, y: object = None, /, **others: object) -> Tensor | None:
-    """Some rotary embeddings are one. Each of these two products has a single term to round."""
+    """Some rotary embeddings are one. torch fuses a product into its sum only in some places."""
     if others or type(x) is not Tensor or type(y) is not Tensor:
         return None
     if not (x.dtype is y.dtype is torch.complex64 and x.is_cpu):
         return None
-    zeros = torch.zeros_like(y.real)
-    return x * torch.complex(y.real, zeros) + x * torch.complex(zeros, y.imag)
+    if not x.layout is y.layout is torch.strided or x.is_nested or y.is_nested:
+        return None
+    return torch.complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
 
 
 def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Callable[..., object]:
@@ -120,6 +121,8 @@ class BatchInvariantGates(TorchFunctionMode):
         kwargs: Kwargs | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # it traces this for a compiled callback or assistant
+            return func(*args, **kwargs)
         if (frame := sys._getframe(1)).f_code is handle_torch_function.__code__:
             func = _within_patch(func, frame.f_back)
         substitute = self.substitutes.get(func)

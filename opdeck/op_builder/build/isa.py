@@ -41,6 +41,8 @@ LLVM_FEATURES = {
     **{flag: (f"+{flag[2:]}",) for level in LEVELS["x86_64"] for flag in level.flags},
     "-march=armv8.2-a+dotprod": ("+v8.2a", "+dotprod"),
 }
+# Intel's AMX, and Arm's BFMMLA.
+_MATRIX_UNITS = {"amx_bf16": torch.bfloat16, "amx_fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def architecture() -> str:
@@ -51,9 +53,9 @@ def all_levels(system: System = HOST) -> tuple[Level, ...]:
     return LEVELS.get(system.architecture, (_BASELINE,))
 
 
-def has_bfloat16_tiles() -> bool:
-    """Intel's AMX, which torch uses and no level of ours does."""
-    return "amx_bf16" in _host_features()
+def matrix_unit_dtypes() -> set[torch.dtype]:
+    """Those for which this processor has matrix units, which torch uses and no level of ours."""
+    return {dtype for feature, dtype in _MATRIX_UNITS.items() if feature in _host_features()}
 
 
 def runnable_levels() -> list[Level]:
@@ -79,6 +81,7 @@ def _host_features() -> frozenset[str]:
 def _extensions_before_get_capabilities() -> set[str]:
     if architecture() == "x86_64":
         probes = {"avx512_vnni": "_is_vnni_supported", "avx512_bf16": "_is_avx512_bf16_supported"}
+        probes |= {"amx_bf16": "_is_amx_tile_supported", "amx_fp16": "_is_amx_fp16_supported"}
         return {name for name, probe in probes.items() if getattr(torch.cpu, probe, bool)()}
     return {"dot"} if architecture() == "aarch64" and _has_arm_dot_products() else set()
 

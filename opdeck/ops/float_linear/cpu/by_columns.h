@@ -7,12 +7,12 @@ namespace opdeck::float_linear {
 
 struct ByColumns {
   static constexpr int kVectors = kLanes == 16 ? 4 : 2, kInputs = 6;  // their sums fill the registers
-  static constexpr int64_t kStrip = kVectors * kLanes;
+  static constexpr int64_t kStrip = kVectors * kLanes, kLeastOutputs = kStrip;
   static constexpr int64_t kMostInputs = 132, kMostSums = kMostInputs * 128;
   // Few inputs go along a few rows, in the weight's order. Many share a copy of a strip.
   static constexpr int64_t kMostInputsWithoutCopy = kInputs, kFewRows = 8, kCopiedRows = 96;
 
-  static int64_t outputs_in_block(int64_t inputs) { return inputs <= 32 ? 512 : 128; }
+  static int64_t most_outputs(int64_t inputs) { return inputs <= 32 ? 512 : 128; }
 
   template <int kCount, class Weights>
   static OPDECK_INLINE void add_rows(const float* x, int64_t stride, int64_t rows, Weights weights,

@@ -10,11 +10,11 @@ namespace opdeck::float_linear {
 
 struct ByRows {
   static constexpr int kRows = std::max(kLanes / 2, 4), kInputs = 3;  // their sums fill the registers
-  static constexpr int64_t kMostInputs = 132, kMostOutputs = 8 * kRows;
+  static constexpr int64_t kMostInputs = 132, kLeastOutputs = kRows, kMostOutputs = 8 * kRows;
   static constexpr int64_t kLongestSpan = 704;  // kRows of them stay in the first cache
   static constexpr int64_t kMostInputsWithoutCopy = 4 * kInputs;
 
-  static int64_t outputs_in_block(int64_t) { return kMostOutputs; }
+  static int64_t most_outputs(int64_t) { return kMostOutputs; }
 
   // The sum of sums[r] is in lane r, together with lane kRows + r if there is one.
   template <int kRun = kRows / 2>

@@ -17,11 +17,20 @@ void find_starts(const int32_t* ends, int64_t matrices, const Block<T, Unit>& al
   });
 }
 
+// The outputs of a block, such that `threads` get as many blocks each. No sum depends on it.
+template <class Order>
+int64_t outputs_in_block(int64_t inputs, int64_t outputs, int64_t threads) {
+  const int64_t blocks = divide_up(outputs, Order::most_outputs(inputs) * threads) * threads;
+  return divide_up(outputs, blocks * Order::kLeastOutputs) * Order::kLeastOutputs;
+}
+
 // `starts` is null for one matrix, whose inputs the threads then share out too.
 template <class Order, class T, class Unit>
 void multiply(const Block<T, Unit>& all, int64_t matrices, int64_t matrix_stride, const int64_t* starts) {
-  const int64_t outputs = Order::outputs_in_block(all.inputs), columns = divide_up(all.outputs, outputs);
   const int64_t parts = starts ? matrices : divide_up(all.inputs, Order::kMostInputs);
+  const int64_t threads = starts ? thread_count() : divide_up(thread_count(), parts);  // for each part
+  const int64_t outputs = outputs_in_block<Order>(all.inputs, all.outputs, threads);
+  const int64_t columns = divide_up(all.outputs, outputs);
   const int64_t values = std::min(outputs, all.outputs) * all.width;
   launch_balanced(parts * columns, grain_for(values), [=](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) {
