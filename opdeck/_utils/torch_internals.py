@@ -125,6 +125,14 @@ def is_compiled(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def skip_frames(function: _Function) -> _Function:
+    """Past a graph break, the compiler leaves it and its callees alone. It may still inline it."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 def function_modes() -> list[TorchFunctionMode]:
     return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 

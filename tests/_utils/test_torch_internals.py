@@ -433,6 +433,15 @@ def compiled_functions():
     assert not internals.is_compiled(torch.relu)
 
 
+@check("skip_frames")
+def skipped_frames():
+    def callee():
+        return torch.compiler.is_dynamo_compiling(), torch.ones(()).neg()
+
+    assert torch.compile(callee, backend="eager")()[0]
+    assert not torch.compile(internals.skip_frames(lambda: callee()), backend="eager")()[0]
+
+
 @check("tensor_handles")
 def handles():
     library = ctypes.CDLL(next(Path(torch.__file__).with_name("lib").glob("libtorch_cpu.*")))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.torch_internals import Args, Kwargs
-from opdeck.graphs.guards.trace import is_own_name
+from opdeck.graphs.guards.trace import is_mode_frame, is_own_name
 from opdeck.graphs.size_arguments import with_numbers
 
 from .stand_ins import Untraceable
@@ -69,8 +69,11 @@ class SizeWatch(TorchFunctionMode):
     ) -> object:
         args, kwargs = with_numbers((args, kwargs or {}), _Size, operator.attrgetter("value"))
         result = func(*args, **kwargs)
+        asker = sys._getframe(1)
+        while asker.f_back and is_mode_frame(asker):
+            asker = asker.f_back
         # Where opdeck's own code asks, it only chooses among ways to compute one thing.
-        if is_own_name(sys._getframe(1).f_globals.get("__name__", "")):
+        if is_own_name(asker.f_globals.get("__name__", "")):
             return result
         if func in _HOST_READS:
             raise Untraceable("it reads a tensor's values")

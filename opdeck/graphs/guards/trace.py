@@ -77,6 +77,11 @@ def is_own_name(module_name: str) -> bool:
     return module_name.partition(".")[0] == "opdeck"
 
 
+def is_mode_frame(frame: FrameType) -> bool:
+    """A torch-function mode only passes on a call, for which the code that made it must answer."""
+    return frame.f_code.co_name == "__torch_function__"
+
+
 def is_library_name(module_name: str) -> bool:
     return _origin(module_name) is _Origin.LIBRARY
 

@@ -91,6 +91,8 @@ class Rooms:
         if "attention" in name or (is_ours and not self.of(tensors_in(args)[0])):
             has_mask = len(roomy) > 2  # beside the keys and the values
             return has_mask and (is_ours or not roomy[0].is_cpu)
+        if name == "float_linear" and any(x.dim() - 1 in self.of(x) for x in args[:2]):
+            return False  # it sums over the places
         if name in _PRODUCTS:
             left, right = args[-2:]
             for operand, summed in ((left, left.dim() - 1), (right, right.dim() - 2)):

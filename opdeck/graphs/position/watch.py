@@ -24,7 +24,7 @@ from opdeck._utils.torch_internals import (
     without_modes,
 )
 from opdeck.graphs.capture import needs_host
-from opdeck.graphs.guards.trace import is_outside_name, unrecorded
+from opdeck.graphs.guards.trace import is_mode_frame, is_outside_name, unrecorded
 from opdeck.graphs.size_arguments import with_numbers
 
 from .conditions import Condition, History
@@ -299,7 +299,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _caller(frame: FrameType) -> FrameType:
-    while frame.f_back is not None and _module_of(frame).startswith(_PASSING_ON):
+    while frame.f_back and (_module_of(frame).startswith(_PASSING_ON) or is_mode_frame(frame)):
         frame = frame.f_back
     return frame
 

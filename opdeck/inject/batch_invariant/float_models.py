@@ -14,7 +14,7 @@ from opdeck._utils.torch_internals import is_compiled
 from opdeck.op_builder.build.isa import matrix_unit_dtypes
 from opdeck.quantization.weight import QuantizedWeight
 
-from .products import BatchInvariantMode, is_invariant_mode_on
+from .products import batch_invariant_mode
 
 Arithmetic = Callable[[], AbstractContextManager[object]]
 
@@ -22,7 +22,9 @@ Arithmetic = Callable[[], AbstractContextManager[object]]
 def arithmetic_for(model: nn.Module) -> Arithmetic:
     """For its passes in a batch."""
     is_float = all(p.is_cpu and not isinstance(p, QuantizedWeight) for p in model.parameters())
-    return _mode if is_float and not any(map(_is_compiled, model.modules())) else nullcontext
+    if is_float and not any(map(_is_compiled, model.modules())):
+        return batch_invariant_mode
+    return nullcontext
 
 
 def arithmetic_alone(model: nn.Module) -> Arithmetic:
@@ -31,10 +33,6 @@ def arithmetic_alone(model: nn.Module) -> Arithmetic:
     if sys.platform == "darwin" or (dtypes and any(p.dtype in dtypes for p in model.parameters())):
         return nullcontext
     return arithmetic_for(model)
-
-
-def _mode() -> AbstractContextManager[object]:
-    return nullcontext() if is_invariant_mode_on() else BatchInvariantMode()
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the modules of a quantized decoder that need the batch-invariant mode, and gives it them.
+"""Finds the modules of a quantized decoder that need the batch-invariant mode, and runs them in it.
 
 The others are left out, since a mode slows every call of torch's.
 """
@@ -8,19 +8,17 @@ from collections.abc import Iterable
 from functools import lru_cache
 from types import FunctionType
 
-from torch import Tensor, nn
+from torch import nn
 
 from opdeck._utils.functions import code_in
 from opdeck._utils.methods import has_own_forward, own_method, remove_method
-from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.guards.trace import is_own_name
-from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.methods import FastPath, pickled_as
 from opdeck.inject.on_kernels import OnKernels
 from opdeck.nn.layers import is_quantized
 
 from .gates import GATES
-from .products import batch_invariant_mode
+from .products import invariant_mode_for
 
 INVARIANT_BLOCK = "batch_invariant_block"  # the role in pickles of a fused block under the mode
 
@@ -40,10 +38,8 @@ class BatchInvariantForward(FastPath):
 
 
 def invariant_forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
-    if is_plain_inference() and _is_on_host(tensors_in((args, kwargs))):
-        with batch_invariant_mode():
-            return type(module).forward(module, *args, **kwargs)
-    return type(module).forward(module, *args, **kwargs)
+    with invariant_mode_for(args, kwargs):
+        return type(module).forward(module, *args, **kwargs)
 
 
 def needs_invariant_mode(module: nn.Module) -> bool:
@@ -77,10 +73,6 @@ def remove_invariant_forwards(model: nn.Module) -> None:
     for module in model.modules():
         if has_invariant_forward(module):
             remove_method(module, "forward")
-
-
-def _is_on_host(tensors: list[Tensor]) -> bool:
-    return bool(tensors) and tensors[0].is_cpu
 
 
 def _has_float_matrix(module: nn.Module) -> bool:

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
-from opdeck._utils.torch_internals import Args, Kwargs, function_modes
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, function_modes, skip_frames
 from opdeck.graphs.guards.trace import is_foreign, is_library_function
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.activations import suits_activation_kernel
@@ -31,6 +31,10 @@ GATES = frozenset({"sigmoid", "softplus", "silu", "gelu", "rsqrt", "view_as_comp
 Substitute = Callable[..., Tensor | None]
 
 _GELUS: dict[object, str] = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def is_on_host(*arguments: object) -> bool:
+    return any(tensor.is_cpu for tensor in tensors_in(arguments)[:1])
 
 
 def is_plain_float(x: object) -> TypeGuard[Tensor]:
@@ -113,6 +117,7 @@ class BatchInvariantGates(TorchFunctionMode):
         F.gelu: _gelu,
     }
 
+    @skip_frames
     def __torch_function__(
         self,
         func: Callable[..., object],

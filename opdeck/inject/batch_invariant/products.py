@@ -16,7 +16,7 @@ from opdeck.graphs.modes import is_plain_inference
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.float_linear.operators import FloatLinearBuilder, float_linear
 
-from .gates import BatchInvariantGates, Substitute, is_plain_float
+from .gates import BatchInvariantGates, Substitute, is_on_host, is_plain_float
 
 
 def _product(x: object, weight: Tensor, bias: object, ends: Tensor | None = None) -> Tensor | None:
@@ -84,11 +84,11 @@ class BatchInvariantMode(BatchInvariantGates):
 
 
 def batch_invariant_mode() -> AbstractContextManager[object]:
-    """The mode, unless it is on already, or the call is no plain inference."""
-    if not is_plain_inference() or is_invariant_mode_on():
-        return nullcontext()
-    return BatchInvariantMode()
+    """The mode, unless it is on already."""
+    is_on = BatchInvariantMode in map(type, function_modes())
+    return nullcontext() if is_on else BatchInvariantMode()
 
 
-def is_invariant_mode_on() -> bool:
-    return BatchInvariantMode in map(type, function_modes())
+def invariant_mode_for(*inputs: object) -> AbstractContextManager[object]:
+    """The mode, if it would replace anything in a call with these."""
+    return batch_invariant_mode() if is_plain_inference() and is_on_host(inputs) else nullcontext()

@@ -1,14 +1,14 @@
 """transformers' experts, on stacks of quantized matrices."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy
-from opdeck.inject.batch_invariant.products import batch_invariant_mode
+from opdeck.inject.batch_invariant.products import invariant_mode_for
 from opdeck.nn.layer_state import require_quantized
 from opdeck.nn.layers import float_class, matrix_names, quantized_weights, was_transposed
 from opdeck.ops.activation import gated_silu
@@ -72,14 +72,14 @@ def expert_outputs(experts: nn.Module, x: Tensor, choices: Tensor) -> Tensor:
 
     def project(rows: Tensor, name: str) -> Tensor:
         stack = getattr(experts, name)
-        with nullcontext() if has_codes(stack) else _invariant_mode_for(rows):
+        with nullcontext() if has_codes(stack) else invariant_mode_for(rows):
             y = multiply_by_experts(rows, stack, choices)
         return y + getattr(experts, f"{name}_bias")[choices] if experts.has_bias else y
 
     up, down = matrix_names(experts)
     y = project(x, up)
     is_module = isinstance(getattr(experts, "act_fn", None), nn.Module)  # which sees to itself
-    with nullcontext() if is_module else _invariant_mode_for(y):
+    with nullcontext() if is_module else invariant_mode_for(y):
         y = _activate(experts, y)
     y = project(y, down)
     if experts.has_post_expert_norm:
@@ -103,13 +103,9 @@ def _activate(experts: nn.Module, x: Tensor) -> Tensor:
 def _by_float_class(experts: nn.Module, method: str, x: Tensor, *others: Tensor) -> Tensor:
     as_it_was = object.__new__(float_class(experts))  # the method may call others of its class
     as_it_was.__dict__ = experts.__dict__
-    with _invariant_mode_for(x):
+    with invariant_mode_for(x):
         rows = getattr(type(as_it_was), method)(as_it_was, x.flatten(0, 1), *others)
     return rows.unflatten(0, x.shape[:2])
-
-
-def _invariant_mode_for(x: Tensor) -> AbstractContextManager[object]:
-    return batch_invariant_mode() if x.is_cpu else nullcontext()
 
 
 def seeded_random() -> Random:

@@ -116,9 +116,8 @@ class FusedBlock(FastPath):
         result = self._fused(block, args, kwargs, opdeck_unpadded) if is_plain_inference() else None
         if result is not None:
             return result
-        return (invariant_forward if self.is_batch_invariant else type(block).forward)(
-            block, *args, **kwargs
-        )
+        forward = invariant_forward if self.is_batch_invariant else type(block).forward
+        return forward(block, *args, **kwargs)
 
     def _current_programs(self, block: nn.Module) -> _Programs | None:
         programs = self._programs

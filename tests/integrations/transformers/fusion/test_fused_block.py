@@ -20,6 +20,7 @@ from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama.modeling_llama import eager_attention_forward as llama_attention
 
 from opdeck import inject_model
+from opdeck.inject.batch_invariant.forward import BatchInvariantForward
 from opdeck.integrations.transformers.fusion import fused_block
 
 uses_native_kernels = native_only("activation", "attention", "linear", "norm", "rotary")
@@ -310,6 +311,15 @@ def test_code_that_no_program_could_repeat_runs_itself(tiny, monkeypatch, name):
     assert_same(actual[0], plain(ids).logits)
     assert torch.equal(drawn, torch.get_rng_state())
     assert "rotate_pairs" in ran and "gated_activation" not in ran
+
+
+@torch.no_grad()
+def test_a_branch_on_the_length_under_the_batch_invariant_mode(tiny, monkeypatch):
+    as_the_librarys(monkeypatch, UNTRACEABLE["a branch on the length"])
+    fused, plain = pair(tiny("llama", num_hidden_layers=1))
+    BatchInvariantForward(fused.model.layers[0].mlp).install()
+    ids = torch.randint(99, (2, 30))
+    assert_same(fused(ids).logits, plain(ids).logits)
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from decoding import CACHE, GRAPH, IDS, assert_as_stock_loop, counting_captures, scaled
 from support import native_only
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 from opdeck import inject_model
 
@@ -82,6 +83,26 @@ def keys(inputs):
 )
 def test_other_ways_to_depend_on_it(tiny, factor, path):
     assert_as_stock_loop(injected(tiny, scaled(after=factor)), tokens=18, path=path)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize(
+    ("factor", "path"),
+    [
+        (lambda keys: 2.0 if keys.shape[2] % 7 == 0 else 1.0, GRAPH),
+        (lambda keys: keys.mean(), "<lambda> applies mean to its whole cache"),
+        (lambda keys: (keys[0, 0].T @ keys[0, 0])[0, 0], "to its whole cache"),
+    ],
+)
+def test_code_under_the_batch_invariant_mode(tiny, quantize, factor, path):
+    class Gated(LlamaAttention):
+        def forward(self, *args, **kwargs):
+            output, weights = super().forward(*args, **kwargs)
+            return output.sigmoid() * factor(kwargs[CACHE].layers[0].keys), weights
+
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.layers[0].self_attn.__class__ = Gated
+    assert_as_stock_loop(inject_model(model, quantize=quantize), tokens=18, path=path)
 
 
 def past(inputs):

@@ -17,11 +17,15 @@ from torch import nn
 
 from opdeck._utils.functions import code_in, rebuilt
 from opdeck._utils.methods import is_class_forward
-from opdeck._utils.tensors import tensors_in
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, is_library_function, trust
 from opdeck.graphs.modes import is_plain_inference
-from opdeck.inject.batch_invariant.gates import GATES, BatchInvariantGates, without_invariant_gates
+from opdeck.inject.batch_invariant.gates import (
+    GATES,
+    BatchInvariantGates,
+    is_on_host,
+    without_invariant_gates,
+)
 
 from .substitute import Substitute, checked
 
@@ -65,7 +69,7 @@ def _method(kind: type[nn.Module], name: str) -> Function:
                 latest = _Rebinding(kind, name)
                 latest.guard.trace.count_as_run()
             if latest.function and not _has_other_kernel(self):
-                has_host_gates = latest.has_gates and _is_on_host(args, kwargs)
+                has_host_gates = latest.has_gates and is_on_host(args, kwargs)
                 with BatchInvariantGates() if has_host_gates else nullcontext():
                     return latest.function(self, *args, **kwargs)
         return getattr(kind, name)(self, *args, **kwargs)
@@ -132,10 +136,6 @@ class _Rebinding:
             return stock(*args, **kwargs) if results is None else results
 
         return substituted
-
-
-def _is_on_host(*arguments: object) -> bool:
-    return any(tensor.is_cpu for tensor in tensors_in(arguments)[:1])
 
 
 def _is_hook(value: object) -> TypeGuard[nn.Module]:
