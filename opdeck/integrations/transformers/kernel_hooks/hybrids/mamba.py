@@ -204,7 +204,12 @@ def _mamba_steps(random: Random) -> Iterator[Arguments]:
 
 SUBSTITUTES = tuple(
     Substitute(
-        name, function, SelectiveScanBuilder, selective_scan_, trials, function is _mamba2_prompt
+        name,
+        function,
+        SelectiveScanBuilder,
+        selective_scan_,
+        trials,
+        narrows_result=function is _mamba2_prompt,
     )
     for name, function, trials in (
         ("mamba2_chunk_scan", _mamba2_prompt, _mamba2_prompts),
