@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES
-from opdeck._utils.torch_internals import Args, Kwargs, function_modes
+from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
+from opdeck._utils.torch_internals import Args, Kwargs, function_modes, skip_frames
 from opdeck.graphs.guards.trace import is_foreign, is_library_function
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.activations import suits_activation_kernel
@@ -31,6 +31,10 @@ GATES = frozenset({"sigmoid", "softplus", "silu", "gelu", "rsqrt", "view_as_comp
 Substitute = Callable[..., Tensor | None]
 
 _GELUS: dict[object, str] = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+def is_on_host(*arguments: object) -> bool:
+    return any(tensor.is_cpu for tensor in tensors_in(arguments)[:1])
 
 
 def is_plain_float(x: object) -> TypeGuard[Tensor]:
@@ -79,13 +83,14 @@ def _activated(x: object, kind: str) -> Tensor | None:
 
 
 def _complex_product(x: object = None, y: object = None, /, **others: object) -> Tensor | None:
-    """Some rotary embeddings are one. Each of these two products has a single term to round."""
+    """Some rotary embeddings are one. torch fuses a product into its sum only in some places."""
     if others or type(x) is not Tensor or type(y) is not Tensor:
         return None
     if not (x.dtype is y.dtype is torch.complex64 and x.is_cpu):
         return None
-    zeros = torch.zeros_like(y.real)
-    return x * torch.complex(y.real, zeros) + x * torch.complex(zeros, y.imag)
+    if not x.layout is y.layout is torch.strided or x.is_nested or y.is_nested:
+        return None
+    return torch.complex(x.real * y.real - x.imag * y.imag, x.real * y.imag + x.imag * y.real)
 
 
 def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Callable[..., object]:
@@ -100,7 +105,7 @@ def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Call
     return own if is_library_function(own) else func
 
 
-class EvenGates(TorchFunctionMode):
+class BatchInvariantGates(TorchFunctionMode):
     """It takes a mode, since a model calls `sigmoid` as a method of the tensor."""
 
     substitutes: ClassVar[Mapping[object, Substitute]] = {
@@ -112,6 +117,7 @@ class EvenGates(TorchFunctionMode):
         F.gelu: _gelu,
     }
 
+    @skip_frames
     def __torch_function__(
         self,
         func: Callable[..., object],
@@ -120,6 +126,8 @@ class EvenGates(TorchFunctionMode):
         kwargs: Kwargs | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # it traces this for a compiled callback or assistant
+            return func(*args, **kwargs)
         if (frame := sys._getframe(1)).f_code is handle_torch_function.__code__:
             func = _within_patch(func, frame.f_back)
         substitute = self.substitutes.get(func)
@@ -129,10 +137,10 @@ class EvenGates(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def without_even_gates() -> Iterator[None]:
+def without_invariant_gates() -> Iterator[None]:
     """For code that has no gate. A mode costs each look at a tensor's shape a call of Python."""
     modes = function_modes()
-    if not (modes and isinstance(mode := modes[-1], EvenGates)):
+    if not (modes and isinstance(mode := modes[-1], BatchInvariantGates)):
         yield
         return
     mode.__exit__(None, None, None)

@@ -16,7 +16,7 @@ from opdeck.graphs.modes import is_plain_inference
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.float_linear.operators import FloatLinearBuilder, float_linear
 
-from .gates import EvenGates, Substitute, is_plain_float
+from .gates import BatchInvariantGates, Substitute, is_on_host, is_plain_float
 
 
 def _product(x: object, weight: Tensor, bias: object, ends: Tensor | None = None) -> Tensor | None:
@@ -71,9 +71,9 @@ def _grouped(*args: object, offs: object = None, **others: object) -> Tensor | N
     return _product(x, stack.mT, None, offs)
 
 
-class EvenArithmetic(EvenGates):
+class BatchInvariantMode(BatchInvariantGates):
     substitutes: ClassVar[Mapping[object, Substitute]] = {
-        **EvenGates.substitutes,
+        **BatchInvariantGates.substitutes,
         torch.matmul: _matmul,
         Tensor.matmul: _matmul,
         Tensor.__matmul__: _matmul,
@@ -83,12 +83,12 @@ class EvenArithmetic(EvenGates):
     }
 
 
-def even_arithmetic() -> AbstractContextManager[object]:
-    """The mode, unless it is on already, or the call is no plain inference."""
-    if not is_plain_inference() or is_arithmetic_even():
-        return nullcontext()
-    return EvenArithmetic()
+def batch_invariant_mode() -> AbstractContextManager[object]:
+    """The mode, unless it is on already."""
+    is_on = BatchInvariantMode in map(type, function_modes())
+    return nullcontext() if is_on else BatchInvariantMode()
 
 
-def is_arithmetic_even() -> bool:
-    return EvenArithmetic in map(type, function_modes())
+def invariant_mode_for(*inputs: object) -> AbstractContextManager[object]:
+    """The mode, if it would replace anything in a call with these."""
+    return batch_invariant_mode() if is_plain_inference() and is_on_host(inputs) else nullcontext()
