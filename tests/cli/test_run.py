@@ -47,7 +47,8 @@ def run(capsys):
 def test_a_published_model(run, model, prompt, expected, quantize):
     shown = run(model, prompt, *["--quantize", "int8"] * quantize)
     assert shown["output"].startswith(expected) and shown["device"].startswith("cpu")
-    assert "norm: cpp" in shown["kernels"] and ("linear: cpp" in shown["kernels"]) == quantize
+    kernels = shown["kernels"]
+    assert "norm: cpp" in kernels and (", linear: cpp" in kernels) == quantize
     assert re.search(r"against .* stock \([\d.]+×\)", shown["speed"])
     share = int(re.search(r"(\d+)%", shown["size"])[1])
     assert share <= 30 if quantize else (share, shown["stock"]) == (100, "the same output")

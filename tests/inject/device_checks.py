@@ -335,7 +335,7 @@ def test_run_takes_the_faster_device(tiny, tmp_path, monkeypatch, capsys, variab
     assert main(["run", *arguments]) == 0
     shown = dict(re.findall(r"^(\w+): +(.*)", capsys.readouterr().out, re.MULTILINE))
     assert shown["device"].startswith(taken)
-    assert ("linear: cpp" in shown["kernels"]) == (taken == "cpu")
+    assert (" linear: cpp" in f" {shown['kernels']}") == (taken == "cpu")
     if variable:
         assert "choice" not in shown
     else:

@@ -152,6 +152,14 @@ def test_a_page_is_copied_within_its_pool(write):
     assert torch.equal(pool, expected)
 
 
+@pytest.mark.parametrize("write", [write_pages, operators.write_pages_.on_reference])
+def test_tokens_move_onto_slots_that_they_come_from(write):
+    keys, values = pool = torch.randn(2, 1, 2, 4, 8)
+    expected = pool.flip(0)[..., [0, 0, 1, 2], :]
+    write(keys, values, values[:, :, :3], keys[:, :, :3], torch.arange(1, 4)[None])
+    assert torch.equal(pool[..., 1:, :], expected[..., 1:, :])
+
+
 def test_more_tokens_than_any_memory_holds():
     query, zero = torch.ones(1, 1, 1, 1), torch.zeros(1, 1, dtype=torch.int64)
     cache = query.expand(1, 1, 2**62, 1)

@@ -9,6 +9,7 @@ CALLS = 100_000
 MEASURE = """
     import ctypes, json, sys, psutil, torch
     from robustness.calls import dispatched
+    from opdeck._utils.tensors import tensors_in
     from opdeck.op_builder import all_ops
     from opdeck.op_builder.selection.harness import copy_arguments, samples_of
 
@@ -22,6 +23,10 @@ MEASURE = """
         before = resident_after(1000)
         return resident_after(int(sys.argv[1])) - before
 
+    def size(sample):  # the smallest that does any work comes first
+        counts = [tensor.numel() for tensor in tensors_in(sample.args)]
+        return not all(counts), sum(counts)
+
     libc = ctypes.CDLL(None)
     grown = {}
     for builder in all_ops().values():
@@ -29,7 +34,7 @@ MEASURE = """
         functions = dispatched(builder).functions
         operators = builder.kernel_operators
         functions = {n: f for n, f in functions.items() if not operators[n].device_only}
-        for sample in samples_of(builder, quick=True):
+        for sample in sorted(samples_of(builder, quick=True), key=size):
             if function := functions.pop(sample.operator, None):
                 grown[sample.operator] = growth(function, *copy_arguments(sample.args))
     grown["a leak of one byte"] = growth(libc.malloc, 1)

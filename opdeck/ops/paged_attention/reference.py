@@ -53,8 +53,8 @@ def write_pages_(
     page_of_slot = torch.arange(count, device=slots.device).repeat_interleave(page_size)
     page = _looked_up(page_of_slot, slots, "slots")
     place = slots - page * page_size
-    for pages, new in ((keys, new_keys), (values, new_values)):
-        pages[page, :, place] = new.transpose(1, 2).clone()  # it may be a view of other slots
+    for pages, new in ((keys, new_keys.clone()), (values, new_values.clone())):  # of views too
+        pages[page, :, place] = new.transpose(1, 2)
 
 
 def _slices(count: int, step: int) -> list[slice]:

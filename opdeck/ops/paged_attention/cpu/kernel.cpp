@@ -132,12 +132,13 @@ struct Slot {
 
 // Copies new tokens into pages, with strides in bytes.
 struct Writer {
+  Tensor source;
   char* pages;
   const char* tokens;
   int64_t to[4], from[4], width, unit;
 
-  Writer(const Tensor& into, const Tensor& source)
-      : pages(mutable_data<char>(into)), tokens(data<char>(source)) {
+  Writer(const Tensor& into, const Tensor& new_tokens)
+      : source(new_tokens), pages(mutable_data<char>(into)), tokens(data<char>(source)) {
     width = into.size(3), unit = into.element_size();
     for (int d = 0; d < 4; ++d) to[d] = into.stride(d) * unit, from[d] = source.stride(d) * unit;
   }
@@ -160,6 +161,26 @@ struct Writer {
     }
   }
 };
+
+bool may_overlap(const Tensor& first, const Tensor& second) {
+  const auto span = [](const Tensor& tensor) {
+    int64_t last = 0;
+    for (int d = 0; d < 4; ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+    const auto begin = reinterpret_cast<uintptr_t>(data<char>(tensor));
+    return std::pair(begin, begin + (last + 1) * tensor.element_size());
+  };
+  if (!first.numel() || !second.numel()) return false;
+  const auto a = span(first), b = span(second);
+  return a.first < b.second && b.first < a.second;
+}
+
+// New tokens that are a view of the pages are read before any slot is written.
+Tensor apart_from_pages(const Tensor& tokens, const Tensor& keys, const Tensor& values) {
+  if (!may_overlap(tokens, keys) && !may_overlap(tokens, values)) return tokens;
+  const Tensor copy = allocate(tokens.sizes(), tokens.scalar_type());
+  copy_into(copy, tokens);
+  return copy;
+}
 
 void check_writable(const Tensor& pages, const char* name) {
   for (int d = 0; d < 4 && pages.numel(); ++d) {
@@ -193,7 +214,8 @@ void write_pages_(Tensor keys, Tensor values, Tensor new_keys, Tensor new_values
     }
   });
   // A head is one thread's, so two tokens with one slot do not race.
-  const Writer key_writer(keys, new_keys), value_writer(values, new_values);
+  const Writer key_writer(keys, apart_from_pages(new_keys, keys, values));
+  const Writer value_writer(values, apart_from_pages(new_values, keys, values));
   const int64_t grain = grain_for(batch * length * (keys.size(3) + values.size(3)));
   launch(heads, grain, [=](int64_t begin, int64_t end) {
     for (int64_t head = begin; head < end; ++head) {
