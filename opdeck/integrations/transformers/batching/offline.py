@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, logging
+from tqdm import tqdm
+from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from opdeck.inject.batching.batcher import Batcher
@@ -75,7 +76,7 @@ class BatchCall:
             output.timestamps = [] if has_timestamps else None
         with (
             borrowed_batcher(served, self._limits(served), self._context(served), share) as batcher,
-            logging.tqdm(
+            tqdm(
                 total=count, disable=not has_bar, desc=f"Solving {count} requests", unit="request"
             ) as bar,
         ):
