@@ -19,7 +19,7 @@ if not INTERPRETED and DEVICE == "cpu":
 
 # These two work on the host's memory alone.
 OPS = all_ops(Target("triton-only", DEVICE, ("triton", "reference")))
-HOST_ONLY = ("all_reduce", "per_token_linear", "repack", "replay")
+HOST_ONLY = ("all_reduce", "float_linear", "per_token_linear", "repack", "replay")
 OPS = {name: op for name, op in OPS.items() if op.namespace == "opdeck" and name not in HOST_ONLY}
 each_op = pytest.mark.parametrize("op", OPS)
 

@@ -17,7 +17,7 @@ import opdeck
 def import_everything_public():
     needs_an_extra = re.compile(
         r"\.triton\b|testing\.(conformance|fixtures)|integrations\.\w+\.|formats\.gguf\."
-        r"|^opdeck\.port\."
+        r"|^opdeck\.(port|serve)\."
     )
     for module in pkgutil.walk_packages(opdeck.__path__, "opdeck."):
         if "._" not in module.name and not needs_an_extra.search(module.name):

@@ -47,6 +47,7 @@ NEEDS = {
     "opdeck.save_model(torch.nn.Linear(2, 2), 'saved')": "transformers",
     "opdeck.kernelize(torch.nn.Linear(2, 2))": "transformers",
     "command('port', '.', status=2)": "port",
+    "command('serve', '.', '--port', '0')": "serve",
     "opdeck.integrations.deepspeed.install()": "deepspeed",
     "command('run', 'distilbert/distilgpt2', 'Hello')": "transformers",
     "command('build', 'norm', '--target', 'cuda:90', '--out', 'kernels')": "cross-compile",
