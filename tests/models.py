@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+from opdeck.inject.batch_invariant.forward import BatchInvariantForward
+
 _DECODER = {
     "vocab_size": 99,
     "hidden_size": 64,
@@ -137,6 +139,7 @@ def without_fused_blocks(model):
     """A copy whose layers run their own code, on the same kernels."""
     plain = copy.deepcopy(model)
     for module in plain.modules():
-        if module._modules:
-            vars(module).pop("forward", None)
+        forward = vars(module).pop("forward", None) if module._modules else None
+        if getattr(forward, "is_batch_invariant", False):
+            BatchInvariantForward(module).install()
     return plain
