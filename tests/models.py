@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 
-from opdeck.inject.batch_invariant.forward import BatchInvariantForward
-
 _DECODER = {
     "vocab_size": 99,
     "hidden_size": 64,
@@ -137,6 +135,9 @@ def logits():
 
 def without_fused_blocks(model):
     """A copy whose layers run their own code, on the same kernels."""
+    # Only here, since a process without opdeck imports this file too.
+    from opdeck.inject.batch_invariant.forward import BatchInvariantForward
+
     plain = copy.deepcopy(model)
     for module in plain.modules():
         forward = vars(module).pop("forward", None) if module._modules else None
