@@ -1,7 +1,7 @@
 """Captures a function as a graph of whichever accelerator serves its device."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -82,6 +82,17 @@ def lasting_tensors() -> Iterator[None]:
     """A tensor made in inference mode could not be written by a later call outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def snapshot_of(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """The result gives them their present values again."""
+    kept = [(tensor, tensor.clone()) for tensor in tensors]
+
+    def restore() -> None:
+        for tensor, before in kept:
+            tensor.copy_(before)
+
+    return restore
 
 
 def capture(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.capture import CaptureError, capture_errors, lasting_tensors
+from opdeck.graphs.capture import CaptureError, capture_errors, lasting_tensors, snapshot_of
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
 from opdeck.graphs.position.rooms import Rooms
@@ -165,13 +165,7 @@ class BatchDecoder(StepGraphs):
         return Watch(Rooms([], self._table), (), lambda: 0)
 
     def _snapshot(self, count: int) -> Callable[[], None]:
-        kept = [(tensor, tensor.clone()) for tensor in self._state(count)]
-
-        def undo() -> None:
-            for tensor, before in kept:
-                tensor.copy_(before)
-
-        return undo
+        return snapshot_of(self._state(count))
 
     def _forward(self, model: nn.Module, count: int) -> Tensor:
         tokens, places, slots = self._numbers[:, :count]

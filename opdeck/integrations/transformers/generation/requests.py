@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from opdeck.graphs.capture import CaptureError, lasting_tensors
+from opdeck.graphs.capture import CaptureError, lasting_tensors, snapshot_of
 from opdeck.graphs.position.rooms import Room, Rooms
 from opdeck.graphs.position.watch import Watch
 from opdeck.inject.decode.decoder import Decoder, RoomCost
@@ -253,13 +253,12 @@ class _Decoder(Decoder[StepRequest]):
         return [inputs[name] for name in _POSITIONS if inputs.get(name) is not None]
 
     def _snapshot(self, count: int) -> Callable[[], None]:
-        restore = self._cache.snapshot()
-        kept = [(tensor, tensor.clone()) for tensor in self._positions(count)]
+        restore_cache = self._cache.snapshot()
+        restore_positions = snapshot_of(self._positions(count))
 
         def undo() -> None:
-            restore()
-            for tensor, before in kept:
-                tensor.copy_(before)
+            restore_cache()
+            restore_positions()
 
         return undo
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as stock
 
-from opdeck.graphs.capture import CaptureError
+from opdeck.graphs.capture import CaptureError, snapshot_of
 
 from .contents import contents_of, halves, is_shared_by_rows, window_of
 from .places import Places, PreallocatedLayer, QueryOffset
@@ -152,13 +152,7 @@ class KVCache:
 
     def snapshot(self) -> Callable[[], None]:
         """The result takes the next step back. A step overwrites the state that has one size."""
-        kept = [(tensor, tensor.clone()) for tensor in (self.length, *self._fixed.values())]
-
-        def restore() -> None:
-            for tensor, before in kept:
-                tensor.copy_(before)
-
-        return restore
+        return snapshot_of((self.length, *self._fixed.values()))
 
     def crop(self, length: int) -> None:
         """Keeps so many tokens. Masks hide the places of the others."""
