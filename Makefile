@@ -12,7 +12,8 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numpr
 BACKEND_TESTS := tests/gpu tests/backends/test_sim.py tests/testing/test_conformance.py \
 	tests/backends/test_lazy_plugin.py tests/cli/test_new.py tests/packaging tests/port
 
-.PHONY: setup demo test test-parallel test-integrations test-backends test-mutants lint sweep bench
+.PHONY: setup demo test test-parallel test-integrations test-backends test-mutants test-docs
+.PHONY: docs lint sweep bench
 
 setup: $(READY)
 
@@ -41,7 +42,8 @@ lint: $(READY)
 LINT ?= lint
 test: $(READY) $(LINT)
 	$(PYTEST) $(BACKEND_TESTS:%=--ignore %) --ignore tests/integrations --ignore tests/parallel \
-		--ignore tests/ops/mutation
+		--ignore tests/ops/mutation --ignore tests/docs/test_examples.py
+	$(PYTEST) --pyargs opdeck.testing.conformance
 
 test-parallel: $(READY)
 	$(PYTEST) tests/parallel
@@ -67,6 +69,14 @@ test-backends: $(READY)
 # Thousands of wrong kernels, which the ops' samples must catch.
 test-mutants: $(READY)
 	$(PYTEST) tests/ops/mutation
+
+# A broken link, to a page or to a heading, is a warning, and so fails the build.
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env --conf-dir docs . build/docs
+	cp build/docs/README.html build/docs/index.html
+
+test-docs: docs
+	$(PYTEST) --dist load tests/docs/test_examples.py
 
 # Every causal architecture in transformers, or those in NAMES: decoded, and split over two ranks.
 SWEEP = OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python

@@ -1,4 +1,4 @@
-# Slow checks of the packages and of other machines. docs/portability.md describes them.
+# Slow checks of the packages and of other machines. docs/reference/testing.md describes them.
 
 # Holds other versions and builds of torch, and the kernels built for other machines.
 MACHINES ?= build/machines

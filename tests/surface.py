@@ -1,4 +1,7 @@
-"""The documented surface: what the packages export and the manual shows, with its signatures.
+"""The public surface: the packages' exports, their documented members, and the command's options.
+
+public_api.txt records it, and the API reference shows what that file lists. A member joins it when
+the manual shows it, or when its line is added by hand.
 
 Run this file to add what is new to public_api.txt. It never drops a promise: to break one, delete
 its line by hand, and put the upgrade step in the changelog.
@@ -9,11 +12,11 @@ import ast
 import importlib
 import inspect
 import re
-from pathlib import Path
 
-from opdeck.cli import _parser
+from manual import MANUAL, ROOT
 
-ROOT = Path(__file__).parents[1]
+from opdeck.cli import make_parser
+
 RECORD = ROOT / "tests/public_api.txt"
 PUBLIC_MODULES = [
     "opdeck",
@@ -40,7 +43,7 @@ PUBLIC_MODULES = [
 
 def code_in_the_manual():
     """Its blocks and its spans. The architecture page describes the insides, so it is left out."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *MANUAL]
     text = "\n".join(page.read_text() for page in pages if page.name != "architecture.md")
     return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
 
@@ -92,8 +95,9 @@ def flags_of(parser):
 
 def surface():
     """Each name, with the signature of a function or constructor."""
-    words = set(re.findall(r"--[\w-]+|\w+", code_in_the_manual()))
+    words = set(re.findall(r"\w+", code_in_the_manual()))
     words.discard("role")  # the manual shows a chat message's, and not QuantizedWeight's
+    promised = recorded()
     found = {}
     for name, value in exported():
         if not inspect.isclass(value):
@@ -101,12 +105,13 @@ def surface():
             continue
         found[name] = signature_of(value.__init__) if inspect.isfunction(value.__init__) else ""
         for member in own_members(value):
-            if member in words and not member.startswith("_"):
+            is_public = member in words or f"{name}.{member}" in promised
+            if is_public and not member.startswith("_"):
                 attribute = getattr(value, member, None)
                 is_method = inspect.isfunction(attribute) or inspect.ismethod(attribute)
                 found[f"{name}.{member}"] = signature_of(attribute) if is_method else ""
-    for command, flag in flags_of(_parser()):
-        if flag in words and flag != "--help":
+    for command, flag in flags_of(make_parser()):
+        if flag not in ("-h", "--help"):
             found[f"{command} {flag}"] = ""
     return found
 

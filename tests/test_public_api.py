@@ -4,7 +4,9 @@ import pkgutil
 import re
 
 import pytest
+from manual import ROOT
 from surface import (
+    PUBLIC_MODULES,
     broken_promises,
     code_in_the_manual,
     exported,
@@ -22,9 +24,14 @@ def test_the_record_has_all_that_is_documented():
     assert surface() == recorded()
 
 
-def test_every_export_is_documented():
-    words = set(re.findall(r"\w+", code_in_the_manual()))
-    assert [name for name, _ in exported() if name.rpartition(".")[2] not in words] == []
+def test_every_exported_class_and_function_has_a_docstring():
+    callables = {name: value for name, value in exported() if callable(value)}
+    assert [name for name, value in callables.items() if not value.__doc__] == []
+
+
+def test_the_reference_has_every_public_module():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/reference/api/*.rst"))
+    assert sorted(re.findall(r"automodule:: (\S+)", pages)) == sorted(PUBLIC_MODULES)
 
 
 def test_the_manual_imports_only_what_exists():

@@ -26,9 +26,9 @@ jobs:
         # The slow targets run weekly, and on request.
         target: >-
           ${{ fromJSON(contains(fromJSON('["push", "pull_request"]'), github.event_name)
-          && '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl",
+          && '["test", "test-docs", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl",
           "test-xla", "test-vulkan", "test-windows-short"]'
-          || '["test", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl",
+          || '["test", "test-docs", "test-parallel", "test-integrations", "test-backends", "test-mutants", "test-opencl",
           "test-xla", "test-vulkan", "test-windows", "test-packages", "test-machines", "test-arm", "test-newest"]') }}
     env:
       # Set this repository variable to an index of torch's CPU builds, to skip gigabytes of CUDA.

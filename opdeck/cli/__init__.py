@@ -26,7 +26,7 @@ _COMMANDS = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opdeck", description=opdeck.__doc__)
     parser.add_argument("--version", action="version", version=f"opdeck {opdeck.__version__}")
     parser.add_argument("--traceback", action="store_true", help="show where an error came from")
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = None
     try:
         try:
-            options = _parser().parse_args(arguments)
+            options = make_parser().parse_args(arguments)
             return _COMMANDS[options.command].run(options)
         finally:
             _flush()  # now, while a closed pipe can still be caught

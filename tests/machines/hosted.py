@@ -105,7 +105,7 @@ def cpu_operators(builder):
 
 def program(name):
     found = shutil.which(name)
-    assert found, f"{name} is not installed: docs/portability.md lists what these tests need"
+    assert found, f"{name} is not installed: docs/reference/testing.md lists what these tests need"
     return found
 
 

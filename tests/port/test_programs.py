@@ -123,7 +123,7 @@ def test_a_librarys_files_compile_after_fix_and_then_stay(library):
 
 
 def test_the_manuals_example_is_what_the_command_does(tmp_path):
-    page = (ROOT / "docs/porting.md").read_text()
+    page = (ROOT / "docs/accelerator/porting.md").read_text()
     before, console, after = re.findall(r"^```\w+.*?\n(.*?)^```", page, re.M | re.S)[:3]
     command, output = console.split("\n", 1)
     (tmp_path / "train.py").write_text(before)

@@ -11,7 +11,7 @@ import pytest
 from serving import Running, save_tiny, serving, wait_until
 
 from opdeck import get_accelerator
-from opdeck.cli import _parser, main
+from opdeck.cli import main, make_parser
 from opdeck.cli.serve import options_from
 from opdeck.inject.batching.requests import Limits
 from opdeck.serve import server as server_module
@@ -236,7 +236,7 @@ def test_it_names_its_extra(refusal, package, monkeypatch):
 def test_the_command_line_reaches_the_options(monkeypatch):
     monkeypatch.setenv("OPDECK_API_KEY", "Key\r\n")
     line = "serve a/b --context 9 --max-batch 2 --cache-tokens 99 --max-queue 0 --max-body-bytes 5"
-    options = options_from(_parser().parse_args(line.split()))
+    options = options_from(make_parser().parse_args(line.split()))
     limits = Limits(max_batch=2, context=9, cache_tokens=99)
     assert options == Options(
         "a/b", "a/b", "127.0.0.1", 8000, "Key", limits=limits, max_queue=0, max_body_bytes=5

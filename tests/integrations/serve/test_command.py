@@ -13,7 +13,7 @@ import torch
 from serving import save_tiny
 from support import ROOT, environment, run_python
 
-PAGE = (ROOT / "docs/serving.md").read_text()
+PAGE = (ROOT / "docs/models/serving.md").read_text()
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -1,0 +1,42 @@
+"""The manual's examples run. manual.py says how a block is marked."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from manual import PAGES, ROOT, blocks_of, files_of, name_of
+from support import run
+
+from opdeck.cli.new import write_package
+
+
+def program_of(page):
+    steps = []
+    for block in blocks_of(page):
+        if block.marks:
+            continue
+        if block.language == "python":
+            steps.append(block.text)
+        elif block.language == "sh":
+            command = ["bash", "-e", "-o", "pipefail", "-c", block.text]
+            steps.append(f"__import__('subprocess').run({command!r}, check=True)\n")
+    return "\n".join(steps)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=name_of)
+def test_the_examples_run(page, tmp_path):
+    for name, text in {**files_of(page), "example.py": program_of(page)}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, "utf-8")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    run(sys.executable, "example.py", cwd=tmp_path, PATH=path)
+
+
+def test_the_manuals_op_is_what_opdeck_new_writes_and_runs_on_its_kernel(tmp_path):
+    page = ROOT / "docs/extending/writing-an-op.md"
+    sources = write_package("op", "scaled_add", tmp_path) / "src"
+    assert files_of(page) == {name: (sources / name).read_text() for name in files_of(page)}
+    # test_the_examples_run builds those files, and so runs these two lines.
+    assert 'assert builder.kernel().operators == {"scaled_add": "cpp"}' in program_of(page)
+    assert "assert check_kernel(builder) ==" in program_of(page)

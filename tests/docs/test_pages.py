@@ -1,0 +1,60 @@
+"""Every block of the manual is tested somewhere, and what is not run names things that exist."""
+
+import re
+import shlex
+
+import pytest
+import tomllib
+from manual import MANUAL, PAGES, ROOT, blocks_of, name_of
+from support import run
+
+from opdeck.cli import make_parser
+
+OUTPUT_LANGUAGES = ("text", "json")
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+
+
+@pytest.fixture(scope="module")
+def targets():
+    rules = run("make", "--print-data-base", "--question", "Makefile", cwd=ROOT).stdout
+    return re.search(r"^\.PHONY: (.*)", rules, re.MULTILINE)[1].split()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_block_is_run_checked_or_output(page):
+    for block in blocks_of(page):
+        if "test" in block.marks:
+            assert name_of(page) in (ROOT / block.marks["test"]).read_text()
+        elif "title" in block.marks:
+            assert re.fullmatch(r"\S+\.\w+", block.marks["title"]), "a title is a file's name"
+        elif block.marks:
+            assert (block.language, block.marks) == ("sh", {"run": "no"})
+        else:
+            assert block.language in ("python", "sh", *OUTPUT_LANGUAGES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_commands_that_are_not_run_have_valid_options(page):
+    for block in blocks_of(page):
+        if block.marks.get("run") != "no":
+            continue
+        for line in block.text.replace("\\\n", " ").splitlines():
+            words = shlex.split(line, comments=True)
+            while words and re.match(r"\w+=", words[0]):
+                del words[0]
+            if words[:1] == ["opdeck"]:
+                make_parser().parse_args(words[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_named_targets_and_extras_exist(page, targets):
+    text = page.read_text("utf-8")
+    for target in re.findall(r"(?:^|`)make ([a-z][a-z-]*)(?=`| +[#A-Z]|$)", text, re.MULTILINE):
+        assert target in targets
+    for extras in re.findall(r'(?<!-e )"(?:\.|opdeck)\[([\w,-]+)\]', text):
+        assert set(extras.split(",")) <= set(EXTRAS)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert [name_of(page) for page in MANUAL if f"({name_of(page)})" not in readme] == []
