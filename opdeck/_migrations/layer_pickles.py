@@ -9,9 +9,9 @@ import weakref
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from opdeck._utils.objects.slots import Slot
 from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.pickles import State
-from opdeck._utils.slots import Slot
 from opdeck.nn.layer_state import QuantizedLayerState, attach_state
 from opdeck.nn.state_dict import state_keys
 from opdeck.quantization.weight import from_tiles

@@ -12,7 +12,7 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.devices import DeviceTraits
-from opdeck._utils.names import unknown
+from opdeck._utils.text import unknown
 
 from .abstract import INTERFACE_VERSION, Accelerator
 from .errors import BackendUnavailableError, describe

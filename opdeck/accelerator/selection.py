@@ -17,9 +17,9 @@ from opdeck._utils.devices import (
     target_resolvers,
     traits_resolvers,
 )
-from opdeck._utils.names import nearest
 from opdeck._utils.patching import Need, install_patches
 from opdeck._utils.settings import clean, setting
+from opdeck._utils.text import nearest
 
 from .abstract import Accelerator
 from .discovery import Loader, check_interface, find_backends, import_extension, own_backends

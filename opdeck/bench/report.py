@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from opdeck._utils.imports import require
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 from opdeck._version import __version__
 from opdeck.accelerator import get_accelerator
 

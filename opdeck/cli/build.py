@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 from opdeck.op_builder import (
     KernelError,
     KernelFallbackWarning,

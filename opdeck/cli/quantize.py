@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 from opdeck.bench.tasks import quiet_transformers, weight_bytes
 from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.transformers.pretrained import load_source

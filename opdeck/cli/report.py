@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import opdeck
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 from opdeck.accelerator import backend_report, get_accelerator
 from opdeck.op_builder import KernelFallbackWarning, OpBuilder, all_ops, check_kernel
 from opdeck.op_builder.build.cache import cache_root

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference

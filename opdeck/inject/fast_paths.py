@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from opdeck._utils.methods import own_method, remove_method
+from opdeck._utils.objects.methods import own_method, remove_method
 
 from .methods import EXTENSIONS, FastPath, graphs_of
 from .norms import swap_torch_norms

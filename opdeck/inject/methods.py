@@ -5,7 +5,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from torch import nn
 
 from opdeck._utils.extensions import ExtensionPoint
-from opdeck._utils.methods import Method, own_method, set_method
+from opdeck._utils.objects.methods import Method, own_method, set_method
 from opdeck.graphs.cache import Graph, Graphs, Obstacle
 
 _PICKLE_VERSION = 1

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from opdeck._utils.errors import is_interruption
-from opdeck._utils.methods import has_own_forward
-from opdeck._utils.module_copies import shallow_copy, structure_key
+from opdeck._utils.objects.methods import has_own_forward
+from opdeck._utils.objects.module_copies import shallow_copy, structure_key
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.nn import LayerNorm, RMSNorm
 from opdeck.nn.libraries import set_class

@@ -10,7 +10,7 @@ from typing import ClassVar, cast
 
 from torch import nn
 
-from opdeck._utils.methods import has_own_forward
+from opdeck._utils.objects.methods import has_own_forward
 from opdeck.nn.libraries import set_class
 
 from .libraries import LIBRARIES

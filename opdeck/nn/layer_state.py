@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from opdeck._utils.slots import Slot
+from opdeck._utils.objects.slots import Slot
 from opdeck.quantization.packed_tensor import has_codes
 from opdeck.quantization.weight import QuantizedWeight, from_matrix
 

@@ -7,7 +7,7 @@ import time
 
 from decoders import MODES, check_same_tokens, on_both_systems
 
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 
 TARGET = 0.85
 TOKENS = 128

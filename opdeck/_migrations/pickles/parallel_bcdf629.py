@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdeck._utils.slots import Slot
+from opdeck._utils.objects.slots import Slot
 from opdeck._utils.tensors import is_dtensor
 from opdeck.parallel.planning.modules import holders_of_parameters
 from opdeck.parallel.ranks.group import TensorParallelGroup

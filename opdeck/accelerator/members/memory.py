@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.types import Device
 
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 
 from ..errors import UnsupportedError
 from ..protocols import Pinnable

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 
 from opdeck._utils import torch_internals as internals
-from opdeck._utils.slots import Slot
+from opdeck._utils.objects.slots import Slot
 from opdeck.graphs.capture_state import is_capturing
 
 from . import timeline

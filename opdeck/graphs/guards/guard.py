@@ -13,7 +13,7 @@ from operator import getitem, is_
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.methods import Method
+from opdeck._utils.objects.methods import Method
 
 from .reach import Reach, Writable
 from .trace import Trace

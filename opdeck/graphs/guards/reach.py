@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 from torch import Tensor, nn
 
-from opdeck._utils.functions import code_in
+from opdeck._utils.objects.functions import code_in
 
 from . import harmless
 from .bytecode import joined

@@ -10,8 +10,8 @@ from types import FunctionType
 
 from torch import nn
 
-from opdeck._utils.functions import code_in
-from opdeck._utils.methods import has_own_forward, own_method, remove_method
+from opdeck._utils.objects.functions import code_in
+from opdeck._utils.objects.methods import has_own_forward, own_method, remove_method
 from opdeck.graphs.guards.trace import is_own_name
 from opdeck.inject.methods import FastPath, pickled_as
 from opdeck.inject.on_kernels import OnKernels

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from opdeck._utils.methods import has_own_forward
+from opdeck._utils.objects.methods import has_own_forward
 from opdeck._utils.tensors import FLOAT_TYPES, has_values
 from opdeck.embeddings.serving.bag import QuantizedEmbeddingBag
 

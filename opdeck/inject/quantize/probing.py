@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.devices import HOST_TYPES, traits_of
 from opdeck._utils.errors import tolerating
-from opdeck._utils.methods import has_own_forward
-from opdeck._utils.module_copies import shallow_copy, structure_key
+from opdeck._utils.objects.methods import has_own_forward
+from opdeck._utils.objects.module_copies import shallow_copy, structure_key
 from opdeck._utils.tensors import FLOAT_TYPES, tensors_in
 from opdeck._utils.torch_internals import (
     Args,

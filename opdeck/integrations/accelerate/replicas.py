@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 from torch import nn
 
+from opdeck._utils.objects.slots import Slot
 from opdeck._utils.patching import Feature, require_feature
-from opdeck._utils.slots import Slot
 from opdeck.parallel.shards.state import group_of
 
 if TYPE_CHECKING:

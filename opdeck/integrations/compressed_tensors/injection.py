@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.methods import has_own_forward
+from opdeck._utils.objects.methods import has_own_forward
 from opdeck.inject.libraries import LibraryInjection, Takeover
 from opdeck.integrations.transformers.attachment import forget_quantizer
 from opdeck.nn.layers import adopt, is_transposed_linear

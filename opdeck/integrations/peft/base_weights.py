@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from opdeck._migrations.merged_adapters import pop_unmerged_codes
-from opdeck._utils.slots import Slot
+from opdeck._utils.objects.slots import Slot
 from opdeck.inject.batch_invariant.forward import add_invariant_forwards, has_invariant_forward
 from opdeck.integrations.overrides import overriding
 from opdeck.nn.layers import quantized_weights

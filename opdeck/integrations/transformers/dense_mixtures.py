@@ -9,7 +9,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close, tensors_in
 from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference

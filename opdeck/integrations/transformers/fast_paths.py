@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from opdeck._utils.methods import has_own_method, set_method
+from opdeck._utils.objects.methods import has_own_method, set_method
 from opdeck._utils.patching import Feature, MovedTargetError, Need, install_patches, require_feature
 from opdeck.graphs.guards.trace import trust
 from opdeck.inject.activations import KernelActivation

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
 
-from opdeck._utils.methods import has_own_forward
+from opdeck._utils.objects.methods import has_own_forward
 from opdeck.inject.libraries import LibraryInjection
 
 from .attachment import attach, detach, pretrained_models

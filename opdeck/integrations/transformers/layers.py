@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close
 from opdeck.graphs.guards.trace import is_library_function, trust
 from opdeck.graphs.guards.verdict import Verdict

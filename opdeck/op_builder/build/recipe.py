@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from opdeck._utils.names import unknown
+from opdeck._utils.text import unknown
 from opdeck.op_builder.contract.declaration import Declaration
 from opdeck.op_builder.contract.kernel import (
     BrokenKernelError,

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from opdeck._utils.names import unknown
 from opdeck._utils.tensors import tensors_in
+from opdeck._utils.text import unknown
 from opdeck._utils.torch_internals import OpOverload, any_requires_grad, below_autograd
 
 from .operator import Operator

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opdeck._utils import torch_internals as internals
-from opdeck._utils.names import unknown
 from opdeck._utils.tensors import is_autocasting, tensors_in
+from opdeck._utils.text import unknown
 from opdeck.op_builder.checks import PREFIX, Output, refusal, require
 
 Function = Callable[..., Any]

@@ -1,6 +1,6 @@
 """Chooses how a target stores quantized weights."""
 
-from opdeck._utils.names import unknown
+from opdeck._utils.text import unknown
 from opdeck.op_builder.contract.kernel import NO_KERNEL, REFERENCE
 from opdeck.op_builder.contract.target import WEIGHT_PACKINGS
 from opdeck.op_builder.contract.technology import Technology

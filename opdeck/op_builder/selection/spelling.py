@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.names import nearest, unknown
+from opdeck._utils.text import nearest, unknown
 from opdeck.op_builder.build.modules import PythonModule
 from opdeck.op_builder.contract.declaration import DEFINED, Declaration
 from opdeck.op_builder.contract.kernel import REFERENCE, KernelError

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.module_copies import structure_key
+from opdeck._utils.objects.module_copies import structure_key
 from opdeck._utils.tensors import tensors_in
 from opdeck.parallel.shards.spec import Range, take_shard
 

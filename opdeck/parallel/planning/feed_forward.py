@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.module_copies import shallow_copy
 
 from .modules import features, is_linear
 from .policy import Policy

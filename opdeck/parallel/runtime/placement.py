@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from opdeck._utils.methods import has_own_method, own_method, set_method
+from opdeck._utils.objects.methods import has_own_method, own_method, set_method
 from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import local_tensor
 from opdeck.parallel.agreement.weights import broadcast_replicated

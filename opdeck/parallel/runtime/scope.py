@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from opdeck._utils.methods import WrappingMethod, has_own_method
+from opdeck._utils.objects.methods import WrappingMethod, has_own_method
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.agreement.calls import holding_lock

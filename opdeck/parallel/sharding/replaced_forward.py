@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.methods import Method, own_method
+from opdeck._utils.objects.methods import Method, own_method
 from opdeck._utils.tensors import has_values
 from opdeck.parallel.planning.modules import features, is_linear, output_dim, set_size
 from opdeck.parallel.planning.tracing.trace import TOKENS, experiment

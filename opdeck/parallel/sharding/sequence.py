@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.module_copies import structure_key
+from opdeck._utils.objects.module_copies import structure_key
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.layers.base import changed_input, input_name
 from opdeck.parallel.layers.sequence import NeedsAllPositions, SequenceParallelBlock, changed_output

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol, TypedDict
 
 from torch import Tensor, nn
 
-from opdeck._utils.slots import Slot
+from opdeck._utils.objects.slots import Slot
 from opdeck.nn.layers import quantized_weights, was_transposed
 from opdeck.parallel.pickling import TensorParallelPart
 from opdeck.parallel.ranks.group import TensorParallelGroup

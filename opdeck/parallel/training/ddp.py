@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from opdeck._utils.methods import set_method
+from opdeck._utils.objects.methods import set_method
 from opdeck._utils.torch_internals import reduced_parameters
 from opdeck.embeddings.training.table_watcher import tables_frozen
 from opdeck.parallel.planning.modules import holders_of_parameters

@@ -12,7 +12,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import unserializable_hook
 
-from opdeck._utils.methods import Method
+from opdeck._utils.objects.methods import Method
 from opdeck._utils.tensors import is_dtensor, tensors_in
 from opdeck._utils.torch_internals import (
     after_backward,

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from opdeck._utils.files import atomic_write
-from opdeck._utils.text_table import format_table
+from opdeck._utils.text import format_table
 from opdeck._version import __version__
 from opdeck.accelerator import Accelerator
 

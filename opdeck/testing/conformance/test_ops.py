@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from opdeck._utils.names import unknown
+from opdeck._utils.text import unknown
 from opdeck.accelerator import Accelerator, get_accelerator
 from opdeck.nn import QuantizedWeight
 from opdeck.op_builder import Technology, all_ops

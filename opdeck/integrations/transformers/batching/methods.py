@@ -8,7 +8,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 from transformers.generation.continuous_batching import ContinuousMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput
 
-from opdeck._utils.methods import own_method
+from opdeck._utils.objects.methods import own_method
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.methods import FastPath, graphs_of
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype

@@ -9,7 +9,7 @@ from types import MethodType
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from opdeck._utils.methods import Method, own_method
+from opdeck._utils.objects.methods import Method, own_method
 from opdeck.graphs.guards.trace import is_own_name
 from opdeck.integrations.transformers.obstacles import has_active_hooks
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from opdeck._utils.methods import own_method
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.methods import own_method
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.blocks.recording import Recording
 from opdeck.graphs.blocks.stand_ins import StandIn, Untraceable

@@ -16,7 +16,7 @@ from transformers import (
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from opdeck._utils.methods import WrappingMethod
+from opdeck._utils.objects.methods import WrappingMethod
 from opdeck.graphs.cache import Graphs
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.decoder import Decoder

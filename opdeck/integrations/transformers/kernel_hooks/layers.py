@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from opdeck._utils.imports import require
-from opdeck._utils.methods import is_class_forward
+from opdeck._utils.objects.methods import is_class_forward
 from opdeck.integrations.transformers.release import recent_transformers
 
 from .hooks import HOOKS, ROTARY

@@ -7,7 +7,7 @@ from typing import TypeVar
 import transformers
 from torch import nn
 
-from opdeck._utils.methods import is_class_forward
+from opdeck._utils.objects.methods import is_class_forward
 from opdeck.inject.activations import KernelActivation
 
 from .hooks import HOOKS

@@ -4,8 +4,8 @@ from collections import Counter
 
 from torch import nn
 
-from opdeck._utils.methods import is_class_forward
-from opdeck._utils.text_table import format_table
+from opdeck._utils.objects.methods import is_class_forward
+from opdeck._utils.text import format_table
 from opdeck.inject.activations import KernelActivation
 from opdeck.inject.norms import SwappedRMSNorm
 from opdeck.inject.on_kernels import OnKernels

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import tree_map_only
 from opdeck.parallel.planning.modules import owner_of

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from opdeck._utils.errors import tolerating
-from opdeck._utils.methods import has_own_forward
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.methods import has_own_forward
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, without_subclass_functions
 from opdeck.parallel.planning.library import model_library

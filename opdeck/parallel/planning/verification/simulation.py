@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from opdeck._utils.methods import has_own_forward
-from opdeck._utils.module_copies import shallow_copy
+from opdeck._utils.objects.methods import has_own_forward
+from opdeck._utils.objects.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.parallel.planning.library import model_library
 from opdeck.parallel.planning.modules import (

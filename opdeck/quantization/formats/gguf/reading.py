@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opdeck._utils.huge_pages import HugePages
 from opdeck.ops.linear.packings.compact import shape_of
 from opdeck.ops.linear.packings.layout import TILE, Layout
 from opdeck.ops.repack.operators import repack_blocks
@@ -16,6 +15,7 @@ from opdeck.quantization.weight import QuantizedWeight, from_matrix
 
 from .blocks import BLOCK_TYPES, repacking_of
 from .header import Header, TensorInfo
+from .huge_pages import HugePages
 from .widening import WIDENINGS, widen
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

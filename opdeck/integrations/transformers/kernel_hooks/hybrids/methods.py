@@ -15,8 +15,8 @@ from typing import TypeGuard
 
 from torch import nn
 
-from opdeck._utils.functions import code_in, rebuilt
-from opdeck._utils.methods import is_class_forward
+from opdeck._utils.objects.functions import code_in, rebuilt
+from opdeck._utils.objects.methods import is_class_forward
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, is_library_function, trust
 from opdeck.graphs.modes import is_plain_inference

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.functions import rebuilt
+from opdeck._utils.objects.functions import rebuilt
 from opdeck._utils.tensors import are_close, tensors_in
 from opdeck._utils.torch_internals import tree_map_only
 from opdeck.graphs.guards.verdict import Recording, Verdict

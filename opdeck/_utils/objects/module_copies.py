@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from .extensions import ExtensionPoint
+from ..extensions import ExtensionPoint
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
