@@ -1,6 +1,6 @@
 """The conformance suite's option, which pytest must know before it has found the suite.
 
-pytest loads this in every run, so it stands outside `opdeck`, whose import brings in torch.
+pytest loads this in every run, so it lives outside `opdeck`, whose import brings in torch.
 """
 
 from __future__ import annotations
@@ -12,7 +12,9 @@ _SUITE = "opdeck.testing.conformance"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.getgroup("opdeck").addoption(
-        "--conformance-json", metavar="FILE", help=f"write the table of {_SUITE} as JSON"
+        "--conformance-json",
+        metavar="FILE",
+        help=f"write the table of {_SUITE} as JSON; {_SUITE}.summary documents the keys",
     )
 
 

@@ -38,7 +38,7 @@ __all__ = [
 
 # Everything past the accelerator is imported on first use, to keep `import opdeck` cheap.
 _SUBPACKAGES = ("backends", "inject", "io", "nn", "ops", "optim", "parallel", "testing")
-_HOMES = {
+_LAZY_NAMES = {
     "QuantizationConfig": "opdeck.integrations.transformers",
     "dequantize_model": "opdeck.inject",
     "inject_model": "opdeck.inject",
@@ -52,8 +52,8 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"opdeck.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(_LAZY_NAMES[name]), name)
     raise AttributeError(f"module 'opdeck' has no attribute {name!r}")
 
 

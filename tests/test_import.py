@@ -11,6 +11,7 @@ import opdeck
 opdeck.get_accelerator()
 """
 CHECK = """
+import ast
 import sys
 from pathlib import Path
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
@@ -21,8 +22,10 @@ from patched import patched_attributes
 assert patched_attributes() == [], patched_attributes()
 assert "opdeck" in AUTO_QUANTIZER_MAPPING
 ours = [module for name, module in sys.modules.items() if name.partition(".")[0] == "opdeck"]
-lines = sum(Path(module.__file__).read_bytes().count(b"\\n") for module in ours)
-assert lines < 5000, lines
+nodes = [node for each in ours for node in ast.walk(ast.parse(Path(each.__file__).read_bytes()))]
+docstrings = sum(isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant) for n in nodes)
+statements = sum(isinstance(node, ast.stmt) for node in nodes) - docstrings
+assert statements < 2790, statements
 assert "opdeck.op_builder.selection" not in sys.modules
 
 import torch

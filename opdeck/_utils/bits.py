@@ -1,4 +1,4 @@
-"""Exact bits on lazy devices, which view no type as another, and whose compilers skip roundings."""
+"""Exact bits on lazy devices, which cannot reinterpret dtypes and may skip roundings."""
 
 import math
 
@@ -9,14 +9,14 @@ from .devices import is_eager
 
 
 def bit_cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.view(dtype)`, for packing. It may go through the host, so no call should need it."""
+    """`tensor.view(dtype)`. It may go through the host, so use it only to pack weights."""
     if tensor.is_cpu or is_eager(tensor.device.type):
         return tensor.view(dtype)
     return tensor.cpu().view(dtype).to(tensor.device)
 
 
 def force_rounding(tensor: Tensor) -> Tensor:
-    """The same values, rounded for certain: no fused multiply-add or wider type reaches across."""
+    """The same values, behind a barrier that stops a compiler from fusing or widening."""
     if tensor.is_cpu or is_eager(tensor.device.type):
         return tensor
     return tensor.masked_fill(tensor.isnan(), torch.nan)
@@ -35,7 +35,7 @@ def floats_in(data: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def from_magnitude(bits: Tensor, mantissa_bits: int = 23, bias: int = 127) -> Tensor:
-    """The fp32 values of IEEE floats with no sign, given as int32."""
+    """The fp32 values of non-negative IEEE floats, whose bits are given as int32."""
     exponent, fraction = bits >> mantissa_bits, bits & (2**mantissa_bits - 1)
     mantissa = fraction.float() * 2.0**-mantissa_bits + (exponent > 0)
     values = times_power_of_two(mantissa, exponent.clamp(1, 2 * bias) - bias)
@@ -56,7 +56,7 @@ def magnitude_of(values: Tensor) -> Tensor:
 
 
 def times_power_of_two(values: Tensor, power: Tensor) -> Tensor:
-    """For int32 powers from -127 to 127. torch's pow and exp2 need not be exact."""
+    """`values * 2**power`, for int32 powers from -127 to 127. torch's pow is inexact."""
     distance, one = power.abs(), torch.ones_like(power)
     factor = (one << (distance >> 3)).float().square().square().square() * (one << (distance & 7))
     return torch.where(power < 0, values / factor, values * factor)

@@ -1,4 +1,8 @@
-"""What sets a device apart: the traits that its backend declares, and what checking finds."""
+"""What sets a device apart, so that the core never has to name one.
+
+What can be checked at run time is checked: a new tensor shows whether a device is functionalized.
+The backend declares the rest as `DeviceTraits`. tests/test_device_names.py enforces this.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,20 +18,33 @@ HOST_TYPES = ("cpu", "meta")
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceTraits:
-    """What opdeck cannot find out about a device by trying. The defaults are right for any."""
+    """Facts about a device that opdeck cannot detect. A backend declares them in `traits`.
+
+    The defaults give correct results on any device, and each trait only enables something faster.
+    A tensor gets its own device's traits, whichever accelerator is chosen. For a backend whose
+    `device_type` is "cpu", only `compiles_steps` and `packages` are read.
+
+    Args:
+        eager: Each operator runs and rounds on its own, and a tensor can be viewed as another
+            dtype. Otherwise packing goes through the host, and references force their roundings.
+        compiles_steps: The device compiles a program for each step's shapes, which `mark_step()`
+            launches. `generate` then keeps its shapes fixed, as it does for graphs.
+        packages: The top-level Python packages that drive the device. Otherwise their code counts
+            as a user's, and fast paths that would skip it are turned off.
+        packed_int4_dims: How many dimensions the codes of `aten::_weight_int4pack_mm` have. With 4,
+            Apple's order of codes is tried and then NVIDIA's. With None, the operator is not used.
+        has_fake_tensors: torch's fake tensors work for the device. Otherwise modules are analysed
+            with fake CPU tensors.
+        known_to_libraries: transformers accepts the device type. Otherwise one of its methods is
+            patched.
+    """
 
     eager: bool = False
-    """Each operator runs and rounds on its own, and a tensor can be viewed as another dtype."""
     compiles_steps: bool = False
-    """It keeps a program for each step's shapes, so `mark_step` serves in place of graphs."""
     packages: tuple[str, ...] = ()
-    """The top-level Python packages that drive it. A fast path may leave their code out."""
     packed_int4_dims: Literal[2, 4] | None = 4
-    """How many dimensions its `aten::_weight_int4pack_mm` wants its codes in. None: not tried."""
     has_fake_tensors: bool = False
-    """torch's fake tensors can stand for its own, so modules are tried on those."""
     known_to_libraries: bool = False
-    """transformers takes its device type as it is, and needs no patch."""
 
     def __post_init__(self) -> None:
         if isinstance(self.packages, str) or not all(map(str.isidentifier, self.packages)):
@@ -41,8 +58,8 @@ HOST_TRAITS = DeviceTraits(eager=True, has_fake_tensors=True, known_to_libraries
 
 driver_packages: set[str] = set()  # of every backend that has started
 on_new_drivers: list[Callable[[], None]] = []
-# The accelerator's layer puts in what gives a device type's traits, and what gives its `Target`.
-# The second is here so that `import opdeck` can set it without importing the op builder.
+# `accelerator.selection` installs one function in each list, since lower layers cannot import it.
+# The one for a `Target` is kept here so that `import opdeck` need not import the op builder.
 traits_resolvers: list[Callable[[str], DeviceTraits]] = []
 target_resolvers: list[Callable[[str | None], object]] = []
 
@@ -56,12 +73,12 @@ def add_drivers(packages: tuple[str, ...]) -> None:
 
 @internals.constant_when_compiled
 def is_eager(device_type: str) -> bool:
-    """For code that torch.compile traces, which could not follow the search for a backend."""
+    """`traits_of(device_type).eager`, as a constant that torch.compile does not trace into."""
     return traits_of(device_type).eager
 
 
 def traits_of(device_type: str) -> DeviceTraits:
-    """Its backend need not be the chosen one, and is started if it has not been."""
+    """Starts the device's backend if necessary. That need not be the chosen one."""
     return HOST_TRAITS if device_type in HOST_TYPES else traits_resolvers[0](device_type)
 
 

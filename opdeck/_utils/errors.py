@@ -35,7 +35,7 @@ def tolerating(*kinds: type[Exception]) -> Iterator[None]:
 
 
 def without_frames(error: Exception) -> Exception:
-    """For an error that is kept, whose frames would keep their tensors. They become a note."""
+    """Turns the traceback into a note, so that a stored error keeps no tensors alive."""
     pending: list[BaseException | None] = [error]
     while pending:
         if (each := pending.pop()) is not None and each.__traceback__ is not None:

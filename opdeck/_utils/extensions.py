@@ -1,7 +1,7 @@
 """Lets a package ask the integrations about their libraries' classes, without importing them.
 
-The package declares an interface, and a name for it. An integration serves it with a module of that
-name, whose `extension` implements the interface. It is found by name, as a backend or an op is.
+The package declares an interface under a name. An integration implements it in a module of that
+name, as the attribute `extension`. The module is loaded only if its library is in use.
 """
 
 import importlib
@@ -16,12 +16,12 @@ _integrations: dict[str, str] = {}
 
 
 def register(integrations: Mapping[str, str]) -> None:
-    """The package of each library's integration, by the library's import name."""
+    """Takes each integration's package, by the import name of its library."""
     _integrations.update(integrations)
 
 
 class ExtensionPoint(Generic[Interface]):
-    """Yields the extensions of the imported libraries: a model can hold no other's classes."""
+    """Iterates over the extensions of the libraries that have been imported."""
 
     def __init__(self, name: str) -> None:
         self._name = name

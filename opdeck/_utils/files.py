@@ -1,4 +1,4 @@
-"""Writes files so that a kill, or another writer, leaves them whole."""
+"""File operations that stay consistent if the process is killed or another one writes."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ _PAUSES = (0.01, 0.03, 0.1, 0.3, 0.6)  # in seconds, between attempts on a file 
 
 @contextlib.contextmanager
 def atomic_write(path: str | os.PathLike[str], *, follows_link: bool = True) -> Iterator[Path]:
-    """An empty draft that takes the place of `path` once the block ends well."""
+    """Yields an empty temporary file, which replaces `path` if the block raises nothing."""
     target = Path(path).resolve() if follows_link else Path(path).absolute()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
@@ -38,25 +38,25 @@ def atomic_write(path: str | os.PathLike[str], *, follows_link: bool = True) -> 
 
 
 def require_replaceable(path: Path) -> None:
-    """Raises before any work is spent, if Windows will not let the file go."""
+    """Raises early if the file is read-only or in use, so that Windows would not replace it."""
     with contextlib.suppress(FileNotFoundError):
         if getattr(path.lstat(), "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_READONLY:
             raise PermissionError(errno.EACCES, f"cannot replace {path}: it is marked read-only")
         # This changes nothing, but is refused as any other rename would be.
-        _patiently(lambda: os.rename(path, path), f"replace {path}")
+        _retry_while_in_use(lambda: os.rename(path, path), f"replace {path}")
 
 
 def move(source: Path, target: Path) -> None:
-    """One rename, over any file that is there. It raises `PermissionError` if either is in use."""
-    _patiently(lambda: os.replace(source, target), f"rename {source} to {target}")
+    """Renames atomically, over any file. It raises `PermissionError` if either is in use."""
+    _retry_while_in_use(lambda: os.replace(source, target), f"rename {source} to {target}")
 
 
 def remove(path: Path) -> None:
-    """It may be missing. It raises `PermissionError` if the file is in use."""
-    _patiently(lambda: path.unlink(missing_ok=True), f"delete {path}")
+    """Deletes the file if it exists. It raises `PermissionError` if the file is in use."""
+    _retry_while_in_use(lambda: path.unlink(missing_ok=True), f"delete {path}")
 
 
-def _patiently(change: Callable[[], None], what: str) -> None:
+def _retry_while_in_use(change: Callable[[], None], what: str) -> None:
     """Readers, virus scanners and indexers hold a file for a moment. SMB reports that as EBUSY."""
     for pause in (*_PAUSES, None):
         try:
@@ -90,7 +90,7 @@ def sync_file(path: Path) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Puts its names on the disk, where the system can."""
+    """Flushes the folder's entries to disk, where the system allows it."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -143,7 +143,7 @@ def _wait_for_lock(path: Path, held: contextlib.ExitStack) -> bool:
 
 
 def crc32_of_the_rest(file: BinaryIO) -> str:
-    """Of the bytes from the file's position on, in eight hexadecimal digits."""
+    """The checksum from the file's position to its end, in eight hexadecimal digits."""
     checksum = 0
     while piece := file.read(1 << 20):
         checksum = zlib.crc32(piece, checksum)

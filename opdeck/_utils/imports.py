@@ -1,4 +1,4 @@
-"""Imports that come late: of an extra, of a package's modules, and after another import."""
+"""Optional dependencies, version numbers, and callbacks that run after an import."""
 
 import importlib
 import importlib.metadata
@@ -42,7 +42,7 @@ def release_of(version: str) -> tuple[int, ...]:
 
 
 def import_submodules(package: str) -> list[ModuleType]:
-    """Its own modules and packages, in the order of their names."""
+    """Imports the package's direct modules and subpackages, in alphabetical order."""
     found = pkgutil.iter_modules(importlib.import_module(package).__path__)
     return [importlib.import_module(f"{package}.{each.name}") for each in found]
 
@@ -103,9 +103,8 @@ class _Finder:
             # `importlib.util.find_spec` would wait for a thread that is importing the package,
             # while this one holds the interpreter's import lock, which that thread needs.
             finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(
-                filter(None, (each.find_spec(name, path, target) for each in finders)), None
-            )
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next(filter(None, specs), None)
         finally:
             self._searching.discard(name)
         if spec is not None and spec.loader is not None:

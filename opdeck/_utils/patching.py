@@ -1,5 +1,7 @@
-"""Replaces attributes of other libraries that have no extension point, once an object needs it.
+"""Replaces attributes of other libraries that have no extension point.
 
+`import opdeck` patches nothing. A patch is installed when the first object that needs it is made,
+and passes other objects' calls on. If its target has moved, only its feature raises an error.
 `opdeck/integrations/patches.py` lists them all.
 """
 
@@ -113,7 +115,7 @@ def register(patches: Iterable[Patch]) -> None:
 
 
 def install_patches(need: Need) -> None:
-    """Each is installed now, or when its module is imported. A moved target raises no error."""
+    """Installs each patch now, or when its module is imported. A moved target does not raise."""
     if need in _needs:
         return
     for patch in _patches:
@@ -167,7 +169,7 @@ def _install(patch: Patch) -> None:
         if is_being_imported(lacking):  # as when a replacement's module imports its target
             when_imported(lacking, functools.partial(_install, patch))
         elif lacking.partition(".")[0] == "opdeck":
-            raise  # no release of the library is to blame
+            raise  # this is opdeck's bug, and not a change in the library
         else:
             _failures[patch] = f"{type(error).__name__}: {error}"
 

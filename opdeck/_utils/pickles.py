@@ -19,7 +19,7 @@ _VERSION_KEY = "_pickle_version"
 
 
 class Versioned:
-    """A mixin, ahead of `nn.Module` or `Optimizer`. Copies go the same way as pickles."""
+    """Versions pickles and deep copies. List this mixin before `nn.Module` or `Optimizer`."""
 
     _PICKLE_VERSION: ClassVar[int] = 1
     _DERIVED: ClassVar[tuple[str, ...]] = ()  # the attributes that `_derive` sets

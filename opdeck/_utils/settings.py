@@ -1,4 +1,4 @@
-"""Reads environment variables the way people and their editors write them."""
+"""Reads environment variables, ignoring case, quotes and surrounding whitespace."""
 
 import os
 from collections.abc import Sequence

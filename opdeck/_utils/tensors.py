@@ -52,7 +52,7 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def is_autocasting(tensor: Tensor) -> bool:
-    """Like torch's own, autocast here leaves float64 and integers alone."""
+    """Whether autocast applies to the tensor. As in torch, never to float64 or integers."""
     if not is_any_autocast_enabled() or tensor.dtype not in FLOAT_TYPES:
         return False
     device_type = tensor.device.type
@@ -65,7 +65,7 @@ def _has_autocast(device_type: str) -> bool:
 
 
 def is_seen_false(condition: Tensor) -> bool:
-    """Whether it is false, where looking costs no wait: on the host, outside a trace."""
+    """Whether `condition` is known to be false. Only a CPU tensor outside a trace is read."""
     try:
         if condition.is_cpu:
             assert_async(condition)
@@ -81,17 +81,18 @@ def is_dtensor(tensor: object) -> TypeGuard["DTensor"]:
 
 
 def on_huge_pages(tensor: Tensor, *, is_empty: bool = True) -> Tensor:
-    """Ask Linux for huge pages under a tensor, which spares the TLB. It may say no."""
+    """Asks Linux to back a CPU tensor with huge pages, which spares the TLB, and returns it.
+
+    With `is_empty`, the tensor's contents may be discarded.
+    """
     if sys.platform != "linux":
         return tensor
     if type(tensor) is Tensor and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         start = tensor.data_ptr() + -tensor.data_ptr() % _HUGE_PAGE
         size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         if size > 0:
-            madvise, pages = (
-                ctypes.CDLL(None).madvise,
-                (ctypes.c_void_p(start), ctypes.c_size_t(size)),
-            )
+            madvise = ctypes.CDLL(None).madvise
+            pages = ctypes.c_void_p(start), ctypes.c_size_t(size)
             if is_empty:  # memory that the allocator reuses is on small pages already
                 madvise(*pages, mmap.MADV_DONTNEED)
             madvise(*pages, mmap.MADV_HUGEPAGE)

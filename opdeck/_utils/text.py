@@ -21,7 +21,7 @@ def nearest(name: object, known: Iterable[str], cutoff: float = 0.3) -> str | No
 
 
 def unknown(name: object, kind: str, known: Iterable[str]) -> str:
-    """Such as "'nrom', which is no op. Did you mean 'norm'? The choices: adam, norm"."""
+    """Such as "'nrom', which is not a known op. Did you mean 'norm'? The choices: adam, norm"."""
     known = list(known)
     hint = f" Did you mean {closest!r}?" if (closest := nearest(name, known)) else ""
-    return f"{name!r}, which is no {kind}.{hint} The choices: {', '.join(known)}"
+    return f"{name!r}, which is not a known {kind}.{hint} The choices: {', '.join(known)}"

@@ -1,4 +1,4 @@
-"""Runs a check apart from the calling thread's state."""
+"""Runs a check without the calling thread's torch state."""
 
 import threading
 from collections.abc import Callable

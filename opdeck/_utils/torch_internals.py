@@ -1,6 +1,6 @@
 """Every private function and variable of torch's that opdeck uses, each with a test.
 
-A torch upgrade that moves one is mended here alone.
+A torch upgrade that moves one needs a fix in this file only.
 """
 
 import contextlib
@@ -85,7 +85,7 @@ thread_backward = _C._set_multithreading_enabled
 
 
 def _complete_autocast_test() -> Callable[[], bool]:
-    """torch's own test overlooks some devices, so it is tried on torch's accelerator."""
+    """torch's own check overlooks some devices, so this adds the accelerator if needed."""
     torchs_test, device = _C._is_any_autocast_enabled, torch.accelerator.current_accelerator()
     if device is None or not torch.amp.is_autocast_available(kind := device.type):
         return torchs_test
@@ -121,7 +121,7 @@ def set_lasting_mode(kind: type[TorchFunctionMode], *, is_on: bool) -> None:
 
 
 def is_compiled(function: object) -> bool:
-    """Whether `torch.compile` returned it."""
+    """Whether `function` is a result of `torch.compile`."""
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
@@ -146,7 +146,7 @@ def without_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_function_modes() -> Iterator[None]:
-    """Sets the caller's aside, and lets subclasses and new modes work even in `without_modes`."""
+    """Suspends the caller's modes. Subclasses and new modes work, even in `without_modes`."""
     modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     try:
         with _C._EnableTorchFunction():
@@ -217,7 +217,12 @@ def as_functional(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_aliasing(function: Callable[..., _Result], *args: Any) -> _Result:
-    """Runs a kernel on a functionalized device's bare tensors, with views and writes that work."""
+    """Runs a kernel on a functionalized device's bare tensors, with views and writes that work.
+
+    Kernels run below functionalization, where a lazy device's views are copies. So this wraps the
+    tensors again, and copies writes back. It names no dispatch key, and so works for every op,
+    whenever the op or the backend was defined.
+    """
     if not is_below_functionalization():
         return function(*args)
     pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the bare tensor's id
@@ -369,7 +374,7 @@ def accumulates(leaf_node: torch.autograd.graph.Node) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply`, less the 4 µs of Python that serve `setup_context` and `torch.func`."""
+    """Its `apply`, without the Python overhead that serves `setup_context` and `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
@@ -425,7 +430,7 @@ grouped_product = getattr(torch, "_grouped_mm", None)  # which `F.grouped_mm` ca
 
 
 def abandon_graph_pool(device_type: str, index: int, pool: object) -> None:
-    """After a failed capture. torch before 2.13 takes it to go on, and frees no cached memory."""
+    """After a failed capture. torch before 2.13 thinks it is still on, and frees no cache."""
     if end := getattr(_C, f"_{device_type}_endAllocateToPool", None):
         with contextlib.suppress(RuntimeError):  # torch has done so
             end(index, pool)

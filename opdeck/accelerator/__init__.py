@@ -1,4 +1,8 @@
-"""The accelerator interface, and the choice of the backend that serves it."""
+"""The accelerator interface, and the choice of the backend that implements it.
+
+This package, `op_builder` and `backends` are not top-level import names, because DeepSpeed runs
+`import accelerator` and `import op_builder`, and its `env_report` crashes on another project's.
+"""
 
 from opdeck._utils.devices import DeviceTraits
 from opdeck._utils.pickles import pin_module

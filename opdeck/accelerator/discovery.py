@@ -25,11 +25,13 @@ Loader = Callable[[], type[Accelerator]]
 
 
 def find_backends() -> dict[str, Loader]:
-    """Every backend by name, with none imported yet. Of two with one name, the earlier stands."""
+    """A loader for each backend, by name. If two have the same name, the first wins."""
     found = own_backends()
     for name, loader in (*_plugins(), *_torch_extension()):
         if name in found and loader.func is _load_plugin:
-            found[f"{name} ({loader.args[0].value})"] = partial(_refuse, "its name is taken")
+            found[f"{name} ({loader.args[0].value})"] = partial(
+                _raise_unavailable, "its name is taken"
+            )
         else:
             found.setdefault(name, loader)
     return found
@@ -55,7 +57,7 @@ def check_interface(backend: type[Accelerator] | Accelerator) -> None:
 
 
 def _mistake_in_settings(backend: type[Accelerator] | Accelerator) -> str | None:
-    """Those that show without importing an op. The first choice of a kernel finds the rest."""
+    """A mistake that shows without importing an op. Kernel selection finds the others."""
     capabilities = getattr(backend, "capabilities", ())
     if isinstance(capabilities, Mapping):  # on a class, it may be a property
         for name in capabilities:
@@ -82,7 +84,12 @@ def _plugins() -> list[tuple[str, partial[type[Accelerator]]]]:
     try:
         entries = importlib.metadata.entry_points(group=GROUP)
     except Exception as error:  # any installed package's damaged metadata raises here
-        return [("(plugins)", partial(_refuse, f"entry points are unreadable: {describe(error)}"))]
+        return [
+            (
+                "(plugins)",
+                partial(_raise_unavailable, f"entry points are unreadable: {describe(error)}"),
+            )
+        ]
     return [(entry.name.lower(), partial(_load_plugin, entry)) for entry in entries]
 
 
@@ -96,18 +103,18 @@ def _load_plugin(entry: importlib.metadata.EntryPoint) -> type[Accelerator]:
             f"{entry.value} has the name {_name(backend)!r}, but its entry point is {entry.name!r}"
         )
     if not isinstance(backend.priority, int | None):
-        raise BackendUnavailableError(f"{entry.value} has a priority that is no integer or None")
+        raise BackendUnavailableError(f"{entry.value} needs a priority that is an integer or None")
     return backend
 
 
 def _torch_extension() -> list[tuple[str, partial[type[Accelerator]]]]:
     """A PrivateUse1 device such as torch_npu's, which has registered itself with torch."""
     name = internals.added_device_name()
-    return [(name, partial(_derive, name))] if hasattr(torch, name) else []
+    return [(name, partial(_backend_for_extension, name))] if hasattr(torch, name) else []
 
 
 def import_extension(name: str) -> Loader | None:
-    """Of a device whose package torch does not load by itself: `torch_<name>` or `torch<name>`."""
+    """Imports `torch_<name>` or `torch<name>`, for a device that torch does not autoload."""
     if not name.isidentifier():
         return None
     for package in (f"torch_{name}", f"torch{name}"):
@@ -118,7 +125,7 @@ def import_extension(name: str) -> Loader | None:
     return dict(_torch_extension()).get(name)
 
 
-def _derive(name: str) -> type[Accelerator]:
+def _backend_for_extension(name: str) -> type[Accelerator]:
     members = {
         "name": name,
         "device_type": name,
@@ -133,7 +140,7 @@ def _compile_backend_for(device_type: str) -> str:
     return "inductor" if internals.inductor_serves(device_type) else "aot_eager"
 
 
-def _refuse(reason: str) -> type[Accelerator]:
+def _raise_unavailable(reason: str) -> type[Accelerator]:
     raise BackendUnavailableError(reason)
 
 

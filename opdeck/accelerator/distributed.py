@@ -20,7 +20,7 @@ _LAUNCHERS = (
 )
 
 
-class _Place(NamedTuple):
+class _Launch(NamedTuple):
     world_size: int
     rank: int
     local_rank: int | None
@@ -32,29 +32,40 @@ def init_distributed(
     init_method: str | None = None,
     timeout: timedelta | float | None = None,
 ) -> None:
-    """Join the launcher's process group and select this rank's device.
+    """Select this rank's device, and start `torch.distributed` with the accelerator's backend.
 
-    With no launcher the group has one rank. A group that exists already is left as it is, and so
-    is a device that was selected. `timeout` limits each collective, in seconds or as a timedelta.
+    The rank and world size come from the variables of torchrun, Open MPI, PMI or Slurm. The last
+    three also need `MASTER_ADDR` and `MASTER_PORT`, or `init_method`. With no launcher, the
+    process group has one rank. If a process group exists already, only the device is selected,
+    unless the program has selected one other than 0.
+
+    Args:
+        backend: The `torch.distributed` backend. By default it is the accelerator's, with gloo
+            beside it for CPU tensors.
+        init_method: The rendezvous URL, as for `init_process_group`.
+        timeout: The limit for each collective, in seconds or as a `timedelta`.
+
+    Raises:
+        RuntimeError: If the launcher's variables are incomplete or contradict each other.
     """
     accelerator = get_accelerator()
     if dist.is_initialized():
-        # A thread starts on device 0, so any other was somebody's choice.
+        # A thread starts on device 0, so any other device was selected on purpose.
         if (local_rank := _local_rank()) and accelerator.current_device() == 0:
             accelerator.select_rank_device(local_rank)
         return
     backend = backend or _for_host_and_device(accelerator)
-    place = _find_place()
-    options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
+    launch = _read_launch()
+    options: dict[str, Any] = {"rank": launch.rank, "world_size": launch.world_size}
     if timeout is not None:
-        options["timeout"] = timeout if isinstance(timeout, timedelta) else timedelta(0, timeout)
+        options["timeout"] = _as_timedelta(timeout)
     if not init_method and os.getenv("MASTER_ADDR") and os.getenv("MASTER_PORT"):
         init_method = "env://"
-    if not init_method and place.world_size > 1:
+    if not init_method and launch.world_size > 1:
         # On Windows torchrun asks for libuv, which torch is built without.
         other = "give init_method" if sys.platform == "win32" else "start the program with torchrun"
         raise RuntimeError(
-            f"{place.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
+            f"{launch.world_size} ranks need MASTER_ADDR and MASTER_PORT to find each other: "
             f"set both, or {other}"
         )
     if init_method and not (sys.platform == "win32" and init_method.startswith("file://")):
@@ -62,16 +73,20 @@ def init_distributed(
     elif sys.platform == "win32":
         from .windows_store import file_store
 
-        options["store"] = file_store(init_method, place.world_size, options.get("timeout"))
+        options["store"] = file_store(init_method, launch.world_size, options.get("timeout"))
     else:
         options["store"] = dist.HashStore()
-    accelerator.join_process_group(backend, place.local_rank, **options)
+    accelerator.join_process_group(backend, launch.local_rank, **options)
     if "gloo" in backend:  # its threads can abort an interpreter that is shutting down
-        atexit.register(_leave, os.getpid())
+        atexit.register(_destroy_group, os.getpid())
+
+
+def _as_timedelta(timeout: timedelta | float) -> timedelta:
+    return timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
 
 
 def _for_host_and_device(accelerator: Accelerator) -> str:
-    """NCCL and its like take no CPU tensors, so gloo stands beside them."""
+    """NCCL and similar backends take no CPU tensors, so gloo is added for those."""
     name = accelerator.communication_backend_name()
     serves = dist.Backend.backend_capability.get(name, ())
     if "cpu" in serves or accelerator.device_type == "cpu" or not dist.is_gloo_available():
@@ -84,7 +99,7 @@ def _local_rank() -> int | None:
     return next((rank for rank in ranks if rank is not None), None)
 
 
-def _find_place() -> _Place:
+def _read_launch() -> _Launch:
     for size_name, rank_name, local_name in _LAUNCHERS:
         size, rank = _integer(size_name), _integer(rank_name)
         if size is None:
@@ -95,8 +110,8 @@ def _find_place() -> _Place:
             raise RuntimeError(f"{size_name} is {size}, but {rank_name} is not set")
         if not 0 <= (rank or 0) < size:
             raise RuntimeError(f"{rank_name}={rank or 0} does not fit {size_name}={size}")
-        return _Place(size, rank or 0, _integer(local_name))
-    return _Place(1, 0, _integer("LOCAL_RANK"))
+        return _Launch(size, rank or 0, _integer(local_name))
+    return _Launch(1, 0, _integer("LOCAL_RANK"))
 
 
 def _integer(name: str) -> int | None:
@@ -108,6 +123,6 @@ def _integer(name: str) -> int | None:
     return value if value >= 0 else None  # -1 is the convention for "not distributed"
 
 
-def _leave(pid: int) -> None:
+def _destroy_group(pid: int) -> None:
     if os.getpid() == pid and dist.is_initialized():
         dist.destroy_process_group()

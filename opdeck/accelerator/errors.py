@@ -6,11 +6,11 @@ class BackendUnavailableError(RuntimeError):
 
 
 class UnusableDeviceError(BackendUnavailableError):
-    """The device is there, and cannot be used. Detection warns before it goes on."""
+    """The device is present but cannot be used. Detection warns, and tries the next backend."""
 
 
 class UnsupportedError(NotImplementedError):
-    """The device cannot do this. `Accelerator.supports()` says so beforehand."""
+    """The device lacks the capability that a call needs. Ask `Accelerator.supports()` first."""
 
 
 def describe(error: BaseException) -> str:

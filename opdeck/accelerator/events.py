@@ -17,7 +17,10 @@ _SIGNATURE = inspect.Signature(
 
 
 class HostEvent:
-    """An event on a device whose work is done when the call returns."""
+    """The CPU's event, with the interface of `torch.cuda.Event`. It can be pickled.
+
+    Work on the CPU is done when its call returns, so the event only reads the host's clock.
+    """
 
     def __init__(
         self,
@@ -52,9 +55,10 @@ class HostEvent:
 
 @cache
 def with_all_options(vendor: type[Any]) -> type[Any]:
-    """A subclass that leaves out the options which `vendor` lacks, if it has only CUDA's first few.
+    """Adapts a vendor's event class that takes only the first few of CUDA's options.
 
-    Any other class comes back as it is, since what its arguments mean is not known.
+    The result accepts all of them, and drops those that the vendor lacks. A class with any other
+    signature is returned unchanged, since the meaning of its arguments is unknown.
     """
     taken = _parameters_of(vendor)
     if taken is None or taken == _OPTIONS or taken != _OPTIONS[: len(taken)]:

@@ -1,7 +1,9 @@
-"""Finds out by trying what a device has, and gives `torch.accelerator` under `torch.cuda`'s names.
+"""Finds out at run time what a device has, and offers `torch.accelerator` under CUDA's names.
 
-A device's own module comes first, since its objects have further members, such as `cuda_stream`.
-A trial is made once. One that fails for another cause than a refusal raises, and is not remembered.
+torch has each `torch.accelerator` function whether or not the device implements it, so each is
+tried once. A check also looks at its result, since a device may accept `pin_memory=True` and pin
+nothing. Only an "unsupported" error counts as a missing feature. Any other error, such as a lost
+device, is raised, and the check runs again next time.
 """
 
 import re
@@ -24,9 +26,9 @@ _FUNCTIONS = {
     "mem_get_info": ("get_memory_info", "get_memory_info"),
 }
 
-# torch raises a plain RuntimeError for what a device leaves out, so only the words tell. Part of a
-# name does not count: a fault's message may cite CachingHostAllocator.cpp or hostRegister().
-_REFUSAL = re.compile(r"\b(un)?(support|implement|register|allocator)", re.IGNORECASE)
+# torch raises a plain RuntimeError for what a device leaves out, so only the message tells. Part
+# of a name does not count: another error may cite CachingHostAllocator.cpp or hostRegister().
+_UNSUPPORTED = re.compile(r"\b(un)?(support|implement|register|allocator)", re.IGNORECASE)
 
 
 def _stream_context(stream: torch.Stream | None) -> AbstractContextManager[object]:
@@ -47,8 +49,8 @@ def counterpart(device_type: str, name: str) -> Callable[..., object] | None:
     torch has each function whether or not the device's C++ side implements it.
     """
     if name in _FUNCTIONS and _is_served(device_type):
-        function, trial = _FUNCTIONS[name]
-        return getattr(torch.accelerator, function) if _works(trial) else None
+        function, check = _FUNCTIONS[name]
+        return getattr(torch.accelerator, function) if _works(check) else None
     if name in _STREAM_MEMBERS and _is_served(device_type) and _has_streams():
         return _STREAM_MEMBERS[name]
     if name == "Event" and _is_served(device_type) and _has_events():
@@ -59,14 +61,14 @@ def counterpart(device_type: str, name: str) -> Callable[..., object] | None:
 @cache
 def pins_memory(device_type: str) -> bool:
     """A device may take `pin_memory=True` and hand back ordinary memory."""
-    return _is_served(device_type) and _holds(
+    return _is_served(device_type) and _passes(
         lambda: torch.empty(1, device="cpu", pin_memory=True).is_pinned()
     )
 
 
 @cache
 def computes_in(device: torch.device, dtype: torch.dtype) -> bool:
-    """A device may take a type and keep fewer bits, so the sum needs the last of them."""
+    """A device may accept a dtype and keep fewer bits, so this sum needs the lowest bit."""
 
     def adds(dtype: torch.dtype) -> bool:
         step = torch.finfo(dtype).eps
@@ -79,7 +81,7 @@ def computes_in(device: torch.device, dtype: torch.dtype) -> bool:
         except (RuntimeError, TypeError) as error:
             if _is_fault(error):
                 raise
-        adds(torch.float32)  # vendors word this refusal in many ways, but a fault fails here too
+        adds(torch.float32)  # the message varies by vendor, but a broken device fails here too
         return False
 
 
@@ -96,12 +98,12 @@ def _works(function: str) -> bool:
         getattr(torch.accelerator, function)()
         return True
 
-    return hasattr(torch.accelerator, function) and _holds(call)  # torch 2.8 has none for memory
+    return hasattr(torch.accelerator, function) and _passes(call)  # torch 2.8 has none for memory
 
 
 @cache
 def _has_streams() -> bool:
-    return _holds(lambda: torch.Stream().stream_id != torch.accelerator.current_stream().stream_id)
+    return _passes(lambda: torch.Stream().stream_id != torch.accelerator.current_stream().stream_id)
 
 
 @cache
@@ -110,17 +112,17 @@ def _has_events() -> bool:
         torch.accelerator.current_stream().record_event().query()
         return True
 
-    return _holds(record_and_poll)
+    return _passes(record_and_poll)
 
 
-def _holds(trial: Callable[[], bool]) -> bool:
+def _passes(check: Callable[[], bool]) -> bool:
     try:
         with without_modes():
-            return trial()
+            return check()
     except NotImplementedError:
         return False
     except RuntimeError as error:
-        if _is_fault(error) or not _REFUSAL.search(str(error)):
+        if _is_fault(error) or not _UNSUPPORTED.search(str(error)):
             raise
         return False
 

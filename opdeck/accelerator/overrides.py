@@ -1,6 +1,7 @@
-"""Keeps the interface whole in a subclass whose overrides have only DeepSpeed's parameters.
+"""Adds torch's keywords to overrides that have only DeepSpeed's parameters.
 
-opdeck's own backends spell out torch's keywords, so a device argument costs them no call.
+They are wrapped when the subclass is defined. opdeck's own backends declare torch's keywords
+themselves, which saves them the extra call.
 """
 
 import inspect
@@ -18,7 +19,7 @@ Method = Callable[..., Any]
 
 
 def complete_overrides(backend: type, interface: type) -> None:
-    """Wraps those methods of `backend` that take or give less than `interface`'s."""
+    """Wraps each method of `backend` that accepts or returns less than `interface`'s."""
     positions = _device_positions(interface)
     for name in (*positions, "is_bf16_supported"):
         if (override := _new_method(backend, interface, name)) is None:
@@ -48,7 +49,7 @@ def _device_positions(interface: type) -> dict[str, int]:
 
 
 def _new_method(backend: type, interface: type, name: str) -> Method | None:
-    """Its own or a mixin's. What it inherits from another backend is complete already."""
+    """The override in `backend` or a mixin. One from another backend is already wrapped."""
     for owner in backend.__mro__:
         if name in vars(owner):
             break

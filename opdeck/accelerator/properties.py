@@ -6,9 +6,11 @@ from typing import Any
 
 @dataclass
 class DeviceProperties:
-    """The fields that programs read from CUDA's, under CUDA's names. Sizes are in bytes.
+    """The fields of `torch.cuda.get_device_properties()`, for any device. Sizes are in bytes.
 
-    A field keeps its default where the device has no such thing, or does not report it.
+    `name` and `total_memory` are always set. Any other field keeps its default if the device does
+    not report it. On the CPU, `multi_processor_count` is the number of logical processors that
+    the process may use. Further fields of the vendor's own record can be read as attributes too.
     """
 
     name: str

@@ -31,7 +31,13 @@ T = TypeVar("T")
 
 
 class BackendStatus(NamedTuple):
-    """Whether a backend can run here, and why it was or was not chosen."""
+    """One backend's entry in `backend_report()`.
+
+    Attributes:
+        available: Whether it can run on this machine.
+        chosen: Whether it is this process's accelerator.
+        reason: What its probe found, and why it was or was not chosen.
+    """
 
     available: bool
     chosen: bool
@@ -47,18 +53,37 @@ class _Choice:
 
 
 _choice: _Choice | None = None
-_failures: dict[str, str] = {}  # why detection passed each backend over
+_failures: dict[str, str] = {}  # why detection skipped each backend
 _choosing = False
 _lock = threading.RLock()
 
 
 def get_accelerator() -> Accelerator:
-    """This process's accelerator, chosen on the first call."""
+    """This process's `Accelerator`, which the first call chooses.
+
+    It is the one given to `set_accelerator()`, or else the one named by `DS_ACCELERATOR`, or else
+    the available backend with the highest priority. Case, spaces and quotes in the variable are
+    ignored. Detection is thread-safe, and warns only about a GPU that is present but unusable.
+
+    Detection creates no device context, so the process can still fork. The exception is a machine
+    without the vendor's management library (NVML, amdsmi or Level Zero Sysman), where torch starts
+    the driver to count the devices.
+
+    Raises:
+        BackendUnavailableError: If `DS_ACCELERATOR` names a backend that is unknown or cannot run.
+    """
     return (_choice or _choose_once()).accelerator
 
 
 def set_accelerator(accelerator: Accelerator | str) -> None:
-    """Choose the accelerator, by instance or by backend name. This overrides DS_ACCELERATOR."""
+    """Choose the process's accelerator. This overrides `DS_ACCELERATOR`.
+
+    Args:
+        accelerator: A backend's name, or an instance, which needs no entry point.
+
+    Raises:
+        BackendUnavailableError: If the named backend is unknown or cannot run.
+    """
     from opdeck.op_builder.selection.dispatch import reset_kernels  # slow to import
 
     global _choice
@@ -71,20 +96,23 @@ def set_accelerator(accelerator: Accelerator | str) -> None:
             )
         check_interface(accelerator)
         _choice = _Choice(accelerator, "chosen by set_accelerator()")
-    _introduce(accelerator)
+    _apply_traits(accelerator)
     reset_kernels()
 
 
 def backend_report() -> dict[str, BackendStatus]:
-    """Every backend's status by name. None is chosen if DS_ACCELERATOR names one that fails."""
+    """Every backend's `BackendStatus`, by name, as `opdeck report` shows it.
+
+    If `DS_ACCELERATOR` names a backend that cannot run, none is marked as chosen.
+    """
     with _lock:
         try:
             choice = _choose_once()
             chosen, how = choice.accelerator, choice.how
-            winner, passed_over = chosen.name.lower(), f"{chosen.name} was {how}"
+            winner, why_not = chosen.name.lower(), f"{chosen.name} was {how}"
         except BackendUnavailableError:
-            winner, passed_over = None, f"{VARIABLE} asks for {setting(VARIABLE)!r}"
-        report = {name: _status(name, load, passed_over) for name, load in find_backends().items()}
+            winner, why_not = None, f"{VARIABLE} asks for {setting(VARIABLE)!r}"
+        report = {name: _status(name, load, why_not) for name, load in find_backends().items()}
         if winner is not None:
             try:
                 how = f"{how}: {_guarded(chosen.probe)}"
@@ -94,7 +122,7 @@ def backend_report() -> dict[str, BackendStatus]:
         return report
 
 
-def _status(name: str, load: Loader, passed_over: str) -> BackendStatus:
+def _status(name: str, load: Loader, why_not: str) -> BackendStatus:
     if name in _failures:
         return BackendStatus(False, False, _failures[name])
     try:
@@ -103,8 +131,8 @@ def _status(name: str, load: Loader, passed_over: str) -> BackendStatus:
     except BackendUnavailableError as error:
         return BackendStatus(False, False, str(error))
     if backend.priority is None:
-        passed_over = f"used only when asked for: {VARIABLE}={name}"
-    return BackendStatus(True, False, f"{found}; {passed_over}")
+        why_not = f"used only when asked for: {VARIABLE}={name}"
+    return BackendStatus(True, False, f"{found}; {why_not}")
 
 
 def _choose_once() -> _Choice:
@@ -177,11 +205,11 @@ def _start(load: Loader) -> Accelerator:
         return accelerator
 
     accelerator = _guarded(start)
-    _introduce(accelerator)
+    _apply_traits(accelerator)
     return accelerator
 
 
-def _introduce(accelerator: Accelerator) -> None:
+def _apply_traits(accelerator: Accelerator) -> None:
     # Traits describe a device, so those of opdeck's own backend hold for a plugin of it too.
     is_undeclared = accelerator.traits is UNDECLARED_TRAITS
     if is_undeclared and (load := own_backends().get(accelerator.device_type)):
@@ -193,7 +221,7 @@ def _introduce(accelerator: Accelerator) -> None:
 
 
 def _guarded(step: Callable[[], T]) -> T:
-    """Run a vendor's code quietly. Whatever it raises or warns of becomes the reason."""
+    """Runs a vendor's code. Its error and warnings become one `BackendUnavailableError`."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -219,7 +247,8 @@ def accelerator_for(device_type: str | None) -> Accelerator | None:
 
 def _start_for(device_type: str) -> Accelerator | None:
     own = own_backends()
-    for load in [own[device_type]] if device_type in own else find_backends().values():
+    candidates = [own[device_type]] if device_type in own else find_backends().values()
+    for load in candidates:
         try:
             if getattr(_guarded(load), "device_type", None) == device_type:
                 return _start(load)
@@ -237,7 +266,7 @@ def mark_step(device: torch.device) -> None:
 def _target_for(device_type: str | None) -> "op_builder.Target":
     if accelerator := accelerator_for(device_type):
         return accelerator.op_target()
-    name = f"{device_type}"
+    name = str(device_type)
     return op_builder.Target(name=name, device_type=name, technologies=("reference",))
 
 

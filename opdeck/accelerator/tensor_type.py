@@ -4,7 +4,12 @@ import torch
 
 
 class DeviceTensorType:
-    """Takes data or sizes, as torch's legacy types do, and answers `isinstance`."""
+    """The type of `Accelerator.FloatTensor` and its siblings. It can be pickled.
+
+    Like `torch.cuda.FloatTensor`, it makes a tensor from data or from sizes, and works with
+    `isinstance`. `FloatTensor(3)` has three elements, as in torch, whereas DeepSpeed's CUDA
+    accelerator gives the value 3.
+    """
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype

@@ -1,4 +1,8 @@
-"""The one implementation over `torch.<device>` that every backend shares."""
+"""The implementation over `torch.<device>` that every backend shares.
+
+The device's module comes first, since its objects have the vendor's members, such as `cuda_stream`.
+`torch.accelerator` supplies what it lacks (`generic.py`), and `fallbacks/` supplies the rest.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -21,8 +25,8 @@ from .properties import DeviceProperties
 from .protocols import GraphLike, StreamLike
 from .tensor_type import DeviceTensorType
 
-if TYPE_CHECKING:  # few programs need a stand-in, so those that do import it
-    from .stand_ins.streams import Queues
+if TYPE_CHECKING:  # few programs need a fallback, so those that do import it
+    from .fallbacks.streams import FallbackStreams
 
 _NO_MODULE = SimpleNamespace()
 _STREAM_MEMBERS = ("Stream", "stream", "current_stream")
@@ -42,17 +46,32 @@ def _tensor_type(dtype: torch.dtype) -> TensorType:
 
 
 class TorchAccelerator(Accelerator):
-    """A device that torch knows, through `torch.<device_type>` and `torch.accelerator`.
+    """The base class for a device on which torch can create tensors.
 
-    The first is shaped like `torch.cuda`, and the second supplies what it lacks. Capabilities are
-    found by trying the two, and what neither has gets a stand-in. A subclass sets `name` and
-    `device_type`, and overrides what differs.
+    A subclass sets `name` and `device_type`, and overrides what differs. Each member comes from
+    `torch.<device_type>`, or else from `torch.accelerator`. Capabilities are detected on first use.
+    What neither has falls back as follows:
+
+    - Streams or events: all streams share one queue. An event waits for the whole device in
+      `synchronize()` and `query()`, and also in `record()` if timing is enabled.
+    - `device_count`: there is one device if torch can create a tensor there. Detection tries that,
+      which may start the driver.
+    - `synchronize`: it calls `mark_step()` and reads a new result.
+    - `memory_stats`: they are gathered from `memory_allocated` and its siblings. Reserved memory
+      defaults to the allocated memory, and its peak to the most seen at a reading or an
+      `empty_cache()`. The total and available memory default to the host's.
+    - `default_generators`: the module's seeding and state functions, or the CPU's generator if the
+      device uses that. A state that cannot be reached raises `UnsupportedError`.
+
+    Attributes:
+        capabilities: Fixed answers for `supports()`, which replace detection. To keep a parent
+            backend's answers, merge its mapping into yours.
+        communication_backend: The `torch.distributed` backend. By default it is the one that is
+            registered for the device type.
     """
 
     capabilities: Mapping[str, bool] = {}
-    """Answers that are known beforehand, or that the module would give wrongly."""
     communication_backend: str | None = None
-    """None: the one that torch.distributed has registered for the device."""
 
     @property
     def module(self) -> Any:
@@ -64,7 +83,8 @@ class TorchAccelerator(Accelerator):
         member = getattr(self.module, name, None) or counterpart(self.device_type, name)
         if member is None:
             raise UnsupportedError(
-                f"the {self.name} backend cannot do this: torch.{self.device_type} has no {name}"
+                f"the {self.name} backend does not support this call: "
+                f"torch.{self.device_type} has no {name}"
             )
         return member
 
@@ -92,7 +112,7 @@ class TorchAccelerator(Accelerator):
                 torch.empty(0, device=cls.device_type)
             except (RuntimeError, ImportError) as error:
                 raise BackendUnavailableError(
-                    f"torch counts no {cls.device_type} device, and makes no tensor there"
+                    f"torch counts no {cls.device_type} device, and cannot create a tensor on one"
                 ) from error
         count = counter() if counter else 1
         if count < 1:
@@ -102,6 +122,10 @@ class TorchAccelerator(Accelerator):
     def has_capability(self, capability: str) -> bool:
         if capability in self.capabilities:
             return self.capabilities[capability]
+        return self._detect_capability(capability)
+
+    def _detect_capability(self, capability: str) -> bool:
+        """opdeck's backends override this, so that a subclass's `capabilities` come first."""
         # One at a time: some of these questions initialise the device.
         questions: dict[str, Callable[[], bool]] = {
             "bf16": self._has_bf16,
@@ -112,9 +136,9 @@ class TorchAccelerator(Accelerator):
             "fp64": lambda: self._computes_in(torch.float64),
             "graph_pools": lambda: self.supports("graphs") and self._has("graph_pool_handle"),
             "graphs": lambda: self._has(self._graph_class) and self._has("graph"),
-            "memory_stats": lambda: self._counts(_ALLOCATED),
+            "memory_stats": lambda: self._has_memory_stat(_ALLOCATED),
             "peak_memory": lambda: (
-                self._has("reset_peak_memory_stats") and self._counts(_ALLOCATED_PEAK)
+                self._has("reset_peak_memory_stats") and self._has_memory_stat(_ALLOCATED_PEAK)
             ),
             "pinned_memory": lambda: pins_memory(self.device_type),
             "triton": lambda: "triton" in self.technologies and bool(find_spec("triton")),
@@ -193,7 +217,7 @@ class TorchAccelerator(Accelerator):
         index = self._index(device_index)
         if self._has("default_generators"):
             return self.module.default_generators[index]
-        from .stand_ins.random import ModuleGenerator, draws_on_the_host
+        from .fallbacks.random import ModuleGenerator, draws_on_the_host
 
         if self._has("get_rng_state") and self._has("set_rng_state"):
             return cast(torch.Generator, ModuleGenerator(self, index, self._has, self._member))
@@ -231,56 +255,56 @@ class TorchAccelerator(Accelerator):
         """Streams with no events could not wait for each other."""
         if self.is_synchronized_device() or not all(map(self._has, _STREAM_MEMBERS)):
             return False
-        return self._brings("Event") or self._has("Event")
+        return self._defines("Event") or self._has("Event")
 
-    def _brings(self, name: str) -> bool:
-        """Whether its module has the member or a subclass defines it. This takes no trial."""
+    def _defines(self, name: str) -> bool:
+        """Whether the module or a subclass has the member. This runs nothing on the device."""
         is_inherited = getattr(type(self), name) is getattr(TorchAccelerator, name)
         return hasattr(self.module, name) or not is_inherited
 
     @cached_property
-    def _queues(self) -> "Queues | None":
-        """The stand-ins, or None where the device's own streams serve.
+    def _fallback(self) -> "FallbackStreams | None":
+        """The fallback streams and events, or None if the device's own are used.
 
-        A full set of its own serves even if they do not overlap, since its graphs take no others.
+        A complete set of its own is used even without overlap, since its graphs accept no others.
         """
         is_host = self.is_synchronized_device() or self.module is torch.cpu
-        is_complete = not is_host and all(map(self._brings, (*_STREAM_MEMBERS, "Event")))
+        is_complete = not is_host and all(map(self._defines, (*_STREAM_MEMBERS, "Event")))
         if is_complete or (not is_host and self.supports("concurrent_streams")):
             return None
-        from .stand_ins.streams import Queues
+        from .fallbacks.streams import FallbackStreams
 
-        return Queues(self)
+        return FallbackStreams(self)
 
     @property
     def Stream(self) -> type[Any]:
-        return self._queues.Stream if self._queues else self._member("Stream")
+        return self._fallback.Stream if self._fallback else self._member("Stream")
 
     @property
     def Event(self) -> type[Any]:
-        return self._queues.Event if self._queues else with_all_options(self._member("Event"))
+        return self._fallback.Event if self._fallback else with_all_options(self._member("Event"))
 
     def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
-        return self._queues.using(stream) if self._queues else self._member("stream")(stream)
+        return self._fallback.using(stream) if self._fallback else self._member("stream")(stream)
 
     def set_stream(self, stream: StreamLike | None) -> None:
         if stream is not None:
-            (self._queues.switch if self._queues else self._member("set_stream"))(stream)
+            (self._fallback.switch if self._fallback else self._member("set_stream"))(stream)
 
     def current_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
-        if (queues := self._queues) is None:
+        if (fallback := self._fallback) is None:
             return self._on_device("current_stream", device_index, device)
-        place = queues.only_device
-        if place is None or device_index is not None or device is not None:
+        resolved = fallback.only_device
+        if resolved is None or device_index is not None or device is not None:
             index = self._index(device_index, device)
-            place = place or self.device(index)
-        return queues.thread.current.get(place) or queues.defaults[place]
+            resolved = resolved or self.device(index)
+        return fallback.thread.current.get(resolved) or fallback.defaults[resolved]
 
     def default_stream(self, device_index: Device = None, *, device: Device = None) -> Any:
-        if queues := self._queues:
-            if queues.only_device and device_index is None and device is None:
-                return queues.defaults[queues.only_device]
-            return queues.defaults[queues.resolve(device_index, device)]
+        if fallback := self._fallback:
+            if fallback.only_device and device_index is None and device is None:
+                return fallback.defaults[fallback.only_device]
+            return fallback.defaults[fallback.resolve(device_index, device)]
         if self._has("default_stream"):
             return self._on_device("default_stream", device_index, device)
         from concurrent.futures import ThreadPoolExecutor
@@ -319,12 +343,12 @@ class TorchAccelerator(Accelerator):
     def _memory_keys(self) -> set[str]:
         return set()
 
-    def _counts(self, key: str) -> bool:
+    def _has_memory_stat(self, key: str) -> bool:
         if not (self._memory_keys or self._has("memory_stats") or self._has("memory_allocated")):
             return False
         if not self._memory_keys and self.is_initialized():  # a reading could start the driver
             self._memory_keys.update(self.memory_stats())
-        # torch's figures are empty until the device is first used.
+        # torch's statistics are empty until the device is first used.
         return key in self._memory_keys or not self._memory_keys
 
     def reset_peak_memory_stats(
@@ -382,7 +406,7 @@ class TorchAccelerator(Accelerator):
     ) -> AbstractContextManager[Any]:
         self.require("graphs")
         for capability in ("fp16", "bf16", "fp64"):
-            self.supports(capability)  # its trial reads a value, which would spoil the capture
+            self.supports(capability)  # the first check reads a value, which a capture forbids
         if pool is None:
             return self._member("graph")(graph, stream=stream)
         self.require("graph_pools")

@@ -1,4 +1,4 @@
-"""Where ranks meet on Windows, whose torch has no HashStore and misreads accents in a path."""
+"""The rendezvous store on Windows, where torch has no HashStore and misreads non-ASCII paths."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 
 def file_store(url: str | None, world_size: int, timeout: timedelta | None) -> dist.Store:
-    """In the file of a `file://` URL, or else a temporary one. The last rank deletes it."""
+    """A store in the file of a `file://` URL, or in a temporary one. The last rank deletes it."""
     if url:
         path = os.path.abspath(url2pathname(url.removeprefix("file://")))
     else:
@@ -25,7 +25,7 @@ def file_store(url: str | None, world_size: int, timeout: timedelta | None) -> d
             store.set_timeout(timeout or dist.default_pg_timeout)
             return store
     raise RuntimeError(
-        f"torch.distributed cannot open {path}, which Windows' code page cannot spell: "
+        f"torch.distributed cannot open {path}, which Windows' code page cannot encode: "
         f"choose an ASCII path for {'init_method' if url else 'TEMP'}"
     )
 

@@ -1,4 +1,4 @@
-"""On which devices the code that a test for CUDA guards can run."""
+"""On which devices the code that a CUDA check guards can run."""
 
 from enum import IntEnum
 
@@ -20,12 +20,12 @@ class Reach(IntEnum):
 
 
 def reach(source: Source, uses: UsesUnder, branches: Branches) -> Reach:
-    if _Reader(source, uses, allows_tuning=False).accepts(branches):
+    if _BranchChecker(source, uses, allows_tuning=False).accepts(branches):
         return Reach.ANY
     # A device that has a branch of its own must not be sent down CUDA's.
     if any(rules.OTHER_DEVICE.search(source.code(node)) for node in branches.without):
         return Reach.CUDA
-    is_tuning = _Reader(source, uses, allows_tuning=True).accepts(branches)
+    is_tuning = _BranchChecker(source, uses, allows_tuning=True).accepts(branches)
     return Reach.ACCELERATORS if is_tuning else Reach.CUDA
 
 
@@ -70,8 +70,11 @@ def assigned(nodes: list[cst.CSTNode]) -> set[str]:
     return names
 
 
-class _Reader:
-    """Knows code that moves, waits, seeds, measures or prints, and perhaps code that tunes."""
+class _BranchChecker:
+    """Accepts code that only moves tensors, waits, seeds, measures or prints.
+
+    With `allows_tuning`, it also accepts choices that suit any accelerator but not a CPU.
+    """
 
     def __init__(self, source: Source, uses: UsesUnder, *, allows_tuning: bool) -> None:
         self.source, self.uses_under, self.allows_tuning = source, uses, allows_tuning

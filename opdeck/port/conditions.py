@@ -1,7 +1,8 @@
-"""Decides which tests for CUDA are rewritten, and how.
+"""Decides which CUDA checks (called tests here) are rewritten, and how.
 
-A test is rewritten only if all that it guards is known to run on other devices, and nothing that
-the other branch set up is lost. It then holds on every device, or on all but the CPU.
+A test is rewritten only if all the code that it guards is known to run on other devices, and
+nothing that the other branch set up is lost. The new test is true on every device, or on every
+device but the CPU.
 """
 
 import sys
@@ -33,9 +34,9 @@ class _Conditions:
         self.uses_under = by_ancestor(source, uses)
         # A program that hides the GPUs after the accelerator was chosen must still ask for them.
         self.hides_devices = any(text_of(use.node) == "CUDA_VISIBLE_DEVICES" for use in uses)
-        # What happens only with CUDA, and the test that stays and decides it.
-        self.placement_holder: Use | None = None
-        self.name_holders: dict[str, Use] = {}
+        # The unchanged tests that decide where tensors live, and under which each name is set.
+        self.placing_test: Use | None = None
+        self.tests_by_name: dict[str, Use] = {}
         # The tests that will be false on a CPU, and the names that are set under them.
         self.not_for_cpu: set[Use] = set()
         self.names_not_for_cpu: set[str] = set()
@@ -60,31 +61,31 @@ class _Conditions:
     def decide(self) -> None:
         for test, guard in self.guards.items():
             if test.is_safe and self._is_only_printed(test, guard):
-                test.accept("it reports on CUDA, and does so truly on any device")
-        held = {test for test in self.guards if not test.is_safe}
-        for test in sorted(held, key=self._line):
-            self._hold(test)
+                test.ignore("it reports on CUDA, and is correct on any device")
+        kept = {test for test in self.guards if not test.is_safe}
+        for test in sorted(kept, key=self._line):
+            self._keep_guarded_uses(test)
         while True:  # what is decided of one test may change what another one can become
             before = self._progress()
             for test, guard in self.guards.items():
                 if test.is_safe:
-                    test.leave(self._objection(test, guard))
+                    test.needs_review(self._reason_to_keep(test, guard))
             for test in self.guards:
-                if not test.is_safe and test not in held:
-                    self._hold(test)
-                    held.add(test)
+                if not test.is_safe and test not in kept:
+                    self._keep_guarded_uses(test)
+                    kept.add(test)
             self._keep_precision_whole()
             if self._progress() == before:
                 break
         for test in self.guards:
             if test.is_safe:
-                self._choose_wording(test)
+                self._choose_replacement(test)
 
     def _progress(self) -> tuple[int, int]:
         return sum(not use.is_safe for use in self.uses), len(self.not_for_cpu)
 
     def _is_only_printed(self, test: Use, guard: Guard) -> bool:
-        if guard.branches or guard.refusals or not self._asks(test, "is_available"):
+        if guard.branches or guard.after_exits or not self._asks(test, "is_available"):
             return False
         return bool(guard.escapes) and all(self._is_printed(each) for each in guard.escapes)
 
@@ -97,24 +98,24 @@ class _Conditions:
         # What `write` and `log` are given may be read back by a program.
         return call is not None and last_name(call.func) in rules.PRINTING - {"write", "log"}
 
-    def _hold(self, test: Use) -> None:
+    def _keep_guarded_uses(self, test: Use) -> None:
         guarded = self._guarded(test)
         for use in self._uses_in(guarded):
-            use.leave(f"the test on line {self._line(test)} guards it: start there")
+            use.needs_review(f"the check on line {self._line(test)} guards it: start there")
             use.is_listed &= test.is_listed
         if self._places(guarded):
-            self.placement_holder = self.placement_holder or test
-        self.name_holders |= dict.fromkeys(self._set_by(guarded), test)
+            self.placing_test = self.placing_test or test
+        self.tests_by_name |= dict.fromkeys(self._set_by(guarded), test)
 
     def _keep_precision_whole(self) -> None:
-        """Half precision without its loss scaling would train wrongly, and say nothing."""
+        """Autocast and loss scaling are ported together, or training would silently go wrong."""
         mixed = [use for use in self.uses if use.kind is Kind.PRECISION]
         staying = [use for use in mixed if not use.is_safe and use.is_listed]
         staying += [use for use in self.uses if not use.is_safe and self._decides_scaling(use)]
         if staying:
             line = min(map(self._line, staying))
             for use in mixed:
-                use.leave(f"mixed precision is ported as a whole: start on line {line}")
+                use.needs_review(f"mixed precision is ported as a whole: start on line {line}")
 
     def _decides_scaling(self, use: Use) -> bool:
         """Whether it is a scaler, or a test that enables one or guards its step."""
@@ -128,7 +129,7 @@ class _Conditions:
 
     # Whether a test can be rewritten
 
-    def _objection(self, test: Use, guard: Guard) -> str:
+    def _reason_to_keep(self, test: Use, guard: Guard) -> str:
         """Why it must stay, or "". Notes a test that has to stay false on a CPU."""
         if self._asks_for_pinning(test):
             return ""
@@ -136,7 +137,7 @@ class _Conditions:
             line = min(self.source.span(each).start.line for each in unseen)
             if all(flow.targets_of(self.source, each) for each in unseen):
                 return f"other files may read what line {line} stores, and need CUDA for it"
-            return f"line {line} hands the answer to code that may need CUDA"
+            return f"line {line} passes the result to code that may need CUDA"
         guarded = self._guarded(test)
         reaches = [reach(self.source, self.uses_under, each) for each in guard.branches]
         if guard.escapes or not self.names_not_for_cpu.isdisjoint(_names_in(guarded)):
@@ -146,24 +147,24 @@ class _Conditions:
             narrowest is Reach.ACCELERATORS and not self._can_exclude_cpu(test)
         ):
             return "what it guards may need CUDA"
-        if not all(self._needs_no_cuda(test, rest) for rest in guard.refusals):
+        if not all(self._needs_no_cuda(test, rest) for rest in guard.after_exits):
             return "the code after it may need CUDA"
         essential = [name for name in self._needs(test) if name not in rules.WITHOUT_CAPABILITY]
         if essential and not self._can_ask_for_needs(test):
             return f'what it guards needs supports("{essential[0]}")'
-        if self.placement_holder and self._places(guarded):
-            line = self._line(self.placement_holder)
-            return f"the test on line {line} also decides where tensors live: start there"
-        if names := sorted(self.name_holders.keys() & _names_in(guarded)):
-            line = self._line(self.name_holders[names[0]])
-            return f"`{names[0]}` is set under the test on line {line}: start there"
+        if self.placing_test and self._places(guarded):
+            line = self._line(self.placing_test)
+            return f"the check on line {line} also decides where tensors live: start there"
+        if names := sorted(self.tests_by_name.keys() & _names_in(guarded)):
+            line = self._line(self.tests_by_name[names[0]])
+            return f"`{names[0]}` is set under the check on line {line}: start there"
         if narrowest is Reach.ACCELERATORS:
             self.not_for_cpu.add(test)
             self.names_not_for_cpu |= self._set_by(guarded)
         return ""
 
     def _is_harmless_option(self, answer: cst.CSTNode) -> bool:
-        """Whether the answer goes where any accelerator may say yes."""
+        """Whether the result goes to an option that any accelerator may turn on."""
         call, role = self.source.call_taking(answer), flow.role(self.source, answer)
         if call is None:
             return self._is_printed(answer)
@@ -197,9 +198,9 @@ class _Conditions:
         return is_equal and not is_other_question
 
     def _can_exclude_cpu(self, test: Use) -> bool:
-        """Not if the program would stop there, or its ranks would train apart."""
+        """Not if the program would then exit on a CPU, or train there without DDP."""
         calls = (call for node in self._guarded(test) for call in inside(node, cst.Call))
-        if self.guards[test].refusals or any(is_ddp(self.source, call) for call in calls):
+        if self.guards[test].after_exits or any(is_ddp(self.source, call) for call in calls):
             return False
         around = (each for each in self.source.ancestors(test.node) if isinstance(each, _LOGIC))
         if any(rules.OTHER_DEVICE.search(self.source.code(each)) for each in around):
@@ -229,7 +230,7 @@ class _Conditions:
         return any(use.kind is Kind.PLACEMENT for use in self._uses_in(nodes)) or any(moves)
 
     def _needs_no_cuda(self, test: Use, rest: list[cst.CSTNode]) -> bool:
-        """Whether a refusal to go on without CUDA protects nothing."""
+        """Whether the code after an exit for lack of CUDA would in fact run without it."""
         source = self.source
         around = {type(each) for each in source.ancestors(test.node)}
         if cst.Try in around:
@@ -237,7 +238,7 @@ class _Conditions:
         guarded = set(self._uses_in(node for each in self.guards for node in self._guarded(each)))
         unguarded = {use for use in self.uses if use.kind is not Kind.TEST} - guarded
         if cst.FunctionDef in around and unguarded.isdisjoint(self._uses_in(rest)):
-            return False  # it refuses on behalf of the function's callers
+            return False  # the exit may protect the function's callers
         if not all(use.is_safe or isinstance(use.node, cst.BaseString) for use in unguarded):
             return False
         if any(rules.KERNEL_IMPORT.search(name) for _, name in source.imports):
@@ -261,7 +262,7 @@ class _Conditions:
 
     # How it is rewritten
 
-    def _choose_wording(self, test: Use) -> None:
+    def _choose_replacement(self, test: Use) -> None:
         source, choice = self.source, self.source.parent(test.node)
         if self._asks_for_pinning(test):
             test.replacement = lambda _: expression(source, rules.CAN_PIN)

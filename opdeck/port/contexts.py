@@ -9,8 +9,8 @@ _COMPILERS = ("torch.jit.script", "torch.jit.script_method", "torch.jit.export",
 _WHAT_CUDA_RAISES = {"AssertionError", "BaseException", "Exception", "RuntimeError"}
 
 
-def objection(source: Source, use: Use) -> str:
-    """Why the place forbids it, or ""."""
+def reason_to_keep(source: Source, use: Use) -> str:
+    """Why the use cannot be rewritten where it stands, or "" if it can."""
     node = use.node
     for outer in source.ancestors(use.node):
         if isinstance(outer, cst.FunctionDef) and node is outer.body:
@@ -23,7 +23,7 @@ def objection(source: Source, use: Use) -> str:
         elif isinstance(outer, cst.FormattedStringExpression) and outer.equal:
             return "the f-string prints this code"
         elif isinstance(outer, (cst.Annotation, cst.MatchValue)) and use.name is None:
-            return "a call cannot stand here"
+            return "a call is not allowed here"
         node = outer
     assert callable(use.replacement)
     new = use.replacement(use.node)
@@ -33,7 +33,7 @@ def objection(source: Source, use: Use) -> str:
 
 
 def _comments(node: cst.CSTNode) -> int:
-    """Those in its parentheses aside, which stay."""
+    """Counts the comments, except those in its parentheses, which are kept anyway."""
     if isinstance(node, cst.BaseExpression):
         node = node.with_changes(lpar=(), rpar=())
     return len(inside(node, cst.Comment))
@@ -49,7 +49,7 @@ def _is_scripted(source: Source, function: cst.FunctionDef) -> bool:
 
 
 def _is_probe(attempt: cst.Try) -> bool:
-    """A short attempt whose failure is swallowed."""
+    """Whether it is a short `try` that swallows the error which a missing GPU raises."""
     lines = attempt.body.body
     if len(lines) > 3 or any(isinstance(line, cst.BaseCompoundStatement) for line in lines):
         return False

@@ -1,4 +1,4 @@
-"""Which files a command line names, and reading and replacing one."""
+"""Finds, reads and replaces the files to port."""
 
 import ast
 import contextlib

@@ -1,4 +1,4 @@
-"""What a test for CUDA decides: which code runs only with CUDA, and which only without."""
+"""What a CUDA check decides: which code runs only with CUDA, and which only without."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Branches:
 @dataclass
 class Guard:
     branches: list[Branches] = field(default_factory=list)
-    refusals: list[list[cst.CSTNode]] = field(default_factory=list)
+    after_exits: list[list[cst.CSTNode]] = field(default_factory=list)
     """The code after each place that stops the program where there is no CUDA."""
     escapes: list[cst.CSTNode] = field(default_factory=list)
     """Where the answer is printed, passed on, returned or stored."""
@@ -134,7 +134,7 @@ def _add_choice(
 ) -> None:
     if isinstance(choice, cst.Assert):
         if means_cuda:
-            guard.refusals.append(_following(source, source.parent(choice)))
+            guard.after_exits.append(_following(source, source.parent(choice)))
         else:
             guard.escapes.append(choice.test)
         return
@@ -145,7 +145,7 @@ def _add_choice(
     taken, other = statements(choice.body), statements(choice.orelse)
     with_cuda, without = (taken, other) if means_cuda else (other, taken)
     if without and _stops_the_program(without[-1]):
-        guard.refusals.append([*with_cuda, *_following(source, choice)])
+        guard.after_exits.append([*with_cuda, *_following(source, choice)])
         return
     if without and isinstance(without[-1], (cst.Return, cst.Continue, cst.Break)):
         with_cuda += _following(source, choice)

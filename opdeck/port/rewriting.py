@@ -75,9 +75,9 @@ def _uses(source: Source) -> list[Use]:
     uses = [use for finder in (torch_names, tensors, strings) for use in finder.find(source)]
     for use in uses:
         if source.is_marked(use.node):
-            use.accept("it is marked")
+            use.ignore("it is marked")
         elif use.is_safe:
-            use.leave(contexts.objection(source, use))
+            use.needs_review(contexts.reason_to_keep(source, use))
     conditions.decide(source, uses)
     return uses
 
@@ -94,13 +94,13 @@ def _findings(source: Source, uses: list[Use]) -> list[Finding]:
             rewritten = use.node.visit(_Rewriter(source, [*safe_under.get(use.node, ()), use]))
             assert isinstance(rewritten, cst.CSTNode)
             replacement = _on_one_line(source, rewritten)
-        start = source.span(_telling_part(use.node)).start
+        start = source.span(_reported_part(use.node)).start
         code = _on_one_line(source, use.node)
         findings.append(Finding(start.line, start.column + 1, code, replacement, use.reason))
     return sorted(findings)
 
 
-def _telling_part(node: cst.CSTNode) -> cst.CSTNode:
+def _reported_part(node: cst.CSTNode) -> cst.CSTNode:
     """A method's name, where what it is called on begins on an earlier line."""
     method = node.func if isinstance(node, cst.Call) else node
     if isinstance(method, cst.Attribute) and method.attr.value in tensors.ATTRIBUTES:
@@ -178,9 +178,8 @@ def _with_original_lines(original: bytes, before: bytes, after: bytes) -> bytes:
     if len(theirs) != len(old):
         raise ValueError("LibCST cannot keep this file's layout")
     lines: list[bytes] = []
-    for change, start, end, new_start, new_end in difflib.SequenceMatcher(
-        None, old, new
-    ).get_opcodes():
+    changes = difflib.SequenceMatcher(None, old, new).get_opcodes()
+    for change, start, end, new_start, new_end in changes:
         lines += theirs[start:end] if change == "equal" else new[new_start:new_end]
     result = b"".join(lines)
     return result + b"\r" if original.endswith(b"\r") and not result.endswith(b"\r") else result

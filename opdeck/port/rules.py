@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 
 class Kind(Enum):
-    """What a use does, which decides whether a test for CUDA around it can be rewritten."""
+    """What a use does, which decides whether a CUDA check around it can be rewritten."""
 
-    PLUMBING = auto()  # streams, seeds, figures: the results are the same without it
+    PLUMBING = auto()  # streams, seeds, statistics: the results are the same without it
     PLACEMENT = auto()  # decides where tensors live
     PRECISION = auto()  # changes the numbers
     TEST = auto()  # asks for CUDA, and runs without it

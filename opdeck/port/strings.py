@@ -48,7 +48,7 @@ def _plain(source: Source, string: cst.SimpleString) -> Use | None:
         return _device(source, call, lambda name: [name.args[0].value])
     for pattern, advice in rules.STRINGS.items():
         if re.fullmatch(pattern, text):
-            return Use(string, advice, "no expression does just the same")
+            return Use(string, advice, "there is no direct equivalent")
     return None
 
 
@@ -89,9 +89,9 @@ def _device(source: Source, name: cst.BaseExpression, index: Index) -> Use:
     if _is_beside(source, name, "cpu"):
         return use
     if not _goes_to(source, name, rules.DEVICE_NAME):
-        use.leave("it may be a key or a label, and not a device")
+        use.needs_review("it may be a key or a label, and not a device")
     elif is_type and not function.startswith("torch.") and not _is_variable(source, name):
-        use.leave("it may say which device some code is written for")
+        use.needs_review("it may say which device some code is written for")
     return use
 
 
@@ -102,7 +102,7 @@ def _torch_device(source: Source, call: cst.Call, index: Index) -> Use:
 
     use = _test(source, call, rewrite) or Use(call, rewrite, kind=Kind.PLACEMENT)
     if any(each.star for each in call.args):
-        use.leave("its arguments cannot be seen")
+        use.needs_review("its arguments are unpacked or unknown")
     return use
 
 
@@ -143,12 +143,12 @@ def _test(
     reason = "" if is_device else "what it is compared with may not be a device"
     use = Use(test, rewrite_test, reason, Kind.TEST)
     if any(flow.is_accelerator(source, each.value) for each in inside(test, cst.Attribute)):
-        use.accept("asking the accelerator is how a portable program keeps code for CUDA")
+        use.ignore("asking the accelerator is how a portable program keeps code for CUDA")
     return use
 
 
 def _is_beside(source: Source, name: cst.BaseExpression, other: str) -> bool:
-    """Whether it is one arm of a choice, and `other` is the other."""
+    """Whether it is one arm of a conditional expression whose other arm is `other`."""
     choice = source.parent(name)
     if not isinstance(choice, cst.IfExp) or isinstance(source.parent(choice), cst.Index):
         return False

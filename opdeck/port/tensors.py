@@ -23,7 +23,7 @@ def find(source: Source) -> Iterator[Use]:
             yield use
     for call in source.nodes(cst.Call):
         if rules.OWN_TEST.fullmatch(last_name(call.func)):
-            yield Use(call, "{acc}.is_available()", "it is a helper's test for CUDA", Kind.TEST)
+            yield Use(call, "{acc}.is_available()", "it is a helper's CUDA check", Kind.TEST)
         for position, argument in enumerate(call.args):
             if use := _argument(source, call, argument, position):
                 yield use
@@ -52,11 +52,11 @@ def _attribute(source: Source, node: cst.Attribute) -> Use | None:
     elif call and len(call.args) == (0 if name == "pin_memory" else 1) and name != "is_cuda":
         use = Use(call, lambda call: _as_member(source, call))
         if any(each.keyword or each.star for each in call.args):
-            use.leave("its arguments cannot be seen")
+            use.needs_review("its arguments are unpacked or unknown")
     if use and _may_be_own(source, node):
-        use.leave(f"this file defines a `{name}` of its own")
+        use.needs_review(f"this file defines a `{name}` of its own")
     elif use and owner.startswith("torch."):
-        use.leave("it is called on a class")
+        use.needs_review("it is called on a class")
     return use
 
 
@@ -89,7 +89,7 @@ def _is_made_by_torch(source: Source, node: cst.BaseExpression) -> bool:
 
 def _cuda(source: Source, call: cst.Call) -> Use:
     if any(each.star for each in call.args):
-        return Use(call, ".to({acc}.device(index), ...)", "its arguments cannot be seen")
+        return Use(call, ".to({acc}.device(index), ...)", "its arguments are unpacked or unknown")
 
     given = [last_name(each.keyword) for each in with_keywords(call.args, _CUDA_PARAMETERS)]
     if len(set(given)) < len(given) or not set(given) <= set(_CUDA_PARAMETERS):
@@ -112,7 +112,7 @@ def _cuda(source: Source, call: cst.Call) -> Use:
 
     use = Use(call, rewrite, kind=Kind.PLACEMENT)
     if source.project.class_with_cuda and not _is_made_by_torch(source, moved):
-        use.leave(f"{source.project.class_with_cuda} has a method `cuda` but no `to`")
+        use.needs_review(f"{source.project.class_with_cuda} has a method `cuda` but no `to`")
     return use
 
 
@@ -169,7 +169,7 @@ def _pinned_afterwards(source: Source, call: cst.Call) -> cst.Call:
 
 
 def _index(source: Source, value: cst.BaseExpression) -> Use | None:
-    """An index stands for a device of torch's accelerator, and a CPU is none."""
+    """A bare index means a device of `torch.accelerator`, which never is the CPU."""
     if not any(name.partition(".")[0] == "torch" for _, name in source.imports):
         return None
     name = last_name(value) if dotted(value) else ""
@@ -178,9 +178,9 @@ def _index(source: Source, value: cst.BaseExpression) -> Use | None:
         return None
     use, values = _as_device(source, value), _stored_in(source, value)
     if any(inside(each, cst.SimpleString) and not _is_number(each) for each in values):
-        use.leave("it may be a device's name, and not an index")
+        use.needs_review("it may be a device's name, and not an index")
     elif not (is_rank or all(map(_is_number, values))):
-        use.leave("it may not be an index")
+        use.needs_review("it may not be an index")
     return use
 
 
@@ -215,7 +215,7 @@ def _is_number(value: cst.BaseExpression) -> bool:
 
 
 def _may_be_none(source: Source, value: cst.BaseExpression) -> bool:
-    """Whether the program has seen to other devices already."""
+    """Whether the program already passes None for other devices."""
     values = flow.values_of(source, value)
     choices = [each for each in values if isinstance(each, cst.IfExp)]
     arms = [arm for each in choices for arm in (each.body, each.orelse)]

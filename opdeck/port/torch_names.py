@@ -25,7 +25,7 @@ def find(source: Source) -> Iterator[Use]:
     for node in (*source.nodes(cst.Name), *source.nodes(cst.Attribute)):
         if _is_whole_name(source, node) and (use := _use_of(source, node)):
             if source.is_rebound(node):
-                use.leave("the name is bound to something else too")
+                use.needs_review("the name is bound to something else too")
             use.name = node
             yield use
 
@@ -84,7 +84,7 @@ def _use_of(source: Source, node: cst.BaseExpression) -> Use | None:
         return Use(activities, lambda _: expression(source, supported))
     advice = _longest_match(rules.BY_HAND, name)
     if advice or name.startswith("torch._C._cuda"):
-        return Use(node, advice or rules.NO_EQUIVALENT, "no member does just the same")
+        return Use(node, advice or rules.NO_EQUIVALENT, "the accelerator has no equivalent")
     return None
 
 
@@ -122,9 +122,9 @@ def _member(source: Source, node: cst.BaseExpression, short: str) -> Use:
     if short == "current_device":
         name, reason = _current_device(source, call)
     elif short == "device" and not isinstance(source.parent(call), cst.WithItem):
-        reason = "use_device() serves one `with` only"
+        reason = "use_device() works in one `with` only"
     elif short in ("Event", "Stream") and any(each.star for each in call.args):
-        reason = "its arguments cannot be seen"
+        reason = "its arguments are unpacked or unknown"
     elif short not in _CLASS_MEMBERS and not _takes(name, call):
         reason = f"{name}() may not take these arguments"
 
@@ -135,7 +135,7 @@ def _member(source: Source, node: cst.BaseExpression, short: str) -> Use:
 
     use = Use(call, rewrite, reason, member.kind, member.needs)
     if member.needs in rules.WITHOUT_CAPABILITY:
-        # `use.needs` is read late, because a test around the call may take the question over.
+        # `use.needs` is read late, because a test around the call may ask for the capability.
         place = source.parent(call)
         use.replacement = lambda call: _if_supported(source, rewrite(call), use.needs, place)
     return use
@@ -215,7 +215,7 @@ def _amp(source: Source, node: cst.BaseExpression, short: str) -> Use:
     reason = "" if call or is_bare_decorator else "it is not called here"
     if call and name == "autocast" and any(each.star for each in call.args):
         advice = "torch.autocast({acc}.device_type, ...)"
-        return Use(call, advice, "its arguments cannot be seen", Kind.PRECISION)
+        return Use(call, advice, "its arguments are unpacked or unknown", Kind.PRECISION)
     return Use(call or node, rewrite, reason, Kind.PRECISION)
 
 

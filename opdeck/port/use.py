@@ -20,7 +20,7 @@ _TIGHT = cst.SimpleWhitespace("")
 class Use:
     node: cst.CSTNode
     replacement: Rewrite | str
-    """A text is advice, for a person to follow."""
+    """A string is advice for a manual edit."""
     reason: str = ""
     """Why a rewrite is not safe here."""
     kind: Kind = Kind.PLUMBING
@@ -34,11 +34,12 @@ class Use:
     def is_safe(self) -> bool:
         return callable(self.replacement) and not self.reason
 
-    def leave(self, reason: str) -> None:
+    def needs_review(self, reason: str) -> None:
+        """Leaves the use unchanged, and lists it with the first reason that it was given."""
         self.reason = self.reason or reason
 
-    def accept(self, reason: str) -> None:
-        """Leaves it, and does not list it either."""
+    def ignore(self, reason: str) -> None:
+        """Leaves the use unchanged, and does not list it."""
         self.reason, self.is_listed = reason, False
 
 

@@ -2,16 +2,18 @@
 
 - The fixtures `accelerator` and `device`.
 - `@pytest.mark.needs("bf16", "graphs")` skips a test where the device lacks a capability.
-- `@pytest.mark.ranks(2)` runs a test's body in that many processes, in one process group.
+- `@pytest.mark.ranks(2)` runs a test's body in that many processes, in one process group. It
+  skips the test where there are too few devices or no collectives, and takes a `timeout`.
 """
 
 import inspect
 import pickle
+from typing import NamedTuple
 
 import pytest
 import torch
 
-from opdeck.accelerator import Accelerator, get_accelerator
+from opdeck.accelerator import Accelerator, UnsupportedError, get_accelerator
 
 from .ranks import import_by_file, run_on_ranks
 
@@ -20,6 +22,13 @@ _MADE_ON_RANK = {
     "accelerator": get_accelerator,
     "device": lambda: torch.device(get_accelerator().current_device_name()),
 }
+
+
+class _Ranks(NamedTuple):
+    """The arguments of the `ranks` marker."""
+
+    n: int
+    timeout: float = 300
 
 
 @pytest.fixture
@@ -45,10 +54,17 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             if not get_accelerator().supports(capability):
                 pytest.skip(f"{get_accelerator().name} does not support {capability}")
     if ranks := item.get_closest_marker("ranks"):
-        current = get_accelerator()
-        shares_a_device = current.communication_backend_name() == "gloo"
-        if not shares_a_device and current.device_count() < ranks.args[0]:
-            pytest.skip(f"{current.name} has fewer than {ranks.args[0]} devices")
+        _skip_unless_ranks_can_run(_Ranks(*ranks.args, **ranks.kwargs).n)
+
+
+def _skip_unless_ranks_can_run(count: int) -> None:
+    current = get_accelerator()
+    try:
+        can_share_a_device = current.communication_backend_name() == "gloo"
+    except UnsupportedError:
+        pytest.skip(f"{current.name} does not support collectives")
+    if not can_share_a_device and current.device_count() < count:
+        pytest.skip(f"{current.name} has fewer than {count} devices")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -61,7 +77,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     own = [name for name in names if name in _MADE_ON_RANK]
     call = pickle.dumps((test, {n: pyfuncitem.funcargs[n] for n in names if n not in own}))
     where = (module.__name__, module.__file__)
-    for skipped in run_on_ranks(_run_test, ranks.args[0], where, call, own, **ranks.kwargs):
+    count, timeout = _Ranks(*ranks.args, **ranks.kwargs)
+    for skipped in run_on_ranks(_run_test, count, where, call, own, timeout=timeout):
         if skipped is not None:
             pytest.skip(skipped)
     return True

@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 class RankError(RuntimeError):
-    """A rank died. As the cause of a rank's own exception, it holds that rank's traceback."""
+    """A rank of `run_on_ranks` died.
+
+    It is also the `__cause__` of a rank's own exception, and then holds that rank's traceback.
+    """
 
 
 class _Job(NamedTuple):
@@ -40,12 +43,21 @@ class _Job(NamedTuple):
 def run_on_ranks(
     function: Callable[..., T], world_size: int, *args: Any, timeout: float = 300, **kwargs: Any
 ) -> list[T]:
-    """Call `function(*args, **kwargs)` in `world_size` new processes, and return each result.
+    """Call `function(*args, **kwargs)` on `world_size` ranks, and return the results by rank.
 
-    Each has joined the default process group, so `torch.distributed.get_rank()` tells it which it
-    is. `function` must stand at the top level of a file, and arguments and results must pickle.
-    The first rank to fail stops the others, and its exception is raised here. After `timeout`
-    seconds all are stopped with a TimeoutError.
+    Each rank is a new process that has joined the default process group, on the caller's backend
+    if that can be found by name. The processes are spawned, so a script must make this call under
+    `if __name__ == "__main__":`. The first rank to fail stops the others, and its exception is
+    raised here.
+
+    Args:
+        function: A function at the top level of a file. Its arguments and result must pickle.
+        world_size: The number of ranks.
+        timeout: The seconds after which all ranks are stopped.
+
+    Raises:
+        RankError: If a rank dies without an exception.
+        TimeoutError: If a rank is still running after `timeout`.
     """
     if not isinstance(world_size, int) or world_size < 1:
         raise ValueError(f"world_size must be a positive integer, not {world_size!r}")

@@ -1,4 +1,4 @@
-"""Interleaves the contenders, so that a change in the machine's pace hits them all alike."""
+"""Times several functions in interleaved rounds, so that machine noise affects them alike."""
 
 import statistics
 import time
@@ -13,9 +13,10 @@ _MIN_ROUNDS = 5
 def race(
     contenders: Mapping[str, Callable[[], object]], seconds: float, *, own_threads: bool = False
 ) -> dict[str, float]:
-    """Median seconds a call for each contender, over about `seconds` in all.
+    """Each contender's median seconds for one call, measured for about `seconds` in all.
 
-    Idle threads spin for a while, so contenders with `own_threads` get long bursts and a pause.
+    Pass `own_threads` if they have separate thread pools. Idle threads spin for a while, so each
+    contender then gets a pause and a long burst of calls.
     """
     burst = _LONG_BURST_SECONDS if own_threads else min(_BURST_SECONDS, seconds / 10)
     repeats = {name: _calls_in_a_burst(call, burst) for name, call in contenders.items()}

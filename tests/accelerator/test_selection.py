@@ -40,7 +40,7 @@ def nothing_chosen(monkeypatch):
     for vendor in (torch.cuda, torch.xpu, torch.mps):
         monkeypatch.setattr(vendor, "device_count", lambda: 0)
     # A GPU that a test counts is usable. test_vendors.py has those that are not.
-    monkeypatch.setattr("opdeck.backends.cuda.try_device", lambda module, check: None)
+    monkeypatch.setattr("opdeck.backends.cuda.check_gpu", lambda module, check: None)
     yield
     dispatch.reset_kernels()
 

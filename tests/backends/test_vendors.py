@@ -34,7 +34,7 @@ from opdeck.accelerator import (
     ranges,
     selection,
 )
-from opdeck.backends._common import gpu_trial, graph_capture
+from opdeck.backends._common import gpu_check, graph_capture
 from opdeck.backends.cuda import CUDAAccelerator
 from opdeck.backends.hpu import HPUAccelerator
 from opdeck.backends.mps import MPSAccelerator
@@ -231,7 +231,7 @@ def test_properties_have_cudas_own_names():
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ({"is_available.return_value": False}, "a GPU is counted, but .* cannot use it"),
+        ({"is_available.return_value": False}, "a GPU is present, but .* cannot use it"),
         ({"get_device_capability.return_value": (6, 1)}, "cuda:0 is sm_61, .* no code .*sm_75"),
         ({"get_device_capability.side_effect": RuntimeError("driver too old")}, "driver too old"),
     ],
@@ -254,7 +254,7 @@ AMD_WHEEL = ["gfx90a:xnack-", "gfx942", "gfx1030", "gfx1100"]
 def install_cards(cuda, monkeypatch, built, *cards):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.version, "hip", "6.4" if isinstance(cards[0], str) else None)
-    monkeypatch.setattr(gpu_trial, "_passed", set())
+    monkeypatch.setattr(gpu_check, "_passed", set())
     cuda.get_arch_list.return_value, cuda.device_count.return_value = built, len(cards)
     cuda.get_device_capability.side_effect = lambda index=0: cards[index]
     cuda.get_device_properties.side_effect = lambda i=0: SimpleNamespace(gcnArchName=cards[i])
@@ -511,3 +511,16 @@ def test_hpu_answers_as_deepspeeds_own(habana):
     for name in ("resolves_data_dependency", "handles_memory_backpressure", "device_name"):
         assert getattr(ours, name)() == getattr(theirs, name)()
     assert ours.device_name(2) == theirs.device_name(2)
+
+
+@pytest.mark.parametrize("answer", [True, False])
+@pytest.mark.parametrize(
+    "backend", [CUDAAccelerator, HPUAccelerator, MPSAccelerator, XPUAccelerator]
+)
+def test_a_subclass_can_fix_any_capability(backend, answer, cuda, mps, xpu, habana):
+    habana(lazy=False)
+
+    class Fixed(backend):
+        capabilities = dict.fromkeys(CAPABILITIES, answer)
+
+    assert {Fixed().supports(name) for name in CAPABILITIES} == {answer}

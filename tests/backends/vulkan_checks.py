@@ -1,4 +1,14 @@
-"""Run by `make test-vulkan` on torchvulkan, a real device for which opdeck has no backend."""
+"""Run by `make test-vulkan` on torchvulkan, a real device for which opdeck has no backend.
+
+What is known of torchvulkan 0.2.1 on Mesa's lavapipe, a Vulkan driver for the CPU:
+
+- Operators that it lacks go through the host, with a warning. On lavapipe so does all of bf16.
+- Its allocator keeps one spare block of up to 256 MiB, which `empty_cache()` does not release.
+- Its reserved memory is the driver's figure, and lavapipe's is what the whole machine uses.
+- Its fused Adam step, which `FusedAdamW` uses, is a chain of 13 operators for each tensor, and
+  reads the step counts on the host. torch's default `AdamW` takes 8.
+- Counting its devices starts the driver, so detection does too.
+"""
 
 import copy
 import json

@@ -118,7 +118,7 @@ def test_a_python_kernel_is_a_file_or_a_folder(shop):
     shop.write("headers/factor.h", "")
     for technology in ("file", "folder"):
         assert shop.builder(python_target(technology)).kernel().name == technology
-    with pytest.raises(KernelError, match="'headers', which is no technology"):
+    with pytest.raises(KernelError, match="'headers', which is not a known technology"):
         shop.builder(python_target("headers")).kernel()
     shop.write("folder/launch.py", COUNTED.format(factor=2.0))  # it is checked again
     shop.builder(python_target("folder")).kernel()

@@ -37,7 +37,10 @@ def test_when_the_backend_is_chosen(settings, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"kernels": {"norms": {"norm": abs}}}, "'norms', which is no op. Did you mean 'norm'"),
+        (
+            {"kernels": {"norms": {"norm": abs}}},
+            "'norms', which is not a known op. Did you mean 'norm'",
+        ),
         ({"kernels": {"norm": {"addnorm": abs}}}, "no operator of norm. Did you mean 'add_norm'"),
         ({"kernels": {"norm": abs}}, "must map 'norm' to a dict"),
         ({"technologies": ("c++",)}, "no technology. Did you mean 'cpp'"),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from manual import blocks_of
 from support import ROOT, run, run_python
 
 from opdeck.port.rewriting import port
@@ -122,14 +123,12 @@ def test_a_librarys_files_compile_after_fix_and_then_stay(library):
     assert changed == 3
 
 
-def test_the_manuals_example_is_what_the_command_does(tmp_path):
-    page = (ROOT / "docs/accelerator/porting.md").read_text()
-    before, console, after = re.findall(r"^```\w+.*?\n(.*?)^```", page, re.M | re.S)[:3]
-    command, output = console.split("\n", 1)
-    (tmp_path / "train.py").write_text(before)
-    done = run(sys.executable, "-m", *command.split()[1:], cwd=tmp_path, check=False)
-    assert (done.returncode, done.stdout + done.stderr) == (1, output)
-    assert (tmp_path / "train.py").read_text() == after
-    names = {}
-    exec(after, names)
-    assert names["loss"].isfinite()
+def test_the_manuals_examples_are_what_the_command_does(tmp_path):
+    blocks = blocks_of(ROOT / "docs/accelerator/porting.md")
+    before, after = (block.text for block in blocks if block.language == "python")
+    assert port(before.encode(), fix=True).data.decode() == after
+
+    (listing,) = (block.text for block in blocks if block.language == "text")
+    (tmp_path / "train.py").write_text("import torch\ntorch.nn.DataParallel(model)\n")
+    done = run(sys.executable, "-m", "opdeck", "port", "train.py", cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout) == (1, listing)

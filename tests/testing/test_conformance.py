@@ -87,7 +87,7 @@ def test_a_wrong_backend_fails_for_each_of_its_faults(tmp_path):
         "test_tensor_types",
         "test_op",
     }
-    assert "a kernel was set aside" in done.stdout
+    assert "a kernel was rejected" in done.stdout
 
 
 def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
@@ -111,7 +111,7 @@ def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
     rows = {row["operator"]: row for row in table["operators"]}
     for operator, kernel, verdict in [
         ("split_rotary", "flawed", "passed"),
-        ("gelu", "reference", "set aside"),
+        ("gelu", "reference", "fallback"),
         ("gated_silu", "flawed", "failed"),
         ("bias_activation", "reference", "passed"),
         ("doubled", "reference", "failed"),
@@ -124,7 +124,7 @@ def test_the_table_is_gathered_from_workers_and_saved(tmp_path):
     rotary = rows["split_rotary"]
     assert rotary["speedup"] == rotary["reference_seconds"] / rotary["seconds"]
     assert [(k["kernel"], k["outcome"]) for k in rows["gelu"]["set_aside"]] == [("flawed", "wrong")]
-    assert "gelu: flawed was set aside: " in done.stdout
+    assert "gelu: flawed was rejected: " in done.stdout
     assert rows["gated_silu"]["workload"] in rows["gated_silu"]["error"]
     assert "gradient" in rows["doubled"]["error"]
 
@@ -150,7 +150,7 @@ def test_skipped(): assert False
 @pytest.mark.needs("bf16")
 def test_kept(accelerator, device): assert accelerator.name == device.type == "cpu"
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(n=2)
 @pytest.mark.parametrize("culprit", [1])
 def test_one_rank_fails(accelerator, culprit):
     assert accelerator.current_device() != culprit, f"it is {dist.get_rank()}"

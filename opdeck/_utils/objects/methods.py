@@ -13,36 +13,36 @@ from torch import nn
 
 
 class _Binding:
-    """A weak reference to a module that leaves an heir, with the attributes that it had at the end.
+    """A weak reference to a module, which makes a shallow copy of it when the module is freed.
 
-    A strong reference would be a cycle, which keeps the weights until the collector runs. The heir
-    serves a call that outlives the module, as in `load().generate(ids)`.
+    A strong reference would be a cycle, which keeps the weights until the garbage collector runs.
+    The copy serves a call that outlives the module, as in `load().generate(ids)`.
     """
 
-    def __init__(self, module: nn.Module, *, leaves_heir: bool = True) -> None:
-        self.heir: nn.Module | None = None
-        if leaves_heir:
+    def __init__(self, module: nn.Module, *, keeps_copy: bool = True) -> None:
+        self.copy: nn.Module | None = None
+        if keeps_copy:
             self._class, self._attributes = type(module), vars(module)
-        self.module = weakref.ref(module, self._make_heir if leaves_heir else None)
+        self.module = weakref.ref(module, self._make_copy if keeps_copy else None)
 
-    def _make_heir(self, _: object) -> None:
-        heir = object.__new__(self._class)
-        binding = _Binding(heir, leaves_heir=False)
-        vars(heir).update(binding._rebound(self._attributes, {}))
-        self.heir = heir
+    def _make_copy(self, _: object) -> None:
+        copy = object.__new__(self._class)
+        binding = _Binding(copy, keeps_copy=False)
+        vars(copy).update(binding._rebound(self._attributes, {}))
+        self.copy = copy
         del self._attributes
 
-    def _rebound(self, attributes: dict[str, Any], twins: dict[int, "Method"]) -> dict[str, Any]:
-        """The attributes, with a twin that has this binding in the place of each method."""
+    def _rebound(self, attributes: dict[str, Any], rebound: dict[int, "Method"]) -> dict[str, Any]:
+        """The attributes, with each `Method` replaced by a copy that has this binding."""
         for value in attributes.values():
-            if issubclass(type(value), Method) and id(value) not in twins:
-                twin = twins[id(value)] = object.__new__(type(value))
-                vars(twin).update(self._rebound(vars(value), twins), _binding=self)
-        return {name: twins.get(id(value), value) for name, value in attributes.items()}
+            if issubclass(type(value), Method) and id(value) not in rebound:
+                method = rebound[id(value)] = object.__new__(type(value))
+                vars(method).update(self._rebound(vars(value), rebound), _binding=self)
+        return {name: rebound.get(id(value), value) for name, value in attributes.items()}
 
 
 class Method:
-    """Passes for the class's own method of that `name`. A subclass says how it is pickled."""
+    """Imitates the class's own bound method of that `name`. A subclass defines its pickling."""
 
     name: str
     __call__: Any
@@ -53,11 +53,11 @@ class Method:
     @property
     def module(self) -> Any:
         binding = self._binding
-        return binding.heir if (module := binding.module()) is None else module
+        return binding.copy if (module := binding.module()) is None else module
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """`Trainer` and pipelines choose their arguments by it."""
+        """`Trainer` and pipelines choose tcopy arguments by it."""
         return inspect.signature(self._stock())
 
     @property
@@ -97,7 +97,7 @@ def set_method(method: Method) -> None:
 
 
 def own_method(module: nn.Module, name: str) -> Callable[..., Any] | None:
-    """What is set on the module itself under that name, by anybody, less our wrapper around it."""
+    """The instance attribute of that name, whoever set it, without our `WrappingMethod`."""
     method = module.__dict__.get(name)
     return method.inner if isinstance(method, WrappingMethod) else method
 
@@ -107,17 +107,17 @@ def has_own_method(module: nn.Module, name: str) -> bool:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """If not, its class alone says what it computes. Offloading, for one, replaces `forward`."""
+    """Whether `forward` is replaced on the instance, as offloading does."""
     return has_own_method(module, "forward")
 
 
 def is_class_forward(method: object, module: nn.Module) -> bool:
-    """Whether it is only the class's own, bound. A pickle turns a kernel's forward into that."""
+    """Whether `method` is just the class's `forward`, bound, as it may be after unpickling."""
     return method == type(module).forward.__get__(module)
 
 
 def remove_method(module: nn.Module, name: str) -> None:
-    """Takes away what `own_method` gives."""
+    """Removes what `own_method` returns."""
     if isinstance(method := getattr(module, name), WrappingMethod):
         method.inner = None
     else:

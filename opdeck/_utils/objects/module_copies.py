@@ -1,4 +1,4 @@
-"""Copies of modules to experiment on, which share nothing that an experiment changes."""
+"""Copies of modules that can be changed and run without affecting the original."""
 
 from collections.abc import Collection
 from typing import TypeVar
@@ -25,7 +25,7 @@ def shallow_copy(module: _Module) -> _Module:
 
 
 def structure_key(module: nn.Module) -> tuple[type, str]:
-    """Equal for modules that differ only in their values, and so need only one experiment."""
+    """Equal for modules that differ only in their values, and so need to be checked once."""
     positions = {name for names in _POSITION_ATTRIBUTES for name in names}
     settings = {}
     for name, value in vars(module).items():

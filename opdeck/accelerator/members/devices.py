@@ -1,4 +1,4 @@
-"""What a backend can do, and its devices. The other members stand on these."""
+"""Capabilities and devices. The other groups of members build on these."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -29,15 +29,24 @@ CAPABILITIES = (
 
 class DeviceMembers(ABC):
     name: str
-    """What DS_ACCELERATOR calls this backend."""
     device_type: str
-    """The `torch.device` type of its tensors."""
 
     @abstractmethod
     def has_capability(self, capability: str) -> bool:
-        """A backend's answer for one of `CAPABILITIES`. Callers ask `supports()`."""
+        """Implements `supports()`. A backend overrides it for answers that depend on the card."""
 
     def supports(self, capability: str) -> bool:
+        """Whether the device has a capability, which must be one of `CAPABILITIES`.
+
+        - "fp16", "bf16", "fp64": it computes in that type.
+        - "graphs": work can be captured and replayed. "graph_pools": graphs can share memory.
+        - "memory_stats": it counts the memory in use. "peak_memory": it keeps a resettable peak.
+        - "empty_cache": it can release cached memory.
+        - "concurrent_streams": streams overlap. Otherwise they share one queue.
+        - "pinned_memory": `pin_memory()` page-locks. Otherwise it returns an ordinary buffer.
+        - "collectives": `torch.distributed` takes the device's tensors.
+        - "triton": Triton kernels run.
+        """
         if capability not in CAPABILITIES:
             raise ValueError(f"unknown capability {capability!r}: use {', '.join(CAPABILITIES)}")
         return bool(self.has_capability(capability))
@@ -57,25 +66,31 @@ class DeviceMembers(ABC):
     def device_count(self) -> int: ...
 
     @abstractmethod
-    def current_device(self) -> int: ...
+    def current_device(self) -> int:
+        """The index of the current device."""
 
     @abstractmethod
-    def set_device(self, device_index: Device = None, *, device: Device = None) -> None: ...
+    def set_device(self, device_index: Device = None, *, device: Device = None) -> None:
+        """Make a device the current one."""
 
     @abstractmethod
-    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None: ...
+    def synchronize(self, device_index: Device = None, *, device: Device = None) -> None:
+        """Wait for all the work on a device."""
 
     def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
+        """A `torch.device`, as in DeepSpeed. For `torch.cuda.device`, see `use_device()`."""
         if device_index is None and device is None:
             return torch.device(self.device_type)
         return torch.device(self.device_type, self._index(device_index, device))
 
     def device_name(self, device_index: Device = None, *, device: Device = None) -> str:
+        """The string of `device()`, such as "cuda" or "cuda:1"."""
         if device is not None:
             device_index = self._index(device_index, device)
         return str(self.device(device_index))
 
     def current_device_name(self) -> str:
+        """The current device as a string for `to()` and `device=`, such as "cuda:0" or "cpu"."""
         return self.device_name(self.current_device())
 
     def device_model(self, device_index: int | None = None) -> str:
@@ -83,23 +98,28 @@ class DeviceMembers(ABC):
         return self.name
 
     def get_device_name(self, device_index: Device = None, *, device: Device = None) -> str:
-        """`device_model`, under torch's name for it."""
+        """The same as `device_model()`, under torch's name."""
         return self.device_model(self._index(device_index, device))
 
     def get_device_properties(
         self, device_index: Device = None, *, device: Device = None
     ) -> DeviceProperties:
+        """The device's `DeviceProperties`.
+
+        An override may return any object with `total_memory`. It is converted for the caller.
+        """
         index = self._index(device_index, device)
         major, minor = self.get_device_capability(index)
         return DeviceProperties(self.device_model(index), self.total_memory(index), major, minor)
 
     @abstractmethod
-    def total_memory(self, device_index: int | None = None) -> int: ...
+    def total_memory(self, device_index: int | None = None) -> int:
+        """The device's memory, in bytes."""
 
     def get_device_capability(
         self, device_index: Device = None, *, device: Device = None
     ) -> tuple[int, int]:
-        """CUDA's compute capability. Elsewhere (0, 0), which passes no test for a GPU's feature."""
+        """CUDA's compute capability. It is (0, 0) elsewhere, so checks for a GPU feature fail."""
         if device_index is not None or device is not None:
             self._index(device_index, device)
         return 0, 0
@@ -117,6 +137,7 @@ class DeviceMembers(ABC):
             self.set_device(previous)
 
     def on_accelerator(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is on this type of device, like `tensor.is_cuda`."""
         return tensor.device.type == self.device_type
 
     def is_initialized(self) -> bool:

@@ -1,4 +1,4 @@
-"""Memory figures and pinned buffers."""
+"""Memory statistics and pinned buffers."""
 
 from abc import abstractmethod
 from typing import Any, TypeVar, cast
@@ -18,17 +18,24 @@ _Pinned = TypeVar("_Pinned", bound=Pinnable)
 class MemoryMembers(DeviceMembers):
     @abstractmethod
     def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
-        """At least `{allocated,reserved}_bytes.all.current`, and `.peak` with "peak_memory"."""
+        """The allocator's statistics, under torch's keys. It needs "memory_stats".
+
+        There are at least "allocated_bytes.all.current" and "reserved_bytes.all.current", and
+        their ".peak" counterparts if the device has "peak_memory".
+        """
 
     @abstractmethod
     def reset_peak_memory_stats(
         self, device_index: Device = None, *, device: Device = None
-    ) -> None: ...
+    ) -> None:
+        """Start a new peak from the current usage. It needs "peak_memory"."""
 
     @abstractmethod
-    def empty_cache(self) -> None: ...
+    def empty_cache(self) -> None:
+        """Release the allocator's unused memory. It needs "empty_cache"."""
 
     def available_memory(self, device_index: int | None = None) -> int:
+        """The bytes that are still free on the device."""
         return max(0, self.total_memory(device_index) - self.memory_reserved(device_index))
 
     def mem_get_info(
@@ -39,16 +46,20 @@ class MemoryMembers(DeviceMembers):
         return self.available_memory(index), self.total_memory(index)
 
     def memory_allocated(self, device_index: Device = None, *, device: Device = None) -> int:
+        """The bytes that tensors occupy. It needs "memory_stats"."""
         return self._memory("allocated_bytes.all.current", device_index, device)
 
     def memory_reserved(self, device_index: Device = None, *, device: Device = None) -> int:
+        """The bytes that the allocator holds, in use or cached. It needs "memory_stats"."""
         return self._memory("reserved_bytes.all.current", device_index, device)
 
     def max_memory_allocated(self, device_index: Device = None, *, device: Device = None) -> int:
+        """The peak of `memory_allocated()` since the last reset. It needs "peak_memory"."""
         self.require("peak_memory")
         return self._memory("allocated_bytes.all.peak", device_index, device)
 
     def max_memory_reserved(self, device_index: Device = None, *, device: Device = None) -> int:
+        """The peak of `memory_reserved()` since the last reset. It needs "peak_memory"."""
         self.require("peak_memory")
         return self._memory("reserved_bytes.all.peak", device_index, device)
 
@@ -74,7 +85,7 @@ class MemoryMembers(DeviceMembers):
     def memory_summary(
         self, device_index: Device = None, abbreviated: bool = False, *, device: Device = None
     ) -> str:
-        """A table of the figures that the device has, for people to read."""
+        """A printable table of the memory statistics that the device has."""
         index = self._index(device_index, device)
         stats = self.memory_stats(index) if self.supports("memory_stats") else {}
         sizes = {
@@ -98,10 +109,12 @@ class MemoryMembers(DeviceMembers):
     def pin_memory(
         self, tensor: _Pinned, make_copy: bool = True, match_shape: bool = True
     ) -> _Pinned:
-        """A host buffer for fast copies, page-locked where the device has "pinned_memory".
+        """A host buffer for fast copies. It is page-locked if the device has "pinned_memory".
 
-        By default it is a copy in the same memory format, and a batch with `pin_memory()` will do.
-        With `make_copy=False` its contents are undefined; with `match_shape=False` it is flat.
+        Args:
+            tensor: A CPU tensor, or a batch object with a `pin_memory()` method.
+            make_copy: Copy the values. With False, the buffer's contents are undefined.
+            match_shape: Keep the shape. With False, the buffer is one-dimensional.
         """
         if not isinstance(tensor, torch.Tensor):
             if not (hasattr(tensor, "pin_memory") and make_copy and match_shape):
@@ -116,6 +129,7 @@ class MemoryMembers(DeviceMembers):
         return cast(_Pinned, buffer if match_shape else buffer.view(-1))
 
     def is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is page-locked. It never is without "pinned_memory"."""
         return self.supports("pinned_memory") and tensor.is_pinned()
 
     def _empty_pinned(self, like: torch.Tensor, layout: torch.memory_format) -> torch.Tensor:

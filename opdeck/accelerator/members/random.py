@@ -12,7 +12,8 @@ from .devices import DeviceMembers
 
 class RandomMembers(DeviceMembers):
     @abstractmethod
-    def default_generator(self, device_index: int | None = None) -> torch.Generator: ...
+    def default_generator(self, device_index: int | None = None) -> torch.Generator:
+        """The generator that the device's random operators use by default."""
 
     def random(self) -> ModuleType:
         return torch.random
@@ -40,13 +41,15 @@ class RandomMembers(DeviceMembers):
             self.set_rng_state(state, index)
 
     def _generator_indices(self) -> range:
-        """A device that takes no index is the process's only one, whatever the count."""
+        """A backend whose devices have no index has one generator, whatever its count."""
         return range(1 if self.device(0).index is None else self.device_count())
 
     def manual_seed(self, seed: int) -> None:
+        """Seed the current device's generator."""
         self.default_generator().manual_seed(seed)
 
     def manual_seed_all(self, seed: int) -> None:
+        """Seed every device's generator."""
         for index in range(self.device_count()):
             self.default_generator(index).manual_seed(seed)
 

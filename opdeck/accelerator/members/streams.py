@@ -16,11 +16,16 @@ from .devices import DeviceMembers
 class StreamMembers(DeviceMembers):
     @property
     @abstractmethod
-    def Stream(self) -> type[Any]: ...
+    def Stream(self) -> type[Any]:
+        """The stream class, which takes the arguments of `torch.cuda.Stream`."""
 
     @property
     @abstractmethod
-    def Event(self) -> type[Any]: ...
+    def Event(self) -> type[Any]:
+        """The event class, which takes the arguments of `torch.cuda.Event`.
+
+        It ignores `blocking`, `interprocess` and `external` if the device has no such option.
+        """
 
     @abstractmethod
     def stream(self, stream: StreamLike | None) -> AbstractContextManager[Any]:
@@ -28,7 +33,7 @@ class StreamMembers(DeviceMembers):
 
     def set_stream(self, stream: StreamLike | None) -> None:
         """Make `stream` this thread's current one. None leaves the current one."""
-        raise UnsupportedError(f"the {self.name} backend cannot do this: use stream() in a `with`")
+        raise UnsupportedError(f"the {self.name} backend has no set_stream(): use stream()")
 
     @abstractmethod
     def current_stream(self, device_index: Device = None, *, device: Device = None) -> Any: ...
@@ -42,7 +47,10 @@ class StreamMembers(DeviceMembers):
             tensor.record_stream(cast(torch.Stream, stream))
 
     def mark_step(self) -> None:
-        """Launch the work that a lazy device has gathered. An eager one has none."""
+        """Launch the work that a lazy device has queued. On an eager device this does nothing.
+
+        Call it once in each training step, after the optimizer.
+        """
         return
 
     # Graphs: a backend with "graphs" overrides create_graph and capture_to_graph
@@ -54,21 +62,30 @@ class StreamMembers(DeviceMembers):
         return False
 
     def create_graph(self) -> Any:
+        """An empty graph, like `torch.cuda.CUDAGraph()`. It needs "graphs"."""
         self.require("graphs")
         raise NotImplementedError(f"{type(self).__name__} must define create_graph()")
 
     def graph_pool_handle(self) -> Hashable:
         """A new pool, for graphs to share through `capture_to_graph(pool=...)`."""
         self.require("graph_pools")
-        raise UnsupportedError(f"the {self.name} backend cannot do this: use a graph's pool()")
+        raise UnsupportedError(f"the {self.name} backend has no pool handles: use graph.pool()")
 
     def capture_to_graph(
         self, graph: GraphLike, pool: Hashable = None, stream: StreamLike | None = None
     ) -> AbstractContextManager[Any]:
-        """Record the work of a `with` block in `graph`, to take effect at each replay."""
+        """Record the work of a `with` block in `graph`. It needs "graphs".
+
+        Args:
+            graph: From `create_graph()`. The recorded work takes effect at each replay.
+            pool: From `graph_pool_handle()`, to share memory with other graphs. It needs
+                "graph_pools".
+            stream: The stream to capture on. By default the backend chooses one.
+        """
         self.require("graphs")
         raise NotImplementedError(f"{type(self).__name__} must define capture_to_graph()")
 
     def replay_graph(self, graph: GraphLike) -> None:
+        """Run the captured work again, on the same tensors."""
         self.require("graphs")
         graph.replay()

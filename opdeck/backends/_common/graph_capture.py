@@ -39,7 +39,7 @@ def capturing(
     accelerator.require("graphs")
     if accelerator.is_current_stream_capturing():
         raise RuntimeError("a graph capture is already under way")
-    if pool is None:  # a failed graph would not tell its own
+    if pool is None:  # a failed graph cannot report its pool, which must then be released
         pool = accelerator.graph_pool_handle()
     is_own_stream = stream is None
     if stream is None:
@@ -52,7 +52,7 @@ def capturing(
                 # any one of them. It is freed now, so that this graph allocates its own.
                 _capture_and_drop(accelerator, options)
             accelerator.synchronize()
-            accelerator.empty_cache()  # a capture that runs out of memory cannot do so
+            accelerator.empty_cache()  # the allocator cannot free its cache during a capture
             with _capture(accelerator, cast(_Graph, graph), pool, options):
                 yield
         except BaseException:
@@ -64,7 +64,7 @@ def capturing(
 
 @cache
 def _stream_for(accelerator: Accelerator, device_index: int) -> StreamLike:
-    """torch deals out a few streams in turn, and programs seldom ask for the urgent ones."""
+    """torch hands out streams from a small pool, and programs seldom use high-priority ones."""
     return accelerator.Stream(device=device_index, priority=-1)
 
 
@@ -82,7 +82,7 @@ def _capture_and_drop(accelerator: Accelerator, options: dict[str, str]) -> None
 def _capture(
     accelerator: Accelerator, graph: _Graph, pool: Hashable, options: dict[str, str]
 ) -> Iterator[None]:
-    with _sparing_the_generator(accelerator):
+    with _protecting_generator(accelerator):
         graph.capture_begin(pool=pool, **options)
     try:
         yield
@@ -95,10 +95,11 @@ def _capture(
 
 
 @contextmanager
-def _sparing_the_generator(accelerator: Accelerator) -> Iterator[None]:
-    """Where a graph takes over the generator's state, one that draws nothing is handed a copy.
+def _protecting_generator(accelerator: Accelerator) -> Iterator[None]:
+    """Gives a capture without random operators a copy of the generator's state to take over.
 
-    Elsewhere a copy would do harm: what another thread drew from it would be drawn again.
+    CUDA from torch 2.13 on shares the state instead. There, another thread's draws from a copy
+    would be repeated afterwards.
     """
     is_shared = accelerator.device_type == "cuda" and torch.__version__ >= "2.13"
     if is_shared or this_thread.may_draw:

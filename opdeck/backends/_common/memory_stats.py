@@ -1,7 +1,7 @@
 """Memory statistics under torch's keys, for a device that caches nothing."""
 
 
-def memory_figures(current: int, peak: int) -> dict[str, int]:
+def stats_without_cache(current: int, peak: int) -> dict[str, int]:
     return {
         f"{kind}_bytes.all.{moment}": size
         for kind in ("allocated", "reserved")

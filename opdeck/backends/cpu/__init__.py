@@ -1,4 +1,4 @@
-"""The host's processors as a whole backend: code written for a GPU runs and gets true answers."""
+"""The CPU as a complete backend, so that code written for a GPU runs on it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from opdeck._utils.pickles import pin_module
 from opdeck.accelerator import DeviceProperties, TorchAccelerator
 from opdeck.accelerator.events import HostEvent
 from opdeck.accelerator.protocols import GraphLike, StreamLike
-from opdeck.backends._common.memory_stats import memory_figures
+from opdeck.backends._common.memory_stats import stats_without_cache
 from opdeck.graphs.capture_state import is_capturing
 
 from . import limits, usage
@@ -32,7 +32,16 @@ _DEVICE_NAMES = (str, torch.device)
 
 
 class CPUAccelerator(TorchAccelerator):
-    """Each rank on a host counts as a device, and its memory is the process's resident set."""
+    """The CPU, with streams, events, graphs and memory statistics.
+
+    Each rank on the node counts as a device, so `current_device()` is `LOCAL_RANK`, but every
+    `device(i)` is "cpu". Streams run immediately and in order, and events read the host's clock.
+
+    Memory is the process's resident set, so a `torch.empty` counts once it is written to. Linux
+    tracks the peak exactly. Elsewhere a thread samples it from the first reset on, every 2 ms (20
+    on Windows). On Windows and Arm Linux, torch's allocator keeps freed pages until the next
+    reading or `empty_cache()`. `total_memory()` and `available_memory()` respect cgroup limits.
+    """
 
     name = "cpu"
     device_type = "cpu"
@@ -92,7 +101,7 @@ class CPUAccelerator(TorchAccelerator):
     def memory_stats(self, device_index: Device = None, *, device: Device = None) -> dict[str, Any]:
         if device_index is not None or device is not None:
             self._index(device_index, device)
-        return memory_figures(*usage.resident_and_peak())
+        return stats_without_cache(*usage.resident_and_peak())
 
     def reset_peak_memory_stats(
         self, device_index: Device = None, *, device: Device = None

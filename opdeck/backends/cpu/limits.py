@@ -27,7 +27,7 @@ def processor_name() -> str:
 
 
 def processor_count() -> int:
-    """Of the logical processors that this process may run on."""
+    """The number of logical processors that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     count = os.cpu_count() or 1

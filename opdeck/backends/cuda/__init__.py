@@ -13,7 +13,7 @@ from torch.types import Device
 from opdeck import op_builder
 from opdeck.accelerator import BackendUnavailableError, DeviceTraits, TorchAccelerator
 from opdeck.accelerator.protocols import GraphLike, StreamLike
-from opdeck.backends._common.gpu_trial import try_device
+from opdeck.backends._common.gpu_check import check_gpu
 
 __all__ = ["CUDAAccelerator"]
 
@@ -21,6 +21,13 @@ _DRIVER_VERSIONS = (Path("/sys/module/nvidia/version"), Path("/sys/module/amdgpu
 
 
 class CUDAAccelerator(TorchAccelerator):
+    """NVIDIA GPUs, and AMD GPUs under ROCm.
+
+    The backend is unavailable if the driver fails or torch has no code for the current card. PTX
+    for an older card counts as code, and so do ROCm's generic targets and the version in
+    `HSA_OVERRIDE_GFX_VERSION`. `set_device()` refuses any other card that torch has no code for.
+    """
+
     name = "cuda"
     device_type = "cuda"
     priority: int | None = 40
@@ -44,19 +51,20 @@ class CUDAAccelerator(TorchAccelerator):
     def probe(cls) -> str:
         try:
             found = f"{super().probe()}, {_runtime()}"
-            try_device(torch.cuda, _check_usable)
+            check_gpu(torch.cuda, _check_usable)
             return found
         except BackendUnavailableError:
             if torch.backends.cuda.is_built():
                 raise
         raise BackendUnavailableError(f"torch {torch.__version__} is built without CUDA or ROCm")
 
-    def has_capability(self, capability: str) -> bool:
+    def _detect_capability(self, capability: str) -> bool:
         if capability == "bf16":  # emulated bf16 is slower than fp32
             return bool(self.module.is_bf16_supported(including_emulation=False))
         if capability == "triton" and not torch.version.hip:
-            return super().has_capability("triton") and self.module.get_device_capability()[0] >= 8
-        return super().has_capability(capability)
+            has_triton = super()._detect_capability("triton")
+            return has_triton and self.module.get_device_capability()[0] >= 8
+        return super()._detect_capability(capability)
 
     def is_bf16_supported(self, including_emulation: bool = False) -> bool:
         if including_emulation:
@@ -104,11 +112,11 @@ class CUDAAccelerator(TorchAccelerator):
 
 
 def _check_usable() -> None:
-    """Only the current device counts: a processor's own small GPU often stands beside it."""
+    """Only the current device counts: an unsupported integrated GPU is often present too."""
     from .architectures import missing_code  # a machine with no GPU does not get here
 
     if not torch.cuda.is_available():
-        raise BackendUnavailableError(f"a GPU is counted, but {_runtime()} cannot use it")
+        raise BackendUnavailableError(f"a GPU is present, but {_runtime()} cannot use it")
     if reason := missing_code(torch.cuda.current_device()):
         others = [f"cuda:{i}" for i in range(torch.cuda.device_count()) if not missing_code(i)]
         if others:

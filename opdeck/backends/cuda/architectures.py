@@ -13,12 +13,12 @@ def missing_code(index: int) -> str | None:
         card = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
         names = [card, *_overriding_names()]
         runs = any(_amd_code_runs(code, name) for code in built for name in names)
-        advice = "Install a torch that has, or set HSA_OVERRIDE_GFX_VERSION to a near relative's"
+        advice = "Install a build that supports it, or set HSA_OVERRIDE_GFX_VERSION"
     else:
         major, minor = torch.cuda.get_device_capability(index)
         card = f"sm_{major}{minor}"
         runs = any(_nvidia_code_runs(code, 10 * major + minor) for code in built)
-        advice = "Install a torch that has"
+        advice = "Install a build that supports it"
     if runs or not built:
         return None
     return (

@@ -25,6 +25,15 @@ def _habana(name: str) -> ModuleType:
 
 
 class HPUAccelerator(TorchAccelerator):
+    """Intel Gaudi, through `habana_frameworks`.
+
+    A process drives one card, so every `device(i)` is "hpu", as in DeepSpeed. Habana's `InUse` and
+    `MaxInUse` are the allocated memory and its peak, and `Limit` is the reserved and total memory.
+
+    Attributes:
+        is_lazy: Whether `habana_frameworks` was started in lazy mode (`PT_HPU_LAZY_MODE`).
+    """
+
     name = "hpu"
     device_type = "hpu"
     priority: int | None = 30
@@ -51,12 +60,12 @@ class HPUAccelerator(TorchAccelerator):
         mode = "lazy" if _habana("utils.internal").is_lazy() else "eager"
         return f"{count} device{'s' if count > 1 else ''}, {mode} mode"
 
-    def has_capability(self, capability: str) -> bool:
+    def _detect_capability(self, capability: str) -> bool:
         if capability == "graphs":  # eager mode has torch.compile instead
             return self.is_lazy
         if capability == "fp16":
             return bool(_habana("utils.experimental")._is_fp16_supported())
-        return super().has_capability(capability)
+        return super()._detect_capability(capability)
 
     def resolves_data_dependency(self) -> bool:
         return True

@@ -46,6 +46,8 @@ class _Event:
 
 
 class MPSAccelerator(TorchAccelerator):
+    """Apple GPUs, through `torch.mps`. There is one device, and its streams share one queue."""
+
     name = "mps"
     device_type = "mps"
     priority: int | None = 20
@@ -67,10 +69,10 @@ class MPSAccelerator(TorchAccelerator):
                 raise
         raise BackendUnavailableError(f"torch {torch.__version__} is built without MPS")
 
-    def has_capability(self, capability: str) -> bool:
+    def _detect_capability(self, capability: str) -> bool:
         if capability == "bf16":
             return bool(torch.backends.mps.is_macos_or_newer(14, 0))
-        return super().has_capability(capability)
+        return super()._detect_capability(capability)
 
     @property
     def Event(self) -> type[_Event]:

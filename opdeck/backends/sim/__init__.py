@@ -1,4 +1,9 @@
-"""A simulated asynchronous device, to find on a laptop the faults that only a GPU shows."""
+"""A simulated asynchronous device, which finds on a CPU the bugs that otherwise need a GPU.
+
+It registers through torch's hook for devices written in Python. It tracks the order between
+streams and defers no computation. A missing wait is then an error that names both operators,
+instead of a stale value somewhere later.
+"""
 
 from collections.abc import Hashable, Mapping
 from contextlib import AbstractContextManager
@@ -20,7 +25,25 @@ __all__ = ["SimAccelerator", "StreamRaceError"]
 
 
 class SimAccelerator(TorchAccelerator):
-    """Making one registers the "sim" device with torch, for the rest of the process."""
+    """Eight simulated devices, "sim:0" to "sim:7". It needs torch 2.10 or later.
+
+    Creating one takes torch's only PrivateUse1 slot for the rest of the process, and patches
+    `torch.UntypedStorage` and the device, stream and memory functions of `torch.accelerator`.
+
+    Graph capture follows CUDA's rules. It fails if any thread synchronizes the device, or another
+    thread uses the capturing stream. As before torch 2.13, other threads cannot draw random
+    numbers during `capture_to_graph()`.
+
+    Limits:
+
+    - Tensors are dense. Memory statistics count them rounded up to 512 bytes, with no
+      fragmentation or library workspace.
+    - `pin_memory(x)` and a `DataLoader` pin, but `torch.empty(pin_memory=True)` and DDP's
+      `find_unused_parameters` raise.
+    - `torch.Generator(device="sim")`, `torch.accelerator.Graph` and resizing a storage raise.
+    - `torch.Stream()` is always the default stream. A `torch.Event()` keeps no time and makes the
+      host wait for nothing. Use the accelerator's `Stream` and `Event` instead.
+    """
 
     name = "sim"
     device_type = "sim"

@@ -21,29 +21,29 @@ class Capture:
     def is_this_threads(self) -> bool:
         return self.thread == threading.get_ident()
 
-    def refuse(self, what: str) -> NoReturn:
+    def fail(self, what: str) -> NoReturn:
         """The call fails, and so will the capture."""
         self.broken_by = self.broken_by or what
         raise RuntimeError(f"{what} during a graph capture")
 
 
-under_way: Capture | None = None
+active: Capture | None = None
 
 
 def check_unsafe_call(what: str) -> None:
-    if (capture := under_way) and (capture.is_this_threads or capture.is_global):
-        capture.refuse(what)
+    if (capture := active) and (capture.is_this_threads or capture.is_global):
+        capture.fail(what)
 
 
 def check_device_wait(device_index: int) -> None:
-    """In any error mode, since it would wait for the capturing stream too."""
-    if (capture := under_way) and capture.device_index == device_index:
-        capture.refuse("no thread can wait for the whole device")
+    """Fails in any error mode, since it would wait for the capturing stream too."""
+    if (capture := active) and capture.device_index == device_index:
+        capture.fail("no thread can wait for the whole device")
 
 
 def check_launch(stream_id: int) -> None:
-    if (capture := under_way) and capture.stream_id == stream_id and not capture.is_this_threads:
-        capture.refuse("another thread cannot use the capturing stream")
+    if (capture := active) and capture.stream_id == stream_id and not capture.is_this_threads:
+        capture.fail("another thread cannot use the capturing stream")
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Claim:
 
 
 class Generator(torch.Generator):
-    """A device's. Its `graphsafe` methods switch the claim, and leave the numbers as they are."""
+    """A device's generator. Its `graphsafe` methods switch the claim and keep the state."""
 
     def __init__(self, claim: Claim | None = None) -> None:
         self.claim = claim or Claim()
@@ -75,13 +75,13 @@ class Generator(torch.Generator):
         return self
 
     def check_draw(self) -> None:
-        is_captured = under_way is not None and under_way.is_this_threads
+        is_captured = active is not None and active.is_this_threads
         if self.claim.is_held and not is_captured:
             raise RuntimeError("a graph capture holds the device's generator")
         if is_captured and not self.claim.is_held:
             raise RuntimeError("this graph capture does not hold the device's generator")
 
     def _with(self, claim: Claim) -> Generator:
-        twin = Generator(claim)
-        twin.set_state(self.get_state())
-        return twin
+        copy = Generator(claim)
+        copy.set_state(self.get_state())
+        return copy

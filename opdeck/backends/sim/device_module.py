@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from opdeck.backends._common.memory_stats import memory_figures
+from opdeck.backends._common.memory_stats import stats_without_cache
 from opdeck.graphs.capture_state import is_capturing as is_current_stream_capturing
 
 from .current import set_device
@@ -93,7 +93,7 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
-    return memory_figures(pool_of(device).allocated, pool_of(device).peak)
+    return stats_without_cache(pool_of(device).allocated, pool_of(device).peak)
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:

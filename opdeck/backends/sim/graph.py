@@ -18,17 +18,17 @@ class Graph(RecordedGraph):
     def capture_begin(self, pool: Hashable = None, capture_error_mode: str = "global") -> None:
         stream = timeline.current_stream()
         with timeline.lock:
-            if captures.under_way:
+            if captures.active:
                 raise RuntimeError("a graph capture is already under way")
             self._recording.enter_context(self.capture(self._accelerator))
             self._claim = kernels.generator(stream.device_index).claim
             self._claim.is_held = True
             is_global = capture_error_mode == "global"
-            captures.under_way = captures.Capture(stream.stream_id, stream.device_index, is_global)
+            captures.active = captures.Capture(stream.stream_id, stream.device_index, is_global)
 
     def capture_end(self) -> None:
         with timeline.lock:
-            capture, captures.under_way = captures.under_way, None
+            capture, captures.active = captures.active, None
             if capture is None:
                 raise RuntimeError("no graph capture is under way")
             self._recording.close()

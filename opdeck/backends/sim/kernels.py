@@ -18,7 +18,7 @@ from .races import History
 
 # A GPU takes these operators' indices from the host. Their first argument must be on the device.
 _HOST_INDICES = {"aten::index", "aten::index_put_", "aten::_index_put_impl_"}
-# Libraries count on these taking more off the CPU.
+# These accept more dtypes on a GPU than on the CPU, and libraries rely on that.
 _AS_ON_A_GPU = {torch.ops.aten.histc.default: lambda x, *rest: x.double().histc(*rest).to(x.dtype)}
 
 
@@ -35,7 +35,7 @@ def run(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     inputs = tensors_in((args, kwargs))
     written = written_tensors(operator, args, kwargs)
     device = next((t.device for t in (*written, *inputs) if is_sim(t)), kwargs.get("device"))
-    _refuse_strays(name, args, inputs, written, device)
+    _check_same_device(name, args, inputs, written, device)
     hosts = {id(tensor): on_host(tensor) for tensor in inputs if is_sim(tensor)}
     host_args = _numbers_as_tensors(operator, _map(lambda t: hosts.get(id(t), t), args))
     host_kwargs = {key: _map(lambda t: hosts.get(id(t), t), value) for key, value in kwargs.items()}
@@ -81,7 +81,7 @@ def _use(tensor: torch.Tensor, name: str, tick: int) -> None:
         history_of(tensor).note(tensor, True, name, tick)
 
 
-def _refuse_strays(
+def _check_same_device(
     name: str,
     args: Args,
     inputs: list[torch.Tensor],
@@ -110,7 +110,7 @@ def _map(function: Callable[[torch.Tensor], torch.Tensor], value: object) -> Any
 
 
 def _numbers_as_tensors(operator: OpOverload, args: Args) -> Args:
-    """torch unwraps the scalar of `x % 2` for a Python kernel, but may not take it back so."""
+    """torch unwraps the scalar of `x % 2` for a Python kernel, but may then refuse a number."""
     converted = list(args)
     for position in _tensor_positions(operator):
         if position < len(args) and isinstance(number := args[position], (int, float, complex)):
@@ -134,7 +134,7 @@ def _device_generator() -> Iterator[None]:
     torch.set_rng_state(lent := own.get_state())
     try:
         yield
-        if not torch.equal(state := torch.get_rng_state(), lent):  # else it was passed and used
+        if not torch.equal(state := torch.get_rng_state(), lent):  # else the op had its own
             own.check_draw()
             own.set_state(state)
     finally:

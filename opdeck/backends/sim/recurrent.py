@@ -13,18 +13,19 @@ def register(aten: torch.library.Library) -> None:
 def _lstm_cell(
     x: Tensor, h: Tensor, cell: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    admit, keep, candidate, show = (_biased(x, x_bias) + _biased(h, h_bias)).chunk(4, 1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return show.sigmoid() * cell.tanh(), cell, x.new_empty(0)
+    gates = _biased(x, x_bias) + _biased(h, h_bias)
+    in_gate, forget_gate, candidate, out_gate = gates.chunk(4, 1)
+    cell = forget_gate.sigmoid() * cell + in_gate.sigmoid() * candidate.tanh()
+    return out_gate.sigmoid() * cell.tanh(), cell, x.new_empty(0)
 
 
 def _gru_cell(
     x: Tensor, h: Tensor, state: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    x_reset, x_keep, x_new = _biased(x, x_bias).chunk(3, 1)
-    h_reset, h_keep, h_new = _biased(h, h_bias).chunk(3, 1)
+    x_reset, x_update, x_new = _biased(x, x_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _biased(h, h_bias).chunk(3, 1)
     new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return new + (x_keep + h_keep).sigmoid() * (state - new), x.new_empty(0)
+    return new + (x_update + h_update).sigmoid() * (state - new), x.new_empty(0)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

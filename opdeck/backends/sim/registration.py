@@ -82,7 +82,7 @@ def _register_kernels(*libraries: torch.library.Library) -> None:
                 warnings.simplefilter("ignore")  # torch's own would look for a "sim" backend
                 c10d.impl(name, partial(_run_named, name), _KEY)
     everything.fallback(kernels.run, _KEY)
-    for lazy_sign in ("Conjugate", "Negative"):  # resolving one takes a copy, and so on for ever
+    for lazy_sign in ("Conjugate", "Negative"):  # resolving one copies, which would recurse
         aten.impl("_copy_from", torch.library.fallthrough_kernel, lazy_sign)
     aten.impl("_has_compatible_shallow_copy_type", transfers.can_swap_data, _KEY)
     aten.impl("_pin_memory", transfers.pin_memory, "CPU")

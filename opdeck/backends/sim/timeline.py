@@ -235,7 +235,7 @@ def _finish(clock: Clock) -> None:
 
 
 def _poll(point: Stream | Event) -> bool:
-    """Work is still running when first asked about, and done at the next asking."""
+    """Work counts as running at the first query, and as done at the next one."""
     if point._polled is not None:
         _finish(point._polled)
     point._polled = dict(point._clock)

@@ -19,7 +19,7 @@ from opdeck.accelerator import (
     UnsupportedError,
 )
 from opdeck.accelerator.selection import accelerator_for
-from opdeck.backends._common.memory_stats import memory_figures
+from opdeck.backends._common.memory_stats import stats_without_cache
 
 from . import hardware
 from .random import Generator
@@ -28,6 +28,17 @@ __all__ = ["XLAAccelerator"]
 
 
 class XLAAccelerator(TorchAccelerator):
+    """TPUs and the other devices of PyTorch/XLA. It needs a `torch_xla` of torch's own release.
+
+    Detection chooses it if a TPU or a Neuron device is present, or if `PJRT_DEVICE` names a runtime
+    other than "CPU". It reads only the environment and the PCI bus, and does not import
+    `torch_xla`. On XLA's CPU runtime, the memory statistics are the process's, and there are no
+    collectives between processes. XLA's process group takes no CPU tensors.
+
+    Quantized weights stay packed, and XLA compiles their unpacking together with the matrix
+    product. Quantizing on the device sends a few operators to the host, once.
+    """
+
     name = "xla"
     device_type = "xla"
     priority: int | None = 35 if hardware.real_device() else None
@@ -42,7 +53,7 @@ class XLAAccelerator(TorchAccelerator):
     traits = DeviceTraits(compiles_steps=True, packages=("torch_xla",))
 
     def __init__(self) -> None:
-        if not hardware.has_tpu():  # there the import asks a metadata server, so it waits
+        if not hardware.has_tpu():  # on a TPU the import queries a metadata server, so defer it
             self.device()
 
     @cached_property
@@ -51,7 +62,7 @@ class XLAAccelerator(TorchAccelerator):
 
     @cached_property
     def _host(self) -> Accelerator | None:
-        """The CPU's backend where XLA runs there, and counts no memory itself."""
+        """The CPU's backend if XLA runs on the CPU, where it has no memory statistics."""
         return None if hardware.real_device() else accelerator_for("cpu")
 
     @property
@@ -70,10 +81,10 @@ class XLAAccelerator(TorchAccelerator):
     def is_available(self) -> bool:
         return True  # counting would start the runtime, after which torch_xla.launch refuses
 
-    def has_capability(self, capability: str) -> bool:
+    def _detect_capability(self, capability: str) -> bool:
         if capability in ("fp16", "fp64"):  # a TPU emulates them
             return bool(self._host)
-        return super().has_capability(capability)
+        return super()._detect_capability(capability)
 
     def device(self, device_index: Device = None, *, device: Device = None) -> torch.device:
         assert self.module  # its import gives torch the device's kernels
@@ -107,7 +118,7 @@ class XLAAccelerator(TorchAccelerator):
         if self._host:
             return self._host.memory_stats()
         found = self._model.get_memory_info(self.device(index))
-        return {**found, **memory_figures(found["bytes_used"], found["peak_bytes_used"])}
+        return {**found, **stats_without_cache(found["bytes_used"], found["peak_bytes_used"])}
 
     def total_memory(self, device_index: int | None = None) -> int:
         if self._host:
@@ -124,7 +135,7 @@ class XLAAccelerator(TorchAccelerator):
         return super().communication_backend_name()
 
     def join_process_group(self, backend: str, local_rank: int | None, **options: Any) -> None:
-        """The runtime numbers the ranks itself. Its group takes no CPU tensors, nor a second."""
+        """The runtime numbers the ranks itself, and cannot be combined with gloo."""
         if not backend.endswith("xla"):
             return torch.distributed.init_process_group(backend, **options)
         if options["world_size"] > 1 and self._host:

@@ -8,10 +8,12 @@ _TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # from v2 
 
 
 def real_device() -> str | None:
-    """The runtime's name for it, or None where it would take the CPU."""
+    """The PJRT name of the device, or None if XLA would run on the CPU."""
     if chosen := os.environ.get("PJRT_DEVICE"):
         return None if chosen.startswith("CPU") else chosen
-    return "TPU" if has_tpu() else "NEURON" if Path("/dev/neuron0").exists() else None
+    if has_tpu():
+        return "TPU"
+    return "NEURON" if Path("/dev/neuron0").exists() else None
 
 
 def has_tpu() -> bool:

@@ -17,7 +17,7 @@ from opdeck.accelerator import (
 )
 from opdeck.accelerator.errors import UnusableDeviceError
 from opdeck.accelerator.protocols import GraphLike, StreamLike
-from opdeck.backends._common.gpu_trial import try_device
+from opdeck.backends._common.gpu_check import check_gpu
 
 from . import ipex
 
@@ -33,6 +33,14 @@ _PROPERTY_NAMES = {
 
 
 class XPUAccelerator(TorchAccelerator):
+    """Intel GPUs, through `torch.xpu`.
+
+    intel-extension-for-pytorch is optional. It is imported only if its release matches torch's.
+
+    Attributes:
+        ipex: That extension's module, or None if it is not in use.
+    """
+
     name = "xpu"
     device_type = "xpu"
     priority: int | None = 25
@@ -45,13 +53,12 @@ class XPUAccelerator(TorchAccelerator):
 
     def __init__(self) -> None:
         self.ipex = ipex.load()
-        """The intel_extension_for_pytorch module, or None where it is not in use."""
 
     @classmethod
     def probe(cls) -> str:
         try:
             found = super().probe()
-            try_device(torch.xpu, _check_usable)
+            check_gpu(torch.xpu, _check_usable)
             return "; ".join([found, *ipex.status()])
         except UnusableDeviceError:
             raise
@@ -60,10 +67,10 @@ class XPUAccelerator(TorchAccelerator):
             reason = str(error) if built else f"torch {torch.__version__} is built without XPU"
         raise BackendUnavailableError("; ".join([reason, *ipex.status()]))
 
-    def has_capability(self, capability: str) -> bool:
+    def _detect_capability(self, capability: str) -> bool:
         if capability in ("fp16", "fp64"):  # Arc A-series cards have no fp64
             return bool(getattr(self.module.get_device_properties(), f"has_{capability}"))
-        return super().has_capability(capability)
+        return super()._detect_capability(capability)
 
     def get_device_properties(
         self, device_index: Device = None, *, device: Device = None
@@ -98,5 +105,5 @@ class XPUAccelerator(TorchAccelerator):
 
 def _check_usable() -> None:
     if not torch.xpu.is_available():
-        raise BackendUnavailableError("a GPU is counted, but its runtime cannot use it")
+        raise BackendUnavailableError("a GPU is present, but its runtime cannot use it")
     torch.xpu.init()

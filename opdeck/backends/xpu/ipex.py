@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from opdeck._utils.imports import installed_version
+from opdeck._utils.imports import installed_version, release_of
 from opdeck.accelerator.errors import describe
 
 _DISTRIBUTION = "intel-extension-for-pytorch"
@@ -16,7 +16,7 @@ _import_failure: str | None = None
 
 
 def load() -> ModuleType | None:
-    """Import it if its release matches torch's. torch.xpu is whole without it."""
+    """Import it if its release matches torch's. torch.xpu works without it."""
     global _import_failure
     if _import_failure is None and _matches(installed_version(_DISTRIBUTION)):
         try:
@@ -32,7 +32,8 @@ def status() -> list[str]:
     if version is None:
         return []
     if not _matches(version):
-        state = f"is left unimported: it needs torch {_release(version)}, not {torch.__version__}"
+        needed = ".".join(map(str, release_of(version)))
+        state = f"is left unimported: it needs torch {needed}, not {torch.__version__}"
     elif _import_failure:
         state = f"failed to import ({_import_failure})"
     else:
@@ -41,8 +42,4 @@ def status() -> list[str]:
 
 
 def _matches(version: str | None) -> bool:
-    return version is not None and _release(version) == _release(torch.__version__)
-
-
-def _release(version: str) -> str:
-    return ".".join(version.split(".")[:2])
+    return version is not None and release_of(version) == release_of(torch.__version__)

@@ -19,7 +19,7 @@ _SECONDS_FOR_AN_OPERATOR = 0.04
 
 
 @dataclass
-class SetAside:
+class RejectedKernel:
     kernel: str
     outcome: str
     reason: str
@@ -27,14 +27,20 @@ class SetAside:
 
 @dataclass
 class Assessment:
-    """A row of the table. Its fields are the keys of the JSON file, so they are a stored format."""
+    """A row of the table. Its fields are the keys of the JSON file, so they are a stored format.
+
+    `verdict` is "passed", "failed" with an `error`, or "fallback" if the kernel is correct but
+    `set_aside` lists a preferred one that was rejected. `workload` labels the timed call, which
+    comes from the op's `workload.py`. The times are medians, with the device's work finished.
+    What does not apply is None.
+    """
 
     op: str
     operator: str
     kernel: str
     verdict: str = "passed"
     error: str | None = None
-    set_aside: list[SetAside] = field(default_factory=list)
+    set_aside: list[RejectedKernel] = field(default_factory=list)
     workload: str | None = None
     seconds: float | None = None
     reference_seconds: float | None = None
@@ -47,7 +53,7 @@ def assess(builder: OpBuilder, kernel: Kernel) -> list[Assessment]:
     for operator, name in kernel.operators.items():
         row = Assessment(builder.NAME, operator, name, error=errors.get(operator))
         row.set_aside = [
-            SetAside(verdict.kernel, verdict.outcome, verdict.reason)
+            RejectedKernel(verdict.kernel, verdict.outcome, verdict.reason)
             for verdict in kernel.verdicts
             if verdict.operator == operator and verdict.outcome != "passed"
         ]
@@ -57,7 +63,7 @@ def assess(builder: OpBuilder, kernel: Kernel) -> list[Assessment]:
         if row.error:
             row.verdict = "failed"
         elif row.set_aside:
-            row.verdict = "set aside"
+            row.verdict = "fallback"
         rows.append(row)
     return rows
 
@@ -71,7 +77,7 @@ def workload_of(builder: OpBuilder) -> dict[str, Sample]:
 
 
 def _errors_on_samples(builder: OpBuilder, kernel: Kernel) -> dict[str, str]:
-    """By operator. Checking one alone draws all the samples again, so that waits for a failure."""
+    """The errors by operator. They are checked singly, which is slow, only after a failure."""
     if (first := _error_of(_check_samples, builder, kernel)) is None:
         return {}
     errors = {}
@@ -83,7 +89,7 @@ def _errors_on_samples(builder: OpBuilder, kernel: Kernel) -> dict[str, str]:
 
 
 def _check_samples(builder: OpBuilder, kernel: Kernel) -> None:
-    if get_accelerator().traits.compiles_steps:  # or it compiles a program for each result
+    if get_accelerator().traits.compiles_steps:  # otherwise it compiles a program for each result
         functions = {
             name: function if builder.kernel_operators[name].host_only else partial(_step, function)
             for name, function in kernel.functions.items()

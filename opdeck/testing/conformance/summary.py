@@ -1,4 +1,13 @@
-"""A pytest plugin that ends the suite with a table of the operators, and can save it as JSON."""
+"""A pytest plugin that ends the suite with a table of the operators, and can save it as JSON.
+
+The file of `--conformance-json` has these keys:
+
+- `version`: 1. It changes when a key is removed or changes its meaning.
+- `opdeck`, `torch`, `accelerator` and `device`: what was tested.
+- `workers`: how many processes ran tests.
+- `passed`: whether all the selected tests passed.
+- `operators`: one object for each row, with the fields of `assessment.Assessment`.
+"""
 
 import json
 from collections.abc import Iterable
@@ -35,7 +44,9 @@ def pytest_configure(config: pytest.Config) -> None:
     if name := config.getoption("conformance_json", None):
         path = config.invocation_params.dir / Path(name).expanduser()
         if path.is_dir() or not path.parent.is_dir():
-            raise pytest.UsageError(f"--conformance-json: {path} is no file in an existing folder")
+            raise pytest.UsageError(
+                f"--conformance-json: {path} is not a file in an existing folder"
+            )
     config.pluginmanager.register(_Summary(path))
 
 
@@ -101,7 +112,7 @@ def _reasons(rows: list[Json]) -> list[str]:
     """Each cause once, since a missing compiler hits every operator."""
     operators: dict[str, list[str]] = {}
     for row in rows:
-        causes = [f"{k['kernel']} was set aside: {k['reason']}" for k in row["set_aside"]]
+        causes = [f"{k['kernel']} was rejected: {k['reason']}" for k in row["set_aside"]]
         if row["error"]:
             causes.append(f"{row['kernel']} failed: {row['error']}")
         for cause in dict.fromkeys(causes):

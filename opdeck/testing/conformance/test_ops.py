@@ -25,11 +25,11 @@ def _own_technologies(accelerator: Accelerator) -> list[Technology]:
 
 
 def test_its_own_kernels_are_for_ops_that_exist(accelerator: Accelerator) -> None:
-    """At run time, a name that is like no op's is taken for an op that is not installed."""
+    """At run time, a name that resembles no op's is ignored, as an op that is not installed."""
     served = [*accelerator.kernels]
     served += [op for technology in _own_technologies(accelerator) for op in technology.sources]
-    if strangers := [unknown(op, "installed op", _OPS) for op in served if op not in _OPS]:
-        pytest.fail("\n".join(f"it has kernels for {op}" for op in strangers), pytrace=False)
+    if missing := [unknown(op, "op", _OPS) for op in served if op not in _OPS]:
+        pytest.fail("\n".join(f"it has kernels for {op}" for op in missing), pytrace=False)
     importlib.import_module(accelerator.op_builder_dir())
 
 
@@ -75,8 +75,8 @@ def test_op(accelerator: Accelerator, op: str, request: pytest.FixtureRequest) -
     record(request.node, accelerator, rows)
 
     problems = [row.error for row in rows if row.error]
-    # A wrong kernel is set aside when it is loaded, and the one that replaces it would pass.
-    problems += [f"a kernel was set aside: {v.reason}" for v in kernel.verdicts if v.is_fault]
+    # A wrong kernel is rejected when it is loaded, and the one that replaces it would pass.
+    problems += [f"a kernel was rejected: {v.reason}" for v in kernel.verdicts if v.is_fault]
     own = accelerator.kernels.get(op, ())
     is_unused = any(kernel.operators.get(name) != accelerator.name for name in own)
     for technology in _own_technologies(accelerator):

@@ -6,7 +6,7 @@ from opdeck.accelerator import DeviceTraits, TorchAccelerator
 
 
 class LazyAccelerator(TorchAccelerator):
-    """There is no `torch.lazy`, so its streams, events, waiting and generator are stand-ins."""
+    """There is no `torch.lazy`, so its streams, events, waiting and generator are fallbacks."""
 
     name = "torchscript"
     device_type = "lazy"

@@ -1,6 +1,7 @@
-"""Streams and events for a device that runs everything in one order.
+"""Streams and events for a device that runs everything on one queue.
 
-Within a device every wait already holds. For anything else, the host waits.
+A wait within the device is always satisfied. A wait for another device blocks the host. Streams and
+events are replaced together, since a vendor's event does not accept these streams.
 """
 
 from __future__ import annotations
@@ -38,10 +39,10 @@ def _wait_for(other: StreamLike | EventLike) -> None:
 class OrderedStream:
     """A handle on a device's only queue."""
 
-    queues: Queues
+    fallback: FallbackStreams
 
     def __init__(self, device: Device = None, priority: int = 0) -> None:
-        accelerator = self.queues.accelerator
+        accelerator = self.fallback.accelerator
         self.device = accelerator.device(accelerator._index(device))
         self.priority = priority
 
@@ -50,15 +51,15 @@ class OrderedStream:
             _wait_for(stream)
 
     def wait_event(self, event: EventLike) -> None:
-        is_own = type(event) is HostEvent or isinstance(event, self.queues.accelerator.Event)
+        is_own = type(event) is HostEvent or isinstance(event, self.fallback.accelerator.Event)
         if not (is_own and getattr(event, "device", self.device) == self.device):
             _wait_for(event)
 
     def record_event(self, event: EventLike | None = None) -> EventLike:
-        event = self.queues.accelerator.Event() if event is None else event
+        event = self.fallback.accelerator.Event() if event is None else event
         if isinstance(event, WaitingEvent):
             event.record(self)
-        else:  # a vendor's event takes no stream of ours
+        else:  # a vendor's event does not accept this stream
             event.record()
         return event
 
@@ -67,37 +68,37 @@ class OrderedStream:
         return True
 
     def synchronize(self) -> None:
-        self.queues.accelerator.synchronize(self.device.index)
+        self.fallback.accelerator.synchronize(self.device.index)
 
     def __enter__(self) -> OrderedStream:
-        _thread.open_blocks.append(self.queues.switch(self))
+        _thread.open_blocks.append(self.fallback.switch(self))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.queues.switch_back(*_thread.open_blocks.pop())
+        self.fallback.switch_back(*_thread.open_blocks.pop())
 
 
 class WaitingEvent(HostEvent):
-    """It waits for the whole device. One that keeps time does so when it is recorded."""
+    """Waits for the whole device. With timing enabled, it also waits when it is recorded."""
 
-    queues: Queues
+    fallback: FallbackStreams
     device: torch.device | None = None
     _is_pending = False
 
     def record(self, stream: object = None) -> None:
-        self.device, self._is_pending = self.queues.resolve(getattr(stream, "device", None)), True
+        self.device, self._is_pending = self.fallback.resolve(getattr(stream, "device", None)), True
         if self.enable_timing:
             self.synchronize()
         super().record(stream)
 
     def wait(self, stream: object = None) -> None:
-        stream = self.queues.accelerator.current_stream() if stream is None else stream
+        stream = self.fallback.accelerator.current_stream() if stream is None else stream
         if not (isinstance(stream, OrderedStream) and stream.device == self.device):
             self.synchronize()
 
     def synchronize(self) -> None:
         if self.device and self._is_pending:
-            self.queues.accelerator.synchronize(self.device.index)
+            self.fallback.accelerator.synchronize(self.device.index)
             self._is_pending = False
 
     def query(self) -> bool:
@@ -113,17 +114,17 @@ class _DefaultStreams(dict[torch.device, OrderedStream]):
         return self.setdefault(device, self._stream_type(device))
 
 
-class Queues:
+class FallbackStreams:
     """An accelerator's stream and event types, and each of its devices' default stream."""
 
     thread = _thread
 
     def __init__(self, accelerator: Accelerator) -> None:
         self.accelerator = accelerator
-        self.Stream: type[OrderedStream] = type("Stream", (OrderedStream,), {"queues": self})
+        self.Stream: type[OrderedStream] = type("Stream", (OrderedStream,), {"fallback": self})
         self.Event: type[HostEvent] = HostEvent
         if not accelerator.is_synchronized_device():
-            self.Event = type("Event", (WaitingEvent,), {"queues": self})
+            self.Event = type("Event", (WaitingEvent,), {"fallback": self})
         self.defaults = _DefaultStreams(self.Stream)
         # A device that takes no index is the process's only one.
         self.only_device = first if (first := accelerator.device(0)).index is None else None

@@ -1,4 +1,4 @@
-"""A default generator for a device whose module shows none."""
+"""A default generator for a device whose module has no `default_generators`."""
 
 from collections.abc import Callable
 from functools import cache
@@ -45,7 +45,7 @@ class ModuleGenerator:
 
 @cache
 def draws_on_the_host(device: torch.device) -> bool:
-    """As a device does whose random ops fall back to the CPU's. The host's state is put back."""
+    """Whether the device's random operators use the CPU's generator, whose state is kept."""
     with without_modes(), torch.random.fork_rng([], device_type="cpu"):
         before = torch.get_rng_state()
         torch.rand(1, device=device).cpu()

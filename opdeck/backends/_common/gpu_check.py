@@ -1,6 +1,7 @@
-"""Finds out whether a GPU that is counted can be used, and leaves its driver unstarted.
+"""Checks that a GPU is usable, in a forked child, so that the driver stays unstarted here.
 
-A process that has started the driver can no longer fork children that use the device.
+A process that has started the driver can no longer fork children that use the device. Without
+`fork`, or if the child fails or takes too long, the check runs in this process.
 """
 
 import os
@@ -15,10 +16,10 @@ _SECONDS = 30
 _passed: set[ModuleType] = set()
 
 
-def try_device(module: ModuleType, check: Callable[[], None]) -> None:
-    """Raises if `check` does, which starts the driver of `torch.<device>`."""
+def check_gpu(module: ModuleType, check: Callable[[], None]) -> None:
+    """Raises `UnusableDeviceError` if `check`, which starts the module's driver, fails."""
     if module.is_initialized() or not (module in _passed or _passes_in_a_child(check)):
-        # A child also fails where this process has started the driver, so its no is not final.
+        # A child also fails where this process has started the driver, so check here too.
         try:
             check()
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""What a young device lacks is found by trying, and stood in for."""
+"""What a device lacks is detected at run time, and replaced by a fallback."""
 
 import sys
 from pathlib import Path
@@ -16,14 +16,14 @@ CPU = torch.device("cpu")
 
 @pytest.mark.skipif(internals.python_devices is None, reason="this torch cannot simulate a device")
 def test_on_an_asynchronous_device():
-    checks = Path(__file__).with_name("stand_in_checks.py")
+    checks = Path(__file__).with_name("fallback_checks.py")
     options = ("--noconftest", "-p", "opdeck.testing.fixtures", "-p", "no:cacheprovider")
     run(sys.executable, "-m", "pytest", *options, checks, cwd=ROOT, DS_ACCELERATOR="sim")
 
 
 @pytest.fixture
 def allocate(monkeypatch):
-    """Replaces the functions with which trials make a tensor, and counts their calls."""
+    """Replaces the functions with which checks make a tensor, and counts their calls."""
     monkeypatch.setattr(generic, "_is_served", lambda device_type: True)
     calls, ones = [], torch.ones
 
@@ -36,11 +36,11 @@ def allocate(monkeypatch):
         monkeypatch.setattr(torch, "empty", counted)
         return calls
 
-    for trial in (generic.pins_memory, generic.computes_in):
-        trial.cache_clear()
+    for check in (generic.pins_memory, generic.computes_in):
+        check.cache_clear()
     yield replace
-    for trial in (generic.pins_memory, generic.computes_in):
-        trial.cache_clear()
+    for check in (generic.pins_memory, generic.computes_in):
+        check.cache_clear()
 
 
 def failing(error, dtypes=(torch.float32, torch.float64)):

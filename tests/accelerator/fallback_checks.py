@@ -1,4 +1,4 @@
-"""Run by test_stand_ins.py: the simulated device, behind modules that lack each piece in turn.
+"""Run by test_fallbacks.py: the simulated device, behind modules that lack each piece in turn.
 
 It is asynchronous, so a copy to the host holds NaN until something has really waited for it.
 """
@@ -57,7 +57,7 @@ HOST_WAITS = {
 
 
 @each_lack
-def test_stand_in_streams_conform(lacking):
+def test_fallback_streams_conform(lacking):
     accelerator, device = young(*lacking), torch.device("sim:0")
     assert not accelerator.supports("concurrent_streams")
     test_streams.test_a_stream_is_current_inside_its_block_only(accelerator)
@@ -192,7 +192,7 @@ def figure(key):
     return lambda device=None: torch.sim.memory_stats(device)[f"allocated_bytes.all.{key}"]
 
 
-def test_memory_figures_come_from_single_functions():
+def test_stats_without_cache_come_from_single_functions():
     accelerator = young("memory_stats", memory_allocated=figure("current"))
     assert accelerator.supports("memory_stats") and not accelerator.supports("peak_memory")
     before, x = accelerator.memory_allocated(), torch.ones(MiB, device="sim")

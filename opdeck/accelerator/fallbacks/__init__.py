@@ -1,0 +1,1 @@
+"""Streams, events and a generator for a device that has none of its own, such as the CPU."""
