@@ -75,7 +75,8 @@ class SimAccelerator(TorchAccelerator):
         self.module.set_memory_limit(size)
 
     def select_rank_device(self, local_rank: int | None) -> None:
-        super().select_rank_device(local_rank and local_rank % self.device_count())
+        if local_rank is not None:
+            super().select_rank_device(local_rank % self.device_count())
 
     def create_graph(self) -> "Graph":
         from .graph import Graph
