@@ -20,7 +20,8 @@ import torch
 
 import opdeck
 from opdeck.backends.cpu.usage import reset_peak, resident_and_peak
-from opdeck.bench.tasks import quiet_transformers, weight_bytes
+from opdeck.integrations.transformers.running.console import quiet_transformers
+from opdeck.integrations.transformers.running.size import weight_bytes
 from opdeck.quantization.formats.gguf.parts import part_names
 
 

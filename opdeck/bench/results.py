@@ -40,6 +40,18 @@ class Goal:
         return self.measured <= self.bound if self.at_most else self.measured >= self.bound
 
 
+def with_goal(case: Case, peer: str, speedup: float) -> Iterator[Case | Goal]:
+    """The case, and its target if the peer ran."""
+    yield case
+    if case.speedup:
+        yield Goal(f"{case.name}, against {peer}", case.speedup, speedup)
+
+
+def short_name(source: str) -> str:
+    """A model's name without its owner or its parent folders."""
+    return source.rstrip("/").rpartition("/")[2]
+
+
 def speedup_goals(
     name: str, cases: Sequence[Case], mean: float, worst: float | None = None
 ) -> Iterator[Goal]:

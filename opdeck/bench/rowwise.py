@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
-from opdeck.op_builder import create_op_builder
 from opdeck.testing.timing import race
 
+from .checks import kernel_of, require_close
+from .random_inputs import random_tensor
 from .results import OURS, Case, Goal, speedup_goals
 
 SHAPES = ((512, 768), (4096, 1024), (8192, 4096))
@@ -17,31 +18,16 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 COPY = "copy_"
 
 
-def random(*shape: int, dtype: torch.dtype) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device=get_accelerator().current_device_name())
-
-
 def inputs(options: argparse.Namespace) -> Iterator[tuple[str, Tensor]]:
     for rows, width in SHAPES[:1] if options.quick else SHAPES:
         for name, dtype in DTYPES.items():
-            yield f"{rows}×{width} {name}", random(rows, width, dtype=dtype)
-
-
-def kernel_of(op: str) -> str:
-    return str(create_op_builder(op).kernel())
+            yield f"{rows}×{width} {name}", random_tensor(rows, width, dtype=dtype)
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Compiled for one shape, which is the peer at its best."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
-
-
-def require_close(name: str, actual: Tensor, expected: Tensor) -> None:
-    """Refuse to time a wrong result."""
-    error = (actual.float() - expected.float()).norm() / expected.float().norm()
-    if not error <= max(2 * torch.finfo(actual.dtype).eps, 1e-5):
-        raise RuntimeError(f"{name}: opdeck's values are off by {float(error):.2g} of their norm")
 
 
 def against_torch(

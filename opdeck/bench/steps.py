@@ -1,9 +1,10 @@
-"""Checks and times the steps of `generate`."""
+"""Times the steps of `generate`."""
 
 from __future__ import annotations
 
-import copy
+import statistics
 import time
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,9 +15,26 @@ from opdeck.inject import execution_path
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_CHECKED_TOKENS = 24
-# As a multiple of what rounding the weights alone does. That differs widely by architecture.
-_MOST_ERROR, _GROUP = 3, 32
+_ROUNDS = 3
+
+
+class TokenClock:
+    """A streamer for `generate` that notes when the prompt comes, and then each token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, _: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def median_seconds(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Interleaves contenders that time themselves, as llama.cpp's programs do."""
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in timers}
 
 
 def generate(model: PreTrainedModel, ids: Tensor, tokens: int, **settings: object) -> Tensor:
@@ -28,57 +46,6 @@ def generate(model: PreTrainedModel, ids: Tensor, tokens: int, **settings: objec
 def require_graph(model: PreTrainedModel) -> None:
     if not (path := execution_path(model)).startswith("a graph"):
         raise RuntimeError(f"decoding ran on {path}")
-
-
-@torch.no_grad()
-def check_graph(name: str, model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Its graph must equal its own steps. It gives the sequences and the new tokens' logits."""
-    settings = {"min_new_tokens": _CHECKED_TOKENS, "max_new_tokens": _CHECKED_TOKENS}
-    settings |= {"do_sample": False, "return_dict_in_generate": True, "output_logits": True}
-    output = model.generate(input_ids=ids, **settings)
-    require_graph(model)
-    logits = torch.cat(output.logits)
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    own_steps = type(base).generate(base, input_ids=ids, **settings)  # transformers' loop
-    if ids.is_cpu and not torch.equal(logits, torch.cat(own_steps.logits)):
-        raise RuntimeError(f"{name}: the graph's logits differ from the model's own")
-    return output.sequences, logits
-
-
-@torch.no_grad()
-def check_steps(name: str, model: PreTrainedModel, stock: PreTrainedModel, ids: Tensor) -> None:
-    """An int8 model's graph must also come close to the stock model."""
-    sequences, logits = check_graph(name, model, ids)
-    expected, rounded = (
-        each(input_ids=sequences[:, :-1]).logits[0, -_CHECKED_TOKENS:]
-        for each in (stock, _with_rounded_weights(stock))
-    )
-    error, usual = _median_error(logits, expected), _median_error(rounded, expected)
-    if not error <= _MOST_ERROR * usual:
-        raise RuntimeError(
-            f"{name}: the steps' logits are off by {error:.2g} of their norm, and the stock "
-            f"model's by {usual:.2g} on rounded weights"
-        )
-
-
-def _with_rounded_weights(stock: PreTrainedModel) -> PreTrainedModel:
-    """In 8 bits, with none of opdeck's code."""
-    rounded = copy.deepcopy(stock)
-    for weight in rounded.parameters():
-        if weight.dim() > 1 and weight.shape[-1] % _GROUP == 0:
-            groups = weight.view(-1, _GROUP)
-            steps = groups.abs().amax(1, keepdim=True).clamp(min=1e-30) / 127
-            groups.div_(steps).round_().mul_(steps)
-    return rounded
-
-
-def _median_error(logits: Tensor, expected: Tensor) -> float:
-    """Rounding makes a router pick another expert at a few tokens, so the median token counts.
-
-    A softmax ignores the logits' mean, which would only hide an error here.
-    """
-    logits, expected = (each - each.mean(1, keepdim=True) for each in (logits, expected))
-    return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).median())
 
 
 def step_seconds(model: PreTrainedModel, ids: Tensor, tokens: int) -> float:

@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if options and options.traceback:
             raise
-        is_worded = isinstance(error, (ImportError, OSError, RuntimeError, ValueError))
-        message = str(error).removeprefix("opdeck: ") if is_worded else repr(error)
+        is_explained = isinstance(error, (ImportError, OSError, RuntimeError, ValueError))
+        message = str(error).removeprefix("opdeck: ") if is_explained else repr(error)
         print(f"opdeck: {message}", file=sys.stderr)
         return 1

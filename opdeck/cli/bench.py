@@ -1,4 +1,4 @@
-"""Measure the ops beside their peers."""
+"""Measure the ops and models beside other libraries."""
 
 import argparse
 import copy
@@ -9,11 +9,10 @@ from pathlib import Path
 
 import torch
 
+from opdeck._utils.argument_types import positive_float
 from opdeck.bench import report
 from opdeck.bench.results import Case, Goal
 from opdeck.bench.suites import all_suites
-
-from .arguments import positive_float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

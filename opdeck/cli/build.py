@@ -17,6 +17,7 @@ from opdeck.op_builder import (
 )
 from opdeck.op_builder.gpu import ahead_of_time
 
+_SUMMARY_HEADER = ("op", "kernels", "most registers", "most spilled bytes")
 _HEADER = ("op", "kernel", "call", "registers", "spilled bytes", "loads (bits)", "stores (bits)")
 
 
@@ -52,7 +53,7 @@ def _build(builder: OpBuilder) -> bool:
 def _build_for_target(builders: list[OpBuilder], target: str, folder: Path) -> int:
     architecture = ahead_of_time.Architecture.parse(target)
     folder.mkdir(parents=True, exist_ok=True)
-    rows, failed = [], False
+    rows, summary, failed = [], [], False
     for builder in builders:
         try:
             artifacts = list(ahead_of_time.build(builder, architecture, folder))
@@ -61,14 +62,18 @@ def _build_for_target(builders: list[OpBuilder], target: str, folder: Path) -> i
             failed = True
             continue
         print(f"{builder.name}: {len(artifacts) or 'no'} kernels for {target}", file=sys.stderr)
+        if artifacts:
+            registers = max(artifact.resources.registers for artifact in artifacts)
+            spilled = max(artifact.resources.spilled_bytes for artifact in artifacts)
+            summary.append([builder.name, str(len(artifacts)), str(registers), str(spilled)])
         for artifact in artifacts:
             used = artifact.resources
             figures = (used.registers, used.spilled_bytes, *map(_widths, (used.loads, used.stores)))
             rows.append([builder.name, artifact.kernel, artifact.call, *map(str, figures)])
     if rows:
-        table = format_table(_HEADER, rows)
-        (folder / f"resources-{architecture.name}.txt").write_text(table + "\n", encoding="utf-8")
-        print(table)
+        details = folder / f"resources-{architecture.name}.txt"
+        details.write_text(format_table(_HEADER, rows) + "\n", encoding="utf-8")
+        print(f"{format_table(_SUMMARY_HEADER, summary)}\n\n{details} has a row for each kernel.")
     return int(failed)
 
 

@@ -9,7 +9,12 @@ from opdeck.integrations import deepspeed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="[OPTIONS] SCRIPT ARGS")
+    parser.add_argument(
+        "words",
+        nargs=argparse.REMAINDER,
+        metavar="[OPTIONS] SCRIPT ARGS",
+        help="the launcher's options (all but --no_python), the script and its arguments",
+    )
     parser.prefix_chars = "\0"  # every option is the launcher's or the script's
 
 

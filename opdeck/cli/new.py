@@ -67,8 +67,8 @@ def write_package(kind: str, name: str, parent: Path, *, cuda: bool = False) -> 
 def _problem_with(kind: str, name: str) -> str | None:
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name):
         return (
-            "use small ASCII letters, digits and single underscores between them, and begin with "
-            "a letter, as in my_name. The package goes into the current folder"
+            "use lowercase ASCII letters, digits and single underscores between them, and begin "
+            "with a letter, as in my_name. The package goes into the current folder"
         )
     if not 2 <= len(name) <= _LONGEST_NAME:
         return f"use 2 to {_LONGEST_NAME} characters"

@@ -16,7 +16,9 @@ _BY_HAND = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files or folders")
+    parser.add_argument(
+        "paths", nargs="+", type=Path, metavar="PATH", help="Python files, or folders to search"
+    )
     parser.add_argument("--fix", action="store_true", help="rewrite what is safe to, list the rest")
     parser.epilog = (
         "A line with `# opdeck: ignore` is left alone. The exit status is 0 if no use is left, "

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from opdeck._utils.argument_types import non_negative_float, positive_int, probability, seed
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.tasks import FILL_MASK, Task
-
-from .arguments import non_negative_float, positive_int, probability, seed
+from opdeck.integrations.transformers.running.task import FILL_MASK, Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -21,12 +20,26 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("sampling", "Without these, decoding is greedy.")
-    group.add_argument("--temperature", type=non_negative_float, metavar="T")
-    group.add_argument("--top-k", type=positive_int, metavar="K")
-    group.add_argument("--top-p", type=probability, metavar="P")
-    group.add_argument("--min-p", type=probability, metavar="P")
-    group.add_argument("--seed", type=seed, default=0, metavar="N", help="default: 0")
+    add = parser.add_argument_group(
+        "sampling",
+        "Without these, or at temperature 0, decoding is greedy. With any of the first four, the "
+        "model's generation settings give the others.",
+    ).add_argument
+    add("--temperature", type=non_negative_float, metavar="T", help="divide the logits by T")
+    add("--top-k", type=positive_int, metavar="K", help="keep the K likeliest tokens")
+    add(
+        "--top-p",
+        type=probability,
+        metavar="P",
+        help="keep the likeliest tokens whose probabilities add up to P",
+    )
+    add(
+        "--min-p",
+        type=probability,
+        metavar="P",
+        help="keep the tokens that are at least P times as likely as the best",
+    )
+    add("--seed", type=seed, default=0, metavar="N", help="the random seed (default: 0)")
 
 
 @dataclass(frozen=True)

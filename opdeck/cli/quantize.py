@@ -2,22 +2,23 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from opdeck._utils.text_table import format_table
-from opdeck.bench.tasks import quiet_transformers, weight_bytes
+from opdeck._utils.imports import require
 from opdeck.inject.quantize.planning import MODES
 from opdeck.integrations.transformers.pretrained import load_source
+from opdeck.integrations.transformers.running.console import quiet_transformers
+from opdeck.integrations.transformers.running.size import weight_bytes
 from opdeck.integrations.transformers.saving.by_name import is_gguf_name
 from opdeck.integrations.transformers.saving.companions import save_with_companions
 from opdeck.integrations.transformers.sources.source import Source
 from opdeck.quantization.weight import QuantizedWeight, type_name
 
 from .arguments import model_source
+from .layer_table import Stored, layer_table
 
 _ROWS = 4096  # at a time, so that no weight is there twice
 
@@ -25,10 +26,19 @@ _ROWS = 4096  # at a time, so that no weight is there twice
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a folder or a GGUF file")
     parser.add_argument("folder", help="where to save it: a folder, or a name that ends in .gguf")
-    parser.add_argument("--quantize", choices=MODES, help="default: int8, for a float model")
     parser.add_argument(
-        "--exclude", action="append", default=[], metavar="NAME", help="layers to leave in float"
+        "--quantize",
+        choices=MODES,
+        help="the weights' type (default: int8 for a float model, and no change for another)",
     )
+    parser.add_argument(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave the layers of this name in float, such as lm_head; may be repeated",
+    )
+    parser.add_argument("--verbose", action="store_true", help="list every layer")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -37,33 +47,65 @@ def run(options: argparse.Namespace) -> int:
     quiet_transformers()
     mode = options.quantize or (None if source.is_quantized() else "int8")
     _check_target(target, source, mode)
-    errors: dict[str, float] = {}
 
-    def observe(name: str, floats: Tensor, weight: QuantizedWeight, total: int) -> None:
-        errors[name] = _error(floats, weight)
-        print(f"[{len(errors)}/{total}] {name}", file=sys.stderr)
-
-    if is_gguf_name(target):
-        from opdeck.integrations.transformers.saving.gguf.converting import convert_to_gguf
-
-        model, written = convert_to_gguf(source, target, mode, options.exclude, observe)
-        stored = {
-            name: ("+".join(dict.fromkeys(e.kind for e in entries)), sum(e.nbytes for e in entries))
-            for name, entries in written.items()
-        }
-        size, where = target.stat().st_size, ""
-    else:
-        model = load_source(source, mode, options.exclude, observer=observe)
-        save_with_companions(model, source, target)
-        stored = {
-            name: (type_name(p) if isinstance(p, QuantizedWeight) else "float", p.nbytes)
-            for name, p in model.named_parameters()
-        }
-        size, where = weight_bytes(model), " in memory"
-    print(_table(model, stored, errors))
-    whole = 4 * sum(p.numel() for name, p in model.named_parameters() if name in stored)
-    print(f"\nsaved {target}: {size / 1e6:.1f} MB{where}, {size / whole:.0%} of fp32's")
+    with _Progress() as progress:
+        if is_gguf_name(target):
+            model, stored = _write_gguf(source, target, mode, options.exclude, progress)
+            size, where = target.stat().st_size, ""
+        else:
+            model, stored = _write_folder(source, target, mode, options.exclude, progress)
+            size, where = weight_bytes(model), " in memory"
+    print(layer_table(model, stored, progress.errors, every_layer=options.verbose))
+    fp32_size = 4 * sum(p.numel() for name, p in model.named_parameters() if name in stored)
+    print(
+        f"\nsaved {target}: {size / 1e6:.1f} MB{where}, {size / fp32_size:.0%} of its size in fp32"
+    )
     return 0
+
+
+class _Progress:
+    """Records each layer's error as it is quantized, and shows a bar on a terminal."""
+
+    def __init__(self) -> None:
+        self.errors: dict[str, float] = {}
+        bars = require("tqdm", "transformers")
+        self._bar = bars.tqdm(desc="quantizing", unit="layer", disable=None, leave=False)
+
+    def __enter__(self) -> "_Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+
+    def __call__(self, name: str, floats: Tensor, weight: QuantizedWeight, total: int) -> None:
+        self.errors[name] = _error(floats, weight)
+        self._bar.total = total
+        self._bar.update()
+
+
+def _write_gguf(
+    source: Source, target: Path, mode: str | None, exclude: list[str], progress: _Progress
+) -> tuple[nn.Module, dict[str, Stored]]:
+    from opdeck.integrations.transformers.saving.gguf.converting import convert_to_gguf
+
+    model, written = convert_to_gguf(source, target, mode, exclude, progress)
+    stored = {}
+    for name, tensors in written.items():
+        types = dict.fromkeys(tensor.kind for tensor in tensors)
+        stored[name] = Stored("+".join(types), sum(tensor.nbytes for tensor in tensors))
+    return model, stored
+
+
+def _write_folder(
+    source: Source, target: Path, mode: str | None, exclude: list[str], progress: _Progress
+) -> tuple[nn.Module, dict[str, Stored]]:
+    model = load_source(source, mode, exclude, observer=progress)
+    save_with_companions(model, source, target)
+    stored = {
+        name: Stored(type_name(p) if isinstance(p, QuantizedWeight) else "float", p.nbytes)
+        for name, p in model.named_parameters()
+    }
+    return model, stored
 
 
 def _check_target(target: Path, source: Source, mode: str | None) -> None:
@@ -78,22 +120,6 @@ def _check_target(target: Path, source: Source, mode: str | None) -> None:
         raise NotADirectoryError(f"{target} is not a folder")
     elif os.path.exists(source.home) and target.samefile(source.home):
         raise ValueError(f"{target} is the model's own folder, whose weights would be lost")
-
-
-def _table(model: nn.Module, stored: dict[str, tuple[str, int]], errors: dict[str, float]) -> str:
-    """`stored` has each parameter's type and bytes, and `errors` those of the layers."""
-    by_weight = {
-        id(weight): f"{errors[layer]:.2%}"
-        for name, weight in model.named_parameters(remove_duplicate=False)
-        if (layer := name.removesuffix(".weight")) in errors
-    }
-    rows = []
-    for name, weight in model.named_parameters():
-        if weight.dim() > 1 and name in stored:
-            shape, (kind, size) = " × ".join(map(str, weight.shape)), stored[name]
-            error = by_weight.get(id(weight), "-")
-            rows.append((name.removesuffix(".weight"), shape, kind, f"{size / 1e6:.2f}", error))
-    return format_table(("layer", "shape", "type", "MB", "error"), rows)
 
 
 def _error(floats: Tensor, weight: QuantizedWeight) -> float:

@@ -18,8 +18,17 @@ from opdeck.op_builder.selection.registry import broken_ops
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--verify", action="store_true", help="build every op and run its samples")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="build every op, check all its samples, and exit with 1 if one fails",
+    )
+    parser.add_argument(
+        "--json",
+        action="store_true",
+        help="print JSON instead of tables. Each of its `backends` has `available` and `reason`, "
+        "and each of its `ops` has `kernel`, `ok`, `reason` and `operators`",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

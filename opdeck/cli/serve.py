@@ -14,10 +14,14 @@ from typing import TYPE_CHECKING
 import torch
 
 import opdeck
+from opdeck._utils.argument_types import non_negative_int, port, positive_int
 from opdeck._utils.imports import require
-from opdeck.bench.tasks import progress_on_a_terminal, quiet_transformers
 from opdeck.inject.batching.requests import Limits
 from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.transformers.running.console import (
+    progress_on_a_terminal,
+    quiet_transformers,
+)
 from opdeck.ops.attention.functions import CACHE_TYPES
 from opdeck.parallel.agreement.failures import RanksPartedError
 from opdeck.serve.options import (
@@ -29,7 +33,7 @@ from opdeck.serve.options import (
 )
 from opdeck.serve.ranks import World
 
-from .arguments import adapter_source, model_source, non_negative_int, port, positive_int
+from .arguments import adapter_source, model_source
 
 if TYPE_CHECKING:
     from opdeck.serve.loading import Served

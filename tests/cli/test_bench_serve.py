@@ -198,16 +198,20 @@ def test_every_tenth_client_leaves_at_its_moment(monkeypatch):
     assert len(left) == 6 and len(outcome.errors) == 54
 
 
-def test_a_soak_reports_wrong_answers_errors_and_leaks(capsys):
+def test_a_soak_fails_on_a_wrong_answer_or_an_error():
     answers = [(0, reply(" 0")), (3, reply(" 4")), (1, reply(" 1 b"))]  # the last lacks a token
+    with pytest.raises(RuntimeError, match=r"2 wrong answers and 0 errors.*3 got \(' 4', 1\)"):
+        list(soak.results("m", crowd.Outcome(answers, []), ECHOES, IDLE))
+    with pytest.raises(RuntimeError, match=r"0 wrong answers and 1 errors.*status 500"):
+        list(soak.results("m", crowd.Outcome(answers[:1], ["status 500"]), ECHOES, IDLE))
+
+
+def test_a_soak_reports_leaks():
     memory = [50, 90, 100, 100, 101, 101, 102, 102, 103, 103]
-    outcome = crowd.Outcome(answers, ["status 500"], resident_bytes=memory)
-    counts, *rest = soak.results("m", outcome, ECHOES, {**IDLE, "running": 1, "tokens_in_use": 64})
-    assert (counts.figures["wrong"], counts.figures["errors"]) == (2, 1)
-    found = goals(rest)
-    assert [goal.measured for goal in found.values()] == [2, 1, 1, 64, 1.03]
+    outcome = crowd.Outcome([(0, reply(" 0"))], [], resident_bytes=memory)
+    found = goals(soak.results("m", outcome, ECHOES, {**IDLE, "running": 1, "tokens_in_use": 64}))
+    assert [goal.measured for goal in found.values()] == [1, 64, 1.03]
     assert not any(goal.met for goal in found.values())
-    assert "question 3 got (' 4', 1)" in capsys.readouterr().err
 
 
 def test_a_random_file_has_whole_tokens_and_prompts_have_their_lengths(tmp_path, monkeypatch):

@@ -55,8 +55,11 @@ def test_the_command_writes_one_folder_and_says_what_comes_next(capsys):
 @pytest.mark.parametrize(
     ("kind", "name", "cause"),
     [
-        *(("op", name, "small ASCII letters") for name in ("my-op", "MyOp", "größe", "2d", "")),
-        *(("op", name, "small ASCII letters") for name in ("_op", "op_", "a__b", "ab\n", "$name")),
+        *(("op", name, "lowercase ASCII letters") for name in ("my-op", "MyOp", "größe", "2d", "")),
+        *(
+            ("op", name, "lowercase ASCII letters")
+            for name in ("_op", "op_", "a__b", "ab\n", "$name")
+        ),
         *(("backend", name, "current folder") for name in ("a/b", "../up", "a\\b", ".")),
         *(("op", name, "2 to 32") for name in ("l", "a" * 33)),
         *(("op", name, "something else") for name in ("op", "name", "kernel", "opdeck")),
@@ -204,7 +207,8 @@ def test_the_report_lists_a_new_op(site):
 @needs_nvcc
 def test_a_new_ops_cuda_kernel_moves_16_bytes_at_a_time(site, tmp_path):
     command = ("build", "scaled_add", "--target", "cuda:90", "--out", tmp_path)
-    table = run(sys.executable, "-m", "opdeck", *command, PYTHONPATH=site, CUDA_HOME=None).stdout
+    run(sys.executable, "-m", "opdeck", *command, PYTHONPATH=site, CUDA_HOME=None)
+    (table,) = (path.read_text() for path in tmp_path.glob("resources-*.txt"))
     assert re.search(r"kernel\.cu +\d+ +0 +\d+x128 .* \d+x128", table)
     (ptx,) = (tmp_path / "scaled_add").glob("*.ptx")
     kernels = ptx.read_text().split(".entry ")[1:]

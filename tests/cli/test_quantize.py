@@ -9,25 +9,36 @@ from models import error, first_output
 from support import ROOT
 
 from opdeck import inject_model, load_model
-from opdeck.bench.tasks import Task
 from opdeck.cli import main
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.quantization.formats.gguf import parts
 
 FOREIGN = ROOT / "tests/quantization/formats/foreign"
 
 
-def test_it_shows_progress_and_each_layers_size_and_error(tiny, tmp_path, capsys):
+def test_verbose_shows_each_layers_size_and_error(tiny, tmp_path, capsys):
     (stock := tiny("llama")).save_pretrained(tmp_path)
     weight = stock.model.layers[0].mlp.up_proj.weight.detach()
     words = [str(tmp_path), str(tmp_path / "out"), "--quantize", "int4", "--exclude", "o_proj"]
-    assert main(["quantize", *words]) == 0
+    assert main(["quantize", *words, "--verbose"]) == 0
     model, said = load_model(tmp_path / "out"), capsys.readouterr()
     expected = inject_model(stock, quantize="int4", exclude="o_proj")
     assert torch.equal(first_output(model), first_output(expected))
     moved = error(rounded := model.model.layers[0].mlp.up_proj.weight, weight)
-    row = rf"layers\.0\.mlp\.up_proj +96 × 64 +int{rounded.bits} +0\.00 +{moved:.2%}"
+    row = rf"layers\.0\.mlp\.up_proj +1 × int{rounded.bits} +0\.00 +{moved:.2%}"
     assert re.search(row, said.out)
-    assert re.search(r"o_proj +64 × 64 +float", said.out) and "[13/13]" in said.err
+    assert re.search(r"0\.self_attn\.o_proj +1 × float", said.out)
+
+
+def test_the_summary_has_a_row_for_each_kind_of_layer(tiny, tmp_path, capsys):
+    (stock := tiny("llama")).save_pretrained(tmp_path)
+    capsys.readouterr()
+    assert main(["quantize", str(tmp_path), str(tmp_path / "out")]) == 0
+    model, said = load_model(tmp_path / "out"), capsys.readouterr()
+    pairs = zip(model.model.layers, stock.model.layers, strict=True)
+    worst = max(error(a.mlp.up_proj.weight, b.mlp.up_proj.weight.detach()) for a, b in pairs)
+    assert re.search(rf"layers\.\*\.mlp\.up_proj +2 × int8 +0\.01 +{worst:.2%}", said.out)
+    assert "layers.0" not in said.out and said.err == ""
 
 
 def test_a_gguf_file_is_converted_and_runs_with_its_tokenizer(tmp_path, capsys):

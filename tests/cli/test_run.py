@@ -15,9 +15,11 @@ from support import native_only
 
 import opdeck
 from opdeck.bench.perplexity import default_texts, perplexity
-from opdeck.bench.tasks import Task, _open_image, weight_bytes
 from opdeck.cli import main
 from opdeck.cli.run import _printable
+from opdeck.integrations.transformers.running.images import open_image
+from opdeck.integrations.transformers.running.size import weight_bytes
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.op_builder.selection.dispatch import reset_kernels
 
 uses_native_kernels = native_only("norm", "linear")
@@ -239,7 +241,7 @@ def test_an_image_may_be_transparent_or_have_16_bits(tmp_path):
     ink = Image.merge("LA", [Image.new("L", gray.size), ImageOps.invert(gray)])
     for image in (deep, ink):
         image.save(path := tmp_path / "image.png")
-        assert _open_image(path).tobytes() == gray.convert("RGB").tobytes()
+        assert open_image(path).tobytes() == gray.convert("RGB").tobytes()
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,10 @@ def build(tmp_path_factory):
     def build(target):
         folder = tmp_path_factory.mktemp("with space")
         command = (sys.executable, "-m", "opdeck", "build", "--target", target, "--out", folder)
-        table = run(*command, TRITON_INTERPRET=None).stdout
-        assert table == (folder / f"resources-{TARGETS[target][0]}.txt").read_text()
-        lines = table.splitlines()
+        summary = run(*command, TRITON_INTERPRET=None).stdout
+        details = folder / f"resources-{TARGETS[target][0]}.txt"
+        assert str(details) in summary and len(summary.splitlines()) < 30
+        lines = details.read_text().splitlines()
         columns = [slice(*rule.span()) for rule in re.finditer(r"-+ *", lines[1])]
         columns[-1] = slice(columns[-1].start, None)
         header, _, *rows = ([line[column].strip() for column in columns] for line in lines)

@@ -12,7 +12,7 @@ from support import native_only, operators
 from torch import nn
 
 from opdeck import dequantize_model, inject_model
-from opdeck.bench.tasks import weight_bytes
+from opdeck.integrations.transformers.running.size import weight_bytes
 
 uses_native_kernels = native_only("linear")
 each_mixture = pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gpt_oss"])

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from opdeck.bench.perplexity import default_texts
-from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.results import OURS, Case, Goal, short_name, with_goal
 from opdeck.bench.steps import generate, require_graph
-from opdeck.bench.tasks import Task
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.testing.timing import race
 
 from .peers import ctranslate2, if_installed
@@ -50,6 +50,5 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
     require_graph(model)
     work = f"{_BEAMS} beams, {_TOKENS} tokens from {ids.shape[1]}"
     seconds = race(calls, options.seconds, own_threads=True)
-    yield (case := Case(f"{source.rpartition('/')[2]} int8, {work}", seconds))
-    if case.speedup:
-        yield Goal(f"{case.name}, against CTranslate2", case.speedup, 1.1)
+    case = Case(f"{short_name(source)} int8, {work}", seconds)
+    yield from with_goal(case, "CTranslate2", 1.1)

@@ -1,10 +1,10 @@
-"""What a narrow KV cache saves in bytes and in time, and what it costs in quality."""
+"""What a 16-bit or 8-bit KV cache saves in bytes and in time, and what it costs in quality."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import statistics
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,9 +14,10 @@ from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.perplexity import default_texts
-from opdeck.bench.results import Case, Goal
-from opdeck.bench.tasks import Task
+from opdeck.bench.results import Case, Goal, short_name
+from opdeck.bench.steps import TokenClock
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.ops.attention.functions import CACHE_TYPES
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
     inject_model(model, quantize="int8")
     ids = torch.cat(texts * (context // length + 1), 1)[:, :context]
     steps, sizes = zip(*(_step_and_bytes(model, ids, kind) for kind in figures), strict=True)
-    name = source.rstrip("/").rpartition("/")[2]
+    name = short_name(source)
     for (kind, quality), step, size in zip(figures.items(), steps, sizes, strict=True):
         costs = {"bytes %": 100 * size / sizes[0], f"tokens/s after {context}": 1 / step}
         yield Case(f"{name} {kind} cache", {}, figures={**costs, **quality})
@@ -71,7 +72,7 @@ def _quality(model: PreTrainedModel, texts: list[Tensor]) -> dict[str, dict[str,
 
 def _step_and_bytes(model: PreTrainedModel, ids: Tensor, kind: str) -> tuple[float, int]:
     """The median time between two tokens, which leaves out the prompt and the capture."""
-    clock = _Clock()
+    clock = TokenClock()
     outputs: Any = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
@@ -84,18 +85,5 @@ def _step_and_bytes(model: PreTrainedModel, ids: Tensor, kind: str) -> tuple[flo
     )
     cache = outputs["cache" if "cache" in outputs else "past_key_values"]
     layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
-    step = statistics.median(b - a for a, b in zip(clock.times, clock.times[1:], strict=False))
+    step = statistics.median(b - a for a, b in itertools.pairwise(clock.times))
     return step, sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
-
-
-class _Clock:
-    """A streamer that notes when each token comes."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass

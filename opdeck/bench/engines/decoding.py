@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,18 +12,20 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.tensors import on_huge_pages
-from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.steps import call_seconds, step_seconds
-from opdeck.bench.tasks import Task, weight_bytes
+from opdeck.bench.checks import check_logits
+from opdeck.bench.results import OURS, Case, Goal, short_name, with_goal
+from opdeck.bench.steps import call_seconds, median_seconds, step_seconds
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.transformers.running.size import weight_bytes
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.testing.timing import race
 
 from .llama_cpp import LlamaCpp
 from .peers import if_installed
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
-_LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3
+_LIMIT, _PEER = "reading the weights", "llama.cpp"
 # The batch, the prompt's tokens, the new ones, and the target.
 _WORK = {
     "decoding, a token": (1, 1, 128, 1.15),
@@ -40,9 +41,9 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
     with if_installed(_PEER):
         peer = LlamaCpp(options.llama_cpp, stock, folder)
     for mode in MODES:
-        name = f"{source.rpartition('/')[2]} {mode}"
+        name = f"{short_name(source)} {mode}"
         model = inject_model(copy.deepcopy(stock), quantize=mode)
-        task.check_values(model, stock, mode)
+        check_logits(task, model, stock, mode)
         first, second = (call_seconds(model, torch.ones(1, 1).long(), 32) for _ in range(2))
         yield Goal(f"{name}: the first call's extra seconds", first - second, 1, at_most=True)
         memory = on_huge_pages(torch.empty(weight_bytes(model) // 4)).fill_(1)
@@ -55,13 +56,9 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
                 timers[_PEER] = partial(peer.seconds, mode, batch, prompt, tokens)
             timers[_LIMIT] = partial(_reading, memory)
             call_seconds(model, ids, tokens + 1)
-            rounds = [[timer() for timer in timers.values()] for _ in range(_ROUNDS)]
-            seconds = dict(
-                zip(timers, map(statistics.median, zip(*rounds, strict=True)), strict=True)
-            )
-            yield (case := Case(f"{name} {work}", seconds, _LIMIT))
-            if case.speedup:
-                yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)
+            seconds = median_seconds(timers)
+            case = Case(f"{name} {work}", seconds, _LIMIT)
+            yield from with_goal(case, _PEER, target)
             if prompt == 1:
                 yield Goal(
                     f"{case.name}, share of the limit", seconds[_LIMIT] / seconds[OURS], 0.85

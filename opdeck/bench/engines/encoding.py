@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.tasks import quiet_transformers
+from opdeck.bench.results import OURS, Case, Goal, short_name, with_goal
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.console import quiet_transformers
 from opdeck.testing.timing import race
 
 from .peers import Encoder, encoders
@@ -43,11 +43,10 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
         if not errors[OURS] <= _TOLERANCE:
             raise RuntimeError(f"{source}: int8 is off by {errors[OURS]:.2g} of its norm")
         calls = {name: partial(run, ids) for name, run in engines.items()}
-        name = f"{source.rpartition('/')[2]} {batch} × {tokens}"
+        name = f"{short_name(source)} {batch} × {tokens}"
         figures = {f"error % {engine}": 100 * error for engine, error in errors.items()}
-        yield (case := Case(name, race(calls, options.seconds, own_threads=True), figures=figures))
-        if case.speedup:
-            yield Goal(f"{name} against the fastest engine", case.speedup, 1.1)
+        seconds = race(calls, options.seconds, own_threads=True)
+        yield from with_goal(Case(name, seconds, figures=figures), "the fastest engine", 1.1)
         if theirs := [error for engine, error in errors.items() if engine.endswith("int8")]:
             ratio = errors[OURS] / min(theirs)
             yield Goal(f"{name}: error against the best int8 engine's", ratio, 0.5, at_most=True)

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import statistics
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from opdeck._utils.imports import require
-from opdeck.bench.random_models import LARGE_QWEN, random_model
-from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.steps import check_steps, generate, step_seconds
-from opdeck.bench.tasks import PROMPT, Task
+from opdeck.bench.checks import PROMPT, check_steps
+from opdeck.bench.random_inputs import LARGE_QWEN, random_model
+from opdeck.bench.results import OURS, Case, Goal, short_name, with_goal
+from opdeck.bench.steps import generate, median_seconds, step_seconds
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.task import Task
 
 from .llama_cpp import LlamaCpp, convert_with
 from .peers import if_installed
@@ -27,14 +27,14 @@ _QWEN = "Qwen3.5-0.8B's shape"
 MODELS = ("ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolVLM-256M-Instruct", _QWEN)
 # The converter wants a tokenizer that it knows, and pads its vocabulary.
 _SOME_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PEER, _ROUNDS = "llama.cpp", 3
+_PEER = "llama.cpp"
 # The prompt's tokens, the new ones, and the target.
 _WORK = {"decoding, a token": (1, 128, 1.15)}
 _QWEN_WORK = {"decoding, a token": (1, 128, 1.1), "512-token prompt": (512, 0, 1.5)}
 
 
 def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case | Goal]:
-    is_random, name = source == _QWEN, source.rpartition("/")[2]
+    is_random, name = source == _QWEN, short_name(source)
     task, peer = Task(_SOME_TOKENIZER if is_random else source), None
     stock = random_model("qwen3_5_text", LARGE_QWEN) if is_random else task.load_stock()
     with if_installed(_PEER):
@@ -49,15 +49,10 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
     for work, (prompt, tokens, target) in (_QWEN_WORK if is_random else _WORK).items():
         ids = torch.randint(3, 4096, (1, prompt))
         generate(model, ids, tokens + 1)
-        rounds: dict[str, list[float]] = {}
-        for _ in range(_ROUNDS):
-            rounds.setdefault(OURS, []).append(step_seconds(model, ids, tokens))
-            if peer:
-                rounds.setdefault(_PEER, []).append(peer.seconds("int8", 1, prompt, tokens))
-        seconds = {key: statistics.median(times) for key, times in rounds.items()}
-        yield (case := Case(f"{name} int8 {work}", seconds))
-        if case.speedup:
-            yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)
+        timers = {OURS: partial(step_seconds, model, ids, tokens)}
+        if peer:
+            timers[_PEER] = partial(peer.seconds, "int8", 1, prompt, tokens)
+        yield from with_goal(Case(f"{name} int8 {work}", median_seconds(timers)), _PEER, target)
 
 
 def _save(task: Task, folder: Path, model: "PreTrainedModel") -> Path:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from opdeck._utils.imports import require
 from opdeck.bench.perplexity import unseen_texts
-from opdeck.bench.results import Case, Goal
-from opdeck.bench.tasks import Task
+from opdeck.bench.results import Case, Goal, short_name
 from opdeck.integrations.transformers.pretrained import load_model, load_source
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.integrations.transformers.saving.by_name import save_model
 
 from .families import as_published
@@ -32,7 +32,7 @@ _TOKENS = 512  # of each text
 
 
 def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case | Goal]:
-    task, name = Task(source), source.rstrip("/").rpartition("/")[2]
+    task, name = Task(source), short_name(source)
     stock, files = task.load_stock(), {_AS_GGUF: folder / "int4.gguf"}
     save_model(load_source(task.opened, "int4", for_gguf=True), files[_AS_GGUF])
     with if_installed(_PEER):

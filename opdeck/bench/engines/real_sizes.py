@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,10 +15,11 @@ from torch import Tensor
 import opdeck
 from opdeck._utils.imports import require
 from opdeck._utils.tensors import on_huge_pages
+from opdeck.bench.checks import check_graph
 from opdeck.bench.opening import measure_opening, touch_memory
-from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.steps import check_graph, generate, require_graph, step_seconds
-from opdeck.bench.tasks import weight_bytes
+from opdeck.bench.results import OURS, Case, Goal, with_goal
+from opdeck.bench.steps import TokenClock, generate, median_seconds, require_graph, step_seconds
+from opdeck.integrations.transformers.running.size import weight_bytes
 from opdeck.testing.timing import race
 
 from .llama_cpp import Programs
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 MODELS = ("1B", "3B")
-_LIMIT, _PEER, _ROUNDS = "reading the weights", "llama.cpp", 3
+_LIMIT, _PEER = "reading the weights", "llama.cpp"
 _TOKENS, _PROMPT, _LONG_PROMPT = 32, 512, 4000
 _NEAR_LIMIT = 0.9
 _MOST_LIMIT_BYTES = 1 << 30  # far beyond any cache, and it leaves room for both engines' models
@@ -70,7 +70,7 @@ def _opening(name: str, file: Path, peer: Programs | None) -> Iterator[Case | Go
     for memory, is_touched in (("as found", False), ("just touched", True)):
         ours = measure_opening(file, touches_memory=is_touched)
         theirs = _peers(peer, time_peer, size * is_touched, ours.import_seconds)
-        seconds = {OURS: ours.seconds} | _medians(theirs)
+        seconds = {OURS: ours.seconds} | median_seconds(theirs)
         figures = {"imports, s": ours.import_seconds, "resident / file": ours.held_bytes / size}
         case = Case(f"{name} opening to the first token, memory {memory}", seconds, figures=figures)
         yield case
@@ -89,21 +89,21 @@ def _decoding(
     memory = on_huge_pages(torch.empty(min(read, _MOST_LIMIT_BYTES) // 4)).fill_(1)
     timers = {OURS: partial(step_seconds, model, _ids(1), _TOKENS)}
     reading = {_LIMIT: lambda: race({_LIMIT: memory.sum}, 0.1)[_LIMIT] * read / memory.nbytes}
-    seconds = _medians(timers | _peers(peer, Programs.seconds, file, 1, 1, _TOKENS) | reading)
+    seconds = median_seconds(timers | _peers(peer, Programs.seconds, file, 1, 1, _TOKENS) | reading)
     share, is_q8 = seconds[_LIMIT] / seconds[OURS], file.stem == "Q8_0"
     case = Case(f"{name} decoding, a token", seconds, _LIMIT, {"share of the limit": share})
     if is_q8 and share >= _NEAR_LIMIT:  # memory then leaves no room to beat a peer
         yield from (case, Goal(f"{case.name}, share of the limit", share, _NEAR_LIMIT))
     else:
-        yield from _with_goal(case, 1.1 if is_q8 else 1.15)
+        yield from with_goal(case, _PEER, 1.1 if is_q8 else 1.15)
 
 
 def _prompts(
     name: str, model: PreTrainedModel, file: Path, peer: Programs | None, *, is_quick: bool
 ) -> Iterator[Case | Goal]:
     timers = {OURS: partial(step_seconds, model, _ids(_PROMPT), 0)}
-    seconds = _medians(timers | _peers(peer, Programs.seconds, file, 1, _PROMPT, 0))
-    yield from _with_goal(Case(f"{name} {_PROMPT}-token prompt", seconds), 2.2)
+    seconds = median_seconds(timers | _peers(peer, Programs.seconds, file, 1, _PROMPT, 0))
+    yield from with_goal(Case(f"{name} {_PROMPT}-token prompt", seconds), _PEER, 2.2)
     if is_quick:
         return
     # These take minutes, so each engine gives both figures in one run.
@@ -111,26 +111,13 @@ def _prompts(
     if peer:
         both[_PEER] = peer.prompt_and_step_seconds(file, _LONG_PROMPT, _TOKENS)
     prompt, step = ({engine: pair[at] for engine, pair in both.items()} for at in (0, 1))
-    yield from _with_goal(Case(f"{name} {_LONG_PROMPT:,}-token prompt", prompt), 2.2)
-    yield from _with_goal(Case(f"{name} decoding after {_LONG_PROMPT:,} tokens", step), 1.5)
-
-
-class _Clock:
-    """A streamer for `generate`. It gets the prompt first, and then each token."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, _: Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+    yield from with_goal(Case(f"{name} {_LONG_PROMPT:,}-token prompt", prompt), _PEER, 2.2)
+    yield from with_goal(Case(f"{name} decoding after {_LONG_PROMPT:,} tokens", step), _PEER, 1.5)
 
 
 def _prompt_and_step_seconds(model: PreTrainedModel, ids: Tensor) -> tuple[float, float]:
     """The graph is captured between the first two tokens, which is in neither figure."""
-    start, clock = time.perf_counter(), _Clock()
+    start, clock = time.perf_counter(), TokenClock()
     generate(model, ids, _TOKENS + 2, streamer=clock)
     require_graph(model)
     _, first, second, *_, last = clock.times
@@ -158,14 +145,3 @@ def _peers(
     peer: Programs | None, timer: Callable[..., float], *args: object
 ) -> dict[str, Callable[[], float]]:
     return {_PEER: partial(timer, peer, *args)} if peer else {}
-
-
-def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(_ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in timers}
-
-
-def _with_goal(case: Case, target: float) -> Iterator[Case | Goal]:
-    yield case
-    if case.speedup:
-        yield Goal(f"{case.name}, against {_PEER}", case.speedup, target)

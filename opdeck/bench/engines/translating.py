@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.tasks import Task
+from opdeck.bench.results import OURS, Case, Goal, short_name, with_goal
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.testing.timing import race
 
 from .peers import ctranslate2, if_installed
@@ -34,6 +34,5 @@ def run(source: str, folder: Path, options: argparse.Namespace) -> Iterator[Case
         if len(tokens := call()) != _TOKENS or tokens[:_CHECKED] != expected:
             raise RuntimeError(f"{source}: {name} does not start as the stock model does")
     seconds = {n: s / _TOKENS for n, s in race(calls, options.seconds, own_threads=True).items()}
-    yield (case := Case(f"{source.rpartition('/')[2]} int8 decoding, a token", seconds))
-    if case.speedup:
-        yield Goal(f"{case.name}, against CTranslate2", case.speedup, 1.1)
+    case = Case(f"{short_name(source)} int8 decoding, a token", seconds)
+    yield from with_goal(case, "CTranslate2", 1.1)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.tasks import quiet_transformers
+from opdeck.integrations.transformers.running.console import quiet_transformers
 
 from .timing import device, race_in_step
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import random
 import statistics
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -70,13 +69,14 @@ def results(
         for at, reply in outcome.answers
         if (reply.text, reply.new_tokens) != expected[at]
     ]
-    for fault in [*wrong[:3], *outcome.errors[:3]]:
-        print(f"serve: {fault}", file=sys.stderr)
+    if wrong or outcome.errors:
+        raise RuntimeError(
+            f"{name}: {len(wrong)} wrong answers and {len(outcome.errors)} errors, such as: "
+            + "; ".join([*wrong[:3], *outcome.errors[:3]])
+        )
     cached = sum(r.cached_tokens for r in replies) / sum(r.prompt_tokens for r in replies)
     counts: dict[str, float | str] = {
         "answers": len(replies),
-        "wrong": len(wrong),  # as a target too, but --quick shows none
-        "errors": len(outcome.errors),
         **{f"left {when}": outcome.left[when] for when in (WAITING, IN_PROMPT, MID_STREAM)},
         "tokens/s": 1 / seconds_a_token(replies),
         "prompts cached, %": 100 * cached,
@@ -88,8 +88,6 @@ def results(
     memory["most"] = max(outcome.resident_bytes) / 1e6
     yield Case(f"{name}, resident MB over the time", {}, figures=memory)
     for what, count in {
-        "wrong answers": len(wrong),
-        "errors": len(outcome.errors),
         "requests left at the end": load["running"] + load["waiting"],
         "tokens in use at the end": load["tokens_in_use"],
     }.items():

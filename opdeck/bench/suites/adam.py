@@ -13,7 +13,8 @@ import torch
 
 from opdeck import optim
 from opdeck.accelerator import get_accelerator
-from opdeck.bench import rowwise
+from opdeck.bench.checks import kernel_of, require_close
+from opdeck.bench.random_inputs import random_tensor
 from opdeck.bench.results import OURS, Case, Goal
 from opdeck.testing.timing import race
 
@@ -104,7 +105,7 @@ def _measure(
     bits: int,
     seconds: float,
 ) -> Case:
-    start = [rowwise.random(*shape, dtype=dtype) for shape in shapes]
+    start = [random_tensor(*shape, dtype=dtype) for shape in shapes]
     # DeepSpeed's Lion takes a zero for positive.
     grads = [(grad := torch.randn_like(value)).masked_fill(grad == 0, 1) for value in start]
 
@@ -125,17 +126,17 @@ def _measure(
     steps: dict[str, Callable[[], object]] = {OURS: ours.step}
     for label, make in peers.items():
         optimizer, expected = started(make)
-        rowwise.require_close(name, result, expected)
+        require_close(name, result, expected)
         steps[label] = optimizer.step
     if bits == 8 and kind.op != "lamb":  # a first step does not read the moments, but for LAMB's
-        rowwise.require_close(name, result, started(kind.ours)[1])
+        require_close(name, result, started(kind.ours)[1])
     steps[_COPY] = _copy_of(sum(map(torch.numel, start)), kind, dtype.itemsize, bits)
-    return Case(name, race(steps, seconds), _COPY, {"kernel": rowwise.kernel_of(kind.op)})
+    return Case(name, race(steps, seconds), _COPY, {"kernel": kernel_of(kind.op)})
 
 
 def _copy_of(values: int, kind: _Kind, size: int, bits: int) -> Callable[[], object]:
     """It reads and writes as many bytes in all as a step. LAMB reads all but the gradient twice."""
     state = kind.moments * (1 if bits == 8 else size)
     touched = values * (3 * size + 2 * state + (size + state) * (kind.op == "lamb"))
-    source = rowwise.random(touched // 8, dtype=torch.float32)
+    source = random_tensor(touched // 8, dtype=torch.float32)
     return partial(torch.empty_like(source).copy_, source)

@@ -6,18 +6,18 @@ instead, in each precision.
 
 import argparse
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
 
 from torch import Tensor
 
+from opdeck._utils.argument_types import non_negative_float
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench import embedding_training
-from opdeck.bench.embedding_requests import Request, Shape, requests_for
+from opdeck.bench.checks import kernel_of, require_close
+from opdeck.bench.embeddings import training
+from opdeck.bench.embeddings.requests import Request, Shape, requests_for
 from opdeck.bench.results import OURS, Case, Goal, speedup_goals
-from opdeck.bench.rowwise import kernel_of, require_close
 from opdeck.nn import TableBatchedEmbedding
 from opdeck.testing.timing import race
 
@@ -37,15 +37,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         text = f"{meaning} (default: {getattr(Shape, name)})"
         parser.add_argument(f"--{name.replace('_', '-')}", type=_count, help=text)
-    parser.add_argument("--precision", nargs="+", choices=_PRECISIONS, help="default: all but fp32")
-    parser.add_argument("--pooling", choices=("sum", "mean", "none"), help="default: sum")
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=_PRECISIONS,
+        help="the tables' precisions (default: all but fp32)",
+    )
+    parser.add_argument(
+        "--pooling",
+        choices=("sum", "mean", "none"),
+        help="how a bag's rows are combined (default: sum)",
+    )
     parser.add_argument(
         "--weighted", action="store_true", default=None, help="use per-sample weights"
     )
     parser.add_argument(
-        "--zipf", type=_skew, help="the n-th commonest row has weight n**-ZIPF (default: 0)"
+        "--zipf",
+        type=non_negative_float,
+        help="the n-th commonest row has weight n**-ZIPF (default: 0)",
     )
-    parser.add_argument("--train", action="store_true", help="forward, backward and update")
+    parser.add_argument("--train", action="store_true", help="time forward, backward and update")
     parser.add_argument("--no-peer", action="store_true", help="measure without FBGEMM")
 
 
@@ -54,7 +65,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     shapes = _STANDARD_SHAPES[:1] if options.quick else _STANDARD_SHAPES
     if options.train:
         own = [Shape(**given)] if given else shapes
-        yield from embedding_training.run(own, options, is_standard=not given)
+        yield from training.run(own, options, is_standard=not given)
         return
     precisions = options.precision or _STANDARD_PRECISIONS[: 1 if options.quick else None]
     cases = []
@@ -71,12 +82,6 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
 def _count(text: str) -> int:
     if not 0 < (value := int(text)) < 2**31:
         raise argparse.ArgumentTypeError(f"{text} is not from 1 to 2**31 - 1")
-    return value
-
-
-def _skew(text: str) -> float:
-    if not 0 <= (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a finite number from zero up")
     return value
 
 

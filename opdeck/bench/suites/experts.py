@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-import statistics
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -14,24 +13,31 @@ from typing import TYPE_CHECKING
 import torch
 
 from opdeck.accelerator import get_accelerator
+from opdeck.bench.checks import kernel_of
 from opdeck.bench.engines.llama_cpp import LlamaCpp
 from opdeck.bench.engines.vocabulary import made_up_tokenizer
-from opdeck.bench.results import Case, Goal
-from opdeck.bench.rowwise import kernel_of
-from opdeck.bench.tasks import quiet_transformers, weight_bytes
+from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.steps import median_seconds
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.transformers.running.console import quiet_transformers
+from opdeck.integrations.transformers.running.size import weight_bytes
 from opdeck.integrations.transformers.saving.by_name import save_model
 from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_TOKENS, _PROMPT, _ROUNDS = 64, 256, 3
+_TOKENS, _PROMPT = 64, 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="race its programs too")
+    parser.add_argument(
+        "--llama-cpp",
+        type=Path,
+        metavar="FOLDER",
+        help="where llama.cpp's programs are, to measure them too",
+    )
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
@@ -61,19 +67,19 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         )
     yield Goal("int8 bytes % of fp32", shares["opdeck int8 bytes %"], 30, at_most=True)
 
+    def token_seconds(name: str) -> float:
+        return timed(1, _TOKENS, {name: ours[name]})[name]
+
     if options.llama_cpp:
         with tempfile.TemporaryDirectory() as folder:
             write = partial(save_model, tokenizer=made_up_tokenizer(stock.vocab_size))
             peer = LlamaCpp(options.llama_cpp, stock, Path(folder), write)
-            for mode, (name, model) in zip(MODES, ours.items(), strict=True):
-                rounds = [
-                    (timed(1, _TOKENS, {name: model})[name], peer.seconds(mode, 1, 0, _TOKENS))
-                    for _ in range(_ROUNDS)
-                ]
-                medians = map(statistics.median, zip(*rounds, strict=True))
-                yield Case(
-                    f"a token, {mode}", dict(zip(("opdeck", "llama.cpp"), medians, strict=True))
-                )
+            for mode in MODES:
+                timers = {
+                    OURS: partial(token_seconds, f"opdeck {mode}"),
+                    "llama.cpp": partial(peer.seconds, mode, 1, 0, _TOKENS),
+                }
+                yield Case(f"a token, {mode}", median_seconds(timers))
 
 
 def _mixtral(width: int) -> PreTrainedModel:

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.random_models import SMALL, random_model
-from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.steps import call_seconds, check_steps, generate, require_graph
-from opdeck.bench.tasks import Task
+from opdeck.bench.checks import check_steps
+from opdeck.bench.random_inputs import SMALL, random_model
+from opdeck.bench.results import OURS, Case, Goal, with_goal
+from opdeck.bench.steps import call_seconds, generate, require_graph
 from opdeck.graphs.capture import device_obstacle
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
@@ -30,7 +31,9 @@ _PLAIN = "without the adapter"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=[*SMALL, "beams", "adapter"], help="one part")
+    parser.add_argument(
+        "--only", choices=[*SMALL, "beams", "adapter"], help="measure one architecture or feature"
+    )
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
@@ -62,8 +65,7 @@ def _against_stock(
         _check_beams(model, ids, beams)
     seconds = _race({OURS: model, "stock fp32": stock}, ids, options, num_beams=beams)
     require_graph(model)
-    yield (case := Case(f"{name}: a token", seconds))
-    yield Goal(f"{name}: against stock", case.speedup or 0, 3)
+    yield from with_goal(Case(f"{name}: a token", seconds), "stock", 3)
 
 
 def _check_beams(model: PreTrainedModel, ids: Tensor, beams: int) -> None:

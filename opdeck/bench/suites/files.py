@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.results import OURS, Case, Goal, with_goal
 from opdeck.integrations.deepspeed.extensions.files import aio_handle
 from opdeck.io import locked_empty
 from opdeck.testing.timing import race
@@ -34,16 +34,16 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             calls = {name: partial(_move, h, Path(folder, name)) for name, h in handles.items()}
             for name, call in calls.items():
-                call(data, "write"), call(back.zero_(), "read")
+                call(data, "write")
+                call(back.zero_(), "read")
                 if not back.equal(data):
                     raise RuntimeError(f"{name} did not read back what it wrote")
             for way, tensor in (("write", data), ("read", back)):
                 times = race(
                     {k: partial(c, tensor, way) for k, c in calls.items()}, options.seconds
                 )
-                yield Case(name := f"{way} {count} × {mebibytes} MiB", times)
-                if peers := [time for key, time in times.items() if key != OURS]:
-                    yield Goal(f"{name}: speed-up on DeepSpeed", min(peers) / times[OURS], 1.0)
+                case = Case(f"{way} {count} × {mebibytes} MiB", times)
+                yield from with_goal(case, "DeepSpeed", 1.0)
 
 
 def _move(handle: aio_handle, stem: Path, tensors: Tensor, way: str) -> int:

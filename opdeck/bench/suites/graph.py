@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opdeck.accelerator import get_accelerator
-from opdeck.bench.results import OURS, Case, Goal
+from opdeck.bench.results import OURS, Case, Goal, with_goal
 from opdeck.ops import rms_norm
 from opdeck.testing.timing import race
 
@@ -34,14 +34,11 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
         with accelerator.capture_to_graph(graph):
             result = eager()
         x.normal_()
-        (replay := partial(accelerator.replay_graph, graph))()
+        replay = partial(accelerator.replay_graph, graph)
+        replay()
         torch.testing.assert_close(result, eager(), rtol=0, atol=0)
-        yield (
-            case := Case(
-                f"{_OPS} ops, {name}", race({OURS: replay, "eager": eager}, options.seconds)
-            )
-        )
-        yield Goal(f"{case.name}, against eager", case.speedup or 0, 4)
+        seconds = race({OURS: replay, "eager": eager}, options.seconds)
+        yield from with_goal(Case(f"{_OPS} ops, {name}", seconds), "eager", 4)
 
 
 def _chain(links: list[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from opdeck._utils.torch_internals import dispatch_key, has_kernel, packed_product
 from opdeck.accelerator import get_accelerator
+from opdeck.bench.checks import kernel_of
+from opdeck.bench.random_inputs import random_tensor
 from opdeck.bench.results import Case, Goal
-from opdeck.bench.rowwise import kernel_of, random
 from opdeck.nn import QuantizedWeight
 from opdeck.testing.timing import race
 
@@ -25,9 +26,12 @@ Product = Callable[[Tensor], Tensor]
 @torch.no_grad()
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     for shape in [(512, 512)] if options.quick else [(4096, 4096), (14336, 4096)]:
-        products = _products(random(*shape, dtype=_DTYPE))
+        products = _products(random_tensor(*shape, dtype=_DTYPE))
         for inputs in (1,) if options.quick else (1, 16, 512):
-            name, x = f"{inputs} × {shape[1]} to {shape[0]}", random(inputs, shape[1], dtype=_DTYPE)
+            name, x = (
+                f"{inputs} × {shape[1]} to {shape[0]}",
+                random_tensor(inputs, shape[1], dtype=_DTYPE),
+            )
             calls = {
                 label: _checked(label, layers, x, products["bf16"][0](x))
                 for label, layers in products.items()

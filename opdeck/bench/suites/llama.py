@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opdeck.accelerator import get_accelerator
+from opdeck.bench.checks import kernel_of
 from opdeck.bench.results import Case, Goal
-from opdeck.bench.rowwise import kernel_of
-from opdeck.bench.tasks import quiet_transformers
 from opdeck.inject import dequantize_model, execution_path, inject_model
+from opdeck.integrations.transformers.running.console import quiet_transformers
 from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape", choices=_SHAPES, help="the model (default: 135m on a CPU, and otherwise 1b)"
     )
-    parser.add_argument("--only", choices=_MODES, help="one form of opdeck's model")
+    parser.add_argument("--only", choices=_MODES, help="measure opdeck's model in this type alone")
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
@@ -115,10 +115,10 @@ def _check_values(label: str, model: PreTrainedModel, ids: Tensor, shape: _Shape
     weights = dequantize_model(copy.deepcopy(model)).state_dict()
 
     def stock_results(dtype: torch.dtype) -> tuple[Tensor, ...]:
-        twin = _random_model(shape, ids.device, dtype)
-        twin.load_state_dict(weights)
-        scores = twin(text, logits_to_keep=shape.new_tokens).logits[0]
-        return scores[:1], scores[1:], _gradients(twin, ids)
+        reference = _random_model(shape, ids.device, dtype)
+        reference.load_state_dict(weights)
+        scores = reference(text, logits_to_keep=shape.new_tokens).logits[0]
+        return scores[:1], scores[1:], _gradients(reference, ids)
 
     exact, rounded = stock_results(torch.float32), stock_results(torch.bfloat16)
     works = ("the prompt's logits", "decoding's logits", "the adapters' gradients")

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from opdeck.bench.results import Case, Goal
-from opdeck.bench.tasks import quiet_transformers
 from opdeck.integrations import transformers as files
+from opdeck.integrations.transformers.running.console import quiet_transformers
 from opdeck.testing.timing import race
 
 

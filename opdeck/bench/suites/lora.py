@@ -13,12 +13,12 @@ from torch import Tensor
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
+from opdeck.bench.checks import check_logits, kernel_of
 from opdeck.bench.perplexity import calibration_texts
 from opdeck.bench.results import Case, Goal
-from opdeck.bench.rowwise import kernel_of
-from opdeck.bench.tasks import Task
 from opdeck.inject import inject_model
 from opdeck.inject.quantize.planning import MODES
+from opdeck.integrations.transformers.running.task import Task
 from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
     stock = task.load_stock().to(device)
     bases = {f"opdeck {mode}": inject_model(copy.deepcopy(stock), quantize=mode) for mode in MODES}
     for mode, model in zip(MODES, bases.values(), strict=True):
-        task.check_values(model, stock, mode)
+        check_logits(task, model, stock, mode)
     others = {"fp32": stock, "bf16": copy.deepcopy(stock).bfloat16()}
     steps = {name: _stepper(model) for name, model in (bases | others).items()}
     ids = (

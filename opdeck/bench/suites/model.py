@@ -15,6 +15,7 @@ import torch
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
+from opdeck.bench.checks import PROMPT, check_logits, kernel_of
 from opdeck.bench.engines import (
     beams,
     cache_dtypes,
@@ -26,10 +27,10 @@ from opdeck.bench.engines import (
     translating,
 )
 from opdeck.bench.perplexity import calibration_texts, default_texts, perplexity
-from opdeck.bench.results import Case, Goal
-from opdeck.bench.rowwise import kernel_of
-from opdeck.bench.tasks import CAUSAL, FILL_MASK, PROMPT, Task, weight_bytes
+from opdeck.bench.results import Case, Goal, short_name
 from opdeck.inject import inject_model
+from opdeck.integrations.transformers.running.size import weight_bytes
+from opdeck.integrations.transformers.running.task import CAUSAL, FILL_MASK, Task
 from opdeck.testing.timing import race
 
 if TYPE_CHECKING:
@@ -60,13 +61,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         help="a hub name or a folder; may be repeated (default: SmolLM2-135M-Instruct, gpt2, "
-        "t5-small and roberta-base). The engines then race only with --only",
+        "t5-small and roberta-base). Other engines are then measured only with --only",
     )
     parser.add_argument(
-        "--only", choices=["torch", *_ENGINES], help="one part: torch's peers, or an engines' race"
+        "--only",
+        choices=["torch", *_ENGINES],
+        help="measure one part: `torch` compares with stock transformers and torchao, and the "
+        "others with the inference engines",
     )
     parser.add_argument(
-        "--llama-cpp", type=Path, metavar="FOLDER", help="where its programs are (default: PATH)"
+        "--llama-cpp",
+        type=Path,
+        metavar="FOLDER",
+        help="where llama.cpp's programs are (default: PATH)",
     )
     parser.add_argument(
         "--converter", type=Path, metavar="FILE", help="llama.cpp's convert_hf_to_gguf.py"
@@ -86,14 +93,14 @@ def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
 
 
 def _measure(source: str, options: argparse.Namespace) -> Iterator[Case | Goal]:
-    task, name = Task(source), source.rstrip("/").rpartition("/")[2]
+    task, name = Task(source), short_name(source)
     device = get_accelerator().current_device_name()
     models = _contenders(task.load_stock().to(device), peers=source not in OTHERS)
     tokens = 2 if options.quick else _NEW_TOKENS
     prompt = PROMPT.format("<mask>" if task.kind == FILL_MASK else "carries")
     ids = task.encode(prompt, tokens).to(device)
     for key, mode in _OURS.items():
-        task.check_values(models[key], models[_STOCK], mode)
+        check_logits(task, models[key], models[_STOCK], mode)
 
     def timed(
         call: Callable[..., object], *args: Any, **more: Callable[[], object]

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from opdeck._utils.torch_internals import retaining_compiled_graphs
 from opdeck.bench import rowwise
+from opdeck.bench.checks import kernel_of, require_close
+from opdeck.bench.random_inputs import random_tensor
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.rowwise import COPY, random
+from opdeck.bench.rowwise import COPY
 from opdeck.ops import layer_norm, rms_norm
 from opdeck.testing.timing import race
 
@@ -38,7 +40,7 @@ def _torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _with_parameters(x: Tensor, count: int) -> list[Tensor]:
-    return [x, *(random(x.shape[-1], dtype=x.dtype) for _ in range(count))]
+    return [x, *(random_tensor(x.shape[-1], dtype=x.dtype) for _ in range(count))]
 
 
 def _layer_norm(name: str, x: Tensor, seconds: float) -> Case:
@@ -53,7 +55,7 @@ def _rms_norm(name: str, x: Tensor, seconds: float) -> Case:
 
 def _backward(name: str, x: Tensor, seconds: float) -> Case:
     leaves = [tensor.requires_grad_() for tensor in _with_parameters(x, 2)]
-    grad = random(*x.shape, dtype=x.dtype)
+    grad = random_tensor(*x.shape, dtype=x.dtype)
 
     def backward_of(forward: Callable[..., Tensor], args: list[Tensor]) -> Callable[[], tuple]:
         y = forward(*args)
@@ -63,9 +65,9 @@ def _backward(name: str, x: Tensor, seconds: float) -> Case:
         ours = backward_of(layer_norm, leaves)
         expected = backward_of(_torch_layer_norm, [leaf.float() for leaf in leaves])()
         for actual, value in zip(ours(), expected, strict=True):
-            rowwise.require_close(name, actual, value)
+            require_close(name, actual, value)
         # Backward reads two tensors and writes one: as many bytes as a copy of one and a half.
-        source = random(x.numel() * 3 // 2, dtype=x.dtype)
+        source = random_tensor(x.numel() * 3 // 2, dtype=x.dtype)
         target = torch.empty_like(source)
         contenders = {
             OURS: ours,
@@ -73,17 +75,17 @@ def _backward(name: str, x: Tensor, seconds: float) -> Case:
             "compiled": backward_of(rowwise.compiled(_torch_layer_norm), leaves),
             COPY: lambda: target.copy_(source),
         }
-        return Case(name, race(contenders, seconds), COPY, {"kernel": rowwise.kernel_of("norm")})
+        return Case(name, race(contenders, seconds), COPY, {"kernel": kernel_of("norm")})
 
 
 def _one_row(seconds: float) -> Iterator[Case | Goal]:
     name = "layer norm 1×768 fp32"
-    x, weight, bias = _with_parameters(random(1, 768, dtype=torch.float32), 2)
+    x, weight, bias = _with_parameters(random_tensor(1, 768, dtype=torch.float32), 2)
     contenders = {
         OURS: lambda: layer_norm(x, weight, bias),
         "eager": lambda: F.layer_norm(x, (768,), weight, bias),
     }
-    rowwise.require_close(name, contenders[OURS](), contenders["eager"]())
+    require_close(name, contenders[OURS](), contenders["eager"]())
     times = race(contenders, seconds)
     yield Case(name, times)
     yield Goal(f"{name}: speed-up", times["eager"] / times[OURS], 1.0)

@@ -20,7 +20,7 @@ from opdeck.accelerator import get_accelerator, init_distributed
 from opdeck.bench.ranks import training
 from opdeck.bench.ranks.timing import device, largest, race_in_step
 from opdeck.bench.results import OURS, Case, Goal
-from opdeck.bench.tasks import quiet_transformers
+from opdeck.integrations.transformers.running.console import quiet_transformers
 from opdeck.testing import run_on_ranks
 
 _Result = TypeVar("_Result")
@@ -37,7 +37,9 @@ _MESSAGES = {"3 KB": 768, "60 KB": _TOKENS * 768, "4 MB": 1 << 20}  # in fp32 va
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", choices=("inference", "training"), help="skip the other half")
+    parser.add_argument(
+        "--only", choices=("inference", "training"), help="measure one of the two (default: both)"
+    )
 
 
 def run(options: argparse.Namespace) -> Iterator[Case | Goal]:
@@ -128,12 +130,12 @@ def _model(name: str, seconds: float) -> Iterator[Case | Goal]:
             stock(**inputs)
 
     contenders = {OURS: lambda: sharded(**inputs), "stock": on_the_first_rank}
-    # Where shards run on oneDNN, a twin without it shows what the second rank alone gives.
-    twin = copy.deepcopy(sharded)
-    for module in twin.modules():
+    # Where shards run on oneDNN, a copy without it shows what the second rank alone gives.
+    plain = copy.deepcopy(sharded)
+    for module in plain.modules():
         if isinstance(module.forward, Scope) and module.forward.uses_onednn:
             module.forward.uses_onednn = False
-            contenders[f"{OURS} without oneDNN"] = lambda: twin(**inputs)
+            contenders[f"{OURS} without oneDNN"] = lambda: plain(**inputs)
     times = race_in_step(contenders, seconds)
     share = largest(_parameters(sharded) / _parameters(stock))
     label = name.partition("/")[2]

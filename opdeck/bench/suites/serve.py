@@ -4,13 +4,13 @@ Both run as subprocesses on loopback, with torch's number of threads.
 """
 
 import argparse
-import math
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import opdeck
+from opdeck._utils.argument_types import positive_float
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
 from opdeck.bench.engines.llama_cpp import find_program
@@ -18,7 +18,7 @@ from opdeck.bench.results import Case, Goal
 from opdeck.bench.serving import race, soak
 from opdeck.bench.serving.models import MODELS, prepare
 from opdeck.bench.serving.prompts import Prompts
-from opdeck.bench.tasks import quiet_transformers
+from opdeck.integrations.transformers.running.console import quiet_transformers
 
 ONLY_BY_NAME = True
 _SOAK = "soak"
@@ -36,10 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         action="append",
         choices=[*race.WORK, _SOAK],
-        help="one kind of work; may be repeated (default: all but the soak)",
+        help="`one` or `eight` greedy clients, eight that are `sampling`, the first token after "
+        "a cached `prefix`, or a `soak` test under 64 clients that checks each answer and the "
+        "server's memory; may be repeated (default: all but the soak)",
     )
     parser.add_argument(
-        "--minutes", type=_minutes, default=10, help="the soak's length (default: %(default)s)"
+        "--minutes",
+        type=positive_float,
+        default=10,
+        help="the soak's length (default: %(default)s)",
     )
     parser.add_argument(
         "--llama-cpp", type=Path, metavar="FOLDER", help="where llama-server is (default: PATH)"
@@ -73,9 +78,3 @@ def _find_peer(folder: Path | None) -> str | None:
     except FileNotFoundError as error:
         print(f"serve: opdeck is measured alone, with no target: {error}", file=sys.stderr)
         return None
-
-
-def _minutes(text: str) -> float:
-    if not 0 < (minutes := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text} is not a finite number above zero")
-    return minutes

@@ -10,8 +10,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from training import trainer_for
 
 from opdeck import QuantizationConfig, inject_model, load_model
-from opdeck.bench.tasks import weight_bytes
 from opdeck.cli import main
+from opdeck.integrations.transformers.running.size import weight_bytes
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A river carries more than water.", "The kernel was built once."]

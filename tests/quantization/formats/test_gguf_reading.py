@@ -20,7 +20,7 @@ from support import native_only, operators
 from opdeck import load_model, load_tokenizer
 from opdeck._utils.huge_pages import HugePages
 from opdeck.backends.cpu.usage import resident_and_peak
-from opdeck.bench.tasks import progress_on_a_terminal
+from opdeck.integrations.transformers.running.console import progress_on_a_terminal
 from opdeck.integrations.transformers.sources import gguf as source
 from opdeck.quantization.formats.gguf import reading
 from opdeck.quantization.formats.gguf.file import GgufFile

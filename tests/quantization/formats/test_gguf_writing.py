@@ -438,7 +438,9 @@ def test_the_command_rounds_each_weight_once(kind, settings, mode, path, tokeniz
     tokenizer.save_pretrained(path.parent)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*rounded again")
-        assert main(["quantize", str(path.parent), str(path), "--quantize", mode]) == 0
+        assert (
+            main(["quantize", str(path.parent), str(path), f"--quantize={mode}", "--verbose"]) == 0
+        )
     said, opened = capsys.readouterr().out, dict(load_model(path).named_parameters())
     shown = re.findall(r"^(\S+) .* (\d+\.\d+%)$", said, re.MULTILINE)
     assert len(shown) > 6 and f"{path.stat().st_size / 1e6:.1f} MB" in said

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from opdeck._utils.imports import require
 from opdeck.accelerator import get_accelerator
+from opdeck.bench.checks import kernel_of, require_close
+from opdeck.bench.random_inputs import random_tensor
+from opdeck.bench.results import OURS, Case, Goal, speedup_goals
 from opdeck.nn import TrainableEmbeddingBags
 from opdeck.testing.timing import race
 
-from .embedding_requests import Request, Shape, requests_for
-from .results import OURS, Case, Goal, speedup_goals
-from .rowwise import kernel_of, random, require_close
+from .requests import Request, Shape, requests_for
 
 _RULES = {"sgd": "EXACT_SGD", "rowwise_adagrad": "EXACT_ROWWISE_ADAGRAD"}
 _TYPES = {"fp32": torch.float32, "fp16": torch.float16}
@@ -106,7 +107,10 @@ def _measure(
 ) -> Case:
     name = f"{rule} {precision} {shape}"
     ours = _ours(shape, precision, rule, requests[0][0].device)
-    steps, grad = {OURS: _step_of(ours)}, random(*ours(*requests[0]).shape, dtype=torch.float32)
+    steps, grad = (
+        {OURS: _step_of(ours)},
+        random_tensor(*ours(*requests[0]).shape, dtype=torch.float32),
+    )
     if not options.no_peer:
         peer = _fbgemm(ours, precision, rule)
         steps["FBGEMM"] = _step_of(peer)
@@ -130,7 +134,7 @@ def _scaling(base: Shape, seconds: float) -> Iterator[Case | Goal]:
     for name, shape in {OURS: base, **shapes}.items():
         requests = requests_for(shape)
         ours = _ours(shape, "fp16", "rowwise_adagrad", requests[0][0].device)
-        grad = random(shape.batch, shape.tables * shape.width, dtype=torch.float32)
+        grad = random_tensor(shape.batch, shape.tables * shape.width, dtype=torch.float32)
         steps[name] = _rotating(_step_of(ours), requests, grad)
     times = race(steps, seconds)
     extra = {f"MiB for {name}": _extra_bytes(step) / 2**20 for name, step in steps.items()}

@@ -1,12 +1,14 @@
-"""Models of recent architectures with random weights, so that nothing is downloaded."""
+"""Random tensors, and recent architectures with random weights, so that nothing is downloaded."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
-from .tasks import quiet_transformers
+from opdeck.accelerator import get_accelerator
+from opdeck.integrations.transformers.running.console import quiet_transformers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -82,6 +84,10 @@ LARGE_QWEN: dict[str, object] = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
+
+
+def random_tensor(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=get_accelerator().current_device_name())
 
 
 def random_model(model_type: str, settings: dict[str, object]) -> PreTrainedModel:

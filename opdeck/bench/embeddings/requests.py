@@ -32,8 +32,12 @@ class Shape:
     def __str__(self) -> str:
         sizes = f"{self.tables} × {self.rows}×{self.width}"
         notes = [sizes, f"batch {self.batch}", f"bags of {self.bag_size}"]
-        notes += [f"pooling {self.pooling}"] * (self.pooling != "sum")
-        notes += ["weighted"] * self.weighted + [f"Zipf {self.zipf:g}"] * bool(self.zipf)
+        if self.pooling != "sum":
+            notes.append(f"pooling {self.pooling}")
+        if self.weighted:
+            notes.append("weighted")
+        if self.zipf:
+            notes.append(f"Zipf {self.zipf:g}")
         return ", ".join(notes)
 
 

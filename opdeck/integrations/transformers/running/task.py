@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,8 +17,10 @@ from opdeck.accelerator.errors import describe
 from opdeck.integrations.transformers.folders.finding import find_file, is_damaged
 from opdeck.integrations.transformers.sources.source import Source
 
+from .console import quiet_transformers
+from .images import open_image
+
 if TYPE_CHECKING:
-    from PIL.Image import Image
     from transformers import (
         PreTrainedConfig,
         PreTrainedModel,
@@ -29,8 +29,7 @@ if TYPE_CHECKING:
     )
 
 CAUSAL, SEQ2SEQ, FILL_MASK = "causal", "sequence-to-sequence", "fill-mask"
-PROMPT = "translate English to German: The river {} more than water towards the sea, and"
-_TOLERANCES = {"int8": 0.1, "int4": 0.5}
+_GENERATING_CLASSES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "MTModel")
 _AUTO_CLASSES = {
     CAUSAL: "AutoModelForCausalLM",
     SEQ2SEQ: "AutoModelForSeq2SeqLM",
@@ -38,30 +37,9 @@ _AUTO_CLASSES = {
 }
 
 
-def quiet_transformers() -> ModuleType:
-    # transformers imports torchao if it is installed, which logs about its GPU libraries.
-    for name in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(name).setLevel(logging.ERROR)
-    transformers = require("transformers", "transformers")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
-
-
-@contextlib.contextmanager
-def progress_on_a_terminal() -> Iterator[None]:
-    """Brings transformers' bars back for a long load, unless the user has turned them off."""
-    switches = require("transformers", "transformers").logging
-    hub = require("huggingface_hub.constants", "transformers")
-    if sys.stderr.isatty() and not hub.HF_HUB_DISABLE_PROGRESS_BARS:
-        switches.enable_progress_bar()
-    try:
-        yield
-    finally:
-        switches.disable_progress_bar()
-
-
 class Task:
+    """A model's configuration and tokenizer, and how a model of its kind answers a prompt."""
+
     def __init__(self, source: str) -> None:
         self._transformers = quiet_transformers()
         self.source, self.opened = source, Source(source)
@@ -97,7 +75,8 @@ class Task:
             yield
         except Exception as error:
             files = [path for pattern in patterns for path in Path(self.source).glob(pattern)]
-            named = " or ".join(map(str, [*filter(is_damaged, files)] or files)) or self.source
+            suspects = [path for path in files if is_damaged(path)] or files
+            named = " or ".join(map(str, suspects)) or self.source
             raise ValueError(f"cannot load {named}: {describe(error)}") from error
 
     def encode(self, prompt: str, new_tokens: int, chat: bool = False) -> Tensor:
@@ -123,7 +102,7 @@ class Task:
         _check_text(prompt)
         if not self.sees_images:
             raise ValueError(f"{self.source} takes no image")
-        images = [_open_image(path) for path in paths]
+        images = [open_image(path) for path in paths]
         with self._reading("*processor_config.json"):
             processor = self._transformers.AutoProcessor.from_pretrained(self.opened.home)
         chat = chat and bool(processor.chat_template)
@@ -142,7 +121,10 @@ class Task:
         config = self.config.get_text_config() if self.sees_images else self.config
         limit = getattr(config, "max_position_embeddings", None)
         needed = ids.shape[1] + (new_tokens if self.kind == CAUSAL else 0)
-        if limit and needed > (limit := min(limit, self.tokenizer.model_max_length)):
+        if not limit:
+            return
+        limit = min(limit, self.tokenizer.model_max_length)
+        if needed > limit:
             raise ValueError(f"this needs {needed} tokens, and the model takes at most {limit}")
 
     @torch.no_grad()
@@ -181,38 +163,10 @@ class Task:
         text = torch.cat([ids, answer[None, :-1]], 1)
         return model(input_ids=text, **images).logits[0, -len(answer) :]
 
-    def check_values(self, model: PreTrainedModel, stock: PreTrainedModel, mode: str) -> None:
-        """A quantized model whose logits are far from the stock one's must not be timed."""
-        word = "<mask>" if self.kind == FILL_MASK else "carries"
-        ids = self.encode(PROMPT.format(word), 4).to(stock.device)
-        answer = self.answer(stock, ids, 4)
-        actual, expected = (self.logits(each, ids, answer) for each in (model, stock))
-        error = float((actual - expected).norm() / expected.norm())
-        if not error <= _TOLERANCES[mode]:
-            raise RuntimeError(
-                f"{self.source}: {mode}'s logits are off by {error:.2g} of their norm"
-            )
-
     def text(self, ids: Tensor, answer: Tensor) -> str:
         if self.kind == FILL_MASK:
             answer = ids.masked_scatter(ids == self.tokenizer.mask_token_id, answer)[0]
         return self.tokenizer.decode(answer, skip_special_tokens=True)
-
-
-def weight_bytes(model: torch.nn.Module) -> int:
-    """The bytes of the state dict's tensors, with a tied one counted once."""
-    return sum({t.data_ptr(): t.nbytes for t in _plain(model.state_dict())}.values())
-
-
-def _plain(value: object) -> Iterator[Tensor]:
-    """Looks inside the peers' packed parameters and tensor subclasses."""
-    if isinstance(value, (dict, tuple)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _plain(item)
-    elif hasattr(value, "__tensor_flatten__"):
-        yield from _plain(tuple(getattr(value, name) for name in value.__tensor_flatten__()[0]))
-    elif isinstance(value, Tensor):
-        yield value
 
 
 def _check_text(prompt: str) -> None:
@@ -236,20 +190,6 @@ def _takes_plain_text(tokenizer: PreTrainedTokenizerBase) -> bool:
         return False
 
 
-def _open_image(path: Path) -> Image:
-    """As a viewer shows it: upright, in 8 bits, and on white where it is transparent."""
-    images = require("PIL.Image", "vision")
-    try:
-        with images.open(path) as stored:
-            image = require("PIL.ImageOps", "vision").exif_transpose(stored)
-    except (OSError, images.DecompressionBombError) as error:
-        raise ValueError(f"cannot read the image {path}: {describe(error)}") from error
-    if image.mode.startswith("I;16"):  # a conversion would clip nearly all of it to white
-        image = image.convert("I").point(lambda value: value / 256)
-    white = images.new("RGBA", image.size, "white")
-    return images.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-
-
 def _sees_images(config: PreTrainedConfig) -> bool:
     auto = require("transformers.models.auto.modeling_auto", "transformers")
     name = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
@@ -258,16 +198,8 @@ def _sees_images(config: PreTrainedConfig) -> bool:
 
 def _kind_of(config: PreTrainedConfig) -> str:
     names = config.architectures or []
-    endings = {
-        FILL_MASK: ("ForMaskedLM",),
-        SEQ2SEQ if config.is_encoder_decoder else CAUSAL: (
-            "ForCausalLM",
-            "ForConditionalGeneration",
-            "LMHeadModel",
-            "MTModel",
-        ),
-    }
-    for kind, known in endings.items():
-        if any(name.endswith(known) for name in names):
-            return kind
+    if any(name.endswith("ForMaskedLM") for name in names):
+        return FILL_MASK
+    if any(name.endswith(_GENERATING_CLASSES) for name in names):
+        return SEQ2SEQ if config.is_encoder_decoder else CAUSAL
     raise ValueError(f"{names} is not a {CAUSAL}, {SEQ2SEQ} or {FILL_MASK} language model")
