@@ -30,7 +30,11 @@ def test_the_examples_run(page, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text, "utf-8")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    run(sys.executable, "example.py", cwd=tmp_path, PATH=path)
+    # An example may install a package that it has written, into a folder of its own.
+    site = tmp_path / "site-packages"
+    pip = {"PIP_TARGET": site, "PIP_NO_INDEX": 1, "PIP_NO_DEPS": 1, "PIP_NO_BUILD_ISOLATION": 0}
+    packages = os.pathsep.join([str(ROOT), str(site)])
+    run(sys.executable, "example.py", cwd=tmp_path, PATH=path, PYTHONPATH=packages, **pip)
 
 
 def test_the_manuals_op_is_what_opdeck_new_writes_and_runs_on_its_kernel(tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from xml.etree import ElementTree
 
 import pytest
 import tomllib
@@ -58,3 +59,12 @@ def test_the_named_targets_and_extras_exist(page, targets):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [name_of(page) for page in MANUAL if f"({name_of(page)})" not in readme] == []
+
+
+def test_the_chart_shows_the_readmes_table():
+    table = (ROOT / "README.md").read_text("utf-8").partition("| Speed-up |\n|---|---|---|\n")[2]
+    rows = [line.strip("| ").split(" | ") for line in table.partition("\n\n")[0].splitlines()]
+    chart = ElementTree.parse(ROOT / "docs/speed.svg")
+    texts = [element.text for element in chart.iterfind(".//{*}text")]
+    assert [text for text in texts if text.endswith("×")] == [speedup for *_, speedup in rows]
+    assert {work for work, *_ in rows} | {f"against {peer}" for _, peer, _ in rows} <= set(texts)

@@ -1,6 +1,9 @@
 // Loads an op's library without torch, and runs the calls that hosted.py writes to its input.
 // So the real kernels run where torch does not: under an emulator, or a sanitizer.
 // Given the replay op's library too, it records each call as a graph, and replays that.
+// Each tensor is allocated at its exact size, the gaps between strided values are poisoned, new
+// outputs are filled with NaN, and work is split over three threads. There are no torch operators
+// here, so a graph's calls through the dispatcher do not run.
 #include <dlfcn.h>
 
 #include <cstdio>
