@@ -305,7 +305,7 @@ def test_a_transformers_model_trains_as_on_the_cpu():
 
 
 def test_the_shared_implementation_serves_an_added_device_with_no_code():
-    derived = discovery._derive("sim")()
+    derived = discovery._backend_for_extension("sim")()
     assert derived.probe() == "8 devices" and derived.on_accelerator(derived.HalfTensor([1]))
     assert derived.supported_dtypes() == [torch.float32, torch.float16, torch.bfloat16]
     before, x = derived.memory_allocated(), ones(MiB)

@@ -70,7 +70,7 @@ def test_a_flag_that_another_file_may_read_stays_false_without_cuda(port, tmp_pa
     user = write(tmp_path / "model.py", "from config import GPU\nif GPU: kernel()\n")
     status, out, err = port("--fix", "config.py")
     assert (status, config.read_text()) == (1, text)
-    assert "the test on line 2 guards it" in out
+    assert "the check on line 2 guards it" in out
     assert "# opdeck: ignore" in err
     user.unlink()
     assert port("--fix", "config.py")[0] == 0

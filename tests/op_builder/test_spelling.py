@@ -22,8 +22,8 @@ def technology(**settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"capabilities": {"bfloat16": False}}, "no capability. Did you mean 'bf16'"),
-        ({"weight_packing": "tile"}, "no packing. Did you mean 'tiles'"),
+        ({"capabilities": {"bfloat16": False}}, "known capability. Did you mean 'bf16'"),
+        ({"weight_packing": "tile"}, "known packing. Did you mean 'tiles'"),
         ({"technologies": "cpp"}, r"must be a tuple, such as \('cpp',\)"),
     ],
 )
@@ -41,9 +41,12 @@ def test_when_the_backend_is_chosen(settings, message):
             {"kernels": {"norms": {"norm": abs}}},
             "'norms', which is not a known op. Did you mean 'norm'",
         ),
-        ({"kernels": {"norm": {"addnorm": abs}}}, "no operator of norm. Did you mean 'add_norm'"),
+        (
+            {"kernels": {"norm": {"addnorm": abs}}},
+            "known operator of norm. Did you mean 'add_norm'",
+        ),
         ({"kernels": {"norm": abs}}, "must map 'norm' to a dict"),
-        ({"technologies": ("c++",)}, "no technology. Did you mean 'cpp'"),
+        ({"technologies": ("c++",)}, "known technology. Did you mean 'cpp'"),
         ({"technologies": ("trition", "reference")}, "Did you mean 'triton'"),
         ({"technologies": ("cpp", "refrence")}, "Did you mean 'reference'"),
         ({"technologies": (Cpp,)}, "no name or Technology instance"),
