@@ -9,7 +9,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from opdeck import get_accelerator
 from opdeck.inject import execution_path
-from opdeck.integrations.transformers.generation.loop import generating_arithmetic
+from opdeck.integrations.transformers.generation.loop import mode_for_generate
 
 GRAPH = "a graph for each step"
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -30,7 +30,7 @@ def stock_generate(model):
     """transformers' own loop, on the arithmetic that the model's `generate` gives it."""
 
     def method(*args, **options):
-        with generating_arithmetic(model)():
+        with mode_for_generate(model)():
             return type(model).generate(model, *args, **options)
 
     return method

@@ -14,15 +14,15 @@ from opdeck.accelerator.selection import accelerator_for
 
 from .capture import CaptureError, device_obstacle
 from .guards.guard import Attribute, Guard
-from .guards.tensors import places_of, storage_of
-from .guards.trace import ForeignCode, Trace
+from .guards.tensors import addresses_of, storage_of
+from .guards.trace import Trace, UnsupportedCode
 
 _MOST_IDLE = 32
 # Idle graphs may hold so many bytes, or a quarter of the weights' if that is more.
 _LEAST_BUDGET = 512 << 20
 _LONGEST_WAIT = 1024
 # A guard is slow to answer once a value has been replaced by its equal. A new one costs this many.
-_SLOW_ANSWERS_IN_GUARD = 4
+_SLOW_CHECKS_BEFORE_REBUILD = 4
 
 
 class Graph(Protocol):
@@ -49,18 +49,18 @@ class GraphCache(Generic[_Graph]):
 
     def __init__(self, obstacle: Obstacle) -> None:
         self._obstacle = obstacle
-        self.sightings: Counter[Hashable] = Counter()
+        self.times_seen: Counter[Hashable] = Counter()
         self.captured = 0
         self._traced: set[Hashable] = set()
-        self._vetted: set[Hashable] = set()
+        self._verified: set[Hashable] = set()
         self._failures: dict[Hashable, _Failure] = {}
         self._guard: Guard | None = None
-        self._slow_answers = 0  # in a row
+        self._slow_checks = 0  # in a row
         self._settings = _torch_settings()
         self._unread: set[Attribute] | None = None
-        self._places: set[int] = set()  # of the model's tensors
+        self._addresses: set[int] = set()  # of the model's tensors
         self._budget = _LEAST_BUDGET
-        self._left_to_others = (0, 0)  # the graphs and bytes that earlier states hold
+        self._held_by_earlier = (0, 0)  # the graphs and bytes that earlier states hold
         self._idle: list[_Graph] = []
         self._lock = threading.RLock()  # a finalizer may give a graph back
 
@@ -86,39 +86,39 @@ class GraphCache(Generic[_Graph]):
         with self._lock:
             guard = self._guard or guard  # another thread may have widened it
             difference = guard.difference(model, unread)
-            self._slow_answers = 0 if difference else self._slow_answers + 1
-            if self._slow_answers == _SLOW_ANSWERS_IN_GUARD:
-                self._guard, self._slow_answers = Guard(guard.trace, model, tensors=True), 0
+            self._slow_checks = 0 if difference else self._slow_checks + 1
+            if self._slow_checks == _SLOW_CHECKS_BEFORE_REBUILD:
+                self._guard, self._slow_checks = Guard(guard.trace, model, tensors=True), 0
         return difference
 
     def add_trace(self, model: nn.Module, key: Hashable, trace: Trace) -> None:
         """Guards what a pass ran too. One that ran foreign code counts as a failure.
 
-        Only this settles `trace.foreign`, since the guard must answer for the outside code.
+        Only this settles `trace.unsupported`, since the guard must answer for the outside code.
         """
         with self._lock:
             whole = Trace()
             whole.include(trace)
-            if trace.foreign is not None:  # to watch its counters would only end this cache
-                whole.outside, whole.arguments = {}, {}
+            if trace.unsupported is not None:  # to watch its counters would only end this cache
+                whole.user_lines, whole.arguments = {}, {}
             if self._guard is not None:
                 whole.include(self._guard.trace)
             else:
-                self._places = places_of(model)
+                self._addresses = addresses_of(model)
                 self._budget = max(_LEAST_BUDGET, sum(p.nbytes for p in model.parameters()) // 4)
             if self._guard is None or whole.size > self._guard.trace.size:
                 self._guard = Guard(whole, model, tensors=True)
-            trace.foreign = trace.foreign or self._guard.objection
-        if trace.foreign is None:
+            trace.unsupported = trace.unsupported or self._guard.obstacle
+        if trace.unsupported is None:
             self._traced.add(key)
         else:
-            self.fail(key, f"it runs {trace.foreign}")
+            self.fail(key, f"it runs {trace.unsupported}")
 
     def is_traced(self, key: Hashable) -> bool:
         return key in self._traced
 
     @contextlib.contextmanager
-    def vetting(self, model: nn.Module, key: Hashable) -> Iterator[None]:
+    def verifying(self, model: nn.Module, key: Hashable) -> Iterator[None]:
         """Goes around a real pass that has been traced, which must leave all that is guarded alone.
 
         Then so will every later one, since it starts from the same state.
@@ -126,7 +126,7 @@ class GraphCache(Generic[_Graph]):
         assert self._guard is not None
         guard = self._guard
         # Only outside code is asked, since another thread's draws look the same.
-        devices = {"cpu", next(model.parameters()).device.type} if guard.trace.outside else set()
+        devices = {"cpu", next(model.parameters()).device.type} if guard.trace.user_lines else set()
         has_written, generators = guard.watch_writes(), _generator_states(devices)
         yield
         if difference := self.difference(model):
@@ -136,18 +136,18 @@ class GraphCache(Generic[_Graph]):
         elif generators != _generator_states(devices):
             self.fail(key, "each step draws random numbers")
         else:
-            self._vetted.add(key)
+            self._verified.add(key)
 
     @contextlib.contextmanager
     def on_traced_lines(self) -> Iterator[None]:
         """Goes around an extra pass, and ends it before a line of outside code that is new."""
         assert self._guard is not None
-        known = self._guard.trace.outside
-        trace = Trace(takes_outside_code=True)
+        known = self._guard.trace.user_lines
+        trace = Trace(allows_user_code=True)
         try:
             with trace.recording(strict=True, lines=known) if known else contextlib.nullcontext():
                 yield
-        except ForeignCode as stop:
+        except UnsupportedCode as stop:
             raise CaptureError(f"it runs {stop}") from None
 
     @contextlib.contextmanager
@@ -162,13 +162,13 @@ class GraphCache(Generic[_Graph]):
         if changed is not None:
             raise CaptureError(f"its capture changed {changed}")
 
-    def is_vetted(self, key: Hashable) -> bool:
-        return key in self._vetted
+    def is_verified(self, key: Hashable) -> bool:
+        return key in self._verified
 
     def forget(self, key: Hashable) -> None:
         """Has the pass traced and vetted again, since it now takes another way through its code."""
         self._traced.discard(key)
-        self._vetted.discard(key)
+        self._verified.discard(key)
 
     def reason(self, key: Hashable) -> str | None:
         """Why the latest try failed."""
@@ -200,8 +200,8 @@ class GraphCache(Generic[_Graph]):
         with self._lock:
             self._failures.pop(graph.key, None)
             self._idle.append(graph)
-            most, budget = _MOST_IDLE - self._left_to_others[0], self._budget
-            budget -= self._left_to_others[1]
+            most, budget = _MOST_IDLE - self._held_by_earlier[0], self._budget
+            budget -= self._held_by_earlier[1]
             while len(self._idle) > most or sum(g.nbytes for g in self._idle) > budget:
                 del self._idle[0 if graph.nbytes <= budget else -1]
 
@@ -212,15 +212,15 @@ class GraphCache(Generic[_Graph]):
 
         Together they get half of the limits. One whose weights the model has let go gets nothing.
         """
-        kept, count, nbytes, places = [], 0, 0, places_of(model)
+        kept, count, nbytes, addresses = [], 0, 0, addresses_of(model)
         for cache in earlier:
             idle = list(cache._idle)
             more, larger = count + len(idle), nbytes + sum(graph.nbytes for graph in idle)
             fits = 2 * more <= _MOST_IDLE and 2 * larger <= cache._budget
-            if idle and fits and cache._places <= places:
+            if idle and fits and cache._addresses <= addresses:
                 kept.append(cache)
                 count, nbytes = more, larger
-        self._left_to_others = count, nbytes
+        self._held_by_earlier = count, nbytes
         return kept
 
 

@@ -78,7 +78,7 @@ def device_obstacle(device: torch.device) -> str | None:
 
 
 @contextlib.contextmanager
-def lasting_tensors() -> Iterator[None]:
+def persistent_tensors() -> Iterator[None]:
     """A tensor made in inference mode could not be written by a later call outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
@@ -102,18 +102,18 @@ def capture(
     accelerator = accelerator_for(device.type)
     assert accelerator is not None  # or `device_obstacle` would have given a reason
     if accelerator.traits.compiles_steps:
-        return _traced_anew(function, accelerator.mark_step)
+        return _capture_lazily(function, accelerator.mark_step)
     graph = accelerator.create_graph()
     if device.type == "cpu":
-        with lasting_tensors(), accelerator.capture_to_graph(graph):
+        with persistent_tensors(), accelerator.capture_to_graph(graph):
             results = function()
         return partial(accelerator.replay_graph, graph), results
 
     function = capturable(function)
-    with lasting_tensors():
-        with _Rehearsal():  # kernels cannot be built in a capture
+    with persistent_tensors():
+        with _WarmUp():  # kernels cannot be built in a capture
             function()
-        with device_capture_lock, _drawing_nothing(), accelerator.capture_to_graph(graph):
+        with device_capture_lock, _without_random_draws(), accelerator.capture_to_graph(graph):
             results = function()
     return partial(_replay, accelerator, graph, function), results
 
@@ -121,7 +121,7 @@ def capture(
 def as_captured(function: Callable[[], _Results], device: torch.device) -> _Results:
     """Runs eagerly the very operators that `capture` would record."""
     is_as_it_is = device.type == "cpu" or traits_of(device.type).compiles_steps
-    with lasting_tensors():
+    with persistent_tensors():
         return function() if is_as_it_is else capturable(function)()
 
 
@@ -130,7 +130,7 @@ def _replay(accelerator: Accelerator, graph: GraphLike, holder_of_constants: obj
 
 
 @contextlib.contextmanager
-def _drawing_nothing() -> Iterator[None]:
+def _without_random_draws() -> Iterator[None]:
     """A graph must equal its eager run, so it can leave the generator to other threads."""
     this_thread.may_draw = False
     try:
@@ -139,18 +139,18 @@ def _drawing_nothing() -> Iterator[None]:
         this_thread.may_draw = True
 
 
-def _traced_anew(
+def _capture_lazily(
     function: Callable[[], _Results], mark_step: Callable[[], None]
 ) -> tuple[Callable[[], None], _Results]:
     """A lazy device finds the program that it compiled, since no shape changes."""
 
     def replay() -> None:
-        with lasting_tensors():
+        with persistent_tensors():
             for result, fresh in zip(tensors_in(results), tensors_in(function()), strict=True):
                 result.copy_(fresh)
         mark_step()
 
-    with lasting_tensors():
+    with persistent_tensors():
         results = tree_map_only(torch.Tensor, torch.Tensor.clone, function())
     return replay, results
 
@@ -162,7 +162,7 @@ def needs_host(operator: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     return not _HOST_READS.isdisjoint(operator.tags) and kwargs.get("output_size") is None
 
 
-class _Rehearsal(TorchDispatchMode):
+class _WarmUp(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from opdeck._utils.tensors import tensors_in
 
 from .cache import GraphCache, Graphs
-from .capture import CaptureError, capture, capture_errors, lasting_tensors, require_same
+from .capture import CaptureError, capture, capture_errors, persistent_tensors, require_same
 from .guards.trace import Trace, is_recording
 from .modes import may_replay
 
 # Past so many shapes none is captured, since graphs that push each other out never repay it.
-_SIGHTINGS, _MOST_SHAPES, _MOST_SIGHTED = 3, 32, 4096
+_CALLS_BEFORE_CAPTURE, _MOST_SHAPES, _MOST_COUNTED = 3, 32, 4096
 
 
 Inputs = dict[str, Tensor | bool | None]
@@ -26,7 +26,7 @@ class PassGraph:
     """The graph for one set of shapes. A call gives copies of its results."""
 
     def __init__(self, forward: Callable[..., Outputs], inputs: Inputs, key: Hashable) -> None:
-        with lasting_tensors():
+        with persistent_tensors():
             self._inputs = {n: v.clone() for n, v in inputs.items() if isinstance(v, Tensor)}
         self._replay, self._outputs = capture(
             lambda: forward(**inputs | self._inputs), torch.device("cpu")
@@ -52,7 +52,7 @@ def run_pass(
     without reading a value on the host.
     """
     if not may_replay() or is_recording():
-        graphs.path = "the model's own pass, since a mode is at work"
+        graphs.path = "the model's own pass, since a mode is active"
         return own_pass()
     cache = graphs.cache(model)
     key = tuple((n, (v.shape, v.dtype) if isinstance(v, Tensor) else v) for n, v in inputs.items())
@@ -70,8 +70,8 @@ def run_pass(
         outputs = own_pass()
     cache = graphs.cache(model)
     cache.add_trace(model, key, trace)
-    reason = "its shape is new" if trace.foreign is None else f"it runs {trace.foreign}"
-    if trace.foreign is None:
+    reason = "its shape is new" if trace.unsupported is None else f"it runs {trace.unsupported}"
+    if trace.unsupported is None:
         try:
             with capture_errors():
                 graph = PassGraph(partial(type(model).forward, model), inputs, key)
@@ -86,9 +86,9 @@ def run_pass(
 
 
 def _reason_to_wait(cache: GraphCache[PassGraph], model: nn.Module, key: Hashable) -> str | None:
-    if len(cache.sightings) > _MOST_SIGHTED:
-        cache.sightings.clear()
-    cache.sightings[key] += 1
-    if cache.sightings[key] < _SIGHTINGS or cache.captured >= _MOST_SHAPES:
+    if len(cache.times_seen) > _MOST_COUNTED:
+        cache.times_seen.clear()
+    cache.times_seen[key] += 1
+    if cache.times_seen[key] < _CALLS_BEFORE_CAPTURE or cache.captured >= _MOST_SHAPES:
         return "its shape is new"
     return cache.obstacle(model, key)

@@ -4,7 +4,7 @@ import torch
 
 from opdeck._utils import torch_internals as internals
 
-from .guards.trace import is_foreign
+from .guards.trace import is_user_object
 
 
 def is_plain_inference() -> bool:
@@ -15,7 +15,7 @@ def is_plain_inference() -> bool:
         or internals.is_any_autocast_enabled()
         or internals.has_global_forward_hooks()
         or torch.jit.is_tracing()
-        or any(map(is_foreign, internals.function_modes()))  # one may replace any function
+        or any(map(is_user_object, internals.function_modes()))  # one may replace any function
     )
 
 

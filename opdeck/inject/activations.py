@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import FLOAT_TYPES
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.activation.operators import ActivationBuilder, bias_activation
@@ -25,7 +25,7 @@ _KINDS = [KINDS.index(name) for name in ("silu", "gelu", "gelu_tanh")]
 
 class KernelActivation(FastPath):
     name = "forward"
-    _trial: tuple[Verdict, list[int]] | None = None  # with the kind that it found, if any
+    _trial: tuple[GuardedCheck, list[int]] | None = None  # with the kind that it found, if any
 
     def applies(self) -> bool:
         module = self.module
@@ -44,7 +44,7 @@ class KernelActivation(FastPath):
         module, trial = self.module, self._trial
         if trial is None or not trial[0].guard.holds(module):
             found: list[int] = []
-            trial = self._trial = Verdict(partial(_find_kind, module, found), module), found
+            trial = self._trial = GuardedCheck(partial(_find_kind, module, found), module), found
         return trial[1][0] if trial[0].passed else None
 
 

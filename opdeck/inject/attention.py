@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from opdeck._utils.tensors import FLOAT_TYPES
-from opdeck.graphs.narrow_heads import as_plain, as_stored
+from opdeck.graphs.low_precision_kv import as_plain, as_stored
 from opdeck.ops.attention import decode_attention, operators, tiled_attention
 from opdeck.ops.attention.functions import has_decoding_kernel, has_tiled_kernel, narrow_attention
 
-from .batching.heads import PagedHeads
+from .batching.paged_kv import PagedKV
 
 
 def attend_on_kernel(
@@ -39,7 +39,7 @@ def attend_on_kernel(
     ):
         return None
     scale = max(1, query.shape[3]) ** -0.5 if scale is None else scale
-    if type(key) is PagedHeads:
+    if type(key) is PagedKV:
         return (
             None if bias is not None else key.attend(query, value, mask, causal, scale, cap, sinks)
         )

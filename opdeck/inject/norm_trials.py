@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from opdeck._utils.tensors import are_close
 from opdeck._utils.torch_internals import without_autocast
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_own_name
-from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.norm import NormBuilder, reference
@@ -127,7 +127,7 @@ def _plan_for(call: Call) -> _Plan | None:
             found.append(_choose(call, recording))
             return True
 
-        verdict = Verdict(experiment, admits_formulas=True)
+        verdict = GuardedCheck(experiment, admits_straight_line=True)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         known = _plans[call] = found[0] if verdict.passed else None, verdict.guard

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.parallel.shards.state import group_of
 
 _LEAST_SKIPPED, _LEAST_SKIPPED_SHARE = 16, 1 / 8
@@ -62,7 +62,7 @@ class PaddingCheck:
     """Whether a reader runs only the libraries' code, and gives the same whatever the pads hold."""
 
     def __init__(self) -> None:
-        self._verdict: Verdict | None = None
+        self._verdict: GuardedCheck | None = None
 
     def passes(self, reader: Reader, words: int) -> bool:
         verdict = self._verdict
@@ -70,7 +70,7 @@ class PaddingCheck:
             if not _can_be_tried(reader.model):
                 return False
             experiment = functools.partial(_ignores_padding, reader, words)
-            verdict = self._verdict = Verdict(experiment, reader.model)
+            verdict = self._verdict = GuardedCheck(experiment, reader.model)
         return verdict.passed
 
 

@@ -120,7 +120,7 @@ def test_without_packages_its_drivers_code_is_foreign(accelerator):
         recorded, x = trace.Trace(), torch.ones(4, device=LAZY)
         with recorded.recording():
             x.split(2)
-        return recorded.foreign
+        return recorded.unsupported
 
     devices.driver_packages.remove("lazy_driver")
     trace._origin.cache_clear()

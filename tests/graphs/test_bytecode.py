@@ -13,7 +13,7 @@ def mentions_of(source):
 def test_names():
     found = mentions_of("return torch.nn.f(a.x, kept, key=b.y('text'))")
     assert found.globals == {"torch"} and found.attributes == {"nn", "f", "x", "y"}
-    assert not (found.objection or found.stores or found.sets_items or found.branches)
+    assert not (found.obstacle or found.stores or found.sets_items or found.branches)
     assert "forward" in mentions_of("return super(A, a).forward(b)").attributes
 
 
@@ -43,7 +43,7 @@ def test_branches():
 
 
 def test_objections():
-    for source, objection in {
+    for source, obstacle in {
         "a.x += 1": "sets x",
         "a.x.y = b": "sets y",
         "del a.x": "deletes x",
@@ -52,14 +52,14 @@ def test_objections():
         "import time": "imports time",
         "class C: pass": "defines a class",
     }.items():
-        assert mentions_of(source).objection == objection
+        assert mentions_of(source).obstacle == obstacle
 
 
 def test_getattr_needs_a_literal_name():
     for call in ("(a, 'x')", "(a.f(b), 'x', None)", "(a[0].y, 'x', b.f(a, 'z'))", "(a, 'x', {})"):
         found = mentions_of(f"return getattr{call} + 1")
-        assert found.objection is None and "x" in found.attributes, call
+        assert found.obstacle is None and "x" in found.attributes, call
     computed = ("(a, b)", "(a, 'x' + b)", "(a, f'x{b}')", "(a('x'), b)", "(a, 'x' if b else a)")
     for call in (*computed, "(a, b, 'x')", "(*a, 'x')", "(a, 'x{}'.format(b))", ", a, 'x'"):
-        objection = mentions_of(f"return getattr{call}").objection
-        assert objection == "calls getattr with a computed name", call
+        obstacle = mentions_of(f"return getattr{call}").obstacle
+        assert obstacle == "calls getattr with a computed name", call

@@ -8,8 +8,8 @@ from torch import nn
 
 from opdeck.graphs.cache import GraphCache
 from opdeck.graphs.guards import trace as tracing
+from opdeck.graphs.guards.check import GuardedCheck
 from opdeck.graphs.guards.guard import Guard
-from opdeck.graphs.guards.verdict import Verdict
 from opdeck.nn import QuantizedLinear
 
 
@@ -28,7 +28,7 @@ def test_the_opaque_modules_exist():
 def test_a_trace_stops_at_the_kernels():
     _, trace = traced_layer()
     modules = {namespace["__name__"] for namespace in trace.functions.values()}
-    assert trace.foreign is None and "torch.nn.modules.module" in modules
+    assert trace.unsupported is None and "torch.nn.modules.module" in modules
     assert not any(m.startswith(("opdeck.ops", "opdeck.quantization.packings")) for m in modules)
 
 
@@ -54,15 +54,15 @@ def test_equal_code_in_two_files_is_guarded_in_both(changed):
 
 
 @pytest.mark.parametrize("is_in_reach", [True, False])
-def test_outside_code_is_not_taken_for_its_equal_in_another_file(is_in_reach):
+def test_user_code_is_not_taken_for_its_equal_in_another_file(is_in_reach):
     first, second = (eval("lambda x: x * 2", {"__name__": name}) for name in ("first", "second"))
     model = nn.Sequential(nn.Identity(), nn.Identity())
     model[0].forward, model[1].forward = first, second
-    with (trace := tracing.Trace(takes_outside_code=True)).recording():
+    with (trace := tracing.Trace(allows_user_code=True)).recording():
         model(torch.ones(1))
-    objection = Guard(trace, model if is_in_reach else model[0], tensors=False).objection
+    obstacle = Guard(trace, model if is_in_reach else model[0], tensors=False).obstacle
     unwatched = "second.<lambda>, which is kept where no guard can watch it"
-    assert objection == (None if is_in_reach else unwatched)
+    assert obstacle == (None if is_in_reach else unwatched)
 
 
 def test_the_memory_inside_a_quantized_weight_is_watched():
@@ -99,7 +99,7 @@ def test_only_a_tensor_that_no_operator_reads_may_be_replaced():
 CALLS = []
 
 
-class Formulas(nn.Module):
+class Functions(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight, self.eps, self.log = nn.Parameter(torch.ones(2)), 1e-6, CALLS
@@ -128,23 +128,23 @@ class Formulas(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["plain", "branch", "global_list", "own_list", "buffer", "draw"])
-def test_an_experiment_runs_only_formulas(name):
-    module, state = Formulas(), torch.get_rng_state()
+def test_a_check_runs_only_straight_line_functions(name):
+    module, state = Functions(), torch.get_rng_state()
 
     def experiment(recording):
         with recording():
             getattr(module, name)(torch.ones(2))
         return True
 
-    assert not Verdict(experiment).passed
-    assert Verdict(experiment, admits_formulas=True).passed == (name == "plain")
+    assert not GuardedCheck(experiment).passed
+    assert GuardedCheck(experiment, admits_straight_line=True).passed == (name == "plain")
     assert not CALLS and module.count == 0 and torch.equal(state, torch.get_rng_state())
 
 
-def test_only_the_lines_of_outside_code_that_run_count():
+def test_only_the_lines_of_user_code_that_run_count():
     scales = [2.0]
 
-    class Outside(nn.Module):
+    class UserModule(nn.Module):
         is_loud = False
 
         def forward(self, x):
@@ -153,14 +153,14 @@ def test_only_the_lines_of_outside_code_that_run_count():
             return [x * scale for scale in scales]
 
     def guard_on(module):
-        with (trace := tracing.Trace(takes_outside_code=True)).recording():
+        with (trace := tracing.Trace(allows_user_code=True)).recording():
             module(torch.ones(1))
-        assert trace.foreign is None
+        assert trace.unsupported is None
         return Guard(trace, module, tensors=True)
 
-    guard = guard_on(module := Outside())
-    assert guard.objection is None and guard.holds(module)
+    guard = guard_on(module := UserModule())
+    assert guard.obstacle is None and guard.holds(module)
     scales[0] = 3.0
     assert guard.difference(module) == "scales"
     module.is_loud = True
-    assert guard_on(module).objection.endswith("forward, which uses print")
+    assert guard_on(module).obstacle.endswith("forward, which uses print")

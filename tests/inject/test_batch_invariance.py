@@ -185,4 +185,4 @@ def test_generate_keeps_torchs_product_for_matrix_units_and_the_compiler(
     assert "float_linear" not in operators(lambda: generate(model, tokens=2))
     assert "float_linear" in operators(lambda: serve(small_batcher(model), mixed_requests()[4:]))
     model.float().forward = torch.compile(model.forward, backend="eager")
-    assert not isinstance(float_models.arithmetic_for(model)(), BatchInvariantMode)
+    assert not isinstance(float_models.invariant_mode_in_batch(model)(), BatchInvariantMode)

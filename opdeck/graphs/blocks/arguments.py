@@ -9,7 +9,7 @@ from torch import Tensor
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck._utils.torch_internals import Args, Kwargs
 
-from .stand_ins import TensorStandIn
+from .placeholders import TensorPlaceholder
 
 
 class _Rows(NamedTuple):
@@ -61,18 +61,18 @@ def _forms_of(values: Args, device: torch.device, leading: torch.Size) -> list[o
 
 
 class TrialArguments:
-    """Arguments of that signature. `stand_in(source, kind)` makes each that is no tensor."""
+    """Arguments of that signature. `placeholder(source, kind)` makes each that is no tensor."""
 
     def __init__(
         self,
         signature: Signature,
         batch: int,
         tokens: int,
-        stand_in: Callable[[str, type], object],
+        placeholder: Callable[[str, type], object],
     ) -> None:
         self.rows: dict[str, Tensor] = {}  # by the program's expression for each
         self._signature, self._batch, self._tokens = signature, batch, tokens
-        self._stand_in, self._generator = stand_in, torch.Generator().manual_seed(0)
+        self._placeholder, self._generator = placeholder, torch.Generator().manual_seed(0)
         count = len(signature.forms) - len(signature.names)
         positional, named = signature.forms[:count], signature.forms[count:]
         self.args = [self._made(f"args[{at}]", form) for at, form in enumerate(positional)]
@@ -93,5 +93,7 @@ class TrialArguments:
         if not isinstance(form, type):
             return form
         return (
-            TensorStandIn.of(source) if issubclass(form, Tensor) else self._stand_in(source, form)
+            TensorPlaceholder.of(source)
+            if issubclass(form, Tensor)
+            else self._placeholder(source, form)
         )

@@ -8,23 +8,22 @@ from torch import Tensor
 
 from opdeck._utils.errors import is_interruption
 from opdeck._utils.torch_internals import Args, Kwargs, without_function_modes
-from opdeck.graphs.guards.trace import ForeignCode, Trace
-from opdeck.graphs.guards.verdict import Recording as Tracing
-from opdeck.graphs.guards.verdict import Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
+from opdeck.graphs.guards.trace import Trace, UnsupportedCode
 from opdeck.graphs.passes.dataflow import Dataflow
 from opdeck.graphs.passes.pipeline import optimize
 
 from .arguments import Signature, TrialArguments
-from .recording import Recording
+from .placeholders import Placeholder, TensorPlaceholder, Untraceable
+from .recording import BlockRecorder
 from .source import SHAPES, Source, compiled
-from .stand_ins import StandIn, TensorStandIn, Untraceable
 
 _TRIAL_SHAPES = (1, 1), (3, 5)
 # Off the CPU, a joined product may sum in another order. So may a stand-in, on other shapes.
 _TOLERANCE = 0.03
 
 
-class Twin(Protocol):
+class BlockCopy(Protocol):
     """A copy of a block. What must stay Python's call is a stand-in that tells the recording."""
 
     modules: list[Any]
@@ -32,14 +31,14 @@ class Twin(Protocol):
 
     def forward(self, args: Args, kwargs: Kwargs) -> object: ...
 
-    def stand_in(self, source: str, kind: type) -> object:
+    def placeholder(self, source: str, kind: type) -> object:
         """For an argument of that class."""
 
 
 class BlockProgram:
     """For calls of one signature, on blocks of one structure whose parameters are like `tensors`.
 
-    If `verdict.passed`, then `run(args, kwargs, modules, tensors, attend, batch, tokens)` gives
+    If `check.passed`, then `run(args, kwargs, modules, tensors, attend, batch, tokens)` gives
     what the block's code does. `is_row_wise` says that it takes one tensor and gives one, and that
     only `attend` lets their rows meet.
     """
@@ -48,15 +47,18 @@ class BlockProgram:
     is_row_wise = False
 
     def __init__(
-        self, new_twin: Callable[[Recording], Twin], signature: Signature, tensors: list[Tensor]
+        self,
+        new_copy: Callable[[BlockRecorder], BlockCopy],
+        signature: Signature,
+        tensors: list[Tensor],
     ) -> None:
-        def experiment(tracing: Tracing) -> bool:
-            trials = _Trials(new_twin, signature, tensors)
+        def experiment(tracing: Recording) -> bool:
+            trials = _Trials(new_copy, signature, tensors)
             with without_function_modes():
                 try:
                     self.run = trials.build()
-                except (ForeignCode, Exception) as error:
-                    if isinstance(error, ForeignCode) or not is_interruption(error):
+                except (UnsupportedCode, Exception) as error:
+                    if isinstance(error, UnsupportedCode) or not is_interruption(error):
                         trials.own_result(1, 1, tracing())  # to see when its code changes
                     raise
                 self.is_row_wise = trials.is_row_wise(self.run)
@@ -64,34 +66,37 @@ class BlockProgram:
                 trials.own_result(1, 1, tracing(), is_harmless=True)
             return True
 
-        self.verdict = Verdict(experiment)
+        self.check = GuardedCheck(experiment)
 
 
 class _Trials:
     def __init__(
-        self, new_twin: Callable[[Recording], Twin], signature: Signature, tensors: list[Tensor]
+        self,
+        new_copy: Callable[[BlockRecorder], BlockCopy],
+        signature: Signature,
+        tensors: list[Tensor],
     ) -> None:
-        self._new_twin, self._signature, self._tensors = new_twin, signature, tensors
+        self._new_copy, self._signature, self._tensors = new_copy, signature, tensors
 
     def build(self) -> Callable[..., object]:
         # These come first, so that no check of a kernel or a norm runs during a recording.
         expected = [self.own_result(*shape, _strictly()) for shape in _TRIAL_SHAPES]
         run = compiled(*(self._source(*shape) for shape in SHAPES))
         for shape, own in zip(_TRIAL_SHAPES, expected, strict=True):
-            twin = self._new_twin(Recording())
-            given = TrialArguments(self._signature, *shape, twin.stand_in)
-            ours = run(given.args, given.kwargs, twin.modules, self._tensors, twin.attend, *shape)
+            copy = self._new_copy(BlockRecorder())
+            given = TrialArguments(self._signature, *shape, copy.placeholder)
+            ours = run(given.args, given.kwargs, copy.modules, self._tensors, copy.attend, *shape)
             if not _agree(ours, own, is_exact=self._signature.device.type == "cpu"):
                 raise Untraceable("its program gives other results")
         return run
 
     def is_row_wise(self, run: Callable[..., object]) -> bool:
-        twin, (batch, tokens) = self._new_twin(Recording()), _TRIAL_SHAPES[-1]
-        given = TrialArguments(self._signature, batch, tokens, twin.stand_in)
+        copy, (batch, tokens) = self._new_copy(BlockRecorder()), _TRIAL_SHAPES[-1]
+        given = TrialArguments(self._signature, batch, tokens, copy.placeholder)
         if list(given.rows) != ["args[0]"] or not self._signature.has_batch:
             return False
         x, *others = given.args
-        rest = (given.kwargs, twin.modules, self._tensors, twin.attend)
+        rest = (given.kwargs, copy.modules, self._tensors, copy.attend)
         apart = run([x, *others], *rest, batch, tokens)
         if type(apart) is not Tensor or apart.shape[:-1] != (batch, tokens):
             return False
@@ -108,20 +113,20 @@ class _Trials:
         is_harmless: bool = False,
     ) -> object:
         """Unless it is known to be harmless, a recording stops it before a write or a draw."""
-        twin = self._new_twin(recording := Recording())
-        given = TrialArguments(self._signature, batch, tokens, twin.stand_in)
-        with nullcontext() if is_harmless else recording, tracing:
-            return twin.forward(given.args, given.kwargs)
+        copy = self._new_copy(recorder := BlockRecorder())
+        given = TrialArguments(self._signature, batch, tokens, copy.placeholder)
+        with nullcontext() if is_harmless else recorder, tracing:
+            return copy.forward(given.args, given.kwargs)
 
     def _source(self, batch: int, tokens: int) -> Source:
-        twin = self._new_twin(recording := Recording())
-        given = TrialArguments(self._signature, batch, tokens, twin.stand_in)
-        with recording.watching(), _strictly():
-            recording.add_return(twin.forward(given.args, given.kwargs))
-        graph = Dataflow(recording.steps, self._signature.device)
+        copy = self._new_copy(recorder := BlockRecorder())
+        given = TrialArguments(self._signature, batch, tokens, copy.placeholder)
+        with recorder.tracing_sizes(), _strictly():
+            recorder.add_return(copy.forward(given.args, given.kwargs))
+        graph = Dataflow(recorder.steps, self._signature.device)
         optimize(graph)
         parameters = {f"tensors[{at}]": tensor for at, tensor in enumerate(self._tensors)}
-        return Source(graph, recording, given.rows, parameters)
+        return Source(graph, recorder, given.rows, parameters)
 
 
 def _strictly() -> AbstractContextManager[None]:
@@ -136,9 +141,9 @@ def _reversed_rows(x: Tensor) -> Tensor:
 def _agree(ours: object, own: object, *, is_exact: bool) -> bool:
     if type(ours) is not type(own):
         return False
-    if type(own) is StandIn and type(ours) is StandIn:
+    if type(own) is Placeholder and type(ours) is Placeholder:
         return _agree(ours.values, own.values, is_exact=is_exact)
-    if type(own) is TensorStandIn:
+    if type(own) is TensorPlaceholder:
         return True
     if isinstance(own, Tensor) and isinstance(ours, Tensor):
         if (ours.shape, ours.dtype) != (own.shape, own.dtype):

@@ -13,8 +13,8 @@ from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatc
 from opdeck.graphs.passes.values import PythonCall, mapped
 from opdeck.graphs.step import Step
 
-from .size_watch import SizeWatch, plain
-from .stand_ins import StandIn, TensorStandIn, Untraceable
+from .placeholders import Placeholder, TensorPlaceholder, Untraceable
+from .size_tracer import SizeTracer, plain
 
 # Each size and stride of these views is a product of those before it, whatever they are.
 _REGULAR_VIEWS = {
@@ -32,7 +32,7 @@ _LITERALS = (type(None), bool, int)
 _CONSTANTS = (float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
-class Recording(TorchDispatchMode):
+class BlockRecorder(TorchDispatchMode):
     """It also writes Python for what it is given. `names` has objects' expressions, by id."""
 
     def __init__(self) -> None:
@@ -44,8 +44,8 @@ class Recording(TorchDispatchMode):
         self._is_paused = False
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with SizeWatch(self.uses), self:
+    def tracing_sizes(self) -> Iterator[None]:
+        with SizeTracer(self.uses), self:
             yield
 
     @contextlib.contextmanager
@@ -95,8 +95,8 @@ class Recording(TorchDispatchMode):
         """Each tensor becomes `{}` in it, and is added to the list."""
         item = plain(item)
         kind = type(item)
-        if kind is StandIn or kind is TensorStandIn:
-            return cast(StandIn, item).source
+        if kind is Placeholder or kind is TensorPlaceholder:
+            return cast(Placeholder, item).source
         if kind in _LITERALS:
             return repr(item)
         if kind in _CONSTANTS:
@@ -124,7 +124,7 @@ class Recording(TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
         if is_view(func) and torch.Tag.inplace_view not in func.tags:
             if name not in _REGULAR_VIEWS:
-                self.uses.append(_size_that_is_cut(func, args))
+                self.uses.append(_sliced_size(func, args))
             return func(*args, **kwargs)
         is_known = func.namespace in ("aten", "opdeck")
         is_pointwise = torch.Tag.pointwise in func.tags
@@ -150,7 +150,7 @@ def _as_plain(arguments: object) -> Any:
     return mapped(arguments, Tensor, Tensor.detach)
 
 
-def _size_that_is_cut(view: OpOverload, args: Args) -> object:
+def _sliced_size(view: OpOverload, args: Args) -> object:
     """That of its `dim`, or else the whole shape."""
     for at, argument in enumerate(view._schema.arguments):
         if argument.name == "dim":

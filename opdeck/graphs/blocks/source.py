@@ -14,8 +14,8 @@ from opdeck.graphs.passes.projections import JOINED
 from opdeck.graphs.passes.values import Buffer, Node, PythonCall, Value, mapped
 from opdeck.ops.activation.operators import bias_activation, gated_activation
 
-from .recording import Recording
-from .stand_ins import Untraceable
+from .placeholders import Untraceable
+from .recording import BlockRecorder
 
 # Two shapes of a call. From one to the other, a size grows by 2 for each factor `batch` that it
 # has, and by 3 for each factor `tokens`.
@@ -24,7 +24,7 @@ _SIZE = re.compile(r"<(\d+)>")
 _PRODUCTS = {*JOINED, *JOINED.values()}
 _ACTIVATIONS = {bias_activation.overload, gated_activation.overload}
 _LEADING = {*SHAPES, *(shape[1:] for shape in SHAPES)}
-_ROWS_IN_PIECE = 128
+_ROWS_IN_CHUNK = 128
 
 
 class Source:
@@ -33,23 +33,23 @@ class Source:
     def __init__(
         self,
         graph: Dataflow,
-        recording: Recording,
+        recorder: BlockRecorder,
         rows: Mapping[str, Tensor],
         parameters: Mapping[str, Tensor],
     ) -> None:
-        self._recording = recording
+        self._recorder = recorder
         self._rows, self._inputs = rows, {**rows, **parameters}
         self._made: dict[Buffer, tuple[str, Value]] = {}
         self._dense_rows: dict[str, str] = {}
         body, nodes = [], list(graph)
         while nodes:
             count = _feed_forward_length(nodes)
-            body += self._in_pieces(nodes[:count]) if count else self._lines(nodes[0])
+            body += self._in_chunks(nodes[:count]) if count else self._lines(nodes[0])
             del nodes[: count or 1]
         lines = [f"{name} = {source}.contiguous()" for source, name in self._dense_rows.items()]
         header = "def program(args, kwargs, modules, tensors, attend, batch, tokens):"
         self.text = "\n    ".join([header, *lines, *body])
-        self.uses, self.constants = recording.uses, recording.constants
+        self.uses, self.constants = recorder.uses, recorder.constants
 
     def _lines(self, node: Node) -> list[str]:
         if isinstance(node.operator, PythonCall):
@@ -78,8 +78,8 @@ class Source:
             return torch.empty(0, device="cpu")  # for the recording to leave a blank
 
         args, kwargs = mapped((node.args, node.kwargs), Value, note)
-        arguments = self._recording.arguments(args, kwargs, [])
-        return f"{self._recording.constant(node.operator)}({arguments.format(*views)})"
+        arguments = self._recorder.arguments(args, kwargs, [])
+        return f"{self._recorder.constant(node.operator)}({arguments.format(*views)})"
 
     def _view(self, value: Value | Tensor) -> str:
         if not isinstance(value, Value):
@@ -106,7 +106,7 @@ class Source:
         offset = value.offset - (address - tensor.data_ptr()) // tensor.element_size()
         return name, Value(value.buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
 
-    def _in_pieces(self, nodes: Sequence[Node]) -> list[str]:
+    def _in_chunks(self, nodes: Sequence[Node]) -> list[str]:
         if not (x := self._view(nodes[0].args[0])).isidentifier():
             return [line for node in nodes for line in self._lines(node)]
         # The inner function's parameters hide the outer one's variables of the same names.
@@ -115,7 +115,7 @@ class Source:
         return [
             f"def feed_forward({x}, batch, tokens):",
             *(f"    {line}" for line in (*lines, f"return {result}")),
-            f"{result} = in_pieces(feed_forward, {x})",
+            f"{result} = in_chunks(feed_forward, {x})",
             *[f"del {x}"] * (f"del {x}" in lines),
         ]
 
@@ -159,14 +159,14 @@ def _feed_forward_length(nodes: Sequence[Node]) -> int:
     return 3 if is_chain and are_rows and x.is_contiguous and x.shape[:-1] in _LEADING else 0
 
 
-def _in_pieces(block: Callable[[Tensor, int, int], Tensor], x: Tensor) -> Tensor:
+def _in_chunks(block: Callable[[Tensor, int, int], Tensor], x: Tensor) -> Tensor:
     """Runs a feed-forward block on so few rows at a time that its wide values stay in the cache."""
     leading = x.shape[:-1]
-    pieces = leading.numel() // (_ROWS_IN_PIECE * torch.get_num_threads())
-    if pieces < 2 or not x.is_cpu:
+    chunks = leading.numel() // (_ROWS_IN_CHUNK * torch.get_num_threads())
+    if chunks < 2 or not x.is_cpu:
         return block(x, leading.numel() // leading[-1], leading[-1])
     one_sequence = x.view(*[1] * (x.dim() - 2), -1, x.shape[-1])
-    results = [block(rows, 1, rows.shape[-2]) for rows in one_sequence.tensor_split(pieces, -2)]
+    results = [block(rows, 1, rows.shape[-2]) for rows in one_sequence.tensor_split(chunks, -2)]
     return torch.cat(results, -2).view(*leading, -1)
 
 
@@ -175,8 +175,8 @@ def compiled(small: Source, large: Source) -> Callable[..., object]:
     first, second = _SIZE.split(small.text), _SIZE.split(large.text)
     if (first[::2], small.uses, small.constants) != (second[::2], large.uses, large.constants):
         raise Untraceable("what it does depends on its arguments' sizes")
-    first[1::2] = map(_formula, map(int, first[1::2]), map(int, second[1::2]))
-    scope = {"__name__": __name__, "in_pieces": _in_pieces, "with_strides": _with_strides}
+    first[1::2] = map(_size_expression, map(int, first[1::2]), map(int, second[1::2]))
+    scope = {"__name__": __name__, "in_chunks": _in_chunks, "with_strides": _with_strides}
     for name, value in small.constants.items():
         is_ours = getattr(value, "namespace", None) == "opdeck"
         scope[name] = partial(call_boxed, value._handle) if is_ours else value  # type: ignore[attr-defined]
@@ -184,7 +184,7 @@ def compiled(small: Source, large: Source) -> Callable[..., object]:
     return scope["program"]  # type: ignore[return-value]
 
 
-def _formula(small: int, large: int) -> str:
+def _size_expression(small: int, large: int) -> str:
     batch, tokens = SHAPES[0]
     growths = {"": 1, "batch": batch, "tokens": tokens, "batch * tokens": batch * tokens}
     for factors, growth in growths.items():

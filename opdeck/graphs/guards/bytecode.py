@@ -16,7 +16,7 @@ _FILLERS = {"EXTENDED_ARG", "NOP"}
 _CALLS = {"CALL", "PRECALL", "CALL_FUNCTION"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
-_OBJECTIONS = {
+_OBSTACLES = {
     "STORE_GLOBAL": "sets {}",
     "DELETE_GLOBAL": "deletes {}",
     "DELETE_ATTR": "deletes {}",
@@ -37,21 +37,21 @@ class Mentions:
     stores: list[tuple[str, str]] = field(default_factory=list)
     sets_items: bool = False
     branches: bool = False
-    objection: str | None = None  # what it does that no guard can follow
+    obstacle: str | None = None  # what it does that no guard can follow
 
 
 @lru_cache(maxsize=1024)
 def mentions_by_line(code: CodeType) -> dict[int, Mentions]:
     lines: dict[int, Mentions] = defaultdict(Mentions)
     if sys.version_info[:2] > _NEWEST_PYTHON:
-        lines[code.co_firstlineno].objection = "cannot be read on this release of Python"
+        lines[code.co_firstlineno].obstacle = "cannot be read on this release of Python"
     numbers = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
     line = code.co_firstlineno
     for at, instruction in enumerate(instructions):
         line = numbers.get(instruction.offset) or line
-        if objection := _note(code, instructions, at, lines[line]):
-            lines[line].objection = lines[line].objection or objection
+        if obstacle := _note(code, instructions, at, lines[line]):
+            lines[line].obstacle = lines[line].obstacle or obstacle
     return dict(lines)
 
 
@@ -63,7 +63,7 @@ def joined(parts: Iterable[Mentions]) -> Mentions:
         whole.stores += part.stores
         whole.sets_items |= part.sets_items
         whole.branches |= part.branches
-        whole.objection = whole.objection or part.objection
+        whole.obstacle = whole.obstacle or part.obstacle
     return whole
 
 
@@ -71,8 +71,8 @@ def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Me
     """Returns an objection to that instruction, if there is one."""
     instruction = instructions[at]
     kind, name = instruction.opname, instruction.argval
-    if kind in _OBJECTIONS:
-        return _OBJECTIONS[kind].format(name)
+    if kind in _OBSTACLES:
+        return _OBSTACLES[kind].format(name)
     if kind == "LOAD_GLOBAL" and name in ("getattr", "hasattr"):
         if (attribute := _literal_name(instructions[at + 1 :])) is None:
             return f"calls {name} with a computed name"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from opdeck._utils.methods import Method
 
-from .reach import Reach, Writable
+from .dependencies import Dependencies, Writable
 from .trace import Trace
 from .watched import Watched
 
@@ -31,19 +31,19 @@ class Guard:
     With `tensors`, that includes where the tensors are in memory. The root owns the guard, so the
     guard does not refer to it. `holds` runs on every call, and so leaves its loops to C.
 
-    `objection` names an outside function of the trace that it cannot answer for, and says why.
+    `obstacle` names an outside function of the trace that it cannot answer for, and says why.
     """
 
     def __init__(self, trace: Trace, root: nn.Module | None = None, *, tensors: bool) -> None:
         self.trace = trace
-        self._reach = reach = Reach(trace, root, tensors)
-        self.objection = reach.objection
-        self._collections = list(map(_items_of, reach.collections.items))
+        self._dependencies = found = Dependencies(trace, root, tensors)
+        self.obstacle = found.obstacle
+        self._collections = list(map(_items_of, found.collections.items))
         self._lengths = list(map(len, self._collections))
         self._values = list(self._current_values())
         self._root = self._current_root(root)
         self._memory = self._current_memory()
-        self._scope_sizes = list(map(len, reach.scopes))
+        self._scope_sizes = list(map(len, found.scopes))
         self._members = self._current_members()
         # Held, so that no other object can take one's id.
         self._root_attributes = [] if root is None else _attributes_of(root)
@@ -51,7 +51,9 @@ class Guard:
     def holds(self, root: nn.Module | None = None) -> bool:
         """A fast path asks before it runs, so a recording around it takes this trace in."""
         self.trace.count_as_run()
-        if any(self._reach.empty.items) or self._lengths != list(map(len, self._collections)):
+        if any(self._dependencies.empty.items) or self._lengths != list(
+            map(len, self._collections)
+        ):
             return False
         if self._root != self._current_root(root) or self._memory != self._current_memory():
             return False
@@ -64,7 +66,7 @@ class Guard:
         """The plain tensors that its objects hold, other than as parameters and buffers."""
         return {
             (id(owner), name): value
-            for owner in (root, *self._reach.objects)
+            for owner in (root, *self._dependencies.objects)
             for name, value in vars(owner).items()
             if type(value) is Tensor
         }
@@ -75,25 +77,25 @@ class Guard:
         It is slower than `holds`, and takes an equal value for the old one. In an `unread`
         attribute, any tensor of the same kind is equal.
         """
-        reach, before = self._reach, iter(self._values)
-        for namespace, key in zip(reach.namespaces, reach.keys, strict=True):
+        found, before = self._dependencies, iter(self._values)
+        for namespace, key in zip(found.namespaces, found.keys, strict=True):
             if not _are_equal(next(before), namespace.get(key, _MISSING)):
                 return key
-        for owner, name in zip(reach.owners, reach.attributes, strict=True):
+        for owner, name in zip(found.owners, found.attributes, strict=True):
             if next(before) is not _attribute(owner, name):
                 return "a closure" if name == "cell_contents" else name
-        for instance in reach.objects:
+        for instance in found.objects:
             if (kind := next(before)) is not type(instance):
                 return f"the class of a {getattr(kind, '__name__', kind)}"
-        for watched, length in zip(reach.collections, self._lengths, strict=True):
-            if place := _changed(watched, list(islice(before, length)), unread):
-                return place
-        for watched in reach.empty:
-            if watched.items and (place := _changed(watched, [], unread)):
-                return place
+        for watched, length in zip(found.collections, self._lengths, strict=True):
+            if changed := _changed(watched, list(islice(before, length)), unread):
+                return changed
+        for watched in found.empty:
+            if watched.items and (changed := _changed(watched, [], unread)):
+                return changed
         attributes = dict(zip(vars(root), _attributes_of(root), strict=True))
-        if place := _changed(Watched(attributes, "", root), self._root_attributes, unread):
-            return place
+        if changed := _changed(Watched(attributes, "", root), self._root_attributes, unread):
+            return changed
         if self._root[0] is not type(root):
             return "the model's class"
         if self._memory != self._current_memory():
@@ -106,7 +108,7 @@ class Guard:
         A library may write a small one's values again. Any other write counts, since outside code
         may add zero in this step and one in the next.
         """
-        tensors, named = self._reach.tensors, self._reach.named_tensors
+        tensors, named = self._dependencies.tensors, self._dependencies.named_tensors
         versions = list(map(_version_of, tensors))
         copies = [t.detach().clone() if t.numel() <= _MOST_COPIED else None for t in tensors]
 
@@ -121,7 +123,7 @@ class Guard:
 
     def checkpoint(self) -> Callable[[], str | None]:
         """The result refills the collections that outside code has changed since, and names one."""
-        kept = [(items, name, _entries(items)) for items, name in self._reach.writable]
+        kept = [(items, name, _entries(items)) for items, name in self._dependencies.writable]
 
         def undo() -> str | None:
             changed = None
@@ -136,7 +138,7 @@ class Guard:
 
     def _new_members(self) -> set[str]:
         """One may hide a base's. Python adds others of its own, as when an object is copied."""
-        sizes, new = list(map(len, self._reach.scopes)), set[str]()
+        sizes, new = list(map(len, self._dependencies.scopes)), set[str]()
         if sizes != self._scope_sizes:
             new = new.union(*map(set.symmetric_difference, self._current_members(), self._members))
             if not new:
@@ -144,14 +146,16 @@ class Guard:
         return new
 
     def _current_members(self) -> list[set[str]]:
-        return [self._reach.names.intersection(members) for members in self._reach.scopes]
+        return [
+            self._dependencies.names.intersection(members) for members in self._dependencies.scopes
+        ]
 
     def _current_values(self) -> Iterable[object]:
-        reach = self._reach
+        found = self._dependencies
         return chain(
-            map(getitem, reach.namespaces, reach.keys),
-            map(getattr, reach.owners, reach.attributes),
-            map(type, reach.objects),
+            map(getitem, found.namespaces, found.keys),
+            map(getattr, found.owners, found.attributes),
+            map(type, found.objects),
             chain.from_iterable(self._collections),
         )
 
@@ -160,7 +164,7 @@ class Guard:
 
     def _current_memory(self) -> list[object]:
         numbers: list[object] = []
-        if tensors := self._reach.tensors:
+        if tensors := self._dependencies.tensors:
             for read in (Tensor.data_ptr, Tensor.stride, Tensor.numel):
                 numbers += map(read, tensors)
         return numbers

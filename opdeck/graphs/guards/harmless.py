@@ -12,7 +12,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 import torch
 from torch import Tensor
 
-from .trace import is_library_name, is_outside_name
+from .trace import is_library_name, is_user_module_name
 
 CONSTANTS = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum),
@@ -67,7 +67,7 @@ def is_harmless_module(module: ModuleType) -> bool:
     if name.startswith(("torch.ops", "torch.backends")):  # their members are looked up in C
         return False
     is_known = is_library_name(name) or _package(name) in (*_STANDARD_PACKAGES, "numpy")
-    return is_known or (is_outside_name(name) and "__getattr__" not in vars(module))
+    return is_known or (is_user_module_name(name) and "__getattr__" not in vars(module))
 
 
 def is_harmless_callable(value: object) -> bool:
@@ -84,12 +84,12 @@ def is_harmless_callable(value: object) -> bool:
     if isinstance(value, type) and issubclass(value, (BaseException, Tensor, enum.Enum)):
         return True
     module, name = home_of(value), value.__name__
-    if hasattr(value, "__wrapped__") and not is_outside_name(module):
+    if hasattr(value, "__wrapped__") and not is_user_module_name(module):
         return is_harmless_callable(value.__wrapped__)
     if _package(module) in _STANDARD_PACKAGES:
         return name not in _BY_COMPUTED_NAME
     if _package(module) != "torch":
-        is_known = is_outside_name(module) or is_library_name(module)
+        is_known = is_user_module_name(module) or is_library_name(module)
         return is_known and _is_python(value) and not module.endswith("logging")
     if isinstance(value, BuiltinFunctionType):
         return name not in _OPERATORS_WITH_EFFECTS and hasattr(torch.ops.aten, name)
@@ -105,7 +105,7 @@ def is_plain_object(value: object) -> bool:
 def _is_plain_base(kind: type) -> bool:
     if kind in (object, types.SimpleNamespace) or kind.__module__ in _INTERFACES:
         return True
-    is_traced = is_outside_name(kind.__module__) or is_library_name(kind.__module__)
+    is_traced = is_user_module_name(kind.__module__) or is_library_name(kind.__module__)
     return is_traced and is_harmless_callable(kind) and not vars(kind).get("__slots__")
 
 

@@ -22,7 +22,7 @@ def parts_of(
             yield from parts_of(getattr(tensor, part), tensor, part)
 
 
-def places_of(model: nn.Module) -> set[int]:
+def addresses_of(model: nn.Module) -> set[int]:
     """Where its tensors are: their addresses, or on a device that has none, their ids."""
     tensors = (*model.parameters(), *model.buffers())
     parts = (part for tensor in tensors for _, _, part in parts_of(tensor))

@@ -45,7 +45,7 @@ class _Origin(enum.Enum):
     LIBRARY = enum.auto()
     HELPER = enum.auto()
     OPAQUE = enum.auto()
-    FOREIGN = enum.auto()
+    USER = enum.auto()
 
 
 @cache
@@ -58,7 +58,7 @@ def _origin(module_name: str) -> _Origin:
     is_standard = package in sys.stdlib_module_names or package.startswith("namedtuple_")
     if package in _helpers or (is_standard and package != "unittest"):  # a mock counts its calls
         return _Origin.HELPER
-    return _Origin.OPAQUE if package in driver_packages else _Origin.FOREIGN
+    return _Origin.OPAQUE if package in driver_packages else _Origin.USER
 
 
 on_new_drivers.append(_origin.cache_clear)
@@ -86,25 +86,25 @@ def is_library_name(module_name: str) -> bool:
     return _origin(module_name) is _Origin.LIBRARY
 
 
-def is_outside_name(module_name: str) -> bool:
-    return _origin(module_name) is _Origin.FOREIGN
+def is_user_module_name(module_name: str) -> bool:
+    return _origin(module_name) is _Origin.USER
 
 
-def is_foreign(instance: object) -> bool:
-    return is_outside_name(type(instance).__module__)
+def is_user_object(instance: object) -> bool:
+    return is_user_module_name(type(instance).__module__)
 
 
 def is_library_function(function: object) -> bool:
     """It goes by a function's globals, since `functools.wraps` copies the names."""
     while (namespace := getattr(function, "__globals__", None)) is not None:
-        if _origin(namespace.get("__name__", "")) is _Origin.FOREIGN:
+        if _origin(namespace.get("__name__", "")) is _Origin.USER:
             return False
         if (function := getattr(function, "__wrapped__", None)) is None:
             return True
     return isinstance(function, BuiltinFunctionType)
 
 
-def foreign_callee(
+def user_callee(
     function: FunctionType, owner: object, *, besides: Collection[str] = ()
 ) -> str | None:
     """The foreign code that a method of `owner` is, or names. It is for one that is never run."""
@@ -123,19 +123,19 @@ def foreign_callee(
                     seen.add(value)
                     namespaces.append(vars(value))
             elif isinstance(value, type):
-                if is_library_name(value.__module__) and _has_foreign_method(value):
+                if is_library_name(value.__module__) and _has_user_method(value):
                     return name
             elif callable(value) and not is_library_function(value):
                 return name
     return None
 
 
-def _has_foreign_method(kind: type) -> bool:
+def _has_user_method(kind: type) -> bool:
     methods = (value for value in vars(kind).values() if isinstance(value, FunctionType))
     return not all(map(is_library_function, methods))
 
 
-class ForeignCode(BaseException):
+class UnsupportedCode(BaseException):
     """Ends a strict recording. It is no `Exception`, so that the recorded code cannot catch it."""
 
 
@@ -165,7 +165,7 @@ def unrecorded() -> Iterator[None]:
             sys.settrace(tracer)
 
 
-class OutsideLine(NamedTuple):
+class UserLine(NamedTuple):
     code: CodeType
     namespace: Namespace
     mentions: Mentions
@@ -182,24 +182,24 @@ def _name_of(code: CodeType, namespace: Namespace) -> str:
 class Trace:
     """The libraries' code that ran, with its globals, and the classes of the objects it was given.
 
-    `foreign` names the first foreign function that ran, and says why it is that. With
-    `takes_outside_code`, the lines that a module's call runs are kept in `outside` instead, unless
+    `unsupported` names the first foreign function that ran, and says why it is that. With
+    `allows_user_code`, the lines that a module's call runs are kept in `user_code` instead, unless
     their bytecode speaks against them. Whether what they use is harmless is for a guard to say.
     """
 
-    def __init__(self, *, takes_outside_code: bool = False) -> None:
-        self.takes_outside_code = takes_outside_code
+    def __init__(self, *, allows_user_code: bool = False) -> None:
+        self.allows_user_code = allows_user_code
         # By code and the id of its globals, since two files may hold equal code.
         self.functions: dict[tuple[CodeType, int], Namespace] = {}
         self.types: set[type] = set()
-        self.outside: dict[LineKey, OutsideLine] = {}
+        self.user_lines: dict[LineKey, UserLine] = {}
         # The ids of the lasting outside objects that outside code was given, with its name.
         self.arguments: dict[int, str] = {}
-        self.foreign: str | None = None
+        self.unsupported: str | None = None
 
     @property
     def size(self) -> int:
-        return len(self.functions) + len(self.types) + len(self.outside) + len(self.arguments)
+        return len(self.functions) + len(self.types) + len(self.user_lines) + len(self.arguments)
 
     @property
     def code(self) -> set[CodeType]:
@@ -211,7 +211,7 @@ class Trace:
     def include(self, other: "Trace") -> None:
         self.functions.update(other.functions)
         self.types.update(other.types)
-        self.outside.update(other.outside)
+        self.user_lines.update(other.user_lines)
         self.arguments.update(other.arguments)
 
     def count_as_run(self) -> None:
@@ -226,7 +226,7 @@ class Trace:
         admits: Callable[[FrameType], bool] | None = None,
         lines: Collection[LineKey] | None = None,
     ) -> AbstractContextManager[None]:
-        """If `strict`, foreign code does not run: `ForeignCode` is raised in its place.
+        """If `strict`, foreign code does not run: `UnsupportedCode` is raised in its place.
 
         `admits` vouches for all of an outside function as it is entered. With `lines`, any other
         line of outside code is foreign.
@@ -288,15 +288,15 @@ class _Tracer:
         if origin is _Origin.HELPER:
             return None
         is_backend = module_name.partition(".")[0] == self._backend
-        if origin is _Origin.FOREIGN and not (is_backend or is_signal_handler(frame)):
+        if origin is _Origin.USER and not (is_backend or is_signal_handler(frame)):
             if self._admits is not None and self._admits(frame):
-                self._enter_outside(frame, mentions_by_line(code))
+                self._enter_user_code(frame, mentions_by_line(code))
                 return None
-            if self._trace.takes_outside_code and self._is_in_module and not self._trace.foreign:
-                self._enter_outside(frame, [code.co_firstlineno])
+            if self._trace.allows_user_code and self._is_in_module and not self._trace.unsupported:
+                self._enter_user_code(frame, [code.co_firstlineno])
                 self._note_arguments(frame)
                 return self._on_line
-            is_apart = self._trace.takes_outside_code and not self._is_in_module
+            is_apart = self._trace.allows_user_code and not self._is_in_module
             self._refuse(frame, "is no part of a module's call" if is_apart else None)
         self._is_skipping, frame.f_trace_lines = True, False
         return self._until_return
@@ -305,7 +305,7 @@ class _Tracer:
         self._is_in_module, frame.f_trace_lines = True, False
         return self._until_module_returns
 
-    def _enter_outside(self, frame: FrameType, lines: Iterable[int]) -> None:
+    def _enter_user_code(self, frame: FrameType, lines: Iterable[int]) -> None:
         self._trace.types.update(map(type, frame.f_locals.values()))
         for line in lines:
             self._take_line(frame, line)
@@ -314,7 +314,11 @@ class _Tracer:
         code, variables = frame.f_code, frame.f_locals
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             value = variables.get(name)
-            if is_foreign(value) and id(value) not in self._made and not isinstance(value, tuple):
+            if (
+                is_user_object(value)
+                and id(value) not in self._made
+                and not isinstance(value, tuple)
+            ):
                 self._trace.arguments[id(value)] = _name_of(code, frame.f_globals)
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> _TraceFunction:
@@ -328,20 +332,20 @@ class _Tracer:
         key = (id(frame.f_code), id(frame.f_globals), line)
         if self._lines is not None and key not in self._lines:
             self._refuse(frame, f"reaches line {line} in some steps only")
-        if key not in self._trace.outside:
+        if key not in self._trace.user_lines:
             mentions = mentions_by_line(frame.f_code).get(line, Mentions())
-            self._trace.outside[key] = OutsideLine(frame.f_code, frame.f_globals, mentions)
-        mentions = self._trace.outside[key].mentions
-        if mentions.objection:
-            self._refuse(frame, mentions.objection)
+            self._trace.user_lines[key] = UserLine(frame.f_code, frame.f_globals, mentions)
+        mentions = self._trace.user_lines[key].mentions
+        if mentions.obstacle:
+            self._refuse(frame, mentions.obstacle)
         return mentions
 
     def _refuse(self, frame: FrameType, reason: str | None) -> None:
-        if self._trace.foreign is None:
+        if self._trace.unsupported is None:
             name = _name_of(frame.f_code, frame.f_globals)
-            self._trace.foreign = name if reason is None else f"{name}, which {reason}"
+            self._trace.unsupported = name if reason is None else f"{name}, which {reason}"
         if self._strict:
-            raise ForeignCode(self._trace.foreign)
+            raise UnsupportedCode(self._trace.unsupported)
 
     def _until_return(self, frame: FrameType, event: str, argument: object) -> _TraceFunction:
         if event == "return":

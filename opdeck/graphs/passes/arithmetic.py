@@ -28,14 +28,14 @@ _ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
 }
 
 
-def in_turn(*parts: Lowered) -> Lowered:
+def chained(*parts: Lowered) -> Lowered:
     return None if None in parts else [step for part in parts for step in part or ()]
 
 
 def copied(out: Tensor, x: Operand) -> Lowered:
     x = x if isinstance(x, Tensor) else torch.full((), x, dtype=out.dtype, device="cpu")
     is_cast = out.dtype in NUMBER_TYPES and x.dtype in NUMBER_TYPES and _holds(out, x.dtype)
-    if (is_cast or x.dtype is out.dtype) and _is_walked_well(out, x):
+    if (is_cast or x.dtype is out.dtype) and _has_fast_strides(out, x):
         return _native(out, x, x, Function.COPY)
     return [Step(torch.ops.aten.copy_.default, (out, x), {}, [None])]
 
@@ -55,7 +55,7 @@ def computed(function: Function, out: Tensor, x: Operand, y: Operand) -> Lowered
         return None
     # A call with a number in it, such as a sum's `alpha`, would otherwise replay from Python.
     has_number = first is not x or second is not y or function in (Function.ADD, Function.SUBTRACT)
-    if not (has_number or _is_walked_well(out, first, second)):
+    if not (has_number or _has_fast_strides(out, first, second)):
         return None
     return _native(out, first, second, function)
 
@@ -101,12 +101,12 @@ def _type_of_number(function: Function, dtype: torch.dtype) -> torch.dtype:
     """Beside halves, some of torch's kernels keep a number in fp32, and others round it."""
     if dtype not in HALF_TYPES or function not in _ARITHMETIC:
         return dtype
-    x, formula = torch.linspace(-1, 1, 256, dtype=dtype, device="cpu"), _ARITHMETIC[function]
-    is_kept = torch.equal(formula(x, 0.3), formula(x.float(), 0.3).to(dtype))
+    x, operation = torch.linspace(-1, 1, 256, dtype=dtype, device="cpu"), _ARITHMETIC[function]
+    is_kept = torch.equal(operation(x, 0.3), operation(x.float(), 0.3).to(dtype))
     return torch.float32 if is_kept else dtype
 
 
-def _is_walked_well(out: Tensor, *inputs: Tensor) -> bool:
+def _has_fast_strides(out: Tensor, *inputs: Tensor) -> bool:
     if out.numel() <= _MOST_STRIDED:
         return True
     are_dense = all(tensor.dim() == 0 or tensor.stride(-1) <= 1 for tensor in inputs)

@@ -16,7 +16,7 @@ from opdeck.graphs.step import Step
 from opdeck.ops.replay.operators import MOST_DIMS, place_
 from opdeck.ops.replay.reference import Function
 
-from .arithmetic import Lowered, Operand, chosen, computed, copied, in_turn
+from .arithmetic import Lowered, Operand, chained, chosen, computed, copied
 from .values import is_plain
 
 _MOST_PLACED = 32
@@ -64,7 +64,7 @@ def _clamped(
     if low is None or high is None:
         function, bound = (Function.AT_MOST, high) if low is None else (Function.AT_LEAST, low)
         return None if bound is None else computed(function, out, x, bound)
-    return in_turn(_clamped(out, x, low), _clamped(out, out, None, high))
+    return chained(_clamped(out, x, low), _clamped(out, out, None, high))
 
 
 def _power(out: Tensor, x: Tensor, exponent: float) -> Lowered:
@@ -75,7 +75,7 @@ def _power(out: Tensor, x: Tensor, exponent: float) -> Lowered:
     if out.dtype is not torch.float32:  # torch may round a half between two operations
         return None
     if exponent == 3 and out is not x:
-        return in_turn(_power(out, x, 2), computed(Function.MULTIPLY, out, out, x))
+        return chained(_power(out, x, 2), computed(Function.MULTIPLY, out, out, x))
     if exponent == -1:
         return computed(Function.DIVIDE, out, 1.0, x)
     return computed(Function.RECIPROCAL_ROOT, out, x, x) if exponent == -0.5 else None
@@ -92,11 +92,11 @@ def _logical(function: Function, out: Tensor, x: Tensor, y: Tensor) -> Lowered:
 def _joined(out: Tensor, parts: list[Tensor], dim: int = 0) -> Lowered:
     parts = [part for part in parts if part.numel()]
     places = out.split([part.shape[dim] for part in parts], dim) if parts else ()
-    return in_turn(*map(copied, places, parts))
+    return chained(*map(copied, places, parts))
 
 
 def _stacked(out: Tensor, parts: list[Tensor], dim: int = 0) -> Lowered:
-    return in_turn(*map(copied, out.unbind(dim), parts))
+    return chained(*map(copied, out.unbind(dim), parts))
 
 
 def _padded(out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> Lowered:
@@ -105,7 +105,7 @@ def _padded(out: Tensor, x: Tensor, pads: list[int], value: float = 0) -> Lowere
     inside = out
     for back, before in enumerate(pads[::2], 1):
         inside = inside.narrow(-back, before, x.shape[-back])
-    return in_turn(copied(out, value), copied(inside, x))
+    return chained(copied(out, value), copied(inside, x))
 
 
 def _placed(out: Tensor, into: Tensor, dim: int, index: Tensor, x: Tensor) -> Lowered:
@@ -116,13 +116,13 @@ def _placed(out: Tensor, into: Tensor, dim: int, index: Tensor, x: Tensor) -> Lo
     if len(index) == 1:
         return [Step(place_.overload, (out, dim % out.dim(), index, x), {}, [])]
     pairs = zip(index.split(1), x.split(1, dim), strict=True) if len(index) else ()
-    return in_turn(*(_placed(out, into, dim, *pair) for pair in pairs))
+    return chained(*(_placed(out, into, dim, *pair) for pair in pairs))
 
 
 def _scattered(out: Tensor, x: Tensor, dim: int, index: Tensor, value: float) -> Lowered:
     values = torch.full(index.shape, value, dtype=out.dtype, device="cpu")
     scatter = Step(torch.ops.aten.scatter_.src, (out, dim, index, values), {}, [None])
-    return in_turn([] if out is x else copied(out, x), [scatter])
+    return chained([] if out is x else copied(out, x), [scatter])
 
 
 def _overloads(

@@ -1,4 +1,4 @@
-"""The size of a dimension with empty places, which a model's code takes for its length."""
+"""The size of a dimension with unused slots, which a model's code takes for its length."""
 
 import operator
 import sys
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .rooms import Room
+from .padded_dims import PaddedDim
 
 _SHIFTS = (operator.add, operator.sub)
 
@@ -17,13 +17,13 @@ _SHIFTS = (operator.add, operator.sub)
 class Observer(Protocol):
     def is_trusted(self, frame: FrameType) -> bool: ...
 
-    def is_outside(self, frame: FrameType) -> bool: ...
+    def is_user_code(self, frame: FrameType) -> bool: ...
 
     def require(self, find: Callable[[], Any]) -> Any:
         """What it finds now, which becomes a condition of the graph."""
 
 
-class Size(torch.SymInt):
+class TracedSize(torch.SymInt):
     """A number that follows from a room's size. Trusted code gets the tensor's real one.
 
     Any other code gets the model's own, and each answer that it takes becomes a condition. An `int`
@@ -31,10 +31,10 @@ class Size(torch.SymInt):
     """
 
     def __init__(
-        self, observer: Observer, find: Callable[[], int], room: Room | None = None
+        self, observer: Observer, find: Callable[[], int], padded: PaddedDim | None = None
     ) -> None:
         self._observer, self._find = observer, find
-        self.room = room  # None after any arithmetic
+        self.padded = padded  # None after any arithmetic
         # For a cache's length, plus or minus a number: what makes the same value as a tensor.
         self.as_tensor: Callable[[], Tensor] | None = None
 
@@ -44,7 +44,7 @@ class Size(torch.SymInt):
         return int
 
     def real(self) -> int:
-        return self.own() if self.room is None else self.room.size
+        return self.own() if self.padded is None else self.padded.size
 
     def own(self) -> int:
         return self._observer.require(self._find)
@@ -59,8 +59,8 @@ class Size(torch.SymInt):
 
     def _text(self, form: str) -> str:
         """The libraries write sizes only into the messages of checks, even those that pass."""
-        is_outside = self._observer.is_outside(sys._getframe(2))
-        return format(self.own() if is_outside else self._find(), form)
+        is_user_code = self._observer.is_user_code(sys._getframe(2))
+        return format(self.own() if is_user_code else self._find(), form)
 
     def _convert(self, function: Callable[[int], Any]) -> Any:
         if self._observer.is_trusted(sys._getframe(2)):
@@ -69,7 +69,7 @@ class Size(torch.SymInt):
         return self._observer.require(lambda: function(find()))
 
     def _combine(self, function: Callable[[Any, Any], Any], other: Any) -> Any:
-        is_size = isinstance(other, Size)
+        is_size = isinstance(other, TracedSize)
         if self._observer.is_trusted(sys._getframe(2)):
             return function(self.real(), other.real() if is_size else other)
         as_tensor = self.as_tensor if function in _SHIFTS else None
@@ -84,7 +84,7 @@ class Size(torch.SymInt):
 
         if type(find()) is not int:
             return self._observer.require(find)
-        result = Size(self._observer, find)
+        result = TracedSize(self._observer, find)
         if as_tensor is not None and not is_size:
             result.as_tensor = lambda: function(as_tensor(), other)
         return result
@@ -95,10 +95,10 @@ def is_long_tensor(value: object) -> bool:
 
 
 def _define_operators() -> None:
-    def converting(function: Callable[[int], Any]) -> Callable[[Size], Any]:
+    def converting(function: Callable[[int], Any]) -> Callable[[TracedSize], Any]:
         return lambda size: size._convert(function)
 
-    def combining(function: Callable[[Any, Any], Any]) -> Callable[[Size, Any], Any]:
+    def combining(function: Callable[[Any, Any], Any]) -> Callable[[TracedSize, Any], Any]:
         return lambda size, other: size._combine(function, other)
 
     def reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -106,13 +106,13 @@ def _define_operators() -> None:
 
     conversions = (bool, int, float, hash, abs, operator.index, operator.neg)
     for function in conversions:
-        setattr(Size, f"__{function.__name__}__", converting(function))
+        setattr(TracedSize, f"__{function.__name__}__", converting(function))
     for name in ("eq", "ne", "lt", "le", "gt", "ge"):
-        setattr(Size, f"__{name}__", combining(getattr(operator, name)))
+        setattr(TracedSize, f"__{name}__", combining(getattr(operator, name)))
     for name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
-        setattr(Size, f"__{name}__", combining(getattr(operator, name)))
-        setattr(Size, f"__r{name}__", combining(reflected(getattr(operator, name))))
-    Size.__radd__ = Size.__add__  # type: ignore[method-assign]
+        setattr(TracedSize, f"__{name}__", combining(getattr(operator, name)))
+        setattr(TracedSize, f"__r{name}__", combining(reflected(getattr(operator, name))))
+    TracedSize.__radd__ = TracedSize.__add__  # type: ignore[method-assign]
 
 
 _define_operators()

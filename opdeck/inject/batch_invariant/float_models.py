@@ -16,10 +16,10 @@ from opdeck.quantization.weight import QuantizedWeight
 
 from .products import batch_invariant_mode
 
-Arithmetic = Callable[[], AbstractContextManager[object]]
+ModeFactory = Callable[[], AbstractContextManager[object]]
 
 
-def arithmetic_for(model: nn.Module) -> Arithmetic:
+def invariant_mode_in_batch(model: nn.Module) -> ModeFactory:
     """For its passes in a batch."""
     is_float = all(p.is_cpu and not isinstance(p, QuantizedWeight) for p in model.parameters())
     if is_float and not any(map(_is_compiled, model.modules())):
@@ -27,12 +27,12 @@ def arithmetic_for(model: nn.Module) -> Arithmetic:
     return nullcontext
 
 
-def arithmetic_alone(model: nn.Module) -> Arithmetic:
+def invariant_mode_in_generate(model: nn.Module) -> ModeFactory:
     """For `generate`. Matrix units, which our kernel lacks, make torch's prompts much faster."""
     dtypes = matrix_unit_dtypes()
     if sys.platform == "darwin" or (dtypes and any(p.dtype in dtypes for p in model.parameters())):
         return nullcontext
-    return arithmetic_for(model)
+    return invariant_mode_in_batch(model)
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from opdeck._utils.tensors import FLOAT_TYPES, HALF_TYPES, tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, function_modes, skip_frames
-from opdeck.graphs.guards.trace import is_foreign, is_library_function
+from opdeck.graphs.guards.trace import is_library_function, is_user_object
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.activations import suits_activation_kernel
 from opdeck.ops.activation.operators import bias_activation
@@ -98,7 +98,9 @@ def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Call
 
     That has run already, and must not run twice. So this gives the function that it called.
     """
-    is_patch = is_foreign(func) or (type(func) is FunctionType and not is_library_function(func))
+    is_patch = is_user_object(func) or (
+        type(func) is FunctionType and not is_library_function(func)
+    )
     if not is_patch or caller is None or caller.f_code.co_freevars:
         return func
     own = FunctionType(caller.f_code, caller.f_globals)  # torch passes every argument

@@ -50,7 +50,7 @@ class Batcher:
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # the earliest first
         self._prompts: list[Sequence] = []  # those of them that are not decoding yet
-        self._is_earliests_turn = False
+        self._is_earliest_next = False
         self._prompt_tokens = 0  # since the last step of the others
         self._updates: list[Update] = []
         self._history = 0  # a checksum of all that was added and cancelled, which ranks compare
@@ -126,7 +126,7 @@ class Batcher:
     def step(self) -> list[Update]:
         """Computes a chunk of one prompt, or else a token for each request that is decoding."""
         with self._in_call("step"):
-            self._take_round()
+            self._schedule()
         mark_step(self._served.device)
         updates, self._updates = self._updates, []
         return updates
@@ -139,14 +139,14 @@ class Batcher:
         compared = {"the method": method, "the checksum of a batcher's requests": self._history}
         return self._served.ranks.in_call(compared)
 
-    def _take_round(self) -> None:
+    def _schedule(self) -> None:
         self._admit()
         is_any_decoding = len(self._running) > len(self._prompts)
-        has_turn = self._prompt_tokens < self._sizes.chunk_tokens or not is_any_decoding
-        if self._prompts and has_turn:
+        may_prefill = self._prompt_tokens < self._sizes.chunk_tokens or not is_any_decoding
+        if self._prompts and may_prefill:
             sequence = self._next_prompt()
-            with self._failing([sequence]):
-                self._take_prompt(sequence)
+            with self._failing_only([sequence]):
+                self._prefill(sequence)
         else:
             self._prompt_tokens = 0
             self._decode()
@@ -154,16 +154,18 @@ class Batcher:
     def _is_paged(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) < self._longest_paged
 
-    def _lacking(self, sequence: Sequence) -> int:
+    def _pages_needed(self, sequence: Sequence) -> int:
         """A cache of its own cannot wait again, so it counts at its full length from the start."""
         is_paged = self._is_paged(sequence)
-        return sequence.table.lacking(len(sequence.tokens) if is_paged else sequence.most_tokens)
+        return sequence.table.pages_needed(
+            len(sequence.tokens) if is_paged else sequence.most_tokens
+        )
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._sizes.max_batch:
             # Each that runs may soon need one more.
-            promised = sum(map(self._lacking, self._prompts)) + len(self._running)
-            if self._lacking(self._waiting[0]) + promised > self._pool.available:
+            promised = sum(map(self._pages_needed, self._prompts)) + len(self._running)
+            if self._pages_needed(self._waiting[0]) + promised > self._pool.available:
                 return
             self._running.append(sequence := self._waiting.popleft())
             self._prompts.append(sequence)
@@ -173,11 +175,11 @@ class Batcher:
     def _next_prompt(self) -> Sequence:
         """The shortest, so that it waits for no long one's end, and the earliest in between."""
         shortest = min(self._prompts, key=lambda each: len(each.tokens) - each.computed)
-        chosen = self._prompts[0] if self._is_earliests_turn else shortest
-        self._is_earliests_turn = chosen is not self._prompts[0]
+        chosen = self._prompts[0] if self._is_earliest_next else shortest
+        self._is_earliest_next = chosen is not self._prompts[0]
         return chosen
 
-    def _take_prompt(self, sequence: Sequence) -> None:
+    def _prefill(self, sequence: Sequence) -> None:
         served, request, length = self._served, sequence.request, len(sequence.tokens)
         new_tokens = sequence.most_tokens - length
         if sequence.sampler is None:
@@ -185,9 +187,9 @@ class Batcher:
         if self._is_paged(sequence):
             assert self._prefixes is not None and not isinstance(self._passes, str)
             end = self._prefixes.next_chunk(sequence)
-            if not self._find_pages(sequence, end):
+            if not self._allocate_pages(sequence, end):
                 return
-            logits = self._passes.prompt(served, sequence, end)
+            logits = self._passes.prefill(served, sequence, end)
             self._count_pass(end - sequence.computed)
             sequence.computed = end
             self._prefixes.add(sequence)
@@ -211,21 +213,21 @@ class Batcher:
         for sequence in list(self._running):
             if sequence.is_decoding and sequence.own_cache is None:
                 if self._is_paged(sequence):
-                    self._find_pages(sequence, len(sequence.tokens))
+                    self._allocate_pages(sequence, len(sequence.tokens))
                 else:
-                    self._wait_again(sequence)
+                    self._preempt(sequence)
         by_adapter: dict[str | None, list[Sequence]] = {}
         for sequence in [each for each in self._running if each.is_decoding]:
             if sequence.own_cache is None:
                 by_adapter.setdefault(sequence.request.adapter, []).append(sequence)
                 continue
-            with self._failing([sequence]):
+            with self._failing_only([sequence]):
                 assert sequence.sampler is not None
                 with self._served.running(sequence.request.adapter):
                     logits = sequence.own_cache.next_logits(sequence.sampler.ids)
                 self._choose([sequence], logits)
         for sequences in by_adapter.values():
-            with self._failing(sequences):
+            with self._failing_only(sequences):
                 self._step_together(sequences)
 
     def _step_together(self, sequences: list[Sequence]) -> None:
@@ -236,17 +238,17 @@ class Batcher:
             self._prefixes.add(sequence)
         self._choose(sequences, logits)
 
-    def _find_pages(self, sequence: Sequence, tokens: int) -> bool:
+    def _allocate_pages(self, sequence: Sequence, tokens: int) -> bool:
         """False if the sequence itself had to make room."""
-        while sequence.table.lacking(tokens) > self._pool.available:
+        while sequence.table.pages_needed(tokens) > self._pool.available:
             latest = next(each for each in reversed(self._running) if each.own_cache is None)
-            self._wait_again(latest)
+            self._preempt(latest)
             if latest is sequence:
                 return False
         sequence.table.grow(tokens)
         return True
 
-    def _wait_again(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self._waiting.appendleft(sequence)
 
@@ -265,8 +267,8 @@ class Batcher:
     def _choose(self, sequences: list[Sequence], logits: Tensor) -> None:
         samplers = [sequence.sampler for sequence in sequences if sequence.sampler is not None]
         ranks = self._served.ranks
-        tokens = ranks.as_on_first(choose_tokens(samplers, logits))
-        finishes = ranks.as_on_first(list(map(_accept, samplers, tokens)))
+        tokens = ranks.from_first_rank(choose_tokens(samplers, logits))
+        finishes = ranks.from_first_rank(list(map(_accept, samplers, tokens)))
         for row, finish in enumerate(finishes):
             sequence, token = sequences[row], cast(int, tokens[row])
             if isinstance(finish, Exception):
@@ -280,7 +282,7 @@ class Batcher:
                 self.cancel(sequence.ticket)
 
     @contextlib.contextmanager
-    def _failing(self, sequences: list[Sequence]) -> Iterator[None]:
+    def _failing_only(self, sequences: list[Sequence]) -> Iterator[None]:
         """An error ends these requests, and no others."""
         try:
             with self._served.ranks.together():

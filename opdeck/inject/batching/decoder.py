@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.capture import CaptureError, capture_errors, lasting_tensors, snapshot_of
+from opdeck.graphs.capture import CaptureError, capture_errors, persistent_tensors, snapshot_of
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
-from opdeck.graphs.position.rooms import Rooms
-from opdeck.graphs.position.watch import Watch
+from opdeck.graphs.position.padded_dims import PaddedDims
+from opdeck.graphs.position.tracer import PositionTracer
 from opdeck.inject.decode.capturing import capture_step
 from opdeck.inject.decode.step_graphs import StepGraphs
 
-from .heads import Inputs
+from .paged_kv import Inputs
 from .sequences import Sequence
 from .served import Served
 
@@ -62,8 +62,8 @@ class BatchDecoder(StepGraphs):
         self._run, self._state, self._page_tokens = forward, state, page_tokens
         self._vocabulary = served.vocabulary
         self._refused: set[int] = set()
-        self._sightings: Counter[int] = Counter()
-        with lasting_tensors():
+        self._times_seen: Counter[int] = Counter()
+        with persistent_tensors():
             self._numbers = torch.zeros(3, most_rows, 1, dtype=torch.long, device=self.device)
             self._table = self._numbers.new_zeros(most_rows, width)
 
@@ -86,8 +86,8 @@ class BatchDecoder(StepGraphs):
         if self.has_graph(size):
             return size
         larger = next((n for n in self.sizes if size < n <= 2 * size and self.has_graph(n)), None)
-        self._sightings[size] += 1
-        if self._sightings[size] > (_FEWEST_PADDED_STEPS if larger else _FEWEST_EAGER_STEPS):
+        self._times_seen[size] += 1
+        if self._times_seen[size] > (_FEWEST_PADDED_STEPS if larger else _FEWEST_EAGER_STEPS):
             self.add_graph(served, adapter, size)
         return size if self.has_graph(size) else larger
 
@@ -97,7 +97,7 @@ class BatchDecoder(StepGraphs):
             return
         with served.running(adapter):
             self._feed([], rows)
-            with lasting_tensors():
+            with persistent_tensors():
                 undo = self._snapshot(rows)
             try:
                 for attempt in (self._examine, self._capture):
@@ -114,20 +114,20 @@ class BatchDecoder(StepGraphs):
         model, cache, ranks = served.model, served.graph_cache(), served.ranks
         with ranks.together(has_collectives=False):
             if not may_replay():
-                raise CaptureError("autocast, a mode or a global hook is at work")
+                raise CaptureError("autocast, a mode or a global hook is active")
             if reason := cache.obstacle(model, _KEY):
                 raise CaptureError(reason)
-        if ranks.all(cache.is_vetted(_KEY)):
+        if ranks.all(cache.is_verified(_KEY)):
             return
         with capture_errors():
-            with ranks.together(), (trace := Trace(takes_outside_code=True)).recording():
+            with ranks.together(), (trace := Trace(allows_user_code=True)).recording():
                 self._forward(model, rows)
             cache = served.graph_cache()
             cache.add_trace(model, _KEY, trace)
-            if ranks.all(trace.foreign is None):
-                with ranks.together(), cache.vetting(model, _KEY):
+            if ranks.all(trace.unsupported is None):
+                with ranks.together(), cache.verifying(model, _KEY):
                     self._forward(model, rows)
-        if not cache.is_vetted(_KEY):
+        if not cache.is_verified(_KEY):
             raise CaptureError(cache.reason(_KEY) or "another rank's model gets no graph")
 
     def _capture(self, served: Served, rows: int) -> None:
@@ -139,7 +139,7 @@ class BatchDecoder(StepGraphs):
 
         step = _PaddingStep(_KEY, self._numbers[0, :rows], peek)
         cache, is_sharded = served.graph_cache(), served.group is not None
-        if not served.ranks.all(cache.is_vetted(_KEY)):
+        if not served.ranks.all(cache.is_verified(_KEY)):
             raise CaptureError("it changed while decoding")
         capture_step(
             served.model, step, rows, lambda: self, cache, is_sharded, served.ranks.together
@@ -149,8 +149,8 @@ class BatchDecoder(StepGraphs):
         size = self._page_tokens
         numbers, tables = [], []
         for sequence in sequences:
-            place, pages = sequence.computed, sequence.page_indices
-            numbers.append((sequence.tokens[place], place, pages[-1] * size + place % size))
+            index, pages = sequence.computed, sequence.page_indices
+            numbers.append((sequence.tokens[index], index, pages[-1] * size + index % size))
             tables.append(pages)
         for row in range(len(sequences), rows):
             numbers.append((row % self._vocabulary, row % size % _PADDING_POSITIONS, row))
@@ -160,13 +160,13 @@ class BatchDecoder(StepGraphs):
         self._numbers[:, :rows, 0].copy_(torch.tensor(numbers, device="cpu").T)
         self._table[:rows, :width].copy_(torch.tensor(table, device="cpu"))
 
-    def new_watch(self, count: int) -> Watch:
-        """The model's code meets no tensor with empty places, and no length."""
-        return Watch(Rooms([], self._table), (), lambda: 0)
+    def new_tracer(self, count: int) -> PositionTracer:
+        """The model's code meets no tensor with unused slots, and no length."""
+        return PositionTracer(PaddedDims([], self._table), (), lambda: 0)
 
     def _snapshot(self, count: int) -> Callable[[], None]:
         return snapshot_of(self._state(count))
 
     def _forward(self, model: nn.Module, count: int) -> Tensor:
-        tokens, places, slots = self._numbers[:, :count]
-        return self._run(model, Inputs(tokens, places, places, slots, self._table[:count]), count)
+        tokens, indices, slots = self._numbers[:, :count]
+        return self._run(model, Inputs(tokens, indices, indices, slots, self._table[:count]), count)

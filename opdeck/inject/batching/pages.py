@@ -101,12 +101,12 @@ class PageTable:
     def last_published(self) -> Page:
         return self.pages[self.published - 1] if self.published else self._root
 
-    def lacking(self, tokens: int) -> int:
+    def pages_needed(self, tokens: int) -> int:
         """How many more pages it needs for so many tokens."""
         return max(self._pool.pages_for(tokens) - len(self.pages), 0)
 
     def grow(self, tokens: int) -> None:
-        self.pages += [self._pool.allocate() for _ in range(self.lacking(tokens))]
+        self.pages += [self._pool.allocate() for _ in range(self.pages_needed(tokens))]
 
     def known_pages(self, tokens: list[int]) -> list[Page]:
         """Those in the tree that go on from its published pages, and are full of these tokens."""

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from opdeck.graphs.capture import lasting_tensors
+from opdeck.graphs.capture import persistent_tensors
 from opdeck.ops.paged_attention.functions import has_paged_kernel
 
 from .decoder import BatchDecoder
-from .heads import Inputs, LayerPages
+from .paged_kv import Inputs, LayerPages
 from .ranks import Ranks
 from .sequences import Sequence
 from .served import Layout, Served
@@ -23,7 +23,7 @@ class PagedPasses:
     def __init__(self, layout: Layout, sizes: Sizes, device: torch.device, ranks: Ranks) -> None:
         self.layout, self.sizes, self._device = layout, sizes, device
         has_kernel = ranks.all(has_paged_kernel(device.type))
-        with lasting_tensors():
+        with persistent_tensors():
             self._layers = layout.new_pages(sizes.all_pages, sizes.page_tokens)
         self._tensors = [pages for layer in self._layers for pages in (layer.keys, layer.values)]
         for pages in self._tensors:
@@ -34,7 +34,7 @@ class PagedPasses:
 
     @property
     def nbytes(self) -> int:
-        state = sum(tensor.nbytes for tensor in self.layout.fresh_state)
+        state = sum(tensor.nbytes for tensor in self.layout.initial_state)
         return sum(pages.nbytes for pages in self._tensors) + self.sizes.max_batch * state
 
     @property
@@ -55,16 +55,16 @@ class PagedPasses:
             for pages in self._tensors:
                 pages[target].copy_(pages[source])
 
-    def prompt(self, served: Served, sequence: Sequence, end: int) -> Tensor:
+    def prefill(self, served: Served, sequence: Sequence, end: int) -> Tensor:
         """Computes its tokens up to `end`, and gives the `[1, vocabulary]` logits after them."""
         start, pages, size = sequence.computed, sequence.page_indices, self.sizes.page_tokens
         if sequence.state is None:
-            sequence.state = [tensor.clone() for tensor in self.layout.fresh_state]
+            sequence.state = [tensor.clone() for tensor in self.layout.initial_state]
         on_device = partial(torch.tensor, device=self._device)
         tokens, table = on_device([sequence.tokens[start:end]]), on_device([pages])
-        places = torch.arange(start, end, device=self._device)[None]
+        indices = torch.arange(start, end, device=self._device)[None]
         slots = on_device([[pages[at // size] * size + at % size for at in range(start, end)]])
-        inputs = Inputs(tokens, places, places, slots, table)
+        inputs = Inputs(tokens, indices, indices, slots, table)
         with served.running(sequence.request.adapter):
             return self.layout.forward(served.model, inputs, self._layers, sequence.state)
 
@@ -85,7 +85,7 @@ class PagedPasses:
         if not self._has_kernel:
             width = min(max(1 << (pages - 1).bit_length(), 4), width)
         if adapter not in self._states:
-            self._states[adapter] = StateRows(self.layout.fresh_state, sizes.max_batch)
+            self._states[adapter] = StateRows(self.layout.initial_state, sizes.max_batch)
         if (adapter, width) not in self._decoders:
             state = self._states[adapter]
             forward = partial(_step, self.layout, self._layers, state)

@@ -16,7 +16,7 @@ class Prefixes:
 
     def __init__(self, passes: PagedPasses, pool: PagePool) -> None:
         self._passes, self._pool, self._size = passes, pool, pool.size
-        self._has_state = bool(passes.layout.fresh_state)
+        self._has_state = bool(passes.layout.initial_state)
         self._can_resume = passes.layout.can_resume
 
     def next_chunk(self, sequence: Sequence) -> int:
@@ -27,23 +27,23 @@ class Prefixes:
         length, size = len(sequence.tokens), self._size
         if not self._can_resume:
             return length
-        before, parting = sequence.computed, 0
+        before, divergence = sequence.computed, 0
         if len(sequence.table.pages) == sequence.table.published:
-            parting = self._skip(sequence, sequence.tokens[:-1])  # the last one gives the logits
+            divergence = self._skip(sequence, sequence.tokens[:-1])  # the last one gives the logits
         if length == len(sequence.request.prompt):
             earlier = sequence.cached if before else 0  # it may have waited again since
             sequence.cached = earlier + sequence.computed - before
         ends = [length, sequence.computed + self._passes.sizes.chunk_tokens]
         ends.append(ends[1] // size * size)
         if self._has_state:
-            ends += parting, (length - 1) // size * size
+            ends += divergence, (length - 1) // size * size
         return min(end for end in ends if end > sequence.computed)
 
     def _skip(self, sequence: Sequence, tokens: list[int]) -> int:
         """It gives the length at which the tokens part from all known pages."""
         table = sequence.table
         known = table.known_pages(tokens)
-        parting = (table.published + len(known)) * self._size
+        divergence = (table.published + len(known)) * self._size
         while self._has_state and known and known[-1] not in self._pool.states:
             known.pop()
         table.adopt(known)
@@ -57,7 +57,7 @@ class Prefixes:
                 table.grow(sequence.computed + count)
                 self._passes.copy_page(closest.index, table.pages[-1].index)
                 sequence.computed += count
-        return parting
+        return divergence
 
     def add(self, sequence: Sequence) -> None:
         """Lets others find the full pages that it has computed."""

@@ -33,10 +33,10 @@ class Ranks:
     def all(self, is_so: bool) -> bool:
         return is_so
 
-    def most(self, *numbers: int) -> Sequence[int]:
+    def max(self, *numbers: int) -> Sequence[int]:
         return numbers
 
-    def as_on_first(self, results: list[int | Exception]) -> list[int | Exception]:
+    def from_first_rank(self, results: list[int | Exception]) -> list[int | Exception]:
         """The first rank's numbers, none of them negative, but for those where any has an error."""
         return results
 
@@ -61,10 +61,10 @@ class _SeveralRanks(Ranks):
     def all(self, is_so: bool) -> bool:
         return [0] not in self._group.exchange([is_so])
 
-    def most(self, *numbers: int) -> Sequence[int]:
+    def max(self, *numbers: int) -> Sequence[int]:
         return [max(each) for each in zip(*self._group.exchange(numbers), strict=True)]
 
-    def as_on_first(self, results: list[int | Exception]) -> list[int | Exception]:
+    def from_first_rank(self, results: list[int | Exception]) -> list[int | Exception]:
         own = [_FAILED if isinstance(result, Exception) else result for result in results]
         agreed: list[int | Exception] = []
         for result, *numbers in zip(results, *self._group.exchange(own), strict=True):

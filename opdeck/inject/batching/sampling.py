@@ -30,7 +30,7 @@ class Sampler:
         self._ids = rules.ids
         self._later: list[int] = []  # which few requests ever need as a tensor
         self._generator = torch.Generator("cpu").manual_seed(seed)
-        self.takes_likeliest = rules.process is None and not rules.samples
+        self.is_greedy = rules.process is None and not rules.samples
         self.processed: Tensor | None = None  # the latest scores, if it has processors
 
     @property
@@ -70,7 +70,7 @@ def choose_tokens(samplers: Sequence[Sampler], logits: Tensor) -> list[int | Exc
     tokens = choose(logits.float(), sample=False)
     errors: dict[int, Exception] = {}
     for row, sampler in enumerate(samplers):
-        if sampler.takes_likeliest:
+        if sampler.is_greedy:
             continue
         try:
             tokens[row : row + 1] = sampler.choose(logits[row : row + 1])

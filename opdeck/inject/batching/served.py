@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from opdeck.graphs.cache import GraphCache
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .heads import Inputs, LayerPages
+from .paged_kv import Inputs, LayerPages
 from .ranks import Ranks
 from .requests import Request
 from .sampling import Rules
@@ -21,7 +21,7 @@ class Layout(Protocol):
 
     longest: int  # a sequence of so many tokens, or more, needs a cache of its own
     can_resume: bool  # whether several tokens can follow those in a cache
-    fresh_state: list[Tensor]  # a hybrid's, each `[1, ...]`
+    initial_state: list[Tensor]  # a hybrid's, each `[1, ...]`
 
     def new_pages(self, pages: int, page_tokens: int) -> list[LayerPages]: ...
 

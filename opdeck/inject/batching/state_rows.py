@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opdeck.graphs.capture import lasting_tensors
+from opdeck.graphs.capture import persistent_tensors
 
 from .sequences import Sequence
 
@@ -11,7 +11,7 @@ class StateRows:
     """A graph reads the first rows of these tensors, so a batch's state moves up to fill them."""
 
     def __init__(self, like: list[Tensor], rows: int) -> None:
-        with lasting_tensors():
+        with persistent_tensors():
             self._tensors = [tensor.new_empty(rows, *tensor.shape[1:]) for tensor in like]
         self._cleared = 0  # later rows have never been touched
         self._states: list[list[Tensor] | None] = []  # of the last batch, as views

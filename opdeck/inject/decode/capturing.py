@@ -18,7 +18,7 @@ from opdeck.graphs.guards.trace import Trace
 from .step_graphs import StepGraphs, Together
 
 
-class Step(Protocol):
+class CapturableStep(Protocol):
     key: Hashable
     tokens: Tensor
 
@@ -28,7 +28,7 @@ class Step(Protocol):
 
 def capture_step(
     model: nn.Module,
-    request: Step,
+    request: CapturableStep,
     count: int,
     load_decoder: Callable[[], StepGraphs],
     cache: GraphCache[Any],
@@ -46,20 +46,20 @@ def capture_step(
         with together(), nullcontext() if is_sharded else cache.on_traced_lines():
             own_logits = request.peek(model)
         decoder = load_decoder()
-        watch = decoder.new_watch(count)
+        tracer = decoder.new_tracer(count)
         try:
             # On a cache of fixed size it also runs what the model's own steps reach only later.
-            with together(), (trace := Trace(takes_outside_code=True)).recording():
-                eager_logits = decoder.step_eagerly(model, count, watch)
+            with together(), (trace := Trace(allows_user_code=True)).recording():
+                eager_logits = decoder.step_eagerly(model, count, tracer)
         finally:
-            if watch.has_drawn:
+            if tracer.has_drawn:
                 put_generator_back()
         cache.add_trace(model, request.key, trace)
-        cache.note_read(model, watch.inputs)
-        logits = decoder.capture(model, count, watch, together)
+        cache.note_read(model, tracer.inputs)
+        logits = decoder.capture(model, count, tracer, together)
     # Only now, since every rank must take all of the steps above.
-    if trace.foreign is not None:
-        raise CaptureError(f"it runs {trace.foreign}")
+    if trace.unsupported is not None:
+        raise CaptureError(f"it runs {trace.unsupported}")
     if difference := cache.difference(model):
         raise CaptureError(f"its capture changed {difference}")
     require_same(logits, eager_logits, "the same step's, run eagerly")

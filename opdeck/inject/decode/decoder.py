@@ -7,26 +7,26 @@ from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from opdeck.graphs.position.watch import Watch
+from opdeck.graphs.position.tracer import PositionTracer
 
 from .step_graphs import StepGraphs
 
 
-class RoomCost(enum.Enum):
+class PaddingCost(enum.Enum):
     """What room for more tokens costs."""
 
     NONE = enum.auto()  # all its state has one size
     MEMORY = enum.auto()
-    TIME = enum.auto()  # a step computes on the empty places too
+    TIME = enum.auto()  # a step computes on the unused slots too
 
 
-class Request(Protocol):
+class DecodeRequest(Protocol):
     """A step that a graph could take. A subclass of `Decoder` knows what else it holds."""
 
     key: Hashable  # equal for the requests that one decoder serves
     tokens: Tensor  # [batch, count]
     length: int  # of its cache, before the step
-    room: RoomCost
+    padding_cost: PaddingCost
 
     def new_decoder(self, capacity: int) -> "Decoder": ...
 
@@ -37,7 +37,7 @@ class Request(Protocol):
         """If others hold the cache, `recall` runs before they use it. The result ends that."""
 
 
-_Request = TypeVar("_Request", bound=Request)
+_Request = TypeVar("_Request", bound=DecodeRequest)
 
 
 class Decoder(StepGraphs, Generic[_Request]):
@@ -47,9 +47,9 @@ class Decoder(StepGraphs, Generic[_Request]):
         super().__init__(request.tokens.device)
         self.key, self.capacity, self.length = request.key, capacity, 0
 
-    def step_eagerly(self, model: nn.Module, count: int, watch: Watch) -> Tensor:
+    def step_eagerly(self, model: nn.Module, count: int, tracer: PositionTracer) -> Tensor:
         self._make_room(count)
-        return super().step_eagerly(model, count, watch)
+        return super().step_eagerly(model, count, tracer)
 
     def step(self, count: int) -> Tensor | None:
         """`replay`, after which `length` counts the step's tokens."""
@@ -84,7 +84,7 @@ class Decoder(StepGraphs, Generic[_Request]):
         """Row `i` of the cache becomes row `rows[i]`. Their first `start` tokens are equal."""
 
     @abc.abstractmethod
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         """Drops its last tokens."""
 
     @abc.abstractmethod

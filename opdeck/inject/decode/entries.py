@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .decoder import Decoder, Request, RoomCost
+from .decoder import Decoder, DecodeRequest, PaddingCost
 
 ANY_LENGTH = 1 << 30
 
@@ -23,7 +23,7 @@ class Plan(enum.IntEnum):
 class Entry(NamedTuple):
     """A way onto a graph: in an idle decoder, or else in a new one of that `capacity`."""
 
-    request: Request
+    request: DecodeRequest
     decoder: Decoder | None
     capacity: int
     plan: Plan
@@ -48,16 +48,16 @@ def as_on_every_rank(
     return entry._replace(decoder=None, plan=min(plan, Plan.CAPTURE)), False
 
 
-def capacities(request: Request, most_tokens: int, steps: int) -> tuple[int, int, int]:
+def capacities(request: DecodeRequest, most_tokens: int, steps: int) -> tuple[int, int, int]:
     """The least room worth entering, what a new cache gets, and the most worth entering.
 
     A new one gets more for more, as a list does. A capture needs a place to spare, to show that the
     model ignores the empty ones.
     """
     length = request.length + most_tokens
-    if request.room is RoomCost.NONE:
+    if request.padding_cost is PaddingCost.NONE:
         return 0, ANY_LENGTH, ANY_LENGTH
-    if request.room is RoomCost.TIME:
+    if request.padding_cost is PaddingCost.TIME:
         granule, extra, excess = 32, max(64, length // 4), 1.5
     else:
         granule, excess = max(32, 256 // len(request.tokens)), 8

@@ -25,13 +25,13 @@ def choose(scores: Tensor, sample: bool) -> Tensor:
 
 def draw(weights: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """The CPU's `multinomial` for one token a row, which leaves the generator as that does."""
-    is_plain = _suits_numpy(weights) and may_replay() and _is_multinomial()
+    is_plain = _suits_numpy(weights) and may_replay() and _race_matches_multinomial()
     if is_plain and not weights.sum().isnan():  # for which torch has the error
-        return _first_to_arrive(weights, generator)
+        return _exponential_race(weights, generator)
     return torch.multinomial(weights, 1, generator=generator)[:, 0]
 
 
-def _first_to_arrive(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+def _exponential_race(weights: Tensor, generator: torch.Generator | None) -> Tensor:
     """Each token waits for an exponential time. torch takes the logarithms one at a time."""
     uniform = weights.new_empty(weights.shape, dtype=torch.float64).uniform_(generator=generator)
     waits = uniform.neg_().log1p_().neg_().float()
@@ -39,12 +39,12 @@ def _first_to_arrive(weights: Tensor, generator: torch.Generator | None) -> Tens
 
 
 @cache
-def _is_multinomial() -> bool:
+def _race_matches_multinomial() -> bool:
     """Some builds of torch draw those times in another way."""
     ours, theirs = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
     weights = torch.ones(8, 300, dtype=torch.float32, device="cpu")
     expected = torch.multinomial(weights, 1, generator=theirs)[:, 0]
-    is_same = torch.equal(_first_to_arrive(weights, ours), expected)
+    is_same = torch.equal(_exponential_race(weights, ours), expected)
     return is_same and torch.equal(ours.get_state(), theirs.get_state())
 
 

@@ -16,10 +16,10 @@ from opdeck.graphs.capture import (
     as_captured,
     capture,
     capture_errors,
-    lasting_tensors,
+    persistent_tensors,
 )
 from opdeck.graphs.position.conditions import Condition
-from opdeck.graphs.position.watch import Watch
+from opdeck.graphs.position.tracer import PositionTracer
 
 _MOST_GRAPHS = 4  # for one number of tokens
 
@@ -46,40 +46,42 @@ class StepGraphs(abc.ABC):
     def has_graph(self, count: int) -> bool:
         return count in self._graphs
 
-    def step_eagerly(self, model: nn.Module, count: int, watch: Watch) -> Tensor:
+    def step_eagerly(self, model: nn.Module, count: int, tracer: PositionTracer) -> Tensor:
         """The logits from the code that `capture` records. The step is then undone."""
         try:
-            with capture_errors(), lasting_tensors():
+            with capture_errors(), persistent_tensors():
                 undo = self._snapshot(count)
-                logits = as_captured(partial(self._watched, watch, model, count), self.device)
+                logits = as_captured(partial(self._traced, tracer, model, count), self.device)
                 undo()
         except CaptureError:
-            if watch.objection is None:  # which is likely the cause, and says more
+            if tracer.obstacle is None:  # which is likely the cause, and says more
                 raise
-        if watch.objection is not None:
-            raise CaptureError(watch.objection)
+        if tracer.obstacle is not None:
+            raise CaptureError(tracer.obstacle)
         return logits
 
-    def capture(self, model: nn.Module, count: int, watch: Watch, together: Together) -> Tensor:
+    def capture(
+        self, model: nn.Module, count: int, tracer: PositionTracer, together: Together
+    ) -> Tensor:
         """The logits from a new graph."""
         # The model owns this, and a lazy device keeps the function.
         weak_model, graphs = cast(nn.Module, weakref.proxy(model)), weakref.proxy(self)
-        needs_watch = watch.has_answered
+        needs_tracer = tracer.has_answered
 
         def step() -> Tensor:
-            if needs_watch:
-                return graphs._watched(graphs.new_watch(count), weak_model, count)
+            if needs_tracer:
+                return graphs._traced(graphs.new_tracer(count), weak_model, count)
             return graphs._forward(weak_model, count)
 
-        with together(), lasting_tensors():
+        with together(), persistent_tensors():
             undo = self._snapshot(count)
-            graph = _Graph(*capture(step, self.device), watch.conditions)
+            graph = _Graph(*capture(step, self.device), tracer.conditions)
             undo()  # a device's rehearsal has taken the step
         self._graphs[count] = [graph, *self._graphs.get(count, [])[: _MOST_GRAPHS - 1]]
         graph.replay()
         return graph.logits
 
-    def captures_in_vain(self, count: int) -> bool:
+    def is_never_reused(self, count: int) -> bool:
         """Whether its last graphs each served only the step that they were captured from."""
         return [graph.was_reused for graph in self._graphs.get(count, [])[:2]] == [False, False]
 
@@ -92,13 +94,13 @@ class StepGraphs(abc.ABC):
                 return graph.logits
         return None
 
-    def _watched(self, watch: Watch, model: nn.Module, count: int) -> Tensor:
-        with watch.watching():
+    def _traced(self, tracer: PositionTracer, model: nn.Module, count: int) -> Tensor:
+        with tracer.tracing():
             return self._forward(model, count)
 
     @abc.abstractmethod
-    def new_watch(self, count: int) -> Watch:
-        """One that knows which of its tensors have empty places."""
+    def new_tracer(self, count: int) -> PositionTracer:
+        """One that knows which of its tensors have unused slots."""
 
     @abc.abstractmethod
     def _snapshot(self, count: int) -> Callable[[], None]:

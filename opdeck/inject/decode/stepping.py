@@ -13,22 +13,22 @@ from opdeck.graphs.modes import may_replay
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .capturing import capture_step
-from .decoder import Decoder, Request
+from .decoder import Decoder, DecodeRequest
+from .eager_steps import EagerSteps
 from .entries import ANY_LENGTH, Entry, Plan, as_on_every_rank, capacities
-from .own_steps import OwnSteps
 
 # A capture costs as much as this many steps of the model's own, or more.
 _FEWEST_STEPS = 8
 _TOO_FEW = "too few tokens are left to repay a capture"
 # A step of several tokens gets a graph when their number has come up so often.
-_FEWEST_SIGHTINGS = 3
+_STEPS_BEFORE_CAPTURE = 3
 
 
 class Stepper:
     """Serves one batch, from its first generated token to its last.
 
     Before a first capture, one step of the model's own is traced, which shows what the graph's
-    guard must watch. The next must leave all that as it is. With `watch`, a caller's code runs
+    guard must watch. The next must leave all that as it is. With `has_callbacks`, a caller's code runs
     between the steps, so the guard is asked at each. The ranks of `group` all take the same steps.
 
     With `runs_ahead`, a step may be launched before the host knows that it is needed. That takes
@@ -39,18 +39,18 @@ class Stepper:
 
     def __init__(
         self,
-        steps: OwnSteps,
+        steps: EagerSteps,
         graphs: Graphs[Decoder],
         *,
         max_length: int | None,
-        watch: bool,
+        has_callbacks: bool,
         group: TensorParallelGroup | None,
         runs_ahead: bool = False,
         most_tokens: int = 1,
     ) -> None:
         self._steps, self._model, self._graphs = steps, steps.model, graphs
         self._max_length = math.inf if max_length is None else max_length
-        self._watch, self._group = watch, group
+        self._has_callbacks, self._group = has_callbacks, group
         self._decoder: Decoder | None = None
         self._end_loan: Callable[[], None] | None = None
         self._lock = threading.RLock()  # another thread may recall the caller's cache
@@ -70,7 +70,7 @@ class Stepper:
     def several(self, ids: Tensor, count: int) -> Tensor:
         """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
-            if self._watch:
+            if self._has_callbacks:
                 self.ask_guard()
             if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
@@ -95,7 +95,7 @@ class Stepper:
             try:
                 logits = self._enter(entry)
             except CaptureError as error:
-                self.leave(keep_cache=True, is_sound=False)
+                self.leave(keep_cache=True, is_intact=False)
                 self._graph_cache.fail(entry.request.key, str(error))
                 self._graphs.path = f"the model's own steps, since {error}"
                 return self._steps.take()
@@ -107,7 +107,11 @@ class Stepper:
             self._graphs.path = f"the model's own steps, since {entry}"
         if self._may_enter:
             return self._steps.take()
-        return self._vetted_step(ids.shape[1], trace) if self._runs_ahead else self._steps.take()
+        return (
+            self._step_without_graph(ids.shape[1], trace)
+            if self._runs_ahead
+            else self._steps.take()
+        )
 
     def reorder(self, rows: Tensor, start: int = 0) -> None:
         """Row `i` of the cache becomes row `rows[i]`. Their first `start` tokens are equal."""
@@ -117,15 +121,15 @@ class Stepper:
             else:
                 self._decoder.reorder(rows, start)
 
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         """Drops the last `count` tokens from the cache. The next step needs new arguments."""
         with self._lock:
             if self._decoder is not None and count > self._most_tokens:
                 self._leave_for_now()
             if self._decoder is None:
-                self._steps.cut_back(count)
+                self._steps.drop_last(count)
             else:
-                self._decoder.cut_back(count)
+                self._decoder.drop_last(count)
 
     @property
     def length(self) -> int | None:
@@ -136,7 +140,7 @@ class Stepper:
         """Leaves the graph if the model has changed."""
         with self._lock:
             if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
-                self._step_aside("it changed while decoding")
+                self._fall_back("it changed while decoding")
 
     def can_run_ahead(self, length: int) -> bool:
         """Whether the step for ids of that length could be taken back."""
@@ -152,7 +156,7 @@ class Stepper:
         finally:
             self._is_ahead = False
 
-    def leave(self, *, keep_cache: bool, is_sound: bool = True) -> None:
+    def leave(self, *, keep_cache: bool, is_intact: bool = True) -> None:
         """Gives up the graph, if it is on one. A sound one waits for the next call."""
         with self._lock:
             decoder, self._decoder = self._decoder, None
@@ -161,14 +165,14 @@ class Stepper:
                 self._end_loan = None
             if decoder is not None and keep_cache:
                 decoder.give_back(self._request)
-            if decoder is not None and is_sound:
+            if decoder is not None and is_intact:
                 self._graph_cache.put(decoder)
 
     def _leave_for_now(self) -> None:
         self.leave(keep_cache=True)
         self._may_enter, self._has_traced, self._ahead_until = True, False, 0
 
-    def _vetted_step(self, length: int, trace: Trace) -> Tensor:
+    def _step_without_graph(self, length: int, trace: Trace) -> Tensor:
         """The model's own. It finds out whether those after it could be taken back unnoticed."""
         is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._refusal is None
         if not (is_worth_it and may_replay()) or self._steps.obstacle():
@@ -176,40 +180,42 @@ class Stepper:
         if isinstance(request := self._steps.request(1), str):
             return self._steps.take()
         cache = self._graphs.cache(self._model)
-        if cache.is_vetted(request.key):
+        if cache.is_verified(request.key):
             logits = self._steps.take()
         else:
             logits = self._examined_step(cache, request, trace)
-            self._may_enter = self._refusal is None and not cache.is_vetted(request.key)
-        if cache.is_vetted(request.key) and self._steps.stop_waiting():
+            self._may_enter = self._refusal is None and not cache.is_verified(request.key)
+        if cache.is_verified(request.key) and self._steps.stop_waiting():
             self._allow_running_ahead(request, length)
         return logits
 
-    def _allow_running_ahead(self, request: Request, length: int) -> None:
+    def _allow_running_ahead(self, request: DecodeRequest, length: int) -> None:
         """Not past the model's last position, where a step that nobody needed would fail."""
         self._ahead_until = length + self._steps.positions - request.length
 
     def _prepare_traced(self, ids: Tensor, count: int) -> Trace:
         """The trace, so far, of what a graph would leave out."""
-        with (trace := Trace(takes_outside_code=True)).recording():
+        with (trace := Trace(allows_user_code=True)).recording():
             self._steps.prepare(ids, count)
-        if trace.foreign is None or self._steps.is_predictable:
+        if trace.unsupported is None or self._steps.is_predictable:
             return trace
         self._runs_ahead = False  # that code runs beside the graph, and would see a step too many
-        return Trace(takes_outside_code=True)
+        return Trace(allows_user_code=True)
 
-    def _examined_step(self, cache: GraphCache[Decoder], request: Request, trace: Trace) -> Tensor:
+    def _examined_step(
+        self, cache: GraphCache[Decoder], request: DecodeRequest, trace: Trace
+    ) -> Tensor:
         """The model's own, which is traced, or else vetted. An extra run could be counted."""
         model, key = self._model, request.key
         self._examined_key = key
         if cache.is_traced(key):
-            with cache.vetting(model, key):
+            with cache.verifying(model, key):
                 logits = self._steps.take()
-            self._refusal = None if cache.is_vetted(key) else cache.reason(key)
+            self._refusal = None if cache.is_verified(key) else cache.reason(key)
             return logits
         logits = self._steps.take(trace.recording)
         self._graphs.cache(model).add_trace(model, key, trace)
-        self._refusal = trace.foreign and f"it runs {trace.foreign}"
+        self._refusal = trace.unsupported and f"it runs {trace.unsupported}"
         return logits
 
     def _replay(self, ids: Tensor, count: int) -> Tensor | None:
@@ -255,9 +261,9 @@ class Stepper:
         return None
 
     def _recall(self) -> None:
-        self._step_aside("its cache was used while decoding")
+        self._fall_back("its cache was used while decoding")
 
-    def _step_aside(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         self.leave(keep_cache=True)
         self._ahead_until = 0
         self._graphs.path = f"the model's own steps, since {reason}"
@@ -297,7 +303,7 @@ class Stepper:
         may_wait, self._may_wait = self._may_wait, False
         has_missed, self._has_missed = self._has_missed, False
         if not may_replay():
-            return "autocast, a mode or a global hook is at work"
+            return "autocast, a mode or a global hook is active"
         if isinstance(request := self._steps.request(self._most_tokens), str):
             self._may_enter = may_wait
             return request
@@ -309,18 +315,18 @@ class Stepper:
         if decoder is not None and decoder.has_graph(count) and not has_missed:
             decoder.feed(request)
             return Entry(request, decoder, usual, Plan.REPLAY)
-        if decoder is not None and decoder.captures_in_vain(count):
+        if decoder is not None and decoder.is_never_reused(count):
             reason: str | None = "its Python takes a new value from the position at each step"
         else:
             reason = self._reason_against_capture(request, steps)
             self._may_enter |= has_missed and reason == _TOO_FEW  # the next may have its graph
-        if reason is None and cache.is_vetted(key):
+        if reason is None and cache.is_verified(key):
             return Entry(request, decoder, usual, Plan.CAPTURE)
         if decoder is not None:
             cache.put(decoder)
         return reason or Entry(request, None, usual, Plan.TRACE)
 
-    def _reason_against_capture(self, request: Request, steps: int) -> str | None:
+    def _reason_against_capture(self, request: DecodeRequest, steps: int) -> str | None:
         cache, key, count = self._graph_cache, request.key, request.tokens.shape[1]
         if self._has_traced:
             if self._refusal is not None:
@@ -332,13 +338,13 @@ class Stepper:
                 )
         elif reason := cache.obstacle(self._model, key):
             return reason
-        elif max(steps, cache.sightings[key]) < _FEWEST_STEPS:
-            cache.sightings[key] += steps
+        elif max(steps, cache.times_seen[key]) < _FEWEST_STEPS:
+            cache.times_seen[key] += steps
             self._may_enter = self._most_tokens > 1  # another number of tokens may have a graph
             return _TOO_FEW
-        if count > 1 and cache.is_vetted(key):
-            cache.sightings[key, count] += 1
-            if cache.sightings[key, count] < _FEWEST_SIGHTINGS:
+        if count > 1 and cache.is_verified(key):
+            cache.times_seen[key, count] += 1
+            if cache.times_seen[key, count] < _STEPS_BEFORE_CAPTURE:
                 self._may_enter = True
                 return "its number of tokens is new"
         return None

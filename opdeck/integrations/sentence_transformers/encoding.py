@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opdeck.graphs.guards.trace import is_foreign, trust
+from opdeck.graphs.guards.trace import is_user_object, trust
 from opdeck.inject.padding import Reader, reading
 
 # Of the arguments of `encode`, so many come before `output_value`.
@@ -18,7 +18,7 @@ def encode(stock: Callable[..., object], model: nn.Module, /, *args: Any, **kwar
     encoder = getattr(next(model.children(), None), "auto_model", None)
     output = kwargs.get("output_value", "sentence_embedding")
     is_pooled = output == "sentence_embedding" and len(args) <= _BEFORE_OUTPUT_VALUE
-    if encoder is None or not is_pooled or is_foreign(model):
+    if encoder is None or not is_pooled or is_user_object(model):
         return stock(model, *args, **kwargs)
     with reading(Reader(model, encoder, _sentence_embedding, None)):
         return stock(model, *args, **kwargs)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .attachment import load_state_dict_hook
     from .config import QuantizationConfig
     from .experts import QuantizedExperts
-    from .generation.kv_cache.narrow import NarrowCache
+    from .generation.kv_cache.low_precision import LowPrecisionCache
     from .kernel_hooks.layers import KernelRepository, kernel_mapping
     from .kernel_hooks.models import KernelConfig, kernelize
     from .kernel_hooks.report import kernel_report
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "KernelConfig",
     "KernelRepository",
-    "NarrowCache",
+    "LowPrecisionCache",
     "QuantizationConfig",
     "QuantizedExperts",
     "UnnamedTokenizer",
@@ -37,7 +37,7 @@ __all__ = [
 _HOMES = {
     "KernelConfig": "kernel_hooks.models",
     "KernelRepository": "kernel_hooks.layers",
-    "NarrowCache": "generation.kv_cache.narrow",
+    "LowPrecisionCache": "generation.kv_cache.low_precision",
     "QuantizationConfig": "config",
     "QuantizedExperts": "experts",
     "UnnamedTokenizer": "unnamed_tokenizer",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close, tensors_in
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.graphs.modes import is_plain_inference
 from opdeck.inject.batch_invariant.forward import has_other_forward
 
@@ -27,13 +27,13 @@ def on_chosen_experts(kind: type[nn.Module]) -> dict[str, Callable[..., object]]
     code = getattr(kind.forward, "__code__", None)
     if code is None or not _NAMES.issubset(code.co_names):
         return {}
-    verdicts: dict[type[nn.Module], Verdict] = {}  # by the router's class
+    verdicts: dict[type[nn.Module], GuardedCheck] = {}  # by the router's class
 
     def forward(self: nn.Module, hidden_states: Tensor) -> object:
         if is_plain_inference() and _may_leave_experts_out(self):
             verdict = verdicts.get(router := type(self.get_submodule("router")))
             if verdict is None or not verdict.guard.holds():
-                verdict = verdicts[router] = Verdict(partial(_agrees, kind, self))
+                verdict = verdicts[router] = GuardedCheck(partial(_agrees, kind, self))
             if verdict.passed:
                 return _on_chosen(self, hidden_states)
         return kind.forward(self, hidden_states)

@@ -8,8 +8,8 @@ from torch import nn
 
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.tensors import are_close
+from opdeck.graphs.guards.check import GuardedCheck
 from opdeck.graphs.guards.trace import is_library_function, trust
-from opdeck.graphs.guards.verdict import Verdict
 from opdeck.nn.libraries import ForeignLayer, LibraryLayers
 
 from .experts import QuantizedExperts, Random, seeded_random, with_small_stacks
@@ -66,7 +66,7 @@ def _passes(trial: _Trial, module: nn.Module) -> bool:
     if not is_library_function(forward):
         return False
     if forward not in _verdicts:
-        _verdicts[forward] = Verdict(lambda _: trial(module, seeded_random())).passed
+        _verdicts[forward] = GuardedCheck(lambda _: trial(module, seeded_random())).passed
     return _verdicts[forward]
 
 

@@ -21,7 +21,7 @@ class Function(enum.IntEnum):
         return self < Function.DIVIDE or floats == (self < Function.AND)
 
 
-_FORMULAS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
+_FUNCTIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
     *(lambda x, y: x, torch.add, torch.sub, torch.mul, torch.clamp_min, torch.clamp_max),
     *(torch.lt, torch.le, torch.eq, torch.ne),
     *(torch.div, lambda x, y: x.rsqrt(), lambda x, y: x.floor()),
@@ -38,7 +38,7 @@ def elementwise_(out: Tensor, x: Tensor, y: Tensor, function: int) -> None:
     dtype = torch.int64
     if x.is_floating_point() or y.is_floating_point():
         dtype = torch.promote_types(torch.promote_types(x.dtype, y.dtype), torch.float32)
-    out.copy_(_FORMULAS[function](x.to(dtype), y.to(dtype)))
+    out.copy_(_FUNCTIONS[function](x.to(dtype), y.to(dtype)))
 
 
 def choose_(out: Tensor, condition: Tensor, x: Tensor, y: Tensor) -> None:

@@ -6,11 +6,17 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
-from opdeck.inject.batch_invariant.float_models import arithmetic_for
-from opdeck.inject.batching.heads import Inputs, LayerPages, PagedPass, PagingError, Reach
+from opdeck.inject.batch_invariant.float_models import invariant_mode_in_batch
+from opdeck.inject.batching.paged_kv import (
+    AttentionSpan,
+    Inputs,
+    LayerPages,
+    PagedPass,
+    PagingError,
+)
 from opdeck.integrations.transformers.generation.kv_cache import cache_obstacle
 from opdeck.integrations.transformers.generation.kv_cache.contents import contents_of, window_of
-from opdeck.integrations.transformers.generation.kv_cache.narrow import NarrowCache
+from opdeck.integrations.transformers.generation.kv_cache.low_precision import LowPrecisionCache
 from opdeck.integrations.transformers.generation.kv_cache.tree import (
     keep_changes,
     mix_in,
@@ -42,13 +48,13 @@ class CacheLayout:
             raise PagingError("it attends to an encoder's output")
         self._tree: Any = rebuilt(cache)
         self._cache_dtype = getattr(cache, "kv_cache_dtype", None)
-        if type(cache) is NarrowCache:  # a paged layer narrows its own tokens
+        if type(cache) is LowPrecisionCache:  # a paged layer narrows its own tokens
             self._tree.__class__ = DynamicCache
         self._layer_paths = list(found.layers)
         layers = found.layers.values()
         self._empty = [(_no_tokens(layer.keys), _no_tokens(layer.values)) for layer in layers]
         self.windows = [window_of(layer) for layer in layers]
-        self.reaches = [Reach()] * len(layers)
+        self.spans = [AttentionSpan()] * len(layers)
         for path in found.layers:
             layer = node_at(self._tree, path)
             layer.keys = layer.values = None
@@ -61,8 +67,8 @@ class CacheLayout:
         self._counters = {path: found.fixed[path] for path in found.fixed.keys() - state.keys()}
         self._state_paths = list(state)
         self.state_names = list(map(name_of, state))
-        self.fresh_state = [torch.zeros_like(tensor) for tensor in state.values()]
-        self._arithmetic = arithmetic_for(steps.model)
+        self.initial_state = [torch.zeros_like(tensor) for tensor in state.values()]
+        self._mode = invariant_mode_in_batch(steps.model)
         self._cache_name = steps.cache_name
         self._takes_positions = "position_ids" in steps.inputs  # None, if the model makes its own
         self._constants = {n: v for n, v in steps.inputs.items() if isinstance(v, _CONSTANTS)}
@@ -71,8 +77,8 @@ class CacheLayout:
         def empty(like: Tensor) -> Tensor:
             return like.new_empty(pages, like.shape[1], page_tokens, like.shape[3])
 
-        each = zip(self._empty, self.reaches, strict=True)
-        return [LayerPages(empty(keys), empty(values), reach) for (keys, values), reach in each]
+        each = zip(self._empty, self.spans, strict=True)
+        return [LayerPages(empty(keys), empty(values), span) for (keys, values), span in each]
 
     def forward(
         self, model: nn.Module, inputs: Inputs, layers: list[LayerPages], state: list[Tensor]
@@ -99,20 +105,20 @@ class CacheLayout:
         paged = [node_at(cache, path) for path in self._layer_paths]
         for layer, pages in zip(paged, layers, strict=True):
             mix_in(_PagedLayer, layer)
-            layer.part = _Part(current, pages, masked_past, self._cache_dtype)
+            layer.paging = _LayerPass(current, pages, masked_past, self._cache_dtype)
         cache.get_query_offset = cache.get_seq_length = lambda layer_idx=0: masked_past
         arguments = {**self._constants, "input_ids": current.inputs.tokens, self._cache_name: cache}
         if self._takes_positions:
             arguments["position_ids"] = current.inputs.positions
-        with self._arithmetic():
+        with self._mode():
             outputs = model(**arguments, return_dict=True)
         if not any(value is cache for value in outputs.values()):
             raise PagingError("each step makes a new cache")
         del cache.get_query_offset, cache.get_seq_length
         for layer in paged:
-            if layer.part.updates != 1:
+            if layer.paging.updates != 1:
                 raise PagingError("a layer of its cache is not written once in each step")
-            del layer.part
+            del layer.paging
         keep_changes(before, cache, fixed | self._counters)
         return outputs.logits[:, -1]
 
@@ -123,7 +129,7 @@ def _no_tokens(heads: Tensor) -> Tensor:
     return heads[:, :, :0].clone()
 
 
-class _Part:
+class _LayerPass:
     """One layer's part in one pass."""
 
     def __init__(
@@ -147,15 +153,15 @@ class _Part:
 class _PagedLayer:
     """The methods that a layer has in the place of those that grow its tensors."""
 
-    part: _Part
+    paging: _LayerPass
 
     def update(
         self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
-        return self.part.update(key_states, value_states)
+        return self.paging.update(key_states, value_states)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.part.masked_past + query_length, 0
+        return self.paging.masked_past + query_length, 0
 
     def get_seq_length(self) -> int:
-        return self.part.masked_past
+        return self.paging.masked_past

@@ -13,7 +13,7 @@ from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.methods import FastPath, graphs_of
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 from opdeck.integrations.transformers.generation.generate import Generate, stock_model_reason
-from opdeck.integrations.transformers.generation.kv_cache.narrow import refusal
+from opdeck.integrations.transformers.generation.kv_cache.low_precision import refusal
 
 from .offline import BatchCall
 from .served import ServedModel, batching_obstacle

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from opdeck.graphs.modes import may_replay
-from opdeck.inject.batch_invariant.float_models import arithmetic_for
+from opdeck.inject.batch_invariant.float_models import invariant_mode_in_batch
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.passes import PagedPasses
 from opdeck.inject.batching.requests import Limits
@@ -86,12 +86,12 @@ def _plan(
     positions = stated_positions(served.model) or context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
     # The model's own steps take the arithmetic of those on pages, so that they can be equal.
-    with served.running(None), arithmetic_for(served.model)():
+    with served.running(None), invariant_mode_in_batch(served.model)():
         found = examine(served, max(positions, 16))
     if context > positions and _has_dynamic_rotation(served.model):
         reason = "past its last position, its rotary scaling lasts from one step to the next"
-        found = found._replace(layout=reason, can_take_turns=False)
-    if not found.can_take_turns:
+        found = found._replace(layout=reason, can_interleave=False)
+    if not found.can_interleave:
         limits = replace(limits, max_batch=1)
     sizes = choose_sizes(
         limits,

@@ -26,10 +26,10 @@ from opdeck.inject.methods import graphs_of
 from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
 from opdeck.integrations.transformers.generation.cache_dtype import apply_cache_dtype
 from opdeck.integrations.transformers.generation.call import Call
-from opdeck.integrations.transformers.generation.callbacks import lean_processors
+from opdeck.integrations.transformers.generation.callbacks import fast_processors
 from opdeck.integrations.transformers.generation.loop import (
-    first_pass,
-    generating_arithmetic,
+    mode_for_generate,
+    prefill,
     reaches_the_loop,
 )
 from opdeck.parallel.shards.state import group_of
@@ -115,13 +115,13 @@ class ServedModel:
             if is_fixed or name == CACHE_DTYPE:
                 raise ValueError(f"a request in a batch cannot set {name} to {value!r}")
         # transformers takes two processors of one class for the same, and refuses them.
-        own = [_InTurn(request.processors)] if request.processors else []
+        own = [_ChainedProcessors(request.processors)] if request.processors else []
         settings = dict(request.settings)
         if self.model.config.is_encoder_decoder:  # the encoder runs once, for the own cache
             unread = torch.empty(1, len(request.prompt), 0, device=self.device)
             settings["encoder_outputs"] = BaseModelOutput(unread)
         call = self.prepare(request.prompt, new_tokens, settings, own)
-        process = lean_processors(call.processors, may_change=False) if call.processors else None
+        process = fast_processors(call.processors, may_change=False) if call.processors else None
         if process is not None and call.config.guidance_scale not in (None, 1):
             process = partial(self._process_on_model, request.adapter, process)
         ends = [each.eos_token_id for each in call.criteria if type(each) is EosTokenCriteria]
@@ -139,7 +139,7 @@ class ServedModel:
         self, adapter: str | None, process: Processor, ids: Tensor, scores: Tensor
     ) -> Tensor:
         """For processors that call the model. A graph's replay leaves any adapter active."""
-        with self.running(adapter), generating_arithmetic(self.model)():
+        with self.running(adapter), mode_for_generate(self.model)():
             return process(ids, scores)
 
     def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> "_OwnCache":
@@ -160,7 +160,7 @@ def _as_call(
     return Call(graphs, served.group, {}, model, input_ids, *callbacks, generation_config, kwargs)
 
 
-class _InTurn:
+class _ChainedProcessors:
     def __init__(self, processors: Sequence[Processor]) -> None:
         self._processors = processors
 
@@ -174,26 +174,26 @@ class _OwnCache:
     def __init__(self, call: Call) -> None:
         self._call = call
         self._stepper: Stepper | None = None
-        self._is_sound = True
-        self._arithmetic = generating_arithmetic(call.model)  # it shares graphs with `generate`
+        self._is_intact = True
+        self._mode = mode_for_generate(call.model)  # it shares graphs with `generate`
 
     def next_logits(self, ids: Tensor) -> Tensor:
-        with self._arithmetic():
+        with self._mode():
             return self._next_logits(ids)
 
     def _next_logits(self, ids: Tensor) -> Tensor:
-        call, self._is_sound = self._call, False
+        call, self._is_intact = self._call, False
         if self._stepper is None:
-            steps, logits = first_pass(call, is_cache_shared=False)
+            steps, logits = prefill(call, is_cache_shared=False)
             length = call.criteria.max_length
             self._stepper = Stepper(
                 steps, call.graphs, max_length=length, watch=False, group=call.group
             )
         else:
             logits = self._stepper(ids)
-        self._is_sound = True
+        self._is_intact = True
         return logits
 
     def close(self) -> None:
         if self._stepper is not None:
-            self._stepper.leave(keep_cache=False, is_sound=self._is_sound)
+            self._stepper.leave(keep_cache=False, is_intact=self._is_intact)

@@ -10,9 +10,9 @@ from opdeck._utils.devices import is_eager
 from opdeck._utils.errors import is_interruption
 from opdeck.accelerator.errors import describe
 from opdeck.graphs.capture import CaptureError
-from opdeck.inject.batching.heads import Inputs, PagedPass, PagingError, Reach
+from opdeck.inject.batching.paged_kv import AttentionSpan, Inputs, PagedPass, PagingError
 from opdeck.integrations.transformers.generation.kv_cache.contents import contents_of
-from opdeck.integrations.transformers.generation.loop import first_pass
+from opdeck.integrations.transformers.generation.loop import prefill
 from opdeck.integrations.transformers.generation.steps import Steps
 from opdeck.ops.paged_attention.functions import has_paged_kernel
 
@@ -29,7 +29,7 @@ class Findings(NamedTuple):
     layout: CacheLayout | str  # or why the model's cache cannot be paged
     token_bytes: int
     state_bytes: int
-    can_take_turns: bool  # a model that keeps state outside its cache serves one request at a time
+    can_interleave: bool  # a model that keeps state outside its cache serves one request at a time
 
 
 class _OwnRun:
@@ -40,7 +40,7 @@ class _OwnRun:
         first = served.vocabulary // 3 + length
         self.tokens = [(first + 3 * at) % served.vocabulary for at in range(length + _STEPS)]
         call = served.prepare(self.tokens[:length], _STEPS + 1, {"do_sample": False, **NO_MINIMUM})
-        self.steps, logits = first_pass(call, is_cache_shared=False)
+        self.steps, logits = prefill(call, is_cache_shared=False)
         self.logits, self._ids, self._later = [logits], call.ids, self.tokens[length:]
 
     def step(self) -> "_OwnRun":
@@ -55,14 +55,14 @@ def examine(served: ServedModel, positions: int) -> Findings:
     """For sequences of up to so many tokens."""
     first = _OwnRun(served, _FIRST_PROMPT).step().step()
     second = _OwnRun(served, _SECOND_PROMPT).step()
-    token_bytes, state_bytes = served.ranks.most(*_cache_bytes(first.steps))  # by their heads
+    token_bytes, state_bytes = served.ranks.max(*_cache_bytes(first.steps))  # by their heads
     try:
         if not is_eager(served.device.type):
             raise PagingError(f"{served.device.type} compiles a program for each set of shapes")
         with served.ranks.together(has_collectives=False):
             trial = _PagedTrial(served, first, second, positions)
         layout = trial.run()
-        return Findings(layout, token_bytes, state_bytes, can_take_turns=True)
+        return Findings(layout, token_bytes, state_bytes, can_interleave=True)
     except (PagingError, CaptureError) as error:
         reason = str(error)
     except Exception as error:  # the model's own code may raise anything at what it is given
@@ -71,8 +71,8 @@ def examine(served: ServedModel, positions: int) -> Findings:
         reason = f"its code fails on pages: {describe(error)}"
     again = _OwnRun(served, _FIRST_PROMPT)
     _OwnRun(served, _SECOND_PROMPT).step()
-    can_take_turns = served.ranks.all(torch.equal(again.step().logits[1], first.logits[1]))
-    return Findings(reason, token_bytes, state_bytes, can_take_turns)
+    can_interleave = served.ranks.all(torch.equal(again.step().logits[1], first.logits[1]))
+    return Findings(reason, token_bytes, state_bytes, can_interleave)
 
 
 def _cache_bytes(steps: Steps) -> tuple[int, int]:
@@ -86,7 +86,7 @@ def _cache_bytes(steps: Steps) -> tuple[int, int]:
 
 class _Row(NamedTuple):
     tokens: list[int]
-    place: int  # of the first of them
+    index: int  # of the first of them
     page: int
     position: int | None = None  # by default its place
 
@@ -104,9 +104,9 @@ class _PagedTrial:
     def run(self) -> CacheLayout:
         """The ranks come to each verdict together, since it decides which passes follow."""
         layout, ranks = self._layout, self._served.ranks
-        self._refuse_one_length()
+        self._require_per_row_lengths()
         with ranks.together():
-            self._find_reaches()
+            self._find_spans()
         with ranks.together(has_collectives=False):
             state = self._compare_steps()
         layout.longest = self._find_longest(state)
@@ -114,7 +114,7 @@ class _PagedTrial:
         return layout
 
     def _fresh(self) -> list[Tensor]:
-        return [tensor.clone() for tensor in self._layout.fresh_state]
+        return [tensor.clone() for tensor in self._layout.initial_state]
 
     def _inputs(self, rows: list[_Row]) -> Inputs:
         def column(numbers: list[int]) -> Tensor:
@@ -122,10 +122,10 @@ class _PagedTrial:
 
         tokens = torch.tensor([row.tokens for row in rows], device=self._served.device)
         offsets = torch.arange(tokens.shape[1], device=tokens.device)
-        places = column([row.place for row in rows]) + offsets
-        positions = column([row.position or row.place for row in rows]) + offsets
+        indices = column([row.index for row in rows]) + offsets
+        positions = column([row.position or row.index for row in rows]) + offsets
         table = column([row.page for row in rows])
-        return Inputs(tokens, positions, places, table * _PAGE_TOKENS + places, table)
+        return Inputs(tokens, positions, indices, table * _PAGE_TOKENS + indices, table)
 
     def _logits(self, rows: list[_Row], state: list[Tensor], length: int = 0) -> Tensor:
         """`length` is what the cache tells the model's code."""
@@ -133,24 +133,24 @@ class _PagedTrial:
             current = PagedPass(self._inputs(rows))
             return self._layout.run(self._served.model, current, self._layers, state, length)
 
-    def _refuse_one_length(self) -> None:
+    def _require_per_row_lengths(self) -> None:
         """It comes first, since a far length could be past such a model's table of positions."""
         rows = [_Row(self._first.tokens[:3], 0, 0)]
         logits = (self._logits(rows, self._fresh(), length) for length in (0, 1))
         if not self._served.ranks.all(torch.equal(*logits)):
             raise PagingError("it takes one length for all the sequences in its cache")
 
-    def _find_reaches(self) -> None:
+    def _find_spans(self) -> None:
         """From the masks that the model makes for the last three positions."""
         layout, model, past = self._layout, self._served.model, self._positions - 3
         current = PagedPass(self._inputs([_Row(self._first.tokens[:3], 0, 0, past)]), masks=[])
         layout.run(model, current, self._layers, self._fresh(), masked_past=past)
         for at, (layer, window) in enumerate(zip(self._layers, layout.windows, strict=True)):
             masks = [mask for each, mask in current.masks or () if each is layer]
-            reaches = {_reach_of(mask, window, self._positions) for mask in masks}
-            if len(reaches) > 1:
+            spans = {_span_of(mask, window, self._positions) for mask in masks}
+            if len(spans) > 1:
                 raise PagingError("layers that share their keys see different tokens")
-            layout.reaches[at] = layer.reach = reaches.pop() if reaches else Reach()
+            layout.spans[at] = layer.span = spans.pop() if spans else AttentionSpan()
 
     def _compare_steps(self) -> list[Tensor]:
         """It gives the state of both sequences afterwards."""
@@ -211,8 +211,8 @@ class _PagedTrial:
         return self._served.ranks.all(_is_within(logits, self._first.logits[0], _CLOSE))
 
 
-def _step_of(run: _OwnRun, place: int, page: int) -> _Row:
-    return _Row([run.tokens[place]], place, page)
+def _step_of(run: _OwnRun, index: int, page: int) -> _Row:
+    return _Row([run.tokens[index]], index, page)
 
 
 def _is_within(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -222,7 +222,7 @@ def _is_within(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((ours.masked_fill(is_ruled_out, 0) - theirs).norm() <= tolerance * theirs.norm())
 
 
-def _reach_of(mask: Tensor | None, kept: int | None, tokens: int) -> Reach:
+def _span_of(mask: Tensor | None, kept: int | None, tokens: int) -> AttentionSpan:
     """For the mask of the last three tokens, in a layer whose own cache has `kept` of them."""
     count = 3 if mask is None else mask.shape[-2]  # a layer may attend for the last alone
     queries, keys = torch.arange(tokens - count, tokens)[:, None], torch.arange(tokens)
@@ -234,13 +234,13 @@ def _reach_of(mask: Tensor | None, kept: int | None, tokens: int) -> Reach:
         is_seen = (mask == 0).cpu()
         if not (is_seen | (mask <= torch.finfo(mask.dtype).min).cpu()).all():
             raise PagingError("its mask adds to the scores")
-    span = int(is_seen.flatten(0, -2)[-1].sum())
-    candidates = [Reach(window=span)] if kept is None or span <= kept else []
+    width = int(is_seen.flatten(0, -2)[-1].sum())
+    candidates = [AttentionSpan(window=width)] if kept is None or width <= kept else []
     if kept is None or kept >= tokens:
-        candidates.insert(0, Reach())
+        candidates.insert(0, AttentionSpan())
     if kept is not None:
-        candidates.append(Reach(chunk=kept))
-    for reach in candidates:
-        if (is_seen == ((keys >= reach.starts(queries)) & (keys <= queries))).all():
-            return reach
+        candidates.append(AttentionSpan(chunk=kept))
+    for span in candidates:
+        if (is_seen == ((keys >= span.starts(queries)) & (keys <= queries))).all():
+            return span
     raise PagingError("its mask is not causal, nor a window or a chunk that its cache keeps")

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from opdeck._utils.torch_internals import Args, Kwargs, make_wrapper, tree_map_only
 from opdeck.graphs.modes import is_plain_inference, may_replay
 from opdeck.inject.attention import attend_on_kernel
-from opdeck.inject.batching.heads import PagedHeads
+from opdeck.inject.batching.paged_kv import PagedKV
 from opdeck.inject.methods import pickled_as
 from opdeck.integrations.transformers.obstacles import has_active_hooks
 
@@ -170,7 +170,7 @@ def attend_as(
     if not is_eager:
         return output, None
     has_sinks = options.get("s_aux") is not None or options.get("sinks") is not None
-    if attention_mask is not None and not (has_sinks or type(value) is PagedHeads):
+    if attention_mask is not None and not (has_sinks or type(value) is PagedKV):
         output = _with_padding_as_eager(output, value, attention_mask)
     return output, _LazyWeights.of(stock_call, query, key)
 

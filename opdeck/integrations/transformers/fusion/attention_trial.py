@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.ops.attention import reference
 
 AttentionFunction = Callable[..., tuple[Tensor, Tensor | None]]
@@ -36,7 +36,7 @@ class Call(NamedTuple):
         return cls(function, is_eager, is_grouped, tuple(described))
 
 
-_verdicts: dict[Call, Verdict] = {}
+_verdicts: dict[Call, GuardedCheck] = {}
 
 
 def computes_attention(call: Call) -> bool:
@@ -45,7 +45,7 @@ def computes_attention(call: Call) -> bool:
         return False
     verdict = _verdicts.get(call)
     if verdict is None or not verdict.guard.holds():
-        verdict = _verdicts[call] = Verdict(partial(_agrees, call))
+        verdict = _verdicts[call] = GuardedCheck(partial(_agrees, call))
     return verdict.passed
 
 

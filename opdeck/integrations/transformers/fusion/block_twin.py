@@ -12,8 +12,8 @@ from transformers import Cache
 from opdeck._utils.methods import own_method
 from opdeck._utils.module_copies import shallow_copy
 from opdeck._utils.torch_internals import Args, Kwargs
-from opdeck.graphs.blocks.recording import Recording
-from opdeck.graphs.blocks.stand_ins import StandIn, Untraceable
+from opdeck.graphs.blocks.placeholders import Placeholder, Untraceable
+from opdeck.graphs.blocks.recording import BlockRecorder
 from opdeck.inject.batch_invariant.forward import invariant_forward
 from opdeck.inject.methods import FastPath
 from opdeck.integrations.transformers.position_attributes import extension as position_attributes
@@ -26,7 +26,7 @@ from .block_parts import PLAIN_DATA, Parts
 class BlockTwin:
     """`modules` are the copies of the block and its parts, in their order."""
 
-    def __init__(self, block: nn.Module, parts: Parts, recording: Recording) -> None:
+    def __init__(self, block: nn.Module, parts: Parts, recording: BlockRecorder) -> None:
         self._parts, self._recording = parts, recording
         self.attend: Callable[..., object] = partial(_attend, recording)
         self.modules: list[Any] = []
@@ -40,14 +40,16 @@ class BlockTwin:
         return result
 
     def _attributes(self) -> list[list[int]]:
-        tables = (t for m in self.modules if type(m) is not StandIn for t in (vars(m), m._buffers))
+        tables = (
+            t for m in self.modules if type(m) is not Placeholder for t in (vars(m), m._buffers)
+        )
         return [list(map(id, table.values())) for table in tables]
 
     def _copy(self, module: nn.Module) -> Any:
         source = f"modules[{len(self.modules)}]"
         if module in self._parts.called:
             call = partial(_call_layer, self._recording, source)
-            self.modules.append(StandIn(source, forward=call))
+            self.modules.append(Placeholder(source, forward=call))
             return self.modules[-1]
         self.modules.append(twin := object.__new__(type(module)))
         self._recording.names[id(twin)] = source
@@ -68,7 +70,7 @@ class BlockTwin:
             attributes["forward"] = layer.forward
         for name in position_attributes:
             if attributes.get(name) is not None:
-                attributes[name] = StandIn(f"{source}.{name}")
+                attributes[name] = Placeholder(f"{source}.{name}")
         if type(config := attributes.get("config")) is AttentionConfig:
             attributes["config"] = _TwinConfig(config.config)
             vars(twin.config)["stand_in"] = self.attend
@@ -76,10 +78,10 @@ class BlockTwin:
             twin._modules[name] = None if child is None else self._copy(child)
         return twin
 
-    def stand_in(self, source: str, kind: type) -> object:
+    def placeholder(self, source: str, kind: type) -> object:
         if issubclass(kind, Cache):
-            return StandIn(source, kind=kind, update=partial(_update, self._recording, source))
-        return StandIn(source)
+            return Placeholder(source, kind=kind, update=partial(_update, self._recording, source))
+        return Placeholder(source)
 
 
 def _invariant_forward(twin: Callable[[], Any], /, *args: object, **kwargs: object) -> object:
@@ -87,27 +89,29 @@ def _invariant_forward(twin: Callable[[], Any], /, *args: object, **kwargs: obje
     return invariant_forward(twin(), *args, **kwargs)
 
 
-def _call_layer(recording: Recording, source: str, x: Tensor) -> StandIn:
-    return StandIn(recording.add_call(source, [x], {}), values=x)
+def _call_layer(recording: BlockRecorder, source: str, x: Tensor) -> Placeholder:
+    return Placeholder(recording.add_call(source, [x], {}), values=x)
 
 
-def _update(recording: Recording, cache: str, /, *args: Any, **kwargs: object) -> Sequence[StandIn]:
+def _update(
+    recording: BlockRecorder, cache: str, /, *args: Any, **kwargs: object
+) -> Sequence[Placeholder]:
     name = recording.add_call(f"{cache}.update", args, kwargs, takes_any_strides=True)
-    return tuple(StandIn(f"{name}[{at}]", values=args[at]) for at in range(2))
+    return tuple(Placeholder(f"{name}[{at}]", values=args[at]) for at in range(2))
 
 
 def _attend(
-    recording: Recording, lookup: object, module: nn.Module, /, *args: Any, **options: object
-) -> tuple[Tensor, StandIn]:
+    recording: BlockRecorder, lookup: object, module: nn.Module, /, *args: Any, **options: object
+) -> tuple[Tensor, Placeholder]:
     recording.names[id(lookup)] = recording.constant(lookup)
     name = recording.add_call("attend", [lookup, module, *args], options, takes_any_strides=True)
     with recording.paused():
-        given: list[Any] = [each.values if type(each) is StandIn else each for each in args[:3]]
+        given: list[Any] = [each.values if type(each) is Placeholder else each for each in args[:3]]
         query, key, value = given
         heads = _digest(query) + _digest(key).sum(2, True) + _digest(value).sum(2, True)
         output = (heads + value.transpose(1, 2)[:, :, :1]).to(query.dtype).contiguous()
     recording.add_tensor(f"{name}[0]", output)
-    return output, StandIn(f"{name}[1]")
+    return output, Placeholder(f"{name}[1]")
 
 
 def _digest(heads: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from opdeck._utils.torch_internals import Args, Kwargs, without_function_overrides
 from opdeck.graphs.blocks.arguments import Signature, first_of, signature_of
+from opdeck.graphs.blocks.placeholders import Placeholder, TensorPlaceholder
 from opdeck.graphs.blocks.program import BlockProgram
-from opdeck.graphs.blocks.stand_ins import StandIn, TensorStandIn
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import Trace, unrecorded
 from opdeck.graphs.modes import is_plain_inference
@@ -33,7 +33,7 @@ _MOST_PROGRAMS = 16  # of one block
 # A block may change at each call, as when a hook keeps its output on it, and a program costs as
 # much as many calls. So after a few changes in a row, only one call in so many tries again.
 _MOST_CHANGES_IN_A_ROW, _CALLS_BETWEEN_TRIES = 2, 100
-_CLASSES_OF_ARGUMENTS = {type(None), bool, tuple, StandIn, TensorStandIn}
+_CLASSES_OF_ARGUMENTS = {type(None), bool, tuple, Placeholder, TensorPlaceholder}
 
 # Most of a model's layers differ only in weights, and share each while any of them holds it.
 _programs: WeakValueDictionary[Hashable, BlockProgram] = WeakValueDictionary()
@@ -69,10 +69,10 @@ class _Programs:
                     self._guard = None
                     return None
                 program = _shared_program(block, self.parts, signature, tensors, forms)
-                self._watch(block, program.verdict.guard.trace)
-            program.verdict.guard.trace.count_as_run()
+                self._watch(block, program.check.guard.trace)
+            program.check.guard.trace.count_as_run()
             self._by_call[signature, forms] = program
-        return program if program.verdict.passed else None
+        return program if program.check.passed else None
 
     def _watch(self, block: nn.Module, trace: Trace) -> None:
         whole = Trace()
@@ -88,7 +88,7 @@ def _shared_program(
     block: nn.Module, parts: Parts, signature: Signature, tensors: list[Tensor], forms: Hashable
 ) -> BlockProgram:
     program = _programs.get(key := (parts.structure(block), signature, forms))
-    if program is None or not program.verdict.guard.holds():
+    if program is None or not program.check.guard.holds():
         program = BlockProgram(partial(BlockTwin, block, parts), signature, tensors)
         _programs[key] = program
     return program

@@ -12,10 +12,10 @@ from opdeck.accelerator.selection import mark_step
 from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.stepping import Stepper
 
-from .call import Call, Result, StandIn
-from .callbacks import lean_processors
+from .call import Call, ModelProxy, Result
+from .callbacks import fast_processors
 from .drafts import MOST_DRAFTED
-from .kv_cache import halves
+from .kv_cache import split_cache
 from .steps import Steps, is_overridden
 
 HELPERS = ("assistant_model", "tokenizer", "assistant_tokenizer")
@@ -27,19 +27,19 @@ def decode_assisted(call: Call, inputs_tensor: Tensor) -> Result:
     options["inputs_tensor"] = inputs_tensor
     if reason := call.stock_reason(_LOOP) or _stock_reason(call):
         return call.run_stock(_LOOP, reason, **options)
-    stand_in, is_sound = _Verifier(call), False
+    proxy, is_intact = _Verifier(call), False
     try:
-        result = call.run_on(stand_in, _LOOP, logits_processor=_lean(call), **options)
-        is_sound = True
+        result = call.run_on(proxy, _LOOP, logits_processor=_fast_processor_list(call), **options)
+        is_intact = True
     finally:
-        stand_in.leave(is_sound)
+        proxy.leave(is_intact)
     return result
 
 
 def _stock_reason(call: Call) -> str | None:
     if call.config.assistant_early_exit is not None:  # it changes the model at each round
         return "assistant_early_exit"
-    if not isinstance(halves(call.cache)[0], DynamicCache):
+    if not isinstance(split_cache(call.cache)[0], DynamicCache):
         return "assisted decoding without a DynamicCache"
     if is_overridden(call.model, "_update_model_kwargs_for_generation"):
         return "assisted decoding with arguments of the model's own"
@@ -52,29 +52,29 @@ def _is_plain_lookup(candidates: CandidateGenerator) -> bool:
     return is_lookup and is_library_function(candidates.get_candidates)
 
 
-def _lean(call: Call) -> LogitsProcessorList:
+def _fast_processor_list(call: Call) -> LogitsProcessorList:
     """They run for each candidate, and prompt lookup runs them once more."""
     if call.runs_callers_code or not call.processors:
         return call.processors
-    return LogitsProcessorList([lean_processors(call.processors, may_change=False)])
+    return LogitsProcessorList([fast_processors(call.processors, may_change=False)])
 
 
-class _Verifier(StandIn):
+class _Verifier(ModelProxy):
     """The first round is the model's own pass over the prompt and the first candidates."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         self._stepper: Stepper | None = None
 
-    def leave(self, is_sound: bool) -> None:
+    def leave(self, is_intact: bool) -> None:
         if self._stepper is not None:
-            self._stepper.leave(keep_cache=self._call.keeps_cache, is_sound=is_sound)
+            self._stepper.leave(keep_cache=self._call.keeps_cache, is_intact=is_intact)
 
     def _get_candidate_generator(self, **arguments: Any) -> CandidateGenerator:
         call = self._call
         # An assistant picks among the processors by their classes.
         is_lookup = call.config.prompt_lookup_num_tokens is not None
-        arguments["logits_processor"] = _lean(call) if is_lookup else call.processors
+        arguments["logits_processor"] = _fast_processor_list(call) if is_lookup else call.processors
         self._candidates = self._model._get_candidate_generator(**arguments)
         call.graphs.path = "one pass, for the first candidates"
         return self._candidates
@@ -99,7 +99,7 @@ class _Verifier(StandIn):
     def crop(self, count: int | Tensor) -> None:
         """The loop takes the stand-in for the cache too."""
         assert self._stepper is not None
-        self._stepper.cut_back(-int(count))
+        self._stepper.drop_last(-int(count))
 
     def _update_model_kwargs_for_generation(
         self, outputs: ModelOutput, kwargs: dict[str, Any], **options: Any
@@ -116,7 +116,7 @@ class _Verifier(StandIn):
             self._steps,
             call.graphs,
             max_length=call.config.max_length,
-            watch=call.runs_callers_code or not _is_plain_lookup(self._candidates),
+            has_callbacks=call.runs_callers_code or not _is_plain_lookup(self._candidates),
             group=call.group,
             # Unlike a drafter's, or it would share those graphs, which give only the last logits.
             most_tokens=MOST_DRAFTED + 1,

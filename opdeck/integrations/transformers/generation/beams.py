@@ -15,9 +15,9 @@ from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.decode.stepping import Stepper
 
 from . import cross_keys
-from .call import Call, Result, StandIn
-from .callbacks import lean_processors
-from .kv_cache import halves, length_of
+from .call import Call, ModelProxy, Result
+from .callbacks import fast_processors
+from .kv_cache import length_of, split_cache
 from .kv_cache.contents import contents_of
 from .kv_cache.tree import name_of
 from .steps import Steps
@@ -26,30 +26,30 @@ _LOOP = "_beam_search"
 
 
 def search_beams(call: Call) -> Result:
-    watch = call.runs_callers_code
-    if reason := call.stock_reason(_LOOP) or _stock_reason(call, watch):
+    has_callbacks = call.runs_callers_code
+    if reason := call.stock_reason(_LOOP) or _stock_reason(call, has_callbacks):
         return call.run_stock(_LOOP, reason)
-    stand_in, is_sound = _Beams(call, watch), False
+    proxy, is_intact = _Beams(call, has_callbacks), False
     try:
-        process = lean_processors(call.processors, watch)
-        result = call.run_on(stand_in, _LOOP, logits_processor=process)
-        is_sound = True
+        process = fast_processors(call.processors, has_callbacks)
+        result = call.run_on(proxy, _LOOP, logits_processor=process)
+        is_intact = True
     finally:
-        stand_in.leave(is_sound)
+        proxy.leave(is_intact)
     return result
 
 
-def _stock_reason(call: Call, watch: bool) -> str | None:
+def _stock_reason(call: Call, has_callbacks: bool) -> str | None:
     usual = (Cache.reorder_cache, EncoderDecoderCache.reorder_cache)
     method = getattr(call.cache, "reorder_cache", None)
     if hasattr(call.model, "_reorder_cache") or getattr(method, "__func__", None) not in usual:
         return "beams on a cache of the model's own"
-    parts = [half for half in halves(call.cache) if half is not None]
+    parts = [half for half in split_cache(call.cache) if half is not None]
     parts += [layer for half in parts for layer in half.layers]
     methods = [method, DynamicLayer.reorder_cache, *(part.reorder_cache for part in parts)]
     if not all(map(is_library_function, methods)):
         return "a replaced reorder_cache"
-    if watch and call.has_callers_cache and halves(call.cache)[1] is not None:
+    if has_callbacks and call.has_callers_cache and split_cache(call.cache)[1] is not None:
         return "a callback that may change one beam's keys of the encoder's output"
     return None
 
@@ -81,22 +81,22 @@ class _Ancestry:
         return max(old[row][parent % beams] for row, parent in enumerate(parents))
 
 
-class _Beams(StandIn):
+class _Beams(ModelProxy):
     """The model takes its own steps until an input's beams all stem from one, as a rule at once.
 
     From then on they share the encoder's keys and all but their last tokens, which alone move.
     """
 
-    def __init__(self, call: Call, watch: bool) -> None:
+    def __init__(self, call: Call, has_callbacks: bool) -> None:
         super().__init__(call)
-        self._watch, self._is_cache_shared = watch, call.has_callers_cache
+        self._has_callbacks, self._is_cache_shared = has_callbacks, call.has_callers_cache
         self._ancestry = _Ancestry(len(call.ids), call.config.num_beams)
         self._stepper: Stepper | None = None
         self._obstacle: str | None = None
 
-    def leave(self, is_sound: bool) -> None:
+    def leave(self, is_intact: bool) -> None:
         if self._stepper is not None:
-            self._stepper.leave(keep_cache=self._call.keeps_cache, is_sound=is_sound)
+            self._stepper.leave(keep_cache=self._call.keeps_cache, is_intact=is_intact)
         if self._call.keeps_cache:
             cross_keys.give_each_row_its_own(self._call.cache)
 
@@ -133,7 +133,7 @@ class _Beams(StandIn):
         draws_on_device = call.config.do_sample and not call.ids.is_cpu
         with device_capture_lock if draws_on_device else contextlib.nullcontext():
             chosen = self._model._get_top_k_continuations(**arguments)
-        if call.group is not None and (call.config.do_sample or self._watch):
+        if call.group is not None and (call.config.do_sample or self._has_callbacks):
             return tuple(map(call.group.broadcast, chosen))  # one rank may have drawn otherwise
         return chosen
 
@@ -151,7 +151,7 @@ class _Beams(StandIn):
         """The cache's own code does it, which shows whether a graph's would do the same."""
         call, cache = self._call, self._steps.cache
         before = contents_of(cache).fixed
-        halves(cache)[0].reorder_cache(rows)
+        split_cache(cache)[0].reorder_cache(rows)
         has_one_origin = self._ancestry.has_one_origin
         are_alike = has_one_origin and len(rows) == call.config.num_beams
         cross_keys.reorder(cache, rows, are_alike=are_alike)
@@ -161,5 +161,9 @@ class _Beams(StandIn):
         if self._obstacle is None and has_one_origin:
             limit, group = call.config.max_length, call.group
             self._stepper = Stepper(
-                self._steps, call.graphs, max_length=limit, watch=self._watch, group=group
+                self._steps,
+                call.graphs,
+                max_length=limit,
+                has_callbacks=self._has_callbacks,
+                group=group,
             )

@@ -9,7 +9,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
 
 from .call import Call
-from .kv_cache.narrow import NarrowCache, cache_type, make_narrow, refusal
+from .kv_cache.low_precision import LowPrecisionCache, cache_type, convert_to_low_precision, refusal
 
 
 def take_cache_dtype(
@@ -31,9 +31,9 @@ def apply_cache_dtype(call: Call, dtype: torch.dtype | None) -> None:
         return
     if not call.config.use_cache:
         raise refusal("use_cache=False")
-    make_narrow(call.cache, call.model.config, dtype)
+    convert_to_low_precision(call.cache, call.model.config, dtype)
 
 
-def cache_arguments(model: PreTrainedModel, dtype: str | None) -> dict[str, NarrowCache]:
+def cache_arguments(model: PreTrainedModel, dtype: str | None) -> dict[str, LowPrecisionCache]:
     """With these, a forward pass attends as `generate` does under that setting."""
-    return {} if dtype is None else {ALL_CACHE_NAMES[0]: NarrowCache(model.config, dtype)}
+    return {} if dtype is None else {ALL_CACHE_NAMES[0]: LowPrecisionCache(model.config, dtype)}

@@ -16,12 +16,12 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
 from opdeck.graphs.cache import Graphs
-from opdeck.graphs.guards.trace import foreign_callee
+from opdeck.graphs.guards.trace import user_callee
 from opdeck.inject.decode.decoder import Decoder
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .callbacks import is_self_contained, is_stock_streamer
-from .kv_cache.narrow import REPLACED, is_unused_narrow, refusal
+from .kv_cache.low_precision import REPLACED, is_unused_low_precision, refusal
 from .steps import BETWEEN_STEPS, is_overridden
 
 Result: TypeAlias = Tensor | ModelOutput
@@ -82,7 +82,7 @@ class Call:
             return f"a {loop} of the model's own"
         # Our loops call a model's own for each token, as transformers' do.
         called = [name for name in BETWEEN_STEPS if is_overridden(self.model, name)]
-        replaced = foreign_callee(function, self.model, besides=called)
+        replaced = user_callee(function, self.model, besides=called)
         return None if replaced is None else f"a replaced {replaced}"
 
     def note_stock(self, reason: str) -> None:
@@ -93,7 +93,7 @@ class Call:
             result = self.run_on(self.model, loop, **options)
         finally:  # only now, since the model may have been its own assistant
             self.note_stock(reason)
-        if self.config.use_cache and is_unused_narrow(self.cache):
+        if self.config.use_cache and is_unused_low_precision(self.cache):
             raise refusal(REPLACED)
         return result
 
@@ -108,7 +108,7 @@ class Call:
         return function(model, self.ids, **arguments | options, **self.kwargs)
 
 
-class StandIn:
+class ModelProxy:
     """Takes the model's place in one of transformers' loops. What it lacks is the model's."""
 
     def __init__(self, call: Call) -> None:

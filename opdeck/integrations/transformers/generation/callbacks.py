@@ -38,16 +38,16 @@ def is_stock_streamer(streamer: object) -> bool:
     return all(map(is_library_function, methods))
 
 
-def lean_processors(processors: LogitsProcessorList, may_change: bool) -> Processor:
+def fast_processors(processors: LogitsProcessorList, may_change: bool) -> Processor:
     """transformers' list as one function. If it `may_change`, it is read anew at each token."""
     if may_change:
         return partial(_process_anew, processors)
-    lean: list[Processor] = []
+    fast: list[Processor] = []
 
     def process(ids: Tensor, scores: Tensor) -> Tensor:
-        if not lean:
-            lean.extend(lean_processor(processor, scores) for processor in processors)
-        for processor in lean:
+        if not fast:
+            fast.extend(fast_processor(processor, scores) for processor in processors)
+        for processor in fast:
             scores = processor(ids, scores)
         return scores
 
@@ -56,11 +56,11 @@ def lean_processors(processors: LogitsProcessorList, may_change: bool) -> Proces
 
 def _process_anew(processors: LogitsProcessorList, ids: Tensor, scores: Tensor) -> Tensor:
     """Through the list's own call, which checks the signatures of the caller's processors."""
-    lean = type(processors)(lean_processor(processor, scores) for processor in processors)
-    return lean(ids, scores)
+    fast = type(processors)(fast_processor(processor, scores) for processor in processors)
+    return fast(ids, scores)
 
 
-def lean_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
+def fast_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
     """One with the same results."""
     match _stock_name(stock):
         case "MinLengthLogitsProcessor":
@@ -149,18 +149,18 @@ class Stopping:
 
     def ask(self, ids: Tensor, scores: tuple[Tensor, ...] | None) -> list[Tensor]:
         """The criteria's verdicts, which `is_over` reads."""
-        verdicts = []
+        results = []
         for start, criterion in self._others:
             if ids.shape[1] >= start:
-                verdicts.append(torch.as_tensor(criterion(ids, scores), dtype=torch.bool))
-        return verdicts
+                results.append(torch.as_tensor(criterion(ids, scores), dtype=torch.bool))
+        return results
 
-    def is_over(self, tokens: Tensor, *verdicts: Tensor) -> bool:
+    def is_over(self, tokens: Tensor, *results: Tensor) -> bool:
         rows = [self.ended]
         if self._stop_tokens:
             rows.append([token in self._stop_tokens for token in tokens.tolist()])
-        for verdict in verdicts:
-            rows.append(verdict.expand(len(tokens)).tolist())
+        for result in results:
+            rows.append(result.expand(len(tokens)).tolist())
         ended = list(map(any, zip(*rows, strict=True)))
         if ended != self.ended:
             self.ended, self._ended_on_device = ended, None

@@ -9,13 +9,13 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.utils import ModelOutput
 
 from opdeck.graphs.capture import CaptureError, capture_errors
-from opdeck.graphs.guards.trace import ForeignCode, Trace
+from opdeck.graphs.guards.trace import Trace, UnsupportedCode
 from opdeck.graphs.modes import may_replay
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 from opdeck.nn.layers import is_quantized, is_transposed_linear
 
 from .call import Call
-from .kv_cache import halves
+from .kv_cache import split_cache
 from .kv_cache.contents import is_shared_by_rows
 
 # A pass of the decoder costs about as much as the keys and values of so many tokens.
@@ -26,7 +26,7 @@ def compute_once(call: Call) -> None:
     """Fills them in from a pass for one beam of each input, where nothing can tell."""
     model, cache, beams = call.model, call.cache, call.config.num_beams
     encoded = call.kwargs.get("encoder_outputs")
-    if halves(cache)[1] is None or not isinstance(encoded, ModelOutput):
+    if split_cache(cache)[1] is None or not isinstance(encoded, ModelOutput):
         return
     spared = encoded[0].shape[1] * (len(call.ids) - len(call.ids) // beams)
     if spared < _FEWEST_SPARED or call.has_callers_cache or call.group is not None:
@@ -44,11 +44,11 @@ def compute_once(call: Call) -> None:
     try:
         with capture_errors(), Trace().recording(strict=True):
             model._prefill(call.ids[::beams], call.config, kwargs)
-    except (ForeignCode, CaptureError):  # the pass for all beams will run that code, or fail so
+    except (UnsupportedCode, CaptureError):  # the pass for all beams will run that code, or fail so
         return
     for layer in _filled_layers(scratch):
         layer.keys, layer.values = _for_each(layer.keys, beams), _for_each(layer.values, beams)
-    cache.cross_attention_cache, cache.is_updated = halves(scratch)[1], scratch.is_updated
+    cache.cross_attention_cache, cache.is_updated = split_cache(scratch)[1], scratch.is_updated
 
 
 def reorder(cache: Cache, rows: Tensor, *, are_alike: bool) -> None:
@@ -86,5 +86,5 @@ def _for_each(tensor: Tensor, beams: int) -> Tensor:
 
 
 def _filled_layers(cache: Cache) -> list[CacheLayerMixin]:
-    cross = halves(cache)[1]
+    cross = split_cache(cache)[1]
     return [] if cross is None else [layer for layer in cross.layers if layer.get_seq_length()]

@@ -13,21 +13,21 @@ from transformers import DynamicCache, GenerationMixin
 from opdeck.inject.decode.stepping import Stepper
 
 from .call import Call
-from .kv_cache import halves, length_of
+from .kv_cache import length_of, split_cache
 from .steps import Steps, is_overridden
 
 # The most tokens that can be cut back from a graph's cache.
 MOST_DRAFTED = 31
 
 
-def can_stay(call: Call) -> bool:
+def can_stay_in_graph(call: Call) -> bool:
     """Whether this is a round of drafting. Whisper's `generate` copies the cache after each."""
     model, config = call.model, call.config
     return bool(
         config.is_assistant
         and config.return_dict_in_generate
         and config.max_length - call.ids.shape[1] <= MOST_DRAFTED
-        and isinstance(halves(call.cache)[0], DynamicCache)
+        and isinstance(split_cache(call.cache)[0], DynamicCache)
         and type(model).generate is GenerationMixin.generate
         and not is_overridden(model, "_update_model_kwargs_for_generation")
     )
@@ -44,15 +44,15 @@ class Draft:
         self._cache = steps.cache
         self.path = ""  # how the last round ended
 
-    def new_twin(self) -> DynamicCache:
-        twin = copy.copy(self._cache)
-        twin.crop = self._crop
-        weakref.finalize(twin, self.stepper.leave, keep_cache=True).atexit = False
-        return twin
+    def new_handle(self) -> DynamicCache:
+        handle = copy.copy(self._cache)
+        handle.crop = self._crop
+        weakref.finalize(handle, self.stepper.leave, keep_cache=True).atexit = False
+        return handle
 
     def _crop(self, count: int) -> None:
         if count <= 0:
-            self.stepper.cut_back(-count)
+            self.stepper.drop_last(-count)
         else:
             self._cache.crop(count)
 
@@ -72,7 +72,10 @@ class Draft:
         masked = getattr(call.config, "_mask_length", None) if mask is None else mask.shape[1]
         is_sequel = 0 < length < ids.shape[1] == masked
         is_same_model = call.model is self.steps.model
-        if not (is_sequel and is_same_model and can_stay(call)) or call.config.prefill_chunk_size:
+        if (
+            not (is_sequel and is_same_model and can_stay_in_graph(call))
+            or call.config.prefill_chunk_size
+        ):
             self.stepper.leave(keep_cache=True)
             return None
         count = ids.shape[1] - length

@@ -29,8 +29,8 @@ from .assisted import HELPERS, decode_assisted
 from .beams import search_beams
 from .cache_dtype import apply_cache_dtype, take_cache_dtype
 from .call import Call, Result
-from .kv_cache.narrow import refusal
-from .loop import decode, generating_arithmetic, reaches_the_loop
+from .kv_cache.low_precision import refusal
+from .loop import decode, mode_for_generate, reaches_the_loop
 from .requests import parameters_of
 
 # Arguments of `generate` that only transformers' own loops take.
@@ -51,7 +51,7 @@ class Generate(GraphedMethod[Decoder]):
         return reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with generating_arithmetic(self.module)():
+        with mode_for_generate(self.module)():
             return self._generate(args, kwargs)
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,15 +8,15 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from opdeck.accelerator.selection import mark_step
-from opdeck.inject.batch_invariant.float_models import Arithmetic, arithmetic_alone
+from opdeck.inject.batch_invariant.float_models import ModeFactory, invariant_mode_in_generate
 from opdeck.inject.decode.readback import Readback
 from opdeck.inject.decode.sampling import choose
 from opdeck.inject.decode.stepping import Stepper
 from opdeck.inject.families.registry import family_of
 
 from .call import Call, Result
-from .callbacks import Stopping, has_end_token, lean_processors
-from .drafts import MOST_DRAFTED, Draft, can_stay
+from .callbacks import Stopping, fast_processors, has_end_token
+from .drafts import MOST_DRAFTED, Draft, can_stay_in_graph
 from .steps import Steps
 
 _LOOP = "_sample"
@@ -32,9 +32,9 @@ def reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
     return kind._sample is GenerationMixin._sample
 
 
-def generating_arithmetic(model: PreTrainedModel) -> Arithmetic:
+def mode_for_generate(model: PreTrainedModel) -> ModeFactory:
     """That of a batch, for a model that may be in one."""
-    return nullcontext if model.config.is_encoder_decoder else arithmetic_alone(model)
+    return nullcontext if model.config.is_encoder_decoder else invariant_mode_in_generate(model)
 
 
 def decode(call: Call) -> Result:
@@ -42,22 +42,24 @@ def decode(call: Call) -> Result:
     if reason := call.stock_reason(_LOOP) or _stock_reason(call):
         return call.run_stock(_LOOP, reason, streamer=streamer)
 
-    watch, cache, stays = call.runs_callers_code, call.cache, can_stay(call)
+    has_callbacks, cache, stays = call.runs_callers_code, call.cache, can_stay_in_graph(call)
     # While the host reads a token, the device takes the next step. A caller's code, another rank,
     # or a streamer's thread that holds the cache could notice a step that proves one too many.
-    is_seen = watch or group is not None or (call.has_callers_cache and streamer is not None)
+    is_seen = (
+        has_callbacks or group is not None or (call.has_callers_cache and streamer is not None)
+    )
     runs_ahead = not (ids.is_cpu or is_seen or config.is_assistant)
     draft = Draft.behind(cache)
     if draft is not None and (logits := draft.resume(call)) is not None:
         steps, stepper = draft.steps, draft.stepper
     else:
         draft = None
-        steps, logits = first_pass(call, is_cache_shared=stays or call.has_callers_cache)
+        steps, logits = prefill(call, is_cache_shared=stays or call.has_callers_cache)
         stepper = Stepper(
             steps,
             call.graphs,
             max_length=None if config.is_assistant else call.criteria.max_length,
-            watch=watch,
+            has_callbacks=has_callbacks,
             group=group,
             runs_ahead=runs_ahead,
             most_tokens=MOST_DRAFTED if stays else 1,
@@ -66,11 +68,11 @@ def decode(call: Call) -> Result:
     is_dict = config.return_dict_in_generate
     all_scores: tuple[Tensor, ...] | None = () if is_dict and config.output_scores else None
     all_logits: tuple[Tensor, ...] | None = () if is_dict and config.output_logits else None
-    process = lean_processors(call.processors, watch)
-    stopping = Stopping(call.criteria, len(ids), config._pad_token_tensor, watch)
+    process = fast_processors(call.processors, has_callbacks)
+    stopping = Stopping(call.criteria, len(ids), config._pad_token_tensor, has_callbacks)
     is_read = streamer is not None or stopping.depends_on_tokens
     readback = Readback.on(ids.device) if runs_ahead and is_read else None
-    is_sound = False
+    is_intact = False
     try:
         while True:
             scores = logits.to(ids.device, torch.float32, copy=True)
@@ -98,16 +100,16 @@ def decode(call: Call) -> Result:
                 logits = stepper(ids)
         if take_back is not None:
             take_back()
-        is_sound = True
+        is_intact = True
     finally:
-        if not (stays and is_sound):
-            stepper.leave(keep_cache=call.keeps_cache, is_sound=is_sound)
+        if not (stays and is_intact):
+            stepper.leave(keep_cache=call.keeps_cache, is_intact=is_intact)
     if not stays:
         cache = steps.cache
     else:
         if draft is None:
             draft = Draft(steps, stepper)
-            cache = draft.new_twin()
+            cache = draft.new_handle()
         draft.path = call.graphs.path
     if streamer is not None:
         streamer.end()
@@ -120,7 +122,7 @@ def decode(call: Call) -> Result:
     return output(sequences=ids, scores=all_scores, logits=all_logits, **{field: cache})
 
 
-def first_pass(call: Call, *, is_cache_shared: bool) -> tuple[Steps, Tensor]:
+def prefill(call: Call, *, is_cache_shared: bool) -> tuple[Steps, Tensor]:
     call.graphs.path = "one pass, for one token"
     is_first = not call.config.is_assistant
     outputs = call.model._prefill(call.ids, call.config, call.kwargs, is_first_iteration=is_first)

@@ -12,12 +12,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
-from opdeck.graphs.capture import CaptureError, lasting_tensors, snapshot_of
-from opdeck.graphs.position.rooms import Room, Rooms
-from opdeck.graphs.position.watch import Watch
-from opdeck.inject.decode.decoder import Decoder, RoomCost
+from opdeck.graphs.capture import CaptureError, persistent_tensors, snapshot_of
+from opdeck.graphs.position.padded_dims import PaddedDim, PaddedDims
+from opdeck.graphs.position.tracer import PositionTracer
+from opdeck.inject.decode.decoder import Decoder, PaddingCost
 
-from .kv_cache import KVCache, Loan, cache_obstacle, halves, keeps_each_token, layout, unchanging
+from .kv_cache import (
+    KVCache,
+    Loan,
+    cache_obstacle,
+    dry_run_copy,
+    keeps_each_token,
+    layout,
+    split_cache,
+)
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _MEMORY_BUCKET = 64
@@ -58,7 +66,9 @@ class StepRequest:
         config = getattr(model.get_decoder() if is_pair else model, "config", model.config)
         self.adds_masks = config._attn_implementation == "eager"
         self._sort(inputs, length)
-        self.room = _room_cost(cache) if self.has_mask or keeps_each_token(cache) else RoomCost.NONE
+        self.padding_cost = (
+            _padding_cost(cache) if self.has_mask or keeps_each_token(cache) else PaddingCost.NONE
+        )
         self.key: Hashable = (self._form, layout(cache), most_tokens, are_outputs_read)
 
     def _sort(self, inputs: dict[str, Any], length: int) -> None:
@@ -69,7 +79,7 @@ class StepRequest:
         self.mask: Tensor | None = rest.pop(f"{self.prefix}attention_mask", None)
         self.has_mask = self._needs_mask or self.mask is not None
         self.memory: Tensor | None = None
-        if halves(self.cache)[1] is not None and "encoder_outputs" in rest:
+        if split_cache(self.cache)[1] is not None and "encoder_outputs" in rest:
             self.memory = rest.pop("encoder_outputs")[0]
         self.memory_size = 0 if self.memory is None else self.memory.shape[1]
         self.memory_mask: Tensor | None = None
@@ -125,7 +135,7 @@ class StepRequest:
 
     def peek(self, model: nn.Module) -> Tensor:
         tensors = {n: v.clone() for n, v in self._inputs.items() if isinstance(v, Tensor)}
-        inputs = self._inputs | tensors | {self.cache_name: unchanging(self.cache)}
+        inputs = self._inputs | tensors | {self.cache_name: dry_run_copy(self.cache)}
         return model(**inputs, return_dict=True).logits[:, -self.tokens.shape[1] :]
 
     def lend_cache(self, recall: Callable[[], None]) -> Callable[[], None] | None:
@@ -143,15 +153,15 @@ def _takes(module: nn.Module, name: str) -> bool:
     return any(name in parameters_of(forward) for forward in forwards)
 
 
-def _room_cost(cache: object) -> RoomCost:
+def _padding_cost(cache: object) -> PaddingCost:
     """Latent attention keeps one head of two sizes, and makes keys of every place at each step."""
-    for layer in getattr(halves(cache)[0], "layers", ()):
+    for layer in getattr(split_cache(cache)[0], "layers", ()):
         keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
         if keys is None or values is None:
             continue
         if keys.shape[1:2] == (1,) and keys.shape != values.shape:
-            return RoomCost.TIME
-    return RoomCost.MEMORY
+            return PaddingCost.TIME
+    return PaddingCost.MEMORY
 
 
 def _masks_memory(model: PreTrainedModel) -> bool:
@@ -169,7 +179,7 @@ class _Decoder(Decoder[StepRequest]):
         self._has_recurrent_state = cache_obstacle(request.cache, 2) is not None
         self._by_count: dict[int, dict[str, Any]] = {}  # the arguments that differ with it
         self._shared: dict[str, Any] = {}
-        with lasting_tensors():
+        with persistent_tensors():
             size, self._memory_mask = request.memory_size, None
             self._cache = KVCache(request.cache, capacity, device, request.most_tokens, size)
             columns = self._cache.mask_size if request.has_mask else 1
@@ -192,7 +202,7 @@ class _Decoder(Decoder[StepRequest]):
     def feed(self, request: StepRequest) -> None:
         count, self.length = request.tokens.shape[1], request.length
         tensors = request.tensors | {self._tokens_name: request.tokens}
-        with lasting_tensors():
+        with persistent_tensors():
             if count not in self._by_count:
                 own = {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items()}
                 own[self._tokens_name] = own[self._tokens_name].long()
@@ -221,7 +231,7 @@ class _Decoder(Decoder[StepRequest]):
         self._by_count[1][self._tokens_name].copy_(tokens)
 
     def load(self, request: StepRequest) -> None:
-        with lasting_tensors():
+        with persistent_tensors():
             self._cache.fill(request.cache, request.length)
 
     def give_back(self, request: StepRequest) -> None:
@@ -230,7 +240,7 @@ class _Decoder(Decoder[StepRequest]):
     def reorder(self, rows: Tensor, start: int) -> None:
         self._cache.reorder(rows, self.length, start)
 
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         self._cache.crop(self.length - count)
         self.length -= count
 
@@ -262,22 +272,31 @@ class _Decoder(Decoder[StepRequest]):
 
         return undo
 
-    def new_watch(self, count: int) -> Watch:
+    def new_tracer(self, count: int) -> PositionTracer:
         decoder = weakref.proxy(self)  # its graphs keep the conditions, which ask it
 
         def tokens(window: int | None, new: int) -> int:
             return new + (decoder.length if window is None else min(decoder.length, window - 1))
 
-        roomy = [(self._mask, 1, Room(self._mask.shape[1], partial(tokens, None, count)))]
+        padded_tensors = [
+            (self._mask, 1, PaddedDim(self._mask.shape[1], partial(tokens, None, count)))
+        ]
         for tensor, window in self._cache.by_token():
             filled, before = partial(tokens, window, count), partial(tokens, window, 0)
-            room = Room(tensor.shape[-2], filled, window is None, before)
-            roomy.append((tensor, tensor.dim() - 2, room))
+            padded = PaddedDim(tensor.shape[-2], filled, window is None, before)
+            padded_tensors.append((tensor, tensor.dim() - 2, padded))
         if self._memory_mask is not None:
-            room = Room(self._memory_mask.shape[3], lambda: decoder._memory_length)
-            roomy += [(self._memory_mask, 3, room), (self._shared["encoder_outputs"][0], 1, room)]
-            roomy += [(tensor, tensor.dim() - 2, room) for tensor in self._cache.memory()]
-        return Watch(Rooms(roomy, self._mask), _TRUSTED, partial(tokens, None, 0))
+            padded = PaddedDim(self._memory_mask.shape[3], lambda: decoder._memory_length)
+            padded_tensors += [
+                (self._memory_mask, 3, padded),
+                (self._shared["encoder_outputs"][0], 1, padded),
+            ]
+            padded_tensors += [
+                (tensor, tensor.dim() - 2, padded) for tensor in self._cache.memory()
+            ]
+        return PositionTracer(
+            PaddedDims(padded_tensors, self._mask), _TRUSTED, partial(tokens, None, 0)
+        )
 
     def _forward(self, model: nn.Module, count: int) -> Tensor:
         with self._cache.step(count) as cache:

@@ -12,13 +12,13 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
+from opdeck.graphs.guards.check import Recording
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.graphs.guards.verdict import Recording
-from opdeck.inject.decode.decoder import Request
+from opdeck.inject.decode.decoder import DecodeRequest
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
-from .kv_cache import cache_obstacle, checkpoint, halves, length_of
-from .kv_cache.narrow import REPLACED, NarrowCache, refusal
+from .kv_cache import cache_obstacle, checkpoint, length_of, split_cache
+from .kv_cache.low_precision import REPLACED, LowPrecisionCache, refusal
 from .requests import StepRequest
 
 BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -88,9 +88,9 @@ class Steps:
         self._keep_update()
         self._output_class = type(outputs)
         self._cache_fields = [name for name in ALL_CACHE_NAMES if name in outputs]
-        was_narrow = isinstance(self.cache, NarrowCache)
+        was_low_precision = isinstance(self.cache, LowPrecisionCache)
         self.kwargs, self._is_prepared = self._update_kwargs(outputs, self.kwargs), False
-        if was_narrow and not isinstance(self.cache, NarrowCache):
+        if was_low_precision and not isinstance(self.cache, LowPrecisionCache):
             raise refusal(REPLACED)
 
     def _keep_update(self) -> None:
@@ -105,7 +105,7 @@ class Steps:
             self.kwargs = self._update_kwargs({}, self.kwargs)
         self._steps_behind = 0
 
-    def request(self, most_tokens: int) -> Request | str:
+    def request(self, most_tokens: int) -> DecodeRequest | str:
         cache = self.cache
         if reason := cache_obstacle(cache, most_tokens):
             return reason
@@ -128,11 +128,11 @@ class Steps:
 
     def next_request(
         self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
-    ) -> Request | None:
+    ) -> DecodeRequest | None:
         cache = self.cache
-        with self._cache_absent(length, recall) as absent:
+        with self._cache_proxy(length, recall) as proxy:
             self.prepare(ids, count)
-        self.inputs = _replaced(self.inputs, absent, cache)
+        self.inputs = _replaced(self.inputs, proxy, cache)
         return self._request.followed_by(self.inputs, length, count)
 
     def follow(self, logits: Tensor, length: int, recall: Callable[[], None]) -> None:
@@ -140,30 +140,30 @@ class Steps:
         if not self._has_own_update:
             self._steps_behind += 1
             return
-        with self._cache_absent(length, recall) as absent:
-            fields = dict.fromkeys(self._cache_fields, absent)
+        with self._cache_proxy(length, recall) as proxy:
+            fields = dict.fromkeys(self._cache_fields, proxy)
             outputs = self._output_class(logits=logits.clone(), **fields)
             self.kwargs = self._update_kwargs(outputs, self.kwargs)
 
     @contextmanager
-    def _cache_absent(self, length: int, recall: Callable[[], None]) -> Iterator["_AbsentCache"]:
+    def _cache_proxy(self, length: int, recall: Callable[[], None]) -> Iterator["_CacheProxy"]:
         cache = self.cache
-        absent = _AbsentCache(cache, length, self._cache_facts, recall)
-        self.kwargs = _replaced(self.kwargs, cache, absent)
+        proxy = _CacheProxy(cache, length, self._cache_facts, recall)
+        self.kwargs = _replaced(self.kwargs, cache, proxy)
         try:
-            yield absent
+            yield proxy
         finally:
-            self.kwargs = _replaced(self.kwargs, absent, cache)
+            self.kwargs = _replaced(self.kwargs, proxy, cache)
 
     def reorder(self, rows: Tensor) -> None:
-        halves(self.cache)[0].reorder_cache(rows)
+        split_cache(self.cache)[0].reorder_cache(rows)
 
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         self.cache.crop(-count)
 
     def stop_waiting(self) -> bool:
         """transformers asks the device at each step whether a mask hides anything. We ask once."""
-        own, cross = halves(self.cache)
+        own, cross = split_cache(self.cache)
         layers = getattr(own, "layers", [])
         for name in ("attention_mask", "decoder_attention_mask"):
             if (mask := self.inputs.get(name)) is None:
@@ -197,7 +197,7 @@ def _facts_of(cache: object) -> dict[str, Any]:
     return facts | {"is_true": bool(cache)}
 
 
-class _AbsentCache:
+class _CacheProxy:
     """Stands for a cache whose tokens are in a graph's. Few questions leave them there."""
 
     _cache: Any

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from opdeck._utils import torch_internals as internals
 from opdeck.graphs.guards.guard import Guard
-from opdeck.graphs.guards.trace import is_foreign
+from opdeck.graphs.guards.trace import is_user_object
 from opdeck.inject.calls import UNKNOWN, Call, describe
 from opdeck.op_builder.contract.kernel import REFERENCE
 from opdeck.op_builder.selection.dispatch import has_kernel, routed_kernel
@@ -74,7 +74,7 @@ def _is_in_a_mode(module: nn.Module) -> bool:
     """A user's mode may replace any of torch's calls."""
     # Checkpointing repeats a forward outside its modes, and needs the same tensors to be saved.
     is_repeat = internals.backward_task() >= 0 and last_calls.get(module) == _IN_A_MODE
-    return is_repeat or any(map(is_foreign, internals.function_modes()))
+    return is_repeat or any(map(is_user_object, internals.function_modes()))
 
 
 def _plan_for(call: Call, device: torch.device) -> Plan | str:

@@ -14,9 +14,9 @@ from opdeck._utils.errors import tolerating
 from opdeck._utils.tensors import are_close, tensors_in
 from opdeck._utils.threads import run_in_new_thread
 from opdeck.accelerator.selection import accelerator_for
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.graphs.guards.guard import Guard
 from opdeck.graphs.guards.trace import is_library_name, trust
-from opdeck.graphs.guards.verdict import Recording, Verdict
 from opdeck.inject.calls import Call, TensorSpec, is_transposed, on_twin
 
 from .formulas import Form, Formula, Results
@@ -46,7 +46,7 @@ class _Outcome(NamedTuple):
 def try_formulas(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
     """A plan or the reason for none, which stands while the guard on the module's code holds."""
     found: list[Plan | str] = ["its code reads something that a trial cannot have"]
-    verdicts: list[Verdict] = []
+    verdicts: list[GuardedCheck] = []
 
     def experiment(recording: Recording) -> bool:
         found.append(_choose(call, contextlib.nullcontext if _invites_kernels(call) else recording))
@@ -56,12 +56,12 @@ def try_formulas(call: Call, device: torch.device) -> tuple[Plan | str, Guard]:
         # A new thread starts on the first device, which may be another rank's.
         accelerator = None if device.index is None else accelerator_for(device.type)
         with accelerator.use_device(device.index) if accelerator else contextlib.nullcontext():
-            verdicts.append(Verdict(experiment))
+            verdicts.append(GuardedCheck(experiment))
 
     run_in_new_thread(run)
     guard = verdicts[0].guard
-    if guard.trace.foreign:
-        return f"it runs {guard.trace.foreign}, which is not transformers' code", guard
+    if guard.trace.unsupported:
+        return f"it runs {guard.trace.unsupported}, which is not transformers' code", guard
     return found[-1], guard
 
 

@@ -24,7 +24,7 @@ from support import native_only
 from transformers import Gemma4ForCausalLM, Gemma4TextConfig
 
 from opdeck import inject_model
-from opdeck.integrations.transformers import NarrowCache
+from opdeck.integrations.transformers import LowPrecisionCache
 
 kernels = native_only("paged_attention", "attention", "linear")
 
@@ -73,7 +73,7 @@ def test_a_narrow_cache(tiny, kind):
     model.generation_config.kv_cache_dtype = kind
     results = serve(batcher := small_batcher(model), requests)
     assert batcher.path == ON_GRAPHS and scored(results[0]) != wide
-    narrow = [alone(model, r, **{CACHE: NarrowCache(model.config, kind)}) for r in requests]
+    narrow = [alone(model, r, **{CACHE: LowPrecisionCache(model.config, kind)}) for r in requests]
     assert list(map(scored, results)) == narrow
 
 

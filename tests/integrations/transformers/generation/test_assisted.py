@@ -144,7 +144,7 @@ def test_state_that_cannot_be_cut_back_is_left_to_the_model(tiny):
         with pytest.raises(ValueError, match=str(error)[:30]):
             generate(model, IDS, **options)
     else:
-        assert_same_search(model, IDS, path="cannot be cut back", **options)
+        assert_same_search(model, IDS, path="cannot be cropped", **options)
 
 
 def test_what_stock_refuses_is_refused(tiny):

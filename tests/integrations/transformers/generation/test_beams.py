@@ -13,7 +13,7 @@ from support import native_only
 
 from opdeck import inject_model
 from opdeck.inject import execution_path
-from opdeck.integrations.transformers.generation.callbacks import lean_processor
+from opdeck.integrations.transformers.generation.callbacks import fast_processor
 
 uses_native_kernels = native_only("attention", "linear", "replay")
 ENDS = {"min_new_tokens": 3, "eos_token_id": [5, 17, 40, 77]}
@@ -141,5 +141,5 @@ def test_what_stock_refuses_is_refused(model, options, message):
 def test_repeats_are_banned_as_by_stock(tokens, size):
     ids, scores = torch.tensor([tokens, tokens[::-1]]), torch.arange(8.0).view(2, 4)
     stock = hf.NoRepeatNGramLogitsProcessor(size)
-    assert torch.equal(lean_processor(stock, scores)(ids, scores), stock(ids, scores))
+    assert torch.equal(fast_processor(stock, scores)(ids, scores), stock(ids, scores))
     assert scores.isfinite().all()

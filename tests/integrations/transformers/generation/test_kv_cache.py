@@ -14,8 +14,8 @@ from opdeck.integrations.transformers.generation.kv_cache import (
     Loan,
     cache_obstacle,
     checkpoint,
+    dry_run_copy,
     layout,
-    unchanging,
 )
 from opdeck.integrations.transformers.generation.kv_cache.tree import leaves
 
@@ -137,8 +137,8 @@ def test_rows_are_reordered(started, kind):
 def test_a_recurrence_is_untouched_by_a_step_that_is_taken_back(started):
     model, own = started("keys and a recurrence")
     before = copy.deepcopy(own)
-    assert "cannot be cut back" in cache_obstacle(own, 2)
-    expected = step(model, unchanging(own), START)
+    assert "cannot be cropped" in cache_obstacle(own, 2)
+    expected = step(model, dry_run_copy(own), START)
     take_back = checkpoint(own)
     assert step(model, own, START).equal(expected)
     take_back()

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 from opdeck import inject_model
 from opdeck.inject import execution_path
 from opdeck.inject.decode.sampling import draw
-from opdeck.integrations.transformers.generation.callbacks import lean_processor
+from opdeck.integrations.transformers.generation.callbacks import fast_processor
 
 
 @pytest.fixture
@@ -169,7 +169,7 @@ def test_continuous_batching_is_the_latest_call(model):
 def test_top_p_with_ties(values, top_p, kept):
     scores = torch.tensor([[*values, 1.0]])
     stock = hf.TopPLogitsWarper(top_p, min_tokens_to_keep=kept)
-    assert torch.equal(lean_processor(stock, scores)(IDS, scores.clone()), stock(IDS, scores))
+    assert torch.equal(fast_processor(stock, scores)(IDS, scores.clone()), stock(IDS, scores))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 49152), (5, 1001)])

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from transformers import cache_utils as stock
 
 from .layers import has_stock_update
-from .narrow import NarrowCache
+from .low_precision import LowPrecisionCache
 from .tree import Path, is_object, name_of, walk
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, type, PreTrainedConfig)
@@ -59,7 +59,7 @@ def _has_tokens(layer: object) -> TypeGuard[stock.DynamicLayer]:
     return isinstance(layer, stock.DynamicLayer) and layer.get_seq_length() > 0
 
 
-def halves(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
+def split_cache(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
     """The caches of self-attention and of cross-attention, or None for the second."""
     if isinstance(cache, stock.EncoderDecoderCache):
         return cache.self_attention_cache, cache.cross_attention_cache
@@ -68,7 +68,7 @@ def halves(cache: stock.Cache) -> tuple[stock.Cache, stock.Cache | None]:
 
 def length_of(cache: object) -> int | None:
     """How many tokens it has seen, or None if it does not count them."""
-    layers = getattr(halves(cache)[0], "layers", ())
+    layers = getattr(split_cache(cache)[0], "layers", ())
     for layer in layers:
         if _has_tokens(layer):
             return int(layer.get_seq_length())
@@ -78,7 +78,7 @@ def length_of(cache: object) -> int | None:
 
 def keeps_each_token(cache: object) -> bool:
     """Whether it has keys and values, and not only state of one size."""
-    return any(map(_has_tokens, getattr(halves(cache)[0], "layers", ())))
+    return any(map(_has_tokens, getattr(split_cache(cache)[0], "layers", ())))
 
 
 def window_of(layer: stock.DynamicLayer) -> int | None:
@@ -125,13 +125,13 @@ def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
     if not (found.layers or found.fixed):
         return "its cache is empty"
     if found.fixed and most_tokens > 1:
-        return f"its cache's {name_of(next(iter(found.fixed)))} cannot be cut back"
+        return f"its cache's {name_of(next(iter(found.fixed)))} cannot be cropped"
     return None
 
 
 def _is_understood(node: object) -> bool:
     """Other code may do anything."""
-    is_known = type(node) is NarrowCache or type(node).__module__.startswith("transformers.")
+    is_known = type(node) is LowPrecisionCache or type(node).__module__.startswith("transformers.")
     if not is_known or getattr(node, "offloading", False):
         return False
     return not isinstance(node, stock.CacheLayerMixin) or has_stock_update(node)

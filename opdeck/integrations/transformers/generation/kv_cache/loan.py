@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from transformers import cache_utils as stock
 
-from .narrow import NarrowCache
+from .low_precision import LowPrecisionCache
 from .tree import is_object, mix_in, walk
 
 _recalls: dict[int, Callable[[], None]] = {}
@@ -36,7 +36,7 @@ class Loan:
 
     def __init__(self, cache: object, recall: Callable[[], None]) -> None:
         objects = [node for path, node, _ in walk(cache) if is_object(node, path)]
-        only_layers = (stock.DynamicCache, stock.EncoderDecoderCache, NarrowCache)
+        only_layers = (stock.DynamicCache, stock.EncoderDecoderCache, LowPrecisionCache)
         self._classes = [(node, type(node)) for node in objects if type(node) not in only_layers]
         for holder, _ in self._classes:
             mix_in(_Lent, holder)

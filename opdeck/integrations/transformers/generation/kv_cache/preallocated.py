@@ -11,8 +11,8 @@ from transformers import cache_utils as stock
 
 from opdeck.graphs.capture import CaptureError, snapshot_of
 
-from .contents import contents_of, halves, is_shared_by_rows, window_of
-from .places import Places, PreallocatedLayer, QueryOffset
+from .contents import contents_of, is_shared_by_rows, split_cache, window_of
+from .slots import PreallocatedLayer, QueryOffset, Slots
 from .tree import Path, keep_changes, mix_in, node_at, put, rebuilt
 
 
@@ -35,15 +35,15 @@ class KVCache:
         found = contents_of(source)
         self.length = torch.zeros(1, dtype=torch.long, device=device)
         self._capacity, self._most_tokens = capacity, most_tokens
-        self._by_window: dict[int | None, Places] = {}
-        self._places: dict[Path, Places] = {}
+        self._by_window: dict[int | None, Slots] = {}
+        self._slots: dict[Path, Slots] = {}
         self._tree: Any = rebuilt(source)  # of which each step gets a copy
         for path, layer in found.layers.items():
             window = window_of(layer)
             window = window if window is not None and window < capacity else None
             if window not in self._by_window:
-                self._by_window[window] = Places(window, capacity, most_tokens, device)
-            self._places[path] = self._by_window[window]
+                self._by_window[window] = Slots(window, capacity, most_tokens, device)
+            self._slots[path] = self._by_window[window]
             own = node_at(self._tree, path)
             own.keys = own.values = None  # until `fill`, which frees the source's as it goes
             vars(own).pop("cumulative_length", None)
@@ -71,14 +71,14 @@ class KVCache:
 
     def by_token(self) -> list[tuple[Tensor, int | None]]:
         """The keys and values of the tokens, each with the window that it may outgrow."""
-        return [(t, window) for window, places in self._by_window.items() for t in places.tensors]
+        return [(t, window) for window, slots in self._by_window.items() for t in slots.tensors]
 
     def memory(self) -> list[Tensor]:
         """The keys and values of an encoder's output, as a step gets them."""
         return [node_at(self._tree, path) for path in self._memory]
 
     def _growing(self) -> list[Tensor]:
-        return [tensor for places in self._by_window.values() for tensor in places.tensors]
+        return [tensor for slots in self._by_window.values() for tensor in slots.tensors]
 
     def fill(self, source: object, length: int) -> None:
         """It empties the source's layers as it goes, so that no token is there twice for long."""
@@ -90,14 +90,14 @@ class KVCache:
             theirs = node_at(source, path)
             tensor[..., : theirs.shape[-2], :] = theirs[: len(tensor)]
             tensor[..., theirs.shape[-2] :, :].zero_()
-        for places in self._by_window.values():
-            places.begin(length)
-        for path, places in self._places.items():
+        for slots in self._by_window.values():
+            slots.begin(length)
+        for path, slots in self._slots.items():
             own, theirs = node_at(self._tree, path), node_at(source, path)
             if own.keys is None:
-                own.keys, own.values = places.allocate(theirs.keys), places.allocate(theirs.values)
-            places.fill(own.keys, theirs.keys, length)
-            places.fill(own.values, theirs.values, length)
+                own.keys, own.values = slots.allocate(theirs.keys), slots.allocate(theirs.values)
+            slots.fill(own.keys, theirs.keys, length)
+            slots.fill(own.values, theirs.values, length)
             if (window := window_of(theirs)) is not None:  # it may hold a draft's tokens too
                 self._cropped_at = length - max(theirs.keys.shape[-2] - window + 1, 0)
             theirs.keys = theirs.values = None
@@ -106,7 +106,7 @@ class KVCache:
 
     def give_back(self, source: object, length: int) -> None:
         """It sets the layers' fields, since their `update` may have been replaced meanwhile."""
-        for path, places in self._places.items():
+        for path, slots in self._slots.items():
             own, theirs = node_at(self._tree, path), node_at(source, path)
             if theirs.is_initialized:  # `fill` failed before it came to this one
                 continue
@@ -114,8 +114,8 @@ class KVCache:
             if (window := window_of(theirs)) is not None:
                 first = (self._cropped_at if theirs.record_past else length) - window + 1
                 theirs.cumulative_length = length
-            theirs.keys = places.part(own.keys, first, length).clone()
-            theirs.values = places.part(own.values, first, length).clone()
+            theirs.keys = slots.part(own.keys, first, length).clone()
+            theirs.values = slots.part(own.values, first, length).clone()
             theirs.is_initialized = True
         if length != self._as_filled:  # or else ours may be what a failed trial left
             for path, tensor in self._fixed.items():
@@ -125,19 +125,19 @@ class KVCache:
         """Comes before each step. It is no part of a graph, since it seldom does anything."""
         if tokens > self._most_tokens or length + tokens > self._capacity:
             raise ValueError(f"the cache has no room for {tokens} tokens after {length}")
-        for places in self._by_window.values():
-            places.make_room(length, tokens)
+        for slots in self._by_window.values():
+            slots.make_room(length, tokens)
 
     @contextlib.contextmanager
     def step(self, tokens: int) -> Iterator[object]:
         """The cache for the model to take so many tokens on. It has the class of the model's."""
         cache: stock.Cache = rebuilt(self._tree)
-        now = {places: places.for_step(self.length, tokens) for places in self._by_window.values()}
-        layers = [node_at(cache, path) for path in self._places]
-        for layer, places in zip(layers, self._places.values(), strict=True):
+        now = {slots: slots.for_step(self.length, tokens) for slots in self._by_window.values()}
+        layers = [node_at(cache, path) for path in self._slots]
+        for layer, slots in zip(layers, self._slots.values(), strict=True):
             mix_in(PreallocatedLayer, layer)
-            vars(layer).update(places=now[places], length=self.length, updates=0)
-        asked = {cache, halves(cache)[0]} if tokens > 1 else set()  # T5's mask is given a half
+            vars(layer).update(slots=now[slots], length=self.length, updates=0)
+        asked = {cache, split_cache(cache)[0]} if tokens > 1 else set()  # T5's mask is given a half
         for each in asked:
             each.get_query_offset = partial(_query_offset, each)
         yield cache
@@ -146,7 +146,7 @@ class KVCache:
         for layer in layers:
             if layer.updates != 1:
                 raise CaptureError("a layer of its cache is not written once in each step")
-            del layer.places, layer.length, layer.updates
+            del layer.slots, layer.length, layer.updates
         keep_changes(self._tree, cache, self._fixed)
         self.length.add_(tokens)
 
@@ -156,8 +156,8 @@ class KVCache:
 
     def crop(self, length: int) -> None:
         """Keeps so many tokens. Masks hide the places of the others."""
-        for places in self._by_window.values():
-            if places.window is not None and max(length - places.window + 1, 0) < places.oldest:
+        for slots in self._by_window.values():
+            if slots.window is not None and max(length - slots.window + 1, 0) < slots.oldest:
                 raise ValueError(f"the cache no longer has the window of token {length}")
         self._cropped_at = length
         self.length.fill_(length)
@@ -168,8 +168,8 @@ class KVCache:
         """
         self._as_filled = None
         parts = [tensor for tensor in self._fixed.values() if tensor.numel() > 1]
-        for places in self._by_window.values():
-            parts += [places.part(tensor, start, length) for tensor in places.tensors]
+        for slots in self._by_window.values():
+            parts += [slots.part(tensor, start, length) for tensor in slots.tensors]
         for part in parts:
             part.copy_(part.index_select(0, rows))
 

@@ -50,9 +50,9 @@ def rebuilt(node: _Node, path: Path = ()) -> _Node:
     children = {key: rebuilt(child, (*path, key)) for key, child in children.items()}
     if isinstance(node, (list, tuple)):
         return type(node)(children.values())
-    twin = copy.copy(node) if isinstance(node, dict) else object.__new__(type(node))
-    (twin if isinstance(twin, dict) else vars(twin)).update(children)
-    return twin
+    other = copy.copy(node) if isinstance(node, dict) else object.__new__(type(node))
+    (other if isinstance(other, dict) else vars(other)).update(children)
+    return other
 
 
 def node_at(node: Any, path: Path) -> Any:

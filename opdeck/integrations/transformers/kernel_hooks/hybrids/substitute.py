@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from opdeck._utils.functions import rebuilt
 from opdeck._utils.tensors import are_close, tensors_in
 from opdeck._utils.torch_internals import tree_map_only
-from opdeck.graphs.guards.verdict import Recording, Verdict
+from opdeck.graphs.guards.check import GuardedCheck, Recording
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.selection.dispatch import has_kernel
 
@@ -58,7 +58,7 @@ class CheckedSubstitute:
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
         wanted = inspect.signature(substitute.function).parameters
         self._taken = {each.name for each in declared if each.name in wanted}
-        self._verdicts: dict[str, tuple[Verdict, set[object]]] = {}  # by device type
+        self._verdicts: dict[str, tuple[GuardedCheck, set[object]]] = {}  # by device type
 
     def __call__(self, *args: object, **kwargs: object) -> object | None:
         """None where the model's own function must run."""
@@ -84,11 +84,11 @@ class CheckedSubstitute:
             **{name: given[name] for name in self._taken & given.keys()}
         )
 
-    def _verdict_for(self, device: torch.device) -> tuple[Verdict, set[object]]:
+    def _verdict_for(self, device: torch.device) -> tuple[GuardedCheck, set[object]]:
         """It comes with the words of the code that ran, which can read no other option."""
         known = self._verdicts.get(device.type)
         if known is None or not known[0].guard.holds():
-            verdict = Verdict(lambda recording: self._agrees(device, recording))
+            verdict = GuardedCheck(lambda recording: self._agrees(device, recording))
             words: set[object] = set()
             for code in verdict.guard.trace.code:
                 words.update(code.co_varnames, code.co_cellvars, code.co_consts)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opdeck._utils.torch_internals import make_wrapper
-from opdeck.graphs.narrow_heads import CachedHeads
+from opdeck.graphs.low_precision_kv import CachedKV
 from opdeck.ops.paged_attention import paged_attention, write_pages
 
 
@@ -15,16 +15,16 @@ class PagingError(RuntimeError):
     """The model's code needs something of its cache that pages cannot give."""
 
 
-class Reach(NamedTuple):
+class AttentionSpan(NamedTuple):
     """How far back a query sees: to the first token, through a window, or within its chunk."""
 
     window: int | None = None
     chunk: int | None = None
 
-    def starts(self, places: Tensor) -> Tensor:
+    def starts(self, indices: Tensor) -> Tensor:
         if self.window is not None:
-            return (places - (self.window - 1)).clamp(min=0)
-        return torch.zeros_like(places) if self.chunk is None else places - places % self.chunk
+            return (indices - (self.window - 1)).clamp(min=0)
+        return torch.zeros_like(indices) if self.chunk is None else indices - indices % self.chunk
 
 
 class Inputs(NamedTuple):
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
 
     tokens: Tensor
     positions: Tensor  # for the model
-    places: Tensor  # in the sequence's pages; only a trial has other positions
+    indices: Tensor  # in the sequence's pages; only a trial has other positions
     slots: Tensor  # the same, counted through all pages
     table: Tensor
 
@@ -43,7 +43,7 @@ class LayerPages:
 
     keys: Tensor
     values: Tensor
-    reach: Reach
+    span: AttentionSpan
 
 
 @dataclass
@@ -52,7 +52,7 @@ class PagedPass:
 
     inputs: Inputs
     masks: list[tuple[LayerPages, Tensor | None]] | None = None
-    _ranges: dict[Reach, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _ranges: dict[AttentionSpan, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def write(self, layer: LayerPages, keys: Tensor, values: Tensor) -> None:
         write_pages(layer.keys, layer.values, keys, values, self.inputs.slots)
@@ -61,17 +61,17 @@ class PagedPass:
         """What stands for the layer's keys or its values. `tokens` is the width of a mask."""
         batch, count, _, size = like.shape
         shape = (batch, count, tokens, size)
-        heads = make_wrapper(PagedHeads, shape, dtype=like.dtype, device=like.device)
+        heads = make_wrapper(PagedKV, shape, dtype=like.dtype, device=like.device)
         heads._pass, heads._layer, heads._pages = self, layer, pages
         return heads
 
-    def ranges(self, reach: Reach) -> tuple[Tensor, Tensor]:
-        if reach not in self._ranges:
-            self._ranges[reach] = reach.starts(self.inputs.places), self.inputs.places + 1
-        return self._ranges[reach]
+    def ranges(self, span: AttentionSpan) -> tuple[Tensor, Tensor]:
+        if span not in self._ranges:
+            self._ranges[span] = span.starts(self.inputs.indices), self.inputs.indices + 1
+        return self._ranges[span]
 
 
-class PagedHeads(CachedHeads):
+class PagedKV(CachedKV):
     """Only our attention can read them."""
 
     _pass: PagedPass
@@ -93,13 +93,13 @@ class PagedHeads(CachedHeads):
     ) -> Tensor:
         """With these as the keys. The layer's reach stands for the mask."""
         current, layer = self._pass, self._layer
-        if type(value) is not PagedHeads or value._layer is not layer:
+        if type(value) is not PagedKV or value._layer is not layer:
             raise PagingError("it attends to values that are not in its cache")
         if current.masks is not None:
             if mask is None and not causal:
                 raise PagingError("its attention is not causal")
             current.masks.append((layer, mask))
-        starts, ends = current.ranges(layer.reach)
+        starts, ends = current.ranges(layer.span)
         if (count := query.shape[2]) < ends.shape[1]:  # Gemma 4's last layers skip the others
             starts, ends = starts[:, -count:], ends[:, -count:]
         tensors = (self._pages, value._pages, current.inputs.table, starts, ends)

@@ -10,18 +10,18 @@ from torch import nn
 from opdeck._utils import torch_internals as internals
 from opdeck._utils.errors import is_interruption
 
-from .formula import is_formula
 from .guard import Guard
-from .trace import ForeignCode, Trace, unrecorded
+from .straight_line import is_straight_line
+from .trace import Trace, UnsupportedCode, unrecorded
 
 Recording = Callable[[], AbstractContextManager[None]]
 
 
-class Verdict:
+class GuardedCheck:
     """`experiment(recording)` runs the code under test within `with recording():`.
 
     It runs outside the caller's modes, and fails where it would have run outside code. With
-    `admits_formulas`, that may run if it is a formula.
+    `admits_straight_line`, that may run if it is a formula.
     """
 
     def __init__(
@@ -29,13 +29,13 @@ class Verdict:
         experiment: Callable[[Recording], bool],
         root: nn.Module | None = None,
         *,
-        admits_formulas: bool = False,
+        admits_straight_line: bool = False,
     ) -> None:
-        trace, admits = Trace(), is_formula if admits_formulas else None
+        trace, admits = Trace(), is_straight_line if admits_straight_line else None
         try:
             with unrecorded(), internals.without_modes(), torch.no_grad():
                 self.passed = experiment(partial(trace.recording, strict=True, admits=admits))
-        except ForeignCode:
+        except UnsupportedCode:
             self.passed = False
         except Exception as error:
             if is_interruption(error):
@@ -43,6 +43,6 @@ class Verdict:
             self.passed = False  # whatever the code computes, it is not what was expected
         with unrecorded():
             self.guard = Guard(trace, root, tensors=False)
-        if self.guard.objection is not None:
+        if self.guard.obstacle is not None:
             self.passed = False
         trace.count_as_run()

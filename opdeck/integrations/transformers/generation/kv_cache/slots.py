@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from opdeck.graphs.capture import CaptureError
-from opdeck.graphs.position.watch import length_in_step, size_in_step
+from opdeck.graphs.position.tracer import length_in_step, size_in_step
 
 _LEAST_SLACK = 16
 _PASSING_ON = ("get_seq_length", "get_query_offset")  # a cache's methods, which ask a layer
 
 
-class Places:
+class Slots:
     """Token `t` is at place `t - start`, in each of the `tensors`.
 
     Under a window there are only a few more places than a step sees. When they are used up, the
@@ -80,14 +80,14 @@ class Places:
             self.oldest = max(self.oldest, self.start)
             self._start.fill_(self.start)
 
-    def for_step(self, length: Tensor, tokens: int) -> "StepPlaces":
+    def for_step(self, length: Tensor, tokens: int) -> "StepSlots":
         first = length if self.window is None else length - self._start
         written = first if tokens == 1 else first + torch.arange(tokens, device=length.device)
         if self.window is None:
-            return StepPlaces(written, self.size, 0)
+            return StepSlots(written, self.size, 0)
         # What transformers' own layer has dropped is hidden even from a mask that has no window.
         offsets = torch.where(self._last_to_see >= first, self._start, self._to_the_end)
-        return StepPlaces(written, self.size, _Offset(offsets, self.capacity + 1 - self.size))
+        return StepSlots(written, self.size, _Offset(offsets, self.capacity + 1 - self.size))
 
 
 class _Offset:
@@ -97,11 +97,11 @@ class _Offset:
     for each position, and a tensor would make the host wait there.
     """
 
-    def __init__(self, by_place: Tensor, at_most: int) -> None:
-        self._by_place, self._at_most = by_place, at_most
+    def __init__(self, by_slot: Tensor, at_most: int) -> None:
+        self._by_slot, self._at_most = by_slot, at_most
 
-    def __radd__(self, places: Tensor | int) -> Tensor | int:
-        return places + (self._by_place if isinstance(places, Tensor) else self._at_most)
+    def __radd__(self, slots: Tensor | int) -> Tensor | int:
+        return slots + (self._by_slot if isinstance(slots, Tensor) else self._at_most)
 
 
 class QueryOffset:
@@ -118,7 +118,7 @@ class QueryOffset:
         return other + self._position
 
 
-class StepPlaces(NamedTuple):
+class StepSlots(NamedTuple):
     written: Tensor
     size: int
     offset: _Offset | int
@@ -130,7 +130,7 @@ class PreallocatedLayer:
     is_compileable = True  # so transformers masks the places not yet filled
     keys: Tensor
     values: Tensor
-    places: StepPlaces
+    slots: StepSlots
     length: Tensor  # before the step
     updates: int
 
@@ -138,18 +138,18 @@ class PreallocatedLayer:
         self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
     ) -> tuple[Tensor, Tensor]:
         for tensor, states in ((self.keys, key_states), (self.values, value_states)):
-            tensor.index_copy_(tensor.dim() - 2, self.places.written, states)
+            tensor.index_copy_(tensor.dim() - 2, self.slots.written, states)
         self.updates += 1
         return self.keys[:], self.values[:]  # views, since a layer may keep fewer than it gives
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, _Offset | int]:
-        if self.updates or query_length != len(self.places.written):
+        if self.updates or query_length != len(self.slots.written):
             raise CaptureError("it asks for the size of a mask for tokens other than its step's")
-        return size_in_step(self.keys, -2), self.places.offset
+        return size_in_step(self.keys, -2), self.slots.offset
 
     def get_seq_length(self) -> Tensor | int:
         asker = sys._getframe()
         while asker.f_code.co_name in _PASSING_ON and asker.f_back is not None:
             asker = asker.f_back
-        new = len(self.places.written) if self.updates else 0
+        new = len(self.slots.written) if self.updates else 0
         return length_in_step(self.length[0], new, asker)

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin
 
-from opdeck.graphs.narrow_heads import heads_of
+from opdeck.graphs.low_precision_kv import wrap_stored
 from opdeck.ops.attention.functions import CACHE_TYPES, store_heads
 
 from .layers import has_stock_update
@@ -22,7 +22,7 @@ def cache_type(dtype: object) -> torch.dtype:
     return found
 
 
-class NarrowCache(DynamicCache):
+class LowPrecisionCache(DynamicCache):
     """A `DynamicCache` whose layers hold their keys and values as "float16", "bfloat16" or "int8".
 
     A token is rounded before anything attends to it, itself included. So a result does not depend
@@ -40,15 +40,17 @@ class NarrowCache(DynamicCache):
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
-            raise RuntimeError("a NarrowCache passes no gradient: use it under torch.no_grad()")
+            raise RuntimeError(
+                "a LowPrecisionCache passes no gradient: use it under torch.no_grad()"
+            )
         new = (store_heads(states, self.kv_cache_dtype) for states in (key_states, value_states))
         keys, values = super().update(*new, *args, **kwargs)
-        return heads_of(keys, key_states.dtype), heads_of(values, value_states.dtype)
+        return wrap_stored(keys, key_states.dtype), wrap_stored(values, value_states.dtype)
 
 
-def make_narrow(cache: object, config: PreTrainedConfig, dtype: torch.dtype) -> None:
+def convert_to_low_precision(cache: object, config: PreTrainedConfig, dtype: torch.dtype) -> None:
     """In place, since the caller of `generate` may hold it."""
-    if isinstance(cache, NarrowCache):
+    if isinstance(cache, LowPrecisionCache):
         if cache.kv_cache_dtype is not dtype:
             raise refusal(f"a cache that holds {cache.kv_cache_dtype}")
         return
@@ -56,12 +58,12 @@ def make_narrow(cache: object, config: PreTrainedConfig, dtype: torch.dtype) -> 
     assert isinstance(cache, DynamicCache)
     if _holds_tokens(cache):
         raise refusal("a cache that already holds tokens at full precision")
-    cache.__class__ = NarrowCache
+    cache.__class__ = LowPrecisionCache
     cache.kv_cache_dtype = dtype
 
 
-def is_unused_narrow(cache: object) -> bool:
-    return isinstance(cache, NarrowCache) and not _holds_tokens(cache)
+def is_unused_low_precision(cache: object) -> bool:
+    return isinstance(cache, LowPrecisionCache) and not _holds_tokens(cache)
 
 
 def _holds_tokens(cache: DynamicCache) -> bool:
@@ -80,7 +82,7 @@ def _check(cache: object, config: PreTrainedConfig) -> None:
         raise refusal("a model that has cross-attention")
     if cache is None:
         raise refusal("a model that makes its own cache, or keeps none")
-    if type(cache) not in (DynamicCache, NarrowCache):
+    if type(cache) not in (DynamicCache, LowPrecisionCache):
         raise refusal(f"a {type(cache).__name__}")
     assert isinstance(cache, DynamicCache)
     if cache.offloading:

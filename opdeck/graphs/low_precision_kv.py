@@ -18,7 +18,7 @@ from opdeck._utils.torch_internals import (
 )
 from opdeck.ops.attention import narrow
 
-from .position.watch import with_rooms_of
+from .position.tracer import with_padding_of
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "requires_grad", "is_cpu", "is_nested")
 _WITHOUT_VALUES = {
@@ -27,21 +27,21 @@ _WITHOUT_VALUES = {
 }
 
 
-def heads_of(stored: Tensor, dtype: torch.dtype) -> Tensor:
+def wrap_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
     """A tensor of that dtype, with the values that are stored."""
     if stored.dtype is dtype:
         return stored
     if torch.compiler.is_compiling() or not is_eager(stored.device.type):
         return _widened(stored, dtype)  # their compilers fuse that into its readers
     shape = (*stored.shape[:-1], narrow.head_size(stored))
-    heads = make_wrapper(NarrowHeads, shape, dtype=dtype, device=stored.device)
+    heads = make_wrapper(LowPrecisionKV, shape, dtype=dtype, device=stored.device)
     heads._stored, heads._wide = stored, None
-    return with_rooms_of(stored, heads)
+    return with_padding_of(stored, heads)
 
 
 def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
     """What a kernel can read in their place. Once they are widened, they may have been changed."""
-    if not (type(key) is NarrowHeads and type(value) is NarrowHeads):
+    if not (type(key) is LowPrecisionKV and type(value) is LowPrecisionKV):
         return None
     is_unused = key._wide is None and value._wide is None
     is_alike = key._stored.dtype is value._stored.dtype
@@ -49,14 +49,14 @@ def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def as_plain(heads: Tensor) -> Tensor:
-    return heads.plain() if type(heads) is NarrowHeads else heads
+    return heads.plain() if type(heads) is LowPrecisionKV else heads
 
 
 def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    return with_rooms_of(stored, narrow.widen(stored, dtype).contiguous())
+    return with_padding_of(stored, narrow.widen(stored, dtype).contiguous())
 
 
-class CachedHeads(Tensor):
+class CachedKV(Tensor):
     """They have a shape, a dtype and a device. A subclass says what gives their values."""
 
     def plain(self) -> Tensor:
@@ -82,7 +82,7 @@ class CachedHeads(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-class NarrowHeads(CachedHeads):
+class LowPrecisionKV(CachedKV):
     """Our attention reads them as they are stored. Any other use of their values widens them."""
 
     _stored: Tensor

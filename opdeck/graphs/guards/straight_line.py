@@ -16,11 +16,11 @@ from .harmless import CONSTANTS, is_harmless_attribute, is_harmless_callable, is
 _DRAWS = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "gumbel", "rrelu")
 
 
-def is_formula(frame: FrameType) -> bool:
+def is_straight_line(frame: FrameType) -> bool:
     """Whether the function that has just been entered is one, for these arguments."""
     code = frame.f_code
     mentions = joined(mentions_by_line(code).values())
-    if mentions.objection or mentions.stores or mentions.sets_items or mentions.branches:
+    if mentions.obstacle or mentions.stores or mentions.sets_items or mentions.branches:
         return False
     names = mentions.attributes
     if any(map(_may_change_something, names | mentions.globals)):

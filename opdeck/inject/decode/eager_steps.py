@@ -6,12 +6,12 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from opdeck.graphs.guards.verdict import Recording
+from opdeck.graphs.guards.check import Recording
 
-from .decoder import Request
+from .decoder import DecodeRequest
 
 
-class OwnSteps(Protocol):
+class EagerSteps(Protocol):
     """How the model's library takes a batch from token to token, once its prompt is in a cache."""
 
     model: nn.Module
@@ -35,12 +35,12 @@ class OwnSteps(Protocol):
         What a graph would leave out runs within `recording()`.
         """
 
-    def request(self, most_tokens: int) -> Request | str:
+    def request(self, most_tokens: int) -> DecodeRequest | str:
         """The prepared step as a graph would take it, or why none can."""
 
     def next_request(
         self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
-    ) -> Request | None:
+    ) -> DecodeRequest | None:
         """Prepares a step while a graph has the cache's `length` tokens. None if it cannot go on.
 
         `recall` runs if they are needed.
@@ -52,7 +52,7 @@ class OwnSteps(Protocol):
     def reorder(self, rows: Tensor) -> None:
         """Row `i` of the cache becomes row `rows[i]`."""
 
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         """Drops the last tokens from the cache."""
 
     def stop_waiting(self) -> bool:

@@ -13,7 +13,7 @@ from support import native_only
 from opdeck import inject_model, load_model
 from opdeck.inject import execution_path
 from opdeck.inject.methods import graphs_of
-from opdeck.integrations.transformers import NarrowCache
+from opdeck.integrations.transformers import LowPrecisionCache
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.attention import AttentionBuilder, narrow
 
@@ -56,7 +56,7 @@ def widenings(monkeypatch):
         shapes.append(stored.shape)
         return widen(stored, dtype)
 
-    monkeypatch.setattr("opdeck.graphs.narrow_heads._widened", noting)
+    monkeypatch.setattr("opdeck.graphs.low_precision_kv._widened", noting)
     return shapes
 
 
@@ -107,7 +107,7 @@ def test_it_does_not_matter_how_the_tokens_are_split(quantized, dtype):
     model, ids = quantized("gemma3").to(dtype), IDS[1:].repeat(1, 2)
 
     def logits(*counts):
-        cache = {CACHE: NarrowCache(model.config, torch.int8)}
+        cache = {CACHE: LowPrecisionCache(model.config, torch.int8)}
         return torch.cat([model(part, **cache).logits for part in ids.split(counts, 1)], 1)
 
     assert torch.equal(logits(12), logits(5, 1, 1, 4, 1))
@@ -121,7 +121,7 @@ def test_a_cache_comes_back_and_goes_on(quantized):
     first = generate(model, ids, **{CACHE: cache})
     assert first[CACHE] is cache and cache.layers[0].keys.dtype is torch.uint8
     pickled = pickle.dumps(cache)
-    assert b"kv_cache.narrow" not in pickled
+    assert b"kv_cache.low_precision" not in pickled
     for twin, kind in ((pickle.loads(pickled), "int8"), (copy.deepcopy(cache), None)):
         rest = generate(model, first.sequences, kv_cache_dtype=kind, **{CACHE: twin})
         assert execution_path(model) == GRAPH
@@ -143,7 +143,7 @@ def test_what_cannot_be_honoured_is_refused(tiny):
         "cache_implementation": {"cache_implementation": "static"},
         "use_cache=False": {"use_cache": False},
         "already holds tokens": {CACHE: filled},
-        "holds torch.float16": {CACHE: NarrowCache(model.config, "float16")},
+        "holds torch.float16": {CACHE: LowPrecisionCache(model.config, "float16")},
         "a StaticCache": {CACHE: hf.StaticCache(model.config, 32)},
         "one of float16, bfloat16, int8, not 'int4'": {"kv_cache_dtype": "int4"},
     }.items():
@@ -160,7 +160,7 @@ def test_what_cannot_be_honoured_is_refused(tiny):
     with pytest.raises(ValueError, match="continuous batching"):
         model.init_continuous_batching(hf.GenerationConfig(kv_cache_dtype="int8"))
     with pytest.raises(RuntimeError, match="no gradient"):
-        model(IDS, **{CACHE: NarrowCache(model.config, "int8")})
+        model(IDS, **{CACHE: LowPrecisionCache(model.config, "int8")})
 
 
 @pytest.mark.parametrize(

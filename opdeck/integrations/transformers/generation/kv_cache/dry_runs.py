@@ -13,7 +13,7 @@ from .tree import mix_in, node_at, put, rebuilt
 _Cache = TypeVar("_Cache")
 
 
-class _ForgetfulLayer:
+class _DryRunLayer:
     """It keeps only the shapes of its tensors, or a step would leave every token there twice."""
 
     def update(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
@@ -26,17 +26,17 @@ class _ForgetfulLayer:
         return results
 
 
-def unchanging(cache: _Cache) -> _Cache:
+def dry_run_copy(cache: _Cache) -> _Cache:
     """A cache for one step, which gives this one's results and leaves it as it is."""
-    found, twin = contents_of(cache), rebuilt(cache)
+    found, other = contents_of(cache), rebuilt(cache)
     for path, layer in found.layers.items():
         # Assisted decoding in transformers 5.17 leaves a tensor here, which a step adds to.
         if window_of(layer) is not None:
-            node_at(twin, path).cumulative_length = int(layer.cumulative_length)
-        mix_in(_ForgetfulLayer, node_at(twin, path))
+            node_at(other, path).cumulative_length = int(layer.cumulative_length)
+        mix_in(_DryRunLayer, node_at(other, path))
     for path, tensor in found.fixed.items():
-        put(twin, path, tensor.clone())
-    return twin
+        put(other, path, tensor.clone())
+    return other
 
 
 def checkpoint(cache: object) -> Callable[[], None]:

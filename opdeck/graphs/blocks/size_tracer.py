@@ -16,7 +16,7 @@ from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.guards.trace import is_mode_frame, is_own_name
 from opdeck.graphs.size_arguments import with_numbers
 
-from .stand_ins import Untraceable
+from .placeholders import Untraceable
 
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr}
 _INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
@@ -59,7 +59,7 @@ def plain(item: object) -> Any:
     return with_numbers(item, _Size, _Size.used)
 
 
-class SizeWatch(TorchFunctionMode):
+class SizeTracer(TorchFunctionMode):
     def __init__(self, uses: list[object]) -> None:
         super().__init__()
         self._uses = uses

@@ -18,7 +18,7 @@ from . import harmless
 from .bytecode import joined
 from .callables import cells_of, is_method, parts_of_callable
 from .tensors import has_address, parts_of
-from .trace import OutsideLine, Trace, is_library_name, is_outside_name, is_own_name
+from .trace import Trace, UserLine, is_library_name, is_own_name, is_user_module_name
 from .watched import Collections
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # of `type.__flags__`
@@ -31,7 +31,7 @@ Writable = list[object] | dict[object, object] | set[object]
 _Function = tuple[CodeType, int]  # with the id of its globals, since two files may hold equal code
 
 
-class Reach:
+class Dependencies:
     def __init__(self, trace: Trace, root: nn.Module | None, follows_tensors: bool) -> None:
         self.namespaces: list[Mapping[str, object]] = []  # each with one of `keys`
         self.keys: list[str] = []
@@ -44,20 +44,22 @@ class Reach:
         self.tensors: list[Tensor] = []
         self.named_tensors: set[int] = set()  # the ids of those that outside code can get at
         self.writable: list[tuple[Writable, str]] = []  # which it may fill, each with its name
-        self.objection: str | None = None  # an outside function, and what speaks against it
+        self.obstacle: str | None = None  # an outside function, and what speaks against it
 
         self._trace, self._follows_tensors = trace, follows_tensors
         self._seen: set[object] = {id(root)}
         self._added: set[int] = set()  # the ids of `objects`
         self._exposed: set[object] = {id(root)}
-        outside = sorted(_by_function(trace.outside.values()), key=_may_write)
-        self._writers = {each.function for each in outside if _may_write(each)}
-        self._outside = {(each.code, id(each.namespace)): each for each in outside}
-        self._code = trace.code.union(each.code for each in outside)
+        user_functions = sorted(_by_function(trace.user_lines.values()), key=_may_write)
+        self._writers = {each.function for each in user_functions if _may_write(each)}
+        self._user_functions = {(each.code, id(each.namespace)): each for each in user_functions}
+        self._code = trace.code.union(each.code for each in user_functions)
         self._called = {code.co_name for code in self._code}
         self._found: set[_Function] = set()  # the outside functions that were reached
         # Each attribute that outside code names, with a function that does so: a writer, if any.
-        self._users = {name: each.function for each in outside for name in each.mentions.attributes}
+        self._readers = {
+            name: each.function for each in user_functions for name in each.mentions.attributes
+        }
         self.names: set[str] = set().union(*map(_names_in, self._code))
         if not follows_tensors:
             self.names.difference_update(_TENSOR_TABLES)
@@ -65,7 +67,7 @@ class Reach:
         for (code, _), namespace in trace.functions.items():
             if not is_own_name(str(namespace["__name__"])):  # its globals are caches
                 self._add_globals(namespace, code.co_names)
-        for function in outside:
+        for function in user_functions:
             self._expose_globals(function)
         for kind in trace.types:
             self._add_class(kind)
@@ -74,16 +76,16 @@ class Reach:
             self._follow_attributes(root)
         self._require_all_found()
         modules = {namespace["__name__"] for namespace in trace.functions.values()}
-        if outside and "torch.random" in modules:
-            self._object_to(outside[0].function, "may seed torch's generator")
+        if user_functions and "torch.random" in modules:
+            self._reject(user_functions[0].function, "may seed torch's generator")
 
     def _is_new(self, key: object) -> bool:
         is_new = key not in self._seen
         self._seen.add(key)
         return is_new
 
-    def _object_to(self, function: str, reason: str) -> None:
-        self.objection = self.objection or f"{function}, which {reason}"
+    def _reject(self, function: str, reason: str) -> None:
+        self.obstacle = self.obstacle or f"{function}, which {reason}"
 
     def _add_entry(self, owner: object, namespace: Mapping[str, object], name: str) -> None:
         if self._is_new((id(owner), name)):
@@ -118,8 +120,8 @@ class Reach:
                 if name in self.names or self._has_run(value):
                     self.names.add(name)  # `__call__`, for one, is used and never named
                     self._add_entry(base, namespace, name)
-                    if name in self._users and not is_method(value):
-                        self._expose(value, name, self._users[name])
+                    if name in self._readers and not is_method(value):
+                        self._expose(value, name, self._readers[name])
 
     def _has_run(self, value: object) -> bool:
         if isinstance(value, (staticmethod, classmethod)):
@@ -145,7 +147,9 @@ class Reach:
         elif isinstance(value, Tensor):
             self._follow_tensor(value)
         elif isinstance(value, MethodType):
-            self._follow_each([value.__func__, *[value.__self__] * bool(self._outside)], name)
+            self._follow_each(
+                [value.__func__, *[value.__self__] * bool(self._user_functions)], name
+            )
         elif isinstance(value, (staticmethod, classmethod)):
             self._follow(value.__func__, name)
         elif isinstance(value, property):
@@ -167,7 +171,7 @@ class Reach:
     def _may_be_read(self, value: object) -> bool:
         """The libraries' code gets an object as an argument. Outside code may only pass by."""
         kind = type(value)
-        if not (self._outside or kind in self._trace.types) or isinstance(value, ModuleType):
+        if not (self._user_functions or kind in self._trace.types) or isinstance(value, ModuleType):
             return False
         # opdeck's other objects keep their own books, which change from call to call.
         return isinstance(value, nn.Module) or (_is_theirs(kind) and hasattr(value, "__dict__"))
@@ -177,7 +181,7 @@ class Reach:
             self._added.add(id(value))
             self.objects.append(value)
             self._add_collection(vars(value), "", value)
-            if self._outside:
+            if self._user_functions:
                 self._add_class(type(value))
             self._follow_attributes(value)
 
@@ -185,11 +189,11 @@ class Reach:
         attributes = vars(owner)
         for name in self.names.intersection(attributes):
             self._follow(attributes[name], name)
-        for name in filter(self._users.__contains__, attributes):
-            self._expose(attributes[name], name, self._users[name])
-        if self._outside and isinstance(owner, nn.Module):
+        for name in filter(self._readers.__contains__, attributes):
+            self._expose(attributes[name], name, self._readers[name])
+        if self._user_functions and isinstance(owner, nn.Module):
             for table in (owner._parameters, owner._buffers):
-                self.named_tensors.update(id(table[name]) for name in self._users.keys() & table)
+                self.named_tensors.update(id(table[name]) for name in self._readers.keys() & table)
 
     def _follow_tensor(self, tensor: Tensor) -> None:
         if self._follows_tensors:
@@ -198,16 +202,16 @@ class Reach:
                     self._add_attribute(owner, name)
                 if has_address(part):
                     self.tensors.append(part)
-        if self._outside:
+        if self._user_functions:
             self._add_object(tensor)
 
     def _follow_function(self, function: FunctionType, name: str) -> None:
-        outside = self._outside.get(_key_of(function))
+        user_code = self._user_functions.get(_key_of(function))
         if self._has_run(function):
             self._add_attribute(function, "__code__")
             self._follow(getattr(function, "__wrapped__", None), name)
-        cells = cells_of(function) if self._outside else {}
-        if outside is None or not is_outside_name(harmless.home_of(function)):
+        cells = cells_of(function) if self._user_functions else {}
+        if user_code is None or not is_user_module_name(harmless.home_of(function)):
             # A library's decorator may be all that leads to an outside function.
             inner = (cell.cell_contents for cell in cells.values())
             self._follow_each((each for each in inner if isinstance(each, FunctionType)), name)
@@ -216,17 +220,19 @@ class Reach:
         self._add_object(function)
         for variable, cell in cells.items():
             self._add_attribute(cell, "cell_contents")
-            self._expose(cell.cell_contents, variable, outside.function)
+            self._expose(cell.cell_contents, variable, user_code.function)
         for defaults in ("__defaults__", "__kwdefaults__"):
             self._add_attribute(function, defaults)
-            self._expose(getattr(function, defaults), "a default argument", outside.function)
+            self._expose(getattr(function, defaults), "a default argument", user_code.function)
 
     def _follow_partial(self, value: partial[object], name: str) -> None:
         self._follow(value.func, name)
         function = getattr(value.func, "__func__", value.func)
-        if isinstance(function, FunctionType) and (outside := self._outside.get(_key_of(function))):
+        if isinstance(function, FunctionType) and (
+            user_code := self._user_functions.get(_key_of(function))
+        ):
             for argument in (value.args, value.keywords):
-                self._expose(argument, "a bound argument", outside.function)
+                self._expose(argument, "a bound argument", user_code.function)
 
     def _add_collection(self, items: Collection[object], name: str, owner: object = None) -> None:
         (self.collections if items else self.empty).add(items, name, owner)
@@ -235,56 +241,58 @@ class Reach:
         self.owners.append(owner)
         self.attributes.append(name)
 
-    def _expose_globals(self, outside: OutsideLine) -> None:
-        namespace, mentions = outside.namespace, outside.mentions
+    def _expose_globals(self, user_code: UserLine) -> None:
+        namespace, mentions = user_code.namespace, user_code.mentions
         for name in sorted(mentions.attributes):
             if not harmless.is_harmless_attribute(name):
-                self._object_to(outside.function, f"uses {name}")
+                self._reject(user_code.function, f"uses {name}")
         self._add_scope(namespace, namespace)
         for name in sorted(mentions.globals):
             scope = namespace if name in namespace else vars(builtins)
             if name in scope:
                 self._add_entry(scope, scope, name)
-                self._expose(scope[name], name, outside.function, mentions.attributes)
+                self._expose(scope[name], name, user_code.function, mentions.attributes)
 
     def _expose(
-        self, value: object, name: str, user: str, members: Collection[str] | None = None
+        self, value: object, name: str, reader: str, members: Collection[str] | None = None
     ) -> None:
-        """`user` can get at it by that name. Of a module, it can name only those `members`."""
+        """`reader` can get at it by that name. Of a module, it can name only those `members`."""
         key: object = (id(value), id(members)) if isinstance(value, ModuleType) else id(value)
-        if user in self._writers and isinstance(value, (list, dict, set)):
-            key = (key, user)  # a function that only reads it may have come first
+        if reader in self._writers and isinstance(value, (list, dict, set)):
+            key = (key, reader)  # a function that only reads it may have come first
         if isinstance(value, harmless.CONSTANTS) or key in self._exposed:
             return
         self._exposed.add(key)
         if isinstance(value, ModuleType):
-            is_harmless = self._expose_module(value, name, user, members)
+            is_harmless = self._expose_module(value, name, reader, members)
         elif isinstance(value, (tuple, frozenset, list, set, dict)):
-            is_harmless = self._expose_items(value, name, user)
+            is_harmless = self._expose_items(value, name, reader)
         else:
             self._follow(value, name)
-            is_harmless = self._expose_object(value, name, user)
+            is_harmless = self._expose_object(value, name, reader)
         if not is_harmless:
-            self._object_to(user, f"uses {name}")
+            self._reject(reader, f"uses {name}")
 
     def _expose_module(
-        self, module: ModuleType, name: str, user: str, members: Collection[str] | None
+        self, module: ModuleType, name: str, reader: str, members: Collection[str] | None
     ) -> bool:
         if not harmless.is_harmless_module(module):
             return False
-        if is_outside_name(module.__name__):  # one of settings may be handed to another function
+        if is_user_module_name(
+            module.__name__
+        ):  # one of settings may be handed to another function
             members = None
         self._add_scope(namespace := vars(module), namespace)
-        for member in sorted(namespace.keys() & (self._users if members is None else members)):
+        for member in sorted(namespace.keys() & (self._readers if members is None else members)):
             self._add_entry(namespace, namespace, member)
-            self._expose(namespace[member], f"{name}.{member}", user, members)
+            self._expose(namespace[member], f"{name}.{member}", reader, members)
         return True
 
-    def _expose_items(self, collection: Collection[object], name: str, user: str) -> bool:
+    def _expose_items(self, collection: Collection[object], name: str, reader: str) -> bool:
         if len(collection) > _MOST_EXPOSED_ITEMS:
             return False
         self._follow(collection, name)
-        if user in self._writers and isinstance(collection, (list, dict, set)):
+        if reader in self._writers and isinstance(collection, (list, dict, set)):
             self.writable.append((collection, name))
         items = list(collection)
         if isinstance(collection, dict):
@@ -294,13 +302,13 @@ class Reach:
         if hasattr(collection, "__dict__"):
             self._add_object(collection)
         for item in items:
-            self._expose(item, name, user)
+            self._expose(item, name, reader)
         return True
 
-    def _expose_object(self, value: object, name: str, user: str) -> bool:
+    def _expose_object(self, value: object, name: str, reader: str) -> bool:
         if isinstance(value, (MethodType, partial)):
             for part in parts_of_callable(value):
-                self._expose(part, name, user)
+                self._expose(part, name, reader)
             return True
         if isinstance(value, Tensor):
             self.named_tensors.add(id(value))
@@ -320,23 +328,23 @@ class Reach:
         """What no watched place leads to could be replaced or changed unnoticed."""
         inner = {
             (each, home)
-            for code, home in self._outside
+            for code, home in self._user_functions
             for each in code_in(code)
             if each is not code
         }
-        for key, outside in self._outside.items():
+        for key, user_code in self._user_functions.items():
             if key not in self._found and key not in inner:
-                self._object_to(outside.function, "is kept where no guard can watch it")
+                self._reject(user_code.function, "is kept where no guard can watch it")
         for argument, function in self._trace.arguments.items():
             if argument not in self._seen:
-                self._object_to(function, "is given an object that no guard can watch")
+                self._reject(function, "is given an object that no guard can watch")
 
 
 def _key_of(function: FunctionType) -> _Function:
     return function.__code__, id(function.__globals__)
 
 
-def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
+def _by_function(lines: Iterable[UserLine]) -> list[UserLine]:
     """One for each function, with all that its lines mention."""
     groups = defaultdict(list)
     for line in lines:
@@ -347,14 +355,14 @@ def _by_function(lines: Iterable[OutsideLine]) -> list[OutsideLine]:
     ]
 
 
-def _may_write(function: OutsideLine) -> bool:
+def _may_write(function: UserLine) -> bool:
     mentions = function.mentions
     return mentions.sets_items or not _ADDING_METHODS.isdisjoint(mentions.attributes)
 
 
 def _is_theirs(kind: type) -> bool:
     name = kind.__module__
-    return is_outside_name(name) or (is_library_name(name) and not is_own_name(name))
+    return is_user_module_name(name) or (is_library_name(name) and not is_own_name(name))
 
 
 def _may_be_patched(kind: type) -> bool:

@@ -6,10 +6,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from opdeck.graphs.guards.trace import ForeignCode
+from opdeck.graphs.guards.trace import UnsupportedCode
 
 
-class Untraceable(ForeignCode):
+class Untraceable(UnsupportedCode):
     """The code did something that a program could not repeat for other arguments."""
 
 
@@ -17,7 +17,7 @@ def _refuse(*_: object, **__: object) -> NoReturn:
     raise Untraceable("it uses an argument that a program can only pass on")
 
 
-class StandIn:
+class Placeholder:
     """Any use of it ends the trace, but for calls of its `methods`.
 
     `source` is the program's expression for the real object. `isinstance` takes it for a `kind`,
@@ -48,7 +48,7 @@ class StandIn:
         return self.__getattr__("forward")(*args, **kwargs)
 
 
-class TensorStandIn(Tensor):
+class TensorPlaceholder(Tensor):
     """It is a real tensor, since torch's native code trusts `isinstance`."""
 
     source: str
@@ -58,7 +58,7 @@ class TensorStandIn(Tensor):
         _refuse()
 
     @classmethod
-    def of(cls, source: str) -> "TensorStandIn":
-        stand_in = torch.empty(0, device="cpu").as_subclass(cls)
-        stand_in.source = source
-        return stand_in
+    def of(cls, source: str) -> "TensorPlaceholder":
+        placeholder = torch.empty(0, device="cpu").as_subclass(cls)
+        placeholder.source = source
+        return placeholder
