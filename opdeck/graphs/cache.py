@@ -200,9 +200,10 @@ class GraphCache(Generic[_Graph]):
         with self._lock:
             self._failures.pop(graph.key, None)
             self._idle.append(graph)
-            most, budget = _MOST_IDLE - self._held_by_earlier[0], self._budget
-            budget -= self._held_by_earlier[1]
+            earlier_graphs, earlier_bytes = self._held_by_earlier
+            most, budget = _MOST_IDLE - earlier_graphs, self._budget - earlier_bytes
             while len(self._idle) > most or sum(g.nbytes for g in self._idle) > budget:
+                # A graph that cannot fit is dropped itself, and evicts no other.
                 del self._idle[0 if graph.nbytes <= budget else -1]
 
     def share_with(
@@ -212,7 +213,8 @@ class GraphCache(Generic[_Graph]):
 
         Together they get half of the limits. One whose weights the model has let go gets nothing.
         """
-        kept, count, nbytes, addresses = [], 0, 0, addresses_of(model)
+        addresses = addresses_of(model)
+        kept, count, nbytes = [], 0, 0
         for cache in earlier:
             idle = list(cache._idle)
             more, larger = count + len(idle), nbytes + sum(graph.nbytes for graph in idle)
@@ -233,12 +235,15 @@ def _torch_settings() -> tuple[object, ...]:
     """Those that a capture builds in, and that no Python variable holds."""
     flags = torch.backends.cuda  # those of attention serve every device
     return (
-        *(torch.get_num_threads(), torch.get_default_dtype()),
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         # torch 2.9 added this name, and refuses to read the older setting once it was used.
         getattr(flags.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision(),
-        *(flags.flash_sdp_enabled(), flags.mem_efficient_sdp_enabled()),
-        *(flags.cudnn_sdp_enabled(), flags.math_sdp_enabled()),
+        flags.flash_sdp_enabled(),
+        flags.mem_efficient_sdp_enabled(),
+        flags.cudnn_sdp_enabled(),
+        flags.math_sdp_enabled(),
     )
 
 
@@ -259,7 +264,8 @@ class Graphs(Generic[_Graph]):
         found = (cache for cache in earlier if cache.holds(model))
         cache = next(found, None) or GraphCache(self._obstacle)
         others = [each for each in (latest, *earlier) if each is not None and each is not cache]
-        self._cache, self._earlier = cache, cache.share_with(others, model) if others else []
+        kept = cache.share_with(others, model) if others else []
+        self._cache, self._earlier = cache, kept
         return cache
 
     def clear(self) -> None:

@@ -14,8 +14,10 @@ from .capture import CaptureError, capture, capture_errors, persistent_tensors, 
 from .guards.trace import Trace, is_recording
 from .modes import may_replay
 
-# Past so many shapes none is captured, since graphs that push each other out never repay it.
-_CALLS_BEFORE_CAPTURE, _MOST_SHAPES, _MOST_COUNTED = 3, 32, 4096
+_CALLS_BEFORE_CAPTURE = 3
+# No further shape is captured, since graphs that evict each other never repay their captures.
+_MOST_SHAPES = 32
+_MOST_COUNTED = 4096  # shapes whose calls are counted
 
 
 Inputs = dict[str, Tensor | bool | None]
@@ -62,7 +64,7 @@ def run_pass(
             return graph(inputs)
         finally:
             cache.put(graph)
-    if reason := _reason_to_wait(cache, model, key):
+    if reason := _reason_against_capture(cache, model, key):
         graphs.path = f"the model's own pass, since {reason}"
         return own_pass()
 
@@ -85,10 +87,14 @@ def run_pass(
     return outputs
 
 
-def _reason_to_wait(cache: GraphCache[PassGraph], model: nn.Module, key: Hashable) -> str | None:
+def _reason_against_capture(
+    cache: GraphCache[PassGraph], model: nn.Module, key: Hashable
+) -> str | None:
     if len(cache.times_seen) > _MOST_COUNTED:
         cache.times_seen.clear()
     cache.times_seen[key] += 1
-    if cache.times_seen[key] < _CALLS_BEFORE_CAPTURE or cache.captured >= _MOST_SHAPES:
+    if cache.captured >= _MOST_SHAPES:
+        return f"{_MOST_SHAPES} other shapes have been captured already"
+    if cache.times_seen[key] < _CALLS_BEFORE_CAPTURE:
         return "its shape is new"
     return cache.obstacle(model, key)

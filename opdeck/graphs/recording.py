@@ -21,10 +21,9 @@ from opdeck.ops.paged_attention.operators import write_pages_
 
 from .capture_state import is_capturing, this_thread
 from .passes.values import mapped
-from .step import Step, run_steps
+from .step import UNDISPATCHED_READS, Step, run_steps
 
 _ASSERTION = torch.ops.aten._assert_async
-_HOST_READS = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 
 
 class RecordedGraph:
@@ -86,7 +85,7 @@ class _RefuseHostReads(TorchFunctionMode):
         args: Args = (),
         kwargs: Kwargs | None = None,
     ) -> object:
-        if func in _HOST_READS and args[0].device.type == self.device_type:
+        if func in UNDISPATCHED_READS and args[0].device.type == self.device_type:
             raise _refuse(f"{func.__name__}()")
         return func(*args, **(kwargs or {}))
 

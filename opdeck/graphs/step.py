@@ -8,6 +8,11 @@ import torch
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, without_autocast
 
+# These hand a tensor's values to Python without going through the dispatcher.
+UNDISPATCHED_READS = frozenset({torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__})
+# The operators of these namespaces read and write only the tensors that their schemas declare.
+KNOWN_NAMESPACES = ("aten", "opdeck")
+
 
 class Step(NamedTuple):
     operator: OpOverload

@@ -11,7 +11,7 @@ from opdeck._utils.schemas import is_composite, is_view, written_tensors
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, TorchDispatchMode
 from opdeck.graphs.passes.values import PythonCall, mapped
-from opdeck.graphs.step import Step
+from opdeck.graphs.step import KNOWN_NAMESPACES, Step
 
 from .placeholders import Placeholder, TensorPlaceholder, Untraceable
 from .size_tracer import SizeTracer, plain
@@ -126,7 +126,7 @@ class BlockRecorder(TorchDispatchMode):
             if name not in _REGULAR_VIEWS:
                 self.uses.append(_sliced_size(func, args))
             return func(*args, **kwargs)
-        is_known = func.namespace in ("aten", "opdeck")
+        is_known = func.namespace in KNOWN_NAMESPACES
         is_pointwise = torch.Tag.pointwise in func.tags
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if not (is_known and (is_pointwise or name in _STEPS)) or is_random:

@@ -15,10 +15,11 @@ from torch.overrides import TorchFunctionMode
 from opdeck._utils.torch_internals import Args, Kwargs
 from opdeck.graphs.guards.trace import is_mode_frame, is_own_name
 from opdeck.graphs.size_arguments import with_numbers
+from opdeck.graphs.step import UNDISPATCHED_READS
 
 from .placeholders import Untraceable
 
-_HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.data_ptr}
+_HOST_READS = {*UNDISPATCHED_READS, Tensor.data_ptr}
 _INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _SIZES = {Tensor.shape.__get__, Tensor.size}  # type: ignore[attr-defined]
 

@@ -43,9 +43,11 @@ class Source:
         self._dense_rows: dict[str, str] = {}
         body, nodes = [], list(graph)
         while nodes:
-            count = _feed_forward_length(nodes)
-            body += self._in_chunks(nodes[:count]) if count else self._lines(nodes[0])
-            del nodes[: count or 1]
+            if _starts_with_feed_forward(nodes):
+                body += self._in_chunks(nodes[:3])
+                del nodes[:3]
+            else:
+                body += self._lines(nodes.pop(0))
         lines = [f"{name} = {source}.contiguous()" for source, name in self._dense_rows.items()]
         header = "def program(args, kwargs, modules, tensors, attend, batch, tokens):"
         self.text = "\n    ".join([header, *lines, *body])
@@ -112,12 +114,14 @@ class Source:
         # The inner function's parameters hide the outer one's variables of the same names.
         lines = [line for node in nodes for line in self._lines(node)]
         result = self._made[nodes[-1].outputs[0].buffer][0]
-        return [
+        wrapped = [
             f"def feed_forward({x}, batch, tokens):",
             *(f"    {line}" for line in (*lines, f"return {result}")),
             f"{result} = in_chunks(feed_forward, {x})",
-            *[f"del {x}"] * (f"del {x}" in lines),
         ]
+        if f"del {x}" in lines:
+            wrapped.append(f"del {x}")
+        return wrapped
 
 
 def _marked(sizes: Sequence[int]) -> str:
@@ -143,20 +147,20 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def _feed_forward_length(nodes: Sequence[Node]) -> int:
+def _starts_with_feed_forward(nodes: Sequence[Node]) -> bool:
     """3 if they start with a product, its activation and their product, and otherwise 0."""
     if len(nodes) < 3 or nodes[1].operator not in _ACTIVATIONS:
-        return 0
+        return False
     up, activation, down = nodes[:3]
     if up.operator not in _PRODUCTS or down.operator not in _PRODUCTS:
-        return 0
+        return False
     x, wide, activated = up.args[0], up.outputs[0], activation.outputs[0]
     is_chain = {*wide.buffer.readers, *activated.buffer.readers} == {activation, down}
     views = [*activation.reads, down.args[0]]
     are_rows = all(
         v.buffer.maker in (up, activation) and v.shape[:-1] == x.shape[:-1] for v in views
     )
-    return 3 if is_chain and are_rows and x.is_contiguous and x.shape[:-1] in _LEADING else 0
+    return is_chain and are_rows and x.is_contiguous and x.shape[:-1] in _LEADING
 
 
 def _in_chunks(block: Callable[[Tensor, int, int], Tensor], x: Tensor) -> Tensor:

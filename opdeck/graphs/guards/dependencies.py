@@ -147,9 +147,9 @@ class Dependencies:
         elif isinstance(value, Tensor):
             self._follow_tensor(value)
         elif isinstance(value, MethodType):
-            self._follow_each(
-                [value.__func__, *[value.__self__] * bool(self._user_functions)], name
-            )
+            self._follow(value.__func__, name)
+            if self._user_functions:
+                self._follow(value.__self__, name)
         elif isinstance(value, (staticmethod, classmethod)):
             self._follow(value.__func__, name)
         elif isinstance(value, property):
@@ -174,7 +174,9 @@ class Dependencies:
         if not (self._user_functions or kind in self._trace.types) or isinstance(value, ModuleType):
             return False
         # opdeck's other objects keep their own books, which change from call to call.
-        return isinstance(value, nn.Module) or (_is_theirs(kind) and hasattr(value, "__dict__"))
+        return isinstance(value, nn.Module) or (
+            _is_defined_elsewhere(kind) and hasattr(value, "__dict__")
+        )
 
     def _add_object(self, value: object) -> None:
         if id(value) not in self._added:
@@ -360,7 +362,7 @@ def _may_write(function: UserLine) -> bool:
     return mentions.sets_items or not _ADDING_METHODS.isdisjoint(mentions.attributes)
 
 
-def _is_theirs(kind: type) -> bool:
+def _is_defined_elsewhere(kind: type) -> bool:
     name = kind.__module__
     return is_user_module_name(name) or (is_library_name(name) and not is_own_name(name))
 
@@ -369,7 +371,7 @@ def _may_be_patched(kind: type) -> bool:
     """Of opdeck's own classes, a program meets only the modules and the tensors."""
     is_mutable = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
     is_met = issubclass(kind, (nn.Module, Tensor)) and is_library_name(kind.__module__)
-    return is_mutable and (is_met or _is_theirs(kind))
+    return is_mutable and (is_met or _is_defined_elsewhere(kind))
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -29,7 +29,12 @@ _ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
 
 
 def chained(*parts: Lowered) -> Lowered:
-    return None if None in parts else [step for part in parts for step in part or ()]
+    steps: list[Step] = []
+    for part in parts:
+        if part is None:
+            return None
+        steps += part
+    return steps
 
 
 def copied(out: Tensor, x: Operand) -> Lowered:

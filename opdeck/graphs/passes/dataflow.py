@@ -17,12 +17,9 @@ from torch import Tensor, UntypedStorage
 
 from opdeck._utils.schemas import written_arguments
 from opdeck._utils.torch_internals import OpOverload
-from opdeck.graphs.step import Step
+from opdeck.graphs.step import KNOWN_NAMESPACES, Step
 
 from .values import Buffer, Node, PythonCall, Value, has_plain_memory, mapped, values_in
-
-# Their operators touch no tensor but as their schemas say.
-_KNOWN_NAMESPACES = ("aten", "opdeck")
 
 
 class Dataflow:
@@ -33,7 +30,7 @@ class Dataflow:
         self.tensors: dict[Value, Tensor] = {}  # those that are older than the graph
         self._buffers: dict[int, Buffer] = {}
         self._made: list[tuple[Buffer, weakref.ref[UntypedStorage]]] = []
-        self._places: list[Node | None] = [None] * len(steps)
+        self._nodes: list[Node | None] = [None] * len(steps)
         self._is_plain = True
         for at in range(len(steps)):
             self._put(self._lift(steps[at]), at)
@@ -55,7 +52,7 @@ class Dataflow:
 
     def __iter__(self) -> Iterator[Node]:
         """A pass may edit the graph meanwhile."""
-        return filter(None, self._places)
+        return filter(None, self._nodes)
 
     def calls(self, *operators: OpOverload) -> Iterator[Node]:
         return (node for node in self if node.operator in operators and not node.is_barrier)
@@ -125,7 +122,7 @@ class Dataflow:
         self._put(node, at)
 
     def remove(self, node: Node) -> None:
-        self._places[node.at] = None
+        self._nodes[node.at] = None
         for value in node.reads:
             value.buffer.readers.remove(node)
         for value in node.writes:
@@ -148,7 +145,7 @@ class Dataflow:
             self._put(node, node.at)
 
     def _put(self, node: Node, at: int) -> None:
-        node.at, self._places[at] = at, node
+        node.at, self._nodes[at] = at, node
         node.reads = values_in((node.args, node.kwargs))
         node.writes = []
         if not isinstance(node.operator, PythonCall):
@@ -166,7 +163,7 @@ class Dataflow:
             value.buffer.writers.append(node)
 
     def _lift(self, step: Step) -> Node:
-        self._is_plain = step.operator.namespace in _KNOWN_NAMESPACES
+        self._is_plain = step.operator.namespace in KNOWN_NAMESPACES
         args, kwargs = mapped(step[1:3], Tensor, self._argument)
         outputs = mapped(step.outputs, Tensor, self._result)
         return Node(step.operator, args, kwargs, outputs, is_barrier=not self._is_plain)

@@ -26,6 +26,7 @@ from opdeck._utils.torch_internals import (
 from opdeck.graphs.capture import needs_host
 from opdeck.graphs.guards.trace import is_mode_frame, is_user_module_name, unrecorded
 from opdeck.graphs.size_arguments import with_numbers
+from opdeck.graphs.step import UNDISPATCHED_READS
 
 from .conditions import Condition, History
 from .padded_dims import PaddedDim, PaddedDims
@@ -35,7 +36,6 @@ _SHAPE = Tensor.shape.__get__  # type: ignore[attr-defined]
 # Most calls ask for one of these, which say nothing of a tensor's sizes or values.
 _KINDS = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "is_cpu", "is_nested")}
 _COUNTS = {Tensor.numel, torch.numel, Tensor.nelement}
-_UNSEEN_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # by the dispatcher
 _TEXTS = {Tensor.__repr__, Tensor.__format__}
 # These learn a tensor's size without asking for its shape.
 _BY_LAYOUT = {
@@ -171,7 +171,7 @@ class PositionTracer:
             self.obstacle = f"{where}.{frame.f_code.co_name} {action}"
 
     def call_function(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if function in _UNSEEN_READS:
+        if function in UNDISPATCHED_READS:
             self._reject(f"reads a tensor's values on the host, with {function.__name__}()")
         if function in _TEXTS and self.is_user_code(sys._getframe()):
             self._reject("reads a tensor's values on the host, as text")

@@ -18,7 +18,7 @@ from opdeck.graphs.passes.dataflow import Dataflow
 from opdeck.graphs.passes.lowering import lower
 from opdeck.graphs.passes.pipeline import optimize
 from opdeck.graphs.passes.values import is_plain
-from opdeck.graphs.step import Step, run_steps
+from opdeck.graphs.step import KNOWN_NAMESPACES, Step, run_steps
 from opdeck.op_builder.checks import PREFIX, refusal
 from opdeck.op_builder.selection.dispatch import replayable_library
 
@@ -135,7 +135,7 @@ class Program:
         alone = sum(tensor.numel() for tensor in tensors) > _MOST_VALUES_IN_TEAM
         self._library.opdeck_begin_step(self._handle, None, 0, alone)
         # Another library's operator may be Python, or may have done half its work when it fails.
-        is_known = step.operator.namespace in ("aten", "opdeck")
+        is_known = step.operator.namespace in KNOWN_NAMESPACES
         if not (are_plain and is_known and (encoded := encode(step, self._library))):
             return "python"
         (code, inputs), schema = encoded, step.operator._schema

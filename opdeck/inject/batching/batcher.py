@@ -40,8 +40,11 @@ class Batcher:
         self.limits, self.adapters = sizes.limits, served.adapters
         self._served, self._sizes, self._passes = served, sizes, passes
         self._pool = PagePool(
-            *(sizes.padding_pages, sizes.all_pages, sizes.page_tokens),
-            *(sizes.most_idle_pages, sizes.most_states),
+            first=sizes.padding_pages,
+            end=sizes.all_pages,
+            size=sizes.page_tokens,
+            most_idle=sizes.most_idle_pages,
+            most_states=sizes.most_states,
         )
         self._prefixes = None if isinstance(passes, str) else Prefixes(passes, self._pool)
         self._longest_paged = 0 if isinstance(passes, str) else passes.layout.longest
@@ -103,13 +106,13 @@ class Batcher:
         table = PageTable(self._pool, request.adapter if shares_prefixes else ticket)
         sequence = self._sequences[ticket] = Sequence(ticket, request, tokens, most, seed, table)
         self._waiting.append(sequence)
-        self._note(tokens, most, request.adapter, shares_prefixes)
+        self._add_to_history(tokens, most, request.adapter, shares_prefixes)
         return ticket
 
     def cancel(self, ticket: int) -> None:
         if (sequence := self._sequences.pop(ticket, None)) is None:
             return
-        self._note(ticket)
+        self._add_to_history(ticket)
         if sequence in self._running:
             self._stop(sequence)
         else:
@@ -131,7 +134,7 @@ class Batcher:
         updates, self._updates = self._updates, []
         return updates
 
-    def _note(self, *change: object) -> None:
+    def _add_to_history(self, *change: object) -> None:
         if self._served.group is not None:
             self._history = zlib.crc32(repr(change).encode(), self._history)
 

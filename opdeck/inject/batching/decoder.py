@@ -8,11 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from opdeck.graphs.capture import CaptureError, capture_errors, persistent_tensors, snapshot_of
+from opdeck.graphs.guards.check import Recording
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
 from opdeck.graphs.position.padded_dims import PaddedDims
 from opdeck.graphs.position.tracer import PositionTracer
-from opdeck.inject.decode.capturing import capture_step
+from opdeck.inject.decode.capturing import (
+    MODE_IS_ACTIVE,
+    MODEL_CHANGED,
+    OTHER_RANK_HAS_NO_GRAPH,
+    capture_step,
+    examine_step,
+)
 from opdeck.inject.decode.step_graphs import StepGraphs
 
 from .paged_kv import Inputs
@@ -114,21 +121,22 @@ class BatchDecoder(StepGraphs):
         model, cache, ranks = served.model, served.graph_cache(), served.ranks
         with ranks.together(has_collectives=False):
             if not may_replay():
-                raise CaptureError("autocast, a mode or a global hook is active")
+                raise CaptureError(MODE_IS_ACTIVE)
             if reason := cache.obstacle(model, _KEY):
                 raise CaptureError(reason)
         if ranks.all(cache.is_verified(_KEY)):
             return
-        with capture_errors():
-            with ranks.together(), (trace := Trace(allows_user_code=True)).recording():
-                self._forward(model, rows)
-            cache = served.graph_cache()
-            cache.add_trace(model, _KEY, trace)
-            if ranks.all(trace.unsupported is None):
-                with ranks.together(), cache.verifying(model, _KEY):
-                    self._forward(model, rows)
-        if not cache.is_verified(_KEY):
-            raise CaptureError(cache.reason(_KEY) or "another rank's model gets no graph")
+
+        def take_step(recording: Recording) -> Tensor:
+            with recording():
+                return self._forward(model, rows)
+
+        for _ in range(2):  # one step is traced, and the next is verified
+            with capture_errors(), ranks.together():
+                trace = Trace(allows_user_code=True)
+                _, reason = examine_step(model, _KEY, take_step, served.graph_cache, trace)
+            if not ranks.all(reason is None):
+                raise CaptureError(reason or OTHER_RANK_HAS_NO_GRAPH)
 
     def _capture(self, served: Served, rows: int) -> None:
         def peek(model: nn.Module) -> Tensor:
@@ -140,7 +148,7 @@ class BatchDecoder(StepGraphs):
         step = _PaddingStep(_KEY, self._numbers[0, :rows], peek)
         cache, is_sharded = served.graph_cache(), served.group is not None
         if not served.ranks.all(cache.is_verified(_KEY)):
-            raise CaptureError("it changed while decoding")
+            raise CaptureError(MODEL_CHANGED)
         capture_step(
             served.model, step, rows, lambda: self, cache, is_sharded, served.ranks.together
         )

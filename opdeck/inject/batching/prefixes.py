@@ -33,9 +33,9 @@ class Prefixes:
         if length == len(sequence.request.prompt):
             earlier = sequence.cached if before else 0  # it may have waited again since
             sequence.cached = earlier + sequence.computed - before
-        ends = [length, sequence.computed + self._passes.sizes.chunk_tokens]
-        ends.append(ends[1] // size * size)
-        if self._has_state:
+        chunk_end = sequence.computed + self._passes.sizes.chunk_tokens
+        ends = [length, chunk_end, chunk_end // size * size]
+        if self._has_state:  # a chunk must end wherever the state is worth saving
             ends += divergence, (length - 1) // size * size
         return min(end for end in ends if end > sequence.computed)
 

@@ -13,9 +13,15 @@ from opdeck.graphs.cache import GraphCache
 from opdeck.graphs.capture import CaptureError, capture_errors, require_close, require_same
 from opdeck.graphs.capture_state import device_capture_lock
 from opdeck.graphs.garbage import collecting_no_garbage
+from opdeck.graphs.guards.check import Recording
 from opdeck.graphs.guards.trace import Trace
 
 from .step_graphs import StepGraphs, Together
+
+# Reasons for a fallback, as `execution_path` gives them.
+MODE_IS_ACTIVE = "autocast, a mode or a global hook is active"
+MODEL_CHANGED = "it changed while decoding"
+OTHER_RANK_HAS_NO_GRAPH = "another rank's model gets no graph"
 
 
 class CapturableStep(Protocol):
@@ -24,6 +30,29 @@ class CapturableStep(Protocol):
 
     def peek(self, model: nn.Module) -> Tensor:
         """The logits of the model's own step, which leaves its state as it is."""
+
+
+def examine_step(
+    model: nn.Module,
+    key: Hashable,
+    take_step: Callable[[Recording], Tensor],
+    graph_cache: Callable[[], GraphCache[Any]],
+    trace: Trace,
+) -> tuple[Tensor, str | None]:
+    """Takes one eager step, and returns its logits and any reason that it shows against a graph.
+
+    A capture needs two such steps before it. The first is recorded in `trace`, which tells the
+    guard what to watch. The second must leave all of that unchanged. `take_step(recording)` runs
+    the code that a graph would replace within `with recording():`.
+    """
+    cache = graph_cache()
+    if cache.is_traced(key):
+        with cache.verifying(model, key):
+            logits = take_step(nullcontext)
+        return logits, None if cache.is_verified(key) else cache.reason(key)
+    logits = take_step(trace.recording)
+    graph_cache().add_trace(model, key, trace)  # the step may have changed the model
+    return logits, None if trace.unsupported is None else f"it runs {trace.unsupported}"
 
 
 def capture_step(
@@ -41,7 +70,7 @@ def capture_step(
     """
     # So many objects last until it ends that the collector would walk the whole process for them.
     with collecting_no_garbage(), cache.undoing_changes(), capture_errors():
-        put_generator_back = _generator_checkpoint(request.tokens.device)
+        restore_generator = _generator_checkpoint(request.tokens.device)
         # One rank cannot stop alone, since the others would wait for it.
         with together(), nullcontext() if is_sharded else cache.on_traced_lines():
             own_logits = request.peek(model)
@@ -53,7 +82,7 @@ def capture_step(
                 eager_logits = decoder.step_eagerly(model, count, tracer)
         finally:
             if tracer.has_drawn:
-                put_generator_back()
+                restore_generator()
         cache.add_trace(model, request.key, trace)
         cache.note_read(model, tracer.inputs)
         logits = decoder.capture(model, count, tracer, together)
@@ -64,7 +93,8 @@ def capture_step(
         raise CaptureError(f"its capture changed {difference}")
     require_same(logits, eager_logits, "the same step's, run eagerly")
     # Off the CPU, attention over a padded cache sums in another order than the model's own.
-    (require_same if logits.is_cpu else require_close)(logits, own_logits, "the model's")
+    compare = require_same if logits.is_cpu else require_close
+    compare(logits, own_logits, "the model's")
     return logits
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
+from .capturing import OTHER_RANK_HAS_NO_GRAPH
 from .decoder import Decoder, DecodeRequest, PaddingCost
 
 ANY_LENGTH = 1 << 30
@@ -44,7 +45,7 @@ def as_on_every_rank(
     if isinstance(entry, str):
         return entry, plan == Plan.LATER
     if plan <= Plan.LATER:
-        return "another rank's model gets no graph", plan == Plan.LATER
+        return OTHER_RANK_HAS_NO_GRAPH, plan == Plan.LATER
     return entry._replace(decoder=None, plan=min(plan, Plan.CAPTURE)), False
 
 

@@ -3,16 +3,17 @@
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
-from opdeck.graphs.cache import GraphCache, Graphs
+from opdeck.graphs.cache import Graphs
 from opdeck.graphs.capture import CaptureError
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
-from .capturing import capture_step
+from .capturing import MODE_IS_ACTIVE, MODEL_CHANGED, capture_step, examine_step
 from .decoder import Decoder, DecodeRequest
 from .eager_steps import EagerSteps
 from .entries import ANY_LENGTH, Entry, Plan, as_on_every_rank, capacities
@@ -71,7 +72,7 @@ class Stepper:
         """The logits after each of the last `count` tokens. The next step may overwrite them."""
         with self._lock:
             if self._has_callbacks:
-                self.ask_guard()
+                self.check_guard()
             if self._decoder is not None and (logits := self._replay(ids, count)) is not None:
                 return logits
         if not self._may_enter or self._is_ahead or count > self._most_tokens:
@@ -81,37 +82,33 @@ class Stepper:
             return self._steps.take()
 
         self._may_enter, self._ahead_until = False, 0
-        trace = self._prepare_traced(ids, count)
-        entry = self._find(ids.shape[1])
+        length, trace = ids.shape[1], self._prepare_traced(ids, count)
+        entry = self._find_entry(length)
         if self._group is not None:
             entry, self._may_enter = as_on_every_rank(entry, self._may_enter, self._group)
-        if not isinstance(entry, str):
-            if entry.plan == Plan.TRACE:
-                logits = self._examined_step(self._graph_cache, entry.request, trace)
-                self._may_enter = self._has_traced = True
-                reason = self._refusal or "it ended before a capture"
-                self._graphs.path = f"the model's own steps, since {reason}"
-                return logits
-            try:
-                logits = self._enter(entry)
-            except CaptureError as error:
-                self.leave(keep_cache=True, is_intact=False)
-                self._graph_cache.fail(entry.request.key, str(error))
-                self._graphs.path = f"the model's own steps, since {error}"
-                return self._steps.take()
-            if logits is None:
-                return self.several(ids, count)
-            self._allow_running_ahead(entry.request, ids.shape[1])
-            return logits
-        if not (self._may_enter and self._has_entered):  # or else it is this step's reason alone
-            self._graphs.path = f"the model's own steps, since {entry}"
-        if self._may_enter:
+        if isinstance(entry, str):
+            # A single eager step between two replays does not count as a fallback.
+            if not (self._may_enter and self._has_entered):
+                self._note_fallback(entry)
+            if self._runs_ahead and not self._may_enter:
+                return self._step_without_graph(length, trace)
             return self._steps.take()
-        return (
-            self._step_without_graph(ids.shape[1], trace)
-            if self._runs_ahead
-            else self._steps.take()
-        )
+        if entry.plan == Plan.TRACE:
+            logits = self._examined_step(entry.request, trace)
+            self._may_enter = self._has_traced = True
+            self._note_fallback(self._refusal or "it ended before a capture")
+            return logits
+        try:
+            from_graph = self._enter(entry)
+        except CaptureError as error:
+            self.leave(keep_cache=True, is_intact=False)
+            self._graph_cache.fail(entry.request.key, str(error))
+            self._note_fallback(str(error))
+            return self._steps.take()
+        if from_graph is None:
+            return self.several(ids, count)
+        self._allow_running_ahead(entry.request, length)
+        return from_graph
 
     def reorder(self, rows: Tensor, start: int = 0) -> None:
         """Row `i` of the cache becomes row `rows[i]`. Their first `start` tokens are equal."""
@@ -136,11 +133,11 @@ class Stepper:
         """How many tokens its graph's cache holds, or None if it is on no graph."""
         return None if self._decoder is None else self._decoder.length
 
-    def ask_guard(self) -> None:
+    def check_guard(self) -> None:
         """Leaves the graph if the model has changed."""
         with self._lock:
             if self._decoder and not (may_replay() and self._graph_cache.holds(self._model)):
-                self._fall_back("it changed while decoding")
+                self._fall_back(MODEL_CHANGED)
 
     def can_run_ahead(self, length: int) -> bool:
         """Whether the step for ids of that length could be taken back."""
@@ -183,7 +180,7 @@ class Stepper:
         if cache.is_verified(request.key):
             logits = self._steps.take()
         else:
-            logits = self._examined_step(cache, request, trace)
+            logits = self._examined_step(request, trace)
             self._may_enter = self._refusal is None and not cache.is_verified(request.key)
         if cache.is_verified(request.key) and self._steps.stop_waiting():
             self._allow_running_ahead(request, length)
@@ -202,20 +199,13 @@ class Stepper:
         self._runs_ahead = False  # that code runs beside the graph, and would see a step too many
         return Trace(allows_user_code=True)
 
-    def _examined_step(
-        self, cache: GraphCache[Decoder], request: DecodeRequest, trace: Trace
-    ) -> Tensor:
-        """The model's own, which is traced, or else vetted. An extra run could be counted."""
-        model, key = self._model, request.key
-        self._examined_key = key
-        if cache.is_traced(key):
-            with cache.verifying(model, key):
-                logits = self._steps.take()
-            self._refusal = None if cache.is_verified(key) else cache.reason(key)
-            return logits
-        logits = self._steps.take(trace.recording)
-        self._graphs.cache(model).add_trace(model, key, trace)
-        self._refusal = trace.unsupported and f"it runs {trace.unsupported}"
+    def _examined_step(self, request: DecodeRequest, trace: Trace) -> Tensor:
+        """Examines a step that is needed anyway, since user code could count an extra one."""
+        model, self._examined_key = self._model, request.key
+        graph_cache = partial(self._graphs.cache, model)
+        logits, self._refusal = examine_step(
+            model, request.key, self._steps.take, graph_cache, trace
+        )
         return logits
 
     def _replay(self, ids: Tensor, count: int) -> Tensor | None:
@@ -230,7 +220,7 @@ class Stepper:
         else:
             request = steps.next_request(ids, count, decoder.length, self._recall)
             if steps.runs_outside_code:
-                self.ask_guard()
+                self.check_guard()
             if self._decoder is None:
                 return None
             if request is None:
@@ -266,6 +256,9 @@ class Stepper:
     def _fall_back(self, reason: str) -> None:
         self.leave(keep_cache=True)
         self._ahead_until = 0
+        self._note_fallback(reason)
+
+    def _note_fallback(self, reason: str) -> None:
         self._graphs.path = f"the model's own steps, since {reason}"
 
     def _enter(self, entry: Entry) -> Tensor | None:
@@ -298,12 +291,12 @@ class Stepper:
         self._decoder.length += count
         return logits
 
-    def _find(self, length: int) -> Entry | str:
+    def _find_entry(self, length: int) -> Entry | str:
         """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""
         may_wait, self._may_wait = self._may_wait, False
         has_missed, self._has_missed = self._has_missed, False
         if not may_replay():
-            return "autocast, a mode or a global hook is active"
+            return MODE_IS_ACTIVE
         if isinstance(request := self._steps.request(self._most_tokens), str):
             self._may_enter = may_wait
             return request
@@ -332,10 +325,9 @@ class Stepper:
             if self._refusal is not None:
                 return self._refusal
             if not cache.is_traced(key):
-                is_same = key == self._examined_key
-                return (
-                    "it changed while decoding" if is_same else "its state's shapes keep changing"
-                )
+                if key == self._examined_key:
+                    return MODEL_CHANGED
+                return "its state's shapes keep changing"
         elif reason := cache.obstacle(self._model, key):
             return reason
         elif max(steps, cache.times_seen[key]) < _FEWEST_STEPS:

@@ -13,7 +13,7 @@ from opdeck.graphs.guards.trace import is_library_function
 from opdeck.inject.methods import FastPath, graphs_of
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
 from opdeck.integrations.transformers.generation.generate import Generate, stock_model_reason
-from opdeck.integrations.transformers.generation.kv_cache.low_precision import refusal
+from opdeck.integrations.transformers.generation.kv_cache.low_precision import cache_dtype_error
 
 from .offline import BatchCall
 from .served import ServedModel, batching_obstacle
@@ -23,7 +23,7 @@ _HONOURED = (
     *("max_memory_percent", "allow_block_sharing", "return_logprobs", "seed"),
 )
 # They tune parts of transformers' loop that ours does not have, and change no result.
-_IDLE = (
+_IGNORED = (
     *("q_padding_interval_size", "kv_padding_interval_size", "max_blocks_per_request"),
     *("use_async_batching", "safety_margin", "auto_switch_to_flash", "max_queue_size"),
     *("per_request_processors", "drop_unsupported_processors", "max_cached_graphs"),
@@ -47,9 +47,11 @@ class InitBatching(_Batching):
 
     name = "init_continuous_batching"
 
-    def __call__(self, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if take_cache_dtype(self.module, generation_config, kwargs) is not None:
-            raise refusal("transformers' manager of continuous batching")
+            raise cache_dtype_error("transformers' manager of continuous batching")
         self._note("transformers' loop, for its manager of continuous batching")
         return self._stock()(generation_config, *args, **kwargs)
 
@@ -89,7 +91,7 @@ class GenerateBatch(_Batching):
             with served.ranks.in_call({**call.compared, "the method": self.name, "warmup": warmup}):
                 return call.run(served, record_timestamps, progress_bar, warmup)
         if cache_dtype is not None:
-            raise refusal(reason)
+            raise cache_dtype_error(reason)
         options = (record_timestamps, progress_bar, persistent_manager, warmup)
         try:
             return self._stock()(
@@ -146,6 +148,6 @@ def _batching_reason(model: PreTrainedModel, batching: ContinuousBatchingConfig)
         name, value = field.name, getattr(batching, field.name)
         if name == "use_cuda_graph" and (value is True or model.device.type == "cpu"):
             continue
-        if value != field.default and name not in (*_HONOURED, *_IDLE):
+        if value != field.default and name not in (*_HONOURED, *_IGNORED):
             return name
     return None

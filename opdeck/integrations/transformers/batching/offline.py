@@ -16,10 +16,11 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 from opdeck.inject.batching.batcher import Batcher
 from opdeck.inject.batching.requests import Limits, Request, Update
 from opdeck.inject.batching.sizing import USUAL_SHARE, usual_batch
+from opdeck.integrations.transformers.generation.steps import stated_positions
 from opdeck.parallel.agreement.calls import leaves_of
 from opdeck.parallel.extension import CallConventions
 
-from .opening import borrowed_batcher, stated_positions
+from .opening import borrowed_batcher
 from .served import ONE_SEQUENCE, ServedModel
 
 # Limits are rounded up to these, or to a power of two, so that like calls share their graphs.
@@ -95,7 +96,9 @@ class BatchCall:
                     bar.update(output.is_finished())
         if failed := [output for output in self.outputs.values() if output.error is not None]:
             first = f"{failed[0].request_id}: {failed[0].error}"
-            warnings.warn(f"{len(failed)} of {count} requests failed, as did {first}", stacklevel=4)
+            warnings.warn(
+                f"{len(failed)} of {count} requests failed, the first being {first}", stacklevel=4
+            )
         return self.outputs
 
     def _limits(self, served: ServedModel) -> Limits:

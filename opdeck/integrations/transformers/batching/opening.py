@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from opdeck.graphs.modes import may_replay
 from opdeck.inject.batch_invariant.float_models import invariant_mode_in_batch
@@ -16,6 +15,7 @@ from opdeck.inject.batching.requests import Limits
 from opdeck.inject.batching.sizing import USUAL_SHARE, Sizes, choose_sizes, memory_budget
 from opdeck.integrations.peft.switching import AdapterSwitch
 from opdeck.integrations.transformers.generation.cache_dtype import take_cache_dtype
+from opdeck.integrations.transformers.generation.steps import stated_positions
 
 from .served import ServedModel
 from .trial import examine
@@ -66,11 +66,6 @@ def borrowed_batcher(
         served.graphs.path = batcher.path
     if isinstance(passes, PagedPasses) and passes.has_graphs and served.graph_cache() is cache:
         cache.put(_Kept(key, passes))
-
-
-def stated_positions(model: PreTrainedModel) -> int | None:
-    stated = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    return stated if isinstance(stated, int) and stated > 0 else None
 
 
 def _has_dynamic_rotation(model: nn.Module) -> bool:

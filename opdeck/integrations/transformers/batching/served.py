@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import (
     EosTokenCriteria,
+    GenerationConfig,
     LogitsProcessorList,
     MaxLengthCriteria,
     PreTrainedModel,
@@ -152,7 +153,7 @@ def _as_call(
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
-    generation_config: Any,
+    generation_config: GenerationConfig,
     **kwargs: Any,
 ) -> Call:
     graphs: Any = served.graphs

@@ -9,7 +9,12 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from opdeck.integrations.transformers.folders.generation_settings import CACHE_DTYPE
 
 from .call import Call
-from .kv_cache.low_precision import LowPrecisionCache, cache_type, convert_to_low_precision, refusal
+from .kv_cache.low_precision import (
+    LowPrecisionCache,
+    cache_dtype_error,
+    cache_type,
+    convert_to_low_precision,
+)
 
 
 def take_cache_dtype(
@@ -30,7 +35,7 @@ def apply_cache_dtype(call: Call, dtype: torch.dtype | None) -> None:
     if dtype is None:
         return
     if not call.config.use_cache:
-        raise refusal("use_cache=False")
+        raise cache_dtype_error("use_cache=False")
     convert_to_low_precision(call.cache, call.model.config, dtype)
 
 

@@ -21,7 +21,7 @@ from opdeck.inject.decode.decoder import Decoder
 from opdeck.parallel.ranks.group import TensorParallelGroup
 
 from .callbacks import is_self_contained, is_stock_streamer
-from .kv_cache.low_precision import REPLACED, is_unused_low_precision, refusal
+from .kv_cache.low_precision import REPLACED_CACHE, cache_dtype_error, is_unused_low_precision
 from .steps import BETWEEN_STEPS, is_overridden
 
 Result: TypeAlias = Tensor | ModelOutput
@@ -94,7 +94,7 @@ class Call:
         finally:  # only now, since the model may have been its own assistant
             self.note_stock(reason)
         if self.config.use_cache and is_unused_low_precision(self.cache):
-            raise refusal(REPLACED)
+            raise cache_dtype_error(REPLACED_CACHE)
         return result
 
     def run_on(self, model: object, loop: str, **options: object) -> Result:

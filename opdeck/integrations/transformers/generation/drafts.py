@@ -81,5 +81,5 @@ class Draft:
         count = ids.shape[1] - length
         self.steps.adopt(call.kwargs, count)
         call.graphs.path = self.path
-        self.stepper.ask_guard()
+        self.stepper.check_guard()
         return self.stepper.several(ids, count)[:, -1]

@@ -29,7 +29,7 @@ from .assisted import HELPERS, decode_assisted
 from .beams import search_beams
 from .cache_dtype import apply_cache_dtype, take_cache_dtype
 from .call import Call, Result
-from .kv_cache.low_precision import refusal
+from .kv_cache.low_precision import cache_dtype_error
 from .loop import decode, mode_for_generate, reaches_the_loop
 from .requests import parameters_of
 
@@ -62,7 +62,7 @@ class Generate(GraphedMethod[Decoder]):
         cache_dtype = take_cache_dtype(model, _given_config(args, kwargs), kwargs)
         if reason := _stock_reason(model, args, kwargs):
             if cache_dtype is not None:
-                raise refusal(reason)
+                raise cache_dtype_error(reason)
             try:
                 return type(model).generate(model, *args, **kwargs)
             finally:  # only now, since that may have made calls of its own

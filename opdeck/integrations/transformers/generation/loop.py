@@ -25,10 +25,10 @@ _LOOP = "_sample"
 def reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
     """Whether a custom loop that `generate` is given takes the place of transformers' usual one."""
     owner = next(base for base in kind.__mro__ if "generate" in vars(base))
-    if owner is not GenerationMixin and not (
-        (family := family_of(owner)) and family.wraps_generate
-    ):
-        return False
+    if owner is not GenerationMixin:
+        family = family_of(owner)
+        if family is None or not family.wraps_generate:
+            return False
     return kind._sample is GenerationMixin._sample
 
 
@@ -42,19 +42,19 @@ def decode(call: Call) -> Result:
     if reason := call.stock_reason(_LOOP) or _stock_reason(call):
         return call.run_stock(_LOOP, reason, streamer=streamer)
 
-    has_callbacks, cache, stays = call.runs_callers_code, call.cache, can_stay_in_graph(call)
+    has_callbacks, cache, is_drafting = call.runs_callers_code, call.cache, can_stay_in_graph(call)
     # While the host reads a token, the device takes the next step. A caller's code, another rank,
     # or a streamer's thread that holds the cache could notice a step that proves one too many.
-    is_seen = (
+    is_observed = (
         has_callbacks or group is not None or (call.has_callers_cache and streamer is not None)
     )
-    runs_ahead = not (ids.is_cpu or is_seen or config.is_assistant)
+    runs_ahead = not (ids.is_cpu or is_observed or config.is_assistant)
     draft = Draft.behind(cache)
     if draft is not None and (logits := draft.resume(call)) is not None:
         steps, stepper = draft.steps, draft.stepper
     else:
         draft = None
-        steps, logits = prefill(call, is_cache_shared=stays or call.has_callers_cache)
+        steps, logits = prefill(call, is_cache_shared=is_drafting or call.has_callers_cache)
         stepper = Stepper(
             steps,
             call.graphs,
@@ -62,7 +62,7 @@ def decode(call: Call) -> Result:
             has_callbacks=has_callbacks,
             group=group,
             runs_ahead=runs_ahead,
-            most_tokens=MOST_DRAFTED if stays else 1,
+            most_tokens=MOST_DRAFTED if is_drafting else 1,
         )
 
     is_dict = config.return_dict_in_generate
@@ -102,9 +102,9 @@ def decode(call: Call) -> Result:
             take_back()
         is_intact = True
     finally:
-        if not (stays and is_intact):
+        if not (is_drafting and is_intact):
             stepper.leave(keep_cache=call.keeps_cache, is_intact=is_intact)
-    if not stays:
+    if not is_drafting:
         cache = steps.cache
     else:
         if draft is None:
@@ -116,8 +116,8 @@ def decode(call: Call) -> Result:
     if not is_dict:
         return ids
 
-    is_pair = call.model.config.is_encoder_decoder
-    output = GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
+    is_encoder_decoder = call.model.config.is_encoder_decoder
+    output = GenerateEncoderDecoderOutput if is_encoder_decoder else GenerateDecoderOnlyOutput
     field = "cache" if "cache" in output.__dataclass_fields__ else "past_key_values"  # in 5.17
     return output(sequences=ids, scores=all_scores, logits=all_logits, **{field: cache})
 

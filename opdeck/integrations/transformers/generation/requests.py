@@ -57,13 +57,15 @@ class StepRequest:
         self.cache, self.most_tokens = cache, most_tokens
         self.cache_name = next(name for name, value in inputs.items() if value is cache)
         self._is_cache_shared, self.are_outputs_read = is_cache_shared, are_outputs_read
-        is_pair = model.config.is_encoder_decoder
-        self.prefix = "decoder_" if is_pair else ""
-        self.masks_memory = is_pair and _masks_memory(model)
+        is_encoder_decoder = model.config.is_encoder_decoder
+        self.prefix = "decoder_" if is_encoder_decoder else ""
+        self.masks_memory = is_encoder_decoder and _masks_memory(model)
         takes_mask = _takes(model, f"{self.prefix}attention_mask")
         self._needs_mask = takes_mask and keeps_each_token(cache)  # even if it hides nothing
         # That kind of attention adds its mask to the scores.
-        config = getattr(model.get_decoder() if is_pair else model, "config", model.config)
+        config = getattr(
+            model.get_decoder() if is_encoder_decoder else model, "config", model.config
+        )
         self.adds_masks = config._attn_implementation == "eager"
         self._sort(inputs, length)
         self.padding_cost = (

@@ -18,7 +18,7 @@ from opdeck.inject.decode.decoder import DecodeRequest
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
 from .kv_cache import cache_obstacle, checkpoint, length_of, split_cache
-from .kv_cache.low_precision import REPLACED, LowPrecisionCache, refusal
+from .kv_cache.low_precision import REPLACED_CACHE, LowPrecisionCache, cache_dtype_error
 from .requests import StepRequest
 
 BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
@@ -53,8 +53,7 @@ class Steps:
 
     @property
     def positions(self) -> float:
-        config = self.model.config.get_text_config(decoder=True)
-        return getattr(config, "max_position_embeddings", None) or math.inf
+        return stated_positions(self.model) or math.inf
 
     def obstacle(self) -> str | None:
         return graph_obstacle(self.model)
@@ -91,7 +90,7 @@ class Steps:
         was_low_precision = isinstance(self.cache, LowPrecisionCache)
         self.kwargs, self._is_prepared = self._update_kwargs(outputs, self.kwargs), False
         if was_low_precision and not isinstance(self.cache, LowPrecisionCache):
-            raise refusal(REPLACED)
+            raise cache_dtype_error(REPLACED_CACHE)
 
     def _keep_update(self) -> None:
         """For the steps that a graph takes: a callback may replace the method meanwhile."""
@@ -180,6 +179,12 @@ class Steps:
 
     def checkpoint(self) -> Callable[[], None]:
         return checkpoint(self.cache)
+
+
+def stated_positions(model: PreTrainedModel) -> int | None:
+    """The context length in the model's config, if it has one."""
+    stated = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return stated if isinstance(stated, int) and stated > 0 else None
 
 
 def is_overridden(model: PreTrainedModel, name: str) -> bool:

@@ -12,7 +12,7 @@ from opdeck.ops.attention.functions import CACHE_TYPES, store_heads
 
 from .layers import has_stock_update
 
-REPLACED = "a model that replaces its cache, as one with prefix tuning does"
+REPLACED_CACHE = "a model that replaces its cache, as one with prefix tuning does"
 
 
 def cache_type(dtype: object) -> torch.dtype:
@@ -52,12 +52,12 @@ def convert_to_low_precision(cache: object, config: PreTrainedConfig, dtype: tor
     """In place, since the caller of `generate` may hold it."""
     if isinstance(cache, LowPrecisionCache):
         if cache.kv_cache_dtype is not dtype:
-            raise refusal(f"a cache that holds {cache.kv_cache_dtype}")
+            raise cache_dtype_error(f"a cache that holds {cache.kv_cache_dtype}")
         return
     _check(cache, config)
     assert isinstance(cache, DynamicCache)
     if _holds_tokens(cache):
-        raise refusal("a cache that already holds tokens at full precision")
+        raise cache_dtype_error("a cache that already holds tokens at full precision")
     cache.__class__ = LowPrecisionCache
     cache.kv_cache_dtype = dtype
 
@@ -70,7 +70,7 @@ def _holds_tokens(cache: DynamicCache) -> bool:
     return any(getattr(layer, "keys", None) is not None for layer in cache.layers)
 
 
-def refusal(cause: str) -> ValueError:
+def cache_dtype_error(cause: str) -> ValueError:
     return ValueError(f"kv_cache_dtype cannot be used with {cause}")
 
 
@@ -79,17 +79,17 @@ def _check(cache: object, config: PreTrainedConfig) -> None:
     text_config = config.get_text_config(decoder=True)
     names = ("cross_attention_layers", "add_cross_attention")
     if config.is_encoder_decoder or any(getattr(text_config, name, None) for name in names):
-        raise refusal("a model that has cross-attention")
+        raise cache_dtype_error("a model that has cross-attention")
     if cache is None:
-        raise refusal("a model that makes its own cache, or keeps none")
+        raise cache_dtype_error("a model that makes its own cache, or keeps none")
     if type(cache) not in (DynamicCache, LowPrecisionCache):
-        raise refusal(f"a {type(cache).__name__}")
+        raise cache_dtype_error(f"a {type(cache).__name__}")
     assert isinstance(cache, DynamicCache)
     if cache.offloading:
-        raise refusal("a cache that is offloaded")
+        raise cache_dtype_error("a cache that is offloaded")
     layers = [layer for layer in cache.layers if isinstance(layer, CacheLayerMixin)]
     if cache.layers and not layers:
-        raise refusal("a model that keeps no keys and values")
+        raise cache_dtype_error("a model that keeps no keys and values")
     for layer in layers:
         if not has_stock_update(layer):
-            raise refusal(f"a cache that has a {type(layer).__name__}")
+            raise cache_dtype_error(f"a cache that has a {type(layer).__name__}")

@@ -137,7 +137,8 @@ class KVCache:
         for layer, slots in zip(layers, self._slots.values(), strict=True):
             mix_in(PreallocatedLayer, layer)
             vars(layer).update(slots=now[slots], length=self.length, updates=0)
-        asked = {cache, split_cache(cache)[0]} if tokens > 1 else set()  # T5's mask is given a half
+        # T5 makes its mask from the self-attention cache, and not from the whole.
+        asked = {cache, split_cache(cache)[0]} if tokens > 1 else set()
         for each in asked:
             each.get_query_offset = partial(_query_offset, each)
         yield cache
