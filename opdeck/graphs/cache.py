@@ -1,4 +1,4 @@
-"""The graphs of one model, which last from call to call."""
+"""Keeps a model's graphs from call to call, and drops them when the model changes."""
 
 import contextlib
 import threading
@@ -21,7 +21,8 @@ _MOST_IDLE = 32
 # Idle graphs may hold so many bytes, or a quarter of the weights' if that is more.
 _LEAST_BUDGET = 512 << 20
 _LONGEST_WAIT = 1024
-# A guard is slow to answer once a value has been replaced by its equal. A new one costs this many.
+# Once a value has been replaced by an equal one, a guard has to take its slow path. Building a new
+# guard costs as much as this many slow checks.
 _SLOW_CHECKS_BEFORE_REBUILD = 4
 
 
@@ -33,7 +34,7 @@ class Graph(Protocol):
 
 
 _Graph = TypeVar("_Graph", bound=Graph)
-# Says why no graph may stand for a model as it is now, or gives None.
+# Returns the reason why the model, as it is now, can have no graph, or else None.
 Obstacle = Callable[[nn.Module], str | None]
 
 
@@ -45,7 +46,12 @@ class _Failure:
 
 
 class GraphCache(Generic[_Graph]):
-    """Idle graphs of a model in one state. Each has one user at a time."""
+    """The idle graphs of a model in one state, with the guard that defines that state.
+
+    A caller takes a graph out while it uses it, so threads never share one. A `key` names a kind of
+    pass, such as a decoding step of one batch size. Before a decoding step is captured, its key is
+    first traced (`add_trace`) and then verified (`verifying`).
+    """
 
     def __init__(self, obstacle: Obstacle) -> None:
         self._obstacle = obstacle
@@ -58,20 +64,22 @@ class GraphCache(Generic[_Graph]):
         self._slow_checks = 0  # in a row
         self._settings = _torch_settings()
         self._unread: set[Attribute] | None = None
-        self._addresses: set[int] = set()  # of the model's tensors
+        self._addresses: set[int] = set()  # of the model's tensors when it was first traced
         self._budget = _LEAST_BUDGET
-        self._held_by_earlier = (0, 0)  # the graphs and bytes that earlier states hold
+        self._held_by_earlier = (0, 0)  # the graphs and bytes of the model's earlier states
         self._idle: list[_Graph] = []
         self._lock = threading.RLock()  # a finalizer may give a graph back
 
     def holds(self, model: nn.Module) -> bool:
+        """Whether the model and torch's settings are still as they were when it was traced."""
         is_set_alike = self._settings == _torch_settings()
         return is_set_alike and self.difference(model, self._unread or ()) is None
 
     def note_read(self, model: nn.Module, tensors: Iterable[Tensor]) -> None:
-        """Takes every tensor that the operators of a pass were given, once its trace is added.
+        """Notes the tensors that a pass gave to operators. It must follow `add_trace`.
 
-        A tensor that no pass reads may be replaced between them, as by each prompt.
+        A tensor attribute that no pass reads may then be replaced without ending this cache, as
+        some models do at each prompt.
         """
         assert self._guard is not None
         read, attributes = set(map(storage_of, tensors)), self._guard.tensor_attributes(model)
@@ -80,11 +88,11 @@ class GraphCache(Generic[_Graph]):
             self._unread = unread if self._unread is None else self._unread & unread
 
     def difference(self, model: nn.Module, unread: Collection[Attribute] = ()) -> str | None:
-        """The name of something guarded that has changed."""
+        """The name of something guarded that has changed, or None."""
         if (guard := self._guard) is None or guard.holds(model):
             return None
         with self._lock:
-            guard = self._guard or guard  # another thread may have widened it
+            guard = self._guard or guard  # another thread may have added a trace
             difference = guard.difference(model, unread)
             self._slow_checks = 0 if difference else self._slow_checks + 1
             if self._slow_checks == _SLOW_CHECKS_BEFORE_REBUILD:
@@ -92,14 +100,15 @@ class GraphCache(Generic[_Graph]):
         return difference
 
     def add_trace(self, model: nn.Module, key: Hashable, trace: Trace) -> None:
-        """Guards what a pass ran too. One that ran foreign code counts as a failure.
+        """Extends the guard to the code of `trace`. Unsupported code counts as a failure of `key`.
 
-        Only this settles `trace.unsupported`, since the guard must answer for the outside code.
+        `trace.unsupported` is final only afterwards, since the guard may find that it cannot watch
+        all that the trace's user code reads.
         """
         with self._lock:
             whole = Trace()
             whole.include(trace)
-            if trace.unsupported is not None:  # to watch its counters would only end this cache
+            if trace.unsupported is not None:  # watching its counters would only end this cache
                 whole.user_lines, whole.arguments = {}, {}
             if self._guard is not None:
                 whole.include(self._guard.trace)
@@ -119,13 +128,15 @@ class GraphCache(Generic[_Graph]):
 
     @contextlib.contextmanager
     def verifying(self, model: nn.Module, key: Hashable) -> Iterator[None]:
-        """Goes around a real pass that has been traced, which must leave all that is guarded alone.
+        """Checks that the traced pass in the `with` block changes nothing that is guarded.
 
-        Then so will every later one, since it starts from the same state.
+        If so, no later pass will either, since each starts from the same state. That spares any
+        analysis of how values flow through the code.
         """
         assert self._guard is not None
         guard = self._guard
-        # Only outside code is asked, since another thread's draws look the same.
+        # Random draws are checked only if user code ran, since another thread's draws look the
+        # same.
         devices = {"cpu", next(model.parameters()).device.type} if guard.trace.user_lines else set()
         has_written, generators = guard.watch_writes(), _generator_states(devices)
         yield
@@ -140,7 +151,10 @@ class GraphCache(Generic[_Graph]):
 
     @contextlib.contextmanager
     def on_traced_lines(self) -> Iterator[None]:
-        """Goes around an extra pass, and ends it before a line of outside code that is new."""
+        """Raises `CaptureError` in place of any line of user code that has not been traced.
+
+        It goes around a capture's extra passes, which user code must not be able to notice.
+        """
         assert self._guard is not None
         known = self._guard.trace.user_lines
         trace = Trace(allows_user_code=True)
@@ -152,7 +166,10 @@ class GraphCache(Generic[_Graph]):
 
     @contextlib.contextmanager
     def undoing_changes(self) -> Iterator[None]:
-        """Goes around extra passes, in which a line that has run before may now fill a list."""
+        """Restores any collection that user code changes in the block, and fails the capture.
+
+        A line that was harmless when it was traced may append to a list in an extra pass.
+        """
         assert self._guard is not None
         undo = self._guard.checkpoint()
         try:
@@ -166,21 +183,21 @@ class GraphCache(Generic[_Graph]):
         return key in self._verified
 
     def forget(self, key: Hashable) -> None:
-        """Has the pass traced and vetted again, since it now takes another way through its code."""
+        """Has the pass traced and verified again, since it now takes another branch."""
         self._traced.discard(key)
         self._verified.discard(key)
 
     def reason(self, key: Hashable) -> str | None:
-        """Why the latest try failed."""
+        """Why the latest attempt at a capture failed."""
         return failure.reason if (failure := self._failures.get(key)) else None
 
     def fail(self, key: Hashable, reason: str) -> None:
-        """The cause may pass, so the next call tries again. Later tries come ever more rarely."""
+        """Records a failure. The next call tries again, and later ones back off exponentially."""
         attempts = self._failures[key].attempts if key in self._failures else 0
         self._failures[key] = _Failure(reason, attempts + 1, min(4**attempts, _LONGEST_WAIT) - 1)
 
     def obstacle(self, model: nn.Module, key: Hashable) -> str | None:
-        """Why this call should not try a capture."""
+        """Why this call should not attempt a capture. Asking counts as one call of a back-off."""
         if reason := self._obstacle(model) or device_obstacle(next(model.parameters()).device):
             return reason
         failure = self._failures.get(key)
@@ -190,6 +207,7 @@ class GraphCache(Generic[_Graph]):
         return failure.reason
 
     def take(self, key: Hashable, fits: Callable[[_Graph], bool] = bool) -> _Graph | None:
+        """Removes and returns the most recently used idle graph with that key that `fits`."""
         with self._lock:
             for at in reversed(range(len(self._idle))):
                 if self._idle[at].key == key and fits(self._idle[at]):
@@ -197,6 +215,7 @@ class GraphCache(Generic[_Graph]):
         return None
 
     def put(self, graph: _Graph) -> None:
+        """Keeps a graph for later, and evicts the oldest ones that exceed the limits."""
         with self._lock:
             self._failures.pop(graph.key, None)
             self._idle.append(graph)
@@ -209,9 +228,10 @@ class GraphCache(Generic[_Graph]):
     def share_with(
         self, earlier: "list[GraphCache[_Graph]]", model: nn.Module
     ) -> "list[GraphCache[_Graph]]":
-        """Those of the earlier states, latest first, that may keep their graphs beside its own.
+        """Chooses the caches of the model's `earlier` states that stay alive beside this one.
 
-        Together they get half of the limits. One whose weights the model has let go gets nothing.
+        They are given latest first, and together get half of the limits. One whose graphs read
+        weights that the model no longer has is dropped.
         """
         addresses = addresses_of(model)
         kept, count, nbytes = [], 0, 0
@@ -232,7 +252,7 @@ def _generator_states(device_types: set[str]) -> list[list[int]]:
 
 
 def _torch_settings() -> tuple[object, ...]:
-    """Those that a capture builds in, and that no Python variable holds."""
+    """The global settings that a capture builds in, and that no guard can see in Python."""
     flags = torch.backends.cuda  # those of attention serve every device
     return (
         torch.get_num_threads(),
@@ -248,7 +268,10 @@ def _torch_settings() -> tuple[object, ...]:
 
 
 class Graphs(Generic[_Graph]):
-    """`path` says how the latest call ran, and why."""
+    """A model's graph caches, one for each state that it was recently in.
+
+    `path` says how the latest call ran and why, for `execution_path`.
+    """
 
     def __init__(self, obstacle: Obstacle) -> None:
         self._obstacle = obstacle
@@ -257,7 +280,7 @@ class Graphs(Generic[_Graph]):
         self._earlier: list[GraphCache[_Graph]] = []
 
     def cache(self, model: nn.Module) -> GraphCache[_Graph]:
-        """The one for the model as it is now, which may be as it was before: on another adapter."""
+        """The cache for the model as it is now. Switching an adapter back finds an earlier one."""
         latest, earlier = self._cache, self._earlier
         if latest is not None and latest.holds(model):
             return latest

@@ -1,4 +1,8 @@
-"""Stands in for those of torch's calls that would make the host wait during a device's capture."""
+"""Replaces the torch calls that would synchronize with the host during a device's capture.
+
+A tensor that is made from Python numbers becomes a constant, which is copied to the device only
+once. `grouped_mm` runs as a batched product.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,7 +18,7 @@ _Results = TypeVar("_Results")
 
 
 def capturable(function: Callable[[], _Results]) -> Callable[[], _Results]:
-    """Call the result once before the capture, and keep it for as long as the graph."""
+    """Wraps `function`. Call the result once before the capture, and keep it with the graph."""
     mode = _WithoutWaits()
 
     def call() -> _Results:
@@ -56,7 +60,7 @@ def _has_groups_of_rows(args: Args, kwargs: Kwargs) -> bool:
 
 
 def _product_by_groups(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """torch's own reads `ends` on the host, but for one dtype on a few cards."""
+    """`grouped_mm` without reading `ends` on the host, as torch's does on most devices."""
     each = torch.arange(len(rows), device=rows.device)
     groups = (ends[:-1] <= each[:, None]).sum(1)
     # Copying a matrix for a row moves three times its bytes. The other way reads every matrix once.

@@ -1,4 +1,8 @@
-"""Captures a function as a graph of whichever accelerator serves its device."""
+"""Captures a function as a graph, on whichever accelerator serves its device.
+
+A lazy device such as XLA has no graphs, but caches a compiled program for each set of shapes. There
+a "replay" runs the function again, and the fixed shapes make it find the same program.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -32,11 +36,12 @@ _Results = TypeVar("_Results")
 
 
 class CaptureError(Exception):
-    """The capture itself failed, so the model's own code can still take the call."""
+    """A capture failed or was refused. The caller falls back to the model's own code."""
 
 
 @contextlib.contextmanager
 def capture_errors() -> Iterator[None]:
+    """Turns the block's errors into `CaptureError`, but for those of a signal handler."""
     try:
         yield
     except _FAILURES as error:
@@ -46,14 +51,14 @@ def capture_errors() -> Iterator[None]:
 
 
 def require_same(replayed: object, expected: object, what: str) -> None:
-    """A graph runs the same kernels on the same values, so even the last bit must agree."""
+    """Requires equal bits, since a graph runs the same kernels on the same values."""
     ours, theirs = tensors_in(replayed), tensors_in(expected)
     if len(ours) != len(theirs) or not all(map(_are_same, ours, theirs)):
         raise CaptureError(f"its capture failed: its results differ from {what}")
 
 
 def require_close(replayed: torch.Tensor, expected: torch.Tensor, what: str) -> None:
-    """For results of other kernels, which even half precision keeps much closer than this."""
+    """For results of different kernels. Even half precision stays well within this bound."""
     ours, theirs = (tensor.float().nan_to_num(0, 0, 0) for tensor in (replayed, expected))
     if ours.shape != theirs.shape or bool((ours - theirs).norm() > 0.1 * theirs.norm()):
         raise CaptureError(f"its capture failed: its results differ from {what}")
@@ -66,6 +71,7 @@ def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def device_obstacle(device: torch.device) -> str | None:
+    """Why no graph can be captured on that device, or None."""
     accelerator = accelerator_for(device.type)
     if accelerator is None or not (
         accelerator.supports("graphs") or accelerator.traits.compiles_steps
@@ -79,13 +85,16 @@ def device_obstacle(device: torch.device) -> str | None:
 
 @contextlib.contextmanager
 def persistent_tensors() -> Iterator[None]:
-    """A tensor made in inference mode could not be written by a later call outside it."""
+    """Tensors that outlive a call are made in this block, outside inference mode.
+
+    A later call that is not in inference mode could not write to them otherwise.
+    """
     with torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def snapshot_of(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
-    """The result gives them their present values again."""
+    """Returns a function that restores these tensors' present values."""
     kept = [(tensor, tensor.clone()) for tensor in tensors]
 
     def restore() -> None:
@@ -98,7 +107,7 @@ def snapshot_of(tensors: Iterable[torch.Tensor]) -> Callable[[], None]:
 def capture(
     function: Callable[[], _Results], device: torch.device
 ) -> tuple[Callable[[], None], _Results]:
-    """The function that replays it, and the results that each replay fills in."""
+    """Returns the function that replays the graph, and the results that each replay overwrites."""
     accelerator = accelerator_for(device.type)
     assert accelerator is not None  # or `device_obstacle` would have given a reason
     if accelerator.traits.compiles_steps:
@@ -126,12 +135,13 @@ def as_captured(function: Callable[[], _Results], device: torch.device) -> _Resu
 
 
 def _replay(accelerator: Accelerator, graph: GraphLike, holder_of_constants: object) -> None:
+    """The last argument only keeps alive the constants that the graph reads."""
     accelerator.replay_graph(graph)
 
 
 @contextlib.contextmanager
 def _without_random_draws() -> Iterator[None]:
-    """A graph must equal its eager run, so it can leave the generator to other threads."""
+    """These graphs draw no random numbers, so other threads may keep using the generator."""
     this_thread.may_draw = False
     try:
         yield
@@ -142,7 +152,7 @@ def _without_random_draws() -> Iterator[None]:
 def _capture_lazily(
     function: Callable[[], _Results], mark_step: Callable[[], None]
 ) -> tuple[Callable[[], None], _Results]:
-    """A lazy device finds the program that it compiled, since no shape changes."""
+    """Traces the function at each replay. No shape changes, so the device compiles it once."""
 
     def replay() -> None:
         with persistent_tensors():
@@ -156,13 +166,15 @@ def _capture_lazily(
 
 
 def needs_host(operator: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    """Whether Python gets a tensor's value from it, or a shape that depends on one."""
+    """Whether the operator gives Python a tensor's value, or a shape that depends on one."""
     if operator is torch.ops.aten.index.Tensor:
         return any(index is not None and index.dtype is torch.bool for index in args[1])
     return not _HOST_READS.isdisjoint(operator.tags) and kwargs.get("output_size") is None
 
 
 class _WarmUp(TorchDispatchMode):
+    """Goes around the eager run before a device's capture, and refuses what it could not replay."""
+
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:

@@ -1,11 +1,11 @@
-"""The capture that is under way. Backends ask without importing the recorder."""
+"""The state of the capture under way. Backends read it without importing the recorder."""
 
 import threading
 
 
 class _Capture(threading.local):
-    under_way = False  # of a recorded graph
-    may_draw = True  # random numbers, in a device's capture
+    under_way = False  # a `RecordedGraph` is being captured
+    may_draw = True  # a device's capture may draw random numbers
 
 
 this_thread = _Capture()

@@ -1,4 +1,4 @@
-"""Runs a whole forward pass as a graph, once its shapes have come up a few times."""
+"""Runs an encoder's whole forward pass as one CPU graph, once its shapes have recurred."""
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -21,7 +21,7 @@ _MOST_COUNTED = 4096  # shapes whose calls are counted
 
 
 Inputs = dict[str, Tensor | bool | None]
-Outputs = tuple[Tensor | None, ...] | Mapping[str, Tensor]  # a mapping's class takes its items
+Outputs = tuple[Tensor | None, ...] | Mapping[str, Tensor]  # such as transformers' ModelOutput
 
 
 class PassGraph:
@@ -33,7 +33,7 @@ class PassGraph:
         self._replay, self._outputs = capture(
             lambda: forward(**inputs | self._inputs), torch.device("cpu")
         )
-        # Its buffers are a few times as wide as its results.
+        # An estimate: its buffers are a few times as large as its results.
         self.key, self.nbytes = key, 16 * sum(t.nbytes for t in tensors_in(self._outputs))
 
     def __call__(self, inputs: Inputs) -> Outputs:
@@ -48,10 +48,10 @@ class PassGraph:
 def run_pass(
     graphs: Graphs[PassGraph], model: nn.Module, own_pass: Callable[[], Outputs], inputs: Inputs
 ) -> Outputs:
-    """The results of `own_pass`, which are tensors.
+    """Returns the results of `own_pass`, from a graph where there is one.
 
-    `inputs` are CPU tensors and constants from which the class's `forward` gives the same results
-    without reading a value on the host.
+    `inputs` are CPU tensors and constants. Given those, the `forward` of the model's class must
+    return the same results without reading any tensor's value on the host.
     """
     if not may_replay() or is_recording():
         graphs.path = "the model's own pass, since a mode is active"

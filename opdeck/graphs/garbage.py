@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of traces and captures."""
+"""Pauses Python's garbage collector, as traces and captures need."""
 
 import gc
 import os

@@ -1,6 +1,10 @@
-"""A narrow cache's keys or values, as the model's code sees them.
+"""The keys or values of a low-precision KV cache, as a model's code sees them.
 
-It is in this package so that a watch takes each use of them for the model's own.
+The cache's `update` returns a wrapper tensor with the model's dtype. opdeck's attention reads the
+stored form through it, and any other use converts the layer to the model's dtype first.
+
+This module is in `graphs` because `PositionTracer` skips this package's frames when it looks for
+the code that used a tensor.
 """
 
 from collections.abc import Callable
@@ -28,7 +32,7 @@ _WITHOUT_VALUES = {
 
 
 def wrap_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
-    """A tensor of that dtype, with the values that are stored."""
+    """A tensor that appears to have that dtype, with the values that are stored."""
     if stored.dtype is dtype:
         return stored
     if torch.compiler.is_compiling() or not is_eager(stored.device.type):
@@ -40,7 +44,10 @@ def wrap_stored(stored: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def as_stored(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor] | None:
-    """What a kernel can read in their place. Once they are widened, they may have been changed."""
+    """The stored keys and values, for a kernel to read.
+
+    Returns None if either has been converted already, since the model may have changed that copy.
+    """
     if not (type(key) is LowPrecisionKV and type(value) is LowPrecisionKV):
         return None
     is_unused = key._wide is None and value._wide is None
@@ -57,7 +64,10 @@ def _widened(stored: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class CachedKV(Tensor):
-    """They have a shape, a dtype and a device. A subclass says what gives their values."""
+    """Keys or values that have a shape, a dtype and a device, but no memory of their own.
+
+    Any use of their values goes through `plain`, which a subclass defines.
+    """
 
     def plain(self) -> Tensor:
         raise NotImplementedError
@@ -78,12 +88,12 @@ class CachedKV(Tensor):
         args, kwargs = tree_map_only(cls, cls.plain, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    # For the functions that ask no `__torch_function__`, such as `torch.tensor`.
+    # For the functions that bypass `__torch_function__`, such as `torch.tensor`.
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
 class LowPrecisionKV(CachedKV):
-    """Our attention reads them as they are stored. Any other use of their values widens them."""
+    """It converts the stored tensor to its own dtype at the first use of its values."""
 
     _stored: Tensor
     _wide: Tensor | None

@@ -1,4 +1,4 @@
-"""The modes of torch's under which a fast path must step aside."""
+"""Detects torch's global modes, under which a fast path must fall back to the plain code."""
 
 import torch
 
@@ -8,6 +8,7 @@ from .guards.trace import is_user_object
 
 
 def is_plain_inference() -> bool:
+    """Whether no autograd, autocast, compiler, transform, global hook or user's mode is active."""
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
@@ -20,5 +21,5 @@ def is_plain_inference() -> bool:
 
 
 def may_replay() -> bool:
-    """A dispatch mode, such as another capture or a profiler's, must see each operator."""
+    """A graph also hides its operators from a dispatch mode, such as a profiler or a capture."""
     return is_plain_inference() and not internals.dispatch_modes()

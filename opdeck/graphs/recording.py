@@ -1,7 +1,8 @@
 """Graphs for devices with no hardware support: torch's operators are recorded and run again.
 
-The rules are a GPU's. A capture changes no existing tensor, a replay reads and writes the same
-memory as the capture did, and reading a value on the host while capturing is an error.
+The rules are those of CUDA graphs. A capture changes no existing tensor, and a replay reads and
+writes the same memory as the capture did. Reading a value on the host during a capture is an error,
+and so is a collective of `torch.distributed`.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _ASSERTION = torch.ops.aten._assert_async
 
 
 class RecordedGraph:
-    """`plan` turns the steps into the function that replays them."""
+    """`plan` turns the recorded steps into the function that replays them."""
 
     def __init__(self, plan: Callable[[list[Step]], Callable[[], None]] | None = None) -> None:
         self._plan = plan or (lambda steps: partial(run_steps, steps))
@@ -91,6 +92,8 @@ class _RefuseHostReads(TorchFunctionMode):
 
 
 class _Recorder(TorchDispatchMode):
+    """Runs each operator and records it as a `Step`. It saves what is overwritten, to undo that."""
+
     def __init__(self, device_type: str) -> None:
         super().__init__()
         self.device_type = device_type
@@ -106,7 +109,8 @@ class _Recorder(TorchDispatchMode):
         inputs = tensors_in((args, kwargs))
         if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(data): new at each replay
             func = torch.ops.aten.lift_fresh_copy.default
-        if is_composite(func):  # whole only in inference mode; a part may be a view or an item()
+        # Inference mode does not decompose these, and a part may be a view or an item().
+        if is_composite(func):
             with self:
                 return func.decompose(*args, **kwargs)
         if func.namespace in ("c10d", "_c10d_functional"):
@@ -148,7 +152,7 @@ class _Recorder(TorchDispatchMode):
                 self._undos.append(partial(tensor.detach().copy_, tensor.detach().clone()))
 
     def _remember_slots(self, *args: torch.Tensor) -> None:
-        """Pages are most of the memory there is, and much of it has never been touched."""
+        """Saves only the written slots, since a copy of all pages would double their memory."""
         write_pages_.check(*args)
         keys, values, _, _, slots = args
         if keys.device.type != self.device_type:
@@ -167,7 +171,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _part_written(func: OpOverload, tensor: torch.Tensor, args: Args) -> torch.Tensor:
-    """A cache takes one token at a time, and is too large to copy for that."""
+    """Only one token of a KV cache is written, and the whole is too large to copy."""
     if func is torch.ops.aten.index_copy_.default and args[2].numel() == 1 and args[2].is_cpu:
         return tensor.narrow(args[1], int(args[2]), 1) if tensor.dim() else tensor
     return tensor

@@ -1,4 +1,4 @@
-"""Turns the sizes that a watch has handed out into numbers, before torch gets them back."""
+"""Turns the symbolic sizes that a tracer has handed out into numbers, before torch gets them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""One recorded call of an operator, of which a graph is made."""
+"""One recorded call of an operator. A graph is a list of them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -13,19 +13,22 @@ from .placeholders import TensorPlaceholder
 
 
 class _Rows(NamedTuple):
-    """A tensor with a row for each token, such as the hidden states or a rotary table."""
+    """Describes a tensor with a row for each token, such as the hidden states or a rotary table."""
 
-    is_shared: bool  # by the sequences
+    is_shared: bool  # all sequences of the batch share one copy
     dtype: torch.dtype
     width: int
 
 
 class Signature(NamedTuple):
-    """The first argument is `[batch, tokens, width]` or `[tokens, width]`."""
+    """What a program depends on in a call's arguments.
+
+    The first argument is `[batch, tokens, width]` or `[tokens, width]`.
+    """
 
     device: torch.device
     has_batch: bool
-    names: tuple[str, ...]  # of the last arguments
+    names: tuple[str, ...]  # of the keyword arguments, whose forms come last
     forms: tuple[object, ...]  # None, a bool, `_Rows`, a tuple of forms, or else only a class
 
 
@@ -61,7 +64,7 @@ def _forms_of(values: Args, device: torch.device, leading: torch.Size) -> list[o
 
 
 class TrialArguments:
-    """Arguments of that signature. `placeholder(source, kind)` makes each that is no tensor."""
+    """Random arguments of a signature. `placeholder(source, kind)` makes those of other classes."""
 
     def __init__(
         self,

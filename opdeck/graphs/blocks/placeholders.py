@@ -1,4 +1,4 @@
-"""What a block is given in the place of the arguments that its program only passes on."""
+"""Placeholders for the objects that a block's program only passes on, such as its KV cache."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -18,10 +18,10 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 class Placeholder:
-    """Any use of it ends the trace, but for calls of its `methods`.
+    """Raises `Untraceable` at any use, but for calls of its `methods`.
 
-    `source` is the program's expression for the real object. `isinstance` takes it for a `kind`,
-    and without one that question is a use too. `values` are for the trial's own arithmetic.
+    `source` is the program's expression for the real object. It passes `isinstance` as a `kind`,
+    and without a `kind` that test raises too. `values` is the data that a trial computes with.
     """
 
     __bool__ = __len__ = __iter__ = __getitem__ = __hash__ = __repr__ = _refuse

@@ -1,4 +1,4 @@
-"""Builds a block's program from two recordings, and tries it beside the block's own code."""
+"""Builds a block's program from two recordings, and checks it against the block's own code."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,28 +19,29 @@ from .recording import BlockRecorder
 from .source import SHAPES, Source, compiled
 
 _TRIAL_SHAPES = (1, 1), (3, 5)
-# Off the CPU, a joined product may sum in another order. So may a stand-in, on other shapes.
+# Off the CPU, a joined product may sum in another order. So may a placeholder's arithmetic, on
+# other shapes.
 _TOLERANCE = 0.03
 
 
 class BlockCopy(Protocol):
-    """A copy of a block. What must stay Python's call is a stand-in that tells the recording."""
+    """A copy of a block, with a `Placeholder` for each part that the program must call as it is."""
 
     modules: list[Any]
-    attend: Callable[..., object]  # for the program; a token's result depends on that token alone
+    attend: Callable[..., object]  # a substitute for attention, which treats each token on its own
 
     def forward(self, args: Args, kwargs: Kwargs) -> object: ...
 
     def placeholder(self, source: str, kind: type) -> object:
-        """For an argument of that class."""
+        """The placeholder for an argument of that class."""
 
 
 class BlockProgram:
-    """For calls of one signature, on blocks of one structure whose parameters are like `tensors`.
+    """The program for one signature, for blocks of one structure with parameters like `tensors`.
 
-    If `check.passed`, then `run(args, kwargs, modules, tensors, attend, batch, tokens)` gives
-    what the block's code does. `is_row_wise` says that it takes one tensor and gives one, and that
-    only `attend` lets their rows meet.
+    If `check.passed`, then `run(args, kwargs, modules, tensors, attend, batch, tokens)` returns
+    what the block's code would. `is_row_wise` says that the block takes one tensor and returns one,
+    and that only `attend` mixes different tokens.
     """
 
     run: Callable[..., Any]
@@ -59,7 +60,7 @@ class BlockProgram:
                     self.run = trials.build()
                 except (UnsupportedCode, Exception) as error:
                     if isinstance(error, UnsupportedCode) or not is_interruption(error):
-                        trials.own_result(1, 1, tracing())  # to see when its code changes
+                        trials.own_result(1, 1, tracing())  # so that the guard notices a change
                     raise
                 self.is_row_wise = trials.is_row_wise(self.run)
                 # The guard gets a run of its own, without what runs only at first use or in a mode.
@@ -112,7 +113,7 @@ class _Trials:
         *,
         is_harmless: bool = False,
     ) -> object:
-        """Unless it is known to be harmless, a recording stops it before a write or a draw."""
+        """Runs the block's own code. Unless it `is_harmless`, a write or a random draw stops it."""
         copy = self._new_copy(recorder := BlockRecorder())
         given = TrialArguments(self._signature, batch, tokens, copy.placeholder)
         with nullcontext() if is_harmless else recorder, tracing:
@@ -130,7 +131,7 @@ class _Trials:
 
 
 def _strictly() -> AbstractContextManager[None]:
-    """Foreign code must not see a trial."""
+    """Stops a trial before it runs user code, which must not notice it."""
     return Trace().recording(strict=True)
 
 

@@ -1,4 +1,4 @@
-"""Records one run of a block's code: its operators, and the calls that stay Python's."""
+"""Records one run of a block's code: its operators, and the calls that stay calls of Python."""
 
 import contextlib
 from collections.abc import Iterator
@@ -33,12 +33,16 @@ _CONSTANTS = (float, str, torch.dtype, torch.device, torch.layout, torch.memory_
 
 
 class BlockRecorder(TorchDispatchMode):
-    """It also writes Python for what it is given. `names` has objects' expressions, by id."""
+    """Records steps, and writes Python expressions for their arguments.
+
+    `names` maps an object's id to the program's expression for it. `uses` lists the sizes that the
+    block's Python has depended on.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
-        self.uses: list[object] = []  # of sizes
+        self.uses: list[object] = []
         self.constants: dict[str, object] = {}
         self.names: dict[int, str] = {}
         self._is_paused = False
@@ -50,7 +54,7 @@ class BlockRecorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For the arithmetic that a stand-in does in the place of the real call."""
+        """For the arithmetic that a placeholder does in place of the real call."""
         self._is_paused = True
         try:
             yield
@@ -60,7 +64,7 @@ class BlockRecorder(TorchDispatchMode):
     def add_call(
         self, function: str, args: Args, kwargs: Kwargs, *, takes_any_strides: bool = False
     ) -> str:
-        """The program will call `function`, which is an expression. It gives its result's name."""
+        """Has the program call the expression `function`. Returns the name of its result."""
         tensors: list[Tensor] = []
         name = f"result_{len(self.steps)}"
         source = f"{name} = {function}({self.arguments(args, kwargs, tensors)})"
@@ -68,7 +72,7 @@ class BlockRecorder(TorchDispatchMode):
         return name
 
     def add_tensor(self, source: str, tensor: Tensor) -> None:
-        """In the program, that expression gives a tensor like this new and contiguous one."""
+        """Declares that the expression `source` gives a new, contiguous tensor like this one."""
         self._add_python(PythonCall(source), [], [tensor])
 
     def add_return(self, result: object) -> None:
@@ -92,7 +96,7 @@ class BlockRecorder(TorchDispatchMode):
         return ", ".join(parts)
 
     def expression(self, item: object, tensors: list[Tensor]) -> str:
-        """Each tensor becomes `{}` in it, and is added to the list."""
+        """Python for `item`. Each tensor in it becomes `{}`, and is appended to `tensors`."""
         item = plain(item)
         kind = type(item)
         if kind is Placeholder or kind is TensorPlaceholder:
@@ -119,7 +123,7 @@ class BlockRecorder(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self._is_paused:
             return func(*args, **kwargs)
-        if is_composite(func):  # whole only in inference mode
+        if is_composite(func):  # inference mode does not decompose these
             with self:
                 return func.decompose(*args, **kwargs)
         if is_view(func) and torch.Tag.inplace_view not in func.tags:
@@ -146,12 +150,12 @@ class BlockRecorder(TorchDispatchMode):
 
 
 def _as_plain(arguments: object) -> Any:
-    """A parameter is of a subclass."""
+    """Detaches the tensors, since the passes take no subclass such as `Parameter`."""
     return mapped(arguments, Tensor, Tensor.detach)
 
 
 def _sliced_size(view: OpOverload, args: Args) -> object:
-    """That of its `dim`, or else the whole shape."""
+    """The size of the dimension that the view slices, or else the whole shape."""
     for at, argument in enumerate(view._schema.arguments):
         if argument.name == "dim":
             dim = args[at] if at < len(args) else argument.default_value

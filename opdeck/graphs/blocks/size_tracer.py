@@ -1,6 +1,7 @@
-"""Notes each size that a block's Python uses for more than the shape of a view.
+"""Notes each size that a block's Python uses for anything but the shape of a view.
 
-Two runs on different shapes note the same only if no branch, loop or slice depended on those.
+Two runs on different shapes note the same sizes only if no branch, loop or slice depended on the
+shapes.
 """
 
 import operator
@@ -25,7 +26,11 @@ _SIZES = {Tensor.shape.__get__, Tensor.size}  # type: ignore[attr-defined]
 
 
 class _Size(torch.SymInt):
-    """An `int` would not do, since `range` reads one unseen, and torch takes no stranger."""
+    """A size that notes each use of its value.
+
+    It is a `SymInt`, since `range` reads an `int` subclass without calling any method, and torch's
+    functions accept no other class.
+    """
 
     def __init__(self, value: int, uses: list[object]) -> None:
         self.value, self._uses = value, uses
@@ -56,7 +61,7 @@ for _conversion in (int, float, bool, hash, repr):
 
 
 def plain(item: object) -> Any:
-    """With a number in the place of each watched size, which counts as a use of it."""
+    """Replaces each traced size in `item` by its number, which counts as a use."""
     return with_numbers(item, _Size, _Size.used)
 
 
@@ -73,7 +78,7 @@ class SizeTracer(TorchFunctionMode):
         asker = sys._getframe(1)
         while asker.f_back and is_mode_frame(asker):
             asker = asker.f_back
-        # Where opdeck's own code asks, it only chooses among ways to compute one thing.
+        # opdeck's own code uses sizes only to choose between equivalent kernels.
         if is_own_name(asker.f_globals.get("__name__", "")):
             return result
         if func in _HOST_READS:

@@ -28,7 +28,10 @@ _ROWS_IN_CHUNK = 128
 
 
 class Source:
-    """The text for one shape of call, with each size marked. Tensors come by their expressions."""
+    """The program's text for one shape of call, with each size marked as `<size>`.
+
+    `rows` and `parameters` map the program's expressions to the tensors that were recorded.
+    """
 
     def __init__(
         self,
@@ -96,7 +99,10 @@ class Source:
         return f"{view}, {name}.storage_offset() + <{offset}>)" if offset else f"{view})"
 
     def _input(self, value: Value) -> tuple[str, Value]:
-        """The one that it lies in. Each layer has its own, so nothing else may be read."""
+        """Finds the argument or parameter that the value is a view of.
+
+        The program serves other layers too, so it may read no other tensor.
+        """
         address = cast(UntypedStorage, value.buffer.held).data_ptr()
         address += value.offset * value.dtype.itemsize
         found = [s for s, t in self._inputs.items() if 0 <= address - t.data_ptr() < t.nbytes]
@@ -129,7 +135,10 @@ def _marked(sizes: Sequence[int]) -> str:
 
 
 def _as_recorded(call: str, node: Node) -> str:
-    """opdeck's results are contiguous. torch lays its own out by their arguments' strides."""
+    """Gives a call's result the strides that were recorded.
+
+    opdeck's results are contiguous, but torch lays its own out by their arguments' strides.
+    """
     result = node.outputs[0]
     if isinstance(node.operator, PythonCall):
         return f"{call}.reshape({_marked(result.shape)}).contiguous()"
@@ -148,7 +157,7 @@ def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 
 def _starts_with_feed_forward(nodes: Sequence[Node]) -> bool:
-    """3 if they start with a product, its activation and their product, and otherwise 0."""
+    """Whether the first three nodes are a product, its activation and a product of that."""
     if len(nodes) < 3 or nodes[1].operator not in _ACTIVATIONS:
         return False
     up, activation, down = nodes[:3]
@@ -164,7 +173,7 @@ def _starts_with_feed_forward(nodes: Sequence[Node]) -> bool:
 
 
 def _in_chunks(block: Callable[[Tensor, int, int], Tensor], x: Tensor) -> Tensor:
-    """Runs a feed-forward block on so few rows at a time that its wide values stay in the cache."""
+    """Runs a feed-forward block on a few rows at a time, so that they stay in the CPU's cache."""
     leading = x.shape[:-1]
     chunks = leading.numel() // (_ROWS_IN_CHUNK * torch.get_num_threads())
     if chunks < 2 or not x.is_cpu:
@@ -189,6 +198,7 @@ def compiled(small: Source, large: Source) -> Callable[..., object]:
 
 
 def _size_expression(small: int, large: int) -> str:
+    """The multiple of `batch` or `tokens` that has these values at the two `SHAPES`."""
     batch, tokens = SHAPES[0]
     growths = {"": 1, "batch": batch, "tokens": tokens, "batch * tokens": batch * tokens}
     for factors, growth in growths.items():

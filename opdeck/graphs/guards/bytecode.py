@@ -1,6 +1,7 @@
-"""What each line of a function names and stores, read from its bytecode.
+"""Reads from a function's bytecode what each of its lines names and stores.
 
-It goes by the kinds of instruction that Python 3.10 to 3.14 have in common, and follows no values.
+It relies only on the kinds of instruction that Python 3.10 to 3.14 have in common, and does not
+follow values.
 """
 
 import dis
@@ -30,14 +31,14 @@ _OBSTACLES = {
 
 @dataclass
 class Mentions:
-    """`stores` pairs a variable with the attribute that is set on it."""
+    """What some lines name. `stores` pairs a variable with the attribute that is set on it."""
 
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     stores: list[tuple[str, str]] = field(default_factory=list)
     sets_items: bool = False
     branches: bool = False
-    obstacle: str | None = None  # what it does that no guard can follow
+    obstacle: str | None = None  # something that they do which no guard can follow
 
 
 @lru_cache(maxsize=1024)
@@ -68,7 +69,7 @@ def joined(parts: Iterable[Mentions]) -> Mentions:
 
 
 def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Mentions) -> str:
-    """Returns an objection to that instruction, if there is one."""
+    """Adds the instruction to `into`. Returns the obstacle that it is, or an empty string."""
     instruction = instructions[at]
     kind, name = instruction.opname, instruction.argval
     if kind in _OBSTACLES:
@@ -93,7 +94,7 @@ def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Me
 
 
 def _last_variable(instruction: dis.Instruction) -> str | None:
-    """The one that it loads, if any. Since Python 3.13, one instruction may name two."""
+    """The variable that it loads, if any. Since Python 3.13, one instruction may name two."""
     kind, names = instruction.opname, instruction.argval
     if "LOAD_FAST" not in kind and kind != "LOAD_DEREF":
         return None

@@ -24,6 +24,6 @@ def parts_of_callable(value: MethodType | partial[object]) -> tuple[object, ...]
 
 
 def is_method(member: object) -> bool:
-    """Such a member of a class has no state. If it is outside code, the trace has judged it."""
+    """Such a member of a class holds no state. If it is user code, the trace has checked it."""
     is_python = isinstance(member, (FunctionType, staticmethod, classmethod, property))
     return is_python or hasattr(member, "__objclass__") or type(member).__name__ == "_tuplegetter"

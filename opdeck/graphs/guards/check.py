@@ -1,4 +1,4 @@
-"""The result of an experiment on a model's code, which stands until that code changes."""
+"""Runs an experiment on a model's code once, and keeps the result until that code changes."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -18,10 +18,14 @@ Recording = Callable[[], AbstractContextManager[None]]
 
 
 class GuardedCheck:
-    """`experiment(recording)` runs the code under test within `with recording():`.
+    """Whether an experiment `passed`, which stays valid while `guard` holds.
 
-    It runs outside the caller's modes, and fails where it would have run outside code. With
-    `admits_straight_line`, that may run if it is a formula.
+    `experiment(recording)` runs the code under test within `with recording():`, and returns whether
+    that behaved as expected. It runs without gradients and outside the caller's modes.
+
+    The check fails if the experiment raises, or is about to run user code, so a user's patch never
+    notices it. With `admits_straight_line`, user functions without a branch or a side effect may
+    run. The guard also watches what the code can read of `root`.
     """
 
     def __init__(

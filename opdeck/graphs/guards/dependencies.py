@@ -1,7 +1,7 @@
-"""Finds the places that traced code can read, by following the names that it mentions.
+"""Finds every value that traced code can read, by following the names that it mentions.
 
-The libraries' code is trusted, so what it reaches only has to be watched. What outside code can
-name is *exposed*: it must be harmless too, or else the reach has an objection.
+Library code is trusted, so its dependencies only have to be watched (the `_follow` methods). A
+value that user code can name is *exposed* to it, and must also be harmless (the `_expose` methods).
 """
 
 import builtins
@@ -32,19 +32,21 @@ _Function = tuple[CodeType, int]  # with the id of its globals, since two files 
 
 
 class Dependencies:
+    """The values to watch, in flat lists that a `Guard` can compare quickly."""
+
     def __init__(self, trace: Trace, root: nn.Module | None, follows_tensors: bool) -> None:
-        self.namespaces: list[Mapping[str, object]] = []  # each with one of `keys`
+        self.namespaces: list[Mapping[str, object]] = []  # `namespaces[i][keys[i]]` is watched
         self.keys: list[str] = []
-        self.owners: list[object] = []  # each with one of `attributes`
+        self.owners: list[object] = []  # `getattr(owners[i], attributes[i])` is watched
         self.attributes: list[str] = []
-        self.objects: list[object] = []  # whose classes count
+        self.objects: list[object] = []  # their classes are watched
         self.scopes: list[Mapping[str, object]] = []  # where a new name may hide another
         self.empty = Collections()  # most of them are tables of hooks
-        self.collections = Collections()  # whose items count, or a dict's values
+        self.collections = Collections()  # their items are watched, or a dict's values
         self.tensors: list[Tensor] = []
-        self.named_tensors: set[int] = set()  # the ids of those that outside code can get at
-        self.writable: list[tuple[Writable, str]] = []  # which it may fill, each with its name
-        self.obstacle: str | None = None  # an outside function, and what speaks against it
+        self.named_tensors: set[int] = set()  # the ids of those that user code can reach
+        self.writable: list[tuple[Writable, str]] = []  # what user code may add to, with its name
+        self.obstacle: str | None = None  # a user function that cannot be guarded, and why
 
         self._trace, self._follows_tensors = trace, follows_tensors
         self._seen: set[object] = {id(root)}
@@ -55,8 +57,8 @@ class Dependencies:
         self._user_functions = {(each.code, id(each.namespace)): each for each in user_functions}
         self._code = trace.code.union(each.code for each in user_functions)
         self._called = {code.co_name for code in self._code}
-        self._found: set[_Function] = set()  # the outside functions that were reached
-        # Each attribute that outside code names, with a function that does so: a writer, if any.
+        self._found: set[_Function] = set()  # the user functions that were reached
+        # Each attribute that user code names, with one function that does so: a writer, if any.
         self._readers = {
             name: each.function for each in user_functions for name in each.mentions.attributes
         }
@@ -169,14 +171,14 @@ class Dependencies:
             self._follow(value, name)
 
     def _may_be_read(self, value: object) -> bool:
-        """The libraries' code gets an object as an argument. Outside code may only pass by."""
+        """Library code reads only objects that it got as arguments. User code may read any."""
         kind = type(value)
         if not (self._user_functions or kind in self._trace.types) or isinstance(value, ModuleType):
             return False
-        # opdeck's other objects keep their own books, which change from call to call.
-        return isinstance(value, nn.Module) or (
-            _is_defined_elsewhere(kind) and hasattr(value, "__dict__")
-        )
+        if isinstance(value, nn.Module):
+            return True
+        # opdeck's other objects hold caches and counters, which change from call to call.
+        return _is_defined_elsewhere(kind) and hasattr(value, "__dict__")
 
     def _add_object(self, value: object) -> None:
         if id(value) not in self._added:
@@ -214,7 +216,7 @@ class Dependencies:
             self._follow(getattr(function, "__wrapped__", None), name)
         cells = cells_of(function) if self._user_functions else {}
         if user_code is None or not is_user_module_name(harmless.home_of(function)):
-            # A library's decorator may be all that leads to an outside function.
+            # A library's decorator may hold the only reference to a user function.
             inner = (cell.cell_contents for cell in cells.values())
             self._follow_each((each for each in inner if isinstance(each, FunctionType)), name)
             return
@@ -230,9 +232,9 @@ class Dependencies:
     def _follow_partial(self, value: partial[object], name: str) -> None:
         self._follow(value.func, name)
         function = getattr(value.func, "__func__", value.func)
-        if isinstance(function, FunctionType) and (
-            user_code := self._user_functions.get(_key_of(function))
-        ):
+        if not isinstance(function, FunctionType):
+            return
+        if user_code := self._user_functions.get(_key_of(function)):
             for argument in (value.args, value.keywords):
                 self._expose(argument, "a bound argument", user_code.function)
 
@@ -258,7 +260,10 @@ class Dependencies:
     def _expose(
         self, value: object, name: str, reader: str, members: Collection[str] | None = None
     ) -> None:
-        """`reader` can get at it by that name. Of a module, it can name only those `members`."""
+        """Checks a value that the function `reader` can reach by that name.
+
+        If the value is a module, the function names only those `members` of it.
+        """
         key: object = (id(value), id(members)) if isinstance(value, ModuleType) else id(value)
         if reader in self._writers and isinstance(value, (list, dict, set)):
             key = (key, reader)  # a function that only reads it may have come first
@@ -280,9 +285,8 @@ class Dependencies:
     ) -> bool:
         if not harmless.is_harmless_module(module):
             return False
-        if is_user_module_name(
-            module.__name__
-        ):  # one of settings may be handed to another function
+        # A user's module of settings may be handed to another function, which names other members.
+        if is_user_module_name(module.__name__):
             members = None
         self._add_scope(namespace := vars(module), namespace)
         for member in sorted(namespace.keys() & (self._readers if members is None else members)):
@@ -327,7 +331,7 @@ class Dependencies:
         return harmless.is_harmless_callable(value)
 
     def _require_all_found(self) -> None:
-        """What no watched place leads to could be replaced or changed unnoticed."""
+        """Rejects user code that no watched value leads to, since it could change unnoticed."""
         inner = {
             (each, home)
             for code, home in self._user_functions
@@ -347,7 +351,7 @@ def _key_of(function: FunctionType) -> _Function:
 
 
 def _by_function(lines: Iterable[UserLine]) -> list[UserLine]:
-    """One for each function, with all that its lines mention."""
+    """Merges the lines of each function into one record."""
     groups = defaultdict(list)
     for line in lines:
         groups[id(line.code), id(line.namespace)].append(line)
@@ -363,19 +367,23 @@ def _may_write(function: UserLine) -> bool:
 
 
 def _is_defined_elsewhere(kind: type) -> bool:
+    """Whether the class is the user's, or that of a library other than opdeck."""
     name = kind.__module__
     return is_user_module_name(name) or (is_library_name(name) and not is_own_name(name))
 
 
 def _may_be_patched(kind: type) -> bool:
-    """Of opdeck's own classes, a program meets only the modules and the tensors."""
+    """Of opdeck's own classes, a user is expected to patch only the modules and the tensors."""
     is_mutable = kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
     is_met = issubclass(kind, (nn.Module, Tensor)) and is_library_name(kind.__module__)
     return is_mutable and (is_met or _is_defined_elsewhere(kind))
 
 
 def _names_in(code: CodeType) -> set[str]:
-    """Strings count too, as in `getattr(self, "name")`. A constructor's name what it sets."""
+    """The attributes that the code may read, with its strings, as in `getattr(self, "name")`.
+
+    A constructor's strings only name attributes that it sets.
+    """
     if code.co_name == "__init__":
         return set(code.co_names)
     return {*code.co_names, *(value for value in code.co_consts if isinstance(value, str))}

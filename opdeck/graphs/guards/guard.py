@@ -1,8 +1,8 @@
 """Notices when anything that traced code could read has changed.
 
-A graph reads the weights' memory at each replay, so writes to them need no notice. Everything that
-Python decided from does: the globals that the code names, the methods of the classes that it met,
-and the attributes of the objects that it was given.
+A graph reads the weights' memory at each replay, so writes to them need no guard. Everything that
+Python's decisions depended on does: the globals that the code names, the methods of the classes
+that it met, and the attributes of the objects that it was given.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -26,12 +26,13 @@ _MOST_COPIED = 1024  # values; enough for a counter, or for rotary frequencies
 
 
 class Guard:
-    """What the code of `trace` can reach from its globals and from `root`, as it is now.
+    """A snapshot of all that the code of `trace` can reach from its globals and from `root`.
 
-    With `tensors`, that includes where the tensors are in memory. The root owns the guard, so the
-    guard does not refer to it. `holds` runs on every call, and so leaves its loops to C.
+    With `tensors`, that includes the tensors' addresses and strides. `root` owns the guard, so the
+    guard keeps no reference to it, and its methods take it as an argument. `holds` runs at every
+    call of a fast path, and so leaves its loops to C.
 
-    `obstacle` names an outside function of the trace that it cannot answer for, and says why.
+    `obstacle` names a user function of the trace that cannot be guarded, and says why.
     """
 
     def __init__(self, trace: Trace, root: nn.Module | None = None, *, tensors: bool) -> None:
@@ -49,7 +50,11 @@ class Guard:
         self._root_attributes = [] if root is None else _attributes_of(root)
 
     def holds(self, root: nn.Module | None = None) -> bool:
-        """A fast path asks before it runs, so a recording around it takes this trace in."""
+        """Whether every value is still the same object.
+
+        A fast path asks this before it skips the traced code, so an enclosing trace takes that code
+        in.
+        """
         self.trace.count_as_run()
         if any(self._dependencies.empty.items) or self._lengths != list(
             map(len, self._collections)
@@ -72,10 +77,10 @@ class Guard:
         }
 
     def difference(self, root: nn.Module, unread: Collection[Attribute] = ()) -> str | None:
-        """The name of something that has changed.
+        """The name of something that has changed, or None.
 
-        It is slower than `holds`, and takes an equal value for the old one. In an `unread`
-        attribute, any tensor of the same kind is equal.
+        It is slower than `holds`, but accepts an equal value in place of the old one. For an
+        `unread` attribute it accepts any tensor of the same shape, dtype and device.
         """
         found, before = self._dependencies, iter(self._values)
         for namespace, key in zip(found.namespaces, found.keys, strict=True):
@@ -103,10 +108,10 @@ class Guard:
         return min(self._new_members(), default=None)
 
     def watch_writes(self) -> Callable[[], bool]:
-        """The result says whether any of its tensors has been changed in place since.
+        """Returns a function that says whether a guarded tensor has been written to since.
 
-        A library may write a small one's values again. Any other write counts, since outside code
-        may add zero in this step and one in the next.
+        Library code may overwrite a small tensor with the same values. Any other write counts,
+        since user code may add zero in this step and one in the next.
         """
         tensors, named = self._dependencies.tensors, self._dependencies.named_tensors
         versions = list(map(_version_of, tensors))
@@ -122,7 +127,10 @@ class Guard:
         return lambda: any(map(is_changed, tensors, versions, copies))
 
     def checkpoint(self) -> Callable[[], str | None]:
-        """The result refills the collections that outside code has changed since, and names one."""
+        """Returns a function that restores the collections that user code has changed since.
+
+        That function returns the name of one of them, or None.
+        """
         kept = [(items, name, _entries(items)) for items, name in self._dependencies.writable]
 
         def undo() -> str | None:
@@ -137,7 +145,11 @@ class Guard:
         return undo
 
     def _new_members(self) -> set[str]:
-        """One may hide a base's. Python adds others of its own, as when an object is copied."""
+        """Names that the code uses and that a class or module has gained or lost.
+
+        A new one may shadow a base class's. Other names do not count, since Python adds some
+        itself, as when an object is copied.
+        """
         sizes, new = list(map(len, self._dependencies.scopes)), set[str]()
         if sizes != self._scope_sizes:
             new = new.union(*map(set.symmetric_difference, self._current_members(), self._members))
@@ -175,7 +187,7 @@ def _items_of(collection: Collection[object]) -> Collection[object]:
 
 
 def _entries(items: Writable) -> list[object]:
-    """A dict gives each key, and then its value."""
+    """Its items in a flat list. A dict gives each key followed by its value."""
     return list(chain.from_iterable(items.items()) if isinstance(items, dict) else items)
 
 
@@ -195,7 +207,7 @@ def _version_of(tensor: Tensor) -> int | None:
 
 
 def _attributes_of(root: nn.Module) -> list[object]:
-    """The method that owns the guard is among them, so only the ids of methods are kept."""
+    """One of the root's methods owns the guard, so methods are kept by id to avoid a cycle."""
     return [id(value) if isinstance(value, Method) else value for value in vars(root).values()]
 
 
@@ -232,7 +244,7 @@ def _are_alike(old: object, new: object) -> bool:
 
 
 def _are_equal(old: object, new: object) -> bool:
-    """For plain data. The guard watches the old value's items, so they are as they were."""
+    """Compares plain data. The guard also watches the old value's items, so they are unchanged."""
     if old is new or type(old) is not type(new):
         return old is new
     if type(old) in (int, float, str):

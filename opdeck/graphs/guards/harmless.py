@@ -1,6 +1,6 @@
-"""The values that outside code may use: they have no effect and no input that a guard cannot see.
+"""The values that user code may use: those with no side effect and no input that a guard misses.
 
-Whatever is not known to be such a value is taken not to be one.
+This is an allowlist. Any value that it does not know counts as harmful.
 """
 
 import enum
@@ -42,7 +42,7 @@ _TORCH_QUERIES = {
     *(torch.compiler.is_compiling, torch.jit.is_tracing, torch.jit.is_scripting),
 }
 _OPERATORS_WITH_EFFECTS = {"_print", "from_file"}
-# Of a tensor: what no guard watches, and what lasts without being a value.
+# Attributes of a tensor that no guard watches, or that keep state beside its values.
 _UNWATCHED_ATTRIBUTES = {
     *("requires_grad", "requires_grad_", "grad", "backward", "register_hook", "_version"),
     *("data_ptr", "storage", "untyped_storage", "is_pinned", "is_shared", "share_memory_"),
@@ -55,14 +55,14 @@ _PLAIN_SPECIAL_NAMES = {
 
 
 def is_harmless_attribute(name: str) -> bool:
-    """Special names, such as `__dict__`, lead to things without naming them."""
+    """Most special names, such as `__dict__`, give access to values without naming them."""
     if name.startswith("__") and name.endswith("__"):
         return name in _PLAIN_SPECIAL_NAMES
     return name not in _UNWATCHED_ATTRIBUTES
 
 
 def is_harmless_module(module: ModuleType) -> bool:
-    """Each of its members is then judged for itself."""
+    """Whether user code may name it. Each member that it uses is then checked separately."""
     name = module.__name__
     if name.startswith(("torch.ops", "torch.backends")):  # their members are looked up in C
         return False
@@ -71,10 +71,10 @@ def is_harmless_module(module: ModuleType) -> bool:
 
 
 def is_harmless_callable(value: object) -> bool:
-    """Outside Python counts as harmless here, since the trace judges it when it runs."""
+    """A user's Python function counts as harmless here, since the trace checks it when it runs."""
     if type(value).__name__ == "ufunc":  # numpy's arithmetic
         return True
-    if type(value) is _CACHED:  # a cache would hide outside code from the trace
+    if type(value) is _CACHED:  # a cache would hide user code from the trace
         value = inspect.unwrap(value)
         return is_harmless_callable(value) and is_library_name(home_of(value))
     if not isinstance(value, (FunctionType, BuiltinFunctionType, type)):

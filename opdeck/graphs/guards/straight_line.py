@@ -1,7 +1,8 @@
-"""Outside functions that an experiment may run, and that a kernel may then stand for.
+"""Recognizes the user functions that a check may run, and that a kernel may then replace.
 
-A formula has no branch, so a few inputs show what it computes. It changes nothing, so nobody can
-tell that it was tried, as long as the experiment gives it parameters of its own.
+Such a function has no branch, so a few inputs show what it computes. It has no side effect, so
+nobody can tell that it was tried, as long as the check gives it parameters of its own. A typical
+one is a norm's `forward` in a model's remote code.
 """
 
 import inspect
@@ -17,7 +18,7 @@ _DRAWS = ("rand", "dropout", "bernoulli", "multinomial", "normal", "poisson", "g
 
 
 def is_straight_line(frame: FrameType) -> bool:
-    """Whether the function that has just been entered is one, for these arguments."""
+    """Whether the function that has just been entered qualifies, with these arguments."""
     code = frame.f_code
     mentions = joined(mentions_by_line(code).values())
     if mentions.obstacle or mentions.stores or mentions.sets_items or mentions.branches:

@@ -13,8 +13,8 @@ _PLAIN_TENSORS = (Tensor, nn.Parameter)
 def parts_of(
     tensor: Tensor, owner: Tensor | None = None, name: str = ""
 ) -> Iterator[tuple[Tensor | None, str, Tensor]]:
-    """It, and those inside a wrapper such as a quantized weight, each with its owner and name."""
-    if hasattr(tensor, "to_local"):  # it may stand for a whole, of which this rank has a shard
+    """Yields `(owner, name, part)` for the tensor and for those that it wraps, if any."""
+    if hasattr(tensor, "to_local"):  # a sharded tensor, of which this rank has one shard
         tensor = tensor.to_local()
     yield owner, name, tensor
     if type(tensor) not in _PLAIN_TENSORS and hasattr(tensor, "__tensor_flatten__"):
@@ -23,7 +23,7 @@ def parts_of(
 
 
 def addresses_of(model: nn.Module) -> set[int]:
-    """Where its tensors are: their addresses, or on a device that has none, their ids."""
+    """The addresses of its tensors, or their ids on a device that has no addresses."""
     tensors = (*model.parameters(), *model.buffers())
     parts = (part for tensor in tensors for _, _, part in parts_of(tensor))
     plain = (part for part in parts if type(part) in _PLAIN_TENSORS)
@@ -31,7 +31,7 @@ def addresses_of(model: nn.Module) -> set[int]:
 
 
 def storage_of(tensor: Tensor) -> int:
-    """The same for all its views, on a device that has addresses."""
+    """A number that all views of one storage share, on a device that has addresses."""
     return tensor.untyped_storage().data_ptr() if has_address(tensor) else id(tensor)
 
 

@@ -1,8 +1,7 @@
-"""Records the Python that a pass runs, and tells the libraries' code from anybody else's.
+"""Records the Python that a pass runs, and tells library code from user code.
 
-A fast path skips Python, so it may stand only for code that does nothing but call torch. Code from
-outside the libraries may count, log or read state that no guard can see. Until that is ruled out,
-it is foreign.
+A fast path skips Python, so it may replace only code that does nothing but call torch. User code
+may count, log or read state that no guard can see. It is unsupported until that is ruled out.
 """
 
 import enum
@@ -29,7 +28,7 @@ _TraceFunction = Callable[[FrameType, str, object], "_TraceFunction | None"]
 
 # Their code is traced, and a guard watches what it reads.
 _libraries = {"opdeck", "torch"}
-# They serve the libraries, and only pass calls on.
+# The libraries use these, and they only pass calls on, so their code is not recorded.
 _helpers = {"numpy", "packaging", "typing_extensions"}
 # What runs below these is an operator's kernel, which a replay runs too, or no part of the pass.
 _OPAQUE = (
@@ -65,7 +64,10 @@ on_new_drivers.append(_origin.cache_clear)
 
 
 def trust(*libraries: str, helpers: Iterable[str] = ()) -> None:
-    """An integration vouches for these packages: their code does nothing but call torch."""
+    """Declares that the code of these packages does nothing but call torch.
+
+    The code of `libraries` is recorded and guarded. That of `helpers` is passed over.
+    """
     _libraries.update(libraries)
     _helpers.update(helpers)
     _origin.cache_clear()
@@ -73,12 +75,12 @@ def trust(*libraries: str, helpers: Iterable[str] = ()) -> None:
 
 @cache
 def is_own_name(module_name: str) -> bool:
-    """A public class gives its package as its module, and that may be plain "opdeck"."""
+    """Whether a module's name is opdeck's, which includes plain "opdeck" for a public class."""
     return module_name.partition(".")[0] == "opdeck"
 
 
 def is_mode_frame(frame: FrameType) -> bool:
-    """A torch-function mode only passes on a call, for which the code that made it must answer."""
+    """A torch-function mode only passes a call on, so it counts as part of its caller."""
     return frame.f_code.co_name == "__torch_function__"
 
 
@@ -91,11 +93,12 @@ def is_user_module_name(module_name: str) -> bool:
 
 
 def is_user_object(instance: object) -> bool:
+    """Whether its class comes from user code."""
     return is_user_module_name(type(instance).__module__)
 
 
 def is_library_function(function: object) -> bool:
-    """It goes by a function's globals, since `functools.wraps` copies the names."""
+    """Whether it is no user code. Its globals decide, since `functools.wraps` copies names."""
     while (namespace := getattr(function, "__globals__", None)) is not None:
         if _origin(namespace.get("__name__", "")) is _Origin.USER:
             return False
@@ -107,7 +110,10 @@ def is_library_function(function: object) -> bool:
 def user_callee(
     function: FunctionType, owner: object, *, besides: Collection[str] = ()
 ) -> str | None:
-    """The foreign code that a method of `owner` is, or names. It is for one that is never run."""
+    """The name of user code that a method of `owner` is or refers to, or None.
+
+    This is for a method that a fast path replaces without ever running it, so that it has no trace.
+    """
     if not is_library_function(function):
         return getattr(function, "__name__", "method")
     names = set(function.__code__.co_names).difference(besides)
@@ -152,7 +158,7 @@ def is_recording() -> bool:
 
 @contextmanager
 def unrecorded() -> Iterator[None]:
-    """For work that is done once within a pass, and that no later pass repeats."""
+    """Leaves out of the trace work that is done once, and that no later pass repeats."""
     trace, tracer = _recording.trace, sys.gettrace()
     if trace is not None:
         sys.settrace(None)
@@ -166,6 +172,8 @@ def unrecorded() -> Iterator[None]:
 
 
 class UserLine(NamedTuple):
+    """A line of user code that has run."""
+
     code: CodeType
     namespace: Namespace
     mentions: Mentions
@@ -180,11 +188,12 @@ def _name_of(code: CodeType, namespace: Namespace) -> str:
 
 
 class Trace:
-    """The libraries' code that ran, with its globals, and the classes of the objects it was given.
+    """The library code that ran, with its globals, and the classes of its arguments.
 
-    `unsupported` names the first foreign function that ran, and says why it is that. With
-    `allows_user_code`, the lines that a module's call runs are kept in `user_code` instead, unless
-    their bytecode speaks against them. Whether what they use is harmless is for a guard to say.
+    `unsupported` names the first user function that no fast path may skip, and says why. By default
+    that is any user function. With `allows_user_code`, the lines that run within a module's call go
+    into `user_lines` instead, unless their bytecode shows a side effect. A `Guard` then decides
+    whether the values that they use are harmless.
     """
 
     def __init__(self, *, allows_user_code: bool = False) -> None:
@@ -193,7 +202,8 @@ class Trace:
         self.functions: dict[tuple[CodeType, int], Namespace] = {}
         self.types: set[type] = set()
         self.user_lines: dict[LineKey, UserLine] = {}
-        # The ids of the lasting outside objects that outside code was given, with its name.
+        # The ids of the user objects that user code was given and that are older than the pass,
+        # each with the function's name.
         self.arguments: dict[int, str] = {}
         self.unsupported: str | None = None
 
@@ -215,7 +225,7 @@ class Trace:
         self.arguments.update(other.arguments)
 
     def count_as_run(self) -> None:
-        """For a fast path that takes this code's place within another recording."""
+        """Adds this trace to the one being recorded, for a fast path that replaces this code."""
         if (outer := _recording.trace) is not None:
             outer.include(self)
 
@@ -226,16 +236,18 @@ class Trace:
         admits: Callable[[FrameType], bool] | None = None,
         lines: Collection[LineKey] | None = None,
     ) -> AbstractContextManager[None]:
-        """If `strict`, foreign code does not run: `UnsupportedCode` is raised in its place.
+        """Records the code that runs in the `with` block.
 
-        `admits` vouches for all of an outside function as it is entered. With `lines`, any other
-        line of outside code is foreign.
+        Args:
+            strict: Raise `UnsupportedCode` in place of running unsupported code.
+            admits: Says, as a user function is entered, whether all of it is supported.
+            lines: The only lines of user code that are supported.
         """
         return _Tracer(self, strict, admits, lines)
 
 
 class _Tracer:
-    """It is no generator, since a coverage tool would see that return once more than it began."""
+    """It is a class, since with a generator a coverage tool would see one return too many."""
 
     def __init__(
         self,
@@ -247,7 +259,8 @@ class _Tracer:
         self._trace, self._strict, self._admits, self._lines = trace, strict, admits, lines
         self._is_skipping = self._is_in_module = False
         self._made: set[int] = set()  # the ids of the objects that the pass has constructed
-        # The code of which only the arguments can be new. It is slow to hash, so its id is the key.
+        # Library code that is recorded already, so that only its arguments can be new. Code is slow
+        # to hash, so its id is the key.
         self._known: dict[int, tuple[CodeType, Namespace]] = {}
         # A plugin's device may have kernels in Python, which torch calls from anywhere.
         self._backend = type(get_accelerator()).__module__.partition(".")[0]

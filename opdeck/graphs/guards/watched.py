@@ -13,7 +13,7 @@ class Watched(NamedTuple):
 
 
 class Collections:
-    """Three lists and not one of tuples, since so many new objects would start the collector."""
+    """It has three lists, since a tuple for each collection would trigger garbage collections."""
 
     def __init__(self) -> None:
         self.items: list[Collection[object]] = []

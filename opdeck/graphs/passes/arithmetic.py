@@ -1,6 +1,6 @@
-"""torch's elementwise calls as the replay op's, wherever those give the same bits.
+"""Rewrites torch's elementwise calls as the `replay` op's, wherever those give the same bits.
 
-Each function gives the steps that write the result into `out`, or None.
+Each function returns the steps that write the result into `out`, or None if there are none.
 """
 
 import math
@@ -18,7 +18,7 @@ from opdeck.ops.replay.reference import Function
 Operand = Tensor | float
 Lowered = list[Step] | None
 
-# Past so many values, torch walks strides that are not 1 faster.
+# Beyond this many values, torch is faster on strides other than 1.
 _MOST_STRIDED = 512
 _ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
     Function.ADD: torch.add,
@@ -29,6 +29,7 @@ _ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
 
 
 def chained(*parts: Lowered) -> Lowered:
+    """The steps of all parts in their order, or None if any part is None."""
     steps: list[Step] = []
     for part in parts:
         if part is None:
@@ -83,7 +84,7 @@ def _native(out: Tensor, x: Tensor, y: Tensor, function: Function) -> Lowered:
 
 
 def _holds(out: Tensor, dtype: torch.dtype) -> bool:
-    """C++ does not say what a float becomes that no integer can hold."""
+    """Whether the cast is defined: in C++, that of a float to an integer may not be."""
     return out.is_floating_point() or out.dtype is torch.bool or not dtype.is_floating_point
 
 
@@ -103,7 +104,7 @@ def _operand(value: Operand, dtype: torch.dtype, number_type: torch.dtype) -> Te
 
 @cache
 def _type_of_number(function: Function, dtype: torch.dtype) -> torch.dtype:
-    """Beside halves, some of torch's kernels keep a number in fp32, and others round it."""
+    """The dtype of a Python number beside a half-precision tensor, which varies by kernel."""
     if dtype not in HALF_TYPES or function not in _ARITHMETIC:
         return dtype
     x, operation = torch.linspace(-1, 1, 256, dtype=dtype, device="cpu"), _ARITHMETIC[function]

@@ -14,7 +14,10 @@ _LIKE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_f
 
 
 def assign_buffers(graph: Dataflow) -> tuple[list[Step], list[Tensor]]:
-    """The steps on their final memory, less the constant ones, and the tensors that others hold."""
+    """Returns the steps on their final memory, and the tensors that are held outside the graph.
+
+    A step whose result is constant runs here once, and is left out.
+    """
     storages: dict[Buffer, UntypedStorage] = {}
     tensors, held = dict(graph.tensors), dict[Buffer, Tensor]()
 

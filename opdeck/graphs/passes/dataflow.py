@@ -23,7 +23,10 @@ from .values import Buffer, Node, PythonCall, Value, has_plain_memory, mapped, v
 
 
 class Dataflow:
-    """It empties the list of steps, to see which of their results anything else holds."""
+    """A graph for the passes to edit.
+
+    It empties `steps`, to find out which of their results anything else still refers to.
+    """
 
     def __init__(self, steps: list[Step], device: torch.device) -> None:
         self.device = device
@@ -72,7 +75,7 @@ class Dataflow:
         return node if is_whole else None
 
     def is_unchanged(self, value: Value, first: int, second: int) -> bool:
-        """Whether a step at either of these places would read the same in it."""
+        """Whether steps at these two indices would read the same data in the value."""
         low, high = sorted((first, second))
         buffer = value.buffer
         if buffer.maker is not None and buffer.maker.at >= low:
@@ -87,9 +90,10 @@ class Dataflow:
     def fuse(
         self, parts: Sequence[Node], operator: OpOverload, args: list[Any], *outputs: Value
     ) -> bool:
-        """Puts one call in the place of `parts`, unless anything could tell. It says if it did.
+        """Replaces `parts` by one call, unless that could change a result. Returns whether it did.
 
-        The call reads only what the parts read, and its outputs lie in buffers that they made.
+        The call must read only what the parts read, and its outputs must lie in buffers that they
+        made.
         """
         if any(value.buffer.maker in parts for value in values_in(args)):
             return False
@@ -116,7 +120,7 @@ class Dataflow:
         return False
 
     def replace(self, parts: Sequence[Node], node: Node, at: int) -> None:
-        """With no check. `at` is the place of one of the parts."""
+        """Replaces `parts` by the node, with no check. `at` is the index of one of the parts."""
         for part in parts:
             self.remove(part)
         self._put(node, at)
@@ -132,7 +136,7 @@ class Dataflow:
                 value.buffer.maker = None
 
     def redirect(self, buffer: Buffer, moved: Callable[[Value], Value]) -> None:
-        """With no check, has those that use the buffer use `moved(value)` for each value in it."""
+        """Has every user of the buffer use `moved(value)` for each value in it, with no check."""
 
         def new(value: Value) -> Value:
             return moved(value) if value.buffer is buffer else value

@@ -1,4 +1,4 @@
-"""Makes one call of an encoder's feed-forward block, whose wide values then stay in the cache."""
+"""Fuses an encoder's feed-forward block, whose hidden values then stay in the CPU's cache."""
 
 from opdeck.op_builder.selection.dispatch import has_kernel
 from opdeck.ops.activation.operators import ActivationBuilder, bias_activation
@@ -29,7 +29,7 @@ def fuse_feed_forward(graph: Dataflow) -> None:
 
 
 def _have_kernels(device_type: str) -> bool:
-    """A reference would give other bits."""
+    """The reference implementations would give other bits."""
     products = (per_token_linear.name, per_token_feed_forward.name)
     has_products = all(has_kernel(PerTokenLinearBuilder, name, device_type) for name in products)
     return has_products and has_kernel(ActivationBuilder, bias_activation.name, device_type)

@@ -1,6 +1,6 @@
-"""Makes one call of an activation and the product that it gates.
+"""Fuses an activation with the product that it gates.
 
-Only opdeck's own activations take part. No kernel could give the bits of torch's.
+Only opdeck's own activations are fused, since no kernel could give the bits of torch's.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""Makes one call of a low-rank adapter's steps, and one of all the adapters that share an input."""
+"""Fuses a LoRA adapter's steps into one call, and joins the adapters that share an input."""
 
 from collections.abc import Hashable
 
@@ -24,7 +24,7 @@ def fuse_adapters(graph: Dataflow) -> None:
 
 
 def _fuse(graph: Dataflow, add: Node) -> None:
-    """If it is the end of `y + up(down(x)) * scale`."""
+    """Fuses `y + up(down(x)) * scale`, if `add` is the end of that."""
     y, change = add.args
     scaled = graph.source(change, aten.mul.Tensor, aten.mul.Scalar)
     up = scaled and graph.source(scaled.args[0], thin_linear.overload)

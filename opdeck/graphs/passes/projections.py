@@ -1,4 +1,4 @@
-"""Makes one call of the quantized products that share an input, with their results side by side."""
+"""Joins the quantized products that share an input into one call, with results side by side."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,7 +11,7 @@ from opdeck.ops.per_token_linear import operators as per_token
 from .dataflow import Dataflow
 from .values import ALIGNMENT, Node, PythonCall, Value
 
-# Each operator for one weight, with its twin for several.
+# Each operator for one weight, with its counterpart for several.
 JOINED = {
     linear.quantized_linear.overload: linear.quantized_linears.overload,
     linear.compact_linear.overload: linear.compact_linears.overload,
@@ -20,7 +20,7 @@ JOINED = {
     per_token.per_token_linear.overload: per_token.per_token_linears.overload,
 }
 _COMPACT = (linear.compact_linear.overload, linear.compact_device_linear.overload)
-# torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
+# torch's operators that give the same bits for any strides, as all of opdeck's do.
 _BLIND_TO_STRIDES = {
     *("add", "sub", "mul", "div", "neg", "relu", "clamp"),
     *("cat", "stack", "clone", "_to_copy", "copy", "index_copy"),
@@ -48,12 +48,12 @@ def _key_of(node: Node) -> Hashable:
 
 
 def _start_of_format(node: Node) -> int:
-    """Among its arguments: the width, the bits unless they are always 8, and the group size."""
+    """Where the arguments start that give the width, the bits (if not 8) and the group size."""
     return -2 if node.operator is per_token.per_token_linear.overload else -3
 
 
 def joinable_runs(graph: Dataflow, keys: Mapping[Node, Hashable]) -> list[list[Node]]:
-    """Groups of several nodes with one key, each of which could run in the place of the first."""
+    """Groups of nodes with equal keys, all of which could run at the index of the first."""
     groups: dict[Hashable, list[list[Node]]] = defaultdict(list)
     for node, key in keys.items():
         runs = groups[key]
@@ -98,7 +98,7 @@ def _is_ragged(result: Value) -> bool:
 
 
 def can_be_columns(result: Value) -> bool:
-    """Whether each view of this contiguous result could be one of some columns of a wider one."""
+    """Whether every view of this contiguous result could be expressed within a wider result."""
     buffer, width = result.buffer, result.shape[-1]
     views = [v for node in buffer.readers for v in node.reads if v.buffer is buffer]
     if buffer.held is not None or result.offset or not (result.numel and result.is_contiguous):
@@ -127,7 +127,7 @@ def takes_any_strides(result: Value) -> bool:
 
 
 def move_into_columns(graph: Dataflow, results: Sequence[Value], joined: Value) -> None:
-    """Has those that use these results use the columns of `joined`, where they lie side by side."""
+    """Has the users of these results read the columns of `joined`, where they lie side by side."""
     first = 0
     for result in results:
         graph.redirect(result.buffer, partial(_in_columns, joined, first, result.shape[-1]))

@@ -1,4 +1,4 @@
-"""Makes one call of a residual sum and the norm that reads it."""
+"""Fuses a residual sum with the norm that reads it."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Makes one call of a rotary embedding, in each of the forms that models write it in."""
+"""Fuses a rotary embedding into one call, in each of the forms that models write it in."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -83,7 +83,7 @@ def _of_each_half(graph: Dataflow, join: Node) -> Iterator[_Rotation]:
 
 
 def _with_the_rest(graph: Dataflow, rotation: _Rotation) -> _Rotation | None:
-    """Some models turn only the first values of each head, and join the others on."""
+    """Extends a partial rotary embedding by the `cat` that appends each head's other values."""
     x, result = rotation.x, rotation.result
     join = next(iter(result.buffer.readers), None)
     if join is None or join.operator is not _CAT or join.is_barrier:
@@ -147,7 +147,7 @@ def _joined_pair(join: Node) -> tuple[Value, Value] | None:
 
 
 def _whole(first: Value, second: Value) -> tuple[Value, bool] | None:
-    """The heads whose pairs these are, and whether a pair is two neighbours."""
+    """The tensor that `first` and `second` are the halves of, and whether they are interleaved."""
     if not first.shape:
         return None
     half = first.shape[-1]

@@ -1,4 +1,4 @@
-"""Recorded steps as the passes see them: a tensor is a place in a buffer, and has no memory."""
+"""The passes' representation of recorded steps, in which a tensor is a view of a `Buffer`."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ class Buffer:
 
 
 class Value(NamedTuple):
+    """A tensor's dtype and layout within a buffer. It holds no memory."""
+
     buffer: Buffer
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -64,14 +66,14 @@ class Value(NamedTuple):
         return all(size == 1 or own == others for size, own, others in triples)
 
     def is_reshape_of(self, other: Value) -> bool:
-        """As `is_same`, or both are one run of the same values."""
+        """Whether they are one view, or contiguous views of the same values."""
         if self.is_same(other):
             return True
         is_alike = self[:2] == other[:2] and self.offset == other.offset
         return is_alike and self.numel == other.numel and self.is_contiguous and other.is_contiguous
 
     def columns(self, first: int, count: int, step: int = 1) -> Value:
-        """So many of the last dimension's values."""
+        """A slice of the last dimension."""
         *strides, last = self.strides
         shape, offset = (*self.shape[:-1], count), self.offset + first * last
         return Value(self.buffer, self.dtype, shape, (*strides, last * step), offset)
@@ -81,7 +83,7 @@ class Value(NamedTuple):
         return self._replace(shape=shape, strides=strides)
 
     def reshaped(self, shape: Sequence[int]) -> Value:
-        """Of a contiguous one."""
+        """The value must be contiguous."""
         return self._replace(shape=tuple(shape), strides=contiguous_strides(shape))
 
     def expanded(self, shape: Sequence[int]) -> Value:
@@ -97,7 +99,7 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True)
 class PythonCall:
-    """Takes an operator's place in a block's steps. `source` has `{}` for each of its tensors."""
+    """A call that a block's program leaves to Python. `source` has `{}` for each tensor."""
 
     source: str
     takes_any_strides: bool = False
@@ -113,7 +115,7 @@ class Node:
     args: list[Any]
     kwargs: dict[str, Any]
     outputs: list[Any]  # None where a result was written in place
-    at: int = -1  # its place in the graph
+    at: int = -1  # its index in the graph
     is_barrier: bool = False  # it may touch any memory that is held, so nothing moves past it
     reads: list[Value] = field(default_factory=list)  # all its arguments, written ones included
     writes: list[Value] = field(default_factory=list)  # in place

@@ -12,12 +12,13 @@ from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, Kwargs, OpOverload, tree_map_only
 from opdeck.graphs.step import Step, run_steps
 
-# A value that takes more operators than this comes from the layers, and costs too much to foresee.
+# A value that takes more operators than this comes from the layers, and is too costly to compute
+# before each replay.
 _MOST_STEPS = 24
 
 
 class Condition(NamedTuple):
-    """`find` gives the value for the step that is about to run, and changes nothing."""
+    """A graph is valid for the next step if `find()` returns `value`. It has no side effect."""
 
     find: Callable[[], object]
     value: object
@@ -43,7 +44,7 @@ class History:
         self._calls.append(_Call(operator, args, kwargs, result))
 
     def inputs(self) -> list[Tensor]:
-        """The tensors that they were given, and none of them made."""
+        """The tensors that the operators were given, and that none of them made."""
         made = {id(tensor) for call in self._calls for tensor in tensors_in(call.result)}
         written = (written_tensors(*call[:3]) for call in self._calls)
         made -= {id(tensor) for tensors in written for tensor in tensors}
@@ -53,7 +54,11 @@ class History:
     def condition(
         self, operator: OpOverload, args: Args, kwargs: Kwargs, result: object
     ) -> Condition | None:
-        """That this read gives the same again, or None if that cannot be known before the step."""
+        """The condition that this read of a tensor's value gives the same result again.
+
+        It reruns the operators that led to the value. Returns None if they cannot run ahead of the
+        step.
+        """
         needed = _storages((args, kwargs))
         changed: set[int] = set()  # in place, and not seen to be made by the step
         steps: list[Step] = []
@@ -88,5 +93,5 @@ def _read(steps: list[Step], operator: OpOverload, args: Args, kwargs: Kwargs) -
 
 
 def _seen(result: object) -> object:
-    """What Python learns from it."""
+    """What Python learns from a result: a number's value, but only a tensor's shape."""
     return tree_map_only(Tensor, lambda tensor: tuple(tensor.shape), result)

@@ -1,7 +1,8 @@
-"""Follows the dimensions that have unused slots, as a preallocated cache does, through a step.
+"""Follows the dimensions that have unused slots, as a preallocated KV cache does, through a step.
 
-A model's own tensors end at the last token. A graph's have room for more, so an operator gives the
-same only if it treats each place on its own, or is an attention that a mask keeps from the rest.
+A model's own tensors end at the last token, but a graph's are padded to a fixed size. An operator
+gives the same result on both only if it treats each slot on its own, or is an attention whose mask
+hides the unused ones.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,7 +16,7 @@ from opdeck._utils.schemas import is_view
 from opdeck._utils.tensors import tensors_in
 from opdeck._utils.torch_internals import Args, OpOverload, as_dispatched
 
-# Beside the pointwise operators, these leave the places apart wherever they keep their number.
+# Like the pointwise operators, these treat each slot on its own, if the dimension keeps its size.
 _BY_SLOT = {
     *("clone", "_to_copy", "copy", "fill", "cat", "stack", "repeat", "masked_fill", "embedding"),
     *("empty_like", "zeros_like", "ones_like", "full_like"),
@@ -26,9 +27,11 @@ _SOFTMAXES = {"_softmax", "_safe_softmax"}
 
 
 class PaddedDim(NamedTuple):
+    """A dimension of `size` slots, of which only the first few hold tokens."""
+
     size: int
-    filled: Callable[[], int]  # the size in the model's own step, for the step that is to come
-    starts_at_zero: bool = True  # the model's own tensor has the same first place
+    filled: Callable[[], int]  # its size in the model's own next step
+    starts_at_zero: bool = True  # false for a sliding window, whose tokens start at a later slot
     before: Callable[[], int] | None = None  # its size until the step writes to it, if it does
 
 
@@ -36,10 +39,13 @@ _Dims = dict[int, PaddedDim]
 
 
 class PaddedDims:
-    """`mask` is true in its unused slots.
+    """The padded dimensions of each tensor in a step.
 
-    On a functionalized device the operators get other tensors than the model's code holds, with
-    copies for views and for writes. Those tensors are the ones that are followed.
+    They start as `padded_tensors`, which are `(tensor, dim, padding)`. `mask` is the attention
+    mask, which is true in its unused slots.
+
+    On a functionalized (lazy) device, operators get the tensors inside the functional wrappers,
+    with copies for views and writes. Those inner tensors are the ones that are followed.
     """
 
     def __init__(
@@ -57,14 +63,14 @@ class PaddedDims:
                 self._is_written[self._id(tensor)] = False
 
     def is_written(self, tensor: Tensor) -> bool | None:
-        """None unless it is one of those that the cache keeps, and each step writes to."""
+        """Whether the step has written to this cache tensor yet. None for any other tensor."""
         return self._is_written.get(self._id(tensor))
 
     def of(self, tensor: object) -> _Dims:
         return self._dims.get(self._id(tensor), {})
 
     def among(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Those that have a room."""
+        """Those of the tensors that have a padded dimension."""
         return [tensor for tensor in tensors if id(tensor) in self._dims]
 
     def add(self, tensor: Tensor, dim: int, padded: PaddedDim) -> None:
@@ -72,7 +78,10 @@ class PaddedDims:
         self._held.append(as_dispatched(tensor))
 
     def add_slot_indices(self, tensor: Tensor) -> None:
-        """It counts places from one that is not the model's first, until trusted code adds that."""
+        """Notes an `arange` over a window's slots, which are no positions until they are offset.
+
+        Only trusted code, which adds that offset, may use it.
+        """
         self._slot_indices.add(self._id(tensor))
 
     def follow(
@@ -83,10 +92,10 @@ class PaddedDims:
         result: object,
         trusted: bool,
     ) -> bool:
-        """Notes the result's rooms. False if the unused slots may have changed it.
+        """Notes the result's padded dimensions. False if unused slots may have changed the result.
 
-        `trusted` code is written for such tensors. Even so, torch sums more places in another
-        order, which changes the last bits that the CPU must keep.
+        `trusted` code is written for padded tensors. Even so, torch sums a longer dimension in
+        another order, which changes the last bits, and on the CPU those must stay the same.
         """
         name, outputs = operator.overloadpacket.__name__.removesuffix("_"), tensors_in(result)
         if name in _UNRELATED:
@@ -99,7 +108,7 @@ class PaddedDims:
             has_mask = len(padded_tensors) > 2  # beside the keys and the values
             return has_mask and (is_ours or not padded_tensors[0].is_cpu)
         if name == "float_linear" and any(x.dim() - 1 in self.of(x) for x in args[:2]):
-            return False  # it sums over the places
+            return False  # it sums over the slots
         if name in _PRODUCTS:
             left, right = args[-2:]
             for operand, summed in ((left, left.dim() - 1), (right, right.dim() - 2)):
@@ -122,7 +131,7 @@ class PaddedDims:
         return (is_by_slot or _is_view(operator)) and bool(outputs) and all(are_kept)
 
     def _propagate(self, operator: OpOverload, source: Tensor, output: Tensor) -> bool:
-        """Whether each of the source's rooms is a dimension of the output, and that alone."""
+        """Whether each padded dimension of the source is still a whole dimension of the output."""
         is_kept = True
         for dim, padded in list(self.of(source).items()):
             if _is_view(operator):
@@ -146,7 +155,7 @@ def _is_view(operator: OpOverload) -> bool:
 
 
 def _dims_in_view(source: Tensor, dim: int, view: Tensor, slots: int) -> list[int]:
-    """Those that walk the places. One may walk the batch too, as a linear layer's rows do."""
+    """The view's dimension that runs over the slots. It may be merged with the batch."""
     found = [at for at, size in enumerate(view.shape) if size and size % slots == 0]
     if has_strided_memory(source.device):
         step, end = source.stride(dim), source.stride(dim) * source.shape[dim]

@@ -1,4 +1,4 @@
-"""The size of a dimension with unused slots, which a model's code takes for its length."""
+"""The size of a padded dimension, which a model's code takes for the number of its tokens."""
 
 import operator
 import sys
@@ -15,19 +15,22 @@ _SHIFTS = (operator.add, operator.sub)
 
 
 class Observer(Protocol):
+    """What a size needs of the `PositionTracer` that made it."""
+
     def is_trusted(self, frame: FrameType) -> bool: ...
 
     def is_user_code(self, frame: FrameType) -> bool: ...
 
     def require(self, find: Callable[[], Any]) -> Any:
-        """What it finds now, which becomes a condition of the graph."""
+        """Returns `find()`, and makes that result a condition of the graph."""
 
 
 class TracedSize(torch.SymInt):
-    """A number that follows from a room's size. Trusted code gets the tensor's real one.
+    """A number that depends on the position. Trusted code gets the padded tensor's real size.
 
-    Any other code gets the model's own, and each answer that it takes becomes a condition. An `int`
-    would not do, since `range` and `math` read one unseen, and torch's functions take no stranger.
+    Any other code gets the size that the model's own step would have, and each result that it
+    derives becomes a condition. This is a `SymInt`, since `range` and `math` read an `int` subclass
+    without calling any method, and torch's functions accept no other class.
     """
 
     def __init__(
@@ -35,7 +38,7 @@ class TracedSize(torch.SymInt):
     ) -> None:
         self._observer, self._find = observer, find
         self.padded = padded  # None after any arithmetic
-        # For a cache's length, plus or minus a number: what makes the same value as a tensor.
+        # Makes the same value as a tensor. It is set for a cache's length, plus or minus a number.
         self.as_tensor: Callable[[], Tensor] | None = None
 
     @property  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Runs a step, and sees each way in which its Python could learn the position."""
+"""Runs a decoding step, and intercepts each way in which its Python could learn the position."""
 
 import contextlib
 import math
@@ -43,13 +43,13 @@ _BY_LAYOUT = {
     *(Tensor.expand_as, Tensor.view_as, Tensor.reshape_as, torch.broadcast_tensors),
 }
 _SHIFTS = {Tensor.add, Tensor.sub, torch.add, torch.sub}
-# Given a room's size, these make a tensor with that room.
+# Given the size of a padded dimension, these make a tensor that is padded alike.
 _SHAPING = {
     *("view", "reshape", "expand", "broadcast_to", "zeros", "ones", "full", "empty"),
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
 _SIZES_AND_HOLDERS = {TracedSize, tuple, list, torch.Size, dict, slice}
-_PASSING_ON = ("torch.", "opdeck.graphs.")  # modules between a model's code and the watch
+_SKIPPED_MODULES = ("torch.", "opdeck.graphs.")  # modules between a model's code and the tracer
 
 
 class _Current(threading.local):
@@ -60,23 +60,23 @@ _current = _Current()
 
 
 def size_in_step(tensor: Tensor, dim: int) -> int:
-    """For trusted code that tells a model's how large a cache's tensor is with the new tokens."""
+    """The size that a cache reports to the model for this tensor, with the step's new tokens."""
     tracer = _current.tracer
     return tensor.shape[dim] if tracer is None else tracer.size_in_step(tensor, dim)
 
 
 def with_padding_of(source: Tensor, target: Tensor) -> Tensor:
-    """For trusted code that gives a model's another form of a cache's tensor, place for place."""
+    """Returns `target`, and notes that it is padded like `source`, of which it is a conversion."""
     if (tracer := _current.tracer) is not None:
         tracer.share_padding(source, target)
     return target
 
 
 def length_in_step(length: Tensor, new: int, asker: FrameType) -> Tensor | int:
-    """What the code of `asker` is told that a cache holds, with `new` tokens beside its `length`.
+    """The length that a cache reports to the code of `asker`: `length` plus `new` tokens.
 
-    The libraries' code takes a tensor for that. Other code may take it for a number, and look it up
-    in a dict or scale it in double precision.
+    Library code accepts a tensor for it. User code may need a number, to look it up in a dict or to
+    scale it in double precision, and so gets a `TracedSize`.
     """
     tracer = _current.tracer
     if tracer is not None and tracer.is_user_code(asker):
@@ -85,10 +85,12 @@ def length_in_step(length: Tensor, new: int, asker: FrameType) -> Tensor | int:
 
 
 class PositionTracer:
-    """opdeck's code is written for tensors with `padded_dims`, and so is that of the `trusted` modules.
+    """After `tracing` a step, its graph is valid while all `conditions` hold, unless `obstacle`.
 
-    A graph of the step is right while the `conditions` hold, unless there is an `obstacle`.
-    `length` gives the number of tokens before the step that is to come.
+    Args:
+        padded_dims: The step's input tensors that have unused slots.
+        trusted: The modules whose code, like opdeck's, is written for such tensors.
+        length: Returns the number of tokens before the next step.
     """
 
     def __init__(
@@ -97,16 +99,16 @@ class PositionTracer:
         self.conditions: list[Condition] = []
         self.obstacle: str | None = None
         self.inputs: list[Tensor] = []  # of the step's operators, once it has ended
-        self.has_drawn = False  # random numbers
+        self.has_drawn = False  # whether the step drew random numbers
         self._padded_dims, self._history = padded_dims, History()
         self._trusted = ("opdeck.", *trusted)
         self._length = length
         self._is_shaping = self._gave_sizes_to_user_code = False
-        self._copies: list[Tensor] = []  # which the code takes for views
+        self._copies: list[Tensor] = []  # copies that the model's code takes for views
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """An objection does not end the step, which other ranks may be taking too."""
+        """An obstacle does not end the step, since other ranks may be taking it too."""
         _current.tracer = self
         try:
             with _Functions(self, self._padded_dims.is_functionalized), _Operators(self):
@@ -117,14 +119,12 @@ class PositionTracer:
             _current.tracer = None
             with unrecorded():
                 self.inputs = self._history.inputs()
-            del (
-                self._padded_dims,
-                self._history,
-            )  # a size may outlive the step, and must not hold these
+            # A size may outlive the step, and must not keep these tensors alive.
+            del self._padded_dims, self._history
 
     @property
     def has_answered(self) -> bool:
-        """If so, the capture must run under a watch too, which gives the code the same answers."""
+        """If so, the capture must run under a tracer too, which gives the code the same sizes."""
         return bool(self.conditions) or self._gave_sizes_to_user_code
 
     def is_user_code(self, frame: FrameType) -> bool:
@@ -194,7 +194,7 @@ class PositionTracer:
         return function(*args, **kwargs)
 
     def _positions_between(self, start: Tensor, end: Tensor, **options: Any) -> Tensor:
-        """`arange(past, past + count)`, of which only the count is then read."""
+        """`arange(past, past + count)`, in such a way that Python reads only the count."""
         positions = torch.arange(int(end - start), **options)
         return positions + start.to(positions)
 
@@ -260,7 +260,7 @@ class PositionTracer:
             if not self._padded_dims.follow(operator, args, padded_tensors, result, is_trusted):
                 self._reject(f"applies {name} to its whole cache or mask, unused slots included")
         if is_read and self.obstacle is None:
-            can_ask = all(tensor.is_cpu for tensor in tensors)  # elsewhere, asking would wait
+            can_ask = all(tensor.is_cpu for tensor in tensors)  # a device would have to synchronize
             if can_ask and (condition := self._history.condition(operator, args, kwargs, result)):
                 self.conditions.append(condition)
             else:
@@ -294,7 +294,7 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        if is_composite(func):  # whole only in inference mode
+        if is_composite(func):  # inference mode does not decompose these
             with self:
                 return func.decompose(*args, **kwargs or {})
         return self._tracer.call_operator(func, args, kwargs or {})
@@ -305,7 +305,7 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _caller(frame: FrameType) -> FrameType:
-    while frame.f_back and (_module_of(frame).startswith(_PASSING_ON) or is_mode_frame(frame)):
+    while frame.f_back and (_module_of(frame).startswith(_SKIPPED_MODULES) or is_mode_frame(frame)):
         frame = frame.f_back
     return frame
 
@@ -321,7 +321,7 @@ def _measure(function: Callable[..., Any], shape: torch.Size, dim: int | None = 
 def _dims_given_by_sizes(
     function: Callable[..., Any], args: Args, kwargs: Kwargs
 ) -> dict[int, TracedSize]:
-    """The result's dimensions that take a size as it is, and so can have unused slots instead."""
+    """The result's dimensions whose size is a `TracedSize` argument, and which can be padded."""
     if getattr(function, "__name__", "") in _SHAPING:
         given = (value for value in (*args, kwargs.get("size")) if isinstance(value, (tuple, list)))
         shape = next(given, [value for value in args if not isinstance(value, Tensor)])
@@ -337,7 +337,7 @@ def _dims_given_by_sizes(
 
 
 def _slices_in(index: object) -> dict[int, slice]:
-    """By the result's dimension, for an index that has only slices and new axes."""
+    """The slices by the result's dimension, if the index has only slices and new axes."""
     slices, dim = {}, 0
     indices = index if isinstance(index, tuple) else (index,)
     for at, each in enumerate(indices):
@@ -352,7 +352,7 @@ def _slices_in(index: object) -> dict[int, slice]:
 
 
 def _fits(padded: PaddedDim, function: Callable[..., Any], sources: dict[int, PaddedDim]) -> bool:
-    """A slice from the front has the model's tokens if both start at the first, or it cuts none."""
+    """Whether `x[:size]` keeps the model's tokens: they start at slot 0, or nothing is cut."""
     if function is not Tensor.__getitem__:
         return True
     padded_dims = [padded, *sources.values()]
@@ -375,7 +375,7 @@ def _is_zero(start: object) -> bool:
 
 
 def _sizes_in(value: object) -> list[TracedSize]:
-    """It runs for many calls of torch's, mostly under a trace, and so calls no Python itself."""
+    """It is not recursive, since it runs for many torch calls, mostly under a slow trace."""
     sizes: list[TracedSize] = []
     pending: list[Any] = [value]
     while pending:

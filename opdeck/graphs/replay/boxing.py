@@ -1,4 +1,4 @@
-"""Writes a call's arguments as the integers from which call.h boxes them."""
+"""Encodes a call's arguments as integers, from which ops/replay/cpu/call.h boxes them."""
 
 import ctypes
 import struct
@@ -12,7 +12,7 @@ from opdeck.graphs.step import Step
 
 _WORD, _TENSOR, _PRESENT, _LIST, _TEXT = range(5)
 _MOST_VALUES = 32
-# torch numbers the members of these itself, in functions with such names.
+# torch gives the numeric code of each such value through a C function, `aoti_torch_<kind>_<value>`.
 _NUMBERED = {"ScalarTypeType": "dtype", "LayoutType": "layout", "MemoryFormatType": "memory_format"}
 
 
@@ -21,7 +21,7 @@ class _Unboxable(Exception):
 
 
 def _number_of(kind: str, member: object, library: ctypes.CDLL) -> int:
-    if sys.platform == "win32":  # there, a library does not answer for those that it links
+    if sys.platform == "win32":  # there, a library does not export the symbols of those it links
         library = ctypes.cdll.torch_cpu
     function = getattr(library, f"aoti_torch_{kind}_{str(member).removeprefix('torch.')}", None)
     if function is None:
@@ -34,7 +34,7 @@ def _bits_of(number: float) -> int:
 
 
 def encode(step: Step, library: ctypes.CDLL) -> tuple[list[int], list[Tensor]] | None:
-    """The code and the tensors that it counts, or None if Python must make the call."""
+    """The integers and the tensors that they index, or None if Python must make the call."""
     schema = step.operator._schema
     tensors: list[Tensor] = []
 

@@ -1,4 +1,4 @@
-"""Hands a graph's steps to the native program, and takes those that it cannot."""
+"""Hands a graph's steps to the native executor, and runs from Python those that it cannot take."""
 
 import ctypes
 import threading
@@ -25,7 +25,7 @@ from opdeck.op_builder.selection.dispatch import replayable_library
 from .boxing import encode
 
 _MOVED = -1
-# A larger call of torch's may want its threads, so the thread team lets go of them.
+# A larger call of torch's may use torch's thread pool, so the executor releases its threads for it.
 _MOST_VALUES_IN_TEAM = 32768
 # Each function's result and arguments. Those that build give null or false if memory runs out.
 _BUILDING = {
@@ -43,13 +43,16 @@ _SIGNATURES = {
 
 
 def native_library() -> ctypes.CDLL | None:
-    """The replay op's, unless the CPU runs without native kernels."""
+    """The `replay` op's library, or None if the CPU runs without native kernels."""
     cpu = accelerator_for("cpu")
     return None if cpu is None else cpu.create_op_builder("replay").kernel().library
 
 
 def plan(recorded: list[Step]) -> Callable[[], None]:
-    """A function that replays the steps. It empties the list, to see which tensors die."""
+    """Returns a function that replays the steps.
+
+    It empties `recorded`, to find out which tensors nothing else refers to.
+    """
     library = native_library()
     with torch.inference_mode(), without_autocast():
         graph = Dataflow(recorded, torch.device("cpu"))
@@ -80,7 +83,11 @@ def _require_success(result: int | None, *_call: object) -> int:
 
 
 class Program:
-    """`ways` says how each step runs: as our "kernel", by torch's "dispatcher" or in "python"."""
+    """A graph in the native executor. Calling it replays the graph.
+
+    `ways` says how each step runs: as opdeck's "kernel", through torch's "dispatcher" or in
+    "python".
+    """
 
     def __init__(self, steps: list[Step], outside: list[Tensor], library: ctypes.CDLL) -> None:
         self.steps, self._outside, self._library = steps, outside, library

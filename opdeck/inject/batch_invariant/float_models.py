@@ -20,7 +20,7 @@ ModeFactory = Callable[[], AbstractContextManager[object]]
 
 
 def invariant_mode_in_batch(model: nn.Module) -> ModeFactory:
-    """For its passes in a batch."""
+    """The mode for the model's passes in a continuous batch, if it is a float model on the CPU."""
     is_float = all(p.is_cpu and not isinstance(p, QuantizedWeight) for p in model.parameters())
     if is_float and not any(map(_is_compiled, model.modules())):
         return batch_invariant_mode
@@ -28,7 +28,10 @@ def invariant_mode_in_batch(model: nn.Module) -> ModeFactory:
 
 
 def invariant_mode_in_generate(model: nn.Module) -> ModeFactory:
-    """For `generate`. Matrix units, which our kernel lacks, make torch's prompts much faster."""
+    """The same for `generate`, unless torch's products use matrix units.
+
+    opdeck's kernel does not use those, and would make a prefill much slower.
+    """
     dtypes = matrix_unit_dtypes()
     if sys.platform == "darwin" or (dtypes and any(p.dtype in dtypes for p in model.parameters())):
         return nullcontext

@@ -26,6 +26,8 @@ _WITHOUT_PRODUCTS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class BatchInvariantForward(FastPath):
+    """A module's own `forward`, run under the batch-invariant mode."""
+
     name = "forward"
     is_batch_invariant = True
     ROLE = "batch_invariant_forward"  # in pickles
@@ -49,7 +51,7 @@ def needs_invariant_mode(module: nn.Module) -> bool:
     names = _names_in_forward(kind)
     if _reads_float_layer(module, names):
         return True
-    if isinstance(module, OnKernels):  # its own methods see to its gates
+    if isinstance(module, OnKernels):  # its own methods make its gates invariant
         return False
     return _has_float_matrix(module) or not GATES.isdisjoint(names)
 
@@ -69,7 +71,7 @@ def has_other_forward(module: nn.Module) -> bool:
 
 
 def remove_invariant_forwards(model: nn.Module) -> None:
-    """Experiments pass over a module with a forward of its own."""
+    """Injection does this first, since its checks skip a module that has a `forward` of its own."""
     for module in model.modules():
         if has_invariant_forward(module):
             remove_method(module, "forward")
@@ -89,7 +91,7 @@ def _reads_float_layer(module: nn.Module, names: frozenset[str]) -> bool:
 
 @lru_cache(1024)
 def _names_in_forward(kind: type[nn.Module]) -> frozenset[str]:
-    """With those in the methods, and in the functions of the same file, that it leads to."""
+    """The names in its `forward`, and in the methods and same-file functions that this calls."""
     waiting: list[object] = [kind.forward]
     seen = set()
     names: set[str] = set()

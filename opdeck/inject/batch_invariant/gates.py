@@ -1,7 +1,7 @@
-"""Elementwise functions that give a value the same bits at any place in a tensor.
+"""Elementwise functions that give a value the same bits at any index of a tensor.
 
-On the CPU, some of torch's own compute the values past a thread's last whole vector in another
-way, and a quantized layer magnifies that. Its `exp`, `log1p` and `tanh` treat all values alike. A
+On the CPU, some of torch's own compute the values after a thread's last whole SIMD vector in
+another way. Its `exp`, `log1p` and `tanh` treat all values alike, so these are built from them. A
 graph could also call torch's softplus only from Python, because of its `Scalar` arguments.
 """
 
@@ -83,7 +83,7 @@ def _activated(x: object, kind: str) -> Tensor | None:
 
 
 def _complex_product(x: object = None, y: object = None, /, **others: object) -> Tensor | None:
-    """Some rotary embeddings are one. torch fuses a product into its sum only in some places."""
+    """As in some rotary embeddings. torch uses fused multiply-adds for only some of the values."""
     if others or type(x) is not Tensor or type(y) is not Tensor:
         return None
     if not (x.dtype is y.dtype is torch.complex64 and x.is_cpu):
@@ -94,9 +94,10 @@ def _complex_product(x: object = None, y: object = None, /, **others: object) ->
 
 
 def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Callable[..., object]:
-    """A Python function of torch's hands a mode whatever has its name, which may be a patch.
+    """Returns torch's own function if `func` is a user's patch around it.
 
-    That has run already, and must not run twice. So this gives the function that it called.
+    A Python function of torch's hands a mode whatever is bound to its name, which may be the patch.
+    That is running already, and must not run twice.
     """
     is_patch = is_user_object(func) or (
         type(func) is FunctionType and not is_library_function(func)
@@ -108,7 +109,7 @@ def _within_patch(func: Callable[..., object], caller: FrameType | None) -> Call
 
 
 class BatchInvariantGates(TorchFunctionMode):
-    """It takes a mode, since a model calls `sigmoid` as a method of the tensor."""
+    """This has to be a mode, since a model calls `sigmoid` as a method of the tensor."""
 
     substitutes: ClassVar[Mapping[object, Substitute]] = {
         **dict.fromkeys((torch.sigmoid, Tensor.sigmoid), _sigmoid),
@@ -140,7 +141,7 @@ class BatchInvariantGates(TorchFunctionMode):
 
 @contextlib.contextmanager
 def without_invariant_gates() -> Iterator[None]:
-    """For code that has no gate. A mode costs each look at a tensor's shape a call of Python."""
+    """Lifts the mode for code that has no gate, since it slows even reading a tensor's shape."""
     modes = function_modes()
     if not (modes and isinstance(mode := modes[-1], BatchInvariantGates)):
         yield

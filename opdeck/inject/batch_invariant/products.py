@@ -1,6 +1,6 @@
-"""Float products that give a row the same bits in any batch.
+"""Float matrix products that give a row the same bits in any batch.
 
-torch's own sum in another order for another number of rows.
+torch's own change their order of summation with the number of rows.
 """
 
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ def _addmm(*args: object, **others: object) -> Tensor | None:
 
 
 def _grouped(*args: object, offs: object = None, **others: object) -> Tensor | None:
-    """The sorted rows of a mixture by its experts."""
+    """`grouped_mm`, as a mixture of experts calls it on rows that are sorted by expert."""
     if len(args) != 2 or any(value is not None for value in others.values()):
         return None
     x, stack = args

@@ -1,4 +1,4 @@
-"""Decides which requests run, and whose tokens each pass computes."""
+"""The scheduler: it decides which requests run, and whose tokens each pass computes."""
 
 import contextlib
 import itertools
@@ -27,13 +27,17 @@ _FINISHES: tuple[Finish | None, ...] = (None, *get_args(Finish))
 
 
 class Batcher:
-    """Requests start in their order, once the batch and the pages have room for them. If the pages
-    run out, the latest one waits again, and later computes what was not kept.
+    """Call `add` for each request, and `step` until it `is_idle`.
 
-    `passes` may be the reason why the model has none. Then each request has a cache of its own, as
-    does one that grows too long for them, and they take turns.
+    Requests start in their order, once the batch and the pages have room for them. If the pages run
+    out, the latest request is preempted, and later recomputes what was not cached.
 
-    One thread makes all calls but `check`. The ranks of a tensor-parallel model all make the same.
+    If the model cannot use pages, `passes` is the reason why. Each request then has a KV cache of
+    its own, and their steps are interleaved. That also goes for a request that grows too long for
+    pages.
+
+    One thread must make all calls but `check`. The ranks of a tensor-parallel model must all make
+    the same calls.
     """
 
     def __init__(self, served: Served, sizes: Sizes, passes: PagedPasses | str) -> None:
@@ -54,7 +58,7 @@ class Batcher:
         self._running: list[Sequence] = []  # the earliest first
         self._prompts: list[Sequence] = []  # those of them that are not decoding yet
         self._is_earliest_next = False
-        self._prompt_tokens = 0  # since the last step of the others
+        self._prompt_tokens = 0  # prefilled since the last decoding step
         self._updates: list[Update] = []
         self._history = 0  # a checksum of all that was added and cancelled, which ranks compare
 
@@ -74,6 +78,7 @@ class Batcher:
         return Load(len(self._running), len(self._waiting), *(n * pool.size for n in pages))
 
     def check(self, request: Request) -> None:
+        """Raises `ValueError` for a request that could not be served. Any thread may call it."""
         prompt, context, vocabulary = request.prompt, self._sizes.context, self._served.vocabulary
         if not prompt:
             raise ValueError("the prompt is empty")
@@ -97,7 +102,7 @@ class Batcher:
             raise ValueError("top_logprobs must not be negative")
 
     def add(self, request: Request, *, shares_prefixes: bool = True) -> int:
-        """The ticket that its updates will have."""
+        """Queues a request, and returns the ticket that its updates will carry."""
         self.check(request)
         tokens, new, seed = list(request.prompt), request.max_new_tokens, request.seed
         most = self._sizes.context if new is None else len(tokens) + new
@@ -158,7 +163,7 @@ class Batcher:
         return len(sequence.tokens) < self._longest_paged
 
     def _pages_needed(self, sequence: Sequence) -> int:
-        """A cache of its own cannot wait again, so it counts at its full length from the start."""
+        """A request on its own cache cannot be preempted, so it reserves its full length."""
         is_paged = self._is_paged(sequence)
         return sequence.table.pages_needed(
             len(sequence.tokens) if is_paged else sequence.most_tokens
@@ -166,7 +171,7 @@ class Batcher:
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._sizes.max_batch:
-            # Each that runs may soon need one more.
+            # Each running request may soon need one more page.
             promised = sum(map(self._pages_needed, self._prompts)) + len(self._running)
             if self._pages_needed(self._waiting[0]) + promised > self._pool.available:
                 return
@@ -176,7 +181,7 @@ class Batcher:
                 sequence.table.grow(sequence.most_tokens)
 
     def _next_prompt(self) -> Sequence:
-        """The shortest, so that it waits for no long one's end, and the earliest in between."""
+        """Alternates between the shortest prompt and the earliest, so that neither starves."""
         shortest = min(self._prompts, key=lambda each: len(each.tokens) - each.computed)
         chosen = self._prompts[0] if self._is_earliest_next else shortest
         self._is_earliest_next = chosen is not self._prompts[0]
@@ -209,7 +214,7 @@ class Batcher:
         self._choose([sequence], logits)
 
     def _count_pass(self, tokens: int) -> None:
-        """A short pass costs as much as a step, so the others wait for at most a batch of them."""
+        """A short prefill still costs a step's time, so it counts as a minimum of tokens."""
         self._prompt_tokens += max(tokens, self._sizes.chunk_tokens // self._sizes.max_batch)
 
     def _decode(self) -> None:
@@ -242,7 +247,7 @@ class Batcher:
         self._choose(sequences, logits)
 
     def _allocate_pages(self, sequence: Sequence, tokens: int) -> bool:
-        """False if the sequence itself had to make room."""
+        """Preempts the latest requests as needed. False if that included this one."""
         while sequence.table.pages_needed(tokens) > self._pool.available:
             latest = next(each for each in reversed(self._running) if each.own_cache is None)
             self._preempt(latest)
@@ -303,7 +308,7 @@ class Batcher:
 
 
 def _accept(sampler: Sampler, token: int | Exception) -> int | Exception:
-    """The index of the finish that the token brings."""
+    """Adds the token, and returns the index in `_FINISHES` that the ranks can exchange."""
     if isinstance(token, Exception):
         return token
     try:

@@ -1,4 +1,4 @@
-"""A step of one token for each of many sequences, as a graph for each number of them."""
+"""A decoding step of many sequences, one token each, with a graph for each batch size."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -27,7 +27,7 @@ from .sequences import Sequence
 from .served import Served
 
 _KEY = "a batch on pages"
-# A size gets a graph after so many steps without one, or after so many on a larger size's.
+# A batch size gets a graph after this many eager steps, or this many on a larger size's graph.
 _FEWEST_EAGER_STEPS, _FEWEST_PADDED_STEPS = 8, 256
 _PADDING_POSITIONS = 8  # a trial has shown that so few disturb no other row
 
@@ -35,7 +35,7 @@ Forward = Callable[[nn.Module, Inputs, int], Tensor]  # the last is the number o
 
 
 def batch_sizes(most: int) -> list[int]:
-    """Those that get graphs: 1, 2, 3, 4, 6, 8, 12 and so on. Other batches are padded."""
+    """The sizes that get graphs: 1, 2, 3, 4, 6, 8, 12 and so on. Other batches are padded."""
     sizes = {factor << shift for factor in (1, 3) for shift in range(most.bit_length())}
     return sorted({size for size in sizes if size < most} | {most})
 
@@ -50,15 +50,15 @@ class _PaddingStep:
 class BatchDecoder(StepGraphs):
     """Its graphs take up to `most_rows` sequences, each in up to `width` pages.
 
-    Row `i`, when it is padding, is the token at slot `i` of pages that no sequence has. A graph is
-    captured on padding alone, so it needs no request, and can harm none.
+    Padding row `i` writes to slot `i` of pages that are reserved for padding. A graph is captured
+    on padding alone, so a capture needs no request, and cannot corrupt one.
     """
 
     def __init__(
         self,
         served: Served,
         forward: Forward,
-        state: Callable[[int], list[Tensor]],  # a hybrid's, for so many rows
+        state: Callable[[int], list[Tensor]],  # a hybrid model's state for so many rows
         most_rows: int,
         width: int,
         page_tokens: int,
@@ -75,7 +75,7 @@ class BatchDecoder(StepGraphs):
             self._table = self._numbers.new_zeros(most_rows, width)
 
     def step(self, served: Served, adapter: str | None, sequences: list[Sequence]) -> Tensor:
-        """`[sequences, vocabulary]`, until the next step."""
+        """The `[sequences, vocabulary]` logits, which the next step overwrites."""
         count = len(sequences)
         if (rows := self._graph_for(served, adapter, count)) is not None:
             self._feed(sequences, rows)
@@ -99,7 +99,7 @@ class BatchDecoder(StepGraphs):
         return size if self.has_graph(size) else larger
 
     def add_graph(self, served: Served, adapter: str | None, rows: int) -> None:
-        """A size whose capture fails is not tried again. The ranks keep a graph all or none."""
+        """Captures a graph on all ranks or on none. A size that has failed is not tried again."""
         if self.has_graph(rows) or rows in self._refused:
             return
         with served.running(adapter):
@@ -117,7 +117,7 @@ class BatchDecoder(StepGraphs):
             undo()
 
     def _examine(self, served: Served, rows: int) -> None:
-        """One step shows what the guard must watch, and the next must leave all that as it is."""
+        """Raises `CaptureError` unless the step has been traced and verified on every rank."""
         model, cache, ranks = served.model, served.graph_cache(), served.ranks
         with ranks.together(has_collectives=False):
             if not may_replay():
@@ -169,7 +169,7 @@ class BatchDecoder(StepGraphs):
         self._table[:rows, :width].copy_(torch.tensor(table, device="cpu"))
 
     def new_tracer(self, count: int) -> PositionTracer:
-        """The model's code meets no tensor with unused slots, and no length."""
+        """On pages, the model's code sees no tensor with unused slots, and no cache length."""
         return PositionTracer(PaddedDims([], self._table), (), lambda: 0)
 
     def _snapshot(self, count: int) -> Callable[[], None]:

@@ -22,24 +22,25 @@ class AttentionSpan(NamedTuple):
     chunk: int | None = None
 
     def starts(self, indices: Tensor) -> Tensor:
+        """The first token that a query at each of these indices sees."""
         if self.window is not None:
             return (indices - (self.window - 1)).clamp(min=0)
         return torch.zeros_like(indices) if self.chunk is None else indices - indices % self.chunk
 
 
 class Inputs(NamedTuple):
-    """Those of one pass. All but the table are `[sequences, tokens]`."""
+    """The inputs of one pass. All but the page table are `[sequences, tokens]`."""
 
     tokens: Tensor
-    positions: Tensor  # for the model
-    indices: Tensor  # in the sequence's pages; only a trial has other positions
-    slots: Tensor  # the same, counted through all pages
+    positions: Tensor  # the model's position ids
+    indices: Tensor  # each token's index in its sequence; only a trial has other positions
+    slots: Tensor  # where each token is stored, counted through all pages
     table: Tensor
 
 
 @dataclass
 class LayerPages:
-    """Each is `[pages, heads, page_tokens, width]`."""
+    """One layer's keys and values, each `[pages, heads, page_tokens, width]`."""
 
     keys: Tensor
     values: Tensor
@@ -48,7 +49,7 @@ class LayerPages:
 
 @dataclass
 class PagedPass:
-    """With a list of `masks`, it collects those that attention is given, and otherwise ignores."""
+    """One forward pass over pages. Its masks are ignored, but a trial collects them in `masks`."""
 
     inputs: Inputs
     masks: list[tuple[LayerPages, Tensor | None]] | None = None
@@ -58,7 +59,7 @@ class PagedPass:
         write_pages(layer.keys, layer.values, keys, values, self.inputs.slots)
 
     def heads(self, layer: LayerPages, pages: Tensor, like: Tensor, tokens: int) -> Tensor:
-        """What stands for the layer's keys or its values. `tokens` is the width of a mask."""
+        """A `PagedKV` for the layer's keys or values. It appears to hold so many `tokens`."""
         batch, count, _, size = like.shape
         shape = (batch, count, tokens, size)
         heads = make_wrapper(PagedKV, shape, dtype=like.dtype, device=like.device)
@@ -72,7 +73,7 @@ class PagedPass:
 
 
 class PagedKV(CachedKV):
-    """Only our attention can read them."""
+    """Keys or values that only opdeck's attention can read. Any other use raises `PagingError`."""
 
     _pass: PagedPass
     _layer: LayerPages
@@ -91,7 +92,7 @@ class PagedKV(CachedKV):
         cap: float | None,
         sinks: Tensor | None,
     ) -> Tensor:
-        """With these as the keys. The layer's reach stands for the mask."""
+        """Attention with these as the keys. The layer's span takes the place of the mask."""
         current, layer = self._pass, self._layer
         if type(value) is not PagedKV or value._layer is not layer:
             raise PagingError("it attends to values that are not in its cache")

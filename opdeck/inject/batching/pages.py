@@ -1,4 +1,4 @@
-"""Which pages are in use, and the tree of prefixes that they hold. No tensor is here."""
+"""The bookkeeping of pages: which are in use, and the tree of prefixes that they hold."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -9,7 +9,7 @@ Tokens = tuple[int, ...]
 
 @dataclass(eq=False)
 class Page:
-    """Once it has a parent, others can find it, and nothing writes to it."""
+    """A page with a `parent` is published: other requests can find it, and nothing writes to it."""
 
     index: int
     users: int = 1
@@ -19,11 +19,12 @@ class Page:
 
 
 class PagePool:
-    """It hands out the pages from `first` up to `end`, each of `size` tokens.
+    """Allocates the pages from `first` up to `end`, each of `size` tokens.
 
-    A page that nobody uses stays in the tree until it is needed. Whoever uses a page uses all
-    before it too, and lets go of the last one first, so the longest idle page is always a leaf.
-    Beyond `most_idle` they are taken before any fresh page, whose memory is yet untouched.
+    A published page that nobody uses is idle, and stays in the tree until its memory is needed.
+    Whoever uses a page uses all before it too, and releases the last one first, so the page that
+    has been idle longest is always a leaf. Beyond `most_idle`, idle pages are reused before
+    untouched ones, which bounds the resident memory.
     """
 
     def __init__(self, first: int, end: int, size: int, most_idle: int, most_states: int) -> None:
@@ -32,7 +33,8 @@ class PagePool:
         self._most_idle, self._most_states = most_idle, most_states
         self._free: list[int] = []
         self._idle: OrderedDict[Page, None] = OrderedDict()
-        # A hybrid's, after a page's last token. In the tree's cycles it would outlast the pool.
+        # A hybrid model's state after a page's last token. It is not kept in `Page`, whose
+        # reference cycles would keep it alive after the pool.
         self.states: OrderedDict[Page, object] = OrderedDict()
         self._roots: dict[Hashable, Page] = {}
 
@@ -75,7 +77,7 @@ class PagePool:
             self._idle[page] = None
 
     def publish(self, page: Page, parent: Page, tokens: Tokens) -> Page:
-        """The page to use from now on, which is another's if that was there first."""
+        """Adds a page to the tree and returns it, or returns an equal one that is there."""
         if (known := parent.children.get(tokens)) is not None:
             self.release(page)
             return self.share(known)
@@ -109,7 +111,7 @@ class PageTable:
         self.pages += [self._pool.allocate() for _ in range(self.pages_needed(tokens))]
 
     def known_pages(self, tokens: list[int]) -> list[Page]:
-        """Those in the tree that go on from its published pages, and are full of these tokens."""
+        """The cached pages that follow its published ones, and are full of these tokens."""
         size, page = self._pool.size, self.last_published
         found: list[Page] = []
         for start in range(self.published * size, len(tokens) - size + 1, size):
@@ -119,12 +121,12 @@ class PageTable:
         return found
 
     def adopt(self, pages: list[Page]) -> None:
-        """Takes the first few of `known_pages`. All its own must be published."""
+        """Shares the first few of `known_pages`. All of its own pages must be published."""
         self.pages += map(self._pool.share, pages)
         self.published = len(self.pages)
 
     def closest_page(self, tokens: list[int]) -> tuple[Page | None, int]:
-        """The page after its published ones that begins with most of the next tokens."""
+        """The cached page that matches most of the next tokens, and how many it matches."""
         start = self.published * self._pool.size
         wanted = tuple(tokens[start : start + self._pool.size])
         best, most = None, 0

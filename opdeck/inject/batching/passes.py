@@ -18,7 +18,10 @@ from .state_rows import StateRows
 
 
 class PagedPasses:
-    """It owns the pages' memory and the graphs, and holds no model, which may keep it for later."""
+    """Owns the pages' memory and the graphs.
+
+    It does not refer to the model, since the model may keep it for a later call.
+    """
 
     def __init__(self, layout: Layout, sizes: Sizes, device: torch.device, ranks: Ranks) -> None:
         self.layout, self.sizes, self._device = layout, sizes, device
@@ -69,7 +72,7 @@ class PagedPasses:
             return self.layout.forward(served.model, inputs, self._layers, sequence.state)
 
     def step(self, served: Served, sequences: list[Sequence]) -> tuple[list[Sequence], Tensor]:
-        """For all that are decoding with one adapter. It gives them in the order of the logits."""
+        """One step of sequences that share an adapter. Returns them in the order of the logits."""
         adapter = sequences[0].request.adapter
         decoder = self._decoder(served, adapter, max(len(s.table.pages) for s in sequences))
         sequences = self._states[adapter].arrange(sequences)

@@ -1,4 +1,4 @@
-"""Spares a prompt the tokens that were computed before, and cuts the rest into chunks."""
+"""Prefix caching and chunked prefill: skips a prompt's cached tokens, and splits the rest."""
 
 from typing import cast
 
@@ -10,8 +10,11 @@ from .sequences import Sequence
 
 
 class Prefixes:
-    """Keys and values serve any prefix of their tokens. A hybrid's state is that after one token
-    alone, so it is kept where a later prompt is likely to part from this one.
+    """Finds and publishes the cached prefixes of a batcher's sequences.
+
+    Keys and values serve any prefix of their tokens. A hybrid model's state is valid only after one
+    particular token, so it is saved at the page ends where a later prompt is likely to diverge: the
+    last one of a prompt or chunk, and where two prompts have diverged before.
     """
 
     def __init__(self, passes: PagedPasses, pool: PagePool) -> None:
@@ -31,7 +34,7 @@ class Prefixes:
         if len(sequence.table.pages) == sequence.table.published:
             divergence = self._skip(sequence, sequence.tokens[:-1])  # the last one gives the logits
         if length == len(sequence.request.prompt):
-            earlier = sequence.cached if before else 0  # it may have waited again since
+            earlier = sequence.cached if before else 0  # it may have been preempted since
             sequence.cached = earlier + sequence.computed - before
         chunk_end = sequence.computed + self._passes.sizes.chunk_tokens
         ends = [length, chunk_end, chunk_end // size * size]
@@ -40,7 +43,7 @@ class Prefixes:
         return min(end for end in ends if end > sequence.computed)
 
     def _skip(self, sequence: Sequence, tokens: list[int]) -> int:
-        """It gives the length at which the tokens part from all known pages."""
+        """Skips the cached tokens. Returns the length at which they diverge from the tree."""
         table = sequence.table
         known = table.known_pages(tokens)
         divergence = (table.published + len(known)) * self._size
@@ -60,7 +63,7 @@ class Prefixes:
         return divergence
 
     def add(self, sequence: Sequence) -> None:
-        """Lets others find the full pages that it has computed."""
+        """Publishes the full pages that the sequence has computed."""
         if not self._can_resume:
             return
         sequence.table.publish(sequence.tokens, sequence.computed)
@@ -70,6 +73,6 @@ class Prefixes:
             self._pool.keep_state(sequence.table.last_published, state)
 
     def add_rest(self, sequence: Sequence) -> None:
-        """For one that is about to let go of its pages."""
+        """Publishes the partly filled last page too, just before the pages are released."""
         if self._can_resume and not self._has_state:
             sequence.table.publish(sequence.tokens, sequence.computed, partly_filled=True)

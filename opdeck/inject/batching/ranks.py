@@ -1,4 +1,4 @@
-"""What keeps the batchers of a tensor-parallel model's ranks in step. One rank needs none of it."""
+"""Keeps the batchers on a tensor-parallel model's ranks in lockstep."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,10 +16,13 @@ _FAILED = -1
 
 
 class Ranks:
-    """Every rank makes the same calls of these, but for `on_shards`. This class is for one rank."""
+    """Every rank must make the same calls of these methods, but for `on_shards`.
+
+    This base class is for a model that is not sharded, and does nothing.
+    """
 
     def in_call(self, values: Mapping[str, object]) -> AbstractContextManager[None]:
-        """Goes around all the rest, and keeps other threads out. The ranks compare `values`."""
+        """Goes around all other calls, locks other threads out and compares `values`."""
         return nullcontext()
 
     def on_shards(self) -> AbstractContextManager[None]:
@@ -31,13 +34,15 @@ class Ranks:
         return nullcontext()
 
     def all(self, is_so: bool) -> bool:
+        """Whether that is true on every rank."""
         return is_so
 
     def max(self, *numbers: int) -> Sequence[int]:
+        """The maximum of each number over the ranks."""
         return numbers
 
     def from_first_rank(self, results: list[int | Exception]) -> list[int | Exception]:
-        """The first rank's numbers, none of them negative, but for those where any has an error."""
+        """The first rank's numbers, none of them negative, or an error where any rank has one."""
         return results
 
 

@@ -64,6 +64,8 @@ class Limits:
 
 
 class Load(NamedTuple):
+    """How busy a batcher is: its requests, and the tokens in its KV cache."""
+
     running: int
     waiting: int
     tokens_in_use: int  # in whole pages, as are the next

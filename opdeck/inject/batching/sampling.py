@@ -1,4 +1,4 @@
-"""Each request's own way of choosing its tokens, and of ending."""
+"""Chooses each request's tokens by its own settings and seed, and decides when it ends."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -41,7 +41,10 @@ class Sampler:
         return self._ids
 
     def choose(self, logits: Tensor) -> Tensor:
-        """From `[1, vocabulary]`. It does not wait for a device, and may give `NO_TOKEN` there."""
+        """A token from `[1, vocabulary]` logits.
+
+        It does not synchronize with a device, so there it returns `NO_TOKEN` in place of raising.
+        """
         scores = logits.to(torch.float32, copy=True)
         if self._rules.process is not None:
             scores = self.processed = self._rules.process(self.ids, scores)

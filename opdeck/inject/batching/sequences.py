@@ -27,12 +27,12 @@ class Sequence:
     most_tokens: int
     seed: int
     table: PageTable
-    sampler: Sampler | None = None  # from its first turn on
+    sampler: Sampler | None = None  # set when its prefill begins
     computed: int = 0  # so many of its tokens are in its pages
     cached: int = 0  # those of its prompt that were there already
     is_decoding: bool = False
-    state: list[Tensor] | None = None  # a hybrid's, after those tokens
-    own_cache: OwnCache | None = None  # then its pages only count its memory
+    state: list[Tensor] | None = None  # a hybrid model's state after those tokens
+    own_cache: OwnCache | None = None  # with one, its pages only account for its memory
 
     @property
     def page_indices(self) -> list[int]:

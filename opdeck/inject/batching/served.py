@@ -45,8 +45,10 @@ class Served(Protocol):
         """Goes around the model's code, which then has that adapter."""
 
     def graph_cache(self) -> GraphCache[Any]:
-        """That of the model as it is now."""
+        """The graph cache for the model's present state."""
 
-    def rules(self, request: Request, new_tokens: int) -> Rules: ...
+    def rules(self, request: Request, new_tokens: int) -> Rules:
+        """How the request's tokens are chosen, and when it ends."""
 
-    def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> OwnCache: ...
+    def own_cache(self, request: Request, tokens: list[int], new_tokens: int) -> OwnCache:
+        """Serves a request that cannot use pages."""

@@ -18,6 +18,8 @@ USUAL_SHARE = 0.5  # of the free memory
 
 @dataclass(frozen=True)
 class Sizes:
+    """A batcher's limits, with none left open."""
+
     max_batch: int
     context: int
     chunk_tokens: int
@@ -28,7 +30,7 @@ class Sizes:
 
     @property
     def padding_pages(self) -> int:
-        """They come first, and have a slot for each row of a batch."""
+        """The pages for a batch's padding rows. They come first, and have a slot for each row."""
         return -(-self.max_batch // self.page_tokens)
 
     @property
@@ -52,7 +54,7 @@ def usual_batch(device: torch.device) -> int:
 def memory_budget(
     device: torch.device, group: TensorParallelGroup | None, share: float = USUAL_SHARE
 ) -> int:
-    """That share of what is free. The ranks of a CPU share theirs, and all go by the least."""
+    """That share of the free memory. CPU ranks divide it, and all ranks take the smallest."""
     accelerator = accelerator_for(device.type)
     assert accelerator is not None
     budget = int(accelerator.available_memory(device.index) * share)

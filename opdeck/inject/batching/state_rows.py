@@ -8,7 +8,7 @@ from .sequences import Sequence
 
 
 class StateRows:
-    """A graph reads the first rows of these tensors, so a batch's state moves up to fill them."""
+    """A graph reads the first rows of these tensors, so states move up as sequences leave."""
 
     def __init__(self, like: list[Tensor], rows: int) -> None:
         with persistent_tensors():
@@ -24,7 +24,10 @@ class StateRows:
         return [tensor[:rows] for tensor in self._tensors]
 
     def arrange(self, sequences: list[Sequence]) -> list[Sequence]:
-        """These in the order of their rows. The state of any other is overwritten."""
+        """Gives each sequence one of the first rows, and returns them in the order of their rows.
+
+        The state of any other sequence may be overwritten.
+        """
         if not self._tensors:
             return sequences
         self.first(len(sequences))

@@ -1,4 +1,4 @@
-"""Captures one decoding step, and keeps it only if it gives what the model's own step gives."""
+"""Examines and captures one decoding step, and keeps the graph only if its logits are right."""
 
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -29,7 +29,7 @@ class CapturableStep(Protocol):
     tokens: Tensor
 
     def peek(self, model: nn.Module) -> Tensor:
-        """The logits of the model's own step, which leaves its state as it is."""
+        """The logits of the model's own step, without changing the KV cache or other state."""
 
 
 def examine_step(
@@ -64,11 +64,15 @@ def capture_step(
     is_sharded: bool,
     together: Together = nullcontext,
 ) -> Tensor:
-    """The step's logits, from a new graph. `load_decoder` gives one that has taken the request.
+    """Captures a step of `count` tokens, and returns its logits from the new graph.
 
-    `together` goes around each pass, which one rank must not begin if another has failed before.
+    Those must equal the logits of the same step run eagerly, bit for bit. On the CPU they must also
+    equal those on the model's own cache, and elsewhere be close to them.
+
+    `load_decoder` returns the decoder to capture into, with the request loaded. `together` goes
+    around each forward pass, which no rank may begin if another has failed before.
     """
-    # So many objects last until it ends that the collector would walk the whole process for them.
+    # A capture keeps so many objects alive that they would trigger full garbage collections.
     with collecting_no_garbage(), cache.undoing_changes(), capture_errors():
         restore_generator = _generator_checkpoint(request.tokens.device)
         # One rank cannot stop alone, since the others would wait for it.
@@ -77,7 +81,7 @@ def capture_step(
         decoder = load_decoder()
         tracer = decoder.new_tracer(count)
         try:
-            # On a cache of fixed size it also runs what the model's own steps reach only later.
+            # On a preallocated cache it may run code that the eager steps have not reached.
             with together(), (trace := Trace(allows_user_code=True)).recording():
                 eager_logits = decoder.step_eagerly(model, count, tracer)
         finally:
@@ -86,7 +90,7 @@ def capture_step(
         cache.add_trace(model, request.key, trace)
         cache.note_read(model, tracer.inputs)
         logits = decoder.capture(model, count, tracer, together)
-    # Only now, since every rank must take all of the steps above.
+    # These checks come last, since every rank must take all of the passes above.
     if trace.unsupported is not None:
         raise CaptureError(f"it runs {trace.unsupported}")
     if difference := cache.difference(model):
@@ -99,7 +103,7 @@ def capture_step(
 
 
 def _generator_checkpoint(device: torch.device) -> Callable[[], None]:
-    """The result takes back the random numbers that were drawn since."""
+    """Returns a function that restores the random generator's present state."""
     accelerator = accelerator_for(device.type)
     assert accelerator is not None
     with device_capture_lock:

@@ -1,4 +1,4 @@
-"""One batch's decoding steps as graphs, with the cache that they read."""
+"""One batch's decoding steps as graphs, with the preallocated KV cache that they read."""
 
 import abc
 import enum
@@ -13,15 +13,15 @@ from .step_graphs import StepGraphs
 
 
 class PaddingCost(enum.Enum):
-    """What room for more tokens costs."""
+    """What it costs to give a cache room for more tokens."""
 
     NONE = enum.auto()  # all its state has one size
     MEMORY = enum.auto()
-    TIME = enum.auto()  # a step computes on the unused slots too
+    TIME = enum.auto()  # a step computes on the unused slots too, as latent attention does
 
 
 class DecodeRequest(Protocol):
-    """A step that a graph could take. A subclass of `Decoder` knows what else it holds."""
+    """The arguments of a step that a graph could take. Only its `Decoder` knows them all."""
 
     key: Hashable  # equal for the requests that one decoder serves
     tokens: Tensor  # [batch, count]
@@ -31,17 +31,20 @@ class DecodeRequest(Protocol):
     def new_decoder(self, capacity: int) -> "Decoder": ...
 
     def peek(self, model: nn.Module) -> Tensor:
-        """The logits of the model's own step, which leaves the cache as it is."""
+        """The logits of the model's own step, without changing the cache."""
 
     def lend_cache(self, recall: Callable[[], None]) -> Callable[[], None] | None:
-        """If others hold the cache, `recall` runs before they use it. The result ends that."""
+        """If the caller holds the cache too, has `recall` run before any use of it.
+
+        Returns the function that undoes this.
+        """
 
 
 _Request = TypeVar("_Request", bound=DecodeRequest)
 
 
 class Decoder(StepGraphs, Generic[_Request]):
-    """It has a cache with room for `capacity` tokens, and serves one request after another."""
+    """Graphs with a KV cache for `capacity` tokens. It serves one request after another."""
 
     def __init__(self, request: _Request, capacity: int) -> None:
         super().__init__(request.tokens.device)
@@ -61,23 +64,23 @@ class Decoder(StepGraphs, Generic[_Request]):
     @property
     @abc.abstractmethod
     def nbytes(self) -> int:
-        """Those of its caches."""
+        """The size of its caches."""
 
     @abc.abstractmethod
     def feed(self, request: _Request) -> None:
-        """Sets `length`, and takes all of the request but its cache."""
+        """Copies the request's inputs, without its cache, into the graphs'. Sets `length`."""
 
     @abc.abstractmethod
     def feed_token(self, tokens: Tensor) -> None:
-        """For a step of one token, whose other arguments follow from the last step's."""
+        """`feed` for a step of one token, whose other inputs follow from the last step's."""
 
     @abc.abstractmethod
     def load(self, request: _Request) -> None:
-        """Takes the tokens out of the request's cache."""
+        """Moves the tokens from the request's cache into its own."""
 
     @abc.abstractmethod
     def give_back(self, request: _Request) -> None:
-        """Puts the `length` tokens that it has into the request's cache."""
+        """Copies its `length` tokens back into the request's cache."""
 
     @abc.abstractmethod
     def reorder(self, rows: Tensor, start: int) -> None:
@@ -85,12 +88,12 @@ class Decoder(StepGraphs, Generic[_Request]):
 
     @abc.abstractmethod
     def drop_last(self, count: int) -> None:
-        """Drops its last tokens."""
+        """Drops the last `count` tokens from the cache."""
 
     @abc.abstractmethod
     def checkpoint(self) -> Callable[[], None]:
-        """The result takes the next step back, as far as `give_back` can tell."""
+        """Returns a function that undoes the next step, as far as `give_back` can tell."""
 
     @abc.abstractmethod
     def _make_room(self, count: int) -> None:
-        """The host's part of each step."""
+        """Readies the cache for `count` more tokens before each step, outside the graph."""

@@ -1,4 +1,4 @@
-"""What decoding needs from a model's library."""
+"""What decoding needs from a model's library: its own, eager way to take a step."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,22 +17,22 @@ class EagerSteps(Protocol):
     model: nn.Module
     # Whether a step's arguments follow from the last one's, by rules that a graph knows.
     is_predictable: bool
-    runs_outside_code: bool  # to make them, which may also change the model
+    runs_outside_code: bool  # whether user code makes them, which may also change the model
 
     @property
     def positions(self) -> float:
         """The most tokens that the model can hold."""
 
     def obstacle(self) -> str | None:
-        """Why a step may do more than call torch, as far as its modules show."""
+        """Why the model can have no graph, as far as its modules show, such as a hook."""
 
     def prepare(self, ids: Tensor, count: int) -> None:
-        """Makes the arguments of the step for the last `count` of these tokens, once."""
+        """Makes the arguments of the step for the last `count` of these tokens, unless it has."""
 
     def take(self, recording: Recording = nullcontext) -> Tensor:
-        """The logits of the prepared step, as [batch, count, vocabulary].
+        """Runs the prepared step, and returns its logits as `[batch, count, vocabulary]`.
 
-        What a graph would leave out runs within `recording()`.
+        The code that a graph would replace runs within `with recording():`.
         """
 
     def request(self, most_tokens: int) -> DecodeRequest | str:
@@ -41,22 +41,23 @@ class EagerSteps(Protocol):
     def next_request(
         self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
     ) -> DecodeRequest | None:
-        """Prepares a step while a graph has the cache's `length` tokens. None if it cannot go on.
+        """Prepares a step while a graph holds the cache's `length` tokens.
 
-        `recall` runs if they are needed.
+        `recall` runs if the model's code needs those tokens. Returns None if the same decoder
+        cannot take the step.
         """
 
     def follow(self, logits: Tensor, length: int, recall: Callable[[], None]) -> None:
-        """Notes a step that a graph has taken, and after which it has `length` tokens."""
+        """Notes that a graph has taken a step, after which its cache holds `length` tokens."""
 
     def reorder(self, rows: Tensor) -> None:
         """Row `i` of the cache becomes row `rows[i]`."""
 
     def drop_last(self, count: int) -> None:
-        """Drops the last tokens from the cache."""
+        """Drops the last `count` tokens from the cache."""
 
     def stop_waiting(self) -> bool:
-        """Spares later steps the waits that their own code has. False if one must stay."""
+        """Removes the synchronizations with the device from later steps. False if it cannot."""
 
     def checkpoint(self) -> Callable[[], None]:
-        """The result takes the next step's token out of the cache again."""
+        """Returns a function that removes the next step's token from the cache again."""

@@ -1,4 +1,4 @@
-"""The ways onto a graph: what to do next, with how much room, and on which ranks."""
+"""Decides how a call gets onto a graph: what to do next, and with how large a KV cache."""
 
 import enum
 from typing import NamedTuple
@@ -12,7 +12,7 @@ ANY_LENGTH = 1 << 30
 
 
 class Plan(enum.IntEnum):
-    """What a rank is about to do. The ranks follow the one that is furthest from a replay."""
+    """What a rank is about to do. If ranks differ, all follow the earliest of these."""
 
     NO_GRAPH = enum.auto()
     LATER = enum.auto()
@@ -22,7 +22,7 @@ class Plan(enum.IntEnum):
 
 
 class Entry(NamedTuple):
-    """A way onto a graph: in an idle decoder, or else in a new one of that `capacity`."""
+    """How a request gets onto a graph: in an idle `decoder`, or a new one of that `capacity`."""
 
     request: DecodeRequest
     decoder: Decoder | None
@@ -33,7 +33,11 @@ class Entry(NamedTuple):
 def as_on_every_rank(
     entry: Entry | str, may_enter_later: bool, group: TensorParallelGroup
 ) -> tuple[Entry | str, bool]:
-    """A capture runs the collectives too, so the ranks make theirs together or not at all."""
+    """Makes the ranks agree on a plan, since a capture runs the model's collectives too.
+
+    A string in place of an entry is the reason why there is no graph. Returns the agreed values of
+    the first two arguments.
+    """
     if isinstance(entry, str):
         own = [Plan.LATER if may_enter_later else Plan.NO_GRAPH, 0]
     else:
@@ -50,10 +54,13 @@ def as_on_every_rank(
 
 
 def capacities(request: DecodeRequest, most_tokens: int, steps: int) -> tuple[int, int, int]:
-    """The least room worth entering, what a new cache gets, and the most worth entering.
+    """The smallest idle cache to reuse, the capacity of a new one, and the largest to reuse.
 
-    A new one gets more for more, as a list does. A capture needs a place to spare, to show that the
-    model ignores the empty ones.
+    A new cache has room for the `steps` that remain, up to about 512 tokens for one sequence. It
+    then grows to twice its length, or when it is long by 1,024 tokens or a quarter. Where unused
+    slots cost time, it grows by 64 tokens or a quarter.
+
+    A capture needs one slot to spare, to show that the model ignores the unused ones.
     """
     length = request.length + most_tokens
     if request.padding_cost is PaddingCost.NONE:

@@ -11,7 +11,7 @@ from opdeck.accelerator.selection import accelerator_for
 
 
 class Readback:
-    """An ordinary read waits for all that was launched. This waits only for what came before it."""
+    """Copies tensors to the host, and waits only for the work that was launched before the copy."""
 
     def __init__(self, accelerator: Accelerator, device: torch.device) -> None:
         self._accelerator, self._device = accelerator, device
@@ -19,7 +19,7 @@ class Readback:
 
     @classmethod
     def on(cls, device: torch.device) -> "Readback | None":
-        """None where the host can only wait for the whole device."""
+        """Returns None where the host can only synchronize with the whole device."""
         if (accelerator := accelerator_for(device.type)) is None:
             return None
         has_events = accelerator.supports("concurrent_streams") or not issubclass(
@@ -28,7 +28,7 @@ class Readback:
         return cls(accelerator, device) if has_events or accelerator.traits.compiles_steps else None
 
     def start(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """The result gives their values on the host."""
+        """Starts the copies. Returns a function that waits for them and returns them."""
         accelerator = self._accelerator
         if accelerator.traits.compiles_steps:  # there a read waits for its own tensor alone
             return lambda: [tensor.cpu() for tensor in tensors]

@@ -1,4 +1,4 @@
-"""Chooses each token as torch's usual code does, to the bit, in fewer passes over the scores."""
+"""Chooses the same tokens as transformers' code, bit for bit, in fewer passes over the scores."""
 
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +13,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]  # from the ids so far and the sc
 
 
 def choose(scores: Tensor, sample: bool) -> Tensor:
+    """One token for each row of the scores: a sample, or else the likeliest."""
     if sample and scores.is_cpu:
         return draw(scores.softmax(-1))
     if sample:
@@ -24,7 +25,7 @@ def choose(scores: Tensor, sample: bool) -> Tensor:
 
 
 def draw(weights: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """The CPU's `multinomial` for one token a row, which leaves the generator as that does."""
+    """`torch.multinomial` of one token for each row, on the CPU. It uses the generator alike."""
     is_plain = _suits_numpy(weights) and may_replay() and _race_matches_multinomial()
     if is_plain and not weights.sum().isnan():  # for which torch has the error
         return _exponential_race(weights, generator)
@@ -32,7 +33,7 @@ def draw(weights: Tensor, generator: torch.Generator | None = None) -> Tensor:
 
 
 def _exponential_race(weights: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Each token waits for an exponential time. torch takes the logarithms one at a time."""
+    """torch's algorithm, with vectorized logarithms: the largest weight / Exp(1) wins."""
     uniform = weights.new_empty(weights.shape, dtype=torch.float64).uniform_(generator=generator)
     waits = uniform.neg_().log1p_().neg_().float()
     return torch.from_numpy(torch.div(weights, waits, out=waits).numpy().argmax(-1))
@@ -40,7 +41,7 @@ def _exponential_race(weights: Tensor, generator: torch.Generator | None) -> Ten
 
 @cache
 def _race_matches_multinomial() -> bool:
-    """Some builds of torch draw those times in another way."""
+    """Some builds of torch draw exponential numbers in another way."""
     ours, theirs = (torch.Generator("cpu").manual_seed(0) for _ in range(2))
     weights = torch.ones(8, 300, dtype=torch.float32, device="cpu")
     expected = torch.multinomial(weights, 1, generator=theirs)[:, 0]
@@ -49,7 +50,7 @@ def _race_matches_multinomial() -> bool:
 
 
 def banning(tokens: Tensor, like: Tensor, lengths: range) -> Processor:
-    """Rules these tokens out for sequences of these lengths, in scores like those given."""
+    """A processor that bans these tokens while the sequences have one of these lengths."""
     tokens = tokens[(tokens >= 0) & (tokens < like.shape[-1])].to(like.device, torch.long)
 
     def ban(ids: Tensor, scores: Tensor) -> Tensor:
@@ -61,9 +62,9 @@ def banning(tokens: Tensor, like: Tensor, lengths: range) -> Processor:
 
 
 def ban_repeats(ids: Tensor, scores: Tensor, size: int) -> Tensor | None:
-    """Rules out each token that would end a run of `size` tokens for a second time.
+    """Bans each token that would repeat an n-gram of `size` tokens.
 
-    It makes no mask over the vocabulary. It gives None for what it leaves to the usual code.
+    Returns None for inputs that it leaves to transformers' processor.
     """
     runs = ids.shape[1] - size + 1
     if runs < 1 or not (_suits_numpy(scores) and ids.is_cpu and len(ids) == len(scores)):
@@ -82,9 +83,9 @@ def ban_repeats(ids: Tensor, scores: Tensor, size: int) -> Tensor | None:
 
 
 def keep_top_p(scores: Tensor, top_p: float, fewest: int) -> Tensor | None:
-    """Sorting the values without their places is thirty times as fast.
+    """Top-p filtering that sorts only the values, which is much faster than with their indices.
 
-    It gives None where the places are needed: among equal scores at the edge, they decide.
+    Returns None if equal scores straddle the threshold, since their indices then decide.
     """
     if not _suits_numpy(scores):
         return None

@@ -1,4 +1,4 @@
-"""Steps as graphs, on tensors that keep their shapes and places."""
+"""Captures and replays decoding steps, on input tensors that keep their shapes and memory."""
 
 import abc
 import weakref
@@ -35,8 +35,10 @@ class _Graph:
 
 
 class StepGraphs(abc.ABC):
-    """Each number of tokens in a step has its own graphs: one, or one for each way that the model's
-    Python has gone with the position.
+    """The graphs for steps of each size, with the input tensors that a subclass owns.
+
+    `count` is a step's size: its tokens in `generate`, or its rows in a continuous batch. One size
+    has several graphs if the model's Python branches on the position.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -47,7 +49,7 @@ class StepGraphs(abc.ABC):
         return count in self._graphs
 
     def step_eagerly(self, model: nn.Module, count: int, tracer: PositionTracer) -> Tensor:
-        """The logits from the code that `capture` records. The step is then undone."""
+        """Runs the code that `capture` will record under the tracer, and then undoes the step."""
         try:
             with capture_errors(), persistent_tensors():
                 undo = self._snapshot(count)
@@ -63,8 +65,9 @@ class StepGraphs(abc.ABC):
     def capture(
         self, model: nn.Module, count: int, tracer: PositionTracer, together: Together
     ) -> Tensor:
-        """The logits from a new graph."""
-        # The model owns this, and a lazy device keeps the function.
+        """Captures the step that `step_eagerly` has traced, and returns a replay's logits."""
+        # Weak references avoid a cycle: the model owns these graphs, and a lazy device keeps
+        # `step`.
         weak_model, graphs = cast(nn.Module, weakref.proxy(model)), weakref.proxy(self)
         needs_tracer = tracer.has_answered
 
@@ -76,17 +79,20 @@ class StepGraphs(abc.ABC):
         with together(), persistent_tensors():
             undo = self._snapshot(count)
             graph = _Graph(*capture(step, self.device), tracer.conditions)
-            undo()  # a device's rehearsal has taken the step
+            undo()  # a device's warm-up run has taken the step
         self._graphs[count] = [graph, *self._graphs.get(count, [])[: _MOST_GRAPHS - 1]]
         graph.replay()
         return graph.logits
 
     def is_never_reused(self, count: int) -> bool:
-        """Whether its last graphs each served only the step that they were captured from."""
+        """Whether the last two graphs each served only the step that they were captured from."""
         return [graph.was_reused for graph in self._graphs.get(count, [])[:2]] == [False, False]
 
     def replay(self, count: int, on_all_ranks: Callable[[bool], bool] = bool) -> Tensor | None:
-        """The logits for what it was fed, until the next step. None if no graph is for that."""
+        """The logits for the inputs that were fed, or None if no graph's conditions hold.
+
+        The next step overwrites them.
+        """
         for graph in self._graphs.get(count, ()):
             if on_all_ranks(all(map(Condition.holds, graph.conditions))):
                 graph.replay()
@@ -100,11 +106,11 @@ class StepGraphs(abc.ABC):
 
     @abc.abstractmethod
     def new_tracer(self, count: int) -> PositionTracer:
-        """One that knows which of its tensors have unused slots."""
+        """A tracer that knows which of the input tensors have unused slots."""
 
     @abc.abstractmethod
     def _snapshot(self, count: int) -> Callable[[], None]:
-        """The result lets the next step be taken again."""
+        """Returns a function that restores the state, so that the next step can be taken again."""
 
     @abc.abstractmethod
     def _forward(self, model: nn.Module, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Gives each next token's logits: from a graph where one is safe, or else from the model."""
+"""Computes each next token's logits: from a graph where that is safe, or else eagerly."""
 
 import math
 import threading
@@ -18,24 +18,32 @@ from .decoder import Decoder, DecodeRequest
 from .eager_steps import EagerSteps
 from .entries import ANY_LENGTH, Entry, Plan, as_on_every_rank, capacities
 
-# A capture costs as much as this many steps of the model's own, or more.
+# A capture costs as much as this many eager steps, or more.
 _FEWEST_STEPS = 8
 _TOO_FEW = "too few tokens are left to repay a capture"
-# A step of several tokens gets a graph when their number has come up so often.
+# A step of several tokens gets a graph once that number has come up so often. Padding to fewer
+# sizes would change the bits of a float product.
 _STEPS_BEFORE_CAPTURE = 3
 
 
 class Stepper:
     """Serves one batch, from its first generated token to its last.
 
-    Before a first capture, one step of the model's own is traced, which shows what the graph's
-    guard must watch. The next must leave all that as it is. With `has_callbacks`, a caller's code runs
-    between the steps, so the guard is asked at each. The ranks of `group` all take the same steps.
+    If no graph's conditions hold at a step, that step runs eagerly. If the next two miss as well,
+    the last of them gets a new graph on the same cache. A model that misses at every step stays
+    eager after two captures.
 
-    With `runs_ahead`, a step may be launched before the host knows that it is needed. That takes
-    the same proof as a graph does, since nothing must notice a step that is taken back.
-
-    A step takes up to `most_tokens` tokens. If that is more than one, as many can be cut back.
+    Args:
+        steps: The model's eager steps, after the prefill.
+        graphs: The model's graphs. Their `path` is kept up to date.
+        max_length: The length at which decoding ends at the latest, which sizes the KV cache.
+        has_callbacks: Whether user code runs between the steps. The guard is then checked at each.
+            Otherwise a change that another thread makes counts from the next call.
+        group: The ranks of a tensor-parallel model, which all take the same steps.
+        runs_ahead: Whether a step may be launched before the host knows that it is needed. That
+            takes the same checks as a graph, since nothing must notice a step that is undone.
+        most_tokens: The most tokens in one step. If that is more than one, as many can be dropped
+            from the cache again.
     """
 
     def __init__(
@@ -56,13 +64,13 @@ class Stepper:
         self._end_loan: Callable[[], None] | None = None
         self._lock = threading.RLock()  # another thread may recall the caller's cache
         self._may_enter, self._has_traced, self._has_entered = True, False, False
-        self._may_wait = False  # for one step that no graph takes, as when a model starts anew
-        self._refusal: str | None = None  # what a traced or vetted step showed
+        self._may_wait = False  # one step fits no graph, but the next may
+        self._refusal: str | None = None  # the obstacle that an examined step showed
         self._has_missed = False  # the conditions of the graphs fail at this step
         self._misses = 0  # such steps in a row
         self._most_tokens = most_tokens
         self._runs_ahead, self._is_ahead = runs_ahead and not steps.runs_outside_code, False
-        self._ahead_until = 0.0  # the length of the ids up to which a step can be taken back
+        self._ahead_until = 0.0  # the length up to which a step can be undone
 
     def __call__(self, ids: Tensor) -> Tensor:
         """The logits after the last of these tokens, which alone is not in the cache yet."""
@@ -140,13 +148,13 @@ class Stepper:
                 self._fall_back(MODEL_CHANGED)
 
     def can_run_ahead(self, length: int) -> bool:
-        """Whether the step for ids of that length could be taken back."""
+        """Whether the step for ids of that length could be undone."""
         if self._decoder is not None and self._decoder.length == self._decoder.capacity:
             return False
         return self._runs_ahead and length < self._ahead_until
 
     def run_ahead(self, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
-        """The next logits, and what takes their step back if decoding has ended before it."""
+        """The next logits, and a function that undoes their step if decoding ended before it."""
         self._is_ahead = True
         try:
             return self(ids), self._take_back
@@ -154,7 +162,11 @@ class Stepper:
             self._is_ahead = False
 
     def leave(self, *, keep_cache: bool, is_intact: bool = True) -> None:
-        """Gives up the graph, if it is on one. A sound one waits for the next call."""
+        """Leaves the graph, if it is on one.
+
+        With `keep_cache`, the tokens go back to the model's own cache. A decoder that `is_intact`,
+        since no error has interrupted it, is kept for the next call.
+        """
         with self._lock:
             decoder, self._decoder = self._decoder, None
             if self._end_loan is not None:
@@ -170,7 +182,7 @@ class Stepper:
         self._may_enter, self._has_traced, self._ahead_until = True, False, 0
 
     def _step_without_graph(self, length: int, trace: Trace) -> Tensor:
-        """The model's own. It finds out whether those after it could be taken back unnoticed."""
+        """An eager step, which also finds out whether later ones may run ahead of the host."""
         is_worth_it = self._max_length - length >= _FEWEST_STEPS and self._refusal is None
         if not (is_worth_it and may_replay()) or self._steps.obstacle():
             return self._steps.take()
@@ -187,11 +199,11 @@ class Stepper:
         return logits
 
     def _allow_running_ahead(self, request: DecodeRequest, length: int) -> None:
-        """Not past the model's last position, where a step that nobody needed would fail."""
+        """It stops at the model's last position, past which a needless step would raise."""
         self._ahead_until = length + self._steps.positions - request.length
 
     def _prepare_traced(self, ids: Tensor, count: int) -> Trace:
-        """The trace, so far, of what a graph would leave out."""
+        """Prepares the step, and returns the trace of the part of that which a graph would skip."""
         with (trace := Trace(allows_user_code=True)).recording():
             self._steps.prepare(ids, count)
         if trace.unsupported is None or self._steps.is_predictable:
@@ -235,10 +247,10 @@ class Stepper:
         return logits
 
     def _step(self, decoder: Decoder, count: int) -> Tensor | None:
-        """It leaves a decoder that has no graph for the step.
+        """Replays a graph, or leaves the decoder if it has none for this step.
 
-        If the model's Python goes a new way, its own steps are examined again. So a way that lasts
-        for only a step or two, as at the end of a chunk, costs no capture.
+        If the model's Python takes a new branch, its eager steps are examined again. So a branch
+        that lasts for only a step or two, as at the end of a chunk, costs no capture.
         """
         if (logits := decoder.step(count)) is not None:
             self._misses = 0
@@ -262,7 +274,7 @@ class Stepper:
         self._graphs.path = f"the model's own steps, since {reason}"
 
     def _enter(self, entry: Entry) -> Tensor | None:
-        """The logits, or None if the decoder's graphs prove to be for other positions."""
+        """Takes the step on a graph. None if the decoder's graphs are all for other positions."""
         request = self._request = entry.request
         if entry.decoder is not None and entry.plan == Plan.REPLAY:
             self._decoder = entry.decoder
@@ -292,7 +304,7 @@ class Stepper:
         return logits
 
     def _find_entry(self, length: int) -> Entry | str:
-        """The way onto a graph, or why there is none. It sets `_may_enter` if that may pass."""
+        """How to get onto a graph, or why not. It sets `_may_enter` if a later step could."""
         may_wait, self._may_wait = self._may_wait, False
         has_missed, self._has_missed = self._has_missed, False
         if not may_replay():

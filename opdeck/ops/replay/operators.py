@@ -1,4 +1,4 @@
-"""The operators that stand in for torch's smallest ones, which cost more to call than to run."""
+"""Replacements for torch's smallest operators, which cost more to call than to run."""
 
 import torch
 from torch import Tensor

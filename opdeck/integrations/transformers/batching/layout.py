@@ -33,7 +33,11 @@ _CONSTANTS = (bool, int, float, str)
 
 
 class CacheLayout:
-    """It is made from the model's own steps for one sequence. A trial then fills in the rest."""
+    """Maps a model's cache onto pages and rows of state.
+
+    It is made from the model's eager steps for one sequence. The trial then sets `longest`,
+    `can_resume` and `spans`.
+    """
 
     longest, can_resume = 0, True
 
@@ -48,7 +52,7 @@ class CacheLayout:
             raise PagingError("it attends to an encoder's output")
         self._tree: Any = rebuilt(cache)
         self._cache_dtype = getattr(cache, "kv_cache_dtype", None)
-        if type(cache) is LowPrecisionCache:  # a paged layer narrows its own tokens
+        if type(cache) is LowPrecisionCache:  # a paged layer converts its own tokens
             self._tree.__class__ = DynamicCache
         self._layer_paths = list(found.layers)
         layers = found.layers.values()
@@ -93,9 +97,10 @@ class CacheLayout:
         state: list[Tensor],
         masked_past: int = 0,
     ) -> Tensor:
-        """The cache's length and the model's masks are as if `masked_past` tokens came before.
+        """A forward pass, in which the cache reports a length of `masked_past` tokens.
 
-        A batch has no one length. The trial shows how far that makes no difference to the logits.
+        A batch has no single length. The trial shows up to which length that leaves the logits
+        unchanged.
         """
         before = rebuilt(self._tree)
         fixed = dict(zip(self._state_paths, state, strict=True))
@@ -130,7 +135,7 @@ def _no_tokens(heads: Tensor) -> Tensor:
 
 
 class _LayerPass:
-    """One layer's part in one pass."""
+    """What one layer does in one pass. `updates` counts its writes."""
 
     def __init__(
         self, current: PagedPass, pages: LayerPages, masked_past: int, dtype: torch.dtype | None
@@ -151,7 +156,7 @@ class _LayerPass:
 
 
 class _PagedLayer:
-    """The methods that a layer has in the place of those that grow its tensors."""
+    """A mixin whose methods replace those that grow a layer's tensors."""
 
     paging: _LayerPass
 

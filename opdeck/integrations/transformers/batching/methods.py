@@ -57,6 +57,23 @@ class InitBatching(_Batching):
 
 
 class GenerateBatch(_Batching):
+    """`generate_batch` on opdeck's batcher, with transformers' arguments and results.
+
+    As in transformers, a caller's `GenerationConfig` gets no default from the model, not even its
+    end token. Without `max_new_tokens`, a request runs to its end token or the context's end,
+    whatever `max_length` says. Log-probabilities are those after the logits processors. Unlike
+    transformers' loop, it applies settings that are given as keywords, and processors such as
+    `repetition_penalty`.
+
+    Of a `ContinuousBatchingConfig` it honours the fields in `_HONOURED`, and ignores those in
+    `_IGNORED`. `seed` draws a seed for each request, whose tokens then do not depend on the
+    others'. Any other field, `persistent_manager`, beams, stop strings, token healing or an unknown
+    keyword leaves the call to transformers' loop.
+
+    It uses a `PeftModel`'s active adapter. Like transformers' loop, it leaves out one that needs
+    peft's own `generate`, such as prompt tuning.
+    """
+
     name = "generate_batch"
 
     @torch.no_grad()
@@ -104,8 +121,10 @@ class GenerateBatch(_Batching):
 def _settings(
     model: PreTrainedModel, config: GenerationConfig, kwargs: dict[str, Any]
 ) -> dict[str, Any]:
-    """What `config` leaves unset is off: transformers' batching fills in no default, not even 50
-    for `top_k`. But an encoder-decoder cannot do without its first token.
+    """The settings of `generate` for each request.
+
+    What `config` leaves unset is off, since transformers' batching fills in no default, not even 50
+    for `top_k`. Only the start tokens come from the model, since an encoder-decoder needs them.
     """
     own, settings = model.generation_config, {"top_k": None}
     for name in vars(GenerationConfig()):
@@ -143,7 +162,7 @@ def _settings_reason(settings: dict[str, Any], kwargs: dict[str, Any]) -> str | 
 
 
 def _batching_reason(model: PreTrainedModel, batching: ContinuousBatchingConfig) -> str | None:
-    """A field that we do not know, as of a later release, is transformers' too."""
+    """The first field that needs transformers' loop. That includes any of a later release."""
     for field in fields(batching):
         name, value = field.name, getattr(batching, field.name)
         if name == "use_cuda_graph" and (value is True or model.device.type == "cpu"):

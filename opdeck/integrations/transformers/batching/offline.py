@@ -62,7 +62,7 @@ class BatchCall:
 
     @property
     def compared(self) -> dict[str, object]:
-        """What the ranks of a tensor-parallel model must have alike."""
+        """The values that must be equal on all ranks of a tensor-parallel model."""
         prompts = repr([request.prompt for request in self._requests.values()]).encode()
         settings = leaves_of({**self._template.settings, **vars(self._batching)}, CallConventions())
         return {"the checksum of the inputs": zlib.crc32(prompts), **settings}
@@ -70,7 +70,7 @@ class BatchCall:
     def run(
         self, served: ServedModel, has_timestamps: bool, has_bar: bool, warms_up: bool
     ) -> dict[str, GenerationOutput]:
-        # Bad settings end the call.
+        # Invalid settings raise here, rather than failing each request.
         served.rules(self._template, 1 << 20 if self._new_tokens is None else self._new_tokens)
         count, share = len(self.outputs), self._batching.max_memory_percent or USUAL_SHARE
         for output in self.outputs.values():
@@ -83,7 +83,8 @@ class BatchCall:
         ):
             waiting = self._add_all(batcher)
             bar.update(count - len(waiting))
-            if warms_up and waiting:  # even for one token, since only a graph spares the next trial
+            # Capture even for one token, since only a kept graph spares the next call the trial.
+            if warms_up and waiting:
                 batcher.warm_up(len(waiting))
             while not batcher.is_idle:
                 started = time.perf_counter()
@@ -117,7 +118,7 @@ class BatchCall:
         return Limits(batch, cache_tokens=tokens, chunk_tokens=chunk, page_tokens=size)
 
     def _context(self, served: ServedModel) -> int:
-        """Rounding never takes it past the model's own."""
+        """The context to ask for, or 0 for the model's own. It is never rounded past that."""
         longest = max(len(request.prompt) for request in self._requests.values())
         stated = stated_positions(served.model)
         if self._new_tokens is None:

@@ -25,7 +25,10 @@ _MOST_POSITIONS = 1 << 20  # a trial makes a mask of this width
 
 
 def open_batcher(model: nn.Module, limits: Limits | None = None) -> Batcher:
-    """For an injected model, or peft's around one. Nothing may change it while this serves it."""
+    """A batcher for an injected model, or for a `PeftModel` around one.
+
+    Nothing may change the model while the batcher serves it.
+    """
     switch = AdapterSwitch(model)
     cache_dtype = take_cache_dtype(switch.model, None, {})
     served = ServedModel(switch.model, cache_dtype, switch.names, switch.activate)
@@ -36,7 +39,7 @@ def open_batcher(model: nn.Module, limits: Limits | None = None) -> Batcher:
 
 @dataclass
 class _Kept:
-    """It waits among the model's graphs, under their guard."""
+    """A batcher's pages and graphs, as they wait in the model's graph cache."""
 
     key: Hashable
     passes: PagedPasses
@@ -50,9 +53,10 @@ class _Kept:
 def borrowed_batcher(
     served: ServedModel, limits: Limits, needed: int, memory_share: float
 ) -> Iterator[Batcher]:
-    """For one call. A later one finds its graphs again, but none of its prefixes.
+    """A batcher for one call. A later call reuses its graphs, but none of its cached prefixes.
 
-    Its context is `needed` tokens, or the model's own for 0, or what the memory has room for.
+    The graphs are kept only if their pages fit in the limit for idle graphs. The context is
+    `needed` tokens, or the model's own for 0, or less if the memory has no room for that.
     """
     cache, key = served.graph_cache(), (limits, needed, memory_share, served.cache_dtype)
     kept = cache.take(key) if may_replay() else None
@@ -80,7 +84,8 @@ def _plan(
     context = limits.context or needed
     positions = stated_positions(served.model) or context or _USUAL_POSITIONS
     positions = min(positions, _MOST_POSITIONS)
-    # The model's own steps take the arithmetic of those on pages, so that they can be equal.
+    # The eager steps run in the same batch-invariant mode as those on pages, so that they can be
+    # equal.
     with served.running(None), invariant_mode_in_batch(served.model)():
         found = examine(served, max(positions, 16))
     if context > positions and _has_dynamic_rotation(served.model):

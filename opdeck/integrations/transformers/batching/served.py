@@ -49,6 +49,7 @@ NO_MINIMUM = dict.fromkeys(("min_length", "min_new_tokens"))
 
 
 def batching_obstacle(model: object) -> str | None:
+    """Why opdeck cannot batch this model at all, or None."""
     name = type(model).__name__
     if not (isinstance(model, PreTrainedModel) and model.can_generate()):
         return f"a {name} does not generate text"
@@ -60,6 +61,8 @@ def batching_obstacle(model: object) -> str | None:
 
 
 class ServedModel:
+    """Implements `inject.batching.served.Served`. `activate` switches to one of the `adapters`."""
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -172,6 +175,8 @@ class _ChainedProcessors:
 
 
 class _OwnCache:
+    """Decodes one request as `generate` does, on a KV cache of its own."""
+
     def __init__(self, call: Call) -> None:
         self._call = call
         self._stepper: Stepper | None = None

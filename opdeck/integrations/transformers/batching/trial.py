@@ -1,4 +1,18 @@
-"""Finds out whether a model gives the same on pages as on its own cache, and within what limits."""
+"""Finds out whether a model gives the same logits on pages as on its own cache, and how far.
+
+A model fails the trial, and then serves each request on a cache of its own, if:
+
+- its own code computes on the cache, as latent attention and BLOOM's attention do;
+- it has cross-attention;
+- it takes positions from the cache's length, as the decoders of BART and Whisper do;
+- a prompt's tokens see later ones, as in PaliGemma;
+- its keys and values have different dtypes, as Llama's do under autocast;
+- the device compiles a program for each set of shapes.
+
+A single request leaves the pages when it grows past a switch in the model's code, such as
+LongRoPE's original length, 8,191 tokens in Llama 4, or the model's last position. A model that
+keeps state outside its cache, as RecurrentGemma does, serves only one request at a time.
+"""
 
 import bisect
 from typing import NamedTuple
@@ -21,7 +35,8 @@ from .served import NO_MINIMUM, ServedModel
 
 _PAGE_TOKENS = 16  # each of the trial's sequences has one page
 _FIRST_PROMPT, _SECOND_PROMPT, _STEPS = 7, 4, 2
-# Relative errors: of the same kernels on the same shapes, and of others, which may move a code.
+# The relative errors allowed: between the same kernels on the same shapes, and between others,
+# whose rounding may change an int8 code.
 _SAME, _CLOSE = 1e-5, 0.1
 
 
@@ -52,7 +67,7 @@ class _OwnRun:
 
 
 def examine(served: ServedModel, positions: int) -> Findings:
-    """For sequences of up to so many tokens."""
+    """Runs the trial, for sequences of up to so many `positions`."""
     first = _OwnRun(served, _FIRST_PROMPT).step().step()
     second = _OwnRun(served, _SECOND_PROMPT).step()
     token_bytes, state_bytes = served.ranks.max(*_cache_bytes(first.steps))  # by their heads
@@ -86,9 +101,9 @@ def _cache_bytes(steps: Steps) -> tuple[int, int]:
 
 class _Row(NamedTuple):
     tokens: list[int]
-    index: int  # of the first of them
+    index: int  # of the first of them, in its sequence
     page: int
-    position: int | None = None  # by default its place
+    position: int | None = None  # by default its index
 
 
 class _PagedTrial:
@@ -102,7 +117,7 @@ class _PagedTrial:
         self._same = _SAME if has_same_kernels else _CLOSE
 
     def run(self) -> CacheLayout:
-        """The ranks come to each verdict together, since it decides which passes follow."""
+        """The ranks agree on each result, since it decides which passes follow."""
         layout, ranks = self._layout, self._served.ranks
         self._require_per_row_lengths()
         with ranks.together():
@@ -134,14 +149,17 @@ class _PagedTrial:
             return self._layout.run(self._served.model, current, self._layers, state, length)
 
     def _require_per_row_lengths(self) -> None:
-        """It comes first, since a far length could be past such a model's table of positions."""
+        """Fails a model whose logits depend on the length that the cache reports.
+
+        This comes first, since a large length could be past such a model's table of positions.
+        """
         rows = [_Row(self._first.tokens[:3], 0, 0)]
         logits = (self._logits(rows, self._fresh(), length) for length in (0, 1))
         if not self._served.ranks.all(torch.equal(*logits)):
             raise PagingError("it takes one length for all the sequences in its cache")
 
     def _find_spans(self) -> None:
-        """From the masks that the model makes for the last three positions."""
+        """Reads each layer's span from the model's masks for the last three positions."""
         layout, model, past = self._layout, self._served.model, self._positions - 3
         current = PagedPass(self._inputs([_Row(self._first.tokens[:3], 0, 0, past)]), masks=[])
         layout.run(model, current, self._layers, self._fresh(), masked_past=past)
@@ -153,7 +171,7 @@ class _PagedTrial:
             layout.spans[at] = layer.span = spans.pop() if spans else AttentionSpan()
 
     def _compare_steps(self) -> list[Tensor]:
-        """It gives the state of both sequences afterwards."""
+        """Compares prefills and steps with the model's own. Returns both sequences' state after."""
         first, second = self._first, self._second
         states = self._fresh(), self._fresh()
         prompt = self._logits([_Row(first.tokens[:_FIRST_PROMPT], 0, 0)], states[0])
@@ -173,10 +191,11 @@ class _PagedTrial:
         return both
 
     def _find_longest(self, state: list[Tensor]) -> int:
-        """Rotary scaling may switch for a whole batch, by the furthest position in it. Llama 4
-        scales its queries by the cache's length, from some length on.
+        """The position from which one sequence changes the logits of another in its batch.
 
-        The other sequence sees only its own token, and so computes the same at any position.
+        Rotary scaling may switch for a whole batch, by the furthest position in it. Llama 4 scales
+        its queries by the cache's length, from some length on. The far sequence here sees only its
+        own token, and so computes the same at any position.
         """
 
         def beside(position: int) -> Tensor:
@@ -197,7 +216,7 @@ class _PagedTrial:
         return longest
 
     def _can_resume(self) -> bool:
-        """Some models start a prompt's recurrence from nothing, whatever their cache holds."""
+        """Whether a prompt can come in chunks. Some models restart their recurrence at each."""
         prompt, state = self._first.tokens[:_FIRST_PROMPT], self._fresh()
         self._logits([_Row(prompt[:4], 0, 2)], state)
         rest, names = [_Row(prompt[4:], 4, 2)], self._layout.state_names
@@ -223,7 +242,7 @@ def _is_within(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def _span_of(mask: Tensor | None, kept: int | None, tokens: int) -> AttentionSpan:
-    """For the mask of the last three tokens, in a layer whose own cache has `kept` of them."""
+    """The span that explains the last three tokens' mask, in a layer that caches `kept` tokens."""
     count = 3 if mask is None else mask.shape[-2]  # a layer may attend for the last alone
     queries, keys = torch.arange(tokens - count, tokens)[:, None], torch.arange(tokens)
     if mask is None:

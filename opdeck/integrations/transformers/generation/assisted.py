@@ -1,4 +1,12 @@
-"""Assisted decoding: transformers' own loop, on a stand-in for the model, verifying on graphs."""
+"""Assisted decoding: transformers' own loop, on a proxy that verifies candidates on graphs.
+
+Up to 31 candidates are verified at a time, and each number of them has its own graph on the same
+cache. Convolution and recurrent state cannot be cropped, so such a model takes eager steps.
+
+transformers' loop runs on the model itself for `assistant_early_exit`, for candidates that come
+from the model's hidden states (`use_mtp`), and for a model with its own
+`_update_model_kwargs_for_generation`.
+"""
 
 from types import SimpleNamespace
 from typing import Any
@@ -53,14 +61,14 @@ def _is_plain_lookup(candidates: CandidateGenerator) -> bool:
 
 
 def _fast_processor_list(call: Call) -> LogitsProcessorList:
-    """They run for each candidate, and prompt lookup runs them once more."""
+    """The processors run for each candidate, and prompt lookup runs them once more."""
     if call.runs_callers_code or not call.processors:
         return call.processors
     return LogitsProcessorList([fast_processors(call.processors, may_change=False)])
 
 
 class _Verifier(ModelProxy):
-    """The first round is the model's own pass over the prompt and the first candidates."""
+    """The model's proxy. Its first round is the model's own pass over the prompt and candidates."""
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
@@ -97,7 +105,7 @@ class _Verifier(ModelProxy):
         return SimpleNamespace(logits=logits, **{self._call.cache_name: self})
 
     def crop(self, count: int | Tensor) -> None:
-        """The loop takes the stand-in for the cache too."""
+        """The proxy also acts as the cache that the loop crops."""
         assert self._stepper is not None
         self._stepper.drop_last(-int(count))
 
@@ -118,7 +126,8 @@ class _Verifier(ModelProxy):
             max_length=call.config.max_length,
             has_callbacks=call.runs_callers_code or not _is_plain_lookup(self._candidates),
             group=call.group,
-            # Unlike a drafter's, or it would share those graphs, which give only the last logits.
+            # This differs from an assistant's, whose graphs return only the last logits and must
+            # not be shared.
             most_tokens=MOST_DRAFTED + 1,
         )
         return update(outputs, kwargs, **options)

@@ -1,4 +1,7 @@
-"""Beam search: transformers' own loop, on a stand-in for the model whose steps are graphs."""
+"""Beam search: transformers' own loop, on a proxy for the model whose steps are graphs.
+
+A cache with its own way of reordering leaves the search to transformers' loop on the model itself.
+"""
 
 import contextlib
 import math
@@ -69,7 +72,7 @@ class _Ancestry:
         return not any(math.inf in row for row in self._apart)
 
     def follow(self, parents: list[int]) -> float:
-        """Notes a reordering and the step after it. Gives how many tokens it has to move."""
+        """Notes a reordering and the step after it. Returns how many last tokens it has to move."""
         beams, old = self._beams, self._apart
         self._apart = []
         for row, parent in enumerate(parents):
@@ -82,9 +85,10 @@ class _Ancestry:
 
 
 class _Beams(ModelProxy):
-    """The model takes its own steps until an input's beams all stem from one, as a rule at once.
+    """Steps are eager until all beams of an input descend from one, which is usually at once.
 
-    From then on they share the encoder's keys and all but their last tokens, which alone move.
+    From then on they share the encoder's keys and all but their last tokens, so a reordering moves
+    only those last tokens.
     """
 
     def __init__(self, call: Call, has_callbacks: bool) -> None:

@@ -20,7 +20,7 @@ from .kv_cache.low_precision import (
 def take_cache_dtype(
     model: PreTrainedModel, config: GenerationConfig | None, kwargs: dict[str, Any]
 ) -> torch.dtype | None:
-    """As for any setting, a keyword comes first, then the call's `config`, then the model's."""
+    """Pops the setting from `kwargs`, or else reads the call's `config`, or else the model's."""
     if CACHE_DTYPE in kwargs:
         chosen = kwargs.pop(CACHE_DTYPE)
     else:
@@ -31,6 +31,7 @@ def take_cache_dtype(
 
 
 def apply_cache_dtype(call: Call, dtype: torch.dtype | None) -> None:
+    """Makes the call's KV cache store that dtype. Raises `ValueError` if it cannot."""
     vars(call.config).pop(CACHE_DTYPE, None)  # an assistant gets a copy of these, and has its own
     if dtype is None:
         return
@@ -40,5 +41,5 @@ def apply_cache_dtype(call: Call, dtype: torch.dtype | None) -> None:
 
 
 def cache_arguments(model: PreTrainedModel, dtype: str | None) -> dict[str, LowPrecisionCache]:
-    """With these, a forward pass attends as `generate` does under that setting."""
+    """The arguments with which a forward pass attends as `generate` does under that setting."""
     return {} if dtype is None else {ALL_CACHE_NAMES[0]: LowPrecisionCache(model.config, dtype)}

@@ -64,14 +64,14 @@ class Call:
 
     @property
     def runs_callers_code(self) -> bool:
-        """That may change the model, or the other callbacks, between two tokens."""
+        """Whether a callback is user code, which may change the model between two tokens."""
         if self.streamer is not None and not is_stock_streamer(self.streamer):
             return True
         callbacks = [self.processors, self.criteria, *self.processors, *self.criteria]
         return not all(map(is_self_contained, callbacks))
 
     def stock_reason(self, loop: str) -> str | None:
-        """What transformers' loop of that name honours, or reports, only on the model itself."""
+        """Why transformers' loop of that name must run on the model itself, or None."""
         for name in _STOCK_SETTINGS:
             if getattr(self.config, name, None) not in (None, False, "dynamic"):
                 return name
@@ -91,14 +91,14 @@ class Call:
     def run_stock(self, loop: str, reason: str, **options: object) -> Result:
         try:
             result = self.run_on(self.model, loop, **options)
-        finally:  # only now, since the model may have been its own assistant
+        finally:  # afterwards, since the model may have been its own assistant
             self.note_stock(reason)
         if self.config.use_cache and is_unused_low_precision(self.cache):
             raise cache_dtype_error(REPLACED_CACHE)
         return result
 
     def run_on(self, model: object, loop: str, **options: object) -> Result:
-        """transformers' loop of that name, on the model or on what stands in for it."""
+        """Runs transformers' loop of that name, on the model or on a `ModelProxy`."""
         arguments = {
             "logits_processor": self.processors,
             "stopping_criteria": self.criteria,
@@ -109,7 +109,7 @@ class Call:
 
 
 class ModelProxy:
-    """Takes the model's place in one of transformers' loops. What it lacks is the model's."""
+    """Takes the model's place in one of transformers' loops, and forwards all else to it."""
 
     def __init__(self, call: Call) -> None:
         self._call, self._model = call, call.model

@@ -21,7 +21,7 @@ from opdeck.inject.decode.sampling import Processor, ban_repeats, banning, keep_
 
 
 def _stock_name(callback: object) -> str:
-    """Its class's name, if that is transformers' and does what it was written to do."""
+    """Its class's name if that is transformers' and is not patched, or else an empty string."""
     kind = type(callback)
     is_stock = kind.__module__.startswith("transformers.") and is_library_function(kind.__call__)
     return kind.__name__ if is_stock else ""
@@ -61,7 +61,7 @@ def _process_anew(processors: LogitsProcessorList, ids: Tensor, scores: Tensor) 
 
 
 def fast_processor(stock: LogitsProcessor, scores: Tensor) -> Processor:
-    """One with the same results."""
+    """A processor with the same results, for scores like these."""
     match _stock_name(stock):
         case "MinLengthLogitsProcessor":
             return banning(stock.eos_token_id, scores, range(stock.min_length))
@@ -110,7 +110,10 @@ def has_end_token(criteria: StoppingCriteriaList) -> bool:
 
 
 class Stopping:
-    """Which sequences have ended, kept on the host. Criteria that `may_change` are all called."""
+    """Tracks on the host which sequences have ended.
+
+    The usual criteria are evaluated there directly. If they `may_change`, all are called instead.
+    """
 
     def __init__(
         self, criteria: StoppingCriteriaList, batch: int, pad: Tensor | None, may_change: bool
@@ -136,10 +139,11 @@ class Stopping:
 
     @property
     def depends_on_tokens(self) -> bool:
-        """Otherwise only their number ends the sequences."""
+        """Whether the host must read the tokens. Otherwise only their number ends a sequence."""
         return bool(self._stop_tokens) or any(start == 0 for start, _ in self._others)
 
     def padded(self, tokens: Tensor) -> Tensor:
+        """Replaces the tokens of the sequences that have ended by the pad token."""
         if self._pad is None or not any(self.ended):
             return tokens
         if self._ended_on_device is None:  # a copy to the device waits for it, so it is kept
@@ -148,7 +152,7 @@ class Stopping:
         return self._pad.where(self._ended_on_device, tokens)
 
     def ask(self, ids: Tensor, scores: tuple[Tensor, ...] | None) -> list[Tensor]:
-        """The criteria's verdicts, which `is_over` reads."""
+        """Calls the criteria. `is_over` takes their results."""
         results = []
         for start, criterion in self._others:
             if ids.shape[1] >= start:

@@ -1,4 +1,4 @@
-"""The keys and values of an encoder's output, which are the same for all beams of an input."""
+"""The cross-attention keys and values, which are the same for all beams of an input."""
 
 import copy
 from typing import Any
@@ -23,7 +23,7 @@ _FEWEST_SPARED = 256
 
 
 def compute_once(call: Call) -> None:
-    """Fills them in from a pass for one beam of each input, where nothing can tell."""
+    """Computes them from one beam of each input, where that is faster and gives the same bits."""
     model, cache, beams = call.model, call.cache, call.config.num_beams
     encoded = call.kwargs.get("encoder_outputs")
     if split_cache(cache)[1] is None or not isinstance(encoded, ModelOutput):
@@ -52,7 +52,7 @@ def compute_once(call: Call) -> None:
 
 
 def reorder(cache: Cache, rows: Tensor, *, are_alike: bool) -> None:
-    """If the new rows `are_alike`, one is kept for all, so that attention reads it once."""
+    """If the new rows `are_alike`, they share one copy, which attention then reads only once."""
     for layer in _filled_layers(cache):
         if is_shared_by_rows(layer.keys):
             continue

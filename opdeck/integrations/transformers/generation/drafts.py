@@ -1,4 +1,4 @@
-"""An assistant's cache stays in its graph from one round of drafting to the next.
+"""Keeps an assistant's KV cache in its graph from one round of drafting to the next.
 
 Each round is a call of the assistant's `generate`, whose caller then crops the cache that it got,
 and passes it to the next.
@@ -16,7 +16,7 @@ from .call import Call
 from .kv_cache import length_of, split_cache
 from .steps import Steps, is_overridden
 
-# The most tokens that can be cut back from a graph's cache.
+# The most tokens that can be dropped from a graph's cache again.
 MOST_DRAFTED = 31
 
 
@@ -34,9 +34,10 @@ def can_stay_in_graph(call: Call) -> bool:
 
 
 class Draft:
-    """The caller gets a twin of the cache, with the same layers, whose `crop` reaches the graph.
+    """An assistant's state between two rounds.
 
-    Any use of those layers brings the tokens back to them, and so does the twin's end.
+    The caller gets a handle: a shallow copy of the cache, whose `crop` reaches the graph. Any use
+    of its layers brings the tokens back to them, and so does deleting the handle.
     """
 
     def __init__(self, steps: Steps, stepper: Stepper) -> None:
@@ -58,6 +59,7 @@ class Draft:
 
     @staticmethod
     def behind(cache: object) -> "Draft | None":
+        """The draft that this cache is a handle of, if any."""
         draft = getattr(getattr(cache, "crop", None), "__self__", None)
         return draft if isinstance(draft, Draft) else None
 

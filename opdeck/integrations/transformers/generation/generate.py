@@ -40,13 +40,15 @@ _MODES = ("greedy_search", "sample", "assisted_generation", *_BEAM_MODES)
 
 
 class Generate(GraphedMethod[Decoder]):
+    """An injected model's `generate`. It takes transformers' arguments, and `kv_cache_dtype`."""
+
     name = "generate"
 
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__(module, graph_obstacle)
 
     def applies(self) -> bool:
-        """Not where the model's own `generate` may only call that of a part, which has ours."""
+        """False if the model's own `generate` may only call a submodule's, which is replaced."""
         model, *parts = self.module.modules()
         return reaches_the_loop(type(model)) or not any(hasattr(p, self.name) for p in parts)
 
@@ -65,7 +67,7 @@ class Generate(GraphedMethod[Decoder]):
                 raise cache_dtype_error(reason)
             try:
                 return type(model).generate(model, *args, **kwargs)
-            finally:  # only now, since that may have made calls of its own
+            finally:  # afterwards, since that may have made calls of its own
                 self.graphs.path = f"transformers' loop, for {reason}"
         if kwargs.get("stop_strings"):  # a custom loop is given no tokenizer
             kwargs |= _as_criterion(kwargs["stop_strings"], kwargs)
@@ -105,7 +107,7 @@ def _given_config(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GenerationCo
 def _stock_reason(
     model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> str | None:
-    """What only transformers' own loops honour, or report as an error."""
+    """The argument or setting that only transformers' own loops honour or reject, or None."""
     for name in _STOCK_ARGUMENTS:
         if kwargs.get(name) not in (None, False):
             return name
@@ -143,7 +145,7 @@ def stock_model_reason(model: PreTrainedModel) -> str | None:
 def _mode_reason(
     model: PreTrainedModel, settings: GenerationConfig, kwargs: dict[str, Any]
 ) -> str | None:
-    """`generate` shows its checks none of these arguments if it is given a custom loop."""
+    """Checks the kind of search here, since `generate` skips that if it is given a custom loop."""
     given = {n: kwargs[n] for n in (*HELPERS, "streamer") if kwargs.get(n) is not None}
     mode = settings.get_generation_mode(given.get("assistant_model"))
     if mode.value not in _MODES:

@@ -1,4 +1,18 @@
-"""The loop of greedy decoding and sampling."""
+"""The loop of greedy decoding and sampling.
+
+On a device, it launches the next step's forward pass before the host reads the last token, so
+reading leaves no gap. Sampling and callbacks never run ahead. If the token ends the text, undoing
+the step therefore only shortens the cache and restores any recurrent state. With no end token,
+streamer or stop string, nothing is read until the end.
+
+The host waits at each token, as in transformers, wherever a step too many could be noticed or would
+not help:
+
+- with a hook, unsupported user code, a user's callback, or a streamer beside the caller's own
+  cache;
+- in a tensor-parallel model, or on a device that has no events;
+- without a graph, if fewer than 8 tokens are asked for or an encoder's input is padded.
+"""
 
 from contextlib import nullcontext
 
@@ -33,7 +47,7 @@ def reaches_the_loop(kind: type[PreTrainedModel]) -> bool:
 
 
 def mode_for_generate(model: PreTrainedModel) -> ModeFactory:
-    """That of a batch, for a model that may be in one."""
+    """The batch-invariant mode, so that `generate` gives the same bits as a continuous batch."""
     return nullcontext if model.config.is_encoder_decoder else invariant_mode_in_generate(model)
 
 
@@ -123,6 +137,7 @@ def decode(call: Call) -> Result:
 
 
 def prefill(call: Call, *, is_cache_shared: bool) -> tuple[Steps, Tensor]:
+    """Runs the prompt. Returns the steps that follow it, and the logits after its last token."""
     call.graphs.path = "one pass, for one token"
     is_first = not call.config.is_assistant
     outputs = call.model._prefill(call.ids, call.config, call.kwargs, is_first_iteration=is_first)

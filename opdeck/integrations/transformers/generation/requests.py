@@ -1,4 +1,7 @@
-"""A step of transformers' as a graph takes it: on tensors that keep their shapes and places."""
+"""Turns the arguments of a step in transformers into the fixed input tensors of a graph.
+
+*Memory* here is an encoder's output, as in `torch.nn.Transformer`.
+"""
 
 import copy
 import inspect
@@ -41,7 +44,7 @@ _TRUSTED = (
 
 
 class StepRequest:
-    """The arguments of a step, sorted by what a graph does with them."""
+    """The arguments of a step, sorted by what a graph does with them. It is a `DecodeRequest`."""
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class StepRequest:
 
     @property
     def _form(self) -> Hashable:
-        """All that a graph builds in, but for the cache and the number of tokens."""
+        """All that a graph builds in, apart from the cache and the number of tokens."""
         shapes = [
             (name, tensor.dtype, tensor.shape[:-1] if name in _BY_TOKEN else tensor.shape)
             for name, tensor in self.tensors.items()
@@ -150,13 +153,13 @@ def parameters_of(function: Callable[..., object]) -> frozenset[str]:
 
 
 def _takes(module: nn.Module, name: str) -> bool:
-    """Whether its `forward` has that parameter, or a base's, to which a subclass may hand it."""
+    """Whether its `forward` has that parameter, or that of a base class, which it may call."""
     forwards = (vars(base)["forward"] for base in type(module).__mro__ if "forward" in vars(base))
     return any(name in parameters_of(forward) for forward in forwards)
 
 
 def _padding_cost(cache: object) -> PaddingCost:
-    """Latent attention keeps one head of two sizes, and makes keys of every place at each step."""
+    """Latent attention caches one head of two sizes, and expands every slot at each step."""
     for layer in getattr(split_cache(cache)[0], "layers", ()):
         keys, values = getattr(layer, "keys", None), getattr(layer, "values", None)
         if keys is None or values is None:
@@ -167,7 +170,7 @@ def _padding_cost(cache: object) -> PaddingCost:
 
 
 def _masks_memory(model: PreTrainedModel) -> bool:
-    """Whether its cross-attention takes the input's mask. That of sound is scaled down first."""
+    """Whether its cross-attention takes the input's mask as it is. An audio model resizes it."""
     takes_mask = _takes(model.get_decoder(), "encoder_attention_mask")
     return takes_mask and model.main_input_name == "input_ids"
 
@@ -179,7 +182,7 @@ class _Decoder(Decoder[StepRequest]):
         self._cache_name, self._tokens_name = request.cache_name, f"{request.prefix}input_ids"
         self._are_outputs_read = request.are_outputs_read
         self._has_recurrent_state = cache_obstacle(request.cache, 2) is not None
-        self._by_count: dict[int, dict[str, Any]] = {}  # the arguments that differ with it
+        self._by_count: dict[int, dict[str, Any]] = {}  # the inputs for each number of tokens
         self._shared: dict[str, Any] = {}
         with persistent_tensors():
             size, self._memory_mask = request.memory_size, None
@@ -192,7 +195,7 @@ class _Decoder(Decoder[StepRequest]):
                 # Its keys and values are in the cache, so only its shape is read.
                 memory = memory.new_zeros(()).expand(batch, size, memory.shape[2])
                 self._shared["encoder_outputs"] = BaseModelOutput(memory)
-                if request.masks_memory:  # transformers asks the host about a mask of two axes
+                if request.masks_memory:  # transformers would read a 2D mask on the host
                     dtype = memory.dtype if request.adds_masks else torch.bool
                     self._memory_mask = self._mask.new_empty(batch, 1, 1, size, dtype=dtype)
                     self._shared["attention_mask"] = self._memory_mask

@@ -1,4 +1,4 @@
-"""transformers' steps from token to token, as the model takes them."""
+"""A model's eager decoding steps, as transformers takes them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,10 +25,13 @@ BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_gene
 
 
 class Steps:
-    """`kwargs` are those of `generate` for the next step. They fall behind while a graph runs.
+    """Implements `inject.decode.eager_steps.EagerSteps`.
 
-    A model may have its own code to make a step's arguments, or to bring `kwargs` up to date. That
-    can do anything at any length, so it runs for each token, beside the graph.
+    `kwargs` are the model arguments of `generate` for the next step. They are not updated while a
+    graph runs, and catch up when an eager step needs them.
+
+    A model may override the methods in `BETWEEN_STEPS`. Its code can do anything at any length, so
+    it then runs for each token, beside the graph.
     """
 
     def __init__(self, model: PreTrainedModel, kwargs: dict[str, Any], is_shared: bool) -> None:
@@ -59,7 +62,7 @@ class Steps:
         return graph_obstacle(self.model)
 
     def adopt(self, kwargs: dict[str, Any], count: int) -> None:
-        """Takes those of a loop that keeps its own, which cover its next step's `count` tokens."""
+        """Takes the arguments of a loop that updates them itself, for a step of `count` tokens."""
         self.kwargs, self._steps_behind = dict(kwargs), 1 - count
 
     def prepare(self, ids: Tensor, count: int = 1) -> None:
@@ -84,6 +87,7 @@ class Steps:
         return outputs.logits[:, -self._count :]
 
     def advance(self, outputs: ModelOutput) -> None:
+        """Updates `kwargs` from the outputs of an eager pass."""
         self._keep_update()
         self._output_class = type(outputs)
         self._cache_fields = [name for name in ALL_CACHE_NAMES if name in outputs]
@@ -93,7 +97,7 @@ class Steps:
             raise cache_dtype_error(REPLACED_CACHE)
 
     def _keep_update(self) -> None:
-        """For the steps that a graph takes: a callback may replace the method meanwhile."""
+        """Binds the method now, since a callback may replace it while a graph takes the steps."""
         self._update_kwargs = partial(
             self.model._update_model_kwargs_for_generation,
             is_encoder_decoder=self.model.config.is_encoder_decoder,
@@ -161,7 +165,7 @@ class Steps:
         self.cache.crop(-count)
 
     def stop_waiting(self) -> bool:
-        """transformers asks the device at each step whether a mask hides anything. We ask once."""
+        """Checks once whether a mask hides anything, where transformers does at each step."""
         own, cross = split_cache(self.cache)
         layers = getattr(own, "layers", [])
         for name in ("attention_mask", "decoder_attention_mask"):
@@ -203,7 +207,11 @@ def _facts_of(cache: object) -> dict[str, Any]:
 
 
 class _CacheProxy:
-    """Stands for a cache whose tokens are in a graph's. Few questions leave them there."""
+    """Takes the place of a cache whose tokens are in a graph's.
+
+    It knows its length and a few constant facts. Any other use calls `recall`, which brings the
+    tokens back.
+    """
 
     _cache: Any
     _length: int

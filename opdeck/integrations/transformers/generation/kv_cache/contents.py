@@ -25,6 +25,8 @@ _GROWING = (*_KEYS_AND_VALUES, "cumulative_length")
 
 
 class Contents(NamedTuple):
+    """A cache's parts, by their paths in its tree."""
+
     layers: dict[Path, stock.DynamicLayer]  # those that hold the tokens so far
     memory: dict[Path, Tensor]  # the keys and values of an encoder's output
     fixed: dict[Path, Tensor]
@@ -87,7 +89,7 @@ def window_of(layer: stock.DynamicLayer) -> int | None:
 
 
 def is_shared_by_rows(tensor: Tensor) -> bool:
-    """As an encoder's keys are by the beams of one input."""
+    """Whether all rows are views of one, as an encoder's keys are for the beams of one input."""
     return len(tensor) > 1 and tensor.stride(0) == 0
 
 
@@ -107,7 +109,7 @@ def layout(cache: object) -> Hashable:
 
 
 def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
-    """Why a `KVCache` cannot hold it. With `most_tokens` above 1 it must also be cut back."""
+    """Why a `KVCache` cannot hold it. With `most_tokens` above 1, it must allow cropping too."""
     if cache is None:
         return "it keeps no cache"
     unfit = f"its cache is a {type(cache).__name__} that a graph cannot hold"
@@ -130,7 +132,7 @@ def cache_obstacle(cache: object, most_tokens: int = 1) -> str | None:
 
 
 def _is_understood(node: object) -> bool:
-    """Other code may do anything."""
+    """Whether it is one of transformers' classes that keep their tokens in the usual way."""
     is_known = type(node) is LowPrecisionCache or type(node).__module__.startswith("transformers.")
     if not is_known or getattr(node, "offloading", False):
         return False

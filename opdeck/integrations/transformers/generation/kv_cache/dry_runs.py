@@ -1,4 +1,4 @@
-"""Steps on a model's own cache that leave no mark on it."""
+"""Lets a step run on a model's own cache and leave it unchanged."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _Cache = TypeVar("_Cache")
 
 
 class _DryRunLayer:
-    """It keeps only the shapes of its tensors, or a step would leave every token there twice."""
+    """A mixin that keeps only the shapes of its tensors, or a step would double the memory."""
 
     def update(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
         own_class: type[stock.DynamicLayer] = type(self).__bases__[0]
@@ -27,7 +27,7 @@ class _DryRunLayer:
 
 
 def dry_run_copy(cache: _Cache) -> _Cache:
-    """A cache for one step, which gives this one's results and leaves it as it is."""
+    """A cache for one step, which gives the same results as this one and leaves it unchanged."""
     found, other = contents_of(cache), rebuilt(cache)
     for path, layer in found.layers.items():
         # Assisted decoding in transformers 5.17 leaves a tensor here, which a step adds to.
@@ -40,7 +40,7 @@ def dry_run_copy(cache: _Cache) -> _Cache:
 
 
 def checkpoint(cache: object) -> Callable[[], None]:
-    """The result takes the next step's tokens out of the cache again."""
+    """Returns a function that removes the next step's tokens from the cache again."""
     found, length = contents_of(cache), length_of(cache)
     fixed = {path: tensor.clone() for path, tensor in found.fixed.items()}
     # A sliding layer drops its oldest token. To keep the others too would double their memory.

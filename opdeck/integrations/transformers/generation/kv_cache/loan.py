@@ -1,4 +1,4 @@
-"""Lends a caller's cache to a graph, until the caller looks at it."""
+"""Lends a caller's cache to a graph, until the caller next uses it."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ _recalls: dict[int, Callable[[], None]] = {}
 
 
 class _Lent:
-    """The methods of an object while a graph has its state. Any use of it ends the loan."""
+    """A mixin for an object whose state is in a graph. Any use of the object ends the loan."""
 
     def __getattribute__(self, name: str) -> object:
         _recall(self)

@@ -1,4 +1,8 @@
-"""A cache that keeps its keys and values in 16 or 8 bits."""
+"""A KV cache that stores its keys and values in 16 or 8 bits.
+
+It keeps transformers' layers, which hold the stored tensors. `update` returns a wrapper that
+opdeck's attention reads as it is (see `graphs/low_precision_kv.py`).
+"""
 
 from typing import Any
 
@@ -23,10 +27,29 @@ def cache_type(dtype: object) -> torch.dtype:
 
 
 class LowPrecisionCache(DynamicCache):
-    """A `DynamicCache` whose layers hold their keys and values as "float16", "bfloat16" or "int8".
+    """A `DynamicCache` that stores its keys and values in 16 or 8 bits.
 
-    A token is rounded before anything attends to it, itself included. So a result does not depend
-    on how the tokens were split between calls.
+    `generate(kv_cache_dtype=...)` makes one, and turns an empty `DynamicCache` that it is given
+    into one. For a decoding loop of your own, pass one as the model's cache, under
+    `torch.no_grad()`.
+
+    A token is rounded before anything attends to it, itself included, so a result does not depend
+    on how the tokens were split between calls. Convolution and recurrent state keeps its dtype. The
+    layers' `keys` and `values` are the stored tensors.
+
+    opdeck's attention reads the stored form directly. Any other code gets one layer at a time in
+    the model's dtype, which saves memory but no time. That applies to latent attention, attention
+    in a model's own code, a prefill on a GPU, and a device without opdeck's kernels.
+
+    Args:
+        config: The model's configuration.
+        kv_cache_dtype: "float16", "bfloat16" or "int8", or that dtype of torch's. In float16, a
+            value above 65,504 becomes infinite, and the logits NaN. int8 stores an 8-bit code for
+            each value, and a bfloat16 scale and offset for every 32 values of a head.
+
+    Raises:
+        ValueError: The dtype is another one, or the model has cross-attention, keeps no keys and
+            values, or has cache layers of its own.
     """
 
     __module__ = "opdeck.integrations.transformers"  # for pickles
@@ -39,6 +62,7 @@ class LowPrecisionCache(DynamicCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
+        """Stores a layer's new keys and values, and returns all of them in the dtype given."""
         if torch.is_grad_enabled() and (key_states.requires_grad or value_states.requires_grad):
             raise RuntimeError(
                 "a LowPrecisionCache passes no gradient: use it under torch.no_grad()"
@@ -49,7 +73,7 @@ class LowPrecisionCache(DynamicCache):
 
 
 def convert_to_low_precision(cache: object, config: PreTrainedConfig, dtype: torch.dtype) -> None:
-    """In place, since the caller of `generate` may hold it."""
+    """Converts an empty cache in place, since the caller of `generate` may hold it."""
     if isinstance(cache, LowPrecisionCache):
         if cache.kv_cache_dtype is not dtype:
             raise cache_dtype_error(f"a cache that holds {cache.kv_cache_dtype}")

@@ -17,11 +17,11 @@ from .tree import Path, keep_changes, mix_in, node_at, put, rebuilt
 
 
 class KVCache:
-    """It takes over what a model's own cache holds, and can give that back.
+    """Takes over the contents of a model's own cache, and can give them back.
 
-    There is room for `capacity` tokens, and for `memory_size` of an encoder's. A step takes up to
-    `most_tokens`, and as many can be cut back. The host's count of tokens is its owner's, since
-    `length` may be on a device.
+    It has room for `capacity` tokens, and for `memory_size` tokens of an encoder's output. A step
+    takes up to `most_tokens`, and as many can be cropped again. `length` may be on a device, so the
+    owner counts the tokens on the host, and passes that count to the methods.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class KVCache:
 
     @property
     def mask_size(self) -> int:
-        """The columns of the batch's mask. One more is for a window's places that hold no token."""
+        """The width of the batch's mask. A window adds one column, for its unused slots."""
         return self._capacity + any(window is not None for window in self._by_window)
 
     def by_token(self) -> list[tuple[Tensor, int | None]]:
@@ -81,7 +81,7 @@ class KVCache:
         return [tensor for slots in self._by_window.values() for tensor in slots.tensors]
 
     def fill(self, source: object, length: int) -> None:
-        """It empties the source's layers as it goes, so that no token is there twice for long."""
+        """Moves the source's tokens in, and frees each of its layers at once to save memory."""
         self._as_filled = self._cropped_at = length
         self.length.fill_(length)
         for path, tensor in self._fixed.items():
@@ -105,7 +105,7 @@ class KVCache:
         self.make_room(length, 1)
 
     def give_back(self, source: object, length: int) -> None:
-        """It sets the layers' fields, since their `update` may have been replaced meanwhile."""
+        """Copies the tokens back, without the layers' `update`, which may have been patched."""
         for path, slots in self._slots.items():
             own, theirs = node_at(self._tree, path), node_at(source, path)
             if theirs.is_initialized:  # `fill` failed before it came to this one
@@ -130,7 +130,7 @@ class KVCache:
 
     @contextlib.contextmanager
     def step(self, tokens: int) -> Iterator[object]:
-        """The cache for the model to take so many tokens on. It has the class of the model's."""
+        """Yields a cache of the model's own class, on which it takes a step of so many tokens."""
         cache: stock.Cache = rebuilt(self._tree)
         now = {slots: slots.for_step(self.length, tokens) for slots in self._by_window.values()}
         layers = [node_at(cache, path) for path in self._slots]
@@ -152,11 +152,11 @@ class KVCache:
         self.length.add_(tokens)
 
     def snapshot(self) -> Callable[[], None]:
-        """The result takes the next step back. A step overwrites the state that has one size."""
+        """Returns a function that undoes the next step, which overwrites the fixed-size state."""
         return snapshot_of((self.length, *self._fixed.values()))
 
     def crop(self, length: int) -> None:
-        """Keeps so many tokens. Masks hide the places of the others."""
+        """Keeps the first `length` tokens. Masks hide the slots of the others."""
         for slots in self._by_window.values():
             if slots.window is not None and max(length - slots.window + 1, 0) < slots.oldest:
                 raise ValueError(f"the cache no longer has the window of token {length}")
@@ -164,8 +164,9 @@ class KVCache:
         self.length.fill_(length)
 
     def reorder(self, rows: Tensor, length: int, start: int = 0) -> None:
-        """Row `i` becomes what row `rows[i]` was. Those two have their first `start` tokens in
-        common, and their encoder's output.
+        """Row `i` becomes what row `rows[i]` was.
+
+        Those two rows must have the same first `start` tokens, and the same encoder's output.
         """
         self._as_filled = None
         parts = [tensor for tensor in self._fixed.values() if tensor.numel() > 1]

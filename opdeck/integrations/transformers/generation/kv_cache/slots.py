@@ -1,4 +1,4 @@
-"""Where a preallocated layer keeps each token, and how its model is told of that."""
+"""Which slot of a preallocated layer holds each token, and how transformers' masks learn that."""
 
 import sys
 from typing import NamedTuple
@@ -10,15 +10,15 @@ from opdeck.graphs.capture import CaptureError
 from opdeck.graphs.position.tracer import length_in_step, size_in_step
 
 _LEAST_SLACK = 16
-_PASSING_ON = ("get_seq_length", "get_query_offset")  # a cache's methods, which ask a layer
+_DELEGATING_METHODS = ("get_seq_length", "get_query_offset")  # a cache's methods, which ask a layer
 
 
 class Slots:
-    """Token `t` is at place `t - start`, in each of the `tensors`.
+    """The layout of layers that share a window: token `t` is in slot `t - start` of `tensors`.
 
-    Under a window there are only a few more places than a step sees. When they are used up, the
-    last tokens move to the front. Writing over the oldest instead would change the order of
-    attention's sums, and with it the last bits.
+    With a sliding window there are only a few more slots than a step sees: an eighth more, and at
+    least 16. When they are used up, the last tokens move to the front. A ring buffer would change
+    the order of attention's sums, and with it the last bits.
     """
 
     def __init__(
@@ -27,10 +27,10 @@ class Slots:
         self.window, self.capacity = window, capacity
         self.tensors: list[Tensor] = []
         self.size = self._kept = capacity
-        self.start = self.oldest = 0  # the second is the first token that is still there
-        self._end = 0  # later places hold zeros
+        self.start = self.oldest = 0  # `oldest` is the first token that is still stored
+        self._end = 0  # later slots hold zeros
         if window is not None:
-            self._kept = window - 1 + most_tokens  # so that the last tokens can be cut back
+            self._kept = window - 1 + most_tokens  # so that the last tokens can be dropped again
             self.size = min(self._kept + most_tokens + max(window // 8, _LEAST_SLACK), capacity)
             each = torch.arange(self.size, device=device)
             self._start = torch.zeros(1, dtype=torch.long, device=device)
@@ -41,12 +41,12 @@ class Slots:
         return self.tensors[-1]
 
     def part(self, tensor: Tensor, first: int, end: int) -> Tensor:
-        """Those of the tokens from `first` to `end` that are still there."""
+        """The view of the tokens from `first` to `end`, as far as they are still stored."""
         first = max(first, self.oldest)
         return tensor.narrow(-2, first - self.start, end - first)
 
     def begin(self, length: int) -> None:
-        """Readies them to be filled with the last of so many tokens."""
+        """Prepares the tensors to be filled with the last tokens of a sequence of that length."""
         self.oldest = 0
         self._move_start(length)
         used = length - self.start
@@ -91,10 +91,10 @@ class Slots:
 
 
 class _Offset:
-    """What turns a place into its token's position, for transformers' masks.
+    """Turns a slot's index into its token's position, for transformers' masks.
 
-    They add it to the places' numbers. They also add it to their count, to pad the batch's mask
-    for each position, and a tensor would make the host wait there.
+    They add it to the slots' indices. They also add it to the number of slots, to pad the batch's
+    mask, and there a tensor would synchronize with the host.
     """
 
     def __init__(self, by_slot: Tensor, at_most: int) -> None:
@@ -107,8 +107,8 @@ class _Offset:
 class QueryOffset:
     """The position of a step's first token, for transformers' masks.
 
-    For several tokens they ask whether it is zero, which it never is. A tensor would make the host
-    wait for that answer.
+    For a step of several tokens they test whether it is zero, which it never is. With a tensor,
+    that test would synchronize with the host.
     """
 
     def __init__(self, position: Tensor) -> None:
@@ -119,15 +119,17 @@ class QueryOffset:
 
 
 class StepSlots(NamedTuple):
+    """The slots that one step writes, how many there are in all, and their offset for masks."""
+
     written: Tensor
     size: int
     offset: _Offset | int
 
 
 class PreallocatedLayer:
-    """The methods that a layer has in one step, in the place of those that grow its tensors."""
+    """A mixin for one step, whose methods replace those that grow a layer's tensors."""
 
-    is_compileable = True  # so transformers masks the places not yet filled
+    is_compileable = True  # so transformers masks the unused slots
     keys: Tensor
     values: Tensor
     slots: StepSlots
@@ -149,7 +151,7 @@ class PreallocatedLayer:
 
     def get_seq_length(self) -> Tensor | int:
         asker = sys._getframe()
-        while asker.f_code.co_name in _PASSING_ON and asker.f_back is not None:
+        while asker.f_code.co_name in _DELEGATING_METHODS and asker.f_back is not None:
             asker = asker.f_back
         new = len(self.slots.written) if self.updates else 0
         return length_in_step(self.length[0], new, asker)

@@ -75,7 +75,7 @@ def name_of(path: Path) -> str:
 
 
 def keep_changes(before: object, after: object, fixed: dict[Path, Tensor]) -> None:
-    """A step may replace a `fixed` tensor of its state, which is then copied back."""
+    """Copies back the `fixed` tensors that a step has replaced. Any other change is an error."""
     old_leaves, new_leaves = leaves(before), leaves(after)
     replaced = []
     for path in {**old_leaves, **new_leaves}:
