@@ -94,7 +94,7 @@ def _reason_against_capture(
         cache.times_seen.clear()
     cache.times_seen[key] += 1
     if cache.captured >= _MOST_SHAPES:
-        return f"{_MOST_SHAPES} other shapes have been captured already"
+        return "it has reached the limit on captured shapes"
     if cache.times_seen[key] < _CALLS_BEFORE_CAPTURE:
         return "its shape is new"
     return cache.obstacle(model, key)

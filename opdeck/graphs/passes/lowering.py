@@ -91,8 +91,8 @@ def _logical(function: Function, out: Tensor, x: Tensor, y: Tensor) -> Lowered:
 
 def _joined(out: Tensor, parts: list[Tensor], dim: int = 0) -> Lowered:
     parts = [part for part in parts if part.numel()]
-    places = out.split([part.shape[dim] for part in parts], dim) if parts else ()
-    return chained(*map(copied, places, parts))
+    targets = out.split([part.shape[dim] for part in parts], dim) if parts else ()
+    return chained(*map(copied, targets, parts))
 
 
 def _stacked(out: Tensor, parts: list[Tensor], dim: int = 0) -> Lowered:

@@ -193,7 +193,7 @@ class _OwnCache:
             steps, logits = prefill(call, is_cache_shared=False)
             length = call.criteria.max_length
             self._stepper = Stepper(
-                steps, call.graphs, max_length=length, watch=False, group=call.group
+                steps, call.graphs, max_length=length, has_callbacks=False, group=call.group
             )
         else:
             logits = self._stepper(ids)

@@ -101,9 +101,9 @@ def _cache_bytes(steps: Steps) -> tuple[int, int]:
 
 class _Row(NamedTuple):
     tokens: list[int]
-    index: int  # of the first of them, in its sequence
+    start: int  # the index of the first of them in its sequence
     page: int
-    position: int | None = None  # by default its index
+    position: int | None = None  # by default `start`
 
 
 class _PagedTrial:
@@ -137,8 +137,8 @@ class _PagedTrial:
 
         tokens = torch.tensor([row.tokens for row in rows], device=self._served.device)
         offsets = torch.arange(tokens.shape[1], device=tokens.device)
-        indices = column([row.index for row in rows]) + offsets
-        positions = column([row.position or row.index for row in rows]) + offsets
+        indices = column([row.start for row in rows]) + offsets
+        positions = column([row.position or row.start for row in rows]) + offsets
         table = column([row.page for row in rows])
         return Inputs(tokens, positions, indices, table * _PAGE_TOKENS + indices, table)
 
