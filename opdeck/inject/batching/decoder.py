@@ -133,8 +133,8 @@ class BatchDecoder(StepGraphs):
 
         for _ in range(2):  # one step is traced, and the next is verified
             with capture_errors(), ranks.together():
-                trace = Trace(allows_user_code=True)
-                _, reason = examine_step(model, _KEY, take_step, served.graph_cache, trace)
+                trace, cache = Trace(allows_user_code=True), served.graph_cache()
+                _, reason = examine_step(model, _KEY, take_step, trace, cache, served.graph_cache)
             if not ranks.all(reason is None):
                 raise CaptureError(reason or OTHER_RANK_HAS_NO_GRAPH)
 

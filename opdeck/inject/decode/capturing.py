@@ -36,22 +36,25 @@ def examine_step(
     model: nn.Module,
     key: Hashable,
     take_step: Callable[[Recording], Tensor],
-    graph_cache: Callable[[], GraphCache[Any]],
     trace: Trace,
+    cache: GraphCache[Any],
+    current_cache: Callable[[], GraphCache[Any]],
 ) -> tuple[Tensor, str | None]:
     """Takes one eager step, and returns its logits and any reason that it shows against a graph.
 
     A capture needs two such steps before it. The first is recorded in `trace`, which tells the
     guard what to watch. The second must leave all of that unchanged. `take_step(recording)` runs
     the code that a graph would replace within `with recording():`.
+
+    `cache` is the model's graph cache before the step. A first step may change the model, so its
+    trace goes to whichever `current_cache` returns afterwards.
     """
-    cache = graph_cache()
     if cache.is_traced(key):
         with cache.verifying(model, key):
             logits = take_step(nullcontext)
         return logits, None if cache.is_verified(key) else cache.reason(key)
     logits = take_step(trace.recording)
-    graph_cache().add_trace(model, key, trace)  # the step may have changed the model
+    current_cache().add_trace(model, key, trace)
     return logits, None if trace.unsupported is None else f"it runs {trace.unsupported}"
 
 

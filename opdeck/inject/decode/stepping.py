@@ -2,12 +2,12 @@
 
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from torch import Tensor
 
-from opdeck.graphs.cache import Graphs
+from opdeck.graphs.cache import GraphCache, Graphs
 from opdeck.graphs.capture import CaptureError
 from opdeck.graphs.guards.trace import Trace
 from opdeck.graphs.modes import may_replay
@@ -102,7 +102,7 @@ class Stepper:
                 return self._step_without_graph(length, trace)
             return self._steps.take()
         if entry.plan == Plan.TRACE:
-            logits = self._examined_step(entry.request, trace)
+            logits = self._examined_step(self._graph_cache, entry.request.key, trace)
             self._may_enter = self._has_traced = True
             self._note_fallback(self._refusal or "it ended before a capture")
             return logits
@@ -192,7 +192,7 @@ class Stepper:
         if cache.is_verified(request.key):
             logits = self._steps.take()
         else:
-            logits = self._examined_step(request, trace)
+            logits = self._examined_step(cache, request.key, trace)
             self._may_enter = self._refusal is None and not cache.is_verified(request.key)
         if cache.is_verified(request.key) and self._steps.stop_waiting():
             self._allow_running_ahead(request, length)
@@ -211,13 +211,11 @@ class Stepper:
         self._runs_ahead = False  # that code runs beside the graph, and would see a step too many
         return Trace(allows_user_code=True)
 
-    def _examined_step(self, request: DecodeRequest, trace: Trace) -> Tensor:
+    def _examined_step(self, cache: GraphCache[Decoder], key: Hashable, trace: Trace) -> Tensor:
         """Examines a step that is needed anyway, since user code could count an extra one."""
-        model, self._examined_key = self._model, request.key
-        graph_cache = partial(self._graphs.cache, model)
-        logits, self._refusal = examine_step(
-            model, request.key, self._steps.take, graph_cache, trace
-        )
+        model, self._examined_key = self._model, key
+        current = partial(self._graphs.cache, model)
+        logits, self._refusal = examine_step(model, key, self._steps.take, trace, cache, current)
         return logits
 
     def _replay(self, ids: Tensor, count: int) -> Tensor | None:

@@ -5,6 +5,7 @@ import warnings
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -50,11 +51,9 @@ class BatchCall:
         children = [f"__child#{n}" for n in range((settings.get("num_return_sequences") or 1) - 1)]
         self.outputs: dict[str, GenerationOutput] = {}
         self._requests: dict[str, Request] = {}
-        for at, given in enumerate(inputs):
-            prompt = tokens = _as_list(given)
-            if mask is not None:
-                is_seen = _as_list((torch.atleast_2d(mask) if torch.is_tensor(mask) else mask)[at])
-                tokens = [token for token, counts in zip(prompt, is_seen, strict=True) if counts]
+        prompts = list(map(_as_list, inputs))
+        unmasked = prompts if mask is None else _without_masked(prompts, mask)
+        for at, (prompt, tokens) in enumerate(zip(prompts, unmasked, strict=True)):
             for name in (f"req_{at}{suffix}" for suffix in (*children, "")):
                 seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
                 self._requests[name] = replace(self._template, prompt=tokens, seed=seed)
@@ -140,9 +139,20 @@ class BatchCall:
 
 
 def _as_list(row: Sequence[int] | Tensor) -> list[int]:
-    if not isinstance(row, str) and (numbers := torch.as_tensor(row, device="cpu")).dim():
-        return numbers.tolist()
+    if row is not None and not isinstance(row, str):
+        numbers = torch.as_tensor(row, device="cpu")
+        if numbers.dim():
+            return numbers.tolist()
     raise TypeError(f"generate_batch takes a list of token ids for each prompt, not {row!r:.40}")
+
+
+def _without_masked(
+    prompts: list[list[int]], mask: Tensor | Sequence[Sequence[int]]
+) -> list[list[int]]:
+    rows = [_as_list(row) for row in (torch.atleast_2d(mask) if torch.is_tensor(mask) else mask)]
+    if list(map(len, rows)) != list(map(len, prompts)):
+        raise ValueError("attention_mask must have one value for each token of each prompt")
+    return [list(compress(prompt, row)) for prompt, row in zip(prompts, rows, strict=True)]
 
 
 def _rounded(number: int, least: int) -> int:

@@ -155,6 +155,18 @@ def test_a_bad_prompt_fails_alone(model):
     assert texts(outputs) == [[], by_generate(model)[0], []]
 
 
+@pytest.mark.parametrize("mask", [[[1, 1]], [[1, 1], [1]], torch.ones(2, 3)])
+def test_a_mask_must_fit_the_prompts(model, mask):
+    with pytest.raises(ValueError, match="attention_mask must have one value for each token"):
+        model.generate_batch([[1, 2], [3, 4]], attention_mask=mask, max_new_tokens=1)
+
+
+@pytest.mark.parametrize("prompt", [None, 1, "text"])
+def test_a_prompt_must_be_a_list_of_ids(model, prompt):
+    with pytest.raises(TypeError, match="a list of token ids for each prompt"):
+        model.generate_batch([prompt], max_new_tokens=1)
+
+
 def test_a_request_fails_only_once_it_has_filled_the_cache(model):
     batching = ContinuousBatchingConfig(block_size=4, num_blocks=4)
     settings = {"max_new_tokens": 99, "eos_token_id": by_generate(model)[0][2]}
