@@ -1,6 +1,7 @@
-"""What each line of a function names and stores, read from its bytecode.
+"""Reads from a function's bytecode what each of its lines names and stores.
 
-It goes by the kinds of instruction that Python 3.10 to 3.14 have in common, and follows no values.
+It relies only on the kinds of instruction that Python 3.10 to 3.14 have in common, and does not
+follow values.
 """
 
 import dis
@@ -16,7 +17,7 @@ _FILLERS = {"EXTENDED_ARG", "NOP"}
 _CALLS = {"CALL", "PRECALL", "CALL_FUNCTION"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}
 _ITEM_STORES = {"STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"}
-_OBJECTIONS = {
+_OBSTACLES = {
     "STORE_GLOBAL": "sets {}",
     "DELETE_GLOBAL": "deletes {}",
     "DELETE_ATTR": "deletes {}",
@@ -30,28 +31,28 @@ _OBJECTIONS = {
 
 @dataclass
 class Mentions:
-    """`stores` pairs a variable with the attribute that is set on it."""
+    """What some lines name. `stores` pairs a variable with the attribute that is set on it."""
 
     globals: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
     stores: list[tuple[str, str]] = field(default_factory=list)
     sets_items: bool = False
     branches: bool = False
-    objection: str | None = None  # what it does that no guard can follow
+    obstacle: str | None = None  # something that they do which no guard can follow
 
 
 @lru_cache(maxsize=1024)
 def mentions_by_line(code: CodeType) -> dict[int, Mentions]:
     lines: dict[int, Mentions] = defaultdict(Mentions)
     if sys.version_info[:2] > _NEWEST_PYTHON:
-        lines[code.co_firstlineno].objection = "cannot be read on this release of Python"
+        lines[code.co_firstlineno].obstacle = "cannot be read on this release of Python"
     numbers = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
     line = code.co_firstlineno
     for at, instruction in enumerate(instructions):
         line = numbers.get(instruction.offset) or line
-        if objection := _note(code, instructions, at, lines[line]):
-            lines[line].objection = lines[line].objection or objection
+        if obstacle := _note(code, instructions, at, lines[line]):
+            lines[line].obstacle = lines[line].obstacle or obstacle
     return dict(lines)
 
 
@@ -63,16 +64,16 @@ def joined(parts: Iterable[Mentions]) -> Mentions:
         whole.stores += part.stores
         whole.sets_items |= part.sets_items
         whole.branches |= part.branches
-        whole.objection = whole.objection or part.objection
+        whole.obstacle = whole.obstacle or part.obstacle
     return whole
 
 
 def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Mentions) -> str:
-    """Returns an objection to that instruction, if there is one."""
+    """Adds the instruction to `into`. Returns the obstacle that it is, or an empty string."""
     instruction = instructions[at]
     kind, name = instruction.opname, instruction.argval
-    if kind in _OBJECTIONS:
-        return _OBJECTIONS[kind].format(name)
+    if kind in _OBSTACLES:
+        return _OBSTACLES[kind].format(name)
     if kind == "LOAD_GLOBAL" and name in ("getattr", "hasattr"):
         if (attribute := _literal_name(instructions[at + 1 :])) is None:
             return f"calls {name} with a computed name"
@@ -93,7 +94,7 @@ def _note(code: CodeType, instructions: list[dis.Instruction], at: int, into: Me
 
 
 def _last_variable(instruction: dis.Instruction) -> str | None:
-    """The one that it loads, if any. Since Python 3.13, one instruction may name two."""
+    """The variable that it loads, if any. Since Python 3.13, one instruction may name two."""
     kind, names = instruction.opname, instruction.argval
     if "LOAD_FAST" not in kind and kind != "LOAD_DEREF":
         return None

@@ -1,6 +1,6 @@
-"""torch's elementwise calls as the replay op's, wherever those give the same bits.
+"""Rewrites torch's elementwise calls as the `replay` op's, wherever those give the same bits.
 
-Each function gives the steps that write the result into `out`, or None.
+Each function returns the steps that write the result into `out`, or None if there are none.
 """
 
 import math
@@ -18,7 +18,7 @@ from opdeck.ops.replay.reference import Function
 Operand = Tensor | float
 Lowered = list[Step] | None
 
-# Past so many values, torch walks strides that are not 1 faster.
+# Beyond this many values, torch is faster on strides other than 1.
 _MOST_STRIDED = 512
 _ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
     Function.ADD: torch.add,
@@ -28,14 +28,20 @@ _ARITHMETIC: dict[Function, Callable[[Tensor, float], Tensor]] = {
 }
 
 
-def in_turn(*parts: Lowered) -> Lowered:
-    return None if None in parts else [step for part in parts for step in part or ()]
+def chained(*parts: Lowered) -> Lowered:
+    """The steps of all parts in their order, or None if any part is None."""
+    steps: list[Step] = []
+    for part in parts:
+        if part is None:
+            return None
+        steps += part
+    return steps
 
 
 def copied(out: Tensor, x: Operand) -> Lowered:
     x = x if isinstance(x, Tensor) else torch.full((), x, dtype=out.dtype, device="cpu")
     is_cast = out.dtype in NUMBER_TYPES and x.dtype in NUMBER_TYPES and _holds(out, x.dtype)
-    if (is_cast or x.dtype is out.dtype) and _is_walked_well(out, x):
+    if (is_cast or x.dtype is out.dtype) and _has_fast_strides(out, x):
         return _native(out, x, x, Function.COPY)
     return [Step(torch.ops.aten.copy_.default, (out, x), {}, [None])]
 
@@ -55,7 +61,7 @@ def computed(function: Function, out: Tensor, x: Operand, y: Operand) -> Lowered
         return None
     # A call with a number in it, such as a sum's `alpha`, would otherwise replay from Python.
     has_number = first is not x or second is not y or function in (Function.ADD, Function.SUBTRACT)
-    if not (has_number or _is_walked_well(out, first, second)):
+    if not (has_number or _has_fast_strides(out, first, second)):
         return None
     return _native(out, first, second, function)
 
@@ -78,7 +84,7 @@ def _native(out: Tensor, x: Tensor, y: Tensor, function: Function) -> Lowered:
 
 
 def _holds(out: Tensor, dtype: torch.dtype) -> bool:
-    """C++ does not say what a float becomes that no integer can hold."""
+    """Whether the cast is defined: in C++, that of a float to an integer may not be."""
     return out.is_floating_point() or out.dtype is torch.bool or not dtype.is_floating_point
 
 
@@ -98,15 +104,15 @@ def _operand(value: Operand, dtype: torch.dtype, number_type: torch.dtype) -> Te
 
 @cache
 def _type_of_number(function: Function, dtype: torch.dtype) -> torch.dtype:
-    """Beside halves, some of torch's kernels keep a number in fp32, and others round it."""
+    """The dtype of a Python number beside a half-precision tensor, which varies by kernel."""
     if dtype not in HALF_TYPES or function not in _ARITHMETIC:
         return dtype
-    x, formula = torch.linspace(-1, 1, 256, dtype=dtype, device="cpu"), _ARITHMETIC[function]
-    is_kept = torch.equal(formula(x, 0.3), formula(x.float(), 0.3).to(dtype))
+    x, operation = torch.linspace(-1, 1, 256, dtype=dtype, device="cpu"), _ARITHMETIC[function]
+    is_kept = torch.equal(operation(x, 0.3), operation(x.float(), 0.3).to(dtype))
     return torch.float32 if is_kept else dtype
 
 
-def _is_walked_well(out: Tensor, *inputs: Tensor) -> bool:
+def _has_fast_strides(out: Tensor, *inputs: Tensor) -> bool:
     if out.numel() <= _MOST_STRIDED:
         return True
     are_dense = all(tensor.dim() == 0 or tensor.stride(-1) <= 1 for tensor in inputs)

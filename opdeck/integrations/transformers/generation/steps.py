@@ -1,4 +1,4 @@
-"""transformers' steps from token to token, as the model takes them."""
+"""A model's eager decoding steps, as transformers takes them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -12,23 +12,26 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.utils import ModelOutput
 
+from opdeck.graphs.guards.check import Recording
 from opdeck.graphs.guards.trace import is_library_function
-from opdeck.graphs.guards.verdict import Recording
-from opdeck.inject.decode.decoder import Request
+from opdeck.inject.decode.decoder import DecodeRequest
 from opdeck.integrations.transformers.obstacles import graph_obstacle
 
-from .kv_cache import cache_obstacle, checkpoint, halves, length_of
-from .kv_cache.narrow import REPLACED, NarrowCache, refusal
+from .kv_cache import cache_obstacle, checkpoint, length_of, split_cache
+from .kv_cache.low_precision import REPLACED_CACHE, LowPrecisionCache, cache_dtype_error
 from .requests import StepRequest
 
 BETWEEN_STEPS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 class Steps:
-    """`kwargs` are those of `generate` for the next step. They fall behind while a graph runs.
+    """Implements `inject.decode.eager_steps.EagerSteps`.
 
-    A model may have its own code to make a step's arguments, or to bring `kwargs` up to date. That
-    can do anything at any length, so it runs for each token, beside the graph.
+    `kwargs` are the model arguments of `generate` for the next step. They are not updated while a
+    graph runs, and catch up when an eager step needs them.
+
+    A model may override the methods in `BETWEEN_STEPS`. Its code can do anything at any length, so
+    it then runs for each token, beside the graph.
     """
 
     def __init__(self, model: PreTrainedModel, kwargs: dict[str, Any], is_shared: bool) -> None:
@@ -53,14 +56,13 @@ class Steps:
 
     @property
     def positions(self) -> float:
-        config = self.model.config.get_text_config(decoder=True)
-        return getattr(config, "max_position_embeddings", None) or math.inf
+        return stated_positions(self.model) or math.inf
 
     def obstacle(self) -> str | None:
         return graph_obstacle(self.model)
 
     def adopt(self, kwargs: dict[str, Any], count: int) -> None:
-        """Takes those of a loop that keeps its own, which cover its next step's `count` tokens."""
+        """Takes the arguments of a loop that updates them itself, for a step of `count` tokens."""
         self.kwargs, self._steps_behind = dict(kwargs), 1 - count
 
     def prepare(self, ids: Tensor, count: int = 1) -> None:
@@ -85,16 +87,17 @@ class Steps:
         return outputs.logits[:, -self._count :]
 
     def advance(self, outputs: ModelOutput) -> None:
+        """Updates `kwargs` from the outputs of an eager pass."""
         self._keep_update()
         self._output_class = type(outputs)
         self._cache_fields = [name for name in ALL_CACHE_NAMES if name in outputs]
-        was_narrow = isinstance(self.cache, NarrowCache)
+        was_low_precision = isinstance(self.cache, LowPrecisionCache)
         self.kwargs, self._is_prepared = self._update_kwargs(outputs, self.kwargs), False
-        if was_narrow and not isinstance(self.cache, NarrowCache):
-            raise refusal(REPLACED)
+        if was_low_precision and not isinstance(self.cache, LowPrecisionCache):
+            raise cache_dtype_error(REPLACED_CACHE)
 
     def _keep_update(self) -> None:
-        """For the steps that a graph takes: a callback may replace the method meanwhile."""
+        """Binds the method now, since a callback may replace it while a graph takes the steps."""
         self._update_kwargs = partial(
             self.model._update_model_kwargs_for_generation,
             is_encoder_decoder=self.model.config.is_encoder_decoder,
@@ -105,7 +108,7 @@ class Steps:
             self.kwargs = self._update_kwargs({}, self.kwargs)
         self._steps_behind = 0
 
-    def request(self, most_tokens: int) -> Request | str:
+    def request(self, most_tokens: int) -> DecodeRequest | str:
         cache = self.cache
         if reason := cache_obstacle(cache, most_tokens):
             return reason
@@ -128,11 +131,11 @@ class Steps:
 
     def next_request(
         self, ids: Tensor, count: int, length: int, recall: Callable[[], None]
-    ) -> Request | None:
+    ) -> DecodeRequest | None:
         cache = self.cache
-        with self._cache_absent(length, recall) as absent:
+        with self._cache_proxy(length, recall) as proxy:
             self.prepare(ids, count)
-        self.inputs = _replaced(self.inputs, absent, cache)
+        self.inputs = _replaced(self.inputs, proxy, cache)
         return self._request.followed_by(self.inputs, length, count)
 
     def follow(self, logits: Tensor, length: int, recall: Callable[[], None]) -> None:
@@ -140,30 +143,30 @@ class Steps:
         if not self._has_own_update:
             self._steps_behind += 1
             return
-        with self._cache_absent(length, recall) as absent:
-            fields = dict.fromkeys(self._cache_fields, absent)
+        with self._cache_proxy(length, recall) as proxy:
+            fields = dict.fromkeys(self._cache_fields, proxy)
             outputs = self._output_class(logits=logits.clone(), **fields)
             self.kwargs = self._update_kwargs(outputs, self.kwargs)
 
     @contextmanager
-    def _cache_absent(self, length: int, recall: Callable[[], None]) -> Iterator["_AbsentCache"]:
+    def _cache_proxy(self, length: int, recall: Callable[[], None]) -> Iterator["_CacheProxy"]:
         cache = self.cache
-        absent = _AbsentCache(cache, length, self._cache_facts, recall)
-        self.kwargs = _replaced(self.kwargs, cache, absent)
+        proxy = _CacheProxy(cache, length, self._cache_facts, recall)
+        self.kwargs = _replaced(self.kwargs, cache, proxy)
         try:
-            yield absent
+            yield proxy
         finally:
-            self.kwargs = _replaced(self.kwargs, absent, cache)
+            self.kwargs = _replaced(self.kwargs, proxy, cache)
 
     def reorder(self, rows: Tensor) -> None:
-        halves(self.cache)[0].reorder_cache(rows)
+        split_cache(self.cache)[0].reorder_cache(rows)
 
-    def cut_back(self, count: int) -> None:
+    def drop_last(self, count: int) -> None:
         self.cache.crop(-count)
 
     def stop_waiting(self) -> bool:
-        """transformers asks the device at each step whether a mask hides anything. We ask once."""
-        own, cross = halves(self.cache)
+        """Checks once whether a mask hides anything, where transformers does at each step."""
+        own, cross = split_cache(self.cache)
         layers = getattr(own, "layers", [])
         for name in ("attention_mask", "decoder_attention_mask"):
             if (mask := self.inputs.get(name)) is None:
@@ -182,6 +185,12 @@ class Steps:
         return checkpoint(self.cache)
 
 
+def stated_positions(model: PreTrainedModel) -> int | None:
+    """The context length in the model's config, if it has one."""
+    stated = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return stated if isinstance(stated, int) and stated > 0 else None
+
+
 def is_overridden(model: PreTrainedModel, name: str) -> bool:
     return getattr(getattr(model, name), "__func__", None) is not getattr(GenerationMixin, name)
 
@@ -197,8 +206,12 @@ def _facts_of(cache: object) -> dict[str, Any]:
     return facts | {"is_true": bool(cache)}
 
 
-class _AbsentCache:
-    """Stands for a cache whose tokens are in a graph's. Few questions leave them there."""
+class _CacheProxy:
+    """Takes the place of a cache whose tokens are in a graph's.
+
+    It knows its length and a few constant facts. Any other use calls `recall`, which brings the
+    tokens back.
+    """
 
     _cache: Any
     _length: int

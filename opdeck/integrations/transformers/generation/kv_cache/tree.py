@@ -50,9 +50,9 @@ def rebuilt(node: _Node, path: Path = ()) -> _Node:
     children = {key: rebuilt(child, (*path, key)) for key, child in children.items()}
     if isinstance(node, (list, tuple)):
         return type(node)(children.values())
-    twin = copy.copy(node) if isinstance(node, dict) else object.__new__(type(node))
-    (twin if isinstance(twin, dict) else vars(twin)).update(children)
-    return twin
+    other = copy.copy(node) if isinstance(node, dict) else object.__new__(type(node))
+    (other if isinstance(other, dict) else vars(other)).update(children)
+    return other
 
 
 def node_at(node: Any, path: Path) -> Any:
@@ -75,7 +75,7 @@ def name_of(path: Path) -> str:
 
 
 def keep_changes(before: object, after: object, fixed: dict[Path, Tensor]) -> None:
-    """A step may replace a `fixed` tensor of its state, which is then copied back."""
+    """Copies back the `fixed` tensors that a step has replaced. Any other change is an error."""
     old_leaves, new_leaves = leaves(before), leaves(after)
     replaced = []
     for path in {**old_leaves, **new_leaves}:

@@ -1,4 +1,4 @@
-"""What a block is given in the place of the arguments that its program only passes on."""
+"""Placeholders for the objects that a block's program only passes on, such as its KV cache."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -6,10 +6,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from opdeck.graphs.guards.trace import ForeignCode
+from opdeck.graphs.guards.trace import UnsupportedCode
 
 
-class Untraceable(ForeignCode):
+class Untraceable(UnsupportedCode):
     """The code did something that a program could not repeat for other arguments."""
 
 
@@ -17,11 +17,11 @@ def _refuse(*_: object, **__: object) -> NoReturn:
     raise Untraceable("it uses an argument that a program can only pass on")
 
 
-class StandIn:
-    """Any use of it ends the trace, but for calls of its `methods`.
+class Placeholder:
+    """Raises `Untraceable` at any use, but for calls of its `methods`.
 
-    `source` is the program's expression for the real object. `isinstance` takes it for a `kind`,
-    and without one that question is a use too. `values` are for the trial's own arithmetic.
+    `source` is the program's expression for the real object. It passes `isinstance` as a `kind`,
+    and without a `kind` that test raises too. `values` is the data that a trial computes with.
     """
 
     __bool__ = __len__ = __iter__ = __getitem__ = __hash__ = __repr__ = _refuse
@@ -48,7 +48,7 @@ class StandIn:
         return self.__getattr__("forward")(*args, **kwargs)
 
 
-class TensorStandIn(Tensor):
+class TensorPlaceholder(Tensor):
     """It is a real tensor, since torch's native code trusts `isinstance`."""
 
     source: str
@@ -58,7 +58,7 @@ class TensorStandIn(Tensor):
         _refuse()
 
     @classmethod
-    def of(cls, source: str) -> "TensorStandIn":
-        stand_in = torch.empty(0, device="cpu").as_subclass(cls)
-        stand_in.source = source
-        return stand_in
+    def of(cls, source: str) -> "TensorPlaceholder":
+        placeholder = torch.empty(0, device="cpu").as_subclass(cls)
+        placeholder.source = source
+        return placeholder
