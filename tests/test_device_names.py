@@ -24,7 +24,7 @@ EXCEPTIONS = {
     "cli/new.py": {"cuda"},
     "cli/port.py": {"cuda"},
     # Other projects' names.
-    "bench/embedding_training.py": {"cuda"},  # a member of FBGEMM's enum
+    "bench/embeddings/training.py": {"cuda"},  # a member of FBGEMM's enum
     "graphs/cache.py": {"cuda"},  # torch.backends.cuda has every device's attention flags
     "integrations/deepspeed/rebinding.py": {"cuda"},  # attributes of its modules
     "integrations/deepspeed/unserved.py": {"cuda", "nccl"},  # why some of its ops are not served

@@ -10,7 +10,7 @@ from opdeck._utils.imports import require
 
 _CLEAN, _USES_LEFT, _TROUBLE = 0, 1, 2
 _BY_HAND = (
-    "Make the edit where the code can run on any device: a new test holds on a CPU too.\n"
+    "Make the edit where the code can run on any device: the new condition is true on a CPU too.\n"
     "Where it needs CUDA, end the line with `# opdeck: ignore`. Then run --fix again."
 )
 
