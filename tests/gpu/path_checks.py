@@ -298,6 +298,15 @@ def test_attention_with_more_heads_than_a_program_holds(rig, generator, sharers,
     rig.check("attention", Sample("decode_attention", (query, key, value, None, size**-0.5)))
 
 
+@pytest.mark.parametrize("softcap", [1e7, float("inf")])
+def test_attention_with_a_huge_soft_cap(rig, generator, softcap):
+    query, key, value = (normal(generator, 1, 2, n, 16, dtype=torch.float32) for n in (1, 9, 9))
+    args = (query, key, value, None, 0.25, softcap, None)
+    rig.check("attention", Sample("adjusted_decode_attention", args))
+    *args, _, sinks = paged_call(generator, 3, 2, 16, torch.float32)
+    rig.check("paged_attention", Sample("paged_attention", (*args, softcap, sinks)))
+
+
 def paged_call(generator, length, sharers, size, dtype):
     """Two sequences in pages of 8 tokens, with 37 and 24 of them."""
     query = normal(generator, 2, sharers, length, size, dtype=dtype)

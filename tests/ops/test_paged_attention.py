@@ -212,3 +212,15 @@ def test_the_reference_in_pieces(monkeypatch):
     whole = operators.paged_attention(*wide)
     monkeypatch.setattr(unpaged_reference, "MOST_SCORES", 2000)
     torch.testing.assert_close(operators.paged_attention(*wide), whole)
+
+
+def test_a_write_follows_autograds_rules():
+    keys, values = torch.zeros(2, 1, 2, 4), torch.zeros(2, 1, 2, 4)
+    new, slots = torch.ones(1, 1, 1, 4), torch.tensor([[3]])
+    loss = (values * torch.ones(4, requires_grad=True)).sum()
+    write_pages(keys, values, new, new, slots)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    write_pages(keys, values, new.requires_grad_(), new, slots)
+    (keys + 2 * values).sum().backward()
+    assert new.grad.flatten().tolist() == [3.0] * 4

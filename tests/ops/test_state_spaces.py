@@ -105,3 +105,12 @@ def test_no_state_stands_for_zeros():
     assert causal_conv(x, weight).equal(causal_conv(x, weight, state=torch.zeros(2, 8, 2)))
     args = (x, x.abs(), -weight.abs(), B, B)
     assert selective_scan(*args).equal(selective_scan(*args, state=torch.zeros(2, 8, 3)))
+
+
+def test_limits_beyond_fp32_are_no_limits_with_a_gradient_too():
+    x, B = torch.randn(1, 3, 4), torch.randn(1, 3, 1, 4)
+    rest = (torch.rand(1, 3, 2), -torch.rand(2), B, B)
+    expected = selective_scan(x, *rest)
+    for needs_grad in (False, True):
+        actual = selective_scan(x.requires_grad_(needs_grad), *rest, dt_limit=(-1e300, 1e300))
+        torch.testing.assert_close(actual, expected)

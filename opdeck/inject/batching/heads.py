@@ -8,7 +8,8 @@ from torch import Tensor
 
 from opdeck._utils.torch_internals import make_wrapper
 from opdeck.graphs.narrow_heads import CachedHeads
-from opdeck.ops.paged_attention import paged_attention, write_pages
+from opdeck.ops.paged_attention import paged_attention
+from opdeck.ops.paged_attention.operators import write_pages_
 
 
 class PagingError(RuntimeError):
@@ -55,7 +56,7 @@ class PagedPass:
     _ranges: dict[Reach, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def write(self, layer: LayerPages, keys: Tensor, values: Tensor) -> None:
-        write_pages(layer.keys, layer.values, keys, values, self.inputs.slots)
+        write_pages_(layer.keys, layer.values, keys, values, self.inputs.slots)
 
     def heads(self, layer: LayerPages, pages: Tensor, like: Tensor, tokens: int) -> Tensor:
         """What stands for the layer's keys or its values. `tokens` is the width of a mask."""

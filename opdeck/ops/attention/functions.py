@@ -28,6 +28,11 @@ def has_decoding_kernel(device_type: str, operator: str = "decode_attention") ->
     return has_kernel(operators.AttentionBuilder, operator, device_type)
 
 
+def default_scale(query: Tensor) -> float:
+    """`1 / sqrt(head size)`. A query of the wrong shape is left for the operator to refuse."""
+    return max(1, query.shape[-1]) ** -0.5 if query.dim() else 1.0
+
+
 def store_heads(heads: Tensor, dtype: torch.dtype) -> Tensor:
     """Keys or values as a cache of one of the `CACHE_TYPES` holds them."""
     return operators.pack_heads(heads) if dtype is torch.int8 else heads.to(dtype)
@@ -71,7 +76,7 @@ def tiled_attention(
     ones but so many, its own included. A query that sees no key gives zero. `sinks` are one more
     score, whose weight goes to no value: `[heads]`, or `[batch, heads, length]`.
     """
-    scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
+    scale = default_scale(query) if scale is None else scale
     args = (query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)
     if sinks is None:
         return (operators.attention if query.is_cpu else operators.attention_on_device)(*args)
@@ -94,7 +99,7 @@ def decode_attention(
     `mask` is `[batch or 1, 1, 1, tokens]`: bool and true where a token counts, or else added to
     the scores. With no token that counts, the result is zero. The rest is as for `tiled_attention`.
     """
-    scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
+    scale = default_scale(query) if scale is None else scale
     if softcap or sinks is not None or (mask is not None and mask.dtype is query.dtype):
         args = (query, key, value, mask, scale, softcap or 0.0, sinks)
         if not query.is_cpu and has_decoding_kernel(query.device.type, "adjusted_decode_attention"):

@@ -26,7 +26,7 @@ def attention(
     rows = heads // kv_heads * length
     scores = query.reshape(batch, kv_heads, rows, size).to(wide) @ key.mT * scale
     scores = scores.view(batch, heads, length, tokens)
-    if softcap:
+    if is_capped(softcap):
         scores = (scores / softcap).tanh() * softcap
     limits = [] if mask is None else [mask]
     if bias is not None:
@@ -42,6 +42,11 @@ def attention(
     mixed = weights.reshape(batch, kv_heads, rows, tokens) @ value
     mixed = mixed.view(batch, heads, length, value.shape[3])
     return mixed.transpose(1, 2).flatten(2).to(query.dtype)
+
+
+def is_capped(softcap: float) -> bool:
+    """Zero means no cap. So does an infinite or huge one, by which fp32 could not divide."""
+    return 0 < softcap < 2.0**100
 
 
 def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:

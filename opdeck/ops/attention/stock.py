@@ -34,7 +34,8 @@ def attention(
     causal, window = causal and length > 1, window if window < tokens else 0
     if length > 1 and heads > kv_heads:  # few fused kernels take shared heads
         key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
-    is_plain = mask is None and bias is None and sinks is None and not (window or softcap)
+    is_capped = reference.is_capped(softcap)
+    is_plain = mask is None and bias is None and sinks is None and not (window or is_capped)
     if is_plain and length > 1 and (length == tokens or not causal):
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
         return _side_by_side(mixed)
@@ -45,7 +46,7 @@ def attention(
             near = reference.within_reach(length, tokens, causal, window, key.device, rows)
             seen = near[None, None] if seen is None else seen & near
         args = (query[:, :, rows], key, value, seen, added, scale)
-        if softcap or sinks is not None:  # which torch's attention lacks
+        if is_capped or sinks is not None:  # which torch's attention lacks
             own_sinks = sinks if sinks is None or sinks.dim() == 1 else sinks[:, :, rows]
             return reference.attention(*args, False, 0, softcap, own_sinks)
         return _one_token(*args) if length == 1 else _side_by_side(_limited(*args))

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opdeck.ops._common.recurrent.state import advance
+from opdeck.ops._common.in_place import call_in_place
 
 from . import operators
 
@@ -24,4 +24,4 @@ def causal_conv(
     if state is None:
         operators.check_dimensions(x, weight)
         state = x.new_zeros(x.shape[0], x.shape[2], weight.shape[1])
-    return advance(operators.causal_conv_, state, x, weight, bias, silu)
+    return call_in_place(operators.causal_conv_, x, weight, bias, silu, state, written=(state,))

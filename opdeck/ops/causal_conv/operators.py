@@ -4,7 +4,7 @@ from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
-from opdeck.ops._common.recurrent.state import check_writable
+from opdeck.ops._common.in_place import check_writable
 
 from . import reference
 
@@ -27,7 +27,7 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state
     check_shape(bias, (channels,), "bias")
     kept = max(state.shape[2] if state.dim() == 3 else 0, taps - 1)
     check_shape(state, (batch, channels, kept), "state")
-    check_writable(state)
+    check_writable(state, "state")
     return Output(x.shape, x.dtype)
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opdeck.ops._common.recurrent.state import advance
+from opdeck.ops._common.in_place import call_in_place
 
 from .operators import gated_delta_rule_, state_for
 
@@ -34,4 +34,5 @@ def gated_delta_rule(
         state = query.new_zeros(shape, dtype=dtype)
     if scale is None:
         scale = max(query.shape[3], 1) ** -0.5
-    return advance(gated_delta_rule_, state, query, key, value, log_decay, beta, scale, normalize)
+    args = (query, key, value, log_decay, beta, scale, normalize, state)
+    return call_in_place(gated_delta_rule_, *args, written=(state,))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
-from opdeck.ops._common.recurrent.state import check_writable
+from opdeck.ops._common.in_place import check_writable
 
 from . import reference
 
@@ -43,7 +43,7 @@ def _output(
     check_shape(beta, (batch, tokens, heads), "beta")
     check_dtype(state, expected.dtype, "state")
     check_shape(state, expected.shape, "state")
-    check_writable(state)
+    check_writable(state, "state")
     return value
 
 

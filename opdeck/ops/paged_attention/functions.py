@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from opdeck.op_builder.selection.dispatch import has_kernel
+from opdeck.ops._common.in_place import call_in_place
+from opdeck.ops.attention.functions import default_scale
 
 from . import operators
 
@@ -31,7 +33,7 @@ def paged_attention(
     `table[b, t // page_size]`. Query `i` sees the tokens from `starts[b, i]` up to `ends[b, i]`.
     What no query sees may hold anything. The rest is as for `tiled_attention`.
     """
-    scale = max(1, query.shape[-1]) ** -0.5 if scale is None else scale
+    scale = default_scale(query) if scale is None else scale
     tensors = (query, keys, values, table, starts, ends)
     return operators.paged_attention(*tensors, scale, softcap or 0.0, sinks)
 
@@ -40,4 +42,5 @@ def write_pages(
     keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, slots: Tensor
 ) -> None:
     """Puts token `i` of `new_keys[b]` at place `slots[b, i]`, which counts through all pages."""
-    operators.write_pages_(keys, values, new_keys, new_values, slots)
+    args = (keys, values, new_keys, new_values, slots)
+    call_in_place(operators.write_pages_, *args, written=(keys, values))

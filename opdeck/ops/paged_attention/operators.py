@@ -6,6 +6,7 @@ from torch import Tensor
 from opdeck._utils.tensors import FLOAT_TYPES
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_dtype, check_floats, check_shape, require
+from opdeck.ops._common.in_place import check_writable
 from opdeck.ops.attention import narrow
 from opdeck.ops.attention.operators import check_packing, check_sinks
 
@@ -65,10 +66,8 @@ def _check_write(
     keys: Tensor, values: Tensor, new_keys: Tensor, new_values: Tensor, slots: Tensor
 ) -> None:
     _check_pages(keys, values)
-    for name, pages in (("keys", keys), ("values", values)):
-        pairs = zip(pages.shape, pages.stride(), strict=True)
-        is_expanded = pages.numel() > 0 and any(size > 1 and step == 0 for size, step in pairs)
-        require(not is_expanded, name, " is expanded, so it cannot be written in place")
+    check_writable(keys, "keys")
+    check_writable(values, "values")
     _check_matrix(slots, "slots")
     batch, length = slots.shape
     for name, new, pages in (("new_keys", new_keys, keys), ("new_values", new_values, values)):

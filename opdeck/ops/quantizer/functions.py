@@ -96,7 +96,7 @@ def _arguments(
 
 def _group_size(bits: int, group_size: int | None) -> int:
     """Also refuses what the operators' schemas could not take for integers."""
-    require(bits in (2, 4, 8), "bits must be 2, 4 or 8, not ", bits)
+    require(isinstance(bits, int) and bits in (2, 4, 8), "bits must be 2, 4 or 8, not ", bits)
     if group_size is None:
         return WHOLE_ROW
     is_count = isinstance(group_size, int) and not isinstance(group_size, bool) and group_size > 0

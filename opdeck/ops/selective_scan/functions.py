@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opdeck.op_builder.checks import require
-from opdeck.ops._common.recurrent.state import advance
+from opdeck.ops._common.in_place import call_in_place
 
 from . import operators
 
@@ -41,5 +41,5 @@ def selective_scan(
         operators.check_dimensions(x, dt, B)
         wide = torch.promote_types(x.dtype, torch.float32)
         state = x.new_zeros(x.shape[0], x.shape[2], B.shape[3], dtype=wide)
-    args = (x, dt, A, B, C, D, gate, dt_bias, dt_softplus, *dt_limit)
-    return advance(operators.selective_scan_, state, *args)
+    args = (x, dt, A, B, C, D, gate, dt_bias, dt_softplus, *dt_limit, state)
+    return call_in_place(operators.selective_scan_, *args, written=(state,))

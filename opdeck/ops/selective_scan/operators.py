@@ -4,7 +4,7 @@ from torch import Tensor
 
 from opdeck.op_builder import OpBuilder, Operator
 from opdeck.op_builder.checks import Output, check_floats, check_shape, require
-from opdeck.ops._common.recurrent.state import check_writable
+from opdeck.ops._common.in_place import check_writable
 
 from . import reference
 
@@ -47,7 +47,7 @@ def _scanned(
     check_shape(dt_bias, (heads,), "dt_bias")
     require(dt_min <= dt_max, "dt's limits must be in order")
     check_shape(state, (batch, channels, size), "state")
-    check_writable(state)
+    check_writable(state, "state")
     return Output(x.shape, x.dtype)
 
 

@@ -24,7 +24,9 @@ def selective_scan_(
     by_head = (groups, heads // groups, channels // heads)
 
     steps = dt.to(wide) if dt_bias is None else dt.to(wide) + dt_bias
-    steps = (F.softplus(steps) if dt_softplus else steps).clamp(dt_min, dt_max)
+    if dt_softplus:
+        steps = F.softplus(steps)
+    steps = steps.clamp(_representable(dt_min, wide), _representable(dt_max, wide))
     steps = steps.unflatten(2, (*by_head[:2], 1, 1))
     rates = (A if A.dim() == 2 else A[:, None]).to(wide).unflatten(0, (*by_head[:2], 1))
     inputs = x.to(wide).unflatten(2, by_head)
@@ -44,3 +46,8 @@ def selective_scan_(
         y = y + inputs * D.unflatten(0, (*by_head[:2], 1))
     y = y.flatten(2)
     return (y if gate is None else y * F.silu(gate.to(wide))).to(x.dtype)
+
+
+def _representable(limit: float, dtype: torch.dtype) -> float:
+    """A limit that overflows the dtype becomes infinite, as in the kernels. `clamp` would raise."""
+    return limit if abs(limit) <= torch.finfo(dtype).max else limit * torch.inf

@@ -69,6 +69,14 @@ OPDECK_INLINE Several<kCount> weights_of(const Several<kCount>& x) {
   return y;
 }
 
+// cap * tanh(score / cap). Near zero the exponential form cancels, and its error would grow with
+// the cap. A series serves there, which also leaves a score as it is under an infinite cap.
+OPDECK_INLINE Floats soft_capped(Floats score, float cap) {
+  const Floats x = score * (1 / cap), square = x * x;
+  const Floats series = polynomial(Several<1>{square}, -17.0f / 315, {2.0f / 15, -1.0f / 3, 1.0f})[0];
+  return square < 1.0f / 36 ? score * series : cap - 2 * cap / (exp(x + x) + 1);
+}
+
 template <class T>
 void adjust(const Query<T>& query, float cap, float* scores) {
   const int64_t first = query.keys.begin, tokens = query.keys.end - first;
@@ -77,7 +85,7 @@ void adjust(const Query<T>& query, float cap, float* scores) {
   for_each_vector(tokens, [&](int64_t t, auto count) OPDECK_LAMBDA {
     const Floats lowest = splat(-std::numeric_limits<float>::infinity());
     Floats score = load(scores + t, count);
-    if (cap != 0) score = cap - 2 * cap / (exp(score * (2 / cap)) + 1);
+    if (cap != 0) score = soft_capped(score, cap);
     if (bias) score += load(bias + first + t, count);
     if (mask) score = widen(read<Bytes>(mask + first + t, count)) != 0 ? score : lowest;
     store(scores + t, score, count);

@@ -25,6 +25,7 @@ from opdeck.ops._common.triton import (
     warps_for,
 )
 from opdeck.ops.attention import narrow, operators, stock
+from opdeck.ops.attention.reference import is_capped
 
 from . import programs
 
@@ -221,7 +222,7 @@ def _attend(
         *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens),
         *(contiguous(sinks), 0 if sinks is None else sinks.numel()),
         *(y, *parts, kv_heads, sharers, tokens, size, value_size, splits),
-        *(float(scale), float(softcap) or None),
+        *(float(scale), float(softcap) if is_capped(softcap) else None),
         *(tile.heads, tile.tokens, block_for(size), block, tile.tensor_cores),
         num_warps=tile.warps,
     )

@@ -77,11 +77,20 @@ def read_heads(key, value, counts, column, value_column, size, value_size):
 
 
 @triton.jit
+def _soft_capped(scores, cap):
+    """`cap * tanh(scores / cap)`. Near zero the exponential form cancels, so a series serves."""
+    x = scores / cap
+    e, square = tl.exp(-2 * tl.abs(x)), x * x
+    series = 1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
+    far = tl.where(scores < 0, -cap, cap) * (1 - e) / (1 + e)
+    return tl.where(square < 1 / 36, scores * series, far)
+
+
+@triton.jit
 def _scored(products, scale, cap, counts, added):
     scores = products * scale
     if cap is not None:
-        fading = tl.exp(-2 * tl.abs(scores) / cap)
-        scores = tl.where(scores < 0, -cap, cap) * (1 - fading) / (1 + fading)
+        scores = _soft_capped(scores, cap)
     return tl.where(counts, scores + added, -float("inf"))
 
 

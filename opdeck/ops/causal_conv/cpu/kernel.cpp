@@ -2,7 +2,8 @@
 // summed tap by tap, so a token has the same bits however many come with it.
 #include <opdeck/transpose.h>
 
-#include "../../_common/recurrent/state.h"
+#include "../../_common/activations.h"
+#include "../../_common/in_place.h"
 
 namespace opdeck::causal_conv {
 namespace {
@@ -97,7 +98,7 @@ struct Convolution {
           sums[v] = fma(load(window[tap] + at, count), load(weights[tap] + at, count), sums[v]);
         }
       }
-      if (has_silu) sums = recurrent::silu(sums);
+      if (has_silu) activation::apply_silu(sums);
       OPDECK_EACH(v, kVectors) store(to + i + v * kLanes, sums[v], count);
     });
   }
@@ -129,14 +130,14 @@ Tensor causal_conv_(Tensor input, Tensor weight, OptionalTensor bias, bool silu,
   if (bias) check_shape(*bias, Shape(channels), "bias");
   const int64_t kept = std::max<int64_t>(state.dim() == 3 ? state.size(2) : 0, taps - 1);
   check_shape(state, {batch, channels, kept}, "state");
-  recurrent::check_writable(state);
+  check_writable(state, "state");
 
   Tensor output = empty(input.sizes(), dtype);
   if (output.numel() == 0) return output;
   const Rows x(input, "x");
   weight = contiguous(weight);
   if (bias) bias = contiguous(*bias);
-  recurrent::update_in_place(state, dtype, [&](const Tensor& dense) {
+  update_in_place(state, dtype, [&](const Tensor& dense) {
     with_float_type(dtype, [&]<class T>(T) {
       const Convolution<T> work{x.data<T>(), data<T>(weight), data<T>(bias), mutable_data<T>(dense),
                                 mutable_data<T>(output), tokens, channels, x.stride, kept,

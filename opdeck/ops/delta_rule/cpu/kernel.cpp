@@ -2,7 +2,7 @@
 #include <opdeck/binding.h>
 #include <opdeck/exp.h>
 
-#include "../../_common/recurrent/state.h"
+#include "../../_common/in_place.h"
 #include "core.h"
 
 namespace opdeck::delta_rule {
@@ -60,7 +60,7 @@ Sizes checked_sizes(const Tensor& query, const Tensor& key, const Tensor& value,
   check_shape(beta, {n.batch, n.tokens, n.heads}, "beta");
   check_dtype(state, Dtype::Float, "state");
   check_shape(state, {n.batch, n.heads, n.key_size, n.value_size}, "state");
-  recurrent::check_writable(state);
+  check_writable(state, "state");
   return n;
 }
 
@@ -157,7 +157,7 @@ Tensor gated_delta_rule_(Tensor query, Tensor key, Tensor value, Tensor log_deca
   const Sizes n = checked_sizes(query, key, value, log_decay, beta, state);
   const Tensor output = empty(value.sizes(), value.scalar_type());
   if (output.numel() == 0) return output;
-  recurrent::update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
+  update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
     run({n, ByHead(query), ByHead(key), ByHead(value), ByHead(log_decay), ByHead(beta),
          static_cast<float>(scale), normalize, mutable_data<float>(dense), output.mutable_data_ptr(),
          output.scalar_type()});

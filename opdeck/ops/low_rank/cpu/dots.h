@@ -2,9 +2,10 @@
 #pragma once
 
 #include <opdeck/floats.h>
-#include <opdeck/transpose.h>
 
 #include <algorithm>
+
+#include "../../_common/lane_sums.h"
 
 namespace opdeck::low_rank {
 
@@ -21,17 +22,6 @@ struct Matrix {
   // Past the end, it gives the last row again.
   const T* row(int64_t index) const { return values + std::min(index, height - 1) * stride; }
 };
-
-// Lane i of the result is the sum of the lanes of rows[i].
-template <int kRun = kLanes / 2>
-OPDECK_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
-  OPDECK_EACH(r, kRun) {
-    exchange<kRun>(rows[r], rows[r + kRun], std::make_integer_sequence<int, kLanes>{});
-    rows[r] += rows[r + kRun];
-  }
-  if constexpr (kRun > 1) return sum_each<kRun / 2>(rows);
-  return rows[0];
-}
 
 // For the kLanes rows that row(r) gives.
 template <class T, class Row>

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "../../_common/in_place.h"
 #include "../../attention/cpu/tensors.h"
 #include "pages.h"
 #include "schedule.h"
@@ -180,13 +181,6 @@ Tensor apart_from_pages(const Tensor& tokens, const Tensor& keys, const Tensor& 
   const Tensor copy = allocate(tokens.sizes(), tokens.scalar_type());
   copy_into(copy, tokens);
   return copy;
-}
-
-void check_writable(const Tensor& pages, const char* name) {
-  for (int d = 0; d < 4 && pages.numel(); ++d) {
-    OPDECK_CHECK(pages.size(d) == 1 || pages.stride(d) != 0, name,
-                 " is expanded, so it cannot be written in place");
-  }
 }
 
 void write_pages_(Tensor keys, Tensor values, Tensor new_keys, Tensor new_values, Tensor slots) {

@@ -15,6 +15,7 @@ from opdeck.ops._common.tensor_cores import has_tensor_cores
 from opdeck.ops._common.triton import divide_up, launch, power_of_two, warps_for
 from opdeck.ops.attention import narrow
 from opdeck.ops.attention import triton as unpaged
+from opdeck.ops.attention.reference import is_capped
 
 from . import programs
 
@@ -67,7 +68,7 @@ def paged_attention(
         *_with_strides(query, keys, values, table, starts, ends),
         *(sinks, sink_strides, y, *parts, in_range),
         *(pages, columns, kv_heads, sharers, length, size, value_size, tiles, splits),
-        *(float(scale), float(softcap) or None),
+        *(float(scale), float(softcap) if is_capped(softcap) else None),
         *(tile.steps, tile.heads, tile.tokens, block, width, page_size, tile.has_dots),
         num_warps=tile.warps,
         num_stages=2,

@@ -4,9 +4,10 @@
 // the lanes as a tree, so it has the same bits however many tokens come with it.
 #pragma once
 
-#include <opdeck/transpose.h>
+#include <opdeck/binding.h>
 
-#include "../../_common/recurrent/state.h"
+#include "../../_common/activations.h"
+#include "../../_common/lane_sums.h"
 
 namespace opdeck::selective_scan {
 
@@ -47,19 +48,6 @@ OPDECK_INLINE Floats softplus(Floats x) {
   const Floats series = polynomial(Several<1>{z * z}, 2.0f / 13,
                                    {2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f})[0];
   return fma(z, series, max(Floats{}, x));
-}
-
-// Lane r is the sum of rows[r]'s lanes.
-template <int kRun = kLanes / 2>
-OPDECK_INLINE Floats sum_each(const Floats* rows) {
-  Floats halved[kRun];
-  OPDECK_EACH(r, kRun) {
-    Floats first = rows[r], second = rows[r + kRun];
-    exchange<kRun>(first, second, std::make_integer_sequence<int, kLanes>{});
-    halved[r] = first + second;
-  }
-  if constexpr (kRun > 1) return sum_each<kRun / 2>(halved);
-  return halved[0];
 }
 
 // What a few tokens bring to a block of channels, and take from it.
@@ -191,7 +179,9 @@ struct Scan {
         Floats result = sum_each(with.sums[t]);
         if (D) result = fma(given[t], skip, result);
         if (gate) {
-          result *= recurrent::silu(Several<1>{gate.read(gate.at(channel, sequence, token), count)})[0];
+          Several<1> gates{gate.read(gate.at(channel, sequence, token), count)};
+          activation::apply_silu(gates);
+          result *= gates[0];
         }
         write((row + t) * channels + channel, result, count);
       }

@@ -1,4 +1,5 @@
 // The selective scan on the CPU: its checks, and its two passes.
+#include "../../_common/in_place.h"
 #include "core.h"
 
 namespace opdeck::selective_scan {
@@ -42,14 +43,14 @@ Tensor selective_scan_(Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Option
   if (dt_bias) check_shape(*dt_bias, Shape(heads), "dt_bias");
   OPDECK_CHECK(dt_min <= dt_max, "dt's limits must be in order");
   check_shape(state, {batch, channels, size}, "state");
-  recurrent::check_writable(state);
+  check_writable(state, "state");
 
   Tensor y = empty(x.sizes(), x.scalar_type());
   if (y.numel() == 0) return y;
   const int64_t rows = batch * tokens, step_count = rows * Scan::padded(heads);
   const Scratch<float> steps(step_count), decays(is_mamba_1 ? 0 : step_count);
   const Scratch<float> projections(rows * groups * 2 * Scan::padded(size));
-  recurrent::update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
+  update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
     const Scan scan{values_of(x), values_of(dt), values_of(A), values_of(B), values_of(C),
                     values_of(D), values_of(gate), values_of(dt_bias), dt_softplus, is_mamba_1,
                     static_cast<float>(dt_min), static_cast<float>(dt_max), tokens, channels, heads,
