@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
+from gpu.harness import DEVICE, INTERPRETED, OPS, each_op
 
 import opdeck
 from opdeck._utils.tensors import tensors_in

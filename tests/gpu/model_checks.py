@@ -6,7 +6,7 @@ import pytest
 import torch
 from batches import ON_GRAPHS, PAGED, alone, request, scored, serve, small_batcher, tokens
 from decoding import GRAPH, generate
-from gpu.rig import DEVICE, INTERPRETED
+from gpu.harness import DEVICE, INTERPRETED
 from models import IDS, error
 
 import opdeck
@@ -23,7 +23,7 @@ class Interpreting(CPUAccelerator):
 
 
 @pytest.fixture(autouse=True)
-def on_triton(rig, monkeypatch):
+def on_triton(harness, monkeypatch):
     torch.manual_seed(0)
     real = get_accelerator()
     if INTERPRETED:
@@ -45,14 +45,14 @@ def assert_ran_on_triton(*ops):
 @pytest.mark.parametrize(
     ("family", "dtype"), [("llama", torch.bfloat16), ("mixtral", torch.float32)]
 )
-def test_a_quantized_model_has_its_float_twins_logits(tiny, family, dtype, quantize):
+def test_a_quantized_model_has_the_logits_of_its_dequantized_copy(tiny, family, dtype, quantize):
     model = opdeck.inject_model(tiny(family).to(DEVICE, dtype), quantize=quantize)
     packing = model.model.layers[0].self_attn.q_proj.weight.packing
     assert packing == "planes" if quantize == "int8" else packing in SCHEMES
-    twin = opdeck.dequantize_model(copy.deepcopy(model)).float()
+    dequantized = opdeck.dequantize_model(copy.deepcopy(model)).float()
     with torch.no_grad():
         # fp32 inputs are rounded to 1/127 of their block, and bf16 has steps of 1/128.
-        assert error(*(each(IDS.to(DEVICE)).logits for each in (model, twin))) < 2 / 127
+        assert error(*(each(IDS.to(DEVICE)).logits for each in (model, dequantized))) < 2 / 127
     assert_ran_on_triton("linear", "norm")
 
 

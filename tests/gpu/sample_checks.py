@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from gpu.rig import DEVICE, INTERPRETED, OPS, each_op
+from gpu.harness import DEVICE, INTERPRETED, OPS, each_op
 from torch.overrides import TorchFunctionMode
 
 from opdeck._utils.tensors import tensors_in
@@ -20,22 +20,22 @@ def samples_for(op, quick=False):
 
 
 @each_op
-def test_bad_arguments_are_refused_as_the_reference_refuses_them(rig, op):
+def test_bad_arguments_are_refused_as_the_reference_refuses_them(harness, op):
     for sample in samples_for(op, quick=True):
-        check_refusals(OPS[op], rig.kernel(op), sample)
+        check_refusals(OPS[op], harness.kernel(op), sample)
 
 
 @each_op
 @pytest.mark.parametrize("share", range(SHARES))
-def test_every_operator_has_a_kernel_that_passes_its_samples(rig, op, share):
-    assert set(rig.kernel(op).functions) == {
+def test_every_operator_has_a_kernel_that_passes_its_samples(harness, op, share):
+    assert set(harness.kernel(op).functions) == {
         n for n, o in OPS[op].kernel_operators.items() if not o.host_only
     }
-    rig.check(op, *samples_for(op)[share::SHARES])
+    harness.check(op, *samples_for(op)[share::SHARES])
 
 
 @each_op
-def test_the_registry_chooses_it(rig, op):
+def test_the_registry_chooses_it(harness, op):
     kernel = OPS[op].kernel()
     assert (kernel.name, kernel.set_aside) == ("triton", ())
 
@@ -59,8 +59,8 @@ class NoWaiting(TorchFunctionMode):
 
 
 @each_op
-def test_the_host_reads_no_value(rig, launches, op):
-    functions = rig.kernel(op).functions
+def test_the_host_reads_no_value(harness, launches, op):
+    functions = harness.kernel(op).functions
     for sample in samples_for(op):
         # An embedding lookup without a status asks for an error at once.
         if sample.operator != "embedding_lookup" or sample.args[6] is not None:
@@ -71,11 +71,11 @@ def test_the_host_reads_no_value(rig, launches, op):
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op not in ("adam", "adagrad", "lamb", "lion")])
-def test_an_empty_result_launches_nothing(rig, launches, op):
+def test_an_empty_result_launches_nothing(harness, launches, op):
     empty = 0
     for sample in samples_for(op):
         launches.clear()
-        results = tensors_in(rig.call(op, sample.operator, *sample.args))
+        results = tensors_in(harness.call(op, sample.operator, *sample.args))
         # Offsets are checked even if they hold no index.
         has_bags = sample.operator == "embedding_lookup" and len(sample.args[4]) > 1
         if results and not results[0].numel() and not has_bags:
@@ -112,8 +112,8 @@ ANY_LENGTH = {
 
 
 @each_op
-def test_a_wrong_tensor_is_refused_before_any_launch(rig, launches, op):
-    functions, tried = rig.kernel(op).functions, defaultdict(int)
+def test_a_wrong_tensor_is_refused_before_any_launch(harness, launches, op):
+    functions, tried = harness.kernel(op).functions, defaultdict(int)
     for sample in samples_for(op, quick=True):
         schema = getattr(torch.ops.opdeck, sample.operator).default._schema
         args = copy_arguments(sample.args, DEVICE)
@@ -138,7 +138,7 @@ def test_a_wrong_tensor_is_refused_before_any_launch(rig, launches, op):
 
 @pytest.mark.skipif(not INTERPRETED, reason="these faults would end the process on a GPU")
 @pytest.mark.parametrize("fault", ["outside every tensor", "unaligned", "races", "multiple_of"])
-def test_the_strict_interpreter_catches(rig, fault):
+def test_the_strict_interpreter_catches(harness, fault):
     from gpu.faulty_programs import faulty
 
     with pytest.raises(Exception, match=fault):

@@ -5,7 +5,7 @@ The interpreter runs only the last program, so the host never has to back the re
 
 import pytest
 import torch
-from gpu.rig import DEVICE, INTERPRETED, OPS
+from gpu.harness import DEVICE, INTERPRETED, OPS
 
 from opdeck import get_accelerator
 from opdeck._utils.tensors import tensors_in
@@ -21,10 +21,10 @@ HALF = torch.bfloat16
 
 
 @pytest.fixture(autouse=True)
-def room(rig):
+def room(harness):
     torch.manual_seed(0)
     if INTERPRETED:
-        rig.interpreter.only_last_program = True
+        harness.interpreter.only_last_program = True
     elif get_accelerator().available_memory() < 32 * 2**30:
         pytest.skip("needs 32 GiB on the device")
 
@@ -43,60 +43,60 @@ def last_rows(value):
     return value[-1:].to("cpu", copy=True) if value.dim() else value.to("cpu", copy=True)
 
 
-def compare(rig, op, operator, *args):
+def compare(harness, op, operator, *args):
     expected = OPS[op].kernel_operators[operator].reference(*(small := last_rows(args)))
-    actual = rig.kernel(op).functions[operator](*args)
+    actual = harness.kernel(op).functions[operator](*args)
     torch.testing.assert_close(last_rows(tensors_in([actual, args])), tensors_in([expected, small]))
 
 
-def test_norm(rig):
+def test_norm(harness):
     x = tall()
-    compare(rig, "norm", "add_norm_forward", x, x, None, None, 1e-5, False)
+    compare(harness, "norm", "add_norm_forward", x, x, None, None, 1e-5, False)
     statistic = tall(1, torch.float32)[:, 0]
-    compare(rig, "norm", "norm_backward", x, None, x, statistic, statistic, None, 1, False)
+    compare(harness, "norm", "norm_backward", x, None, x, statistic, statistic, None, 1, False)
 
 
-def test_quantizer(rig):
+def test_quantizer(harness):
     x, step = tall(), tall(WIDTH // 128, torch.float32)
-    compare(rig, "quantizer", "quantize", x, None, 8, 128, False)
-    compare(rig, "quantizer", "fake_quantize_", x, None, 4, 128, True)
+    compare(harness, "quantizer", "quantize", x, None, 8, 128, False)
+    compare(harness, "quantizer", "fake_quantize_", x, None, 4, 128, True)
     codes = tall(dtype=torch.uint8)
-    compare(rig, "quantizer", "dequantize", codes, step, None, 8, 128, WIDTH, True, HALF)
+    compare(harness, "quantizer", "dequantize", codes, step, None, 8, 128, WIDTH, True, HALF)
 
 
-def test_adam(rig):
+def test_adam(harness):
     lists = [[tall()] for _ in range(4)]
     options = (0.1, 0.9, 0.999, 1e-8, 0.0, True, False, True, False)
     steps = [torch.zeros((), device=DEVICE)]
-    compare(rig, "adam", "adam_", *lists, [], [], steps, None, None, None, *options)
+    compare(harness, "adam", "adam_", *lists, [], [], steps, None, None, None, *options)
 
 
-def test_activation(rig):
-    compare(rig, "activation", "gated_silu", tall(1024, rows=2**22 + 1))
+def test_activation(harness):
+    compare(harness, "activation", "gated_silu", tall(1024, rows=2**22 + 1))
 
 
-def test_rotary(rig):
+def test_rotary(harness):
     qkv, angles = tall(3 * WIDTH)[:, None], torch.ones(1, 1, WIDTH, device=DEVICE)
-    value = rig.kernel("rotary").functions["split_rotary"](qkv, angles, angles, 1, 1)[2]
+    value = harness.kernel("rotary").functions["split_rotary"](qkv, angles, angles, 1, 1)[2]
     assert torch.equal(value[-1, 0], qkv[-1, :, -WIDTH:])
 
 
-def test_attention(rig):
+def test_attention(harness):
     cache = tall(4096, rows=2**19 + 1).view(-1, 1, 32, 128)
-    compare(rig, "attention", "decode_attention", cache[:, :, :1], cache, cache, None, 0.1)
+    compare(harness, "attention", "decode_attention", cache[:, :, :1], cache, cache, None, 0.1)
 
 
-def test_paged_attention(rig):
+def test_paged_attention(harness):
     pages = tall(4096, rows=2**19 + 1).view(-1, 1, 32, 128)
     new = torch.rand(1, 1, 1, 128, device=DEVICE).to(HALF)
     table, start, slot = torch.tensor([2**19, 31, 2**24 + 31], device=DEVICE).view(3, 1, 1)
-    functions = rig.kernel("paged_attention").functions
+    functions = harness.kernel("paged_attention").functions
     functions["write_pages_"](pages, pages, new, new, slot)
     y = functions["paged_attention"](new, pages, pages, table, start, start + 1, 0.1, 0.0, None)
     assert torch.equal(pages[-1, 0, -1], new[0, 0, 0]) and torch.equal(y, new[0])
 
 
-def test_embedding(rig):
+def test_embedding(harness):
     table = EmbeddingTable(2**25 + 1, 64, 16)
     weights = torch.empty(table_starts([table])[-1], dtype=torch.uint8, device=DEVICE)
     row = torch.rand(64, device=DEVICE).half()
@@ -106,38 +106,40 @@ def test_embedding(rig):
         for values in (lay_out([table], [0], [NO_REMAPPING]), [2**25], [0, 1])
     )
     args = (weights, layout, None, indices.int(), offsets.int(), None, None, 0, 64, 64, row.dtype)
-    assert torch.equal(rig.kernel("embedding").functions["embedding_lookup"](*args)[0], row)
+    assert torch.equal(harness.kernel("embedding").functions["embedding_lookup"](*args)[0], row)
 
 
-def test_linear(rig):
+def test_linear(harness):
     layout = Layout(2**23 + 16, 1024, 8, 1024)  # 2**31 words
     tiles, _, size = layout.shape
     weight = tall(size, torch.uint8, tiles)[:, None]
     x = torch.rand(1, 1024, device=DEVICE)
-    y = rig.kernel("linear").functions["quantized_linear"](x, weight, None, *layout)
+    y = harness.kernel("linear").functions["quantized_linear"](x, weight, None, *layout)
     reference = OPS["linear"].kernel_operators["quantized_linear"].reference
     expected = reference(x.cpu(), last_rows(weight), None, 16, *layout[1:])
     torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)
 
 
-def test_linear_on_planes(rig):
+def test_linear_on_planes(harness):
     layout = Layout(2**22 + 16, 1024, 8, 1024)  # 2**31 words
     (tiles, runs, size), _ = shapes_of(layout)
     words = tall(runs * size, torch.int16, tiles).view(tiles, runs, size)
     grid = tall(16, torch.float32, tiles).view(tiles, 1, 16, 1)
     x = torch.rand(1, 1024, device=DEVICE)
-    y = rig.kernel("linear").functions["planar_linear"](x, words, grid, None, *layout)
+    y = harness.kernel("linear").functions["planar_linear"](x, words, grid, None, *layout)
     reference = OPS["linear"].kernel_operators["planar_linear"].reference
     expected = reference(x.cpu(), *last_rows([words, grid]), None, 16, *layout[1:])
     torch.testing.assert_close(y[:, -16:].cpu(), expected, atol=0, rtol=1e-4)
 
 
-def test_compact_rows(rig):
+def test_compact_rows(harness):
     scheme, layout = SCHEMES["signed, float16"], Layout(16, 128, 8, 32)
     last = random_weight(torch.Generator().manual_seed(0), layout, scheme)
     weight = tall(last.shape[1], torch.uint8, tiles := 2**22)  # over 2**31 words
     weight[-1:], format = last, (*layout[1:], *map(int, scheme))
     indices = torch.tensor([16 * tiles - 1], device=DEVICE)
-    y = rig.kernel("linear").functions["compact_rows"](weight, indices, HALF, 16 * tiles, *format)
+    y = harness.kernel("linear").functions["compact_rows"](
+        weight, indices, HALF, 16 * tiles, *format
+    )
     reference = OPS["linear"].kernel_operators["compact_rows"].reference
     assert torch.equal(y.cpu(), reference(last, torch.tensor([15]), HALF, 16, *format))

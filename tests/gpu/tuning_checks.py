@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from gpu.rig import DEVICE, INTERPRETED, OPS
+from gpu.harness import DEVICE, INTERPRETED, OPS
 from gpu.tuned import (
     BF16,
     FP16,
@@ -63,7 +63,7 @@ def tuners(monkeypatch, tmp_path):
         monkeypatch.setattr(OWNERS[op], "tuner", anew)
 
 
-def check_each_configuration(rig, op, sample):
+def check_each_configuration(harness, op, sample):
     """Returns the names of those that ran. torch's attention is held to a vendor's tolerance."""
     names, ran = None, []
 
@@ -77,7 +77,7 @@ def check_each_configuration(rig, op, sample):
     with mock.patch.object(OWNERS[op].tuner, "choose", choose):
         while ran != names:
             count = len(ran)
-            rig.check(op_of(op), sample)
+            harness.check(op_of(op), sample)
             assert len(ran) == count + 1
     return ran
 
@@ -94,39 +94,39 @@ def tiles_in(launch):
     if INTERPRETED
     else [(BF16, 4, 32), (FP16, 4, 128), (BF16, 8, 288), (FP16, 8, 32)],
 )
-def test_each_product(rig, generator, monkeypatch, inputs, count, dtype, bits, group_size):
-    monkeypatch.setattr(dequantized, "_MOST_WEIGHTS", 96 * 288)  # so in two pieces
+def test_each_product(harness, generator, monkeypatch, inputs, count, dtype, bits, group_size):
+    monkeypatch.setattr(dequantized, "_MAX_WEIGHTS", 96 * 288)  # so in two pieces
     launch = mock.Mock(side_effect=planar.launch)
     monkeypatch.setattr(planar, "launch", launch)
     x, layout = normal(generator, inputs, 288, dtype=dtype), Layout(130, 288, bits, group_size)
     _, fused, *_ = linear._every_operator(generator, "", x, layout)
-    ran = check_each_configuration(rig, "planes", *linear.on_planes(fused))
+    ran = check_each_configuration(harness, "planes", *linear.on_planes(fused))
     assert len(ran) == count and tiles_in(launch) == [name for name in ran if name != "torch"]
     assert inputs < 130 or {"128x128/1", "torch"} < set(ran)
 
 
 @pytest.mark.parametrize(("inputs", "count"), [(3, 3), (17, 3), (33, 3), (130, 4)])
-def test_each_product_on_compact_tiles(rig, generator, monkeypatch, inputs, count):
-    monkeypatch.setattr(dequantized, "_MOST_WEIGHTS", 32 * 288)  # so in two pieces
+def test_each_product_on_compact_tiles(harness, generator, monkeypatch, inputs, count):
+    monkeypatch.setattr(dequantized, "_MAX_WEIGHTS", 32 * 288)  # so in two pieces
     monkeypatch.setattr(tiled, "launch", launch := mock.Mock(side_effect=tiled.launch))
     x, layout = normal(generator, inputs, 288, dtype=BF16), Layout(40, 288, 5, 32)
     first, *_ = compact_samples.every_operator(
         generator, "", x, layout, SCHEMES["offsets, multiples"]
     )
-    ran = check_each_configuration(rig, "compact", *compact_samples.on_device(first))
+    ran = check_each_configuration(harness, "compact", *compact_samples.on_device(first))
     assert len(ran) == count and tiles_in(launch) == [name for name in ran if name != "torch"]
 
 
-@pytest.mark.parametrize(("dtype", "sharers", "count"), [(BF16, 3, 4), (FP16, 1, 3), (FP32, 2, 2)])
-def test_each_attention(rig, generator, dtype, sharers, count):
-    query = normal(generator, 1, sharers, 1, 72, dtype=dtype)
+@pytest.mark.parametrize(("dtype", "group", "count"), [(BF16, 3, 4), (FP16, 1, 3), (FP32, 2, 2)])
+def test_each_attention(harness, generator, dtype, group, count):
+    query = normal(generator, 1, group, 1, 72, dtype=dtype)
     key, value = normal(generator, 2, 1, 1, 530, 72, dtype=dtype)
     mask = normal(generator, 1, 1, 1, 530, dtype=dtype) > 0
     sample = Sample("decode_attention", (query, key, value, mask, 0.2))
-    assert len(check_each_configuration(rig, "attention", sample)) == count
+    assert len(check_each_configuration(harness, "attention", sample)) == count
 
 
-def test_no_attention_is_spoiled_by_the_unfilled_part_of_a_cache(rig):
+def test_no_attention_is_spoiled_by_the_unfilled_part_of_a_cache(harness):
     op, shapes = SMALL_CLASSES[0]
     shapes = shapes._replace(tokens=8)
     query, key, value, mask, scale = args = example(op, shapes).args
@@ -138,10 +138,10 @@ def test_no_attention_is_spoiled_by_the_unfilled_part_of_a_cache(rig):
 
 
 @pytest.mark.parametrize(("width", "rms"), [(768, False), (16385, True)])
-def test_each_norm(rig, generator, width, rms):
+def test_each_norm(harness, generator, width, rms):
     x, weight = normal(generator, 3, width, dtype=FP32), normal(generator, width, dtype=FP32)
     sample = Sample("norm", (x, weight, None if rms else -weight, 1e-5, rms))
-    assert len(check_each_configuration(rig, "norm", sample)) == 4
+    assert len(check_each_configuration(harness, "norm", sample)) == 4
 
 
 def prefer_torch(monkeypatch):
@@ -160,7 +160,7 @@ def records_of(op):
 
 
 @pytest.mark.parametrize(("op", "shapes"), CLASSES, ids=str)
-def test_a_trial_passes_and_times_every_configuration(rig, monkeypatch, op, shapes):
+def test_a_trial_passes_and_times_every_configuration(harness, monkeypatch, op, shapes):
     if INTERPRETED:
         prefer_torch(monkeypatch)
     OWNERS[op].tuner.choose(shapes, torch.empty(0, device=DEVICE).device)
@@ -188,11 +188,13 @@ def python_calls(function, *args):
 
 
 @pytest.mark.parametrize(("op", "shapes"), SMALL_CLASSES, ids=str)
-def test_a_plan_holds_torchs_op_until_results_must_be_deterministic(rig, monkeypatch, op, shapes):
+def test_a_plan_holds_torchs_op_until_results_must_be_deterministic(
+    harness, monkeypatch, op, shapes
+):
     prefer_torch(monkeypatch)
     sample = example(op, shapes)
     function, args = (
-        rig.kernel(op_of(op)).functions[sample.operator],
+        harness.kernel(op_of(op)).functions[sample.operator],
         copy_arguments(sample.args, DEVICE),
     )
     first = function(*args)

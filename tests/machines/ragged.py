@@ -15,7 +15,7 @@ from opdeck.ops._common.sampling import normal
 from opdeck.ops.all_reduce import samples as all_reduce_samples
 from opdeck.ops.attention import narrow
 from opdeck.ops.causal_conv import samples as conv_samples
-from opdeck.ops.causal_conv.operators import MOST_TAPS
+from opdeck.ops.causal_conv.operators import MAX_TAPS
 from opdeck.ops.delta_rule import samples as delta_rule_samples
 from opdeck.ops.embedding import samples as embedding_samples
 from opdeck.ops.embedding_training.samples import pair
@@ -269,7 +269,7 @@ def repack(draw, generator):
 
 def causal_conv(draw, generator):
     shape = (draw(FEW), draw(st.integers(0, 20)), draw(WIDTHS))
-    taps = draw(st.integers(1, 5) | st.integers(6, MOST_TAPS))
+    taps = draw(st.integers(1, 5) | st.integers(6, MAX_TAPS))
     sizes = (shape, taps, taps + draw(st.integers(-1, 2)))
     return [conv_samples.call(generator, *sizes, draw(DTYPES), is_plain=draw(st.booleans()))]
 

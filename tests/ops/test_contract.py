@@ -34,7 +34,8 @@ def names_in(folder, *patterns):
 @each_op
 def test_an_op_has_the_usual_files(builder):
     package = importlib.import_module(builder.package)
-    expected = {"__init__.py", "operators.py", "reference.py", "samples.py", "cpu/kernel.cpp"}
+    expected = {"__init__.py", "operators.py", "reference.py", "samples.py", "workload.py"}
+    expected.add("cpu/kernel.cpp")
     if package.__all__ != [type(builder).__name__]:
         expected.add("functions.py")
     if not all(operator.host_only for operator in builder.kernel_operators.values()):

@@ -210,7 +210,7 @@ def test_the_reference_in_pieces(monkeypatch):
     args = next(samples_of(PagedAttentionBuilder(), quick=True)).args
     wide = [a.double() if torch.is_tensor(a) and a.is_floating_point() else a for a in args]
     whole = operators.paged_attention(*wide)
-    monkeypatch.setattr(unpaged_reference, "MOST_SCORES", 2000)
+    monkeypatch.setattr(unpaged_reference, "MAX_SCORES", 2000)
     torch.testing.assert_close(operators.paged_attention(*wide), whole)
 
 

@@ -24,9 +24,9 @@ def last_query(sample):
     return replace(sample, args=(query, key, value, mask, bias, *options))
 
 
-@pytest.mark.parametrize("most_scores", [2**26, 3000], ids=["whole", "in pieces"])
-def test_it_passes_the_samples(monkeypatch, most_scores):
-    monkeypatch.setattr(reference, "MOST_SCORES", most_scores)
+@pytest.mark.parametrize("max_scores", [2**26, 3000], ids=["whole", "in pieces"])
+def test_it_passes_the_samples(monkeypatch, max_scores):
+    monkeypatch.setattr(reference, "MAX_SCORES", max_scores)
     samples = [s for s in samples_of(BUILDER) if s.operator in KERNEL.functions]
     samples = [s for s in samples if s.operator in FOR_PROMPTS or s.args[1].numel()]
     query, key, value = torch.randn(1, 4, 9, 8), *torch.randn(2, 1, 2, 9, 8)

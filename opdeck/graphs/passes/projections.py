@@ -11,14 +11,16 @@ from opdeck.ops.per_token_linear import operators as per_token
 from .dataflow import Dataflow
 from .values import ALIGNMENT, Node, PythonCall, Value
 
-# Each operator for one weight, with its twin for several.
-JOINED = {
-    linear.quantized_linear.overload: linear.quantized_linears.overload,
-    linear.compact_linear.overload: linear.compact_linears.overload,
-    linear.compact_device_linear.overload: linear.compact_device_linears.overload,
-    linear.planar_linear.overload: linear.planar_linears.overload,
-    per_token.per_token_linear.overload: per_token.per_token_linears.overload,
+# Each operator for one weight, with the operator for several. The second takes the same arguments,
+# with a list for each one that may differ between the weights.
+_FOR_SEVERAL = {
+    linear.quantized_linear.overload: linear.quantized_linears,
+    linear.compact_linear.overload: linear.compact_linears,
+    linear.compact_device_linear.overload: linear.compact_device_linears,
+    linear.planar_linear.overload: linear.planar_linears,
+    per_token.per_token_linear.overload: per_token.per_token_linears,
 }
+JOINED = {single: several.overload for single, several in _FOR_SEVERAL.items()}
 _COMPACT = (linear.compact_linear.overload, linear.compact_device_linear.overload)
 # torch's that give the same bits whatever their arguments' strides are. opdeck's all do.
 _BLIND_TO_STRIDES = {
@@ -38,18 +40,16 @@ def join_projections(graph: Dataflow) -> None:
 
 def _key_of(node: Node) -> Hashable:
     """Equal for the products that one call can take."""
-    if node.operator in _COMPACT:  # each may have its own scheme
-        x, _, bias, *_ = node.args
-        return node.operator, x, bias is None
-    start = _start_of_format(node)
-    x, *parts, bias, _ = node.args[:start]
-    layouts = tuple((part.dtype, part.shape[1:]) for part in parts)
-    return node.operator, x, bias is None, *node.args[start:], layouts
-
-
-def _start_of_format(node: Node) -> int:
-    """Among its arguments: the width, the bits unless they are always 8, and the group size."""
-    return -2 if node.operator is per_token.per_token_linear.overload else -3
+    key: list[Hashable] = [node.operator]
+    types = _FOR_SEVERAL[node.operator].argument_types
+    for (name, kind), value in zip(types.items(), node.args, strict=True):
+        if not kind.startswith("List"):
+            key.append(value)
+        elif name == "biases":
+            key.append(value is None)
+        elif kind == "List[Tensor]" and node.operator not in _COMPACT:  # whose schemes may differ
+            key.append((value.dtype, value.shape[1:]))
+    return tuple(key)
 
 
 def joinable_runs(graph: Dataflow, keys: Mapping[Node, Hashable]) -> list[list[Node]]:
@@ -84,13 +84,14 @@ def _join(graph: Dataflow, run: list[Node]) -> None:
 
 
 def _joined_arguments(members: list[Node]) -> list[Any]:
-    x, *lists = map(list, zip(*(node.args for node in members), strict=True))
-    if members[0].operator in _COMPACT:
-        weights, biases, sizes, widths, *formats = lists
-        return [x[0], weights, list(filter(None, biases)), sizes, widths[0], *formats]
-    start = _start_of_format(members[0])
-    *parts, biases, sizes = lists[:start]
-    return [x[0], *parts, list(filter(None, biases)), sizes, *members[0].args[start:]]
+    types = _FOR_SEVERAL[members[0].operator].argument_types
+    args = []
+    for kind, *values in zip(types.values(), *(node.args for node in members), strict=True):
+        if kind.startswith("List"):
+            args.append([value for value in values if value is not None])
+        else:
+            args.append(values[0])
+    return args
 
 
 def _is_ragged(result: Value) -> bool:

@@ -1,4 +1,4 @@
-// The activations' formulas. An op that fuses one gives the bits of the `activation` op.
+// The activation functions. Every op that fuses one uses these, so that fusion changes no bit.
 #pragma once
 
 #include <opdeck/errors.h>
@@ -25,10 +25,9 @@ template <class Values>
 OPDECK_INLINE void apply_gelu(Values& values) {
   auto sizes = values;
   OPDECK_EACH(v, int(values.size())) sizes[v] = min(splat(6), abs(values[v]));
-  const auto tails = exp_in_range(polynomial(
-      sizes, 1.96418622e-05f,
-      {-0.000503949276f, 0.00550361949f, -0.0368690169f, -0.318112422f, -0.797913506f,
-       -0.693146388f}));
+  const auto tails = exp_in_range(polynomial(sizes, 1.96418622e-05f,
+                                             {-0.000503949276f, 0.00550361949f, -0.0368690169f,
+                                              -0.318112422f, -0.797913506f, -0.693146388f}));
   OPDECK_EACH(v, int(values.size())) {
     values[v] = max(Floats{}, values[v]) - (sizes[v] < 6 ? sizes[v] * tails[v] : Floats{});
   }
@@ -42,7 +41,8 @@ OPDECK_INLINE void activate(int64_t kind, Values& values) {
   if (kind == kGelu) apply_gelu(values);
   if (kind == kSilu) apply_silu(values);
   if (kind == kGeluTanh) {  // (1 + tanh(u)) / 2 is the logistic function of 2u
-    times_sigmoid(values, [](Floats x) OPDECK_LAMBDA { return x * (1.59576912f + 0.0713548163f * x * x); });
+    times_sigmoid(values,
+                  [](Floats x) OPDECK_LAMBDA { return x * (1.59576912f + 0.0713548163f * x * x); });
   }
 }
 

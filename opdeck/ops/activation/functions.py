@@ -12,16 +12,19 @@ from . import operators, reference
 def bias_activation(
     x: Tensor, bias: Tensor | None = None, activation: str = "gelu", *, gated: bool = False
 ) -> Tensor:
-    """`activation(x + bias)` in one pass: "identity", "relu", "gelu", "gelu_tanh" or "silu".
+    """`activation(x + bias)`, in one pass.
 
-    With `gated`, the first half of the last dimension times the activation of the second, as in
-    diffusers' GEGLU.
+    Args:
+        x: A float tensor with at least one dimension.
+        bias: A vector as long as the last dimension of `x`.
+        activation: "identity", "relu", "gelu", "gelu_tanh" or "silu".
+        gated: Return the first half of the last dimension times the activation of the second
+            half, as diffusers' GEGLU does.
     """
-    names = reference.KINDS
-    require(
-        activation in names, "activation must be one of ", ", ".join(names), ", not ", activation
-    )
-    kind = names.index(activation)
+    choices = ", ".join(reference.KINDS)
+    is_known = activation in reference.KINDS
+    require(is_known, "activation must be one of ", choices, ", not ", activation)
+    kind = reference.KINDS.index(activation)
     if (
         x.is_cpu
         or _has_kernel("bias_activation", x)
@@ -33,7 +36,7 @@ def bias_activation(
 
 
 def gated_silu(x: Tensor) -> Tensor:
-    """`silu(gate) * value`, where they are the two halves of the last dimension."""
+    """SwiGLU: `silu(gate) * value`, where `gate, value = x.chunk(2, -1)`."""
     if x.is_cpu or _has_kernel("gated_silu", x):
         return operators.gated_silu(x)
     operators.gated_silu.check(x)
@@ -41,7 +44,7 @@ def gated_silu(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor) -> Tensor:
-    """`x` times the normal distribution function of `x`, to within 2e-7 and rounding."""
+    """The exact (erf) GELU, to within 2e-7 and rounding. `x` needs at least one dimension."""
     if x.is_cpu or _has_kernel("gelu", x):
         return operators.gelu(x)
     operators.gelu.check(x)
@@ -49,5 +52,5 @@ def gelu(x: Tensor) -> Tensor:
 
 
 def _has_kernel(operator: str, x: Tensor) -> bool:
-    """Without one, torch's own functions serve: the reference's trip through fp32 costs calls."""
+    """Without one, torch's functions are used, since the reference's casts to fp32 add launches."""
     return has_kernel(operators.ActivationBuilder, operator, x.device.type)

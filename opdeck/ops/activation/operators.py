@@ -22,7 +22,7 @@ def _halved(x: Tensor) -> Output:
     return Output((*x.shape[:-1], x.shape[-1] // 2), x.dtype)
 
 
-def _alike(x: Tensor) -> Output:
+def _like_x(x: Tensor) -> Output:
     check_rows(x, "x")
     return Output(x.shape, x.dtype)
 
@@ -32,7 +32,7 @@ def _activated(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Output
     check_floats(bias, "bias")
     check_shape(bias, x.shape[-1:], "bias")
     require(0 <= kind < len(reference.KINDS), "there is no activation number ", kind)
-    return _halved(x) if gated else _alike(x)
+    return _halved(x) if gated else _like_x(x)
 
 
 def _gated(gate: Tensor, value: Tensor, kind: int) -> Output:
@@ -48,7 +48,7 @@ bias_activation = Operator(
     reference=reference.bias_activation,
     replayable=True,
 )
-# The very bits of `bias_activation(gate, None, kind, False) * value`, so it rounds twice.
+# Bitwise equal to `bias_activation(gate, None, kind, False) * value`, so it rounds twice.
 gated_activation = Operator(
     "gated_activation(Tensor gate, Tensor value, int kind) -> Tensor",
     outputs=_gated,
@@ -57,7 +57,7 @@ gated_activation = Operator(
 )
 gelu = Operator(
     "gelu(Tensor x) -> Tensor",
-    outputs=_alike,
+    outputs=_like_x,
     reference=reference.gelu,
     sharding=along_rows("x"),
     host_only=True,
@@ -73,6 +73,8 @@ gated_silu = Operator(
 
 
 class ActivationBuilder(OpBuilder):
+    """Builds `bias_activation`, `gated_silu` and `gelu`."""
+
     NAME = "activation"
     sources = ("cpu/kernel.cpp",)
     operators = (bias_activation, gated_activation, gated_silu, gelu)

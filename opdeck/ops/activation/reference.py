@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.functional import silu  # bound now, since the kernel follows no later patch to it
+from torch.nn.functional import silu  # bound now, so that a later patch to it has no effect
 
 KINDS = ("identity", "relu", "gelu", "gelu_tanh", "silu")
 _FUNCTIONS: tuple[Callable[[Tensor], Tensor], ...] = (
@@ -28,9 +28,10 @@ def gated_activation(gate: Tensor, value: Tensor, kind: int) -> Tensor:
 
 
 def activated(x: Tensor, bias: Tensor | None, kind: int, gated: bool) -> Tensor:
-    total, half = x if bias is None else x + bias, x.shape[-1] // 2
-    function = _FUNCTIONS[kind]
-    return total[..., :half] * function(total[..., half:]) if gated else function(total)
+    if bias is not None:
+        x = x + bias
+    function, half = _FUNCTIONS[kind], x.shape[-1] // 2
+    return x[..., :half] * function(x[..., half:]) if gated else function(x)
 
 
 def gelu(x: Tensor) -> Tensor:

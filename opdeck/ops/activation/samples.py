@@ -50,8 +50,8 @@ def _every_operator(
     bias = normal(generator, shape[-1], dtype=dtype)
     for kind, name in enumerate(kinds):
         # Over the three dtypes, each kind meets both forms of the gate and of the bias.
-        turn = kind + FLOAT_TYPES.index(dtype)
-        args = (x, None if turn % 3 == 2 else bias, kind, turn % 2 == 0)
+        variant = kind + FLOAT_TYPES.index(dtype)
+        args = (x, None if variant % 3 == 2 else bias, kind, variant % 2 == 0)
         yield Sample("bias_activation", args, f"{name}, {label}")
         gate, value = x.unflatten(-1, (2, shape[-1] // 2)).unbind(-2)
         # The activation is rounded first. fp16 holds a small one only to within 2^-25.

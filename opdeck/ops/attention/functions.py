@@ -16,7 +16,7 @@ CACHE_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "int8": tor
 
 
 def has_tiled_kernel() -> bool:
-    """The reference holds all the scores at once, so torch's own attention is better than it."""
+    """Without one, torch's attention beats the reference, which materializes all the scores."""
     overload = operators.attention.overload
     return bool(
         replayable_library(overload)
@@ -68,13 +68,31 @@ def tiled_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Scaled dot-product attention, as `[batch, length, heads * value's size]`.
+    """Scaled dot-product attention for any number of queries, with grouped-query heads.
 
-    `query` is `[batch, heads, length, size]`; `key` and `value` are `[batch, kv_heads, tokens, *]`.
-    The bool `mask` and the added `bias` are `[batch or 1, heads or 1, length or 1, tokens]`. The
-    queries are the last tokens: `causal` hides each one's later keys, and `window` all earlier
-    ones but so many, its own included. A query that sees no key gives zero. `sinks` are one more
-    score, whose weight goes to no value: `[heads]`, or `[batch, heads, length]`.
+    The queries are the last `length` of the `tokens`, so a prefill may follow a KV cache. A query
+    whose keys are all masked gives zeros.
+
+    The CPU kernel holds the scores of at most 144 queries on each thread, and skips keys that none
+    of them attends to. A query's result is bitwise the same in any batch, with any padding, and in
+    `decode_attention`. Other devices use torch's `scaled_dot_product_attention`. That has no soft
+    cap and no sinks, so with those they compute the scores of a block of queries at a time.
+
+    Args:
+        query: `[batch, heads, length, size]`.
+        key: `[batch, kv_heads, tokens, size]`, where `kv_heads` divides `heads`.
+        value: `[batch, kv_heads, tokens, value_size]`.
+        mask: Bool `[batch or 1, heads or 1, length or 1, tokens]`, true for the keys to attend to.
+        bias: Added to the scores. It is shaped like `mask`, in the query's dtype.
+        scale: Multiplies the scores. The default is `size ** -0.5`.
+        causal: Mask each query's later keys.
+        window: Mask each query's earlier keys, except the latest `window`, its own included.
+        softcap: Turn each score into `softcap * tanh(score / softcap)`. Zero and infinity are none.
+        sinks: Attention sinks, as in gpt-oss: one more score, whose weight goes to no value.
+            `[heads]` or `[batch, heads, length]`, in fp32 or the query's dtype.
+
+    Returns:
+        `[batch, length, heads * value_size]`.
     """
     scale = default_scale(query) if scale is None else scale
     args = (query, key, value, mask, bias, scale, causal, window or 0, softcap or 0.0)
@@ -93,11 +111,19 @@ def decode_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Scaled dot-product attention of one token, as `[batch, 1, heads * value's size]`.
+    """Scaled dot-product attention for one new token, which reads the KV cache in place.
 
-    `query` is `[batch, heads, 1, size]`; `key` and `value` are `[batch, kv_heads, tokens, *]`.
-    `mask` is `[batch or 1, 1, 1, tokens]`: bool and true where a token counts, or else added to
-    the scores. With no token that counts, the result is zero. The rest is as for `tiled_attention`.
+    The other arguments are as for `tiled_attention`. On a GPU, a head has at most 16,384 values.
+
+    Args:
+        query: `[batch, heads, 1, size]`.
+        key: `[batch, kv_heads, tokens, size]`.
+        value: `[batch, kv_heads, tokens, value_size]`.
+        mask: `[batch or 1, 1, 1, tokens]`. A bool mask is true for the keys to attend to. One in
+            the query's dtype is added to the scores.
+
+    Returns:
+        `[batch, 1, heads * value_size]`, with zeros for a sequence whose keys are all masked.
     """
     scale = default_scale(query) if scale is None else scale
     if softcap or sinks is not None or (mask is not None and mask.dtype is query.dtype):

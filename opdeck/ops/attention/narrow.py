@@ -1,4 +1,6 @@
-"""Keys and values in fewer bits than the queries. Each token of a head is stored on its own.
+"""The format of a low-precision KV cache, whose keys and values have fewer bits than the queries.
+
+Each token of each head is stored on its own, so writing one changes no other.
 
 16-bit floats are stored as they are. In 8 bits a head of `size` values is one row of uint8: `size`
 codes, and then for each group of 32 a step and an offset in little-endian bf16. A value is
@@ -13,7 +15,7 @@ from opdeck._utils.bits import floats_in, from_magnitude, magnitude_of
 
 STORED_TYPES = (torch.float16, torch.bfloat16, torch.uint8)
 GROUP, GRID_BYTES = 32, 4
-LEAST_STEP = 2.0**-100  # no division by zero, and no subnormal number
+MIN_STEP = 2.0**-100  # no division by zero, and no subnormal number
 
 
 def row_bytes(size: int) -> int:
@@ -30,17 +32,17 @@ def head_size(stored: Tensor) -> int:
 def pack_heads(x: Tensor) -> Tensor:
     """Every kernel gives these bytes. A group with a NaN or an infinity becomes NaN throughout.
 
-    A group's grid reaches zero, and both its numbers are rounded outwards, so nothing is clipped.
+    A group's range includes zero, and its step and offset are rounded outwards, so nothing clips.
     """
     size = x.shape[-1]
     groups = F.pad(x.float(), (0, -size % GROUP)).unflatten(-1, (-(-size // GROUP), GROUP))
     depth = _rounded_up((-groups.amin(-1)).clamp(min=0))
     span = groups.amax(-1).clamp(min=0) + from_magnitude(depth, 7)
-    step = _rounded_up((span * (1 / 255)).clamp(min=LEAST_STEP))
-    is_spoiled = ~(groups.isfinite().all(-1) & span.isfinite())
-    step, depth = step.masked_fill(is_spoiled, 0x7FC0), depth.masked_fill(is_spoiled, 0)
+    step = _rounded_up((span * (1 / 255)).clamp(min=MIN_STEP))
+    is_non_finite = ~(groups.isfinite().all(-1) & span.isfinite())
+    step, depth = step.masked_fill(is_non_finite, 0x7FC0), depth.masked_fill(is_non_finite, 0)
     codes = (groups + from_magnitude(depth, 7)[..., None]) / from_magnitude(step, 7)[..., None]
-    codes = codes.masked_fill(is_spoiled[..., None], 0).round().clamp(max=255).int()
+    codes = codes.masked_fill(is_non_finite[..., None], 0).round().clamp(max=255).int()
     grids = torch.stack([step & 255, step >> 8, depth & 255, depth >> 8 | 128], -1)
     return torch.cat([codes.flatten(-2)[..., :size], grids.flatten(-2)], -1).to(torch.uint8)
 

@@ -57,22 +57,40 @@ def check_sinks(query: Tensor, sinks: Tensor | None) -> None:
     check_shape(sinks, query.shape[:3] if sinks.dim() == 3 else query.shape[1:2], "sinks")
 
 
+def _check_broadcasts_to_scores(
+    tensor: Tensor | None, dtype: torch.dtype, name: str, scores: tuple[int, ...]
+) -> None:
+    """Each of its first three sizes is the scores' or 1."""
+    check_dtype(tensor, dtype, name)
+    expected = list(scores)
+    if tensor is not None and tensor.dim() == 4:
+        expected[:3] = [1 if tensor.shape[dim] == 1 else scores[dim] for dim in range(3)]
+    check_shape(tensor, tuple(expected), name)
+
+
 def _many_tokens(
-    query: Tensor, key: Tensor, value: Tensor, *rest: Any, is_narrow: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    scale: float,
+    causal: bool,
+    window: int,
+    softcap: float,
+    sinks: Tensor | None = None,
+    *,
+    is_narrow: bool = False,
 ) -> Output:
-    mask, bias, _, _, window, softcap, *sinks = rest
     _check_heads(query, key, value, is_narrow)
     (_, heads, length, _), (batch, _, tokens, _) = query.shape, key.shape
     check_shape(query, (batch, heads, length, narrow.head_size(key)), "query")
     size = _value_size(key, value)
-    for name, tensor, dtype in (("mask", mask, torch.bool), ("bias", bias, query.dtype)):
-        check_dtype(tensor, dtype, name)
-        own = tensor.shape if tensor is not None and tensor.dim() == 4 else (0, 0, 0)
-        leading = (1 if own[d] == 1 else n for d, n in enumerate((batch, heads, length)))
-        check_shape(tensor, (*leading, tokens), name)
+    scores = (batch, heads, length, tokens)
+    _check_broadcasts_to_scores(mask, torch.bool, "mask", scores)
+    _check_broadcasts_to_scores(bias, query.dtype, "bias", scores)
     require(window >= 0 and softcap >= 0, "window and softcap must not be negative")
-    if sinks:
-        check_sinks(query, *sinks)
+    check_sinks(query, sinks)
     return Output((batch, length, heads * size), query.dtype)
 
 
@@ -83,9 +101,16 @@ def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _
 
 
 def _adjusted_token(
-    query: Tensor, key: Tensor, value: Tensor, *rest: Any, is_narrow: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    *,
+    is_narrow: bool = False,
 ) -> Output:
-    mask, _, softcap, sinks = rest
     _check_heads(query, key, value, is_narrow)
     heads, (batch, _, tokens, _) = query.shape[1], key.shape
     check_shape(query, (batch, heads, 1, narrow.head_size(key)), "query")
@@ -105,8 +130,8 @@ def _packed(x: Tensor) -> Output:
 
 
 def _on_device(query: Tensor, *rest: Any) -> Tensor:
-    is_backends = has_kernel(AttentionBuilder, "attention", query.device.type)
-    return (attention.overload if is_backends else stock.attention)(query, *rest)
+    has_backend_kernel = has_kernel(AttentionBuilder, "attention", query.device.type)
+    return (attention.overload if has_backend_kernel else stock.attention)(query, *rest)
 
 
 _MANY_TOKENS = (
@@ -129,7 +154,7 @@ attention_with_sinks = Operator(
     host_only=True,
     replayable=True,
 )
-# Off the CPU, prompts are left to torch, unless a backend brings a kernel for them.
+# Off the CPU, prefill is left to torch, unless a backend brings a kernel for it.
 attention_on_device = Composite(
     f"attention_on_device({_MANY_TOKENS}) -> Tensor",
     outputs=_many_tokens,
@@ -142,7 +167,7 @@ decode_attention = Operator(
     reference=reference.decode_attention,
     replayable=True,
 )
-# Its mask may also be one that is added to the scores. The CPU has the operators above for this.
+# Decoding with a soft cap, sinks or an additive mask. The CPU uses the operators above for these.
 adjusted_decode_attention = Operator(
     f"adjusted_decode_attention({_ONE_TOKEN}, float softcap, Tensor? sinks) -> Tensor",
     outputs=_adjusted_token,
@@ -169,6 +194,8 @@ pack_heads = Operator(
 
 
 class AttentionBuilder(OpBuilder):
+    """Builds `tiled_attention` and `decode_attention`, and attention on a low-precision cache."""
+
     NAME = "attention"
     sources = ("cpu/kernel.cpp",)
     operators = (

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .narrow import widen
 
-MOST_SCORES = 2**26  # at a time, where a mask or the scores themselves have to be written out
+MAX_SCORES = 2**26  # in memory at once, where a mask or the scores must be materialized
 
 
 def attention(
@@ -28,14 +28,14 @@ def attention(
     scores = scores.view(batch, heads, length, tokens)
     if is_capped(softcap):
         scores = (scores / softcap).tanh() * softcap
-    limits = [] if mask is None else [mask]
+    masks = [] if mask is None else [mask]
     if bias is not None:
         scores = scores + bias
-        limits.append(~(bias <= torch.finfo(bias.dtype).min))
+        masks.append(~(bias <= torch.finfo(bias.dtype).min))
     if causal or window:
-        limits.append(within_reach(length, tokens, causal, window, key.device, slice(None)))
-    if limits:
-        hidden = ~torch.stack(torch.broadcast_tensors(*limits)).all(0)
+        masks.append(causal_window_mask(length, tokens, causal, window, key.device, slice(None)))
+    if masks:
+        hidden = ~torch.stack(torch.broadcast_tensors(*masks)).all(0)
         weights = _softmax(scores.masked_fill(hidden, -torch.inf), sinks).masked_fill(hidden, 0)
     else:
         weights = _softmax(scores, sinks)
@@ -57,10 +57,10 @@ def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
     return torch.cat([scores, column], -1).softmax(-1)[..., :-1]
 
 
-def within_reach(
+def causal_window_mask(
     length: int, tokens: int, causal: bool, window: int, device: torch.device, rows: slice
 ) -> Tensor:
-    """Which keys those of the queries may see. One of `causal` and `window` is set."""
+    """The bool mask for those rows of the queries. `causal` or `window` must be set."""
     own = torch.arange(tokens - length, tokens, device=device)[rows, None]
     keys = torch.arange(tokens, device=device)
     if causal and window:

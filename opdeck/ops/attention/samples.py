@@ -61,7 +61,7 @@ def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) ->
         query = normal(generator, batch, length, heads, size, dtype=dtype).transpose(1, 2)
         key = normal(generator, batch, kv_heads, tokens, size, dtype=dtype)
         value = _values(generator, batch, kv_heads, tokens, value_size, dtype)
-        # The mask and the bias take turns at being shared by heads, or by sequences and queries.
+        # The mask and the bias broadcast over other dimensions in each dtype.
         whole = (batch, heads, length, tokens)
         mask_shape = whole if dtype is torch.float32 else (batch, 1, length, tokens)
         bias_shape = whole if dtype is torch.bfloat16 else (1, heads, 1, tokens)
@@ -77,7 +77,7 @@ def _many_tokens(generator: torch.Generator, dtype: torch.dtype, quick: bool) ->
         ]
         for label, *options in (
             ("masked, biased, capped", mask, bias, 0.2, False, 0, softcap),
-            limited[(number + FLOAT_TYPES.index(dtype)) % 3],  # each dtype meets them in turn
+            limited[(number + FLOAT_TYPES.index(dtype)) % 3],  # each dtype gets all three
             *([] if quick else [("plain", None, None, 1.0, False, 0, 0.0)]),
         ):
             label = f"{list(query.shape)} {dtype}, {label}"

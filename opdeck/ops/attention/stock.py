@@ -1,4 +1,4 @@
-"""The operators by torch's own attention, whose fused kernels never hold all the scores."""
+"""The operators on torch's `scaled_dot_product_attention`, which never materializes all scores."""
 
 import math
 
@@ -31,33 +31,34 @@ def attention(
         return reference.attention(query, key, value, mask, bias, scale, causal, window, softcap)
     (batch, heads, length, _), (_, kv_heads, tokens, _) = query.shape, key.shape
     query, key, value = map(_aligned, (query, key, value))
-    causal, window = causal and length > 1, window if window < tokens else 0
+    causal = causal and length > 1
+    window = window if window < tokens else 0
     if length > 1 and heads > kv_heads:  # few fused kernels take shared heads
         key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
     is_capped = reference.is_capped(softcap)
     is_plain = mask is None and bias is None and sinks is None and not (window or is_capped)
     if is_plain and length > 1 and (length == tokens or not causal):
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
-        return _side_by_side(mixed)
+        return _merge_heads(mixed)
 
     def attend(rows: slice) -> Tensor:
         seen, added = (t if t is None or t.shape[2] == 1 else t[:, :, rows] for t in (mask, bias))
         if causal or window:
-            near = reference.within_reach(length, tokens, causal, window, key.device, rows)
+            near = reference.causal_window_mask(length, tokens, causal, window, key.device, rows)
             seen = near[None, None] if seen is None else seen & near
         args = (query[:, :, rows], key, value, seen, added, scale)
         if is_capped or sinks is not None:  # which torch's attention lacks
             own_sinks = sinks if sinks is None or sinks.dim() == 1 else sinks[:, :, rows]
             return reference.attention(*args, False, 0, softcap, own_sinks)
-        return _one_token(*args) if length == 1 else _side_by_side(_limited(*args))
+        return _one_token(*args) if length == 1 else _merge_heads(_masked_attention(*args))
 
-    step = max(reference.MOST_SCORES // (batch * heads * tokens), 1)
+    step = max(reference.MAX_SCORES // (batch * heads * tokens), 1)
     parts = [attend(slice(first, first + step)) for first in range(0, length, step)]
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0].contiguous()
 
 
 def _aligned(heads: Tensor) -> Tensor:
-    """A GPU's fused kernels are chosen by a head's size, and fail if it lies off 16 bytes."""
+    """torch picks a GPU kernel by the head size, and it will fail unless it is 16-byte aligned."""
     if torch.compiler.is_compiling():  # the compiler lays them out itself
         return heads
     unit = math.gcd(16 // heads.element_size(), heads.shape[3])
@@ -74,7 +75,7 @@ def _one_token(
     bias: Tensor | None,
     scale: float,
 ) -> Tensor:
-    """The heads that share a key pass for one head's queries, so the cache is not repeated."""
+    """Treats the heads of a group as one head's queries, so that the KV cache is not repeated."""
 
     def grouped(tensor: Tensor) -> Tensor:
         if tensor.shape[1] == 1:
@@ -82,11 +83,11 @@ def _one_token(
         return tensor.reshape(len(tensor), key.shape[1], -1, tensor.shape[3])
 
     mask, bias = (None if tensor is None else grouped(tensor) for tensor in (mask, bias))
-    mixed = _limited(grouped(query), key, value, mask, bias, scale)
+    mixed = _masked_attention(grouped(query), key, value, mask, bias, scale)
     return mixed.reshape(len(query), 1, -1).contiguous()
 
 
-def _limited(
+def _masked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -104,5 +105,5 @@ def _limited(
     return mixed if mask is None else torch.where(mask.any(-1, keepdim=True), mixed, 0)
 
 
-def _side_by_side(heads: Tensor) -> Tensor:
+def _merge_heads(heads: Tensor) -> Tensor:
     return heads.transpose(1, 2).flatten(2).contiguous()

@@ -15,11 +15,18 @@ def causal_conv(
     state: Tensor | None = None,
     silu: bool = False,
 ) -> Tensor:
-    """Each channel's weighted sum of its latest tokens, plus `bias`, and with `silu` its SiLU.
+    """The causal depthwise convolution of Mamba and Gated DeltaNet layers.
 
-    `x` and the result are `[batch, tokens, channels]`. `weight` is `[channels, taps]`, and its last
-    tap is for the token itself. `state` is `[batch, channels, taps - 1 or more]`: it holds the
-    inputs before `x`, and is moved on in place. Without it, those are zeros.
+    All tensors have one dtype. On opdeck's kernels, the results are bitwise the same however the
+    tokens are divided among calls.
+
+    Args:
+        x: `[batch, tokens, channels]`, which is also the result's shape.
+        weight: `[channels, taps]`, with up to 16 taps. The last tap multiplies the current token.
+        bias: `[channels]`.
+        state: The inputs before `x`, as `[batch, channels, taps - 1 or more]`. It is updated in
+            place. Without it, they are zeros.
+        silu: Apply SiLU to the result.
     """
     if state is None:
         operators.check_dimensions(x, weight)

@@ -8,7 +8,7 @@ from opdeck.ops._common.in_place import check_writable
 
 from . import reference
 
-MOST_TAPS = 16
+MAX_TAPS = 16
 
 
 def check_dimensions(x: Tensor, weight: Tensor) -> None:
@@ -22,7 +22,7 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state
         check_dtype(tensor, x.dtype, name)
     check_dimensions(x, weight)
     (batch, _, channels), taps = x.shape, weight.shape[1]
-    require(0 < taps <= MOST_TAPS, "weight must have from 1 to ", MOST_TAPS, " taps, not ", taps)
+    require(0 < taps <= MAX_TAPS, "weight must have from 1 to ", MAX_TAPS, " taps, not ", taps)
     check_shape(weight, (channels, taps), "weight")
     check_shape(bias, (channels,), "bias")
     kept = max(state.shape[2] if state.dim() == 3 else 0, taps - 1)
@@ -40,6 +40,8 @@ causal_conv_ = Operator(
 
 
 class CausalConvBuilder(OpBuilder):
+    """Builds `causal_conv`."""
+
     NAME = "causal_conv"
     sources = ("cpu/kernel.cpp",)
     operators = (causal_conv_,)

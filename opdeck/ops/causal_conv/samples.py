@@ -43,6 +43,6 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     _, *others = call(generator, (2, 3, 24), 4, 4, torch.bfloat16).args
     for label, x in layouts(generator, 24, torch.bfloat16):
         yield Sample("causal_conv_", (x, *others), label)
-    spoiled = call(generator, (1, 6, 2), 2, 2, torch.float32)
-    spoiled.args[0][0, 1, 0] = torch.nan
-    yield spoiled
+    with_nan = call(generator, (1, 6, 2), 2, 2, torch.float32)
+    with_nan.args[0][0, 1, 0] = torch.nan
+    yield with_nan

@@ -18,16 +18,23 @@ def gated_delta_rule(
     scale: float | None = None,
     normalize: bool = False,
 ) -> Tensor:
-    """Each token's output. `state` is updated in place; without it, the rule starts from zeros.
+    """The linear attention of Gated DeltaNet, which Qwen3.5 and Qwen3-Next use.
 
-    For each token and head, the state `S` is multiplied by `exp(log_decay)` and then gains
-    `outer(key, beta * (value - key @ S))`. The output is `scale * query @ S`.
+    Each head keeps a matrix `S`. For each token, `S` is multiplied by `exp(log_decay)`, and then
+    `outer(key, beta * (value - key @ S))` is added. The token's output is `scale * query @ S`. On
+    opdeck's kernels, the results are bitwise the same however the tokens are divided among calls.
 
-    - `query` and `key` are `[batch, tokens, key_heads, key_size]`, and `normalize` gives them unit
-      length. `scale` is `key_size ** -0.5` by default.
-    - `value` is `[batch, tokens, heads, value_size]`. Consecutive heads share a key head.
-    - `log_decay` and `beta` are `[batch, tokens, heads]`.
-    - `state` is `[batch, heads, key_size, value_size]`, in fp32.
+    Args:
+        query: `[batch, tokens, key_heads, key_size]`.
+        key: Like `query`.
+        value: `[batch, tokens, heads, value_size]`, in the same dtype, which is also the result's
+            shape. Consecutive heads share a key head.
+        log_decay: `[batch, tokens, heads]`.
+        beta: Like `log_decay`. Where both are zero, as for padding, the state does not change.
+        state: `[batch, heads, key_size, value_size]`, in fp32. It is updated in place. Without it,
+            `S` starts from zeros.
+        scale: The default is `key_size ** -0.5`.
+        normalize: First divide each query and key by `sqrt(sum(x**2) + 1e-6)`.
     """
     shape, dtype = state_for(query, value)
     if state is None:

@@ -57,6 +57,8 @@ gated_delta_rule_ = Operator(
 
 
 class DeltaRuleBuilder(OpBuilder):
+    """Builds `gated_delta_rule`."""
+
     NAME = "delta_rule"
     sources = ("cpu/kernel.cpp",)
     operators = (gated_delta_rule_,)

@@ -1,4 +1,4 @@
-"""Float products that give a row the same bits in any batch."""
+"""A batch-invariant float matrix product: a row's result is bitwise the same in any batch."""
 
 from .operators import FloatLinearBuilder
 

@@ -34,11 +34,14 @@ float_linear = Operator(
 
 
 class FloatLinearBuilder(OpBuilder):
-    """`float_linear` is `x @ weight.T + bias`, summed in float32. The order of the sums depends on
-    the weight's width and on whether it is a transposed view, and not on the rows or the threads.
+    """Builds the CPU's batch-invariant float product, which generation and batching use.
 
-    With `ends`, the weight and the bias are stacks. Row `i` takes the first matrix whose end is
-    above `i`, and gives zeros if there is none.
+    It has no public function. Its operator, `float_linear`, is `x @ weight.T + bias`, summed in
+    fp32. The order of the sums depends on the weight's width and on whether it is a transposed
+    view, and not on the number of rows or threads.
+
+    With `ends`, the weight and the bias are stacks of experts. Row `i` takes the first matrix whose
+    end is above `i`, and gives zeros if there is none.
     """
 
     NAME = "float_linear"

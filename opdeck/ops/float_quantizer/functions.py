@@ -27,10 +27,17 @@ _MX_BLOCK = 32
 
 @dataclass(frozen=True, eq=False)
 class FloatQuantizedTensor:
-    """A value is its code's times its group's scale. Each row's codes lie low bits first."""
+    """The result of `quantize_float`. A value is its code's value times its group's scale.
 
-    data: Tensor  # uint8, [..., width * bits / 8]
-    scale: Tensor  # [..., groups]: fp32, or for an MX format uint8 that stands for 2**(scale - 127)
+    Attributes:
+        data: The packed codes, as uint8 `[..., width * bits / 8]`, with the first code in the low
+            bits. The 8-bit float codes are those of torch's own casts.
+        scale: `[..., groups]`. It is fp32, or for an MX format uint8 that means `2**(scale - 127)`.
+        dtype: The original tensor's dtype.
+    """
+
+    data: Tensor
+    scale: Tensor
     format: str
     group_size: int
     dtype: torch.dtype
@@ -46,9 +53,18 @@ class FloatQuantizedTensor:
 def quantize_float(
     x: Tensor, format: str = "fp8_e4m3", group_size: int | None = None, *, stochastic: bool = False
 ) -> FloatQuantizedTensor:
-    """Quantizes groups along the last dimension: by default a row, or 32 values in an MX format.
+    """Quantizes a tensor to fp8, fp6, fp4 or an MX format, in groups along its last dimension.
 
-    A group with a NaN or an infinity comes back as all NaN.
+    A NaN or an infinity makes its own group NaN.
+
+    Args:
+        x: A float tensor with at least one dimension.
+        format: "fp8_e4m3", "fp8_e5m2", "fp6_e3m2", "fp6_e2m3" or "fp4_e2m1", whose scale is a
+            group's `absmax` over the format's largest value. Or one of those with "mx" in front, or
+            "mxint8", whose scale is a power of two, as in the OCP's MX specification.
+        group_size: It must divide the row, and its codes must fill whole bytes. The default is the
+            whole row, or 32 for an MX format.
+        stochastic: Round up or down at random, without bias. It follows `torch.manual_seed`.
     """
     element, is_mx = _element(format), format.startswith("mx")
     check_rows(x, "x")
@@ -60,6 +76,7 @@ def quantize_float(
 
 
 def dequantize_float(q: FloatQuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Returns the float values of `q`, in `dtype` or else in the original tensor's dtype."""
     is_quantized = isinstance(q, FloatQuantizedTensor)
     require(is_quantized, "dequantize_float takes a FloatQuantizedTensor, not ", type(q).__name__)
     return decode_floats(q.data, q.scale, q.group_size, *_element(q.format), dtype or q.dtype)

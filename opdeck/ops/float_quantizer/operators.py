@@ -1,7 +1,5 @@
 """The two operators. reference.py states what they compute."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -35,25 +33,44 @@ def _bits(size: int, exponent_bits: int, mantissa_bits: int, largest: float) -> 
     return bits
 
 
-def _encoded(x: Tensor, noise: Tensor | None, size: int, *format: Any) -> list[Output]:
+def _encoded(
+    x: Tensor,
+    noise: Tensor | None,
+    size: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    largest: float,
+    shares_exponent: bool,
+) -> list[Output]:
     check_rows(x, "x")
-    bits, (*rows, width) = _bits(size, *format[:3]), x.shape
+    bits = _bits(size, exponent_bits, mantissa_bits, largest)
+    *rows, width = x.shape
     require(width % size == 0, "a row of ", width, " values is not groups of ", size)
     check_dtype(noise, torch.float32, "noise")
     check_shape(noise, x.shape, "noise")
-    scale = Output((*rows, width // size), torch.uint8 if format[3] else torch.float32)
+    scale = Output((*rows, width // size), torch.uint8 if shares_exponent else torch.float32)
     return [Output((*rows, width * bits // 8), torch.uint8), scale]
 
 
-def _decoded(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Output:
+def _decoded(
+    codes: Tensor,
+    scale: Tensor,
+    size: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    largest: float,
+    dtype: torch.dtype,
+) -> Output:
     check_dtype(codes, torch.uint8, "codes")
     require(codes.dim() > 0, "codes must have at least one dimension")
-    check_floats(rest[3], "dtype")
-    each, (*rows, width) = size * _bits(size, *rest[:3]) // 8, codes.shape
-    require(width % each == 0, "a row of ", width, " bytes is not groups of ", each)
-    check_dtype(None if scale.dtype is torch.uint8 else scale, torch.float32, "scale")
-    check_shape(scale, (*rows, width // each), "scale")
-    return Output((*rows, width // each * size), rest[3])
+    check_floats(dtype, "dtype")
+    group_bytes = size * _bits(size, exponent_bits, mantissa_bits, largest) // 8
+    *rows, width = codes.shape
+    require(width % group_bytes == 0, "a row of ", width, " bytes is not groups of ", group_bytes)
+    if scale.dtype is not torch.uint8:
+        check_dtype(scale, torch.float32, "scale")
+    check_shape(scale, (*rows, width // group_bytes), "scale")
+    return Output((*rows, width // group_bytes * size), dtype)
 
 
 encode_floats = Operator(
@@ -69,6 +86,8 @@ decode_floats = Operator(
 
 
 class FloatQuantizerBuilder(OpBuilder):
+    """Builds `quantize_float` and `dequantize_float`."""
+
     NAME = "float_quantizer"
     sources = ("cpu/kernel.cpp",)
     operators = (encode_floats, decode_floats)

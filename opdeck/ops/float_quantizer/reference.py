@@ -1,17 +1,17 @@
-"""Small floats in plain torch. Every kernel gives these very bits.
+"""Small floats in plain torch. Every kernel's results are bitwise equal to these.
 
 A code is a sign, `exponent_bits` and `mantissa_bits`, with IEEE's bias and subnormals. Values
 round to nearest even, or up with the chance that `noise` in [0, 1) gives, and stop at `largest`.
 Codes above that are NaN, or infinite where IEEE's would be. With no exponent bits, a code is an
 int8 over 64.
 
-A group's scale is its largest size over `largest`. With `shares_exponent` it is the power of two
+A group's scale is its absmax over `largest`. With `shares_exponent` it is the power of two
 that the OCP's MX specification gives, in one byte.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,21 +54,27 @@ class Format(NamedTuple):
         return 8 // math.gcd(8, self.bits)
 
 
-def encode_floats(x: Tensor, noise: Tensor | None, size: int, *rest: Any) -> tuple[Tensor, Tensor]:
-    f, shares_exponent = Format(*rest[:3]), rest[3]
+def encode_floats(
+    x: Tensor,
+    noise: Tensor | None,
+    size: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    largest: float,
+    shares_exponent: bool,
+) -> tuple[Tensor, Tensor]:
+    f = Format(exponent_bits, mantissa_bits, largest)
     groups = x.float().unflatten(-1, (x.shape[-1] // size, size))
-    is_bad = (~groups.isfinite()).any(-1, keepdim=True)
-    groups = groups.masked_fill(is_bad, 0)
-    largest = groups.abs().amax(-1, keepdim=True)
+    is_non_finite = (~groups.isfinite()).any(-1, keepdim=True)
+    groups = groups.masked_fill(is_non_finite, 0)
+    absmax = groups.abs().amax(-1, keepdim=True)
     if shares_exponent:
-        biased = ((magnitude_of(largest) >> 23) - f.highest).clamp(min=0)
-        values, scale = (
-            times_power_of_two(groups, 127 - biased),
-            biased.masked_fill(is_bad, 255).byte(),
-        )
+        biased = ((magnitude_of(absmax) >> 23) - f.highest).clamp(min=0)
+        values = times_power_of_two(groups, 127 - biased)
+        scale = biased.masked_fill(is_non_finite, 255).byte()
     else:
-        scale = (largest / torch.full_like(largest, f.largest)).clamp(min=2.0**-126)
-        values, scale = groups / scale, scale.masked_fill(is_bad, torch.nan)
+        scale = (absmax / torch.full_like(absmax, f.largest)).clamp(min=2.0**-126)
+        values, scale = groups / scale, scale.masked_fill(is_non_finite, torch.nan)
     sizes = values.abs().clamp(max=f.largest)
     exponents = ((magnitude_of(sizes) >> 23) - 127).clamp(min=f.lowest)
     steps = times_power_of_two(sizes, f.mantissa_bits - exponents)
@@ -78,16 +84,23 @@ def encode_floats(x: Tensor, noise: Tensor | None, size: int, *rest: Any) -> tup
         steps = steps.floor() + (noise.reshape(steps.shape) < steps - steps.floor())
     codes = ((exponents - f.lowest << f.mantissa_bits) + steps.int()).clamp(max=f.last_code)
     is_negative = groups.signbit()
-    signed = (
-        codes + is_negative.int() * 2 ** (f.bits - 1)
-        if f.exponent_bits
-        else torch.where(is_negative, -codes, codes) & 255
-    )
+    if f.exponent_bits:
+        signed = codes + is_negative.int() * 2 ** (f.bits - 1)
+    else:
+        signed = torch.where(is_negative, -codes, codes) & 255
     return _packed(signed.flatten(-2), f), scale[..., 0]
 
 
-def decode_floats(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Tensor:
-    f, dtype = Format(*rest[:3]), rest[3]
+def decode_floats(
+    codes: Tensor,
+    scale: Tensor,
+    size: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    largest: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    f = Format(exponent_bits, mantissa_bits, largest)
     fields = _unpacked(codes, f)
     if f.exponent_bits:
         sizes = fields & 2 ** (f.bits - 1) - 1
@@ -104,13 +117,10 @@ def decode_floats(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Tensor
     groups, scale = values.unflatten(-1, (scale.shape[-1], size)), scale[..., None]
     if scale.dtype is torch.uint8:
         powers = (scale.int() - 127).clamp(max=127)
-        return (
-            times_power_of_two(groups, powers)
-            .masked_fill(scale == 255, torch.nan)
-            .flatten(-2)
-            .to(dtype)
-        )
-    return (groups * scale).flatten(-2).to(dtype)
+        values = times_power_of_two(groups, powers).masked_fill(scale == 255, torch.nan)
+    else:
+        values = groups * scale
+    return values.flatten(-2).to(dtype)
 
 
 def _packed(fields: Tensor, f: Format) -> Tensor:

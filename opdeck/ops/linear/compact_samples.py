@@ -43,23 +43,23 @@ _OTHERS = (
 def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     for sample in _rounding_samples(generator, quick):
         yield sample
-        # With an fp32 input the twins do the same, so a few such calls are enough.
+        # With an fp32 input the device operators do the same, so a few such calls are enough.
         x = sample.args[0]
         if x.dtype is not torch.float32 or x.shape[:1] in ((2,), (4,), (19,)):
             yield from on_device(sample)
 
 
 def on_device(sample: Sample) -> Iterator[Sample]:
-    """The same call of the operator's twin, if it has one."""
+    """The same call of the corresponding `compact_device` operator, if there is one."""
     if sample.operator in ("compact_rows", "compact_transposed"):
         return
-    twin = replace(sample, operator=sample.operator.replace("_", "_device_"))
+    call = replace(sample, operator=sample.operator.replace("_", "_device_"))
     if (x := sample.args[0]).dtype is not torch.float32 and x.numel():
         # Each weight is rounded to x's type, and so are its scale and offset. The errors add up as
         # random ones do, and a result gets five standard deviations of its own.
         atol = 2 * torch.finfo(x.dtype).eps * _norms_of_terms(sample)
-        twin = replace(twin, oracle=getattr(reference, twin.operator), atol=atol)
-    yield twin
+        call = replace(call, oracle=getattr(reference, call.operator), atol=atol)
+    yield call
 
 
 def _norms_of_terms(sample: Sample) -> Tensor:

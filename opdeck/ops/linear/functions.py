@@ -11,11 +11,20 @@ if TYPE_CHECKING:
 
 
 def pack_weight(weight: Tensor, bits: int = 8, group_size: int | None = None) -> "QuantizedWeight":
-    """Quantize an `[out_features, in_features]` weight, in its device's packing.
+    """Quantizes a weight for `quantized_linear`, and packs it for its device.
 
-    With no `group_size`, int8 has a scale for each row and int4 one for each 32 values.
+    Args:
+        weight: A finite float matrix, `[out_features, in_features]`.
+        bits: 8 or 4. An int8 group has an fp32 scale, which comes from its largest magnitude. An
+            int4 group has a bf16 scale and offset, which come from a search for the least weighted
+            squared error.
+        group_size: The default is the whole row for int8, and 32 for int4. Groups are stored in
+            whole blocks of 32 values, so a size that is no multiple of 32 wastes space.
+
+    Returns:
+        An `opdeck.nn.QuantizedWeight`.
     """
-    from opdeck.quantization.weight import QuantizedWeight  # it stands on this op's operators
+    from opdeck.quantization.weight import QuantizedWeight  # it imports this op
 
     is_matrix = weight.dim() == 2 and weight.is_floating_point()
     require(is_matrix, "weight must be a float matrix, not ", weight.dtype, " ", weight.shape)
@@ -26,7 +35,14 @@ def pack_weight(weight: Tensor, bits: int = 8, group_size: int | None = None) ->
 
 
 def quantized_linear(x: Tensor, weight: "QuantizedWeight", bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`. The CPU rounds `x` to int8 in blocks of 32 on the way."""
+    """`x @ weight.T + bias`, for a weight from `pack_weight`.
+
+    The CPU quantizes `x` to int8 too, with a scale for each 32 values, so that it can use integer
+    dot products. That adds about as much error as int8 weights do. The GPU kernels take a 16-bit
+    `x` as it is, and a device without opdeck's kernels takes any `x` as it is.
+
+    The weight is frozen. Gradients reach `x` and `bias`.
+    """
     if not hasattr(weight, "code_layout"):
         raise refusal("weight must come from pack_weight, not be a ", type(weight).__name__)
     return weight.linear(x, bias)

@@ -1,4 +1,4 @@
-"""The products' gradients. A weight is frozen, and the input's rounding lets them straight through.
+"""The products' gradients. A weight is frozen, and the input's rounding is straight-through.
 
 `transposed(grad, *parts, *layout)` is `grad @ weight`. A call's parts are its `weight`, and its
 `grid` and `units` if it has them.

@@ -1,7 +1,6 @@
 """The linear op's operators, for each packing: tiles, compact tiles, planes and rows."""
 
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ _FORMAT = "int in_features, int bits, int group_size"
 _LAYOUT = f"int out_features, {_FORMAT}"
 
 
-def _autocast_dtype(device_type: str, *args: Any) -> torch.dtype:
+def _autocast_dtype(device_type: str, *args: object) -> torch.dtype:
     return torch.get_autocast_dtype(device_type)
 
 
@@ -56,7 +55,7 @@ expert_linear = Operator(
     replayable=True,
 )
 
-# On compact tiles, in the scheme that has these numbers. Each does what its twin on tiles does.
+# The same operators on compact tiles. `levels` and `scales` name the scheme, as in schemes.py.
 _COMPACT = f"{_LAYOUT}, int levels, int scales"
 compact_transposed = Operator(
     f"compact_transposed(Tensor grad, Tensor weight, {_COMPACT}) -> Tensor",
@@ -123,7 +122,7 @@ compact_device_experts = Operator(
     device_only=True,
 )
 
-# On planes. Each does what its twin on tiles does.
+# The same operators on planes.
 planar_rows = Operator(
     f"planar_rows(Tensor weight, Tensor grid, Tensor indices, ScalarType dtype, {_LAYOUT})"
     " -> Tensor",
@@ -191,10 +190,10 @@ widened_linear = Composite(
 
 
 class LinearBuilder(OpBuilder):
-    """Products with integer weights, in the packings of `packings/` and of rows.py.
+    """Builds `quantized_linear`, and every product with an `opdeck.nn.QuantizedWeight`.
 
-    `quantized_linears` applies several weights to one input and joins the results along the last
-    dimension; its `biases` are all there or all absent. `weight_rows` dequantizes chosen rows.
+    The operator `quantized_linears` applies several weights to one input and concatenates the
+    results; its `biases` are all there or all absent. `weight_rows` dequantizes chosen rows.
     `transposed_linear` is `grad @ weight`, with nothing rounded. `expert_linear` applies to each
     token the matrices of a stack that its row of `choices` names.
     """

@@ -49,10 +49,8 @@ def product(
 
 def _chunks(layout: Layout, device: torch.device) -> list[Tensor]:
     """Runs of row numbers. They are slices, since XLA aborts on indices that `split` made."""
-    every, step = (
-        torch.arange(layout.out_features, device=device),
-        _CHUNK // layout.in_features or 1,
-    )
+    every = torch.arange(layout.out_features, device=device)
+    step = max(_CHUNK // layout.in_features, 1)
     return [every[first : first + step] for first in range(0, layout.out_features, step)]
 
 

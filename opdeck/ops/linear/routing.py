@@ -1,4 +1,4 @@
-"""Takes tokens' rows to the experts that they chose, and brings the products back.
+"""Mixture-of-experts routing: gathers each expert's tokens, and scatters the products back.
 
 `product(rows, pick)` multiplies one expert's rows, and `pick(stack)` is that expert's part of a
 stack. `products(blocks, experts)` multiplies each block of rows by the expert of that number.
@@ -19,7 +19,7 @@ Products = Callable[[Tensor, Tensor], Tensor]
 
 
 def by_experts(x: Tensor, choices: Tensor, experts: int, width: int, product: Product) -> Tensor:
-    """On the host, where counting the choices costs no wait, no row is padded."""
+    """On the CPU, reading the choices needs no synchronization, so no row is padded."""
     if not (choices.is_cpu and has_values(choices) and choices.numel()):
         return in_blocks(x, choices, experts, width, product)
     flat, _ = checked_rows(choices, experts)

@@ -2,11 +2,15 @@
 
 They hold every scheme, and need no kernel of ours.
 
-A device prepares them, so that a product has no work to do before its call. A matrix is then
-`codes`, that `grid`, and `numbers`, which are the grid in the dtype of the inputs. For one of
-torch's packed products, `codes` and `numbers` are as packed_products.py describes. Otherwise the
-codes are the rows' own, and `numbers` has the grid's shape. Only products read the numbers, since
-they are rounded. The codes and the grid lose nothing.
+A matrix is "prepared" when it moves to such a device, so that a product needs no launches to
+convert it. It is then `codes`, that `grid`, and `numbers`, which are the grid cast to the inputs'
+dtype. For one of torch's packed products, `codes` and `numbers` are as packed_products.py
+describes. Otherwise the codes are the rows' own, and `numbers` has the grid's shape. Only products
+read the numbers, since they are rounded. The codes and the grid lose nothing.
+
+A packed product takes up to 32 input rows: in one call for int4 and for int8 with a scale for each
+row, and in three for grouped int8. Otherwise the weight is dequantized for torch's dense product,
+64M values at a time.
 """
 
 from collections.abc import Callable
@@ -29,7 +33,7 @@ from .routing import checked_rows
 # The most weights that a device has in float form at once. Each piece costs it several calls.
 MOST_UNPACKED = 1 << 26
 # Most packed products read the weight anew for each input row. Past so many, unpacking costs less.
-_MOST_ROWS = 32
+_MAX_PACKED_ROWS = 32
 
 
 def pack(codes: Codes, layout: Layout) -> tuple[Tensor, ...]:
@@ -78,7 +82,7 @@ def unpacking_linear(
     floats: Callable[..., Tensor],
 ) -> Tensor:
     """By the device's dense product, in the dtype of `x`. `floats` is like `to_floats`."""
-    step, pieces = MOST_UNPACKED // layout.in_features or 1, []
+    step, pieces = max(MOST_UNPACKED // layout.in_features, 1), []
     for first in range(0, layout.out_features, step):
         rows = slice(first, first + step)
         added = None if bias is None else bias[rows].to(x.dtype)
@@ -184,7 +188,7 @@ def suits_product(
     layout: Layout,
     form_for: Callable[[torch.device, torch.dtype], Form | None],
 ) -> bool:
-    if not 0 < x.numel() <= _MOST_ROWS * layout.in_features:
+    if not 0 < x.numel() <= _MAX_PACKED_ROWS * layout.in_features:
         return False
     if x.dtype is numbers.dtype:
         return True

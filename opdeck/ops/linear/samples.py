@@ -29,7 +29,7 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
 
 
 def on_planes(sample: Sample) -> Iterator[Sample]:
-    """The same call of the operator's twin, where planes hold the weight."""
+    """The same call of the corresponding operator on planes, if they can hold the weight."""
     args, layout = sample.args, Layout(*sample.args[-4:])
     if sample.operator == "transposed_linear" or not _planes.takes(layout):
         return
@@ -52,15 +52,15 @@ def on_planes(sample: Sample) -> Iterator[Sample]:
         name, parts = "planar_experts", stacks
     else:
         name, parts = "planar_linear", [each[0] for each in planes([weight], layout[:1])]  # type: ignore[misc]
-    twin = replace(sample, operator=name, args=(x, *parts, *rest))
+    planar = replace(sample, operator=name, args=(x, *parts, *rest))
     if x.dtype is not torch.float32 and x.numel():
         # Each weight is rounded to x's type, and its scale may be too. The errors add up as random
         # ones do. A result gets five standard deviations of its own, up to a limit for the call.
-        largest = float(tensors_in(twin.args[2])[0].abs().max()) * 2**layout.bits
+        largest = float(tensors_in(planar.args[2])[0].abs().max()) * 2**layout.bits
         limit = largest * float(x.float().norm(dim=-1).max()) / 4
         atol = torch.finfo(x.dtype).eps * (2 * _norms_of_terms(sample)).clamp(max=limit)
-        twin = replace(twin, oracle=getattr(reference, name), atol=atol)
-    yield twin
+        planar = replace(planar, oracle=getattr(reference, name), atol=atol)
+    yield planar
 
 
 def _norms_of_terms(sample: Sample) -> Tensor:

@@ -58,11 +58,11 @@ add_low_rank = Operator(
 
 
 class LowRankBuilder(OpBuilder):
-    """`thin_linear` is `x @ weight.T` for a float matrix with few rows or few columns. It has one
-    order of sums for any number of inputs.
+    """Builds the products of LoRA adapters. It has no public function.
 
-    `add_low_rank` gives `y + thin_linear(thin_linear(x, down), up) * scale` for each adapter, side
-    by side, in the dtype of `ys`. It rounds wherever those separate calls would.
+    The operator `thin_linear` is a batch-invariant `x @ weight.T` for a float matrix with few rows
+    or few columns. `add_low_rank` concatenates `y + thin_linear(thin_linear(x, down), up) * scale`
+    for several adapters, in the dtype of `ys`. It rounds wherever those separate calls would.
     """
 
     NAME = "low_rank"

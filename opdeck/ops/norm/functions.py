@@ -16,7 +16,11 @@ _norm = norm.call  # a tenth faster than calling the object, on one row
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension."""
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension.
+
+    As in all the norms, `weight` and `bias` may have another float dtype than `x`, and the result
+    has the dtype of `x`. A row's sum of squares must fit in fp32.
+    """
     return (_norm if x.is_cpu else fastest_norm)(x, weight, bias, eps, False)
 
 
@@ -55,7 +59,16 @@ def gated_rms_norm(
 ) -> Tensor:
     """`rms_norm(x) * activation(gate)`, or with `gate_first`, `rms_norm(x * activation(gate))`.
 
-    Each run of `group_size` values has its own mean. The activation is "silu" or "sigmoid".
+    Its gradient is computed in plain torch.
+
+    Args:
+        x: The values, which are normalized over the last dimension.
+        gate: A tensor with the shape and dtype of `x`.
+        weight: A vector that multiplies the result.
+        eps: Added to the mean of the squares.
+        group_size: Normalize each group of so many values separately. It must divide the row.
+        gate_first: Apply the gate before the norm.
+        activation: "silu" or "sigmoid".
     """
     is_known = activation in ("silu", "sigmoid")
     require(is_known, 'activation must be "silu" or "sigmoid", not ', repr(activation))
@@ -67,7 +80,7 @@ def gated_rms_norm(
 def fastest_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> Tensor:
-    """On our kernel, or by torch's own norm where ours would be a chain of small calls."""
+    """Runs our kernel if there is one. Otherwise torch's fused norm, which beats the reference."""
     if x.is_cpu and has_kernel(NormBuilder, "norm", "cpu"):
         return _norm(x, weight, bias, eps, rms)
     tensors = [tensor for tensor in (x, weight, bias) if tensor is not None]

@@ -41,11 +41,11 @@ def autocast_widens(x: Tensor, rms: bool) -> bool:
 
 @constant_when_compiled  # the compiler would look through a cache
 def _widens(device: torch.device, dtype: torch.dtype, rms: bool) -> bool:
-    return _torchs_dtype(device, dtype, rms) is torch.float32
+    return _torch_norm_dtype(device, dtype, rms) is torch.float32
 
 
 @cache
-def _torchs_dtype(device: torch.device, dtype: torch.dtype, rms: bool) -> torch.dtype:
+def _torch_norm_dtype(device: torch.device, dtype: torch.dtype, rms: bool) -> torch.dtype:
     is_fake = is_in_fake_mode()  # and then this machine need not have the device
     with without_modes(), ExitStack() as stack:
         if is_fake:
@@ -71,10 +71,18 @@ def _check(x: Tensor, alike: dict[str, Tensor | None], **parameters: Tensor | No
     return Output(x.shape[:-1], torch.promote_types(x.dtype, torch.float32))
 
 
-def _forward_outputs(x: Tensor, *args: Any) -> tuple[Any, ...]:
-    *residual, weight, bias, _, _ = args
-    statistic = _check(x, dict(zip(["residual"], residual, strict=False)), weight=weight, bias=bias)
-    return x, *residual, statistic, statistic
+def _forward_outputs(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, Output, Output]:
+    statistic = _check(x, {}, weight=weight, bias=bias)
+    return x, statistic, statistic
+
+
+def _add_forward_outputs(
+    x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> tuple[Tensor, Tensor, Output, Output]:
+    statistic = _check(x, {"residual": residual}, weight=weight, bias=bias)
+    return x, residual, statistic, statistic
 
 
 def _gated_output(
@@ -89,8 +97,16 @@ def _gated_output(
     return x
 
 
-def _backward_outputs(grad: Tensor, grad_sum: Tensor | None, x: Tensor, *args: Any) -> list[Output]:
-    mean, rstd, weight, wanted, _ = args
+def _backward_outputs(
+    grad: Tensor,
+    grad_sum: Tensor | None,
+    x: Tensor,
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    wanted: int,
+    rms: bool,
+) -> list[Output]:
     statistic = _check(x, {"grad": grad, "grad_sum": grad_sum}, weight=weight)
     for tensor in (mean, rstd):
         check_dtype(tensor, statistic.dtype, "mean and rstd")
@@ -111,10 +127,11 @@ def _backward_layouts(args: SimpleNamespace) -> Iterator[Placements]:
 
 def _gradients(
     call: SimpleNamespace, grad: Tensor | None, grad_sum: Tensor | None = None
-) -> dict[str, Any]:
+) -> dict[str, Tensor | None]:
     if grad is None:
         return {"x": grad_sum, "residual": grad_sum}
-    x, statistics = call.total if hasattr(call, "total") else call.x, (call.mean, call.rstd)
+    x = call.total if hasattr(call, "total") else call.x
+    statistics = (call.mean, call.rstd)
     if torch.is_grad_enabled():  # create_graph: the statistics must be differentiable too
         statistics = reference.statistics(x, call.eps, call.rms)[1:]
     bits = {"x": INPUT_GRAD, "residual": INPUT_GRAD, "weight": WEIGHT_GRAD, "bias": BIAS_GRAD}
@@ -132,7 +149,7 @@ _norm_forward = Operator(
 _add_norm_forward = Operator(
     f"add_norm_forward(Tensor x, Tensor residual, {_COMMON})"
     " -> (Tensor y, Tensor total, Tensor mean, Tensor rstd)",
-    outputs=_forward_outputs,
+    outputs=_add_forward_outputs,
     reference=reference.add_norm_forward,
     sharding=along_rows("x", "residual"),
 )
@@ -156,7 +173,7 @@ norm = Operator(
 )
 add_norm = Operator(
     f"add_norm(Tensor x, Tensor residual, {_COMMON}) -> (Tensor, Tensor)",
-    outputs=lambda *args: _forward_outputs(*args)[:2],
+    outputs=lambda *args: _add_forward_outputs(*args)[:2],
     reference=reference.add_norm,
     forward=_add_norm_forward,
     saves=("total", "weight", "mean", "rstd"),
@@ -175,6 +192,8 @@ gated_norm = Operator(
 
 
 class NormBuilder(OpBuilder):
+    """Builds `layer_norm`, `rms_norm`, their `add_` forms, and `gated_rms_norm`."""
+
     NAME = "norm"
     sources = ("cpu/kernel.cpp",)
     operators = (norm, add_norm, gated_norm, _norm_forward, _add_norm_forward, _norm_backward)

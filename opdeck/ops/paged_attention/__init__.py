@@ -1,4 +1,4 @@
-"""Attention over keys and values that lie in pages, which sequences may share."""
+"""Attention on a paged KV cache, whose pages sequences may share."""
 
 from .functions import paged_attention, write_pages
 from .operators import PagedAttentionBuilder

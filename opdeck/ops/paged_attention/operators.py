@@ -92,6 +92,8 @@ write_pages_ = Operator(
 
 
 class PagedAttentionBuilder(OpBuilder):
+    """Builds `paged_attention` and `write_pages`."""
+
     NAME = "paged_attention"
     sources = ("cpu/kernel.cpp",)
     operators = (paged_attention, write_pages_)

@@ -1,4 +1,4 @@
-"""Paged attention in plain torch. It reads no lengths, so it works through all of the table."""
+"""Paged attention in plain torch. No shape depends on the lengths, so it reads the whole table."""
 
 import torch
 from torch import Tensor
@@ -23,7 +23,9 @@ def paged_attention(
     count = table.shape[1] * page_size
     tokens = torch.arange(count, device=query.device)
     starts, ends = _checked_limits(starts, ends, count)
-    is_unused = _viewers(starts, ends, count) == 0  # such a place may hold anything, even NaN
+    is_unused = (
+        _queries_per_token(starts, ends, count) == 0
+    )  # such a place may hold anything, even NaN
     is_spare = is_unused.unflatten(1, (table.shape[1], page_size)).all(2)
     table = _looked_up(torch.arange(pages, device=table.device), table.masked_fill(is_spare, 0))
     if not (batch and length):
@@ -31,8 +33,8 @@ def paged_attention(
 
     # A few sequences are gathered at a time, and a few of their queries scored.
     by_token = heads * length + kv_heads * (keys.shape[3] + values.shape[3])
-    sequences = max(unpaged.MOST_SCORES // max(by_token * count, 1), 1)
-    queries = max(unpaged.MOST_SCORES // max(heads * count, 1), 1)
+    sequences = max(unpaged.MAX_SCORES // max(by_token * count, 1), 1)
+    queries = max(unpaged.MAX_SCORES // max(heads * count, 1), 1)
     results = []
     for own in _slices(batch, sequences):
         key, value = (_gathered(part, table[own], is_unused[own]) for part in (keys, values))
@@ -53,7 +55,7 @@ def write_pages_(
     page_of_slot = torch.arange(count, device=slots.device).repeat_interleave(page_size)
     page = _looked_up(page_of_slot, slots, "slots")
     place = slots - page * page_size
-    for pages, new in ((keys, new_keys.clone()), (values, new_values.clone())):  # of views too
+    for pages, new in ((keys, new_keys.clone()), (values, new_values.clone())):  # may alias
         pages[page, :, place] = new.transpose(1, 2)
 
 
@@ -64,8 +66,8 @@ def _slices(count: int, step: int) -> list[slice]:
 def _checked_limits(starts: Tensor, ends: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Both are zero for a query that sees nothing."""
     starts = starts.clamp(min=0)
-    is_blind = ends <= starts
-    starts, ends = starts.masked_fill(is_blind, 0), ends.masked_fill(is_blind, 0)
+    is_empty = ends <= starts
+    starts, ends = starts.masked_fill(is_empty, 0), ends.masked_fill(is_empty, 0)
     try:
         ends = torch.arange(count + 1, device=ends.device).index_select(0, ends.flatten())
     except IndexError:
@@ -75,7 +77,7 @@ def _checked_limits(starts: Tensor, ends: Tensor, count: int) -> tuple[Tensor, T
     return starts, ends.view(starts.shape)
 
 
-def _viewers(starts: Tensor, ends: Tensor, count: int) -> Tensor:
+def _queries_per_token(starts: Tensor, ends: Tensor, count: int) -> Tensor:
     """How many queries see each token of each sequence."""
     ones = torch.ones_like(starts)
     changes = starts.new_zeros(len(starts), count + 1)

@@ -104,7 +104,7 @@ def _limits(case: Sizes) -> tuple[Tensor, Tensor]:
 
 
 def cache_for(generator: torch.Generator, case: Sizes, stored: torch.dtype) -> tuple[Tensor, ...]:
-    """Keys, values, table, starts and ends. Whatever no query sees would spoil a result."""
+    """Keys, values, table, starts and ends. Whatever no query attends to is NaN or invalid."""
     starts, ends = _limits(case)
     tokens = torch.arange(case.columns * case.page_size)
     is_seen = ((tokens >= starts[..., None]) & (tokens < ends[..., None])).any(1)
@@ -114,14 +114,14 @@ def cache_for(generator: torch.Generator, case: Sizes, stored: torch.dtype) -> t
     if case.batch > 1 and case.columns > 2:  # the last page is seen to its end, and one is shared
         table[table == count - 1] = table[-1, -1].clone()
         table[-1, -1], table[-2, 1] = count - 1, table[-1, 1].clone()
-    viewers = torch.zeros(count, case.page_size).index_add(
+    readers = torch.zeros(count, case.page_size).index_add(
         0, table.flatten(), is_seen.flatten(0, 1).float()
     )
     keys, values = _pages(generator, case, count, case.page_size)
-    is_spare = viewers[:, None, :, None] == 0
+    is_spare = readers[:, None, :, None] == 0
     pages = (_stored(part.masked_fill(is_spare, torch.nan), stored) for part in (keys, values))
-    rubbish = torch.tensor([-1, 2**40]).repeat(case.columns)[: case.columns]
-    return *pages, torch.where(is_seen.any(2), table, rubbish), starts, ends
+    invalid = torch.tensor([-1, 2**40]).repeat(case.columns)[: case.columns]
+    return *pages, torch.where(is_seen.any(2), table, invalid), starts, ends
 
 
 def write_sample(generator: torch.Generator, case: Sizes, stored: torch.dtype) -> Sample:

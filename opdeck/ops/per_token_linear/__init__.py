@@ -1,4 +1,4 @@
-"""Products with int8 weights whose input has one step for each token."""
+"""Products of int8 weights and activations that are quantized per token, for encoders."""
 
 from .operators import PerTokenLinearBuilder
 

@@ -16,18 +16,20 @@ from opdeck.ops.linear.packings.layout import BLOCK
 from . import reference
 
 _FORMAT = "int in_features, int group_size"
-_WIDEST = 1 << 16  # a group's sums then fit 32 bits
+_MAX_IN_FEATURES = 1 << 16  # a group's sums then fit 32 bits
 
 
 def takes(in_features: int, group_size: int) -> bool:
     """Whether the operators take int8 tiles of this format."""
     is_in_blocks = group_size > 0 and group_size % BLOCK == 0 and in_features % group_size == 0
-    return is_in_blocks and 0 < in_features <= _WIDEST
+    return is_in_blocks and 0 < in_features <= _MAX_IN_FEATURES
 
 
 def _checked_format(in_features: int, group_size: int) -> tuple[int, int, int]:
     """As the `linear` op's checks take it."""
-    rule = f"a weight needs 1 to {_WIDEST} columns in whole groups of a multiple of 32, not "
+    rule = (
+        f"a weight needs 1 to {_MAX_IN_FEATURES} columns in whole groups of a multiple of 32, not "
+    )
     require(takes(in_features, group_size), rule, in_features, " in groups of ", group_size)
     return in_features, 8, group_size
 
@@ -42,7 +44,7 @@ def _products(
     return checks.quantized_linears(x, weights, biases, sizes, *_checked_format(*format))
 
 
-def _block(
+def _feed_forward(
     x: Tensor,
     up: Tensor,
     up_bias: Tensor | None,
@@ -83,11 +85,11 @@ per_token_linears = Operator(
     host_only=True,
     replayable=True,
 )
-# The very bits of a product, `bias_activation` with no bias, and another product.
+# Bitwise equal to a product, `bias_activation` with no bias, and another product.
 per_token_feed_forward = Operator(
     "per_token_feed_forward(Tensor x, Tensor up, Tensor? up_bias, int kind, Tensor down,"
     f" Tensor? down_bias, int out_features, int hidden_features, {_FORMAT}) -> Tensor",
-    outputs=_block,
+    outputs=_feed_forward,
     reference=reference.per_token_feed_forward,
     host_only=True,
     replayable=True,
@@ -95,9 +97,10 @@ per_token_feed_forward = Operator(
 
 
 class PerTokenLinearBuilder(OpBuilder):
-    """`quantized_linear` and `quantized_linears` on int8 tiles, with another rounding of `x`.
+    """Builds the CPU's int8 products for encoders. It has no public function.
 
-    One step serves a whole row, as reference.py defines, so a group's integer sums run unbroken.
+    Its operators are the `linear` op's on int8 tiles, except that `x` is quantized with one scale
+    for each token and not for each 32 values. So integer sums run through a whole group.
     """
 
     NAME = "per_token_linear"

@@ -1,7 +1,8 @@
 """The per-token products in plain torch.
 
-Each row of the input is rounded to multiples of one step, and nothing is clipped. The step suits
-the bulk of the row, so a few codes lie beyond int8. A kernel multiplies those outliers apart.
+Each row of the input is rounded to multiples of one step (its scale), and nothing is clipped. The
+step suits the bulk of the row, so a few codes lie beyond int8. A kernel multiplies those outliers
+separately, and each instruction set decides for itself which codes those are.
 
 The step is fitted to sets of four columns, whose products AVX2 adds up in 16 bits: two neighbours,
 and the two that are 16 further on. A set fits if neither its positive codes nor its negative ones

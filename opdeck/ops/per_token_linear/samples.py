@@ -106,7 +106,7 @@ def sizes_of(layout: Layout) -> tuple[int, int, int]:
 
 def unusual_rows(generator: torch.Generator, width: int) -> Tensor:
     x = normal(generator, 11, width, dtype=torch.float32)
-    x[0], x[1], x[2] = 0, 1, -1  # the last two fill every 16-bit sum to the brim
+    x[0], x[1], x[2] = 0, 1, -1  # the last two give the largest possible 16-bit sums
     x[3] = x[3].abs()
     x[4, 7] = 1e9
     x[5, torch.arange(width) % 16 < 10] *= 1e3  # most values are outliers

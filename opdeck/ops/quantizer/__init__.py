@@ -1,8 +1,7 @@
 """Grouped quantization to 2, 4 or 8 bits."""
 
-from .functions import dequantize, fake_quantize, fake_quantize_, quantize
+from .functions import QuantizedTensor, dequantize, fake_quantize, fake_quantize_, quantize
 from .operators import QuantizerBuilder
-from .tensor import QuantizedTensor
 
 __all__ = [
     "QuantizedTensor",

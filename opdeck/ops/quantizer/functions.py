@@ -1,7 +1,6 @@
 """The quantizer's public functions."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,11 +9,54 @@ from opdeck._utils.tensors import is_dtensor
 from opdeck._utils.torch_internals import is_transformed
 from opdeck.op_builder.checks import require
 
-from . import operators, sharding
-from .tensor import QuantizedTensor
+from . import operators, reference, sharding
 
-# Stands for `group_size=None`. Unlike the width, it stays a constant under dynamic shapes.
+# Represents `group_size=None`. Unlike the width, it stays a constant under dynamic shapes.
 WHOLE_ROW = 2**62
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedTensor:
+    """The result of `quantize`. A value is `code * scale + offset`.
+
+    Attributes:
+        data: The packed codes, as uint8 `[..., ceil(width * bits / 8)]`. Each row starts on a byte,
+            with its first code in the low bits. Symmetric codes are two's complement, and
+            asymmetric ones unsigned.
+        scale: fp32 `[..., groups]`.
+        offset: Like `scale`, or None if the quantization is symmetric.
+        shape: The original tensor's shape.
+        dtype: The original tensor's dtype.
+    """
+
+    data: Tensor
+    scale: Tensor
+    offset: Tensor | None
+    bits: int
+    group_size: int | None
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def symmetric(self) -> bool:
+        return self.offset is None
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.data, self.scale, self.offset) if t is not None)
+
+    def codes(self) -> Tensor:
+        """The unpacked codes as int32, in the original shape."""
+        return reference.unpack(self.data, self.bits, self.shape[-1], self.symmetric)
+
+    def to(self, device: torch.device | str) -> "QuantizedTensor":
+        device = torch.device(device)
+        offset = None if self.offset is None else self.offset.to(device)
+        return replace(self, data=self.data.to(device), scale=self.scale.to(device), offset=offset)
 
 
 def quantize(
@@ -25,7 +67,21 @@ def quantize(
     symmetric: bool = True,
     stochastic: bool = False,
 ) -> QuantizedTensor:
-    """Quantize runs of `group_size` values along the last dimension (None: whole rows)."""
+    """Quantizes a tensor to 2, 4 or 8 bits, in groups along its last dimension.
+
+    Ties round to even, and every kernel gives the same codes. A NaN or an infinity makes its own
+    group NaN and touches no other. So does an asymmetric group whose `max - min` overflows fp32.
+
+    Args:
+        x: A float tensor or DTensor, with at least one dimension.
+        bits: 2, 4 or 8.
+        group_size: How many values share a scale, or None for the whole row. The last group may be
+            shorter. On the CPU, one group runs on one thread.
+        symmetric: If true, the scale is `absmax / (2**(bits - 1) - 1)`. If false, it is
+            `(max - min) / (2**bits - 1)`, and the offset is `min`.
+        stochastic: Round up or down at random, without bias. It follows `torch.manual_seed`. Each
+            shard of a DTensor draws its own noise, and replicas share a seed by a small broadcast.
+    """
     data, scale, offset = operators.quantize(
         x.detach(), *_arguments(x, bits, group_size, symmetric, stochastic, packed=True)
     )
@@ -35,16 +91,15 @@ def quantize(
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The values that `q` stands for, in `dtype` or else the dtype it was made from."""
+    """Returns the float values of `q`, in `dtype` or else in the original tensor's dtype."""
     is_quantized = isinstance(q, QuantizedTensor)
     require(is_quantized, "dequantize takes a QuantizedTensor, not ", type(q).__name__)
     require(q.data.shape[:-1] == q.shape[:-1], "data does not have the rows of shape ", q.shape)
-    operator = operators.dequantize
-    run: Callable[..., Tensor] = (
-        partial(sharding.dequantize, operator) if is_dtensor(q.data) else operator
-    )
-    format = (q.bits, _group_size(q.bits, q.group_size), q.shape[-1], q.symmetric)
-    return run(q.data, q.scale, q.offset, *format, dtype or q.dtype)
+    scheme = (q.bits, _group_size(q.bits, q.group_size), q.shape[-1], q.symmetric)
+    args = (q.data, q.scale, q.offset, *scheme, dtype or q.dtype)
+    if is_dtensor(q.data):
+        return sharding.dequantize(operators.dequantize, *args)
+    return operators.dequantize(*args)
 
 
 def fake_quantize(
@@ -55,7 +110,7 @@ def fake_quantize(
     symmetric: bool = True,
     stochastic: bool = False,
 ) -> Tensor:
-    """`dequantize(quantize(x))` in one pass. The gradient passes straight through."""
+    """`dequantize(quantize(x))` in one pass. Its gradient is the straight-through estimator."""
     return operators.fake_quantize(x, *_arguments(x, bits, group_size, symmetric, stochastic))
 
 

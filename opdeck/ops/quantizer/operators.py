@@ -36,7 +36,9 @@ def _check_like(expected: Output, **tensors: Tensor | None) -> None:
         check_shape(tensor, expected.shape, name)
 
 
-def _quantized(x: Tensor, seed: Tensor | None, bits: int, size: int, *_: Any) -> tuple[Output, ...]:
+def _quantized(
+    x: Tensor, seed: Tensor | None, bits: int, size: int, *_: object
+) -> tuple[Output, ...]:
     check_rows(x, "x")
     parts = _parts(x, x.shape[-1], bits, size)
     _check_like(Output((2,), torch.int64), seed=seed)
@@ -52,23 +54,40 @@ def _in_place(x: Tensor, *rest: Any) -> None:
     _quantized(x, *rest)
     if x.is_contiguous():
         return
-    *rows, last = zip(x.shape, x.stride(), strict=True)
-    least = last[0] if last[1] == 1 else 1
-    overlaps = any(size > 1 and stride < least for size, stride in rows) or last[0] > 1 > last[1]
+    *rows, (width, last_stride) = zip(x.shape, x.stride(), strict=True)
+    row_extent = width if last_stride == 1 else 1
+    rows_overlap = any(size > 1 and stride < row_extent for size, stride in rows)
+    overlaps = rows_overlap or (width > 1 and last_stride == 0)
     require(not overlaps, "x cannot be written in place, since some of its elements share memory")
 
 
-def _encoded(x: Tensor, step: Tensor, offset: Tensor | None, *rest: Any) -> Output:
-    _, bits, _, low, high = rest
-    codes, per_group, _ = _quantized(x, *rest)
+def _encoded(
+    x: Tensor,
+    step: Tensor,
+    offset: Tensor | None,
+    seed: Tensor | None,
+    bits: int,
+    group_size: int,
+    low: int,
+    high: int,
+) -> Output:
+    codes, per_group, _ = _quantized(x, seed, bits, group_size)
     fits = -(2 ** (bits - 1)) <= low <= high < 2 ** (bits - (low < 0))
     require(fits, "codes from ", low, " to ", high, " do not fit ", bits, " bits")
     _check_like(per_group, step=step, offset=offset)
     return codes
 
 
-def _decoded(codes: Tensor, step: Tensor, offset: Tensor | None, *rest: Any) -> Output:
-    bits, group_size, width, _, dtype = rest
+def _decoded(
+    codes: Tensor,
+    step: Tensor,
+    offset: Tensor | None,
+    bits: int,
+    group_size: int,
+    width: int,
+    signed: bool,
+    dtype: torch.dtype,
+) -> Output:
     check_dtype(codes, torch.uint8, "codes")
     require(codes.dim() > 0, "codes must have at least one dimension")
     packed, per_group, _ = _parts(codes, width, bits, group_size)
@@ -120,10 +139,11 @@ encode = Operator(
 
 
 class QuantizerBuilder(OpBuilder):
-    """A value is `code * step + offset`, with one fp32 step and offset for each group.
+    """Builds `quantize`, `dequantize`, `fake_quantize` and `fake_quantize_`.
 
-    `seed` is two int64 values, and asks for stochastic rounding. `group_range` and `encode` are
-    the halves of `quantize`, for callers with another rule for the step.
+    In its operators a value is `code * step + offset`, where `step` is a group's fp32 scale. A
+    `seed` of two int64 values asks for stochastic rounding. `group_range` and `encode` are the two
+    halves of `quantize`, for callers that choose the scale themselves.
     """
 
     NAME = "quantizer"

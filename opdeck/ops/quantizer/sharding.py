@@ -26,7 +26,7 @@ def between_groups(args: SimpleNamespace, bits: int | None = None) -> Iterator[P
 def dequantize(
     operator: Operator, codes: DTensor, step: DTensor, offset: DTensor | None, *rest: Any
 ) -> Tensor:
-    """The operator is told the width, so a rank that holds a part of each row calls it itself."""
+    """The width is an argument, so rows that are sharded need a local call with the local width."""
     bits, group_size, width, signed, dtype = rest
     mesh, placements, last = codes.device_mesh, codes.placements, dist.tensor.Shard(codes.ndim - 1)
     parts = [codes, step, offset]

@@ -9,7 +9,7 @@ from opdeck.ops.linear.packings.layout import TILE
 
 from . import reference
 
-_MOST_BLOCK_BYTES = 1024
+_MAX_BLOCK_BYTES = 1024
 
 
 def _outputs(
@@ -19,7 +19,7 @@ def _outputs(
     check_dtype(source, torch.uint8, "source")
     check_dtype(rows, torch.int64, "rows")
     require(source.dim() == 2 and rows.dim() == 1, "source must be a matrix, and rows a vector")
-    fits = 1 <= block_bytes <= _MOST_BLOCK_BYTES and source.shape[1] % block_bytes == 0
+    fits = 1 <= block_bytes <= _MAX_BLOCK_BYTES and source.shape[1] % block_bytes == 0
     require(fits, "block_bytes must be from 1 to 1024, and divide a row of source")
     is_whole = len(items) > 0 and len(items) % 4 == 0 and len(moves) % 3 == 0
     require(is_whole, "items must have four numbers for each, and moves three")
@@ -45,9 +45,10 @@ repack_blocks = Operator(
 
 
 class RepackBuilder(OpBuilder):
-    """`repack_blocks` fills the tiles `out` from `source[rows]`, as plan.py describes.
+    """Builds the conversion between a GGUF file's blocks and tiles. It has no public function.
 
-    Zeros fill up the last tile. The result says whether any block was flagged.
+    The operator `repack_blocks` fills the tiles `out` from `source[rows]`, as plan.py describes,
+    and pads the last tile with zeros. It returns whether any block was flagged.
     """
 
     NAME = "repack"

@@ -48,9 +48,9 @@ def _in_pairs(x: Tensor, cos: Tensor, sin: Tensor, width: int, *_: bool) -> Outp
     return Output(x.shape, x.dtype)
 
 
-# What a graph runs in the place of a model's own arithmetic, whose bits it gives: each product is
-# rounded. It turns the first `width` values of a head, in pairs of neighbours or of the two halves.
-# A table has an entry for each of those results, or one for each pair.
+# Replaces a model's own RoPE arithmetic in a graph, and is bitwise equal to it: each product is
+# rounded. It rotates the first `width` values of a head. A pair is two neighbours (interleaved), or
+# one value of each half. `cos` and `sin` have an entry for each rotated value, or for each pair.
 rotate_pairs = Operator(
     "rotate_pairs(Tensor x, Tensor cos, Tensor sin, int width, bool reads_neighbours,"
     " bool writes_neighbours) -> Tensor",
@@ -75,6 +75,8 @@ split_rotary = Operator(
 
 
 class RotaryBuilder(OpBuilder):
+    """Builds `split_rotary`, and the rotary embeddings that injected models use."""
+
     NAME = "rotary"
     sources = ("cpu/kernel.cpp",)
     operators = (split_rotary, rotate, rotate_pairs)

@@ -19,8 +19,8 @@ def split_rotary(
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     half = x.shape[-1] // 2
-    turned = torch.cat([-wide[..., half:], wide[..., :half]], -1)
-    return (wide * cos + turned * sin).to(x.dtype)
+    rotated = torch.cat([-wide[..., half:], wide[..., :half]], -1)
+    return (wide * cos + rotated * sin).to(x.dtype)
 
 
 def rotate_pairs(
@@ -35,9 +35,9 @@ def rotate_pairs(
 
     first, second = pair(x, reads_neighbours)
     cosines, sines = pair(cos, writes_neighbours), pair(sin, writes_neighbours)
-    turned = [
+    rotated = [
         force_rounding(first * cosines[0]) - force_rounding(second * sines[0]),
         force_rounding(second * cosines[1]) + force_rounding(first * sines[1]),
     ]
-    joined = torch.stack(turned, 4 if writes_neighbours else 3).flatten(3)
+    joined = torch.stack(rotated, 4 if writes_neighbours else 3).flatten(3)
     return torch.cat([joined, x[..., width:]], 3)

@@ -53,13 +53,13 @@ def _pairs(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     cases = [((3, 3, 19, 70), 70), ((2, 1, 2, 83), 38)]
     if not quick:
         cases += [((0, 2, 3, 8), 8), ((1, 2, 3, 3), 2)]
-    for turn, dtype in enumerate(FLOAT_TYPES):
+    for variant, dtype in enumerate(FLOAT_TYPES):
         for number, (shape, width) in enumerate(cases):
             for reads in (False, True):
                 x = scaled_rows(generator, *shape, dtype=dtype)
-                columns = width // 2 if (turn + number + reads) % 3 == 2 else width
+                columns = width // 2 if (variant + number + reads) % 3 == 2 else width
                 tables = normal(generator, 2, *shape[:3], columns, dtype=dtype)
-                cos, sin = tables[:, :, :1].expand_as(tables) if turn == 1 else tables
-                args = (x, cos, sin, width, reads, (turn + number) % 2 == 1)
+                cos, sin = tables[:, :, :1].expand_as(tables) if variant == 1 else tables
+                args = (x, cos, sin, width, reads, (variant + number) % 2 == 1)
                 sample = Sample("rotate_pairs", args, f"{list(shape)} {dtype}", exact=True)
                 yield strided(sample) if dtype is torch.float16 and reads else sample

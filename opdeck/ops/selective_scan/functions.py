@@ -25,16 +25,26 @@ def selective_scan(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = (-math.inf, math.inf),
 ) -> Tensor:
-    """For each token, `state = exp(dt * A) * state + dt * x * B`, and then `state @ C + D * x`.
+    """The selective scan of Mamba and Mamba-2.
 
-    `x` and the result are `[batch, tokens, channels]`. The channels fall evenly into heads, and the
-    heads into groups. `dt` is `[batch, tokens, heads]`; `B` and `C` are
-    `[batch, tokens, groups, size]`; `D` and `dt_bias` are `[heads]`. So is `A` in Mamba-2. In Mamba
-    it is `[heads, size]`, and each channel is a head.
+    For each token, `state = exp(dt * A) * state + dt * x * B`, and the output is
+    `(state @ C + D * x) * silu(gate)`. The channels divide evenly into heads, and the heads into
+    groups. On opdeck's kernels, and with an fp32 state, the results are bitwise the same however
+    the tokens are divided among calls.
 
-    `dt` first gets its bias, its softplus and its limits, in that order. The result is multiplied
-    by `silu(gate)`. `state` is `[batch, channels, size]` and is updated in place; without it, the
-    scan starts from zeros.
+    Args:
+        x: `[batch, tokens, channels]`, which is also the result's shape.
+        dt: The step sizes, `[batch, tokens, heads]`.
+        A: `[heads]` for Mamba-2. For Mamba it is `[channels, size]`, and each channel is a head.
+        B: `[batch, tokens, groups, size]`.
+        C: Like `B`.
+        D: `[heads]`.
+        state: `[batch, channels, size]`, which is updated in place. Without it, the scan starts
+            from zeros.
+        gate: Like `x`.
+        dt_bias: `[heads]`, which is added to `dt` first.
+        dt_softplus: Then apply softplus to `dt`.
+        dt_limit: Then clamp `dt` to this range.
     """
     require(len(dt_limit) == 2, "dt_limit must be two numbers, not ", dt_limit)
     if state is None:

@@ -61,6 +61,8 @@ selective_scan_ = Operator(
 
 
 class SelectiveScanBuilder(OpBuilder):
+    """Builds `selective_scan`."""
+
     NAME = "selective_scan"
     sources = ("cpu/kernel.cpp",)
     operators = (selective_scan_,)

@@ -66,6 +66,6 @@ def samples(generator: torch.Generator, quick: bool) -> Iterator[Sample]:
     usual = call(generator, Sizes(2, 3, 2, 4, 1, 4), torch.bfloat16)
     for label, x in layouts(generator, 8, torch.bfloat16):
         yield replace(usual, args=(x, *usual.args[1:]), label=label)
-    spoiled = call(generator, Sizes(1, 3, 2, 2, 1, 3), torch.float32)
-    spoiled.args[1][0, 1, 0] = torch.nan
-    yield spoiled
+    with_nan = call(generator, Sizes(1, 3, 2, 2, 1, 3), torch.float32)
+    with_nan.args[1][0, 1, 0] = torch.nan
+    yield with_nan

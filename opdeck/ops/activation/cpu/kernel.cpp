@@ -6,10 +6,11 @@
 namespace opdeck::activation {
 namespace {
 
-// formula(values, at) turns a row's values into its `n` results. at(v, by) loads those `by` on.
-// `bias` is added to all that is loaded, and the values start `first` into the row.
-template <class Formula>
-Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Formula formula,
+// Maps each row to `n` results. function(values, at) transforms some vectors in place. They start
+// at column `first` of the row, and at(v, by) loads the vector that lies `by` columns after the
+// position of result v. `bias` is added to everything that is loaded.
+template <class Function>
+Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Function function,
                 const float* bias = nullptr, int64_t first = 0) {
   Tensor output = empty(with_last(input.sizes(), n), input.scalar_type());
   with_float_type(input.scalar_type(), [&]<class T>(T) {
@@ -24,7 +25,7 @@ Tensor map_rows(const Tensor& input, const Rows& x, int64_t n, Formula formula,
             return bias ? value + load(bias + column, count) : value;
           };
           OPDECK_EACH(v, int(values.size())) values[v] = at(v, first);
-          formula(values, at);
+          function(values, at);
           OPDECK_EACH(v, int(values.size())) store(ys + row * n + i + v * kLanes, values[v], count);
         });
       }
@@ -86,14 +87,15 @@ Tensor bias_activation(Tensor input, OptionalTensor bias, int64_t kind, bool gat
     check_shape(*bias, Shape(x.width), "bias");
   }
   check_kind(kind);
-  OPDECK_CHECK(!gated || x.width % 2 == 0, "x must end in an even size, not ", describe(input.sizes()));
+  OPDECK_CHECK(!gated || x.width % 2 == 0, "x must end in an even size, not ",
+               describe(input.sizes()));
   if (bias) bias = contiguous(*bias, Dtype::Float);
   const int64_t n = gated ? x.width / 2 : x.width;
-  const auto formula = [kind, gated](auto& values, auto at) OPDECK_LAMBDA {
+  const auto function = [kind, gated](auto& values, auto at) OPDECK_LAMBDA {
     activate(kind, values);
     if (gated) OPDECK_EACH(v, int(values.size())) values[v] *= at(v, 0);
   };
-  return map_rows(input, x, n, formula, data<float>(bias), x.width - n);
+  return map_rows(input, x, n, function, data<float>(bias), x.width - n);
 }
 
 }  // namespace

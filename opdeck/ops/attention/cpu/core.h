@@ -1,7 +1,7 @@
-// Attention for a panel of queries that share their keys, on raw pointers.
+// Attention for a panel: a block of queries that share one KV head. It works on raw pointers.
 //
-// Every sum runs in an order that depends on nothing but the query and the keys that it sees. So a
-// token gets the same bits in a prompt, after a cache, in a batch and behind any padding.
+// The order of every sum depends only on the query and the keys that it attends to. So a token's
+// result is bitwise the same in prefill, in decoding, in any batch and with any padding.
 #pragma once
 
 #include "products.h"
@@ -9,12 +9,12 @@
 
 namespace opdeck::attention {
 
-constexpr int64_t kMostQueries = 24 * kRows;
-// Values that are multiplied at a time. Few queries take fewer, to read them in memory's order.
+constexpr int64_t kMaxQueries = 24 * kRows;
+// How many tokens' values are multiplied at a time. Few queries take fewer, to read them in order.
 constexpr int64_t kLongRun = 64, kShortRun = 16;
 
 template <class Stored>
-struct Memory {
+struct KvHead {
   Tokens<Stored> keys, values;
 };
 
@@ -32,47 +32,47 @@ struct Sizes {
   int64_t scratch(int64_t queries) const { return tile() + rows(queries); }
 };
 
-// The queries' keys, counted from the first that any of them sees.
+// Each query's range of keys, counted from the first key that any of them attends to.
 struct Panel {
-  Range seen[kMostQueries];
+  Range seen[kMaxQueries];
   int64_t count, tokens;
 
   // The blocks of rows that see any of these keys. A causal panel's first rows see fewer.
   Range rows_for(int64_t first, int64_t end) const {
-    const auto is_blind = [&](int64_t r) { return seen[r].end <= first || seen[r].begin >= end; };
+    const auto sees_none = [&](int64_t r) { return seen[r].end <= first || seen[r].begin >= end; };
     int64_t low = 0, high = count;
-    while (low < high && is_blind(low)) ++low;
-    while (low < high && is_blind(high - 1)) --high;
+    while (low < high && sees_none(low)) ++low;
+    while (low < high && sees_none(high - 1)) --high;
     return {low / kRows * kRows, std::min(count, divide_up(high, kRows) * kRows)};
   }
 };
 
-// The stretch starts at the panel's token `start`. The scores past its end are left undefined.
+// The segment starts at the panel's token `start`. The scores past its end are left undefined.
 template <class Stored>
-void score(const Panel& panel, Matrix inputs, const Stretch<Stored>& keys, int64_t start,
+void score(const Panel& panel, Matrix inputs, const Segment<Stored>& keys, int64_t start,
            float* tile, Matrix scores) {
   for (int64_t done = 0; done < keys.count; done += kTile) {
     const int64_t t = start + done, taken = std::min<int64_t>(kTile, keys.count - done);
     const auto [first, end] = panel.rows_for(t, t + taken);
     transpose_to_tile(keys, done, taken, tile);
     const Tokens<float> columns{tile, kTile, divide_up(taken, kLanes) * kLanes};
-    const Matrix asking = inputs.from(first, 0), into = scores.from(first, t);
-    multiply<false, float>({asking, columns, into, keys.tokens.size, false}, end - first);
+    const Matrix queries = inputs.from(first, 0), into = scores.from(first, t);
+    multiply<false, float>({queries, columns, into, keys.tokens.size, false}, end - first);
   }
 }
 
 template <class Stored>
-void mix(const Panel& panel, Matrix weights, const Stretch<Stored>& stretch, int64_t start,
-         float* tile, Matrix sums) {
-  // Many queries repay a copy of values that need converting, or that share the cache's sets.
-  const bool is_dense = std::is_same_v<Stored, float> && stretch.tokens.stride <= 128;
+void add_values(const Panel& panel, Matrix weights, const Segment<Stored>& segment, int64_t start,
+                float* tile, Matrix sums) {
+  // With many queries it pays to copy values that need converting, or that share cache sets.
+  const bool is_dense = std::is_same_v<Stored, float> && segment.tokens.stride <= 128;
   const bool are_few = panel.count <= kRows;
   const int64_t run = are_few ? kShortRun : kLongRun;
-  for (int64_t done = 0; done < stretch.count; done += run) {
-    const int64_t t = start + done, depth = std::min(run, stretch.count - done);
+  for (int64_t done = 0; done < segment.count; done += run) {
+    const int64_t t = start + done, depth = std::min(run, segment.count - done);
     const auto [first, end] = t == 0 ? Range{0, panel.count} : panel.rows_for(t, t + depth);
     const Matrix part = weights.from(first, t), into = sums.from(first, 0);
-    const Tokens<Stored> values = stretch.from(done);
+    const Tokens<Stored> values = segment.from(done);
     if (are_few || is_dense) {
       multiply<true, Stored>({part, values, into, depth, t > 0}, end - first);
       continue;
@@ -85,14 +85,15 @@ void mix(const Panel& panel, Matrix weights, const Stretch<Stored>& stretch, int
   }
 }
 
-// The steps of one panel, in their order. `score` and `mix` take all of `tokens`, in stretches.
+// Attention for one panel. Call the methods in their order here. `score` and `add_values` are
+// called once for each segment, until they have covered `tokens`.
 template <class T>
-class Steps {
+class PanelAttention {
  public:
   Range tokens;  // from the first that a query sees to the last, and at most sizes.tokens
 
-  // `rows` has room for sizes.rows(count) values, and `tile` for sizes.tile(). If no query sees
-  // anything, it gives false, and they have their zeros.
+  // `rows` has room for sizes.rows(count) values, and `tile` for sizes.tile(). If every key is
+  // masked for every query, it fills the outputs with zeros and returns false.
   bool start(const Query<T>* queries, int64_t count, const Sizes& sizes, float* tile, float* rows) {
     for (; count > 0 && queries[count - 1].keys.begin >= queries[count - 1].keys.end; --count) {
       std::fill_n(queries[count - 1].output, sizes.value, T{});  // padding
@@ -122,11 +123,11 @@ class Steps {
   }
 
   template <class Stored>
-  void score(const Stretch<Stored>& keys, int64_t first) {
+  void score(const Segment<Stored>& keys, int64_t first) {
     attention::score(panel_, inputs_, keys, first - tokens.begin, tile_, scores_);
   }
 
-  void weigh() {
+  void softmax() {
     for (int64_t r = 0; r < panel_.count; ++r) {
       const auto [first, last] = panel_.seen[r];
       const Query<T>& query = queries_[r];
@@ -138,8 +139,8 @@ class Steps {
   }
 
   template <class Stored>
-  void mix(const Stretch<Stored>& values, int64_t first) {
-    attention::mix(panel_, scores_, values, first - tokens.begin, tile_, sums_);
+  void add_values(const Segment<Stored>& values, int64_t first) {
+    attention::add_values(panel_, scores_, values, first - tokens.begin, tile_, sums_);
   }
 
   void finish() const {
@@ -160,19 +161,21 @@ class Steps {
   Matrix inputs_, scores_, sums_;
   float* tile_;
   Panel panel_;
-  float totals_[kMostQueries];
+  float totals_[kMaxQueries];
 };
 
 // `scratch` has room for sizes.scratch(count) values.
 template <class T, class Stored>
-void attend(const Query<T>* queries, int64_t count, const Memory<Stored>& memory,
+void attend(const Query<T>* queries, int64_t count, const KvHead<Stored>& memory,
             const Sizes& sizes, float* scratch) {
-  Steps<T> steps;
+  PanelAttention<T> steps;
   if (!steps.start(queries, count, sizes, scratch, scratch + sizes.tile())) return;
   const auto [begin, end] = steps.tokens;
-  steps.score(Stretch<Stored>{memory.keys.from(begin), end - begin, kLead<Stored>}, begin);
-  steps.weigh();
-  steps.mix(Stretch<Stored>{memory.values.from(begin), end - begin, kLead<Stored>}, begin);
+  steps.score(Segment<Stored>{memory.keys.from(begin), end - begin, kPrefetchTokens<Stored>},
+              begin);
+  steps.softmax();
+  steps.add_values(Segment<Stored>{memory.values.from(begin), end - begin, kPrefetchTokens<Stored>},
+                   begin);
   steps.finish();
 }
 

@@ -41,7 +41,7 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                             value_stride = v.strides[2]](int64_t item, float* scratch) {
       const int64_t b = item / panels / kv_heads, kv_head = item / panels % kv_heads;
       const int64_t first = item % panels * panel, count = std::min(panel, rows - first);
-      Query<T> panel_queries[kMostQueries];
+      Query<T> panel_queries[kMaxQueries];
       for (int64_t r = 0; r < count; ++r) {
         const int64_t t = (first + r) / group, h = kv_head * group + (first + r) % group;
         const int64_t after = std::max<int64_t>(0, sizes.tokens - (length - 1 - t));
@@ -49,13 +49,13 @@ Tensor run(const Tensor& query, const Tensor& key, const Tensor& value, const Op
                          causal ? after : sizes.tokens};
         panel_queries[r] = {queries(b, h, t), mask(b, h, t), bias(b, h, t),
                             outputs + ((b * length + t) * heads + h) * sizes.value,
-                            counted_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
+                            unmasked_keys(mask(b, h, t), bias(b, h, t), seen), sink_of(b, h, t)};
       }
-      const Memory<Stored> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
+      const KvHead<Stored> seen{{keys(b, kv_head, 0), key_stride, sizes.key},
                                 {values(b, kv_head, 0), value_stride, sizes.value}};
       attend(panel_queries, count, seen, sizes, scratch);
     };
-    // In turns, since later panels of a causal call have more keys.
+    // Panels are dealt out round-robin, since the later ones of a causal call have more keys.
     launch(parts, 1, [=, scratch = memory.get()](int64_t begin, int64_t end) {
       for (int64_t part = begin; part < end; ++part) {
         for (int64_t item = part; item < items; item += parts) {
@@ -80,7 +80,7 @@ void check_heads(const Tensor& query, const Tensor& key, const Tensor& value, bo
 }
 
 // Each of its first three sizes is the scores' or 1.
-void check_by_score(const OptionalTensor& tensor, Dtype dtype, const char* name,
+void check_broadcasts_to_scores(const OptionalTensor& tensor, Dtype dtype, const char* name,
                     std::vector<int64_t> scores) {
   if (!tensor) return;
   check_dtype(*tensor, dtype, name);
@@ -104,8 +104,8 @@ Tensor checked_run(const Tensor& query, const Tensor& key, const Tensor& value,
   check_shape(query, {batch, query.size(1), query.size(2), head_size(key)}, "query");
   check_values(key, value);
   const std::vector<int64_t> scores{batch, query.size(1), query.size(2), tokens};
-  check_by_score(mask, Dtype::Bool, "mask", scores);
-  check_by_score(bias, query.scalar_type(), "bias", scores);
+  check_broadcasts_to_scores(mask, Dtype::Bool, "mask", scores);
+  check_broadcasts_to_scores(bias, query.scalar_type(), "bias", scores);
   OPDECK_CHECK(options.window >= 0 && options.cap >= 0, "window and softcap must not be negative");
   check_sinks(query, options.sinks);
   return run(query, key, value, mask, bias, options);

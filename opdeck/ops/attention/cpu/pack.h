@@ -8,7 +8,7 @@
 
 namespace opdeck::attention {
 
-constexpr float kLeastStep = 0x1p-100f;
+constexpr float kMinStep = 0x1p-100f;
 
 // The next bf16 that is no smaller in magnitude, without the sign.
 inline float rounded_up(float value) {
@@ -21,17 +21,17 @@ void pack_head(const T* x, int64_t size, uint8_t* row) {
   uint8_t* grid = row + size;
   for (int64_t first = 0; first < size; first += kGroup, grid += kGridBytes) {
     const int64_t count = std::min(kGroup, size - first);
-    Floats least{}, greatest{}, spoiled{};
+    Floats least{}, greatest{}, non_finite{};
     for_each_vector(count, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
       const Floats values = load(x + first + i, lanes);
       least = min(values, least), greatest = max(values, greatest);
-      spoiled += values - values;  // NaN for an infinity too
+      non_finite += values - values;  // NaN for an infinity too
     });
     const float depth = rounded_up(min_of_lanes(least)[0]);
     const float span = max_of_lanes(greatest)[0] + depth;
     uint32_t both = 0x80007fc0u;  // the step is NaN
-    if (sum(spoiled) == 0 && span <= std::numeric_limits<float>::max()) {
-      const float step = rounded_up(std::max(span * float(1.0 / 255), kLeastStep));
+    if (sum(non_finite) == 0 && span <= std::numeric_limits<float>::max()) {
+      const float step = rounded_up(std::max(span * float(1.0 / 255), kMinStep));
       both = 0x80000000u | read<uint32_t>(&depth) | read<uint32_t>(&step) >> 16;
       for_each_vector(count, [&](int64_t i, auto lanes) OPDECK_LAMBDA {
         const Floats codes = min((load(x + first + i, lanes) + depth) / step, splat(255));

@@ -41,9 +41,11 @@ __attribute__((noinline)) void multiply_blocks(const Product<Stored>& product, i
   for (; blocks > 0; --blocks, a = a.from(kCount, 0), c = c.from(kCount, 0)) {
     Floats sums[kCount][kWide];
     if (product.adds) {
-      OPDECK_EACH(r, kCount) OPDECK_EACH(v, kWide) sums[r][v] = load(c[r] + v * kLanes);
+      OPDECK_EACH(r, kCount)
+        OPDECK_EACH(v, kWide) sums[r][v] = load(c[r] + v * kLanes);
     } else {
-      OPDECK_EACH(r, kCount) OPDECK_EACH(v, kWide) sums[r][v] = Floats{};
+      OPDECK_EACH(r, kCount)
+        OPDECK_EACH(v, kWide) sums[r][v] = Floats{};
     }
     Tokens<Stored> b = product.b;
     for (int64_t k = 0; k < depth; ++k, b = b.from(1)) {
@@ -57,7 +59,8 @@ __attribute__((noinline)) void multiply_blocks(const Product<Stored>& product, i
         OPDECK_EACH(v, kWide) sums[r][v] = fma(factor, line[v], sums[r][v]);
       }
     }
-    OPDECK_EACH(r, kCount) OPDECK_EACH(v, kWide) store(c[r] + v * kLanes, sums[r][v]);
+    OPDECK_EACH(r, kCount)
+      OPDECK_EACH(v, kWide) store(c[r] + v * kLanes, sums[r][v]);
   }
 }
 
@@ -78,7 +81,8 @@ void multiply_columns(const Product<Stored>& product, int64_t rows, int64_t colu
   take.template operator()<1>();
 }
 
-// kFetches suits a `b` that comes from memory. The rows of `c` have room for whole vectors.
+// kFetches prefetches `b`, for when it is not in the cache. Rows of `c` are padded to whole
+// vectors.
 template <bool kFetches, class Stored>
 void multiply(const Product<Stored>& product, int64_t rows) {
   const int64_t width = product.b.size;
@@ -102,7 +106,7 @@ __attribute__((noinline)) void copy_to_tile(Tokens<Stored> tokens, int64_t count
   }
 }
 
-// Lanes from a and from b in turn: the first two of each four, and then the last two.
+// Interleaves a and b within each four lanes: their first two into a, and their last two into b.
 template <int... kLane>
 OPDECK_INLINE void zip(Floats& a, Floats& b, std::integer_sequence<int, kLane...>) {
   const Floats first = pick<(kLane / 4 * 4 + kLane / 2 % 2 + kLane % 2 * kLanes)...>(a, b);
@@ -117,13 +121,17 @@ OPDECK_INLINE void read_square(Tokens<Stored> token, Count count, Floats (&squar
                                Get get) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   OPDECK_EACH(t, kLanes) square[t] = get(token), token = token.from(t + 1 < count);
-  OPDECK_EACH(t, kLanes) if (!(t & 2)) zip(square[t], square[t | 2], lanes);
-  OPDECK_EACH(t, kLanes) if (!(t & 1)) zip(square[t], square[t | 1], lanes);
+  OPDECK_EACH(t, kLanes)
+    if (!(t & 2)) zip(square[t], square[t | 2], lanes);
+  OPDECK_EACH(t, kLanes)
+    if (!(t & 1)) zip(square[t], square[t | 1], lanes);
   if constexpr (kLanes > 4) {
-    OPDECK_EACH(t, kLanes) if (!(t & 4)) exchange<4>(square[t], square[t | 4], lanes);
+    OPDECK_EACH(t, kLanes)
+      if (!(t & 4)) exchange<4>(square[t], square[t | 4], lanes);
   }
   if constexpr (kLanes > 8) {
-    OPDECK_EACH(t, kLanes) if (!(t & 8)) exchange<8>(square[t], square[t | 8], lanes);
+    OPDECK_EACH(t, kLanes)
+      if (!(t & 8)) exchange<8>(square[t], square[t | 8], lanes);
   }
 }
 
@@ -154,10 +162,10 @@ OPDECK_INLINE int64_t transpose_codes(Tokens<uint8_t> tokens, Count count, float
 
 // tile[i][t] = value i of token `start + t`, for `count` tokens at most kTile.
 template <class Stored>
-__attribute__((noinline)) void transpose_to_tile(const Stretch<Stored>& stretch, int64_t start,
+__attribute__((noinline)) void transpose_to_tile(const Segment<Stored>& segment, int64_t start,
                                                  int64_t count, float* tile) {
   for_each_vector(count, [&](int64_t first, auto taken) OPDECK_LAMBDA {
-    const Tokens<Stored> tokens = stretch.from(start + first);
+    const Tokens<Stored> tokens = segment.from(start + first);
     int64_t done = 0;
     if constexpr (std::is_same_v<Stored, uint8_t>) {
       done = transpose_codes(tokens, taken, tile + first);

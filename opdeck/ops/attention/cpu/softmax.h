@@ -1,4 +1,4 @@
-// One query's weights: which keys count, and the softmax of their scores.
+// One query's attention weights: which keys are unmasked, and the softmax of their scores.
 #pragma once
 
 #include <opdeck/exp.h>
@@ -27,12 +27,13 @@ struct Query {
 
 constexpr float kNoSink = -std::numeric_limits<float>::infinity();
 
-// Masks that are added hold the type's lowest value where a key does not count.
+// An additive mask holds its type's lowest value, or -inf, for a key that is masked out.
 template <class T>
 constexpr float kMasked = std::is_same_v<T, Half> ? -65504.0f : -3.38e38f;
 
+// Trims the masked keys from both ends of the range.
 template <class T>
-Range counted_keys(const uint8_t* mask, const T* bias, Range keys) {
+Range unmasked_keys(const uint8_t* mask, const T* bias, Range keys) {
   auto& [begin, end] = keys;
   if (mask) {
     while (end - begin >= 8 && !read<uint64_t>(mask + end - 8)) end -= 8;
@@ -56,7 +57,7 @@ Range counted_keys(const uint8_t* mask, const T* bias, Range keys) {
 // exp(x) for x <= 0, in half the operations of exp.h's. It is 2^n * 2^r with |r| <= 1/2, where the
 // polynomial is within 1.1e-7. Rounding log2(e) costs less than rounding the scores did.
 template <size_t kCount>
-OPDECK_INLINE Several<kCount> weights_of(const Several<kCount>& x) {
+OPDECK_INLINE Several<kCount> softmax_exp(const Several<kCount>& x) {
   const Floats log2e = splat(1.44269504f), rounder = splat(kRounder + 127);
   Several<kCount> exponent, r;
   OPDECK_EACH(v, int{kCount}) exponent[v] = fma(x[v], log2e, rounder);
@@ -73,12 +74,13 @@ OPDECK_INLINE Several<kCount> weights_of(const Several<kCount>& x) {
 // the cap. A series serves there, which also leaves a score as it is under an infinite cap.
 OPDECK_INLINE Floats soft_capped(Floats score, float cap) {
   const Floats x = score * (1 / cap), square = x * x;
-  const Floats series = polynomial(Several<1>{square}, -17.0f / 315, {2.0f / 15, -1.0f / 3, 1.0f})[0];
+  const Floats series =
+      polynomial(Several<1>{square}, -17.0f / 315, {2.0f / 15, -1.0f / 3, 1.0f})[0];
   return square < 1.0f / 36 ? score * series : cap - 2 * cap / (exp(x + x) + 1);
 }
 
 template <class T>
-void adjust(const Query<T>& query, float cap, float* scores) {
+void cap_and_mask(const Query<T>& query, float cap, float* scores) {
   const int64_t first = query.keys.begin, tokens = query.keys.end - first;
   const uint8_t* mask = query.mask;
   const T* bias = query.bias;
@@ -96,7 +98,7 @@ void adjust(const Query<T>& query, float cap, float* scores) {
 template <class T>
 float exponentiate(const Query<T>& query, float cap, float* scores) {
   const int64_t tokens = query.keys.end - query.keys.begin;
-  if (cap != 0 || query.bias || query.mask) adjust(query, cap, scores);
+  if (cap != 0 || query.bias || query.mask) cap_and_mask(query, cap, scores);
   Floats top = splat(std::max(query.sink, std::numeric_limits<float>::lowest())), total{};
   for_several_vectors(tokens, [&](int64_t t, auto several, auto count) OPDECK_LAMBDA {
     Floats best = keep_first(load(scores + t, count), count, top);
@@ -106,7 +108,7 @@ float exponentiate(const Query<T>& query, float cap, float* scores) {
   top = max_of_lanes(top);
   for_several_vectors(tokens, [&](int64_t t, auto weights, auto count) OPDECK_LAMBDA {
     OPDECK_EACH(v, int(weights.size())) weights[v] = load(scores + t + v * kLanes, count) - top;
-    weights = weights_of(weights);
+    weights = softmax_exp(weights);
     OPDECK_EACH(v, int(weights.size())) {
       store(scores + t + v * kLanes, weights[v], count);
       total += keep_first(weights[v], count);

@@ -1,4 +1,4 @@
-// What the kernels around core.h share: attention's tensors as pointers, their checks, and panels.
+// Shared with paged attention: tensors as pointers, their checks, and the size of a panel.
 #pragma once
 
 #include <opdeck/binding.h>
@@ -11,18 +11,18 @@ namespace opdeck::attention {
 // the second-level cache. They should stay within a core's share of the third.
 constexpr int64_t kScoresInPanel = 400 << 10;
 // Only an expanded tensor has more, and the size of their scores would overflow.
-constexpr int64_t kMostTokens = int64_t{1} << 40;
+constexpr int64_t kMaxTokens = int64_t{1} << 40;
 
 // How many of a head's `rows` queries make a panel, in a call with `heads` such heads.
 inline int64_t panel_for(int64_t heads, int64_t rows, int64_t tokens, int64_t threads) {
-  OPDECK_ENSURE(tokens <= kMostTokens, "there is not enough memory for ", tokens, " tokens");
+  OPDECK_ENSURE(tokens <= kMaxTokens, "there is not enough memory for ", tokens, " tokens");
   const int64_t fitting = std::max<int64_t>(kScoresInPanel / pitch_for(tokens), 8 * kRows);
   const int64_t share = std::max<int64_t>(heads * rows / threads, 4 * kRows);
-  const int64_t most = std::min({fitting, share, kMostQueries}) / kRows * kRows;
+  const int64_t most = std::min({fitting, share, kMaxQueries}) / kRows * kRows;
   return std::min(rows, divide_up(divide_up(rows, divide_up(rows, most)), kRows) * kRows);
 }
 
-// A tensor of four dimensions as rows. One of size 1 serves every index.
+// The rows of a tensor with four dimensions. A leading dimension of size 1 is broadcast.
 struct Strided {
   OptionalTensor tensor;
   int64_t strides[3] = {};
@@ -54,11 +54,11 @@ struct Sinks {
   template <class T>
   auto of_queries(int64_t heads, int64_t length) const {
     const bool is_by_query = tensor && tensor->dim() == 3;
-    const bool is_wide = tensor && tensor->scalar_type() == Dtype::Float;
+    const bool is_fp32 = tensor && tensor->scalar_type() == Dtype::Float;
     return [=, each = data<char>(tensor)](int64_t b, int64_t h, int64_t t) {
       if (!each) return kNoSink;
       const int64_t at = is_by_query ? (b * heads + h) * length + t : h;
-      return is_wide ? reinterpret_cast<const float*>(each)[at]
+      return is_fp32 ? reinterpret_cast<const float*>(each)[at]
                      : float(load(reinterpret_cast<const T*>(each) + at, 1)[0]);
     };
   }
@@ -88,8 +88,8 @@ inline void check_packing(const Tensor& heads) {
 
 inline void check_sinks(const Tensor& query, const OptionalTensor& sinks) {
   if (!sinks) return;
-  const bool is_wide = sinks->scalar_type() == Dtype::Float;
-  check_dtype(*sinks, is_wide ? Dtype::Float : query.scalar_type(), "sinks");
+  const bool is_fp32 = sinks->scalar_type() == Dtype::Float;
+  check_dtype(*sinks, is_fp32 ? Dtype::Float : query.scalar_type(), "sinks");
   const std::vector<int64_t> by_head{query.size(1)};
   check_shape(*sinks, sinks->dim() == 3 ? leading(query.sizes()) : Shape(by_head), "sinks");
 }

@@ -23,7 +23,7 @@ template <class Stored>
 struct Tokens {
   const Stored* at;
   int64_t stride, size;
-  uintptr_t ahead = 0;  // bytes from a token to the one that is fetched while it is read
+  uintptr_t ahead = 0;  // the prefetch distance, in bytes
 
   Tokens from(int64_t token) const { return {at + token * stride, stride, size, ahead}; }
 
@@ -47,14 +47,13 @@ struct Tokens {
   }
 };
 
-// How many tokens ahead to fetch: enough for memory to answer, and few enough for the first-level
-// cache to hold all between.
+// The prefetch distance: enough tokens to hide memory's latency, and few enough to fit in L1.
 template <class Stored>
-constexpr int64_t kLead = sizeof(Stored) == 4 ? 24 : 48;
+constexpr int64_t kPrefetchTokens = sizeof(Stored) == 4 ? 24 : 48;
 
 // Evenly spaced tokens: all of a head's, or those in one page. Those that follow start at `next`.
 template <class Stored>
-struct Stretch {
+struct Segment {
   Tokens<Stored> tokens;
   int64_t count, lead;
   const Stored* next = nullptr;

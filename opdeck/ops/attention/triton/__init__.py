@@ -1,8 +1,15 @@
-"""Attention for one new token on a GPU. It reads the cache where it lies, with any strides."""
+"""Decode attention on a GPU. It reads the KV cache in place, with any strides.
+
+Each KV head is read once for all the query heads that share it, up to 64 heads (16 at a head size
+of 256). A long cache is split among programs. Shared 16-bit heads go through tensor cores.
+
+Only plain `decode_attention` is tuned, against torch's `scaled_dot_product_attention` too. Calls
+with a soft cap, sinks, an additive mask, another value size or a low-precision cache are not.
+"""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,9 +41,9 @@ _JOINED = 8192  # values that one program joins
 _PACKED_GROUPS = 32  # by one program
 LARGEST_HEAD = 16384
 LARGEST_DOT = 256  # a larger head's tiles would not fit in shared memory
-_FEWEST_TURNS = 4  # of its loop, that make a further program and the join worth their cost
+_MIN_ITERATIONS = 4  # of a program's loop, below which a further split does not pay
 _BATCHES, _LENGTHS = (1, 4, 16, 64), (256, 1024, 4096, 16384)
-# In keys' values. With fewer, the launch takes most of the time. More behave like so many.
+# In elements of the keys. Smaller calls are bound by the launch, and larger ones are tuned at this.
 _SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**16, 2**25
 
 
@@ -62,11 +69,11 @@ class _Tile(NamedTuple):
     tokens: int
     tensor_cores: bool
     warps: int
-    programs_a_processor: int
+    programs_per_processor: int
 
     def __str__(self) -> str:
         kind = "dot" if self.tensor_cores else "lanes"
-        return f"{kind} {self.heads}x{self.tokens}/{self.programs_a_processor}"
+        return f"{kind} {self.heads}x{self.tokens}/{self.programs_per_processor}"
 
 
 @planned
@@ -153,8 +160,8 @@ def _class_of(query: Tensor, key: Tensor, mask: Tensor | None) -> Shapes:
 
 
 def _configurations(shapes: Shapes) -> dict[str, Function]:
-    sharers, block = power_of_two(shapes.heads // shapes.kv_heads), block_for(shapes.size)
-    heads = min(sharers, max(TILE // block, 1))
+    group_size, block = power_of_two(shapes.heads // shapes.kv_heads), block_for(shapes.size)
+    heads = min(group_size, max(TILE // block, 1))
     tokens = max(TILE // block // heads, 1)
     # Many heads leave few tokens, over which more warps would only repeat each other's work.
     warps = 4 if heads > 8 else warps_for(heads * tokens * block)
@@ -162,27 +169,27 @@ def _configurations(shapes: Shapes) -> dict[str, Function]:
     if shapes.dtype in HALF_TYPES and block <= LARGEST_DOT and has_tensor_cores():
         # Tensor cores take 16 rows at least, and over 64 x 64 scores would not fit in registers.
         dot = _Tile(min(max(heads, 16), 64), min(TILE // block, 64), True, 4, 4)
-        dots = [dot, dot._replace(programs_a_processor=16)]
+        dots = [dot, dot._replace(programs_per_processor=16)]
         if dot.heads * block < TILE:
-            dots.append(dot._replace(tokens=2 * dot.tokens, programs_a_processor=2))
+            dots.append(dot._replace(tokens=2 * dot.tokens, programs_per_processor=2))
         # A head with a key of its own would leave 15 of those rows empty.
-        tiles = [*dots, tiles[0]] if sharers > 1 else [*tiles, dot]
+        tiles = [*dots, tiles[0]] if group_size > 1 else [*tiles, dot]
     if not shapes.tokens:
         return {str(tiles[0]): partial(_attend, tiles[0])}
     ours = {str(tile): partial(_attend, tile) for tile in tiles}
-    return {**ours, "torch": partial(call_torch, _torchs_attention)}
+    return {**ours, "torch": partial(call_torch, _torch_attention)}
 
 
-def _torchs_attention(
+def _torch_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> Tensor:
-    """Our programs never read a hidden token, where a cache that is not full may hold NaN."""
+    """Zeroes the masked tokens first. A static cache may hold NaN there, which we never read."""
     if mask is not None:
         key, value = (torch.where(mask.mT, cache, 0) for cache in (key, value))
     return stock.decode_attention(query, key, value, mask, scale)
 
 
-def _example(shapes: Shapes, generator: torch.Generator) -> tuple[Any, ...]:
+def _example(shapes: Shapes, generator: torch.Generator) -> tuple[object, ...]:
     dtype, heads, kv_heads, size, is_masked, batch, tokens = shapes
     query = normal(generator, batch, heads, 1, size, dtype=dtype)
     key, value = (normal(generator, batch, kv_heads, tokens, size, dtype=dtype) for _ in range(2))
@@ -210,9 +217,9 @@ def _attend(
 ) -> Tensor:
     device, heads, (batch, kv_heads, tokens, _) = query.device, query.shape[1], key.shape
     size, value_size = narrow.head_size(key), narrow.head_size(value)
-    sharers, block, rows = heads // kv_heads, block_for(value_size), batch * heads
-    tiles = batch * kv_heads * divide_up(sharers, tile.heads)
-    splits = splits_for(device, tiles, tile.programs_a_processor, tokens // tile.tokens, block)
+    group_size, block, rows = heads // kv_heads, block_for(value_size), batch * heads
+    tiles = batch * kv_heads * divide_up(group_size, tile.heads)
+    splits = splits_for(device, tiles, tile.programs_per_processor, tokens // tile.tokens, block)
     y = allocate(query, (batch, 1, heads * value_size))
     parts = allocate_parts(query, rows, splits, value_size)
     key, value = (cache if cache.stride(3) == 1 else cache.contiguous() for cache in (key, value))
@@ -221,7 +228,7 @@ def _attend(
         *(query.contiguous(), key, value, key.stride()[:3], value.stride()[:3]),
         *(contiguous(mask), 0 if mask is None or len(mask) == 1 else tokens),
         *(contiguous(sinks), 0 if sinks is None else sinks.numel()),
-        *(y, *parts, kv_heads, sharers, tokens, size, value_size, splits),
+        *(y, *parts, kv_heads, group_size, tokens, size, value_size, splits),
         *(float(scale), float(softcap) if is_capped(softcap) else None),
         *(tile.heads, tile.tokens, block_for(size), block, tile.tensor_cores),
         num_warps=tile.warps,
@@ -230,14 +237,16 @@ def _attend(
     return y
 
 
-def splits_for(device: torch.device, tiles: int, a_processor: int, turns: int, block: int) -> int:
+def splits_for(
+    device: torch.device, tiles: int, per_processor: int, iterations: int, block: int
+) -> int:
     """With few heads, several programs share each one's tokens, or most processors would idle."""
-    wanted = processor_count(device) * a_processor // tiles
-    return max(min(wanted, _JOINED // block, turns // _FEWEST_TURNS), 1)
+    wanted = processor_count(device) * per_processor // tiles
+    return max(min(wanted, _JOINED // block, iterations // _MIN_ITERATIONS), 1)
 
 
 def allocate_parts(like: Tensor, rows: int, splits: int, size: int) -> list[Tensor | None]:
-    """For each split's sums, and for its best score and total weight."""
+    """Buffers for each split's weighted values, and for its greatest score and total weight."""
     return [
         allocate(like, (rows, splits, width), torch.float32) if splits > 1 else None
         for width in (size, 2)

@@ -1,5 +1,7 @@
-"""Attention's programs. One keeps a running softmax for each of its heads: the best score, the sum
-of weights and the weighted values. Where several share the tokens, a further one joins theirs.
+"""Attention's Triton programs, in the manner of flash decoding.
+
+A program keeps an online softmax for each of its heads: the greatest score, the sum of weights and
+the weighted values. Where the tokens are split among programs, `join_splits` merges their results.
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -10,25 +12,25 @@ from opdeck.ops._common.triton import load, operand, program, store, widen
 from opdeck.ops.attention import narrow
 
 _NO_SCORE = tl.constexpr(-3e38)  # finite, since -inf less -inf is NaN
-_MASKED = tl.constexpr(-3.38e38)  # a mask that is added holds its type's lowest value
+_MASKED = tl.constexpr(-3.38e38)  # an additive mask holds its type's lowest value
 _GROUP, _GRID_BYTES = tl.constexpr(narrow.GROUP), tl.constexpr(narrow.GRID_BYTES)
-_LEAST_STEP, _INFINITY = tl.constexpr(narrow.LEAST_STEP), tl.constexpr(float("inf"))
+_MIN_STEP, _INFINITY = tl.constexpr(narrow.MIN_STEP), tl.constexpr(float("inf"))
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits below one
 
 
 @triton.jit
-def _counts(cache, token):
-    """Which tokens count, and what a mask that is no bool adds to their scores."""
+def _visible_tokens(cache, token):
+    """Which tokens are unmasked, and what an additive mask adds to their scores."""
     _, _, _, _, mask, tokens, _, _ = cache
-    counts, added = token < tokens, 0.0
+    visible, added = token < tokens, 0.0
     if mask is not None:
-        entries = tl.load(mask + token, counts, other=0)
+        entries = tl.load(mask + token, visible, other=0)
         if entries.dtype.is_floating():
             added = widen(entries)
-            counts &= ~(added <= (-65504.0 if entries.dtype == tl.float16 else _MASKED))
+            visible &= ~(added <= (-65504.0 if entries.dtype == tl.float16 else _MASKED))
         else:
-            counts &= entries != 0
-    return counts, added
+            visible &= entries != 0
+    return visible, added
 
 
 @triton.jit
@@ -39,15 +41,15 @@ def _bfloat16_at(pointers, mask):
 
 
 @triton.jit
-def _unpacked(rows, counts, size, BLOCK: tl.constexpr):
-    """8-bit heads as fp32. `rows`, `counts` and the result are [tokens, *] or [tokens, 1, *]."""
+def _unpacked(rows, visible, size, BLOCK: tl.constexpr):
+    """8-bit heads as fp32. `rows`, `visible` and the result are [tokens, *] or [tokens, 1, *]."""
     IS_MATRIX: tl.constexpr = len(rows.shape) == 2
     if IS_MATRIX:
-        rows, counts = rows[:, :, None], counts[:, :, None]
+        rows, visible = rows[:, :, None], visible[:, :, None]
     group = tl.arange(0, BLOCK // _GROUP)[None, :, None]
     column = group * _GROUP + tl.arange(0, _GROUP)[None, None, :]
-    grid, has_grid = rows + size + group * _GRID_BYTES, counts & (group * _GROUP < size)
-    codes = tl.load(rows + column, counts & (column < size), other=0).to(tl.float32)
+    grid, has_grid = rows + size + group * _GRID_BYTES, visible & (group * _GROUP < size)
+    codes = tl.load(rows + column, visible & (column < size), other=0).to(tl.float32)
     values = codes * _bfloat16_at(grid, has_grid) + _bfloat16_at(grid + 2, has_grid)
     values = tl.where(column < size, values, 0.0)
     if IS_MATRIX:
@@ -57,22 +59,22 @@ def _unpacked(rows, counts, size, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _read(cache, token, counts, column, value_column):
-    """The keys and values of those tokens that count, and zeros for the others."""
+def _read(cache, token, visible, column, value_column):
+    """The keys and values of the visible tokens, and zeros for the others."""
     key, key_stride, value, value_stride, _, _, size, value_size = cache
     key, value = key + token * key_stride, value + token * value_stride
-    return read_heads(key, value, counts, column, value_column, size, value_size)
+    return read_heads(key, value, visible, column, value_column, size, value_size)
 
 
 @triton.jit
-def read_heads(key, value, counts, column, value_column, size, value_size):
+def read_heads(key, value, visible, column, value_column, size, value_size):
     """`key` and `value` point at each token's row."""
     if key.dtype.element_ty == tl.uint8:
-        keys = _unpacked(key, counts, size, column.numel)
-        values = _unpacked(value, counts, value_size, value_column.numel)
+        keys = _unpacked(key, visible, size, column.numel)
+        values = _unpacked(value, visible, value_size, value_column.numel)
     else:
-        keys = tl.load(key + column, counts & (column < size), other=0.0)
-        values = tl.load(value + value_column, counts & (value_column < value_size), other=0.0)
+        keys = tl.load(key + column, visible & (column < size), other=0.0)
+        values = tl.load(value + value_column, visible & (value_column < value_size), other=0.0)
     return keys, values
 
 
@@ -87,60 +89,60 @@ def _soft_capped(scores, cap):
 
 
 @triton.jit
-def _scored(products, scale, cap, counts, added):
+def _scored(products, scale, cap, visible, added):
     scores = products * scale
     if cap is not None:
         scores = _soft_capped(scores, cap)
-    return tl.where(counts, scores + added, -float("inf"))
+    return tl.where(visible, scores + added, -float("inf"))
 
 
 @triton.jit
-def merge(best, total, sums):
+def merge(row_max, total, sums):
     """Several softmaxes, along the first dimension, as one."""
-    overall = tl.max(best, 0)
-    shares = tl.exp(best - tl.expand_dims(overall, 0))
+    overall = tl.max(row_max, 0)
+    shares = tl.exp(row_max - tl.expand_dims(overall, 0))
     return overall, tl.sum(total * shares, 0), tl.sum(sums * shares, 0)
 
 
 @triton.jit
-def no_softmax(SHAPE: tl.constexpr, SUMS: tl.constexpr):
-    best = tl.full(SHAPE, _NO_SCORE, tl.float32)
-    return best, tl.zeros(SHAPE, tl.float32), tl.zeros(SUMS, tl.float32)
+def empty_softmax(SHAPE: tl.constexpr, SUMS: tl.constexpr):
+    row_max = tl.full(SHAPE, _NO_SCORE, tl.float32)
+    return row_max, tl.zeros(SHAPE, tl.float32), tl.zeros(SUMS, tl.float32)
 
 
 @triton.jit
-def add_by_dots(best, total, sums, queries, keys, values, counts, added, scale, cap):
-    """The softmax with some more tokens. The products are in the queries' dtype."""
-    asked, known = operand(queries, queries.dtype), tl.trans(operand(keys, queries.dtype))
-    scores = _scored(tl.dot(asked, known, input_precision="ieee"), scale, cap, counts, added)
-    better = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
-    fading = tl.exp(best - better)
-    weights = tl.exp(scores - better)
-    total = total * fading + tl.sum(weights, 1, keep_dims=True)
+def add_by_dots(row_max, total, sums, queries, keys, values, visible, added, scale, cap):
+    """Adds a tile of tokens to the online softmax, by `tl.dot` in the queries' dtype."""
+    q, k = operand(queries, queries.dtype), tl.trans(operand(keys, queries.dtype))
+    scores = _scored(tl.dot(q, k, input_precision="ieee"), scale, cap, visible, added)
+    new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))
+    rescale = tl.exp(row_max - new_max)
+    weights = tl.exp(scores - new_max)
+    total = total * rescale + tl.sum(weights, 1, keep_dims=True)
     rounded, factors = operand(weights, queries.dtype), operand(values, queries.dtype)
-    sums = tl.dot(rounded, factors, sums * fading, input_precision="ieee")
+    sums = tl.dot(rounded, factors, sums * rescale, input_precision="ieee")
     if queries.dtype != tl.float32:  # a second product adds what rounding the weights left out
         sums = tl.dot(operand(weights - widen(rounded), queries.dtype), factors, sums)
-    return better, total, sums
+    return new_max, total, sums
 
 
 @triton.jit
-def add_by_lanes(best, total, sums, asked, keys, values, counts, added, scale, cap):
+def add_by_lanes(row_max, total, sums, q, keys, values, visible, added, scale, cap):
     """Each token's lane keeps softmaxes of its own, so that no warp waits for another."""
-    scores = _scored(tl.sum(widen(keys) * asked, 2, keep_dims=True), scale, cap, counts, added)
-    better = tl.maximum(best, scores)
-    fading = tl.exp(best - better)
-    weights = tl.exp(scores - better)
-    return better, total * fading + weights, sums * fading + weights * widen(values)
+    scores = _scored(tl.sum(widen(keys) * q, 2, keep_dims=True), scale, cap, visible, added)
+    new_max = tl.maximum(row_max, scores)
+    rescale = tl.exp(row_max - new_max)
+    weights = tl.exp(scores - new_max)
+    return new_max, total * rescale + weights, sums * rescale + weights * widen(values)
 
 
 @triton.jit
-def add_sink(best, total, sums, sink, split):
+def add_sink(row_max, total, sums, sink, split):
     """One more score, which the first of the splits takes."""
     sink = tl.where(split == 0, sink, -float("inf"))
-    better = tl.maximum(best, sink)
-    fading = tl.exp(best - better)
-    return better, total * fading + tl.exp(sink - better), sums * fading
+    new_max = tl.maximum(row_max, sink)
+    rescale = tl.exp(row_max - new_max)
+    return new_max, total * rescale + tl.exp(sink - new_max), sums * rescale
 
 
 @triton.jit
@@ -149,15 +151,15 @@ def _by_dots(
 ):
     HEADS: tl.constexpr = queries.shape[0]
     column, value_column = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, WIDTH)[None, :]
-    best, total, sums = no_softmax((HEADS, 1), (HEADS, WIDTH))
+    row_max, total, sums = empty_softmax((HEADS, 1), (HEADS, WIDTH))
     for first in range(start, stop, step):
         token = first + tl.arange(0, TOKENS).to(tl.int64)
-        counts, added = _counts(cache, token)
-        keys, values = _read(cache, token[:, None], counts[:, None], column, value_column)
-        best, total, sums = add_by_dots(
-            best, total, sums, queries, keys, values, counts[None, :], added, scale, cap
+        visible, added = _visible_tokens(cache, token)
+        keys, values = _read(cache, token[:, None], visible[:, None], column, value_column)
+        row_max, total, sums = add_by_dots(
+            row_max, total, sums, queries, keys, values, visible[None, :], added, scale, cap
         )
-    return best, total, sums
+    return row_max, total, sums
 
 
 @triton.jit
@@ -166,17 +168,17 @@ def _by_lanes(
 ):
     HEADS: tl.constexpr = queries.shape[0]
     BLOCK: tl.constexpr = queries.shape[1]
-    asked, column = widen(queries)[None, :, :], tl.arange(0, BLOCK)[None, None, :]
+    q, column = widen(queries)[None, :, :], tl.arange(0, BLOCK)[None, None, :]
     value_column = tl.arange(0, WIDTH)[None, None, :]
-    best, total, sums = no_softmax((TOKENS, HEADS, 1), (TOKENS, HEADS, WIDTH))
+    row_max, total, sums = empty_softmax((TOKENS, HEADS, 1), (TOKENS, HEADS, WIDTH))
     for first in range(start, stop, step):
         token = first + tl.arange(0, TOKENS).to(tl.int64)[:, None, None]
-        counts, added = _counts(cache, token)
-        keys, values = _read(cache, token, counts, column, value_column)
-        best, total, sums = add_by_lanes(
-            best, total, sums, asked, keys, values, counts, added, scale, cap
+        visible, added = _visible_tokens(cache, token)
+        keys, values = _read(cache, token, visible, column, value_column)
+        row_max, total, sums = add_by_lanes(
+            row_max, total, sums, q, keys, values, visible, added, scale, cap
         )
-    return merge(best, total, sums)
+    return merge(row_max, total, sums)
 
 
 @triton.jit
@@ -185,7 +187,7 @@ def _finish(y, total, sums, mask):
 
 
 @triton.jit
-def hand_in(best, total, sums, y, partials, statistics, row, exists, size, split, splits):
+def store_output(row_max, total, sums, y, partials, statistics, row, exists, size, split, splits):
     """Writes these rows of the result, or one split's part of them for `join_splits`."""
     column = tl.arange(0, sums.shape[1])[None, :]
     if partials is None:
@@ -193,7 +195,7 @@ def hand_in(best, total, sums, y, partials, statistics, row, exists, size, split
     else:
         part = row * splits + split
         tl.store(partials + part * size + column, sums, exists & (column < size))
-        tl.store(statistics + 2 * part, best, exists)
+        tl.store(statistics + 2 * part, row_max, exists)
         tl.store(statistics + 2 * part + 1, total, exists)
 
 
@@ -212,7 +214,7 @@ def attend(
     partials,
     statistics,
     kv_heads,
-    sharers,
+    group_size,
     tokens,
     size,
     value_size,
@@ -225,14 +227,14 @@ def attend(
     WIDTH: tl.constexpr,
     TENSOR_CORES: tl.constexpr,
 ):
-    """A share of one KV head's tokens, read once for up to HEADS of the heads that share it."""
-    head_tiles = (sharers + HEADS - 1) // HEADS
-    sharer = program() % head_tiles * HEADS + tl.arange(0, HEADS)[:, None]
+    """One split of a KV head's tokens, read once for up to HEADS query heads of its group."""
+    head_tiles = (group_size + HEADS - 1) // HEADS
+    in_group = program() % head_tiles * HEADS + tl.arange(0, HEADS)[:, None]
     split = program() // head_tiles % splits
     cache = program() // head_tiles // splits
     sequence, kv_head = cache // kv_heads, cache % kv_heads
-    row, column = cache * sharers + sharer, tl.arange(0, BLOCK)[None, :]
-    is_own = (sharer < sharers) & (column < size)
+    row, column = cache * group_size + in_group, tl.arange(0, BLOCK)[None, :]
+    is_own = (in_group < group_size) & (column < size)
     key += sequence * key_strides[0] + kv_head * key_strides[1]
     value += sequence * value_strides[0] + kv_head * value_strides[1]
     if mask is not None:
@@ -241,18 +243,20 @@ def attend(
     source = (key, key_strides[2], value, value_strides[2], mask, tokens, size, value_size)
     start, step = split * TOKENS, splits * TOKENS
     if TENSOR_CORES:
-        best, total, sums = _by_dots(
+        row_max, total, sums = _by_dots(
             queries, source, start, tokens, step, scale, cap, TOKENS, WIDTH
         )
     else:
-        best, total, sums = _by_lanes(
+        row_max, total, sums = _by_lanes(
             queries, source, start, tokens, step, scale, cap, TOKENS, WIDTH
         )
     if sinks is not None:
-        sink = load(sinks + row % sink_count, sharer < sharers)
-        best, total, sums = add_sink(best, total, sums, sink, split)
-    exists = sharer < sharers
-    hand_in(best, total, sums, y, partials, statistics, row, exists, value_size, split, splits)
+        sink = load(sinks + row % sink_count, in_group < group_size)
+        row_max, total, sums = add_sink(row_max, total, sums, sink, split)
+    exists = in_group < group_size
+    store_output(
+        row_max, total, sums, y, partials, statistics, row, exists, value_size, split, splits
+    )
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -260,10 +264,10 @@ def join_splits(y, partials, statistics, size, splits, SPLITS: tl.constexpr, BLO
     split = tl.arange(0, SPLITS)[:, None]
     part = program() * splits + split
     column = tl.arange(0, BLOCK)
-    best = tl.load(statistics + 2 * part, split < splits, other=_NO_SCORE)
+    row_max = tl.load(statistics + 2 * part, split < splits, other=_NO_SCORE)
     total = load(statistics + 2 * part + 1, split < splits)
     sums = load(partials + part * size + column, (split < splits) & (column < size))
-    _, total, sums = merge(best, total, sums)
+    _, total, sums = merge(row_max, total, sums)
     _finish(y + program() * size + column, total, sums, column < size)
 
 
@@ -286,13 +290,13 @@ def pack_heads(x, x_stride, y, count, groups, size, TILE: tl.constexpr):
     depth = _rounded_up(tl.minimum(tl.min(values, 1, keep_dims=True), 0.0))
     shifted = values + depth.to(tl.float32, bitcast=True)
     span = tl.maximum(tl.max(shifted, 1, keep_dims=True), depth.to(tl.float32, bitcast=True))
-    step = _rounded_up(tl.maximum(span * (1 / 255), _LEAST_STEP))
-    is_sound = span < _INFINITY
+    step = _rounded_up(tl.maximum(span * (1 / 255), _MIN_STEP))
+    is_finite = span < _INFINITY
     codes = tl.minimum(tl.div_rn(shifted, step.to(tl.float32, bitcast=True)), 255.0)
-    codes = (tl.where(is_sound, codes, 0.0) + _ROUNDER).to(tl.int32, bitcast=True)
+    codes = (tl.where(is_finite, codes, 0.0) + _ROUNDER).to(tl.int32, bitcast=True)
     y += row * (size + groups * _GRID_BYTES)
     tl.store(y + column, codes.to(tl.uint8), exists)
     byte = tl.arange(0, _GRID_BYTES)[None, :]
-    grid = tl.where(is_sound, depth | step >> 16, 0x7FC0) >> 8 * byte
+    grid = tl.where(is_finite, depth | step >> 16, 0x7FC0) >> 8 * byte
     grid = tl.where(byte == 3, grid | 128, grid)  # the offset's sign
     tl.store(y + size + group * _GRID_BYTES + byte, grid.to(tl.uint8), number < count)

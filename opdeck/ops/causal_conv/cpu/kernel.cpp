@@ -1,5 +1,5 @@
 // The causal depthwise convolution on the CPU. Vectors run along the channels, and each result is
-// summed tap by tap, so a token has the same bits however many come with it.
+// summed tap by tap, so a token's result does not depend on how many tokens the call has.
 #include <opdeck/transpose.h>
 
 #include "../../_common/activations.h"
@@ -8,12 +8,12 @@
 namespace opdeck::causal_conv {
 namespace {
 
-constexpr int kMostTaps = 16;
+constexpr int kMaxTaps = 16;
 constexpr int kUnit = 64;    // channels in a thread's item
 constexpr int kBlock = 256;  // channels whose taps and latest inputs stay in the first cache
 constexpr int kTokensAhead = 4;
 
-using Columns = float[kMostTaps][kBlock];
+using Columns = float[kMaxTaps][kBlock];
 
 // Leaves the even lanes of a and b joined in a, and the odd ones in b.
 template <int... kLane>
@@ -49,7 +49,7 @@ template <class T>
 struct Convolution {
   const T *x, *weight, *bias;
   T *state, *y;
-  int64_t tokens, channels, x_stride, kept;
+  int64_t tokens, channels, x_stride, state_length;
   int taps;
   bool has_silu;
 
@@ -57,11 +57,11 @@ struct Convolution {
   void run(int64_t sequence, int64_t first, int64_t n) const {
     const T* xs = x + sequence * tokens * x_stride + first;
     T* ys = y + sequence * tokens * channels + first;
-    T* past = state + (sequence * channels + first) * kept;
+    T* past = state + (sequence * channels + first) * state_length;
     alignas(64) Columns weights, inputs;
     read_columns(weight + first * taps, n, taps, taps, weights);
-    read_columns(past, n, kept, taps - 1, inputs);
-    float* window[kMostTaps];  // the inputs of each tap, oldest first
+    read_columns(past, n, state_length, taps - 1, inputs);
+    float* window[kMaxTaps];  // the inputs of each tap, oldest first
     for (int tap = 0; tap < taps; ++tap) window[tap] = inputs[tap];
     for (int64_t token = 0; token < tokens; ++token) {
       convolve(xs + token * x_stride, bias ? bias + first : nullptr, weights, window,
@@ -70,13 +70,13 @@ struct Convolution {
       for (int tap = 1; tap < taps; ++tap) window[tap - 1] = window[tap];
       window[taps - 1] = oldest;
     }
-    remember(xs, past, n);
+    update_state(xs, past, n);
   }
 
   OPDECK_INLINE void convolve(const T* from, const T* biases, const Columns& weights,
                               float* const* window, T* to, int64_t n) const {
     const int last = taps - 1;
-    // Rows lie too far apart for the processor to see the next one coming.
+    // Rows lie too far apart for the hardware prefetcher.
     const int64_t x_ahead = kTokensAhead * x_stride * sizeof(T);
     const int64_t y_ahead = kTokensAhead * channels * sizeof(T);
     const bool looks_ahead = tokens > kTokensAhead;
@@ -103,13 +103,16 @@ struct Convolution {
     });
   }
 
-  // Moves all the channels' rows up as one. What spills into a neighbour is then overwritten.
-  void remember(const T* xs, T* past, int64_t n) const {
-    const int64_t fresh = std::min(tokens, kept);
-    if (fresh < kept) std::memmove(past, past + fresh, (n * kept - fresh) * sizeof(T));
+  // Shifts all the channels' rows with one memmove. What spills into a neighbour is then
+  // overwritten.
+  void update_state(const T* xs, T* past, int64_t n) const {
+    const int64_t fresh = std::min(tokens, state_length);
+    if (fresh < state_length)
+      std::memmove(past, past + fresh, (n * state_length - fresh) * sizeof(T));
     for (int64_t age = 1; age <= fresh; ++age) {
       const T* from = xs + (tokens - age) * x_stride;
-      for (int64_t channel = 0; channel < n; ++channel) past[(channel + 1) * kept - age] = from[channel];
+      for (int64_t channel = 0; channel < n; ++channel)
+        past[(channel + 1) * state_length - age] = from[channel];
     }
   }
 };
@@ -121,15 +124,16 @@ Tensor causal_conv_(Tensor input, Tensor weight, OptionalTensor bias, bool silu,
   if (bias) check_dtype(*bias, dtype, "bias");
   check_dtype(state, dtype, "state");
   OPDECK_CHECK(input.dim() == 3, "x must have three dimensions, not ", describe(input.sizes()));
-  OPDECK_CHECK(weight.dim() == 2, "weight must have two dimensions, not ", describe(weight.sizes()));
+  OPDECK_CHECK(weight.dim() == 2, "weight must have two dimensions, not ",
+               describe(weight.sizes()));
   const int64_t batch = input.size(0), tokens = input.size(1), channels = input.size(2);
   const int64_t taps = weight.size(1);
-  OPDECK_CHECK(0 < taps && taps <= kMostTaps, "weight must have from 1 to ", kMostTaps,
-               " taps, not ", taps);
+  OPDECK_CHECK(0 < taps && taps <= kMaxTaps, "weight must have from 1 to ", kMaxTaps, " taps, not ",
+               taps);
   check_shape(weight, {channels, taps}, "weight");
   if (bias) check_shape(*bias, Shape(channels), "bias");
-  const int64_t kept = std::max<int64_t>(state.dim() == 3 ? state.size(2) : 0, taps - 1);
-  check_shape(state, {batch, channels, kept}, "state");
+  const int64_t state_length = std::max<int64_t>(state.dim() == 3 ? state.size(2) : 0, taps - 1);
+  check_shape(state, {batch, channels, state_length}, "state");
   check_writable(state, "state");
 
   Tensor output = empty(input.sizes(), dtype);
@@ -139,9 +143,17 @@ Tensor causal_conv_(Tensor input, Tensor weight, OptionalTensor bias, bool silu,
   if (bias) bias = contiguous(*bias);
   update_in_place(state, dtype, [&](const Tensor& dense) {
     with_float_type(dtype, [&]<class T>(T) {
-      const Convolution<T> work{x.data<T>(), data<T>(weight), data<T>(bias), mutable_data<T>(dense),
-                                mutable_data<T>(output), tokens, channels, x.stride, kept,
-                                static_cast<int>(taps), silu};
+      const Convolution<T> work{x.data<T>(),
+                                data<T>(weight),
+                                data<T>(bias),
+                                mutable_data<T>(dense),
+                                mutable_data<T>(output),
+                                tokens,
+                                channels,
+                                x.stride,
+                                state_length,
+                                static_cast<int>(taps),
+                                silu};
       const int64_t units = divide_up(channels, kUnit);
       launch(batch * units, grain_for(kUnit * (tokens + taps)), [=](int64_t begin, int64_t end) {
         while (begin < end) {

@@ -1,4 +1,4 @@
-"""The causal convolution on a GPU: one launch, which also moves the state on."""
+"""The causal convolution on a GPU: one launch, which also updates the state."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from opdeck.op_builder import Sample
 from opdeck.op_builder.gpu.launch_plans import allocate, planned
 from opdeck.ops._common.triton import contiguous, divide_up, launch, power_of_two
-from opdeck.ops.causal_conv.operators import MOST_TAPS
+from opdeck.ops.causal_conv.operators import MAX_TAPS
 
 from . import programs
 
 _CHANNELS = 128
-_TOKENS = MOST_TAPS  # so that only the first tile of tokens sees the state
+_TOKENS = MAX_TAPS  # so that only the first tile of tokens sees the state
 
 
 @planned

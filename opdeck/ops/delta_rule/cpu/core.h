@@ -1,7 +1,8 @@
 // The gated delta rule on some columns of one head's state, in fp32 and on raw pointers.
 //
 // The columns are independent, and each sums its rows in order. So a token gets the same bits alone
-// and in a prompt, whatever the threads. A tile of columns stays in the first cache for many tokens.
+// and in a prompt, whatever the threads. A tile of columns stays in the first cache for many
+// tokens.
 #pragma once
 
 #include <opdeck/floats.h>
@@ -29,20 +30,21 @@ OPDECK_INLINE void for_tile(int64_t rows, int64_t pitch, int64_t columns, Body&&
     } else {
       OPDECK_EACH(v, kVectors) {
         const int64_t first = std::min<int64_t>(v * kLanes, columns);
-        body(row, row * pitch + first, v, static_cast<int>(std::min<int64_t>(columns - first, kLanes)));
+        body(row, row * pitch + first, v,
+             static_cast<int>(std::min<int64_t>(columns - first, kLanes)));
       }
     }
   }
 }
 
-// Takes `columns` columns of a state whose rows are `pitch` apart through at least one token.
-// As much as a tile is prefetched at `upcoming`.
+// Updates `columns` columns of a state, whose rows are `pitch` apart, for one or more tokens.
+// Meanwhile it prefetches a tile's worth of memory at `prefetch_at`.
 inline void advance(const Tokens& tokens, float* values, float* stored, int64_t pitch,
-                    int64_t columns, Floats* __restrict tile, const void* upcoming) {
+                    int64_t columns, Floats* __restrict tile, const void* prefetch_at) {
   const int64_t rows = tokens.key_size;
   Floats recalled[kVectors] = {};  // the coming token's key times the state
   for_tile(rows, pitch, columns, [&](int64_t row, int64_t at, int v, auto count) OPDECK_LAMBDA {
-    if (v * kLanes % 16 == 0) prefetch(upcoming, (row * kVectors + v) * sizeof(Floats));
+    if (v * kLanes % 16 == 0) prefetch(prefetch_at, (row * kVectors + v) * sizeof(Floats));
     const Floats state = load(stored + at, count);
     tile[row * kVectors + v] = state;
     recalled[v] = fma(splat(tokens.keys[row]), state, recalled[v]);
@@ -85,9 +87,8 @@ inline void rescale(float* x, int64_t n, float scale, bool normalize) {
     });
     scale /= __builtin_sqrtf(sum(squares) + kEpsilon);
   }
-  for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
-    store(x + i, load(x + i, count) * scale, count);
-  });
+  for_each_vector(n, [&](int64_t i, auto count)
+                         OPDECK_LAMBDA { store(x + i, load(x + i, count) * scale, count); });
 }
 
 }  // namespace opdeck::delta_rule

@@ -14,8 +14,9 @@ constexpr int64_t kTokensAtATime = 64;
 class ByHead {
  public:
   explicit ByHead(const Tensor& source)
-      : tensor_(source.dim() == 4 && source.size(3) > 1 && source.stride(3) != 1 ? contiguous(source)
-                                                                                 : source),
+      : tensor_(source.dim() == 4 && source.size(3) > 1 && source.stride(3) != 1
+                    ? contiguous(source)
+                    : source),
         start_(tensor_.const_data_ptr()),
         dtype_(tensor_.scalar_type()),
         strides_{tensor_.stride(0), tensor_.stride(1), tensor_.stride(2)} {}
@@ -24,7 +25,8 @@ class ByHead {
   __attribute__((noinline)) void read(int64_t sequence, int64_t token, int64_t head, int64_t column,
                                       int64_t count, int64_t n, float* to, int64_t pitch) const {
     if (n == 0) return;
-    const int64_t first = sequence * strides_[0] + token * strides_[1] + head * strides_[2] + column;
+    const int64_t first =
+        sequence * strides_[0] + token * strides_[1] + head * strides_[2] + column;
     with_float_type(dtype_, [&]<class T>(T) {
       const T* from = static_cast<const T*>(start_) + first;
       for (int64_t t = 0; t < count; ++t) convert(from + t * strides_[1], to + t * pitch, n);
@@ -49,9 +51,11 @@ Sizes checked_sizes(const Tensor& query, const Tensor& key, const Tensor& value,
   check_dtype(value, query.scalar_type(), "value");
   check_floats(log_decay, "log_decay");
   check_floats(beta, "beta");
-  OPDECK_CHECK(query.dim() == 4 && value.dim() == 4, "query and value must have four dimensions, not ",
-               describe(query.sizes()), " and ", describe(value.sizes()));
-  const Sizes n{query.size(0), query.size(1), query.size(2), value.size(2), query.size(3), value.size(3)};
+  OPDECK_CHECK(query.dim() == 4 && value.dim() == 4,
+               "query and value must have four dimensions, not ", describe(query.sizes()), " and ",
+               describe(value.sizes()));
+  const Sizes n{query.size(0), query.size(1), query.size(2),
+                value.size(2), query.size(3), value.size(3)};
   OPDECK_CHECK(n.key_heads > 0 && n.heads % n.key_heads == 0, "value's ", n.heads,
                " heads must be a multiple of query's ", n.key_heads);
   check_shape(key, query.sizes(), "key");
@@ -78,7 +82,7 @@ struct Job {
   int64_t run_length() const { return std::min(n.tokens, kTokensAtATime); }
 
   // In floats, and in whole cache lines.
-  int64_t room() const {
+  int64_t scratch_size() const {
     const int64_t each_token = tiles() * kColumns + 2 * n.key_size + 2;
     return divide_up(n.key_size * kColumns + run_length() * each_token, 16) * 16;
   }
@@ -86,7 +90,8 @@ struct Job {
   void run(int64_t begin, int64_t end, float* memory) const {
     while (begin < end) {
       const int64_t first = begin % tiles(), count = std::min(tiles() - first, end - begin);
-      run_head(begin / tiles(), first * kColumns, std::min((first + count) * kColumns, n.value_size), memory);
+      run_head(begin / tiles(), first * kColumns,
+               std::min((first + count) * kColumns, n.value_size), memory);
       begin += count;
     }
   }
@@ -94,14 +99,15 @@ struct Job {
   void run_head(int64_t index, int64_t first_column, int64_t end_column, float* memory) const {
     const int64_t sequence = index / n.heads, head = index % n.heads;
     const int64_t key_head = head / (n.heads / n.key_heads), rows = n.key_size;
-    const int64_t columns = end_column - first_column, pitch = divide_up(columns, kColumns) * kColumns;
+    const int64_t columns = end_column - first_column,
+                  pitch = divide_up(columns, kColumns) * kColumns;
     Tokens tokens{0, rows, pitch};
     tokens.values = memory + rows * kColumns;
     tokens.queries = tokens.values + run_length() * pitch;
     tokens.keys = tokens.queries + run_length() * rows;
     tokens.decays = tokens.keys + run_length() * rows;
     tokens.betas = tokens.decays + run_length();
-    // What lies past the last column is computed and dropped, and must not be slow to compute with.
+    // Lanes past the last column are computed and dropped. Zeros keep slow subnormals out of them.
     if (columns < pitch) std::fill_n(tokens.values, run_length() * pitch, 0.0f);
 
     for (int64_t start = 0; start < n.tokens; start += kTokensAtATime) {
@@ -121,11 +127,11 @@ struct Job {
         // An empty state has no address to add to.
         const int64_t at = rows ? index * rows * n.value_size + column : 0;
         // The next head's state is read in order, which memory serves sooner than a tile's strides.
-        const uintptr_t upcoming =
-            reinterpret_cast<uintptr_t>(state) + ((index + 1) * n.value_size + column) * rows * sizeof(float);
+        const uintptr_t prefetch_at = reinterpret_cast<uintptr_t>(state) +
+                                      ((index + 1) * n.value_size + column) * rows * sizeof(float);
         advance(tokens, tokens.values + (column - first_column), state + at, n.value_size,
                 std::min(kColumns, end_column - column), reinterpret_cast<Floats*>(memory),
-                reinterpret_cast<const void*>(upcoming));
+                reinterpret_cast<const void*>(prefetch_at));
       }
 
       with_float_type(dtype, [&]<class T>(T) {
@@ -143,11 +149,12 @@ void run(const Job& job) {
   const Sizes& n = job.n;
   const int64_t items = n.batch * n.heads * job.tiles();
   const int64_t grain = grain_for(n.tokens * n.key_size * kColumns);
-  const int64_t parts = std::min(thread_count(), divide_up(items, grain)), room = job.room();
-  const Scratch<float> scratch(parts * room);
+  const int64_t parts = std::min(thread_count(), divide_up(items, grain)),
+                scratch_size = job.scratch_size();
+  const Scratch<float> scratch(parts * scratch_size);
   launch(parts, 1, [=, memory = scratch.get()](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
-      job.run(items * part / parts, items * (part + 1) / parts, memory + part * room);
+      job.run(items * part / parts, items * (part + 1) / parts, memory + part * scratch_size);
     }
   });
 }
@@ -159,8 +166,8 @@ Tensor gated_delta_rule_(Tensor query, Tensor key, Tensor value, Tensor log_deca
   if (output.numel() == 0) return output;
   update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
     run({n, ByHead(query), ByHead(key), ByHead(value), ByHead(log_decay), ByHead(beta),
-         static_cast<float>(scale), normalize, mutable_data<float>(dense), output.mutable_data_ptr(),
-         output.scalar_type()});
+         static_cast<float>(scale), normalize, mutable_data<float>(dense),
+         output.mutable_data_ptr(), output.scalar_type()});
   });
   return output;
 }
@@ -168,4 +175,6 @@ Tensor gated_delta_rule_(Tensor query, Tensor key, Tensor value, Tensor log_deca
 }  // namespace
 }  // namespace opdeck::delta_rule
 
-OPDECK_KERNELS(m) { m.impl("gated_delta_rule_", TORCH_BOX(&opdeck::delta_rule::gated_delta_rule_)); }
+OPDECK_KERNELS(m) {
+  m.impl("gated_delta_rule_", TORCH_BOX(&opdeck::delta_rule::gated_delta_rule_));
+}

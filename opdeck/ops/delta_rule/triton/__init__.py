@@ -12,7 +12,7 @@ from opdeck.ops.delta_rule.reference import EPSILON
 
 from . import programs
 
-_TILE = 1024  # small, since tokens are taken in turn and only the tiles run side by side
+_TILE = 1024  # small, since the tokens are sequential and only the tiles run in parallel
 
 
 @planned

@@ -42,7 +42,7 @@ def advance(
     Without an `EPSILON`, queries and keys are used as they are.
     """
     query, key, value, log_decay, beta = inputs
-    heads, sharers, key_size, value_size = sizes
+    heads, group_size, key_size, value_size = sizes
     tiles = tl.cdiv(value_size, COLUMNS)
     sequence, head = program() // tiles // heads, program() // tiles % heads
     row = tl.arange(0, ROWS).to(tl.int64)
@@ -51,8 +51,8 @@ def advance(
     in_memory = _in_state(states, sequence, head, row, column)
     state = load(in_memory, mask)
     for token in range(tl.cast(tokens, tl.int64)):
-        q = _row(query, sequence, token, head // sharers, row, key_size)
-        k = _row(key, sequence, token, head // sharers, row, key_size)
+        q = _row(query, sequence, token, head // group_size, row, key_size)
+        k = _row(key, sequence, token, head // group_size, row, key_size)
         v = _row(value, sequence, token, head, column, value_size)
         if EPSILON is not None:
             q *= tl.rsqrt(tl.sum(q * q) + EPSILON)

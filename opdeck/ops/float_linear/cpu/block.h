@@ -1,4 +1,4 @@
-// What both orders of a weight share: a thread's block of the product.
+// A thread's block of the product, for a row-major and for a column-major weight.
 #pragma once
 
 #include <opdeck/floats.h>
@@ -49,7 +49,7 @@ struct Block {
   }
 };
 
-// Or the compiler would read the vector again for each product that it is in.
+// Keeps the compiler from loading the vector again for each product that uses it.
 OPDECK_INLINE Floats in_register(Floats v) {
 #if defined(__AVX2__)
   asm("" : "+v"(v));
@@ -57,13 +57,13 @@ OPDECK_INLINE Floats in_register(Floats v) {
   return v;
 }
 
-// Calls body with `count`, which is from 1 to kMost, as a constant.
-template <int kMost, class Body>
+// Calls body with `count`, which is from 1 to kMax, as a constant.
+template <int kMax, class Body>
 OPDECK_INLINE void with_constant(int64_t count, Body&& body) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
   }
-  body(std::integral_constant<int, kMost>{});
+  body(std::integral_constant<int, kMax>{});
 }
 
 }  // namespace opdeck::float_linear

@@ -6,19 +6,21 @@
 namespace opdeck::float_linear {
 
 struct ByColumns {
-  static constexpr int kVectors = kLanes == 16 ? 4 : 2, kInputs = 6;  // their sums fill the registers
-  static constexpr int64_t kStrip = kVectors * kLanes, kLeastOutputs = kStrip;
-  static constexpr int64_t kMostInputs = 132, kMostSums = kMostInputs * 128;
+  static constexpr int kVectors = kLanes == 16 ? 4 : 2,
+                       kInputs = 6;  // their sums fill the registers
+  static constexpr int64_t kStrip = kVectors * kLanes, kMinOutputs = kStrip;
+  static constexpr int64_t kMaxInputs = 132, kMaxSums = kMaxInputs * 128;
   // Few inputs go along a few rows, in the weight's order. Many share a copy of a strip.
-  static constexpr int64_t kMostInputsWithoutCopy = kInputs, kFewRows = 8, kCopiedRows = 96;
+  static constexpr int64_t kMaxInputsWithoutCopy = kInputs, kFewRows = 8, kCopiedRows = 96;
 
-  static int64_t most_outputs(int64_t inputs) { return inputs <= 32 ? 512 : 128; }
+  static int64_t max_outputs(int64_t inputs) { return inputs <= 32 ? 512 : 128; }
 
   template <int kCount, class Weights>
   static OPDECK_INLINE void add_rows(const float* x, int64_t stride, int64_t rows, Weights weights,
                                      Floats* totals) {
     Floats sums[kCount][kVectors];
-    OPDECK_EACH(i, kCount) OPDECK_EACH(v, kVectors) sums[i][v] = totals[i * kVectors + v];
+    OPDECK_EACH(i, kCount)
+      OPDECK_EACH(v, kVectors) sums[i][v] = totals[i * kVectors + v];
     for (int64_t row = 0; row < rows; ++row) {
       Floats values[kVectors];
       OPDECK_EACH(v, kVectors) values[v] = in_register(weights(row, v));
@@ -27,14 +29,15 @@ struct ByColumns {
         OPDECK_EACH(v, kVectors) sums[i][v] = fma(input, values[v], sums[i][v]);
       }
     }
-    OPDECK_EACH(i, kCount) OPDECK_EACH(v, kVectors) totals[i * kVectors + v] = sums[i][v];
+    OPDECK_EACH(i, kCount)
+      OPDECK_EACH(v, kVectors) totals[i * kVectors + v] = sums[i][v];
   }
 
   template <class T>
   static void multiply(const Block<T, T> block) {
-    Floats totals[kMostSums / kLanes], copy[kCopiedRows][kVectors];
+    Floats totals[kMaxSums / kLanes], copy[kCopiedRows][kVectors];
     const int64_t strips = divide_up(block.outputs, kStrip), stride = block.weight_stride;
-    const bool is_few = block.inputs <= kMostInputsWithoutCopy;
+    const bool is_few = block.inputs <= kMaxInputsWithoutCopy;
     const int64_t step = is_few ? kFewRows : kCopiedRows;
     std::fill_n(totals, strips * block.inputs * kVectors, Floats{});
     for (int64_t first = 0; first < block.width; first += step) {
@@ -46,7 +49,8 @@ struct ByColumns {
           for (int64_t input = 0; input < block.inputs; input += kInputs) {
             with_constant<kInputs>(block.inputs - input, [&](auto count) OPDECK_LAMBDA {
               Floats* own = totals + (strip * block.inputs + input) * kVectors;
-              add_rows<count()>(block.x + input * block.x_stride + first, block.x_stride, rows, weights, own);
+              add_rows<count()>(block.x + input * block.x_stride + first, block.x_stride, rows,
+                                weights, own);
             });
           }
         };
@@ -62,8 +66,10 @@ struct ByColumns {
         for (int64_t row = 0; row < rows; ++row) {
           OPDECK_EACH(v, kVectors) {
             const int count = std::clamp<int64_t>(left - v * kLanes, 0, kLanes);
-            if (count == kLanes) copy[row][v] = whole(row, v);
-            else copy[row][v] = count ? load(corner + row * stride + v * kLanes, count) : Floats{};
+            if (count == kLanes)
+              copy[row][v] = whole(row, v);
+            else
+              copy[row][v] = count ? load(corner + row * stride + v * kLanes, count) : Floats{};
           }
         }
         add([&](int64_t row, int v) OPDECK_LAMBDA { return copy[row][v]; });

@@ -9,12 +9,13 @@
 namespace opdeck::float_linear {
 
 struct ByRows {
-  static constexpr int kRows = std::max(kLanes / 2, 4), kInputs = 3;  // their sums fill the registers
-  static constexpr int64_t kMostInputs = 132, kLeastOutputs = kRows, kMostOutputs = 8 * kRows;
-  static constexpr int64_t kLongestSpan = 704;  // kRows of them stay in the first cache
-  static constexpr int64_t kMostInputsWithoutCopy = 4 * kInputs;
+  static constexpr int kRows = std::max(kLanes / 2, 4),
+                       kInputs = 3;  // their sums fill the registers
+  static constexpr int64_t kMaxInputs = 132, kMinOutputs = kRows, kMaxOutputs = 8 * kRows;
+  static constexpr int64_t kMaxSpan = 704;  // kRows of them stay in the first cache
+  static constexpr int64_t kMaxInputsWithoutCopy = 4 * kInputs;
 
-  static int64_t most_outputs(int64_t) { return kMostOutputs; }
+  static int64_t max_outputs(int64_t) { return kMaxOutputs; }
 
   // The sum of sums[r] is in lane r, together with lane kRows + r if there is one.
   template <int kRun = kRows / 2>
@@ -36,8 +37,8 @@ struct ByRows {
 
   // Adds a span of kCount inputs by weights(r, column, count) to `totals`.
   template <class Unit, int kCount, class Weights, class Ahead>
-  static OPDECK_INLINE void add_span(const float* x, int64_t stride, int64_t length, Weights weights,
-                                     Ahead ahead, Floats* totals) {
+  static OPDECK_INLINE void add_span(const float* x, int64_t stride, int64_t length,
+                                     Weights weights, Ahead ahead, Floats* totals) {
     Floats sums[kCount][kRows] = {};
     for_each_vector(length, [&](int64_t at, auto count) OPDECK_LAMBDA {
       ahead(at);
@@ -51,12 +52,12 @@ struct ByRows {
     OPDECK_EACH(i, kCount) totals[i] += fold(sums[i]);
   }
 
-  // For all the inputs. Each few of them fetch their share of the next rows from memory.
+  // Adds a span for all the inputs. Each group of inputs prefetches a share of the next rows.
   template <class T, class Unit, class Weights>
   static OPDECK_INLINE void add_spans(const Block<T, Unit>& block, int64_t column, int64_t length,
                                       Weights weights, const Unit* next, Floats* totals) {
     const int64_t stride = block.weight_stride * sizeof(Unit);
-    // One input never pauses, and along rows of a page or more the processor fetches better itself.
+    // One input is memory-bound, and on rows of a page or more the hardware prefetcher does better.
     const bool is_stream = block.inputs == 1 && block.width * sizeof(Unit) >= 4096;
     const int64_t share = is_stream ? 0 : divide_up(kRows, divide_up(block.inputs, kInputs));
     for (int64_t input = 0, first = 0; input < block.inputs; input += kInputs, first += share) {
@@ -74,18 +75,20 @@ struct ByRows {
 
   template <class T, class Unit>
   static void multiply(const Block<T, Unit> block) {
-    Floats totals[kMostOutputs / kRows][kMostInputs], copy[kLongestSpan / kLanes][kRows];
+    Floats totals[kMaxOutputs / kRows][kMaxInputs], copy[kMaxSpan / kLanes][kRows];
     const int64_t tiles = divide_up(block.outputs, kRows);
-    const int64_t spans = std::max<int64_t>(divide_up(block.width, kLongestSpan), 1);
+    const int64_t spans = std::max<int64_t>(divide_up(block.width, kMaxSpan), 1);
     const int64_t span = divide_up(block.width, spans * 32) * 32;
     const auto add = [&](int64_t tile, int64_t column) OPDECK_LAMBDA {
       const int64_t length = std::min(span, block.width - column);
       const Unit* rows[kRows];
       OPDECK_EACH(r, kRows) {  // past the end, the last row is taken again
-        rows[r] = block.weight + std::min(tile * kRows + r, block.outputs - 1) * block.weight_stride + column;
+        rows[r] = block.weight +
+                  std::min(tile * kRows + r, block.outputs - 1) * block.weight_stride + column;
       }
-      const auto stored = [&](int r, int64_t at, auto count) OPDECK_LAMBDA { return load(rows[r] + at, count); };
-      if (block.inputs <= kMostInputsWithoutCopy) {
+      const auto stored = [&](int r, int64_t at, auto count)
+                              OPDECK_LAMBDA { return load(rows[r] + at, count); };
+      if (block.inputs <= kMaxInputsWithoutCopy) {
         return add_spans(block, column, length, stored, rows[0], totals[tile]);
       }
       for_each_vector(length, [&](int64_t at, auto count) OPDECK_LAMBDA {
@@ -98,7 +101,7 @@ struct ByRows {
     };
     for (int64_t tile = 0; tile < tiles; ++tile) std::fill_n(totals[tile], block.inputs, Floats{});
     // Few inputs read the weight in its order. Many keep a span of their own in the second cache.
-    const int64_t together = block.inputs <= kMostInputsWithoutCopy ? 1 : tiles;
+    const int64_t together = block.inputs <= kMaxInputsWithoutCopy ? 1 : tiles;
     for (int64_t first = 0; first < tiles; first += together) {
       for (int64_t column = 0; column < block.width; column += span) {
         for (int64_t tile = first; tile < first + together; ++tile) add(tile, column);
@@ -108,8 +111,10 @@ struct ByRows {
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const Floats sums = join_halves(totals[tile][input]);
         const int64_t left = block.outputs - tile * kRows;
-        if (left >= kRows) block.finish(input, tile * kRows, sums, kRows);
-        else block.finish(input, tile * kRows, sums, int(left));
+        if (left >= kRows)
+          block.finish(input, tile * kRows, sums, kRows);
+        else
+          block.finish(input, tile * kRows, sums, int(left));
       }
     }
   }

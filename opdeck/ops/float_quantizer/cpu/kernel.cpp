@@ -10,7 +10,8 @@ Format checked_format(int64_t size, int64_t exponent_bits, int64_t mantissa_bits
   const bool is_small =
       0 <= exponent_bits && exponent_bits <= 5 && 1 <= mantissa_bits && mantissa_bits <= 10;
   const int64_t bits = is_small ? 1 + std::max<int64_t>(exponent_bits, 1) + mantissa_bits : 0;
-  OPDECK_CHECK(exponent_bits != 1 && (bits == 8 || (exponent_bits && (bits == 4 || bits == 6 || bits == 12))),
+  OPDECK_CHECK(exponent_bits != 1 &&
+                   (bits == 8 || (exponent_bits && (bits == 4 || bits == 6 || bits == 12))),
                "no format has ", exponent_bits, " exponent bits and ", mantissa_bits,
                " mantissa bits");
   const int top = exponent_bits ? 1 << (exponent_bits - 1) : 0;
@@ -24,7 +25,9 @@ Format checked_format(int64_t size, int64_t exponent_bits, int64_t mantissa_bits
 // Calls body(T, bits, first, second), with the last three as constants.
 template <class Body>
 void with_constants(Dtype dtype, int bits, bool first, bool second, Body&& body) {
-  const auto either = [](bool flag, auto&& then) { flag ? then(std::true_type{}) : then(std::false_type{}); };
+  const auto either = [](bool flag, auto&& then) {
+    flag ? then(std::true_type{}) : then(std::false_type{});
+  };
   with_float_type(dtype, [&](auto value) {
     const auto with = [&](auto count) {
       either(first, [&](auto a) { either(second, [&](auto b) { body(value, count, a, b); }); });
@@ -51,17 +54,20 @@ std::tuple<Tensor, Tensor> encode_floats(Tensor input, OptionalTensor noise, int
   }
   const Tensor x = contiguous(input);
   Tensor codes = empty(with_last(x.sizes(), width / size * (size * f.bits / 8)), Dtype::Byte);
-  Tensor scale = empty(with_last(x.sizes(), width / size), shares_exponent ? Dtype::Byte : Dtype::Float);
+  Tensor scale =
+      empty(with_last(x.sizes(), width / size), shares_exponent ? Dtype::Byte : Dtype::Float);
   uint8_t* const to = mutable_data<uint8_t>(codes);
   void* const scales = scale.mutable_data_ptr();
-  const float* const chances = data<float>(noise);
-  with_constants(x.scalar_type(), f.bits, shares_exponent, noise.has_value(),
-                 [&]<class T, class Bits, class Shared, class Noisy>(T, Bits, Shared, Noisy) {
-    const T* const values = data<T>(x);
-    parallel_for(scale.numel(), grain_for(size), [&](int64_t begin, int64_t end) {
-      encode<Bits::value, Shared::value, Noisy::value>(values, chances, size, begin, end, f, to, scales);
-    });
-  });
+  const float* const noise_values = data<float>(noise);
+  with_constants(
+      x.scalar_type(), f.bits, shares_exponent, noise.has_value(),
+      [&]<class T, class Bits, class Shared, class Stochastic>(T, Bits, Shared, Stochastic) {
+        const T* const values = data<T>(x);
+        parallel_for(scale.numel(), grain_for(size), [&](int64_t begin, int64_t end) {
+          encode<Bits::value, Shared::value, Stochastic::value>(values, noise_values, size, begin,
+                                                                end, f, to, scales);
+        });
+      });
   return {codes, scale};
 }
 
@@ -82,11 +88,12 @@ Tensor decode_floats(Tensor given, Tensor given_scale, int64_t size, int64_t exp
   const void* const scales = scale.const_data_ptr();
   with_constants(dtype, f.bits, is_shared, f.last_code + 1 < 1 << (f.bits - 1),
                  [&]<class T, class Bits, class Shared, class Specials>(T, Bits, Shared, Specials) {
-    T* const to = mutable_data<T>(y);
-    parallel_for(scale.numel(), grain_for(size), [&](int64_t begin, int64_t end) {
-      decode<Bits::value, Shared::value, Specials::value>(from, scales, size, begin * size, end * size, f, to);
-    });
-  });
+                   T* const to = mutable_data<T>(y);
+                   parallel_for(scale.numel(), grain_for(size), [&](int64_t begin, int64_t end) {
+                     decode<Bits::value, Shared::value, Specials::value>(
+                         from, scales, size, begin * size, end * size, f, to);
+                   });
+                 });
   return y;
 }
 

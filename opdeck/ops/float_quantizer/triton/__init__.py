@@ -1,7 +1,6 @@
-"""Small floats on a GPU. A program takes some groups, a stretch of each at a time."""
+"""Small floats on a GPU. A program takes some groups, and a block of each at a time."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ from . import programs
 _TILE = 2048
 
 
-def _launch(kernel: JITFunction, f: Format, size: int, scale: Tensor, *args: Any) -> None:
+def _launch(kernel: JITFunction, f: Format, size: int, scale: Tensor, *args: object) -> None:
     block = min(max(power_of_two(size), f.per_word), _TILE)
     is_integer = not f.exponent_bits
     about = (f.bits, f.mantissa_bits, f.lowest, f.highest, f.last_code, is_integer, f.per_word)
@@ -31,19 +30,36 @@ def _launch(kernel: JITFunction, f: Format, size: int, scale: Tensor, *args: Any
     launch(kernel, scale.device, tiles, *args, about, _TILE // block, block)
 
 
-def encode_floats(x: Tensor, noise: Tensor | None, size: int, *rest: Any) -> tuple[Tensor, Tensor]:
-    f, (*rows, width) = Format(*rest[:3]), x.shape
+def encode_floats(
+    x: Tensor,
+    noise: Tensor | None,
+    size: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    largest: float,
+    shares_exponent: bool,
+) -> tuple[Tensor, Tensor]:
+    f = Format(exponent_bits, mantissa_bits, largest)
+    *rows, width = x.shape
     codes = allocate(x, (*rows, width * f.bits // 8), torch.uint8)
-    scale = allocate(x, (*rows, width // size), torch.uint8 if rest[3] else torch.float32)
+    scale = allocate(x, (*rows, width // size), torch.uint8 if shares_exponent else torch.float32)
     args = (x.contiguous(), contiguous(noise), codes, scale, scale.numel(), size, f.largest)
     _launch(programs.encode, f, size, scale, *args)
     return codes, scale
 
 
-def decode_floats(codes: Tensor, scale: Tensor, size: int, *rest: Any) -> Tensor:
-    y = allocate(codes, (*scale.shape[:-1], scale.shape[-1] * size), rest[3])
+def decode_floats(
+    codes: Tensor,
+    scale: Tensor,
+    size: int,
+    exponent_bits: int,
+    mantissa_bits: int,
+    largest: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    y = allocate(codes, (*scale.shape[:-1], scale.shape[-1] * size), dtype)
     args = (codes.contiguous(), scale.contiguous(), y, scale.numel(), size)
-    _launch(programs.decode, Format(*rest[:3]), size, scale, *args)
+    _launch(programs.decode, Format(exponent_bits, mantissa_bits, largest), size, scale, *args)
     return y
 
 

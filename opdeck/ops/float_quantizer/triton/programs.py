@@ -52,14 +52,14 @@ def encode(
         top = tl.maximum(
             top, tl.max(value.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
         )
-    is_bad = top >= 0x7F800000
+    is_non_finite = top >= 0x7F800000
     if scales.dtype.element_ty == tl.uint8:
         biased = tl.minimum(tl.maximum((top >> 23) - F[3], 0), 254)
-        tl.store(scales + group, tl.where(is_bad, 255, biased).to(tl.uint8), group < groups)
+        tl.store(scales + group, tl.where(is_non_finite, 255, biased).to(tl.uint8), group < groups)
         factor = _power(254 - biased)
     else:
         factor = tl.maximum(tl.div_rn(top.to(tl.float32, bitcast=True), largest), 2.0**-126)
-        tl.store(scales + group, tl.where(is_bad, float("nan"), factor), group < groups)
+        tl.store(scales + group, tl.where(is_non_finite, float("nan"), factor), group < groups)
     for start in range(0, size, BLOCK):
         column = start + tl.arange(0, BLOCK)[None, :]
         at, mask = group * size + column, (group < groups) & (column < size)
@@ -68,7 +68,7 @@ def encode(
             value *= factor
         else:
             value = tl.div_rn(value, tl.broadcast_to(factor, (ROWS, BLOCK)))
-        value = tl.where(is_bad, 0.0, value)
+        value = tl.where(is_non_finite, 0.0, value)
         if noise is None:
             code = _code_of(value, None, largest, F)
         else:

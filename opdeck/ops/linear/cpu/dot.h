@@ -1,8 +1,8 @@
 // Four-column integer dot products, one for each 32-bit lane, with the host's best instruction.
 //
-// A weight's operand is a byte. A wide one takes any int8 level. A narrow one, where the host has
-// no dot product, is a level plus half of its few bits' range, and takes half the instructions.
-// The sums begin with `start_of` the inputs, which takes such a bias out again.
+// A weight enters as a byte. A "wide" operand holds any int8 level. A "narrow" one is for hosts
+// with no dot-product instruction: a level of a few bits, biased to be unsigned, which takes half
+// the instructions. The sums start from `start_of` the inputs, which cancels that bias.
 #pragma once
 
 #include <opdeck/simd.h>
@@ -17,7 +17,7 @@ struct PairSums {
   int32_t first, second;
 };
 
-// So wide, the products of half a block or of a whole one just fit in two 16-bit sums.
+// The most bits for which the products of half a block, or of a whole one, fit two 16-bit sums.
 constexpr int narrow_bits(bool is_half) { return is_half ? 6 : 5; }
 
 // Each byte, which must be under 16, becomes that entry of the table.

@@ -35,7 +35,8 @@ struct Columns {
 
 struct Format {
   int64_t in_features, blocks_in_row, blocks_in_group;
-  int64_t stretch;  // after so many columns a new block starts, however full the last one is
+  int64_t
+      restart_columns;  // a new block starts after so many columns, even if the last is not full
   int bits;
   Levels levels;
   Scales scales;
@@ -97,9 +98,10 @@ struct Format {
   // A block that only pads a group has none.
   Columns columns_of(int64_t block) const {
     int64_t first = block * kBlock, end = in_features;
-    if (stretch % kBlock) {
-      const int64_t start = block / blocks_in_group * stretch;
-      first = start + block % blocks_in_group * kBlock, end = std::min(end, start + stretch);
+    if (restart_columns % kBlock) {
+      const int64_t start = block / blocks_in_group * restart_columns;
+      first = start + block % blocks_in_group * kBlock,
+      end = std::min(end, start + restart_columns);
     }
     first = std::min(first, end);
     return {first, std::min<int64_t>(kBlock, end - first)};

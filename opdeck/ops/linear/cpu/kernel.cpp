@@ -7,11 +7,11 @@ namespace opdeck::linear {
 namespace {
 
 // So many bytes of rounded input stay in the second-level cache while the weights stream past.
-constexpr int64_t kInputBytes = 512 << 10, kLeastOwnRows = 96;
+constexpr int64_t kInputBytes = 512 << 10, kMinRowsPerThread = 96;
 
 int64_t rows_in_cache(const Format& format) {
   const int64_t rows = kInputBytes / (runs_of(format) * sizeof(InputRun));
-  return std::clamp<int64_t>(rows / kMaxRows * kMaxRows, kLeastOwnRows, kPanelRows);
+  return std::clamp<int64_t>(rows / kMaxRows * kMaxRows, kMinRowsPerThread, kPanelRows);
 }
 
 struct Layer {
@@ -39,10 +39,11 @@ Tensor multiply(const Tensor& input, const Layers& layers) {
   Tensor output = empty(with_last(input.sizes(), width), input.scalar_type());
   if (!x.count) return output;
 
-  // With rows enough, each thread starts on its own part of them. With few, all share one part.
-  const int64_t parts = std::clamp<int64_t>(x.count / kLeastOwnRows, 1, thread_count());
-  const int64_t turns = divide_up(x.count, parts * rows_in_cache(format)), stride = x.stride;
-  const int64_t each = divide_up(divide_up(x.count, parts * turns), kMaxRows) * kMaxRows;
+  // With many rows, each thread starts on its own part of them. With few, the threads divide the
+  // weights instead. Either way, a thread that finishes early steals work from the others.
+  const int64_t parts = std::clamp<int64_t>(x.count / kMinRowsPerThread, 1, thread_count());
+  const int64_t passes = divide_up(x.count, parts * rows_in_cache(format)), stride = x.stride;
+  const int64_t each = divide_up(divide_up(x.count, parts * passes), kMaxRows) * kMaxRows;
   const int64_t at_once = std::min(x.count, parts * each);
   const Scratch<InputRun> scratch(at_once * runs_of(format));
   const Inputs inputs{scratch.get(), at_once};
@@ -147,11 +148,11 @@ struct Batch {
 
 // Sorts the choices by expert into `order`, and fills `batches`, the unused ones with no rows.
 void sort_choices(const int64_t* chosen, int64_t count, int64_t experts, int64_t longest,
-                  int64_t* order, Batch* batches, int64_t most_batches) {
+                  int64_t* order, Batch* batches, int64_t max_batches) {
   check_range(chosen, count, experts);
   std::vector<int64_t> next(experts);
   for (int64_t i = 0; i < count; ++i) ++next[chosen[i]];
-  std::fill_n(batches, most_batches, Batch{});
+  std::fill_n(batches, max_batches, Batch{});
   for (int64_t expert = 0, first = 0; expert < experts; ++expert) {
     const int64_t end = first + std::exchange(next[expert], first);
     for (; first < end; first += batches++->rows) {
@@ -179,15 +180,15 @@ Tensor by_experts(const Tensor& input, const Weight& stack, Tensor choices) {
   const int64_t *chosen = data<int64_t>(choices), repeats = count / x.count, stride = x.stride;
   const int64_t experts = stack.tensor.size(0), tiles = stack.tiles();
   const int64_t longest = rows_in_cache(plan.format), panels = divide_up(out_features, kMaxColumns);
-  // A replayed graph has other choices, so the work is laid out for any. They are checked later.
-  const int64_t most_batches = std::clamp<int64_t>(experts, 1, count) + count / longest;
+  // The choices change at each replay of a graph, so the work is laid out for the worst case.
+  const int64_t max_batches = std::clamp<int64_t>(experts, 1, count) + count / longest;
   const int64_t runs = count * runs_of(plan.format);
-  const Scratch<char> scratch(runs * sizeof(InputRun) + most_batches * sizeof(Batch) +
+  const Scratch<char> scratch(runs * sizeof(InputRun) + max_batches * sizeof(Batch) +
                               count * sizeof(int64_t));
   const Inputs inputs{reinterpret_cast<InputRun*>(scratch.get()), count};
   Batch* batches = reinterpret_cast<Batch*>(inputs.first + runs);
-  int64_t* order = reinterpret_cast<int64_t*>(batches + most_batches);
-  launch([=] { sort_choices(chosen, count, experts, longest, order, batches, most_batches); });
+  int64_t* order = reinterpret_cast<int64_t*>(batches + max_batches);
+  launch([=] { sort_choices(chosen, count, experts, longest, order, batches, max_batches); });
   with_float_type(input.scalar_type(), [&]<class T>(T) {
     const T* xs = x.data<T>();
     T* ys = mutable_data<T>(output);
@@ -196,8 +197,8 @@ Tensor by_experts(const Tensor& input, const Weight& stack, Tensor choices) {
         round_row(xs + order[at] / repeats * stride, plan.format, inputs.from_row(at));
       }
     });
-    const int64_t grain = grain_for(divide_up(count, most_batches) * in_features * kMaxColumns / 2);
-    launch_balanced(most_batches * panels, grain, [=](int64_t at, int64_t end) {
+    const int64_t grain = grain_for(divide_up(count, max_batches) * in_features * kMaxColumns / 2);
+    launch_balanced(max_batches * panels, grain, [=](int64_t at, int64_t end) {
       for (; at < end; ++at) {
         const Batch batch = batches[at / panels];
         const int64_t column = at % panels * kMaxColumns;
@@ -248,7 +249,7 @@ Tensor expert_linear(Tensor x, Tensor weight, Tensor choices, int64_t out_featur
   return by_experts(x, stack, choices);
 }
 
-// Their twins on compact tiles.
+// The same operators on compact tiles.
 
 Tensor compact_linear(Tensor x, Tensor weight, OptionalTensor bias, int64_t out_features,
                       int64_t in_features, int64_t bits, int64_t group_size, int64_t levels,

@@ -26,10 +26,10 @@ struct Operands {
   using Unpacked = Operands<Source::kUnpacked, kBits + kShift, kParts, kFromZero>;
 
   // The order in which a part's quads are taken. Two that share a line come together.
-  static constexpr int quad_at(int part, int turn) {
-    if (kParts == 2) return 4 * part + turn;
+  static constexpr int quad_at(int part, int position) {
+    if (kParts == 2) return 4 * part + position;
     const bool shares_lines = kSource == Source::kTable || (kSource == Source::kCodes && kBits < 8);
-    return shares_lines ? turn / 2 + turn % 2 * 4 : turn;
+    return shares_lines ? position / 2 + position % 2 * 4 : position;
   }
 
   static constexpr uint8_t of_level(int level) {

@@ -1,4 +1,4 @@
-// Asks for weights that come later, a little with each block, so that memory is never idle.
+// Prefetches later weights, a little with each block, so that the memory bus is never idle.
 #pragma once
 
 #include <opdeck/floats.h>
@@ -9,10 +9,10 @@
 
 namespace opdeck::linear {
 
-// Intel's first-level cache can wait for few lines at once, so its second is filled. AMD's can wait
-// for many. Lines that pass through it alone come faster, and leave the rest of a step's data in
-// the outer caches.
-inline bool streams_into_first_cache() {
+// Intel's L1 allows few outstanding misses, so weights are prefetched into L2. AMD's allows many.
+// There, lines that pass through L1 alone arrive faster, and leave the rest of a step's data in the
+// outer caches.
+inline bool prefetches_into_l1() {
 #if defined(__x86_64__)
   static const bool is_amd = [] {
     unsigned highest, vendor, second, third;
@@ -27,12 +27,12 @@ inline bool streams_into_first_cache() {
 struct Prefetcher {
   uintptr_t next;
   int32_t step;
-  bool fills_first_cache;
+  bool into_l1;
 
   OPDECK_INLINE void advance() {
     const auto line = [&](int at)
                           OPDECK_LAMBDA { return reinterpret_cast<const void*>(next + at); };
-    if (fills_first_cache) {
+    if (into_l1) {
       for (int at = 0; at < step; at += 64) prefetch<Cache::kOnce>(line(at));
     } else {
       for (int at = 0; at < step; at += 64) prefetch(line(at));

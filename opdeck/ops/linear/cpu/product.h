@@ -1,8 +1,11 @@
 // Products of rounded inputs and tiles, on raw pointers.
 //
-// For each run of columns, the scales are first read into floats, which is all that a scheme
-// changes. Many rows then share codes that were unpacked once, and few read them where they are.
-// The integer sums are exact either way, so a row's result does not depend on the other rows.
+// The product goes through 512 columns (a run) at a time. It first converts their scales to floats,
+// which is all that depends on the scheme, so only the codes' width is a template parameter. Many
+// input rows then share codes that were unpacked once, and few rows unpack them in registers. The
+// integer sums are exact either way, so a row's result does not depend on the other rows.
+//
+// There is no AMX kernel: such processors run the VNNI one.
 #pragma once
 
 #include <array>
@@ -18,8 +21,8 @@ namespace opdeck::linear {
 constexpr int kMaxRows = kLanes == 16 ? 6 : 4, kMaxTiles = kLanes == 16 ? 2 : 1;
 constexpr int kMaxColumns = kMaxTiles * kTile;
 constexpr int kPanelRows = 192;  // the most that one call takes
-constexpr int kLeastUnpackingRows = kHasNarrow ? 2 * kMaxRows + 1 : 4 * kMaxRows + 1;
-constexpr int kLeadBytes = 4096;  // beyond a run's codes, since its scales are read first
+constexpr int kMinUnpackingRows = kHasNarrow ? 2 * kMaxRows + 1 : 4 * kMaxRows + 1;
+constexpr int kPrefetchBytes = 4096;  // beyond a run's codes, since its scales are read first
 // One tile at a time is one stream through memory, which suits rows too few to share much.
 constexpr int tiles_for(int rows) { return rows <= 2 ? 1 : kMaxTiles; }
 
@@ -62,8 +65,8 @@ void add_products(const InputRun* inputs, const WeightRun& run, Prefetcher& shar
         const int32_t start = kParts == 2 ? inputs[r].half_starts[at] : inputs[r].block_starts[at];
         OPDECK_EACH(v, kVectors) sums[r][v] = Ints{} + (Kind::kHasBias ? start : 0);
       }
-      OPDECK_EACH(turn, 8 / kParts) {
-        const int quad = Kind::quad_at(part, turn);
+      OPDECK_EACH(position, 8 / kParts) {
+        const int quad = Kind::quad_at(part, position);
         Ints w[kVectors];
         OPDECK_EACH(v, kVectors) {
           const int64_t own = v / kVectorsInTile * next_tile + v % kVectorsInTile * 4 * kLanes;
@@ -187,7 +190,7 @@ struct Cursor {
   int64_t left_in_group = 0;
 };
 
-// Fills `run` for the next `run.blocks` blocks, but for its table and its unpacked codes.
+// Fills `run` for the next `run.blocks` blocks, except its table and its unpacked codes.
 template <int kTiles>
 void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   const Format format = plan.format;
@@ -227,7 +230,7 @@ void read_run(Cursor& shared, const Plan& plan, WeightRun& run) {
   run.group_ends = group_ends, shared = cursor;
 }
 
-// Where a panel's results go. `bias` may be null. `places`, unless null, has each input row's row.
+// Where a panel's results go. `bias` may be null. `places`, unless null, maps input to output rows.
 template <class T>
 struct Results {
   T* first;
@@ -243,7 +246,7 @@ struct Results {
             std::min(most, columns - from)};
   }
 
-  OPDECK_INLINE void ask_for(int r) const {
+  OPDECK_INLINE void prefetch_row(int r) const {
     for (int c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(row(r) + c, 1);
   }
 
@@ -262,16 +265,17 @@ void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, const
                     const Results<T> results) {
   const Format& format = plan.format;
   const Kernels& kernels = *plan.kernels;
-  const bool has_many_rows = rows >= kLeastUnpackingRows;
+  const bool has_many_rows = rows >= kMinUnpackingRows;
   const bool unpacks = kernels.unpack && (has_many_rows || !kernels.in_place[0]);
   const Kernels::ByRows& by_rows = unpacks ? kernels.on_unpacked : kernels.in_place;
   const int tiles = tiles_for(rows), passes = 1 + divide_up(rows, kMaxRows);  // with read_run's
 
   // Two tiles are read side by side, so the next two are fetched meanwhile.
-  const int64_t lead = tiles == 1 ? kRun * format.block_bytes() + kLeadBytes : 2 * plan.tile_bytes;
+  const int64_t lead =
+      tiles == 1 ? kRun * format.block_bytes() + kPrefetchBytes : 2 * plan.tile_bytes;
   const int32_t step = divide_up(tiles * plan.tile_bytes, format.blocks_in_row * passes);
   const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + lead, step,
-                              tiles == 1 && !has_many_rows && streams_into_first_cache()};
+                              tiles == 1 && !has_many_rows && prefetches_into_l1()};
   Cursor cursor{prefetcher, weights};
   WeightRun run;
   run.has_offsets = format.has_offsets();
@@ -294,7 +298,7 @@ void multiply_tiles(const Inputs inputs, int rows, const uint8_t* weights, const
       const int left = rows - row;
       some = left <= kMaxRows ? left : left < 2 * kMaxRows ? (left + 1) / 2 : kMaxRows;
       // Each result's line comes from memory while its last products are made.
-      for (int r = row; is_last && r < row + some; ++r) results.ask_for(r);
+      for (int r = row; is_last && r < row + some; ++r) results.prefetch_row(r);
       by_rows[some - 1](inputs.run(first / kRun) + row, run, cursor.prefetcher, products + row);
       for (int r = row; is_last && r < row + some; ++r) results.write(r, products[r]);
     }

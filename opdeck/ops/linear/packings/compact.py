@@ -56,10 +56,8 @@ class Geometry(NamedTuple):
 
 
 def geometry_of(layout: Layout, scheme: Scheme) -> Geometry:
-    blocks, groups_in_header = (
-        -(-layout.in_features // BLOCK),
-        1 + (layout.group_size == HALF_BLOCK),
-    )
+    blocks = -(-layout.in_features // BLOCK)
+    groups_in_header = 2 if layout.group_size == HALF_BLOCK else 1
     headers = -(-blocks // layout.blocks)
     headers_in_span = UNIT_BLOCKS // layout.blocks if scheme.units else 1
     spans, unit_bytes = -(-headers // headers_in_span), TILE * 2 * scheme.units

@@ -7,8 +7,9 @@ Each takes `codes` and `numbers`, with the rows padded to a multiple of 32:
   `(code - 8) * scale + zero`. The codes are `[rows, bytes]` on Apple's and Intel's GPUs, and
   `[rows / 8, bytes / 16, 8, 16]` in the order of a tensor core's operand on NVIDIA's.
 
-torch's int8 has no groups, so the halves of such a weight's bytes pass for two columns of int4.
-torch documents none of this, so each product is tried on a small matrix before its use.
+torch's int8 has no groups, so each byte of a grouped int8 weight is treated as two columns of int4.
+torch documents none of this, so each product is tested on a small matrix, once for each device and
+dtype. If it fails in every order of codes, the weight is dequantized instead, with a warning.
 """
 
 import math

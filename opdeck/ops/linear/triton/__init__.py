@@ -1,4 +1,16 @@
-"""The linear operators on a GPU."""
+"""The linear operators on a GPU.
+
+One program multiplies planes, and one, which is compiled for each scheme, multiplies tiles. Both
+use tensor cores for any number of input rows. A 16-bit input takes one launch, and an fp32 one is
+first rounded to int8. Fused projections of one scheme share a launch, as do a layer's experts. The
+backward pass is torch's product on dequantized pieces of the weight.
+
+Act-order weights and groups that are no multiple of 32 stay in plain tiles, unless they are
+compact. Plain tiles always round their input.
+
+On a T4 or an RDNA2 Radeon, `tl.dot` gets no tensor cores. There, up to 16 rows take a program with
+no dot. More rows of a 16-bit input go to the vendor's fp16 product, with bf16 scaled to fit.
+"""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A product by the vendor's own matrix product, which is at its best with many rows."""
+"""Dequantizes the weight for the vendor's matrix product, which is at its best with many rows."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ from .inputs import assert_in_range
 Reader = Callable[[Tensor, int, int, Tensor | None, Tensor | None], None]
 
 READ_ROWS = 32
-_MOST_WEIGHTS = 2**25  # that are in float form at once
+_MAX_WEIGHTS = 2**25  # that are in float form at once
 
 
 def linears(
@@ -22,7 +22,7 @@ def linears(
 ) -> Tensor:
     """For a 16-bit x, which the operator takes as it is."""
     width, column = x.shape[-1], 0
-    step = max(_MOST_WEIGHTS // width // READ_ROWS, 1) * READ_ROWS
+    step = max(_MAX_WEIGHTS // width // READ_ROWS, 1) * READ_ROWS
     y = allocate(x, (*x.shape[:-1], sum(sizes)))
     floats = allocate(x, (min(step, max(sizes)), width))
     for read, bias, rows in zip(readers, biases or [None] * len(sizes), sizes, strict=True):

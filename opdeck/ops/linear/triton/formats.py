@@ -1,4 +1,4 @@
-"""A weight in tiles as the programs take it. layout.py's tiles pass for a compact scheme."""
+"""A weight in tiles as the programs take it. Plain tiles are treated as a compact scheme."""
 
 import struct
 from typing import NamedTuple

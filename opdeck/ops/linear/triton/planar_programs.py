@@ -84,7 +84,7 @@ def multiply(
 
     - With `factors`, x is int8 codes as `round_input` gives them.
     - A group has PER_GROUP blocks, or 0 if it is the whole row.
-    - RAGGED: the last turn of the loop reaches past `width`.
+    - RAGGED: the last iteration of the loop reaches past `width`.
     - With one input there is no dot: each of a block's 32 columns keeps a sum of its own.
     """
     PLANES: tl.constexpr = 16 // BITS

@@ -20,11 +20,11 @@ from . import dequantized
 from .inputs import in_experts_order, safe_choices
 
 _INPUTS = (8, 16, 32, 64, 256, 1024)  # the classes of x's rows
-_MANY_INPUTS = 256  # from this class on, dequantizing may cost less than a better product saves
-_MOST_SINGLY = 16  # inputs that each read the weight, where a dot would get no tensor cores
-# In weights. With fewer, the launch takes most of the time. More behave like so many.
+_MANY_INPUTS = 256  # from this class on, dequantizing for the vendor's product may be faster
+_MAX_INPUTS_WITHOUT_DOT = 16  # without tensor cores, so many inputs each read the weight
+# In weights. Smaller calls are bound by the launch, and larger ones are tuned at this size.
 _SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**18, 2**26
-_MOST_ROWS = 16384  # of an example, whose results would otherwise outgrow its weight
+_MAX_EXAMPLE_ROWS = 16384  # of an example, whose results would otherwise outgrow its weight
 
 
 class Tile(NamedTuple):
@@ -68,14 +68,17 @@ class Product:
         width, processors = x.shape[-1], processor_count(x.device)
         inputs = x.numel() // width
         if inputs and x.dtype in HALF_TYPES and rows * width >= _SMALLEST_TUNED:
-            sizes = size_class(inputs, _INPUTS), min(rows, _MOST_ROWS, _LARGEST_EXAMPLE // width)
+            sizes = (
+                size_class(inputs, _INPUTS),
+                min(rows, _MAX_EXAMPLE_ROWS, _LARGEST_EXAMPLE // width),
+            )
             return self.tuner.choose(Shapes(x.dtype, *sizes, width, format, processors), x.device)
-        if needs_vendors_product(x.dtype, inputs):
+        if needs_vendor_product(x.dtype, inputs):
             return partial(self._by_vendor, dequantized.in_fp16)
         return partial(self._on_tile, tiles_for(x.dtype, inputs, rows, processors)[0])
 
     def _configurations(self, shapes: Shapes) -> dict[str, Function]:
-        if needs_vendors_product(shapes.dtype, shapes.inputs):
+        if needs_vendor_product(shapes.dtype, shapes.inputs):
             return {"torch": partial(self._by_vendor, dequantized.in_fp16)}
         tiles = tiles_for(shapes.dtype, shapes.inputs, shapes.rows, shapes.processors)
         found: dict[str, Function] = {str(tile): partial(self._on_tile, tile) for tile in tiles}
@@ -89,7 +92,7 @@ def tiles_for(dtype: torch.dtype, inputs: int, rows: int, processors: int) -> li
 
     With few inputs a program's warps share its columns, so that enough loads are in flight.
     """
-    if inputs <= _MOST_SINGLY and not has_tensor_cores():
+    if inputs <= _MAX_INPUTS_WITHOUT_DOT and not has_tensor_cores():
         return [Tile(1, 16, 8, 8), Tile(1, 16, 4, 4)]
     if inputs <= 8:
         least = 8 if is_cuda() else 16  # only NVIDIA's tensor cores take so few
@@ -105,8 +108,8 @@ def tiles_for(dtype: torch.dtype, inputs: int, rows: int, processors: int) -> li
     return [*((large, small) if is_large else (small, large)), Tile(128, 64, 1, 4)]
 
 
-def needs_vendors_product(dtype: torch.dtype, inputs: int) -> bool:
-    return inputs > _MOST_SINGLY and dtype in HALF_TYPES and not has_tensor_cores()
+def needs_vendor_product(dtype: torch.dtype, inputs: int) -> bool:
+    return inputs > _MAX_INPUTS_WITHOUT_DOT and dtype in HALF_TYPES and not has_tensor_cores()
 
 
 def places_of(
@@ -129,7 +132,7 @@ def by_experts(
     if not (count := choices.numel()):
         return x.new_empty(*choices.shape, rows)
     safe, dtype = safe_choices(choices, experts), x.dtype if reader else torch.float32
-    if reader and needs_vendors_product(dtype, count // experts):
+    if reader and needs_vendor_product(dtype, count // experts):
 
         def by_vendor(inputs: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
             return dequantized.in_fp16(inputs, [reader(pick)], [], [rows])

@@ -200,7 +200,7 @@ def multiply_tiles(
     SPLITS: tl.constexpr,
     RAGGED: tl.constexpr,
 ):
-    """As the planes' `multiply`. In a turn each of SPLITS takes BLOCKS blocks, half at a time.
+    """As the planes' `multiply`. Each split takes BLOCKS blocks an iteration, half at a time.
 
     A dot takes their columns by quad and then by block. So a thread of a tensor core keeps to one
     of four blocks, and works out only that one's scale. With `factors`, BLOCKS is 1.
@@ -222,7 +222,7 @@ def multiply_tiles(
         anywhere, never = weights[0].to(tl.pointer_type(tl.int32)), inputs < 0
         lines = row % 16, _as_if_loaded(row % 16, anywhere, never)
         quads = quad, _as_if_loaded(quad, anywhere, never)
-    in_turn = tl.arange(0, SPLITS)[:, None, None, None] * BLOCKS + tl.arange(0, BLOCKS)
+    block_offsets = tl.arange(0, SPLITS)[:, None, None, None] * BLOCKS + tl.arange(0, BLOCKS)
 
     COLUMNS: tl.constexpr = 16 * BLOCKS if INPUTS == 1 else INPUTS
     lane = tl.arange(0, 16 * BLOCKS)
@@ -237,7 +237,7 @@ def multiply_tiles(
         split = tl.arange(0, SPLITS)[:, None, None]
         sums = tl.zeros((SPLITS, ROWS, COLUMNS), tl.float32)
     for first_block in range(0, blocks, SPLITS * BLOCKS):
-        block = first_block + in_turn
+        block = first_block + block_offsets
         units, header, codes = _locate(tl.minimum(block, blocks - 1) if RAGGED else block, F)
         own = first_block + split * BLOCKS
         if factors is not None:

@@ -10,7 +10,7 @@
 namespace opdeck::low_rank {
 
 // Up to this length, adding up a vector's lanes would cost more than the products in it.
-constexpr int64_t kLongestShortRow = 64;
+constexpr int64_t kMaxShortRow = 64;
 constexpr int kLongRowsAtOnce = 4;
 constexpr int64_t kBytesAhead = 4096;
 
@@ -40,7 +40,7 @@ OPDECK_INLINE Floats long_dots(const T* x, const Matrix<T>& matrix, int64_t firs
   const T* rows[kLongRowsAtOnce];
   OPDECK_EACH(r, kLongRowsAtOnce) rows[r] = matrix.row(first + r);
   Floats even[kLongRowsAtOnce] = {}, odd[kLongRowsAtOnce] = {};
-  const auto add = [&](Floats (&sums)[kLongRowsAtOnce], int64_t i, auto count) OPDECK_LAMBDA {
+  const auto add = [&](Floats(&sums)[kLongRowsAtOnce], int64_t i, auto count) OPDECK_LAMBDA {
     const Floats inputs = load(x + i, count);
     OPDECK_EACH(r, kLongRowsAtOnce) sums[r] = fma(inputs, load(rows[r] + i, count), sums[r]);
   };
@@ -49,7 +49,8 @@ OPDECK_INLINE Floats long_dots(const T* x, const Matrix<T>& matrix, int64_t firs
     OPDECK_EACH(r, kLongRowsAtOnce) prefetch(rows[r] + i, kLongRowsAtOnce * matrix.stride * sizeof(T));
     add(even, i, Whole{}), add(odd, i + kLanes, Whole{});
   }
-  for_each_vector(matrix.width - i, [&](int64_t at, auto count) OPDECK_LAMBDA { add(even, i + at, count); });
+  for_each_vector(matrix.width - i,
+                  [&](int64_t at, auto count) OPDECK_LAMBDA { add(even, i + at, count); });
   Floats dots{};
   OPDECK_EACH(r, kLongRowsAtOnce) dots[r] = sum(even[r] + odd[r]);
   return dots;
@@ -57,18 +58,22 @@ OPDECK_INLINE Floats long_dots(const T* x, const Matrix<T>& matrix, int64_t firs
 
 // Calls finish(row, dots, count) for each few rows of [first, end).
 template <class T, class Finish>
-OPDECK_INLINE void for_dots(const T* x, const Matrix<T>& matrix, int64_t first, int64_t end, Finish finish) {
+OPDECK_INLINE void for_dots(const T* x, const Matrix<T>& matrix, int64_t first, int64_t end,
+                            Finish finish) {
   const int64_t width = matrix.width, stride = matrix.stride;
-  if (width > kLongestShortRow) {
+  if (width > kMaxShortRow) {
     for (; first < end; first += kLongRowsAtOnce) {
-      finish(first, long_dots(x, matrix, first), int(std::min<int64_t>(kLongRowsAtOnce, end - first)));
+      finish(first, long_dots(x, matrix, first),
+             int(std::min<int64_t>(kLongRowsAtOnce, end - first)));
     }
     return;
   }
   for (; first + kLanes <= end; first += kLanes) {
     const T* rows = matrix.values + first * stride;
-    for (int64_t at = 0; at < kLanes * width; at += 64 / sizeof(T)) prefetch(rows + at, kBytesAhead);
-    finish(first, short_dots(x, width, [&](int r) OPDECK_LAMBDA { return rows + r * stride; }), Whole{});
+    for (int64_t at = 0; at < kLanes * width; at += 64 / sizeof(T))
+      prefetch(rows + at, kBytesAhead);
+    finish(first, short_dots(x, width, [&](int r) OPDECK_LAMBDA { return rows + r * stride; }),
+           Whole{});
   }
   if (first < end) {
     const auto row = [&](int r) OPDECK_LAMBDA { return matrix.row(first + r); };

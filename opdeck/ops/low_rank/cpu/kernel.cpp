@@ -18,7 +18,7 @@ struct Product {
   int64_t first_column;  // of its results, beside those of the others
 
   int64_t rows_in_item() const {
-    return matrix.width > kLongestShortRow ? kLongRowsAtOnce : kShortRowsInItem;
+    return matrix.width > kMaxShortRow ? kLongRowsAtOnce : kShortRowsInItem;
   }
   int64_t items() const { return divide_up(matrix.height, rows_in_item()); }
 };
@@ -43,21 +43,24 @@ void multiply(const std::vector<Product<T>>& products, int64_t inputs, Finish fi
       const Product<T> product = products[index];
       const int64_t first = (item - starts[index]) * product.rows_in_item();
       const int64_t last = std::min(first + product.rows_in_item(), product.matrix.height);
-      for (int64_t input = first_input; input < std::min(inputs, first_input + kInputsAtOnce); ++input) {
+      for (int64_t input = first_input; input < std::min(inputs, first_input + kInputsAtOnce);
+           ++input) {
         const T* x = product.inputs + input * product.input_stride;
-        for_dots(x, product.matrix, first, last, [&](int64_t row, Floats dots, auto count) OPDECK_LAMBDA {
-          finish(index, input, product.first_column + row, dots, count);
-        });
+        for_dots(x, product.matrix, first, last,
+                 [&](int64_t row, Floats dots, auto count) OPDECK_LAMBDA {
+                   finish(index, input, product.first_column + row, dots, count);
+                 });
       }
     }
   });
 }
 
 template <class T>
-void multiply_into(T* results, int64_t width, const std::vector<Product<T>>& products, int64_t inputs) {
-  multiply(products, inputs, [=](size_t, int64_t input, int64_t column, Floats dots, auto count) OPDECK_LAMBDA {
-    store(results + input * width + column, dots, count);
-  });
+void multiply_into(T* results, int64_t width, const std::vector<Product<T>>& products,
+                   int64_t inputs) {
+  multiply(products, inputs,
+           [=](size_t, int64_t input, int64_t column, Floats dots, auto count)
+               OPDECK_LAMBDA { store(results + input * width + column, dots, count); });
 }
 
 template <class T>
@@ -67,7 +70,8 @@ Matrix<T> matrix_of(const Rows& rows) {
 
 Rows checked_weight(const Tensor& weight, const Tensor& x, int64_t width, const char* name) {
   check_dtype(weight, x.scalar_type(), name);
-  OPDECK_CHECK(weight.dim() == 2, name, " must have two dimensions, not ", describe(weight.sizes()));
+  OPDECK_CHECK(weight.dim() == 2, name, " must have two dimensions, not ",
+               describe(weight.sizes()));
   check_shape(weight, with_last(weight.sizes(), width), name);
   return Rows(weight, name);
 }
@@ -108,11 +112,13 @@ void add_all(Y* results, int64_t width, const Rows& x, const std::vector<Adapter
     rank += down.count, column += up.count;
   }
   multiply_into(hidden.get(), ranks, downs, x.count);
-  multiply(ups, x.count, [=](size_t index, int64_t input, int64_t at, Floats dots, auto count) OPDECK_LAMBDA {
-    const Term& term = terms[index];
-    const Floats y = load(term.ys + input * term.stride + (at - term.first_column), count);
-    store(results + input * width + at, y + round_to<T>(round_to<T>(dots) * term.scale), count);
-  });
+  multiply(ups, x.count,
+           [=](size_t index, int64_t input, int64_t at, Floats dots, auto count) OPDECK_LAMBDA {
+             const Term& term = terms[index];
+             const Floats y = load(term.ys + input * term.stride + (at - term.first_column), count);
+             store(results + input * width + at, y + round_to<T>(round_to<T>(dots) * term.scale),
+                   count);
+           });
 }
 
 Tensor add_low_rank(std::vector<Tensor> ys, Tensor input, std::vector<Tensor> downs,
@@ -136,9 +142,8 @@ Tensor add_low_rank(std::vector<Tensor> ys, Tensor input, std::vector<Tensor> do
   }
   Tensor result = empty(with_last(input.sizes(), width), ys[0].scalar_type());
   with_float_type(input.scalar_type(), [&]<class T>(T) {
-    with_float_type(result.scalar_type(), [&]<class Y>(Y) {
-      add_all<T>(mutable_data<Y>(result), width, x, adapters);
-    });
+    with_float_type(result.scalar_type(),
+                    [&]<class Y>(Y) { add_all<T>(mutable_data<Y>(result), width, x, adapters); });
   });
   return result;
 }

@@ -106,8 +106,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> add_norm_forward(Tensor x, Tensor res
 }
 
 template <class T, class P>
-void gated_rows(const Rows& x, const Rows& gate, const P* weight, const Tensor& output, int64_t size,
-                Gating how) {
+void gated_rows(const Rows& x, const Rows& gate, const P* weight, const Tensor& output,
+                int64_t size, Gating how) {
   const T *xs = x.data<T>(), *gates = gate.data<T>();
   T* ys = mutable_data<T>(output);
   const int64_t groups = x.width / size, items = x.count * groups;
@@ -118,7 +118,8 @@ void gated_rows(const Rows& x, const Rows& gate, const P* weight, const Tensor& 
     for (int64_t item = items * begin / parts; item < items * end / parts; ++item) {
       const int64_t row = item / groups, first = item % groups * size;
       gated_group(xs + row * x_stride + first, gates + row * gate_stride + first,
-                  weight ? weight + first : nullptr, ys + item * size, size, how, memory + begin * room);
+                  weight ? weight + first : nullptr, ys + item * size, size, how,
+                  memory + begin * room);
     }
   });
 }
@@ -158,7 +159,7 @@ class ColumnSums {
   void start(int64_t part) const { std::fill_n(sums_.get() + 2 * part * pitch_, 2 * pitch_, 0.0f); }
   float* recent(int64_t part) const { return width_ ? sums_.get() + 2 * part * pitch_ : nullptr; }
 
-  void settle(int64_t part) const {
+  void flush(int64_t part) const {
     if (float* sums = recent(part)) {
       add_row(sums, sums + pitch_, sums + pitch_, width_);
       std::fill_n(sums, width_, 0.0f);
@@ -211,14 +212,14 @@ std::tuple<Tensor, Tensor, Tensor> norm_backward(Tensor grad_output, OptionalTen
         const int64_t end = x.count * (part + 1) / parts;
         for (int64_t r = x.count * part / parts; r < end; ++r) {
           const int64_t next = std::min(r + 1, end - 1);
-          backward_row<T>({grads + r * grad.stride,
-                           grad_sums ? grad_sums + r * grad_sum.stride : nullptr,
-                           xs + r * x.stride, scale, grad_xs ? grad_xs + r * n : nullptr,
-                           weight_sums.recent(part), bias_sums.recent(part),
-                           grads + next * grad.stride, xs + next * x.stride},
-                          n, means[r], rstds[r], rms);
+          backward_row<T>(
+              {grads + r * grad.stride, grad_sums ? grad_sums + r * grad_sum.stride : nullptr,
+               xs + r * x.stride, scale, grad_xs ? grad_xs + r * n : nullptr,
+               weight_sums.recent(part), bias_sums.recent(part), grads + next * grad.stride,
+               xs + next * x.stride},
+              n, means[r], rstds[r], rms);
           if (r + 1 == end || (r + 1) % ColumnSums::kRowsAtATime == 0) {
-            weight_sums.settle(part), bias_sums.settle(part);
+            weight_sums.flush(part), bias_sums.flush(part);
           }
         }
       }

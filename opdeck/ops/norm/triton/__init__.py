@@ -1,4 +1,8 @@
-"""The norm operators on a GPU: outputs and tile sizes around the Triton programs."""
+"""The norm operators on a GPU: outputs and tile sizes around the Triton programs.
+
+A row that fits in registers is read once, and a wider one in several passes. Only `norm` is tuned:
+three numbers of warps, against torch's own norm.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -32,9 +36,9 @@ _BLOCK = 4096  # of a row too wide for the registers
 _WIDEST_FORWARD = 16384
 _WIDEST_UNALIGNED = 8192  # such a row passes through shared memory, on AMD all at once
 _WIDEST_BACKWARD = 8192
-_WARPS_A_PROCESSOR = 16  # what its registers hold of the backward program
+_WARPS_PER_PROCESSOR = 16  # what its registers hold of the backward program
 _ROWS = (16, 256, 4096)  # the classes that are tuned
-# In values. With fewer, the launch takes most of the time. More behave like so many.
+# In elements. Smaller calls are bound by the launch, and larger ones are tuned at this size.
 _SMALLEST_TUNED, _LARGEST_EXAMPLE = 2**18, 2**24
 
 
@@ -58,9 +62,8 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms:
         return _norm(None, x, weight, bias, eps, rms)
     rows = min(size_class(x.numel() // width, _ROWS), _LARGEST_EXAMPLE // width)
     types = tuple(None if tensor is None else tensor.dtype for tensor in (weight, bias))
-    return tuner.choose(Shapes(x.dtype, rms, types, width, rows), x.device)(
-        x, weight, bias, eps, rms
-    )
+    normalize = tuner.choose(Shapes(x.dtype, rms, types, width, rows), x.device)
+    return normalize(x, weight, bias, eps, rms)
 
 
 def _norm(
@@ -69,7 +72,7 @@ def _norm(
     return _forward(x, None, weight, bias, eps, rms, statistics=False, warps=warps)[0]
 
 
-def _torchs_norm(
+def _torch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
 ) -> Tensor:
     shape = x.shape[-1:]
@@ -84,7 +87,7 @@ def _configurations(shapes: Shapes) -> dict[str, Function]:
     # torch's kernels take one dtype, and its RMS norm has no bias.
     has_bias = shapes.parameter_types[1] is not None
     if {shapes.dtype, None}.issuperset(shapes.parameter_types) and not (shapes.rms and has_bias):
-        found["torch"] = partial(call_torch, _torchs_norm)
+        found["torch"] = partial(call_torch, _torch_norm)
     return found
 
 
@@ -192,7 +195,9 @@ def norm_backward(
     height, block, warps = _tile(width if width <= _WIDEST_BACKWARD else _BLOCK)
     blocks, parts = divide_up(width, block), divide_up(rows, height)
     if wanted & (WEIGHT_GRAD | BIAS_GRAD):  # few programs, since each writes a row of sums
-        parts = min(parts, divide_up(processor_count(device) * _WARPS_A_PROCESSOR, warps * blocks))
+        parts = min(
+            parts, divide_up(processor_count(device) * _WARPS_PER_PROCESSOR, warps * blocks)
+        )
 
     saved = (*as_rows(grad), *as_rows(x), mean.contiguous(), rstd.contiguous(), contiguous(weight))
     grad_x = x.new_empty(shape) if wanted & INPUT_GRAD else None

@@ -1,4 +1,4 @@
-// Paged attention on the CPU: checks, outputs and threads around attention's own arithmetic.
+// Paged attention on the CPU: argument checks and threading. The arithmetic is ops/attention's.
 #include <opdeck/binding.h>
 
 #include <cstring>
@@ -20,28 +20,28 @@ Pages<Stored> pages_of(const Strided& pages, int64_t size) {
   return {{data<Stored>(pages.tensor), pages.strides[2], size}, pages.strides[0], pages.strides[1]};
 }
 
-Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const Sight& sight,
+Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const Paging& paging,
            float scale, float cap, const OptionalTensor& given_sinks) {
   const int64_t batch = query.size(0), heads = query.size(1), length = query.size(2);
   const int64_t kv_heads = keys.size(1), group = heads / kv_heads, rows = length * group;
   const int64_t key_size = head_size(keys), value_size = head_size(values);
   const Tensor output = empty({batch, length, heads * value_size}, query.scalar_type());
   if (!output.numel()) {
-    launch([sight] { sight.check(); });
+    launch([paging] { paging.check(); });
     return output;
   }
 
-  const Scratch<Schedule> own_schedule(1);
-  const Scratch<Sequence> own_order(batch);
-  const Scratch<Piece> own_pieces(batch * kv_heads);
-  Schedule* schedule = own_schedule.get();
-  Piece* pieces = own_pieces.get();
+  const Scratch<Schedule> schedule_memory(1);
+  const Scratch<Sequence> order_memory(batch);
+  const Scratch<HeadRange> pieces_memory(batch * kv_heads);
+  Schedule* schedule = schedule_memory.get();
+  HeadRange* pieces = pieces_memory.get();
   const int64_t threads = thread_count();
-  launch([=, order = own_order.get()] {
-    sight.check();
-    new (schedule) Schedule(sight, kv_heads, rows, threads, order, pieces);
+  launch([=, order = order_memory.get()] {
+    paging.check();
+    new (schedule) Schedule(paging, kv_heads, rows, threads, order, pieces);
   });
-  // A graph's threads are awake, and its lengths are not known yet.
+  // A graph takes all threads: they are already running, and the lengths are unknown at capture.
   int64_t parts = std::min(threads, batch * kv_heads * divide_up(rows, kRows));
   if (!recorder) {
     const int64_t worthwhile = schedule->scores / grain_for(heads * (key_size + value_size));
@@ -54,7 +54,7 @@ Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const 
     const auto query_at = [=, outputs = mutable_data<T>(output), queries = q.rows<T>(),
                            sink_of = sinks.of_queries<T>(heads, length)](int64_t b, int64_t h,
                                                                          int64_t t) -> Query<T> {
-      const Range seen = sight.of(b, t);
+      const Range seen = paging.visible(b, t);
       T* into = outputs + ((b * length + t) * heads + h) * value_size;
       const float sink = seen.end ? sink_of(b, h, t) : kNoSink;
       return {queries(b, h, t), nullptr, nullptr, into, seen, sink};
@@ -66,20 +66,20 @@ Tensor run(const Tensor& query, const Tensor& keys, const Tensor& values, const 
       const int64_t items = schedule->pieces * panels;
       int64_t item = schedule->take();
       if (item >= items) return;
-      // Taken here, where it can follow the tokens that are seen and not the table's width.
+      // Allocated here, so that its size follows the actual lengths and not the table's width.
       const Sizes sizes{key_size, value_size, schedule->widest, scale, cap};
-      const Scratch<float> scratch(sizes.scratch(schedule->most_heads * panel));
+      const Scratch<float> scratch(sizes.scratch(schedule->max_heads * panel));
       for (; item < items; item = schedule->take()) {
         const auto [b, first_head, head_count] = pieces[item / panels];
         const int64_t first = (panels - 1 - item % panels) * panel;  // later queries see more
         const int64_t count = std::min(panel, rows - first);
-        Query<T> queries[kMostQueries], *next = queries;
+        Query<T> queries[kMaxQueries], *next = queries;
         for (int64_t kv_head = first_head; kv_head < first_head + head_count; ++kv_head) {
           for (int64_t r = first; r < first + count; ++r) {
             *next++ = query_at(b, kv_head * group + r % group, r / group);
           }
         }
-        const PagedHeads<Stored> own{sight, all_keys, all_values, b, first_head, head_count};
+        const PagedHeads<Stored> own{paging, all_keys, all_values, b, first_head, head_count};
         attend(queries, count, own, sizes, scratch.get());
       }
     });
@@ -122,9 +122,9 @@ Tensor paged_attention(Tensor query, Tensor keys, Tensor values, Tensor table, T
   check_dtype(ends, Dtype::Long, "ends"), check_shape(ends, {batch, length}, "ends");
   OPDECK_CHECK(cap >= 0, "softcap must not be negative");
   check_sinks(query, sinks);
-  const Sight sight{indices_of(table), indices_of(starts), indices_of(ends), batch,
+  const Paging paging{indices_of(table), indices_of(starts), indices_of(ends), batch,
                     length,            table.size(1),      keys.size(0),     keys.size(2)};
-  return run(query, keys, values, sight, float(scale), float(cap), sinks);
+  return run(query, keys, values, paging, float(scale), float(cap), sinks);
 }
 
 struct Slot {
@@ -176,7 +176,7 @@ bool may_overlap(const Tensor& first, const Tensor& second) {
 }
 
 // New tokens that are a view of the pages are read before any slot is written.
-Tensor apart_from_pages(const Tensor& tokens, const Tensor& keys, const Tensor& values) {
+Tensor copy_if_overlapping(const Tensor& tokens, const Tensor& keys, const Tensor& values) {
   if (!may_overlap(tokens, keys) && !may_overlap(tokens, values)) return tokens;
   const Tensor copy = allocate(tokens.sizes(), tokens.scalar_type());
   copy_into(copy, tokens);
@@ -207,9 +207,9 @@ void write_pages_(Tensor keys, Tensor values, Tensor new_keys, Tensor new_values
       }
     }
   });
-  // A head is one thread's, so two tokens with one slot do not race.
-  const Writer key_writer(keys, apart_from_pages(new_keys, keys, values));
-  const Writer value_writer(values, apart_from_pages(new_values, keys, values));
+  // Each head is written by one thread, so two tokens with the same slot do not race.
+  const Writer key_writer(keys, copy_if_overlapping(new_keys, keys, values));
+  const Writer value_writer(values, copy_if_overlapping(new_values, keys, values));
   const int64_t grain = grain_for(batch * length * (keys.size(3) + values.size(3)));
   launch(heads, grain, [=](int64_t begin, int64_t end) {
     for (int64_t head = begin; head < end; ++head) {

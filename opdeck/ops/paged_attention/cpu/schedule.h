@@ -1,4 +1,4 @@
-// How threads share one call. Each replay decides it anew, since the lengths change.
+// Divides a call among threads. A graph does so at each replay, since the lengths change.
 #pragma once
 
 #include "../../attention/cpu/tensors.h"
@@ -10,30 +10,30 @@ struct Sequence {
   int64_t number, scores;  // of one head
 };
 
-// Some heads of the keys, of one sequence.
-struct Piece {
+// Consecutive KV heads of one sequence.
+struct HeadRange {
   int64_t sequence, first, count;
 };
 
-// Threads take the panels of one piece after another. Long sequences come first, and the last
-// pieces are single heads, so that the threads end together.
+// A work queue of pieces, each a HeadRange, whose panels the threads take one at a time. Long
+// sequences come first, and the last pieces are single heads, so that the threads finish together.
 struct Schedule {
-  int64_t widest = 0, scores = 0, panel, most_heads, pieces = 0;
+  int64_t widest = 0, scores = 0, panel, max_heads, pieces = 0;
   alignas(64) std::atomic<int64_t> taken{0};
 
   // Each of `heads` has `rows` queries. `order` has room for each sequence, `list` for each head.
-  Schedule(const Sight& sight, int64_t heads, int64_t rows, int64_t threads, Sequence* order,
-           Piece* list) {
-    for (int64_t b = 0; b < sight.batch; ++b) order[b] = measure(sight, b);
-    std::sort(order, order + sight.batch, [](auto a, auto b) { return a.scores > b.scores; });
-    panel = panel_for(sight.batch * heads, rows, widest, threads);
-    // More queries are bound by their arithmetic, and their scores would crowd the cache.
-    most_heads = rows <= 2 * kRows ? std::min(heads, kMostHeads) : 1;
+  Schedule(const Paging& paging, int64_t heads, int64_t rows, int64_t threads, Sequence* order,
+           HeadRange* list) {
+    for (int64_t b = 0; b < paging.batch; ++b) order[b] = measure(paging, b);
+    std::sort(order, order + paging.batch, [](auto a, auto b) { return a.scores > b.scores; });
+    panel = panel_for(paging.batch * heads, rows, widest, threads);
+    // With more queries the call is compute-bound, and several heads' scores would crowd the cache.
+    max_heads = rows <= 2 * kRows ? std::min(heads, kMaxHeads) : 1;
     int64_t left = scores * heads;
-    for (const Sequence* each = order; each < order + sight.batch; ++each) {
+    for (const Sequence* each = order; each < order + paging.batch; ++each) {
       for (int64_t first = 0, count; first < heads; first += count) {
         const int64_t share = left / (threads * std::max<int64_t>(each->scores, 1));
-        count = std::clamp<int64_t>(share, 1, std::min(most_heads, heads - first));
+        count = std::clamp<int64_t>(share, 1, std::min(max_heads, heads - first));
         list[pieces++] = {each->number, first, count};
         left -= count * each->scores;
       }
@@ -43,10 +43,10 @@ struct Schedule {
   int64_t take() { return taken.fetch_add(1, std::memory_order_relaxed); }
 
  private:
-  Sequence measure(const Sight& sight, int64_t b) {
+  Sequence measure(const Paging& paging, int64_t b) {
     int64_t own = 0, first = std::numeric_limits<int64_t>::max(), end = 0;
-    for (int64_t t = 0; t < sight.length; ++t) {
-      const Range seen = sight.of(b, t);
+    for (int64_t t = 0; t < paging.length; ++t) {
+      const Range seen = paging.visible(b, t);
       if (seen.end == 0) continue;
       own += seen.end - seen.begin;
       first = std::min(first, seen.begin), end = std::max(end, seen.end);
@@ -55,6 +55,6 @@ struct Schedule {
     return {b, own};
   }
 };
-static_assert(2 * kRows * kMostHeads <= kMostQueries);
+static_assert(2 * kRows * kMaxHeads <= kMaxQueries);
 
 }  // namespace opdeck::attention

@@ -1,4 +1,8 @@
-"""Paged attention on a GPU. Launches depend on shapes alone, so a CUDA graph can hold them."""
+"""Paged attention on a GPU. Launches depend on shapes alone, so a CUDA graph can hold them.
+
+One program serves decoding and prefill, and is not tuned. fp32 and a low-precision cache use no
+tensor cores. Checking the indices adds two small launches.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,7 +23,7 @@ from opdeck.ops.attention.reference import is_capped
 
 from . import programs
 
-_PROGRAMS_A_PROCESSOR = 8  # enough that those of short sequences leave others to take up
+_PROGRAMS_PER_PROCESSOR = 8  # enough to keep the processors busy when sequences differ in length
 _WRITTEN_HEADS, _WRITTEN_BLOCK = 8, 128  # by one program, at a time
 
 
@@ -44,7 +48,7 @@ def paged_attention(
     sinks: Tensor | None,
 ) -> Tensor:
     (batch, heads, length, size), (pages, kv_heads, page_size, _) = query.shape, keys.shape
-    value_size, sharers, columns = narrow.head_size(values), heads // kv_heads, table.shape[1]
+    value_size, group_size, columns = narrow.head_size(values), heads // kv_heads, table.shape[1]
     is_small = max(size, value_size) <= unpaged.LARGEST_HEAD
     require(is_small, f"a head may have at most {unpaged.LARGEST_HEAD} values on a GPU")
     y = allocate(query, (batch, length, heads * value_size))
@@ -52,11 +56,11 @@ def paged_attention(
         return y
     block, width = unpaged.block_for(size), unpaged.block_for(value_size)
     is_half = keys.dtype is query.dtype and query.dtype in HALF_TYPES
-    tile = _tile_for(length, sharers, max(block, width), is_half)
-    tiles = divide_up(length, tile.steps) * divide_up(sharers, tile.heads)
-    count, turns = batch * kv_heads * tiles, columns * page_size // tile.tokens
-    a_processor = _PROGRAMS_A_PROCESSOR if tile.steps == 1 else 2
-    splits = unpaged.splits_for(query.device, count, a_processor, turns, width)
+    tile = _tile_for(length, group_size, max(block, width), is_half)
+    tiles = divide_up(length, tile.steps) * divide_up(group_size, tile.heads)
+    count, iterations = batch * kv_heads * tiles, columns * page_size // tile.tokens
+    per_processor = _PROGRAMS_PER_PROCESSOR if tile.steps == 1 else 2
+    splits = unpaged.splits_for(query.device, count, per_processor, iterations, width)
     parts = unpaged.allocate_parts(query, batch * length * heads, splits, value_size)
     keys, values = (part if part.stride(3) == 1 else part.contiguous() for part in (keys, values))
     sink_strides = None
@@ -67,7 +71,7 @@ def paged_attention(
         *(programs.attend, query.device, count * splits),
         *_with_strides(query, keys, values, table, starts, ends),
         *(sinks, sink_strides, y, *parts, in_range),
-        *(pages, columns, kv_heads, sharers, length, size, value_size, tiles, splits),
+        *(pages, columns, kv_heads, group_size, length, size, value_size, tiles, splits),
         *(float(scale), float(softcap) if is_capped(softcap) else None),
         *(tile.steps, tile.heads, tile.tokens, block, width, page_size, tile.has_dots),
         num_warps=tile.warps,
@@ -106,17 +110,17 @@ def _with_strides(*tensors: Tensor) -> list[object]:
     return [part for tensor in tensors for part in (tensor, tensor.stride())]
 
 
-def _tile_for(length: int, sharers: int, block: int, is_half: bool) -> _Tile:
-    """Products take 16 rows at least. Those in fp32 repay that only in a prompt."""
-    heads = min(power_of_two(sharers), max(unpaged.TILE // block, 1))
-    is_quick = is_half and has_tensor_cores()
-    if block > unpaged.LARGEST_DOT or not (length > 1 or (is_quick and sharers > 1)):
+def _tile_for(length: int, group_size: int, block: int, is_half: bool) -> _Tile:
+    """`tl.dot` takes at least 16 rows. In fp32, that pays only in a prefill."""
+    heads = min(power_of_two(group_size), max(unpaged.TILE // block, 1))
+    on_tensor_cores = is_half and has_tensor_cores()
+    if block > unpaged.LARGEST_DOT or not (length > 1 or (on_tensor_cores and group_size > 1)):
         tokens = max(unpaged.TILE // block // heads, 1)
         return _Tile(1, heads, tokens, False, 4 if heads > 8 else warps_for(heads * tokens * block))
     tokens = min(unpaged.TILE // block, 64)
     if length == 1:
         return _Tile(1, min(max(heads, 16), 64), tokens, True, 4)
-    side = tokens if is_quick else 16  # more rows than tokens would not fit in registers
+    side = tokens if on_tensor_cores else 16  # more rows than tokens would not fit in registers
     heads = min(heads, side)
     return _Tile(side // heads, heads, side, True, 4)
 

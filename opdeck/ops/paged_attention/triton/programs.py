@@ -9,16 +9,16 @@ from opdeck.ops.attention.triton.programs import (
     add_by_dots,
     add_by_lanes,
     add_sink,
-    hand_in,
+    empty_softmax,
     merge,
-    no_softmax,
     read_heads,
+    store_output,
 )
 
 
 @triton.jit
 def _read(cache, token, is_seen, column, value_column, PAGE: tl.constexpr):
-    """The keys and values of the tokens that are seen, and which of those are in no page."""
+    """The keys and values of the tokens that are seen, and which of those have a bad page index."""
     keys, key_strides, values, value_strides, table, table_stride, pages, size, value_size = cache
     page, place = tl.load(table + token // PAGE * table_stride, is_seen, other=0), token % PAGE
     exists = (page >= 0) & (page < pages)
@@ -36,7 +36,7 @@ def _by_dots(
     cache,
     starts,
     ends,
-    turns,
+    token_range,
     scale,
     cap,
     TOKENS: tl.constexpr,
@@ -46,43 +46,50 @@ def _by_dots(
 ):
     ROWS: tl.constexpr = queries.shape[0]
     column, value_column = tl.arange(0, queries.shape[1])[None, :], tl.arange(0, WIDTH)[None, :]
-    best, total, sums = no_softmax((ROWS, 1), (ROWS, WIDTH))
-    is_lost = tl.zeros((TOKENS, 1), tl.int1)
-    for first in range(turns[0], turns[1], turns[2]):
+    row_max, total, sums = empty_softmax((ROWS, 1), (ROWS, WIDTH))
+    has_bad_page = tl.zeros((TOKENS, 1), tl.int1)
+    for first in range(token_range[0], token_range[1], token_range[2]):
         token = first + tl.arange(0, TOKENS).to(tl.int64)
         if ALIKE:
-            counts, is_seen = token[None, :] < turns[1], token[:, None] < turns[1]
+            visible, is_seen = token[None, :] < token_range[1], token[:, None] < token_range[1]
         else:
-            counts = (token[None, :] >= starts) & (token[None, :] < ends)
-            is_seen = tl.max(counts.to(tl.int32), 0)[:, None] != 0
+            visible = (token[None, :] >= starts) & (token[None, :] < ends)
+            is_seen = tl.max(visible.to(tl.int32), 0)[:, None] != 0
         keys, values, is_bad = _read(cache, token[:, None], is_seen, column, value_column, PAGE)
-        best, total, sums = add_by_dots(
-            best, total, sums, queries, keys, values, counts, 0.0, scale, cap
+        row_max, total, sums = add_by_dots(
+            row_max, total, sums, queries, keys, values, visible, 0.0, scale, cap
         )
-        is_lost |= is_bad
-    return best, total, sums, tl.max(is_lost.to(tl.int32))
+        has_bad_page |= is_bad
+    return row_max, total, sums, tl.max(has_bad_page.to(tl.int32))
 
 
 @triton.jit
 def _by_lanes(
-    queries, cache, turns, scale, cap, TOKENS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr
+    queries,
+    cache,
+    token_range,
+    scale,
+    cap,
+    TOKENS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
 ):
-    """The rows are heads of one token, so they all see what `turns` covers."""
+    """The rows are heads of one token, so they all see what `token_range` covers."""
     ROWS: tl.constexpr = queries.shape[0]
-    asked, column = widen(queries)[None, :, :], tl.arange(0, queries.shape[1])[None, None, :]
+    q, column = widen(queries)[None, :, :], tl.arange(0, queries.shape[1])[None, None, :]
     value_column = tl.arange(0, WIDTH)[None, None, :]
-    best, total, sums = no_softmax((TOKENS, ROWS, 1), (TOKENS, ROWS, WIDTH))
-    is_lost = tl.zeros((TOKENS, 1, 1), tl.int1)
-    for first in range(turns[0], turns[1], turns[2]):
+    row_max, total, sums = empty_softmax((TOKENS, ROWS, 1), (TOKENS, ROWS, WIDTH))
+    has_bad_page = tl.zeros((TOKENS, 1, 1), tl.int1)
+    for first in range(token_range[0], token_range[1], token_range[2]):
         token = first + tl.arange(0, TOKENS).to(tl.int64)[:, None, None]
-        counts = token < turns[1]
-        keys, values, is_bad = _read(cache, token, counts, column, value_column, PAGE)
-        best, total, sums = add_by_lanes(
-            best, total, sums, asked, keys, values, counts, 0.0, scale, cap
+        visible = token < token_range[1]
+        keys, values, is_bad = _read(cache, token, visible, column, value_column, PAGE)
+        row_max, total, sums = add_by_lanes(
+            row_max, total, sums, q, keys, values, visible, 0.0, scale, cap
         )
-        is_lost |= is_bad
-    best, total, sums = merge(best, total, sums)
-    return best, total, sums, tl.max(is_lost.to(tl.int32))
+        has_bad_page |= is_bad
+    row_max, total, sums = merge(row_max, total, sums)
+    return row_max, total, sums, tl.max(has_bad_page.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["pages", "columns", "length", "tiles", "splits"])
@@ -108,7 +115,7 @@ def attend(
     pages,
     columns,
     kv_heads,
-    sharers,
+    group_size,
     length,
     size,
     value_size,
@@ -124,18 +131,18 @@ def attend(
     PAGE: tl.constexpr,
     DOTS: tl.constexpr,
 ):
-    """A share of one KV head's tokens, for STEPS queries of each of HEADS heads that share it.
+    """One split of a KV head's tokens, for STEPS queries of each of HEADS query heads of its group.
 
-    With one step, its rows see the same tokens, and that spares it the masks of a prompt.
+    With one step, all rows attend to the same tokens, which saves the masks of a prefill.
     """
-    head_tiles = (sharers + HEADS - 1) // HEADS
+    head_tiles = (group_size + HEADS - 1) // HEADS
     tile, split = program() % tiles, program() // tiles % splits
     owner = program() // tiles // splits
     sequence, kv_head = owner // kv_heads, owner % kv_heads
     number, column = tl.arange(0, STEPS * HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
-    sharer = tile % head_tiles * HEADS + number % HEADS
+    in_group = tile % head_tiles * HEADS + number % HEADS
     step = tile // head_tiles * STEPS + number // HEADS
-    head, exists = kv_head * sharers + sharer, (sharer < sharers) & (step < length)
+    head, exists = kv_head * group_size + in_group, (in_group < group_size) & (step < length)
     query += sequence * query_strides[0] + head * query_strides[1] + step * query_strides[2]
     queries = tl.load(query + column * query_strides[3], exists & (column < size), other=0.0)
     if keys.dtype.element_ty != queries.dtype:  # or the cache would be rounded to theirs
@@ -151,7 +158,7 @@ def attend(
     is_too_long = tl.max((sees & (ends > count)).to(tl.int32))
     starts = tl.where(sees, tl.minimum(starts, count), count)
     ends = tl.where(sees, tl.minimum(ends, count), 0)
-    turns = (tl.min(starts) + split * TOKENS, tl.max(ends), splits * TOKENS)
+    token_range = (tl.min(starts) + split * TOKENS, tl.max(ends), splits * TOKENS)
 
     keys += kv_head * key_strides[1]
     values += kv_head * value_strides[1]
@@ -168,20 +175,22 @@ def attend(
         value_size,
     )
     if DOTS:
-        best, total, sums, is_lost = _by_dots(
-            queries, cache, starts, ends, turns, scale, cap, TOKENS, WIDTH, PAGE, STEPS == 1
+        row_max, total, sums, has_bad_page = _by_dots(
+            queries, cache, starts, ends, token_range, scale, cap, TOKENS, WIDTH, PAGE, STEPS == 1
         )
     else:
-        best, total, sums, is_lost = _by_lanes(
-            queries, cache, turns, scale, cap, TOKENS, WIDTH, PAGE
+        row_max, total, sums, has_bad_page = _by_lanes(
+            queries, cache, token_range, scale, cap, TOKENS, WIDTH, PAGE
         )
-    tl.store(in_range, 0, (is_too_long | is_lost) != 0)
+    tl.store(in_range, 0, (is_too_long | has_bad_page) != 0)
     if sinks is not None:
         sinks += sequence * sink_strides[0] + head * sink_strides[1] + step * sink_strides[2]
-        best, total, sums = add_sink(best, total, sums, load(sinks, exists), split)
-    row = (sequence * length + step) * kv_heads * sharers + head
+        row_max, total, sums = add_sink(row_max, total, sums, load(sinks, exists), split)
+    row = (sequence * length + step) * kv_heads * group_size + head
     sums = tl.where(sees, sums, 0.0)
-    hand_in(best, total, sums, y, partials, statistics, row, exists, value_size, split, splits)
+    store_output(
+        row_max, total, sums, y, partials, statistics, row, exists, value_size, split, splits
+    )
 
 
 @triton.jit

@@ -5,14 +5,15 @@
 namespace opdeck::per_token {
 namespace {
 
-constexpr int64_t kWidest = 1 << 16;  // a group's sums then fit 32 bits
+constexpr int64_t kMaxInFeatures = 1 << 16;  // a group's sums then fit 32 bits
 
 Format checked_format(int64_t in_features, int64_t group_size) {
   const bool is_in_blocks =
       group_size > 0 && group_size % kBlock == 0 && in_features % group_size == 0;
-  OPDECK_CHECK(is_in_blocks && 0 < in_features && in_features <= kWidest, "a weight needs 1 to ",
-               kWidest, " columns in whole groups of a multiple of 32, not ", in_features,
-               " in groups of ", group_size);
+  OPDECK_CHECK(is_in_blocks && 0 < in_features && in_features <= kMaxInFeatures,
+               "a weight needs 1 to ", kMaxInFeatures,
+               " columns in whole groups of a multiple of 32, not ", in_features, " in groups of ",
+               group_size);
   return {in_features / group_size, group_size / kBlock};
 }
 

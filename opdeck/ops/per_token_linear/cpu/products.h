@@ -9,7 +9,7 @@
 
 namespace opdeck::per_token {
 
-// A panel is the tiles that the bands take in turn, while those are in the cache.
+// A panel is a few tiles, which stay in the cache while each band is multiplied by them.
 constexpr int kColumns = kVectors * kLanes, kTilesInPanel = divide_up(kColumns, kTile);
 constexpr int kColumnsInPanel = kTilesInPanel * kTile;
 

@@ -1,4 +1,4 @@
-// Rounds input rows to the codes that reference.py defines, and sets their outliers apart.
+// Rounds input rows to the codes that reference.py defines, and lists their outliers separately.
 #pragma once
 
 #include <opdeck/floats.h>
@@ -177,7 +177,7 @@ OPDECK_INLINE void round_row(const T* x, int row, const Format format, Band& ban
   band.outliers_end = list_outliers(marked, next, x, row, inverse, band.outliers_end);
 }
 
-// `blocks` and `outliers` have room for kMaxRows rows.
+// `blocks` and `outliers` have space for kMaxRows rows.
 template <class T>
 void round_band(const T* x, int64_t stride, int rows, const Format format, Block* blocks,
                 Outlier* outliers, Band& band) {

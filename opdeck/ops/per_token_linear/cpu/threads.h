@@ -1,4 +1,8 @@
-// How the threads share a product, or a feed-forward block's two.
+// Divides a product, or a feed-forward block's two, among threads.
+//
+// With few rows this is the `linear` op's scheme, on the same `launch_balanced`. With many, a
+// thread keeps its rows through both products and the activation, for which `linear` has no
+// counterpart.
 #pragma once
 
 #include <opdeck/binding.h>
@@ -9,12 +13,12 @@
 
 namespace opdeck::per_token {
 
-// The fewest rows that repay a thread for reading all the weights. With fewer, threads share them.
-constexpr int64_t kLeastOwnRows = 96;
+// With fewer rows each, threads divide the weights instead of all reading all of them.
+constexpr int64_t kMinRowsPerThread = 96;
 // So many bytes of a thread's rows stay in the second-level cache while the weights stream past.
 constexpr int64_t kBytesInCache = 600 << 10;
 // Below so many rows at a time, fetching the weights takes longer than multiplying by them.
-constexpr int64_t kLeastInTurn = 48, kLeastInClaim = 24, kMostInClaim = 96;
+constexpr int64_t kMinRowsPerPass = 48, kMinClaim = 24, kMaxClaim = 96;
 
 struct Layer {
   const uint8_t* tiles;
@@ -47,9 +51,9 @@ struct Chain {
   int64_t hidden_stride() const { return second ? first.width + kBlock : 0; }
 };
 
-// Working memory for some rows of a chain. Nearly all the room for outliers stays untouched.
+// Working memory for some rows of a chain. Nearly all the space for outliers stays untouched.
 template <class T>
-struct Room {
+struct Workspace {
   T* hidden;
   Band* bands;
   Block* blocks;
@@ -62,12 +66,12 @@ struct Room {
     const int64_t of_row = chain.hidden_stride() * sizeof(T) + width * sizeof(Outlier);
     return divide_up(rows / kMaxRows * of_band + rows * of_row, kLine) * kLine;
   }
-  Room(char* memory, const Chain& chain, int64_t rows)
+  Workspace(char* memory, const Chain& chain, int64_t rows)
       : hidden(reinterpret_cast<T*>(memory)),
         bands(reinterpret_cast<Band*>(hidden + rows * chain.hidden_stride())),
         blocks(reinterpret_cast<Block*>(bands + rows / kMaxRows)),
-        outliers(reinterpret_cast<Outlier*>(blocks +
-                                            rows / kMaxRows * chain.widest_input() / kBlock)) {}
+        outliers(
+            reinterpret_cast<Outlier*>(blocks + rows / kMaxRows * chain.widest_input() / kBlock)) {}
 };
 
 // `rows` rows in bands whose sizes differ by at most one, since a very short band is slow.
@@ -97,12 +101,12 @@ void activate_in_place(int64_t kind, T* row, int64_t width) {
 
 // Applies the chain to the rows, in steps. run(items, grain, body) calls body(begin, end) on all of
 // a step's items before the next starts. A product's items are its panels, for each of `parts` runs
-// of rows in turn.
+// of rows.
 template <class T, class Run>
 void apply_in_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> x, int64_t rows,
-                    Strided<T> y, const Room<T> room, int64_t parts, Run run) {
+                    Strided<T> y, const Workspace<T> workspace, int64_t parts, Run run) {
   const Bands bands{rows};
-  const Strided<T> hidden{room.hidden, chain->hidden_stride()};
+  const Strided<T> hidden{workspace.hidden, chain->hidden_stride()};
   const auto apply = [&](const Product* product, Strided<const T> from, Strided<T> to) {
     const Format format = product->format;
     const bool is_hidden = product != &chain->first;
@@ -115,8 +119,8 @@ void apply_in_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> 
           }
         }
         round_band(from[first], from.stride, last - first, format,
-                   room.blocks + band * format.blocks_in_row(),
-                   room.outliers + band * kMaxRows * format.width(), room.bands[band]);
+                   workspace.blocks + band * format.blocks_in_row(),
+                   workspace.outliers + band * kMaxRows * format.width(), workspace.bands[band]);
       }
     });
     const int64_t each = divide_up(bands.count, parts);
@@ -130,7 +134,7 @@ void apply_in_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> 
         int64_t panel = at % product->panels;
         for (; panel >= layer->panels(); panel -= layer++->panels()) row += layer->out_features;
         const int64_t column = panel * kColumnsInPanel;
-        multiply_panel(room.bands + band, std::min(each, bands.count - band),
+        multiply_panel(workspace.bands + band, std::min(each, bands.count - band),
                        layer->tiles + panel * kTilesInPanel * format.tile_bytes(),
                        layer->bias ? layer->bias + column : nullptr,
                        std::min<int64_t>(kColumnsInPanel, layer->out_features - column), format,
@@ -147,30 +151,30 @@ constexpr int64_t in_whole_bands(int64_t rows) { return divide_up(rows, kMaxRows
 template <class T>
 int64_t rows_in_cache(const Chain& chain) {
   const int64_t bytes = chain.widest_input() + chain.hidden_stride() * sizeof(T);
-  return in_whole_bands(std::max(kBytesInCache / bytes, kLeastInTurn));
+  return in_whole_bands(std::max(kBytesInCache / bytes, kMinRowsPerPass));
 }
 
 // For few rows: all threads work on each step.
 template <class T>
 void share_steps(const std::shared_ptr<const Chain>& chain, Strided<const T> x, int64_t rows,
                  Strided<T> y) {
-  const int64_t parts = std::clamp<int64_t>(rows / kLeastOwnRows, 1, thread_count());
-  const Scratch<char> scratch(Room<T>::bytes(*chain, in_whole_bands(rows)));
-  const Room<T> room(scratch.get(), *chain, in_whole_bands(rows));
+  const int64_t parts = std::clamp<int64_t>(rows / kMinRowsPerThread, 1, thread_count());
+  const Scratch<char> scratch(Workspace<T>::bytes(*chain, in_whole_bands(rows)));
+  const Workspace<T> workspace(scratch.get(), *chain, in_whole_bands(rows));
   const auto run = [](int64_t items, int64_t grain, const auto& body) {
     launch_balanced(items, grain, body);
   };
-  apply_in_steps(chain, x, rows, y, room, parts, run);
+  apply_in_steps(chain, x, rows, y, workspace, parts, run);
 }
 
-// For many: each thread claims some rows and takes them through every step, so none waits for
+// For many rows: each thread claims some and takes them through every step, so none waits for
 // another. It starts on the share that other operators give it too, which is in its cache, and then
-// helps the others. Claims shrink towards a share's end, so that the threads end together.
+// steals from the others. Claims shrink towards a share's end, so that the threads finish together.
 template <class T>
 void share_rows(const std::shared_ptr<const Chain>& chain, Strided<const T> x, int64_t rows,
                 Strided<T> y) {
-  const int64_t threads = thread_count(), most = std::min(rows_in_cache<T>(*chain), kMostInClaim);
-  const int64_t bytes = Room<T>::bytes(*chain, most);
+  const int64_t threads = thread_count(), most = std::min(rows_in_cache<T>(*chain), kMaxClaim);
+  const int64_t bytes = Workspace<T>::bytes(*chain, most);
   const Scratch<char> scratch(threads * bytes);
   char* memory = scratch.get();
   struct alignas(64) Progress {
@@ -181,19 +185,19 @@ void share_rows(const std::shared_ptr<const Chain>& chain, Strided<const T> x, i
     for (Progress& share : *shares) share.taken = 0;
   });
   launch(threads, 1, [=](int64_t own, int64_t) {
-    const Room<T> room(memory + own * bytes, *chain, most);
+    const Workspace<T> workspace(memory + own * bytes, *chain, most);
     const auto run = [](int64_t items, int64_t, const auto& body) { body(0, items); };
-    for (int64_t turn = 0; turn < threads; ++turn) {
-      const int64_t share = (own + turn) % threads;
+    for (int64_t visited = 0; visited < threads; ++visited) {
+      const int64_t share = (own + visited) % threads;
       const int64_t start = rows * share / threads, end = rows * (share + 1) / threads;
       std::atomic<int64_t>& taken = (*shares)[share].taken;
       while (true) {
         const int64_t wanted = threads == 1 ? most : (end - start - taken) / 2;
-        const int64_t count = in_whole_bands(std::clamp(wanted, kLeastInClaim, most));
+        const int64_t count = in_whole_bands(std::clamp(wanted, kMinClaim, most));
         const int64_t first = start + taken.fetch_add(count);
         if (first >= end) break;
         const int64_t claimed = std::min(count, end - first);
-        apply_in_steps(chain, x.from(first), claimed, y.from(first), room, 1, run);
+        apply_in_steps(chain, x.from(first), claimed, y.from(first), workspace, 1, run);
       }
     }
   });
@@ -202,7 +206,7 @@ void share_rows(const std::shared_ptr<const Chain>& chain, Strided<const T> x, i
 template <class T>
 void apply(Chain given, Strided<const T> x, int64_t rows, Strided<T> y) {
   const auto chain = std::make_shared<const Chain>(std::move(given));  // a graph's tasks keep it
-  const bool has_many = rows >= 2 * kLeastOwnRows * thread_count();
+  const bool has_many = rows >= 2 * kMinRowsPerThread * thread_count();
   (has_many ? share_rows<T> : share_steps<T>)(chain, x, rows, y);
 }
 

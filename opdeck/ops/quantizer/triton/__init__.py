@@ -1,4 +1,8 @@
-"""The quantizer's operators on a GPU: outputs and tile sizes around the Triton programs."""
+"""The quantizer's operators on a GPU: outputs and tile sizes around the Triton programs.
+
+Groups of up to 16,384 values take one pass, and longer ones two. Groups that end inside a byte take
+a further pass to pack.
+"""
 
 import math
 from collections.abc import Iterator
@@ -80,7 +84,7 @@ def group_range(x: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
 
 
 def _measure(x: Tensor, layout: _Layout, symmetric: bool) -> tuple[Tensor, Tensor]:
-    """The steps and offsets, in a pass of their own. A group's two ends have the group's grid."""
+    """The steps and offsets, in a pass of their own. They depend only on each group's range."""
     ends = torch.stack(group_range(x, layout.size), -1).flatten(-2)
     return reference.grid(ends, layout.bits, 2, symmetric)
 

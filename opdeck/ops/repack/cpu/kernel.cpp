@@ -9,7 +9,7 @@ namespace {
 using namespace opdeck;
 using linear::kTile, linear::kVectorsInTile;
 
-constexpr int kMostBlockBytes = 1024;
+constexpr int kMaxBlockBytes = 1024;
 // So many vectors, of one block or of several, share each reading of the plan.
 constexpr int kBatch = 4, kBlocksInBatch = kBatch / kVectorsInTile;
 constexpr int kVectorBytes = sizeof(Uints), kCacheLine = 64;
@@ -58,7 +58,7 @@ struct Plan {
 };
 
 // words[w][v] has word w of the batch's vector v.
-using Words = Uints[kMostBlockBytes / 4][kBatch];
+using Words = Uints[kMaxBlockBytes / 4][kBatch];
 
 // `limit` is the end of the source. Up to there, a load may take in the blocks that follow.
 OPDECK_INLINE void load_words(Words& words, int vector, const uint8_t* const* rows, int64_t start,
@@ -81,7 +81,7 @@ OPDECK_INLINE void load_words(Words& words, int vector, const uint8_t* const* ro
   if (block_bytes % 4) words[block_bytes / 4][vector] &= (1u << 8 * (block_bytes % 4)) - 1;
 }
 
-// Gives a lane that is not zero if it has flagged a block.
+// Returns a vector with a nonzero lane if any block was flagged.
 OPDECK_INLINE Ints store_items(const Plan& plan, const Words& words, const Ints* is_row,
                                uint8_t* const* blocks) {
   const Move* move = plan.moves.data();
@@ -119,7 +119,7 @@ struct Source {
   const int64_t* order;
   int64_t count, width, size;
 
-  // The last row stands in for those that only fill up a tile.
+  // The padding rows of the last tile repeat the last row.
   const uint8_t* row(int64_t number) const {
     return bytes + order[std::min(number, count - 1)] * width;
   }
@@ -163,7 +163,7 @@ Tensor repack_blocks(Tensor out, Tensor source, Tensor rows, int64_t block_bytes
   check_dtype(rows, Dtype::Long, "rows");
   OPDECK_CHECK(source.dim() == 2 && rows.dim() == 1, "source must be a matrix, and rows a vector");
   const int64_t height = source.size(0), width = source.size(1), count = rows.size(0);
-  OPDECK_CHECK(1 <= block_bytes && block_bytes <= kMostBlockBytes && width % block_bytes == 0,
+  OPDECK_CHECK(1 <= block_bytes && block_bytes <= kMaxBlockBytes && width % block_bytes == 0,
                "block_bytes must be from 1 to 1024, and divide a row of source");
   const Plan plan(block_bytes, items, moves);
   int64_t tile_bytes;

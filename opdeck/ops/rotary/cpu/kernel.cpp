@@ -88,7 +88,8 @@ Tensor rotate(Tensor input, Tensor cos, Tensor sin) {
         const int64_t start = run / middle * outer_step + run % middle * middle_step;
         for (int64_t i = row % inner; i < inner && row < end; ++i, ++row) {
           const int64_t angles = start + i * inner_step;
-          rotate_head(xs + row * stride, cosines + angles, sines + angles, ys + row * size, size / 2);
+          rotate_head(xs + row * stride, cosines + angles, sines + angles, ys + row * size,
+                      size / 2);
         }
       }
     });
@@ -112,7 +113,8 @@ OPDECK_INLINE Pair load_pairs(const T* x, int64_t i, Count count, bool neighbour
 }
 
 template <class T, class Count>
-OPDECK_INLINE void store_pairs(T* y, Pair pair, int64_t i, Count count, bool neighbours, int64_t apart) {
+OPDECK_INLINE void store_pairs(T* y, Pair pair, int64_t i, Count count, bool neighbours,
+                               int64_t apart) {
   if (!neighbours) return store(y + i, pair.first, count), store(y + i + apart, pair.second, count);
   float both[2 * kLanes];
   OPDECK_EACH(lane, kLanes) both[2 * lane] = pair.first[lane], both[2 * lane + 1] = pair.second[lane];

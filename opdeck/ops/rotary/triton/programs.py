@@ -14,7 +14,7 @@ from opdeck.ops._common.triton import (
 
 
 @triton.jit
-def _turn(x, y, cos, sin, source, target, angles, rows_mask, half, BLOCK: tl.constexpr):
+def _rotate_heads(x, y, cos, sin, source, target, angles, rows_mask, half, BLOCK: tl.constexpr):
     """Copies the heads at those offsets, rotated unless `cos` is None."""
     for start in range(0, half, BLOCK):
         i = start + tl.arange(0, BLOCK)[None, :]
@@ -23,9 +23,9 @@ def _turn(x, y, cos, sin, source, target, angles, rows_mask, half, BLOCK: tl.con
         a = load(x + source + i, mask)
         b = load(x + source + j, mask)
         if cos is not None:
-            turned = a * load(cos + angles + i, mask) - b * load(sin + angles + i, mask)
+            rotated = a * load(cos + angles + i, mask) - b * load(sin + angles + i, mask)
             b = b * load(cos + angles + j, mask) + a * load(sin + angles + j, mask)
-            a = turned
+            a = rotated
         store(y + target + i, a, mask)
         store(y + target + j, b, mask)
 
@@ -42,7 +42,7 @@ def _move(x, y, cos, sin, heads, tile, sizes, HEADS: tl.constexpr, BLOCK: tl.con
     source = row * x_stride + head * 2 * half
     target = ((sequence * heads + head) * tokens + token) * 2 * half
     angles = sequence * table_stride + token * 2 * half
-    _turn(x, y, cos, sin, source, target, angles, row < rows, half, BLOCK)
+    _rotate_heads(x, y, cos, sin, source, target, angles, row < rows, half, BLOCK)
 
 
 @triton.jit(do_not_specialize=["rows", "tokens", "query_tiles", "key_tiles"])
@@ -86,7 +86,7 @@ def rotate(
     row = program() * HEADS + tl.arange(0, HEADS)[:, None]
     run = row // inner
     angles = run // middle * outer_step + run % middle * middle_step + row % inner * inner_step
-    _turn(x, y, cos, sin, row * x_stride, row * 2 * half, angles, row < rows, half, BLOCK)
+    _rotate_heads(x, y, cos, sin, row * x_stride, row * 2 * half, angles, row < rows, half, BLOCK)
 
 
 @triton.jit
@@ -125,10 +125,10 @@ def rotate_pairs(
             m, n = pair, pair
         else:
             m, n = i, j
-        turned = _times(first, cosines + m * cos3, mask) - _times(second, sines + m * sin3, mask)
-        store(results + i, turned, mask)
-        turned = _times(second, cosines + n * cos3, mask) + _times(first, sines + n * sin3, mask)
-        store(results + j, turned, mask)
+        rotated = _times(first, cosines + m * cos3, mask) - _times(second, sines + m * sin3, mask)
+        store(results + i, rotated, mask)
+        rotated = _times(second, cosines + n * cos3, mask) + _times(first, sines + n * sin3, mask)
+        store(results + j, rotated, mask)
     for start in range(2 * half, size, BLOCK):
         rest = start + columns
         is_there = (row < rows) & (rest < size)

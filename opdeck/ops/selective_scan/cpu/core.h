@@ -1,7 +1,8 @@
-// The selective scan as a recurrence, a few channels at a time, whose state stays in the first cache.
+// The selective scan as a recurrence, a few channels at a time, whose state stays in the first
+// cache.
 //
-// Vectors run along a channel's state. A token's result is the sum of each lane in turn and then of
-// the lanes as a tree, so it has the same bits however many tokens come with it.
+// Vectors run along a channel's state. A token's result is summed within each lane and then across
+// the lanes as a tree, so it does not depend on how many tokens the call has.
 #pragma once
 
 #include <opdeck/binding.h>
@@ -11,9 +12,9 @@
 
 namespace opdeck::selective_scan {
 
-constexpr int kRows = 4;                         // channels that share each load of B and C
-constexpr int kTokens = kLanes == 16 ? 4 : 2;    // tokens that share each load of the state
-constexpr int64_t kSpan = 64;                    // tokens whose B and C all channels take in turn
+constexpr int kRows = 4;                       // channels that share each load of B and C
+constexpr int kTokens = kLanes == 16 ? 4 : 2;  // tokens that share each load of the state
+constexpr int64_t kSpan = 64;                  // tokens whose B and C stay cached for all channels
 constexpr int64_t kTokensAhead = 8, kStateAhead = 4096;  // the second is in bytes
 
 // A tensor of any float type, dense along its last dimension. Few of its values are read for each
@@ -35,12 +36,15 @@ struct Values {
     return count == kLanes ? load(floats) : load(floats, count);
   }
   __attribute__((noinline)) Floats read_halves(const char* from, int count) const {
-    const Shorts bits = count == kLanes ? opdeck::read<Shorts>(from) : opdeck::read<Shorts>(from, count);
+    const Shorts bits =
+        count == kLanes ? opdeck::read<Shorts>(from) : opdeck::read<Shorts>(from, count);
     return dtype == Dtype::Half ? from_half(bits) : from_bfloat16(bits);
   }
 };
 
-OPDECK_INLINE int lanes_for(int64_t left) { return static_cast<int>(std::min<int64_t>(left, kLanes)); }
+OPDECK_INLINE int lanes_for(int64_t left) {
+  return static_cast<int>(std::min<int64_t>(left, kLanes));
+}
 
 // log(1 + e) is 2 atanh(e / (2 + e)), whose series keeps a tiny step's precision.
 OPDECK_INLINE Floats softplus(Floats x) {
@@ -50,8 +54,8 @@ OPDECK_INLINE Floats softplus(Floats x) {
   return fma(z, series, max(Floats{}, x));
 }
 
-// What a few tokens bring to a block of channels, and take from it.
-struct Exchange {
+// A few tokens' inputs to a block of channels, and their partial results.
+struct TokenChunk {
   const float* projections;  // the first token's B, and after it its C
   Floats inputs[kTokens];    // dt * x, for each channel
   Floats steps;              // Mamba's dt, for each channel
@@ -99,39 +103,42 @@ struct Scan {
 
   // Takes kR channels through kT tokens. `row` is the first one's place in its block.
   template <int kR, int kT, bool kIsMamba1>
-  OPDECK_INLINE void advance(float* rows, int64_t channel, int row, Exchange& with) const {
+  OPDECK_INLINE void advance(float* rows, int64_t channel, int row, TokenChunk& chunk) const {
     const int64_t n = size, width = padded(n);
-    const float* first = with.projections;
+    const float* first = chunk.projections;
     Floats sums[kT][kR] = {};
     for_each_vector(n, [&](int64_t i, auto count) OPDECK_LAMBDA {
       Several<kR> values, kept;
       OPDECK_EACH(r, kR) {
         values[r] = load(rows + r * n + i, count);
         if constexpr (kT == 1) prefetch(rows + r * n + i, kStateAhead);
-        if constexpr (kIsMamba1) kept[r] = with.steps[row + r] * A.read(A.at(i, channel + r), count);
+        if constexpr (kIsMamba1)
+          kept[r] = chunk.steps[row + r] * A.read(A.at(i, channel + r), count);
       }
       if constexpr (kIsMamba1) kept = exp(kept);
       OPDECK_EACH(t, kT) {
         const Floats b = load(first + 2 * t * width + i), c = load(first + (2 * t + 1) * width + i);
         OPDECK_EACH(r, kR) {
-          const Floats decay = kIsMamba1 ? kept[r] : splat(with.decays[t]);
-          values[r] = fma(values[r], decay, with.inputs[t][row + r] * b);
+          const Floats decay = kIsMamba1 ? kept[r] : splat(chunk.decays[t]);
+          values[r] = fma(values[r], decay, chunk.inputs[t][row + r] * b);
           sums[t][r] = fma(values[r], c, sums[t][r]);
         }
       }
       OPDECK_EACH(r, kR) store(rows + r * n + i, values[r], count);
     });
-    OPDECK_EACH(t, kT) OPDECK_EACH(r, kR) with.sums[t][row + r] = sums[t][r];
+    OPDECK_EACH(t, kT)
+      OPDECK_EACH(r, kR) chunk.sums[t][row + r] = sums[t][r];
   }
 
   template <int kT, bool kIsMamba1>
   __attribute__((noinline)) void advance_block(float* rows, int64_t channel, int count,
-                                               Exchange& with) const {
+                                               TokenChunk& chunk) const {
     int row = 0;
     for (; row + kRows <= count; row += kRows) {
-      advance<kRows, kT, kIsMamba1>(rows + row * size, channel + row, row, with);
+      advance<kRows, kT, kIsMamba1>(rows + row * size, channel + row, row, chunk);
     }
-    for (; row < count; ++row) advance<1, kT, kIsMamba1>(rows + row * size, channel + row, row, with);
+    for (; row < count; ++row)
+      advance<1, kT, kIsMamba1>(rows + row * size, channel + row, row, chunk);
   }
 
   void write(int64_t place, Floats values, int count) const {
@@ -144,19 +151,21 @@ struct Scan {
   // Takes a block of channels through the tokens from `begin` to `end`.
   void run(int64_t block, int64_t begin, int64_t end) const {
     const int64_t run_channels = channels / runs(), offset = block % blocks_in_run() * kLanes;
-    const int64_t run = block / blocks_in_run() % runs(), sequence = block / blocks_in_run() / runs();
+    const int64_t run = block / blocks_in_run() % runs(),
+                  sequence = block / blocks_in_run() / runs();
     const int64_t channel = run * run_channels + offset, group = run / (runs() / groups);
     const int count = lanes_for(run_channels - offset);
     float* rows = state + (sequence * channels + channel) * size;
     Floats skip{};
     if (D) skip = is_mamba_1 ? D.read(D.at(channel), count) : splat(D.read(D.at(run), 1)[0]);
 
-    Exchange with;
-    for (auto& sums : with.sums) std::fill(sums + count, sums + kLanes, Floats{});
+    TokenChunk chunk;
+    for (auto& sums : chunk.sums) std::fill(sums + count, sums + kLanes, Floats{});
     for (int64_t token = begin; token < end;) {
       const int taken = !is_mamba_1 && token + kTokens <= end ? kTokens : 1;
       const int64_t row = sequence * tokens + token;
-      with.projections = projections + ((sequence * groups + group) * tokens + token) * 2 * padded(size);
+      chunk.projections =
+          projections + ((sequence * groups + group) * tokens + token) * 2 * padded(size);
       Floats given[kTokens];
       for (int t = 0; t < taken; ++t) {
         const char* from = x.at(channel, sequence, token + t);
@@ -164,19 +173,19 @@ struct Scan {
         prefetch(y, ((row + t + kTokensAhead) * channels + channel) * x.item_size);
         given[t] = x.read(from, count);
         const int64_t place = (row + t) * padded(heads);
-        with.steps = is_mamba_1 ? load(steps + place + channel, count) : splat(steps[place + run]);
-        with.inputs[t] = with.steps * given[t];
-        if (!is_mamba_1) with.decays[t] = decays[place + run];
+        chunk.steps = is_mamba_1 ? load(steps + place + channel, count) : splat(steps[place + run]);
+        chunk.inputs[t] = chunk.steps * given[t];
+        if (!is_mamba_1) chunk.decays[t] = decays[place + run];
       }
       if (is_mamba_1) {
-        advance_block<1, true>(rows, channel, count, with);
+        advance_block<1, true>(rows, channel, count, chunk);
       } else if (taken == 1) {
-        advance_block<1, false>(rows, channel, count, with);
+        advance_block<1, false>(rows, channel, count, chunk);
       } else {
-        advance_block<kTokens, false>(rows, channel, count, with);
+        advance_block<kTokens, false>(rows, channel, count, chunk);
       }
       for (int t = 0; t < taken; ++t, ++token) {
-        Floats result = sum_each(with.sums[t]);
+        Floats result = sum_each(chunk.sums[t]);
         if (D) result = fma(given[t], skip, result);
         if (gate) {
           Several<1> gates{gate.read(gate.at(channel, sequence, token), count)};

@@ -31,8 +31,8 @@ Tensor selective_scan_(Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Option
   const int64_t groups = B.size(2), size = B.size(3);
   OPDECK_CHECK(heads > 0 && channels % heads == 0, "dt's ", heads, " heads must divide x's ",
                channels, " channels");
-  OPDECK_CHECK(groups > 0 && heads % groups == 0, "B's ", groups, " groups must divide dt's ", heads,
-               " heads");
+  OPDECK_CHECK(groups > 0 && heads % groups == 0, "B's ", groups, " groups must divide dt's ",
+               heads, " heads");
   const bool is_mamba_1 = A.dim() == 2;
   check_shape(dt, {batch, tokens, is_mamba_1 ? channels : heads}, "dt");
   is_mamba_1 ? check_shape(A, {heads, size}, "A") : check_shape(A, Shape(heads), "A");
@@ -51,11 +51,28 @@ Tensor selective_scan_(Tensor x, Tensor dt, Tensor A, Tensor B, Tensor C, Option
   const Scratch<float> steps(step_count), decays(is_mamba_1 ? 0 : step_count);
   const Scratch<float> projections(rows * groups * 2 * Scan::padded(size));
   update_in_place(state, Dtype::Float, [&](const Tensor& dense) {
-    const Scan scan{values_of(x), values_of(dt), values_of(A), values_of(B), values_of(C),
-                    values_of(D), values_of(gate), values_of(dt_bias), dt_softplus, is_mamba_1,
-                    static_cast<float>(dt_min), static_cast<float>(dt_max), tokens, channels, heads,
-                    groups, size, mutable_data<float>(dense), mutable_data<char>(y), steps.get(),
-                    decays.get(), projections.get()};
+    const Scan scan{values_of(x),
+                    values_of(dt),
+                    values_of(A),
+                    values_of(B),
+                    values_of(C),
+                    values_of(D),
+                    values_of(gate),
+                    values_of(dt_bias),
+                    dt_softplus,
+                    is_mamba_1,
+                    static_cast<float>(dt_min),
+                    static_cast<float>(dt_max),
+                    tokens,
+                    channels,
+                    heads,
+                    groups,
+                    size,
+                    mutable_data<float>(dense),
+                    mutable_data<char>(y),
+                    steps.get(),
+                    decays.get(),
+                    projections.get()};
     launch(rows, grain_for(8 * heads + 2 * groups * size), [=](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) scan.prepare(row);
     });

@@ -12,7 +12,7 @@ from opdeck.ops._common.triton import contiguous, divide_up, launch, power_of_tw
 
 from . import programs
 
-_TILE = 512  # values of the state. Tokens come in turn, so many small programs fill a device best.
+_TILE = 512  # values of the state. Tokens are sequential, so many small programs fill a GPU best.
 
 
 @planned

@@ -1,4 +1,4 @@
-// A call's indices, on raw pointers.
+// A call's page table and each query's range of tokens, on raw pointers.
 #pragma once
 
 #include <opdeck/errors.h>
@@ -17,21 +17,21 @@ struct Indices {
   }
 };
 
-// Which tokens each query sees, and where they lie.
-struct Sight {
+// Which tokens each query attends to, and which pages hold them.
+struct Paging {
   Indices table, starts, ends;
   int64_t batch, length, columns, pages, page_size;
 
-  Range of(int64_t b, int64_t t) const {
+  Range visible(int64_t b, int64_t t) const {
     const Range seen{std::max<int64_t>(starts(b, t), 0), ends(b, t)};
     return seen.begin < seen.end ? seen : Range{0, 0};
   }
 
-  // Nothing is asked of the entries that no query needs.
+  // Checks only the entries that some query needs. The others may hold anything.
   void check() const {
     for (int64_t b = 0; b < batch; ++b) {
       for (int64_t t = 0; t < length; ++t) {
-        const int64_t last = of(b, t).end - 1;
+        const int64_t last = visible(b, t).end - 1;
         OPDECK_CHECK(last < 0 || last / page_size < columns, "index ", last,
                      " is out of range for ", columns * page_size, " tokens in a row of table");
       }
@@ -48,7 +48,7 @@ struct Sight {
     int64_t bad = columns;
     Range known{0, 0};  // the columns of the query before, which are mostly this one's too
     for (int64_t t = 0; t < length; ++t) {
-      const Range seen = of(b, t);
+      const Range seen = visible(b, t);
       if (seen.end == 0) continue;
       const Range needed{seen.begin / page_size, (seen.end - 1) / page_size + 1};
       const bool starts_in_known = known.begin <= needed.begin && needed.begin < known.end;

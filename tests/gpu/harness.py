@@ -1,6 +1,6 @@
-"""Where the checks in this folder run: under TRITON_INTERPRET=1 on the CPU, or else on the GPU.
+"""The harness that runs the Triton kernels: on the GPU, or under TRITON_INTERPRET=1 on the CPU.
 
-Their files are named `*_checks.py`, which pytest collects only when it is given their paths.
+Its users are named `*_checks.py`, which pytest collects only when it is given their paths.
 """
 
 import os
@@ -17,14 +17,13 @@ DEVICE = "cpu" if INTERPRETED else get_accelerator().device_name()
 if not INTERPRETED and DEVICE == "cpu":
     pytest.exit("these checks need a GPU, or TRITON_INTERPRET=1", returncode=2)
 
-# These two work on the host's memory alone.
-OPS = all_ops(Target("triton-only", DEVICE, ("triton", "reference")))
 HOST_ONLY = ("all_reduce", "float_linear", "per_token_linear", "repack", "replay")
+OPS = all_ops(Target("triton-only", DEVICE, ("triton", "reference")))
 OPS = {name: op for name, op in OPS.items() if op.namespace == "opdeck" and name not in HOST_ONLY}
 each_op = pytest.mark.parametrize("op", OPS)
 
 
-class Rig:
+class KernelHarness:
     def __init__(self, interpreter):
         self.interpreter = interpreter
 
@@ -46,9 +45,9 @@ class Rig:
 
 
 @pytest.fixture
-def rig(monkeypatch):
+def harness(monkeypatch):
     if not INTERPRETED:
-        return Rig(None)
+        return KernelHarness(None)
     from gpu.strict_interpreter import StrictInterpreter
 
-    return Rig(StrictInterpreter(monkeypatch))
+    return KernelHarness(StrictInterpreter(monkeypatch))
