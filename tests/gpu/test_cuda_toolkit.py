@@ -1,4 +1,4 @@
-"""How CUDA C++ sources meet TORCH_CUDA_ARCH_LIST and the toolkit. nvcc is a stand-in here."""
+"""How CUDA C++ sources meet TORCH_CUDA_ARCH_LIST and the toolkit. nvcc is a mock here."""
 
 import os
 from types import SimpleNamespace

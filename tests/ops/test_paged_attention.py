@@ -22,10 +22,8 @@ def in_pages(key, value, page_size, counts):
     """The first `counts[b]` tokens of each sequence, among NaN, and a view of a wider table."""
     batch, columns = len(counts), -(-max(counts) // page_size)
     keys, values = (
-        part.new_full((batch * columns, part.shape[1], page_size, part.shape[3]), spoiled)
-        for part, spoiled in (
-            (p, torch.nan if p.is_floating_point() else 255) for p in (key, value)
-        )
+        part.new_full((batch * columns, part.shape[1], page_size, part.shape[3]), filler)
+        for part, filler in ((p, torch.nan if p.is_floating_point() else 255) for p in (key, value))
     )
     table = torch.full((batch, 4096), -1)[:, ::2]
     for b, own in enumerate(torch.randperm(batch * columns).view(batch, columns)):

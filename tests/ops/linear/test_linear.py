@@ -77,8 +77,8 @@ def test_from_float(bits, limit, share):
     assert error(layer(x), linear(x).detach()) < limit
     assert sum(t.nbytes for t in layer.state_dict().values()) < share * linear.weight.nbytes
     assert_close(linear.state_dict(), before)
-    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
-        assert torch.equal(twin(x), layer(x))
+    for copied in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert torch.equal(copied(x), layer(x))
 
 
 def test_dtype_changes_and_autocast_leave_the_codes_alone():
