@@ -1,6 +1,7 @@
 """The quantizer's public functions."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> Tensor:
     require(is_quantized, "dequantize takes a QuantizedTensor, not ", type(q).__name__)
     require(q.data.shape[:-1] == q.shape[:-1], "data does not have the rows of shape ", q.shape)
     scheme = (q.bits, _group_size(q.bits, q.group_size), q.shape[-1], q.symmetric)
-    args = (q.data, q.scale, q.offset, *scheme, dtype or q.dtype)
+    args: tuple[Any, ...] = (q.data, q.scale, q.offset, *scheme, dtype or q.dtype)
     if is_dtensor(q.data):
         return sharding.dequantize(operators.dequantize, *args)
     return operators.dequantize(*args)
